@@ -2,8 +2,10 @@
 
 import functools
 import re
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 from sluicedb.backends.protocol import Backend, Device
 
@@ -22,6 +24,16 @@ def choose(device: object) -> tuple[Backend, Device]:
     else:
         raise ValueError(f"device must be 'auto', 'cpu', 'cuda' or 'cuda:N', not {device!r}")
     return backend, Device(backend.name, backend.hardware, reason)
+
+
+@functools.cache
+def kernels(backend: Backend, family: str) -> Any:
+    """A backend's "products", "postings" or "lists", each of which has a protocol in the module of that name here.
+
+    They are imported on first use, so that a dense search does not wait for them.
+    """
+    package = type(backend).__module__.rpartition(".")[0]
+    return import_module(f"{package}.{family}").Kernels(backend)
 
 
 def _automatic() -> tuple[Backend, str]:

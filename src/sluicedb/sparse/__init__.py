@@ -1,0 +1,1 @@
+"""Sparse products, and exact search over sparse vectors and text."""
