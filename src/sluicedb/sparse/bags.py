@@ -1,0 +1,157 @@
+"""Take sparse vectors in, in any of the forms that encoders give them."""
+
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sluicedb import checks
+from sluicedb.arrays import Array, as_array, dtype_name, to_numpy
+from sluicedb.backends.cpu.postings_build import survey
+from sluicedb.sparse.operands import compressed, is_sparse
+from sluicedb.sparse.vocabulary import frozen
+
+MAX_TERM = 2**63 - 1
+MAX_NORM = 1e18  # as for a dense `dot`, so that every score fits float32
+FORMS = "a SciPy or torch sparse array, a dict {term: weight}, a dict with 'indices' and 'values', or a list of these"
+
+
+class Bags(NamedTuple):
+    """Rows in CSR form. Each has ascending, distinct terms and no weight of zero. They may be the caller's arrays."""
+
+    pointers: NDArray[np.int64]
+    terms: NDArray[Any]  # int32 or int64
+    weights: NDArray[np.float32]
+    single: bool = False  # they came as one vector, not as a batch of one
+
+
+def read_vectors(value: Any, name: str, dim: int | None = None, optional: bool = False) -> Bags:
+    """One vector or a batch, checked. Repeated terms add up. If `optional`, None in a list is an empty vector."""
+    pointers, terms, weights, single = _entries(value, name, dim, optional)
+    if len(terms) and (terms.min() < 0 or terms.max() > (MAX_TERM if dim is None else dim - 1)):
+        at = int(((terms < 0) | (terms > (MAX_TERM if dim is None else dim - 1))).argmax())
+        row, highest = pointers.searchsorted(at, "right") - 1, "2**63 - 1" if dim is None else dim - 1
+        raise ValueError(f"{name}[{row}] has the term {terms[at]}, but terms run from 0 to {highest}")
+    pointers, terms = frozen(pointers, np.int64), frozen(terms, np.int32 if terms.dtype == np.int32 else np.int64)
+    bags, tidy = _checked(Bags(pointers, terms, weights, single), name)
+    return bags if tidy else _checked(_summed(bags), name)[0]
+
+
+def width_of(value: Any) -> int | None:
+    """The number of terms that an array has room for. Dicts have no such number."""
+    value = value[0] if isinstance(value, list | tuple) and value and is_sparse(value[0]) else value
+    shape = getattr(value, "shape", ())
+    return int(shape[-1]) if len(shape) == 2 or (len(shape) == 1 and is_sparse(value)) else None
+
+
+def _checked(bags: Bags, name: str) -> tuple[Bags, bool]:
+    with np.errstate(over="ignore", under="ignore"):
+        narrow = frozen(bags.weights, np.float32)
+    bad, tidy = survey(bags.pointers, bags.terms, narrow, MAX_NORM)
+    if bad >= 0:
+        weights = bags.weights[bags.pointers[bad] : bags.pointers[bad + 1]]
+        raise ValueError(f"{name}[{bad}] {checks.fault(weights, 'float32', 'dot')}")
+    return bags._replace(weights=narrow), tidy
+
+
+def _summed(bags: Bags) -> Bags:
+    import scipy.sparse
+
+    arrays = bags.weights.astype(np.float64), bags.terms.copy(), bags.pointers.copy()
+    matrix = scipy.sparse.csr_array(arrays, shape=(len(bags.pointers) - 1, min(MAX_TERM, int(bags.terms.max()) + 1)))
+    matrix.sum_duplicates()
+    matrix.eliminate_zeros()
+    return Bags(frozen(matrix.indptr, np.int64), frozen(matrix.indices, bags.terms.dtype), matrix.data, bags.single)
+
+
+def _entries(value: Any, name: str, dim: int | None, optional: bool) -> Bags:
+    """As they came: in any order, and of any integer and real types."""
+    pyarrow = sys.modules.get("pyarrow")
+    if pyarrow is not None and isinstance(value, pyarrow.Array | pyarrow.ChunkedArray):
+        value = value.to_pylist(maps_as_pydicts="strict") if pyarrow.types.is_map(value.type) else value.to_pylist()
+    elif getattr(value, "dtype", None) == np.object_ and value.ndim == 1:
+        value = list(value)
+    if is_sparse(value):
+        matrix = compressed(value, name, "csr").on_host()
+        _refuse_width(matrix.width, name, dim)
+        return Bags(matrix.pointers, matrix.indices, _reals(matrix.values, name), value.ndim == 1)
+    if isinstance(value, Mapping):
+        return _from_mappings([value], name, False)._replace(single=True)
+    if isinstance(value, list | tuple):
+        if value and all(map(is_sparse, value)):
+            return _stacked(value, name, dim)
+        if not value or any(isinstance(row, Mapping) or row is None for row in value):
+            return _from_mappings(value, name, optional)
+        if isinstance(value, tuple) and len(value) == 2 and hasattr(value[0], "__len__"):
+            raise TypeError(
+                f"{name} could be two dense vectors or one sparse one; pass a list, or dict(indices=..., values=...)"
+            )
+    elif not any(hasattr(value, protocol) for protocol in ("__array__", "__dlpack__", "__array_interface__")):
+        raise TypeError(f"{name} must be {FORMS}, not {type(value).__name__}")
+    return _from_dense(to_numpy(as_array(value, name)), name, dim)
+
+
+def _from_dense(array: NDArray[Any], name: str, dim: int | None) -> Bags:
+    if array.ndim not in (1, 2):
+        raise ValueError(f"{name} must have one or two axes, not shape {array.shape}")
+    _refuse_width(array.shape[-1], name, dim)
+    batch = np.atleast_2d(array)
+    rows, terms = batch.nonzero()
+    return Bags(rows.searchsorted(np.arange(len(batch) + 1)), terms, batch[rows, terms], array.ndim == 1)
+
+
+def _stacked(vectors: Sequence[Any], name: str, dim: int | None) -> Bags:
+    runs = [_entries(vector, f"{name}[{at}]", dim, False) for at, vector in enumerate(vectors)]
+    pointers = np.concatenate([[0], *(np.diff(run.pointers) for run in runs)]).cumsum()
+    return Bags(pointers, np.concatenate([run.terms for run in runs]), np.concatenate([run.weights for run in runs]))
+
+
+def _from_mappings(vectors: Sequence[Any], name: str, optional: bool) -> Bags:
+    terms: list[Any] = []
+    weights: list[Any] = []
+    pointers = [0]
+    for row, vector in enumerate(vectors):
+        if isinstance(vector, Mapping):
+            keys, values = _pair(vector, f"{name}[{row}]")
+            terms += keys
+            weights += values
+        elif vector is not None or not optional:
+            raise TypeError(f"{name}[{row}] must be a dict, such as {{7: 0.5}}, not {vector!r:.40}")
+        pointers.append(len(terms))
+    for items, kinds, wanted in ((terms, int | np.integer, "integers"), (weights, int | float | np.number, "numbers")):
+        wrong = {kind for kind in set(map(type, items)) if not issubclass(kind, kinds) or kind is bool}
+        if wrong:
+            at = next(at for at, item in enumerate(items) if type(item) in wrong)
+            row, what = np.searchsorted(pointers, at, "right") - 1, "terms" if items is terms else "weights"
+            raise TypeError(f"{name}[{row}] holds {items[at]!r:.40}, but {what} must be {wanted}")
+    try:
+        numbers = np.array(terms, np.int64)
+    except OverflowError:  # the caller names the term
+        numbers = np.array(terms, object)
+    bags = Bags(np.array(pointers), numbers, _reals(weights, name))
+    order = np.lexsort((numbers, np.repeat(np.arange(len(vectors)), np.diff(bags.pointers))))
+    return bags._replace(terms=numbers[order], weights=bags.weights[order])
+
+
+def _pair(vector: Mapping[Any, Any], name: str) -> tuple[Any, Any]:
+    if len(vector) != 2 or "indices" not in vector or "values" not in vector:
+        return vector.keys(), vector.values()
+    terms, weights = (to_numpy(as_array(vector[key], f"{name}[{key!r}]")) for key in ("indices", "values"))
+    if terms.ndim != 1 or terms.shape != weights.shape:
+        raise ValueError(
+            f"{name} needs an index for each value, but their shapes are {terms.shape} and {weights.shape}"
+        )
+    return terms.tolist(), weights.tolist()
+
+
+def _reals(values: Array, name: str) -> NDArray[Any]:
+    if getattr(values, "dtype", np.dtype(float)).kind == "c":
+        raise TypeError(f"{name} must hold real numbers, not {dtype_name(values.dtype)}")
+    return to_numpy(as_array(values, name))
+
+
+def _refuse_width(width: int, name: str, dim: int | None) -> None:
+    if dim is not None and width != dim:
+        raise ValueError(f"{name} must have {dim:,} columns, as the index has, not {width:,}")

@@ -1,0 +1,43 @@
+"""Take texts in, or the caller's own tokens."""
+
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Set
+from typing import Any
+
+import numpy as np
+
+from sluicedb.sparse.tokens import Tokenizer
+
+ARROW_ROWS = 2**12  # turned into Python's strings at a time
+
+
+def token_lists(value: Any, tokenizer: Tokenizer, name: str, optional: bool = False) -> Iterator[Any]:
+    """The tokens of one string, or of each item of an iterable: a string, a list of tokens or, if `optional`, None."""
+    for row, text in enumerate(_items(value, name)):
+        if isinstance(text, str):
+            yield tokenizer(text)
+        elif text is None and optional:
+            yield None
+        elif isinstance(text, list | tuple) or (isinstance(text, np.ndarray) and text.ndim == 1):
+            try:
+                "".join(text)  # the quickest way to check every type
+            except TypeError:
+                token = next(token for token in text if not isinstance(token, str))
+                raise TypeError(f"{name}[{row}] holds {token!r:.40}, but tokens must be strings") from None
+            yield text
+        else:
+            raise TypeError(f"{name}[{row}] must be a string or a list of tokens, not {text!r:.40}")
+
+
+def _items(value: Any, name: str) -> Iterable[Any]:
+    if isinstance(value, str):
+        return [value]
+    pyarrow = sys.modules.get("pyarrow")
+    if pyarrow is not None and isinstance(value, pyarrow.Array | pyarrow.ChunkedArray):
+        return (text for at in range(0, len(value), ARROW_ROWS) for text in value[at : at + ARROW_ROWS].to_pylist())
+    table = hasattr(value, "columns")  # iterating over a data frame gives its columns' names
+    if table or not isinstance(value, Iterable) or isinstance(value, bytes | bytearray | Mapping | Set):
+        raise TypeError(
+            f"{name} must be a string, or a sequence of strings or of lists of tokens, not {type(value).__name__}"
+        )
+    return value

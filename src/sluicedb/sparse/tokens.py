@@ -1,0 +1,96 @@
+"""Split text of any script into the terms that BM25 counts."""
+
+import threading
+import unicodedata
+from collections.abc import Iterable
+from importlib.util import find_spec
+from typing import Any, Self
+
+import regex
+
+VERSION = 1  # raised when the same text would give other tokens, since stored postings would no longer match queries
+
+_ASCII = bytes(ord(chr(code).lower() if chr(code).isalnum() and code < 128 else " ") for code in range(256))
+
+# Soft hyphens, joiners and the like, less the zero-width space, which parts words. Folding İ leaves a second dot.
+_INVISIBLE = regex.compile(r"(?V1)[\p{Default_Ignorable_Code_Point}--\u200b]+|(?<=i)\u0307")
+
+# Scripts that put no spaces between words. Korean has spaces, but joins particles to its words.
+_SYLLABLES = r"\p{Han}\p{Hangul}\p{Yi}"
+_UNSPACED = rf"[[\p{{L}}\p{{Nl}}]&&[{_SYLLABLES}\p{{scx=Hiragana}}\p{{scx=Katakana}}\p{{Line_Break=SA}}]]"
+_SPACED = rf"[[\p{{L}}\p{{N}}]--{_UNSPACED}]"
+_RUN = regex.compile(
+    rf"(?V1)({_SPACED}[{_SPACED}\p{{M}}]*)|((?:{_UNSPACED}\p{{M}}*)+)|(\p{{Extended_Pictographic}}|\p{{RI}}{{2}})"
+)
+_CHARACTER = regex.compile(r"\P{M}\p{M}*")
+_SYLLABLE = regex.compile(rf"[{_SYLLABLES}]|.\p{{M}}")
+
+
+class Tokenizer:
+    """Words in one case and one Unicode form. A script without spaces gives overlapping pairs of characters.
+
+    `stemmer` names a Snowball stemmer, such as "english", and needs the `stem` extra. `stopwords` are left out.
+
+    >>> Tokenizer()("Straße, CAFÉ & 東京")
+    ['strasse', 'café', '東', '京', '東京']
+    """
+
+    def __init__(self, stemmer: str | None = None, stopwords: Iterable[str] = ()) -> None:
+        if stemmer is not None and not isinstance(stemmer, str):
+            raise TypeError(f"stemmer must be the name of a language, such as 'english', or None, not {stemmer!r}")
+        words = [None] if isinstance(stopwords, str) or not isinstance(stopwords, Iterable) else list(stopwords)
+        if not all(isinstance(word, str) for word in words):
+            raise TypeError(f"stopwords must be a collection of words, such as ['a', 'the'], not {stopwords!r:.80}")
+        self._name, self._stopwords = stemmer, frozenset(_folded(str(word)) for word in words)
+        self._stemmer = None if stemmer is None else _Stemmer(stemmer)
+
+    @classmethod
+    def from_settings(cls, settings: dict[str, Any]) -> Self:
+        if settings["version"] != VERSION:
+            raise ValueError(f"the text was split by tokenizer {settings['version']}, and this sluicedb has {VERSION}")
+        return cls(settings["stemmer"], settings["stopwords"])
+
+    def settings(self) -> dict[str, Any]:
+        """What `from_settings` needs, fit for JSON."""
+        return {"version": VERSION, "stemmer": self._name, "stopwords": sorted(self._stopwords)}
+
+    def __call__(self, text: str) -> list[str]:
+        tokens = text.encode().translate(_ASCII).decode().split() if text.isascii() else _split(_folded(text))
+        if self._stopwords:
+            tokens = [token for token in tokens if token not in self._stopwords]
+        return tokens if self._stemmer is None else self._stemmer.stem(tokens)
+
+    def __repr__(self) -> str:
+        return f"<Tokenizer: {self._name or 'no'} stemmer, {len(self._stopwords)} stopwords>"
+
+
+class _Stemmer(threading.local):
+    """Each thread gets its own, as PyStemmer requires."""
+
+    def __init__(self, language: str) -> None:
+        if find_spec("Stemmer") is None:
+            raise ImportError("stemming needs PyStemmer, which is not installed; install sluicedb's 'stem' extra")
+        import Stemmer
+
+        if language not in Stemmer.algorithms():
+            raise ValueError(f"stemmer must be one of {', '.join(Stemmer.algorithms())}, not {language!r}")
+        self.stem = Stemmer.Stemmer(language, 0).stemWords  # its cache is slower than stemming
+
+
+def _folded(text: str) -> str:
+    """Unicode's compatibility caseless form (definition D146 of the standard), composed."""
+    once = unicodedata.normalize("NFKD", unicodedata.normalize("NFD", text).casefold())
+    return unicodedata.normalize("NFKC", _INVISIBLE.sub("", once.casefold()))
+
+
+def _split(text: str) -> list[str]:
+    tokens = []
+    for word, unspaced, picture in _RUN.findall(text):
+        if not unspaced:
+            tokens.append(word or picture)
+        elif len(characters := _CHARACTER.findall(unspaced)) == 1:
+            tokens.append(unspaced)
+        else:
+            tokens += filter(_SYLLABLE.match, characters)  # these can be words on their own
+            tokens += map(str.__add__, characters, characters[1:])
+    return tokens
