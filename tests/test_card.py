@@ -141,13 +141,13 @@ def test_a_write_on_one_stream_is_seen_from_another(rng):
 def test_running_out_of_memory_changes_nothing(rng):
     require_free(4 * GIB)
     rows, too_many = gaussian(rng, 5000), gaussian_on_card(4_000_000, WIDTH, torch.float32)
-    index = Index.build(rows, device="cuda")
+    index = Index.build(rows, device="cuda", vectors_on="device")
     assert_exact(index, rows, rows[:2], 10)
     with room_for(400 * MIB):
         with pytest.raises(MemoryError):
             index.add(too_many)
         with pytest.raises(MemoryError):
-            Index.build(too_many, device="cuda")
+            Index.build(too_many, device="cuda", vectors_on="device")
         with pytest.raises(MemoryError):
             index.search(too_many[:100_000], 5000)  # the hits alone are 6 GB
     Model(rows, "cosine").assert_describes(index, rows[:2])
@@ -160,8 +160,21 @@ def test_sketches_are_dropped_when_memory_is_short():
     rows, queries = gaussian_on_card(4_000_000, 384), gaussian_on_card(4, 384)
     want = expected_from_shortlist(rows, queries, 10, "cosine")
     with room_for(rows.nbytes + 700 * MIB):  # the smallest sketch is 732 MiB
-        index = Index.build(rows, device="cuda")
+        index = Index.build(rows, device="cuda", vectors_on="device")
         assert index.memory().sketches < rows.numel() // 2
+        assert_answers(index, queries, 10, want)
+
+
+@pytest.mark.parametrize(("room", "sketches_on"), [(2600 * MIB, "device"), (1000 * MIB, "host")])
+def test_vectors_that_do_not_fit_go_to_the_host(room, sketches_on):
+    require_free(10 * GIB)
+    rows, queries = gaussian_on_card(4_000_000, 384), gaussian_on_card(4, 384)
+    want = expected_from_shortlist(rows, queries, 10, "cosine")
+    with room_for(room):
+        index = Index.build(rows, device="cuda")
+        memory = index.memory()
+        assert (memory.vectors_on, memory.sketches_on) == ("host", sketches_on)
+        assert memory.on_device + memory.scratch < room
         assert_answers(index, queries, 10, want)
 
 

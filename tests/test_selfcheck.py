@@ -46,7 +46,7 @@ def refused(fault):
 @pytest.mark.triton
 def test_an_untried_gpu_is_checked_once_for_each_form(device, untried, rng, monkeypatch, tmp_path):
     checked, quick = [], probe.quick
-    monkeypatch.setattr(probe, "quick", lambda backend, form: checked.append(form) or quick(backend, form))
+    monkeypatch.setattr(probe, "quick", lambda *arguments: checked.append(arguments[1]) or quick(*arguments))
     rows, queries = gaussian(rng, 200)[:, :24], gaussian(rng, 2)[:, :24]
     index = Index.build(rows[:150], "l2", device=device)
     index.add(rows[150:])
@@ -172,7 +172,7 @@ def test_a_check_that_could_not_run_is_tried_again(untried):
 @pytest.mark.parametrize("dim", [1, 2, 33, 4100])
 @pytest.mark.parametrize(("metric", "dtype"), [("cosine", "float16"), ("dot", "bfloat16"), ("l2", "float32")])
 def test_sound_kernels_pass_the_quick_check(device, dim, metric, dtype):
-    assert probe.quick(backends.choose(device)[0], Form(dim, metric, dtype)) == ""
+    assert probe.quick(backends.choose(device)[0], Form(dim, metric, dtype), "device") == ""
 
 
 @pytest.mark.compiled

@@ -154,6 +154,13 @@ def float_weight(coded: Number, rounding: Number) -> Number:
 
 
 @formula
+def ceiling(bound: Number, unit: Number, offset: Number) -> Number:
+    """A gain that, rounded to float32, is at least that of any row with this bound."""
+    top = offset + unit * bound
+    return top + maximum(top, -top) * 2.0**-23 + maximum(offset, -offset) * 2.0**-50 + 2.0**-126
+
+
+@formula
 def screen_limit(gain: Number, unit: Number, offset: Number) -> Number:
     """A row whose bound is below this, rounded to float32, cannot round up to the float32 `gain`."""
     least = gain - maximum(gain, -gain) * (2.0**-24 + 2.0**-44) - 2.0**-126

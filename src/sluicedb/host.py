@@ -1,7 +1,15 @@
-"""How much of the host's memory is left."""
+"""How much of the host's memory is left, and files that stand in for it."""
 
+import math
+import mmap
+import os
+import tempfile
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 CGROUP = Path("/sys/fs/cgroup")
 LARGE_BYTES = 2**25  # smaller allocations are not worth asking the system about
@@ -16,6 +24,24 @@ def free_host_bytes() -> int:
         used = dict(line.split() for line in (CGROUP / "memory.stat").read_text().splitlines())
         free = min(free, int((CGROUP / "memory.max").read_text()) - int(used.get("anon", 0)))
     return free
+
+
+def on_disk(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """An array mapped from a file with no name, which goes when the array does."""
+    size = math.prod(shape) * dtype.itemsize
+    if not size:
+        return np.empty(shape, dtype)
+    folder = os.environ.get("TMPDIR") or ("/var/tmp" if os.name == "posix" else None)  # /tmp is often held in memory
+    try:
+        with tempfile.TemporaryFile(dir=folder) as file:
+            file.truncate(size)
+            if hasattr(os, "posix_fallocate"):  # or a full disk would kill the process at some later write
+                os.posix_fallocate(file.fileno(), 0, size)
+            return np.frombuffer(mmap.mmap(file.fileno(), size), dtype).reshape(shape)
+    except OSError as error:
+        raise MemoryError(
+            f"cannot keep {size:,} bytes in {folder}: {error.strerror}. Set TMPDIR to another. Nothing was changed."
+        ) from error
 
 
 def require(size: int, spare: int = 0) -> None:

@@ -1,6 +1,6 @@
 """Check every kernel of a backend against the reference, on the hardware at hand."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -29,7 +29,8 @@ def run(device: str) -> Iterator[Check]:
     """The searches of each form, then the primitives. A kernel that fails to compile or run is a failed check."""
     backend = choose(device)[0]
     for form in FORMS:
-        yield from _searches(backend, form)
+        yield from _searches(backend, form, "device", SEARCHES)
+    yield from _searches(backend, FORMS[0], "host", SEARCHES[:1])
     for dtype, largest in (("float16", True), ("float32", False), ("int64", True)):
         order = ops._order(numpy_dtype(dtype), largest)
         tops = (partial(probe.topk, backend, dtype, order, shape, k) for shape, k in SELECTIONS)
@@ -41,15 +42,16 @@ def run(device: str) -> Iterator[Check]:
         yield _attempt(backend, f"column_dot, {dtype}", *sums)
 
 
-def _searches(backend: Backend, form: Form) -> Iterator[Check]:
-    name, batches = name_of(form), [batch for batch, _ in SEARCHES]
+def _searches(backend: Backend, form: Form, place: str, searches: Sequence[tuple[int, int]]) -> Iterator[Check]:
+    name = name_of(form) + ("" if place == "device" else f", vectors on the {place}")
+    batches = [batch for batch, _ in searches]
     try:
-        trial = Trial(backend, form, ROWS, max(batches))
+        trial = Trial(backend, form, ROWS, max(4, *batches), place)
     except Exception as error:
         yield Check(name, False, brief(error))
         return
     for tier in trial.tiers:
-        probes = partial(trial.bounds, tier), partial(trial.search, tier, SEARCHES)
+        probes = partial(trial.bounds, tier), partial(trial.search, tier, searches)
         yield _attempt(backend, f"{name}, {tier.name.lower()} tier", *probes)
     yield _attempt(backend, f"{name}, range search", trial.search_range)
     yield _attempt(backend, f"{name}, full scan", partial(trial.scores, batches))

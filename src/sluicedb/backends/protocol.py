@@ -2,12 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from enum import IntEnum
 from typing import Any, NamedTuple, Protocol, Self
 
 from sluicedb.arrays import STORAGE, Array
 from sluicedb.bounds import Tier
 
 ALIGN = 256  # a table's capacity is a multiple of this, so that kernels can read whole tiles of codes
+PLACES = ("device", "host", "disk")  # where rows can be kept, nearest first
+RUN_BYTES = 2**27  # rows that are off the device pass through it in runs of this size
 
 
 class Device(str):
@@ -60,6 +63,9 @@ class Table:
     centre_norm: float = 0.0
     lean: Array = None  # float32, shared by the sketches
     sketches: dict[Tier, Sketch] = field(default_factory=dict)
+    vectors_on: str = "device"
+    codes_on: str = "device"
+    depths: dict[int, int] = field(default_factory=dict, init=False)  # by k, how many rows a GPU fetches for a query
     streams: set[int] = field(default_factory=set, init=False)  # those on which a GPU has read it
 
     @property
@@ -93,9 +99,18 @@ def round_up(count: int) -> int:
     return -(-count >> spare) << spare
 
 
+class Away(IntEnum):
+    """What a search has to fetch from outside the device's own memory."""
+
+    NOTHING = 0
+    VECTORS = 1
+    CODES_TOO = 2
+
+
 class Plan(NamedTuple):
     tier: Tier
     survivors: int  # how many rows of each query are expected to pass the screen
+    away: Away = Away.NOTHING
 
 
 class Order(NamedTuple):
@@ -144,6 +159,12 @@ class Backend(Protocol):
 
     def empty(self, shape: tuple[int, ...], dtype: str, spare: int = 0) -> Array:
         """Raises MemoryError unless `spare` more bytes could be had afterwards."""
+
+    def keep(self, shape: tuple[int, ...], dtype: str, place: str, spare: int = 0) -> Array:
+        """As `empty`, in one of PLACES. Off the device, indexing may give a copy, and only slices can be assigned."""
+
+    def borrow(self, mapped: Array) -> Array:
+        """A NumPy array, left where it is, as `keep` would give one on "disk"."""
 
     def put(self, array: Array) -> Array:
         """A NumPy array or a tensor as this backend's kind of array, perhaps without a copy."""

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sluicedb import checks
-from sluicedb.arrays import Array, dtype_name, is_tensor, to_numpy
+from sluicedb.arrays import Array, dtype_name, is_tensor, like, to_numpy
 from sluicedb.dense.filters import count_true
 from sluicedb.dense.search import Queries, check_queries, nearest
 from sluicedb.dense.state import State
@@ -25,7 +25,8 @@ def best_groups(
     state: State, allowed: Array | None, eligible: int, asked: Queries, k: int, groups: Any
 ) -> tuple[Array, Array]:
     finder = _Finder(state, _labels(state, groups), asked, min(k, state.live))
-    check_queries(state, asked.batch)
+    if not eligible:
+        check_queries(state, asked.batch)
     # Queries share a search for as long as they can: first by looking deeper, then if they have found the same groups.
     waiting = np.arange(asked.count)
     for depth in (3 * k + 16, 32 * k + 256):
@@ -42,7 +43,7 @@ def best_groups(
             rest = backend.xp.isin(of_slot, backend.put(np.array(list(found), np.int64)), invert=True)
             if allowed is not None:
                 rest &= allowed
-            unfinished.append(finder.extend(np.array(members), rest, count_true(state, rest), 8 * k + 64))
+            unfinished.append(finder.extend(np.sort(members), rest, count_true(state, rest), 8 * k + 64))
         waiting = np.concatenate(unfinished)
     if asked.single:
         return finder.scores[0, : finder.counts[0]], finder.ids[0, : finder.counts[0]]
@@ -74,8 +75,10 @@ class _Finder:
         step = max(1, HITS_AT_ONCE // max(depth, self.state.table.form.dim))
         for start in range(0, len(members) if depth else 0, step):
             some = members[start : start + step]
-            scores, ids = map(to_numpy, nearest(self.state, allowed, eligible, self.queries[some], (len(some), depth)))
-            labels = to_numpy(self.labels[ids])
+            queries = self.queries if len(some) == len(self.queries) else self.queries[some]
+            scores, ids = nearest(self.state, allowed, eligible, queries, (len(some), depth))
+            labels = self.labels[like(ids, self.labels)]  # queued before anything waits for the search
+            scores, ids, labels = map(to_numpy, (scores, ids, labels))
             first = _first_of_each(labels)
             places = self.counts[some, None] + first.cumsum(axis=1) - 1
             q, at = np.nonzero(first & (places < self.k))

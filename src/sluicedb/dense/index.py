@@ -14,7 +14,7 @@ from sluicedb import checks
 from sluicedb.arrays import STORAGE, Array, as_array, dtype_name, to_numpy
 from sluicedb.backends import choose, trust
 from sluicedb.backends.protocol import Form
-from sluicedb.dense import probe, storage
+from sluicedb.dense import placement, probe, storage
 from sluicedb.dense.directory import Directory
 from sluicedb.dense.snapshot import Snapshot
 from sluicedb.dense.state import BadRow, State
@@ -23,30 +23,54 @@ from sluicedb.dense.state import BadRow, State
 class Index(Snapshot):
     """Exact nearest-neighbour search over dense vectors. Ids are row numbers, which removal does not change.
 
-    Any number of threads may search while another writes. A write that raises changes nothing.
+    Any number of threads may search while another writes. A write that raises changes nothing. `vectors_on` keeps
+    the vectors on the "device", in "host" memory or on "disk"; "auto" picks the nearest that has room.
     """
 
-    def __init__(self, dim: int, metric: str = "cosine", dtype: Any = "float32", device: Any = "auto") -> None:
+    def __init__(
+        self,
+        dim: int,
+        metric: str = "cosine",
+        dtype: Any = "float32",
+        device: Any = "auto",
+        *,
+        vectors_on: str = "auto",
+    ) -> None:
         form = Form(checks.dimension(dim), checks.metric_name(metric), checks.storage_name(dtype))
         backend, chosen = choose(device)
         with backend.guard():
-            super().__init__(State.new(backend, form), chosen)
+            super().__init__(State.new(backend, form, 0, placement.checked(vectors_on)), chosen)
         self._directory = Directory()
         self._locks: dict[int, threading.Lock] = {}  # by process: a forked child must not inherit a held lock
 
     @classmethod
-    def build(cls, vectors: Any, metric: str = "cosine", dtype: Any = None, device: Any = "auto") -> Self:
+    def build(
+        cls,
+        vectors: Any,
+        metric: str = "cosine",
+        dtype: Any = None,
+        device: Any = "auto",
+        *,
+        vectors_on: str = "auto",
+        reserve: int | None = None,
+    ) -> Self:
         """An index of an array's rows, or of those of an iterable of batches.
 
-        float16 and bfloat16 keep their type, and all else becomes float32, unless `dtype` says otherwise.
+        float16 and bfloat16 keep their type, and all else becomes float32, unless `dtype` says otherwise. `reserve` is
+        the number of rows to make room for at once, which spares batches the copies of a growing index.
         """
         batches = (as_array(batch, "vectors") for batch in _batches(vectors))
         first = next((batch for batch in batches if tuple(batch.shape) != (0,)), None)
         if first is None or first.ndim not in (1, 2):
             got = "nothing" if first is None else f"shape {tuple(first.shape)}"
             raise ValueError(f"vectors must have shape (rows, dim), but got {got}; Index(dim) makes an empty index")
-        index = cls(first.shape[-1], metric, _natural_dtype(first) if dtype is None else dtype, device)
+        stored = _natural_dtype(first) if dtype is None else dtype
+        index = cls(first.shape[-1], metric, stored, device, vectors_on=vectors_on)
         with index._writing() as state:
+            if reserve is not None:
+                if (room := checks.positive(reserve, "reserve")) > checks.MAX_ROWS:
+                    raise ValueError(f"an index holds at most {checks.MAX_ROWS:,} rows, but reserve is {room:,}")
+                state = State.new(state.backend, state.table.form, room, vectors_on)
             for batch in itertools.chain([first], batches):
                 if dtype is None and index.dtype not in ("float32", _natural_dtype(batch)):
                     raise ValueError(
@@ -58,11 +82,11 @@ class Index(Snapshot):
         return index
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str], device: Any = "auto") -> Self:
+    def load(cls, path: str | os.PathLike[str], device: Any = "auto", *, vectors_on: str = "auto") -> Self:
         """Open what `save` wrote, on any device. Raises FormatError if the file is damaged or too new."""
-        index = cls(1, device=device)
+        index = cls(1, device=device, vectors_on=vectors_on)
         with index._writing() as state:
-            index._publish(storage.load(state.backend, path))
+            index._publish(storage.load(state.backend, path, vectors_on))
         return index
 
     def add(self, vectors: Any) -> range:
@@ -103,12 +127,13 @@ class Index(Snapshot):
     def _publish(self, state: State) -> None:
         """Make a version current, first sketching its table if that is new."""
         if state.slots:
-            trust.require(state.backend, probe.quick, state.table.form)
-        moved = state.table is not self._state.table
+            trust.require(state.backend, probe.quick, state.table.form, state.table.vectors_on)
+        had_rows = self._state.slots > 0
+        moved = state.table is not self._state.table or not had_rows
         current = state.with_sketches() if moved else state
         state.backend.wait()
         self._state = current
-        if moved and current.lacks_sketches:  # the old table has only now been released, which may have made room
+        if moved and had_rows and current.lacks_sketches:  # the old table's release may have made room
             with suppress(MemoryError), state.backend.guard():
                 self._state = current = state
                 current = state.with_sketches()

@@ -3,6 +3,7 @@
 import itertools
 import numbers
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -24,18 +25,19 @@ FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 def in_range(state: State, allowed: Array | None, eligible: int, asked: Queries, threshold: float) -> list[Hits]:
     least, xp = _least_gain(state, threshold), state.backend.xp
-    check_queries(state, asked.batch)
+    if not eligible or asked.count > BATCH:  # no kernel would notice a bad one, or not soon
+        check_queries(state, asked.batch)
     budget = _Budget(state, asked.given, "hits", "search fewer queries at a time")
     results: list[Hits] = []
     with progress("Searching", asked.count) as advance:
         for part in _parts(state, asked.count):
             for first, count, found in _collect(state, allowed, state.slots, eligible, asked.batch[part], least):
                 budget.spend(found.total, (part.start + first + count) / asked.count)
-                order = xp.argsort(found.ids)
-                for key in (found.scores if state.table.form.metric == "l2" else -found.scores), found.queries:
-                    order = order[xp.argsort(key[order], stable=True)]
+                order = xp.argsort(_ranks(xp, found, state.table.form.metric))
+                owners = xp.asarray(found.queries, dtype=xp.int16)  # which sorts soonest
+                order = order[xp.argsort(owners[order], stable=True)]
                 scores, ids = like(found.scores[order], asked.given), like(found.ids[order], asked.given)
-                sizes = np.bincount(to_numpy(found.queries), minlength=count)
+                sizes = np.bincount(to_numpy(owners), minlength=count)
                 results += map(Hits, _split(scores, sizes), _split(ids, sizes))
                 advance(count)
     return results
@@ -88,18 +90,32 @@ def _pair_pieces(state: State, least: float, allowed: Array | None, slots: Array
 def knn_graph(state: State, k: int) -> Hits:
     backend, table, k = state.backend, state.table, min(k, max(state.live - 1, 0))
     _Budget(state, None, "neighbours", "search for index.gather(rows) in batches", 12).spend(state.row_count * k, 1)
-    scores = np.full((state.row_count, k), worst_score(table.form.metric), np.float32)
-    ids = np.full((state.row_count, k), -1, np.int64)
-    with backend.guard(), progress("Finding neighbours", state.live) as advance:
-        slots, xp = state.live_slots(state.alive), backend.xp
+    scores, ids = np.empty((state.row_count, k), np.float32), np.empty((state.row_count, k), np.int64)
+    if state.live < state.row_count:
+        scores[:], ids[:] = worst_score(table.form.metric), -1
+
+    def file(rows: Array, its_scores: Array, its_ids: Array) -> None:
+        scores[rows], ids[rows] = its_scores, its_ids
+
+    # A thread files each piece, and takes the page faults of doing so, while the next is searched.
+    with backend.guard(), progress("Finding neighbours", state.live) as advance, ThreadPoolExecutor(1) as clerk:
+        slots, xp, filed = state.live_slots(state.alive), backend.xp, clerk.submit(lambda: None)
         for part in _parts(state, state.live if k else 0, max(1, min(4 * BATCH, ROOM // (k + 1)))):
             rows = table.rows[slots[part]]
             found = nearest(state, state.alive, state.live, table.vectors[slots[part]], (len(rows), k + 1))
             past_itself = xp.cumsum(found[1] == rows[:, None], 1)[:, :k] > 0  # a row need not be its own best hit
-            at = to_numpy(rows)
-            scores[at], ids[at] = (to_numpy(xp.where(past_itself, values[:, 1:], values[:, :k])) for values in found)
+            others = [xp.where(past_itself, values[:, 1:], values[:, :k]) for values in found]
+            filed.result()
+            filed = clerk.submit(file, *map(to_numpy, (rows, *others)))
             advance(len(rows))
+        filed.result()
     return Hits(scores, ids)
+
+
+def _ranks(xp: Any, found: Found, metric: str) -> Array:
+    """Integers that are lower for better hits."""
+    bits = (found.scores if metric == "l2" else 0 - found.scores).view(xp.int32)
+    return xp.asarray(bits ^ (bits >> 31 & 0x7FFFFFFF), dtype=xp.int64) << 31 | found.ids
 
 
 def _split(values: Array, sizes: Array) -> Iterable[Array]:

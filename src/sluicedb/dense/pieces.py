@@ -4,7 +4,6 @@ from typing import Any, NamedTuple
 
 from sluicedb import checks
 from sluicedb.arrays import Array, is_tensor, like, to_numpy
-from sluicedb.backends.protocol import BadQuery
 from sluicedb.dense.filters import slot_mask
 from sluicedb.dense.search import Queries, check_queries
 from sluicedb.dense.state import State
@@ -27,10 +26,7 @@ def scores(state: State, asked: Queries, exclude: Any) -> Array:
         check_queries(state, asked.batch)
     step = min(1024, 2**22 // form.dim)
     for start in range(0, asked.count if state.slots else 0, step):
-        try:
-            backend.scores(state.table, state.slots, allowed, asked.batch[start : start + step], out[start:])
-        except BadQuery as bad:
-            raise BadQuery(start + bad.position) from None
+        backend.scores(state.table, state.slots, allowed, asked.batch[start : start + step], out[start:])
     return like(out[0] if asked.single else out, asked.given)
 
 
@@ -46,6 +42,11 @@ def gather(state: State, rows: Any) -> Array:
 
 
 def segments(state: State) -> list[Segment]:
+    if state.table.vectors_on != "device" and is_tensor(state.table.rows):
+        raise ValueError(
+            f"segments are views on the GPU, but the vectors are on {state.table.vectors_on!r}; use gather, or build "
+            'the index with vectors_on="device"'
+        )
     vectors, rows = state.table.vectors[: state.slots], state.table.rows[: state.slots]
     if state.alive is not None:
         rows = state.backend.xp.where(state.alive, rows, -1)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from sluicedb.backends.protocol import Backend, Job, Plan, Table, round_up
+from sluicedb.backends.protocol import Away, Backend, Job, Plan, Table, round_up
 from sluicedb.bounds import Tier
 
 HOPED_SURVIVORS = {Tier.INT4: 200, Tier.INT8: 5, Tier.FLOAT: 2}  # for each hit, until a search has shown better
@@ -42,6 +42,7 @@ class Planner:
     def __init__(self, backend: Backend, table: Table) -> None:
         self._backend, self._form = backend, table.form
         self.tiers = (Tier.EXACT, Tier.FLOAT, *table.sketches)
+        self._away = Away((table.vectors_on != "device") + (table.codes_on != "device"))
         self.pinned: Tier | None = None
         self._records: dict[tuple[object, ...], dict[Tier, Record]] = {}
         self._searches = itertools.count()
@@ -101,12 +102,12 @@ class Planner:
 
     def _expect(self, job: Job, tier: Tier) -> Plan:
         if tier == Tier.EXACT:
-            return Plan(tier, job.eligible)
+            return Plan(tier, job.eligible, self._away)
         record, hoped = self._similar(job).get(tier), HOPED_SURVIVORS[tier] * job.k
         survivors = hoped if record is None else record.survivors
         if _is_large(job):  # a screen adds little to scoring every row, and saves much if the pilot was unlucky
             survivors = min(survivors, max(hoped, job.eligible // 4))
-        return Plan(tier, min(job.eligible, survivors))
+        return Plan(tier, min(job.eligible, survivors), self._away)
 
     def _choice(self, job: Job) -> Choice:
         choices = self._choices

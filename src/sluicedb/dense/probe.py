@@ -16,10 +16,10 @@ QUICK_ROWS = 1501
 QUICK_SEARCHES = ((2, 10), (33, 10))  # batch and k: the narrowest and the widest tile of an untried GPU
 
 
-def quick(backend: Backend, form: Form) -> str:
+def quick(backend: Backend, form: Form, place: str) -> str:
     """The first fault in the kernels that an index of this form will use."""
     batch = max(batch for batch, _ in QUICK_SEARCHES)
-    trial = Trial(backend, form, min(QUICK_ROWS, 70 + 2**20 // form.dim), batch)
+    trial = Trial(backend, form, min(QUICK_ROWS, 70 + 2**20 // form.dim), batch, place)
     for tier in trial.tiers:
         if fault := trial.bounds(tier) or trial.search(tier, QUICK_SEARCHES):
             return f"with {trial.name}, in the {tier.name.lower()} tier, {fault}"
@@ -34,7 +34,7 @@ def name_of(form: Form) -> str:
 class Trial:
     """Rows that include duplicates, and components that are subnormal in float16, which some matrix units drop."""
 
-    def __init__(self, backend: Backend, form: Form, rows: int, batch: int) -> None:
+    def __init__(self, backend: Backend, form: Form, rows: int, batch: int, place: str = "device") -> None:
         values = np.random.default_rng(0).standard_normal((rows + batch, form.dim), np.float32) + 0.5
         values += np.copysign(np.float32(0.25), values)
         values[5:rows:50] *= 2.0**-16
@@ -43,14 +43,19 @@ class Trial:
         self.wide = reference.wide_scores(self.vectors, self.queries, form.metric)
         self.gains = -self.wide if form.metric == "l2" else self.wide
         with backend.guard():
-            state = State.new(backend, form, rows).append(self.vectors).with_sketches()
+            state = State.new(backend, form, rows, place).append(self.vectors).with_sketches()
         if state.lacks_sketches:
             raise MemoryError(f"out of memory on {backend.name} while checking its kernels. Nothing was changed.")
         self.name, self.index = name_of(form), Snapshot(state, Device(backend.name))
         self.tiers = audit.tiers(self.index)
 
     def bounds(self, tier: Tier) -> str:
-        if tier == Tier.EXACT or (audit.upper_bounds(self.index, self.queries[:4], tier) >= self.gains[:4]).all():
+        on_disk = tier == Tier.FLOAT and self.index.memory().vectors_on == "disk"  # where no kernel can read them
+        if (
+            tier == Tier.EXACT
+            or on_disk
+            or (audit.upper_bounds(self.index, self.queries[:4], tier) >= self.gains[:4]).all()
+        ):
             return ""
         return "a bound is below the true score"
 

@@ -11,11 +11,11 @@ from sluicedb.hits import Hits, worst_score
 
 
 class Queries:
-    """A caller's queries as a 2-D `batch`. As a context, it explains a BadQuery raised within it."""
+    """A caller's queries as a 2-D `batch`. As a context, it turns a BadQuery into an error that names the first."""
 
     def __init__(self, state: State, queries: Any) -> None:
-        array, self._form, self.given = as_array(queries, "queries"), state.table.form, queries
-        self.batch = checks.matrix(array, self._form.dim, "queries")
+        array, self._state, self.given = as_array(queries, "queries"), state, queries
+        self.batch = checks.matrix(array, state.table.form.dim, "queries")
         self.count: int = self.batch.shape[0]
         self.single = self.batch is not array and self.count == 1
 
@@ -26,9 +26,9 @@ class Queries:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
-        if isinstance(error, BadQuery):
-            why = checks.fault(self.batch[error.position], "float32", self._form.metric)
-            raise ValueError(f"queries[{error.position}] {why}") from None
+        if isinstance(error, BadQuery) and (position := _first_bad(self._state, self.batch)) is not None:
+            why = checks.fault(self.batch[position], "float32", self._state.table.form.metric)
+            raise ValueError(f"queries[{position}] {why}") from None
 
 
 def nearest(
@@ -54,11 +54,7 @@ def nearest(
 def try_out(state: State, allowed: Array | None, queries: Array, job: Job, plan: Plan) -> float | None:
     """How many rows survive for a few queries from all over a batch."""
     some = spread(queries, job.batch)
-    try:
-        return state.backend.search(state.table, allowed, some, job, plan, (job.batch, job.k), True)[2]
-    except BadQuery:
-        check_queries(state, queries)  # which finds the first
-        raise
+    return state.backend.search(state.table, allowed, some, job, plan, (job.batch, job.k), True)[2]
 
 
 def spread(queries: Array, count: int) -> Array:
@@ -68,10 +64,16 @@ def spread(queries: Array, count: int) -> Array:
 
 def check_queries(state: State, queries: Array) -> None:
     """Raise BadQuery up front, or when no search kernel will run to notice it."""
+    if (position := _first_bad(state, queries)) is not None:
+        raise BadQuery(position)
+
+
+def _first_bad(state: State, queries: Array) -> int | None:
     backend, form = state.backend, state.table.form
     for part in chunks(len(queries), form):
         narrow = backend.empty((part.stop - part.start, form.dim), "float32")
         backend.assign(narrow, queries[part])
         good = to_numpy(bounds.acceptable(backend.squares(narrow), form.metric == "cosine"))
         if not good.all():
-            raise BadQuery(part.start + int(good.argmin()))
+            return part.start + int(good.argmin())
+    return None

@@ -8,9 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sluicedb import bounds
-from sluicedb.arrays import to_numpy
-from sluicedb.backends.protocol import Backend, Sketch, Table
+from sluicedb.arrays import Array, to_numpy
+from sluicedb.backends.protocol import PLACES, Backend, Sketch, Table
 from sluicedb.bounds import Tier
+from sluicedb.dense.placement import scratch_bytes
 
 SAMPLE_ROWS = 1024
 SAMPLE_COMPONENTS = 2**20
@@ -29,22 +30,38 @@ def wanted_tiers(backend: Backend, dim: int) -> list[Tier]:
 
 
 def sketched(backend: Backend, table: Table, slots: int) -> Table:
-    """The same vectors with a fresh centre and sketches. A sketch that would leave no room to search is dropped."""
+    """The same vectors with a fresh centre and sketches.
+
+    A sketch that would leave no room to search is dropped, unless it is the first and can follow the vectors off the
+    device.
+    """
     if not slots:
         return table
     sample = _sample(backend, table, slots)
     centre = _centre(sample)
     capacity, dim = len(table.rows), table.form.dim
     with suppress(MemoryError):
-        bare = replace(table, lean=backend.empty((capacity,), "float32"), sketches={})
+        bare = replace(table, lean=backend.empty((capacity,), "float32"), sketches={}, codes_on="device")
         bare = replace(bare, centre=backend.put(centre), centre_norm=float(np.linalg.norm(centre)))
         for tier in wanted_tiers(backend, dim):
             scale, error = backend.empty((capacity,), "float32"), backend.empty((capacity,), "float32")
-            codes = backend.empty(backend.code_shape(capacity, dim, tier), "int8", backend.scratch_bytes)
+            codes, place = _codes(backend, bare, tier)
+            bare = replace(bare, codes_on=place)
             bare.sketches[tier] = Sketch(codes, scale, error, _ratio(sample - centre, tier))
             backend.sketch(bare, tier, 0, slots)
             table = replace(bare, sketches=dict(bare.sketches))
+            if place != "device":
+                break
     return table
+
+
+def _codes(backend: Backend, table: Table, tier: Tier) -> tuple[Array, str]:
+    shape = backend.code_shape(len(table.rows), table.form.dim, tier)
+    *nearer, last = PLACES[: 1 if table.sketches else 1 + PLACES.index(table.vectors_on)]
+    for place in nearer:
+        with suppress(MemoryError):
+            return backend.keep(shape, "int8", place, scratch_bytes(backend, table)), place
+    return backend.keep(shape, "int8", last, scratch_bytes(backend, table)), last
 
 
 def _sample(backend: Backend, table: Table, slots: int) -> NDArray[np.float64]:

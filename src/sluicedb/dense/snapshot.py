@@ -12,6 +12,7 @@ from sluicedb.dense import groups as grouping
 from sluicedb.dense import joins, pieces, storage
 from sluicedb.dense.filters import allowed_slots
 from sluicedb.dense.pieces import Segment
+from sluicedb.dense.placement import scratch_bytes
 from sluicedb.dense.rowset import RowSet
 from sluicedb.dense.search import Queries, nearest
 from sluicedb.dense.searcher import Searcher
@@ -21,13 +22,16 @@ from sluicedb.hits import Hits, Pairs
 
 @dataclass(frozen=True)
 class Memory:
-    """Bytes on an index's device."""
+    """The bytes that an index holds, and where: on the "device", in "host" memory or on "disk"."""
 
     vectors: int
     sketches: int
     bookkeeping: int  # norms, row numbers and tombstones
     spare: int  # room for later rows, and removed rows that have not been cleared out yet
     scratch: int  # the most that one search takes while it runs, beyond its result
+    vectors_on: str
+    sketches_on: str
+    on_device: int  # the part of `total` that is there
 
     @property
     def total(self) -> int:
@@ -156,4 +160,7 @@ class Snapshot:
         held = [sum(int(buffer.nbytes) for buffer in buffers) for buffers in kinds]
         vectors, sketched, bookkeeping = (size * state.live // max(1, len(table.rows)) for size in held)
         spare = sum(held) - vectors - sketched - bookkeeping
-        return Memory(vectors, sketched, bookkeeping, spare, state.backend.scratch_bytes)
+        away = [(table.vectors, table.vectors_on), *((one.codes, table.codes_on) for one in table.sketches.values())]
+        on_device = sum(held) - sum(int(buffer.nbytes) for buffer, place in away if place != "device")
+        scratch = scratch_bytes(state.backend, table)
+        return Memory(vectors, sketched, bookkeeping, spare, scratch, table.vectors_on, table.codes_on, on_device)

@@ -5,6 +5,7 @@ fills entries past those counts, so it disturbs no reader, and a write that fail
 full or largely dead, the live rows move to a new one, at a cost that is constant for each row written.
 """
 
+import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -15,7 +16,8 @@ from numpy.typing import NDArray
 
 from sluicedb import bounds, checks
 from sluicedb.arrays import Array, to_numpy
-from sluicedb.backends.protocol import ALIGN, Backend, Form, Table
+from sluicedb.backends.protocol import Backend, Form, Table
+from sluicedb.dense import placement
 from sluicedb.dense.planner import Planner
 from sluicedb.dense.sketches import sketched, wanted_tiers
 
@@ -50,13 +52,15 @@ class State:
     dead: int = 0
     row_count: int = 0
     in_order: bool = True  # slot i holds row i
+    vectors_on: str = "auto"  # as asked for; the table says where they are
+    process: int = field(default_factory=os.getpid)  # the one that made the table
     # Made on first use. On Python 3.11, cached_property would take a lock that a forked child could inherit held.
     _derived: dict[str, Array] = field(default_factory=dict, init=False, compare=False)
 
     @classmethod
-    def new(cls, backend: Backend, form: Form, room: int = 0) -> Self:
-        table = _allocate(backend, form, room, HEADROOM)
-        return cls(backend, table, Planner(backend, table))
+    def new(cls, backend: Backend, form: Form, room: int = 0, vectors_on: str = "auto") -> Self:
+        table = placement.allocate(backend, form, room * HEADROOM, placement.pick(backend, form, room, vectors_on))
+        return cls(backend, table, Planner(backend, table), vectors_on=vectors_on)
 
     @property
     def live(self) -> int:
@@ -69,7 +73,8 @@ class State:
 
     @property
     def lacks_sketches(self) -> bool:
-        return self.slots > 0 and len(self.table.sketches) < len(wanted_tiers(self.backend, self.table.form.dim))
+        wanted = wanted_tiers(self.backend, self.table.form.dim)
+        return self.slots > 0 and (len(self.table.sketches) < len(wanted) or self.table.codes_on != "device")
 
     @property
     def alive(self) -> Array | None:
@@ -116,15 +121,20 @@ class State:
         row_count = self.row_count + count if rows is None else self.row_count
         if row_count > checks.MAX_ROWS:
             raise ValueError(f"an index holds at most {checks.MAX_ROWS:,} rows; this would make {row_count:,}")
-        state = self if self.slots + count <= len(self.table.rows) else self._moved(count)
-        table, start = state.table, state.slots
+        shared = self.table.vectors_on == "disk" and self.process != os.getpid()  # a fork does not copy a mapped file
+        state = self._moved(count) if shared or self.slots + count > len(self.table.rows) else self
+        table, start, direct = state.table, state.slots, state.table.vectors_on == "device"
         for part in chunks(count, table.form):
             into = slice(start + part.start, start + part.stop)
-            backend.assign(table.vectors[into], vectors[part])
-            squares = backend.squares(table.vectors[into])
+            shape = part.stop - part.start, table.form.dim
+            stored = table.vectors[into] if direct else backend.empty(shape, table.form.dtype)
+            backend.assign(stored, vectors[part])
+            squares = backend.squares(stored)
             good = bounds.acceptable(squares, table.form.metric == "cosine")
             if not good.all():
                 raise BadRow(part.start + int(to_numpy(good).argmin()))
+            if not direct:
+                table.vectors[into] = stored
             backend.assign(table.norms[into], backend.xp.sqrt(squares))
             if rows is None:
                 first = self.row_count + part.start
@@ -148,30 +158,19 @@ class State:
         return replace(self, table=table, planner=Planner(self.backend, table))
 
     def _moved(self, extra: int) -> Self:
-        old, room = self.table, self.live + extra
+        backend, old, room = self.backend, self.table, self.live + extra
+        place = placement.pick(backend, old.form, room, self.vectors_on if extra else old.vectors_on, old)
         try:
-            new = _allocate(self.backend, old.form, room, GROWTH if self.slots else HEADROOM)
+            new = placement.allocate(backend, old.form, room * (GROWTH if self.slots else HEADROOM), place)
         except MemoryError:
             new = None
         if new is None:  # outside the handler, whose traceback holds what the first try did get
-            new = _allocate(self.backend, old.form, room, HEADROOM)
+            new = placement.allocate(backend, old.form, room * HEADROOM, place)
         filled = 0
         for pick in self.live_chunks():
             rows = pick(old.rows)
             into = slice(filled, filled + len(rows))
             new.vectors[into], new.norms[into], new.rows[into] = pick(old.vectors), pick(old.norms), rows
             filled = into.stop
-        in_order = self.in_order and not self.dead
-        return replace(self, table=new, planner=Planner(self.backend, new), slots=filled, dead=0, in_order=in_order)
-
-
-def _allocate(backend: Backend, form: Form, room: int, growth: float) -> Table:
-    capacity = min(-(-int(room * growth) // ALIGN) * ALIGN, 2**31)
-    return Table(
-        form,
-        vectors=backend.empty((capacity, form.dim), form.dtype),
-        norms=backend.empty((capacity,), "float32"),
-        rows=backend.empty((capacity,), "int32"),
-        dead=backend.empty((capacity,), "int32"),
-        centre=backend.put(np.zeros(form.dim)),
-    )
+        moved = replace(self, table=new, planner=Planner(backend, new), process=os.getpid())
+        return replace(moved, slots=filled, dead=0, in_order=self.in_order and not self.dead)

@@ -33,11 +33,11 @@ def save(state: State, path: str | os.PathLike[str]) -> None:
                 blocks.write(to_numpy(pick(table.vectors)))
 
 
-def load(backend: Backend, path: str | os.PathLike[str]) -> State:
+def load(backend: Backend, path: str | os.PathLike[str], vectors_on: str) -> State:
     with Path(path).open("rb") as file:
         blocks = BlockReader(file, MAGIC, VERSION, "index")
         form, live, row_count = _header(blocks)
-        state = replace(State.new(backend, form, live), row_count=row_count)
+        state = replace(State.new(backend, form, live, vectors_on), row_count=row_count)
         while state.slots < live:
             numbers, vectors = blocks.read(), blocks.read()
             count = len(numbers) // 4

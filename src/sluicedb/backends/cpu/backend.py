@@ -16,7 +16,7 @@ from sluicedb.backends.cpu.scores import scores
 from sluicedb.backends.protocol import Table
 from sluicedb.bounds import Tier
 from sluicedb.checks import METRICS
-from sluicedb.host import free_host_bytes, require
+from sluicedb.host import free_host_bytes, on_disk, require
 
 
 class CpuBackend:
@@ -27,7 +27,7 @@ class CpuBackend:
     scratch_bytes = search.SCRATCH_BYTES
 
     guard = staticmethod(nullcontext)
-    put = staticmethod(to_numpy)
+    put = borrow = staticmethod(to_numpy)
     cost = staticmethod(search.cost)
     upper_bounds = staticmethod(search.upper_bounds)
     squares = staticmethod(squares)
@@ -45,6 +45,9 @@ class CpuBackend:
         size = math.prod(shape) * kind.itemsize
         require(size, spare)
         return memory.aligned(shape, kind) if size >= 2**14 else np.empty(shape, kind)
+
+    def keep(self, shape: tuple[int, ...], dtype: str, place: str, spare: int = 0) -> Array:
+        return on_disk(shape, numpy_dtype(dtype)) if place == "disk" else self.empty(shape, dtype, spare)
 
     def assign(self, target: Array, source: Array) -> None:
         values = to_numpy(source)

@@ -9,16 +9,17 @@ from typing import Any
 
 import torch
 
-from sluicedb.arrays import Array, dtype_name
+from sluicedb.arrays import Array, dtype_name, numpy_dtype
 from sluicedb.backends.gpu import argmax, column_dot, quantise, topk, vendors
 from sluicedb.backends.gpu.launch import INTERPRETED, Variant, cdiv, current_stream, power_of_two
 from sluicedb.backends.gpu.layout import SCRATCH_BYTES, code_width
+from sluicedb.backends.gpu.offload import Offloaded
+from sluicedb.backends.gpu.outside import HostRows, pinned, runs_of
 from sluicedb.backends.gpu.score import measure
-from sluicedb.backends.gpu.search import Searches
 from sluicedb.backends.gpu.transfer import as_tensor, as_vectors
 from sluicedb.backends.protocol import Form, Order, Table
 from sluicedb.bounds import Tier
-from sluicedb.host import free_host_bytes
+from sluicedb.host import free_host_bytes, on_disk
 
 LARGE_BYTES = 2**24  # a smaller allocation is not what keeps a search from running
 FORKED = "a GPU cannot be used after fork; start worker processes with multiprocessing's 'spawn' method"
@@ -57,7 +58,7 @@ class Guard:
             raise MemoryError(f"out of memory on {self._backend.name}. Nothing was changed.") from error
 
 
-class GpuBackend(Searches):
+class GpuBackend(Offloaded):
     xp: Any = torch
     scratch_bytes = SCRATCH_BYTES
 
@@ -92,6 +93,16 @@ class GpuBackend(Searches):
             ) from None
         return array
 
+    def keep(self, shape: tuple[int, ...], dtype: str, place: str, spare: int = 0) -> Array:
+        if place == "device":
+            return self.empty(shape, dtype, spare)
+        if place == "host":
+            return pinned(shape, numpy_dtype(dtype), self.device)
+        return self.borrow(on_disk(shape, numpy_dtype(dtype)))
+
+    def borrow(self, mapped: Array) -> Array:
+        return HostRows(mapped, self.device)
+
     def put(self, array: Array) -> Array:
         return as_tensor(array, self.device)
 
@@ -117,12 +128,18 @@ class GpuBackend(Searches):
         return out
 
     def sketch(self, table: Table, tier: Tier, start: int, stop: int) -> None:
-        sketch = table.sketches[tier]
-        _sketching(self.target, table.form, tier).bind(cdiv(stop - start, self.target.rows_scored))(
-            current_stream(self.device), table.vectors.data_ptr(), table.centre.data_ptr(),
-            1 / table.centre_norm if table.centre_norm else 0.0, sketch.ratio, start, stop,
-            sketch.codes.data_ptr(), sketch.scale.data_ptr(), sketch.error.data_ptr(), table.lean.data_ptr(),
-        )  # fmt: skip
+        sketch, variant = table.sketches[tier], _sketching(self.target, table.form, tier)
+        whole, streamed = table.vectors_on == "device", table.codes_on != "device"
+        for part in [slice(start, stop)] if whole else runs_of(start, stop, table.form.row_bytes):
+            vectors, count = table.vectors[part], part.stop - part.start
+            codes = self.empty(self.code_shape(count, table.form.dim, tier), "int8") if streamed else sketch.codes[part]
+            variant.bind(cdiv(count, self.target.rows_scored))(
+                current_stream(self.device), vectors.data_ptr(), table.centre.data_ptr(),
+                1 / table.centre_norm if table.centre_norm else 0.0, sketch.ratio, count, codes.data_ptr(),
+                *(side.data_ptr() + 4 * part.start for side in (sketch.scale, sketch.error, table.lean)),
+            )  # fmt: skip
+            if streamed:
+                sketch.codes[part] = codes
 
     def topk(self, x: Array, k: int, order: Order) -> tuple[Array, Array]:
         return topk.topk(self.target, x, k, order)

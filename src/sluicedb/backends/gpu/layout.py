@@ -63,6 +63,11 @@ class Layout:
         return self.screened and self.job.least is None
 
     @cached_property
+    def by_ceilings(self) -> bool:
+        """Whether survivors are ranked by the 8-bit sketch, and not by their scores."""
+        return bool(self.plan.away) and self.plan.tier in (Tier.INT4, Tier.INT8)
+
+    @cached_property
     def bound_bytes(self) -> int:
         return 4 if self.precise or self.plan.tier == Tier.FLOAT else 2
 
@@ -73,7 +78,7 @@ class Layout:
     @cached_property
     def coded(self) -> int:
         """Elements in a coded query."""
-        return 2 * self.width if self.plan.tier == Tier.INT4 else cdiv(self.width, 16) * 16
+        return 2 * self.width if self.plan.tier == Tier.INT4 else cdiv(self.width, 32) * 32
 
     @cached_property
     def tile(self) -> Tile:
@@ -119,8 +124,9 @@ class Layout:
 
     @property
     def cost(self) -> float:
-        job, (tier, survivors), dim = self.job, self.plan, self.form.dim
-        fetch, waves = max(self.form.row_bytes, 256) / GATHER_BYTES_PER_NS, cdiv(job.batch, 2 * self.target.units)
+        job, (tier, survivors, _), dim = self.job, self.plan, self.form.dim
+        fetch = max(dim + 96 if self.by_ceilings else self.form.row_bytes, 256) / GATHER_BYTES_PER_NS
+        waves = cdiv(job.batch, 2 * self.target.units)
         if not self.screened:
             return 2 * LAUNCH_NS + job.eligible * (job.batch * fetch + waves * SELECT_NS)
         read = (self.form.row_bytes + 4 if tier == Tier.FLOAT else self.width + 12) / STREAM_BYTES_PER_NS

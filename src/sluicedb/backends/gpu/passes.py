@@ -13,7 +13,7 @@ from sluicedb.backends.gpu.layout import Buffers, Layout, code_width
 from sluicedb.backends.gpu.quantise import prepare_queries
 from sluicedb.backends.gpu.scan import float_rounding, scan
 from sluicedb.backends.gpu.vendors import BATCHES, DIMS, Target, scan_tile
-from sluicedb.backends.protocol import Form, Job, Plan, Table
+from sluicedb.backends.protocol import Away, Form, Job, Plan, Table
 from sluicedb.bounds import Tier
 
 SWEEP = 4096
@@ -26,7 +26,8 @@ def kernels(layout: Layout) -> dict[str, tuple[Variant, tuple[int, ...]]]:
     bits, bounds = int(layout.plan.tier if layout.screened else Tier.FLOAT), f"int{8 * layout.bound_bytes}"
     rows, columns = layout.target.rows_scored, min(512, max(128, power_of_two(layout.coded)))
     scoring: dict[str, Any] = {
-        "vectors": form.dtype,
+        "vectors": "int8" if layout.by_ceilings else form.dtype,
+        "asked": "int8" if layout.by_ceilings else "float64",
         "bounds": bounds,
         "DIM": form.dim,
         "METRIC": form.metric,
@@ -101,20 +102,22 @@ class Pass:
         layout, table, at = self.layout, corpus.table, self.offsets
         sketch = table.sketches.get(layout.plan.tier)
         norm, ratio = (table.centre_norm, sketch.ratio) if sketch else (0.0, float_rounding(table.form.dim))
+        fine = table.sketches[Tier.INT8].ratio if layout.by_ceilings else ratio
         coded, factors, counts = base + at.coded, base + at.factors, base + at.counts
         self.launch["prepare"](
-            stream, queries, table.centre.data_ptr(), norm, 1 / norm if norm else 0.0, ratio,
+            stream, queries, table.centre.data_ptr(), norm, 1 / norm if norm else 0.0, ratio, fine,
             base + at.wide, coded, base + at.terms, factors, counts, self._listed, corpus.least, verdicts,
         )  # fmt: skip
         if corpus.listed is None:
-            rows = (
-                (sketch.codes, sketch.scale, table.lean, sketch.error)
+            rows, sides = (
+                (sketch.codes, (sketch.scale, table.lean, sketch.error))
                 if sketch
-                else (table.vectors, *[table.norms] * 3)
+                else (table.vectors, [table.norms] * 3)
             )
             self.launch["scan"](
-                stream, *map(torch.Tensor.data_ptr, rows), *filter_of(corpus.allowed, base), layout.job.slots,
-                coded, factors, counts, layout.job.batch, base + at.bounds, layout.groups, layout.depth,
+                stream, rows.data_ptr(), *map(torch.Tensor.data_ptr, sides), *filter_of(corpus.allowed, base),
+                layout.job.slots, coded, factors, counts, layout.job.batch,
+                base + at.bounds, layout.groups, layout.depth,
             )  # fmt: skip
 
     def list_survivors(self, stream: int, base: int, corpus: Corpus) -> None:
@@ -142,14 +145,30 @@ class Pass:
             keys = ids.view(-1, ids.shape[-1])[: layout.job.batch, :k].sort(descending=True).values.contiguous()
             self.launch["unpack"](stream, keys.data_ptr(), k, *hits)
 
+    def select(self, stream: int, base: int, corpus: Corpus, keys: torch.Tensor, report: int) -> None:
+        """In place of `rescore`: the keys of each query's best k, in no order."""
+        layout, out = self.layout, keys.data_ptr()
+        self.launch["rescore"](
+            stream, *self._scoring(base, corpus), base + self.offsets.kept, layout.room, layout.job.k,
+            *self._entries(base, corpus), 0, out, out, keys.shape[-1], report,
+        )  # fmt: skip
+
     def collect(self, stream: int, base: int, corpus: Corpus, *outputs: int) -> None:
         self.launch["rescore"](stream, *self._scoring(base, corpus), *self._entries(base, corpus), *outputs)
 
     def _scoring(self, base: int, corpus: Corpus) -> tuple[int, ...]:
         layout, table, at = self.layout, corpus.table, self.offsets
+        if layout.by_ceilings:
+            fine = table.sketches[Tier.INT8]
+            rows, sides = (
+                fine.codes,
+                (*map(torch.Tensor.data_ptr, (fine.scale, table.lean, fine.error)), base + at.coded),
+            )
+        else:
+            rows, sides = table.vectors, (base, base, base, base + at.wide)
         return (
-            table.vectors.data_ptr(), table.rows.data_ptr(), *filter_of(corpus.allowed, base), layout.job.slots,
-            layout.tile.rows.bit_length() - 1, layout.depth, base + at.wide, base + at.terms, base + at.counts,
+            rows.data_ptr(), table.rows.data_ptr(), *filter_of(corpus.allowed, base), layout.job.slots,
+            layout.tile.rows.bit_length() - 1, layout.depth, *sides, base + at.terms, base + at.counts,
             base + at.bounds, layout.groups,
         )  # fmt: skip
 
@@ -168,8 +187,10 @@ def filter_of(allowed: torch.Tensor | None, unread: int) -> tuple[int, int]:
 def variants(target: Target) -> Iterator[Variant]:
     """The scan at every tile, with the widest rows that get it, and then the other kernels of a pass."""
 
-    def steps(form: Form, tier: Tier, batch: int, k: int = 10, least: float | None = None) -> dict[str, Variant]:
-        layout = Layout(target, form, Job(10**7, 10**7, batch, k, least), Plan(tier, 100), 2)
+    def steps(
+        form: Form, tier: Tier, batch: int, k: int = 10, least: float | None = None, away: Away = Away.NOTHING
+    ) -> dict[str, Variant]:
+        layout = Layout(target, form, Job(10**7, 10**7, batch, k, least), Plan(tier, 100, away), 2)
         return {name: variant for name, (variant, _) in kernels(layout).items()}
 
     for tier, metric, dtype, dims in (
@@ -181,6 +202,6 @@ def variants(target: Target) -> Iterator[Variant]:
     ):
         widest = {scan_tile(target, tier, code_width(dim, tier), size): (dim, size) for dim in dims for size in BATCHES}
         yield from (steps(Form(dim, metric, dtype), tier, batch)["scan"] for dim, batch in widest.values())
-    for batch, k, least in ((1, 1, 0.0), (1, 10, None), (64, 10, None), (4096, 4096, None)):
-        others = steps(Form(384, "l2", "float16"), Tier.INT8, batch, k, least)
+    for sizes in ((1, 1, 0.0), (1, 10), (64, 10), (64, 100, None, Away.VECTORS), (4096, 4096)):
+        others = steps(Form(384, "l2", "float16"), Tier.INT8, *sizes)
         yield from (variant for name, variant in others.items() if name != "scan")

@@ -27,6 +27,7 @@ from sluicedb.backends.gpu.score import ordered_sums
 # Each query has FIELDS float64 terms and int32 counts, and two float32 factors.
 FIELDS = tl.constexpr(8)
 SQUARES, UNIT, OFFSET, FLOOR = (tl.constexpr(field) for field in range(4))  # the floor is an int64 key
+FINE_LEAN, FINE_WEIGHT = (tl.constexpr(field) for field in range(4, 6))  # for the 8-bit sketch, whatever is scanned
 SHIFT, BAD, LIMIT, LISTED, KEPT, HELD, SEEDED, RESCORED = (tl.constexpr(field) for field in range(8))
 LEAN, WEIGHT = (tl.constexpr(field) for field in range(2))
 
@@ -51,15 +52,16 @@ def _levels(
     return level.to(tl.int32), tl.sum(missed * missed, 1)
 
 
-@kernel()
+@kernel(unaligned=("scales", "errors", "leans"))
 def sketch_rows(
-    vectors: Pointer, centre: F64, centre_inverse: Real, ratio: Real, start: Long, stop: Long,
+    vectors: Pointer, centre: F64, centre_inverse: Real, ratio: Real, count: Long,
     codes: Pointer, scales: F32, errors: F32, leans: F32,
     DIM: tl.constexpr, METRIC: tl.constexpr, BITS: tl.constexpr, WIDTH: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    slots = start + tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    starts, live, block = vectors + slots * DIM, slots < stop, tl.arange(0, COLUMNS)
+    """As in `measure`, `vectors` may start at any row."""
+    slots = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    starts, live, block = vectors + slots * DIM, slots < count, tl.arange(0, COLUMNS)
     zero = tl.zeros((ROWS,), tl.float64)
     factor = zero + 1
     if METRIC == "cosine":
@@ -88,6 +90,26 @@ def sketch_rows(
 
 
 @device_function
+def ceilings(codes: Tile, sides: Tile, slot: Tile, live: Tile, coded: Tile, terms: Tile, DIM: tl.constexpr) -> Tile:
+    """The most that some slots' float32 gains can be, by the 8-bit sketch alone."""
+    WIDTH: tl.constexpr = (DIM + 15) // 16 * 16
+    scales, leans, errors = sides
+    scale, lean, error = tl.load(scales + slot, live), tl.load(leans + slot, live), tl.load(errors + slot, live)
+    STEP: tl.constexpr = 32 if WIDTH <= 32 else 128
+    STEPS: tl.constexpr = (WIDTH + STEP - 1) // STEP if WIDTH < 3 * STEP else 3  # their loads are in flight together
+    product = tl.zeros((slot.shape[0], STEP), tl.int32)
+    for base in range(0, WIDTH, STEP * STEPS):
+        for step in tl.static_range(STEPS):
+            columns = base + STEP * step + tl.arange(0, STEP)[None, :]
+            inside = (columns < WIDTH) | (WIDTH % (STEP * STEPS) == 0)
+            x = tl.load(codes + slot[:, None] * WIDTH + columns, live[:, None] & inside, 0)
+            product += x.to(tl.int32) * tl.load(coded + columns, inside, 0).to(tl.int32)
+    bound = tl.sum(product, 1).to(tl.float64) * scale + lean * tl.load(terms + FINE_LEAN)
+    bound += error * tl.load(terms + FINE_WEIGHT)
+    return formulas.ceiling(bound, tl.load(terms + UNIT), tl.load(terms + OFFSET)).to(tl.float32)
+
+
+@device_function
 def _query_part(query: Tile, centre: Tile, good: Tile, columns: Tile, DIM: tl.constexpr, BITS: tl.constexpr) -> Tile:
     """Some components of a query (zeros for a bad one) and of the centre (zeros if nothing is centred)."""
     values = tl.load(query + columns, columns < tl.where(good, DIM, 0), 0.0).to(tl.float64)
@@ -96,7 +118,7 @@ def _query_part(query: Tile, centre: Tile, good: Tile, columns: Tile, DIM: tl.co
 
 @kernel(unaligned=("queries", "verdicts"))
 def prepare_queries(
-    queries: F32, centre: F64, centre_norm: Real, centre_inverse: Real, ratio: Real,
+    queries: F32, centre: F64, centre_norm: Real, centre_inverse: Real, ratio: Real, fine_ratio: Real,
     wide: F64, coded: Pointer, terms: F64, factors: F32, counts: I32, listed: Int, least: Real, verdicts: I32,
     DIM: tl.constexpr, METRIC: tl.constexpr, BITS: tl.constexpr, CODED: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -155,6 +177,8 @@ def prepare_queries(
     tl.store(terms + SQUARES, squares)
     tl.store(terms + UNIT, unit)
     tl.store(terms + OFFSET, offset)
+    tl.store(terms + FINE_LEAN, lean)
+    tl.store(terms + FINE_WEIGHT, formulas.query_weight(tl.sqrt(size), tl.sqrt(missed), along * inverse, fine_ratio))
     tl.store(factors + LEAN, lean.to(tl.float32))
     tl.store(factors + WEIGHT, weight.to(tl.float32))
     tl.store(terms.to(tl.pointer_type(tl.int64)) + FLOOR, rank_key((zero + least).to(tl.float32), MAX_ROW))

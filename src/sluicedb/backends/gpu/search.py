@@ -86,6 +86,16 @@ class Searches:
         mail.check(job.batch)
         return scores, ids, mail.survivors(job.batch) + job.k if watch else None
 
+    def select(self, table: Table, allowed: Array | None, queries: Array, job: Job, plan: Plan) -> torch.Tensor:
+        """The keys of each query's best k, in no order. It does not wait: the mailbox fills in later."""
+        (full, last), stream = self._passes(table.form, job, plan), current_stream(self.device)
+        corpus, mail = self._corpus(table, allowed, job, plan), self._mailbox(job.batch)
+        scratch, keys = self._scratch(stream, max(full.size, last.size)), self._longs.new_empty((job.batch, job.k))
+        base = scratch.data_ptr()
+        for run, start in self._screens(full, last, stream, base, corpus, queries, job.batch, mail.verdicts_at):
+            run.select(stream, base, corpus, keys[start:], mail.reports_at + 4 * start)
+        return keys
+
     def collect(
         self, table: Table, allowed: Array | None, queries: Array, job: Job, plan: Plan, room: int
     ) -> tuple[Found, float]:

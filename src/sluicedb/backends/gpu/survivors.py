@@ -7,6 +7,9 @@
 
 A full list of groups stands for all groups. A full list of rows is made again by that last program, which drains it as
 it goes.
+
+When the vectors are not on the card, `vectors` is the 8-bit codes. The same steps then find the slots with the highest
+ceilings, and `offload` fetches only those.
 """
 
 from __future__ import annotations
@@ -54,6 +57,7 @@ from sluicedb.backends.gpu.quantise import (
     SEEDED,
     SQUARES,
     UNIT,
+    ceilings,
 )
 from sluicedb.backends.gpu.scan import LOWEST_BOUND, narrowed, widened
 from sluicedb.backends.gpu.score import gains
@@ -67,13 +71,24 @@ def _member_keys(
     corpus: Tile, query: Tile, group: Tile, member: Tile, live: Tile, DIM: tl.constexpr, METRIC: tl.constexpr
 ) -> Tile:
     """The keys of some members of groups, or NOTHING where they may not be returned."""
-    vectors, rows, allowed, filtered, slots, tile_bits, depth = corpus
-    wide, squares = query
+    vectors, rows, allowed, filtered, slots, tile_bits, depth, sides = corpus
+    components, squares, terms = query
     slot = (((group >> tile_bits << depth) + member) << tile_bits) + (group & ((1 << tile_bits) - 1))
     live &= slot < slots
     live &= tl.load(allowed + slot, tl.where(filtered != 0, live, False), 1) != 0
-    row = tl.load(rows + slot, live, 0)
-    return tl.where(live, rank_key(gains(vectors + slot * DIM, live, wide, squares, DIM, METRIC), row), NOTHING)
+    if vectors.dtype.element_ty == tl.int8:
+        keys = rank_key(ceilings(vectors, sides, slot, live, components, terms, DIM), slot)
+    else:
+        row = tl.load(rows + slot, live, 0)
+        keys = rank_key(gains(vectors + slot * DIM, live, components, squares, DIM, METRIC), row)
+    return tl.where(live, keys, NOTHING)
+
+
+@device_function
+def _query(asked: Tile, q: Tile, terms: Tile, DIM: tl.constexpr) -> Tile:
+    """The queries are widened to float64, or coded."""
+    STRIDE: tl.constexpr = (DIM + 31) // 32 * 32 if asked.dtype.element_ty == tl.int8 else DIM
+    return asked + q * STRIDE, tl.load(terms + SQUARES), terms
 
 
 @device_function
@@ -98,14 +113,15 @@ def _peaks(bounds: Tile, groups: Tile, first: Tile, stripes: Tile, BUNDLE: tl.co
 @kernel()
 def seed(
     vectors: Pointer, rows: I32, allowed: U8, filtered: Int, slots: Long, tile_bits: Int, depth: Int,
-    wide: F64, terms: F64, counts: I32, bounds: Pointer, groups: Groups, kept: I64, room: Long, k: Int, stripes: Int,
+    scales: F32, leans: F32, errors: F32, asked: Pointer,
+    terms: F64, counts: I32, bounds: Pointer, groups: Groups, kept: I64, room: Long, k: Int, stripes: Int,
     DIM: tl.constexpr, METRIC: tl.constexpr, ROWS: tl.constexpr, BUNDLE: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program takes BUNDLE stripes at a time: 1, 8 or ROWS."""
     q, members = tl.program_id(1).to(tl.int64), tl.arange(0, ROWS).to(tl.int64) // BUNDLE
     terms, counts, bounds, kept = terms + q * FIELDS, counts + q * FIELDS, bounds + q * groups, kept + q * room
-    corpus = vectors, rows, allowed, filtered, slots, tile_bits, depth
-    query = wide + q * DIM, tl.load(terms + SQUARES)
+    corpus = vectors, rows, allowed, filtered, slots, tile_bits, depth, (scales, leans, errors)
+    query = _query(asked, q, terms, DIM)
     end = tl.where(tl.load(counts + BAD) != 0, 0, stripes)
     for first in range(tl.program_id(0) * BUNDLE, end, tl.num_programs(0) * BUNDLE):
         group = _peaks(bounds, groups, first, stripes, BUNDLE)
@@ -219,15 +235,16 @@ def _finish(kept: Tile, count: Tile, k: Tile, ranked: Tile, scores: Tile, ids: T
 @kernel(unaligned=("scores", "ids", "report"))
 def rescore(
     vectors: Pointer, rows: I32, allowed: U8, filtered: Int, slots: Long, tile_bits: Int, depth: Int,
-    wide: F64, terms: F64, counts: I32, bounds: Pointer, groups: Groups, kept: I64, room: Long, k: Int,
+    scales: F32, leans: F32, errors: F32, asked: Pointer,
+    terms: F64, counts: I32, bounds: Pointer, groups: Groups, kept: I64, room: Long, k: Int,
     entries: I32, entry_stride: Long, entry_room: Int, ranked: Int, scores: F32, ids: I64, hit_stride: Long,
     report: I32, DIM: tl.constexpr, METRIC: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Reports how many groups were listed for each query."""
     q = tl.program_id(1).to(tl.int64)
     terms, counts, kept = terms + q * FIELDS, counts + q * FIELDS, kept + q * room
-    corpus = vectors, rows, allowed, filtered, slots, tile_bits, depth
-    query = wide + q * DIM, tl.load(terms + SQUARES)
+    corpus = vectors, rows, allowed, filtered, slots, tile_bits, depth, (scales, leans, errors)
+    query = _query(asked, q, terms, DIM)
     floor = tl.load(terms.to(tl.pointer_type(tl.int64)) + FLOOR)
     listing = _listing(entries + q * entry_stride, entry_room, counts, bounds + q * groups, groups, depth, ROWS)
     for start in range(tl.program_id(0).to(tl.int64) * ROWS, listing[1], tl.num_programs(0) * ROWS):
@@ -244,15 +261,16 @@ def rescore(
 @kernel(unaligned=("report",))
 def collect(
     vectors: Pointer, rows: I32, allowed: U8, filtered: Int, slots: Long, tile_bits: Int, depth: Int,
-    wide: F64, terms: F64, counts: I32, bounds: Pointer, groups: Groups, entries: I32, entry_stride: Long,
+    scales: F32, leans: F32, errors: F32, asked: Pointer,
+    terms: F64, counts: I32, bounds: Pointer, groups: Groups, entries: I32, entry_stride: Long,
     entry_room: Int, first_query: Int, queries: I32, scores: F32, ids: I64, room: Long, total: I64, report: I32,
     DIM: tl.constexpr, METRIC: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
     """In place of `rescore`, for a fixed floor: put every query's hits in one list. `total` counts past its `room`."""
     q = tl.program_id(1).to(tl.int64)
     terms, counts = terms + q * FIELDS, counts + q * FIELDS
-    corpus = vectors, rows, allowed, filtered, slots, tile_bits, depth
-    query, floor = (wide + q * DIM, tl.load(terms + SQUARES)), tl.load(terms.to(tl.pointer_type(tl.int64)) + FLOOR)
+    corpus = vectors, rows, allowed, filtered, slots, tile_bits, depth, (scales, leans, errors)
+    query, floor = _query(asked, q, terms, DIM), tl.load(terms.to(tl.pointer_type(tl.int64)) + FLOOR)
     listing = _listing(entries + q * entry_stride, entry_room, counts, bounds + q * groups, groups, depth, ROWS)
     for start in range(tl.program_id(0).to(tl.int64) * ROWS, listing[1], tl.num_programs(0) * ROWS):
         keys = _listed_keys(corpus, query, listing, start + tl.arange(0, ROWS).to(tl.int64), DIM, METRIC)

@@ -1,0 +1,210 @@
+"""Search a table whose vectors, and perhaps its codes too, are off the card.
+
+The sketches find each query's slots with the highest ceilings, and only those vectors are fetched. The answer is
+settled if the lowest of those ceilings is below the k-th best score. A query that is not settled looks deeper, and in
+the end has all the vectors streamed past it.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from sluicedb.arrays import Array, to_numpy
+from sluicedb.backends.gpu import survivors, topk
+from sluicedb.backends.gpu.fetched import exact_keys
+from sluicedb.backends.gpu.keys import MAX_ROW, NOTHING
+from sluicedb.backends.gpu.launch import cdiv, current_stream
+from sluicedb.backends.gpu.layout import LAUNCH_NS, code_width
+from sluicedb.backends.gpu.outside import runs_of
+from sluicedb.backends.gpu.search import Searches
+from sluicedb.backends.gpu.transfer import as_float32
+from sluicedb.backends.protocol import RUN_BYTES, Away, Form, Found, Job, Order, Plan, Repeat, Table, round_up
+from sluicedb.bounds import Tier
+
+LINK_BYTES_PER_NS = 45
+GATHERED_BYTES_PER_NS = 5  # by the host
+KEYS_AT_ONCE = RUN_BYTES // 64
+DEEPER = 8
+BY_KEY = Order(2**63 - 1, 0)
+SKETCHES = (Tier.INT4, Tier.INT8)
+
+
+class Offloaded(Searches):
+    def cost(self, form: Form, job: Job, plan: Plan) -> float:
+        if not plan.away:
+            return super().cost(form, job, plan)
+        if plan.tier == Tier.EXACT:
+            return super().cost(form, job, plan) + 8 * LAUNCH_NS + job.eligible * form.row_bytes / GATHERED_BYTES_PER_NS
+        if plan.tier == Tier.FLOAT:
+            return max(super().cost(form, job, plan), job.slots * form.row_bytes / LINK_BYTES_PER_NS) + 16 * LAUNCH_NS
+        depth = min(job.eligible, _first_depth(job.k))
+        streaming = job.slots * code_width(form.dim, plan.tier) if plan.away == Away.CODES_TOO else 0
+        screening = max(super().cost(form, job._replace(k=depth), plan), streaming / LINK_BYTES_PER_NS)
+        return screening + 16 * LAUNCH_NS + job.batch * depth * form.row_bytes / LINK_BYTES_PER_NS
+
+    def search(
+        self,
+        table: Table,
+        allowed: Array | None,
+        queries: Array,
+        job: Job,
+        plan: Plan,
+        shape: tuple[int, ...],
+        watch: bool,
+    ) -> tuple[Array, Array, float | None]:
+        if not plan.away:
+            return super().search(table, allowed, queries, job, plan, shape, watch)
+        scores, ids = self._floats.new_empty(shape), self._longs.new_empty(shape)
+        depth = table.depths.get(job.k, _first_depth(job.k))
+        step, passed = max(1, min(KEYS_AT_ONCE // depth, KEYS_AT_ONCE * 4 // table.form.dim)), 0.0
+        try:
+            for start in range(0, job.batch, step):
+                some = as_float32(queries[start : start + step], self.device)
+                keys, count = self._settle(table, allowed, some, job._replace(batch=len(some)), plan, depth)
+                self._unpack(table, keys, scores[start:], ids[start:])
+                passed += count * len(some)
+        finally:
+            self.wait()
+        return scores, ids, passed / job.batch
+
+    def collect(
+        self, table: Table, allowed: Array | None, queries: Array, job: Job, plan: Plan, room: int
+    ) -> tuple[Found, float]:
+        """If candidates overflow the room, `total` counts them and not the hits, which may be fewer."""
+        if not plan.away:
+            return super().collect(table, allowed, queries, job, plan, room)
+        queries, found, total, passed = as_float32(queries, self.device), [], 0, 0.0
+        for first, piece, mask, part in self._pieces(table, allowed, job, plan.tier):
+            some, count = super().collect(piece, mask, queries, part, _within(plan, part), max(0, room - total))
+            found.append((some.queries, some.scores, some.ids + first if plan.tier in SKETCHES else some.ids))
+            total, passed = total + some.total, passed + count
+        owners, scores, ids = map(torch.cat, zip(*found, strict=True))
+        if plan.tier not in SKETCHES or not 0 < total <= room:
+            return Found(owners, scores, ids, total), passed
+        self._unpack(table, exact_keys(self.target, table, queries, MAX_ROW.value - ids, owners)[None], scores, ids)
+        hit = ((-scores if table.form.metric == "l2" else scores) >= job.least).nonzero()[:, 0]
+        return Found(owners[hit], scores[hit], ids[hit], len(hit)), passed
+
+    def repeatable(self, table: Table, job: Job, plan: Plan) -> Repeat:
+        """With no host to settle an answer, the plain kernels read each surviving group across the link."""
+        if plan.away:
+            table.vectors.data_ptr()  # which refuses a file
+            plan = Plan(Tier.INT8 if Tier.INT8 in table.sketches else Tier.FLOAT, min(job.eligible, 5 * job.k))
+        return super().repeatable(table, job, plan)
+
+    def scores(self, table: Table, slots: int, allowed: Array | None, queries: Array, out: Array) -> None:
+        if table.vectors_on == "device":
+            return super().scores(table, slots, allowed, queries, out)
+        queries = as_float32(queries, self.device)
+        for _, piece, mask, part in self._pieces(table, allowed, Job(slots, slots, len(queries), 1), Tier.FLOAT):
+            super().scores(piece, part.slots, mask, queries, out)
+
+    def _settle(
+        self, table: Table, allowed: Array | None, queries: torch.Tensor, job: Job, plan: Plan, depth: int
+    ) -> tuple[torch.Tensor, float]:
+        """Each query's best keys, in order, and how many rows passed the screen."""
+        if plan.tier not in SKETCHES:
+            keys, pieces = self._best(table, allowed, queries, job, plan)
+            return self._top(keys, job.k), self._survivors(job, pieces)
+        keys, needed, passed = self._try(table, allowed, queries, job, plan, depth)
+        waiting = np.flatnonzero(needed >= depth)
+        while len(waiting) and depth < job.eligible:
+            depth = round_up(depth * DEEPER)
+            streaming = 4 * len(waiting) * depth > job.slots or depth > max(KEYS_AT_ONCE, 64 * job.k)
+            step = len(waiting) if streaming else max(1, KEYS_AT_ONCE // depth)
+            for some in np.split(waiting, range(step, len(waiting), step)):
+                at, part = torch.as_tensor(some, device=self.device), job._replace(batch=len(some))
+                if streaming:
+                    keys[at] = self._settle(table, allowed, queries[at], part, Plan(Tier.FLOAT, 2 * job.k), depth)[0]
+                else:
+                    keys[at], needed[some], _ = self._try(table, allowed, queries[at], part, plan, depth)
+            waiting = waiting[needed[waiting] >= depth]
+        _remember(table, job.k, needed)
+        return keys, passed
+
+    def _try(
+        self, table: Table, allowed: Array | None, queries: torch.Tensor, job: Job, plan: Plan, depth: int
+    ) -> tuple[torch.Tensor, Array, float]:
+        """The best k among `depth` candidates, and how many of those have a ceiling that reaches the k-th."""
+        deep = job._replace(k=min(depth, job.eligible))
+        candidates, pieces = self._best(table, allowed, queries, deep, plan)
+        keys = self._top(exact_keys(self.target, table, queries, candidates), job.k)
+        needed = to_numpy((candidates >= (keys[:, -1:] & -(2**32))).sum(1))
+        return keys, needed, self._survivors(deep, pieces)
+
+    def _best(
+        self, table: Table, allowed: Array | None, queries: torch.Tensor, job: Job, plan: Plan
+    ) -> tuple[torch.Tensor, int]:
+        """The best k keys of all pieces, in no order, and the number of pieces. A sketch's keys name slots."""
+        found: list[torch.Tensor] = []
+        pieces = 0
+        for first, piece, mask, part in self._pieces(table, allowed, job, plan.tier):
+            keys = self.select(piece, mask, queries, part, _within(plan, part))
+            found.append((keys - first).clamp_(min=NOTHING.value) if first and plan.tier in SKETCHES else keys)
+            pieces += 1
+            if len(found) > 1 and sum(one.shape[1] for one in found) >= 2 * job.k:
+                found = [self._top(torch.cat(found, 1), job.k)]
+        return found[0] if len(found) == 1 else self._top(torch.cat(found, 1), job.k), pieces
+
+    def _pieces(
+        self, table: Table, allowed: Array | None, job: Job, tier: Tier
+    ) -> Iterator[tuple[int, Table, Array | None, Job]]:
+        """Runs of a table with what a tier reads on the card, each with its first slot, its mask and its job."""
+
+        def sized(count: int) -> Job:
+            return job._replace(slots=count, eligible=count, k=min(job.k, count))
+
+        if tier in SKETCHES and table.codes_on == "device":
+            yield 0, table, allowed, job
+        elif tier == Tier.EXACT:
+            listed = self._corpus(table, allowed, job, Plan(tier, 0)).listed
+            assert listed is not None
+            for part in runs_of(0, job.eligible, table.form.row_bytes):
+                at = listed.view(-1)[part]
+                yield 0, replace(table, vectors=table.vectors[at], rows=table.rows[at]), None, sized(len(at))
+        else:
+            sketch = table.sketches.get(tier)
+            for part, rows in (sketch.codes if sketch else table.vectors).streamed(job.slots):
+                rest = slice(part.start, None)
+                piece = replace(table, vectors=rows, norms=table.norms[rest], rows=table.rows[rest])
+                if sketch:
+                    run = replace(sketch, codes=rows, scale=sketch.scale[rest], error=sketch.error[rest])
+                    piece = replace(piece, lean=table.lean[rest], sketches={tier: run})
+                yield part.start, piece, None if allowed is None else allowed[rest], sized(part.stop - part.start)
+
+    def _survivors(self, job: Job, pieces: int) -> float:
+        """Waits for the kernels, and raises BadQuery. The last piece stands for all."""
+        self.wait()
+        mail = self._mailbox(job.batch)
+        mail.check(job.batch)
+        return mail.survivors(job.batch) * pieces + job.k
+
+    def _top(self, keys: torch.Tensor, k: int) -> torch.Tensor:
+        return topk.topk(self.target, keys, k, BY_KEY)[0]
+
+    def _unpack(self, table: Table, keys: torch.Tensor, scores: torch.Tensor, ids: torch.Tensor) -> None:
+        batch, k = keys.shape
+        for start in range(0, batch, 2**15):  # a grid's second axis is short
+            launch = survivors.unpack.variant(METRIC=table.form.metric).bind(cdiv(k, 1024), min(2**15, batch - start))
+            hits = scores[start:].data_ptr(), ids[start:].data_ptr(), ids.shape[-1]
+            launch(current_stream(self.device), keys[start:].data_ptr(), k, *hits)
+
+
+def _within(plan: Plan, job: Job) -> Plan:
+    """A plan for one piece."""
+    return Plan(plan.tier, min(plan.survivors, job.eligible), Away(plan.tier in SKETCHES))
+
+
+def _first_depth(k: int) -> int:
+    return round_up(min(8 * k + 32, 3 * k + 1024))
+
+
+def _remember(table: Table, k: int, needed: Array) -> None:
+    """Later searches go a little deeper than this one's usual queries had to, or slowly less deep than before."""
+    wanted = 1.25 * min(needed.max(), 4 * np.median(needed), 64 * k + 4096) + 24
+    before = table.depths.get(k, _first_depth(k))
+    if len(table.depths) > 1024:
+        table.depths.clear()
+    table.depths[k] = round_up(int(max(wanted, wanted**0.25 * before**0.75)))

@@ -1,0 +1,56 @@
+"""Decide where a table's vectors go, and allocate it."""
+
+from typing import Any
+
+import numpy as np
+
+from sluicedb.arrays import Array
+from sluicedb.backends.protocol import ALIGN, PLACES, RUN_BYTES, Backend, Form, Table
+from sluicedb.host import LARGE_BYTES, free_host_bytes
+
+ROW_BYTES = 12  # of bookkeeping, and as many again beside a sketch's codes
+HOST_SHARE = 0.75  # pinned memory cannot be paged out, so other programs need some left
+
+
+def checked(vectors_on: Any) -> str:
+    if not isinstance(vectors_on, str) or vectors_on not in ("auto", *PLACES):
+        raise ValueError(f"vectors_on must be 'auto', 'device', 'host' or 'disk', not {vectors_on!r}")
+    return vectors_on
+
+
+def pick(backend: Backend, form: Form, rows: int, vectors_on: str = "auto", leaving: Table | None = None) -> str:
+    """The place for so many rows. `leaving` is a table that will be released before they are sketched.
+
+    A sketch on the device, with the vectors in host memory, is searched sooner than the vectors with no sketch.
+    """
+    if vectors_on != "auto":
+        return vectors_on
+    vectors = rows * form.row_bytes * 65 // 64
+    if vectors < LARGE_BYTES:
+        return "device"
+    left = backend.free_bytes() - backend.scratch_bytes - vectors - rows * ROW_BYTES
+    released = leaving.vectors.nbytes if leaving and leaving.vectors_on == "device" else 0
+    if left >= max(0, rows * (form.dim + ROW_BYTES) - released):
+        return "device"
+    if vectors <= HOST_SHARE * free_host_bytes():
+        return "host"
+    return "device" if left >= 0 else "disk"
+
+
+def allocate(backend: Backend, form: Form, room: float, place: str, vectors: Array = None) -> Table:
+    """An empty table, or one round `vectors` that are already in their place."""
+    capacity = min(-(-int(room) // ALIGN) * ALIGN, 2**31)
+    return Table(
+        form,
+        vectors=backend.keep((capacity, form.dim), form.dtype, place) if vectors is None else vectors,
+        norms=backend.empty((capacity,), "float32"),
+        rows=backend.empty((capacity,), "int32"),
+        dead=backend.empty((capacity,), "int32"),
+        centre=backend.put(np.zeros(form.dim)),
+        vectors_on=place,
+    )
+
+
+def scratch_bytes(backend: Backend, table: Table) -> int:
+    """Off the device, rows pass through two buffers, and the keys of candidates take as much as a third."""
+    return backend.scratch_bytes + (0 if table.vectors_on == "device" else 3 * RUN_BYTES)
