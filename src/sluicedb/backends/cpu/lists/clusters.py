@@ -1,0 +1,84 @@
+"""The two steps of k-means."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sluicedb.arrays import Array
+from sluicedb.backends.cpu import isa, threads
+from sluicedb.backends.cpu.jit import kernel
+from sluicedb.backends.cpu.lists.panels import GROUP, WIDTH, best_centroids
+from sluicedb.backends.cpu.machine import fetch_add
+from sluicedb.backends.cpu.memory import aligned
+
+
+@kernel
+def _assign(
+    cursor: Array, rows: Array, origin: Array, distances: bool, centroids: Array, bias: Array, labels: Array,
+    losses: Array, tile: Array, best: Array, merits: Array,
+) -> None:  # fmt: skip
+    parts, width = origin.shape
+    while True:
+        start = fetch_add(cursor, WIDTH)
+        if start >= len(rows):
+            break
+        count = min(WIDTH, len(rows) - start)
+        for part in range(parts):
+            for j in range(width):
+                column, middle = np.uint64(part * width + j), origin[part, j]
+                for i in range(count):
+                    tile[part, j, i] = rows[np.uint64(start + i), column] - middle
+            best_centroids(tile, part, centroids, bias, best, merits)
+            for i in range(WIDTH):
+                merits[i] *= np.float32(-2 if distances else -1)
+            for j in range(width * distances):
+                for i in range(WIDTH):
+                    merits[i] += tile[part, j, i] * tile[part, j, i]
+            for i in range(count):
+                labels[part, np.uint64(start + i)], losses[part, np.uint64(start + i)] = best[i], merits[i]
+
+
+def nearest(rows: Array, centroids: Array, origin: Array | None) -> tuple[Array, Array]:
+    parts, count, width = centroids.shape
+    middle = np.zeros((parts, width), np.float32) if origin is None else origin
+    shifted = np.zeros((parts, -(-count // GROUP) * GROUP, width), np.float32)
+    shifted[:, :count] = centroids - middle[:, None]
+    bias = np.einsum("ijk,ijk->ij", shifted, shifted) * np.float32(0 if origin is None else -0.5)
+    bias[:, count:] = -np.inf
+    labels, losses = np.empty((parts, len(rows)), np.int32), np.empty((parts, len(rows)), np.float32)
+
+    def work(cursor: NDArray[np.int64]) -> None:
+        tile = aligned((parts, width, WIDTH), np.dtype(np.float32))
+        tile[...] = 0
+        best, merits = np.empty(WIDTH, np.int32), np.empty(WIDTH, np.float32)
+        _assign(cursor, rows, middle, origin is not None, shifted, bias, labels, losses, tile, best, merits)
+
+    threads.share(work, rows.size * (count + 32) / isa.FLOAT_PRODUCTS_PER_NS, -(-len(rows) // WIDTH))
+    return labels, losses
+
+
+@kernel
+def _total(cursor: Array, rows: Array, labels: Array, shares: int, sums: Array, sizes: Array) -> None:
+    """A thread takes a range of the parts or, if there is only one, of the clusters. So sums are in order of row."""
+    parts, count, width = sums.shape
+    while True:
+        share = fetch_add(cursor, 1)
+        if share >= shares:
+            break
+        split = parts if parts > 1 else count
+        low, high = split * share // shares, split * (share + 1) // shares
+        for start in range(0, len(rows), 256):
+            for part in range(low if parts > 1 else 0, high if parts > 1 else 1):
+                for i in range(start, min(start + 256, len(rows))):
+                    label = labels[part, i]
+                    if parts > 1 or low <= label < high:
+                        sizes[part, label] += 1
+                        for j in range(width):
+                            sums[part, label, j] += rows[i, np.uint64(part * width + j)]
+
+
+def totals(rows: Array, labels: Array, count: int) -> tuple[Array, Array]:
+    parts = len(labels)
+    sums, sizes = np.zeros((parts, count, rows.shape[1] // parts)), np.zeros((parts, count), np.int64)
+    shares = threads.CORES
+    threads.share(lambda cursor: _total(cursor, rows, labels, shares, sums, sizes), rows.size / 2)
+    return sums, sizes

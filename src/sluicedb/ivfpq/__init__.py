@@ -1,0 +1,1 @@
+"""Approximate search: k-means, product quantisation and inverted lists."""

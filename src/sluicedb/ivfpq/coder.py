@@ -1,0 +1,82 @@
+"""Encode and decode rows with a quantiser, on a device."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from sluicedb.arrays import Array
+from sluicedb.backends.lists import Book
+from sluicedb.backends.protocol import Backend
+from sluicedb.ivfpq.kmeans import middle
+from sluicedb.ivfpq.quantiser import Quantiser
+from sluicedb.ivfpq.rows import float_rows, kernels_for, padded, pieces
+
+
+class Coder:
+    """It takes [rows, dim] arrays of any kind, and gives the backend's. A bad row raises BadRow."""
+
+    def __init__(self, backend: Backend, quantiser: Quantiser) -> None:
+        self.backend, self.quantiser, self.kernels = backend, quantiser, kernels_for(backend)
+        centroids, codebooks, put = quantiser.centroids, quantiser.codebooks, backend.put
+        residual, centre = quantiser.residual or codebooks is None, middle(centroids)
+        centred = residual and quantiser.metric == quantiser.probing == "l2"  # only distances survive a shift
+        origin = centre if centred else np.zeros_like(centre)
+        shifted = centroids - origin
+        squares = np.einsum("ij,ij->i", shifted, shifted, dtype=np.float64)
+        bias = (-squares / 2 * (quantiser.probing == "l2")).astype(np.float32)
+
+        self.shifted_norms = np.sqrt(squares)
+        self.origin_norm = float(np.linalg.norm(origin.astype(np.float64)))
+        self._centroids = put(centroids)
+        self._centre = put(centre[None]) if quantiser.filing == "l2" else None
+        self._middles = None if codebooks is None else put(middle(codebooks))
+        self.book = Book(
+            quantiser.shape,
+            residual,
+            anchors=self._centroids if residual else put(np.zeros_like(centroids)),
+            codebooks=put(np.zeros((1, 1, 1), np.float32) if codebooks is None else codebooks),
+            origin=put(origin),
+            shifted=put(shifted) if centred else self._centroids,
+            bias=put(bias),
+        )
+        self.prepared = self.kernels.prepare(self.book)
+        backend.wait()
+
+    def assign(self, vectors: Array) -> Array:
+        """The list (int32) of each row."""
+        lists = self.backend.empty((len(vectors),), "int32")
+        for part in pieces(self.backend, *vectors.shape):
+            lists[part] = self._nearest(float_rows(self.backend, vectors[part], self.quantiser.metric, part.start))
+        return lists
+
+    def encode(self, vectors: Array, advance: Callable[[float], None] = lambda _: None) -> tuple[Array, Array]:
+        """The list and the code of each row."""
+        backend, book, shape = self.backend, self.book, self.book.shape
+        lists = backend.empty((len(vectors),), "int32")
+        codes = backend.empty((len(vectors), shape.code_size), "uint8")
+        for part in pieces(backend, *vectors.shape):
+            rows = float_rows(backend, vectors[part], shape.metric, part.start)
+            lists[part] = self._nearest(rows)
+            if shape.bits:
+                rows -= book.anchors[lists[part]]
+                rows = padded(backend, rows, shape.subvectors * shape.width)
+                codes[part] = self.kernels.pack(self.kernels.nearest(rows, book.codebooks, self._middles)[0], shape)
+            else:
+                codes[part] = rows.view(backend.xp.uint8)
+            advance(len(rows))
+        return lists, codes
+
+    def decode(self, lists: Array, codes: Array) -> Array:
+        """The float32 rows that searches score."""
+        backend, book = self.backend, self.book
+        rows = backend.empty((len(codes), book.shape.dim), "float32")
+        for part in pieces(backend, *rows.shape):
+            if book.shape.bits:
+                rows[part] = self.kernels.residuals(book, backend.put(codes[part]))
+                rows[part] += book.anchors[backend.put(lists[part])]
+            else:
+                rows[part].view(backend.xp.uint8)[...] = backend.put(codes[part])
+        return rows
+
+    def _nearest(self, rows: Array) -> Array:
+        return self.kernels.nearest(rows, self._centroids[None], self._centre)[0][0]

@@ -1,0 +1,50 @@
+"""The terms that turn a scan's products into merits, and the slack that covers their errors. See `backends.lists`."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sluicedb.arrays import Array
+from sluicedb.backends.lists import CONSTANT, LINEAR, REACH, SQUARE
+from sluicedb.ivfpq.coder import Coder
+from sluicedb.ivfpq.quantiser import LONGEST
+
+ROUNDING = 2.0**-23  # of a float32 operation, even one that truncates
+SMALLEST = 2.0**-125  # what an operation may lose to underflow
+
+
+def row_terms(coder: Coder, lists: Array, codes: Array) -> tuple[Array, Array]:
+    """Each row's float32 term, and the length of its residual."""
+    backend, book, xp = coder.backend, coder.book, coder.backend.xp
+    with np.errstate(all="ignore"):
+        if book.shape.bits:
+            rows = coder.kernels.residuals(book, codes)
+        else:
+            rows = coder.decode(lists, codes) - book.anchors[lists]
+        lengths = xp.sqrt(backend.squares(rows))
+        if book.shape.metric == "dot":
+            return xp.zeros_like(lengths, dtype=xp.float32), lengths
+        if book.residual:
+            rows += book.shifted[lists]
+        squares = backend.squares(rows)
+        terms = -squares / 2 if book.shape.metric == "l2" else xp.where(squares > 1e-60, squares**-0.5, 0)
+        return xp.asarray(terms, dtype=xp.float32), lengths
+
+
+def margins(coder: Coder, reach: NDArray[np.float64]) -> NDArray[np.float32]:
+    """`Pages.margins`, from the longest residual in each list."""
+    shape, kernels = coder.book.shape, coder.kernels
+    anchors = coder.shifted_norms * coder.book.residual
+    rows = anchors + reach  # no row is further from the origin
+    if not (rows <= LONGEST).all():
+        raise ValueError(f"a code in list {(rows <= LONGEST).argmin()} is not finite, or has a norm above {LONGEST:g}")
+    sums = (shape.dim + shape.subvectors + 32) * ROUNDING
+    moved = 2 * ROUNDING * coder.origin_norm  # a decoded row is rounded where it lies, and not about the origin
+    table = np.zeros((len(reach), 4))
+    table[:, LINEAR] = kernels.residual_error * reach + kernels.anchor_error * anchors + sums * rows + moved
+    table[:, CONSTANT] = 2 * ROUNDING * anchors**2 * (coder.quantiser.probing == "l2") + (shape.dim + 32) * SMALLEST
+    if shape.metric == "l2":
+        table[:, CONSTANT] += 8 * ROUNDING * rows**2 + moved * (rows + moved)
+        table[:, SQUARE] = 8 * ROUNDING
+    table[:, LINEAR] += SMALLEST
+    table[:, REACH] = reach
+    return table.astype(np.float32)

@@ -1,0 +1,99 @@
+"""Searches of inverted lists. Queries are [batch, dim] arrays of any kind, and a bad one raises BadQuery."""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sluicedb import backends
+from sluicedb.arrays import Array, like, to_numpy
+from sluicedb.backends.protocol import BadQuery
+from sluicedb.dense.state import State, runs
+from sluicedb.host import require
+from sluicedb.ivfpq.lists import Lists
+
+REFINE = 4  # candidates that are rescored for each hit, by default
+WIDENING = 4
+HITS = 2**24  # the most that a range search asks for at a time
+
+
+def default_probes(lists: int) -> int:
+    return min(lists, max(8, math.isqrt(lists)))
+
+
+def search(lists: Lists, queries: Array, k: int, probes: int, allowed: Array | None = None) -> tuple[Array, Array]:
+    """The best k decoded rows of exactly `probes` lists, padded. `allowed` has a boolean for each row number."""
+    return _search(lists, queries, k, probes, _living(lists, allowed))
+
+
+def filled(
+    lists: Lists, queries: Array, k: int, probes: int, allowed: Array | None = None, eligible: int | None = None
+) -> tuple[Array, Array]:
+    """The same, but a query probes further until it has k hits, or all the `eligible` live rows that are allowed."""
+    xp, count, allowed = lists.coder.backend.xp, len(lists.filled), _living(lists, allowed)
+    if eligible is None:
+        eligible = len(lists) if allowed is None else int(xp.count_nonzero(allowed))
+    wanted = min(k, eligible)
+    probes = min(count, max(probes, -(-wanted * count // max(1, eligible))))  # fewer would not do on average
+    scores, ids = _search(lists, queries, k, probes, allowed)
+    while wanted and probes < count and lists.fewest(probes) - (lists.slots - eligible) < wanted:
+        short = xp.where(ids[:, wanted - 1] < 0)[0]
+        if not len(short):
+            break
+        probes = min(count, WIDENING * probes)
+        scores[short], ids[short] = _search(lists, queries[like(short, queries)], k, probes, allowed)
+    return scores, ids
+
+
+def refined(state: State, queries: Array, ids: Array, k: int) -> tuple[Array, Array]:
+    """The best k of each query's candidates, by the exact scores of stored rows. The queries have been searched."""
+    slots = ids if state.in_order else state.backend.xp.asarray(state.slots_of(ids.clip(0)), dtype=ids.dtype)
+    table, kernels = state.table, backends.kernels(state.backend, "lists")
+    return kernels.refine(table.vectors, table.form.metric, queries, slots, ids, k)  # type: ignore[no-any-return]
+
+
+def search_range(
+    lists: Lists, queries: Array, threshold: float, probes: int, allowed: Array | None = None
+) -> tuple[NDArray[np.int64], NDArray[np.float32], NDArray[np.int64]]:
+    """How many decoded rows of each query's lists score `threshold` or better, and those hits, query by query."""
+    allowed, sign = _living(lists, allowed), -1 if lists.coder.book.shape.metric == "l2" else 1
+    with np.errstate(over="ignore"):
+        least = sign * np.float32(threshold)
+    most = max(1, min(len(lists), lists.slots - lists.fewest(spared) if (spared := _spared(lists, probes)) else 2**31))
+    asking, k = np.arange(len(queries)), min(most, 32)
+    found = [(asking[:0], np.zeros(0, np.float32), asking[:0])]
+    while len(asking):
+        again = []
+        for part in runs(len(asking), max(1, HITS // k)):
+            some = asking[part]
+            scores, ids = map(to_numpy, _search(lists, queries[like(some, queries)], k, probes, allowed, some[0]))
+            within = (sign * scores >= least) & (ids >= 0)
+            more = within[:, -1] & (k < most)
+            query, rank = np.nonzero(within & ~more[:, None])
+            found.append((some[query], scores[query, rank], ids[query, rank]))
+            again.append(some[more])
+            require(2 * 20 * sum(len(piece[0]) for piece in found))
+        asking, k = np.concatenate(again), min(most, 2 * WIDENING * k)
+    owners, scores, ids = map(np.concatenate, zip(*found, strict=True))
+    order = np.argsort(owners, kind="stable")
+    return np.bincount(owners, minlength=len(queries)), scores[order], ids[order]
+
+
+def _spared(lists: Lists, probes: int) -> int:
+    return max(0, len(lists.filled) - probes)
+
+
+def _living(lists: Lists, allowed: Array | None) -> Array | None:
+    if allowed is None:
+        return lists.alive
+    return allowed if len(lists) == lists.row_count else allowed & lists.present
+
+
+def _search(
+    lists: Lists, queries: Array, k: int, probes: int, allowed: Array | None, first: int = 0
+) -> tuple[Array, Array]:
+    coder = lists.coder
+    try:
+        return coder.kernels.search(coder.prepared, lists.pages, allowed, queries, k, min(probes, len(lists.filled)))
+    except BadQuery as bad:
+        raise BadQuery(int(first) + bad.position) from None
