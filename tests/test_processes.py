@@ -152,6 +152,6 @@ sys.exit(status)
     target = {"NUMBA_CPU_NAME": processor, "NUMBA_CPU_FEATURES": ",".join(f"+{feature}" for feature in features)}
     # Collecting the other files would import libraries that no kernel test needs.
     files = [
-        path for path in Path(__file__).parent.glob("test_*.py") if re.search(rb"mark\.kernels", path.read_bytes())
+        path for path in Path(__file__).parent.rglob("test_*.py") if re.search(rb"mark\.kernels", path.read_bytes())
     ]
     assert run_python(code, *sorted(files), "--basetemp", tmp_path, timeout=4 * PATIENCE, **target) == name

@@ -75,5 +75,5 @@ def _first_bad(state: State, queries: Array) -> int | None:
         backend.assign(narrow, queries[part])
         good = to_numpy(bounds.acceptable(backend.squares(narrow), form.metric == "cosine"))
         if not good.all():
-            return part.start + int(good.argmin())
+            return int(part.start + good.argmin())
     return None

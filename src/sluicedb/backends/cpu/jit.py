@@ -27,7 +27,7 @@ OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False}
 
 # Numba checks only a kernel's own file before it trusts its cache, so the names of its cache files carry a checksum of
 # all that a kernel can draw on.
-_FILES = [Path(bounds.__file__), *sorted(Path(__file__).parent.glob("*.py"))]
+_FILES = [Path(bounds.__file__), *sorted(Path(__file__).parent.rglob("*.py"))]
 _SOURCES = xxhash.xxh3_64_hexdigest(b"".join(file.read_bytes() for file in _FILES))
 
 

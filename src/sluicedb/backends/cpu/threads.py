@@ -1,9 +1,10 @@
 """Run a kernel on several cores. Numba's own parallel loops survive neither fork nor concurrent callers."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from typing import TypeVar
 
 import numba
@@ -16,6 +17,7 @@ CORES: int = numba.config.NUMBA_NUM_THREADS
 WORTH_A_THREAD_NS = 150_000
 
 _pool: ThreadPoolExecutor
+_limit = ContextVar("threads", default=CORES)
 
 
 def _new_pool() -> None:
@@ -28,10 +30,20 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_new_pool)
 
 
+@contextmanager
+def limited(count: int) -> Iterator[None]:
+    """Within it, the calling thread's kernels use at most this many threads."""
+    token = _limit.set(count)
+    try:
+        yield
+    finally:
+        _limit.reset(token)
+
+
 def share(work: Callable[[NDArray[np.int64]], Result], nanoseconds: float, most: int = CORES) -> list[Result]:
     """Call `work` on as many threads as its estimated time deserves. Each claims pieces from the cursor it is given."""
     cursor = np.zeros(1, np.int64)
-    threads = min(CORES, most, int(nanoseconds // WORTH_A_THREAD_NS))
+    threads = min(CORES, _limit.get(), most, int(nanoseconds // WORTH_A_THREAD_NS))
     if threads <= 1:
         return [work(cursor)]
     jobs = []
