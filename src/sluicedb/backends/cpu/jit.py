@@ -1,7 +1,9 @@
 """How the CPU kernels are compiled."""
 
+import functools
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -25,16 +27,21 @@ f32, f64, Vector = ir.FloatType(), ir.DoubleType(), ir.VectorType
 # Kernels allocate nothing, so they can do without Numba's reference counts, on which threads would contend.
 OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False}
 
-# Numba checks only a kernel's own file before it trusts its cache, so the names of its cache files carry a checksum of
-# all that a kernel can draw on.
-_FILES = [Path(bounds.__file__), *sorted(Path(__file__).parent.rglob("*.py"))]
-_SOURCES = xxhash.xxh3_64_hexdigest(b"".join(file.read_bytes() for file in _FILES))
-
 
 def kernel(function: Function) -> Function:
     """A function that Python calls. It is cached on disk."""
-    function.__qualname__ += f"_{_SOURCES}"
-    return cast(Function, numba.njit(cache=True, **OPTIONS)(function))
+    function.__qualname__ += f"_{_checksum(Path(function.__code__.co_filename).parent)}"
+    compiled = numba.njit(**OPTIONS)(function)
+    with suppress(RuntimeError):  # neither the package's folder nor the user's cache can be written
+        compiled.enable_caching()
+    return cast(Function, compiled)
+
+
+@functools.cache
+def _checksum(folder: Path) -> str:
+    """Of all that a kernel there can draw on. Numba checks only a kernel's own file before it trusts its cache."""
+    files = {Path(bounds.__file__), *Path(__file__).parent.glob("*.py"), *folder.glob("*.py")}
+    return xxhash.xxh3_64_hexdigest(b"".join(file.read_bytes() for file in sorted(files)))
 
 
 def helper(function: Function) -> Function:
