@@ -215,6 +215,5 @@ def test_demo_fails_when_the_answers_differ(demo, monkeypatch):
 
 
 def test_demo_names_its_extra_when_that_is_missing(run, monkeypatch):
-    monkeypatch.delitem(sys.modules, "sluicedb.embedding", raising=False)
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     assert_refused(run("demo"), "sluicedb[demo]")

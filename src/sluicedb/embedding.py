@@ -3,10 +3,7 @@
 from collections.abc import Callable, Sequence
 
 import numpy as np
-import onnxruntime
-from huggingface_hub import hf_hub_download
 from numpy.typing import NDArray
-from tokenizers import Padding, Tokenizer
 
 MODEL = "Xenova/all-MiniLM-L6-v2"
 WEIGHTS = "onnx/model_quantized.onnx"  # 8-bit weights: a 23 MB download, against 90 MB for float32
@@ -17,13 +14,21 @@ class Embedder:
     """Downloads the model into the Hugging Face cache on first use. `threads=0` means one a core."""
 
     def __init__(self, *, threads: int = 0) -> None:
-        self._tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json")).compile()
+        try:
+            import onnxruntime
+            from huggingface_hub import hf_hub_download
+            from tokenizers import Padding, Tokenizer
+        except ImportError as error:
+            raise ImportError(f"embedding needs an extra: pip install 'sluicedb[demo]' ({error})") from error
+        try:
+            words, weights = (hf_hub_download(MODEL, name) for name in ("tokenizer.json", WEIGHTS))
+        except OSError as error:
+            raise OSError(f"could not get {MODEL} from the Hugging Face Hub: {error}") from error
+        self._tokenizer, self._padding = Tokenizer.from_file(words).compile(), Padding()
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = threads
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # idle threads leave their cores free
-        self._session = onnxruntime.InferenceSession(
-            hf_hub_download(MODEL, WEIGHTS), options, providers=["CPUExecutionProvider"]
-        )
+        self._session = onnxruntime.InferenceSession(weights, options, providers=["CPUExecutionProvider"])
         self.dim: int = self._session.get_outputs()[0].shape[-1]
 
     def embed(self, texts: Sequence[str], advance: Callable[[int], object] | None = None) -> NDArray[np.float32]:
@@ -38,7 +43,7 @@ class Embedder:
         return vectors
 
     def _embed_batch(self, texts: Sequence[str]) -> NDArray[np.float32]:
-        encodings = self._tokenizer.encode_batch(texts, padding=Padding())
+        encodings = self._tokenizer.encode_batch(texts, padding=self._padding)
         ids = np.array([encoding.ids for encoding in encodings], np.int64)
         mask = np.array([encoding.attention_mask for encoding in encodings], np.int64)
         inputs = {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)}

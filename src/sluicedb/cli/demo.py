@@ -7,7 +7,7 @@ import textwrap
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import numpy as np
 import typer
@@ -20,9 +20,7 @@ from sluicedb import reference
 from sluicedb.cli.docstrings import Passage, standard_library
 from sluicedb.cli.options import Device, K
 from sluicedb.cli.terminal import console, number_column, print_line, printable, table
-
-if TYPE_CHECKING:
-    from sluicedb.embedding import Embedder
+from sluicedb.embedding import MODEL, WEIGHTS, Embedder
 
 Floats = NDArray[np.float32]
 
@@ -44,7 +42,7 @@ def demo(
 ) -> None:
     """Search the docstrings of Python's standard library by meaning."""
     questions = [printable(question) for question in questions or QUESTIONS]
-    embedder = _load_embedder()
+    embedder = Embedder()
     index = sluicedb.Index(embedder.dim, device=device)
     with console(stderr=True).status("Reading the standard library's docstrings"):
         passages = list(itertools.islice(standard_library(), limit))
@@ -71,23 +69,10 @@ def demo(
     print_line("The answers match NumPy's, and equal a float64 scan's to the last bit.", style="green")
 
 
-def _load_embedder() -> "Embedder":
-    try:
-        from sluicedb.embedding import MODEL, Embedder
-    except ImportError as error:
-        raise ImportError(f"the demo needs its extra: pip install 'sluicedb[demo]' ({error})") from error
-    try:
-        return Embedder()
-    except OSError as error:
-        raise OSError(f"could not get {MODEL} from the Hugging Face Hub: {error}") from error
-
-
-def _embed_once(embedder: "Embedder", texts: Sequence[str]) -> Floats:
+def _embed_once(embedder: Embedder, texts: Sequence[str]) -> Floats:
     """Embed the texts, or load what an earlier run made of the same texts with the same model."""
     from huggingface_hub import cached_assets_path
     from rich.progress import Progress
-
-    from sluicedb.embedding import MODEL, WEIGHTS
 
     key = xxhash.xxh3_64_hexdigest(ascii([MODEL, WEIGHTS, *texts]).encode())
     path = cached_assets_path("sluicedb", subfolder="demo") / f"{key}.npy"

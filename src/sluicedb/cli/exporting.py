@@ -11,6 +11,7 @@ from sluicedb.cli.options import Database, Json, Where, open_existing, parse_whe
 from sluicedb.cli.terminal import print_json, print_line, progress
 from sluicedb.files import replacing
 
+BATCH_ROWS = 2**14
 BATCH_COMPONENTS = 2**22
 
 
@@ -21,9 +22,10 @@ def export(
     force: Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Write ids, vectors and metadata to a file, in the order they were written."""
-    from sluicedb.cli.formats.origin import Origin
+    """Write a collection's rows to a file, in the order they were written."""
+    from sluicedb.cli.formats.origin import SETTINGS, Origin
     from sluicedb.cli.formats.writers import WRITERS
+    from sluicedb.store.results import ROW_COLUMNS
 
     if (write := WRITERS.get(file.suffix.lower())) is None:
         raise ValueError(f"the name {file} must end in one of {', '.join(WRITERS)}")
@@ -31,11 +33,13 @@ def export(
         raise FileExistsError(f"{file} exists; pass --force to replace it")
     condition, written = parse_where(where), 0
     with open_existing(database) as db, progress("Exporting") as show:
-        total, batches = db.count(condition), db.batches(condition, min(2**16, BATCH_COMPONENTS // (db.dim or 1)))
+        total, batches = db.count(condition), db.batches(condition, min(BATCH_ROWS, BATCH_COMPONENTS // (db.dim or 1)))
         first = next(batches, None) or db.get([])
-        head = first.to_arrow()
+        head, facts = first.to_arrow(), db.info()
+        columns = [name for name in head.column_names if name not in ROW_COLUMNS]
+        settings = {name: value for name in SETTINGS if (value := getattr(facts, name))}
         # A field that was added since the snapshot comes last, and has no column.
-        origin = Origin(db.metric, db.dtype, dict(zip(head.column_names[2:], db.fields, strict=False)))
+        origin = Origin(settings, dict(zip(columns, facts.fields, strict=False)))
 
         def tables() -> Iterator[Any]:
             nonlocal written

@@ -1,7 +1,8 @@
 """`sluicedb import`: stream a file into a collection, as one write."""
 
+import functools
 import io
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -11,10 +12,13 @@ import typer
 import sluicedb
 from sluicedb.cli.options import Database, Dtype, Json, Metric
 from sluicedb.cli.terminal import print_json, print_line, progress
+from sluicedb.embedding import MODEL, Embedder
 
 if TYPE_CHECKING:
-    from sluicedb.cli.formats.layout import Piece
+    from sluicedb.cli.formats.layout import Layout, Piece
     from sluicedb.store.collection import Collection
+
+EMBEDDED_ROWS = 512
 
 
 def import_file(
@@ -27,6 +31,10 @@ def import_file(
     vector_column: Annotated[
         str | None, typer.Option(help="The column of vectors; in CSV also a pattern: 'v*'.")
     ] = None,
+    text_column: Annotated[str | None, typer.Option(help="The column of text to search, if it is not 'text'.")] = None,
+    sparse_column: Annotated[str | None, typer.Option(help="That of sparse vectors, if it is not 'sparse'.")] = None,
+    embed: Annotated[bool, typer.Option("--embed", help="Make vectors from the text, with the demo's model.")] = False,
+    stemmer: Annotated[str | None, typer.Option(help="The text's language, such as english, to match stems.")] = None,
     first_id: Annotated[int | None, typer.Option(help="Number rows that have no ids from here.")] = None,
     metadata: Annotated[Path | None, typer.Option(help="A table with a row for each vector of an array file.")] = None,
     types: Annotated[
@@ -37,7 +45,7 @@ def import_file(
     as_json: Json = False,
 ) -> None:
     """Import a file into a collection, making the collection if need be. All rows go in, or none."""
-    from sluicedb.cli.formats.layout import INDEX, Layout
+    from sluicedb.cli.formats.layout import INDEX, SPARSE_NAMES, Layout
     from sluicedb.cli.formats.sources import pieces, recorded_settings
     from sluicedb.store.folder import Folder
     from sluicedb.store.reader import provisional
@@ -49,32 +57,98 @@ def import_file(
         raise ValueError(f"--encoding is {encoding!r}, which is not a text encoding that Python knows") from None
 
     settings: dict[str, Any] = {"metric": metric and metric.value, "dtype": dtype and dtype.value}
+    settings |= {"stemmer": stemmer, "model": MODEL if embed else None}
     if not Folder(database).catalogue.exists():
         settings |= recorded_settings(file, [name for name, value in settings.items() if value is None])
     id_column = INDEX if id_column == "" else id_column
     with provisional(database), sluicedb.open(database, device="cpu", **settings) as db, progress("Importing") as show:
         before = db.info()
-        layout = Layout(id_column, vector_column, True, skip or (), declared, before.fields, before.ids, encoding)
-        count = _load(db, file, pieces(file, metadata, layout, first_id), upsert, show)
+        layout = Layout(
+            id_column,
+            vector_column,
+            _unless_a_field(text_column, ["text"], before.text, before.fields),
+            _unless_a_field(sparse_column, SPARSE_NAMES, before.sparse, before.fields),
+            needs_vectors=bool(vector_column or (before.dim and before.model != MODEL)),
+            skip=skip or (),
+            declared=declared,
+            held=before.fields,
+            held_ids=before.ids,
+            encoding=encoding,
+        )
+        rows = _read_ahead(pieces(file, metadata, layout, first_id))
+        if before.model == MODEL:
+            rows = _embedded(rows, file, embed)
+        elif before.dim is None:
+            rows = _without_stray_vectors(rows, file, layout)
+        count = _load(db, file, rows, upsert, show)
         after = db.info()
     if as_json:
-        shown = ("rows", "metric", "dtype", "ids", "fields")
+        shown = ("rows", "metric", "dtype", "ids", "fields", "dim", "text", "sparse", "model")
         print_json({"imported": count, **{name: getattr(after, name) for name in shown}})
     else:
-        print_line(f"Imported {count:,} rows. {database} now has {after.rows:,}, of {after.dim} dimensions.")
-        print_line(f"metric: {after.metric}, dtype: {after.dtype}")
+        held = [f"vectors of {after.dim} dimensions" if after.dim else "no vectors"]
+        held += ["text"] * after.text + ["sparse vectors"] * after.sparse
+        print_line(f"Imported {count:,} rows. {database} now has {after.rows:,}, with {' and '.join(held)}.")
+        if after.dim:
+            print_line(f"metric: {after.metric}, dtype: {after.dtype}{f', model: {after.model}' * bool(after.model)}")
         print_line(", ".join(f"{name}: {kind}" for name, kind in [("ids", after.ids), *after.fields.items()]))
+
+
+def _unless_a_field(option: str | None, usual: Sequence[str], in_use: bool, fields: dict[str, str]) -> str | None:
+    """A column that the collection has taken as a field before goes on being one."""
+    return "" if option is None and not in_use and any(name.casefold() in usual for name in fields) else option
+
+
+def _embedded(pieces: Iterator["Piece"], file: Path, asked: bool) -> Iterator["Piece"]:
+    """With vectors made from the text where the file has none, in pieces small enough to show progress."""
+    from sluicedb.store.schema import TEXT
+
+    load, done = functools.cache(Embedder), 0.0
+    for piece in pieces:
+        if piece.vectors is not None:
+            if asked:
+                raise ValueError(f"--embed makes vectors, but {file} has its own; leave their column out with --skip")
+            yield piece
+            continue
+        if TEXT not in piece.fields:
+            raise ValueError(f"{file} has no column 'text' to embed; pass --text-column")
+        for start in range(0, piece.rows, EMBEDDED_ROWS):
+            part = piece.cut(start, start + EMBEDDED_ROWS)
+            texts = part.fields[TEXT].to_pylist()
+            for name, text in zip(part.ids, texts, strict=True):
+                if not isinstance(text, str) or not text.strip():
+                    raise ValueError(f"{file}: the row with the id {name!s:.60} has no text to embed")
+            share = done + (piece.progress - done) * (start + part.rows) / piece.rows
+            yield part._replace(vectors=load().embed(texts), progress=share)
+        done = piece.progress
+
+
+def _without_stray_vectors(pieces: Iterator["Piece"], file: Path, layout: "Layout") -> Iterator["Piece"]:
+    """A column of vectors with an unusual name must not leave the collection without any, for good."""
+    from sluicedb.store.kinds import KINDS
+
+    for piece in pieces:
+        for name, values in piece.fields.items() if piece.vectors is None else ():
+            if KINDS.get(values.type) == "list of float" and not layout.declared_kind(name, name):
+                raise ValueError(
+                    f"{file} has no column 'vector', but {name!r} holds lists of floats; pass --vector-column {name}, "
+                    f"or keep it as a field with --type '{name}=list of float'"
+                )
+        yield piece
 
 
 def _load(db: "Collection", file: Path, pieces: Iterator["Piece"], upsert: bool, show: Callable[[float], None]) -> int:
     """An error that the collection finds in a piece is told where in the file that piece starts."""
+    from sluicedb.store.schema import SPARSE, TEXT
+
     start = None
 
     def batches() -> Iterator[tuple[Any, ...]]:
         nonlocal start
-        for piece in _read_ahead(pieces):
-            start = piece.start
-            yield piece.ids, piece.vectors, piece.fields
+        for piece in pieces:
+            start, fields = piece.start, dict(piece.fields)
+            text, sparse = fields.pop(TEXT, None), fields.pop(SPARSE, None)
+            yield piece.ids, piece.vectors, fields, text, sparse
             start = None
             show(piece.progress)
 

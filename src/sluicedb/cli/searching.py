@@ -2,28 +2,46 @@
 
 import itertools
 import re
+from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from rich.table import Column
 
-from sluicedb.cli.options import Database, Device, Json, Where, open_existing, parse_where
+from sluicedb.cli.options import Database, Device, Json, Where, distinct, open_existing, parse_where
 from sluicedb.cli.terminal import number_column, print_json, print_rows, waiting
+from sluicedb.embedding import MODEL, Embedder
 
 if TYPE_CHECKING:
-    from sluicedb.store.collection import Collection
+    from sluicedb.store.collection import Collection, Info
+    from sluicedb.store.results import Found
 
 HITS = 10
-TABLE_FIELDS = 6
+TABLE_FIELDS, FIELDS_BESIDE_TEXT = 6, 2
+SCORES = {"text": "bm25", "sparse": "dot"}
 DUPLICATE_COSINE = 0.99
+
+
+class By(StrEnum):
+    words = "words"
+    meaning = "meaning"
+    both = "both"
 
 
 def search(
     database: Database,
+    question: Annotated[str | None, typer.Argument(help="Words to search for, in quotes.")] = None,
+    by: Annotated[
+        By | None, typer.Option(help="How to match the question; both if the collection has the demo's model.")
+    ] = None,
     vector: Annotated[str | None, typer.Option(help="A query, as numbers: 0.1,0.2,0.3")] = None,
     like: Annotated[str | None, typer.Option(help="Search with this id's vector, and leave it out.")] = None,
     queries: Annotated[Path | None, typer.Option(help="A .npy, .fvecs or .fbin file of queries.")] = None,
+    sparse: Annotated[str | None, typer.Option(help='A sparse query, as JSON: {"7": 0.5, "12": 2}')] = None,
+    weights: Annotated[
+        list[str] | None, typer.Option("--weight", help="KIND=NUMBER, such as text=2, in a fused search. Repeatable.")
+    ] = None,
     k: Annotated[int | None, typer.Option("-k", min=1, help=f"Hits for each query; {HITS} unless given.")] = None,
     threshold: Annotated[
         float | None, typer.Option(help="Instead of -k: every row that scores this or better.")
@@ -35,41 +53,59 @@ def search(
     device: Device = "auto",
     as_json: Json = False,
 ) -> None:
-    """Find the nearest rows in a collection, exactly."""
+    """Find a collection's best rows for a question, a vector or a sparse vector, or for several of them together."""
     from sluicedb.store.schema import unknown
 
-    if sum(query is not None for query in (vector, like, queries)) != 1:
-        raise typer.BadParameter("give exactly one of --vector, --like and --queries")
-    if threshold is not None and (k or group_by):
-        raise typer.BadParameter("--threshold cannot go with -k or --group-by")
+    vectors = sum(query is not None for query in (vector, like, queries))
+    if vectors > 1 or not (vectors or question is not None or sparse is not None):
+        raise typer.BadParameter("give a question, --sparse, or one of --vector, --like and --queries")
+    if by and (question is None or (vectors and by != By.words)):
+        raise typer.BadParameter("--by needs a question, and only --by words can go with a vector")
+    if threshold is not None and (k or group_by or weights):
+        raise typer.BadParameter("--threshold cannot go with -k, --group-by or --weight")
     with open_existing(database, device) as db, waiting("Searching"):
-        metric, known = db.metric, list(db.fields)
+        facts, known, asked = db.info(), list(db.fields), {}
         for name in fields or []:
             if name not in known:
                 raise unknown("field", name, known)
         left_out = _ids(db, [*(exclude or []), *([] if like is None else [like])])
-        batch = _like(db, left_out[-1]) if like is not None else _queries(vector, queries)
+        if vectors:
+            asked["vector"] = _like(db, left_out[-1]) if like is not None else _queries(vector, queries)
+        if question is not None:
+            asked |= _question(question, by or (By.both if facts.model == MODEL and not vectors else By.words), facts)
+        if sparse is not None:
+            asked["sparse"] = _sparse(sparse)
+        metric = "fused" if len(asked) > 1 else SCORES.get(next(iter(asked)), facts.metric)
+        scope: dict[str, Any] = {"where": parse_where(where), "exclude": left_out}
         if threshold is None:
-            found = db.search(batch, k or HITS, where=parse_where(where), exclude=left_out, group_by=group_by)
+            found = db.search(k=k or HITS, **asked, **scope, group_by=group_by, weights=_weights(weights))
+        elif list(asked) == ["vector"]:
+            found = db.search_range(asked["vector"], threshold, **scope)
         else:
-            found = db.search_range(batch, threshold, where=parse_where(where), exclude=left_out)
+            raise typer.BadParameter("--threshold is for a search by vector alone, or --by meaning")
     if as_json:
         metadata = [
             [{n: v for n, v in row.items() if not fields or n in fields} for row in rows] for rows in found.metadata
         ]
-        print_json({"metric": metric, "ids": found.ids, "scores": found.scores, "metadata": metadata})
-        return
-    shown, many = fields or known[:TABLE_FIELDS], len(found.ids) > 1
+        text = {"text": found.text} if facts.text else {}
+        print_json({"metric": metric, "ids": found.ids, "scores": found.scores, "metadata": metadata, **text})
+    else:
+        _print_hits(found, metric, facts.text, fields or known[: FIELDS_BESIDE_TEXT if facts.text else TABLE_FIELDS])
+
+
+def _print_hits(found: "Found", metric: str, has_text: bool, shown: list[str]) -> None:
+    many = len(found.ids) > 1
     rows = (
-        [*[query] * many, rank, name, f"{score:#.7g}", *(row.get(field, "") for field in shown)]
-        for query, hits in enumerate(zip(found.ids, found.scores, found.metadata, strict=True))
-        for rank, name, score, row in zip(itertools.count(1), *hits)
+        [*[query] * many, rank, name, f"{score:#.7g}", *[text or ""] * has_text, *(row.get(n, "") for n in shown)]
+        for query, hits in enumerate(zip(found.ids, found.scores, found.text, found.metadata, strict=True))
+        for rank, name, score, text, row in zip(itertools.count(1), *hits)
     )
     columns: list[Any] = [
         *[number_column("query")] * many,
         number_column("rank"),
         _id_column("id"),
         number_column(metric),
+        *["text"] * has_text,
         *shown,
     ]
     print_rows(columns, rows, sum(map(len, found.ids)), "hits")
@@ -111,10 +147,38 @@ def _ids(db: "Collection", texts: list[str]) -> list[Any]:
 
 
 def _like(db: "Collection", name: Any) -> Any:
+    if db.dim == 0:
+        raise ValueError("--like needs vectors, and this collection has none")
     try:
         return db.get([name]).vectors
     except KeyError as error:
         raise ValueError(error.args[0]) from None
+
+
+def _question(question: str, by: By, facts: "Info") -> dict[str, Any]:
+    question = question.encode(errors="replace").decode()  # bytes that were not text in the terminal's encoding
+    if not question.strip():
+        raise ValueError("the question is empty")
+    if by != By.words and facts.model != MODEL:
+        raise ValueError(f"--by {by} needs a collection that was imported with --embed")
+    if by != By.meaning and facts.ids and not facts.text:
+        raise ValueError("this collection has no text to search; import some with --text-column, or pass --vector")
+    vector = {} if by == By.words else {"vector": Embedder().embed([question])}
+    return vector if by == By.meaning else {**vector, "text": [question]}
+
+
+def _sparse(text: str) -> Any:
+    from sluicedb.cli.formats import cells
+
+    return cells.sparse_vectors([text], "--sparse", lambda _: "the top level")
+
+
+def _weights(options: list[str] | None) -> dict[str, float] | None:
+    try:
+        pairs = [(name, float(number)) for name, number in (option.split("=") for option in options or [])]
+    except ValueError:
+        raise ValueError(f"--weight needs KIND=NUMBER, such as text=2, but got {' and '.join(options or [])}") from None
+    return distinct(pairs) or None
 
 
 def _queries(vector: str | None, file: Path | None) -> Any:

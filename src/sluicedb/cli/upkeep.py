@@ -2,7 +2,7 @@
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from rich.filesize import decimal
@@ -20,12 +20,8 @@ def info(database: Database, as_json: Json = False) -> None:
         return
     lines = table("", "", header=False)
     for name, value in asdict(facts).items():
-        if name == "bytes":
-            lines.add_row("size", decimal(value))
-        elif name != "fields":
-            lines.add_row(
-                name.replace("_", " "), f"{value:,}" if isinstance(value, int) else value or "not settled yet"
-            )
+        if name != "fields":
+            lines.add_row("size" if name == "bytes" else name.replace("_", " "), _described(name, value))
     console().print(lines)
     if facts.fields:
         fields = table("field", "kind")
@@ -33,6 +29,14 @@ def info(database: Database, as_json: Json = False) -> None:
             fields.add_row(printable(name), kind)
         console().line()
         console().print(fields)
+
+
+def _described(name: str, value: Any) -> str:
+    if value is None:
+        return "not settled yet" if name in ("dim", "dtype", "ids") else "none"
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    return decimal(value) if name == "bytes" else f"{value:,}" if isinstance(value, int) else printable(value)
 
 
 def compact(database: Database, as_json: Json = False) -> None:

@@ -14,14 +14,18 @@ def open(
     dtype: Any = None,
     device: Any = "auto",
     read_only: bool = False,
+    *,
+    stemmer: str | None = None,
+    model: str | None = None,
 ) -> "Collection":
     """Open the collection in a folder, or make one there unless `read_only`.
 
     A new collection's metric is cosine, and its first write settles `dim` and `dtype`, unless they are given.
-    Those given for an existing collection must match it.
+    `stemmer` names the language of its text, such as "english", and `model` records what made its vectors. Settings
+    given for an existing collection must match it.
     """
     if os.name != "posix":
         raise OSError("collections need Linux, macOS or another POSIX system; on Windows, use WSL")
     from sluicedb.store.collection import Collection
 
-    return Collection(path, dim, metric, dtype, device, read_only)
+    return Collection(path, device, read_only, dim=dim, metric=metric, dtype=dtype, stemmer=stemmer, model=model)

@@ -101,7 +101,7 @@ class Change:
         for start in range(0, len(positions), step):
             part = positions[start : start + step]
             old = self.version.columns(part)
-            columns = {name: self.schema.values(old, name) for name in (ID, *self.schema.fields)}
+            columns = {name: self.schema.values(old, name) for name in self.schema.names}
             for name, values in fields.items():
                 given = (
                     True if dicts is None else np.array([name in (row or ()) for row in dicts[start : start + step]])

@@ -1,4 +1,4 @@
-"""The collection: a folder of vectors with ids and metadata."""
+"""The collection: a folder of rows, each an id with any of a vector, text, a sparse vector and metadata."""
 
 import os
 from collections.abc import Iterable, Iterator
@@ -10,19 +10,20 @@ from typing import Any, Self
 import numpy as np
 
 from sluicedb import checks
-from sluicedb.backends import choose
 from sluicedb.backends.protocol import Device
-from sluicedb.store import catalogue, filters
+from sluicedb.store import catalogue, filters, queries, settings
 from sluicedb.store import ids as id_arrays
 from sluicedb.store.backup import back_up
 from sluicedb.store.changes import located
 from sluicedb.store.folder import Folder
 from sluicedb.store.ids import Positions
-from sluicedb.store.queries import Query
+from sluicedb.store.placement import Placement
+from sluicedb.store.rankings import BySparse, ByText, ByVector, Ranking
 from sluicedb.store.reader import Reader
 from sluicedb.store.records import Manifest
 from sluicedb.store.results import Found, Pairs, Records
 from sluicedb.store.schema import Schema
+from sluicedb.store.scope import Scope
 from sluicedb.store.version import Version
 from sluicedb.store.writer import Writer
 
@@ -34,11 +35,15 @@ class Info:
     """A collection at one moment. None stands for what the first write will settle."""
 
     rows: int
-    dim: int | None
+    dim: int | None  # 0 if rows have no vectors
     metric: str
     dtype: str | None
     ids: str | None  # "integer" or "text"
     fields: dict[str, str]
+    text: bool
+    sparse: bool
+    stemmer: str | None
+    model: str | None
     segments: int
     logged_rows: int  # not yet in a segment
     dead_rows: int  # deleted or replaced, but still on disk
@@ -53,13 +58,8 @@ class Collection:
     and on disk when it returns.
     """
 
-    def __init__(
-        self, path: str | os.PathLike[str], dim: Any, metric: Any, dtype: Any, device: Any, read_only: bool
-    ) -> None:
-        checkers = {"dim": checks.dimension, "metric": checks.metric_name, "dtype": checks.storage_name}
-        given = {"dim": dim, "metric": metric, "dtype": dtype}
-        wanted: dict[str, Any] = {name: checkers[name](value) for name, value in given.items() if value is not None}
-        self._backend, self._device = choose(device)
+    def __init__(self, path: str | os.PathLike[str], device: Any, read_only: bool, **given: Any) -> None:
+        wanted, self._placement = settings.checked(given), Placement(device)
         folder = Folder(path)
         if not folder.catalogue.exists():
             folder.check_unused()
@@ -69,9 +69,9 @@ class Collection:
                 raise FileNotFoundError(f"there is no collection at {folder.path}")
         self._reader, self._closed = Reader(folder), False
         self._writer = None if read_only else Writer(self._reader)
-        if self._unsettled(self._latest().schema, wanted) and self._writer:
+        if settings.unsettled(self._latest().schema, wanted, self.path) and self._writer:
             with self._writer.changing() as change:
-                change.settle(self._unsettled(change.schema, wanted))
+                change.settle(settings.unsettled(change.schema, wanted, self.path))
 
     @property
     def path(self) -> Path:
@@ -96,22 +96,24 @@ class Collection:
 
     @property
     def device(self) -> Device:
-        return self._device
+        return self._placement.device
 
-    def add(self, ids: Any, vectors: Any, metadata: Any = None) -> None:
+    def add(self, ids: Any, vectors: Any = None, metadata: Any = None, text: Any = None, sparse: Any = None) -> None:
         """Store new rows. An id that exists already, or comes twice, is an error.
 
         `metadata` is a list of dicts, a dict of columns or an Arrow table; beside a lone id, it is one dict.
+        `text` has a str or None for each row, and `sparse` is a sparse matrix or a dict {index: weight} for each.
+        Either every row of a collection has a vector or none has, as its first write settles.
         """
-        self.add_batches([(ids, vectors, metadata)])
+        self.add_batches([(ids, vectors, metadata, text, sparse)])
 
-    def upsert(self, ids: Any, vectors: Any, metadata: Any = None) -> None:
+    def upsert(self, ids: Any, vectors: Any = None, metadata: Any = None, text: Any = None, sparse: Any = None) -> None:
         """Store rows, each replacing whole any row with its id. Of an id that comes twice, the last is kept."""
-        self.add_batches([(ids, vectors, metadata)], upsert=True)
+        self.add_batches([(ids, vectors, metadata, text, sparse)], upsert=True)
 
     def add_batches(self, batches: Iterable[tuple[Any, ...] | Records], *, upsert: bool = False) -> int:
-        """Stream (ids, vectors) or (ids, vectors, metadata) tuples, or Records, in as one write. Returns the count."""
-        tuples = ((one.ids, one.vectors, one.metadata) if isinstance(one, Records) else one for one in batches)
+        """Stream tuples of `add`'s arguments, or Records, in as one write. Returns the count."""
+        tuples = (one.as_batch() if isinstance(one, Records) else one for one in batches)
         with self._writable().changing() as change:
             change.insert(tuples, upsert)
         return change.count
@@ -161,22 +163,40 @@ class Collection:
         return (batch(start) for start in range(0, len(positions), size))
 
     def search(
-        self, vector: Any, k: int = 10, *, where: Where = None, exclude: Any = None, group_by: str | None = None
+        self,
+        vector: Any = None,
+        k: int = 10,
+        *,
+        text: Any = None,
+        sparse: Any = None,
+        where: Where = None,
+        exclude: Any = None,
+        group_by: str | None = None,
+        weights: Any = None,
+        depth: int | None = None,
     ) -> Found:
         """The exact best k rows for one query or for each of a batch. Ties go to the row written earlier.
+
+        `text` ranks by BM25, and `sparse` by dot product. Given more than one of these and `vector`, the best `depth`
+        rows of each (100, or k if that is more) are fused by reciprocal rank, with `weights` such as {"text": 2}.
 
         `where` and `exclude` (ids) apply before the best are chosen. With `group_by`, the hits are the best row of
         each of the k best values of that field; a row without a value is a group of its own.
         """
-        return self._query(where, exclude).search(vector, k, group_by)
+        scope = self._scope(where, exclude)
+        kinds = ("vector", ByVector, vector), ("text", ByText, text), ("sparse", BySparse, sparse)
+        rankings: dict[str, Ranking] = {
+            name: kind(scope.version.schema, asked) for name, kind, asked in kinds if asked is not None
+        }
+        return queries.search(scope, rankings, k, group_by, weights, depth)
 
     def search_range(self, vector: Any, threshold: float, *, where: Where = None, exclude: Any = None) -> Found:
         """Every row that scores `threshold` or better."""
-        return self._query(where, exclude).search_range(vector, threshold)
+        return queries.search_range(self._scope(where, exclude), vector, threshold)
 
     def pairs(self, threshold: float, *, where: Where = None, exclude: Any = None) -> Pairs:
         """Every pair of rows that score `threshold` or better with each other, once."""
-        return self._query(where, exclude).pairs(threshold)
+        return queries.pairs(self._scope(where, exclude), threshold)
 
     def compact(self) -> None:
         """Merge segments, and erase every byte of deleted and replaced rows from the folder's files."""
@@ -204,6 +224,7 @@ class Collection:
         schema, size = version.schema, self._reader.folder.size()
         return Info(
             version.live, schema.dim, schema.metric, schema.dtype, schema.ids, dict(schema.fields),
+            schema.text, schema.sparse, schema.stemmer, schema.model,
             len(version.segments), version.starts[-1] - version.log.start, version.starts[-1] - version.live,
             size, catalogue.VERSION,
         )  # fmt: skip
@@ -247,17 +268,13 @@ class Collection:
         if self._closed:
             raise ValueError(f"the collection at {self.path} has been closed")
 
-    def _query(self, where: Where, exclude: Any) -> Query:
+    def _scope(self, where: Where, exclude: Any) -> Scope:
         version = self._latest()
-        return Query(version, self._backend, self._device, filters.parse(where, version.schema), exclude)
-
-    def _unsettled(self, schema: Schema, wanted: dict[str, Any]) -> dict[str, Any]:
-        """The wanted settings that have no value yet. Raises if one has another."""
-        for name, value in wanted.items():
-            if (held := getattr(schema, name)) not in (None, value):
-                raise ValueError(f"the collection at {self.path} has {name}={held!r}, not {value!r}")
-        return {name: value for name, value in wanted.items() if getattr(schema, name) is None}
+        scope = Scope.passing(version, self._placement, filters.parse(where, version.schema))
+        if exclude is None:
+            return scope
+        return scope.without(np.unique(version.find(id_arrays.parse(exclude, version.schema.ids, "exclude", False))))
 
 
 def _records(version: Version, positions: Positions) -> Records:
-    return Records(version.columns(positions), version.vectors(positions))
+    return Records(version.columns(positions), None if version.schema.dim == 0 else version.vectors(positions))

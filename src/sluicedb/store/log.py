@@ -9,9 +9,11 @@ from numpy.typing import NDArray
 from sluicedb.backends.protocol import Device
 from sluicedb.dense.index import Index
 from sluicedb.dense.snapshot import Snapshot
+from sluicedb.store import postings
 from sluicedb.store.ids import Positions
 from sluicedb.store.kinds import ArrowTable, Column
 from sluicedb.store.parts import Part
+from sluicedb.store.postings import Block
 from sluicedb.store.records import Entry
 from sluicedb.store.rows import Rows, weight
 from sluicedb.store.schema import ID, Schema
@@ -34,6 +36,7 @@ class Log:
         # What the last version to need them built, for the next to extend, with the batches that they cover.
         self.columns: tuple[int, list[ArrowTable]] = 0, []
         self.indexes: dict[str, tuple[int, Index]] = {}
+        self.blocks: dict[str, list[Block]] = {}
 
     @property
     def live(self) -> int:
@@ -78,6 +81,13 @@ class Tail(Part):
                 found.append((place, latest))
         places, rows = np.array(found, np.int64).reshape(-1, 2).T
         return places, rows
+
+    def blocks(self, name: str, schema: Schema) -> list[Block]:
+        if not self.has(name):
+            return []
+        blocks = postings.extended(self._log.blocks.get(name, []), self.columns()[name], name, schema)
+        self._log.blocks[name] = blocks
+        return blocks
 
     def _join(self) -> ArrowTable:
         covered, tables = self._log.columns

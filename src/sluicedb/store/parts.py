@@ -11,7 +11,9 @@ from sluicedb.backends.protocol import Device
 from sluicedb.dense.snapshot import Snapshot
 from sluicedb.store.ids import Positions
 from sluicedb.store.kinds import ArrowTable, Column
+from sluicedb.store.postings import Block
 from sluicedb.store.rows import Rows, chunk_rows
+from sluicedb.store.schema import Schema
 
 Value = TypeVar("Value")
 
@@ -53,7 +55,14 @@ class Part(ABC):
         """Every match, dead or alive, as a place in `ids` and a row."""
 
     @abstractmethod
+    def blocks(self, name: str, schema: Schema) -> list[Block]:
+        """The postings of its text or of its sparse vectors. There are none if it lacks that column."""
+
+    @abstractmethod
     def _load(self, device: Device) -> Snapshot: ...
+
+    def has(self, name: str) -> bool:
+        return bool(self.columns().schema.get_field_index(name) >= 0)
 
     def snapshot(self, device: Device) -> Snapshot:
         if device not in self._snapshots:

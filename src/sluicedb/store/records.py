@@ -68,8 +68,11 @@ class Entry(NamedTuple):
         (header, runs), rows = _unpack(body), None
         schema = Schema(**header["schema"]) if "schema" in header else before
         if "vectors" in runs:
-            vectors = np.frombuffer(runs["vectors"], numpy_dtype(schema.form.dtype)).reshape(-1, schema.form.dim)
-            rows = Rows(read_table(runs["columns"]), vectors)
+            columns, vectors = (
+                read_table(runs["columns"]),
+                np.frombuffer(runs["vectors"], numpy_dtype(schema.form.dtype)),
+            )
+            rows = Rows(columns, vectors.reshape(columns.num_rows, schema.form.dim))
         return cls(schema, np.frombuffer(runs["dead"], np.int64), rows)
 
 

@@ -1,7 +1,11 @@
 """What a collection's reads return. Each holds its own copy of the rows, as Arrow, and makes lists when asked."""
 
+import html
 import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from functools import cached_property
+from importlib import import_module
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,16 +13,46 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from sluicedb.store.kinds import ArrowTable
-from sluicedb.store.schema import ID
+from sluicedb.store.schema import ID, SPARSE, TEXT
 
 CLASH_PREFIX = "metadata."
+ROW_COLUMNS = ("id", "vector", "text", "sparse")
+SHOWN_ROWS, SHOWN_COLUMNS, SHOWN_CHARACTERS = 20, 20, 200
 
 
-class Records:
-    """Stored rows: a list of ids, an array of vectors as stored, and a dict of metadata for each."""
+class Tabular(ABC):
+    """Whatever takes an Arrow stream takes one of these, and a notebook shows it as a table."""
 
-    def __init__(self, columns: ArrowTable, vectors: NDArray[Any]) -> None:
-        self._columns, self.vectors = columns, vectors
+    @abstractmethod
+    def to_arrow(self) -> ArrowTable: ...
+
+    def to_pandas(self) -> Any:
+        """`to_arrow` as a pandas DataFrame. Integers with gaps stay integers, which floats could round."""
+        return self.to_arrow().to_pandas(integer_object_nulls=True)
+
+    def to_polars(self) -> Any:
+        """`to_arrow` as a Polars DataFrame."""
+        return import_module("polars").from_arrow(self.to_arrow())
+
+    def __arrow_c_stream__(self, requested_schema: object = None) -> object:
+        return self.to_arrow().__arrow_c_stream__(requested_schema)
+
+    def _repr_html_(self) -> str:
+        table = self.to_arrow()
+        names = table.column_names[:SHOWN_COLUMNS]
+        lines = [_html_row("th", names)]
+        lines += [_html_row("td", row.values()) for row in table.select(names).slice(0, SHOWN_ROWS).to_pylist()]
+        size = f"{table.num_rows:,} rows, {table.num_columns:,} columns"
+        # The classes keep MathJax from reading dollar signs as mathematics.
+        return f'<table class="tex2jax_ignore mathjax_ignore">{"".join(lines)}</table><small>{size}</small>'
+
+
+class Records(Tabular):
+    """Stored rows: `ids`, `vectors` as stored, and lists of `metadata`, `text` and `sparse`."""
+
+    def __init__(self, columns: ArrowTable, vectors: NDArray[Any] | None) -> None:
+        self._columns = columns
+        self.vectors: Any = vectors  # None in a collection that has none
 
     @cached_property
     def ids(self) -> list[Any]:
@@ -28,21 +62,38 @@ class Records:
     def metadata(self) -> list[dict[str, Any]]:
         return _dicts(self._columns)
 
+    @cached_property
+    def text(self) -> list[str | None]:
+        return _listed(self._columns, TEXT)
+
+    @cached_property
+    def sparse(self) -> list[dict[int, float]]:
+        """Each row's weights by index."""
+        rows = _listed(self._columns, SPARSE)
+        return [dict(zip(row["indices"], row["values"], strict=True)) if row else {} for row in rows]
+
     def to_arrow(self) -> ArrowTable:
-        """The columns `id` and `vector`, then the fields. Arrow has no bfloat16, so that becomes float32."""
-        values = self.vectors if self.vectors.dtype == np.float16 else self.vectors.astype(np.float32, copy=False)
-        vectors = pa.FixedSizeListArray.from_arrays(pa.array(values.reshape(-1)), max(1, values.shape[1]))
-        return _flat({"id": self._columns[ID], "vector": vectors}, self._columns)
+        """`id`, those of `vector`, `text` and `sparse` that the collection has, then the fields."""
+        own = {"id": self._columns[ID]}
+        if self.vectors is not None:  # Arrow has no bfloat16
+            values = self.vectors if self.vectors.dtype == np.float16 else self.vectors.astype(np.float32, copy=False)
+            own["vector"] = pa.FixedSizeListArray.from_arrays(pa.array(values.reshape(-1)), max(1, values.shape[1]))
+        return _flat(own, self._columns, ROW_COLUMNS)
+
+    def as_batch(self) -> tuple[Any, ...]:
+        """The arguments of an `add` of these rows."""
+        text, sparse = (self._columns[name] if name in self._columns.column_names else None for name in (TEXT, SPARSE))
+        return self.ids, self.vectors, self.metadata, text, sparse
 
     def __len__(self) -> int:
-        return len(self.vectors)
+        return int(self._columns.num_rows)
 
     def __repr__(self) -> str:
         return f"<Records: {len(self):,} rows>"
 
 
-class Found:
-    """Hits, best first. `ids`, `scores` and `metadata` are lists for one query, and lists of lists for a batch."""
+class Found(Tabular):
+    """Hits, best first. `ids`, `scores`, `metadata` and `text` are lists for one query, lists of lists for a batch."""
 
     def __init__(self, columns: ArrowTable, scores: NDArray[np.float32], counts: list[int], single: bool) -> None:
         self._columns, self._scores, self._counts, self._single = columns, scores, counts, single
@@ -59,8 +110,12 @@ class Found:
     def metadata(self) -> list[Any]:
         return self._by_query(_dicts(self._columns))
 
+    @cached_property
+    def text(self) -> list[Any]:
+        return self._by_query(_listed(self._columns, TEXT))
+
     def to_arrow(self) -> ArrowTable:
-        """A row for each hit: `query` (its place in the batch), `id` and `score`, then the fields."""
+        """A row for each hit: `query` (its place in the batch), `id`, `score` and any `text`, then the fields."""
         queries = np.repeat(np.arange(len(self._counts)), self._counts)
         return _flat({"query": queries, "id": self._columns[ID], "score": self._scores}, self._columns)
 
@@ -85,22 +140,32 @@ class Pairs(NamedTuple):
     scores: list[float]
 
 
+def _listed(columns: ArrowTable, name: str) -> list[Any]:
+    return list(columns[name].to_pylist()) if name in columns.column_names else [None] * columns.num_rows
+
+
 def _dicts(columns: ArrowTable) -> list[dict[str, Any]]:
     """A null and an absent value are the same thing, and are left out."""
     rows: list[dict[str, Any]] = [{} for _ in range(columns.num_rows)]
     for name, values in zip(columns.column_names[1:], columns.columns[1:], strict=True):
-        if values.null_count < len(rows):
+        if name not in (TEXT, SPARSE) and values.null_count < len(rows):
             for row, value in zip(rows, values.to_pylist(), strict=True):
                 if value is not None:
                     row[name] = value
     return rows
 
 
-def _flat(own: dict[str, Any], columns: ArrowTable) -> ArrowTable:
-    """A field that has the name of one of our columns gets a prefix."""
+def _flat(own: dict[str, Any], columns: ArrowTable, reserved: Iterable[str] = ()) -> ArrowTable:
+    """A field that has the name of one of our columns, or a reserved one, gets a prefix."""
     table = dict(own)
     for name, values in zip(columns.column_names[1:], columns.columns[1:], strict=True):
-        while name in table:
+        while name in table or name in reserved:
             name = CLASH_PREFIX + name
-        table[name] = values
+        table[name.removeprefix("$")] = values
     return pa.table(table)
+
+
+def _html_row(tag: str, values: Iterable[Any]) -> str:
+    texts = ("" if value is None else f"{value:.7g}" if isinstance(value, float) else str(value) for value in values)
+    cut = (text if len(text) <= SHOWN_CHARACTERS else f"{text[: SHOWN_CHARACTERS - 3]}..." for text in texts)
+    return f"<tr>{''.join(f'<{tag}>{html.escape(text)}</{tag}>' for text in cut)}</tr>"

@@ -13,8 +13,9 @@ from sluicedb.arrays import STORAGE, Array, as_array, dtype_name
 from sluicedb.backends import choose
 from sluicedb.backends.protocol import Form
 from sluicedb.store import ids as id_arrays
+from sluicedb.store import terms
 from sluicedb.store.kinds import KINDS, ArrowTable, Column
-from sluicedb.store.schema import ID, Schema, metadata_columns
+from sluicedb.store.schema import ID, SPARSE, TEXT, Schema, metadata_columns
 
 CHUNK_WEIGHT = 2**24
 
@@ -30,7 +31,7 @@ def chunk_rows(count: int, total_weight: int) -> int:
 
 
 class Rows(NamedTuple):
-    columns: ArrowTable  # the ids, then any of the fields
+    columns: ArrowTable  # the ids, then any of the text, the sparse vectors and the fields
     vectors: NDArray[Any]
 
 
@@ -42,38 +43,65 @@ class Batch:
     ids: Column
     fields: dict[str, Column]
     vectors: Array
+    terms: dict[str, Column]  # the text and the sparse vectors, if given
 
     @classmethod
-    def parse(cls, schema: Schema, ids: Any, vectors: Any, metadata: Any = None) -> "Batch":
-        names, array = id_arrays.parse(ids, schema.ids), as_array(vectors, "vectors")
-        if schema.dim is None and array.ndim not in (1, 2):
-            raise ValueError(f"vectors must have shape (dim,) or (rows, dim), not {tuple(array.shape)}")
-        array = checks.matrix(array, schema.dim or checks.dimension(array.shape[-1] or 1), "vectors")
-        if len(array) != len(names):
-            raise ValueError(f"got {len(names)} ids but {len(array)} vectors")
+    def parse(
+        cls, schema: Schema, ids: Any, vectors: Any, metadata: Any = None, text: Any = None, sparse: Any = None
+    ) -> "Batch":
+        names, given = id_arrays.parse(ids, schema.ids), {}
+        if text is not None:
+            given[TEXT] = terms.text_column(text)
+        if sparse is not None:
+            given[SPARSE] = terms.sparse_column(sparse)
+        array = _no_vectors(schema, len(names), bool(given)) if vectors is None else _vectors(schema, vectors)
+        for noun, values in ("vectors", array), ("texts", given.get(TEXT)), ("sparse vectors", given.get(SPARSE)):
+            if values is not None and len(values) != len(names):
+                raise ValueError(f"got {len(names)} ids but {len(values)} {noun}")
         fields = metadata_columns(as_rows(ids, metadata), len(names))
         if len(names):
             natural = dtype_name(array.dtype) if dtype_name(array.dtype) in STORAGE else "float32"
             schema = schema.admitting(fields)
             schema = replace(schema, dim=array.shape[1], dtype=schema.dtype or natural, ids=KINDS[names.type])
+            schema = replace(schema, text=schema.text or TEXT in given, sparse=schema.sparse or SPARSE in given)
             fields = {name: schema.exactly(name, values) for name, values in fields.items()}
-        return cls(schema, names, fields, array)
+        return cls(schema, names, fields, array, given)
 
     def chunks(self, first: int) -> Iterator[Rows]:
         """Copies of the rows as they will be stored. Errors count rows from `first`."""
-        cpu, form, count = choose("cpu")[0], self.schema.form, len(self.ids)
-        columns = pa.table({ID: self.ids, **self.fields})
-        step = chunk_rows(count, weight(count, form, columns.nbytes))
+        count, columns = len(self.ids), pa.table({ID: self.ids, **self.terms, **self.fields})
+        step = chunk_rows(count, weight(count, self.schema.form, columns.nbytes))
         for start in range(0, count, step):
             given = self.vectors[start : start + step]
-            stored = cpu.empty(tuple(given.shape), form.dtype)
-            cpu.assign(stored, given)
-            good = bounds.acceptable(cpu.squares(stored), form.metric == "cosine")
-            if not good.all():
-                bad = int(np.argmin(good))
-                why, name = checks.fault(given[bad], form.dtype, form.metric), self.ids[start + bad].as_py()
-                raise ValueError(f"vectors[{first + start + bad}] (id {name!r:.60}) {why}. Nothing was written.")
-            yield Rows(columns.slice(start, step), stored)
+            yield Rows(columns.slice(start, step), self._stored(given, start, first) if self.schema.dim else given)
+
+    def _stored(self, given: Array, start: int, first: int) -> Array:
+        cpu, form = choose("cpu")[0], self.schema.form
+        stored = cpu.empty(tuple(given.shape), form.dtype)
+        cpu.assign(stored, given)
+        good = bounds.acceptable(cpu.squares(stored), form.metric == "cosine")
+        if not good.all():
+            bad = int(np.argmin(good))
+            why, name = checks.fault(given[bad], form.dtype, form.metric), self.ids[start + bad].as_py()
+            raise ValueError(f"vectors[{first + start + bad}] (id {name!r:.60}) {why}. Nothing was written.")
+        return stored
+
+
+def _vectors(schema: Schema, vectors: Any) -> Array:
+    array = as_array(vectors, "vectors")
+    if schema.dim == 0:
+        raise ValueError("this collection takes no vectors, because its first rows had none. Nothing was written.")
+    if schema.dim is None and array.ndim not in (1, 2):
+        raise ValueError(f"vectors must have shape (dim,) or (rows, dim), not {tuple(array.shape)}")
+    return checks.matrix(array, schema.dim or checks.dimension(array.shape[-1] or 1), "vectors")
+
+
+def _no_vectors(schema: Schema, count: int, has_terms: bool) -> Array:
+    if count and schema.dim:
+        raise ValueError(f"each row of this collection needs a vector of {schema.dim} numbers. Nothing was written.")
+    if count and not has_terms:
+        raise TypeError("rows need at least one of vectors, text and sparse. Nothing was written.")
+    return np.empty((count, 0), np.float32)
 
 
 def as_rows(ids: Any, metadata: Any) -> Any:

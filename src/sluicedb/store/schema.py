@@ -11,7 +11,8 @@ from sluicedb.backends.protocol import Form
 from sluicedb.store import kinds
 from sluicedb.store.kinds import KINDS, TYPES, ArrowTable, ArrowType, Column
 
-ID = "$id"  # no field's name starts with $
+ID, TEXT, SPARSE = "$id", "$text", "$sparse"  # no field's name starts with $
+SPARSE_TYPE = pa.struct([("indices", pa.large_list(pa.int64())), ("values", pa.large_list(pa.float32()))])
 MAX_FIELDS = 1024
 
 
@@ -20,10 +21,19 @@ class Schema:
     """None stands for what the first write will settle."""
 
     metric: str
-    dim: int | None = None
+    dim: int | None = None  # 0 if rows have no vectors
     dtype: str | None = None
     ids: str | None = None
     fields: dict[str, str] = field(default_factory=dict)
+    text: bool = False  # whether any write has brought some
+    sparse: bool = False
+    stemmer: str | None = None
+    model: str | None = None
+
+    @property
+    def names(self) -> list[str]:
+        """Every column, in the stored order."""
+        return [ID, *[TEXT] * self.text, *[SPARSE] * self.sparse, *self.fields]
 
     @property
     def form(self) -> Form:
@@ -37,6 +47,8 @@ class Schema:
         return self.fields[name]
 
     def type(self, name: str) -> ArrowType:
+        if name in (TEXT, SPARSE):
+            return TYPES["text"] if name == TEXT else SPARSE_TYPE
         return TYPES[(self.ids or "integer") if name == ID else self.fields[name]]
 
     def admitting(self, columns: Mapping[str, Column]) -> Self:
@@ -70,10 +82,11 @@ class Schema:
         stored = table.column(at)
         return stored if stored.type == arrow else stored.cast(arrow, safe=False)  # only a dead row can be rounded
 
-    def joined(self, tables: Sequence[ArrowTable], every_field: bool = False) -> ArrowTable:
-        """Stored tables as one. It has the fields that any of them has, or all."""
-        present = self.fields if every_field else {name for table in tables for name in table.schema.names}
-        names = [ID, *(name for name in self.fields if name in present)]
+    def joined(self, tables: Sequence[ArrowTable], names: Sequence[str] | None = None) -> ArrowTable:
+        """Stored tables as one. It has the named columns, or else those that any of them has."""
+        if names is None:
+            present = {ID, *(name for table in tables for name in table.schema.names)}
+            names = [name for name in self.names if name in present]
         layout = pa.schema([(name, self.type(name)) for name in names])
         alike = [
             table if table.schema == layout else pa.table([self.values(table, name) for name in names], schema=layout)

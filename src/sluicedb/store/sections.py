@@ -8,7 +8,7 @@ import mmap
 import os
 import struct
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from concurrent.futures import Executor, Future
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -87,6 +87,11 @@ class SectionWriter:
         yield self._file
         self._end = self._file.tell()
         self._places[name] = start, self._end - start
+
+    def add_arrays(self, arrays: Mapping[str, NDArray[Any]], prefix: str = "") -> None:
+        for name, array in arrays.items():
+            with self.streaming(prefix + name):
+                self.append(array)
 
     def written(self, name: str) -> Bytes:
         self._file.flush()
@@ -167,6 +172,11 @@ class SectionFile:
                 raise self.damaged(f"the block at byte {at}, in its section {name!r}, fails its checksum")
             unchecked.discard(block)
         return section
+
+    def arrays(self, prefix: str) -> dict[str, Bytes]:
+        """The sections whose names start with a prefix, by the rest of their names."""
+        names = (name for name in self.header["sections"] if name.startswith(prefix))
+        return {name.removeprefix(prefix): self.read(name) for name in names}
 
     def verify(self) -> None:
         """Check every byte, even the padding."""

@@ -1,4 +1,4 @@
-"""Segments: immutable files of vectors, sketches, ids and metadata."""
+"""Segments: immutable files of rows, with their sketches and postings."""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
@@ -16,13 +16,14 @@ from sluicedb.backends.protocol import Device, Form
 from sluicedb.dense.index import Index
 from sluicedb.dense.snapshot import Snapshot
 from sluicedb.store import ids as id_arrays
-from sluicedb.store import sketches
+from sluicedb.store import postings, sketches
 from sluicedb.store.ids import Positions
 from sluicedb.store.kinds import ArrowTable, Column
 from sluicedb.store.parts import Part
+from sluicedb.store.postings import Block
 from sluicedb.store.rows import Rows, copied, read_table, weight, write_table
 from sluicedb.store.schema import ID, Schema
-from sluicedb.store.sections import SectionFile, SectionWriter, as_bytes
+from sluicedb.store.sections import SectionFile, SectionWriter
 
 MAX_WEIGHT = 2**32
 
@@ -33,6 +34,7 @@ class Segment(Part):
         header = self.file.header
         self.form = Form(header["dim"], header["metric"], header["dtype"])
         self._columns: ArrowTable = None
+        self._blocks: dict[str, list[Block]] = {}
         super().__init__(header["rows"], weight(header["rows"], self.form, header["sections"]["columns"]["size"]))
 
     def columns(self) -> ArrowTable:
@@ -45,6 +47,8 @@ class Segment(Part):
         return self.file.read("keys").view(np.int64), self.file.read("key_rows").view(np.uint32)
 
     def gather(self, rows: Positions) -> NDArray[Any]:
+        if not self.form.dim:
+            return np.empty((len(rows), 0), np.float32)
         return np.asarray(_vectors(self.file.read("vectors", rows, self.form.row_bytes), self.form)[rows])
 
     def lookup(self, ids: Column, keys: Positions) -> tuple[Positions, Positions]:
@@ -59,6 +63,12 @@ class Segment(Part):
             return places, rows
         same = pc.equal(self.columns()[ID].take(rows), ids.take(places)).to_numpy()
         return places[same], rows[same]
+
+    def blocks(self, name: str, schema: Schema) -> list[Block]:
+        if name not in self._blocks and self.has(name):
+            held = postings.mapped(self.file, name) or postings.build(self.columns()[name], name, schema)
+            self._blocks[name] = [Block(0, self.count, held)]
+        return self._blocks.get(name, [])
 
     def _load(self, device: Device) -> Snapshot:
         vectors = _vectors(self.file.read("vectors"), self.form)
@@ -91,11 +101,11 @@ def _fill(sections: SectionWriter, chunks: Iterator[Rows], schema: Callable[[], 
         write_table(columns, file)
     keys = id_arrays.keys(columns[ID])
     order = np.argsort(keys)
-    for name, array in (("keys", keys[order]), ("key_rows", order.astype(np.uint32))):
-        with sections.streaming(name) as file:
-            file.write(as_bytes(array))
-    sketch = sketches.write(sections, _vectors(sections.written("vectors"), form), form)
-    return sections.finish({**form._asdict(), "rows": len(keys), "sketch": sketch})
+    sections.add_arrays({"keys": keys[order], "key_rows": order.astype(np.uint32)})
+    header = {**form._asdict(), "rows": len(keys), "postings": postings.write(sections, columns, schema())}
+    if form.dim:
+        header["sketch"] = sketches.write(sections, _vectors(sections.written("vectors"), form), form)
+    return sections.finish(header)
 
 
 def superseded(segments: list[Segment]) -> Positions:

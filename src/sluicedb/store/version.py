@@ -21,7 +21,7 @@ from sluicedb.store.ids import Positions
 from sluicedb.store.kinds import ArrowTable, Column
 from sluicedb.store.log import Log, Tail
 from sluicedb.store.parts import Cache, Part
-from sluicedb.store.schema import Schema
+from sluicedb.store.schema import SPARSE, Schema
 from sluicedb.store.segments import Segment
 
 
@@ -73,11 +73,14 @@ class Version:
                 positions[order[places[alive]]] = rows[alive] + start
         return positions
 
-    def columns(self, positions: Positions) -> ArrowTable:
-        """The ids and every field of these rows, in the order asked."""
-        pieces = list(self._split(positions))
-        table = self.schema.joined([part.columns().take(rows) for part, _, rows in pieces], every_field=True)
-        return _in_order(table, pieces)
+    def columns(self, positions: Positions, sparse: bool = True) -> ArrowTable:
+        """Every column of these rows, or all but the sparse vectors, in the order asked."""
+        pieces, tables = list(self._split(positions)), []
+        names = [name for name in self.schema.names if sparse or name != SPARSE]
+        for part, _, rows in pieces:
+            held = part.columns()
+            tables.append((held if sparse or not part.has(SPARSE) else held.drop_columns(SPARSE)).take(rows))
+        return _in_order(self.schema.joined(tables, names), pieces)
 
     def field(self, positions: Positions, name: str) -> Column:
         """One field of these rows, or their ids."""

@@ -13,8 +13,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from sluicedb.cli.options import parse_json
 from sluicedb.cli.terminal import INFINITIES
-from sluicedb.store import kinds
+from sluicedb.store import kinds, terms
 from sluicedb.store.kinds import LIST, TYPES, ArrowType, Column
 
 Place = Callable[[int], str]  # where a batch's row is in its file, such as "line 12"
@@ -195,6 +196,29 @@ def matrix(lists: Column, place: Place) -> NDArray[Any]:
             f"the vector at {place(pc.index(values.is_null(), True).as_py() // widths[0])} has a null or NaN"
         )
     return np.asarray(values.to_numpy(zero_copy_only=False)).reshape(len(lists), -1)
+
+
+def sparse_vectors(values: Any, name: str, place: Place) -> Column:
+    """From JSON text, parsed JSON or Arrow. JSON can only write the indices of {"7": 0.5} as text."""
+    if not isinstance(values, list) and values.type in (pa.string(), pa.large_string()):
+        values = values.to_pylist()
+    try:
+        if isinstance(values, list):
+            values = [_sparse_vector(value, row) for row, value in enumerate(values)]
+        return terms.sparse_column(values)
+    except (TypeError, ValueError) as error:
+        problem = re.sub(r"^sparse(\[(\d+)\])?", lambda at: f" at {place(int(at[2]))}" if at[2] else "", str(error))
+        raise ValueError(f"the sparse vector in {name!r}{problem}") from None
+
+
+def _sparse_vector(value: Any, row: int) -> Any:
+    try:
+        value = parse_json(value or "null") if isinstance(value, str) else value
+    except ValueError as error:
+        raise ValueError(f"sparse[{row}] is not valid JSON ({error})") from None
+    if not isinstance(value, dict | None):
+        raise TypeError(f'sparse[{row}] must be an object, such as {{"7": 0.5}}, not {value!r:.40}')
+    return value and {int(key) if re.fullmatch(SHAPES["integer"], key) else key: each for key, each in value.items()}
 
 
 def guarded(texts: Column) -> Column:

@@ -16,6 +16,7 @@ import pyarrow.compute as pc
 from sluicedb.cli.formats import cells
 from sluicedb.cli.formats.layout import BATCH_BYTES, INDEX, Layout, Piece
 from sluicedb.store.kinds import Column
+from sluicedb.store.schema import SPARSE
 
 DELIMITERS = ",;\t|"
 TITLE_LINES = 20  # how far down the header may be
@@ -58,7 +59,7 @@ def read(path: Path, layout: Layout) -> Iterator[Piece]:
     if kinds.get(INDEX) in ("integer", "null") and layout.is_spare_index(INDEX):
         del kinds[INDEX]
     for block in _blocks(path, layout, header):
-        values = {fields[column]: _values(block, column, kind) for column, kind in kinds.items()}
+        values = {fields[column]: _values(block, column, fields[column], kind) for column, kind in kinds.items()}
         ids = values.pop(None, None)
         if ids is not None and ids.null_count:
             raise ValueError(f"{block.place(pc.index(ids.is_null(), True).as_py())} has no id")
@@ -94,8 +95,10 @@ def _kinds(path: Path, layout: Layout, header: Header, fields: dict[str, str | N
     }
 
 
-def _values(block: Block, column: str, kind: str) -> Column:
+def _values(block: Block, column: str, name: str | None, kind: str) -> Column:
     texts = block.columns[column]
+    if name == SPARSE:
+        return cells.sparse_vectors(texts, column, block.place)
     if kind == "text":
         return pc.if_else(pc.equal(texts, ""), None, cells.unguarded(texts))
     return cells.converted(texts, kind, column, block.place)
@@ -110,7 +113,7 @@ def _vectors(block: Block, columns: list[str]) -> Column:
 
 
 def _header(path: Path, layout: Layout) -> Header:
-    """The first line that names the vectors, if the file has any; or a wider one below it that names the ids too."""
+    """The first line that names something to search by, if it must; or a wider one below it that names the ids too."""
     with path.open(encoding=layout.encoding, newline="") as file:
         top = enumerate(itertools.islice(file, TITLE_LINES), 1)
         lines = [(number, line) for number, line in top if line.strip().strip(f"{DELIMITERS} ")]
@@ -125,7 +128,7 @@ def _header(path: Path, layout: Layout) -> Header:
     if not headers:
         raise ValueError("it is empty")
     wanted_id = (layout.id_column or "id").casefold()
-    usable = [header for header in headers if not layout.has_vectors or layout.find_vector(header.names)]
+    usable = [header for header in headers if layout.is_searchable(header.names)]
     if not usable:
         raise layout.no_vector(headers[0].names)
     with_ids = (header for header in usable if wanted_id in map(str.casefold, header.names))

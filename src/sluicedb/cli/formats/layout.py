@@ -1,4 +1,4 @@
-"""Which columns of a file are the id, the vector and the fields."""
+"""Which columns of a file are the id, the vector, the text, the sparse vector and the fields."""
 
 import fnmatch
 from collections.abc import Sequence
@@ -9,9 +9,10 @@ from numpy.typing import NDArray
 
 from sluicedb.store.kinds import Column
 from sluicedb.store.results import CLASH_PREFIX
-from sluicedb.store.schema import unknown
+from sluicedb.store.schema import SPARSE, TEXT, unknown
 
 VECTOR_NAMES = ("vector", "embedding", "vectors", "embeddings", "emb", "values")
+SPARSE_NAMES = ("sparse", "sparse_values", "sparse_vector")
 BATCH_BYTES = 2**24
 INDEX_PREFIX = "__index_level_"  # how pandas names an index in Parquet
 INDEX = f"{INDEX_PREFIX}0__"
@@ -20,12 +21,17 @@ INDEX = f"{INDEX_PREFIX}0__"
 class Piece(NamedTuple):
     """Consecutive rows of a file."""
 
-    ids: Column | None
+    ids: Column  # None if the file has none
     vectors: NDArray[Any] | None
-    fields: dict[str, Column]
+    fields: dict[str, Column]  # with any text and sparse vectors, under their stored names
     rows: int
     progress: float  # the share of the file that has been read
     start: str  # where they begin, such as "line 12"
+
+    def cut(self, start: int, stop: int) -> "Piece":
+        """Some of the rows of a piece that has ids and no vectors."""
+        fields = {name: values[start:stop] for name, values in self.fields.items()}
+        return self._replace(ids=self.ids[start:stop], fields=fields, rows=min(stop, self.rows) - start)
 
 
 @dataclass(frozen=True)
@@ -34,7 +40,10 @@ class Layout:
 
     id_column: str | None = None
     vector_column: str | None = None
-    has_vectors: bool = True
+    text_column: str | None = None  # "" for none
+    sparse_column: str | None = None
+    has_vectors: bool = True  # False for the table that goes with an array
+    needs_vectors: bool = True  # False if text or sparse vectors will do
     skip: Sequence[str] = ()
     declared: dict[str, str] = field(default_factory=dict)  # kinds, by --type
     held: dict[str, str] = field(default_factory=dict)  # kinds in the collection
@@ -44,7 +53,7 @@ class Layout:
     recorded: dict[str, str] = field(default_factory=dict)  # each column's field, if the file says
 
     def find_id(self, names: Sequence[str]) -> str | None:
-        found = _named(names, [self.id_column or "id"])
+        found = self._find(names, self.id_column, ["id"])
         if found is None and self.id_column:
             raise unknown("column", self.id_column, names)
         return found
@@ -53,9 +62,21 @@ class Layout:
         """One column, or one for each component if the option is a pattern. Empty if there is none."""
         if not self.has_vectors:
             return []
-        found = _named(names, [self.vector_column] if self.vector_column else VECTOR_NAMES)
+        found = self._find(names, self.vector_column or None, VECTOR_NAMES)
         pattern = self.vector_column or "/"
         return [found] if found else [name for name in names if name != INDEX and fnmatch.fnmatchcase(name, pattern)]
+
+    def find_text(self, names: Sequence[str]) -> str | None:
+        return self._find(names, self.text_column, ["text"])
+
+    def find_sparse(self, names: Sequence[str]) -> str | None:
+        return self._find(names, self.sparse_column, SPARSE_NAMES)
+
+    def is_searchable(self, names: Sequence[str]) -> bool:
+        """Whether these columns have something to search by, if they must."""
+        if not self.has_vectors or self.find_vector(names):
+            return True
+        return not self.needs_vectors and bool(self.find_text(names) or self.find_sparse(names))
 
     def is_spare_index(self, column: str) -> bool:
         """Whether pandas added the column, and nothing asks for it. If it holds integers, it only counts rows."""
@@ -64,11 +85,16 @@ class Layout:
     def no_vector(self, names: Sequence[str]) -> ValueError:
         listed = ", ".join(map(repr, names[:20])) + (", ..." if len(names) > 20 else "")
         wanted = repr(self.vector_column) if self.vector_column else "'vector' or 'embedding'"
-        return ValueError(f"no column is named {wanted}; pass --vector-column with one of: {listed}")
+        options = "--vector-column"
+        if not self.needs_vectors:
+            wanted, options = f"{wanted} or {self.text_column or 'text'!r}", f"{options} or --text-column"
+        return ValueError(f"no column is named {wanted}; pass {options} with one of: {listed}")
 
     def field_names(self, names: Sequence[str], taken: Sequence[str | None]) -> dict[str, str]:
         """Each remaining column's field. The members of a `metadata` object lose that prefix."""
-        fields: dict[str, str] = {}
+        found = (self.find_text(names), TEXT), (self.find_sparse(names), SPARSE)
+        fields = {column: name for column, name in found if column}
+        taken = [*taken, *fields]
         for name in names:
             bare = self.recorded.get(name, name.removeprefix(CLASH_PREFIX))
             self.seen.update((name, bare))
@@ -82,14 +108,29 @@ class Layout:
         for name in (*self.skip, *self.declared):
             if not any(_within(column, [name]) for column in self.seen):
                 raise unknown("column", name, sorted(self.seen))
+        for option in filter(None, (self.text_column, self.sparse_column)):
+            if self._find(list(self.seen), option, ()) is None:
+                raise unknown("column", option, sorted(self.seen))
+
+    def is_absent_object(self, column: str) -> bool:
+        """Whether a column of nothing but nulls stands for a missing object, and not for a field."""
+        return f"{column}." == CLASH_PREFIX or any(name.startswith(f"{column}.") for name in self.seen)
 
     def declared_kind(self, column: str, name: str | None) -> str | None:
         return self.declared.get(column) or self.declared.get(name or "")
 
     def kind(self, column: str, name: str | None) -> str | None:
         """The kind that a column must be read as, if any. The ids have no field name."""
+        if name in (TEXT, SPARSE):
+            return "text"
         held = self.held_ids if name is None else self.held.get(name)
         return self.declared_kind(column, name) or (None if held == "null" else held)
+
+    def _find(self, names: Sequence[str], option: str | None, usual: Sequence[str]) -> str | None:
+        """The column that an option names, or else one with a usual name that is neither skipped nor a known field."""
+        if option is None:
+            return _named([name for name in names if name not in self.skip and name not in self.recorded], usual)
+        return _named(names, [option, CLASH_PREFIX + option]) if option else None
 
 
 def _named(names: Sequence[str], wanted: Sequence[str]) -> str | None:

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 from sluicedb.store.kinds import ArrowTable
 
 KEY = b"sluicedb"
+SETTINGS = ("metric", "dtype", "stemmer", "model")
 
 
 class Origin(NamedTuple):
-    metric: str | None
-    dtype: str | None
+    settings: dict[str, str]  # those of `SETTINGS` that it has
     fields: dict[str, str]  # each column's field
 
     def attached(self, table: ArrowTable) -> ArrowTable:
@@ -20,7 +20,7 @@ class Origin(NamedTuple):
 def recorded(schema: Any) -> Origin:
     match json.loads((schema.metadata or {}).get(KEY, "null")):
         case None:
-            return Origin(None, None, {})
-        case {"metric": str(metric), "dtype": str() | None as dtype, "fields": dict(fields)}:
-            return Origin(metric, dtype, {column: str(name) for column, name in fields.items()})
+            return Origin({}, {})
+        case {"settings": dict(settings), "fields": dict(fields)}:
+            return Origin(*({key: str(value) for key, value in each.items()} for each in (settings, fields)))
     raise ValueError("the 'sluicedb' entry of its schema's metadata is damaged")

@@ -1,4 +1,4 @@
-"""Any importable file as batches of ids, vectors and metadata."""
+"""Any importable file as batches of rows."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -43,9 +43,10 @@ def recorded_settings(path: Path, names: Sequence[str]) -> dict[str, str]:
     with _naming(path):
         origins, settings = typed.origins(path), {}
         for name in names:
-            values = sorted({getattr(origin, name) for origin in origins} - {None})
+            values = sorted({origin.settings[name] for origin in origins if name in origin.settings})
             if len(values) > 1:
-                raise ValueError(f"its files differ in {name} ({', '.join(values)}); pass --{name}")
+                advice = "import them into separate collections" if name == "model" else f"pass --{name}"
+                raise ValueError(f"its files differ in {name} ({', '.join(values)}); {advice}")
             if values:
                 settings[name] = values[0]
     return settings

@@ -23,8 +23,8 @@ from sluicedb.cli.formats.origin import Origin, recorded
 from sluicedb.cli.options import distinct, parse_json
 from sluicedb.store import kinds
 from sluicedb.store.kinds import KINDS, LIST, Column
-from sluicedb.store.results import CLASH_PREFIX
-from sluicedb.store.schema import MAX_FIELDS
+from sluicedb.store.results import CLASH_PREFIX, ROW_COLUMNS
+from sluicedb.store.schema import MAX_FIELDS, SPARSE
 
 PARQUET_SUFFIXES = (".parquet", ".pq")
 TIMES = ("date", "timestamp", "timestamp with zone")
@@ -80,13 +80,13 @@ def _naming(file: Path, path: Path) -> Iterator[None]:
 
 def _row(line: str, number: int, layout: Layout) -> dict[str, Any]:
     """A line is parsed again, more slowly, only where it matters how a number is written."""
-    row = _object(line, number)
+    row = _object(line, number, layout)
     texts = {
         name: kind for name in row if (kind := layout.declared_kind(name, name.removeprefix(CLASH_PREFIX))) in TEXTS
     }
     infinite = [name for name, value in row.items() if name not in texts and _has_infinity(value)]
     if texts or infinite:
-        written = _object(line, number, parse_float=Numeral, parse_int=Numeral)
+        written = _object(line, number, layout, parse_float=Numeral, parse_int=Numeral)
         for name in infinite:
             if any(isinstance(each, Numeral) and math.isinf(float(each)) for each in _elements(written[name])):
                 raise ValueError(f"the column {name!r} at line {number:,} has a number that is too large for a float")
@@ -116,7 +116,7 @@ def _as_written(value: Any) -> str:
     return value if isinstance(value, Numeral) else json.dumps(value)
 
 
-def _object(line: str, number: int, **parsers: Callable[[str], Any]) -> dict[str, Any]:
+def _object(line: str, number: int, layout: Layout, **parsers: Callable[[str], Any]) -> dict[str, Any]:
     """A line's values, by their dotted names."""
     try:
         value = parse_json(line, **parsers)
@@ -126,22 +126,22 @@ def _object(line: str, number: int, **parsers: Callable[[str], Any]) -> dict[str
     if not isinstance(value, dict):
         raise ValueError(f"line {number:,} is not a JSON object; JSON Lines has one a line, and no list around them")
     try:
-        return distinct(list(_flattened(value)))
+        return distinct(list(_flattened(value, layout)))
     except ValueError as error:
         raise ValueError(f"at line {number:,}, {error} once nested names are joined with dots") from None
 
 
-def _flattened(row: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def _flattened(row: Mapping[str, Any], layout: Layout, prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name, value in row.items():
-        if isinstance(value, dict):
-            yield from _flattened(value, f"{prefix}{name}.")
+        if isinstance(value, dict) and not layout.find_sparse([prefix + name]):
+            yield from _flattened(value, layout, f"{prefix}{name}.")
         else:
             yield prefix + name, value
 
 
 def _json_piece(rows: dict[int, dict[str, Any]], layout: Layout, progress: float) -> Piece:
     lines, names = list(rows), list(dict.fromkeys(name for row in rows.values() for name in row))
-    if len(names) > MAX_FIELDS + 2:
+    if len(names) > MAX_FIELDS + len(ROW_COLUMNS):
         raise ValueError(f"it has {len(names):,} different keys; a collection has at most {MAX_FIELDS:,} fields")
     columns = {name: [row.get(name) for row in rows.values()] for name in names}
     return _piece(columns, len(rows), layout, lambda row: f"line {lines[row]:,}", progress)
@@ -187,17 +187,23 @@ def _parquet_file(path: Path, layout: Layout, constants: dict[str, Any]) -> Iter
         total, first = file.metadata.num_rows, 0
         for at in range(len(groups)):  # one at a time, or Arrow keeps what it has read
             for batch in file.iter_batches(max(1, BATCH_BYTES * total // max(1, size)), [at], use_threads=False):
-                table = pa.Table.from_batches([batch])
-                while any(pa.types.is_struct(kind) for kind in table.schema.types):
-                    table = table.flatten()
-                if len(set(table.column_names)) < table.num_columns:
+                leaves = list(_leaves(batch.to_struct_array(), layout))
+                if len(dict(leaves)) < len(leaves):
                     raise ValueError("two of its columns have the same name")
-                columns = {name: pa.repeat(value, len(table)) for name, value in constants.items()}
-                for name, values in zip(table.column_names, table.columns, strict=True):
+                columns = {name: pa.repeat(value, len(batch)) for name, value in constants.items()}
+                for name, values in leaves:
                     if not (pa.types.is_integer(values.type) and layout.is_spare_index(name)):
-                        columns[name] = values.chunk(0)
-                yield _piece(columns, len(table), layout, _rows_from(first), (first + len(table)) / total)
-                first += len(table)
+                        columns[name] = values
+                yield _piece(columns, len(batch), layout, _rows_from(first), (first + len(batch)) / total)
+                first += len(batch)
+
+
+def _leaves(struct: Column, layout: Layout, prefix: str = "") -> Iterator[tuple[str, Column]]:
+    for member, values in zip(struct.type, struct.flatten(), strict=True):
+        if pa.types.is_struct(values.type) and not layout.find_sparse([prefix + member.name]):
+            yield from _leaves(values, layout, f"{prefix}{member.name}.")
+        else:
+            yield prefix + member.name, values
 
 
 def _rows_from(first: int) -> Place:
@@ -207,14 +213,18 @@ def _rows_from(first: int) -> Place:
 def _piece(columns: dict[str, Any], count: int, layout: Layout, place: Place, progress: float) -> Piece:
     names = list(columns)
     id_column, vector_columns, vectors = layout.find_id(names), layout.find_vector(names), None
-    if layout.has_vectors:
-        if len(vector_columns) != 1:
-            raise layout.no_vector(names)
+    if len(vector_columns) > 1 or not layout.is_searchable(names):
+        raise layout.no_vector(names)
+    if vector_columns:
         vectors = cells.matrix(_vector_lists(columns[vector_columns[0]], vector_columns[0], place), place)
-    fields = {
-        name: _field(columns[column], column, layout, name, place)
-        for column, name in layout.field_names(names, [id_column, *vector_columns]).items()
-    }
+    fields = {}
+    for column, name in layout.field_names(names, [id_column, *vector_columns]).items():
+        if name == SPARSE:
+            fields[name] = cells.sparse_vectors(columns[column], column, place)
+        else:
+            values = _field(columns[column], column, layout, name, place)
+            if values.null_count < count or not layout.is_absent_object(column):
+                fields[name] = values
     ids = _field(columns[id_column], id_column, layout, None, place) if id_column else None
     if ids is not None and ids.null_count:
         raise ValueError(f"{place(pc.index(ids.is_null(), True).as_py())} has no id")

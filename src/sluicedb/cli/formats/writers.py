@@ -11,28 +11,31 @@ import pyarrow.parquet as pq
 from sluicedb.cli.formats import cells
 from sluicedb.cli.terminal import to_json
 from sluicedb.store.kinds import ArrowTable, Column
+from sluicedb.store.results import ROW_COLUMNS
 
 
 def parquet(file: BinaryIO, tables: Iterable[ArrowTable], first: ArrowTable) -> None:
-    with pq.ParquetWriter(file, first.schema, use_dictionary=first.column_names[2:], write_page_checksum=True) as out:
+    fields = [name for name in first.column_names if name not in ROW_COLUMNS]
+    with pq.ParquetWriter(file, first.schema, use_dictionary=fields, write_page_checksum=True) as out:
         for table in tables:
             out.write_table(table)
 
 
 def json_lines(file: BinaryIO, tables: Iterable[ArrowTable], first: ArrowTable) -> None:
     for table in tables:
-        rows, vectors = table.drop_columns("vector").to_pylist(), _vector_texts(table["vector"]).to_pylist()
-        for row, vector in zip(rows, vectors, strict=True):
+        written = {
+            name: as_json(table[name]).to_pylist() for name, as_json in AS_JSON.items() if name in first.column_names
+        }
+        for row, *texts in zip(table.drop_columns(list(written)).to_pylist(), *written.values(), strict=True):
             present = to_json({name: value for name, value in row.items() if value is not None})
-            file.write(f'{present[:-1]}, "vector": {vector}}}\n'.encode())
+            rest = "".join(f', "{name}": {text}' for name, text in zip(written, texts, strict=True) if text)
+            file.write(f"{present[:-1]}{rest}}}\n".encode())
 
 
 def delimited(file: BinaryIO, tables: Iterable[ArrowTable], first: ArrowTable) -> None:
     names = cells.guarded(pa.array(first.column_names)).to_pylist()
     for at, table in enumerate(tables):
-        columns = [
-            _vector_texts(values) if place == 1 else _cells(values) for place, values in enumerate(table.columns)
-        ]
+        columns = [AS_JSON.get(name, _cells)(table[name]) for name in table.column_names]
         arrow_csv.write_csv(pa.table(columns, names), file, arrow_csv.WriteOptions(include_header=not at))
 
 
@@ -44,10 +47,19 @@ def _cells(values: Column) -> Column:
 
 def _vector_texts(vectors: Column) -> Column:
     """JSON lists with the fewest digits that give each float32 back."""
-    texts = vectors.cast(pa.list_(pa.float32())).cast(pa.list_(pa.string()))
-    return pc.binary_join_element_wise("[", pc.binary_join(texts, ","), "]", "")
+    return pc.binary_join_element_wise("[", _listed(vectors.cast(pa.list_(pa.float32()))), "]", "")
 
 
+def _sparse_texts(sparse: Column) -> Column:
+    indices, values = (_listed(pc.struct_field(sparse, name)) for name in ("indices", "values"))
+    return pc.binary_join_element_wise('{"indices": [', indices, '], "values": [', values, "]}", "")
+
+
+def _listed(lists: Column) -> Column:
+    return pc.binary_join(lists.cast(pa.list_(pa.string())), ",")
+
+
+AS_JSON: dict[str, Callable[[Column], Column]] = {"vector": _vector_texts, "sparse": _sparse_texts}
 WRITERS: dict[str, Callable[[BinaryIO, Iterable[ArrowTable], ArrowTable], None]] = {
     ".parquet": parquet,
     ".jsonl": json_lines,

@@ -1,0 +1,51 @@
+"""Reciprocal rank fusion: one ranking from several whose scores cannot be compared."""
+
+import numbers
+from collections.abc import Mapping, Sequence, Set
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+CONSTANT = 60
+MAX_WEIGHT = 1e18  # so that a sum fits in float32
+
+Numbers = NDArray[np.int64]
+
+
+def checked_weights(weights: Any, names: Sequence[str]) -> list[float]:
+    """A weight for each named ranking, from None, a dict by name, or numbers in order. The default is 1."""
+    if weights is None or isinstance(weights, Mapping):
+        for name in weights or ():
+            if name not in names:
+                raise ValueError(f"weights names {name!r}, but this search has only {' and '.join(names)}")
+        weights = [(weights or {}).get(name, 1) for name in names]
+    if isinstance(weights, str | bytes | Set) or not hasattr(weights, "__len__") or len(weights) != len(names):
+        raise TypeError(f"weights must be a dict, or a number for each of {' and '.join(names)}, not {weights!r:.60}")
+    for name, weight in zip(names, weights, strict=True):
+        if not isinstance(weight, numbers.Real) or not 0 <= float(weight) <= MAX_WEIGHT:
+            raise ValueError(f"the weight of {name} must be a number from 0 to {MAX_WEIGHT:g}, not {weight!r:.60}")
+    if not any(weights):
+        raise ValueError("at least one weight must be above 0")
+    return [float(weight) for weight in weights]
+
+
+def ranks(queries: Numbers) -> Numbers:
+    """Each hit's place among its query's, from 0. The hits are sorted by query."""
+    return np.arange(len(queries)) - queries.searchsorted(queries)
+
+
+def fuse(rankings: Sequence[tuple[Numbers, Numbers, float]]) -> tuple[Numbers, NDArray[np.float32], Numbers]:
+    """The queries, scores and rows of every hit of any ranking: by query, then best first, then by lower row.
+
+    A ranking is the query and the row of each hit, by query and then best first, and a weight. A row scores the sum of
+    weight / (60 + rank) over the rankings that have it, with ranks from 1, in float64 and then rounded to float32.
+    """
+    queries, rows = (np.concatenate([ranking[at] for ranking in rankings]) for at in (0, 1))
+    shares = np.concatenate([weight / (CONSTANT + 1 + ranks(asked)) for asked, _, weight in rankings])
+    span = int(rows.max(initial=0)) + 1
+    pairs, places = np.unique(queries * span + rows, return_inverse=True)
+    scores = np.bincount(places, shares, len(pairs)).astype(np.float32)
+    queries, rows = np.divmod(pairs, span)
+    order = np.lexsort((-scores, queries))
+    return queries[order], scores[order], rows[order]
