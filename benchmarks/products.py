@@ -1,0 +1,198 @@
+"""Race sparse products against cuSPARSE on a GPU, or against SciPy on the CPU: python -m benchmarks.products --help"""
+
+import argparse
+import sys
+import time
+import warnings
+from collections.abc import Callable
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import scipy
+
+from benchmarks.machines import Accelerator, Array, Host, Machine
+from benchmarks.report import OURS, Report, Result, Timing, describe
+from benchmarks.timing import median_ms
+from sluicedb import SparseMatrix, backends
+from sluicedb.sparse.product import csc_matvec
+
+Call = Callable[[Array], Any]
+BAND = 200
+
+
+class Case(NamedTuple):
+    pattern: str
+    side: int = 2_000_000
+    entries: int = 100_000_000  # drawn; repeats are then dropped
+    dtype: str = "float32"
+    columns: int = 0  # of the operand, or 0 for a vector
+
+    def __str__(self) -> str:
+        operand = f"-k{self.columns}" if self.columns else ""
+        return f"{self.pattern}/{self.side}x{self.entries // self.side}-{self.dtype}{operand}"
+
+
+CASES = [
+    *(Case(pattern) for pattern in ("uniform", "hot-rows", "long-columns", "shuffled-hot-rows", "banded")),
+    *(Case("uniform", dtype=dtype) for dtype in ("float64", "complex64")),
+    Case("uniform", 8_000_000),
+    Case("uniform", 30_000_000),
+    Case("uniform", 200_000, 10_000_000),
+    Case("uniform", 50_000, 1_000_000),
+    Case("uniform", 1000, 10_000),
+    *(Case("uniform", 1_000_000, 20_000_000, columns=columns) for columns in (4, 8, 64)),
+]
+
+
+class Contender(NamedTuple):
+    call: Call
+    there: Call = lambda x: x  # makes its kind of array from the machine's, outside the timing
+    back: Call = lambda x: x
+
+
+class Csc(NamedTuple):
+    values: Array
+    indices: Array
+    pointers: Array
+
+
+def make(machine: Machine, case: Case) -> Csc:
+    """A skewed axis draws `side * u**4` for uniform u, so its first eight lines get one draw in 22 at a side of 2M."""
+    xp, side, device = machine.xp, case.side, machine.device
+    rng = np.random.default_rng(0) if xp is np else xp.Generator(device).manual_seed(0)
+
+    def draw(count: int, skewed: bool = False) -> Array:
+        u = rng.random(case.entries) if xp is np else xp.rand(case.entries, generator=rng, device=device, dtype=float)
+        for _ in range(2 * skewed):
+            u *= u
+        u *= count
+        return xp.asarray(u, dtype=xp.int64)
+
+    keys = draw(side, case.pattern == "long-columns")
+    rows = (keys + draw(BAND)) % side if case.pattern == "banded" else draw(side, "hot-rows" in case.pattern)
+    if case.pattern == "shuffled-hot-rows":
+        rows = xp.asarray(np.random.default_rng(0).permutation(side), device=device)[rows]
+    keys *= side
+    keys += rows
+    del rows
+    if xp is np:  # np.unique hashes, which is many times slower
+        keys.sort()
+        keys = keys[np.append(True, keys[1:] != keys[:-1])]
+    else:
+        keys = keys.unique()
+    pointers = xp.searchsorted(keys, xp.arange(side + 1, device=device) * side)
+    keys %= side
+    indices = xp.asarray(keys, dtype=xp.int32)
+    del keys
+    return Csc(numbers(machine, len(indices), 1, case.dtype)[:, 0], indices, xp.asarray(pointers, dtype=xp.int32))
+
+
+def numbers(machine: Machine, rows: int, columns: int, dtype: str) -> Array:
+    values = machine.normal(rows, columns, 1)
+    values = values + 1j * machine.normal(rows, columns, 2) if "complex" in dtype else values
+    return machine.xp.asarray(values, dtype=getattr(machine.xp, dtype))
+
+
+def wrap(machine: Machine, arrays: Csc) -> Any:
+    shape = (len(arrays.pointers) - 1,) * 2
+    if machine.xp is np:
+        return scipy.sparse.csc_array(tuple(arrays), shape)
+    return machine.xp.sparse_csc_tensor(*arrays[::-1], shape, check_invariants=False)
+
+
+def peers(machine: Machine, matrix: Any, layout: str) -> dict[str, Contender]:
+    """On a GPU, both of the ways to call cuSPARSE from Python."""
+    if machine.xp is np:
+        return {"SciPy": Contender(matrix.asformat(layout).__matmul__)}
+    torch, matrix = machine.xp, matrix if layout == "csc" else matrix.to_sparse_csr()
+    calls = {"torch": Contender(matrix.__matmul__)}
+    if find_spec("cupy"):
+        import cupy
+        import cupyx.scipy.sparse
+
+        csc = layout == "csc"
+        positions = (
+            (matrix.row_indices(), matrix.ccol_indices()) if csc else (matrix.col_indices(), matrix.crow_indices())
+        )
+        arrays = tuple(cupy.from_dlpack(array) for array in (matrix.values(), *positions))
+        theirs = getattr(cupyx.scipy.sparse, f"{layout}_matrix")(arrays, shape=tuple(matrix.shape))
+        theirs.has_canonical_format = True
+        calls["CuPy"] = Contender(theirs.__matmul__, cupy.from_dlpack, torch.from_dlpack)
+    return calls
+
+
+class Race:
+    """Each answer is checked against sums in double precision, and then timed."""
+
+    def __init__(self, machine: Machine, case: Case, seconds: float) -> None:
+        self.machine, self.seconds, xp = machine, seconds, machine.xp
+        arrays, x = make(machine, case), numbers(machine, case.side, case.columns or 1, case.dtype)
+        self.matrix, self.x = wrap(machine, arrays), x if case.columns else x[:, 0]
+        wide = xp.complex128 if "complex" in case.dtype else xp.float64
+        last = xp.asarray(x[:, -1], dtype=wide, copy=True)
+        self.truth = wrap(machine, arrays._replace(values=xp.asarray(arrays.values, dtype=wide))) @ last
+        sizes = wrap(machine, arrays._replace(values=abs(arrays.values))) @ abs(x[:, -1])
+        self.tolerance = sizes * 16 * np.finfo(case.dtype).eps
+
+    def time(self, name: str, contender: Contender) -> Timing:
+        call, there, back = contender
+        x = there(self.x)
+        answer = back(call(x)).reshape(len(self.truth), -1)[:, -1]
+        agreement = float(self.machine.to_numpy(abs(answer - self.truth) <= self.tolerance).mean())
+        if name == OURS and agreement < 1:
+            raise AssertionError("the sums differ from those in double precision")
+        return Timing(median_ms(self.machine, call, [x], self.seconds), agreement)
+
+    def time_peers(self, layout: str, result: Result) -> None:
+        for name, contender in peers(self.machine, self.matrix, layout).items():
+            try:
+                result.timings[name] = self.time(name, contender)
+            except (RuntimeError, NotImplementedError) as error:
+                result.skipped[name] = describe(error)
+
+
+def run(machine: Machine, case: Case, report: Report, seconds: float) -> None:
+    race, name = Race(machine, case, seconds), str(case)
+    with report.case(name, "prepared, against CSC") as prepared:
+        start = time.perf_counter()
+        matrix = SparseMatrix(race.matrix, machine.device)
+        prepared.figures = {"ms to prepare": 1000 * (time.perf_counter() - start)}
+        prepared.figures |= {"million entries": matrix.nnz / 1e6, "bytes an entry": matrix.nbytes / matrix.nnz}
+        prepared.timings[OURS] = race.time(OURS, Contender(matrix.__matmul__))
+        del matrix
+        race.time_peers("csc", prepared)
+    if prepared.error:
+        return
+    with report.case(name, "prepared, against CSR") as result:
+        result.timings[OURS] = prepared.timings[OURS]
+        race.time_peers("csr", result)
+    if not case.columns:
+        with report.case(name, "one-shot, against CSC") as result:
+            ours = Contender(lambda x: csc_matvec(race.matrix, x))
+            result.timings = prepared.timings | {OURS: race.time(OURS, ours)}
+
+
+def main() -> int:
+    names = " ".join(map(str, CASES))
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.products", epilog=f"Cases: {names}")
+    parser.add_argument("cases", nargs="*", help="run only the cases that start with one of these")
+    parser.add_argument("--device", default="cpu", help="cpu or cuda")
+    parser.add_argument("--seconds", type=float, default=0.1, help="how long to time each contender")
+    parser.add_argument("--json", type=Path, help="also write the results here")
+    options = parser.parse_args()
+    cases = [case for case in CASES if str(case).startswith(tuple(options.cases or [""]))]
+    if not cases:
+        parser.error("no case starts that way")
+    warnings.filterwarnings("ignore", "Sparse CS. tensor support is in beta")
+    machine: Machine = Host() if options.device == "cpu" else Accelerator(options.device)
+    report = Report(backends.choose(options.device)[1].hardware, options.json)
+    for case in cases:
+        run(machine, case, report, options.seconds)
+    print(report.markdown([f"SciPy {scipy.__version__}", *machine.libraries()]))
+    return int(report.failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

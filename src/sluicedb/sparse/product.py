@@ -1,0 +1,95 @@
+"""The product of a CSC matrix, as the caller has it, with a vector."""
+
+import numbers
+from typing import Any
+
+import numpy as np
+
+from sluicedb import backends, ops
+from sluicedb.arrays import Array, is_tensor, like
+from sluicedb.backends import trust
+from sluicedb.backends.protocol import Backend
+from sluicedb.sparse import product_probe
+from sluicedb.sparse.operands import Compressed, check, regrouped
+from sluicedb.sparse.promotion import REAL, WIDENED, conjugated, converted, dense, name_of, result_type, sparse, zeros
+
+
+def csc_matvec(A: Any, x: Any, alpha: complex = 1, beta: complex = 0, y: Any = None, conj: bool = False) -> Array:
+    """A new array that holds `alpha * A @ x + beta * y`, with the conjugate of `A` if `conj` is set.
+
+    `A` is a SciPy sparse array or a sparse torch tensor, and the work is done where it is. CSC is read in place, and
+    any other format is converted first. Repeated entries add up. If `beta` is 0, the values of `y` are not read.
+    On a GPU the order of each sum varies from run to run; `SparseMatrix` has a fixed one, and is quicker.
+
+    >>> from scipy.sparse import csc_array
+    >>> csc_matvec(csc_array([[2, 0], [0, 0], [1, 3]]), [1, 2], alpha=10, beta=1, y=[1, 2, 3])
+    array([21,  2, 73])
+    """
+    if not isinstance(conj, bool | np.bool_):
+        raise TypeError(f"conj must be True or False, not {conj!r}")
+    matrix, alpha, beta = sparse(A, "A"), _scalar(alpha, "alpha"), _scalar(beta, "beta")
+    vector = _vector(x, "x", matrix.shape[1], "column")
+    addend = None if y is None else _vector(y, "y", matrix.shape[0], "row")
+    if beta and addend is None:
+        raise ValueError(f"beta is {beta}, but there is no y to multiply by it")
+    arrays = (matrix.values, vector) if addend is None else (matrix.values, vector, addend)
+    dtype = result_type(*(array.dtype for array in arrays), type(alpha), type(beta))
+    for name, factor in (("alpha", alpha), ("beta", beta)):
+        if dtype.startswith("int") and not -(limit := 2 ** (int(dtype[3:]) - 1)) <= factor.real < limit:
+            raise ValueError(f"{name} is {factor}, beyond the range of {dtype}; pass it as a float")
+    backend = ops._backend(matrix.values)
+    with backend.guard(), np.errstate(all="ignore"):
+        if matrix.layout != "csc":
+            check(matrix, "A")
+            matrix = regrouped(matrix)
+        out = _product(backend, matrix, vector, dtype, conj)
+        if alpha != 1:
+            out *= alpha
+        if beta:
+            out += beta * converted(backend, addend, dtype)
+        return like(out, next((value for value in (x, y, matrix.values) if is_tensor(value)), None))
+
+
+def _scalar(value: Any, name: str) -> complex:
+    number = value.item() if getattr(value, "ndim", None) == 0 else value
+    if type(number) is int:
+        return number
+    for kind, plain in ((numbers.Integral, int), (numbers.Real, float), (numbers.Complex, complex)):
+        if isinstance(number, kind):
+            return plain(number)  # type: ignore[no-any-return]
+    raise TypeError(f"{name} must be a number, not {type(value).__name__}")
+
+
+def _vector(value: Any, name: str, length: int, axis: str) -> Array:
+    array = dense(value, name)
+    if array.shape != (length,):
+        hint = "; SparseMatrix multiplies by matrices" if array.ndim == 2 and name == "x" else ""
+        raise ValueError(
+            f"{name} must have shape ({length},), one for each {axis} of A, not {tuple(array.shape)}{hint}"
+        )
+    return array
+
+
+def _product(backend: Backend, matrix: Compressed, x: Array, dtype: str, conj: bool) -> Array:
+    if name_of(matrix.values.dtype) in REAL:
+        x = converted(backend, x, dtype)
+        return conjugated(_scatter(backend, matrix, conjugated(x))) if conj else _scatter(backend, matrix, x)
+    real, imaginary = REAL.get(dtype, dtype), name_of(x.dtype) in REAL
+    out = converted(backend, _scatter(backend, matrix, converted(backend, x.real if imaginary else x, real)), dtype)
+    if imaginary:
+        out.imag[...] = _scatter(backend, matrix, converted(backend, x.imag, real))
+    return out
+
+
+def _scatter(backend: Backend, matrix: Compressed, x: Array) -> Array:
+    if not (matrix.values.shape[0] and min(matrix.shape)):
+        check(matrix, "A")
+        return zeros(backend, matrix.shape[:1], name_of(x.dtype))
+    values = converted(backend, matrix.values, WIDENED[name_of(matrix.values.dtype)])
+    arrays = backend.put(matrix.pointers), backend.put(matrix.indices), values, x
+    trust.require(backend, product_probe.scatter, *(name_of(array.dtype) for array in arrays))
+    out = backends.kernels(backend, "products").scatter(*arrays, matrix.shape[0])
+    if out is None:
+        check(matrix, "A")
+        raise RuntimeError("A was changed while it was being multiplied")
+    return out

@@ -1,0 +1,76 @@
+"""The types of a sparse product, and its dense operands."""
+
+import functools
+import sys
+from typing import Any
+
+import numpy as np
+
+from sluicedb.arrays import Array, as_array, dtype_name, is_tensor
+from sluicedb.backends.protocol import Backend
+from sluicedb.checks import MAX_ROWS
+from sluicedb.sparse.operands import Compressed, read
+
+TYPES = ("int32", "int64", "float32", "float64", "complex64", "complex128")
+WIDENED = dict.fromkeys(("bool", "int8", "uint8", "int16", "uint16"), "int32") | {"uint32": "int64"}
+WIDENED |= {"float16": "float32", "bfloat16": "float32"} | {name: name for name in TYPES}
+REAL = {"complex64": "float32", "complex128": "float64"}
+
+name_of = functools.cache(dtype_name)
+
+
+def sparse(value: Any, name: str) -> Compressed:
+    """A matrix of a type and size that products take. Its pointers and indices are not checked yet."""
+    if len(shape := getattr(value, "shape", (0, 0))) != 2:
+        raise ValueError(f"{name} must be a sparse matrix, not of shape {tuple(shape)}")
+    if max(shape) > MAX_ROWS:
+        raise ValueError(f"{name} has shape {tuple(shape)}; the limit is {MAX_ROWS:,} rows and as many columns")
+    matrix = read(value, name)
+    _refuse_type(matrix.values, name)
+    return matrix
+
+
+def dense(value: Any, name: str) -> Array:
+    """`as_array`, for complex numbers too."""
+    if is_tensor(value) and value.is_complex() and str(value.layout) == "torch.strided":
+        array = value.detach().resolve_conj().resolve_neg()
+    else:
+        try:
+            array = as_array(value, name)
+        except TypeError:
+            if is_tensor(value) or not np.iscomplexobj(value):
+                raise
+            array = np.asarray(value)
+    _refuse_type(array, name)
+    return array
+
+
+def _refuse_type(array: Array, name: str) -> None:
+    if name_of(array.dtype) not in WIDENED:
+        raise TypeError(f"{name} holds {name_of(array.dtype)}; convert it to {', '.join(TYPES[:-1])} or {TYPES[-1]}")
+
+
+@functools.cache
+def result_type(*operands: Any) -> str:
+    """NumPy's promotion of dtypes and Python's kinds of number, widened to one of TYPES."""
+    scalars = [kind() for kind in operands if isinstance(kind, type)]
+    names = [name_of(kind) for kind in operands if not isinstance(kind, type)]
+    return WIDENED[np.result_type(*("float32" if name == "bfloat16" else name for name in names), *scalars).name]
+
+
+def converted(backend: Backend, array: Array, dtype: str) -> Array:
+    """On a backend and of a type. It is a copy only if it has to be."""
+    array = backend.put(array)
+    if is_tensor(array):
+        return array if name_of(array.dtype) == dtype else array.to(getattr(sys.modules["torch"], dtype))
+    return array.astype(dtype, copy=False)
+
+
+def zeros(backend: Backend, shape: tuple[int, ...], dtype: str) -> Array:
+    array = backend.empty(shape, dtype)
+    array[...] = 0
+    return array
+
+
+def conjugated(array: Array) -> Array:
+    return array.conj_physical() if is_tensor(array) else array.conj()
