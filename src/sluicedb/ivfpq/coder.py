@@ -40,6 +40,7 @@ class Coder:
             bias=put(bias),
         )
         self.prepared = self.kernels.prepare(self.book)
+        self.nbytes = (2 + centred) * centroids.nbytes + 2 * self.book.codebooks.nbytes  # with the kernels' copies
         backend.wait()
 
     def assign(self, vectors: Array) -> Array:

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from sluicedb import checks
 from sluicedb.arrays import Array, dtype_name, to_numpy
 from sluicedb.backends.lists import Pages
+from sluicedb.backends.protocol import Backend
 from sluicedb.ivfpq.coder import Coder
 from sluicedb.ivfpq.margins import margins, row_terms
 from sluicedb.ivfpq.rows import pieces
@@ -48,6 +49,10 @@ class Lists:
         return self.live
 
     @property
+    def backend(self) -> Backend:
+        return self.coder.backend
+
+    @property
     def slots(self) -> int:
         return int(self._once("slots", self.filled.sum))
 
@@ -66,7 +71,11 @@ class Lists:
     @property
     def present(self) -> Array:
         """A boolean on the device for each row number."""
-        return self._once("present", lambda: self.coder.backend.put(self._live_rows()))
+        return self._once("present", lambda: self.backend.put(self._live_mask()))
+
+    def live_rows(self) -> Integers:
+        """In rising order."""
+        return self._places()[0]
 
     def fewest(self, probes: int) -> int:
         """The fewest slots that so many lists can have between them."""
@@ -74,7 +83,7 @@ class Lists:
 
     def add(self, lists: Array, codes: Array) -> Self:
         """File codes as the next rows."""
-        count, size, backend = len(lists), self.coder.book.shape.code_size, self.coder.backend
+        count, size, backend = len(lists), self.coder.book.shape.code_size, self.backend
         if tuple(codes.shape) != (count, size) or dtype_name(codes.dtype) != "uint8":
             raise ValueError(f"codes must be uint8 of shape {count, size}, not {codes.dtype} of {tuple(codes.shape)}")
         if (total := self.row_count + count) > checks.MAX_ROWS:
@@ -92,13 +101,13 @@ class Lists:
         rows = np.unique(rows)
         removed = np.zeros(-(-self.row_count // 8), np.uint8)
         removed[: len(self.removed)] = self.removed
-        places, bits = rows >> 3, (1 << (rows & 7)).astype(np.uint8)
+        places, bits = _bits(rows)
         if (gone := removed[places] & bits).any():
             raise KeyError(f"row {rows[gone.nonzero()[0][0]]} has been removed")
         np.bitwise_or.at(removed, places, bits)
         fewer = replace(self, removed=removed, live=self.live - len(rows))
         if 3 * fewer.live < 2 * fewer.slots:
-            with suppress(MemoryError), self.coder.backend.guard():
+            with suppress(MemoryError), self.backend.guard():
                 return fewer._compacted()
         return fewer
 
@@ -112,21 +121,21 @@ class Lists:
                 raise KeyError(f"row {rows[missing.argmax()]} is not in the index")
             numbers, lists, slots = rows, lists[at], slots[at]
         codes = np.empty((len(slots), self.coder.book.shape.code_size), np.uint8)
-        for part in pieces(self.coder.backend, len(slots), self.coder.book.shape.dim):
-            codes[part] = to_numpy(self.pages.codes[self._split(self.coder.backend.put(slots[part]))])
-        return numbers.astype(np.int64), lists.copy(), codes
+        for part in pieces(self.backend, len(slots), self.coder.book.shape.dim):
+            codes[part] = to_numpy(self.pages.codes[self._split(self.backend.put(slots[part]))])
+        return numbers.copy(), lists.copy(), codes
 
     def restored(self, rows: Integers, lists: Array, codes: Array, row_count: int) -> Self:
         """These empty lists, filled with what `export` gave."""
-        put = self.coder.backend.put
-        live = np.zeros(row_count, bool)
-        live[rows] = True
+        put, removed = self.backend.put, np.full(-(-row_count // 8), 255, np.uint8)
+        removed[-1:] >>= -row_count % 8
+        np.bitwise_xor.at(removed, *_bits(rows))
         numbers, codes = put(rows), put(codes)
         grown = self._filed(put(lists), lambda at: (codes[at], numbers[at])) if len(rows) else self
-        return replace(grown, row_count=row_count, live=len(rows), removed=np.packbits(~live, bitorder="little"))
+        return replace(grown, row_count=row_count, live=len(rows), removed=removed)
 
     def _compacted(self) -> Self:
-        (_, lists, slots), put, pages = self._places(), self.coder.backend.put, self.pages
+        (_, lists, slots), put, pages = self._places(), self.backend.put, self.pages
         places = put(slots)
 
         def fetch(at: Array) -> tuple[Array, Array]:
@@ -139,7 +148,7 @@ class Lists:
 
     def _filed(self, lists: Array, fetch: Any) -> Self:
         """With more slots filled. `fetch(positions)` gives the codes and row numbers for some positions in `lists`."""
-        coder, backend, page = self.coder, self.coder.backend, self.coder.kernels.page
+        coder, backend, page = self.coder, self.backend, self.coder.kernels.page
         xp, put = backend.xp, backend.put
         lists = xp.asarray(lists, dtype=xp.int16 if len(self.filled) < 2**15 else xp.int32)  # which sorts sooner
         counts = to_numpy(xp.bincount(lists, minlength=len(self.filled)))
@@ -182,7 +191,7 @@ class Lists:
             target[:used] = source[:used]
         return new
 
-    def _places(self) -> tuple[NDArray[np.int32], NDArray[np.int32], Integers]:
+    def _places(self) -> tuple[Integers, NDArray[np.int32], Integers]:
         """The live rows in rising order, with their lists and slots."""
 
         def find() -> tuple[Any, ...]:
@@ -193,13 +202,13 @@ class Lists:
             )
             slots = self.order[along // page].astype(np.int64) * page + along % page
             rows = to_numpy(self.pages.rows[: len(self.order)]).reshape(-1)[slots]
-            at = np.flatnonzero(self._live_rows()[rows])
+            at = np.flatnonzero(self._live_mask()[rows])
             at = at[np.argsort(rows[at], kind="stable")]
-            return rows[at], lists[at], slots[at]
+            return rows[at].astype(np.int64), lists[at], slots[at]
 
         return self._once("places", find)  # type: ignore[no-any-return]
 
-    def _live_rows(self) -> NDArray[np.bool_]:
+    def _live_mask(self) -> NDArray[np.bool_]:
         if not len(self.removed):
             return np.ones(self.row_count, bool)
         return np.asarray(np.unpackbits(self.removed, count=self.row_count, bitorder="little") == 0)
@@ -212,6 +221,11 @@ class Lists:
         if name not in self._derived:
             self._derived.setdefault(name, make())
         return self._derived[name]
+
+
+def _bits(rows: Integers) -> tuple[Integers, NDArray[np.uint8]]:
+    """Where some rows are in a bitmap."""
+    return rows >> 3, (1 << (rows & 7)).astype(np.uint8)
 
 
 def _allocate(coder: Coder, capacity: int) -> tuple[Array, Array, Array]:

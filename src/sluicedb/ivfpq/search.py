@@ -5,12 +5,12 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from sluicedb import backends
 from sluicedb.arrays import Array, like, to_numpy
-from sluicedb.backends.protocol import BadQuery
+from sluicedb.backends.protocol import RUN_BYTES, BadQuery
 from sluicedb.dense.state import State, runs
 from sluicedb.host import require
 from sluicedb.ivfpq.lists import Lists
+from sluicedb.ivfpq.rows import kernels_for
 
 REFINE = 4  # candidates that are rescored for each hit, by default
 WIDENING = 4
@@ -48,8 +48,15 @@ def filled(
 def refined(state: State, queries: Array, ids: Array, k: int) -> tuple[Array, Array]:
     """The best k of each query's candidates, by the exact scores of stored rows. The queries have been searched."""
     slots = ids if state.in_order else state.backend.xp.asarray(state.slots_of(ids.clip(0)), dtype=ids.dtype)
-    table, kernels = state.table, backends.kernels(state.backend, "lists")
-    return kernels.refine(table.vectors, table.form.metric, queries, slots, ids, k)  # type: ignore[no-any-return]
+    backend, table, kernels = state.backend, state.table, kernels_for(state.backend)
+    if table.vectors_on != "disk" or backend.name == "cpu":
+        return kernels.refine(table.vectors, table.form.metric, queries, slots, ids, k)
+    scores, best = backend.empty((len(ids), k), "float32"), backend.empty((len(ids), k), "int64")
+    for part in runs(len(ids), max(1, RUN_BYTES // (ids.shape[1] * table.form.row_bytes))):
+        fetched = table.vectors[slots[part].clip(0).reshape(-1)]
+        places = backend.xp.arange(len(fetched), device=ids.device).reshape(-1, ids.shape[1])
+        scores[part], best[part] = kernels.refine(fetched, table.form.metric, queries[part], places, ids[part], k)
+    return scores, best
 
 
 def search_range(
@@ -59,7 +66,7 @@ def search_range(
     allowed, sign = _living(lists, allowed), -1 if lists.coder.book.shape.metric == "l2" else 1
     with np.errstate(over="ignore"):
         least = sign * np.float32(threshold)
-    most = max(1, min(len(lists), lists.slots - lists.fewest(spared) if (spared := _spared(lists, probes)) else 2**31))
+    most = max(1, int(np.sort(lists.filled)[-probes:].sum()))
     asking, k = np.arange(len(queries)), min(most, 32)
     found = [(asking[:0], np.zeros(0, np.float32), asking[:0])]
     while len(asking):
@@ -77,10 +84,6 @@ def search_range(
     owners, scores, ids = map(np.concatenate, zip(*found, strict=True))
     order = np.argsort(owners, kind="stable")
     return np.bincount(owners, minlength=len(queries)), scores[order], ids[order]
-
-
-def _spared(lists: Lists, probes: int) -> int:
-    return max(0, len(lists.filled) - probes)
 
 
 def _living(lists: Lists, allowed: Array | None) -> Array | None:

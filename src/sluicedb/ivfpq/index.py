@@ -1,0 +1,305 @@
+"""The approximate dense index."""
+
+import itertools
+import numbers
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any, NoReturn, Self
+
+import numpy as np
+
+from sluicedb import checks
+from sluicedb.arrays import Array, as_array, to_numpy
+from sluicedb.backends import choose
+from sluicedb.backends.protocol import Backend, Device, Form
+from sluicedb.dense import filters, placement
+from sluicedb.dense.directory import Directory
+from sluicedb.dense.index import _batches, _natural_dtype, _row_numbers
+from sluicedb.dense.rowset import RowSet
+from sluicedb.dense.search import Queries
+from sluicedb.dense.snapshot import Snapshot
+from sluicedb.dense.state import BadRow, State
+from sluicedb.hits import Hits
+from sluicedb.ivfpq import search, storage, training, tuning
+from sluicedb.ivfpq.coder import Coder
+from sluicedb.ivfpq.lists import Lists
+from sluicedb.ivfpq.quantiser import Quantiser
+from sluicedb.ivfpq.tuning import Tuning
+from sluicedb.ivfpq.version import Version, refusal
+
+STREAM_ROWS = 2**19  # an iterable's first rows, on which to train
+
+
+@dataclass(frozen=True)
+class Memory:
+    """The bytes that an index holds. All but the vectors are on its device."""
+
+    codes: int
+    quantiser: int
+    vectors: int
+    bookkeeping: int  # row numbers, norms and the chains of pages
+    spare: int  # room for later rows, and removed rows that have not been cleared out yet
+    scratch: int  # the most that one search takes while it runs, beyond its candidates
+    vectors_on: str
+
+    @property
+    def total(self) -> int:
+        """What the index holds between searches, so without `scratch`."""
+        return self.codes + self.quantiser + self.vectors + self.bookkeeping + self.spare
+
+
+class IVFPQ:
+    """Approximate nearest-neighbour search over compressed vectors. Get one from `build` or `load`.
+
+    Ids are row numbers, which removal does not change. Any number of threads may search while another writes. A write
+    that raises changes nothing.
+    """
+
+    def __init__(self, version: Version, device: Device) -> None:
+        if not isinstance(version, Version):
+            raise TypeError("an IVFPQ has to be trained: make one with IVFPQ.build(vectors) or IVFPQ.load(path)")
+        self._version, self._device, self._backend = version, device, version.vectors.backend
+        self._directory = Directory()
+        self._locks: dict[int, threading.Lock] = {}  # by process: a forked child must not inherit a held lock
+        self._backend.wait()
+
+    @classmethod
+    def build(
+        cls,
+        vectors: Any,
+        metric: str = "cosine",
+        lists: int | None = None,
+        subvectors: int | None = None,
+        bits: int = 8,
+        keep_vectors: bool = True,
+        *,
+        device: Any = "auto",
+        seed: int = 0,
+        vectors_on: str = "auto",
+    ) -> Self:
+        """Train on a sample of an array's rows, or on the first rows of an iterable of batches, then add them all.
+
+        A code takes `subvectors * bits` bits. `keep_vectors` also stores the rows as given, for exact rescoring, in the
+        place that `vectors_on` names. The same rows, seed and device give the same index.
+        """
+        metric, place = checks.metric_name(metric), placement.checked(vectors_on)
+        if not isinstance(keep_vectors, bool | np.bool_):
+            raise TypeError(f"keep_vectors must be True or False, not {keep_vectors!r}")
+        backend, chosen = choose(device)
+        batches = _matrices(vectors, bool(keep_vectors))
+        count = None if lists is None else checks.positive(lists, "lists")
+        first = _first_rows(batches, max(STREAM_ROWS, training.ROWS_PER_LIST * (count or 0)))
+        with backend.guard():
+            quantiser = _trained(backend, first, metric, lists, subvectors, bits, seed)
+            form = Form(quantiser.dim, metric, _natural_dtype(first[0]))
+            stored = State.new(backend, form, sum(map(len, first)) if keep_vectors else 0, place)
+            settings = search.default_probes(quantiser.lists), search.REFINE if keep_vectors else 0
+            version = Version(Lists.empty(Coder(backend, quantiser)), stored, bool(keep_vectors), *settings)
+            return cls(version.extended(itertools.chain(first, batches)), chosen)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], device: Any = "auto", *, vectors_on: str = "auto") -> Self:
+        """Open what `save` wrote, on any device. Raises FormatError if the file is damaged or too new."""
+        backend, chosen = choose(device)
+        with backend.guard():
+            return cls(storage.load(backend, path, placement.checked(vectors_on)), chosen)
+
+    @property
+    def quantiser(self) -> Quantiser:
+        """The centroids and codebooks, with the numbers of `lists`, `subvectors` and `bits`, and the `code_size`."""
+        return self._version.lists.coder.quantiser
+
+    @property
+    def dim(self) -> int:
+        return self.quantiser.dim
+
+    @property
+    def metric(self) -> str:
+        return self.quantiser.metric
+
+    @property
+    def device(self) -> Device:
+        return self._device
+
+    @property
+    def row_count(self) -> int:
+        """How many rows were ever added, which is the length of a mask."""
+        return self._version.lists.row_count
+
+    @property
+    def probes(self) -> int:
+        """What `search` uses unless told otherwise. `tune` sets it."""
+        return self._version.probes
+
+    @property
+    def refine(self) -> int:
+        """What `search` uses unless told otherwise. `tune` sets it."""
+        return self._version.refine
+
+    def __len__(self) -> int:
+        return len(self._version.lists)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("an index cannot be pickled or copied; use save and IVFPQ.load")
+
+    def __repr__(self) -> str:
+        quantiser, kept = self.quantiser, "kept" if self._version.kept else "not kept"
+        return (
+            f"<IVFPQ: {len(self):,} x {self.dim}, {self.metric}, {quantiser.lists:,} lists, "
+            f"{quantiser.subvectors} x {quantiser.bits} bits, vectors {kept}, on {self.device}>"
+        )
+
+    def search(
+        self,
+        queries: Any,
+        k: int = 10,
+        probes: int | None = None,
+        refine: int | None = None,
+        *,
+        exclude: Any = None,
+        only: Any = None,
+    ) -> Hits:
+        """About the best k rows for one query or for each of a batch, from its `probes` nearest lists.
+
+        The best `k * refine` rows by their codes are rescored exactly. With `refine=0` the scores are those of the
+        decoded rows. A query probes further if it must to have k hits. `exclude` and `only` are as for `Index`.
+        """
+        version, k = self._version, checks.positive(k, "k")
+        lists, refine = version.lists, version.refinement(refine)
+        with self._backend.guard(), Queries(version.vectors, queries) as asked:
+            allowed, eligible = _allowed(lists, exclude, only)
+            if probes is None:  # a filter leaves fewer rows in each list, and the nearest of them further away
+                probes = -(-version.probes * max(1, len(lists)) // max(1, eligible))
+            wanted = min(k, eligible if asked.single else len(lists))
+            candidates = max(1, wanted, min(wanted * refine, eligible))
+            scores, ids = search.filled(
+                lists, asked.batch, candidates, checks.positive(probes, "probes"), allowed, eligible
+            )
+            if refine and eligible:
+                scores, ids = search.refined(version.vectors, asked.batch, ids, wanted)
+            if asked.single:
+                scores, ids = scores[0], ids[0]
+            return asked.hits(scores, ids) if wanted else asked.hits(scores[..., :0], ids[..., :0])
+
+    def tune(self, recall: float = 0.95, k: int = 10, *, queries: Any = None, exact: Snapshot | None = None) -> Tuning:
+        """Set `probes` and `refine` to the cheapest that find this share of the exact best k, and return them.
+
+        It measures with `queries`, or with a sample of the rows. An index without its vectors needs `exact`, an `Index`
+        of the same rows. Raises ValueError, and changes nothing, if the recall is out of reach.
+        """
+        if isinstance(recall, bool) or not isinstance(recall, numbers.Real) or not 0 < float(recall) <= 1:
+            raise ValueError(f"recall must be a number above 0 and at most 1, not {recall!r}")
+        with self._writing() as version:
+            truth = _truth(version, self._device, exact)
+            chosen = tuning.tune(version.lists, truth, queries, checks.positive(k, "k"), float(recall), version.kept)
+            self._version = replace(version, probes=chosen.probes, refine=chosen.refine)
+        return chosen
+
+    def add(self, vectors: Any) -> range:
+        """Append one vector or a batch, and return the new row numbers. The quantiser stays as it was trained."""
+        batch = checks.matrix(as_array(vectors, "vectors"), self.dim, "vectors")
+        with self._writing() as version:
+            self._publish(version.extended([batch]))
+        return range(version.lists.row_count, version.lists.row_count + len(batch))
+
+    def remove(self, rows: Any) -> None:
+        """Remove rows. Their numbers are not used again."""
+        with self._writing() as version:
+            gone, vectors = np.unique(_row_numbers(version.lists, rows)), version.vectors
+            lists = version.lists.remove(gone)
+            if version.kept:
+                vectors = vectors.bury(self._directory.find(vectors, gone)).compacted()
+            self._publish(replace(version, lists=lists, vectors=vectors))
+
+    def row_set(self) -> RowSet:
+        """An empty set of row numbers on the index's device, for `exclude` and `only`."""
+        return RowSet(self._backend, lambda: self.row_count)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one file, atomically and durably: if this fails, what was at `path` is still there."""
+        with self._backend.guard():
+            storage.save(self._version, path)
+
+    def memory(self) -> Memory:
+        version = self._version
+        lists, table, coder = version.lists, version.vectors.table, version.lists.coder
+        pages, kept = lists.pages, version.vectors.live
+        chains = _bytes(pages.sizes, pages.first, pages.order, pages.margins, lists.removed)
+        held = chains + _bytes(pages.codes, pages.rows, pages.terms, table.vectors, table.norms, table.rows, table.dead)
+        codes, vectors = len(lists) * coder.quantiser.code_size, kept * table.form.row_bytes
+        bookkeeping = chains + 8 * len(lists) + 12 * kept
+        spare = held - codes - vectors - bookkeeping
+        return Memory(codes, coder.nbytes, vectors, bookkeeping, spare, coder.kernels.scratch_bytes, table.vectors_on)
+
+    @contextmanager
+    def _writing(self) -> Iterator[Version]:
+        with self._locks.setdefault(os.getpid(), threading.Lock()), self._backend.guard():
+            yield self._version
+
+    def _publish(self, version: Version) -> None:
+        self._backend.wait()
+        self._version = version
+
+
+def _bytes(*buffers: Array) -> int:
+    return sum(int(buffer.nbytes) for buffer in buffers)
+
+
+def _allowed(lists: Lists, exclude: Any, only: Any) -> tuple[Array | None, int]:
+    """A boolean for each row, or None without a filter, and how many live rows are eligible."""
+    if exclude is None and only is None:
+        return None, len(lists)
+    mask = True if len(lists) == lists.row_count else lists.present
+    if only is not None:
+        mask = filters._row_mask(lists, only, "only", True) & mask
+    if exclude is not None:
+        mask = filters._row_mask(lists, exclude, "exclude", False) & mask
+    return mask, filters.count_true(lists, mask)
+
+
+def _truth(version: Version, device: Device, exact: Snapshot | None) -> Snapshot:
+    if exact is None:
+        if not version.kept:
+            raise ValueError("this index was built with keep_vectors=False, so pass exact=, an Index of the same rows")
+        return Snapshot(version.vectors, device)
+    if not isinstance(exact, Snapshot):
+        raise TypeError(f"exact must be an Index, not {type(exact).__name__}")
+    exact, lists, form = exact.snapshot(), version.lists, version.vectors.table.form
+    if (exact.dim, exact.metric, len(exact), exact.row_count) != (form.dim, form.metric, len(lists), lists.row_count):
+        raise ValueError(f"exact must hold the same {len(lists):,} rows under {form.metric}, but is {exact!r}")
+    return exact
+
+
+def _matrices(vectors: Any, one_type: bool) -> Iterator[Array]:
+    """An array, or each of an iterable's, as [rows, dim]."""
+    batches = (as_array(batch, "vectors") for batch in _batches(vectors))
+    first = next((batch for batch in batches if tuple(batch.shape) != (0,)), None)
+    if first is None or first.ndim not in (1, 2):
+        got = "nothing" if first is None else f"shape {tuple(first.shape)}"
+        raise ValueError(f"vectors must have shape (rows, dim), with at least one row to train on, but got {got}")
+    dim, dtype = checks.dimension(first.shape[-1]), _natural_dtype(first)
+    for batch in itertools.chain([first], batches):
+        if one_type and len(batch) and dtype not in ("float32", _natural_dtype(batch)):
+            raise ValueError(f"a batch is {_natural_dtype(batch)}, but the first was {dtype}; give them all one type")
+        yield checks.matrix(batch, dim, "vectors")
+
+
+def _first_rows(batches: Iterator[Array], wanted: int) -> list[Array]:
+    """Batches until they have so many rows between them."""
+    held: list[Array] = []
+    for batch in batches:
+        held.append(batch)
+        if (wanted := wanted - len(batch)) <= 0:
+            break
+    return held
+
+
+def _trained(backend: Backend, batches: list[Array], metric: str, *choices: Any) -> Quantiser:
+    rows = batches[0] if len(batches) == 1 else np.concatenate([to_numpy(batch) for batch in batches])
+    try:
+        return training.train(backend, rows, metric, *choices)
+    except BadRow as bad:
+        raise refusal(rows[bad.position], bad.position, "float32", metric) from None

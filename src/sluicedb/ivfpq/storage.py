@@ -1,0 +1,104 @@
+"""Save and load an index: a JSON header, the centroids, the codebooks, then the live rows in runs of rising number.
+
+A run is a block of row numbers, one of list numbers, one of codes and, if they are kept, one of vectors.
+"""
+
+import json
+import math
+import operator
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sluicedb import checks
+from sluicedb.arrays import numpy_dtype, to_numpy
+from sluicedb.backends.protocol import Backend, Form
+from sluicedb.dense.state import BadRow, State, chunks
+from sluicedb.files import BlockReader, BlockWriter, FormatError, replacing
+from sluicedb.ivfpq.coder import Coder
+from sluicedb.ivfpq.lists import Lists
+from sluicedb.ivfpq.quantiser import MOST_BITS, Quantiser
+from sluicedb.ivfpq.version import Version
+
+MAGIC = b"SLUICEPQ"
+VERSION = 1
+COUNTS = ("lists", "subvectors", "bits", "probes", "refine", "rows", "row_count")
+
+
+def save(version: Version, path: str | os.PathLike[str]) -> None:
+    lists, vectors, quantiser = version.lists, version.vectors, version.lists.coder.quantiser
+    sizes = quantiser.lists, quantiser.subvectors, quantiser.bits
+    counts = dict(zip(COUNTS, (*sizes, version.probes, version.refine, len(lists), lists.row_count), strict=True))
+    header = {**vectors.table.form._asdict(), "kept": version.kept, "probing": quantiser.probing, **counts}
+    assert quantiser.codebooks is not None
+    with replacing(path) as file:
+        blocks = BlockWriter(file, MAGIC, VERSION)
+        for array in (np.frombuffer(json.dumps(header).encode(), np.uint8), quantiser.centroids, quantiser.codebooks):
+            blocks.write(array)
+        live = lists.live_rows()
+        for part in chunks(len(live), vectors.table.form):
+            rows, owners, codes = lists.export(live[part])
+            for block in (rows.astype(np.int32), owners, codes):
+                blocks.write(block)
+            if version.kept:
+                blocks.write(to_numpy(vectors.table.vectors[vectors.slots_of(vectors.backend.put(rows))]))
+
+
+def load(backend: Backend, path: str | os.PathLike[str], vectors_on: str) -> Version:
+    with Path(path).open("rb") as file:
+        blocks = BlockReader(file, MAGIC, VERSION, "IVFPQ index")
+        try:
+            return _read(backend, blocks, vectors_on)
+        except FormatError:
+            raise
+        except BadRow:
+            raise blocks.damaged("it holds a vector that is not valid") from None
+        except (KeyError, TypeError, ValueError) as error:
+            raise blocks.damaged(f"its contents are not valid ({error})") from error
+
+
+def _read(backend: Backend, blocks: BlockReader, vectors_on: str) -> Version:
+    header = json.loads(blocks.read().tobytes())
+    form = Form(
+        checks.dimension(header["dim"]), checks.metric_name(header["metric"]), checks.storage_name(header["dtype"])
+    )
+    count, subvectors, bits, probes, refine, live, row_count = (operator.index(header[name]) for name in COUNTS)
+    kept = header["kept"] is True
+    if min(count, subvectors, bits, probes) < 1 or bits > MOST_BITS or refine < 0 or (refine and not kept):
+        raise blocks.damaged("a size in its header is out of range")
+    centroids = _block(blocks, "float32", count, form.dim)
+    codebooks = _block(blocks, "float32", subvectors, 1 << bits, -(-form.dim // subvectors))
+    quantiser = Quantiser(form.metric, centroids, codebooks, probing=header["probing"])
+    size = quantiser.code_size
+    if not 0 <= live <= row_count <= checks.MAX_ROWS or live * (8 + size + kept * form.row_bytes) > blocks.left:
+        raise blocks.damaged(f"it is too short for {live} rows, so it may be truncated")
+
+    vectors = replace(State.new(backend, form, live * kept, vectors_on), row_count=row_count * kept)
+    rows, owners, codes = np.empty(live, np.int64), np.empty(live, np.int32), backend.empty((live, size), "uint8")
+    done = 0
+    while done < live:
+        numbers = blocks.read().view(np.int32)
+        if not 0 < len(numbers) <= live - done:
+            raise blocks.damaged("its blocks do not match its header")
+        part, done = slice(done, done + len(numbers)), done + len(numbers)
+        rows[part], owners[part] = numbers, _block(blocks, "int32", len(numbers))
+        codes[part] = backend.put(_block(blocks, "uint8", len(numbers), size))
+        if kept:
+            vectors = vectors.append(_block(blocks, form.dtype, len(numbers), form.dim), numbers)
+    if blocks.left:
+        raise blocks.damaged(f"{blocks.left} bytes follow its last block")
+    if (np.diff(rows, prepend=-1, append=row_count) <= 0).any() or ((owners < 0) | (owners >= count)).any():
+        raise blocks.damaged("a row or list number is repeated or out of range")
+    lists = Lists.empty(Coder(backend, quantiser)).restored(rows, owners, codes, row_count)
+    return Version(lists, vectors, kept, min(probes, count), refine)
+
+
+def _block(blocks: BlockReader, dtype: str, *shape: int) -> NDArray[Any]:
+    data, kind = blocks.read(), numpy_dtype(dtype)
+    if len(data) != math.prod(shape) * kind.itemsize:
+        raise blocks.damaged("its blocks do not match its header")
+    return data.view(kind).reshape(shape)
