@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 from sluicedb import checks
 from sluicedb.arrays import Array, as_array, dtype_name, to_numpy
 from sluicedb.backends.cpu.postings_build import survey
-from sluicedb.sparse.operands import compressed, is_sparse
+from sluicedb.sparse import operands
+from sluicedb.sparse.operands import is_sparse
 from sluicedb.sparse.vocabulary import frozen
 
 MAX_TERM = 2**63 - 1
@@ -30,10 +31,6 @@ class Bags(NamedTuple):
 def read_vectors(value: Any, name: str, dim: int | None = None, optional: bool = False) -> Bags:
     """One vector or a batch, checked. Repeated terms add up. If `optional`, None in a list is an empty vector."""
     pointers, terms, weights, single = _entries(value, name, dim, optional)
-    if len(terms) and (terms.min() < 0 or terms.max() > (MAX_TERM if dim is None else dim - 1)):
-        at = int(((terms < 0) | (terms > (MAX_TERM if dim is None else dim - 1))).argmax())
-        row, highest = pointers.searchsorted(at, "right") - 1, "2**63 - 1" if dim is None else dim - 1
-        raise ValueError(f"{name}[{row}] has the term {terms[at]}, but terms run from 0 to {highest}")
     pointers, terms = frozen(pointers, np.int64), frozen(terms, np.int32 if terms.dtype == np.int32 else np.int64)
     bags, tidy = _checked(Bags(pointers, terms, weights, single), name)
     return bags if tidy else _checked(_summed(bags), name)[0]
@@ -74,16 +71,18 @@ def _entries(value: Any, name: str, dim: int | None, optional: bool) -> Bags:
     elif getattr(value, "dtype", None) == np.object_ and value.ndim == 1:
         value = list(value)
     if is_sparse(value):
-        matrix = compressed(value, name, "csr").on_host()
-        _refuse_width(matrix.width, name, dim)
+        matrix = operands.read(value, name).on_host()  # first, as each check would wait for a GPU
+        _refuse_width(matrix.shape[1], name, dim)
+        operands.check(matrix, name)
+        matrix = matrix if matrix.layout == "csr" else operands.regrouped(matrix)
         return Bags(matrix.pointers, matrix.indices, _reals(matrix.values, name), value.ndim == 1)
     if isinstance(value, Mapping):
-        return _from_mappings([value], name, False)._replace(single=True)
+        return _from_mappings([value], name, dim, False)._replace(single=True)
     if isinstance(value, list | tuple):
         if value and all(map(is_sparse, value)):
             return _stacked(value, name, dim)
         if not value or any(isinstance(row, Mapping) or row is None for row in value):
-            return _from_mappings(value, name, optional)
+            return _from_mappings(value, name, dim, optional)
         if isinstance(value, tuple) and len(value) == 2 and hasattr(value[0], "__len__"):
             raise TypeError(
                 f"{name} could be two dense vectors or one sparse one; pass a list, or dict(indices=..., values=...)"
@@ -108,7 +107,7 @@ def _stacked(vectors: Sequence[Any], name: str, dim: int | None) -> Bags:
     return Bags(pointers, np.concatenate([run.terms for run in runs]), np.concatenate([run.weights for run in runs]))
 
 
-def _from_mappings(vectors: Sequence[Any], name: str, optional: bool) -> Bags:
+def _from_mappings(vectors: Sequence[Any], name: str, dim: int | None, optional: bool) -> Bags:
     terms: list[Any] = []
     weights: list[Any] = []
     pointers = [0]
@@ -126,10 +125,12 @@ def _from_mappings(vectors: Sequence[Any], name: str, optional: bool) -> Bags:
             at = next(at for at, item in enumerate(items) if type(item) in wrong)
             row, what = np.searchsorted(pointers, at, "right") - 1, "terms" if items is terms else "weights"
             raise TypeError(f"{name}[{row}] holds {items[at]!r:.40}, but {what} must be {wanted}")
-    try:
-        numbers = np.array(terms, np.int64)
-    except OverflowError:  # the caller names the term
-        numbers = np.array(terms, object)
+    highest = MAX_TERM if dim is None else dim - 1
+    if terms and not 0 <= min(terms) <= max(terms) <= highest:
+        at = next(at for at, term in enumerate(terms) if not 0 <= term <= highest)
+        row = np.searchsorted(pointers, at, "right") - 1
+        raise ValueError(f"{name}[{row}] has the term {terms[at]}, but terms run from 0 to {highest:,}")
+    numbers = np.array(terms, np.int64)
     bags = Bags(np.array(pointers), numbers, _reals(weights, name))
     order = np.lexsort((numbers, np.repeat(np.arange(len(vectors)), np.diff(bags.pointers))))
     return bags._replace(terms=numbers[order], weights=bags.weights[order])

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from sluicedb import backends
 from sluicedb.arrays import Array
+from sluicedb.backends import trust
 from sluicedb.backends.cpu import postings_build as build
 from sluicedb.backends.postings import Kernels, Request, Scan
 from sluicedb.backends.protocol import Backend
@@ -41,7 +42,7 @@ class BM25:
 
 
 class Queries(NamedTuple):
-    """Query i has the terms from `pointers[i]` up to `pointers[i + 1]`, in ascending order, which is that of the sum."""
+    """Query i has the terms from `pointers[i]` up to `pointers[i + 1]`, in the ascending order of the sum."""
 
     pointers: NDArray[np.int64]
     terms: Vocabulary
@@ -82,15 +83,16 @@ class Corpus:
 
         `allowed` has a mask over each part's rows, or None for all. Call this within the backend's guard.
         """
-        from sluicedb.sparse import probe
+        if not self.backend.tried:
+            from sluicedb.sparse import probe  # which is built on this module
 
-        probe.require(self.backend, self.bm25 is not None)
-        return self.search_untried(queries, k, allowed)
+            trust.require(self.backend, probe.trial, self.bm25 is not None)
+        return self.search_on_trust(queries, k, allowed)
 
-    def search_untried(
+    def search_on_trust(
         self, queries: Queries, k: int, allowed: Sequence[Array | None] | None = None
     ) -> tuple[Array, Array]:
-        """The same without the check of an untried GPU, which itself searches."""
+        """The same, without first trying out an untried kind of GPU."""
         backend, scans, sizes = self.backend, [], np.zeros(len(queries.weights), np.int64)
         for at, part in enumerate(self.parts):
             if part.live and part.postings.vocabulary.size:

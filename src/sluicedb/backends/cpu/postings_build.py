@@ -136,7 +136,7 @@ def add_sizes(starts: Array, places: Array, sizes: Array) -> None:
 def add_live_sizes(
     starts: Array, rows: Array, alive: Array, dead: Array, known: Array, places: Array, sizes: Array
 ) -> None:
-    """The same without the dead rows. `known` remembers each list's answer plus one, and threads may race to fill it."""
+    """The same without the dead rows. `known` keeps each list's answer plus one, and threads may race to fill it."""
     for i in range(len(places)):
         term = places[i]
         if term < 0:
