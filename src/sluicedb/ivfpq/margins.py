@@ -33,6 +33,7 @@ def row_terms(coder: Coder, lists: Array, codes: Array) -> tuple[Array, Array]:
 def margins(coder: Coder, reach: NDArray[np.float64]) -> NDArray[np.float32]:
     """`Pages.margins`, from the longest residual in each list."""
     shape, kernels = coder.book.shape, coder.kernels
+    reach = np.maximum(reach, 2.0**-100)  # a scan may divide by it
     anchors = coder.shifted_norms * coder.book.residual
     rows = anchors + reach  # no row is further from the origin
     if not (rows <= LONGEST).all():
@@ -40,7 +41,9 @@ def margins(coder: Coder, reach: NDArray[np.float64]) -> NDArray[np.float32]:
     sums = (shape.dim + shape.subvectors + 32) * ROUNDING
     moved = 2 * ROUNDING * coder.origin_norm  # a decoded row is rounded where it lies, and not about the origin
     table = np.zeros((len(reach), 4))
-    table[:, LINEAR] = kernels.residual_error * reach + kernels.anchor_error * anchors + sums * rows + moved
+    table[:, LINEAR] = (
+        kernels.residual_error * reach + kernels.anchor_error * anchors + sums * (rows + 2 * anchors) + moved
+    )
     table[:, CONSTANT] = 2 * ROUNDING * anchors**2 * (coder.quantiser.probing == "l2") + (shape.dim + 32) * SMALLEST
     if shape.metric == "l2":
         table[:, CONSTANT] += 8 * ROUNDING * rows**2 + moved * (rows + moved)

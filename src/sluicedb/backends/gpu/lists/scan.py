@@ -1,0 +1,196 @@
+"""Send queries to their lists, and bound every row there on the matrix units.
+
+Each query has a strip of 16-bit keys, a page of them for each page of its lists. A program decodes a page of rows to
+float16 on the chip, multiplies it with all the queries that probe its list, and fills in their strips.
+"""
+
+from __future__ import annotations
+
+import triton.language as tl
+
+from sluicedb.backends import lists
+from sluicedb.backends.gpu.keys import ordered
+from sluicedb.backends.gpu.launch import (
+    F32,
+    F64,
+    I32,
+    I64,
+    U8,
+    Int,
+    Long,
+    Pointer,
+    Real,
+    Tile,
+    device_function,
+    formulas,
+    kernel,
+)
+from sluicedb.backends.gpu.lists.fields import fields
+from sluicedb.backends.gpu.score import ordered_sums
+
+LINEAR, CONSTANT, SQUARE, REACH = map(tl.constexpr, (lists.LINEAR, lists.CONSTANT, lists.SQUARE, lists.REACH))
+SQUARES, MOVED_SQUARES, LEVEL, EXTENT, FACTS = map(tl.constexpr, range(5))  # of a query. EXTENT is its pages
+QUERY, SPOT, BASE, UNIT, DROP, RECORD = map(tl.constexpr, range(6))  # of a probe. The last three are float32
+TOP = tl.constexpr(2.0**14)  # what vectors are scaled to, far from both ends of float16's range
+NO_ROW = tl.constexpr(-(2**15))
+
+
+@device_function
+def short_key(merit: Tile) -> Tile:
+    """The leading bits of a float32 merit less its query's level, which is near the best merits."""
+    return ordered(merit) >> 16
+
+
+@kernel(unaligned=("queries", "verdicts"))
+def prepare(
+    queries: F32, batch: Int, origin: F32, verdicts: I32, facts: F64, moved: F32, halves: Pointer, counts: I32,
+    count: Int, DIM: tl.constexpr, METRIC: tl.constexpr, WIDTH: tl.constexpr, PADDED: tl.constexpr,
+    CODED: tl.constexpr, ROWS: tl.constexpr,
+) -> None:  # fmt: skip
+    """Check and move queries, and clear the lists' counts. In `halves`, each subvector takes PADDED columns."""
+    block = tl.arange(0, 256)
+    for start in range(tl.program_id(0) * 256, count, tl.num_programs(0) * 256):
+        tl.store(counts + start + block, 0, start + block < count)
+    at = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    live, starts = at < batch, queries + at * DIM
+    squares = ordered_sums(starts, live, facts, DIM, "")[1]
+    good = formulas.acceptable(squares, METRIC == "cosine")
+    tl.store(verdicts + at, tl.where(good, 0, 1), live)
+    scale = tl.where(good, 1 / tl.sqrt(squares) if METRIC == "cosine" else 1.0, 0.0)[:, None]
+    sums = tl.zeros((ROWS, 256), tl.float64)
+    for start in range(0, DIM, 256):
+        columns = start + block[None, :]
+        inside = live[:, None] & (columns < DIM)
+        given = tl.load(starts[:, None] + columns, inside & good[:, None], 0.0).to(tl.float64)
+        p = (given * scale - tl.load(origin + columns, columns < DIM, 0.0)).to(tl.float32)
+        tl.store(moved + at[:, None] * DIM + columns, p, inside)
+        sums += p.to(tl.float64) * p.to(tl.float64)
+    moved_squares = tl.sum(sums, 1)
+    tl.store(facts + at * FACTS + SQUARES, squares, live)
+    tl.store(facts + at * FACTS + MOVED_SQUARES, moved_squares, live)
+    scale = tl.where(moved_squares > 0, TOP / tl.sqrt(moved_squares), 0.0)[:, None]
+    tl.debug_barrier()
+    for start in range(0, CODED, 256):
+        places = start + block[None, :]
+        columns = places // PADDED * WIDTH + places % PADDED
+        p = tl.load(
+            moved + at[:, None] * DIM + columns, live[:, None] & (places % PADDED < WIDTH) & (columns < DIM), 0.0
+        )
+        half = (p.to(tl.float64) * scale).to(tl.float32).to(tl.float16)
+        tl.store(halves + at[:, None] * CODED + places, half, live[:, None] & (places < CODED))
+
+
+@kernel()
+def route(
+    probed: I64, ranks: F32, batch: Int, probes: Int, bias: F32, residual: Int, distances: Int, sizes: I32,
+    margins: F32, unit: Real, flushed: Real, depth: Int, facts: F64, records: I32, grouped: Int, counts: I32,
+    members: I32, PAGE: tl.constexpr, ROWS: tl.constexpr, PROBES: tl.constexpr,
+) -> None:  # fmt: skip
+    """Make a record for each probe and, if they are `grouped`, enter it among its list's `members` [lists, batch]."""
+    q = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None]
+    live = q < batch
+    squares = tl.load(facts + q * FACTS + MOVED_SQUARES, live, 0.0)
+    length, extent = tl.sqrt(squares), tl.zeros((ROWS, 1), tl.int32)
+    nearest = tl.load(bias + tl.load(probed + q * probes, live, 0))
+    level = (tl.load(ranks + q * probes, live, 0.0) - nearest * (1 - distances)) * residual
+    for start in range(0, probes, PROBES):
+        turn = start + tl.arange(0, PROBES)[None, :]
+        pair, asked = q * probes + turn, live & (turn < probes)
+        owner = tl.load(probed + pair, asked, 0)
+        pages = tl.cdiv(tl.load(sizes + owner, asked, 0), PAGE)
+        margin, record = margins + 4 * owner, records + pair.to(tl.int64) * RECORD
+        slack = length * (tl.load(margin + LINEAR) + flushed) + tl.load(margin + CONSTANT)
+        base = (tl.load(ranks + pair, asked, 0.0).to(tl.float64) - tl.load(bias + owner)) * residual
+        base += slack + squares * tl.load(margin + SQUARE)
+        step = length * tl.where(unit > 0, unit, tl.load(margin + REACH).to(tl.float64) / TOP) / TOP
+        tl.store(record + QUERY, q, asked)
+        tl.store(record + SPOT, q * depth + extent + tl.cumsum(pages, 1) - pages, asked)
+        tl.store(record + BASE, base.to(tl.float32).to(tl.int32, bitcast=True), asked)
+        tl.store(record + UNIT, step.to(tl.float32).to(tl.int32, bitcast=True), asked)
+        tl.store(record + DROP, level.to(tl.int32, bitcast=True), asked)
+        if grouped:
+            place = tl.atomic_add(counts + owner, 1, asked, sem="relaxed")
+            tl.store(members + owner * batch + place, pair, asked)
+        extent += tl.sum(pages, 1)[:, None]
+    tl.store(facts + q * FACTS + LEVEL, level.to(tl.float64), live)
+    tl.store(facts + q * FACTS + EXTENT, extent.to(tl.float64), live)
+
+
+@device_function
+def _decoded(
+    codes: Tile, words: Tile, base: Tile,
+    SUBVECTORS: tl.constexpr, BITS: tl.constexpr, PADDED: tl.constexpr, STEP: tl.constexpr,
+) -> Tile:  # fmt: skip
+    """STEP columns of the float16 codewords of codes at addresses [rows, 1], fetched up to 16 bytes at a time."""
+    RUN: tl.constexpr = min(PADDED, 8)
+    RUNS: tl.constexpr = PADDED // RUN
+    runs = tl.multiple_of(base // RUN, STEP // RUN) + tl.arange(0, STEP // RUN)[None, :]
+    parts = runs // RUNS
+    if SUBVECTORS * PADDED % STEP != 0:  # the queries have zeros there
+        parts = tl.minimum(parts, SUBVECTORS - 1)
+    starts = ((parts << BITS) + fields(codes, parts, parts >= 0, BITS)) * PADDED + runs % RUNS * RUN
+    places = tl.reshape(starts[:, :, None] + tl.arange(0, RUN)[None, None, :], (codes.shape[0], STEP))
+    return tl.load(words + tl.max_contiguous(tl.multiple_of(places, (1, RUN)), (1, RUN)))
+
+
+@device_function
+def _narrowed(
+    rows: Tile, filled: Tile, anchor: Tile, scale: Tile, base: Tile, DIM: tl.constexpr, STEP: tl.constexpr
+) -> Tile:
+    """STEP columns of the residuals of whole rows, in float16."""
+    columns = base + tl.arange(0, STEP)[None, :]
+    inside = (columns < DIM) | (DIM % STEP == 0)
+    x = tl.load(rows.to(tl.pointer_type(tl.float32)) + columns, inside, 0.0) - tl.load(anchor + columns, inside, 0.0)
+    return tl.where(filled[:, None], x * scale, 0.0).to(tl.float16)
+
+
+@device_function
+def _real(record: Tile, field: tl.constexpr) -> Tile:
+    return tl.load(record + field).to(tl.float32, bitcast=True)[:, None]
+
+
+@kernel(fused=True, unaligned=("allowed",))
+def scan(
+    codes: U8, rows: I32, terms: F32, sizes: I32, first: I32, order: I32, margins: F32, allowed: U8, filtered: Int,
+    words: Pointer, anchors: F32, halves: Pointer, probed: I64, records: I32, grouped: Int, counts: I32, members: I32,
+    batch: Long, shares: Int, strips: Pointer, visited: I64,
+    DIM: tl.constexpr, COSINE: tl.constexpr, SIZE: tl.constexpr, SUBVECTORS: tl.constexpr, BITS: tl.constexpr,
+    PADDED: tl.constexpr, CODED: tl.constexpr, PAGE: tl.constexpr, QUERIES: tl.constexpr, STEP: tl.constexpr,
+) -> None:  # fmt: skip
+    """`shares` programs take turns at the pages of a list if probes are `grouped`, and else of one probe.
+
+    `visited` gets the list and the page for each page of the strips.
+    """
+    job, lanes = tl.program_id(0) // shares, tl.arange(0, PAGE)
+    owner, asking = job.to(tl.int64), 1
+    if grouped:
+        asking = tl.load(counts + job)
+    else:
+        owner = tl.load(probed + job)
+    size, chain = tl.load(sizes + owner), order + tl.load(first + owner)
+    for link in range(tl.program_id(0) % shares, tl.where(asking > 0, tl.cdiv(size, PAGE), 0), shares):
+        page = tl.load(chain + link).to(tl.int64)
+        filled, starts = lanes < size - link * PAGE, (codes + page * (PAGE * SIZE) + lanes * SIZE)[:, None]
+        wanted, term = filled, tl.load(terms + page * PAGE + lanes)[None, :]
+        if filtered:
+            wanted = tl.load(allowed + tl.load(rows + page * PAGE + lanes), filled, 0) != 0
+        for start in range(0, asking, QUERIES):
+            turn = start + tl.arange(0, QUERIES)
+            asked = turn < asking
+            pairs = tl.load(members + owner * batch + tl.minimum(turn, asking - 1), (turn >= 0) & (grouped != 0), job)
+            record = records + pairs.to(tl.int64) * RECORD
+            coded = (halves + tl.load(record + QUERY).to(tl.int64) * CODED)[:, None] + tl.arange(0, STEP)[None, :]
+            spots = tl.load(record + SPOT).to(tl.int64) + link
+            unit, base, level = _real(record, UNIT), _real(record, BASE), _real(record, DROP)
+            total = tl.zeros((QUERIES, PAGE), tl.float32)
+            for column in range(0, CODED, STEP):
+                if BITS == 0:
+                    scale = TOP / tl.load(margins + 4 * owner + REACH)
+                    x = _narrowed(starts, filled, anchors + owner * DIM, scale, column, DIM, STEP)
+                else:
+                    x = _decoded(starts, words, column, SUBVECTORS, BITS, PADDED, STEP)
+                total = tl.dot(tl.load(coded + column), x.T, total)
+            total = total * unit + base
+            keys = tl.where(wanted[None, :], short_key((total * term if COSINE else total + term) - level), NO_ROW)
+            tl.store(strips + spots[:, None] * PAGE + lanes[None, :], keys.to(tl.int16), asked[:, None])
+            tl.store(visited + spots, owner << 32 | page, asked)

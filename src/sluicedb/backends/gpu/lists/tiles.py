@@ -1,0 +1,111 @@
+"""The variant of each kernel for a GPU and a quantiser.
+
+The tiles of sm_90 were tuned on the card. The others were chosen with the compiler alone, to fit.
+"""
+
+import functools
+from collections.abc import Iterator
+
+from sluicedb.backends.gpu.launch import Variant, cdiv, power_of_two
+from sluicedb.backends.gpu.lists import clusters, fields, scan, select
+from sluicedb.backends.gpu.vendors import Target
+from sluicedb.backends.lists import Shape
+
+PAGE = 128
+NARROW = 16  # the most components in a part whose centroids are compared without the matrix units
+CENTROID_STEP = 32
+
+# For so many queries of a list at a time: columns in one dot, warps and stages.
+HOPPER_SCANS = {16: (64, 4, 3), 64: (64, 4, 3), 128: (64, 8, 3)}
+UNTUNED_SCANS = {16: (32, 4, 1), 32: (32, 4, 1)}
+
+
+def _rows(target: Target, rows: int) -> int:
+    """The interpreter pays by the operation."""
+    return max(rows, 256) if target.family == "interpreter" else rows
+
+
+def padded_width(shape: Shape) -> int:
+    """The columns that a subvector takes in float16, so that it can be fetched in aligned runs."""
+    return power_of_two(shape.width) if shape.width < 8 else cdiv(shape.width, 8) * 8
+
+
+def coded_width(shape: Shape) -> int:
+    return cdiv(shape.subvectors * padded_width(shape), 64) * 64
+
+
+def scan_sizes(target: Target) -> dict[int, tuple[int, int, int]]:
+    return HOPPER_SCANS if target.family in ("sm_90", "interpreter") else UNTUNED_SCANS
+
+
+def scanning(target: Target, shape: Shape, queries: int) -> Variant:
+    step, warps, stages = scan_sizes(target)[queries]
+    return scan.scan.variant(
+        words="float16", halves="float16", strips="int16", DIM=shape.dim, COSINE=shape.metric == "cosine",
+        SIZE=shape.code_size, SUBVECTORS=shape.subvectors, BITS=shape.bits, PADDED=padded_width(shape),
+        CODED=coded_width(shape), PAGE=PAGE, QUERIES=queries, STEP=step, warps=warps, stages=stages,
+    )  # fmt: skip
+
+
+def preparing(target: Target, shape: Shape) -> Variant:
+    return scan.prepare.variant(
+        halves="float16", DIM=shape.dim, METRIC=shape.metric, WIDTH=shape.width, PADDED=padded_width(shape),
+        CODED=coded_width(shape), ROWS=_rows(target, 4),
+    )  # fmt: skip
+
+
+def routing(target: Target) -> Variant:
+    return scan.route.variant(PAGE=PAGE, ROWS=_rows(target, 4), PROBES=32)
+
+
+def selecting(target: Target, shape: Shape) -> Variant:
+    return select.select.variant(
+        strips="int16", DIM=shape.dim, METRIC=shape.metric, SIZE=shape.code_size, BITS=shape.bits, WIDTH=shape.width,
+        PAGE=PAGE, ROWS=_rows(target, 16),
+    )  # fmt: skip
+
+
+def refining(target: Target, dtype: str, dim: int, metric: str) -> Variant:
+    return select.refine.variant(vectors=dtype, DIM=dim, METRIC=metric, ROWS=_rows(target, 16))
+
+
+def ranking(target: Target, dim: int) -> Variant:
+    return clusters.rank_lists.variant(
+        pieces=target.product_type("bfloat16"), WIDTH=dim, ROWS=64, COLUMNS=64, STEP=CENTROID_STEP,
+        stages=4 if target.family == "sm_90" else 1,
+    )  # fmt: skip
+
+
+@functools.cache
+def assigning(target: Target, width: int) -> Variant:
+    if width <= NARROW:
+        columns = 256 if target.family == "interpreter" else 1
+        return clusters.assign_narrow.variant(pieces="float32", WIDTH=width, ROWS=512, COLUMNS=columns)
+    rows, warps, stages = (128, 8, 3) if target.family in ("sm_90", "interpreter") else (64, 4, 1)
+    return clusters.assign_wide.variant(
+        pieces=target.product_type("bfloat16"), WIDTH=width, ROWS=rows, COLUMNS=rows, STEP=CENTROID_STEP, warps=warps,
+        stages=stages,
+    )  # fmt: skip
+
+
+def adding(target: Target) -> Variant:
+    return clusters.add_up.variant(ROWS=_rows(target, 16))
+
+
+def packing(target: Target) -> Variant:
+    return fields.pack.variant(ROWS=_rows(target, 64))
+
+
+def decoding(target: Target, shape: Shape) -> Variant:
+    return fields.decode.variant(
+        DIM=shape.dim, SIZE=shape.code_size, BITS=shape.bits, WIDTH=shape.width, ROWS=_rows(target, 32)
+    )
+
+
+def variants(target: Target) -> Iterator[Variant]:
+    usual, odd, whole = Shape("l2", 384, 96, 8), Shape("cosine", 35, 5, 5), Shape("dot", 70, 1, 0)
+    few, *_, many = scan_sizes(target)
+    yield from (scanning(target, odd, few), scanning(target, whole, few), scanning(target, usual, many))
+    yield from (preparing(target, usual), routing(target), ranking(target, 384), selecting(target, usual))
+    yield from (refining(target, "float16", 384, "l2"), assigning(target, 4), assigning(target, 384), adding(target))
+    yield from (packing(target), decoding(target, odd))
