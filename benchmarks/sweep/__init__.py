@@ -1,0 +1,1 @@
+"""Every feature through every interface, at sizes that nothing was tuned for."""

@@ -1,0 +1,76 @@
+"""Check, then time, one cell beside the peers."""
+
+import functools
+from collections.abc import Callable
+from functools import partial
+from importlib import import_module
+
+import numpy as np
+
+import sluicedb
+from benchmarks import corpora
+from benchmarks.dense.peers import PEERS, Peer
+from benchmarks.machines import Array, Machine
+from benchmarks.report import OURS, Result, Timing, describe
+from benchmarks.sweep.cells import Cell
+from benchmarks.timing import median_ms
+from benchmarks.truth import exact_search
+from sluicedb.arrays import numpy_dtype, to_numpy
+
+CHECKED = 2
+
+
+@functools.lru_cache(1)
+def _rows(machine: Machine, count: int, dim: int, dtype: str) -> Array:
+    """Values that `dtype` holds exactly, in the type that the peers and the reference are quickest with."""
+    rows = corpora.gaussian(machine, count, dim, "float16" if dtype == "float16" else "float32").rows
+    if machine.device == "cpu":
+        return rows.astype(numpy_dtype(dtype), copy=False).astype(np.float32, copy=False)
+    return rows.bfloat16().half() if dtype == "bfloat16" else rows
+
+
+def race(machine: Machine, cell: Cell, peers: list[str], seconds: float, result: Result) -> None:
+    xp, rows = machine.xp, _rows(machine, cell.rows, cell.dim, cell.dtype)
+    queries, draws = machine.normal(cell.batch, cell.dim, 0), np.random.default_rng(0).random(cell.rows)
+    queries /= xp.linalg.norm(queries, axis=1, keepdims=True)
+    index = sluicedb.Index.build(rows, cell.metric, cell.dtype, machine.device)
+    for gone in np.array_split(np.flatnonzero(draws < cell.removed), 10):
+        index.remove(gone)
+    mask = xp.asarray((draws >= cell.removed) & (draws < cell.allowed), device=machine.device)
+    kept = rows if mask.all() else rows[mask]
+    scores, ids = exact_search(machine, kept, queries[:CHECKED], cell.k, cell.metric)
+
+    asked = queries
+    if cell.foreign:
+        asked = import_module("torch").asarray(queries) if machine.device == "cpu" else machine.to_numpy(queries)
+    search = partial(index.search, k=cell.k, only=mask if cell.allowed < 1 else None)
+    hits = [to_numpy(part[:CHECKED]) for part in search(asked)]
+    if not np.array_equal(hits[0], scores) or not np.array_equal(hits[1], np.flatnonzero(to_numpy(mask))[ids]):
+        raise AssertionError("an answer differs from the float64 reference")
+    result.timings[OURS] = Timing(median_ms(machine, search, [asked], seconds), 1.0)
+    result.figures[f"{OURS}, peak MB"] = machine.peak_bytes(partial(search, asked)) / 1e6
+
+    for name in peers:
+        try:
+            call = _peer_search(machine, cell, PEERS[machine.device][name], rows, kept, mask)
+            found = to_numpy(call(asked)[:CHECKED])
+            agreement = float(np.mean([np.isin(want, got).mean() for got, want in zip(found, ids, strict=True)]))
+            result.timings[name] = Timing(median_ms(machine, call, [asked], seconds), agreement)
+            if name != "faiss":  # whose memory neither NumPy nor torch counts
+                result.figures[f"{name}, peak MB"] = machine.peak_bytes(partial(call, asked)) / 1e6
+        except Exception as error:
+            result.skipped[name] = describe(error)
+
+
+def _peer_search(
+    machine: Machine, cell: Cell, make: Callable[[Array], Peer], rows: Array, kept: Array, mask: Array
+) -> Callable[[Array], Array]:
+    """A peer holds only the rows that were not removed. Under a filter it copies those allowed, on each call."""
+    built = make(kept)
+
+    def search(queries: Array) -> Array:
+        peer = make(rows[mask]) if cell.allowed < 1 else built
+        ids = peer.search(peer.prepare(machine.xp.asarray(queries, device=machine.device)), cell.k)
+        return to_numpy(ids) if cell.foreign else ids
+
+    return search
