@@ -7,6 +7,7 @@ multiplies under cosine, and adds otherwise. The merit is the score, except unde
 is then decoded and given the contract's score. So the answer does not depend on how a backend estimates.
 """
 
+import math
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -94,9 +95,13 @@ class Kernels(Protocol):
         """The book as `search` wants it."""
 
     def search(
-        self, prepared: Any, pages: Pages, allowed: Array | None, queries: Array, k: int, probes: int
-    ) -> tuple[Array, Array]:
-        """Padded scores and ids of the best decoded rows of the nearest lists. `allowed` is by row. Raises BadQuery."""
+        self, prepared: Any, pages: Pages, allowed: Array | None, queries: Array, k: int, probes: int,
+        least: float = -math.inf,
+    ) -> tuple[Array, Array]:  # fmt: skip
+        """Padded scores and ids of the best decoded rows of the nearest lists. Raises BadQuery.
+
+        `allowed` is by row number. Rows whose gain is below `least` may be left out.
+        """
 
     def refine(
         self, vectors: Array, metric: str, queries: Array, slots: Array, ids: Array, k: int

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from sluicedb.arrays import Array
+from sluicedb.backends import trust
 from sluicedb.backends.lists import Book
 from sluicedb.backends.protocol import Backend
 from sluicedb.ivfpq.kmeans import middle
@@ -15,7 +16,11 @@ from sluicedb.ivfpq.rows import float_rows, kernels_for, padded, pieces
 class Coder:
     """It takes [rows, dim] arrays of any kind, and gives the backend's. A bad row raises BadRow."""
 
-    def __init__(self, backend: Backend, quantiser: Quantiser) -> None:
+    def __init__(self, backend: Backend, quantiser: Quantiser, checked: bool = True) -> None:
+        if checked:
+            from sluicedb.ivfpq import probe  # which makes coders of its own
+
+            trust.require(backend, probe.searching, quantiser.shape)
         self.backend, self.quantiser, self.kernels = backend, quantiser, kernels_for(backend)
         centroids, codebooks, put = quantiser.centroids, quantiser.codebooks, backend.put
         residual, centre = quantiser.residual or codebooks is None, middle(centroids)

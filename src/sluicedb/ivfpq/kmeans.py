@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from sluicedb import backends
 from sluicedb.arrays import Array, like, to_numpy
+from sluicedb.backends import trust
 from sluicedb.backends.protocol import Backend
 from sluicedb.ivfpq.rows import float_rows, kernels_for
 
@@ -30,7 +30,6 @@ def kmeans(
     start: Array | None = None,
 ) -> Clustering:
     """Cluster all of `rows`. Spherical centroids have unit length, and rows join them by product. Raises BadRow."""
-    kernels_for(backend)
     first = None if start is None else float_rows(backend, start, "l2")[None]
     centroids, objectives = cluster(backend, float_rows(backend, rows, "l2"), 1, k, iterations, seed, spherical, first)
     return Clustering(np.array(to_numpy(centroids[0])), objectives)
@@ -71,7 +70,10 @@ def cluster(
     advance: Callable[[float], None] = lambda _: None,
 ) -> tuple[Array, list[float]]:
     """Centroids [parts, count, width] of float32 rows on the device. With too few rows, some centroids repeat."""
-    xp, kernels, rng = backend.xp, backends.kernels(backend, "lists"), np.random.default_rng(seed)
+    from sluicedb.ivfpq import probe  # which imports this
+
+    trust.require(backend, probe.clustering, rows.shape[1] // parts)
+    xp, kernels, rng = backend.xp, kernels_for(backend), np.random.default_rng(seed)
     pieces = rows.reshape(len(rows), parts, -1)
     centroids = backend.empty((parts, count, pieces.shape[2]), "float32")
     if start is None:

@@ -112,7 +112,7 @@ class Lists:
         return fewer
 
     def export(self, rows: Integers | None = None) -> tuple[Integers, NDArray[np.int32], NDArray[np.uint8]]:
-        """Row numbers, lists and codes, of some rows or of all live ones. Raises KeyError for a row that is not live."""
+        """Row numbers, lists and codes, of all live rows or of some. Raises KeyError for one that is not live."""
         numbers, lists, slots = self._places()
         if rows is not None:
             at = numbers.searchsorted(rows)

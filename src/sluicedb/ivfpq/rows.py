@@ -10,14 +10,13 @@ from sluicedb.dense.state import BadRow, runs
 
 
 def kernels_for(backend: Backend) -> Kernels:
-    """A backend's kernels, once they have shown that they work on it."""
     kernels: Kernels = backends.kernels(backend, "lists")
     return kernels
 
 
 def pieces(backend: Backend, count: int, dim: int) -> Iterator[slice]:
     """Ranges of rows to work on at a time."""
-    return runs(count, max(1, backends.kernels(backend, "lists").chunk_bytes // (4 * dim + 64)))
+    return runs(count, max(1, kernels_for(backend).chunk_bytes // (4 * dim + 64)))
 
 
 def float_rows(backend: Backend, vectors: Array, metric: str, first: int = 0) -> Array:

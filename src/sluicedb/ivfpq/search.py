@@ -14,7 +14,8 @@ from sluicedb.ivfpq.rows import kernels_for
 
 REFINE = 4  # candidates that are rescored for each hit, by default
 WIDENING = 4
-HITS = 2**24  # the most that a range search asks for at a time
+FIRST_HITS = 512
+HITS = 2**22  # the most that a range search asks for at a time
 
 
 def default_probes(lists: int) -> int:
@@ -67,13 +68,17 @@ def search_range(
     with np.errstate(over="ignore"):
         least = sign * np.float32(threshold)
     most = max(1, int(np.sort(lists.filled)[-probes:].sum()))
-    asking, k = np.arange(len(queries)), min(most, 32)
+    asking, k = np.arange(len(queries)), min(most, FIRST_HITS)
     found = [(asking[:0], np.zeros(0, np.float32), asking[:0])]
     while len(asking):
         again = []
         for part in runs(len(asking), max(1, HITS // k)):
             some = asking[part]
-            scores, ids = map(to_numpy, _search(lists, queries[like(some, queries)], k, probes, allowed, some[0]))
+            try:
+                hits = _search(lists, queries[like(some, queries)], k, probes, allowed, float(least))
+            except BadQuery as bad:
+                raise BadQuery(int(some[bad.position])) from None
+            scores, ids = map(to_numpy, hits)
             within = (sign * scores >= least) & (ids >= 0)
             more = within[:, -1] & (k < most)
             query, rank = np.nonzero(within & ~more[:, None])
@@ -93,10 +98,7 @@ def _living(lists: Lists, allowed: Array | None) -> Array | None:
 
 
 def _search(
-    lists: Lists, queries: Array, k: int, probes: int, allowed: Array | None, first: int = 0
+    lists: Lists, queries: Array, k: int, probes: int, allowed: Array | None, least: float = -math.inf
 ) -> tuple[Array, Array]:
-    coder = lists.coder
-    try:
-        return coder.kernels.search(coder.prepared, lists.pages, allowed, queries, k, min(probes, len(lists.filled)))
-    except BadQuery as bad:
-        raise BadQuery(int(first) + bad.position) from None
+    coder, probes = lists.coder, min(probes, len(lists.filled))
+    return coder.kernels.search(coder.prepared, lists.pages, allowed, queries, k, probes, least)

@@ -87,7 +87,6 @@ def train_codebooks(
     backend: Backend, rows: Array, subvectors: int, bits: int, iterations: int = CODEBOOK_ITERATIONS, seed: int = 0
 ) -> NDArray[np.float32]:
     """Codebooks for all of `rows`, which may be residuals. Raises BadRow."""
-    kernels_for(backend)
     return _codebooks(backend, float_rows(backend, rows, "l2"), subvectors, bits, iterations, seed, lambda _: None)
 
 

@@ -1,5 +1,6 @@
 """Inverted lists on the CPU. See `backends.lists`."""
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -7,7 +8,7 @@ from numpy.typing import NDArray
 
 from sluicedb.arrays import Array
 from sluicedb.backends.cpu import isa, threads
-from sluicedb.backends.cpu.lists import clusters, fields, scan
+from sluicedb.backends.cpu.lists import clusters, fields, scan, whole
 from sluicedb.backends.cpu.lists.fields import COPIED, PAGE
 from sluicedb.backends.cpu.lists.panels import GROUP, WIDTH, as_panels
 from sluicedb.backends.cpu.memory import aligned, as_float32, as_stored
@@ -18,7 +19,7 @@ from sluicedb.checks import METRICS
 HIGHEST_FIRST = Order(0x7F800000, 0)
 PASS_BYTES = 2**24
 QUEUE = 1024  # rows that may wait, beyond 16 for each hit
-EVERY_ROW, NO_CODES, NO_ROWS = np.empty(0, np.bool_), np.empty(0, np.uint8), np.empty((0, 1), np.float32)
+EVERY_ROW = np.empty(0, np.bool_)
 
 
 class Prepared(NamedTuple):
@@ -70,10 +71,12 @@ class Kernels:
         return Prepared(book, centroids, bias, words)
 
     def search(
-        self, prepared: Prepared, pages: Pages, allowed: Array | None, queries: Array, k: int, probes: int
-    ) -> tuple[Array, Array]:
+        self, prepared: Prepared, pages: Pages, allowed: Array | None, queries: Array, k: int, probes: int,
+        least: float = -math.inf,
+    ) -> tuple[Array, Array]:  # fmt: skip
         shape, batch = prepared.book.shape, len(queries)
         scores, ids = self._backend.empty((batch, k), "float32"), self._backend.empty((batch, k), "int64")
+        mask = EVERY_ROW if allowed is None else np.require(allowed, requirements="CW")
         kept = max(1, min(k, int(pages.depths[probes - 1]) * PAGE))
         step = max(1, PASS_BYTES // (4 * len(prepared.bias) + 12 * probes + 8 * shape.dim + 8 * kept))
         for start in range(0, batch, step):
@@ -83,7 +86,10 @@ class Kernels:
             if (bad := scan.move(given, prepared.words.metric, prepared.book.origin, moved)) >= 0:
                 raise BadQuery(start + bad)
             ranks, probed = self._backend.topk(_ranks(prepared, moved)[: len(given)], probes, HIGHEST_FIRST)
-            keys = _scan(prepared, pages, allowed, given, moved, probed, ranks, kept)
+            if shape.bits:
+                keys = _scan(prepared, pages, mask, given, moved, probed, ranks, kept, least)
+            else:
+                keys = whole.scan(pages, prepared.words.metric, mask, given, probed, kept)
             keys.sort()
             scan.emit(keys, shape.metric == "l2", scores[part], ids[part])
         return scores, ids
@@ -114,21 +120,17 @@ def _ranks(prepared: Prepared, moved: Array) -> Array:
 
 
 def _scan(
-    prepared: Prepared, pages: Pages, allowed: Array | None, queries: Array, moved: Array, probed: Array, ranks: Array,
-    k: int,
+    prepared: Prepared, pages: Pages, allowed: Array, queries: Array, moved: Array, probed: Array, ranks: Array,
+    k: int, least: float,
 ) -> Array:  # fmt: skip
     """Each query's keys, in no order, among which are its k best."""
     shape, words, (batch, probes) = prepared.book.shape, prepared.words, probed.shape
-    if shape.bits:
-        codes, whole = pages.codes.swapaxes(1, 2).reshape(-1), NO_ROWS
-    else:
-        codes, whole = NO_CODES, pages.codes.view(np.float32).reshape(-1, shape.dim)
     shelf = scan.Shelf(
-        codes, PAGE * shape.code_size, whole, pages.rows, pages.terms, pages.sizes, pages.first, pages.order,
-        pages.margins, EVERY_ROW if allowed is None else allowed,
+        pages.codes.swapaxes(1, 2).reshape(-1), PAGE * shape.code_size, pages.rows, pages.terms, pages.sizes,
+        pages.first, pages.order, pages.margins, allowed,
     )  # fmt: skip
     rows = PAGE * len(pages.order) * probes / len(pages.sizes)
-    each = rows * (shape.subvectors / fields.LOOKUPS_PER_NS if shape.bits else shape.dim / 8)
+    each = rows * shape.subvectors / fields.LOOKUPS_PER_NS
     shares = max(1, min(threads.CORES // batch, int(each // threads.WORTH_A_THREAD_NS)))
     keys, queue = np.empty((batch, shares, k), np.int64), QUEUE + 16 * min(k, 2**14)
 
@@ -141,7 +143,7 @@ def _scan(
             np.empty(PAGE, np.float32), np.empty(k, np.int64), np.empty((queue, 2), np.int64),
             np.empty((queue, 2), np.float32), _wide(shape.dim), row, row[: shape.dim].reshape(1, -1),
         )  # fmt: skip
-        scan.scan(cursor, words, shelf, queries, moved, probed, ranks, keys, desk)
+        scan.scan(cursor, words, shelf, queries, moved, probed, ranks, least, keys, desk)
 
     threads.share(work, batch * (each + (shape.dim << shape.bits) / 16 + k * shape.dim), batch * shares)
     return keys.reshape(batch, -1)

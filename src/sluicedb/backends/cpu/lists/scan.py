@@ -35,11 +35,10 @@ class Words(NamedTuple):
 
 
 class Shelf(NamedTuple):
-    """What a scan reads of the pages. One of `codes` and `whole` is empty."""
+    """What a scan reads of the pages."""
 
     codes: Array  # flat
     page_bytes: int
-    whole: Array
     rows: Array
     terms: Array
     sizes: Array
@@ -106,11 +105,8 @@ def _make_tables(book: Words, moved: Array, q: int, desk: Desk) -> tuple[float, 
 
 
 @helper
-def _offer(best: Array, vectors: Array, at: int, row: int, wide: Array, squares: float, metric: int) -> None:
-    value = gain(vectors, at, wide, np.int64(0), squares, metric)
-    key = rank_key(0.0 if math.isnan(value) else value, row)  # a code may stand for a zero vector, with no cosine
-    if key < best[0]:
-        replace_worst(best, len(best), key)
+def _merit(value: float, moved_squares: float, metric: int) -> float:
+    return (value + moved_squares) / 2 if metric == L2 else value
 
 
 @helper
@@ -127,17 +123,19 @@ def _drain(
             decode(shelf.codes, page * shelf.page_bytes + lane, np.int64(PAGE), book.words, book.sizes, desk.words)
             for j in range(row.shape[1]):
                 row[0, j] += anchors[owner, j]
-            _offer(best, row, np.int64(0), np.int64(shelf.rows[page, lane]), desk.wide, squares, book.metric)
-            if best[0] != UNFILLED:
-                worst = np.float64(key_gain(best[0]))
-                limit = max(limit, (worst + moved) / 2 if book.metric == L2 else worst)
+            value = gain(row, np.int64(0), desk.wide, np.int64(0), squares, book.metric)
+            key = rank_key(0.0 if math.isnan(value) else value, shelf.rows[page, lane])  # a zero vector has no cosine
+            if key < best[0]:
+                replace_worst(best, len(best), key)
+                if best[0] != UNFILLED:
+                    limit = max(limit, _merit(np.float64(key_gain(best[0])), moved, book.metric))
     return limit
 
 
 @kernel
 def scan(
-    cursor: Array, book: Words, shelf: Shelf, queries: Array, moved: Array, probed: Array, ranks: Array, keys: Array,
-    desk: Desk,
+    cursor: Array, book: Words, shelf: Shelf, queries: Array, moved: Array, probed: Array, ranks: Array, least: float,
+    keys: Array, desk: Desk,
 ) -> None:  # fmt: skip
     """Fill `keys` [queries, shares, k] with heaps, each of the best rows in its share of every list."""
     shares, cosine, floors, allowed = keys.shape[1], book.metric == COSINE, desk.floors, shelf.allowed
@@ -146,12 +144,12 @@ def scan(
         if item >= len(queries) * shares:
             break
         q, share = item // shares, item % shares
-        best, limit, waiting, step, offset = keys[q, share], -math.inf, np.int64(0), 0.0, 0.0
+        best, waiting = keys[q, share], np.int64(0)
         best[:], floors[:] = UNFILLED, UNFILLED
         widen(queries, q, desk.wide[0])
         squares, moved_squares = squared_norm(queries, q), squared_norm(moved, q)
-        if book.sizes[1]:
-            step, offset = _make_tables(book, moved, q, desk)
+        step, offset = _make_tables(book, moved, q, desk)
+        limit = _merit(least, moved_squares, book.metric)
         for j in range(probed.shape[1]):
             owner, upcoming = probed[q, j], probed[q, min(j + 1, probed.shape[1] - 1)]
             margins, first, pages = shelf.margins[owner], shelf.first[owner], -(-shelf.sizes[owner] // PAGE)
@@ -162,23 +160,18 @@ def scan(
             for link in range(start, stop):
                 page, left = np.int64(shelf.order[first + link]), shelf.sizes[owner] - link * PAGE
                 lanes = -1 if left >= PAGE else (1 << left) - 1
-                if book.sizes[1]:
-                    later = first + link + 1 if link + 1 < stop else min(shelf.first[upcoming], len(shelf.order) - 1)
-                    ahead = np.int64(shelf.order[later])
-                    for byte in range(0, 4 * PAGE, 64):
-                        prefetch(shelf.terms, ahead, byte)
-                    lanes &= screen(
-                        shelf.codes, page * shelf.page_bytes, ahead * shelf.page_bytes, desk.tables, book.sizes,
-                        shelf.terms, page, (np.float32(step), np.float32(base), np.float32(limit)), cosine, desk.uppers,
-                    )  # fmt: skip
+                later = first + link + 1 if link + 1 < stop else min(shelf.first[upcoming], len(shelf.order) - 1)
+                ahead = np.int64(shelf.order[later])
+                for byte in range(0, 4 * PAGE, 64):
+                    prefetch(shelf.terms, ahead, byte)
+                lanes &= screen(
+                    shelf.codes, page * shelf.page_bytes, ahead * shelf.page_bytes, desk.tables, book.sizes,
+                    shelf.terms, page, (np.float32(step), np.float32(base), np.float32(limit)), cosine, desk.uppers,
+                )  # fmt: skip
                 while lanes:
                     lane = lowest_bit(lanes)
                     lanes &= lanes - 1
                     if len(allowed) and not allowed[shelf.rows[page, lane]]:
-                        continue
-                    if not book.sizes[1]:
-                        row = np.int64(shelf.rows[page, lane])
-                        _offer(best, shelf.whole, page * PAGE + lane, row, desk.wide, squares, book.metric)
                         continue
                     upper = desk.uppers[lane]
                     lower = np.float32(upper - 2 * slack * (shelf.terms[page, lane] if cosine else 1))

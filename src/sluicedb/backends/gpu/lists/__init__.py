@@ -97,24 +97,25 @@ class Kernels:
         return Prepared(book, self._pieces(book.shifted), words, unit, unit * 2.0**-14 * math.sqrt(shape.dim))
 
     def search(
-        self, prepared: Prepared, pages: Pages, allowed: Array | None, queries: Array, k: int, probes: int
-    ) -> tuple[Array, Array]:
+        self, prepared: Prepared, pages: Pages, allowed: Array | None, queries: Array, k: int, probes: int,
+        least: float = -math.inf,
+    ) -> tuple[Array, Array]:  # fmt: skip
         """It returns once the queries are known to be good, with its last kernels still queued."""
         backend, shape, batch, depths = self._backend, prepared.book.shape, queries.shape[0], pages.depths
         sizes = (round_up(max(1, int(depths[at]))) for at in (-1, 0, probes - 1))
-        job = Job(self._target, shape, len(depths), *sizes, probes, k)
+        job = Job(self._target, shape, len(depths), *sizes, probes, k, allowed is not None)
         step, stream, mail = self._step(job, batch), current_stream(self._device), backend._mailbox(batch)
         allowed = None if allowed is None else allowed.contiguous()
         mail.verdicts[:batch] = PENDING
         try:
             if step == batch:
-                hits = self._run(job, prepared, pages, allowed, queries, stream, mail.verdicts_at, None)
+                hits = self._run(job, prepared, pages, allowed, queries, least, stream, mail.verdicts_at, None)
             else:
                 hits = self._outputs(batch, k)
                 for start in range(0, batch, step):
                     part, verdicts = slice(start, start + step), mail.verdicts_at + 4 * start
                     out = hits[0][part], hits[1][part]
-                    self._run(job, prepared, pages, allowed, queries[part], stream, verdicts, out)
+                    self._run(job, prepared, pages, allowed, queries[part], least, stream, verdicts, out)
         except BaseException:  # no kernel may outlive the buffers it uses
             backend.wait()
             raise
@@ -156,8 +157,8 @@ class Kernels:
         return cdiv(batch, cdiv(batch, max(1, room // each))) if batch else -1
 
     def _run(
-        self, job: Job, prepared: Prepared, pages: Pages, allowed: Array | None, queries: Array, stream: int,
-        verdicts: int, hits: tuple[Array, Array] | None,
+        self, job: Job, prepared: Prepared, pages: Pages, allowed: Array | None, queries: Array, least: float,
+        stream: int, verdicts: int, hits: tuple[Array, Array] | None,
     ) -> tuple[Array, Array]:  # fmt: skip
         given, book = as_float32(queries, self._device), prepared.book
         batch = given.shape[0]
@@ -183,13 +184,13 @@ class Kernels:
         )  # fmt: skip
         run.scan(
             stream, codes, rows, pages.terms.data_ptr(), sizes, pages.first.data_ptr(), pages.order.data_ptr(), margins,
-            base if allowed is None else allowed.data_ptr(), int(allowed is not None), prepared.words.data_ptr(),
+            base if allowed is None else allowed.data_ptr(), prepared.words.data_ptr(),
             anchors, halves, probed.data_ptr(), records, *grouping, batch, run.shares, strips, visited,
         )  # fmt: skip
         hits = hits or self._outputs(batch, job.k)  # only now, while the card is busy
         run.select(
             stream, codes, rows, book.codebooks.data_ptr(), anchors, given.data_ptr(), batch, facts, strips, visited,
-            job.depth, job.k, run.wanted, keys, run.room, notes, decoded, hits[0].data_ptr(), hits[1].data_ptr(),
+            job.depth, job.k, run.wanted, least, keys, run.room, notes, decoded, hits[0].data_ptr(), hits[1].data_ptr(),
         )  # fmt: skip
         return hits
 

@@ -8,37 +8,45 @@ from sluicedb.backends.gpu.launch import F32, I32, U8, Int, Tile, device_functio
 
 
 @device_function
-def fields(codes: Tile, parts: Tile, live: Tile, BITS: tl.constexpr) -> Tile:
-    """Field number `parts` of the code at each address, as int32. The three broadcast together."""
+def _fields(codes: Tile, parts: Tile, BITS: tl.constexpr) -> Tile:
+    """Fields [1, n] of the codes at addresses [rows, 1], as int32."""
     if BITS == 8:
-        value = tl.load(codes + parts, live, 0).to(tl.int32)
+        value = tl.load(codes + parts).to(tl.int32)
     else:
         byte, shift = parts * BITS >> 3, parts * BITS & 7
-        value = tl.load(codes + byte, live, 0).to(tl.int32)
+        value = tl.load(codes + byte).to(tl.int32)
         if 8 % BITS != 0:
-            value |= tl.load(codes + byte + 1, live & (shift + BITS > 8), 0).to(tl.int32) << 8
+            value |= tl.load(codes + byte + (shift + BITS > 8).to(tl.int32)).to(tl.int32) << 8
         value = value >> shift & ((1 << BITS) - 1)
     return value
 
 
 @device_function
-def codewords(codes: Tile, live: Tile, columns: Tile, codebooks: Tile, BITS: tl.constexpr, WIDTH: tl.constexpr) -> Tile:
-    """Some columns [1, n] of the residuals that the codes at addresses [rows, 1] stand for."""
-    parts = columns // WIDTH
-    return tl.load(
-        codebooks + ((parts << BITS) + fields(codes, parts, live, BITS)) * WIDTH + columns % WIDTH, live, 0.0
-    )
+def codewords(
+    codes: Tile, words: Tile, base: Tile,
+    SUBVECTORS: tl.constexpr, BITS: tl.constexpr, WIDTH: tl.constexpr, STEP: tl.constexpr,
+) -> Tile:  # fmt: skip
+    """STEP columns of what the codes at addresses [rows, 1] stand for. Past the last subvector, it repeats."""
+    RUN: tl.constexpr = min(WIDTH & -WIDTH, 8)  # components that are fetched together
+    RUNS: tl.constexpr = WIDTH // RUN
+    runs = tl.multiple_of(base // RUN, STEP // RUN) + tl.arange(0, STEP // RUN)[None, :]
+    parts = runs // RUNS
+    if SUBVECTORS * WIDTH % max(STEP, 64) != 0:
+        parts = tl.minimum(parts, SUBVECTORS - 1)
+    starts = ((parts << BITS) + _fields(codes, parts, BITS)) * WIDTH + runs % RUNS * RUN
+    places = tl.reshape(starts[:, :, None] + tl.arange(0, RUN)[None, None, :], (codes.shape[0], STEP))
+    return tl.load(words + tl.max_contiguous(tl.multiple_of(places, (1, RUN)), (1, RUN)))
 
 
 @kernel(unaligned=("codes",))
 def decode(
-    codes: U8, count: Int, codebooks: F32, out: F32,
-    DIM: tl.constexpr, SIZE: tl.constexpr, BITS: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr,
+    codes: U8, count: Int, codebooks: F32, out: F32, DIM: tl.constexpr, SIZE: tl.constexpr, SUBVECTORS: tl.constexpr,
+    BITS: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
-    rows = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
-    columns = (tl.program_id(1) * 64 + tl.arange(0, 64))[None, :]
-    live = (rows < count) & (columns < DIM)
-    tl.store(out + rows * DIM + columns, codewords(codes + rows * SIZE, live, columns, codebooks, BITS, WIDTH), live)
+    rows, base = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None], tl.program_id(1) * 64
+    x = codewords(codes + tl.minimum(rows, count - 1) * SIZE, codebooks, base, SUBVECTORS, BITS, WIDTH, 64)
+    columns = base + tl.arange(0, 64)[None, :]
+    tl.store(out + rows * DIM + columns, x, (rows < count) & (columns < DIM))
 
 
 @kernel()

@@ -24,6 +24,7 @@ class Job(NamedTuple):
     depth: int  # and in a query's lists
     probes: int
     k: int
+    filtered: bool
 
     @property
     def query_bytes(self) -> int:
@@ -73,7 +74,9 @@ class Pass:
         self.prepare = prepare.bind(cdiv(batch, prepare.constants["ROWS"]))
         self.rank = rank.bind(cdiv(batch, rank.constants["ROWS"]) * cdiv(job.lists, rank.constants["COLUMNS"]))
         self.route = route.bind(cdiv(batch, route.constants["ROWS"]))
-        self.scan = tiles.scanning(target, shape, queries).bind((job.lists if self.grouped else pairs) * self.shares)
+        self.scan = tiles.scanning(target, shape, queries, job.filtered).bind(
+            (job.lists if self.grouped else pairs) * self.shares
+        )
         self.select = select.bind(programs)
 
         parts = (

@@ -9,7 +9,6 @@ from __future__ import annotations
 import triton.language as tl
 
 from sluicedb.backends import lists
-from sluicedb.backends.gpu.keys import ordered
 from sluicedb.backends.gpu.launch import (
     F32,
     F64,
@@ -25,7 +24,7 @@ from sluicedb.backends.gpu.launch import (
     formulas,
     kernel,
 )
-from sluicedb.backends.gpu.lists.fields import fields
+from sluicedb.backends.gpu.lists.fields import codewords
 from sluicedb.backends.gpu.score import ordered_sums
 
 LINEAR, CONSTANT, SQUARE, REACH = map(tl.constexpr, (lists.LINEAR, lists.CONSTANT, lists.SQUARE, lists.REACH))
@@ -38,7 +37,8 @@ NO_ROW = tl.constexpr(-(2**15))
 @device_function
 def short_key(merit: Tile) -> Tile:
     """The leading bits of a float32 merit less its query's level, which is near the best merits."""
-    return ordered(merit) >> 16
+    bits = merit.to(tl.int32, bitcast=True) >> 16
+    return tl.where(bits < 0, NO_ROW - bits, bits)
 
 
 @kernel(unaligned=("queries", "verdicts"))
@@ -117,23 +117,6 @@ def route(
 
 
 @device_function
-def _decoded(
-    codes: Tile, words: Tile, base: Tile,
-    SUBVECTORS: tl.constexpr, BITS: tl.constexpr, PADDED: tl.constexpr, STEP: tl.constexpr,
-) -> Tile:  # fmt: skip
-    """STEP columns of the float16 codewords of codes at addresses [rows, 1], fetched up to 16 bytes at a time."""
-    RUN: tl.constexpr = min(PADDED, 8)
-    RUNS: tl.constexpr = PADDED // RUN
-    runs = tl.multiple_of(base // RUN, STEP // RUN) + tl.arange(0, STEP // RUN)[None, :]
-    parts = runs // RUNS
-    if SUBVECTORS * PADDED % STEP != 0:  # the queries have zeros there
-        parts = tl.minimum(parts, SUBVECTORS - 1)
-    starts = ((parts << BITS) + fields(codes, parts, parts >= 0, BITS)) * PADDED + runs % RUNS * RUN
-    places = tl.reshape(starts[:, :, None] + tl.arange(0, RUN)[None, None, :], (codes.shape[0], STEP))
-    return tl.load(words + tl.max_contiguous(tl.multiple_of(places, (1, RUN)), (1, RUN)))
-
-
-@device_function
 def _narrowed(
     rows: Tile, filled: Tile, anchor: Tile, scale: Tile, base: Tile, DIM: tl.constexpr, STEP: tl.constexpr
 ) -> Tile:
@@ -151,9 +134,9 @@ def _real(record: Tile, field: tl.constexpr) -> Tile:
 
 @kernel(fused=True, unaligned=("allowed",))
 def scan(
-    codes: U8, rows: I32, terms: F32, sizes: I32, first: I32, order: I32, margins: F32, allowed: U8, filtered: Int,
+    codes: U8, rows: I32, terms: F32, sizes: I32, first: I32, order: I32, margins: F32, allowed: U8,
     words: Pointer, anchors: F32, halves: Pointer, probed: I64, records: I32, grouped: Int, counts: I32, members: I32,
-    batch: Long, shares: Int, strips: Pointer, visited: I64,
+    batch: Long, shares: Int, strips: Pointer, visited: I64, FILTERED: tl.constexpr,
     DIM: tl.constexpr, COSINE: tl.constexpr, SIZE: tl.constexpr, SUBVECTORS: tl.constexpr, BITS: tl.constexpr,
     PADDED: tl.constexpr, CODED: tl.constexpr, PAGE: tl.constexpr, QUERIES: tl.constexpr, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -171,9 +154,6 @@ def scan(
     for link in range(tl.program_id(0) % shares, tl.where(asking > 0, tl.cdiv(size, PAGE), 0), shares):
         page = tl.load(chain + link).to(tl.int64)
         filled, starts = lanes < size - link * PAGE, (codes + page * (PAGE * SIZE) + lanes * SIZE)[:, None]
-        wanted, term = filled, tl.load(terms + page * PAGE + lanes)[None, :]
-        if filtered:
-            wanted = tl.load(allowed + tl.load(rows + page * PAGE + lanes), filled, 0) != 0
         for start in range(0, asking, QUERIES):
             turn = start + tl.arange(0, QUERIES)
             asked = turn < asking
@@ -188,9 +168,12 @@ def scan(
                     scale = TOP / tl.load(margins + 4 * owner + REACH)
                     x = _narrowed(starts, filled, anchors + owner * DIM, scale, column, DIM, STEP)
                 else:
-                    x = _decoded(starts, words, column, SUBVECTORS, BITS, PADDED, STEP)
+                    x = codewords(starts, words, column, SUBVECTORS, BITS, PADDED, STEP)
                 total = tl.dot(tl.load(coded + column), x.T, total)
-            total = total * unit + base
-            keys = tl.where(wanted[None, :], short_key((total * term if COSINE else total + term) - level), NO_ROW)
+            total, term = total * unit + base, tl.load(terms + page * PAGE + lanes)[None, :]
+            keys = tl.where(filled[None, :], short_key((total * term if COSINE else total + term) - level), NO_ROW)
+            if FILTERED:
+                wanted = tl.load(allowed + tl.load(rows + page * PAGE + lanes), filled, 0) != 0
+                keys = tl.where(wanted[None, :], keys, NO_ROW)
             tl.store(strips + spots[:, None] * PAGE + lanes[None, :], keys.to(tl.int16), asked[:, None])
             tl.store(visited + spots, owner << 32 | page, asked)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import triton.language as tl
 
 from sluicedb.backends.gpu.keys import NOTHING, bisect, keep_best, key_gain, key_row, rank_key, ranks
-from sluicedb.backends.gpu.launch import F32, F64, I32, I64, U8, Int, Long, Pointer, Tile, device_function, kernel
+from sluicedb.backends.gpu.launch import F32, F64, I32, I64, U8, Int, Long, Pointer, Real, Tile, device_function, kernel
 from sluicedb.backends.gpu.lists.fields import codewords
 from sluicedb.backends.gpu.lists.scan import EXTENT, FACTS, LEVEL, MOVED_SQUARES, NO_ROW, SQUARES, short_key
 from sluicedb.backends.gpu.score import gains, ordered_sums
@@ -30,9 +30,15 @@ def _peaks(strip: Tile, count: Tile) -> Tile:
 
 
 @device_function
-def _floor(strip: Tile, count: Tile, peaks: Tile, wanted: Tile) -> Tile:
-    """A key that so many rows reach, and not many more, or the lowest."""
-    low = tl.full((), NO_ROW + 1, tl.int32)
+def _key_for(gain: Tile, facts: Tile, METRIC: tl.constexpr) -> Tile:
+    """The lowest key that a row with this gain can have."""
+    merit = (tl.load(facts + MOVED_SQUARES) + gain) / 2 if METRIC == "l2" else gain
+    return tl.maximum(short_key((merit - tl.load(facts + LEVEL)).to(tl.float32)), NO_ROW + 1)
+
+
+@device_function
+def _floor(strip: Tile, count: Tile, peaks: Tile, low: Tile, wanted: Tile) -> Tile:
+    """A key that so many rows reach, and not many more, if there is one above `low`."""
     if wanted <= LANES // 2:
         low, _, _ = bisect(peaks, low, wanted, wanted)
     else:
@@ -84,14 +90,14 @@ def _emit(keys: Tile, found: Tile, k: Tile, scores: Tile, ids: Tile, METRIC: tl.
 @device_function
 def _decode(
     codes: Tile, live: Tile, codebooks: Tile, anchors: Tile, out: Tile,
-    DIM: tl.constexpr, BITS: tl.constexpr, WIDTH: tl.constexpr,
+    DIM: tl.constexpr, SUBVECTORS: tl.constexpr, BITS: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
     COLUMNS: tl.constexpr = 128 if DIM > 64 else 32
     tl.debug_barrier()
     for base in range(0, DIM, COLUMNS):
         columns = base + tl.arange(0, COLUMNS)[None, :]
         inside = live[:, None] & ((columns < DIM) | (DIM % COLUMNS == 0))
-        x = codewords(codes[:, None], inside, columns, codebooks, BITS, WIDTH)
+        x = codewords(codes[:, None], codebooks, base, SUBVECTORS, BITS, WIDTH, COLUMNS)
         tl.store(out[:, None] + columns, x + tl.load(anchors[:, None] + columns, inside, 0.0), inside)
     tl.debug_barrier()
 
@@ -99,9 +105,9 @@ def _decode(
 @kernel(unaligned=("queries", "scores", "ids"))
 def select(
     codes: U8, rows: I32, codebooks: F32, anchors: F32, queries: F32, batch: Int, facts: F64, strips: Pointer,
-    visited: I64, depth: Long, k: Int, wanted: Int, lists: I64, room: Long, notes: I32, decoded: F32, scores: F32,
-    ids: I64, DIM: tl.constexpr, METRIC: tl.constexpr, SIZE: tl.constexpr, BITS: tl.constexpr, WIDTH: tl.constexpr,
-    PAGE: tl.constexpr, ROWS: tl.constexpr,
+    visited: I64, depth: Long, k: Int, wanted: Int, least: Real, lists: I64, room: Long, notes: I32, decoded: F32,
+    scores: F32, ids: I64, DIM: tl.constexpr, METRIC: tl.constexpr, SIZE: tl.constexpr, SUBVECTORS: tl.constexpr,
+    BITS: tl.constexpr, WIDTH: tl.constexpr, PAGE: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Each program has `room` keys of `lists`, LANES + BLOCK `notes` and ROWS rows of `decoded`."""
     me, some = tl.program_id(0).to(tl.int64), tl.arange(0, ROWS)
@@ -111,7 +117,9 @@ def select(
         mine, strip = facts + q * FACTS, strips + q * depth * PAGE
         count = tl.load(mine + EXTENT).to(tl.int64) * PAGE
         peaks = _peaks(strip, count)
-        floor, ceiling, found = _floor(strip, count, peaks, wanted), tl.full((), -NO_ROW, tl.int32), wanted * 0
+        lowest = _key_for(least, mine, METRIC)
+        floor = _floor(strip, count, peaks, lowest, wanted)
+        ceiling, found = tl.full((), -NO_ROW, tl.int32), wanted * 0
         while floor < ceiling:
             width = _listed(tl.arange(0, LANES), peaks >= floor, columns)
             total = (width * tl.cdiv(count, LANES)).to(tl.int32)
@@ -130,15 +138,13 @@ def select(
                     else:
                         starts = decoded + (me * ROWS + some) * DIM
                         anchor = anchors + (source >> 32) * DIM
-                        _decode(codes + slot * SIZE, live, codebooks, anchor, starts, DIM, BITS, WIDTH)
+                        _decode(codes + slot * SIZE, live, codebooks, anchor, starts, DIM, SUBVECTORS, BITS, WIDTH)
                     gain = gains(starts, live, queries + q * DIM, tl.load(mine + SQUARES), DIM, METRIC)
                     gain = tl.where(gain == gain, gain, 0.0)  # a code may stand for a zero vector, with no cosine
                     tl.store(keys + found + done + some, rank_key(gain, tl.load(rows + slot, live, 0)), live)
                 found = _trimmed(keys, found + waiting, k, start + BLOCK >= total)
-            limit = key_gain(_emit(keys, found, k, scores + q * k, ids + q * k, METRIC, ROWS)).to(tl.float64)
-            if METRIC == "l2":
-                limit = (limit + tl.load(mine + MOVED_SQUARES)) / 2
-            needed = tl.maximum(short_key((limit - tl.load(mine + LEVEL)).to(tl.float32)), NO_ROW + 1)
+            worst = _emit(keys, found, k, scores + q * k, ids + q * k, METRIC, ROWS)
+            needed = tl.maximum(_key_for(key_gain(worst), mine, METRIC), lowest)
             floor, ceiling = tl.where(found >= k, needed, floor), floor
 
 

@@ -15,9 +15,10 @@ PAGE = 128
 NARROW = 16  # the most components in a part whose centroids are compared without the matrix units
 CENTROID_STEP = 32
 
-# For so many queries of a list at a time: columns in one dot, warps and stages.
-HOPPER_SCANS = {16: (64, 4, 3), 64: (64, 4, 3), 128: (64, 8, 3)}
-UNTUNED_SCANS = {16: (32, 4, 1), 32: (32, 4, 1)}
+# For so many queries of a list at a time: columns in one dot, warps, stages and registers.
+HOPPER_SCANS = {16: (64, 4, 3, 128), 64: (64, 4, 3, 168), 128: (64, 8, 3, 128)}
+SELECT = 16, 4, 96
+UNTUNED_SCANS = {16: (32, 4, 1, 255), 32: (32, 4, 1, 255)}
 
 
 def _rows(target: Target, rows: int) -> int:
@@ -34,16 +35,19 @@ def coded_width(shape: Shape) -> int:
     return cdiv(shape.subvectors * padded_width(shape), 64) * 64
 
 
-def scan_sizes(target: Target) -> dict[int, tuple[int, int, int]]:
+def scan_sizes(target: Target) -> dict[int, tuple[int, int, int, int]]:
     return HOPPER_SCANS if target.family in ("sm_90", "interpreter") else UNTUNED_SCANS
 
 
-def scanning(target: Target, shape: Shape, queries: int) -> Variant:
-    step, warps, stages = scan_sizes(target)[queries]
+def scanning(target: Target, shape: Shape, queries: int, filtered: bool = False) -> Variant:
+    step, warps, stages, registers = scan_sizes(target)[queries]
+    if not shape.bits:  # float32 rows pass through registers
+        step, registers = 32, 255
     return scan.scan.variant(
         words="float16", halves="float16", strips="int16", DIM=shape.dim, COSINE=shape.metric == "cosine",
         SIZE=shape.code_size, SUBVECTORS=shape.subvectors, BITS=shape.bits, PADDED=padded_width(shape),
-        CODED=coded_width(shape), PAGE=PAGE, QUERIES=queries, STEP=step, warps=warps, stages=stages,
+        CODED=coded_width(shape), PAGE=PAGE, QUERIES=queries, STEP=step, FILTERED=filtered, warps=warps, stages=stages,
+        registers=registers,
     )  # fmt: skip
 
 
@@ -61,7 +65,7 @@ def routing(target: Target) -> Variant:
 def selecting(target: Target, shape: Shape) -> Variant:
     return select.select.variant(
         strips="int16", DIM=shape.dim, METRIC=shape.metric, SIZE=shape.code_size, BITS=shape.bits, WIDTH=shape.width,
-        PAGE=PAGE, ROWS=_rows(target, 16),
+        SUBVECTORS=shape.subvectors, PAGE=PAGE, ROWS=_rows(target, SELECT[0]), warps=SELECT[1], registers=SELECT[2],
     )  # fmt: skip
 
 
@@ -98,14 +102,15 @@ def packing(target: Target) -> Variant:
 
 def decoding(target: Target, shape: Shape) -> Variant:
     return fields.decode.variant(
-        DIM=shape.dim, SIZE=shape.code_size, BITS=shape.bits, WIDTH=shape.width, ROWS=_rows(target, 32)
-    )
+        DIM=shape.dim, SIZE=shape.code_size, SUBVECTORS=shape.subvectors, BITS=shape.bits, WIDTH=shape.width,
+        ROWS=_rows(target, 32),
+    )  # fmt: skip
 
 
 def variants(target: Target) -> Iterator[Variant]:
     usual, odd, whole = Shape("l2", 384, 96, 8), Shape("cosine", 35, 5, 5), Shape("dot", 70, 1, 0)
     few, *_, many = scan_sizes(target)
-    yield from (scanning(target, odd, few), scanning(target, whole, few), scanning(target, usual, many))
+    yield from (scanning(target, odd, few, True), scanning(target, whole, few), scanning(target, usual, many))
     yield from (preparing(target, usual), routing(target), ranking(target, 384), selecting(target, usual))
     yield from (refining(target, "float16", 384, "l2"), assigning(target, 4), assigning(target, 384), adding(target))
     yield from (packing(target), decoding(target, odd))

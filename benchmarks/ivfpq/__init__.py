@@ -1,0 +1,1 @@
+"""IVF-PQ beside its peers, and beside exact search."""
