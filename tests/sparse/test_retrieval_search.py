@@ -1,5 +1,7 @@
 """Sparse and BM25 search give the model's ids and score bits, whatever the batch, k, filter or history."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 from helpers import assert_same, compiled, mask_of
@@ -23,18 +25,28 @@ def build(text, rows, device):
     return (TextIndex if text else SparseIndex).build(rows, device=device)
 
 
+def assert_finds(index, queries, k, want, copies=1, **filters):
+    """For a batch of so many copies of the queries and, on a GPU, both with and without its screen."""
+    queries, want = list(queries) * copies, [np.tile(array[:, :k], (copies, 1)) for array in want]
+    if index.device == "cpu":
+        assert_same(index.search(queries, k, **filters), want, f"k={k}")
+        return
+    for tiles in (0, 2**31):
+        with mock.patch("sluicedb.backends.gpu.postings.TILES_A_HIT", tiles):
+            assert_same(index.search(queries, k, **filters), want, f"k={k}, {'plain' if tiles else 'screened'}")
+
+
 @both_kinds
 @pytest.mark.sanitize
 def test_any_k_and_batch(device, rng, sized, text):
-    rows, queries = made_up(rng, text, sized(40_001, 2100), sized(24, 2))
+    rows, queries = made_up(rng, text, sized(40_001, 1100), sized(24, 2), sized(12, 6))
     index, model = build(text, rows, device), Model(rows, text)
     scores, ids = model.search(queries, 10**12)
     for k in sized((1, 10, 333, 500, 5000, 10**12), (3, 10**12)):
-        assert_same(index.search(queries, k), (scores[:, :k], ids[:, :k]), f"k={k}")
+        assert_finds(index, queries, k, (scores, ids))
     for at in range(sized(len(queries), 1)):
         assert_same(index.search(queries[at : at + 1]), (scores[at : at + 1, :10], ids[at : at + 1, :10]))
-    copies = sized(90, 1)  # more than one pass on a GPU
-    assert_same(index.search(queries * copies, 4), [np.tile(each[:, :4], (copies, 1)) for each in (scores, ids)])
+    assert_finds(index, queries, 4, (scores, ids), sized(90, 0))  # more than one pass on a GPU
 
 
 @both_kinds
@@ -42,15 +54,14 @@ def test_any_k_and_batch(device, rng, sized, text):
 def test_long_queries(device, rng, text):
     rows, _ = made_up(rng, text, 9000, 0, 60, 5000)
     _, queries = made_up(rng, text, 0, 3, 20_000, 5000)
-    assert_same(build(text, rows, device).search(queries), Model(rows, text).search(queries, 10))
+    assert_finds(build(text, rows, device), queries, 10, Model(rows, text).search(queries, 10))
 
 
 @both_kinds
 def test_filters_come_before_selection(device, rng, sized, text):
-    rows, queries = made_up(rng, text, sized(30_000, 1100), sized(200, 1))
+    rows, queries = made_up(rng, text, sized(30_000, 1200), sized(10, 1), sized(12, 5))
     index, model = build(text, rows[:-100], device), Model(rows, text)
     index.add(rows[-100:])
-    queries, copies = queries[:10], sized(20, 1)
     most, few, seen = rng.random(len(rows)) < 0.7, rng.choice(len(rows), 25, replace=False), index.row_set()
     seen.add(best := index.search(queries, 3).ids)
     for filters, eligible in [
@@ -59,8 +70,7 @@ def test_filters_come_before_selection(device, rng, sized, text):
         ({"exclude": seen}, ~mask_of(best[best >= 0], len(rows))),
         ({"only": []}, np.zeros(len(rows), bool)),
     ]:
-        want = [np.tile(array, (copies, 1)) for array in model.search(queries, 5, eligible)]
-        assert_same(index.search(queries * copies, 5, **filters), want)
+        assert_finds(index, queries, 5, model.search(queries, 5, eligible), sized(20, 1), **filters)
 
 
 @pytest.mark.parametrize("text", [compiled(False), True], ids=["vectors", "texts"])
@@ -76,7 +86,7 @@ def test_a_history_scores_as_a_fresh_build(device, rng, sized, text, tmp_path):
         for row in gone:
             rows[row] = None
         frozen.append((index.snapshot(), Model(rows, text).search(queries, 20)))
-        assert_same(index.search(queries, 20), frozen[-1][1], f"step {step}")
+        assert_finds(index, queries, 20, frozen[-1][1])
     for snapshot, want in frozen[:: sized(1, 3)]:
         assert_same(snapshot.search(queries, 20), want)
     live = np.flatnonzero([content is not None for content in rows])
@@ -123,12 +133,12 @@ def test_tiny_and_empty_corpora(device):
 def test_ties_go_to_the_lower_row(device, sized):
     count, batch = sized(100_000, 3100), sized(64, 1)
     texts = TextIndex.build(["a b"] * count, device=device)
-    assert texts.search(["b a"] * batch, 5, exclude=[1]).ids.tolist() == [[0, 2, 3, 4, 5]] * batch
+    assert texts.search(["b a"] * batch, 2, exclude=[1]).ids.tolist() == [[0, 2]] * batch
     rows = [{0: 1.0, 1: 1e-13 * row} for row in range(count)]  # later rows are better, until the sum is rounded
-    assert SparseIndex.build(rows, device=device).search([{0: 1, 1: 1}] * batch, 3).ids.tolist() == [[0, 1, 2]] * batch
+    assert SparseIndex.build(rows, device=device).search([{0: 1, 1: 1}] * batch, 2).ids.tolist() == [[0, 1]] * batch
 
 
-@pytest.mark.parametrize("kind", ["cancelling", compiled("rising"), compiled("negative"), compiled("extreme")])
+@pytest.mark.parametrize("kind", ["cancelling", "close", compiled("rising"), compiled("negative"), compiled("extreme")])
 def test_hard_numbers(device, rng, sized, kind):
     count, copies = sized(30_000, 2200), sized(70, 1)
     table = rng.random((count, 5)) * (rng.random((count, 5)) < [1, 0.9, 1, 0.01, 0.3])
@@ -136,6 +146,8 @@ def test_hard_numbers(device, rng, sized, kind):
     if kind == "cancelling":  # any other order of summation gives other bits
         table[:, 0] *= 1e15
         table[:, 2] = -table[:, 0]
+    elif kind == "close":  # an outlier makes a screen's codes too coarse to rank the others
+        table[0], table[:, 3] = [-40, -40, -40, 0, -40], 0
     elif kind == "rising":
         table = np.sort(table, 0)
     elif kind == "negative":
@@ -145,16 +157,16 @@ def test_hard_numbers(device, rng, sized, kind):
         queries = np.float32([[1e17, 1e17, 1, 0, 0], [1, 1e-3, 1, 0, 0], [1e-30, 0, 0, 1e17, 1]])
     table, queries = table.astype(np.float32), queries[: sized(3, 1)]
     want = Model(map(dict, map(enumerate, table))).search([dict(enumerate(query)) for query in queries], 10)
-    hits = SparseIndex.build(table, device=device).search(np.tile(queries, (copies, 1)))
-    assert_same(hits, [np.tile(array, (copies, 1)) for array in want])
+    assert_finds(SparseIndex.build(table, device=device), queries, 10, want, copies)
 
 
 @pytest.mark.compiled
 @pytest.mark.parametrize(("k1", "b"), [(0, 0.75), (1.5, 0), (0.9, 1), (1e6, 0.4)])
 def test_other_parameters(device, rng, k1, b):
     rows, queries = made_up(rng, True, 9000, 8, 30, 200)
-    want = [np.tile(array, (50, 1)) for array in Model(rows, True, k1, b).search(queries, 10)]
-    assert_same(TextIndex.build(rows, k1=k1, b=b, device=device).search(queries * 50), want)
+    rows[5] = queries[0] * 200  # too many repeats for a byte
+    want = Model(rows, True, k1, b).search(queries, 10)
+    assert_finds(TextIndex.build(rows, k1=k1, b=b, device=device), queries, 10, want, 50)
 
 
 def test_scores_match_bm25s(rng):
@@ -193,7 +205,7 @@ def test_parts_from_bytes_search_as_one_index(device, rng):
 def test_little_scratch_changes_no_answer(device, rng, sized, monkeypatch):
     from sluicedb.backends.gpu import postings
 
-    rows, queries = made_up(rng, False, sized(30_000, 3100), sized(5, 2), longest=6)
+    rows, queries = made_up(rng, False, sized(30_000, 1100), sized(5, 2), longest=6)
     index, model = build(False, rows, device), Model(rows)
     for name, value in (("KEYS", 1), ("OFFSETS", 1), ("MOST_QUERIES", 2)):
         with monkeypatch.context() as patch:

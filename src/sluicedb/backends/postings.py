@@ -5,7 +5,7 @@ multiply-add, rounded to float32. A term adds `weight * value` or, under BM25,
 `weight * (value / (value + (base + slope * length)))`.
 """
 
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,7 +27,7 @@ class Lists(NamedTuple):
 class Scan(NamedTuple):
     """One set of lists in a search."""
 
-    lists: Lists
+    held: Any  # from `Kernels.hold`
     first: int  # the id of its row 0
     allowed: Array | None  # a boolean for each row
     places: NDArray[np.int64]  # for each entry of the queries, the term's list or -1
@@ -38,8 +38,7 @@ class Request(NamedTuple):
 
     pointers: NDArray[np.int64]
     weights: NDArray[np.float64]
-    base: float
-    slope: float
+    formula: tuple[float, float]  # BM25's base and slope
     k: int
     postings: int  # about how many its entries' lists hold in all
 
@@ -47,8 +46,11 @@ class Request(NamedTuple):
 class Kernels(Protocol):
     scratch_bytes: int  # the most that a search takes, beyond a few times the size of its queries and its result
 
-    def hold(self, lists: Lists) -> Lists:
+    def hold(self, lists: Lists) -> Any:
         """The host's lists as `search` takes them, ready for any thread and stream."""
+
+    def sketch_bytes(self, held: Any) -> int:
+        """What `hold` made beyond a copy of the rows, values and lengths."""
 
     def search(self, scans: list[Scan], request: Request) -> tuple[Array, Array]:
         """Scores and ids, [queries, k], padded with minus infinity and -1. It returns once the lists have been read."""

@@ -112,7 +112,7 @@ class Corpus:
         if self.bm25 is not None:
             weights, (texts, base, slope) = np.empty(len(sizes)), self._statistics(self.bm25)
             build.weigh(queries.weights, sizes, texts, weights)
-        request = Request(queries.pointers, weights, base, slope, min(k, most, self.live), postings)
+        request = Request(queries.pointers, weights, (base, slope), min(k, most, self.live), postings)
         return self.kernels.search(scans, request)
 
     def _statistics(self, bm25: BM25) -> tuple[int, float, float]:

@@ -30,6 +30,7 @@ class Memory:
     """Bytes on an index's device."""
 
     postings: int
+    sketches: int  # on a GPU, a byte for each row and each common term
     bookkeeping: int  # terms, lengths and tombstones
     spare: int  # about how many are those of removed rows that have not been cleared out yet
     scratch: int  # the most that one search takes while it runs, beyond a few times its queries and its result
@@ -38,7 +39,7 @@ class Memory:
     @property
     def total(self) -> int:
         """What the index holds on its device between searches."""
-        return self.postings + self.bookkeeping + self.spare
+        return self.postings + self.sketches + self.bookkeeping + self.spare
 
 
 class Reader:
@@ -75,9 +76,10 @@ class Reader:
             entries, whole = 8 * len(lists.rows), mask + sum(item.nbytes for item in part.postings.arrays().values())
             dead = int(entries * part.waste)
             postings, spare = postings + entries - dead, spare + dead
-            bookkeeping += whole - entries if on_host else mask + lists.starts.nbytes + lists.lengths.nbytes
+            bookkeeping += whole - entries if on_host else mask + lists.lengths.nbytes
             host += 0 if on_host else whole
-        return Memory(postings, bookkeeping, spare, corpus.kernels.scratch_bytes, host)
+        sketches = sum(corpus.kernels.sketch_bytes(part.postings.on(corpus.backend)) for part in corpus.parts)
+        return Memory(postings, sketches, bookkeeping, spare, corpus.kernels.scratch_bytes, host)
 
     def _search(self, queries: Queries, given: Any, k: int, exclude: Any, only: Any) -> Hits:
         corpus, k = self._corpus, checks.positive(k, "k")

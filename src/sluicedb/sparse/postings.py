@@ -32,7 +32,7 @@ class Postings:
 
     def __init__(self, vocabulary: Vocabulary, lists: Lists) -> None:
         self.vocabulary, self.lists, self.count = vocabulary, lists, lists.row_count
-        self._held: dict[Backend, Lists] = {}
+        self._held: dict[Backend, Any] = {}
 
     @classmethod
     def of_vectors(cls, bags: Bags) -> Self:
@@ -111,7 +111,7 @@ class Postings:
             return "a list's weights are not valid"
         return "a text's length is not valid" if text and (found <= 0).any() else ""
 
-    def on(self, backend: Backend) -> Lists:
+    def on(self, backend: Backend) -> Any:
         if backend not in self._held:
             self._held[backend] = backends.kernels(backend, "postings").hold(self.lists)
         return self._held[backend]

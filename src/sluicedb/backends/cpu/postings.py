@@ -34,19 +34,22 @@ class Kernels:
     def hold(self, lists: Lists) -> Lists:
         return lists
 
+    def sketch_bytes(self, held: Lists) -> int:
+        return 0
+
     def search(self, scans: list[Scan], request: Request) -> tuple[Array, Array]:
-        pointers, weights, base, slope, k, postings = request
+        pointers, weights, formula, k, postings = request
         batch, nanoseconds = len(pointers) - 1, postings * POSTING_NS + 200 * len(weights)
         wanted = min(threads.CORES, int(nanoseconds // threads.WORTH_A_THREAD_NS))
         stripes = max(1, min(-(-wanted // batch), STRIPED_KEYS // (batch * k)))
         heaps = self._backend.empty((batch, stripes, k), "int64")
         heaps.fill(UNFILLED)
         longest = len(weights) if batch == 1 else int(np.diff(pointers).max())
-        rows = sum(scan.lists.row_count for scan in scans)
+        rows = sum(scan.held.row_count for scan in scans)
         for lists, first, allowed, places in scans:
             mask = ALL_ROWS if allowed is None else np.ascontiguousarray(allowed).view()
             mask.setflags(write=False)  # one kind of array, so one compilation
-            arguments = lists, first, mask, places, pointers, weights, (base, slope)
+            arguments = lists, first, mask, places, pointers, weights, formula
 
             def work(cursor: NDArray[np.int64], arguments: tuple[Any, ...] = arguments) -> None:
                 terms, keys = np.empty(longest + 1, TERM), np.empty(longest, np.int64)
