@@ -117,7 +117,7 @@ def _limit(worst: Integer, squares: float, margins: Array, dim: int, metric: int
         return -math.inf
     least = np.float64(key_gain(worst))
     slack = math.sqrt(squares) * margins[LINEAR] + margins[CONSTANT] if metric == DOT else 0.0
-    return least - slack - (dim + 32) * (abs(least) * 2.0**-23 + 2.0**-125)  # type: ignore[no-any-return]
+    return least - slack - (dim + 32) * (abs(least) * 2.0**-23 + 2.0**-125)
 
 
 @kernel
@@ -166,7 +166,7 @@ def _scan(
             page, count = np.int64(order[first[owner] + link]), min(PAGE, sizes[owner] - link * PAGE)
             eligible = -1 if count == PAGE else (1 << count) - 1
             for lane in range(count if len(allowed) else 0):
-                eligible ^= np.int64(not allowed[rows[page, lane]]) << lane
+                eligible ^= np.int64(not allowed[rows[page, lane]]) << lane  # type: ignore[assignment]
             for at in range(start, stop, GROUP):
                 for member in range(GROUP):
                     q = group[member] = askers[min(at + member, stop - 1)]

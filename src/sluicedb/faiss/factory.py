@@ -1,0 +1,46 @@
+"""Make an index from one of Faiss's factory strings."""
+
+import re
+
+from sluicedb.faiss import absent
+from sluicedb.faiss.arguments import METRIC_L2
+from sluicedb.faiss.flat import IndexFlat
+from sluicedb.faiss.idmap import IndexIDMap, IndexIDMap2
+from sluicedb.faiss.index import Index
+from sluicedb.faiss.ivf import IndexIVFFlat, IndexIVFPQ
+from sluicedb.faiss.pq import IndexPQ
+
+GRAMMAR = re.compile(
+    r"(?:(?P<before>IDMap2?),)?"
+    r"(?:IVF(?P<nlist>\d{1,12})(?P<unit>[kM]?)(?:\(Flat\))?,)?"
+    r"(?:Flat|PQ(?P<M>\d{1,12})(?:x(?P<nbits>\d{1,12}))?(?:np)?)"
+    r"(?(before)|(?:,(?P<after>IDMap2?))?)",
+    re.ASCII,
+)
+UNITS = {"": 1, "k": 2**10, "M": 2**20}
+
+
+def index_factory(d: int, description: str, metric: int = METRIC_L2) -> Index:
+    """An empty index, such as "Flat", "PQ16x4", "IVF1k,Flat" or "IDMap,IVF256,PQ32"."""
+    parts = GRAMMAR.fullmatch(description)
+    if parts is None:
+        raise _not_understood(description)
+    codes = (int(parts["M"]), int(parts["nbits"] or 8)) if parts["M"] else None
+    index: IndexFlat | IndexPQ | IndexIVFFlat | IndexIVFPQ
+    if parts["nlist"]:
+        lists = IndexFlat(d, metric), d, int(parts["nlist"]) * UNITS[parts["unit"]]
+        index = IndexIVFPQ(*lists, *codes, metric) if codes else IndexIVFFlat(*lists, metric)
+    else:
+        index = IndexPQ(d, *codes, metric) if codes else IndexFlat(d, metric)
+    wrapper = parts["before"] or parts["after"]
+    return {"IDMap": IndexIDMap, "IDMap2": IndexIDMap2}[wrapper](index) if wrapper else index
+
+
+def _not_understood(description: str) -> RuntimeError:
+    for part in description[:200].split(","):
+        if absent.nearest(part):
+            return absent.refusal(f"{part!r}, which the factory string {description[:200]!r} asks for", part)
+    return RuntimeError(
+        f"could not parse the factory string {description[:200]!r}; sluicedb.faiss knows 'Flat', 'PQ<M>[x<nbits>]', "
+        "either of those after 'IVF<nlist>,', and any of them with 'IDMap' or 'IDMap2' before or after"
+    )

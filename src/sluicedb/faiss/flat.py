@@ -1,0 +1,104 @@
+"""Exact search, by `sluicedb.Index`."""
+
+from collections.abc import Iterable
+from typing import Any, Self
+
+import numpy as np
+
+from sluicedb.arrays import Array, to_numpy
+from sluicedb.backends.protocol import Form
+from sluicedb.dense import index as dense
+from sluicedb.dense.snapshot import Snapshot
+from sluicedb.dense.state import chunks
+from sluicedb.faiss.arguments import METRIC_INNER_PRODUCT, METRIC_L2, METRICS, Ids
+from sluicedb.faiss.contents import Contents, Probing
+from sluicedb.faiss.index import Index
+from sluicedb.faiss.labels import Labels
+from sluicedb.faiss.stored import StoredIndex
+
+PLACE = "device"  # as in Faiss, vectors that do not fit there are an error
+
+
+class FlatStore:
+    """A `contents.Store`. Only the newest version is written to."""
+
+    def __init__(self, index: Snapshot) -> None:
+        """`index` must be an `Index` if the store is to be written to."""
+        self._index: Any = index
+        self.snapshot = index.snapshot()
+
+    def search(self, x: Array, k: int, allowed: Array | None, probing: Probing) -> tuple[Array, Array]:
+        return self.snapshot.search(x, k, only=allowed)
+
+    def in_range(self, x: Array, limit: float, allowed: Array | None, probing: Probing) -> tuple[Ids, Array, Ids]:
+        scores, rows = zip(*self.snapshot.search_range(to_numpy(x), limit, only=allowed), strict=True)
+        return np.fromiter(map(len, rows), np.int64, len(rows)), np.concatenate(scores), np.concatenate(rows)
+
+    def vectors(self, rows: Ids) -> Array:
+        return self.snapshot.gather(rows).astype(np.float32, copy=False)
+
+    def batches(self, rows: Ids) -> Iterable[Array]:
+        """The vectors of rows in rising order, a bounded piece at a time. They may be views, and on the device."""
+        form = Form(self.snapshot.dim, self.snapshot.metric, self.snapshot.dtype)
+        return (self._read(rows, part) for part in chunks(len(rows), form))
+
+    def _read(self, rows: Ids, part: slice) -> Array:
+        whole = len(rows) == self.snapshot.row_count
+        return self.snapshot.segments()[0].vectors[part] if whole else self.snapshot.gather(rows[part])
+
+    def added(self, x: Array) -> Self:
+        self._index.add(x)
+        return type(self)(self._index)
+
+    def filled(self, count: int, batches: Iterable[Array]) -> Self:
+        """An empty store with `count` vectors put into it."""
+        old = self.snapshot
+        if not count:
+            return self
+        return type(self)(
+            dense.Index.build(batches, old.metric, old.dtype, old.device, vectors_on=PLACE, reserve=count)
+        )
+
+    def joined(self, other: Self, rows: Ids) -> Self:
+        if not self.snapshot.row_count:
+            return self.filled(len(rows), other.batches(rows))
+        return self.added(other._read(rows, slice(None))) if len(rows) else self
+
+    def without(self, rows: Ids) -> Self:
+        self._index.remove(rows)
+        return type(self)(self._index)
+
+    def emptied(self, device: str, dtype: str | None = None) -> Self:
+        old = self.snapshot
+        return type(self)(dense.Index(old.dim, old.metric, dtype or old.dtype, device, vectors_on=PLACE))
+
+
+class IndexFlat(StoredIndex):
+    __slots__ = ()
+
+    def __init__(self, d: int, metric: int = METRIC_L2) -> None:
+        self._create(d, metric)
+        index = dense.Index(self._d, METRICS[self._metric], device="cpu", vectors_on=PLACE)
+        self._contents = Contents(FlatStore(index), Labels())
+
+    @property
+    def code_size(self) -> int:
+        return 4 * self._d
+
+    def check_compatible_for_merge(self, otherIndex: Index) -> None:
+        if not isinstance(otherIndex, IndexFlat) or otherIndex.d != self.d:
+            raise RuntimeError(f"can only merge a flat index with d = {self.d} into this one, not {otherIndex!r}")
+
+
+class IndexFlatL2(IndexFlat):
+    __slots__ = ()
+
+    def __init__(self, d: int) -> None:
+        super().__init__(d, METRIC_L2)
+
+
+class IndexFlatIP(IndexFlat):
+    __slots__ = ()
+
+    def __init__(self, d: int) -> None:
+        super().__init__(d, METRIC_INNER_PRODUCT)

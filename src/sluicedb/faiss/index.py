@@ -1,0 +1,232 @@
+"""What every kind of index can do: search and reconstruct, with Faiss's conventions."""
+
+import math
+import numbers
+import operator
+from typing import TYPE_CHECKING, Any, Self, TypeVar
+
+import numpy as np
+
+from sluicedb import host
+from sluicedb.arrays import Array, is_tensor, like, to_numpy
+from sluicedb.faiss import arguments, selectors
+from sluicedb.faiss.arguments import METRIC_L2, Ids
+from sluicedb.faiss.contents import Probing, Store
+from sluicedb.faiss.labels import NONE, Labels
+from sluicedb.faiss.parameters import SearchParameters
+
+if TYPE_CHECKING:
+    from sluicedb.faiss.stored import StoredIndex
+
+AnyIndex = TypeVar("AnyIndex", bound="Index")
+
+FLOAT32_MAX = float(np.finfo(np.float32).max)
+
+
+class Index:
+    """The base of all indexes. Any number of threads may search while one writes."""
+
+    __slots__ = ("__weakref__", "own_fields", "referenced_objects", "verbose")
+
+    def __init__(self, *arguments: Any) -> None:
+        raise TypeError(f"{type(self).__name__} is abstract; use IndexFlatL2, IndexFlatIP or index_factory")
+
+    def _start(self) -> None:
+        self.verbose = self.own_fields = False
+
+    @property
+    def _base(self) -> "StoredIndex":
+        """The index that holds the vectors."""
+        raise NotImplementedError
+
+    def _view(self) -> tuple[Store | None, Labels]:
+        """The current store, and the ids that this index gives its rows."""
+        raise NotImplementedError
+
+    def _copy(self, device: str, dtype: str | None = None) -> Self:
+        """An independent index on a device. `dtype` is what a flat index is to store."""
+        raise NotImplementedError
+
+    def _check_lookup(self) -> None:
+        """Raise unless vectors can be looked up by id."""
+
+    @property
+    def d(self) -> int:
+        return self._base._d
+
+    @property
+    def metric_type(self) -> int:
+        return self._base._metric
+
+    @property
+    def metric_arg(self) -> float:
+        return 0.0
+
+    @property
+    def ntotal(self) -> int:
+        return self._view()[1].count
+
+    @property
+    def is_trained(self) -> bool:
+        return self._view()[0] is not None
+
+    @property
+    def device(self) -> str:
+        """Where the index lives, such as "cpu" or "cuda:0". Faiss has no such attribute."""
+        return self._base._backend.name
+
+    def sa_code_size(self) -> int:
+        return self._base.sa_code_size()
+
+    def search(self, x: Any, k: int, *, params: Any = None, D: Array = None, I: Array = None) -> tuple[Array, Array]:  # noqa: E741
+        """The k best distances and ids for each row of x. A missing hit has id -1 and float32's worst finite value."""
+        store, labels = self._view()
+        scores, rows = self._nearest(store, labels, x, k, params)
+        ids = rows if labels.plain else labels.of_rows(to_numpy(rows))
+        return arguments.deliver(scores, x, D, "D"), arguments.deliver(ids, x, I, "I")
+
+    def assign(self, x: Any, k: int = 1, labels: Array = None) -> Array:
+        return self.search(x, k, I=labels)[1]
+
+    def search_and_reconstruct(
+        self, x: Any, k: int, *, params: Any = None, D: Array = None, I: Array = None, R: Array = None  # noqa: E741
+    ) -> tuple[Array, Array, Array]:  # fmt: skip
+        """`search`, and the stored vector of each hit, which is NaN for a missing one."""
+        store, labels = self._view()
+        scores, rows = self._nearest(store, labels, x, k, params)
+        rows = to_numpy(rows)
+        host.require(8 * rows.size * self.d)
+        vectors = np.full((*rows.shape, self.d), np.nan, np.float32)
+        vectors[rows >= 0] = to_numpy(self._trained(store).vectors(rows[rows >= 0]))
+        results = (scores, D, "D"), (labels.of_rows(rows), I, "I"), (vectors, R, "R")
+        scores, ids, vectors = (arguments.deliver(result, x, out, name) for result, out, name in results)
+        return scores, ids, vectors
+
+    def range_search(self, x: Any, thresh: float, *, params: Any = None) -> tuple[Array, Array, Array]:
+        """Every hit strictly better than `thresh`: those of query i are `D[lims[i]:lims[i + 1]]`, and likewise I."""
+        store, labels = self._view()
+        store, queries, how = self._trained(store), arguments.matrix(x, self.d), self._options(labels, params)
+        limit = _inclusive(thresh, self.metric_type)
+        lims, scores, rows = np.zeros(len(queries) + 1, np.int64), np.empty(0, np.float32), NONE
+        good = np.flatnonzero(_finite(queries))
+        if len(good) and not math.isnan(limit):
+            queries = queries if len(good) == len(queries) else queries[like(good, queries)]
+            lims[good + 1], scores, rows = store.in_range(queries, limit, *how)
+        lims = lims.cumsum(dtype=np.int64 if is_tensor(x) else np.uint64)
+        return like(lims, x), like(scores, x), like(labels.of_rows(rows), x)
+
+    def reconstruct(self, key: int, x: Array = None) -> Array:
+        return arguments.deliver(self._lookup(np.array([operator.index(key)], np.int64))[0], None, x, "x")
+
+    def reconstruct_batch(self, key: Any, x: Array = None) -> Array:
+        return arguments.deliver(self._lookup(arguments.ids(key, "key")), key, x, "x")
+
+    def reconstruct_n(self, n0: int = 0, ni: int = -1, x: Array = None) -> Array:
+        """The vectors with ids from n0 to n0 + ni - 1. By default ni is ntotal - n0."""
+        n0, ni, total = operator.index(n0), operator.index(ni), self.ntotal
+        count = total - n0 if ni == -1 else ni
+        if not 0 <= count <= total:
+            raise RuntimeError(f"cannot reconstruct {count} vectors from id {n0}: the index has {total}")
+        return arguments.deliver(self._reconstruct_range(n0, count), None, x, "x")
+
+    def _reconstruct_range(self, first: int, count: int) -> Array:
+        return self._lookup(np.arange(first, first + count))
+
+    def _lookup(self, ids: Ids) -> Array:
+        self._check_lookup()
+        store, labels = self._view()
+        positions = labels.find(ids)
+        if (positions < 0).any():
+            raise RuntimeError(f"key {ids[positions.argmin()]} not found among the index's {labels.count} vectors")
+        return self._trained(store).vectors(labels.rows(positions))
+
+    def _trained(self, store: Store | None) -> Store:
+        if store is None:
+            raise RuntimeError(f"this {type(self._base).__name__} is not trained; call train(x) first")
+        return store
+
+    def _options(self, labels: Labels, params: Any) -> tuple[Array | None, Probing]:
+        if params is not None and not isinstance(params, SearchParameters):
+            raise TypeError(f"params must be SearchParameters or SearchParametersIVF, not {type(params).__name__}")
+        base = self._base
+        probing = base._probing(params)
+        if params is None or params.sel is None:
+            return None, probing
+        return labels.mask(selectors.selector(params.sel, "params.sel"), base._backend), probing
+
+    def _nearest(self, store: Store | None, labels: Labels, x: Any, k: int, params: Any) -> tuple[Array, Array]:
+        """Scores and rows, [queries, k], with Faiss's padding. A query that is not finite gets only padding."""
+        base = self._base
+        store, queries, k = self._trained(store), arguments.matrix(x, base._d), arguments.count(k, "k")
+        how = self._options(labels, params)
+        good: slice | selectors.Flags = slice(None)
+        try:
+            scores, rows = store.search(queries, k, *how)
+        except ValueError:
+            finite = _finite(queries)
+            if finite.all():
+                raise
+            scores, rows = store.search(queries[like(finite, queries)], k, *how)
+            good = finite
+        worst = FLOAT32_MAX if base._metric == METRIC_L2 else -FLOAT32_MAX
+        if rows.shape != (len(queries), k):
+            host.require(12 * len(queries) * k)
+            found = to_numpy(scores), to_numpy(rows)
+            scores, rows = np.full((len(queries), k), worst, np.float32), np.full((len(queries), k), -1, np.int64)
+            scores[good, : found[1].shape[1]], rows[good, : found[1].shape[1]] = found
+        if is_tensor(scores):
+            return scores.clamp_(-FLOAT32_MAX, FLOAT32_MAX), rows
+        return (np.minimum if worst > 0 else np.maximum)(scores, worst, out=scores), rows
+
+    def __getstate__(self) -> dict[str, bytes]:
+        """The index file's bytes, under the key that Faiss's own pickles use."""
+        from sluicedb.faiss.writing import serialize_index
+
+        return {"this": serialize_index(self).tobytes()}
+
+    def __setstate__(self, state: dict[str, bytes]) -> None:
+        from sluicedb.faiss.reading import deserialize_index
+
+        self._take(deserialize_index(state["this"]))
+
+    def __copy__(self) -> Self:
+        return self._copy(self.device)
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self._copy(self.device)
+
+    def _take(self, other: "Index") -> Self:
+        """Give this object the other's fields."""
+        for kind in type(other).__mro__:
+            for name in vars(kind).get("__slots__", ()):
+                if name != "__weakref__" and hasattr(other, name):
+                    setattr(self, name, getattr(other, name))
+        return self
+
+    def __repr__(self) -> str:
+        metric = "L2" if self.metric_type == METRIC_L2 else "inner product"
+        return f"<sluicedb.faiss.{type(self).__name__}: {self.ntotal:,} x {self.d}, {metric}, on {self.device}>"
+
+
+def checked(index: AnyIndex) -> AnyIndex:
+    if not isinstance(index, Index):
+        kind = f"{type(index).__module__}.{type(index).__qualname__}"
+        raise TypeError(
+            f"expected an index of sluicedb.faiss, not {kind}; "
+            "deserialize_index converts what Faiss's own serialize_index gives"
+        )
+    return index
+
+
+def _finite(queries: Array) -> selectors.Flags:
+    finite: selectors.Flags = to_numpy((queries.isfinite() if is_tensor(queries) else np.isfinite(queries)).all(1))
+    return finite
+
+
+def _inclusive(thresh: Any, metric: int) -> float:
+    """The last float32 that is strictly better than a threshold."""
+    number = thresh.item() if getattr(thresh, "ndim", None) == 0 else thresh
+    if not isinstance(number, numbers.Real):
+        raise TypeError(f"thresh must be a number, not {thresh!r}")
+    with np.errstate(all="ignore"):
+        return float(np.nextafter(np.float32(float(number)), np.float32(-np.inf if metric == METRIC_L2 else np.inf)))

@@ -1,0 +1,257 @@
+"""Inverted files, of whole vectors or of product codes."""
+
+import copy
+import operator
+from typing import Any
+
+import numpy as np
+
+from sluicedb import checks
+from sluicedb.arrays import Array, to_numpy
+from sluicedb.backends.protocol import Backend
+from sluicedb.faiss import arguments, clustering
+from sluicedb.faiss.arguments import METRIC_INNER_PRODUCT, METRIC_L2, METRICS, Ids
+from sluicedb.faiss.coded import CodedIndex, explaining
+from sluicedb.faiss.contents import Probing
+from sluicedb.faiss.flat import IndexFlat
+from sluicedb.faiss.index import Index, checked
+from sluicedb.faiss.parameters import ClusteringParameters, SearchParameters, SearchParametersIVF
+from sluicedb.faiss.pq import ProductQuantizer
+from sluicedb.ivfpq.coder import Coder
+from sluicedb.ivfpq.quantiser import Quantiser
+
+USE_HASHTABLE = "use set_direct_map_type(DirectMap.Hashtable)"
+
+
+class DirectMap:
+    """Whether an IVF index lets `reconstruct` look ids up. No table is built until it does."""
+
+    __slots__ = ("_type",)
+    NoMap, Array, Hashtable = range(3)
+
+    def __init__(self, kind: int) -> None:
+        self._type = kind
+
+    @property
+    def type(self) -> int:
+        return self._type
+
+    def no(self) -> bool:
+        return self._type == DirectMap.NoMap
+
+
+class IndexIVF(CodedIndex):
+    __slots__ = (
+        "_direct_map", "_nlist", "_quantizer", "_reach", "clustering_index", "cp", "parallel_mode",
+    )  # fmt: skip
+
+    KEEPS_IDS = True
+
+    def _create_lists(self, quantizer: IndexFlat, d: int, nlist: int, metric: int) -> None:
+        self._create(d, metric)
+        if not isinstance(checked(quantizer), IndexFlat):
+            raise TypeError(f"quantizer must be an IndexFlatL2 or IndexFlatIP, not {quantizer!r}")
+        if quantizer.d != self._d:
+            raise RuntimeError(f"the quantizer has d = {quantizer.d}, but the index has d = {d}")
+        self._quantizer, self._nlist = quantizer, arguments.count(nlist, "nlist")
+        if self._nlist > checks.MAX_ROWS:
+            raise ValueError(f"nlist is {nlist:,}; the limit is {checks.MAX_ROWS:,}")
+        self._reach, self._direct_map = Probing(), DirectMap(DirectMap.NoMap)
+        self.cp = ClusteringParameters(niter=10, spherical=self._metric == METRIC_INNER_PRODUCT)
+        self.clustering_index: Index | None = None  # if set, training runs on its device
+        self.parallel_mode = 0  # has no effect
+
+    @property
+    def quantizer(self) -> IndexFlat:
+        """The centroids. The index works from a copy, and follows changes to them only while it is empty."""
+        return self._quantizer
+
+    @property
+    def nlist(self) -> int:
+        return self._nlist
+
+    @property
+    def nprobe(self) -> int:
+        return self._reach.nprobe
+
+    @nprobe.setter
+    def nprobe(self, nprobe: int) -> None:
+        self._reach = _reach(nprobe, self.max_codes)
+
+    @property
+    def max_codes(self) -> int:
+        """If not 0, `search` opens no more lists for a query once it has seen this many vectors."""
+        return self._reach.max_codes
+
+    @max_codes.setter
+    def max_codes(self, max_codes: int) -> None:
+        self._reach = _reach(self.nprobe, max_codes)
+
+    @property
+    def direct_map(self) -> DirectMap:
+        return self._direct_map
+
+    def make_direct_map(self, new_maintain_direct_map: bool = True) -> None:
+        self.set_direct_map_type(DirectMap.Array if new_maintain_direct_map else DirectMap.NoMap)
+
+    def set_direct_map_type(self, type: int) -> None:
+        if type not in (DirectMap.NoMap, DirectMap.Array, DirectMap.Hashtable):
+            raise ValueError(f"the direct map's type must be DirectMap.NoMap, Array or Hashtable, not {type!r}")
+        with self._writing() as contents:
+            ids = contents.own.ids
+            if type == DirectMap.Array and ((ids < 0) | (ids >= len(ids))).any():
+                raise RuntimeError(f"an array direct map needs ids from 0 to ntotal - 1; {USE_HASHTABLE}")
+            self._direct_map = DirectMap(int(type))
+
+    def _check_ids(self, ids: Ids | None) -> None:
+        if ids is not None and self._direct_map.type == DirectMap.Array:
+            raise RuntimeError(f"an index with an array direct map cannot take ids; {USE_HASHTABLE}")
+
+    def _check_removal(self) -> None:
+        if self._direct_map.type == DirectMap.Array:
+            raise RuntimeError(f"an index with an array direct map cannot remove vectors; {USE_HASHTABLE}")
+
+    def _check_lookup(self) -> None:
+        if self._direct_map.no():
+            raise RuntimeError("the direct map is not initialized; call make_direct_map() before reconstruct")
+
+    def _reconstruct_range(self, first: int, count: int) -> Array:
+        """This needs no direct map. The row of an id that is absent is NaN."""
+        store, labels = self._view()
+        if count and not 0 <= first <= labels.count - count:
+            raise RuntimeError(f"cannot reconstruct {count} vectors from id {first}: the index has {labels.count}")
+        positions = labels.find(np.arange(first, first + count))
+        found = self._trained(store).vectors(labels.rows(positions[positions >= 0]))
+        if len(found) == count:
+            return found
+        vectors = np.full((count, self._d), np.nan, np.float32)
+        vectors[positions >= 0] = found
+        return vectors
+
+    def _probing(self, params: SearchParameters | None) -> Probing:
+        if params is None:
+            return self._reach
+        if not isinstance(params, SearchParametersIVF):
+            raise RuntimeError(f"an IVF index takes SearchParametersIVF(sel=, nprobe=), not {type(params).__name__}")
+        return _reach(params.nprobe, params.max_codes)
+
+    def _sources(self) -> tuple[object, ...] | None:
+        contents = self._quantizer._contents
+        return (contents,) if contents.own.count == self._nlist else None
+
+    def _quantiser(self) -> Quantiser:
+        return self._coarse(self._quantizer.reconstruct_n())
+
+    def _coarse(self, centroids: Array, codebooks: Array = None, residual: bool = True) -> Quantiser:
+        coarse = METRICS[self._quantizer.metric_type]
+        return Quantiser(METRICS[self._metric], centroids, codebooks, residual, filing=coarse, probing=coarse)
+
+    @property
+    def _trainer(self) -> Backend:
+        return self._backend if self.clustering_index is None else checked(self.clustering_index)._base._backend
+
+    def _learn(self, x: Array) -> None:
+        """A quantizer that has nlist centroids already keeps them."""
+        ready = self._quantizer.ntotal == self._nlist
+        centroids = (
+            self._quantizer.reconstruct_n() if ready else clustering.cluster(self._trainer, x, self._nlist, self.cp)[0]
+        )
+        self._learn_codes(x, centroids)
+        if not ready:
+            self._quantizer.reset()
+            self._quantizer.add(centroids)
+
+    def _learn_codes(self, x: Array, centroids: Array) -> None:
+        pass
+
+    def _separate(self) -> None:
+        self._quantizer, self.cp, self.clustering_index = self._quantizer._copy("cpu"), copy.copy(self.cp), None
+
+
+def _reach(nprobe: int, max_codes: int) -> Probing:
+    reach = Probing(operator.index(nprobe), operator.index(max_codes))
+    if not (0 < reach.nprobe < 2**64 and reach.max_codes >= 0):
+        raise RuntimeError(f"nprobe must be at least 1 and max_codes at least 0, not {nprobe} and {max_codes}")
+    return reach
+
+
+class IndexIVFFlat(IndexIVF):
+    __slots__ = ()
+
+    def __init__(self, quantizer: IndexFlat, d: int, nlist: int, metric: int = METRIC_L2) -> None:
+        self._create_lists(quantizer, d, nlist, metric)
+        self.is_trained = quantizer.ntotal == nlist
+
+    @property
+    def code_size(self) -> int:
+        return 4 * self._d
+
+    @property
+    def by_residual(self) -> bool:
+        return False
+
+    def train(self, x: Any) -> None:
+        if self.ntotal:  # the centroids would stay, and there is nothing else to learn
+            arguments.matrix(x, self._d)
+        else:
+            super().train(x)
+
+
+class IndexIVFPQ(IndexIVF):
+    __slots__ = ("_by_residual", "_pq", "do_polysemous_training", "use_precomputed_table")
+
+    def __init__(self, quantizer: IndexFlat, d: int, nlist: int, M: int, nbits: int, metric: int = METRIC_L2) -> None:
+        self._create_lists(quantizer, d, nlist, metric)
+        self._pq, self._by_residual = ProductQuantizer(d, M, nbits), True
+        self.do_polysemous_training, self.use_precomputed_table = False, 0  # these have no effect
+
+    @property
+    def pq(self) -> ProductQuantizer:
+        return self._pq
+
+    @property
+    def code_size(self) -> int:
+        return int(self._pq.code_size)
+
+    @property
+    def by_residual(self) -> bool:
+        """Whether a code stands for the vector less its list's centroid."""
+        return self._by_residual
+
+    @by_residual.setter
+    def by_residual(self, by_residual: bool) -> None:
+        if self.is_trained and bool(by_residual) != self._by_residual:
+            raise RuntimeError("by_residual must be set before training, since the codebooks depend on it")
+        self._by_residual = bool(by_residual)
+
+    def _sources(self) -> tuple[object, ...] | None:
+        lists = super()._sources()
+        return None if lists is None or self._pq._codebooks is None else (*lists, self._pq._codebooks)
+
+    def _quantiser(self) -> Quantiser:
+        return self._coarse(self._quantizer.reconstruct_n(), self._pq._codebooks, self._by_residual)
+
+    def _learn_codes(self, x: Array, centroids: Array) -> None:
+        rows, backend = clustering.training_rows(x, self._pq.ksub, self._pq.cp), self._trainer
+        if self._by_residual:
+            with explaining(backend, rows):
+                lists = to_numpy(Coder(backend, self._coarse(centroids)).assign(rows))
+            rows = np.asarray(to_numpy(rows), np.float32) - centroids[lists]
+        self._pq._codebooks = self._pq._learned(backend, rows)
+
+    def _separate(self) -> None:
+        super()._separate()
+        self._pq = self._pq._copy()
+
+
+def try_extract_index_ivf(index: Index) -> IndexIVF | None:
+    base = checked(index)._base
+    return base if isinstance(base, IndexIVF) else None
+
+
+def extract_index_ivf(index: Index) -> IndexIVF:
+    """The index itself, or the one inside an id map."""
+    found = try_extract_index_ivf(index)
+    if found is None:
+        raise RuntimeError(f"{index!r} is not an IVF index, and holds none")
+    return found

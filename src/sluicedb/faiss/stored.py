@@ -1,0 +1,155 @@
+"""The base of the indexes that hold vectors themselves: everything that writes."""
+
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from sluicedb import checks
+from sluicedb.backends import choose
+from sluicedb.faiss import arguments
+from sluicedb.faiss.arguments import Ids
+from sluicedb.faiss.contents import Contents, Probing, Store
+from sluicedb.faiss.errors import ArgumentError
+from sluicedb.faiss.index import Index, checked
+from sluicedb.faiss.labels import Labels
+from sluicedb.faiss.parameters import SearchParameters
+from sluicedb.faiss.selectors import IDSelector, IDSelectorBatch
+
+NO_PROBING = Probing()
+
+
+class StoredIndex(Index):
+    __slots__ = ("_backend", "_contents", "_d", "_locks", "_metric")
+
+    KEEPS_IDS: ClassVar[bool] = False  # otherwise an id is a position, and removal renumbers
+    code_size: Any
+
+    def _create(self, d: int, metric: int) -> None:
+        self._start()
+        self._d, self._metric = checks.dimension(arguments.count(d, "d")), arguments.metric_type(metric)
+        self._backend = choose("cpu")[0]
+        self._contents = Contents(None, Labels())
+        self._locks: dict[int, threading.Lock] = {}  # by process: a forked child must not inherit a held lock
+
+    @property
+    def _base(self) -> "StoredIndex":
+        return self
+
+    def _view(self) -> tuple[Store | None, Labels]:
+        return self._contents[:2]
+
+    def sa_code_size(self) -> int:
+        return int(self.code_size)
+
+    def train(self, x: Any) -> None:
+        arguments.matrix(x, self._d)
+
+    def add(self, x: Any) -> None:
+        """Append vectors, with ids from ntotal."""
+        self._add(x, None, mapped=False)
+
+    def add_with_ids(self, x: Any, ids: Any) -> None:
+        self._add(x, arguments.ids(ids), mapped=False)
+
+    def remove_ids(self, x: Any) -> int:
+        """Remove the ids in an array or a selector, and say how many vectors went. Flat and PQ indexes renumber."""
+        return self._remove(x, mapped=False)
+
+    def merge_from(self, otherIndex: Index, add_id: int | None = None) -> None:
+        """Move all the vectors of another index, of the same kind and training, to this one.
+
+        An IVF index adds `add_id` to their ids. By default that is ntotal if both count from 0, and otherwise 0.
+        """
+        self._merge(otherIndex, add_id, mapped=False)
+
+    def check_compatible_for_merge(self, otherIndex: Index) -> None:
+        raise NotImplementedError
+
+    def reset(self) -> None:
+        """Remove all vectors, and keep the training."""
+        with self._writing():
+            self._clear()
+
+    def _probing(self, params: SearchParameters | None) -> Probing:
+        return NO_PROBING
+
+    def _catch_up(self) -> None:
+        """While the index is empty, follow any change that the caller has made to its quantizers."""
+
+    def _separate(self) -> None:
+        """Copy the parts that a fresh copy of an index still shares with the original."""
+
+    def _check_removal(self) -> None:
+        pass
+
+    def _check_ids(self, ids: Ids | None) -> None:
+        """Raise unless the index can keep these ids of its own."""
+        if ids is not None and not self.KEEPS_IDS:
+            raise RuntimeError(f"an {type(self).__name__} numbers its vectors itself; for ids use IndexIDMap(index)")
+
+    @contextmanager
+    def _writing(self) -> Iterator[Contents]:
+        with self._locks.setdefault(os.getpid(), threading.Lock()):
+            yield self._contents
+
+    def _add(self, x: Any, ids: Ids | None, mapped: bool) -> None:
+        vectors = arguments.matrix(x, self._d)
+        if ids is not None and len(ids) != len(vectors):
+            raise ArgumentError(f"got {len(vectors)} vectors but {len(ids)} ids")
+        self._catch_up()
+        with self._writing() as contents:
+            self._check_ids(None if mapped else ids)
+            _, own, outer = contents.extended(len(vectors), ids, mapped)
+            self._contents = Contents(self._trained(contents.store).added(vectors), own, outer)
+
+    def _remove(self, x: Any, mapped: bool) -> int:
+        selector = x if isinstance(x, IDSelector) else IDSelectorBatch(x)
+        with self._writing() as contents:
+            if not contents.mapped:
+                self._check_removal()
+            labels = contents.mapped if mapped and contents.mapped else contents.own
+            positions = np.flatnonzero(labels.selected(selector))
+            if len(positions):
+                self._contents = contents = contents.without(positions, renumber=not self.KEEPS_IDS)
+            if contents.wasteful:
+                with suppress(MemoryError):
+                    self._contents = contents.rebuilt(self.device)
+        return len(positions)
+
+    def _merge(self, index: Index, add_id: int | None, mapped: bool) -> None:
+        other = checked(index)._base
+        if other is self:
+            raise RuntimeError("cannot merge an index with itself")
+        if mapped != (other is not index):
+            raise RuntimeError("cannot merge an index that has an IndexIDMap with one that has none")
+        self._catch_up()
+        with ExitStack() as stack:
+            for each in sorted((self, other), key=id):
+                stack.enter_context(each._writing())
+            self.check_compatible_for_merge(other)
+            (theirs, labels), mine = index._view(), self._contents.own
+            ids: Ids | None = labels.ids + arguments.ids([add_id or 0], "add_id")
+            continues = labels.sequential and mine.sequential and add_id in (None, mine.count)
+            if not mapped and (continues if self.KEEPS_IDS else not add_id):
+                ids = None
+            self._check_ids(None if mapped else ids)
+            store, own, outer = self._contents.extended(labels.count, ids, mapped)
+            self._contents = Contents(self._trained(store).joined(other._trained(theirs), labels.rows()), own, outer)
+            other._clear()
+
+    def _clear(self) -> None:
+        store, _, mapped = self._contents
+        self._contents = Contents(store and store.emptied(self.device), Labels(), mapped and Labels())
+
+    def _copy(self, device: str, dtype: str | None = None, mapped: bool = False) -> Self:
+        self._catch_up()
+        copy = object.__new__(type(self))._take(self)
+        copy._backend, copy._locks = choose(device)[0], {}
+        copy._separate()
+        contents = self._contents if mapped else self._contents._replace(mapped=None)
+        copy._contents = contents.rebuilt(copy.device, dtype)
+        return copy

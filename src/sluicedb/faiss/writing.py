@@ -1,0 +1,129 @@
+"""Write an index in Faiss's file format."""
+
+import io
+import os
+import struct
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sluicedb.arrays import to_numpy
+from sluicedb.faiss import layout, streams
+from sluicedb.faiss.coded import CodedStore
+from sluicedb.faiss.contents import Contents
+from sluicedb.faiss.flat import FlatStore, IndexFlat
+from sluicedb.faiss.idmap import IndexIDMap, IndexIDMap2
+from sluicedb.faiss.index import Index, checked
+from sluicedb.faiss.ivf import DirectMap, IndexIVF, IndexIVFPQ
+from sluicedb.faiss.pq import IndexPQ, ProductQuantizer
+
+
+def write_index(index: Index, f: str | os.PathLike[str] | streams.PyCallbackIOWriter, io_flags: int = 0) -> None:
+    """Write an index from any device. A file is replaced atomically: if this fails, the old one is still there."""
+    checked(index)
+    with streams.created(f) as write:
+        _Writer(write).index(index)
+
+
+def serialize_index(index: Index, io_flags: int = 0) -> NDArray[np.uint8]:
+    file = io.BytesIO()
+    _Writer(file.write).index(checked(index))
+    return np.frombuffer(file.getbuffer(), np.uint8)
+
+
+class _Writer:
+    def __init__(self, write: streams.Write) -> None:
+        self._write = write
+
+    def index(self, index: Index) -> None:
+        base = index._base
+        base._catch_up()
+        contents = base._contents  # one version throughout, whatever other threads write
+        if isinstance(index, IndexIDMap):
+            self._header(layout.ID_MAP_2 if isinstance(index, IndexIDMap2) else layout.ID_MAP, index, contents)
+        if isinstance(base, IndexFlat):
+            self._flat(base, contents)
+        elif isinstance(base, IndexPQ):
+            self._pq(base, contents)
+        else:
+            assert isinstance(base, IndexIVF)
+            self._ivf(base, contents)
+        if isinstance(index, IndexIDMap) and contents.mapped:
+            self._vector(contents.mapped.ids, "<i8")
+
+    def _numbers(self, form: str, *numbers: int | bytes) -> None:
+        self._write(struct.pack(f"<{form}", *numbers))
+
+    def _array(self, values: Any, dtype: str) -> None:
+        self._write(np.ascontiguousarray(values, dtype).reshape(-1).view(np.uint8).data)
+
+    def _vector(self, values: NDArray[Any], dtype: str) -> None:
+        self._numbers("Q", values.size)
+        self._array(values, dtype)
+
+    def _header(self, tag: bytes, index: Index, contents: Contents) -> None:
+        self._fields(tag, index.d, contents.own.count, contents.store is not None, index.metric_type)
+
+    def _fields(self, tag: bytes, d: int, ntotal: int, trained: bool, metric: int) -> None:
+        self._numbers(f"4s{layout.HEADER}", tag, d, ntotal, layout.FILLER, layout.FILLER, trained, metric)
+
+    def _flat(self, index: IndexFlat, contents: Contents) -> None:
+        assert isinstance(contents.store, FlatStore)
+        self._header(layout.FLAT[index.metric_type], index, contents)
+        self._numbers("Q", contents.own.count * index.d)
+        for batch in contents.store.batches(contents.own.rows()):
+            self._array(to_numpy(batch), "<f4")
+
+    def _codebooks(self, pq: ProductQuantizer, contents: Contents) -> None:
+        self._numbers("3Q", pq.d, pq.M, pq.nbits)
+        store = contents.store
+        self._vector(np.asarray(store.quantiser.codebooks if isinstance(store, CodedStore) else pq.centroids), "<f4")
+
+    def _pq(self, index: IndexPQ, contents: Contents) -> None:
+        self._header(layout.PQ, index, contents)
+        self._codebooks(index.pq, contents)
+        self._vector(_codes(contents)[1], "u1")
+        self._numbers(layout.PQ_MODE, 0, 0, index.pq.M * index.pq.nbits + 1)
+
+    def _ivf(self, index: IndexIVF, contents: Contents) -> None:
+        self._header(layout.IVF_PQ if isinstance(index, IndexIVFPQ) else layout.IVF_FLAT, index, contents)
+        self._numbers("2Q", index.nlist, index.nprobe)
+        if isinstance(contents.store, CodedStore):
+            metric = index.quantizer.metric_type
+            self._fields(layout.FLAT[metric], index.d, index.nlist, True, metric)
+            self._vector(contents.store.quantiser.centroids, "<f4")
+        else:
+            self.index(index.quantizer)
+        lists, codes = _codes(contents)
+        ids, order = contents.own.ids, lists.argsort(stable=True)
+        used, starts, sizes = np.unique(lists[order], return_index=True, return_counts=True)
+        places = np.empty(len(ids), np.int64)
+        places[order] = np.arange(len(ids)) + np.repeat((used.astype(np.int64) << 32) - starts, sizes)
+        self._direct_map(index.direct_map.type, ids, places)
+        if isinstance(index, IndexIVFPQ):
+            self._numbers("BQ", index.by_residual, index.code_size)
+            self._codebooks(index.pq, contents)
+        full = len(used) > index.nlist // 2
+        self._numbers("4s2Q4s", layout.LISTS, index.nlist, index.code_size, layout.FULL if full else layout.SPARSE)
+        self._vector(np.bincount(lists, minlength=index.nlist) if full else np.stack([used, sizes], axis=1), "<u8")
+        for start, size in zip(starts.tolist(), sizes.tolist(), strict=True):
+            self._array(codes[order[start : start + size]], "u1")
+            self._array(ids[order[start : start + size]], "<i8")
+
+    def _direct_map(self, kind: int, ids: NDArray[np.int64], places: NDArray[np.int64]) -> None:
+        self._numbers("B", kind)
+        table = np.full(len(ids) if kind == DirectMap.Array else 0, -1)
+        if kind == DirectMap.Array:
+            table[ids] = places
+        self._vector(table, "<i8")
+        if kind == DirectMap.Hashtable:
+            distinct, last = np.unique(ids[::-1], return_index=True)
+            self._numbers("Q", len(distinct))
+            self._array(np.stack([distinct, places[::-1][last]], axis=1), "<i8")
+
+
+def _codes(contents: Contents) -> tuple[NDArray[Any], NDArray[np.uint8]]:
+    if isinstance(contents.store, CodedStore):
+        return contents.store.codes(contents.own.rows())
+    return np.empty(0, np.int32), np.empty(0, np.uint8)
