@@ -1,12 +1,14 @@
 """A collection as a dict in write order, and the answers that follow from it."""
 
+import math
 import operator
+from collections import Counter, defaultdict
 
 import numpy as np
 import pytest
 
 from sluicedb import reference
-from sluicedb.store import merging, rows, segments, writer
+from sluicedb.store import approximation, merging, rows, segments, writer
 
 COMPARE = {"$gt": operator.gt, "$gte": operator.ge, "$lt": operator.lt, "$lte": operator.le}
 
@@ -18,6 +20,7 @@ def shrink(patch: pytest.MonkeyPatch):
     patch.setattr(rows, "CHUNK_WEIGHT", 8_000)
     patch.setattr(merging, "SMALL_WEIGHT", 12_000)
     patch.setattr(segments, "MAX_WEIGHT", 120_000)
+    patch.setattr(approximation, "LEAST_ROWS", 30)
 
 
 def passes(row, where):
@@ -39,12 +42,15 @@ def passes(row, where):
 
 
 class Model(dict):
-    """id -> (vector, metadata)"""
+    """id -> (vector, metadata with any text and sparse vector)"""
 
-    def upsert(self, ids, vectors, metadata=None):
-        for name, vector, row in zip(ids, vectors, metadata or [{}] * len(ids), strict=True):
+    def upsert(self, ids, vectors=None, metadata=None, text=None, sparse=None):
+        for name, (vector, row) in zip(ids, _rows(len(ids), vectors, metadata, text, sparse), strict=True):
             self.pop(name, None)
-            self[name] = vector, {field: value for field, value in row.items() if value is not None}
+            self[name] = vector, row
+
+    def metadata(self, name):
+        return {field: value for field, value in self[name][1].items() if not field.startswith("$")}
 
     def update_metadata(self, ids, metadata):
         merged = [self[name][1] | row for name, row in zip(ids, metadata, strict=True)]
@@ -61,11 +67,43 @@ class Model(dict):
         if not (names := self.matching(where, exclude)):
             return []
         scores, order = reference.search(np.array([self[name][0] for name in names]), query[None], len(names), metric)
+        return self.grouped(zip([names[row] for row in order[0]], scores[0].tolist(), strict=True), group_by)
+
+    def grouped(self, ranking, field):
         best = {}
-        for row, score in zip(order[0], scores[0].tolist(), strict=True):
-            group = self[names[row]][1].get(group_by)
-            best.setdefault(("alone", row) if group is None else group, (names[row], score))
+        for name, score in ranking:
+            group = self[name][1].get(field)
+            best.setdefault(("alone", name) if group is None else group, (name, score))
         return list(best.values())
+
+    def by_text(self, query, where=None, exclude=()):
+        """Lucene's BM25, for text that is words in lower case. Every row with text counts in the statistics."""
+        texts = {name: row["$text"].split() for name, (_, row) in self.items() if "$text" in row}
+        scores, mean = defaultdict(float), sum(map(len, texts.values())) / max(1, len(texts))
+        for word, times in sorted(Counter(query.split()).items()):
+            having = [name for name, words in texts.items() if word in words]
+            rarity = math.log1p((len(texts) - len(having) + 0.5) / (len(having) + 0.5))
+            for name in having:
+                count = texts[name].count(word)
+                scores[name] += times * rarity * count / (count + 1.2 * (0.25 + 0.75 * len(texts[name]) / mean))
+        return self._ordered(scores, where, exclude)
+
+    def by_sparse(self, query, where=None, exclude=()):
+        rows = {name: row.get("$sparse", {}) for name, (_, row) in self.items()}
+        products = {name: [row[at] * query[at] for at in sorted(query) if at in row] for name, row in rows.items()}
+        return self._ordered({name: sum(each) for name, each in products.items() if each}, where, exclude)
+
+    def fused(self, rankings, weights, k, depth=100, group_by=None):
+        scores, depth = defaultdict(float), max(k, depth)
+        for ranking, weight in zip(rankings, weights, strict=True):
+            further = self.grouped(ranking, group_by)[len(self.grouped(ranking[:depth], group_by)) : k]
+            for rank, (name, _) in enumerate(ranking[:depth] + further if weight else [], 1):
+                scores[name] += weight / (60 + rank)
+        return self.grouped(self._ordered(scores), group_by)[:k]
+
+    def _ordered(self, scores, where=None, exclude=()):
+        rounded = [(name, float(np.float32(scores[name]))) for name in self.matching(where, exclude) if name in scores]
+        return sorted(rounded, key=lambda hit: -hit[1])
 
     def within(self, query, metric, threshold, where=None):
         good = operator.le if metric == "l2" else operator.ge
@@ -87,10 +125,19 @@ class Model(dict):
 
 def contents(db, size=4096):
     return [
-        row
+        (name, np.asarray(vector, float).tolist(), row)
         for batch in db.batches(size=size)
-        for row in zip(batch.ids, batch.vectors.astype(float).tolist(), batch.metadata, strict=True)
+        for name, (vector, row) in zip(
+            batch.ids, _rows(len(batch), batch.vectors, batch.metadata, batch.text, batch.sparse), strict=True
+        )
     ]
+
+
+def _rows(count, vectors, *others):
+    columns = (column or [None] * count for column in others)
+    for vector, row, text, sparse in zip([[]] * count if vectors is None else vectors, *columns, strict=True):
+        row = {"$text": text, "$sparse": sparse or None, **(row or {})}
+        yield vector, {field: value for field, value in row.items() if value is not None}
 
 
 def hits(found):

@@ -15,14 +15,15 @@ from store_model import Model, contents, hits
 import sluicedb
 from sluicedb import FormatError
 from sluicedb.dense import audit
-from sluicedb.store import sections
+from sluicedb.store import postings, sections
 
 FORMAT_1 = Path(__file__).parent / "format-1"
 WIDTH = 40
+WORDS, TERMS = "café owl nest3", {1: 2.0, 2**40: -1.0}
 
 
 def history(target):
-    """What made FORMAT_1: a segment with dead rows, then logged writes, one of which widens a field."""
+    """What made FORMAT_1: an indexed segment with dead rows, then logged writes, one of which widens a field."""
     vectors = (np.arange(60 * WIDTH).reshape(60, WIDTH) ** 2 % 251 - 100).astype(np.float16) / 16
     metadata = [{"n": i, "name": f"é{i % 5}", "flag": i % 2 == 0, "tags": ["a", "b"][: i % 3]} for i in range(60)]
     metadata[7] = {
@@ -31,9 +32,12 @@ def history(target):
         "instant": datetime(2024, 1, 2, tzinfo=UTC),
     }
     ids = [f"{i:03}" for i in range(60)]
-    target.upsert(ids[:50], vectors[:50], metadata[:50])
-    getattr(target, "compact", list)()
-    target.upsert(ids[48:], vectors[48:], metadata[48:])
+    text = [None if i % 11 == 4 else "owl " * (i % 3) + f"nest{i % 7} café" for i in range(60)]
+    sparse = [{i % 4: i / 8 - 2, 2**40 + i % 3: 1.0} if i % 8 else None for i in range(60)]
+    target.upsert(*(column[:50] for column in (ids, vectors, metadata, text, sparse)))
+    if not isinstance(target, Model):
+        target.create_index(None, lists=2, subvectors=5, bits=4)
+    target.upsert(*(column[48:] for column in (ids, vectors, metadata, text, sparse)))
     target.delete(["003", "055"])
     target.update_metadata(["010"], [{"n": 0.5, "name": None}])
     return vectors[20].astype(np.float32)
@@ -41,12 +45,20 @@ def history(target):
 
 def answers(db):
     query = history(Model())
-    return contents(db), hits(db.search(query, 100)), db.count({"n": {"$lt": 20}}), db.get("020").metadata
+    found = [
+        db.search(query, 100),
+        db.search(query, 1, approximate=True, probes=1, refine=5),
+        db.search(text=WORDS, k=100),
+        db.search(sparse=TERMS, k=100),
+    ]
+    return contents(db), *map(hits, found), db.count({"n": {"$lt": 20}}), db.get("020").metadata
 
 
 def expected():
     query = history(model := Model())
-    return model.contents(), model.ranked(query, "cosine"), len(model.matching({"n": {"$lt": 20}})), [model["020"][1]]
+    ranked = model.ranked(query, "cosine")
+    found = ranked, ranked[:1], model.by_text(WORDS), model.by_sparse(TERMS)
+    return model.contents(), *found, len(model.matching({"n": {"$lt": 20}})), [model.metadata("020")]
 
 
 def reopened(folder):
@@ -77,12 +89,34 @@ def test_the_first_formats_sketches_still_bound_its_scores(stored):
     """If this fails, the kernels read sketches differently: raise `sketches.VERSION`."""
     db = reopened(stored)
     segment = db._latest().segments[0]
-    snapshot, vectors = segment.snapshot(db.device), segment.gather(np.arange(segment.count))
+    snapshot, vectors = segment.load(db.device, "disk"), segment.gather(np.arange(segment.count))
     scores = sluicedb.reference.wide_scores(vectors, vectors, "cosine")
     assert len(audit.tiers(snapshot)) == 4
     for tier in audit.tiers(snapshot)[1:]:
         slack = audit.upper_bounds(snapshot, vectors, tier) - scores
         assert 0 <= slack.min() <= slack.max() < 0.5
+
+
+def test_the_first_formats_postings_are_those_of_a_fresh_build(stored):
+    """If this fails, raise `postings.VERSION`."""
+    version = reopened(stored)._latest()
+    (segment,) = version.segments
+    for name in postings.PREFIXES:
+        fresh = postings.build(segment.columns()[name], name, version.schema)
+        np.testing.assert_equal(postings.mapped(segment.file, name).arrays(), fresh.arrays())
+
+
+@pytest.mark.parametrize("section", ["centroids", "codebooks", "lists", "codes"])
+def test_a_damaged_index_is_named_and_can_be_dropped(stored, section):
+    (file,) = (one.file for one in reopened(stored)._latest().index.files if section in one.file.header["sections"])
+    flip(file.path, file.header["sections"][section]["offset"])
+    db = reopened(stored)
+    for call in db.verify, lambda: answers(db):
+        with pytest.raises(FormatError, match=file.path.name):
+            call()
+    db.drop_index()
+    db.verify()
+    assert contents(db) == expected()[0]
 
 
 @pytest.mark.parametrize("pattern", ["*.segment", "catalogue.sqlite"])
@@ -105,10 +139,10 @@ def test_a_flipped_byte_is_named_or_harmless(stored, rng, pattern):
     assert noticed > 200
 
 
-@pytest.mark.parametrize("pattern", ["*.segment", "catalogue.sqlite"])
+@pytest.mark.parametrize("pattern", ["*.segment", "*.index", "catalogue.sqlite"])
 @pytest.mark.parametrize("kept", [None, 0, 0.001, 0.5, 0.99])
 def test_a_truncated_or_missing_file_is_named(stored, pattern, kept):
-    (path,) = stored.glob(pattern)
+    path = min(stored.glob(pattern))
     path.unlink() if kept is None else os.truncate(path, int(path.stat().st_size * kept))
     with pytest.raises(FormatError, match=path.name):
         answers(reopened(stored))

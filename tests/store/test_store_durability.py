@@ -15,7 +15,7 @@ import pytest
 from helpers import PATIENCE
 from store_faults import Faults
 from store_fixtures import *  # noqa: F403
-from store_model import Model, contents
+from store_model import Model, contents, shrink
 
 import sluicedb
 
@@ -42,17 +42,44 @@ def finish(*children):
 
 
 def rows(ids, stamp):
-    return list(ids), np.float32([[name, stamp] for name in ids]), [{"stamp": stamp}] * len(ids)
+    terms = [f"row s{stamp}"] * len(ids), [{stamp: 1.0}] * len(ids)
+    return list(ids), np.float32([[name, stamp] for name in ids]), [{"stamp": stamp}] * len(ids), *terms
+
+
+def indexed(target):
+    if not isinstance(target, Model):
+        target.create_index(None, lists=2, bits=4)
+
+
+def assert_searchable(db):
+    """The postings and the codes are of the same rows as the columns."""
+    stored = contents(db)
+    assert db.search(text="row", k=1000).ids == [name for name, _, _ in stored]
+    if db.info().index:
+        assert db.search([0, 0], 1000, approximate=True, probes=1).ids == db.search([0, 0], 1000).ids
+
+
+def files(folder):
+    return {path.name for pattern in ("*.segment", "*.index", "*.draft") for path in folder.glob(pattern)}
+
+
+def listed(db):
+    return {stored.name for stored in db._latest().files}
 
 
 @pytest.fixture(autouse=True)
-def warm(tmp_path):
+def warm(tmp_path, monkeypatch):
     """Compile the kernels once, not in every child."""
-    with connect(tmp_path / "warm") as db:
+    with connect(tmp_path / "warm") as db, monkeypatch.context() as patch:
+        shrink(patch)
         db.add(*rows(range(300), 0))
-        db.search([0, 0])
-        db.compact()
-        db.search([0, 0])
+        db.upsert(*rows([0], 1))
+        assert_searchable(db)
+        db.upsert(*rows([1], 1))
+        assert_searchable(db)
+        indexed(db)
+        db.delete(5)
+        assert_searchable(db)
 
 
 def step(target, number):
@@ -75,6 +102,10 @@ def test_200_kills_lose_no_acknowledged_write_and_leave_no_half_batch(folder, sm
             step(db, number)
 
     model, done, interrupted, left_files = Model(), 0, set(), 0
+    with connect(folder) as db:
+        for target in db, model:
+            target.upsert(*rows(range(50), 0))
+            indexed(target)
     for kill in range(200):
         watcher = connect(folder) if kill % 2 else None  # with one open, SQLite does not recover its log
         receive, send = os.pipe()
@@ -101,12 +132,13 @@ def test_200_kills_lose_no_acknowledged_write_and_leave_no_half_batch(folder, sm
             db.verify()
             assert contents(db) in possible, f"after kill {kill}"
             model = finished if contents(db) == possible[-1] else model
-            left_files += len([*folder.glob("*.segment"), *folder.glob("*.draft")]) > db.info().segments
+            assert_searchable(db)
+            left_files += files(folder) > listed(db)
     assert interrupted == set(range(7))
     assert left_files
     with connect(folder) as db:
         db.compact()
-        assert len([*folder.glob("*.segment"), *folder.glob("*.draft")]) == db.info().segments
+        assert files(folder) == listed(db)
 
 
 WRITES = {
@@ -114,6 +146,7 @@ WRITES = {
     "a new segment": lambda target: target.upsert(*rows(range(80, 180), 2)),
     "a delete that sets off a merge": lambda target: target.delete(range(40)),
     "compact": lambda target: getattr(target, "compact", list)(),
+    "create_index": indexed,
 }
 
 
@@ -143,6 +176,7 @@ def test_each_write_sync_and_rename_fails_in_turn(tmp_path, folder, small, name,
             with connect(shutil.copytree(work, crashed)) as recovered:  # as if the process had died just now
                 recovered.verify()
                 assert contents(recovered) in possible, seen
+                assert_searchable(recovered)
             WRITES[name](db)
             db.compact()
             db.verify()

@@ -34,7 +34,7 @@ FILTERS = st.recursive(
 
 
 def draw_rows(seed, count):
-    """Few distinct vectors, so that scores tie. A batch may lack a field, or be the first with floats in `n`."""
+    """Few distinct vectors, so that scores tie. A batch may lack any column, or be the first with floats in `n`."""
     rng = np.random.default_rng(seed)
     choices = {
         "n": [None, 0, 1, 2] + [2.5] * (seed % 5 == 0),
@@ -46,7 +46,10 @@ def draw_rows(seed, count):
         {field: values[rng.integers(len(values))] for field, values in choices.items() if rng.random() < 0.8}
         for _ in range(count)
     ]
-    return rng.choice([-1, 1, 2], (count, DIM)).astype(np.float32), metadata
+    text = [" ".join(rng.choice(list("abcdef"), rng.integers(5))) if rng.random() < 0.9 else None for _ in metadata]
+    sparse = [{int(at): float(rng.choice([-1, 0.5, 2])) for at in rng.integers(6, size=rng.integers(3))} for _ in text]
+    terms = (column if rng.random() < 0.7 else None for column in (text, sparse))
+    return rng.choice([-1, 1, 2], (count, DIM)).astype(np.float32), metadata, *terms
 
 
 class History(RuleBasedStateMachine):
@@ -58,8 +61,8 @@ class History(RuleBasedStateMachine):
     def start(self, metric, name):
         self.metric, self.name = metric, name
         self.handles = [sluicedb.open(self.folder, DIM, metric, device="cpu") for _ in range(2)]
-        self.handles[0].add(name(0), np.ones(DIM), dict.fromkeys(["n", "s", "tags"]))
-        self.model.upsert([name(0)], [np.ones(DIM)])
+        self.handles[0].add(name(0), np.ones(DIM), dict.fromkeys(["n", "s", "tags"]), "a", {0: 1})
+        self.model.upsert([name(0)], [np.ones(DIM)], None, ["a"], [{0: 1}])
 
     def ids(self, keys):
         return list(map(self.name, keys))
@@ -115,8 +118,37 @@ class History(RuleBasedStateMachine):
         options = {"where": where, "exclude": self.ids(keys), "group_by": "n" if grouped else None}
         found = self.handles[at].search(query, k, **options)
         assert hits(found) == self.model.ranked(query, self.metric, **options)[:k]
-        assert found.metadata == [self.model[name][1] for name in found.ids]
+        assert found.metadata == [self.model.metadata(name) for name in found.ids]
         assert self.handles[at].count(where) == len(self.model.matching(where))
+
+    @rule(at=HANDLES, k=st.integers(1, 12), where=st.none() | FILTERS, keys=KEYS, field=st.sampled_from([None, "n"]))
+    def search_terms(self, at, k, where, keys, field):
+        db, model, scope = self.handles[at], self.model, {"where": where, "exclude": self.ids(keys)}
+        asked = {"vector": np.float32([1, 2, -1]), "text": "a c c z", "sparse": {0: 1, 3: -2, 9: 1}}
+        rankings = [
+            model.ranked(asked["vector"], self.metric, **scope),
+            model.by_text(asked["text"], **scope),
+            model.by_sparse(asked["sparse"], **scope),
+        ]
+        for kind, ranking in zip(asked, rankings, strict=True):
+            found = db.search(k=k, **{kind: asked[kind]}, **scope, group_by=field)
+            assert hits(found) == model.grouped(ranking, field)[:k]
+        found = db.search(k=k, **asked, **scope, group_by=field, weights=[1, 2, 0.5], depth=3)
+        assert hits(found) == model.fused(rankings, [1, 2, 0.5], k, 3, field)
+
+    @rule(at=HANDLES, drop=st.booleans())
+    def index(self, at, drop):
+        if drop or len(self.model) < 2:
+            self.handles[at].drop_index()
+        else:
+            self.handles[at].create_index(None, lists=2, bits=4)
+
+    @rule(at=HANDLES, where=st.none() | FILTERS)
+    def search_every_list(self, at, where):
+        if self.handles[at].info().index:
+            query = np.float32([2, 1, -1])
+            found = self.handles[at].search(query, 5, where=where, approximate=True, probes=2, refine=100)
+            assert hits(found) == self.model.ranked(query, self.metric, where)[:5]
 
     @rule(at=HANDLES, where=st.none() | FILTERS)
     def ranges(self, at, where):

@@ -68,7 +68,10 @@ def test_pairs_are_found_within_and_between_parts(scattered, device):
 def test_each_stored_sketch_screens_exactly(scattered):
     db, _, queries = scattered("cosine", "float32", "cpu")
     segment = db._latest().segments[0]
-    snapshot, fresh = segment.snapshot(db.device), sluicedb.Index.build(segment.gather(np.arange(1000)), device="cpu")
+    snapshot, fresh = (
+        segment.load(db.device, "disk"),
+        sluicedb.Index.build(segment.gather(np.arange(1000)), device="cpu"),
+    )
     assert audit.tiers(snapshot) == audit.tiers(fresh)
     for tier in audit.tiers(snapshot):
         with audit.forced(snapshot, tier):

@@ -12,7 +12,7 @@ from sluicedb.cli.importing import import_file
 from sluicedb.cli.knn import knn
 from sluicedb.cli.searching import duplicates, search
 from sluicedb.cli.terminal import USER_ERRORS, print_error
-from sluicedb.cli.upkeep import backup, compact, info, verify
+from sluicedb.cli.upkeep import backup, compact, index, info, verify
 
 app = typer.Typer(
     help="Exact vector search, faster than a full scan.",
@@ -22,7 +22,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command("import")(import_file)
-for command in (search, duplicates, info, export, compact, verify, backup, demo, knn, doctor):
+for command in (search, duplicates, info, export, index, compact, verify, backup, demo, knn, doctor):
     app.command()(command)
 
 

@@ -86,9 +86,10 @@ def import_file(
         shown = ("rows", "metric", "dtype", "ids", "fields", "dim", "text", "sparse", "model")
         print_json({"imported": count, **{name: getattr(after, name) for name in shown}})
     else:
-        held = [f"vectors of {after.dim} dimensions" if after.dim else "no vectors"]
-        held += ["text"] * after.text + ["sparse vectors"] * after.sparse
-        print_line(f"Imported {count:,} rows. {database} now has {after.rows:,}, with {' and '.join(held)}.")
+        kinds = {f"vectors of {after.dim} dimensions": after.dim, "text": after.text, "sparse vectors": after.sparse}
+        held = " and ".join(name for name, present in kinds.items() if present)
+        lacking = "" if after.dim else " but no dense vectors"
+        print_line(f"Imported {count:,} rows. {database} now has {after.rows:,}, with {held}{lacking}.")
         if after.dim:
             print_line(f"metric: {after.metric}, dtype: {after.dtype}{f', model: {after.model}' * bool(after.model)}")
         print_line(", ".join(f"{name}: {kind}" for name, kind in [("ids", after.ids), *after.fields.items()]))

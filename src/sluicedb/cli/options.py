@@ -27,6 +27,14 @@ class Dtype(StrEnum):
     bfloat16 = "bfloat16"
 
 
+class Place(StrEnum):
+    auto = "auto"
+    device = "device"
+    host = "host"
+    disk = "disk"
+
+
+VectorsOn = Annotated[Place, typer.Option(help="Where to keep the vectors while searching.")]
 K = Annotated[int, typer.Option("-k", min=1, help="Hits for each query.")]
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N. AMD GPUs are also cuda.")]
 Database = Annotated[Path, typer.Argument(help="The collection's folder.")]
@@ -34,10 +42,10 @@ Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of text."
 Where = Annotated[str | None, typer.Option(help='A filter, as JSON: {"year": {"$gte": 2020}}')]
 
 
-def open_existing(path: Path, device: str = "cpu", read_only: bool = True) -> "Collection":
+def open_existing(path: Path, device: str = "cpu", read_only: bool = True, vectors_on: str = "auto") -> "Collection":
     if not read_only:
         sluicedb.open(path, device=device, read_only=True).close()  # a mistyped path must not become a collection
-    return sluicedb.open(path, device=device, read_only=read_only)
+    return sluicedb.open(path, device=device, read_only=read_only, vectors_on=vectors_on)
 
 
 def parse_where(text: str | None) -> Any:

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from rich.table import Column
 
-from sluicedb.cli.options import Database, Device, Json, Where, distinct, open_existing, parse_where
+from sluicedb.cli.options import Database, Device, Json, Place, VectorsOn, Where, distinct, open_existing, parse_where
 from sluicedb.cli.terminal import number_column, print_json, print_rows, waiting
 from sluicedb.embedding import MODEL, Embedder
 
 if TYPE_CHECKING:
-    from sluicedb.store.collection import Collection, Info
-    from sluicedb.store.results import Found
+    from sluicedb.store.collection import Collection
+    from sluicedb.store.results import Found, Info
 
 HITS = 10
 TABLE_FIELDS, FIELDS_BESIDE_TEXT = 6, 2
@@ -50,7 +50,9 @@ def search(
     exclude: Annotated[list[str] | None, typer.Option(help="An id to leave out. Repeatable.")] = None,
     group_by: Annotated[str | None, typer.Option(help="Give the best row for each value of this field.")] = None,
     fields: Annotated[list[str] | None, typer.Option("--field", help="A field to show. Repeatable.")] = None,
+    approximate: Annotated[bool, typer.Option("--approximate", help="Use what `sluicedb index` made.")] = False,
     device: Device = "auto",
+    vectors_on: VectorsOn = Place.auto,
     as_json: Json = False,
 ) -> None:
     """Find a collection's best rows for a question, a vector or a sparse vector, or for several of them together."""
@@ -61,9 +63,9 @@ def search(
         raise typer.BadParameter("give a question, --sparse, or one of --vector, --like and --queries")
     if by and (question is None or (vectors and by != By.words)):
         raise typer.BadParameter("--by needs a question, and only --by words can go with a vector")
-    if threshold is not None and (k or group_by or weights):
-        raise typer.BadParameter("--threshold cannot go with -k, --group-by or --weight")
-    with open_existing(database, device) as db, waiting("Searching"):
+    if threshold is not None and (k or group_by or weights or approximate):
+        raise typer.BadParameter("--threshold cannot go with -k, --group-by, --weight or --approximate")
+    with open_existing(database, device, vectors_on=vectors_on.value) as db, waiting("Searching"):
         facts, known, asked = db.info(), list(db.fields), {}
         for name in fields or []:
             if name not in known:
@@ -78,7 +80,9 @@ def search(
         metric = "fused" if len(asked) > 1 else SCORES.get(next(iter(asked)), facts.metric)
         scope: dict[str, Any] = {"where": parse_where(where), "exclude": left_out}
         if threshold is None:
-            found = db.search(k=k or HITS, **asked, **scope, group_by=group_by, weights=_weights(weights))
+            found = db.search(
+                k=k or HITS, **asked, **scope, group_by=group_by, weights=_weights(weights), approximate=approximate
+            )
         elif list(asked) == ["vector"]:
             found = db.search_range(asked["vector"], threshold, **scope)
         else:
@@ -118,10 +122,11 @@ def duplicates(
     ] = None,
     where: Where = None,
     device: Device = "auto",
+    vectors_on: VectorsOn = Place.auto,
     as_json: Json = False,
 ) -> None:
     """List every pair of rows that are nearly the same, the closest first."""
-    with open_existing(database, device) as db, waiting("Comparing"):
+    with open_existing(database, device, vectors_on=vectors_on.value) as db, waiting("Comparing"):
         metric = db.metric
         if threshold is None and metric != "cosine":
             raise ValueError(f"under {metric}, what is near depends on the data; pass --threshold")

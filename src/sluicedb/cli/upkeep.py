@@ -1,4 +1,4 @@
-"""`sluicedb info`, `compact`, `verify` and `backup`."""
+"""`sluicedb info`, `index`, `compact`, `verify` and `backup`."""
 
 from dataclasses import asdict
 from pathlib import Path
@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 from rich.filesize import decimal
 
-from sluicedb.cli.options import Database, Json, open_existing
+from sluicedb.cli.options import Database, Device, Json, open_existing
 from sluicedb.cli.terminal import console, print_json, print_line, printable, table, waiting
 
 
@@ -34,9 +34,34 @@ def info(database: Database, as_json: Json = False) -> None:
 def _described(name: str, value: Any) -> str:
     if value is None:
         return "not settled yet" if name in ("dim", "dtype", "ids") else "none"
+    if isinstance(value, dict):
+        return ", ".join(f"{key} {number:.6g}" for key, number in value.items() if number is not None)
     if isinstance(value, bool):
         return "yes" if value else "no"
     return decimal(value) if name == "bytes" else f"{value:,}" if isinstance(value, int) else printable(value)
+
+
+def index(
+    database: Database,
+    recall: Annotated[float, typer.Option(help="The share of the exact best 10 to tune for.")] = 0.95,
+    lists: Annotated[int | None, typer.Option(help="Inverted lists; chosen from the rows unless given.")] = None,
+    subvectors: Annotated[int | None, typer.Option(help="Fields in a row's code; one for 4 dimensions.")] = None,
+    bits: Annotated[int, typer.Option(help="Bits in a field, from 4 to 8.")] = 8,
+    drop: Annotated[bool, typer.Option("--drop", help="Remove the index instead.")] = False,
+    device: Device = "auto",
+    as_json: Json = False,
+) -> None:
+    """Train an IVF-PQ index for `search --approximate`, in place of any other. Later writes keep it current."""
+    with open_existing(database, device, read_only=False) as db:
+        if drop:
+            db.drop_index()
+        else:
+            db.create_index(recall, lists=lists, subvectors=subvectors, bits=bits)
+        made = db.info().index
+    if as_json:
+        print_json({"index": made})
+    else:
+        print_line(f"Index: {_described('index', made)}")
 
 
 def compact(database: Database, as_json: Json = False) -> None:

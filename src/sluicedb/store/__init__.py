@@ -15,6 +15,7 @@ def open(
     device: Any = "auto",
     read_only: bool = False,
     *,
+    vectors_on: str = "auto",
     stemmer: str | None = None,
     model: str | None = None,
 ) -> "Collection":
@@ -23,9 +24,14 @@ def open(
     A new collection's metric is cosine, and its first write settles `dim` and `dtype`, unless they are given.
     `stemmer` names the language of its text, such as "english", and `model` records what made its vectors. Settings
     given for an existing collection must match it.
+
+    `vectors_on` is where this handle keeps the vectors that it searches: on the "device", in "host" memory, or on
+    "disk" in the collection's own files. `memory()` reports what "auto" chose.
     """
     if os.name != "posix":
         raise OSError("collections need Linux, macOS or another POSIX system; on Windows, use WSL")
     from sluicedb.store.collection import Collection
 
-    return Collection(path, device, read_only, dim=dim, metric=metric, dtype=dtype, stemmer=stemmer, model=model)
+    return Collection(
+        path, device, vectors_on, read_only, dim=dim, metric=metric, dtype=dtype, stemmer=stemmer, model=model
+    )

@@ -5,6 +5,7 @@ import shutil
 from contextlib import closing
 from pathlib import Path
 
+from sluicedb.backends.protocol import Backend
 from sluicedb.files import sync_folder
 from sluicedb.store.folder import Folder
 from sluicedb.store.reader import Reader
@@ -13,7 +14,7 @@ from sluicedb.store.version import Version
 from sluicedb.store.writer import Writer
 
 
-def back_up(version: Version, target: Path) -> None:
+def back_up(version: Version, target: Path, backend: Backend) -> None:
     """The copy is made under another name, so that an unfinished one cannot be taken for a backup."""
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise FileExistsError(f"{target} is in use; a backup needs a new or empty folder")
@@ -22,8 +23,12 @@ def back_up(version: Version, target: Path) -> None:
         draft.create(Manifest(version.schema, []).encode())
         if target.exists():
             shutil.copymode(target, draft.path)
-        with closing(Reader(draft)) as reader, Writer(reader).changing() as change:
-            change.copy(version)
+        with closing(Reader(draft)) as reader:
+            writer = Writer(reader, backend)
+            with writer.changing() as change:
+                change.copy(version)
+            if index := version.index:
+                writer.replace_index(lambda _, new_path: index.copied(new_path))
         draft.path.rename(target)
     except BaseException:
         shutil.rmtree(draft.path, ignore_errors=True)

@@ -3,7 +3,8 @@
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,6 +12,7 @@ import numpy as np
 
 from sluicedb import checks
 from sluicedb.backends.protocol import Device
+from sluicedb.dense.snapshot import Memory
 from sluicedb.store import catalogue, filters, queries, settings
 from sluicedb.store import ids as id_arrays
 from sluicedb.store.backup import back_up
@@ -18,37 +20,15 @@ from sluicedb.store.changes import located
 from sluicedb.store.folder import Folder
 from sluicedb.store.ids import Positions
 from sluicedb.store.placement import Placement
-from sluicedb.store.rankings import BySparse, ByText, ByVector, Ranking
 from sluicedb.store.reader import Reader
 from sluicedb.store.records import Manifest
-from sluicedb.store.results import Found, Pairs, Records
+from sluicedb.store.results import Found, Info, Pairs, Records
 from sluicedb.store.schema import Schema
 from sluicedb.store.scope import Scope
 from sluicedb.store.version import Version
 from sluicedb.store.writer import Writer
 
 Where = dict[str, Any] | None
-
-
-@dataclass(frozen=True)
-class Info:
-    """A collection at one moment. None stands for what the first write will settle."""
-
-    rows: int
-    dim: int | None  # 0 if rows have no vectors
-    metric: str
-    dtype: str | None
-    ids: str | None  # "integer" or "text"
-    fields: dict[str, str]
-    text: bool
-    sparse: bool
-    stemmer: str | None
-    model: str | None
-    segments: int
-    logged_rows: int  # not yet in a segment
-    dead_rows: int  # deleted or replaced, but still on disk
-    bytes: int
-    format: int
 
 
 class Collection:
@@ -58,8 +38,10 @@ class Collection:
     and on disk when it returns.
     """
 
-    def __init__(self, path: str | os.PathLike[str], device: Any, read_only: bool, **given: Any) -> None:
-        wanted, self._placement = settings.checked(given), Placement(device)
+    def __init__(
+        self, path: str | os.PathLike[str], device: Any, vectors_on: Any, read_only: bool, **given: Any
+    ) -> None:
+        wanted, self._placement = settings.checked(given), Placement(device, vectors_on)
         folder = Folder(path)
         if not folder.catalogue.exists():
             folder.check_unused()
@@ -68,7 +50,7 @@ class Collection:
             elif not folder.catalogue.exists():
                 raise FileNotFoundError(f"there is no collection at {folder.path}")
         self._reader, self._closed = Reader(folder), False
-        self._writer = None if read_only else Writer(self._reader)
+        self._writer = None if read_only else Writer(self._reader, self._placement.backend)
         if settings.unsettled(self._latest().schema, wanted, self.path) and self._writer:
             with self._writer.changing() as change:
                 change.settle(settings.unsettled(change.schema, wanted, self.path))
@@ -174,6 +156,9 @@ class Collection:
         group_by: str | None = None,
         weights: Any = None,
         depth: int | None = None,
+        approximate: bool = False,
+        probes: int | None = None,
+        refine: int | None = None,
     ) -> Found:
         """The exact best k rows for one query or for each of a batch. Ties go to the row written earlier.
 
@@ -182,12 +167,11 @@ class Collection:
 
         `where` and `exclude` (ids) apply before the best are chosen. With `group_by`, the hits are the best row of
         each of the k best values of that field; a row without a value is a group of its own.
+
+        Only `approximate=True` uses what `create_index` made, with its tuned `probes` and `refine` unless given.
         """
         scope = self._scope(where, exclude)
-        kinds = ("vector", ByVector, vector), ("text", ByText, text), ("sparse", BySparse, sparse)
-        rankings: dict[str, Ranking] = {
-            name: kind(scope.version.schema, asked) for name, kind, asked in kinds if asked is not None
-        }
+        rankings = queries.rankings(scope.version, vector, text, sparse, approximate, probes, refine)
         return queries.search(scope, rankings, k, group_by, weights, depth)
 
     def search_range(self, vector: Any, threshold: float, *, where: Where = None, exclude: Any = None) -> Found:
@@ -198,6 +182,25 @@ class Collection:
         """Every pair of rows that score `threshold` or better with each other, once."""
         return queries.pairs(self._scope(where, exclude), threshold)
 
+    def create_index(
+        self, recall: float | None = 0.95, *, lists: int | None = None, subvectors: int | None = None, bits: int = 8
+    ) -> None:
+        """Train an IVF-PQ index for `search(..., approximate=True)`, in place of any other. Writes keep it current.
+
+        It is tuned to find the share `recall` of the exact best 10, unless that is None. The sizes are `IVFPQ`'s.
+        """
+        from sluicedb.store.indexing import trained
+
+        self._writable().replace_index(partial(trained, self._placement, recall, (lists, subvectors, bits)))
+
+    def drop_index(self) -> None:
+        """Remove what `create_index` made, if anything."""
+        self._writable().replace_index(lambda *_: None)
+
+    def memory(self) -> Memory:
+        """The bytes of the vectors and their sketches, and where they are. It loads them as a search would."""
+        return self._placement.memory(self._latest())
+
     def compact(self) -> None:
         """Merge segments, and erase every byte of deleted and replaced rows from the folder's files."""
         self._writable().compact()
@@ -206,7 +209,7 @@ class Collection:
         """Copy the collection as it is now, without its dead rows, to a new or empty folder. Writes may go on."""
         self._latest()
         with closing(Reader(self._reader.folder)) as reader:  # afresh, so that every byte copied is checked
-            back_up(reader.latest(), Path(path).resolve())
+            back_up(reader.latest(), Path(path).resolve(), self._placement.backend)
 
     def verify(self) -> None:
         """Read all stored bytes afresh. Raises FormatError, which names the first damaged file."""
@@ -214,20 +217,23 @@ class Collection:
         reader = Reader(self._reader.folder)
         try:
             reader.catalogue.verify()
-            for segment in reader.latest().segments:
-                segment.file.verify()
+            for stored in reader.latest().files:
+                stored.file.verify()
         finally:
             reader.close()
 
     def info(self) -> Info:
         version = self._latest()
-        schema, size = version.schema, self._reader.folder.size()
         return Info(
-            version.live, schema.dim, schema.metric, schema.dtype, schema.ids, dict(schema.fields),
-            schema.text, schema.sparse, schema.stemmer, schema.model,
-            len(version.segments), version.starts[-1] - version.log.start, version.starts[-1] - version.live,
-            size, catalogue.VERSION,
-        )  # fmt: skip
+            rows=version.live,
+            **asdict(version.schema),
+            index=version.index.described() if version.index else None,
+            segments=len(version.segments),
+            logged_rows=version.starts[-1] - version.log.start,
+            dead_rows=version.starts[-1] - version.live,
+            bytes=self._reader.folder.size(),
+            format=catalogue.VERSION,
+        )
 
     def close(self) -> None:
         """Release memory and files. Nothing is lost if this is never called."""

@@ -17,7 +17,7 @@ from sluicedb.store.catalogue import Catalogue
 
 CATALOGUE = "catalogue.sqlite"
 LOCK = "writer.lock"
-SEGMENT = re.compile(r"[0-9a-f]{16}\.segment")
+LISTED = re.compile(r"[0-9a-f]{16}\.(segment|index)")
 DRAFT = re.compile(r"[0-9a-f]{16}\.draft")
 WITNESS = struct.Struct("<q8s")
 
@@ -34,7 +34,7 @@ class Folder:
         if self.path.exists() and not self.path.is_dir():
             raise NotADirectoryError(f"{self.path} is a file, and a collection is a folder")
         names = sorted(entry.name for entry in self.path.glob("*"))
-        used = self.witnessed() or any(SEGMENT.fullmatch(name) or name.startswith(CATALOGUE) for name in names)
+        used = self.witnessed() or any(LISTED.fullmatch(name) or name.startswith(CATALOGUE) for name in names)
         if self.catalogue.exists():  # another process has just made it
             return
         if used:

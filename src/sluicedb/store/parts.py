@@ -41,7 +41,7 @@ class Part(ABC):
 
     def __init__(self, count: int, weight: int) -> None:
         self.count, self.weight, self.cache = count, weight, Cache()
-        self._snapshots: dict[str, Snapshot] = {}
+        self.snapshot: Snapshot | None = None  # what `load` gave
 
     @abstractmethod
     def columns(self) -> ArrowTable: ...
@@ -59,15 +59,11 @@ class Part(ABC):
         """The postings of its text or of its sparse vectors. There are none if it lacks that column."""
 
     @abstractmethod
-    def _load(self, device: Device) -> Snapshot: ...
+    def load(self, device: Device, place: str) -> Snapshot:
+        """Its vectors, ready to search."""
 
     def has(self, name: str) -> bool:
         return bool(self.columns().schema.get_field_index(name) >= 0)
-
-    def snapshot(self, device: Device) -> Snapshot:
-        if device not in self._snapshots:
-            self._snapshots[device] = self._load(device)
-        return self._snapshots[device]
 
     def chunks(self, alive: NDArray[np.bool_]) -> Iterator[Rows]:
         rows, step = np.flatnonzero(alive), chunk_rows(self.count, self.weight)

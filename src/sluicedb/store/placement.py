@@ -3,8 +3,48 @@
 from typing import Any
 
 from sluicedb.backends import choose
+from sluicedb.backends.protocol import PLACES
+from sluicedb.dense import placement
+from sluicedb.dense.snapshot import Memory, Snapshot
+from sluicedb.store.parts import Part
+from sluicedb.store.version import Version
 
 
 class Placement:
-    def __init__(self, device: Any) -> None:
+    def __init__(self, device: Any, vectors_on: Any) -> None:
+        self._wanted = placement.checked(vectors_on)
         self.backend, self.device = choose(device)
+        if self.device == "cpu" and self._wanted == "auto":
+            self._wanted = "disk"  # the page cache holds as much as there is room for, and shares it between processes
+
+    def snapshot(self, version: Version, part: Part) -> Snapshot:
+        """A part is placed when it is first searched, so as to leave room for all that are still to come."""
+        if part.snapshot is None:
+            part.snapshot = part.load(self.device, self._place(version))
+        return part.snapshot
+
+    def memory(self, version: Version) -> Memory:
+        """The log's rows are always on the device, so the places reported are the furthest that any segment has."""
+        parts = version.parts if version.schema.dim else []
+        each = [self.snapshot(version, part).memory() for part in parts]
+        stored = each[: len(version.segments)]
+        mapped = self.device == "cpu" and self._wanted == "disk"
+        if mapped:
+            vectors_on = sketches_on = "disk"
+        else:
+            vectors_on = max((one.vectors_on for one in stored), key=PLACES.index, default=self._place(version))
+            sketches_on = max((one.sketches_on for one in stored), key=PLACES.index, default="device")
+        return Memory(
+            vectors=(vectors := version.starts[-1] * version.schema.form.row_bytes),
+            sketches=sum(one.sketches for one in each),
+            bookkeeping=sum(one.bookkeeping for one in each),
+            spare=sum(one.vectors + one.spare for one in each) - vectors,
+            scratch=max((one.scratch for one in each), default=0),
+            vectors_on=vectors_on,
+            sketches_on=sketches_on,
+            on_device=sum(one.on_device for one in each[len(stored) if mapped else 0 :]),
+        )
+
+    def _place(self, version: Version) -> str:
+        waiting = sum(segment.count for segment in version.segments if segment.snapshot is None)
+        return placement.pick(self.backend, version.schema.form, waiting, self._wanted)

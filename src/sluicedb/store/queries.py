@@ -10,20 +10,47 @@ from sluicedb.arrays import Array, to_numpy
 from sluicedb.sparse import fusion
 from sluicedb.store.kinds import LIST
 from sluicedb.store.ranked import NO_HITS, Ranked, joined, loss, merged
-from sluicedb.store.rankings import ByVector, Ranking, best_of_groups, dense, empty_index
+from sluicedb.store.rankings import BySparse, ByText, ByVector, Ranking, best_of_groups, dense, empty_index
 from sluicedb.store.results import Found, Pairs
 from sluicedb.store.rows import chunk_rows
 from sluicedb.store.schema import ID
 from sluicedb.store.scope import Scope, Target
+from sluicedb.store.version import Version
 
 FUSED_DEPTH = 100
 PAIR_QUERIES = 1024
 
 
+def rankings(
+    version: Version, vector: Any, text: Any, sparse: Any, approximate: Any, probes: Any, refine: Any
+) -> dict[str, Ranking]:
+    """One for each kind of query that is given."""
+    schema, asked = version.schema, dict[str, Ranking]()
+    if not isinstance(approximate, bool | np.bool_):
+        raise TypeError(f"approximate must be True or False, not {approximate!r}")
+    if approximate:
+        from sluicedb.store.indexing import Approximately
+
+        if vector is None:
+            raise ValueError("approximate=True is for a search by vector; text and sparse searches are always exact")
+        if version.index is None:
+            raise ValueError("approximate=True needs an index; make one with create_index(), or `sluicedb index`")
+        asked["vector"] = Approximately(schema, vector, version.index, probes, refine)
+    elif probes is not None or refine is not None:
+        raise ValueError("probes and refine need approximate=True")
+    elif vector is not None:
+        asked["vector"] = ByVector(schema, vector)
+    if text is not None:
+        asked["text"] = ByText(schema, text)
+    if sparse is not None:
+        asked["sparse"] = BySparse(schema, sparse)
+    if not asked:
+        raise TypeError("search needs at least one of vector, text and sparse")
+    return asked
+
+
 def search(scope: Scope, rankings: dict[str, Ranking], k: int, group_by: str | None, weights: Any, depth: Any) -> Found:
     k = checks.positive(k, "k")
-    if not rankings:
-        raise TypeError("search needs at least one of vector, text and sparse")
     if group_by is not None and (kind := scope.version.schema.kind(group_by)).startswith(LIST):
         raise TypeError(f"group_by needs one value a row, but the field {group_by!r} holds {kind}")
     first, *others = rankings.values()

@@ -17,7 +17,7 @@ from sluicedb.store.parts import Part
 from sluicedb.store.postings import Block
 from sluicedb.store.ranked import NO_HITS, Ranked, joined, merged, numbered
 from sluicedb.store.schema import SPARSE, TEXT, Schema
-from sluicedb.store.scope import Scope
+from sluicedb.store.scope import Scope, Target
 
 
 class Ranking(ABC):
@@ -71,7 +71,7 @@ class ByVector(Ranking):
         self.count, self.single = len(self.batch), array.ndim == 1 and len(self.batch) == 1
 
     def alone(self, query: int) -> Ranking:
-        return type(self)(self._schema, self.batch[query : query + 1])
+        return ByVector(self._schema, self.batch[query : query + 1])
 
     def best(self, scope: Scope, k: int) -> Ranked:
         found = self._by_part(scope, k, None)
@@ -86,13 +86,12 @@ class ByVector(Ranking):
     def _by_part(self, scope: Scope, k: int, field: str | None) -> list[Ranked]:
         if not scope.targets:
             empty_index(self._schema, self.batch.shape[1]).search(self.batch, k)
-        found = []
-        for target in scope.targets:
-            part, start, _, size = target.selection
-            groups = None if field is None else self._groups(scope, part, field)
-            hits = scope.snapshot(target).search(self.batch, min(k, size), only=target.only, groups=groups)
-            found.append(Ranked.unpadded(*hits, start))
-        return found
+        return [self._in_part(scope, target, min(k, target.selection.size), field) for target in scope.targets]
+
+    def _in_part(self, scope: Scope, target: Target, k: int, field: str | None) -> Ranked:
+        groups = None if field is None else self._groups(scope, target.selection.part, field)
+        hits = scope.snapshot(target).search(self.batch, k, only=target.only, groups=groups)
+        return Ranked.unpadded(*hits, target.selection.start)
 
     def _groups(self, scope: Scope, part: Part, field: str) -> Array:
         def on_device() -> Array:

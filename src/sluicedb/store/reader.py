@@ -4,14 +4,19 @@ import os
 import threading
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
+from typing import TypeVar
 
 from sluicedb.files import FormatError
+from sluicedb.store.approximation import Approximation, Book, Codes
 from sluicedb.store.catalogue import Catalogue, Head
-from sluicedb.store.folder import SEGMENT, Folder
+from sluicedb.store.folder import LISTED, Folder
 from sluicedb.store.log import NEVER, Log
-from sluicedb.store.records import Entry, Listed, Manifest
+from sluicedb.store.records import Entry, Manifest, Named
+from sluicedb.store.sections import Stored
 from sluicedb.store.segments import Segment
 from sluicedb.store.version import Version
+
+Kind = TypeVar("Kind", bound=Stored)
 
 
 class Reader:
@@ -19,7 +24,7 @@ class Reader:
         self.folder, self.catalogue = folder, Catalogue(folder.catalogue)
         self._inode = folder.catalogue.stat().st_ino
         self._version: Version | None = None
-        self._segments: dict[str, Segment] = {}
+        self._files: dict[str, Stored] = {}
         self._locks: dict[int, threading.Lock] = {}  # by process: a forked child must not inherit a held lock
 
     def latest(self) -> Version:
@@ -28,14 +33,14 @@ class Reader:
             if self.folder.catalogue.stat().st_ino != self._inode:
                 raise FormatError(f"{self.folder.catalogue} was replaced while it was open; open it again")
             version, self._version = self._version, None  # until the end, so that an interrupted call is not trusted
-            for name in [name for name, segment in self._segments.items() if segment.file.changed()]:
-                del self._segments[name]
+            for name in [name for name, stored in self._files.items() if stored.file.changed()]:
+                del self._files[name]
                 version = None
             self._version = version = self._caught_up(version)
             return version
 
     def close(self) -> None:
-        self._version, self._segments = None, {}
+        self._version, self._files = None, {}
         self.catalogue.close()
 
     def _caught_up(self, version: Version | None) -> Version:
@@ -63,17 +68,23 @@ class Reader:
             entry = Entry.decode(record, schema)
             log.add(entry, len(record))
             schema = entry.schema
-        return Version(head, schema, version.segments, log)
+        return Version(head, schema, version.segments, log, version.index)
 
     def _opened(self, manifest: Manifest, number: int) -> Version:
-        self._segments = {listed.name: self._segment(listed) for listed in manifest.segments}
+        segments, index = [self._file(Segment, listed.file) for listed in manifest.segments], None
+        if held := manifest.approximation:
+            codes = {segment: self._file(Codes, named) for segment, named in held.codes.items()}
+            index = Approximation(self._file(Book, held.book), **held.settings, codes=codes)
         log = Log([listed.alive for listed in manifest.segments])
-        return Version(Head(number, number), manifest.schema, list(self._segments.values()), log)
+        version = Version(Head(number, number), manifest.schema, segments, log, index)
+        self._files = {stored.name: stored for stored in version.files}
+        return version
 
-    def _segment(self, listed: Listed) -> Segment:
-        if not SEGMENT.fullmatch(listed.name):
-            raise self.catalogue.damaged(f"it lists {listed.name!r}, which is not a segment's name")
-        return self._segments.get(listed.name) or Segment(self.folder.path / listed.name, listed.checksum)
+    def _file(self, kind: type[Kind], named: Named) -> Kind:
+        if not LISTED.fullmatch(named.name) or not named.name.endswith(kind.SUFFIX):
+            raise self.catalogue.damaged(f"it lists {named.name!r}, which is not the name of a {kind.SUFFIX} file")
+        held = self._files.get(named.name)
+        return held if isinstance(held, kind) else kind(self.folder.path / named.name, named.checksum)
 
 
 @contextmanager

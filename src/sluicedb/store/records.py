@@ -22,22 +22,52 @@ from sluicedb.store.sections import as_bytes
 LENGTH = struct.Struct("<Q")
 
 
-class Listed(NamedTuple):
-    """A segment, as a manifest lists it."""
+class Named(NamedTuple):
+    """A file, with the checksum of its footer."""
 
     name: str
     checksum: int
+
+    def encode(self) -> dict[str, Any]:
+        return {"name": self.name, "checksum": f"{self.checksum:016x}"}
+
+    @classmethod
+    def decode(cls, listed: dict[str, Any]) -> "Named":
+        return cls(listed["name"], int(listed["checksum"], 16))
+
+
+class Listed(NamedTuple):
+    """A segment, as a manifest lists it."""
+
+    file: Named
     alive: NDArray[np.bool_]
+
+
+class ListedIndex(NamedTuple):
+    book: Named
+    settings: dict[str, Any]
+    codes: dict[str, Named]  # by the segment's name
+
+    def encode(self) -> dict[str, Any]:
+        codes = {segment: file.encode() for segment, file in self.codes.items()}
+        return {"quantiser": self.book.encode(), "settings": self.settings, "codes": codes}
+
+    @classmethod
+    def decode(cls, listed: dict[str, Any]) -> "ListedIndex":
+        codes = {segment: Named.decode(file) for segment, file in listed["codes"].items()}
+        return cls(Named.decode(listed["quantiser"]), listed["settings"], codes)
 
 
 class Manifest(NamedTuple):
     schema: Schema
     segments: list[Listed]
+    approximation: ListedIndex | None = None
 
     def encode(self) -> bytes:
-        listed = [{"name": s.name, "checksum": f"{s.checksum:016x}", "rows": len(s.alive)} for s in self.segments]
-        alive = {s.name: zlib.compress(np.packbits(s.alive, bitorder="little").data, 1) for s in self.segments}
-        return _pack({"schema": asdict(self.schema), "segments": listed}, alive)
+        index = self.approximation.encode() if self.approximation else None
+        listed = [{**s.file.encode(), "rows": len(s.alive)} for s in self.segments]
+        alive = {s.file.name: zlib.compress(np.packbits(s.alive, bitorder="little").data, 1) for s in self.segments}
+        return _pack({"schema": asdict(self.schema), "segments": listed, "index": index}, alive)
 
     @classmethod
     def decode(cls, body: bytes) -> "Manifest":
@@ -45,8 +75,8 @@ class Manifest(NamedTuple):
         for listed in header["segments"]:
             bits = np.frombuffer(zlib.decompress(runs[listed["name"]]), np.uint8)
             alive = np.unpackbits(bits, count=listed["rows"], bitorder="little").view(bool)
-            segments.append(Listed(listed["name"], int(listed["checksum"], 16), alive))
-        return cls(Schema(**header["schema"]), segments)
+            segments.append(Listed(Named.decode(listed), alive))
+        return cls(Schema(**header["schema"]), segments, header["index"] and ListedIndex.decode(header["index"]))
 
 
 class Entry(NamedTuple):

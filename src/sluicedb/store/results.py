@@ -4,6 +4,7 @@ import html
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
+from dataclasses import dataclass
 from functools import cached_property
 from importlib import import_module
 from typing import Any, NamedTuple
@@ -138,6 +139,28 @@ class Pairs(NamedTuple):
     left: list[Any]
     right: list[Any]
     scores: list[float]
+
+
+@dataclass(frozen=True)
+class Info:
+    """A collection at one moment. None stands for what the first write will settle."""
+
+    rows: int
+    dim: int | None  # 0 if rows have no vectors
+    metric: str
+    dtype: str | None
+    ids: str | None  # "integer" or "text"
+    fields: dict[str, str]
+    text: bool
+    sparse: bool
+    stemmer: str | None
+    model: str | None
+    index: dict[str, Any] | None  # the sizes and settings of what `create_index` made
+    segments: int
+    logged_rows: int  # not yet in a segment
+    dead_rows: int  # deleted or replaced, but still on disk
+    bytes: int
+    format: int
 
 
 def _listed(columns: ArrowTable, name: str) -> list[Any]:

@@ -34,7 +34,7 @@ class Scope:
         return cls(version, placement, version.cache.get(("targets", where), targets))
 
     def snapshot(self, target: Target) -> Snapshot:
-        return target.selection.part.snapshot(self.placement.device)
+        return self.placement.snapshot(self.version, target.selection.part)
 
     def without(self, positions: Positions) -> "Scope":
         """Less some distinct rows."""

@@ -8,8 +8,8 @@ import mmap
 import os
 import struct
 import sys
-from collections.abc import Iterator, Mapping
-from concurrent.futures import Executor, Future
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -122,7 +122,7 @@ class SectionFile:
             self._identity = _identity(os.fstat(file.fileno()))
             prefix = file.read(PREFIX.size)
             if len(prefix) < PREFIX.size or not prefix.startswith(MAGIC):
-                raise self.damaged("it is cut short, or does not start as a segment does")
+                raise self.damaged("it is cut short, or does not start as a collection's files do")
             if (version := PREFIX.unpack(prefix)[1]) != VERSION:
                 raise newer(path, version, VERSION) if version > VERSION else self.damaged("it has no format version")
             self._data = _mapped(file)
@@ -185,6 +185,23 @@ class SectionFile:
             if self._data[end : place["offset"]].any():
                 raise self.damaged(f"the padding at byte {end} is not zero")
             end = place["offset"] + len(self.read(name))
+
+
+class Stored:
+    """A file that a manifest lists."""
+
+    SUFFIX: str
+
+    def __init__(self, path: Path, checksum: int) -> None:
+        self.file, self.checksum = SectionFile(path, checksum), checksum
+        self.name = path.with_suffix(self.SUFFIX).name  # a draft's, once it is listed
+
+
+def write(path: Path, fill: Callable[[SectionWriter], dict[str, Any]]) -> int:
+    """Make a synced file, whose sections `fill` writes and whose header it returns. Returns the file's checksum."""
+    with path.open("x+b") as file, ThreadPoolExecutor(1) as helper:
+        writer = SectionWriter(file, helper)
+        return writer.finish(fill(writer))
 
 
 def _identity(status: os.stat_result) -> tuple[int, int, int]:

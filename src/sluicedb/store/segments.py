@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,29 +13,31 @@ from numpy.typing import NDArray
 
 from sluicedb.arrays import numpy_dtype
 from sluicedb.backends.protocol import Device, Form
-from sluicedb.dense.index import Index
+from sluicedb.dense.borrowed import snapshot_of
 from sluicedb.dense.snapshot import Snapshot
 from sluicedb.store import ids as id_arrays
-from sluicedb.store import postings, sketches
+from sluicedb.store import postings, sections, sketches
 from sluicedb.store.ids import Positions
 from sluicedb.store.kinds import ArrowTable, Column
 from sluicedb.store.parts import Part
 from sluicedb.store.postings import Block
 from sluicedb.store.rows import Rows, copied, read_table, weight, write_table
 from sluicedb.store.schema import ID, Schema
-from sluicedb.store.sections import SectionFile, SectionWriter
+from sluicedb.store.sections import SectionWriter, Stored
 
 MAX_WEIGHT = 2**32
 
 
-class Segment(Part):
+class Segment(Part, Stored):
+    SUFFIX = ".segment"
+
     def __init__(self, path: Path, checksum: int) -> None:
-        self.file, self.checksum = SectionFile(path, checksum), checksum
+        Stored.__init__(self, path, checksum)
         header = self.file.header
         self.form = Form(header["dim"], header["metric"], header["dtype"])
         self._columns: ArrowTable = None
         self._blocks: dict[str, list[Block]] = {}
-        super().__init__(header["rows"], weight(header["rows"], self.form, header["sections"]["columns"]["size"]))
+        Part.__init__(self, header["rows"], weight(header["rows"], self.form, header["sections"]["columns"]["size"]))
 
     def columns(self) -> ArrowTable:
         if self._columns is None:
@@ -70,10 +72,13 @@ class Segment(Part):
             self._blocks[name] = [Block(0, self.count, held)]
         return self._blocks.get(name, [])
 
-    def _load(self, device: Device) -> Snapshot:
-        vectors = _vectors(self.file.read("vectors"), self.form)
-        state = sketches.mapped(self.file, vectors, self.form) if device == "cpu" else None
-        return Snapshot(state, device) if state else Index.build(vectors, self.form.metric, self.form.dtype, device)
+    def vectors(self) -> NDArray[Any]:
+        return _vectors(self.file.read("vectors"), self.form)
+
+    def load(self, device: Device, place: str) -> Snapshot:
+        vectors = self.vectors()
+        state = sketches.mapped(self.file, vectors, self.form) if (device, place) == ("cpu", "disk") else None
+        return Snapshot(state, device) if state else snapshot_of(vectors, self.form, device, place)
 
 
 def write(chunks: Iterable[Rows], schema: Callable[[], Schema], new_path: Callable[[], Path]) -> list[Segment]:
@@ -81,31 +86,29 @@ def write(chunks: Iterable[Rows], schema: Callable[[], Schema], new_path: Callab
     rest, written = iter(chunks), []
     for first in rest:
         path = new_path()
-        with path.open("x+b") as file, ThreadPoolExecutor(1) as helper:
-            checksum = _fill(SectionWriter(file, helper), itertools.chain([first], rest), schema)
-        written.append(Segment(path, checksum))
+        written.append(Segment(path, sections.write(path, partial(_fill, itertools.chain([first], rest), schema))))
     return written
 
 
-def _fill(sections: SectionWriter, chunks: Iterator[Rows], schema: Callable[[], Schema]) -> int:
+def _fill(chunks: Iterator[Rows], schema: Callable[[], Schema], out: SectionWriter) -> dict[str, Any]:
     form, tables, filled = schema().form, [], 0
-    with sections.streaming("vectors"):
+    with out.streaming("vectors"):
         for rows in chunks:
-            sections.append(rows.vectors)
+            out.append(rows.vectors)
             tables.append(copied(rows.columns))
             filled += weight(len(rows.vectors), form, rows.columns.nbytes)
             if filled >= MAX_WEIGHT:
                 break
     columns = schema().joined(tables)
-    with sections.streaming("columns") as file:
+    with out.streaming("columns") as file:
         write_table(columns, file)
     keys = id_arrays.keys(columns[ID])
     order = np.argsort(keys)
-    sections.add_arrays({"keys": keys[order], "key_rows": order.astype(np.uint32)})
-    header = {**form._asdict(), "rows": len(keys), "postings": postings.write(sections, columns, schema())}
+    out.add_arrays({"keys": keys[order], "key_rows": order.astype(np.uint32)})
+    header = {**form._asdict(), "rows": len(keys), "postings": postings.write(out, columns, schema())}
     if form.dim:
-        header["sketch"] = sketches.write(sections, _vectors(sections.written("vectors"), form), form)
-    return sections.finish(header)
+        header["sketch"] = sketches.write(out, _vectors(out.written("vectors"), form), form)
+    return header
 
 
 def superseded(segments: list[Segment]) -> Positions:

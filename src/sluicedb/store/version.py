@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from sluicedb.arrays import numpy_dtype
 from sluicedb.store import filters
 from sluicedb.store import ids as id_arrays
+from sluicedb.store.approximation import Approximation
 from sluicedb.store.catalogue import Head
 from sluicedb.store.filters import Filter
 from sluicedb.store.ids import Positions
@@ -22,6 +23,7 @@ from sluicedb.store.kinds import ArrowTable, Column
 from sluicedb.store.log import Log, Tail
 from sluicedb.store.parts import Cache, Part
 from sluicedb.store.schema import SPARSE, Schema
+from sluicedb.store.sections import Stored
 from sluicedb.store.segments import Segment
 
 
@@ -40,12 +42,18 @@ class Selection(NamedTuple):
 class Version:
     """It takes the log as it stands. Later commits do not show in it."""
 
-    def __init__(self, head: Head, schema: Schema, segments: list[Segment], log: Log) -> None:
+    def __init__(
+        self, head: Head, schema: Schema, segments: list[Segment], log: Log, index: Approximation | None
+    ) -> None:
         self.head, self.schema, self.segments, self.log, self.live = head, schema, segments, log, log.live
-        self.entries, self.log_size = log.entries, log.size
+        self.entries, self.log_size, self.index = log.entries, log.size, index
         self.parts: list[Part] = [*segments, Tail(log, schema)] if log.count else [*segments]
         self.starts = [0, *itertools.accumulate(part.count for part in self.parts)]
         self.cache = Cache()
+
+    @property
+    def files(self) -> list[Stored]:
+        return [*self.segments, *(self.index.files if self.index else ())]
 
     def alive(self, start: int, stop: int) -> NDArray[np.bool_]:
         return np.asarray(self.log.until[start:stop] > self.entries)

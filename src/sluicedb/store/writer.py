@@ -1,26 +1,29 @@
 """Commit a change: a small one to the log, a large one as new segments and a new manifest.
 
-Everything here runs under the folder's lock. Segments are written as drafts and synced, then named, then listed by one
+Everything here runs under the folder's lock. Files are written as drafts and synced, then named, then listed by one
 SQLite transaction; only after that is anything removed.
 """
 
 import itertools
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 
 import numpy as np
 from numpy.typing import NDArray
 
+from sluicedb.backends.protocol import Backend
 from sluicedb.files import FormatError, sync_folder
 from sluicedb.store import merging, segments
+from sluicedb.store.approximation import Approximation, NewPath
 from sluicedb.store.catalogue import Head, Unwritten
 from sluicedb.store.changes import Change
-from sluicedb.store.folder import DRAFT, SEGMENT
+from sluicedb.store.folder import DRAFT, LISTED
 from sluicedb.store.reader import Reader
-from sluicedb.store.records import Entry, Listed, Manifest
+from sluicedb.store.records import Entry, Listed, ListedIndex, Manifest, Named
 from sluicedb.store.rows import Rows
 from sluicedb.store.schema import Schema
+from sluicedb.store.sections import Stored
 from sluicedb.store.segments import Segment
 from sluicedb.store.version import Version
 
@@ -34,9 +37,9 @@ logger = logging.getLogger("sluicedb")
 
 
 class Writer:
-    def __init__(self, reader: Reader) -> None:
+    def __init__(self, reader: Reader, backend: Backend) -> None:
         self._reader, self._folder, self._catalogue = reader, reader.folder, reader.catalogue
-        self._lock = -1
+        self._backend, self._lock = backend, -1
         self._swept = False
         self._stalled: int | None = None  # a manifest that could not be compacted
 
@@ -52,8 +55,19 @@ class Writer:
         with self._folder.locked() as self._lock:
             self._fold(Change(self._reader.latest()), iter(()))
             self._merge(thorough=True)
-            self._sweep(self._reader.latest().segments)
+            self._sweep(self._reader.latest().files)
             self._catalogue.empty_log(wait=True)
+
+    def replace_index(self, make: Callable[[Version, NewPath], Approximation | None]) -> None:
+        with self._folder.locked() as self._lock:
+            if (version := self._reader.latest()).entries:
+                self._fold(Change(version), iter(()))
+                self._merge(thorough=False)
+            version = self._reader.latest()
+            layout = _divided(version.segments, version.alive(0, version.log.start))
+            with self._drafting():
+                self._publish(version, version.schema, layout, make(version, self._folder.new_draft))
+            self._reader.latest()  # lets go of the files that were removed
 
     def _commit(self, change: Change) -> None:
         version, rest = change.version, change.chunks()
@@ -69,7 +83,7 @@ class Writer:
             self._record(version.head._replace(last=version.head.last + 1), entry.encode(version.schema))
             with self._upkeep():
                 if not self._swept:
-                    self._sweep(version.segments)
+                    self._sweep(version.files)
                 if wasteful:
                     self._stalled = version.head.first
                     self._fold(Change(self._reader.latest()), iter(()))
@@ -96,7 +110,7 @@ class Writer:
             repeats = segments.superseded(new)
             change.check_repeats(new, repeats)
             alive[repeats + version.log.start] = False
-            self._publish(version, change.schema, _divided(version.segments + new, alive))
+            self._publish(version, change.schema, _divided(version.segments + new, alive), version.index)
 
     def _merge(self, thorough: bool) -> None:
         """Rewrite a run at a time, so that little spare room is needed. The log must be empty."""
@@ -115,37 +129,38 @@ class Writer:
         with self._drafting():
             new = segments.write(chunks, lambda: version.schema, self._folder.new_draft)
             layout[run] = [(segment, np.ones(segment.count, bool)) for segment in new]
-            self._publish(version, version.schema, layout)
+            self._publish(version, version.schema, layout, version.index)
         return True
 
-    def _publish(self, version: Version, schema: Schema, layout: Layout) -> None:
+    def _publish(self, version: Version, schema: Schema, layout: Layout, index: Approximation | None) -> None:
         kept = [(segment, alive) for segment, alive in layout if alive.any()]
-        listed = [Listed(s.file.path.with_suffix(".segment").name, s.checksum, alive) for s, alive in kept]
-        drafts = [s.file.path for s, _ in kept if s.file.path.suffix == ".draft"]
-        number, manifest, recoverable = version.head.last + 1, Manifest(schema, listed).encode(), False
+        index = index and index.covering((segment for segment, _ in kept), self._backend, self._folder.new_draft)
+        files: list[Stored] = [*(segment for segment, _ in kept), *(index.files if index else ())]
+        drafts = {one.file.path: self._folder.path / one.name for one in files if one.file.path.suffix == ".draft"}
+        number, manifest, recoverable = version.head.last + 1, _manifest(schema, kept, index).encode(), False
         self._swept = False
         try:
-            for draft in drafts:
-                draft.rename(draft.with_suffix(".segment"))
+            for draft, path in drafts.items():
+                draft.rename(path)
             sync_folder(self._folder.path)
             recoverable = True  # a commit that fails while syncing may yet be found in the log after a crash
             self._record(Head(number, number), manifest)
         except BaseException as error:
             if not recoverable or isinstance(error, Unwritten):
-                for draft in drafts:
-                    draft.with_suffix(".segment").unlink(missing_ok=True)
+                for path in drafts.values():
+                    path.unlink(missing_ok=True)
             raise
         with self._upkeep():
-            self._sweep(segment for segment, _ in kept)
+            self._sweep(files)
             self._catalogue.empty_log(wait=False)
 
     def _record(self, head: Head, body: bytes) -> None:
         self._catalogue.commit(head, body)
         self._folder.witness(self._lock, head.last)
 
-    def _sweep(self, keep: Iterable[Segment]) -> None:
+    def _sweep(self, keep: Iterable[Stored]) -> None:
         """Only safe after a commit, which makes sure that an earlier, failed one will never be recovered."""
-        self._folder.sweep(SEGMENT, {segment.file.path.with_suffix(".segment").name for segment in keep})
+        self._folder.sweep(LISTED, {stored.name for stored in keep})
         self._folder.sweep(DRAFT)
         self._swept = True
 
@@ -166,6 +181,17 @@ class Writer:
             yield
         except (OSError, MemoryError, FormatError) as error:
             logger.warning("%s was written, but not compacted: %s", self._folder.path, error)
+
+
+def _manifest(schema: Schema, layout: Layout, index: Approximation | None) -> Manifest:
+    def named(stored: Stored) -> Named:
+        return Named(stored.name, stored.checksum)
+
+    segments = [Listed(named(segment), alive) for segment, alive in layout]
+    if index is None:
+        return Manifest(schema, segments)
+    codes = {segment: named(stored) for segment, stored in index.codes.items()}
+    return Manifest(schema, segments, ListedIndex(named(index.book), index.settings, codes))
 
 
 def _divided(parts: list[Segment], alive: NDArray[np.bool_]) -> Layout:
