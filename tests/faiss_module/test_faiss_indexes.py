@@ -67,6 +67,9 @@ def test_float32_sums_rule_out_no_hit_of_whole_lists(kind, metric, name, rng):
         for selector, eligible in (None, None), (faiss.IDSelectorBatch(np.flatnonzero(odd)), odd):
             found = index.search(queries, 20, params=faiss.SearchParametersIVF(nprobe=3, sel=selector))
             assert_equal(found, expected(rows, queries, 20, name, eligible))
+        index.nprobe, flat = 3, filled(faiss, "Flat", rows, metric)
+        barely = np.nextafter(found[0][0, -1], np.float32(np.inf if name == "l2" else -np.inf))
+        assert_equal(index.range_search(queries, barely), flat.range_search(queries, barely))
 
 
 def test_a_range_is_strict():

@@ -89,7 +89,7 @@ class Kernels:
             if shape.bits:
                 keys = _scan(prepared, pages, mask, given, moved, probed, ranks, kept, least)
             else:
-                keys = whole.scan(pages, prepared.words.metric, mask, given, probed, kept)
+                keys = whole.scan(pages, prepared.words.metric, mask, given, probed, kept, least)
             keys.sort()
             scan.emit(keys, shape.metric == "l2", scores[part], ids[part])
         return scores, ids

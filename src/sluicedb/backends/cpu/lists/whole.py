@@ -111,11 +111,12 @@ def _passing(_: Value, whole: Value, slot: Value, queries: Value, group: Value, 
 
 
 @helper
-def _limit(worst: Integer, squares: float, margins: Array, dim: int, metric: int) -> float:
-    """The lowest float32 gain that a row may get if its key is below `worst`."""
-    if worst == UNFILLED or metric == COSINE:
+def _limit(worst: Integer, least: float, squares: float, margins: Array, dim: int, metric: int) -> float:
+    """The lowest float32 gain that a row may get if its key is below `worst` and its gain reaches `least`."""
+    if metric == COSINE:
         return -math.inf
-    least = np.float64(key_gain(worst))
+    if worst != UNFILLED:
+        least = max(least, np.float64(key_gain(worst)))
     slack = math.sqrt(squares) * margins[LINEAR] + margins[CONSTANT] if metric == DOT else 0.0
     return least - slack - (dim + 32) * (abs(least) * 2.0**-23 + 2.0**-125)
 
@@ -151,7 +152,7 @@ def _arrange(
 def _scan(
     cursor: Array, metric: int, whole: Array, rows: Array, sizes: Array, first: Array, order: Array, margins: Array,
     allowed: Array, queries: Array, wide: Array, squares: Array, ends: Array, askers: Array, heaps: Array, locks: Array,
-    group: Array, limits: Array,
+    least: float, group: Array, limits: Array,
 ) -> None:  # fmt: skip
     owner, dim = np.int64(0), whole.shape[1]
     while True:
@@ -170,7 +171,7 @@ def _scan(
             for at in range(start, stop, GROUP):
                 for member in range(GROUP):
                     q = group[member] = askers[min(at + member, stop - 1)]
-                    limit = _limit(heaps[q, 0], squares[q], margins[owner], dim, metric)
+                    limit = _limit(heaps[q, 0], least, squares[q], margins[owner], dim, metric)
                     limits[member] = limit if at + member < stop else math.nan
                 for tile in range(0, count, ROWS):
                     pairs = (eligible >> tile & (1 << ROWS) - 1) * EACH_MEMBER
@@ -188,11 +189,14 @@ def _scan(
                             if key < heaps[q, 0]:
                                 replace_worst(heaps[q], heaps.shape[1], key)
                             exchange(locks, q, 0)
-                            limits[member] = _limit(heaps[q, 0], squares[q], margins[owner], dim, metric)
+                            limits[member] = _limit(heaps[q, 0], least, squares[q], margins[owner], dim, metric)
 
 
-def scan(pages: Pages, metric: int, allowed: Array, queries: Array, probed: Array, k: int) -> NDArray[np.int64]:
-    """The keys of each good query's k best rows in the lists it probes, unordered. An empty `allowed` allows all."""
+def scan(pages: Pages, metric: int, allowed: Array, queries: Array, probed: Array, k: int, least: float) -> Array:
+    """The keys of each good query's k best rows in the lists that it probes, in no order.
+
+    An empty `allowed` allows all. A row whose gain is below `least` may be left out.
+    """
     batch, dim = queries.shape
     whole, heaps = pages.codes.view(np.float32).reshape(-1, dim), np.full((batch, k), UNFILLED)
     wide, squares, locks = np.empty((batch, -(-dim // 32) * 32)), np.empty(batch), np.zeros(batch, np.int64)
@@ -202,7 +206,7 @@ def scan(pages: Pages, metric: int, allowed: Array, queries: Array, probed: Arra
     def work(cursor: NDArray[np.int64]) -> None:
         _scan(
             cursor, metric, whole, pages.rows, pages.sizes, pages.first, pages.order, pages.margins, allowed, queries,
-            wide, squares, ends, askers, heaps, locks, np.empty(GROUP, np.int64), np.empty(GROUP, np.float32),
+            wide, squares, ends, askers, heaps, locks, least, np.empty(GROUP, np.int64), np.empty(GROUP, np.float32),
         )  # fmt: skip
 
     threads.share(work, dim * (4 * rows / STREAM_BYTES_PER_NS + pairs / isa.FLOAT_PRODUCTS_PER_NS), ends[-1, 1])
