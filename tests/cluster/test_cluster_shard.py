@@ -1,0 +1,57 @@
+"""What a worker does, without Dask, so that it runs on every device."""
+
+import sys
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from cluster_fixtures import tied
+from helpers import WIDTH, assert_same, expected, mask_of
+
+from sluicedb import reference
+from sluicedb.backends.protocol import Form
+from sluicedb.cluster import filters, shard, sources
+from sluicedb.cluster.shard import Settings, Shard
+
+
+def test_a_shard_answers_with_the_row_numbers_of_the_whole_index(device, rng, sized):
+    count = sized(3000, 60)
+    vectors, rows = tied(rng, count), range(count // 3, count)
+    held = Shard()
+    held.begin(Settings(Form(WIDTH, "cosine", "float32"), device, "auto"), rows, seat=0, room=np.inf)
+    held.fill(sources.cut([source.span for source in sources.of_arrays([vectors[:-9], vectors[-9:]])], rows))
+    assert held.finish()[1].startswith(device)
+
+    only, queries = rng.random(count) < 0.7, vectors[-2:]
+    own = filters.split([range(rows.start), rows], only=only, exclude=[0, count - 1])[1]
+    eligible = only & mask_of(rows[:-1], count)
+    assert_same(held.search(queries, 5, own), expected(vectors, queries, 5, "cosine", eligible))
+    np.testing.assert_array_equal(held.gather(np.array([3, 0])), vectors[[rows[3], rows[0]]])
+
+    found, extent = held.matches(queries, 0.1, own, len(rows) // 2), rows[len(rows) // 2]
+    scores = reference.wide_scores(vectors, queries, "cosine").astype(np.float32)
+    want = np.argwhere(((scores >= np.float32(0.1)) & eligible)[:, :extent])
+    assert len(want) and sorted(zip(found.queries, found.ids, strict=True)) == list(map(tuple, want))
+    np.testing.assert_array_equal(found.scores, scores[found.queries, found.ids])
+
+
+@pytest.mark.parametrize(
+    ("asked", "found", "want"),
+    [
+        ("auto", "cuda:0", ["cuda:0", "cuda:1", "cuda:0"]),
+        ("cuda", "cuda:0", ["cuda:0", "cuda:1", "cuda:0"]),
+        ("cuda:1", "cuda:1", ["cuda:1"] * 3),
+        ("auto", "cpu", ["auto"] * 3),
+    ],
+)
+def test_workers_take_two_gpus_in_turn(monkeypatch, asked, found, want):
+    monkeypatch.setattr(shard, "choose", lambda device: (None, found))
+    monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(cuda=SimpleNamespace(device_count=lambda: 2)))
+    assert [shard.own_device(asked, seat) for seat in range(3)] == want
+
+
+def test_a_filter_is_split_beyond_32_bits():
+    shards = [range(2**31 - 1), range(2**31 - 1, 2**32 - 2), range(2**32 - 2, 2**32 + 9)]
+    parts = filters.split(shards, only=[2**32 + 1, 5, 2**31 - 1, 5], exclude=None)
+    found = [filters.eligible_rows(part, rows, slice(0, 10)).tolist() for part, rows in zip(parts, shards, strict=True)]
+    assert found == [[5], [2**31 - 1], [2**32 + 1]]
