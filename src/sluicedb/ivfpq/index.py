@@ -58,10 +58,11 @@ class IVFPQ:
     that raises changes nothing.
     """
 
-    def __init__(self, version: Version, device: Device) -> None:
+    def __init__(self, version: Version, device: Any = None) -> None:
         if not isinstance(version, Version):
             raise TypeError("an IVFPQ has to be trained: make one with IVFPQ.build(vectors) or IVFPQ.load(path)")
-        self._version, self._device, self._backend = version, device, version.vectors.backend
+        self._version, self._backend = version, version.vectors.backend
+        self._device: Device = device
         self._directory = Directory()
         self._locks: dict[int, threading.Lock] = {}  # by process: a forked child must not inherit a held lock
         self._backend.wait()

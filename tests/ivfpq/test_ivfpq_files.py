@@ -1,0 +1,111 @@
+"""Saved indexes, and the page of the docs."""
+
+import json
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import DTYPES, assert_same
+from ivfpq_kit import PARTS, blobs
+
+from sluicedb import IVFPQ, FormatError, Index
+from sluicedb.files import BlockReader, BlockWriter
+from sluicedb.ivfpq.storage import MAGIC, VERSION
+
+HEADER, CENTROIDS, CODEBOOKS, ROWS, LISTS, CODES, VECTORS = range(7)
+
+
+@pytest.fixture
+def path(rng, tmp_path):
+    IVFPQ.build(blobs(rng, 40), "l2", 2, PARTS, 4, device="cpu").save(tmp_path / "index")
+    return tmp_path / "index"
+
+
+def rewrite(path, change):
+    """Change the blocks of a file, and give them the right checksums."""
+    with path.open("rb") as file:
+        reader, blocks = BlockReader(file, MAGIC, VERSION, "index"), []
+        while reader.left:
+            blocks.append(reader.read())
+    change(blocks)
+    with path.open("wb") as file:
+        writer = BlockWriter(file, MAGIC, VERSION)
+        for block in blocks:
+            writer.write(block)
+
+
+@pytest.mark.compiled
+@pytest.mark.parametrize(("dtype", "keep_vectors"), [("float32", False), ("float16", True), ("bfloat16", True)])
+def test_a_loaded_index_carries_on_where_it_was(device, rng, tmp_path, monkeypatch, dtype, keep_vectors):
+    monkeypatch.setattr("sluicedb.dense.state.CHUNK_BYTES", 10_000)
+    rows = blobs(rng, 1003).astype(DTYPES[dtype])
+    index = IVFPQ.build(rows, "l2", 8, PARTS, keep_vectors=keep_vectors, device=device)
+    for gone in ([1002], range(1, 900), [0, *range(900, 1002), *range(1003, 1013)]):
+        index.remove(gone)
+        index.save(tmp_path / "index")
+        loaded = IVFPQ.load(tmp_path / "index", device)
+        assert repr(loaded) == repr(index)
+        assert loaded.add(rows[:5]) == index.add(rows[:5])
+        assert_same(loaded.search(rows[:5], exclude=[3]), index.search(rows[:5], exclude=[3]))
+        with pytest.raises(KeyError, match="removed"):
+            loaded.remove(gone)
+
+
+def test_damage_anywhere_is_reported(path):
+    sound = path.read_bytes()
+    for at in range(0, len(sound), 97):
+        for damaged in (sound[:at], sound[:at] + bytes([sound[at] ^ 1]) + sound[at + 1 :]):
+            path.write_bytes(damaged)
+            with pytest.raises(FormatError):
+                IVFPQ.load(path, "cpu")
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"rows": 2**31 - 1, "row_count": 2**31 - 1},
+        {"rows": 39},
+        {"row_count": 39},
+        {"lists": 10**12},
+        {"bits": 10**12},
+        {"subvectors": 0},
+        {"refine": -1},
+        {"kept": False},
+        {"dim": "22"},
+        {"probing": []},
+    ],
+    ids=str,
+)
+def test_a_wrong_header_is_refused(path, fields):
+    def change(blocks):
+        blocks[HEADER] = np.frombuffer(json.dumps(json.loads(blocks[HEADER].tobytes()) | fields).encode(), np.uint8)
+
+    rewrite(path, change)
+    with pytest.raises(FormatError, match="is damaged"):
+        IVFPQ.load(path, "cpu")
+
+
+@pytest.mark.parametrize(
+    ("block", "value"), [(CENTROIDS, np.nan), (CODEBOOKS, np.inf), (ROWS, 1), (ROWS, -1), (LISTS, 2), (VECTORS, np.nan)]
+)
+def test_wrong_contents_are_refused(path, block, value):
+    rewrite(path, lambda blocks: blocks[block].view(np.int32 if isinstance(value, int) else np.float32).put(0, value))
+    with pytest.raises(FormatError, match="is damaged"):
+        IVFPQ.load(path, "cpu")
+
+
+def test_the_two_kinds_of_file_are_told_apart(path):
+    with pytest.raises(FormatError, match="not a sluicedb index"):
+        Index.load(path, "cpu")
+    Index.build(np.eye(3), device="cpu").save(path)
+    with pytest.raises(FormatError, match="not a sluicedb IVFPQ index"):
+        IVFPQ.load(path, "cpu")
+
+
+def test_the_code_of_the_page_runs(tmp_path, monkeypatch):
+    page = (Path(__file__).parents[2] / "docs" / "ivfpq.md").read_text(encoding="utf-8")
+    blocks = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    assert any("assert" in block for block in blocks)
+    monkeypatch.chdir(tmp_path)
+    exec("\n".join(blocks), {})

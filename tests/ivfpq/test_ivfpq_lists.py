@@ -1,0 +1,217 @@
+"""Inverted lists give the exact best decoded rows of the lists that they probe."""
+
+import numpy as np
+import pytest
+from helpers import METRICS, assert_same, compiled, mask_of
+from ivfpq_kit import DIM, Filled, labels_of, made_up, normal
+
+from sluicedb import backends, reference
+from sluicedb.arrays import to_numpy
+from sluicedb.backends import trust
+from sluicedb.backends.protocol import BadQuery
+from sluicedb.ivfpq import probe, search
+from sluicedb.ivfpq.coder import Coder
+from sluicedb.ivfpq.lists import Lists
+from sluicedb.ivfpq.quantiser import Quantiser
+
+
+@pytest.mark.kernels
+@pytest.mark.sanitize
+@pytest.mark.parametrize("bits", range(1, 9))
+def test_fields_of_every_width_at_every_offset(device, rng, sized, bits):
+    quantiser = made_up(rng, dim=18, parts=9, bits=bits)
+    filled = Filled(rng, device, quantiser, 300)
+    np.testing.assert_array_equal(to_numpy(filled.coder.decode(filled.owners, filled.codes)), filled.rows)
+    labels = labels_of(quantiser, filled.codes)
+    codes = to_numpy(
+        filled.coder.kernels.pack(filled.backend.put(labels.T.astype(np.int32, order="C")), quantiser.shape)
+    )
+    assert codes.shape == (300, -(-9 * bits // 8))
+    np.testing.assert_array_equal(labels_of(quantiser, codes), labels)
+    assert not np.unpackbits(codes, axis=1, bitorder="little")[:, 9 * bits :].any()
+    filled.assert_exact(normal(rng, sized(20, 1), 18), 5)
+
+
+@pytest.mark.kernels
+@pytest.mark.compiled
+@pytest.mark.parametrize(("dim", "parts", "bits"), [(1, 1, 8), (50, 2, 8), (7, 3, 4), (600, 300, 7), (2100, 3, 6)])
+def test_codes_of_any_size(device, rng, dim, parts, bits):
+    Filled(rng, device, made_up(rng, "dot", dim, parts, bits), 500).assert_exact(normal(rng, 3, dim), 10)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("bits", [8, 0], ids=["codes", "whole"])
+@pytest.mark.parametrize("metric", [compiled("cosine"), "dot", compiled("l2")])
+def test_batches_of_each_size(device, rng, sized, metric, bits):
+    filled = Filled(rng, device, made_up(rng, metric, bits=bits), sized(3000, 300))
+    for batch in sized((1, 2, 30, 300), (2,)):
+        filled.assert_exact(normal(rng, batch, DIM), 10)
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("k", [compiled(1), compiled(100), compiled(513), 1025, compiled(2049), compiled(7000)])
+def test_any_k_under_a_mask(device, rng, sized, k):
+    filled = Filled(rng, device, made_up(rng, lists=2), sized(6000, 1500))
+    filled.assert_exact(normal(rng, sized(3, 1), DIM), k, rng.random(len(filled.rows)) < 0.9)
+
+
+@pytest.mark.compiled
+@pytest.mark.parametrize("residual", [True, False])
+@pytest.mark.parametrize("probing", ["l2", "dot"])
+@pytest.mark.parametrize("metric", METRICS)
+def test_only_the_nearest_lists_are_probed(device, rng, metric, probing, residual):
+    quantiser = made_up(rng, metric, lists=150, residual=residual, probing=probing)
+    filled, queries = Filled(rng, device, quantiser, 1500, rng.integers(120, size=1500)), normal(rng, 40, DIM)
+    unit = queries / np.linalg.norm(queries, axis=1, keepdims=True) if metric == "cosine" else queries
+    for batch, probes in ((40, 1), (40, 40), (1, 40)):
+        scores, ids = filled.search(queries[:batch], 20, probes)
+        for q, nearest in enumerate(reference.search(quantiser.centroids, unit[:batch], probes, probing)[1]):
+            wanted = filled.wanted(queries[q : q + 1], 20, np.isin(filled.owners, nearest))
+            assert_same((scores[q : q + 1], ids[q : q + 1]), wanted)
+
+
+@pytest.mark.kernels
+@pytest.mark.compiled
+@pytest.mark.parametrize("bits", [8, 0], ids=["codes", "whole"])
+@pytest.mark.parametrize("metric", METRICS)
+@pytest.mark.parametrize(("scale", "offset"), [(1, 50_000), (1e-3, 1), (1e16, 0), (1e-18, 0), (1e-30, 0), (0, 1)])
+def test_estimates_that_lose_their_precision_lose_no_row(device, rng, metric, bits, scale, offset):
+    scale = max(scale, 1e-18) if metric == "cosine" and not offset else scale  # its rows are near unit length
+    quantiser = made_up(rng, metric, bits=bits, scale=scale, offset=offset)
+    whole = None if bits else (normal(rng, 2000, DIM) * scale + offset).astype(np.float32).view(np.uint8)
+    filled = Filled(rng, device, quantiser, 2000, codes=whole)
+    filled.assert_exact(normal(rng, 20, DIM) * scale + offset, 10)
+    filled.assert_exact(normal(rng, 20, DIM), 10)
+
+
+@pytest.mark.compiled
+@pytest.mark.parametrize("metric", METRICS)
+def test_one_huge_codeword_and_one_far_list(device, rng, metric):
+    plain = made_up(rng, metric)
+    centroids, books = plain.centroids.copy(), plain.codebooks.copy()
+    centroids[1] *= 1e7
+    books[2, 5] *= 1e9
+    filled = Filled(rng, device, Quantiser(metric, centroids, books), 2000)
+    filled.assert_exact(np.vstack([normal(rng, 10, DIM), filled.rows[filled.owners == 1][:5]]), 10)
+
+
+def test_identical_rows_come_in_order(device, rng, sized):
+    count = sized(30_000, 700)
+    filled = Filled(rng, device, made_up(rng), count, np.zeros(count, int), np.zeros((count, 6), np.uint8))
+    assert filled.search(normal(rng, 1, DIM), 5)[1].tolist() == [[0, 1, 2, 3, 4]]
+
+
+@pytest.mark.compiled
+def test_one_long_list(device, rng):
+    Filled(rng, device, made_up(rng, lists=1), 200_000).assert_exact(normal(rng, 1, DIM), 10)
+
+
+@pytest.mark.compiled
+def test_a_code_for_the_zero_vector_scores_zero_under_cosine(device, rng):
+    books = made_up(rng).codebooks.copy()
+    books[:, 0] = 0
+    codes = np.repeat(np.array([[0], [1]], np.uint8), 6, 1)
+    filled = Filled(rng, device, Quantiser("cosine", np.zeros((1, DIM)), books), 2, codes=codes)
+    scores, ids = filled.search(-filled.rows[1:], 2)
+    assert (scores.tolist(), ids.tolist()) == ([[0, -1]], [[0, 1]])
+
+
+def test_a_batch_is_split_into_passes(device, rng, sized, monkeypatch):
+    filled, queries = Filled(rng, device, made_up(rng), 300), normal(rng, sized(50, 2), DIM)
+    if device == "cpu":
+        monkeypatch.setattr("sluicedb.backends.cpu.lists.PASS_BYTES", 5000)
+    else:
+        monkeypatch.setattr(filled.coder.kernels, "_step", lambda job, batch: sized(7, 1))
+    filled.assert_exact(queries, 3)
+    queries[-1, 0] = np.nan
+    with pytest.raises(BadQuery) as caught:
+        filled.search(queries, 3)
+    assert caught.value.position == len(queries) - 1
+
+
+@pytest.mark.parametrize(("metric", "bits"), [("l2", 8), compiled("dot", 8), compiled("l2", 0)])
+def test_range_search(device, rng, sized, metric, bits):
+    filled, queries = (
+        Filled(rng, device, made_up(rng, metric, bits=bits), sized(3000, 200)),
+        normal(rng, sized(6, 1), DIM),
+    )
+    allowed = rng.random(len(filled.rows)) < 0.8
+    scores, ids = reference.search(filled.rows, queries, len(filled.rows), metric, allowed)
+    for threshold in sized((scores[0, 0], scores[0, 700], scores[0, -1], np.inf, -np.inf), (scores[0, 7],)):
+        within = scores <= threshold if metric == "l2" else scores >= threshold
+        counts, *hits = search.search_range(filled.lists, queries, threshold, 4, filled.backend.put(allowed))
+        assert counts.tolist() == within.sum(1).tolist()
+        assert_same(hits, (scores[within], ids[within]))
+
+
+@pytest.mark.compiled
+def test_every_version_of_a_branching_history_keeps_its_rows(device, rng):
+    source, queries = Filled(rng, device, made_up(rng), 1000), normal(rng, 3, DIM)
+    history = [(Lists.empty(source.coder), np.zeros(0, int), np.zeros(0, bool))]
+    for _ in range(60):
+        lists, picks, live = history[-1 if rng.random() < 0.8 else rng.integers(len(history))]
+        if rng.random() < 0.65:
+            new = rng.integers(1000, size=rng.choice([0, 1, 5, 130, 400]))
+            lists = lists.add(source.owners[new], source.codes[new])
+            history.append((lists, np.append(picks, new), np.append(live, np.ones(len(new), bool))))
+        else:
+            gone = np.flatnonzero(live & (rng.random(len(live)) < rng.choice([0.02, 0.5, 1])))
+            history.append((lists.remove(gone), picks, live & ~mask_of(gone, len(live))))
+    for lists, picks, live in history:
+        numbers, owners, codes = lists.export()
+        assert (len(lists), lists.row_count, numbers.tolist()) == (live.sum(), len(live), np.flatnonzero(live).tolist())
+        np.testing.assert_array_equal(codes, source.codes[picks[live]])
+        np.testing.assert_array_equal(owners, source.owners[picks[live]])
+        np.testing.assert_array_equal(lists.sizes, np.bincount(owners, minlength=4))
+        assert 2 * lists.slots <= 3 * len(lists)
+        for allowed in (None, rng.random(len(live)) < 0.5):
+            ids = source.search(queries, 8, allowed=allowed, lists=lists)[1]
+            wanted = reference.search(
+                source.rows[picks], queries, 8, "l2", live if allowed is None else live & allowed
+            )[1]
+            np.testing.assert_array_equal(ids, np.pad(wanted, [(0, 0), (0, 8 - wanted.shape[1])], constant_values=-1))
+
+
+def test_bad_codes_are_refused(device, rng):
+    filled = Filled(rng, device, made_up(rng, bits=0), 5)
+    for owner in (-1, 4):
+        with pytest.raises(ValueError, match="list numbers must be from 0 to 3"):
+            filled.lists.add(np.array([owner]), filled.codes[:1])
+    with pytest.raises(ValueError, match=r"uint8 of shape \(5, 88\)"):
+        filled.lists.add(filled.owners, filled.codes[:, :-1])
+    with pytest.raises(ValueError, match="a code in list 2 is not finite"):
+        filled.lists.add(np.array([2]), np.full((1, DIM), np.nan, np.float32).view(np.uint8))
+    with pytest.raises(KeyError, match="row 3 is not in the index"):
+        filled.lists.remove(np.array([3])).export(np.array([1, 3]))
+    np.testing.assert_array_equal(filled.lists.export(np.array([4, 0]))[2], filled.codes[[4, 0]])
+
+
+@pytest.mark.parametrize(
+    ("centroids", "codebooks", "message"),
+    [
+        (np.zeros((0, 4)), None, "none of them empty"),
+        (np.full((1, 4), np.nan), None, "must be finite"),
+        (np.zeros((1, 4)), np.zeros((2, 15, 2)), "must have shape"),
+        (np.zeros((1, 4)), np.zeros((2, 512, 2)), "1 to 8 bits"),
+        (np.zeros((1, 3)), np.ones((2, 16, 2)), "zeros past component 3"),
+    ],
+)
+def test_a_bad_quantiser_is_refused(centroids, codebooks, message):
+    with pytest.raises(ValueError, match=message):
+        Quantiser("l2", centroids, codebooks)
+
+
+@pytest.mark.sanitize
+def test_the_self_checks_pass(device):
+    assert not [(name, fault) for name, check in probe.checks(backends.choose(device)[0]) if (fault := check())]
+
+
+@pytest.mark.triton
+def test_an_untried_gpu_with_wrong_kernels_is_refused(device, rng, monkeypatch):
+    backend = backends.choose(device)[0]
+    kernels = backends.kernels(backend, "lists")
+    monkeypatch.setattr("sluicedb.backends.gpu.vendors.TRIED", ())
+    monkeypatch.setattr(trust, "_faults", {})
+    monkeypatch.setattr(kernels, "residuals", lambda *given, sound=kernels.residuals: sound(*given) * 1.001)
+    with pytest.raises(RuntimeError, match="codes of 6 bytes are decoded wrongly"):
+        Coder(backend, made_up(rng))
