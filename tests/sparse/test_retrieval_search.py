@@ -32,7 +32,7 @@ def assert_finds(index, queries, k, want, copies=1, **filters):
         assert_same(index.search(queries, k, **filters), want, f"k={k}")
         return
     for tiles in (0, 2**31):
-        with mock.patch("sluicedb.backends.gpu.postings.TILES_A_HIT", tiles):
+        with mock.patch("sluicedb.backends.gpu.postings_pass.TILES_A_HIT", tiles):
             assert_same(index.search(queries, k, **filters), want, f"k={k}, {'plain' if tiles else 'screened'}")
 
 
@@ -203,15 +203,15 @@ def test_parts_from_bytes_search_as_one_index(device, rng):
 
 @pytest.mark.triton
 def test_little_scratch_changes_no_answer(device, rng, sized, monkeypatch):
-    from sluicedb.backends.gpu import postings
+    from sluicedb.backends.gpu import postings, postings_pass
 
     rows, queries = made_up(rng, False, sized(30_000, 1100), sized(5, 2), longest=6)
     index, model = build(False, rows, device), Model(rows)
-    for name, value in (("KEYS", 1), ("OFFSETS", 1), ("MOST_QUERIES", 2)):
+    for module, name in ((postings_pass, "KEYS"), (postings_pass, "OFFSETS"), (postings, "MOST_QUERIES")):
         with monkeypatch.context() as patch:
-            patch.setattr(postings, name, value)
-            for k in sized((3, 5000), (3,) * (name == "KEYS")):
-                assert_same(index.search(queries, k), model.search(queries, k), name)
+            patch.setattr(module, name, 2)
+            for k in sized((1, 3, 5000), (1,) * (name != "MOST_QUERIES")):
+                assert_finds(index, queries, k, model.search(queries, k))
 
 
 @pytest.mark.card

@@ -11,7 +11,7 @@ CODES = 127  # either side of zero
 # that it reads from their lists, then those that have a COLUMN, whose codes it multiplies by FACTOR.
 START, END, ORDER, COLUMN, FACTOR = range(5)
 # The others have one for each query: how many entries are of the first kind, the scale that turns a gain into the
-# screen's integer (0 for no screen), and the most by which a sum of those can be wrong.
+# screen's integer, and the most by which a sum of those can be wrong.
 LISTED, SCALE, ERROR = range(3)
 BY_ENTRY, BY_QUERY = 5, 3
 
@@ -26,7 +26,7 @@ def fill_columns(starts: Array, rows: Array, values: Array, terms: Array, steps:
 @kernel
 def fill_plan(
     starts: Array, peaks: Array, text: bool, columns: Array, steps: Array, places: Array, pointers: Array,
-    weights: Array, screened: bool, integers: Array, reals: Array,
+    weights: Array, integers: Array, reals: Array,
 ) -> None:  # fmt: skip
     """`integers` and `reals` are views of the same zeros. `columns` has each term's column, or -1."""
     entries, queries = len(places), len(pointers) - 1
@@ -45,7 +45,7 @@ def fill_plan(
                 high -= 1
                 integers[COLUMN * entries + high], reals[FACTOR * entries + high] = column, weights[i] * steps[column]
                 error += 0.0 if text else abs(weights[i]) * steps[column] / 2
-        if screened and magnitude > 0:
+        if magnitude > 0:
             # No sum leaves int32, and no scaled weight leaves float32. Cutting a factor to an integer loses less than
             # CODES, and float32 loses less than 2**12 on the gains of all the entries together.
             scale, at = 2.0**30 / magnitude, BY_ENTRY * entries + query
