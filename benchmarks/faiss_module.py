@@ -97,7 +97,7 @@ class Case:
         self.race(result, calls, self.batches(batch))
 
     def selector(self, result: Result) -> None:
-        """One query among a tenth of the ids, with a new selector each time."""
+        """One query among a tenth of the ids, with another selector than the last search had."""
         sets = [np.random.default_rng(seed).choice(len(self.rows), len(self.rows) // 10) for seed in range(2)]
         batches = self.batches(1)
         turns = {id(batch): turn % 2 for turn, batch in enumerate(batches)}
@@ -177,8 +177,8 @@ WORK: dict[str, Callable[[Case, Result], None]] = {
 
 
 def applies(kind: str, work: str) -> bool:
-    """Faiss's IndexPQ takes no selector, and knn needs no index."""
-    return kind == "flat" or not (work.startswith("knn") or (kind, work) == ("pq", "selector"))
+    """Faiss's IndexPQ takes no selector and needs minutes for a large range search, and knn needs no index."""
+    return kind == "flat" or not (work.startswith("knn") or (kind == "pq" and work in ("selector", "range")))
 
 
 def main() -> int:

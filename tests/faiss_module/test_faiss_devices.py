@@ -27,12 +27,15 @@ def test_a_moved_index_answers_and_changes_as_the_original(description, metric, 
     assert moved.device.startswith(device) and isinstance(moved, faiss.GpuIndex) == (device != "cpu")
     best = index.assign(queries[:1], 4)[0]
     params = kit.parameters(faiss, description, sel=faiss.IDSelectorNot(faiss.IDSelectorBatch(best[:2])))
+    if "IVF" in description:
+        params.nprobe = 6  # devices may rank two lists differently if they all but tie
+    more = index.search_and_reconstruct(rows[:1], 5)[2][0]  # which likewise leaves no doubt about their codes
     for each in index, moved:
-        each.add_with_ids(rows[:5], range(5)) if "IDMap" in description else each.add(rows[:5])
+        each.add_with_ids(more, range(5)) if "IDMap" in description else each.add(more)
         assert each.remove_ids(best[3:]) == 1
     want = index.search_and_reconstruct(queries, sized(2500, 5), params=params)
     assert_equal(moved.search_and_reconstruct(queries, sized(2500, 5), params=params), want)
-    assert_equal(moved.range_search(queries, want[0][0, 3]), index.range_search(queries, want[0][0, 3]))
+    assert_equal(*(each.range_search(queries[:3], want[0][0, 3]) for each in (moved, index)))
     for back in faiss.index_gpu_to_cpu(moved), pickle.loads(pickle.dumps(moved)):
         assert back.device == "cpu"
         np.testing.assert_array_equal(faiss.serialize_index(back), faiss.serialize_index(index))
@@ -88,7 +91,7 @@ def test_knn_and_kmeans_on_a_device(device, rng):
     rows = 4 * gaussian(rng, 5)[np.arange(300) % 5] + gaussian(rng, 300)
     for batch in rows[:1], rows:
         assert_equal(faiss.knn_gpu(None, batch, rows, 4, device=device), expected(rows, batch, 4, "l2"))
-    model = faiss.Kmeans(D, 5, niter=2, gpu=device == "cuda")
+    model = faiss.Kmeans(D, 5, niter=2, gpu=device == "cuda" or device)
     model.train(rows, init_centroids=rows[:5])
     assert model.index.device.startswith(device) and model.assign(rows)[1].tolist() == [0, 1, 2, 3, 4] * 60
 

@@ -155,6 +155,7 @@ def test_codes_are_never_left_without_their_training(rng):
         lambda: index.merge_from(other),
         lambda: setattr(index, "is_trained", False),
         lambda: setattr(index, "by_residual", False),
+        lambda: setattr(index, "metric_type", faiss.METRIC_INNER_PRODUCT),
     ):
         with pytest.raises(RuntimeError, match="train"):
             change()

@@ -140,8 +140,9 @@ def test_every_code_width(bits, rng):
 @pytest.mark.parametrize("coarse", kit.METRICS)
 def test_the_quantizer_keeps_its_own_metric(coarse, metric, by_residual, rng):
     rows, queries = gaussian(rng, 300) * rng.uniform(1, 3, (300, 1)).astype(np.float32), gaussian(rng, 9)
-    mine = ours.IndexIVFPQ(ours.IndexFlat(D, coarse), D, 6, 7, 4, metric)
-    mine.by_residual, mine.nprobe = by_residual, 2
+    mine = ours.IndexIVFPQ(ours.IndexFlat(D, coarse), D, 6, 7, 4)
+    assert mine.metric_type == ours.METRIC_L2
+    mine.metric_type, mine.by_residual, mine.nprobe = metric, by_residual, 2
     mine.train(rows)
     real = converted(mine, ours, theirs)
     mine.add(rows)

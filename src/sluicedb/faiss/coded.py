@@ -102,6 +102,11 @@ class CodedStore:
         with self._backend.guard():
             return type(self)(self._lists.add(lists, codes), self._centroids)
 
+    def with_rows(self, rows: Ids, lists: Array, codes: Array) -> Self:
+        """An empty store, filled with codes whose row numbers are a shuffle of their positions."""
+        with self._backend.guard():
+            return type(self)(self._lists.restored(rows, lists, codes, len(rows)), self._centroids)
+
     def joined(self, other: Self, rows: Ids) -> Self:
         return self.with_codes(*other.codes(rows))
 
@@ -141,7 +146,17 @@ class CodedIndex(StoredIndex):
             elif contents.store is None:
                 self._adopt()
 
-    def train(self, x: Any) -> None:
+    @property
+    def metric_type(self) -> int:
+        return self._metric
+
+    @metric_type.setter
+    def metric_type(self, metric: int) -> None:
+        if self.is_trained and metric != self._metric:
+            raise RuntimeError("metric_type must be set before training; pass the metric to the constructor")
+        self._metric = arguments.metric_type(metric)
+
+    def _train(self, x: Any) -> None:
         rows = check_rows(self._backend, arguments.matrix(x, self._d))
         with self._writing():
             self._require_empty("train it again")

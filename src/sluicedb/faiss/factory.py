@@ -1,12 +1,12 @@
 """Make an index from one of Faiss's factory strings."""
 
 import re
+from typing import Any
 
 from sluicedb.faiss import absent
 from sluicedb.faiss.arguments import METRIC_L2
 from sluicedb.faiss.flat import IndexFlat
 from sluicedb.faiss.idmap import IndexIDMap, IndexIDMap2
-from sluicedb.faiss.index import Index
 from sluicedb.faiss.ivf import IndexIVFFlat, IndexIVFPQ
 from sluicedb.faiss.pq import IndexPQ
 
@@ -20,7 +20,7 @@ GRAMMAR = re.compile(
 UNITS = {"": 1, "k": 2**10, "M": 2**20}
 
 
-def index_factory(d: int, description: str, metric: int = METRIC_L2) -> Index:
+def index_factory(d: int, description: str, metric: int = METRIC_L2) -> Any:
     """An empty index, such as "Flat", "PQ16x4", "IVF1k,Flat" or "IDMap,IVF256,PQ32"."""
     parts = GRAMMAR.fullmatch(description)
     if parts is None:

@@ -2,7 +2,6 @@
 
 from typing import Any, Self
 
-from sluicedb.faiss import arguments
 from sluicedb.faiss.contents import Store
 from sluicedb.faiss.index import Index
 from sluicedb.faiss.labels import Labels
@@ -44,26 +43,8 @@ class IndexIDMap(Index):
         assert mapped is not None
         return store, mapped
 
-    def train(self, x: Any) -> None:
-        self._index.train(x)
-
     def add(self, x: Any) -> None:
         raise RuntimeError(f"add does not make sense with {type(self).__name__}; use add_with_ids")
-
-    def add_with_ids(self, x: Any, ids: Any) -> None:
-        """Append vectors. An id may be given to several."""
-        self._index._add(x, arguments.ids(ids), mapped=True)
-
-    def remove_ids(self, x: Any) -> int:
-        """Remove the ids in an array or a selector, and say how many vectors went."""
-        return self._index._remove(x, mapped=True)
-
-    def merge_from(self, otherIndex: Index, add_id: int | None = None) -> None:
-        """Move all the vectors of another id map to this one, adding `add_id` to their ids."""
-        self._index._merge(otherIndex, add_id, mapped=True)
-
-    def reset(self) -> None:
-        self._index.reset()
 
     def _check_lookup(self) -> None:
         raise RuntimeError("reconstruct is not implemented for IndexIDMap; use IndexIDMap2")

@@ -1,4 +1,4 @@
-"""What every kind of index can do: search and reconstruct, with Faiss's conventions."""
+"""What every kind of index can do, with Faiss's conventions."""
 
 import math
 import numbers
@@ -77,6 +77,33 @@ class Index:
 
     def sa_code_size(self) -> int:
         return self._base.sa_code_size()
+
+    def train(self, x: Any) -> None:
+        self._base._train(x)
+
+    def add(self, x: Any) -> None:
+        """Append vectors, with ids from ntotal."""
+        self._base._add(x, None, mapped=False)
+
+    def add_with_ids(self, x: Any, ids: Any) -> None:
+        """Append vectors to an IVF index or an id map. An id may be given to several."""
+        self._base._add(x, arguments.ids(ids), mapped=self is not self._base)
+
+    def remove_ids(self, x: Any) -> int:
+        """Remove the ids in an array or a selector, and say how many vectors went. Flat and PQ indexes renumber."""
+        return self._base._remove(x, mapped=self is not self._base)
+
+    def merge_from(self, otherIndex: "Index", add_id: int | None = None) -> None:
+        """Move all the vectors of another index, of the same kind and training, to this one.
+
+        `add_id` is added to their ids. By default it is 0, or ntotal for two IVF indexes whose ids count from 0.
+        """
+        self._base._merge(otherIndex, add_id, mapped=self is not self._base)
+
+    def reset(self) -> None:
+        """Remove all vectors, and keep the training."""
+        with self._base._writing():
+            self._base._clear()
 
     def search(self, x: Any, k: int, *, params: Any = None, D: Array = None, I: Array = None) -> tuple[Array, Array]:  # noqa: E741
         """The k best distances and ids for each row of x. A missing hit has id -1 and float32's worst finite value."""

@@ -190,11 +190,11 @@ class IndexIVFFlat(IndexIVF):
     def by_residual(self) -> bool:
         return False
 
-    def train(self, x: Any) -> None:
-        if self.ntotal:  # the centroids would stay, and there is nothing else to learn
+    def _train(self, x: Any) -> None:
+        if self.ntotal and self._sources():  # the centroids would stay, and there is nothing else to learn
             arguments.matrix(x, self._d)
         else:
-            super().train(x)
+            super()._train(x)
 
 
 class IndexIVFPQ(IndexIVF):

@@ -159,7 +159,7 @@ class _Reader:
         codes = self._vector((header.ntotal, index.code_size), "u1", "the codes")
         if search_type := self._numbers(layout.PQ_MODE)[0]:
             raise absent.refusal(f"IndexPQ's search_type {search_type}, only 0 (ST_PQ)", "")
-        _load(index, header, np.zeros(header.ntotal, np.int32), codes, None)
+        _load(index, header, np.zeros(header.ntotal, np.int32), codes, np.arange(header.ntotal))
         return index
 
     def _ivf(self, tag: bytes, header: _Header) -> IndexIVF:
@@ -209,7 +209,7 @@ class _Reader:
         self._expect("the sum of the lists' sizes", sum(sizes.tolist()), ntotal)
         return numbers[sizes > 0].astype(np.int64), sizes[sizes > 0].astype(np.int64)
 
-    def _lists(self, index: IndexIVF, ntotal: int) -> tuple[NDArray[np.int32], NDArray[np.uint8], Ids | None]:
+    def _lists(self, index: IndexIVF, ntotal: int) -> tuple[NDArray[np.int32], NDArray[np.uint8], Ids]:
         if (tag := self._tag()) != layout.LISTS:
             raise self._other(tag, "inverted lists")
         self._expect("(nlist, code_size) of the lists", self._numbers("2Q"), (index.nlist, index.code_size))
@@ -222,17 +222,17 @@ class _Reader:
             self._fill(ids[stop - size : stop])
         if isinstance(index, IndexIVFFlat):
             check_rows(index._backend, codes.view("<f4"), "vectors")
-        lists = np.repeat(numbers.astype(np.int32), sizes)
-        if ntotal and (ids.min() < 0 or ids.max() >= ntotal or not np.bincount(ids, minlength=ntotal).all()):
-            return lists, codes, ids
-        order = np.empty(ntotal, np.int64)  # the ids are a shuffle of the positions: undo it, and they need no table
-        order[ids] = np.arange(ntotal)
-        return lists[order], codes[order], None
+        return np.repeat(numbers.astype(np.int32), sizes), codes, ids
 
 
 def _load(
-    index: IndexPQ | IndexIVF, header: _Header, lists: NDArray[np.int32], codes: NDArray[np.uint8], ids: Ids | None
+    index: IndexPQ | IndexIVF, header: _Header, lists: NDArray[np.int32], codes: NDArray[np.uint8], ids: Ids
 ) -> None:
     index.is_trained = header.trained
-    if isinstance(store := index._contents.store, CodedStore):
-        index._contents = Contents(store.with_codes(lists, codes), Labels(len(codes), ids))
+    store, count = index._contents.store, len(ids)
+    if not isinstance(store, CodedStore) or not count:
+        return
+    if ids.min() >= 0 and ids.max() < count and np.bincount(ids, minlength=count).all():  # they can be the row numbers
+        index._contents = Contents(store.with_rows(ids, lists, codes), Labels(count))
+    else:
+        index._contents = Contents(store.with_codes(lists, codes), Labels(count, ids))

@@ -45,34 +45,11 @@ class StoredIndex(Index):
     def sa_code_size(self) -> int:
         return int(self.code_size)
 
-    def train(self, x: Any) -> None:
+    def _train(self, x: Any) -> None:
         arguments.matrix(x, self._d)
-
-    def add(self, x: Any) -> None:
-        """Append vectors, with ids from ntotal."""
-        self._add(x, None, mapped=False)
-
-    def add_with_ids(self, x: Any, ids: Any) -> None:
-        self._add(x, arguments.ids(ids), mapped=False)
-
-    def remove_ids(self, x: Any) -> int:
-        """Remove the ids in an array or a selector, and say how many vectors went. Flat and PQ indexes renumber."""
-        return self._remove(x, mapped=False)
-
-    def merge_from(self, otherIndex: Index, add_id: int | None = None) -> None:
-        """Move all the vectors of another index, of the same kind and training, to this one.
-
-        An IVF index adds `add_id` to their ids. By default that is ntotal if both count from 0, and otherwise 0.
-        """
-        self._merge(otherIndex, add_id, mapped=False)
 
     def check_compatible_for_merge(self, otherIndex: Index) -> None:
         raise NotImplementedError
-
-    def reset(self) -> None:
-        """Remove all vectors, and keep the training."""
-        with self._writing():
-            self._clear()
 
     def _probing(self, params: SearchParameters | None) -> Probing:
         return NO_PROBING
