@@ -2,12 +2,15 @@
 
 import multiprocessing
 import traceback
+from unittest import mock
 
 import ml_dtypes
 import numpy as np
 import pytest
 
 from sluicedb import Index, reference
+from sluicedb.backends.cpu import costs, search
+from sluicedb.bounds import Tier
 from sluicedb.dense import audit
 
 METRICS = ["cosine", "dot", "l2"]
@@ -63,6 +66,15 @@ def plans(index):
     for tier in audit.tiers(index):
         with audit.forced(index, tier):
             yield f"under {tier.name}"
+            if index.device == "cpu" and tier != Tier.EXACT:
+                with mock.patch.object(search, "route", other_route):
+                    yield f"under {tier.name}, by the other route"
+
+
+def other_route(form, job, plan):
+    """A survey where the CPU would scan, and a scan where it would survey."""
+    route = costs.route(form, job, plan)
+    return route._replace(held=0 if route.held else min(job.batch, 8), workers=2)
 
 
 def assert_answers(index, queries, k, want, **filters):

@@ -37,7 +37,7 @@ def script(rng, model, queries, count):
 
 def assert_searches_see_whole_writes(rng, device, own_context, convert):
     rows, queries = gaussian(rng, 3000), gaussian(rng, 2)
-    writes, answers = script(rng, Model(rows, "l2"), queries, 60)
+    writes, answers = script(rng, Model(rows, "l2"), queries, 96)
     index, remaining = Index.build(rows, "l2", device=device), iter(writes)
     searched = threading.Semaphore(0)
     finished = 0

@@ -104,6 +104,8 @@ class Planner:
         if tier == Tier.EXACT:
             return Plan(tier, job.eligible, self._away)
         record, hoped = self._similar(job).get(tier), HOPED_SURVIVORS[tier] * job.k
+        if tier != Tier.INT4:  # fewer rows, and a larger k, leave a smaller multiple in reach
+            hoped = min(hoped, 9 * job.k // 8 + 2 + min(job.eligible // 128, job.k // 4 + 5000))
         survivors = hoped if record is None else record.survivors
         if _is_large(job):  # a screen adds little to scoring every row, and saves much if the pilot was unlucky
             survivors = min(survivors, max(hoped, job.eligible // 4))

@@ -18,6 +18,7 @@ from sluicedb.dense.search import Queries, nearest
 from sluicedb.dense.searcher import Searcher
 from sluicedb.dense.state import State
 from sluicedb.hits import Hits, Pairs
+from sluicedb.tables import html_table
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,16 @@ class Snapshot:
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__}: {len(self):,} x {self.dim} {self.dtype}, {self.metric}, on {self.device}>"
+
+    def _repr_html_(self) -> str:
+        memory = self.memory()
+        facts = {
+            "rows": f"{len(self):,} of {self.row_count:,} ever added",
+            "vectors": f"{self.dim} x {self.dtype}, {self.metric}",
+            "device": f"{self.device} ({self.device.hardware})",
+            "memory": f"{memory.total / 1e6:,.1f} MB, with the vectors on the {memory.vectors_on}",
+        }
+        return html_table([type(self).__name__, ""], facts.items(), self.device.reason)
 
     def search(self, queries: Any, k: int = 10, *, exclude: Any = None, only: Any = None, groups: Any = None) -> Hits:
         """The exact best k rows for one query or for each of a batch. Ties go to the lower row.

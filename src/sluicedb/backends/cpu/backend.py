@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sluicedb.arrays import Array, numpy_dtype, to_numpy
-from sluicedb.backends.cpu import column_dot, isa, memory, search, threads, topk
+from sluicedb.backends.cpu import column_dot, costs, isa, memory, search, threads, topk
 from sluicedb.backends.cpu.quantise import sketch_rows
 from sluicedb.backends.cpu.score import squares
 from sluicedb.backends.cpu.scores import scores
@@ -24,11 +24,11 @@ class CpuBackend:
     hardware = f"{platform.machine()}, {threads.CORES} threads, {isa.NAME}"
     xp: Any = np
     tried = True
-    scratch_bytes = search.SCRATCH_BYTES
+    scratch_bytes = costs.SCRATCH_BYTES
 
     guard = staticmethod(nullcontext)
     put = borrow = staticmethod(to_numpy)
-    cost = staticmethod(search.cost)
+    cost = staticmethod(costs.cost)
     upper_bounds = staticmethod(search.upper_bounds)
     squares = staticmethod(squares)
     scores = staticmethod(scores)

@@ -61,7 +61,7 @@ def _drain(context: Array, queue: Array, queued: int, keep: Integer) -> tuple[in
 
 
 @helper
-def _eligible(allowed: Array, first: int, slots: int) -> int:
+def eligible_rows(allowed: Array, first: int, slots: int) -> int:
     """Which of a tile's rows may be returned, as bits. An empty `allowed` allows all."""
     if first + ROWS <= slots:
         return pack_flags(allowed, first) if len(allowed) else -1
@@ -94,7 +94,7 @@ def scan(
             break
         start = turn * stride % spans * span
         for first in range(start, min(start + span, slots), ROWS):
-            eligible = _eligible(allowed, first, slots)
+            eligible = eligible_rows(allowed, first, slots)
             if not eligible:
                 continue
             base = 0 if bits == 32 else first

@@ -1,7 +1,8 @@
-"""Lay out a search's buffers, run its kernels, and estimate its time."""
+"""Lay out a search's buffers, and run its kernels."""
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,10 +11,13 @@ from numpy.typing import NDArray
 from sluicedb.arrays import Array
 from sluicedb.backends.cpu import isa, threads
 from sluicedb.backends.cpu.best import UNFILLED, unpack
+from sluicedb.backends.cpu.costs import SCRATCH_BYTES, STREAM_BYTES_PER_NS, route  # noqa: F401
+from sluicedb.backends.cpu.lanes import LANES
 from sluicedb.backends.cpu.memory import aligned, as_float32, as_stored
 from sluicedb.backends.cpu.quantise import OFFSET, UNIT, prepare_queries
 from sluicedb.backends.cpu.scan import scan
 from sluicedb.backends.cpu.score import squares
+from sluicedb.backends.cpu.survey import survey
 from sluicedb.backends.cpu.tile import GROUP, ROWS
 from sluicedb.backends.protocol import BadQuery, Form, Found, Job, Plan, Repeat, Table
 from sluicedb.bounds import Tier, acceptable
@@ -21,49 +25,42 @@ from sluicedb.checks import METRICS
 from sluicedb.hits import worst_score
 from sluicedb.host import require
 
-SCRATCH_BYTES = 200 * 10**6
 CODED_BYTES = 400_000  # the queries of one pass stay in a core's second-level cache
 QUEUE = 2**16
 SPAN = 2048
-STREAM_BYTES_PER_NS = 20
-GATHER_BYTES_PER_NS = 12
 
 NO_FILTER = np.empty(0, np.bool_)
 NO_AUDIT = np.empty((0, 0), np.float32)
 NO_SKETCH = (np.empty((0, 0, 16), np.uint32), *np.empty((3, 0), np.float32))
 
 
-def cost(form: Form, job: Job, plan: Plan) -> float:
-    """Nanoseconds on one core."""
-    arithmetic, fetch = 25 + form.dim * 2 / isa.FLOAT_PRODUCTS_PER_NS * 4, form.row_bytes / GATHER_BYTES_PER_NS
-    if plan.tier == Tier.EXACT:
-        return job.slots / 32 + job.eligible * max(fetch, job.batch * arithmetic)
-    products = form.dim * (1 if job.batch == 1 and plan.tier != Tier.FLOAT else -(-job.batch // GROUP) * GROUP)
-    if plan.tier == Tier.FLOAT:
-        row = fetch + form.dim / 3 + products / isa.FLOAT_PRODUCTS_PER_NS
-    else:
-        unpacking = 1.25 if plan.tier == Tier.INT4 else 1
-        row = max(
-            (form.dim * plan.tier / 8 + 12) / STREAM_BYTES_PER_NS, unpacking * products / isa.BYTE_PRODUCTS_PER_NS
-        )
-    return job.slots * (row + job.batch / 16) + job.batch * plan.survivors * (arithmetic + fetch)
-
-
 def search(
     table: Table, allowed: Array | None, queries: Array, job: Job, plan: Plan, shape: tuple[int, ...], watch: bool
 ) -> tuple[Array, Array, float]:
     require(12 * math.prod(shape))
+    nanoseconds, gathered, held, workers = route(table.form, job, plan)
+    if gathered and allowed is not None:
+        at = np.flatnonzero(allowed[: job.slots])
+        table = replace(table, vectors=table.vectors.take(at, 0), norms=table.norms.take(at), rows=table.rows.take(at))
+        allowed, job = None, job._replace(slots=len(at))
     scores, ids = np.empty((job.batch, shape[-1]), np.float32), np.empty((job.batch, shape[-1]), np.int64)
-    rescored = 0
-    for start, stop in _passes(table.form, job, plan):
-        heaps = ids[start:stop]
-        best = heaps[:, : job.k]
-        best[:] = UNFILLED
-        run = _Pass(table, queries[start:stop], plan.tier, start)
-        rescored += run.scan(job.slots, allowed, heaps, job.k, cost(table.form, job, plan) * len(heaps) / job.batch)
-        best.sort()
-        unpack(heaps, job.k, table.form.metric == "l2", scores[start:stop])
-    return scores.reshape(shape), ids.reshape(shape), rescored / job.batch
+
+    def run(start: int, stop: int) -> int:
+        keys, some = ids[start:stop], _Pass(table, queries[start:stop], plan.tier, start)
+        if held:
+            rescored = some.survey(job.slots, allowed, keys, job.k, held)
+        else:
+            keys[:, : job.k] = UNFILLED
+            rescored = some.scan(job.slots, allowed, keys, job.k, nanoseconds * len(keys) / job.batch)
+        keys[:, : job.k].sort()
+        unpack(keys, job.k, table.form.metric == "l2", scores[start:stop])
+        return rescored
+
+    if held and workers > 1:
+        rescored = threads.each(run, list(_passes(table.form, job, plan, workers)), nanoseconds, workers)
+    else:
+        rescored = [run(*part) for part in _passes(table.form, job, plan)]
+    return scores.reshape(shape), ids.reshape(shape), sum(rescored) / job.batch
 
 
 def collect(
@@ -71,11 +68,12 @@ def collect(
 ) -> tuple[Found, float]:
     assert job.least is not None
     require(20 * room)
+    nanoseconds = route(table.form, job, plan).nanoseconds
     out, total, rescored = np.empty((2, room), np.int64), 0, 0
     for start, stop in _passes(table.form, job, plan):
         run = _Pass(table, queries[start:stop], plan.tier, start, job.least)
         run.locks[0] = total
-        rescored += run.scan(job.slots, allowed, out, 0, cost(table.form, job, plan) * (stop - start) / job.batch)
+        rescored += run.scan(job.slots, allowed, out, 0, nanoseconds * (stop - start) / job.batch)
         out[1, total : run.locks[0]] += start
         total = int(run.locks[0])
     count = min(total, room)
@@ -98,9 +96,10 @@ def repeatable(table: Table, job: Job, plan: Plan) -> Repeat:
     return run
 
 
-def _passes(form: Form, job: Job, plan: Plan) -> Iterator[tuple[int, int]]:
+def _passes(form: Form, job: Job, plan: Plan, fewest: int = 1) -> Iterator[tuple[int, int]]:
     most = max(16, min(1024, CODED_BYTES // (form.dim * (4 if plan.tier == Tier.FLOAT else 1))))
-    size = math.ceil(job.batch / math.ceil(job.batch / most) / GROUP) * GROUP
+    size = -(-job.batch // max(fewest, -(-job.batch // most)))
+    size = -(-size // GROUP) * GROUP if size > GROUP else size
     return ((start, min(start + size, job.batch)) for start in range(0, job.batch, size))
 
 
@@ -164,6 +163,16 @@ class _Pass:
 
         each = 12 * waiting + (4 * ROWS * dim if self.bits == Tier.FLOAT else 0) + 8 * self.width
         return sum(threads.share(work, nanoseconds, min(spans, (SCRATCH_BYTES - 2**25) // each)))
+
+    def survey(self, slots: int, allowed: Array | None, out: Array, k: int, held: int) -> int:
+        table, length = self.table, -(-slots // ROWS) * ROWS + LANES
+        return survey(
+            slots, NO_FILTER if allowed is None else allowed, as_stored(table.vectors), table.rows, table.norms,
+            self.metric, self.bits, *self._rows(), self.wide, self.coded, self.terms, self.factors, out, k,
+            np.empty((min(held, len(out)), length), np.int32), np.empty((2, length), np.int32),
+            np.empty(length, np.int64), np.empty((GROUP, ROWS), np.float32), np.empty(GROUP, np.int64),
+            np.empty(self.width),
+        )  # fmt: skip
 
     def _rows(self) -> tuple[Any, Any, Any, Any]:
         """Codes, scales, leans and errors: the sketch's, or room for one tile of them."""

@@ -1,11 +1,13 @@
 """Run a kernel on several cores. Numba's own parallel loops survive neither fork nor concurrent callers."""
 
+import collections
 import os
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numba
 import numpy as np
@@ -15,6 +17,8 @@ Result = TypeVar("Result")
 
 CORES: int = numba.config.NUMBA_NUM_THREADS
 WORTH_A_THREAD_NS = 150_000
+LONG_NS = 200_000_000
+STOP = 2**60  # a cursor past every piece
 
 _pool: ThreadPoolExecutor
 _limit = ContextVar("threads", default=CORES)
@@ -22,7 +26,7 @@ _limit = ContextVar("threads", default=CORES)
 
 def _new_pool() -> None:
     global _pool
-    _pool = ThreadPoolExecutor(max(1, CORES - 1), "sluicedb")
+    _pool = ThreadPoolExecutor(CORES, "sluicedb")
 
 
 _new_pool()
@@ -41,17 +45,43 @@ def limited(count: int) -> Iterator[None]:
 
 
 def share(work: Callable[[NDArray[np.int64]], Result], nanoseconds: float, most: int = CORES) -> list[Result]:
-    """Call `work` on as many threads as its estimated time deserves. Each claims pieces from the cursor it is given."""
+    """Call `work` on as many threads as its estimated time deserves. Each claims pieces from the cursor it is given.
+
+    A thread inside a kernel cannot see Ctrl-C, so the main thread leaves long work to others and only waits.
+    """
     cursor = np.zeros(1, np.int64)
-    threads = min(CORES, _limit.get(), most, int(nanoseconds // WORTH_A_THREAD_NS))
-    if threads <= 1:
+    threads = max(1, min(CORES, _limit.get(), most, int(nanoseconds // WORTH_A_THREAD_NS)))
+    if threads == 1 and nanoseconds < LONG_NS:
         return [work(cursor)]
+    watching = nanoseconds >= LONG_NS and threading.current_thread() is threading.main_thread()
     jobs = []
-    with suppress(RuntimeError):  # no thread can start, as at exit: this one does it all
-        for _ in range(threads - 1):
-            jobs.append(_pool.submit(work, cursor))
     try:
-        mine = work(cursor)
-    finally:  # even if interrupted, leave no thread writing to the caller's buffers
+        with suppress(RuntimeError):  # no thread can start, as at exit: this one does it all
+            for _ in range(threads if watching else threads - 1):
+                jobs.append(_pool.submit(work, cursor))
+        while watching and wait(jobs, 0.05).not_done:  # a signal that reaches another thread does not end a wait
+            pass
+        mine = [] if watching and jobs else [work(cursor)]
+    except BaseException:
+        cursor[0] = STOP
+        raise
+    finally:  # leave no thread writing to the caller's buffers
         others = [job.result() for job in jobs if not job.cancel()]
-    return [mine, *others]
+    return mine + others
+
+
+def each(work: Callable[..., Result], jobs: Sequence[tuple[Any, ...]], nanoseconds: float, most: int) -> list[Result]:
+    """Call `work(*job)` for every job, and return the results in no order."""
+    waiting = collections.deque(jobs)
+
+    def drain(cursor: NDArray[np.int64]) -> list[Result]:
+        done = []
+        while cursor[0] != STOP:
+            try:
+                job = waiting.popleft()
+            except IndexError:
+                break
+            done.append(work(*job))
+        return done
+
+    return [result for some in share(drain, nanoseconds, min(most, len(jobs))) for result in some]

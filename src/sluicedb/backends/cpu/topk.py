@@ -13,8 +13,9 @@ from numpy.typing import NDArray
 from sluicedb.arrays import Array, is_tensor, like
 from sluicedb.backends.cpu import threads
 from sluicedb.backends.cpu.jit import helper, kernel
-from sluicedb.backends.cpu.lanes import LANES, count_above, packed, peak, reaching, store_keys
+from sluicedb.backends.cpu.lanes import LANES, count_above, packed, peak, store_keys
 from sluicedb.backends.cpu.machine import fetch_add, lowest_bit, prefetch
+from sluicedb.backends.cpu.selection import find_floor, list_kept
 from sluicedb.backends.protocol import Order
 from sluicedb.host import require
 
@@ -36,37 +37,6 @@ def find_peaks(cursor: Array, x: Array, length: int, order: tuple[int, int], fan
             group += 1
             if group == groups:
                 row, group = row + 1, 0
-
-
-@helper
-def _floor(keys: Array, count: int, k: int, most: int, top: int) -> tuple[int, int]:
-    """Keep the keys above this floor, and this many of those equal to it: between k and `most` in all."""
-    low, high = ~peak(keys, 0, count, (top, -1)), peak(keys, 0, count, (top, 0))
-    reached, above = count, 0
-    while reached > most and low < high:
-        middle = (low & high) + ((low ^ high) >> 1)
-        found = count_above(keys, count, middle)
-        if found >= k:
-            low, reached = middle + 1, found
-        else:
-            high, above = middle, found
-    return low, k - above if reached > most else most
-
-
-@helper
-def _collect(keys: Array, count: int, floor: int, ties: int, places: Array) -> int:
-    """List the positions of the keys above `floor`, and of the first `ties` that equal it."""
-    kept = 0
-    for start in range(0, count, 64):
-        word = reaching(keys, start, min(start + 64, count), floor)
-        while word:
-            at = start + lowest_bit(word)
-            word &= word - 1
-            tied = keys[at] == floor
-            places[kept] = at
-            kept += not tied or ties > 0
-            ties -= tied
-    return kept
 
 
 @helper
@@ -107,8 +77,8 @@ def _gather(
     row: Array, order: tuple[int, int], top: int, fan: int, peaks: Array, k: int, keys: Array, groups: Array
 ) -> int:
     """List a row's best groups, and put their keys end to end. Returns how many keys that makes."""
-    floor, ties = _floor(peaks, len(peaks), k, len(groups) - 1, top)
-    chosen, count = _collect(peaks, len(peaks), floor, ties, groups), 0
+    floor, ties = find_floor(peaks, len(peaks), k, len(groups) - 1, top)
+    chosen, count = list_kept(peaks, len(peaks), floor, ties, groups), 0
     for at in range(chosen):
         prefetch(row, groups[min(at + 8, chosen - 1)] * fan, 0)
         start = groups[at] * fan
@@ -140,8 +110,8 @@ def select(
                 for at in range(count):
                     places[0, at] = at
             else:
-                floor, ties = _floor(keys, count, k, most, top)
-                count = _collect(keys, count, floor, ties, places[0])
+                floor, ties = find_floor(keys, count, k, most, top)
+                count = list_kept(keys, count, floor, ties, places[0])
             for at in range(count):
                 place = places[0, at]
                 kept[0, at] = keys[place]

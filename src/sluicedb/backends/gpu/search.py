@@ -20,6 +20,7 @@ from sluicedb.bounds import Tier
 
 PENDING = -1
 KEPT_BYTES = 2**21
+QUEUED_PASSES = 16  # an interrupted search has to wait for those that it has launched
 
 
 class Mailbox:
@@ -76,6 +77,8 @@ class Searches:
                     scores, ids = self._floats.new_empty(shape), self._longs.new_empty(shape)
                 hits = (scores[start:], ids[start:]) if start else (scores, ids)
                 run.rescore(stream, base, corpus, *hits, mail.reports_at + 4 * start if watch else None)
+                if start // full.layout.job.batch % QUEUED_PASSES == QUEUED_PASSES - 1:
+                    self.wait()
             if not watch and not any(mail.verdicts[: job.batch].tolist()):
                 self._outlive(stream, corpus)
                 return scores, ids, None

@@ -1,0 +1,37 @@
+"""Find the best k among integer keys, for top-k and for search."""
+
+from sluicedb.arrays import Array
+from sluicedb.backends.cpu.jit import helper
+from sluicedb.backends.cpu.lanes import count_above, peak, reaching
+from sluicedb.backends.cpu.machine import lowest_bit
+
+
+@helper
+def find_floor(keys: Array, count: int, k: int, most: int, top: int) -> tuple[int, int]:
+    """Keep the keys above this floor, and this many of those equal to it: between k and `most` in all."""
+    low, high = ~peak(keys, 0, count, (top, -1)), peak(keys, 0, count, (top, 0))
+    reached, above = count, 0
+    while reached > most and low < high:
+        middle = (low & high) + ((low ^ high) >> 1)
+        found = count_above(keys, count, middle)
+        if found >= k:
+            low, reached = middle + 1, found
+        else:
+            high, above = middle, found
+    return low, k - above if reached > most else most
+
+
+@helper
+def list_kept(keys: Array, count: int, floor: int, ties: int, places: Array) -> int:
+    """List the positions of the keys above `floor`, and of the first `ties` that equal it."""
+    kept = 0
+    for start in range(0, count, 64):
+        word = reaching(keys, start, min(start + 64, count), floor)
+        while word:
+            at = start + lowest_bit(word)
+            word &= word - 1
+            tied = keys[at] == floor
+            places[kept] = at
+            kept += not tied or ties > 0
+            ties -= tied
+    return kept
