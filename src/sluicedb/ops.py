@@ -9,7 +9,7 @@ import numpy as np
 from sluicedb import backends, checks
 from sluicedb.arrays import Array, as_array, dtype_name, is_tensor, like, numpy_dtype
 from sluicedb.backends import probe, trust
-from sluicedb.backends.protocol import Backend, Order
+from sluicedb.backends.protocol import Order
 from sluicedb.host import require
 
 __all__ = ["argmax", "argmin", "column_dot", "topk"]
@@ -97,15 +97,7 @@ def _floating(array: Array) -> Array:
     return array.double() if is_tensor(array) else array.astype(np.float64)
 
 
-def _backend(array: Array) -> Backend:
-    return _opened(array.device if getattr(array, "is_cuda", False) else "cpu")
-
-
-@functools.cache
-def _opened(device: object) -> Backend:
-    return backends.choose(device)[0]
-
-
+_backend = backends.holding
 _name = functools.cache(dtype_name)
 
 

@@ -26,6 +26,16 @@ def choose(device: object) -> tuple[Backend, Device]:
     return backend, Device(backend.name, backend.hardware, reason)
 
 
+def holding(array: Any) -> Backend:
+    """The GPU that a tensor is on, or else the CPU."""
+    return _opened(array.device if getattr(array, "is_cuda", False) else "cpu")
+
+
+@functools.cache
+def _opened(device: object) -> Backend:
+    return choose(device)[0]
+
+
 @functools.cache
 def kernels(backend: Backend, family: str) -> Any:
     """A backend's "products", "postings" or "lists", each of which has a protocol in the module of that name here.
