@@ -27,7 +27,7 @@ if sys.argv[1:]:
     graph = KNeighborsTransformer(n_neighbors=4, metric="cosine").fit_transform(vectors)
     assert np.array_equal(graph[:3].indices.reshape(3, 5), want)
 else:
-    for module in ("cluster", "integrations.langchain", "integrations.sklearn"):
+    for module in ("integrations.langchain", "integrations.sklearn"):
         try:
             importlib.import_module(f"sluicedb.{module}")
         except ImportError as error:
