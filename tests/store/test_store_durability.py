@@ -330,3 +330,30 @@ def test_a_fork_in_mid_write_leaves_the_child_able_to_write(db):
         assert job.result() == 1
     finish(child)
     assert (db.get([1, 2]).ids, db.count(), db.search([9, 0]).ids) == ([1, 2], 2, [2, 1])
+
+
+def test_ctrl_c_leaves_the_handle_usable_and_each_write_whole(folder, small, rng):
+    def interrupt_writes():
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        db, model, stopped = connect(folder), Model(), set()
+        for target in db, model:
+            target.upsert(*rows(range(50), 0))
+            indexed(target)
+        for number in range(140):
+            step(finished := Model(model), number)
+            try:
+                signal.setitimer(signal.ITIMER_REAL, 10 ** rng.uniform(-4, -2))
+                step(db, number)
+                signal.setitimer(signal.ITIMER_REAL, 0)
+                model = finished
+            except KeyboardInterrupt:
+                stopped.add(number % 7)
+            model = finished if contents(db) == finished.contents() else model
+            assert contents(db) == model.contents(), f"after step {number}"
+            assert_searchable(db)
+        assert stopped == set(range(7))
+        db.compact()
+        db.verify()
+        assert files(folder) == listed(db)
+
+    finish(started(interrupt_writes))

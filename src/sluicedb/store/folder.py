@@ -77,9 +77,12 @@ class Folder:
             fcntl.flock(descriptor, fcntl.LOCK_EX)
             yield descriptor
         finally:
-            if _held.pop(descriptor, None):
-                fcntl.flock(descriptor, fcntl.LOCK_UN)
-                os.close(descriptor)
+            if descriptor in _held:  # which it is not in a forked child
+                del _held[descriptor]  # no call comes before the unlock, so Ctrl-C cannot
+                try:
+                    fcntl.flock(descriptor, fcntl.LOCK_UN)
+                finally:
+                    os.close(descriptor)
 
     def witness(self, lock: int, commit: int) -> None:
         """Note a commit outside SQLite, which drops the rest of its log without a word if a frame is damaged."""

@@ -105,6 +105,9 @@ class Version:
 
     def _split(self, positions: Positions) -> Iterator[tuple[Part, Positions, Positions]]:
         """Each part that has some of these positions, with their places among them and their rows in it."""
+        if len(self.parts) == 1:
+            yield self.parts[0], np.arange(len(positions)), positions
+            return
         owners = np.searchsorted(self.starts, positions, "right") - 1
         for owner in np.flatnonzero(np.bincount(owners)):
             places = np.flatnonzero(owners == owner)
