@@ -121,12 +121,26 @@ def test_a_batch_is_split_into_passes(device, rng, sized, monkeypatch):
     if device == "cpu":
         monkeypatch.setattr("sluicedb.backends.cpu.lists.PASS_BYTES", 5000)
     else:
-        monkeypatch.setattr(filled.coder.kernels, "_step", lambda job, batch: sized(7, 1))
+        monkeypatch.setattr(filled.backend, "scratch_bytes", 0)
+        monkeypatch.setattr(filled.coder.kernels, "_room", lambda: sized(20_000, 0))
     filled.assert_exact(queries, 3)
     queries[-1, 0] = np.nan
     with pytest.raises(BadQuery) as caught:
         filled.search(queries, 3)
     assert caught.value.position == len(queries) - 1
+
+
+@pytest.mark.triton
+@pytest.mark.sanitize
+def test_a_pass_whose_strips_do_not_fit_is_made_again(device, rng, monkeypatch):
+    quantiser = made_up(rng, lists=100)
+    filled = Filled(rng, device, quantiser, 1300, np.arange(1300).clip(None, 99))
+    monkeypatch.setattr(filled.backend, "scratch_bytes", 0)
+    monkeypatch.setattr(filled.coder.kernels, "_room", lambda: 7000)
+    queries = quantiser.centroids[[99, 99, 3, 99]] + normal(rng, 4, DIM) / 100
+    scores, ids = filled.search(queries, 3, 1)
+    assert_same((scores[[0, 1, 3]], ids[[0, 1, 3]]), filled.wanted(queries[[0, 1, 3]], 3, filled.owners == 99))
+    assert ids[2].tolist() == [3, -1, -1]
 
 
 @pytest.mark.parametrize(("metric", "bits"), [("l2", 8), compiled("dot", 8), compiled("l2", 0)])
@@ -137,7 +151,9 @@ def test_range_search(device, rng, sized, metric, bits):
     )
     allowed = rng.random(len(filled.rows)) < 0.8
     scores, ids = reference.search(filled.rows, queries, len(filled.rows), metric, allowed)
-    for threshold in sized((scores[0, 0], scores[0, 700], scores[0, -1], np.inf, -np.inf), (scores[0, 7],)):
+    for threshold in sized(
+        (scores[0, 0], scores[0, len(allowed) // 4], scores[0, -1], np.inf, -np.inf), (scores[0, 7],)
+    ):
         within = scores <= threshold if metric == "l2" else scores >= threshold
         counts, *hits = search.search_range(filled.lists, queries, threshold, 4, filled.backend.put(allowed))
         assert counts.tolist() == within.sum(1).tolist()

@@ -64,6 +64,7 @@ class Pages:
     margins: Array  # float32 [lists, 4]
     depths: NDArray[np.int64]  # the most pages that 1, 2, 3... lists have between them
     streams: set[int] = field(default_factory=set, init=False)  # those on which a GPU has read it
+    memo: dict[int, Any] = field(default_factory=dict, init=False)  # the kernels' own
 
 
 class Kernels(Protocol):

@@ -82,13 +82,15 @@ def cluster(
     centroids[...] = _unit(xp, start) if spherical else start
     origin = None if spherical else backend.put(middle(to_numpy(centroids)))
     objectives = []
+    empty: Array = ()
     for turn in range(iterations):
         labels, losses = kernels.nearest(rows, centroids, origin)
         objectives.append(losses.sum(dtype=xp.float64))
         sums, sizes = kernels.totals(rows, labels, count)
         means = xp.where(sizes[..., None] > 0, sums / sizes.clip(1)[..., None], centroids)
         centroids[...] = _unit(xp, means) if spherical else means
-        part, empty = xp.where(sizes == 0)
+        if turn < 2 or len(empty):  # looking makes the host wait, and clusters seldom empty later on
+            part, empty = xp.where(sizes == 0)
         if len(empty) and turn + 1 < iterations:
             drawn = backend.put(rng.integers(len(rows), size=(len(empty), DRAWS)))
             worst = drawn[xp.arange(len(empty), device=drawn.device), losses[part[:, None], drawn].argmax(1)]

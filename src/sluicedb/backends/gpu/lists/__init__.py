@@ -2,8 +2,10 @@
 
 import functools
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from sluicedb.arrays import Array, dtype_name
@@ -19,6 +21,8 @@ from sluicedb.backends.lists import Book, Pages, Shape
 from sluicedb.backends.protocol import Order, round_up
 
 HIGHEST_FIRST = Order(0x7F800000, 0)
+LONGEST_STRIP = 2**31 - 2**14
+LEEWAY = 1.15  # over the strip of a query whose lists are as long as those of the average row
 SCRATCH_SHARE = 32  # of the card's memory. The more queries a pass has, the more of them share each decoded page
 
 
@@ -28,6 +32,14 @@ class Prepared(NamedTuple):
     words: torch.Tensor  # the codebooks in float16, padded
     unit: float  # the value of 1 in `words`, or 0 for whole rows, which each list scales by its reach
     flushed: float  # the most that a decoded row loses if float16's subnormals count as zero
+
+
+class Request(NamedTuple):
+    prepared: Prepared
+    pages: Pages
+    allowed: torch.Tensor | None
+    least: float
+    stream: int
 
 
 class Kernels:
@@ -101,21 +113,16 @@ class Kernels:
         least: float = -math.inf,
     ) -> tuple[Array, Array]:  # fmt: skip
         """It returns once the queries are known to be good, with its last kernels still queued."""
-        backend, shape, batch, depths = self._backend, prepared.book.shape, queries.shape[0], pages.depths
-        sizes = (round_up(max(1, int(depths[at]))) for at in (-1, 0, probes - 1))
-        job = Job(self._target, shape, len(depths), *sizes, probes, k, allowed is not None)
-        step, stream, mail = self._step(job, batch), current_stream(self._device), backend._mailbox(batch)
-        allowed = None if allowed is None else allowed.contiguous()
+        backend, batch, stream = self._backend, queries.shape[0], current_stream(self._device)
+        job, mail = self._job(prepared, pages, probes, k, allowed is not None), backend._mailbox(batch)
+        request = Request(prepared, pages, None if allowed is None else allowed.contiguous(), least, stream)
         mail.verdicts[:batch] = PENDING
         try:
-            if step == batch:
-                hits = self._run(job, prepared, pages, allowed, queries, least, stream, mail.verdicts_at, None)
+            if 0 < batch * job.query_bytes <= backend.scratch_bytes - PROGRAM_BYTES:
+                hits = self._run(job, request, queries, mail.verdicts_at, None)[0]
             else:
                 hits = self._outputs(batch, k)
-                for start in range(0, batch, step):
-                    part, verdicts = slice(start, start + step), mail.verdicts_at + 4 * start
-                    out = hits[0][part], hits[1][part]
-                    self._run(job, prepared, pages, allowed, queries[part], least, stream, verdicts, out)
+                self._in_passes(job, request, queries, mail.verdicts_at, hits)
         except BaseException:  # no kernel may outlive the buffers it uses
             backend.wait()
             raise
@@ -126,8 +133,8 @@ class Kernels:
             self._outlive(*vars(pages).values(), *vars(prepared.book).values(), *prepared)
             pages.streams.add(stream)
         if allowed is not None:
-            self._outlive(allowed)
-        return _ordered(*hits, shape.metric)
+            self._outlive(request.allowed)
+        return _ordered(*hits, job.shape.metric)
 
     def refine(
         self, vectors: Array, metric: str, queries: Array, slots: Array, ids: Array, k: int
@@ -149,17 +156,41 @@ class Kernels:
         programs = query_programs(self._target, batch, 8 * key_room(k))
         return tiles.refining(self._target, dtype_name(dtype), dim, metric).bind(programs), 8 * key_room(k) * programs
 
-    def _step(self, job: Job, batch: int) -> int:
-        """Queries in a pass."""
-        each, room = job.query_bytes, self._backend.scratch_bytes - PROGRAM_BYTES
-        if batch * each > room:
-            room = max(room, min(self.scratch_bytes - PROGRAM_BYTES, self._backend.free_bytes() // 2))
-        return cdiv(batch, cdiv(batch, max(1, room // each))) if batch else -1
+    def _job(self, prepared: Prepared, pages: Pages, probes: int, k: int, filtered: bool) -> Job:
+        """Its sizes are rounded, so that an index that grows keeps its kernels bound."""
+        if probes not in pages.memo:
+            if (slots := int(pages.depths[probes - 1]) * self.page) > LONGEST_STRIP:
+                raise ValueError(f"{probes:,} lists may hold {slots:,} slots, and a query can scan {LONGEST_STRIP:,}")
+            pages.memo[probes] = [round_up(max(1, int(pages.depths[at]))) for at in (-1, 0, probes - 1)]
+        return Job(self._target, prepared.book.shape, len(pages.depths), *pages.memo[probes], probes, k, filtered)
+
+    def _in_passes(self, job: Job, request: Request, queries: Array, verdicts: int, hits: tuple[Array, Array]) -> None:
+        """Few queries probe only the longest lists, so a pass that is too large to be safe is tried first."""
+        batch, room = len(queries), self._room()
+        if batch * job.query_bytes > room:
+            lengths = np.diff(request.pages.depths, prepend=0)
+            usual = round_up(1 + int(LEEWAY * job.probes * (lengths @ lengths) / max(1, lengths.sum())))
+            tried = job._replace(depth=usual, gamble=True) if usual < job.depth else job
+        else:
+            tried = job
+        for part in _even_runs(batch, room // tried.query_bytes):
+            some, out = queries[part], (hits[0][part], hits[1][part])
+            if self._run(tried, request, some, verdicts + 4 * part.start, out)[1]:
+                continue
+            for again in _even_runs(len(some), room // job.query_bytes):
+                self._run(
+                    job, request, some[again], verdicts + 4 * (part.start + again.start), (out[0][again], out[1][again])
+                )
+
+    def _room(self) -> int:
+        free = min(self.scratch_bytes, self._backend.free_bytes() // 2)
+        return max(self._backend.scratch_bytes, free) - PROGRAM_BYTES
 
     def _run(
-        self, job: Job, prepared: Prepared, pages: Pages, allowed: Array | None, queries: Array, least: float,
-        stream: int, verdicts: int, hits: tuple[Array, Array] | None,
-    ) -> tuple[Array, Array]:  # fmt: skip
+        self, job: Job, request: Request, queries: Array, verdicts: int, hits: tuple[Array, Array] | None
+    ) -> tuple[tuple[Array, Array], bool]:
+        """The hits, and whether every query had room for its strip."""
+        prepared, pages, allowed, least, stream = request
         given, book = as_float32(queries, self._device), prepared.book
         batch = given.shape[0]
         run = self._passes(job, batch)
@@ -170,7 +201,7 @@ class Kernels:
         )
         run.prepare(
             stream, given.data_ptr(), batch, book.origin.data_ptr(), verdicts, facts, moved, halves, counts,
-            job.lists * run.grouped,
+            1 + job.lists * run.grouped,
         )  # fmt: skip
         table, bias = book.bias.new_empty((batch, job.lists)), book.bias.data_ptr()
         run.rank(stream, moved, batch, prepared.pieces.data_ptr(), bias, job.lists, table.data_ptr())
@@ -179,20 +210,20 @@ class Kernels:
         sizes, margins, grouping = pages.sizes.data_ptr(), pages.margins.data_ptr(), (int(run.grouped), counts, members)
         run.route(
             stream, probed.data_ptr(), ranks.data_ptr(), batch, job.probes, bias, int(book.residual),
-            int(job.shape.metric == "l2"), sizes, margins, prepared.unit, prepared.flushed, job.depth, facts, records,
+            int(job.shape.metric == "l2"), sizes, margins, prepared.unit, prepared.flushed, job.depth * batch, facts, records,
             *grouping,
         )  # fmt: skip
         run.scan(
             stream, codes, rows, pages.terms.data_ptr(), sizes, pages.first.data_ptr(), pages.order.data_ptr(), margins,
             base if allowed is None else allowed.data_ptr(), prepared.words.data_ptr(),
-            anchors, halves, probed.data_ptr(), records, *grouping, batch, run.shares, strips, visited,
+            anchors, halves, probed.data_ptr(), records, *grouping, batch, job.probes, run.shares, strips, visited,
         )  # fmt: skip
         hits = hits or self._outputs(batch, job.k)  # only now, while the card is busy
         run.select(
             stream, codes, rows, book.codebooks.data_ptr(), anchors, given.data_ptr(), batch, facts, strips, visited,
-            job.depth, job.k, run.wanted, least, keys, run.room, notes, decoded, hits[0].data_ptr(), hits[1].data_ptr(),
+            job.k, run.wanted, least, keys, run.room, notes, decoded, hits[0].data_ptr(), hits[1].data_ptr(),
         )  # fmt: skip
-        return hits
+        return hits, not job.gamble or int(scratch[run.offsets.counts :][:4].view(torch.int32)) <= job.depth * batch
 
     def _outputs(self, batch: int, k: int) -> tuple[Array, Array]:
         return self._backend._floats.new_empty((batch, k)), self._backend._longs.new_empty((batch, k))
@@ -213,6 +244,11 @@ class Kernels:
             for thing in things:
                 if isinstance(thing, torch.Tensor):
                     thing.record_stream(stream)
+
+
+def _even_runs(count: int, most: int) -> Iterator[slice]:
+    pieces = cdiv(count, max(1, most))
+    return (slice(count * i // pieces, count * (i + 1) // pieces) for i in range(pieces))
 
 
 def _aligned(rows: torch.Tensor) -> torch.Tensor:

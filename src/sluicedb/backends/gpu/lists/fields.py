@@ -29,9 +29,9 @@ def codewords(
     """STEP columns of what the codes at addresses [rows, 1] stand for. Past the last subvector, it repeats."""
     RUN: tl.constexpr = min(WIDTH & -WIDTH, 8)  # components that are fetched together
     RUNS: tl.constexpr = WIDTH // RUN
-    runs = tl.multiple_of(base // RUN, STEP // RUN) + tl.arange(0, STEP // RUN)[None, :]
+    runs = base // STEP * (STEP // RUN) + tl.arange(0, STEP // RUN)[None, :]
     parts = runs // RUNS
-    if SUBVECTORS * WIDTH % max(STEP, 64) != 0:
+    if SUBVECTORS * WIDTH % STEP != 0:
         parts = tl.minimum(parts, SUBVECTORS - 1)
     starts = ((parts << BITS) + _fields(codes, parts, BITS)) * WIDTH + runs % RUNS * RUN
     places = tl.reshape(starts[:, :, None] + tl.arange(0, RUN)[None, None, :], (codes.shape[0], STEP))

@@ -12,6 +12,7 @@ from sluicedb.backends.gpu.vendors import Target
 from sluicedb.backends.lists import Shape
 
 PROGRAMS_PER_UNIT = 16  # of the kernels that take one query at a time
+SHARES = 1
 PROGRAM_BYTES = 2**26  # the most that those programs have between them
 
 
@@ -19,17 +20,18 @@ class Job(NamedTuple):
     target: Target
     shape: Shape
     lists: int
-    pages: int  # in all, roughly
+    pages: int  # in all
     longest: int  # the most pages in a list
-    depth: int  # and in a query's lists
+    depth: int  # pages of strip for each query
     probes: int
     k: int
     filtered: bool
+    gamble: bool = False  # `depth` is what queries need on average, and not the most that they can
 
     @property
     def query_bytes(self) -> int:
         """The scratch for each query, with what ranking the lists takes."""
-        ranking = 16 * self.lists + (48 + 4 * RECORD.value) * self.probes
+        ranking = 12 * self.lists + (48 + 4 * RECORD.value) * self.probes
         return int(self.depth * (2 * PAGE + 8) + ranking + 4 * self.shape.dim + 2 * tiles.coded_width(self.shape) + 64)
 
 
@@ -60,11 +62,11 @@ def query_programs(target: Target, batch: int, each: int) -> int:
 class Pass:
     def __init__(self, job: Job, batch: int) -> None:
         target, shape, pairs = job.target, job.shape, batch * job.probes
-        self.grouped = batch > 1 and 2 * pairs > job.lists  # otherwise few probes would share a list
+        self.grouped = job.gamble or (batch > 1 and 2 * pairs > job.lists)  # or else few probes share a list
         sharing = pairs / job.lists if self.grouped else 1
         sizes = tiles.scan_sizes(target)
         queries = next((size for size in sizes if sharing <= 0.75 * size), max(sizes))
-        self.shares = max(1, min(job.longest, cdiv((1 if self.grouped else 4) * job.pages, job.lists)))
+        self.shares = max(1, min(job.longest, cdiv((SHARES if self.grouped else 2) * job.pages, job.lists)))
         self.wanted, self.room = job.k + job.k // 8 + 4, key_room(job.k)
 
         prepare, route, rank = tiles.preparing(target, shape), tiles.routing(target), tiles.ranking(target, shape.dim)
@@ -80,7 +82,7 @@ class Pass:
         self.select = select.bind(programs)
 
         parts = (
-            8 * FACTS.value * batch, 4 * shape.dim * batch, 2 * tiles.coded_width(shape) * batch, 4 * job.lists,
+            8 * FACTS.value * batch, 4 * shape.dim * batch, 2 * tiles.coded_width(shape) * batch, 4 + 4 * job.lists,
             4 * job.lists * batch * self.grouped, 4 * RECORD.value * pairs, 8 * job.depth * batch,
             2 * PAGE * job.depth * batch, *(size * programs for size in own),
         )  # fmt: skip

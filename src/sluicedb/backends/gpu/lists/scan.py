@@ -28,17 +28,17 @@ from sluicedb.backends.gpu.lists.fields import codewords
 from sluicedb.backends.gpu.score import ordered_sums
 
 LINEAR, CONSTANT, SQUARE, REACH = map(tl.constexpr, (lists.LINEAR, lists.CONSTANT, lists.SQUARE, lists.REACH))
-SQUARES, MOVED_SQUARES, LEVEL, EXTENT, FACTS = map(tl.constexpr, range(5))  # of a query. EXTENT is its pages
-QUERY, SPOT, BASE, UNIT, DROP, RECORD = map(tl.constexpr, range(6))  # of a probe. The last three are float32
+SQUARES, MOVED_SQUARES, LEVEL, START, EXTENT, FACTS = map(tl.constexpr, range(6))  # of a query; its strip is in pages
+SPOT, BASE, UNIT, DROP, RECORD = map(tl.constexpr, range(5))  # of a probe. The last three are float32
 TOP = tl.constexpr(2.0**14)  # what vectors are scaled to, far from both ends of float16's range
-NO_ROW = tl.constexpr(-(2**15))
+NO_ROW = tl.constexpr(0)  # Triton 3.6 fills masked 16-bit loads wrongly with most negative numbers
 
 
 @device_function
 def short_key(merit: Tile) -> Tile:
-    """The leading bits of a float32 merit less its query's level, which is near the best merits."""
-    bits = merit.to(tl.int32, bitcast=True) >> 16
-    return tl.where(bits < 0, NO_ROW - bits, bits)
+    """16 unsigned bits in the order of a float32 merit less its query's level, which is near the best merits."""
+    bits = merit.to(tl.int32, bitcast=True)
+    return (bits ^ (bits >> 31 | -(2**31))) >> 16 & 0xFFFF
 
 
 @kernel(unaligned=("queries", "verdicts"))
@@ -83,19 +83,32 @@ def prepare(
 @kernel()
 def route(
     probed: I64, ranks: F32, batch: Int, probes: Int, bias: F32, residual: Int, distances: Int, sizes: I32,
-    margins: F32, unit: Real, flushed: Real, depth: Int, facts: F64, records: I32, grouped: Int, counts: I32,
+    margins: F32, unit: Real, flushed: Real, room: Int, facts: F64, records: I32, grouped: Int, counts: I32,
     members: I32, PAGE: tl.constexpr, ROWS: tl.constexpr, PROBES: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Make a record for each probe and, if they are `grouped`, enter it among its list's `members` [lists, batch]."""
+    """Make a record for each probe and, if they are `grouped`, enter it among its list's `members` [lists, batch].
+
+    `counts` has the pages given to strips, then each list's members. A query that would pass `room` gets no strip.
+    """
     q = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None]
     live = q < batch
     squares = tl.load(facts + q * FACTS + MOVED_SQUARES, live, 0.0)
     length, extent = tl.sqrt(squares), tl.zeros((ROWS, 1), tl.int32)
+    for start in range(0, probes, PROBES):
+        turn = start + tl.arange(0, PROBES)[None, :]
+        asked = live & (turn < probes)
+        extent += tl.sum(tl.cdiv(tl.load(sizes + tl.load(probed + q * probes + turn, asked, 0), asked, 0), PAGE), 1)[
+            :, None
+        ]
+    spot = tl.atomic_add(counts, tl.sum(extent), sem="relaxed") + tl.cumsum(extent, 0) - extent
+    fits = live & (spot + extent <= room)
+    tl.store(facts + q * FACTS + START, spot.to(tl.float64), live)
+    tl.store(facts + q * FACTS + EXTENT, tl.where(fits, extent, 0).to(tl.float64), live)
     nearest = tl.load(bias + tl.load(probed + q * probes, live, 0))
     level = (tl.load(ranks + q * probes, live, 0.0) - nearest * (1 - distances)) * residual
     for start in range(0, probes, PROBES):
         turn = start + tl.arange(0, PROBES)[None, :]
-        pair, asked = q * probes + turn, live & (turn < probes)
+        pair, asked = q * probes + turn, fits & (turn < probes)
         owner = tl.load(probed + pair, asked, 0)
         pages = tl.cdiv(tl.load(sizes + owner, asked, 0), PAGE)
         margin, record = margins + 4 * owner, records + pair.to(tl.int64) * RECORD
@@ -103,17 +116,15 @@ def route(
         base = (tl.load(ranks + pair, asked, 0.0).to(tl.float64) - tl.load(bias + owner)) * residual
         base += slack + squares * tl.load(margin + SQUARE)
         step = length * tl.where(unit > 0, unit, tl.load(margin + REACH).to(tl.float64) / TOP) / TOP
-        tl.store(record + QUERY, q, asked)
-        tl.store(record + SPOT, q * depth + extent + tl.cumsum(pages, 1) - pages, asked)
+        tl.store(record + SPOT, spot + tl.cumsum(pages, 1) - pages, asked)
         tl.store(record + BASE, base.to(tl.float32).to(tl.int32, bitcast=True), asked)
         tl.store(record + UNIT, step.to(tl.float32).to(tl.int32, bitcast=True), asked)
         tl.store(record + DROP, level.to(tl.int32, bitcast=True), asked)
         if grouped:
-            place = tl.atomic_add(counts + owner, 1, asked, sem="relaxed")
+            place = tl.atomic_add(counts + 1 + owner, 1, asked, sem="relaxed")
             tl.store(members + owner * batch + place, pair, asked)
-        extent += tl.sum(pages, 1)[:, None]
+        spot += tl.sum(pages, 1)[:, None]
     tl.store(facts + q * FACTS + LEVEL, level.to(tl.float64), live)
-    tl.store(facts + q * FACTS + EXTENT, extent.to(tl.float64), live)
 
 
 @device_function
@@ -136,9 +147,10 @@ def _real(record: Tile, field: tl.constexpr) -> Tile:
 def scan(
     codes: U8, rows: I32, terms: F32, sizes: I32, first: I32, order: I32, margins: F32, allowed: U8,
     words: Pointer, anchors: F32, halves: Pointer, probed: I64, records: I32, grouped: Int, counts: I32, members: I32,
-    batch: Long, shares: Int, strips: Pointer, visited: I64, FILTERED: tl.constexpr,
+    batch: Long, probes: Int, shares: Int, strips: Pointer, visited: I64, FILTERED: tl.constexpr,
     DIM: tl.constexpr, COSINE: tl.constexpr, SIZE: tl.constexpr, SUBVECTORS: tl.constexpr, BITS: tl.constexpr,
     PADDED: tl.constexpr, CODED: tl.constexpr, PAGE: tl.constexpr, QUERIES: tl.constexpr, STEP: tl.constexpr,
+    RESIDENT: tl.constexpr,
 ) -> None:  # fmt: skip
     """`shares` programs take turns at the pages of a list if probes are `grouped`, and else of one probe.
 
@@ -147,29 +159,37 @@ def scan(
     job, lanes = tl.program_id(0) // shares, tl.arange(0, PAGE)
     owner, asking = job.to(tl.int64), 1
     if grouped:
-        asking = tl.load(counts + job)
+        asking = tl.load(counts + 1 + job)
     else:
         owner = tl.load(probed + job)
     size, chain = tl.load(sizes + owner), order + tl.load(first + owner)
     for link in range(tl.program_id(0) % shares, tl.where(asking > 0, tl.cdiv(size, PAGE), 0), shares):
         page = tl.load(chain + link).to(tl.int64)
         filled, starts = lanes < size - link * PAGE, (codes + page * (PAGE * SIZE) + lanes * SIZE)[:, None]
+        held = ()
+        if RESIDENT:
+            for j in tl.static_range(CODED // STEP):
+                held += (codewords(starts, words, j * STEP, SUBVECTORS, BITS, PADDED, STEP).T,)  # type: ignore[assignment]
         for start in range(0, asking, QUERIES):
             turn = start + tl.arange(0, QUERIES)
             asked = turn < asking
             pairs = tl.load(members + owner * batch + tl.minimum(turn, asking - 1), (turn >= 0) & (grouped != 0), job)
             record = records + pairs.to(tl.int64) * RECORD
-            coded = (halves + tl.load(record + QUERY).to(tl.int64) * CODED)[:, None] + tl.arange(0, STEP)[None, :]
+            coded = (halves + (pairs // probes).to(tl.int64) * CODED)[:, None] + tl.arange(0, STEP)[None, :]
             spots = tl.load(record + SPOT).to(tl.int64) + link
             unit, base, level = _real(record, UNIT), _real(record, BASE), _real(record, DROP)
             total = tl.zeros((QUERIES, PAGE), tl.float32)
-            for column in range(0, CODED, STEP):
-                if BITS == 0:
-                    scale = TOP / tl.load(margins + 4 * owner + REACH)
-                    x = _narrowed(starts, filled, anchors + owner * DIM, scale, column, DIM, STEP)
-                else:
-                    x = codewords(starts, words, column, SUBVECTORS, BITS, PADDED, STEP)
-                total = tl.dot(tl.load(coded + column), x.T, total)
+            if RESIDENT:
+                for j in tl.static_range(CODED // STEP):
+                    total = tl.dot(tl.load(coded + j * STEP), held[j], total)
+            else:
+                for column in range(0, CODED, STEP):
+                    if BITS == 0:
+                        scale = TOP / tl.load(margins + 4 * owner + REACH)
+                        x = _narrowed(starts, filled, anchors + owner * DIM, scale, column, DIM, STEP)
+                    else:
+                        x = codewords(starts, words, column, SUBVECTORS, BITS, PADDED, STEP)
+                    total = tl.dot(tl.load(coded + column), x.T, total)
             total, term = total * unit + base, tl.load(terms + page * PAGE + lanes)[None, :]
             keys = tl.where(filled[None, :], short_key((total * term if COSINE else total + term) - level), NO_ROW)
             if FILTERED:

@@ -11,7 +11,7 @@ import triton.language as tl
 from sluicedb.backends.gpu.keys import NOTHING, bisect, keep_best, key_gain, key_row, rank_key, ranks
 from sluicedb.backends.gpu.launch import F32, F64, I32, I64, U8, Int, Long, Pointer, Real, Tile, device_function, kernel
 from sluicedb.backends.gpu.lists.fields import codewords
-from sluicedb.backends.gpu.lists.scan import EXTENT, FACTS, LEVEL, MOVED_SQUARES, NO_ROW, SQUARES, short_key
+from sluicedb.backends.gpu.lists.scan import EXTENT, FACTS, LEVEL, MOVED_SQUARES, NO_ROW, SQUARES, START, short_key
 from sluicedb.backends.gpu.score import gains, ordered_sums
 
 LANES = tl.constexpr(1024)  # a strip is read as rows of so many keys, and the best key of each column is noted
@@ -21,11 +21,16 @@ SORTED = tl.constexpr(1024)  # for a larger k, hits come out in no order
 
 
 @device_function
+def _keys(places: Tile, live: Tile) -> Tile:
+    return tl.load(places, live, NO_ROW).to(tl.uint16, bitcast=True).to(tl.int32)
+
+
+@device_function
 def _peaks(strip: Tile, count: Tile) -> Tile:
     at = tl.arange(0, 8)[:, None] * LANES + tl.arange(0, LANES)[None, :]
     peaks = tl.full((LANES,), NO_ROW, tl.int32)
     for start in range(0, count, 8 * LANES):
-        peaks = tl.maximum(peaks, tl.max(tl.load(strip + start + at, at < count - start, NO_ROW).to(tl.int32), 0))
+        peaks = tl.maximum(peaks, tl.max(_keys(strip + start + at, at < count - start), 0))
     return peaks
 
 
@@ -33,7 +38,8 @@ def _peaks(strip: Tile, count: Tile) -> Tile:
 def _key_for(gain: Tile, facts: Tile, METRIC: tl.constexpr) -> Tile:
     """The lowest key that a row with this gain can have."""
     merit = (tl.load(facts + MOVED_SQUARES) + gain) / 2 if METRIC == "l2" else gain
-    return tl.maximum(short_key((merit - tl.load(facts + LEVEL)).to(tl.float32)), NO_ROW + 1)
+    above = (merit - tl.load(facts + LEVEL)).to(tl.float32)
+    return tl.where(above == 0, 2**15 - 1, short_key(above))  # -0.0 is no lower than 0.0
 
 
 @device_function
@@ -46,7 +52,7 @@ def _floor(strip: Tile, count: Tile, peaks: Tile, low: Tile, wanted: Tile) -> Ti
         while low < high:
             middle, above = (low + high) >> 1, tl.zeros((LANES,), tl.int32)
             for start in range(0, count, LANES):
-                above += (tl.load(strip + start + at, at < count - start, NO_ROW) > middle).to(tl.int32)
+                above += (_keys(strip + start + at, at < count - start) > middle).to(tl.int32)
             enough = tl.sum(above) >= wanted
             low, high = tl.where(enough, middle + 1, low), tl.where(enough, high, middle)
     return low
@@ -105,7 +111,7 @@ def _decode(
 @kernel(unaligned=("queries", "scores", "ids"))
 def select(
     codes: U8, rows: I32, codebooks: F32, anchors: F32, queries: F32, batch: Int, facts: F64, strips: Pointer,
-    visited: I64, depth: Long, k: Int, wanted: Int, least: Real, lists: I64, room: Long, notes: I32, decoded: F32,
+    visited: I64, k: Int, wanted: Int, least: Real, lists: I64, room: Long, notes: I32, decoded: F32,
     scores: F32, ids: I64, DIM: tl.constexpr, METRIC: tl.constexpr, SIZE: tl.constexpr, SUBVECTORS: tl.constexpr,
     BITS: tl.constexpr, WIDTH: tl.constexpr, PAGE: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -114,24 +120,25 @@ def select(
     keys, columns = lists + me * room, notes + me * (LANES + BLOCK)
     for turn in range(me, batch, tl.num_programs(0)):
         q = tl.cast(turn, tl.int64)
-        mine, strip = facts + q * FACTS, strips + q * depth * PAGE
-        count = tl.load(mine + EXTENT).to(tl.int64) * PAGE
+        mine = facts + q * FACTS
+        first, count = tl.load(mine + START).to(tl.int64), tl.load(mine + EXTENT).to(tl.int32) * PAGE
+        strip = strips + first * PAGE
         peaks = _peaks(strip, count)
         lowest = _key_for(least, mine, METRIC)
         floor = _floor(strip, count, peaks, lowest, wanted)
-        ceiling, found = tl.full((), -NO_ROW, tl.int32), wanted * 0
+        ceiling, found = tl.full((), 2**16, tl.int32), wanted * 0
         while floor < ceiling:
             width = _listed(tl.arange(0, LANES), peaks >= floor, columns)
-            total = (width * tl.cdiv(count, LANES)).to(tl.int32)
+            total = width * tl.cdiv(count, LANES)
             for start in range(0, total, BLOCK):
                 at = tl.minimum(start + tl.arange(0, BLOCK), total)
                 place = at // width * LANES + tl.load(columns + at % width)
-                bound = tl.load(strip + place, (at < total) & (place < count), NO_ROW).to(tl.int32)
+                bound = _keys(strip + place, (at < total) & (place < count))
                 waiting = _listed(place, (bound >= floor) & (bound < ceiling), columns + LANES)
                 for done in range(0, waiting, ROWS):
                     live = done + some < waiting
                     spot = tl.load(columns + LANES + done + some, live, 0)
-                    source = tl.load(visited + q * depth + spot // PAGE, live, 0)
+                    source = tl.load(visited + first + spot // PAGE, live, 0)
                     slot = (source & 0x7FFFFFFF) * PAGE + spot % PAGE
                     if BITS == 0:
                         starts = codes.to(tl.pointer_type(tl.float32)) + slot * DIM

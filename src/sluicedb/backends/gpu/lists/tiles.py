@@ -14,11 +14,12 @@ from sluicedb.backends.lists import Shape
 PAGE = 128
 NARROW = 16  # the most components in a part whose centroids are compared without the matrix units
 CENTROID_STEP = 32
+NARROW_ROWS = 1024
 
 # For so many queries of a list at a time: columns in one dot, warps, stages and registers.
-HOPPER_SCANS = {16: (64, 4, 3, 128), 64: (64, 4, 3, 168), 128: (64, 8, 3, 128)}
+HOPPER_SCANS = {16: (64, 4, 1, 128, False), 64: (32, 4, 3, 128, False), 128: (32, 8, 3, 128, False)}
 SELECT = 16, 4, 96
-UNTUNED_SCANS = {16: (32, 4, 1, 255), 32: (32, 4, 1, 255)}
+UNTUNED_SCANS = {16: (32, 4, 1, 255, False), 32: (32, 4, 1, 255, False)}
 
 
 def _rows(target: Target, rows: int) -> int:
@@ -32,7 +33,7 @@ def padded_width(shape: Shape) -> int:
 
 
 def coded_width(shape: Shape) -> int:
-    return cdiv(shape.subvectors * padded_width(shape), 64) * 64
+    return cdiv(shape.subvectors * padded_width(shape), 32) * 32
 
 
 def scan_sizes(target: Target) -> dict[int, tuple[int, int, int, int]]:
@@ -40,13 +41,14 @@ def scan_sizes(target: Target) -> dict[int, tuple[int, int, int, int]]:
 
 
 def scanning(target: Target, shape: Shape, queries: int, filtered: bool = False) -> Variant:
-    step, warps, stages, registers = scan_sizes(target)[queries]
+    step, warps, stages, registers, resident = scan_sizes(target)[queries]
+    step = 32 if coded_width(shape) % step else step
     if not shape.bits:  # float32 rows pass through registers
         step, registers = 32, 255
     return scan.scan.variant(
         words="float16", halves="float16", strips="int16", DIM=shape.dim, COSINE=shape.metric == "cosine",
         SIZE=shape.code_size, SUBVECTORS=shape.subvectors, BITS=shape.bits, PADDED=padded_width(shape),
-        CODED=coded_width(shape), PAGE=PAGE, QUERIES=queries, STEP=step, FILTERED=filtered, warps=warps, stages=stages,
+        CODED=coded_width(shape), PAGE=PAGE, QUERIES=queries, STEP=step, FILTERED=filtered, RESIDENT=resident, warps=warps, stages=stages,
         registers=registers,
     )  # fmt: skip
 
@@ -59,7 +61,7 @@ def preparing(target: Target, shape: Shape) -> Variant:
 
 
 def routing(target: Target) -> Variant:
-    return scan.route.variant(PAGE=PAGE, ROWS=_rows(target, 4), PROBES=32)
+    return scan.route.variant(PAGE=PAGE, ROWS=_rows(target, 4), PROBES=32, warps=128 // target.lanes)
 
 
 def selecting(target: Target, shape: Shape) -> Variant:
@@ -84,7 +86,7 @@ def ranking(target: Target, dim: int) -> Variant:
 def assigning(target: Target, width: int) -> Variant:
     if width <= NARROW:
         columns = 256 if target.family == "interpreter" else 1
-        return clusters.assign_narrow.variant(pieces="float32", WIDTH=width, ROWS=512, COLUMNS=columns)
+        return clusters.assign_narrow.variant(pieces="float32", WIDTH=width, ROWS=NARROW_ROWS, COLUMNS=columns)
     rows, warps, stages = (128, 8, 3) if target.family in ("sm_90", "interpreter") else (64, 4, 1)
     return clusters.assign_wide.variant(
         pieces=target.product_type("bfloat16"), WIDTH=width, ROWS=rows, COLUMNS=rows, STEP=CENTROID_STEP, warps=warps,
