@@ -185,7 +185,7 @@ def main() -> int:
     cases = [case for case in CASES if str(case).startswith(tuple(options.cases or [""]))]
     if not cases:
         parser.error("no case starts that way")
-    warnings.filterwarnings("ignore", "Sparse CS. tensor support is in beta")
+    warnings.filterwarnings("ignore", "Sparse (CS. tensor support is in beta|invariant checks)")
     machine: Machine = Host() if options.device == "cpu" else Accelerator(options.device)
     report = Report(backends.choose(options.device)[1].hardware, options.json)
     for case in cases:

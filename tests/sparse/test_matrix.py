@@ -47,8 +47,8 @@ def test_each_type(device, rng, sized, dtype):
 @pytest.mark.sanitize
 @pytest.mark.parametrize("pattern", PATTERNS)
 def test_each_pattern(prepare, rng, sized, pattern):
-    shape = sized((20_011, 50_001), (61, 150))
-    given = drawn(rng, shape, sized(400_001, 401), pattern=pattern)
+    shape = sized((140_011, 70_001), (31, 150))
+    given = drawn(rng, shape, sized(400_001, 251), pattern=pattern)
     matrix, x, z = prepare(given), whole(rng, (shape[1], 5)), whole(rng, shape[0])
     assert_equal(matrix @ x[:, 0], product(given, x[:, 0]), "float32")
     assert_equal(matrix @ x, product(given, x), "float32")
@@ -115,6 +115,14 @@ def test_nan_and_infinity_reach_only_the_rows_that_use_them(prepare):
     x, wanted = np.float32([NAN, INF, 1, NAN]), np.array([INF, 0, 2, NAN, 0, 0])
     assert_equal(matrix @ x, wanted, "float32")
     assert_equal(matrix @ x[:, None].repeat(5, 1), wanted[:, None].repeat(5, 1), "float32")
+
+
+def test_padding_picks_up_no_nan(prepare, rng, sized):
+    """Rows that span pieces, and empty ones, lie among rows that use the first and last columns."""
+    given, x = drawn(rng, (sized(9000, 40), 5000), sized(90_000, 300), pattern="hot rows"), whole(rng, 5000)
+    ends = csc([0, len(rows := range(1, given.shape[0], 3))], rows, np.ones(len(rows), "float32"), (given.shape[0], 1))
+    given, x = scipy.sparse.hstack([ends, given, ends], "csc"), np.float32([NAN, *x, NAN])
+    assert_equal(prepare(given) @ x, product(given, x), "float32")
 
 
 @pytest.mark.sanitize

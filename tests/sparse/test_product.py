@@ -11,7 +11,7 @@ import scipy.sparse
 from helpers import in_forked_child
 from product_cases import PATTERNS, TYPES, as_torch, assert_equal, csc, drawn, malformed, product, whole
 
-from sluicedb import backends, ops
+from sluicedb import backends
 from sluicedb.arrays import to_numpy
 from sluicedb.sparse import matrix as matrix_module
 from sluicedb.sparse import product as product_module
@@ -27,7 +27,7 @@ def put(device, monkeypatch):
     """Moves a SciPy matrix or a NumPy array to where `csc_matvec` will run on it with the device under test."""
     backend = backends.choose(device)[0]
     if device == "interpreter":
-        monkeypatch.setattr(ops, "_backend", lambda array: backend)
+        monkeypatch.setattr(backends, "holding", lambda array: backend)
 
     def move(value):
         if isinstance(value, np.ndarray):
@@ -41,7 +41,7 @@ def put(device, monkeypatch):
 @pytest.mark.parametrize("position", ["int32", "int64"])
 @pytest.mark.parametrize("dtype", TYPES)
 def test_each_type(put, rng, sized, dtype, position):
-    matrix = drawn(rng, (301, 203), sized(40_001, 1100), dtype, "hot rows", position)
+    matrix = drawn(rng, (301, 203), sized(300_001, 1100), dtype, "hot rows", position)
     x, y = whole(rng, 203, dtype), whole(rng, 301, dtype)
     alpha, beta = (2 - 1j, 3j) if "complex" in dtype else (2, -3)
     given = put(matrix), put(x), put(y)
@@ -180,6 +180,18 @@ def test_other_formats_are_checked_before_they_are_converted():
         csc_matvec(rows, [1, 2])
     with pytest.raises(ValueError, match="an entry in row -5, outside its 3 rows"):
         csc_matvec(entries, [1, 2])
+
+
+def test_tensors_that_are_no_plain_matrix_are_refused(torch):
+    narrow = as_torch(csc([0, 1], [0], [1], (1, 1), "int16"))
+    for given, error, why in (
+        (narrow, TypeError, "must be int32 or int64, not int16"),
+        (torch.ones(2, 2).to_sparse(1), ValueError, "sparse in both axes"),
+        (torch.ones(2, 2).to_sparse_bsr((1, 1)), TypeError, "CSC, CSR or COO layout"),
+        (torch.ones(2, 2), TypeError, "or a sparse torch tensor, not Tensor"),
+    ):
+        with pytest.raises(error, match=why):
+            csc_matvec(given, np.ones(given.shape[1]))
 
 
 def test_spare_room_after_the_last_pointer_is_ignored():

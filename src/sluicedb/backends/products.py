@@ -19,11 +19,12 @@ class Prepared(Protocol):
         """The product with a vector or a matrix, with the same bits on every run. Neither operand is empty."""
 
     def arrays(self) -> tuple[Array, Array, Array]:
-        """The CSR pointers, indices and values again."""
+        """Its pointers, indices and values, as CSR."""
 
 
 class Products(Protocol):
     crowd: int  # `scatter` uses all its kernels from so many entries on
+    layout: str  # "csr" or "csc", as `prepare` wants its arrays
 
     def scatter(self, pointers: Array, indices: Array, values: Array, x: Array, rows: int) -> Array | None:
         """The product of unchecked CSC arrays with a vector, or None if they are malformed.
@@ -31,5 +32,5 @@ class Products(Protocol):
         There is at least one entry, row and column. A bad pointer or index is never used as an address.
         """
 
-    def prepare(self, pointers: Array, indices: Array, values: Array, columns: int, large: bool = False) -> Prepared:
-        """Checked CSR arrays, laid out for repeated products: if `large`, as a large matrix would be."""
+    def prepare(self, pointers: Array, indices: Array, values: Array, width: int, large: bool = False) -> Prepared:
+        """Lay out checked arrays, whose indices are below `width`: if `large`, as those of a large matrix would be."""

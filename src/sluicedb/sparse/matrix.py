@@ -9,15 +9,17 @@ from scipy.sparse.linalg import LinearOperator
 from sluicedb import backends
 from sluicedb.arrays import Array, like
 from sluicedb.backends import trust
-from sluicedb.backends.products import Prepared
+from sluicedb.backends.products import Prepared, Products
 from sluicedb.backends.protocol import Backend
 from sluicedb.host import require
 from sluicedb.sparse import product_probe
 from sluicedb.sparse.operands import Compressed, check, regrouped
 from sluicedb.sparse.promotion import REAL, WIDENED, conjugated, converted, dense, name_of, result_type, sparse, zeros
 
+Operator: Any = LinearOperator  # typed the same whether or not stubs for SciPy are installed
 
-class SparseMatrix(LinearOperator):  # type: ignore[misc]
+
+class SparseMatrix(Operator):  # type: ignore[misc]
     """A copy of a SciPy sparse array or a sparse torch tensor, laid out for products with vectors and matrices.
 
     A product has the same bits on every run. `.T` and `.H` share one further copy, which is made on their first
@@ -37,7 +39,9 @@ class SparseMatrix(LinearOperator):  # type: ignore[misc]
         self._given, self._transposed, self._conjugated = matrix.values.dtype, False, False
         with backend.guard():
             values = converted(backend, matrix.values, self.dtype.name)
-            matrix = Compressed(matrix.layout, matrix.shape, *map(backend.put, matrix[2:4]), values)
+            matrix = Compressed(
+                matrix.layout, matrix.shape, backend.put(matrix.pointers), backend.put(matrix.indices), values
+            )
             check(matrix, "A")
             self._layouts = Layouts(backend, matrix)
 
@@ -124,8 +128,9 @@ class Layouts:
 
     def _prepare(self, matrix: Compressed) -> Prepared:
         if self.backend.xp is np:
-            require(2 * (matrix.indices.nbytes + matrix.values.nbytes + 8 * matrix.shape[0]))
-        rows = matrix if matrix.layout == "csr" else regrouped(matrix)
-        prepared: Prepared = backends.kernels(self.backend, "products").prepare(*rows[2:], rows.shape[1])
+            require(matrix.indices.nbytes + matrix.values.nbytes + 8 * matrix.width)
+        kernels: Products = backends.kernels(self.backend, "products")
+        matrix = matrix if matrix.layout == kernels.layout else regrouped(matrix)
+        prepared = kernels.prepare(matrix.pointers, matrix.indices, matrix.values, matrix.width)
         self.backend.wait()
         return prepared

@@ -118,7 +118,7 @@ def regrouped(matrix: Compressed) -> Compressed:
 
     values = matrix.values
     bits = values.view(np.uint16) if values.itemsize == 2 else values  # SciPy has no 16-bit floats
-    kind = scipy.sparse.csr_array if matrix.layout == "csr" else scipy.sparse.csc_array
+    kind: Any = scipy.sparse.csr_array if matrix.layout == "csr" else scipy.sparse.csc_array
     done = kind((bits, matrix.indices, matrix.pointers), shape=matrix.shape).asformat(other)
     return Compressed(other, matrix.shape, done.indptr, done.indices, done.data.view(values.dtype))
 
@@ -133,13 +133,18 @@ def _from_scipy(value: Any, name: str, shape: tuple[int, int]) -> Compressed:
 
 def _from_torch(value: Any, name: str, shape: tuple[int, int]) -> Compressed:
     layout, value = str(value.layout).removeprefix("torch.sparse_"), value.detach() if value.requires_grad else value
-    if layout == "csr":
-        return Compressed("csr", shape, value.crow_indices(), value.col_indices(), _plain(value.values()))
-    if layout == "csc":
-        return Compressed("csc", shape, value.ccol_indices(), value.row_indices(), _plain(value.values()))
-    if layout != "coo":
+    if layout == "coo":
+        return _from_coordinates(name, shape, list(value._indices()), _plain(value._values()))
+    if layout not in AXES:
         raise TypeError(f"{name} must be in torch's CSC, CSR or COO layout, not {value.layout}")
-    return _from_coordinates(name, shape, list(value._indices()), _plain(value._values()))
+    csr = layout == "csr"
+    pointers, indices = (
+        (value.crow_indices(), value.col_indices()) if csr else (value.ccol_indices(), value.row_indices())
+    )
+    for array in (pointers, indices):
+        if str(array.dtype) not in ("torch.int32", "torch.int64"):
+            raise TypeError(f"{name}'s pointers and indices must be int32 or int64, not {dtype_name(array.dtype)}")
+    return Compressed("csr" if csr else "csc", shape, pointers, indices, _plain(value.values()))
 
 
 def _from_coordinates(name: str, shape: tuple[int, int], axes: list[Array], values: Array) -> Compressed:

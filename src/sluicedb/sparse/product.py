@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from sluicedb import backends, ops
+from sluicedb import backends
 from sluicedb.arrays import Array, is_tensor, like
 from sluicedb.backends import trust
 from sluicedb.backends.protocol import Backend
@@ -33,11 +33,11 @@ def csc_matvec(A: Any, x: Any, alpha: complex = 1, beta: complex = 0, y: Any = N
     if beta and addend is None:
         raise ValueError(f"beta is {beta}, but there is no y to multiply by it")
     arrays = (matrix.values, vector) if addend is None else (matrix.values, vector, addend)
-    dtype = result_type(*(array.dtype for array in arrays), type(alpha), type(beta))
+    dtype = result_type(*[array.dtype for array in arrays], *map(type, (alpha, beta)))
     for name, factor in (("alpha", alpha), ("beta", beta)):
         if dtype.startswith("int") and not -(limit := 2 ** (int(dtype[3:]) - 1)) <= factor.real < limit:
             raise ValueError(f"{name} is {factor}, beyond the range of {dtype}; pass it as a float")
-    backend = ops._backend(matrix.values)
+    backend = backends.holding(matrix.values)
     with backend.guard(), np.errstate(all="ignore"):
         if matrix.layout != "csc":
             check(matrix, "A")
@@ -52,11 +52,12 @@ def csc_matvec(A: Any, x: Any, alpha: complex = 1, beta: complex = 0, y: Any = N
 
 def _scalar(value: Any, name: str) -> complex:
     number = value.item() if getattr(value, "ndim", None) == 0 else value
-    if type(number) is int:
-        return number
-    for kind, plain in ((numbers.Integral, int), (numbers.Real, float), (numbers.Complex, complex)):
-        if isinstance(number, kind):
-            return plain(number)  # type: ignore[no-any-return]
+    if isinstance(number, int | numbers.Integral):
+        return int(number)
+    if isinstance(number, float | numbers.Real):
+        return float(number)
+    if isinstance(number, numbers.Complex):
+        return complex(number)
     raise TypeError(f"{name} must be a number, not {type(value).__name__}")
 
 

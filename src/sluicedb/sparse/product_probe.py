@@ -30,9 +30,8 @@ def scatter(backend: Backend, pointers: str, indices: str, values: str, operand:
     rng = np.random.default_rng(0)
     matrix, whole = _matrix(rng, max(kernels.crowd, 1000), values)
     x = _numbers(rng, (SIDE,), operand)
-    arrays = [
-        backend.put(a) for a in (matrix.pointers.astype(pointers), matrix.indices.astype(indices), matrix.values, x)
-    ]
+    positions = backend.put(matrix.pointers.astype(pointers)), backend.put(matrix.indices.astype(indices))
+    arrays = *positions, backend.put(matrix.values), backend.put(x)
     out = kernels.scatter(*arrays, SIDE)
     if out is None or not np.array_equal(to_numpy(out), whole.T @ x):
         return f"a CSC product of {values} with {operand} is wrong"
@@ -43,7 +42,7 @@ def prepared(backend: Backend, values: str, operand: str) -> str:
     kernels: Products = backends.kernels(backend, "products")
     rng = np.random.default_rng(0)
     matrix, whole = _matrix(rng, 200 if backend.name == "interpreter" else 30_000, values)
-    arrays = [backend.put(array) for array in matrix[2:]]
+    arrays, whole = [backend.put(array) for array in matrix[2:]], whole if kernels.layout == "csr" else whole.T
     for large, shape in ((False, (SIDE,)), (True, (SIDE,)), (False, (SIDE, 17))):
         x = _numbers(rng, shape, operand)
         out = kernels.prepare(arrays[0], arrays[1], arrays[2], SIDE, large).multiply(backend.put(x))

@@ -1,18 +1,31 @@
 """Sparse products on the CPU. See `backends.products`."""
 
+import functools
+import math
+from itertools import pairwise
+from typing import NamedTuple
+
 import numpy as np
 
-from sluicedb.arrays import Array
-from sluicedb.backends.cpu import threads
-from sluicedb.backends.cpu.jit import Value, helper, intrinsic, kernel
+from sluicedb.arrays import Array, dtype_name
+from sluicedb.backends.cpu import memory, threads
+from sluicedb.backends.cpu.jit import Value, intrinsic, kernel
 from sluicedb.backends.cpu.lanes import packed
 from sluicedb.backends.cpu.machine import fetch_add, prefetch
 from sluicedb.backends.protocol import Backend
 
-AHEAD = 32  # entries between the prefetch of an item and its use
-PIECE = 2**16  # terms that a thread claims at a time
-PER_COPY = 4  # entries for each row of a thread's own result, which must be cleared and then added up
+AHEAD = 64  # entries between the prefetch of an item and its use
+STRIPE = 2**16  # no stripe crosses a multiple of so many rows
+GRAIN = 16  # and each starts at a multiple of so many
+ROWS_PER_TERM = 4  # of the threads' own results, so many rows are added up in the time that one term takes
 index = np.uint64  # Numba tests a signed index for being negative
+_name = functools.cache(dtype_name)
+
+
+class Entries(NamedTuple):
+    rows: Array  # modulo STRIPE
+    columns: Array
+    values: Array
 
 
 @intrinsic
@@ -25,22 +38,14 @@ def _as_item(_: Value, value: Value, array: Value) -> Value:
     return array.dtype(value, array), generate
 
 
-@helper
-def _line_of(pointers: Array, entry: int) -> int:
-    """The first line that starts at an entry or after it."""
-    low, high = 0, len(pointers) - 1
-    while low < high:
-        middle = (low + high) // 2
-        if pointers[middle] < entry:
-            low = middle + 1
-        else:
-            high = middle
-    return low
-
-
 @kernel
-def scatter_parts(cursor: Array, pointers: Array, indices: Array, values: Array, x: Array, out: Array) -> bool:
-    """Sum an equal share of the entries into each row of `out`. The pointers are sound. False for a bad index."""
+def scatter_parts(
+    cursor: Array, firsts: Array, pointers: Array, indices: Array, values: Array, x: Array, out: Array
+) -> bool:
+    """Sum an equal share of the entries, whose first column is in `firsts`, into each row of `out`.
+
+    The pointers are sound. False for a bad index.
+    """
     (parts, rows), entries = out.shape, len(values)
     while True:
         part = fetch_add(cursor, 1)
@@ -49,7 +54,7 @@ def scatter_parts(cursor: Array, pointers: Array, indices: Array, values: Array,
         sums, start, stop = out[part], entries * part // parts, entries * (part + 1) // parts
         for row in range(rows):
             sums[row] = 0
-        column = _line_of(pointers, start + 1) - 1
+        column = firsts[part]
         while start < stop:
             factor, end = x[column], min(pointers[column + 1], stop)
             for entry in range(index(start), index(end)):
@@ -62,80 +67,104 @@ def scatter_parts(cursor: Array, pointers: Array, indices: Array, values: Array,
 
 
 @kernel
-def sum_rows(cursor: Array, pointers: Array, indices: Array, values: Array, x: Array, out: Array) -> None:
-    """`indices` has AHEAD more than the entries."""
-    while True:
-        start = fetch_add(cursor, PIECE)
-        if start >= len(values):
-            return
-        for row in range(_line_of(pointers, start), _line_of(pointers, min(start + PIECE, len(values)))):
-            total = _as_item(0, x)
-            for entry in range(index(pointers[row]), index(pointers[row + 1])):
-                prefetch(x, indices[entry + index(AHEAD)], 0)
-                total = _as_item(total + _as_item(values[entry], x) * x[indices[entry]], x)
-            out[row] = total
+def count_entries(indices: Array, counts: Array) -> None:
+    for row in indices:
+        counts[index(row // GRAIN)] += 1
 
 
 @kernel
-def sum_wide_rows(cursor: Array, pointers: Array, indices: Array, values: Array, x: Array, out: Array) -> None:
-    """Add the product with a matrix to `out`."""
-    width = x.shape[1]
-    piece = max(1, PIECE // width)
+def deal(pointers: Array, indices: Array, values: Array, stripe_of: Array, fill: Array, out: Entries) -> None:
+    """Append each entry of CSC arrays to its stripe, whose next free place is in `fill`."""
+    for column in range(len(pointers) - 1):
+        for entry in range(index(pointers[column]), index(pointers[column + 1])):
+            stripe = stripe_of[index(indices[entry] // GRAIN)]
+            at = index(fill[stripe])
+            out.rows[at], out.columns[at], out.values[at] = indices[entry] % STRIPE, column, values[entry]
+            fill[stripe] += 1
+
+
+@kernel
+def sum_stripes(cursor: Array, edges: Array, starts: Array, entries: Entries, x: Array, out: Array) -> None:
+    """The product with a vector or a matrix."""
+    rows, columns, values = entries
     while True:
-        start = fetch_add(cursor, piece)
-        if start >= len(values):
+        stripe = fetch_add(cursor, 1)
+        if stripe >= len(edges) - 1:
             return
-        for row in range(_line_of(pointers, start), _line_of(pointers, min(start + piece, len(values)))):
-            for entry in range(index(pointers[row]), index(pointers[row + 1])):
-                for byte in range(0, min(width * x.itemsize, 256), 64):
-                    prefetch(x, indices[entry + index(AHEAD // 2)], byte)
-                value, at = _as_item(values[entry], x), indices[entry]
-                for column in range(width):
-                    out[row, column] += value * x[at, column]
+        out[edges[stripe] : edges[stripe + 1]] = 0
+        sums, stop = out[edges[stripe] // STRIPE * STRIPE :], index(starts[stripe + 1])
+        for entry in range(index(starts[stripe]), stop):
+            value, row, column = _as_item(values[entry], x), rows[entry], columns[entry]
+            if x.ndim == 1:
+                sums[row] += value * x[column]
+            else:
+                coming = min(entry + index(AHEAD // 4), stop - index(1))
+                for byte in range(0, min(x.shape[1] * x.itemsize, 256), memory.LINE):
+                    prefetch(sums, rows[coming], byte)
+                    prefetch(x, columns[coming], byte)
+                for part in range(x.shape[1]):
+                    sums[row, part] += value * x[column, part]
 
 
-class Rows:
-    """CSR arrays. One thread sums a row, in the order of its entries, so threads cannot change the bits."""
+class Stripes:
+    """The entries of each stripe of rows, in order of column: x is read in order, and the sums stay in a core's cache.
 
-    def __init__(self, backend: Backend, pointers: Array, indices: Array, values: Array) -> None:
-        self._backend, self._pointers = backend, pointers.astype(np.int64)
-        self._indices = backend.empty((len(values) + AHEAD,), "uint32")
-        self._values = backend.empty((len(values),), values.dtype.name)
-        self._indices[:-AHEAD], self._indices[-AHEAD:], self._values[:] = indices, 0, values
+    One thread sums a whole stripe, so threads cannot change the bits.
+    """
+
+    def __init__(self, backend: Backend, pointers: Array, indices: Array, values: Array, rows: int) -> None:
+        self._backend, count = backend, len(values)
+        before = np.zeros(-(-rows // GRAIN) + 1, np.int64)
+        count_entries(indices, before[1:])
+        before.cumsum(out=before)
+        shares = np.searchsorted(before, np.linspace(0, count, min(4 * threads.CORES, 1 + count // 2**16), False))
+        edges = np.unique([*shares, *range(0, len(before), STRIPE // GRAIN), len(before) - 1])
+        self._edges, self._starts = np.minimum(edges * GRAIN, rows), before[edges]
+        self._entries = Entries(*(backend.empty((count,), kind) for kind in ("uint16", "uint32", values.dtype.name)))
+        stripe_of = np.repeat(np.arange(len(edges) - 1, dtype=np.uint32), np.diff(edges))
+        deal(pointers, indices, values, stripe_of, self._starts.copy(), self._entries)
 
     @property
     def nbytes(self) -> int:
-        return int(self._pointers.nbytes + self._indices.nbytes + self._values.nbytes)
+        return sum(array.nbytes for array in (self._edges, self._starts, *self._entries))
 
     def arrays(self) -> tuple[Array, Array, Array]:
-        return self._pointers, self._indices[:-AHEAD].view(np.int32), self._values
+        rows, columns, values = self._entries
+        pointers = np.zeros(self._edges[-1] + 1, np.int64)
+        indices, ordered = (self._backend.empty(values.shape, kind) for kind in ("int32", values.dtype.name))
+        for (first, last), (start, stop) in zip(pairwise(self._edges), pairwise(self._starts), strict=True):
+            pointers[first + 1 : last + 1] = np.bincount(rows[start:stop] - first % STRIPE, minlength=last - first)
+            order = start + np.argsort(rows[start:stop], stable=True)
+            indices[start:stop], ordered[start:stop] = columns[order], values[order]
+        return pointers.cumsum(), indices, ordered
 
     def multiply(self, x: Array) -> Array:
-        x, out = packed(x), self._backend.empty((len(self._pointers) - 1, *x.shape[1:]), x.dtype.name)
-        out.fill(0)
-        run, cost = (sum_rows, 1) if x.ndim == 1 else (sum_wide_rows, 2 + x.shape[1] / 8)
+        x, out = packed(x), self._backend.empty((int(self._edges[-1]), *x.shape[1:]), _name(x.dtype))
         threads.share(
-            lambda cursor: run(cursor, self._pointers, self._indices, self._values, x, out), cost * len(self._values)
+            lambda cursor: sum_stripes(cursor, self._edges, self._starts, self._entries, x, out),
+            len(self._entries.values) * (0.5 if x.ndim == 1 else 2 + x.shape[1] / 8),
         )
         return out
 
 
 class Kernels:
-    crowd = 1
+    crowd, layout = 1, "csc"
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
 
     def scatter(self, pointers: Array, indices: Array, values: Array, x: Array, rows: int) -> Array | None:
-        entries, arrays = len(values), [packed(array) for array in (pointers, indices, values, x)]
+        entries, arrays = len(values), (packed(pointers), packed(indices), packed(values), packed(x))
         if pointers[0] != 0 or pointers[-1] != entries or (pointers[1:] < pointers[:-1]).any():
             return None
-        parts = max(1, min(threads.CORES, entries // (PER_COPY * rows), entries // threads.WORTH_A_THREAD_NS))
-        out = self._backend.empty((parts, rows), x.dtype.name)
-        if not all(threads.share(lambda cursor: scatter_parts(cursor, *arrays, out), entries, parts)):
+        quickest = math.isqrt(ROWS_PER_TERM * entries // rows)
+        parts = max(1, min(threads.CORES, quickest, entries // threads.WORTH_A_THREAD_NS))
+        out = self._backend.empty((parts, rows), _name(x.dtype))
+        starts = np.array([entries * part // parts for part in range(parts)], pointers.dtype)
+        firsts = pointers.searchsorted(starts, "right") - 1
+        if not all(threads.share(lambda cursor: scatter_parts(cursor, firsts, *arrays, out), entries, parts)):
             return None
-        with np.errstate(all="ignore"):
-            return out[0] if parts == 1 else out.sum(0, out.dtype)
+        return out[0] if parts == 1 else out.sum(0, out.dtype)
 
-    def prepare(self, pointers: Array, indices: Array, values: Array, columns: int, large: bool = False) -> Rows:
-        return Rows(self._backend, pointers, indices, values)
+    def prepare(self, pointers: Array, indices: Array, values: Array, width: int, large: bool = False) -> Stripes:
+        return Stripes(self._backend, packed(pointers), packed(indices), packed(values), width)

@@ -8,13 +8,10 @@ import triton.language as tl
 from sluicedb.arrays import dtype_name
 from sluicedb.backends.gpu.launch import Tile, device_function
 
-# Values and operands that between them reach each width, each kind and a conversion.
+# Values and operands to compile for: between them, each kind of number, each width and a conversion.
 SAMPLES = (
-    (torch.int32, torch.int32),
     (torch.int64, torch.int64),
-    (torch.float32, torch.float64),
-    (torch.complex64, torch.complex64),
-    (torch.complex128, torch.complex128),
+    (torch.complex64, torch.complex128),
     (torch.float32, torch.float32),
 )
 

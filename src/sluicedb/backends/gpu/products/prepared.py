@@ -15,8 +15,7 @@ from sluicedb.backends.gpu.products.numbers import SAMPLES, part
 from sluicedb.backends.gpu.products.staging import VOID
 
 HEAD = -(2**31)
-FEW = 4  # so many columns are quicker one by one
-LANES = 256
+FEW = 3  # so many columns are quicker one by one
 
 
 class Cut(NamedTuple):
@@ -37,9 +36,18 @@ def _cut(starts: torch.Tensor, entries: int, length: int) -> Cut:
     return Cut(length, len(edges) - 1, firsts.int(), splits.int())
 
 
-def _lengths(target: vendors.Target) -> tuple[int, int]:
-    """Entries in a piece for a vector that is not staged, and for a matrix."""
-    return (64, 8) if target.family == "interpreter" else (1024, 128)
+def _tile(target: vendors.Target) -> int:
+    """Entries in a piece, for a vector that is not staged."""
+    return 64 if target.family == "interpreter" else 1024
+
+
+def _walked(entries: int) -> int:
+    """Entries in a piece, for a matrix: more leave fewer carries, and fewer fill the device. Whole sectors."""
+    return 8 * (min(entries >> 18, 63) | 1)
+
+
+def _lanes(columns: int) -> int:
+    return min(256, 16 * columns)
 
 
 class Rows:
@@ -52,11 +60,13 @@ class Rows:
         columns: int,
         large: bool,
     ) -> None:
-        self._target, self._rows, self._columns = target, len(pointers) - 1, columns
+        self._target, self._rows = target, len(pointers) - 1
         sizes, counts = staging.sizes(target), pointers.diff().long()
         starts = torch.cat([counts.new_zeros(1), counts.clamp(min=1).cumsum(0)])
         self._entries = entries = int(starts[-1])
-        room = entries + max(sizes.window, *_lengths(target)) + 1  # kernels read whole pieces, and one mark more
+        room = (
+            entries + max(sizes.window, _tile(target), _walked(entries)) + 1
+        )  # kernels read whole pieces, and one mark more
         self._marks, self._values = indices.new_full((room,), VOID, dtype=torch.int32), values.new_zeros(room)
         stored = torch.ones(entries, dtype=torch.bool, device=values.device)
         stored[starts[:-1][counts == 0]] = False
@@ -64,7 +74,7 @@ class Rows:
         self._values[:entries].masked_scatter_(stored, values)
         self._marks[starts] |= HEAD
         self._lasts = (starts[1:] - 1).int()
-        self._direct, self._walked = (_cut(starts, entries, length) for length in _lengths(target))
+        self._direct, self._walked = (_cut(starts, entries, length) for length in (_tile(target), _walked(entries)))
 
         self._staged: tuple[Cut, staging.Staging] | None = None
         length = sizes.length(columns)
@@ -117,7 +127,7 @@ class Rows:
             (cut, (marks, groups, picks, jobs)), staged = self._staged, True
             source, x = x, x.new_empty(picks.shape)
             launch = _bind(_staging, x.device, jobs.shape[0], self._target)
-            launch(stream, source.data_ptr(), picks.data_ptr(), x.data_ptr(), jobs.data_ptr(), self._columns)
+            launch(stream, source.data_ptr(), picks.data_ptr(), x.data_ptr(), jobs.data_ptr())
         carries = x.new_empty(cut.pieces)
         _bind(_summing, x.device, cut.pieces, self._target, self._values.dtype, x.dtype, staged)(
             stream, marks.data_ptr(), self._values.data_ptr(), x.data_ptr(), out.data_ptr(), carries.data_ptr(),
@@ -127,8 +137,8 @@ class Rows:
 
     def _walk(self, x: torch.Tensor, out: torch.Tensor, stream: int) -> tuple[Cut, torch.Tensor]:
         cut, width = self._walked, x.shape[1]
-        columns, carries = min(32, power_of_two(width)), x.new_empty((cut.pieces, width))
-        programs = cdiv(cut.pieces, LANES // columns) * cdiv(width, columns)
+        columns, carries = min(32, max(8, power_of_two(width))), x.new_empty((cut.pieces, width))
+        programs = cdiv(cut.pieces, _lanes(columns) // columns) * cdiv(width, columns)
         _bind(_walking, x.device, programs, self._target, self._values.dtype, x.dtype, columns)(
             stream, self._marks.data_ptr(), self._values.data_ptr(), x.data_ptr(), out.data_ptr(), carries.data_ptr(),
             cut.firsts.data_ptr(), cut.pieces, cut.length, width,
@@ -147,12 +157,14 @@ def _numbers(values: torch.dtype, x: torch.dtype) -> dict[str, Any]:
 
 def _staging(target: vendors.Target) -> Variant:
     sizes = staging.sizes(target)
-    return staging.stage.variant(picks="int16", PANEL=sizes.panel, STEP=sizes.step, warps=512 // target.lanes)
+    return staging.stage.variant(
+        picks="int16", PANEL=sizes.panel, STEP=sizes.step, warps=sizes.threads[0] // target.lanes
+    )
 
 
 def _summing(target: vendors.Target, values: torch.dtype, x: torch.dtype, staged: bool) -> Variant:
-    tile = staging.sizes(target).window if staged else _lengths(target)[0]
-    threads = 512 if staged else 128
+    sizes = staging.sizes(target)
+    tile, threads = (sizes.window, sizes.threads[1]) if staged else (_tile(target), 128)
     return sums.sum_rows.variant(
         marks="int16" if staged else "int32", TILE=tile, ROWS=min(threads, tile // 4), STAGED=staged,
         warps=threads // target.lanes, **_numbers(values, x),
@@ -160,7 +172,9 @@ def _summing(target: vendors.Target, values: torch.dtype, x: torch.dtype, staged
 
 
 def _walking(target: vendors.Target, values: torch.dtype, x: torch.dtype, columns: int) -> Variant:
-    return sums.walk_rows.variant(LANES=LANES, COLUMNS=columns, warps=128 // target.lanes, **_numbers(values, x))
+    return sums.walk_rows.variant(
+        LANES=_lanes(columns), COLUMNS=columns, warps=128 // target.lanes, **_numbers(values, x)
+    )
 
 
 def _carrying(x: torch.dtype, columns: int) -> Variant:

@@ -1,7 +1,7 @@
 """The product of CSC arrays as they are: each program adds the terms of a tile of entries to their rows, atomically.
 
 Atomic adds to one address take turns. So a sample of the entries elects an owner for each slot of a small table, and
-the terms of an owner are spread over several copies of its slot. The more entries a row has, the likelier it is to win.
+the terms of an owner are spread over several copies of its slot. A row wins a slot by getting two votes running.
 """
 
 from __future__ import annotations
@@ -43,7 +43,7 @@ class Sizes(NamedTuple):
 
 
 def sizes(target: vendors.Target) -> Sizes:
-    return Sizes(512, 256, 6, 4, 1024) if target.family == "interpreter" else Sizes(512, 256, 13, 32, 2**15)
+    return Sizes(512, 256, 6, 4, 1024) if target.family == "interpreter" else Sizes(512, 128, 13, 32, 2**18)
 
 
 @device_function
@@ -74,10 +74,10 @@ def _add(array: Tile, at: Tile, real: Tile, imaginary: Tile, live: Tile, COMPLEX
 
 @kernel(unaligned=("pointers", "indices"))
 def survey(
-    pointers: Pointer, indices: Pointer, starts: I32, owners: I32, fault: I32,
+    pointers: Pointer, indices: Pointer, seen: I32, starts: I32, owners: I32, fault: I32,
     rows: Int, columns: Int, entries: Long, votes: Int, TILE: tl.constexpr, BITS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Check the pointers, find the column in which each tile starts, and elect the owners."""
+    """Check the pointers, find the column in which each tile starts, and elect `owners`: a row plus 1, or 0."""
     first = tl.program_id(0).to(tl.int64) * TILE
     at = first + tl.arange(0, TILE)
     start, stop = tl.load(pointers + at, at <= columns, 0), tl.load(pointers + at + 1, at < columns, 0)
@@ -87,17 +87,19 @@ def survey(
         column = _column_of(pointers, tl.minimum(at * TILE, entries - 1), 0, columns)
         tl.store(starts + at, column, at * TILE < entries + TILE)
     if first < votes:
-        row = tl.load(indices + at * 2654435761 % entries)
-        tl.store(owners + _slot(row, BITS), row.to(tl.int32), (row >= 0) & (row < rows))
+        index = tl.load(indices + at * 2654435761 % entries)
+        row, sound = index.to(tl.int32), (index >= 0) & (index < rows)
+        before = tl.atomic_xchg(seen + _slot(row, BITS), row, sound, sem="relaxed")
+        tl.store(owners + _slot(row, BITS), row + 1, sound & (before == row))
 
 
 @kernel(unaligned=("pointers", "indices", "values", "x"), fused=True)
 def scatter_terms(
     pointers: Pointer, indices: Pointer, values: Pointer, x: Pointer, out: Pointer, spare: Pointer,
-    starts: I32, owners: I32, fault: I32, rows: Int, entries: Long, copies: Int,
-    TILE: tl.constexpr, BITS: tl.constexpr, COMPLEX: tl.constexpr,
+    starts: I32, owners: I32, fault: I32, rows: Int, entries: Long,
+    TILE: tl.constexpr, COPIES: tl.constexpr, BITS: tl.constexpr, COMPLEX: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Add each term to its row of `out`, or to `spare` [copies, slots] if its row owns a slot."""
+    """Add each term to its row of `out`, or to `spare` [COPIES, slots] if its row owns a slot."""
     tile = tl.program_id(0)
     at = tile.to(tl.int64) * TILE + tl.arange(0, TILE)
     live = at < entries
@@ -105,17 +107,15 @@ def scatter_terms(
     a, ai = fetch(values, at, live, COMPLEX)
     first = tl.load(starts + tile)
     column = _column_of(pointers, at, first, tl.load(starts + tile + 1) - first + 1)
+    row = index.to(tl.int32)
+    slot = _slot(row, BITS)
+    owner = tl.load(owners + slot) == row + 1
     b, bi = fetch(x, column, live, COMPLEX)
     real, imaginary = times(a, ai, b, bi, COMPLEX)
     bad = (index < 0) | (index >= rows)
     tl.store(fault + tl.zeros((TILE,), tl.int32), 1, bad)
-    row, live = index.to(tl.int32), live & ~bad
-    if copies > 0:
-        slot = _slot(row, BITS)
-        owner = tl.load(owners + slot) == row
-        _add(spare, (tile % copies << BITS) + slot, real, imaginary, live & owner, COMPLEX)
-        live &= ~owner
-    _add(out, row, real, imaginary, live, COMPLEX)
+    _add(spare, (tile % COPIES << BITS) + slot, real, imaginary, live & ~bad & owner, COMPLEX)
+    _add(out, row, real, imaginary, live & ~bad & ~owner, COMPLEX)
 
 
 @kernel()
@@ -123,23 +123,29 @@ def fold_copies(
     out: Pointer, spare: Pointer, owners: I32,
     SLOTS: tl.constexpr, COPIES: tl.constexpr, BITS: tl.constexpr, COMPLEX: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Add each slot's copies to its owner's row. A slot that nobody won names row 0, and holds zeros."""
+    """Add each slot's copies to its owner's row."""
     slot = tl.program_id(0) * SLOTS + tl.arange(0, SLOTS)
     at = (tl.arange(0, COPIES)[:, None] << BITS) + slot[None, :]
     real, imaginary = fetch(spare, at, at >= 0, COMPLEX)
-    _add(out, tl.load(owners + slot), tl.sum(real, 0), tl.sum(imaginary, 0), slot >= 0, COMPLEX)
+    row = tl.load(owners + slot) - 1
+    _add(out, row, tl.sum(real, 0), tl.sum(imaginary, 0), row >= 0, COMPLEX)
 
 
 def _variants(target: vendors.Target, *dtypes: torch.dtype) -> tuple[Variant, Variant, Variant]:
     """For the types of the pointers, indices, values and operand."""
     size = sizes(target)
-    positions = {"pointers": dtype_name(dtypes[0]), "indices": dtype_name(dtypes[1]), "TILE": size.tile}
-    sums = {"out": part(dtypes[3]), "spare": part(dtypes[3]), "COMPLEX": dtypes[3].is_complex}
+    positions: dict[str, Any] = {"pointers": dtype_name(dtypes[0]), "indices": dtype_name(dtypes[1]), "TILE": size.tile}
+    sums: dict[str, Any] = {
+        "out": part(dtypes[3]),
+        "spare": part(dtypes[3]),
+        "COPIES": size.copies,
+        "COMPLEX": dtypes[3].is_complex,
+    }
     common: dict[str, Any] = {"BITS": size.bits, "warps": size.threads // target.lanes}
     return (
         survey.variant(**(positions | common)),
         scatter_terms.variant(values=part(dtypes[2]), x=part(dtypes[3]), **(positions | sums | common)),
-        fold_copies.variant(SLOTS=FOLDED, COPIES=size.copies, **(sums | common)),
+        fold_copies.variant(SLOTS=FOLDED, **(sums | common)),
     )
 
 
@@ -168,19 +174,19 @@ def product(
     arrays = [array.contiguous() for array in (pointers, indices, values, x)]
     size, device, columns, entries = sizes(target), x.device, x.shape[0], values.shape[0]
     tiles, slots, copies = cdiv(entries, size.tile), 1 << size.bits, size.copies if entries >= size.crowd else 0
-    votes = VOTES * slots if copies else 0
+    votes = min(VOTES * slots, entries // 8) if copies else 0
     dtypes = tuple(array.dtype for array in arrays)
     surveying, scattering, folding = _bind(target, device, dtypes, max(columns + 1, tiles + 1, votes), tiles)
 
     spare_bytes = copies * slots * x.itemsize
-    scratch = torch.zeros(4 + slots + spare_bytes // 4 + tiles + 1, dtype=torch.int32, device=device)
+    scratch = torch.zeros(4 + 2 * slots + spare_bytes // 4 + tiles + 1, dtype=torch.int32, device=device)
     fault = scratch.data_ptr()
-    owners, spare = fault + 16, fault + 16 + 4 * slots
+    seen, owners, spare = fault + 16, fault + 16 + 4 * slots, fault + 16 + 8 * slots
     notes = spare + spare_bytes, owners, fault
     addresses, stream = [array.data_ptr() for array in arrays], current_stream(device)
-    surveying(stream, *addresses[:2], *notes, rows, columns, entries, votes)
+    surveying(stream, *addresses[:2], seen, *notes, rows, columns, entries, votes)
     out = torch.zeros(rows, dtype=x.dtype, device=device)
-    scattering(stream, *addresses, out.data_ptr(), spare, *notes, rows, entries, copies)
+    scattering(stream, *addresses, out.data_ptr(), spare, *notes, rows, entries)
     if copies:
         folding(stream, out.data_ptr(), spare, owners)
     return None if scratch[0].item() else out

@@ -28,7 +28,8 @@ def sum_rows(
 ) -> None:  # fmt: skip
     """The product with a vector. `lasts` has the low bits of the position of each row's last entry.
 
-    If STAGED, `x` is what `staging` wrote, and marks point into a window made of the piece's `groups` of it.
+    If STAGED, `x` is what `staging` wrote, and marks point into a window made of the piece's `groups` of it,
+    whose first group is zeros.
     """
     piece, at = tl.program_id(0), tl.arange(0, TILE)
     start, live = piece.to(tl.int64) * length, at < length
@@ -37,7 +38,7 @@ def sum_rows(
     ends = tl.load(lasts + row, row < stop, 0)
     if STAGED:
         group = tl.load(groups + piece.to(tl.int64) * (TILE // GROUP) + at // GROUP)
-        mark = tl.load(marks + start + at, live, TILE - 1).to(tl.int32)
+        mark = tl.load(marks + start + at, live, 0).to(tl.int32)
         a, ai = fetch(values + start, at, live, COMPLEX)
         staged = tl.multiple_of(x + group.to(tl.int64) * GROUP + at % GROUP, 16)
         b = tl.gather(tl.load(staged, group >= 0, 0), mark & (TILE - 1), 0)
