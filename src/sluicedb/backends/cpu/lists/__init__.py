@@ -1,6 +1,7 @@
 """Inverted lists on the CPU. See `backends.lists`."""
 
 import math
+import threading
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +19,7 @@ from sluicedb.checks import METRICS
 
 HIGHEST_FIRST = Order(0x7F800000, 0)
 PASS_BYTES = 2**24
+KEPT_BYTES = 2**20
 QUEUE = 1024  # rows that may wait, beyond 16 for each hit
 EVERY_ROW = np.empty(0, np.bool_)
 
@@ -27,6 +29,29 @@ class Prepared(NamedTuple):
     centroids: Array  # panels
     bias: Array  # minus infinity past the last list
     words: scan.Words
+
+
+class Desks(threading.local):
+    """A thread keeps its last scratch if that is small, because making it takes as long as a small search."""
+
+    made: tuple[Shape, int, scan.Desk] | None = None
+
+    def get(self, shape: Shape, k: int) -> scan.Desk:
+        if self.made and self.made[:2] == (shape, k):
+            return self.made[2]
+        row, entries, queue = _row(shape), max(PAGE, 1 << shape.bits), QUEUE + 16 * min(k, 2**14)
+        tables = aligned((shape.subvectors + 7, entries), np.dtype(np.uint8))
+        tables[shape.subvectors :] = 0
+        desk = scan.Desk(
+            aligned((shape.subvectors, entries), np.dtype(np.float32)), np.empty(shape.subvectors, np.float32), tables,
+            np.empty(PAGE, np.float32), np.empty(k, np.int64), np.empty((queue, 2), np.int64),
+            np.empty((queue, 2), np.float32), _wide(shape.dim), row, row[: shape.dim].reshape(1, -1),
+        )  # fmt: skip
+        self.made = (shape, k, desk) if sum(part.nbytes for part in desk) <= KEPT_BYTES else None
+        return desk
+
+
+_desks = Desks()
 
 
 class Kernels:
@@ -132,18 +157,10 @@ def _scan(
     rows = PAGE * len(pages.order) * probes / len(pages.sizes)
     each = rows * shape.subvectors / fields.LOOKUPS_PER_NS
     shares = max(1, min(threads.CORES // batch, int(each // threads.WORTH_A_THREAD_NS)))
-    keys, queue = np.empty((batch, shares, k), np.int64), QUEUE + 16 * min(k, 2**14)
+    keys = np.empty((batch, shares, k), np.int64)
 
     def work(cursor: NDArray[np.int64]) -> None:
-        row, entries = _row(shape), max(PAGE, 1 << shape.bits)
-        tables = aligned((shape.subvectors + 7, entries), np.dtype(np.uint8))
-        tables[shape.subvectors :] = 0
-        desk = scan.Desk(
-            np.empty((shape.subvectors, entries), np.float32), np.empty(shape.subvectors, np.float32), tables,
-            np.empty(PAGE, np.float32), np.empty(k, np.int64), np.empty((queue, 2), np.int64),
-            np.empty((queue, 2), np.float32), _wide(shape.dim), row, row[: shape.dim].reshape(1, -1),
-        )  # fmt: skip
-        scan.scan(cursor, words, shelf, queries, moved, probed, ranks, least, keys, desk)
+        scan.scan(cursor, words, shelf, queries, moved, probed, ranks, least, keys, _desks.get(shape, k))
 
     threads.share(work, batch * (each + (shape.dim << shape.bits) / 16 + k * shape.dim), batch * shares)
     return keys.reshape(batch, -1)

@@ -173,7 +173,7 @@ def scan(
         for start in range(0, asking, QUERIES):
             turn = start + tl.arange(0, QUERIES)
             asked = turn < asking
-            pairs = tl.load(members + owner * batch + tl.minimum(turn, asking - 1), (turn >= 0) & (grouped != 0), job)
+            pairs = tl.load(members + owner * batch + tl.minimum(turn, asking - 1), turn * 0 < grouped, job)
             record = records + pairs.to(tl.int64) * RECORD
             coded = (halves + (pairs // probes).to(tl.int64) * CODED)[:, None] + tl.arange(0, STEP)[None, :]
             spots = tl.load(record + SPOT).to(tl.int64) + link

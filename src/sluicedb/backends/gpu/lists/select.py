@@ -71,7 +71,8 @@ def _listed(values: Tile, wanted: Tile, out: Tile) -> Tile:
 @device_function
 def _trimmed(keys: Tile, found: Tile, k: Tile, last: Tile) -> Tile:
     tl.debug_barrier()
-    if found > tl.where(last & (k > SORTED), k, k + tl.maximum(k, SPARE)):
+    spare = tl.maximum(k, SPARE)
+    if found - k > tl.where(last, tl.where(k > SORTED, 0, spare), spare):
         found, _ = keep_best(keys, found, k, k)
     return found
 
