@@ -150,7 +150,7 @@ def select(
                     gain = gains(starts, live, queries + q * DIM, tl.load(mine + SQUARES), DIM, METRIC)
                     gain = tl.where(gain == gain, gain, 0.0)  # a code may stand for a zero vector, with no cosine
                     tl.store(keys + found + done + some, rank_key(gain, tl.load(rows + slot, live, 0)), live)
-                found = _trimmed(keys, found + waiting, k, start + BLOCK >= total)
+                found = _trimmed(keys, found + waiting, k, total <= start + BLOCK)
             worst = _emit(keys, found, k, scores + q * k, ids + q * k, METRIC, ROWS)
             needed = tl.maximum(_key_for(key_gain(worst), mine, METRIC), lowest)
             floor, ceiling = tl.where(found >= k, needed, floor), floor
@@ -171,5 +171,5 @@ def refine(
             row = tl.load(candidates + q * count + start + some, start + some < count, -1)
             slot = tl.load(slots + q * count + start + some, start + some < count, 0)
             key = rank_key(gains(vectors + slot * DIM, row >= 0, query, squares, DIM, METRIC), row)
-            found = _trimmed(keys, found + _listed(key, row >= 0, keys + found), k, start + ROWS >= count)
+            found = _trimmed(keys, found + _listed(key, row >= 0, keys + found), k, count <= start + ROWS)
         _emit(keys, found, k, scores + q * k, ids + q * k, METRIC, ROWS)
