@@ -1,0 +1,167 @@
+"""LangChain's standard suite, and what it leaves out."""
+
+import asyncio
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+pytest.importorskip("langchain_tests")
+
+from langchain_core.documents import Document
+from langchain_core.embeddings import DeterministicFakeEmbedding, Embeddings
+from langchain_core.indexing import InMemoryRecordManager, index
+from langchain_core.vectorstores import InMemoryVectorStore
+from langchain_tests import integration_tests
+
+import sluicedb
+from sluicedb.integrations.langchain import SluiceVectorStore
+
+ANGLES = {"red kite": 0, "red bus": 10, "blue bus": 60, "green tea": 120, "tea": 2}
+TEXTS = list(ANGLES)[:4]
+
+
+@pytest.mark.anyio
+class TestStandardSuite(integration_tests.VectorStoreIntegrationTests):
+    @pytest.fixture
+    def anyio_backend(self):
+        return "asyncio"
+
+    @pytest.fixture
+    def vectorstore(self, tmp_path):
+        store = SluiceVectorStore(self.get_embeddings(), tmp_path, device="cpu")
+        with store.collection:
+            yield store
+
+
+class OnACircle(Embeddings):
+    def embed_query(self, text):
+        return [float(function(np.radians(ANGLES[text]))) for function in (np.cos, np.sin)]
+
+    def embed_documents(self, texts):
+        return list(map(self.embed_query, texts))
+
+
+def filled(path, **settings):
+    years = [{"year": year} for year in range(2020, 2024)]
+    return SluiceVectorStore.from_texts(TEXTS, OnACircle(), years, ids=list("abcd"), collection=path, **settings)
+
+
+@pytest.fixture
+def store(tmp_path):
+    return filled(tmp_path, device="cpu")
+
+
+def names(found):
+    return "".join((each[0] if isinstance(each, tuple) else each).id for each in found)
+
+
+def test_documents_outlive_their_store(store, tmp_path):
+    store.collection.close()
+    again = SluiceVectorStore(OnACircle(), tmp_path, read_only=True, device="cpu")
+    assert again.similarity_search("blue bus", 1) == [Document("blue bus", id="c", metadata={"year": 2022})]
+    assert names(again.get_by_ids(["d", "z", "a", "d"])) == "da"
+
+
+def test_every_kind_of_search_filters_before_it_selects(store):
+    recent, vector = {"year": {"$gte": 2022}}, [1.0, 0.0]
+    for search in (
+        store.similarity_search,
+        store.similarity_search_with_score,
+        store.similarity_search_with_relevance_scores,
+        store.max_marginal_relevance_search,
+    ):
+        assert names(search("red kite", 2, filter=recent)) == "cd"
+        assert names(search("red kite", 2, filter=recent, hybrid=True, exclude=["c"])) == "d"
+        assert search("red kite", filter={"year": 1999}) == []
+        with pytest.raises(TypeError, match="filters"):
+            search("red kite", filters=recent)
+    assert names(store.similarity_search_by_vector(vector, 1, filter=recent)) == "c"
+    assert names(store.as_retriever(search_kwargs={"k": 1, "filter": recent}).invoke("red kite")) == "c"
+    assert names(asyncio.run(store.amax_marginal_relevance_search("red kite", 1, filter=recent))) == "c"
+
+
+@pytest.mark.parametrize("metric", ["cosine", "dot", "l2"])
+def test_relevance_is_the_cosine_under_every_metric(tmp_path, metric):
+    store, cosines = filled(tmp_path, metric=metric, device="cpu"), np.cos(np.radians([0, 10, 60, 120]))
+    scores = [score for _, score in store.similarity_search_with_score("red kite")]
+    np.testing.assert_allclose(scores, 2 - 2 * cosines if metric == "l2" else cosines, atol=1e-6)
+    relevance = [score for _, score in store.similarity_search_with_relevance_scores("red kite")]
+    np.testing.assert_allclose(relevance, cosines.clip(0), atol=1e-6)
+    retriever = store.as_retriever(search_type="similarity_score_threshold", search_kwargs={"score_threshold": 0.9})
+    assert names(retriever.invoke("red kite")) == names(asyncio.run(retriever.ainvoke("red kite"))) == "ab"
+
+    own = SluiceVectorStore(OnACircle(), store.collection, relevance_score_fn=lambda score: 0.25)
+    assert own.similarity_search_with_relevance_scores("red kite", 1)[0][1] == 0.25
+
+
+def test_hybrid_search_finds_the_words_too(store):
+    assert names(store.similarity_search("tea")) == "abcd"
+    assert names(store.similarity_search("tea", hybrid=True)) == "dabc"
+    options = {"hybrid": True, "weights": {"text": 3}}
+    found = store.similarity_search_with_relevance_scores("red kite", **options)
+    assert [score for _, score in found] == pytest.approx([1, 61 / 62, 61 / 63 / 4, 61 / 64 / 4])
+    assert asyncio.run(store.asimilarity_search_with_relevance_scores("red kite", **options)) == found
+
+
+def test_mmr_picks_what_langchains_own_store_picks(tmp_path):
+    texts, embedding = [f"text {at}" for at in range(200)], DeterministicFakeEmbedding(size=16)
+    mine = SluiceVectorStore.from_texts(texts, embedding, ids=texts, collection=tmp_path, device="cpu")
+    theirs = InMemoryVectorStore.from_texts(texts, embedding, ids=texts)
+    for weight in (0, 0.3, 1):
+        found = mine.max_marginal_relevance_search("query", 6, 30, weight)
+        assert found == theirs.max_marginal_relevance_search("query", 6, 30, weight)
+        assert (found == mine.similarity_search("query", 6)) == (weight == 1)
+    assert len(mine.max_marginal_relevance_search("query", k=25)) == 25
+
+
+def test_deleting_needs_ids_or_a_filter(store):
+    for arguments in ({}, {"filter": {}}):
+        with pytest.raises(ValueError, match="Nothing was deleted"):
+            store.delete(**arguments)
+    with pytest.raises(TypeError, match="must be a list"):
+        store.delete("ab")
+    assert store.delete([]) and store.delete(filter={"year": {"$lt": 2022}})
+    assert names(store.similarity_search("tea")) == "cd"
+
+
+def test_a_bad_add_stores_nothing(store):
+    for arguments, kind in (
+        ({"ids": ["x"]}, ValueError),
+        ({"metadatas": [{}]}, ValueError),
+        ({"metadatas": [{}, {"nested": {"a": 1}}]}, TypeError),
+        ({"metadatas": [{}, {"year": "soon"}]}, TypeError),
+    ):
+        with pytest.raises(kind):
+            store.add_texts(TEXTS[:2], batch_size=1, **arguments)
+    with pytest.raises(KeyError):
+        store.add_texts(["tea", "a text that cannot be embedded"], batch_size=1)
+    assert store.add_texts([]) == [] and len(store.collection) == 4
+    assert len(set(store.add_texts(iter(TEXTS), batch_size=3))) == 4 and len(store.collection) == 8
+
+
+def test_a_collection_with_integer_ids_and_no_text(tmp_path):
+    with sluicedb.open(tmp_path, device="cpu") as db:
+        db.add([7, -8], [[1, 0], [0, 1]])
+        store = SluiceVectorStore(OnACircle(), db)
+        assert store.similarity_search("tea", 1) == store.get_by_ids(["007", "7", "x"]) == [Document("", id="7")]
+        store.add_texts(["tea"], ids=["9"])
+        store.delete(["-8"])
+        assert names(store.max_marginal_relevance_search("tea")) == "97"
+
+
+def test_the_indexing_api_keeps_it_in_step(tmp_path):
+    store, manager = SluiceVectorStore(OnACircle(), tmp_path, device="cpu"), InMemoryRecordManager("test")
+    for texts in (TEXTS[:3], TEXTS[2:]):
+        index(list(map(Document, texts)), manager, store, cleanup="full", key_encoder="sha256")
+        assert [document.page_content for document in store.similarity_search("tea", 9)] == texts
+
+
+def test_the_code_of_the_page_runs(tmp_path, monkeypatch):
+    pytest.importorskip("sklearn")
+    page = (Path(__file__).parents[2] / "docs/integrations.md").read_text(encoding="utf-8")
+    blocks = [block for block in re.findall(r"```python\n(.*?)```", page, re.DOTALL) if "umap" not in block]
+    assert any("assert" in block for block in blocks)
+    monkeypatch.chdir(tmp_path)
+    exec("\n".join(blocks), {})
