@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from sluicedb.arrays import Array
 from sluicedb.backends.cpu import isa, threads
 from sluicedb.backends.cpu.best import UNFILLED, key_gain, rank_key, replace_worst
+from sluicedb.backends.cpu.costs import STREAM_BYTES_PER_NS
 from sluicedb.backends.cpu.isa import FLOATS, LANES
 from sluicedb.backends.cpu.jit import (
     COSINE,
@@ -36,7 +37,6 @@ from sluicedb.backends.cpu.lists.fields import PAGE
 from sluicedb.backends.cpu.lists.panels import GROUP, arrays_of
 from sluicedb.backends.cpu.machine import exchange, fetch_add, hint, lowest_bit
 from sluicedb.backends.cpu.score import gain, squared_norm, widen
-from sluicedb.backends.cpu.search import STREAM_BYTES_PER_NS
 from sluicedb.backends.lists import CONSTANT, LINEAR, Pages
 
 ROWS = LANES // GROUP  # in a tile, whose pairs then fill one register: lane `member * ROWS + row`
