@@ -130,6 +130,18 @@ def test_the_defaults_find_most_neighbours_with_or_without_a_filter(device, rng,
 
 
 @pytest.mark.compiled
+def test_a_few_eligible_rows_are_searched_exactly(device, rng):
+    rows, queries, only = blobs(rng, 5000), blobs(rng, 20), rng.permutation(5000)[:20]
+    index = build(rows, device, bits=4)
+    index.remove(only[0])
+    for k in (2, 25):
+        wanted = expected(rows, queries, k, "l2", mask_of(only[1:], 5000))
+        assert_same(index.search(queries, k, refine=1, only=only), wanted)
+    with pytest.raises(ValueError, match=r"queries\[0\] holds NaN"):
+        index.search(queries * np.nan, only=only)
+
+
+@pytest.mark.compiled
 def test_tuning_reaches_its_recall_on_other_queries_and_is_saved(device, rng, tmp_path):
     rows, queries = normal(rng, 10_000, DIM), normal(rng, 1000, DIM)
     index, true = build(rows, device, lists=100), Index.build(rows, "l2", device="cpu").search(queries).ids

@@ -170,17 +170,11 @@ class IVFPQ:
         """
         version, k = self._version, checks.positive(k, "k")
         lists, refine = version.lists, version.refinement(refine)
+        probes = None if probes is None else checks.positive(probes, "probes")
         with self._backend.guard(), Queries(version.vectors, queries) as asked:
             allowed, eligible = _allowed(lists, exclude, only)
-            if probes is None:  # a filter leaves fewer rows in each list, and the nearest of them further away
-                probes = -(-version.probes * max(1, len(lists)) // max(1, eligible))
             wanted = min(k, eligible if asked.single else len(lists))
-            candidates = max(1, wanted, min(wanted * refine, eligible))
-            scores, ids = search.filled(
-                lists, asked.batch, candidates, checks.positive(probes, "probes"), allowed, eligible
-            )
-            if refine and eligible:
-                scores, ids = search.refined(version.vectors, asked.batch, ids, wanted)
+            scores, ids = version.search(asked.batch, max(1, wanted), probes, refine, allowed, eligible)
             if asked.single:
                 scores, ids = scores[0], ids[0]
             return asked.hits(scores, ids) if wanted else asked.hits(scores[..., :0], ids[..., :0])

@@ -9,13 +9,14 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from sluicedb import backends, reference
+from sluicedb import reference
 from sluicedb.arrays import to_numpy
-from sluicedb.backends.lists import Kernels, Shape
+from sluicedb.backends.lists import Shape
 from sluicedb.backends.protocol import Backend
 from sluicedb.ivfpq.coder import Coder
 from sluicedb.ivfpq.lists import Lists
 from sluicedb.ivfpq.quantiser import Quantiser
+from sluicedb.ivfpq.rows import kernels_for
 
 ROWS, LISTS, K = 300, 3, 5
 SHAPES = (Shape("l2", 64, 16, 8), Shape("cosine", 35, 5, 5), Shape("dot", 20, 1, 0))
@@ -32,8 +33,7 @@ def checks(backend: Backend) -> Iterator[tuple[str, Callable[[], str]]]:
 
 def clustering(backend: Backend, width: int) -> str:
     """Small whole numbers have exact sums in any order."""
-    kernels: Kernels = backends.kernels(backend, "lists")
-    rng, put = np.random.default_rng(0), backend.put
+    kernels, rng, put = kernels_for(backend), np.random.default_rng(0), backend.put
     rows, centroids = (rng.integers(-3, 4, size).astype(np.float32) for size in ((70, 2, width), (2, 9, width)))
     distances = np.stack([((rows - centroids[:, i]) ** 2).sum(2).T for i in range(9)], 2)
     flat = put(rows.reshape(70, -1))
@@ -81,10 +81,10 @@ def _hits(lists: Lists, rows: NDArray[np.float32], queries: NDArray[np.float32])
         some, mask = queries[:batch], None if allowed is None else backend.put(allowed)
         scores, ids = coder.kernels.search(coder.prepared, lists.pages, mask, some, 2 * K, LISTS)
         wanted = reference.search(rows, some, 2 * K, metric, allowed)
-        if not all(map(np.array_equal, map(to_numpy, (scores, ids)), wanted)):
+        if not (np.array_equal(to_numpy(scores), wanted[0]) and np.array_equal(to_numpy(ids), wanted[1])):
             return f"the hits differ for a batch of {batch}"
     best = coder.kernels.refine(backend.put(rows), metric, some, ids, ids, K)
-    right = all(np.array_equal(to_numpy(got), want[:, :K]) for got, want in zip(best, wanted, strict=True))
+    right = all(np.array_equal(to_numpy(best[i]), to_numpy((scores, ids)[i][:, :K])) for i in range(2))
     return "" if right else "the rescored hits differ"
 
 

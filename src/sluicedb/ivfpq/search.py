@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from sluicedb.arrays import Array, like, to_numpy
 from sluicedb.backends.protocol import RUN_BYTES, BadQuery
+from sluicedb.dense.search import check_queries
 from sluicedb.dense.state import State, runs
 from sluicedb.host import require
 from sluicedb.ivfpq.lists import Lists
@@ -58,6 +59,16 @@ def refined(state: State, queries: Array, ids: Array, k: int) -> tuple[Array, Ar
         places = backend.xp.arange(len(fetched), device=ids.device).reshape(-1, ids.shape[1])
         scores[part], best[part] = kernels.refine(fetched, table.form.metric, queries[part], places, ids[part], k)
     return scores, best
+
+
+def among(state: State, queries: Array, rows: Array, k: int) -> tuple[Array, Array]:
+    """The exact best k of a few stored rows, padded."""
+    check_queries(state, queries)
+    backend = state.backend
+    scores, ids = backend.empty((len(queries), k), "float32"), backend.empty((len(queries), k), "int64")
+    for part in runs(len(queries), max(1, HITS // len(rows))):
+        scores[part], ids[part] = refined(state, queries[part], backend.xp.tile(rows, (part.stop - part.start, 1)), k)
+    return scores, ids
 
 
 def search_range(

@@ -8,9 +8,12 @@ import numpy as np
 from sluicedb import checks
 from sluicedb.arrays import Array
 from sluicedb.dense.state import BadRow, State
+from sluicedb.ivfpq import search
 from sluicedb.ivfpq.lists import Lists
-from sluicedb.ivfpq.search import REFINE
 from sluicedb.progress import progress
+
+FEW_ROWS = 4096  # a filter that leaves so few is answered from the kept vectors alone
+CODES_PER_ROW = 200  # scanning so many codes takes longer than scoring one of those
 
 
 @dataclass(frozen=True)
@@ -39,12 +42,25 @@ class Version:
         del coded
         return replace(self, lists=self.lists.add(lists, codes), vectors=vectors)
 
+    def search(
+        self, queries: Array, k: int, probes: int | None, refine: int, allowed: Array | None, eligible: int
+    ) -> tuple[Array, Array]:
+        """Padded scores and ids. `allowed` leaves out removed rows. Raises BadQuery."""
+        lists = self.lists
+        if probes is None:
+            if refine and allowed is not None and 0 < eligible <= min(FEW_ROWS, len(lists) // CODES_PER_ROW):
+                return search.among(self.vectors, queries, lists.backend.xp.where(allowed)[0], k)
+            # A filter leaves fewer rows in each list, and the nearest of them further away.
+            probes = -(-self.probes * len(lists) // eligible) if eligible else 1
+        scores, ids = search.filled(lists, queries, max(k, min(k * refine, eligible)), probes, allowed, eligible)
+        return search.refined(self.vectors, queries, ids, k) if refine and eligible else (scores, ids)
+
     def refinement(self, refine: Any) -> int:
         """A caller's `refine`, as the number of candidates for each hit, or 0."""
         if refine is None:
             return self.refine
         if isinstance(refine, bool | np.bool_):
-            refine = (self.refine or REFINE) * bool(refine)
+            refine = (self.refine or search.REFINE) * bool(refine)
         if refine == 0:
             return 0
         if not self.kept:

@@ -71,7 +71,7 @@ class Kernels:
         return codes
 
     def residuals(self, book: Book, codes: Array) -> Array:
-        shape, words, flat = book.shape, _words(book), np.require(codes, requirements="CW").reshape(-1)
+        shape, words, flat = book.shape, _words(book), np.require(codes, requirements=("C", "W")).reshape(-1)
         rows = np.empty((len(codes), shape.dim), np.float32)
 
         def work(cursor: NDArray[np.int64]) -> None:
@@ -101,7 +101,7 @@ class Kernels:
     ) -> tuple[Array, Array]:  # fmt: skip
         shape, batch = prepared.book.shape, len(queries)
         scores, ids = self._backend.empty((batch, k), "float32"), self._backend.empty((batch, k), "int64")
-        mask = EVERY_ROW if allowed is None else np.require(allowed, requirements="CW")
+        mask = EVERY_ROW if allowed is None else np.require(allowed, requirements=("C", "W"))
         kept = max(1, min(k, int(pages.depths[probes - 1]) * PAGE))
         step = max(1, PASS_BYTES // (4 * len(prepared.bias) + 12 * probes + 8 * shape.dim + 8 * kept))
         for start in range(0, batch, step):

@@ -11,6 +11,7 @@ from sluicedb.arrays import Array
 from sluicedb.backends.cpu import isa
 from sluicedb.backends.cpu.jit import (
     Addresses,
+    Integer,
     Value,
     Vector,
     call,
@@ -62,7 +63,7 @@ def _copy(_: Value, source: Value, start: Value, target: Value, at: Value) -> Va
 
 
 @helper
-def decode(codes: Array, start: int, stride: int, words: Array, sizes: tuple[int, int, int], out: Array) -> None:
+def decode(codes: Array, start: int, stride: Integer, words: Array, sizes: tuple[int, int, int], out: Array) -> None:
     """Lay out the codewords of the code whose bytes are `codes[start::stride]`."""
     subvectors, bits, width = sizes
     last = (subvectors * bits - 1) >> 3

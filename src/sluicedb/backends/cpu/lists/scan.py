@@ -11,7 +11,7 @@ import numpy as np
 
 from sluicedb.arrays import Array
 from sluicedb.backends.cpu.best import UNFILLED, key_gain, rank_key, replace_worst
-from sluicedb.backends.cpu.jit import COSINE, L2, formulas, helper, kernel
+from sluicedb.backends.cpu.jit import COSINE, L2, Integer, Value, formulas, helper, kernel
 from sluicedb.backends.cpu.lists.fields import PAGE, decode, screen
 from sluicedb.backends.cpu.lists.panels import GROUP, rank_panel, tabulate
 from sluicedb.backends.cpu.machine import fetch_add, lowest_bit, prefetch
@@ -91,11 +91,11 @@ def rank_lists(cursor: Array, panels: Array, bias: Array, moved: Array, ranks: A
 def _make_tables(book: Words, moved: Array, q: int, desk: Desk) -> tuple[float, float]:
     """Returns the value of a step of a table, and that of a sum of no steps."""
     products, lows, tables = desk.products, desk.lows, desk.tables
-    span, offset = np.float32(0), 0.0
+    span = offset = 0.0
     for part in range(book.sizes[0]):
         lows[part], high = tabulate(book.panels, part, moved, q, products)
         span, offset = max(span, high - lows[part]), offset + lows[part]
-    step = max(span / 255.0, 2.0**-120)
+    step = max(span / 255, 2.0**-120)
     scale = np.float32(1 / step)
     for part in range(book.sizes[0]):
         low = lows[part]
@@ -115,6 +115,7 @@ def _drain(
 ) -> float:
     """Score the queue's rows, first those that set the limit. Returns the new limit."""
     row, anchors, first_limit = desk.row, book.anchors, limit
+    zero: Integer = np.int64(0)
     for sweep in range(2):
         for i in range(waiting):
             if (desk.ranges[i, 0] >= first_limit) == (sweep == 1) or desk.ranges[i, 1] < limit:
@@ -123,7 +124,7 @@ def _drain(
             decode(shelf.codes, page * shelf.page_bytes + lane, np.int64(PAGE), book.words, book.sizes, desk.words)
             for j in range(row.shape[1]):
                 row[0, j] += anchors[owner, j]
-            value = gain(row, np.int64(0), desk.wide, np.int64(0), squares, book.metric)
+            value = gain(row, zero, desk.wide, zero, squares, book.metric)
             key = rank_key(0.0 if math.isnan(value) else value, shelf.rows[page, lane])  # a zero vector has no cosine
             if key < best[0]:
                 replace_worst(best, len(best), key)
@@ -144,7 +145,8 @@ def scan(
         if item >= len(queries) * shares:
             break
         q, share = item // shares, item % shares
-        best, waiting = keys[q, share], np.int64(0)
+        best = keys[q, share]
+        waiting: Integer = np.int64(0)
         best[:], floors[:] = UNFILLED, UNFILLED
         widen(queries, q, desk.wide[0])
         squares, moved_squares = squared_norm(queries, q), squared_norm(moved, q)
@@ -174,7 +176,7 @@ def scan(
                     if len(allowed) and not allowed[shelf.rows[page, lane]]:
                         continue
                     upper = desk.uppers[lane]
-                    lower = np.float32(upper - 2 * slack * (shelf.terms[page, lane] if cosine else 1))
+                    lower: Value = np.float32(upper - 2 * slack * (shelf.terms[page, lane] if cosine else 1))
                     if lower > limit and rank_key(lower, 0) < floors[0]:
                         replace_worst(floors, len(floors), rank_key(lower, 0))
                         if floors[0] != UNFILLED:
@@ -191,6 +193,7 @@ def scan(
 def rescore(
     cursor: Array, vectors: Array, metric: int, queries: Array, slots: Array, ids: Array, keys: Array, wide: Array
 ) -> None:
+    zero: Integer = np.int64(0)
     while True:
         q = fetch_add(cursor, 1)
         if q >= len(queries):
@@ -203,7 +206,7 @@ def rescore(
             if ids[q, i] < 0:
                 keys[q, i] = UNFILLED
             else:
-                keys[q, i] = rank_key(gain(vectors, slots[q, i], wide, np.int64(0), squares, metric), ids[q, i])
+                keys[q, i] = rank_key(gain(vectors, slots[q, i], wide, zero, squares, metric), ids[q, i])
 
 
 @kernel

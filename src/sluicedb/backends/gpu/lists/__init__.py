@@ -162,7 +162,8 @@ class Kernels:
             if (slots := int(pages.depths[probes - 1]) * self.page) > LONGEST_STRIP:
                 raise ValueError(f"{probes:,} lists may hold {slots:,} slots, and a query can scan {LONGEST_STRIP:,}")
             pages.memo[probes] = [round_up(max(1, int(pages.depths[at]))) for at in (-1, 0, probes - 1)]
-        return Job(self._target, prepared.book.shape, len(pages.depths), *pages.memo[probes], probes, k, filtered)
+        total, longest, depth = pages.memo[probes]
+        return Job(self._target, prepared.book.shape, len(pages.depths), total, longest, depth, probes, k, filtered)
 
     def _in_passes(self, job: Job, request: Request, queries: Array, verdicts: int, hits: tuple[Array, Array]) -> None:
         """Few queries probe only the longest lists, so a pass that is too large to be safe is tried first."""
