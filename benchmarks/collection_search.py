@@ -185,6 +185,7 @@ def main() -> None:
     options = parser.parse_args()
     if unknown := set(options.cases) - cases.keys():
         parser.error(f"there is no case {unknown.pop()}")
+    os.environ.setdefault("LANCEDB_LOG", "error")  # it would print a warning with each search
     rows = Rows(options)
     print(f"{len(rows.ids):,} rows")
     for name in options.cases or cases:

@@ -1,5 +1,6 @@
 """The approximate index of a collection, and the places where its vectors can be kept."""
 
+import resource
 import sys
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from store_fixtures import *  # noqa: F403
 from store_model import hits
 
 import sluicedb
+from sluicedb import host
 from sluicedb.dense import placement
 from sluicedb.ivfpq import search
 from sluicedb.store import approximation, merging, writer
@@ -150,18 +152,22 @@ def test_auto_leaves_room_for_the_segments_to_come(db, folder, device, rng, monk
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
-def test_the_cpu_searches_the_files_where_they_lie(db, folder, rng):
+def test_the_cpu_searches_more_than_it_may_allocate(db, folder, rng, monkeypatch):
     vectors = rng.standard_normal((20_000, 512), np.float32)
     db.add(range(len(vectors)), vectors)
-    want = hits(db.search(vectors[5]))
+    want, roomy = db.search(vectors[:9]).to_arrow(), db.memory()
+    monkeypatch.setattr(host, "free_host_bytes", lambda: vectors.nbytes // 2)
 
-    def owned():
-        return 1024 * int(Path("/proc/self/status").read_text().partition("RssAnon:")[2].split()[0])
+    def search_within_a_limit():
+        db.search(vectors[:99]).to_arrow()  # starts the threads, whose stacks count
+        used = 1024 * int(Path("/proc/self/status").read_text().partition("VmData:")[2].split()[0])
+        resource.setrlimit(resource.RLIMIT_DATA, (used + vectors.nbytes // 2,) * 2)
+        fresh = sluicedb.open(folder, device="cpu")
+        assert fresh.search(vectors[:9]).to_arrow() == want
+        with pytest.raises(MemoryError):
+            sluicedb.open(folder, device="cpu", vectors_on="host").search(vectors[0])
+        return fresh.memory()
 
-    def search_afresh():
-        before, fresh = owned(), sluicedb.open(folder, device="cpu")
-        assert hits(fresh.search(vectors[5])) == want
-        assert (fresh.memory().vectors_on, fresh.memory().on_device) == ("disk", 0)
-        assert owned() - before < vectors.nbytes / 10
-
-    assert in_forked_child(search_afresh) == (None, 0)
+    cramped, _ = in_forked_child(search_within_a_limit)
+    assert (cramped.vectors_on, cramped.on_device) == ("disk", 0)
+    assert cramped.sketches < 0.7 * roomy.sketches

@@ -13,6 +13,7 @@ import numpy as np
 from sluicedb import checks
 from sluicedb.backends.protocol import Device
 from sluicedb.dense.snapshot import Memory
+from sluicedb.hits import Pairs
 from sluicedb.store import catalogue, filters, queries, settings
 from sluicedb.store import ids as id_arrays
 from sluicedb.store.backup import back_up
@@ -22,7 +23,7 @@ from sluicedb.store.ids import Positions
 from sluicedb.store.placement import Placement
 from sluicedb.store.reader import Reader
 from sluicedb.store.records import Manifest
-from sluicedb.store.results import Found, Info, Pairs, Records
+from sluicedb.store.results import Found, Info, Records
 from sluicedb.store.schema import Schema
 from sluicedb.store.scope import Scope
 from sluicedb.store.version import Version

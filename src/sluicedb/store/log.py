@@ -101,7 +101,7 @@ class Tail(Part):
     def _vectors(self, first: int) -> NDArray[Any]:
         return np.concatenate([rows.vectors for rows in self._log.batches[first : self._batches]])
 
-    def load(self, device: Device, place: str) -> Snapshot:
+    def load(self, device: Device) -> Snapshot:
         covered, index = self._log.indexes.pop(device, (0, None))  # so that no other thread adds to it meanwhile
         if index is None or covered > self._batches:
             covered, index = 0, Index(*self._schema.form, device)

@@ -7,7 +7,6 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from sluicedb.backends.protocol import Device
 from sluicedb.dense.snapshot import Snapshot
 from sluicedb.store.ids import Positions
 from sluicedb.store.kinds import ArrowTable, Column
@@ -41,7 +40,7 @@ class Part(ABC):
 
     def __init__(self, count: int, weight: int) -> None:
         self.count, self.weight, self.cache = count, weight, Cache()
-        self.snapshot: Snapshot | None = None  # what `load` gave
+        self.snapshot: Snapshot | None = None  # its vectors, once a search has needed them
 
     @abstractmethod
     def columns(self) -> ArrowTable: ...
@@ -57,10 +56,6 @@ class Part(ABC):
     @abstractmethod
     def blocks(self, name: str, schema: Schema) -> list[Block]:
         """The postings of its text or of its sparse vectors. There are none if it lacks that column."""
-
-    @abstractmethod
-    def load(self, device: Device, place: str) -> Snapshot:
-        """Its vectors, ready to search."""
 
     def has(self, name: str) -> bool:
         return bool(self.columns().schema.get_field_index(name) >= 0)

@@ -1,12 +1,15 @@
 """Where a handle searches, and where it keeps the vectors meanwhile."""
 
-from typing import Any
+from typing import Any, cast
 
+from sluicedb import host
 from sluicedb.backends import choose
 from sluicedb.backends.protocol import PLACES
 from sluicedb.dense import placement
 from sluicedb.dense.snapshot import Memory, Snapshot
+from sluicedb.store.log import Tail
 from sluicedb.store.parts import Part
+from sluicedb.store.segments import Segment
 from sluicedb.store.version import Version
 
 
@@ -20,7 +23,9 @@ class Placement:
     def snapshot(self, version: Version, part: Part) -> Snapshot:
         """A part is placed when it is first searched, so as to leave room for all that are still to come."""
         if part.snapshot is None:
-            part.snapshot = part.load(self.device, self._place(version))
+            part.snapshot = (
+                self._load(version, part) if isinstance(part, Segment) else cast(Tail, part).load(self.device)
+            )
         return part.snapshot
 
     def memory(self, version: Version) -> Memory:
@@ -44,6 +49,11 @@ class Placement:
             sketches_on=sketches_on,
             on_device=sum(one.on_device for one in each[len(stored) if mapped else 0 :]),
         )
+
+    def _load(self, version: Version, segment: Segment) -> Snapshot:
+        size = sum(each.file.size for each in version.segments)
+        cramped = size >= host.LARGE_BYTES and size > host.free_host_bytes()
+        return segment.load(self.device, self._place(version), cramped)
 
     def _place(self, version: Version) -> str:
         waiting = sum(segment.count for segment in version.segments if segment.snapshot is None)

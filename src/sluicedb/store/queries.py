@@ -7,11 +7,12 @@ import numpy as np
 
 from sluicedb import checks
 from sluicedb.arrays import Array, to_numpy
+from sluicedb.hits import Pairs
 from sluicedb.sparse import fusion
 from sluicedb.store.kinds import LIST
 from sluicedb.store.ranked import NO_HITS, Ranked, joined, loss, merged
 from sluicedb.store.rankings import BySparse, ByText, ByVector, Ranking, best_of_groups, dense, empty_index
-from sluicedb.store.results import Found, Pairs
+from sluicedb.store.results import Found
 from sluicedb.store.rows import chunk_rows
 from sluicedb.store.schema import ID
 from sluicedb.store.scope import Scope, Target

@@ -1,13 +1,10 @@
 """What a collection's reads return. Each holds its own copy of the rows, as Arrow, and makes lists when asked."""
 
-import html
 import itertools
-from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from importlib import import_module
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -15,37 +12,10 @@ from numpy.typing import NDArray
 
 from sluicedb.store.kinds import ArrowTable
 from sluicedb.store.schema import ID, SPARSE, TEXT
+from sluicedb.tables import Tabular
 
 CLASH_PREFIX = "metadata."
 ROW_COLUMNS = ("id", "vector", "text", "sparse")
-SHOWN_ROWS, SHOWN_COLUMNS, SHOWN_CHARACTERS = 20, 20, 200
-
-
-class Tabular(ABC):
-    """Whatever takes an Arrow stream takes one of these, and a notebook shows it as a table."""
-
-    @abstractmethod
-    def to_arrow(self) -> ArrowTable: ...
-
-    def to_pandas(self) -> Any:
-        """`to_arrow` as a pandas DataFrame. Integers with gaps stay integers, which floats could round."""
-        return self.to_arrow().to_pandas(integer_object_nulls=True)
-
-    def to_polars(self) -> Any:
-        """`to_arrow` as a Polars DataFrame."""
-        return import_module("polars").from_arrow(self.to_arrow())
-
-    def __arrow_c_stream__(self, requested_schema: object = None) -> object:
-        return self.to_arrow().__arrow_c_stream__(requested_schema)
-
-    def _repr_html_(self) -> str:
-        table = self.to_arrow()
-        names = table.column_names[:SHOWN_COLUMNS]
-        lines = [_html_row("th", names)]
-        lines += [_html_row("td", row.values()) for row in table.select(names).slice(0, SHOWN_ROWS).to_pylist()]
-        size = f"{table.num_rows:,} rows, {table.num_columns:,} columns"
-        # The classes keep MathJax from reading dollar signs as mathematics.
-        return f'<table class="tex2jax_ignore mathjax_ignore">{"".join(lines)}</table><small>{size}</small>'
 
 
 class Records(Tabular):
@@ -133,14 +103,6 @@ class Found(Tabular):
         return values if self._single else [list(itertools.islice(rest, count)) for count in self._counts]
 
 
-class Pairs(NamedTuple):
-    """Pairs of ids, the closest first. The left one of each was written earlier."""
-
-    left: list[Any]
-    right: list[Any]
-    scores: list[float]
-
-
 @dataclass(frozen=True)
 class Info:
     """A collection at one moment. None stands for what the first write will settle."""
@@ -186,9 +148,3 @@ def _flat(own: dict[str, Any], columns: ArrowTable, reserved: Iterable[str] = ()
             name = CLASH_PREFIX + name
         table[name.removeprefix("$")] = values
     return pa.table(table)
-
-
-def _html_row(tag: str, values: Iterable[Any]) -> str:
-    texts = ("" if value is None else f"{value:.7g}" if isinstance(value, float) else str(value) for value in values)
-    cut = (text if len(text) <= SHOWN_CHARACTERS else f"{text[: SHOWN_CHARACTERS - 3]}..." for text in texts)
-    return f"<tr>{''.join(f'<{tag}>{html.escape(text)}</{tag}>' for text in cut)}</tr>"

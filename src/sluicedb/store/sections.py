@@ -7,11 +7,11 @@ import json
 import mmap
 import os
 import struct
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -26,8 +26,6 @@ ALIGNMENT = 64
 BLOCK_BYTES = 2**20
 SYNC_BYTES = 2**27
 TRAILER = struct.Struct("<QQ")  # the footer's length and checksum
-# Without this, Linux refuses to map a file that is larger than memory and swap. Python 3.13 has the name.
-NO_RESERVE: int = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
 
 Bytes = NDArray[np.uint8]
 
@@ -43,8 +41,13 @@ def newer(path: Path, version: int, newest: int) -> FormatError:
 
 
 def _mapped(file: BinaryIO) -> Bytes:
-    # A private mapping is never written back. Numba would compile its kernels again for a read-only one.
-    return np.frombuffer(mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE | NO_RESERVE), np.uint8)
+    """Read-only, so that it counts against no limit on memory. Never write to it, though the array would allow that.
+
+    Numba would compile its kernels again for an array that is marked as read-only.
+    """
+    pages = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+    interface = {**pages.__array_interface__, "data": (pages.ctypes.data, False)}
+    return np.asarray(SimpleNamespace(__array_interface__=interface, pages=pages))
 
 
 def _checksum(section: Bytes, block: int, size: int) -> int:

@@ -75,9 +75,9 @@ class Segment(Part, Stored):
     def vectors(self) -> NDArray[Any]:
         return _vectors(self.file.read("vectors"), self.form)
 
-    def load(self, device: Device, place: str) -> Snapshot:
+    def load(self, device: Device, place: str, cramped: bool = False) -> Snapshot:
         vectors = self.vectors()
-        state = sketches.mapped(self.file, vectors, self.form) if (device, place) == ("cpu", "disk") else None
+        state = sketches.mapped(self.file, vectors, self.form, cramped) if (device, place) == ("cpu", "disk") else None
         return Snapshot(state, device) if state else snapshot_of(vectors, self.form, device, place)
 
 

@@ -47,8 +47,11 @@ def write(sections: SectionWriter, vectors: NDArray[Any], form: Form) -> dict[st
     return {"version": VERSION, "centre_norm": table.centre_norm, "ratios": ratios}
 
 
-def mapped(file: SectionFile, vectors: NDArray[Any], form: Form) -> State | None:
-    """The segment as the CPU backend searches it, or None if its sketches are of another version."""
+def mapped(file: SectionFile, vectors: NDArray[Any], form: Form, cramped: bool) -> State | None:
+    """The segment as the CPU backend searches it, or None if its sketches are of another version.
+
+    If memory is `cramped`, each survivor may cost a read from the disk, and 4 bits let far too many through.
+    """
     header, cpu, count = file.header.get("sketch", {}), choose("cpu")[0], len(vectors)
     if header.get("version") != VERSION:
         return None
@@ -58,7 +61,8 @@ def mapped(file: SectionFile, vectors: NDArray[Any], form: Form) -> State | None
 
     sketches, capacity = {}, _capacity(count)
     for bits, ratio in header["ratios"].items():
-        tier = Tier(int(bits))
+        if (tier := Tier(int(bits))) == Tier.INT4 and cramped:
+            continue
         codes = file.read(f"sketch/{bits}/codes").view(np.int8).reshape(cpu.code_shape(capacity, form.dim, tier))
         sketches[tier] = Sketch(codes, floats(f"{bits}/scale"), floats(f"{bits}/error"), ratio)
     table = Table(
