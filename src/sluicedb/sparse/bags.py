@@ -1,6 +1,7 @@
 """Take sparse vectors in, in any of the forms that encoders give them."""
 
 import sys
+from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -39,7 +40,7 @@ def read_vectors(value: Any, name: str, dim: int | None = None, optional: bool =
 def width_of(value: Any) -> int | None:
     """The number of terms that an array has room for. Dicts have no such number."""
     value = value[0] if isinstance(value, list | tuple) and value and is_sparse(value[0]) else value
-    shape = getattr(value, "shape", ())
+    shape: tuple[int, ...] = getattr(value, "shape", ())
     return int(shape[-1]) if len(shape) == 2 or (len(shape) == 1 and is_sparse(value)) else None
 
 
@@ -123,12 +124,12 @@ def _from_mappings(vectors: Sequence[Any], name: str, dim: int | None, optional:
         wrong = {kind for kind in set(map(type, items)) if not issubclass(kind, kinds) or kind is bool}
         if wrong:
             at = next(at for at, item in enumerate(items) if type(item) in wrong)
-            row, what = np.searchsorted(pointers, at, "right") - 1, "terms" if items is terms else "weights"
+            row, what = bisect_right(pointers, at) - 1, "terms" if items is terms else "weights"
             raise TypeError(f"{name}[{row}] holds {items[at]!r:.40}, but {what} must be {wanted}")
     highest = MAX_TERM if dim is None else dim - 1
     if terms and not 0 <= min(terms) <= max(terms) <= highest:
         at = next(at for at, term in enumerate(terms) if not 0 <= term <= highest)
-        row = np.searchsorted(pointers, at, "right") - 1
+        row = bisect_right(pointers, at) - 1
         raise ValueError(f"{name}[{row}] has the term {terms[at]}, but terms run from 0 to {highest:,}")
     numbers = np.array(terms, np.int64)
     bags = Bags(np.array(pointers), numbers, _reals(weights, name))

@@ -2,7 +2,6 @@
 
 import itertools
 import numbers
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -60,10 +59,11 @@ class Queries(NamedTuple):
         repeats: list[int] = []
         pointers = [0]
         for tokens in token_lists(texts, tokenizer, name):
-            counts = Counter(tokens)
-            distinct = sorted(counts)
-            words += distinct
-            repeats += map(counts.__getitem__, distinct)
+            counts = dict.fromkeys(sorted(tokens), 0)  # several times quicker than a Counter
+            for token in tokens:
+                counts[token] += 1
+            words += counts
+            repeats += counts.values()
             pointers.append(len(words))
         return cls(np.array(pointers, np.int64), Words.of(words), np.array(repeats, np.float64), isinstance(texts, str))
 

@@ -70,7 +70,7 @@ class SparseIndex(SparseSnapshot, Writer):
     def build(cls, vectors: Any, dim: int | None = None, device: Any = "auto") -> Self:
         """An index of some vectors, or of an iterator of batches. Arrays give `dim` by their width."""
         batches = _batches(vectors)
-        first = next(batches, [])
+        first: Any = next(batches, [])
         index, runs, count = cls(width_of(first) if dim is None else dim, device), [], 0
         for batch in itertools.chain([first], batches):
             name = f"vectors[{count}:]" if count else "vectors"

@@ -30,7 +30,7 @@ class Memory:
     """Bytes on an index's device."""
 
     postings: int
-    sketches: int  # on a GPU, a byte for each row and each common term
+    sketches: int  # for each row and common term, a byte on a GPU and two bits on the CPU
     bookkeeping: int  # terms, lengths and tombstones
     spare: int  # about how many are those of removed rows that have not been cleared out yet
     scratch: int  # the most that one search takes while it runs, beyond a few times its queries and its result

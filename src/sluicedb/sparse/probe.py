@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from sluicedb.arrays import to_numpy
+from sluicedb.arrays import Array, to_numpy
 from sluicedb.backends.protocol import Backend
 from sluicedb.sparse.bags import read_vectors
 from sluicedb.sparse.corpus import BM25, Corpus, Queries
@@ -25,7 +25,7 @@ def trial(backend: Backend, text: bool) -> str:
     """A GPU gets enough tiles to screen them. All terms but the last are common enough for a column of codes."""
     rows, k = 2601 if backend.name == "interpreter" else 50_001, 2
     rng = np.random.default_rng(0)
-    table = rng.integers(1, 9, (rows + 2, len(TERMS))) * (
+    table: Array = rng.integers(1, 9, (rows + 2, len(TERMS))) * (
         rng.random((rows + 2, len(TERMS))) < [0.4, 0.4, 0.4, 0.4, 0.04]
     )
     table[rows:, ::2], allowed = 3, rng.random(rows) < 0.8
@@ -34,8 +34,8 @@ def trial(backend: Backend, text: bool) -> str:
         bm25, postings = BM25(), Postings.of_texts(texts[:rows], Tokenizer())
         queries, counts = Queries.of_texts(texts[rows:], Tokenizer()), table[:rows]
         lengths = counts.sum(1, keepdims=True)
-        values = counts / (counts + (bm25.k1 * (1 - bm25.b) + bm25.k1 * bm25.b / lengths.mean() * lengths))
-        weights = table[rows:] * [math.log1p((rows - size + 0.5) / (size + 0.5)) for size in (counts > 0).sum(0)]
+        values: Array = counts / (counts + (bm25.k1 * (1 - bm25.b) + bm25.k1 * bm25.b / lengths.mean() * lengths))
+        weights: Array = table[rows:] * [math.log1p((rows - size + 0.5) / (size + 0.5)) for size in (counts > 0).sum(0)]
     else:
         table = (table * rng.standard_normal(table.shape)).astype(np.float32).astype(np.float64)
         bm25, postings = None, Postings.of_vectors(read_vectors(table[:rows], "vectors"))

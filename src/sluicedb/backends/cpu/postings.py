@@ -1,20 +1,22 @@
 """Sparse and text search on the CPU."""
 
 import threading
+from functools import partial
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from sluicedb.arrays import Array
-from sluicedb.backends.cpu import postings_scan, threads
+from sluicedb.backends.cpu import postings_build, postings_scan, threads
 from sluicedb.backends.cpu.best import UNFILLED
-from sluicedb.backends.cpu.postings_scan import TERM, WINDOW
+from sluicedb.backends.cpu.postings_scan import TERM, WINDOW, Held
 from sluicedb.backends.postings import Lists, Request, Scan
 from sluicedb.backends.protocol import Backend
 
-POSTING_NS = 0.4  # between a search that skips most postings and one that skips none
+POSTING_NS = 0.8  # between a search that skips most postings and one that skips none
 STRIPED_KEYS = 2**20  # the most in all the heaps, when the threads split the rows because queries are too few
+COMMON = 32  # a term that one row in so many has gets marks, which then take no more room than its list
+SHORT = 64  # unless its list is shorter than this
 ALL_ROWS = np.empty(0, np.bool_)
 
 
@@ -22,20 +24,30 @@ class Window(threading.local):
     """A thread's scratch, which is kept because filling it takes as long as a small search."""
 
     def __init__(self) -> None:
-        self.arrays = np.full(WINDOW, -0.0), np.empty(WINDOW + 1, np.int32), np.empty(WINDOW + 1, np.int32)
+        self.arrays = (
+            np.full(WINDOW, -0.0),
+            np.empty(WINDOW),
+            np.empty(WINDOW + 1, np.int32),
+            np.empty(WINDOW + 1, np.int32),
+        )
 
 
 class Kernels:
-    scratch_bytes = 16 * WINDOW * threads.CORES + 8 * STRIPED_KEYS
+    scratch_bytes = 24 * WINDOW * threads.CORES + 8 * STRIPED_KEYS
 
     def __init__(self, backend: Backend) -> None:
         self._backend, self._window = backend, Window()
 
-    def hold(self, lists: Lists) -> Lists:
-        return lists
+    def hold(self, lists: Lists) -> Held:
+        terms = np.flatnonzero(np.diff(lists.starts) >= max(SHORT, lists.row_count // COMMON))
+        columns = np.full(len(lists.peaks), -1, np.int32)
+        columns[terms] = np.arange(len(terms))
+        marks = self._backend.empty((len(terms), lists.row_count // 64 + 1, 2), "int64")
+        postings_build.mark(lists.starts, lists.rows, terms, marks)
+        return Held(*lists, columns, marks)
 
-    def sketch_bytes(self, held: Lists) -> int:
-        return 0
+    def sketch_bytes(self, held: Held) -> int:
+        return int(held.marks.nbytes + held.columns.nbytes)
 
     def search(self, scans: list[Scan], request: Request) -> tuple[Array, Array]:
         pointers, weights, formula, k, postings = request
@@ -49,15 +61,17 @@ class Kernels:
         for lists, first, allowed, places in scans:
             mask = ALL_ROWS if allowed is None else np.ascontiguousarray(allowed).view()
             mask.setflags(write=False)  # one kind of array, so one compilation
-            arguments = lists, first, mask, places, pointers, weights, formula
+            arguments = lists, first, mask, places, pointers, weights, formula, heaps
 
-            def work(cursor: NDArray[np.int64], arguments: tuple[Any, ...] = arguments) -> None:
-                terms, keys = np.empty(longest + 1, TERM), np.empty(longest, np.int64)
-                postings_scan.scan(cursor, *arguments, heaps, terms, keys, *self._window.arrays)
-
-            threads.share(work, nanoseconds * lists.row_count / rows, batch * stripes)
+            threads.share(
+                partial(self._work, arguments, longest), nanoseconds * lists.row_count / rows, batch * stripes
+            )
         keys, scores = heaps.reshape(batch, -1), self._backend.empty((batch, k), "float32")
         keys.sort()
         ids = keys if stripes == 1 else np.empty((batch, k), np.int64)
         postings_scan.finish(keys, scores, ids)
         return scores, ids
+
+    def _work(self, arguments: Any, longest: int, cursor: Array) -> None:
+        scratch = np.empty(longest + 1, TERM), np.empty(longest, np.int64), self._window.arrays
+        postings_scan.scan(cursor, *(arguments + scratch))

@@ -7,6 +7,7 @@ import numpy as np
 from sluicedb.arrays import Array
 from sluicedb.backends.cpu.jit import helper, kernel
 from sluicedb.backends.cpu.machine import fetch_add
+from sluicedb.backends.cpu.postings_bits import either
 
 
 @helper
@@ -15,9 +16,9 @@ def lower_bound(values: Array, low: int, high: int, wanted: int) -> int:
     size = high - low
     while size > 1:
         half = size >> 1
-        low += half * (values[np.uint64(low + half - 1)] < wanted)
+        low = either(values[np.uint64(low + half - 1)] < wanted, low + half, low)
         size -= half
-    return low + 1 if size == 1 and values[np.uint64(low)] < wanted else low
+    return low + (values[np.uint64(low)] < wanted) if size == 1 else low
 
 
 @kernel
@@ -98,6 +99,18 @@ def find_peaks(row_count: int, starts: Array, rows: Array, values: Array, length
             low = min(low, lengths[previous] / values[at] if len(lengths) else values[at])
         peaks[term, 0], peaks[term, 1] = high, low
     return True
+
+
+@kernel
+def mark(starts: Array, rows: Array, terms: Array, marks: Array) -> None:
+    """For each term and each 64 rows: a bit for each row that has the term, and where in the list they start."""
+    for column, term in enumerate(terms):
+        at = starts[term]
+        for word in range(marks.shape[1]):
+            bits, marks[column, word, 1] = 0, at
+            while at < starts[term + 1] and rows[at] >> 6 == word:
+                bits, at = bits | 1 << (rows[at] & 63), at + 1
+            marks[column, word, 0] = bits
 
 
 @kernel

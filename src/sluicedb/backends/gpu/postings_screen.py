@@ -43,7 +43,7 @@ def _sum_columns(
     for part in tl.static_range(TILE // WIDE):
         at, total = part * WIDE + tl.arange(0, WIDE), tl.zeros((WIDE,), tl.float32 if TEXT else tl.int32)
         if TEXT:
-            length = tl.load(lengths + at, (at < rows_left) & (count > 0), 0).to(tl.float32)
+            length = tl.load(lengths + at, at < tl.where(count > 0, rows_left, 0), 0).to(tl.float32)
             norm = tl.maximum(formula[0].to(tl.float32) + formula[1].to(tl.float32) * length, 2.0**-60)
         for term in range(count):
             code = tl.load(codes + tl.load(columns + term) * stride + at).to(tl.int8, bitcast=True)

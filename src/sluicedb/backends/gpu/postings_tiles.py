@@ -51,7 +51,7 @@ def is_empty(starts: Tile, ends: Tile, count: Tile, BLOCK: tl.constexpr) -> Tile
 
 @device_function
 def eligible(allowed: Tile, masked: Tile, row_count: Tile, row: Tile) -> Tile:
-    return (row < row_count) & (tl.load(allowed + row, (row < row_count) & (masked != 0), 1) != 0)
+    return (row < row_count) & (tl.load(allowed + row, row < row_count * masked, 1) != 0)
 
 
 @device_function
