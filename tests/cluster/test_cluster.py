@@ -4,6 +4,7 @@ import gc
 import os
 import re
 import signal
+import threading
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -26,6 +27,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:Port 8787 is already in use")
 
 @pytest.fixture(scope="module")
 def cluster():
+    one = Index.build(gaussian(np.random.default_rng(0), 600), device="cpu")
+    one.knn_graph(3), one.pairs(0.5)  # compiled once here, or each worker would compile the kernels again
     with started(2) as client:
         yield client
 
@@ -164,6 +167,38 @@ def test_many_threads_search_at_once(client, rng, monkeypatch, direct):
     with ThreadPoolExecutor(6) as pool:
         for row, hits in enumerate(pool.map(many.search, vectors[:30])):
             assert_same(hits, one.search(vectors[row]))
+
+
+@pytest.mark.parametrize("direct", [False, True])
+def test_a_shard_that_its_worker_no_longer_has_is_loaded_again(client, rng, monkeypatch, direct):
+    monkeypatch.setattr(client, "direct_to_workers", direct)
+    vectors = tied(rng, 100)
+    index = sharded(vectors, client)
+    homes = index._shards._homes
+    homes[0] = homes[0]._replace(address=homes[1].address)  # as when a worker restarts on its old port
+    assert_holds(index, vectors)
+
+
+def test_ctrl_c_stops_a_call_and_the_index_goes_on(client, rng):
+    def hold_next_search():
+        def held_up(*arguments):
+            Shard.search = real
+            os.kill(parent, signal.SIGINT)
+            Shard.go_on.wait(PATIENCE)
+
+        real, Shard.search, Shard.go_on = Shard.search, held_up, threading.Event()
+
+    vectors, parent = tied(rng, 100), os.getpid()
+    index = sharded(vectors, client, shards=1)
+    address, handler = index.shards()[0].worker, signal.signal(signal.SIGINT, signal.default_int_handler)
+    client.run(hold_next_search, workers=[address])
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            index.knn_graph(3)
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        client.run(lambda: Shard.go_on.set(), workers=[address])
+    assert_holds(index, vectors)
 
 
 def test_workers_read_their_own_rows_from_files(client, rng, tmp_path, monkeypatch):

@@ -64,8 +64,10 @@ class Caller:
                     answer = await self.client.rpc(address).actor_execute(**message)
                 else:
                     answer = await self.client.scheduler.proxy(worker=address, msg={"op": "actor_execute", **message})
-            except (OSError, KeyError):  # the worker has gone, or no longer has the actor
-                return None
+            except Exception as error:  # the scheduler passes a worker's KeyError on as text
+                if isinstance(error, OSError) or actor.key in str(error):
+                    return None  # the worker has gone, or no longer has the actor
+                raise
             return answer.get("result")  # there is none if the worker is shutting down
 
         return Call(address, start)
