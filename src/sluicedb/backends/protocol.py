@@ -154,6 +154,8 @@ class Backend(Protocol):
     def tried(self) -> bool:
         """False on a kind of GPU that the tests have never run on. See `trust.require`."""
 
+    def __hash__(self) -> int: ...
+
     def guard(self) -> Any:
         """A context that selects the device and turns its out-of-memory errors into MemoryError."""
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from sluicedb.arrays import Array
 from sluicedb.backends.cpu import isa, threads
 from sluicedb.backends.cpu.best import UNFILLED, unpack
-from sluicedb.backends.cpu.costs import SCRATCH_BYTES, STREAM_BYTES_PER_NS, route  # noqa: F401
+from sluicedb.backends.cpu.costs import SCRATCH_BYTES, route
 from sluicedb.backends.cpu.lanes import LANES
 from sluicedb.backends.cpu.memory import aligned, as_float32, as_stored
 from sluicedb.backends.cpu.quantise import OFFSET, UNIT, prepare_queries

@@ -17,6 +17,7 @@ from sluicedb.backends.protocol import Away, Form, Job, Plan, Table
 from sluicedb.bounds import Tier
 
 SWEEP = 4096
+FEWEST_PROGRAMS = 4  # for each query
 SCORING = {"warps": 8, "registers": 128}  # left alone, the compiler spends twice as many on loading the query early
 
 
@@ -40,7 +41,7 @@ def kernels(layout: Layout) -> dict[str, tuple[Variant, tuple[int, ...]]]:
         "BITS": bits,
         "CODED": layout.coded,
     }
-    busy = max(min(4, units), 4 * units // job.batch)  # programs for each query that fill the card
+    busy = max(min(FEWEST_PROGRAMS, units), 4 * units // job.batch)  # programs for each query that fill the card
     expected = min(job.eligible, max(2 * layout.plan.survivors << layout.depth, units * rows // 2))
     last = survivors.rescore if job.least is None else survivors.collect
     steps = {
