@@ -186,10 +186,14 @@ def main() -> int:
     parser.add_argument("--sizes", nargs="+", choices=list(SIZES), default=list(SIZES))
     parser.add_argument("--kinds", nargs="+", choices=list(KINDS), default=list(KINDS))
     parser.add_argument("--work", nargs="+", choices=list(WORK), default=list(WORK))
+    parser.add_argument("--threads", type=int, default=ours.omp_get_max_threads(), help="for both libraries")
     parser.add_argument("--seconds", type=float, default=0.2, help="spent on each timing, beyond three calls")
     parser.add_argument("--json", type=Path, help="also write the results here, after every case")
     options = parser.parse_args()
-    report = Report(sluicedb.Index(1, device="cpu").device.hardware, options.json)
+    for library in libraries().values():
+        library.omp_set_num_threads(options.threads)
+    hardware = sluicedb.Index(1, device="cpu").device.hardware
+    report = Report(f"{hardware}; {ours.omp_get_max_threads()} in use", options.json)
     for size in options.sizes:
         for kind in options.kinds:
             case = Case(size, kind, options.seconds)
