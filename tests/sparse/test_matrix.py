@@ -1,6 +1,7 @@
 """SparseMatrix, against sums in NumPy."""
 
 from concurrent.futures import ThreadPoolExecutor
+from functools import partialmethod
 
 import numpy as np
 import pytest
@@ -19,10 +20,9 @@ NAN, INF = float("nan"), float("inf")
 def prepare(request, device, monkeypatch):
     """Makes a SparseMatrix. A GPU lays out a large one differently, and in bands: "large" has it do so for any."""
     if request.param == "large" and device != "cpu":
-        from sluicedb.backends.gpu.products import staging
+        from sluicedb.backends.gpu.products import Kernels, staging
 
-        sizes = staging.sizes
-        monkeypatch.setattr(staging, "sizes", lambda target: sizes(target)._replace(least=1))
+        monkeypatch.setattr(Kernels, "prepare", partialmethod(Kernels.prepare, large=True))
         monkeypatch.setattr(staging, "BAND", 300 if device == "interpreter" else 300_000)
     return lambda matrix: SparseMatrix(matrix, device)
 

@@ -78,7 +78,8 @@ class Rows:
 
         self._staged: tuple[Cut, staging.Staging] | None = None
         length = sizes.length(columns)
-        if values.itemsize == 4 and entries >= (1 if large else sizes.least) and length >= sizes.window // 2:
+        large = large or (entries >= sizes.least and columns > sizes.panel)  # one panel stays in the cache as it is
+        if large and values.itemsize == 4 and length >= sizes.window // 2:
             cut = _cut(starts, entries, length)
             self._staged = cut, staging.lay_out(self._marks[: cut.pieces * length].view(-1, length), columns, sizes)
 

@@ -43,7 +43,7 @@ class Sizes(NamedTuple):
 
 
 def sizes(target: vendors.Target) -> Sizes:
-    return Sizes(512, 256, 6, 4, 1024) if target.family == "interpreter" else Sizes(512, 128, 13, 32, 2**18)
+    return Sizes(512, 256, 6, 4, 1024) if target.family == "interpreter" else Sizes(512, 64, 13, 32, 2**18)
 
 
 @device_function

@@ -38,7 +38,7 @@ class Sizes(NamedTuple):
 def sizes(target: vendors.Target) -> Sizes:
     if target.family == "interpreter":
         return Sizes(128, 64, 64, 128, (64, 64), 512)
-    return Sizes(8192, 2**15, 8192, 2**16, (1024, 256), 2**23)
+    return Sizes(8192, 2**15, 16384, 2**16, (1024, 256), 2**23)
 
 
 @kernel(unaligned=("x",))
