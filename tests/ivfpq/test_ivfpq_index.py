@@ -220,7 +220,7 @@ def test_a_bad_vector_is_named_and_changes_nothing(device, rng, keep_vectors, va
     rows = blobs(rng, 300)
     index = build(rows, device, "cosine", keep_vectors=keep_vectors)
     before, bad = index.search(rows[:3]), rows.copy()
-    bad[123] = value
+    bad[123:] = value
     with pytest.raises(ValueError, match=rf"vectors\[123\] {why}"):
         build(bad, device, "cosine", keep_vectors=keep_vectors)
     with pytest.raises(ValueError, match=rf"vectors\[123\] {why}.*Nothing was added"):

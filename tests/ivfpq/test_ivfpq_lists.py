@@ -116,13 +116,36 @@ def test_a_code_for_the_zero_vector_scores_zero_under_cosine(device, rng):
     assert (scores.tolist(), ids.tolist()) == ([[0, -1]], [[0, 1]])
 
 
+def allow_scratch(monkeypatch, filled, size):
+    from sluicedb.backends.gpu.lists.passes import PROGRAM_BYTES
+
+    for owner in (filled.backend, filled.coder.kernels):
+        monkeypatch.setattr(owner, "scratch_bytes", PROGRAM_BYTES + size)
+
+
+@pytest.mark.triton
+def test_a_search_that_cannot_have_its_scratch_takes_less(device, rng, torch, monkeypatch):
+    filled, sizes = Filled(rng, device, made_up(rng), 300), []
+    allow_scratch(monkeypatch, filled, 0)
+    monkeypatch.setattr(filled.coder.kernels, "scratch_bytes", 2**30)
+
+    def scarce(stream, size, grant=filled.backend._scratch):
+        sizes.append(size)
+        if size == sizes[0]:
+            raise torch.OutOfMemoryError
+        return grant(stream, size)
+
+    monkeypatch.setattr(filled.backend, "_scratch", scarce)
+    filled.assert_exact(normal(rng, 2, DIM), 3)
+    assert sizes[0] > sizes[1] == sizes[2]
+
+
 def test_a_batch_is_split_into_passes(device, rng, sized, monkeypatch):
     filled, queries = Filled(rng, device, made_up(rng), 300), normal(rng, sized(50, 2), DIM)
     if device == "cpu":
         monkeypatch.setattr("sluicedb.backends.cpu.lists.PASS_BYTES", 5000)
     else:
-        monkeypatch.setattr(filled.backend, "scratch_bytes", 0)
-        monkeypatch.setattr(filled.coder.kernels, "_room", lambda: sized(20_000, 0))
+        allow_scratch(monkeypatch, filled, sized(20_000, 0))
     filled.assert_exact(queries, 3)
     queries[-1, 0] = np.nan
     with pytest.raises(BadQuery) as caught:
@@ -135,8 +158,7 @@ def test_a_batch_is_split_into_passes(device, rng, sized, monkeypatch):
 def test_a_pass_whose_strips_do_not_fit_is_made_again(device, rng, monkeypatch):
     quantiser = made_up(rng, lists=100)
     filled = Filled(rng, device, quantiser, 1300, np.arange(1300).clip(None, 99))
-    monkeypatch.setattr(filled.backend, "scratch_bytes", 0)
-    monkeypatch.setattr(filled.coder.kernels, "_room", lambda: 7000)
+    allow_scratch(monkeypatch, filled, 7000)
     queries = quantiser.centroids[[99, 99, 3, 99]] + normal(rng, 4, DIM) / 100
     scores, ids = filled.search(queries, 3, 1)
     assert_same((scores[[0, 1, 3]], ids[[0, 1, 3]]), filled.wanted(queries[[0, 1, 3]], 3, filled.owners == 99))

@@ -65,7 +65,7 @@ class Coder:
             lists[part] = self._nearest(rows)
             if shape.bits:
                 rows -= book.anchors[lists[part]]
-                rows = padded(backend, rows, shape.subvectors * shape.width)
+                rows = padded(backend, rows, shape.subvectors)
                 codes[part] = self.kernels.pack(self.kernels.nearest(rows, book.codebooks, self._middles)[0], shape)
             else:
                 codes[part] = rows.view(backend.xp.uint8)

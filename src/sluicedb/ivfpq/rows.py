@@ -2,8 +2,11 @@
 
 from collections.abc import Iterator
 
+import numpy as np
+from numpy.typing import NDArray
+
 from sluicedb import backends, bounds
-from sluicedb.arrays import Array, to_numpy
+from sluicedb.arrays import Array, like, to_numpy
 from sluicedb.backends.lists import Kernels
 from sluicedb.backends.protocol import Backend
 from sluicedb.dense.state import BadRow, runs
@@ -19,12 +22,19 @@ def pieces(backend: Backend, count: int, dim: int) -> Iterator[slice]:
     return runs(count, max(1, kernels_for(backend).chunk_bytes // (4 * dim + 64)))
 
 
-def float_rows(backend: Backend, vectors: Array, metric: str, first: int = 0) -> Array:
-    """A float32 copy, with unit rows under cosine. Raises BadRow, counting from `first`."""
-    xp, rows = backend.xp, backend.empty(tuple(vectors.shape), "float32")
+def take(rows: Array, numbers: NDArray[np.int64]) -> Array:
+    return rows[like(numbers, rows)]
+
+
+def float_rows(
+    backend: Backend, vectors: Array, metric: str, first: int = 0, numbers: NDArray[np.int64] | None = None
+) -> Array:
+    """A float32 copy of all rows or of some, made unit under cosine. Raises BadRow, counting the copy from `first`."""
+    xp = backend.xp
+    rows = backend.empty((len(vectors if numbers is None else numbers), vectors.shape[1]), "float32")
     for part in pieces(backend, *rows.shape):
         piece = rows[part]
-        backend.assign(piece, vectors[part])
+        backend.assign(piece, vectors[part] if numbers is None else take(vectors, numbers[part]))
         squares = backend.squares(piece)
         good = bounds.acceptable(squares, metric == "cosine")
         if not good.all():
@@ -36,9 +46,10 @@ def float_rows(backend: Backend, vectors: Array, metric: str, first: int = 0) ->
     return rows
 
 
-def padded(backend: Backend, rows: Array, columns: int) -> Array:
-    if rows.shape[1] == columns:
+def padded(backend: Backend, rows: Array, parts: int) -> Array:
+    """With as many more columns of zeros as make equal parts."""
+    if rows.shape[1] % parts == 0:
         return rows
-    wider = backend.empty((len(rows), columns), "float32")
+    wider = backend.empty((len(rows), -(-rows.shape[1] // parts) * parts), "float32")
     wider[:, : rows.shape[1]], wider[:, rows.shape[1] :] = rows, 0
     return wider

@@ -1,7 +1,7 @@
 """Choose a quantiser's sizes, and train it on a sample."""
 
+import itertools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,18 +11,20 @@ from sluicedb import checks
 from sluicedb.arrays import Array, to_numpy
 from sluicedb.backends.protocol import Backend
 from sluicedb.dense.state import BadRow
-from sluicedb.ivfpq.kmeans import cluster, middle, sample, sample_numbers, take
+from sluicedb.ivfpq.kmeans import cluster, middle, sample_numbers
 from sluicedb.ivfpq.quantiser import MOST_BITS, Quantiser
-from sluicedb.ivfpq.rows import float_rows, kernels_for, padded
+from sluicedb.ivfpq.rows import float_rows, kernels_for, padded, pieces
 from sluicedb.progress import progress
 
 LEAST_BITS = 4
+GOLDEN = (math.sqrt(5) - 1) / 2
 ROWS_PER_LIST = 256
-ROWS_PER_CODEBOOK = 32_768
+ROWS_PER_CODEBOOK = 65_536
 
-# Rounds of k-means as (rows for each centroid, iterations). Centroids travel far at first, and a few rows will do.
-LIST_ROUNDS = ((32, 6), (ROWS_PER_LIST // 2, 3), (ROWS_PER_LIST, 1))
-CODEBOOK_ITERATIONS = 16
+# Rows in each iteration of k-means: for each list, and in all. Centroids travel far at first, and a few rows will do.
+LIST_SCHEDULE = (64, 64, 64, 64, 128, 128, 128, ROWS_PER_LIST)
+CODEBOOK_SCHEDULE = (ROWS_PER_CODEBOOK // 4,) * 7 + (ROWS_PER_CODEBOOK,) * 5
+OVERSHOOT = 1.7  # which about halves the iterations that a given error takes
 
 
 def default_lists(count: int) -> int:
@@ -62,42 +64,38 @@ def train(
     bits: int = 8,
     seed: int = 0,
 ) -> Quantiser:
-    """Raises BadRow if a row of its sample is bad."""
+    """Raises BadRow, for the first bad row, if its sample has one."""
     lists, subvectors, bits = sizes(len(rows), checks.dimension(rows.shape[1]), lists, subvectors, bits)
     if seed != 0:
         seed = checks.positive(seed, "a seed other than 0")
-    kernels, numbers = kernels_for(backend), sample_numbers(len(rows), wanted_rows(len(rows), lists), seed)
-    try:
-        some = float_rows(backend, rows if len(numbers) == len(rows) else take(rows, numbers), metric)
-    except BadRow as bad:
-        raise BadRow(int(numbers[bad.position])) from None
-
-    with progress("Training", sum(turns for _, turns in LIST_ROUNDS) + CODEBOOK_ITERATIONS) as advance:
-        start = None
-        for each, turns in LIST_ROUNDS:
-            start, _ = cluster(backend, sample(some, each * lists, seed), 1, lists, turns, seed, False, start, advance)
-        assert start is not None
-        centroids, some = to_numpy(start[0]), sample(some, ROWS_PER_CODEBOOK, seed + 1)
-        some -= start[0][kernels.nearest(some, start, backend.put(middle(centroids[None])))[0][0]]
-        codebooks = _codebooks(backend, some, subvectors, bits, CODEBOOK_ITERATIONS, seed, advance)
-    return Quantiser(metric, centroids, codebooks, probing="dot" if metric == "dot" else "l2")
+    kernels, some = kernels_for(backend), _sample(backend, rows, wanted_rows(len(rows), lists), metric, seed)
+    with progress("Training", len(LIST_SCHEDULE) + len(CODEBOOK_SCHEDULE)) as advance:
+        schedule = [each * lists for each in LIST_SCHEDULE]
+        coarse = cluster(backend, some, 1, lists, schedule, seed, overshoot=OVERSHOOT, advance=advance)[0]
+        centroids, some = to_numpy(coarse[0]), some[:ROWS_PER_CODEBOOK]
+        some -= coarse[0][kernels.nearest(some, coarse, backend.put(middle(centroids[None])))[0][0]]
+        some = padded(backend, some, subvectors)
+        books = cluster(
+            backend, some, subvectors, 1 << bits, CODEBOOK_SCHEDULE, seed, overshoot=OVERSHOOT, advance=advance
+        )[0]
+    return Quantiser(metric, centroids, to_numpy(books), probing="dot" if metric == "dot" else "l2")
 
 
 def train_codebooks(
-    backend: Backend, rows: Array, subvectors: int, bits: int, iterations: int = CODEBOOK_ITERATIONS, seed: int = 0
+    backend: Backend, rows: Array, subvectors: int, bits: int, iterations: int = 25, seed: int = 0
 ) -> NDArray[np.float32]:
-    """Codebooks for all of `rows`, which may be residuals. Raises BadRow."""
-    return _codebooks(backend, float_rows(backend, rows, "l2"), subvectors, bits, iterations, seed, lambda _: None)
+    """Codebooks by plain k-means on all of `rows`, which may be residuals. Raises BadRow."""
+    rows = padded(backend, float_rows(backend, rows, "l2"), subvectors)
+    return to_numpy(cluster(backend, rows, subvectors, 1 << bits, [len(rows)] * iterations, seed)[0])
 
 
-def _codebooks(
-    backend: Backend,
-    rows: Array,
-    subvectors: int,
-    bits: int,
-    iterations: int,
-    seed: int,
-    advance: Callable[[float], None],
-) -> NDArray[np.float32]:
-    rows = padded(backend, rows, -(-rows.shape[1] // subvectors) * subvectors)
-    return to_numpy(cluster(backend, rows, subvectors, 1 << bits, iterations, seed, advance=advance)[0])
+def _sample(backend: Backend, rows: Array, count: int, metric: str, seed: int) -> Array:
+    """In an order whose every beginning is spread over the rows."""
+    step = next(step for step in itertools.count(int(GOLDEN * count)) if math.gcd(step, count) == 1)
+    numbers = sample_numbers(len(rows), count, seed)[np.arange(count) * step % count]
+    try:
+        return float_rows(backend, rows, metric, numbers=numbers)
+    except BadRow:
+        for part in pieces(backend, *rows.shape):  # which finds the first
+            float_rows(backend, rows[part], metric, part.start)
+        raise

@@ -1,6 +1,7 @@
 """Inverted lists on a GPU. See `backends.lists`."""
 
 import functools
+import itertools
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -122,7 +123,14 @@ class Kernels:
                 hits = self._run(job, request, queries, mail.verdicts_at, None)[0]
             else:
                 hits = self._outputs(batch, k)
-                self._in_passes(job, request, queries, mail.verdicts_at, hits)
+                passes = functools.partial(self._in_passes, job, request, queries, mail.verdicts_at, hits)
+                try:  # asking how much memory is free would take a tenth as long as the search
+                    passes(self.scratch_bytes - PROGRAM_BYTES)
+                    done = True
+                except torch.OutOfMemoryError:
+                    done = False
+                if not done:  # outside the handler, whose traceback holds what the first try did get
+                    passes(backend.scratch_bytes - PROGRAM_BYTES)
         except BaseException:  # no kernel may outlive the buffers it uses
             backend.wait()
             raise
@@ -165,27 +173,24 @@ class Kernels:
         total, longest, depth = pages.memo[probes]
         return Job(self._target, prepared.book.shape, len(pages.depths), total, longest, depth, probes, k, filtered)
 
-    def _in_passes(self, job: Job, request: Request, queries: Array, verdicts: int, hits: tuple[Array, Array]) -> None:
+    def _in_passes(
+        self, job: Job, request: Request, queries: Array, verdicts: int, hits: tuple[Array, Array], room: int
+    ) -> None:
         """Few queries probe only the longest lists, so a pass that is too large to be safe is tried first."""
-        batch, room = len(queries), self._room()
+        batch, tried = len(queries), job
         if batch * job.query_bytes > room:
             lengths = np.diff(request.pages.depths, prepend=0)
             usual = round_up(1 + int(LEEWAY * job.probes * (lengths @ lengths) / max(1, lengths.sum())))
             tried = job._replace(depth=usual, gamble=True) if usual < job.depth else job
-        else:
-            tried = job
-        for part in _even_runs(batch, room // tried.query_bytes):
-            some, out = queries[part], (hits[0][part], hits[1][part])
-            if self._run(tried, request, some, verdicts + 4 * part.start, out)[1]:
-                continue
-            for again in _even_runs(len(some), room // job.query_bytes):
-                self._run(
-                    job, request, some[again], verdicts + 4 * (part.start + again.start), (out[0][again], out[1][again])
-                )
 
-    def _room(self) -> int:
-        free = min(self.scratch_bytes, self._backend.free_bytes() // 2)
-        return max(self._backend.scratch_bytes, free) - PROGRAM_BYTES
+        def run(chosen: Job, start: int, stop: int) -> bool:
+            out = hits[0][start:stop], hits[1][start:stop]
+            return self._run(chosen, request, queries[start:stop], verdicts + 4 * start, out)[1]
+
+        for start, stop in _even_runs(0, batch, room // tried.query_bytes):
+            if not run(tried, start, stop):
+                for part in _even_runs(start, stop, room // job.query_bytes):
+                    run(job, *part)
 
     def _run(
         self, job: Job, request: Request, queries: Array, verdicts: int, hits: tuple[Array, Array] | None
@@ -211,8 +216,8 @@ class Kernels:
         sizes, margins, grouping = pages.sizes.data_ptr(), pages.margins.data_ptr(), (int(run.grouped), counts, members)
         run.route(
             stream, probed.data_ptr(), ranks.data_ptr(), batch, job.probes, bias, int(book.residual),
-            int(job.shape.metric == "l2"), sizes, margins, prepared.unit, prepared.flushed, job.depth * batch, facts, records,
-            *grouping,
+            int(job.shape.metric == "l2"), int(job.shape.metric == "cosine"), sizes, margins, prepared.unit,
+            prepared.flushed, job.depth * batch, facts, records, *grouping,
         )  # fmt: skip
         run.scan(
             stream, codes, rows, pages.terms.data_ptr(), sizes, pages.first.data_ptr(), pages.order.data_ptr(), margins,
@@ -247,9 +252,9 @@ class Kernels:
                     thing.record_stream(stream)
 
 
-def _even_runs(count: int, most: int) -> Iterator[slice]:
-    pieces = cdiv(count, max(1, most))
-    return (slice(count * i // pieces, count * (i + 1) // pieces) for i in range(pieces))
+def _even_runs(start: int, stop: int, most: int) -> Iterator[tuple[int, int]]:
+    pieces = cdiv(stop - start, max(1, most))
+    return itertools.pairwise(start + (stop - start) * i // max(1, pieces) for i in range(pieces + 1))
 
 
 def _aligned(rows: torch.Tensor) -> torch.Tensor:

@@ -12,7 +12,7 @@ from sluicedb.backends.gpu.vendors import Target
 from sluicedb.backends.lists import Shape
 
 PROGRAMS_PER_UNIT = 16  # of the kernels that take one query at a time
-SHARES = 1
+SCANS_PER_UNIT = 512  # enough programs to even out long lists and short ones
 PROGRAM_BYTES = 2**26  # the most that those programs have between them
 
 
@@ -66,7 +66,8 @@ class Pass:
         sharing = pairs / job.lists if self.grouped else 1
         sizes = tiles.scan_sizes(target)
         queries = next((size for size in sizes if sharing <= 0.75 * size), max(sizes))
-        self.shares = max(1, min(job.longest, cdiv((SHARES if self.grouped else 2) * job.pages, job.lists)))
+        jobs = job.lists if self.grouped else pairs
+        self.shares = min(job.longest, cdiv(2 * job.pages, job.lists), cdiv(SCANS_PER_UNIT * target.units, jobs))
         self.wanted, self.room = job.k + job.k // 8 + 4, key_room(job.k)
 
         prepare, route, rank = tiles.preparing(target, shape), tiles.routing(target), tiles.ranking(target, shape.dim)
@@ -76,9 +77,7 @@ class Pass:
         self.prepare = prepare.bind(cdiv(batch, prepare.constants["ROWS"]))
         self.rank = rank.bind(cdiv(batch, rank.constants["ROWS"]) * cdiv(job.lists, rank.constants["COLUMNS"]))
         self.route = route.bind(cdiv(batch, route.constants["ROWS"]))
-        self.scan = tiles.scanning(target, shape, queries, job.filtered).bind(
-            (job.lists if self.grouped else pairs) * self.shares
-        )
+        self.scan = tiles.scanning(target, shape, queries, job.filtered).bind(jobs * self.shares)
         self.select = select.bind(programs)
 
         parts = (

@@ -1,7 +1,8 @@
 """Send queries to their lists, and bound every row there on the matrix units.
 
-Each query has a strip of 16-bit keys, a page of them for each page of its lists. A program decodes a page of rows to
-float16 on the chip, multiplies it with all the queries that probe its list, and fills in their strips.
+Each query has a strip with a page of bounds for each page of its lists. A program decodes a page of rows to float16 on
+the chip, multiplies it with the queries that probe its list, and fills in their strips. A bound is stored as the first
+16 bits of its distance above the query's level, which is near the best merits. It is minus infinity for no row.
 """
 
 from __future__ import annotations
@@ -31,14 +32,6 @@ LINEAR, CONSTANT, SQUARE, REACH = map(tl.constexpr, (lists.LINEAR, lists.CONSTAN
 SQUARES, MOVED_SQUARES, LEVEL, START, EXTENT, FACTS = map(tl.constexpr, range(6))  # of a query; its strip is in pages
 SPOT, BASE, UNIT, DROP, RECORD = map(tl.constexpr, range(5))  # of a probe. The last three are float32
 TOP = tl.constexpr(2.0**14)  # what vectors are scaled to, far from both ends of float16's range
-NO_ROW = tl.constexpr(0)  # Triton 3.6 fills masked 16-bit loads wrongly with most negative numbers
-
-
-@device_function
-def short_key(merit: Tile) -> Tile:
-    """16 unsigned bits in the order of a float32 merit less its query's level, which is near the best merits."""
-    bits = merit.to(tl.int32, bitcast=True)
-    return (bits ^ (bits >> 31 | -(2**31))) >> 16 & 0xFFFF
 
 
 @kernel(unaligned=("queries", "verdicts"))
@@ -82,7 +75,8 @@ def prepare(
 
 @kernel()
 def route(
-    probed: I64, ranks: F32, batch: Int, probes: Int, bias: F32, residual: Int, distances: Int, sizes: I32,
+    probed: I64, ranks: F32, batch: Int, probes: Int, bias: F32, residual: Int, distances: Int, cosine: Int,
+    sizes: I32,
     margins: F32, unit: Real, flushed: Real, room: Int, facts: F64, records: I32, grouped: Int, counts: I32,
     members: I32, PAGE: tl.constexpr, ROWS: tl.constexpr, PROBES: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -115,6 +109,8 @@ def route(
         slack = length * (tl.load(margin + LINEAR) + flushed) + tl.load(margin + CONSTANT)
         base = (tl.load(ranks + pair, asked, 0.0).to(tl.float64) - tl.load(bias + owner)) * residual
         base += slack + squares * tl.load(margin + SQUARE)
+        if cosine == 0:  # the level can come off here, at the price of rounding sums as large as it is
+            base += tl.abs(level).to(tl.float64) * 2.0**-21 - level
         step = length * tl.where(unit > 0, unit, tl.load(margin + REACH).to(tl.float64) / TOP) / TOP
         tl.store(record + SPOT, spot + tl.cumsum(pages, 1) - pages, asked)
         tl.store(record + BASE, base.to(tl.float32).to(tl.int32, bitcast=True), asked)
@@ -150,50 +146,45 @@ def scan(
     batch: Long, probes: Int, shares: Int, strips: Pointer, visited: I64, FILTERED: tl.constexpr,
     DIM: tl.constexpr, COSINE: tl.constexpr, SIZE: tl.constexpr, SUBVECTORS: tl.constexpr, BITS: tl.constexpr,
     PADDED: tl.constexpr, CODED: tl.constexpr, PAGE: tl.constexpr, QUERIES: tl.constexpr, STEP: tl.constexpr,
-    RESIDENT: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`shares` programs take turns at the pages of a list if probes are `grouped`, and else of one probe.
+    """`shares` programs divide the pages of a list between them if probes are `grouped`, and else those of one probe.
 
     `visited` gets the list and the page for each page of the strips.
     """
-    job, lanes = tl.program_id(0) // shares, tl.arange(0, PAGE)
+    job, share, lanes = tl.program_id(0) // shares, (tl.program_id(0) % shares).to(tl.int64), tl.arange(0, PAGE)
     owner, asking = job.to(tl.int64), 1
     if grouped:
         asking = tl.load(counts + 1 + job)
     else:
         owner = tl.load(probed + job)
     size, chain = tl.load(sizes + owner), order + tl.load(first + owner)
-    for link in range(tl.program_id(0) % shares, tl.where(asking > 0, tl.cdiv(size, PAGE), 0), shares):
-        page = tl.load(chain + link).to(tl.int64)
-        filled, starts = lanes < size - link * PAGE, (codes + page * (PAGE * SIZE) + lanes * SIZE)[:, None]
-        held = ()
-        if RESIDENT:
-            for j in tl.static_range(CODED // STEP):
-                held += (codewords(starts, words, j * STEP, SUBVECTORS, BITS, PADDED, STEP).T,)  # type: ignore[assignment]
-        for start in range(0, asking, QUERIES):
-            turn = start + tl.arange(0, QUERIES)
-            asked = turn < asking
-            pairs = tl.load(members + owner * batch + tl.minimum(turn, asking - 1), turn * 0 < grouped, job)
-            record = records + pairs.to(tl.int64) * RECORD
-            coded = (halves + (pairs // probes).to(tl.int64) * CODED)[:, None] + tl.arange(0, STEP)[None, :]
-            spots = tl.load(record + SPOT).to(tl.int64) + link
-            unit, base, level = _real(record, UNIT), _real(record, BASE), _real(record, DROP)
+    begin = (tl.cdiv(size, PAGE) * share // shares).to(tl.int32)
+    end = (tl.cdiv(size, PAGE) * (share + 1) // shares).to(tl.int32)
+    for start in range(0, tl.where(begin < end, asking, 0), QUERIES):
+        turn = start + tl.arange(0, QUERIES)
+        pairs = tl.load(members + owner * batch + tl.minimum(turn, asking - 1), turn * 0 < grouped, job)
+        asked, record = turn < asking, records + pairs.to(tl.int64) * RECORD
+        coded = (halves + (pairs // probes).to(tl.int64) * CODED)[:, None] + tl.arange(0, STEP)[None, :]
+        spots, unit, base = tl.load(record + SPOT), _real(record, UNIT), _real(record, BASE)
+        level, upcoming = _real(record, DROP), tl.load(chain + begin)
+        for link in range(begin, end):
+            page, upcoming = upcoming.to(tl.int64), tl.load(chain + tl.minimum(link + 1, end - 1))
+            starts, wanted = (codes + page * (PAGE * SIZE) + lanes * SIZE)[:, None], lanes < size - link * PAGE
             total = tl.zeros((QUERIES, PAGE), tl.float32)
-            if RESIDENT:
-                for j in tl.static_range(CODED // STEP):
-                    total = tl.dot(tl.load(coded + j * STEP), held[j], total)
-            else:
-                for column in range(0, CODED, STEP):
-                    if BITS == 0:
-                        scale = TOP / tl.load(margins + 4 * owner + REACH)
-                        x = _narrowed(starts, filled, anchors + owner * DIM, scale, column, DIM, STEP)
-                    else:
-                        x = codewords(starts, words, column, SUBVECTORS, BITS, PADDED, STEP)
-                    total = tl.dot(tl.load(coded + column), x.T, total)
-            total, term = total * unit + base, tl.load(terms + page * PAGE + lanes)[None, :]
-            keys = tl.where(filled[None, :], short_key((total * term if COSINE else total + term) - level), NO_ROW)
+            for column in range(0, CODED, STEP):
+                if BITS == 0:
+                    scale = TOP / tl.load(margins + 4 * owner + REACH)
+                    x = _narrowed(starts, wanted, anchors + owner * DIM, scale, column, DIM, STEP)
+                else:
+                    x = codewords(starts, words, column, SUBVECTORS, BITS, PADDED, STEP)
+                total = tl.dot(tl.load(coded + column), x.T, total)
             if FILTERED:
-                wanted = tl.load(allowed + tl.load(rows + page * PAGE + lanes), filled, 0) != 0
-                keys = tl.where(wanted[None, :], keys, NO_ROW)
-            tl.store(strips + spots[:, None] * PAGE + lanes[None, :], keys.to(tl.int16), asked[:, None])
-            tl.store(visited + spots, owner << 32 | page, asked)
+                wanted = tl.load(allowed + tl.load(rows + page * PAGE + lanes), wanted, 0) != 0
+            term, total = tl.load(terms + page * PAGE + lanes), total * unit + base
+            if COSINE:
+                total, term = total * tl.where(wanted, term, 0.0)[None, :] - level, 0.0
+            total += tl.where(wanted, term, float("-inf"))[None, :]
+            places = (spots + link).to(tl.int64)
+            leading = (total.to(tl.int32, bitcast=True) >> 16).to(tl.int16)
+            tl.store(strips + places[:, None] * PAGE + lanes[None, :], leading, asked[:, None])
+            tl.store(visited + places, owner << 32 | page, asked)

@@ -11,9 +11,10 @@ import triton.language as tl
 from sluicedb.backends.gpu.keys import NOTHING, bisect, keep_best, key_gain, key_row, rank_key, ranks
 from sluicedb.backends.gpu.launch import F32, F64, I32, I64, U8, Int, Long, Pointer, Real, Tile, device_function, kernel
 from sluicedb.backends.gpu.lists.fields import codewords
-from sluicedb.backends.gpu.lists.scan import EXTENT, FACTS, LEVEL, MOVED_SQUARES, NO_ROW, SQUARES, START, short_key
+from sluicedb.backends.gpu.lists.scan import EXTENT, FACTS, LEVEL, MOVED_SQUARES, SQUARES, START
 from sluicedb.backends.gpu.score import gains, ordered_sums
 
+NO_ROW = tl.constexpr(-0x7F81)  # the short key of minus infinity
 LANES = tl.constexpr(1024)  # a strip is read as rows of so many keys, and the best key of each column is noted
 BLOCK = tl.constexpr(512)  # keys that are sifted at a time
 SPARE = tl.constexpr(256)  # the fewest keys beyond k that a list has room for
@@ -21,17 +22,25 @@ SORTED = tl.constexpr(1024)  # for a larger k, hits come out in no order
 
 
 @device_function
-def _keys(places: Tile, live: Tile) -> Tile:
-    return tl.load(places, live, NO_ROW).to(tl.uint16, bitcast=True).to(tl.int32)
+def _short_key(bound: Tile) -> Tile:
+    """An integer in the order of a bound's leading 16 bits, with -0.0 below 0.0."""
+    bits = bound.to(tl.int32, bitcast=True) >> 16
+    return bits ^ (bits >> 15 & 0x7FFF)
+
+
+@device_function
+def _bounds(places: Tile, live: Tile) -> Tile:
+    """They are loaded as bfloat16, because Triton 3.6 fills masked vectors of int16 wrongly with negative numbers."""
+    return tl.load(places, live, float("-inf")).to(tl.float32)
 
 
 @device_function
 def _peaks(strip: Tile, count: Tile) -> Tile:
     at = tl.arange(0, 8)[:, None] * LANES + tl.arange(0, LANES)[None, :]
-    peaks = tl.full((LANES,), NO_ROW, tl.int32)
+    peaks = tl.full((LANES,), float("-inf"), tl.float32)
     for start in range(0, count, 8 * LANES):
-        peaks = tl.maximum(peaks, tl.max(_keys(strip + start + at, at < count - start), 0))
-    return peaks
+        peaks = tl.maximum(peaks, tl.max(_bounds(strip + start + at, at < count - start), 0))
+    return _short_key(peaks)
 
 
 @device_function
@@ -39,7 +48,7 @@ def _key_for(gain: Tile, facts: Tile, METRIC: tl.constexpr) -> Tile:
     """The lowest key that a row with this gain can have."""
     merit = (tl.load(facts + MOVED_SQUARES) + gain) / 2 if METRIC == "l2" else gain
     above = (merit - tl.load(facts + LEVEL)).to(tl.float32)
-    return tl.where(above == 0, 2**15 - 1, short_key(above))  # -0.0 is no lower than 0.0
+    return tl.where(above == 0, -1, tl.maximum(_short_key(above), NO_ROW + 1))
 
 
 @device_function
@@ -52,7 +61,7 @@ def _floor(strip: Tile, count: Tile, peaks: Tile, low: Tile, wanted: Tile) -> Ti
         while low < high:
             middle, above = (low + high) >> 1, tl.zeros((LANES,), tl.int32)
             for start in range(0, count, LANES):
-                above += (_keys(strip + start + at, at < count - start) > middle).to(tl.int32)
+                above += (_short_key(_bounds(strip + start + at, at < count - start)) > middle).to(tl.int32)
             enough = tl.sum(above) >= wanted
             low, high = tl.where(enough, middle + 1, low), tl.where(enough, high, middle)
     return low
@@ -127,14 +136,14 @@ def select(
         peaks = _peaks(strip, count)
         lowest = _key_for(least, mine, METRIC)
         floor = _floor(strip, count, peaks, lowest, wanted)
-        ceiling, found = tl.full((), 2**16, tl.int32), wanted * 0
+        ceiling, found = tl.full((), 2**15, tl.int32), wanted * 0
         while floor < ceiling:
             width = _listed(tl.arange(0, LANES), peaks >= floor, columns)
             total = width * tl.cdiv(count, LANES)
             for start in range(0, total, BLOCK):
                 at = tl.minimum(start + tl.arange(0, BLOCK), total)
                 place = at // width * LANES + tl.load(columns + at % width)
-                bound = _keys(strip + place, (at < total) & (place < count))
+                bound = _short_key(_bounds(strip + place, (at < total) & (place < count)))
                 waiting = _listed(place, (bound >= floor) & (bound < ceiling), columns + LANES)
                 for done in range(0, waiting, ROWS):
                     live = done + some < waiting

@@ -17,9 +17,9 @@ CENTROID_STEP = 32
 NARROW_ROWS = 1024
 
 # For so many queries of a list at a time: columns in one dot, warps, stages and registers.
-HOPPER_SCANS = {16: (64, 4, 1, 128, False), 64: (32, 4, 3, 128, False), 128: (32, 8, 3, 128, False)}
-SELECT = 16, 4, 96
-UNTUNED_SCANS = {16: (32, 4, 1, 255, False), 32: (32, 4, 1, 255, False)}
+HOPPER_SCANS = {16: (64, 4, 1, 128), 64: (32, 4, 3, 128), 128: (32, 8, 3, 128)}
+SELECT = 16, 2, 255
+UNTUNED_SCANS = {16: (32, 4, 1, 255), 32: (32, 4, 1, 255)}
 
 
 def _rows(target: Target, rows: int) -> int:
@@ -41,14 +41,14 @@ def scan_sizes(target: Target) -> dict[int, tuple[int, int, int, int]]:
 
 
 def scanning(target: Target, shape: Shape, queries: int, filtered: bool = False) -> Variant:
-    step, warps, stages, registers, resident = scan_sizes(target)[queries]
+    step, warps, stages, registers = scan_sizes(target)[queries]
     step = 32 if coded_width(shape) % step else step
     if not shape.bits:  # float32 rows pass through registers
         step, registers = 32, 255
     return scan.scan.variant(
         words="float16", halves="float16", strips="int16", DIM=shape.dim, COSINE=shape.metric == "cosine",
         SIZE=shape.code_size, SUBVECTORS=shape.subvectors, BITS=shape.bits, PADDED=padded_width(shape),
-        CODED=coded_width(shape), PAGE=PAGE, QUERIES=queries, STEP=step, FILTERED=filtered, RESIDENT=resident, warps=warps, stages=stages,
+        CODED=coded_width(shape), PAGE=PAGE, QUERIES=queries, STEP=step, FILTERED=filtered, warps=warps, stages=stages,
         registers=registers,
     )  # fmt: skip
 
@@ -66,7 +66,7 @@ def routing(target: Target) -> Variant:
 
 def selecting(target: Target, shape: Shape) -> Variant:
     return select.select.variant(
-        strips="int16", DIM=shape.dim, METRIC=shape.metric, SIZE=shape.code_size, BITS=shape.bits, WIDTH=shape.width,
+        strips="bfloat16", DIM=shape.dim, METRIC=shape.metric, SIZE=shape.code_size, BITS=shape.bits, WIDTH=shape.width,
         SUBVECTORS=shape.subvectors, PAGE=PAGE, ROWS=_rows(target, SELECT[0]), warps=SELECT[1], registers=SELECT[2],
     )  # fmt: skip
 
