@@ -15,6 +15,7 @@ from sluicedb.backends.protocol import Backend
 
 POSTING_NS = 0.8  # between a search that skips most postings and one that skips none
 STRIPED_KEYS = 2**20  # the most in all the heaps, when the threads split the rows because queries are too few
+STRIPE_COST = 500  # finding each of a stripe's own k best takes as long as so many postings
 COMMON = 32  # a term that one row in so many has gets marks, which then take no more room than its list
 SHORT = 64  # unless its list is shorter than this
 ALL_ROWS = np.empty(0, np.bool_)
@@ -53,7 +54,7 @@ class Kernels:
         pointers, weights, formula, k, postings = request
         batch, nanoseconds = len(pointers) - 1, postings * POSTING_NS + 200 * len(weights)
         wanted = min(threads.CORES, int(nanoseconds // threads.WORTH_A_THREAD_NS))
-        stripes = max(1, min(-(-wanted // batch), STRIPED_KEYS // (batch * k)))
+        stripes = max(1, min(-(-wanted // batch), min(STRIPED_KEYS, postings // STRIPE_COST) // (batch * k)))
         heaps = self._backend.empty((batch, stripes, k), "int64")
         heaps.fill(UNFILLED)
         longest = len(weights) if batch == 1 else int(np.diff(pointers).max())
