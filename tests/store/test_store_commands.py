@@ -140,6 +140,7 @@ def test_options_settle_what_a_file_leaves_open(run):
         ("a.csv", CLEAN.replace('"red, kite"', "red, kite"), ["line 3 has 6 cells", "quotes"]),
         ("a.csv", CLEAN.replace('kite"', "kite"), ["line 3", "quote"]),
         ("a.csv", CLEAN + "Total,,,1236.5,\n", ["line 4 has no vector"]),
+        ("a.csv", "id,text,n\n1,a,1\n2,b,2\nTotal,,3", ["'Total' (line 4)", "--type id=text"]),
         ("a.csv", CLEAN.replace("price", "title"), ["'title' twice"]),
         ("a.csv", CLEAN.replace("vector", "x"), ["--vector-column", "'x'"]),
         ("a.csv", CLEAN.replace("id", "key"), ["--id-column"]),

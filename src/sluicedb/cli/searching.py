@@ -74,7 +74,7 @@ def search(
         if vectors:
             asked["vector"] = _like(db, left_out[-1]) if like is not None else _queries(vector, queries)
         if question is not None:
-            asked |= _question(question, by or (By.both if facts.model == MODEL and not vectors else By.words), facts)
+            asked |= _question(question, By.words if vectors else by, facts)
         if sparse is not None:
             asked["sparse"] = _sparse(sparse)
         metric = "fused" if len(asked) > 1 else SCORES.get(next(iter(asked)), facts.metric)
@@ -160,7 +160,8 @@ def _like(db: "Collection", name: Any) -> Any:
         raise ValueError(error.args[0]) from None
 
 
-def _question(question: str, by: By, facts: "Info") -> dict[str, Any]:
+def _question(question: str, by: By | None, facts: "Info") -> dict[str, Any]:
+    by = by or (By.words if facts.model != MODEL else By.both if facts.text else By.meaning)
     question = question.encode(errors="replace").decode()  # bytes that were not text in the terminal's encoding
     if not question.strip():
         raise ValueError("the question is empty")
@@ -175,7 +176,7 @@ def _question(question: str, by: By, facts: "Info") -> dict[str, Any]:
 def _sparse(text: str) -> Any:
     from sluicedb.cli.formats import cells
 
-    return cells.sparse_vectors([text], "--sparse", lambda _: "the top level")
+    return cells.sparse_vectors([text], "--sparse", None)
 
 
 def _weights(options: list[str] | None) -> dict[str, float] | None:

@@ -179,7 +179,7 @@ class Writer:
         """Work that follows a commit. The write has happened, so it must not seem to fail."""
         try:
             yield
-        except (OSError, MemoryError, FormatError) as error:
+        except (OSError, MemoryError, FormatError, ImportError) as error:
             logger.warning("%s was written, but not compacted: %s", self._folder.path, error)
 
 

@@ -77,6 +77,8 @@ class Tally:
     def id_kind(self) -> str:
         if self._counts["float"] and self._counts.keys() <= {"float", "integer"}:
             raise self._unclear(f"has the id {self._examples['float']}, which a spreadsheet may have rounded")
+        if self._counts.keys() == {"integer", "text"} and self._counts["text"] == 1 < self._counts["integer"]:
+            raise self._unclear(f"has {self._examples['text']} among integer ids, so that row may be a total or a note")
         return "integer" if self._counts.keys() <= {"integer"} else "text"
 
     def kind(self) -> str:
@@ -198,7 +200,7 @@ def matrix(lists: Column, place: Place) -> NDArray[Any]:
     return np.asarray(values.to_numpy(zero_copy_only=False)).reshape(len(lists), -1)
 
 
-def sparse_vectors(values: Any, name: str, place: Place) -> Column:
+def sparse_vectors(values: Any, name: str, place: Place | None) -> Column:
     """From JSON text, parsed JSON or Arrow. JSON can only write the indices of {"7": 0.5} as text."""
     if not isinstance(values, list) and values.type in (pa.string(), pa.large_string()):
         values = values.to_pylist()
@@ -207,7 +209,9 @@ def sparse_vectors(values: Any, name: str, place: Place) -> Column:
             values = [_sparse_vector(value, row) for row, value in enumerate(values)]
         return terms.sparse_column(values)
     except (TypeError, ValueError) as error:
-        problem = re.sub(r"^sparse(\[(\d+)\])?", lambda at: f" at {place(int(at[2]))}" if at[2] else "", str(error))
+        problem = re.sub(
+            r"^sparse(\[(\d+)\])?", lambda at: f" at {place(int(at[2]))}" if place and at[2] else "", str(error)
+        )
         raise ValueError(f"the sparse vector in {name!r}{problem}") from None
 
 

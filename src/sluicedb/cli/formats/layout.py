@@ -101,6 +101,8 @@ class Layout:
             if name not in taken and not any(_within(each, self.skip) for each in (name, bare)):
                 whole = name not in self.recorded and bare not in taken and (bare in names or name in self.held)
                 fields[name] = name if whole else bare
+                if fields[name] in (TEXT, SPARSE):
+                    raise ValueError(f"{name!r} cannot name a field, because it starts with $; see --skip")
         return fields
 
     def check_options(self) -> None:
