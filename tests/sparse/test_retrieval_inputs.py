@@ -185,6 +185,13 @@ def test_words_are_found_in_any_script_case_and_form(text, query, stranger):
         assert index.search([query, stranger]).ids.tolist() == [[1, -1], [-1, -1]]
 
 
+def test_a_pile_of_marks_is_cut_short():
+    """Sorting a million of them, as normalisation does, would take many minutes."""
+    for marks in ("\u0301\u0316", "\u0301\uff9e", "\u0301\u200d\u0316"):
+        word, other = Tokenizer()(f"q{marks * 500_000} owl")
+        assert (len(word) <= 31, other) == (True, "owl")
+
+
 def test_ascii_is_split_as_other_text_is():
     text = "".join(f"aB{chr(code)}9" for code in range(128))
     assert [*Tokenizer()(text), "é"] == Tokenizer()(text + " é")

@@ -15,6 +15,10 @@ _ASCII = bytes(ord(chr(code).lower() if chr(code).isalnum() and code < 128 else 
 # Soft hyphens, joiners and the like, less the zero-width space, which parts words. Folding İ leaves a second dot.
 _INVISIBLE = regex.compile(r"(?V1)[\p{Default_Ignorable_Code_Point}--\u200b]+|(?<=i)\u0307")
 
+# Normalising a pile of marks takes quadratic time. Unicode's stream-safe format also stops at 30.
+_MARK = r"[\p{M}\uff9e\uff9f\p{Default_Ignorable_Code_Point}]"
+_PILE = regex.compile(rf"({_MARK}{{30}}){_MARK}+")
+
 # Scripts that put no spaces between words. Korean has spaces, but joins particles to its words.
 _SYLLABLES = r"\p{Han}\p{Hangul}\p{Yi}"
 _UNSPACED = rf"[[\p{{L}}\p{{Nl}}]&&[{_SYLLABLES}\p{{scx=Hiragana}}\p{{scx=Katakana}}\p{{Line_Break=SA}}]]"
@@ -79,7 +83,7 @@ class _Stemmer(threading.local):
 
 def _folded(text: str) -> str:
     """Unicode's compatibility caseless form (definition D146 of the standard), composed."""
-    once = unicodedata.normalize("NFKD", unicodedata.normalize("NFD", text).casefold())
+    once = unicodedata.normalize("NFKD", unicodedata.normalize("NFD", _PILE.sub(r"\1", text)).casefold())
     return unicodedata.normalize("NFKC", _INVISIBLE.sub("", once.casefold()))
 
 

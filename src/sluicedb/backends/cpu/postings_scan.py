@@ -2,7 +2,8 @@
 
 The terms that have the least to add for each posting are *minor* while their bounds together stay below the limit: a
 row needs one of the others to be a hit. A window sums those others, then looks its few hopeful rows up in the minor
-lists. Such sums are in the wrong order, so a row that still reaches the limit is scored again.
+lists. Such sums are in the wrong order, so a row that still reaches the limit is scored again. So is each
+row of a window in which a filter allows only a few.
 
 A sum starts at -0.0, which no addition gives, so that it also says whether the row shares a term.
 """
@@ -14,7 +15,7 @@ import numpy as np
 from sluicedb.arrays import Array
 from sluicedb.backends.cpu.best import UNFILLED, key_gain, rank_key, replace_worst
 from sluicedb.backends.cpu.jit import helper, kernel
-from sluicedb.backends.cpu.machine import fetch_add, lowest_bit
+from sluicedb.backends.cpu.machine import fetch_add, lowest_bit, pack_flags
 from sluicedb.backends.cpu.postings_bits import UNTOUCHED, count_bits, either, reaching_flags
 from sluicedb.backends.cpu.postings_build import lower_bound
 
@@ -158,7 +159,7 @@ def _reaching(window: Array, count: int, width: int, needed: float, allowed: Arr
 
 @helper
 def _look_up(lists: Held, formula: Formula, term: Array, row: int) -> Array:
-    """What the term adds to a row's sum, or 0.0. It must have a posting in the window."""
+    """What the term adds to a row's sum, or -0.0. It must have a posting in the window."""
     if term.column >= 0:
         at, found = _marked(lists.marks, term.column, row)
     else:
@@ -167,7 +168,7 @@ def _look_up(lists: Held, formula: Formula, term: Array, row: int) -> Array:
     value = np.float64(lists.values[np.uint64(either(found, at, term.at))])
     if len(lists.lengths):
         value = _saturated(value, lists.lengths[np.uint64(row)], formula)
-    return term.weight * value * found
+    return np.int64(either(found, np.float64(term.weight * value).view(np.int64), UNTOUCHED)).view(np.float64)
 
 
 @helper
@@ -191,6 +192,23 @@ def _clear(sums: Array, touched: Array, count: int, width: int) -> None:
         sums[i] = -0.0
     for i in range(count):
         sums[np.uint64(touched[i])] = -0.0
+
+
+@helper
+def _few_allowed(allowed: Array, most: int, hopeful: Array) -> int:
+    """List a window's allowed rows and return their number, or give up with -1 once there are more than `most`."""
+    left, whole = 0, len(allowed) & -64
+    for block in range(0, whole, 64):
+        flags = pack_flags(allowed, block)
+        while flags:
+            hopeful[np.uint64(left)] = block + lowest_bit(flags)
+            left, flags = left + 1, flags & (flags - 1)
+        if left > most:
+            return -1
+    for row in range(whole, len(allowed)):
+        hopeful[np.uint64(left)] = row
+        left += allowed[row]
+    return left if left <= most else -1
 
 
 @helper
@@ -253,13 +271,14 @@ def scan(
                 term.at = _seek(lists, term, start)
                 term.upto = _seek(lists, term, stop)
                 postings, skipped = postings + term.upto - term.at, skipped + (term.upto - term.at) * (rank < minor)
-            left = postings
-            if 2 * skipped > postings:
+            most = (postings - skipped) // (count * LOOK_UP)
+            left = _few_allowed(allowed[start:stop], most, hopeful) if len(allowed) else -1
+            if left < 0 and 2 * skipped > postings:
                 touched = -1 if (postings - skipped) * CROWDED > stop - start else 0
                 left = _hopeful_rows(
                     lists, formula, allowed, terms[:count], minor, start, stop - start, limit, window, touched
                 )
-            if left * count * LOOK_UP > postings:
+            if left < 0 or left * count * LOOK_UP > postings:
                 touched = -1 if postings * CROWDED > stop - start else 0
                 for t in range(count):
                     touched = _sum(lists, formula, terms[t], start, window, touched)
@@ -270,7 +289,8 @@ def scan(
                 for t in range(count if left else 0):
                     _look_up_all(lists, formula, terms[t], start, window, left)
                 for row in hopeful[:left]:
-                    _offer(heap, sums[row], first + start + row)
+                    if np.float64(sums[row]).view(np.int64) != UNTOUCHED:
+                        _offer(heap, sums[row], first + start + row)
                 _clear(sums, hopeful, left, stop - start)
             for t in range(count):
                 terms[t].at = terms[t].upto
