@@ -105,7 +105,7 @@ def assign_narrow(
     tl.store(losses + part * length + at, tl.sum(squares, 1) * distances - (1 + distances) * peak, at < length)
 
 
-@kernel()
+@kernel(fused=True)
 def add_up(
     rows: F32, length: Int, dim: Int, width: Int, labels: I32, count: Int, scale: F64, sums: I64, sizes: I32,
     ROWS: tl.constexpr,

@@ -12,7 +12,7 @@ from sluicedb.backends.gpu.vendors import Target
 from sluicedb.backends.lists import Shape
 
 PROGRAMS_PER_UNIT = 16  # of the kernels that take one query at a time
-SCANS_PER_UNIT = 512  # enough programs to even out long lists and short ones
+SCANS_PER_UNIT = 256  # enough programs to even out long lists and short ones
 PROGRAM_BYTES = 2**26  # the most that those programs have between them
 
 

@@ -14,11 +14,9 @@ from sluicedb.backends.lists import Shape
 PAGE = 128
 NARROW = 16  # the most components in a part whose centroids are compared without the matrix units
 CENTROID_STEP = 32
-NARROW_ROWS = 1024
 
 # For so many queries of a list at a time: columns in one dot, warps, stages and registers.
 HOPPER_SCANS = {16: (64, 4, 1, 128), 64: (32, 4, 3, 128), 128: (32, 8, 3, 128)}
-SELECT = 16, 2, 255
 UNTUNED_SCANS = {16: (32, 4, 1, 255), 32: (32, 4, 1, 255)}
 
 
@@ -67,7 +65,7 @@ def routing(target: Target) -> Variant:
 def selecting(target: Target, shape: Shape) -> Variant:
     return select.select.variant(
         strips="bfloat16", DIM=shape.dim, METRIC=shape.metric, SIZE=shape.code_size, BITS=shape.bits, WIDTH=shape.width,
-        SUBVECTORS=shape.subvectors, PAGE=PAGE, ROWS=_rows(target, SELECT[0]), warps=SELECT[1], registers=SELECT[2],
+        SUBVECTORS=shape.subvectors, PAGE=PAGE, ROWS=_rows(target, 16), warps=2, registers=255,
     )  # fmt: skip
 
 
@@ -86,7 +84,7 @@ def ranking(target: Target, dim: int) -> Variant:
 def assigning(target: Target, width: int) -> Variant:
     if width <= NARROW:
         columns = 256 if target.family == "interpreter" else 1
-        return clusters.assign_narrow.variant(pieces="float32", WIDTH=width, ROWS=NARROW_ROWS, COLUMNS=columns)
+        return clusters.assign_narrow.variant(pieces="float32", WIDTH=width, ROWS=1024, COLUMNS=columns)
     rows, warps, stages = (128, 8, 3) if target.family in ("sm_90", "interpreter") else (64, 4, 1)
     return clusters.assign_wide.variant(
         pieces=target.product_type("bfloat16"), WIDTH=width, ROWS=rows, COLUMNS=rows, STEP=CENTROID_STEP, warps=warps,
