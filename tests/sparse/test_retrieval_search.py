@@ -161,7 +161,7 @@ def test_hard_numbers(device, rng, sized, kind):
 
 
 def test_a_row_that_wins_only_by_the_order_of_its_sum_is_not_skipped(device):
-    rows = [{2: 3.5}, *[{1: 3}] * 1100, {0: 2.0**54, 1: 3, 2: -(2.0**54)}]  # 2**54 + 3 rounds up
+    rows = [{2: 3.5}, *[{1: 3}] * 1100, {0: 2.0**54, 1: 3, 2: -(2.0**54)}, *[{1: 3}] * 400]  # 2**54 + 3 rounds up
     assert_finds(
         SparseIndex.build(rows, device=device), [{0: 1, 1: 1, 2: 1}], 1, (np.float32([[4]]), np.array([[1101]]))
     )
