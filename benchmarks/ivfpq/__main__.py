@@ -22,6 +22,7 @@ from sluicedb.ivfpq.training import default_lists, default_subvectors
 
 BATCHES = {"cuda": (10_000, 256, 1), "cpu": (1000, 1)}
 CURVE = (4, 8, 16, 32, 64, 128)
+WARM_ROWS = 10_000  # Faiss warns of fewer
 CHECKED = 2000  # queries whose recall is measured
 CLUSTERED_ROWS, CLUSTERED_DIM, CLUSTERS = 10_000_000, 96, 1000
 
@@ -87,7 +88,7 @@ class Race:
     def _contender(self, name: str, build: Build) -> Iterator[Point]:
         self.machine.settle()
         if self.machine.device == "cpu" or name == "Faiss":  # only to load the library and its kernels
-            build(self.machine, self.rows[:2048], self.sizes._replace(lists=16))
+            build(self.machine, self.rows[:WARM_ROWS], self.sizes._replace(lists=16))
         else:  # kernels may be compiled for each size
             build(self.machine, self.rows, self.sizes)
         self.machine.synchronize()

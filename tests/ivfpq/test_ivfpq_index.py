@@ -246,6 +246,7 @@ def test_a_bad_vector_is_named_and_changes_nothing(device, rng, keep_vectors, va
         (lambda rows, index: index.search(rows, 0), ValueError, "k must be at least 1"),
         (lambda rows, index: index.search(rows, probes=0), ValueError, "probes must be at least 1"),
         (lambda rows, index: index.search(rows, refine=2), ValueError, "keep_vectors=False"),
+        (lambda rows, index: index.search(rows, refine=-1), ValueError, "or 0 for none, not -1"),
         (lambda rows, index: index.search(rows, refine=True), ValueError, "keep_vectors=False"),
         (lambda rows, index: index.search(rows[:, 1:]), ValueError, "queries must have shape"),
         (lambda rows, index: index.search(rows, only=[50]), IndexError, "only 50 rows"),

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn, Self, cast
 
 import numpy as np
 
@@ -203,7 +203,7 @@ class IVFPQ:
     def remove(self, rows: Any) -> None:
         """Remove rows. Their numbers are not used again."""
         with self._writing() as version:
-            gone, vectors = np.unique(_row_numbers(version.lists, rows)), version.vectors
+            gone, vectors = np.unique(_row_numbers(cast(State, version.lists), rows)), version.vectors
             lists = version.lists.remove(gone)
             if version.kept:
                 vectors = vectors.bury(self._directory.find(vectors, gone)).compacted()
@@ -247,12 +247,13 @@ def _allowed(lists: Lists, exclude: Any, only: Any) -> tuple[Array | None, int]:
     """A boolean for each row, or None without a filter, and how many live rows are eligible."""
     if exclude is None and only is None:
         return None, len(lists)
+    rows = cast(State, lists)  # the filters read only its backend and its count of rows
     mask = True if len(lists) == lists.row_count else lists.present
     if only is not None:
-        mask = filters._row_mask(lists, only, "only", True) & mask
+        mask = filters._row_mask(rows, only, "only", True) & mask
     if exclude is not None:
-        mask = filters._row_mask(lists, exclude, "exclude", False) & mask
-    return mask, filters.count_true(lists, mask)
+        mask = filters._row_mask(rows, exclude, "exclude", False) & mask
+    return mask, filters.count_true(rows, mask)
 
 
 def _truth(version: Version, device: Device, exact: Snapshot | None) -> Snapshot:

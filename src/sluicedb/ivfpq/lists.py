@@ -75,7 +75,7 @@ class Lists:
 
     def live_rows(self) -> Integers:
         """In rising order."""
-        return self._places()[0]
+        return np.flatnonzero(self._live_mask())
 
     def fewest(self, probes: int) -> int:
         """The fewest slots that so many lists can have between them."""

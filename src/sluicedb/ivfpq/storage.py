@@ -30,7 +30,8 @@ COUNTS = ("lists", "subvectors", "bits", "probes", "refine", "rows", "row_count"
 
 
 def save(version: Version, path: str | os.PathLike[str]) -> None:
-    lists, vectors, quantiser = version.lists, version.vectors, version.lists.coder.quantiser
+    lists = replace(version.lists)  # a twin, with which the map from rows to slots is dropped again
+    vectors, quantiser = version.vectors, lists.coder.quantiser
     sizes = quantiser.lists, quantiser.subvectors, quantiser.bits
     counts = dict(zip(COUNTS, (*sizes, version.probes, version.refine, len(lists), lists.row_count), strict=True))
     header = {**vectors.table.form._asdict(), "kept": version.kept, "probing": quantiser.probing, **counts}

@@ -61,7 +61,9 @@ class Version:
             return self.refine
         if isinstance(refine, bool | np.bool_):
             refine = (self.refine or search.REFINE) * bool(refine)
-        if refine == 0:
+        if isinstance(refine, int | np.integer) and refine <= 0:
+            if refine:
+                raise ValueError(f"refine must be at least 1, or 0 for none, not {refine}")
             return 0
         if not self.kept:
             raise ValueError("refine needs the vectors, and this index was built with keep_vectors=False")
