@@ -58,6 +58,16 @@ def test_long_queries(device, rng, text):
 
 
 @both_kinds
+def test_threads_may_split_the_rows_of_one_query(rng, monkeypatch, text):
+    rows, queries = made_up(rng, text, 5003, 6)
+    index = build(text, rows[:4500], "cpu")
+    index.add(rows[4500:])
+    monkeypatch.setattr("sluicedb.backends.cpu.postings._stripes", lambda *_: 3)
+    for k in (5, 6000):
+        assert_same(index.search(queries, k), Model(rows, text).search(queries, k))
+
+
+@both_kinds
 def test_filters_come_before_selection(device, rng, sized, text):
     rows, queries = made_up(rng, text, sized(30_000, 1200), sized(10, 1), sized(12, 5))
     index, model = build(text, rows[:-100], device), Model(rows, text)

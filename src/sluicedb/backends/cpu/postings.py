@@ -15,7 +15,7 @@ from sluicedb.backends.protocol import Backend
 
 POSTING_NS = 0.8  # between a search that skips most postings and one that skips none
 STRIPED_KEYS = 2**20  # the most in all the heaps, when the threads split the rows because queries are too few
-STRIPE_COST = 500  # finding each of a stripe's own k best takes as long as so many postings
+STRIPE_POSTINGS, HIT_POSTINGS = 200_000, 500  # the least that pay for a stripe, and for each of its own k best
 COMMON = 32  # a term that one row in so many has gets marks, which then take no more room than its list
 SHORT = 64  # unless its list is shorter than this
 ALL_ROWS = np.empty(0, np.bool_)
@@ -53,8 +53,7 @@ class Kernels:
     def search(self, scans: list[Scan], request: Request) -> tuple[Array, Array]:
         pointers, weights, formula, k, postings = request
         batch, nanoseconds = len(pointers) - 1, postings * POSTING_NS + 200 * len(weights)
-        wanted = min(threads.CORES, int(nanoseconds // threads.WORTH_A_THREAD_NS))
-        stripes = max(1, min(-(-wanted // batch), min(STRIPED_KEYS, postings // STRIPE_COST) // (batch * k)))
+        stripes = _stripes(batch, k, postings // 4 if len(scans[0].held.lengths) else postings)  # BM25 skips most
         heaps = self._backend.empty((batch, stripes, k), "int64")
         heaps.fill(UNFILLED)
         longest = len(weights) if batch == 1 else int(np.diff(pointers).max())
@@ -76,3 +75,9 @@ class Kernels:
     def _work(self, arguments: Any, longest: int, cursor: Array) -> None:
         scratch = np.empty(longest + 1, TERM), np.empty(longest, np.int64), self._window.arrays
         postings_scan.scan(cursor, *(arguments + scratch))
+
+
+def _stripes(batch: int, k: int, postings: int) -> int:
+    """Into how many runs to split the rows, so that each thread has work."""
+    affordable = postings // (batch * (STRIPE_POSTINGS + HIT_POSTINGS * k))
+    return max(1, min(-(-threads.CORES // batch), STRIPED_KEYS // (batch * k), affordable))
