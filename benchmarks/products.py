@@ -16,7 +16,7 @@ from benchmarks.machines import Accelerator, Array, Host, Machine
 from benchmarks.report import OURS, Report, Result, Timing, describe
 from benchmarks.timing import median_ms
 from sluicedb import SparseMatrix, backends
-from sluicedb.sparse.product import csc_matvec
+from sluicedb.ops import csc_matvec
 
 Call = Callable[[Array], Any]
 BAND = 200

@@ -11,8 +11,9 @@ from sluicedb.arrays import Array, as_array, dtype_name, is_tensor, like, numpy_
 from sluicedb.backends import probe, trust
 from sluicedb.backends.protocol import Order
 from sluicedb.host import require
+from sluicedb.sparse.product import csc_matvec
 
-__all__ = ["argmax", "argmin", "column_dot", "topk"]
+__all__ = ["argmax", "argmin", "column_dot", "csc_matvec", "topk"]
 
 FLOATS = ("float16", "bfloat16", "float32", "float64")
 INTEGERS = ("bool", "int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64")

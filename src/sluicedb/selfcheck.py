@@ -10,6 +10,9 @@ from sluicedb.backends import choose, probe
 from sluicedb.backends.protocol import Backend, Form
 from sluicedb.backends.trust import brief
 from sluicedb.dense.probe import Trial, name_of
+from sluicedb.ivfpq import probe as list_probe
+from sluicedb.sparse import probe as postings_probe
+from sluicedb.sparse import product_probe
 
 # These sizes are chosen to reach every kernel, and each width of tile.
 ROWS = 5000
@@ -26,7 +29,10 @@ class Check(NamedTuple):
 
 
 def run(device: str) -> Iterator[Check]:
-    """The searches of each form, then the primitives. A kernel that fails to compile or run is a failed check."""
+    """The searches of each form, the primitives, then sparse and IVF-PQ kernels.
+
+    A kernel that fails to compile or run is a failed check.
+    """
     backend = choose(device)[0]
     for form in FORMS:
         yield from _searches(backend, form, "device", SEARCHES)
@@ -40,6 +46,8 @@ def run(device: str) -> Iterator[Check]:
     for dtype, out in (("float16", "float32"), ("float64", "float64")):
         sums = (partial(probe.column_dot, backend, dtype, dtype, out, shape) for shape in SUMS)
         yield _attempt(backend, f"column_dot, {dtype}", *sums)
+    for family in (product_probe, postings_probe, list_probe):
+        yield from (_attempt(backend, name, trial) for name, trial in family.checks(backend))
 
 
 def _searches(backend: Backend, form: Form, place: str, searches: Sequence[tuple[int, int]]) -> Iterator[Check]:
