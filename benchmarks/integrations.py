@@ -72,6 +72,8 @@ def graph(report: Report, name: str, rows: int, dim: int, approximate: bool) -> 
             found, ms = timed(partial(transformer.fit_transform, samples))
             if ms < 300:
                 ms = median_ms(HOST, transformer.fit_transform, [samples], 0.5)
+            else:  # the better of two, in case a larger input had something more to compile
+                ms = min(ms, timed(partial(transformer.fit_transform, samples))[1])
             result.timings[peer] = Timing(ms, agreement(found[:CHECKED].tolil().rows, want))
         require_right(result)
 
