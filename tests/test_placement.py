@@ -1,6 +1,8 @@
 """Vectors in host memory or on disk, and codes that are streamed, give the same bits as those on the device."""
 
 import sys
+import weakref
+from types import SimpleNamespace
 
 import corpora
 import numpy as np
@@ -9,7 +11,8 @@ from helpers import METRICS, WIDTH, Model, assert_exact, assert_same, compiled, 
 
 from sluicedb import Index, backends
 from sluicedb.backends.protocol import Form
-from sluicedb.dense import placement
+from sluicedb.bounds import Tier
+from sluicedb.dense import audit, placement
 from sluicedb.dense.borrowed import snapshot_of
 
 LAYOUTS = [("host", "device"), ("disk", "device"), ("host", "host"), compiled("disk", "disk")]
@@ -193,3 +196,73 @@ def test_bad_places_are_refused(tmp_path, monkeypatch):
     with pytest.raises(MemoryError, match="TMPDIR"):
         index.add([1, 2, 3])
     assert index.row_count == 0
+
+
+@pytest.mark.triton
+def test_a_streamed_range_search_keeps_no_room_for_runs_that_are_done(device, rng, cramped, monkeypatch):
+    from sluicedb.backends.gpu.search import Searches
+
+    cramped("host")
+    rows, collect, rooms = gaussian(rng, 1100, dtype="float16"), Searches.collect, []
+    index = Index.build(rows, device=device, vectors_on="host")
+
+    def watched(*arguments):
+        assert sum(room() is not None for room in rooms) <= 1
+        found, passed = collect(*arguments)
+        rooms.append(weakref.ref(found.scores._base))
+        return found, passed
+
+    monkeypatch.setattr(Searches, "collect", watched)
+    with audit.forced(index, Tier.INT8):
+        assert index.search_range(rows[1050], 0.99).ids.tolist() == [1050]
+    assert len(rooms) >= 3
+
+
+@pytest.mark.triton
+@pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
+def test_pinned_pages_are_not_shared_with_a_forked_child(device, monkeypatch):
+    """Shared pages would be copied on the parent's next write, and the card would go on reading the old ones."""
+    if device != "interpreter":
+        pytest.skip("stands in for the driver")
+    from sluicedb.backends.gpu import outside
+
+    monkeypatch.setattr(outside, "INTERPRETED", False)
+    monkeypatch.setattr(outside, "_runtime", lambda name: lambda *arguments: 0)
+    monkeypatch.setattr(outside, "_unpin", lambda *arguments: None)
+    rows = outside.pinned((300, WIDTH), np.dtype(np.float32), outside.HOST)
+    rows.array[:] = 1
+    assert in_forked_child(lambda: bool(rows.array.any())) == (False, 0)
+    assert rows.array.all()
+
+
+def test_swap_is_not_room_for_an_index(monkeypatch):
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=10**9))
+    monkeypatch.setattr("psutil.swap_memory", lambda: SimpleNamespace(free=10**11))
+    assert placement.pick(backends.choose("cpu")[0], Form(384, "dot", "float32"), 10**6) == "disk"
+
+
+def test_codes_leave_other_programs_some_host_memory(rng, monkeypatch):
+    backend, rows = backends.choose("cpu")[0], gaussian(rng, 3000)
+    keep = backend.keep
+
+    def full(shape, dtype, place, spare=0):
+        if dtype == "int8" and place == "device":
+            raise MemoryError
+        return keep(shape, dtype, place, spare)
+
+    monkeypatch.setattr(backend, "keep", full)
+    for free, place in [(2 * rows.size, "host"), (1.2 * rows.size, "disk")]:
+        monkeypatch.setattr(placement, "free_host_bytes", lambda free=free: free)
+        assert Index.build(rows, device="cpu", vectors_on="disk").memory().sketches_on == place
+
+
+@pytest.mark.parametrize(("device_mb", "host_mb", "place"), [(64, 100, "device"), (0, 64, "host")])
+def test_room_to_grow_is_not_taken_from_the_sketch_or_from_other_programs(rng, monkeypatch, device_mb, host_mb, place):
+    backend, rows = backends.choose("cpu")[0], gaussian(rng, 40 * 10**6 // (4 * WIDTH))
+    index = Index.build(rows[:10], device="cpu")
+    monkeypatch.setattr(backend, "free_bytes", lambda: backend.scratch_bytes + device_mb * 10**6)
+    monkeypatch.setattr(placement, "free_host_bytes", lambda: host_mb * 10**6)
+    index.add(rows[10:])
+    memory = index.memory()
+    assert memory.vectors_on == place
+    assert 0.1 < memory.spare / memory.total < 0.15

@@ -16,10 +16,13 @@ LARGE_BYTES = 2**25  # smaller allocations are not worth asking the system about
 
 
 def free_host_bytes() -> int:
-    """Bytes that this process can still use. Linux grants more, and then kills the process that touches them."""
+    """Bytes that this process can still use. Linux grants more, and then kills the process that touches them.
+
+    Swap does not count: it cannot be pinned, and a mapped file serves an index better.
+    """
     import psutil
 
-    free = psutil.virtual_memory().available + psutil.swap_memory().free
+    free = psutil.virtual_memory().available
     with suppress(OSError, ValueError):  # a container's limit, if there is one
         used = dict(line.split() for line in (CGROUP / "memory.stat").read_text().splitlines())
         free = min(free, int((CGROUP / "memory.max").read_text()) - int(used.get("anon", 0)))

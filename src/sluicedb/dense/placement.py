@@ -32,9 +32,13 @@ def pick(backend: Backend, form: Form, rows: int, vectors_on: str = "auto", leav
     released = leaving.vectors.nbytes if leaving and leaving.vectors_on == "device" else 0
     if left >= max(0, rows * (form.dim + ROW_BYTES) - released):
         return "device"
-    if vectors <= HOST_SHARE * free_host_bytes():
+    if suits_host(vectors):
         return "host"
     return "device" if left >= 0 else "disk"
+
+
+def suits_host(size: int) -> bool:
+    return size <= HOST_SHARE * free_host_bytes()
 
 
 def allocate(backend: Backend, form: Form, room: float, place: str, vectors: Array = None) -> Table:

@@ -1,5 +1,6 @@
 """Choose a table's centre, and give it the sketches that memory allows."""
 
+import math
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -11,7 +12,7 @@ from sluicedb import bounds
 from sluicedb.arrays import Array, to_numpy
 from sluicedb.backends.protocol import PLACES, Backend, Sketch, Table
 from sluicedb.bounds import Tier
-from sluicedb.dense.placement import scratch_bytes
+from sluicedb.dense.placement import scratch_bytes, suits_host
 
 SAMPLE_ROWS = 1024
 SAMPLE_COMPONENTS = 2**20
@@ -59,8 +60,9 @@ def _codes(backend: Backend, table: Table, tier: Tier) -> tuple[Array, str]:
     shape = backend.code_shape(len(table.rows), table.form.dim, tier)
     *nearer, last = PLACES[: 1 if table.sketches else 1 + PLACES.index(table.vectors_on)]
     for place in nearer:
-        with suppress(MemoryError):
-            return backend.keep(shape, "int8", place, scratch_bytes(backend, table)), place
+        if place == "device" or suits_host(math.prod(shape)):
+            with suppress(MemoryError):
+                return backend.keep(shape, "int8", place, scratch_bytes(backend, table)), place
     return backend.keep(shape, "int8", last, scratch_bytes(backend, table)), last
 
 

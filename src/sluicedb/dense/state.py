@@ -21,7 +21,7 @@ from sluicedb.dense import placement
 from sluicedb.dense.planner import Planner
 from sluicedb.dense.sketches import sketched, wanted_tiers
 
-GROWTH = 1.5
+GROWTHS = (1.5, 1.125)  # the first for which there is memory
 HEADROOM = 1 + 1 / 64  # for a table's first rows, and whenever there is no memory for more
 CHUNK_BYTES = 2**26
 
@@ -158,15 +158,8 @@ class State:
         return replace(self, table=table, planner=Planner(self.backend, table))
 
     def _moved(self, extra: int) -> Self:
-        backend, old, room = self.backend, self.table, self.live + extra
-        place = placement.pick(backend, old.form, room, self.vectors_on if extra else old.vectors_on, old)
-        try:
-            new = placement.allocate(backend, old.form, room * (GROWTH if self.slots else HEADROOM), place)
-        except MemoryError:
-            new = None
-        if new is None:  # outside the handler, whose traceback holds what the first try did get
-            new = placement.allocate(backend, old.form, room * HEADROOM, place)
-        filled = 0
+        backend, old, filled = self.backend, self.table, 0
+        new = self._roomy(self.live + extra, self.vectors_on if extra else old.vectors_on)
         for pick in self.live_chunks():
             rows = pick(old.rows)
             into = slice(filled, filled + len(rows))
@@ -174,3 +167,13 @@ class State:
             filled = into.stop
         moved = replace(self, table=new, planner=Planner(backend, new), process=os.getpid())
         return replace(moved, slots=filled, dead=0, in_order=self.in_order and not self.dead)
+
+    def _roomy(self, rows: int, vectors_on: str) -> Table:
+        """An empty table for these rows, with as much room to grow as would not have sent them elsewhere."""
+        backend, old = self.backend, self.table
+        place = placement.pick(backend, old.form, rows, vectors_on, old)
+        for growth in GROWTHS if self.slots else ():
+            if placement.pick(backend, old.form, int(rows * growth), vectors_on, old) == place:
+                with suppress(MemoryError):
+                    return placement.allocate(backend, old.form, rows * growth, place)
+        return placement.allocate(backend, old.form, rows * HEADROOM, place)

@@ -78,7 +78,8 @@ class Offloaded(Searches):
         queries, found, total, passed = as_float32(queries, self.device), [], 0, 0.0
         for first, piece, mask, part in self._pieces(table, allowed, job, plan.tier):
             some, count = super().collect(piece, mask, queries, part, _within(plan, part), max(0, room - total))
-            found.append((some.queries, some.scores, some.ids + first if plan.tier in SKETCHES else some.ids))
+            ids = some.ids + (first if plan.tier in SKETCHES else 0)
+            found.append((some.queries.clone(), some.scores.clone(), ids))  # views would keep every piece's room
             total, passed = total + some.total, passed + count
         owners, scores, ids = map(torch.cat, zip(*found, strict=True))
         if plan.tier not in SKETCHES or not 0 < total <= room:

@@ -7,6 +7,7 @@ import mmap
 import os
 import weakref
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ from sluicedb.host import require
 
 HOST = torch.device("cpu")
 PORTABLE_AND_MAPPED = 3  # the same flags in CUDA and HIP
+MADV_WIPEONFORK = 18  # unlike MADV_DONTFORK, it leaves a child the addresses that its copy of the mmap will unmap
 
 
 class HostRows:
@@ -80,14 +82,21 @@ def pinned(shape: tuple[int, ...], dtype: np.dtype[Any], device: torch.device) -
     """Torch's own pinned memory would round the size up to a power of two, and never be given back."""
     count = math.prod(shape)
     require(size := max(1, count * dtype.itemsize))
-    pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    try:
+        pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    except OSError as error:
+        raise MemoryError(f"cannot map {size:,} bytes of host memory: {error.strerror}. Nothing was changed.") from None
     if size >= RUN_BYTES:  # huge pages, touched by every core, are pinned many times sooner
-        pages.madvise(mmap.MADV_HUGEPAGE)
+        with suppress(OSError):  # a kernel may be built without them
+            pages.madvise(mmap.MADV_HUGEPAGE)
         torch.frombuffer(pages, dtype=torch.uint8)[:: mmap.PAGESIZE].zero_()
     array = np.frombuffer(pages, dtype, count).reshape(shape)
     start, address = ctypes.c_void_p(array.ctypes.data), ctypes.c_void_p(array.ctypes.data)
     if INTERPRETED or not count:
         return HostRows(array, device, address.value)
+    # A fork would copy every pinned page or, with some drivers, leave the card reading pages that later writes miss.
+    with suppress(OSError):
+        pages.madvise(MADV_WIPEONFORK)
     if status := _runtime("HostRegister")(start, ctypes.c_size_t(size), PORTABLE_AND_MAPPED):
         _runtime("GetLastError")()  # or torch's next call would report it
         raise MemoryError(f"{size:,} bytes of host memory could not be pinned (error {status}). Nothing was changed.")
