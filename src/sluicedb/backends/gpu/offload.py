@@ -75,6 +75,7 @@ class Offloaded(Searches):
         """If candidates overflow the room, `total` counts them and not the hits, which may be fewer."""
         if not plan.away:
             return super().collect(table, allowed, queries, job, plan, room)
+        assert job.least is not None
         queries, found, total, passed = as_float32(queries, self.device), [], 0, 0.0
         for first, piece, mask, part in self._pieces(table, allowed, job, plan.tier):
             some, count = super().collect(piece, mask, queries, part, _within(plan, part), max(0, room - total))
