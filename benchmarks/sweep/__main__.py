@@ -7,7 +7,7 @@ from pathlib import Path
 import sluicedb
 from benchmarks.machines import Accelerator, Host, Machine
 from benchmarks.report import Report
-from benchmarks.sweep import dense
+from benchmarks.sweep import dense, features
 from benchmarks.sweep.cells import cells
 
 PEERS = {"cpu": "faiss,numpy", "cuda": "torch,faiss"}  # FlashLib compiles for each shape
@@ -15,7 +15,7 @@ PEERS = {"cpu": "faiss,numpy", "cuda": "torch,faiss"}  # FlashLib compiles for e
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.sweep", description=__doc__)
-    parser.add_argument("cases", nargs="*", help="keep the cases whose names hold any of these (default: all)")
+    parser.add_argument("cases", nargs="*", help="features, or parts of the names of dense searches (default: all)")
     parser.add_argument("--device", choices=list(PEERS), required=True)
     parser.add_argument("--peers", help="for dense search, separated by commas")
     parser.add_argument("--seconds", type=float, default=0.1, help="spent on each timing, beyond three calls")
@@ -24,13 +24,14 @@ def main() -> int:
     machine: Machine = Host() if options.device == "cpu" else Accelerator(options.device)
     report = Report(sluicedb.Index(1, device=machine.device).device.hardware, options.json)
 
-    def wanted(name: str) -> bool:
-        return any(part in name for part in options.cases or [""])
-
     for cell in cells(options.device):
-        if wanted(name := f"search/{cell}"):
+        name = f"search/{cell}"
+        if any(part in name for part in options.cases or [""]):
             with report.case(name, "") as result:
                 dense.race(machine, cell, (options.peers or PEERS[options.device]).split(","), options.seconds, result)
+    for feature in features.FEATURES[options.device]:
+        if feature in (options.cases or [feature]):
+            report.results += features.run(feature, options.device)
     report.results.sort(key=lambda result: result.multiple or 0)
     print(report.markdown(machine.libraries()))
     return int(report.failed)
