@@ -14,7 +14,7 @@ import sluicedb
 from sluicedb import host
 from sluicedb.dense import placement
 from sluicedb.ivfpq import search
-from sluicedb.store import approximation, merging, writer
+from sluicedb.store import approximation, indexing, merging, writer
 
 
 @pytest.fixture(autouse=True)
@@ -50,7 +50,8 @@ def test_an_index_keeps_its_recall_through_writes(folder, tmp_path, device, rng,
     right = db.search(queries)
     assert not probed
     assert db.info().index["recall"] >= 0.95
-    assert recall(db.search(queries, approximate=True, probes=1, refine=1), right) < 0.9
+    tuned, least = (db.search(queries, approximate=True, **each) for each in ({}, {"probes": 1, "refine": 1}))
+    assert recall(least, right) < recall(tuned, right)
     db.upsert(range(3900, 4400), clustered(rng, 500))
     db.delete([ids[0] for ids in right.ids])
     db.add(-1, queries[0] * (1 + 9 * (metric == "dot")))
@@ -74,7 +75,8 @@ def test_an_index_keeps_its_recall_through_writes(folder, tmp_path, device, rng,
 
 
 @pytest.mark.compiled
-def test_filters_and_groups_are_filled_with_one_probe(folder, device, probed):
+def test_filters_and_groups_are_filled_with_one_probe(folder, device, probed, monkeypatch):
+    monkeypatch.setattr(indexing, "CANDIDATES_AT_ONCE", 1)
     db, rows = sluicedb.open(folder, metric="l2", device=device), np.arange(1000)
     db.add(rows, [(i, 0) for i in rows], {"tagged": rows >= 997, "album": rows // 250}, ["owl"] * 1000)
     db.create_index(None)
@@ -85,6 +87,7 @@ def test_filters_and_groups_are_filled_with_one_probe(folder, device, probed):
     assert probed
     assert [name // 250 for name in db.search([0, 0], group_by="album", **one).ids] == [0, 1, 2, 3]
     assert db.search([0, 0], 5000, exclude=[0], **one).ids == list(range(1, 1000))
+    assert db.search([[0, 0], [999, 0]], 1, refine=1000, **one).ids == [[0], [999]]
     assert db.search(np.empty((0, 2)), **one).ids == []
     with pytest.raises(ValueError, match=r"queries\[1\] holds NaN"):
         db.search([[0, 0], [0, np.nan]], **one)

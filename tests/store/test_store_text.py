@@ -131,6 +131,22 @@ def test_sparse_vectors_come_in_any_form(db):
         assert hits(db.search(sparse={"indices": [9, 2], "values": [10, 1]})) == [(1, 13)]
 
 
+def test_a_stream_may_refill_its_buffers(db):
+    ids, numbers, vectors = np.zeros(1, np.int64), np.zeros(1, np.int64), np.zeros((1, 1), np.float32)
+    sparse = scipy.sparse.csr_array(np.ones((1, 1), np.float32))
+
+    def batches(values):
+        for at, value in enumerate(values, 1):
+            ids[:] = vectors[:] = sparse.data[:] = at
+            numbers[:] = value
+            yield ids, vectors, {"n": numbers if isinstance(value, int) else [value]}, None, sparse
+
+    with pytest.raises(ValueError, match="very large integers"):
+        db.add_batches(batches([2**60 + 1, 2, 0.5]))
+    db.add_batches(batches([1, 2, 3]))
+    assert contents(db) == [(at, [at], {"n": at, "$sparse": {0: at}}) for at in (1, 2, 3)]
+
+
 def test_any_text_comes_back_under_any_locale(tmp_path):
     texts = ["\u00e9", "e\u0301", "🙂", "007", "a\0b", "", None, "данные 検索"]
     folder = tmp_path / "данные 検索"

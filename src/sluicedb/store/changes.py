@@ -26,7 +26,6 @@ class Change:
         self._chunks: Iterator[Rows] = iter(())
         self._dead: list[Positions] = []
         self._replaces = True
-        self._previous: dict[str, Column] = {}  # the last batch's fields
         self._integers: dict[str, list[Column]] = {}  # the extremes of each batch, in case a later one brings floats
 
     def chunks(self) -> Iterator[Rows]:
@@ -73,11 +72,10 @@ class Change:
             raise _repeated(ids[repeats[0]], "upsert would keep the last")
 
     def _inserted(self, batch: Batch) -> Iterator[Rows]:
-        for name, values in self._previous.items():
+        self._adopt(batch.schema)
+        for name, values in batch.fields.items():
             if KINDS[values.type].endswith("integer"):
                 self._integers.setdefault(name, []).append(_extremes(values))
-        self._previous = batch.fields
-        self._adopt(batch.schema)
         repeats, keep = id_arrays.repeated_later(batch.ids), np.ones(len(batch.ids), bool)
         found = self.version.find(batch.ids)
         if not self._replaces:

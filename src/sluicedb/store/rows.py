@@ -68,12 +68,13 @@ class Batch:
         return cls(schema, names, fields, array, given)
 
     def chunks(self, first: int) -> Iterator[Rows]:
-        """Copies of the rows as they will be stored. Errors count rows from `first`."""
+        """The rows as they will be stored: copies, as the caller may refill its buffers. Errors count from `first`."""
         count, columns = len(self.ids), pa.table({ID: self.ids, **self.terms, **self.fields})
         step = chunk_rows(count, weight(count, self.schema.form, columns.nbytes))
         for start in range(0, count, step):
             given = self.vectors[start : start + step]
-            yield Rows(columns.slice(start, step), self._stored(given, start, first) if self.schema.dim else given)
+            stored = self._stored(given, start, first) if self.schema.dim else given
+            yield Rows(copied(columns.slice(start, step)), stored)
 
     def _stored(self, given: Array, start: int, first: int) -> Array:
         cpu, form = choose("cpu")[0], self.schema.form

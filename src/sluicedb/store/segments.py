@@ -21,7 +21,7 @@ from sluicedb.store.ids import Positions
 from sluicedb.store.kinds import ArrowTable, Column
 from sluicedb.store.parts import Part
 from sluicedb.store.postings import Block
-from sluicedb.store.rows import Rows, copied, read_table, weight, write_table
+from sluicedb.store.rows import Rows, read_table, weight, write_table
 from sluicedb.store.schema import ID, Schema
 from sluicedb.store.sections import SectionWriter, Stored
 
@@ -95,7 +95,7 @@ def _fill(chunks: Iterator[Rows], schema: Callable[[], Schema], out: SectionWrit
     with out.streaming("vectors"):
         for rows in chunks:
             out.append(rows.vectors)
-            tables.append(copied(rows.columns))
+            tables.append(rows.columns)
             filled += weight(len(rows.vectors), form, rows.columns.nbytes)
             if filled >= MAX_WEIGHT:
                 break
