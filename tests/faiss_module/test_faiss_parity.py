@@ -290,6 +290,23 @@ def test_other_metrics_modes_and_objects_are_refused(rng):
         ours.serialize_index(polysemous)
 
 
+@pytest.mark.parametrize("description", ["Flat", "PQ7x5", "IVF1,Flat", "IVF256,PQ7x4", "IDMap,IVF257,Flat"])
+def test_a_standalone_code_has_faiss_s_size(description):
+    assert ours.index_factory(D, description).sa_code_size() == theirs.index_factory(D, description).sa_code_size()
+
+
+@pytest.mark.parametrize("faiss", [ours, theirs], ids=["ours", "theirs"])
+def test_common_idioms_run_with_or_without_a_gpu(faiss, rng):
+    rows, model = gaussian(rng, 200), faiss.Kmeans(D, 4, niter=2, gpu=True)
+    model.train(rows)
+    quantizer = faiss.IndexFlatL2(D)
+    index = faiss.IndexIDMap(inner := faiss.IndexIVFFlat(quantizer, D, 4))
+    quantizer.add(model.centroids)
+    quantizer.is_trained = inner.is_trained = index.is_trained = True
+    index.add_with_ids(rows, np.arange(200) + 7)
+    assert index.search(rows[:1], 1)[1].tolist() == [[7]]
+
+
 def test_shared_constants_have_faiss_s_values():
     names = [name for name in dir(ours) if name.startswith(("METRIC_", "IO_FLAG_"))]
     assert len(names) > 10

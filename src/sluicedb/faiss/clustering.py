@@ -44,7 +44,7 @@ def cluster(
 
 
 class Kmeans:
-    """Options are the fields of `ClusteringParameters`, and `gpu`: True, or one of sluicedb's names for a device."""
+    """Options are the fields of `ClusteringParameters`, and `gpu`: True for one if there is any, or a device's name."""
 
     def __init__(self, d: int, k: int, **options: Any) -> None:
         self.d, self.k = arguments.count(d, "d"), arguments.count(k, "k")
@@ -67,7 +67,7 @@ class Kmeans:
             start = to_numpy(arguments.matrix(init_centroids, self.d, "init_centroids"))
             if len(start) != self.k:
                 raise ArgumentError(f"init_centroids must have k = {self.k} rows, not {len(start)}")
-        backend = choose(self.gpu if isinstance(self.gpu, str) else "cuda" if self.gpu else "cpu")[0]
+        backend = choose(self.gpu if isinstance(self.gpu, str) else "auto" if self.gpu else "cpu")[0]
         if start is not None:
             check_rows(backend, start, "init_centroids")
         centroids, objectives = cluster(backend, check_rows(backend, rows), self.k, self.cp, start)

@@ -70,6 +70,14 @@ class Index:
     def is_trained(self) -> bool:
         return self._view()[0] is not None
 
+    @is_trained.setter
+    def is_trained(self, trained: bool) -> None:
+        """Faiss programs set it on an id map after training the inner index. A flat index is always trained."""
+        if self is not self._base:
+            self._base.is_trained = trained
+        elif not trained:
+            raise RuntimeError("a flat index needs no training, so is_trained cannot be False")
+
     @property
     def device(self) -> str:
         """Where the index lives, such as "cpu" or "cuda:0". Faiss has no such attribute."""

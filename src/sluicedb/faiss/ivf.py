@@ -91,6 +91,10 @@ class IndexIVF(CodedIndex):
     def direct_map(self) -> DirectMap:
         return self._direct_map
 
+    def sa_code_size(self) -> int:
+        """A code that stands alone also holds its list's number, in whole bytes."""
+        return super().sa_code_size() + ((self._nlist - 1).bit_length() + 7) // 8
+
     def make_direct_map(self, new_maintain_direct_map: bool = True) -> None:
         self.set_direct_map_type(DirectMap.Array if new_maintain_direct_map else DirectMap.NoMap)
 
