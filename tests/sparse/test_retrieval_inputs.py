@@ -95,6 +95,8 @@ def malformed():
         ([{1: 1}, None], TypeError, r"\[1\] must be a dict"),
         ({"indices": [1, 2], "values": [1]}, ValueError, "an index for each value"),
         (([0, 1, 2, 3], [1, 1, 1, 1]), TypeError, "two dense vectors or one sparse one"),
+        ([(1, 0.5), (3, 2.0)], TypeError, r"pass dict\(pairs\)"),
+        ([[], [(1, 0.5), (3, 2.0)]], TypeError, r"pass dict\(pairs\)"),
         (scipy.sparse.csr_array(TABLE[:, :3]), ValueError, "must have 4 columns"),
         (scipy.sparse.csr_array(TABLE * 1j), TypeError, "real numbers"),
         (malformed(), ValueError, "outside its 4 columns"),
@@ -168,6 +170,7 @@ def test_tokens_are_used_as_they_are(tmp_path):
         ("Привет, мир!", "МИР", "ми"),
         ("यह हिन्दी है", "हिन्दी", "ह"),
         ("مرحبا بالعالم", "مرحبا", "م"),
+        ("مكـــتب", "مكتب", "تب"),
         ("我住在北京市的iPhone店", "北京", "上海"),
         ("我住在北京市的iPhone店", "iphone", "phone"),
         ("吾輩は猫である", "猫", "犬"),
@@ -183,6 +186,11 @@ def test_words_are_found_in_any_script_case_and_form(text, query, stranger):
     for form in ("NFC", "NFD", "NFKD"):
         index = TextIndex.build(["other", unicodedata.normalize(form, text)], device="cpu")
         assert index.search([query, stranger]).ids.tolist() == [[1, -1], [-1, -1]]
+
+
+def test_signs_do_not_join_the_word_beside_them():
+    assert Tokenizer()("Java™ №5 ①Intro 1½") == ["java", "tm", "no", "5", "1", "intro", "1", "1", "2"]
+    assert Tokenizer()("m² H₂O 5㎏ Ⓗⓘ") == ["m2", "h2o", "5kg", "hi"]
 
 
 def test_a_pile_of_marks_is_cut_short():
@@ -207,6 +215,16 @@ def test_stemming_and_stopwords_are_saved(tmp_path):
     assert_same(hits, Model([["owl", "nest"], ["barn"]], True, 2, 0.5).search([["nest", "owl"]], 2))
     with pytest.raises(ValueError, match="stemmer must be one of"):
         Tokenizer("klingon")
+
+
+def test_stems_of_another_release_are_warned_of_until_the_index_is_built_again(tmp_path, monkeypatch):
+    pytest.importorskip("Stemmer")
+    with monkeypatch.context() as earlier:
+        earlier.setattr("sluicedb.sparse.tokens.stemmer_release", lambda: "1.0")
+        TextIndex.build(["owls"], stemmer="english", device="cpu").save(tmp_path / "index")
+    for _ in range(2):
+        with pytest.warns(RuntimeWarning, match=r"stemmed by PyStemmer 1\.0"):
+            TextIndex.load(tmp_path / "index", "cpu").save(tmp_path / "index")
 
 
 def test_damaged_files_are_refused(tmp_path):

@@ -84,6 +84,8 @@ def _entries(value: Any, name: str, dim: int | None, optional: bool) -> Bags:
             return _stacked(value, name, dim)
         if not value or any(isinstance(row, Mapping) or row is None for row in value):
             return _from_mappings(value, name, dim, optional)
+        if _is_pairs(value) or any(map(_is_pairs, value)):
+            raise TypeError(f"{name} seems to hold (term, weight) pairs; pass dict(pairs) for each vector")
         if isinstance(value, tuple) and len(value) == 2 and hasattr(value[0], "__len__"):
             raise TypeError(
                 f"{name} could be two dense vectors or one sparse one; pass a list, or dict(indices=..., values=...)"
@@ -91,6 +93,12 @@ def _entries(value: Any, name: str, dim: int | None, optional: bool) -> Bags:
     elif not any(hasattr(value, protocol) for protocol in ("__array__", "__dlpack__", "__array_interface__")):
         raise TypeError(f"{name} must be {FORMS}, not {type(value).__name__}")
     return _from_dense(to_numpy(as_array(value, name)), name, dim)
+
+
+def _is_pairs(value: Any) -> bool:
+    """As gensim and `dict.items` give them. They would pass for a batch of dense vectors of two terms."""
+    first = value[0] if isinstance(value, list) and value else None
+    return isinstance(first, tuple) and len(first) == 2 and isinstance(first[0], int | np.integer)
 
 
 def _from_dense(array: NDArray[Any], name: str, dim: int | None) -> Bags:

@@ -1,7 +1,9 @@
 """Split text of any script into the terms that BM25 counts."""
 
+import functools
 import threading
 import unicodedata
+import warnings
 from collections.abc import Iterable
 from importlib.util import find_spec
 from typing import Any, Self
@@ -14,6 +16,10 @@ _ASCII = bytes(ord(chr(code).lower() if chr(code).isalnum() and code < 128 else 
 
 # Soft hyphens, joiners and the like, less the zero-width space, which parts words. Folding İ leaves a second dot.
 _INVISIBLE = regex.compile(r"(?V1)[\p{Default_Ignorable_Code_Point}--\u200b]+|(?<=i)\u0307")
+
+# Signs that normalise to letters or digits, which would join the word beside them: Java™ is not "javatm", nor 1½ "11".
+_SIGN = regex.compile(r"(?V1)[№℠℡™\U0001f16a-\U0001f16c\p{dt=Fraction}[\p{dt=Circle}&&\p{No}]]")
+_TATWEEL = "\u0640"  # only stretches an Arabic word
 
 # Normalising a pile of marks takes quadratic time. Unicode's stream-safe format also stops at 30.
 _MARK = r"[\p{M}\uff9e\uff9f\p{Default_Ignorable_Code_Point}]"
@@ -47,16 +53,27 @@ class Tokenizer:
             raise TypeError(f"stopwords must be a collection of words, such as ['a', 'the'], not {stopwords!r:.80}")
         self._name, self._stopwords = stemmer, frozenset(_folded(str(word)) for word in words)
         self._stemmer = None if stemmer is None else _Stemmer(stemmer)
+        self._saved_release: str | None = None
 
     @classmethod
     def from_settings(cls, settings: dict[str, Any]) -> Self:
         if settings["version"] != VERSION:
             raise ValueError(f"the text was split by tokenizer {settings['version']}, and this sluicedb has {VERSION}")
-        return cls(settings["stemmer"], settings["stopwords"])
+        tokenizer = cls(settings["stemmer"], settings["stopwords"])
+        if settings["stemmer"] is not None and (saved := settings["release"]) != stemmer_release():
+            tokenizer._saved_release = saved  # saving again does not change the stems
+            warnings.warn(
+                f"these texts were stemmed by PyStemmer {saved}, and {stemmer_release()} is installed. A word that the "
+                f"two stem differently will not be found: build the index again, or install PyStemmer {saved}",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        return tokenizer
 
     def settings(self) -> dict[str, Any]:
         """What `from_settings` needs, fit for JSON."""
-        return {"version": VERSION, "stemmer": self._name, "stopwords": sorted(self._stopwords)}
+        release = self._name and (self._saved_release or stemmer_release())
+        return {"version": VERSION, "stemmer": self._name, "release": release, "stopwords": sorted(self._stopwords)}
 
     def __call__(self, text: str) -> list[str]:
         tokens = text.encode().translate(_ASCII).decode().split() if text.isascii() else _split(_folded(text))
@@ -66,6 +83,14 @@ class Tokenizer:
 
     def __repr__(self) -> str:
         return f"<Tokenizer: {self._name or 'no'} stemmer, {len(self._stopwords)} stopwords>"
+
+
+@functools.cache
+def stemmer_release() -> str:
+    """PyStemmer's releases differ: 2.2 stems "university" to "univers", and 3.1 to "universiti"."""
+    from importlib.metadata import version  # `Stemmer.version()` does not follow the releases
+
+    return version("PyStemmer")
 
 
 class _Stemmer(threading.local):
@@ -83,8 +108,10 @@ class _Stemmer(threading.local):
 
 def _folded(text: str) -> str:
     """Unicode's compatibility caseless form (definition D146 of the standard), composed."""
-    once = unicodedata.normalize("NFKD", unicodedata.normalize("NFD", _PILE.sub(r"\1", text)).casefold())
-    return unicodedata.normalize("NFKC", _INVISIBLE.sub("", once.casefold()))
+    if not unicodedata.is_normalized("NFKC", text := _PILE.sub(r"\1", text)):
+        text = _SIGN.sub(r" \g<0> ", text)
+    once = unicodedata.normalize("NFKD", unicodedata.normalize("NFD", text).casefold())
+    return unicodedata.normalize("NFKC", _INVISIBLE.sub("", once.casefold())).replace(_TATWEEL, "")
 
 
 def _split(text: str) -> list[str]:
