@@ -36,6 +36,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies the rows of the clustered corpus")
     parser.add_argument("--seconds", type=float, default=0.2, help="spent on each timing, beyond three calls")
     parser.add_argument("--curve", action="store_true", help=f"also time other numbers of probes than {PROBES}")
+    parser.add_argument("--codes-only", action="store_true", help="do not time refined search and exact search")
     parser.add_argument("--json", type=Path, help="also write the results here")
     parser.add_argument("--plot", type=Path, nargs="+", metavar="FILE", help="draw an SVG file from some JSON files")
     options = parser.parse_intermixed_args()
@@ -74,9 +75,12 @@ class Race:
     def run(self, peers: dict[str, Build]) -> Iterator[Point]:
         exact = sluicedb.Index.build(self.rows, "l2", device=self.machine.device)
         self.truth = self.machine.to_numpy(exact.search(self.queries[:CHECKED], K).ids)
-        yield from self._searches(EXACT, lambda queries, _, index=exact: index.search(queries, K).ids, (0,))
+        builds: dict[str, Build] = {OURS: contenders.ours}
+        if not self.options.codes_only:
+            builds[REFINED] = contenders.refined
+            yield from self._searches(EXACT, lambda queries, _, index=exact: index.search(queries, K).ids, (0,))
         del exact
-        for name, build in {OURS: contenders.ours, REFINED: contenders.refined, **peers}.items():
+        for name, build in (builds | peers).items():
             try:
                 yield from self._contender(name, build)
             except Exception as error:
@@ -113,11 +117,11 @@ def _call(search: Search, probes: int, queries: Array) -> Array:
 
 
 def draw(svg: Path, *sources: Path) -> None:
-    """A panel for the first corpus of each file."""
-    panels = {}
+    """A panel for each corpus of each file."""
+    panels: dict[str, list[Point]] = {}
     for saved in (json.loads(source.read_text()) for source in sources):
-        points = [Point(*point) for point in saved["points"]]
-        panels[saved["hardware"]] = [point for point in points if point.data == points[0].data]
+        for point in map(Point._make, saved["points"]):
+            panels.setdefault(f"{point.data}\n{saved['hardware']}", []).append(point)
     results.plot(panels, svg)
 
 

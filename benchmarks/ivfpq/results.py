@@ -1,6 +1,6 @@
 """Tables and a plot of the measurements."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -35,10 +35,11 @@ def markdown(points: Sequence[Point]) -> str:
     return table(["Data", "Index"], ["Recall", *(f"Batch {batch:,}" if batch else "Build" for batch in batches)], rows)
 
 
-def plot(panels: dict[str, Sequence[Point]], path: Path) -> None:
+def plot(panels: Mapping[str, Sequence[Point]], path: Path) -> None:
     """Throughput in the largest batch against recall, with a panel for each title."""
     import matplotlib
     from matplotlib.figure import Figure
+    from matplotlib.ticker import LogLocator
 
     drawing, colours = Figure(figsize=(4.2 * len(panels), 3.6), layout="constrained"), {}
     for axes, (title, points) in zip(drawing.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True):
@@ -48,10 +49,12 @@ def plot(panels: dict[str, Sequence[Point]], path: Path) -> None:
             colour = colours.setdefault(name, f"C{len(colours)}")
             style = {"marker": "*", "markersize": 11, "linestyle": ""} if name == EXACT else {"marker": "."}
             axes.plot(*zip(*curve, strict=True), color=colour, label=name, **style)
-        axes.set(title=title, xlabel="Recall of the best 10", ylabel="Queries a second", yscale="log")
+        axes.set_title(title, fontsize="medium")
+        axes.set(xlabel="Recall of the best 10", ylabel="Queries a second", yscale="log")
         axes.yaxis.set_major_formatter("{x:,.0f}")
+        axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
         axes.minorticks_off()
         axes.grid(alpha=0.3)
-        axes.legend(fontsize="small")
+        axes.legend(fontsize="x-small")
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "sluicedb"}):
-        drawing.savefig(path, metadata={"Date": None})
+        drawing.savefig(path, metadata={"Date": None, "Creator": None} if path.suffix == ".svg" else None)
