@@ -9,7 +9,7 @@ import psutil
 import pytest
 from helpers import WIDTH, Model, assert_exact, gaussian, in_forked_child, plans
 
-from sluicedb import Index
+from sluicedb import Index, host
 
 SCRATCH_LIMIT = 256 * 2**20
 
@@ -90,3 +90,24 @@ def test_running_out_of_host_memory_changes_nothing(rng):
         return index.add(rows[:2])
 
     assert in_forked_child(run_out) == (range(1000, 1002), 0)
+
+
+@pytest.mark.parametrize(
+    ("line", "folder", "limit", "use"),
+    [
+        ("0::/jobs/7/step", "jobs/7", "memory.max", "anon"),
+        ("0::/", ".", "memory.max", "anon"),
+        ("4:memory:/docker/abc", "memory", "memory.limit_in_bytes", "total_rss"),
+    ],
+)
+def test_free_memory_heeds_any_control_group_above_the_process(tmp_path, monkeypatch, line, folder, limit, use):
+    (tmp_path / folder).mkdir(parents=True, exist_ok=True)
+    for name, text in {
+        "own": f"1:cpu:/\n{line}\n",
+        f"{folder}/{limit}": "5000\n",
+        f"{folder}/memory.stat": f"{use} 800\n",
+    }.items():
+        (tmp_path / name).write_text(text)
+    monkeypatch.setattr(host, "CGROUP", tmp_path)
+    monkeypatch.setattr(host, "MEMBERSHIP", tmp_path / "own")
+    assert host.free_host_bytes() == 4200

@@ -4,6 +4,7 @@ import math
 import mmap
 import os
 import tempfile
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 CGROUP = Path("/sys/fs/cgroup")
+MEMBERSHIP = Path("/proc/self/cgroup")
+# For each version: the controller's name and folder, the file of its limit, and the line that counts its use.
+LIMITS = {"": ("memory.max", "anon"), "memory": ("memory.limit_in_bytes", "total_rss")}
 LARGE_BYTES = 2**25  # smaller allocations are not worth asking the system about
 
 
@@ -22,11 +26,21 @@ def free_host_bytes() -> int:
     """
     import psutil
 
-    free = psutil.virtual_memory().available
-    with suppress(OSError, ValueError):  # a container's limit, if there is one
-        used = dict(line.split() for line in (CGROUP / "memory.stat").read_text().splitlines())
-        free = min(free, int((CGROUP / "memory.max").read_text()) - int(used.get("anon", 0)))
-    return free
+    return min([psutil.virtual_memory().available, *_left_under_limits()])
+
+
+def _left_under_limits() -> Iterator[int]:
+    """A container, a batch scheduler or a service manager may limit this process's control group or any above it."""
+    with suppress(OSError):
+        for _, controller, group in (line.split(":", 2) for line in MEMBERSHIP.read_text().splitlines()):
+            if controller in LIMITS:
+                (limit, use), own = LIMITS[controller], Path(group.lstrip("/"))
+                for folder in (CGROUP / controller / level for level in (own, *own.parents)):
+                    with suppress(OSError, ValueError):
+                        most = int((folder / limit).read_text())
+                        if most < 2**60:
+                            used = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+                            yield most - int(used.get(use, 0))
 
 
 def on_disk(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:

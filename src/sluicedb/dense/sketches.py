@@ -20,10 +20,14 @@ TERM_BYTES = 8  # a row's scale and error, in each sketch
 LEAN_BYTES = 4
 
 
-def wanted_tiers(backend: Backend, dim: int) -> list[Tier]:
-    """The sketches, most useful first, that stay within 1.5 bytes a component plus 32 a row once padded."""
+def wanted_tiers(backend: Backend, table: Table) -> list[Tier]:
+    """The sketches, most useful first, that stay within 1.5 bytes a component plus 32 a row once padded.
+
+    The CPU reads every survivor's vector, and the 4-bit sketch lets too many through for vectors that are on disk.
+    """
+    dim, paged = table.form.dim, backend.name == "cpu" and table.vectors_on == "disk"
     tiers, left = [], 1.5 * dim + 32 - LEAN_BYTES
-    for tier in (Tier.INT8, Tier.INT4):
+    for tier in (Tier.INT8,) if paged else (Tier.INT8, Tier.INT4):
         left -= int(np.prod(backend.code_shape(1024, dim, tier))) // 1024 + TERM_BYTES
         if left >= 0:
             tiers.append(tier)
@@ -40,11 +44,11 @@ def sketched(backend: Backend, table: Table, slots: int) -> Table:
         return table
     sample = _sample(backend, table, slots)
     centre = _centre(sample)
-    capacity, dim = len(table.rows), table.form.dim
+    capacity = len(table.rows)
     with suppress(MemoryError):
         bare = replace(table, lean=backend.empty((capacity,), "float32"), sketches={}, codes_on="device")
         bare = replace(bare, centre=backend.put(centre), centre_norm=float(np.linalg.norm(centre)))
-        for tier in wanted_tiers(backend, dim):
+        for tier in wanted_tiers(backend, table):
             scale, error = backend.empty((capacity,), "float32"), backend.empty((capacity,), "float32")
             codes, place = _codes(backend, bare, tier)
             bare = replace(bare, codes_on=place)

@@ -73,7 +73,7 @@ class State:
 
     @property
     def lacks_sketches(self) -> bool:
-        wanted = wanted_tiers(self.backend, self.table.form.dim)
+        wanted = wanted_tiers(self.backend, self.table)
         return self.slots > 0 and (len(self.table.sketches) < len(wanted) or self.table.codes_on != "device")
 
     @property
