@@ -103,7 +103,7 @@ def test_the_first_formats_postings_are_those_of_a_fresh_build(stored):
     (segment,) = version.segments
     for name in postings.PREFIXES:
         fresh = postings.build(segment.columns()[name], name, version.schema)
-        np.testing.assert_equal(postings.mapped(segment.file, name).arrays(), fresh.arrays())
+        np.testing.assert_equal(postings.mapped(segment.file, name, version.schema).arrays(), fresh.arrays())
 
 
 @pytest.mark.parametrize("section", ["centroids", "codebooks", "lists", "codes"])

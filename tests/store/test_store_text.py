@@ -240,6 +240,17 @@ def test_the_stemmer_and_the_model_are_kept(folder, tmp_path):
                 sluicedb.open(path, device="cpu", **setting)
 
 
+def test_text_that_another_release_stemmed_is_stemmed_again(folder, monkeypatch):
+    stemmers = pytest.importorskip("Stemmer")
+    with monkeypatch.context() as earlier:
+        earlier.setattr("sluicedb.sparse.tokens.stemmer_release", lambda: "1.0")
+        earlier.setattr(stemmers, "Stemmer", lambda *_, make=stemmers.Stemmer: make("turkish"))
+        with sluicedb.open(folder, device="cpu", stemmer="english") as db:
+            db.add(["A"], text=["nesting"])
+            db.compact()
+    assert sluicedb.open(folder, device="cpu").search(text="nesting").ids == ["A"]
+
+
 def test_results_become_tables(db):
     db.add(*KITES[:2], [{"<b>": "<script>&", "text": 2**60 + 1}, {}, {}], ["<i>" * 99, None, "$1"], [{3: 1}] * 3)
     found, rows = db.search([1, 0]), db.get(["A"])

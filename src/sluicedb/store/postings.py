@@ -1,7 +1,7 @@
 """The inverted indexes of a part's text and sparse vectors.
 
 They are derived data. A release that changes their layout raises `VERSION`. Those of another version, or made by
-another version of the tokenizer, are built again from their columns.
+another version of the tokenizer or the stemmer, are built again from their columns.
 """
 
 from typing import Any
@@ -63,15 +63,16 @@ def write(sections: SectionWriter, columns: ArrowTable, schema: Schema) -> dict[
     for name, prefix in PREFIXES.items():
         if name in columns.column_names:
             sections.add_arrays(build(columns[name], name, schema).arrays(), prefix)
-    return _versions()
+    return _versions(TEXT in columns.column_names, schema)
 
 
-def mapped(file: SectionFile, name: str) -> Postings | None:
+def mapped(file: SectionFile, name: str, schema: Schema) -> Postings | None:
     """None if they are of another version."""
-    if file.header["postings"] != _versions():
+    if not _versions(name == TEXT, schema).items() <= file.header["postings"].items():
         return None
     return Postings.from_arrays(file.header["rows"], file.arrays(PREFIXES[name]))
 
 
-def _versions() -> dict[str, Any]:
-    return {"version": VERSION, "tokenizer": tokens.VERSION}
+def _versions(text: bool, schema: Schema) -> dict[str, Any]:
+    stems = {"stemmer": tokens.stemmer_release()} if text and schema.stemmer else {}
+    return {"version": VERSION, "tokenizer": tokens.VERSION, **stems}

@@ -68,7 +68,7 @@ class Segment(Part, Stored):
 
     def blocks(self, name: str, schema: Schema) -> list[Block]:
         if name not in self._blocks and self.has(name):
-            held = postings.mapped(self.file, name) or postings.build(self.columns()[name], name, schema)
+            held = postings.mapped(self.file, name, schema) or postings.build(self.columns()[name], name, schema)
             self._blocks[name] = [Block(0, self.count, held)]
         return self._blocks.get(name, [])
 
