@@ -1,28 +1,79 @@
-"""The manual's code runs as written, its links lead somewhere, and its reference is current."""
+"""The manual's code runs as written, its links lead somewhere, and its reference is current and whole."""
 
+import importlib.util
 import re
 import runpy
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
+from helpers import PATIENCE
+
+import sluicedb
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", ROOT / "benchmarks/README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = {
+    path.relative_to(ROOT).as_posix(): path.read_text(encoding="utf-8")
+    for path in [ROOT / "README.md", ROOT / "benchmarks/README.md", *sorted(ROOT.glob("docs/*.md"))]
+}
+EXTRAS = ["distributed", "langchain_community", "langchain_core", "sklearn", "umap"]
+ON_A_CARD, WITH_UMAP = "torch.cuda.graph", "from umap"
+LOCAL_CLUSTER = 'LocalCluster(processes=True, host="127.0.0.1", dashboard_address=None'
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/guide.md", "docs/large.md", "docs/sparse-search.md"])
-def test_the_code_of_a_page_runs(page, tmp_path, monkeypatch):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
-    assert any("assert" in block for block in blocks)
-    monkeypatch.chdir(tmp_path)
-    exec("\n".join(blocks), {})
+def run_page(page, folder, without=()):
+    """Run a page's Python blocks in a new process, as a reader would. A traceback's line numbers are the page's."""
+    code = ""
+    for block in re.finditer(r"```python\n(.*?)```", PAGES[page], re.DOTALL):
+        if not any(words in block[1] for words in without):
+            code += "\n" * (PAGES[page].count("\n", 0, block.start(1)) - code.count("\n")) + block[1]
+    assert "assert " in code, "a page shows its results with assert"
+    assert code.count("LocalCluster(") == code.count(LOCAL_CLUSTER), "a cluster must listen on this machine alone"
+    for name in EXTRAS:
+        if f"from {name}" in code and not importlib.util.find_spec(name):
+            pytest.skip(f"needs {name}")
+    done = subprocess.run([sys.executable, "-c", code], cwd=folder, capture_output=True, text=True, timeout=PATIENCE)
+    assert done.returncode == 0, f"{page}\n{done.stderr}"
 
 
-def test_links_lead_to_files():
-    links = [(page, to) for page in PAGES for to in re.findall(r"\]\(([^)#:]+)[#)]", page.read_text(encoding="utf-8"))]
-    assert links and [(page.name, to) for page, to in links if not (page.parent / to).exists()] == []
+@pytest.mark.parametrize("page", [page for page, text in PAGES.items() if "```python" in text])
+def test_the_code_of_a_page_runs(page, tmp_path):
+    run_page(page, tmp_path, without=[ON_A_CARD, WITH_UMAP])
+
+
+@pytest.mark.card
+@pytest.mark.parametrize("page", [page for page, text in PAGES.items() if ON_A_CARD in text])
+def test_the_code_that_needs_a_card_runs(page, tmp_path):
+    run_page(page, tmp_path)
+
+
+@pytest.mark.parametrize("page", [page for page, text in PAGES.items() if WITH_UMAP in text])
+def test_the_code_that_needs_umap_runs(page, tmp_path):
+    run_page(page, tmp_path)
+
+
+def anchors(path):
+    """What GitHub makes of a page's headings."""
+    headings = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8"), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_to_files_and_headings(page):
+    for file, anchor in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", re.sub(r"(?s)```.*?```", "", PAGES[page])):
+        target = (ROOT / page).parent / file if file else ROOT / page
+        assert target.exists() and (not anchor or anchor in anchors(target)), f"{file}#{anchor}"
 
 
 def test_the_reference_is_current():
     made = runpy.run_path(str(ROOT / "docs/make_api.py"))
-    assert made["PAGE"].read_text(encoding="utf-8") == made["page"](), "run python docs/make_api.py"
+    assert PAGES["docs/api.md"] == made["page"](), "run python docs/make_api.py"
+
+
+def test_the_reference_has_every_public_name():
+    ops = [name for name, value in vars(sluicedb.ops).items() if getattr(value, "__module__", "") == "sluicedb.ops"]
+    public = {*sluicedb.__all__, *sluicedb._ON_DEMAND, "open", *(name for name in ops if name[0] != "_")} - {"ops"}
+    if importlib.util.find_spec("distributed"):
+        public.update(importlib.import_module("sluicedb.cluster").__all__)
+    assert public - set(re.findall(r"^### `(?:\w+\.)*(\w+)", PAGES["docs/api.md"], re.MULTILINE)) == set()

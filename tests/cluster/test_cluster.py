@@ -385,15 +385,6 @@ def test_the_index_opens_no_port_and_the_cluster_only_loopback_ones(client, rng)
     assert listening() == before and {address.ip for address in before} == {"127.0.0.1"}
 
 
-def test_the_code_of_the_page_runs(client, tmp_path, monkeypatch):
-    page = (Path(__file__).parents[2] / "docs/cluster.md").read_text(encoding="utf-8")
-    start, *blocks = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
-    assert 'LocalCluster(processes=True, host="127.0.0.1", dashboard_address=None' in start
-    assert any("assert" in block for block in blocks)
-    monkeypatch.chdir(tmp_path)
-    exec("\n".join(blocks), {"client": client})
-
-
 def test_a_shard_that_would_get_its_worker_killed_is_refused(client, rng):
     def set_limit(limit, dask_worker):
         dask_worker.memory_manager.memory_limit, before = limit, dask_worker.memory_manager.memory_limit

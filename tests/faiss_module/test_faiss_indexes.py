@@ -2,9 +2,7 @@
 
 import copy
 import pickle
-import re
 import threading
-from pathlib import Path
 
 import faiss_kit as kit
 import numpy as np
@@ -373,11 +371,3 @@ def test_other_names_out_of_scope_say_what_there_is():
         faiss.index_factory(32, "OPQ16,IVF8,PQ16")
     with pytest.raises(ValueError, match="limit"):
         faiss.IndexFlatL2(10**6)
-
-
-def test_the_code_of_the_page_runs(tmp_path, monkeypatch):
-    page = (Path(__file__).parents[2] / "docs/faiss.md").read_text(encoding="utf-8")
-    blocks = [block for block in re.findall(r"```python\n(.*?)```", page, re.DOTALL) if "install()" not in block]
-    assert any("assert" in block for block in blocks)
-    monkeypatch.chdir(tmp_path)
-    exec("\n".join(blocks), {})

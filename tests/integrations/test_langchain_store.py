@@ -1,8 +1,6 @@
 """LangChain's standard suite, and what it leaves out."""
 
 import asyncio
-import re
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -156,12 +154,3 @@ def test_the_indexing_api_keeps_it_in_step(tmp_path):
     for texts in (TEXTS[:3], TEXTS[2:]):
         index(list(map(Document, texts)), manager, store, cleanup="full", key_encoder="sha256")
         assert [document.page_content for document in store.similarity_search("tea", 9)] == texts
-
-
-def test_the_code_of_the_page_runs(tmp_path, monkeypatch):
-    pytest.importorskip("sklearn")
-    page = (Path(__file__).parents[2] / "docs/integrations.md").read_text(encoding="utf-8")
-    blocks = [block for block in re.findall(r"```python\n(.*?)```", page, re.DOTALL) if "umap" not in block]
-    assert any("assert" in block for block in blocks)
-    monkeypatch.chdir(tmp_path)
-    exec("\n".join(blocks), {})

@@ -1,9 +1,7 @@
 """csc_matvec, against sums in NumPy."""
 
 import doctest
-import re
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -261,9 +259,5 @@ def test_an_untried_gpu_whose_kernels_do_nothing_gives_no_answer(device, put, mo
         matrix_module.SparseMatrix(SMALL, device) @ [1.0, 2.0]
 
 
-def test_the_documentation_runs():
+def test_the_docstring_examples_run():
     assert [doctest.testmod(module)[:2] for module in (product_module, matrix_module)] == [(0, 2), (0, 3)]
-    page = (Path(__file__).parents[2] / "docs/sparse-products.md").read_text(encoding="utf-8")
-    blocks = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
-    assert any("assert" in block for block in blocks)
-    exec("\n".join(blocks), {})

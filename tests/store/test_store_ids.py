@@ -3,7 +3,6 @@
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -20,13 +19,6 @@ ODD_IDS = ["é", "e\u0301", "🙂", "007", "7", "a", "a\0", "", " a", "'; DROP T
 def test_importing_the_package_loads_neither_arrow_nor_sqlite():
     code = "import sluicedb, sys; assert not {'pyarrow', 'sqlite3', 'numba'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
-
-
-def test_the_manuals_example_runs(tmp_path, monkeypatch):
-    page = (Path(__file__).parents[2] / "docs" / "collections.md").read_text(encoding="utf-8")
-    monkeypatch.chdir(tmp_path)
-    exec(page.split("```python")[1].split("```")[0], {})
-    assert len(sluicedb.open("photos", device="cpu")) == 3
 
 
 def test_deleting_does_not_shift_ids(db):
