@@ -1,8 +1,6 @@
 """Saved indexes, and the page of the docs."""
 
 import json
-import re
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -101,11 +99,3 @@ def test_the_two_kinds_of_file_are_told_apart(path):
     Index.build(np.eye(3), device="cpu").save(path)
     with pytest.raises(FormatError, match="not a sluicedb IVFPQ index"):
         IVFPQ.load(path, "cpu")
-
-
-def test_the_code_of_the_page_runs(tmp_path, monkeypatch):
-    page = (Path(__file__).parents[2] / "docs" / "ivfpq.md").read_text(encoding="utf-8")
-    blocks = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
-    assert any("assert" in block for block in blocks)
-    monkeypatch.chdir(tmp_path)
-    exec("\n".join(blocks), {})

@@ -1,5 +1,6 @@
 """The public index."""
 
+import math
 import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +11,7 @@ from helpers import DTYPES, METRICS, PATIENCE, assert_same, compiled, expected, 
 from ivfpq_kit import DIM, PARTS, blobs, decoded_rows, normal
 
 from sluicedb import IVFPQ, Index
+from sluicedb.ivfpq import search, training
 
 
 def build(rows, device, metric="l2", lists=8, **choices):
@@ -181,6 +183,43 @@ def test_batches_give_the_index_that_their_rows_would(device, rng, monkeypatch):
     grown = build(rows[:2500], device)
     assert grown.add(rows[2500]) == range(2500, 2501) and grown.add(rows[2501:]) == range(2501, 3000)
     assert_same(build(iter([rows[:2500], rows[2500:]]), device).search(queries), grown.search(queries))
+
+
+@pytest.mark.compiled
+@pytest.mark.parametrize("stream_rows", [1, 2**19])
+def test_a_stream_may_refill_one_buffer(device, rng, monkeypatch, stream_rows):
+    monkeypatch.setattr("sluicedb.ivfpq.index.STREAM_ROWS", stream_rows)
+    rows, buffer = blobs(rng, 3000), np.empty((500, DIM), np.float32)
+
+    def stream():
+        for batch in np.split(rows, 6):
+            buffer[:] = batch
+            yield buffer
+
+    assert_same(build(stream(), device).search(rows[::300]), build(np.split(rows, 6), device).search(rows[::300]))
+
+
+def test_training_does_not_copy_the_whole_of_a_long_batch(rng, monkeypatch):
+    rows, lengths, train = blobs(rng, 5000), [], training.train
+    monkeypatch.setattr("sluicedb.ivfpq.index.STREAM_ROWS", 600)
+    monkeypatch.setattr(training, "train", lambda on, some, *rest: lengths.append(len(some)) or train(on, some, *rest))
+    assert len(build([rows[:10], rows[10:]], "cpu", lists=2)) == 5000
+    assert lengths == [610]
+
+
+@pytest.mark.compiled
+def test_a_large_batch_has_few_candidates_at_a_time(device, rng, monkeypatch):
+    rows, queries, sizes, refined = blobs(rng, 3000), blobs(rng, 20), [], search.refined
+    index = build(rows, device)
+    wanted = index.search(queries, 5, refine=8), index.search(queries, 5, only=range(12))
+    monkeypatch.setattr(search, "HITS", 120)
+    monkeypatch.setattr(search, "refined", lambda *given: sizes.append(math.prod(given[2].shape)) or refined(*given))
+    assert_same(index.search(queries, 5, refine=8), wanted[0])
+    assert_same(index.search(queries, 5, only=range(12)), wanted[1])
+    assert max(sizes) == 120
+    queries[13] = np.nan
+    with pytest.raises(ValueError, match=r"queries\[13\] holds NaN"):
+        index.search(queries, 5, refine=8)
 
 
 @pytest.mark.compiled

@@ -14,7 +14,7 @@ import sluicedb
 from sluicedb import host
 from sluicedb.dense import placement
 from sluicedb.ivfpq import search
-from sluicedb.store import approximation, indexing, merging, writer
+from sluicedb.store import approximation, merging, writer
 
 
 @pytest.fixture(autouse=True)
@@ -76,7 +76,7 @@ def test_an_index_keeps_its_recall_through_writes(folder, tmp_path, device, rng,
 
 @pytest.mark.compiled
 def test_filters_and_groups_are_filled_with_one_probe(folder, device, probed, monkeypatch):
-    monkeypatch.setattr(indexing, "CANDIDATES_AT_ONCE", 1)
+    monkeypatch.setattr("sluicedb.ivfpq.search.HITS", 1)
     db, rows = sluicedb.open(folder, metric="l2", device=device), np.arange(1000)
     db.add(rows, [(i, 0) for i in rows], {"tagged": rows >= 997, "album": rows // 250}, ["owl"] * 1000)
     db.create_index(None)

@@ -4,7 +4,7 @@ import itertools
 import numbers
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn, Self, cast
@@ -12,7 +12,7 @@ from typing import Any, NoReturn, Self, cast
 import numpy as np
 
 from sluicedb import checks
-from sluicedb.arrays import Array, as_array, to_numpy
+from sluicedb.arrays import Array, as_array, is_tensor, to_numpy
 from sluicedb.backends import choose
 from sluicedb.backends.protocol import Backend, Device, Form
 from sluicedb.dense import filters, placement
@@ -42,7 +42,7 @@ class Memory:
     vectors: int
     bookkeeping: int  # row numbers, norms and the chains of pages
     spare: int  # room for later rows, and removed rows that have not been cleared out yet
-    scratch: int  # the most that one search takes while it runs, beyond its candidates
+    scratch: int  # the most that one search takes while it runs, beyond 100 MB of candidates
     vectors_on: str
 
     @property
@@ -90,11 +90,13 @@ class IVFPQ:
         if not isinstance(keep_vectors, bool | np.bool_):
             raise TypeError(f"keep_vectors must be True or False, not {keep_vectors!r}")
         backend, chosen = choose(device)
-        batches = _matrices(vectors, bool(keep_vectors))
+        source = _batches(vectors)
+        batches = _matrices(source, bool(keep_vectors))
         count = None if lists is None else checks.positive(lists, "lists")
-        first = _first_rows(batches, max(STREAM_ROWS, training.ROWS_PER_LIST * (count or 0)))
+        wanted = max(STREAM_ROWS, training.ROWS_PER_LIST * (count or 0))
+        first = _first_rows(batches, wanted, copy=not isinstance(source, list | tuple))
         with backend.guard():
-            quantiser = _trained(backend, first, metric, lists, subvectors, bits, seed)
+            quantiser = _trained(backend, first, wanted, metric, lists, subvectors, bits, seed)
             form = Form(quantiser.dim, metric, _natural_dtype(first[0]))
             stored = State.new(backend, form, sum(map(len, first)) if keep_vectors else 0, place)
             settings = search.default_probes(quantiser.lists), search.REFINE if keep_vectors else 0
@@ -269,9 +271,9 @@ def _truth(version: Version, device: Device, exact: Snapshot | None) -> Snapshot
     return exact
 
 
-def _matrices(vectors: Any, one_type: bool) -> Iterator[Array]:
-    """An array, or each of an iterable's, as [rows, dim]."""
-    batches = (as_array(batch, "vectors") for batch in _batches(vectors))
+def _matrices(source: Iterable[Any], one_type: bool) -> Iterator[Array]:
+    """Each batch as [rows, dim]."""
+    batches = (as_array(batch, "vectors") for batch in source)
     first = next((batch for batch in batches if tuple(batch.shape) != (0,)), None)
     if first is None or first.ndim not in (1, 2):
         got = "nothing" if first is None else f"shape {tuple(first.shape)}"
@@ -283,18 +285,19 @@ def _matrices(vectors: Any, one_type: bool) -> Iterator[Array]:
         yield checks.matrix(batch, dim, "vectors")
 
 
-def _first_rows(batches: Iterator[Array], wanted: int) -> list[Array]:
-    """Batches until they have so many rows between them."""
+def _first_rows(batches: Iterator[Array], wanted: int, copy: bool) -> list[Array]:
+    """Batches until they have so many rows between them. A stream's need a `copy`, as it may refill one buffer."""
     held: list[Array] = []
     for batch in batches:
-        held.append(batch)
         if (wanted := wanted - len(batch)) <= 0:
-            break
+            return [*held, batch]  # the stream does not move on until this one has been added
+        held.append((batch.clone() if is_tensor(batch) else batch.copy()) if copy else batch)
     return held
 
 
-def _trained(backend: Backend, batches: list[Array], metric: str, *choices: Any) -> Quantiser:
-    rows = batches[0] if len(batches) == 1 else np.concatenate([to_numpy(batch) for batch in batches])
+def _trained(backend: Backend, batches: list[Array], most: int, metric: str, *choices: Any) -> Quantiser:
+    """Of several batches, only the last can have more than `most` rows, and it may be larger than memory."""
+    rows = batches[0] if len(batches) == 1 else np.concatenate([to_numpy(batch[:most]) for batch in batches])
     try:
         return training.train(backend, rows, metric, *choices)
     except BadRow as bad:

@@ -1,6 +1,7 @@
 """Searches of inverted lists. Queries are [batch, dim] arrays of any kind, and a bad one raises BadQuery."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,7 +17,7 @@ from sluicedb.ivfpq.rows import kernels_for
 REFINE = 4  # candidates that are rescored for each hit, by default
 WIDENING = 4
 FIRST_HITS = 512
-HITS = 2**22  # the most that a range search asks for at a time
+HITS = 2**22  # the most hits or candidates that are asked for at a time
 
 
 def default_probes(lists: int) -> int:
@@ -47,10 +48,24 @@ def filled(
     return scores, ids
 
 
+def rescored(
+    lists: Lists, state: State, queries: Array, k: int, refine: int, probes: int, allowed: Array | None, eligible: int
+) -> tuple[Array, Array]:
+    """The best k of `k * refine` candidates from `filled`, by their exact scores. `eligible` is at least 1."""
+    count = max(k, min(k * refine, eligible))
+
+    def best(some: Array) -> tuple[Array, Array]:
+        return refined(state, some, filled(lists, some, count, probes, allowed, eligible)[1], k)
+
+    return _in_runs(state, queries, k, count, best)
+
+
 def refined(state: State, queries: Array, ids: Array, k: int) -> tuple[Array, Array]:
     """The best k of each query's candidates, by the exact scores of stored rows. The queries have been searched."""
-    slots = ids if state.in_order else state.backend.xp.asarray(state.slots_of(ids.clip(0)), dtype=ids.dtype)
-    backend, table, kernels = state.backend, state.table, kernels_for(state.backend)
+    backend, table, kernels, slots = state.backend, state.table, kernels_for(state.backend), ids
+    if not state.in_order:
+        slots = backend.xp.asarray(state.slots_of(ids.clip(0)), dtype=ids.dtype)
+        backend.wait()  # or a writer on another stream could free the map before it has been read
     if table.vectors_on != "disk" or backend.name == "cpu":
         return kernels.refine(table.vectors, table.form.metric, queries, slots, ids, k)
     scores, best = backend.empty((len(ids), k), "float32"), backend.empty((len(ids), k), "int64")
@@ -64,11 +79,8 @@ def refined(state: State, queries: Array, ids: Array, k: int) -> tuple[Array, Ar
 def among(state: State, queries: Array, rows: Array, k: int) -> tuple[Array, Array]:
     """The exact best k of a few stored rows, padded."""
     check_queries(state, queries)
-    backend = state.backend
-    scores, ids = backend.empty((len(queries), k), "float32"), backend.empty((len(queries), k), "int64")
-    for part in runs(len(queries), max(1, HITS // len(rows))):
-        scores[part], ids[part] = refined(state, queries[part], backend.xp.tile(rows, (part.stop - part.start, 1)), k)
-    return scores, ids
+    tile = state.backend.xp.tile
+    return _in_runs(state, queries, k, len(rows), lambda some: refined(state, some, tile(rows, (len(some), 1)), k))
 
 
 def search_range(
@@ -100,6 +112,19 @@ def search_range(
     owners, scores, ids = map(np.concatenate, zip(*found, strict=True))
     order = np.argsort(owners, kind="stable")
     return np.bincount(owners, minlength=len(queries)), scores[order], ids[order]
+
+
+def _in_runs(
+    state: State, queries: Array, k: int, candidates: int, best: Callable[[Array], tuple[Array, Array]]
+) -> tuple[Array, Array]:
+    """The `best` k of so few queries at a time that their candidates take bounded memory."""
+    count, step, empty = len(queries), max(1, HITS // candidates), state.backend.empty
+    if 0 < count <= step:
+        return best(queries)
+    scores, ids = empty((count, k), "float32"), empty((count, k), "int64")
+    for part in runs(count, step):
+        scores[part], ids[part] = best(queries[part])
+    return scores, ids
 
 
 def _living(lists: Lists, allowed: Array | None) -> Array | None:

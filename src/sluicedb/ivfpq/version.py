@@ -52,8 +52,9 @@ class Version:
                 return search.among(self.vectors, queries, lists.backend.xp.where(allowed)[0], k)
             # A filter leaves fewer rows in each list, and the nearest of them further away.
             probes = -(-self.probes * len(lists) // eligible) if eligible else 1
-        scores, ids = search.filled(lists, queries, max(k, min(k * refine, eligible)), probes, allowed, eligible)
-        return search.refined(self.vectors, queries, ids, k) if refine and eligible else (scores, ids)
+        if refine and eligible:
+            return search.rescored(lists, self.vectors, queries, k, refine, probes, allowed, eligible)
+        return search.filled(lists, queries, k, probes, allowed, eligible)
 
     def refinement(self, refine: Any) -> int:
         """A caller's `refine`, as the number of candidates for each hit, or 0."""

@@ -6,13 +6,12 @@ from typing import Any
 
 from sluicedb import checks
 from sluicedb.dense.search import Queries
-from sluicedb.dense.state import runs
 from sluicedb.ivfpq import search, training, tuning
 from sluicedb.ivfpq.kmeans import sample_numbers
 from sluicedb.store import approximation
 from sluicedb.store.approximation import Approximation, Book, NewPath
 from sluicedb.store.placement import Placement
-from sluicedb.store.ranked import Ranked, joined
+from sluicedb.store.ranked import Ranked
 from sluicedb.store.rankings import ByVector, Ranking, dense
 from sluicedb.store.schema import Schema
 from sluicedb.store.scope import Scope, Target
@@ -20,7 +19,6 @@ from sluicedb.store.segments import Segment
 from sluicedb.store.version import Version
 
 TUNED_HITS = 10
-CANDIDATES_AT_ONCE = 2**22
 PROBED_SHARE = 1 / 4  # of the lists, beyond which an exact search is the quicker
 
 
@@ -74,10 +72,6 @@ class Approximately(ByVector):
             return super()._in_part(scope, target, k, field)
         backend, state = scope.placement.backend, scope.snapshot(target)._state
         with backend.guard(), Queries(state, self.batch) as asked:
-            lists, candidates = codes.lists(index.book.coder(backend)), min(k * self._refine, size)
-            found = []
-            for run in runs(self.count, max(1, CANDIDATES_AT_ONCE // candidates)):
-                _, rows = search.filled(lists, asked.batch[run], candidates, probes, target.only, size)
-                hits = Ranked.unpadded(*search.refined(state, asked.batch[run], rows, k), start)
-                found.append(hits._replace(queries=hits.queries + run.start))
-        return found[0] if len(found) == 1 else joined(found)
+            lists = codes.lists(index.book.coder(backend))
+            hits = search.rescored(lists, state, asked.batch, k, self._refine, probes, target.only, size)
+            return Ranked.unpadded(*hits, start)
