@@ -13,7 +13,6 @@ from numpy.typing import ArrayLike
 from PIL import ExifTags, Image, ImageOps
 
 import sluicedb as sdb
-from sluicedb.store.collection import Collection
 
 MODEL = "facebook/dinov2-small"
 SUFFIXES = (".jpg", ".jpeg", ".png", ".webp")
@@ -35,7 +34,7 @@ def read(path: Path) -> tuple[Image.Image, int]:
         return ImageOps.exif_transpose(image).convert("RGB"), year
 
 
-def sync(db: Collection, folder: Path, embed: Embed) -> None:
+def sync(db: sdb.Collection, folder: Path, embed: Embed) -> None:
     """Make the collection match the folder. Each write is durable, so an interrupted run goes on where it stopped."""
     paths = [path for path in sorted(folder.rglob("*")) if path.suffix.lower() in SUFFIXES and path.is_file()]
     stamps = {p.relative_to(folder).as_posix(): f"{p.stat().st_mtime_ns} {p.stat().st_size}" for p in paths}

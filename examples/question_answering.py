@@ -13,7 +13,6 @@ from pathlib import Path
 from numpy.typing import ArrayLike
 
 import sluicedb as sdb
-from sluicedb.store.collection import Collection
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 WIDTH = 600  # characters in a passage, few enough for the model to read them all
@@ -35,7 +34,7 @@ def passages(text: str) -> Iterator[tuple[int, str]]:
         line += paragraph.count("\n")
 
 
-def sync(db: Collection, folder: Path, embed: Embed) -> None:
+def sync(db: sdb.Collection, folder: Path, embed: Embed) -> None:
     """Make the collection match the folder, and embed only the passages that are new or have changed or moved."""
     wanted = {}
     for path in sorted(path for path in folder.rglob("*") if path.suffix in (".txt", ".md", ".rst") and path.is_file()):

@@ -1,7 +1,7 @@
 """An embedded vector database whose searches are exact, yet faster than a full scan."""
 
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from sluicedb import ops
 from sluicedb.dense.index import Index
@@ -13,11 +13,22 @@ from sluicedb.files import FormatError
 from sluicedb.hits import Hits, Pairs
 from sluicedb.store import open as open
 
-__all__ = ["FormatError", "Hits", "Index", "Memory", "Pairs", "RowSet", "Searcher", "Segment", "Snapshot", "ops"]
+if TYPE_CHECKING:
+    from sluicedb.ivfpq.index import IVFPQ
+    from sluicedb.sparse.index import SparseIndex
+    from sluicedb.sparse.matrix import SparseMatrix
+    from sluicedb.sparse.text import TextIndex
+    from sluicedb.store.collection import Collection
+
+__all__ = [
+    "IVFPQ", "Collection", "FormatError", "Hits", "Index", "Memory", "Pairs", "RowSet", "Searcher", "Segment",
+    "Snapshot", "SparseIndex", "SparseMatrix", "TextIndex", "ops",
+]  # fmt: skip
 __version__ = "0.1.0"
 
-# These bring in SciPy or kernels of their own, which a dense search should not wait for.
+# These bring in PyArrow, SciPy or kernels of their own, which a dense search should not wait for.
 _ON_DEMAND = {
+    "Collection": "store.collection",
     "IVFPQ": "ivfpq.index",
     "SparseIndex": "sparse.index",
     "SparseMatrix": "sparse.matrix",

@@ -73,7 +73,7 @@ def test_rows_get_their_nearest_centroid_and_codewords(backend, rng, filing, par
 @pytest.mark.compiled
 def test_codes_lose_about_as_little_as_those_of_faiss(backend, rng):
     faiss, rows = pytest.importorskip("faiss"), blobs(rng, 12_000, 24, 300)
-    theirs = faiss.index_factory(24, "IVF32,PQ6x6np")
+    theirs = faiss.IndexIVFPQ(faiss.IndexFlatL2(24), 24, 32, 6, 6)
     theirs.train(rows)
     quantiser = training.train(backend, rows, "l2", 32, 6, 6)
     ours = decoded(quantiser, *map(to_numpy, Coder(backend, quantiser).encode(rows)))

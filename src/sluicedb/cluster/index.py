@@ -17,9 +17,9 @@ from sluicedb.cluster import filters, joins, saved, sources
 from sluicedb.cluster.calls import Caller
 from sluicedb.cluster.placement import ShardInfo, Shards, anywhere
 from sluicedb.cluster.shard import Settings, Shard
-from sluicedb.dense.groups import _labels
+from sluicedb.dense.groups import checked_labels
 from sluicedb.dense.index import Index
-from sluicedb.dense.joins import _Budget, _split
+from sluicedb.dense.joins import Budget, split
 from sluicedb.hits import Hits, Pairs
 from sluicedb.progress import progress
 
@@ -109,7 +109,7 @@ class ShardedIndex:
     def search(self, queries: Any, k: int = 10, *, exclude: Any = None, only: Any = None, groups: Any = None) -> Hits:
         """The exact best k rows for one query or for each of a batch, as in `Index.search`."""
         k, (batch, single) = min(checks.positive(k, "k"), len(self)), self._queries(queries)
-        labels = None if groups is None else to_numpy(_labels(self, groups))  # type: ignore[arg-type]
+        labels = None if groups is None else to_numpy(checked_labels(self, groups))  # type: ignore[arg-type]
         scores, ids = joins.nearest(self._shards, batch, k, self._filters(exclude, only), labels)
         if single:
             scores, ids = scores[ids >= 0], ids[ids >= 0]
@@ -130,7 +130,7 @@ class ShardedIndex:
             asked, scores, ids = map(np.concatenate, zip(*pieces, strict=True))
             order = np.lexsort((ids, scores if self.metric == "l2" else -scores, asked))
             sizes = np.bincount(asked, minlength=part.stop - part.start)
-            results += map(Hits, *(_split(like(values[order], queries), sizes) for values in (scores, ids)))
+            results += map(Hits, *(split(like(values[order], queries), sizes) for values in (scores, ids)))
         return results[0] if single else results
 
     def pairs(self, threshold: float, *, exclude: Any = None, only: Any = None) -> Pairs:
@@ -206,8 +206,8 @@ class ShardedIndex:
     def _pair_pieces(self, threshold: float, exclude: Any, only: Any) -> Iterator[tuple[Pairs, float]]:
         return joins.pair_pieces(self._shards, self._threshold(threshold), self._filters(exclude, only))
 
-    def _budget(self, what: str, advice: str) -> _Budget:
-        return _Budget(self._empty._state, None, what, advice)
+    def _budget(self, what: str, advice: str) -> Budget:
+        return Budget(self._empty._state, None, what, advice)
 
 
 def _shard_count(shards: Any) -> int | None:

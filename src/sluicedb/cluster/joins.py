@@ -15,7 +15,7 @@ from sluicedb.arrays import numpy_dtype
 from sluicedb.cluster.filters import Filter, eligible_rows
 from sluicedb.cluster.placement import Shards
 from sluicedb.cluster.shard import Matches, Shard
-from sluicedb.dense.groups import _first_of_each
+from sluicedb.dense.groups import first_of_each
 from sluicedb.dense.joins import BATCH, ROOM
 from sluicedb.dense.state import runs
 from sluicedb.hits import Hits, Pairs, worst_score
@@ -38,7 +38,7 @@ def nearest(
         scores, ids = map(np.hstack, zip(*found.values(), strict=True))
         if labels is not None:  # a group may have a best row in several shards
             scores, ids = _best(scores, ids, scores.shape[1], metric)
-            repeated = ~_first_of_each(labels[ids])
+            repeated = ~first_of_each(labels[ids])
             scores[repeated], ids[repeated] = worst_score(metric), -1
         hits.scores[part], hits.ids[part] = _best(scores, ids, k, metric)
     return hits

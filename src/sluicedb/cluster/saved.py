@@ -102,7 +102,7 @@ def _delete(spans: Sequence[Span]) -> None:
 def _read_shard(span: Span) -> Iterator[NDArray[Any]]:
     with Path(span.source).open("rb") as file:
         blocks = _SkippingReader(file, storage.MAGIC, storage.VERSION, "index")
-        form, first = storage._header(blocks)[0], 0
+        form, first = storage.read_header(blocks)[0], 0
         while first < span.stop:
             rows = blocks.read().view(np.int32)
             if not np.array_equal(rows, np.arange(first, first + len(rows))):

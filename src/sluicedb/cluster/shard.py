@@ -15,7 +15,7 @@ from sluicedb.cluster.filters import Filter
 from sluicedb.cluster.sources import Span
 from sluicedb.dense import joins
 from sluicedb.dense.filters import allowed_slots, count_true
-from sluicedb.dense.index import Index, _append
+from sluicedb.dense.index import Index, appended
 from sluicedb.dense.snapshot import Memory
 from sluicedb.dense.state import State
 from sluicedb.hits import Hits
@@ -46,7 +46,7 @@ class _Sized(Index):
 
     def extend(self, draft: State, batch: NDArray[Any], first: int) -> State:
         with self._writing():
-            draft = _append(draft, batch, first=first + draft.slots)
+            draft = appended(draft, batch, first=first + draft.slots)
             draft.backend.wait()  # the next batch may come on another thread
             return draft
 
@@ -58,9 +58,9 @@ class _Sized(Index):
         state, pieces, total = self._state, [], 0
         with state.backend.guard():
             allowed, _ = allowed_slots(state, exclude, only)
-            eligible = extent if allowed is None else count_true(state, allowed[:extent])
-            least = joins._least_gain(state, threshold)
-            for first, count, found in joins._collect(state, allowed, extent, eligible, queries, least):
+            eligible = extent if allowed is None else count_true(state.backend, allowed[:extent])
+            least = joins.least_gain(state, threshold)
+            for first, count, found in joins.collect(state, allowed, extent, eligible, queries, least):
                 pieces.append((to_numpy(found.queries) + first, to_numpy(found.scores), to_numpy(found.ids)))
                 done, total = first + count, total + found.total
                 if total >= joins.ROOM:

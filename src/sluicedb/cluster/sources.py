@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from sluicedb import checks
 from sluicedb.arrays import Array, as_array, to_numpy
 from sluicedb.backends.protocol import Form
-from sluicedb.dense.index import _batches, _natural_dtype
+from sluicedb.dense.intake import batches_of, natural_dtype
 from sluicedb.dense.state import runs
 
 PIECE_BYTES = 2**24
@@ -51,7 +51,7 @@ def paths_of(vectors: Any) -> list[str] | None:
 
 
 def of_arrays(vectors: Any) -> list[Source]:
-    batches, sources = _batches(vectors), []
+    batches, sources = batches_of(vectors), []
     for at, batch in enumerate(batches):
         array = as_array(batch, "vectors")
         if tuple(array.shape) == (0,):
@@ -67,7 +67,7 @@ def of_arrays(vectors: Any) -> list[Source]:
 
 def of_files(paths: Sequence[str], column: str | None) -> list[Source]:
     """Runs on a worker, because the client need not see the files."""
-    from sluicedb.cli.formats.typed import PARQUET_SUFFIXES, _parquet_files
+    from sluicedb.cli.formats.typed import PARQUET_SUFFIXES, parquet_files
 
     sources = []
     for path in map(Path, paths):
@@ -76,7 +76,7 @@ def of_files(paths: Sequence[str], column: str | None) -> list[Source]:
         if path.suffix.lower() == ".npy":
             sources.append(_npy_source(path))
         elif path.is_dir() or path.suffix.lower() in PARQUET_SUFFIXES:
-            sources += [source for file in _parquet_files(path) for source in _parquet_source(file, column)]
+            sources += [source for file in parquet_files(path) for source in _parquet_source(file, column)]
         else:
             raise ValueError(f"{path} must be a .npy file, a Parquet file or a folder of Parquet files")
     return sources
@@ -127,7 +127,7 @@ def _piece_rows(dim: int) -> int:
 
 
 def _source(span: Span, name: str, sample: Array) -> Source:
-    return Source(span, name, sample.shape[1], _natural_dtype(sample))
+    return Source(span, name, sample.shape[1], natural_dtype(sample))
 
 
 def _read_array(span: Span) -> Iterator[NDArray[Any]]:
@@ -196,4 +196,4 @@ def _vectors(lists: Any, span: Span, first: int) -> NDArray[Any]:
     def place(row: int) -> str:
         return f"row {first + row + 1:,} of {span.source}"
 
-    return cells.matrix(typed._vector_lists(lists, str(span.column), place), place)
+    return cells.matrix(typed.vector_lists(lists, str(span.column), place), place)

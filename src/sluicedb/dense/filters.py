@@ -4,6 +4,7 @@ from typing import Any
 
 from sluicedb import checks
 from sluicedb.arrays import Array, dtype_name
+from sluicedb.backends.protocol import Backend
 from sluicedb.dense.rowset import RowSet
 from sluicedb.dense.state import State, runs
 
@@ -13,19 +14,16 @@ def allowed_slots(state: State, exclude: Any, only: Any) -> tuple[Array | None, 
     if exclude is None and only is None:
         return state.alive, state.live
     mask = slot_mask(state, exclude, only)
-    return mask, count_true(state, mask)
+    return mask, count_true(state.backend, mask)
 
 
-def count_true(state: State, mask: Array) -> int:
-    return sum(int(state.backend.xp.count_nonzero(mask[part])) for part in runs(len(mask)))
+def count_true(backend: Backend, mask: Array) -> int:
+    return sum(int(backend.xp.count_nonzero(mask[part])) for part in runs(len(mask)))
 
 
 def slot_mask(state: State, exclude: Any, only: Any) -> Array | None:
     """The mask alone. For row sets and masks on the device, this does not wait for it."""
-    mask = None if only is None else _row_mask(state, only, "only", True)
-    if exclude is not None:
-        others = _row_mask(state, exclude, "exclude", False)
-        mask = others if mask is None else mask & others
+    mask = row_mask(state.backend, state.row_count, exclude, only)
     if mask is None:
         return state.alive
     if state.in_order:
@@ -39,17 +37,25 @@ def slot_mask(state: State, exclude: Any, only: Any) -> Array | None:
     return mask
 
 
-def _row_mask(state: State, value: Any, name: str, named: bool) -> Array:
+def row_mask(backend: Backend, row_count: int, exclude: Any, only: Any) -> Array:
+    """A new boolean for each row number, removed or not, or None without a filter."""
+    mask = None if only is None else _picked(backend, row_count, only, "only", True)
+    if exclude is not None:
+        others = _picked(backend, row_count, exclude, "exclude", False)
+        mask = others if mask is None else mask & others
+    return mask
+
+
+def _picked(backend: Backend, row_count: int, value: Any, name: str, named: bool) -> Array:
     """A new mask over rows that is `named` for those that `value` picks out."""
-    backend = state.backend
-    array = value.mask(state.row_count) if isinstance(value, RowSet) else checks.selection(value, name, state.row_count)
+    array = value.mask(row_count) if isinstance(value, RowSet) else checks.selection(value, name, row_count)
     if dtype_name(array.dtype) == "bool":
-        if len(array) != state.row_count:
-            raise ValueError(f"a mask for {name} needs one entry for each of {state.row_count} rows, not {len(array)}")
+        if len(array) != row_count:
+            raise ValueError(f"a mask for {name} needs one entry for each of {row_count} rows, not {len(array)}")
         return backend.put(array) == named
-    rows = checks.row_numbers(array, state.row_count, name)
-    checks.refuse_numeric_mask(rows, state.row_count, name)
-    mask = backend.empty((state.row_count,), "bool")
+    rows = checks.row_numbers(array, row_count, name)
+    checks.refuse_numeric_mask(rows, row_count, name)
+    mask = backend.empty((row_count,), "bool")
     mask[:] = not named
     mask[backend.put(rows)] = named
     return mask

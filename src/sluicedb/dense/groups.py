@@ -24,7 +24,7 @@ HITS_AT_ONCE = 2**21
 def best_groups(
     state: State, allowed: Array | None, eligible: int, asked: Queries, k: int, groups: Any
 ) -> tuple[Array, Array]:
-    finder = _Finder(state, _labels(state, groups), asked, min(k, state.live))
+    finder = _Finder(state, checked_labels(state, groups), asked, min(k, state.live))
     if not eligible:
         check_queries(state, asked.batch)
     # Queries share a search for as long as they can: first by looking deeper, then if they have found the same groups.
@@ -43,14 +43,14 @@ def best_groups(
             rest = backend.xp.isin(of_slot, backend.put(np.array(list(found), np.int64)), invert=True)
             if allowed is not None:
                 rest &= allowed
-            unfinished.append(finder.extend(np.sort(members), rest, count_true(state, rest), 8 * k + 64))
+            unfinished.append(finder.extend(np.sort(members), rest, count_true(backend, rest), 8 * k + 64))
         waiting = np.concatenate(unfinished)
     if asked.single:
         return finder.scores[0, : finder.counts[0]], finder.ids[0, : finder.counts[0]]
     return finder.scores, finder.ids
 
 
-def _labels(state: State, groups: Any) -> Array:
+def checked_labels(state: State, groups: Any) -> Array:
     labels = checks.selection(groups, "groups")
     if len(labels) != state.row_count:
         raise ValueError(f"groups needs one entry for each of {state.row_count} rows, not {len(labels)}")
@@ -79,7 +79,7 @@ class _Finder:
             scores, ids = nearest(self.state, allowed, eligible, queries, (len(some), depth))
             labels = self.labels[like(ids, self.labels)]  # queued before anything waits for the search
             scores, ids, labels = map(to_numpy, (scores, ids, labels))
-            first = _first_of_each(labels)
+            first = first_of_each(labels)
             places = self.counts[some, None] + first.cumsum(axis=1) - 1
             q, at = np.nonzero(first & (places < self.k))
             into = some[q], places[q, at]
@@ -88,7 +88,7 @@ class _Finder:
         return members[:0] if depth == eligible else members[self.counts[members] < self.k]
 
 
-def _first_of_each(labels: NDArray[Any]) -> NDArray[np.bool_]:
+def first_of_each(labels: NDArray[Any]) -> NDArray[np.bool_]:
     """Where each value first appears in its row."""
     order = labels.argsort(axis=1, stable=True)
     ordered, starts = np.take_along_axis(labels, order, axis=1), np.ones(labels.shape, bool)

@@ -3,7 +3,7 @@
 import itertools
 import os
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, Self
 
@@ -11,11 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sluicedb import checks
-from sluicedb.arrays import STORAGE, Array, as_array, dtype_name, to_numpy
+from sluicedb.arrays import Array, as_array, dtype_name
 from sluicedb.backends import choose, trust
 from sluicedb.backends.protocol import Form
 from sluicedb.dense import placement, probe, storage
 from sluicedb.dense.directory import Directory
+from sluicedb.dense.intake import batches_of, named_rows, natural_dtype
 from sluicedb.dense.snapshot import Snapshot
 from sluicedb.dense.state import BadRow, State
 
@@ -59,12 +60,12 @@ class Index(Snapshot):
         float16 and bfloat16 keep their type, and all else becomes float32, unless `dtype` says otherwise. `reserve` is
         the number of rows to make room for at once, which spares batches the copies of a growing index.
         """
-        batches = (as_array(batch, "vectors") for batch in _batches(vectors))
+        batches = (as_array(batch, "vectors") for batch in batches_of(vectors))
         first = next((batch for batch in batches if tuple(batch.shape) != (0,)), None)
         if first is None or first.ndim not in (1, 2):
             got = "nothing" if first is None else f"shape {tuple(first.shape)}"
             raise ValueError(f"vectors must have shape (rows, dim), but got {got}; Index(dim) makes an empty index")
-        stored = _natural_dtype(first) if dtype is None else dtype
+        stored = natural_dtype(first) if dtype is None else dtype
         index = cls(first.shape[-1], metric, stored, device, vectors_on=vectors_on)
         with index._writing() as state:
             if reserve is not None:
@@ -72,12 +73,12 @@ class Index(Snapshot):
                     raise ValueError(f"an index holds at most {checks.MAX_ROWS:,} rows, but reserve is {room:,}")
                 state = State.new(state.backend, state.table.form, room, vectors_on)
             for batch in itertools.chain([first], batches):
-                if dtype is None and index.dtype not in ("float32", _natural_dtype(batch)):
+                if dtype is None and index.dtype not in ("float32", natural_dtype(batch)):
                     raise ValueError(
                         f"the batch at vectors[{state.row_count}] is {dtype_name(batch.dtype)}, but the first was "
                         f"{index.dtype}; pass dtype to choose one"
                     )
-                state = _append(state, checks.matrix(batch, index.dim, "vectors"), first=state.row_count)
+                state = appended(state, checks.matrix(batch, index.dim, "vectors"), first=state.row_count)
             index._publish(state)
         return index
 
@@ -94,7 +95,7 @@ class Index(Snapshot):
         batch = checks.matrix(as_array(vectors, "vectors"), self.dim, "vectors")
         with self._writing() as state:
             rows = range(state.row_count, state.row_count + len(batch))
-            state = _append(state, batch)
+            state = appended(state, batch)
             self._publish(state)
         return rows
 
@@ -104,19 +105,19 @@ class Index(Snapshot):
             raise TypeError("rows must be in the order of the vectors, and a set has no order")
         batch = checks.matrix(as_array(vectors, "vectors"), self.dim, "vectors")
         with self._writing() as state:
-            numbers = _row_numbers(state, rows)
+            numbers = named_rows(rows, state.row_count)
             if len(numbers) != len(batch):
                 raise ValueError(f"got {len(numbers)} rows but {len(batch)} vectors")
             distinct, times = np.unique(numbers, return_counts=True)
             if len(distinct) < len(numbers):
                 raise ValueError(f"rows names row {distinct[times.argmax()]} more than once")
-            state = _append(state.bury(self._directory.find(state, numbers)), batch, numbers)
+            state = appended(state.bury(self._directory.find(state, numbers)), batch, numbers)
             self._publish(state)
 
     def remove(self, rows: Any) -> None:
         """Remove rows. Their numbers are not used again."""
         with self._writing() as state:
-            state = state.bury(self._directory.find(state, np.unique(_row_numbers(state, rows)))).compacted()
+            state = state.bury(self._directory.find(state, np.unique(named_rows(rows, state.row_count)))).compacted()
             self._publish(state)
 
     @contextmanager
@@ -141,26 +142,7 @@ class Index(Snapshot):
                 self._state = current
 
 
-def _batches(vectors: Any) -> Iterable[Any]:
-    if isinstance(vectors, list | tuple):
-        return vectors if vectors and as_array(vectors[0], "vectors").ndim == 2 else [vectors]
-    is_array = any(hasattr(vectors, protocol) for protocol in ("__array__", "__dlpack__", "__array_interface__"))
-    is_stream = isinstance(vectors, Iterable) and not isinstance(vectors, str | bytes | memoryview)
-    return vectors if is_stream and not is_array else [vectors]
-
-
-def _natural_dtype(array: Array) -> str:
-    name = dtype_name(array.dtype)
-    return name if name in STORAGE else "float32"
-
-
-def _row_numbers(state: State, rows: Any) -> NDArray[np.int64]:
-    numbers = checks.row_numbers(checks.selection(rows, "rows", state.row_count), state.row_count, "rows")
-    checks.refuse_numeric_mask(numbers, state.row_count, "rows")
-    return to_numpy(numbers)
-
-
-def _append(state: State, batch: Array, rows: NDArray[np.int64] | None = None, first: int = 0) -> State:
+def appended(state: State, batch: Array, rows: NDArray[np.int64] | None = None, first: int = 0) -> State:
     try:
         return state.append(batch, rows) if len(batch) else state
     except BadRow as bad:

@@ -24,27 +24,27 @@ FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
 def in_range(state: State, allowed: Array | None, eligible: int, asked: Queries, threshold: float) -> list[Hits]:
-    least, xp = _least_gain(state, threshold), state.backend.xp
+    least, xp = least_gain(state, threshold), state.backend.xp
     if not eligible or asked.count > BATCH:  # no kernel would notice a bad one, or not soon
         check_queries(state, asked.batch)
-    budget = _Budget(state, asked.given, "hits", "search fewer queries at a time")
+    budget = Budget(state, asked.given, "hits", "search fewer queries at a time")
     results: list[Hits] = []
     with progress("Searching", asked.count) as advance:
         for part in _parts(state, asked.count):
-            for first, count, found in _collect(state, allowed, state.slots, eligible, asked.batch[part], least):
+            for first, count, found in collect(state, allowed, state.slots, eligible, asked.batch[part], least):
                 budget.spend(found.total, (part.start + first + count) / asked.count)
                 order = xp.argsort(_ranks(xp, found, state.table.form.metric))
                 owners = xp.asarray(found.queries, dtype=xp.int16)  # which sorts soonest
                 order = order[xp.argsort(owners[order], stable=True)]
                 scores, ids = like(found.scores[order], asked.given), like(found.ids[order], asked.given)
                 sizes = np.bincount(to_numpy(owners), minlength=count)
-                results += map(Hits, _split(scores, sizes), _split(ids, sizes))
+                results += map(Hits, split(scores, sizes), split(ids, sizes))
                 advance(count)
     return results
 
 
 def all_pairs(state: State, threshold: float, exclude: Any, only: Any) -> Pairs:
-    budget = _Budget(state, None, "pairs", "take them in pieces with pair_batches")
+    budget = Budget(state, None, "pairs", "take them in pieces with pair_batches")
     pieces = [Pairs(np.empty(0, np.int64), np.empty(0, np.int64), np.empty(0, np.float32))]
     with progress("Finding pairs", 1) as advance:
         before = 0.0
@@ -63,7 +63,7 @@ def pair_pieces(state: State, threshold: float, exclude: Any, only: Any) -> Iter
     """Pairs, with the share of the work that is done. Bad arguments are refused before the first is asked for."""
     with state.backend.guard():
         allowed, _ = allowed_slots(state, exclude, only)
-        return _pair_pieces(state, _least_gain(state, threshold), allowed, state.live_slots(allowed))
+        return _pair_pieces(state, least_gain(state, threshold), allowed, state.live_slots(allowed))
 
 
 def _pair_pieces(state: State, least: float, allowed: Array | None, slots: Array) -> Iterator[tuple[Pairs, float]]:
@@ -73,7 +73,7 @@ def _pair_pieces(state: State, least: float, allowed: Array | None, slots: Array
     for part in _parts(state, count):
         with backend.guard():
             mine, eligible = slots[part], min(count, -(-part.stop // stride) * stride)
-            pieces = _collect(state, allowed, int(slots[eligible - 1]) + 1, eligible, table.vectors[mine], least)
+            pieces = collect(state, allowed, int(slots[eligible - 1]) + 1, eligible, table.vectors[mine], least)
         done = 0
         while done < len(mine):
             with backend.guard():  # never held while the caller runs
@@ -89,7 +89,7 @@ def _pair_pieces(state: State, least: float, allowed: Array | None, slots: Array
 
 def knn_graph(state: State, k: int) -> Hits:
     backend, table, k = state.backend, state.table, min(k, max(state.live - 1, 0))
-    _Budget(state, None, "neighbours", "search for index.gather(rows) in batches", 12).spend(state.row_count * k, 1)
+    Budget(state, None, "neighbours", "search for index.gather(rows) in batches", 12).spend(state.row_count * k, 1)
     scores, ids = np.empty((state.row_count, k), np.float32), np.empty((state.row_count, k), np.int64)
     if state.live < state.row_count:
         scores[:], ids[:] = worst_score(table.form.metric), -1
@@ -118,7 +118,7 @@ def _ranks(xp: Any, found: Found, metric: str) -> Array:
     return xp.asarray(bits ^ (bits >> 31 & 0x7FFFFFFF), dtype=xp.int64) << 31 | found.ids
 
 
-def _split(values: Array, sizes: Array) -> Iterable[Array]:
+def split(values: Array, sizes: Array) -> Iterable[Array]:
     if is_tensor(values):  # slicing a tensor once for each query would take longer than the search
         return tuple(values.split(sizes.tolist()))
     return (values[a:b] for a, b in itertools.pairwise([0, *sizes.cumsum().tolist()]))
@@ -128,7 +128,7 @@ def _parts(state: State, count: int, most: int = BATCH) -> Iterator[slice]:
     return runs(count, min(most, 2**23 // state.table.form.dim))
 
 
-def _least_gain(state: State, threshold: Any) -> float:
+def least_gain(state: State, threshold: Any) -> float:
     number: Any = threshold.item() if getattr(threshold, "ndim", None) == 0 else threshold
     if not issubclass(type(number), numbers.Real):
         raise TypeError(f"threshold must be a number, not {threshold!r}")
@@ -139,7 +139,7 @@ def _least_gain(state: State, threshold: Any) -> float:
     return min(-rounded if state.table.form.metric == "l2" else rounded, FLOAT32_MAX)  # no score comes near that
 
 
-def _collect(
+def collect(
     state: State, allowed: Array | None, slots: int, eligible: int, queries: Array, least: float
 ) -> Iterator[tuple[int, int, Found]]:
     """The hits of successive runs of queries, each with its first query and its length."""
@@ -167,7 +167,7 @@ def _collect(
             first += job.batch
 
 
-class _Budget:
+class Budget:
     """Counts a growing result, and refuses it before it takes all the memory there is."""
 
     def __init__(self, state: State, given: Any, what: str, advice: str, each: int = HIT_BYTES) -> None:

@@ -36,7 +36,7 @@ def save(state: State, path: str | os.PathLike[str]) -> None:
 def load(backend: Backend, path: str | os.PathLike[str], vectors_on: str) -> State:
     with Path(path).open("rb") as file:
         blocks = BlockReader(file, MAGIC, VERSION, "index")
-        form, live, row_count = _header(blocks)
+        form, live, row_count = read_header(blocks)
         state = replace(State.new(backend, form, live, vectors_on), row_count=row_count)
         while state.slots < live:
             numbers, vectors = blocks.read(), blocks.read()
@@ -57,7 +57,7 @@ def load(backend: Backend, path: str | os.PathLike[str], vectors_on: str) -> Sta
     return state
 
 
-def _header(blocks: BlockReader) -> tuple[Form, int, int]:
+def read_header(blocks: BlockReader) -> tuple[Form, int, int]:
     text = blocks.read().tobytes()
     try:
         header = json.loads(text)

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any, NoReturn, Self, cast
+from typing import Any, NoReturn, Self
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from sluicedb.backends import choose
 from sluicedb.backends.protocol import Backend, Device, Form
 from sluicedb.dense import filters, placement
 from sluicedb.dense.directory import Directory
-from sluicedb.dense.index import _batches, _natural_dtype, _row_numbers
+from sluicedb.dense.intake import batches_of, named_rows, natural_dtype
 from sluicedb.dense.rowset import RowSet
 from sluicedb.dense.search import Queries
 from sluicedb.dense.snapshot import Snapshot
@@ -90,14 +90,14 @@ class IVFPQ:
         if not isinstance(keep_vectors, bool | np.bool_):
             raise TypeError(f"keep_vectors must be True or False, not {keep_vectors!r}")
         backend, chosen = choose(device)
-        source = _batches(vectors)
+        source = batches_of(vectors)
         batches = _matrices(source, bool(keep_vectors))
         count = None if lists is None else checks.positive(lists, "lists")
         wanted = max(STREAM_ROWS, training.ROWS_PER_LIST * (count or 0))
         first = _first_rows(batches, wanted, copy=not isinstance(source, list | tuple))
         with backend.guard():
             quantiser = _trained(backend, first, wanted, metric, lists, subvectors, bits, seed)
-            form = Form(quantiser.dim, metric, _natural_dtype(first[0]))
+            form = Form(quantiser.dim, metric, natural_dtype(first[0]))
             stored = State.new(backend, form, sum(map(len, first)) if keep_vectors else 0, place)
             settings = search.default_probes(quantiser.lists), search.REFINE if keep_vectors else 0
             version = Version(Lists.empty(Coder(backend, quantiser)), stored, bool(keep_vectors), *settings)
@@ -205,7 +205,7 @@ class IVFPQ:
     def remove(self, rows: Any) -> None:
         """Remove rows. Their numbers are not used again."""
         with self._writing() as version:
-            gone, vectors = np.unique(_row_numbers(cast(State, version.lists), rows)), version.vectors
+            gone, vectors = np.unique(named_rows(rows, version.lists.row_count)), version.vectors
             lists = version.lists.remove(gone)
             if version.kept:
                 vectors = vectors.bury(self._directory.find(vectors, gone)).compacted()
@@ -249,13 +249,10 @@ def _allowed(lists: Lists, exclude: Any, only: Any) -> tuple[Array | None, int]:
     """A boolean for each row, or None without a filter, and how many live rows are eligible."""
     if exclude is None and only is None:
         return None, len(lists)
-    rows = cast(State, lists)  # the filters read only its backend and its count of rows
-    mask = True if len(lists) == lists.row_count else lists.present
-    if only is not None:
-        mask = filters._row_mask(rows, only, "only", True) & mask
-    if exclude is not None:
-        mask = filters._row_mask(rows, exclude, "exclude", False) & mask
-    return mask, filters.count_true(rows, mask)
+    mask = filters.row_mask(lists.backend, lists.row_count, exclude, only)
+    if len(lists) < lists.row_count:
+        mask &= lists.present
+    return mask, filters.count_true(lists.backend, mask)
 
 
 def _truth(version: Version, device: Device, exact: Snapshot | None) -> Snapshot:
@@ -278,10 +275,10 @@ def _matrices(source: Iterable[Any], one_type: bool) -> Iterator[Array]:
     if first is None or first.ndim not in (1, 2):
         got = "nothing" if first is None else f"shape {tuple(first.shape)}"
         raise ValueError(f"vectors must have shape (rows, dim), with at least one row to train on, but got {got}")
-    dim, dtype = checks.dimension(first.shape[-1]), _natural_dtype(first)
+    dim, dtype = checks.dimension(first.shape[-1]), natural_dtype(first)
     for batch in itertools.chain([first], batches):
-        if one_type and len(batch) and dtype not in ("float32", _natural_dtype(batch)):
-            raise ValueError(f"a batch is {_natural_dtype(batch)}, but the first was {dtype}; give them all one type")
+        if one_type and len(batch) and dtype not in ("float32", natural_dtype(batch)):
+            raise ValueError(f"a batch is {natural_dtype(batch)}, but the first was {dtype}; give them all one type")
         yield checks.matrix(batch, dim, "vectors")
 
 

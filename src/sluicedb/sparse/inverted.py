@@ -5,16 +5,15 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from types import SimpleNamespace
-from typing import Any, NoReturn, cast
+from typing import Any, NoReturn
 
 import numpy as np
 
 from sluicedb import checks
-from sluicedb.arrays import like, to_numpy
+from sluicedb.arrays import like
 from sluicedb.backends.protocol import Device
-from sluicedb.dense.filters import slot_mask
-from sluicedb.dense.index import _row_numbers
+from sluicedb.dense.filters import row_mask
+from sluicedb.dense.intake import named_rows
 from sluicedb.dense.rowset import RowSet
 from sluicedb.hits import Hits
 from sluicedb.sparse.corpus import Corpus, Queries
@@ -86,9 +85,7 @@ class Reader:
         backend, allowed = corpus.backend, None
         with backend.guard():
             if exclude is not None or only is not None:
-                count = corpus.row_count
-                rows = SimpleNamespace(backend=backend, row_count=count, slots=count, in_order=True, alive=None)
-                mask: Any = slot_mask(cast(Any, rows), exclude, only)
+                mask = row_mask(backend, corpus.row_count, exclude, only)
                 allowed = [mask[at : at + part.count] for at, part in zip(corpus.firsts, corpus.parts, strict=True)]
             scores, ids = corpus.search(queries, k, allowed)
             (batch, found), width = ids.shape, min(k, corpus.live)
@@ -113,7 +110,7 @@ class Writer(Reader):
     def remove(self, rows: Any) -> None:
         """Remove rows. Their numbers are not used again. Raises KeyError for one that is gone already."""
         with self._writing() as corpus:
-            numbers, parts = np.unique(to_numpy(_row_numbers(cast(Any, corpus), rows))), []
+            numbers, parts = np.unique(named_rows(rows, corpus.row_count)), []
             for first, part in zip(corpus.firsts, corpus.parts, strict=True):
                 mine = numbers[slice(*numbers.searchsorted([first, first + part.count]))] - first
                 if part.alive is not None and not part.alive[mine].all():

@@ -1,5 +1,6 @@
 """Ids as Arrow arrays, and the 64-bit keys by which segments find them."""
 
+import os
 from collections.abc import Iterator, KeysView, Set
 from typing import Any
 
@@ -30,6 +31,8 @@ def parse(ids: Any, held: str | None, name: str = "ids", ordered: bool = True) -
         ids = [ids]
     elif isinstance(ids, Iterator | KeysView) or (isinstance(ids, Set) and not ordered):
         ids = list(ids)
+    if isinstance(ids, list | tuple) and ids and isinstance(ids[0], os.PathLike):
+        raise TypeError(f"{name} must be integers or text, not paths; pass str(path)")
     array = kinds.column(ids, name)
     if not len(array):
         return pa.array([], TYPES[held or "integer"])

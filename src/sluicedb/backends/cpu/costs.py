@@ -46,7 +46,10 @@ def route(form: Form, job: Job, plan: Plan) -> Route:
         products = form.dim * (1 if job.batch == 1 and plan.tier != Tier.FLOAT else -(-batch // GROUP) * GROUP)
         if plan.tier == Tier.FLOAT:
             return job.slots * (fetch + form.dim / 3 + products / isa.FLOAT_PRODUCTS_PER_NS + batch / 16)
-        reading, unpacking = (form.dim * plan.tier / 8 + 12) / STREAM_BYTES_PER_NS, 1.25 if plan.tier == 4 else 1
+        reading, unpacking = (
+            (form.dim * plan.tier / 8 + 12) / STREAM_BYTES_PER_NS,
+            1.25 if plan.tier == Tier.INT4 else 1,
+        )
         return job.slots * (max(reading, unpacking * products / isa.BYTE_PRODUCTS_PER_NS) + batch / 16)
 
     scanning = screening(job.batch) + job.batch * max(plan.survivors, heaped) * (arithmetic + fetch) + sifting

@@ -1,13 +1,13 @@
 """Find the best k among integer keys, for top-k and for search."""
 
 from sluicedb.arrays import Array
-from sluicedb.backends.cpu.jit import helper
+from sluicedb.backends.cpu.jit import Integer, helper
 from sluicedb.backends.cpu.lanes import count_above, peak, reaching
 from sluicedb.backends.cpu.machine import lowest_bit
 
 
 @helper
-def find_floor(keys: Array, count: int, k: int, most: int, top: int) -> tuple[int, int]:
+def find_floor(keys: Array, count: int, k: int, most: int, top: Integer) -> tuple[int, int]:
     """Keep the keys above this floor, and this many of those equal to it: between k and `most` in all."""
     low, high = ~peak(keys, 0, count, (top, -1)), peak(keys, 0, count, (top, 0))
     reached, above = count, 0

@@ -32,7 +32,7 @@ def _score(context: Array, q: Integer, keys: Array, floor: Integer, least: Integ
         if far and i + PREFETCH_ROWS < listed:
             for byte in range(0, min(vectors.strides[0], PREFETCH_BYTES), 64):
                 prefetch(vectors, places[i + PREFETCH_ROWS], byte)
-        slot = np.int64(places[i])
+        slot: Integer = np.int64(places[i])
         keys[slot] = GONE
         found[count] = ~rank_key(gain(vectors, slot, wide, q, terms[q, SQUARES], metric), rows[slot])
         count += found[count] >= least

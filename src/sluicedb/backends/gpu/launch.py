@@ -133,7 +133,9 @@ class Variant:
     def _interpret(self, grid: tuple[int, ...], _: int, *arguments: Any) -> None:
         dtypes = {"*" + short: getattr(torch, name) for name, short in ELEMENTS.items()}
         values = [
-            torch.frombuffer((ctypes.c_byte * 8).from_address(value), dtype=dtypes[kind]) if kind in dtypes else value
+            torch.frombuffer((ctypes.c_byte * 8).from_address(value or 16), dtype=dtypes[kind])  # 0 if it is empty
+            if kind in dtypes
+            else value
             for kind, value in zip(self.signature.values(), arguments, strict=False)
         ]
         with _interpreter, np.errstate(all="ignore"):

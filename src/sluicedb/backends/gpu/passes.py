@@ -17,7 +17,6 @@ from sluicedb.backends.protocol import Away, Form, Job, Plan, Table
 from sluicedb.bounds import Tier
 
 SWEEP = 4096
-FEWEST_PROGRAMS = 4  # for each query
 SCORING = {"warps": 8, "registers": 128}  # left alone, the compiler spends twice as many on loading the query early
 
 
@@ -41,7 +40,7 @@ def kernels(layout: Layout) -> dict[str, tuple[Variant, tuple[int, ...]]]:
         "BITS": bits,
         "CODED": layout.coded,
     }
-    busy = max(min(FEWEST_PROGRAMS, units), 4 * units // job.batch)  # programs for each query that fill the card
+    busy = max(min(4, units), 4 * units // job.batch)  # programs for each query that fill the card
     expected = min(job.eligible, max(2 * layout.plan.survivors << layout.depth, units * rows // 2))
     last = survivors.rescore if job.least is None else survivors.collect
     steps = {
@@ -74,7 +73,8 @@ def _bundle(layout: Layout) -> int:
     length, waves = layout.groups // layout.stripes, layout.stripes * layout.job.batch / (2 * layout.target.units)
     if length >= 32 and waves <= 2:
         return 1
-    return 8 if length >= 32 and (waves <= 16 or layout.target.units > 1) else layout.target.rows_scored
+    long = length > 256 or layout.depth > 1
+    return 8 if length >= 32 and (waves <= 16 or (long and layout.target.units > 1)) else layout.target.rows_scored
 
 
 class Corpus(NamedTuple):

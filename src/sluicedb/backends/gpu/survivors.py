@@ -98,14 +98,19 @@ def _peaks(bounds: Tile, groups: Tile, first: Tile, stripes: Tile, BUNDLE: tl.co
     TURNS: tl.constexpr = 4096 // (BUNDLE * RUN)
     across = tl.cast(first, tl.int64) * RUN + tl.arange(0, BUNDLE * RUN)[None, :]
     turns, period = tl.arange(0, TURNS)[:, None], tl.cast(stripes, tl.int64) * RUN
-    best = tl.full((TURNS, BUNDLE * RUN), LOWEST_BOUND, tl.int32)
-    at = tl.full((TURNS, BUNDLE * RUN), -1, tl.int32)
-    for start in range(0, groups // RUN, tl.cast(stripes, tl.int64) * TURNS):
-        group = start * RUN + turns * period + across
+    # A bound and its lap share an integer. If laps outgrow their half, a lesser group is seeded, which is harmless.
+    HALF: tl.constexpr = bounds.dtype.element_ty.primitive_bitwidth
+    LAST: tl.constexpr = (1 << HALF - 1) - 1
+    none = tl.full((TURNS, BUNDLE * RUN), -(1 << 2 * HALF - 1), tl.int32 if HALF == 16 else tl.int64)
+    best, offsets = none, turns * period + across
+    for lap in tl.range(tl.cast(tl.cdiv(groups, period * TURNS), tl.int32), num_stages=4):
+        group = lap * period * TURNS + offsets
         inside = (group < groups) & (across < period)
-        bound = tl.where(inside, widened(tl.load(bounds + group, inside)), LOWEST_BOUND)
-        best, at = tl.maximum(best, bound), tl.where(bound > best, group.to(tl.int32), at)
-    keys = tl.max((best.to(tl.int64) << 32) | (MAX_ROW - tl.maximum(at, 0)), 0)
+        marked = tl.load(bounds + group, inside).to(best.dtype) << HALF | LAST - (lap & LAST)
+        best = tl.maximum(best, tl.where(inside, marked, none))
+    bound = widened((best >> HALF).to(bounds.dtype.element_ty))
+    at = ((LAST - (best & LAST)) * period * TURNS + offsets).to(tl.int32) & MAX_ROW
+    keys = tl.max((bound.to(tl.int64) << 32) | (MAX_ROW - at), 0)
     keys = tl.max(tl.reshape(keys, (BUNDLE, RUN)), 1)
     return tl.where(keys >> 32 > LOWEST_BOUND, key_row(keys), -1)
 

@@ -51,7 +51,7 @@ def json_lines(path: Path, layout: Layout) -> Iterator[Piece]:
 
 def parquet(path: Path, layout: Layout) -> Iterator[Piece]:
     """A file, or a folder's files in natural order. A subfolder named year=2020 gives its rows that field."""
-    files = _parquet_files(path)
+    files = parquet_files(path)
     partitions = _partitions(files, path, layout) if path.is_dir() else {}
     for at, file in enumerate(files):
         constants = {name: values[at] for name, values in partitions.items()}
@@ -64,7 +64,7 @@ def parquet(path: Path, layout: Layout) -> Iterator[Piece]:
 def origins(path: Path) -> list[Origin]:
     """What a Parquet file, or each of a folder's, records about the collection that it came from."""
     found = []
-    for file in _parquet_files(path):
+    for file in parquet_files(path):
         with _naming(file, path):
             found.append(recorded(pq.read_schema(file)))
     return found
@@ -147,7 +147,7 @@ def _json_piece(rows: dict[int, dict[str, Any]], layout: Layout, progress: float
     return _piece(columns, len(rows), layout, lambda row: f"line {lines[row]:,}", progress)
 
 
-def _parquet_files(folder: Path) -> list[Path]:
+def parquet_files(folder: Path) -> list[Path]:
     if not folder.is_dir():
         return [folder]
     files = [
@@ -216,7 +216,7 @@ def _piece(columns: dict[str, Any], count: int, layout: Layout, place: Place, pr
     if len(vector_columns) > 1 or not layout.is_searchable(names):
         raise layout.no_vector(names)
     if vector_columns:
-        vectors = cells.matrix(_vector_lists(columns[vector_columns[0]], vector_columns[0], place), place)
+        vectors = cells.matrix(vector_lists(columns[vector_columns[0]], vector_columns[0], place), place)
     fields = {}
     for column, name in layout.field_names(names, [id_column, *vector_columns]).items():
         if name == SPARSE:
@@ -231,7 +231,7 @@ def _piece(columns: dict[str, Any], count: int, layout: Layout, place: Place, pr
     return Piece(ids, vectors, fields, count, progress, place(0))
 
 
-def _vector_lists(values: Any, name: str, place: Place) -> Column:
+def vector_lists(values: Any, name: str, place: Place) -> Column:
     if isinstance(values, list):
         if not all(isinstance(row, list) and set(map(type, row)) <= {int, float} for row in values):
             values = _column(values, name, place)
