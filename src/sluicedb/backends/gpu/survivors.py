@@ -103,7 +103,7 @@ def _peaks(bounds: Tile, groups: Tile, first: Tile, stripes: Tile, BUNDLE: tl.co
     LAST: tl.constexpr = (1 << HALF - 1) - 1
     none = tl.full((TURNS, BUNDLE * RUN), -(1 << 2 * HALF - 1), tl.int32 if HALF == 16 else tl.int64)
     best, offsets = none, turns * period + across
-    for lap in tl.range(tl.cast(tl.cdiv(groups, period * TURNS), tl.int32), num_stages=4):
+    for lap in tl.range(tl.cast(tl.cdiv(groups, period * TURNS), tl.int32), num_stages=3):
         group = lap * period * TURNS + offsets
         inside = (group < groups) & (across < period)
         marked = tl.load(bounds + group, inside).to(best.dtype) << HALF | LAST - (lap & LAST)
