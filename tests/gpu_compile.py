@@ -46,13 +46,13 @@ def variants_by_kernel(target):
 
 
 def chosen(target, everything=False):
-    """All variants of the scans. Of another kernel, the last or largest, and this family's share of the rest."""
+    """All variants of the scans. Of another kernel, this family's share, so that each variant has some family."""
     turn = FAMILIES.index(target.family) if target.family in FAMILIES else 0
     for kernel, variants in variants_by_kernel(target).items():
         if everything or name_of(kernel) in SCANS:
             yield from variants
         else:
-            yield from variants[:-1][turn :: len(FAMILIES)] + variants[-1:]
+            yield from variants[turn :: len(FAMILIES)] or [variants[turn % len(variants)]]
 
 
 def _cuobjdump(compiled, option):

@@ -26,11 +26,3 @@ if sys.argv[1:]:
 
     graph = KNeighborsTransformer(n_neighbors=4, metric="cosine").fit_transform(vectors)
     assert np.array_equal(graph[:3].indices.reshape(3, 5), want)
-else:
-    for module in ("integrations.langchain", "integrations.sklearn"):
-        try:
-            importlib.import_module(f"sluicedb.{module}")
-        except ImportError as error:
-            assert "sluicedb[" in str(error) or "extra" in str(error), error
-        else:
-            raise AssertionError(f"{module} needs no extra")

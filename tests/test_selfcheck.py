@@ -209,6 +209,7 @@ def test_the_whole_check_launches_every_kernel_and_notices_if_they_do_nothing(de
         return lambda *arguments: launched.add(variant.kernel) or run(*arguments)
 
     monkeypatch.setattr(launch.Variant, "bind", idle)
+    monkeypatch.setattr(selfcheck, "FAMILIES", ())  # which stop at their first fault
     monkeypatch.setattr(torch, "empty", torch.zeros)
     monkeypatch.setattr(search.Mailbox, "check", lambda *_: None)
     monkeypatch.setattr(untried, "_passes", untried._bind)  # no cache may keep an idle launch
@@ -216,5 +217,22 @@ def test_the_whole_check_launches_every_kernel_and_notices_if_they_do_nothing(de
     plant("topk", "_bind", topk._bind.__wrapped__)
     plant("column_dot", "_bind", column_dot._bind.__wrapped__)
     assert [check.name for check in selfcheck.run(device) if check.passed] == []
-    kernels = gpu_compile.variants_by_kernel(untried.target)
-    assert [gpu_compile.name_of(kernel) for kernel in kernels if kernel not in launched] == []
+    assert unlaunched(untried, launched, in_families=False) == []
+
+
+def unlaunched(backend, launched, in_families):
+    families = tuple(f"sluicedb.backends.gpu.{name}" for name in ("products", "postings", "lists"))
+    kernels = [kernel for kernel in gpu_compile.variants_by_kernel(backend.target) if kernel not in launched]
+    return [gpu_compile.name_of(one) for one in kernels if one.jit.fn.__module__.startswith(families) == in_families]
+
+
+@pytest.mark.triton
+def test_the_other_families_pass_their_checks_and_launch_every_kernel(device, monkeypatch):
+    from sluicedb.backends.gpu.launch import Variant
+
+    if device == "cuda":
+        pytest.skip("only the interpreter reads a variant's signature at each launch")
+    backend, launched, signature = backends.choose(device)[0], set(), Variant.signature.fget
+    monkeypatch.setattr(Variant, "signature", property(lambda one: launched.add(one.kernel) or signature(one)))
+    assert [name for family in selfcheck.FAMILIES for name, check in family.checks(backend) if check()] == []
+    assert unlaunched(backend, launched, in_families=True) == []

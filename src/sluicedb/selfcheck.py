@@ -20,6 +20,7 @@ FORMS = (Form(128, "cosine", "float16"), Form(640, "dot", "bfloat16"), Form(37, 
 SEARCHES = ((1, 10), (20, 3), (70, 3), (3, 2500))  # batch and k
 SELECTIONS = (((300, 21), 5), ((4, 50_001), 50), ((4, 65_536), 10), ((2, 600_001), 5000))  # shape and k
 SUMS = ((1031, 40), (20_001, 100), (5, 3001))
+FAMILIES = (product_probe, postings_probe, list_probe)
 
 
 class Check(NamedTuple):
@@ -46,7 +47,7 @@ def run(device: str) -> Iterator[Check]:
     for dtype, out in (("float16", "float32"), ("float64", "float64")):
         sums = (partial(probe.column_dot, backend, dtype, dtype, out, shape) for shape in SUMS)
         yield _attempt(backend, f"column_dot, {dtype}", *sums)
-    for family in (product_probe, postings_probe, list_probe):
+    for family in FAMILIES:
         yield from (_attempt(backend, name, trial) for name, trial in family.checks(backend))
 
 

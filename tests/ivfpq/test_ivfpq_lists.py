@@ -239,6 +239,7 @@ def test_a_bad_quantiser_is_refused(centroids, codebooks, message):
         Quantiser("l2", centroids, codebooks)
 
 
+@pytest.mark.compiled
 @pytest.mark.sanitize
 def test_the_self_checks_pass(device):
     assert not [(name, fault) for name, check in probe.checks(backends.choose(device)[0]) if (fault := check())]

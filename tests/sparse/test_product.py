@@ -236,6 +236,7 @@ def test_a_forked_child(rng):
     assert in_forked_child(lambda: (csc_matvec(matrix, x).tolist(), (prepared @ x).tolist())) == ((wanted, wanted), 0)
 
 
+@pytest.mark.compiled
 def test_the_probes_pass(device):
     backend = backends.choose(device)[0]
     with backend.guard():

@@ -16,7 +16,7 @@ NARROW = 16  # the most components in a part whose centroids are compared withou
 CENTROID_STEP = 32
 
 # For so many queries of a list at a time: columns in one dot, warps, stages and registers.
-HOPPER_SCANS = {16: (64, 4, 1, 128), 64: (32, 4, 3, 128), 128: (32, 8, 3, 128)}
+HOPPER_SCANS = {16: (64, 4, 1, 168), 64: (32, 4, 3, 168), 128: (32, 8, 3, 255)}  # fewer registers spill
 UNTUNED_SCANS = {16: (32, 4, 1, 255), 32: (32, 4, 1, 255)}
 
 
@@ -109,8 +109,9 @@ def decoding(target: Target, shape: Shape) -> Variant:
 
 def variants(target: Target) -> Iterator[Variant]:
     usual, odd, whole = Shape("l2", 384, 96, 8), Shape("cosine", 35, 5, 5), Shape("dot", 70, 1, 0)
-    few, *_, many = scan_sizes(target)
-    yield from (scanning(target, odd, few, True), scanning(target, whole, few), scanning(target, usual, many))
+    few, *more = scan_sizes(target)
+    yield from (scanning(target, odd, few, True), scanning(target, whole, few))
+    yield from (scanning(target, usual, many) for many in more)
     yield from (preparing(target, usual), routing(target), ranking(target, 384), selecting(target, usual))
     yield from (refining(target, "float16", 384, "l2"), assigning(target, 4), assigning(target, 384), adding(target))
     yield from (packing(target), decoding(target, odd))
