@@ -29,6 +29,7 @@ def vendors(device):
 
 def compile_for(family, *options):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    environment["TRITON_DISABLE_LINE_INFO"] = "1"  # which only slows the compilers
     command = [sys.executable, gpu_compile.__file__, family, *map(str, options)]
     result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=1200)
     assert result.returncode == 0, result.stderr
