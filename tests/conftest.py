@@ -1,7 +1,11 @@
 """Chooses the devices to test, and sets what Triton reads from the environment when it is imported."""
 
+import dataclasses
+import functools
+import gc
 import importlib.util
 import os
+import types
 import zlib
 
 import numpy as np
@@ -14,6 +18,7 @@ MARKERS = {
     "card": "needs a GPU, and is skipped without one",
     "compiled": "too much work for Triton's interpreter, so it runs on cpu and cuda only",
     "kernels": "is run again for each instruction set of the CPU backend",
+    "lengthy": "compiles for a minute or so in a process of its own, and so is started first",
     "sanitize": "small enough for compute-sanitizer; together these reach every kernel, tier, filter and ragged edge",
     "triton": "concerns the Triton backend alone, so it runs on cuda or the interpreter only",
 }
@@ -27,6 +32,23 @@ def triton_device():
     import torch
 
     return "cuda" if torch.cuda.is_available() else "interpreter"
+
+
+def use_interpreter():
+    """Turn on Triton's interpreter, less two chores that take over half of its time and change no result."""
+    os.environ["TRITON_INTERPRET"] = "1"
+    from triton.runtime import interpreter
+
+    patch, builder = interpreter._patch_lang, interpreter.interpreter_builder
+
+    @functools.cache
+    def patch_for_good(function):
+        """It would search all of `tl` at each call of a device function. This process never needs the originals."""
+        patch(function)
+        return types.SimpleNamespace(restore=lambda: None)
+
+    interpreter._patch_lang = patch_for_good
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)  # it drops the verdicts anyway
 
 
 def pytest_addoption(parser):
@@ -48,8 +70,9 @@ def pytest_configure(config):
         raise pytest.UsageError("--device cuda needs torch, Triton and a GPU")
     if "interpreter" in devices:
         config.addinivalue_line("filterwarnings", "ignore::DeprecationWarning:triton.runtime.interpreter")
-        os.environ["TRITON_INTERPRET"] = "1"
+        use_interpreter()
     config.stash[DEVICES] = devices
+    gc.set_threshold(50_000)  # imports and Numba's compiler make millions of objects, and little garbage
 
 
 def pytest_report_header(config):
@@ -80,7 +103,23 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
         kept.append(item)
     config.hook.pytest_deselected(items=dropped)
-    items[:] = kept
+    items[:] = sorted(kept, key=lambda item: not item.get_closest_marker("lengthy"))
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_make_scheduler(config, log):
+    """One worker starts on the lengthy tests while the next fills Numba's cache, and they finish together."""
+    from xdist.scheduler import WorkStealingScheduling
+
+    return WorkStealingScheduling(config, log) if config.getoption("dist") == "load" else None
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection would walk all that the test files import
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # Triton reports objects that outlive Python as leaks
 
 
 @pytest.fixture

@@ -1,12 +1,13 @@
 """Compiles the package's kernels for GPUs that are not there, and reads off what the compiler made of them.
 
 A process that interprets Triton cannot compile, so the tests run this as a program. To compile every variant, where the
-tests take a share of those that are not scans:
+tests take a share:
 
     python tests/gpu_compile.py gfx942 --everything
 """
 
 import argparse
+import gc
 import importlib
 import json
 import re
@@ -46,13 +47,21 @@ def variants_by_kernel(target):
 
 
 def chosen(target, everything=False):
-    """All variants of the scans. Of another kernel, this family's share, so that each variant has some family."""
+    """Every tile of the scans. Of the other variants, this family's share, so that each variant has some family."""
     turn = FAMILIES.index(target.family) if target.family in FAMILIES else 0
     for kernel, variants in variants_by_kernel(target).items():
-        if everything or name_of(kernel) in SCANS:
-            yield from variants
-        else:
-            yield from variants[turn :: len(FAMILIES)] or [variants[turn % len(variants)]]
+        alike = {}
+        for variant in variants:
+            alike.setdefault(variant if everything else tile_of(name_of(kernel), variant), []).append(variant)
+        for group in alike.values():
+            yield from group[turn :: len(FAMILIES)] or [group[turn % len(group)]]
+
+
+def tile_of(name, variant):
+    """The other scans list each tile only at the types and widths that strain it most."""
+    if name == "column_dot.column_sums":
+        return variant.constants["ROWS"], variant.constants["COLUMNS"]
+    return variant if name in SCANS else None
 
 
 def _cuobjdump(compiled, option):
@@ -85,6 +94,7 @@ def inspect(variant, target):
     matrix_instructions = re.search(r"\b(mma\.sync|wgmma\.mma_async|v_mfma|v_wmma)", assembly)
     vector_dots = re.search(r"tt\.dot .*-> tensor<[^>]*#blocked", compiled.asm["ttgir"])
     return {
+        "family": target.family,
         "kernel": name_of(variant.kernel),
         "choices": {**dict(variant.choices), "warps": variant.warps, "stages": variant.stages},
         "threads": compiled.metadata.num_warps * compiled.metadata.warp_size,
@@ -99,16 +109,16 @@ def main():
     from sluicedb.backends.gpu.vendors import Target
 
     parser = argparse.ArgumentParser(description="Print a line of JSON for each variant that is compiled.")
-    parser.add_argument("family")
-    parser.add_argument("--part", type=int, nargs=2, default=(0, 1), metavar=("INDEX", "COUNT"))
+    parser.add_argument("families", nargs="+")
     parser.add_argument("--only", metavar="KERNEL")
     parser.add_argument("--everything", action="store_true")
     arguments = parser.parse_args()
-    target, (part, parts) = Target(arguments.family, 100), arguments.part
-    variants = [v for v in chosen(target, arguments.everything) if arguments.only in (None, name_of(v.kernel))]
-    for variant in variants[part::parts]:
-        print(json.dumps(inspect(variant, target)), flush=True)
+    for target in (Target(family, 100) for family in arguments.families):
+        for variant in chosen(target, arguments.everything):
+            if arguments.only in (None, name_of(variant.kernel)):
+                print(json.dumps(inspect(variant, target)), flush=True)
 
 
 if __name__ == "__main__":
+    gc.set_threshold(50_000)  # as in conftest.py
     main()

@@ -16,7 +16,6 @@ from sluicedb.checks import MAX_DIM, METRICS
 
 pytestmark = pytest.mark.triton
 
-PARTS = dict.fromkeys(FAMILIES, 1) | {"sm_90": 3}  # of about equal work
 UNLISTED = ("sm_86", "sm_120", "gfx1201")  # a card with less shared memory, and two that `vendors` does not know
 
 
@@ -27,10 +26,10 @@ def vendors(device):
     return vendors
 
 
-def compile_for(family, *options):
+def compile_for(*arguments):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     environment["TRITON_DISABLE_LINE_INFO"] = "1"  # which only slows the compilers
-    command = [sys.executable, gpu_compile.__file__, family, *map(str, options)]
+    command = [sys.executable, gpu_compile.__file__, *arguments]
     result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=1200)
     assert result.returncode == 0, result.stderr
     return [json.loads(line) for line in result.stdout.splitlines()]
@@ -57,21 +56,24 @@ def faults(report, target, vendors):
 def assert_sound(reports, target, vendors):
     assert reports
     found = [f"{r['kernel']} {fault} with {r['choices']}" for r in reports for fault in faults(r, target, vendors)]
-    assert not found, "\n".join(found)
+    assert not found, "\n".join([f"on {target.family}:", *found])
 
 
-@pytest.mark.parametrize(("family", "part"), [(family, part) for family in FAMILIES for part in range(PARTS[family])])
-def test_kernels_fit(vendors, family, part):
-    reports = compile_for(family, "--part", part, PARTS[family])
+@pytest.mark.lengthy
+@pytest.mark.parametrize("family", FAMILIES)
+def test_kernels_fit(vendors, family):
+    reports = compile_for(family)
     assert_sound(reports, vendors.Target(family, 100), vendors)
     assert {report["dots"] for report in reports if report["kernel"] == "scan.scan"} == {"matrix"}
     # A product of two float32 is exact in float64, so fusing can change only the squared differences of l2.
     assert all(report["fused"] == 0 for report in reports if report["kernel"] == "survivors.rescore")
 
 
-@pytest.mark.parametrize("family", UNLISTED)
-def test_the_screen_fits_other_cards(vendors, family):
-    assert_sound(compile_for(family, "--only", "scan.scan"), vendors.Target(family, 100), vendors)
+@pytest.mark.lengthy
+def test_the_screen_fits_other_cards(vendors):
+    reports = compile_for(*UNLISTED, "--only", "scan.scan")
+    for family in UNLISTED:
+        assert_sound([r for r in reports if r["family"] == family], vendors.Target(family, 100), vendors)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -80,6 +82,16 @@ def test_every_kernel_is_listed(vendors, family):
     unlisted = [gpu_compile.name_of(kernel) for kernel, variants in found.items() if not variants]
     assert not unlisted, "yield these from a `variants(target)` function in their module"
     assert {gpu_compile.name_of(kernel) for kernel in found} > SCANS
+
+
+def test_each_family_compiles_each_kernel_and_each_tile_of_the_column_sums(vendors):
+    from sluicedb.backends.gpu import column_dot
+
+    for target in (vendors.Target(family, 100) for family in FAMILIES):
+        chosen = list(gpu_compile.chosen(target))
+        assert {variant.kernel for variant in chosen} == set(gpu_compile.variants_by_kernel(target))
+        tiles = {(v.constants["ROWS"], v.constants["COLUMNS"]) for v in chosen if v.kernel is column_dot.column_sums}
+        assert tiles >= {column_dot.TALL, column_dot.USUAL, column_dot.FLAT}
 
 
 def test_a_new_kernel_is_found_without_being_listed(vendors, monkeypatch):
