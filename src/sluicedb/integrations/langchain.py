@@ -4,7 +4,6 @@ import os
 import re
 import uuid
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
 from typing import Any, Self
 
 import numpy as np
@@ -12,11 +11,11 @@ from langchain_core.documents import Document
 from langchain_core.embeddings import Embeddings
 from langchain_core.runnables.config import run_in_executor
 from langchain_core.vectorstores import VectorStore
-from langchain_core.vectorstores.utils import maximal_marginal_relevance
+from numpy.typing import NDArray
 
 import sluicedb
 from sluicedb import checks
-from sluicedb.arrays import as_array
+from sluicedb.arrays import as_array, to_numpy
 from sluicedb.dense.state import runs
 from sluicedb.sparse import fusion
 from sluicedb.store.collection import Collection, Where
@@ -93,7 +92,9 @@ class SluiceVectorStore(VectorStore):
 
     def get_by_ids(self, ids: Sequence[str], /) -> list[Document]:
         """Those that exist, in the order asked, each once."""
-        return _documents(self._present(self._keys(list(dict.fromkeys(_listed(ids, "ids"))))))
+        kind = int if self.collection.id_kind == "integer" else str
+        keys = self._keys(list(dict.fromkeys(_listed(ids, "ids"))))
+        return _documents(self.collection.get([key for key in keys if isinstance(key, kind)], missing_ok=True))
 
     def similarity_search(self, query: str, k: int = 4, **options: Any) -> list[Document]:
         return _documents(self._search(*self._asked(query, **options), k))
@@ -118,11 +119,12 @@ class SluiceVectorStore(VectorStore):
         if not 0 <= lambda_mult <= 1:
             raise ValueError(f"lambda_mult must be from 0 to 1, not {lambda_mult}")
         found = self._search(embedding, options, max(checks.positive(k, "k"), checks.positive(fetch_k, "fetch_k")))
-        records, documents = self._present(found.ids), dict(zip(found.ids, _documents(found), strict=True))
+        records = self.collection.get(found.ids, missing_ok=True)  # another writer may just have deleted one
         if not len(records):
             return []
-        chosen = maximal_marginal_relevance(np.asarray(embedding), records.vectors.astype(np.float64), lambda_mult, k)
-        return [documents[records.ids[at]] for at in chosen]
+        hits = dict(zip(found.ids, zip(found.ids, found.text, found.metadata, strict=True), strict=True))
+        chosen = _varied(to_numpy(as_array(embedding, "embedding")), records.vectors, lambda_mult, k)
+        return [_document(*hits[records.ids[at]]) for at in chosen]
 
     def _select_relevance_score_fn(self) -> Callable[[float], float]:
         """For unit vectors, each metric's is the cosine, or 0 if that is negative."""
@@ -154,16 +156,9 @@ class SluiceVectorStore(VectorStore):
 
     def _keys(self, ids: list[Any]) -> list[Any]:
         """LangChain's ids are text, but a collection made elsewhere may have integers."""
-        if self.collection._latest().schema.ids != "integer":
+        if self.collection.id_kind != "integer":
             return ids
         return [int(name) if isinstance(name, str) and WHOLE_NUMBER.fullmatch(name) else name for name in ids]
-
-    def _present(self, keys: list[Any]) -> Records:
-        with suppress(KeyError, TypeError):  # one is missing, or could not have been stored
-            return self.collection.get(keys)
-        while True:
-            with suppress(KeyError):  # another writer has just deleted one
-                return self.collection.get([key for key in keys if key in self.collection])
 
 
 def _listed(values: Iterable[Any], name: str) -> list[Any]:
@@ -173,7 +168,27 @@ def _listed(values: Iterable[Any], name: str) -> list[Any]:
 
 
 def _documents(rows: Found | Records) -> list[Document]:
-    return [
-        Document(text or "", id=str(name), metadata=metadata)
-        for name, text, metadata in zip(rows.ids, rows.text, rows.metadata, strict=True)
-    ]
+    return list(map(_document, rows.ids, rows.text, rows.metadata))
+
+
+def _document(name: Any, text: str | None, metadata: dict[str, Any]) -> Document:
+    return Document(text or "", id=str(name), metadata=metadata)
+
+
+def _varied(query: NDArray[Any], vectors: NDArray[Any], weight: float, k: int) -> list[int]:
+    """Maximal marginal relevance, by cosine. LangChain's function picks the same, but finds every cosine anew each step."""
+    rows = np.concatenate([query[None], vectors], dtype=np.float64)
+    norms = np.sqrt(np.einsum("ij,ij->i", rows, rows))
+    rows /= np.where(norms, norms, 1)[:, None]
+
+    def cosines(row: int) -> NDArray[np.float64]:
+        return np.asarray(np.einsum("ij,j->i", rows[1:], rows[row]))  # unlike BLAS, it gives equal rows equal sums
+
+    relevance, redundancy = cosines(0), np.full(len(vectors), -np.inf)
+    chosen = [int(relevance.argmax())]
+    while len(chosen) < min(k, len(vectors)):
+        redundancy = np.maximum(redundancy, cosines(chosen[-1] + 1))
+        gains = weight * relevance - (1 - weight) * redundancy
+        gains[chosen] = -np.inf
+        chosen.append(int(gains.argmax()))
+    return chosen

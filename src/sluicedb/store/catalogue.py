@@ -10,8 +10,7 @@ import sqlite3
 import struct
 import threading
 import weakref
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, closing, suppress
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
@@ -31,6 +30,7 @@ TABLES = f"""
     CREATE TABLE head (first INTEGER NOT NULL, last INTEGER NOT NULL, checksum BLOB NOT NULL);
     CREATE TABLE records (number INTEGER PRIMARY KEY, checksum BLOB NOT NULL, body BLOB NOT NULL);
 """
+HEAD = "SELECT first, last, checksum FROM head"
 SYSTEM_ERRORS = {
     sqlite3.SQLITE_FULL: errno.ENOSPC,
     sqlite3.SQLITE_IOERR: errno.EIO,
@@ -59,7 +59,7 @@ class Catalogue:
     """Threads share one connection for reading and one for writing. Both are opened when first needed."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self.path, self._translated = path, _Translated(path)
         self._reading, self._writing = threading.Lock(), threading.Lock()
         self._connections: dict[str, Any] = {}
         weakref.finalize(self, _disconnect, self._connections)
@@ -68,10 +68,10 @@ class Catalogue:
 
     @staticmethod
     def create(path: Path, manifest: bytes) -> None:
-        with _registry, _translated(path), closing(sqlite3.connect(path, isolation_level=None)) as connection:
+        with _registry, _Translated(path), closing(sqlite3.connect(path, isolation_level=None)) as connection:
             connection.executescript(f"PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF; {TABLES}")
             connection.execute("INSERT INTO head VALUES (0, 0, '')")
-            _insert(connection, Head(1, 1), manifest)
+            _inserted(connection, Head(1, 1), manifest)
             connection.execute("PRAGMA journal_mode = WAL").fetchall()
 
     def damaged(self, why: str) -> FormatError:
@@ -79,9 +79,9 @@ class Catalogue:
 
     def read(self, known: Head | None) -> tuple[Head, list[bytes]]:
         """The head, and the records that follow `known`, or all if the manifest is another."""
-        with self._reading, _translated(self.path):
+        with self._reading, self._translated:
             connection = self._reader()
-            if known and self._head(connection) == known:
+            if known and connection.execute(HEAD).fetchall() == [(*known, known.checksum)]:
                 return known, []
             with connection:
                 connection.execute("BEGIN")
@@ -100,17 +100,14 @@ class Catalogue:
 
     def commit(self, head: Head, body: bytes) -> None:
         """Durably add the record `head.last`. A manifest takes the place of all before it."""
-        with self._writing, _translated(self.path), self._writer() as connection:
+        with self._writing, self._translated, self._writer() as connection:
             connection.execute("BEGIN IMMEDIATE")
-            if self._head(connection).last != head.last - 1:
+            if not _inserted(connection, head, body):
                 raise Unwritten(errno.EBUSY, "another process wrote without the collection's lock", str(self.path))
-            if head.first == head.last:
-                connection.execute("DELETE FROM records")
-            _insert(connection, head, body)
 
     def empty_log(self, wait: bool) -> None:
         """Move SQLite's log into the database and cut it to nothing. Readers can only delay that if `wait`."""
-        with self._writing, _translated(self.path):
+        with self._writing, self._translated:
             connection = self._writer()
             connection.execute(f"PRAGMA busy_timeout = {1000 * BUSY_SECONDS if wait else 20}")
             try:
@@ -121,7 +118,7 @@ class Catalogue:
             raise TimeoutError(f"another program is reading {self.path}, so its log may still hold deleted rows")
 
     def verify(self) -> None:
-        with self._reading, _translated(self.path):
+        with self._reading, self._translated:
             verdict = self._reader().execute("PRAGMA integrity_check(1)").fetchone()[0]
         if verdict != "ok":
             raise self.damaged(" ".join(verdict.split()))
@@ -134,7 +131,7 @@ class Catalogue:
             _disconnect(self._connections)
 
     def _head(self, connection: sqlite3.Connection) -> Head:
-        found = connection.execute("SELECT first, last, checksum FROM head").fetchall()
+        found = connection.execute(HEAD).fetchall()
         if len(found) == 1 and all(isinstance(number, int) for number in found[0][:2]):
             head = Head(*found[0][:2])
             if head.checksum == found[0][2]:
@@ -175,11 +172,16 @@ class Catalogue:
         return sqlite3.connect(address, BUSY_SECONDS, isolation_level=None, check_same_thread=False, uri=True)
 
 
-def _insert(connection: sqlite3.Connection, head: Head, body: bytes) -> None:
-    connection.execute(
-        "INSERT INTO records VALUES (?, ?, ?)", (head.last, xxhash.xxh3_64_digest(body, head.last), body)
-    )
-    connection.execute("UPDATE head SET first = ?, last = ?, checksum = ?", (*head, head.checksum))
+def _inserted(connection: sqlite3.Connection, head: Head, body: bytes) -> bool:
+    """False if the record is not the next."""
+    move = "UPDATE head SET first = ?, last = ?, checksum = ? WHERE last = ?"
+    if connection.execute(move, (*head, head.checksum, head.last - 1)).rowcount != 1:
+        return False
+    if head.first == head.last:
+        connection.execute("DELETE FROM records")
+    checksum = xxhash.xxh3_64_digest(body, head.last)
+    connection.execute("INSERT INTO records VALUES (?, ?, ?)", (head.last, checksum, body))
+    return True
 
 
 def _disconnect(connections: dict[str, Any]) -> None:
@@ -189,16 +191,20 @@ def _disconnect(connections: dict[str, Any]) -> None:
             connections.pop(name).close()
 
 
-@contextmanager
-def _translated(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except (sqlite3.Error, UnicodeDecodeError) as error:
+class _Translated(AbstractContextManager[None]):
+    """Within it, SQLite's errors become the system's, or else a FormatError."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        if error is None or not isinstance(error, sqlite3.Error | UnicodeDecodeError):
+            return
         code = getattr(error, "sqlite_errorcode", 0)
         if code & 0xFF not in SYSTEM_ERRORS:
-            raise FormatError(f"{path} is damaged: {error}") from error
+            raise FormatError(f"{self._path} is damaged: {error}") from error
         kind = Unwritten if code in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_WRITE) else OSError
-        raise kind(SYSTEM_ERRORS[code & 0xFF], str(error), str(path)) from error
+        raise kind(SYSTEM_ERRORS[code & 0xFF], str(error), str(self._path)) from error
 
 
 # A child that inherits a connection believes that it holds its parent's locks, even on connections of its own.

@@ -10,11 +10,13 @@ import pyarrow.compute as pc
 
 from sluicedb.store import ids as id_arrays
 from sluicedb.store.ids import Positions
-from sluicedb.store.kinds import KINDS, Column
+from sluicedb.store.kinds import ArrowTable, Column
 from sluicedb.store.rows import Batch, Rows, as_rows, chunk_rows
 from sluicedb.store.schema import ID, Schema, metadata_columns
 from sluicedb.store.segments import Segment
 from sluicedb.store.version import Version
+
+REPEATED = -2  # in place of a position: the id comes again later in its batch
 
 
 class Change:
@@ -27,6 +29,7 @@ class Change:
         self._dead: list[Positions] = []
         self._replaces = True
         self._integers: dict[str, list[Column]] = {}  # the extremes of each batch, in case a later one brings floats
+        self._last: list[ArrowTable] = []  # the batch whose extremes are not there yet
 
     def chunks(self) -> Iterator[Rows]:
         return self._chunks
@@ -72,26 +75,28 @@ class Change:
             raise _repeated(ids[repeats[0]], "upsert would keep the last")
 
     def _inserted(self, batch: Batch) -> Iterator[Rows]:
+        while self._last:
+            columns = self._last.pop()
+            for name in columns.column_names:
+                if self.schema.fields.get(name, "").endswith("integer"):
+                    self._integers.setdefault(name, []).append(_extremes(columns[name].combine_chunks()))
         self._adopt(batch.schema)
-        for name, values in batch.fields.items():
-            if KINDS[values.type].endswith("integer"):
-                self._integers.setdefault(name, []).append(_extremes(values))
-        repeats, keep = id_arrays.repeated_later(batch.ids), np.ones(len(batch.ids), bool)
-        found = self.version.find(batch.ids)
+        repeats, found = id_arrays.repeated_later(batch.ids), self.version.find(batch.ids)
         if not self._replaces:
             if len(repeats):
                 raise _repeated(batch.ids[repeats[0]], "upsert would keep the last")
             if (found >= 0).any():
                 name = batch.ids[int(np.argmax(found >= 0))].as_py()
                 raise ValueError(f"the id {name!r:.60} already exists; upsert would replace it. Nothing was written.")
-        keep[repeats] = False
-        self._dead.append(found[keep & (found >= 0)])
+        found[repeats] = REPEATED
+        self._dead.append(found[found >= 0])
         for rows in batch.chunks(self.count):
-            wanted, keep = keep[: len(rows.vectors)], keep[len(rows.vectors) :]
+            wanted, found = found[: len(rows.vectors)] != REPEATED, found[len(rows.vectors) :]
             self.count += len(wanted)
-            if wanted.all():
+            self._last.append(rows.columns)
+            if (kept := np.count_nonzero(wanted)) == len(wanted):
                 yield rows
-            elif wanted.any():
+            elif kept:
                 yield Rows(rows.columns.filter(wanted), rows.vectors[wanted])
 
     def _updated(self, positions: Positions, fields: dict[str, Column], dicts: Any) -> Iterator[Rows]:
@@ -111,7 +116,7 @@ class Change:
 
     def _adopt(self, schema: Schema) -> None:
         """Take on a wider schema, unless a stored integer would be rounded by becoming a float."""
-        for name, before in self.schema.fields.items():
+        for name, before in self.schema.fields.items() if schema is not self.schema else ():
             if before != schema.fields[name] and before.endswith("integer"):
                 for part, _, alive, _ in self.version.select(None):
                     schema.exactly(name, self.schema.values(part.columns(), name).filter(alive))
@@ -123,7 +128,7 @@ class Change:
 def located(version: Version, ids: Column) -> Positions:
     """The positions of ids that must all be there."""
     positions = version.find(ids)
-    if len(missing := np.flatnonzero(positions < 0)):
+    if len(missing := (positions < 0).nonzero()[0]):
         others = f", nor for {len(missing) - 1:,} more of those asked for" if len(missing) > 1 else ""
         raise KeyError(f"there is no row for the id {ids[missing[0]].as_py()!r:.60}{others}")
     return positions

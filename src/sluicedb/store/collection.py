@@ -62,6 +62,7 @@ class Collection:
 
     @property
     def dim(self) -> int | None:
+        """The width of the vectors: 0 if rows have none, and None until that is settled."""
         return self._latest().schema.dim
 
     @property
@@ -71,6 +72,11 @@ class Collection:
     @property
     def dtype(self) -> str | None:
         return self._latest().schema.dtype
+
+    @property
+    def id_kind(self) -> str | None:
+        """Either "integer" or "text", or None until the first write."""
+        return self._latest().schema.ids
 
     @property
     def fields(self) -> dict[str, str]:
@@ -123,12 +129,15 @@ class Collection:
             change.delete(positions)
         return len(positions)
 
-    def get(self, ids: Any) -> Records:
-        """The rows with these ids, in the order asked. Raises KeyError if one is missing."""
+    def get(self, ids: Any, *, missing_ok: bool = False) -> Records:
+        """The rows with these ids, in the order asked. A missing one is a KeyError, or is left out if `missing_ok`."""
         version = self._latest()
-        return _records(version, located(version, id_arrays.parse(ids, version.schema.ids, ordered=False)))
+        names = id_arrays.parse(ids, version.schema.ids, ordered=False)
+        positions = version.find(names) if missing_ok else located(version, names)
+        return _records(version, positions[positions >= 0])
 
     def count(self, where: Where = None) -> int:
+        """How many rows pass a filter, or how many there are."""
         version = self._latest()
         condition = filters.parse(where, version.schema)
         return version.live if condition is None else sum(selection.size for selection in version.select(condition))
@@ -224,6 +233,7 @@ class Collection:
             reader.close()
 
     def info(self) -> Info:
+        """The collection's settings, fields and sizes, as of one commit."""
         version = self._latest()
         return Info(
             rows=version.live,
@@ -280,7 +290,7 @@ class Collection:
         scope = Scope.passing(version, self._placement, filters.parse(where, version.schema))
         if exclude is None:
             return scope
-        return scope.without(np.unique(version.find(id_arrays.parse(exclude, version.schema.ids, "exclude", False))))
+        return scope.without(version.find(id_arrays.parse(exclude, version.schema.ids, "exclude", False)))
 
 
 def _records(version: Version, positions: Positions) -> Records:

@@ -1,5 +1,6 @@
 """Ids as Arrow arrays, and the 64-bit keys by which segments find them."""
 
+import itertools
 import os
 from collections.abc import Iterator, KeysView, Set
 from typing import Any
@@ -50,11 +51,9 @@ def keys(ids: Column) -> Positions:
     """An integer is its own key. Text is hashed, so two ids may share one."""
     if ids.type == pa.int64():
         return np.asarray(ids.to_numpy())
-    encoded, out = ids.cast(pa.large_binary()), np.empty(len(ids), np.uint64)
-    for start in range(0, len(ids), HASHED_AT_ONCE):
-        texts = encoded[start : start + HASHED_AT_ONCE].to_numpy(zero_copy_only=False)
-        out[start : start + len(texts)] = np.fromiter(map(xxhash.xxh3_64_intdigest, texts), np.uint64, len(texts))
-    return out.view(np.int64)
+    runs = (ids.slice(start, HASHED_AT_ONCE).to_numpy(False) for start in range(0, len(ids), HASHED_AT_ONCE))
+    encoded = map(str.encode, itertools.chain.from_iterable(runs))
+    return np.fromiter(map(xxhash.xxh3_64_intdigest, encoded), np.uint64, len(ids)).view(np.int64)
 
 
 def repeated_later(ids: Column) -> Positions:

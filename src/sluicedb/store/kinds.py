@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from sluicedb.arrays import is_tensor
 
@@ -32,6 +33,13 @@ TYPES = SCALARS | {LIST + name: pa.list_(element) for name, element in SCALARS.i
 KINDS = {arrow: name for name, arrow in TYPES.items()}
 CLASSES = {type(None): "null", bool: "boolean", int: "integer", float: "float", str: "text", date: "date"}
 ALLOWED = "numbers, text, booleans, dates, timestamps and flat lists of those can be stored"
+PLAIN = frozenset({type(None), bool, int, str, date})
+TAKE = pc.get_function("take")
+
+
+def taken(values: Any, rows: NDArray[np.int64]) -> Any:
+    """`values.take(rows)` for a table or a column. On a few rows, that method spends half its time on its arguments."""
+    return TAKE.call([values, pa.array(rows)])
 
 
 def unify(first: str, second: str) -> str | None:
@@ -46,6 +54,8 @@ def unify(first: str, second: str) -> str | None:
 
 def plain(value: Any) -> Any:
     """A value as Python's own type. NaN and the other marks for a missing value become None."""
+    if type(value) in PLAIN:
+        return value
     if isinstance(value, np.datetime64):
         value = value.item() if np.datetime_data(value.dtype)[0] == "D" else value.astype("M8[us]").item()
     elif isinstance(value, np.generic | np.ndarray) or is_tensor(value):
@@ -58,6 +68,8 @@ def plain(value: Any) -> Any:
 
 def kind_of(value: Any, name: str) -> str:
     """The kind of a `plain` value."""
+    if type(value) in CLASSES:
+        return CLASSES[type(value)]
     if isinstance(value, datetime):
         return "timestamp" if value.utcoffset() is None else "timestamp with zone"
     if isinstance(value, list) and not any(isinstance(element, list) for element in value):
@@ -70,8 +82,8 @@ def kind_of(value: Any, name: str) -> str:
 
 def column(values: Any, name: str) -> Column:
     """A sequence or array of any sort as one Arrow array whose type is in `TYPES`."""
-    if isinstance(values, range):
-        values = list(values)
+    if isinstance(values, list | range):
+        return _from_python(list(values), name)
     if isinstance(values, str | bytes | Mapping | Set) or not hasattr(values, "__len__"):
         raise TypeError(f"{name} must be a list or an array with a value for each row, not {type(values).__name__}")
     if is_tensor(values):
@@ -82,7 +94,7 @@ def column(values: Any, name: str) -> Column:
         elif hasattr(values, "__arrow_c_stream__") and getattr(values, "dtype", None) != np.dtype(object):
             values = pa.chunked_array(values)
         elif not isinstance(values, pa.Array):
-            values = _from_python(values.tolist() if hasattr(values, "tolist") else list(values), name)
+            return _from_python(values.tolist() if hasattr(values, "tolist") else list(values), name)
         return _from_arrow(values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values, name)
     except pa.ArrowInvalid as error:
         raise ValueError(f"{name} cannot be stored exactly: {error}") from None
@@ -91,7 +103,7 @@ def column(values: Any, name: str) -> Column:
 def _common_kind(values: list[Any], name: str) -> str:
     common = "null"
     for row, value in enumerate(values):
-        kind = CLASSES.get(type(value)) or kind_of(value, f"{name}[{row}]")
+        kind = CLASSES.get(type(value)) or kind_of(value, f"{name}[{row}]")  # which spares making the name
         if (both := unify(common, kind)) is None:
             raise TypeError(f"{name}[{row}] is {kind} ({value!r:.60}), but earlier values are {common}")
         common = both
@@ -106,7 +118,7 @@ def _from_python(values: list[Any], name: str) -> Column:
         values = [plain(value) for value in values]
         kind = _common_kind(values, name)
     try:
-        return pa.array(values, TYPES[kind])
+        array = pa.array(values, TYPES[kind], from_pandas=kind == "float")  # which makes NaN a missing value
     except (OverflowError, ValueError):
         for row, value in enumerate(values):
             try:
@@ -114,6 +126,7 @@ def _from_python(values: list[Any], name: str) -> Column:
             except (OverflowError, ValueError) as error:
                 raise ValueError(f"{name}[{row}] is {value!a:.60}, which cannot be stored as {kind}: {error}") from None
         raise
+    return _from_arrow(array, name) if kind.endswith("zone") else array  # in UTC, it may lie beyond the year 9999
 
 
 def _from_arrow(array: Column, name: str) -> Column:

@@ -1,6 +1,7 @@
 """The writes logged since a manifest, in memory."""
 
 import itertools
+import operator
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from sluicedb.store.parts import Part
 from sluicedb.store.postings import Block
 from sluicedb.store.records import Entry
 from sluicedb.store.rows import Rows, weight
-from sluicedb.store.schema import ID, Schema
+from sluicedb.store.schema import Schema
 
 NEVER = 2**16 - 1  # more than the entries that a log may have
 
@@ -27,7 +28,7 @@ class Log:
     def __init__(self, masks: list[NDArray[np.bool_]]) -> None:
         alive = np.concatenate([np.empty(0, bool), *masks])
         self._ends = np.cumsum([len(mask) for mask in masks], dtype=np.int64)
-        self._deaths = np.array([len(mask) - np.count_nonzero(mask) for mask in masks] + [0])
+        self._deaths = [len(mask) - int(np.count_nonzero(mask)) for mask in masks] + [0]
         self.start = len(alive)  # the position of the first logged row
         self.until = alive * np.uint16(NEVER)  # for each position, the entry that kills it
         self.batches: list[Rows] = []
@@ -40,18 +41,19 @@ class Log:
 
     @property
     def live(self) -> int:
-        return self.start + self.count - int(self._deaths.sum())
+        return self.start + self.count - sum(self._deaths)
 
-    def deaths(self, more: Positions) -> Positions:
+    def deaths(self, more: Positions) -> list[int]:
         """How many rows of each segment, and then of the log, would be dead with these."""
-        return self._deaths + np.bincount(self._ends.searchsorted(more, "right"), minlength=len(self._deaths))
+        counts = np.bincount(self._ends.searchsorted(more, "right"), minlength=len(self._deaths)).tolist()
+        return list(map(operator.add, self._deaths, counts))
 
     def add(self, entry: Entry, size: int) -> None:
         self.entries += 1
         self.size += size
         self.until[entry.dead], self._deaths = self.entries, self.deaths(entry.dead)
         if entry.rows:
-            for name in entry.rows.columns[ID].to_pylist():
+            for name in entry.rows.columns.column(0).to_pylist():
                 self.rows_of.setdefault(name, []).append(self.count)
                 self.count += 1
             self.batches.append(entry.rows)

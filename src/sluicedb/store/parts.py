@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator
+from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
@@ -12,7 +13,7 @@ from sluicedb.store.ids import Positions
 from sluicedb.store.kinds import ArrowTable, Column
 from sluicedb.store.postings import Block
 from sluicedb.store.rows import Rows, chunk_rows
-from sluicedb.store.schema import Schema
+from sluicedb.store.schema import SPARSE, Schema
 
 Value = TypeVar("Value")
 
@@ -56,6 +57,11 @@ class Part(ABC):
     @abstractmethod
     def blocks(self, name: str, schema: Schema) -> list[Block]:
         """The postings of its text or of its sparse vectors. There are none if it lacks that column."""
+
+    @cached_property
+    def hit_columns(self) -> ArrowTable:
+        """Those that a search returns."""
+        return self.columns().drop_columns(SPARSE) if self.has(SPARSE) else self.columns()
 
     def has(self, name: str) -> bool:
         return bool(self.columns().schema.get_field_index(name) >= 0)

@@ -26,8 +26,9 @@ def rankings(
     version: Version, vector: Any, text: Any, sparse: Any, approximate: Any, probes: Any, refine: Any
 ) -> dict[str, Ranking]:
     """One for each kind of query that is given."""
-    schema, asked = version.schema, dict[str, Ranking]()
-    if not isinstance(approximate, bool | np.bool_):
+    schema = version.schema
+    asked: dict[str, Ranking] = {}
+    if not isinstance(approximate, (bool, np.bool_)):
         raise TypeError(f"approximate must be True or False, not {approximate!r}")
     if approximate:
         from sluicedb.store.indexing import Approximately
@@ -127,5 +128,4 @@ def _within(scope: Scope, target: Target, batch: Array, threshold: float) -> Ran
 
 
 def _found(scope: Scope, hits: Ranked, batch: int, single: bool) -> Found:
-    counts = np.bincount(hits.queries, minlength=batch).tolist()
-    return Found(scope.version.columns(hits.positions, sparse=False), hits.scores, counts, single)
+    return Found(scope.version.columns(hits.positions, sparse=False), hits.scores, hits.queries, batch, single)

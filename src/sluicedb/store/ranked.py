@@ -31,8 +31,8 @@ class Ranked(NamedTuple):
     def unpadded(cls, scores: Array, rows: Array, start: int = 0) -> "Ranked":
         """From an index's answer to a batch."""
         scores, rows = to_numpy(scores), to_numpy(rows)
-        queries, places = np.nonzero(rows >= 0)
-        return cls(queries, scores[queries, places], rows[queries, places] + start)
+        real = rows >= 0
+        return cls(real.nonzero()[0], scores[real], rows[real] + start)
 
     def at(self, places: Any) -> "Ranked":
         return Ranked(self.queries[places], self.scores[places], self.positions[places])

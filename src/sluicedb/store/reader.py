@@ -29,7 +29,7 @@ class Reader:
 
     def latest(self) -> Version:
         """The version that has every commit made so far."""
-        with self._locks.setdefault(os.getpid(), threading.Lock()):
+        with self._lock():
             if self.folder.catalogue.stat().st_ino != self._inode:
                 raise FormatError(f"{self.folder.catalogue} was replaced while it was open; open it again")
             version, self._version = self._version, None  # until the end, so that an interrupted call is not trusted
@@ -39,9 +39,20 @@ class Reader:
             self._version = version = self._caught_up(version)
             return version
 
+    def advance(self, version: Version, head: Head, entry: Entry, size: int) -> None:
+        """Take in the entry that this process has just logged after `version`, which spares reading it back."""
+        with self._lock():
+            if self._version is version:
+                self._version = None
+                version.log.add(entry, size)
+                self._version = Version(head, entry.schema, version.segments, version.log, version.index)
+
     def close(self) -> None:
         self._version, self._files = None, {}
         self.catalogue.close()
+
+    def _lock(self) -> threading.Lock:
+        return self._locks.setdefault(os.getpid(), threading.Lock())
 
     def _caught_up(self, version: Version | None) -> Version:
         witnessed = 0 if version else self.folder.witnessed()

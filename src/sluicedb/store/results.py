@@ -4,30 +4,32 @@ import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from sluicedb.store.kinds import ArrowTable
+from sluicedb.store.kinds import ArrowTable, Column
 from sluicedb.store.schema import ID, SPARSE, TEXT
 from sluicedb.tables import Tabular
 
 CLASH_PREFIX = "metadata."
 ROW_COLUMNS = ("id", "vector", "text", "sparse")
 
+Columns = dict[str, Column]  # the ids first
+
 
 class Records(Tabular):
     """Stored rows: `ids`, `vectors` as stored, and lists of `metadata`, `text` and `sparse`."""
 
-    def __init__(self, columns: ArrowTable, vectors: NDArray[Any] | None) -> None:
-        self._columns = columns
+    def __init__(self, table: ArrowTable, vectors: NDArray[Any] | None) -> None:
+        self._columns = _by_name(table)
         self.vectors: Any = vectors  # None in a collection that has none
 
     @cached_property
     def ids(self) -> list[Any]:
-        return list(self._columns[ID].to_pylist())
+        return _listed(self._columns, ID)
 
     @cached_property
     def metadata(self) -> list[dict[str, Any]]:
@@ -53,11 +55,10 @@ class Records(Tabular):
 
     def as_batch(self) -> tuple[Any, ...]:
         """The arguments of an `add` of these rows."""
-        text, sparse = (self._columns[name] if name in self._columns.column_names else None for name in (TEXT, SPARSE))
-        return self.ids, self.vectors, self.metadata, text, sparse
+        return self.ids, self.vectors, self.metadata, self._columns.get(TEXT), self._columns.get(SPARSE)
 
     def __len__(self) -> int:
-        return int(self._columns.num_rows)
+        return len(self._columns[ID])
 
     def __repr__(self) -> str:
         return f"<Records: {len(self):,} rows>"
@@ -66,12 +67,15 @@ class Records(Tabular):
 class Found(Tabular):
     """Hits, best first. `ids`, `scores`, `metadata` and `text` are lists for one query, lists of lists for a batch."""
 
-    def __init__(self, columns: ArrowTable, scores: NDArray[np.float32], counts: list[int], single: bool) -> None:
-        self._columns, self._scores, self._counts, self._single = columns, scores, counts, single
+    def __init__(
+        self, table: ArrowTable, scores: NDArray[np.float32], queries: NDArray[np.int64], batch: int, single: bool
+    ) -> None:
+        self._columns, self._scores, self._queries = _by_name(table), scores, queries
+        self._batch, self._single = batch, single
 
     @cached_property
     def ids(self) -> list[Any]:
-        return self._by_query(self._columns[ID].to_pylist())
+        return self._by_query(_listed(self._columns, ID))
 
     @cached_property
     def scores(self) -> list[Any]:
@@ -87,20 +91,21 @@ class Found(Tabular):
 
     def to_arrow(self) -> ArrowTable:
         """A row for each hit: `query` (its place in the batch), `id`, `score` and any `text`, then the fields."""
-        queries = np.repeat(np.arange(len(self._counts)), self._counts)
-        return _flat({"query": queries, "id": self._columns[ID], "score": self._scores}, self._columns)
+        return _flat({"query": self._queries, "id": self._columns[ID], "score": self._scores}, self._columns)
 
     def __len__(self) -> int:
-        return len(self.ids)
+        return len(self._scores) if self._single else self._batch
 
     def __repr__(self) -> str:
         if self._single and len(self._scores) <= 20:
             return f"Found(ids={self.ids}, scores={self.scores})"
-        return f"<Found: {len(self._scores):,} hits for {len(self._counts):,} queries>"
+        return f"<Found: {len(self._scores):,} hits for {self._batch:,} queries>"
 
     def _by_query(self, values: list[Any]) -> list[Any]:
-        rest = iter(values)
-        return values if self._single else [list(itertools.islice(rest, count)) for count in self._counts]
+        if self._single:
+            return values
+        ends = self._queries.searchsorted(np.arange(self._batch + 1)).tolist()
+        return [values[start:stop] for start, stop in itertools.pairwise(ends)]
 
 
 @dataclass(frozen=True)
@@ -125,25 +130,30 @@ class Info:
     format: int
 
 
-def _listed(columns: ArrowTable, name: str) -> list[Any]:
-    return list(columns[name].to_pylist()) if name in columns.column_names else [None] * columns.num_rows
+def _by_name(table: ArrowTable) -> Columns:
+    """A table makes a new object for a column each time that it is asked for one."""
+    return dict(zip(table.schema.names, table.columns, strict=True))
 
 
-def _dicts(columns: ArrowTable) -> list[dict[str, Any]]:
+def _listed(columns: Columns, name: str) -> list[Any]:
+    return cast("list[Any]", columns[name].to_pylist()) if name in columns else [None] * len(columns[ID])
+
+
+def _dicts(columns: Columns) -> list[dict[str, Any]]:
     """A null and an absent value are the same thing, and are left out."""
-    rows: list[dict[str, Any]] = [{} for _ in range(columns.num_rows)]
-    for name, values in zip(columns.column_names[1:], columns.columns[1:], strict=True):
-        if name not in (TEXT, SPARSE) and values.null_count < len(rows):
+    rows: list[dict[str, Any]] = [{} for _ in range(len(columns[ID]))]
+    for name, values in columns.items():
+        if name not in (ID, TEXT, SPARSE) and values.null_count < len(rows):
             for row, value in zip(rows, values.to_pylist(), strict=True):
                 if value is not None:
                     row[name] = value
     return rows
 
 
-def _flat(own: dict[str, Any], columns: ArrowTable, reserved: Iterable[str] = ()) -> ArrowTable:
+def _flat(own: Columns, columns: Columns, reserved: Iterable[str] = ()) -> ArrowTable:
     """A field that has the name of one of our columns, or a reserved one, gets a prefix."""
     table = dict(own)
-    for name, values in zip(columns.column_names[1:], columns.columns[1:], strict=True):
+    for name, values in itertools.islice(columns.items(), 1, None):
         while name in table or name in reserved:
             name = CLASH_PREFIX + name
         table[name.removeprefix("$")] = values

@@ -9,15 +9,17 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from sluicedb import bounds, checks
-from sluicedb.arrays import STORAGE, Array, as_array, dtype_name
+from sluicedb.arrays import Array, as_array
 from sluicedb.backends import choose
 from sluicedb.backends.protocol import Form
+from sluicedb.dense.intake import natural_dtype
 from sluicedb.store import ids as id_arrays
 from sluicedb.store import terms
 from sluicedb.store.kinds import KINDS, ArrowTable, Column
 from sluicedb.store.schema import ID, SPARSE, TEXT, Schema, metadata_columns
 
 CHUNK_WEIGHT = 2**24
+IPC_OPTIONS = pa.ipc.IpcWriteOptions()  # without any, environment variables could change the format
 
 
 def weight(count: int, form: Form, column_bytes: int) -> int:
@@ -60,17 +62,19 @@ class Batch:
                 raise ValueError(f"got {len(names)} ids but {len(values)} {noun}")
         fields = metadata_columns(as_rows(ids, metadata), len(names))
         if len(names):
-            natural = dtype_name(array.dtype) if dtype_name(array.dtype) in STORAGE else "float32"
             schema = schema.admitting(fields)
-            schema = replace(schema, dim=array.shape[1], dtype=schema.dtype or natural, ids=KINDS[names.type])
-            schema = replace(schema, text=schema.text or TEXT in given, sparse=schema.sparse or SPARSE in given)
+            if schema.ids is None:
+                dtype = schema.dtype or natural_dtype(array)
+                schema = replace(schema, dim=array.shape[1], dtype=dtype, ids=KINDS[names.type])
+            if not all(name in schema.names for name in given):
+                schema = replace(schema, text=schema.text or TEXT in given, sparse=schema.sparse or SPARSE in given)
             fields = {name: schema.exactly(name, values) for name, values in fields.items()}
         return cls(schema, names, fields, array, given)
 
     def chunks(self, first: int) -> Iterator[Rows]:
         """The rows as they will be stored: copies, as the caller may refill its buffers. Errors count from `first`."""
         count, columns = len(self.ids), pa.table({ID: self.ids, **self.terms, **self.fields})
-        step = chunk_rows(count, weight(count, self.schema.form, columns.nbytes))
+        step = chunk_rows(count, weight(count, self.schema.form, columns.nbytes)) if count > 1 else 1
         for start in range(0, count, step):
             given = self.vectors[start : start + step]
             stored = self._stored(given, start, first) if self.schema.dim else given
@@ -116,7 +120,7 @@ def copied(table: ArrowTable) -> ArrowTable:
 
 
 def write_table(table: ArrowTable, sink: Any) -> None:
-    with pa.ipc.new_stream(sink, table.schema, options=pa.ipc.IpcWriteOptions()) as stream:
+    with pa.ipc.new_stream(sink, table.schema, options=IPC_OPTIONS) as stream:
         stream.write_table(copied(table))  # Arrow would pad a slice with its neighbours' bytes
 
 

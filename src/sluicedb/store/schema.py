@@ -3,6 +3,7 @@
 import difflib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, Self
 
 import pyarrow as pa
@@ -30,12 +31,25 @@ class Schema:
     stemmer: str | None = None
     model: str | None = None
 
-    @property
+    @cached_property
     def names(self) -> list[str]:
         """Every column, in the stored order."""
         return [ID, *[TEXT] * self.text, *[SPARSE] * self.sparse, *self.fields]
 
-    @property
+    @cached_property
+    def layout(self) -> Any:
+        """Those columns as an Arrow schema."""
+        return self.layout_of(self.names)
+
+    @cached_property
+    def hit_layout(self) -> Any:
+        """The columns that a search returns."""
+        return self.layout_of([name for name in self.names if name != SPARSE])
+
+    def layout_of(self, names: Sequence[str]) -> Any:
+        return pa.schema([(name, self.type(name)) for name in names])
+
+    @cached_property
     def form(self) -> Form:
         return Form(self.dim or 0, self.metric, self.dtype or "float32")
 
@@ -61,6 +75,8 @@ class Schema:
                 value = values.drop_null()[0].as_py()
                 raise TypeError(f"the field {name!r} holds {held}, but got {kind} ({value!r:.60})")
             fields[name] = both
+        if fields == self.fields:
+            return self
         _check_names(list(fields))
         return replace(self, fields=fields)
 
@@ -82,17 +98,16 @@ class Schema:
         stored = table.column(at)
         return stored if stored.type == arrow else stored.cast(arrow, safe=False)  # only a dead row can be rounded
 
-    def joined(self, tables: Sequence[ArrowTable], names: Sequence[str] | None = None) -> ArrowTable:
-        """Stored tables as one. It has the named columns, or else those that any of them has."""
-        if names is None:
+    def joined(self, tables: Sequence[ArrowTable], layout: Any = None) -> ArrowTable:
+        """Stored tables as one. It has the columns of `layout`, or else those that any of them has."""
+        if layout is None:
             present = {ID, *(name for table in tables for name in table.schema.names)}
-            names = [name for name in self.names if name in present]
-        layout = pa.schema([(name, self.type(name)) for name in names])
-        alike = [
-            table if table.schema == layout else pa.table([self.values(table, name) for name in names], schema=layout)
-            for table in tables
-        ]
-        return pa.concat_tables(alike) if alike else layout.empty_table()
+            layout = self.layout_of([name for name in self.names if name in present])
+        alike = [table if table.schema == layout else self._conformed(table, layout) for table in tables]
+        return alike[0] if len(alike) == 1 else pa.concat_tables(alike) if alike else layout.empty_table()
+
+    def _conformed(self, table: ArrowTable, layout: Any) -> ArrowTable:
+        return pa.table([self.values(table, name) for name in layout.names], schema=layout)
 
 
 def unknown(what: str, name: Any, valid: Sequence[str]) -> ValueError:

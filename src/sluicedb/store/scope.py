@@ -37,21 +37,22 @@ class Scope:
         return self.placement.snapshot(self.version, target.selection.part)
 
     def without(self, positions: Positions) -> "Scope":
-        """Less some distinct rows."""
+        """Less some rows. Negative positions are passed over."""
         targets = []
         for target in self.targets:
-            part, start, mask, size = target.selection
+            part, start, mask, _ = target.selection
             rows = positions[(positions >= start) & (positions < start + part.count)] - start
-            if not (fewer := int(np.count_nonzero(mask[rows]))):
+            if not np.count_nonzero(mask[rows]):
                 targets.append(target)
-            elif fewer < size:
-                mask = mask.copy()
-                mask[rows] = False
-                targets.append(_target(self.placement, Selection(part, start, mask, size - fewer)))
+                continue
+            mask = mask.copy()
+            mask[rows] = False
+            if size := int(np.count_nonzero(mask)):
+                targets.append(_target(self.placement, Selection(part, start, mask, size)))
         return Scope(self.version, self.placement, targets)
 
     def without_groups(self, field: str, positions: Positions) -> "Scope":
-        """Less some distinct rows, and every row that has the same value of a field as one of them."""
+        """Less some rows, and every row that has the same value of a field as one of them."""
         schema, values = self.version.schema, self.version.field(positions, field).drop_null().unique()
         same = Filter("$in", tuple(values.to_pylist()), field, schema.kind(field))
         masks = (~filters.evaluate(same, target.selection.part, schema) for target in self.targets)

@@ -2,13 +2,12 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from sluicedb.arrays import numpy_dtype
@@ -18,7 +17,7 @@ from sluicedb.dense.snapshot import Snapshot
 from sluicedb.store import ids as id_arrays
 from sluicedb.store import postings, sections, sketches
 from sluicedb.store.ids import Positions
-from sluicedb.store.kinds import ArrowTable, Column
+from sluicedb.store.kinds import ArrowTable, Column, taken
 from sluicedb.store.parts import Part
 from sluicedb.store.postings import Block
 from sluicedb.store.rows import Rows, read_table, weight, write_table
@@ -44,6 +43,7 @@ class Segment(Part, Stored):
             self._columns = read_table(self.file.read("columns"))
         return self._columns
 
+    @cached_property
     def sorted_keys(self) -> tuple[Positions, NDArray[np.uint32]]:
         """The ids' keys in ascending order, and the row of each."""
         return self.file.read("keys").view(np.int64), self.file.read("key_rows").view(np.uint32)
@@ -54,16 +54,16 @@ class Segment(Part, Stored):
         return np.asarray(_vectors(self.file.read("vectors", rows, self.form.row_bytes), self.form)[rows])
 
     def lookup(self, ids: Column, keys: Positions) -> tuple[Positions, Positions]:
-        stored, key_rows = self.sorted_keys()
-        first = stored.searchsorted(keys)
-        counts = stored.searchsorted(keys, "right") - first
-        if not counts.any():
-            return counts[:0], counts[:0]
-        places = np.repeat(np.arange(len(keys)), counts)
-        rows = key_rows[np.arange(len(places)) + (first - counts.cumsum() + counts)[places]].astype(np.int64)
+        stored, key_rows = self.sorted_keys
+        order = keys.argsort()  # searches for ascending keys stay in the cache
+        first, last = stored.searchsorted(keys := keys[order]), stored.searchsorted(keys, "right")
+        places = order.repeat(counts := last - first)
+        if not len(places):
+            return places, places
+        rows = key_rows[np.arange(len(places)) + (last - counts.cumsum()).repeat(counts)].astype(np.int64)
         if ids.type == pa.int64():  # each is its own key
             return places, rows
-        same = pc.equal(self.columns()[ID].take(rows), ids.take(places)).to_numpy()
+        same = taken(self.columns().column(0), rows).to_numpy() == ids.to_numpy(False)[places]
         return places[same], rows[same]
 
     def blocks(self, name: str, schema: Schema) -> list[Block]:
@@ -113,14 +113,14 @@ def _fill(chunks: Iterator[Rows], schema: Callable[[], Schema], out: SectionWrit
 
 def superseded(segments: list[Segment]) -> Positions:
     """The rows, counted through all the segments, whose ids come again later in them."""
-    keys = np.concatenate([np.empty(0, np.int64), *(segment.sorted_keys()[0] for segment in segments)])
+    keys = np.concatenate([np.empty(0, np.int64), *(segment.sorted_keys[0] for segment in segments)])
     keys.sort()
     shared = np.unique(keys[1:][keys[1:] == keys[:-1]])
     if not len(shared):
         return shared
     positions, ids, start = [], [], 0
     for segment in segments:
-        stored, key_rows = segment.sorted_keys()
+        stored, key_rows = segment.sorted_keys
         rows = np.sort(key_rows[np.isin(stored, shared)]).astype(np.int64)
         positions.append(rows + start)
         ids += segment.columns()[ID].take(rows).chunks

@@ -19,10 +19,10 @@ from sluicedb.store.approximation import Approximation
 from sluicedb.store.catalogue import Head
 from sluicedb.store.filters import Filter
 from sluicedb.store.ids import Positions
-from sluicedb.store.kinds import ArrowTable, Column
+from sluicedb.store.kinds import ArrowTable, Column, taken
 from sluicedb.store.log import Log, Tail
 from sluicedb.store.parts import Cache, Part
-from sluicedb.store.schema import SPARSE, Schema
+from sluicedb.store.schema import Schema
 from sluicedb.store.sections import Stored
 from sluicedb.store.segments import Segment
 
@@ -70,48 +70,50 @@ class Version:
         positions = np.full(len(ids), -1)
         if not self.live:
             return positions
-        keys, order = id_arrays.keys(ids), np.arange(len(ids))
-        if len(ids) > 1024:  # searches for ascending keys stay in the cache
-            order = np.argsort(keys)
-            keys, ids = keys[order], ids.take(order)
+        keys = id_arrays.keys(ids)
         for part, start in zip(self.parts, self.starts, strict=False):
             places, rows = part.lookup(ids, keys)
             if len(places):
-                alive = self.log.until[rows + start] > self.entries
-                positions[order[places[alive]]] = rows[alive] + start
+                found = rows + start
+                alive = self.log.until[found] > self.entries
+                positions[places[alive]] = found[alive]
         return positions
 
     def columns(self, positions: Positions, sparse: bool = True) -> ArrowTable:
         """Every column of these rows, or all but the sparse vectors, in the order asked."""
-        pieces, tables = list(self._split(positions)), []
-        names = [name for name in self.schema.names if sparse or name != SPARSE]
-        for part, _, rows in pieces:
-            held = part.columns()
-            tables.append((held if sparse or not part.has(SPARSE) else held.drop_columns(SPARSE)).take(rows))
-        return _in_order(self.schema.joined(tables, names), pieces)
+        pieces, places = self._split(positions)
+        tables = [taken(part.columns() if sparse else part.hit_columns, rows) for part, rows in pieces]
+        table = self.schema.joined(tables, self.schema.layout if sparse else self.schema.hit_layout)
+        return table if places is None else taken(table, places)
 
     def field(self, positions: Positions, name: str) -> Column:
         """One field of these rows, or their ids."""
-        pieces = list(self._split(positions))
-        values = [self.schema.values(part.columns(), name).take(rows).combine_chunks() for part, _, rows in pieces]
-        return _in_order(pa.chunked_array(values, self.schema.type(name)), pieces)
+        pieces, places = self._split(positions)
+        each = [taken(self.schema.values(part.columns(), name), rows).combine_chunks() for part, rows in pieces]
+        values = pa.chunked_array(each, self.schema.type(name))
+        return values if places is None else taken(values, places)
 
     def vectors(self, positions: Positions) -> NDArray[Any]:
-        form = self.schema.form
-        vectors = np.empty((len(positions), form.dim), numpy_dtype(form.dtype))
-        for part, places, rows in self._split(positions):
-            vectors[places] = part.gather(rows)
-        return vectors
+        (pieces, places), form = self._split(positions), self.schema.form
+        each = [part.gather(rows) for part, rows in pieces] or [np.empty((0, form.dim), numpy_dtype(form.dtype))]
+        vectors = each[0] if len(each) == 1 else np.concatenate(each)
+        return vectors if places is None else vectors[places]
 
-    def _split(self, positions: Positions) -> Iterator[tuple[Part, Positions, Positions]]:
-        """Each part that has some of these positions, with their places among them and their rows in it."""
+    def _split(self, positions: Positions) -> tuple[list[tuple[Part, Positions]], Positions | None]:
+        """The rows of each part that has some of these positions, and each position's place when those are joined.
+
+        The places are None if the order is right as it is.
+        """
         if len(self.parts) == 1:
-            yield self.parts[0], np.arange(len(positions)), positions
-            return
-        owners = np.searchsorted(self.starts, positions, "right") - 1
-        for owner in np.flatnonzero(np.bincount(owners)):
-            places = np.flatnonzero(owners == owner)
-            yield self.parts[owner], places, positions[places] - self.starts[owner]
+            return [(self.parts[0], positions)], None
+        owners = np.array(self.starts[1:], np.int64).searchsorted(positions, "right")
+        present = np.bincount(owners).nonzero()[0].tolist()
+        pieces = [(self.parts[at], positions[owners == at] - self.starts[at]) for at in present]
+        if len(pieces) < 2:
+            return pieces, None
+        places = np.empty(len(owners), np.int64)
+        places[owners.argsort(kind="stable")] = np.arange(len(owners))
+        return pieces, places
 
     def _select(self, where: Filter | None) -> Iterator[Selection]:
         if where is None:
@@ -128,10 +130,3 @@ class Version:
 
     def _passing(self, part: Part, where: Filter) -> NDArray[np.bool_]:
         return part.cache.get(where, lambda: filters.evaluate(where, part, self.schema))
-
-
-def _in_order(gathered: Any, pieces: list[tuple[Part, Positions, Positions]]) -> Any:
-    """A table or column that was gathered part by part, in the order that was asked."""
-    if len(pieces) < 2:
-        return gathered
-    return gathered.take(np.argsort(np.concatenate([places for _, places, _ in pieces]), kind="stable"))

@@ -75,13 +75,15 @@ class Writer:
         dead = change.dead()
         if not ahead and not len(dead) and change.schema == version.schema:
             return
-        size = dead.nbytes + sum(rows.vectors.nbytes + rows.columns.nbytes for rows in ahead)
+        size = dead.nbytes + sum(rows.vectors.nbytes + rows.columns.get_total_buffer_size() for rows in ahead)
         room = version.entries < LOG_ENTRIES and version.log_size + size <= LOG_BYTES
         if len(ahead) < 2 and size <= ENTRY_BYTES and room:
             entry = Entry(change.schema, dead, ahead[0] if ahead else None)
-            wasteful = version.head.first != self._stalled and _leaves_waste(version, dead)
-            self._record(version.head._replace(last=version.head.last + 1), entry.encode(version.schema))
+            head, body = Head(version.head.first, version.head.last + 1), entry.encode(version.schema)
+            wasteful = head.first != self._stalled and _leaves_waste(version, dead)
+            self._record(head, body)
             with self._upkeep():
+                self._reader.advance(version, head, entry, len(body))
                 if not self._swept:
                     self._sweep(version.files)
                 if wasteful:
