@@ -1,10 +1,9 @@
-"""Two one-thread workers against one, on this machine: `python -m benchmarks.cluster`."""
+"""Two one-thread workers against one, on this machine."""
 
-import argparse
 import sys
 import tempfile
-import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +12,17 @@ import numpy as np
 
 import sluicedb
 from benchmarks import corpora
+from benchmarks.command import Command
 from benchmarks.machines import Host
 from benchmarks.report import OURS, Report, Timing
-from benchmarks.timing import median_ms
+from benchmarks.timing import measure, median_ms, once_ms
 from benchmarks.truth import exact_search
 from sluicedb.cluster import ShardedIndex
 
 DIM, K, CHECKED = 384, 10, 16
 NAMES = {1: "one worker", 2: OURS}
 HOST = Host()
+CASES = ["search/100000", "search/1000000", "joins/40000", "overhead/2", "overhead/16", "overhead/64"]  # rows or shards
 
 
 class Bench:
@@ -36,13 +37,14 @@ class Bench:
         del corpus
         timings: dict[object, dict[str, Timing]] = {"load": {}, 1: {}, 256: {}}
         for shards, name in NAMES.items():
-            HOST.settle()
-            start = time.perf_counter()
-            with ShardedIndex.build(path, device="cpu", client=self.client, shards=shards) as index:
-                timings["load"][name] = Timing(1000 * (time.perf_counter() - start), 1)
+            index, ms = once_ms(
+                HOST, partial(ShardedIndex.build, path, device="cpu", client=self.client, shards=shards)
+            )
+            with index:
+                timings["load"][name] = Timing(ms, 1)
                 _require_equal([each[:CHECKED] for each in index.search(queries[:256], K)], want)
                 for size, inputs in batches.items():
-                    timings[size][name] = Timing(median_ms(HOST, index.search, inputs, self.seconds), 1)
+                    timings[size][name] = measure(HOST, index.search, inputs, self.seconds)
         for work, found in timings.items():
             what = "build from a .npy file" if work == "load" else f"search, batch {work}"
             with self.report.case(f"{rows:,} rows", what) as result:
@@ -60,9 +62,8 @@ class Bench:
                 want = call(one)
                 for shards, name in NAMES.items():
                     with ShardedIndex.build(vectors, device="cpu", client=self.client, shards=shards) as index:
-                        start = time.perf_counter()
-                        found = call(index)
-                        result.timings[name] = Timing(1000 * (time.perf_counter() - start), 1)
+                        found, ms = once_ms(HOST, partial(call, index))
+                    result.timings[name] = Timing(ms, 1)
                     _require_equal(found, want)
 
     def overhead(self, shards: int) -> None:
@@ -88,34 +89,24 @@ def _require_equal(found: Any, want: Any) -> None:
         raise AssertionError("the sharded index gave a wrong answer")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, nargs="*", default=[100_000, 1_000_000], help="for searches")
-    parser.add_argument("--join-rows", type=int, nargs="*", default=[40_000])
-    parser.add_argument("--shards", type=int, nargs="*", default=[2, 16, 64], help="for the cost of a call")
-    parser.add_argument("--direct", action="store_true", help="connect to the workers, not through the scheduler")
-    parser.add_argument("--seconds", type=float, default=2.0, help="for each timing")
-    parser.add_argument("--json", type=Path)
-    options = parser.parse_args()
-    report = Report(sluicedb.Index(1, device="cpu").device.hardware, options.json)
+def main() -> int:
+    command = Command("cluster", __doc__, seconds=2.0, devices=["cpu"])
+    command.add_argument("--direct", action="store_true", help="connect to the workers, not through the scheduler")
+    run = command.start()
+    cases = run.select(CASES)
     with (
         tempfile.TemporaryDirectory() as folder,
         distributed.LocalCluster(
             processes=True, host="127.0.0.1", dashboard_address=None, n_workers=2, threads_per_worker=1
         ) as cluster,
-        distributed.Client(cluster, direct_to_workers=options.direct) as client,
+        distributed.Client(cluster, direct_to_workers=run.options.direct) as client,
     ):
-        bench = Bench(client, Path(folder), report, options.seconds)
+        bench = Bench(client, Path(folder), run.report, run.options.seconds)
         bench.warm_up()
-        for rows in options.rows:
-            bench.search(rows)
-        for rows in options.join_rows:
-            bench.joins(rows)
-        for shards in options.shards:
-            bench.overhead(shards)
-    print(report.markdown([f"distributed {distributed.__version__}"]))
-    sys.exit(report.failed)
+        for work, size in (case.split("/") for case in cases):
+            getattr(bench, work)(run.scaled(int(size)))
+    return run.finish([f"distributed {distributed.__version__}"])
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -1,9 +1,5 @@
-"""Collections beside other embedded databases: `python -m benchmarks.collection FOLDER [CASE ...]`.
+"""Collections beside other embedded databases. Each case prints a Markdown table."""
 
-FOLDER is scratch space on the disk to be measured. Each case prints a Markdown table.
-"""
-
-import argparse
 import itertools
 import os
 import shutil
@@ -25,14 +21,16 @@ import pyarrow.parquet as pq
 import sluicedb
 from benchmarks import corpora, truth
 from benchmarks.collection_peers import BUCKETS, CONTENDERS, Data, Sluice, Span
+from benchmarks.command import Command, Run
 from benchmarks.machines import Host
-from benchmarks.report import OURS, figure
+from benchmarks.report import OURS, Report, Result, Timing, figure
 from benchmarks.timing import median_ms
 
-K = 10
+ROWS, K = 1_000_000, 10
 CHECKED = 2
 SHARES = {"50%": 0.5, "1%": 0.01, "0.01%": 0.0001}
 HOST = Host()
+TO_MS = {", ms": lambda ms: ms, ", s": lambda s: 1000 * s, " a second": lambda rate: 1000 / rate}
 FIRST_ANSWER = "import sluicedb, sys; db = sluicedb.open(sys.argv[1], device='cpu'); print(db.search([1] * db.dim).ids)"
 LANCE_IMPORT = """import lancedb, pyarrow as pa, pyarrow.parquet as pq, sys
 file = pq.ParquetFile(sys.argv[2], buffer_size=2**20, pre_buffer=False)
@@ -222,6 +220,29 @@ def transposed(columns: Figures) -> Figures:
     return {m: {name: column[m] for name, column in columns.items() if m in column} for m in measures}
 
 
+def record(report: Report, case: str, figures: Figures) -> None:
+    """For the sweep: a time that another database has too is a race, and the rest are figures."""
+    for measure, row in figures.items():
+        result, unit = Result(case, measure), next((unit for unit in TO_MS if measure.endswith(unit)), None)
+        if unit and row.keys() & CONTENDERS.keys() > {OURS}:
+            result.timings = {name: Timing(TO_MS[unit](row[name]), 1) for name in row if name in CONTENDERS}
+        result.figures = {name: value for name, value in row.items() if name not in result.timings}
+        report.add(result)
+
+
+def run_case(run: Run, name: str, case: Callable[[Path], Figures]) -> None:
+    with tempfile.TemporaryDirectory(dir=run.options.folder) as folder:
+        figures = case(Path(folder))
+    show(figures)
+    record(run.report, name, figures)
+
+
+def in_a_folder(name: str, about: str | None) -> Command:
+    command = Command(name, about, devices=["cpu"])
+    command.add_argument("--folder", type=Path, help="scratch space, on the disk to be measured")
+    return command
+
+
 def show(figures: Figures) -> None:
     columns = list(dict.fromkeys(name for row in figures.values() for name in row))
     print(f"\n| | {' | '.join(columns)} |\n|---|{'--:|' * len(columns)}")
@@ -229,22 +250,17 @@ def show(figures: Figures) -> None:
         print(f"| {measure} | {' | '.join(figure(row[name]) if name in row else '' for name in columns)} |", flush=True)
 
 
-def main() -> None:
+def main() -> int:
     cases = {case.__name__: case for case in (race, bulk, scale, ageing)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("cases", nargs="*", help=f"any of {', '.join(cases)}; all unless given")
-    parser.add_argument("--rows", type=int, default=1_000_000)
-    parser.add_argument("--dim", type=int, default=384)
-    parser.add_argument("--peers", default=",".join(name for name in CONTENDERS if name != OURS))
-    options = parser.parse_args()
-    if unknown := set(options.cases) - cases.keys():
-        parser.error(f"there is no case {unknown.pop()}")
-    names = [OURS, *filter(None, options.peers.split(","))]
-    for name in options.cases or cases:
-        with tempfile.TemporaryDirectory(dir=options.folder) as folder:
-            show(cases[name](Path(folder), options.rows, options.dim, names))
+    command = in_a_folder("collection", __doc__)
+    command.add_argument("--dim", type=int, default=384)
+    command.add_argument("--peers", help="comma-separated names, or 'none' (default: all)")
+    run = command.start()
+    rows, names = run.scaled(ROWS, 10 * BUCKETS), list(dict.fromkeys([OURS, *run.peers(CONTENDERS)]))
+    for name in run.select(cases):
+        run_case(run, name, partial(cases[name], rows=rows, dim=run.options.dim, names=names))
+    return 0
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -1,13 +1,11 @@
 """Text, hybrid and approximate search through a collection, beside the bare indexes and LanceDB.
 
-`python -m benchmarks.collection_search FOLDER [CASE ...]`. The texts are real, and the vectors are made up.
+The texts are real, and the vectors are made up.
 """
 
-import argparse
 import os
 import statistics
 import sys
-import tempfile
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -18,7 +16,8 @@ import numpy as np
 import pyarrow as pa
 
 import sluicedb
-from benchmarks.collection import HOST, Figures, K, seconds, show
+from benchmarks.collection import HOST, Figures, K, in_a_folder, run_case, seconds
+from benchmarks.command import Run
 from benchmarks.ivfpq.__main__ import clustered
 from benchmarks.real_corpus import passages
 from benchmarks.report import OURS
@@ -32,9 +31,9 @@ SECONDS = 0.6
 class Rows:
     """The last passages and vectors are held out as queries."""
 
-    def __init__(self, options: argparse.Namespace) -> None:
-        texts = passages(options.share)
-        self.texts, self.questions = texts[:-QUERIES][: options.rows], texts[-QUERIES:]
+    def __init__(self, run: Run) -> None:
+        texts = passages(run.options.share)
+        self.texts, self.questions = texts[: run.scaled(len(texts) - QUERIES)], texts[-QUERIES:]
         vectors = clustered(HOST, len(self.texts) + QUERIES)
         vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)  # so that a peer may use the dot product
         self.vectors, self.queries = vectors[:-QUERIES], vectors[-QUERIES:]
@@ -175,23 +174,18 @@ def approximate(folder: Path, rows: Rows) -> Figures:
     }
 
 
-def main() -> None:
+def main() -> int:
     cases = {case.__name__: case for case in (text, hybrid, approximate)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("cases", nargs="*", help=f"any of {', '.join(cases)}; all unless given")
-    parser.add_argument("--rows", type=int, help="use only this many passages")
-    parser.add_argument("--share", type=Path, default=Path("/usr/share"), help="where the dictionaries are installed")
-    options = parser.parse_args()
-    if unknown := set(options.cases) - cases.keys():
-        parser.error(f"there is no case {unknown.pop()}")
+    command = in_a_folder("collection_search", __doc__)
+    command.add_argument("--share", type=Path, default=Path("/usr/share"), help="where the dictionaries are installed")
+    run = command.start()
     os.environ.setdefault("LANCEDB_LOG", "error")  # it would print a warning with each search
-    rows = Rows(options)
+    names, rows = run.select(cases), Rows(run)
     print(f"{len(rows.ids):,} rows")
-    for name in options.cases or cases:
-        with tempfile.TemporaryDirectory(dir=options.folder) as folder:
-            show(cases[name](Path(folder), rows))
+    for name in names:
+        run_case(run, name, partial(cases[name], rows=rows))
+    return 0
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

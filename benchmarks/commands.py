@@ -1,6 +1,5 @@
 """Time from process start to first answer on the CPU, and `sluicedb knn`, beside scripts that use Faiss."""
 
-import argparse
 import os
 import statistics
 import subprocess
@@ -12,7 +11,8 @@ from pathlib import Path
 import numpy as np
 
 import sluicedb
-from benchmarks.report import OURS, Report, Timing
+from benchmarks.command import Command
+from benchmarks.report import OURS, Result, Timing
 
 HARDWARE = sluicedb.Index(1, device="cpu").device.hardware
 LOAD = "import numpy as np; x = np.load('rows.npy'); "
@@ -33,28 +33,41 @@ def milliseconds(folder: Path, arguments: list[str], times: int = 3, **variables
     return 1000 * statistics.median(taken)
 
 
+def first_answer(folder: Path, result: Result) -> None:
+    cache = {"NUMBA_CACHE_DIR": str(folder)}
+    result.figures["cold caches, ms"] = milliseconds(folder, ["-c", OUR_ANSWER], 1, **cache)
+    result.timings[OURS] = Timing(milliseconds(folder, ["-c", OUR_ANSWER], 3, **cache), 1.0)
+    result.timings["faiss"] = Timing(milliseconds(folder, ["-c", FAISS_ANSWER]), 1.0)
+
+
+def knn(folder: Path, result: Result) -> None:
+    ours = milliseconds(folder, ["-m", "sluicedb", "knn", "rows.npy", "rows.npy", "--output", "ours.npz"])
+    theirs = milliseconds(folder, ["-c", FAISS_GRAPH])
+    same = np.sort(np.load(folder / "ours.npz")["ids"]) == np.sort(np.load(folder / "theirs.npy"))
+    if (agreement := same.all(1).mean()) < 0.99:
+        raise AssertionError(f"only {agreement:.0%} of the answers are the same as Faiss's")
+    result.timings = {OURS: Timing(ours, 1.0), "faiss": Timing(theirs, agreement)}
+
+
+CASES = {
+    "first-answer": (first_answer, 10_000, 384, "one query"),
+    "knn/3000": (knn, 3000, 200, "each row a query"),
+    "knn/47000": (knn, 47_000, 200, "each row a query"),
+}
+
+
 def main() -> int:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.commands", description=__doc__)
-    parser.add_argument("--json", type=Path, help="also write the results here")
-    report = Report(HARDWARE, parser.parse_args().json)
-    with tempfile.TemporaryDirectory() as name:
-        folder, rng = Path(name), np.random.default_rng(0)
-        np.save(folder / "rows.npy", rng.standard_normal((10_000, 384), np.float32))
-        with report.case("first answer", "10,000 x 384 from a .npy file") as result:
-            result.figures["cold caches, ms"] = milliseconds(folder, ["-c", OUR_ANSWER], 1, NUMBA_CACHE_DIR=name)
-            result.timings[OURS] = Timing(milliseconds(folder, ["-c", OUR_ANSWER], NUMBA_CACHE_DIR=name), 1.0)
-            result.timings["faiss"] = Timing(milliseconds(folder, ["-c", FAISS_ANSWER]), 1.0)
-        for count in (3000, 47_000):
-            np.save(folder / "rows.npy", rng.standard_normal((count, 200), np.float32))
-            with report.case(f"knn/{count}", f"{count:,} x 200, each row a query") as result:
-                ours = milliseconds(folder, ["-m", "sluicedb", "knn", "rows.npy", "rows.npy", "--output", "ours.npz"])
-                theirs = milliseconds(folder, ["-c", FAISS_GRAPH])
-                same = np.sort(np.load(folder / "ours.npz")["ids"]) == np.sort(np.load(folder / "theirs.npy"))
-                if (agreement := same.all(1).mean()) < 0.99:
-                    raise AssertionError(f"only {agreement:.0%} of the answers are the same as Faiss's")
-                result.timings = {OURS: Timing(ours, 1.0), "faiss": Timing(theirs, agreement)}
-    print(report.markdown([f"NumPy {np.__version__}"]))
-    return int(report.failed)
+    run = Command("commands", __doc__, devices=["cpu"]).start()
+    for name in run.select(CASES):
+        race, rows, dim, work = CASES[name]
+        shape = run.scaled(rows), dim
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            run.report.case(name, f"{shape[0]:,} x {dim} from a .npy file, {work}") as result,
+        ):
+            np.save(Path(folder, "rows.npy"), run.machine.normal(*shape, 0))
+            race(Path(folder), result)
+    return run.finish([f"NumPy {np.__version__}"])
 
 
 if __name__ == "__main__":

@@ -3,24 +3,21 @@
 Both search one index, which Faiss reads from our file, so recall is the same and the answers can be compared.
 """
 
-import argparse
 import importlib
 import sys
-import time
 from collections.abc import Callable, Sequence
-from functools import cache, cached_property, partial
-from pathlib import Path
+from functools import cache, cached_property, lru_cache, partial
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 
-import sluicedb
 import sluicedb.faiss as ours
+from benchmarks.command import Command, Run
 from benchmarks.dense.peers import FaissCpu
 from benchmarks.machines import Array, Host
-from benchmarks.report import OURS, Report, Result, Timing
-from benchmarks.timing import median_ms
+from benchmarks.report import OURS, Result, Timing
+from benchmarks.timing import measure, once_ms
 
 DIM, K, BATCH, QUERIES = 128, 10, 256, 1024
 SIZES = {"small": (10_000, 64, 8), "large": (500_000, 1024, 32)}  # rows, lists, probes
@@ -56,10 +53,10 @@ def overlap(found: Array, want: Array) -> float:
 
 
 class Case:
-    def __init__(self, size: str, kind: str, seconds: float) -> None:
+    def __init__(self, size: str, kind: str, run: Run) -> None:
         count, lists, self.probes = SIZES[size]
-        self.rows, self.queries = clustered(count)
-        self.description, self.seconds = KINDS[kind].format(lists=lists), seconds
+        self.rows, self.queries = clustered(run.scaled(count, 10_000))
+        self.description, self.seconds = KINDS[kind].format(lists=lists), run.options.seconds
 
     def added(self, index: Any, rows: Array) -> Any:
         if "IDMap" in self.description:
@@ -90,7 +87,7 @@ class Case:
         if agreement < LEAST_AGREEMENT:
             raise AssertionError(f"only {agreement:.1%} of the ids are Faiss's")
         for name, call in calls.items():
-            result.timings[name] = Timing(median_ms(HOST, call, batches, self.seconds), agreement)
+            result.timings[name] = measure(HOST, call, batches, self.seconds, agreement)
 
     def search(self, result: Result, batch: int) -> None:
         calls = {name: lambda x, index=index: index.search(x, K)[1] for name, index in self.indexes.items()}
@@ -129,10 +126,7 @@ class Case:
         truth = ours.knn(self.queries[:BATCH], self.rows, K)[1] * (3 if "IDMap" in self.description else 1)
         self.built(ours, self.rows[:2000])  # loads the kernels
         for name, library in libraries().items():
-            HOST.settle()
-            start = time.perf_counter()
-            index = self.built(library, self.rows)
-            ms = 1000 * (time.perf_counter() - start)
+            index, ms = once_ms(HOST, partial(self.built, library, self.rows))
             result.timings[name] = Timing(ms, overlap(index.search(self.queries[:BATCH], K)[1], truth))
 
     def change(self, result: Result, prepare: Callable[[ModuleType, Any], Callable[[Array], Any]]) -> None:
@@ -142,7 +136,7 @@ class Case:
         if agreement < LEAST_AGREEMENT:
             raise AssertionError(f"afterwards only {agreement:.1%} of the ids are Faiss's")
         for name, call in calls.items():
-            result.timings[name] = Timing(median_ms(HOST, call, self.batches(1), self.seconds / 4), agreement)
+            result.timings[name] = measure(HOST, call, self.batches(1), self.seconds / 4, agreement)
 
     def add(self, result: Result) -> None:
         self.change(result, lambda library, index: partial(self.added, library.clone_index(index)))
@@ -182,26 +176,23 @@ def applies(kind: str, work: str) -> bool:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.faiss_module", description=__doc__)
-    parser.add_argument("--sizes", nargs="+", choices=list(SIZES), default=list(SIZES))
-    parser.add_argument("--kinds", nargs="+", choices=list(KINDS), default=list(KINDS))
-    parser.add_argument("--work", nargs="+", choices=list(WORK), default=list(WORK))
-    parser.add_argument("--threads", type=int, default=ours.omp_get_max_threads(), help="for both libraries")
-    parser.add_argument("--seconds", type=float, default=0.2, help="spent on each timing, beyond three calls")
-    parser.add_argument("--json", type=Path, help="also write the results here, after every case")
-    options = parser.parse_args()
+    command = Command("faiss_module", __doc__, seconds=0.2, devices=["cpu"])
+    command.add_argument("--sizes", nargs="+", choices=list(SIZES), default=list(SIZES))
+    command.add_argument("--kinds", nargs="+", choices=list(KINDS), default=list(KINDS))
+    command.add_argument("--work", nargs="+", choices=list(WORK), default=list(WORK))
+    command.add_argument("--threads", type=int, default=ours.omp_get_max_threads(), help="for both libraries")
+    run = command.start()
+    options, case_of = run.options, lru_cache(1)(partial(Case, run=run))
+    names = [f"{s}/{k}/{w}" for s in options.sizes for k in options.kinds for w in options.work if applies(k, w)]
     for library in libraries().values():
         library.omp_set_num_threads(options.threads)
-    hardware = sluicedb.Index(1, device="cpu").device.hardware
-    report = Report(f"{hardware}; {ours.omp_get_max_threads()} in use", options.json)
-    for size in options.sizes:
-        for kind in options.kinds:
-            case = Case(size, kind, options.seconds)
-            for work in filter(partial(applies, kind), options.work):
-                with report.case(f"{size}/{kind}/{work}", f"{case.description}, {len(case.rows):,} x {DIM}") as result:
-                    WORK[work](case, result)
-    print(report.markdown([f"Faiss {libraries()['faiss'].__version__}", *HOST.libraries()]))
-    return int(report.failed)
+    run.report.hardware += f"; {ours.omp_get_max_threads()} in use"
+    for name in run.select(names):
+        size, kind, work = name.split("/")
+        case = case_of(size, kind)
+        with run.report.case(name, f"{case.description}, {len(case.rows):,} x {DIM}") as result:
+            WORK[work](case, result)
+    return run.finish([f"Faiss {libraries()['faiss'].__version__}"])
 
 
 if __name__ == "__main__":

@@ -1,36 +1,25 @@
-"""The scikit-learn and LangChain adapters beside their peers, on the CPU: `python -m benchmarks.integrations`."""
+"""The scikit-learn and LangChain adapters beside their peers, on the CPU."""
 
-import argparse
 import sys
 import tempfile
-import time
 import warnings
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from langchain_core.embeddings import Embeddings
 from numpy.typing import NDArray
 
-import sluicedb
 from benchmarks import corpora
+from benchmarks.command import Command
 from benchmarks.machines import Host
 from benchmarks.report import OURS, Report, Result, Timing
-from benchmarks.timing import median_ms
+from benchmarks.timing import measure, once_ms
 from benchmarks.truth import exact_search
-
-T = TypeVar("T")
 
 HOST = Host()
 NEIGHBOURS, K, CHECKED, DIM = 15, 4, 32, 384
-
-
-def timed(work: Callable[[], T]) -> tuple[T, float]:
-    HOST.settle()
-    start = time.perf_counter()
-    return work(), 1000 * (time.perf_counter() - start)
 
 
 def agreement(found: Any, want: Any) -> float:
@@ -69,12 +58,13 @@ def graph(report: Report, name: str, rows: int, dim: int, approximate: bool) -> 
     with report.case(name, f"fit_transform, {rows:,} x {dim}") as result:
         for peer, transformer in contenders.items():
             transformer.fit_transform(samples[:5000])
-            found, ms = timed(partial(transformer.fit_transform, samples))
+            found, ms = once_ms(HOST, partial(transformer.fit_transform, samples))
+            share = agreement(found[:CHECKED].tolil().rows, want)
             if ms < 300:
-                ms = median_ms(HOST, transformer.fit_transform, [samples], 0.5)
+                result.timings[peer] = measure(HOST, transformer.fit_transform, [samples], 0.5, share)
             else:  # the better of two, in case a larger input had something more to compile
-                ms = min(ms, timed(partial(transformer.fit_transform, samples))[1])
-            result.timings[peer] = Timing(ms, agreement(found[:CHECKED].tolil().rows, want))
+                ms = min(ms, once_ms(HOST, partial(transformer.fit_transform, samples))[1])
+                result.timings[peer] = Timing(ms, share)
         require_right(result)
 
 
@@ -147,47 +137,32 @@ def stores(report: Report, name: str, rows: int) -> None:
         with report.case(name, f"from_texts, and saved, {rows:,} documents") as result:
             for peer, make in ((OURS, sluice_store), ("FAISS", faiss_store)):
                 make(min(rows, 5000))
-                built[peer], ms = timed(partial(make, rows))
+                built[peer], ms = once_ms(HOST, partial(make, rows))
                 result.timings[peer] = Timing(ms, 1)
         for work, (method, options, want) in searches.items():
             with report.case(name, work) as result:
                 for peer, store in built.items():
                     search = partial(getattr(store, method), k=K, **options)
                     share = agreement([[int(found.id) for found in search(query)] for query in queries], want)
-                    result.timings[peer] = Timing(median_ms(HOST, search, queries, 0.4), share)
+                    result.timings[peer] = measure(HOST, search, queries, 0.4, share)
                 require_right(result)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", help="run only the cases that start with one of these")
-    parser.add_argument("--approximate", action="store_true", help="time PyNNDescent too, which compiles for a while")
-    parser.add_argument("--json", type=Path)
-    options = parser.parse_args()
-    shapes = [
-        (300, 10),
-        (2000, 100),
-        (30_000, 3),
-        (30_000, 8),
-        (30_000, 12),
-        (30_000, 50),
-        (30_000, 384),
-        (100_000, 100),
-    ]
+def main() -> int:
+    command = Command("integrations", __doc__, devices=["cpu"])
+    command.add_argument("--approximate", action="store_true", help="time PyNNDescent too, which compiles for a while")
+    run = command.start()
+    shapes = [(300, 10), (2000, 100), *((30_000, dim) for dim in (3, 8, 12, 50, 384)), (100_000, 100)]
+    graph_of = partial(graph, approximate=run.options.approximate)
     cases: dict[str, Callable[[Report, str], None]] = {
-        **{
-            f"sklearn/{n}x{dim}d": partial(graph, rows=n, dim=dim, approximate=options.approximate) for n, dim in shapes
-        },
-        **{f"langchain/{n}-docs": partial(stores, rows=n) for n in (200, 5000, 50_000)},
+        **{f"sklearn/{n}x{dim}d": partial(graph_of, rows=run.scaled(n), dim=dim) for n, dim in shapes},
+        **{f"langchain/{n}-docs": partial(stores, rows=run.scaled(n)) for n in (200, 5000, 50_000)},
         "umap": feeds_umap,
     }
-    report = Report(sluicedb.Index(1, device="cpu").device.hardware, options.json)
-    for name, case in cases.items():
-        if name.startswith(tuple(options.cases) or ""):
-            case(report, name)
-    print(report.markdown(HOST.libraries()))
-    sys.exit(report.failed)
+    for name in run.select(cases):
+        cases[name](run.report, name)
+    return run.finish()
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

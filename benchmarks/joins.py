@@ -1,11 +1,9 @@
 """Check, then time, `knn_graph`, `pairs`, `search_range` and `groups=` beside full scans by other libraries."""
 
-import argparse
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,11 +11,12 @@ from numpy.typing import NDArray
 
 import sluicedb
 from benchmarks import corpora
+from benchmarks.command import Command
 from benchmarks.dense.peers import PEERS
 from benchmarks.joins_peers import RANGE_PEERS, product_groups
-from benchmarks.machines import Accelerator, Array, Host, Machine
-from benchmarks.report import OURS, Report, Result, Timing, describe
-from benchmarks.timing import median_ms
+from benchmarks.machines import Array, Machine
+from benchmarks.report import OURS, Result, Timing
+from benchmarks.timing import measure
 from benchmarks.truth import exact_search
 
 DIM, K = 384, 10
@@ -55,11 +54,11 @@ class Joins:
         others = [(scores[ids != row], ids[ids != row]) for row, (scores, ids) in zip(self.checked, best, strict=True)]
         self._ours(result, partial(self.index.knn_graph, K), lambda hits: self._of_hits(hits, self.checked), others)
         for name in GRAPH_PEERS[self.machine.device]:
-            with skipping(result, name):
+            with result.skipping(name):
                 peer = PEERS[self.machine.device][name](self.rows)
                 call = partial(peer.search, peer.prepare(self.sample), K + 1)
                 share = agreement(self.machine.to_numpy(call()), self._truth(self.sample, K + 1, peer.metric))
-                result.timings[name] = Timing(self._ms(call) * len(self.rows) / len(self.sample), share)
+                result.timings[name] = self._time(call, share, len(self.rows) / len(self.sample))
                 self.libraries.append(peer.library)
 
     def pairs(self, result: Result) -> None:
@@ -103,10 +102,10 @@ class Joins:
 
         call = partial(self.index.search, queries, K, groups=groups)
         self._ours(result, call, lambda hits: self._of_hits(hits, np.arange(CHECKED)), list(truth("cosine")))
-        with skipping(result, machine.xp.__name__):
+        with result.skipping(machine.xp.__name__):
             scan = partial(product_groups(machine, self.rows, GROUP_SIZE, K), queries)
             share = agreement(machine.to_numpy(scan()), list(truth("dot")))
-            result.timings[machine.xp.__name__] = Timing(self._ms(scan), share)
+            result.timings[machine.xp.__name__] = self._time(scan, share)
 
     def _ours(
         self, result: Result, call: Callable[[], Any], answers: Callable[[Any], Iterator[Answer]], truth: list[Answer]
@@ -114,16 +113,16 @@ class Joins:
         for got, want in zip(answers(call()), truth, strict=True):
             if not all(map(np.array_equal, got, want)):
                 raise AssertionError("an answer differs from the float64 reference")
-        result.timings[OURS] = Timing(self._ms(call), 1.0)
+        result.timings[OURS] = self._time(call)
 
     def _range_peers(self, result: Result, queries: Array, threshold: float, scale: float) -> None:
         truth = self._within(queries, threshold, "dot")
         for name, make in RANGE_PEERS[self.machine.device].items():
-            with skipping(result, name):
+            with result.skipping(name):
                 call = partial(make(self.machine, self.rows), queries, threshold)
                 query, row, _ = map(self.machine.to_numpy, call())
                 share = agreement([row[query == q] for q in range(CHECKED)], truth)
-                result.timings[name] = Timing(self._ms(call) * scale, share)
+                result.timings[name] = self._time(call, share, scale)
 
     def _truth(self, queries: Array, k: int, metric: str) -> list[Answer]:
         return list(zip(*exact_search(self.machine, self.rows, queries[:CHECKED], k, metric), strict=True))
@@ -138,8 +137,9 @@ class Joins:
         scores, ids = (values if isinstance(values, np.ndarray) else self.machine.to_numpy(values) for values in hits)
         return zip(scores[at], ids[at], strict=True)
 
-    def _ms(self, call: Callable[[], object]) -> float:
-        return median_ms(self.machine, lambda _: call(), [None], self.seconds)
+    def _time(self, call: Callable[[], object], share: float = 1.0, scale: float = 1.0) -> Timing:
+        timing = measure(self.machine, lambda _: call(), [None], self.seconds, share)
+        return replace(timing, ms=timing.ms * scale)
 
 
 def agreement(found: Sequence[Any], truth: list[Answer]) -> float:
@@ -147,39 +147,20 @@ def agreement(found: Sequence[Any], truth: list[Answer]) -> float:
     return sum(set(ids) == set(want) for ids, (_, want) in zip(found, truth, strict=False)) / len(truth)
 
 
-@contextmanager
-def skipping(result: Result, peer: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        result.skipped[peer] = describe(error)
-
-
 CASES = {case.__name__: case for case in (Joins.knn_graph, Joins.pairs, Joins.search_range, Joins.groups)}
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.joins", description=__doc__)
-    parser.add_argument("cases", nargs="*", help=f"any of {' '.join(CASES)} (default: all)")
-    parser.add_argument("--device", choices=list(SIZES), required=True)
-    parser.add_argument("--scale", type=float, default=1.0, help="multiplies the rows")
-    parser.add_argument("--sample", type=int, help="how many query rows a peer's whole-corpus join is timed on")
-    parser.add_argument("--seconds", type=float, default=0.3, help="spent on each timing, beyond three calls")
-    parser.add_argument("--json", type=Path, help="also write the results here, after every case")
-    options = parser.parse_intermixed_args()
-    if unknown := set(options.cases) - set(CASES):
-        parser.error(f"no case is named {min(unknown)!r}; the cases are {' '.join(CASES)}")
-
-    machine: Machine = Host() if options.device == "cpu" else Accelerator(options.device)
-    count, dtype, sample = SIZES[options.device]
-    count = max(2000, round(count * options.scale / COPY_EVERY) * COPY_EVERY)
-    joins = Joins(machine, count, dtype, max(CHECKED, options.sample or sample), options.seconds)
-    report = Report(joins.index.device.hardware, options.json)
-    for name in options.cases or CASES:
-        with report.case(name, f"{count:,} x {DIM} {dtype}") as result:
+    command = Command("joins", __doc__, seconds=0.3)
+    command.add_argument("--sample", type=int, help="how many query rows a peer's whole-corpus join is timed on")
+    run = command.start()
+    cases, (count, dtype, sample) = run.select(CASES), SIZES[run.machine.device]
+    count = run.scaled(count) // COPY_EVERY * COPY_EVERY
+    joins = Joins(run.machine, count, dtype, max(CHECKED, run.options.sample or sample), run.options.seconds)
+    for name in cases:
+        with run.report.case(name, f"{count:,} x {DIM} {dtype}") as result:
             CASES[name](joins, result)
-    print(report.markdown(list(dict.fromkeys(joins.libraries + machine.libraries()))))
-    return int(report.failed)
+    return run.finish(joins.libraries)
 
 
 if __name__ == "__main__":

@@ -1,18 +1,17 @@
-"""Race sluicedb.ops against torch on a GPU, or against NumPy on the CPU: python -m benchmarks.ops --help"""
+"""Race sluicedb.ops against torch on a GPU, or against NumPy on the CPU."""
 
-import argparse
 import math
 import sys
 from collections.abc import Callable
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from benchmarks.machines import Accelerator, Array, Host, Machine
-from benchmarks.report import OURS, Report, Result, Timing
-from benchmarks.timing import median_ms
-from sluicedb import backends, ops
+from benchmarks.command import Command, Run
+from benchmarks.machines import Array, Machine
+from benchmarks.report import OURS, Result
+from benchmarks.timing import measure, median_ms
+from sluicedb import ops
 
 CHECKED_ROWS = 64
 
@@ -28,6 +27,11 @@ class Case(NamedTuple):
     def __str__(self) -> str:
         k = f"-k{self.k}" if self.op == "topk" else ""
         return f"{self.op}/{self.rows}x{self.columns}{k}-{self.dtype}-{self.data}"
+
+    def scaled(self, run: Run) -> "Case":
+        if self.rows > self.columns:
+            return self._replace(rows=run.scaled(self.rows))
+        return self._replace(columns=run.scaled(self.columns, max(self.k, 100)))
 
 
 LARGE = [(1, 2**24), (64, 2**18), (1024, 2**17), (400, 50_257), (4096, 4096), (16_384, 1024)]
@@ -95,7 +99,7 @@ def race_selection(machine: Machine, case: Case, result: Result, seconds: float)
         agreement = float(machine.to_numpy((call(x)[::step].reshape(-1, k) == truth).all(1)).mean())
         if name == OURS and agreement < 1:
             raise AssertionError("the indices differ from those of a stable sort")
-        result.timings[name] = Timing(median_ms(machine, call, [x], seconds), agreement)
+        result.timings[name] = measure(machine, call, [x], seconds, agreement)
 
 
 def race_column_dot(machine: Machine, case: Case, result: Result, seconds: float) -> None:
@@ -112,7 +116,7 @@ def race_column_dot(machine: Machine, case: Case, result: Result, seconds: float
         agreement = float(machine.to_numpy(abs(call(a)[columns] - truth) <= tolerance).mean())
         if name == OURS and agreement < 1:
             raise AssertionError("the sums differ from float64's")
-        result.timings[name] = Timing(median_ms(machine, call, [a], seconds), agreement)
+        result.timings[name] = measure(machine, call, [a], seconds, agreement)
     result.figures["GB/s"] = size / result.timings[OURS].ms / 1e6
     result.figures["% of read bandwidth"] = 100 * one_read / result.timings[OURS].ms
 
@@ -127,23 +131,12 @@ def read_ms(machine: Machine, size: int, seconds: float) -> float:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.ops", epilog=f"Cases: {' '.join(map(str, CASES))}")
-    parser.add_argument("cases", nargs="*", help="run only the cases that start with one of these")
-    parser.add_argument("--device", default="cpu", help="cpu or cuda")
-    parser.add_argument("--seconds", type=float, default=0.1, help="how long to time each contender")
-    parser.add_argument("--json", type=Path, help="also write the results here")
-    options = parser.parse_args()
-    cases = [case for case in CASES if str(case).startswith(tuple(options.cases or [""]))]
-    if not cases:
-        parser.error("no case starts that way")
-    machine: Machine = Host() if options.device == "cpu" else Accelerator(options.device)
-    report = Report(backends.choose(options.device)[1].hardware, options.json)
-    for case in cases:
-        with report.case(str(case), case.op) as result:
+    run = Command("ops", __doc__, seconds=0.1).start()
+    for case in (case.scaled(run) for case in run.select(CASES)):
+        with run.report.case(str(case), case.op) as result:
             race = race_column_dot if case.op == "column_dot" else race_selection
-            race(machine, case, result, options.seconds)
-    print(report.markdown([f"NumPy {np.__version__}", *machine.libraries()]))
-    return int(report.failed)
+            race(run.machine, case, result, run.options.seconds)
+    return run.finish([f"NumPy {np.__version__}"])
 
 
 if __name__ == "__main__":

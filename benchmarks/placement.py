@@ -1,21 +1,20 @@
 """Check, then time, searches whose vectors or sketches are off the GPU."""
 
-import argparse
 import gc
 import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 import numpy as np
 import torch
 
 import sluicedb
 from benchmarks import corpora
+from benchmarks.command import Command
 from benchmarks.machines import Accelerator
 from benchmarks.report import OURS, Report, Result, Timing
-from benchmarks.timing import median_ms
+from benchmarks.timing import measure, median_ms
 from benchmarks.truth import exact_search
 
 DIM, K, CHECKED = 384, 10, 8
@@ -39,7 +38,7 @@ def timed(index: sluicedb.Index, batches: list[torch.Tensor], truth: tuple[np.nd
     for got, want in zip(index.search(batches[0], K), truth, strict=True):
         if not np.array_equal(MACHINE.to_numpy(got[:CHECKED]), want[: len(got)]):
             raise AssertionError("an answer differs from the float64 reference")
-    return Timing(median_ms(MACHINE, lambda queries: index.search(queries, K), batches, seconds), 1.0)
+    return measure(MACHINE, lambda queries: index.search(queries, K), batches, seconds)
 
 
 def link_speed(seconds: float) -> float:
@@ -118,18 +117,11 @@ def _race_torch(result: Result, rows: torch.Tensor, queries: torch.Tensor, truth
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.placement", description=__doc__)
-    parser.add_argument("--rows", type=int, default=10_000_000, help="for each place in turn; 0 skips them")
-    parser.add_argument("--huge", type=int, default=100_000_000, help="rows of the corpus that outgrows the card")
-    parser.add_argument("--seconds", type=float, default=0.3, help="spent on each timing, beyond three calls")
-    parser.add_argument("--json", type=Path, help="also write the results here, after every case")
-    options = parser.parse_args()
-    report = Report(torch.cuda.get_device_name(), options.json)
-    for cases, count in ((places, options.rows), (huge, options.huge)):
-        if count:
-            cases(report, count, options.seconds)
-    print(report.markdown(MACHINE.libraries()))
-    return int(report.failed)
+    run = Command("placement", __doc__, seconds=0.3, devices=["cuda"]).start()
+    cases = {"places": (places, 10_000_000), "huge": (huge, 100_000_000)}
+    for race, count in map(cases.__getitem__, run.select(cases)):
+        race(run.report, run.scaled(count), run.options.seconds)
+    return run.finish()
 
 
 if __name__ == "__main__":

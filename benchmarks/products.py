@@ -1,21 +1,20 @@
-"""Race sparse products against cuSPARSE on a GPU, or against SciPy on the CPU: python -m benchmarks.products --help"""
+"""Race sparse products against cuSPARSE on a GPU, or against SciPy on the CPU."""
 
-import argparse
 import sys
 import time
 import warnings
 from collections.abc import Callable
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import scipy
 
-from benchmarks.machines import Accelerator, Array, Host, Machine
-from benchmarks.report import OURS, Report, Result, Timing, describe
-from benchmarks.timing import median_ms
-from sluicedb import SparseMatrix, backends
+from benchmarks.command import Command
+from benchmarks.machines import Array, Machine
+from benchmarks.report import OURS, Report, Result, Timing
+from benchmarks.timing import measure
+from sluicedb import SparseMatrix
 from sluicedb.ops import csc_matvec
 
 Call = Callable[[Array], Any]
@@ -143,17 +142,15 @@ class Race:
         agreement = float(self.machine.to_numpy(abs(answer - self.truth) <= self.tolerance).mean())
         if name == OURS and agreement < 1:
             raise AssertionError("the sums differ from those in double precision")
-        return Timing(median_ms(self.machine, call, [x], self.seconds), agreement)
+        return measure(self.machine, call, [x], self.seconds, agreement)
 
     def time_peers(self, layout: str, result: Result) -> None:
         for name, contender in peers(self.machine, self.matrix, layout).items():
-            try:
+            with result.skipping(name):
                 result.timings[name] = self.time(name, contender)
-            except (RuntimeError, NotImplementedError) as error:
-                result.skipped[name] = describe(error)
 
 
-def run(machine: Machine, case: Case, report: Report, seconds: float) -> None:
+def run_case(machine: Machine, case: Case, report: Report, seconds: float) -> None:
     race, name = Race(machine, case, seconds), str(case)
     with report.case(name, "prepared, against CSC") as prepared:
         start = time.perf_counter()
@@ -175,23 +172,13 @@ def run(machine: Machine, case: Case, report: Report, seconds: float) -> None:
 
 
 def main() -> int:
-    names = " ".join(map(str, CASES))
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.products", epilog=f"Cases: {names}")
-    parser.add_argument("cases", nargs="*", help="run only the cases that start with one of these")
-    parser.add_argument("--device", default="cpu", help="cpu or cuda")
-    parser.add_argument("--seconds", type=float, default=0.1, help="how long to time each contender")
-    parser.add_argument("--json", type=Path, help="also write the results here")
-    options = parser.parse_args()
-    cases = [case for case in CASES if str(case).startswith(tuple(options.cases or [""]))]
-    if not cases:
-        parser.error("no case starts that way")
+    run = Command("products", __doc__, seconds=0.1).start()
     warnings.filterwarnings("ignore", "Sparse (CS. tensor support is in beta|invariant checks)")
-    machine: Machine = Host() if options.device == "cpu" else Accelerator(options.device)
-    report = Report(backends.choose(options.device)[1].hardware, options.json)
-    for case in cases:
-        run(machine, case, report, options.seconds)
-    print(report.markdown([f"SciPy {scipy.__version__}", *machine.libraries()]))
-    return int(report.failed)
+    for case in run.select(CASES):
+        side = run.scaled(case.side)
+        case = case._replace(side=side, entries=case.entries * side // case.side)
+        run_case(run.machine, case, run.report, run.options.seconds)
+    return run.finish([f"SciPy {scipy.__version__}"])
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Results: a line as each case ends, a JSON file that is always up to date, and Markdown tables at the end."""
 
 import json
+import math
 import sys
 import time
 import traceback
@@ -8,14 +9,17 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 
 OURS = "sluicedb"
+LEGEND = "Median milliseconds, and in brackets the share of checked answers that were right."
 
 
 @dataclass(frozen=True)
 class Timing:
     ms: float
     agreement: float  # the share of checked answers that were right
+    peak_mb: float | None = None  # held by one call, as `Machine.peak_bytes` counts
 
     def __str__(self) -> str:
         return f"{figure(self.ms)} ({self.agreement:.0%})"
@@ -32,11 +36,31 @@ class Result:
     skipped: dict[str, str] = field(default_factory=dict)  # why each absent peer is absent
     error: str | None = None
 
+    @classmethod
+    def of(cls, saved: dict[str, Any]) -> "Result":
+        """From an entry of a report's JSON file."""
+        timings = {name: Timing(**timing) for name, timing in saved["timings"].items()}
+        return cls(saved["case"], saved["work"], timings, saved["figures"], saved["skipped"], saved["error"])
+
+    @property
+    def fastest_peer(self) -> str | None:
+        return min((name for name in self.timings if name != OURS), key=lambda n: self.timings[n].ms, default=None)
+
     @property
     def multiple(self) -> float | None:
         """The fastest peer's time over ours."""
-        peers = [timing.ms for name, timing in self.timings.items() if name != OURS]
-        return min(peers) / self.timings[OURS].ms if peers and OURS in self.timings else None
+        peer = self.fastest_peer
+        return self.timings[peer].ms / self.timings[OURS].ms if peer and OURS in self.timings else None
+
+    @contextmanager
+    def skipping(self, name: str) -> Iterator[None]:
+        """An error leaves a peer out of the race. One from sluicedb fails the case."""
+        try:
+            yield
+        except Exception as error:
+            if name == OURS:
+                raise
+            self.skipped[name] = describe(error)
 
     def remarks(self) -> list[str]:
         skips = [f"{peer} skipped: {why}" for peer, why in self.skipped.items()]
@@ -56,6 +80,7 @@ class Report:
         self.hardware = hardware
         self.json_path = json_path
         self.results: list[Result] = []
+        self.extras: dict[str, Any] = {}  # more for the JSON file
 
     @contextmanager
     def case(self, name: str, work: str) -> Iterator[Result]:
@@ -67,31 +92,57 @@ class Report:
         except Exception as error:
             traceback.print_exc(limit=-4)
             result.error = describe(error)
-        self.results.append(result)
         print(f"{result}  [{time.perf_counter() - start:.1f} s]", file=sys.stderr, flush=True)
+        self.add(result)
+
+    def add(self, result: Result) -> None:
+        self.results.append(result)
+        self.save()
+
+    def save(self) -> None:
         if self.json_path:
             results = [asdict(each) | {"multiple": each.multiple} for each in self.results]
-            self.json_path.write_text(json.dumps({"hardware": self.hardware, "results": results}, indent=1))
+            saved = {"hardware": self.hardware, "results": results, **self.extras}
+            self.json_path.write_text(json.dumps(saved, indent=1, default=float))
 
     @property
     def failed(self) -> bool:
         return any(result.error for result in self.results)
 
     def markdown(self, libraries: Sequence[str]) -> str:
-        parts = [f"Hardware: {self.hardware}. Libraries: {', '.join(libraries)}."]
+        """Every contender's time, in the order of the cases."""
+        parts = [self._heading(libraries)]
         if races := [result for result in self.results if result.timings]:
             names = list(dict.fromkeys(name for result in races for name in result.timings))
             rows = (
                 [r.case, r.work, *(str(r.timings.get(n, "")) for n in names), f"{r.multiple:.2f}" if r.multiple else ""]
                 for r in races
             )
-            parts.append("Median milliseconds, and in brackets the share of checked answers that were right.")
-            parts.append(table(["Case", "Work"], [*names, "Multiple of the fastest peer"], rows))
+            parts += [LEGEND, table(["Case", "Work"], [*names, "Multiple of the fastest peer"], rows)]
+        return "\n\n".join([*parts, *self._others()])
+
+    def ranking(self, libraries: Sequence[str]) -> str:
+        """Ends with sluicedb beside the fastest peer of each race, the worst multiple first. Those with none follow."""
+        rows = []
+        for r in sorted((r for r in self.results if OURS in r.timings), key=lambda r: r.multiple or math.inf):
+            pair = [r.timings[OURS], r.timings.get(r.fastest_peer or "")]
+            times = [str(timing or "") for timing in pair]
+            peaks = [f"{timing.peak_mb:,.2f}" if timing and timing.peak_mb is not None else "" for timing in pair]
+            rows.append(
+                [r.case, r.work, r.fastest_peer or "", f"{r.multiple:.2f}" if r.multiple else "", *times, *peaks]
+            )
+        races = table(["Case", "Work", "Fastest peer"], ["Multiple", OURS, "The peer", "Peak MB", "The peer's"], rows)
+        memory = "Peak MB is what one call allocates through Python, NumPy or torch, and so leaves out Faiss's own."
+        return "\n\n".join([self._heading(libraries), *self._others(), f"{LEGEND} {memory}", races])
+
+    def _heading(self, libraries: Sequence[str]) -> str:
+        return f"Hardware: {self.hardware}. Libraries: {', '.join(libraries)}."
+
+    def _others(self) -> Iterator[str]:
         if figures := [[r.case, r.work, name, figure(x)] for r in self.results for name, x in r.figures.items()]:
-            parts.append(table(["Case", "Work", "Figure"], ["Value"], figures))
+            yield table(["Case", "Work", "Figure"], ["Value"], figures)
         if remarks := [f"- {result.case}: {remark}" for result in self.results for remark in result.remarks()]:
-            parts.append("\n".join(remarks))
-        return "\n\n".join(parts)
+            yield "\n".join(remarks)
 
 
 def table(text_columns: Sequence[str], number_columns: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

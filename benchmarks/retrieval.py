@@ -3,11 +3,9 @@
 The sparse rows are made up. The texts are the passages of `benchmarks.real_corpus`, and need its dictionaries.
 """
 
-import argparse
 import functools
 import os
 import sys
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -15,14 +13,16 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
-from benchmarks.machines import Accelerator, Array, Host, Machine
-from benchmarks.report import OURS, Report, Result, Timing
-from benchmarks.timing import median_ms
-from sluicedb import SparseIndex, TextIndex, backends
+from benchmarks.command import Command, Run
+from benchmarks.machines import Array, Machine
+from benchmarks.report import OURS, Result, Timing
+from benchmarks.timing import measure, once_ms
+from sluicedb import SparseIndex, TextIndex
 
 TERMS = 30_522  # as in BERT's vocabulary, which SPLADE uses
 FLATNESS = 25  # a term's frequency falls as 1 / (rank + this)
 ROW_DRAWS, QUERY_DRAWS = 125, 41  # repeats count once, which leaves about 120 and 40 terms
+SPARSE_ROWS = {"cpu": 200_000, "cuda": 4_000_000}
 QUERIES = 1024
 CHUNK = 2**18  # rows made at a time
 TOLERANCE = 1e-5  # the peers sum in float32
@@ -77,8 +77,8 @@ def race_sparse(machine: Machine, index: Any, rows: Array, batch: int, k: int, r
     scores = machine.to_numpy(index.search(batches[0], k).scores)
     for name, peer in sparse_peers(machine, rows).items():
         require_close(scores, machine.to_numpy(peer(theirs[0], k)), name)
-        result.timings[name] = Timing(median_ms(machine, functools.partial(peer, k=k), theirs, seconds), 1)
-    result.timings[OURS] = Timing(median_ms(machine, functools.partial(index.search, k=k), batches, seconds), 1)
+        result.timings[name] = measure(machine, functools.partial(peer, k=k), theirs, seconds)
+    result.timings[OURS] = measure(machine, functools.partial(index.search, k=k), batches, seconds)
 
 
 def require_close(ours: Array, theirs: Array, peer: str) -> None:
@@ -97,11 +97,11 @@ def bm25s_index(tokens: Any) -> Any:
 class Texts:
     """Both sides get the same tokens. The last passages are held out as queries."""
 
-    def __init__(self, share: Path, count: int | None, device: str) -> None:
+    def __init__(self, run: Run) -> None:
         from benchmarks.real_corpus import passages
 
-        every = passages(share)
-        self.strings, self._asked, self._device = every[:-QUERIES][:count], every[-QUERIES:], device
+        every, self._device = passages(run.options.share), run.machine.device
+        self.strings, self._asked = every[: run.scaled(len(every) - QUERIES)], every[-QUERIES:]
         self._built: dict[bool, tuple[TextIndex, Any]] = {}
 
     def sides(self, style: str) -> tuple[TextIndex, Any, list[list[str]]]:
@@ -120,10 +120,10 @@ class Texts:
             name = "bm25s" if threads == 1 else "bm25s, all cores"
             retrieve = functools.partial(peer.retrieve, k=k, n_threads=threads, show_progress=False)
             require_close(index.search(queries[:200], k).scores, retrieve(queries[:200]).scores, name)
-            result.timings[name] = Timing(median_ms(machine, retrieve, batches, seconds), 1)
-        result.timings[OURS] = Timing(median_ms(machine, functools.partial(index.search, k=k), batches, seconds), 1)
+            result.timings[name] = measure(machine, retrieve, batches, seconds)
+        result.timings[OURS] = measure(machine, functools.partial(index.search, k=k), batches, seconds)
 
-    def race_indexing(self, source: str, result: Result) -> None:
+    def race_indexing(self, machine: Machine, source: str, result: Result) -> None:
         import bm25s
 
         def theirs(texts: Any) -> Any:
@@ -134,47 +134,32 @@ class Texts:
         texts = self.strings if source == "strings" else list(map(TextIndex(device="cpu").tokenizer, self.strings))
         for name, build in {OURS: functools.partial(TextIndex.build, device=self._device), "bm25s": theirs}.items():
             build(texts[:1000])  # compiles
-            start = time.perf_counter()
-            build(texts)
-            result.timings[name] = Timing(1000 * (time.perf_counter() - start), 1)
+            result.timings[name] = Timing(once_ms(machine, functools.partial(build, texts))[1], 1)
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.retrieval", epilog=f"Cases: {' '.join(CASES)}")
-    parser.add_argument("cases", nargs="*", help="run only the cases that start with one of these")
-    parser.add_argument("--device", default="cpu", help="cpu or cuda")
-    parser.add_argument("--rows", type=int, help="default: every passage; 200,000 sparse rows, or 4M on a GPU")
-    parser.add_argument("--share", type=Path, default=Path("/usr/share"), help="where the dictionaries are installed")
-    parser.add_argument("--seconds", type=float, default=0.3, help="how long to time each contender")
-    parser.add_argument("--json", type=Path, help="also write the results here")
-    options = parser.parse_args()
-    cases = [case for case in CASES if case.startswith(tuple(options.cases or [""]))]
-    if not cases:
-        parser.error("no case starts that way")
-    machine: Machine = Host() if options.device == "cpu" else Accelerator(options.device)
-    report = Report(backends.choose(options.device)[1].hardware, options.json)
-    texts = functools.cache(lambda: Texts(options.share, options.rows, options.device))
+    command = Command("retrieval", __doc__, seconds=0.3)
+    command.add_argument("--share", type=Path, default=Path("/usr/share"), help="where the dictionaries are installed")
+    run = command.start()
+    cases, machine, seconds = run.select(CASES), run.machine, run.options.seconds
+    texts = functools.cache(lambda: Texts(run))
 
     if any(case.startswith("sparse") for case in cases):
-        rows = made_up(machine, options.rows or (200_000 if options.device == "cpu" else 4_000_000), ROW_DRAWS, 0)
-        with report.case("sparse/build", f"{rows.shape[0]:,} rows") as result:
-            SparseIndex.build(made_up(machine, 1000, ROW_DRAWS, 0), device=options.device)  # compiles
-            start = time.perf_counter()
-            index = SparseIndex.build(rows, device=options.device)
-            result.figures["seconds"] = time.perf_counter() - start
-            result.figures["terms in a row"] = index.memory().postings / 8 / len(index)
+        rows = made_up(machine, run.scaled(SPARSE_ROWS[machine.device]), ROW_DRAWS, 0)
+        with run.report.case("sparse/build", f"{rows.shape[0]:,} rows") as result:
+            SparseIndex.build(made_up(machine, 1000, ROW_DRAWS, 0), device=machine.device)  # compiles
+            index, ms = once_ms(machine, lambda: SparseIndex.build(rows, device=machine.device))
+            result.figures = {"seconds": ms / 1000, "terms in a row": index.memory().postings / 8 / len(index)}
     for case in cases:
         kind, _, size = case.partition("/")
-        with report.case(case, "indexing" if kind == "index" else "queries x k") as result:
+        with run.report.case(case, "indexing" if kind == "index" else "queries x k") as result:
             if kind == "index":
-                texts().race_indexing(size, result)
+                texts().race_indexing(machine, size, result)
             elif kind == "sparse":
-                race_sparse(machine, index, rows, *map(int, size.split("x")), result, options.seconds)
+                race_sparse(machine, index, rows, *map(int, size.split("x")), result, seconds)
             else:
-                texts().race_search(machine, kind, *map(int, size.split("x")), result, options.seconds)
-    versions = [f"{name} {sys.modules[name].__version__}" for name in ("scipy", "bm25s") if name in sys.modules]
-    print(report.markdown([*versions, *machine.libraries()]))
-    return int(report.failed)
+                texts().race_search(machine, kind, *map(int, size.split("x")), result, seconds)
+    return run.finish(f"{name} {sys.modules[name].__version__}" for name in ("scipy", "bm25s") if name in sys.modules)
 
 
 if __name__ == "__main__":

@@ -1,19 +1,18 @@
 """Check, then time, `index.scores` beside a matrix product, and a searcher beside plain `search`."""
 
-import argparse
 import sys
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 
 import sluicedb
 from benchmarks import corpora
-from benchmarks.machines import Accelerator, Array, Host, Machine
+from benchmarks.command import Command
+from benchmarks.machines import Array, Machine
 from benchmarks.ops import read_ms
-from benchmarks.report import OURS, Report, Result, Timing, describe
-from benchmarks.timing import median_ms
+from benchmarks.report import OURS, Report, Result
+from benchmarks.timing import measure, median_ms
 from benchmarks.truth import exact_search
 from sluicedb import reference
 
@@ -72,18 +71,12 @@ def race_scans(
 ) -> None:
     batches = [machine.normal(batch, DIM, 1000 + seed) for seed in range(4)]  # they need all of float32's bits
     for name, scan in scans.items():
-        try:
+        with result.skipping(name):
             missed = errors(machine, scan, rows, batches[0])
             if name == OURS and not missed.max() <= TOLERANCE:
                 raise AssertionError(f"a score is {missed.max():.3g} from the float64 reference")
-            ms = median_ms(machine, scan, batches, seconds)
-        except Exception as error:
-            if name == OURS:
-                raise
-            result.skipped[name] = describe(error)
-            continue
-        result.timings[name] = Timing(ms, float((missed <= TOLERANCE).mean()))
-        result.figures[f"{name}'s largest error, in 2^-24"] = float(missed.max() * 2**24)
+            result.timings[name] = measure(machine, scan, batches, seconds, float((missed <= TOLERANCE).mean()))
+            result.figures[f"{name}'s largest error, in 2^-24"] = float(missed.max() * 2**24)
 
 
 def run_scores(machine: Machine, dtype: str, count: int, seconds: float, report: Report) -> None:
@@ -134,24 +127,13 @@ def run_searcher(machine: Machine, name: str, count: int, seconds: float, report
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.scores", description=__doc__)
-    parser.add_argument("prefix", nargs="?", default="", help="scores, scores/float16, searcher, searcher/1m, ...")
-    parser.add_argument("--device", choices=list(SCANNED_ROWS), required=True)
-    parser.add_argument("--scale", type=float, default=1.0, help="multiplies the rows")
-    parser.add_argument("--seconds", type=float, default=0.3, help="spent on each timing, beyond three calls")
-    parser.add_argument("--json", type=Path, help="also write the results here, after every case")
-    options = parser.parse_args()
-    runs = {f"scores/{dtype}": (run_scores, dtype, SCANNED_ROWS[options.device]) for dtype in ("float16", "float32")}
-    runs |= {f"searcher/{name}": (run_searcher, name, count) for name, count in SEARCHED_ROWS.items()}
-    if not (chosen := [run for name, run in runs.items() if name.startswith(options.prefix)]):
-        parser.error(f"nothing starts with {options.prefix!r}; there are {' '.join(runs)}")
-
-    machine: Machine = Host() if options.device == "cpu" else Accelerator(options.device)
-    report = Report(sluicedb.Index(1, device=machine.device).device.hardware, options.json)
-    for run, name, count in chosen:
-        run(machine, name, max(CHECKED_ROWS, round(count * options.scale)), options.seconds, report)
-    print(report.markdown(machine.libraries()))
-    return int(report.failed)
+    run = Command("scores", __doc__, seconds=0.3).start()
+    scanned = SCANNED_ROWS[run.machine.device]
+    cases = {f"scores/{dtype}": (run_scores, dtype, scanned) for dtype in ("float16", "float32")}
+    cases |= {f"searcher/{name}": (run_searcher, name, count) for name, count in SEARCHED_ROWS.items()}
+    for race, name, count in map(cases.__getitem__, run.select(cases)):
+        race(run.machine, name, run.scaled(count, CHECKED_ROWS), run.options.seconds, run.report)
+    return run.finish()
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 from benchmarks.machines import Machine
+from benchmarks.report import Timing
 
 T = TypeVar("T")
 
@@ -27,6 +28,24 @@ def median_ms(machine: Machine, call: Callable[[T], object], inputs: Sequence[T]
     times = call_times(machine, call, itertools.cycle(inputs))
     _take(times, at_least=1, seconds=seconds / 4)
     return 1000 * statistics.median(_take(times, at_least=3, seconds=seconds))
+
+
+def measure(
+    machine: Machine, call: Callable[[T], object], inputs: Sequence[T], seconds: float, agreement: float = 1.0
+) -> Timing:
+    """The median time, and then the peak memory of one more call."""
+    ms = median_ms(machine, call, inputs, seconds)
+    return Timing(ms, agreement, machine.peak_bytes(lambda: call(inputs[0])) / 1e6)
+
+
+def once_ms(machine: Machine, work: Callable[[], T]) -> tuple[T, float]:
+    """What `work` made, and how long it took. For work too long to repeat."""
+    machine.settle()
+    machine.synchronize()
+    start = time.perf_counter()
+    made = work()
+    machine.synchronize()
+    return made, 1000 * (time.perf_counter() - start)
 
 
 def _take(times: Iterator[float], at_least: int, seconds: float) -> list[float]:

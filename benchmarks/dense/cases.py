@@ -1,7 +1,7 @@
 """What is measured. A case is named for its data set and its work, such as `10m/b64-k100`."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 
@@ -60,16 +60,3 @@ DATA_SETS = {
 
 def names(data_sets: Sequence[DataSet]) -> list[str]:
     return [data.case(work) for data in data_sets for work in data.work]
-
-
-def select(data_sets: Sequence[DataSet], patterns: Sequence[str]) -> list[DataSet]:
-    """Keep the cases that are named. A pattern that is no case's whole name is a prefix."""
-    known = names(data_sets)
-    chosen: set[str] = set()
-    for pattern in patterns or [""]:
-        matches = [pattern] if pattern in known else [name for name in known if name.startswith(pattern)]
-        if not matches:
-            raise ValueError(f"no case starts with {pattern!r}; the cases are {' '.join(known)}")
-        chosen.update(matches)
-    narrowed = (replace(data, work=[work for work in data.work if data.case(work) in chosen]) for data in data_sets)
-    return [data for data in narrowed if data.work]

@@ -12,8 +12,8 @@ from benchmarks.corpora import Corpus
 from benchmarks.dense.cases import Search
 from benchmarks.dense.peers import Peer
 from benchmarks.machines import Array, Machine
-from benchmarks.report import OURS, Result, Timing, describe
-from benchmarks.timing import median_ms
+from benchmarks.report import OURS, Result, Timing
+from benchmarks.timing import measure
 from benchmarks.truth import exact_search
 
 CHECKED = 32  # queries whose answers are checked
@@ -39,18 +39,16 @@ class Race:
     def run(self, search: Search, seconds: float, result: Result) -> None:
         result.timings[OURS] = self._time_ours(search, seconds)
         for name in self.makers:
-            try:
+            with result.skipping(name):
                 result.timings[name] = self._time_peer(self._peer(name), search, seconds)
-            except Exception as error:
-                result.skipped[name] = describe(error)
 
     def _time_ours(self, search: Search, seconds: float) -> Timing:
         batches = self.corpus.batches(search.batch)
         call = partial(self.index.search, k=search.k)
         self._check_ours(call, batches, search)
-        ms = median_ms(self.machine, call, batches, seconds)
+        timing = measure(self.machine, call, batches, seconds)
         self._check_ours(call, batches, search)  # the plan may have changed while it was timed
-        return Timing(ms, 1.0)
+        return timing
 
     def _check_ours(self, call: Callable[[Array], Any], batches: Sequence[Array], search: Search) -> None:
         hits = [call(batch) for batch in _checked(batches)]
@@ -65,7 +63,7 @@ class Race:
         found = self._join([call(batch) for batch in _checked(batches)])
         _, ids = self._truth(peer.metric, search.k)
         agreement = (np.sort(found) == np.sort(ids)).all(1).mean()  # the right rows in any order will do
-        return Timing(median_ms(self.machine, call, batches, seconds), float(agreement))
+        return measure(self.machine, call, batches, seconds, float(agreement))
 
     def _peer(self, name: str) -> Peer:
         if name not in self.peers:

@@ -4,7 +4,6 @@ import argparse
 import gc
 import json
 import sys
-import time
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -12,12 +11,13 @@ from pathlib import Path
 import numpy as np
 
 import sluicedb
+from benchmarks.command import Command
 from benchmarks.ivfpq import contenders, results
 from benchmarks.ivfpq.contenders import EXACT, OURS, PEERS, REFINED, Build, K, Search, Sizes
 from benchmarks.ivfpq.results import PROBES, Point
-from benchmarks.machines import Accelerator, Array, Host, Machine
+from benchmarks.machines import Array, Machine
 from benchmarks.report import describe
-from benchmarks.timing import median_ms
+from benchmarks.timing import measure, once_ms
 from sluicedb.ivfpq.training import default_lists, default_subvectors
 
 BATCHES = {"cuda": (10_000, 256, 1), "cpu": (1000, 1)}
@@ -25,27 +25,6 @@ CURVE = (4, 8, 16, 32, 64, 128)
 WARM_ROWS = 10_000  # Faiss warns of fewer
 CHECKED = 2000  # queries whose recall is measured
 CLUSTERED_ROWS, CLUSTERED_DIM, CLUSTERS = 10_000_000, 96, 1000
-
-
-def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.ivfpq", description=__doc__)
-    parser.add_argument("data", nargs="*", help="real, clustered or both (the default)")
-    parser.add_argument("--device", choices=list(PEERS))
-    parser.add_argument("--peers", help="comma-separated names, or 'none' (default: all of the device's)")
-    parser.add_argument("--real", type=Path, help="a .npy file of embeddings, as benchmarks.real_corpus makes")
-    parser.add_argument("--scale", type=float, default=1.0, help="multiplies the rows of the clustered corpus")
-    parser.add_argument("--seconds", type=float, default=0.2, help="spent on each timing, beyond three calls")
-    parser.add_argument("--curve", action="store_true", help=f"also time other numbers of probes than {PROBES}")
-    parser.add_argument("--codes-only", action="store_true", help="do not time refined search and exact search")
-    parser.add_argument("--json", type=Path, help="also write the results here")
-    parser.add_argument("--plot", type=Path, nargs="+", metavar="FILE", help="draw an SVG file from some JSON files")
-    options = parser.parse_intermixed_args()
-    options.data = options.data or ["real", "clustered"]
-    if not options.plot and (not options.device or not set(options.data) <= {"real", "clustered"}):
-        parser.error("name a device, and 'real' or 'clustered' data")
-    if not options.plot and "real" in options.data and not options.real:
-        parser.error("the real data needs --real")
-    return options
 
 
 def clustered(machine: Machine, count: int) -> Array:
@@ -95,11 +74,8 @@ class Race:
             build(self.machine, self.rows[:WARM_ROWS], self.sizes._replace(lists=16))
         else:  # kernels may be compiled for each size
             build(self.machine, self.rows, self.sizes)
-        self.machine.synchronize()
-        start = time.perf_counter()
-        search = build(self.machine, self.rows, self.sizes)
-        self.machine.synchronize()
-        yield Point(self.name, name, 0, 0, 1000 * (time.perf_counter() - start), 0)
+        search, ms = once_ms(self.machine, partial(build, self.machine, self.rows, self.sizes))
+        yield Point(self.name, name, 0, 0, ms, 0)
         yield from self._searches(name, search, CURVE if self.options.curve else (PROBES,))
 
     def _searches(self, name: str, search: Search, curve: tuple[int, ...]) -> Iterator[Point]:
@@ -108,8 +84,8 @@ class Race:
             recall = float((found[:, :, None] == self.truth[:, None]).any(1).mean())
             for batch in self.batches if probes in (0, PROBES) else self.batches[:1]:
                 inputs = [self.queries[at : at + batch] for at in range(0, len(self.queries) - batch + 1, batch)]
-                ms = median_ms(self.machine, partial(_call, search, probes), inputs[:256], self.options.seconds)
-                yield Point(self.name, name, batch, probes, ms, recall)
+                timing = measure(self.machine, partial(_call, search, probes), inputs[:256], self.options.seconds)
+                yield Point(self.name, name, batch, probes, timing.ms, recall, timing.peak_mb)
 
 
 def _call(search: Search, probes: int, queries: Array) -> Array:
@@ -120,35 +96,42 @@ def draw(svg: Path, *sources: Path) -> None:
     """A panel for each corpus of each file."""
     panels: dict[str, list[Point]] = {}
     for saved in (json.loads(source.read_text()) for source in sources):
-        for point in map(Point._make, saved["points"]):
+        for point in (Point(*values) for values in saved["points"]):
             panels.setdefault(f"{point.data}\n{saved['hardware']}", []).append(point)
     results.plot(panels, svg)
 
 
-def main() -> None:
-    options = parse_arguments()
+def main() -> int:
+    command = Command("ivfpq", __doc__, seconds=0.2)
+    command.add_argument("--peers", help="comma-separated names, or 'none' (default: all of the device's)")
+    command.add_argument("--real", type=Path, help="a .npy file of embeddings, as benchmarks.real_corpus makes")
+    command.add_argument("--curve", action="store_true", help=f"also time other numbers of probes than {PROBES}")
+    command.add_argument("--codes-only", action="store_true", help="do not time refined search and exact search")
+    command.add_argument("--plot", type=Path, nargs="+", metavar="FILE", help="draw an SVG file from some JSON files")
+    run = command.start()
+    options, machine, points = run.options, run.machine, list[Point]()
     if options.plot:
-        return draw(*options.plot)
-    machine: Machine = Host() if options.device == "cpu" else Accelerator(options.device)
-    hardware, points = sluicedb.Index(1, device=machine.device).device.hardware, []
-    known = PEERS[options.device]
-    peers = (
-        known if options.peers is None else {name: known[name] for name in options.peers.split(",") if name != "none"}
-    )
-    for name in options.data:
-        if name == "real":
+        draw(*options.plot)
+        return 0
+    peers, run.report.extras["points"] = run.peers(PEERS[machine.device]), points
+    for name in run.select(["real", "clustered"]):
+        if name == "clustered":
+            values = clustered(machine, run.scaled(CLUSTERED_ROWS, WARM_ROWS) + BATCHES[machine.device][0])
+        elif options.real:
             values = machine.xp.asarray(np.load(options.real), dtype=machine.xp.float32, device=machine.device)
         else:
-            values = clustered(machine, round(CLUSTERED_ROWS * options.scale) + BATCHES[options.device][0])
+            print("real: skipped, since --real names no file", file=sys.stderr)
+            continue
         for point in Race(machine, name, values, options).run(peers):
             print(*point, sep="; ", file=sys.stderr, flush=True)
             points.append(point)
-            if options.json:
-                options.json.write_text(json.dumps({"hardware": hardware, "points": points}))
-    print(f"Hardware: {hardware}. Libraries: {', '.join(machine.libraries())}.\n")
+            run.report.results = results.races(points)
+            run.report.save()
+    print(f"Hardware: {run.report.hardware}. Libraries: {', '.join(machine.libraries())}.\n")
     print(f"Milliseconds with {PROBES} probes, and in brackets the multiple of {OURS}'s.\n")
     print(results.markdown(points))
+    return 0
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

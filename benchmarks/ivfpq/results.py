@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks.ivfpq.contenders import EXACT, OURS
-from benchmarks.report import figure, table
+from benchmarks.ivfpq.contenders import EXACT, OURS, REFINED
+from benchmarks.report import Result, Timing, figure, table
 
 PROBES = 32  # in the tables
 
@@ -17,6 +17,20 @@ class Point(NamedTuple):
     probes: int
     ms: float
     recall: float
+    peak_mb: float | None = None
+
+
+def races(points: Sequence[Point]) -> list[Result]:
+    """For the sweep: codes against the peers' codes, with recall as the share that was right."""
+    found: dict[tuple[str, int], Result] = {}
+    for point in (point for point in points if point.probes in (0, PROBES)):
+        name = f"{point.data.partition(',')[0]}/{f'b{point.batch}' if point.batch else 'build'}"
+        result = found.setdefault((point.data, point.batch), Result(name, point.data))
+        if point.contender in (EXACT, REFINED):
+            result.figures[f"{point.contender}, ms"] = point.ms
+        else:
+            result.timings[point.contender] = Timing(point.ms, point.recall if point.batch else 1, point.peak_mb)
+    return list(found.values())
 
 
 def markdown(points: Sequence[Point]) -> str:

@@ -1,12 +1,13 @@
-"""Time every feature beside its best peer, and list the worst multiples first."""
+"""Time every feature beside its best peer, and end with a table of them all, the worst multiple first.
 
-import argparse
+A feature's name runs that benchmark, and FEATURE/PART some of its cases. Other names pick among the dense searches.
+"""
+
 import sys
+from dataclasses import replace
 from pathlib import Path
 
-import sluicedb
-from benchmarks.machines import Accelerator, Host, Machine
-from benchmarks.report import Report
+from benchmarks.command import Command
 from benchmarks.sweep import dense, features
 from benchmarks.sweep.cells import cells
 
@@ -14,27 +15,25 @@ PEERS = {"cpu": "faiss,numpy", "cuda": "torch,faiss"}  # FlashLib compiles for e
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.sweep", description=__doc__)
-    parser.add_argument("cases", nargs="*", help="features, or parts of the names of dense searches (default: all)")
-    parser.add_argument("--device", choices=list(PEERS), required=True)
-    parser.add_argument("--peers", help="for dense search, separated by commas")
-    parser.add_argument("--seconds", type=float, default=0.1, help="spent on each timing, beyond three calls")
-    parser.add_argument("--json", type=Path, help="also write the results here, after every case")
-    options = parser.parse_intermixed_args()
-    machine: Machine = Host() if options.device == "cpu" else Accelerator(options.device)
-    report = Report(sluicedb.Index(1, device=machine.device).device.hardware, options.json)
+    command = Command("sweep", __doc__, seconds=0.1)
+    command.add_argument("--peers", help="for the dense searches, separated by commas")
+    command.add_argument("--real", type=Path, help="a .npy file of embeddings, as benchmarks.real_corpus makes")
+    run = command.start()
+    options, known = run.options, features.FEATURES[run.options.device]
+    asked = [name.partition("/") for name in options.cases]
+    options.cases = [head if head in known else head + slash + rest for head, slash, rest in asked]
+    searches = {f"search/{cell}": cell for cell in cells(options.device)}
 
-    for cell in cells(options.device):
-        name = f"search/{cell}"
-        if any(part in name for part in options.cases or [""]):
-            with report.case(name, "") as result:
-                dense.race(machine, cell, (options.peers or PEERS[options.device]).split(","), options.seconds, result)
-    for feature in features.FEATURES[options.device]:
-        if feature in (options.cases or [feature]):
-            report.results += features.run(feature, options.device)
-    report.results.sort(key=lambda result: result.multiple or 0)
-    print(report.markdown(machine.libraries()))
-    return int(report.failed)
+    # The features go first, while this process holds no corpus.
+    for name in run.select([*known, *searches]):
+        if name in known:
+            features.race(run, name, [rest for head, _, rest in asked if head == name])
+            continue
+        cell = replace(searches[name], rows=run.scaled(searches[name].rows, max(2000, searches[name].k)))
+        with run.report.case(f"search/{cell}", "") as result:
+            dense.race(run.machine, cell, (options.peers or PEERS[options.device]).split(","), options.seconds, result)
+    print(run.report.ranking(run.machine.libraries()))
+    return int(run.report.failed)
 
 
 if __name__ == "__main__":

@@ -11,9 +11,9 @@ import sluicedb
 from benchmarks import corpora
 from benchmarks.dense.peers import PEERS, Peer
 from benchmarks.machines import Array, Machine
-from benchmarks.report import OURS, Result, Timing, describe
+from benchmarks.report import OURS, Result
 from benchmarks.sweep.cells import Cell
-from benchmarks.timing import median_ms
+from benchmarks.timing import measure
 from benchmarks.truth import exact_search
 from sluicedb.arrays import numpy_dtype, to_numpy
 
@@ -47,19 +47,14 @@ def race(machine: Machine, cell: Cell, peers: list[str], seconds: float, result:
     hits = [to_numpy(part[:CHECKED]) for part in search(asked)]
     if not np.array_equal(hits[0], scores) or not np.array_equal(hits[1], np.flatnonzero(to_numpy(mask))[ids]):
         raise AssertionError("an answer differs from the float64 reference")
-    result.timings[OURS] = Timing(median_ms(machine, search, [asked], seconds), 1.0)
-    result.figures[f"{OURS}, peak MB"] = machine.peak_bytes(partial(search, asked)) / 1e6
+    result.timings[OURS] = measure(machine, search, [asked], seconds)
 
     for name in peers:
-        try:
+        with result.skipping(name):
             call = _peer_search(machine, cell, PEERS[machine.device][name], rows, kept, mask)
             found = to_numpy(call(asked)[:CHECKED])
             agreement = float(np.mean([np.isin(want, got).mean() for got, want in zip(found, ids, strict=True)]))
-            result.timings[name] = Timing(median_ms(machine, call, [asked], seconds), agreement)
-            if name != "faiss":  # whose memory neither NumPy nor torch counts
-                result.figures[f"{name}, peak MB"] = machine.peak_bytes(partial(call, asked)) / 1e6
-        except Exception as error:
-            result.skipped[name] = describe(error)
+            result.timings[name] = measure(machine, call, [asked], seconds, agreement)
 
 
 def _peer_search(

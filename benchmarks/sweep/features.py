@@ -1,31 +1,43 @@
 """The other features and interfaces: each one's own benchmark, in a process of its own."""
 
 import json
+import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+import time
+from collections.abc import Sequence
 from pathlib import Path
 
-from benchmarks.report import Result, Timing
+from benchmarks.command import Run
+from benchmarks.report import Result
 
-EITHER = ("ops", "scores", "joins", "products", "retrieval", "ivfpq")  # these take --device
+EITHER = ("dense", "ops", "scores", "joins", "products", "retrieval", "ivfpq")
 FEATURES = {
     "cpu": (*EITHER, "faiss_module", "integrations", "cluster", "collection", "collection_search", "commands"),
     "cuda": (*EITHER, "placement"),
 }
-IN_A_FOLDER = ("collection", "collection_search")  # these print tables of their own
+TAKE_REAL = ("dense", "ivfpq")
+RSS_UNIT = 1 if sys.platform == "darwin" else 1024
 
 
-def run(feature: str, device: str) -> Iterator[Result]:
+def race(run: Run, feature: str, cases: Sequence[str]) -> None:
+    """Add the feature's results to the report, and then what its whole process took."""
+    options = run.options
     with tempfile.TemporaryDirectory() as folder:
-        file = Path(folder, "results.json")
-        options = [folder] if feature in IN_A_FOLDER else ["--json", str(file)]
-        options += ["--device", device] if feature in EITHER else []
-        output = None if feature in IN_A_FOLDER else subprocess.DEVNULL
-        status = subprocess.run([sys.executable, "-m", f"benchmarks.{feature}", *options], stdout=output).returncode
-        for found in json.loads(file.read_text())["results"] if file.exists() else []:
-            timings = {name: Timing(**timing) for name, timing in found["timings"].items()}
-            yield Result(f"{feature}/{found['case']}", found["work"], timings, found["figures"], found["skipped"])
+        file, start = Path(folder, "results.json"), time.perf_counter()
+        command = [sys.executable, "-m", f"benchmarks.{feature}", *cases, "--json", str(file)]
+        command += ["--device", options.device, "--scale", str(options.scale)]
+        command += ["--real", str(options.real)] if options.real and feature in TAKE_REAL else []
+        with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
+            _, status, usage = os.wait4(process.pid, 0)
+        results = [Result.of(found) for found in json.loads(file.read_text())["results"]] if file.exists() else []
+    for result in results:
+        result.case = f"{feature}/{result.case}"
+        run.report.add(result)
+    whole = Result(feature, "the whole process, with its peers and data")
+    whole.figures = {"s": time.perf_counter() - start, "peak resident MB": usage.ru_maxrss * RSS_UNIT / 1e6}
     if status:
-        yield Result(feature, "", error=f"exit status {status}")
+        whole.error = f"exit status {os.waitstatus_to_exitcode(status)}"
+    run.report.add(whole)
+    print(whole, file=sys.stderr)
