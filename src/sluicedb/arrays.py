@@ -1,9 +1,11 @@
 """Take any kind of array in, as NumPy or torch, and hand results back in the caller's kind."""
 
+import functools
 import sys
 from typing import Any, cast
 
 import numpy as np
+from numpy import ndarray
 from numpy.typing import NDArray
 
 Array = Any  # a NumPy array or a torch tensor
@@ -13,10 +15,11 @@ DLPACK_CPU = 1
 
 
 def is_tensor(value: object) -> bool:
-    torch = sys.modules.get("torch")  # a caller who has a tensor has imported it
+    torch = None if type(value) is ndarray else sys.modules.get("torch")  # a caller who has a tensor has imported it
     return torch is not None and isinstance(value, torch.Tensor)
 
 
+@functools.cache
 def numpy_dtype(name: str) -> np.dtype[Any]:
     if name == "bfloat16":
         import ml_dtypes  # half a second, so only when needed
@@ -25,17 +28,21 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
     return np.dtype(name)
 
 
+@functools.lru_cache(typed=True)  # NumPy takes microseconds to spell a name
 def dtype_name(dtype: Any) -> str:
     return str(dtype).removeprefix("torch.") if type(dtype).__module__ == "torch" else np.dtype(dtype).name
 
 
 def as_array(value: Any, name: str) -> Array:
     """`value` as an array of real numbers or booleans. It may share the caller's memory: never write to it."""
+    if type(value) is ndarray and value.dtype.kind in "fiub":
+        return value
     if is_tensor(value):
-        if value.is_complex() or value.is_quantized or value.is_nested or str(value.layout) != "torch.strided":
+        strided = value.layout is sys.modules["torch"].strided
+        if not strided or value.dtype.is_complex or value.is_quantized or value.is_nested:
             raise TypeError(f"{name} must be a dense tensor of real numbers, not {value.dtype} in {value.layout}")
         return value.detach().resolve_neg() if value.requires_grad or value.is_neg() else value
-    array = value if type(value) is np.ndarray and value.dtype != object else _convert(value, name)
+    array = value if type(value) is ndarray and value.dtype != object else _convert(value, name)
     if not is_tensor(array) and array.dtype.kind not in "biuf" and not np.can_cast(array.dtype, np.float32):
         raise TypeError(f"{name} must hold real numbers, not {array.dtype.name} (got {type(value).__name__})")
     return array
@@ -75,7 +82,8 @@ def _convert(value: Any, name: str) -> Array:
         if row is None:
             raise
         raise ValueError(f"{name}[{row}] has {widths[row]} components, but {name}[0] has {widths[0]}") from error
-    if array.dtype == np.float64 and isinstance(value, list | tuple) and 2.0**63 <= array.max(initial=0) <= 2.0**64:
+    integral = isinstance(value, list | tuple) and value and type(value[0]) is not float
+    if integral and array.dtype == np.float64 and 2.0**63 <= array.max(initial=0) <= 2.0**64:
         items = np.asarray(value, object)  # NumPy makes floats of a mix of small integers and unsigned 64-bit ones
         if all(isinstance(item, int) and item >= 0 for item in items.flat):
             return items.astype(np.uint64)
@@ -112,22 +120,23 @@ def to_numpy(array: Array) -> NDArray[Any]:
     """An array on the host, without a copy if it is there already."""
     if not is_tensor(array):
         return np.asarray(array)
-    torch = sys.modules["torch"]
-    if array.dtype == torch.bfloat16:
-        return np.asarray(array.view(torch.int16).cpu().numpy()).view(numpy_dtype("bfloat16"))
-    if array.is_floating_point() and array.element_size() == 1:
+    torch, dtype = sys.modules["torch"], array.dtype
+    if dtype is torch.bfloat16:
+        return to_numpy(array.view(torch.int16)).view(numpy_dtype("bfloat16"))
+    if dtype.itemsize == 1 and dtype.is_floating_point:
         array = array.float()
-    return np.asarray(array.cpu().numpy())
+    found: NDArray[Any] = (array if array.is_cpu else array.cpu()).numpy()
+    return found
 
 
-def like(result: Array, original: object) -> Array:
+def like(result: Array, original: Any) -> Array:
     """A tensor on the same device if `original` is a tensor, else a NumPy array."""
     if not is_tensor(original):
         return to_numpy(result)
-    tensor: Any = original
-    if is_tensor(result) and result.device == tensor.device:
-        return result
     torch = sys.modules["torch"]
-    if not is_tensor(result) and result.dtype.kind == "V":  # bfloat16
-        return torch.as_tensor(result.view(np.int16), device=tensor.device).view(torch.bfloat16)
-    return torch.as_tensor(result, device=tensor.device)
+    if is_tensor(result):
+        return result if result.device == original.device else result.to(original.device)
+    if result.dtype.kind == "V":
+        return like(result.view(np.int16), original).view(torch.bfloat16)
+    made = torch.from_numpy(np.asarray(result))
+    return made if original.is_cpu else made.to(original.device)

@@ -15,6 +15,8 @@ MAX_ROWS = 2**31 - 1
 
 
 def positive(value: Any, name: str) -> int:
+    if type(value) is int and value > 0:
+        return value
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{name} must be an integer, not {value!r}")
     number = operator.index(value)
@@ -70,7 +72,7 @@ def selection(value: Any, name: str, row_count: int = MAX_ROWS) -> Array:
     array = listing(value, name, row_count)
     if array.ndim > 1:
         raise ValueError(f"{name} must be one-dimensional, not of shape {tuple(array.shape)}")
-    return array.reshape(-1)
+    return array if array.ndim else array.reshape(1)
 
 
 def row_numbers(array: Array, row_count: int, name: str, padded: bool = False) -> Array:

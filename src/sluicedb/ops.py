@@ -32,7 +32,7 @@ def topk(x: Any, k: int, largest: bool = True) -> tuple[Array, Array]:
     array = _operand(x, "x")
     k, backend = min(checks.positive(k, "k"), array.shape[-1]), _backend(array)
     order = _order(array.dtype, largest)
-    trust.require(backend, probe.topk, _name(array.dtype), order)
+    trust.require(backend, probe.topk, dtype_name(array.dtype), order)
     with backend.guard():
         values, indices = backend.topk(array, k, order)
     return like(values, x), like(indices, x)
@@ -65,7 +65,7 @@ def column_dot(a: Any, b: Any) -> Array:
     with backend.guard():
         left, right = _floating(left), _floating(right)
         out = "float64" if 8 in (left.itemsize, right.itemsize) else "float32"
-        trust.require(backend, probe.column_dot, _name(left.dtype), _name(right.dtype), out)
+        trust.require(backend, probe.column_dot, dtype_name(left.dtype), dtype_name(right.dtype), out)
         sums = backend.column_dot(left, right, out)
     return like(sums, a if is_tensor(a) else b)
 
@@ -75,7 +75,7 @@ def _first(x: Any, largest: bool) -> Array:
     if not array.shape[-1]:
         raise ValueError(f"x has shape {tuple(array.shape)}, and an empty row has no largest or smallest value")
     backend, order = _backend(array), _order(array.dtype, largest)
-    trust.require(backend, probe.argmax, _name(array.dtype), order)
+    trust.require(backend, probe.argmax, dtype_name(array.dtype), order)
     with backend.guard():
         indices = like(backend.argmax(array, order), x)
     return indices if indices.ndim or is_tensor(indices) else indices[()]
@@ -85,13 +85,13 @@ def _operand(value: Any, name: str) -> Array:
     array = as_array(value, name)
     if not array.ndim:
         raise ValueError(f"{name} must have at least one axis, but is a single number")
-    if (kind := _name(array.dtype)) not in FLOATS and kind not in INTEGERS:
+    if (kind := dtype_name(array.dtype)) not in FLOATS and kind not in INTEGERS:
         raise TypeError(f"{name} must hold integers, {', '.join(FLOATS[:-1])} or float64, not {kind}")
     return array
 
 
 def _floating(array: Array) -> Array:
-    if _name(array.dtype) in FLOATS:
+    if dtype_name(array.dtype) in FLOATS:
         return array
     if not getattr(array, "is_cuda", False):
         require(8 * math.prod(array.shape))
@@ -99,12 +99,11 @@ def _floating(array: Array) -> Array:
 
 
 _backend = backends.holding
-_name = functools.cache(dtype_name)
 
 
 @functools.cache
 def _order(dtype: Any, largest: bool) -> Order:
-    name, flip = _name(dtype), 0 if largest else -1
+    name, flip = dtype_name(dtype), 0 if largest else -1
     kind = numpy_dtype(name)
     sign = -(1 << 8 * kind.itemsize - 1)
     if name in FLOATS:

@@ -14,7 +14,7 @@ from sluicedb.backends.protocol import Form
 from sluicedb.cluster.filters import Filter
 from sluicedb.cluster.sources import Span
 from sluicedb.dense import joins
-from sluicedb.dense.filters import allowed_slots, count_true
+from sluicedb.dense.filters import allowed_slots
 from sluicedb.dense.index import Index, appended
 from sluicedb.dense.snapshot import Memory
 from sluicedb.dense.state import State
@@ -58,7 +58,7 @@ class _Sized(Index):
         state, pieces, total = self._state, [], 0
         with state.backend.guard():
             allowed, _ = allowed_slots(state, exclude, only)
-            eligible = extent if allowed is None else count_true(state.backend, allowed[:extent])
+            eligible = extent if allowed is None else state.backend.count(allowed[:extent])
             least = joins.least_gain(state, threshold)
             for first, count, found in joins.collect(state, allowed, extent, eligible, queries, least):
                 pieces.append((to_numpy(found.queries) + first, to_numpy(found.scores), to_numpy(found.ids)))

@@ -14,11 +14,7 @@ def allowed_slots(state: State, exclude: Any, only: Any) -> tuple[Array | None, 
     if exclude is None and only is None:
         return state.alive, state.live
     mask = slot_mask(state, exclude, only)
-    return mask, count_true(state.backend, mask)
-
-
-def count_true(backend: Backend, mask: Array) -> int:
-    return sum(int(backend.xp.count_nonzero(mask[part])) for part in runs(len(mask)))
+    return mask, state.backend.count(mask)
 
 
 def slot_mask(state: State, exclude: Any, only: Any) -> Array | None:

@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 
 from sluicedb import checks
 from sluicedb.arrays import Array, dtype_name, is_tensor, like, to_numpy
-from sluicedb.dense.filters import count_true
 from sluicedb.dense.search import Queries, check_queries, nearest
 from sluicedb.dense.state import State
 from sluicedb.hits import worst_score
@@ -24,7 +23,7 @@ HITS_AT_ONCE = 2**21
 def best_groups(
     state: State, allowed: Array | None, eligible: int, asked: Queries, k: int, groups: Any
 ) -> tuple[Array, Array]:
-    finder = _Finder(state, checked_labels(state, groups), asked, min(k, state.live))
+    backend, finder = state.backend, _Finder(state, checked_labels(state, groups), asked, min(k, state.live))
     if not eligible:
         check_queries(state, asked.batch)
     # Queries share a search for as long as they can: first by looking deeper, then if they have found the same groups.
@@ -33,21 +32,20 @@ def best_groups(
         finder.counts[waiting] = 0
         waiting = finder.extend(waiting, allowed, eligible, depth)
     if len(waiting):
-        backend = state.backend
         of_slot = backend.put(finder.labels)[state.table.rows[: state.slots]]
     while len(waiting):
         alike, unfinished = defaultdict(list), []
-        for q in waiting:
-            alike[frozenset(finder.found[q, : finder.counts[q]].tolist())].append(q)
+        for q, labels in zip(waiting, to_numpy(finder.labels[finder.ids[waiting, 1:]]), strict=True):
+            alike[frozenset(labels[: finder.counts[q]].tolist())].append(q)
         for found, members in alike.items():
             rest = backend.xp.isin(of_slot, backend.put(np.array(list(found), np.int64)), invert=True)
             if allowed is not None:
                 rest &= allowed
-            unfinished.append(finder.extend(np.sort(members), rest, count_true(backend, rest), 8 * k + 64))
+            unfinished.append(finder.extend(np.sort(members), rest, backend.count(rest), 8 * k + 64))
         waiting = np.concatenate(unfinished)
-    if asked.single:
-        return finder.scores[0, : finder.counts[0]], finder.ids[0, : finder.counts[0]]
-    return finder.scores, finder.ids
+    hits = (0, slice(1, 1 + finder.counts[0])) if asked.single else (slice(None), slice(1, -1))
+    scores, ids = (finder.xp.asarray(part[hits], copy=True) for part in (finder.scores, finder.ids))
+    return scores, ids
 
 
 def checked_labels(state: State, groups: Any) -> Array:
@@ -60,13 +58,18 @@ def checked_labels(state: State, groups: Any) -> Array:
 
 
 class _Finder:
-    """Each query's best groups so far, on the host."""
+    """Each query's best groups so far, between two columns that take the hits that are not wanted.
+
+    They are sorted out on a GPU if the labels are there too, by work that is queued while the search runs.
+    """
 
     def __init__(self, state: State, labels: Array, asked: Queries, k: int) -> None:
-        self.state, self.labels, self.queries, self.k = state, labels, asked.batch, k
-        require(20 * asked.count * k)
-        self.scores = np.full((asked.count, k), worst_score(state.table.form.metric), np.float32)
-        self.ids, self.found = np.full((asked.count, k), -1, np.int64), np.zeros((asked.count, k), np.int64)
+        self.state, self.queries, self.k, shape = state, asked.batch, k, (asked.count, k + 2)
+        self.xp = xp = state.backend.xp if getattr(labels, "is_cuda", False) else np
+        self.labels = to_numpy(labels) if xp is np else state.backend.put(labels)
+        require(24 * asked.count * (k + 2) if xp is np else 0)
+        self.scores = xp.full(shape, worst_score(state.table.form.metric), dtype=xp.float32, device=self.labels.device)
+        self.ids = xp.full(shape, -1, dtype=xp.int64, device=self.labels.device)
         self.counts = np.zeros(asked.count, np.int64)
 
     def extend(self, members: NDArray[np.int64], allowed: Array | None, eligible: int, depth: int) -> NDArray[np.int64]:
@@ -75,24 +78,21 @@ class _Finder:
         step = max(1, HITS_AT_ONCE // max(depth, self.state.table.form.dim))
         for start in range(0, len(members) if depth else 0, step):
             some = members[start : start + step]
+            rows, before = like(np.stack([some, self.counts[some]])[:, :, None], self.labels)
             queries = self.queries if len(some) == len(self.queries) else self.queries[some]
-            scores, ids = nearest(self.state, allowed, eligible, queries, (len(some), depth))
-            labels = self.labels[like(ids, self.labels)]  # queued before anything waits for the search
-            scores, ids, labels = map(to_numpy, (scores, ids, labels))
-            first = first_of_each(labels)
-            places = self.counts[some, None] + first.cumsum(axis=1) - 1
-            q, at = np.nonzero(first & (places < self.k))
-            into = some[q], places[q, at]
-            self.scores[into], self.ids[into], self.found[into] = scores[q, at], ids[q, at], labels[q, at]
-            self.counts[some] = np.minimum(places[:, -1] + 1, self.k)
+            found = nearest(self.state, allowed, eligible, queries, (len(some), depth))
+            scores, ids = (like(part, self.labels) for part in found)
+            first = first_of_each(self.labels[ids], self.xp)
+            reached = first.cumsum(1) + before
+            places = (reached * first).clip(max=self.k + 1)
+            self.scores[rows, places], self.ids[rows, places] = scores, ids
+            self.counts[some] = np.minimum(to_numpy(reached[:, -1]), self.k)
         return members[:0] if depth == eligible else members[self.counts[members] < self.k]
 
 
-def first_of_each(labels: NDArray[Any]) -> NDArray[np.bool_]:
+def first_of_each(labels: Array, xp: Any = np) -> Array:
     """Where each value first appears in its row."""
-    order = labels.argsort(axis=1, stable=True)
-    ordered, starts = np.take_along_axis(labels, order, axis=1), np.ones(labels.shape, bool)
-    starts[:, 1:] = ordered[:, 1:] != ordered[:, :-1]
-    first = np.empty_like(starts)
-    np.put_along_axis(first, order, starts, axis=1)
+    rows, order = xp.arange(len(labels), device=labels.device)[:, None], xp.argsort(labels, stable=True)
+    ordered, first = labels[rows, order], xp.ones_like(labels, dtype=bool)
+    first[rows, order[:, 1:]] = ordered[:, 1:] != ordered[:, :-1]
     return first

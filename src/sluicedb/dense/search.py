@@ -20,13 +20,17 @@ class Queries:
         self.single = self.batch is not array and self.count == 1
 
     def hits(self, scores: Array, ids: Array) -> Hits:
-        return Hits(like(scores, self.given), like(ids, self.given))
+        """Results in the kind of array that the queries came in."""
+        given = self.given
+        if type(ids) is not type(given) or ids.device != given.device:
+            scores, ids = like(scores, given), like(ids, given)
+        return tuple.__new__(Hits, (scores, ids))  # in half the time of its own constructor
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
-        if isinstance(error, BadQuery) and (position := _first_bad(self._state, self.batch)) is not None:
+        if kind is BadQuery and (position := _first_bad(self._state, self.batch)) is not None:
             why = checks.fault(self.batch[position], "float32", self._state.table.form.metric)
             raise ValueError(f"queries[{position}] {why}") from None
 
@@ -38,11 +42,10 @@ def nearest(
     backend, table = state.backend, state.table
     job = Job(state.slots, eligible, queries.shape[0], min(shape[-1], eligible))
     if job.k and job.batch:
-        plan = state.planner.tried(job, lambda pilot, plan: try_out(state, allowed, queries, pilot, plan))
-        scores, ids, survivors = backend.search(
-            table, allowed, queries, job, plan, shape, state.planner.watches(job, plan)
-        )
-        state.planner.observe(job, plan, survivors)
+        plan, watch = state.planner.begin(job, lambda pilot, plan: try_out(state, allowed, queries, pilot, plan))
+        scores, ids, survivors = backend.search(table, allowed, queries, job, plan, shape, watch)
+        if survivors is not None:
+            state.planner.observe(job, plan, survivors)
     else:
         check_queries(state, queries)
         scores, ids = backend.empty(shape, "float32"), backend.empty(shape, "int64")

@@ -252,7 +252,7 @@ def _allowed(lists: Lists, exclude: Any, only: Any) -> tuple[Array | None, int]:
     mask = filters.row_mask(lists.backend, lists.row_count, exclude, only)
     if len(lists) < lists.row_count:
         mask &= lists.present
-    return mask, filters.count_true(lists.backend, mask)
+    return mask, lists.backend.count(mask)
 
 
 def _truth(version: Version, device: Device, exact: Snapshot | None) -> Snapshot:

@@ -7,14 +7,14 @@ import numpy as np
 from scipy.sparse.linalg import LinearOperator
 
 from sluicedb import backends
-from sluicedb.arrays import Array, like
+from sluicedb.arrays import Array, dtype_name, like
 from sluicedb.backends import trust
 from sluicedb.backends.products import Prepared, Products
 from sluicedb.backends.protocol import Backend
 from sluicedb.host import require
 from sluicedb.sparse import product_probe
 from sluicedb.sparse.operands import Compressed, check, regrouped
-from sluicedb.sparse.promotion import REAL, WIDENED, conjugated, converted, dense, name_of, result_type, sparse, zeros
+from sluicedb.sparse.promotion import REAL, WIDENED, conjugated, converted, dense, result_type, sparse, zeros
 
 Operator: Any = LinearOperator  # typed the same whether or not stubs for SciPy are installed
 
@@ -34,7 +34,7 @@ class SparseMatrix(Operator):  # type: ignore[misc]
     def __init__(self, A: Any, device: object = "auto") -> None:
         matrix = sparse(A, "A")
         backend, self.device = backends.choose(device)
-        super().__init__(np.dtype(WIDENED[name_of(matrix.values.dtype)]), matrix.shape)
+        super().__init__(np.dtype(WIDENED[dtype_name(matrix.values.dtype)]), matrix.shape)
         self.nnz = len(matrix.values)  # repeated entries and stored zeros count
         self._given, self._transposed, self._conjugated = matrix.values.dtype, False, False
         with backend.guard():
@@ -103,7 +103,7 @@ class SparseMatrix(Operator):  # type: ignore[misc]
         return self._multiply(backend, x)
 
     def _multiply(self, backend: Backend, x: Array) -> Array:
-        trust.require(backend, product_probe.prepared, name_of(self.dtype), name_of(x.dtype))
+        trust.require(backend, product_probe.prepared, dtype_name(self.dtype), dtype_name(x.dtype))
         return self._layouts.get(self._transposed).multiply(x)
 
 

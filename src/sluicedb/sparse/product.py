@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from sluicedb import backends
-from sluicedb.arrays import Array, is_tensor, like
+from sluicedb.arrays import Array, dtype_name, is_tensor, like
 from sluicedb.backends import trust
 from sluicedb.backends.protocol import Backend
 from sluicedb.sparse import product_probe
 from sluicedb.sparse.operands import Compressed, check, regrouped
-from sluicedb.sparse.promotion import REAL, WIDENED, conjugated, converted, dense, name_of, result_type, sparse, zeros
+from sluicedb.sparse.promotion import REAL, WIDENED, conjugated, converted, dense, result_type, sparse, zeros
 
 
 def csc_matvec(A: Any, x: Any, alpha: complex = 1, beta: complex = 0, y: Any = None, conj: bool = False) -> Array:
@@ -72,10 +72,10 @@ def _vector(value: Any, name: str, length: int, axis: str) -> Array:
 
 
 def _product(backend: Backend, matrix: Compressed, x: Array, dtype: str, conj: bool) -> Array:
-    if name_of(matrix.values.dtype) in REAL:
+    if dtype_name(matrix.values.dtype) in REAL:
         x = converted(backend, x, dtype)
         return conjugated(_scatter(backend, matrix, conjugated(x))) if conj else _scatter(backend, matrix, x)
-    real, imaginary = REAL.get(dtype, dtype), name_of(x.dtype) in REAL
+    real, imaginary = REAL.get(dtype, dtype), dtype_name(x.dtype) in REAL
     out = converted(backend, _scatter(backend, matrix, converted(backend, x.real if imaginary else x, real)), dtype)
     if imaginary:
         out.imag[...] = _scatter(backend, matrix, converted(backend, x.imag, real))
@@ -85,10 +85,10 @@ def _product(backend: Backend, matrix: Compressed, x: Array, dtype: str, conj: b
 def _scatter(backend: Backend, matrix: Compressed, x: Array) -> Array:
     if not (matrix.values.shape[0] and min(matrix.shape)):
         check(matrix, "A")
-        return zeros(backend, matrix.shape[:1], name_of(x.dtype))
-    values = converted(backend, matrix.values, WIDENED[name_of(matrix.values.dtype)])
+        return zeros(backend, matrix.shape[:1], dtype_name(x.dtype))
+    values = converted(backend, matrix.values, WIDENED[dtype_name(matrix.values.dtype)])
     arrays = backend.put(matrix.pointers), backend.put(matrix.indices), values, x
-    trust.require(backend, product_probe.scatter, *(name_of(array.dtype) for array in arrays))
+    trust.require(backend, product_probe.scatter, *(dtype_name(array.dtype) for array in arrays))
     out = backends.kernels(backend, "products").scatter(*arrays, matrix.shape[0])
     if out is None:
         check(matrix, "A")

@@ -16,8 +16,6 @@ WIDENED = dict.fromkeys(("bool", "int8", "uint8", "int16", "uint16"), "int32") |
 WIDENED |= {"float16": "float32", "bfloat16": "float32"} | {name: name for name in TYPES}
 REAL = {"complex64": "float32", "complex128": "float64"}
 
-name_of = functools.cache(dtype_name)
-
 
 def sparse(value: Any, name: str) -> Compressed:
     """A matrix of a type and size that products take. Its pointers and indices are not checked yet."""
@@ -46,15 +44,15 @@ def dense(value: Any, name: str) -> Array:
 
 
 def _refuse_type(array: Array, name: str) -> None:
-    if name_of(array.dtype) not in WIDENED:
-        raise TypeError(f"{name} holds {name_of(array.dtype)}; convert it to {', '.join(TYPES[:-1])} or {TYPES[-1]}")
+    if dtype_name(array.dtype) not in WIDENED:
+        raise TypeError(f"{name} holds {dtype_name(array.dtype)}; convert it to {', '.join(TYPES[:-1])} or {TYPES[-1]}")
 
 
 @functools.cache
 def result_type(*operands: Any) -> str:
     """NumPy's promotion of dtypes and Python's kinds of number, widened to one of TYPES."""
     scalars = [kind() for kind in operands if isinstance(kind, type)]
-    names = [name_of(kind) for kind in operands if not isinstance(kind, type)]
+    names = [dtype_name(kind) for kind in operands if not isinstance(kind, type)]
     return WIDENED[np.result_type(*("float32" if name == "bfloat16" else name for name in names), *scalars).name]
 
 
@@ -62,7 +60,7 @@ def converted(backend: Backend, array: Array, dtype: str) -> Array:
     """On a backend and of a type. It is a copy only if it has to be."""
     array = backend.put(array)
     if is_tensor(array):
-        return array if name_of(array.dtype) == dtype else array.to(getattr(sys.modules["torch"], dtype))
+        return array if dtype_name(array.dtype) == dtype else array.to(getattr(sys.modules["torch"], dtype))
     return array.astype(dtype, copy=False)
 
 

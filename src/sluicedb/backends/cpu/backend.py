@@ -2,11 +2,10 @@
 
 import math
 import platform
-from contextlib import nullcontext
+import threading
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from sluicedb.arrays import Array, numpy_dtype, to_numpy
 from sluicedb.backends.cpu import column_dot, costs, isa, memory, search, threads, topk
@@ -26,7 +25,7 @@ class CpuBackend:
     tried = True
     scratch_bytes = costs.SCRATCH_BYTES
 
-    guard = staticmethod(nullcontext)
+    guard = staticmethod(threading.Lock)  # a new lock guards nothing, and is entered sooner than nullcontext
     put = borrow = staticmethod(to_numpy)
     cost = staticmethod(costs.cost)
     upper_bounds = staticmethod(search.upper_bounds)
@@ -57,6 +56,9 @@ class CpuBackend:
     def wait(self) -> None:
         pass
 
+    def count(self, mask: Array) -> int:
+        return int(np.count_nonzero(mask))
+
     def code_shape(self, capacity: int, dim: int, tier: Tier) -> tuple[int, ...]:
         return capacity // 16, -(-dim * tier // 32), 64
 
@@ -64,7 +66,7 @@ class CpuBackend:
         sketch, form = table.sketches[tier], table.form
         width = -(-form.dim // 32) * 32
 
-        def work(cursor: NDArray[Any]) -> None:
+        def work(cursor: Array) -> None:
             levels = np.zeros(width, np.int8)
             sketch_rows(
                 cursor, start, stop, memory.as_stored(table.vectors), METRICS.index(form.metric),

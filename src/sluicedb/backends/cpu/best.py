@@ -35,11 +35,16 @@ def replace_worst(heap: Array, size: int, key: int) -> None:
     heap[at] = key
 
 
+@helper
+def split_key(key: int, negate: bool) -> tuple[float, int]:
+    """A score and a row."""
+    gain = key_gain(key)
+    return np.float32(0) - gain if negate else gain, key & 0x7FFFFFFF  # type: ignore[return-value]
+
+
 @kernel
 def unpack(keys: Array, k: int, negate: bool, scores: Array) -> None:
     """Split the first k columns of keys into scores and, in place, rows."""
     for q in range(len(keys)):
         for i in range(k):
-            gain = key_gain(keys[q, i])
-            scores[q, i] = np.float32(0) - gain if negate else gain
-            keys[q, i] &= 0x7FFFFFFF
+            scores[q, i], keys[q, i] = split_key(keys[q, i], negate)

@@ -1,10 +1,7 @@
 """The sum over rows of a * b, in float64. The pieces depend on the shape alone, so threads cannot change the bits."""
 
-from typing import Any
-
 import numpy as np
 from numba import types
-from numpy.typing import NDArray
 
 from sluicedb.arrays import Array
 from sluicedb.backends.cpu import isa, memory, threads
@@ -74,7 +71,7 @@ def column_dot(a: Array, b: Array, dtype: str) -> Array:
     out = np.empty((parts, width), dtype if parts * fold == 1 else np.float64)
     left, right = (x.reshape(-1) if x.itemsize == 8 else memory.as_stored(x.reshape(-1)) for x in (a, b))
 
-    def work(cursor: NDArray[Any]) -> None:
+    def work(cursor: Array) -> None:
         sum_parts(cursor, left, right, share, memory.aligned((min(STRIP, width + LANES),), np.dtype(np.float64)), out)
 
     threads.share(work, (a.nbytes + b.nbytes) / 30)

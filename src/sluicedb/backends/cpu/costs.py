@@ -5,21 +5,24 @@ import math
 from typing import NamedTuple
 
 from sluicedb.backends.cpu import isa, threads
-from sluicedb.backends.cpu.tile import GROUP
+from sluicedb.backends.cpu.tile import GROUP, ROWS
 from sluicedb.backends.protocol import Form, Job, Plan
 from sluicedb.bounds import Tier
 
 SCRATCH_BYTES = 200 * 10**6
 KEY_BYTES = 500_000  # the keys of a survey stay in a core's second-level cache, if they can
-GATHERED_BYTES = 2**25
+FAR_HELD = 16  # or else it may hold so many queries, to read the rows fewer times
+MOST_PICKS = 2**22
 CACHED_BYTES = 2**23
 STREAM_BYTES_PER_NS = 20
 GATHER_BYTES_PER_NS = 12
+SCAN_NS = 10_000  # to set a scan up
+SURVIVOR_NS = 50  # of a scan, which queues it and mispredicts branches on the way
 
 
 class Route(NamedTuple):
     nanoseconds: float  # on one core, counting the time that other cores are left idle
-    gathered: bool = False  # the few rows that a filter allows are copied out first, as a screen reads whole tiles
+    gathered: bool = False  # the eligible rows are packed into tiles of their own, as a screen reads whole tiles
     held: int = 0  # how many queries a survey screens at a time, or 0 for a scan
     workers: int = 1  # of a survey
 
@@ -30,35 +33,58 @@ def cost(form: Form, job: Job, plan: Plan) -> float:
 
 @functools.lru_cache(1024)
 def route(form: Form, job: Job, plan: Plan) -> Route:
-    cached = job.eligible * form.row_bytes <= CACHED_BYTES
-    arithmetic = 25 + form.dim * 8 / isa.FLOAT_PRODUCTS_PER_NS
+    whole = _route(form, job, plan, job.slots)
+    if plan.tier == Tier.EXACT or job.eligible >= min(job.slots, MOST_PICKS):
+        return whole
+    return min(whole, _route(form, job, plan, job.eligible))
+
+
+def _route(form: Form, job: Job, plan: Plan, count: int) -> Route:
+    """The quickest way to screen so many positions: every slot, or only those that are eligible."""
+    gathered, cached = count < job.slots, job.eligible * form.row_bytes <= CACHED_BYTES
+    arithmetic = 20 + form.dim * 8 / isa.FLOAT_PRODUCTS_PER_NS
     fetch = form.row_bytes / GATHER_BYTES_PER_NS / (4 if cached else 1)
     heaped = job.k * (1 + math.log(max(1, job.eligible / job.k))) if job.least is None else 0
     sifting = job.batch * heaped * (30 + 12 * math.log2(job.k))
     if plan.tier == Tier.EXACT:
         return Route(job.slots / 32 + job.eligible * max(fetch, job.batch * arithmetic) + sifting)
-    if plan.tier == Tier.FLOAT and heaped and job.eligible <= min(job.slots // 4, GATHERED_BYTES // form.row_bytes):
-        rest = route(form, job._replace(slots=job.eligible), plan)
-        copying = 20_000 + job.slots / 8 + job.eligible * form.row_bytes / GATHER_BYTES_PER_NS
-        return rest._replace(nanoseconds=rest.nanoseconds + copying, gathered=True)
+    picking = 1000 + job.slots / 16 + 3 * count if gathered else 0
+    rescoring = job.batch * max(plan.survivors, heaped) * (arithmetic + fetch + SURVIVOR_NS)
+    scanning = SCAN_NS + _screening(form, job, plan.tier, count, job.batch) + rescoring + sifting
+    best, cores = Route(picking + scanning, gathered), _cores(scanning)
+    near = max(1, min(KEY_BYTES // (4 * count), 256) // GROUP) * GROUP
+    for held in {min(job.batch, near), min(job.batch, max(near, FAR_HELD))} if heaped else ():
+        each = count * (4 * held + 16) + (4 * ROWS * form.dim if gathered or plan.tier == Tier.FLOAT else 0)
+        if workers := min(cores, job.batch, (SCRATCH_BYTES - 2**26) // each):
+            keying = count * (0.25 if held * count <= KEY_BYTES // 2 else 0.6) + 0.75 * (count - job.eligible)
+            share = min(held, -(-job.batch // workers))
+            query = _screening(form, job, plan.tier, count, share) / share + keying
+            surveying = job.batch * (query + plan.survivors * (arithmetic + fetch + 10))
+            if _cores(surveying) == 1:
+                best = min(best, Route(picking + surveying, gathered, held))
+            else:
+                best = min(best, Route(picking + surveying * cores / workers, gathered, held, workers))
+    return best
 
-    def screening(batch: int) -> float:
-        products = form.dim * (1 if job.batch == 1 and plan.tier != Tier.FLOAT else -(-batch // GROUP) * GROUP)
-        if plan.tier == Tier.FLOAT:
-            return job.slots * (fetch + form.dim / 3 + products / isa.FLOAT_PRODUCTS_PER_NS + batch / 16)
-        reading, unpacking = (
-            (form.dim * plan.tier / 8 + 12) / STREAM_BYTES_PER_NS,
-            1.25 if plan.tier == Tier.INT4 else 1,
-        )
-        return job.slots * (max(reading, unpacking * products / isa.BYTE_PRODUCTS_PER_NS) + batch / 16)
 
-    scanning = screening(job.batch) + job.batch * max(plan.survivors, heaped) * (arithmetic + fetch) + sifting
-    held = min(job.batch, max(1, min(KEY_BYTES // (4 * job.slots), 256) // GROUP) * GROUP)
-    cores = int(min(threads.CORES, max(1, scanning // threads.WORTH_A_THREAD_NS)))
-    workers = min(cores, job.batch, (SCRATCH_BYTES - 2**26) // (job.slots * (4 * held + 16)))
-    if not heaped or not workers:
-        return Route(scanning)
-    keying = job.slots * (0.25 + 0.75 * (1 - job.eligible / job.slots))
-    each = screening(held) / held + keying + plan.survivors * (arithmetic + fetch + 10)
-    surveying = job.batch * each * cores / workers
-    return Route(surveying, False, held, workers) if surveying < scanning else Route(scanning)
+def _cores(nanoseconds: float) -> int:
+    return int(min(threads.CORES, max(1, nanoseconds // threads.WORTH_A_THREAD_NS)))
+
+
+def _screening(form: Form, job: Job, tier: Tier, count: int, batch: int) -> float:
+    """The time to bound every position once, for so many of a job's queries."""
+    products = form.dim * (1 if job.batch == 1 and tier != Tier.FLOAT else -(-batch // GROUP) * GROUP)
+    if tier == Tier.FLOAT:
+        reading = _reading(count * form.row_bytes) * (2 if count < job.slots else 1)
+        return reading + count * (3 + form.dim / 10 + products / isa.FLOAT_PRODUCTS_PER_NS + batch / 10)
+    size = form.dim * tier / 8
+    multiplying = (1.25 if tier == Tier.INT4 else 1) * products / isa.BYTE_PRODUCTS_PER_NS
+    if count == job.slots:
+        return max(_reading(count * (size + 12)), count * multiplying) + count * batch / 8
+    touched = job.slots * (1 - (1 - count / job.slots) ** 16)  # a row's codes share their cache lines with 15 more
+    return _reading(touched * (size + 12)) + count * (3 + size / 6 + multiplying + batch / 8)
+
+
+def _reading(size: float) -> float:
+    """Of bytes in order. Few enough are likely to be in a cache from the last search."""
+    return size / STREAM_BYTES_PER_NS * (0.5 if size <= CACHED_BYTES / 2 else 1.5)

@@ -7,14 +7,15 @@ from numba.core.registry import cpu_target
 from sluicedb.backends.cpu.jit import Value, Vector, call, f32, filled, i8, i16, i32
 
 # Numba's own target follows NUMBA_CPU_NAME and NUMBA_CPU_FEATURES, and is part of its cache key.
-_FEATURES = set(cpu_target.target_context.codegen().magic_tuple()[2].split(","))
+FEATURES = set(cpu_target.target_context.codegen().magic_tuple()[2].split(","))
 
-NAME = next((name for name in ("avx512vnni", "avxvnni", "avx2") if f"+{name}" in _FEATURES), "portable")
+NAME = next((name for name in ("avx512vnni", "avxvnni", "avx2") if f"+{name}" in FEATURES), "portable")
 LANES = {"avx512vnni": 16, "avxvnni": 8, "avx2": 8, "portable": 4}[NAME]  # 32-bit lanes in a register
 REGISTERS = 4 if LANES == 16 else 2  # registers of rows that a tile kernel keeps for each query
 QUERY_TOP = 64 if NAME == "avx2" else 127  # AVX2 saturates a sum of two products at 16 bits
 BYTE_PRODUCTS_PER_NS = {"avx512vnni": 200, "avxvnni": 160, "avx2": 90, "portable": 15}[NAME]
 FLOAT_PRODUCTS_PER_NS = 12 if NAME == "portable" else 45
+MASKED_LOADS = "+avx512bw" in FEATURES  # elsewhere LLVM makes a branch of each lane
 
 BYTES, INTS, FLOATS = Vector(i8, 4 * LANES), Vector(i32, LANES), Vector(f32, LANES)
 
@@ -51,7 +52,7 @@ def _half_to_float(builder: Value, bits: Value) -> Value:
     """A vector of float16 bit patterns as float32."""
     lanes = bits.type.count
     floats, ints = Vector(f32, lanes), Vector(i32, lanes)
-    if "+f16c" in _FEATURES or "+fp-armv8" in _FEATURES:
+    if "+f16c" in FEATURES or "+fp-armv8" in FEATURES:
         return builder.fpext(builder.bitcast(bits, Vector(ir.HalfType(), lanes)), floats)
     # Otherwise LLVM would call a runtime routine that the JIT lacks.
     moved = builder.and_(builder.shl(builder.sext(bits, ints), filled(ints, 13)), filled(ints, ~0x70000000))

@@ -13,6 +13,7 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from sluicedb import bounds
+from sluicedb.backends.cpu.compiling import HelperCompiler, KernelCache
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Value = Any  # an LLVM value or type, or a Numba type
@@ -25,7 +26,7 @@ i1, i8, i16, i32, i64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
 f32, f64, Vector = ir.FloatType(), ir.DoubleType(), ir.VectorType
 
 # Kernels allocate nothing, so they can do without Numba's reference counts, on which threads would contend.
-OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False}
+OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 
 
 def kernel(function: Function) -> Function:
@@ -33,7 +34,7 @@ def kernel(function: Function) -> Function:
     function.__qualname__ += f"_{_checksum(Path(function.__code__.co_filename).parent)}"
     compiled = numba.njit(**OPTIONS)(function)
     with suppress(RuntimeError):  # neither the package's folder nor the user's cache can be written
-        compiled.enable_caching()
+        compiled._cache = KernelCache(function)
     return cast(Function, compiled)
 
 
@@ -44,15 +45,20 @@ def _checksum(folder: Path) -> str:
     return xxhash.xxh3_64_hexdigest(b"".join(file.read_bytes() for file in sorted(files)))
 
 
-def helper(function: Function) -> Function:
+def helper(function: Function, **options: Any) -> Function:
     """A function that only kernels call."""
-    return cast(Function, numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **OPTIONS)(function))
+    compiled = numba.njit(no_cpython_wrapper=True, pipeline_class=HelperCompiler, **OPTIONS, **options)(function)
+    return cast(Function, compiled)
+
+
+def inlined_helper(function: Function) -> Function:
+    """A large helper in a hot loop. A call would pass seven words for each of its arrays."""
+    return helper(function, forceinline=True)
 
 
 def loose_helper(function: Function) -> Function:
     """A helper whose float64 sums may be reordered, and so vectorised. The bounds allow for any order."""
-    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "fastmath": {"reassoc", "nnan", "nsz"}}
-    return cast(Function, numba.njit(**options, **OPTIONS)(function))
+    return helper(function, fastmath={"reassoc", "nnan", "nsz"})
 
 
 def intrinsic(function: Callable[..., Any]) -> Any:
@@ -93,6 +99,11 @@ class Addresses:
 
     def load(self, kind: Value, *index: Value, skip: int = 0) -> Value:
         return self._builder.load(self.at(kind, *index, skip=skip), align=1)
+
+    def load_where(self, live: Value, kind: Value, *index: Value) -> Value:
+        """A vector, with zeros for the lanes that are not live. Those are not read."""
+        name = f"llvm.masked.load.v{kind.count}{kind.element.intrinsic_name}.p0"
+        return call(self._builder, name, kind, self.at(kind, *index), i32(1), live, kind(None))
 
     def store(self, value: Value, *index: Value, skip: int = 0) -> None:
         self._builder.store(value, self.at(value.type, *index, skip=skip), align=1)

@@ -14,8 +14,8 @@ LANES = 16
 
 def packed(array: Array) -> Array:
     """A C-ordered, aligned NumPy array in the machine's byte order. It is a copy only if it has to be."""
-    array = to_numpy(array)
-    if array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative:
+    array = array if type(array) is np.ndarray else to_numpy(array)
+    if (flags := array.flags).c_contiguous and flags.aligned and array.dtype.isnative:
         return array
     return np.array(array, array.dtype.newbyteorder("="), order="C")
 
@@ -27,21 +27,18 @@ def each_vector(builder: Value, start: Value, stop: Value, body: Callable[[Value
     with cgutils.for_range_slice(builder, start, whole, i64(LANES)) as (position, _):
         body(position, None)
     with builder.if_then(builder.icmp_signed("!=", left, i64(0))):
-        body(whole, _first(builder, left))
+        body(whole, first_lanes(builder, left, LANES))
 
 
-def _first(builder: Value, count: Value) -> Value:
-    numbers = Vector(i32, LANES)(list(range(LANES)))
-    return builder.icmp_signed("<", numbers, splat(builder, builder.trunc(count, i32), LANES))
+def first_lanes(builder: Value, count: Value, lanes: int) -> Value:
+    numbers = Vector(i32, lanes)(list(range(lanes)))
+    return builder.icmp_signed("<", numbers, splat(builder, builder.trunc(count, i32), lanes))
 
 
 def load(context: Value, builder: Value, kind: Value, array: Value, position: Value, live: Value) -> Value:
     """LANES items, with zeros where they are not live."""
     vector, addresses = Vector(context.get_data_type(kind.dtype), LANES), Addresses(context, builder, kind, array)
-    if live is None:
-        return addresses.load(vector, position)
-    name = f"llvm.masked.load.v{LANES}{vector.element.intrinsic_name}.p0"
-    return call(builder, name, vector, addresses.at(vector, position), i32(1), live, vector(None))
+    return addresses.load(vector, position) if live is None else addresses.load_where(live, vector, position)
 
 
 def _keys(

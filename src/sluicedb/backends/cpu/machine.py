@@ -1,9 +1,14 @@
-"""Atomics, prefetches and bit counts, which Numba does not offer on the CPU."""
+"""Atomics, prefetches, bit counts and arrays on the stack, which Numba does not offer on the CPU."""
+
+import functools
+import math
 
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 
 from sluicedb.backends.cpu.jit import Addresses, Value, Vector, call, i1, i8, i32, i64, intrinsic
+from sluicedb.backends.cpu.memory import LINE
 
 
 @intrinsic
@@ -57,3 +62,37 @@ def pack_flags(_: Value, flags: Value, start: Value) -> Value:
         return builder.bitcast(builder.icmp_unsigned("!=", values, values.type(None)), i64)
 
     return types.int64(flags, types.int64), generate
+
+
+def _array_at(context: Value, builder: Value, kind: Value, data: Value, shape: list[Value]) -> Value:
+    item, array = context.get_data_type(kind.dtype), context.make_array(kind)(context, builder)
+    size = i64(context.get_abi_sizeof(item))
+    strides = [functools.reduce(builder.mul, shape[axis + 1 :], size) for axis in range(len(shape))]
+    start = builder.bitcast(data, item.as_pointer())
+    context.populate_array(array, data=start, shape=shape, strides=strides, itemsize=size, meminfo=None)
+    return array._getvalue()
+
+
+def on_stack(dtype: Value, *shape: int) -> Value:
+    """An intrinsic that makes an uninitialised array, which lasts until its caller returns."""
+    kind = types.Array(dtype, len(shape), "C")
+
+    def generate(context: Value, builder: Value, signature: Value, arguments: Value) -> Value:
+        data = cgutils.alloca_once(builder, context.get_data_type(dtype), math.prod(shape))
+        data.align = LINE
+        return _array_at(context, builder, kind, data, [i64(length) for length in shape])
+
+    return intrinsic(lambda _: (kind(), generate))
+
+
+@intrinsic
+def viewed(_: Value, array: Value, dtype: Value) -> Value:
+    """As `array.view(dtype)` for a contiguous 1-D array, which takes Numba far longer to compile."""
+    kind = types.Array(dtype.instance_type, 1, "C")
+
+    def generate(context: Value, builder: Value, signature: Value, arguments: Value) -> Value:
+        given = context.make_array(array)(context, builder, arguments[0])
+        length = builder.udiv(builder.mul(given.nitems, i64(array.dtype.bitwidth)), i64(kind.dtype.bitwidth))
+        return _array_at(context, builder, kind, given.data, [length])
+
+    return kind(array, dtype), generate

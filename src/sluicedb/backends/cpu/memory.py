@@ -1,5 +1,6 @@
 """Host memory for the kernels."""
 
+import ctypes
 import math
 from typing import Any
 
@@ -9,14 +10,15 @@ from numpy.typing import NDArray
 from sluicedb.arrays import Array, to_numpy
 
 LINE = 64
+FLOAT32, INT64 = np.dtype(np.float32), np.dtype(np.int64)  # NumPy takes these sooner than the types
 
 
 def aligned(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
     """An uninitialised array that starts on a cache line."""
     size = math.prod(shape) * dtype.itemsize
     raw = np.empty(size + LINE, np.uint8)
-    skip = -raw.ctypes.data % LINE
-    return raw[skip : skip + size].view(dtype).reshape(shape)
+    skip = -ctypes.addressof(ctypes.c_char.from_buffer(raw.data)) % LINE  # quicker than `raw.ctypes`
+    return np.ndarray(shape, dtype, raw, skip)
 
 
 def as_stored(vectors: NDArray[Any]) -> NDArray[Any]:
@@ -26,8 +28,8 @@ def as_stored(vectors: NDArray[Any]) -> NDArray[Any]:
 
 def as_float32(queries: Array) -> NDArray[np.float32]:
     """Queries as the kernels are compiled for them: float32, contiguous and writeable."""
-    array = to_numpy(queries)
-    if array.dtype == np.float32 and array.flags.carray:
+    array = queries if type(queries) is np.ndarray else to_numpy(queries)
+    if array.dtype == FLOAT32 and array.flags.carray:
         return array
     with np.errstate(all="ignore"):
         return np.array(array, np.float32, order="C")

@@ -1,6 +1,5 @@
 """Sparse products on the CPU. See `backends.products`."""
 
-import functools
 import math
 from itertools import pairwise
 from typing import NamedTuple
@@ -19,7 +18,6 @@ STRIPE = 2**16  # no stripe crosses a multiple of so many rows
 GRAIN = 16  # and each starts at a multiple of so many
 ROWS_PER_TERM = 4  # of the threads' own results, so many rows are added up in the time that one term takes
 index = np.uint64  # Numba tests a signed index for being negative
-_name = functools.cache(dtype_name)
 
 
 class Entries(NamedTuple):
@@ -36,6 +34,20 @@ def _as_item(_: Value, value: Value, array: Value) -> Value:
         return context.cast(builder, arguments[0], value, array.dtype)
 
     return array.dtype(value, array), generate
+
+
+@kernel
+def find_firsts(pointers: Array, entries: int, firsts: Array) -> bool:
+    """Find the column in which each equal share of the entries starts. False if the pointers are not sound."""
+    sound = (pointers[0] == 0) & (pointers[len(pointers) - 1] == entries)
+    for column in range(len(pointers) - 1):
+        sound &= pointers[column] <= pointers[column + 1]
+    column = 0
+    for part in range(len(firsts) if sound else 0):
+        while pointers[column + 1] <= entries * part // len(firsts) and column + 2 < len(pointers):
+            column += 1
+        firsts[part] = column
+    return sound  # type: ignore[no-any-return]
 
 
 @kernel
@@ -84,9 +96,10 @@ def deal(pointers: Array, indices: Array, values: Array, stripe_of: Array, fill:
 
 
 @kernel
-def sum_stripes(cursor: Array, edges: Array, starts: Array, entries: Entries, x: Array, out: Array) -> None:
+def sum_stripes(
+    cursor: Array, edges: Array, starts: Array, rows: Array, columns: Array, values: Array, x: Array, out: Array
+) -> None:
     """The product with a vector or a matrix."""
-    rows, columns, values = entries
     while True:
         stripe = fetch_add(cursor, 1)
         if stripe >= len(edges) - 1:
@@ -113,7 +126,7 @@ class Stripes:
     """
 
     def __init__(self, backend: Backend, pointers: Array, indices: Array, values: Array, rows: int) -> None:
-        self._backend, count = backend, len(values)
+        self._backend, self._rows, count = backend, rows, len(values)
         before = np.zeros(-(-rows // GRAIN) + 1, np.int64)
         count_entries(indices, before[1:])
         before.cumsum(out=before)
@@ -130,7 +143,7 @@ class Stripes:
 
     def arrays(self) -> tuple[Array, Array, Array]:
         rows, columns, values = self._entries
-        pointers = np.zeros(self._edges[-1] + 1, np.int64)
+        pointers = np.zeros(self._rows + 1, np.int64)
         indices, ordered = (self._backend.empty(values.shape, kind) for kind in ("int32", values.dtype.name))
         for (first, last), (start, stop) in zip(pairwise(self._edges), pairwise(self._starts), strict=True):
             pointers[first + 1 : last + 1] = np.bincount(rows[start:stop] - first % STRIPE, minlength=last - first)
@@ -139,9 +152,9 @@ class Stripes:
         return pointers.cumsum(), indices, ordered
 
     def multiply(self, x: Array) -> Array:
-        x, out = packed(x), self._backend.empty((int(self._edges[-1]), *x.shape[1:]), _name(x.dtype))
+        x, out = packed(x), self._backend.empty((self._rows, *x.shape[1:]), dtype_name(x.dtype))
         threads.share(
-            lambda cursor: sum_stripes(cursor, self._edges, self._starts, self._entries, x, out),
+            lambda cursor: sum_stripes(cursor, self._edges, self._starts, *self._entries, x, out),
             len(self._entries.values) * (0.5 if x.ndim == 1 else 2 + x.shape[1] / 8),
         )
         return out
@@ -155,13 +168,12 @@ class Kernels:
 
     def scatter(self, pointers: Array, indices: Array, values: Array, x: Array, rows: int) -> Array | None:
         entries, arrays = len(values), (packed(pointers), packed(indices), packed(values), packed(x))
-        if pointers[0] != 0 or pointers[-1] != entries or (pointers[1:] < pointers[:-1]).any():
-            return None
         quickest = math.isqrt(ROWS_PER_TERM * entries // rows)
         parts = max(1, min(threads.CORES, quickest, entries // threads.WORTH_A_THREAD_NS))
-        out = self._backend.empty((parts, rows), _name(x.dtype))
-        starts = np.array([entries * part // parts for part in range(parts)], pointers.dtype)
-        firsts = pointers.searchsorted(starts, "right") - 1
+        firsts = np.empty(parts, np.int64)
+        if not find_firsts(arrays[0], entries, firsts):
+            return None
+        out = self._backend.empty((parts, rows), dtype_name(x.dtype))
         if not all(threads.share(lambda cursor: scatter_parts(cursor, firsts, *arrays, out), entries, parts)):
             return None
         return out[0] if parts == 1 else out.sum(0, out.dtype)

@@ -9,8 +9,9 @@ import math
 import numpy as np
 
 from sluicedb.arrays import Array
+from sluicedb.backends.cpu.isa import QUERY_TOP
 from sluicedb.backends.cpu.jit import COSINE, L2, Integer, formulas, kernel, loose_helper
-from sluicedb.backends.cpu.machine import fetch_add
+from sluicedb.backends.cpu.machine import fetch_add, viewed
 from sluicedb.backends.cpu.score import squared_norm, widen
 
 SQUARES, UNIT, OFFSET, LEAST = range(4)  # a query's float64 terms
@@ -78,7 +79,7 @@ def sketch_rows(
 
 @kernel
 def prepare_queries(
-    queries: Array, metric: int, centre: Array, centre_norm: float, bits: int, ratio: float, top: int, least: float,
+    queries: Array, metric: int, centre: Array, centre_norm: float, bits: int, ratio: float, least: float,
     wide: Array, coded: Array, terms: Array, factors: Array,
 ) -> int:  # fmt: skip
     """Fill in each query's codes and terms, and return the first bad query's position or -1.
@@ -96,12 +97,12 @@ def prepare_queries(
         at_centre = _dot(residual, centre) * factor
         along = 0.0 if l2 or not centre_norm else at_centre / centre_norm
         peak = _subtract(residual, factor, centre, 1.0 if l2 else along / centre_norm if centre_norm else 0.0)
-        step, rest = formulas.query_step(peak, along, top), _dot(residual, residual)
+        step, rest = formulas.query_step(peak, along, np.int64(QUERY_TOP)), _dot(residual, residual)
         reach = norm * (centre_norm + (metric == COSINE))
         lean, unit, offset = formulas.query_terms(step, along, at_centre, reach, rest, l2)
         total = 0
         if bits == 4 or bits == 8:
-            levels, size = coded[q].view(np.int8), 0
+            levels, size = viewed(coded[q], np.int8), 0
             missed = _to_levels(residual[:dim], step, np.int64(8), levels)
             for j in range(dim):
                 total += levels[j]
@@ -114,5 +115,5 @@ def prepare_queries(
         terms[q, SQUARES], terms[q, UNIT], terms[q, OFFSET] = squares, unit, offset
         terms[q, LEAST], factors[q, LIMIT] = least, formulas.screen_limit(least, unit, offset)
         factors[q, LEAN], factors[q, WEIGHT] = lean, weight
-        factors[q].view(np.int32)[SHIFT] = -(120 if bits == 4 else 128) * total
+        viewed(factors[q], np.int32)[SHIFT] = -(120 if bits == 4 else 128) * total
     return -1

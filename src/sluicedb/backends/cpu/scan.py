@@ -9,10 +9,11 @@ import numpy as np
 from sluicedb.arrays import Array
 from sluicedb.backends.cpu.best import UNFILLED, key_gain, rank_key, replace_worst
 from sluicedb.backends.cpu.jit import Integer, formulas, helper, kernel
-from sluicedb.backends.cpu.machine import exchange, fetch_add, lowest_bit, pack_flags, prefetch
+from sluicedb.backends.cpu.machine import exchange, fetch_add, lowest_bit, prefetch
+from sluicedb.backends.cpu.packing import eligible_rows, new_terms, pack_tile
 from sluicedb.backends.cpu.quantise import LEAST, LIMIT, OFFSET, SQUARES, UNIT, WEIGHT
 from sluicedb.backends.cpu.score import gain
-from sluicedb.backends.cpu.tile import GROUP, ROWS, bound_tile, pack_tile
+from sluicedb.backends.cpu.tile import GROUP, ROWS, bound_tile, new_bounds, new_masks
 
 SLOT, QUERY, BOUND = range(3)  # the int32 fields of a queued row
 PREFETCH_ROWS = 4
@@ -60,50 +61,39 @@ def _drain(context: Array, queue: Array, queued: int, keep: Integer) -> tuple[in
     return 0, left
 
 
-@helper
-def eligible_rows(allowed: Array, first: int, slots: int) -> int:
-    """Which of a tile's rows may be returned, as bits. An empty `allowed` allows all."""
-    if first + ROWS <= slots:
-        return pack_flags(allowed, first) if len(allowed) else -1
-    mask = 0
-    for i in range(slots - first):
-        mask |= np.int64(len(allowed) == 0 or allowed[first + i]) << i  # type: ignore[assignment]
-    return mask
-
-
 @kernel
 def scan(
-    cursor: Array, span: int, stride: int, slots: int, allowed: Array,
-    vectors: Array, rows: Array, norms: Array, metric: int,
+    cursor: Array, span: int, stride: int,
+    count: int, allowed: Array, picks: Array, vectors: Array, rows: Array, norms: Array, metric: int,
     bits: int, codes: Array, scales: Array, leans: Array, errors: Array,
-    wide: Array, coded: Array, terms: Array, factors: Array, heaps: Array, k: int, locks: Array,
-    queue: Array, bounds: Array, masks: Array, row: Array, audit: Array,
+    wide: Array, coded: Array, terms: Array, factors: Array, words: Array,
+    heaps: Array, k: int, locks: Array, queue: Array, audit: Array,
 ) -> int:  # fmt: skip
-    """Search the spans of slots that this thread claims, and return how many rows it rescored.
+    """Search the spans of the `count` positions that this thread claims, and return how many rows it rescored.
 
-    Spans are visited `stride` apart, so that a sorted corpus is no worse than a shuffled one. With 32 bits, the
-    sketch's arrays are this thread's room for one tile. If `audit` has rows, the bounds go there instead.
+    Spans are visited `stride` apart, so that a sorted corpus is no worse than a shuffled one. `words` is this thread's
+    room for the codes of one tile. If `audit` has rows, the bounds go there instead.
     With k = 0, every hit's key and query go in the two rows of `heaps`, and the first lock counts them.
     """
+    sketch, packed, bounds, masks = (codes, scales, leans, errors), len(words) > 0, new_bounds(), new_masks()
+    tile = (words, new_terms(), new_terms(), new_terms()) if packed else sketch
     context = (vectors, rows, metric, wide, terms, factors, heaps, k, locks)
-    spans, batch, queued, rescored = (slots + span - 1) // span, len(terms), 0, 0
+    spans, batch, queued, rescored = (count + span - 1) // span, len(terms), 0, 0
     single, room = batch == 1 and bits != 32, len(queue) - GROUP * ROWS
     while True:
         turn = fetch_add(cursor, 1)
         if turn >= spans:
             break
         start = turn * stride % spans * span
-        for first in range(start, min(start + span, slots), ROWS):
-            eligible = eligible_rows(allowed, first, slots)
+        for first in range(start, min(start + span, count), ROWS):
+            eligible = eligible_rows(allowed, first, count)
             if not eligible:
                 continue
-            base = 0 if bits == 32 else first
-            if bits == 32:
-                pack_tile(vectors, norms, first, min(ROWS, slots - first), metric, codes, scales, leans, errors, row)
+            base = 0 if packed else first
+            if packed:
+                pack_tile((vectors, norms, picks, sketch), first, count, metric, bits, tile)
             for query in range(0, batch, GROUP):
-                if bits and not eligible & bound_tile(
-                    codes, scales, leans, errors, coded, factors, bounds, masks, base, query, bits, single
-                ):
+                if bits and not eligible & bound_tile(tile, coded, factors, bounds, masks, base, query, bits, single):
                     continue
                 for q in range(query, min(query + GROUP, batch)):
                     mask = masks[q - query] & eligible if bits else eligible
@@ -111,13 +101,14 @@ def scan(
                         i = lowest_bit(mask)
                         mask &= mask - 1
                         bound = bounds[q - query, i] if bits else np.float32(np.inf)
+                        slot = np.int64(picks[first + i]) if len(picks) else first + i
                         if len(audit):
-                            audit[q, first + i] = bound
-                        elif bits and bound - factors[q, WEIGHT] * errors[base + i] >= factors[q, LIMIT]:
-                            _rescore(context, first + i, q)
+                            audit[q, slot] = bound
+                        elif bits and bound - factors[q, WEIGHT] * tile[3][base + i] >= factors[q, LIMIT]:
+                            _rescore(context, slot, q)
                             rescored += 1
                         else:
-                            queue[queued, SLOT], queue[queued, QUERY] = first + i, q
+                            queue[queued, SLOT], queue[queued, QUERY] = slot, q
                             queue[queued, BOUND] = np.float32(bound).view(np.int32)
                             queued += 1
                 if queued > (room if bits else ROWS * GROUP):

@@ -24,6 +24,7 @@ from sluicedb.backends.cpu.jit import (
     intrinsic,
     kernel,
 )
+from sluicedb.backends.cpu.lanes import first_lanes
 from sluicedb.backends.cpu.machine import fetch_add
 from sluicedb.backends.cpu.memory import as_stored
 from sluicedb.reference import LANES
@@ -50,12 +51,21 @@ def each_stride(
     with cgutils.for_range_slice(builder, i64(0), whole, i64(lanes)) as (column, _):
         body([as_float(vectors.load(stored, row, column)) for row in rows], column)
     with builder.if_then(builder.icmp_signed("<", whole, dim)):
-        tails = [cgutils.alloca_once_value(builder, stored(None)) for _ in rows]
-        with cgutils.for_range(builder, builder.sub(dim, whole)) as loop:
-            for row, tail in zip(rows, tails, strict=True):
-                place = builder.gep(builder.bitcast(tail, item.as_pointer()), [loop.index])
-                builder.store(vectors.load(item, row, builder.add(whole, loop.index)), place)
-        body([as_float(builder.load(tail)) for tail in tails], whole)
+        body([as_float(tail) for tail in _tails(builder, vectors, stored, rows, whole)], whole)
+
+
+def _tails(builder: Value, vectors: Addresses, stored: Value, rows: list[Value], start: Value) -> list[Value]:
+    """The last components of some rows, padded with zeros. Nothing past them is read."""
+    left = builder.sub(vectors.shape[1], start)
+    if isa.MASKED_LOADS:
+        live = first_lanes(builder, left, stored.count)
+        return [vectors.load_where(live, stored, row, start) for row in rows]
+    tails = [cgutils.alloca_once_value(builder, stored(None)) for _ in rows]
+    with cgutils.for_range(builder, left) as loop:
+        for row, tail in zip(rows, tails, strict=True):
+            place = builder.gep(builder.bitcast(tail, stored.element.as_pointer()), [loop.index])
+            builder.store(vectors.load(stored.element, row, builder.add(start, loop.index)), place)
+    return [builder.load(tail) for tail in tails]
 
 
 def _each_wide_stride(builder: Value, vectors: Addresses, dtype: Value, row: Value, body: Callable[..., None]) -> None:

@@ -5,7 +5,6 @@ import math
 import numpy as np
 from numba import types
 from numba.core import cgutils
-from numpy.typing import NDArray
 
 from sluicedb.arrays import Array
 from sluicedb.backends.cpu import isa, threads
@@ -18,14 +17,16 @@ from sluicedb.backends.cpu.jit import (
     call,
     f32,
     formulas,
+    helper,
     i8,
     i32,
     i64,
     intrinsic,
     kernel,
 )
-from sluicedb.backends.cpu.machine import fetch_add, hint
+from sluicedb.backends.cpu.machine import fetch_add, hint, on_stack
 from sluicedb.backends.cpu.memory import aligned, as_float32, as_stored
+from sluicedb.backends.cpu.packing import eligible_rows
 from sluicedb.backends.cpu.score import each_stride, gain, squares
 from sluicedb.backends.protocol import BadQuery, Table
 from sluicedb.bounds import acceptable, float_is_safe
@@ -33,13 +34,16 @@ from sluicedb.checks import METRICS
 
 ROWS, QUERIES = (4, 4) if isa.LANES == 16 else (2, 4)
 SPAN = 1024
+RUN = 64  # rows whose products become scores together, and whose flags make one word
 AHEAD = 2048
 CACHED_BYTES = 24_000  # of queries, which stay in the first-level cache while a span of rows passes
+
+_new_scores = on_stack(types.float32, RUN)
 
 
 @intrinsic
 def _products(_: Value, vectors: Value, row: Value, queries: Value, query: Value, out: Value, ahead: Value) -> Value:
-    """Fill `out` [QUERIES, ROWS] with the products of some padded queries and some rows.
+    """Put the products of QUERIES padded queries and ROWS rows in `out`, which has a column for each row of a run.
 
     Meanwhile prefetch `ahead`: from an offset in bytes, at a pace in bytes for each component.
     """
@@ -64,7 +68,10 @@ def _products(_: Value, vectors: Value, row: Value, queries: Value, query: Value
                     builder.store(added, total)
 
         each_stride(builder, stored, vectors.dtype, rows, isa.LANES, accumulate)
-        result.store(_lane_sums(builder, [builder.load(total) for totals in sums for total in totals]), 0)
+        joined = _lane_sums(builder, [builder.load(total) for totals in sums for total in totals])
+        for q in range(QUERIES):
+            its = builder.shuffle_vector(joined, joined, Vector(i32, ROWS)(list(range(q * ROWS, (q + 1) * ROWS))))
+            result.store(its, q, builder.and_(arguments[1], i64(RUN - 1)))
 
     return types.void(vectors, types.int64, queries, types.int64, out, ahead), generate
 
@@ -86,37 +93,53 @@ def _lane_sums(builder: Value, registers: list[Value]) -> Value:
     return registers[0]
 
 
+@helper
+def _to_scores(products: Array, norms: Array, size: float, metric: int, out: Array) -> bool:
+    """Score a run of rows for one query, with NaN for a score that cannot be trusted. Returns whether all can."""
+    sound = True
+    for i in range(len(norms)):
+        score, trusted = formulas.float_score(products[i], norms[i], np.float32(size), metric == COSINE, metric == L2)
+        out[i] = score if trusted else math.nan
+        sound &= trusted & (score == score)
+    return sound
+
+
 @kernel
 def _score_spans(
     cursor: Array, span: int, slots: int, allowed: Array, vectors: Array, rows: Array, norms: Array, metric: int,
-    narrow: Array, wide: Array, query_squares: Array, block: int, out: Array, products: Array,
+    narrow: Array, wide: Array, query_squares: Array, out: Array, products: Array,
 ) -> None:  # fmt: skip
-    batch = len(wide)
+    batch, block, scores = len(wide), len(products), _new_scores()
     turns = 1 if batch <= QUERIES else 2  # groups of queries that share the fetching of later rows, to keep it steady
     pace = ROWS * vectors.itemsize // turns
     while True:
         start = fetch_add(cursor, span)
         if start >= slots:
             break
-        for first_query in range(0, batch, block):
-            for first in range(start, min(start + span, slots), ROWS):
-                for query in range(first_query, min(first_query + block, batch), QUERIES):
-                    turn = (query - first_query) // QUERIES % turns
-                    ahead = AHEAD + turn * pace * vectors.shape[1] + ROWS * vectors.strides[0], pace
-                    _products(vectors, first, narrow, query, products, ahead)
-                    for slot in range(first, min(first + ROWS, slots)):
-                        if len(allowed) and not allowed[slot]:
-                            continue
-                        norm, row = norms[slot], rows[slot]
-                        for q in range(query, min(query + QUERIES, batch)):
-                            product, size = products[q - query, slot - first], query_squares[q]
-                            score, trusted = formulas.float_score(
-                                product, norm, np.float32(size), metric == COSINE, metric == L2
-                            )
-                            if not trusted or math.isnan(score):
-                                score = gain(vectors, slot, wide, q, size, metric)
+        for begin in range(0, batch, block):
+            end = min(begin + block, batch)
+            for first in range(start, min(start + span, slots), RUN):
+                stop = min(first + RUN, slots)
+                for row in range(first, stop, ROWS):
+                    for query in range(0, end - begin, QUERIES):
+                        turn = query // QUERIES & turns - 1
+                        ahead = AHEAD + turn * pace * vectors.shape[1] + ROWS * vectors.strides[0], pace
+                        _products(vectors, row, narrow, begin + query, products[query:], ahead)
+                its, eligible = rows[first:stop], eligible_rows(allowed, first, slots)
+                direct = eligible == -1  # the scores are a run of the result
+                for i in range(len(its)):
+                    direct &= its[i] == its[0] + i
+                for q in range(begin, end):
+                    size, target = query_squares[q], out[q][its[0] :] if direct else scores
+                    if _to_scores(products[q - begin], norms[first:stop], size, metric, target) and direct:
+                        continue
+                    for i in range(len(its)):
+                        if eligible >> i & 1:
+                            score = target[i]
+                            if math.isnan(score):
+                                score = gain(vectors, first + i, wide, q, size, metric)
                                 score = abs(score) if metric == L2 else score
-                            out[q, row] = score
+                            out[q, its[i]] = score
 
 
 def scores(table: Table, slots: int, allowed: Array | None, queries: Array, out: Array) -> None:
@@ -132,13 +155,13 @@ def scores(table: Table, slots: int, allowed: Array | None, queries: Array, out:
         wide / lengths if form.metric == "cosine" else np.where(float_is_safe(lengths) | (lengths == 0), wide, np.nan)
     )
     block = max(1, CACHED_BYTES // (4 * width * QUERIES)) * QUERIES
-    span = SPAN if batch <= block else max(ROWS, min(SPAN, 2**19 // form.row_bytes // ROWS * ROWS))
+    span = SPAN if batch <= block else max(RUN, min(SPAN, 2**19 // form.row_bytes // RUN * RUN))
     mask, vectors = np.empty(0, np.bool_) if allowed is None else allowed, as_stored(table.vectors)
 
-    def work(cursor: NDArray[np.int64]) -> None:
+    def work(cursor: Array) -> None:
         _score_spans(
             cursor, span, slots, mask, vectors, table.rows, table.norms, METRICS.index(form.metric),
-            narrow, wide, sizes, block, out, np.empty((QUERIES, ROWS), np.float32),
+            narrow, wide, sizes, out, np.empty((block, RUN), np.float32),
         )  # fmt: skip
 
     threads.share(work, slots * form.dim * (batch + 8) / isa.FLOAT_PRODUCTS_PER_NS)

@@ -7,42 +7,46 @@ scored first, which leaves few others in reach. A thread takes whole queries, an
 import numpy as np
 
 from sluicedb.arrays import Array
-from sluicedb.backends.cpu.best import key_gain, rank_key
-from sluicedb.backends.cpu.jit import Integer, formulas, helper, kernel
-from sluicedb.backends.cpu.lanes import store_keys
-from sluicedb.backends.cpu.machine import lowest_bit, prefetch
+from sluicedb.backends.cpu.best import key_gain, rank_key, split_key
+from sluicedb.backends.cpu.jit import L2, Integer, formulas, helper, kernel
+from sluicedb.backends.cpu.lanes import count_above, store_keys
+from sluicedb.backends.cpu.machine import lowest_bit, prefetch, viewed
+from sluicedb.backends.cpu.packing import eligible_rows, new_terms, pack_tile
 from sluicedb.backends.cpu.quantise import OFFSET, SQUARES, UNIT
-from sluicedb.backends.cpu.scan import PREFETCH_BYTES, PREFETCH_ROWS, eligible_rows
+from sluicedb.backends.cpu.scan import PREFETCH_BYTES, PREFETCH_ROWS
 from sluicedb.backends.cpu.score import gain
 from sluicedb.backends.cpu.selection import find_floor, list_kept
-from sluicedb.backends.cpu.tile import GROUP, ROWS, bound_tile, pack_tile
+from sluicedb.backends.cpu.tile import GROUP, ROWS, bound_tile, new_bounds, new_masks
 
 FLOAT32_ORDER = (0x7F800000, 0)
 TOP32, TOP64 = 2**31 - 1, 2**63 - 1
+SORTED = 64  # up to this many hits are sorted by counting those ahead of each
 GONE = -(2**31)  # the key of a row that may not be returned, or has been scored
 
 
 @helper
 def _score(context: Array, q: Integer, keys: Array, floor: Integer, least: Integer, count: Integer) -> tuple[int, int]:
     """Score the rows whose bounds reach `floor`, and add to the `count` found those whose keys reach `least`."""
-    vectors, rows, metric, wide, terms, places, found = context
+    vectors, rows, metric, wide, terms, places, found, picks = context
     listed = list_kept(keys, len(keys), max(floor, GONE + 1), len(keys), places)
-    far = len(keys) * vectors.strides[0] > 2**20
+    far = len(picks) or len(keys) * vectors.strides[0] > 2**20
+    for i in range(listed):
+        keys[places[i]] = GONE
+        places[i] = picks[places[i]] if len(picks) else places[i]
     for i in range(listed):
         if far and i + PREFETCH_ROWS < listed:
             for byte in range(0, min(vectors.strides[0], PREFETCH_BYTES), 64):
                 prefetch(vectors, places[i + PREFETCH_ROWS], byte)
         slot: Integer = np.int64(places[i])
-        keys[slot] = GONE
         found[count] = ~rank_key(gain(vectors, slot, wide, q, terms[q, SQUARES], metric), rows[slot])
         count += found[count] >= least
     return count, listed
 
 
 @helper
-def _finish(context: Array, q: Integer, keys: Array, peaks: Array, k: int, out: Array) -> int:
-    """Write the keys of a query's hits, in no order, and return how many rows were scored."""
-    terms, found = context[4], context[6]
+def _finish(context: Array, q: Integer, keys: Array, peaks: Array, k: int, scores: Array, ids: Array) -> int:
+    """Write a query's hits, and return how many rows were scored."""
+    metric, terms, found = context[2], context[4], context[6]
     for stripe in range(len(peaks)):
         peaks[stripe] = GONE
     for start in range(0, len(keys), len(peaks)):
@@ -63,39 +67,45 @@ def _finish(context: Array, q: Integer, keys: Array, peaks: Array, k: int, out: 
         found[filled] = found[i]
         filled += found[i] >= least
     for i in range(k):
-        out[i] = ~found[i]
+        if k <= SORTED:
+            place = count_above(found, k, found[i])
+            scores[place], ids[place] = split_key(~found[i], metric == L2)
+        else:
+            ids[i] = ~found[i]
     return first + second
 
 
 @kernel
 def survey(
-    slots: int, allowed: Array, vectors: Array, rows: Array, norms: Array, metric: int,
+    count: int, allowed: Array, picks: Array, vectors: Array, rows: Array, norms: Array, metric: int,
     bits: int, codes: Array, scales: Array, leans: Array, errors: Array,
-    wide: Array, coded: Array, terms: Array, factors: Array, out: Array, k: int,
-    keys: Array, lists: Array, found: Array, bounds: Array, masks: Array, row: Array,
+    wide: Array, coded: Array, terms: Array, factors: Array, words: Array,
+    keys: Array, lists: Array, found: Array, k: int, scores: Array, ids: Array,
 ) -> int:  # fmt: skip
-    """Fill `out` [batch, k] with keys, and return how many rows were scored. The arguments are those of `scan`.
+    """Fill in each query's hits, and return how many rows were scored. The first arguments are those of `scan`.
 
-    `keys` has a row for each query that is screened at a time, with room for whole tiles and LANES more.
+    If k is above SORTED, `ids` gets their keys instead, in no order. `keys` has a row for each query that is screened
+    at a time, with room for whole tiles and LANES more.
     """
-    batch, length, rescored = len(terms), (slots + ROWS - 1) // ROWS * ROWS, 0
-    context = (vectors, rows, metric, wide, terms, lists[0], found)
+    sketch, packed, bounds, masks = (codes, scales, leans, errors), len(words) > 0, new_bounds(), new_masks()
+    tile = (words, new_terms(), new_terms(), new_terms()) if packed else sketch
+    batch, length, rescored = len(terms), (count + ROWS - 1) // ROWS * ROWS, 0
+    context, single = (vectors, rows, metric, wide, terms, lists[0], found, picks), batch == 1 and bits != 32
     peaks = lists[1][: min(length, (4 * k + ROWS - 1) // ROWS * ROWS)]
     for begin in range(0, batch, len(keys)):
         end = min(begin + len(keys), batch)
-        for first in range(0, slots, ROWS):
-            eligible, base = eligible_rows(allowed, first, slots), 0 if bits == 32 else first
-            if bits == 32:
-                pack_tile(vectors, norms, first, min(ROWS, slots - first), metric, codes, scales, leans, errors, row)
+        for first in range(0, count, ROWS):
+            eligible = eligible_rows(allowed, first, count)
+            if packed:
+                pack_tile((vectors, norms, picks, sketch), first, count, metric, bits, tile)
             for query in range(begin, end, GROUP):
-                single = batch == 1 and bits != 32
-                bound_tile(codes, scales, leans, errors, coded, factors, bounds, masks, base, query, bits, single)
+                bound_tile(tile, coded, factors, bounds, masks, 0 if packed else first, query, bits, single)
                 for q in range(query, min(query + GROUP, end)):
-                    tile, barred = keys[q - begin][first:], ~eligible
-                    store_keys(bounds[q - query].view(np.int32), 0, ROWS, FLOAT32_ORDER, tile)
+                    its, barred = keys[q - begin][first:], ~eligible
+                    store_keys(viewed(bounds[q - query], np.int32), 0, ROWS, FLOAT32_ORDER, its)
                     while barred:
-                        tile[lowest_bit(barred)] = GONE
+                        its[lowest_bit(barred)] = GONE
                         barred &= barred - 1
         for q in range(begin, end):
-            rescored += _finish(context, q, keys[q - begin][:length], peaks, k, out[q])
+            rescored += _finish(context, q, keys[q - begin][:length], peaks, k, scores[q], ids[q])
     return rescored

@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Result = TypeVar("Result")
+Cursor = NDArray[np.int64]
 
 CORES: int = numba.config.NUMBA_NUM_THREADS
 WORTH_A_THREAD_NS = 150_000
@@ -44,13 +45,14 @@ def limited(count: int) -> Iterator[None]:
         _limit.reset(token)
 
 
-def share(work: Callable[[NDArray[np.int64]], Result], nanoseconds: float, most: int = CORES) -> list[Result]:
+def share(work: Callable[[Cursor], Result], nanoseconds: float, most: int = CORES) -> list[Result]:
     """Call `work` on as many threads as its estimated time deserves. Each claims pieces from the cursor it is given.
 
     A thread inside a kernel cannot see Ctrl-C, so the main thread leaves long work to others and only waits.
     """
     cursor = np.zeros(1, np.int64)
-    threads = max(1, min(CORES, _limit.get(), most, int(nanoseconds // WORTH_A_THREAD_NS)))
+    worth = nanoseconds // WORTH_A_THREAD_NS
+    threads = max(1, min(CORES, _limit.get(), most, int(worth))) if worth > 1 else 1
     if threads == 1 and nanoseconds < LONG_NS:
         return [work(cursor)]
     watching = nanoseconds >= LONG_NS and threading.current_thread() is threading.main_thread()
@@ -74,7 +76,7 @@ def each(work: Callable[..., Result], jobs: Sequence[tuple[Any, ...]], nanosecon
     """Call `work(*job)` for every job, and return the results in no order."""
     waiting = collections.deque(jobs)
 
-    def drain(cursor: NDArray[np.int64]) -> list[Result]:
+    def drain(cursor: Cursor) -> "list[Result]":
         done = []
         while cursor[0] != STOP:
             try:

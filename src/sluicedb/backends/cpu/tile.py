@@ -1,8 +1,5 @@
 """The inner loop of the screen: the bounds of 64 rows for a few queries, summed in registers."""
 
-import math
-
-import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
@@ -10,28 +7,26 @@ from numba.core import cgutils
 from sluicedb.arrays import Array
 from sluicedb.backends.cpu.isa import FLOATS, INTS, LANES, REGISTERS, dot4
 from sluicedb.backends.cpu.jit import (
-    COSINE,
-    L2,
     Addresses,
     Value,
     call,
     f32,
     filled,
-    formulas,
-    helper,
     i8,
     i32,
     i64,
+    inlined_helper,
     intrinsic,
     splat,
 )
-from sluicedb.backends.cpu.machine import hint
+from sluicedb.backends.cpu.machine import hint, on_stack
 from sluicedb.backends.cpu.quantise import LEAN, LIMIT, SHIFT, WEIGHT
-from sluicedb.backends.cpu.score import widen
 
 ROWS = 64
 GROUP = 4  # queries at a time, unless there is only one
 AHEAD = 2048  # bytes that a single query's scan prefetches ahead
+
+new_bounds, new_masks = on_stack(types.float32, GROUP, ROWS), on_stack(types.int64, GROUP)
 
 
 class _Tile:
@@ -68,7 +63,7 @@ class _Tile:
             for _ in self.queries
         ]
         with cgutils.for_range(builder, self.codes.shape[1]) as loop:
-            places = [(builder.add(block, i64(row // 16)), loop.index, row % 16) for row in rows]
+            places = [(builder.add(block, i64(row // 16)), loop.index, 4 * (row % 16)) for row in rows]
             self._prefetch(block, places[0])
             lines = [self.codes.load(kind, *place) for place in places]
             for half in range(halves):
@@ -139,12 +134,13 @@ def _bound_tile(
     return types.int64(*kinds, types.int64, types.int64, bits, queries), generate
 
 
-@helper
+@inlined_helper
 def bound_tile(
-    codes: Array, scales: Array, leans: Array, errors: Array, coded: Array, factors: Array, bounds: Array,
-    masks: Array, row: int, query: int, bits: int, single: bool,
+    sketch: Array, coded: Array, factors: Array, bounds: Array, masks: Array, row: int, query: int, bits: int,
+    single: bool,
 ) -> int:  # fmt: skip
     """Fill `bounds` [GROUP, ROWS] and a mask of passing rows for each query; return the union of the masks."""
+    codes, scales, leans, errors = sketch
     if bits == 32:
         passed: int = _bound_tile(codes, scales, leans, errors, coded, factors, bounds, masks, row, query, 32, GROUP)
     elif bits == 8 and single:
@@ -156,21 +152,3 @@ def bound_tile(
     else:
         passed = _bound_tile(codes, scales, leans, errors, coded, factors, bounds, masks, row, query, 4, GROUP)
     return passed
-
-
-@helper
-def pack_tile(
-    vectors: Array, norms: Array, first: int, count: int, metric: int,
-    codes: Array, scales: Array, leans: Array, errors: Array, row: Array,
-) -> None:  # fmt: skip
-    """Lay stored rows out like a sketch of one tile whose words are float32. `row` is scratch."""
-    for i in range(count):
-        norm = norms[first + i]
-        if metric == COSINE and not formulas.float_is_safe(norm):
-            scales[i], leans[i], errors[i] = 0, 0, math.inf
-            row[:] = 0
-        else:
-            scales[i], leans[i], errors[i] = formulas.float_terms(np.float64(norm), metric == COSINE, metric == L2)
-            widen(vectors, first + i, row)
-        for j in range(codes.shape[1]):
-            codes[i >> 4, j, i & 15] = np.float32(row[j]).view(np.uint32)

@@ -153,7 +153,7 @@ def _fill(bits: NDArray[Any], length: int, order: tuple[int, int], values: NDArr
     each = held * kind.itemsize + room * (24 + 2 * kind.itemsize)
     require(each * min(rows, threads.CORES))
 
-    def work(cursor: NDArray[Any]) -> None:
+    def work(cursor: Array) -> None:
         select(
             cursor, bits, length, order, top, fan, peaks, values, indices, np.empty(held, kind),
             np.empty(room if fan else 0, np.int64), np.empty((2, room), kind), np.empty((2, room), np.int64),

@@ -35,7 +35,7 @@ COPIED = 8  # floats that `decode` moves at a time, so it may read and write so 
 SPAN = 512
 BYTES, PAIRS, FLOATS = Vector(i8, PAGE), Vector(i16, PAGE // 2), Vector(f32, PAGE)
 
-LOOKUP = "permute" if "+avx512vbmi" in isa._FEATURES else "shuffle" if "+avx2" in isa._FEATURES else "scalar"
+LOOKUP = "permute" if "+avx512vbmi" in isa.FEATURES else "shuffle" if "+avx2" in isa.FEATURES else "scalar"
 LOOKUPS_PER_NS = {"permute": 40, "shuffle": 6, "scalar": 2}[LOOKUP]
 
 
