@@ -176,7 +176,7 @@ def _document(name: Any, text: str | None, metadata: dict[str, Any]) -> Document
 
 
 def _varied(query: NDArray[Any], vectors: NDArray[Any], weight: float, k: int) -> list[int]:
-    """Maximal marginal relevance, by cosine. LangChain's function picks the same, but finds every cosine anew each step."""
+    """Maximal marginal relevance, by cosine. LangChain's function picks the same, but finds each cosine k times."""
     rows = np.concatenate([query[None], vectors], dtype=np.float64)
     norms = np.sqrt(np.einsum("ij,ij->i", rows, rows))
     rows /= np.where(norms, norms, 1)[:, None]

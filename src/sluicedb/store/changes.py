@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from sluicedb.store import ids as id_arrays
 from sluicedb.store.ids import Positions
-from sluicedb.store.kinds import ArrowTable, Column
+from sluicedb.store.kinds import ArrowTable, Column, whole
 from sluicedb.store.rows import Batch, Rows, as_rows, chunk_rows
 from sluicedb.store.schema import ID, Schema, metadata_columns
 from sluicedb.store.segments import Segment
@@ -79,7 +79,7 @@ class Change:
             columns = self._last.pop()
             for name in columns.column_names:
                 if self.schema.fields.get(name, "").endswith("integer"):
-                    self._integers.setdefault(name, []).append(_extremes(columns[name].combine_chunks()))
+                    self._integers.setdefault(name, []).append(_extremes(whole(columns[name])))
         self._adopt(batch.schema)
         repeats, found = id_arrays.repeated_later(batch.ids), self.version.find(batch.ids)
         if not self._replaces:

@@ -140,7 +140,7 @@ def evaluate(where: Filter, part: Part, schema: Schema) -> NDArray[np.bool_]:
         return _unpacked(pc.call_function(COMPARISONS[where.operator], [values, operand]))
     if where.kind == "text":
         return _unpacked(pc.match_substring(values, where.operands[0]))
-    lists = values.combine_chunks()
+    lists = kinds.whole(values)
     ends = np.cumsum(pc.list_value_length(lists).fill_null(0).to_numpy())
     mask = np.zeros(len(lists), bool)
     mask[np.searchsorted(ends, np.flatnonzero(_among(lists.flatten(), where.operands)), "right")] = True
@@ -172,7 +172,7 @@ def _unpacked(flags: Column) -> NDArray[np.bool_]:
     """Arrow's own conversion takes each bit in turn, and is ten times slower."""
     if not len(flags):
         return np.zeros(0, bool)
-    flags = flags.combine_chunks() if isinstance(flags, pa.ChunkedArray) else flags
+    flags = kinds.whole(flags)
     valid, bits = (None if buffer is None else np.frombuffer(buffer, np.uint8) for buffer in flags.buffers())
     assert bits is not None
     size = -(-(flags.offset + len(flags)) // 8)

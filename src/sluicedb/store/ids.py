@@ -58,12 +58,16 @@ def keys(ids: Column) -> Positions:
 
 def repeated_later(ids: Column) -> Positions:
     """The places of the ids that come again further on."""
-    if len(ids) < 2 or (ids.type == pa.int64() and np.diff(np.sort(keys(ids))).all()):  # quicker than hashing
+    if len(ids) < 2 or (ids.type == pa.int64() and _are_distinct(keys(ids))):  # quicker than hashing
         return np.empty(0, np.int64)
-    encoded = (ids.combine_chunks() if isinstance(ids, pa.ChunkedArray) else ids).dictionary_encode()
+    encoded = kinds.whole(ids).dictionary_encode()
     if len(encoded.dictionary) == len(ids):
         return np.empty(0, np.int64)
     codes, places = encoded.indices.to_numpy(), np.arange(len(ids))
     last = np.zeros(len(encoded.dictionary), np.int64)
     np.maximum.at(last, codes, places)
     return np.flatnonzero(last[codes] != places)
+
+
+def _are_distinct(numbers: Positions) -> bool:
+    return bool((numbers[1:] > numbers[:-1]).all() or np.diff(np.sort(numbers)).all())

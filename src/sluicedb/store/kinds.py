@@ -42,6 +42,13 @@ def taken(values: Any, rows: NDArray[np.int64]) -> Any:
     return TAKE.call([values, pa.array(rows)])
 
 
+def whole(values: Column) -> Column:
+    """One array. `combine_chunks` would copy even a single chunk."""
+    if not isinstance(values, pa.ChunkedArray):
+        return values
+    return values.chunk(0) if values.num_chunks == 1 else values.combine_chunks()
+
+
 def unify(first: str, second: str) -> str | None:
     """The kind that holds both, if there is one."""
     if first == second or "null" in (first, second):
@@ -95,7 +102,7 @@ def column(values: Any, name: str) -> Column:
             values = pa.chunked_array(values)
         elif not isinstance(values, pa.Array):
             return _from_python(values.tolist() if hasattr(values, "tolist") else list(values), name)
-        return _from_arrow(values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values, name)
+        return _from_arrow(whole(values), name)
     except pa.ArrowInvalid as error:
         raise ValueError(f"{name} cannot be stored exactly: {error}") from None
 

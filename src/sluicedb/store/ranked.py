@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from sluicedb.arrays import Array, to_numpy
 from sluicedb.sparse.fusion import ranks
 from sluicedb.store.ids import Positions
-from sluicedb.store.kinds import Column
+from sluicedb.store.kinds import Column, whole
 
 Scores = NDArray[np.float32]
 
@@ -69,7 +69,7 @@ def loss(scores: Scores, metric: str) -> Scores:
 
 def numbered(values: Column) -> Positions:
     """A number for each distinct value, below twice their count. Each null gets one of its own."""
-    values = values.combine_chunks()
+    values = whole(values)
     if values.type == pa.float64():
         values = pc.add(values, 0.0)  # -0.0 becomes 0.0
     numbers = values.dictionary_encode().indices.fill_null(-1).to_numpy().astype(np.int64)

@@ -114,7 +114,7 @@ def _fill(chunks: Iterator[Rows], schema: Callable[[], Schema], out: SectionWrit
 def superseded(segments: list[Segment]) -> Positions:
     """The rows, counted through all the segments, whose ids come again later in them."""
     keys = np.concatenate([np.empty(0, np.int64), *(segment.sorted_keys[0] for segment in segments)])
-    keys.sort()
+    keys.sort(kind="stable")  # which merges the sorted runs
     shared = np.unique(keys[1:][keys[1:] == keys[:-1]])
     if not len(shared):
         return shared

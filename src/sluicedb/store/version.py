@@ -19,7 +19,7 @@ from sluicedb.store.approximation import Approximation
 from sluicedb.store.catalogue import Head
 from sluicedb.store.filters import Filter
 from sluicedb.store.ids import Positions
-from sluicedb.store.kinds import ArrowTable, Column, taken
+from sluicedb.store.kinds import ArrowTable, Column, taken, whole
 from sluicedb.store.log import Log, Tail
 from sluicedb.store.parts import Cache, Part
 from sluicedb.store.schema import Schema
@@ -89,7 +89,7 @@ class Version:
     def field(self, positions: Positions, name: str) -> Column:
         """One field of these rows, or their ids."""
         pieces, places = self._split(positions)
-        each = [taken(self.schema.values(part.columns(), name), rows).combine_chunks() for part, rows in pieces]
+        each = [whole(taken(self.schema.values(part.columns(), name), rows)) for part, rows in pieces]
         values = pa.chunked_array(each, self.schema.type(name))
         return values if places is None else taken(values, places)
 
