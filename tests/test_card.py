@@ -1,6 +1,7 @@
 """What only a real GPU can show: huge corpora, streams, and the limits of its memory."""
 
 import gc
+import itertools
 from contextlib import contextmanager
 
 import numpy as np
@@ -211,6 +212,30 @@ def test_searches_of_many_shapes_do_not_pile_up_scratch(rng):
         for _ in range(3):
             index.search(rows[:batch], 1 + batch % 10)
     assert torch.cuda.memory_allocated() - before <= 256 * MIB
+
+
+@pytest.mark.parametrize("batch", [5, 200])
+def test_no_row_count_k_or_nearby_batch_compiles_again(monkeypatch, batch):
+    from sluicedb.backends.gpu.launch import Variant
+
+    width = 72 + batch  # which no other test has compiled for
+    rows, queries = gaussian_on_card(3_000_000, width), gaussian_on_card(2 * batch, width)
+    Index.build(rows[:5000], device="cuda").search(queries[:batch], 10)
+    compiled, compile_one = [], Variant.compile
+    monkeypatch.setattr(Variant, "compile", lambda variant: compiled.append(variant) or compile_one(variant))
+    for count in (1, 16, 1000, 5001, 250_000, len(rows)):
+        index = Index.build(rows[:count], device="cuda")
+        for size, k in itertools.product((1, batch + 1, 2 * batch), (1, 16, 300, 5000)):
+            assert index.search(queries[:size], k).ids.shape == (size, min(k, count))
+    assert not compiled
+
+
+def test_a_long_mask_is_counted_and_listed():
+    rows, queries = gaussian_on_card(5_000_011, 8), gaussian_on_card(3, 8)
+    allowed = torch.arange(len(rows), device="cuda") % 1000 == 10
+    scores, ids = expected(on_host(rows[allowed]), on_host(queries), 6000, "l2", live=6000)
+    want = scores, np.where(ids < 0, -1, 1000 * ids + 10)
+    assert_answers(Index.build(rows, "l2", device="cuda"), queries, 6000, want, only=allowed)
 
 
 def test_a_deleted_index_frees_the_card():

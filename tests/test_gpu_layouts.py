@@ -6,7 +6,7 @@ This is how the interpreter and compute-sanitizer reach grouped bounds, full lis
 import corpora
 import numpy as np
 import pytest
-from helpers import assert_exact, compiled, gaussian
+from helpers import assert_exact, assert_same, compiled, expected, gaussian, plans
 
 from sluicedb import Index
 from sluicedb.bounds import Tier
@@ -26,7 +26,7 @@ def impose(monkeypatch):
         def chosen(target, form, job, plan):
             job = job._replace(batch=min(job.batch, most_queries))
             kind, its_depth = (unscreened, 0) if plan.tier == Tier.EXACT else (screened, depth)
-            return kind(target, form, job, plan, its_depth), 1.0
+            return kind(target, form, job, plan, its_depth, job.eligible * layout.LISTED_SHARE <= job.slots), 1.0
 
         gpu = index._state.backend
         monkeypatch.setattr(search, "best_layout", chosen)
@@ -64,6 +64,48 @@ def test_a_full_list_of_rows_is_drained(device, sized, rng, impose, name, depth,
     index, eligible = Index.build(rows, "dot", device=device), np.arange(len(rows)) % 50 != 7
     impose(index, depth, stripes=1, room=2 * k + sized(4096, 1400))
     assert_exact(index, rows, queries, k, eligible, only=eligible)
+
+
+@pytest.mark.parametrize(("depth", "k"), [(0, 10), compiled(0, 300), compiled(3, 10), compiled(5, 70)])
+def test_a_warp_for_each_query(device, sized, rng, impose, monkeypatch, depth, k):
+    monkeypatch.setattr("sluicedb.backends.gpu.layout.SOLO_BATCH", 1)
+    rows, queries = corpora.make("clusters", rng, sized(40_011, 701), sized(3, 1))
+    index = Index.build(rows, "l2", device=device)
+    impose(index, depth)
+    assert_exact(index, rows, queries, k)
+
+
+@pytest.mark.parametrize("name", ["gaussian", compiled("last_bits"), compiled("duplicates")])
+@pytest.mark.parametrize("metric", ["cosine", compiled("dot"), compiled("l2")])
+def test_members_ruled_out_by_the_fine_sketch(device, sized, rng, impose, name, metric):
+    rows, queries = corpora.make(name, rng, sized(20_011, 1101), sized(3, 1))
+    index = Index.build(rows, metric, device=device)
+    impose(index, 1, refining=True)
+    assert_exact(index, rows, queries, 10)
+    scores, ids = expected(rows, queries[:1], len(rows), metric)
+    inside = scores[0] <= scores[0, 30] if metric == "l2" else scores[0] >= scores[0, 30]
+    for plan in plans(index):
+        assert_same(index.search_range(queries[0], scores[0, 30]), (scores[0, inside], ids[0, inside]), plan)
+
+
+@pytest.mark.parametrize("depth", [1, compiled(0), compiled(4)])
+def test_a_filter_that_is_listed(device, sized, rng, impose, depth):
+    """Several programs count and list the mask, whose last span is ragged and whose last slot is allowed."""
+    rows, queries = gaussian(rng, sized(50_021, 4201)), gaussian(rng, sized(3, 1))
+    rows[-1], eligible = queries[0], rng.random(len(rows)) < 0.15
+    eligible[-1] = True
+    index = Index.build(rows, device=device)
+    impose(index, depth)
+    assert_exact(index, rows, queries, 10, eligible, only=eligible)
+
+
+@pytest.mark.parametrize(("count", "k"), [(2300, 1300), *(compiled(30_011, k) for k in (257, 1024, 5000, 30_011))])
+def test_hits_that_are_merged_from_runs(device, sized, rng, count, k):
+    rows, queries = corpora.make("duplicates", rng, count, sized(3, 1))
+    index = Index.build(rows, "l2", device=device)
+    assert_exact(index, rows, queries, k)
+    few = np.arange(count) < 200
+    assert_same(index.searcher(len(queries), k)(queries, only=few), expected(rows, queries, k, "l2", few))
 
 
 @pytest.mark.parametrize("k", [3, compiled(2100)])

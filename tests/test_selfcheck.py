@@ -26,7 +26,7 @@ def untried(device, monkeypatch):
     monkeypatch.setattr(trust, "_faults", {})
     if device == "interpreter":
         monkeypatch.setattr(probe, "QUICK_ROWS", 500)
-        monkeypatch.setattr(probe, "QUICK_SEARCHES", ((2, 10),))
+        monkeypatch.setattr(probe, "QUICK_SEARCHES", ((2, 10, 1.0),))
         monkeypatch.setattr(ops, "_backend", lambda array: backend)
     return backend
 
@@ -96,7 +96,7 @@ def test_a_bound_that_leaves_out_its_error_is_refused(device, plant):
 def test_rescoring_that_is_off_in_the_last_bit_is_refused(device, plant):
     from sluicedb.backends.gpu.score import gains
 
-    plant("survivors", "gains", lambda *arguments: gains(*arguments) * (1 + 2.0**-23))
+    plant("members", "gains", lambda *arguments: gains(*arguments) * (1 + 2.0**-23))
     with refused("the hits differ"):
         Index.build(np.eye(24), device=device)
 

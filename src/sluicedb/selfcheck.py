@@ -9,7 +9,7 @@ from sluicedb.arrays import numpy_dtype
 from sluicedb.backends import choose, probe
 from sluicedb.backends.protocol import Backend, Form
 from sluicedb.backends.trust import brief
-from sluicedb.dense.probe import Trial, name_of
+from sluicedb.dense.probe import Search, Trial, name_of
 from sluicedb.ivfpq import probe as list_probe
 from sluicedb.sparse import probe as postings_probe
 from sluicedb.sparse import product_probe
@@ -17,7 +17,7 @@ from sluicedb.sparse import product_probe
 # These sizes are chosen to reach every kernel, and each width of tile.
 ROWS = 5000
 FORMS = (Form(128, "cosine", "float16"), Form(640, "dot", "bfloat16"), Form(37, "l2", "float32"))
-SEARCHES = ((1, 10), (20, 3), (70, 3), (3, 2500))  # batch and k
+SEARCHES = ((1, 10, 1.0), (20, 3, 0.2), (70, 3, 0.7), (300, 3, 1.0), (3, 2500, 0.7))
 SELECTIONS = (((300, 21), 5), ((4, 50_001), 50), ((4, 65_536), 10), ((2, 600_001), 5000))  # shape and k
 SUMS = ((1031, 40), (20_001, 100), (5, 3001))
 FAMILIES = (product_probe, postings_probe, list_probe)
@@ -51,9 +51,9 @@ def run(device: str) -> Iterator[Check]:
         yield from (_attempt(backend, name, trial) for name, trial in family.checks(backend))
 
 
-def _searches(backend: Backend, form: Form, place: str, searches: Sequence[tuple[int, int]]) -> Iterator[Check]:
+def _searches(backend: Backend, form: Form, place: str, searches: Sequence[Search]) -> Iterator[Check]:
     name = name_of(form) + ("" if place == "device" else f", vectors on the {place}")
-    batches = [batch for batch, _ in searches]
+    batches = [batch for batch, _, _ in searches]
     try:
         trial = Trial(backend, form, ROWS, max(4, *batches), place)
     except Exception as error:

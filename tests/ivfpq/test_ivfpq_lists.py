@@ -129,13 +129,13 @@ def test_a_search_that_cannot_have_its_scratch_takes_less(device, rng, torch, mo
     allow_scratch(monkeypatch, filled, 0)
     monkeypatch.setattr(filled.coder.kernels, "scratch_bytes", 2**30)
 
-    def scarce(stream, size, grant=filled.backend._scratch):
+    def scarce(stream, size, grant=filled.backend.scratch):
         sizes.append(size)
         if size == sizes[0]:
             raise torch.OutOfMemoryError
         return grant(stream, size)
 
-    monkeypatch.setattr(filled.backend, "_scratch", scarce)
+    monkeypatch.setattr(filled.backend, "scratch", scarce)
     filled.assert_exact(normal(rng, 2, DIM), 3)
     assert sizes[0] > sizes[1] == sizes[2]
 

@@ -66,6 +66,7 @@ class Table:
     vectors_on: str = "device"
     codes_on: str = "device"
     depths: dict[int, int] = field(default_factory=dict, init=False)  # by k, how many rows a GPU fetches for a query
+    cache: dict[object, Any] = field(default_factory=dict, init=False)  # what a backend has worked out from the above
     streams: set[int] = field(default_factory=set, init=False)  # those on which a GPU has read it
 
     @property
@@ -176,6 +177,9 @@ class Backend(Protocol):
 
     def wait(self) -> None:
         """Return when other threads and streams can see what this one has written."""
+
+    def count(self, mask: Array) -> int:
+        """How many booleans are true, in an array of this backend's making or a slice from its start."""
 
     def code_shape(self, capacity: int, dim: int, tier: Tier) -> tuple[int, ...]:
         """The shape of a sketch's int8 array of codes."""

@@ -33,6 +33,7 @@ class Record:
 class Choice(NamedTuple):
     plan: Plan
     cost: float
+    proven: bool  # its screen, if it has one, has met similar searches
     waste: dict[Tier, float]  # the time that trying another tier would lose, if its record is right
 
 
@@ -63,9 +64,15 @@ class Planner:
                 plan = self.plan(job)
         return plan
 
-    def watches(self, job: Job, plan: Plan) -> bool:
-        """Whether to count a search's survivors, which means waiting for the device."""
-        return next(self._searches) % SAMPLED == 0 or self._choice(job).cost > QUICK_NS or self._untried(job, plan)
+    def begin(self, job: Job, run: Callable[[Job, Plan], float | None]) -> tuple[Plan, bool]:
+        """As `tried`, and whether to count the search's survivors for `observe`, which means waiting for the device."""
+        choice = self._choices.get(job)
+        if choice is not None and choice.proven and self.pinned is None:
+            plan, untried = choice.plan, False
+        else:
+            plan = self.tried(job, run)
+            choice, untried = self._choice(job), self._untried(job, plan)
+        return plan, untried or choice.cost > QUICK_NS or next(self._searches) % SAMPLED == 0
 
     def knows(self, job: Job) -> bool:
         """Whether similar searches have run, and some screen let few rows through."""
@@ -129,7 +136,8 @@ class Planner:
         least = min(costs)
         wastes = [cost * 4 * PILOT_BATCH / job.batch if _is_large(job) else cost - least for cost in costs]
         waste = {tier: max(lost, LEAST_WASTE_NS) for tier, lost in zip(self.tiers, wastes, strict=True)}
-        return Choice(plans[costs.index(least)], least, waste)
+        best = plans[costs.index(least)]
+        return Choice(best, least, not self._untried(job, best), waste)
 
 
 def _is_large(job: Job) -> bool:

@@ -12,18 +12,22 @@ from sluicedb.dense import audit
 from sluicedb.dense.snapshot import Snapshot
 from sluicedb.dense.state import State
 
-QUICK_ROWS = 1501
-QUICK_SEARCHES = ((2, 10), (33, 10))  # batch and k: the narrowest and the widest tile of an untried GPU
+Search = tuple[int, int, float]  # batch, k, and the share of rows that a filter allows
+
+QUICK_ROWS = 2501
+DISTINCT = 40  # queries, which a larger batch repeats
+# These reach an untried GPU's narrowest and widest tile, both crews, the merges and both kinds of filter.
+QUICK_SEARCHES: tuple[Search, ...] = ((2, 10, 1.0), (33, 10, 0.2), (260, 600, 0.9))
 
 
 def quick(backend: Backend, form: Form, place: str) -> str:
     """The first fault in the kernels that an index of this form will use."""
-    batch = max(batch for batch, _ in QUICK_SEARCHES)
-    trial = Trial(backend, form, min(QUICK_ROWS, 70 + 2**20 // form.dim), batch, place)
+    batches = [batch for batch, _, _ in QUICK_SEARCHES]
+    trial = Trial(backend, form, min(QUICK_ROWS, 70 + 2**20 // form.dim), max(batches), place)
     for tier in trial.tiers:
         if fault := trial.bounds(tier) or trial.search(tier, QUICK_SEARCHES):
             return f"with {trial.name}, in the {tier.name.lower()} tier, {fault}"
-    fault = trial.search_range() or trial.scores(batch for batch, _ in QUICK_SEARCHES)
+    fault = trial.search_range() or trial.scores(batches)
     return fault and f"with {trial.name}, {fault}"
 
 
@@ -35,12 +39,14 @@ class Trial:
     """Rows that include duplicates, and components that are subnormal in float16, which some matrix units drop."""
 
     def __init__(self, backend: Backend, form: Form, rows: int, batch: int, place: str = "device") -> None:
-        values = np.random.default_rng(0).standard_normal((rows + batch, form.dim), np.float32) + 0.5
+        values = np.random.default_rng(0).standard_normal((rows + min(batch, DISTINCT), form.dim), np.float32) + 0.5
         values += np.copysign(np.float32(0.25), values)
         values[5:rows:50] *= 2.0**-16
         self.vectors, self.queries = values[:rows].astype(numpy_dtype(form.dtype)), values[rows:]
         self.vectors[::97] = self.queries[0] = self.vectors[0]
-        self.wide = reference.wide_scores(self.vectors, self.queries, form.metric)
+        turns = np.arange(batch) % DISTINCT
+        self.wide = reference.wide_scores(self.vectors, self.queries, form.metric)[turns]
+        self.queries = self.queries[turns]
         self.gains = -self.wide if form.metric == "l2" else self.wide
         with backend.guard():
             state = State.new(backend, form, rows, place).append(self.vectors).with_sketches()
@@ -59,9 +65,9 @@ class Trial:
             return ""
         return "a bound is below the true score"
 
-    def search(self, tier: Tier, searches: Iterable[tuple[int, int]]) -> str:
+    def search(self, tier: Tier, searches: Iterable[Search]) -> str:
         with audit.forced(self.index, tier):
-            wrong = [f"batch {batch}, k={k}" for batch, k in searches if not self._finds(batch, k)]
+            wrong = [f"batch {batch}, k={k}" for batch, k, share in searches if not self._finds(batch, k, share)]
         return f"the hits differ from the reference's at {wrong[0]}" if wrong else ""
 
     def search_range(self) -> str:
@@ -86,8 +92,9 @@ class Trial:
                 return f"the full scan's scores are off by more than rounding at batch {batch}"
         return ""
 
-    def _finds(self, batch: int, k: int) -> bool:
-        only = None if batch <= 2 else np.arange(len(self.vectors)) % 3 > 0
+    def _finds(self, batch: int, k: int, share: float) -> bool:
+        only = None if share == 1 else np.arange(len(self.vectors)) % 10 < 10 * share
         hits = self.index.search(self.queries[:batch], k, only=only)
         scores, ids = reference.best(self.wide[:batch], k, self.index.metric, only)
-        return np.array_equal(hits.ids, ids) and bool(hits.scores.tobytes() == scores.tobytes())
+        found = np.s_[:, : ids.shape[1]]
+        return np.array_equal(hits.ids[found], ids) and bool(hits.scores[found].tobytes() == scores.tobytes())

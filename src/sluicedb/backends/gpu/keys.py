@@ -7,6 +7,7 @@ import triton.language as tl
 from sluicedb.backends.gpu.launch import Tile, device_function
 
 MAX_ROW = tl.constexpr(2**31 - 1)
+KEYS = tl.constexpr(1024)  # a block that suits most programs
 NOTHING = tl.constexpr(-(2**63) + 2**32)  # below every key
 
 
@@ -45,11 +46,11 @@ def key_row(key: Tile) -> Tile:
 
 
 @device_function
-def ranks(some: Tile, keys: Tile, count: Tile) -> Tile:
+def ranks(some: Tile, keys: Tile, count: Tile, STEP: tl.constexpr = KEYS // 8) -> Tile:
     """How many of the keys are above each of `some`."""
-    ahead = tl.zeros((some.shape[0], 128), tl.int32)
-    for start in range(0, count, 128):
-        at = start + tl.arange(0, 128)[None, :]
+    ahead = tl.zeros((some.shape[0], STEP), tl.int32)
+    for start in range(0, count, STEP):
+        at = start + tl.arange(0, STEP)[None, :]
         ahead += (tl.load(keys + at, at < count, NOTHING) > some[:, None]).to(tl.int32)
     return tl.sum(ahead, 1)
 
@@ -71,33 +72,33 @@ def bisect(keys: Tile, low: Tile, k: Tile, most: Tile) -> Tile:
 
 
 @device_function
-def threshold(keys: Tile, count: Tile, k: Tile, most: Tile) -> Tile:
+def threshold(keys: Tile, count: Tile, k: Tile, most: Tile, BLOCK: tl.constexpr = KEYS) -> Tile:
     """A value that between k and `most` of the keys reach."""
-    if count <= 1024:
-        at = tl.arange(0, 1024)
+    if count <= BLOCK:
+        at = tl.arange(0, BLOCK)
         some = tl.load(keys + tl.minimum(at, count - 1))
         low, _, _ = bisect(tl.where(at < count, some, NOTHING), tl.min(some), k, most)
     else:
-        low = _narrow(keys, count, k, most)
+        low = _narrow(keys, count, k, most, BLOCK)
     return low
 
 
 @device_function
-def _narrow(keys: Tile, count: Tile, k: Tile, most: Tile) -> Tile:
+def _narrow(keys: Tile, count: Tile, k: Tile, most: Tile, BLOCK: tl.constexpr) -> Tile:
     """Find a threshold by splitting the keys' range 16 ways at a time."""
-    block = tl.arange(0, 1024)
-    lows, highs = tl.full((1024,), 2**63 - 1, tl.int64), tl.full((1024,), NOTHING, tl.int64)
-    for start in range(0, count, 1024):
+    block = tl.arange(0, BLOCK)
+    lows, highs = tl.full((BLOCK,), 2**63 - 1, tl.int64), tl.full((BLOCK,), NOTHING, tl.int64)
+    for start in range(0, count, BLOCK):
         part = tl.load(keys + tl.minimum(start + block, count - 1))
         lows, highs = tl.minimum(lows, part), tl.maximum(highs, part)
     low, high, reached = tl.min(lows), tl.max(highs), count
     while reached > most:
         step = ((high - low) >> 4 & (2**60 - 1)) + 1  # the difference is unsigned
         pivots = low + step * tl.arange(0, 16)
-        tally = tl.zeros((16, 256), tl.int32)
-        for start in range(0, count, 1024):
-            for quarter in tl.static_range(4):
-                at = start + 256 * quarter + tl.arange(0, 256)[None, :]
+        tally = tl.zeros((16, BLOCK // 8), tl.int32)
+        for start in range(0, count, BLOCK):
+            for eighth in tl.static_range(8):
+                at = start + BLOCK // 8 * eighth + tl.arange(0, BLOCK // 8)[None, :]
                 tally += (tl.load(keys + at, at < count, NOTHING) >= pivots[:, None]).to(tl.int32)
         above = tl.sum(tally, 1)
         low = tl.max(tl.where(above >= k, pivots, low))
@@ -107,11 +108,11 @@ def _narrow(keys: Tile, count: Tile, k: Tile, most: Tile) -> Tile:
 
 
 @device_function
-def keep_best(keys: Tile, count: Tile, k: Tile, most: Tile) -> Tile:
+def keep_best(keys: Tile, count: Tile, k: Tile, most: Tile, BLOCK: tl.constexpr = KEYS) -> Tile:
     """Move between k and `most` of the best keys to the front, in no order. Returns how many, and the worst."""
-    low, block = threshold(keys, count, k, most), tl.arange(0, 1024)
-    kept, worst = count * 0, tl.full((1024,), 2**63 - 1, tl.int64)
-    for start in range(0, count, 1024):
+    low, block = threshold(keys, count, k, most, BLOCK), tl.arange(0, BLOCK)
+    kept, worst = count * 0, tl.full((BLOCK,), 2**63 - 1, tl.int64)
+    for start in range(0, count, BLOCK):
         part = tl.load(keys + start + block, start + block < count, NOTHING, volatile=True)
         keep = (part >= low).to(tl.int32)
         places = kept + tl.cumsum(keep, 0) - 1

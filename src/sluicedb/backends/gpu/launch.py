@@ -8,8 +8,10 @@ the same description also compiles it for a GPU that is not present.
 import ctypes
 import functools
 import inspect
+import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar, cast
 
@@ -29,6 +31,7 @@ Tile: TypeAlias = tl.tensor
 Pointer: TypeAlias = tl.tensor
 F32: TypeAlias = tl.tensor
 F64: TypeAlias = tl.tensor
+I8: TypeAlias = tl.tensor
 I32: TypeAlias = tl.tensor
 I64: TypeAlias = tl.tensor
 U8: TypeAlias = tl.tensor
@@ -36,7 +39,7 @@ Int: TypeAlias = tl.tensor
 Long: TypeAlias = tl.tensor
 Real: TypeAlias = tl.tensor
 Groups: TypeAlias = tl.tensor
-TYPES = {"F32": "*fp32", "F64": "*fp64", "I32": "*i32", "I64": "*i64", "U8": "*u8"}
+TYPES = {"F32": "*fp32", "F64": "*fp64", "I8": "*i8", "I32": "*i32", "I64": "*i64", "U8": "*u8"}
 TYPES |= {"Int": "i32", "Long": "i64", "Real": "fp64", "Groups": "i64"}  # `Groups` is a multiple of 16
 ELEMENTS = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32", "float64": "fp64"}
 ELEMENTS |= {"int8": "i8", "uint8": "u8", "int16": "i16", "int32": "i32", "int64": "i64"}
@@ -44,6 +47,8 @@ ELEMENTS |= {"int8": "i8", "uint8": "u8", "int16": "i16", "int32": "i32", "int64
 INTERPRETED: bool = triton.knobs.runtime.interpret
 _interpreter = threading.Lock()  # it keeps its state in globals
 _loading = threading.Lock()
+_LOADED: dict[tuple["Variant", int], tuple[Any, tuple[Any, ...]]] = {}  # by device: the kernel and its constants
+MOST_COMPILERS = 16
 
 
 def device_function(function: Function) -> Function:
@@ -124,7 +129,11 @@ class Variant:
         """Ready to launch on the current device."""
         if INTERPRETED:
             return functools.partial(self._interpret, grid)
-        compiled, constants = _loaded(self, torch.cuda.current_device())
+        key = self, torch.cuda.current_device()
+        if key not in _LOADED:
+            with _loading:
+                _load(*key)
+        compiled, constants = _LOADED[key]
         # What `compiled[grid]` does, less the profilers' hooks, which would double its cost.
         run, (x, y, z) = compiled.run, (*grid, 1, 1)[:3]
         function, metadata = compiled.function, compiled.packed_metadata
@@ -142,12 +151,29 @@ class Variant:
             self.kernel.jit[grid](*values, **self.constants)
 
 
-@functools.cache
-def _loaded(variant: Variant, device: int) -> tuple[Any, tuple[Any, ...]]:
-    with _loading:
-        compiled = variant.compile()
-        compiled.run  # noqa: B018 - loads it, and Triton would let another thread see it half loaded
-    return compiled, tuple(variant.constants.values())
+def _load(variant: Variant, device: int) -> None:
+    if (variant, device) not in _LOADED:
+        with torch.cuda.device(device):
+            compiled = variant.compile()
+            compiled.run  # noqa: B018 - loads it
+        _LOADED[variant, device] = compiled, tuple(variant.constants.values())
+
+
+def load_ahead(needed: Iterable[Variant], likely: Iterable[Variant]) -> None:
+    """If any needed variant is missing, compile those and the likely ones side by side, for the current device.
+
+    One that fails raises its error when it is bound.
+    """
+    if INTERPRETED:
+        return
+    device = torch.cuda.current_device()
+    if missing := [variant for variant in needed if (variant, device) not in _LOADED]:
+        with _loading:
+            pool = ThreadPoolExecutor(min(os.cpu_count() or 1, MOST_COMPILERS))
+            try:
+                wait([pool.submit(_load, variant, device) for variant in dict.fromkeys([*missing, *likely])])
+            finally:
+                pool.shutdown(cancel_futures=True)
 
 
 def current_stream(device: torch.device) -> int:

@@ -11,17 +11,22 @@ from functools import cached_property
 from typing import NamedTuple
 
 from sluicedb.backends.gpu.launch import cdiv
-from sluicedb.backends.gpu.survivors import RANKED
-from sluicedb.backends.gpu.vendors import Target, Tile, scan_tile
+from sluicedb.backends.gpu.merging import RUN
+from sluicedb.backends.gpu.vendors import Crew, Target, Tile, scan_tile, scoring_crew
 from sluicedb.backends.protocol import Form, Job, Plan
 from sluicedb.bounds import Tier
 
 SCRATCH_BYTES = 232 * 10**6
-MOST_QUERIES = 4096
+MOST_QUERIES = 2**15
+SOLO_BATCH = 257  # from here on, a query's programs are single warps
+SOLO_PLACES = 2**31  # unless one of them might be left to score more rows than this
+RANKED = 256  # up to this k, hits are put in order by counting
+LISTED_SHARE = 3  # a filter is listed if it allows no more than one slot in so many
+MOST_LISTED = 2**23
 STREAM_BYTES_PER_NS = 3050
 GATHER_BYTES_PER_NS = 1800
 PRODUCTS_PER_NS = {Tier.INT4: 200_000, Tier.INT8: 675_000, Tier.FLOAT: 50_000}
-SELECT_NS = 5  # for each key that one program selects among
+SELECT_NS = 3  # for each key that one program selects among
 LAUNCH_NS = 7000
 
 
@@ -41,17 +46,20 @@ class Buffers(NamedTuple):
     bounds: int
     entries: int
     kept: int
+    runs: int
+    merged: int
 
 
 @dataclass(frozen=True)
 class Layout:
-    """One pass: `job.batch` queries over all slots, in groups of 2**depth rows."""
+    """One pass: `job.batch` queries over all places, in groups of 2**depth rows."""
 
     target: Target
     form: Form
     job: Job
     plan: Plan
     depth: int
+    listed: bool = False  # its places are those of a list of the allowed slots, and not all slots
     precise: bool = False  # keep all 32 bits of a sketch's bounds
 
     @property
@@ -66,6 +74,29 @@ class Layout:
     def by_ceilings(self) -> bool:
         """Whether survivors are ranked by the 8-bit sketch, and not by their scores."""
         return bool(self.plan.away) and self.plan.tier in (Tier.INT4, Tier.INT8)
+
+    @cached_property
+    def places(self) -> int:
+        return self.job.eligible if self.listed else self.job.slots
+
+    @cached_property
+    def crew(self) -> Crew:
+        return scoring_crew(self.target, self.job.batch >= SOLO_BATCH and self.places <= SOLO_PLACES)
+
+    @cached_property
+    def refinable(self) -> bool:
+        """Whether a row is enough larger than its 8-bit sketch that it can pay to look at that first."""
+        return self.bound_bytes == 2 and not self.by_ceilings and 4 * self._fine_bytes < 3 * self.form.row_bytes
+
+    @cached_property
+    def refining(self) -> bool:
+        """Whether it does: few of the listed rows will pass, and they are too many to score in one step."""
+        many = self.job.batch * self.plan.survivors << self.depth > 256 * self.target.units
+        return self.refinable and many and (self.plan.tier == Tier.INT4 or self.depth > 1)
+
+    @property
+    def _fine_bytes(self) -> int:
+        return self.form.dim + 96
 
     @cached_property
     def bound_bytes(self) -> int:
@@ -86,7 +117,7 @@ class Layout:
 
     @cached_property
     def groups(self) -> int:
-        return cdiv(self.job.slots, self.tile.rows << self.depth) * self.tile.rows if self.screened else 0
+        return cdiv(self.places, self.tile.rows << self.depth) * self.tile.rows
 
     @cached_property
     def stripes(self) -> int:
@@ -98,9 +129,19 @@ class Layout:
         return min(max(2 * self.job.k + (8 >> self.depth), busy), self.groups) | 1 if self.seeded else 0
 
     @cached_property
+    def striping(self) -> tuple[int, int]:
+        """Groups in a run, and stripes that a program seeds at once: as few as fill the card, or many if short."""
+        length, crew = self.groups // self.stripes, self.crew
+        waves = self.stripes * self.job.batch / (crew.per_unit * self.target.units)
+        if length >= 32 and waves <= 2:
+            return 32, 1
+        long = (length > 256 or self.depth > 1) and self.target.units > 1
+        return (16, 8) if length >= 32 and (waves <= 16 or long or crew.rows == 8) else (1, crew.rows)
+
+    @cached_property
     def entry_room(self) -> int:
         if not self.screened:
-            return self.job.eligible
+            return 0
         return min(self.groups, 2**31 - 1, max(self.groups // 16, 4 * self.plan.survivors, 2**22 // self.job.batch))
 
     @cached_property
@@ -110,46 +151,55 @@ class Layout:
         return min(self.job.eligible, max(least, min(self.job.eligible // 8, 2**22) // self.job.batch))
 
     @cached_property
+    def sorted_keys(self) -> int:
+        """How many of a query's keys the merges take, if k needs them. Seldom do more reach the seeds' floor."""
+        k = self.job.k
+        most = min(self.room, 7 * k // 4 + 64 if self.screened else 4 * k)
+        return cdiv(most, RUN.value) * RUN.value if k > RANKED else 0
+
+    @cached_property
     def sizes(self) -> Buffers:
         coded = self.coded * (1 if self.plan.tier in (Tier.INT4, Tier.INT8) else 4)
-        entries = 4 * self.entry_room if self.screened else 0
-        each = 8 * self.form.dim, coded, 64, 8, 32, self.bound_bytes * self.groups, entries, 8 * self.room
+        bounds, runs = self.bound_bytes * self.groups if self.screened else 0, 8 * self.sorted_keys
+        each = 8 * self.form.dim, coded, 64, 8, 32, bounds, 4 * self.entry_room, 8 * self.room, runs, runs
         return Buffers(*(cdiv(size * self.job.batch + 8, 256) * 256 for size in each))
 
     @property
     def scratch(self) -> int:
-        """Bytes, counting converted queries, a sort's temporaries and an unscreened search's list of rows."""
-        others = 16 * self.form.dim + (48 * self.job.k if self.job.k > RANKED else 0)
-        return sum(self.sizes) + self.job.batch * others + (0 if self.screened else 12 * self.job.eligible)
+        """Bytes, counting converted queries and a filter's list."""
+        return sum(self.sizes) + self.job.batch * 16 * self.form.dim + (4 * self.places if self.listed else 0)
 
     @property
     def cost(self) -> float:
         job, (tier, survivors, _), dim = self.job, self.plan, self.form.dim
-        fetch = max(dim + 96 if self.by_ceilings else self.form.row_bytes, 256) / GATHER_BYTES_PER_NS
-        waves = cdiv(job.batch, 2 * self.target.units)
+        fine, whole = (max(size, 256) / GATHER_BYTES_PER_NS for size in (self._fine_bytes, self.form.row_bytes))
+        fetch, waves = fine if self.by_ceilings else whole, max(1, job.batch / (2 * self.target.units))
         if not self.screened:
-            return 2 * LAUNCH_NS + job.eligible * (job.batch * fetch + waves * SELECT_NS)
-        read = (self.form.row_bytes + 4 if tier == Tier.FLOAT else self.width + 12) / STREAM_BYTES_PER_NS
+            return 2 * LAUNCH_NS + self.places * job.batch * fetch + job.eligible * waves * SELECT_NS
+        scanned = self.form.row_bytes + 4 if tier == Tier.FLOAT else self.width + 12
+        read = (scanned + 96 * self.listed) / STREAM_BYTES_PER_NS
         multiply = cdiv(job.batch, self.tile.queries) * self.tile.queries * (dim + 64) / PRODUCTS_PER_NS[tier]
         blocks = self.groups // self.tile.rows * cdiv(job.batch, self.tile.queries)
         idle = max(1, self.target.units * self.tile.per_unit / blocks)
-        rescored = min(job.eligible, survivors + self.stripes // 2 << self.depth)
+        seeds, others = self.stripes << self.depth, max(0, survivors - self.stripes // 2) << self.depth
+        scoring = min(job.eligible * fetch, seeds * fetch + others * (fine if self.refining else fetch))
         afterwards = job.batch * (
-            self.groups * (6 if self.seeded else 4) * self.bound_bytes / STREAM_BYTES_PER_NS + rescored * fetch
+            self.groups * (6 if self.seeded else 4) * self.bound_bytes / STREAM_BYTES_PER_NS + scoring
         )
-        seeds = self.stripes << self.depth
         selection = waves * (SELECT_NS * seeds + (LAUNCH_NS if seeds > 128 else 0))
         # Reading and multiplying overlap, but not fully when they take about as long.
-        return 6 * LAUNCH_NS + job.slots * math.cbrt(read**3 + multiply**3) * idle + afterwards + selection
+        return 6 * LAUNCH_NS + self.places * math.cbrt(read**3 + multiply**3) * idle + afterwards + selection
 
 
 @functools.lru_cache(4096)
 def best_layout(target: Target, form: Form, job: Job, plan: Plan) -> tuple[Layout, float]:
     """The pass that gets through the whole batch soonest, and how long that takes."""
-    depths = range(1 if plan.tier == Tier.EXACT else max(1, (job.slots // (8 * job.k + 256)).bit_length()))
+    listed = job.eligible * LISTED_SHARE <= job.slots and job.eligible <= MOST_LISTED
+    places = job.eligible if listed else job.slots
+    depths = range(1 if plan.tier == Tier.EXACT else max(1, (places // (8 * job.k + 256)).bit_length()))
     best: tuple[Layout, float] | None = None
-    for batch in sorted({min(job.batch, MOST_QUERIES >> halvings) for halvings in range(13)}, reverse=True):
-        options = [Layout(target, form, job._replace(batch=batch), plan, depth) for depth in depths]
+    for batch in sorted({min(job.batch, MOST_QUERIES >> halvings) for halvings in range(16)}, reverse=True):
+        options = [Layout(target, form, job._replace(batch=batch), plan, depth, listed) for depth in depths]
         room = SCRATCH_BYTES
         if batch == 1:  # if nothing fits, as when k is in the millions, stay near the least that will do
             least = min(layout.scratch for layout in options)

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from sluicedb.arrays import Array, to_numpy
-from sluicedb.backends.gpu import survivors, topk
+from sluicedb.backends.gpu import masks, merging, topk
 from sluicedb.backends.gpu.fetched import exact_keys
 from sluicedb.backends.gpu.keys import MAX_ROW, NOTHING
 from sluicedb.backends.gpu.launch import cdiv, current_stream
@@ -161,10 +161,12 @@ class Offloaded(Searches):
         if tier in SKETCHES and table.codes_on == "device":
             yield 0, table, allowed, job
         elif tier == Tier.EXACT:
-            listed = self._corpus(table, allowed, job, Plan(tier, 0)).listed
-            assert listed is not None
+            if allowed is None:
+                listed = torch.arange(job.slots, device=self.device)
+            else:
+                listed = masks.allowed_list(current_stream(self.device), allowed, job.slots, job.eligible)
             for part in runs_of(0, job.eligible, table.form.row_bytes):
-                at = listed.view(-1)[part]
+                at = listed[part]
                 yield 0, replace(table, vectors=table.vectors[at], rows=table.rows[at]), None, sized(len(at))
         else:
             sketch = table.sketches.get(tier)
@@ -179,7 +181,7 @@ class Offloaded(Searches):
     def _survivors(self, job: Job, pieces: int) -> float:
         """Waits for the kernels, and raises BadQuery. The last piece stands for all."""
         self.wait()
-        mail = self._mailbox(job.batch)
+        mail = self.mailbox(job.batch)
         mail.check(job.batch)
         return mail.survivors(job.batch) * pieces + job.k
 
@@ -188,10 +190,11 @@ class Offloaded(Searches):
 
     def _unpack(self, table: Table, keys: torch.Tensor, scores: torch.Tensor, ids: torch.Tensor) -> None:
         batch, k = keys.shape
+        runs = cdiv(k, merging.RUN.value)
         for start in range(0, batch, 2**15):  # a grid's second axis is short
-            launch = survivors.unpack.variant(METRIC=table.form.metric).bind(cdiv(k, 1024), min(2**15, batch - start))
+            launch = merging.unpack.variant(METRIC=table.form.metric).bind(runs, min(2**15, batch - start))
             hits = scores[start:].data_ptr(), ids[start:].data_ptr(), ids.shape[-1]
-            launch(current_stream(self.device), keys[start:].data_ptr(), k, *hits)
+            launch(current_stream(self.device), keys[start:].data_ptr(), k, k, *hits)
 
 
 def _within(plan: Plan, job: Job) -> Plan:

@@ -2,87 +2,26 @@
 
 import itertools
 import math
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
-from sluicedb.backends.gpu import survivors
-from sluicedb.backends.gpu.launch import Launch, Variant, cdiv, power_of_two
-from sluicedb.backends.gpu.layout import Buffers, Layout, code_width
-from sluicedb.backends.gpu.quantise import prepare_queries
-from sluicedb.backends.gpu.scan import float_rounding, scan
-from sluicedb.backends.gpu.vendors import BATCHES, DIMS, Target, scan_tile
-from sluicedb.backends.protocol import Away, Form, Job, Plan, Table
+from sluicedb.backends.gpu.launch import Launch
+from sluicedb.backends.gpu.layout import RANKED, Buffers, Layout
+from sluicedb.backends.gpu.masks import filter_of
+from sluicedb.backends.gpu.merging import RUN_BITS
+from sluicedb.backends.gpu.scan import float_rounding
+from sluicedb.backends.gpu.steps import kernels
+from sluicedb.backends.gpu.survivors import HITS, IN_PLACE, KEYS
+from sluicedb.backends.protocol import Table
 from sluicedb.bounds import Tier
-
-SWEEP = 4096
-SCORING = {"warps": 8, "registers": 128}  # left alone, the compiler spends twice as many on loading the query early
-
-
-def kernels(layout: Layout) -> dict[str, tuple[Variant, tuple[int, ...]]]:
-    """The variant and grid of each kernel of a pass."""
-    form, job, tile, units = layout.form, layout.job, layout.tile, layout.target.units
-    bits, bounds = int(layout.plan.tier if layout.screened else Tier.FLOAT), f"int{8 * layout.bound_bytes}"
-    rows, columns = layout.target.rows_scored, min(512, max(128, power_of_two(layout.coded)))
-    scoring: dict[str, Any] = {
-        "vectors": "int8" if layout.by_ceilings else form.dtype,
-        "asked": "int8" if layout.by_ceilings else "float64",
-        "bounds": bounds,
-        "DIM": form.dim,
-        "METRIC": form.metric,
-        "ROWS": rows,
-        **SCORING,
-    }
-    coding: dict[str, Any] = {
-        "coded": "float32" if bits == 32 else "int8",
-        "METRIC": form.metric,
-        "BITS": bits,
-        "CODED": layout.coded,
-    }
-    busy = max(min(4, units), 4 * units // job.batch)  # programs for each query that fill the card
-    expected = min(job.eligible, max(2 * layout.plan.survivors << layout.depth, units * rows // 2))
-    last = survivors.rescore if job.least is None else survivors.collect
-    steps = {
-        "prepare": (prepare_queries.variant(**coding, DIM=form.dim, COLUMNS=columns), (job.batch,)),
-        "rescore": (last.variant(**scoring), (min(cdiv(expected, rows), busy), job.batch)),
-    }
-    if job.k > survivors.RANKED:
-        steps["unpack"] = survivors.unpack.variant(METRIC=form.metric), (cdiv(job.k, 1024), job.batch)
-    if layout.screened:
-        screen = scan.variant(
-            **coding, bounds=bounds, codes=form.dtype if bits == 32 else "int8", WIDTH=layout.width, ROWS=tile.rows,
-            QUERIES=tile.queries, STEP=tile.step, RESIDENT=tile.resident, warps=tile.warps, stages=tile.stages,
-            registers=tile.registers,
-        )  # fmt: skip
-        across = cdiv(job.batch, tile.queries)
-        steps["scan"] = screen, (across, max(1, min(layout.groups // tile.rows, units * tile.per_unit // across)))
-        steps["sweep"] = (
-            survivors.sweep.variant(bounds=bounds, WORDS=SWEEP // 32),
-            (cdiv(layout.groups, SWEEP), job.batch),
-        )
-    if layout.seeded:
-        bundle = _bundle(layout)
-        grid = min(cdiv(layout.stripes, bundle), 8 * busy), job.batch
-        steps["seed"] = survivors.seed.variant(**scoring, BUNDLE=bundle), grid
-    return steps
-
-
-def _bundle(layout: Layout) -> int:
-    """How many stripes a program seeds at once: as few as keep the card busy, but short stripes need many."""
-    length, waves = layout.groups // layout.stripes, layout.stripes * layout.job.batch / (2 * layout.target.units)
-    if length >= 32 and waves <= 2:
-        return 1
-    long = length > 256 or layout.depth > 1
-    return 8 if length >= 32 and (waves <= 16 or (long and layout.target.units > 1)) else layout.target.rows_scored
 
 
 class Corpus(NamedTuple):
     """What every pass of one search reads."""
 
     table: Table
-    allowed: torch.Tensor | None
-    listed: torch.Tensor | None  # the slots to score, if there is no screen
+    allowed: torch.Tensor | None  # a mask or, if the layout is listed, the slots that it allows
     least: float = -math.inf  # the lowest gain wanted
 
 
@@ -90,119 +29,93 @@ class Pass:
     """The kernels of one layout, bound to the current device. It holds no memory, so threads can share it."""
 
     def __init__(self, layout: Layout) -> None:
-        self.layout = layout
+        self.layout, self.batch = layout, layout.job.batch
         self.launch: dict[str, Launch] = {
             name: variant.bind(*grid) for name, (variant, grid) in kernels(layout).items()
         }
         *offsets, self.size = itertools.accumulate(layout.sizes, initial=0)
         self.offsets = Buffers(*offsets)
-        self._listed = 0 if layout.screened else layout.job.eligible
+        self._tier, self._k = layout.plan.tier, layout.job.k
+        self._unscreened = 0 if layout.screened else layout.places
+        self._grouping = layout.places, layout.tile.rows.bit_length() - 1, layout.depth
+        self._scoring_key = self._tier, layout.by_ceilings
+        # Ranking takes 32 keys at a step, and one more step costs less than selecting them more closely.
+        self._ending = (
+            (layout.sorted_keys, IN_PLACE.value) if self._k > RANKED else (self._k + 22 + self._k // 8, HITS.value)
+        )
 
     def screen(self, stream: int, base: int, corpus: Corpus, queries: int, verdicts: int) -> None:
         """Prepare the queries and, unless the tier is exact, fill in their bounds. Scratch is at `base`."""
-        layout, table, at = self.layout, corpus.table, self.offsets
-        sketch = table.sketches.get(layout.plan.tier)
-        norm, ratio = (table.centre_norm, sketch.ratio) if sketch else (0.0, float_rounding(table.form.dim))
-        fine = table.sketches[Tier.INT8].ratio if layout.by_ceilings else ratio
+        table, at = corpus.table, self.offsets
+        centring, scanned = table.cache.get(self._tier) or table.cache.setdefault(self._tier, self._scanned(table))
         coded, factors, counts = base + at.coded, base + at.factors, base + at.counts
         self.launch["prepare"](
-            stream, queries, table.centre.data_ptr(), norm, 1 / norm if norm else 0.0, ratio, fine,
-            base + at.wide, coded, base + at.terms, factors, counts, self._listed, corpus.least, verdicts,
+            stream, queries, *centring, base + at.wide, coded, base + at.terms, factors, counts, self._unscreened,
+            corpus.least, verdicts,
         )  # fmt: skip
-        if corpus.listed is None:
-            rows, sides = (
-                (sketch.codes, (sketch.scale, table.lean, sketch.error))
-                if sketch
-                else (table.vectors, [table.norms] * 3)
-            )
+        if scanned:
+            layout = self.layout
             self.launch["scan"](
-                stream, rows.data_ptr(), *map(torch.Tensor.data_ptr, sides), *filter_of(corpus.allowed, base),
-                layout.job.slots, coded, factors, counts, layout.job.batch,
+                stream, *scanned, *filter_of(corpus.allowed, base), layout.places, coded, factors, counts, self.batch,
                 base + at.bounds, layout.groups, layout.depth,
             )  # fmt: skip
 
-    def list_survivors(self, stream: int, base: int, corpus: Corpus) -> None:
-        layout, at = self.layout, self.offsets
-        if "seed" in self.launch:
-            self.launch["seed"](
-                stream, *self._scoring(base, corpus), base + at.kept, layout.room, layout.job.k, layout.stripes
-            )
-        if corpus.listed is None:
-            self.launch["sweep"](
-                stream, base + at.bounds, layout.groups, base + at.counts, base + at.entries, layout.entry_room
-            )
+    def list_survivors(self, stream: int, base: int, corpus: Corpus) -> tuple[int, ...]:
+        """Returns the first arguments of the kernel that scores them, for one of the methods below."""
+        layout, table, at, key = self.layout, corpus.table, self.offsets, self._scoring_key
+        scored, fine = table.cache.get(key) or table.cache.setdefault(key, self._scored(table))
+        counts, bounds, entries = base + at.counts, base + at.bounds, base + at.entries
+        scoring = (
+            stream, *scored, *filter_of(corpus.allowed, base), *self._grouping, base + at.wide, base + at.coded,
+            base + at.terms, counts, bounds, layout.groups,
+        )  # fmt: skip
+        if seed := self.launch.get("seed"):
+            run, bundle = layout.striping
+            seed(*scoring, base + at.kept, layout.room, self._k, layout.stripes, run, bundle.bit_length() - 1)
+        if sweep := self.launch.get("sweep"):
+            sweep(stream, bounds, layout.groups, counts, entries, layout.entry_room)
+        return *scoring, entries, layout.entry_room, int(fine and layout.refining)
 
-    def rescore(
-        self, stream: int, base: int, corpus: Corpus, scores: torch.Tensor, ids: torch.Tensor, report: int | None
-    ) -> None:
-        """Turn the survivors into the first rows of `scores` and `ids`."""
-        layout, k, at = self.layout, self.layout.job.k, self.offsets
-        hits, ranked = (scores.data_ptr(), ids.data_ptr(), ids.shape[-1]), int(k <= survivors.RANKED)
+    def rescore(self, listing: tuple[int, ...], base: int, scores: int, ids: int, stride: int, report: int) -> None:
+        """Turn the survivors into hits. Without a `report`, it goes where the scan has finished reading."""
+        at, room, k = self.offsets, self.layout.room, self._k
         self.launch["rescore"](
-            stream, *self._scoring(base, corpus), base + at.kept, layout.room, k, *self._entries(base, corpus),
-            ranked, *hits, report or base + at.factors,  # which the scan has finished with
-        )  # fmt: skip
-        if not ranked:
-            keys = ids.view(-1, ids.shape[-1])[: layout.job.batch, :k].sort(descending=True).values.contiguous()
-            self.launch["unpack"](stream, keys.data_ptr(), k, *hits)
-
-    def select(self, stream: int, base: int, corpus: Corpus, keys: torch.Tensor, report: int) -> None:
-        """In place of `rescore`: the keys of each query's best k, in no order."""
-        layout, out = self.layout, keys.data_ptr()
-        self.launch["rescore"](
-            stream, *self._scoring(base, corpus), base + self.offsets.kept, layout.room, layout.job.k,
-            *self._entries(base, corpus), 0, out, out, keys.shape[-1], report,
-        )  # fmt: skip
-
-    def collect(self, stream: int, base: int, corpus: Corpus, *outputs: int) -> None:
-        self.launch["rescore"](stream, *self._scoring(base, corpus), *self._entries(base, corpus), *outputs)
-
-    def _scoring(self, base: int, corpus: Corpus) -> tuple[int, ...]:
-        layout, table, at = self.layout, corpus.table, self.offsets
-        if layout.by_ceilings:
-            fine = table.sketches[Tier.INT8]
-            rows, sides = (
-                fine.codes,
-                (*map(torch.Tensor.data_ptr, (fine.scale, table.lean, fine.error)), base + at.coded),
-            )
-        else:
-            rows, sides = table.vectors, (base, base, base, base + at.wide)
-        return (
-            rows.data_ptr(), table.rows.data_ptr(), *filter_of(corpus.allowed, base), layout.job.slots,
-            layout.tile.rows.bit_length() - 1, layout.depth, *sides, base + at.terms, base + at.counts,
-            base + at.bounds, layout.groups,
-        )  # fmt: skip
-
-    def _entries(self, base: int, corpus: Corpus) -> tuple[int, int, int]:
-        room = self.layout.entry_room
-        return (
-            (base + self.offsets.entries, room, room) if corpus.listed is None else (corpus.listed.data_ptr(), 0, room)
+            *listing, base + at.kept, room, k, *self._ending, scores, ids, stride, report or base + at.factors
         )
+        if k > RANKED:
+            stream, width, runs, merged = listing[0], self.layout.sorted_keys, base + at.runs, base + at.merged
+            self.launch["sort"](stream, base + at.kept, room, base + at.counts, runs)
+            for bits in range(RUN_BITS, (width - 1).bit_length()):
+                self.launch["merge"](stream, runs, bits, merged)
+                runs, merged = merged, runs
+            self.launch["unpack"](stream, runs, width, k, scores, ids, stride)
+
+    def select(self, listing: tuple[int, ...], base: int, keys: int, report: int) -> None:
+        """In place of `rescore`: the keys of each query's best k, in no order."""
+        k, kept = self._k, base + self.offsets.kept
+        self.launch["rescore"](*listing, kept, self.layout.room, k, k, KEYS.value, keys, keys, k, report)
+
+    def collect(self, listing: tuple[int, ...], *outputs: int) -> None:
+        self.launch["rescore"](*listing, *outputs)
+
+    def _scanned(self, table: Table) -> tuple[tuple[float, ...], tuple[int, ...]]:
+        """What preparing the queries, and then the scan, take from a table."""
+        sketch, centre = table.sketches.get(self._tier), table.centre.data_ptr()
+        if sketch is None:
+            rounding, read = float_rounding(table.form.dim), (table.vectors, *[table.norms] * 3)
+            return (centre, 0.0, 0.0, rounding, rounding), _addresses(*read) if self.layout.screened else ()
+        norm, fine = table.centre_norm, table.sketches.get(Tier.INT8, sketch)
+        centring = centre, norm, 1 / norm if norm else 0.0, sketch.ratio, fine.ratio
+        return centring, _addresses(sketch.codes, sketch.scale, table.lean, sketch.error)
+
+    def _scored(self, table: Table) -> tuple[tuple[int, ...], bool]:
+        """What scoring takes from a table, and whether that includes an 8-bit sketch that goes with the queries."""
+        fine = table.sketches.get(Tier.INT8) if self._tier in table.sketches else None
+        if fine is None:
+            return _addresses(table.vectors, *[table.rows] * 5), False
+        vectors = fine.codes if self.layout.by_ceilings else table.vectors
+        return _addresses(vectors, table.rows, fine.codes, fine.scale, table.lean, fine.error), True
 
 
-def filter_of(allowed: torch.Tensor | None, unread: int) -> tuple[int, int]:
-    """A kernel's `allowed` and `filtered`. Without a filter, any valid address will do."""
-    return (unread, 0) if allowed is None else (allowed.data_ptr(), 1)
-
-
-def variants(target: Target) -> Iterator[Variant]:
-    """The scan at every tile, with the widest rows that get it, and then the other kernels of a pass."""
-
-    def steps(
-        form: Form, tier: Tier, batch: int, k: int = 10, least: float | None = None, away: Away = Away.NOTHING
-    ) -> dict[str, Variant]:
-        layout = Layout(target, form, Job(10**7, 10**7, batch, k, least), Plan(tier, 100, away), 2)
-        return {name: variant for name, (variant, _) in kernels(layout).items()}
-
-    for tier, metric, dtype, dims in (
-        (Tier.INT4, "l2", "float16", DIMS),
-        (Tier.INT8, "l2", "float16", DIMS),
-        (Tier.FLOAT, "l2", "float32", DIMS[15::16]),
-        (Tier.FLOAT, "l2", "float32", DIMS[-2:-1]),  # an odd width, which is loaded an item at a time
-        (Tier.FLOAT, "cosine", "float16", DIMS[-1:]),
-    ):
-        widest = {scan_tile(target, tier, code_width(dim, tier), size): (dim, size) for dim in dims for size in BATCHES}
-        yield from (steps(Form(dim, metric, dtype), tier, batch)["scan"] for dim, batch in widest.values())
-    for sizes in ((1, 1, 0.0), (1, 10), (64, 10), (64, 100, None, Away.VECTORS), (4096, 4096)):
-        others = steps(Form(384, "l2", "float16"), Tier.INT8, *sizes)
-        yield from (variant for name, variant in others.items() if name != "scan")
+def _addresses(*buffers: torch.Tensor) -> tuple[int, ...]:
+    return tuple(buffer.data_ptr() for buffer in buffers)

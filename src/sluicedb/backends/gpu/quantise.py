@@ -90,10 +90,10 @@ def sketch_rows(
 
 
 @device_function
-def ceilings(codes: Tile, sides: Tile, slot: Tile, live: Tile, coded: Tile, terms: Tile, DIM: tl.constexpr) -> Tile:
+def ceilings(sketch: Tile, slot: Tile, live: Tile, coded: Tile, terms: Tile, DIM: tl.constexpr) -> Tile:
     """The most that some slots' float32 gains can be, by the 8-bit sketch alone."""
     WIDTH: tl.constexpr = (DIM + 15) // 16 * 16
-    scales, leans, errors = sides
+    codes, scales, leans, errors = sketch
     scale, lean, error = tl.load(scales + slot, live), tl.load(leans + slot, live), tl.load(errors + slot, live)
     STEP: tl.constexpr = 32 if WIDTH <= 32 else 128
     STEPS: tl.constexpr = (WIDTH + STEP - 1) // STEP if WIDTH < 3 * STEP else 3  # their loads are in flight together

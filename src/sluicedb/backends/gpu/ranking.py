@@ -41,7 +41,7 @@ def _emit(
 
 
 @device_function
-def _sorted(keys: Tile, slot: Tile, SIZE_BITS: tl.constexpr, SPAN_BITS: tl.constexpr) -> Tile:
+def bitonic(keys: Tile, slot: Tile, SIZE_BITS: tl.constexpr, SPAN_BITS: tl.constexpr) -> Tile:
     """A bitonic network that sorts each run of 2^SIZE_BITS slots, highest key first."""
     for stage in range(1, SIZE_BITS + 1):
         rising = -((slot & (1 << SIZE_BITS) - 1) >> stage & 1)  # all ones in every other run, which is sorted inverted
@@ -79,7 +79,7 @@ def rank(
             keys = keys << 16 | LAST - place
         else:
             keys = pack((keys >> shift).to(tl.int32) ^ (-(2**31) if shift + 32 < BITS else 0), column << 16 | place)
-        place = ~_sorted(keys, slot, SIZE_BITS, SPAN_BITS).to(tl.int32) & LAST
+        place = ~bitonic(keys, slot, SIZE_BITS, SPAN_BITS).to(tl.int32) & LAST
 
     place = tl.reshape(tl.trans(tl.reshape(place, (8, THREADS))), at.shape)
     row, column = first + (at >> SIZE_BITS), at & LAST

@@ -100,14 +100,15 @@ def _store(out: Tile, asked: Tile, block: Tile, best: Tile) -> None:
 
 @kernel(fused=True)
 def scan(
-    codes: Pointer, scales: F32, leans: F32, errors: F32, allowed: U8, filtered: Int, slots: Long,
+    codes: Pointer, scales: F32, leans: F32, errors: F32, allowed: U8, filtered: Int, places: Long,
     coded: Pointer, factors: F32, counts: I32, batch: Int, bounds: Pointer, groups: Groups, depth: Int,
     METRIC: tl.constexpr, BITS: tl.constexpr, WIDTH: tl.constexpr, CODED: tl.constexpr,
-    ROWS: tl.constexpr, QUERIES: tl.constexpr, STEP: tl.constexpr, RESIDENT: tl.constexpr,
+    ROWS: tl.constexpr, QUERIES: tl.constexpr, STEP: tl.constexpr, RESIDENT: tl.constexpr, LISTED: tl.constexpr,
 ) -> None:  # fmt: skip
     """Fill `bounds` [batch, groups]. The grid is tiles of queries by shares of the blocks.
 
-    With 32 bits, `codes` is the stored vectors and `scales` their norms. RESIDENT queries stay on the chip.
+    With 32 bits, `codes` is the stored vectors and `scales` their norms. RESIDENT queries stay on the chip. If
+    LISTED, `allowed` holds the slot to read for each place.
     """
     queries, local = tl.program_id(0) * QUERIES + tl.arange(0, QUERIES), tl.arange(0, ROWS)
     asked, query_starts, every = queries < batch, coded + queries * CODED, tl.full((ROWS,), True, tl.int1)
@@ -129,14 +130,24 @@ def scan(
 
     blocks, share, shares = groups // ROWS, tl.program_id(1), tl.num_programs(1)
     begin = (blocks * share // shares << depth).to(tl.int32)
-    end = tl.minimum(blocks * (share + 1) // shares << depth, tl.cdiv(slots, ROWS)).to(tl.int32)
+    end = tl.minimum(blocks * (share + 1) // shares << depth, tl.cdiv(places, ROWS)).to(tl.int32)
     best = tl.full((ROWS, QUERIES), float("-inf"), tl.float32)
     for tile in range(begin, end):
         first = tl.cast(tile, tl.int64) * ROWS
-        inside = local < tl.minimum(slots - first, ROWS).to(tl.int32)
-        flags = tl.load(allowed + first + local, tl.where(filtered != 0, inside, False), inside.to(tl.uint8))
-        terms = tl.load(scales + first + local), tl.load(leans + first + local), tl.load(errors + first + local), flags
-        starts = codes + first * WIDTH + local * WIDTH
+        inside = local < tl.minimum(places - first, ROWS).to(tl.int32)
+        if LISTED:
+            slot = tl.load(allowed.to(tl.pointer_type(tl.int32)) + first + local, inside, 0)
+            terms = tl.load(scales + slot), tl.load(leans + slot), tl.load(errors + slot), inside
+            starts = codes + slot.to(tl.int64) * WIDTH
+        else:
+            flags = tl.load(allowed + first + local, tl.where(filtered != 0, inside, False), inside.to(tl.uint8))
+            terms = (
+                tl.load(scales + first + local),
+                tl.load(leans + first + local),
+                tl.load(errors + first + local),
+                flags,
+            )
+            starts = codes + first * WIDTH + local * WIDTH
         high = tl.zeros((ROWS, QUERIES), tl.float32 if BITS == 32 else tl.int32)
         low = high
         if RESIDENT:

@@ -30,10 +30,10 @@ from sluicedb.backends.gpu.launch import (
     formulas,
     kernel,
 )
-from sluicedb.backends.gpu.passes import SCORING, filter_of
+from sluicedb.backends.gpu.masks import filter_of
 from sluicedb.backends.gpu.scan import columns_of
 from sluicedb.backends.gpu.score import gains, ordered_sums
-from sluicedb.backends.gpu.vendors import Target, scores_tile
+from sluicedb.backends.gpu.vendors import SCORING_REGISTERS, Target, scores_tile
 from sluicedb.backends.protocol import Form, Table
 
 PIECES = {"float32": 1, "tf32": 2, "float16": 2, "bfloat16": 3}
@@ -139,7 +139,7 @@ def _variants(target: Target, form: Form, batch: int) -> tuple[str, Variant, Var
         kind,
         split_queries.variant(pieces=kind, DIM=form.dim, METRIC=form.metric, PIECES=count),
         score_rows.variant(**shared, **shape, pieces=kind, PIECES=count, PRECISION=precision),
-        repair.variant(**shared, **SCORING, ROWS=target.rows_scored),
+        repair.variant(**shared, ROWS=target.rows_scored, warps=8, registers=SCORING_REGISTERS),
     )
 
 

@@ -17,6 +17,7 @@ SHARED_KIB = {"sm_80": 163, "sm_86": 99, "sm_89": 99, "sm_90": 227}  # the most 
 SHARED_KIB |= {"gfx90a": 64, "gfx942": 64, "gfx950": 160, "gfx1100": 64, "gfx1151": 64}
 LEAST_SHARED_KIB = 48
 MOST_THREADS = 1024
+SCORING_REGISTERS = 128  # left alone, the compiler spends twice as many on loading the query early
 
 # Between them, these reach every tile.
 BATCHES = (16, 32, 64, 128)
@@ -94,6 +95,26 @@ class Tile:
     stages: int
     per_unit: int  # programs that share a multiprocessor
     registers: int | None = None  # for each thread
+
+
+class Crew(NamedTuple):
+    """The shape of a program that scores and selects for one query."""
+
+    warps: int
+    rows: int  # scored at a time
+    block: int  # keys selected among at a time
+    per_unit: int
+    registers: int = SCORING_REGISTERS
+
+
+def scoring_crew(target: Target, solo: bool) -> Crew:
+    """Each step of such a program waits for the one before, so many queries go faster with a warp each."""
+    if target.family == "interpreter":
+        return Crew(1, 128, 256, 2) if solo else Crew(8, target.rows_scored, 1024, 2)
+    return SOLO if solo else Crew(8, target.rows_scored, 2048, 2)
+
+
+SOLO = Crew(1, 8, 256, 16)
 
 
 def scan_tile(target: Target, tier: Tier, width: int, batch: int) -> Tile:

@@ -16,8 +16,8 @@ from sluicedb.backends.gpu.lists import tiles
 from sluicedb.backends.gpu.lists.passes import PROGRAM_BYTES, Job, Pass, key_room, query_programs
 from sluicedb.backends.gpu.lists.scan import TOP
 from sluicedb.backends.gpu.lists.select import SORTED
-from sluicedb.backends.gpu.search import PENDING
 from sluicedb.backends.gpu.transfer import as_float32
+from sluicedb.backends.gpu.workspace import PENDING
 from sluicedb.backends.lists import Book, Pages, Shape
 from sluicedb.backends.protocol import Order, round_up
 
@@ -115,7 +115,7 @@ class Kernels:
     ) -> tuple[Array, Array]:  # fmt: skip
         """It returns once the queries are known to be good, with its last kernels still queued."""
         backend, batch, stream = self._backend, queries.shape[0], current_stream(self._device)
-        job, mail = self._job(prepared, pages, probes, k, allowed is not None), backend._mailbox(batch)
+        job, mail = self._job(prepared, pages, probes, k, allowed is not None), backend.mailbox(batch)
         request = Request(prepared, pages, None if allowed is None else allowed.contiguous(), least, stream)
         mail.verdicts[:batch] = PENDING
         try:
@@ -152,7 +152,7 @@ class Kernels:
         if batch:
             dtype = vectors.dtype if isinstance(vectors, torch.Tensor) else vectors.array.dtype
             launch, size = self._refiners(dtype, given.shape[1], metric, batch, k)
-            scratch, slots, ids = self._backend._scratch(stream, size), slots.contiguous(), ids.contiguous()
+            scratch, slots, ids = self._backend.scratch(stream, size), slots.contiguous(), ids.contiguous()
             launch(
                 stream, vectors.data_ptr(), given.data_ptr(), batch, slots.data_ptr(), ids.data_ptr(), count, k,
                 scratch.data_ptr(), key_room(k), hits[0].data_ptr(), hits[1].data_ptr(),
@@ -200,7 +200,7 @@ class Kernels:
         given, book = as_float32(queries, self._device), prepared.book
         batch = given.shape[0]
         run = self._passes(job, batch)
-        scratch = self._backend._scratch(stream, run.offsets.end)
+        scratch = self._backend.scratch(stream, run.offsets.end)
         base = scratch.data_ptr()
         facts, moved, halves, counts, members, records, visited, strips, keys, notes, decoded, _ = (
             base + offset for offset in run.offsets

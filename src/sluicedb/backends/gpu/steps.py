@@ -1,0 +1,110 @@
+"""Which kernels a layout runs, in which variants and grids."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from sluicedb.backends.gpu import merging, survivors
+from sluicedb.backends.gpu.launch import Variant, cdiv, power_of_two
+from sluicedb.backends.gpu.layout import RANKED, SOLO_BATCH, Layout, code_width
+from sluicedb.backends.gpu.quantise import prepare_queries
+from sluicedb.backends.gpu.scan import scan
+from sluicedb.backends.gpu.seeds import seed
+from sluicedb.backends.gpu.vendors import BATCHES, DIMS, Target, scan_tile
+from sluicedb.backends.protocol import Away, Form, Job, Plan
+from sluicedb.bounds import Tier
+
+SWEEP = 4096
+
+
+def kernels(layout: Layout) -> dict[str, tuple[Variant, tuple[int, ...]]]:
+    """The variant and grid of each kernel of a pass."""
+    form, job, tile, crew, units = layout.form, layout.job, layout.tile, layout.crew, layout.target.units
+    bits, bounds = int(layout.plan.tier if layout.screened else Tier.FLOAT), f"int{8 * layout.bound_bytes}"
+    scoring: dict[str, Any] = {
+        "vectors": "int8" if layout.by_ceilings else form.dtype,
+        "bounds": bounds,
+        "DIM": form.dim,
+        "METRIC": form.metric,
+        "ROWS": crew.rows,
+        "BLOCK": crew.block,
+        "warps": crew.warps,
+        "registers": crew.registers,
+    }
+    coding: dict[str, Any] = {
+        "coded": "float32" if bits == 32 else "int8",
+        "METRIC": form.metric,
+        "BITS": bits,
+        "CODED": layout.coded,
+    }
+    warps = min(4, crew.warps)
+    columns = min(128 * warps, max(128, power_of_two(layout.coded)))
+    # Programs for each query that fill the card, or that share the work should this one query pass many rows.
+    busy = max(min(units, 32 // crew.warps, cdiv(layout.places, 8192)), 2 * crew.per_unit * units // job.batch)
+    expected = min(layout.places, max(2 * layout.plan.survivors << layout.depth, units * crew.rows // 2))
+    last = survivors.rescore if job.least is None else survivors.collect
+    steps = {
+        "prepare": (prepare_queries.variant(**coding, DIM=form.dim, COLUMNS=columns, warps=warps), (job.batch,)),
+        "rescore": (
+            last.variant(**scoring, REFINES=layout.refinable),
+            (min(cdiv(expected, crew.rows), busy), job.batch),
+        ),
+    }
+    if job.k > RANKED:
+        runs = layout.sorted_keys // merging.RUN.value, job.batch
+        steps["sort"] = merging.sort_runs.variant(BITS=merging.RUN_BITS, warps=128 // layout.target.lanes), runs
+        steps["merge"] = merging.merge.variant(warps=8), runs
+        steps["unpack"] = merging.unpack.variant(METRIC=form.metric), (cdiv(job.k, merging.RUN.value), job.batch)
+    if layout.screened:
+        screen = scan.variant(
+            **coding, bounds=bounds, codes=form.dtype if bits == 32 else "int8", WIDTH=layout.width, ROWS=tile.rows,
+            QUERIES=tile.queries, STEP=tile.step, RESIDENT=tile.resident, LISTED=layout.listed, warps=tile.warps,
+            stages=tile.stages, registers=tile.registers,
+        )  # fmt: skip
+        across = cdiv(job.batch, tile.queries)
+        steps["scan"] = screen, (across, max(1, min(layout.groups // tile.rows, units * tile.per_unit // across)))
+        steps["sweep"] = (
+            survivors.sweep.variant(bounds=bounds, WORDS=SWEEP // 32),
+            (cdiv(layout.groups, SWEEP), job.batch),
+        )
+    if layout.seeded:
+        bundles, spread = cdiv(layout.stripes, layout.striping[1]), 1 if layout.places < 8192 else 8
+        steps["seed"] = seed.variant(**scoring), (min(bundles, spread * busy), job.batch)
+    return steps
+
+
+def kindred(layout: Layout, batch: int) -> Iterator[Variant]:
+    """The variants for any number of rows, any k and up to twice this batch, under the same kind of filter."""
+    sizes = [size for size in (1, *(most + 1 for most in BATCHES[:-1]), SOLO_BATCH) if size <= 2 * batch]
+    for tier in Tier:
+        for size in sizes:
+            job = layout.job._replace(
+                slots=4096, eligible=4096, batch=size, k=RANKED + 1 if layout.job.least is None else 1
+            )
+            other = replace(layout, job=job, plan=layout.plan._replace(tier=tier), depth=0)
+            yield from (variant for variant, _ in kernels(other).values())
+
+
+def variants(target: Target) -> Iterator[Variant]:
+    """The scan at every tile, with the widest rows that get it, and then the other kernels of a pass."""
+
+    def steps(
+        form: Form, tier: Tier, batch: int, k: int = 10, least: float | None = None, away: Away = Away.NOTHING,
+        listed: bool = False,
+    ) -> dict[str, Variant]:  # fmt: skip
+        layout = Layout(target, form, Job(10**5, 10**5, batch, k, least), Plan(tier, 100, away), 2, listed)
+        return {name: variant for name, (variant, _) in kernels(layout).items()}
+
+    for tier, metric, dtype, dims in (
+        (Tier.INT4, "l2", "float16", DIMS),
+        (Tier.INT8, "l2", "float16", DIMS),
+        (Tier.FLOAT, "l2", "float32", DIMS[15::16]),
+        (Tier.FLOAT, "l2", "float32", DIMS[-2:-1]),  # an odd width, which is loaded an item at a time
+        (Tier.FLOAT, "cosine", "float16", DIMS[-1:]),
+    ):
+        widest = {scan_tile(target, tier, code_width(dim, tier), size): (dim, size) for dim in dims for size in BATCHES}
+        yield from (steps(Form(dim, metric, dtype), tier, batch)["scan"] for dim, batch in widest.values())
+    form = Form(384, "l2", "float16")
+    yield steps(form, Tier.INT8, 64, listed=True)["scan"]
+    for sizes in ((1, 1, 0.0), (1, 10), (64, 100, None, Away.VECTORS), (4096, 4096)):
+        yield from (variant for name, variant in steps(form, Tier.INT8, *sizes).items() if name != "scan")

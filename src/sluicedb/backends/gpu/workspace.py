@@ -1,0 +1,60 @@
+"""What a thread keeps between its calls on one GPU: a little scratch, and host memory that kernels report to."""
+
+import threading
+
+import numpy as np
+import torch
+
+from sluicedb.backends.gpu.launch import INTERPRETED
+from sluicedb.backends.gpu.vendors import Target
+from sluicedb.backends.protocol import BadQuery
+
+PENDING = -1
+KEPT_BYTES = 2**21
+LEAST_MAIL = 1024
+
+
+class Mailbox:
+    """Pinned host memory that kernels write to, which spares a copy: a verdict and a report for each query."""
+
+    def __init__(self, size: int) -> None:
+        self._memory = torch.empty((2, size), dtype=torch.int32, device="cpu", pin_memory=not INTERPRETED)
+        self.size, (self.verdicts, self.reports) = size, self._memory.numpy()
+        self.verdicts_at, self.reports_at = self._memory[0].data_ptr(), self._memory[1].data_ptr()
+
+    def all_good(self, batch: int) -> bool:
+        return not np.count_nonzero(self.verdicts[:batch])
+
+    def check(self, batch: int) -> None:
+        if not self.all_good(batch):
+            raise BadQuery(int(self.verdicts[:batch].argmax()))
+
+    def total(self, count: int) -> int:
+        return int(np.add.reduce(self.reports[:count], dtype=np.int64))
+
+    def survivors(self, batch: int) -> float:
+        return self.total(batch) / batch
+
+
+class Workspace:
+    def __init__(self, device: torch.device, target: Target) -> None:
+        self.device, self.target, self._local = device, target, threading.local()
+
+    def wait(self) -> None:
+        if not INTERPRETED:
+            torch.accelerator.current_stream(self.device.index).synchronize()
+
+    def scratch(self, stream: int, size: int) -> torch.Tensor:
+        """A thread keeps a small scratch for as long as it stays on one stream, whose order makes reuse safe."""
+        if size > KEPT_BYTES:
+            return torch.empty(size, dtype=torch.uint8, device=self.device)
+        if getattr(self._local, "stream", None) != stream:
+            self._local.scratch = torch.empty(KEPT_BYTES, dtype=torch.uint8, device=self.device)
+            self._local.stream = stream
+        return self._local.scratch  # type: ignore[no-any-return]
+
+    def mailbox(self, batch: int = LEAST_MAIL) -> Mailbox:
+        mail: Mailbox | None = getattr(self._local, "mail", None)
+        if mail is None or mail.size < batch:
+            mail = self._local.mail = Mailbox(max(batch, LEAST_MAIL))
+        return mail
