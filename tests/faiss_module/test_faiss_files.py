@@ -164,3 +164,16 @@ def test_a_file_of_several_pieces_after_removals(rng, monkeypatch):
     for want in rows, rows[1::2]:
         np.testing.assert_array_equal(faiss.deserialize_index(faiss.serialize_index(index)).reconstruct_n(), want)
         index.remove_ids(range(0, 200, 2))
+
+
+@pytest.mark.parametrize("description", [*kit.PLAIN[1:], "IDMap2,IVF6,Flat"])
+@pytest.mark.parametrize("piece", [1, 17, 70])
+def test_lists_are_read_written_and_copied_in_pieces(description, piece, rng, monkeypatch):
+    rows = gaussian(rng, 120)
+    index = filled(faiss, description, rows)
+    index.remove_ids(index.search(rows[:1], 9)[1][0])
+    data, want = faiss.serialize_index(index), index.search(rows, 3)
+    monkeypatch.setattr("sluicedb.backends.cpu.lists.Kernels.chunk_bytes", piece * (4 * kit.D + 64))
+    for twin in faiss.deserialize_index(data), faiss.clone_index(index):
+        np.testing.assert_array_equal(faiss.serialize_index(twin), data)
+        assert_equal(twin.search(rows, 3), want)

@@ -45,6 +45,18 @@ def test_missing_hits_and_queries_that_are_not_finite_are_padded(description, me
     assert index.range_search(queries, worst)[0].tolist() == [0] * 5
 
 
+@pytest.mark.parametrize("description", kit.PLAIN)
+def test_a_query_that_is_too_long_is_named_by_its_place_in_the_batch(description, rng):
+    index, queries = filled(faiss, description, gaussian(rng, 60)), gaussian(rng, 80)
+    queries[1, 0], queries[70] = np.nan, 1e19
+    calls = [lambda: index.search(queries, 1), lambda: index.range_search(queries, 1)]
+    if "IVF" in description:
+        calls.append(lambda: index.search(queries, 1, params=faiss.SearchParametersIVF(nprobe=3, max_codes=15)))
+    for call in calls:
+        with pytest.raises(ValueError, match=r"^x\[70\] has norm"):
+            call()
+
+
 HARD = {
     "ties after rounding": lambda noise: 1 + noise / 2**21,
     "a large offset": lambda noise: 50_000 + noise,
@@ -65,9 +77,20 @@ def test_float32_sums_rule_out_no_hit_of_whole_lists(kind, metric, name, rng):
         for selector, eligible in (None, None), (faiss.IDSelectorBatch(np.flatnonzero(odd)), odd):
             found = index.search(queries, 20, params=faiss.SearchParametersIVF(nprobe=3, sel=selector))
             assert_equal(found, expected(rows, queries, 20, name, eligible))
+        assert_equal(faiss.knn(queries[:5], rows[:-1], 20, metric), expected(rows[:-1], queries[:5], 20, name))
         index.nprobe, flat = 3, filled(faiss, "Flat", rows, metric)
         barely = np.nextafter(found[0][0, -1], np.float32(np.inf if name == "l2" else -np.inf))
         assert_equal(index.range_search(queries, barely), flat.range_search(queries, barely))
+
+
+def test_knn_pads_and_names_a_bad_row(rng):
+    rows = gaussian(rng, 9)
+    assert faiss.knn(rows[:1], rows[:0], 2)[1].tolist() == [[-1, -1]]
+    assert faiss.knn(rows[:1], rows[::-9].astype(np.float64), 2)[1].tolist() == [[0, -1]]
+    rows[8, 1] = np.inf
+    for call in lambda: faiss.knn(rows[:1], rows, 1), lambda: faiss.pairwise_distances(rows[:1], rows):
+        with pytest.raises(ValueError, match=r"^xb\[8\] holds infinity"):
+            call()
 
 
 def test_a_range_is_strict():
@@ -264,6 +287,31 @@ def test_selectors_on_ids_of_any_size(rng):
         faiss.IDSelectorBitmap(np.ones(8, bool))
     with pytest.raises(TypeError, match="IDSelectorBatch"):
         index.search([[0]], 1, params=faiss.SearchParameters(sel=ids))
+
+
+@pytest.mark.parametrize("first", [-(2**63), -(2**63) + 1, -20, 0, 30, 2**63 - 100])
+def test_sets_of_ids_near_and_far(first, rng):
+    asked = np.concatenate([np.arange(100) + start for start in (-(2**63), -50, 2**63 - 100)] * 120)
+    for size in 0, 3, 40:
+        near = rng.integers(100, size=size) + first
+        for ids in near, np.append(near, [first, first + 99]), np.append(near, 2**40):
+            chosen = faiss.IDSelectorBatch(ids)
+            np.testing.assert_array_equal(chosen._flags(asked), np.isin(asked, ids))
+            np.testing.assert_array_equal(chosen._first_flags(60), np.isin(np.arange(60), ids))
+
+
+def test_an_id_leads_to_its_last_live_vector_and_a_callback_sees_only_live_ids(monkeypatch):
+    monkeypatch.setattr(labels, "UNSORTED", 0)
+    index = faiss.index_factory(1, "IDMap2,Flat")
+    index.add_with_ids([[0], [1], [2], [3]], [7, 8, 7, 9])
+    assert index.reconstruct(7) == 2
+    index.index.remove_ids([2])
+    assert index.reconstruct(7) == 0
+    index.remove_ids([8])
+    with pytest.raises(RuntimeError, match="key 8 not found"):
+        index.reconstruct(8)
+    rule = faiss.IDSelectorNot(faiss.PyCallbackIDSelector({7: True, 9: False}.__getitem__))
+    assert index.search([[0]], 2, params=faiss.SearchParameters(sel=rule))[1].tolist() == [[9, -1]]
 
 
 def test_results_go_into_the_caller_s_arrays(rng):

@@ -49,7 +49,8 @@ def decoded(quantiser, owners, codes):
 
 def decoded_rows(index):
     """What an IVFPQ holds, by row number. Removed rows are ones."""
-    numbers, owners, codes = index._version.lists.export()
+    numbers = index._version.lists.live_rows()
+    owners, codes = map(to_numpy, index._version.lists.export(numbers))
     rows = np.ones((index.row_count, index.dim), np.float32)
     rows[numbers] = decoded(index.quantiser, owners, codes)
     return rows

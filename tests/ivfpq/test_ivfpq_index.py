@@ -179,7 +179,7 @@ def test_batches_give_the_index_that_their_rows_would(device, rng, monkeypatch):
     rows, queries = blobs(rng, 3000), blobs(rng, 5)
     whole = build(rows, device)
     assert_same(build(iter(np.split(rows, [1, 1, 900])), device).search(queries), whole.search(queries))
-    monkeypatch.setattr("sluicedb.ivfpq.index.STREAM_ROWS", 1)
+    monkeypatch.setattr("sluicedb.ivfpq.building.STREAM_ROWS", 1)
     grown = build(rows[:2500], device)
     assert grown.add(rows[2500]) == range(2500, 2501) and grown.add(rows[2501:]) == range(2501, 3000)
     assert_same(build(iter([rows[:2500], rows[2500:]]), device).search(queries), grown.search(queries))
@@ -188,7 +188,7 @@ def test_batches_give_the_index_that_their_rows_would(device, rng, monkeypatch):
 @pytest.mark.compiled
 @pytest.mark.parametrize("stream_rows", [1, 2**19])
 def test_a_stream_may_refill_one_buffer(device, rng, monkeypatch, stream_rows):
-    monkeypatch.setattr("sluicedb.ivfpq.index.STREAM_ROWS", stream_rows)
+    monkeypatch.setattr("sluicedb.ivfpq.building.STREAM_ROWS", stream_rows)
     rows, buffer = blobs(rng, 3000), np.empty((500, DIM), np.float32)
 
     def stream():
@@ -201,7 +201,7 @@ def test_a_stream_may_refill_one_buffer(device, rng, monkeypatch, stream_rows):
 
 def test_training_does_not_copy_the_whole_of_a_long_batch(rng, monkeypatch):
     rows, lengths, train = blobs(rng, 5000), [], training.train
-    monkeypatch.setattr("sluicedb.ivfpq.index.STREAM_ROWS", 600)
+    monkeypatch.setattr("sluicedb.ivfpq.building.STREAM_ROWS", 600)
     monkeypatch.setattr(training, "train", lambda on, some, *rest: lengths.append(len(some)) or train(on, some, *rest))
     assert len(build([rows[:10], rows[10:]], "cpu", lists=2)) == 5000
     assert lengths == [610]

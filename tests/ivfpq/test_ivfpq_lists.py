@@ -1,5 +1,8 @@
 """Inverted lists give the exact best decoded rows of the lists that they probe."""
 
+import tracemalloc
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from helpers import METRICS, assert_same, compiled, mask_of
@@ -13,6 +16,7 @@ from sluicedb.ivfpq import probe, search
 from sluicedb.ivfpq.coder import Coder
 from sluicedb.ivfpq.lists import Lists
 from sluicedb.ivfpq.quantiser import Quantiser
+from sluicedb.ivfpq.removals import Removals
 
 
 @pytest.mark.kernels
@@ -196,7 +200,8 @@ def test_every_version_of_a_branching_history_keeps_its_rows(device, rng):
             gone = np.flatnonzero(live & (rng.random(len(live)) < rng.choice([0.02, 0.5, 1])))
             history.append((lists.remove(gone), picks, live & ~mask_of(gone, len(live))))
     for lists, picks, live in history:
-        numbers, owners, codes = lists.export()
+        numbers = lists.live_rows()
+        owners, codes = map(to_numpy, lists.export(numbers))
         assert (len(lists), lists.row_count, numbers.tolist()) == (live.sum(), len(live), np.flatnonzero(live).tolist())
         np.testing.assert_array_equal(codes, source.codes[picks[live]])
         np.testing.assert_array_equal(owners, source.owners[picks[live]])
@@ -210,6 +215,45 @@ def test_every_version_of_a_branching_history_keeps_its_rows(device, rng):
             np.testing.assert_array_equal(ids, np.pad(wanted, [(0, 0), (0, 8 - wanted.shape[1])], constant_values=-1))
 
 
+def test_stamps_that_run_out_are_made_again(device):
+    backend = backends.choose(device)[0]
+    history = [replace(Removals.all_but(backend, np.arange(1, 8), 8), floor=3)]
+    for row in (1, 2, 3, 4, 5, 9):
+        history.append(history[-1].with_rows(np.array([row]), 10))
+    for count, removals in enumerate(history):
+        assert np.flatnonzero(~to_numpy(removals.living(11))).tolist() == [0, 1, 2, 3, 4, 5, 9][: count + 1]
+    assert [one.stamps is history[0].stamps for one in history] == [True] * 4 + [False] * 3
+
+
+def test_small_writes_and_the_reads_after_them_take_no_memory_for_each_row(rng):
+    filled, query = Filled(rng, "cpu", made_up(rng), 200_000), normal(rng, 1, DIM)
+
+    def step(lists, row):
+        lists = lists.add(filled.owners[:1], filled.codes[:1]).remove(np.array([row]))
+        np.testing.assert_array_equal(lists.export(np.array([lists.row_count - 1]))[1], filled.codes[:1])
+        return lists, filled.search(query, 1, lists=lists)[1].item()
+
+    best = filled.wanted(query, 4)[1][0]
+    lists = step(filled.lists.add(filled.owners[:999], filled.codes[:999]), best[0])[0]
+    tracemalloc.start()
+    try:
+        assert step(step(lists, best[1])[0], best[2])[1] == best[3]
+        assert tracemalloc.get_traced_memory()[1] < 100_000
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize(("filing", "bits"), [("l2", 8), ("l2", 3), ("dot", 0)])
+def test_a_row_gets_the_same_code_alone_as_in_a_batch(rng, filing, bits):
+    """The rows lie halfway between two centroids, and some centroids repeat."""
+    plain = made_up(rng, bits=bits, lists=70)
+    quantiser = replace(plain, centroids=plain.centroids[rng.integers(70, size=150)], filing=filing)
+    coder, rows = Coder(backends.choose("cpu")[0], quantiser), (plain.centroids[:-1] + plain.centroids[1:]) / 2
+    alone = [np.concatenate(parts) for parts in zip(*(coder.encode(row[None]) for row in rows), strict=True)]
+    for found, wanted in zip(alone, coder.encode(rows), strict=True):
+        np.testing.assert_array_equal(found, wanted)
+
+
 def test_bad_codes_are_refused(device, rng):
     filled = Filled(rng, device, made_up(rng, bits=0), 5)
     for owner in (-1, 4):
@@ -221,7 +265,7 @@ def test_bad_codes_are_refused(device, rng):
         filled.lists.add(np.array([2]), np.full((1, DIM), np.nan, np.float32).view(np.uint8))
     with pytest.raises(KeyError, match="row 3 is not in the index"):
         filled.lists.remove(np.array([3])).export(np.array([1, 3]))
-    np.testing.assert_array_equal(filled.lists.export(np.array([4, 0]))[2], filled.codes[[4, 0]])
+    np.testing.assert_array_equal(to_numpy(filled.lists.export(np.array([4, 0]))[1]), filled.codes[[4, 0]])
 
 
 @pytest.mark.parametrize(

@@ -8,8 +8,9 @@ is then decoded and given the contract's score. So the answer does not depend on
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -63,8 +64,20 @@ class Pages:
     order: Array  # int32 page numbers
     margins: Array  # float32 [lists, 4]
     depths: NDArray[np.int64]  # the most pages that 1, 2, 3... lists have between them
+    stamps: Array  # int16, for the first so many row numbers. See `ivfpq.removals`
+    floor: int  # a row whose stamp is above this has been removed
     streams: set[int] = field(default_factory=set, init=False)  # those on which a GPU has read it
     memo: dict[int, Any] = field(default_factory=dict, init=False)  # the kernels' own
+
+
+class Arrivals(NamedTuple):
+    """Rows on their way into pages. The i-th in order of list goes to place `i + leaps[owner]` of its list."""
+
+    owners: Array
+    codes: Array
+    rows: Array
+    ranking: Array  # the positions of those three in order of list
+    leaps: NDArray[np.int64]  # [lists]
 
 
 class Kernels(Protocol):
@@ -101,10 +114,28 @@ class Kernels(Protocol):
     ) -> tuple[Array, Array]:  # fmt: skip
         """Padded scores and ids of the best decoded rows of the nearest lists. Raises BadQuery.
 
-        `allowed` is by row number. Rows whose gain is below `least` may be left out.
+        `allowed` is by row number, and on a GPU it must leave out removed rows. Rows whose gain is below `least` may be
+        left out.
         """
 
     def refine(
         self, vectors: Array, metric: str, queries: Array, slots: Array, ids: Array, k: int
     ) -> tuple[Array, Array]:
         """The best k of each good query's `ids` (-1 for none), scored from `vectors[slots]`, padded."""
+
+
+@runtime_checkable
+class Fused(Protocol):
+    """What the CPU's kernels have besides, because an array operation there takes longer to start than to write a row.
+
+    Their `search` also reads `Pages.stamps`.
+    """
+
+    def labeller(self, centroids: Array, origin: Array | None) -> Callable[[Array], Array]:
+        """The labels of `nearest`, as a function of the rows."""
+
+    def file(self, prepared: Any, pages: Pages, new: Arrivals, reach: NDArray[np.float64]) -> NDArray[np.float64]:
+        """See `ivfpq.filing.file`."""
+
+    def fetch(self, pages: Pages, shape: Shape, slots: NDArray[np.int64]) -> Array:
+        """See `ivfpq.filing.fetch`."""

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from sluicedb.faiss import absent
 from sluicedb.faiss.arguments import METRIC_INNER_PRODUCT, METRIC_L2, OTHER_METRICS
-from sluicedb.faiss.brute import knn, knn_gpu, pairwise_distances
+from sluicedb.faiss.brute import knn, knn_gpu, normalize_L2, pairwise_distances
 from sluicedb.faiss.clustering import Kmeans
 from sluicedb.faiss.devices import (
     INDICES_32_BIT,
@@ -25,8 +25,6 @@ from sluicedb.faiss.devices import (
     index_cpu_to_gpu,
     index_cpu_to_gpus_list,
     index_gpu_to_cpu,
-    omp_get_max_threads,
-    omp_set_num_threads,
 )
 from sluicedb.faiss.factory import index_factory
 from sluicedb.faiss.flat import IndexFlat, IndexFlatIP, IndexFlatL2
@@ -35,6 +33,7 @@ from sluicedb.faiss.index import Index
 from sluicedb.faiss.index import checked as downcast_index
 from sluicedb.faiss.installing import install
 from sluicedb.faiss.ivf import DirectMap, IndexIVF, IndexIVFFlat, IndexIVFPQ, extract_index_ivf, try_extract_index_ivf
+from sluicedb.faiss.omp import omp_get_max_threads, omp_set_num_threads
 from sluicedb.faiss.parameters import (
     ClusteringParameters,
     ParameterSpace,
@@ -65,7 +64,7 @@ from sluicedb.faiss.selectors import (
     PyCallbackIDSelector,
 )
 from sluicedb.faiss.streams import BufferedIOReader, BufferedIOWriter, PyCallbackIOReader, PyCallbackIOWriter
-from sluicedb.faiss.vectors import normalize_L2, swig_ptr, vector_to_array
+from sluicedb.faiss.vectors import swig_ptr, vector_to_array
 from sluicedb.faiss.writing import serialize_index, write_index
 
 __version__ = "1.16.1"  # the Faiss that this follows, since callers compare it to see what they may use

@@ -1,24 +1,34 @@
-"""Searches of plain arrays, with no index to keep."""
+"""Functions of plain arrays, with no index to keep."""
 
+import functools
+import math
+import sys
 from typing import Any
 
 import numpy as np
 
-from sluicedb import bounds, checks
-from sluicedb.arrays import Array, is_tensor
+from sluicedb import checks
+from sluicedb.arrays import Array, dtype_name, is_tensor
 from sluicedb.backends import choose
 from sluicedb.backends.cpu.memory import as_float32
+from sluicedb.backends.cpu.normalise import normalise
 from sluicedb.backends.protocol import Form
 from sluicedb.dense import placement
 from sluicedb.dense.planner import Planner
 from sluicedb.dense.snapshot import Snapshot
 from sluicedb.dense.state import State
-from sluicedb.faiss import arguments
+from sluicedb.faiss import arguments, values
 from sluicedb.faiss.arguments import METRIC_L2, METRICS
+from sluicedb.faiss.codes import CodedStore
 from sluicedb.faiss.contents import Contents
 from sluicedb.faiss.devices import device_name
-from sluicedb.faiss.flat import FlatStore, IndexFlat
+from sluicedb.faiss.flat import IndexFlat
+from sluicedb.faiss.index import Index
 from sluicedb.faiss.labels import Labels
+from sluicedb.faiss.stored import StoredIndex
+from sluicedb.ivfpq.coder import Coder
+from sluicedb.ivfpq.lists import Lists
+from sluicedb.ivfpq.quantiser import Quantiser
 
 WORTH_SKETCHING = 160  # queries
 
@@ -42,27 +52,55 @@ def pairwise_distances(xq: Any, xb: Any, metric: int = METRIC_L2, metric_arg: fl
     """Squared distances or inner products, [len(xq), len(xb)], summed in float32."""
     queries = arguments.matrix(xq, None, "xq")
     rows = arguments.matrix(xb, checks.dimension(queries.shape[1]), "xb")
-    return _borrowed(rows, METRICS[arguments.metric_type(metric)]).scores(queries)
+    (backend, device), (count, d), name = choose("cpu"), rows.shape, METRICS[arguments.metric_type(metric)]
+    narrow, squares = values.measured(rows, "xb")
+    table = placement.allocate(backend, Form(d, name, "float32"), count, "device", narrow)
+    table.norms[:count], table.rows[:count] = np.sqrt(squares), np.arange(count)
+    return Snapshot(State(backend, table, Planner(backend, table), slots=count, row_count=count), device).scores(
+        queries
+    )
 
 
-def _index(xq: Any, xb: Any, metric: int, device: str) -> IndexFlat:
+def normalize_L2(x: Array) -> None:
+    """Scale each row of a float32 array to length 1, in place. Zero rows stay zero."""
+    if is_tensor(x) and dtype_name(x.dtype) == "float32":
+        arguments.matrix(x, None)
+        norms = x.norm(dim=1, keepdim=True, dtype=sys.modules["torch"].float64)
+        x.div_(norms.masked_fill_(~(norms > 0), 1))
+    elif isinstance(x, np.ndarray) and x.dtype == np.float32:
+        rows = as_float32(arguments.matrix(x, None))
+        normalise(rows)
+        if not x.flags.carray:
+            x[...] = rows
+    else:
+        got = dtype_name(x.dtype) if hasattr(x, "dtype") else type(x).__name__
+        raise TypeError(f"normalize_L2 works in place, so x must be a float32 array, not {got}")
+
+
+def _index(xq: Any, xb: Any, metric: int, device: str) -> Index:
     """An index for one search. For a few queries, a copy of xb and its sketches would cost more than they save."""
     count, d = arguments.matrix(xq, None, "xq").shape
-    rows, index = arguments.matrix(xb, d, "xb"), IndexFlat(d, metric)
+    rows = arguments.matrix(xb, d, "xb")
     if device == "cpu" and count < WORTH_SKETCHING:
-        index._contents = Contents(FlatStore(_borrowed(rows, METRICS[metric])), Labels(len(rows)))
-    else:
-        index = index._copy(device)
-        index.add(rows)
+        return _InPlace(rows, metric)
+    index = IndexFlat(d, metric)._copy(device)
+    index.add(rows)
     return index
 
 
-def _borrowed(rows: Array, metric: str) -> Snapshot:
-    (backend, device), (count, d) = choose("cpu"), rows.shape
-    table = placement.allocate(backend, Form(d, metric, "float32"), count, "device", as_float32(rows))
-    squares = backend.squares(table.vectors)
-    good = bounds.acceptable(squares, False)
-    if not good.all():
-        raise ValueError(f"xb[{good.argmin()}] {checks.fault(rows[int(good.argmin())], 'float32', metric)}")
-    table.norms[:count], table.rows[:count] = np.sqrt(squares), np.arange(count)
-    return Snapshot(State(backend, table, Planner(backend, table), slots=count, row_count=count), device)
+class _InPlace(StoredIndex):
+    """Rows as one inverted list, searched where they lie."""
+
+    __slots__ = ()
+
+    def __init__(self, rows: Array, metric: int) -> None:
+        self._create(rows.shape[1], metric)
+        narrow, squares = values.measured(rows, "xb")
+        longest = math.sqrt(squares.max(initial=0))
+        lists = Lists.around(_one_list(self._d, METRICS[self._metric]), narrow, longest)
+        self._contents = Contents(CodedStore(lists, []), Labels(len(rows)))
+
+
+@functools.lru_cache(8)
+def _one_list(d: int, metric: str) -> Coder:
+    return Coder(choose("cpu")[0], Quantiser(metric, np.zeros((1, d), np.float32), None))

@@ -10,10 +10,10 @@ from sluicedb.arrays import Array, to_numpy
 from sluicedb.backends import choose
 from sluicedb.backends.protocol import Backend
 from sluicedb.faiss import absent, arguments
-from sluicedb.faiss.coded import check_rows, explaining
 from sluicedb.faiss.errors import ArgumentError
 from sluicedb.faiss.flat import IndexFlat, IndexFlatIP, IndexFlatL2
 from sluicedb.faiss.parameters import ClusteringParameters
+from sluicedb.faiss.values import Explaining, check_rows
 from sluicedb.ivfpq import kmeans
 
 
@@ -34,7 +34,7 @@ def cluster(
 ) -> tuple[NDArray[np.float32], list[float]]:
     """The best centroids of `nredo` runs, and the objective of each iteration of all runs up to that one."""
     rows, first, sign = training_rows(x, k, cp), seed(cp), -1 if cp.spherical else 1
-    with explaining(backend, rows):
+    with Explaining(backend, rows):
         runs = [
             kmeans.kmeans(backend, rows, k, iterations=cp.niter, seed=first + run, spherical=cp.spherical, start=start)
             for run in range(arguments.count(cp.nredo, "nredo"))

@@ -20,7 +20,7 @@ class Store(Protocol):
     """A version of one of sluicedb's indexes. Rows are numbered as they were added, whatever is removed."""
 
     def search(self, x: Array, k: int, allowed: Array | None, probing: Probing) -> tuple[Array, Array]:
-        """Scores and rows, [queries, at most k], padded with infinity and -1. ValueError for a bad query."""
+        """Scores and rows, [queries, at most k], padded with infinity and -1. Raises ValueError or BadQuery."""
 
     def in_range(self, x: Array, limit: float, allowed: Array | None, probing: Probing) -> tuple[Ids, Array, Ids]:
         """How many rows score `limit` or better for each query, then their scores and their rows, on the host."""
@@ -31,7 +31,7 @@ class Store(Protocol):
     def added(self, x: Array) -> Self: ...
 
     def joined(self, other: Self, rows: Ids) -> Self:
-        """With some rows, in rising order, of a store that was trained alike, which may be on another device."""
+        """With the live `rows`, in rising order, of a store that was trained alike, on any device."""
 
     def without(self, rows: Ids) -> Self: ...
 
@@ -57,11 +57,11 @@ class Contents(NamedTuple):
             raise RuntimeError("this index is inside an IndexIDMap; add to that, so that each vector has an id")
         return Contents(self.store, self.own.extended(count, ids))
 
-    def without(self, positions: Ids, renumber: bool) -> "Contents":
+    def without(self, rows: Ids, renumber: bool) -> "Contents":
         assert self.store is not None
-        own = self.own.without(positions, renumber or self.mapped is not None)
-        mapped = self.mapped and self.mapped.without(positions, renumber=False)
-        return Contents(self.store.without(self.own.rows(positions)), own, mapped)
+        own = self.own.without(rows, renumber or self.mapped is not None)
+        mapped = self.mapped and self.mapped.without(rows, renumber=False)
+        return Contents(self.store.without(rows), own, mapped)
 
     @property
     def wasteful(self) -> bool:

@@ -1,4 +1,4 @@
-"""Move indexes to and from a GPU, and set how many threads the CPU uses."""
+"""Move indexes to and from a GPU."""
 
 import operator
 import warnings
@@ -7,23 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from sluicedb.backends import choose
-from sluicedb.backends.cpu import threads
-from sluicedb.faiss import arguments
 from sluicedb.faiss.flat import IndexFlat, IndexFlatIP, IndexFlatL2
 from sluicedb.faiss.index import AnyIndex, Index, checked
 from sluicedb.faiss.ivf import IndexIVF, IndexIVFFlat, IndexIVFPQ
 
 INDICES_CPU, INDICES_IVF, INDICES_32_BIT, INDICES_64_BIT = range(4)
-MOST_THREADS = threads.CORES
-
-
-def omp_set_num_threads(num_threads: int) -> None:
-    """Limit the threads of all of sluicedb's CPU kernels in this process, to at most NUMBA_NUM_THREADS."""
-    threads.CORES = min(arguments.count(num_threads, "num_threads"), MOST_THREADS)
-
-
-def omp_get_max_threads() -> int:
-    return threads.CORES
 
 
 def get_num_gpus() -> int:

@@ -9,9 +9,11 @@ import numpy as np
 
 from sluicedb import host
 from sluicedb.arrays import Array, is_tensor, like, to_numpy
-from sluicedb.faiss import arguments, selectors
+from sluicedb.backends.protocol import BadQuery
+from sluicedb.faiss import arguments, selectors, values
 from sluicedb.faiss.arguments import METRIC_L2, Ids
 from sluicedb.faiss.contents import Probing, Store
+from sluicedb.faiss.idset import Flags
 from sluicedb.faiss.labels import NONE, Labels
 from sluicedb.faiss.parameters import SearchParameters
 
@@ -143,7 +145,7 @@ class Index:
         store, queries, how = self._trained(store), arguments.matrix(x, self.d), self._options(labels, params)
         limit = _inclusive(thresh, self.metric_type)
         lims, scores, rows = np.zeros(len(queries) + 1, np.int64), np.empty(0, np.float32), NONE
-        good = np.flatnonzero(_finite(queries))
+        good = np.flatnonzero(values.finite(queries))
         if len(good) and not math.isnan(limit):
             queries = queries if len(good) == len(queries) else queries[like(good, queries)]
             lims[good + 1], scores, rows = store.in_range(queries, limit, *how)
@@ -170,10 +172,10 @@ class Index:
     def _lookup(self, ids: Ids) -> Array:
         self._check_lookup()
         store, labels = self._view()
-        positions = labels.find(ids)
-        if (positions < 0).any():
-            raise RuntimeError(f"key {ids[positions.argmin()]} not found among the index's {labels.count} vectors")
-        return self._trained(store).vectors(labels.rows(positions))
+        rows = labels.find(ids)
+        if len(rows) and rows[at := rows.argmin()] < 0:
+            raise RuntimeError(f"key {ids[at]} not found among the index's {labels.count} vectors")
+        return self._trained(store).vectors(rows)
 
     def _trained(self, store: Store | None) -> Store:
         if store is None:
@@ -194,11 +196,11 @@ class Index:
         base = self._base
         store, queries, k = self._trained(store), arguments.matrix(x, base._d), arguments.count(k, "k")
         how = self._options(labels, params)
-        good: slice | selectors.Flags = slice(None)
+        good: slice | Flags = slice(None)
         try:
             scores, rows = store.search(queries, k, *how)
-        except ValueError:
-            finite = _finite(queries)
+        except (ValueError, BadQuery):
+            finite = values.finite(queries)
             if finite.all():
                 raise
             scores, rows = store.search(queries[like(finite, queries)], k, *how)
@@ -251,11 +253,6 @@ def checked(index: AnyIndex) -> AnyIndex:
             "deserialize_index converts what Faiss's own serialize_index gives"
         )
     return index
-
-
-def _finite(queries: Array) -> selectors.Flags:
-    finite: selectors.Flags = to_numpy((queries.isfinite() if is_tensor(queries) else np.isfinite(queries)).all(1))
-    return finite
 
 
 def _inclusive(thresh: Any, metric: int) -> float:

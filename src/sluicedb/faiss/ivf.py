@@ -11,12 +11,13 @@ from sluicedb.arrays import Array, to_numpy
 from sluicedb.backends.protocol import Backend
 from sluicedb.faiss import arguments, clustering
 from sluicedb.faiss.arguments import METRIC_INNER_PRODUCT, METRIC_L2, METRICS, Ids
-from sluicedb.faiss.coded import CodedIndex, explaining
+from sluicedb.faiss.coded import CodedIndex
 from sluicedb.faiss.contents import Probing
 from sluicedb.faiss.flat import IndexFlat
 from sluicedb.faiss.index import Index, checked
 from sluicedb.faiss.parameters import ClusteringParameters, SearchParameters, SearchParametersIVF
 from sluicedb.faiss.pq import ProductQuantizer
+from sluicedb.faiss.values import Explaining
 from sluicedb.ivfpq.coder import Coder
 from sluicedb.ivfpq.quantiser import Quantiser
 
@@ -102,8 +103,7 @@ class IndexIVF(CodedIndex):
         if type not in (DirectMap.NoMap, DirectMap.Array, DirectMap.Hashtable):
             raise ValueError(f"the direct map's type must be DirectMap.NoMap, Array or Hashtable, not {type!r}")
         with self._writing() as contents:
-            ids = contents.own.ids
-            if type == DirectMap.Array and ((ids < 0) | (ids >= len(ids))).any():
+            if type == DirectMap.Array and (contents.own.ids.view(np.uint64) >= contents.own.count).any():
                 raise RuntimeError(f"an array direct map needs ids from 0 to ntotal - 1; {USE_HASHTABLE}")
             self._direct_map = DirectMap(int(type))
 
@@ -124,12 +124,12 @@ class IndexIVF(CodedIndex):
         store, labels = self._view()
         if count and not 0 <= first <= labels.count - count:
             raise RuntimeError(f"cannot reconstruct {count} vectors from id {first}: the index has {labels.count}")
-        positions = labels.find(np.arange(first, first + count))
-        found = self._trained(store).vectors(labels.rows(positions[positions >= 0]))
+        rows = labels.find(np.arange(first, first + count))
+        found = self._trained(store).vectors(rows[rows >= 0])
         if len(found) == count:
             return found
         vectors = np.full((count, self._d), np.nan, np.float32)
-        vectors[positions >= 0] = found
+        vectors[rows >= 0] = found
         return vectors
 
     def _probing(self, params: SearchParameters | None) -> Probing:
@@ -238,7 +238,7 @@ class IndexIVFPQ(IndexIVF):
     def _learn_codes(self, x: Array, centroids: Array) -> None:
         rows, backend = clustering.training_rows(x, self._pq.ksub, self._pq.cp), self._trainer
         if self._by_residual:
-            with explaining(backend, rows):
+            with Explaining(backend, rows):
                 lists = to_numpy(Coder(backend, self._coarse(centroids)).assign(rows))
             rows = np.asarray(to_numpy(rows), np.float32) - centroids[lists]
         self._pq._codebooks = self._pq._learned(backend, rows)

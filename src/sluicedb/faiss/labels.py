@@ -4,100 +4,136 @@ A vector's position is its row number less the removed rows before it. Its id is
 """
 
 from collections.abc import Hashable
+from typing import NamedTuple
 
 import numpy as np
 
 from sluicedb.arrays import Array
 from sluicedb.backends.protocol import Backend
 from sluicedb.faiss.arguments import Ids
-from sluicedb.faiss.selectors import Flags, IDSelector
+from sluicedb.faiss.idset import Flags
+from sluicedb.faiss.selectors import IDSelector
 
 NONE = np.empty(0, np.int64)
 UNSORTED = 1024  # ids that may be added before those in order are sorted again
 
 
-class Labels:
-    """The ids of one version of an index. A later version may share `buffer`, but writes only past `count`."""
+class Ordered(NamedTuple):
+    """The ids, in order, of the rows below `stop` that lived when they were sorted."""
 
-    def __init__(self, count: int = 0, buffer: Ids | None = None, removed: Ids = NONE) -> None:
-        self.count, self._buffer, self.removed = count, buffer, removed
-        self.plain = buffer is None and not len(removed)  # every id is its row number
-        self._sorted = NONE, NONE  # the first so many ids in order, and their positions
-        self._mask: tuple[Hashable, Array] = None, None
-        self._known_gaps: Ids | None = None
+    ids: Ids
+    rows: Ids
+    stop: int
+
+
+class Labels:
+    """The ids of one version of an index. `kept` is by row. Later versions share it, and write only past `stop`."""
+
+    _ordered = Ordered(NONE, NONE, 0)
+    _mask: tuple[Hashable, Array] = None, None
+    _known_gaps: Ids | None = None
+
+    def __init__(self, stop: int = 0, kept: Ids | None = None, removed: Ids = NONE) -> None:
+        self._stop, self._kept, self.removed, self.count = stop, kept, removed, stop - len(removed)
+        self.plain = kept is None and not len(removed)  # every id is its row number
 
     @property
     def ids(self) -> Ids:
-        return np.arange(self.count) if self._buffer is None else self._buffer[: self.count]
+        """By position."""
+        return np.arange(self.count) if self._kept is None else self._live(self._kept[: self._stop])
 
     @property
     def sequential(self) -> bool:
-        return self._buffer is None or bool((self.ids == np.arange(self.count)).all())
+        return self._kept is None or bool((self.ids == np.arange(self.count)).all())
 
-    def rows(self, positions: Ids | None = None) -> Ids:
-        """The rows at some positions, or at all."""
-        if positions is None:
-            return np.delete(np.arange(self.count + len(self.removed)), self.removed)
-        return positions + self._gaps().searchsorted(positions, "right") if len(self.removed) else positions
+    def rows(self) -> Ids:
+        return self._live(np.arange(self._stop))
 
     def of_rows(self, rows: Ids) -> Ids:
         """The ids of live rows. Padding stays -1."""
-        positions = rows - self.removed.searchsorted(rows) if len(self.removed) else rows
-        if self._buffer is None or not self.count:
-            return positions
-        ids: Ids = self._buffer[positions]
+        if self._kept is None or not self._stop:
+            return rows - self.removed.searchsorted(rows) if len(self.removed) else rows
+        ids: Ids = self._kept[rows]
         ids[rows < 0] = -1
         return ids
 
     def find(self, ids: Ids) -> Ids:
-        """The position of each id, or the last if it has several, or -1."""
-        if self._buffer is None:
-            return np.where((ids >= 0) & (ids < self.count), ids, -1)
-        if self.count - len(self._sorted[0]) > UNSORTED:
-            self._sorted = self._in_order(0)
-        found, first = np.full(len(ids), -1), self._sorted
-        for keys, positions in first, self._in_order(len(first[0])):
+        """The row of each id, or the last if it has several, or -1."""
+        if self._kept is None:
+            return np.where(ids.view(np.uint64) < self.count, self._at(ids), -1)
+        if self._stop - self._ordered.stop > UNSORTED:
+            self._ordered = self._in_order(self._kept, 0)
+        found, first = np.full(len(ids), -1), self._ordered
+        for keys, rows, _ in [first, self._in_order(self._kept, first.stop)] if first.stop < self._stop else [first]:
             if len(keys):
                 at = keys.searchsorted(ids, "right") - 1
-                found = np.where(keys[at] == ids, positions[at], found)
+                found = np.where(keys[at] == ids, rows[at], found)
+        if len(self.removed) and self._gone(found).any():  # an earlier row may have the same id
+            self._ordered = self._in_order(self._kept, 0)
+            return self.find(ids)
         return found
 
-    def selected(self, selector: IDSelector) -> Flags:
-        """A flag for each position."""
-        return selector._first_flags(self.count) if self._buffer is None else selector._flags(self.ids)
+    def selected(self, selector: IDSelector) -> Ids:
+        """The live rows whose ids are in a set, in rising order."""
+        if self._kept is None:
+            return self._at(selector._first_flags(self.count).nonzero()[0])
+        rows = self._flags(selector).nonzero()[0]
+        return rows[~self._gone(rows)] if len(self.removed) else rows
 
     def mask(self, selector: IDSelector, backend: Backend) -> Array:
         """A flag for each row, on the device. The last is kept, since searches in a loop often share a selector."""
         wanted, (key, mask) = selector._key(), self._mask
         if key != wanted:
-            flags = self.selected(selector)
+            flags = self._flags(selector)
             with backend.guard():
-                mask = backend.put(np.insert(flags, self._gaps(), False) if len(self.removed) else flags)
+                mask = backend.put(flags)
                 backend.wait()
             self._mask = wanted, mask
         return mask
 
     def extended(self, count: int, ids: Ids | None) -> "Labels":
         """With more vectors, whose ids by default are their positions."""
-        total, buffer = self.count + count, self._buffer
-        if ids is not None or buffer is not None:
-            if buffer is None or len(buffer) < total:
-                buffer = np.empty(total + self.count // 2, np.int64)
-                buffer[: self.count] = self.ids
-            buffer[self.count : total] = np.arange(self.count, total) if ids is None else ids
-        labels = Labels(total, buffer, self.removed)
-        labels._sorted, labels._known_gaps = self._sorted, self._known_gaps
+        stop, kept = self._stop + count, self._kept
+        if ids is not None or kept is not None:
+            if kept is None or len(kept) < stop:
+                kept = np.empty(stop + self._stop // 2, np.int64)
+                kept[: self._stop] = self._by_row()
+            kept[self._stop : stop] = np.arange(self.count, self.count + count) if ids is None else ids
+        labels = Labels(stop, kept, self.removed)
+        labels._ordered, labels._known_gaps = self._ordered, self._known_gaps
         return labels
 
-    def without(self, positions: Ids, renumber: bool) -> "Labels":
-        """Less the vectors at some distinct positions, in rising order."""
-        rows = self.rows(positions)
-        removed = np.insert(self.removed, self.removed.searchsorted(rows), rows)
-        return Labels(self.count - len(rows), None if renumber else np.delete(self.ids, positions), removed)
+    def without(self, rows: Ids, renumber: bool) -> "Labels":
+        """Less some distinct live rows, in rising order."""
+        removed = np.concatenate([self.removed, rows])
+        removed.sort(stable=True)  # which merges the two runs
+        labels = Labels(self._stop, None if renumber else self._by_row() if self._kept is None else self._kept, removed)
+        labels._ordered = self._ordered
+        return labels
 
     def packed(self) -> "Labels":
         """The same ids for a store that has only the live rows."""
-        return Labels(self.count, None if self._buffer is None else self.ids)
+        return Labels(self.count, None if self._kept is None else self.ids)
+
+    def _flags(self, selector: IDSelector) -> Flags:
+        """For each row. That of a removed one may be either."""
+        if self._kept is not None and (selector._pure or not len(self.removed)):
+            return selector._flags(self._kept[: self._stop])
+        flags = selector._first_flags(self.count) if self._kept is None else selector._flags(self.ids)
+        return np.insert(flags, self._gaps(), False) if len(self.removed) else flags
+
+    def _by_row(self) -> Ids:
+        return self.of_rows(np.arange(self._stop)) if self._kept is None else self._kept[: self._stop]
+
+    def _live(self, by_row: Ids) -> Ids:
+        return np.delete(by_row, self.removed) if len(self.removed) else by_row
+
+    def _at(self, positions: Ids) -> Ids:
+        return positions + self._gaps().searchsorted(positions, "right") if len(self.removed) else positions
+
+    def _gone(self, rows: Ids) -> Flags:
+        """Some row must have been removed."""
+        return self.removed.take(self.removed.searchsorted(rows), mode="clip") == rows  # type: ignore[no-any-return]
 
     def _gaps(self) -> Ids:
         """For each removed row, the position of the next live one."""
@@ -105,7 +141,8 @@ class Labels:
             self._known_gaps = self.removed - np.arange(len(self.removed))
         return self._known_gaps
 
-    def _in_order(self, start: int) -> tuple[Ids, Ids]:
-        ids = self.ids[start:]
-        order = ids.argsort(stable=True)
-        return ids[order], order + start
+    def _in_order(self, kept: Ids, start: int) -> Ordered:
+        rows = np.arange(start, self._stop)
+        rows = rows[~self._gone(rows)] if len(self.removed) else rows
+        rows = rows[kept[rows].argsort(stable=True)]
+        return Ordered(kept[rows], rows, self._stop)

@@ -12,9 +12,10 @@ from sluicedb.backends import choose
 from sluicedb.backends.protocol import Backend
 from sluicedb.faiss import absent, arguments, clustering
 from sluicedb.faiss.arguments import METRIC_L2, METRICS
-from sluicedb.faiss.coded import CodedIndex, check_rows, explaining
+from sluicedb.faiss.coded import CodedIndex
 from sluicedb.faiss.contents import Probing
 from sluicedb.faiss.parameters import ClusteringParameters, SearchParameters, SearchParametersPQ
+from sluicedb.faiss.values import Explaining, check_rows
 from sluicedb.faiss.vectors import Vector
 from sluicedb.ivfpq.coder import Coder
 from sluicedb.ivfpq.quantiser import MOST_BITS, Quantiser
@@ -55,7 +56,7 @@ class ProductQuantizer:
 
     def compute_codes(self, x: Any) -> Array:
         rows, backend = arguments.matrix(x, self.d), choose("cpu")[0]
-        with explaining(backend, rows):
+        with Explaining(backend, rows):
             return like(Coder(backend, self._quantiser("l2")).encode(rows)[1], x)
 
     def decode(self, codes: Any) -> Array:
@@ -68,7 +69,7 @@ class ProductQuantizer:
 
     def _learned(self, backend: Backend, x: Array) -> NDArray[np.float32]:
         rows = clustering.training_rows(x, self.ksub, self.cp)
-        with explaining(backend, rows):
+        with Explaining(backend, rows):
             return train_codebooks(
                 backend, rows, self.M, self.nbits, iterations=self.cp.niter, seed=clustering.seed(self.cp)
             )

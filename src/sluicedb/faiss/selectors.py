@@ -12,12 +12,12 @@ from numpy.typing import NDArray
 from sluicedb.arrays import as_array, to_numpy
 from sluicedb.faiss import arguments
 from sluicedb.faiss.arguments import Ids
-
-Flags = NDArray[np.bool_]
+from sluicedb.faiss.idset import Flags, IdSet
 
 
 class IDSelector:
     __slots__ = ()
+    _pure = True  # so it may be asked about ids that the index no longer has
 
     def is_member(self, id: int) -> bool:
         return bool(self._flags(arguments.ids([id], "id"))[0])
@@ -85,58 +85,42 @@ def _buffer(given: tuple[Any, ...], name: str) -> Any:
     return given[1][: given[0]]  # callers often give a bitmap's length in bits
 
 
+class IDSelectorBatch(IDSelector):
+    """The ids in an array, which is copied."""
+
+    def __init__(self, *ids: Any) -> None:
+        mine = arguments.ids(_buffer(ids, "ids"))
+        self._set, self._digest = IdSet(mine), _digest(mine)
+
+    def _flags(self, ids: Ids) -> Flags:
+        return self._set.flags(ids)
+
+    def _first_flags(self, count: int) -> Flags:
+        return self._set.first_flags(count)
+
+    def _key(self) -> Hashable:
+        return self._digest
+
+
 class IDSelectorArray(IDSelector):
     """The ids in an array. As in Faiss, the array is not copied, so a later change to it changes the set."""
 
     def __init__(self, *ids: Any) -> None:
         self._source = _buffer(ids, "ids")
-        self._ids()
-
-    def _ids(self) -> Ids:
-        return arguments.ids(self._source)
+        arguments.ids(self._source)
 
     def _flags(self, ids: Ids) -> Flags:
-        mine = self._ids()
-        if len(mine) < 32 or int(mine.max()) - int(mine.min()) <= 6 * (len(ids) + len(mine)):
-            return np.isin(ids, mine)
-        # Here np.isin would sort all of the index's ids. A table of hashes turns most of them away first.
-        bits = np.uint64(min(26, len(mine).bit_length() + 5))
-        table = np.zeros(1 << int(bits), bool)
-        table[_hashed(mine, bits)] = True
-        flags = table[_hashed(ids, bits)]
-        likely = np.flatnonzero(flags)
-        mine = np.sort(mine)
-        flags[likely] = mine.take(mine.searchsorted(ids[likely]), mode="clip") == ids[likely]
-        return flags
+        return IdSet(arguments.ids(self._source)).flags(ids)
 
     def _first_flags(self, count: int) -> Flags:
-        mine, flags = self._ids(), np.zeros(count, bool)
-        flags[mine[(mine >= 0) & (mine < count)]] = True
-        return flags
+        return IdSet(arguments.ids(self._source)).first_flags(count)
 
     def _key(self) -> Hashable:
-        return "ids", xxhash.xxh3_128_digest(self._ids().data)
+        return _digest(arguments.ids(self._source))
 
 
-def _hashed(ids: Ids, bits: np.uint64) -> Ids:
-    hashes = ids.view(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
-    hashes >>= np.uint64(64) - bits
-    return hashes.view(np.int64)
-
-
-class IDSelectorBatch(IDSelectorArray):
-    """The ids in an array, which is copied."""
-
-    def __init__(self, *ids: Any) -> None:
-        self._source = arguments.ids(_buffer(ids, "ids"))
-        self._fixed_key = super()._key()
-
-    def _ids(self) -> Ids:
-        ids: Ids = self._source
-        return ids
-
-    def _key(self) -> Hashable:
-        return self._fixed_key
+def _digest(ids: Ids) -> Hashable:
+    return "ids", xxhash.xxh3_128_digest(ids.data)
 
 
 class IDSelectorBitmap(IDSelector):
@@ -172,6 +156,8 @@ class IDSelectorBitmap(IDSelector):
 class PyCallbackIDSelector(IDSelector):
     """The ids for which a function is true. It is called for every id of the index in every search."""
 
+    _pure = False
+
     def __init__(self, callback: Callable[[int], object]) -> None:
         self._callback = callback
 
@@ -186,6 +172,7 @@ class _Combined(IDSelector):
         if len(parts) != self._operator.nin:
             raise TypeError(f"{type(self).__name__} takes {self._operator.nin} selectors, not {len(parts)}")
         self._parts = [selector(part, f"each argument of {type(self).__name__}") for part in parts]
+        self._pure = all(part._pure for part in parts)
 
     def _flags(self, ids: Ids) -> Flags:
         return np.asarray(self._operator(*(part._flags(ids) for part in self._parts)))

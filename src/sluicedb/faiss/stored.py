@@ -6,8 +6,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, ClassVar, Self
 
-import numpy as np
-
 from sluicedb import checks
 from sluicedb.backends import choose
 from sluicedb.faiss import arguments
@@ -89,13 +87,13 @@ class StoredIndex(Index):
             if not contents.mapped:
                 self._check_removal()
             labels = contents.mapped if mapped and contents.mapped else contents.own
-            positions = np.flatnonzero(labels.selected(selector))
-            if len(positions):
-                self._contents = contents = contents.without(positions, renumber=not self.KEEPS_IDS)
+            rows = labels.selected(selector)
+            if len(rows):
+                self._contents = contents = contents.without(rows, renumber=not self.KEEPS_IDS)
             if contents.wasteful:
                 with suppress(MemoryError):
                     self._contents = contents.rebuilt(self.device)
-        return len(positions)
+        return len(rows)
 
     def _merge(self, index: Index, add_id: int | None, mapped: bool) -> None:
         other = checked(index)._base

@@ -22,16 +22,15 @@ class InMemory:
 
     def __init__(self, data: Any) -> None:
         buffer = np.ascontiguousarray(data) if isinstance(data, np.ndarray) else data
-        self._bytes, self._at = np.frombuffer(buffer, np.uint8), 0
+        self._bytes, self._at = np.frombuffer(buffer, np.uint8).data, 0
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._at = offset + {os.SEEK_SET: 0, os.SEEK_CUR: self._at, os.SEEK_END: len(self._bytes)}[whence]
+        self._at = offset + len(self._bytes) * (whence == os.SEEK_END)
         return self._at
 
     def readinto(self, target: memoryview) -> int:
-        piece = self._bytes[self._at : self._at + len(target)]
-        np.asarray(target)[: len(piece)], self._at = piece, self._at + len(piece)
-        return len(piece)
+        target[:] = self._bytes[self._at : self._at + len(target)]
+        return len(target)
 
 
 Source = io.BufferedIOBase | InMemory
@@ -47,7 +46,6 @@ class PyCallbackIOReader:
         file = io.BytesIO()
         while piece := self._callback(self._block):
             file.write(piece)
-        file.seek(0)
         return file
 
 

@@ -1,16 +1,19 @@
 """Write an index in Faiss's file format."""
 
 import io
+import itertools
 import os
 import struct
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from sluicedb.arrays import to_numpy
+from sluicedb.arrays import Array, to_numpy
 from sluicedb.faiss import layout, streams
-from sluicedb.faiss.coded import CodedStore
+from sluicedb.faiss.arguments import Ids
+from sluicedb.faiss.codes import CodedStore
 from sluicedb.faiss.contents import Contents
 from sluicedb.faiss.flat import FlatStore, IndexFlat
 from sluicedb.faiss.idmap import IndexIDMap, IndexIDMap2
@@ -56,7 +59,7 @@ class _Writer:
         self._write(struct.pack(f"<{form}", *numbers))
 
     def _array(self, values: Any, dtype: str) -> None:
-        self._write(np.ascontiguousarray(values, dtype).reshape(-1).view(np.uint8).data)
+        self._write(_bytes(values, dtype))
 
     def _vector(self, values: NDArray[Any], dtype: str) -> None:
         self._numbers("Q", values.size)
@@ -83,7 +86,9 @@ class _Writer:
     def _pq(self, index: IndexPQ, contents: Contents) -> None:
         self._header(layout.PQ, index, contents)
         self._codebooks(index.pq, contents)
-        self._vector(_codes(contents)[1], "u1")
+        self._numbers("Q", contents.own.count * index.code_size)
+        for _, codes in _by_list(contents)[2]:
+            self._array(to_numpy(codes), "u1")
         self._numbers(layout.PQ_MODE, 0, 0, index.pq.M * index.pq.nbits + 1)
 
     def _ivf(self, index: IndexIVF, contents: Contents) -> None:
@@ -95,35 +100,56 @@ class _Writer:
             self._vector(contents.store.quantiser.centroids, "<f4")
         else:
             self.index(index.quantizer)
-        lists, codes = _codes(contents)
-        ids, order = contents.own.ids, lists.argsort(stable=True)
-        used, starts, sizes = np.unique(lists[order], return_index=True, return_counts=True)
-        places = np.empty(len(ids), np.int64)
-        places[order] = np.arange(len(ids)) + np.repeat((used.astype(np.int64) << 32) - starts, sizes)
-        self._direct_map(index.direct_map.type, ids, places)
+        rows, owners, batches = _by_list(contents)
+        ids, edges = (
+            contents.own.of_rows(rows.astype(np.int64)),
+            owners.searchsorted(np.arange(index.nlist + 1, dtype=np.int32)),
+        )
+        self._direct_map(index.direct_map.type, rows, ids, owners, edges)
         if isinstance(index, IndexIVFPQ):
             self._numbers("BQ", index.by_residual, index.code_size)
             self._codebooks(index.pq, contents)
+        sizes = np.diff(edges)
+        used = sizes.nonzero()[0]
         full = len(used) > index.nlist // 2
         self._numbers("4s2Q4s", layout.LISTS, index.nlist, index.code_size, layout.FULL if full else layout.SPARSE)
-        self._vector(np.bincount(lists, minlength=index.nlist) if full else np.stack([used, sizes], axis=1), "<u8")
-        for start, size in zip(starts.tolist(), sizes.tolist(), strict=True):
-            self._array(codes[order[start : start + size]], "u1")
-            self._array(ids[order[start : start + size]], "<i8")
+        self._vector(sizes if full else np.stack([used, sizes[used]], axis=1), "<u8")
+        self._lists(edges, ids, batches, index.code_size)
 
-    def _direct_map(self, kind: int, ids: NDArray[np.int64], places: NDArray[np.int64]) -> None:
+    def _lists(self, edges: Ids, ids: Ids, batches: Iterable[tuple[slice, Array]], width: int) -> None:
+        """Each list's codes, which may lie in several batches, and then its ids."""
+        names, spans = _bytes(ids, "<i8"), (span for span in itertools.pairwise(edges.tolist()) if span[0] < span[1])
+        start = stop = 0
+        for part, batch in batches:
+            codes, done = _bytes(to_numpy(batch), "u1"), part.start
+            while done < part.stop:
+                start, stop = next(spans) if done == stop else (start, stop)
+                end = min(stop, part.stop)
+                self._write(codes[(done - part.start) * width : (end - part.start) * width])
+                if (done := end) == stop:
+                    self._write(names[8 * start : 8 * stop])
+
+    def _direct_map(self, kind: int, rows: NDArray[np.int32], ids: Ids, owners: NDArray[np.int32], edges: Ids) -> None:
         self._numbers("B", kind)
         table = np.full(len(ids) if kind == DirectMap.Array else 0, -1)
+        if kind != DirectMap.NoMap:
+            places = (owners.astype(np.int64) << 32) + np.arange(len(ids)) - edges[owners]
         if kind == DirectMap.Array:
             table[ids] = places
         self._vector(table, "<i8")
         if kind == DirectMap.Hashtable:
-            distinct, last = np.unique(ids[::-1], return_index=True)
+            newest = rows.argsort()[::-1]
+            distinct, last = np.unique(ids[newest], return_index=True)
             self._numbers("Q", len(distinct))
-            self._array(np.stack([distinct, places[::-1][last]], axis=1), "<i8")
+            self._array(np.stack([distinct, places[newest[last]]], axis=1), "<i8")
 
 
-def _codes(contents: Contents) -> tuple[NDArray[Any], NDArray[np.uint8]]:
+def _by_list(contents: Contents) -> tuple[NDArray[np.int32], NDArray[np.int32], Iterable[tuple[slice, Array]]]:
     if isinstance(contents.store, CodedStore):
-        return contents.store.codes(contents.own.rows())
-    return np.empty(0, np.int32), np.empty(0, np.uint8)
+        with contents.store.lists.backend.guard():
+            return contents.store.lists.by_list()
+    return np.empty(0, np.int32), np.empty(0, np.int32), ()
+
+
+def _bytes(values: Any, dtype: str) -> memoryview:
+    return np.ascontiguousarray(values, dtype).reshape(-1).view(np.uint8).data

@@ -6,7 +6,7 @@ import numpy as np
 
 from sluicedb.arrays import Array
 from sluicedb.backends import trust
-from sluicedb.backends.lists import Book
+from sluicedb.backends.lists import Book, Fused
 from sluicedb.backends.protocol import Backend
 from sluicedb.ivfpq.kmeans import middle
 from sluicedb.ivfpq.quantiser import Quantiser
@@ -22,6 +22,7 @@ class Coder:
 
             trust.require(backend, probe.searching, quantiser.shape)
         self.backend, self.quantiser, self.kernels = backend, quantiser, kernels_for(backend)
+        self.fused = self.kernels if isinstance(self.kernels, Fused) else None
         centroids, codebooks, put = quantiser.centroids, quantiser.codebooks, backend.put
         residual, centre = quantiser.residual or codebooks is None, middle(centroids)
         centred = residual and quantiser.metric == quantiser.probing == "l2"  # only distances survive a shift
@@ -32,19 +33,19 @@ class Coder:
 
         self.shifted_norms = np.sqrt(squares)
         self.origin_norm = float(np.linalg.norm(origin.astype(np.float64)))
-        self._centroids = put(centroids)
-        self._centre = put(centre[None]) if quantiser.filing == "l2" else None
-        self._middles = None if codebooks is None else put(middle(codebooks))
+        placed = put(centroids)
         self.book = Book(
             quantiser.shape,
             residual,
-            anchors=self._centroids if residual else put(np.zeros_like(centroids)),
+            anchors=placed if residual else put(np.zeros_like(centroids)),
             codebooks=put(np.zeros((1, 1, 1), np.float32) if codebooks is None else codebooks),
             origin=put(origin),
-            shifted=put(shifted) if centred else self._centroids,
+            shifted=put(shifted) if centred else placed,
             bias=put(bias),
         )
         self.prepared = self.kernels.prepare(self.book)
+        self._lists_of = self._labeller(placed[None], put(centre[None]) if quantiser.filing == "l2" else None)
+        self._words_of = self._labeller(self.book.codebooks, None if codebooks is None else put(middle(codebooks)))
         self.nbytes = (2 + centred) * centroids.nbytes + 2 * self.book.codebooks.nbytes  # with the kernels' copies
         backend.wait()
 
@@ -52,7 +53,7 @@ class Coder:
         """The list (int32) of each row."""
         lists = self.backend.empty((len(vectors),), "int32")
         for part in pieces(self.backend, *vectors.shape):
-            lists[part] = self._nearest(float_rows(self.backend, vectors[part], self.quantiser.metric, part.start))
+            lists[part] = self._lists_of(float_rows(self.backend, vectors[part], self.quantiser.metric, part.start))[0]
         return lists
 
     def encode(self, vectors: Array, advance: Callable[[float], None] = lambda _: None) -> tuple[Array, Array]:
@@ -62,11 +63,10 @@ class Coder:
         codes = backend.empty((len(vectors), shape.code_size), "uint8")
         for part in pieces(backend, *vectors.shape):
             rows = float_rows(backend, vectors[part], shape.metric, part.start)
-            lists[part] = self._nearest(rows)
+            lists[part] = owners = self._lists_of(rows)[0]
             if shape.bits:
-                rows -= book.anchors[lists[part]]
-                rows = padded(backend, rows, shape.subvectors)
-                codes[part] = self.kernels.pack(self.kernels.nearest(rows, book.codebooks, self._middles)[0], shape)
+                rows -= book.anchors[owners]
+                codes[part] = self.kernels.pack(self._words_of(padded(backend, rows, shape.subvectors)), shape)
             else:
                 codes[part] = rows.view(backend.xp.uint8)
             advance(len(rows))
@@ -78,11 +78,14 @@ class Coder:
         rows = backend.empty((len(codes), book.shape.dim), "float32")
         for part in pieces(backend, *rows.shape):
             if book.shape.bits:
-                rows[part] = self.kernels.residuals(book, backend.put(codes[part]))
-                rows[part] += book.anchors[backend.put(lists[part])]
+                residuals = self.kernels.residuals(book, backend.put(codes[part]))
+                backend.xp.add(residuals, book.anchors[backend.put(lists[part])], out=rows[part])
             else:
                 rows[part].view(backend.xp.uint8)[...] = backend.put(codes[part])
         return rows
 
-    def _nearest(self, rows: Array) -> Array:
-        return self.kernels.nearest(rows, self._centroids[None], self._centre)[0][0]
+    def _labeller(self, centroids: Array, origin: Array | None) -> Callable[[Array], Array]:
+        nearest = self.kernels.nearest
+        return (
+            self.fused.labeller(centroids, origin) if self.fused else lambda rows: nearest(rows, centroids, origin)[0]
+        )

@@ -1,10 +1,9 @@
 """The approximate dense index."""
 
-import itertools
 import numbers
 import os
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn, Self
@@ -12,25 +11,22 @@ from typing import Any, NoReturn, Self
 import numpy as np
 
 from sluicedb import checks
-from sluicedb.arrays import Array, as_array, is_tensor, to_numpy
+from sluicedb.arrays import Array, as_array
 from sluicedb.backends import choose
-from sluicedb.backends.protocol import Backend, Device, Form
+from sluicedb.backends.protocol import Device
 from sluicedb.dense import filters, placement
 from sluicedb.dense.directory import Directory
-from sluicedb.dense.intake import batches_of, named_rows, natural_dtype
+from sluicedb.dense.intake import named_rows
 from sluicedb.dense.rowset import RowSet
 from sluicedb.dense.search import Queries
 from sluicedb.dense.snapshot import Snapshot
-from sluicedb.dense.state import BadRow, State
 from sluicedb.hits import Hits
-from sluicedb.ivfpq import search, storage, training, tuning
-from sluicedb.ivfpq.coder import Coder
+from sluicedb.ivfpq import storage, tuning
+from sluicedb.ivfpq.building import built
 from sluicedb.ivfpq.lists import Lists
 from sluicedb.ivfpq.quantiser import Quantiser
 from sluicedb.ivfpq.tuning import Tuning
-from sluicedb.ivfpq.version import Version, refusal
-
-STREAM_ROWS = 2**19  # an iterable's first rows, on which to train
+from sluicedb.ivfpq.version import Version
 
 
 @dataclass(frozen=True)
@@ -90,18 +86,10 @@ class IVFPQ:
         if not isinstance(keep_vectors, bool | np.bool_):
             raise TypeError(f"keep_vectors must be True or False, not {keep_vectors!r}")
         backend, chosen = choose(device)
-        source = batches_of(vectors)
-        batches = _matrices(source, bool(keep_vectors))
-        count = None if lists is None else checks.positive(lists, "lists")
-        wanted = max(STREAM_ROWS, training.ROWS_PER_LIST * (count or 0))
-        first = _first_rows(batches, wanted, copy=not isinstance(source, list | tuple))
         with backend.guard():
-            quantiser = _trained(backend, first, wanted, metric, lists, subvectors, bits, seed)
-            form = Form(quantiser.dim, metric, natural_dtype(first[0]))
-            stored = State.new(backend, form, sum(map(len, first)) if keep_vectors else 0, place)
-            settings = search.default_probes(quantiser.lists), search.REFINE if keep_vectors else 0
-            version = Version(Lists.empty(Coder(backend, quantiser)), stored, bool(keep_vectors), *settings)
-            return cls(version.extended(itertools.chain(first, batches)), chosen)
+            return cls(
+                built(backend, vectors, metric, place, bool(keep_vectors), lists, subvectors, bits, seed), chosen
+            )
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], device: Any = "auto", *, vectors_on: str = "auto") -> Self:
@@ -224,7 +212,7 @@ class IVFPQ:
         version = self._version
         lists, table, coder = version.lists, version.vectors.table, version.lists.coder
         pages, kept = lists.pages, version.vectors.live
-        chains = _bytes(pages.sizes, pages.first, pages.order, pages.margins, lists.removed)
+        chains = _bytes(pages.sizes, pages.first, pages.order, pages.margins, pages.stamps)
         held = chains + _bytes(pages.codes, pages.rows, pages.terms, table.vectors, table.norms, table.rows, table.dead)
         codes, vectors = len(lists) * coder.quantiser.code_size, kept * table.form.row_bytes
         bookkeeping = chains + 8 * len(lists) + 12 * kept
@@ -266,36 +254,3 @@ def _truth(version: Version, device: Device, exact: Snapshot | None) -> Snapshot
     if (exact.dim, exact.metric, len(exact), exact.row_count) != (form.dim, form.metric, len(lists), lists.row_count):
         raise ValueError(f"exact must hold the same {len(lists):,} rows under {form.metric}, but is {exact!r}")
     return exact
-
-
-def _matrices(source: Iterable[Any], one_type: bool) -> Iterator[Array]:
-    """Each batch as [rows, dim]."""
-    batches = (as_array(batch, "vectors") for batch in source)
-    first = next((batch for batch in batches if tuple(batch.shape) != (0,)), None)
-    if first is None or first.ndim not in (1, 2):
-        got = "nothing" if first is None else f"shape {tuple(first.shape)}"
-        raise ValueError(f"vectors must have shape (rows, dim), with at least one row to train on, but got {got}")
-    dim, dtype = checks.dimension(first.shape[-1]), natural_dtype(first)
-    for batch in itertools.chain([first], batches):
-        if one_type and len(batch) and dtype not in ("float32", natural_dtype(batch)):
-            raise ValueError(f"a batch is {natural_dtype(batch)}, but the first was {dtype}; give them all one type")
-        yield checks.matrix(batch, dim, "vectors")
-
-
-def _first_rows(batches: Iterator[Array], wanted: int, copy: bool) -> list[Array]:
-    """Batches until they have so many rows between them. A stream's need a `copy`, as it may refill one buffer."""
-    held: list[Array] = []
-    for batch in batches:
-        if (wanted := wanted - len(batch)) <= 0:
-            return [*held, batch]  # the stream does not move on until this one has been added
-        held.append((batch.clone() if is_tensor(batch) else batch.copy()) if copy else batch)
-    return held
-
-
-def _trained(backend: Backend, batches: list[Array], most: int, metric: str, *choices: Any) -> Quantiser:
-    """Of several batches, only the last can have more than `most` rows, and it may be larger than memory."""
-    rows = batches[0] if len(batches) == 1 else np.concatenate([to_numpy(batch[:most]) for batch in batches])
-    try:
-        return training.train(backend, rows, metric, *choices)
-    except BadRow as bad:
-        raise refusal(rows[bad.position], bad.position, "float32", metric) from None

@@ -1,9 +1,10 @@
 """One version of a set of inverted lists, and the writes that lead to the next.
 
 A list is a chain of pages. An add fills slots past the sizes that its version counts, so it disturbs no reader, and a
-removal only sets a bit in a copy of a bitmap. When a third of the slots are dead, the live rows move to new pages.
+removal only stamps its rows. When a third of the slots are dead, the live rows move to new pages.
 """
 
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
@@ -12,16 +13,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sluicedb import checks
-from sluicedb.arrays import Array, dtype_name, to_numpy
-from sluicedb.backends.lists import Pages
+from sluicedb.arrays import Array, to_numpy
+from sluicedb.backends.lists import Arrivals, Pages
 from sluicedb.backends.protocol import Backend
 from sluicedb.ivfpq.coder import Coder
-from sluicedb.ivfpq.margins import margins, row_terms
+from sluicedb.ivfpq.filing import fetch, file
+from sluicedb.ivfpq.margins import margins
+from sluicedb.ivfpq.permit import Permit
+from sluicedb.ivfpq.places import Integers, Places, contents
+from sluicedb.ivfpq.removals import Removals
 from sluicedb.ivfpq.rows import pieces
 
 GROWTH = 1.5
 
-Integers = NDArray[np.int64]
+Batch = tuple[Array, Array, Array]  # row numbers, lists and codes
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,19 +36,38 @@ class Lists:
     filled: Integers  # slots in each list, dead ones included
     order: NDArray[np.int32]  # as in `pages`, but on the host
     reach: NDArray[np.float64]  # the longest residual in each list
+    removals: Removals
     row_count: int = 0
     live: int = 0
-    removed: NDArray[np.uint8] = field(
-        default_factory=lambda: np.zeros(0, np.uint8)
-    )  # a bit for each of the first rows
-    _permit: list[None] = field(default_factory=lambda: [None])  # the first add to take it may use the free slots
+    slots: int = 0
+    places: Places = field(default_factory=Places)
+    _permit: Permit = field(default_factory=Permit)  # to fill the free slots
     _derived: dict[str, Any] = field(default_factory=dict, init=False)
 
     @classmethod
-    def empty(cls, coder: Coder) -> Self:
-        count = coder.quantiser.lists
+    def empty(cls, coder: Coder, removals: Removals | None = None) -> Self:
+        backend, count = coder.backend, coder.quantiser.lists
+        removals = removals or Removals(backend, backend.empty((0,), "int16"))
         filled, order, reach = np.zeros(count, np.int64), np.zeros(0, np.int32), np.zeros(count)
-        return cls(coder, _described(coder, _allocate(coder, 0), filled, order, reach), filled, order, reach)
+        pages = Pages(
+            *_allocate(coder, 0), backend.put(filled.astype(np.int32)), *_chains(backend, filled, order),
+            backend.put(margins(coder, reach)), filled, removals.stamps, removals.floor,
+        )  # fmt: skip
+        backend.wait()
+        return cls(coder, pages, filled, order, reach, removals)
+
+    @classmethod
+    def around(cls, coder: Coder, vectors: NDArray[np.float32], longest: float) -> Self:
+        """One list of whole rows, to be searched where they lie, by the CPU. Its centroid is zero."""
+        count, page = len(vectors), coder.kernels.page
+        filled, held, reach = np.array([count]), np.array([-(-count // page)]), np.array([longest])
+        order, rows = np.arange(held[0], dtype=np.int32), np.arange(held[0] * page, dtype=np.int32).reshape(-1, page)
+        removals = Removals(coder.backend, np.empty(0, np.int16))
+        pages = Pages(
+            vectors.view(np.uint8), rows, rows.view(np.float32), filled.astype(np.int32),
+            *_chains(coder.backend, held, order), margins(coder, reach), held, removals.stamps, removals.floor,
+        )  # fmt: skip
+        return cls(coder, pages, filled, order, reach, removals, count, count, count)
 
     def __len__(self) -> int:
         return self.live
@@ -53,135 +77,124 @@ class Lists:
         return self.coder.backend
 
     @property
-    def slots(self) -> int:
-        return int(self._once("slots", self.filled.sum))
-
-    @property
     def sizes(self) -> Integers:
         """The live rows in each list."""
         if self.live == self.slots:
-            return self.filled.copy()
-        return np.bincount(self._places()[1], minlength=len(self.filled))
-
-    @property
-    def alive(self) -> Array | None:
-        """A boolean on the device for each row number, or None if the pages hold no removed row."""
-        return None if self.live == self.slots else self.present
+            return self.filled
+        return self._once("sizes", lambda: np.bincount(self.by_list()[1], minlength=len(self.filled)))  # type: ignore[no-any-return]
 
     @property
     def present(self) -> Array:
         """A boolean on the device for each row number."""
-        return self._once("present", lambda: self.backend.put(self._live_mask()))
+        return self._once("present", lambda: self.removals.living(self.row_count))
 
     def live_rows(self) -> Integers:
         """In rising order."""
-        return np.flatnonzero(self._live_mask())
+        return np.flatnonzero(self._living())
 
     def fewest(self, probes: int) -> int:
         """The fewest slots that so many lists can have between them."""
         return int(self._once("fewest", lambda: np.sort(self.filled).cumsum())[probes - 1])
 
     def add(self, lists: Array, codes: Array) -> Self:
-        """File codes as the next rows."""
-        count, size, backend = len(lists), self.coder.book.shape.code_size, self.backend
-        if tuple(codes.shape) != (count, size) or dtype_name(codes.dtype) != "uint8":
+        """File codes from any source as the next rows."""
+        count, size = len(lists), self.coder.book.shape.code_size
+        if tuple(codes.shape) != (count, size) or codes.dtype not in (np.uint8, self.backend.xp.uint8):
             raise ValueError(f"codes must be uint8 of shape {count, size}, not {codes.dtype} of {tuple(codes.shape)}")
-        if (total := self.row_count + count) > checks.MAX_ROWS:
-            raise ValueError(f"an index holds at most {checks.MAX_ROWS:,} rows; this would make {total:,}")
-        if not count:
-            return self
-        if lists.min() < 0 or lists.max() >= len(self.filled):
+        if count and (lists.min() < 0 or lists.max() >= len(self.filled)):
             raise ValueError(f"list numbers must be from 0 to {len(self.filled) - 1}")
-        lists, codes = backend.put(lists), backend.put(codes)
-        grown = self._filed(lists, lambda at: (codes[at], at + self.row_count))
-        return replace(grown, row_count=total, live=self.live + count)
+        return self.extended(lists, codes)
+
+    def extended(self, lists: Array, codes: Array) -> Self:
+        """`add`, for lists and codes that the coder gave."""
+        xp, total = self.backend.xp, self._count_with(len(lists))
+        rows = xp.arange(self.row_count, total, dtype=xp.int32, device=self.pages.rows.device)
+        return self._filed(rows, lists, codes, total) if len(lists) else self
+
+    def joined(self, other: Self) -> Self:
+        """With the live rows of lists that were trained alike, on any device, as the next rows."""
+        ranks = other._living().cumsum() + (self.row_count - 1)
+        return self._taking(other, ranks.take, self._count_with(len(other)))
+
+    def poured(self, sizes: Integers, batches: Iterable[Batch], row_count: int) -> Self:
+        """With rows under numbers of their own, which make `row_count` in all. `sizes` says how many each list gets."""
+        lists, room = self, int((-(-(self.filled + sizes) // self.coder.kernels.page)).sum())
+        for batch in batches:
+            lists = lists._filed(*batch, row_count, room) if len(batch[0]) else lists
+        return replace(lists, row_count=row_count)
 
     def remove(self, rows: Integers) -> Self:
-        """Without some rows, whose numbers are in range. Raises KeyError for one that has been removed."""
-        rows = np.unique(rows)
-        removed = np.zeros(-(-self.row_count // 8), np.uint8)
-        removed[: len(self.removed)] = self.removed
-        places, bits = _bits(rows)
-        if (gone := removed[places] & bits).any():
-            raise KeyError(f"row {rows[gone.nonzero()[0][0]]} has been removed")
-        np.bitwise_or.at(removed, places, bits)
-        fewer = replace(self, removed=removed, live=self.live - len(rows))
+        """Without some distinct rows, in range and in rising order. Raises KeyError for one that has been removed."""
+        if not len(rows):
+            return self
+        if (gone := self.removals.first_among(rows)) is not None:
+            raise KeyError(f"row {gone} has been removed")
+        removals = self.removals.with_rows(rows, self.row_count)
+        pages = replace(self.pages, stamps=removals.stamps, floor=removals.floor)
+        fewer = replace(self, pages=pages, removals=removals, live=self.live - len(rows))
         if 3 * fewer.live < 2 * fewer.slots:
             with suppress(MemoryError), self.backend.guard():
-                return fewer._compacted()
+                return self.empty(self.coder, removals)._taking(fewer, np.asarray, self.row_count)
         return fewer
 
-    def export(self, rows: Integers | None = None) -> tuple[Integers, NDArray[np.int32], NDArray[np.uint8]]:
-        """Row numbers, lists and codes, of all live rows or of some. Raises KeyError for one that is not live."""
-        numbers, lists, slots = self._places()
-        if rows is not None:
-            at = numbers.searchsorted(rows)
-            missing = numbers.take(at, mode="clip") != rows if len(numbers) else np.ones(len(rows), bool)
-            if missing.any():
-                raise KeyError(f"row {rows[missing.argmax()]} is not in the index")
-            numbers, lists, slots = rows, lists[at], slots[at]
-        codes = np.empty((len(slots), self.coder.book.shape.code_size), np.uint8)
-        for part in pieces(self.backend, len(slots), self.coder.book.shape.dim):
-            codes[part] = to_numpy(self.pages.codes[self._split(self.backend.put(slots[part]))])
-        return numbers.copy(), lists.copy(), codes
+    def export(self, rows: Integers) -> tuple[NDArray[np.int32], Array]:
+        """The lists of some rows in range, and their codes on the device. Raises KeyError for one that is not live."""
+        if (gone := self.removals.first_among(rows)) is not None:
+            raise KeyError(f"row {gone} is not in the index")
+        owners, slots = self.places.find(self, rows)
+        return owners, fetch(self.coder, self.pages, slots)
 
-    def restored(self, rows: Integers, lists: Array, codes: Array, row_count: int) -> Self:
-        """These empty lists, filled with what `export` gave."""
-        put, removed = self.backend.put, np.full(-(-row_count // 8), 255, np.uint8)
-        removed[-1:] >>= -row_count % 8
-        np.bitwise_xor.at(removed, *_bits(rows))
-        numbers, codes = put(rows), put(codes)
-        grown = self._filed(put(lists), lambda at: (codes[at], numbers[at])) if len(rows) else self
-        return replace(grown, row_count=row_count, live=len(rows), removed=removed)
+    def by_list(self) -> tuple[NDArray[np.int32], NDArray[np.int32], Iterator[tuple[slice, Array]]]:
+        """All live rows and their lists, in order of list and then of filing, and their codes a piece at a time."""
+        rows, owners, slots = contents(self)
+        if self.live < self.slots:
+            at = np.flatnonzero(self._living()[rows])
+            rows, owners, slots = rows[at], owners[at], slots[at]
+        parts = pieces(self.backend, len(rows), self.coder.book.shape.dim)
+        return rows, owners, ((part, fetch(self.coder, self.pages, slots[part])) for part in parts)
 
-    def _compacted(self) -> Self:
-        (_, lists, slots), put, pages = self._places(), self.backend.put, self.pages
-        places = put(slots)
+    def _living(self) -> NDArray[np.bool_]:
+        return to_numpy(self.removals.living(self.row_count))
 
-        def fetch(at: Array) -> tuple[Array, Array]:
-            place = self._split(places[at])
-            return pages.codes[place], pages.rows[place]
+    def _count_with(self, more: int) -> int:
+        if (total := self.row_count + more) > checks.MAX_ROWS:
+            raise ValueError(f"an index holds at most {checks.MAX_ROWS:,} rows; this would make {total:,}")
+        return total
 
-        fresh = self.empty(self.coder)
-        fresh = fresh._filed(put(lists), fetch) if self.live else fresh
-        return replace(fresh, row_count=self.row_count, live=self.live, removed=self.removed)
+    def _taking(self, other: Self, numbered: Callable[[Array], Array], row_count: int) -> Self:
+        rows, owners, batches = other.by_list()
+        moving = ((numbered(rows[part]), owners[part], codes) for part, codes in batches)
+        return self.poured(np.bincount(owners, minlength=len(self.filled)), moving, row_count)
 
-    def _filed(self, lists: Array, fetch: Any) -> Self:
-        """With more slots filled. `fetch(positions)` gives the codes and row numbers for some positions in `lists`."""
-        coder, backend, page = self.coder, self.backend, self.coder.kernels.page
+    def _filed(self, rows: Array, owners: Array, codes: Array, row_count: int, room: int = 0) -> Self:
+        """With more slots filled, and `room` for so many pages. Only the descriptions that change are made again."""
+        coder, backend, page, old = self.coder, self.backend, self.coder.kernels.page, self.pages
         xp, put = backend.xp, backend.put
-        lists = xp.asarray(lists, dtype=xp.int16 if len(self.filled) < 2**15 else xp.int32)  # which sorts sooner
-        counts = to_numpy(xp.bincount(lists, minlength=len(self.filled)))
-        filled, held = self.filled + counts, -(-self.filled // page)
-        wanted = -(-filled // page)
-        fresh = np.arange(len(self.order), wanted.sum(), dtype=np.int32)
-        order = np.insert(self.order, np.repeat(held.cumsum(), wanted - held), fresh)
-        buffers = self._with_room(len(order))
-
-        # In order of list, the i-th new row goes to place `i + leap` of the pages laid end to end.
-        ends, reach = counts.cumsum(), self.reach.copy()
-        leaps, chain = put((wanted.cumsum() - wanted) * page + self.filled - (ends - counts)), put(order)
-        ranking = xp.argsort(lists, stable=True)
-        for part in pieces(backend, len(lists), coder.book.shape.dim):
-            owners = xp.asarray(lists[ranking[part]], dtype=xp.int64)
-            codes, rows = fetch(ranking[part])
-            terms, lengths = row_terms(coder, owners, codes)
-            link, lane = self._split(xp.arange(part.start, part.stop, device=owners.device) + leaps[owners])
-            place = chain[link], lane
-            buffers[0][place], buffers[1][place], buffers[2][place] = codes, xp.asarray(rows, dtype=xp.int32), terms
-            starts, stops = (ends - counts).clip(part.start), ends.clip(None, part.stop)
-            met = np.flatnonzero(starts < stops)
-            reach[met] = np.maximum(reach[met], np.maximum.reduceat(to_numpy(lengths), starts[met] - part.start))
-        pages = _described(coder, buffers, filled, order, reach)
-        return replace(self, pages=pages, filled=filled, order=order, reach=reach, _permit=[None])
+        owners = xp.asarray(put(owners), dtype=xp.int16 if len(self.filled) < 2**15 else xp.int32)  # which sorts sooner
+        counts = to_numpy(xp.bincount(owners, minlength=len(self.filled)))
+        filled, order, chains, depths = self.filled + counts, self.order, (old.first, old.order), old.depths
+        wanted = (filled + (page - 1)) // page
+        if (total := int(wanted.sum())) > len(order):
+            held = -(-self.filled // page)
+            order = np.insert(order, np.repeat(held.cumsum(), wanted - held), np.arange(len(order), total))
+            chains, depths = _chains(backend, wanted, order), np.sort(wanted)[::-1].cumsum()
+        buffers = self._with_room(max(total, room))
+        pages = Pages(*buffers, put(filled.astype(np.int32)), *chains, old.margins, depths, old.stamps, old.floor)
+        new = Arrivals(owners, put(codes), put(rows), owners.argsort(stable=True), filled - counts.cumsum())
+        reach = file(coder, pages, new, counts, self.reach)
+        if reach.tobytes() != self.reach.tobytes():
+            pages = replace(pages, margins=put(margins(coder, reach)))
+        backend.wait()
+        places, live, slots = self.places if buffers[0] is old.codes else Places(), self.live, self.slots
+        return type(self)(
+            coder, pages, filled, order, reach, self.removals, row_count, live + len(rows), slots + len(rows), places
+        )
 
     def _with_room(self, count: int) -> tuple[Array, Array, Array]:
         """Buffers for so many pages, whose free slots no other version uses."""
         old, used = (self.pages.codes, self.pages.rows, self.pages.terms), len(self.order)
-        if count <= len(self.pages.rows):
-            with suppress(IndexError):
-                self._permit.pop()
-                return old
+        if count <= len(self.pages.rows) and self._permit.take():
+            return old
         try:
             new = _allocate(self.coder, max(count, int(GROWTH * used)))
         except MemoryError:
@@ -191,41 +204,11 @@ class Lists:
             target[:used] = source[:used]
         return new
 
-    def _places(self) -> tuple[Integers, NDArray[np.int32], Integers]:
-        """The live rows in rising order, with their lists and slots."""
-
-        def find() -> tuple[Any, ...]:
-            page, held = self.coder.kernels.page, -(-self.filled // self.coder.kernels.page)
-            lists = np.repeat(np.arange(len(self.filled), dtype=np.int32), self.filled)
-            along = (
-                np.arange(self.slots) + ((held.cumsum() - held) * page - (self.filled.cumsum() - self.filled))[lists]
-            )
-            slots = self.order[along // page].astype(np.int64) * page + along % page
-            rows = to_numpy(self.pages.rows[: len(self.order)]).reshape(-1)[slots]
-            at = np.flatnonzero(self._live_mask()[rows])
-            at = at[np.argsort(rows[at], kind="stable")]
-            return rows[at].astype(np.int64), lists[at], slots[at]
-
-        return self._once("places", find)  # type: ignore[no-any-return]
-
-    def _live_mask(self) -> NDArray[np.bool_]:
-        if not len(self.removed):
-            return np.ones(self.row_count, bool)
-        return np.asarray(np.unpackbits(self.removed, count=self.row_count, bitorder="little") == 0)
-
-    def _split(self, slots: Array) -> tuple[Array, Array]:
-        return slots // self.coder.kernels.page, slots % self.coder.kernels.page
-
-    def _once(self, name: str, make: Any) -> Any:
+    def _once(self, name: str, make: Callable[[], Any]) -> Any:
         """Made on first use, without a lock that a forked child could inherit held."""
         if name not in self._derived:
             self._derived.setdefault(name, make())
         return self._derived[name]
-
-
-def _bits(rows: Integers) -> tuple[Integers, NDArray[np.uint8]]:
-    """Where some rows are in a bitmap."""
-    return rows >> 3, (1 << (rows & 7)).astype(np.uint8)
 
 
 def _allocate(coder: Coder, capacity: int) -> tuple[Array, Array, Array]:
@@ -233,11 +216,6 @@ def _allocate(coder: Coder, capacity: int) -> tuple[Array, Array, Array]:
     return coder.kernels.new_codes(capacity, coder.book.shape), empty(shape, "int32"), empty(shape, "float32")
 
 
-def _described(
-    coder: Coder, buffers: tuple[Array, Array, Array], filled: Integers, order: NDArray[np.int32], reach: Any
-) -> Pages:
-    held, put = -(-filled // coder.kernels.page), coder.backend.put
-    first = np.concatenate([[0], held.cumsum()]).astype(np.int32)
-    described = put(filled.astype(np.int32)), put(first), put(order), put(margins(coder, reach))
-    coder.backend.wait()
-    return Pages(*buffers, *described, depths=np.sort(held)[::-1].cumsum())
+def _chains(backend: Backend, held: Integers, order: NDArray[np.int32]) -> tuple[Array, Array]:
+    """`Pages.first` and `Pages.order`, from the number of pages in each list."""
+    return backend.put(np.concatenate([[0], held.cumsum()]).astype(np.int32)), backend.put(order)

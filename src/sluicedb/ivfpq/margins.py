@@ -1,33 +1,14 @@
-"""The terms that turn a scan's products into merits, and the slack that covers their errors. See `backends.lists`."""
+"""The slack that covers the errors of a scan's estimates. See `backends.lists`."""
 
 import numpy as np
 from numpy.typing import NDArray
 
-from sluicedb.arrays import Array
 from sluicedb.backends.lists import CONSTANT, LINEAR, REACH, SQUARE
 from sluicedb.ivfpq.coder import Coder
 from sluicedb.ivfpq.quantiser import LONGEST
 
 ROUNDING = 2.0**-23  # of a float32 operation, even one that truncates
 SMALLEST = 2.0**-125  # what an operation may lose to underflow
-
-
-def row_terms(coder: Coder, lists: Array, codes: Array) -> tuple[Array, Array]:
-    """Each row's float32 term, and the length of its residual."""
-    backend, book, xp = coder.backend, coder.book, coder.backend.xp
-    with np.errstate(all="ignore"):
-        if book.shape.bits:
-            rows = coder.kernels.residuals(book, codes)
-        else:
-            rows = coder.decode(lists, codes) - book.anchors[lists]
-        lengths = xp.sqrt(backend.squares(rows))
-        if book.shape.metric == "dot":
-            return xp.zeros_like(lengths, dtype=xp.float32), lengths
-        if book.residual:
-            rows += book.shifted[lists]
-        squares = backend.squares(rows)
-        terms = -squares / 2 if book.shape.metric == "l2" else xp.where(squares > 1e-60, squares**-0.5, 0)
-        return xp.asarray(terms, dtype=xp.float32), lengths
 
 
 def margins(coder: Coder, reach: NDArray[np.float64]) -> NDArray[np.float32]:

@@ -35,15 +35,21 @@ def float_rows(
     for part in pieces(backend, *rows.shape):
         piece = rows[part]
         backend.assign(piece, vectors[part] if numbers is None else take(vectors, numbers[part]))
-        squares = backend.squares(piece)
-        good = bounds.acceptable(squares, metric == "cosine")
-        if not good.all():
-            raise BadRow(first + part.start + int(to_numpy(good).argmin()))
+        squares = good_squares(backend, piece, metric, first + part.start)
         if metric == "cosine":
             lengths = xp.sqrt(squares)[:, None]
             ordinary = ((lengths > 2.0**-100) & (lengths < 2.0**100)).all()
             piece /= xp.asarray(lengths, dtype=xp.float32) if ordinary else lengths
     return rows
+
+
+def good_squares(backend: Backend, rows: Array, metric: str, first: int = 0) -> Array:
+    """The squared norms of float32 rows on the device. Raises BadRow, counting from `first`."""
+    squares = backend.squares(rows)
+    good = bounds.acceptable(squares, metric == "cosine")
+    if not good.all():
+        raise BadRow(first + int(to_numpy(good).argmin()))
+    return squares
 
 
 def padded(backend: Backend, rows: Array, parts: int) -> Array:

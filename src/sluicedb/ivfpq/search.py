@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sluicedb.arrays import Array, like, to_numpy
-from sluicedb.backends.protocol import RUN_BYTES, BadQuery
+from sluicedb.backends.protocol import RUN_BYTES
 from sluicedb.dense.search import check_queries
 from sluicedb.dense.state import State, runs
 from sluicedb.host import require
@@ -30,12 +30,10 @@ def search(lists: Lists, queries: Array, k: int, probes: int, allowed: Array | N
 
 
 def filled(
-    lists: Lists, queries: Array, k: int, probes: int, allowed: Array | None = None, eligible: int | None = None
+    lists: Lists, queries: Array, k: int, probes: int, allowed: Array | None, eligible: int
 ) -> tuple[Array, Array]:
     """The same, but a query probes further until it has k hits, or all the `eligible` live rows that are allowed."""
     xp, count, allowed = lists.coder.backend.xp, len(lists.filled), _living(lists, allowed)
-    if eligible is None:
-        eligible = len(lists) if allowed is None else int(xp.count_nonzero(allowed))
     wanted = min(k, eligible)
     probes = min(count, max(probes, -(-wanted * count // max(1, eligible))))  # fewer would not do on average
     scores, ids = _search(lists, queries, k, probes, allowed)
@@ -61,11 +59,14 @@ def rescored(
 
 
 def refined(state: State, queries: Array, ids: Array, k: int) -> tuple[Array, Array]:
-    """The best k of each query's candidates, by the exact scores of stored rows. The queries have been searched."""
+    """The best k of each query's candidates, by the exact scores of stored rows. The queries have been searched.
+
+    No row of `state` has been updated, so its slots hold rising numbers.
+    """
     backend, table, kernels, slots = state.backend, state.table, kernels_for(state.backend), ids
     if not state.in_order:
-        slots = backend.xp.asarray(state.slots_of(ids.clip(0)), dtype=ids.dtype)
-        backend.wait()  # or a writer on another stream could free the map before it has been read
+        slots = backend.xp.searchsorted(table.rows[: state.slots], backend.xp.asarray(ids, dtype=backend.xp.int32))
+        backend.wait()  # or a writer on another stream could free the table before it has been read
     if table.vectors_on != "disk" or backend.name == "cpu":
         return kernels.refine(table.vectors, table.form.metric, queries, slots, ids, k)
     scores, best = backend.empty((len(ids), k), "float32"), backend.empty((len(ids), k), "int64")
@@ -97,11 +98,7 @@ def search_range(
         again = []
         for part in runs(len(asking), max(1, HITS // k)):
             some = asking[part]
-            try:
-                hits = _search(lists, queries[like(some, queries)], k, probes, allowed, float(least))
-            except BadQuery as bad:
-                raise BadQuery(int(some[bad.position])) from None
-            scores, ids = map(to_numpy, hits)
+            scores, ids = map(to_numpy, _search(lists, queries[like(some, queries)], k, probes, allowed, float(least)))
             within = (sign * scores >= least) & (ids >= 0)
             more = within[:, -1] & (k < most)
             query, rank = np.nonzero(within & ~more[:, None])
@@ -128,9 +125,10 @@ def _in_runs(
 
 
 def _living(lists: Lists, allowed: Array | None) -> Array | None:
-    if allowed is None:
-        return lists.alive
-    return allowed if len(lists) == lists.row_count else allowed & lists.present
+    """The mask for the kernels. A GPU's need the removed rows that are still in the pages left out of it."""
+    if lists.live == lists.slots or lists.coder.fused:
+        return allowed
+    return lists.present if allowed is None else allowed & lists.present
 
 
 def _search(

@@ -21,7 +21,9 @@ from sluicedb.dense.state import BadRow, State, chunks
 from sluicedb.files import BlockReader, BlockWriter, FormatError, replacing
 from sluicedb.ivfpq.coder import Coder
 from sluicedb.ivfpq.lists import Lists
+from sluicedb.ivfpq.places import Places
 from sluicedb.ivfpq.quantiser import MOST_BITS, Quantiser
+from sluicedb.ivfpq.removals import Removals
 from sluicedb.ivfpq.version import Version
 
 MAGIC = b"SLUICEPQ"
@@ -30,7 +32,7 @@ COUNTS = ("lists", "subvectors", "bits", "probes", "refine", "rows", "row_count"
 
 
 def save(version: Version, path: str | os.PathLike[str]) -> None:
-    lists = replace(version.lists)  # a twin, with which the map from rows to slots is dropped again
+    lists = replace(version.lists, places=Places())  # so that the map from rows to slots is dropped again
     vectors, quantiser = version.vectors, lists.coder.quantiser
     sizes = quantiser.lists, quantiser.subvectors, quantiser.bits
     counts = dict(zip(COUNTS, (*sizes, version.probes, version.refine, len(lists), lists.row_count), strict=True))
@@ -42,8 +44,8 @@ def save(version: Version, path: str | os.PathLike[str]) -> None:
             blocks.write(array)
         live = lists.live_rows()
         for part in chunks(len(live), vectors.table.form):
-            rows, owners, codes = lists.export(live[part])
-            for block in (rows.astype(np.int32), owners, codes):
+            rows = live[part]
+            for block in (rows.astype(np.int32), *map(to_numpy, lists.export(rows))):
                 blocks.write(block)
             if version.kept:
                 blocks.write(to_numpy(vectors.table.vectors[vectors.slots_of(vectors.backend.put(rows))]))
@@ -94,7 +96,8 @@ def _read(backend: Backend, blocks: BlockReader, vectors_on: str) -> Version:
         raise blocks.damaged(f"{blocks.left} bytes follow its last block")
     if (np.diff(rows, prepend=-1, append=row_count) <= 0).any() or ((owners < 0) | (owners >= count)).any():
         raise blocks.damaged("a row or list number is repeated or out of range")
-    lists = Lists.empty(Coder(backend, quantiser)).restored(rows, owners, codes, row_count)
+    lists = Lists.empty(Coder(backend, quantiser), Removals.all_but(backend, rows, row_count))
+    lists = lists.poured(np.bincount(owners, minlength=count), [(rows, owners, codes)], row_count)
     return Version(lists, vectors, kept, min(probes, count), refine)
 
 

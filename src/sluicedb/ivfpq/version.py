@@ -40,7 +40,7 @@ class Version:
             return self
         lists, codes = coded[0] if len(coded) == 1 else map(coder.backend.xp.concatenate, zip(*coded, strict=True))
         del coded
-        return replace(self, lists=self.lists.add(lists, codes), vectors=vectors)
+        return replace(self, lists=self.lists.extended(lists, codes), vectors=vectors)
 
     def search(
         self, queries: Array, k: int, probes: int | None, refine: int, allowed: Array | None, eligible: int

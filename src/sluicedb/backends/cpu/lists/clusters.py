@@ -1,14 +1,15 @@
 """The two steps of k-means."""
 
 import numpy as np
-from numpy.typing import NDArray
 
 from sluicedb.arrays import Array
 from sluicedb.backends.cpu import isa, threads
 from sluicedb.backends.cpu.jit import kernel
-from sluicedb.backends.cpu.lists.panels import GROUP, WIDTH, best_centroids
+from sluicedb.backends.cpu.lists.panels import GROUP, WIDTH, as_panels, best_centroid, best_centroids, in_panels
 from sluicedb.backends.cpu.machine import fetch_add
 from sluicedb.backends.cpu.memory import aligned
+
+FEW = WIDTH // 2  # rows that are not worth a panel
 
 
 @kernel
@@ -37,16 +38,22 @@ def _assign(
                 labels[part, np.uint64(start + i)], losses[part, np.uint64(start + i)] = best[i], merits[i]
 
 
-def nearest(rows: Array, centroids: Array, origin: Array | None) -> tuple[Array, Array]:
+def _about(centroids: Array, origin: Array | None) -> tuple[Array, Array, Array]:
+    """The origin, the centroids less that, and their biases. Centroids that cannot win fill the last GROUP."""
     parts, count, width = centroids.shape
     middle = np.zeros((parts, width), np.float32) if origin is None else origin
     shifted = np.zeros((parts, -(-count // GROUP) * GROUP, width), np.float32)
-    shifted[:, :count] = centroids - middle[:, None]
+    np.subtract(centroids, middle[:, None], out=shifted[:, :count])
     bias = np.einsum("ijk,ijk->ij", shifted, shifted) * np.float32(0 if origin is None else -0.5)
     bias[:, count:] = -np.inf
+    return middle, shifted, bias
+
+
+def nearest(rows: Array, centroids: Array, origin: Array | None) -> tuple[Array, Array]:
+    (parts, count, width), (middle, shifted, bias) = centroids.shape, _about(centroids, origin)
     labels, losses = np.empty((parts, len(rows)), np.int32), np.empty((parts, len(rows)), np.float32)
 
-    def work(cursor: NDArray[np.int64]) -> None:
+    def work(cursor: Array) -> None:
         tile = aligned((parts, width, WIDTH), np.dtype(np.float32))
         tile[...] = 0
         best, merits = np.empty(WIDTH, np.int32), np.empty(WIDTH, np.float32)
@@ -54,6 +61,34 @@ def nearest(rows: Array, centroids: Array, origin: Array | None) -> tuple[Array,
 
     threads.share(work, rows.size * (count + 32) / isa.FLOAT_PRODUCTS_PER_NS, -(-len(rows) // WIDTH))
     return labels, losses
+
+
+@kernel
+def _label(rows: Array, origin: Array, panels: Array, bias: Array, labels: Array, moved: Array) -> None:
+    parts, width = origin.shape
+    for part in range(parts):
+        for i in range(len(rows)):
+            for j in range(width):
+                moved[part, j] = rows[i, np.uint64(part * width + j)] - origin[part, j]
+            labels[part, i] = best_centroid(moved, part, panels, bias)
+
+
+class Labeller:
+    """The labels of `nearest`, for centroids that stay as they are. For a few rows, the centroids fill the lanes."""
+
+    def __init__(self, centroids: Array, origin: Array | None) -> None:
+        self._centroids, self._origin = centroids, origin
+        self._panels: tuple[Array, Array, Array] | None = None
+
+    def __call__(self, rows: Array) -> Array:
+        if len(rows) > FEW:
+            return nearest(rows, self._centroids, self._origin)[0]
+        if self._panels is None:
+            middle, shifted, bias = _about(self._centroids, self._origin)
+            self._panels = middle, as_panels(shifted), in_panels(bias)
+        labels = np.empty((len(self._centroids), len(rows)), np.int32)
+        _label(rows, *self._panels, labels, np.empty(self._panels[0].shape, np.float32))
+        return labels
 
 
 @kernel

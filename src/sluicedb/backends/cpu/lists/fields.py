@@ -66,6 +66,10 @@ def _copy(_: Value, source: Value, start: Value, target: Value, at: Value) -> Va
 def decode(codes: Array, start: int, stride: Integer, words: Array, sizes: tuple[int, int, int], out: Array) -> None:
     """Lay out the codewords of the code whose bytes are `codes[start::stride]`."""
     subvectors, bits, width = sizes
+    if bits == 8 and width <= COPIED:  # the usual code, in a third of the steps
+        for part in range(subvectors):
+            _copy(words, ((part << 8) + codes[np.uint64(start + part * stride)]) * width, out, part * width)
+        return
     last = (subvectors * bits - 1) >> 3
     for part in range(subvectors):
         byte = part * bits >> 3

@@ -5,47 +5,26 @@ bounds so far set a limit. Rows whose upper bounds reach it wait in a queue, and
 """
 
 import math
+import threading
 from typing import NamedTuple
 
 import numpy as np
 
 from sluicedb.arrays import Array
+from sluicedb.backends.cpu import threads
 from sluicedb.backends.cpu.best import UNFILLED, key_gain, rank_key, replace_worst
-from sluicedb.backends.cpu.jit import COSINE, L2, Integer, Value, formulas, helper, kernel
-from sluicedb.backends.cpu.lists.fields import PAGE, decode, screen
-from sluicedb.backends.cpu.lists.panels import GROUP, rank_panel, tabulate
+from sluicedb.backends.cpu.jit import COSINE, L2, Integer, Value, helper, kernel
+from sluicedb.backends.cpu.lists.fields import LOOKUPS_PER_NS, PAGE, decode, screen
+from sluicedb.backends.cpu.lists.panels import tabulate
+from sluicedb.backends.cpu.lists.views import LIST, Prepared, Shelf, Words, is_removed, new_row, new_wide
 from sluicedb.backends.cpu.machine import fetch_add, lowest_bit, prefetch
+from sluicedb.backends.cpu.memory import aligned
 from sluicedb.backends.cpu.score import gain, squared_norm, widen
-from sluicedb.backends.lists import CONSTANT, LINEAR, SQUARE
+from sluicedb.backends.lists import CONSTANT, LINEAR, SQUARE, Shape
 
-BLOCK = 32  # queries that share a panel of centroids while it is in the cache
 HALF_STEP = 0.51  # by which an entry is off, with room for the rounding of the float32 sums
-
-
-class Words(NamedTuple):
-    """What a scan reads of a book."""
-
-    metric: int
-    residual: bool
-    sizes: tuple[int, int, int]  # subvectors, bits and width
-    panels: Array
-    words: Array  # the codebooks, flat and padded
-    anchors: Array
-    bias: Array
-
-
-class Shelf(NamedTuple):
-    """What a scan reads of the pages."""
-
-    codes: Array  # flat
-    page_bytes: int
-    rows: Array
-    terms: Array
-    sizes: Array
-    first: Array
-    order: Array
-    margins: Array
-    allowed: Array
+KEPT_BYTES = 2**20
+QUEUE = 1024  # rows that may wait, beyond 16 for each hit
 
 
 class Desk(NamedTuple):
@@ -63,28 +42,27 @@ class Desk(NamedTuple):
     row: Array  # [1, dim], the start of `words`
 
 
-@kernel
-def move(queries: Array, metric: int, origin: Array, moved: Array) -> int:
-    """Make each query's `p`. Returns the position of the first bad query, or -1."""
-    for q in range(len(queries)):
-        squares = squared_norm(queries, q)
-        if not formulas.acceptable(squares, metric == COSINE):
-            return q
-        scale = 1 / math.sqrt(squares) if metric == COSINE else 1.0
-        for j in range(queries.shape[1]):
-            moved[q, j] = queries[q, j] * scale - origin[j]
-    return -1
+class Desks(threading.local):
+    """A thread keeps its last scratch if that is small, because making it takes as long as a small search."""
+
+    made: tuple[Shape, int, Desk] | None = None
+
+    def get(self, shape: Shape, k: int) -> Desk:
+        if self.made and self.made[:2] == (shape, k):
+            return self.made[2]
+        row, entries, queue = new_row(shape), max(PAGE, 1 << shape.bits), QUEUE + 16 * min(k, 2**14)
+        tables = aligned((shape.subvectors + 7, entries), np.dtype(np.uint8))
+        tables[shape.subvectors :] = 0
+        desk = Desk(
+            aligned((shape.subvectors, entries), np.dtype(np.float32)), np.empty(shape.subvectors, np.float32), tables,
+            np.empty(PAGE, np.float32), np.empty(k, np.int64), np.empty((queue, 2), np.int64),
+            np.empty((queue, 2), np.float32), new_wide(1, shape.dim), row, row[None, : shape.dim],
+        )  # fmt: skip
+        self.made = (shape, k, desk) if sum(part.nbytes for part in desk) <= KEPT_BYTES else None
+        return desk
 
 
-@kernel
-def rank_lists(cursor: Array, panels: Array, bias: Array, moved: Array, ranks: Array) -> None:
-    while True:
-        start = fetch_add(cursor, BLOCK)
-        if start >= len(ranks):
-            break
-        for panel in range(len(panels)):
-            for query in range(start, min(start + BLOCK, len(ranks)), GROUP):
-                rank_panel(panels, panel, bias, moved, query, ranks)
+_desks = Desks()
 
 
 @helper
@@ -134,12 +112,12 @@ def _drain(
 
 
 @kernel
-def scan(
-    cursor: Array, book: Words, shelf: Shelf, queries: Array, moved: Array, probed: Array, ranks: Array, least: float,
+def _scan(
+    cursor: Array, book: Words, shelf: Shelf, allowed: Array, queries: Array, moved: Array, probed: Array, least: float,
     keys: Array, desk: Desk,
 ) -> None:  # fmt: skip
     """Fill `keys` [queries, shares, k] with heaps, each of the best rows in its share of every list."""
-    shares, cosine, floors, allowed = keys.shape[1], book.metric == COSINE, desk.floors, shelf.allowed
+    shares, cosine, floors = keys.shape[1], book.metric == COSINE, desk.floors
     while True:
         item = fetch_add(cursor, 1)
         if item >= len(queries) * shares:
@@ -153,11 +131,11 @@ def scan(
         step, offset = _make_tables(book, moved, q, desk)
         limit = _merit(least, moved_squares, book.metric)
         for j in range(probed.shape[1]):
-            owner, upcoming = probed[q, j], probed[q, min(j + 1, probed.shape[1] - 1)]
+            owner, upcoming = probed[q, j] & LIST, probed[q, min(j + 1, probed.shape[1] - 1)] & LIST
             margins, first, pages = shelf.margins[owner], shelf.first[owner], -(-shelf.sizes[owner] // PAGE)
             slack = math.sqrt(moved_squares) * margins[LINEAR] + margins[CONSTANT] + moved_squares * margins[SQUARE]
             slack += HALF_STEP * step * book.sizes[0]
-            base = (np.float64(ranks[q, j]) - book.bias[owner]) * book.residual + offset + slack
+            base = (np.float64(key_gain(probed[q, j])) - book.bias[owner]) * book.residual + offset + slack
             start, stop = pages * share // shares, pages * (share + 1) // shares
             for link in range(start, stop):
                 page, left = np.int64(shelf.order[first + link]), shelf.sizes[owner] - link * PAGE
@@ -173,7 +151,9 @@ def scan(
                 while lanes:
                     lane = lowest_bit(lanes)
                     lanes &= lanes - 1
-                    if len(allowed) and not allowed[shelf.rows[page, lane]]:
+                    if (len(allowed) and not allowed[shelf.rows[page, lane]]) or (
+                        len(shelf.stamps) and is_removed(shelf, shelf.rows[page, lane])
+                    ):
                         continue
                     upper = desk.uppers[lane]
                     lower: Value = np.float32(upper - 2 * slack * (shelf.terms[page, lane] if cosine else 1))
@@ -189,32 +169,17 @@ def scan(
         _drain(book, shelf, desk, waiting, best, limit, squares, moved_squares)
 
 
-@kernel
-def rescore(
-    cursor: Array, vectors: Array, metric: int, queries: Array, slots: Array, ids: Array, keys: Array, wide: Array
-) -> None:
-    zero: Integer = np.int64(0)
-    while True:
-        q = fetch_add(cursor, 1)
-        if q >= len(queries):
-            break
-        widen(queries, q, wide[0])
-        squares = squared_norm(queries, q)
-        for i in range(ids.shape[1]):
-            for byte in range(0, min(2048, vectors.strides[0]), 64):
-                prefetch(vectors, slots[q, min(i + 2, ids.shape[1] - 1)], byte)
-            if ids[q, i] < 0:
-                keys[q, i] = UNFILLED
-            else:
-                keys[q, i] = rank_key(gain(vectors, slots[q, i], wide, zero, squares, metric), ids[q, i])
+def scan(
+    prepared: Prepared, shelf: Shelf, allowed: Array, queries: Array, moved: Array, probed: Array, k: int, least: float
+) -> Array:
+    """Each query's keys, in no order, among which are its k best. An empty `allowed` allows all."""
+    shape, words, (batch, probes) = prepared.book.shape, prepared.words, probed.shape
+    each = PAGE * len(shelf.order) * probes / len(shelf.sizes) * shape.subvectors / LOOKUPS_PER_NS
+    shares = max(1, min(threads.CORES // batch, int(each // threads.WORTH_A_THREAD_NS)))
+    keys = np.empty((batch, shares, k), np.int64)
 
+    def work(cursor: Array) -> None:
+        _scan(cursor, words, shelf, allowed, queries, moved, probed, least, keys, _desks.get(shape, k))
 
-@kernel
-def emit(keys: Array, negate: bool, scores: Array, ids: Array) -> None:
-    """Split sorted keys into scores and ids, and pad."""
-    for q in range(len(ids)):
-        for i in range(ids.shape[1]):
-            found = i < keys.shape[1] and keys[q, i] != UNFILLED
-            value = key_gain(keys[q, i]) if found else np.float32(-np.inf)
-            scores[q, i] = np.float32(0) - value if negate else value
-            ids[q, i] = keys[q, i] & 0x7FFFFFFF if found else -1
+    threads.share(work, batch * (each + (shape.dim << shape.bits) / 16 + k * (200 + shape.dim)), batch * shares)
+    return keys.reshape(batch, -1)

@@ -4,13 +4,13 @@ A list is read once for all the queries that probe it. Float32 sums rule out mos
 score. Threads claim spans of pages, and share one heap for each query under a lock of its own.
 """
 
+import itertools
 import math
 
 import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numpy.typing import NDArray
 
 from sluicedb.arrays import Array
 from sluicedb.backends.cpu import isa, threads
@@ -27,6 +27,7 @@ from sluicedb.backends.cpu.jit import (
     call,
     f32,
     helper,
+    i1,
     i32,
     i64,
     intrinsic,
@@ -35,14 +36,15 @@ from sluicedb.backends.cpu.jit import (
 )  # fmt: skip
 from sluicedb.backends.cpu.lists.fields import PAGE
 from sluicedb.backends.cpu.lists.panels import GROUP, arrays_of
+from sluicedb.backends.cpu.lists.views import LIST, Shelf, is_removed, new_wide
 from sluicedb.backends.cpu.machine import exchange, fetch_add, hint, lowest_bit
 from sluicedb.backends.cpu.score import gain, squared_norm, widen
-from sluicedb.backends.lists import CONSTANT, LINEAR, Pages
+from sluicedb.backends.lists import CONSTANT, LINEAR
 
 ROWS = LANES // GROUP  # in a tile, whose pairs then fill one register: lane `member * ROWS + row`
-EACH_MEMBER = sum(1 << member * ROWS for member in range(GROUP))
 SPAN = 4  # pages that a thread claims at a time
 AHEAD_BYTES = 4096
+MOST_AHEAD = 64  # rows
 
 
 def _lanes(numbers: range | list[int]) -> Value:
@@ -51,17 +53,19 @@ def _lanes(numbers: range | list[int]) -> Value:
 
 def _sums(builder: Value, vectors: list[Value]) -> Value:
     """A register whose lane i is the sum of vector i."""
-    while len(vectors) > 1:
+    for _ in range(LANES.bit_length() - 1):
         vectors = [
             builder.fadd(*(builder.shuffle_vector(one, other, _lanes(range(odd, 2 * LANES, 2))) for odd in (0, 1)))
-            for one, other in zip(vectors[::2], vectors[1::2], strict=True)
+            for one, other in zip(vectors[::2], vectors[1::2] or vectors, strict=True)
         ]
     return vectors[0]
 
 
-def _gains(builder: Value, rows: list[Value], queries: list[Value], dim: Value, distance: bool) -> Value:
-    """Emit the products, or the negated distances, of the rows and the queries at some addresses."""
-    totals = [cgutils.alloca_once_value(builder, FLOATS(None)) for _ in range(LANES)]
+def _gains(
+    builder: Value, rows: list[Value], later: list[Value], queries: list[Value], dim: Value, distance: bool
+) -> Value:
+    """Emit the products, or the negated distances, of the rows and the queries at some addresses, and fetch `later`."""
+    totals = [cgutils.alloca_once_value(builder, FLOATS(None)) for _ in range(len(queries) * ROWS)]
 
     def step(column: Value, live: Value) -> None:
         def load(address: Value) -> Value:
@@ -70,6 +74,8 @@ def _gains(builder: Value, rows: list[Value], queries: list[Value], dim: Value, 
                 return builder.load(place, align=4)
             return call(builder, f"llvm.masked.load.v{LANES}f32.p0", FLOATS, place, i32(4), live, FLOATS(None))
 
+        for address in later:
+            hint(builder, builder.gep(address, [column]))
         values = list(map(load, rows))
         for member, query in enumerate(map(load, queries)):
             for row, total in zip(values, totals[member * ROWS :], strict=False):
@@ -77,10 +83,7 @@ def _gains(builder: Value, rows: list[Value], queries: list[Value], dim: Value, 
                 builder.store(call(builder, f"llvm.fmuladd.v{LANES}f32", FLOATS, *factors, builder.load(total)), total)
 
     whole = builder.and_(dim, i64(-LANES))
-    ahead = builder.gep(rows[0], [builder.add(builder.mul(dim, i64(ROWS)), i64(AHEAD_BYTES // 4))])
     with cgutils.for_range_slice(builder, i64(0), whole, i64(LANES)) as (column, _):
-        for line in range(0, ROWS * LANES, 16):
-            hint(builder, builder.gep(ahead, [builder.add(builder.mul(column, i64(ROWS)), i64(line))]))
         step(column, None)
     with builder.if_then(builder.icmp_signed("<", whole, dim)):
         left = splat(builder, builder.trunc(builder.sub(dim, whole), i32), LANES)
@@ -90,24 +93,36 @@ def _gains(builder: Value, rows: list[Value], queries: list[Value], dim: Value, 
 
 
 @intrinsic
-def _passing(_: Value, whole: Value, slot: Value, queries: Value, group: Value, limits: Value, metric: Value) -> Value:
-    """A bit for each pair of a tile whose float32 gain reaches its query's limit."""
+def _passing(
+    _: Value, whole: Value, slots: Value, at: Value, ahead: Value, queries: Value, group: Value, limits: Value,
+    distance: Value, alone: Value,
+) -> Value:  # fmt: skip
+    """A bit for each pair of a tile whose float32 gain reaches its query's limit. The first query may be `alone`."""
 
     def generate(context: Value, builder: Value, signature: Value, arguments: Value) -> Value:
-        whole, slot, queries, group, limits, metric = arrays_of(context, builder, signature, arguments)
-        rows = [whole.at(f32, builder.add(slot, i64(row))) for row in range(ROWS)]
-        members = [queries.at(f32, group.load(i64, member)) for member in range(GROUP)]
+        whole, slots, at, ahead, queries, group, limits, distance, alone = arrays_of(
+            context, builder, signature, arguments
+        )
+        rows, later = (
+            [whole.at(f32, slots.load(i64, builder.add(first, i64(row)))) for row in range(ROWS)]
+            for first in (at, builder.add(at, ahead))
+        )
         gains = cgutils.alloca_once(builder, FLOATS)
-        with builder.if_else(builder.icmp_signed("==", metric, i64(L2))) as branches:
-            for branch, distance in zip(branches, (True, False), strict=True):
-                with branch:
-                    builder.store(_gains(builder, rows, members, whole.shape[1], distance), gains)
+        for count, squared in itertools.product((1, GROUP), (True, False)):
+            same = (
+                builder.icmp_unsigned("==", alone, i1(count == 1)),
+                builder.icmp_unsigned("==", distance, i1(squared)),
+            )
+            with builder.if_then(builder.and_(*same)):
+                members = [queries.at(f32, group.load(i64, member)) for member in range(count)]
+                builder.store(_gains(builder, rows, later, members, whole.shape[1], squared), gains)
         held = limits.load(Vector(f32, GROUP), 0)
         spread = builder.shuffle_vector(held, held, _lanes([lane // ROWS for lane in range(LANES)]))
         flags = builder.fcmp_ordered(">=", builder.load(gains), spread)
         return builder.zext(builder.bitcast(flags, ir.IntType(LANES)), i64)
 
-    return types.int64(whole, types.int64, queries, group, limits, types.int64), generate
+    integer, flag = types.int64, types.boolean
+    return integer(whole, slots, integer, integer, queries, group, limits, flag, flag), generate
 
 
 @helper
@@ -132,29 +147,49 @@ def _arrange(
     for q in range(len(queries)):
         widen(queries, q, wide[q])
         squares[q] = squared_norm(queries, q)
-        for owner in probed[q]:
-            ends[owner, 0] += 1
+        for key in probed[q]:
+            ends[key & LIST, 0] += 1
     placed = spans = rows = pairs = 0
     for owner in range(len(ends)):
         count = ends[owner, 0]
         if count:
             spans, rows = spans - (-sizes[owner] // (SPAN * PAGE)), rows + sizes[owner]
-            pairs += sizes[owner] * (-(-count // GROUP) * GROUP)
+            pairs += sizes[owner] * (-(-count // GROUP) * GROUP if count > 1 else 1)
         ends[owner, 0], ends[owner, 1], placed = placed, spans, placed + count
     for q in range(len(queries)):
-        for owner in probed[q]:
-            askers[ends[owner, 0]] = q
-            ends[owner, 0] += 1
+        for key in probed[q]:
+            askers[ends[key & LIST, 0]] = q
+            ends[key & LIST, 0] += 1
     return rows, pairs
+
+
+@helper
+def _list_slots(shelf: Shelf, allowed: Array, owner: Integer, span: Integer, slots: Array) -> int:
+    """List a span's allowed slots, and count them. Copies fill the last tile, and guesses to fetch early follow it."""
+    count: Integer = np.int64(0)
+    for link in range(span * SPAN, min((span + 1) * SPAN, -(-shelf.sizes[owner] // PAGE))):
+        page, filled = np.int64(shelf.order[shelf.first[owner] + link]), min(PAGE, shelf.sizes[owner] - link * PAGE)
+        if len(allowed):
+            for lane in range(filled):
+                slots[np.uint64(count)] = page * PAGE + lane
+                count += allowed[np.uint64(shelf.rows[page, lane])]
+        else:
+            for lane in range(filled):
+                slots[np.uint64(count + lane)] = page * PAGE + lane
+            count += filled
+    last, spare = slots[max(0, count - 1)], -count % ROWS
+    for extra in range(MOST_AHEAD + ROWS):
+        slots[np.uint64(count + extra)] = last + max(0, extra + 1 - spare)
+    return count  # type: ignore[no-any-return]
 
 
 @kernel
 def _scan(
-    cursor: Array, metric: int, whole: Array, rows: Array, sizes: Array, first: Array, order: Array, margins: Array,
-    allowed: Array, queries: Array, wide: Array, squares: Array, ends: Array, askers: Array, heaps: Array, locks: Array,
-    least: float, group: Array, limits: Array,
+    cursor: Array, metric: int, shelf: Shelf, whole: Array, allowed: Array, queries: Array, wide: Array, squares: Array,
+    ends: Array, askers: Array, heaps: Array, locks: Array, least: float, scratch: Array, limits: Array,
 ) -> None:  # fmt: skip
-    owner, dim = np.int64(0), whole.shape[1]
+    owner, dim, group, slots = np.int64(0), whole.shape[1], scratch[:GROUP], scratch[GROUP:]
+    ahead = min(MOST_AHEAD, ROWS + AHEAD_BYTES // (4 * dim))
     while True:
         span = fetch_add(cursor, 1)
         if span >= ends[-1, 1]:
@@ -162,52 +197,51 @@ def _scan(
         while ends[owner, 1] <= span:
             owner += 1
         start, span = (ends[owner - 1, 0], span - ends[owner - 1, 1]) if owner else (0, span)
-        stop = ends[owner, 0]
-        for link in range(span * SPAN, min((span + 1) * SPAN, -(-sizes[owner] // PAGE))):
-            page, count = np.int64(order[first[owner] + link]), min(PAGE, sizes[owner] - link * PAGE)
-            eligible = -1 if count == PAGE else (1 << count) - 1
-            for lane in range(count if len(allowed) else 0):
-                eligible ^= np.int64(not allowed[rows[page, lane]]) << lane  # type: ignore[assignment]
+        stop, margins, count = ends[owner, 0], shelf.margins[owner], _list_slots(shelf, allowed, owner, span, slots)
+        for first in range(0, count, PAGE):
             for at in range(start, stop, GROUP):
                 for member in range(GROUP):
                     q = group[member] = askers[min(at + member, stop - 1)]
-                    limit = _limit(heaps[q, 0], least, squares[q], margins[owner], dim, metric)
+                    limit = _limit(heaps[q, 0], least, squares[q], margins, dim, metric)
                     limits[member] = limit if at + member < stop else math.nan
-                for tile in range(0, count, ROWS):
-                    pairs = (eligible >> tile & (1 << ROWS) - 1) * EACH_MEMBER
-                    if pairs:
-                        pairs &= _passing(whole, page * PAGE + tile, queries, group, limits, metric)
+                for tile in range(first, min(first + PAGE, count), ROWS):
+                    pairs = _passing(whole, slots, tile, ahead, queries, group, limits, metric == L2, at + 1 == stop)
                     while pairs:
                         member, lane = divmod(lowest_bit(pairs), ROWS)
                         pairs &= pairs - 1
-                        q, lane = group[member], tile + lane
-                        value = gain(whole, page * PAGE + lane, wide, q, squares[q], metric)
-                        key = rank_key(value, rows[page, lane])
+                        q, slot = group[member], slots[tile + lane]
+                        row = shelf.rows[slot // PAGE, slot % PAGE]
+                        if tile + lane >= count or is_removed(shelf, row):
+                            continue
+                        key = rank_key(gain(whole, slot, wide, q, squares[q], metric), row)
                         if key < heaps[q, 0]:
                             while exchange(locks, q, 1):
                                 pass
                             if key < heaps[q, 0]:
                                 replace_worst(heaps[q], heaps.shape[1], key)
                             exchange(locks, q, 0)
-                            limits[member] = _limit(heaps[q, 0], least, squares[q], margins[owner], dim, metric)
+                            limits[member] = _limit(heaps[q, 0], least, squares[q], margins, dim, metric)
 
 
-def scan(pages: Pages, metric: int, allowed: Array, queries: Array, probed: Array, k: int, least: float) -> Array:
+def scan(metric: int, shelf: Shelf, allowed: Array, queries: Array, probed: Array, k: int, least: float) -> Array:
     """The keys of each good query's k best rows in the lists that it probes, in no order.
 
     An empty `allowed` allows all. A row whose gain is below `least` may be left out.
     """
     batch, dim = queries.shape
-    whole, heaps = pages.codes.view(np.float32).reshape(-1, dim), np.full((batch, k), UNFILLED)
-    wide, squares, locks = np.empty((batch, -(-dim // 32) * 32)), np.empty(batch), np.zeros(batch, np.int64)
-    ends, askers = np.zeros((len(pages.sizes), 2), np.int64), np.empty(probed.size, np.int32)
-    rows, pairs = _arrange(queries, probed, pages.sizes, wide, squares, ends, askers)
+    whole, heaps = shelf.codes.view(np.float32).reshape(-1, dim), np.empty((batch, k), np.int64)
+    wide, squares, locks = new_wide(batch, dim), np.empty(batch), np.zeros(batch, np.int64)
+    ends, askers = np.zeros((len(shelf.sizes), 2), np.int64), np.empty(probed.size, np.int32)
+    heaps.fill(UNFILLED)
+    rows, pairs = _arrange(queries, probed, shelf.sizes, wide, squares, ends, askers)
 
-    def work(cursor: NDArray[np.int64]) -> None:
+    def work(cursor: Array) -> None:
+        scratch, limits = np.empty(GROUP + SPAN * PAGE + MOST_AHEAD + ROWS, np.int64), np.empty(GROUP, np.float32)
         _scan(
-            cursor, metric, whole, pages.rows, pages.sizes, pages.first, pages.order, pages.margins, allowed, queries,
-            wide, squares, ends, askers, heaps, locks, least, np.empty(GROUP, np.int64), np.empty(GROUP, np.float32),
+            cursor, metric, shelf, whole, allowed, queries, wide, squares, ends, askers, heaps, locks, least, scratch,
+            limits,
         )  # fmt: skip
 
-    threads.share(work, dim * (4 * rows / STREAM_BYTES_PER_NS + pairs / isa.FLOAT_PRODUCTS_PER_NS), ends[-1, 1])
+    nanoseconds = dim * (4 * rows / STREAM_BYTES_PER_NS + pairs / isa.FLOAT_PRODUCTS_PER_NS) + pairs
+    threads.share(work, nanoseconds + 100 * min(pairs, batch * k), ends.item(-1))
     return heaps

@@ -1,0 +1,69 @@
+"""Check and move each query, and find the lists that it probes."""
+
+import math
+
+import numpy as np
+
+from sluicedb.arrays import Array
+from sluicedb.backends.cpu import isa, threads
+from sluicedb.backends.cpu.best import UNFILLED, key_gain, rank_key, replace_worst
+from sluicedb.backends.cpu.jit import COSINE, formulas, kernel
+from sluicedb.backends.cpu.lists.panels import GROUP, WIDTH, rank_panel, ranks_above
+from sluicedb.backends.cpu.lists.views import Prepared
+from sluicedb.backends.cpu.machine import fetch_add, lowest_bit
+from sluicedb.backends.cpu.score import squared_norm
+from sluicedb.backends.protocol import BadQuery
+
+BLOCK = 32  # queries that share a panel of centroids while it is in the cache
+PROBE_NS = 100
+
+
+@kernel
+def _route(
+    cursor: Array, metric: int, origin: Array, panels: Array, bias: Array, queries: Array, moved: Array, probed: Array,
+    ranks: Array,
+) -> int:  # fmt: skip
+    """Returns the position of the first bad query that it meets, or the number of queries."""
+    while True:
+        start = fetch_add(cursor, BLOCK)
+        stop = min(start + BLOCK, len(queries))
+        if start >= stop:
+            return len(queries)
+        for q in range(start, stop):
+            squares = squared_norm(queries, q)
+            if not formulas.acceptable(squares, metric == COSINE):
+                return q
+            scale = 1 / math.sqrt(squares) if metric == COSINE else 1.0
+            for j in range(queries.shape[1]):
+                moved[q, j] = queries[q, j] * scale - origin[j]
+            for j in range(probed.shape[1]):
+                probed[q, j] = UNFILLED
+        for panel in range(len(panels)):
+            for first in range(start, stop, GROUP):
+                rank_panel(panels, panel, bias, moved, first, ranks)
+                for q in range(first, min(first + GROUP, stop)):
+                    heap = probed[q]
+                    lanes = ranks_above(ranks, q - first, key_gain(heap[0]))  # the gain of UNFILLED is NaN
+                    while lanes:
+                        lane = lowest_bit(lanes)
+                        lanes &= lanes - 1
+                        key = rank_key(ranks[q - first, lane], panel * WIDTH + lane)
+                        if key < heap[0]:
+                            replace_worst(heap, len(heap), key)
+
+
+def route(prepared: Prepared, queries: Array, probes: int, position: int) -> tuple[Array, Array]:
+    """Each query's `p`, and the keys of its lists' ranks, nearest first. The first query is at `position`."""
+    book, words, count = prepared.book, prepared.words, len(queries)
+    moved = np.zeros((-(-count // GROUP) * GROUP, words.sizes[0] * words.sizes[2]), np.float32)
+    probed = np.empty((count, probes), np.int64)
+
+    def work(cursor: Array) -> int:
+        ranks = np.empty((GROUP, WIDTH), np.float32)
+        return _route(cursor, words.metric, book.origin, prepared.centroids, words.bias, queries, moved, probed, ranks)
+
+    nanoseconds = moved.size * len(words.bias) / isa.FLOAT_PRODUCTS_PER_NS + PROBE_NS * probed.size
+    if (bad := min(threads.share(work, nanoseconds, -(-count // BLOCK)))) < count:
+        raise BadQuery(position + bad)
+    probed.sort()
+    return moved, probed

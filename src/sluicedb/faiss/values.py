@@ -1,0 +1,58 @@
+"""Find the vectors that an index cannot take, and say what is wrong with them."""
+
+from types import TracebackType
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sluicedb import bounds, checks
+from sluicedb.arrays import Array, to_numpy
+from sluicedb.backends import choose
+from sluicedb.backends.cpu.memory import as_float32
+from sluicedb.backends.protocol import Backend
+from sluicedb.dense.state import BadRow
+from sluicedb.ivfpq.rows import float_rows, good_squares, pieces
+
+
+class Explaining:
+    """A context that selects the device, and names the row of x that is turned down. x starts at row `first`."""
+
+    def __init__(self, backend: Backend, x: Array, name: str = "x", first: int = 0) -> None:
+        self._guard, self._x, self._name, self._first = backend.guard(), x, name, first
+
+    def __enter__(self) -> None:
+        self._guard.__enter__()
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        self._guard.__exit__(kind, error, traceback)
+        if isinstance(error, BadRow):
+            raise _refusal(self._name, self._first + error.position, self._x[error.position]) from None
+
+
+def check_rows(backend: Backend, x: Array, name: str = "x") -> Array:
+    """x, unless it has a row that an index would turn down. Training looks at only a sample."""
+    with Explaining(backend, x, name):
+        for part in pieces(backend, *x.shape):
+            float_rows(backend, x[part], "l2", part.start)
+    return x
+
+
+def measured(x: Array, name: str, first: int = 0) -> tuple[NDArray[np.float32], NDArray[np.float64]]:
+    """Rows that an index would take, as float32 on the host and if possible not copied, and their squared norms."""
+    backend, narrow = choose("cpu")[0], as_float32(x)
+    with Explaining(backend, x, name, first):
+        return narrow, good_squares(backend, narrow, "l2")
+
+
+def finite(queries: Array) -> NDArray[np.bool_]:
+    """Which queries have no NaN or infinity. Raises ValueError for one that is finite but too long."""
+    values = to_numpy(queries)
+    good: NDArray[np.bool_] = bounds.acceptable(choose("cpu")[0].squares(as_float32(values)), False)
+    bad = np.flatnonzero(~good)
+    if len(long := bad[np.isfinite(values[bad]).all(1)]):
+        raise _refusal("x", long[0], values[long[0]]) from None
+    return good
+
+
+def _refusal(name: str, position: int, vector: Array) -> ValueError:
+    return ValueError(f"{name}[{position}] {checks.fault(vector, 'float32', 'l2')}")

@@ -1,0 +1,68 @@
+"""Train on an array or on the start of a stream, and add all its rows."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from sluicedb import checks
+from sluicedb.arrays import Array, as_array, is_tensor, to_numpy
+from sluicedb.backends.protocol import Backend, Form
+from sluicedb.dense.intake import batches_of, natural_dtype
+from sluicedb.dense.state import BadRow, State
+from sluicedb.ivfpq import search, training
+from sluicedb.ivfpq.coder import Coder
+from sluicedb.ivfpq.lists import Lists
+from sluicedb.ivfpq.quantiser import Quantiser
+from sluicedb.ivfpq.version import Version, refusal
+
+STREAM_ROWS = 2**19  # an iterable's first rows, on which to train
+
+
+def built(backend: Backend, vectors: Any, metric: str, place: str, kept: bool, lists: Any, *choices: Any) -> Version:
+    """`choices` are the arguments of `training.train` that follow `lists`."""
+    source = batches_of(vectors)
+    batches = _matrices(source, kept)
+    wanted = max(STREAM_ROWS, 0 if lists is None else training.ROWS_PER_LIST * checks.positive(lists, "lists"))
+    first = _first_rows(batches, wanted, copy=not isinstance(source, list | tuple))
+    quantiser = _trained(backend, first, wanted, metric, lists, *choices)
+    form = Form(quantiser.dim, metric, natural_dtype(first[0]))
+    stored = State.new(backend, form, sum(map(len, first)) if kept else 0, place)
+    settings = search.default_probes(quantiser.lists), search.REFINE if kept else 0
+    return Version(Lists.empty(Coder(backend, quantiser)), stored, kept, *settings).extended(
+        itertools.chain(first, batches)
+    )
+
+
+def _matrices(source: Iterable[Any], one_type: bool) -> Iterator[Array]:
+    """Each batch as [rows, dim]."""
+    batches = (as_array(batch, "vectors") for batch in source)
+    first = next((batch for batch in batches if tuple(batch.shape) != (0,)), None)
+    if first is None or first.ndim not in (1, 2):
+        got = "nothing" if first is None else f"shape {tuple(first.shape)}"
+        raise ValueError(f"vectors must have shape (rows, dim), with at least one row to train on, but got {got}")
+    dim, dtype = checks.dimension(first.shape[-1]), natural_dtype(first)
+    for batch in itertools.chain([first], batches):
+        if one_type and len(batch) and dtype not in ("float32", natural_dtype(batch)):
+            raise ValueError(f"a batch is {natural_dtype(batch)}, but the first was {dtype}; give them all one type")
+        yield checks.matrix(batch, dim, "vectors")
+
+
+def _first_rows(batches: Iterator[Array], wanted: int, copy: bool) -> list[Array]:
+    """Batches until they have so many rows between them. A stream's need a `copy`, as it may refill one buffer."""
+    held: list[Array] = []
+    for batch in batches:
+        if (wanted := wanted - len(batch)) <= 0:
+            return [*held, batch]  # the stream does not move on until this one has been added
+        held.append((batch.clone() if is_tensor(batch) else batch.copy()) if copy else batch)
+    return held
+
+
+def _trained(backend: Backend, batches: list[Array], most: int, metric: str, *choices: Any) -> Quantiser:
+    """Of several batches, only the last can have more than `most` rows, and it may be larger than memory."""
+    rows = batches[0] if len(batches) == 1 else np.concatenate([to_numpy(batch[:most]) for batch in batches])
+    try:
+        return training.train(backend, rows, metric, *choices)
+    except BadRow as bad:
+        raise refusal(rows[bad.position], bad.position, "float32", metric) from None
