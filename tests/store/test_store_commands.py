@@ -14,7 +14,7 @@ from store_model import contents
 from test_cli import assert_refused, run  # noqa: F401
 
 import sluicedb
-from sluicedb.cli.formats import delimited, sources, typed
+from sluicedb.formats import delimited, json_lines, parquet, sources
 
 # ruff: noqa: F811
 
@@ -28,7 +28,7 @@ VECTORS = np.arange(1, 25, dtype=np.float32).reshape(8, 3)
 
 @pytest.fixture(autouse=True)
 def tiny_batches(monkeypatch):
-    for module in delimited, sources, typed:
+    for module in delimited, json_lines, parquet, sources:
         monkeypatch.setattr(module, "BATCH_BYTES", 40)
 
 

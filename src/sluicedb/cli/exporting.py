@@ -23,8 +23,8 @@ def export(
     as_json: Json = False,
 ) -> None:
     """Write a collection's rows to a file, in the order they were written."""
-    from sluicedb.cli.formats.origin import SETTINGS, Origin
-    from sluicedb.cli.formats.writers import WRITERS
+    from sluicedb.formats.origin import SETTINGS, Origin
+    from sluicedb.formats.writers import WRITERS
     from sluicedb.store.results import ROW_COLUMNS
 
     if (write := WRITERS.get(file.suffix.lower())) is None:

@@ -15,7 +15,7 @@ from sluicedb.cli.terminal import print_json, print_line, progress
 from sluicedb.embedding import MODEL, Embedder
 
 if TYPE_CHECKING:
-    from sluicedb.cli.formats.layout import Layout, Piece
+    from sluicedb.formats.layout import Layout, Piece
     from sluicedb.store.collection import Collection
 
 EMBEDDED_ROWS = 512
@@ -45,8 +45,8 @@ def import_file(
     as_json: Json = False,
 ) -> None:
     """Import a file into a collection, making the collection if need be. All rows go in, or none."""
-    from sluicedb.cli.formats.layout import INDEX, SPARSE_NAMES, Layout
-    from sluicedb.cli.formats.sources import pieces, recorded_settings
+    from sluicedb.formats.layout import INDEX, SPARSE_NAMES, Layout
+    from sluicedb.formats.sources import pieces, recorded_settings
     from sluicedb.store.folder import Folder
     from sluicedb.store.reader import provisional
 

@@ -1,8 +1,5 @@
 """Options that several commands share."""
 
-import json
-from collections import Counter
-from collections.abc import Callable
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -10,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import sluicedb
+from sluicedb.formats.jsontext import parse_json
 
 if TYPE_CHECKING:
     from sluicedb.store.collection import Collection
@@ -55,16 +53,3 @@ def parse_where(text: str | None) -> Any:
         raise ValueError(
             f"--where is not valid JSON ({error}); put it in single quotes: '{{\"year\": 2020}}'"
         ) from None
-
-
-def parse_json(text: str, **parsers: Callable[[Any], Any]) -> Any:
-    hooks: dict[str, Any] = {"object_pairs_hook": distinct, **parsers}
-    return json.loads(text, **hooks)
-
-
-def distinct(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """JSON's own rule, that the last of two keys wins, would drop a value or a condition unseen."""
-    members = dict(pairs)
-    if len(members) < len(pairs):
-        raise ValueError(f"the key {Counter(name for name, _ in pairs).most_common(1)[0][0]!r} comes twice")
-    return members

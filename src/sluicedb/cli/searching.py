@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from rich.table import Column
 
-from sluicedb.cli.options import Database, Device, Json, Place, VectorsOn, Where, distinct, open_existing, parse_where
+from sluicedb.cli.options import Database, Device, Json, Place, VectorsOn, Where, open_existing, parse_where
 from sluicedb.cli.terminal import number_column, print_json, print_rows, waiting
 from sluicedb.embedding import MODEL, Embedder
+from sluicedb.formats.jsontext import distinct
 
 if TYPE_CHECKING:
     from sluicedb.store.collection import Collection
@@ -88,9 +89,9 @@ def search(
         else:
             raise typer.BadParameter("--threshold is for a search by vector alone, or --by meaning")
     if as_json:
-        metadata = [
-            [{n: v for n, v in row.items() if not fields or n in fields} for row in rows] for rows in found.metadata
-        ]
+        metadata = found.metadata
+        if fields:
+            metadata = [[{n: v for n, v in row.items() if n in fields} for row in rows] for rows in metadata]
         text = {"text": found.text} if facts.text else {}
         print_json({"metric": metric, "ids": found.ids, "scores": found.scores, "metadata": metadata, **text})
     else:
@@ -174,9 +175,9 @@ def _question(question: str, by: By | None, facts: "Info") -> dict[str, Any]:
 
 
 def _sparse(text: str) -> Any:
-    from sluicedb.cli.formats import cells
+    from sluicedb.formats import vectors
 
-    return cells.sparse_vectors([text], "--sparse", None)
+    return vectors.sparse([text], "--sparse", None)
 
 
 def _weights(options: list[str] | None) -> dict[str, float] | None:
@@ -190,6 +191,6 @@ def _weights(options: list[str] | None) -> dict[str, float] | None:
 def _queries(vector: str | None, file: Path | None) -> Any:
     import pyarrow as pa
 
-    from sluicedb.cli.formats import arrays, cells
+    from sluicedb.formats import arrays, vectors
 
-    return arrays.mapped(file) if file else cells.vectors(pa.array([vector]), lambda _: "--vector")
+    return arrays.mapped(file) if file else vectors.lists(pa.array([vector]), lambda _: "--vector")

@@ -1,20 +1,18 @@
 """Printing. Text from users, files and exceptions goes through `printable`, and no console here reads markup."""
 
 import itertools
-import json
-import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 
 from rich.console import Console
 from rich.table import Column, Table
 
+from sluicedb.formats.jsontext import to_json
+
 # What bad input, a missing extra, the disk, the network or the device can raise. Anything else is a bug of ours.
 USER_ERRORS = (ValueError, TypeError, OSError, MemoryError, ImportError, RuntimeError)
 TABLE_ROWS = 200
 CELL_WIDTH = 50
-INFINITIES = ("Infinity", "-Infinity")
-STRING_OR_INFINITY = re.compile(r'"(?:[^"\\]|\\.)*+"|(-?Infinity)')
 
 
 def console(*, stderr: bool = False) -> Console:
@@ -60,12 +58,6 @@ def print_rows(columns: Sequence[Column | str], rows: Iterable[Sequence[object]]
 def _shortened(value: object) -> str:
     text = ", ".join(map(str, value)) if isinstance(value, list) else str(value)
     return printable(text if len(text) <= 3 * CELL_WIDTH else f"{text[: 3 * CELL_WIDTH - 3]}...")
-
-
-def to_json(value: object) -> str:
-    """ASCII, with dates and times in ISO 8601. JSON has no number for an infinity, so that is text too."""
-    text = json.dumps(value, default=lambda time: time.isoformat())
-    return STRING_OR_INFINITY.sub(lambda m: f'"{m[1]}"' if m[1] else m[0], text) if "Infinity" in text else text
 
 
 def print_json(value: object) -> None:

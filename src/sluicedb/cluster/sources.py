@@ -13,6 +13,7 @@ from sluicedb.arrays import Array, as_array, to_numpy
 from sluicedb.backends.protocol import Form
 from sluicedb.dense.intake import batches_of, natural_dtype
 from sluicedb.dense.state import runs
+from sluicedb.formats.arrays import mapped
 
 PIECE_BYTES = 2**24
 
@@ -67,7 +68,7 @@ def of_arrays(vectors: Any) -> list[Source]:
 
 def of_files(paths: Sequence[str], column: str | None) -> list[Source]:
     """Runs on a worker, because the client need not see the files."""
-    from sluicedb.cli.formats.typed import PARQUET_SUFFIXES, parquet_files
+    from sluicedb.formats import parquet
 
     sources = []
     for path in map(Path, paths):
@@ -75,8 +76,8 @@ def of_files(paths: Sequence[str], column: str | None) -> list[Source]:
             raise FileNotFoundError(f"there is no file {path}; every worker must see the files at the same path")
         if path.suffix.lower() == ".npy":
             sources.append(_npy_source(path))
-        elif path.is_dir() or path.suffix.lower() in PARQUET_SUFFIXES:
-            sources += [source for file in parquet_files(path) for source in _parquet_source(file, column)]
+        elif path.is_dir() or path.suffix.lower() in parquet.SUFFIXES:
+            sources += [source for file in parquet.files_of(path) for source in _parquet_source(file, column)]
         else:
             raise ValueError(f"{path} must be a .npy file, a Parquet file or a folder of Parquet files")
     return sources
@@ -135,8 +136,6 @@ def _read_array(span: Span) -> Iterator[NDArray[Any]]:
 
 
 def _mapped(path: str) -> NDArray[Any]:
-    from sluicedb.cli.formats.arrays import mapped
-
     return to_numpy(as_array(mapped(Path(path)), path))
 
 
@@ -155,7 +154,7 @@ def _parquet_source(path: Path, column: str | None) -> Iterator[Source]:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    from sluicedb.cli.formats.layout import VECTOR_NAMES
+    from sluicedb.formats.layout import VECTOR_NAMES
 
     try:
         with pq.ParquetFile(path) as file:
@@ -172,9 +171,9 @@ def _parquet_source(path: Path, column: str | None) -> Iterator[Source]:
 
 
 def _read_parquet(span: Span, step: int = 0) -> Iterator[NDArray[Any]]:
-    import pyarrow.parquet as pq
+    from sluicedb.formats import parquet
 
-    with pq.ParquetFile(span.source, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True) as file:
+    with parquet.opened(span.source) as file:
         step = step or _piece_rows(next(_read_parquet(replace(span, stop=span.start + 1), 1024)).shape[1])
         end = 0
         for group in range(file.num_row_groups):
@@ -191,9 +190,9 @@ def _read_parquet(span: Span, step: int = 0) -> Iterator[NDArray[Any]]:
 
 
 def _vectors(lists: Any, span: Span, first: int) -> NDArray[Any]:
-    from sluicedb.cli.formats import cells, typed
+    from sluicedb.formats import typed
 
     def place(row: int) -> str:
         return f"row {first + row + 1:,} of {span.source}"
 
-    return cells.matrix(typed.vector_lists(lists, str(span.column), place), place)
+    return typed.dense(lists, str(span.column), place)

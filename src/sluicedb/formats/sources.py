@@ -5,12 +5,12 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from sluicedb.cli.formats import arrays, delimited, typed
-from sluicedb.cli.formats.layout import BATCH_BYTES, Layout, Piece
+from sluicedb.formats import arrays, delimited, json_lines, parquet
+from sluicedb.formats.layout import BATCH_BYTES, Layout, Piece
 
 TABLES: dict[str, Callable[[Path, Layout], Iterator[Piece]]] = {
-    **dict.fromkeys(typed.PARQUET_SUFFIXES, typed.parquet),
-    **dict.fromkeys((".jsonl", ".ndjson", ".json"), typed.json_lines),
+    **dict.fromkeys(parquet.SUFFIXES, parquet.read),
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), json_lines.read),
     **dict.fromkeys((".csv", ".tsv"), delimited.read),
 }
 
@@ -38,10 +38,10 @@ def pieces(path: Path, metadata: Path | None, layout: Layout, first_id: int | No
 
 def recorded_settings(path: Path, names: Sequence[str]) -> dict[str, str]:
     """Those of the named settings that `export` left in a file, or in a folder's files."""
-    if _reader(path) is not typed.parquet:
+    if _reader(path) is not parquet.read:
         return {}
     with _naming(path):
-        origins, settings = typed.origins(path), {}
+        origins, settings = parquet.origins(path), {}
         for name in names:
             values = sorted({origin.settings[name] for origin in origins if name in origin.settings})
             if len(values) > 1:
@@ -71,7 +71,7 @@ def _array(path: Path, metadata: Path | None, layout: Layout) -> Iterator[Piece]
 def _reader(path: Path) -> Callable[[Path, Layout], Iterator[Piece]] | None:
     if not path.exists():
         raise FileNotFoundError(f"there is no file {path}")
-    return typed.parquet if path.is_dir() else TABLES.get(path.suffix.lower())
+    return parquet.read if path.is_dir() else TABLES.get(path.suffix.lower())
 
 
 def _table(path: Path, layout: Layout) -> Iterator[Piece]:

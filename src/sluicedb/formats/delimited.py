@@ -12,9 +12,10 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
-from sluicedb.cli.formats import cells
-from sluicedb.cli.formats.layout import BATCH_BYTES, INDEX, Layout, Piece
+from sluicedb.formats import cells, vectors
+from sluicedb.formats.layout import BATCH_BYTES, INDEX, Layout, Piece
 from sluicedb.store.kinds import Column
 from sluicedb.store.schema import SPARSE
 
@@ -34,12 +35,19 @@ class Header(NamedTuple):
 
 
 class Block(NamedTuple):
-    columns: dict[str, Column]
+    names: list[str]
+    texts: Column  # every cell, row by row
+    rows: NDArray[np.int64]  # those that count
     lines: list[int]
     progress: float
 
+    def columns(self, *names: str) -> Column:
+        """Their cells, row by row."""
+        places = {name: at for at, name in enumerate(self.names)}
+        return self.texts.take(np.add.outer(self.rows * len(self.names), [places[name] for name in names]).ravel())
+
     def place(self, row: int) -> str:
-        return f"line {self.lines[row]:,}"
+        return f"line {self.lines[self.rows[row]]:,}"
 
 
 def read(path: Path, layout: Layout) -> Iterator[Piece]:
@@ -63,9 +71,9 @@ def read(path: Path, layout: Layout) -> Iterator[Piece]:
         ids = values.pop(None, None)
         if ids is not None and ids.null_count:
             raise ValueError(f"{block.place(pc.index(ids.is_null(), True).as_py())} has no id")
-        vectors = cells.matrix(_vectors(block, vector_columns), block.place) if vector_columns else None
+        matrix = vectors.matrix(_vectors(block, vector_columns), block.place) if vector_columns else None
         named = {str(name): column for name, column in values.items()}
-        yield Piece(ids, vectors, named, len(block.lines), block.progress, block.place(0))
+        yield Piece(ids, matrix, named, len(block.rows), block.progress, block.place(0))
 
 
 def _check_components(names: list[str]) -> None:
@@ -88,7 +96,7 @@ def _kinds(path: Path, layout: Layout, header: Header, fields: dict[str, str | N
     tallies = {column: cells.Tally(column) for column, kind in known.items() if kind is None or column in loose}
     for block in _blocks(path, layout, header) if tallies else ():
         for column, tally in tallies.items():
-            tally.add(block.columns[column], block.place)
+            tally.add(block.columns(column), block.place)
     found = {column: tally.kind() if fields[column] else tally.id_kind() for column, tally in tallies.items()}
     return {
         column: "float" if found.get(column) == "float" else kind or found[column] for column, kind in known.items()
@@ -96,9 +104,9 @@ def _kinds(path: Path, layout: Layout, header: Header, fields: dict[str, str | N
 
 
 def _values(block: Block, column: str, name: str | None, kind: str) -> Column:
-    texts = block.columns[column]
+    texts = block.columns(column)
     if name == SPARSE:
-        return cells.sparse_vectors(texts, column, block.place)
+        return vectors.sparse(texts, column, block.place)
     if kind == "text":
         return pc.if_else(pc.equal(texts, ""), None, cells.unguarded(texts))
     return cells.converted(texts, kind, column, block.place)
@@ -106,10 +114,14 @@ def _values(block: Block, column: str, name: str | None, kind: str) -> Column:
 
 def _vectors(block: Block, columns: list[str]) -> Column:
     if len(columns) == 1:
-        return cells.vectors(block.columns[columns[0]], block.place)
-    values = pa.concat_arrays([cells.converted(block.columns[name], "float", name, block.place) for name in columns])
-    by_row = np.arange(len(values)).reshape(len(columns), -1).T.reshape(-1)
-    return pa.FixedSizeListArray.from_arrays(values.take(by_row), len(columns))
+        return vectors.lists(block.columns(*columns), block.place)
+    try:
+        values = cells.converted(block.columns(*columns), "float", "", str)
+    except ValueError:
+        for name in columns:  # for an error that names the column
+            cells.converted(block.columns(name), "float", name, block.place)
+        raise
+    return pa.FixedSizeListArray.from_arrays(values, len(columns))
 
 
 def _header(path: Path, layout: Layout) -> Header:
@@ -140,41 +152,40 @@ def _header(path: Path, layout: Layout) -> Header:
 
 
 def _blocks(path: Path, layout: Layout, header: Header) -> Iterator[Block]:
-    rows: list[list[str]] = []
+    texts: list[str] = []
     lines: list[int] = []
     width, size, done = len(header.names), path.stat().st_size, 0
-
-    def block() -> Block:
-        texts = zip(header.names, zip(*rows, strict=True), strict=True)
-        columns = {name: pc.utf8_trim_whitespace(pa.array(column, pa.large_string())) for name, column in texts if name}
-        return Block(columns, lines, done / size)
-
     with path.open("rb") as raw, io.TextIOWrapper(raw, layout.encoding, newline="") as file:
         body = itertools.islice(file, header.line, None)
         reader = csv.reader(body, delimiter=header.delimiter, skipinitialspace=True, strict=True)
-        line, unnamed = header.line + 1, [at for at, name in enumerate(header.names) if not name]
+        line = first = header.line + 1
         try:
             for row in reader:
-                if any(map(str.strip, row)):
-                    _check_row(row, line, width, unnamed)
-                    rows.append(row[:width])
-                    lines.append(line)
-                if 64 * width * len(rows) + raw.tell() - done > BATCH_BYTES and rows:
+                texts += row if len(row) == width else _fitted(row, line, width)
+                lines.append(line)
+                line = first + reader.line_num
+                if 64 * len(texts) > BATCH_BYTES or (not len(lines) % 16 and raw.tell() - done > BATCH_BYTES):
                     done = raw.tell()
-                    yield block()
-                    rows, lines = [], []
-                line = header.line + reader.line_num + 1
+                    yield from _filled(header, texts, lines, done / size)
+                    texts, lines = [], []
         except csv.Error as error:
             raise ValueError(f"the row at line {line:,} has a stray or unclosed quote ({error})") from None
-    if rows:
-        done = size
-        yield block()
+    yield from _filled(header, texts, lines, 1.0)
 
 
-def _check_row(row: list[str], line: int, width: int, unnamed: list[int]) -> None:
-    if len(row) < width or any(map(str.strip, row[width:])):
+def _fitted(row: list[str], line: int, width: int) -> list[str]:
+    """A row of the wrong width may only be empty, or end in empty cells."""
+    if any(map(str.strip, row if len(row) < width else row[width:])):
         hint = "; a cell that holds the separator needs quotes" if len(row) > width else ""
         raise ValueError(f"line {line:,} has {len(row)} cells, but the header has {width}{hint}")
-    for at in unnamed:
-        if row[at].strip():
-            raise ValueError(f"line {line:,} has a value in column {at + 1}, which has no name")
+    return (row + [""] * width)[:width]
+
+
+def _filled(header: Header, texts: list[str], lines: list[int], progress: float) -> Iterator[Block]:
+    """The rows that are not empty, if there are any."""
+    trimmed = pc.utf8_trim_whitespace(pa.array(texts, pa.large_string()))
+    filled = pc.binary_length(trimmed).to_numpy().reshape(-1, len(header.names)) > 0
+    for row, at in np.argwhere(filled & [not name for name in header.names])[:1]:
+        raise ValueError(f"line {lines[row]:,} has a value in column {at + 1}, which has no name")
+    if len(rows := np.flatnonzero(filled.any(axis=1))):
+        yield Block(header.names, trimmed, rows, lines, progress)

@@ -1,15 +1,16 @@
 """Which columns of a file are the id, the vector, the text, the sparse vector and the fields."""
 
 import fnmatch
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
 from sluicedb.store.kinds import Column
 from sluicedb.store.results import CLASH_PREFIX
-from sluicedb.store.schema import SPARSE, TEXT, unknown
+from sluicedb.store.schema import MAX_FIELDS, SPARSE, TEXT, unknown
 
 VECTOR_NAMES = ("vector", "embedding", "vectors", "embeddings", "emb", "values")
 SPARSE_NAMES = ("sparse", "sparse_values", "sparse_vector")
@@ -71,6 +72,11 @@ class Layout:
 
     def find_sparse(self, names: Sequence[str]) -> str | None:
         return self._find(names, self.sparse_column, SPARSE_NAMES)
+
+    @cached_property
+    def is_sparse(self) -> Callable[[str], bool]:
+        """Whether an object under this name is a sparse vector, and not nested fields."""
+        return lru_cache(MAX_FIELDS)(lambda name: bool(self.find_sparse([name])))
 
     def is_searchable(self, names: Sequence[str]) -> bool:
         """Whether these columns have something to search by, if they must."""

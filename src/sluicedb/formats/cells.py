@@ -8,14 +8,11 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import NDArray
 
-from sluicedb.cli.options import parse_json
-from sluicedb.cli.terminal import INFINITIES
-from sluicedb.store import kinds, terms
+from sluicedb.formats.jsontext import INFINITIES
+from sluicedb.store import kinds
 from sluicedb.store.kinds import LIST, TYPES, ArrowType, Column
 
 Place = Callable[[int], str]  # where a batch's row is in its file, such as "line 12"
@@ -45,7 +42,6 @@ ADVICE = {
     "local number": "write numbers as 1234.5, without units or separators",
     "local date": "write dates as 2024-01-31",
 }
-DECIMAL_COMMAS = r"[^.]*(\d,\d[^.]* | [^.]*\d,\d)[^.]*"
 FORMULA = r"[=+\-@\s\x{ff1d}\x{ff0b}\x{ff0d}\x{ff20}]"
 
 
@@ -62,17 +58,19 @@ class Tally:
         self._examples: dict[str, str] = {}
 
     def add(self, cells: Column, place: Place) -> None:
-        rows = np.arange(len(cells))
+        counted = cells.value_counts()  # in the order that they first come
+        texts, counts = counted.field("values"), counted.field("counts").to_numpy()
         for shape, pattern in {**SHAPES, "text": "(?s).*"}.items():
-            if not len(rows):
+            if not len(texts):
                 break
-            matches = _matches(cells.take(rows), pattern).to_numpy(zero_copy_only=False)
-            if len(found := rows[matches]):
-                if shape == "integer" and _first_failure(cells.take(found), _to_integers) is not None:
-                    continue
-                self._counts[shape] += len(found)
-                self._examples.setdefault(shape, f"{cells[found[0]].as_py()!r:.40} ({place(int(found[0]))})")
-            rows = rows[~matches]
+            fitting = matches(texts, pattern).to_numpy(zero_copy_only=False)
+            if not len(found := texts.filter(fitting)) or (shape == "integer" and _overflows(found)):
+                continue
+            self._counts[shape] += int(counts[fitting].sum())
+            if shape not in self._examples:
+                row = pc.index(cells, found[0]).as_py()
+                self._examples[shape] = f"{found[0].as_py()!r:.40} ({place(row)})"
+            texts, counts = texts.filter(~fitting), counts[~fitting]
 
     def id_kind(self) -> str:
         if self._counts["float"] and self._counts.keys() <= {"float", "integer"}:
@@ -109,7 +107,7 @@ def converted(cells: Column, kind: str, name: str, place: Place) -> Column:
     """Text as values of a kind. "list" is any JSON list."""
     if kind == "text":
         return cells
-    cells = pc.if_else(_matches(cells, MISSING), None, cells)
+    cells = pc.if_else(matches(cells, MISSING), None, cells)
     if kind == "null":
         return pa.nulls(len(cells))
 
@@ -127,7 +125,7 @@ def converted(cells: Column, kind: str, name: str, place: Place) -> Column:
     try:
         return convert(cells)
     except (TypeError, ValueError):
-        row = _first_failure(cells, convert) or 0
+        row = first_failure(cells, convert) or 0
     problem = f"the column {name!r} holds {kind}, but {place(row)} has {cells[row].as_py()!r:.40}"
     try:
         convert(cells[row : row + 1])
@@ -167,64 +165,6 @@ def with_infinities(value: Any) -> Any:
     return float(value) if value in INFINITIES else value
 
 
-def vectors(cells: Column, place: Place) -> Column:
-    """Lists of numbers from text such as "[1, 2]", "1,2" or "[1 2]"."""
-    bare = pc.utf8_trim(cells.fill_null(""), "[](){} \t\r\n")
-    if (row := pc.index(bare, "").as_py()) >= 0:
-        raise ValueError(f"{place(row)} has no vector")
-    commas = pc.any(pc.match_substring(bare, ",")).as_py()
-    if (row := pc.index(_matches(bare, DECIMAL_COMMAS), True).as_py()) >= 0:
-        raise ValueError(f"the vector at {place(row)} may have decimal commas; write numbers as 0.25")
-    pieces = pc.split_pattern(bare, ",") if commas else pc.ascii_split_whitespace(bare)
-    texts = pc.ascii_trim_whitespace(pieces.flatten())
-    try:
-        return pa.ListArray.from_arrays(pieces.offsets, texts.cast(pa.float64()))
-    except pa.ArrowInvalid:
-        at = _first_failure(texts, lambda part: part.cast(pa.float64())) or 0
-        row = pc.list_parent_indices(pieces)[at].as_py()
-        raise ValueError(f"the vector at {place(row)} has {texts[at].as_py()!r:.40}, which is not a number") from None
-
-
-def matrix(lists: Column, place: Place) -> NDArray[Any]:
-    """A column of vectors as an array, with errors that say where in the file."""
-    widths = pc.list_value_length(lists).fill_null(0).to_numpy()
-    if not widths.all():
-        raise ValueError(f"{place(int(widths.argmin()))} has no vector")
-    if len(odd := np.flatnonzero(widths != widths[0])):
-        raise ValueError(f"{place(int(odd[0]))} has {widths[odd[0]]} components, but {place(0)} has {widths[0]}")
-    values = lists.flatten()
-    if values.null_count:
-        raise ValueError(
-            f"the vector at {place(pc.index(values.is_null(), True).as_py() // widths[0])} has a null or NaN"
-        )
-    return np.asarray(values.to_numpy(zero_copy_only=False)).reshape(len(lists), -1)
-
-
-def sparse_vectors(values: Any, name: str, place: Place | None) -> Column:
-    """From JSON text, parsed JSON or Arrow. JSON can only write the indices of {"7": 0.5} as text."""
-    if not isinstance(values, list) and values.type in (pa.string(), pa.large_string()):
-        values = values.to_pylist()
-    try:
-        if isinstance(values, list):
-            values = [_sparse_vector(value, row) for row, value in enumerate(values)]
-        return terms.sparse_column(values)
-    except (TypeError, ValueError) as error:
-        problem = re.sub(
-            r"^sparse(\[(\d+)\])?", lambda at: f" at {place(int(at[2]))}" if place and at[2] else "", str(error)
-        )
-        raise ValueError(f"the sparse vector in {name!r}{problem}") from None
-
-
-def _sparse_vector(value: Any, row: int) -> Any:
-    try:
-        value = parse_json(value or "null") if isinstance(value, str) else value
-    except ValueError as error:
-        raise ValueError(f"sparse[{row}] is not valid JSON ({error})") from None
-    if not isinstance(value, dict | None):
-        raise TypeError(f'sparse[{row}] must be an object, such as {{"7": 0.5}}, not {value!r:.40}')
-    return value and {int(key) if re.fullmatch(SHAPES["integer"], key) else key: each for key, each in value.items()}
-
-
 def guarded(texts: Column) -> Column:
     """Text that a spreadsheet would run gets an apostrophe, which marks it as text."""
     return pc.replace_substring_regex(texts, f"^('*{FORMULA})", r"'\1", max_replacements=1)
@@ -234,13 +174,21 @@ def unguarded(texts: Column) -> Column:
     return pc.replace_substring_regex(texts, f"^'('*{FORMULA})", r"\1", max_replacements=1)
 
 
-def _matches(cells: Column, pattern: str) -> Column:
+def matches(cells: Column, pattern: str) -> Column:
     return pc.match_substring_regex(cells, f"^({pattern})$", ignore_case=True).fill_null(True)
+
+
+def _overflows(integers: Column) -> bool:
+    try:
+        integers.cast(pa.int64())
+    except pa.ArrowInvalid:
+        return True
+    return False
 
 
 def _to_integers(cells: Column) -> Column:
     """Arrow alone would also read 007 and 0x7 as 7."""
-    if not pc.all(_matches(cells, SHAPES["integer"]), min_count=0).as_py():
+    if not pc.all(matches(cells, SHAPES["integer"]), min_count=0).as_py():
         raise ValueError("not an integer")
     return cells.cast(pa.int64())
 
@@ -248,7 +196,7 @@ def _to_integers(cells: Column) -> Column:
 def _to_floats(cells: Column) -> Column:
     """Arrow alone would also drop leading zeros, round long integers and turn 1e999 into infinity."""
     numbers = cells.cast(pa.float64())
-    if _matches(cells.drop_null(), SHAPES["padded"]).true_count:
+    if matches(cells.drop_null(), SHAPES["padded"]).true_count:
         raise Inexact("whose leading zeros would be lost")
     for text in cells.filter(pc.greater_equal(pc.abs(numbers), 2.0**53)).to_pylist():
         if "inf" not in text.lower():
@@ -265,7 +213,7 @@ def _to_microseconds(cells: Column) -> Column:
     return pc.replace_substring_regex(cells, r"(\.\d{6})0+", r"\1")
 
 
-def _first_failure(cells: Column, convert: Callable[[Column], Column]) -> int | None:
+def first_failure(cells: Column, convert: Callable[[Column], Column]) -> int | None:
     """The last row of the shortest prefix that cannot be converted."""
 
     def fails(length: int) -> bool:

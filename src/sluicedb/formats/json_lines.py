@@ -1,0 +1,116 @@
+"""Read JSON Lines."""
+
+import io
+import itertools
+import json
+import math
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from sluicedb.formats import typed
+from sluicedb.formats.jsontext import distinct, parse_json
+from sluicedb.formats.layout import BATCH_BYTES, Layout, Piece
+from sluicedb.store.kinds import LIST
+from sluicedb.store.results import CLASH_PREFIX, ROW_COLUMNS
+from sluicedb.store.schema import MAX_FIELDS
+
+TEXTS = ("text", f"{LIST}text")
+
+Lines = list[tuple[int, str]]  # each with its number
+
+
+class Numeral(str):
+    """A JSON number, as it is written."""
+
+
+_parse_numerals = json.JSONDecoder(parse_float=Numeral, parse_int=Numeral).decode
+
+
+def read(path: Path, layout: Layout) -> Iterator[Piece]:
+    size, first = path.stat().st_size, 1
+    with path.open("rb") as raw, io.TextIOWrapper(raw, layout.encoding) as file:
+        while texts := file.readlines(BATCH_BYTES // 4):
+            if lines := [(number, line) for number, line in enumerate(texts, first) if not line.isspace()]:
+                yield _piece(lines, layout, raw.tell() / size)
+            first += len(texts)
+
+
+def _piece(lines: Lines, layout: Layout, progress: float) -> Piece:
+    """Lines are parsed again, more slowly, only where it matters how a number is written."""
+    columns, written = _columns(lines, layout, parse_json), None
+    vector = layout.find_vector(list(columns))  # an infinity in which is refused anyway
+    for name, values in columns.items():
+        kind = layout.declared_kind(name, name.removeprefix(CLASH_PREFIX))
+        if kind in TEXTS or (name not in vector and _has_infinity(values)):
+            written = written or _columns(lines, layout, _parse_numerals)
+            if kind not in TEXTS:
+                _check_magnitudes(written[name], name, lines)
+            else:
+                columns[name] = [_texts(value) if kind != "text" else _text(value) for value in written[name]]
+    return typed.piece(columns, len(lines), layout, lambda row: f"line {lines[row][0]:,}", progress)
+
+
+def _columns(lines: Lines, layout: Layout, parse: Callable[[str], Any]) -> dict[str, list[Any]]:
+    rows = [_object(line, number, layout, parse) for number, line in lines]
+    names = dict.fromkeys(itertools.chain.from_iterable(rows))
+    if len(names) > MAX_FIELDS + len(ROW_COLUMNS):
+        raise ValueError(f"it has {len(names):,} different keys; a collection has at most {MAX_FIELDS:,} fields")
+    return {name: [row.get(name) for row in rows] for name in names}
+
+
+def _object(line: str, number: int, layout: Layout, parse: Callable[[str], Any]) -> dict[str, Any]:
+    """A line's values, by their dotted names."""
+    try:
+        value = parse(line)
+    except (ValueError, RecursionError) as error:
+        why = f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
+        raise ValueError(f"line {number:,} is not one whole JSON object ({why}): {line.strip()!r:.40}") from None
+    if not isinstance(value, dict):
+        raise ValueError(f"line {number:,} is not a JSON object; JSON Lines has one a line, and no list around them")
+    try:
+        return distinct(_flattened(value, layout, "")) if dict in map(type, value.values()) else value
+    except ValueError as error:
+        raise ValueError(f"at line {number:,}, {error} once nested names are joined with dots") from None
+
+
+def _flattened(row: Mapping[str, Any], layout: Layout, prefix: str) -> list[tuple[str, Any]]:
+    pairs = []
+    for name, value in row.items():
+        if isinstance(value, dict) and not layout.is_sparse(prefix + name):
+            pairs += _flattened(value, layout, f"{prefix}{name}.")
+        else:
+            pairs.append((prefix + name, value))
+    return pairs
+
+
+def _elements(values: list[Any]) -> list[Any]:
+    if list not in set(map(type, values)):
+        return values
+    return [each for value in values for each in (value if isinstance(value, list) else [value])]
+
+
+def _has_infinity(values: list[Any]) -> bool:
+    return math.inf in (elements := _elements(values)) or -math.inf in elements
+
+
+def _check_magnitudes(written: list[Any], name: str, lines: Lines) -> None:
+    for value, (number, _) in zip(written, lines, strict=True):
+        if any(isinstance(each, Numeral) and math.isinf(float(each)) for each in _elements([value])):
+            raise ValueError(f"the column {name!r} at line {number:,} has a number that is too large for a float")
+
+
+def _texts(value: Any) -> Any:
+    return list(map(_text, value)) if isinstance(value, list) else _text(value)
+
+
+def _text(value: Any) -> str | None:
+    return None if value is None else str(value) if isinstance(value, str) else _as_written(value)
+
+
+def _as_written(value: Any) -> str:
+    if isinstance(value, list):
+        return f"[{', '.join(map(_as_written, value))}]"
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{_as_written(name)}: {_as_written(each)}" for name, each in value.items()) + "}"
+    return value if isinstance(value, Numeral) else json.dumps(value)
