@@ -88,8 +88,16 @@ def _convert(value: Any, name: str) -> Array:
         if all(isinstance(item, int) and item >= 0 for item in items.flat):
             return items.astype(np.uint64)
     if array.dtype == object and all(isinstance(item, int | float) for item in array.flat):
-        return array.astype(np.float64)
+        try:
+            return array.astype(np.float64)
+        except OverflowError:
+            row = next(at[0] for at, item in np.ndenumerate(np.atleast_1d(array)) if too_large(item))
+            raise ValueError(f"{name}[{row}] holds an integer that is too large for any float") from None
     return array
+
+
+def too_large(item: float) -> bool:
+    return isinstance(item, int) and abs(item) > sys.float_info.max
 
 
 def _from_arrow(column: Any, name: str) -> NDArray[Any]:
@@ -118,6 +126,8 @@ def _from_arrow(column: Any, name: str) -> NDArray[Any]:
 
 def to_numpy(array: Array) -> NDArray[Any]:
     """An array on the host, without a copy if it is there already."""
+    if type(array) is ndarray:
+        return array
     if not is_tensor(array):
         return np.asarray(array)
     torch, dtype = sys.modules["torch"], array.dtype

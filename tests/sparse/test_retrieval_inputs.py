@@ -99,6 +99,8 @@ def malformed():
         ([[], [(1, 0.5), (3, 2.0)]], TypeError, r"pass dict\(pairs\)"),
         (scipy.sparse.csr_array(TABLE[:, :3]), ValueError, "must have 4 columns"),
         (scipy.sparse.csr_array(TABLE * 1j), TypeError, "real numbers"),
+        ([{0: 1, 1: 2}, {2: -(10**400)}], ValueError, r"\[1\] holds an integer that is too large"),
+        ([[0, 1, 0, 0], [0, 0, 10**400, 0]], ValueError, r"\[1\] holds an integer that is too large"),
         (malformed(), ValueError, "outside its 4 columns"),
         (np.zeros((1, 1, 4)), ValueError, "one or two axes"),
         ("owl", TypeError, "must be a SciPy or torch sparse array"),
@@ -215,6 +217,15 @@ def test_stemming_and_stopwords_are_saved(tmp_path):
     assert_same(hits, Model([["owl", "nest"], ["barn"]], True, 2, 0.5).search([["nest", "owl"]], 2))
     with pytest.raises(ValueError, match="stemmer must be one of"):
         Tokenizer("klingon")
+
+
+def test_a_stopword_of_several_tokens_is_left_out_only_whole():
+    tokenizer = Tokenizer(stopwords=["Won't", "o'clock", "the.", "東京", "'"])
+    saved = tokenizer.settings()
+    for one in (tokenizer, Tokenizer.from_settings(saved)):
+        assert one("Won't the clock? She won\u2019t, at 5 o'clock") == ["clock", "she", "at", "5"]
+        assert one("she won the 東京 cup") == ["she", "won", "東", "京", "cup"]
+    assert Tokenizer.from_settings(saved | {"stopwords": ["won't"]})("won't") == ["won", "t"]  # as its texts were split
 
 
 def test_stems_of_another_release_are_warned_of_until_the_index_is_built_again(tmp_path, monkeypatch):

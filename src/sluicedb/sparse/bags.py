@@ -9,11 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sluicedb import checks
-from sluicedb.arrays import Array, as_array, dtype_name, to_numpy
+from sluicedb.arrays import Array, as_array, dtype_name, to_numpy, too_large
+from sluicedb.backends.cpu.memory import frozen
 from sluicedb.backends.cpu.postings_build import survey
 from sluicedb.sparse import operands
 from sluicedb.sparse.operands import is_sparse
-from sluicedb.sparse.vocabulary import frozen
 
 MAX_TERM = 2**63 - 1
 MAX_NORM = 1e18  # as for a dense `dot`, so that every score fits float32
@@ -140,7 +140,11 @@ def _from_mappings(vectors: Sequence[Any], name: str, dim: int | None, optional:
         row = bisect_right(pointers, at) - 1
         raise ValueError(f"{name}[{row}] has the term {terms[at]}, but terms run from 0 to {highest:,}")
     numbers = np.array(terms, np.int64)
-    bags = Bags(np.array(pointers), numbers, _reals(weights, name))
+    try:
+        bags = Bags(np.array(pointers), numbers, _reals(weights, name))
+    except ValueError:  # which counts entries, not vectors
+        row = bisect_right(pointers, weights.index(max(weights, key=too_large))) - 1
+        raise ValueError(f"{name}[{row}] holds an integer that is too large for any float") from None
     order = np.lexsort((numbers, np.repeat(np.arange(len(vectors)), np.diff(bags.pointers))))
     return bags._replace(terms=numbers[order], weights=bags.weights[order])
 

@@ -13,13 +13,14 @@ from sluicedb import backends
 from sluicedb.arrays import Array
 from sluicedb.backends import trust
 from sluicedb.backends.cpu import postings_build as build
+from sluicedb.backends.cpu.memory import frozen
 from sluicedb.backends.postings import Kernels, Request, Scan
 from sluicedb.backends.protocol import Backend
 from sluicedb.sparse.bags import Bags
 from sluicedb.sparse.postings import Part as Part
 from sluicedb.sparse.texts import token_lists
 from sluicedb.sparse.tokens import Tokenizer
-from sluicedb.sparse.vocabulary import Numbers, Vocabulary, Words, frozen
+from sluicedb.sparse.vocabulary import Numbers, Vocabulary, Words
 
 MAX_K1 = 1e6
 

@@ -68,6 +68,7 @@ class Reader:
         return RowSet(self._corpus.backend, lambda: self.row_count)
 
     def memory(self) -> Memory:
+        """The bytes that the index holds, by kind."""
         corpus, postings, spare, bookkeeping, host = self._corpus, 0, 0, 0, 0
         on_host = corpus.backend.name == "cpu"
         for part in corpus.parts:

@@ -68,6 +68,7 @@ class SparseMatrix(Operator):  # type: ignore[misc]
         return like(self.T.matvec(array) if array.ndim == 1 else self.T.matvec(array.T).T, x)
 
     def matvec(self, x: Any) -> Array:
+        """The product with a vector or a matrix."""
         array, backend = dense(x, "x"), self._layouts.backend
         if array.ndim not in (1, 2) or array.shape[0] != self.shape[1]:
             raise ValueError(f"x must have shape ({self.shape[1]},) or ({self.shape[1]}, k), not {tuple(array.shape)}")
@@ -75,6 +76,7 @@ class SparseMatrix(Operator):  # type: ignore[misc]
             return like(self._product(backend, array, result_type(self._given, array.dtype)), x)
 
     def rmatvec(self, x: Any) -> Array:
+        """The same for the conjugate transpose."""
         return self.H.matvec(x)
 
     matmat = _matmat = _matvec = matvec

@@ -12,6 +12,7 @@ from sluicedb.arrays import Array, dtype_name, is_tensor, to_numpy
 
 Layout = Literal["csr", "csc"]
 AXES = {"csr": ("row", "column"), "csc": ("column", "row")}
+POSITIONS = np.dtype(np.int32), np.dtype(np.int64)
 
 
 class Compressed(NamedTuple):
@@ -59,19 +60,20 @@ def compressed(value: Any, name: str, layout: Layout) -> Compressed:
 
 def read(value: Any, name: str) -> Compressed:
     """A CSR or CSC array as it is, and any other as CSR. What its pointers and indices hold is left for `check`."""
+    tensor = is_tensor(value)
     if not is_sparse(value):
         raise TypeError(f"{name} must be a SciPy sparse array or a sparse torch tensor, not {type(value).__name__}")
-    if value.ndim not in (1, 2) or (is_tensor(value) and value.dense_dim()):
+    if len(axes := value.shape) not in (1, 2) or (tensor and value.dense_dim()):
         raise ValueError(f"{name} must be a matrix that is sparse in both axes, not of shape {tuple(value.shape)}")
-    shape = (int(value.shape[0]) if value.ndim == 2 else 1, int(value.shape[-1]))
-    matrix = _from_torch(value, name, shape) if is_tensor(value) else _from_scipy(value, name, shape)
+    shape = (int(axes[0]) if len(axes) == 2 else 1, int(axes[-1]))
+    matrix = _from_torch(value, name, shape) if tensor else _from_scipy(value, name, shape)
     if tuple(matrix.pointers.shape) != (matrix.lines + 1,):
         raise ValueError(
             f"{name} has {matrix.lines} {AXES[matrix.layout][0]}s, so it needs {matrix.lines + 1} pointers, "
             f"not {_size(matrix.pointers)}"
         )
     _refuse_unpaired(matrix.indices, matrix.values, name)
-    if not is_tensor(value) and 0 <= (used := matrix.pointers[-1]) < len(matrix.values):  # SciPy allows spare room
+    if not tensor and 0 <= (used := matrix.pointers[-1]) < len(matrix.values):  # SciPy allows spare room
         return matrix._replace(indices=matrix.indices[:used], values=matrix.values[:used])
     return matrix
 
@@ -171,9 +173,11 @@ def _grouped(layout: Layout, shape: tuple[int, int], lines: Array, indices: Arra
 
 def _positions(array: Any, name: str) -> Array:
     array = _native(array)
+    if array.dtype in POSITIONS:
+        return array
     if array.dtype.kind not in "iu":
         raise TypeError(f"{name}'s pointers and indices must be integers, not {dtype_name(array.dtype)}")
-    return array if array.dtype in (np.int32, np.int64) else array.astype(np.int64)
+    return array.astype(np.int64)
 
 
 def _native(array: Any) -> Array:

@@ -12,12 +12,13 @@ from numpy.typing import NDArray
 from sluicedb import backends, checks, host
 from sluicedb.backends.cpu import postings_build as build
 from sluicedb.backends.cpu import threads
+from sluicedb.backends.cpu.memory import frozen
 from sluicedb.backends.postings import Lists
 from sluicedb.backends.protocol import Backend
 from sluicedb.sparse.bags import Bags
 from sluicedb.sparse.texts import token_lists
 from sluicedb.sparse.tokens import Tokenizer
-from sluicedb.sparse.vocabulary import Numbers, Vocabulary, Words, frozen
+from sluicedb.sparse.vocabulary import Numbers, Vocabulary, Words
 
 Mask = NDArray[np.bool_]
 

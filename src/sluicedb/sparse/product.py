@@ -33,9 +33,9 @@ def csc_matvec(A: Any, x: Any, alpha: complex = 1, beta: complex = 0, y: Any = N
     if beta and addend is None:
         raise ValueError(f"beta is {beta}, but there is no y to multiply by it")
     arrays = (matrix.values, vector) if addend is None else (matrix.values, vector, addend)
-    dtype = result_type(*[array.dtype for array in arrays], *map(type, (alpha, beta)))
-    for name, factor in (("alpha", alpha), ("beta", beta)):
-        if dtype.startswith("int") and not -(limit := 2 ** (int(dtype[3:]) - 1)) <= factor.real < limit:
+    dtype = result_type(*[array.dtype for array in arrays], type(alpha), type(beta))
+    for name, factor in (("alpha", alpha), ("beta", beta)) if dtype.startswith("int") else ():
+        if not -(limit := 2 ** (int(dtype[3:]) - 1)) <= factor.real < limit:
             raise ValueError(f"{name} is {factor}, beyond the range of {dtype}; pass it as a float")
     backend = backends.holding(matrix.values)
     with backend.guard(), np.errstate(all="ignore"):
@@ -47,10 +47,12 @@ def csc_matvec(A: Any, x: Any, alpha: complex = 1, beta: complex = 0, y: Any = N
             out *= alpha
         if beta:
             out += beta * converted(backend, addend, dtype)
-        return like(out, next((value for value in (x, y, matrix.values) if is_tensor(value)), None))
+        return like(out, x if is_tensor(x) else y if is_tensor(y) else matrix.values)
 
 
 def _scalar(value: Any, name: str) -> complex:
+    if type(value) is int:
+        return value
     number = value.item() if getattr(value, "ndim", None) == 0 else value
     if isinstance(number, int | numbers.Integral):
         return int(number)
@@ -88,7 +90,7 @@ def _scatter(backend: Backend, matrix: Compressed, x: Array) -> Array:
         return zeros(backend, matrix.shape[:1], dtype_name(x.dtype))
     values = converted(backend, matrix.values, WIDENED[dtype_name(matrix.values.dtype)])
     arrays = backend.put(matrix.pointers), backend.put(matrix.indices), values, x
-    trust.require(backend, product_probe.scatter, *(dtype_name(array.dtype) for array in arrays))
+    trust.require(backend, product_probe.scatter, *[dtype_name(array.dtype) for array in arrays])
     out = backends.kernels(backend, "products").scatter(*arrays, matrix.shape[0])
     if out is None:
         check(matrix, "A")

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from sluicedb.arrays import Array, as_array, dtype_name, is_tensor
+from sluicedb.arrays import Array, as_array, dtype_name, is_tensor, numpy_dtype
 from sluicedb.backends.protocol import Backend
 from sluicedb.checks import MAX_ROWS
 from sluicedb.sparse.operands import Compressed, read
@@ -61,7 +61,7 @@ def converted(backend: Backend, array: Array, dtype: str) -> Array:
     array = backend.put(array)
     if is_tensor(array):
         return array if dtype_name(array.dtype) == dtype else array.to(getattr(sys.modules["torch"], dtype))
-    return array.astype(dtype, copy=False)
+    return array.astype(numpy_dtype(dtype), copy=False)
 
 
 def zeros(backend: Backend, shape: tuple[int, ...], dtype: str) -> Array:

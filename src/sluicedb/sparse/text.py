@@ -29,6 +29,7 @@ class TextSnapshot(Reader):
 
     @property
     def bm25(self) -> BM25:
+        """The formula's `k1` and `b`."""
         assert self._corpus.bm25 is not None
         return self._corpus.bm25
 

@@ -32,6 +32,8 @@ def token_lists(value: Any, tokenizer: Tokenizer, name: str, optional: bool = Fa
 def _items(value: Any, name: str) -> Iterable[Any]:
     if isinstance(value, str):
         return [value]
+    if isinstance(value, list):
+        return value
     pyarrow = sys.modules.get("pyarrow")
     if pyarrow is not None and isinstance(value, pyarrow.Array | pyarrow.ChunkedArray):
         return (text for at in range(0, len(value), ARROW_ROWS) for text in value[at : at + ARROW_ROWS].to_pylist())

@@ -19,6 +19,7 @@ _INVISIBLE = regex.compile(r"(?V1)[\p{Default_Ignorable_Code_Point}--\u200b]+|(?
 
 # Signs that normalise to letters or digits, which would join the word beside them: Java™ is not "javatm", nor 1½ "11".
 _SIGN = regex.compile(r"(?V1)[№℠℡™\U0001f16a-\U0001f16c\p{dt=Fraction}[\p{dt=Circle}&&\p{No}]]")
+_BETWEEN = "\u2063"  # parts the tokens of a stopword such as "don't". Folding leaves none in a word
 _TATWEEL = "\u0640"  # only stretches an Arabic word
 
 # Normalising a pile of marks takes quadratic time. Unicode's stream-safe format also stops at 30.
@@ -51,7 +52,8 @@ class Tokenizer:
         words = [None] if isinstance(stopwords, str) or not isinstance(stopwords, Iterable) else list(stopwords)
         if not all(isinstance(word, str) for word in words):
             raise TypeError(f"stopwords must be a collection of words, such as ['a', 'the'], not {stopwords!r:.80}")
-        self._name, self._stopwords = stemmer, frozenset(_folded(str(word)) for word in words)
+        self._name = stemmer
+        self._stop(_as_tokens(str(word)) for word in words)
         self._stemmer = None if stemmer is None else _Stemmer(stemmer)
         self._saved_release: str | None = None
 
@@ -60,6 +62,7 @@ class Tokenizer:
         if settings["version"] != VERSION:
             raise ValueError(f"the text was split by tokenizer {settings['version']}, and this sluicedb has {VERSION}")
         tokenizer = cls(settings["stemmer"], settings["stopwords"])
+        tokenizer._stop(settings["stopwords"])  # exactly as they were when the texts were split
         if settings["stemmer"] is not None and (saved := settings["release"]) != stemmer_release():
             tokenizer._saved_release = saved  # saving again does not change the stems
             warnings.warn(
@@ -77,12 +80,30 @@ class Tokenizer:
 
     def __call__(self, text: str) -> list[str]:
         tokens = text.encode().translate(_ASCII).decode().split() if text.isascii() else _split(_folded(text))
+        if self._phrases and not self._phrases.keys().isdisjoint(tokens):
+            tokens = self._without_phrases(tokens)
         if self._stopwords:
             tokens = [token for token in tokens if token not in self._stopwords]
         return tokens if self._stemmer is None else self._stemmer.stem(tokens)
 
     def __repr__(self) -> str:
         return f"<Tokenizer: {self._name or 'no'} stemmer, {len(self._stopwords)} stopwords>"
+
+    def _stop(self, words: Iterable[str]) -> None:
+        self._stopwords = frozenset(words)
+        self._phrases: dict[str, list[list[str]]] = {}  # those of several tokens, by their first
+        for phrase in (word.split(_BETWEEN) for word in self._stopwords if _BETWEEN in word):
+            self._phrases.setdefault(phrase[0], []).append(phrase)
+
+    def _without_phrases(self, tokens: list[str]) -> list[str]:
+        kept, resume = [], 0
+        for at, token in enumerate(tokens):
+            for phrase in self._phrases.get(token, ()):
+                if tokens[at : at + len(phrase)] == phrase:
+                    resume = max(resume, at + len(phrase))
+            if at >= resume:
+                kept.append(token)
+        return kept
 
 
 @functools.cache
@@ -112,6 +133,12 @@ def _folded(text: str) -> str:
         text = _SIGN.sub(r" \g<0> ", text)
     once = unicodedata.normalize("NFKD", unicodedata.normalize("NFD", text).casefold())
     return unicodedata.normalize("NFKC", _INVISIBLE.sub("", once.casefold())).replace(_TATWEEL, "")
+
+
+def _as_tokens(word: str) -> str:
+    """A stopword as the one token, or the run of tokens, that a text would give for it."""
+    tokens = _split(folded := _folded(word))
+    return folded if folded in tokens else _BETWEEN.join(tokens)
 
 
 def _split(text: str) -> list[str]:

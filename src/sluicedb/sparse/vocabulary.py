@@ -1,24 +1,16 @@
 """Terms in plain arrays, which need no work to open: the numbers of sparse vectors, or the words of texts."""
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from sluicedb.backends.cpu.memory import frozen
 from sluicedb.backends.cpu.postings_build import find_numbers, find_words
 
 Places = NDArray[np.int64]
-
-
-def frozen(array: NDArray[Any], dtype: Any = None) -> NDArray[Any]:
-    """A read-only, contiguous view or copy. Numba would compile a kernel again for arrays of any other kind."""
-    view = np.ascontiguousarray(array, dtype).view()
-    if not view.flags.aligned:
-        view = view.copy()
-    view.setflags(write=False)
-    return view
 
 
 class Numbers(NamedTuple):
@@ -51,11 +43,13 @@ class Words(NamedTuple):
     letters: NDArray[np.uint8]
 
     @classmethod
-    def of(cls, words: Iterable[str]) -> "Words":
-        encoded = [word.encode("utf-8", "surrogatepass") for word in words]
-        offsets = np.array([0, *itertools.accumulate(map(len, encoded))], np.int64)
+    def of(cls, words: Collection[str]) -> "Words":
+        text = "".join(words)
+        letters = _utf8(text)
+        sizes = map(len, words if len(letters) == len(text) else map(_utf8, words))
+        offsets = np.array([0, *itertools.accumulate(sizes)], np.int64)
         offsets.setflags(write=False)
-        return cls(offsets, np.frombuffer(b"".join(encoded), np.uint8))
+        return cls(offsets, np.frombuffer(letters, np.uint8))
 
     @property
     def size(self) -> int:
@@ -82,6 +76,10 @@ class Words(NamedTuple):
 
 
 Vocabulary = Any  # Numbers or Words, the same throughout an index and its queries
+
+
+def _utf8(text: str) -> bytes:
+    return text.encode("utf-8", "surrogatepass")
 
 
 def _to_arrow(words: Words) -> Any:

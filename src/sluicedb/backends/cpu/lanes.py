@@ -14,7 +14,7 @@ LANES = 16
 
 def packed(array: Array) -> Array:
     """A C-ordered, aligned NumPy array in the machine's byte order. It is a copy only if it has to be."""
-    array = array if type(array) is np.ndarray else to_numpy(array)
+    array = to_numpy(array)
     if (flags := array.flags).c_contiguous and flags.aligned and array.dtype.isnative:
         return array
     return np.array(array, array.dtype.newbyteorder("="), order="C")

@@ -28,8 +28,17 @@ def as_stored(vectors: NDArray[Any]) -> NDArray[Any]:
 
 def as_float32(queries: Array) -> NDArray[np.float32]:
     """Queries as the kernels are compiled for them: float32, contiguous and writeable."""
-    array = queries if type(queries) is np.ndarray else to_numpy(queries)
+    array = to_numpy(queries)
     if array.dtype == FLOAT32 and array.flags.carray:
         return array
     with np.errstate(all="ignore"):
         return np.array(array, np.float32, order="C")
+
+
+def frozen(array: NDArray[Any], dtype: Any = None) -> NDArray[Any]:
+    """A read-only, contiguous view or copy. Numba would compile a kernel again for arrays of any other kind."""
+    view = np.ascontiguousarray(array, dtype).view()
+    if not view.flags.aligned:
+        view = view.copy()
+    view.setflags(write=False)
+    return view

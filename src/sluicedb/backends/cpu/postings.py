@@ -9,16 +9,18 @@ import numpy as np
 from sluicedb.arrays import Array
 from sluicedb.backends.cpu import postings_build, postings_scan, threads
 from sluicedb.backends.cpu.best import UNFILLED
+from sluicedb.backends.cpu.memory import FLOAT32, INT64, frozen
 from sluicedb.backends.cpu.postings_scan import TERM, WINDOW, Held
 from sluicedb.backends.postings import Lists, Request, Scan
 from sluicedb.backends.protocol import Backend
+from sluicedb.host import require
 
 POSTING_NS = 0.8  # between a search that skips most postings and one that skips none
 STRIPED_KEYS = 2**20  # the most in all the heaps, when the threads split the rows because queries are too few
 STRIPE_POSTINGS, HIT_POSTINGS = 200_000, 500  # the least that pay for a stripe, and for each of its own k best
 COMMON = 32  # a term that one row in so many has gets marks, which then take no more room than its list
 SHORT = 64  # unless its list is shorter than this
-ALL_ROWS = np.empty(0, np.bool_)
+ALL_ROWS = np.frombuffer(b"", np.bool_)  # read-only, as every mask is made: one kind of array, so one compilation
 
 
 class Window(threading.local):
@@ -54,19 +56,18 @@ class Kernels:
         pointers, weights, formula, k, postings = request
         batch, nanoseconds = len(pointers) - 1, postings * POSTING_NS + 200 * len(weights)
         stripes = _stripes(batch, k, postings // 4 if len(scans[0].held.lengths) else postings)  # BM25 skips most
-        heaps = self._backend.empty((batch, stripes, k), "int64")
+        require(batch * k * (8 * stripes + 4))
+        heaps = np.empty((batch, stripes, k), INT64)
         heaps.fill(UNFILLED)
         longest = len(weights) if batch == 1 else int(np.diff(pointers).max())
-        rows = sum(scan.held.row_count for scan in scans)
+        rows = sum([scan.held.row_count for scan in scans])
         for lists, first, allowed, places in scans:
-            mask = ALL_ROWS if allowed is None else np.ascontiguousarray(allowed).view()
-            mask.setflags(write=False)  # one kind of array, so one compilation
+            mask = ALL_ROWS if allowed is None else frozen(allowed)
             arguments = lists, first, mask, places, pointers, weights, formula, heaps
-
             threads.share(
                 partial(self._work, arguments, longest), nanoseconds * lists.row_count / rows, batch * stripes
             )
-        keys, scores = heaps.reshape(batch, -1), self._backend.empty((batch, k), "float32")
+        keys, scores = heaps.reshape(batch, -1), np.empty((batch, k), FLOAT32)
         keys.sort()
         ids = keys if stripes == 1 else np.empty((batch, k), np.int64)
         postings_scan.finish(keys, scores, ids)
@@ -80,4 +81,4 @@ class Kernels:
 def _stripes(batch: int, k: int, postings: int) -> int:
     """Into how many runs to split the rows, so that each thread has work."""
     affordable = postings // (batch * (STRIPE_POSTINGS + HIT_POSTINGS * k))
-    return max(1, min(-(-threads.CORES // batch), STRIPED_KEYS // (batch * k), affordable))
+    return 1 if affordable < 2 else max(1, min(-(-threads.CORES // batch), STRIPED_KEYS // (batch * k), affordable))

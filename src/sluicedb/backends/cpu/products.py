@@ -14,6 +14,7 @@ from sluicedb.backends.cpu.machine import fetch_add, prefetch
 from sluicedb.backends.protocol import Backend
 
 AHEAD = 64  # entries between the prefetch of an item and its use
+NEAR = 2**13  # so many sums are in the first-level cache, and need no prefetch
 STRIPE = 2**16  # no stripe crosses a multiple of so many rows
 GRAIN = 16  # and each starts at a multiple of so many
 ROWS_PER_TERM = 4  # of the threads' own results, so many rows are added up in the time that one term takes
@@ -70,7 +71,8 @@ def scatter_parts(
         while start < stop:
             factor, end = x[column], min(pointers[column + 1], stop)
             for entry in range(index(start), index(end)):
-                prefetch(sums, indices[min(entry + index(AHEAD), index(entries - 1))], 0)
+                if rows > NEAR:
+                    prefetch(sums, indices[min(entry + index(AHEAD), index(entries - 1))], 0)
                 at = index(np.int64(indices[entry]))
                 if at >= index(rows):
                     return False
