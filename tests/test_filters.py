@@ -5,6 +5,8 @@ import pytest
 from helpers import Model, assert_answers, assert_exact, assert_same, compiled, expected, gaussian, mask_of, on_host
 
 from sluicedb import Index
+from sluicedb.backends.cpu import costs, search
+from sluicedb.dense import audit
 
 
 @pytest.fixture
@@ -30,6 +32,24 @@ def index(device, rows):
 def test_any_share_of_the_rows(index, rows, queries, rng, name, form, share):
     eligible = rng.random(len(rows)) < share
     assert_exact(index, rows, queries, 10, eligible, **{name: form(eligible if name == "only" else ~eligible)})
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("held", [0, 4], ids=["scan", "survey"])
+@pytest.mark.parametrize("gathered", [False, True], ids=["in place", "gathered"])
+@pytest.mark.parametrize("count", [1, 64, 150])
+def test_every_route_through_a_filter_on_the_cpu(rng, monkeypatch, count, gathered, held):
+    """Some rows are too large or too small for float32 sums, and the first and the last may be allowed."""
+    rows = gaussian(rng, 1003) * rng.choice(np.float32([1, 1, 1, 1e-30, 1e30]), (1003, 1))
+    queries, index = gaussian(rng, 6), Index.build(rows, device="cpu")
+    eligible = mask_of([1002, 0, *rng.permutation(1001) + 1][:count], len(rows))
+    monkeypatch.setattr(search, "route", lambda *_: costs.Route(0, gathered, held))
+    for tier in audit.tiers(index)[1:]:
+        with audit.forced(index, tier):
+            for batch, k in ((queries, 10), (queries[:1], 64), (queries, 65)):
+                assert_same(index.search(batch, k, only=eligible), expected(rows, batch, k, "cosine", eligible))
+            found = index.search_range(queries[0], -2, only=eligible)
+            assert_same(found, [part[0] for part in expected(rows, queries[:1], count, "cosine", eligible)])
 
 
 @pytest.mark.kernels

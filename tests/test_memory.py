@@ -25,6 +25,10 @@ def peak_allocation(call, *arguments):
 
 
 @pytest.mark.compiled
+def test_the_cpu_needs_no_more_scratch_for_vectors_on_disk():
+    assert Index(2, device="cpu", vectors_on="disk").memory().scratch == Index(2, device="cpu").memory().scratch
+
+
 @pytest.mark.parametrize(("width", "dtype"), [(WIDTH, "float32"), (384, "float16")])
 def test_the_report_adds_up_and_sketches_keep_to_their_budget(device, rng, width, dtype):
     rows = gaussian(rng, 20_000, width, dtype)

@@ -96,6 +96,18 @@ print(hits.ids.tolist(), index.memory().total > 0, sorted({"torch", "triton", "p
     assert run_python(code, tmp_path / "index") == "[0] True []"
 
 
+def test_cached_kernels_run_without_the_compiler_being_set_up():
+    code = """
+import sys
+import sluicedb
+
+hits = sluicedb.Index.build([[1, 2], [3, 1], [5, 7]], device="cpu").search([3, 1], 1)
+print(hits.ids.tolist(), sorted({"numba.np.arraymath", "scipy.linalg"} & set(sys.modules)))
+"""
+    exec(code, {})  # fills the cache
+    assert run_python(code) == "[1] []"
+
+
 @pytest.mark.parametrize("missing", ["torch", "a GPU"])
 def test_auto_falls_back_and_says_why_but_cuda_raises(missing):
     code = """

@@ -1,5 +1,7 @@
 """The `sluicedb` command. Each subcommand has its own module, which leaves slow imports until it runs."""
 
+import atexit
+import gc
 import sys
 from collections.abc import Sequence
 
@@ -27,6 +29,10 @@ for command in (search, duplicates, info, export, index, compact, verify, backup
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    """Run a command. Without `arguments` it reads the command line, and has the process to itself."""
+    if arguments is None:  # walking the objects that Numba and PyArrow make on import would take a third of the time
+        gc.set_threshold(200_000)
+        atexit.register(gc.freeze)
     try:
         app(arguments, prog_name="sluicedb")
     except USER_ERRORS as error:

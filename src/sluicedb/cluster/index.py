@@ -20,6 +20,7 @@ from sluicedb.cluster.shard import Settings, Shard
 from sluicedb.dense.groups import checked_labels
 from sluicedb.dense.index import Index
 from sluicedb.dense.joins import Budget, split
+from sluicedb.dense.snapshot import state_of
 from sluicedb.hits import Hits, Pairs
 from sluicedb.progress import progress
 
@@ -207,7 +208,7 @@ class ShardedIndex:
         return joins.pair_pieces(self._shards, self._threshold(threshold), self._filters(exclude, only))
 
     def _budget(self, what: str, advice: str) -> Budget:
-        return Budget(self._empty._state, None, what, advice)
+        return Budget(state_of(self._empty), None, what, advice)
 
 
 def _shard_count(shards: Any) -> int | None:

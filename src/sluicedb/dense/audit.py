@@ -10,17 +10,17 @@ from numpy.typing import NDArray
 from sluicedb import checks
 from sluicedb.arrays import as_array, to_numpy
 from sluicedb.bounds import Tier
-from sluicedb.dense.snapshot import Snapshot
+from sluicedb.dense.snapshot import Snapshot, state_of
 
 
 def tiers(index: Snapshot) -> tuple[Tier, ...]:
-    return index._state.planner.tiers
+    return state_of(index).planner.tiers
 
 
 @contextmanager
 def forced(index: Snapshot, tier: Tier) -> Iterator[None]:
     """Search with one tier, whatever it costs, until the index moves to a new table."""
-    planner = index._state.planner
+    planner = state_of(index).planner
     if tier not in planner.tiers:
         raise ValueError(f"this index has no {tier.name} tier")
     before, planner.pinned = planner.pinned, tier
@@ -32,7 +32,7 @@ def forced(index: Snapshot, tier: Tier) -> Iterator[None]:
 
 def upper_bounds(index: Snapshot, queries: Any, tier: Tier) -> NDArray[np.float64]:
     """What a screen takes to be the most that each [query, slot] can score, negated under l2."""
-    state = index._state
+    state = state_of(index)
     batch = checks.matrix(as_array(queries, "queries"), index.dim, "queries")
     with state.backend.guard():
         parts = state.backend.upper_bounds(state.table, state.slots, batch, tier)

@@ -9,6 +9,7 @@ from sluicedb.backends.protocol import ALIGN, PLACES, RUN_BYTES, Backend, Form, 
 from sluicedb.host import LARGE_BYTES, free_host_bytes
 
 ROW_BYTES = 12  # of bookkeeping, and as many again beside a sketch's codes
+HEADROOM = 1 + 1 / 64  # for a table's first rows, and whenever there is no memory for more
 HOST_SHARE = 0.75  # pinned memory cannot be paged out, so other programs need some left
 
 
@@ -25,7 +26,7 @@ def pick(backend: Backend, form: Form, rows: int, vectors_on: str = "auto", leav
     """
     if vectors_on != "auto":
         return vectors_on
-    vectors = rows * form.row_bytes * 65 // 64
+    vectors = int(rows * form.row_bytes * HEADROOM)
     if vectors < LARGE_BYTES:
         return "device"
     left = backend.free_bytes() - backend.scratch_bytes - vectors - rows * ROW_BYTES
@@ -56,5 +57,5 @@ def allocate(backend: Backend, form: Form, room: float, place: str, vectors: Arr
 
 
 def scratch_bytes(backend: Backend, table: Table) -> int:
-    """Off the device, rows pass through two buffers, and the keys of candidates take as much as a third."""
-    return backend.scratch_bytes + (0 if table.vectors_on == "device" else 3 * RUN_BYTES)
+    """Off a GPU, rows pass through two buffers, and the keys of candidates take as much as a third."""
+    return backend.scratch_bytes + (0 if table.vectors_on == "device" or backend.name == "cpu" else 3 * RUN_BYTES)

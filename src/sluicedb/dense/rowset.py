@@ -20,17 +20,18 @@ class RowSet:
         self._backend, self._row_count = backend, row_count
         self._outgrown: list[Array] = []  # a captured graph may still use them
         with backend.guard():
-            self._flags = self._cleared(
-                row_count()
-            )  # then a place for numbers to skip, and whether any was out of range
+            self._flags = self._cleared(row_count())
 
     def add(self, rows: Any) -> None:
+        """Put row numbers in the set."""
         self._set(rows, True)
 
     def discard(self, rows: Any) -> None:
+        """Take row numbers out, if they are in it."""
         self._set(rows, False)
 
     def clear(self) -> None:
+        """Take every row out."""
         with self._backend.guard():
             self._flags[:] = False
 
@@ -61,6 +62,7 @@ class RowSet:
         return self._flags[:row_count]
 
     def _cleared(self, size: int) -> Array:
+        """A flag for each row, a place for numbers to skip, and whether any was out of range."""
         flags = self._backend.empty((size + 2,), "bool")
         flags[:] = False
         return flags

@@ -28,7 +28,7 @@ def wanted_tiers(backend: Backend, table: Table) -> list[Tier]:
     dim, paged = table.form.dim, backend.name == "cpu" and table.vectors_on == "disk"
     tiers, left = [], 1.5 * dim + 32 - LEAN_BYTES
     for tier in (Tier.INT8,) if paged else (Tier.INT8, Tier.INT4):
-        left -= int(np.prod(backend.code_shape(1024, dim, tier))) // 1024 + TERM_BYTES
+        left -= math.prod(backend.code_shape(1024, dim, tier)) // 1024 + TERM_BYTES
         if left >= 0:
             tiers.append(tier)
     return tiers
@@ -80,9 +80,9 @@ def _sample(backend: Backend, table: Table, slots: int) -> NDArray[np.float64]:
 def _centre(sample: NDArray[np.float64]) -> NDArray[np.float64]:
     """The mean of all but outliers, one of which could drag it away from every other row."""
     norms = _norms(sample)
-    near = sample[norms <= 4 * np.median(norms)]
+    near = sample[norms <= 4 * _quantile(norms, 0.5)]
     distances = _norms(near - near.mean(axis=0))
-    return np.asarray(near[distances <= 4 * np.median(distances)].mean(axis=0))
+    return np.asarray(near[distances <= 4 * _quantile(distances, 0.5)].mean(axis=0))
 
 
 def _ratio(residuals: NDArray[np.float64], tier: Tier) -> float:
@@ -91,7 +91,12 @@ def _ratio(residuals: NDArray[np.float64], tier: Tier) -> float:
     norms = _norms(residuals)
     scale = bounds.row_scale(np.abs(residuals).max(axis=1), norms / np.sqrt(residuals.shape[1]), tier)[:, None]
     missed = _norms(residuals - scale * bounds.level(residuals / scale, tier))
-    return float(np.float32(max(1, np.quantile(norms / np.maximum(missed, norms / 256 + 1e-300), 0.75))))
+    return float(np.float32(max(1, _quantile(norms / np.maximum(missed, norms / 256 + 1e-300), 0.75))))
+
+
+def _quantile(values: NDArray[np.float64], share: float) -> float:
+    """NumPy's own takes longer than all the rest of a small build."""
+    return float(np.sort(values)[int(share * (len(values) - 1))])
 
 
 def _norms(rows: NDArray[Any]) -> NDArray[np.float64]:

@@ -48,14 +48,17 @@ class Snapshot:
 
     @property
     def dim(self) -> int:
+        """How many components a vector has."""
         return self._state.table.form.dim
 
     @property
     def metric(self) -> str:
+        """One of "cosine", "dot" and "l2"."""
         return self._state.table.form.metric
 
     @property
     def dtype(self) -> str:
+        """How the vectors are stored: as "float32", "float16" or "bfloat16"."""
         return self._state.table.form.dtype
 
     @property
@@ -165,6 +168,7 @@ class Snapshot:
             storage.save(state, path)
 
     def memory(self) -> Memory:
+        """The bytes that the index holds, by kind and by place."""
         state = self._state
         table = state.table
         kinds = [table.vectors], table.sketch_buffers, [table.norms, table.rows, table.dead]
@@ -175,3 +179,8 @@ class Snapshot:
         on_device = sum(held) - sum(int(buffer.nbytes) for buffer, place in away if place != "device")
         scratch = scratch_bytes(state.backend, table)
         return Memory(vectors, sketched, bookkeeping, spare, scratch, table.vectors_on, table.codes_on, on_device)
+
+
+def state_of(index: Snapshot) -> State:
+    """An index's current version, for the parts of this package that work below its public calls."""
+    return index._state

@@ -18,11 +18,11 @@ from sluicedb import bounds, checks
 from sluicedb.arrays import Array, to_numpy
 from sluicedb.backends.protocol import Backend, Form, Table
 from sluicedb.dense import placement
+from sluicedb.dense.placement import HEADROOM
 from sluicedb.dense.planner import Planner
 from sluicedb.dense.sketches import sketched, wanted_tiers
 
 GROWTHS = (1.5, 1.125)  # the first for which there is memory
-HEADROOM = 1 + 1 / 64  # for a table's first rows, and whenever there is no memory for more
 CHUNK_BYTES = 2**26
 
 

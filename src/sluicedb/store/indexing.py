@@ -6,6 +6,7 @@ from typing import Any
 
 from sluicedb import checks
 from sluicedb.dense.search import Queries
+from sluicedb.dense.snapshot import state_of
 from sluicedb.ivfpq import search, training, tuning
 from sluicedb.ivfpq.kmeans import sample_numbers
 from sluicedb.store import approximation
@@ -70,7 +71,7 @@ class Approximately(ByVector):
         worthwhile = size >= approximation.LEAST_ROWS and probes <= PROBED_SHARE * index.book.file.header["lists"]
         if codes is None or not self.count or not (self._probes or worthwhile):
             return super()._in_part(scope, target, k, field)
-        backend, state = scope.placement.backend, scope.snapshot(target)._state
+        backend, state = scope.placement.backend, state_of(scope.snapshot(target))
         with backend.guard(), Queries(state, self.batch) as asked:
             lists = codes.lists(index.book.coder(backend))
             hits = search.rescored(lists, state, asked.batch, k, self._refine, probes, target.only, size)

@@ -50,8 +50,11 @@ class CpuBackend:
 
     def assign(self, target: Array, source: Array) -> None:
         values = to_numpy(source)
+        if values.dtype == target.dtype:
+            target[...] = values
+            return
         with np.errstate(all="ignore"):
-            target[...] = values if values.dtype == target.dtype else values.astype(np.float32, copy=False)
+            target[...] = values.astype(np.float32, copy=False)
 
     def wait(self) -> None:
         pass

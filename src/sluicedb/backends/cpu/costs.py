@@ -47,7 +47,7 @@ def _route(form: Form, job: Job, plan: Plan, count: int) -> Route:
     heaped = job.k * (1 + math.log(max(1, job.eligible / job.k))) if job.least is None else 0
     sifting = job.batch * heaped * (30 + 12 * math.log2(job.k))
     if plan.tier == Tier.EXACT:
-        return Route(job.slots / 32 + job.eligible * max(fetch, job.batch * arithmetic) + sifting)
+        return Route(SCAN_NS + job.slots / 32 + job.eligible * (fetch + job.batch * (arithmetic + 20)) + sifting)
     picking = 1000 + job.slots / 16 + 3 * count if gathered else 0
     rescoring = job.batch * max(plan.survivors, heaped) * (arithmetic + fetch + SURVIVOR_NS)
     scanning = SCAN_NS + _screening(form, job, plan.tier, count, job.batch) + rescoring + sifting
@@ -56,7 +56,7 @@ def _route(form: Form, job: Job, plan: Plan, count: int) -> Route:
     for held in {min(job.batch, near), min(job.batch, max(near, FAR_HELD))} if heaped else ():
         each = count * (4 * held + 16) + (4 * ROWS * form.dim if gathered or plan.tier == Tier.FLOAT else 0)
         if workers := min(cores, job.batch, (SCRATCH_BYTES - 2**26) // each):
-            keying = count * (0.25 if held * count <= KEY_BYTES // 2 else 0.6) + 0.75 * (count - job.eligible)
+            keying = count * (0.25 if held * count <= KEY_BYTES // 2 else 0.6)
             share = min(held, -(-job.batch // workers))
             query = _screening(form, job, plan.tier, count, share) / share + keying
             surveying = job.batch * (query + plan.survivors * (arithmetic + fetch + 10))

@@ -5,12 +5,26 @@ scored first, which leaves few others in reach. A thread takes whole queries, an
 """
 
 import numpy as np
+from numba import types
 
 from sluicedb.arrays import Array
 from sluicedb.backends.cpu.best import key_gain, rank_key, split_key
-from sluicedb.backends.cpu.jit import L2, Integer, formulas, helper, kernel
+from sluicedb.backends.cpu.jit import (
+    L2,
+    Addresses,
+    Integer,
+    Value,
+    Vector,
+    filled,
+    formulas,
+    helper,
+    i1,
+    i32,
+    intrinsic,
+    kernel,
+)
 from sluicedb.backends.cpu.lanes import count_above, store_keys
-from sluicedb.backends.cpu.machine import lowest_bit, prefetch, viewed
+from sluicedb.backends.cpu.machine import prefetch, viewed
 from sluicedb.backends.cpu.packing import eligible_rows, new_terms, pack_tile
 from sluicedb.backends.cpu.quantise import OFFSET, SQUARES, UNIT
 from sluicedb.backends.cpu.scan import PREFETCH_BYTES, PREFETCH_ROWS
@@ -22,6 +36,18 @@ FLOAT32_ORDER = (0x7F800000, 0)
 TOP32, TOP64 = 2**31 - 1, 2**63 - 1
 SORTED = 64  # up to this many hits are sorted by counting those ahead of each
 GONE = -(2**31)  # the key of a row that may not be returned, or has been scored
+
+
+@intrinsic
+def _bar(_: Value, keys: Value, eligible: Value) -> Value:
+    """Make GONE the keys of a tile's rows whose bits are not set."""
+
+    def generate(context: Value, builder: Value, signature: Value, arguments: Value) -> Value:
+        tile, kind = Addresses(context, builder, keys, arguments[0]), Vector(i32, ROWS)
+        live = builder.bitcast(arguments[1], Vector(i1, ROWS))
+        tile.store(builder.select(live, tile.load(kind), filled(kind, GONE)))
+
+    return types.void(keys, types.int64), generate
 
 
 @helper
@@ -62,10 +88,10 @@ def _finish(context: Array, q: Integer, keys: Array, peaks: Array, k: int, score
     magnitude = np.int64(np.float32(abs(limit)).view(np.int32))
     count, second = _score(context, q, keys, -magnitude if limit < 0 else magnitude, least, count)
 
-    least, filled = find_floor(found, count, k, k, np.int64(TOP64))[0], 0
+    least, kept = find_floor(found, count, k, k, np.int64(TOP64))[0], 0
     for i in range(count):
-        found[filled] = found[i]
-        filled += found[i] >= least
+        found[kept] = found[i]
+        kept += found[i] >= least
     for i in range(k):
         if k <= SORTED:
             place = count_above(found, k, found[i])
@@ -101,11 +127,10 @@ def survey(
             for query in range(begin, end, GROUP):
                 bound_tile(tile, coded, factors, bounds, masks, 0 if packed else first, query, bits, single)
                 for q in range(query, min(query + GROUP, end)):
-                    its, barred = keys[q - begin][first:], ~eligible
+                    its = keys[q - begin][first:]
                     store_keys(viewed(bounds[q - query], np.int32), 0, ROWS, FLOAT32_ORDER, its)
-                    while barred:
-                        its[lowest_bit(barred)] = GONE
-                        barred &= barred - 1
+                    if eligible != -1:
+                        _bar(its, eligible)
         for q in range(begin, end):
             rescored += _finish(context, q, keys[q - begin][:length], peaks, k, scores[q], ids[q])
     return rescored
