@@ -16,6 +16,7 @@ from sluicedb.ivfpq import probe, search
 from sluicedb.ivfpq.coder import Coder
 from sluicedb.ivfpq.lists import Lists
 from sluicedb.ivfpq.quantiser import Quantiser
+from sluicedb.ivfpq.ranges import search_range
 from sluicedb.ivfpq.removals import Removals
 
 
@@ -170,7 +171,8 @@ def test_a_pass_whose_strips_do_not_fit_is_made_again(device, rng, monkeypatch):
 
 
 @pytest.mark.parametrize(("metric", "bits"), [("l2", 8), compiled("dot", 8), compiled("l2", 0)])
-def test_range_search(device, rng, sized, metric, bits):
+def test_range_search(device, rng, sized, monkeypatch, metric, bits):
+    monkeypatch.setattr(search, "HITS", 2100)
     filled, queries = (
         Filled(rng, device, made_up(rng, metric, bits=bits), sized(3000, 200)),
         normal(rng, sized(6, 1), DIM),
@@ -181,7 +183,7 @@ def test_range_search(device, rng, sized, metric, bits):
         (scores[0, 0], scores[0, len(allowed) // 4], scores[0, -1], np.inf, -np.inf), (scores[0, 7],)
     ):
         within = scores <= threshold if metric == "l2" else scores >= threshold
-        counts, *hits = search.search_range(filled.lists, queries, threshold, 4, filled.backend.put(allowed))
+        counts, *hits = search_range(filled.lists, queries, float(threshold), 4, filled.backend.put(allowed))
         assert counts.tolist() == within.sum(1).tolist()
         assert_same(hits, (scores[within], ids[within]))
 

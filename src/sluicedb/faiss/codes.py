@@ -17,6 +17,7 @@ from sluicedb.ivfpq import search
 from sluicedb.ivfpq.coder import Coder
 from sluicedb.ivfpq.lists import Batch, Lists
 from sluicedb.ivfpq.quantiser import Quantiser
+from sluicedb.ivfpq.ranges import search_range
 
 
 class CodedStore:
@@ -58,7 +59,7 @@ class CodedStore:
 
     def in_range(self, x: Array, limit: float, allowed: Array | None, probing: Probing) -> tuple[Ids, Array, Ids]:
         with self._backend.guard():
-            return search.search_range(self.lists, x, limit, probing.nprobe, allowed)
+            return search_range(self.lists, x, limit, probing.nprobe, allowed)
 
     def vectors(self, rows: Ids) -> Array:
         with self._backend.guard():

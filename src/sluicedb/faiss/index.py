@@ -3,6 +3,7 @@
 import math
 import numbers
 import operator
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import numpy as np
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from sluicedb.faiss.stored import StoredIndex
 
 AnyIndex = TypeVar("AnyIndex", bound="Index")
+Found = TypeVar("Found")
 
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 
@@ -145,10 +147,10 @@ class Index:
         store, queries, how = self._trained(store), arguments.matrix(x, self.d), self._options(labels, params)
         limit = _inclusive(thresh, self.metric_type)
         lims, scores, rows = np.zeros(len(queries) + 1, np.int64), np.empty(0, np.float32), NONE
-        good = np.flatnonzero(values.finite(queries))
-        if len(good) and not math.isnan(limit):
-            queries = queries if len(good) == len(queries) else queries[like(good, queries)]
-            lims[good + 1], scores, rows = store.in_range(queries, limit, *how)
+        if len(queries) and not math.isnan(limit):
+            good, found = _for_finite(lambda some: store.in_range(some, limit, *how), queries)
+            if found is not None:
+                lims[1:][good], scores, rows = found
         lims = lims.cumsum(dtype=np.int64 if is_tensor(x) else np.uint64)
         return like(lims, x), like(scores, x), like(labels.of_rows(rows), x)
 
@@ -196,21 +198,14 @@ class Index:
         base = self._base
         store, queries, k = self._trained(store), arguments.matrix(x, base._d), arguments.count(k, "k")
         how = self._options(labels, params)
-        good: slice | Flags = slice(None)
-        try:
-            scores, rows = store.search(queries, k, *how)
-        except (ValueError, BadQuery):
-            finite = values.finite(queries)
-            if finite.all():
-                raise
-            scores, rows = store.search(queries[like(finite, queries)], k, *how)
-            good = finite
+        good, found = _for_finite(lambda some: store.search(some, k, *how), queries)
+        scores, rows = found or (np.empty((0, 0), np.float32), np.empty((0, 0), np.int64))
         worst = FLOAT32_MAX if base._metric == METRIC_L2 else -FLOAT32_MAX
         if rows.shape != (len(queries), k):
             host.require(12 * len(queries) * k)
-            found = to_numpy(scores), to_numpy(rows)
+            some = to_numpy(scores), to_numpy(rows)
             scores, rows = np.full((len(queries), k), worst, np.float32), np.full((len(queries), k), -1, np.int64)
-            scores[good, : found[1].shape[1]], rows[good, : found[1].shape[1]] = found
+            scores[good, : some[1].shape[1]], rows[good, : some[1].shape[1]] = some
         if is_tensor(scores):
             return scores.clamp_(-FLOAT32_MAX, FLOAT32_MAX), rows
         return (np.minimum if worst > 0 else np.maximum)(scores, worst, out=scores), rows
@@ -255,10 +250,21 @@ def checked(index: AnyIndex) -> AnyIndex:
     return index
 
 
+def _for_finite(search: Callable[[Array], Found], queries: Array) -> tuple[slice | Flags, Found | None]:
+    """Which queries are finite, and what they find if there are any."""
+    try:
+        return slice(None), search(queries)
+    except (ValueError, BadQuery):
+        good = values.finite(queries)
+        if good.all():
+            raise
+    return good, search(queries[like(good, queries)]) if good.any() else None
+
+
 def _inclusive(thresh: Any, metric: int) -> float:
     """The last float32 that is strictly better than a threshold."""
     number = thresh.item() if getattr(thresh, "ndim", None) == 0 else thresh
-    if not isinstance(number, numbers.Real):
+    if not isinstance(number, float | numbers.Real):
         raise TypeError(f"thresh must be a number, not {thresh!r}")
     with np.errstate(all="ignore"):
-        return float(np.nextafter(np.float32(float(number)), np.float32(-np.inf if metric == METRIC_L2 else np.inf)))
+        return float(np.nextafter(np.float32(float(number)), -np.inf if metric == METRIC_L2 else np.inf))

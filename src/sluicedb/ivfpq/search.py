@@ -3,20 +3,15 @@
 import math
 from collections.abc import Callable
 
-import numpy as np
-from numpy.typing import NDArray
-
-from sluicedb.arrays import Array, like, to_numpy
+from sluicedb.arrays import Array, like
 from sluicedb.backends.protocol import RUN_BYTES
 from sluicedb.dense.search import check_queries
 from sluicedb.dense.state import State, runs
-from sluicedb.host import require
 from sluicedb.ivfpq.lists import Lists
 from sluicedb.ivfpq.rows import kernels_for
 
 REFINE = 4  # candidates that are rescored for each hit, by default
 WIDENING = 4
-FIRST_HITS = 512
 HITS = 2**22  # the most hits or candidates that are asked for at a time
 
 
@@ -26,23 +21,23 @@ def default_probes(lists: int) -> int:
 
 def search(lists: Lists, queries: Array, k: int, probes: int, allowed: Array | None = None) -> tuple[Array, Array]:
     """The best k decoded rows of exactly `probes` lists, padded. `allowed` has a boolean for each row number."""
-    return _search(lists, queries, k, probes, _living(lists, allowed))
+    return scan(lists, queries, k, probes, living(lists, allowed))
 
 
 def filled(
     lists: Lists, queries: Array, k: int, probes: int, allowed: Array | None, eligible: int
 ) -> tuple[Array, Array]:
     """The same, but a query probes further until it has k hits, or all the `eligible` live rows that are allowed."""
-    xp, count, allowed = lists.coder.backend.xp, len(lists.filled), _living(lists, allowed)
+    xp, count, allowed = lists.coder.backend.xp, len(lists.filled), living(lists, allowed)
     wanted = min(k, eligible)
     probes = min(count, max(probes, -(-wanted * count // max(1, eligible))))  # fewer would not do on average
-    scores, ids = _search(lists, queries, k, probes, allowed)
+    scores, ids = scan(lists, queries, k, probes, allowed)
     while wanted and probes < count and lists.fewest(probes) - (lists.slots - eligible) < wanted:
         short = xp.where(ids[:, wanted - 1] < 0)[0]
         if not len(short):
             break
         probes = min(count, WIDENING * probes)
-        scores[short], ids[short] = _search(lists, queries[like(short, queries)], k, probes, allowed)
+        scores[short], ids[short] = scan(lists, queries[like(short, queries)], k, probes, allowed)
     return scores, ids
 
 
@@ -84,33 +79,6 @@ def among(state: State, queries: Array, rows: Array, k: int) -> tuple[Array, Arr
     return _in_runs(state, queries, k, len(rows), lambda some: refined(state, some, tile(rows, (len(some), 1)), k))
 
 
-def search_range(
-    lists: Lists, queries: Array, threshold: float, probes: int, allowed: Array | None = None
-) -> tuple[NDArray[np.int64], NDArray[np.float32], NDArray[np.int64]]:
-    """How many decoded rows of each query's lists score `threshold` or better, and those hits, query by query."""
-    allowed, sign = _living(lists, allowed), -1 if lists.coder.book.shape.metric == "l2" else 1
-    with np.errstate(over="ignore"):
-        least = sign * np.float32(threshold)
-    most = max(1, int(np.sort(lists.filled)[-probes:].sum()))
-    asking, k = np.arange(len(queries)), min(most, FIRST_HITS)
-    found = [(asking[:0], np.zeros(0, np.float32), asking[:0])]
-    while len(asking):
-        again = []
-        for part in runs(len(asking), max(1, HITS // k)):
-            some = asking[part]
-            scores, ids = map(to_numpy, _search(lists, queries[like(some, queries)], k, probes, allowed, float(least)))
-            within = (sign * scores >= least) & (ids >= 0)
-            more = within[:, -1] & (k < most)
-            query, rank = np.nonzero(within & ~more[:, None])
-            found.append((some[query], scores[query, rank], ids[query, rank]))
-            again.append(some[more])
-            require(2 * 20 * sum(len(piece[0]) for piece in found))
-        asking, k = np.concatenate(again), min(most, 2 * WIDENING * k)
-    owners, scores, ids = map(np.concatenate, zip(*found, strict=True))
-    order = np.argsort(owners, kind="stable")
-    return np.bincount(owners, minlength=len(queries)), scores[order], ids[order]
-
-
 def _in_runs(
     state: State, queries: Array, k: int, candidates: int, best: Callable[[Array], tuple[Array, Array]]
 ) -> tuple[Array, Array]:
@@ -124,15 +92,16 @@ def _in_runs(
     return scores, ids
 
 
-def _living(lists: Lists, allowed: Array | None) -> Array | None:
+def living(lists: Lists, allowed: Array | None) -> Array | None:
     """The mask for the kernels. A GPU's need the removed rows that are still in the pages left out of it."""
     if lists.live == lists.slots or lists.coder.fused:
         return allowed
     return lists.present if allowed is None else allowed & lists.present
 
 
-def _search(
+def scan(
     lists: Lists, queries: Array, k: int, probes: int, allowed: Array | None, least: float = -math.inf
 ) -> tuple[Array, Array]:
+    """`search` under a mask from `living`. Rows whose gain is below `least` may be left out."""
     coder, probes = lists.coder, min(probes, len(lists.filled))
     return coder.kernels.search(coder.prepared, lists.pages, allowed, queries, k, probes, least)

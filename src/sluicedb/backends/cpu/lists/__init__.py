@@ -6,7 +6,7 @@ import numpy as np
 
 from sluicedb.arrays import Array
 from sluicedb.backends.cpu import threads
-from sluicedb.backends.cpu.lists import clusters, fields, filing, results, scan, views, whole
+from sluicedb.backends.cpu.lists import clusters, fields, filing, pools, refining, scan, views, whole
 from sluicedb.backends.cpu.lists.fields import PAGE
 from sluicedb.backends.cpu.lists.routing import route
 from sluicedb.backends.cpu.memory import as_float32
@@ -26,7 +26,7 @@ class Kernels:
     nearest = staticmethod(clusters.nearest)
     totals = staticmethod(clusters.totals)
     prepare = staticmethod(views.prepare)
-    refine = staticmethod(results.refine)
+    refine = staticmethod(refining.refine)
     labeller = clusters.Labeller
     file = staticmethod(filing.file)
     fetch = staticmethod(filing.fetch)
@@ -68,15 +68,15 @@ class Kernels:
             pages.memo[probes] = views.shelf_of(pages, shape), max(1, int(pages.depths[probes - 1]) * PAGE)
         shelf, most = pages.memo[probes]
         kept = min(k, most)
-        step = max(1, PASS_BYTES // (12 * probes + 16 * shape.dim + 8 * kept))
+        step = max(1, PASS_BYTES // (12 * probes + 16 * shape.dim + 16 * kept + 100))
         for start in range(0, batch, step):
             part = slice(start, start + step)
             given = as_float32(queries[part])
             moved, probed = route(prepared, given, probes, start)
+            best = pools.new_pools(len(given), kept)
             if shape.bits:
-                keys = scan.scan(prepared, shelf, mask, given, moved, probed, kept, least)
+                scan.scan(prepared, shelf, mask, given, moved, probed, least, best, kept)
             else:
-                keys = whole.scan(prepared.words.metric, shelf, mask, given, probed, kept, least)
-            keys.sort()
-            results.emit(keys, shape.metric == "l2", scores[part], ids[part])
+                whole.scan(prepared.words.metric, shelf, mask, given, probed, least, best, kept)
+            pools.emit(best, shape.metric, scores[part], ids[part])
         return scores, ids

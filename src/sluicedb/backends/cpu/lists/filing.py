@@ -11,7 +11,7 @@ from sluicedb.backends.cpu import threads
 from sluicedb.backends.cpu.jit import DOT, L2, Integer, kernel
 from sluicedb.backends.cpu.lists.fields import PAGE, SPAN, decode
 from sluicedb.backends.cpu.lists.views import Prepared, Shelf, Words, flat_codes, new_row, plain, shelf_of
-from sluicedb.backends.cpu.machine import fetch_add, prefetch
+from sluicedb.backends.cpu.machine import fetch_add, prefetch, viewed
 from sluicedb.backends.cpu.score import squared_norm
 from sluicedb.backends.lists import Arrivals, Pages, Shape
 from sluicedb.host import require
@@ -48,7 +48,7 @@ def _file(
                 target, anchor = shelf.codes[page * shelf.page_bytes + lane * size :], book.anchors[owner]
                 for byte in range(size):
                     target[byte] = code[byte]
-                whole = code.view(np.float32)
+                whole = viewed(code, np.float32)
                 for j in range(dim):
                     flat[j] = whole[j] - anchor[j]
             squares = squared_norm(row, zero)

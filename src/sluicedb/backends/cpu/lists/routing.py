@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+from numba import types
 
 from sluicedb.arrays import Array
 from sluicedb.backends.cpu import isa, threads
@@ -10,20 +11,22 @@ from sluicedb.backends.cpu.best import UNFILLED, key_gain, rank_key, replace_wor
 from sluicedb.backends.cpu.jit import COSINE, formulas, kernel
 from sluicedb.backends.cpu.lists.panels import GROUP, WIDTH, rank_panel, ranks_above
 from sluicedb.backends.cpu.lists.views import Prepared
-from sluicedb.backends.cpu.machine import fetch_add, lowest_bit
+from sluicedb.backends.cpu.machine import fetch_add, lowest_bit, on_stack
 from sluicedb.backends.cpu.score import squared_norm
 from sluicedb.backends.protocol import BadQuery
 
 BLOCK = 32  # queries that share a panel of centroids while it is in the cache
 PROBE_NS = 100
 
+_new_ranks = on_stack(types.float32, GROUP, WIDTH)
+
 
 @kernel
 def _route(
-    cursor: Array, metric: int, origin: Array, panels: Array, bias: Array, queries: Array, moved: Array, probed: Array,
-    ranks: Array,
-) -> int:  # fmt: skip
+    cursor: Array, metric: int, origin: Array, panels: Array, bias: Array, queries: Array, moved: Array, probed: Array
+) -> int:
     """Returns the position of the first bad query that it meets, or the number of queries."""
+    ranks = _new_ranks()
     while True:
         start = fetch_add(cursor, BLOCK)
         stop = min(start + BLOCK, len(queries))
@@ -59,8 +62,7 @@ def route(prepared: Prepared, queries: Array, probes: int, position: int) -> tup
     probed = np.empty((count, probes), np.int64)
 
     def work(cursor: Array) -> int:
-        ranks = np.empty((GROUP, WIDTH), np.float32)
-        return _route(cursor, words.metric, book.origin, prepared.centroids, words.bias, queries, moved, probed, ranks)
+        return _route(cursor, words.metric, book.origin, prepared.centroids, words.bias, queries, moved, probed)
 
     nanoseconds = moved.size * len(words.bias) / isa.FLOAT_PRODUCTS_PER_NS + PROBE_NS * probed.size
     if (bad := min(threads.share(work, nanoseconds, -(-count // BLOCK)))) < count:

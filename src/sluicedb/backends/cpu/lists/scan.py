@@ -12,11 +12,12 @@ import numpy as np
 
 from sluicedb.arrays import Array
 from sluicedb.backends.cpu import threads
-from sluicedb.backends.cpu.best import UNFILLED, key_gain, rank_key, replace_worst
+from sluicedb.backends.cpu.best import key_gain
 from sluicedb.backends.cpu.jit import COSINE, L2, Integer, Value, helper, kernel
 from sluicedb.backends.cpu.lists.fields import LOOKUPS_PER_NS, PAGE, decode, screen
 from sluicedb.backends.cpu.lists.panels import tabulate
-from sluicedb.backends.cpu.lists.views import LIST, Prepared, Shelf, Words, is_removed, new_row, new_wide
+from sluicedb.backends.cpu.lists.pools import COUNT, FLOOR, assured, new_pools, offer, settle
+from sluicedb.backends.cpu.lists.views import LIST, Prepared, Shelf, Words, is_eligible, new_row, new_wide
 from sluicedb.backends.cpu.machine import fetch_add, lowest_bit, prefetch
 from sluicedb.backends.cpu.memory import aligned
 from sluicedb.backends.cpu.score import gain, squared_norm, widen
@@ -34,7 +35,7 @@ class Desk(NamedTuple):
     lows: Array
     tables: Array
     uppers: Array
-    floors: Array  # a heap of the keys of lower bounds
+    floors: Array  # a pool of lower bounds
     places: Array  # the queue's slots and lists
     ranges: Array  # and its lower and upper bounds
     wide: Array  # the query in float64
@@ -55,7 +56,7 @@ class Desks(threading.local):
         tables[shape.subvectors :] = 0
         desk = Desk(
             aligned((shape.subvectors, entries), np.dtype(np.float32)), np.empty(shape.subvectors, np.float32), tables,
-            np.empty(PAGE, np.float32), np.empty(k, np.int64), np.empty((queue, 2), np.int64),
+            np.empty(PAGE, np.float32), new_pools(1, k)[0], np.empty((queue, 2), np.int64),
             np.empty((queue, 2), np.float32), new_wide(1, shape.dim), row, row[None, : shape.dim],
         )  # fmt: skip
         self.made = (shape, k, desk) if sum(part.nbytes for part in desk) <= KEPT_BYTES else None
@@ -89,10 +90,13 @@ def _merit(value: float, moved_squares: float, metric: int) -> float:
 
 @helper
 def _drain(
-    book: Words, shelf: Shelf, desk: Desk, waiting: int, best: Array, limit: float, squares: float, moved: float
-) -> float:
+    book: Words, shelf: Shelf, desk: Desk, waiting: int, best: Array, shared: bool, limit: float, squares: float,
+    moved: float,
+) -> float:  # fmt: skip
     """Score the queue's rows, first those that set the limit. Returns the new limit."""
-    row, anchors, first_limit = desk.row, book.anchors, limit
+    settle(desk.floors, np.bool_(False))
+    first_limit = limit = max(limit, assured(desk.floors))
+    row, anchors = desk.row, book.anchors
     zero: Integer = np.int64(0)
     for sweep in range(2):
         for i in range(waiting):
@@ -100,32 +104,34 @@ def _drain(
                 continue
             page, lane, owner = desk.places[i, 0] // PAGE, desk.places[i, 0] % PAGE, desk.places[i, 1]
             decode(shelf.codes, page * shelf.page_bytes + lane, np.int64(PAGE), book.words, book.sizes, desk.words)
-            for j in range(row.shape[1]):
-                row[0, j] += anchors[owner, j]
+            flat, anchor = row[0], anchors[owner]
+            for j in range(len(flat)):
+                flat[j] += anchor[j]
             value = gain(row, zero, desk.wide, zero, squares, book.metric)
-            key = rank_key(0.0 if math.isnan(value) else value, shelf.rows[page, lane])  # a zero vector has no cosine
-            if key < best[0]:
-                replace_worst(best, len(best), key)
-                if best[0] != UNFILLED:
-                    limit = max(limit, _merit(np.float64(key_gain(best[0])), moved, book.metric))
+            value = 0.0 if math.isnan(value) else value  # a zero vector has no cosine
+            if offer(best, value, np.int64(shelf.rows[page, lane]), shared):
+                limit = max(limit, _merit(assured(best), moved, book.metric))
+        if not sweep:
+            settle(best, shared)
+            limit = max(limit, _merit(assured(best), moved, book.metric))
     return limit
 
 
 @kernel
 def _scan(
     cursor: Array, book: Words, shelf: Shelf, allowed: Array, queries: Array, moved: Array, probed: Array, least: float,
-    keys: Array, desk: Desk,
+    pools: Array, shares: int, desk: Desk,
 ) -> None:  # fmt: skip
-    """Fill `keys` [queries, shares, k] with heaps, each of the best rows in its share of every list."""
-    shares, cosine, floors = keys.shape[1], book.metric == COSINE, desk.floors
+    """A thread takes one query's share of every list at a time."""
+    shared, cosine, floors = shares > 1, book.metric == COSINE, desk.floors
     while True:
         item = fetch_add(cursor, 1)
         if item >= len(queries) * shares:
             break
         q, share = item // shares, item % shares
-        best = keys[q, share]
+        best = pools[q]
         waiting: Integer = np.int64(0)
-        best[:], floors[:] = UNFILLED, UNFILLED
+        floors[COUNT] = floors[FLOOR] = 0
         widen(queries, q, desk.wide[0])
         squares, moved_squares = squared_norm(queries, q), squared_norm(moved, q)
         step, offset = _make_tables(book, moved, q, desk)
@@ -151,35 +157,31 @@ def _scan(
                 while lanes:
                     lane = lowest_bit(lanes)
                     lanes &= lanes - 1
-                    if (len(allowed) and not allowed[shelf.rows[page, lane]]) or (
-                        len(shelf.stamps) and is_removed(shelf, shelf.rows[page, lane])
-                    ):
+                    if (len(allowed) or len(shelf.stamps)) and not is_eligible(shelf, allowed, page, lane):
                         continue
                     upper = desk.uppers[lane]
                     lower: Value = np.float32(upper - 2 * slack * (shelf.terms[page, lane] if cosine else 1))
-                    if lower > limit and rank_key(lower, 0) < floors[0]:
-                        replace_worst(floors, len(floors), rank_key(lower, 0))
-                        if floors[0] != UNFILLED:
-                            limit = max(limit, key_gain(floors[0]))
+                    if lower > limit and offer(floors, np.float64(lower), (page * PAGE + lane) & LIST, np.bool_(False)):
+                        limit = max(limit, assured(floors))
                     desk.places[waiting, 0], desk.places[waiting, 1] = page * PAGE + lane, owner
                     desk.ranges[waiting, 0], desk.ranges[waiting, 1] = lower, upper
                     waiting += 1
                     if waiting == len(desk.places):
-                        limit, waiting = _drain(book, shelf, desk, waiting, best, limit, squares, moved_squares), 0
-        _drain(book, shelf, desk, waiting, best, limit, squares, moved_squares)
+                        limit = _drain(book, shelf, desk, waiting, best, shared, limit, squares, moved_squares)
+                        waiting = np.int64(0)
+        _drain(book, shelf, desk, waiting, best, shared, limit, squares, moved_squares)
 
 
 def scan(
-    prepared: Prepared, shelf: Shelf, allowed: Array, queries: Array, moved: Array, probed: Array, k: int, least: float
-) -> Array:
-    """Each query's keys, in no order, among which are its k best. An empty `allowed` allows all."""
+    prepared: Prepared, shelf: Shelf, allowed: Array, queries: Array, moved: Array, probed: Array, least: float,
+    pools: Array, k: int,
+) -> None:  # fmt: skip
+    """Bring each query's k best rows into its pool. An empty `allowed` allows all."""
     shape, words, (batch, probes) = prepared.book.shape, prepared.words, probed.shape
     each = PAGE * len(shelf.order) * probes / len(shelf.sizes) * shape.subvectors / LOOKUPS_PER_NS
     shares = max(1, min(threads.CORES // batch, int(each // threads.WORTH_A_THREAD_NS)))
-    keys = np.empty((batch, shares, k), np.int64)
 
     def work(cursor: Array) -> None:
-        _scan(cursor, words, shelf, allowed, queries, moved, probed, least, keys, _desks.get(shape, k))
+        _scan(cursor, words, shelf, allowed, queries, moved, probed, least, pools, shares, _desks.get(shape, k))
 
     threads.share(work, batch * (each + (shape.dim << shape.bits) / 16 + k * (200 + shape.dim)), batch * shares)
-    return keys.reshape(batch, -1)

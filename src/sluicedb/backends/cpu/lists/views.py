@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sluicedb.arrays import Array
-from sluicedb.backends.cpu.jit import Integer, helper
+from sluicedb.backends.cpu.jit import Integer, inlined_helper
 from sluicedb.backends.cpu.lists.fields import COPIED, PAGE
 from sluicedb.backends.cpu.lists.panels import as_panels, in_panels
 from sluicedb.backends.lists import Book, Pages, Shape
@@ -67,9 +67,12 @@ def shelf_of(pages: Pages, shape: Shape) -> Shelf:
     )  # fmt: skip
 
 
-@helper
-def is_removed(shelf: Shelf, row: Integer) -> bool:
-    return row < len(shelf.stamps) and shelf.stamps[row] > shelf.floor  # type: ignore[no-any-return]
+@inlined_helper
+def is_eligible(shelf: Shelf, allowed: Array, page: Integer, lane: Integer) -> bool:
+    """An empty `allowed` allows all that have not been removed."""
+    row = np.uint32(shelf.rows[page, lane])
+    living: bool = row >= len(shelf.stamps) or shelf.stamps[row] <= shelf.floor
+    return living & (len(allowed) == 0 or allowed[row])  # type: ignore[no-any-return]
 
 
 def plain(array: Array) -> Array:

@@ -1,7 +1,7 @@
 """Scan lists that hold whole float32 rows.
 
 A list is read once for all the queries that probe it. Float32 sums rule out most rows, and the rest get the contract's
-score. Threads claim spans of pages, and share one heap for each query under a lock of its own.
+score. Threads claim spans of pages, and share one pool for each query.
 """
 
 import itertools
@@ -14,7 +14,6 @@ from numba.core import cgutils
 
 from sluicedb.arrays import Array
 from sluicedb.backends.cpu import isa, threads
-from sluicedb.backends.cpu.best import UNFILLED, key_gain, rank_key, replace_worst
 from sluicedb.backends.cpu.costs import STREAM_BYTES_PER_NS
 from sluicedb.backends.cpu.isa import FLOATS, LANES
 from sluicedb.backends.cpu.jit import (
@@ -36,8 +35,10 @@ from sluicedb.backends.cpu.jit import (
 )  # fmt: skip
 from sluicedb.backends.cpu.lists.fields import PAGE
 from sluicedb.backends.cpu.lists.panels import GROUP, arrays_of
-from sluicedb.backends.cpu.lists.views import LIST, Shelf, is_removed, new_wide
-from sluicedb.backends.cpu.machine import exchange, fetch_add, hint, lowest_bit
+from sluicedb.backends.cpu.lists.pools import assured, offer
+from sluicedb.backends.cpu.lists.views import LIST, Shelf, is_eligible, new_wide
+from sluicedb.backends.cpu.machine import fetch_add, hint, lowest_bit, on_stack
+from sluicedb.backends.cpu.memory import FLOAT32
 from sluicedb.backends.cpu.score import gain, squared_norm, widen
 from sluicedb.backends.lists import CONSTANT, LINEAR
 
@@ -45,6 +46,9 @@ ROWS = LANES // GROUP  # in a tile, whose pairs then fill one register: lane `me
 SPAN = 4  # pages that a thread claims at a time
 AHEAD_BYTES = 4096
 MOST_AHEAD = 64  # rows
+
+_new_group, _new_limits = on_stack(types.int64, GROUP), on_stack(types.float32, GROUP)
+_new_slots = on_stack(types.int64, SPAN * PAGE + MOST_AHEAD + ROWS)
 
 
 def _lanes(numbers: range | list[int]) -> Value:
@@ -126,12 +130,11 @@ def _passing(
 
 
 @helper
-def _limit(worst: Integer, least: float, squares: float, margins: Array, dim: int, metric: int) -> float:
-    """The lowest float32 gain that a row may get if its key is below `worst` and its gain reaches `least`."""
+def _limit(pool: Array, least: float, squares: float, margins: Array, dim: int, metric: int) -> float:
+    """The lowest float32 gain that a row may get if it belongs in a pool and its gain reaches `least`."""
     if metric == COSINE:
         return -math.inf
-    if worst != UNFILLED:
-        least = max(least, np.float64(key_gain(worst)))
+    least = max(least, assured(pool))
     slack = math.sqrt(squares) * margins[LINEAR] + margins[CONSTANT] if metric == DOT else 0.0
     return least - slack - (dim + 32) * (abs(least) * 2.0**-23 + 2.0**-125)
 
@@ -165,14 +168,14 @@ def _arrange(
 
 @helper
 def _list_slots(shelf: Shelf, allowed: Array, owner: Integer, span: Integer, slots: Array) -> int:
-    """List a span's allowed slots, and count them. Copies fill the last tile, and guesses to fetch early follow it."""
+    """List a span's eligible slots, and count them. Copies fill the last tile, and guesses to fetch early follow it."""
     count: Integer = np.int64(0)
     for link in range(span * SPAN, min((span + 1) * SPAN, -(-shelf.sizes[owner] // PAGE))):
         page, filled = np.int64(shelf.order[shelf.first[owner] + link]), min(PAGE, shelf.sizes[owner] - link * PAGE)
-        if len(allowed):
+        if len(allowed) or len(shelf.stamps):
             for lane in range(filled):
                 slots[np.uint64(count)] = page * PAGE + lane
-                count += allowed[np.uint64(shelf.rows[page, lane])]
+                count += is_eligible(shelf, allowed, page, lane)
         else:
             for lane in range(filled):
                 slots[np.uint64(count + lane)] = page * PAGE + lane
@@ -186,9 +189,9 @@ def _list_slots(shelf: Shelf, allowed: Array, owner: Integer, span: Integer, slo
 @kernel
 def _scan(
     cursor: Array, metric: int, shelf: Shelf, whole: Array, allowed: Array, queries: Array, wide: Array, squares: Array,
-    ends: Array, askers: Array, heaps: Array, locks: Array, least: float, scratch: Array, limits: Array,
+    ends: Array, askers: Array, pools: Array, least: float,
 ) -> None:  # fmt: skip
-    owner, dim, group, slots = np.int64(0), whole.shape[1], scratch[:GROUP], scratch[GROUP:]
+    owner, dim, group, limits, slots = np.int64(0), whole.shape[1], _new_group(), _new_limits(), _new_slots()
     ahead = min(MOST_AHEAD, ROWS + AHEAD_BYTES // (4 * dim))
     while True:
         span = fetch_add(cursor, 1)
@@ -202,7 +205,7 @@ def _scan(
             for at in range(start, stop, GROUP):
                 for member in range(GROUP):
                     q = group[member] = askers[min(at + member, stop - 1)]
-                    limit = _limit(heaps[q, 0], least, squares[q], margins, dim, metric)
+                    limit = _limit(pools[q], least, squares[q], margins, dim, metric)
                     limits[member] = limit if at + member < stop else math.nan
                 for tile in range(first, min(first + PAGE, count), ROWS):
                     pairs = _passing(whole, slots, tile, ahead, queries, group, limits, metric == L2, at + 1 == stop)
@@ -210,38 +213,24 @@ def _scan(
                         member, lane = divmod(lowest_bit(pairs), ROWS)
                         pairs &= pairs - 1
                         q, slot = group[member], slots[tile + lane]
-                        row = shelf.rows[slot // PAGE, slot % PAGE]
-                        if tile + lane >= count or is_removed(shelf, row):
+                        if tile + lane >= count:
                             continue
-                        key = rank_key(gain(whole, slot, wide, q, squares[q], metric), row)
-                        if key < heaps[q, 0]:
-                            while exchange(locks, q, 1):
-                                pass
-                            if key < heaps[q, 0]:
-                                replace_worst(heaps[q], heaps.shape[1], key)
-                            exchange(locks, q, 0)
-                            limits[member] = _limit(heaps[q, 0], least, squares[q], margins, dim, metric)
+                        value = gain(whole, slot, wide, q, squares[q], metric)
+                        if offer(pools[q], value, np.int64(shelf.rows[slot // PAGE, slot % PAGE]), np.bool_(True)):
+                            limits[member] = _limit(pools[q], least, squares[q], margins, dim, metric)
 
 
-def scan(metric: int, shelf: Shelf, allowed: Array, queries: Array, probed: Array, k: int, least: float) -> Array:
-    """The keys of each good query's k best rows in the lists that it probes, in no order.
-
-    An empty `allowed` allows all. A row whose gain is below `least` may be left out.
-    """
+def scan(
+    metric: int, shelf: Shelf, allowed: Array, queries: Array, probed: Array, least: float, pools: Array, k: int
+) -> None:
+    """Bring each query's k best rows into its pool. An empty `allowed` allows all."""
     batch, dim = queries.shape
-    whole, heaps = shelf.codes.view(np.float32).reshape(-1, dim), np.empty((batch, k), np.int64)
-    wide, squares, locks = new_wide(batch, dim), np.empty(batch), np.zeros(batch, np.int64)
+    whole, wide, squares = shelf.codes.view(FLOAT32).reshape(-1, dim), new_wide(batch, dim), np.empty(batch)
     ends, askers = np.zeros((len(shelf.sizes), 2), np.int64), np.empty(probed.size, np.int32)
-    heaps.fill(UNFILLED)
     rows, pairs = _arrange(queries, probed, shelf.sizes, wide, squares, ends, askers)
-
-    def work(cursor: Array) -> None:
-        scratch, limits = np.empty(GROUP + SPAN * PAGE + MOST_AHEAD + ROWS, np.int64), np.empty(GROUP, np.float32)
-        _scan(
-            cursor, metric, shelf, whole, allowed, queries, wide, squares, ends, askers, heaps, locks, least, scratch,
-            limits,
-        )  # fmt: skip
-
     nanoseconds = dim * (4 * rows / STREAM_BYTES_PER_NS + pairs / isa.FLOAT_PRODUCTS_PER_NS) + pairs
-    threads.share(work, nanoseconds + 100 * min(pairs, batch * k), ends.item(-1))
-    return heaps
+    threads.share(
+        lambda cursor: _scan(cursor, metric, shelf, whole, allowed, queries, wide, squares, ends, askers, pools, least),
+        nanoseconds + 100 * min(pairs, batch * k),
+        ends.item(-1),
+    )

@@ -1,11 +1,11 @@
-"""Rescore candidates from the stored vectors, and turn keys into hits."""
+"""Rescore candidates from the stored vectors."""
 
 import numpy as np
 
 from sluicedb.arrays import Array
 from sluicedb.backends.cpu import threads
-from sluicedb.backends.cpu.best import UNFILLED, key_gain, rank_key
 from sluicedb.backends.cpu.jit import Integer, kernel
+from sluicedb.backends.cpu.lists.pools import emit, new_pools, offer
 from sluicedb.backends.cpu.lists.views import new_wide
 from sluicedb.backends.cpu.machine import fetch_add, prefetch
 from sluicedb.backends.cpu.memory import as_float32, as_stored
@@ -15,7 +15,7 @@ from sluicedb.checks import METRICS
 
 @kernel
 def _rescore(
-    cursor: Array, vectors: Array, metric: int, queries: Array, slots: Array, ids: Array, keys: Array, wide: Array
+    cursor: Array, vectors: Array, metric: int, queries: Array, slots: Array, ids: Array, pools: Array, wide: Array
 ) -> None:
     zero: Integer = np.int64(0)
     while True:
@@ -27,31 +27,17 @@ def _rescore(
         for i in range(ids.shape[1]):
             for byte in range(0, min(2048, vectors.strides[0]), 64):
                 prefetch(vectors, slots[q, min(i + 2, ids.shape[1] - 1)], byte)
-            if ids[q, i] < 0:
-                keys[q, i] = UNFILLED
-            else:
-                keys[q, i] = rank_key(gain(vectors, slots[q, i], wide, zero, squares, metric), ids[q, i])
-
-
-@kernel
-def emit(keys: Array, negate: bool, scores: Array, ids: Array) -> None:
-    """Split sorted keys into scores and ids, and pad."""
-    for q in range(len(ids)):
-        for i in range(ids.shape[1]):
-            found = i < keys.shape[1] and keys[q, i] != UNFILLED
-            value = key_gain(keys[q, i]) if found else np.float32(-np.inf)
-            scores[q, i] = np.float32(0) - value if negate else value
-            ids[q, i] = keys[q, i] & 0x7FFFFFFF if found else -1
+            if ids[q, i] >= 0:
+                offer(pools[q], gain(vectors, slots[q, i], wide, zero, squares, metric), ids[q, i], np.bool_(False))
 
 
 def refine(vectors: Array, metric: str, queries: Array, slots: Array, ids: Array, k: int) -> tuple[Array, Array]:
-    given, stored, keys = as_float32(queries), as_stored(vectors), np.empty(ids.shape, np.int64)
+    given, stored, pools = as_float32(queries), as_stored(vectors), new_pools(len(ids), min(k, ids.shape[1]))
 
     def work(cursor: Array) -> None:
-        _rescore(cursor, stored, METRICS.index(metric), given, slots, ids, keys, new_wide(1, given.shape[1]))
+        _rescore(cursor, stored, METRICS.index(metric), given, slots, ids, pools, new_wide(1, given.shape[1]))
 
     threads.share(work, ids.size * (50 + given.shape[1] / 4), len(ids))
-    keys.sort()
     scores, best = np.empty((len(ids), k), np.float32), np.empty((len(ids), k), np.int64)
-    emit(keys, metric == "l2", scores, best)
+    emit(pools, metric, scores, best)
     return scores, best

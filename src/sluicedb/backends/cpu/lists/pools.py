@@ -1,0 +1,108 @@
+"""Each query's best rows so far: a pool of keys that is cut back to about k whenever it fills.
+
+That takes constant time for each key, as a heap would not. Keys here are higher for better, and distinct. A pool is a
+row of an int64 array, and zeros make an empty one. Threads may share it.
+"""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sluicedb.arrays import Array
+from sluicedb.backends.cpu.best import key_gain, rank_key, split_key
+from sluicedb.backends.cpu.jit import Integer, helper, inlined_helper, kernel
+from sluicedb.backends.cpu.machine import exchange
+from sluicedb.backends.cpu.selection import find_floor
+
+COUNT, FLOOR, LOCK, KEYS = range(4)  # at least k keys reach the floor, which is stored with its sign bit flipped
+SPARE = 8  # keys beyond 2 k
+SIGN, TOP = -(2**63), 2**63 - 1
+
+
+def new_pools(count: int, k: int) -> NDArray[np.int64]:
+    return np.zeros((count, KEYS + 2 * k + SPARE), np.int64)
+
+
+@helper
+def assured(pool: Array) -> float:
+    """A gain that k rows are known to reach."""
+    return np.float64(key_gain(~(pool[FLOOR] ^ SIGN))) if pool[FLOOR] else -math.inf  # type: ignore[return-value]
+
+
+@inlined_helper
+def offer(pool: Array, gain: float, row: Integer, shared: bool) -> bool:
+    """Returns whether the floor may have risen."""
+    key, full = ~rank_key(gain, row), False
+    if key >= pool[FLOOR] ^ SIGN:
+        _lock(pool, shared)
+        pool[np.uint64(KEYS + pool[COUNT])] = key
+        pool[COUNT] += 1
+        full = KEYS + pool[COUNT] == len(pool)
+        if full:
+            _cut(pool, np.int64(1))
+        _unlock(pool, shared)
+    return full
+
+
+@helper
+def settle(pool: Array, shared: bool) -> None:
+    """Raise the floor as far as it will go."""
+    _lock(pool, shared)
+    _cut(pool, np.int64(0))
+    _unlock(pool, shared)
+
+
+@helper
+def _lock(pool: Array, shared: bool) -> None:
+    while shared and exchange(pool, LOCK, 1):
+        pass
+
+
+@helper
+def _unlock(pool: Array, shared: bool) -> None:
+    if shared:
+        exchange(pool, LOCK, 0)
+
+
+@helper
+def _cut(pool: Array, quarters: Integer) -> None:
+    """Keep k keys, and at most so many quarters more."""
+    k, keys, kept = (len(pool) - KEYS - SPARE) // 2, pool[KEYS:], 0
+    if pool[COUNT] >= k:
+        floor = find_floor(keys, pool[COUNT], k, k + quarters * k // 4, np.int64(TOP))[0]
+        for i in range(pool[COUNT]):
+            keys[np.uint64(kept)] = key = keys[i]
+            kept += key >= floor
+        pool[COUNT], pool[FLOOR] = kept, max(floor, pool[FLOOR] ^ SIGN) ^ SIGN
+
+
+@kernel
+def _level(pools: Array) -> int:
+    """Pad the pools to one count, and return it."""
+    most = 0
+    for q in range(len(pools)):
+        if pools[q, COUNT] > 64:
+            _cut(pools[q], np.int64(1))
+        most = max(most, pools[q, COUNT])
+    for q in range(len(pools)):
+        for i in range(pools[q, COUNT], most):
+            pools[q, KEYS + i] = SIGN
+    return most
+
+
+@kernel
+def _split(pools: Array, most: int, negate: bool, scores: Array, ids: Array) -> None:
+    for q in range(len(pools)):
+        found = min(pools[q, COUNT], ids.shape[1])
+        for i in range(found):
+            scores[q, i], ids[q, i] = split_key(~pools[q, KEYS + most - 1 - i], negate)
+        for i in range(found, ids.shape[1]):
+            scores[q, i], ids[q, i] = math.inf if negate else -math.inf, -1
+
+
+def emit(pools: Array, metric: str, scores: Array, ids: Array) -> None:
+    """Write out each pool's hits in order, and pad."""
+    most = _level(pools)
+    pools[:, KEYS : KEYS + most].sort()
+    _split(pools, most, metric == "l2", scores, ids)

@@ -1,0 +1,61 @@
+"""Range searches of inverted lists, as searches for ever more hits."""
+
+from collections.abc import Iterable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sluicedb.arrays import Array, like, to_numpy
+from sluicedb.dense.state import runs
+from sluicedb.host import require
+from sluicedb.ivfpq import search
+from sluicedb.ivfpq.lists import Lists
+
+FIRST_HITS = 512
+WIDENING = 8
+
+Found = tuple[NDArray[np.int64], NDArray[np.float32], NDArray[np.int64]]  # each query's count, then scores and rows
+
+
+def search_range(lists: Lists, queries: Array, threshold: float, probes: int, allowed: Array | None = None) -> Found:
+    """The decoded rows of each query's lists that score `threshold`, a float32's value, or better."""
+    return _Search(lists, threshold, probes, allowed).gather(queries, FIRST_HITS)
+
+
+class _Search:
+    def __init__(self, lists: Lists, threshold: float, probes: int, allowed: Array | None) -> None:
+        self._lists, self._probes, self._allowed = lists, probes, search.living(lists, allowed)
+        self._threshold, self._l2, self._held = threshold, lists.coder.book.shape.metric == "l2", 0
+        self._most = max(1, lists.pages.depths.item(min(probes, len(lists.filled)) - 1) * lists.coder.kernels.page)
+
+    def gather(self, queries: Array, k: int) -> Found:
+        """Those that have k hits or more are searched again for more."""
+        k = min(k, self._most)
+        if len(queries) > (step := max(1, search.HITS // k)):
+            return _joined(self.gather(queries[part], k) for part in runs(len(queries), step))
+        found, again = self._first(queries, k)
+        return _merged(found, again, self.gather(queries[like(again, queries)], WIDENING * k)) if len(again) else found
+
+    def _first(self, queries: Array, k: int) -> tuple[Found, NDArray[np.int64]]:
+        threshold, l2 = self._threshold, self._l2
+        hits = search.scan(self._lists, queries, k, self._probes, self._allowed, -threshold if l2 else threshold)
+        scores, ids = map(to_numpy, hits)
+        within = (scores <= threshold if l2 else scores >= threshold) & (ids >= 0)
+        if len(again := within[: len(within) * (k < self._most), -1].nonzero()[0]):
+            within[again] = False
+        found = within.sum(1), scores[within], ids[within]
+        self._held += len(found[2])
+        require(2 * 12 * self._held)
+        return found, again
+
+
+def _joined(parts: Iterable[Found]) -> Found:
+    counts, scores, ids = map(np.concatenate, zip(*parts, strict=True))
+    return counts, scores, ids
+
+
+def _merged(found: Found, queries: NDArray[np.int64], more: Found) -> Found:
+    """With the hits of some queries that had none."""
+    places = np.repeat(found[0].cumsum()[queries], more[0])
+    found[0][queries] = more[0]
+    return found[0], np.insert(found[1], places, more[1]), np.insert(found[2], places, more[2])
