@@ -54,6 +54,7 @@ def test_a_missing_id_is_reported_each_time(db):
     with pytest.raises(KeyError, match="id 8"):
         db.update_metadata([7, 8], {"n": [1, 2]})
     assert db.get([7, 7]).metadata == [{}, {}]
+    assert (db.get([8, 7, 9], missing_ok=True).ids, db.id_kind) == ([7], "integer")
     assert [name in db for name in (7, 8, "7", 7.0, True, None, 2**70)] == [True] + [False] * 6
 
 

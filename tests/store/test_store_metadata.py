@@ -9,7 +9,7 @@ import pytest
 from store_fixtures import *  # noqa: F403
 from store_model import Model
 
-from sluicedb.store import filters
+from sluicedb.store import masks, version
 
 NOON = datetime(2024, 1, 2, 12)
 EVERY_KIND = {
@@ -183,11 +183,22 @@ def test_update_metadata_merges(db):
     assert (rows.metadata, rows.vectors.tolist()) == ([{"b": "x", "c": [1]}, {"a": 0.5, "b": "z"}], [[1], [2]])
 
 
+def test_text_that_repeats_is_filtered_as_any_other(db, monkeypatch):
+    monkeypatch.setattr(masks, "SAMPLE", 8)
+    words, model = ["ab", None, "ab", "b", "ab", "b", "b", "ab", *(f"w{at}" for at in range(300))], Model()
+    rows = [{"v": word, "l": None if word is None else [word, "b"][: at % 3]} for at, word in enumerate(words)]
+    for target in db, model:
+        target.upsert(range(len(rows)), np.ones((len(rows), 1)), rows)
+    tests = "w299", None, "none", {"$in": ["b", None]}, {"$ne": "ab"}, {"$gte": "b"}, {"$contains": "b"}
+    for where in *({"v": test} for test in tests), {"l": None}, *({"l": {"$contains": word}} for word in ("b", "w2")):
+        assert [name for batch in db.batches(where) for name in batch.ids] == model.matching(where), where
+
+
 def test_a_filter_is_evaluated_once_for_each_segment(db, monkeypatch):
     fill(db, list(range(100)))
     db.compact()
-    sizes, evaluate = [], filters.evaluate
-    monkeypatch.setattr(filters, "evaluate", lambda *given: sizes.append(given[1].count) or evaluate(*given))
+    sizes, evaluate = [], version.evaluate
+    monkeypatch.setattr(version, "evaluate", lambda *given: sizes.append(given[1].count) or evaluate(*given))
     assert [db.count({"v": {"$lt": 10}}) for _ in range(3)] == [10] * 3
     db.upsert(3, [1], {"v": 50})
     assert db.count({"v": {"$lt": 10}}) == 9

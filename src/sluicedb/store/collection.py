@@ -58,6 +58,7 @@ class Collection:
 
     @property
     def path(self) -> Path:
+        """The collection's folder."""
         return self._reader.folder.path
 
     @property
@@ -67,10 +68,12 @@ class Collection:
 
     @property
     def metric(self) -> str:
+        """One of "cosine", "dot" and "l2"."""
         return self._latest().schema.metric
 
     @property
     def dtype(self) -> str | None:
+        """What the vectors are stored as, or None until that is settled."""
         return self._latest().schema.dtype
 
     @property
@@ -85,6 +88,7 @@ class Collection:
 
     @property
     def device(self) -> Device:
+        """Where this handle searches, such as "cpu" or "cuda:0". Its `reason` says why."""
         return self._placement.device
 
     def add(self, ids: Any, vectors: Any = None, metadata: Any = None, text: Any = None, sparse: Any = None) -> None:

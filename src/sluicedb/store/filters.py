@@ -1,4 +1,4 @@
-"""Check a `where` dict against a schema, and evaluate it on a part's metadata.
+"""Check a `where` dict against a schema.
 
 A parsed filter is a tree of tuples, so that it can be the key of a cache. A test of a missing value is false, and
 `$ne`, `$nin` and `$not` are plain complements, so every row is on exactly one side of any filter.
@@ -9,14 +9,8 @@ from collections.abc import Mapping, Set
 from datetime import UTC, date, datetime, time
 from typing import Any, NamedTuple
 
-import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
-from numpy.typing import NDArray
-
 from sluicedb.store import kinds
-from sluicedb.store.kinds import LIST, TYPES, Column
-from sluicedb.store.parts import Part
+from sluicedb.store.kinds import LIST
 from sluicedb.store.schema import Schema, unknown
 
 COMPARISONS = {"$gt": "greater", "$gte": "greater_equal", "$lt": "less", "$lte": "less_equal"}
@@ -80,6 +74,8 @@ def _test(field: str, kind: str, operator: Any, operand: Any) -> Filter:
     elif kind.startswith(LIST) and any(value is not None for value in values):
         raise TypeError(f"the field {field!r} holds {kind}; test it with $contains, or compare it with None")
     element = kind.removeprefix(LIST)
+    if operator == "$in" and _are_storable(values, element):
+        return Filter(operator, tuple(values), field, kind)
     values = [None if value is None else _literal(value, field, element) for value in values]
     if element == "null":
         return Filter("$in", (None,) if None in values else (), field, kind)
@@ -91,6 +87,14 @@ def _test(field: str, kind: str, operator: Any, operand: Any) -> Filter:
         return Filter(operator, (nearest,), field, kind)
     possible = tuple(_nearest(value, element) for value in values if _nearest(value, element) == value)
     return Filter("$contains" if operator == "$contains" and possible else "$in", possible, field, kind)
+
+
+def _are_storable(values: list[Any], kind: str) -> bool:
+    """A quick test for the long lists that are usual. It may say no to others that are."""
+    classes = set(map(type, values))
+    if kind == "integer":
+        return classes == {int} and -(2**63) <= min(values) <= max(values) < 2**63
+    return kind == "text" and classes == {str}
 
 
 def _literal(value: Any, field: str, kind: str) -> Any:
@@ -118,63 +122,3 @@ def _nearest(value: Any, kind: str) -> Any:
         return float(value) + 0.0
     except OverflowError:
         return math.inf if value > 0 else -math.inf
-
-
-def evaluate(where: Filter, part: Part, schema: Schema) -> NDArray[np.bool_]:
-    """A new array with a boolean for each row."""
-    if where.operator in CONNECTIVES:
-        mask = evaluate(where.operands[0], part, schema)
-        for other in where.operands[1:]:
-            (np.logical_and if where.operator == "$and" else np.logical_or)(mask, evaluate(other, part, schema), mask)
-        return ~mask if where.operator == "$not" else mask
-    if where.kind in ("integer", "float") and len(where.operands) == 1 and None not in where.operands:
-        key = "numbers", where.field, where.kind
-        numbers, present = part.cache.get(key, lambda: _numbers(schema.values(part.columns(), where.field)))
-        mask = getattr(np, COMPARISONS.get(where.operator, "equal"))(numbers, where.operands[0])
-        return np.asarray(mask if present is None else mask & present)
-    values = schema.values(part.columns(), where.field)
-    if where.operator == "$in":
-        return _among(values, where.operands)
-    operand = pa.scalar(where.operands[0], TYPES[where.kind.removeprefix(LIST)])
-    if where.operator in COMPARISONS:
-        return _unpacked(pc.call_function(COMPARISONS[where.operator], [values, operand]))
-    if where.kind == "text":
-        return _unpacked(pc.match_substring(values, where.operands[0]))
-    lists = kinds.whole(values)
-    ends = np.cumsum(pc.list_value_length(lists).fill_null(0).to_numpy())
-    mask = np.zeros(len(lists), bool)
-    mask[np.searchsorted(ends, np.flatnonzero(_among(lists.flatten(), where.operands)), "right")] = True
-    return mask
-
-
-def _numbers(values: Column) -> tuple[NDArray[Any], NDArray[np.bool_] | None]:
-    """A column for NumPy's faster comparisons, with integers as narrow as they can be, and where it has values."""
-    present = _unpacked(values.is_valid()) if values.null_count else None
-    numbers = (values if present is None else values.fill_null(0)).to_numpy()
-    if numbers.dtype == np.int64:
-        numbers = numbers.astype(np.min_scalar_type(min(-1, int(numbers.min()), ~int(numbers.max()))), copy=False)
-    return numbers, present
-
-
-def _among(values: Column, operands: tuple[Any, ...]) -> NDArray[np.bool_]:
-    present = [operand for operand in operands if operand is not None]
-    if not present:
-        mask = np.zeros(len(values), bool)
-    elif len(present) == 1:
-        mask = _unpacked(pc.equal(values, pa.scalar(present[0], values.type)))
-    else:
-        present += [-0.0] if values.type == pa.float64() and 0 in present else []  # Arrow's sets compare bits
-        mask = _unpacked(pc.is_in(values, pa.array(present, values.type)))
-    return mask | _unpacked(values.is_null()) if None in operands else mask
-
-
-def _unpacked(flags: Column) -> NDArray[np.bool_]:
-    """Arrow's own conversion takes each bit in turn, and is ten times slower."""
-    if not len(flags):
-        return np.zeros(0, bool)
-    flags = kinds.whole(flags)
-    valid, bits = (None if buffer is None else np.frombuffer(buffer, np.uint8) for buffer in flags.buffers())
-    assert bits is not None
-    size = -(-(flags.offset + len(flags)) // 8)
-    packed = bits[:size] if valid is None else bits[:size] & valid[:size]
-    return np.unpackbits(packed, bitorder="little")[flags.offset :][: len(flags)].view(bool)

@@ -68,7 +68,7 @@ def plain(value: Any) -> Any:
     elif isinstance(value, np.generic | np.ndarray) or is_tensor(value):
         value = list(value) if value.ndim and not is_tensor(value) else value.tolist()
     if isinstance(value, list | tuple):
-        return [plain(element) for element in value]
+        return list(value) if PLAIN.issuperset(map(type, value)) else [plain(element) for element in value]
     missing = value != value if isinstance(value, float | datetime) else type(value).__name__ == "NAType"
     return None if missing else value
 

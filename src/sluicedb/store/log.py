@@ -16,7 +16,7 @@ from sluicedb.store.kinds import ArrowTable, Column
 from sluicedb.store.parts import Part
 from sluicedb.store.postings import Block
 from sluicedb.store.records import Entry
-from sluicedb.store.rows import Rows, weight
+from sluicedb.store.rows import weight
 from sluicedb.store.schema import Schema
 
 NEVER = 2**16 - 1  # more than the entries that a log may have
@@ -31,12 +31,13 @@ class Log:
         self._deaths = [len(mask) - int(np.count_nonzero(mask)) for mask in masks] + [0]
         self.start = len(alive)  # the position of the first logged row
         self.until = alive * np.uint16(NEVER)  # for each position, the entry that kills it
-        self.batches: list[Rows] = []
+        self.batches: list[ArrowTable] = []
+        self.vectors: NDArray[Any] = np.empty((0, 0))  # with room to spare
         self.rows_of: dict[Any, list[int]] = {}
         self.entries = self.count = self.size = 0
-        # What the last version to need them built, for the next to extend, with the batches that they cover.
+        # What the last version to need them built, for the next to extend. The columns come with their batch count.
         self.columns: tuple[int, list[ArrowTable]] = 0, []
-        self.indexes: dict[str, tuple[int, Index]] = {}
+        self.indexes: dict[str, Index] = {}
         self.blocks: dict[str, list[Block]] = {}
 
     @property
@@ -53,12 +54,22 @@ class Log:
         self.size += size
         self.until[entry.dead], self._deaths = self.entries, self.deaths(entry.dead)
         if entry.rows:
+            self._append(entry.rows.vectors)
             for name in entry.rows.columns.column(0).to_pylist():
                 self.rows_of.setdefault(name, []).append(self.count)
                 self.count += 1
-            self.batches.append(entry.rows)
+            self.batches.append(entry.rows.columns)
             if self.start + self.count > len(self.until):
                 self.until = np.concatenate([self.until, np.full(self.count + 4096, NEVER, np.uint16)])
+
+    def _append(self, vectors: NDArray[Any]) -> None:
+        stop = self.count + len(vectors)
+        if stop > len(self.vectors):
+            grown = np.empty((2 * stop, vectors.shape[1]), vectors.dtype)
+            if self.count:
+                grown[: self.count] = self.vectors[: self.count]
+            self.vectors = grown
+        self.vectors[self.count : stop] = vectors
 
 
 class Tail(Part):
@@ -72,7 +83,7 @@ class Tail(Part):
         return self.cache.get("columns", self._join)
 
     def gather(self, rows: Positions) -> NDArray[Any]:
-        return np.asarray(self.cache.get("vectors", lambda: self._vectors(0))[rows])
+        return np.asarray(self._log.vectors[rows])
 
     def lookup(self, ids: Column, keys: Positions) -> tuple[Positions, Positions]:
         names = (keys if self._schema.ids == "integer" else ids.to_numpy(zero_copy_only=False)).tolist()
@@ -95,20 +106,16 @@ class Tail(Part):
         covered, tables = self._log.columns
         if covered > self._batches:
             covered, tables = 0, []
-        later = [rows.columns for rows in self._log.batches[covered : self._batches]]
-        columns = self._schema.joined(tables + later).combine_chunks()
+        columns = self._schema.joined(tables + self._log.batches[covered : self._batches]).combine_chunks()
         self._log.columns = self._batches, [columns]
         return columns
 
-    def _vectors(self, first: int) -> NDArray[Any]:
-        return np.concatenate([rows.vectors for rows in self._log.batches[first : self._batches]])
-
     def load(self, device: Device) -> Snapshot:
-        covered, index = self._log.indexes.pop(device, (0, None))  # so that no other thread adds to it meanwhile
-        if index is None or covered > self._batches:
-            covered, index = 0, Index(*self._schema.form, device)
-        if covered < self._batches:
-            index.add(self._vectors(covered))
+        index = self._log.indexes.pop(device, None)  # so that no other thread adds to it meanwhile
+        if index is None or len(index) > self.count:
+            index = Index(*self._schema.form, device)
+        if len(index) < self.count:
+            index.add(self._log.vectors[len(index) : self.count])
         snapshot = index.snapshot()
-        self._log.indexes[device] = self._batches, index
+        self._log.indexes[device] = index
         return snapshot

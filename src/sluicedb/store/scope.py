@@ -8,9 +8,9 @@ from numpy.typing import NDArray
 
 from sluicedb.arrays import Array
 from sluicedb.dense.snapshot import Snapshot
-from sluicedb.store import filters
 from sluicedb.store.filters import Filter
 from sluicedb.store.ids import Positions
+from sluicedb.store.masks import evaluate
 from sluicedb.store.placement import Placement
 from sluicedb.store.version import Selection, Version
 
@@ -55,7 +55,7 @@ class Scope:
         """Less some rows, and every row that has the same value of a field as one of them."""
         schema, values = self.version.schema, self.version.field(positions, field).drop_null().unique()
         same = Filter("$in", tuple(values.to_pylist()), field, schema.kind(field))
-        masks = (~filters.evaluate(same, target.selection.part, schema) for target in self.targets)
+        masks = (~evaluate(same, target.selection.part, schema) for target in self.targets)
         return self._narrowed(masks).without(positions)
 
     def _narrowed(self, masks: Iterable[NDArray[np.bool_]]) -> "Scope":

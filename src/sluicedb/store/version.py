@@ -13,7 +13,6 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from sluicedb.arrays import numpy_dtype
-from sluicedb.store import filters
 from sluicedb.store import ids as id_arrays
 from sluicedb.store.approximation import Approximation
 from sluicedb.store.catalogue import Head
@@ -21,6 +20,7 @@ from sluicedb.store.filters import Filter
 from sluicedb.store.ids import Positions
 from sluicedb.store.kinds import ArrowTable, Column, taken, whole
 from sluicedb.store.log import Log, Tail
+from sluicedb.store.masks import evaluate
 from sluicedb.store.parts import Cache, Part
 from sluicedb.store.schema import Schema
 from sluicedb.store.sections import Stored
@@ -129,4 +129,4 @@ class Version:
                 yield Selection(part, start, mask, size)
 
     def _passing(self, part: Part, where: Filter) -> NDArray[np.bool_]:
-        return part.cache.get(where, lambda: filters.evaluate(where, part, self.schema))
+        return part.cache.get(where, lambda: evaluate(where, part, self.schema))
