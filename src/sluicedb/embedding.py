@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from sluicedb import extras
+
 MODEL = "Xenova/all-MiniLM-L6-v2"
 WEIGHTS = "onnx/model_quantized.onnx"  # 8-bit weights: a 23 MB download, against 90 MB for float32
 BATCH = 32
@@ -14,12 +16,10 @@ class Embedder:
     """Downloads the model into the Hugging Face cache on first use. `threads=0` means one a core."""
 
     def __init__(self, *, threads: int = 0) -> None:
-        try:
+        with extras.importing("demo"):
             import onnxruntime
             from huggingface_hub import hf_hub_download
             from tokenizers import Padding, Tokenizer
-        except ImportError as error:
-            raise ImportError(f"embedding needs an extra: pip install 'sluicedb[demo]' ({error})") from error
         try:
             words, weights = (hf_hub_download(MODEL, name) for name in ("tokenizer.json", WEIGHTS))
         except OSError as error:

@@ -23,6 +23,14 @@ from sluicedb.integrations.sklearn import KNeighborsTransformer
 CLOSE = 4 * 2.0**-24  # a few roundings to float32
 
 
+@pytest.fixture
+def width(request, monkeypatch):
+    """Up to 8 features go to the tree, however few the samples."""
+    if request.param <= 8:
+        monkeypatch.setattr(integration, "TREE_GROWTH", 1)
+    return request.param
+
+
 def ours(**parameters):
     return KNeighborsTransformer(device="cpu", **parameters)
 
@@ -42,7 +50,7 @@ def test_it_passes_check_estimator(parameters):
 
 @pytest.mark.parametrize("metric", ["euclidean", "minkowski", "sqeuclidean", "cosine"])
 @pytest.mark.parametrize("mode", ["distance", "connectivity"])
-@pytest.mark.parametrize("width", [8, 70])
+@pytest.mark.parametrize("width", [8, 70], indirect=True)
 def test_graphs_equal_scikit_learns(rng, monkeypatch, metric, mode, width):
     monkeypatch.setattr(integration, "COMPONENTS", 70 * width)
     samples, others = rng.standard_normal((200, width)) + 1, rng.standard_normal((30, width))
@@ -68,7 +76,7 @@ def test_it_runs_and_is_pickled_on_any_device(device, rng, sized):
     ("offset", "scale", "dtype"),
     [(1.7e9, 1, "f8"), (0, 1e-120, "f8"), (0, 1e120, "f8"), (0, 1e-30, "f4"), (0, 1e30, "f4")],
 )
-@pytest.mark.parametrize("width", [8, 20])
+@pytest.mark.parametrize("width", [8, 20], indirect=True)
 def test_neither_offset_nor_scale_costs_precision(rng, offset, scale, dtype, width):
     samples = (rng.standard_normal((100, width)) * scale + offset).astype(dtype)
     distances, indices = ours().fit(samples).kneighbors()
@@ -77,7 +85,7 @@ def test_neither_offset_nor_scale_costs_precision(rng, offset, scale, dtype, wid
     np.testing.assert_allclose(distances, np.sort(want, axis=1)[:, 1:6], rtol=CLOSE)
 
 
-@pytest.mark.parametrize(("values", "width"), [(3, 2), (9, 3), (2, 9)])
+@pytest.mark.parametrize(("values", "width"), [(3, 2), (9, 3), (2, 9)], indirect=["width"])
 def test_whole_numbers_keep_their_ties_and_duplicates_their_zeros(rng, values, width):
     samples, fitted = rng.integers(values, size=(200, width)) + 10**10, ours(metric="sqeuclidean")
     graph, want = fitted.fit_transform(samples), cdist(samples, samples, "sqeuclidean")
@@ -85,6 +93,14 @@ def test_whole_numbers_keep_their_ties_and_duplicates_their_zeros(rng, values, w
     np.testing.assert_array_equal(graph.data.reshape(200, 6), np.sort(want, axis=1)[:, :6])
     np.fill_diagonal(want, np.inf)
     np.testing.assert_array_equal(fitted.kneighbors()[1], want.argsort(axis=1, kind="stable")[:, :5])
+
+
+def test_the_tree_leaves_many_neighbours_to_the_index(rng):
+    samples = rng.integers(40, size=(600, 2))
+    fitted, want = ours().fit(samples), cdist(samples[:50], samples).argsort(axis=1, kind="stable")
+    assert fitted._tree is not None
+    for k in 5, 600:
+        np.testing.assert_array_equal(fitted.kneighbors(samples[:50], k)[1], want[:, :k])
 
 
 def test_cosine_separates_near_copies_and_puts_zero_vectors_at_one():

@@ -8,6 +8,7 @@ import concurrent.futures
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
+from sluicedb import extras
 from sluicedb.cluster import worker
 
 Key = TypeVar("Key")
@@ -22,7 +23,8 @@ class Call(NamedTuple):
 
 class Caller:
     def __init__(self, client: Any) -> None:
-        from distributed import Client
+        with extras.importing("cluster"):
+            from distributed import Client
 
         if not isinstance(client, Client):
             raise TypeError(f"client must be a distributed.Client, not {type(client).__name__}")

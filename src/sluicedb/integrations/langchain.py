@@ -7,19 +7,21 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self
 
 import numpy as np
-from langchain_core.documents import Document
-from langchain_core.embeddings import Embeddings
-from langchain_core.runnables.config import run_in_executor
-from langchain_core.vectorstores import VectorStore
 from numpy.typing import NDArray
 
 import sluicedb
-from sluicedb import checks
+from sluicedb import checks, extras
 from sluicedb.arrays import as_array, to_numpy
 from sluicedb.dense.state import runs
 from sluicedb.sparse import fusion
 from sluicedb.store.collection import Collection, Where
 from sluicedb.store.results import Found, Records
+
+with extras.importing("langchain"):
+    from langchain_core.documents import Document
+    from langchain_core.embeddings import Embeddings
+    from langchain_core.runnables.config import run_in_executor
+    from langchain_core.vectorstores import VectorStore
 
 Scored = list[tuple[Document, float]]
 
@@ -97,6 +99,7 @@ class SluiceVectorStore(VectorStore):
         return _documents(self.collection.get([key for key in keys if isinstance(key, kind)], missing_ok=True))
 
     def similarity_search(self, query: str, k: int = 4, **options: Any) -> list[Document]:
+        """The exact best k documents, or all that are eligible."""
         return _documents(self._search(*self._asked(query, **options), k))
 
     def similarity_search_with_score(self, query: str, k: int = 4, **options: Any) -> Scored:
@@ -105,17 +108,20 @@ class SluiceVectorStore(VectorStore):
         return list(zip(_documents(found), found.scores, strict=True))
 
     def similarity_search_by_vector(self, embedding: list[float], k: int = 4, **options: Any) -> list[Document]:
+        """The same for a query that is embedded already."""
         return _documents(self._search(embedding, options, k))
 
     def max_marginal_relevance_search(
         self, query: str, k: int = 4, fetch_k: int = 20, lambda_mult: float = 0.5, **options: Any
     ) -> list[Document]:
+        """Of the best `fetch_k`, k that are near the query and, as `lambda_mult` falls to 0, far from each other."""
         vector, options = self._asked(query, **options)
         return self.max_marginal_relevance_search_by_vector(vector, k, fetch_k, lambda_mult, **options)
 
     def max_marginal_relevance_search_by_vector(
         self, embedding: list[float], k: int = 4, fetch_k: int = 20, lambda_mult: float = 0.5, **options: Any
     ) -> list[Document]:
+        """The same for a query that is embedded already."""
         if not 0 <= lambda_mult <= 1:
             raise ValueError(f"lambda_mult must be from 0 to 1, not {lambda_mult}")
         found = self._search(embedding, options, max(checks.positive(k, "k"), checks.positive(fetch_k, "fetch_k")))

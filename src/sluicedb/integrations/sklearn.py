@@ -4,22 +4,25 @@ import numbers
 from collections.abc import Iterator
 from typing import Any, ClassVar, Self
 
-import joblib
 import numpy as np
 from numpy.typing import NDArray
 from scipy.spatial import KDTree
-from sklearn import neighbors
-from sklearn.utils._param_validation import Interval, StrOptions
-from sklearn.utils.validation import check_is_fitted, validate_data
 
-from sluicedb import checks
+from sluicedb import checks, extras
 from sluicedb.backends.cpu import threads
 from sluicedb.dense.index import Index
 from sluicedb.dense.state import runs
 from sluicedb.hits import Hits
 
+with extras.importing("sklearn"):
+    import joblib
+    from sklearn import neighbors
+    from sklearn.utils._param_validation import Interval, StrOptions
+    from sklearn.utils.validation import check_is_fitted, validate_data
+
 COMPONENTS = 2**22  # converted at a time
-TREE_FEATURES = 8  # with so few, a k-d tree rules out most samples unread, which no scan on a CPU can match
+TREE_GROWTH = 3  # each feature makes a k-d tree read about this many times as many samples for a neighbour
+TREE_LEAF = 32
 TREE_REACH = 1e17  # the index decides whether a query beyond this is too large
 FLOATS = [np.float64, np.float32]
 EXPONENTS = -12, 24  # data whose reach is beyond these is scaled, lest float32 squares vanish or overflow
@@ -53,14 +56,15 @@ class KNeighborsTransformer(neighbors.KNeighborsTransformer):  # type: ignore[mi
         self.mode, self.n_neighbors, self.metric, self.n_jobs, self.device = mode, n_neighbors, metric, n_jobs, device
 
     def fit(self, X: Any, y: Any = None) -> Self:
+        """Index the samples. `y` is not used."""
         self._validate_params()
         samples = validate_data(self, X, dtype=FLOATS)
         space = _Directions(samples) if self.metric == "cosine" else _Points(samples, self.metric == "sqeuclidean")
         with threads.limited(self._threads()):
             batches = (space.embedded(samples[part]) for part in self._parts(len(samples)))
             self._index = Index.build(batches, "l2", device=self.device, reserve=len(samples))
-        is_narrow = samples.shape[1] <= TREE_FEATURES and self._index.device == "cpu"
-        self._tree = KDTree(self._index.gather(range(len(samples)))) if is_narrow else None
+        wanted = self._suits_a_tree(self.n_neighbors)
+        self._tree = KDTree(self._index.gather(range(len(samples))), TREE_LEAF) if wanted else None
         self._space, self.n_samples_fit_, self._n_features_out = space, len(samples), len(samples)
         self.effective_metric_ = self.metric if self.metric in ("cosine", "sqeuclidean") else "euclidean"
         self.effective_metric_params_: dict[str, Any] = {}
@@ -104,14 +108,20 @@ class KNeighborsTransformer(neighbors.KNeighborsTransformer):  # type: ignore[mi
         if "_index" in state:
             self._index = Index.build(state["_index"], "l2", device=self.device)
 
+    def _suits_a_tree(self, k: int) -> bool:
+        """With few features and many samples, it rules out most of them unread, which no scan on a CPU can match."""
+        return self._index.device == "cpu" and int(k) * TREE_GROWTH ** (self._index.dim + 1) < len(self._index)
+
     def _nearest(self, queries: NDArray[Any], k: int) -> Hits:
-        if self._tree is None or k == len(self._index) or np.abs(queries).max() > TREE_REACH:
+        if self._tree is None or not self._suits_a_tree(k) or np.abs(queries).max() > TREE_REACH:
             return self._index.search(queries, k)
         workers = self._threads() if len(queries) > 1000 else 1
         distances, indices = self._tree.query(queries.astype(np.float32), k + 1, workers=workers)
         squares = np.square(distances).astype(np.float32)
-        indices = np.take_along_axis(indices, np.lexsort((indices, squares)), axis=1)
-        if (tied := squares[:, k] == squares[:, k - 1]).any():  # the tree may have passed over an earlier sample
+        equal = squares[:, 1:] == squares[:, :-1]
+        some = equal.any(axis=1)
+        indices[some] = np.take_along_axis(indices[some], np.lexsort((indices[some], squares[some])), axis=1)
+        if (tied := equal[:, -1]).any():  # the tree may have passed over an earlier sample
             squares[tied, :k], indices[tied, :k] = self._index.search(queries[tied], k)
         return Hits(squares[:, :k], indices[:, :k])
 

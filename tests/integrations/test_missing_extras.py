@@ -1,0 +1,22 @@
+"""Without its extra, a feature says what to install."""
+
+import importlib
+import sys
+
+import pytest
+
+from sluicedb.cluster import ShardedIndex
+
+
+@pytest.mark.parametrize(("extra", "package"), [("sklearn", "sklearn"), ("langchain", "langchain_core.documents")])
+def test_an_adapter_names_its_extra(monkeypatch, extra, package):
+    monkeypatch.setitem(sys.modules, package, None)
+    monkeypatch.delitem(sys.modules, f"sluicedb.integrations.{extra}", raising=False)
+    with pytest.raises(ModuleNotFoundError, match=rf"pip install 'sluicedb\[{extra}\]'"):
+        importlib.import_module(f"sluicedb.integrations.{extra}")
+
+
+def test_a_sharded_index_names_its_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "distributed", None)
+    with pytest.raises(ModuleNotFoundError, match=r"sluicedb\[cluster\]"):
+        ShardedIndex.build([[1.0]], client=None)
