@@ -237,6 +237,13 @@ def test_saved_shards_reopen_in_any_number(client, rng, tmp_path):
     assert_holds(index, vectors)  # from the files that replaced those it was loaded from
 
 
+def test_the_first_format_opens(client):
+    """`shards-1` is these rows, saved in three shards."""
+    index = ShardedIndex.load(Path(__file__).parents[1] / "data" / "shards-1", "cpu", client=client)
+    assert (index.metric, len(index)) == ("l2", 20)
+    assert_holds(index, (np.arange(20 * 6).reshape(20, 6) ** 2 % 251).astype(np.float32) / 16)
+
+
 def test_narrow_vectors_keep_their_type(client, rng, tmp_path):
     vectors = tied(rng, 50, "bfloat16")
     sharded(vectors, client, shards=1).save(tmp_path)
