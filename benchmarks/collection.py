@@ -225,6 +225,7 @@ def record(report: Report, case: str, figures: Figures) -> None:
     for measure, row in figures.items():
         result, unit = Result(case, measure), next((unit for unit in TO_MS if measure.endswith(unit)), None)
         if unit and row.keys() & CONTENDERS.keys() > {OURS}:
+            result.work = measure.removesuffix(unit)
             result.timings = {name: Timing(TO_MS[unit](row[name]), 1) for name in row if name in CONTENDERS}
         result.figures = {name: value for name, value in row.items() if name not in result.timings}
         report.add(result)

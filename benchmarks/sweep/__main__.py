@@ -29,7 +29,8 @@ def main() -> int:
         if name in known:
             features.race(run, name, [rest for head, _, rest in asked if head == name])
             continue
-        cell = replace(searches[name], rows=run.scaled(searches[name].rows, max(2000, searches[name].k)))
+        cell = searches[name]
+        cell = replace(cell, rows=run.scaled(cell.rows, max(2000, round(3 * cell.k / cell.allowed))))  # to fill k
         with run.report.case(f"search/{cell}", "") as result:
             dense.race(run.machine, cell, (options.peers or PEERS[options.device]).split(","), options.seconds, result)
     print(run.report.ranking(run.machine.libraries()))
