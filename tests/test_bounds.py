@@ -68,6 +68,23 @@ def test_ends_of_the_half_precision_ranges(device, sized, rng, dtype, metric, en
     assert_bounded(Index.build(rows, metric, device=device), rows, queries)
 
 
+@pytest.mark.triton
+@pytest.mark.parametrize("metric", ["cosine", compiled("dot"), compiled("l2")])
+@pytest.mark.parametrize("width", [72, compiled(4096)])
+def test_float16_rows_that_are_multiplied_as_stored(device, sized, rng, metric, width):
+    """Rows that line up with a query's rounding, sums that only ever lose, and subnormals beside a large factor."""
+    queries, count = gaussian(rng, 7, width), sized(500, 50)
+    queries[:, 0] = 127  # so that a level is 1
+    queries[1:4, 1:] = np.abs(queries[1:4, 1:]).astype(np.float16) * np.float32([[1], [2**-11], [2**-17]])
+    queries[4, 1:] = 1 + 2**-11 - 2**-20  # all rounded down, by nearly half a unit
+    signs = np.sign(queries - queries.astype(np.float16))
+    signs[:, 0] = 1
+    faint = 2.0**-24 * rng.integers(1, 4, (count, width))
+    rows = np.concatenate([signs, np.abs(gaussian(rng, count, width)), faint, gaussian(rng, count, width)])
+    rows = rows.astype(np.float16)
+    assert_bounded(Index.build(rows, metric, device=device), rows, queries)
+
+
 def test_cosine_over_the_whole_float32_range(device, sized, rng):
     rows = corpora.powers_of_ten(rng, gaussian(rng, sized(2001, 101)), -43, 37.5).astype(np.float32)
     queries = gaussian(rng, 7) * np.logspace(-43, 37.5, 7, dtype=np.float32)[:, None]

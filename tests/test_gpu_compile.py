@@ -124,6 +124,8 @@ def test_every_tile_is_listed(vendors, family):
     found, dims = gpu_compile.variants_by_kernel(target), [*range(1, 1100), *range(1100, MAX_DIM, 61), MAX_DIM]
     widths = {(tier, layout.code_width(dim, tier)) for tier in (Tier.INT4, Tier.INT8, Tier.FLOAT) for dim in dims}
     tiles = {(tier, vendors.scan_tile(target, tier, width, batch)) for tier, width in widths for batch in batches}
+    if target.screens_halves:
+        tiles |= {(Tier.FLOAT, vendors.halves_tile(target, dim, batch)) for dim in dims[3::4] for batch in batches}
     assert {(*shape(tile), tile.resident, tier) for tier, tile in tiles} == listed(scan.scan, "RESIDENT", "BITS")
     forms = [Form(dim, metric, dtype) for dim in dims[::25] for metric in METRICS for dtype in STORAGE]
     full = {shape(vendors.scores_tile(target, form, batch)) for form in forms for batch in batches}

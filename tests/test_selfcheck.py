@@ -83,9 +83,9 @@ def test_a_wrong_dot_is_refused_even_if_the_gpu_was_picked_automatically(plant, 
 def test_a_bound_that_leaves_out_its_error_is_refused(device, plant):
     from sluicedb.backends.gpu.scan import _bounds
 
-    def too_tight(product, terms, query_terms, metric, bits):
+    def too_tight(product, terms, query_terms, *constants):
         lean, weight, shift = query_terms
-        return _bounds(product, terms, (lean, weight * 2.0**-30, shift), metric, bits)
+        return _bounds(product, terms, (lean, weight * 2.0**-30, shift), *constants)
 
     plant("scan", "_bounds", too_tight)
     with refused("a bound is below the true score"):

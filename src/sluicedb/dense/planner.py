@@ -12,7 +12,7 @@ from sluicedb.backends.protocol import Away, Backend, Job, Plan, Table, round_up
 from sluicedb.bounds import Tier
 
 HOPED_SURVIVORS = {Tier.INT4: 200, Tier.INT8: 5, Tier.FLOAT: 2}  # for each hit, until a search has shown better
-INT4_RISK = 1.1  # its survivors, and so its time, vary most from query to query, so it must win by a margin
+INT4_RISK = 1.05  # its survivors, and so its time, vary most from query to query, so it must win by a margin
 PILOT_BATCH = 4
 PILOT_PAIRS = 2**26  # an untried screen meets a few queries first if a search has this many query-row pairs
 QUICK_NS = 2_000_000

@@ -85,25 +85,26 @@ def threshold(keys: Tile, count: Tile, k: Tile, most: Tile, BLOCK: tl.constexpr 
 
 @device_function
 def _narrow(keys: Tile, count: Tile, k: Tile, most: Tile, BLOCK: tl.constexpr) -> Tile:
-    """Find a threshold by splitting the keys' range 16 ways at a time."""
-    block = tl.arange(0, BLOCK)
-    lows, highs = tl.full((BLOCK,), 2**63 - 1, tl.int64), tl.full((BLOCK,), NOTHING, tl.int64)
-    for start in range(0, count, BLOCK):
-        part = tl.load(keys + tl.minimum(start + block, count - 1))
-        lows, highs = tl.minimum(lows, part), tl.maximum(highs, part)
-    low, high, reached = tl.min(lows), tl.max(highs), count
+    """Find a threshold by splitting a range 16 ways at a time. The first range is where a sample says that it lies."""
+    sample = tl.load(keys + tl.arange(0, BLOCK).to(tl.int64) * count // BLOCK)
+    MARGIN: tl.constexpr = BLOCK // 32 + 4
+    rank = (tl.cast(k, tl.int64) * BLOCK // count).to(tl.int32)
+    first, _, _ = bisect(sample, tl.min(sample), tl.minimum(rank + MARGIN, BLOCK), rank + 3 * MARGIN // 2)
+    last, _, _ = bisect(sample, first, tl.maximum(rank - MARGIN, 1), tl.maximum(rank - MARGIN // 2, 1))
+    low, high, reached = tl.full((), NOTHING, tl.int64), tl.full((), 2**63 - 1, tl.int64), count
     while reached > most:
-        step = ((high - low) >> 4 & (2**60 - 1)) + 1  # the difference is unsigned
-        pivots = low + step * tl.arange(0, 16)
-        tally = tl.zeros((16, BLOCK // 8), tl.int32)
+        pivots = first + (((last - first) >> 4 & (2**60 - 1)) + 1) * tl.arange(0, 16)  # the difference is unsigned
+        tally, tops = tl.zeros((16, BLOCK // 8), tl.int32), tl.full((1, BLOCK // 8), NOTHING, tl.int64)
         for start in range(0, count, BLOCK):
             for eighth in tl.static_range(8):
                 at = start + BLOCK // 8 * eighth + tl.arange(0, BLOCK // 8)[None, :]
-                tally += (tl.load(keys + at, at < count, NOTHING) >= pivots[:, None]).to(tl.int32)
-        above = tl.sum(tally, 1)
-        low = tl.max(tl.where(above >= k, pivots, low))
+                part = tl.load(keys + at, at < count, NOTHING)
+                tally, tops = tally + (part >= pivots[:, None]).to(tl.int32), tl.maximum(tops, part)
+        above, high = tl.sum(tally, 1), tl.minimum(high, tl.max(tops))
+        low = tl.max(tl.where(above >= k, tl.maximum(low, pivots), low))
         high = tl.min(tl.where(above >= k, high, tl.minimum(high, pivots - 1)))
-        reached = tl.min(tl.where(above >= k, above, reached))
+        reached = tl.min(tl.where(above >= k, tl.minimum(above, reached), reached))
+        first, last = low, high
     return low
 
 
@@ -128,7 +129,10 @@ def keep_best(keys: Tile, count: Tile, k: Tile, most: Tile, BLOCK: tl.constexpr 
 def last_to_finish(counter: Tile) -> Tile:
     """True in just one of the programs along the grid's first axis, which then sees what all of them stored."""
     tl.debug_barrier()
-    return tl.atomic_add(counter, 1, sem="acq_rel") == tl.num_programs(0) - 1
+    before = tl.full((), 0, tl.int32)
+    if tl.num_programs(0) > 1:  # the fence is slow, and empties the cache of the whole multiprocessor
+        before = tl.atomic_add(counter, 1, sem="acq_rel")
+    return before == tl.num_programs(0) - 1
 
 
 @device_function

@@ -12,21 +12,23 @@ from typing import NamedTuple
 
 from sluicedb.backends.gpu.launch import cdiv
 from sluicedb.backends.gpu.merging import RUN
-from sluicedb.backends.gpu.vendors import Crew, Target, Tile, scan_tile, scoring_crew
+from sluicedb.backends.gpu.seeds import LONG_RUN
+from sluicedb.backends.gpu.vendors import Crew, Target, Tile, halves_tile, scan_tile, scoring_crew
 from sluicedb.backends.protocol import Form, Job, Plan
 from sluicedb.bounds import Tier
 
 SCRATCH_BYTES = 232 * 10**6
 MOST_QUERIES = 2**15
 SOLO_BATCH = 257  # from here on, a query's programs are single warps
-SOLO_PLACES = 2**31  # unless one of them might be left to score more rows than this
+SOLO_PLACES = 2**13  # if the corpus is no larger than this
 RANKED = 256  # up to this k, hits are put in order by counting
-LISTED_SHARE = 3  # a filter is listed if it allows no more than one slot in so many
+LISTED_SHARE = 2  # a filter is listed if it allows no more than one slot in so many
 MOST_LISTED = 2**23
 STREAM_BYTES_PER_NS = 3050
 GATHER_BYTES_PER_NS = 1800
-PRODUCTS_PER_NS = {Tier.INT4: 200_000, Tier.INT8: 675_000, Tier.FLOAT: 50_000}
-SELECT_NS = 3  # for each key that one program selects among
+STREAMED_SHARE = 0.6  # of the rate below, for a tile whose queries do not stay on the chip
+PRODUCTS_PER_NS: dict[Tier, float] = {Tier.INT4: 200_000, Tier.INT8: 675_000, Tier.FLOAT: 50_000}
+SELECT_NS = 2  # for each key that one program selects among
 LAUNCH_NS = 7000
 
 
@@ -44,6 +46,7 @@ class Buffers(NamedTuple):
     factors: int
     counts: int
     bounds: int
+    peaks: int
     entries: int
     kept: int
     runs: int
@@ -76,6 +79,12 @@ class Layout:
         return bool(self.plan.away) and self.plan.tier in (Tier.INT4, Tier.INT8)
 
     @cached_property
+    def in_halves(self) -> bool:
+        """Whether the float tier multiplies the rows as they are stored, by queries rounded to float16."""
+        suited = self.form.dtype == "float16" and self.form.dim % 4 == 0  # other rows are loaded an item at a time
+        return self.plan.tier == Tier.FLOAT and suited and self.target.screens_halves
+
+    @cached_property
     def places(self) -> int:
         return self.job.eligible if self.listed else self.job.slots
 
@@ -90,9 +99,9 @@ class Layout:
 
     @cached_property
     def refining(self) -> bool:
-        """Whether it does: few of the listed rows will pass, and they are too many to score in one step."""
+        """Whether it does: hardly any survivor of the 4-bit tier will pass, and they are too many for one step."""
         many = self.job.batch * self.plan.survivors << self.depth > 256 * self.target.units
-        return self.refinable and many and (self.plan.tier == Tier.INT4 or self.depth > 1)
+        return self.refinable and many and self.plan.tier == Tier.INT4
 
     @property
     def _fine_bytes(self) -> int:
@@ -113,6 +122,8 @@ class Layout:
 
     @cached_property
     def tile(self) -> Tile:
+        if self.in_halves:
+            return halves_tile(self.target, self.width, self.job.batch)
         return scan_tile(self.target, self.plan.tier, self.width, self.job.batch)
 
     @cached_property
@@ -129,20 +140,25 @@ class Layout:
         return min(max(2 * self.job.k + (8 >> self.depth), busy), self.groups) | 1 if self.seeded else 0
 
     @cached_property
-    def striping(self) -> tuple[int, int]:
-        """Groups in a run, and stripes that a program seeds at once: as few as fill the card, or many if short."""
-        length, crew = self.groups // self.stripes, self.crew
-        waves = self.stripes * self.job.batch / (crew.per_unit * self.target.units)
-        if length >= 32 and waves <= 2:
-            return 32, 1
-        long = (length > 256 or self.depth > 1) and self.target.units > 1
-        return (16, 8) if length >= 32 and (waves <= 16 or long or crew.rows == 8) else (1, crew.rows)
+    def peaks_apart(self) -> bool:
+        """Whether the stripes are too many, or too short, for each to have a program that also scores its peak."""
+        crowded = self.stripes * self.job.batch > 2 * self.crew.per_unit * self.target.units
+        return self.seeded and (crowded or self.groups < LONG_RUN.value * self.stripes)
+
+    @cached_property
+    def run(self) -> int:
+        return LONG_RUN.value if self.groups >= 8 * LONG_RUN.value * self.stripes else 1
 
     @cached_property
     def entry_room(self) -> int:
         if not self.screened:
             return 0
-        return min(self.groups, 2**31 - 1, max(self.groups // 16, 4 * self.plan.survivors, 2**22 // self.job.batch))
+        survivors = self.plan.survivors
+        return min(
+            self.groups,
+            2**31 - 1,
+            max(self.groups // 16, min(4 * survivors, 2 * survivors + 2**14), 2**22 // self.job.batch),
+        )
 
     @cached_property
     def room(self) -> int:
@@ -161,7 +177,19 @@ class Layout:
     def sizes(self) -> Buffers:
         coded = self.coded * (1 if self.plan.tier in (Tier.INT4, Tier.INT8) else 4)
         bounds, runs = self.bound_bytes * self.groups if self.screened else 0, 8 * self.sorted_keys
-        each = 8 * self.form.dim, coded, 64, 8, 32, bounds, 4 * self.entry_room, 8 * self.room, runs, runs
+        each = (
+            8 * self.form.dim,
+            coded,
+            64,
+            8,
+            32,
+            bounds,
+            4 * self.stripes,
+            4 * self.entry_room,
+            8 * self.room,
+            runs,
+            runs,
+        )
         return Buffers(*(cdiv(size * self.job.batch + 8, 256) * 256 for size in each))
 
     @property
@@ -178,7 +206,10 @@ class Layout:
             return 2 * LAUNCH_NS + self.places * job.batch * fetch + job.eligible * waves * SELECT_NS
         scanned = self.form.row_bytes + 4 if tier == Tier.FLOAT else self.width + 12
         read = (scanned + 96 * self.listed) / STREAM_BYTES_PER_NS
-        multiply = cdiv(job.batch, self.tile.queries) * self.tile.queries * (dim + 64) / PRODUCTS_PER_NS[tier]
+        rate = PRODUCTS_PER_NS[tier]
+        if tier == Tier.INT8 or self.in_halves:
+            rate = PRODUCTS_PER_NS[Tier.INT8] * (1 if self.tile.resident else STREAMED_SHARE) / (1 + self.in_halves)
+        multiply = cdiv(job.batch, self.tile.queries) * self.tile.queries * (dim + 64) / rate
         blocks = self.groups // self.tile.rows * cdiv(job.batch, self.tile.queries)
         idle = max(1, self.target.units * self.tile.per_unit / blocks)
         seeds, others = self.stripes << self.depth, max(0, survivors - self.stripes // 2) << self.depth

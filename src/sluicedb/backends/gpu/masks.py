@@ -17,7 +17,7 @@ from sluicedb.backends.gpu.vendors import Target
 SPAN = tl.constexpr(2048)
 MOST_PARTS = tl.constexpr(1024)
 
-# What a kernel's `filtered` says of its `allowed`: that it is not to be read, holds a flag for each slot, or lists slots.
+# What a kernel's `filtered` says of its `allowed`: it is not to be read, has a flag for each slot, or lists slots.
 UNFILTERED, FLAGGED, LISTING = (tl.constexpr(kind) for kind in range(3))
 
 

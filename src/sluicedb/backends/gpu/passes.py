@@ -70,8 +70,10 @@ class Pass:
             base + at.terms, counts, bounds, layout.groups,
         )  # fmt: skip
         if seed := self.launch.get("seed"):
-            run, bundle = layout.striping
-            seed(*scoring, base + at.kept, layout.room, self._k, layout.stripes, run, bundle.bit_length() - 1)
+            peaks, stripes = base + at.peaks, layout.stripes
+            if layout.peaks_apart:
+                self.launch["peaks"](stream, bounds, layout.groups, peaks, stripes, layout.run)
+            seed(*scoring, base + at.kept, layout.room, self._k, peaks, stripes, int(layout.peaks_apart))
         if sweep := self.launch.get("sweep"):
             sweep(stream, bounds, layout.groups, counts, entries, layout.entry_room)
         return *scoring, entries, layout.entry_room, int(fine and layout.refining)
@@ -102,7 +104,7 @@ class Pass:
         """What preparing the queries, and then the scan, take from a table."""
         sketch, centre = table.sketches.get(self._tier), table.centre.data_ptr()
         if sketch is None:
-            rounding, read = float_rounding(table.form.dim), (table.vectors, *[table.norms] * 3)
+            rounding, read = float_rounding(table.form.dim, self.layout.in_halves), (table.vectors, *[table.norms] * 3)
             return (centre, 0.0, 0.0, rounding, rounding), _addresses(*read) if self.layout.screened else ()
         norm, fine = table.centre_norm, table.sketches.get(Tier.INT8, sketch)
         centring = centre, norm, 1 / norm if norm else 0.0, sketch.ratio, fine.ratio

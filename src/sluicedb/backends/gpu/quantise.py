@@ -158,7 +158,10 @@ def prepare_queries(
         values, middle = _query_part(query, centre, good, columns, DIM, BITS)
         exact = (values * factor - middle * share) * inverse
         if BITS == 32:
-            tl.store(coded + q * CODED + columns, exact.to(tl.float32), columns < CODED)
+            rounded = exact.to(tl.float32).to(coded.dtype.element_ty)
+            tl.store(coded + q * CODED + columns, rounded, columns < CODED)
+            exact -= rounded.to(tl.float32).to(tl.float64)
+            missed += tl.sum(exact * exact)
         else:
             level = formulas.level(exact, 8)
             tl.store(coded + q * CODED + columns, level.to(tl.int32).to(tl.int8), columns < CODED)
@@ -167,7 +170,7 @@ def prepare_queries(
             if BITS == 4:
                 shift += tl.sum(level.to(tl.int32) * tl.where(columns < CODED // 2, 8, -120))
     if BITS == 32:
-        weight = formulas.float_weight(tl.sqrt(rest) * inverse, ratio)
+        weight = formulas.float_weight(tl.sqrt(rest) * inverse, ratio) + tl.sqrt(missed) * (1 + 2.0**-20)
     else:
         weight = formulas.query_weight(tl.sqrt(size), tl.sqrt(missed), along * inverse, ratio)
     reach = norm * centre_norm + (1.0 if METRIC == "cosine" else 0.0)

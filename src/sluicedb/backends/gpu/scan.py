@@ -47,9 +47,10 @@ def widened(stored: Tile) -> Tile:
     return stored
 
 
-def float_rounding(dim: int) -> float:
-    """The most that the float tier's dot is off by, over the norms: splitting, then 3 * dim truncated additions."""
-    return 2.0**-14 + 3.1 * (dim + 2) * 2.0**-23
+def float_rounding(dim: int, in_halves: bool) -> float:
+    """The most that the float tier's dot is off by, over the norms: any splitting, then truncated additions."""
+    additions = 1.04 * (dim + 2) * 2.0**-23
+    return additions if in_halves else 2.0**-14 + 3 * additions
 
 
 @device_function
@@ -61,7 +62,9 @@ def columns_of(starts: Tile, live: Tile, base: Tile, WIDTH: tl.constexpr, STEP: 
 
 @device_function
 def _multiply(x: Tile, first: Tile, second: Tile, high: Tile, low: Tile, BITS: tl.constexpr) -> Tile:
-    if BITS == 32:
+    if first.dtype == tl.float16:
+        high = tl.dot(x, first, high)
+    elif BITS == 32:
         high = tl.dot(x.to(tl.float32), first, high, input_precision=PRECISION)
     elif BITS == 8:
         high = tl.dot(x, first, high, out_dtype=tl.int32)
@@ -72,7 +75,9 @@ def _multiply(x: Tile, first: Tile, second: Tile, high: Tile, low: Tile, BITS: t
 
 
 @device_function
-def _bounds(product: Tile, terms: Tile, query_terms: Tile, METRIC: tl.constexpr, BITS: tl.constexpr) -> Tile:
+def _bounds(
+    product: Tile, terms: Tile, query_terms: Tile, METRIC: tl.constexpr, BITS: tl.constexpr, HALVES: tl.constexpr
+) -> Tile:
     """A tile's bounds: -inf for a row that may not be returned, and inf for one that has no bound."""
     scale, lean, error, flags = terms
     query_lean, weight, shift = query_terms
@@ -82,12 +87,17 @@ def _bounds(product: Tile, terms: Tile, query_terms: Tile, METRIC: tl.constexpr,
     if BITS == 32:
         norm = scale
         scale, lean, error = formulas.float_terms(norm, METRIC == "cosine", METRIC == "l2")
-        if METRIC == "cosine":
+        if HALVES:  # sums are cut at a place that takes a subnormal factor for 2**-14
+            error += scale * 2.0**-14
+        elif METRIC == "cosine":
             error = tl.where(formulas.float_is_safe(norm), error, float("inf"))
     scale, lean = tl.where(wanted, scale, 0.0)[:, None], tl.where(wanted, lean, 0.0)[:, None]
     error = tl.where(wanted, error, float("-inf"))[:, None]
-    bound = product.to(tl.float32) * scale + lean * query_lean + error * weight
-    if BITS == 32:  # the products of such rows may be NaN
+    bound = product.to(tl.float32) * scale
+    if BITS != 32 or METRIC == "l2":  # otherwise there is no lean
+        bound += lean * query_lean
+    bound += error * weight
+    if BITS == 32 and not HALVES:  # the products of such rows may be NaN
         bound = tl.where(tl.abs(error) == float("inf"), error, bound)
     return bound
 
@@ -111,12 +121,13 @@ def scan(
     LISTED, `allowed` holds the slot to read for each place.
     """
     queries, local = tl.program_id(0) * QUERIES + tl.arange(0, QUERIES), tl.arange(0, ROWS)
-    asked, query_starts, every = queries < batch, coded + queries * CODED, tl.full((ROWS,), True, tl.int1)
+    asked, query_starts = queries < batch, coded + queries * CODED
     query_terms = (
         tl.load(factors + queries * 2 + LEAN, asked, 0.0)[None, :],
         tl.load(factors + queries * 2 + WEIGHT, asked, 1.0)[None, :],
         tl.load(counts + queries * FIELDS + SHIFT, asked, 0)[None, :],
     )
+    HALVES: tl.constexpr = coded.dtype.element_ty == tl.float16
     SECOND: tl.constexpr = WIDTH if BITS == 4 else 0
     resident = ()
     if RESIDENT:  # transposed here, or Triton 3.9 holds them in registers
@@ -148,22 +159,23 @@ def scan(
                 flags,
             )
             starts = codes + first * WIDTH + local * WIDTH
+        read = inside if HALVES else tl.full((ROWS,), True, tl.int1)  # what lies past the end may be NaN
         high = tl.zeros((ROWS, QUERIES), tl.float32 if BITS == 32 else tl.int32)
         low = high
         if RESIDENT:
             for j in tl.static_range(len(resident)):
-                x = columns_of(starts, every, j * STEP, WIDTH, STEP)
+                x = columns_of(starts, read, j * STEP, WIDTH, STEP)
                 high, low = _multiply(x, resident[j][0], resident[j][1], high, low, BITS)
         else:
             for column in range(0, WIDTH, STEP):
                 high, low = _multiply(
-                    columns_of(starts, every, column, WIDTH, STEP),
+                    columns_of(starts, read, column, WIDTH, STEP),
                     columns_of(query_starts, asked, column, WIDTH, STEP).T,
                     columns_of(query_starts + SECOND, asked, column, WIDTH, STEP).T, high, low, BITS,
                 )  # fmt: skip
         if BITS == 4:
             high += 16 * low
-        best = tl.maximum(best, _bounds(high, terms, query_terms, METRIC, BITS))
+        best = tl.maximum(best, _bounds(high, terms, query_terms, METRIC, BITS, HALVES))
         if ((tile + 1) & ((1 << depth) - 1) == 0) | (tile + 1 == end):
             _store(bounds + queries * groups, asked, tile >> depth, best)
             best = tl.full((ROWS, QUERIES), float("-inf"), tl.float32)

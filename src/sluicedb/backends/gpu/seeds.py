@@ -1,4 +1,6 @@
-"""Set each query's limit: score the group with the top bound in each of about 2k stripes, and take the k-th best."""
+"""Set each query's limit: score the peak, the group with the top bound, of each of about 2k stripes, and take the k-th
+best of those scores. A stripe is every `stripes`-th run of groups.
+"""
 
 from __future__ import annotations
 
@@ -25,16 +27,16 @@ from sluicedb.backends.gpu.members import member_slots, query_at, slot_keys
 from sluicedb.backends.gpu.quantise import BAD, FIELDS, FLOOR, HELD, KEPT, LIMIT, OFFSET, SEEDED, UNIT
 from sluicedb.backends.gpu.scan import LOWEST_BOUND, narrowed, widened
 
+LONG_RUN = tl.constexpr(32)  # groups in a run, unless stripes are so short that a run is one group
+BUNDLE = tl.constexpr(32)  # such short stripes that a program takes
+
 
 @device_function
-def _peaks(
-    bounds: Tile, groups: Tile, first: Tile, stripes: Tile, BUNDLE: tl.constexpr, RUN: tl.constexpr, ROWS: tl.constexpr
-) -> Tile:
-    """The group with the top bound in each of BUNDLE stripes, or -1, repeated to make ROWS. None will be listed.
-
-    A stripe is every `stripes`-th run of groups.
-    """
-    TURNS: tl.constexpr = (64 * ROWS if ROWS < 64 else 4096) // (BUNDLE * RUN)
+def _list_peaks(
+    bounds: Tile, groups: Tile, peaks: Tile, first: Tile, stripes: Tile,
+    BUNDLE: tl.constexpr, RUN: tl.constexpr, TURNS: tl.constexpr,
+) -> None:  # fmt: skip
+    """Move the peaks of BUNDLE stripes from `bounds` to `peaks`, so that they are not listed again. -1 is none."""
     across = tl.cast(first, tl.int64) * RUN + tl.arange(0, BUNDLE * RUN)
     turns, period = tl.arange(0, TURNS)[:, None], tl.cast(stripes, tl.int64) * RUN
     # A bound and its turn share an integer. If turns outgrow their half, a lesser group is seeded, which is harmless.
@@ -51,36 +53,44 @@ def _peaks(
     bound = widened((top >> HALF).to(bounds.dtype.element_ty))
     at = ((~top & LAST) * period + across).to(tl.int32) & MAX_ROW
     keys = tl.max(tl.reshape((bound.to(tl.int64) << 32) | (MAX_ROW - at), (BUNDLE, RUN)), 1)
-    peaks = tl.where(keys >> 32 > LOWEST_BOUND, key_row(keys), -1)
-    tl.store(bounds + peaks, narrowed(tl.full((BUNDLE,), -(2**31), tl.int32), bounds), peaks >= 0)
-    return tl.reshape(tl.broadcast_to(peaks[None, :], (ROWS // BUNDLE, BUNDLE)), (ROWS,))
+    found, stripe = tl.where(keys >> 32 > LOWEST_BOUND, key_row(keys), -1), first + tl.arange(0, BUNDLE)
+    tl.store(bounds + found, narrowed(tl.full((BUNDLE,), -(2**31), tl.int32), bounds), found >= 0)
+    tl.store(peaks + stripe, found.to(tl.int32), stripe < stripes)
+
+
+@kernel()
+def find_peaks(bounds: Pointer, groups: Groups, peaks: I32, stripes: Int, run: Int) -> None:
+    q = tl.program_id(1).to(tl.int64)
+    bounds, peaks = bounds + q * groups, peaks + q * stripes
+    if run == LONG_RUN:
+        _list_peaks(bounds, groups, peaks, tl.program_id(0), stripes, 1, LONG_RUN, 32)
+    else:
+        _list_peaks(bounds, groups, peaks, tl.program_id(0) * BUNDLE, stripes, BUNDLE, 1, 16)
 
 
 @kernel()
 def seed(
     vectors: Pointer, rows: I32, codes: I8, scales: F32, leans: F32, errors: F32, allowed: U8, filtered: Int,
     places: Long, tile_bits: Int, depth: Int, wide: F64, coded: I8, terms: F64, counts: I32, bounds: Pointer,
-    groups: Groups, kept: I64, room: Long, k: Int, stripes: Int, run: Int, bundle_bits: Int,
+    groups: Groups, kept: I64, room: Long, k: Int, peaks: I32, stripes: Int, found: Int,
     DIM: tl.constexpr, METRIC: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program takes a bundle of stripes at a time: 1 with runs of 32, 8 with runs of 16, or ROWS with runs of 1."""
-    q, members = tl.program_id(1).to(tl.int64), tl.arange(0, ROWS).to(tl.int64) >> bundle_bits
+    """Unless `find_peaks` has `found` them, there is a program for each stripe, which spares a small search a launch."""
+    q, program = tl.program_id(1).to(tl.int64), tl.program_id(0).to(tl.int64)
     terms, counts, bounds, kept = terms + q * FIELDS, counts + q * FIELDS, bounds + q * groups, kept + q * room
     corpus = vectors, rows, allowed, filtered, places, tile_bits, depth, (codes, scales, leans, errors)
-    query = query_at(wide, coded, q, terms, DIM)
-    end = tl.where(tl.load(counts + BAD) != 0, 0, stripes)
-    # Hoisting the offsets of all three branches would spill.
-    for first in tl.range(tl.program_id(0) << bundle_bits, end, tl.num_programs(0) << bundle_bits, disable_licm=True):
-        if run == 32:
-            group = _peaks(bounds, groups, first, stripes, 1, 32, ROWS)
-        elif run == 16:
-            group = _peaks(bounds, groups, first, stripes, 8, 16, ROWS)
-        else:
-            group = _peaks(bounds, groups, first, stripes, ROWS, 1, ROWS)
-        for start in range(0, 1 << depth, ROWS >> bundle_bits):
-            slot, live = member_slots(corpus, group, start + members, (group >= 0) & (start + members < 1 << depth))
-            keys = slot_keys(corpus, query, slot, live, DIM, METRIC)
-            append(keys, keys != NOTHING, kept, counts + KEPT, room)
+    query, peaks = query_at(wide, coded, q, terms, DIM), peaks + q * stripes
+    begin, end, step = program * ROWS, tl.cast(stripes, tl.int64) << depth, tl.num_programs(0) * ROWS
+    if found == 0:
+        _list_peaks(bounds, groups, peaks, tl.program_id(0), stripes, 1, LONG_RUN, 2 * ROWS if ROWS < 64 else 128)
+        tl.debug_barrier()
+        begin, end, step = program << depth, program + 1 << depth, tl.full((), ROWS, tl.int32)
+    for start in range(begin, tl.where(tl.load(counts + BAD) != 0, 0, end), step):
+        at = start + tl.arange(0, ROWS).to(tl.int64)
+        group = tl.load(peaks + (at >> depth), at < end, -1).to(tl.int64)
+        slot, live = member_slots(corpus, group, at & (1 << depth) - 1, group >= 0)
+        keys = slot_keys(corpus, query, slot, live, DIM, METRIC)
+        append(keys, keys != NOTHING, kept, counts + KEPT, room)
     if last_to_finish(counts + SEEDED):
         count = tl.load(counts + KEPT, volatile=True)
         if count >= k:

@@ -4,17 +4,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from sluicedb.backends.gpu import merging, survivors
+from sluicedb.backends.gpu import merging, seeds, survivors
 from sluicedb.backends.gpu.launch import Variant, cdiv, power_of_two
 from sluicedb.backends.gpu.layout import RANKED, SOLO_BATCH, Layout, code_width
 from sluicedb.backends.gpu.quantise import prepare_queries
 from sluicedb.backends.gpu.scan import scan
-from sluicedb.backends.gpu.seeds import seed
 from sluicedb.backends.gpu.vendors import BATCHES, DIMS, Target, scan_tile
 from sluicedb.backends.protocol import Away, Form, Job, Plan
 from sluicedb.bounds import Tier
-
-SWEEP = 4096
 
 
 def kernels(layout: Layout) -> dict[str, tuple[Variant, tuple[int, ...]]]:
@@ -32,12 +29,13 @@ def kernels(layout: Layout) -> dict[str, tuple[Variant, tuple[int, ...]]]:
         "registers": crew.registers,
     }
     coding: dict[str, Any] = {
-        "coded": "float32" if bits == 32 else "int8",
+        "coded": "float16" if layout.in_halves else "float32" if bits == 32 else "int8",
         "METRIC": form.metric,
         "BITS": bits,
         "CODED": layout.coded,
     }
     warps = min(4, crew.warps)
+    words = 32 * warps
     columns = min(128 * warps, max(128, power_of_two(layout.coded)))
     # Programs for each query that fill the card, or that share the work should this one query pass many rows.
     busy = max(min(units, 32 // crew.warps, cdiv(layout.places, 8192)), 2 * crew.per_unit * units // job.batch)
@@ -64,12 +62,15 @@ def kernels(layout: Layout) -> dict[str, tuple[Variant, tuple[int, ...]]]:
         across = cdiv(job.batch, tile.queries)
         steps["scan"] = screen, (across, max(1, min(layout.groups // tile.rows, units * tile.per_unit // across)))
         steps["sweep"] = (
-            survivors.sweep.variant(bounds=bounds, WORDS=SWEEP // 32),
-            (cdiv(layout.groups, SWEEP), job.batch),
+            survivors.sweep.variant(bounds=bounds, WORDS=words, warps=warps),
+            (cdiv(layout.groups, 32 * words), job.batch),
         )
+    if layout.peaks_apart:
+        bundles = cdiv(layout.stripes, seeds.BUNDLE.value if layout.run == 1 else 1)
+        steps["peaks"] = seeds.find_peaks.variant(bounds=bounds, warps=1), (bundles, job.batch)
     if layout.seeded:
-        bundles, spread = cdiv(layout.stripes, layout.striping[1]), 1 if layout.places < 8192 else 8
-        steps["seed"] = seed.variant(**scoring), (min(bundles, spread * busy), job.batch)
+        programs = min(cdiv(layout.stripes << layout.depth, crew.rows), busy) if layout.peaks_apart else layout.stripes
+        steps["seed"] = seeds.seed.variant(**scoring), (programs, job.batch)
     return steps
 
 

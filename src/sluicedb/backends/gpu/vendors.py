@@ -50,6 +50,11 @@ class Target(NamedTuple):
         return 512 if self.family == "interpreter" else 64
 
     @property
+    def screens_halves(self) -> bool:
+        """Whether the float tier's bound for float16 products has been checked against these matrix units."""
+        return self.family in ("sm_90", "interpreter")
+
+    @property
     def has_tf32(self) -> bool:
         return self.nvidia
 
@@ -126,6 +131,16 @@ def scan_tile(target: Target, tier: Tier, width: int, batch: int) -> Tile:
     if target.family == "sm_90":
         return _hopper_tile(tier, width, queries, step)
     return _untuned_tile(target, queries, 32 if tier == Tier.FLOAT else 64, sums=1 if tier == Tier.INT8 else 2)
+
+
+def halves_tile(target: Target, dim: int, batch: int) -> Tile:
+    """The float tier's tile if it multiplies float16."""
+    queries = _queries(batch)
+    if target.family == "interpreter":
+        return Tile(256, queries, 64, False, 4, 1, 2)
+    if queries == 128:
+        return Tile(128, queries, 64, False, 8, 4, 1)
+    return Tile(64, queries, 64, False, 4, 4, 2 if queries == 64 else 4)
 
 
 def scores_tile(target: Target, form: Form, batch: int) -> Tile:
