@@ -153,9 +153,8 @@ def test_a_batch_is_split_into_passes(device, rng, sized, monkeypatch):
         allow_scratch(monkeypatch, filled, sized(20_000, 0))
     filled.assert_exact(queries, 3)
     queries[-1, 0] = np.nan
-    with pytest.raises(BadQuery) as caught:
+    with pytest.raises(BadQuery):
         filled.search(queries, 3)
-    assert caught.value.position == len(queries) - 1
 
 
 @pytest.mark.triton

@@ -1,14 +1,13 @@
 """Exact search, by `sluicedb.Index`."""
 
 from collections.abc import Iterable
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
 from sluicedb.arrays import Array, to_numpy
 from sluicedb.backends.protocol import Form
 from sluicedb.dense import index as dense
-from sluicedb.dense.snapshot import Snapshot
 from sluicedb.dense.state import chunks
 from sluicedb.faiss.arguments import METRIC_INNER_PRODUCT, METRIC_L2, METRICS, Ids
 from sluicedb.faiss.contents import Contents, Probing
@@ -22,10 +21,8 @@ PLACE = "device"  # as in Faiss, vectors that do not fit there are an error
 class FlatStore:
     """A `contents.Store`. Only the newest version is written to."""
 
-    def __init__(self, index: Snapshot) -> None:
-        """`index` must be an `Index` if the store is to be written to."""
-        self._index: Any = index
-        self.snapshot = index.snapshot()
+    def __init__(self, index: dense.Index) -> None:
+        self._index, self.snapshot = index, index.snapshot()
 
     def search(self, x: Array, k: int, allowed: Array | None, probing: Probing) -> tuple[Array, Array]:
         return self.snapshot.search(x, k, only=allowed)

@@ -187,7 +187,7 @@ class _Reader(Cursor):
         )  # a list is its codes, then its ids
 
         def batches() -> Iterator[_Batch]:
-            for part in pieces(index._backend, ntotal, index.d):
+            for part in pieces(index._backend, ntotal, min(index.d, width)):
                 met = slice(stops.searchsorted(part.start, "right"), starts.searchsorted(part.stop))
                 firsts = np.maximum(starts[met], part.start)
                 counts = np.minimum(stops[met], part.stop) - firsts

@@ -6,11 +6,11 @@ import numpy as np
 
 from sluicedb.arrays import Array
 from sluicedb.backends import trust
-from sluicedb.backends.lists import Book, Fused
+from sluicedb.backends.lists import Book
 from sluicedb.backends.protocol import Backend
 from sluicedb.ivfpq.kmeans import middle
 from sluicedb.ivfpq.quantiser import Quantiser
-from sluicedb.ivfpq.rows import float_rows, kernels_for, padded, pieces
+from sluicedb.ivfpq.rows import float_rows, fused_for, kernels_for, padded, pieces
 
 
 class Coder:
@@ -22,7 +22,7 @@ class Coder:
 
             trust.require(backend, probe.searching, quantiser.shape)
         self.backend, self.quantiser, self.kernels = backend, quantiser, kernels_for(backend)
-        self.fused = self.kernels if isinstance(self.kernels, Fused) else None
+        self.fused = fused_for(backend)
         centroids, codebooks, put = quantiser.centroids, quantiser.codebooks, backend.put
         residual, centre = quantiser.residual or codebooks is None, middle(centroids)
         centred = residual and quantiser.metric == quantiser.probing == "l2"  # only distances survive a shift

@@ -1,5 +1,6 @@
 """Bring rows to the device as the quantisers want them."""
 
+import functools
 from collections.abc import Iterator
 
 import numpy as np
@@ -7,7 +8,7 @@ from numpy.typing import NDArray
 
 from sluicedb import backends, bounds
 from sluicedb.arrays import Array, like, to_numpy
-from sluicedb.backends.lists import Kernels
+from sluicedb.backends.lists import Fused, Kernels
 from sluicedb.backends.protocol import Backend
 from sluicedb.dense.state import BadRow, runs
 
@@ -15,6 +16,12 @@ from sluicedb.dense.state import BadRow, runs
 def kernels_for(backend: Backend) -> Kernels:
     kernels: Kernels = backends.kernels(backend, "lists")
     return kernels
+
+
+@functools.cache
+def fused_for(backend: Backend) -> Fused | None:
+    kernels = kernels_for(backend)
+    return kernels if isinstance(kernels, Fused) else None
 
 
 def pieces(backend: Backend, count: int, dim: int) -> Iterator[slice]:

@@ -72,7 +72,7 @@ class Kernels:
         for start in range(0, batch, step):
             part = slice(start, start + step)
             given = as_float32(queries[part])
-            moved, probed = route(prepared, given, probes, start)
+            moved, probed = route(prepared, given, probes)
             best = pools.new_pools(len(given), kept)
             if shape.bits:
                 scan.scan(prepared, shelf, mask, given, moved, probed, least, best, kept)

@@ -22,6 +22,7 @@ from sluicedb.backends.cpu.jit import (
     i16,
     i32,
     i64,
+    inlined_helper,
     intrinsic,
     kernel,
     splat,
@@ -39,20 +40,6 @@ LOOKUP = "permute" if "+avx512vbmi" in isa.FEATURES else "shuffle" if "+avx2" in
 LOOKUPS_PER_NS = {"permute": 40, "shuffle": 6, "scalar": 2}[LOOKUP]
 
 
-def _field(builder: Value, low: Value, high: Value, shift: Value, mask: Value) -> Value:
-    """The field that starts at a bit of one byte and may end in the next, of one code or of a vector of them."""
-    name = "llvm.fshr." + ("i8" if low.type == i8 else f"v{PAGE}i8")
-    return builder.and_(call(builder, name, low.type, high, low, shift), mask)
-
-
-@intrinsic
-def _one_field(_: Value, low: Value, high: Value, shift: Value, mask: Value) -> Value:
-    def generate(context: Value, builder: Value, signature: Value, arguments: Value) -> Value:
-        return _field(builder, *arguments)
-
-    return types.uint8(*[types.uint8] * 4), generate
-
-
 @intrinsic
 def _copy(_: Value, source: Value, start: Value, target: Value, at: Value) -> Value:
     def generate(context: Value, builder: Value, signature: Value, arguments: Value) -> Value:
@@ -62,22 +49,42 @@ def _copy(_: Value, source: Value, start: Value, target: Value, at: Value) -> Va
     return types.void(source, types.int64, target, types.int64), generate
 
 
+@inlined_helper
+def _next_label(
+    codes: Array, stream: tuple[int, int, int], stride: Integer, bits: int
+) -> tuple[int, tuple[int, int, int]]:
+    """A stream is the place of the next byte, and the bits that are left of the last, with their number."""
+    at, held, count = stream
+    if count < bits:
+        at, held, count = at + stride, held | np.int64(codes[np.uint64(at)]) << count, count + 8  # type: ignore[assignment]
+    return held & (1 << bits) - 1, (at, held >> bits, count - bits)
+
+
 @helper
 def decode(codes: Array, start: int, stride: Integer, words: Array, sizes: tuple[int, int, int], out: Array) -> None:
     """Lay out the codewords of the code whose bytes are `codes[start::stride]`."""
     subvectors, bits, width = sizes
-    if bits == 8 and width <= COPIED:  # the usual code, in a third of the steps
+    if bits == 8 and width <= COPIED:  # the usual code, in half the steps
         for part in range(subvectors):
             _copy(words, ((part << 8) + codes[np.uint64(start + part * stride)]) * width, out, part * width)
         return
-    last = (subvectors * bits - 1) >> 3
+    stream = start, 0, 0
     for part in range(subvectors):
-        byte = part * bits >> 3
-        low, high = codes[np.uint64(start + byte * stride)], codes[np.uint64(start + min(byte + 1, last) * stride)]
-        word = ((part << bits) + _one_field(low, high, part * bits & 7, (1 << bits) - 1)) * width
+        label, stream = _next_label(codes, stream, stride, bits)
+        word = ((part << bits) + label) * width
         _copy(words, word, out, part * width)
         for column in range(COPIED, width, COPIED):
             _copy(words, word + column, out, part * width + column)
+
+
+@helper
+def sum_entries(codes: Array, start: int, bits: int, table: Array) -> float:
+    """The sum of the entries of a float32 table that a code in a page names."""
+    stream, one, other = (start, 0, 0), np.float32(0), np.float32(0)
+    for part in range(len(table)):
+        label, stream = _next_label(codes, stream, np.int64(PAGE), bits)
+        one, other = other, one + table[part, np.uint64(label)]  # two chains of sums overlap
+    return np.float64(one) + other  # type: ignore[return-value]
 
 
 @kernel
@@ -166,7 +173,8 @@ def _sum_round(
         for i in range(period):
             at, shift = divmod(i * bits, 8)
             high = lines[at + 1] if shift + bits > 8 else BYTES(None)
-            fields = _field(builder, lines[at], high, filled(BYTES, shift), filled(BYTES, (1 << bits) - 1))
+            shifted = call(builder, f"llvm.fshr.v{PAGE}i8", BYTES, high, lines[at], filled(BYTES, shift))
+            fields = builder.and_(shifted, filled(BYTES, (1 << bits) - 1))
             entries = builder.bitcast(look_up(builder, tables, builder.add(first, i64(i)), fields, bits), PAIRS)
             builder.store(builder.add(builder.load(both), entries), both)
             builder.store(builder.add(builder.load(odd), builder.lshr(entries, eight)), odd)

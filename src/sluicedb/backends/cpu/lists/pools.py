@@ -25,6 +25,12 @@ def new_pools(count: int, k: int) -> NDArray[np.int64]:
 
 
 @helper
+def wanted(pool: Array) -> int:
+    """Its k."""
+    return (len(pool) - KEYS - SPARE) // 2
+
+
+@helper
 def assured(pool: Array) -> float:
     """A gain that k rows are known to reach."""
     return np.float64(key_gain(~(pool[FLOOR] ^ SIGN))) if pool[FLOOR] else -math.inf  # type: ignore[return-value]
@@ -68,7 +74,7 @@ def _unlock(pool: Array, shared: bool) -> None:
 @helper
 def _cut(pool: Array, quarters: Integer) -> None:
     """Keep k keys, and at most so many quarters more."""
-    k, keys, kept = (len(pool) - KEYS - SPARE) // 2, pool[KEYS:], 0
+    k, keys, kept = wanted(pool), pool[KEYS:], 0
     if pool[COUNT] >= k:
         floor = find_floor(keys, pool[COUNT], k, k + quarters * k // 4, np.int64(TOP))[0]
         for i in range(pool[COUNT]):

@@ -55,8 +55,8 @@ def _route(
                             replace_worst(heap, len(heap), key)
 
 
-def route(prepared: Prepared, queries: Array, probes: int, position: int) -> tuple[Array, Array]:
-    """Each query's `p`, and the keys of its lists' ranks, nearest first. The first query is at `position`."""
+def route(prepared: Prepared, queries: Array, probes: int) -> tuple[Array, Array]:
+    """Each query's `p`, and the keys of its lists' ranks, nearest first. Raises BadQuery."""
     book, words, count = prepared.book, prepared.words, len(queries)
     moved = np.zeros((-(-count // GROUP) * GROUP, words.sizes[0] * words.sizes[2]), np.float32)
     probed = np.empty((count, probes), np.int64)
@@ -66,6 +66,6 @@ def route(prepared: Prepared, queries: Array, probes: int, position: int) -> tup
 
     nanoseconds = moved.size * len(words.bias) / isa.FLOAT_PRODUCTS_PER_NS + PROBE_NS * probed.size
     if (bad := min(threads.share(work, nanoseconds, -(-count // BLOCK)))) < count:
-        raise BadQuery(position + bad)
+        raise BadQuery(bad)
     probed.sort()
     return moved, probed

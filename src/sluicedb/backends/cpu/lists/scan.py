@@ -1,7 +1,8 @@
 """Scan lists for one query at a time.
 
 A table of the query's products with the codewords is rounded to bytes, and summed for 64 rows at once. The k best lower
-bounds so far set a limit. Rows whose upper bounds reach it wait in a queue, and few still do when it is drained.
+bounds so far set a limit, and rows whose upper bounds reach it wait in a queue. If many still do when it is drained,
+they get closer bounds from the unrounded table. That leaves little more than k rows to be decoded and scored.
 """
 
 import math
@@ -13,10 +14,10 @@ import numpy as np
 from sluicedb.arrays import Array
 from sluicedb.backends.cpu import threads
 from sluicedb.backends.cpu.best import key_gain
-from sluicedb.backends.cpu.jit import COSINE, L2, Integer, Value, helper, kernel
-from sluicedb.backends.cpu.lists.fields import LOOKUPS_PER_NS, PAGE, decode, screen
+from sluicedb.backends.cpu.jit import COSINE, L2, Integer, helper, inlined_helper, kernel
+from sluicedb.backends.cpu.lists.fields import LOOKUPS_PER_NS, PAGE, decode, screen, sum_entries
 from sluicedb.backends.cpu.lists.panels import tabulate
-from sluicedb.backends.cpu.lists.pools import COUNT, FLOOR, assured, new_pools, offer, settle
+from sluicedb.backends.cpu.lists.pools import COUNT, FLOOR, assured, new_pools, offer, settle, wanted
 from sluicedb.backends.cpu.lists.views import LIST, Prepared, Shelf, Words, is_eligible, new_row, new_wide
 from sluicedb.backends.cpu.machine import fetch_add, lowest_bit, prefetch
 from sluicedb.backends.cpu.memory import aligned
@@ -37,7 +38,7 @@ class Desk(NamedTuple):
     uppers: Array
     floors: Array  # a pool of lower bounds
     places: Array  # the queue's slots and lists
-    ranges: Array  # and its lower and upper bounds
+    ranges: Array  # and its upper bounds, anchors' products and slacks
     wide: Array  # the query in float64
     words: Array
     row: Array  # [1, dim], the start of `words`
@@ -57,7 +58,7 @@ class Desks(threading.local):
         desk = Desk(
             aligned((shape.subvectors, entries), np.dtype(np.float32)), np.empty(shape.subvectors, np.float32), tables,
             np.empty(PAGE, np.float32), new_pools(1, k)[0], np.empty((queue, 2), np.int64),
-            np.empty((queue, 2), np.float32), new_wide(1, shape.dim), row, row[None, : shape.dim],
+            np.empty((queue, 3)), new_wide(1, shape.dim), row, row[None, : shape.dim],
         )  # fmt: skip
         self.made = (shape, k, desk) if sum(part.nbytes for part in desk) <= KEPT_BYTES else None
         return desk
@@ -88,32 +89,55 @@ def _merit(value: float, moved_squares: float, metric: int) -> float:
     return (value + moved_squares) / 2 if metric == L2 else value
 
 
+@inlined_helper
+def _note(floors: Array, upper: float, doubt: float, slot: Integer, limit: float) -> float:
+    """Count a row's lower bound. Returns the new limit."""
+    lower = np.float64(np.float32(upper - 2 * doubt))
+    return (
+        max(limit, assured(floors)) if lower > limit and offer(floors, lower, slot & LIST, np.bool_(False)) else limit
+    )
+
+
+@helper
+def _narrow(book: Words, shelf: Shelf, desk: Desk, waiting: int, limit: float) -> float:
+    """Give the queue's rows closer bounds, if that is worth it. Returns the new limit."""
+    floors, ranges, cosine = desk.floors, desk.ranges, book.metric == COSINE
+    settle(floors, np.bool_(False))
+    limit, reaching = max(limit, assured(floors)), 0
+    for i in range(waiting):
+        reaching += ranges[i, 0] >= limit
+    if 2 * reaching <= 3 * wanted(floors):
+        return limit
+    floors[COUNT] = 0  # so that no row counts twice
+    for i in range(waiting):
+        if ranges[i, 0] >= limit:
+            slot, slack = desk.places[i, 0], ranges[i, 2]
+            start, term = slot // PAGE * shelf.page_bytes + slot % PAGE, shelf.terms[slot // PAGE, slot % PAGE]
+            raw = sum_entries(shelf.codes, start, book.sizes[1], desk.products) + ranges[i, 1] + slack
+            ranges[i, 0] = raw * term if cosine else raw + term
+            limit = _note(floors, ranges[i, 0], slack * term if cosine else slack, slot, limit)
+    settle(floors, np.bool_(False))
+    return max(limit, assured(floors))
+
+
 @helper
 def _drain(
     book: Words, shelf: Shelf, desk: Desk, waiting: int, best: Array, shared: bool, limit: float, squares: float,
     moved: float,
 ) -> float:  # fmt: skip
-    """Score the queue's rows, first those that set the limit. Returns the new limit."""
-    settle(desk.floors, np.bool_(False))
-    first_limit = limit = max(limit, assured(desk.floors))
-    row, anchors = desk.row, book.anchors
+    """Score the queue's rows that can still be hits. Returns the new limit."""
+    row, flat, limit = desk.row, desk.row[0], _narrow(book, shelf, desk, waiting, limit)
     zero: Integer = np.int64(0)
-    for sweep in range(2):
-        for i in range(waiting):
-            if (desk.ranges[i, 0] >= first_limit) == (sweep == 1) or desk.ranges[i, 1] < limit:
-                continue
-            page, lane, owner = desk.places[i, 0] // PAGE, desk.places[i, 0] % PAGE, desk.places[i, 1]
+    for i in range(waiting):
+        if desk.ranges[i, 0] >= limit:
+            page, lane, anchor = desk.places[i, 0] // PAGE, desk.places[i, 0] % PAGE, book.anchors[desk.places[i, 1]]
             decode(shelf.codes, page * shelf.page_bytes + lane, np.int64(PAGE), book.words, book.sizes, desk.words)
-            flat, anchor = row[0], anchors[owner]
             for j in range(len(flat)):
                 flat[j] += anchor[j]
             value = gain(row, zero, desk.wide, zero, squares, book.metric)
             value = 0.0 if math.isnan(value) else value  # a zero vector has no cosine
             if offer(best, value, np.int64(shelf.rows[page, lane]), shared):
                 limit = max(limit, _merit(assured(best), moved, book.metric))
-        if not sweep:
-            settle(best, shared)
-            limit = max(limit, _merit(assured(best), moved, book.metric))
     return limit
 
 
@@ -140,8 +164,9 @@ def _scan(
             owner, upcoming = probed[q, j] & LIST, probed[q, min(j + 1, probed.shape[1] - 1)] & LIST
             margins, first, pages = shelf.margins[owner], shelf.first[owner], -(-shelf.sizes[owner] // PAGE)
             slack = math.sqrt(moved_squares) * margins[LINEAR] + margins[CONSTANT] + moved_squares * margins[SQUARE]
-            slack += HALF_STEP * step * book.sizes[0]
-            base = (np.float64(key_gain(probed[q, j])) - book.bias[owner]) * book.residual + offset + slack
+            along = (np.float64(key_gain(probed[q, j])) - book.bias[owner]) * book.residual
+            doubt = slack + HALF_STEP * step * book.sizes[0]
+            base = along + offset + doubt
             start, stop = pages * share // shares, pages * (share + 1) // shares
             for link in range(start, stop):
                 page, left = np.int64(shelf.order[first + link]), shelf.sizes[owner] - link * PAGE
@@ -159,12 +184,10 @@ def _scan(
                     lanes &= lanes - 1
                     if (len(allowed) or len(shelf.stamps)) and not is_eligible(shelf, allowed, page, lane):
                         continue
-                    upper = desk.uppers[lane]
-                    lower: Value = np.float32(upper - 2 * slack * (shelf.terms[page, lane] if cosine else 1))
-                    if lower > limit and offer(floors, np.float64(lower), (page * PAGE + lane) & LIST, np.bool_(False)):
-                        limit = max(limit, assured(floors))
-                    desk.places[waiting, 0], desk.places[waiting, 1] = page * PAGE + lane, owner
-                    desk.ranges[waiting, 0], desk.ranges[waiting, 1] = lower, upper
+                    upper, slot = np.float64(desk.uppers[lane]), page * PAGE + lane
+                    limit = _note(floors, upper, doubt * shelf.terms[page, lane] if cosine else doubt, slot, limit)
+                    desk.places[waiting, 0], desk.places[waiting, 1] = slot, owner
+                    desk.ranges[waiting, 0], desk.ranges[waiting, 1], desk.ranges[waiting, 2] = upper, along, slack
                     waiting += 1
                     if waiting == len(desk.places):
                         limit = _drain(book, shelf, desk, waiting, best, shared, limit, squares, moved_squares)

@@ -31,8 +31,8 @@ from sluicedb.backends.cpu.jit import (
     i64,
     intrinsic,
     kernel,
-    splat,
 )  # fmt: skip
+from sluicedb.backends.cpu.lanes import first_lanes
 from sluicedb.backends.cpu.lists.fields import PAGE
 from sluicedb.backends.cpu.lists.panels import GROUP, arrays_of
 from sluicedb.backends.cpu.lists.pools import assured, offer
@@ -44,7 +44,7 @@ from sluicedb.backends.lists import CONSTANT, LINEAR
 
 ROWS = LANES // GROUP  # in a tile, whose pairs then fill one register: lane `member * ROWS + row`
 SPAN = 4  # pages that a thread claims at a time
-AHEAD_BYTES = 4096
+AHEAD_BYTES = 2048
 MOST_AHEAD = 64  # rows
 
 _new_group, _new_limits = on_stack(types.int64, GROUP), on_stack(types.float32, GROUP)
@@ -65,11 +65,11 @@ def _sums(builder: Value, vectors: list[Value]) -> Value:
     return vectors[0]
 
 
-def _gains(
+def _partials(
     builder: Value, rows: list[Value], later: list[Value], queries: list[Value], dim: Value, distance: bool
-) -> Value:
-    """Emit the products, or the negated distances, of the rows and the queries at some addresses, and fetch `later`."""
-    totals = [cgutils.alloca_once_value(builder, FLOATS(None)) for _ in range(len(queries) * ROWS)]
+) -> list[Value]:
+    """Emit the lanes of the products or distances of the rows and the queries at some addresses, and fetch `later`."""
+    totals = [cgutils.alloca_once_value(builder, FLOATS(None)) for _ in range(len(queries) * len(rows))]
 
     def step(column: Value, live: Value) -> None:
         def load(address: Value) -> Value:
@@ -81,19 +81,25 @@ def _gains(
         for address in later:
             hint(builder, builder.gep(address, [column]))
         values = list(map(load, rows))
-        for member, query in enumerate(map(load, queries)):
-            for row, total in zip(values, totals[member * ROWS :], strict=False):
-                factors = [builder.fsub(row, query)] * 2 if distance else [row, query]
-                builder.store(call(builder, f"llvm.fmuladd.v{LANES}f32", FLOATS, *factors, builder.load(total)), total)
+        for (query, row), total in zip(itertools.product(map(load, queries), values), totals, strict=True):
+            factors = [builder.fsub(row, query)] * 2 if distance else [row, query]
+            builder.store(call(builder, f"llvm.fmuladd.v{LANES}f32", FLOATS, *factors, builder.load(total)), total)
 
     whole = builder.and_(dim, i64(-LANES))
     with cgutils.for_range_slice(builder, i64(0), whole, i64(LANES)) as (column, _):
         step(column, None)
     with builder.if_then(builder.icmp_signed("<", whole, dim)):
-        left = splat(builder, builder.trunc(builder.sub(dim, whole), i32), LANES)
-        step(whole, builder.icmp_signed("<", _lanes(range(LANES)), left))
-    sums = _sums(builder, [builder.load(total) for total in totals])
-    return builder.fneg(sums) if distance else sums
+        step(whole, first_lanes(builder, builder.sub(dim, whole), LANES))
+    return [builder.load(total) for total in totals]
+
+
+def _gains(
+    builder: Value, rows: list[Value], later: list[Value], queries: list[Value], dim: Value, distance: bool
+) -> Value:
+    """Products, or negated distances. One query waits on memory, which is quickest when read in order, row by row."""
+    sweeps = [slice(None)] if len(queries) > 1 else [slice(row, row + 1) for row in range(ROWS)]
+    lanes = [each for some in sweeps for each in _partials(builder, rows[some], later[some], queries, dim, distance)]
+    return builder.fneg(_sums(builder, lanes)) if distance else _sums(builder, lanes)
 
 
 @intrinsic
