@@ -21,7 +21,8 @@ def test_it_screens_ordinary_data_and_scores_a_few_eligible_rows_directly(device
     index = Index.build(gaussian(rng, ROWS), device=device)
     index.search(gaussian(rng, 512))
     assert planned(index, 512) == Tier.INT8
-    assert planned(index, 1, eligible=50) == Tier.EXACT
+    # The CPU packs so few into one tile, and bounds them sooner than it could set up a scan to score them.
+    assert planned(index, 1, eligible=50) == (Tier.FLOAT if device == "cpu" else Tier.EXACT)
 
 
 def test_one_large_batch_is_enough_to_leave_sketches_that_do_not_prune(device, rng):

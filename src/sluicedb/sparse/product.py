@@ -33,7 +33,7 @@ def csc_matvec(A: Any, x: Any, alpha: complex = 1, beta: complex = 0, y: Any = N
     if beta and addend is None:
         raise ValueError(f"beta is {beta}, but there is no y to multiply by it")
     arrays = (matrix.values, vector) if addend is None else (matrix.values, vector, addend)
-    dtype = result_type(*[array.dtype for array in arrays], type(alpha), type(beta))
+    dtype = result_type(*[array.dtype for array in arrays], *map(type, (alpha, beta)))
     for name, factor in (("alpha", alpha), ("beta", beta)) if dtype.startswith("int") else ():
         if not -(limit := 2 ** (int(dtype[3:]) - 1)) <= factor.real < limit:
             raise ValueError(f"{name} is {factor}, beyond the range of {dtype}; pass it as a float")

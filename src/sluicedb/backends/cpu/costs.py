@@ -10,6 +10,8 @@ from sluicedb.backends.protocol import Form, Job, Plan
 from sluicedb.bounds import Tier
 
 SCRATCH_BYTES = 200 * 10**6
+CODED_BYTES = 400_000  # the queries of one pass stay in a core's second-level cache
+FEWEST = 16  # queries that one pass can take, however wide
 KEY_BYTES = 500_000  # the keys of a survey stay in a core's second-level cache, if they can
 FAR_HELD = 16  # or else it may hold so many queries, to read the rows fewer times
 MOST_PICKS = 2**22
@@ -25,6 +27,11 @@ class Route(NamedTuple):
     gathered: bool = False  # the eligible rows are packed into tiles of their own, as a screen reads whole tiles
     held: int = 0  # how many queries a survey screens at a time, or 0 for a scan
     workers: int = 1  # of a survey
+
+
+def pass_size(form: Form, tier: Tier) -> int:
+    """The most queries in one pass."""
+    return max(FEWEST, min(1024, CODED_BYTES // (form.dim * (4 if tier == Tier.FLOAT else 1))))
 
 
 def cost(form: Form, job: Job, plan: Plan) -> float:
@@ -49,7 +56,9 @@ def _route(form: Form, job: Job, plan: Plan, count: int) -> Route:
     if plan.tier == Tier.EXACT:
         return Route(SCAN_NS + job.slots / 32 + job.eligible * (fetch + job.batch * (arithmetic + 20)) + sifting)
     picking = 1000 + job.slots / 16 + 3 * count if gathered else 0
-    rescoring = job.batch * max(plan.survivors, heaped) * (arithmetic + fetch + SURVIVOR_NS)
+    survivors = max(plan.survivors, heaped)
+    sharing = 1 + min(job.batch, pass_size(form, plan.tier)) * survivors / job.eligible / 2  # of a row, in a queue
+    rescoring = job.batch * survivors * (arithmetic + fetch / sharing + SURVIVOR_NS)
     scanning = SCAN_NS + _screening(form, job, plan.tier, count, job.batch) + rescoring + sifting
     best, cores = Route(picking + scanning, gathered), _cores(scanning)
     near = max(1, min(KEY_BYTES // (4 * count), 256) // GROUP) * GROUP

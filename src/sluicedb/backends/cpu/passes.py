@@ -66,14 +66,14 @@ class Screen:
             parts = sketch.codes, sketch.scale, table.lean, sketch.error
             self._words = 0, sketch.codes.shape[1]  # in a row of a packed tile: without picks, and with
             self._frame = number, table.centre, table.centre_norm, self._bits, sketch.ratio
-        self._table: tuple[Any, ...] = as_stored(table.vectors), table.rows, table.norms, number, self._bits, *parts
+        self._table: Any = as_stored(table.vectors), table.rows, table.norms, number, self._bits, *parts
 
-    def survey(self, rows: Rows, queries: Array, position: int, k: int, held: int, scores: Array, ids: Array) -> int:
-        """See `survey.survey`. `position` is that of the first query in its batch."""
+    def survey(self, rows: Rows, queries: Array, k: int, held: int, scores: Array, ids: Array) -> int:
+        """See `survey.survey`."""
         shape = self._dim, self._bits, len(ids), self._words[rows[2] is not NO_PICKS], held, (rows[0] + 1023) & -1024
         buffers = _spare.pop(shape, None) or _Buffers(*shape)  # allocating them takes as long as a small search
-        self._prepare(queries, position, -math.inf, buffers)
-        rescored = survey(*rows, *self._table, *buffers.survey, k, scores, ids)
+        self._prepare(queries, -math.inf, buffers)
+        rescored = survey(*(rows + self._table + buffers.survey + (k, scores, ids)))
         if buffers.small:
             if len(_spare) >= KEPT:
                 _spare.clear()
@@ -81,13 +81,13 @@ class Screen:
         return rescored
 
     def scan(
-        self, rows: Rows, queries: Array, position: int, heaps: Array, k: int, nanoseconds: float, locks: Array,
+        self, rows: Rows, queries: Array, heaps: Array, k: int, nanoseconds: float, locks: Array,
         least: float = -math.inf, audit: Array = NO_AUDIT,
     ) -> tuple[int, Array]:  # fmt: skip
         """See `scan.scan`. Returns how many rows were rescored, and the queries' float64 terms."""
         count, words = rows[0], self._words[rows[2] is not NO_PICKS]
         buffers = _Buffers(self._dim, self._bits, len(locks))
-        self._prepare(queries, position, least, buffers)
+        self._prepare(queries, least, buffers)
         span = max(ROWS, min(SPAN, count // (8 * threads.CORES) // ROWS * ROWS))
         spans = -(-count // span)
         stride = int(spans * 0.618) + 1
@@ -96,18 +96,16 @@ class Screen:
         waiting = min(QUEUE, count * len(locks)) + 2 * GROUP * ROWS
 
         def work(cursor: Array) -> int:
-            tile, queue = _tile(words), np.empty((waiting, 3), np.int32)
-            return scan(
-                cursor, span, stride, *rows, *self._table, *buffers.queries, tile, heaps, k, locks, queue, audit
-            )
+            own = _tile(words), heaps, k, locks, np.empty((waiting, 3), np.int32), audit
+            return scan(cursor, span, stride, *(rows + self._table + buffers.queries + own))
 
         most = min(spans, (SCRATCH_BYTES - 2**26) // (12 * waiting + 4 * ROWS * words))
         return sum(threads.share(work, nanoseconds, most)), buffers.terms
 
-    def _prepare(self, queries: Array, position: int, least: float, buffers: _Buffers) -> None:
+    def _prepare(self, queries: Array, least: float, buffers: _Buffers) -> None:
         bad = prepare_queries(as_float32(queries), *self._frame, least, *buffers.queries)
         if bad >= 0:
-            raise BadQuery(position + bad)
+            raise BadQuery(bad)
 
 
 def screen_of(table: Table, tier: Tier) -> Screen:

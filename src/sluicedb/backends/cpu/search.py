@@ -7,7 +7,7 @@ import numpy as np
 from sluicedb.arrays import Array
 from sluicedb.backends.cpu import threads
 from sluicedb.backends.cpu.best import UNFILLED, unpack
-from sluicedb.backends.cpu.costs import Route, route
+from sluicedb.backends.cpu.costs import FEWEST, Route, pass_size, route
 from sluicedb.backends.cpu.memory import FLOAT32, INT64, as_float32
 from sluicedb.backends.cpu.passes import Rows, Screen, eligible, screen_of
 from sluicedb.backends.cpu.quantise import OFFSET, UNIT
@@ -19,9 +19,6 @@ from sluicedb.bounds import Tier, acceptable
 from sluicedb.hits import worst_score
 from sluicedb.host import require
 
-CODED_BYTES = 400_000  # the queries of one pass stay in a core's second-level cache
-FEWEST = 16  # queries that one pass can take, however wide
-
 
 def search(
     table: Table, allowed: Array | None, queries: Array, job: Job, plan: Plan, shape: tuple[int, ...], watch: bool
@@ -31,10 +28,10 @@ def search(
     screen, rows = screen_of(table, plan.tier), eligible(allowed, job, way.gathered)
     scores, ids = np.empty((batch, width), FLOAT32), np.empty((batch, width), INT64)
     if batch <= FEWEST and way.workers == 1:
-        rescored = _run(table, screen, rows, job, way, 0, queries, scores, ids)
+        rescored = _run(table, screen, rows, job, way, queries, scores, ids)
     else:
         passes = [
-            (table, screen, rows, job, way, part.start, queries[part], scores[part], ids[part])
+            (table, screen, rows, job, way, queries[part], scores[part], ids[part])
             for part in _parts(table.form, batch, plan.tier, way.workers)
         ]
         shared = way.held and way.workers > 1
@@ -44,18 +41,17 @@ def search(
 
 
 def _run(
-    table: Table, screen: Screen, rows: Rows, job: Job, way: Route, position: int, queries: Array, scores: Array,
-    ids: Array,
-) -> int:  # fmt: skip
+    table: Table, screen: Screen, rows: Rows, job: Job, way: Route, queries: Array, scores: Array, ids: Array
+) -> int:
     """Fill in the hits of one pass, and return how many rows it scored."""
     k = job.k
     if way.held:
-        rescored = screen.survey(rows, queries, position, k, way.held, scores, ids)
+        rescored = screen.survey(rows, queries, k, way.held, scores, ids)
         if k <= SORTED:
             return rescored
     else:
         ids[:, :k], nanoseconds = UNFILLED, way.nanoseconds * len(ids) / job.batch
-        rescored = screen.scan(rows, queries, position, ids, k, nanoseconds, np.zeros(len(ids), INT64))[0]
+        rescored = screen.scan(rows, queries, ids, k, nanoseconds, np.zeros(len(ids), INT64))[0]
     ids[:, :k].sort()
     unpack(ids, k, table.form.metric == "l2", scores)
     return rescored
@@ -72,7 +68,7 @@ def collect(
     for part in _parts(table.form, job.batch, plan.tier):
         locks = np.full(part.stop - part.start, total, np.int64)
         nanoseconds = way.nanoseconds * len(locks) / job.batch
-        rescored += screen.scan(rows, queries[part], part.start, out, 0, nanoseconds, locks, job.least)[0]
+        rescored += screen.scan(rows, queries[part], out, 0, nanoseconds, locks, job.least)[0]
         out[1, total : locks[0]] += part.start
         total = int(locks[0])
     count = min(total, room)
@@ -96,8 +92,7 @@ def repeatable(table: Table, job: Job, plan: Plan) -> Repeat:
 
 
 def _parts(form: Form, batch: int, tier: Tier, fewest: int = 1) -> list[slice]:
-    most = max(FEWEST, min(1024, CODED_BYTES // (form.dim * (4 if tier == Tier.FLOAT else 1))))
-    size = -(-batch // max(fewest, -(-batch // most)))
+    size = -(-batch // max(fewest, -(-batch // pass_size(form, tier))))
     size = -(-size // GROUP) * GROUP if size > GROUP else size
     return [slice(start, min(start + size, batch)) for start in range(0, batch, size)]
 
@@ -106,5 +101,5 @@ def upper_bounds(table: Table, slots: int, queries: Array, tier: Tier) -> tuple[
     batch = len(queries)
     rows, bounds = eligible(None, Job(slots, slots, batch, 1), False), np.full((batch, slots), np.nan, np.float32)
     heaps, locks = np.empty((batch, 1), np.int64), np.zeros(batch, np.int64)
-    terms = screen_of(table, tier).scan(rows, queries, 0, heaps, 1, 0, locks, audit=bounds)[1]
+    terms = screen_of(table, tier).scan(rows, queries, heaps, 1, 0, locks, audit=bounds)[1]
     return bounds, terms[:, UNIT], terms[:, OFFSET]

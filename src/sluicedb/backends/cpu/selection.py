@@ -9,7 +9,8 @@ from sluicedb.backends.cpu.machine import lowest_bit
 @helper
 def find_floor(keys: Array, count: int, k: int, most: int, top: Integer) -> tuple[int, int]:
     """Keep the keys above this floor, and this many of those equal to it: between k and `most` in all."""
-    low, high = ~peak(keys, 0, count, (top, -1)), peak(keys, 0, count, (top, 0))
+    high = peak(keys, 0, count, (top, 0))
+    low = high if k == 1 else ~peak(keys, 0, count, (top, -1))
     reached, above = count, 0
     while reached > most and low < high:
         middle = (low & high) + ((low ^ high) >> 1)

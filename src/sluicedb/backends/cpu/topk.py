@@ -20,6 +20,7 @@ from sluicedb.backends.protocol import Order
 from sluicedb.host import require
 
 COUNTED = 160  # up to this many candidates are sorted by counting those ahead of each
+SHORT = 256  # a shorter row is read whole sooner than its peaks are found
 PIECE = 2**15  # items that a thread claims at a time
 
 
@@ -117,10 +118,10 @@ def select(
                 kept[0, at] = keys[place]
                 if fan:
                     places[0, at] = groups[place >> lowest_bit(fan)] * fan + (place & (fan - 1))
-            side = 1
-            if count <= COUNTED:
+            side = int(count > 1)
+            if 1 < count <= COUNTED:
                 _sort_by_counting(kept[0], places[0], count, places[1], tallies)
-            else:
+            elif count > COUNTED:
                 side = _sort_by_digits(kept, places, count, top, tallies)
             for at in range(k):
                 indices[row, at], values[row, at] = places[side, at], x[base + places[side, at]]
@@ -143,7 +144,11 @@ def topk(x: Array, k: int, order: Order) -> tuple[Array, Array]:
 
 def _fill(bits: NDArray[Any], length: int, order: tuple[int, int], values: NDArray[Any], indices: NDArray[Any]) -> None:
     (rows, k), kind = indices.shape, bits.dtype
-    fan = max(LANES, 1 << (length // k).bit_length() // 2) if length >= 3 * LANES * k else 0
+    fan = (
+        max(LANES, SHORT // 2 if k == 1 else 0, 1 << (length // k).bit_length() // 2)
+        if length >= max(3 * LANES * k, SHORT)
+        else 0
+    )
     peaks, top = np.empty(rows * -(-length // fan) if fan else 0, kind), 2 ** (8 * kind.itemsize - 1) - 1
     if fan:
         threads.share(lambda cursor: find_peaks(cursor, bits, length, order, fan, peaks), bits.nbytes / 20)
