@@ -116,7 +116,7 @@ class KNeighborsTransformer(neighbors.KNeighborsTransformer):  # type: ignore[mi
         if self._tree is None or not self._suits_a_tree(k) or np.abs(queries).max() > TREE_REACH:
             return self._index.search(queries, k)
         workers = self._threads() if len(queries) > 1000 else 1
-        distances, indices = self._tree.query(queries.astype(np.float32), k + 1, workers=workers)
+        distances, indices = map(np.asarray, self._tree.query(queries.astype(np.float32), k + 1, workers=workers))
         squares = np.square(distances).astype(np.float32)
         equal = squares[:, 1:] == squares[:, :-1]
         some = equal.any(axis=1)

@@ -3,6 +3,7 @@
 SQLite marks a database as in use with POSIX locks, and a process loses those as soon as it closes any descriptor of the
 file, as copying the folder does. Another process would then reset or delete the log under it. So on Linux the same
 bytes are also locked through descriptors of our own, with the kind of lock that only those descriptors release.
+One of them also shows cheaply whether anything has been committed.
 """
 
 import fcntl
@@ -14,6 +15,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 IN_USE = {"": (2**30 + 2, 510), "-shm": (128, 1)}  # the start and length that a connection locks in each file
+WAL_HEADERS = 96  # the bytes at the start of "-shm", which SQLite's file format has every commit change
 FLOCK = struct.Struct("hhqqi4x")
 
 
@@ -45,6 +47,11 @@ class Anchor:
                 with suppress(OSError):  # SQLite's own locks remain
                     descriptor = self._shared.descriptors[suffix] = os.open(f"{self._path}{suffix}", os.O_RDONLY)
                     fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, FLOCK.pack(fcntl.F_RDLCK, 0, *IN_USE[suffix], 0))
+
+    def stamp(self) -> bytes:
+        """What SQLite compares to tell whether its cache is current, or nothing if that cannot be read."""
+        descriptor = self._shared.descriptors.get("-shm")
+        return b"" if descriptor is None else os.pread(descriptor, WAL_HEADERS, 0)
 
     def close(self) -> None:
         with _lock:

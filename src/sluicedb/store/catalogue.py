@@ -30,7 +30,6 @@ TABLES = f"""
     CREATE TABLE head (first INTEGER NOT NULL, last INTEGER NOT NULL, checksum BLOB NOT NULL);
     CREATE TABLE records (number INTEGER PRIMARY KEY, checksum BLOB NOT NULL, body BLOB NOT NULL);
 """
-HEAD = "SELECT first, last, checksum FROM head"
 SYSTEM_ERRORS = {
     sqlite3.SQLITE_FULL: errno.ENOSPC,
     sqlite3.SQLITE_IOERR: errno.EIO,
@@ -62,6 +61,7 @@ class Catalogue:
         self.path, self._translated = path, _Translated(path)
         self._reading, self._writing = threading.Lock(), threading.Lock()
         self._connections: dict[str, Any] = {}
+        self._seen: tuple[bytes, Head] | None = None  # the anchor's stamp, and the head that was read after it
         weakref.finalize(self, _disconnect, self._connections)
         with _registry:
             _catalogues.add(self)
@@ -79,11 +79,14 @@ class Catalogue:
 
     def read(self, known: Head | None) -> tuple[Head, list[bytes]]:
         """The head, and the records that follow `known`, or all if the manifest is another."""
-        with self._reading, self._translated:
-            connection = self._reader()
-            if known and connection.execute(HEAD).fetchall() == [(*known, known.checksum)]:
+        with self._reading:
+            stamp = self._connections["anchor"].stamp() if "reader" in self._connections else b""
+            if known and stamp and (stamp, known) == self._seen:
                 return known, []
-            with connection:
+            with self._translated, self._reader() as connection:
+                if known and self._head(connection) == known:
+                    self._seen = stamp, known
+                    return known, []
                 connection.execute("BEGIN")
                 self._check_format(connection)
                 head = self._head(connection)
@@ -131,7 +134,7 @@ class Catalogue:
             _disconnect(self._connections)
 
     def _head(self, connection: sqlite3.Connection) -> Head:
-        found = connection.execute(HEAD).fetchall()
+        found = connection.execute("SELECT first, last, checksum FROM head").fetchall()
         if len(found) == 1 and all(isinstance(number, int) for number in found[0][:2]):
             head = Head(*found[0][:2])
             if head.checksum == found[0][2]:
@@ -155,7 +158,7 @@ class Catalogue:
             connection = self._connect("mode=ro")
             connection.execute("PRAGMA user_version").fetchall()
             self._connections["anchor"].hold()
-            self._connections["reader"] = connection
+            self._connections["reader"], self._seen = connection, None
         return cast(sqlite3.Connection, self._connections["reader"])
 
     def _writer(self) -> sqlite3.Connection:
@@ -169,7 +172,7 @@ class Catalogue:
 
     def _connect(self, options: str) -> sqlite3.Connection:
         address = f"{self.path.as_uri()}?{options}"
-        return sqlite3.connect(address, BUSY_SECONDS, isolation_level=None, check_same_thread=False, uri=True)
+        return sqlite3.connect(address, timeout=BUSY_SECONDS, isolation_level=None, check_same_thread=False, uri=True)
 
 
 def _inserted(connection: sqlite3.Connection, head: Head, body: bytes) -> bool:

@@ -33,7 +33,7 @@ def chunk_rows(count: int, total_weight: int) -> int:
 
 
 class Rows(NamedTuple):
-    columns: ArrowTable  # the ids, then any of the text, the sparse vectors and the fields
+    columns: ArrowTable  # the ids, then any of the text, the sparse vectors and the fields; never a slice
     vectors: NDArray[Any]
 
 
@@ -120,8 +120,9 @@ def copied(table: ArrowTable) -> ArrowTable:
 
 
 def write_table(table: ArrowTable, sink: Any) -> None:
+    """It must not be a slice of another, because Arrow would pad that with its neighbours' bytes."""
     with pa.ipc.new_stream(sink, table.schema, options=IPC_OPTIONS) as stream:
-        stream.write_table(copied(table))  # Arrow would pad a slice with its neighbours' bytes
+        stream.write_table(table)
 
 
 def read_table(data: Any) -> ArrowTable:

@@ -99,7 +99,8 @@ def _fill(chunks: Iterator[Rows], schema: Callable[[], Schema], out: SectionWrit
             filled += weight(len(rows.vectors), form, rows.columns.nbytes)
             if filled >= MAX_WEIGHT:
                 break
-    columns = schema().joined(tables)
+    columns = schema().joined(tables).combine_chunks()
+    tables.clear()
     with out.streaming("columns") as file:
         write_table(columns, file)
     keys = id_arrays.keys(columns[ID])
