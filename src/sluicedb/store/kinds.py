@@ -3,6 +3,7 @@
 The names of the kinds are part of the stored format.
 """
 
+import itertools
 from collections.abc import Mapping, Set
 from datetime import date, datetime
 from typing import Any
@@ -117,11 +118,19 @@ def _common_kind(values: list[Any], name: str) -> str:
     return common
 
 
+def _evident_kind(values: list[Any]) -> str | None:
+    """The kind of values that are all of one plain class, or all lists of one."""
+    classes, prefix = set(map(type, values)) - {type(None)}, ""
+    if classes == {list}:
+        classes, prefix = set(map(type, itertools.chain.from_iterable(filter(None, values)))) - {type(None)}, LIST
+    # Lists of floats are not evident: those of nothing but NaN have no kind yet.
+    if len(classes) == 1 and classes <= (PLAIN if prefix else CLASSES.keys()):
+        return prefix + CLASSES[classes.pop()]
+    return None
+
+
 def _from_python(values: list[Any], name: str) -> Column:
-    classes = set(map(type, values)) - {type(None)}
-    if len(classes) == 1 and classes <= CLASSES.keys():
-        kind = CLASSES[classes.pop()]
-    else:
+    if (kind := _evident_kind(values)) is None:
         values = [plain(value) for value in values]
         kind = _common_kind(values, name)
     try:

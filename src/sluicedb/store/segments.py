@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from sluicedb.arrays import numpy_dtype
@@ -63,7 +64,7 @@ class Segment(Part, Stored):
         rows = key_rows[np.arange(len(places)) + (last - counts.cumsum()).repeat(counts)].astype(np.int64)
         if ids.type == pa.int64():  # each is its own key
             return places, rows
-        same = taken(self.columns().column(0), rows).to_numpy() == ids.to_numpy(False)[places]
+        same = pc.equal(taken(self.columns().column(0), rows), taken(ids, places)).to_numpy()
         return places[same], rows[same]
 
     def blocks(self, name: str, schema: Schema) -> list[Block]:
