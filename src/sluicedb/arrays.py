@@ -144,9 +144,10 @@ def like(result: Array, original: Any) -> Array:
     if not is_tensor(original):
         return to_numpy(result)
     torch = sys.modules["torch"]
-    if is_tensor(result):
+    if type(result) is not ndarray:
+        if not is_tensor(result):
+            return like(np.asarray(result), original)
         return result if result.device == original.device else result.to(original.device)
-    if result.dtype.kind == "V":
+    if result.dtype.kind == "V":  # bfloat16
         return like(result.view(np.int16), original).view(torch.bfloat16)
-    made = torch.from_numpy(np.asarray(result))
-    return made if original.is_cpu else made.to(original.device)
+    return torch.from_numpy(result) if original.is_cpu else torch.from_numpy(result).to(original.device)

@@ -16,7 +16,7 @@ from sluicedb.backends import choose, trust
 from sluicedb.backends.protocol import Form
 from sluicedb.dense import placement, probe, storage
 from sluicedb.dense.directory import Directory
-from sluicedb.dense.intake import batches_of, named_rows, natural_dtype
+from sluicedb.dense.intake import batches_of, distinct_rows, named_rows, natural_dtype
 from sluicedb.dense.snapshot import Snapshot
 from sluicedb.dense.state import BadRow, State
 
@@ -117,7 +117,7 @@ class Index(Snapshot):
     def remove(self, rows: Any) -> None:
         """Remove rows. Their numbers are not used again."""
         with self._writing() as state:
-            state = state.bury(self._directory.find(state, np.unique(named_rows(rows, state.row_count)))).compacted()
+            state = state.bury(self._directory.find(state, distinct_rows(rows, state.row_count))).compacted()
             self._publish(state)
 
     @contextmanager

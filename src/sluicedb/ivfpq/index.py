@@ -16,7 +16,7 @@ from sluicedb.backends import choose
 from sluicedb.backends.protocol import Device
 from sluicedb.dense import filters, placement
 from sluicedb.dense.directory import Directory
-from sluicedb.dense.intake import named_rows
+from sluicedb.dense.intake import distinct_rows
 from sluicedb.dense.rowset import RowSet
 from sluicedb.dense.search import Queries
 from sluicedb.dense.snapshot import Snapshot
@@ -193,7 +193,7 @@ class IVFPQ:
     def remove(self, rows: Any) -> None:
         """Remove rows. Their numbers are not used again."""
         with self._writing() as version:
-            gone, vectors = np.unique(named_rows(rows, version.lists.row_count)), version.vectors
+            gone, vectors = distinct_rows(rows, version.lists.row_count), version.vectors
             lists = version.lists.remove(gone)
             if version.kept:
                 vectors = vectors.bury(self._directory.find(vectors, gone)).compacted()

@@ -13,7 +13,7 @@ from sluicedb import checks
 from sluicedb.arrays import like
 from sluicedb.backends.protocol import Device
 from sluicedb.dense.filters import row_mask
-from sluicedb.dense.intake import named_rows
+from sluicedb.dense.intake import distinct_rows
 from sluicedb.dense.rowset import RowSet
 from sluicedb.hits import Hits
 from sluicedb.sparse.corpus import Corpus, Queries
@@ -111,7 +111,7 @@ class Writer(Reader):
     def remove(self, rows: Any) -> None:
         """Remove rows. Their numbers are not used again. Raises KeyError for one that is gone already."""
         with self._writing() as corpus:
-            numbers, parts = np.unique(named_rows(rows, corpus.row_count)), []
+            numbers, parts = distinct_rows(rows, corpus.row_count), []
             for first, part in zip(corpus.firsts, corpus.parts, strict=True):
                 mine = numbers[slice(*numbers.searchsorted([first, first + part.count]))] - first
                 if part.alive is not None and not part.alive[mine].all():
