@@ -194,6 +194,22 @@ def test_text_that_repeats_is_filtered_as_any_other(db, monkeypatch):
         assert [name for batch in db.batches(where) for name in batch.ids] == model.matching(where), where
 
 
+def test_few_rows_and_many_are_read_alike(db, monkeypatch):
+    row = EVERY_KIND | {f"list of {kind}": [value, None] for kind, value in EVERY_KIND.items()}
+    db.add([0, 1], [[1, 0], [1, 2]], [row | {"v": 1, "none": None}, {}], ["a", None], [{3: 0.1}, None])
+    db.compact()
+    db.add(2, [1, 1], {"v": 0.5, "later": []})
+
+    def read(few):
+        monkeypatch.setattr(version, "FEW_CELLS", few)
+        records, found = db.get([2, 0, 1, 0]), db.search([[1, 0], [0, 1]])
+        lists = repr([(each.ids, each.metadata, each.text) for each in (records, found)]), records.sparse
+        records.ids.clear(), records.metadata[1]["list of integer"].clear()
+        return lists, records.to_arrow(), found.to_arrow(), db.get([]).to_arrow()
+
+    assert read(-1) == read(1000)
+
+
 def test_a_filter_is_evaluated_once_for_each_segment(db, monkeypatch):
     fill(db, list(range(100)))
     db.compact()

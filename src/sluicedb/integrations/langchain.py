@@ -1,9 +1,11 @@
 """A LangChain vector store over a collection."""
 
+import array
 import os
 import re
 import uuid
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from typing import Any, Self
 
 import numpy as np
@@ -11,7 +13,7 @@ from numpy.typing import NDArray
 
 import sluicedb
 from sluicedb import checks, extras
-from sluicedb.arrays import as_array, to_numpy
+from sluicedb.arrays import Array, as_array, to_numpy
 from sluicedb.dense.state import runs
 from sluicedb.sparse import fusion
 from sluicedb.store.collection import Collection, Where
@@ -129,7 +131,7 @@ class SluiceVectorStore(VectorStore):
         if not len(records):
             return []
         hits = dict(zip(found.ids, zip(found.ids, found.text, found.metadata, strict=True), strict=True))
-        chosen = _varied(to_numpy(as_array(embedding, "embedding")), records.vectors, lambda_mult, k)
+        chosen = _varied(to_numpy(_query(embedding)), records.vectors, lambda_mult, k)
         return [_document(*hits[records.ids[at]]) for at in chosen]
 
     def _select_relevance_score_fn(self) -> Callable[[float], float]:
@@ -153,12 +155,10 @@ class SluiceVectorStore(VectorStore):
         return self._embedding.embed_query(query), {"text": query, **options} if hybrid else options
 
     def _search(self, vector: Any, options: dict[str, Any], k: int) -> Found:
-        if (array := as_array(vector, "embedding")).ndim != 1:
-            raise ValueError(f"embedding must be one vector, not of shape {tuple(array.shape)}")
         others = {name: value for name, value in options.items() if name != "filter"}
         if others.get("exclude") is not None:
             others["exclude"] = self._keys(_listed(others["exclude"], "exclude"))
-        return self.collection.search(array, k, where=options.get("filter"), **others)
+        return self.collection.search(_query(vector), k, where=options.get("filter"), **others)
 
     def _keys(self, ids: list[Any]) -> list[Any]:
         """LangChain's ids are text, but a collection made elsewhere may have integers."""
@@ -171,6 +171,15 @@ def _listed(values: Iterable[Any], name: str) -> list[Any]:
     if isinstance(values, str):
         raise TypeError(f"{name} must be a list, not the one text {values!r:.60}")
     return list(values)
+
+
+def _query(embedding: Any) -> Array:
+    if type(embedding) is list:
+        with suppress(TypeError, OverflowError):  # quicker than `as_array`, which is left to name any fault
+            return np.frombuffer(array.array("f", embedding), np.float32)
+    if (vector := as_array(embedding, "embedding")).ndim != 1:
+        raise ValueError(f"embedding must be one vector, not of shape {tuple(vector.shape)}")
+    return vector
 
 
 def _documents(rows: Found | Records) -> list[Document]:

@@ -103,7 +103,7 @@ class Change:
         step = min(chunk_rows(part.count, part.weight) for part in self.version.parts)
         for start in range(0, len(positions), step):
             part = positions[start : start + step]
-            old = self.version.columns(part)
+            old = self.version.table(part)
             columns = {name: self.schema.values(old, name) for name in self.schema.names}
             for name, values in fields.items():
                 given = (

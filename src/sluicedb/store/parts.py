@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from sluicedb.dense.snapshot import Snapshot
 from sluicedb.store.ids import Positions
-from sluicedb.store.kinds import ArrowTable, Column
+from sluicedb.store.kinds import ArrowTable, Column, whole
 from sluicedb.store.postings import Block
 from sluicedb.store.rows import Rows, chunk_rows
 from sluicedb.store.schema import SPARSE, Schema
@@ -42,6 +42,7 @@ class Part(ABC):
     def __init__(self, count: int, weight: int) -> None:
         self.count, self.weight, self.cache = count, weight, Cache()
         self.snapshot: Snapshot | None = None  # its vectors, once a search has needed them
+        self._arrays: tuple[Schema | None, dict[str, Column]] = None, {}
 
     @abstractmethod
     def columns(self) -> ArrowTable: ...
@@ -62,6 +63,16 @@ class Part(ABC):
     def hit_columns(self) -> ArrowTable:
         """Those that a search returns."""
         return self.columns().drop_columns(SPARSE) if self.has(SPARSE) else self.columns()
+
+    def arrays(self, schema: Schema) -> dict[str, Column]:
+        """The columns in which it has values, each as its present kind."""
+        known, arrays = self._arrays
+        if known is not schema:
+            table = self.columns()
+            names = [name for name in table.column_names if table[name].null_count < self.count]
+            arrays = {name: whole(schema.values(table, name)) for name in names}
+            self._arrays = schema, arrays
+        return arrays
 
     def has(self, name: str) -> bool:
         return bool(self.columns().schema.get_field_index(name) >= 0)

@@ -1,15 +1,16 @@
-"""What a collection's reads return. Each holds its own copy of the rows, as Arrow, and makes lists when asked."""
+"""What a collection's reads return. Each holds its own copy of the rows, and makes lists or tables when asked."""
 
 import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from sluicedb.store.columns import Columns
 from sluicedb.store.kinds import ArrowTable, Column
 from sluicedb.store.schema import ID, SPARSE, TEXT
 from sluicedb.tables import Tabular
@@ -17,48 +18,48 @@ from sluicedb.tables import Tabular
 CLASH_PREFIX = "metadata."
 ROW_COLUMNS = ("id", "vector", "text", "sparse")
 
-Columns = dict[str, Column]  # the ids first
-
 
 class Records(Tabular):
     """Stored rows: `ids`, `vectors` as stored, and lists of `metadata`, `text` and `sparse`."""
 
-    def __init__(self, table: ArrowTable, vectors: NDArray[Any] | None) -> None:
-        self._columns = _by_name(table)
+    def __init__(self, columns: Columns, vectors: NDArray[Any] | None) -> None:
+        self._columns = columns
         self.vectors: Any = vectors  # None in a collection that has none
 
     @cached_property
     def ids(self) -> list[Any]:
-        return _listed(self._columns, ID)
+        return self._columns.listed(ID)
 
     @cached_property
     def metadata(self) -> list[dict[str, Any]]:
-        return _dicts(self._columns)
+        return self._columns.dicts()
 
     @cached_property
     def text(self) -> list[str | None]:
-        return _listed(self._columns, TEXT)
+        return self._columns.listed(TEXT)
 
     @cached_property
     def sparse(self) -> list[dict[int, float]]:
         """Each row's weights by index."""
-        rows = _listed(self._columns, SPARSE)
+        rows = self._columns.listed(SPARSE)
         return [dict(zip(row["indices"], row["values"], strict=True)) if row else {} for row in rows]
 
     def to_arrow(self) -> ArrowTable:
         """`id`, those of `vector`, `text` and `sparse` that the collection has, then the fields."""
-        own = {"id": self._columns[ID]}
+        columns = self._columns.arrow()
+        own = {"id": columns.pop(ID)}
         if self.vectors is not None:  # Arrow has no bfloat16
             values = self.vectors if self.vectors.dtype == np.float16 else self.vectors.astype(np.float32, copy=False)
             own["vector"] = pa.FixedSizeListArray.from_arrays(pa.array(values.reshape(-1)), max(1, values.shape[1]))
-        return _flat(own, self._columns, ROW_COLUMNS)
+        return _flat(own, columns, ROW_COLUMNS)
 
     def as_batch(self) -> tuple[Any, ...]:
         """The arguments of an `add` of these rows."""
-        return self.ids, self.vectors, self.metadata, self._columns.get(TEXT), self._columns.get(SPARSE)
+        columns = self._columns.arrow()
+        return self.ids, self.vectors, self.metadata, columns.get(TEXT), columns.get(SPARSE)
 
     def __len__(self) -> int:
-        return len(self._columns[ID])
+        return self._columns.count
 
     def __repr__(self) -> str:
         return f"<Records: {len(self):,} rows>"
@@ -68,14 +69,14 @@ class Found(Tabular):
     """Hits, best first. `ids`, `scores`, `metadata` and `text` are lists for one query, lists of lists for a batch."""
 
     def __init__(
-        self, table: ArrowTable, scores: NDArray[np.float32], queries: NDArray[np.int64], batch: int, single: bool
+        self, columns: Columns, scores: NDArray[np.float32], queries: NDArray[np.int64], batch: int, single: bool
     ) -> None:
-        self._columns, self._scores, self._queries = _by_name(table), scores, queries
+        self._columns, self._scores, self._queries = columns, scores, queries
         self._batch, self._single = batch, single
 
     @cached_property
     def ids(self) -> list[Any]:
-        return self._by_query(_listed(self._columns, ID))
+        return self._by_query(self._columns.listed(ID))
 
     @cached_property
     def scores(self) -> list[Any]:
@@ -83,15 +84,16 @@ class Found(Tabular):
 
     @cached_property
     def metadata(self) -> list[Any]:
-        return self._by_query(_dicts(self._columns))
+        return self._by_query(self._columns.dicts())
 
     @cached_property
     def text(self) -> list[Any]:
-        return self._by_query(_listed(self._columns, TEXT))
+        return self._by_query(self._columns.listed(TEXT))
 
     def to_arrow(self) -> ArrowTable:
         """A row for each hit: `query` (its place in the batch), `id`, `score` and any `text`, then the fields."""
-        return _flat({"query": self._queries, "id": self._columns[ID], "score": self._scores}, self._columns)
+        columns = self._columns.arrow()
+        return _flat({"query": self._queries, "id": columns.pop(ID), "score": self._scores}, columns)
 
     def __len__(self) -> int:
         return len(self._scores) if self._single else self._batch
@@ -130,30 +132,10 @@ class Info:
     format: int
 
 
-def _by_name(table: ArrowTable) -> Columns:
-    """A table makes a new object for a column each time that it is asked for one."""
-    return dict(zip(table.schema.names, table.columns, strict=True))
-
-
-def _listed(columns: Columns, name: str) -> list[Any]:
-    return cast("list[Any]", columns[name].to_pylist()) if name in columns else [None] * len(columns[ID])
-
-
-def _dicts(columns: Columns) -> list[dict[str, Any]]:
-    """A null and an absent value are the same thing, and are left out."""
-    rows: list[dict[str, Any]] = [{} for _ in range(len(columns[ID]))]
-    for name, values in columns.items():
-        if name not in (ID, TEXT, SPARSE) and values.null_count < len(rows):
-            for row, value in zip(rows, values.to_pylist(), strict=True):
-                if value is not None:
-                    row[name] = value
-    return rows
-
-
-def _flat(own: Columns, columns: Columns, reserved: Iterable[str] = ()) -> ArrowTable:
+def _flat(own: dict[str, Any], columns: dict[str, Column], reserved: Iterable[str] = ()) -> ArrowTable:
     """A field that has the name of one of our columns, or a reserved one, gets a prefix."""
     table = dict(own)
-    for name, values in itertools.islice(columns.items(), 1, None):
+    for name, values in columns.items():
         while name in table or name in reserved:
             name = CLASH_PREFIX + name
         table[name.removeprefix("$")] = values

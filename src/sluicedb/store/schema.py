@@ -37,14 +37,18 @@ class Schema:
         return [ID, *[TEXT] * self.text, *[SPARSE] * self.sparse, *self.fields]
 
     @cached_property
+    def hit_names(self) -> list[str]:
+        """The columns that a search returns."""
+        return [name for name in self.names if name != SPARSE]
+
+    @cached_property
     def layout(self) -> Any:
-        """Those columns as an Arrow schema."""
+        """An Arrow schema."""
         return self.layout_of(self.names)
 
     @cached_property
     def hit_layout(self) -> Any:
-        """The columns that a search returns."""
-        return self.layout_of([name for name in self.names if name != SPARSE])
+        return self.layout_of(self.hit_names)
 
     def layout_of(self, names: Sequence[str]) -> Any:
         return pa.schema([(name, self.type(name)) for name in names])

@@ -4,6 +4,7 @@ Rows have positions: their places in the segments laid end to end, and then in t
 they were written.
 """
 
+import bisect
 import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ from sluicedb.arrays import numpy_dtype
 from sluicedb.store import ids as id_arrays
 from sluicedb.store.approximation import Approximation
 from sluicedb.store.catalogue import Head
+from sluicedb.store.columns import FEW_CELLS, Columns
 from sluicedb.store.filters import Filter
 from sluicedb.store.ids import Positions
 from sluicedb.store.kinds import ArrowTable, Column, taken, whole
@@ -79,8 +81,21 @@ class Version:
                 positions[places[alive]] = found[alive]
         return positions
 
-    def columns(self, positions: Positions, sparse: bool = True) -> ArrowTable:
+    def columns(self, positions: Positions, sparse: bool = True) -> Columns:
         """Every column of these rows, or all but the sparse vectors, in the order asked."""
+        names = self.schema.names if sparse else self.schema.hit_names
+        if len(positions) * len(names) > FEW_CELLS:
+            return Columns(self.schema, dict(zip(names, self.table(positions, sparse).columns, strict=True)))
+        values: dict[str, Any] = {name: [] for name in names}
+        for position in positions.tolist():
+            at = bisect.bisect(self.starts, position) - 1
+            arrays, row = self.parts[at].arrays(self.schema), position - self.starts[at]
+            for name, listed in values.items():
+                listed.append(arrays[name][row].as_py() if name in arrays else None)
+        return Columns(self.schema, values)
+
+    def table(self, positions: Positions, sparse: bool = True) -> ArrowTable:
+        """The same, always through Arrow."""
         pieces, places = self._split(positions)
         tables = [taken(part.columns() if sparse else part.hit_columns, rows) for part, rows in pieces]
         table = self.schema.joined(tables, self.schema.layout if sparse else self.schema.hit_layout)
