@@ -69,6 +69,7 @@ def test_a_full_list_of_rows_is_drained(device, sized, rng, impose, name, depth,
 @pytest.mark.parametrize(("depth", "k"), [(0, 10), compiled(0, 300), compiled(3, 10), compiled(5, 70)])
 def test_a_warp_for_each_query(device, sized, rng, impose, monkeypatch, depth, k):
     monkeypatch.setattr("sluicedb.backends.gpu.layout.SOLO_BATCH", 1)
+    monkeypatch.setattr("sluicedb.backends.gpu.layout.SOLO_PLACES", 10**6)
     rows, queries = corpora.make("clusters", rng, sized(40_011, 701), sized(3, 1))
     index = Index.build(rows, "l2", device=device)
     impose(index, depth)

@@ -137,10 +137,7 @@ Repeat = Callable[[Array | None, Array, Array, Array, Array], None]  # allowed, 
 
 
 class BadQuery(Exception):
-    """A kernel found that the query at this position is not `bounds.acceptable`."""
-
-    def __init__(self, position: int) -> None:
-        self.position = position
+    """A kernel found a query that is not `bounds.acceptable`. Whoever has the whole batch works out which."""
 
 
 class Backend(Protocol):

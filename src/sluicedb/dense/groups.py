@@ -5,7 +5,7 @@ out altogether, so every round finds at least one more, however many of the top 
 """
 
 from collections import defaultdict
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,32 +20,44 @@ from sluicedb.host import require
 HITS_AT_ONCE = 2**21
 
 
+class Tally(NamedTuple):
+    """The best rows of each query's best groups so far, and how many of them it has."""
+
+    scores: Array
+    ids: Array
+    counts: NDArray[np.int64]
+
+    @classmethod
+    def empty(cls, state: State, count: int, k: int) -> "Tally":
+        scores = np.full((count, k), worst_score(state.table.form.metric), np.float32)
+        return cls(scores, np.full((count, k), -1, np.int64), np.zeros(count, np.int64))
+
+    def extend(self, members: NDArray[np.int64], more: "Tally") -> None:
+        k = self.ids.shape[1]
+        taken = np.minimum(more.counts, k - self.counts[members])
+        q, at = np.nonzero(np.arange(k) < taken[:, None])
+        into = members[q], self.counts[members[q]] + at
+        self.scores[into], self.ids[into] = to_numpy(more.scores)[q, at], to_numpy(more.ids)[q, at]
+        self.counts[members] += taken
+
+
 def best_groups(
     state: State, allowed: Array | None, eligible: int, asked: Queries, k: int, groups: Any
 ) -> tuple[Array, Array]:
-    backend, finder = state.backend, _Finder(state, checked_labels(state, groups), asked, min(k, state.live))
-    if not eligible:
+    backend, labels, k = state.backend, checked_labels(state, groups), min(k, state.live)
+    on_card = backend.xp is not np and getattr(labels, "is_cuda", False)
+    labels = backend.put(labels) if on_card else to_numpy(labels)
+    require(24 * asked.count * k)
+    if not eligible or not asked.count:
         check_queries(state, asked.batch)
-    # Queries share a search for as long as they can: first by looking deeper, then if they have found the same groups.
-    waiting = np.arange(asked.count)
-    for depth in (3 * k + 16, 32 * k + 256):
-        finder.counts[waiting] = 0
-        waiting = finder.extend(waiting, allowed, eligible, depth)
-    if len(waiting):
-        of_slot = backend.put(finder.labels)[state.table.rows[: state.slots]]
-    while len(waiting):
-        alike, unfinished = defaultdict(list), []
-        for q, labels in zip(waiting, to_numpy(finder.labels[finder.ids[waiting, 1:]]), strict=True):
-            alike[frozenset(labels[: finder.counts[q]].tolist())].append(q)
-        for found, members in alike.items():
-            rest = backend.xp.isin(of_slot, backend.put(np.array(list(found), np.int64)), invert=True)
-            if allowed is not None:
-                rest &= allowed
-            unfinished.append(finder.extend(np.sort(members), rest, backend.count(rest), 8 * k + 64))
-        waiting = np.concatenate(unfinished)
-    hits = (0, slice(1, 1 + finder.counts[0])) if asked.single else (slice(None), slice(1, -1))
-    scores, ids = (finder.xp.asarray(part[hits], copy=True) for part in (finder.scores, finder.ids))
-    return scores, ids
+        found = Tally.empty(state, asked.count, k)
+    else:
+        found = _firsts(state, labels, asked.batch, k, allowed, eligible, _first_depth(k))
+        if found.counts.min() < k:
+            found = _completed(state, labels, asked.batch, k, allowed, eligible, found)
+    if asked.single:
+        return found.scores[0, : found.counts[0]], found.ids[0, : found.counts[0]]
+    return found.scores, found.ids
 
 
 def checked_labels(state: State, groups: Any) -> Array:
@@ -57,42 +69,72 @@ def checked_labels(state: State, groups: Any) -> Array:
     return labels.long() if is_tensor(labels) else labels.astype(np.int64, copy=False)
 
 
-class _Finder:
-    """Each query's best groups so far, between two columns that take the hits that are not wanted.
+def _first_depth(k: int) -> int:
+    return 3 * k + 16
 
-    They are sorted out on a GPU if the labels are there too, by work that is queued while the search runs.
+
+def _firsts(
+    state: State, labels: Array, queries: Array, k: int, allowed: Array | None, eligible: int, depth: int
+) -> Tally:
+    """Up to k groups among each query's best `depth` rows. What follows a query's count is not padding.
+
+    If the labels are on a GPU they are sorted out there, by work that is queued while the search runs.
     """
+    depth, xp, parts = min(depth, eligible), state.backend.xp if is_tensor(labels) else np, []
+    step = max(1, HITS_AT_ONCE // max(depth, state.table.form.dim))
+    for start in range(0, len(queries), step):
+        some = queries if step >= len(queries) else queries[start : start + step]
+        scores, ids = (like(part, labels) for part in nearest(state, allowed, eligible, some, (len(some), depth)))
+        first = first_of_each(labels.take(ids), xp)
+        picks = xp.argsort(~first, stable=True)[:, :k]
+        parts.append((_along(scores, picks), _along(ids, picks), first.sum(1)))
+    scores, ids, counts = parts[0] if len(parts) == 1 else map(xp.concat, zip(*parts, strict=True))
+    return Tally(scores, ids, np.minimum(to_numpy(counts), k))
 
-    def __init__(self, state: State, labels: Array, asked: Queries, k: int) -> None:
-        self.state, self.queries, self.k, shape = state, asked.batch, k, (asked.count, k + 2)
-        self.xp = xp = state.backend.xp if getattr(labels, "is_cuda", False) else np
-        self.labels = to_numpy(labels) if xp is np else state.backend.put(labels)
-        require(24 * asked.count * (k + 2) if xp is np else 0)
-        self.scores = xp.full(shape, worst_score(state.table.form.metric), dtype=xp.float32, device=self.labels.device)
-        self.ids = xp.full(shape, -1, dtype=xp.int64, device=self.labels.device)
-        self.counts = np.zeros(asked.count, np.int64)
 
-    def extend(self, members: NDArray[np.int64], allowed: Array | None, eligible: int, depth: int) -> NDArray[np.int64]:
-        """Add the groups among some queries' best `depth` rows, and return the queries that may have more."""
-        depth = min(depth, eligible)
-        step = max(1, HITS_AT_ONCE // max(depth, self.state.table.form.dim))
-        for start in range(0, len(members) if depth else 0, step):
-            some = members[start : start + step]
-            rows, before = like(np.stack([some, self.counts[some]])[:, :, None], self.labels)
-            queries = self.queries if len(some) == len(self.queries) else self.queries[some]
-            found = nearest(self.state, allowed, eligible, queries, (len(some), depth))
-            scores, ids = (like(part, self.labels) for part in found)
-            first = first_of_each(self.labels[ids], self.xp)
-            reached = first.cumsum(1) + before
-            places = (reached * first).clip(max=self.k + 1)
-            self.scores[rows, places], self.ids[rows, places] = scores, ids
-            self.counts[some] = np.minimum(to_numpy(reached[:, -1]), self.k)
-        return members[:0] if depth == eligible else members[self.counts[members] < self.k]
+def _completed(
+    state: State, labels: Array, queries: Array, k: int, allowed: Array | None, eligible: int, begun: Tally
+) -> Tally:
+    """Queries share a search for as long as they can: first by looking deeper, then if they found the same groups."""
+    backend, found = state.backend, Tally.empty(state, len(queries), k)
+
+    def search(members: NDArray[np.int64], allowed: Array | None, eligible: int, depth: int) -> NDArray[np.int64]:
+        """Returns those that may have more groups."""
+        if eligible:
+            found.extend(members, _firsts(state, labels, queries[members], k, allowed, eligible, depth))
+        return members[(found.counts[members] < k) & (depth < eligible)]
+
+    found.extend(np.arange(len(queries)), begun)
+    waiting = np.flatnonzero((found.counts < k) & (_first_depth(k) < eligible))
+    if len(waiting):
+        found.counts[waiting] = 0
+        waiting = search(waiting, allowed, eligible, 32 * k + 256)
+    if len(waiting):
+        of_slot = backend.put(labels)[state.table.rows[: state.slots]]
+    while len(waiting):
+        alike, unfinished = defaultdict(list), []
+        for q, its in zip(waiting, to_numpy(labels[found.ids[waiting]]), strict=True):
+            alike[frozenset(its[: found.counts[q]].tolist())].append(q)
+        for seen, members in alike.items():
+            rest = backend.xp.isin(of_slot, backend.put(np.array(list(seen), np.int64)), invert=True)
+            if allowed is not None:
+                rest &= allowed
+            unfinished.append(search(np.sort(members), rest, backend.count(rest), 8 * k + 64))
+        waiting = np.concatenate(unfinished)
+    return found
 
 
 def first_of_each(labels: Array, xp: Any = np) -> Array:
     """Where each value first appears in its row."""
-    rows, order = xp.arange(len(labels), device=labels.device)[:, None], xp.argsort(labels, stable=True)
-    ordered, first = labels[rows, order], xp.ones_like(labels, dtype=bool)
-    first[rows, order[:, 1:]] = ordered[:, 1:] != ordered[:, :-1]
+    order = xp.argsort(labels, stable=True)
+    ordered, first = _along(labels, order), xp.ones_like(labels, dtype=bool)
+    changes = order[:, 1:], ordered[:, 1:] != ordered[:, :-1]
+    if xp is np:
+        np.put_along_axis(first, *changes, 1)
+    else:
+        first.scatter_(1, *changes)
     return first
+
+
+def _along(values: Array, at: Array) -> Array:
+    return values.gather(1, at) if is_tensor(values) else np.take_along_axis(values, at, 1)

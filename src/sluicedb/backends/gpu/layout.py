@@ -20,7 +20,7 @@ from sluicedb.bounds import Tier
 SCRATCH_BYTES = 232 * 10**6
 MOST_QUERIES = 2**15
 SOLO_BATCH = 257  # from here on, a query's programs are single warps
-SOLO_PLACES = 2**13  # if the corpus is no larger than this
+SOLO_PLACES = 32  # if there are no more than so many places for each query
 RANKED = 256  # up to this k, hits are put in order by counting
 LISTED_SHARE = 2  # a filter is listed if it allows no more than one slot in so many
 MOST_LISTED = 2**23
@@ -90,7 +90,7 @@ class Layout:
 
     @cached_property
     def crew(self) -> Crew:
-        return scoring_crew(self.target, self.job.batch >= SOLO_BATCH and self.places <= SOLO_PLACES)
+        return scoring_crew(self.target, self.job.batch >= SOLO_BATCH and self.places <= SOLO_PLACES * self.job.batch)
 
     @cached_property
     def refinable(self) -> bool:
@@ -137,12 +137,14 @@ class Layout:
         The number is odd, so that rows that recur with a round period do not share a stripe.
         """
         busy = min(self.groups // 4096, 2 * self.target.units // self.job.batch)
-        return min(max(2 * self.job.k + (8 >> self.depth), busy), self.groups) | 1 if self.seeded else 0
+        return min(max(2 * self.job.k + (self.crew.warps >> self.depth), busy), self.groups) | 1 if self.seeded else 0
 
     @cached_property
     def peaks_apart(self) -> bool:
         """Whether the stripes are too many, or too short, for each to have a program that also scores its peak."""
-        crowded = self.stripes * self.job.batch > 2 * self.crew.per_unit * self.target.units
+        crowded = (
+            self.stripes * self.job.batch * max(1, self.form.dim / 512) > 2 * self.crew.per_unit * self.target.units
+        )
         return self.seeded and (crowded or self.groups < LONG_RUN.value * self.stripes)
 
     @cached_property

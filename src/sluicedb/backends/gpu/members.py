@@ -27,11 +27,12 @@ def query_at(wide: Tile, coded: Tile, q: Tile, terms: Tile, DIM: tl.constexpr) -
 def member_slots(corpus: Tile, group: Tile, member: Tile, live: Tile) -> Tile:
     """The slots of some members of groups, and which of them may be returned."""
     _, _, allowed, filtered, places, tile_bits, depth, _ = corpus
+    group, member = group.to(tl.int32), member.to(tl.int32)
     place = (((group >> tile_bits << depth) + member) << tile_bits) + (group & ((1 << tile_bits) - 1))
-    live &= place < places
+    live &= (place >= 0) & (place < tl.cast(places, tl.int32))  # the last block may reach past 2**31
     live &= tl.load(allowed + place, tl.where(filtered == FLAGGED, live, False), 1) != 0
     listed = tl.load(allowed.to(tl.pointer_type(tl.int32)) + place, tl.where(filtered == LISTING, live, False), 0)
-    return tl.where(filtered == LISTING, listed, place), live
+    return tl.where(filtered == LISTING, listed, place).to(tl.int64), live
 
 
 @device_function

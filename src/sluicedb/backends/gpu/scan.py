@@ -143,7 +143,8 @@ def scan(
     begin = (blocks * share // shares << depth).to(tl.int32)
     end = tl.minimum(blocks * (share + 1) // shares << depth, tl.cdiv(places, ROWS)).to(tl.int32)
     best = tl.full((ROWS, QUERIES), float("-inf"), tl.float32)
-    for tile in range(begin, end):
+    CRAMPED: tl.constexpr = QUERIES == 128 and not RESIDENT  # hoisting or unrolling would spill
+    for tile in tl.range(begin, end, disable_licm=CRAMPED):
         first = tl.cast(tile, tl.int64) * ROWS
         inside = local < tl.minimum(places - first, ROWS).to(tl.int32)
         if LISTED:
@@ -167,7 +168,7 @@ def scan(
                 x = columns_of(starts, read, j * STEP, WIDTH, STEP)
                 high, low = _multiply(x, resident[j][0], resident[j][1], high, low, BITS)
         else:
-            for column in range(0, WIDTH, STEP):
+            for column in range(0, WIDTH + (tile >> 31 if CRAMPED else 0), STEP):  # adding zero prevents unrolling
                 high, low = _multiply(
                     columns_of(starts, read, column, WIDTH, STEP),
                     columns_of(query_starts, asked, column, WIDTH, STEP).T,

@@ -18,7 +18,10 @@ def fold(partial: Tile) -> Tile:
 
 @device_function
 def ordered_sums(starts: Tile, live: Tile, query: Tile, DIM: tl.constexpr, METRIC: tl.constexpr) -> Tile:
-    """For the rows at `starts`, their products with a float64 query (for l2, distances), and their squared norms."""
+    """For the rows at `starts`, their products with a float64 query (for l2, distances), and their squared norms.
+
+    The norms are summed only under cosine, or with no metric.
+    """
     STRIDES: tl.constexpr = (DIM + 31) // 32 if DIM < 192 else 6  # their loads are in flight together
     main = tl.zeros((starts.shape[0], 32), tl.float64)
     squares = tl.zeros((starts.shape[0], 32), tl.float64)
@@ -27,13 +30,16 @@ def ordered_sums(starts: Tile, live: Tile, query: Tile, DIM: tl.constexpr, METRI
             columns = base + 32 * stride + tl.arange(0, 32)[None, :]
             inside = (columns < DIM) | (DIM % (32 * STRIDES) == 0)
             x = tl.load(starts[:, None] + columns, live[:, None] & inside, 0.0).to(tl.float32).to(tl.float64)
-            squares += x * x
             if METRIC != "":
-                q = tl.load(query + columns, inside, 0.0)
-                if METRIC == "l2":
-                    main += (x - q) * (x - q)
-                else:
-                    main += x * q
+                q = tl.load(tl.broadcast_to(query + columns, x.shape), inside, 0.0)
+            if METRIC == "cosine":  # a product of two float32 is exact, so fusing changes no bit
+                main, squares = tl.fma(x, q, main), tl.fma(x, x, squares)
+            elif METRIC == "dot":
+                main += x * q
+            elif METRIC == "l2":
+                main += (x - q) * (x - q)
+            else:
+                squares += x * x
     return fold(main), fold(squares)
 
 

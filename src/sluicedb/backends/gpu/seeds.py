@@ -75,7 +75,7 @@ def seed(
     groups: Groups, kept: I64, room: Long, k: Int, peaks: I32, stripes: Int, found: Int,
     DIM: tl.constexpr, METRIC: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Unless `find_peaks` has `found` them, there is a program for each stripe, which spares a small search a launch."""
+    """Unless `find_peaks` has `found` them, each stripe has a program, which spares a small search a launch."""
     q, program = tl.program_id(1).to(tl.int64), tl.program_id(0).to(tl.int64)
     terms, counts, bounds, kept = terms + q * FIELDS, counts + q * FIELDS, bounds + q * groups, kept + q * room
     corpus = vectors, rows, allowed, filtered, places, tile_bits, depth, (codes, scales, leans, errors)
@@ -86,8 +86,8 @@ def seed(
         tl.debug_barrier()
         begin, end, step = program << depth, program + 1 << depth, tl.full((), ROWS, tl.int32)
     for start in range(begin, tl.where(tl.load(counts + BAD) != 0, 0, end), step):
-        at = start + tl.arange(0, ROWS).to(tl.int64)
-        group = tl.load(peaks + (at >> depth), at < end, -1).to(tl.int64)
+        at = (start + tl.arange(0, ROWS)).to(tl.int32)  # a layout has far fewer seeds than slots, or groups of one
+        group = tl.load(peaks + (at >> depth), tl.arange(0, ROWS) < tl.minimum(end - start, ROWS).to(tl.int32), -1)
         slot, live = member_slots(corpus, group, at & (1 << depth) - 1, group >= 0)
         keys = slot_keys(corpus, query, slot, live, DIM, METRIC)
         append(keys, keys != NOTHING, kept, counts + KEPT, room)

@@ -9,7 +9,7 @@ from sluicedb.backends.gpu.launch import Variant, cdiv, power_of_two
 from sluicedb.backends.gpu.layout import RANKED, SOLO_BATCH, Layout, code_width
 from sluicedb.backends.gpu.quantise import prepare_queries
 from sluicedb.backends.gpu.scan import scan
-from sluicedb.backends.gpu.vendors import BATCHES, DIMS, Target, scan_tile
+from sluicedb.backends.gpu.vendors import BATCHES, DIMS, SCORING_REGISTERS, Target, scan_tile
 from sluicedb.backends.protocol import Away, Form, Job, Plan
 from sluicedb.bounds import Tier
 
@@ -26,7 +26,7 @@ def kernels(layout: Layout) -> dict[str, tuple[Variant, tuple[int, ...]]]:
         "ROWS": crew.rows,
         "BLOCK": crew.block,
         "warps": crew.warps,
-        "registers": crew.registers,
+        "registers": SCORING_REGISTERS,
     }
     coding: dict[str, Any] = {
         "coded": "float16" if layout.in_halves else "float32" if bits == 32 else "int8",

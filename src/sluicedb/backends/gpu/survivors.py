@@ -68,7 +68,7 @@ def _listing(
     listed = tl.load(counts + LISTED)
     length = tl.where(listed > room, groups, listed).to(tl.int64) << depth
     full = tl.zeros((ROWS,), tl.int32) + listed > room
-    return entries, length, full, full & (room > 0), bounds, tl.load(counts + LIMIT), refining
+    return entries, length, full, tl.where(room > 0, full, False), bounds, tl.load(counts + LIMIT), refining
 
 
 @device_function
@@ -83,7 +83,7 @@ def _listed_keys(
     entries, length, full, checked, bounds, limit, refining = listing
     depth, live = corpus[6], at < length
     group = tl.where(full, at >> depth, tl.load(entries + (at >> depth), tl.where(full, False, live), 0))
-    live &= tl.where(checked, widened(tl.load(bounds + group, checked & live)) >= limit, True)
+    live &= tl.where(checked, widened(tl.load(bounds + group, tl.where(checked, live, False))) >= limit, True)
     slot, live = member_slots(corpus, group, at & ((1 << depth) - 1), live)
     if REFINES:
         keys, some = tl.full(at.shape, NOTHING, tl.int64), tl.full((), 1, tl.int32)

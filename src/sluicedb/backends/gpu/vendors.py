@@ -109,17 +109,13 @@ class Crew(NamedTuple):
     rows: int  # scored at a time
     block: int  # keys selected among at a time
     per_unit: int
-    registers: int = SCORING_REGISTERS
 
 
 def scoring_crew(target: Target, solo: bool) -> Crew:
     """Each step of such a program waits for the one before, so many queries go faster with a warp each."""
     if target.family == "interpreter":
         return Crew(1, 128, 256, 2) if solo else Crew(8, target.rows_scored, 1024, 2)
-    return SOLO if solo else Crew(8, target.rows_scored, 2048, 2)
-
-
-SOLO = Crew(1, 8, 256, 16)
+    return Crew(1, 8, 256, 16) if solo else Crew(8, target.rows_scored, 2048, 2)
 
 
 def scan_tile(target: Target, tier: Tier, width: int, batch: int) -> Tile:
@@ -169,8 +165,8 @@ def _hopper_tile(tier: Tier, width: int, queries: int, step: int) -> Tile:
         return Tile(128, queries, min(step, 64), False, 8, 3, 1, 255 if queries == 64 else None)
     if width <= 512:
         return Tile(64, queries, step, True, 4, 2 if queries == 128 else 3, 2 if queries >= 64 or width > 192 else 4)
-    if queries == 128:  # a step of 128 spills
-        return Tile(128, queries, min(step, 64), False, 8, 4, 1)
+    if queries == 128:
+        return Tile(128, queries, step, False, 8, 4, 1)
     if queries == 64 and width <= 768 and tier == Tier.INT8:
         return Tile(64, queries, step, True, 4, 3, 1)
     step = 256 if width % 256 == 0 and tier == Tier.INT8 else step

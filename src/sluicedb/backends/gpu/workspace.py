@@ -27,7 +27,7 @@ class Mailbox:
 
     def check(self, batch: int) -> None:
         if not self.all_good(batch):
-            raise BadQuery(int(self.verdicts[:batch].argmax()))
+            raise BadQuery
 
     def total(self, count: int) -> int:
         return int(np.add.reduce(self.reports[:count], dtype=np.int64))

@@ -16,7 +16,7 @@ NARROW = 16  # the most components in a part whose centroids are compared withou
 CENTROID_STEP = 32
 
 # For so many queries of a list at a time: columns in one dot, warps, stages and registers.
-HOPPER_SCANS = {16: (64, 4, 1, 168), 64: (32, 4, 3, 168), 128: (32, 8, 3, 255)}  # fewer registers spill
+HOPPER_SCANS = {16: (64, 4, 1, 168), 64: (32, 4, 3, 168)}  # fewer registers spill
 UNTUNED_SCANS = {16: (32, 4, 1, 255), 32: (32, 4, 1, 255)}
 
 
