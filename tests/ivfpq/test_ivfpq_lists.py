@@ -244,6 +244,7 @@ def test_small_writes_and_the_reads_after_them_take_no_memory_for_each_row(rng):
         tracemalloc.stop()
 
 
+@pytest.mark.kernels
 @pytest.mark.parametrize(("filing", "bits"), [("l2", 8), ("l2", 3), ("dot", 0)])
 def test_a_row_gets_the_same_code_alone_as_in_a_batch(rng, filing, bits):
     """The rows lie halfway between two centroids, and some centroids repeat."""
@@ -253,6 +254,20 @@ def test_a_row_gets_the_same_code_alone_as_in_a_batch(rng, filing, bits):
     alone = [np.concatenate(parts) for parts in zip(*(coder.encode(row[None]) for row in rows), strict=True)]
     for found, wanted in zip(alone, coder.encode(rows), strict=True):
         np.testing.assert_array_equal(found, wanted)
+
+
+@pytest.mark.parametrize("bits", [5, 0], ids=["codes", "whole"])
+@pytest.mark.parametrize("metric", METRICS)
+def test_array_operations_file_rows_as_the_fused_kernel_does(rng, metric, bits):
+    filled = Filled(rng, "cpu", made_up(rng, metric, bits=bits), 300)
+    filled.coder.fused = None
+    other = (
+        Lists.empty(filled.coder).add(filled.owners[:70], filled.codes[:70]).add(filled.owners[70:], filled.codes[70:])
+    )
+    np.testing.assert_array_equal(other.export(np.arange(300))[1], filled.codes)
+    np.testing.assert_array_equal(other.reach, filled.lists.reach)
+    terms = [each.pages.terms.take(each.places.find(each, np.arange(300))[1]) for each in (other, filled.lists)]
+    np.testing.assert_array_equal(*terms)
 
 
 def test_bad_codes_are_refused(device, rng):

@@ -64,7 +64,7 @@ class Pages:
     order: Array  # int32 page numbers
     margins: Array  # float32 [lists, 4]
     depths: NDArray[np.int64]  # the most pages that 1, 2, 3... lists have between them
-    stamps: Array  # int16, for the first so many row numbers. See `ivfpq.removals`
+    stamps: Array  # int16 by row number, for at least the dead slots. See `ivfpq.removals`
     floor: int  # a row whose stamp is above this has been removed
     streams: set[int] = field(default_factory=set, init=False)  # those on which a GPU has read it
     memo: dict[int, Any] = field(default_factory=dict, init=False)  # the kernels' own

@@ -25,6 +25,7 @@ AnyIndex = TypeVar("AnyIndex", bound="Index")
 Found = TypeVar("Found")
 
 FLOAT32_MAX = float(np.finfo(np.float32).max)
+NO_HITS: tuple[Array, Array] = np.empty((0, 0), np.float32), np.empty((0, 0), np.int64)
 
 
 class Index:
@@ -199,7 +200,7 @@ class Index:
         store, queries, k = self._trained(store), arguments.matrix(x, base._d), arguments.count(k, "k")
         how = self._options(labels, params)
         good, found = _for_finite(lambda some: store.search(some, k, *how), queries)
-        scores, rows = found or (np.empty((0, 0), np.float32), np.empty((0, 0), np.int64))
+        scores, rows = found or NO_HITS
         worst = FLOAT32_MAX if base._metric == METRIC_L2 else -FLOAT32_MAX
         if rows.shape != (len(queries), k):
             host.require(12 * len(queries) * k)

@@ -210,4 +210,6 @@ def _load(index: IndexPQ | IndexIVF, header: _Header, sizes: Ids, ids: Ids, batc
     if ids.view(np.uint64).max() < count:
         seen[ids] = True
     rows, labels = (ids, Labels(count)) if seen.all() else (np.arange(count), Labels(count, ids))
-    index._contents = Contents(store.filled(sizes, ((rows[part], *rest) for part, *rest in batches)), labels)
+    index._contents = Contents(
+        store.filled(sizes, ((rows[part], owners, codes) for part, owners, codes in batches)), labels
+    )

@@ -212,7 +212,7 @@ class IVFPQ:
         version = self._version
         lists, table, coder = version.lists, version.vectors.table, version.lists.coder
         pages, kept = lists.pages, version.vectors.live
-        chains = _bytes(pages.sizes, pages.first, pages.order, pages.margins, pages.stamps)
+        chains = _bytes(pages.sizes, pages.first, pages.order, pages.margins, lists.removals.stamps)
         held = chains + _bytes(pages.codes, pages.rows, pages.terms, table.vectors, table.norms, table.rows, table.dead)
         codes, vectors = len(lists) * coder.quantiser.code_size, kept * table.form.row_bytes
         bookkeeping = chains + 8 * len(lists) + 12 * kept

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sluicedb import checks
-from sluicedb.arrays import Array, to_numpy
+from sluicedb.arrays import Array, dtype_name, to_numpy
 from sluicedb.backends.lists import Arrivals, Pages
 from sluicedb.backends.protocol import Backend
 from sluicedb.ivfpq.coder import Coder
@@ -51,7 +51,7 @@ class Lists:
         filled, order, reach = np.zeros(count, np.int64), np.zeros(0, np.int32), np.zeros(count)
         pages = Pages(
             *_allocate(coder, 0), backend.put(filled.astype(np.int32)), *_chains(backend, filled, order),
-            backend.put(margins(coder, reach)), filled, removals.stamps, removals.floor,
+            backend.put(margins(coder, reach)), filled, removals.stamps[:0], removals.floor,
         )  # fmt: skip
         backend.wait()
         return cls(coder, pages, filled, order, reach, removals)
@@ -99,7 +99,7 @@ class Lists:
     def add(self, lists: Array, codes: Array) -> Self:
         """File codes from any source as the next rows."""
         count, size = len(lists), self.coder.book.shape.code_size
-        if tuple(codes.shape) != (count, size) or codes.dtype not in (np.uint8, self.backend.xp.uint8):
+        if tuple(codes.shape) != (count, size) or dtype_name(codes.dtype) != "uint8":
             raise ValueError(f"codes must be uint8 of shape {count, size}, not {codes.dtype} of {tuple(codes.shape)}")
         if count and (lists.min() < 0 or lists.max() >= len(self.filled)):
             raise ValueError(f"list numbers must be from 0 to {len(self.filled) - 1}")

@@ -87,7 +87,8 @@ class Labeller:
             middle, shifted, bias = _about(self._centroids, self._origin)
             self._panels = middle, as_panels(shifted), in_panels(bias)
         labels = np.empty((len(self._centroids), len(rows)), np.int32)
-        _label(rows, *self._panels, labels, np.empty(self._panels[0].shape, np.float32))
+        middle, panels, bias = self._panels
+        _label(rows, middle, panels, bias, labels, np.empty(middle.shape, np.float32))
         return labels
 
 

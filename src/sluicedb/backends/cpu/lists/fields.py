@@ -84,7 +84,7 @@ def sum_entries(codes: Array, start: int, bits: int, table: Array) -> float:
     for part in range(len(table)):
         label, stream = _next_label(codes, stream, np.int64(PAGE), bits)
         one, other = other, one + table[part, np.uint64(label)]  # two chains of sums overlap
-    return np.float64(one) + other  # type: ignore[return-value]
+    return np.float64(one) + other
 
 
 @kernel

@@ -62,7 +62,7 @@ def _file(
             shelf.rows[page, lane], shelf.terms[page, lane] = numbers[at], 0.0 if book.metric == DOT else term
 
 
-def file(prepared: Prepared, pages: Pages, new: Arrivals, reach: NDArray[np.float64]) -> NDArray[np.float64]:
+def file(prepared: Prepared, pages: Pages, new: Arrivals, reach: Array) -> Array:
     shape = prepared.book.shape
     owners, codes = np.array(new.owners, np.int32), plain(new.codes)
     shelf, numbers = shelf_of(pages, shape), np.array(new.rows, np.int32)

@@ -19,6 +19,8 @@ COUNT, FLOOR, LOCK, KEYS = range(4)  # at least k keys reach the floor, which is
 SPARE = 8  # keys beyond 2 k
 SIGN, TOP = -(2**63), 2**63 - 1
 
+Flag = bool | np.bool_  # as with `Integer`, a literal would be compiled for again
+
 
 def new_pools(count: int, k: int) -> NDArray[np.int64]:
     return np.zeros((count, KEYS + 2 * k + SPARE), np.int64)
@@ -33,11 +35,11 @@ def wanted(pool: Array) -> int:
 @helper
 def assured(pool: Array) -> float:
     """A gain that k rows are known to reach."""
-    return np.float64(key_gain(~(pool[FLOOR] ^ SIGN))) if pool[FLOOR] else -math.inf  # type: ignore[return-value]
+    return np.float64(key_gain(~(pool[FLOOR] ^ SIGN))) if pool[FLOOR] else -math.inf
 
 
 @inlined_helper
-def offer(pool: Array, gain: float, row: Integer, shared: bool) -> bool:
+def offer(pool: Array, gain: float, row: Integer, shared: Flag) -> bool:
     """Returns whether the floor may have risen."""
     key, full = ~rank_key(gain, row), False
     if key >= pool[FLOOR] ^ SIGN:
@@ -52,7 +54,7 @@ def offer(pool: Array, gain: float, row: Integer, shared: bool) -> bool:
 
 
 @helper
-def settle(pool: Array, shared: bool) -> None:
+def settle(pool: Array, shared: Flag) -> None:
     """Raise the floor as far as it will go."""
     _lock(pool, shared)
     _cut(pool, np.int64(0))
@@ -60,13 +62,13 @@ def settle(pool: Array, shared: bool) -> None:
 
 
 @helper
-def _lock(pool: Array, shared: bool) -> None:
+def _lock(pool: Array, shared: Flag) -> None:
     while shared and exchange(pool, LOCK, 1):
         pass
 
 
 @helper
-def _unlock(pool: Array, shared: bool) -> None:
+def _unlock(pool: Array, shared: Flag) -> None:
     if shared:
         exchange(pool, LOCK, 0)
 

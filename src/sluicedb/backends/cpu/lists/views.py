@@ -71,8 +71,8 @@ def shelf_of(pages: Pages, shape: Shape) -> Shelf:
 def is_eligible(shelf: Shelf, allowed: Array, page: Integer, lane: Integer) -> bool:
     """An empty `allowed` allows all that have not been removed."""
     row = np.uint32(shelf.rows[page, lane])
-    living: bool = row >= len(shelf.stamps) or shelf.stamps[row] <= shelf.floor
-    return living & (len(allowed) == 0 or allowed[row])  # type: ignore[no-any-return]
+    living = row >= len(shelf.stamps) or shelf.stamps[row] <= shelf.floor
+    return living & (len(allowed) == 0 or allowed[row])  # type: ignore[return-value]
 
 
 def plain(array: Array) -> Array:
