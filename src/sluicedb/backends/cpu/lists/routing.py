@@ -24,18 +24,18 @@ _new_ranks = on_stack(types.float32, GROUP, WIDTH)
 @kernel
 def _route(
     cursor: Array, metric: int, origin: Array, panels: Array, bias: Array, queries: Array, moved: Array, probed: Array
-) -> int:
-    """Returns the position of the first bad query that it meets, or the number of queries."""
+) -> bool:
+    """Returns False on meeting a bad query."""
     ranks = _new_ranks()
     while True:
         start = fetch_add(cursor, BLOCK)
         stop = min(start + BLOCK, len(queries))
         if start >= stop:
-            return len(queries)
+            return True
         for q in range(start, stop):
             squares = squared_norm(queries, q)
             if not formulas.acceptable(squares, metric == COSINE):
-                return q
+                return False
             scale = 1 / math.sqrt(squares) if metric == COSINE else 1.0
             for j in range(queries.shape[1]):
                 moved[q, j] = queries[q, j] * scale - origin[j]
@@ -61,11 +61,11 @@ def route(prepared: Prepared, queries: Array, probes: int) -> tuple[Array, Array
     moved = np.zeros((-(-count // GROUP) * GROUP, words.sizes[0] * words.sizes[2]), np.float32)
     probed = np.empty((count, probes), np.int64)
 
-    def work(cursor: Array) -> int:
+    def work(cursor: Array) -> bool:
         return _route(cursor, words.metric, book.origin, prepared.centroids, words.bias, queries, moved, probed)
 
     nanoseconds = moved.size * len(words.bias) / isa.FLOAT_PRODUCTS_PER_NS + PROBE_NS * probed.size
-    if (bad := min(threads.share(work, nanoseconds, -(-count // BLOCK)))) < count:
-        raise BadQuery(bad)
+    if not all(threads.share(work, nanoseconds, -(-count // BLOCK))):
+        raise BadQuery
     probed.sort()
     return moved, probed
