@@ -199,19 +199,19 @@ def test_the_whole_check_launches_every_kernel_and_notices_if_they_do_nothing(de
     """Only the kernel that admits rows runs, and the others leave zeros behind."""
     import torch
 
-    from sluicedb.backends.gpu import column_dot, launch, score, search, topk
+    from sluicedb.backends.gpu import column_dot, launch, masks, score, topk, workspace
     from sluicedb.backends.gpu.argmax import _bind
 
     launched, bind = set(), launch.Variant.bind
 
     def idle(variant, *grid):
-        run = bind(variant, *grid) if variant.kernel is score.measure else lambda *_: None
+        run = bind(variant, *grid) if variant.kernel in (score.measure, masks.tally) else lambda *_: None
         return lambda *arguments: launched.add(variant.kernel) or run(*arguments)
 
     monkeypatch.setattr(launch.Variant, "bind", idle)
     monkeypatch.setattr(selfcheck, "FAMILIES", ())  # which stop at their first fault
     monkeypatch.setattr(torch, "empty", torch.zeros)
-    monkeypatch.setattr(search.Mailbox, "check", lambda *_: None)
+    monkeypatch.setattr(workspace.Mailbox, "check", lambda *_: None)
     monkeypatch.setattr(untried, "_passes", untried._bind)  # no cache may keep an idle launch
     plant("argmax", "_bind", _bind.__wrapped__)
     plant("topk", "_bind", topk._bind.__wrapped__)
