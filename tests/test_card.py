@@ -2,11 +2,24 @@
 
 import gc
 import itertools
+import subprocess
+import sys
 from contextlib import contextmanager
 
 import numpy as np
 import pytest
-from helpers import WIDTH, Model, assert_answers, assert_exact, assert_same, expected, gaussian, on_host, plans
+from helpers import (
+    PATIENCE,
+    WIDTH,
+    Model,
+    assert_answers,
+    assert_exact,
+    assert_same,
+    expected,
+    gaussian,
+    on_host,
+    plans,
+)
 
 from sluicedb import Index
 
@@ -228,6 +241,19 @@ def test_no_row_count_k_or_nearby_batch_compiles_again(monkeypatch, batch):
         for size, k in itertools.product((1, batch + 1, 2 * batch), (1, 16, 300, 5000)):
             assert index.search(queries[:size], k).ids.shape == (size, min(k, count))
     assert not compiled
+
+
+def test_a_thread_that_outlives_the_main_one_can_compile():
+    script = """
+import threading, numpy, sluicedb
+index = sluicedb.Index.build(numpy.eye(5), device="cuda")
+def search():
+    threading.main_thread().join()
+    print(index.search(numpy.eye(5)[3], 1).ids)
+threading.Thread(target=search).start()
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=PATIENCE)
+    assert done.stdout == "[3]\n", done.stderr
 
 
 def test_a_long_mask_is_counted_and_listed():

@@ -109,6 +109,17 @@ def test_hits_that_are_merged_from_runs(device, sized, rng, count, k):
     assert_same(index.searcher(len(queries), k)(queries, only=few), expected(rows, queries, k, "l2", few))
 
 
+@pytest.mark.parametrize(("solo", "k"), [(True, 280), compiled(False, 2100), compiled(False, 4500)])
+def test_barely_more_seeds_than_k(device, rng, impose, monkeypatch, solo, k):
+    """They are more than a program holds at once, yet all of them may be kept."""
+    monkeypatch.setattr("sluicedb.backends.gpu.layout.SOLO_BATCH", 1 if solo else 10**6)
+    monkeypatch.setattr("sluicedb.backends.gpu.layout.SOLO_PLACES", 10**6)
+    rows, queries = gaussian(rng, k + 20), gaussian(rng, 2)
+    index = Index.build(rows, "dot", device=device)
+    impose(index, 0)
+    assert_exact(index, rows, queries, k)
+
+
 @pytest.mark.parametrize("k", [3, compiled(2100)])
 def test_a_batch_of_several_passes(device, sized, rng, impose, k):
     rows, queries = gaussian(rng, sized(3001, 301)), gaussian(rng, 3)

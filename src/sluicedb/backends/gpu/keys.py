@@ -7,7 +7,7 @@ import triton.language as tl
 from sluicedb.backends.gpu.launch import Tile, device_function
 
 MAX_ROW = tl.constexpr(2**31 - 1)
-KEYS = tl.constexpr(1024)  # a block that suits most programs
+USUAL_BLOCK = tl.constexpr(1024)  # keys that a program selects among at a time
 NOTHING = tl.constexpr(-(2**63) + 2**32)  # below every key
 
 
@@ -46,7 +46,7 @@ def key_row(key: Tile) -> Tile:
 
 
 @device_function
-def ranks(some: Tile, keys: Tile, count: Tile, STEP: tl.constexpr = KEYS // 8) -> Tile:
+def ranks(some: Tile, keys: Tile, count: Tile, STEP: tl.constexpr = USUAL_BLOCK // 8) -> Tile:
     """How many of the keys are above each of `some`."""
     ahead = tl.zeros((some.shape[0], STEP), tl.int32)
     for start in range(0, count, STEP):
@@ -72,8 +72,8 @@ def bisect(keys: Tile, low: Tile, k: Tile, most: Tile) -> Tile:
 
 
 @device_function
-def threshold(keys: Tile, count: Tile, k: Tile, most: Tile, BLOCK: tl.constexpr = KEYS) -> Tile:
-    """A value that between k and `most` of the keys reach."""
+def threshold(keys: Tile, count: Tile, k: Tile, most: Tile, BLOCK: tl.constexpr = USUAL_BLOCK) -> Tile:
+    """A value above NOTHING that between k and `most` of the keys reach."""
     if count <= BLOCK:
         at = tl.arange(0, BLOCK)
         some = tl.load(keys + tl.minimum(at, count - 1))
@@ -91,7 +91,7 @@ def _narrow(keys: Tile, count: Tile, k: Tile, most: Tile, BLOCK: tl.constexpr) -
     rank = (tl.cast(k, tl.int64) * BLOCK // count).to(tl.int32)
     first, _, _ = bisect(sample, tl.min(sample), tl.minimum(rank + MARGIN, BLOCK), rank + 3 * MARGIN // 2)
     last, _, _ = bisect(sample, first, tl.maximum(rank - MARGIN, 1), tl.maximum(rank - MARGIN // 2, 1))
-    low, high, reached = tl.full((), NOTHING, tl.int64), tl.full((), 2**63 - 1, tl.int64), count
+    low, high, reached = tl.full((), NOTHING + 1, tl.int64), tl.full((), 2**63 - 1, tl.int64), count
     while reached > most:
         pivots = first + (((last - first) >> 4 & (2**60 - 1)) + 1) * tl.arange(0, 16)  # the difference is unsigned
         tally, tops = tl.zeros((16, BLOCK // 8), tl.int32), tl.full((1, BLOCK // 8), NOTHING, tl.int64)
@@ -109,7 +109,7 @@ def _narrow(keys: Tile, count: Tile, k: Tile, most: Tile, BLOCK: tl.constexpr) -
 
 
 @device_function
-def keep_best(keys: Tile, count: Tile, k: Tile, most: Tile, BLOCK: tl.constexpr = KEYS) -> Tile:
+def keep_best(keys: Tile, count: Tile, k: Tile, most: Tile, BLOCK: tl.constexpr = USUAL_BLOCK) -> Tile:
     """Move between k and `most` of the best keys to the front, in no order. Returns how many, and the worst."""
     low, block = threshold(keys, count, k, most, BLOCK), tl.arange(0, BLOCK)
     kept, worst = count * 0, tl.full((BLOCK,), 2**63 - 1, tl.int64)

@@ -12,6 +12,7 @@ import os
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar, cast
 
@@ -162,7 +163,7 @@ def _load(variant: Variant, device: int) -> None:
 def load_ahead(needed: Iterable[Variant], likely: Iterable[Variant]) -> None:
     """If any needed variant is missing, compile those and the likely ones side by side, for the current device.
 
-    One that fails raises its error when it is bound.
+    One that is left over is compiled, or raises its error, when it is bound.
     """
     if INTERPRETED:
         return
@@ -171,7 +172,8 @@ def load_ahead(needed: Iterable[Variant], likely: Iterable[Variant]) -> None:
         with _loading:
             pool = ThreadPoolExecutor(min(os.cpu_count() or 1, MOST_COMPILERS))
             try:
-                wait([pool.submit(_load, variant, device) for variant in dict.fromkeys([*missing, *likely])])
+                with suppress(RuntimeError):  # no thread starts once the main one has returned
+                    wait([pool.submit(_load, variant, device) for variant in dict.fromkeys([*missing, *likely])])
             finally:
                 pool.shutdown(cancel_futures=True)
 

@@ -95,7 +95,8 @@ class Layout:
     @cached_property
     def refinable(self) -> bool:
         """Whether a row is enough larger than its 8-bit sketch that it can pay to look at that first."""
-        return self.bound_bytes == 2 and not self.by_ceilings and 4 * self._fine_bytes < 3 * self.form.row_bytes
+        coded = self.plan.tier != Tier.FLOAT  # the exact tier shares the sketches' kernel
+        return coded and not self.by_ceilings and 4 * self._fine_bytes < 3 * self.form.row_bytes
 
     @cached_property
     def refining(self) -> bool:

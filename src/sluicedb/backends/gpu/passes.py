@@ -12,7 +12,7 @@ from sluicedb.backends.gpu.masks import filter_of
 from sluicedb.backends.gpu.merging import RUN_BITS
 from sluicedb.backends.gpu.scan import float_rounding
 from sluicedb.backends.gpu.steps import kernels
-from sluicedb.backends.gpu.survivors import HITS, IN_PLACE, KEYS
+from sluicedb.backends.gpu.survivors import BEST_KEYS, HITS, IN_PLACE
 from sluicedb.backends.protocol import Table
 from sluicedb.bounds import Tier
 
@@ -95,7 +95,7 @@ class Pass:
     def select(self, listing: tuple[int, ...], base: int, keys: int, report: int) -> None:
         """In place of `rescore`: the keys of each query's best k, in no order."""
         k, kept = self._k, base + self.offsets.kept
-        self.launch["rescore"](*listing, kept, self.layout.room, k, k, KEYS.value, keys, keys, k, report)
+        self.launch["rescore"](*listing, kept, self.layout.room, k, k, BEST_KEYS.value, keys, keys, k, report)
 
     def collect(self, listing: tuple[int, ...], *outputs: int) -> None:
         self.launch["rescore"](*listing, *outputs)

@@ -113,12 +113,12 @@ def scan(
     codes: Pointer, scales: F32, leans: F32, errors: F32, allowed: U8, filtered: Int, places: Long,
     coded: Pointer, factors: F32, counts: I32, batch: Int, bounds: Pointer, groups: Groups, depth: Int,
     METRIC: tl.constexpr, BITS: tl.constexpr, WIDTH: tl.constexpr, CODED: tl.constexpr,
-    ROWS: tl.constexpr, QUERIES: tl.constexpr, STEP: tl.constexpr, RESIDENT: tl.constexpr, LISTED: tl.constexpr,
+    ROWS: tl.constexpr, QUERIES: tl.constexpr, STEP: tl.constexpr, RESIDENT: tl.constexpr, BY_LIST: tl.constexpr,
 ) -> None:  # fmt: skip
     """Fill `bounds` [batch, groups]. The grid is tiles of queries by shares of the blocks.
 
     With 32 bits, `codes` is the stored vectors and `scales` their norms. RESIDENT queries stay on the chip. If
-    LISTED, `allowed` holds the slot to read for each place.
+    BY_LIST, `allowed` holds the slot to read for each place.
     """
     queries, local = tl.program_id(0) * QUERIES + tl.arange(0, QUERIES), tl.arange(0, ROWS)
     asked, query_starts = queries < batch, coded + queries * CODED
@@ -147,7 +147,7 @@ def scan(
     for tile in tl.range(begin, end, disable_licm=CRAMPED):
         first = tl.cast(tile, tl.int64) * ROWS
         inside = local < tl.minimum(places - first, ROWS).to(tl.int32)
-        if LISTED:
+        if BY_LIST:
             slot = tl.load(allowed.to(tl.pointer_type(tl.int32)) + first + local, inside, 0)
             terms = tl.load(scales + slot), tl.load(leans + slot), tl.load(errors + slot), inside
             starts = codes + slot.to(tl.int64) * WIDTH

@@ -56,7 +56,7 @@ def kernels(layout: Layout) -> dict[str, tuple[Variant, tuple[int, ...]]]:
     if layout.screened:
         screen = scan.variant(
             **coding, bounds=bounds, codes=form.dtype if bits == 32 else "int8", WIDTH=layout.width, ROWS=tile.rows,
-            QUERIES=tile.queries, STEP=tile.step, RESIDENT=tile.resident, LISTED=layout.listed, warps=tile.warps,
+            QUERIES=tile.queries, STEP=tile.step, RESIDENT=tile.resident, BY_LIST=layout.listed, warps=tile.warps,
             stages=tile.stages, registers=tile.registers,
         )  # fmt: skip
         across = cdiv(job.batch, tile.queries)

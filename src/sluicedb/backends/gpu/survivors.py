@@ -35,7 +35,7 @@ from sluicedb.backends.gpu.scan import widened
 SLACK = tl.constexpr(256)  # how many keys beyond k a drain may leave
 
 # What `rescore` ends with: hits in order, the k best keys in no order, or the best keys left where they were kept.
-HITS, KEYS, IN_PLACE = (tl.constexpr(ending) for ending in range(3))
+HITS, BEST_KEYS, IN_PLACE = (tl.constexpr(ending) for ending in range(3))
 
 
 @kernel()
@@ -125,7 +125,7 @@ def _finish(
             mine = tl.load(kept + at, at < count, NOTHING)
             rank = tl.where(at < count, ranks(mine, kept, count, BLOCK // 16), at)
             store_hits(scores + rank, ids + rank, mine, rank < k, METRIC)
-    elif ending == KEYS:
+    elif ending == BEST_KEYS:
         for begin in range(0, k, BLOCK):
             place = begin + tl.arange(0, BLOCK)
             tl.store(ids + place, tl.load(kept + place, place < count, NOTHING), place < k)
