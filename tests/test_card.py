@@ -243,6 +243,18 @@ def test_no_row_count_k_or_nearby_batch_compiles_again(monkeypatch, batch):
     assert not compiled
 
 
+@pytest.mark.parametrize("turn", range(6))
+def test_sizes_drawn_at_random(rng, turn):
+    """Layouts change with the rows, the batch, k and the filter, so k is often close to the rows that are allowed."""
+    for _ in range(25):
+        count, batch = (int(np.exp(rng.uniform(0, np.log(most)))) for most in (40_000, 700))
+        rows = gaussian(rng, max(1, count // rng.choice([1, 1, 50])), 72, "float16")
+        rows, queries = rows[rng.integers(len(rows), size=count)], gaussian(rng, 3, 72)[rng.integers(3, size=batch)]
+        eligible = rng.random(count) < rng.choice([1, 0.9, 0.4, 0.03])
+        k = max(1, int(eligible.sum() * rng.choice([1.1, 1, 0.93, 0.5, 0.1, 0.01, 0.001])))
+        assert_exact(Index.build(rows, device="cuda"), rows, queries, k, eligible, only=eligible)
+
+
 def test_a_thread_that_outlives_the_main_one_can_compile():
     script = """
 import threading, numpy, sluicedb
