@@ -16,20 +16,20 @@ from sluicedb.backends.cpu.machine import exchange
 from sluicedb.backends.cpu.selection import find_floor
 
 COUNT, FLOOR, LOCK, KEYS = range(4)  # at least k keys reach the floor, which is stored with its sign bit flipped
-SPARE = 8  # keys beyond 2 k
+FEW = 20  # so many keys are sooner kept in order, with the floor at the last
 SIGN, TOP = -(2**63), 2**63 - 1
 
 Flag = bool | np.bool_  # as with `Integer`, a literal would be compiled for again
 
 
 def new_pools(count: int, k: int) -> NDArray[np.int64]:
-    return np.zeros((count, KEYS + 2 * k + SPARE), np.int64)
+    return np.zeros((count, KEYS + 2 * k), np.int64)
 
 
 @helper
 def wanted(pool: Array) -> int:
     """Its k."""
-    return (len(pool) - KEYS - SPARE) // 2
+    return (len(pool) - KEYS) // 2
 
 
 @helper
@@ -41,16 +41,21 @@ def assured(pool: Array) -> float:
 @inlined_helper
 def offer(pool: Array, gain: float, row: Integer, shared: Flag) -> bool:
     """Returns whether the floor may have risen."""
-    key, full = ~rank_key(gain, row), False
+    key, k, risen = ~rank_key(gain, row), wanted(pool), False
     if key >= pool[FLOOR] ^ SIGN:
         _lock(pool, shared)
-        pool[np.uint64(KEYS + pool[COUNT])] = key
-        pool[COUNT] += 1
-        full = KEYS + pool[COUNT] == len(pool)
-        if full:
+        count = pool[COUNT]
+        if k <= FEW:
+            for i in range(KEYS, KEYS + count):
+                pool[i], key = max(pool[i], key), min(pool[i], key)
+        pool[np.uint64(KEYS + count)], pool[COUNT] = key, count + 1
+        if k <= FEW and count + 1 >= k:
+            pool[COUNT], pool[FLOOR], risen = k, max(pool[KEYS + k - 1], pool[FLOOR] ^ SIGN) ^ SIGN, True
+        elif count + 1 == 2 * k:
+            risen = True
             _cut(pool, np.int64(1))
         _unlock(pool, shared)
-    return full
+    return risen
 
 
 @helper
