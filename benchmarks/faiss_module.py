@@ -155,6 +155,24 @@ class Case:
         data = ours.serialize_index(self.indexes[OURS])
         self.change(result, lambda library, _: lambda _: library.deserialize_index(data))
 
+    def write(self, result: Result) -> None:
+        calls = {name: partial(libraries()[name].serialize_index, index) for name, index in self.indexes.items()}
+        self.same(result, {name: lambda _, call=call: call() for name, call in calls.items()}, [0])
+
+    def reconstruct(self, result: Result) -> None:
+        indexes = {name: libraries()[name].clone_index(index) for name, index in self.indexes.items()}
+        for index in indexes.values() if "IVF" in self.description else ():
+            index.make_direct_map()
+        keys = range(0, len(self.rows), 3 * (len(self.rows) // 1000))
+        self.same(result, {name: index.reconstruct for name, index in indexes.items()}, keys)
+
+    def same(self, result: Result, calls: dict[str, Callable[[int], Array]], inputs: Sequence[int]) -> None:
+        """Time calls that give equal arrays."""
+        if not all(np.array_equal(*(call(value) for call in calls.values())) for value in inputs):
+            raise AssertionError("the result is not Faiss's")
+        for name, call in calls.items():
+            result.timings[name] = measure(HOST, call, inputs, self.seconds / 4, 1.0)
+
 
 WORK: dict[str, Callable[[Case, Result], None]] = {
     "b1": partial(Case.search, batch=1),
@@ -165,7 +183,9 @@ WORK: dict[str, Callable[[Case, Result], None]] = {
     f"knn-b{BATCH}": partial(Case.knn, batch=BATCH),
     "add": Case.add,
     "remove": Case.remove,
+    "reconstruct": Case.reconstruct,
     "read": Case.read,
+    "write": Case.write,
     "build": Case.build,
 }
 
@@ -177,13 +197,10 @@ def applies(kind: str, work: str) -> bool:
 
 def main() -> int:
     command = Command("faiss_module", __doc__, seconds=0.2, devices=["cpu"])
-    command.add_argument("--sizes", nargs="+", choices=list(SIZES), default=list(SIZES))
-    command.add_argument("--kinds", nargs="+", choices=list(KINDS), default=list(KINDS))
-    command.add_argument("--work", nargs="+", choices=list(WORK), default=list(WORK))
     command.add_argument("--threads", type=int, default=ours.omp_get_max_threads(), help="for both libraries")
     run = command.start()
     options, case_of = run.options, lru_cache(1)(partial(Case, run=run))
-    names = [f"{s}/{k}/{w}" for s in options.sizes for k in options.kinds for w in options.work if applies(k, w)]
+    names = [f"{s}/{k}/{w}" for s in SIZES for k in KINDS for w in WORK if applies(k, w)]
     for library in libraries().values():
         library.omp_set_num_threads(options.threads)
     run.report.hardware += f"; {ours.omp_get_max_threads()} in use"
