@@ -67,8 +67,8 @@ def spread(queries: Array, count: int) -> Array:
 
 def check_queries(state: State, queries: Array) -> None:
     """Raise BadQuery up front, or when no search kernel will run to notice it."""
-    if (position := _first_bad(state, queries)) is not None:
-        raise BadQuery(position)
+    if _first_bad(state, queries) is not None:
+        raise BadQuery
 
 
 def _first_bad(state: State, queries: Array) -> int | None:

@@ -103,9 +103,8 @@ class Screen:
         return sum(threads.share(work, nanoseconds, most)), buffers.terms
 
     def _prepare(self, queries: Array, least: float, buffers: _Buffers) -> None:
-        bad = prepare_queries(as_float32(queries), *self._frame, least, *buffers.queries)
-        if bad >= 0:
-            raise BadQuery(bad)
+        if not prepare_queries(as_float32(queries), *self._frame, least, *buffers.queries):
+            raise BadQuery
 
 
 def screen_of(table: Table, tier: Tier) -> Screen:

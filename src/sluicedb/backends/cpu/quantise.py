@@ -67,7 +67,7 @@ def sketch_rows(
             peak = _subtract(residual, factor, centre, 1.0)
             squares = _dot(residual, residual)
             scale = np.float32(formulas.row_scale(peak, math.sqrt(squares / dim), bits))
-            missed = _to_levels(residual[:dim], float(scale), bits, levels)
+            missed = _to_levels(residual[:dim], np.float64(scale), bits, levels)
             along = _dot(residual, centre) / centre_norm if centre_norm else 0.0
             scales[slot] = scale
             errors[slot] = formulas.row_error(missed, math.sqrt(squares), ratio)
@@ -81,8 +81,8 @@ def sketch_rows(
 def prepare_queries(
     queries: Array, metric: int, centre: Array, centre_norm: float, bits: int, ratio: float, least: float,
     wide: Array, coded: Array, terms: Array, factors: Array,
-) -> int:  # fmt: skip
-    """Fill in each query's codes and terms, and return the first bad query's position or -1.
+) -> bool:  # fmt: skip
+    """Fill in each query's codes and terms. False if a query is not acceptable.
 
     `wide` has a spare last row. `coded` holds zeros. Without a sketch, `centre` is zero and `ratio` is the rounding.
     """
@@ -90,7 +90,7 @@ def prepare_queries(
     for q in range(len(queries)):
         squares = squared_norm(queries, q)
         if not formulas.acceptable(squares, metric == COSINE):
-            return q
+            return False
         widen(queries, q, wide[q])
         widen(queries, q, residual)
         norm, factor = (1.0, 1 / math.sqrt(squares)) if metric == COSINE else (math.sqrt(squares), 1.0)
@@ -116,4 +116,4 @@ def prepare_queries(
         terms[q, LEAST], factors[q, LIMIT] = least, formulas.screen_limit(least, unit, offset)
         factors[q, LEAN], factors[q, WEIGHT] = lean, weight
         viewed(factors[q], np.int32)[SHIFT] = -(120 if bits == 4 else 128) * total
-    return -1
+    return True

@@ -145,9 +145,8 @@ def _score_spans(
 def scores(table: Table, slots: int, allowed: Array | None, queries: Array, out: Array) -> None:
     form, given = table.form, as_float32(queries)
     sizes = squares(given)
-    good = acceptable(sizes, form.metric == "cosine")
-    if not good.all():
-        raise BadQuery(int(good.argmin()))
+    if not acceptable(sizes, form.metric == "cosine").all():
+        raise BadQuery
     batch, width, lengths = len(given), -(-form.dim // 32) * 32, np.sqrt(sizes)[:, None]
     wide, narrow = np.zeros((batch, width)), aligned((batch + QUERIES, width), np.dtype(np.float32))
     wide[:, : form.dim], narrow[batch:] = given, 0
