@@ -156,8 +156,10 @@ class Case:
         self.change(result, lambda library, _: lambda _: library.deserialize_index(data))
 
     def write(self, result: Result) -> None:
-        calls = {name: partial(libraries()[name].serialize_index, index) for name, index in self.indexes.items()}
-        self.same(result, {name: lambda _, call=call: call() for name, call in calls.items()}, [0])
+        def call(name: str, _: int) -> Array:
+            return libraries()[name].serialize_index(self.indexes[name])
+
+        self.same(result, {name: partial(call, name) for name in self.indexes}, [0])
 
     def reconstruct(self, result: Result) -> None:
         indexes = {name: libraries()[name].clone_index(index) for name, index in self.indexes.items()}
