@@ -101,10 +101,10 @@ def variants(target: Target) -> Iterator[Variant]:
         (Tier.INT8, "l2", "float16", DIMS),
         (Tier.FLOAT, "l2", "float32", DIMS[15::16]),
         (Tier.FLOAT, "l2", "float32", DIMS[-2:-1]),  # an odd width, which is loaded an item at a time
-        (Tier.FLOAT, "cosine", "float16", DIMS[-1:]),
     ):
         widest = {scan_tile(target, tier, code_width(dim, tier), size): (dim, size) for dim in dims for size in BATCHES}
         yield from (steps(Form(dim, metric, dtype), tier, batch)["scan"] for dim, batch in widest.values())
+    yield from (steps(Form(DIMS[-1], "cosine", "float16"), Tier.FLOAT, batch)["scan"] for batch in BATCHES)
     form = Form(384, "l2", "float16")
     yield steps(form, Tier.INT8, 64, listed=True)["scan"]
     for sizes in ((1, 1, 0.0), (1, 10), (64, 100, None, Away.VECTORS), (4096, 4096)):
