@@ -134,7 +134,7 @@ def beside_an_index(ours: Sluice, data: Data, queries: Any) -> Figures:
 
 
 def bulk(folder: Path, rows: int, dim: int, names: list[str]) -> Figures:
-    """Loading from memory, in turns, and streaming from a Parquet file."""
+    """Loading from memory, and streaming from a Parquet file, each three times in turns."""
     names = [name for name in names if name in (OURS, "lancedb")]  # `race` times the slower loaders once
     (data, queries), times = make_data(rows, dim), {name: [] for name in names}
     want = right_ids(data, queries, None)
@@ -149,18 +149,19 @@ def bulk(folder: Path, rows: int, dim: int, names: list[str]) -> Figures:
     table = data.metadata.append_column("id", [np.arange(rows)]).append_column("vector", [vectors])
     pq.write_table(table, folder / "rows.parquet", use_dictionary=False, compression="none")
     os.sync()
-    file, runs = str(folder / "rows.parquet"), {}
-    for name in names:
+    file, runs = str(folder / "rows.parquet"), {name: [] for name in names}
+    for name in 3 * names:
         command = ["-m", "sluicedb", "import"] if name == OURS else ["-c", LANCE_IMPORT]
-        runs[name] = watched([sys.executable, *command, str(folder / name), file])
+        runs[name].append(watched([sys.executable, *command, str(folder / name), file]))
         check(name, [CONTENDERS[name](folder / name).search(queries[0], K, None)], want[:1])
         shutil.rmtree(folder / name)
         os.sync()
     return {
         "Bulk load from memory, s": {name: statistics.median(each) for name, each in times.items()},
         "The slowest of those loads, s": {name: max(each) for name, each in times.items()},
-        "A new process imports Parquet, s": {name: spent for name, (spent, _) in runs.items()},
-        "Its peak memory, mapped files aside, MB": {name: peak / 1e6 for name, (_, peak) in runs.items()},
+        "A new process imports Parquet, s": {name: sorted(each)[1][0] for name, each in runs.items()},
+        "The slowest of those imports, s": {name: max(each)[0] for name, each in runs.items()},
+        "Its peak memory, mapped files aside, MB": {name: max(p for _, p in runs[name]) / 1e6 for name in names},
     }
 
 

@@ -110,14 +110,14 @@ class Version:
 
     def vectors(self, positions: Positions) -> NDArray[Any]:
         (pieces, places), form = self._split(positions), self.schema.form
-        each = [part.gather(rows) for part, rows in pieces] or [np.empty((0, form.dim), numpy_dtype(form.dtype))]
-        vectors = each[0] if len(each) == 1 else np.concatenate(each)
-        return vectors if places is None else vectors[places]
+        if places is not None:
+            return np.asarray(np.concatenate([part.gather(rows) for part, rows in pieces])[places])
+        return pieces[0][0].gather(pieces[0][1]) if pieces else np.empty((0, form.dim), numpy_dtype(form.dtype))
 
     def _split(self, positions: Positions) -> tuple[list[tuple[Part, Positions]], Positions | None]:
         """The rows of each part that has some of these positions, and each position's place when those are joined.
 
-        The places are None if the order is right as it is.
+        The places are None unless there are several such parts.
         """
         if len(self.parts) == 1:
             return [(self.parts[0], positions)], None
