@@ -8,9 +8,9 @@ import typer
 from numpy.typing import NDArray
 
 import sluicedb
-from sluicedb.formats.arrays import npy
 from sluicedb.cli.options import Device, Dtype, Json, K, Metric
 from sluicedb.cli.terminal import number_column, print_json, print_line, print_rows
+from sluicedb.formats.arrays import npy
 
 
 def knn(

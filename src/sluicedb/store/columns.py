@@ -20,7 +20,7 @@ class Columns:
     def listed(self, name: str) -> list[Any]:
         """New lists, which the caller may change."""
         values = self._values.get(name)
-        if type(values) is list:
+        if isinstance(values, list):
             return [value[:] if type(value) is list else value for value in values]
         return [None] * self.count if values is None else values.to_pylist()
 
@@ -36,6 +36,6 @@ class Columns:
 
     def arrow(self) -> dict[str, Column]:
         return {
-            name: pa.chunked_array([values], self._schema.type(name)) if type(values) is list else values
+            name: pa.chunked_array([values], self._schema.type(name)) if isinstance(values, list) else values
             for name, values in self._values.items()
         }
