@@ -72,7 +72,7 @@ def test_it_returns_to_the_sketches_after_queries_that_tie_every_row(device, rng
 
 def test_four_bits_must_win_by_a_margin(rng, monkeypatch):
     index = Index.build(gaussian(rng, 1000, 128), device="cpu")
-    for batch, cost, tier in [(1, 95, Tier.INT8), (2, 85, Tier.INT4)]:
+    for batch, cost, tier in [(1, 97, Tier.INT8), (2, 93, Tier.INT4)]:
         costs = {Tier.INT4: cost, Tier.INT8: 100}
         monkeypatch.setattr(index._state.backend, "cost", lambda _, job, plan, costs=costs: costs.get(plan.tier, 999))
         assert planned(index, batch) == tier
