@@ -153,6 +153,15 @@ def test_bad_vectors_and_ids_change_nothing(description, rng):
     np.testing.assert_array_equal(faiss.serialize_index(index), before)
 
 
+@pytest.mark.parametrize("description", ["Flat", "IVF6,Flat"])
+def test_a_query_that_is_too_long_is_named_under_the_right_metric(description, rng):
+    index, queries = filled(faiss, description, gaussian(rng, 100), faiss.METRIC_INNER_PRODUCT), gaussian(rng, 3)
+    queries[0, 0], queries[2, 0] = np.nan, 1e30
+    for search in index.search, index.range_search:
+        with pytest.raises(ValueError, match=r"x\[2\] has norm 1e\+30, .* under dot"):
+            search(queries, 1)
+
+
 @pytest.mark.parametrize("description", kit.PLAIN[1:])
 def test_training_that_fails_changes_nothing(description, rng):
     index, rows = faiss.index_factory(D, description), gaussian(rng, 9000)

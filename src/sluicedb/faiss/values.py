@@ -55,4 +55,4 @@ def finite(queries: Array) -> NDArray[np.bool_]:
 
 
 def _refusal(name: str, position: int, vector: Array) -> ValueError:
-    return ValueError(f"{name}[{position}] {checks.fault(vector, 'float32', 'l2')}")
+    return ValueError(f"{name}[{position}] {checks.fault(vector, 'float32', 'dot or l2')}")
