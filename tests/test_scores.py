@@ -1,12 +1,15 @@
 """`scores` is within float32 rounding of the reference, whatever the data, and marks the rows that are left out."""
 
+import ctypes
+import mmap
+
 import corpora
 import numpy as np
 import pytest
-from helpers import DTYPES, METRICS, WIDTH, Model, compiled, gaussian, mask_of, on_host
+from helpers import DTYPES, METRICS, WIDTH, Model, compiled, gaussian, in_forked_child, mask_of, on_host
 from test_pieces import HISTORIES, churned, place
 
-from sluicedb import Index, reference
+from sluicedb import Index, faiss, reference
 
 pytestmark = pytest.mark.kernels
 
@@ -190,3 +193,18 @@ def test_more_than_2_to_the_31_scores(torch):
     del scores
     torch.cuda.empty_cache()
     assert all(right)
+
+
+def test_nothing_is_read_past_the_last_of_a_callers_rows():
+    """`pairwise_distances` scores the rows where they lie, and here the page after them cannot be read."""
+    pages = np.frombuffer(mmap.mmap(-1, 2 * mmap.PAGESIZE), np.float32).reshape(2, -1)
+    rows = pages[0, -5 * 19 :].reshape(5, 19)
+    rows[:] = np.arange(5)[:, None]
+    want = faiss.pairwise_distances(rows[:1], rows).tolist()
+
+    def work():
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(pages[1].ctypes.data), ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+        return faiss.pairwise_distances(rows[:1], rows).tolist()
+
+    assert in_forked_child(work) == (want, 0)
+    np.testing.assert_allclose(want, [[0, 19, 76, 171, 304]], rtol=1e-6)

@@ -45,13 +45,15 @@ _new_scores = on_stack(types.float32, RUN)
 def _products(_: Value, vectors: Value, row: Value, queries: Value, query: Value, out: Value, ahead: Value) -> Value:
     """Put the products of QUERIES padded queries and ROWS rows in `out`, which has a column for each row of a run.
 
+    Past the end of `vectors`, which may be a caller's array with no padding, the last row repeats.
     Meanwhile prefetch `ahead`: from an offset in bytes, at a pace in bytes for each component.
     """
 
     def generate(context: Value, builder: Value, signature: Value, arguments: Value) -> Value:
         stored, narrow, result = (Addresses(context, builder, signature.args[i], arguments[i]) for i in (0, 2, 4))
         offset, pace = cgutils.unpack_tuple(builder, arguments[5])
-        rows = [builder.add(arguments[1], i64(i)) for i in range(ROWS)]
+        last, later = builder.sub(stored.shape[0], i64(1)), [builder.add(arguments[1], i64(i)) for i in range(1, ROWS)]
+        rows = [arguments[1], *(builder.select(builder.icmp_signed("<", row, last), row, last) for row in later)]
         sums = [[cgutils.alloca_once_value(builder, isa.FLOATS(None)) for _ in rows] for _ in range(QUERIES)]
 
         def accumulate(values: list[Value], column: Value) -> None:
