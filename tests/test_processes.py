@@ -8,11 +8,13 @@ import sys
 import threading
 from pathlib import Path
 
+import numba
 import pytest
 from helpers import PATIENCE, WIDTH, Model, assert_answers, assert_exact, expected, gaussian, in_forked_child
 from llvmlite.binding import get_host_cpu_features
 
 from sluicedb import Index
+from sluicedb.backends.cpu.jit import NEWEST_TRIED
 
 
 def run_python(code, *arguments, timeout=PATIENCE, **environment):
@@ -96,6 +98,7 @@ print(hits.ids.tolist(), index.memory().total > 0, sorted({"torch", "triton", "p
     assert run_python(code, tmp_path / "index") == "[0] True []"
 
 
+@pytest.mark.skipif(numba.version_info.short > NEWEST_TRIED, reason="this Numba's internals are not overridden")
 def test_cached_kernels_run_without_the_compiler_being_set_up():
     code = """
 import sys
@@ -106,6 +109,34 @@ print(hits.ids.tolist(), sorted({"numba.np.arraymath", "scipy.linalg"} & set(sys
 """
     exec(code, {})  # fills the cache
     assert run_python(code) == "[1] []"
+
+
+def test_loose_arithmetic_does_not_reach_a_users_own_numba_code(tmp_path):
+    code = """
+import numba
+import numpy as np
+from sluicedb.backends.cpu.jit import OPTIONS
+from sluicedb.backends.cpu.quantise import _to_levels
+
+numba.njit(**OPTIONS)(lambda values, levels: _to_levels(values, 1.0, np.int64(8), levels))(np.ones(3), np.ones(3, "i1"))
+theirs = numba.njit(error_model="numpy")(lambda x, n: x**n)
+print(theirs(2.0, 3), "nnan" in theirs.inspect_llvm(theirs.signatures[0]))
+"""
+    assert run_python(code, NUMBA_CACHE_DIR=str(tmp_path)) == "8.0 False"
+
+
+def test_a_later_numba_has_its_internals_left_alone(tmp_path):
+    code = """
+import sys
+import numba
+import numpy as np
+
+numba.version_info = numba.version_info._replace(short=(0, 999))
+from sluicedb.backends.cpu.score import squares
+
+print(squares(np.ones((1, 3), np.float32)), "sluicedb.backends.cpu.compiling" in sys.modules)
+"""
+    assert run_python(code, NUMBA_CACHE_DIR=str(tmp_path)) == "[3.] False"
 
 
 @pytest.mark.parametrize("missing", ["torch", "a GPU"])

@@ -13,7 +13,6 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from sluicedb import bounds
-from sluicedb.backends.cpu.compiling import HelperCompiler, KernelCache
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Value = Any  # an LLVM value or type, or a Numba type
@@ -27,6 +26,16 @@ f32, f64, Vector = ir.FloatType(), ir.DoubleType(), ir.VectorType
 
 # Kernels allocate nothing, so they can do without Numba's reference counts, on which threads would contend.
 OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
+
+# The newest Numba whose internals `compiling` has run on. A mistake there can abort the process, so a later one takes
+# its own, slower, steps.
+NEWEST_TRIED = (0, 68)
+
+if numba.version_info.short <= NEWEST_TRIED:
+    from sluicedb.backends.cpu.compiling import HelperCompiler, KernelCache
+else:
+    from numba.core.caching import FunctionCache as KernelCache  # type: ignore[no-redef]
+    from numba.core.compiler import Compiler as HelperCompiler  # type: ignore[no-redef]
 
 
 def kernel(function: Function) -> Function:
@@ -57,7 +66,10 @@ def inlined_helper(function: Function) -> Function:
 
 
 def loose_helper(function: Function) -> Function:
-    """A helper whose float64 sums may be reordered, and so vectorised. The bounds allow for any order."""
+    """A helper whose float64 sums may be reordered, and so vectorised. The bounds allow for any order.
+
+    It must not use `**`: Numba compiles that once for the whole process, with the flags of whoever asks first.
+    """
     return helper(function, fastmath={"reassoc", "nnan", "nsz"})
 
 

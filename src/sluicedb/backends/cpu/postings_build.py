@@ -28,7 +28,7 @@ def survey(pointers: Array, terms: Array, weights: Array, largest: float) -> tup
     for row in range(len(pointers) - 1):
         squares, previous = 0.0, -1
         for at in range(np.uint64(pointers[row]), np.uint64(pointers[row + 1])):
-            squares += np.float64(weights[at]) ** 2
+            squares += np.float64(weights[at]) * np.float64(weights[at])
             tidy &= (terms[at] > previous) & (weights[at] != 0)
             previous = terms[at]
         if not squares <= largest * largest:

@@ -45,7 +45,8 @@ def _to_levels(values: Array, scale: float, bits: Integer, levels: Array) -> flo
     for j in range(len(values)):
         level = formulas.level(values[j] * inverse, bits)
         levels[j] = np.int32(level)
-        missed += (values[j] - level * scale) ** 2
+        rest = values[j] - level * scale
+        missed += rest * rest
     return math.sqrt(missed)
 
 
