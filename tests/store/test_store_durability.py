@@ -338,6 +338,27 @@ def test_a_fork_in_mid_write_leaves_the_child_able_to_write(db):
     assert (db.get([1, 2]).ids, db.count(), db.search([9, 0]).ids) == ([1, 2], 2, [2, 1])
 
 
+def test_a_fork_in_mid_read_leaves_the_child_able_to_read(db, monkeypatch):
+    db.add(*rows([1], 0))
+    db.compact()
+    file, reading, forked = db._latest().segments[0].file, threading.Event(), threading.Event()
+
+    def read(*arguments, real=file.read):
+        if not reading.is_set():
+            reading.set()
+            forked.wait(PATIENCE)
+        return real(*arguments)
+
+    monkeypatch.setattr(file, "read", read)
+    with ThreadPoolExecutor(1) as pool:
+        job = pool.submit(db.get, 1)
+        assert reading.wait(PATIENCE)
+        child = started(db.get, 1)
+        forked.set()
+        assert job.result().ids == [1]
+    finish(child)
+
+
 def test_ctrl_c_leaves_the_handle_usable_and_each_write_whole(folder, small, rng):
     def interrupt_writes():
         signal.signal(signal.SIGALRM, signal.default_int_handler)

@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator
-from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
@@ -11,6 +10,7 @@ from numpy.typing import NDArray
 from sluicedb.dense.snapshot import Snapshot
 from sluicedb.store.ids import Positions
 from sluicedb.store.kinds import ArrowTable, Column, whole
+from sluicedb.store.lazy import lazy
 from sluicedb.store.postings import Block
 from sluicedb.store.rows import Rows, chunk_rows
 from sluicedb.store.schema import SPARSE, Schema
@@ -59,7 +59,7 @@ class Part(ABC):
     def blocks(self, name: str, schema: Schema) -> list[Block]:
         """The postings of its text or of its sparse vectors. There are none if it lacks that column."""
 
-    @cached_property
+    @lazy
     def hit_columns(self) -> ArrowTable:
         """Those that a search returns."""
         return self.columns().drop_columns(SPARSE) if self.has(SPARSE) else self.columns()

@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ from numpy.typing import NDArray
 
 from sluicedb.store.columns import Columns
 from sluicedb.store.kinds import ArrowTable, Column
+from sluicedb.store.lazy import lazy
 from sluicedb.store.schema import ID, SPARSE, TEXT
 from sluicedb.tables import Tabular
 
@@ -26,19 +26,19 @@ class Records(Tabular):
         self._columns = columns
         self.vectors: Any = vectors  # None in a collection that has none
 
-    @cached_property
+    @lazy
     def ids(self) -> list[Any]:
         return self._columns.listed(ID)
 
-    @cached_property
+    @lazy
     def metadata(self) -> list[dict[str, Any]]:
         return self._columns.dicts()
 
-    @cached_property
+    @lazy
     def text(self) -> list[str | None]:
         return self._columns.listed(TEXT)
 
-    @cached_property
+    @lazy
     def sparse(self) -> list[dict[int, float]]:
         """Each row's weights by index."""
         rows = self._columns.listed(SPARSE)
@@ -74,19 +74,19 @@ class Found(Tabular):
         self._columns, self._scores, self._queries = columns, scores, queries
         self._batch, self._single = batch, single
 
-    @cached_property
+    @lazy
     def ids(self) -> list[Any]:
         return self._by_query(self._columns.listed(ID))
 
-    @cached_property
+    @lazy
     def scores(self) -> list[Any]:
         return self._by_query(self._scores.tolist())
 
-    @cached_property
+    @lazy
     def metadata(self) -> list[Any]:
         return self._by_query(self._columns.dicts())
 
-    @cached_property
+    @lazy
     def text(self) -> list[Any]:
         return self._by_query(self._columns.listed(TEXT))
 

@@ -3,7 +3,6 @@
 import difflib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any, Self
 
 import pyarrow as pa
@@ -11,6 +10,7 @@ import pyarrow as pa
 from sluicedb.backends.protocol import Form
 from sluicedb.store import kinds
 from sluicedb.store.kinds import KINDS, TYPES, ArrowTable, ArrowType, Column
+from sluicedb.store.lazy import lazy
 
 ID, TEXT, SPARSE = "$id", "$text", "$sparse"  # no field's name starts with $
 SPARSE_TYPE = pa.struct([("indices", pa.large_list(pa.int64())), ("values", pa.large_list(pa.float32()))])
@@ -31,29 +31,29 @@ class Schema:
     stemmer: str | None = None
     model: str | None = None
 
-    @cached_property
+    @lazy
     def names(self) -> list[str]:
         """Every column, in the stored order."""
         return [ID, *[TEXT] * self.text, *[SPARSE] * self.sparse, *self.fields]
 
-    @cached_property
+    @lazy
     def hit_names(self) -> list[str]:
         """The columns that a search returns."""
         return [name for name in self.names if name != SPARSE]
 
-    @cached_property
+    @lazy
     def layout(self) -> Any:
         """An Arrow schema."""
         return self.layout_of(self.names)
 
-    @cached_property
+    @lazy
     def hit_layout(self) -> Any:
         return self.layout_of(self.hit_names)
 
     def layout_of(self, names: Sequence[str]) -> Any:
         return pa.schema([(name, self.type(name)) for name in names])
 
-    @cached_property
+    @lazy
     def form(self) -> Form:
         return Form(self.dim or 0, self.metric, self.dtype or "float32")
 

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from sluicedb.store import ids as id_arrays
 from sluicedb.store import postings, sections, sketches
 from sluicedb.store.ids import Positions
 from sluicedb.store.kinds import ArrowTable, Column, taken
+from sluicedb.store.lazy import lazy
 from sluicedb.store.parts import Part
 from sluicedb.store.postings import Block
 from sluicedb.store.rows import Rows, read_table, weight, write_table
@@ -44,7 +45,7 @@ class Segment(Part, Stored):
             self._columns = read_table(self.file.read("columns"))
         return self._columns
 
-    @cached_property
+    @lazy
     def sorted_keys(self) -> tuple[Positions, NDArray[np.uint32]]:
         """The ids' keys in ascending order, and the row of each."""
         return self.file.read("keys").view(np.int64), self.file.read("key_rows").view(np.uint32)
