@@ -209,6 +209,14 @@ def test_an_altered_catalogue_is_refused(stored, statement, words):
         reopened(stored)
 
 
+@pytest.mark.parametrize("shift", [0, -1], ids=["its checksum", "its last commit"])
+def test_a_write_notices_a_head_that_was_damaged_after_it_was_read(stored, shift):
+    db, path = reopened(stored), stored / "catalogue.sqlite"
+    flip(path, path.read_bytes().index(db._latest().head.checksum) + shift)
+    with pytest.raises(FormatError, match="head fails"):
+        db.delete(next(db.batches()).ids[0])
+
+
 def test_a_replaced_folder_takes_no_writes_from_an_old_handle(db, folder):
     db.add(1, [1])
     shutil.rmtree(folder)

@@ -71,7 +71,7 @@ class Catalogue:
         with _registry, _Translated(path), closing(sqlite3.connect(path, isolation_level=None)) as connection:
             connection.executescript(f"PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF; {TABLES}")
             connection.execute("INSERT INTO head VALUES (0, 0, '')")
-            _inserted(connection, Head(1, 1), manifest)
+            _insert(connection, Head(1, 1), manifest)
             connection.execute("PRAGMA journal_mode = WAL").fetchall()
 
     def damaged(self, why: str) -> FormatError:
@@ -105,8 +105,9 @@ class Catalogue:
         """Durably add the record `head.last`. A manifest takes the place of all before it."""
         with self._writing, self._translated, self._writer() as connection:
             connection.execute("BEGIN IMMEDIATE")
-            if not _inserted(connection, head, body):
+            if self._head(connection).last != head.last - 1:
                 raise Unwritten(errno.EBUSY, "another process wrote without the collection's lock", str(self.path))
+            _insert(connection, head, body)
 
     def empty_log(self, wait: bool) -> None:
         """Move SQLite's log into the database and cut it to nothing. Readers can only delay that if `wait`."""
@@ -175,16 +176,12 @@ class Catalogue:
         return sqlite3.connect(address, timeout=BUSY_SECONDS, isolation_level=None, check_same_thread=False, uri=True)
 
 
-def _inserted(connection: sqlite3.Connection, head: Head, body: bytes) -> bool:
-    """False if the record is not the next."""
-    move = "UPDATE head SET first = ?, last = ?, checksum = ? WHERE last = ?"
-    if connection.execute(move, (*head, head.checksum, head.last - 1)).rowcount != 1:
-        return False
+def _insert(connection: sqlite3.Connection, head: Head, body: bytes) -> None:
+    connection.execute("UPDATE head SET first = ?, last = ?, checksum = ?", (*head, head.checksum))
     if head.first == head.last:
         connection.execute("DELETE FROM records")
     checksum = xxhash.xxh3_64_digest(body, head.last)
     connection.execute("INSERT INTO records VALUES (?, ?, ?)", (head.last, checksum, body))
-    return True
 
 
 def _disconnect(connections: dict[str, Any]) -> None:
