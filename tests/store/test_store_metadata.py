@@ -71,6 +71,11 @@ def test_the_three_forms_of_metadata_agree(db):
     assert db.get(range(6)).metadata == rows * 3
 
 
+def test_names_of_fields_come_back_as_plain_text(db):
+    db.add([1], [[1]], {np.str_("year"): [2020]})
+    assert [type(name) for name in (*db.fields, *db.get(1).metadata[0])] == [str, str]
+
+
 def test_null_missing_and_mixed_values(db):
     for name, row in enumerate([{"v": 4}, {"v": 5}, {"v": 4.25}, {"v": None}, {}]):
         db.add(name, [1], row)

@@ -40,9 +40,12 @@ class Reader:
             return version
 
     def advance(self, version: Version, head: Head, entry: Entry, size: int) -> None:
-        """Take in the entry that this process has just logged after `version`, which spares reading it back."""
+        """Take in the entry that this process has just logged after `version`, which spares reading it back.
+
+        A new schema is still read back, because its names may be the caller's own objects, such as enums.
+        """
         with self._lock():
-            if self._version is version:
+            if self._version is version and entry.schema is version.schema:
                 self._version = None
                 version.log.add(entry, size)
                 self._version = Version(head, entry.schema, version.segments, version.log, version.index)
