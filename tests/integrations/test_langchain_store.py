@@ -139,11 +139,19 @@ def test_a_bad_add_stores_nothing(store):
     assert len(set(store.add_texts(iter(TEXTS), batch_size=3))) == 4 and len(store.collection) == 8
 
 
+def test_a_list_must_be_one_vector_of_real_numbers(store):
+    with pytest.raises(TypeError, match="real numbers"):
+        store.similarity_search_by_vector(list(np.complex64([1j, 1])))
+    with pytest.raises(ValueError, match="one vector"):
+        store.similarity_search_by_vector(list(np.ones((2, 1))))
+
+
 def test_a_collection_with_integer_ids_and_no_text(tmp_path):
     with sluicedb.open(tmp_path, device="cpu") as db:
         db.add([7, -8], [[1, 0], [0, 1]])
         store = SluiceVectorStore(OnACircle(), db)
         assert store.similarity_search("tea", 1) == store.get_by_ids(["007", "7", "x"]) == [Document("", id="7")]
+        assert names(store.get_by_ids([np.int64(-8), "9" * 20, True, 7])) == "-87"
         store.add_texts(["tea"], ids=["9"])
         store.delete(["-8"])
         assert names(store.max_marginal_relevance_search("tea")) == "97"

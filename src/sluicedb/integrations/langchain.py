@@ -96,9 +96,9 @@ class SluiceVectorStore(VectorStore):
 
     def get_by_ids(self, ids: Sequence[str], /) -> list[Document]:
         """Those that exist, in the order asked, each once."""
-        kind = int if self.collection.id_kind == "integer" else str
+        fits = _is_int64 if self.collection.id_kind == "integer" else lambda key: isinstance(key, str)
         keys = self._keys(list(dict.fromkeys(_listed(ids, "ids"))))
-        return _documents(self.collection.get([key for key in keys if isinstance(key, kind)], missing_ok=True))
+        return _documents(self.collection.get(list(filter(fits, keys)), missing_ok=True))
 
     def similarity_search(self, query: str, k: int = 4, **options: Any) -> list[Document]:
         """The exact best k documents, or all that are eligible."""
@@ -173,8 +173,12 @@ def _listed(values: Iterable[Any], name: str) -> list[Any]:
     return list(values)
 
 
+def _is_int64(key: Any) -> bool:
+    return isinstance(key, int | np.integer) and not isinstance(key, bool) and -(2**63) <= int(key) < 2**63
+
+
 def _query(embedding: Any) -> Array:
-    if type(embedding) is list:
+    if type(embedding) is list and embedding and type(embedding[0]) is float:
         with suppress(TypeError, OverflowError):  # quicker than `as_array`, which is left to name any fault
             return np.frombuffer(array.array("f", embedding), np.float32)
     if (vector := as_array(embedding, "embedding")).ndim != 1:
