@@ -129,6 +129,7 @@ def test_values_are_kept(run, make, values, kind, expected):
         (csv_of, ["[1700000000]"], "list of timestamp", ["line 2"]),
         (json_of, ["[12e345]"], None, ["line 1", "too large"]),
         (json_of, ['{"b": 2}, "x.b": 1'], None, ["line 1", "'x.b' comes twice"]),
+        (json_of, ["1}\n\ufeff{"], None, ["line 2", "byte order mark"]),
         (json_of, [1700000000], "timestamp", ["'x'", "which time"]),
         (json_of, [[19700]], "list of date", ["which time"]),
         (parquet_of, [[1700000000]], "timestamp with zone", ["which time"]),
@@ -138,6 +139,10 @@ def test_values_are_kept(run, make, values, kind, expected):
 )
 def test_what_would_change_is_refused(run, make, values, kind, words):
     assert_refused(run("import", "db", make(*values), *(["--type", f"x={kind}"] if kind else [])), *words)
+
+
+def test_a_component_beyond_any_float_is_refused(run):
+    assert_refused(run("import", "db", written("a.jsonl", '{"id": 1, "vector": [1e999, 1]}')), "line 1")
 
 
 def test_unsigned_ids_can_be_text(run):

@@ -65,6 +65,8 @@ def _object(line: str, number: int, layout: Layout, parse: Callable[[str], Any])
         value = parse(line)
     except (ValueError, RecursionError) as error:
         why = f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
+        if line.startswith("\ufeff"):
+            why = "it starts with a byte order mark, which only the first line may have, and only in utf-8-sig"
         raise ValueError(f"line {number:,} is not one whole JSON object ({why}): {line.strip()!r:.40}") from None
     if not isinstance(value, dict):
         raise ValueError(f"line {number:,} is not a JSON object; JSON Lines has one a line, and no list around them")
