@@ -120,6 +120,18 @@ def test_barely_more_seeds_than_k(device, rng, impose, monkeypatch, solo, k):
     assert_exact(index, rows, queries, k)
 
 
+def test_a_few_numpy_queries_get_hits_of_their_own(device, rng):
+    """They pass through memory that the thread keeps, which the next search uses again."""
+    rows, queries = gaussian(rng, 40), gaussian(rng, 4).astype(">f8")
+    index, few = Index.build(rows, device=device), np.arange(40) < 2
+    first, second = index.search(queries[::2], 3), index.search(queries[1::2], 3, only=few)
+    assert_same(first, expected(rows, queries[::2], 3, "cosine"))
+    assert_same(second, expected(rows, queries[1::2], 3, "cosine", few))
+    queries[1, 0] = 1e300
+    with pytest.raises(ValueError, match=r"queries\[1\] holds 1e\+300"):
+        index.search(queries)
+
+
 @pytest.mark.parametrize("k", [3, compiled(2100)])
 def test_a_batch_of_several_passes(device, sized, rng, impose, k):
     rows, queries = gaussian(rng, sized(3001, 301)), gaussian(rng, 3)

@@ -214,6 +214,7 @@ def test_the_whole_check_launches_every_kernel_and_notices_if_they_do_nothing(de
     monkeypatch.setattr(workspace.Mailbox, "check", lambda *_: None)
     monkeypatch.setattr(untried, "_passes", untried._bind)  # no cache may keep an idle launch
     plant("argmax", "_bind", _bind.__wrapped__)
+    plant("masks", "_bound", masks._bound.__wrapped__)
     plant("topk", "_bind", topk._bind.__wrapped__)
     plant("column_dot", "_bind", column_dot._bind.__wrapped__)
     assert [check.name for check in selfcheck.run(device) if check.passed] == []

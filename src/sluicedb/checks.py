@@ -98,7 +98,8 @@ def refuse_numeric_mask(rows: Array, row_count: int, name: str) -> None:
 def fault(vector: Array, dtype: str, metric: str) -> str:
     """Why a vector that `bounds.acceptable` turned down, once stored as `dtype`, is no good."""
     values = to_numpy(vector)
-    values = values if values.dtype == np.longdouble else values.astype(np.float64)
+    with np.errstate(invalid="ignore"):  # a signalling NaN
+        values = values if values.dtype == np.longdouble else values.astype(np.float64)
     if not np.isfinite(values).all():
         return "holds NaN" if np.isnan(values).any() else "holds infinity"
     with np.errstate(over="ignore", under="ignore"):

@@ -202,7 +202,8 @@ class Backend(Protocol):
     ) -> tuple[Array, Array, float | None]:
         """Scores and ids of `shape`, with the first k of each query filled in, and the mean number of survivors.
 
-        `allowed` has a boolean for each slot. Survivors may be None unless `watch` is set. Raises BadQuery.
+        `allowed` has a boolean for each slot. Survivors may be None unless `watch` is set. NumPy queries may get NumPy
+        results on any device. Raises BadQuery.
         """
 
     def collect(

@@ -47,6 +47,7 @@ ELEMENTS |= {"int8": "i8", "uint8": "u8", "int16": "i16", "int32": "i32", "int64
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 _interpreter = threading.Lock()  # it keeps its state in globals
+_NOWHERE = ctypes.c_int64()  # stands for an empty tensor, whose address is 0, as the interpreter touches every argument
 _loading = threading.Lock()
 _LOADED: dict[tuple["Variant", int], tuple[Any, tuple[Any, ...]]] = {}  # by device: the kernel and its constants
 MOST_COMPILERS = 16
@@ -143,7 +144,7 @@ class Variant:
     def _interpret(self, grid: tuple[int, ...], _: int, *arguments: Any) -> None:
         dtypes = {"*" + short: getattr(torch, name) for name, short in ELEMENTS.items()}
         values = [
-            torch.frombuffer((ctypes.c_byte * 8).from_address(value or 16), dtype=dtypes[kind])  # 0 if it is empty
+            torch.frombuffer((ctypes.c_byte * 8).from_address(value or ctypes.addressof(_NOWHERE)), dtype=dtypes[kind])
             if kind in dtypes
             else value
             for kind, value in zip(self.signature.values(), arguments, strict=False)

@@ -9,10 +9,11 @@ from sluicedb.backends.gpu.launch import F64, Int, Pointer, Tile, device_functio
 
 @device_function
 def fold(partial: Tile) -> Tile:
-    """[rows, 32] to [rows]. A sum of two terms has one order, whatever the compiler does."""
+    """[rows, up to 32] to [rows]. A sum of two terms has one order, whatever the compiler does."""
     rows: tl.constexpr = partial.shape[0]
     for level in tl.static_range(5):
-        partial = tl.sum(tl.reshape(partial, (rows, 2, 16 >> level)), 1)
+        if partial.shape[1] > 16 >> level:
+            partial = tl.sum(tl.reshape(partial, (rows, 2, 16 >> level)), 1)
     return tl.reshape(partial, (rows,))
 
 
@@ -23,11 +24,12 @@ def ordered_sums(starts: Tile, live: Tile, query: Tile, DIM: tl.constexpr, METRI
     The norms are summed only under cosine, or with no metric.
     """
     STRIDES: tl.constexpr = (DIM + 31) // 32 if DIM < 192 else 6  # their loads are in flight together
-    main = tl.zeros((starts.shape[0], 32), tl.float64)
-    squares = tl.zeros((starts.shape[0], 32), tl.float64)
+    SUMS: tl.constexpr = 32 if DIM > 16 else 16 if DIM > 4 else 4  # any others would be zero
+    main = tl.zeros((starts.shape[0], SUMS), tl.float64)
+    squares = tl.zeros((starts.shape[0], SUMS), tl.float64)
     for base in range(0, DIM, 32 * STRIDES):
         for stride in tl.static_range(STRIDES):
-            columns = base + 32 * stride + tl.arange(0, 32)[None, :]
+            columns = base + 32 * stride + tl.arange(0, SUMS)[None, :]
             inside = (columns < DIM) | (DIM % (32 * STRIDES) == 0)
             x = tl.load(starts[:, None] + columns, live[:, None] & inside, 0.0).to(tl.float32).to(tl.float64)
             if METRIC != "":

@@ -15,7 +15,7 @@ from sluicedb.backends.gpu.passes import Corpus, Pass
 from sluicedb.backends.gpu.scores import score_batch
 from sluicedb.backends.gpu.transfer import as_float32
 from sluicedb.backends.gpu.vendors import Target
-from sluicedb.backends.gpu.workspace import PENDING, Workspace
+from sluicedb.backends.gpu.workspace import PENDING, Parcel, Workspace
 from sluicedb.backends.protocol import Form, Found, Job, Plan, Repeat, Table
 from sluicedb.bounds import Tier
 
@@ -57,6 +57,8 @@ class Searches(Workspace):
         corpus, mail = _corpus(stream, full, table, allowed), self.mailbox(job.batch)
         scratch = self.scratch(stream, max(full.size, last.size))
         base, width = scratch.data_ptr(), shape[-1]
+        if full.batch == job.batch and Parcel.takes(queries, width):
+            return self._by_parcel(full, stream, base, corpus, queries, shape, watch)
         mail.verdicts[: job.batch] = PENDING
         try:
             for run, start, listing in self._screens(full, last, stream, base, corpus, queries, mail.verdicts_at):
@@ -150,6 +152,20 @@ class Searches(Workspace):
         bounds = (ordered ^ ((ordered >> 31) & 0x7FFFFFFF)).view(torch.float32)
         terms = scratch[run.offsets.terms :].view(torch.float64)[: batch * quantise.FIELDS.value].view(batch, -1)
         return bounds[:, :slots], terms[:, quantise.UNIT.value], terms[:, quantise.OFFSET.value]
+
+    def _by_parcel(
+        self, run: Pass, stream: int, base: int, corpus: Corpus, queries: Array, shape: tuple[int, ...], watch: bool
+    ) -> tuple[Array, Array, float | None]:
+        parcel, mail = self.parcel(), self.mailbox(run.batch)
+        parcel.put(queries)
+        try:
+            run.screen(stream, base, corpus, parcel.queries_at, mail.verdicts_at)
+            listing = run.list_survivors(stream, base, corpus)
+            run.rescore(listing, base, parcel.scores_at, parcel.ids_at, shape[-1], mail.reports_at if watch else 0)
+        finally:
+            self.wait()
+        mail.check(run.batch)
+        return *parcel.hits(shape), mail.survivors(run.batch) + run.layout.job.k if watch else None
 
     def _screens(
         self, full: Pass, last: Pass, stream: int, base: int, corpus: Corpus, queries: Array, verdicts: int

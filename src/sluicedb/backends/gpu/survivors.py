@@ -98,24 +98,6 @@ def _listed_keys(
 
 
 @device_function
-def _redo(
-    corpus: Tile, query: Tile, listing: Tile, kept: Tile, count: Tile, room: Tile, k: Tile, floor: Tile,
-    DIM: tl.constexpr, METRIC: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
-) -> Tile:  # fmt: skip
-    """Refill a list that overflowed, after its first `count` keys, draining it whenever it is full."""
-    for start in range(0, listing[1], ROWS):
-        keys = _listed_keys(corpus, query, listing, start + tl.arange(0, ROWS).to(tl.int64), floor, DIM, METRIC, False)
-        keep = (keys >= floor).to(tl.int32)
-        tl.store(kept + count + tl.cumsum(keep, 0) - 1, keys, keep != 0)
-        count += tl.sum(keep)
-        if count + ROWS > room:
-            tl.debug_barrier()
-            count, floor = keep_best(kept, count, k, k + SLACK, BLOCK)
-    tl.debug_barrier()
-    return count
-
-
-@device_function
 def _finish(
     kept: Tile, count: Tile, k: Tile, ending: Tile, scores: Tile, ids: Tile, METRIC: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
@@ -145,21 +127,31 @@ def rescore(
     corpus = vectors, rows, allowed, filtered, places, tile_bits, depth, (codes, scales, leans, errors)
     query, floor = query_at(wide, coded, q, terms, DIM), tl.load(terms.to(tl.pointer_type(tl.int64)) + FLOOR)
     listing = _listing(entries + q * entry_room, entry_room, counts, bounds + q * groups, groups, depth, refining, ROWS)
-    for start in range(tl.program_id(0).to(tl.int64) * ROWS, listing[1], tl.num_programs(0) * ROWS):
-        at = start + tl.arange(0, ROWS).to(tl.int64)
-        keys = _listed_keys(corpus, query, listing, at, floor, DIM, METRIC, REFINES)
-        append(keys, keys >= floor, kept, counts + KEPT, room)
-    if last_to_finish(counts + RESCORED):
-        tl.store(report + q, tl.load(counts + LISTED))
-        count = tl.load(counts + KEPT, volatile=True)
-        if count > room:
-            held = tl.load(counts + HELD)
-            count = _redo(corpus, query, listing, kept, held, room, k, floor, DIM, METRIC, ROWS, BLOCK)
-        if count > most:
-            count, _ = keep_best(kept, count, k, most, BLOCK)
-        if ending == IN_PLACE:
+    begin, end, step = tl.program_id(0).to(tl.int64) * ROWS, listing[1], tl.num_programs(0) * ROWS
+    going, last, count = step > 0, step < 0, step * 0
+    while tl.condition(going, disable_licm=True):  # once, unless the list of rows overflows
+        for start in range(begin, end, step):
+            at = start + tl.arange(0, ROWS).to(tl.int64)
+            keys = _listed_keys(corpus, query, listing, at, floor, DIM, METRIC, REFINES)
+            append(keys, keys >= floor, kept, counts + KEPT, room)
+        if last:
+            tl.debug_barrier()
+        else:
+            last = last_to_finish(counts + RESCORED)
+        going = last
+        if last:
+            count = tl.load(counts + KEPT, volatile=True)
+            if count > room:
+                count, end, step = tl.load(counts + HELD), end * 0, step * 0 + ROWS
+            going = end < listing[1]
+            if count > tl.where(going, tl.maximum(k + SLACK, room // 2), most):
+                count, floor = keep_best(kept, count, k, tl.where(going, k + SLACK, most), BLOCK)
             tl.debug_barrier()
             tl.store(counts + KEPT, count)
+            tl.debug_barrier()
+            begin, end = end, tl.minimum(listing[1], end + (room - count) // ROWS * ROWS)  # as many as surely fit
+    if last:
+        tl.store(report + q, tl.load(counts + LISTED))
         _finish(kept, count, k, ending, scores + q * hit_stride, ids + q * hit_stride, METRIC, BLOCK)
 
 
