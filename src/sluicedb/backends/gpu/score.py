@@ -28,10 +28,17 @@ def ordered_sums(starts: Tile, live: Tile, query: Tile, DIM: tl.constexpr, METRI
     main = tl.zeros((starts.shape[0], SUMS), tl.float64)
     squares = tl.zeros((starts.shape[0], SUMS), tl.float64)
     for base in range(0, DIM, 32 * STRIDES):
+        parts = ()
         for stride in tl.static_range(STRIDES):
             columns = base + 32 * stride + tl.arange(0, SUMS)[None, :]
             inside = (columns < DIM) | (DIM % (32 * STRIDES) == 0)
-            x = tl.load(starts[:, None] + columns, live[:, None] & inside, 0.0).to(tl.float32).to(tl.float64)
+            stored = tl.load(starts[:, None] + columns, live[:, None] & inside, 0.0)
+            parts += ((stored, columns, inside),)  # type: ignore[assignment]
+        if STRIDES > 1 and METRIC != "":
+            tl.debug_barrier()  # or the assembler puts each load off until its turn, to make room for the query
+        for stride in tl.static_range(STRIDES):
+            stored, columns, inside = parts[stride]  # type: ignore[misc]
+            x = stored.to(tl.float32).to(tl.float64)
             if METRIC != "":
                 q = tl.load(tl.broadcast_to(query + columns, x.shape), inside, 0.0)
             if METRIC == "cosine":  # a product of two float32 is exact, so fusing changes no bit
