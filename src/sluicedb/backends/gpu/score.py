@@ -37,8 +37,8 @@ def ordered_sums(starts: Tile, live: Tile, query: Tile, DIM: tl.constexpr, METRI
         if STRIDES > 1 and METRIC != "":
             tl.debug_barrier()  # or the assembler puts each load off until its turn, to make room for the query
         for stride in tl.static_range(STRIDES):
-            stored, columns, inside = parts[stride]  # type: ignore[misc]
-            x = stored.to(tl.float32).to(tl.float64)
+            stored, columns, inside = parts[stride]
+            x = stored.to(tl.float32).to(tl.float64)  # type: ignore[var-annotated]
             if METRIC != "":
                 q = tl.load(tl.broadcast_to(query + columns, x.shape), inside, 0.0)
             if METRIC == "cosine":  # a product of two float32 is exact, so fusing changes no bit
