@@ -141,7 +141,7 @@ def test_a_bad_add_stores_nothing(store):
 
 def test_a_list_must_be_one_vector_of_real_numbers(store):
     with pytest.raises(TypeError, match="real numbers"):
-        store.similarity_search_by_vector(list(np.complex64([1j, 1])))
+        store.similarity_search_by_vector([1.0, np.complex64(1j)])
     with pytest.raises(ValueError, match="one vector"):
         store.similarity_search_by_vector(list(np.ones((2, 1))))
 

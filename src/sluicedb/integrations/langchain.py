@@ -1,11 +1,9 @@
 """A LangChain vector store over a collection."""
 
-import array
 import os
 import re
 import uuid
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
 from typing import Any, Self
 
 import numpy as np
@@ -178,9 +176,6 @@ def _is_int64(key: Any) -> bool:
 
 
 def _query(embedding: Any) -> Array:
-    if type(embedding) is list and embedding and type(embedding[0]) is float:
-        with suppress(TypeError, OverflowError):  # quicker than `as_array`, which is left to name any fault
-            return np.frombuffer(array.array("f", embedding), np.float32)
     if (vector := as_array(embedding, "embedding")).ndim != 1:
         raise ValueError(f"embedding must be one vector, not of shape {tuple(vector.shape)}")
     return vector
