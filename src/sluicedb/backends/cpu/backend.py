@@ -9,6 +9,7 @@ import numpy as np
 
 from sluicedb.arrays import Array, numpy_dtype, to_numpy
 from sluicedb.backends.cpu import column_dot, costs, isa, memory, search, threads, topk
+from sluicedb.backends.cpu.memory import padded_dim
 from sluicedb.backends.cpu.quantise import sketch_rows
 from sluicedb.backends.cpu.score import squares
 from sluicedb.backends.cpu.scores import scores
@@ -67,7 +68,7 @@ class CpuBackend:
 
     def sketch(self, table: Table, tier: Tier, start: int, stop: int) -> None:
         sketch, form = table.sketches[tier], table.form
-        width = -(-form.dim // 32) * 32
+        width = padded_dim(form.dim)
 
         def work(cursor: Array) -> None:
             levels = np.zeros(width, np.int8)

@@ -13,6 +13,11 @@ LINE = 64
 FLOAT32, INT64 = np.dtype(np.float32), np.dtype(np.int64)  # NumPy takes these sooner than the types
 
 
+def padded_dim(dim: int) -> int:
+    """The room that a row needs in a kernel's buffer. They write whole strides of 32 components, unchecked."""
+    return -(-dim // 32) * 32
+
+
 def aligned(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
     """An uninitialised array that starts on a cache line."""
     size = math.prod(shape) * dtype.itemsize

@@ -9,7 +9,7 @@ from sluicedb.arrays import Array
 from sluicedb.backends.cpu import threads
 from sluicedb.backends.cpu.costs import SCRATCH_BYTES
 from sluicedb.backends.cpu.lanes import LANES
-from sluicedb.backends.cpu.memory import aligned, as_float32, as_stored
+from sluicedb.backends.cpu.memory import aligned, as_float32, as_stored, padded_dim
 from sluicedb.backends.cpu.packing import pick_allowed
 from sluicedb.backends.cpu.quantise import prepare_queries
 from sluicedb.backends.cpu.scan import scan
@@ -37,7 +37,7 @@ class _Buffers:
     """Room for a batch of quantised queries and, if some are `held`, for surveying `length` positions."""
 
     def __init__(self, dim: int, bits: int, batch: int, words: int = 0, held: int = 0, length: int = 0) -> None:
-        padded, width = -(-batch // GROUP) * GROUP, -(-dim // 32) * 32
+        padded, width = -(-batch // GROUP) * GROUP, padded_dim(dim)
         self.terms = np.empty((batch, 4))
         coded = np.zeros((padded, width // 4 if bits in (4, 8) else dim), np.float32)
         factors = np.full((padded, 4), np.nan, np.float32)  # no row passes for the padding

@@ -25,7 +25,7 @@ from sluicedb.backends.cpu.jit import (
     kernel,
 )
 from sluicedb.backends.cpu.machine import fetch_add, hint, on_stack
-from sluicedb.backends.cpu.memory import aligned, as_float32, as_stored
+from sluicedb.backends.cpu.memory import aligned, as_float32, as_stored, padded_dim
 from sluicedb.backends.cpu.packing import eligible_rows
 from sluicedb.backends.cpu.score import each_stride, gain, squares
 from sluicedb.backends.protocol import BadQuery, Table
@@ -149,7 +149,7 @@ def scores(table: Table, slots: int, allowed: Array | None, queries: Array, out:
     sizes = squares(given)
     if not acceptable(sizes, form.metric == "cosine").all():
         raise BadQuery
-    batch, width, lengths = len(given), -(-form.dim // 32) * 32, np.sqrt(sizes)[:, None]
+    batch, width, lengths = len(given), padded_dim(form.dim), np.sqrt(sizes)[:, None]
     wide, narrow = np.zeros((batch, width)), aligned((batch + QUERIES, width), np.dtype(np.float32))
     wide[:, : form.dim], narrow[batch:] = given, 0
     narrow[:batch] = (

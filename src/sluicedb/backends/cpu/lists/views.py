@@ -10,6 +10,7 @@ from sluicedb.arrays import Array
 from sluicedb.backends.cpu.jit import Integer, inlined_helper
 from sluicedb.backends.cpu.lists.fields import COPIED, PAGE
 from sluicedb.backends.cpu.lists.panels import as_panels, in_panels
+from sluicedb.backends.cpu.memory import padded_dim
 from sluicedb.backends.lists import Book, Pages, Shape
 from sluicedb.checks import METRICS
 
@@ -97,4 +98,4 @@ def new_row(shape: Shape) -> NDArray[np.float32]:
 
 def new_wide(count: int, dim: int) -> NDArray[np.float64]:
     """Room for `score.widen` to write to."""
-    return np.empty((count, -(-dim // 32) * 32))
+    return np.empty((count, padded_dim(dim)))
