@@ -50,6 +50,20 @@ def _to_levels(values: Array, scale: float, bits: Integer, levels: Array) -> flo
     return math.sqrt(missed)
 
 
+@loose_helper
+def _level_sums(levels: Array) -> tuple[float, float]:
+    """The sum of some int8 levels, and of their squares. Both are exact.
+
+    They are summed as floats, because for 256-bit SVE, LLVM 22 drops half the terms of an int64 sum of bytes.
+    """
+    total, squares = 0.0, 0.0
+    for j in range(len(levels)):
+        level = np.float64(levels[j])
+        total += level
+        squares += level * level
+    return total, squares
+
+
 @kernel
 def sketch_rows(
     cursor: Array, start: int, stop: int, vectors: Array, metric: int, centre: Array, centre_norm: float,
@@ -101,13 +115,11 @@ def prepare_queries(
         step, rest = formulas.query_step(peak, along, np.int64(QUERY_TOP)), _dot(residual, residual)
         reach = norm * (centre_norm + (metric == COSINE))
         lean, unit, offset = formulas.query_terms(step, along, at_centre, reach, rest, l2)
-        total = 0
+        total = 0.0
         if bits == 4 or bits == 8:
-            levels, size = viewed(coded[q], np.int8), 0
+            levels = viewed(coded[q], np.int8)
             missed = _to_levels(residual[:dim], step, np.int64(8), levels)
-            for j in range(dim):
-                total += levels[j]
-                size += levels[j] * levels[j]
+            total, size = _level_sums(levels[:dim])
             weight = formulas.query_weight(math.sqrt(size), missed / step, along / step, ratio)
         else:
             for j in range(dim):
@@ -116,5 +128,5 @@ def prepare_queries(
         terms[q, SQUARES], terms[q, UNIT], terms[q, OFFSET] = squares, unit, offset
         terms[q, LEAST], factors[q, LIMIT] = least, formulas.screen_limit(least, unit, offset)
         factors[q, LEAN], factors[q, WEIGHT] = lean, weight
-        viewed(factors[q], np.int32)[SHIFT] = -(120 if bits == 4 else 128) * total
+        viewed(factors[q], np.int32)[SHIFT] = -(120 if bits == 4 else 128) * np.int64(total)
     return True
