@@ -1,6 +1,9 @@
 """Bit-for-bit comparison with the reference, and the other things that several test files need."""
 
 import multiprocessing
+import os
+import subprocess
+import sys
 import traceback
 from unittest import mock
 
@@ -156,3 +159,12 @@ def in_forked_child(work):
         receiver.close()
     assert failure is None, failure
     return result, child.exitcode
+
+
+def run_python(code, *arguments, timeout=PATIENCE, **environment):
+    """The last line that `code` prints in a new process."""
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith(("PYTEST_", "TRITON_INTER"))}
+    command = [sys.executable, "-c", code, *map(str, arguments)]
+    done = subprocess.run(command, env=inherited | environment, capture_output=True, text=True, timeout=timeout)
+    assert done.returncode == 0, done.stdout[-8000:] + done.stderr[-8000:]
+    return done.stdout.splitlines()[-1]

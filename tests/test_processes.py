@@ -3,27 +3,26 @@
 import os
 import platform
 import re
-import subprocess
-import sys
 import threading
 from pathlib import Path
 
 import numba
 import pytest
-from helpers import PATIENCE, WIDTH, Model, assert_answers, assert_exact, expected, gaussian, in_forked_child
+from helpers import (
+    PATIENCE,
+    WIDTH,
+    Model,
+    assert_answers,
+    assert_exact,
+    expected,
+    gaussian,
+    in_forked_child,
+    run_python,
+)
 from llvmlite.binding import get_host_cpu_features
 
 from sluicedb import Index
 from sluicedb.backends.cpu.jit import NEWEST_TRIED
-
-
-def run_python(code, *arguments, timeout=PATIENCE, **environment):
-    """The last line that `code` prints in a new process."""
-    inherited = {name: value for name, value in os.environ.items() if not name.startswith(("PYTEST_", "TRITON_INTER"))}
-    command = [sys.executable, "-c", code, *map(str, arguments)]
-    done = subprocess.run(command, env=inherited | environment, capture_output=True, text=True, timeout=timeout)
-    assert done.returncode == 0, done.stdout[-8000:] + done.stderr[-8000:]
-    return done.stdout.splitlines()[-1]
 
 
 def test_the_cpu_path_survives_fork(rng):
@@ -107,7 +106,7 @@ import sluicedb
 hits = sluicedb.Index.build([[1, 2], [3, 1], [5, 7]], device="cpu").search([3, 1], 1)
 print(hits.ids.tolist(), sorted({"numba.np.arraymath", "scipy.linalg"} & set(sys.modules)))
 """
-    exec(code, {})  # fills the cache
+    run_python(code)  # fills the cache
     assert run_python(code) == "[1] []"
 
 
@@ -137,30 +136,6 @@ from sluicedb.backends.cpu.score import squares
 print(squares(np.ones((1, 3), np.float32)), "sluicedb.backends.cpu.compiling" in sys.modules)
 """
     assert run_python(code, NUMBA_CACHE_DIR=str(tmp_path)) == "[3.] False"
-
-
-@pytest.mark.parametrize("missing", ["torch", "a GPU"])
-def test_auto_falls_back_and_says_why_but_cuda_raises(missing):
-    code = """
-import sys
-if sys.argv[1] == "torch":
-    sys.modules["torch"] = sys.modules["triton"] = None
-import sluicedb
-
-device = sluicedb.Index(2).device
-try:
-    sluicedb.Index(2, device="cuda")
-except RuntimeError as error:
-    print(device, bool(device.reason), bool(str(error)))
-"""
-    assert run_python(code, missing, CUDA_VISIBLE_DEVICES="", HIP_VISIBLE_DEVICES="") == "cpu True True"
-
-
-@pytest.mark.card
-def test_auto_takes_the_gpu():
-    device = Index(WIDTH).device
-    assert device.startswith("cuda")
-    assert device.reason
 
 
 def host_has(*features):

@@ -1,18 +1,16 @@
 """How the CPU kernels are compiled."""
 
-import functools
 import math
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
-import xxhash
 from llvmlite import ir
 from numba.core import cgutils
 
 from sluicedb import bounds
+from sluicedb.backends import sources
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Value = Any  # an LLVM value or type, or a Numba type
@@ -39,19 +37,15 @@ else:
 
 
 def kernel(function: Function) -> Function:
-    """A function that Python calls. It is cached on disk."""
-    function.__qualname__ += f"_{_checksum(Path(function.__code__.co_filename).parent)}"
+    """A function that Python calls. It is cached on disk.
+
+    Numba checks only a kernel's own file before it trusts its cache, so the name carries a checksum of all the others.
+    """
+    function.__qualname__ += f"_{sources.checksum(function.__module__)}"
     compiled = numba.njit(**OPTIONS)(function)
     with suppress(RuntimeError):  # neither the package's folder nor the user's cache can be written
         compiled._cache = KernelCache(function)
     return cast(Function, compiled)
-
-
-@functools.cache
-def _checksum(folder: Path) -> str:
-    """Of all that a kernel there can draw on. Numba checks only a kernel's own file before it trusts its cache."""
-    files = {Path(bounds.__file__), *Path(__file__).parent.glob("*.py"), *folder.glob("*.py")}
-    return xxhash.xxh3_64_hexdigest(b"".join(file.read_bytes() for file in sorted(files)))
 
 
 def helper(function: Function, **options: Any) -> Function:

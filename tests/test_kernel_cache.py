@@ -1,0 +1,40 @@
+"""A cached CPU kernel is not used again once anything that it compiles in has changed."""
+
+import ast
+import shutil
+
+import pytest
+from helpers import run_python
+
+from sluicedb.backends import sources
+
+
+def names_imported(path):
+    for node in ast.walk(ast.parse(path.read_bytes())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{path} has a relative import"
+            members = [f"{node.module}.{alias.name}" for alias in node.names]
+            yield from (member if sources._file_of(member) else node.module for member in members)
+
+
+def test_every_import_is_followed():
+    for path in sources.PACKAGE.rglob("*.py"):
+        module = ".".join(path.relative_to(sources.PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__")
+        ours = {name for name in names_imported(path) if name.partition(".")[0] == "sluicedb"}
+        assert ours <= sources.imported_by(module), module
+
+
+@pytest.mark.parametrize(("file", "matters"), [("backends/lists.py", True), ("reference.py", True), ("ops.py", False)])
+def test_a_kernel_is_named_after_all_that_it_draws_on(tmp_path, file, matters):
+    code = """
+from numba.core.dispatcher import Dispatcher
+from sluicedb.backends.cpu.lists import scan
+print([one.py_func.__qualname__ for one in vars(scan).values() if isinstance(one, Dispatcher)])
+"""
+    package = shutil.copytree(sources.PACKAGE, tmp_path / "sluicedb", ignore=shutil.ignore_patterns("__pycache__"))
+    before = run_python(code, PYTHONPATH=str(tmp_path))
+    with (package / file).open("a") as source:
+        source.write("CHANGED = True\n")
+    assert (run_python(code, PYTHONPATH=str(tmp_path)) != before) == matters
