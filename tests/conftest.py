@@ -11,6 +11,8 @@ import zlib
 import numpy as np
 import pytest
 
+from sluicedb.backends import choose
+
 pytest.register_assert_rewrite("helpers")
 
 DEVICES = pytest.StashKey()
@@ -38,6 +40,8 @@ def use_interpreter():
     """Turn on Triton's interpreter, less two chores that take over half of its time and change no result."""
     os.environ["TRITON_INTERPRET"] = "1"
     from triton.runtime import interpreter
+
+    import sluicedb.backends.gpu.interpreter  # noqa: F401 - its corrections must come first
 
     patch, builder = interpreter._patch_lang, interpreter.interpreter_builder
 
@@ -72,6 +76,7 @@ def pytest_configure(config):
         config.addinivalue_line("filterwarnings", "ignore::DeprecationWarning:triton.runtime.interpreter")
         use_interpreter()
     config.stash[DEVICES] = devices
+    type(choose("cpu")[0]).tried = True  # the tests check more than first use does, and count allocations and calls
     gc.set_threshold(50_000)  # imports and Numba's compiler make millions of objects, and little garbage
 
 

@@ -1,4 +1,4 @@
-"""An untried kind of GPU must agree with the reference before it answers, and `doctor` checks every kernel."""
+"""An untried kind of CPU or GPU must agree with the reference before it answers, and `doctor` checks every kernel."""
 
 from concurrent.futures import ThreadPoolExecutor
 from threading import Barrier
@@ -11,19 +11,18 @@ from helpers import gaussian
 from sluicedb import Index, backends, ops, reference, selfcheck
 from sluicedb.arrays import numpy_dtype, to_numpy
 from sluicedb.backends import probe as primitives
-from sluicedb.backends import trust
+from sluicedb.backends import sources, trust
 from sluicedb.backends.protocol import Form
 from sluicedb.dense import probe
 
 
 @pytest.fixture
-def untried(device, monkeypatch):
+def untried(device, monkeypatch, tmp_path):
     """The backend under test, as if its family had never been run."""
-    from sluicedb.backends.gpu import vendors
-
     backend = backends.choose(device)[0]
-    monkeypatch.setattr(vendors, "TRIED", ())
+    monkeypatch.setattr(type(backend), "tried", False)
     monkeypatch.setattr(trust, "_faults", {})
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     if device == "interpreter":
         monkeypatch.setattr(probe, "QUICK_ROWS", 500)
         monkeypatch.setattr(probe, "QUICK_SEARCHES", ((2, 10, 1.0),))
@@ -40,7 +39,7 @@ def plant(device, untried, monkeypatch):
 
 
 def refused(fault):
-    return pytest.raises(RuntimeError, match=f'has not been tested on.*{fault}.*device="cpu"')
+    return pytest.raises(RuntimeError, match=f'has not been tested on.*{fault}.*(device="cpu"|NUMBA_CPU_NAME)')
 
 
 @pytest.mark.triton
@@ -56,9 +55,68 @@ def test_an_untried_gpu_is_checked_once_for_each_form(device, untried, rng, monk
     np.testing.assert_array_equal(index.search(queries, 5).ids, reference.search(rows, queries, 5, "l2")[1])
 
 
+def test_a_pass_is_remembered_on_disk_until_the_compiler_or_the_source_changes(untried, monkeypatch):
+    runs = []
+
+    def sound(backend, width):
+        runs.append(width)
+        return ""
+
+    def in_a_new_process(width):
+        trust._faults.clear()
+        trust.require(untried, sound, width)
+
+    for width in (1, 1, 2):
+        in_a_new_process(width)
+    assert runs == [1, 2]
+    monkeypatch.setattr(untried, "toolchain", "another compiler")
+    in_a_new_process(1)
+    monkeypatch.setattr(sources, "package_checksum", lambda: "other source")
+    in_a_new_process(1)
+    assert runs == [1, 2, 1, 1]
+
+
+def test_a_fault_is_not_remembered_as_a_pass(untried):
+    for _ in range(2):
+        trust._faults.clear()
+        with refused("a fault"):
+            trust.require(untried, lambda backend: "a fault")
+
+
+def test_a_cache_that_cannot_be_written_only_costs_time(untried, tmp_path):
+    (tmp_path / "cache").touch()
+    assert Index.build(np.eye(3), device=untried.name).search([0, 1, 0], 1).ids.tolist() == [1]
+
+
+@pytest.mark.compiled
+def test_an_untried_cpu_that_drops_half_of_a_sum_is_refused(untried, monkeypatch):
+    """LLVM 22 does this on 256-bit SVE to an int64 sum of bytes."""
+    if untried.name != "cpu":
+        pytest.skip("concerns the CPU")
+    from sluicedb.backends.cpu import passes, quantise
+
+    def halving(*arguments):
+        good, factors = quantise.prepare_queries(*arguments), arguments[-1]
+        factors.view(np.int32)[:, quantise.SHIFT] //= 2
+        return good
+
+    monkeypatch.setattr(passes, "prepare_queries", halving)
+    with refused("in the int8 tier"):
+        Index.build(np.eye(3), device="cpu")
+
+
+@pytest.mark.triton
+@pytest.mark.parametrize(("version", "tried"), [("3.6.0", True), ("3.9.0+git12ab", True), ("3.10.0", False)])
+def test_a_gpu_is_tried_only_with_a_triton_that_has_run_on_it(device, monkeypatch, version, tried):
+    from sluicedb.backends.gpu.vendors import Target
+
+    monkeypatch.setattr("triton.__version__", version)
+    assert (Target("sm_90", 132).tried, Target("sm_80", 108).tried) == (tried, False)
+
+
 def test_tried_hardware_is_not_checked(device, monkeypatch):
     if not backends.choose(device)[0].tried:
-        pytest.skip("this GPU is an untried one")
+        pytest.skip("this processor is an untried one")
     monkeypatch.setattr(probe, "quick", lambda backend, form: "a fault")
     assert Index.build(np.eye(3), device=device).search([0, 1, 0], 1).ids.tolist() == [1]
 
@@ -133,7 +191,6 @@ def test_primitives_are_checked_too(untried, monkeypatch, name):
         call(untried.put(np.array([1, 3, 2], np.float16)))
 
 
-@pytest.mark.triton
 def test_threads_share_one_check_and_none_gets_past_it(untried):
     runs, start = [], Barrier(8)
 
@@ -151,7 +208,6 @@ def test_threads_share_one_check_and_none_gets_past_it(untried):
     assert len(runs) == 1
 
 
-@pytest.mark.triton
 def test_a_check_that_could_not_run_is_tried_again(untried):
     outcomes = [MemoryError("full"), ValueError("at line 3:\ncannot select"), None]
 

@@ -8,8 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from sluicedb.backends.protocol import Backend, Device
+from sluicedb.backends.versions import release
 
 DRIVER_FILES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # NVIDIA, AMD, and either under WSL
+OLDEST = {"torch": "2.11", "triton": "3.6"}
 
 
 def choose(device: object) -> tuple[Backend, Device]:
@@ -63,9 +65,18 @@ def _cpu() -> Backend:
 
 
 def _gpu(name: str) -> Backend:
-    for package in ("torch", "triton"):
+    """Raises RuntimeError, with the reason, if the device cannot be had."""
+    for package, oldest in OLDEST.items():
+        needs = f"a GPU needs {package} {oldest} or newer"
+        remedy = "install sluicedb's 'gpu' extra for NVIDIA, or torch's ROCm build for AMD"
         if find_spec(package) is None:
-            raise RuntimeError(f"a GPU needs {package}, which is not installed; install sluicedb's 'gpu' extra")
+            raise RuntimeError(f"{needs}, which is not installed; {remedy}")
+        try:
+            version = import_module(package).__version__
+        except (ImportError, OSError) as error:
+            raise RuntimeError(f"{needs}, which cannot be imported ({error}); {remedy}") from error
+        if release(version) < release(oldest):
+            raise RuntimeError(f"{needs}, and this is {version}; {remedy}")
     from sluicedb.backends.gpu.backend import open_device
 
     return open_device(name)

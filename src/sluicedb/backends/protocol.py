@@ -150,7 +150,11 @@ class Backend(Protocol):
 
     @property
     def tried(self) -> bool:
-        """False on a kind of GPU that the tests have never run on. See `trust.require`."""
+        """False on a family of processor, or with a compiler, that the tests have not run on. See `trust.require`."""
+
+    @property
+    def toolchain(self) -> str:
+        """All that decides the kernels' machine code, apart from their source."""
 
     def __hash__(self) -> int: ...
 

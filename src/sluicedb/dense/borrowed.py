@@ -4,7 +4,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from sluicedb.backends import choose, trust
+from sluicedb.backends import choose
 from sluicedb.backends.protocol import Device, Form
 from sluicedb.dense import placement, probe
 from sluicedb.dense.index import Index
@@ -18,7 +18,7 @@ def snapshot_of(vectors: NDArray[Any], form: Form, device: Device, place: str) -
     if place != "disk":
         return Index.build(vectors, form.metric, form.dtype, device, vectors_on=place)
     backend, count = choose(device)[0], len(vectors)
-    trust.require(backend, probe.quick, form, place)
+    probe.require_sound(backend, form, place)
     with backend.guard():
         table = placement.allocate(backend, form, count, place, backend.borrow(vectors))
         for part in chunks(count, form):

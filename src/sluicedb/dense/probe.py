@@ -6,6 +6,7 @@ import numpy as np
 
 from sluicedb import reference
 from sluicedb.arrays import numpy_dtype
+from sluicedb.backends import trust
 from sluicedb.backends.protocol import Backend, Device, Form
 from sluicedb.bounds import Tier
 from sluicedb.dense import audit
@@ -15,9 +16,20 @@ from sluicedb.dense.state import State
 Search = tuple[int, int, float]  # batch, k, and the share of rows that a filter allows
 
 QUICK_ROWS = 2501
+CPU_DIM = 293  # long enough for every vector loop, with some components left over
 DISTINCT = 40  # queries, which a larger batch repeats
 # These reach an untried GPU's narrowest and widest tile, both crews, the merges and both kinds of filter.
 QUICK_SEARCHES: tuple[Search, ...] = ((2, 10, 1.0), (33, 10, 0.2), (260, 600, 0.9))
+
+
+def checked_form(backend: Backend, form: Form) -> Form:
+    """The form whose check stands for this one. A GPU's kernels are compiled for each width, and the CPU's are not."""
+    return form._replace(dim=CPU_DIM) if backend.name == "cpu" else form
+
+
+def require_sound(backend: Backend, form: Form, place: str) -> None:
+    """Raise RuntimeError if the backend is untried, and its kernels for this kind of index fail their check."""
+    trust.require(backend, quick, checked_form(backend, form), place)
 
 
 def quick(backend: Backend, form: Form, place: str) -> str:

@@ -5,10 +5,13 @@ import platform
 import threading
 from typing import Any
 
+import llvmlite
+import numba
 import numpy as np
 
 from sluicedb.arrays import Array, numpy_dtype, to_numpy
 from sluicedb.backends.cpu import column_dot, costs, isa, memory, search, threads, topk
+from sluicedb.backends.cpu.jit import NEWEST_TRIED
 from sluicedb.backends.cpu.memory import padded_dim
 from sluicedb.backends.cpu.quantise import sketch_rows
 from sluicedb.backends.cpu.score import squares
@@ -21,9 +24,10 @@ from sluicedb.host import free_host_bytes, on_disk, require
 
 class CpuBackend:
     name = "cpu"
-    hardware = f"{platform.machine()}, {threads.CORES} threads, {isa.NAME}"
+    hardware = f"{platform.machine()} {isa.FAMILY}, {threads.CORES} threads, {isa.NAME}"
+    toolchain = f"{isa.TARGET}, Numba {numba.__version__}, llvmlite {llvmlite.__version__}"
+    tried = isa.FAMILY in isa.TRIED and numba.version_info.short <= NEWEST_TRIED
     xp: Any = np
-    tried = True
     scratch_bytes = costs.SCRATCH_BYTES
 
     guard = staticmethod(threading.Lock)  # a new lock guards nothing, and is entered sooner than nullcontext

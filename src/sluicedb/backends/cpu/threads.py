@@ -13,10 +13,12 @@ import numba
 import numpy as np
 from numpy.typing import NDArray
 
+from sluicedb.cgroups import usable_cores
+
 Result = TypeVar("Result")
 Cursor = NDArray[np.int64]
 
-CORES: int = numba.config.NUMBA_NUM_THREADS
+CORES: int = numba.config.NUMBA_NUM_THREADS if "NUMBA_NUM_THREADS" in os.environ else usable_cores()
 WORTH_A_THREAD_NS = 150_000
 LONG_NS = 200_000_000
 STOP = 2**60  # a cursor past every piece

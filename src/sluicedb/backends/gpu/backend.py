@@ -8,16 +8,18 @@ from types import TracebackType
 from typing import Any
 
 import torch
+import triton
 
 from sluicedb.arrays import Array, dtype_name, numpy_dtype
-from sluicedb.backends.gpu import argmax, column_dot, quantise, topk, vendors
+from sluicedb.backends.gpu import argmax, column_dot, quantise, steps, topk, vendors
 from sluicedb.backends.gpu.launch import INTERPRETED, Variant, cdiv, current_stream, power_of_two
-from sluicedb.backends.gpu.layout import SCRATCH_BYTES, code_width
+from sluicedb.backends.gpu.layout import SCRATCH_BYTES, Layout, code_width
 from sluicedb.backends.gpu.offload import Offloaded
 from sluicedb.backends.gpu.outside import HostRows, pinned, runs_of
 from sluicedb.backends.gpu.score import measure
 from sluicedb.backends.gpu.transfer import as_tensor, as_vectors
-from sluicedb.backends.protocol import Form, Order, Table
+from sluicedb.backends.protocol import Form, Job, Order, Plan, Table
+from sluicedb.backends.trust import brief
 from sluicedb.bounds import Tier
 from sluicedb.host import free_host_bytes, on_disk
 
@@ -32,11 +34,15 @@ def open_device(name: str) -> "GpuBackend":
     if INTERPRETED:
         return _backend(torch.device("cpu"), 0)
     if not torch.cuda.is_available():
-        raise RuntimeError(f"torch {torch.__version__} finds no usable GPU")
+        build = "ROCm" if torch.version.hip else "CUDA" if torch.version.cuda else "the CPU alone"
+        raise RuntimeError(f"torch {torch.__version__}, which is built for {build}, finds no usable GPU")
     number = int(name.partition(":")[2] or torch.cuda.current_device())
     if number >= torch.cuda.device_count():
         raise RuntimeError(f"there is no {name}: torch finds {torch.cuda.device_count()} GPUs")
-    return _backend(torch.device("cuda", number), os.getpid())
+    backend = _backend(torch.device("cuda", number), os.getpid())
+    if backend.compile_fault:
+        raise RuntimeError(backend.compile_fault)
+    return backend
 
 
 class Guard:
@@ -69,6 +75,25 @@ class GpuBackend(Offloaded):
         else:
             self.name, (self.hardware, target) = str(device), vendors.describe(device)
         super().__init__(device, target)
+        self.toolchain = f"{self.hardware}, {target}, Triton {triton.__version__}, torch {torch.__version__}"
+        self.compile_fault = self._try_compiling()
+
+    def _try_compiling(self) -> str:
+        """Why kernels cannot be loaded, or "". Triton needs a C compiler and Python.h, and does not know every GPU."""
+        variants = [_measuring(self.target, "float32", 1)]
+        if not self.tried:  # the scan needs integer matrix instructions
+            layout = Layout(self.target, Form(32, "dot", "float32"), Job(1, 1, 1, 1), Plan(Tier.INT8, 1), 0)
+            variants.append(steps.kernels(layout)["scan"][0])
+        with self.guard():
+            try:
+                for variant in variants:
+                    variant.bind(1)
+            except Exception as error:
+                return (
+                    f"Triton {triton.__version__} cannot compile for {self.hardware} ({self.target.family}). It needs "
+                    f"a C compiler, Python's headers and a GPU that it supports. {brief(error)}"
+                )
+        return ""
 
     @property
     def tried(self) -> bool:

@@ -5,10 +5,7 @@ recompiles for lengths that are 1 or a multiple of 16. Here a kernel varies only
 the same description also compiles it for a GPU that is not present.
 """
 
-import ctypes
-import functools
 import inspect
-import os
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -16,13 +13,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar, cast
 
-import numpy as np
 import torch
 import triton
 import triton.language as tl
 
 from sluicedb import bounds
 from sluicedb.backends.gpu.vendors import register_cap
+from sluicedb.cgroups import usable_cores
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Launch = Callable[..., None]  # takes a stream, then the kernel's arguments up to its constants
@@ -46,8 +43,6 @@ ELEMENTS = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32", "float64":
 ELEMENTS |= {"int8": "i8", "uint8": "u8", "int16": "i16", "int32": "i32", "int64": "i64"}
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
-_interpreter = threading.Lock()  # it keeps its state in globals
-_NOWHERE = ctypes.c_int64()  # stands for an empty tensor, whose address is 0, as the interpreter touches every argument
 _loading = threading.Lock()
 _LOADED: dict[tuple["Variant", int], tuple[Any, tuple[Any, ...]]] = {}  # by device: the kernel and its constants
 MOST_COMPILERS = 16
@@ -130,7 +125,7 @@ class Variant:
     def bind(self, *grid: int) -> Launch:
         """Ready to launch on the current device."""
         if INTERPRETED:
-            return functools.partial(self._interpret, grid)
+            return self._interpreted(grid)
         key = self, torch.cuda.current_device()
         if key not in _LOADED:
             with _loading:
@@ -141,16 +136,16 @@ class Variant:
         function, metadata = compiled.function, compiled.packed_metadata
         return lambda stream, *values: run(x, y, z, stream, function, metadata, None, None, None, *values, *constants)
 
-    def _interpret(self, grid: tuple[int, ...], _: int, *arguments: Any) -> None:
-        dtypes = {"*" + short: getattr(torch, name) for name, short in ELEMENTS.items()}
-        values = [
-            torch.frombuffer((ctypes.c_byte * 8).from_address(value or ctypes.addressof(_NOWHERE)), dtype=dtypes[kind])
-            if kind in dtypes
-            else value
-            for kind, value in zip(self.signature.values(), arguments, strict=False)
-        ]
-        with _interpreter, np.errstate(all="ignore"):
-            self.kernel.jit[grid](*values, **self.constants)
+    def _interpreted(self, grid: tuple[int, ...]) -> Launch:
+        from sluicedb.backends.gpu import interpreter
+
+        dtypes = {"*" + short: name for name, short in ELEMENTS.items()}
+
+        def run(_: int, *arguments: Any) -> None:
+            pointed_to = [dtypes.get(kind) for kind in self.signature.values() if kind != "constexpr"]
+            interpreter.launch(self.kernel.jit, grid, pointed_to, self.constants, *arguments)
+
+        return run
 
 
 def _load(variant: Variant, device: int) -> None:
@@ -171,7 +166,7 @@ def load_ahead(needed: Iterable[Variant], likely: Iterable[Variant]) -> None:
     device = torch.cuda.current_device()
     if missing := [variant for variant in needed if (variant, device) not in _LOADED]:
         with _loading:
-            pool = ThreadPoolExecutor(min(os.cpu_count() or 1, MOST_COMPILERS))
+            pool = ThreadPoolExecutor(min(usable_cores(), MOST_COMPILERS))
             try:
                 with suppress(RuntimeError):  # no thread starts once the main one has returned
                     wait([pool.submit(_load, variant, device) for variant in dict.fromkeys([*missing, *likely])])

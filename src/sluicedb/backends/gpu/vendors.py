@@ -7,11 +7,13 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
+import triton
 
 from sluicedb.backends.protocol import Form
+from sluicedb.backends.versions import release
 from sluicedb.bounds import Tier
 
-TRIED = ("sm_90", "interpreter")  # the families on which the tests have run
+TRIED = {"sm_90": ((3, 6), (3, 8), (3, 9))}  # the families on which the tests have run, and with which Tritons
 INSTINCT = ("gfx90a", "gfx942", "gfx950")
 SHARED_KIB = {"sm_80": 163, "sm_86": 99, "sm_89": 99, "sm_90": 227}  # the most that one program may have
 SHARED_KIB |= {"gfx90a": 64, "gfx942": 64, "gfx950": 160, "gfx1100": 64, "gfx1151": 64}
@@ -30,7 +32,7 @@ class Target(NamedTuple):
 
     @property
     def tried(self) -> bool:
-        return self.family in TRIED
+        return self.family == "interpreter" or release(triton.__version__) in TRIED.get(self.family, ())
 
     @property
     def nvidia(self) -> bool:

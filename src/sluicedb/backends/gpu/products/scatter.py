@@ -89,7 +89,9 @@ def survey(
     if first < votes:
         index = tl.load(indices + at * 2654435761 % entries)
         row, sound = index.to(tl.int32), (index >= 0) & (index < rows)
-        before = tl.atomic_xchg(seen + _slot(row, BITS), row, sound, sem="relaxed")
+        # Given a pointer plus an offset, Triton 3.8 picks an exchange instruction that AMD GPUs do not have.
+        vote = (seen.to(tl.int64) + 4 * _slot(row, BITS)).to(tl.pointer_type(tl.int32))
+        before = tl.atomic_xchg(vote, row, sound, sem="relaxed")
         tl.store(owners + _slot(row, BITS), row + 1, sound & (before == row))
 
 
