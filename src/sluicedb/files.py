@@ -5,6 +5,7 @@ Each checksum is seeded with the one before, so blocks cannot be swapped. docs/s
 """
 
 import os
+import re
 import secrets
 import stat
 import struct
@@ -19,16 +20,52 @@ from numpy.typing import NDArray
 
 PREFIX = struct.Struct("<8sI")
 BLOCK = struct.Struct("<QQ")
+# An address such as s3://bucket (of which pathlib keeps one slash), or a name that only SQLite and its like know.
+NOT_A_PATH = re.compile(r"[^/\\]{2,}:(/|$)|:memory:|file:", re.IGNORECASE)
+VARIABLE = re.compile(r"(\$\w+|\$\{\w+\}|%\w+%)([/\\]|$)")
 
 
 class FormatError(ValueError):
     """A file is damaged, cut short, not sluicedb's, or in a newer format."""
 
 
+def local_path(path: str | os.PathLike[str], name: str = "path") -> Path:
+    """The absolute form of a path that a user gave, with `~` expanded. `name` is what errors call it.
+
+    Addresses such as "s3://bucket/x" and names such as ":memory:" are refused, because they would become folders.
+    """
+    text = os.fspath(path) if isinstance(path, os.PathLike) else path
+    if not isinstance(text, str):
+        raise TypeError(f"{name} must be text or a pathlib.Path, not {path!r:.60}")
+    if not text:
+        raise ValueError(f"{name} is empty; name a file or folder, or '.' for the current folder")
+    literally = "If that is really its name, give its absolute path."
+    if NOT_A_PATH.match(text):
+        raise ValueError(
+            f"{name} is {text!r}, but sluicedb works only with local files and folders; give a path on a mounted "
+            f"disk, or one from tempfile for data that need not last. {literally}"
+        )
+    if VARIABLE.match(text):
+        raise ValueError(f"{name} is {text!r}, which starts with a variable; use os.path.expandvars. {literally}")
+    written = Path(text).absolute()
+    if not text.startswith("~"):
+        return written
+    try:
+        expanded = Path(text).expanduser().absolute()
+    except RuntimeError:
+        raise ValueError(f"{name} is {text!r}, but no such home folder is known; yours is '~/'. {literally}") from None
+    if written.exists() and not expanded.exists():
+        raise ValueError(
+            f"{name} is {text!r}, which means {expanded}, but it is {written} that exists; move that there, or give "
+            "its absolute path"
+        )
+    return expanded
+
+
 @contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     """A file that takes the place of `path`, durably, only if the body finishes. It keeps the old file's mode."""
-    target = Path(path).resolve()
+    target = local_path(path).resolve()
     if target.exists() and not target.is_file():
         raise (IsADirectoryError if target.is_dir() else OSError)(f"{target} is not a regular file")
     if not target.parent.is_dir():

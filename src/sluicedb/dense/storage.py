@@ -7,7 +7,6 @@ import json
 import operator
 import os
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 
@@ -15,7 +14,7 @@ from sluicedb import checks
 from sluicedb.arrays import numpy_dtype, to_numpy
 from sluicedb.backends.protocol import Backend, Form
 from sluicedb.dense.state import BadRow, State
-from sluicedb.files import BlockReader, BlockWriter, replacing
+from sluicedb.files import BlockReader, BlockWriter, local_path, replacing
 
 MAGIC = b"SLUICEDX"
 VERSION = 1
@@ -34,7 +33,7 @@ def save(state: State, path: str | os.PathLike[str]) -> None:
 
 
 def load(backend: Backend, path: str | os.PathLike[str], vectors_on: str) -> State:
-    with Path(path).open("rb") as file:
+    with local_path(path).open("rb") as file:
         blocks = BlockReader(file, MAGIC, VERSION, "index")
         form, live, row_count = read_header(blocks)
         state = replace(State.new(backend, form, live, vectors_on), row_count=row_count)

@@ -8,7 +8,6 @@ import math
 import operator
 import os
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,7 +17,7 @@ from sluicedb import checks
 from sluicedb.arrays import numpy_dtype, to_numpy
 from sluicedb.backends.protocol import Backend, Form
 from sluicedb.dense.state import BadRow, State, chunks
-from sluicedb.files import BlockReader, BlockWriter, FormatError, replacing
+from sluicedb.files import BlockReader, BlockWriter, FormatError, local_path, replacing
 from sluicedb.ivfpq.coder import Coder
 from sluicedb.ivfpq.lists import Lists
 from sluicedb.ivfpq.places import Places
@@ -52,7 +51,7 @@ def save(version: Version, path: str | os.PathLike[str]) -> None:
 
 
 def load(backend: Backend, path: str | os.PathLike[str], vectors_on: str) -> Version:
-    with Path(path).open("rb") as file:
+    with local_path(path).open("rb") as file:
         blocks = BlockReader(file, MAGIC, VERSION, "IVFPQ index")
         try:
             return _read(backend, blocks, vectors_on)

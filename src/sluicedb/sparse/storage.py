@@ -4,14 +4,13 @@ import json
 import operator
 import os
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from sluicedb import checks, host
 from sluicedb.backends.postings import Lists
-from sluicedb.files import BlockReader, BlockWriter, replacing
+from sluicedb.files import BlockReader, BlockWriter, local_path, replacing
 from sluicedb.sparse.corpus import Corpus
 from sluicedb.sparse.postings import DTYPES, Part, Postings
 from sluicedb.sparse.vocabulary import Numbers, Words
@@ -47,7 +46,7 @@ def load(
     kind: Kind, path: str | os.PathLike[str], configure: Callable[[dict[str, Any]], Index]
 ) -> tuple[Index, list[Part]]:
     """What `configure` makes of the settings, and the parts."""
-    with Path(path).open("rb") as file:
+    with local_path(path).open("rb") as file:
         blocks = BlockReader(file, kind.magic, VERSION, kind.name)
         text = blocks.read().tobytes()
         try:

@@ -13,6 +13,7 @@ import numpy as np
 from sluicedb import checks
 from sluicedb.backends.protocol import Device
 from sluicedb.dense.snapshot import Memory
+from sluicedb.files import local_path
 from sluicedb.hits import Pairs
 from sluicedb.store import catalogue, filters, queries, settings
 from sluicedb.store import ids as id_arrays
@@ -223,7 +224,7 @@ class Collection:
         """Copy the collection as it is now, without its dead rows, to a new or empty folder. Writes may go on."""
         self._latest()
         with closing(Reader(self._reader.folder)) as reader:  # afresh, so that every byte copied is checked
-            back_up(reader.latest(), Path(path).resolve(), self._placement.backend)
+            back_up(reader.latest(), local_path(path).resolve(), self._placement.backend)
 
     def verify(self) -> None:
         """Read all stored bytes afresh. Raises FormatError, which names the first damaged file."""

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import xxhash
 
-from sluicedb.files import FormatError, sync_folder
+from sluicedb.files import FormatError, local_path, sync_folder
 from sluicedb.store.catalogue import Catalogue
 
 CATALOGUE = "catalogue.sqlite"
@@ -26,7 +26,7 @@ _held: dict[int, tuple[int, Path]] = {}  # each open lock's descriptor, with its
 
 class Folder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path).resolve()
+        self.path = local_path(path).resolve()
         self.catalogue, self.lock = self.path / CATALOGUE, self.path / LOCK
 
     def check_unused(self) -> None:
