@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, Self
@@ -19,6 +18,7 @@ from sluicedb.dense.directory import Directory
 from sluicedb.dense.intake import batches_of, distinct_rows, named_rows, natural_dtype
 from sluicedb.dense.snapshot import Snapshot
 from sluicedb.dense.state import BadRow, State
+from sluicedb.write_lock import WriteLock
 
 
 class Index(Snapshot):
@@ -42,7 +42,7 @@ class Index(Snapshot):
         with backend.guard():
             super().__init__(State.new(backend, form, 0, placement.checked(vectors_on)), chosen)
         self._directory = Directory()
-        self._locks: dict[int, threading.Lock] = {}  # by process: a forked child must not inherit a held lock
+        self._write_lock = WriteLock()
 
     @classmethod
     def build(
@@ -122,7 +122,7 @@ class Index(Snapshot):
 
     @contextmanager
     def _writing(self) -> Iterator[State]:
-        with self._locks.setdefault(os.getpid(), threading.Lock()), self._state.backend.guard():
+        with self._write_lock.held(), self._state.backend.guard():
             yield self._state
 
     def _publish(self, state: State) -> None:

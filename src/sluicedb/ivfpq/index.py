@@ -2,7 +2,6 @@
 
 import numbers
 import os
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -27,6 +26,7 @@ from sluicedb.ivfpq.lists import Lists
 from sluicedb.ivfpq.quantiser import Quantiser
 from sluicedb.ivfpq.tuning import Tuning
 from sluicedb.ivfpq.version import Version
+from sluicedb.write_lock import WriteLock
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class IVFPQ:
         self._version, self._backend = version, version.vectors.backend
         self._device: Device = device
         self._directory = Directory()
-        self._locks: dict[int, threading.Lock] = {}  # by process: a forked child must not inherit a held lock
+        self._write_lock = WriteLock()
         self._backend.wait()
 
     @classmethod
@@ -221,7 +221,7 @@ class IVFPQ:
 
     @contextmanager
     def _writing(self) -> Iterator[Version]:
-        with self._locks.setdefault(os.getpid(), threading.Lock()), self._backend.guard():
+        with self._write_lock.held(), self._backend.guard():
             yield self._version
 
     def _publish(self, version: Version) -> None:

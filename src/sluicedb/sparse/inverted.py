@@ -1,7 +1,5 @@
 """What the sparse index and the text index share: versions, filters, writes and memory."""
 
-import os
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -18,6 +16,7 @@ from sluicedb.dense.rowset import RowSet
 from sluicedb.hits import Hits
 from sluicedb.sparse.corpus import Corpus, Queries
 from sluicedb.sparse.postings import Part, Postings
+from sluicedb.write_lock import WriteLock
 
 GROWTH = 4  # each part is this much larger than the next, so there are few, and a row moves a few times
 SMALL = 2**12  # a part with fewer postings always takes in the next
@@ -106,7 +105,7 @@ class Reader:
 class Writer(Reader):
     def __init__(self, corpus: Corpus, device: Device) -> None:
         Reader.__init__(self, corpus, device)
-        self._locks: dict[int, threading.Lock] = {}  # by process: a forked child must not inherit a held lock
+        self._write_lock = WriteLock()
 
     def remove(self, rows: Any) -> None:
         """Remove rows. Their numbers are not used again. Raises KeyError for one that is gone already."""
@@ -134,7 +133,7 @@ class Writer(Reader):
 
     @contextmanager
     def _writing(self) -> Iterator[Corpus]:
-        with self._locks.setdefault(os.getpid(), threading.Lock()), self._corpus.backend.guard():
+        with self._write_lock.held(), self._corpus.backend.guard():
             yield self._corpus
 
     def _publish(self, parts: list[Part]) -> None:
