@@ -1,5 +1,8 @@
 """Indexes built alike in this module and in Faiss, and comparison of their answers."""
 
+import sys
+from contextlib import contextmanager
+
 import numpy as np
 from helpers import WIDTH
 
@@ -10,6 +13,22 @@ METRICS = [ours.METRIC_L2, ours.METRIC_INNER_PRODUCT]
 PLAIN = ["Flat", "PQ7x4np", "IVF6,Flat", "IVF6,PQ10x5np"]
 MAPPED = ["IDMap,Flat", "IDMap2,PQ7x4np", "IDMap2,IVF6,Flat"]
 FLOAT32_MAX = np.finfo(np.float32).max
+
+
+@contextmanager
+def installed():
+    """Undoes `install` afterwards, since other tests compare with Faiss itself."""
+
+    def take_out():
+        return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] == "faiss"}
+
+    real = take_out()
+    try:
+        ours.install()
+        yield
+    finally:
+        take_out()
+        sys.modules.update(real)
 
 
 def own_ids(count):

@@ -13,6 +13,12 @@ import sluicedb.faiss as faiss
 KINDS = ["IDMap2,Flat", "IVF6,PQ10x5", compiled("Flat"), compiled("PQ7x4"), compiled("IDMap,IVF6,Flat")]
 
 
+@pytest.fixture(autouse=True)
+def names_for_gpus(monkeypatch):
+    """They take the name of any device, so they are tested on machines without a GPU too."""
+    monkeypatch.setattr("sluicedb.faiss.processors.get_num_gpus", lambda: 1)
+
+
 def to_device(index, device, options=None):
     return faiss.index_cpu_to_gpu(faiss.StandardGpuResources(), 0 if device == "cuda" else device, index, options)
 
@@ -109,5 +115,6 @@ def test_a_gpu_that_is_not_there_is_an_error():
     index = faiss.IndexFlatL2(D)
     with pytest.raises(RuntimeError):
         faiss.index_cpu_to_gpu(faiss.StandardGpuResources(), faiss.get_num_gpus(), index)
-    with pytest.raises(RuntimeError, match="no GPU to move"):
-        faiss.index_cpu_to_all_gpus(index, ngpu=0)
+    for kind in RuntimeError, ValueError:
+        with pytest.raises(kind, match="no GPU to move"):
+            faiss.index_cpu_to_all_gpus(index, ngpu=0)

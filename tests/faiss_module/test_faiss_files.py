@@ -135,7 +135,7 @@ def test_paths_and_streams_hold_the_same_bytes(description, rng, tmp_path):
     rows, path, stream = gaussian(rng, 100), tmp_path / "данные 検索.faiss", io.BytesIO()
     index = filled(faiss, description, rows)
     faiss.write_index(index, path)
-    faiss.write_index(index, faiss.BufferedIOWriter(faiss.PyCallbackIOWriter(lambda data: stream.write(data[:999]))))
+    faiss.write_index(index, faiss.BufferedIOWriter(faiss.PyCallbackIOWriter(stream.write, 999)))
     assert path.read_bytes() == stream.getvalue() == faiss.serialize_index(index).tobytes()
     stream.seek(0)
     for source in path, str(path), faiss.BufferedIOReader(faiss.PyCallbackIOReader(stream.read)):

@@ -80,7 +80,9 @@ def test_float32_sums_rule_out_no_hit_of_whole_lists(kind, metric, name, rng):
         assert_equal(faiss.knn(queries[:5], rows[:-1], 20, metric), expected(rows[:-1], queries[:5], 20, name))
         index.nprobe, flat = 3, filled(faiss, "Flat", rows, metric)
         barely = np.nextafter(found[0][0, -1], np.float32(np.inf if name == "l2" else -np.inf))
-        assert_equal(index.range_search(queries, barely), flat.range_search(queries, barely))
+        (lims, *hits), want = index.range_search(queries, barely), flat.range_search(queries, barely)
+        by_row = np.lexsort((hits[1], np.repeat(np.arange(7), np.diff(lims).astype(int))))
+        assert_equal([lims, *(part[by_row] for part in hits)], want)
 
 
 def test_knn_pads_and_names_a_bad_row(rng):
@@ -93,8 +95,16 @@ def test_knn_pads_and_names_a_bad_row(rng):
             call()
 
 
+def test_a_range_lists_hits_in_the_order_added_so_that_the_first_is_the_original():
+    index = faiss.IndexFlatL2(1)
+    index.add(rows := [[0.2], [0.1], [0.0]])
+    assert index.range_search([[0]], 1.0)[2].tolist() == [0, 1, 2]
+    lims, _, ids = index.range_search(rows, 1.0)
+    assert ids[lims[:-1]].tolist() == [0, 0, 0]
+
+
 def test_a_range_is_strict():
-    for index, threshold, ids in (faiss.IndexFlatL2(1), 1, [1]), (faiss.IndexFlatIP(1), 1, [3, 2]):
+    for index, threshold, ids in (faiss.IndexFlatL2(1), 1, [1]), (faiss.IndexFlatIP(1), 1, [2, 3]):
         index.add([[0], [1], [2], [3]])
         assert index.range_search([[1]], threshold)[2].tolist() == ids
         assert index.range_search([[1]], np.nan)[2].tolist() == []
@@ -185,7 +195,7 @@ def test_codes_are_never_left_without_their_training(rng):
         lambda: index.merge_from(other),
         lambda: setattr(index, "is_trained", False),
         lambda: setattr(index, "by_residual", False),
-        lambda: setattr(index, "metric_type", faiss.METRIC_INNER_PRODUCT),
+        lambda: setattr(index, "quantizer", other.quantizer),
     ):
         with pytest.raises(RuntimeError, match="train"):
             change()
@@ -221,6 +231,13 @@ def test_max_codes_stops_after_the_list_that_reaches_it(rng):
     for at, count in enumerate(probes):
         want = index.search(queries[at : at + 1], 200, params=faiss.SearchParametersIVF(nprobe=count))
         assert_equal([part[at : at + 1] for part in found], want)
+
+
+def test_only_selected_vectors_count_towards_max_codes(rng):
+    rows, queries, some = gaussian(rng, 300), gaussian(rng, 12), faiss.IDSelectorBatch(range(0, 300, 5))
+    index = filled(faiss, "IVF6,Flat", rows)
+    ids = index.search(queries, 60, params=faiss.SearchParametersIVF(nprobe=6, max_codes=25, sel=some))[1]
+    assert 25 <= (ids >= 0).sum(axis=1).min() < 60
 
 
 def test_merging_ivf_indexes_continues_ids_that_count_from_zero(rng):
@@ -404,22 +421,15 @@ def test_the_number_of_threads_can_be_limited():
 
 
 @pytest.mark.parametrize(
-    ("name", "advice"),
-    [
-        ("IndexHNSWFlat", "IndexFlat"),
-        ("OPQMatrix", "Transform"),
-        ("IndexBinaryFlat", "Hamming"),
-        ("IndexShards", "Shard"),
-    ],
+    ("name", "advice"), [("IndexHNSWFlat", "IndexFlat"), ("OPQMatrix", "Transform"), ("IndexShards", "Shard")]
 )
-def test_a_class_out_of_scope_can_be_named_but_not_made(name, advice):
-    assert not isinstance(faiss.IndexFlatL2(2), getattr(faiss, name))
+def test_a_class_out_of_scope_names_the_nearest_thing(name, advice):
     with pytest.raises(NotImplementedError, match=f"{name}. .*{advice}"):
         getattr(faiss, name)(8, 32)
 
 
 def test_other_names_out_of_scope_say_what_there_is():
-    for name, advice in ("read_index_binary", "Hamming"), ("IndexNNDescentFlat", "IndexFlat"), ("rand", "IndexIVFPQ"):
+    for name, advice in ("hammings", "Hamming"), ("HNSWStats", "IndexFlat"), ("rand", "IndexIVFPQ"):
         with pytest.raises(AttributeError, match=f"{name}. .*{advice}"):
             getattr(faiss, name)
     with pytest.raises(NotImplementedError, match="METRIC_L1"):

@@ -5,34 +5,15 @@ import pickle
 import subprocess
 import sys
 import warnings
-from contextlib import contextmanager
-from unittest import mock
 
 import numpy as np
 import pytest
-from faiss_kit import assert_alike, filled
+from faiss_kit import assert_alike, filled, installed
 from helpers import PATIENCE, gaussian
 
 import sluicedb.faiss as ours
 
 TEXTS = [f"text {number}" for number in range(40)]
-
-
-@contextmanager
-def installed():
-    """Undoes `install` afterwards, since other tests compare with Faiss itself."""
-
-    def take_out():
-        return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] == "faiss"}
-
-    real = take_out()
-    try:
-        with mock.patch.dict(vars(ours)):
-            ours.install()
-            yield
-    finally:
-        take_out()
-        sys.modules.update(real)
 
 
 @pytest.fixture(scope="module")

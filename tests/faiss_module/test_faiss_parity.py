@@ -108,9 +108,24 @@ def test_range_search(description, metric, rng):
     (lims, *found), (want_lims, *want) = mine.range_search(queries, threshold), real.range_search(queries, threshold)
     np.testing.assert_array_equal(lims, want_lims, strict=True)
     assert lims[-1] > 10
-    query = np.repeat(np.arange(6), np.diff(lims).astype(int))
-    order, want_order = np.lexsort((found[1], query)), np.lexsort((want[1], query))
-    assert_alike([part[None, order] for part in found], [part[None, want_order] for part in want])
+    np.testing.assert_array_equal(found[1], want[1], strict=True)
+    np.testing.assert_allclose(found[0], want[0], rtol=1e-5, strict=True)
+
+
+@pytest.mark.parametrize("coarse", kit.METRICS)
+@pytest.mark.parametrize("metric", kit.METRICS)
+def test_an_ivf_range_goes_list_by_list_whatever_the_ids(metric, coarse, rng):
+    rows, everything = gaussian(rng, 900), np.inf if metric == ours.METRIC_L2 else -np.inf
+    real = theirs.IndexIVFFlat(theirs.IndexFlat(D, coarse), D, 6, metric)
+    real.train(rows)
+    real.add_with_ids(rows[:500], rng.permutation(500))
+    mine, queries, found = converted(real, theirs, ours), gaussian(rng, 5), []
+    for library, index in (ours, mine), (theirs, real):
+        index.add_with_ids(rows[500:], kit.own_ids(400))
+        for selector in None, library.IDSelectorRange(0, 300):
+            params = library.SearchParametersIVF(nprobe=4, sel=selector)
+            found.append(index.range_search(queries, everything, params=params)[2])
+    kit.assert_equal(found[:2], found[2:])
 
 
 @pytest.mark.parametrize("description", [*kit.PLAIN, "IDMap2,Flat"])
@@ -209,6 +224,15 @@ MISTAKES = {
     "bad factory string": lambda f, x: f.index_factory(D, "IVF4, Flat"),
     "missing file": lambda f, x: f.read_index("no such index.faiss"),
     "missing folder": lambda f, x: f.write_index(f.IndexFlatL2(D), "no such folder/index.faiss"),
+    "an array of another type": lambda f, x: f.deserialize_index(f.serialize_index(f.IndexFlatL2(D)).astype(int)),
+    "NaN in training": lambda f, x: f.index_factory(D, "IVF2,Flat").train(x * np.nan),
+    "NaN in Kmeans": lambda f, x: f.Kmeans(D, 2).train(x * np.nan),
+    "a negative count": lambda f, x: filled(f, "Flat", x).reconstruct_n(101),
+    "ids in two dimensions": lambda f, x: filled(f, "Flat", x).remove_ids(np.ones((2, 2), np.int64)),
+    "no such direct map": lambda f, x: filled(f, "IVF2,Flat", x).set_direct_map_type(7),
+    "no subquantizers": lambda f, x: f.index_factory(D, "PQ0"),
+    "merging other metrics": lambda f, x: f.IndexFlatL2(D).merge_from(f.IndexFlatIP(D)),
+    "an empty path": lambda f, x: f.read_index(""),
     "not an index": lambda f, x: f.deserialize_index(np.zeros(99, np.uint8)),
 }
 
@@ -238,8 +262,8 @@ def test_kmeans_takes_the_same_steps_from_the_same_start(spherical, rng):
     ours.normalize_L2(rows)
     mine, real = (library.Kmeans(D, 5, niter=4, spherical=spherical) for library in (ours, theirs))
     assert mine.train(rows, init_centroids=rows[:5]) == pytest.approx(real.train(rows, init_centroids=rows[:5]), 1e-4)
-    assert len(mine.obj) >= len(real.obj) > 1  # Faiss stops once nothing moves
-    np.testing.assert_allclose(mine.obj[: len(real.obj)], real.obj, rtol=1e-4, strict=True)
+    assert 1 < len(real.obj) < 4  # it stops once nothing moves
+    np.testing.assert_allclose(mine.obj, real.obj, rtol=1e-4, strict=True)
     np.testing.assert_allclose(mine.centroids, real.centroids, atol=1e-5, strict=True)
     assert type(mine.index).__name__ == type(real.index).__name__
     assert_alike(*([part[:, None] for part in model.assign(rows)] for model in (mine, real)))
@@ -307,7 +331,69 @@ def test_common_idioms_run_with_or_without_a_gpu(faiss, rng):
     assert index.search(rows[:1], 1)[1].tolist() == [[7]]
 
 
-def test_shared_constants_have_faiss_s_values():
-    names = [name for name in dir(ours) if name.startswith(("METRIC_", "IO_FLAG_"))]
-    assert len(names) > 10
-    assert {name: getattr(ours, name) for name in names} == {name: getattr(theirs, name) for name in names}
+@pytest.mark.parametrize("description", ["Flat", "PQ7x4", "IVF6,Flat", "IVF6,PQ7x4", "IVF6,PQ7x4np", "IDMap2,Flat"])
+def test_attributes_start_alike(description):
+    names = """
+        by_residual code_size do_polysemous_training max_codes metric_arg nlist nprobe own_fields parallel_mode
+        polysemous_ht quantizer_trains_alone scan_table_threshold search_type thisown use_precomputed_table verbose
+    """
+    mine, real = (library.index_factory(D, description) for library in (ours, theirs))
+    for one, other in (mine, real), (ours.clone_index(mine), theirs.clone_index(real)):
+        want = {name: getattr(other, name) for name in names.split() if hasattr(other, name)}
+        assert {name: getattr(one, name) for name in want} == want
+    assert isinstance(mine, ours.IndexFlatCodes) == isinstance(real, theirs.IndexFlatCodes)
+    assert mine.reconstruct_n().shape == real.reconstruct_n().shape
+    options = vars(ours.ClusteringParameters())
+    assert options == {name: getattr(theirs.ClusteringParameters(), name, value) for name, value in options.items()}
+
+
+@pytest.mark.parametrize("description", kit.PLAIN)
+def test_the_metric_can_be_changed_afterwards(description, rng):
+    mine, real = pair(description, gaussian(rng, 300))
+    for index in mine, real:
+        index.remove_ids(np.arange(5))
+        index.metric_type = ours.METRIC_INNER_PRODUCT
+    assert_agree(mine, real, queries := gaussian(rng, 5))
+    assert_agree(converted(mine, ours, ours), real, queries)
+
+
+@pytest.mark.parametrize("faiss", [ours, theirs], ids=["ours", "theirs"])
+def test_less_common_idioms_give_the_same(faiss, rng):
+    rows = gaussian(rng, 200)
+    index = filled(faiss, "IVF6,PQ7x4np", rows)
+    want, quantizer = index.search(rows, 1)[1], faiss.clone_index(index.quantizer)
+    quantizer.this.disown()
+    index.quantizer, index.nprobe = quantizer, 0
+    faiss.ParameterSpace().set_index_parameters(index, "nprobe=2,ht=2048")
+    params = faiss.IVFSearchParameters(nprobe=2, quantizer_params=faiss.SearchParameters())
+    assert (index.search(rows, 1, params=params, numeric_type=faiss.Float32)[1] == want).all() and params in {params}
+    faiss.merge_into(index, faiss.clone_index(index), True)
+    np.testing.assert_array_equal(index.reconstruct_n(200, 200), index.reconstruct_n(0, 200))
+
+    mapped = filled(faiss, "IDMap2,Flat", rows, ids=np.arange(200))
+    id_map = mapped.id_map
+    mapped.check_compatible_for_merge(faiss.clone_index(mapped))
+    mapped.remove_ids(np.array([0]))
+    mapped.construct_rev_map()
+    assert (id_map.size(), id_map.at(0), faiss.downcast_index(None)) == (199, 1, None)
+
+    model = faiss.Kmeans(D, 3.0)
+    assert model.iteration_stats is None and model.train(rows[:3]) == 0
+    np.testing.assert_array_equal(model.centroids, rows[:3])
+    model.reset(5)
+    model.train(rows, init_centroids=rows[:2])
+    assert model.centroids.shape == (5, D)
+
+
+def test_options_that_would_change_the_result_are_refused(rng):
+    rows, index = gaussian(rng, 50), ours.IndexPQ(D, 7, 4)
+    some_lists = ours.SearchParametersIVF(quantizer_params=ours.SearchParameters(sel=ours.IDSelectorAll()))
+    for call, name in (
+        (lambda: ours.Kmeans(D, 2, int_centroids=True).train(rows), "int_centroids"),
+        (lambda: ours.Kmeans(D, 2, frozen_centroids=True).train(rows), "frozen_centroids"),
+        (lambda: setattr(index, "search_type", index.ST_HE), "search_type"),
+        (lambda: index.add(rows, ours.Int8), "numeric_type"),
+        (lambda: filled(ours, "IVF2,Flat", rows).search(rows, 1, params=some_lists), "quantizer_params"),
+    ):
+        with pytest.raises(NotImplementedError, match=name):
+            call()

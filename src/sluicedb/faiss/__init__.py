@@ -1,52 +1,53 @@
 """A drop-in for Faiss, over sluicedb's indexes: `import sluicedb.faiss as faiss`. docs/faiss.md has the differences."""
 
-from typing import TYPE_CHECKING
+from typing import Any
 
-from sluicedb.faiss import absent
-from sluicedb.faiss.arguments import METRIC_INNER_PRODUCT, METRIC_L2, OTHER_METRICS
+from sluicedb.faiss import names
+from sluicedb.faiss.arguments import METRIC_INNER_PRODUCT, METRIC_L2, OTHER_METRICS, Float16, Float32, Int8, UInt8
 from sluicedb.faiss.brute import knn, knn_gpu, normalize_L2, pairwise_distances
 from sluicedb.faiss.clustering import Kmeans
 from sluicedb.faiss.devices import (
-    INDICES_32_BIT,
-    INDICES_64_BIT,
-    INDICES_CPU,
-    GpuClonerOptions,
     GpuIndex,
-    GpuIndexFlat,
-    GpuIndexFlatIP,
-    GpuIndexFlatL2,
-    GpuIndexIVF,
-    GpuIndexIVFFlat,
-    GpuIndexIVFPQ,
-    StandardGpuResources,
     clone_index,
-    get_num_gpus,
     index_cpu_to_all_gpus,
-    index_cpu_to_gpu,
     index_cpu_to_gpus_list,
-    index_gpu_to_cpu,
 )
 from sluicedb.faiss.factory import index_factory
 from sluicedb.faiss.flat import IndexFlat, IndexFlatIP, IndexFlatL2
 from sluicedb.faiss.idmap import IndexIDMap, IndexIDMap2
-from sluicedb.faiss.index import Index
-from sluicedb.faiss.index import checked as downcast_index
+from sluicedb.faiss.index import Index, downcast_index
 from sluicedb.faiss.installing import install
-from sluicedb.faiss.ivf import DirectMap, IndexIVF, IndexIVFFlat, IndexIVFPQ, extract_index_ivf, try_extract_index_ivf
-from sluicedb.faiss.omp import omp_get_max_threads, omp_set_num_threads
+from sluicedb.faiss.ivf import (
+    DirectMap,
+    IndexIVF,
+    IndexIVFFlat,
+    IndexIVFPQ,
+    extract_index_ivf,
+    merge_into,
+    try_extract_index_ivf,
+)
 from sluicedb.faiss.parameters import (
+    ClusteringInitMethod_AFK_MC2,
+    ClusteringInitMethod_KMEANS_PLUS_PLUS,
+    ClusteringInitMethod_RANDOM,
     ClusteringParameters,
+    IVFPQSearchParameters,
     ParameterSpace,
     SearchParameters,
     SearchParametersIVF,
     SearchParametersPQ,
 )
 from sluicedb.faiss.pq import IndexPQ, ProductQuantizer
+from sluicedb.faiss.processors import get_compile_options, get_num_gpus, omp_get_max_threads, omp_set_num_threads
 from sluicedb.faiss.reading import (
     IO_FLAG_MMAP,
     IO_FLAG_MMAP_IFC,
     IO_FLAG_ONDISK_SAME_DIR,
+    IO_FLAG_PQ_SKIP_SDC_TABLE,
     IO_FLAG_READ_ONLY,
+    IO_FLAG_SKIP_IVF_DATA,
+    IO_FLAG_SKIP_PRECOMPUTE_TABLE,
+    IO_FLAG_SKIP_STORAGE,
     deserialize_index,
     read_index,
 )
@@ -63,44 +64,50 @@ from sluicedb.faiss.selectors import (
     IDSelectorXOr,
     PyCallbackIDSelector,
 )
-from sluicedb.faiss.streams import BufferedIOReader, BufferedIOWriter, PyCallbackIOReader, PyCallbackIOWriter
+from sluicedb.faiss.stored import IndexFlatCodes
+from sluicedb.faiss.streams import (
+    BufferedIOReader,
+    BufferedIOWriter,
+    IOReader,
+    IOWriter,
+    PyCallbackIOReader,
+    PyCallbackIOWriter,
+)
 from sluicedb.faiss.vectors import swig_ptr, vector_to_array
 from sluicedb.faiss.writing import serialize_index, write_index
 
-__version__ = "1.16.1"  # the Faiss that this follows, since callers compare it to see what they may use
+# The Faiss that this follows, since callers compare it to see what they may use.
+FAISS_VERSION_MAJOR, FAISS_VERSION_MINOR, FAISS_VERSION_PATCH = 1, 16, 1
+__version__ = f"{FAISS_VERSION_MAJOR}.{FAISS_VERSION_MINOR}.{FAISS_VERSION_PATCH}"
 
-GpuMultipleClonerOptions = GpuIndexFlatConfig = GpuIndexIVFFlatConfig = GpuIndexIVFPQConfig = GpuClonerOptions
-GpuParameterSpace = ParameterSpace
-SearchParametersIVFPQ = IVFPQSearchParameters = SearchParametersIVF
+IVFSearchParameters, SearchParametersIVFPQ = SearchParametersIVF, IVFPQSearchParameters
+vector_float_to_array = vector_to_array
 globals().update(OTHER_METRICS)  # callers keep tables of these; an index refuses them
 
 __all__ = [
-    "INDICES_32_BIT",
-    "INDICES_64_BIT",
-    "INDICES_CPU",
+    "FAISS_VERSION_MAJOR",
+    "FAISS_VERSION_MINOR",
+    "FAISS_VERSION_PATCH",
     "IO_FLAG_MMAP",
     "IO_FLAG_MMAP_IFC",
     "IO_FLAG_ONDISK_SAME_DIR",
+    "IO_FLAG_PQ_SKIP_SDC_TABLE",
     "IO_FLAG_READ_ONLY",
+    "IO_FLAG_SKIP_IVF_DATA",
+    "IO_FLAG_SKIP_PRECOMPUTE_TABLE",
+    "IO_FLAG_SKIP_STORAGE",
     "METRIC_INNER_PRODUCT",
     "METRIC_L2",
     "BufferedIOReader",
     "BufferedIOWriter",
+    "ClusteringInitMethod_AFK_MC2",
+    "ClusteringInitMethod_KMEANS_PLUS_PLUS",
+    "ClusteringInitMethod_RANDOM",
     "ClusteringParameters",
     "DirectMap",
-    "GpuClonerOptions",
+    "Float16",
+    "Float32",
     "GpuIndex",
-    "GpuIndexFlat",
-    "GpuIndexFlatConfig",
-    "GpuIndexFlatIP",
-    "GpuIndexFlatL2",
-    "GpuIndexIVF",
-    "GpuIndexIVFFlat",
-    "GpuIndexIVFFlatConfig",
-    "GpuIndexIVFPQ",
-    "GpuIndexIVFPQConfig",
-    "GpuMultipleClonerOptions",
-    "GpuParameterSpace",
     "IDSelector",
     "IDSelectorAll",
     "IDSelectorAnd",
@@ -111,9 +118,13 @@ __all__ = [
     "IDSelectorOr",
     "IDSelectorRange",
     "IDSelectorXOr",
+    "IOReader",
+    "IOWriter",
     "IVFPQSearchParameters",
+    "IVFSearchParameters",
     "Index",
     "IndexFlat",
+    "IndexFlatCodes",
     "IndexFlatIP",
     "IndexFlatL2",
     "IndexIDMap",
@@ -122,6 +133,7 @@ __all__ = [
     "IndexIVFFlat",
     "IndexIVFPQ",
     "IndexPQ",
+    "Int8",
     "Kmeans",
     "ParameterSpace",
     "ProductQuantizer",
@@ -132,20 +144,20 @@ __all__ = [
     "SearchParametersIVF",
     "SearchParametersIVFPQ",
     "SearchParametersPQ",
-    "StandardGpuResources",
+    "UInt8",
     "clone_index",
     "deserialize_index",
     "downcast_index",
     "extract_index_ivf",
+    "get_compile_options",
     "get_num_gpus",
     "index_cpu_to_all_gpus",
-    "index_cpu_to_gpu",
     "index_cpu_to_gpus_list",
     "index_factory",
-    "index_gpu_to_cpu",
     "install",
     "knn",
     "knn_gpu",
+    "merge_into",
     "normalize_L2",
     "omp_get_max_threads",
     "omp_set_num_threads",
@@ -154,9 +166,19 @@ __all__ = [
     "serialize_index",
     "swig_ptr",
     "try_extract_index_ivf",
+    "vector_float_to_array",
     "vector_to_array",
     "write_index",
 ]  # fmt: skip
 
-if not TYPE_CHECKING:
-    __getattr__ = absent.attribute
+# Which other names exist depends on whether there is a GPU, and finding that out may import torch. So they, and the
+# full list of names, are looked up only when they are asked for.
+_ORDINARY = [*globals().pop("__all__"), *OTHER_METRICS]
+
+
+def __getattr__(name: str) -> Any:
+    return names.attribute(name, _ORDINARY)
+
+
+def __dir__() -> list[str]:
+    return [*names.public(_ORDINARY), "__version__"]

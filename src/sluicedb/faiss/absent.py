@@ -1,7 +1,6 @@
 """What Faiss has and this module does not, and the nearest thing that sluicedb has."""
 
 import re
-from typing import Any, NoReturn
 
 SCOPE = "It has IndexFlat, IndexIVFFlat, IndexPQ, IndexIVFPQ and IndexIDMap, under L2 and inner product"
 
@@ -25,24 +24,21 @@ _NEAREST = {
     ),
     "MultiIndex|^IMI|Dedup|^IwFd$|^Imiq$": "Use IndexIVFFlat or IndexIVFPQ with a flat quantizer",
     "Shards|Replicas|Proxy": "Use sluicedb.cluster.ShardedIndex",
-    "OnDisk|^ilod$": "Use sluicedb.Index(vectors_on='disk') for a corpus larger than memory",
+    "OnDisk|ondisk|^ilod$": "Use sluicedb.Index(vectors_on='disk') for a corpus larger than memory",
     "^(IvFl|IvFL|IvPQ|IxPQ|IxPo)$": "That is a format of early Faiss: read it and write it again with a recent Faiss",
     "^METRIC_": "Use METRIC_L2 or METRIC_INNER_PRODUCT; for cosine, call normalize_L2 first",
-    "^Clustering": "Use Kmeans",
+    "Clustering|^SuperK": "Use Kmeans",
+    "^(Mapped)?FileIO": "Pass the path to read_index or write_index",
+    "^(Vector|ZeroCopy)IO": "Use serialize_index and deserialize_index",
+    "^(read|write)_ProductQuantizer$": "Pickle the ProductQuantizer, or write an IndexPQ",
+    "^copy_array_to_vector$": "Use deserialize_index for bytes, and add_with_ids for ids",
+    "InvertedLists|^rev_swig_ptr$": "reconstruct_n gives an index's vectors, and quantizer.assign their lists",
+    "^numeric_type$": "Leave it out: vectors of any real type are converted to float32",
+    "^(frozen|int)_centroids$": "Train without it, and set Kmeans.centroids afterwards",
     "^weights$": "Repeat or resample the rows in proportion to their weights",
     "^nbits$": "Use nbits of at most 8, with a larger M",
     "AutoTune|Criterion|OperatingPoint": "Use sluicedb.IVFPQ, whose tune(recall=0.95) picks the probes",
 }
-
-# These exist, so that imports, annotations and isinstance tests of them work, and raise when they are called.
-_PLACEHOLDERS = [
-    "Clustering", "GpuIndexCagra", "GpuIndexIVFScalarQuantizer", "IndexBinary", "IndexBinaryFlat", "IndexBinaryHNSW",
-    "IndexBinaryIDMap", "IndexBinaryIDMap2", "IndexBinaryIVF", "IndexHNSW", "IndexHNSWFlat", "IndexHNSWPQ",
-    "IndexHNSWSQ", "IndexIVFPQFastScan", "IndexIVFPQR", "IndexIVFRaBitQ", "IndexIVFScalarQuantizer", "IndexLSH",
-    "IndexNSGFlat", "IndexPQFastScan", "IndexPreTransform", "IndexRaBitQ", "IndexRefine", "IndexRefineFlat",
-    "IndexReplicas", "IndexScalarQuantizer", "IndexShards", "OPQMatrix", "PCAMatrix", "SearchParametersHNSW",
-    "VectorTransform",
-]  # fmt: skip
 
 
 def nearest(name: str) -> str | None:
@@ -52,18 +48,3 @@ def nearest(name: str) -> str | None:
 def refusal(thing: str, name: str) -> NotImplementedError:
     """The error, which is a RuntimeError as Faiss's are, for a `thing` whose family is known by `name`."""
     return NotImplementedError(f"sluicedb.faiss does not have {thing}. {nearest(name) or SCOPE}.")
-
-
-class _Placeholder:
-    def __new__(cls, *arguments: Any, **options: Any) -> NoReturn:
-        raise refusal(cls.__name__, cls.__name__)
-
-
-_CLASSES = {name: type(name, (_Placeholder,), {}) for name in _PLACEHOLDERS}
-
-
-def attribute(name: str) -> type:
-    """The module's `__getattr__`."""
-    if name not in _CLASSES:
-        raise AttributeError(str(refusal(name, name)))
-    return _CLASSES[name]

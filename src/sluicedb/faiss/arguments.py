@@ -1,12 +1,13 @@
 """Check arguments as Faiss does, and fill the arrays that a caller passes for results."""
 
+import numbers
 import operator
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from sluicedb import checks
+from sluicedb import checks, host
 from sluicedb.arrays import Array, as_array, dtype_name, like, to_numpy
 from sluicedb.faiss import absent
 from sluicedb.faiss.errors import ArgumentError
@@ -16,8 +17,12 @@ METRIC_L2 = 1
 METRICS = {METRIC_INNER_PRODUCT: "dot", METRIC_L2: "l2"}
 OTHER_METRICS = {
     "METRIC_L1": 2, "METRIC_Linf": 3, "METRIC_Lp": 4, "METRIC_Canberra": 20, "METRIC_BrayCurtis": 21,
-    "METRIC_JensenShannon": 22, "METRIC_Jaccard": 23,
+    "METRIC_JensenShannon": 22, "METRIC_Jaccard": 23, "METRIC_NaNEuclidean": 24, "METRIC_GOWER": 25,
 }  # fmt: skip
+
+Float32, Float16, UInt8, Int8 = range(4)
+
+FEWER_QUERIES = "search fewer queries at a time"
 
 Ids = NDArray[np.int64]
 
@@ -30,6 +35,19 @@ def metric_type(metric: Any) -> int:
         name = next((name for name, value in OTHER_METRICS.items() if value == number), f"metric {number}")
         raise absent.refusal(name, "METRIC_")
     return number
+
+
+def check_numeric_type(numeric_type: int) -> None:
+    if numeric_type != Float32:
+        raise absent.refusal(f"numeric_type {numeric_type}, only Float32", "numeric_type")
+
+
+def require_room(size: int, what: str, remedy: str) -> None:
+    """Raise MemoryError unless the host has `size` bytes for a result and for the copies made on the way to it."""
+    try:
+        host.require(size)
+    except MemoryError as error:
+        raise MemoryError(f"cannot hold {what}; {remedy} ({error})") from None
 
 
 def count(value: Any, name: str) -> int:
@@ -49,7 +67,10 @@ def matrix(value: Any, d: int | None, name: str = "x") -> Array:
 
 def ids(value: Any, name: str = "ids") -> Ids:
     """A new 1-D array. As in Faiss, uint64 keeps its bits."""
-    array = to_numpy(checks.selection(value, name))
+    array = to_numpy(checks.listing(value, name))
+    if array.ndim > 1:
+        raise ArgumentError(f"{name} must be one-dimensional, not of shape {array.shape}")
+    array = array.reshape(-1)
     if array.dtype.kind == "b":
         raise TypeError(f"{name} must hold integers, not booleans; np.flatnonzero turns a mask into ids")
     if array.dtype.kind not in "iu":
@@ -58,6 +79,15 @@ def ids(value: Any, name: str = "ids") -> Ids:
         if not whole.all():
             raise TypeError(f"{name}[{whole.argmin()}] is {array[whole.argmin()]}, which is not an exact integer")
     return array.astype(np.int64)
+
+
+def inclusive_threshold(thresh: Any, metric: int) -> float:
+    """The last float32 that is strictly better than a threshold."""
+    number = thresh.item() if getattr(thresh, "ndim", None) == 0 else thresh
+    if not isinstance(number, float | numbers.Real):
+        raise TypeError(f"thresh must be a number, not {thresh!r}")
+    with np.errstate(all="ignore"):
+        return float(np.nextafter(np.float32(float(number)), -np.inf if metric == METRIC_L2 else np.inf))
 
 
 def check_output(out: Array | None, shape: tuple[int, ...], dtype: str, name: str) -> None:

@@ -53,6 +53,9 @@ def pairwise_distances(xq: Any, xb: Any, metric: int = METRIC_L2, metric_arg: fl
     queries = arguments.matrix(xq, None, "xq")
     rows = arguments.matrix(xb, checks.dimension(queries.shape[1]), "xb")
     (backend, device), (count, d), name = choose("cpu"), rows.shape, METRICS[arguments.metric_type(metric)]
+    size, what = 4 * len(queries) * count, f"{len(queries):,} x {count:,} distances"
+    arguments.require_room(size, what, "pass fewer rows of xq at a time, or use knn")
+    values.measured(queries, "xq")
     narrow, squares = values.measured(rows, "xb")
     table = placement.allocate(backend, Form(d, name, "float32"), count, "device", narrow)
     table.norms[:count], table.rows[:count] = np.sqrt(squares), np.arange(count)

@@ -43,16 +43,6 @@ class CodedIndex(StoredIndex):
             elif contents.store is None:
                 self._adopt()
 
-    @property
-    def metric_type(self) -> int:
-        return self._metric
-
-    @metric_type.setter
-    def metric_type(self, metric: int) -> None:
-        if self.is_trained and metric != self._metric:
-            raise RuntimeError("metric_type must be set before training; pass the metric to the constructor")
-        self._metric = arguments.metric_type(metric)
-
     def _train(self, x: Any) -> None:
         rows = check_rows(self._backend, arguments.matrix(x, self._d))
         with self._writing():
@@ -85,16 +75,19 @@ class CodedIndex(StoredIndex):
         if sources is None:
             raise RuntimeError("the index's quantizers are not trained; call train(x)")
         store = CodedStore.empty(self._backend, self._quantiser())
-        self._contents, self._trained_from = Contents(store, Labels(), self._contents.mapped and Labels()), sources
+        self._trained_from, self._contents = sources, Contents(store, Labels(), self._contents.mapped and Labels())
 
     def _catch_up(self) -> None:
-        if self._contents.own.count:
-            return
-        with self._writing() as contents:
-            if contents.store and not contents.own.count:
-                sources = self._sources()
-                if sources and any(now is not then for now, then in zip(sources, self._trained_from, strict=True)):
+        if self._is_behind():  # otherwise no lock is taken, so that a signal handler can save or clone the index
+            with self._writing():
+                if self._is_behind():
                     self._adopt()
+
+    def _is_behind(self) -> bool:
+        """Whether the index is trained and empty, and the caller has changed its quantizers since."""
+        store, labels, _ = self._contents
+        sources = None if labels.count or store is None else self._sources()
+        return bool(sources and any(now is not then for now, then in zip(sources, self._trained_from, strict=True)))
 
 
 def _alike(one: Quantiser, other: Quantiser) -> bool:

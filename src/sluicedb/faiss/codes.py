@@ -1,6 +1,7 @@
 """A store whose vectors are codes in the inverted lists of `sluicedb.ivfpq`."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Self
 
 import numpy as np
@@ -10,8 +11,9 @@ from sluicedb.backends import choose
 from sluicedb.backends.protocol import Backend
 from sluicedb.dense import index as dense
 from sluicedb.dense.state import runs
-from sluicedb.faiss.arguments import Ids
+from sluicedb.faiss.arguments import FEWER_QUERIES, Ids
 from sluicedb.faiss.contents import Probing
+from sluicedb.faiss.ranges import sort_by_list, sort_by_row
 from sluicedb.faiss.values import Explaining
 from sluicedb.ivfpq import search
 from sluicedb.ivfpq.coder import Coder
@@ -22,6 +24,8 @@ from sluicedb.ivfpq.ranges import search_range
 
 class CodedStore:
     """A `contents.Store`."""
+
+    overtaken = False  # each version of the lists can be written to
 
     def __init__(self, lists: Lists, centroids: list[dense.Index]) -> None:
         self._backend, self._coder, self.lists = lists.backend, lists.coder, lists
@@ -48,7 +52,7 @@ class CodedStore:
         if not self._centroids:
             self._centroids.append(dense.Index.build(self.quantiser.centroids, self.quantiser.probing, device="cpu"))
         x, scores, rows = to_numpy(x), np.empty((len(x), k), np.float32), np.empty((len(x), k), np.int64)
-        sizes = self.lists.sizes
+        sizes = self.lists.sizes if allowed is None else self._selected_sizes(allowed)
         for part in runs(len(x), max(1, 2**22 // min(probing.nprobe, len(sizes)))):
             seen = sizes[self._centroids[0].search(x[part], probing.nprobe).ids].cumsum(axis=1)
             probes = (seen[:, :-1] < probing.max_codes).sum(axis=1) + 1
@@ -57,9 +61,23 @@ class CodedStore:
                 scores[some], rows[some] = map(to_numpy, self.search(x[some], k, allowed, Probing(count)))
         return scores, rows
 
+    def _selected_sizes(self, allowed: Array) -> Ids:
+        """How many rows of each list a selector admits, since only those count towards `max_codes`."""
+        with self._backend.guard():
+            rows, list_ids, _ = self.lists.by_list()
+        return np.bincount(list_ids[to_numpy(allowed)[rows]], minlength=self.quantiser.lists)
+
     def in_range(self, x: Array, limit: float, allowed: Array | None, probing: Probing) -> tuple[Ids, Array, Ids]:
         with self._backend.guard():
-            return search_range(self.lists, x, limit, probing.nprobe, allowed)
+            try:
+                found = search_range(self.lists, x, limit, probing.nprobe, allowed)
+            except MemoryError as error:
+                raise MemoryError(f"cannot hold the hits of {len(x):,} queries; {FEWER_QUERIES} ({error})") from None
+            if self.quantiser.lists == 1:
+                sort_by_row(*found)
+            else:
+                sort_by_list(self.lists, x, *found)
+        return found
 
     def vectors(self, rows: Ids) -> Array:
         with self._backend.guard():
@@ -85,8 +103,10 @@ class CodedStore:
     def _holding(self, lists: Lists) -> Self:
         return type(self)(lists, self._centroids)
 
-    def emptied(self, device: str, dtype: str | None = None) -> Self:
+    def emptied(self, device: str, dtype: str | None = None, metric: str | None = None) -> Self:
         backend = choose(device)[0]
+        if metric is not None:
+            return self.empty(backend, replace(self.quantiser, metric=metric))
         if backend is not self._backend:
             return self.empty(backend, self.quantiser)
         with backend.guard():

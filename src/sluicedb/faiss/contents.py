@@ -23,7 +23,7 @@ class Store(Protocol):
         """Scores and rows, [queries, at most k], padded with infinity and -1. Raises ValueError or BadQuery."""
 
     def in_range(self, x: Array, limit: float, allowed: Array | None, probing: Probing) -> tuple[Ids, Array, Ids]:
-        """How many rows score `limit` or better for each query, then their scores and their rows, on the host."""
+        """How many rows score `limit` or better for each query, then their scores and rows in Faiss's order."""
 
     def vectors(self, rows: Ids) -> Array:
         """A new float32 array of what is stored for some rows."""
@@ -35,8 +35,12 @@ class Store(Protocol):
 
     def without(self, rows: Ids) -> Self: ...
 
-    def emptied(self, device: str, dtype: str | None = None) -> Self:
-        """A store with the same training and no rows. Only a flat one heeds `dtype`."""
+    def emptied(self, device: str, dtype: str | None = None, metric: str | None = None) -> Self:
+        """A store with the same training and no rows, by default under the same metric. A flat one heeds `dtype`."""
+
+    @property
+    def overtaken(self) -> bool:
+        """Whether a write that was interrupted has changed what the next one would build on."""
 
 
 class Contents(NamedTuple):
@@ -44,9 +48,9 @@ class Contents(NamedTuple):
     own: Labels
     mapped: Labels | None = None  # the ids of an IndexIDMap around the index, whose own are then always positions
 
-    def rebuilt(self, device: str, dtype: str | None = None) -> "Contents":
+    def rebuilt(self, device: str, dtype: str | None = None, metric: str | None = None) -> "Contents":
         """A copy without the removed rows."""
-        store = self.store and self.store.emptied(device, dtype).joined(self.store, self.own.rows())
+        store = self.store and self.store.emptied(device, dtype, metric).joined(self.store, self.own.rows())
         return Contents(store, self.own.packed(), self.mapped and self.mapped.packed())
 
     def extended(self, count: int, ids: Ids | None, mapped: bool) -> "Contents":

@@ -1,7 +1,6 @@
 """Read an index file's fields. Each count is checked against the bytes that are left before anything is allocated."""
 
 import math
-import os
 import struct
 from typing import Any
 
@@ -15,8 +14,8 @@ from sluicedb.faiss.streams import Source
 
 
 class Cursor:
-    def __init__(self, file: Source, name: str) -> None:
-        self._file, self.name, self._at, self._size = file, name, 0, file.seek(0, os.SEEK_END)
+    def __init__(self, source: Source, name: str) -> None:
+        self._source, self.name, self._at = source, name, 0
 
     def invalid(self, why: str) -> FormatError:
         return FormatError(f"{self.name} is not a valid Faiss index: {why}")
@@ -26,7 +25,8 @@ class Cursor:
             raise self.invalid(f"{what} is {found}, but should be {wanted}")
 
     def require(self, size: int, what: str) -> None:
-        if size > (left := self._size - self._at):
+        """Raise unless so many bytes follow. They must all belong to the index, since a stream is read that far."""
+        if size > (left := self._source.reach(self._at + size) - self._at):
             raise self.invalid(f"{what} would take {size:,} bytes and {left:,} are left, so it may be truncated")
 
     def skip(self, size: int, what: str) -> int:
@@ -63,6 +63,5 @@ class Cursor:
         return joined
 
     def _read(self, start: int, target: memoryview) -> None:
-        self._file.seek(start)
-        if self._file.readinto(target) != len(target):
+        if self._source.read_at(start, target) != len(target):
             raise self.invalid("it became shorter while it was being read")

@@ -7,16 +7,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from sluicedb.backends import choose
+from sluicedb.faiss.errors import RefusedError
 from sluicedb.faiss.flat import IndexFlat, IndexFlatIP, IndexFlatL2
 from sluicedb.faiss.index import AnyIndex, Index, checked
 from sluicedb.faiss.ivf import IndexIVF, IndexIVFFlat, IndexIVFPQ
+from sluicedb.faiss.parameters import ParameterSpace
+from sluicedb.faiss.processors import get_num_gpus
 
 INDICES_CPU, INDICES_IVF, INDICES_32_BIT, INDICES_64_BIT = range(4)
-
-
-def get_num_gpus() -> int:
-    backend = choose("auto")[0]
-    return int(backend.xp.cuda.device_count()) if backend.name.startswith("cuda") else 0
 
 
 class StandardGpuResources:
@@ -57,6 +55,10 @@ class GpuClonerOptions:
     verbose: bool = False
 
 
+GpuMultipleClonerOptions = GpuIndexFlatConfig = GpuIndexIVFFlatConfig = GpuIndexIVFPQConfig = GpuClonerOptions
+GpuParameterSpace = ParameterSpace
+
+
 def device_name(device: int | str) -> str:
     """A GPU's number, or any of sluicedb's names for a device."""
     return device if isinstance(device, str) else f"cuda:{operator.index(device)}"
@@ -85,7 +87,7 @@ def index_cpu_to_gpus_list(
     if gpus is None:
         gpus = range(get_num_gpus() if ngpu == -1 else ngpu)
     if not len(gpus):
-        raise RuntimeError(f"there is no GPU to move the index to: {choose('auto')[1].reason}")
+        raise RefusedError(f"there is no GPU to move the index to: {choose('auto')[1].reason}")
     if len(gpus) > 1:
         advice = "sluicedb.cluster.ShardedIndex spreads exact search over several"
         warnings.warn(f"the index goes to the first of the {len(gpus)} GPUs; {advice}", RuntimeWarning, stacklevel=2)

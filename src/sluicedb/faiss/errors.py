@@ -7,6 +7,10 @@ class ArgumentError(ValueError, AssertionError):
     """A wrong width, length or k, for which Faiss has an `assert`."""
 
 
+class RefusedError(ValueError, RuntimeError):
+    """A bad value, for which Faiss raises RuntimeError."""
+
+
 class FormatError(files.FormatError, RuntimeError):
     """An index file is damaged, or is not an index file."""
 

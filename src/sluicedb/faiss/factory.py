@@ -13,7 +13,7 @@ from sluicedb.faiss.pq import IndexPQ
 GRAMMAR = re.compile(
     r"(?:(?P<before>IDMap2?),)?"
     r"(?:IVF(?P<nlist>\d{1,12})(?P<unit>[kM]?)(?:\(Flat\))?,)?"
-    r"(?:Flat|PQ(?P<M>\d{1,12})(?:x(?P<nbits>\d{1,12}))?(?:np)?)"
+    r"(?:Flat|PQ(?P<M>\d{1,12})(?:x(?P<nbits>\d{1,12}))?(?P<plain>np)?)"
     r"(?(before)|(?:,(?P<after>IDMap2?))?)",
     re.ASCII,
 )
@@ -32,8 +32,14 @@ def index_factory(d: int, description: str, metric: int = METRIC_L2) -> Any:
         index = IndexIVFPQ(*lists, *codes, metric) if codes else IndexIVFFlat(*lists, metric)
     else:
         index = IndexPQ(d, *codes, metric) if codes else IndexFlat(d, metric)
-    wrapper = parts["before"] or parts["after"]
-    return {"IDMap": IndexIDMap, "IDMap2": IndexIDMap2}[wrapper](index) if wrapper else index
+    if isinstance(index, IndexPQ | IndexIVFPQ):
+        index.do_polysemous_training = not parts["plain"]
+    index.own_fields = bool(parts["nlist"])
+    if not (wrapper := parts["before"] or parts["after"]):
+        return index
+    mapped = {"IDMap": IndexIDMap, "IDMap2": IndexIDMap2}[wrapper](index)
+    mapped.own_fields = True
+    return mapped
 
 
 def _not_understood(description: str) -> RuntimeError:

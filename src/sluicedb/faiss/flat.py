@@ -9,11 +9,13 @@ from sluicedb.arrays import Array, to_numpy
 from sluicedb.backends.protocol import Form
 from sluicedb.dense import index as dense
 from sluicedb.dense.state import chunks
-from sluicedb.faiss.arguments import METRIC_INNER_PRODUCT, METRIC_L2, METRICS, Ids
+from sluicedb.faiss import arguments
+from sluicedb.faiss.arguments import FEWER_QUERIES, METRIC_INNER_PRODUCT, METRIC_L2, METRICS, Ids
 from sluicedb.faiss.contents import Contents, Probing
 from sluicedb.faiss.index import Index
 from sluicedb.faiss.labels import Labels
-from sluicedb.faiss.stored import StoredIndex
+from sluicedb.faiss.ranges import sort_by_row
+from sluicedb.faiss.stored import IndexFlatCodes
 
 PLACE = "device"  # as in Faiss, vectors that do not fit there are an error
 
@@ -28,8 +30,14 @@ class FlatStore:
         return self.snapshot.search(x, k, only=allowed)
 
     def in_range(self, x: Array, limit: float, allowed: Array | None, probing: Probing) -> tuple[Ids, Array, Ids]:
+        scores: Array
+        rows: Array
         scores, rows = zip(*self.snapshot.search_range(to_numpy(x), limit, only=allowed), strict=True)
-        return np.fromiter(map(len, rows), np.int64, len(rows)), np.concatenate(scores), np.concatenate(rows)
+        counts = np.fromiter(map(len, rows), np.int64, len(rows))
+        arguments.require_room(12 * (total := int(counts.sum())), f"{total:,} hits", FEWER_QUERIES)
+        scores, rows = np.concatenate(scores), np.concatenate(rows)  # which frees the pieces before the sort
+        sort_by_row(counts, scores, rows)
+        return counts, scores, rows
 
     def vectors(self, rows: Ids) -> Array:
         return self.snapshot.gather(rows).astype(np.float32, copy=False)
@@ -59,18 +67,24 @@ class FlatStore:
     def joined(self, other: Self, rows: Ids) -> Self:
         if not self.snapshot.row_count:
             return self.filled(len(rows), other.batches(rows))
+        size = 4 * len(rows) * other.snapshot.dim * (len(rows) < other.snapshot.row_count)
+        arguments.require_room(size, f"a copy of {len(rows):,} vectors", "add them in batches with reconstruct_n")
         return self.added(other._read(rows, slice(None))) if len(rows) else self
 
     def without(self, rows: Ids) -> Self:
         self._index.remove(rows)
         return type(self)(self._index)
 
-    def emptied(self, device: str, dtype: str | None = None) -> Self:
+    def emptied(self, device: str, dtype: str | None = None, metric: str | None = None) -> Self:
         old = self.snapshot
-        return type(self)(dense.Index(old.dim, old.metric, dtype or old.dtype, device, vectors_on=PLACE))
+        return type(self)(dense.Index(old.dim, metric or old.metric, dtype or old.dtype, device, vectors_on=PLACE))
+
+    @property
+    def overtaken(self) -> bool:
+        return self._index.row_count != self.snapshot.row_count or len(self._index) != len(self.snapshot)
 
 
-class IndexFlat(StoredIndex):
+class IndexFlat(IndexFlatCodes):
     __slots__ = ()
 
     def __init__(self, d: int, metric: int = METRIC_L2) -> None:
@@ -82,9 +96,14 @@ class IndexFlat(StoredIndex):
     def code_size(self) -> int:
         return 4 * self._d
 
+    def _decoding_bytes(self) -> int:
+        return 0 if self.device == "cpu" else 2 * self._d  # a GPU may hold float16
+
     def check_compatible_for_merge(self, otherIndex: Index) -> None:
         if not isinstance(otherIndex, IndexFlat) or otherIndex.d != self.d:
             raise RuntimeError(f"can only merge a flat index with d = {self.d} into this one, not {otherIndex!r}")
+        if type(otherIndex) is not type(self) and otherIndex.metric_type != self.metric_type:
+            raise RuntimeError(f"cannot merge {otherIndex!r} into {self!r}, whose metric differs; add its vectors")
 
 
 class IndexFlatL2(IndexFlat):

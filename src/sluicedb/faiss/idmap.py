@@ -2,6 +2,7 @@
 
 from typing import Any, Self
 
+from sluicedb.faiss.arguments import Float32
 from sluicedb.faiss.contents import Store
 from sluicedb.faiss.index import Index
 from sluicedb.faiss.labels import Labels
@@ -32,7 +33,7 @@ class IndexIDMap(Index):
     @property
     def id_map(self) -> Vector:
         """The id at each position of the inner index. `vector_to_array` makes an array of it."""
-        return Vector(self._view()[1].ids)
+        return Vector(lambda: self._view()[1].cached_ids())
 
     @property
     def _base(self) -> StoredIndex:
@@ -43,15 +44,21 @@ class IndexIDMap(Index):
         assert mapped is not None
         return store, mapped
 
-    def add(self, x: Any) -> None:
+    def add(self, x: Any, numeric_type: int = Float32) -> None:
         raise RuntimeError(f"add does not make sense with {type(self).__name__}; use add_with_ids")
+
+    def check_compatible_for_merge(self, otherIndex: Index) -> None:
+        """Raise RuntimeError unless `merge_from(otherIndex)` would work."""
+        if not isinstance(otherIndex, IndexIDMap):
+            raise RuntimeError(f"can only merge another id map into this one, not {otherIndex!r}")
+        self._index.check_compatible_for_merge(otherIndex._index)
 
     def _check_lookup(self) -> None:
         raise RuntimeError("reconstruct is not implemented for IndexIDMap; use IndexIDMap2")
 
     def _copy(self, device: str, dtype: str | None = None) -> Self:
         copy = object.__new__(type(self))._take(self)
-        copy._index = self._index._copy(device, dtype, mapped=True)
+        copy._index, copy.own_fields = self._index._copy(device, dtype, mapped=True), True
         return copy
 
 
@@ -59,6 +66,9 @@ class IndexIDMap2(IndexIDMap):
     """An id map that can also reconstruct a vector from its id."""
 
     __slots__ = ()
+
+    def construct_rev_map(self) -> None:
+        """Has no effect, since the map from ids to positions is always current."""
 
     def _check_lookup(self) -> None:
         pass

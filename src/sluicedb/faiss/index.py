@@ -1,43 +1,43 @@
 """What every kind of index can do, with Faiss's conventions."""
 
 import math
-import numbers
 import operator
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import numpy as np
 
-from sluicedb import host
 from sluicedb.arrays import Array, is_tensor, like, to_numpy
-from sluicedb.backends.protocol import BadQuery
 from sluicedb.faiss import arguments, selectors, values
-from sluicedb.faiss.arguments import METRIC_L2, Ids
+from sluicedb.faiss.arguments import FEWER_QUERIES, METRIC_L2, Float32, Ids
 from sluicedb.faiss.contents import Probing, Store
-from sluicedb.faiss.idset import Flags
+from sluicedb.faiss.errors import RefusedError
 from sluicedb.faiss.labels import NONE, Labels
 from sluicedb.faiss.parameters import SearchParameters
+from sluicedb.faiss.vectors import Pointer
 
 if TYPE_CHECKING:
     from sluicedb.faiss.stored import StoredIndex
 
 AnyIndex = TypeVar("AnyIndex", bound="Index")
-Found = TypeVar("Found")
 
 FLOAT32_MAX = float(np.finfo(np.float32).max)
+MANY_HITS = 2**20  # fewer are not worth counting
+LOOKUP_BYTES = 48  # the ids, rows, lists and slots through which one vector is found
 NO_HITS: tuple[Array, Array] = np.empty((0, 0), np.float32), np.empty((0, 0), np.int64)
 
 
 class Index:
     """The base of all indexes. Any number of threads may search while one writes."""
 
-    __slots__ = ("__weakref__", "own_fields", "referenced_objects", "verbose")
+    __slots__ = ("__weakref__", "metric_arg", "own_fields", "referenced_objects", "thisown", "verbose")
+
+    this = Pointer()
 
     def __init__(self, *arguments: Any) -> None:
         raise TypeError(f"{type(self).__name__} is abstract; use IndexFlatL2, IndexFlatIP or index_factory")
 
     def _start(self) -> None:
-        self.verbose = self.own_fields = False
+        self.verbose, self.own_fields, self.thisown, self.metric_arg = False, False, True, 0.0  # these have no effect
 
     @property
     def _base(self) -> "StoredIndex":
@@ -63,9 +63,10 @@ class Index:
     def metric_type(self) -> int:
         return self._base._metric
 
-    @property
-    def metric_arg(self) -> float:
-        return 0.0
+    @metric_type.setter
+    def metric_type(self, metric: int) -> None:
+        """The vectors or codes stay as they are, and later searches score them under the new metric."""
+        self._base._set_metric(arguments.metric_type(metric))
 
     @property
     def ntotal(self) -> int:
@@ -91,15 +92,19 @@ class Index:
     def sa_code_size(self) -> int:
         return self._base.sa_code_size()
 
-    def train(self, x: Any) -> None:
+    def train(self, x: Any, *, numeric_type: int = Float32, xq_train: Any = None) -> None:
+        """Learn the centroids and codebooks from the rows of x. As for these kinds in Faiss, `xq_train` is not used."""
+        arguments.check_numeric_type(numeric_type)
         self._base._train(x)
 
-    def add(self, x: Any) -> None:
+    def add(self, x: Any, numeric_type: int = Float32) -> None:
         """Append vectors, with ids from ntotal."""
+        arguments.check_numeric_type(numeric_type)
         self._base._add(x, None, mapped=False)
 
-    def add_with_ids(self, x: Any, ids: Any) -> None:
+    def add_with_ids(self, x: Any, ids: Any, numeric_type: int = Float32) -> None:
         """Append vectors to an IVF index or an id map. An id may be given to several."""
+        arguments.check_numeric_type(numeric_type)
         self._base._add(x, arguments.ids(ids), mapped=self is not self._base)
 
     def remove_ids(self, x: Any) -> int:
@@ -118,8 +123,12 @@ class Index:
         with self._base._writing():
             self._base._clear()
 
-    def search(self, x: Any, k: int, *, params: Any = None, D: Array = None, I: Array = None) -> tuple[Array, Array]:  # noqa: E741
+    def search(
+        self, x: Any, k: int, *, params: Any = None, D: Array = None, I: Array = None,  # noqa: E741
+        numeric_type: int = Float32,
+    ) -> tuple[Array, Array]:  # fmt: skip
         """The k best distances and ids for each row of x. A missing hit has id -1 and float32's worst finite value."""
+        arguments.check_numeric_type(numeric_type)
         store, labels = self._view()
         scores, rows = self._nearest(store, labels, x, k, params)
         ids = rows if labels.plain else labels.of_rows(to_numpy(rows))
@@ -135,7 +144,7 @@ class Index:
         store, labels = self._view()
         scores, rows = self._nearest(store, labels, x, k, params)
         rows = to_numpy(rows)
-        host.require(8 * rows.size * self.d)
+        self._require_room_for(rows.size, copies=2)
         vectors = np.full((*rows.shape, self.d), np.nan, np.float32)
         vectors[rows >= 0] = to_numpy(self._trained(store).vectors(rows[rows >= 0]))
         results = (scores, D, "D"), (labels.of_rows(rows), I, "I"), (vectors, R, "R")
@@ -143,31 +152,45 @@ class Index:
         return scores, ids, vectors
 
     def range_search(self, x: Any, thresh: float, *, params: Any = None) -> tuple[Array, Array, Array]:
-        """Every hit strictly better than `thresh`: those of query i are `D[lims[i]:lims[i + 1]]`, and likewise I."""
+        """Every hit strictly better than `thresh`: those of query i are `D[lims[i]:lims[i + 1]]`, and likewise I.
+
+        As in Faiss, a query's hits are not sorted by distance. They come in the order added, list by list in an IVF.
+        """
         store, labels = self._view()
         store, queries, how = self._trained(store), arguments.matrix(x, self.d), self._options(labels, params)
-        limit = _inclusive(thresh, self.metric_type)
+        limit = arguments.inclusive_threshold(thresh, self.metric_type)
         lims, scores, rows = np.zeros(len(queries) + 1, np.int64), np.empty(0, np.float32), NONE
         if len(queries) and not math.isnan(limit):
-            good, found = _for_finite(lambda some: store.in_range(some, limit, *how), queries)
+            good, found = values.search_finite(lambda some: store.in_range(some, limit, *how), queries)
             if found is not None:
                 lims[1:][good], scores, rows = found
         lims = lims.cumsum(dtype=np.int64 if is_tensor(x) else np.uint64)
+        arguments.require_room(labels.lookup_bytes * len(rows), f"{len(rows):,} hits", FEWER_QUERIES)
         return like(lims, x), like(scores, x), like(labels.of_rows(rows), x)
 
     def reconstruct(self, key: int, x: Array = None) -> Array:
         return arguments.deliver(self._lookup(np.array([operator.index(key)], np.int64))[0], None, x, "x")
 
     def reconstruct_batch(self, key: Any, x: Array = None) -> Array:
-        return arguments.deliver(self._lookup(arguments.ids(key, "key")), key, x, "x")
+        ids = arguments.ids(key, "key")
+        self._require_room_for(len(ids))
+        return arguments.deliver(self._lookup(ids), key, x, "x")
 
     def reconstruct_n(self, n0: int = 0, ni: int = -1, x: Array = None) -> Array:
         """The vectors with ids from n0 to n0 + ni - 1. By default ni is ntotal - n0."""
         n0, ni, total = operator.index(n0), operator.index(ni), self.ntotal
         count = total - n0 if ni == -1 else ni
         if not 0 <= count <= total:
-            raise RuntimeError(f"cannot reconstruct {count} vectors from id {n0}: the index has {total}")
-        return arguments.deliver(self._reconstruct_range(n0, count), None, x, "x")
+            raise RefusedError(f"cannot reconstruct {count} vectors from id {n0}: the index has {total}")
+        self._require_room_for(count)
+        vectors = self._reconstruct_range(n0, count) if count else np.empty((0, self.d), np.float32)
+        return arguments.deliver(vectors, None, x, "x")
+
+    def _require_room_for(self, count: int, copies: int = 1) -> None:
+        """Count the copies of each vector, the code that it is decoded from, and the numbers that lead to that."""
+        base = self._base
+        size = count * (4 * base._d * copies + base._decoding_bytes() + LOOKUP_BYTES)
+        arguments.require_room(size, f"{count:,} vectors", "reconstruct fewer at a time")
 
     def _reconstruct_range(self, first: int, count: int) -> Array:
         return self._lookup(np.arange(first, first + count))
@@ -198,12 +221,14 @@ class Index:
         """Scores and rows, [queries, k], with Faiss's padding. A query that is not finite gets only padding."""
         base = self._base
         store, queries, k = self._trained(store), arguments.matrix(x, base._d), arguments.count(k, "k")
+        if len(queries) * k > MANY_HITS and not (labels.plain and getattr(queries, "is_cuda", False)):
+            _require_room_for_hits(len(queries) * k, labels)
         how = self._options(labels, params)
-        good, found = _for_finite(lambda some: store.search(some, k, *how), queries)
+        good, found = values.search_finite(lambda some: store.search(some, k, *how), queries)
         scores, rows = found or NO_HITS
         worst = FLOAT32_MAX if base._metric == METRIC_L2 else -FLOAT32_MAX
         if rows.shape != (len(queries), k):
-            host.require(12 * len(queries) * k)
+            _require_room_for_hits(len(queries) * k, labels)
             some = to_numpy(scores), to_numpy(rows)
             scores, rows = np.full((len(queries), k), worst, np.float32), np.full((len(queries), k), -1, np.int64)
             scores[good, : some[1].shape[1]], rows[good, : some[1].shape[1]] = some
@@ -251,21 +276,10 @@ def checked(index: AnyIndex) -> AnyIndex:
     return index
 
 
-def _for_finite(search: Callable[[Array], Found], queries: Array) -> tuple[slice | Flags, Found | None]:
-    """Which queries are finite, and what they find if there are any."""
-    try:
-        return slice(None), search(queries)
-    except (ValueError, BadQuery):
-        good = values.finite(queries)
-        if good.all():
-            raise
-    return good, search(queries[like(good, queries)]) if good.any() else None
+def downcast_index(index: Any) -> Any:
+    """The index itself, which has its own class already, or None for None."""
+    return None if index is None else checked(index)
 
 
-def _inclusive(thresh: Any, metric: int) -> float:
-    """The last float32 that is strictly better than a threshold."""
-    number = thresh.item() if getattr(thresh, "ndim", None) == 0 else thresh
-    if not isinstance(number, float | numbers.Real):
-        raise TypeError(f"thresh must be a number, not {thresh!r}")
-    with np.errstate(all="ignore"):
-        return float(np.nextafter(np.float32(float(number)), -np.inf if metric == METRIC_L2 else np.inf))
+def _require_room_for_hits(count: int, labels: Labels) -> None:
+    arguments.require_room(count * (12 + labels.lookup_bytes), f"{count:,} hits", f"lower k, or {FEWER_QUERIES}")

@@ -1,11 +1,9 @@
 """Make `import faiss` find this module."""
 
 import sys
-import types
 import warnings
 
-# Libraries import from Faiss's compiled modules, and its pickles name them.
-BUILDS = ("swigfaiss", "swigfaiss_avx2", "swigfaiss_avx512", "swigfaiss_avx512_spr", "swigfaiss_sve")
+from sluicedb.faiss.names import INNER_MODULES
 
 
 def install() -> None:
@@ -20,10 +18,7 @@ def install() -> None:
             RuntimeWarning,
             stacklevel=2,
         )
-    # In Faiss, importing contrib.torch_utils makes indexes take tensors. Here they always do.
-    contrib, torch_utils = types.ModuleType("faiss.contrib"), types.ModuleType("faiss.contrib.torch_utils")
-    vars(contrib).update(__path__=[], torch_utils=torch_utils)
-    inner = {**dict.fromkeys(BUILDS, ours), "contrib": contrib}
-    vars(ours).update(inner)
-    sys.modules.update({f"faiss.{name}": module for name, module in inner.items()})
-    sys.modules.update({"faiss": ours, "faiss.contrib.torch_utils": torch_utils})
+    contrib = ours.contrib
+    sys.modules.update({"faiss": ours, "faiss.contrib": contrib})
+    sys.modules.update({f"faiss.{name}": ours for name in INNER_MODULES})
+    sys.modules.update({f"faiss.contrib.{name}": getattr(contrib, name) for name in contrib.MODULES})

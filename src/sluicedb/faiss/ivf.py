@@ -9,10 +9,11 @@ import numpy as np
 from sluicedb import checks
 from sluicedb.arrays import Array, to_numpy
 from sluicedb.backends.protocol import Backend
-from sluicedb.faiss import arguments, clustering
+from sluicedb.faiss import absent, arguments, clustering
 from sluicedb.faiss.arguments import METRIC_INNER_PRODUCT, METRIC_L2, METRICS, Ids
 from sluicedb.faiss.coded import CodedIndex
 from sluicedb.faiss.contents import Probing
+from sluicedb.faiss.errors import RefusedError
 from sluicedb.faiss.flat import IndexFlat
 from sluicedb.faiss.index import Index, checked
 from sluicedb.faiss.parameters import ClusteringParameters, SearchParameters, SearchParametersIVF
@@ -44,28 +45,39 @@ class DirectMap:
 class IndexIVF(CodedIndex):
     __slots__ = (
         "_direct_map", "_nlist", "_quantizer", "_reach", "clustering_index", "cp", "parallel_mode",
+        "quantizer_trains_alone",
     )  # fmt: skip
 
     KEEPS_IDS = True
 
     def _create_lists(self, quantizer: IndexFlat, d: int, nlist: int, metric: int) -> None:
         self._create(d, metric)
-        if not isinstance(checked(quantizer), IndexFlat):
-            raise TypeError(f"quantizer must be an IndexFlatL2 or IndexFlatIP, not {quantizer!r}")
-        if quantizer.d != self._d:
-            raise RuntimeError(f"the quantizer has d = {quantizer.d}, but the index has d = {d}")
-        self._quantizer, self._nlist = quantizer, arguments.count(nlist, "nlist")
+        self.quantizer, self._nlist = quantizer, arguments.count(nlist, "nlist")
         if self._nlist > checks.MAX_ROWS:
             raise ValueError(f"nlist is {nlist:,}; the limit is {checks.MAX_ROWS:,}")
         self._reach, self._direct_map = Probing(), DirectMap(DirectMap.NoMap)
         self.cp = ClusteringParameters(niter=10, spherical=self._metric == METRIC_INNER_PRODUCT)
         self.clustering_index: Index | None = None  # if set, training runs on its device
-        self.parallel_mode = 0  # has no effect
+        self.parallel_mode, self.quantizer_trains_alone = 0, "\0"  # these have no effect
 
     @property
     def quantizer(self) -> IndexFlat:
         """The centroids. The index works from a copy, and follows changes to them only while it is empty."""
         return self._quantizer
+
+    @quantizer.setter
+    def quantizer(self, quantizer: IndexFlat) -> None:
+        if not isinstance(checked(quantizer), IndexFlat):
+            raise TypeError(f"quantizer must be an IndexFlatL2 or IndexFlatIP, not {quantizer!r}")
+        if quantizer.d != self._d:
+            raise RuntimeError(f"the quantizer has d = {quantizer.d}, but the index has d = {self._d}")
+        with self._writing():
+            if self.ntotal and not (
+                quantizer.metric_type == self._quantizer.metric_type
+                and np.array_equal(quantizer.reconstruct_n(), self._quantizer.reconstruct_n())
+            ):
+                self._require_empty("give it other centroids")
+            self._quantizer: IndexFlat = quantizer
 
     @property
     def nlist(self) -> int:
@@ -101,7 +113,7 @@ class IndexIVF(CodedIndex):
 
     def set_direct_map_type(self, type: int) -> None:
         if type not in (DirectMap.NoMap, DirectMap.Array, DirectMap.Hashtable):
-            raise ValueError(f"the direct map's type must be DirectMap.NoMap, Array or Hashtable, not {type!r}")
+            raise RefusedError(f"the direct map's type must be DirectMap.NoMap, Array or Hashtable, not {type!r}")
         with self._writing() as contents:
             if type == DirectMap.Array and (contents.own.ids.view(np.uint64) >= contents.own.count).any():
                 raise RuntimeError(f"an array direct map needs ids from 0 to ntotal - 1; {USE_HASHTABLE}")
@@ -122,22 +134,29 @@ class IndexIVF(CodedIndex):
     def _reconstruct_range(self, first: int, count: int) -> Array:
         """This needs no direct map. The row of an id that is absent is NaN."""
         store, labels = self._view()
-        if count and not 0 <= first <= labels.count - count:
+        if not 0 <= first <= labels.count - count:
             raise RuntimeError(f"cannot reconstruct {count} vectors from id {first}: the index has {labels.count}")
         rows = labels.find(np.arange(first, first + count))
         found = self._trained(store).vectors(rows[rows >= 0])
         if len(found) == count:
             return found
+        self._require_room_for(count)
         vectors = np.full((count, self._d), np.nan, np.float32)
         vectors[rows >= 0] = found
         return vectors
 
     def _probing(self, params: SearchParameters | None) -> Probing:
         if params is None:
-            return self._reach
-        if not isinstance(params, SearchParametersIVF):
+            reach = self._reach
+        elif not isinstance(params, SearchParametersIVF):
             raise RuntimeError(f"an IVF index takes SearchParametersIVF(sel=, nprobe=), not {type(params).__name__}")
-        return _reach(params.nprobe, params.max_codes)
+        elif params.quantizer_params is not None and params.quantizer_params.sel is not None:
+            raise absent.refusal("a selector of lists in quantizer_params", "")
+        else:
+            reach = _reach(params.nprobe, params.max_codes)
+        if not reach.nprobe:
+            raise RuntimeError("nprobe must be at least 1 to search, not 0")
+        return reach
 
     def _sources(self) -> tuple[object, ...] | None:
         contents = self._quantizer._contents
@@ -170,12 +189,13 @@ class IndexIVF(CodedIndex):
 
     def _separate(self) -> None:
         self._quantizer, self.cp, self.clustering_index = self._quantizer._copy("cpu"), copy.copy(self.cp), None
+        self.own_fields = True
 
 
 def _reach(nprobe: int, max_codes: int) -> Probing:
     reach = Probing(operator.index(nprobe), operator.index(max_codes))
-    if not (0 < reach.nprobe < 2**64 and reach.max_codes >= 0):
-        raise RuntimeError(f"nprobe must be at least 1 and max_codes at least 0, not {nprobe} and {max_codes}")
+    if not (0 <= reach.nprobe < 2**64 and reach.max_codes >= 0):
+        raise RuntimeError(f"nprobe and max_codes must be from 0 to 2**64 - 1, not {nprobe} and {max_codes}")
     return reach
 
 
@@ -202,12 +222,20 @@ class IndexIVFFlat(IndexIVF):
 
 
 class IndexIVFPQ(IndexIVF):
-    __slots__ = ("_by_residual", "_pq", "do_polysemous_training", "use_precomputed_table")
+    __slots__ = (
+        "_by_residual", "_pq", "do_polysemous_training", "polysemous_ht", "scan_table_threshold",
+        "use_precomputed_table",
+    )  # fmt: skip
 
     def __init__(self, quantizer: IndexFlat, d: int, nlist: int, M: int, nbits: int, metric: int = METRIC_L2) -> None:
         self._create_lists(quantizer, d, nlist, metric)
         self._pq, self._by_residual = ProductQuantizer(d, M, nbits), True
-        self.do_polysemous_training, self.use_precomputed_table = False, 0  # these have no effect
+        # These have no effect: every code of a probed list is scored.
+        self.do_polysemous_training = False
+        self.polysemous_ht = self.scan_table_threshold = self.use_precomputed_table = 0
+
+    def precompute_table(self) -> None:
+        """Has no effect."""
 
     @property
     def pq(self) -> ProductQuantizer:
@@ -259,3 +287,8 @@ def extract_index_ivf(index: Index) -> IndexIVF:
     if found is None:
         raise RuntimeError(f"{index!r} is not an IVF index, and holds none")
     return found
+
+
+def merge_into(index0: Index, index1: Index, shift_ids: bool) -> None:
+    """Move the vectors of the IVF index `index1` to `index0`. With `shift_ids`, its ntotal is added to their ids."""
+    index0.merge_from(index1, extract_index_ivf(index0).ntotal if shift_ids else 0)

@@ -32,6 +32,7 @@ class Labels:
     _ordered = Ordered(NONE, NONE, 0)
     _mask: tuple[Hashable, Array] = None, None
     _known_gaps: Ids | None = None
+    _known_ids: Ids | None = None
 
     def __init__(self, stop: int = 0, kept: Ids | None = None, removed: Ids = NONE) -> None:
         self._stop, self._kept, self.removed, self.count = stop, kept, removed, stop - len(removed)
@@ -42,9 +43,20 @@ class Labels:
         """By position."""
         return np.arange(self.count) if self._kept is None else self._live(self._kept[: self._stop])
 
+    def cached_ids(self) -> Ids:
+        """`ids`, for callers that ask for one at a time and do not change the array."""
+        if self._known_ids is None:
+            self._known_ids = self.ids
+        return self._known_ids
+
     @property
     def sequential(self) -> bool:
         return self._kept is None or bool((self.ids == np.arange(self.count)).all())
+
+    @property
+    def lookup_bytes(self) -> int:
+        """The memory that `of_rows` takes for each row."""
+        return 0 if self.plain else 16 if self._kept is None else 9
 
     def rows(self) -> Ids:
         return self._live(np.arange(self._stop))

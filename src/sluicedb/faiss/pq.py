@@ -14,7 +14,9 @@ from sluicedb.faiss import absent, arguments, clustering
 from sluicedb.faiss.arguments import METRIC_L2, METRICS
 from sluicedb.faiss.coded import CodedIndex
 from sluicedb.faiss.contents import Probing
+from sluicedb.faiss.errors import RefusedError
 from sluicedb.faiss.parameters import ClusteringParameters, SearchParameters, SearchParametersPQ
+from sluicedb.faiss.stored import IndexFlatCodes
 from sluicedb.faiss.values import Explaining, check_rows
 from sluicedb.faiss.vectors import Vector
 from sluicedb.ivfpq.coder import Coder
@@ -28,6 +30,8 @@ class ProductQuantizer:
     __slots__ = ("_codebooks", "_shape", "cp", "verbose")
 
     def __init__(self, d: int, M: int, nbits: int) -> None:
+        if M == 0:
+            raise RefusedError("M must be at least 1, not 0")
         self._shape = checks.dimension(d), arguments.count(M, "M"), arguments.count(nbits, "nbits")
         if self.d % self.M:
             raise RuntimeError(
@@ -48,7 +52,7 @@ class ProductQuantizer:
     @property
     def centroids(self) -> Vector:
         """[M, ksub, dsub], flattened."""
-        return Vector(np.zeros(self.d * self.ksub, np.float32) if self._codebooks is None else self._codebooks)
+        return Vector(lambda: np.zeros(self.d * self.ksub, np.float32) if self._codebooks is None else self._codebooks)
 
     def train(self, x: Any) -> None:
         backend = choose("cpu")[0]
@@ -63,6 +67,7 @@ class ProductQuantizer:
         packed = to_numpy(arguments.matrix(codes, self.code_size, "codes"))
         if packed.dtype != np.uint8:
             raise TypeError(f"codes must be uint8, not {packed.dtype}")
+        arguments.require_room(4 * len(packed) * self.d, f"{len(packed):,} vectors", "decode fewer at a time")
         return like(
             Coder(choose("cpu")[0], self._quantiser("l2")).decode(np.zeros(len(packed), np.int32), packed), codes
         )
@@ -86,13 +91,24 @@ class ProductQuantizer:
         return twin
 
 
-class IndexPQ(CodedIndex):
-    __slots__ = ("_pq", "do_polysemous_training")
+class IndexPQ(CodedIndex, IndexFlatCodes):
+    __slots__ = ("_pq", "do_polysemous_training", "polysemous_ht")
+
+    ST_PQ, ST_HE, ST_generalized_HE, ST_SDC, ST_polysemous, ST_polysemous_generalize = range(6)
 
     def __init__(self, d: int, M: int, nbits: int, metric: int = METRIC_L2) -> None:
         self._create(d, metric)
         self._pq = ProductQuantizer(d, M, nbits)
-        self.do_polysemous_training = False  # has no effect
+        self.do_polysemous_training, self.polysemous_ht = False, self._pq.M * self._pq.nbits + 1  # with no effect
+
+    @property
+    def search_type(self) -> int:
+        return self.ST_PQ
+
+    @search_type.setter
+    def search_type(self, search_type: int) -> None:
+        if search_type != self.ST_PQ:
+            raise absent.refusal(f"IndexPQ's search_type {search_type}, only 0 (ST_PQ)", "")
 
     @property
     def pq(self) -> ProductQuantizer:

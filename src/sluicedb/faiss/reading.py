@@ -26,13 +26,17 @@ from sluicedb.ivfpq.rows import pieces
 
 # A file is always read into memory, so these have no effect.
 IO_FLAG_READ_ONLY, IO_FLAG_ONDISK_SAME_DIR, IO_FLAG_MMAP_IFC, IO_FLAG_MMAP = 2, 4, 512, 0x646F0008
+IO_FLAG_SKIP_STORAGE, IO_FLAG_SKIP_IVF_DATA, IO_FLAG_SKIP_PRECOMPUTE_TABLE, IO_FLAG_PQ_SKIP_SDC_TABLE = 1, 8, 16, 32
 FLAT_TAGS = (*layout.FLAT.values(), layout.OTHER_FLAT)
 
 
-def read_index(f: str | os.PathLike[str] | streams.PyCallbackIOReader, io_flags: int = 0) -> Any:
-    """An index on the CPU. Raises RuntimeError if the file is missing, damaged or of a kind that is not supported."""
-    with streams.opened(f) as (file, name):
-        return _Reader(file, name).whole()
+def read_index(f: str | os.PathLike[str] | streams.IOReader, io_flags: int = 0) -> Any:
+    """Read an index onto the CPU from the path or reader `f`. A pipe or a reader is left just past the index's end.
+
+    Raises RuntimeError if the file is missing, damaged or of a kind that is not supported. `io_flags` has no effect.
+    """
+    with streams.opened(f) as (source, name):
+        return _Reader(source, name).whole()
 
 
 def deserialize_index(data: Any, io_flags: int = 0) -> Any:
@@ -87,7 +91,7 @@ class _Reader(Cursor):
         )
         inner.reset()
         index = (IndexIDMap2 if tag == layout.ID_MAP_2 else IndexIDMap)(inner)
-        inner._contents = contents
+        inner._contents, index.own_fields = contents, True
         return index
 
     def _stored(self, tag: bytes, place: str = "an index") -> StoredIndex:
@@ -123,8 +127,7 @@ class _Reader(Cursor):
         index = IndexPQ(header.d, *self._pq_shape(header), header.metric)
         self._codebooks(index, header)
         codes = self.vector((header.ntotal, index.code_size), "u1", "the codes")
-        if search_type := self.numbers(layout.PQ_MODE)[0]:
-            raise absent.refusal(f"IndexPQ's search_type {search_type}, only 0 (ST_PQ)", "")
+        index.search_type, _, index.polysemous_ht = self.numbers(layout.PQ_MODE)
         batch = slice(None), np.zeros(header.ntotal, np.int32), codes
         _load(index, header, np.array([header.ntotal]), np.arange(header.ntotal), [batch])
         return index
@@ -145,7 +148,7 @@ class _Reader(Cursor):
             self._codebooks(index, header)
         else:
             index = IndexIVFFlat(quantizer, header.d, nlist, header.metric)
-        index.nprobe = nprobe
+        index.nprobe, index.own_fields = nprobe, True
         _load(index, header, *self._lists(index, header.ntotal))
         index.set_direct_map_type(direct_map)
         return index

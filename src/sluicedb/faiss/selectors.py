@@ -136,6 +136,11 @@ class IDSelectorBitmap(IDSelector):
                 f"not {array.dtype} of shape {array.shape}"
             )
 
+    @property
+    def n(self) -> int:
+        """The bitmap's length in bytes."""
+        return len(self._source)
+
     def _bytes(self) -> NDArray[np.uint8]:
         return np.ascontiguousarray(to_numpy(as_array(self._source, "bitmap")))
 

@@ -1,7 +1,5 @@
 """The base of the indexes that hold vectors themselves: everything that writes."""
 
-import os
-import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, ClassVar, Self
@@ -9,19 +7,20 @@ from typing import Any, ClassVar, Self
 from sluicedb import checks
 from sluicedb.backends import choose
 from sluicedb.faiss import arguments
-from sluicedb.faiss.arguments import Ids
+from sluicedb.faiss.arguments import METRICS, Ids
 from sluicedb.faiss.contents import Contents, Probing, Store
 from sluicedb.faiss.errors import ArgumentError
 from sluicedb.faiss.index import Index, checked
 from sluicedb.faiss.labels import Labels
 from sluicedb.faiss.parameters import SearchParameters
 from sluicedb.faiss.selectors import IDSelector, IDSelectorBatch
+from sluicedb.write_lock import WriteLock
 
 NO_PROBING = Probing()
 
 
 class StoredIndex(Index):
-    __slots__ = ("_backend", "_contents", "_d", "_locks", "_metric")
+    __slots__ = ("_backend", "_contents", "_d", "_metric", "_write_lock")
 
     KEEPS_IDS: ClassVar[bool] = False  # otherwise an id is a position, and removal renumbers
     code_size: Any
@@ -31,7 +30,7 @@ class StoredIndex(Index):
         self._d, self._metric = checks.dimension(arguments.count(d, "d")), arguments.metric_type(metric)
         self._backend = choose("cpu")[0]
         self._contents = Contents(None, Labels())
-        self._locks: dict[int, threading.Lock] = {}  # by process: a forked child must not inherit a held lock
+        self._write_lock = WriteLock()
 
     @property
     def _base(self) -> "StoredIndex":
@@ -41,6 +40,10 @@ class StoredIndex(Index):
         return self._contents[:2]
 
     def sa_code_size(self) -> int:
+        return int(self.code_size)
+
+    def _decoding_bytes(self) -> int:
+        """What reconstructing one vector takes besides the vector: a copy of its code."""
         return int(self.code_size)
 
     def _train(self, x: Any) -> None:
@@ -68,8 +71,15 @@ class StoredIndex(Index):
 
     @contextmanager
     def _writing(self) -> Iterator[Contents]:
-        with self._locks.setdefault(os.getpid(), threading.Lock()):
+        with self._write_lock.held():
+            if self._contents.store and self._contents.store.overtaken:  # by Ctrl-C, or by a fork during a write
+                self._contents = self._contents.rebuilt(self.device)
             yield self._contents
+
+    def _set_metric(self, metric: int) -> None:
+        with self._writing() as contents:
+            if metric != self._metric:
+                self._contents, self._metric = contents.rebuilt(self.device, metric=METRICS[metric]), metric
 
     def _add(self, x: Any, ids: Ids | None, mapped: bool) -> None:
         vectors = arguments.matrix(x, self._d)
@@ -83,6 +93,9 @@ class StoredIndex(Index):
 
     def _remove(self, x: Any, mapped: bool) -> int:
         selector = x if isinstance(x, IDSelector) else IDSelectorBatch(x)
+        if not selector._pure:  # the caller's function may use the index, so it runs before the lock is taken
+            ids = ((mapped and self._contents.mapped) or self._contents.own).ids
+            selector = IDSelectorBatch(ids[selector._flags(ids)])
         with self._writing() as contents:
             if not contents.mapped:
                 self._check_removal()
@@ -123,8 +136,14 @@ class StoredIndex(Index):
     def _copy(self, device: str, dtype: str | None = None, mapped: bool = False) -> Self:
         self._catch_up()
         copy = object.__new__(type(self))._take(self)
-        copy._backend, copy._locks = choose(device)[0], {}
+        copy._backend, copy._write_lock = choose(device)[0], WriteLock()
         copy._separate()
         contents = self._contents if mapped else self._contents._replace(mapped=None)
         copy._contents = contents.rebuilt(copy.device, dtype)
         return copy
+
+
+class IndexFlatCodes(StoredIndex):
+    """The base of the indexes that have no inverted lists."""
+
+    __slots__ = ()

@@ -2,94 +2,199 @@
 
 import io
 import os
+import socket
+import stat
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
-from sluicedb.faiss.errors import FileError, MissingFileError
-from sluicedb.files import replacing
+from sluicedb import host
+from sluicedb.faiss.errors import ArgumentError, FileError, MissingFileError, RefusedError
+from sluicedb.files import local_path, replacing
 
 BLOCK = 2**20
 
 Write = Callable[[Any], object]
 
 
+class IOReader:
+    """The base of Faiss's readers."""
+
+    def read_bytes(self, totsz: int) -> bytes:
+        """The next `totsz` bytes, or fewer if the stream ends first."""
+        raise NotImplementedError(f"{type(self).__name__} reads nothing; use PyCallbackIOReader")
+
+
+class IOWriter:
+    """The base of Faiss's writers."""
+
+    def write_bytes(self, b: Any) -> int:
+        """Write all of the bytes `b`, and return how many they are."""
+        raise NotImplementedError(f"{type(self).__name__} writes nothing; use PyCallbackIOWriter")
+
+
+class PyCallbackIOReader(IOReader):
+    """Reads through `callback`, a function such as a file's `read`, which is asked for at most `bs` bytes at a time."""
+
+    def __init__(self, callback: Callable[[int], bytes], bs: int = BLOCK) -> None:
+        self.callback, self.bs = callback, bs
+
+    def read_bytes(self, totsz: int) -> bytes:
+        pieces = []
+        while wanted := min(totsz, self.bs):
+            piece = self.callback(wanted)
+            if not isinstance(piece, bytes | bytearray | memoryview):
+                raise FileError(f"the reader's callback must return bytes, not {type(piece).__name__}")
+            if len(piece) > wanted:
+                raise FileError(f"the reader's callback was asked for {wanted:,} bytes, and returned {len(piece):,}")
+            if not piece:
+                break
+            pieces.append(bytes(piece))
+            totsz -= len(piece)
+        return b"".join(pieces)
+
+
+class PyCallbackIOWriter(IOWriter):
+    """Writes through `callback`, a function such as a file's `write`, which is given at most `bs` bytes at a time."""
+
+    def __init__(self, callback: Callable[[bytes], object], bs: int = BLOCK) -> None:
+        self.callback, self.bs = callback, bs
+
+    def write_bytes(self, b: Any) -> int:
+        # An unbuffered file or a socket may take only a part, and says how much. As in Faiss, what any other callback
+        # returns means nothing: it may be True, or the size of the piece once compressed.
+        counts = isinstance(getattr(self.callback, "__self__", None), io.RawIOBase | socket.socket)
+        left = memoryview(b)
+        while left:
+            piece = bytes(left[: self.bs])
+            taken = self.callback(piece)
+            if counts and not taken and self.callback.__name__ != "sendall":
+                raise FileError("the writer's file took no bytes; it must be in blocking mode")
+            left = left[taken if counts and isinstance(taken, int) else len(piece) :]
+        return len(b)
+
+
+class BufferedIOReader(PyCallbackIOReader):
+    """Passes each read on to `reader`. Unlike Faiss's, it does not read ahead."""
+
+    def __init__(self, reader: IOReader, bsz: int = BLOCK) -> None:
+        super().__init__(reader.read_bytes, bsz)
+
+
+class BufferedIOWriter(PyCallbackIOWriter):
+    """Passes each write on to `writer` at once, so that nothing is left to flush."""
+
+    def __init__(self, writer: IOWriter, bsz: int = BLOCK) -> None:
+        super().__init__(writer.write_bytes, bsz)
+
+
+class Source(Protocol):
+    """The bytes of an index, which the reader takes in any order."""
+
+    def reach(self, stop: int) -> int:
+        """How many bytes there are. A stream is read up to `stop` to find out, and no further."""
+
+    def read_at(self, start: int, target: memoryview) -> int:
+        """Fill `target` with bytes that have been reached, and return how many there were."""
+
+
 class InMemory:
-    """Enough of a file for the reader, over a buffer that `io.BytesIO` would copy."""
+    """A `Source` over bytes or a uint8 array."""
 
     def __init__(self, data: Any) -> None:
-        buffer = np.ascontiguousarray(data) if isinstance(data, np.ndarray) else data
-        self._bytes, self._at = np.frombuffer(buffer, np.uint8).data, 0
+        if isinstance(data, np.ndarray) and data.dtype != np.uint8:
+            raise ArgumentError(f"data must be the uint8 array that serialize_index gave, not {data.dtype}")
+        self._bytes = np.frombuffer(np.ascontiguousarray(data) if isinstance(data, np.ndarray) else data, np.uint8).data
 
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._at = offset + len(self._bytes) * (whence == os.SEEK_END)
-        return self._at
+    def reach(self, stop: int) -> int:
+        return len(self._bytes)
 
-    def readinto(self, target: memoryview) -> int:
-        target[:] = self._bytes[self._at : self._at + len(target)]
+    def read_at(self, start: int, target: memoryview) -> int:
+        target[:] = self._bytes[start : start + len(target)]
         return len(target)
 
 
-Source = io.BufferedIOBase | InMemory
+class _RegularFile:
+    def __init__(self, file: io.BufferedIOBase) -> None:
+        self._file, self._size = file, file.seek(0, os.SEEK_END)
+
+    def reach(self, stop: int) -> int:
+        return self._size
+
+    def read_at(self, start: int, target: memoryview) -> int:
+        self._file.seek(start)
+        return self._file.readinto(target)
 
 
-class PyCallbackIOReader:
-    """Reads through a function such as a file's `read`, to its end."""
-
-    def __init__(self, callback: Callable[[int], bytes], bs: int = BLOCK) -> None:
-        self._callback, self._block = callback, bs
-
-    def _contents(self) -> io.BytesIO:
-        file = io.BytesIO()
-        while piece := self._callback(self._block):
-            file.write(piece)
-        return file
+class StreamFailure(Exception):
+    """Carries a callback's own error, as its cause, past the code that blames errors on the file."""
 
 
-class PyCallbackIOWriter:
-    """Writes through a function such as a file's `write`."""
+class _Stream:
+    """Keeps what it has read, because a stream cannot go back. Whatever follows the index stays in the stream."""
 
-    def __init__(self, callback: Callable[[bytes], object], bs: int = BLOCK) -> None:
-        self._callback, self._block = callback, bs
+    def __init__(self, reader: IOReader) -> None:
+        self._reader, self._kept = reader, io.BytesIO()
 
-    def _write(self, data: Any) -> None:
-        left = memoryview(data)
-        while left:
-            piece = bytes(left[: self._block])
-            written = self._callback(piece)  # an unbuffered file may take only a part
-            if written == 0:
-                raise FileError("the writer's callback took no bytes")
-            left = left[written if isinstance(written, int) else len(piece) :]
+    def reach(self, stop: int) -> int:
+        size = self._kept.seek(0, os.SEEK_END)
+        while size < stop:
+            if size % host.LARGE_BYTES >= host.LARGE_BYTES - BLOCK:  # a damaged count must not reserve anything
+                host.require(2 * host.LARGE_BYTES)
+            try:
+                piece = self._reader.read_bytes(min(stop - size, BLOCK))
+            except Exception as error:
+                raise StreamFailure from error
+            if not piece:
+                break
+            size += self._kept.write(piece)
+        return size
 
-
-def BufferedIOReader(reader: PyCallbackIOReader, bsz: int = BLOCK) -> PyCallbackIOReader:
-    return reader
-
-
-def BufferedIOWriter(writer: PyCallbackIOWriter, bsz: int = BLOCK) -> PyCallbackIOWriter:
-    return writer
-
-
-@contextmanager
-def opened(source: str | os.PathLike[str] | PyCallbackIOReader) -> Iterator[tuple[Source, str]]:
-    """A seekable file, and its name for messages."""
-    if isinstance(source, PyCallbackIOReader):
-        yield source._contents(), "the stream"
-    else:
-        with _as_runtime_errors(), Path(source).open("rb") as file:
-            yield file, os.fspath(source)
+    def read_at(self, start: int, target: memoryview) -> int:
+        self._kept.seek(start)
+        return self._kept.readinto(target)
 
 
 @contextmanager
-def created(target: str | os.PathLike[str] | PyCallbackIOWriter) -> Iterator[Write]:
-    if isinstance(target, PyCallbackIOWriter):
-        yield target._write
+def opened(source: str | os.PathLike[str] | IOReader) -> Iterator[tuple[Source, str]]:
+    """The bytes of a file, a pipe or a reader, and their name for messages."""
+    if isinstance(source, IOReader):
+        with _unwrapping_failures():
+            yield _Stream(source), "the stream"
     else:
-        with _as_runtime_errors(), replacing(target) as file:
+        with _as_runtime_errors(), _unwrapping_failures(), _path(source).open("rb") as file:
+            regular = stat.S_ISREG(os.fstat(file.fileno()).st_mode)
+            unbuffered = PyCallbackIOReader(lambda size: os.read(file.fileno(), size))
+            yield _RegularFile(file) if regular else _Stream(unbuffered), os.fspath(source)
+
+
+@contextmanager
+def created(target: str | os.PathLike[str] | IOWriter) -> Iterator[Write]:
+    """A function that writes bytes. A regular file is replaced atomically, and a pipe or a device is written to."""
+    if isinstance(target, IOWriter):
+        yield target.write_bytes
+    else:
+        path = _path(target)
+        with _as_runtime_errors(), path.open("wb") if path.exists() and not path.is_file() else replacing(path) as file:
             yield file.write
+
+
+def _path(path: str | os.PathLike[str]) -> Path:
+    try:
+        return local_path(path, "f")
+    except ValueError as error:
+        raise RefusedError(*error.args) from None
+
+
+@contextmanager
+def _unwrapping_failures() -> Iterator[None]:
+    try:
+        yield
+    except StreamFailure as failure:
+        raise failure.__cause__ or failure from None
 
 
 @contextmanager

@@ -1,17 +1,22 @@
 """Find the vectors that an index cannot take, and say what is wrong with them."""
 
+from collections.abc import Callable
 from types import TracebackType
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from sluicedb import bounds, checks
-from sluicedb.arrays import Array, to_numpy
+from sluicedb.arrays import Array, like, to_numpy
 from sluicedb.backends import choose
 from sluicedb.backends.cpu.memory import as_float32
-from sluicedb.backends.protocol import Backend
+from sluicedb.backends.protocol import Backend, BadQuery
 from sluicedb.dense.state import BadRow
+from sluicedb.faiss.errors import RefusedError
 from sluicedb.ivfpq.rows import float_rows, good_squares, pieces
+
+Found = TypeVar("Found")
 
 
 class Explaining:
@@ -54,5 +59,16 @@ def finite(queries: Array) -> NDArray[np.bool_]:
     return good
 
 
+def search_finite(search: Callable[[Array], Found], queries: Array) -> tuple[slice | NDArray[np.bool_], Found | None]:
+    """Which queries are finite, and what they find if there are any."""
+    try:
+        return slice(None), search(queries)
+    except (ValueError, BadQuery):
+        good = finite(queries)
+        if good.all():
+            raise
+    return good, search(queries[like(good, queries)]) if good.any() else None
+
+
 def _refusal(name: str, position: int, vector: Array) -> ValueError:
-    return ValueError(f"{name}[{position}] {checks.fault(vector, 'float32', 'dot or l2')}")
+    return RefusedError(f"{name}[{position}] {checks.fault(vector, 'float32', 'dot or l2')}")

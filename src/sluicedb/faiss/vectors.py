@@ -1,5 +1,6 @@
 """Stand-ins for Faiss's C++ vectors and pointers."""
 
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numpy as np
@@ -9,10 +10,14 @@ Value = TypeVar("Value")
 
 
 class Vector:
-    """A read-only `std::vector`."""
+    """A read-only `std::vector`. It follows its owner's changes, because it calls `read` for the values each time."""
 
-    def __init__(self, values: NDArray[Any]) -> None:
-        self._values = values.reshape(-1)
+    def __init__(self, read: Callable[[], NDArray[Any]]) -> None:
+        self._read = read
+
+    @property
+    def _values(self) -> NDArray[Any]:
+        return self._read().reshape(-1)
 
     def size(self) -> int:
         return len(self._values)
@@ -24,6 +29,19 @@ class Vector:
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
         return np.array(self._values, dtype)
+
+
+class Pointer:
+    """An object's `this`, through which programs hand over ownership. Here Python owns everything."""
+
+    def disown(self) -> None:
+        pass
+
+    def acquire(self) -> None:
+        pass
+
+    def own(self, owned: bool = True) -> bool:
+        return True
 
 
 def vector_to_array(vector: Vector) -> NDArray[Any]:

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sluicedb.arrays import Array, to_numpy
-from sluicedb.faiss import layout, streams
+from sluicedb.faiss import arguments, layout, streams
 from sluicedb.faiss.arguments import Ids
 from sluicedb.faiss.codes import CodedStore
 from sluicedb.faiss.contents import Contents
@@ -22,7 +22,7 @@ from sluicedb.faiss.ivf import DirectMap, IndexIVF, IndexIVFPQ
 from sluicedb.faiss.pq import IndexPQ, ProductQuantizer
 
 
-def write_index(index: Index, f: str | os.PathLike[str] | streams.PyCallbackIOWriter, io_flags: int = 0) -> None:
+def write_index(index: Index, f: str | os.PathLike[str] | streams.IOWriter, io_flags: int = 0) -> None:
     """Write an index from any device. A file is replaced atomically: if this fails, the old one is still there."""
     checked(index)
     with streams.created(f) as write:
@@ -30,8 +30,11 @@ def write_index(index: Index, f: str | os.PathLike[str] | streams.PyCallbackIOWr
 
 
 def serialize_index(index: Index, io_flags: int = 0) -> NDArray[np.uint8]:
+    """The bytes that `write_index` would write for `index`, as a uint8 array. `io_flags` has no effect."""
+    size = checked(index).ntotal * (index._base.code_size + 8)
+    arguments.require_room(size, f"the bytes of {index.ntotal:,} vectors", "write_index needs no such copy")
     file = io.BytesIO()
-    _Writer(file.write).index(checked(index))
+    _Writer(file.write).index(index)
     return np.frombuffer(file.getbuffer(), np.uint8)
 
 
@@ -89,7 +92,7 @@ class _Writer:
         self._numbers("Q", contents.own.count * index.code_size)
         for _, codes in _by_list(contents)[2]:
             self._array(to_numpy(codes), "u1")
-        self._numbers(layout.PQ_MODE, 0, 0, index.pq.M * index.pq.nbits + 1)
+        self._numbers(layout.PQ_MODE, 0, 0, index.polysemous_ht)
 
     def _ivf(self, index: IndexIVF, contents: Contents) -> None:
         self._header(layout.IVF_PQ if isinstance(index, IndexIVFPQ) else layout.IVF_FLAT, index, contents)
