@@ -95,6 +95,49 @@ def test_whole_numbers_keep_their_ties_and_duplicates_their_zeros(rng, values, w
     np.testing.assert_array_equal(fitted.kneighbors()[1], want.argsort(axis=1, kind="stable")[:, :5])
 
 
+SPREAD_OUT = {
+    "far clusters": lambda noise: noise + 1e9 * (np.arange(len(noise)) % 3)[:, None],
+    "timestamps in bursts": lambda noise: (
+        noise + np.eye(1, noise.shape[1]) * (np.arange(len(noise)) // 20)[:, None] * 1e8
+    ),
+    "a fill value": lambda noise: np.vstack([np.full_like(noise[:1], 1e30), noise[1:]]),
+    "a float32 fill value": lambda noise: np.vstack([np.full_like(noise[:1], 1e36), noise[1:]]).astype("f4"),
+    "near copies": lambda noise: noise[np.arange(len(noise)) // 8] + 1e-9 * noise,
+    "copies of near copies": lambda noise: (noise[:2][np.arange(len(noise)) % 2] + 1e-9 * noise)[
+        np.arange(len(noise)) % 50
+    ],
+    "two values": lambda noise: np.vstack([noise[:101], 3 + 1e-9 * np.sign(noise[101:, :1]) + 0 * noise[101:]]),
+}
+
+
+@pytest.mark.parametrize("kind", SPREAD_OUT)
+@pytest.mark.parametrize("width", [3, 20], indirect=True)
+def test_neighbours_that_float32_cannot_tell_apart_are_found(rng, kind, width):
+    samples = SPREAD_OUT[kind](rng.standard_normal((200, width)))
+    fitted, want = pickle.loads(pickle.dumps(ours().fit(samples))), cdist(samples, samples)
+    distances, indices = fitted.kneighbors(samples[1:], 6)
+    np.testing.assert_array_equal(indices, want[1:].argsort(axis=1, kind="stable")[:, :6])
+    np.testing.assert_allclose(distances, np.sort(want[1:], axis=1)[:, :6], rtol=2.0**-16)
+    np.fill_diagonal(want, np.inf)
+    np.testing.assert_array_equal(fitted.kneighbors()[1][1:], want[1:].argsort(axis=1, kind="stable")[:, :5])
+
+
+def test_cosine_finds_neighbours_among_directions_that_all_but_agree(rng):
+    samples = (rng.standard_normal((100, 20)) + 1e6).astype("f4")
+    units = samples / np.linalg.norm(samples.astype("f8"), axis=1, keepdims=True)
+    found = ours(metric="cosine").fit(samples).kneighbors(samples, 4)[1]
+    np.testing.assert_array_equal(found, cdist(units, units).argsort(axis=1)[:, :4])
+
+
+@pytest.mark.parametrize("mode", ["distance", "connectivity"])
+def test_a_graph_that_does_not_fit_is_refused(rng, mode, monkeypatch):
+    fitted = ours(n_neighbors=1999, mode=mode).fit(samples := gaussian(rng, 2000, 4))
+    monkeypatch.setattr("sluicedb.host.free_host_bytes", lambda: 70 * 10**6)
+    with pytest.raises(MemoryError, match="lower n_neighbors"):
+        fitted.transform(samples)
+    assert fitted.transform(samples[:100]).shape == (100, 2000)
+
+
 def test_the_tree_leaves_many_neighbours_to_the_index(rng):
     samples = rng.integers(40, size=(600, 2))
     fitted, want = ours().fit(samples), cdist(samples[:50], samples).argsort(axis=1, kind="stable")

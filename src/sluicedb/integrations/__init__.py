@@ -1,1 +1,1 @@
-"""Adapters for other libraries. Each module needs the extra of its own name."""
+"""Adapters for other libraries. `langchain` and `sklearn` each need the extra of that name."""

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.spatial import KDTree
 
-from sluicedb import checks, extras
+from sluicedb import checks, extras, host
 from sluicedb.backends.cpu import threads
 from sluicedb.dense.index import Index
 from sluicedb.dense.state import runs
@@ -24,6 +24,12 @@ COMPONENTS = 2**22  # converted at a time
 TREE_GROWTH = 3  # each feature makes a k-d tree read about this many times as many samples for a neighbour
 TREE_LEAF = 32
 TREE_REACH = 1e17  # the index decides whether a query beyond this is too large
+# Rounding a query and a sample to float32 moves them apart by up to 2**-23 of the query's norm. That is at most 2**-16
+# of their distance, unless its square is below this share of the query's squared norm.
+NEAR = 2.0**-14
+UNDERFLOW = 2.0**-100  # a float32 square below this may have lost digits
+WIDENING = 8
+GRAPH_BYTES = 20  # for each neighbour: a float64 value, its index, and the narrower index of a sparse matrix
 FLOATS = [np.float64, np.float32]
 EXPONENTS = -12, 24  # data whose reach is beyond these is scaled, lest float32 squares vanish or overflow
 
@@ -32,9 +38,12 @@ class KNeighborsTransformer(neighbors.KNeighborsTransformer):  # type: ignore[mi
     """Turn dense samples into a sparse graph of their exact nearest neighbours among the fitted samples.
 
     As in scikit-learn, a fitted sample is its own neighbour, and `mode="distance"` gives one more than `n_neighbors`.
-    `metric` is "euclidean" (also "l2" or "minkowski"), "sqeuclidean" or "cosine". Samples are compared in float32, and
-    ties go to the earlier one. `n_jobs` limits the CPU threads; the default is all.
+    `metric` is "euclidean" (also "l2" or "minkowski"), "sqeuclidean" or "cosine". Samples are compared in float32, or
+    in float64 where they are too close for that, and ties go to the earlier one. `n_jobs` limits the CPU threads; the
+    default is all. `device` is as for an `Index`.
     """
+
+    _samples: NDArray[Any] | None = None  # as given, unless the index holds them without rounding
 
     _parameter_constraints: ClassVar[dict[str, Any]] = {
         "mode": [StrOptions({"distance", "connectivity"})],
@@ -63,9 +72,13 @@ class KNeighborsTransformer(neighbors.KNeighborsTransformer):  # type: ignore[mi
         with threads.limited(self._threads()):
             batches = (space.embedded(samples[part]) for part in self._parts(len(samples)))
             self._index = Index.build(batches, "l2", device=self.device, reserve=len(samples))
-        wanted = self._suits_a_tree(self.n_neighbors)
-        self._tree = KDTree(self._index.gather(range(len(samples))), TREE_LEAF) if wanted else None
+        self._samples = self._tree = None
+        if samples.dtype != np.float32 or self.metric == "cosine":
+            host.require(samples.nbytes)
+            self._samples = samples.copy()
         self._space, self.n_samples_fit_, self._n_features_out = space, len(samples), len(samples)
+        if self._suits_a_tree(self.n_neighbors):
+            self._built_tree()
         self.effective_metric_ = self.metric if self.metric in ("cosine", "sqeuclidean") else "euclidean"
         self.effective_metric_params_: dict[str, Any] = {}
         return self
@@ -80,13 +93,22 @@ class KNeighborsTransformer(neighbors.KNeighborsTransformer):  # type: ignore[mi
                 f"Expected n_neighbors {'<' if X is None else '<='} n_samples_fit, but n_neighbors = {k}, "
                 f"n_samples_fit = {self.n_samples_fit_}"
             )
+        count = self.n_samples_fit_ if samples is None else len(samples)
+        try:
+            host.require(GRAPH_BYTES * count * k, 16 * COMPONENTS)
+        except MemoryError as error:
+            remedy = "lower n_neighbors, or transform fewer samples at a time"
+            raise MemoryError(
+                f"cannot hold {k:,} neighbours for each of {count:,} samples; {remedy} ({error})"
+            ) from None
+        distances, indices = np.empty((count, k)), np.empty((count, k), np.int64)
         with threads.limited(self._threads()):
-            if samples is None:
-                found = [self._others(np.arange(part.start, part.stop), k) for part in self._parts(len(self._index))]
-            else:
-                found = [self._nearest(self._space.embedded(samples[part]), k) for part in self._parts(len(samples))]
-        squares, indices = map(np.concatenate, zip(*found, strict=True))
-        distances = self._space.distances(squares.astype(np.float64))
+            for part in self._parts(count, k):
+                if samples is None:
+                    squares, indices[part] = self._others(np.arange(part.start, part.stop), k)
+                else:
+                    squares, indices[part] = self._nearest(self._space.embedded(samples[part]), k)
+                distances[part] = self._space.distances(squares)
         if samples is not None and self.effective_metric_ == "cosine":
             zero = ~samples.any(axis=1)
             distances[zero], indices[zero] = 1, np.arange(k)
@@ -112,29 +134,86 @@ class KNeighborsTransformer(neighbors.KNeighborsTransformer):  # type: ignore[mi
         """With few features and many samples, it rules out most of them unread, which no scan on a CPU can match."""
         return self._index.device == "cpu" and int(k) * TREE_GROWTH ** (self._index.dim + 1) < len(self._index)
 
+    def _built_tree(self) -> KDTree:
+        if self._tree is None:
+            host.require(16 * len(self._index) * self._index.dim)
+            self._tree = KDTree(self._points(np.arange(len(self._index))), TREE_LEAF)
+        return self._tree
+
+    def _points(self, rows: NDArray[np.int64]) -> NDArray[Any]:
+        """Some fitted samples as they are compared, without rounding."""
+        return self._index.gather(rows) if self._samples is None else self._space.embedded(self._samples[rows])
+
     def _nearest(self, queries: NDArray[Any], k: int) -> Hits:
+        """Squared distances, as float64, and indices."""
         if self._tree is None or not self._suits_a_tree(k) or np.abs(queries).max() > TREE_REACH:
-            return self._index.search(queries, k)
-        workers = self._threads() if len(queries) > 1000 else 1
-        distances, indices = map(np.asarray, self._tree.query(queries.astype(np.float32), k + 1, workers=workers))
-        squares = np.square(distances).astype(np.float32)
-        equal = squares[:, 1:] == squares[:, :-1]
-        some = equal.any(axis=1)
-        indices[some] = np.take_along_axis(indices[some], np.lexsort((indices[some], squares[some])), axis=1)
-        if (tied := equal[:, -1]).any():  # the tree may have passed over an earlier sample
-            squares[tied, :k], indices[tied, :k] = self._index.search(queries[tied], k)
-        return Hits(squares[:, :k], indices[:, :k])
+            return self._scan(queries, k)
+        (squares, indices), tied = self._query_tree(queries, k, k + 1)
+        if tied.any():
+            squares[tied], indices[tied] = self._scan(queries[tied], k)
+        return Hits(squares, indices)
+
+    def _scan(self, queries: NDArray[Any], k: int) -> Hits:
+        """Search the index, and measure again in float64 the neighbours that are too near for float32."""
+        narrow, indices = self._index.search(queries, k)
+        squares, limits = narrow.astype(np.float64), np.full(len(queries), UNDERFLOW)
+        if self._samples is not None or queries.dtype != np.float32:
+            limits += NEAR * np.einsum("ij,ij->i", queries, queries)
+        near = squares < limits[:, None]
+        which, ranks = near.nonzero()
+        for part in self._parts(len(which)):
+            places = which[part], ranks[part]
+            offsets = np.subtract(queries[which[part]], self._points(indices[places]), dtype=np.float64)
+            squares[places] = _shortened(np.einsum("ij,ij->i", offsets, offsets))
+        _sort(squares, indices)
+        # If even the last is that near, the index may have passed over a nearer one, unless all equal the query.
+        if (doubtful := near[:, -1] & squares.any(axis=1)).any():
+            distinct, inverse = np.unique(queries[doubtful], axis=0, return_inverse=True)
+            found = self._query_tree_past_ties(distinct, k, k + 1)
+            squares[doubtful], indices[doubtful] = found.scores[inverse], found.ids[inverse]
+        return Hits(squares, indices)
+
+    def _query_tree(self, queries: NDArray[Any], k: int, count: int) -> tuple[Hits, NDArray[np.bool_]]:
+        """The best k of the tree's nearest `count`, and for which queries it may have passed over an earlier tie."""
+        shape, workers = (len(queries), min(count, len(self._index))), self._threads() if len(queries) > 1000 else 1
+        distances, indices = self._built_tree().query(queries, shape[1], workers=workers)
+        squares, indices = _shortened(np.square(distances)).reshape(shape), indices.reshape(shape)
+        _sort(squares, indices)
+        tied = (squares[:, k - 1] == squares[:, -1]) & (count < len(self._index))
+        return Hits(squares[:, :k], indices[:, :k]), tied
+
+    def _query_tree_past_ties(self, queries: NDArray[Any], k: int, count: int) -> Hits:
+        squares, indices = np.empty((len(queries), k)), np.empty((len(queries), k), np.int64)
+        for part in self._parts(len(queries), count):
+            (squares[part], indices[part]), tied = self._query_tree(queries[part], k, count)
+            if len(again := tied.nonzero()[0] + part.start):
+                squares[again], indices[again] = self._query_tree_past_ties(queries[again], k, WIDENING * count)
+        return Hits(squares, indices)
 
     def _others(self, rows: NDArray[np.int64], k: int) -> Hits:
-        found = self._nearest(self._index.gather(rows), k + 1)
+        found = self._nearest(self._points(rows), k + 1)
         kept = np.argsort(found.ids == rows[:, None], axis=1, stable=True)[:, :k]
         return Hits(*(np.take_along_axis(values, kept, axis=1) for values in found))
 
-    def _parts(self, count: int) -> Iterator[slice]:
-        return runs(count, max(1, COMPONENTS // self.n_features_in_))
+    def _parts(self, count: int, k: int = 1) -> Iterator[slice]:
+        """Stretches of samples whose features, and whose k neighbours, take bounded memory."""
+        return runs(count, max(1, COMPONENTS // max(self.n_features_in_, 4 * k)))
 
     def _threads(self) -> int:
         return threads.CORES if self.n_jobs is None else int(joblib.effective_n_jobs(self.n_jobs))
+
+
+def _shortened(squares: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Rounded to float32's digits, so that they tie as the index's do, but without its limits of range."""
+    return ((squares.view(np.int64) + 2**28) & -(2**29)).view(np.float64)
+
+
+def _sort(squares: NDArray[np.float64], indices: NDArray[np.int64]) -> None:
+    """Order each query's neighbours, in place, by distance and then by index."""
+    unsorted = (squares[:, 1:] <= squares[:, :-1]).any(axis=1)
+    order = np.lexsort((indices[unsorted], squares[unsorted]))
+    for values in (squares, indices):
+        values[unsorted] = np.take_along_axis(values[unsorted], order, axis=1)
 
 
 class _Points:

@@ -1,0 +1,95 @@
+"""Check what callers of the LangChain store pass, before anything is embedded."""
+
+import inspect
+import numbers
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import sluicedb
+from sluicedb.store.collection import Collection
+
+
+def _parameters(function: Callable[..., Any], *omitted: str) -> tuple[str, ...]:
+    return tuple(name for name in inspect.signature(function).parameters if name not in omitted)
+
+
+SETTINGS = _parameters(sluicedb.open, "path")
+COLLECTION_OPTIONS = _parameters(Collection.search, "self", "vector", "k", "where")
+# A retriever passes its `search_kwargs` whatever its `search_type` is, so every search takes those of the others.
+SEARCH_OPTIONS = ("filter", "hybrid", "score_threshold", "fetch_k", "lambda_mult", *COLLECTION_OPTIONS)
+
+# The keywords of other stores, and what takes their place.
+_REMEDIES = {
+    "where filters expr pre_filter search_filter where_document": "pass filter=, such as {'year': {'$gte': 2022}}",
+    "namespace partition_name": "keep it in a metadata field and pass filter=, or use a collection for each",
+    "persist_directory folder_path path location collection_name index_name table_name": "pass collection=, a folder",
+    "distance_strategy distance_func collection_metadata normalize_L2": "pass metric='cosine', 'dot' or 'l2'",
+    "embedding_function embeddings": "pass embedding=",
+    "top_k n_results limit": "pass k=",
+    "metadata": "pass metadatas=",
+}
+
+
+def check_keywords(given: Iterable[str], known: tuple[str, ...], call: str) -> None:
+    """Refuse a keyword that is not `known`, since ignoring it could return or delete the wrong documents."""
+    for name in given:
+        if name not in known:
+            remedy = next((f"{remedy}. " for names, remedy in _REMEDIES.items() if name in names.split()), "")
+            raise TypeError(f"{call} does not take {name!r}; {remedy or 'leave it out. '}It takes {', '.join(known)}")
+
+
+def search_options(options: dict[str, Any], query: str | None = None) -> dict[str, Any]:
+    """The options of a search, with `hybrid=True` turned into the `text` to rank by, which is the `query`."""
+    check_keywords(options, SEARCH_OPTIONS, "a search")
+    if callable(options.get("filter")):
+        raise TypeError("filter must be a dict, such as {'year': {'$gte': 2022}}, not a function")
+    threshold = options.get("score_threshold")
+    if threshold is not None and not isinstance(threshold, numbers.Real):
+        raise TypeError(f"score_threshold must be a number, not {threshold!r}")
+    checked = {name: value for name, value in options.items() if name != "hybrid"}
+    if options.get("hybrid") and options.get("text") is None:
+        if query is None:
+            raise TypeError("a search by vector has no words for hybrid=True; pass them as text=")
+        checked["text"] = query
+    return checked
+
+
+def listed(values: Any, name: str) -> list[Any]:
+    """Python values from any iterable, or from a column of NumPy, pandas, Polars or Arrow. A missing one is None."""
+    if type(values) is list:
+        return values
+    if isinstance(values, str | bytes):
+        raise TypeError(f"{name} must be a list, not the one text {values!r:.60}")
+    if is_table(values) or getattr(values, "ndim", 1) != 1 or not isinstance(values, Iterable):
+        raise TypeError(f"{name} must be a list or one column, not this {type(values).__name__}")
+    if hasattr(values, "isna") and hasattr(values, "tolist"):  # pandas has several values for a missing one
+        return [None if missing else value for value, missing in zip(values.tolist(), values.isna(), strict=True)]
+    for method in ("to_pylist", "to_list", "tolist"):
+        if hasattr(values, method):
+            return list(getattr(values, method)())
+    return list(values)
+
+
+def is_table(values: Any) -> bool:
+    """Whether this is a data frame or an Arrow table, whose iteration gives columns or their names."""
+    return hasattr(type(values), "columns")
+
+
+def documents_to_add(texts: Any, metadatas: Any, ids: Any) -> tuple[list[str], Any, list[Any]]:
+    """The texts, their metadata as a collection takes it, and their ids, which are None where none was given."""
+    if metadatas is not None or ids is not None:
+        for name, values in (("texts", texts), ("metadatas", metadatas), ("ids", ids)):
+            if isinstance(values, set | frozenset) and len(values) > 1:
+                raise TypeError(f"{name} must be in order, and a set has none; pass a list")
+    texts = listed(texts, "texts")
+    for at, text in enumerate(texts):
+        if not isinstance(text, str):
+            raise TypeError(f"texts[{at}] must be text, not {text!r:.60}. Nothing was written.")
+    ids = [None] * len(texts) if ids is None else listed(ids, "ids")
+    ids = [None if isinstance(name, str) and not name else name for name in ids]
+    if metadatas is not None and not is_table(metadatas) and not isinstance(metadatas, Mapping):
+        metadatas = listed(metadatas, "metadatas") or None
+    for name, values in (("ids", ids), ("metadatas", metadatas)):
+        if isinstance(values, list) and len(values) != len(texts):
+            raise ValueError(f"got {len(texts)} texts but {len(values)} {name}")
+    return texts, metadatas, ids
