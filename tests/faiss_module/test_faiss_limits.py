@@ -14,6 +14,7 @@ from helpers import gaussian, in_forked_child
 
 import sluicedb.faiss as faiss
 from sluicedb import host
+from sluicedb.backends.cpu import threads
 from sluicedb.faiss import flat, ranges
 from sluicedb.faiss.codes import CodedStore
 
@@ -67,6 +68,36 @@ def test_copies_of_a_whole_index_are_counted_and_an_absurd_k_is_refused(descript
     for call, remedy in (index.reconstruct_n, "fewer"), (lambda: faiss.serialize_index(index), "write_index"):
         with pytest.raises(MemoryError, match=remedy):
             call()
+
+
+def test_a_wide_ivf_range_takes_little_more_than_the_two_copies_that_are_counted(rng):
+    index = filled(faiss, "IVF2,Flat", rows := gaussian(rng, 4000, 8))
+    index.range_search(rows[:9], np.inf)
+    tracemalloc.start()
+    try:
+        hits = len(index.range_search(rows, np.inf)[2])
+        assert tracemalloc.get_traced_memory()[1] < 30 * hits
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_signal_handler_can_search_while_its_thread_is_handing_out_work(rng, monkeypatch):
+    index = filled(faiss, "Flat", rows := gaussian(rng, 2000))
+
+    def search():
+        found, adjust = [], threads._pool._adjust_thread_count
+
+        def interrupted():  # which the pool calls while it holds its locks
+            monkeypatch.undo()
+            found.append(index.assign(rows).tolist())
+            adjust()
+
+        threads.CORES = 2
+        monkeypatch.setattr(threads._pool, "_adjust_thread_count", interrupted)
+        with threads.limited(2):
+            return [index.assign(rows).tolist()] == found
+
+    assert in_forked_child(search) == (True, 0)
 
 
 def test_an_endless_stream_is_not_kept_beyond_the_free_memory(monkeypatch):

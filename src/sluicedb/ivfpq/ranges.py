@@ -56,6 +56,11 @@ def _joined(parts: Iterable[Found]) -> Found:
 
 def _merged(found: Found, queries: NDArray[np.int64], more: Found) -> Found:
     """With the hits of some queries that had none."""
-    places = np.repeat(found[0].cumsum()[queries], more[0])
-    found[0][queries] = more[0]
-    return found[0], np.insert(found[1], places, more[1]), np.insert(found[2], places, more[2])
+    counts, later = found[0], np.zeros(len(found[0]), bool)
+    counts[queries], later[queries] = more[0], True
+    later = np.repeat(later, counts)
+    scores, ids = np.empty(len(later), np.float32), np.empty(len(later), np.int64)
+    scores[later], ids[later] = more[1:]
+    np.logical_not(later, out=later)
+    scores[later], ids[later] = found[1:]
+    return counts, scores, ids

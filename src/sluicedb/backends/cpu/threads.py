@@ -25,6 +25,7 @@ STOP = 2**60  # a cursor past every piece
 
 _pool: ThreadPoolExecutor
 _limit = ContextVar("threads", default=CORES)
+_caller = threading.local()  # `sharing` is set while a thread is in a call to the pool
 
 
 def _new_pool() -> None:
@@ -55,11 +56,13 @@ def share(work: Callable[[Cursor], Result], nanoseconds: float, most: int = CORE
     cursor = np.zeros(1, np.int64)
     worth = nanoseconds // WORTH_A_THREAD_NS
     threads = max(1, min(CORES, _limit.get(), most, int(worth))) if worth > 1 else 1
-    if threads == 1 and nanoseconds < LONG_NS:
+    # A signal handler works alone, because the call that it interrupted may hold the pool's locks.
+    if (threads == 1 and nanoseconds < LONG_NS) or getattr(_caller, "sharing", False):
         return [work(cursor)]
     watching = nanoseconds >= LONG_NS and threading.current_thread() is threading.main_thread()
     jobs = []
     try:
+        _caller.sharing = True
         with suppress(RuntimeError):  # no thread can start, as at exit: this one does it all
             for _ in range(threads if watching else threads - 1):
                 jobs.append(_pool.submit(work, cursor))
@@ -70,7 +73,10 @@ def share(work: Callable[[Cursor], Result], nanoseconds: float, most: int = CORE
         cursor[0] = STOP
         raise
     finally:  # leave no thread writing to the caller's buffers
-        others = [job.result() for job in jobs if not job.cancel()]
+        try:
+            others = [job.result() for job in jobs if not job.cancel()]
+        finally:
+            _caller.sharing = False
     return mine + others
 
 
