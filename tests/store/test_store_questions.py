@@ -1,5 +1,6 @@
 """Text, sparse vectors, embedding and the approximate index, from the command line."""
 
+import contextlib
 import json
 from pathlib import Path
 
@@ -57,6 +58,27 @@ def test_embedded_text_answers_by_meaning(run, found, monkeypatch):
     succeeds(run("export", "db", "out.parquet"))
     assert embedding.MODEL in succeeds(run("import", "copy", "out.parquet"))
     assert stored("copy") == stored()
+
+
+def test_a_text_gets_the_same_vector_alone_and_among_others(run):
+    assert "@751bff37182d3f1213fa05d7196b954e230abad9" in succeeds(run("import", "db", passages(), "--embed"))
+    alone = embedding.Embedder(threads=1)
+    assert [vector for _, vector, _ in stored()] == [alone.embed([text])[0].tolist() for text in TEXTS]
+
+
+def test_a_collection_that_names_the_model_without_its_revision_goes_on_working(run, found):
+    with sluicedb.open("db", device="cpu", model="Xenova/all-MiniLM-L6-v2") as db:
+        db.add(range(3), embedding.Embedder().embed(TEXTS), text=TEXTS)
+    succeeds(run("import", "db", lines({"id": 3, "text": "A yacht crosses the ocean"})))
+    succeeds(run("import", "db", lines({"id": 4, "text": "She plays the violin"}), "--embed"))
+    assert [found(question)["ids"][0][0] for question in ("tired cat", "sailing", "music")] == [0, 3, 4]
+
+
+def test_the_bar_moves_with_each_text_that_is_embedded(run, monkeypatch):
+    shares = []
+    monkeypatch.setattr(importing, "progress", lambda title: contextlib.nullcontext(shares.append))
+    succeeds(run("import", "db", passages(), "--embed"))
+    assert shares[:3] == pytest.approx([1 / 3, 2 / 3, 1])
 
 
 def test_only_the_demos_model_is_ever_loaded(run, found):

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import sluicedb
-from sluicedb.cli.options import Database, Dtype, Json, Metric
+from sluicedb.cli.options import Database, Dtype, Json, Metric, open_existing
 from sluicedb.cli.terminal import print_json, print_line, progress
-from sluicedb.embedding import MODEL, Embedder
+from sluicedb.embedding import MODEL, MODEL_NAMES, Embedder
 
 if TYPE_CHECKING:
     from sluicedb.formats.layout import Layout, Piece
@@ -60,6 +60,10 @@ def import_file(
     settings |= {"stemmer": stemmer, "model": MODEL if embed else None}
     if not Folder(database).catalogue.exists():
         settings |= recorded_settings(file, [name for name, value in settings.items() if value is None])
+    elif embed:
+        with open_existing(database) as db:
+            if (model := db.info().model) in MODEL_NAMES:
+                settings["model"] = model
     id_column = INDEX if id_column == "" else id_column
     with provisional(database), sluicedb.open(database, device="cpu", **settings) as db, progress("Importing") as show:
         before = db.info()
@@ -68,7 +72,7 @@ def import_file(
             vector_column,
             _unless_a_field(text_column, ["text"], before.text, before.fields),
             _unless_a_field(sparse_column, SPARSE_NAMES, before.sparse, before.fields),
-            needs_vectors=bool(vector_column or (before.dim and before.model != MODEL)),
+            needs_vectors=bool(vector_column or (before.dim and before.model not in MODEL_NAMES)),
             skip=skip or (),
             declared=declared,
             held=before.fields,
@@ -76,8 +80,8 @@ def import_file(
             encoding=encoding,
         )
         rows = _read_ahead(pieces(file, metadata, layout, first_id))
-        if before.model == MODEL:
-            rows = _embedded(rows, file, embed)
+        if before.model in MODEL_NAMES:
+            rows = _embedded(rows, file, embed, show)
         elif before.dim is None:
             rows = _without_stray_vectors(rows, file, layout)
         count = _load(db, file, rows, upsert, show)
@@ -100,28 +104,34 @@ def _unless_a_field(option: str | None, usual: Sequence[str], in_use: bool, fiel
     return "" if option is None and not in_use and any(name.casefold() in usual for name in fields) else option
 
 
-def _embedded(pieces: Iterator["Piece"], file: Path, asked: bool) -> Iterator["Piece"]:
-    """With vectors made from the text where the file has none, in pieces small enough to show progress."""
+def _embedded(pieces: Iterator["Piece"], file: Path, asked: bool, show: Callable[[float], None]) -> Iterator["Piece"]:
+    """With vectors made from the text where the file has none. The bar moves with each text."""
     from sluicedb.store.schema import TEXT
 
-    load, done = functools.cache(Embedder), 0.0
+    load, done, share_of_row = functools.cache(Embedder), 0.0, 0.0
+
+    def advance(rows: int) -> None:
+        nonlocal done
+        show(done := done + rows * share_of_row)
+
     for piece in pieces:
         if piece.vectors is not None:
             if asked:
                 raise ValueError(f"--embed makes vectors, but {file} has its own; leave their column out with --skip")
+            done = piece.progress
             yield piece
             continue
         if TEXT not in piece.fields:
             raise ValueError(f"{file} has no column 'text' to embed; pass --text-column")
+        share_of_row = (piece.progress - done) / piece.rows
         for start in range(0, piece.rows, EMBEDDED_ROWS):
             part = piece.cut(start, start + EMBEDDED_ROWS)
             texts = part.fields[TEXT].to_pylist()
             for name, text in zip(part.ids, texts, strict=True):
                 if not isinstance(text, str) or not text.strip():
                     raise ValueError(f"{file}: the row with the id {name!s:.60} has no text to embed")
-            share = done + (piece.progress - done) * (start + part.rows) / piece.rows
-            yield part._replace(vectors=load().embed(texts), progress=share)
-        done = piece.progress
+            vectors = load().embed(texts, advance)
+            yield part._replace(vectors=vectors, progress=done)
 
 
 def _without_stray_vectors(pieces: Iterator["Piece"], file: Path, layout: "Layout") -> Iterator["Piece"]:

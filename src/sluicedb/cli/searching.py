@@ -11,7 +11,7 @@ from rich.table import Column
 
 from sluicedb.cli.options import Database, Device, Json, Place, VectorsOn, Where, open_existing, parse_where
 from sluicedb.cli.terminal import number_column, print_json, print_rows, waiting
-from sluicedb.embedding import MODEL, Embedder
+from sluicedb.embedding import MODEL_NAMES, Embedder
 from sluicedb.formats.jsontext import distinct
 
 if TYPE_CHECKING:
@@ -162,11 +162,11 @@ def _like(db: "Collection", name: Any) -> Any:
 
 
 def _question(question: str, by: By | None, facts: "Info") -> dict[str, Any]:
-    by = by or (By.words if facts.model != MODEL else By.both if facts.text else By.meaning)
+    by = by or (By.words if facts.model not in MODEL_NAMES else By.both if facts.text else By.meaning)
     question = question.encode(errors="replace").decode()  # bytes that were not text in the terminal's encoding
     if not question.strip():
         raise ValueError("the question is empty")
-    if by != By.words and facts.model != MODEL:
+    if by != By.words and facts.model not in MODEL_NAMES:
         raise ValueError(f"--by {by} needs a collection that was imported with --embed")
     if by != By.meaning and facts.ids and not facts.text:
         raise ValueError("this collection has no text to search; import some with --text-column, or pass --vector")
