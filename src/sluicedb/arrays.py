@@ -8,6 +8,8 @@ import numpy as np
 from numpy import ndarray
 from numpy.typing import NDArray
 
+from sluicedb import sequences
+
 Array = Any  # a NumPy array or a torch tensor
 
 STORAGE = {"float32": 4, "float16": 2, "bfloat16": 2}  # bytes
@@ -49,13 +51,9 @@ def as_array(value: Any, name: str) -> Array:
 
 
 def _convert(value: Any, name: str) -> Array:
-    pyarrow = sys.modules.get("pyarrow")
-    if pyarrow is not None and isinstance(value, pyarrow.Table | pyarrow.RecordBatch) and value.num_columns == 1:
-        value = value.column(0) if hasattr(value.schema[0].type, "value_type") else value
-    if pyarrow is not None and isinstance(value, pyarrow.Array | pyarrow.ChunkedArray):
+    value = _from_table(value, name) if sequences.is_table(value) else sequences.native(value)
+    if sequences.is_arrow(value):
         return _from_arrow(value, name)
-    if pyarrow is not None and isinstance(value, pyarrow.ListScalar) and value.is_valid:
-        return _from_arrow(value.values, name)
     if (
         isinstance(value, list | tuple)
         and value
@@ -75,7 +73,7 @@ def _convert(value: Any, name: str) -> Array:
     try:
         array = np.asarray(value)
         if array.dtype == object and array.ndim:  # a column of lists, or Python integers beyond 64 bits
-            array = np.asarray(array.tolist())
+            array = _from_objects(value if isinstance(value, list | tuple) else array, name)
     except ValueError as error:
         widths = [np.size(row) for row in value]
         row = next((i for i, width in enumerate(widths) if width != widths[0]), None)
@@ -96,6 +94,28 @@ def _convert(value: Any, name: str) -> Array:
     return array
 
 
+def _from_objects(rows: Any, name: str) -> NDArray[Any]:
+    """NumPy does not look inside an array of objects, and makes integers of nanoseconds that are among other rows."""
+    items = [row.tolist() if type(row) is ndarray and row.dtype == object else sequences.unboxed(row) for row in rows]
+    for row, item in enumerate(items):
+        if getattr(getattr(item, "dtype", None), "kind", "") in ("m", "M"):
+            raise TypeError(f"{name}[{row}] must hold real numbers, not {item.dtype}")
+    return np.asarray(items)
+
+
+def _from_table(table: Any, name: str) -> Any:
+    """Its only column, if that holds lists. Otherwise the table, whose columns are the components."""
+    if sequences.is_instance(table, "polars", "DataFrame"):  # beside numbers, NumPy would get its times as numbers
+        for column, dtype in table.schema.items():
+            if dtype.is_temporal():
+                raise TypeError(f"{name} must hold real numbers, but its column {column!r} holds {dtype}")
+    if len(table.columns) == 1:
+        column = sequences.native(sequences.named_columns(table)[0][1])
+        if sequences.is_list(column.type) if sequences.is_arrow(column) else len(column) and np.ndim(column[0]):
+            return column
+    return table
+
+
 def too_large(item: float) -> bool:
     return isinstance(item, int) and abs(item) > sys.float_info.max
 
@@ -107,12 +127,12 @@ def _from_arrow(column: Any, name: str) -> NDArray[Any]:
     if isinstance(column, pa.ChunkedArray):
         column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
     if isinstance(column, pa.ExtensionArray):
-        column = column.storage
+        raise TypeError(f"{name} must hold real numbers, not {column.type}")
     if pa.types.is_null(column.type) and not len(column):
         return np.empty(0)
     if column.null_count:
         raise ValueError(f"{name}[{pc.index(column.is_null(), True).as_py()}] is null")
-    if not hasattr(column, "flatten") or pa.types.is_struct(column.type):
+    if not sequences.is_list(column.type):
         return np.asarray(column.to_numpy(zero_copy_only=False))
     widths = pc.list_value_length(column).to_numpy()
     width = widths[0] if len(widths) else getattr(column.type, "list_size", 0)
@@ -121,7 +141,8 @@ def _from_arrow(column: Any, name: str) -> NDArray[Any]:
     values = column.flatten()
     if values.null_count:
         raise ValueError(f"{name}[{pc.index(values.is_null(), True).as_py() // width}] holds a null")
-    return np.asarray(values.to_numpy(zero_copy_only=False)).reshape(len(column), width)
+    flat = _from_arrow(values, name)
+    return flat.reshape(len(column), width, *flat.shape[1:])
 
 
 def to_numpy(array: Array) -> NDArray[Any]:

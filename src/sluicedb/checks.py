@@ -1,7 +1,7 @@
 """Check what callers pass, and say what is wrong with it."""
 
 import operator
-from collections.abc import Set
+from collections.abc import Iterator, Set
 from typing import Any
 
 import numpy as np
@@ -60,11 +60,11 @@ def matrix(array: Array, dim: int, name: str) -> Array:
 
 
 def listing(value: Any, name: str, row_count: int = MAX_ROWS) -> Array:
-    """An array from one number, a set, a range or any array."""
+    """An array from one number, a set, a range, an iterator or any array."""
     if isinstance(value, range):
         value = value[: row_count + 1]  # so many cannot all be in range, and the first that is not is among them
         return np.arange(value.start, value.stop, value.step)
-    return as_array(list(value) if isinstance(value, Set) else value, name)
+    return as_array(list(value) if isinstance(value, Set | Iterator) else value, name)
 
 
 def selection(value: Any, name: str, row_count: int = MAX_ROWS) -> Array:

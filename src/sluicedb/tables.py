@@ -18,7 +18,12 @@ class Tabular:
 
     def to_pandas(self) -> Any:
         """`to_arrow` as a pandas DataFrame. Integers with gaps stay integers, which floats could round."""
-        return self.to_arrow().to_pandas(integer_object_nulls=True)
+        table = self.to_arrow()
+        frame = table.to_pandas(integer_object_nulls=True)
+        for field in table.schema:
+            if getattr(getattr(field.type, "value_type", None), "tz", None):  # Arrow drops the zone inside a list
+                frame[field.name] = import_module("pandas").Series(table[field.name].to_pylist(), dtype=object)
+        return frame
 
     def to_polars(self) -> Any:
         """`to_arrow` as a Polars DataFrame."""

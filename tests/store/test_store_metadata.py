@@ -4,12 +4,14 @@ import math
 from datetime import UTC, date, datetime, timedelta, timezone
 
 import numpy as np
+import pandas as pd
+import polars as pl
 import pyarrow as pa
 import pytest
 from store_fixtures import *  # noqa: F403
 from store_model import Model
 
-from sluicedb.store import masks, version
+from sluicedb.store import changes, masks, rows, version
 
 NOON = datetime(2024, 1, 2, 12)
 EVERY_KIND = {
@@ -171,6 +173,61 @@ def test_bad_filters_say_what_would_work(db, error, words, where):
     db.add(1, [1], {"year": 2020, "tags": ["a"]})
     with pytest.raises(error, match=words):
         db.count(where)
+
+
+@pytest.mark.parametrize(
+    "gap",
+    [math.nan, np.float32("nan"), pd.NA, pd.NaT, np.datetime64("NaT"), np.ma.masked, pa.scalar(None), np.array(np.nan)],
+    ids=repr,
+)
+def test_only_none_asks_for_a_missing_value(db, gap):
+    db.add([1, 2], [[1], [2]], [{"owner": "ann", "size": 0.5, "tags": ["a"], "unset": None}, {}])
+    tests = gap, {"$ne": gap}, {"$gt": gap}, {"$in": [gap]}, {"$nin": (None, gap)}, {"$not": {"$eq": gap}}
+    for where in *({field: test} for field in db.fields for test in tests), {"tags": {"$contains": gap}}:
+        with pytest.raises(ValueError, match="write None"):
+            db.delete(where=where)
+    assert (len(db), matching(db, {"owner": {"$in": ["bob", None]}})) == (2, [2])
+
+
+@pytest.mark.parametrize(
+    "owners",
+    [
+        pd.Series(["bob", None], dtype="string"),
+        pd.Series(["bob", math.nan], dtype=object),
+        pd.Categorical(["bob", None]),
+        pl.Series(["bob", None]),
+        pa.array(["bob", None]),
+        np.ma.masked_array(["bob", "x"], [False, True]),
+        {"bob", math.nan},
+    ],
+    ids=lambda owners: type(owners).__name__,
+)
+def test_a_gap_in_a_column_matches_no_rows(db, owners):
+    db.add([1, 2], [[1], [2]], [{"owner": "ann"}, {}])
+    with pytest.raises(ValueError, match="write None"):
+        db.delete(where={"owner": {"$in": owners}})
+    assert len(db) == 2
+
+
+def test_a_named_index_of_a_data_frame_is_a_field_unless_it_is_the_ids(db):
+    frame = pd.DataFrame({"n": [1, 2]}, pd.RangeIndex(2020, 2022, name="year"))
+    db.add([1, 2], [[1], [2]], frame)
+    db.add(frame.index, [[1], [2]], frame)
+    db.add([3, 4], [[1], [2]], frame.rename_axis(None).set_index("n", append=True))
+    assert db.get([1, 2020, 3]).metadata == [{"n": 1, "year": 2020}, {"n": 1}, {"n": 1}]
+
+
+def test_an_update_is_cut_up_by_the_sizes_of_its_own_rows(db, monkeypatch):
+    db.add(range(500), np.ones((500, 1)), {"tags": [["a"]] * 500}, ["a note"] * 500, [{1: 1}] * 500)
+    db.add([500, 501], np.ones((2, 1)), [{"tags": ["long" * 300_000]}, {}], [None, "a long book " * 100_000])
+    db.compact()
+    db.add(502, [1], text="a long book " * 100_000)
+    sizes = []
+    monkeypatch.setattr(changes, "Rows", lambda *chunk: sizes.append(len(chunk[1])) or rows.Rows(*chunk))
+    db.update_metadata(range(500), {"seen": [1] * 500})
+    db.update_metadata([0, 1, 501, 2, 500, 3, 4], {"seen": range(7)})
+    assert sizes == [500, 2, 1, 1, 1, 2]
+    assert [row["seen"] for row in db.get([0, 1, 501, 2, 500, 3, 4, 5]).metadata] == [*range(7), 1]
 
 
 def test_a_filter_that_contains_itself_is_refused(db):

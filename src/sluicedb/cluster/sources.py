@@ -1,18 +1,19 @@
 """Where a shard's rows come from: runs of rows in arrays, .npy files and Parquet files."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Sized
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from sluicedb import checks
+from sluicedb import checks, sequences
 from sluicedb.arrays import Array, as_array, to_numpy
 from sluicedb.backends.protocol import Form
 from sluicedb.dense.intake import batches_of, natural_dtype
 from sluicedb.dense.state import runs
+from sluicedb.files import local_path
 from sluicedb.formats.arrays import mapped
 
 PIECE_BYTES = 2**24
@@ -45,10 +46,12 @@ class Source(NamedTuple):
 
 def paths_of(vectors: Any) -> list[str] | None:
     """Absolute paths, if `vectors` names files: a worker has a working folder of its own."""
-    items = vectors if isinstance(vectors, list | tuple) else [vectors]
-    if not items or not all(isinstance(item, str | os.PathLike) for item in items):
+    given = sequences.native(vectors) if isinstance(vectors, Sized) else vectors  # a stream can only be read once
+    has_many = isinstance(given, list | tuple) or sequences.is_arrow(given) or getattr(given, "ndim", 0) == 1
+    items = given if has_many else [given]
+    if not len(items) or not all(isinstance(sequences.unboxed(item), str | os.PathLike) for item in items):
         return None
-    return [str(Path(item).absolute()) for item in items]
+    return [str(local_path(sequences.unboxed(item), "a file of vectors")) for item in items]
 
 
 def of_arrays(vectors: Any) -> list[Source]:

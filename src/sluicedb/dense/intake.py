@@ -1,6 +1,6 @@
 """What the writes of every kind of index take in."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, ValuesView
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from sluicedb.arrays import STORAGE, Array, as_array, dtype_name, to_numpy
 
 
 def batches_of(vectors: Any) -> Iterable[Any]:
+    vectors = list(vectors) if isinstance(vectors, ValuesView) else vectors
     if isinstance(vectors, list | tuple):
         return vectors if vectors and as_array(vectors[0], "vectors").ndim == 2 else [vectors]
     is_array = any(hasattr(vectors, protocol) for protocol in ("__array__", "__dlpack__", "__array_interface__"))

@@ -11,11 +11,11 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from sluicedb import sequences
 from sluicedb.formats.jsontext import INFINITIES
-from sluicedb.store import kinds
-from sluicedb.store.kinds import LIST, TYPES, ArrowType, Column
-
-Place = Callable[[int], str]  # where a batch's row is in its file, such as "line 12"
+from sluicedb.store import kinds, times
+from sluicedb.store.kinds import LIST, TIMES, TYPES, ArrowType, Column
+from sluicedb.store.times import Place
 
 DATE = r"\d{4}-\d\d-\d\d"
 TIME = DATE + r"[T ]\d\d:\d\d(:\d\d(\.\d+)?)?"
@@ -117,7 +117,7 @@ def converted(cells: Column, kind: str, name: str, place: Place) -> Column:
         if kind == "list" or kind.startswith(LIST):
             rows = [text and json.loads(text, parse_float=finite) for text in part.to_pylist()]
             lists = kinds.column(with_infinities(rows) if kind == f"{LIST}float" else rows, name)
-            return lists if kind == "list" else cast(lists, kind)
+            return lists if kind == "list" else cast(lists, kind, place)
         if kind == "float":
             return _to_floats(part)
         return _to_integers(part) if kind == "integer" else part.cast(TYPES[kind])
@@ -135,16 +135,35 @@ def converted(cells: Column, kind: str, name: str, place: Place) -> Column:
     raise ValueError(problem)
 
 
-def cast(values: Column, kind: str) -> Column:
-    """Typed values as a kind that was asked for. Times are cut to microseconds."""
-    pair = element_type(values.type), element_type(TYPES[kind])
-    is_time = [pa.types.is_date(each) or pa.types.is_timestamp(each) for each in pair]
-    if any(is_time) and any(pa.types.is_integer(each) or pa.types.is_floating(each) for each in pair):
+def cast(values: Column, kind: str, place: Place) -> Column:
+    """Typed values as a kind that was asked for. No time is cut, and none becomes a number or is made from one."""
+    given = values.type
+    if sequences.is_list(given) and kind.startswith(LIST):
+        elements = cast(values.flatten(), kind.removeprefix(LIST), kinds.place_of_element(values, place))
+        return sequences.with_elements(values, elements).cast(TYPES[kind])
+    if pa.types.is_temporal(given):
+        return _cast_times(values, kind, place)
+    if kind in TIMES and (pa.types.is_integer(given) or pa.types.is_floating(given)):
         raise ValueError("a number does not say which time it stands for; write times as 2024-01-31T12:00:00")
     try:
-        return pc.cast(values, options=pc.CastOptions(TYPES[kind], allow_time_truncate=is_time[0]))
+        return values.cast(TYPES[kind])
     except pa.ArrowNotImplementedError:
-        raise ValueError(f"it has the type {values.type}") from None
+        raise ValueError(f"it has the type {given}") from None
+
+
+def _cast_times(values: Column, kind: str, place: Place) -> Column:
+    given = values.type
+    if kind == "text":
+        return times.as_text(values)
+    if kind not in TIMES or not (pa.types.is_date(given) or pa.types.is_timestamp(given)):
+        raise ValueError(f"it holds times of the type {given}; the kind text keeps them exactly")
+    if getattr(given, "tz", None) and kind != "timestamp with zone":
+        raise ValueError("its zone would be lost; use the kind 'timestamp with zone'")
+    stored = times.from_arrow(values, place)
+    asked = stored.cast(TYPES[kind])
+    if (row := pc.index(pc.not_equal(asked.cast(stored.type), stored), True).as_py()) >= 0:
+        raise ValueError(f"{place(row)} is {stored[row]}, whose time of day would be lost; use the kind timestamp")
+    return asked
 
 
 def element_type(given: ArrowType) -> ArrowType:
@@ -165,13 +184,20 @@ def with_infinities(value: Any) -> Any:
     return float(value) if value in INFINITIES else value
 
 
-def guarded(texts: Column) -> Column:
-    """Text that a spreadsheet would run gets an apostrophe, which marks it as text."""
-    return pc.replace_substring_regex(texts, f"^('*{FORMULA})", r"'\1", max_replacements=1)
+def guarded(texts: Column, verbatim: bool = False) -> Column:
+    """Text that a spreadsheet would run gets an apostrophe, which marks it as text.
+
+    In a file that is read `verbatim`, so does empty text, because an empty cell is a missing value.
+    """
+    return pc.replace_substring_regex(texts, f"^({_guarded_start(verbatim)})", r"'\1", max_replacements=1)
 
 
-def unguarded(texts: Column) -> Column:
-    return pc.replace_substring_regex(texts, f"^'('*{FORMULA})", r"\1", max_replacements=1)
+def unguarded(texts: Column, verbatim: bool = False) -> Column:
+    return pc.replace_substring_regex(texts, f"^'({_guarded_start(verbatim)})", r"\1", max_replacements=1)
+
+
+def _guarded_start(verbatim: bool) -> str:
+    return f"'*(?:{FORMULA}|$)" if verbatim else f"'*{FORMULA}"
 
 
 def matches(cells: Column, pattern: str) -> Column:
@@ -208,7 +234,7 @@ def _to_floats(cells: Column) -> Column:
 
 def _to_microseconds(cells: Column) -> Column:
     """Times without the zeros after their sixth decimal."""
-    if pc.match_substring_regex(cells, r"\.\d{6}0*[1-9]").true_count:
+    if pc.match_substring_regex(cells, times.EXTRA_DECIMALS).true_count:
         raise Inexact("which has more than the six decimals that a time can keep")
     return pc.replace_substring_regex(cells, r"(\.\d{6})0+", r"\1")
 

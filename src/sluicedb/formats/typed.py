@@ -9,14 +9,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from sluicedb import sequences
 from sluicedb.formats import cells, vectors
-from sluicedb.formats.cells import Place
 from sluicedb.formats.layout import Layout, Piece
 from sluicedb.store import kinds
-from sluicedb.store.kinds import KINDS, LIST, Column
+from sluicedb.store.kinds import KINDS, LIST, TIMES, Column
 from sluicedb.store.schema import SPARSE
-
-TIMES = ("date", "timestamp", "timestamp with zone")
+from sluicedb.store.times import Place
 
 
 def piece(columns: dict[str, Any], count: int, layout: Layout, place: Place, progress: float) -> Piece:
@@ -44,8 +43,8 @@ def dense(values: Any, name: str, place: Place) -> NDArray[Any]:
     """A column of vectors, as lists of numbers or as text."""
     if isinstance(values, list):
         values = _number_lists(values) or _column(values, name, place)
-    values = values.storage if isinstance(values, pa.ExtensionArray) else values
-    if values.type in (pa.string(), pa.large_string(), pa.null()):
+    values = sequences.plain_arrow(values)
+    if values.type in (pa.large_string(), pa.null()):
         values = vectors.lists(values.cast(pa.large_string()), place)
     element = getattr(values.type, "value_type", pa.string())
     if not (pa.types.is_floating(element) or pa.types.is_integer(element)):
@@ -70,24 +69,26 @@ def _field(values: Any, column: str, layout: Layout, name: str | None, place: Pl
     kind, declared = layout.kind(column, name), layout.declared_kind(column, name)
     if isinstance(values, list):
         values = cells.with_infinities(values) if kind in ("float", f"{LIST}float") else values
-    elif declared and not _is_float_or_text(cells.element_type(values.type)):
-        values = _cast(values, declared, column)  # first, because it may not be storable as it is
+    elif declared and not _is_float_or_text(cells.element_type((values := sequences.plain_arrow(values)).type)):
+        values = _cast(values, declared, column, place)  # first, because it may not be storable as it is
     array = _column(values, column, place)
+    if kind and kind.startswith(LIST) and KINDS[array.type] == f"{LIST}null":
+        return _cast(array, kind, column, place)
     if kind is None or KINDS[array.type] == kind or not (declared or kind.removeprefix(LIST) in TIMES):
         return array
     if KINDS[array.type] == "text":
         return cells.converted(array, kind, column, place)
-    return _cast(array, kind, column) if declared or KINDS[array.type] == "list of text" else array
+    return _cast(array, kind, column, place) if declared or KINDS[array.type] == "list of text" else array
 
 
 def _is_float_or_text(given: Any) -> bool:
     """These have their own marks for a missing value, which a cast would not see."""
-    return bool(pa.types.is_floating(given)) or given in (pa.string(), pa.large_string(), pa.string_view())
+    return bool(pa.types.is_floating(given) or given == pa.large_string())
 
 
-def _cast(values: Column, kind: str, column: str) -> Column:
+def _cast(values: Column, kind: str, column: str, place: Place) -> Column:
     try:
-        return cells.cast(values.dictionary_decode() if pa.types.is_dictionary(values.type) else values, kind)
+        return cells.cast(values, kind, place)
     except ValueError as error:
         raise ValueError(f"the column {column!r} cannot be read as {kind}: {error}") from None
 

@@ -8,10 +8,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from sluicedb.formats.cells import SHAPES, Place, first_failure, matches
+from sluicedb import sequences
+from sluicedb.formats.cells import SHAPES, first_failure, matches
 from sluicedb.formats.jsontext import parse_json
 from sluicedb.store import terms
 from sluicedb.store.kinds import Column
+from sluicedb.store.times import Place
 
 DECIMAL_COMMAS = r"[^.]*(\d,\d[^.]* | [^.]*\d,\d)[^.]*"
 
@@ -51,7 +53,7 @@ def matrix(lists: Column, place: Place) -> NDArray[Any]:
 
 def sparse(values: Any, name: str, place: Place | None) -> Column:
     """From JSON text, parsed JSON or Arrow. JSON can only write the indices of {"7": 0.5} as text."""
-    if not isinstance(values, list) and values.type in (pa.string(), pa.large_string()):
+    if sequences.is_arrow(values := sequences.native(values)) and values.type == pa.large_string():
         values = values.to_pylist()
     try:
         if isinstance(values, list):

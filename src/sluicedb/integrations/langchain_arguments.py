@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import sluicedb
+from sluicedb import sequences
 from sluicedb.store.collection import Collection
 
 
@@ -60,19 +61,11 @@ def listed(values: Any, name: str) -> list[Any]:
         return values
     if isinstance(values, str | bytes):
         raise TypeError(f"{name} must be a list, not the one text {values!r:.60}")
-    if is_table(values) or getattr(values, "ndim", 1) != 1 or not isinstance(values, Iterable):
+    if sequences.is_table(values) or getattr(values, "ndim", 1) != 1 or not isinstance(values, Iterable):
         raise TypeError(f"{name} must be a list or one column, not this {type(values).__name__}")
-    if hasattr(values, "isna") and hasattr(values, "tolist"):  # pandas has several values for a missing one
-        return [None if missing else value for value, missing in zip(values.tolist(), values.isna(), strict=True)]
-    for method in ("to_pylist", "to_list", "tolist"):
-        if hasattr(values, method):
-            return list(getattr(values, method)())
-    return list(values)
-
-
-def is_table(values: Any) -> bool:
-    """Whether this is a data frame or an Arrow table, whose iteration gives columns or their names."""
-    return hasattr(type(values), "columns")
+    if hasattr(values, "isna"):  # pandas has several values for a missing one
+        return [None if gap else value for value, gap in zip(sequences.listed(values), values.isna(), strict=True)]
+    return sequences.listed(values)
 
 
 def documents_to_add(texts: Any, metadatas: Any, ids: Any) -> tuple[list[str], Any, list[Any]]:
@@ -87,7 +80,7 @@ def documents_to_add(texts: Any, metadatas: Any, ids: Any) -> tuple[list[str], A
             raise TypeError(f"texts[{at}] must be text, not {text!r:.60}. Nothing was written.")
     ids = [None] * len(texts) if ids is None else listed(ids, "ids")
     ids = [None if isinstance(name, str) and not name else name for name in ids]
-    if metadatas is not None and not is_table(metadatas) and not isinstance(metadatas, Mapping):
+    if metadatas is not None and not sequences.is_table(metadatas) and not isinstance(metadatas, Mapping):
         metadatas = listed(metadatas, "metadatas") or None
     for name, values in (("ids", ids), ("metadatas", metadatas)):
         if isinstance(values, list) and len(values) != len(texts):

@@ -1,6 +1,5 @@
 """Take sparse vectors in, in any of the forms that encoders give them."""
 
-import sys
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -8,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from sluicedb import checks
+from sluicedb import checks, sequences
 from sluicedb.arrays import Array, as_array, dtype_name, to_numpy, too_large
 from sluicedb.backends.cpu.memory import frozen
 from sluicedb.backends.cpu.postings_build import survey
@@ -40,6 +39,7 @@ def read_vectors(value: Any, name: str, dim: int | None = None, optional: bool =
 def width_of(value: Any) -> int | None:
     """The number of terms that an array has room for. Dicts have no such number."""
     value = value[0] if isinstance(value, list | tuple) and value and is_sparse(value[0]) else value
+    value = as_array(value, "vectors") if sequences.is_table(value) and len(value.columns) == 1 else value
     shape: tuple[int, ...] = getattr(value, "shape", ())
     return int(shape[-1]) if len(shape) == 2 or (len(shape) == 1 and is_sparse(value)) else None
 
@@ -66,11 +66,7 @@ def _summed(bags: Bags) -> Bags:
 
 def _entries(value: Any, name: str, dim: int | None, optional: bool) -> Bags:
     """As they came: in any order, and of any integer and real types."""
-    pyarrow = sys.modules.get("pyarrow")
-    if pyarrow is not None and isinstance(value, pyarrow.Array | pyarrow.ChunkedArray):
-        value = value.to_pylist(maps_as_pydicts="strict") if pyarrow.types.is_map(value.type) else value.to_pylist()
-    elif getattr(value, "dtype", None) == np.object_ and value.ndim == 1:
-        value = list(value)
+    value = _unpacked(value)
     if is_sparse(value):
         matrix = operands.read(value, name).on_host()  # first, as each check would wait for a GPU
         _refuse_width(matrix.shape[1], name, dim)
@@ -93,6 +89,29 @@ def _entries(value: Any, name: str, dim: int | None, optional: bool) -> Bags:
     elif not any(hasattr(value, protocol) for protocol in ("__array__", "__dlpack__", "__array_interface__")):
         raise TypeError(f"{name} must be {FORMS}, not {type(value).__name__}")
     return _from_dense(to_numpy(as_array(value, name)), name, dim)
+
+
+def _unpacked(value: Any) -> Any:
+    """A column of maps, structs or objects as a list of Python's values."""
+    if type(value) is dict or is_sparse(value):
+        return value
+    value = sequences.native(value)
+    if sequences.is_arrow(value):
+        from pyarrow import types
+
+        if types.is_map(value.type):
+            return [None if pairs is None else _from_pairs(pairs) for pairs in value.to_pylist()]
+        return value.to_pylist() if types.is_struct(value.type) or value.null_count == len(value) else value
+    if isinstance(value, np.ndarray) and value.dtype == object and value.ndim == 1:
+        return list(value)
+    return value
+
+
+def _from_pairs(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
+    """A dict by term would keep only the last of a repeated one."""
+    if len(vector := dict(pairs)) == len(pairs):
+        return vector
+    return {"indices": [term for term, _ in pairs], "values": [weight for _, weight in pairs]}
 
 
 def _is_pairs(value: Any) -> bool:
@@ -129,7 +148,9 @@ def _from_mappings(vectors: Sequence[Any], name: str, dim: int | None, optional:
             raise TypeError(f"{name}[{row}] must be a dict, such as {{7: 0.5}}, not {vector!r:.40}")
         pointers.append(len(terms))
     for items, kinds, wanted in ((terms, int | np.integer, "integers"), (weights, int | float | np.number, "numbers")):
-        wrong = {kind for kind in set(map(type, items)) if not issubclass(kind, kinds) or kind is bool}
+        wrong = {
+            kind for kind in set(map(type, items)) if not issubclass(kind, kinds) or kind in (bool, np.timedelta64)
+        }
         if wrong:
             at = next(at for at, item in enumerate(items) if type(item) in wrong)
             row, what = bisect_right(pointers, at) - 1, "terms" if items is terms else "weights"

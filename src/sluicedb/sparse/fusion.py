@@ -1,11 +1,13 @@
 """Reciprocal rank fusion: one ranking from several whose scores cannot be compared."""
 
 import numbers
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+from sluicedb import sequences
 
 CONSTANT = 60
 MAX_WEIGHT = 1e18  # so that a sum fits in float32
@@ -15,15 +17,19 @@ Numbers = NDArray[np.int64]
 
 def checked_weights(weights: Any, names: Sequence[str]) -> list[float]:
     """A weight for each named ranking, from None, a dict by name, or numbers in order. The default is 1."""
+    if sequences.is_instance(weights, "pandas", "Series") and any(isinstance(label, str) for label in weights.index):
+        weights = weights.to_dict()
     if weights is None or isinstance(weights, Mapping):
         for name in weights or ():
             if name not in names:
                 raise ValueError(f"weights names {name!r}, but this search has only {' and '.join(names)}")
         weights = [(weights or {}).get(name, 1) for name in names]
-    if isinstance(weights, str | bytes | Set) or not hasattr(weights, "__len__") or len(weights) != len(names):
+    if not sequences.is_ordered(weights) or len(weights := sequences.listed(weights)) != len(names):
         raise TypeError(f"weights must be a dict, or a number for each of {' and '.join(names)}, not {weights!r:.60}")
+    weights = [weight.item() if isinstance(weight, np.floating) else sequences.unboxed(weight) for weight in weights]
     for name, weight in zip(names, weights, strict=True):
-        if not isinstance(weight, numbers.Real) or not 0 <= float(weight) <= MAX_WEIGHT:
+        is_number = isinstance(weight, numbers.Real) and not isinstance(weight, np.timedelta64)
+        if not is_number or not 0 <= weight <= MAX_WEIGHT:
             raise ValueError(f"the weight of {name} must be a number from 0 to {MAX_WEIGHT:g}, not {weight!r:.60}")
     if not any(weights):
         raise ValueError("at least one weight must be above 0")

@@ -1,11 +1,9 @@
 """Take texts in, or the caller's own tokens."""
 
-import sys
-from collections.abc import Iterable, Iterator, Mapping, Set
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Any, cast
 
-import numpy as np
-
+from sluicedb import sequences
 from sluicedb.sparse.tokens import Tokenizer
 
 ARROW_ROWS = 2**12  # turned into Python's strings at a time
@@ -14,11 +12,13 @@ ARROW_ROWS = 2**12  # turned into Python's strings at a time
 def token_lists(value: Any, tokenizer: Tokenizer, name: str, optional: bool = False) -> Iterator[Any]:
     """The tokens of one string, or of each item of an iterable: a string, a list of tokens or, if `optional`, None."""
     for row, text in enumerate(_items(value, name)):
+        if not isinstance(text, str | list | tuple | None):
+            text = sequences.listed(text) if sequences.is_ordered(text) else sequences.unboxed(text)
         if isinstance(text, str):
             yield tokenizer(text)
         elif text is None and optional:
             yield None
-        elif isinstance(text, list | tuple) or (isinstance(text, np.ndarray) and text.ndim == 1):
+        elif isinstance(text, list | tuple):
             try:
                 "".join(text)  # the quickest way to check every type
             except TypeError:
@@ -34,12 +34,11 @@ def _items(value: Any, name: str) -> Iterable[Any]:
         return [value]
     if isinstance(value, list):
         return value
-    pyarrow = sys.modules.get("pyarrow")
-    if pyarrow is not None and isinstance(value, pyarrow.Array | pyarrow.ChunkedArray):
-        return (text for at in range(0, len(value), ARROW_ROWS) for text in value[at : at + ARROW_ROWS].to_pylist())
-    table = hasattr(value, "columns")  # iterating over a data frame gives its columns' names
-    if table or not isinstance(value, Iterable) or isinstance(value, bytes | bytearray | Mapping | Set):
+    if not sequences.is_ordered(value):
         raise TypeError(
             f"{name} must be a string, or a sequence of strings or of lists of tokens, not {type(value).__name__}"
         )
-    return value
+    texts = sequences.native(value)
+    if sequences.is_arrow(texts):
+        return (text for at in range(0, len(texts), ARROW_ROWS) for text in texts[at : at + ARROW_ROWS].to_pylist())
+    return cast(Iterable[Any], texts)

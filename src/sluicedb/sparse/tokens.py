@@ -10,6 +10,8 @@ from typing import Any, Self
 
 import regex
 
+from sluicedb import sequences
+
 VERSION = 1  # raised when the same text would give other tokens, since stored postings would no longer match queries
 
 _ASCII = bytes(ord(chr(code).lower() if chr(code).isalnum() and code < 128 else " ") for code in range(256))
@@ -49,7 +51,8 @@ class Tokenizer:
     def __init__(self, stemmer: str | None = None, stopwords: Iterable[str] = ()) -> None:
         if stemmer is not None and not isinstance(stemmer, str):
             raise TypeError(f"stemmer must be the name of a language, such as 'english', or None, not {stemmer!r}")
-        words = [None] if isinstance(stopwords, str) or not isinstance(stopwords, Iterable) else list(stopwords)
+        is_many = isinstance(stopwords, tuple | dict) or sequences.is_sequence(stopwords)
+        words = list(map(sequences.unboxed, sequences.listed(stopwords))) if is_many else [None]
         if not all(isinstance(word, str) for word in words):
             raise TypeError(f"stopwords must be a collection of words, such as ['a', 'the'], not {stopwords!r:.80}")
         self._name = stemmer

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from sluicedb.store import ids as id_arrays
 from sluicedb.store.ids import Positions
 from sluicedb.store.kinds import ArrowTable, Column, whole
-from sluicedb.store.rows import Batch, Rows, as_rows, chunk_rows
+from sluicedb.store.rows import Batch, Rows, as_rows, chunk_spans, row_bytes
 from sluicedb.store.schema import ID, Schema, metadata_columns
 from sluicedb.store.segments import Segment
 from sluicedb.store.version import Version
@@ -60,13 +60,13 @@ class Change:
             raise TypeError("update_metadata needs metadata; to clear a field, give it the value None")
         if len(repeats := id_arrays.repeated_later(names)):
             raise _repeated(names[repeats[0]], "update_metadata takes each id once")
-        positions, fields = located(self.version, names), metadata_columns(metadata, len(names))
+        positions, fields = located(self.version, names), metadata_columns(metadata, len(names), names)
         if not len(names) or not fields:
             return
         self._adopt(self.schema.admitting(fields))
         fields = {name: self.schema.exactly(name, values) for name, values in fields.items()}
         self._dead.append(positions)
-        self._chunks = self._updated(positions, fields, metadata if isinstance(metadata, list | tuple) else None)
+        self._chunks = self._updated(positions, fields, metadata if isinstance(metadata, list) else None)
 
     def check_repeats(self, segments: list[Segment], repeats: Positions) -> None:
         """Refuse an id that came in two batches, unless later rows replace earlier ones."""
@@ -100,19 +100,27 @@ class Change:
                 yield Rows(rows.columns.filter(wanted), rows.vectors[wanted])
 
     def _updated(self, positions: Positions, fields: dict[str, Column], dicts: Any) -> Iterator[Rows]:
-        step = min(chunk_rows(part.count, part.weight) for part in self.version.parts)
-        for start in range(0, len(positions), step):
-            part = positions[start : start + step]
+        for span in self._spans(positions, fields):
+            part = positions[span]
             old = self.version.table(part)
             columns = {name: self.schema.values(old, name) for name in self.schema.names}
             for name, values in fields.items():
-                given = (
-                    True if dicts is None else np.array([name in (row or ()) for row in dicts[start : start + step]])
-                )
-                both = pa.concat_arrays([*columns[name].chunks, values.slice(start, step)])
+                given = True if dicts is None else np.array([name in (row or ()) for row in dicts[span]])
+                both = pa.concat_arrays([*columns[name].chunks, values[span]])
                 columns[name] = both.take(np.arange(len(part)) + given * len(part))
             used = {name: values for name, values in columns.items() if values.null_count < len(part)}
             yield Rows(pa.table(used), self.version.vectors(part))
+
+    def _spans(self, positions: Positions, fields: dict[str, Column]) -> Iterable[slice]:
+        """Which of these rows to update at a time. Only their own sizes count, as stored and as given."""
+        if len(positions) == 1:
+            return [slice(0, 1)]
+        sizes = row_bytes(pa.table(fields), np.arange(len(positions)))
+        owners = np.searchsorted(self.version.starts, positions, "right") - 1
+        for at in np.flatnonzero(np.bincount(owners)).tolist():
+            own = owners == at
+            sizes[own] += row_bytes(self.version.parts[at].columns(), positions[own] - self.version.starts[at])
+        return chunk_spans(sizes, self.schema.form)
 
     def _adopt(self, schema: Schema) -> None:
         """Take on a wider schema, unless a stored integer would be rounded by becoming a float."""

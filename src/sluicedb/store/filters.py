@@ -5,12 +5,15 @@ A parsed filter is a tree of tuples, so that it can be the key of a cache. A tes
 """
 
 import math
-from collections.abc import Mapping, Set
-from datetime import UTC, date, datetime, time
+from collections.abc import Mapping
+from datetime import date, datetime, time
 from typing import Any, NamedTuple
 
-from sluicedb.store import kinds
-from sluicedb.store.kinds import LIST
+import numpy as np
+
+from sluicedb import sequences
+from sluicedb.store import kinds, times
+from sluicedb.store.kinds import LIST, TIMES
 from sluicedb.store.schema import Schema, unknown
 
 COMPARISONS = {"$gt": "greater", "$gte": "greater_equal", "$lt": "less", "$lte": "less_equal"}
@@ -46,9 +49,9 @@ def _clauses(where: Any, schema: Schema, depth: int, field: str | None = None) -
         elif field is not None:
             parts.append(_test(field, schema.kind(field), key, value))
         elif key in CONNECTIVES:
-            if not isinstance(value, list | tuple) or not value:
+            if not (clauses := sequences.listed(value) if sequences.is_sequence(value) else []):
                 raise ValueError(f"{key} needs a list of at least one filter, not {value!r:.60}")
-            parts.append(Filter(key, tuple(_clauses(clause, schema, depth + 1) for clause in value)))
+            parts.append(Filter(key, tuple(_clauses(clause, schema, depth + 1) for clause in clauses)))
         elif str(key).startswith("$"):
             raise unknown("top-level operator", key, CONNECTIVES)
         else:
@@ -62,10 +65,9 @@ def _test(field: str, kind: str, operator: Any, operand: Any) -> Filter:
         raise unknown("operator", operator, TESTS)
     if operator in ("$ne", "$nin"):
         return Filter("$not", (_test(field, kind, "$eq" if operator == "$ne" else "$in", operand),))
-    operand = kinds.plain(list(operand) if isinstance(operand, Set | range) else operand)
-    if operator == "$in" and not isinstance(operand, list):
+    if operator == "$in" and not sequences.is_sequence(operand):
         raise TypeError(f"$in and $nin need a list of values for {field!r}, not {operand!r:.60}")
-    values = operand if operator == "$in" else [operand]
+    values = _operands(operand if operator == "$in" else [operand], field)
     if operand is None and operator != "$eq":
         raise TypeError(f"{operator} needs a value for {field!r}; only $eq, $ne, $in and $nin take None")
     if operator == "$contains":
@@ -89,6 +91,29 @@ def _test(field: str, kind: str, operator: Any, operand: Any) -> Filter:
     return Filter("$contains" if operator == "$contains" and possible else "$in", possible, field, kind)
 
 
+def _operands(given: Any, field: str) -> list[Any]:
+    """Python's own values. Only None asks for a missing value: a gap in the caller's data must not match rows."""
+    if type(given) is list and kinds.PLAIN.issuperset(map(type, given)):
+        return given
+    name, given = f"the filter's value for {field!r}", sequences.native(given)
+    if sequences.is_arrow(given):
+        values: list[Any] = kinds.column(given, name).to_pylist()
+        gaps = ["a null or NaN"] * (None in values)
+    elif isinstance(given, np.ndarray) and np.ma.is_masked(given):
+        gaps = ["a masked value"]
+    else:
+        given = sequences.listed(given)
+        try:
+            values = kinds.plain(given)
+        except ValueError as error:
+            raise ValueError(f"{name}{error}") from None
+        pairs = zip(given, values, strict=True) if None in values else ()
+        gaps = [repr(each) for each, value in pairs if value is None and each is not None]
+    if gaps:
+        raise ValueError(f"the filter has {gaps[0]} for {field!r}; drop it, or write None to match a missing value")
+    return values
+
+
 def _are_storable(values: list[Any], kind: str) -> bool:
     """A quick test for the long lists that are usual. It may say no to others that are."""
     classes = set(map(type, values))
@@ -99,17 +124,16 @@ def _are_storable(values: list[Any], kind: str) -> bool:
 
 def _literal(value: Any, field: str, kind: str) -> Any:
     """A value that can be compared with a field's. Times may be ISO 8601 text, since JSON has no other."""
-    if isinstance(value, str) and kind in ("date", "timestamp", "timestamp with zone"):
-        try:
-            value = date.fromisoformat(value) if kind == "date" else datetime.fromisoformat(value)
-        except ValueError:
-            raise ValueError(f"the field {field!r} holds {kind}, and {value!r:.60} is not one in ISO 8601") from None
+    if isinstance(value, str) and kind in TIMES:
+        if (parsed := times.from_text(value, kind == "date", f"the filter's value for {field!r}")) is None:
+            raise ValueError(f"the field {field!r} holds {kind}, and {value!r:.60} is not one in ISO 8601")
+        value = parsed
     elif type(value) is date and kind == "timestamp":
         value = datetime.combine(value, time())
     given = kinds.kind_of(value, f"the filter's value for {field!r}")
     if kinds.unify(kind, given) is None:
         raise TypeError(f"the field {field!r} holds {kind}, but the filter compares it with {given} ({value!r:.60})")
-    return value.astimezone(UTC) if given == "timestamp with zone" else value
+    return value
 
 
 def _nearest(value: Any, kind: str) -> Any:

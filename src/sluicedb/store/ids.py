@@ -2,7 +2,7 @@
 
 import itertools
 import os
-from collections.abc import Iterator, KeysView, Set
+from collections.abc import Set
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 import xxhash
 from numpy.typing import NDArray
 
+from sluicedb import sequences
 from sluicedb.store import kinds
 from sluicedb.store.kinds import KINDS, TYPES, Column
 
@@ -20,7 +21,9 @@ HASHED_AT_ONCE = 2**16
 
 
 def is_one(ids: Any) -> bool:
-    return isinstance(ids, str | bytes) or getattr(ids, "ndim", 1) == 0 or not hasattr(ids, "__iter__")
+    if isinstance(ids, str | int | list):  # the usual forms, which are quick to tell
+        return not isinstance(ids, list)
+    return not (sequences.is_sequence(ids) or sequences.is_table(ids) or isinstance(ids, dict))
 
 
 def parse(ids: Any, held: str | None, name: str = "ids", ordered: bool = True) -> Column:
@@ -30,7 +33,7 @@ def parse(ids: Any, held: str | None, name: str = "ids", ordered: bool = True) -
     """
     if is_one(ids):
         ids = [ids]
-    elif isinstance(ids, Iterator | KeysView) or (isinstance(ids, Set) and not ordered):
+    elif isinstance(ids, Set) and not ordered:
         ids = list(ids)
     if isinstance(ids, list | tuple) and ids and isinstance(ids[0], os.PathLike):
         raise TypeError(f"{name} must be integers or text, not paths; pass str(path)")

@@ -4,7 +4,6 @@ The names of the kinds are part of the stored format.
 """
 
 import itertools
-from collections.abc import Mapping, Set
 from datetime import date, datetime
 from typing import Any
 
@@ -13,7 +12,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from sluicedb import sequences
 from sluicedb.arrays import is_tensor
+from sluicedb.store import times
+from sluicedb.store.times import Place
 
 Column = Any  # a pyarrow.Array or ChunkedArray
 ArrowTable = Any
@@ -30,11 +32,13 @@ SCALARS = {
     "timestamp": pa.timestamp("us"),
     "timestamp with zone": pa.timestamp("us", "UTC"),
 }
+TIMES = ("date", "timestamp", "timestamp with zone")
 TYPES = SCALARS | {LIST + name: pa.list_(element) for name, element in SCALARS.items()}
 KINDS = {arrow: name for name, arrow in TYPES.items()}
 CLASSES = {type(None): "null", bool: "boolean", int: "integer", float: "float", str: "text", date: "date"}
 ALLOWED = "numbers, text, booleans, dates, timestamps and flat lists of those can be stored"
 PLAIN = frozenset({type(None), bool, int, str, date})
+NUMBER_CODES = "?bhilqBHILQefd"  # of the NumPy types that Arrow has too
 TAKE = pc.get_function("take")
 
 
@@ -61,17 +65,31 @@ def unify(first: str, second: str) -> str | None:
 
 
 def plain(value: Any) -> Any:
-    """A value as Python's own type. NaN and the other marks for a missing value become None."""
+    """A value as Python's own type. NaN and the other marks for a missing value become None.
+
+    A time that cannot be kept exactly is a ValueError, whose message follows the name of the value.
+    """
     if type(value) in PLAIN:
         return value
-    if isinstance(value, np.datetime64):
-        value = value.item() if np.datetime_data(value.dtype)[0] == "D" else value.astype("M8[us]").item()
-    elif isinstance(value, np.generic | np.ndarray) or is_tensor(value):
-        value = list(value) if value.ndim and not is_tensor(value) else value.tolist()
+    if isinstance(value, float):
+        return None if value != value else float(value)
     if isinstance(value, list | tuple):
         return list(value) if PLAIN.issuperset(map(type, value)) else [plain(element) for element in value]
-    missing = value != value if isinstance(value, float | datetime) else type(value).__name__ == "NAType"
-    return None if missing else value
+    if isinstance(value, datetime | np.datetime64 | np.timedelta64):
+        return None if value != value else value if isinstance(value, np.timedelta64) else times.exact(value)
+    if isinstance(value, np.generic):
+        return value if isinstance(value, np.void | np.longdouble | np.clongdouble) else plain(value.item())
+    if isinstance(value, np.ndarray) and not value.ndim:
+        return None if np.ma.is_masked(value) else plain(value[()])
+    if is_tensor(value):
+        return plain(value.tolist())
+    if sequences.is_instance(value, "pyarrow", "Scalar"):
+        return _from_arrow(sequences.plain_arrow(pa.repeat(value, 1)), lambda _: "", "")[0].as_py()
+    if sequences.is_arrow(values := sequences.native(value)):
+        return _from_arrow(whole(values), lambda _: "", "").to_pylist()
+    if isinstance(values, list | range | np.ndarray):
+        return plain(sequences.listed(values))
+    return None if type(value).__name__ == "NAType" else value
 
 
 def kind_of(value: Any, name: str) -> str:
@@ -92,18 +110,21 @@ def column(values: Any, name: str) -> Column:
     """A sequence or array of any sort as one Arrow array whose type is in `TYPES`."""
     if isinstance(values, list | range):
         return _from_python(list(values), name)
-    if isinstance(values, str | bytes | Mapping | Set) or not hasattr(values, "__len__"):
+    if not sequences.is_ordered(values):
         raise TypeError(f"{name} must be a list or an array with a value for each row, not {type(values).__name__}")
-    if is_tensor(values):
-        values = values.tolist()
+
+    def place(row: int) -> str:
+        return f"{name}[{row}]"
+
     try:
-        if isinstance(values, np.ndarray) and values.ndim == 1 and values.dtype.kind in "biufM":
+        values = sequences.native(values)
+        if type(values) is np.ndarray and values.ndim == 1 and values.dtype.kind == "M":
+            return times.from_numpy(values, place)
+        if isinstance(values, np.ndarray) and values.ndim == 1 and values.dtype.char in NUMBER_CODES:
             values = pa.array(values.astype(values.dtype.newbyteorder("="), copy=False))
-        elif hasattr(values, "__arrow_c_stream__") and getattr(values, "dtype", None) != np.dtype(object):
-            values = pa.chunked_array(values)
-        elif not isinstance(values, pa.Array):
-            return _from_python(values.tolist() if hasattr(values, "tolist") else list(values), name)
-        return _from_arrow(whole(values), name)
+        elif not sequences.is_arrow(values):
+            return _from_python(sequences.listed(values), name)
+        return _from_arrow(whole(values), place, name)
     except pa.ArrowInvalid as error:
         raise ValueError(f"{name} cannot be stored exactly: {error}") from None
 
@@ -131,10 +152,15 @@ def _evident_kind(values: list[Any]) -> str | None:
 
 def _from_python(values: list[Any], name: str) -> Column:
     if (kind := _evident_kind(values)) is None:
-        values = [plain(value) for value in values]
+        given, values = values, []
+        try:
+            values.extend(map(plain, given))
+        except (TypeError, ValueError) as error:
+            error_class = TypeError if isinstance(error, TypeError) else ValueError
+            raise error_class(f"{name}[{len(values)}]{error}") from None
         kind = _common_kind(values, name)
     try:
-        array = pa.array(values, TYPES[kind], from_pandas=kind == "float")  # which makes NaN a missing value
+        return pa.array(values, TYPES[kind], from_pandas=kind == "float")  # which makes NaN a missing value
     except (OverflowError, ValueError):
         for row, value in enumerate(values):
             try:
@@ -142,19 +168,14 @@ def _from_python(values: list[Any], name: str) -> Column:
             except (OverflowError, ValueError) as error:
                 raise ValueError(f"{name}[{row}] is {value!a:.60}, which cannot be stored as {kind}: {error}") from None
         raise
-    return _from_arrow(array, name) if kind.endswith("zone") else array  # in UTC, it may lie beyond the year 9999
 
 
-def _from_arrow(array: Column, name: str) -> Column:
+def _from_arrow(array: Column, place: Place, name: str) -> Column:
+    """From one array that `plain_arrow` has been through."""
     types, given = pa.types, array.type
-    if types.is_dictionary(given):
-        return _from_arrow(array.dictionary_decode(), name)
-    if types.is_list(given) or types.is_large_list(given) or types.is_fixed_size_list(given):
-        elements = _from_arrow(array.flatten(), name)
-        if not types.is_list(elements.type):
-            lengths = pc.list_value_length(array).fill_null(0).to_numpy()
-            offsets = pa.array(np.concatenate([[0], np.cumsum(lengths)]), pa.int32())
-            return pa.ListArray.from_arrays(offsets, elements, mask=array.is_null())
+    if sequences.is_list(given) and not sequences.is_list(given.value_type):
+        elements = _from_arrow(array.flatten(), place_of_element(array, place), name)
+        return sequences.with_elements(array, elements).cast(pa.list_(elements.type))
     elif types.is_null(given) or types.is_boolean(given):
         return array
     elif types.is_integer(given):
@@ -162,17 +183,17 @@ def _from_arrow(array: Column, name: str) -> Column:
     elif types.is_floating(given):
         array = _cast(array, "float")
         return pc.if_else(missing, None, array) if (missing := pc.is_nan(array)).true_count else array
-    elif types.is_string(given) or types.is_large_string(given) or types.is_string_view(given):
+    elif types.is_large_string(given):
         array.validate(full=True)
-        return _cast(array, "text")
-    elif types.is_date(given) or types.is_timestamp(given):
-        array = _cast(array, "date" if types.is_date(given) else "timestamp with zone" if given.tz else "timestamp")
-        try:
-            pc.min_max(array).as_py()
-        except (OverflowError, ValueError):
-            raise ValueError(f"{name} has a time outside the years 1 to 9999") from None
         return array
+    elif types.is_date(given) or types.is_timestamp(given):
+        return times.from_arrow(array, place)
     raise TypeError(f"{name} has the type {given}; {ALLOWED}")
+
+
+def place_of_element(lists: Column, place: Place) -> Place:
+    """Names the row that an element of `lists.flatten()` is in."""
+    return lambda at: place(int(pc.list_value_length(lists).fill_null(0).to_numpy().cumsum().searchsorted(at, "right")))
 
 
 def _cast(array: Column, kind: str) -> Column:

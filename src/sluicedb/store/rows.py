@@ -15,14 +15,14 @@ from sluicedb.backends.protocol import Form
 from sluicedb.dense.intake import natural_dtype
 from sluicedb.store import ids as id_arrays
 from sluicedb.store import terms
-from sluicedb.store.kinds import KINDS, ArrowTable, Column
-from sluicedb.store.schema import ID, SPARSE, TEXT, Schema, metadata_columns
+from sluicedb.store.kinds import KINDS, ArrowTable, Column, whole
+from sluicedb.store.schema import ID, SPARSE, TEXT, Schema, metadata_columns, metadata_rows
 
 CHUNK_WEIGHT = 2**24
 IPC_OPTIONS = pa.ipc.IpcWriteOptions()  # without any, environment variables could change the format
 
 
-def weight(count: int, form: Form, column_bytes: int) -> int:
+def weight(count: int, form: Form, column_bytes: Any) -> Any:
     """The size of rows, as segments are planned. Columns count for more: unlike vectors, they are built in memory."""
     return count * form.row_bytes + 16 * (column_bytes + 16 * count)
 
@@ -30,6 +30,41 @@ def weight(count: int, form: Form, column_bytes: int) -> int:
 def chunk_rows(count: int, total_weight: int) -> int:
     """How many of these rows to handle at a time."""
     return max(1, count * CHUNK_WEIGHT // max(1, total_weight))
+
+
+def row_bytes(table: ArrowTable, rows: NDArray[np.int64]) -> NDArray[np.int64]:
+    """About how many bytes each of these rows has in a table's columns."""
+    sizes = np.zeros(len(rows), np.int64)
+    for values in table.columns:
+        sizes += _bytes_between(whole(values), rows, rows + 1)
+    return sizes
+
+
+def _bytes_between(values: Column, starts: NDArray[Any], stops: NDArray[Any]) -> Any:
+    sizes = 8 * (stops - starts).astype(np.int64)
+    if pa.types.is_struct(values.type):
+        return sum(_bytes_between(member, starts, stops) for member in values.flatten())
+    if pa.types.is_large_string(values.type) and len(values):
+        offsets = np.frombuffer(values.buffers()[1], np.int64)[values.offset :]
+        return sizes + offsets[stops] - offsets[starts]
+    if pa.types.is_list(values.type) or pa.types.is_large_list(values.type):
+        offsets = values.offsets.to_numpy()
+        return sizes + _bytes_between(values.values, offsets[starts], offsets[stops])
+    return sizes
+
+
+def spans(sizes: NDArray[np.int64], limit: int) -> Iterator[slice]:
+    """Runs of neighbours whose sizes add up to `limit` at most. One that is larger is a run of its own."""
+    ends, start = sizes.cumsum(), 0
+    while start < len(sizes):
+        stop = max(start + 1, int(ends.searchsorted(ends[start] - sizes[start] + limit, "right")))
+        yield slice(start, stop)
+        start = stop
+
+
+def chunk_spans(column_bytes: NDArray[np.int64], form: Form) -> Iterator[slice]:
+    """Which rows to handle at a time, given the bytes that each has in its columns."""
+    return spans(np.asarray(weight(1, form, column_bytes)), CHUNK_WEIGHT)
 
 
 class Rows(NamedTuple):
@@ -60,7 +95,7 @@ class Batch:
         for noun, values in ("vectors", array), ("texts", given.get(TEXT)), ("sparse vectors", given.get(SPARSE)):
             if values is not None and len(values) != len(names):
                 raise ValueError(f"got {len(names)} ids but {len(values)} {noun}")
-        fields = metadata_columns(as_rows(ids, metadata), len(names))
+        fields = metadata_columns(as_rows(ids, metadata), len(names), names)
         if len(names):
             schema = schema.admitting(fields)
             if schema.ids is None:
@@ -111,7 +146,7 @@ def _no_vectors(schema: Schema, count: int, has_terms: bool) -> Array:
 
 def as_rows(ids: Any, metadata: Any) -> Any:
     """Beside a lone id, a dict is that row's metadata and not a dict of columns."""
-    return [metadata] if id_arrays.is_one(ids) and isinstance(metadata, dict) else metadata
+    return [metadata] if id_arrays.is_one(ids) and isinstance(metadata, dict) else metadata_rows(metadata)
 
 
 def copied(table: ArrowTable) -> ArrowTable:

@@ -5,8 +5,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
+import numpy as np
 import pyarrow as pa
 
+from sluicedb import sequences
 from sluicedb.backends.protocol import Form
 from sluicedb.store import kinds
 from sluicedb.store.kinds import KINDS, TYPES, ArrowTable, ArrowType, Column
@@ -120,17 +122,23 @@ def unknown(what: str, name: Any, valid: Sequence[str]) -> ValueError:
     return ValueError(f"there is no {what} {name!r}{f' (did you mean {near[0]!r}?)' if near else ''}; {choices}")
 
 
-def metadata_columns(metadata: Any, count: int) -> dict[str, Column]:
-    """A list of dicts, a dict of columns, a data frame or an Arrow table, as columns of `count` values."""
+def metadata_columns(metadata: Any, count: int, ids: Column = None) -> dict[str, Column]:
+    """A list of dicts, a dict of columns, a data frame or an Arrow table, as columns of `count` values.
+
+    A pandas index that has a name is a column too, unless it holds the `ids`.
+    """
     if metadata is None:
         return {}
-    if isinstance(metadata, list | tuple):
+    if isinstance(metadata := metadata_rows(metadata), list):
         named = _transposed(metadata, count)
-    elif hasattr(metadata, "items"):
+    elif isinstance(metadata, Mapping):
         named = list(metadata.items())
-    elif hasattr(metadata, "__arrow_c_stream__"):
-        table = pa.table(metadata)
-        named = list(zip(table.column_names, table.columns, strict=True))
+    elif sequences.is_table(metadata):
+        named = sequences.named_columns(metadata) + _index_columns(metadata, ids)
+    elif sequences.is_arrow(metadata) and pa.types.is_struct(metadata.type):
+        named = list(zip([member.name for member in metadata.type], metadata.flatten(), strict=True))
+    elif isinstance(metadata, np.ndarray) and metadata.dtype.names:
+        named = [(name, metadata[name]) for name in metadata.dtype.names]
     else:
         got = type(metadata).__name__
         raise TypeError(f"metadata must be a list of dicts, a dict of columns or an Arrow table, not {got}")
@@ -140,6 +148,26 @@ def metadata_columns(metadata: Any, count: int) -> dict[str, Column]:
         if len(values) != count:
             raise ValueError(f"got {count} ids but {len(values)} values for the field {name!r}")
     return columns
+
+
+def metadata_rows(metadata: Any) -> Any:
+    """Any sequence of dicts as a list. Metadata that comes by column stays so."""
+    if metadata is None or isinstance(metadata, list | dict):
+        return metadata
+    metadata = sequences.native(metadata)
+    by_column = sequences.is_arrow(metadata) or (isinstance(metadata, np.ndarray) and metadata.dtype.names)
+    return list(metadata) if sequences.is_ordered(metadata) and not by_column else metadata
+
+
+def _index_columns(table: Any, ids: Column) -> list[tuple[Any, Column]]:
+    if not sequences.is_instance(table, "pandas", "DataFrame"):
+        return []
+    levels = [
+        (name, kinds.column(table.index.get_level_values(at), f"metadata's index {name!r}"))
+        for at, name in enumerate(table.index.names)
+        if name is not None and name not in table.columns
+    ]
+    return [(name, values) for name, values in levels if ids is None or not values.equals(ids)]
 
 
 def _transposed(rows: Sequence[Any], count: int) -> list[tuple[Any, list[Any]]]:

@@ -7,6 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from sluicedb import sequences
 from sluicedb.sparse.bags import MAX_TERM, Bags, read_vectors
 from sluicedb.store import kinds
 from sluicedb.store.kinds import KINDS, TYPES, Column
@@ -17,7 +18,8 @@ PARTS = ["indices", "values"]
 
 def text_column(text: Any) -> Column:
     """One text, or a text or None for each row."""
-    column = kinds.column([text] if isinstance(text, str) else text, "text")
+    is_one = isinstance(text, str | pa.Scalar) and not sequences.is_sequence(text)
+    column = kinds.column([text] if is_one else text, "text")
     if column.null_count == len(column):
         return pa.nulls(len(column), TYPES["text"])
     if column.type != TYPES["text"]:
@@ -27,7 +29,7 @@ def text_column(text: Any) -> Column:
 
 def sparse_column(sparse: Any) -> Column:
     """Whatever a `SparseIndex` takes, or an Arrow column of indices and values."""
-    if isinstance(sparse, pa.Array | pa.ChunkedArray) and _is_well_formed(sparse):
+    if sequences.is_arrow(sparse := sequences.native(sparse)) and _is_well_formed(sparse):
         import scipy.sparse
 
         pointers, indices, values, _ = as_bags(sparse)
