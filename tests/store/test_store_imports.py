@@ -6,6 +6,7 @@ from datetime import datetime
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -13,6 +14,7 @@ from test_cli import assert_refused, run  # noqa: F401
 from test_store_commands import stored, succeeds, written
 
 import sluicedb
+from sluicedb.formats import parquet
 
 # ruff: noqa: F811
 
@@ -95,6 +97,58 @@ def test_an_index_of_integers_is_dropped(run):
     assert stored() == [(1, [1, 0], {})]
 
 
+@pytest.mark.parametrize("years", [range(2020, 2025), range(50, -50, -20), [3, 1, 2, 9, 8]])
+def test_a_named_pandas_index_is_kept(run, monkeypatch, years):
+    monkeypatch.setattr(parquet, "BATCH_BYTES", 40)
+    frame = pd.DataFrame({"text": list("abcde")}, pd.Index(years, name="year"))
+    frame.to_parquet("a.parquet", row_group_size=3)
+    succeeds(run("import", "db", "a.parquet", "--first-id", "0"))
+    assert [fields["year"] for _, _, fields in stored()] == list(years)
+    Path("in").mkdir()
+    for at, part in enumerate([frame[:2], frame[2:]]):
+        part.rename_axis("id").to_parquet(f"in/{at}.parquet")
+    succeeds(run("import", "folder", "in"))
+    assert stored("folder") == [(year, [], {"$text": text}) for year, text in zip(years, "abcde", strict=True)]
+
+
+def test_a_pandas_range_without_a_name_is_only_taken_when_asked_for(run):
+    pd.DataFrame({"text": list("abcd")})[1::2].to_parquet("a.parquet")
+    succeeds(run("import", "db", "a.parquet", "--first-id", "0"))
+    assert stored() == [(0, [], {"$text": "b"}), (1, [], {"$text": "d"})]
+    succeeds(run("import", "named", "a.parquet", "--id-column", ""))
+    assert [name for name, _, _ in stored("named")] == [1, 3]
+
+
+def test_a_pandas_range_that_was_split_among_files_is_refused(run):
+    frame = pd.DataFrame({"id": [1, 2], "text": ["a", "b"], "part": ["x", "y"]}, pd.RangeIndex(5, 7, name="year"))
+    frame.to_parquet("in", partition_cols=["part"])
+    assert_refused(run("import", "db", "in"), "'year'", "index=True", "--skip year")
+    succeeds(run("import", "db", "in", "--skip", "year"))
+    frame.to_parquet("again", partition_cols=["part"], index=True)
+    succeeds(run("import", "whole", "again"))
+    assert [fields["year"] for _, _, fields in stored("whole")] == [5, 6]
+
+
+def test_a_header_cell_may_hold_a_line_break(run):
+    succeeds(run("import", "db", written("a.csv", 'id,"unit\nprice",vector\n1,2,1 0\n')))
+    assert stored() == [(1, [1, 0], {"unit\nprice": 2})]
+
+
+def test_files_may_be_named_from_the_home_folder_but_not_by_an_address(run, monkeypatch, tmp_path):
+    (tmp_path / "home").mkdir()
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    np.save("home/v.npy", np.eye(2))
+    written("home/m.csv", "x\n1\n2")
+    succeeds(run("import", "db", "~/v.npy", "--metadata", "~/m.csv"))
+    succeeds(run("search", "db", "--queries", "~/v.npy", "--device", "cpu"))
+    succeeds(run("export", "db", "~/out.csv"))
+    assert_refused(run("export", "db", "~/out.csv"), "--force")
+    assert run("knn", "~/v.npy", "~/v.npy", "--device", "cpu", "-o", "~/hits.npz").status == 0
+    assert {path.name for path in Path("home").iterdir()} >= {"out.csv", "hits.npz"}
+    for command in ("import", "db"), ("export", "db"), ("knn", "~/v.npy"):
+        assert_refused(run(*command, "s3://bucket/a.csv"), "local files")
+
+
 @pytest.mark.parametrize(
     ("make", "values", "kind", "expected"),
     [
@@ -107,7 +161,7 @@ def test_an_index_of_integers_is_dropped(run):
         (json_of, ['[1.10, "a", null]'], "list of text", [["1.10", "a", None]]),
         (json_of, ["Infinity"], None, [math.inf]),
         (json_of, ['"Infinity"'], None, ["Infinity"]),
-        (parquet_of, [pa.array([1001], pa.timestamp("ns"))], "timestamp", [datetime(1970, 1, 1, 0, 0, 0, 1)]),
+        (parquet_of, [pa.array([1000], pa.timestamp("ns"))], "timestamp", [datetime(1970, 1, 1, 0, 0, 0, 1)]),
         (parquet_of, [pa.array([1001], pa.timestamp("ns"))], "text", ["1970-01-01 00:00:00.000001001"]),
         (parquet_of, [[math.nan]], "integer", [None]),
         (parquet_of, [[b"a"]], "text", ["a"]),
@@ -166,7 +220,7 @@ def test_infinities_are_valid_json(run):
     found = json.loads(succeeds(run("search", "source", "--like", "1", "--device", "cpu", "--json")))
     assert found["metadata"] == [[expected]]
     for name in "a.jsonl", "a.csv":
-        succeeds(run("export", "source", name))
+        succeeds(run("export", "source", name, "--plain"))
         succeeds(run("import", f"{name}.db", name, "--type", "x=float", "--type", "l=list of float"))
         assert stored(f"{name}.db") == rows
     assert json.loads(Path("a.jsonl").read_text().splitlines()[0]) == {"id": 0, "vector": [1, 1], **expected}
@@ -177,12 +231,12 @@ def test_an_encoding_must_be_of_text(run, encoding):
     assert_refused(run("import", "db", csv_of(1), "--encoding", encoding), "--encoding")
 
 
-def test_types_bring_back_what_csv_loses(run):
+def test_types_bring_back_what_a_plain_csv_loses(run):
     rows = collection([{"a": "NA", "b": "1.10", "c": 2.0}, {"a": "NA", "b": "1.1"}])
-    succeeds(run("export", "source", "a.csv"))
+    succeeds(run("export", "source", "a.csv", "--plain"))
     kinds = json.loads(succeeds(run("import", "plain", "a.csv", "--json")))["fields"]
-    assert kinds == {"a": "null", "b": "float", "c": "integer"}
-    succeeds(run("import", "db", "a.csv", "--type", "a=text", "--type", "b=text", "--type", "c=float"))
+    assert kinds == {"a": "null", "b": "float", "c": "float"}
+    succeeds(run("import", "db", "a.csv", "--type", "a=text", "--type", "b=text"))
     assert stored() == rows
 
 

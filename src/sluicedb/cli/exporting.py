@@ -1,18 +1,26 @@
 """`sluicedb export`: write a collection's rows to one file."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
+import numpy as np
 import typer
 
 from sluicedb.cli.options import Database, Json, Where, open_existing, parse_where
 from sluicedb.cli.terminal import print_json, print_line, progress
-from sluicedb.files import replacing
+from sluicedb.files import local_path, replacing
+
+if TYPE_CHECKING:
+    from sluicedb.formats.origin import Origin
+    from sluicedb.store.collection import Collection
 
 BATCH_ROWS = 2**14
 BATCH_COMPONENTS = 2**22
+WRITTEN_BYTES = 2**26  # of text and fields, formatted at a time
+
+Recording = Literal["always", "never", "if needed"]  # when a file says what collection it came from
 
 
 def export(
@@ -20,37 +28,64 @@ def export(
     file: Annotated[Path, typer.Argument(help="A .parquet, .jsonl or .csv file to write.")],
     where: Where = None,
     force: Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")] = False,
+    plain: Annotated[bool, typer.Option("--plain", help="Record nothing for `sluicedb import` in the file.")] = False,
     as_json: Json = False,
 ) -> None:
     """Write a collection's rows to a file, in the order they were written."""
-    from sluicedb.formats.origin import SETTINGS, Origin
+    from sluicedb.formats.notes import NoteNeeded
     from sluicedb.formats.writers import WRITERS
-    from sluicedb.store.results import ROW_COLUMNS
 
-    if (write := WRITERS.get(file.suffix.lower())) is None:
+    file = local_path(file, "the file")
+    if (suffix := file.suffix.lower()) not in WRITERS:
         raise ValueError(f"the name {file} must end in one of {', '.join(WRITERS)}")
     if file.exists() and not force:
         raise FileExistsError(f"{file} exists; pass --force to replace it")
-    condition, written = parse_where(where), 0
+    condition = parse_where(where)
     with open_existing(database) as db, progress("Exporting") as show:
-        total, batches = db.count(condition), db.batches(condition, min(BATCH_ROWS, BATCH_COMPONENTS // (db.dim or 1)))
-        first = next(batches, None) or db.get([])
-        head, facts = first.to_arrow(), db.info()
-        columns = [name for name in head.column_names if name not in ROW_COLUMNS]
-        settings = {name: value for name in SETTINGS if (value := getattr(facts, name))}
-        # A field that was added since the snapshot comes last, and has no column.
-        origin = Origin(settings, dict(zip(columns, facts.fields, strict=False)))
-
-        def tables() -> Iterator[Any]:
-            nonlocal written
-            for batch in itertools.chain([first], batches):
-                yield batch.to_arrow()
-                written += len(batch)
-                show(written / max(1, total))
-
-        with replacing(file) as out:
-            write(out, tables(), origin.attached(head))
+        record: Recording = "never" if plain else "always" if suffix == ".parquet" else "if needed"
+        try:
+            written = _write(db, condition, file, show, record)
+        except NoteNeeded:  # the note goes at the top, so the file is begun again
+            written = _write(db, condition, file, show, "always")
     if as_json:
         print_json({"exported": written})
     else:
         print_line(f"Exported {written:,} rows to {file}")
+
+
+def _write(db: "Collection", where: Any, file: Path, show: Callable[[float], None], record: Recording) -> int:
+    """Write one snapshot, and count its rows. With "if needed", this raises NoteNeeded or records nothing."""
+    from sluicedb.formats.notes import watched
+    from sluicedb.formats.writers import WRITERS
+    from sluicedb.store.rows import row_bytes, spans
+
+    total, batches = db.count(where), db.batches(where, min(BATCH_ROWS, BATCH_COMPONENTS // (db.dim or 1)))
+    first = next(batches, None) or db.get([])
+    head, suffix, written = first.to_arrow(), file.suffix.lower(), 0
+    origin = _origin(db, head)
+
+    def tables() -> Iterator[Any]:
+        nonlocal written
+        for batch in itertools.chain([first], batches):
+            table = batch.to_arrow()
+            for span in spans(row_bytes(table, np.arange(len(table))), WRITTEN_BYTES):
+                yield table[span]
+                written += span.stop - span.start
+                show(written / max(1, total))
+
+    rows = watched(tables(), origin, suffix == ".csv") if record == "if needed" and len(head) else tables()
+    with replacing(file) as out:
+        WRITERS[suffix](out, rows, head, origin if record == "always" else None)
+    return written
+
+
+def _origin(db: "Collection", head: Any) -> "Origin":
+    from sluicedb.formats.origin import SETTINGS, Origin
+    from sluicedb.store.kinds import KINDS
+    from sluicedb.store.results import ROW_COLUMNS
+
+    facts, columns = db.info(), [name for name in head.column_names if name not in ROW_COLUMNS]
+    settings = {name: value for name in SETTINGS if (value := getattr(facts, name))}
+    kinds = {column.name: KINDS.get(column.type, "text") for column in head.schema if column.name != "vector"}
+    # A field that was added since the snapshot comes last, and has no column.
+    return Origin(settings, dict(zip(columns, facts.fields, strict=False)), kinds)

@@ -13,6 +13,7 @@ import sluicedb
 from sluicedb.cli.options import Database, Dtype, Json, Metric, open_existing
 from sluicedb.cli.terminal import print_json, print_line, progress
 from sluicedb.embedding import MODEL, MODEL_NAMES, Embedder
+from sluicedb.files import local_path
 
 if TYPE_CHECKING:
     from sluicedb.formats.layout import Layout, Piece
@@ -46,10 +47,11 @@ def import_file(
 ) -> None:
     """Import a file into a collection, making the collection if need be. All rows go in, or none."""
     from sluicedb.formats.layout import INDEX, SPARSE_NAMES, Layout
-    from sluicedb.formats.sources import pieces, recorded_settings
+    from sluicedb.formats.sources import common_settings, origins, pieces
     from sluicedb.store.folder import Folder
     from sluicedb.store.reader import provisional
 
+    file, metadata = local_path(file, "the file"), metadata and local_path(metadata, "--metadata")
     declared = dict(map(_declared, types or []))
     try:
         io.TextIOWrapper(io.BytesIO(), encoding)
@@ -58,8 +60,9 @@ def import_file(
 
     settings: dict[str, Any] = {"metric": metric and metric.value, "dtype": dtype and dtype.value}
     settings |= {"stemmer": stemmer, "model": MODEL if embed else None}
+    exports = origins(file, encoding)
     if not Folder(database).catalogue.exists():
-        settings |= recorded_settings(file, [name for name, value in settings.items() if value is None])
+        settings |= common_settings(file, exports, [name for name, value in settings.items() if value is None])
     elif embed:
         with open_existing(database) as db:
             if (model := db.info().model) in MODEL_NAMES:
@@ -82,7 +85,7 @@ def import_file(
         rows = _read_ahead(pieces(file, metadata, layout, first_id))
         if before.model in MODEL_NAMES:
             rows = _embedded(rows, file, embed, show)
-        elif before.dim is None:
+        elif before.dim is None and not exports:
             rows = _without_stray_vectors(rows, file, layout)
         count = _load(db, file, rows, upsert, show)
         after = db.info()

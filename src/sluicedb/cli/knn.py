@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 import sluicedb
 from sluicedb.cli.options import Device, Dtype, Json, K, Metric
 from sluicedb.cli.terminal import number_column, print_json, print_line, print_rows
+from sluicedb.files import local_path, replacing
 from sluicedb.formats.arrays import npy
 
 
@@ -24,8 +25,9 @@ def knn(
     output: Annotated[Path | None, typer.Option("--output", "-o", help="Write ids and scores to a .npz file.")] = None,
 ) -> None:
     """Find each query's nearest rows in a corpus, exactly."""
+    corpus, queries = local_path(corpus, "the corpus"), local_path(queries, "the file of queries")
     if output:
-        _check_output(output)
+        _check_output(output := local_path(output, "--output"))
     rows, batch = npy(corpus), npy(queries)
     if rows.ndim != 2:
         raise ValueError(f"{corpus} has shape {rows.shape}; a corpus needs (rows, dim)")
@@ -36,7 +38,8 @@ def knn(
     scores, ids = index.search(np.atleast_2d(batch), k)
 
     if output:
-        np.savez(output, ids=ids, scores=scores)
+        with replacing(output) as file:
+            np.savez(file, ids=ids, scores=scores)
         print_line(f"Wrote ids and scores of shape {ids.shape} to {output}", stderr=True)
     if as_json:
         print_json({"metric": metric.value, "ids": ids.tolist(), "scores": scores.tolist()})

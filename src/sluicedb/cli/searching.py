@@ -12,6 +12,7 @@ from rich.table import Column
 from sluicedb.cli.options import Database, Device, Json, Place, VectorsOn, Where, open_existing, parse_where
 from sluicedb.cli.terminal import number_column, print_json, print_rows, waiting
 from sluicedb.embedding import MODEL_NAMES, Embedder
+from sluicedb.files import local_path
 from sluicedb.formats.jsontext import distinct
 
 if TYPE_CHECKING:
@@ -193,4 +194,6 @@ def _queries(vector: str | None, file: Path | None) -> Any:
 
     from sluicedb.formats import arrays, vectors
 
-    return arrays.mapped(file) if file else vectors.lists(pa.array([vector]), lambda _: "--vector")
+    if file:
+        return arrays.mapped(local_path(file, "--queries"))
+    return vectors.lists(pa.array([vector]), lambda _: "--vector")

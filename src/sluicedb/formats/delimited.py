@@ -5,7 +5,7 @@ import io
 import itertools
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,17 +16,25 @@ from numpy.typing import NDArray
 
 from sluicedb.formats import cells, vectors
 from sluicedb.formats.layout import BATCH_BYTES, INDEX, Layout, Piece
+from sluicedb.formats.origin import NOTE, Origin, from_json
 from sluicedb.store.kinds import Column
 from sluicedb.store.schema import SPARSE
 
 DELIMITERS = ",;\t|"
-TITLE_LINES = 20  # how far down the header may be
+NOTE_START = NOTE + ' {"'
+TITLE_LINES = 20  # how far down the header may start
+HEADER_CHARACTERS = 2**16  # how much further it may go on
 
 
 class Header(NamedTuple):
-    line: int
+    line: int  # its last, as a name may hold a line break
     delimiter: str
     names: list[str]
+    note: str | None  # what `export` recorded. A file that has one is read verbatim: its spaces are data
+
+    @property
+    def origin(self) -> Origin | None:
+        return from_json(self.note.removeprefix(NOTE)) if self.note else None
 
     @property
     def width(self) -> int:
@@ -40,6 +48,7 @@ class Block(NamedTuple):
     rows: NDArray[np.int64]  # those that count
     lines: list[int]
     progress: float
+    verbatim: bool
 
     def columns(self, *names: str) -> Column:
         """Their cells, row by row."""
@@ -51,8 +60,8 @@ class Block(NamedTuple):
 
 
 def read(path: Path, layout: Layout) -> Iterator[Piece]:
-    csv.field_size_limit(2**28)
     header = _header(path, layout)
+    layout = layout.following(header.origin)
     names = [name for name in header.names if name]
     id_column, vector_columns = layout.find_id(names), layout.find_vector(names)
     _check_components(vector_columns)
@@ -74,6 +83,12 @@ def read(path: Path, layout: Layout) -> Iterator[Piece]:
         matrix = vectors.matrix(_vectors(block, vector_columns), block.place) if vector_columns else None
         named = {str(name): column for name, column in values.items()}
         yield Piece(ids, matrix, named, len(block.rows), block.progress, block.place(0))
+
+
+def origins(path: Path, layout: Layout) -> list[Origin]:
+    """What the note in the header says, if there is one."""
+    header = _noted(_candidates(path, layout))
+    return [header.origin] if header and header.origin else []
 
 
 def _check_components(names: list[str]) -> None:
@@ -108,7 +123,7 @@ def _values(block: Block, column: str, name: str | None, kind: str) -> Column:
     if name == SPARSE:
         return vectors.sparse(texts, column, block.place)
     if kind == "text":
-        return pc.if_else(pc.equal(texts, ""), None, cells.unguarded(texts))
+        return pc.if_else(pc.equal(texts, ""), None, cells.unguarded(texts, block.verbatim))
     return cells.converted(texts, kind, column, block.place)
 
 
@@ -124,19 +139,36 @@ def _vectors(block: Block, columns: list[str]) -> Column:
     return pa.FixedSizeListArray.from_arrays(values, len(columns))
 
 
+def _candidates(path: Path, layout: Layout) -> Iterator[Header]:
+    """Each of the first lines, split by each separator, the one that gives the most names first."""
+    csv.field_size_limit(2**28)
+    with path.open(encoding=layout.encoding, newline="") as file:
+        lines = [*itertools.islice(file, TITLE_LINES), *file.readlines(HEADER_CHARACTERS)]
+    for at, line in enumerate(lines[:TITLE_LINES]):
+        if line.strip().strip(f"{DELIMITERS} "):
+            splits = [_split(lines, at, delimiter) for delimiter in DELIMITERS]
+            yield from sorted(splits, key=lambda header: -len(header.names))
+
+
+def _split(lines: list[str], start: int, delimiter: str) -> Header:
+    reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True)
+    given = next(reader)
+    note = next((name for name in given if name.startswith(NOTE_START)), None)
+    first, *others = cells.unguarded(pa.array(given if note else map(str.strip, given), pa.large_string())).to_pylist()
+    names = ["" if name == note else name for name in (first or INDEX, *others)]
+    return Header(start + reader.line_num, delimiter, names, note)
+
+
+def _noted(headers: Iterable[Header]) -> Header | None:
+    """Below a line that names the ids, what looks like a note is a row's text."""
+    header = next((header for header in headers if header.note or "id" in header.names), None)
+    return header if header and header.note else None
+
+
 def _header(path: Path, layout: Layout) -> Header:
     """The first line that names something to search by, if it must; or a wider one below it that names the ids too."""
-    with path.open(encoding=layout.encoding, newline="") as file:
-        top = enumerate(itertools.islice(file, TITLE_LINES), 1)
-        lines = [(number, line) for number, line in top if line.strip().strip(f"{DELIMITERS} ")]
-    headers = []
-    for number, line in lines:
-        splits = {
-            delimiter: next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)) for delimiter in DELIMITERS
-        }
-        for delimiter in sorted(DELIMITERS, key=lambda delimiter: -len(splits[delimiter])):
-            names = cells.unguarded(pa.array([name.strip() for name in splits[delimiter]], pa.string())).to_pylist()
-            headers.append(Header(number, delimiter, [names[0] or INDEX, *names[1:]]))
+    headers = list(_candidates(path, layout))
+    headers = [noted] if (noted := _noted(headers)) else [header for header in headers if not header.note]
     if not headers:
         raise ValueError("it is empty")
     wanted_id = (layout.id_column or "id").casefold()
@@ -183,9 +215,10 @@ def _fitted(row: list[str], line: int, width: int) -> list[str]:
 
 def _filled(header: Header, texts: list[str], lines: list[int], progress: float) -> Iterator[Block]:
     """The rows that are not empty, if there are any."""
-    trimmed = pc.utf8_trim_whitespace(pa.array(texts, pa.large_string()))
+    given, verbatim = pa.array(texts, pa.large_string()), header.note is not None
+    trimmed = given if verbatim else pc.utf8_trim_whitespace(given)
     filled = pc.binary_length(trimmed).to_numpy().reshape(-1, len(header.names)) > 0
     for row, at in np.argwhere(filled & [not name for name in header.names])[:1]:
         raise ValueError(f"line {lines[row]:,} has a value in column {at + 1}, which has no name")
     if len(rows := np.flatnonzero(filled.any(axis=1))):
-        yield Block(header.names, trimmed, rows, lines, progress)
+        yield Block(header.names, trimmed, rows, lines, progress, verbatim)

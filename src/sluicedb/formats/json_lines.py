@@ -11,6 +11,7 @@ from typing import Any
 from sluicedb.formats import typed
 from sluicedb.formats.jsontext import distinct, parse_json
 from sluicedb.formats.layout import BATCH_BYTES, Layout, Piece
+from sluicedb.formats.origin import NOTE, Origin, from_object
 from sluicedb.store.kinds import LIST
 from sluicedb.store.results import CLASH_PREFIX, ROW_COLUMNS
 from sluicedb.store.schema import MAX_FIELDS
@@ -29,14 +30,25 @@ _parse_numerals = json.JSONDecoder(parse_float=Numeral, parse_int=Numeral).decod
 
 def read(path: Path, layout: Layout) -> Iterator[Piece]:
     size, first = path.stat().st_size, 1
+    origin = next(iter(origins(path, layout)), None)
+    layout = layout.following(origin)
+    recorded = list(origin.kinds) if origin else []
     with path.open("rb") as raw, io.TextIOWrapper(raw, layout.encoding) as file:
         while texts := file.readlines(BATCH_BYTES // 4):
             if lines := [(number, line) for number, line in enumerate(texts, first) if not line.isspace()]:
-                yield _piece(lines, layout, raw.tell() / size)
+                yield _piece(lines, layout, recorded, raw.tell() / size)
             first += len(texts)
 
 
-def _piece(lines: Lines, layout: Layout, progress: float) -> Piece:
+def origins(path: Path, layout: Layout) -> list[Origin]:
+    """What the note on the first line says, if there is one."""
+    with path.open(encoding=layout.encoding) as file:
+        number, line = next(((number, line) for number, line in enumerate(file, 1) if not line.isspace()), (0, ""))
+    row = _parsed(line, number, parse_json) if NOTE in line else {}
+    return [from_object(row[NOTE])] if NOTE in row else []
+
+
+def _piece(lines: Lines, layout: Layout, recorded: list[str], progress: float) -> Piece:
     """Lines are parsed again, more slowly, only where it matters how a number is written."""
     columns, written = _columns(lines, layout, parse_json), None
     vector = layout.find_vector(list(columns))  # an infinity in which is refused anyway
@@ -48,6 +60,7 @@ def _piece(lines: Lines, layout: Layout, progress: float) -> Piece:
                 _check_magnitudes(written[name], name, lines)
             else:
                 columns[name] = [_texts(value) if kind != "text" else _text(value) for value in written[name]]
+    columns = {name: [None] * len(lines) for name in recorded} | columns  # a line has no key for a missing value
     return typed.piece(columns, len(lines), layout, lambda row: f"line {lines[row][0]:,}", progress)
 
 
@@ -59,8 +72,7 @@ def _columns(lines: Lines, layout: Layout, parse: Callable[[str], Any]) -> dict[
     return {name: [row.get(name) for row in rows] for name in names}
 
 
-def _object(line: str, number: int, layout: Layout, parse: Callable[[str], Any]) -> dict[str, Any]:
-    """A line's values, by their dotted names."""
+def _parsed(line: str, number: int, parse: Callable[[str], Any]) -> dict[str, Any]:
     try:
         value = parse(line)
     except (ValueError, RecursionError) as error:
@@ -70,6 +82,13 @@ def _object(line: str, number: int, layout: Layout, parse: Callable[[str], Any])
         raise ValueError(f"line {number:,} is not one whole JSON object ({why}): {line.strip()!r:.40}") from None
     if not isinstance(value, dict):
         raise ValueError(f"line {number:,} is not a JSON object; JSON Lines has one a line, and no list around them")
+    return value
+
+
+def _object(line: str, number: int, layout: Layout, parse: Callable[[str], Any]) -> dict[str, Any]:
+    """A line's values, by their dotted names."""
+    value = _parsed(line, number, parse)
+    value.pop(NOTE, None)
     try:
         return distinct(_flattened(value, layout, "")) if dict in map(type, value.values()) else value
     except ValueError as error:

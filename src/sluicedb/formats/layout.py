@@ -2,12 +2,13 @@
 
 import fnmatch
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from numpy.typing import NDArray
 
+from sluicedb.formats.origin import Origin
 from sluicedb.store.kinds import Column
 from sluicedb.store.results import CLASH_PREFIX
 from sluicedb.store.schema import MAX_FIELDS, SPARSE, TEXT, unknown
@@ -52,6 +53,11 @@ class Layout:
     encoding: str = "utf-8-sig"
     seen: set[str] = field(default_factory=set)  # the columns met so far
     recorded: dict[str, str] = field(default_factory=dict)  # each column's field, if the file says
+    recorded_kinds: dict[str, str] = field(default_factory=dict)  # and its kind
+
+    def following(self, origin: Origin | None) -> Self:
+        """With what a file records about the collection that it was exported from."""
+        return replace(self, recorded=origin.fields, recorded_kinds=origin.kinds) if origin else self
 
     def find_id(self, names: Sequence[str]) -> str | None:
         found = self._find(names, self.id_column, ["id"])
@@ -84,6 +90,9 @@ class Layout:
             return True
         return not self.needs_vectors and bool(self.find_text(names) or self.find_sparse(names))
 
+    def is_skipped(self, column: str) -> bool:
+        return _within(column, self.skip) or _within(self._bare(column), self.skip)
+
     def is_spare_index(self, column: str) -> bool:
         """Whether pandas added the column, and nothing asks for it. If it holds integers, it only counts rows."""
         return column.startswith(INDEX_PREFIX) and column not in (self.id_column, *self.declared, *self.recorded)
@@ -102,9 +111,9 @@ class Layout:
         fields = {column: name for column, name in found if column}
         taken = [*taken, *fields]
         for name in names:
-            bare = self.recorded.get(name, name.removeprefix(CLASH_PREFIX))
+            bare = self._bare(name)
             self.seen.update((name, bare))
-            if name not in taken and not any(_within(each, self.skip) for each in (name, bare)):
+            if name not in taken and not self.is_skipped(name):
                 whole = name not in self.recorded and bare not in taken and (bare in names or name in self.held)
                 fields[name] = name if whole else bare
                 if fields[name] in (TEXT, SPARSE):
@@ -122,7 +131,8 @@ class Layout:
 
     def is_absent_object(self, column: str) -> bool:
         """Whether a column of nothing but nulls stands for a missing object, and not for a field."""
-        return f"{column}." == CLASH_PREFIX or any(name.startswith(f"{column}.") for name in self.seen)
+        has_members = f"{column}." == CLASH_PREFIX or any(name.startswith(f"{column}.") for name in self.seen)
+        return has_members and column not in self.recorded
 
     def declared_kind(self, column: str, name: str | None) -> str | None:
         return self.declared.get(column) or self.declared.get(name or "")
@@ -132,7 +142,11 @@ class Layout:
         if name in (TEXT, SPARSE):
             return "text"
         held = self.held_ids if name is None else self.held.get(name)
-        return self.declared_kind(column, name) or (None if held == "null" else held)
+        known = self.declared_kind(column, name), held, self.recorded_kinds.get(column)
+        return next((kind for kind in known if kind and not kind.endswith("null")), None)
+
+    def _bare(self, column: str) -> str:
+        return self.recorded.get(column, column.removeprefix(CLASH_PREFIX))
 
     def _find(self, names: Sequence[str], option: str | None, usual: Sequence[str]) -> str | None:
         """The column that an option names, or else one with a usual name that is neither skipped nor a known field."""

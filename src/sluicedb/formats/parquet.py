@@ -3,19 +3,19 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from sluicedb.formats import cells, typed
-from sluicedb.formats.cells import Place
+from sluicedb.formats import cells, parquet_columns, typed
 from sluicedb.formats.layout import BATCH_BYTES, Layout, Piece
 from sluicedb.formats.origin import Origin, recorded
 from sluicedb.store.kinds import Column
+from sluicedb.store.times import Place
 
 SUFFIXES = (".parquet", ".pq")
 
@@ -32,13 +32,13 @@ def read(path: Path, layout: Layout) -> Iterator[Piece]:
                 yield piece._replace(progress=(at + piece.progress) / len(files), start=start)
 
 
-def origins(path: Path) -> list[Origin]:
+def origins(path: Path, layout: Layout) -> list[Origin]:
     """What a Parquet file, or each of a folder's, records about the collection that it came from."""
     found = []
     for file in files_of(path):
         with _naming(file, path):
             found.append(recorded(pq.read_schema(file)))
-    return found
+    return list(filter(None, found))
 
 
 @contextmanager
@@ -63,9 +63,15 @@ def files_of(folder: Path) -> list[Path]:
     return sorted(files, key=lambda file: re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(file)))
 
 
-def opened(path: str | Path) -> Any:
+def opened(path: str | Path, int96_unit: str = "ms") -> Any:
     """For reading a batch at a time, with any checksums checked."""
-    return pq.ParquetFile(path, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True)
+    return pq.ParquetFile(
+        path,
+        buffer_size=2**20,
+        pre_buffer=False,
+        page_checksum_verification=True,
+        coerce_int96_timestamp_unit=int96_unit,
+    )
 
 
 def _partitions(files: list[Path], folder: Path, layout: Layout) -> dict[str, Column]:
@@ -83,8 +89,11 @@ def _partitions(files: list[Path], folder: Path, layout: Layout) -> dict[str, Co
 
 
 def _pieces(path: Path, layout: Layout, constants: dict[str, Any]) -> Iterator[Piece]:
-    with opened(path) as file:
-        layout = replace(layout, recorded=recorded(file.schema_arrow).fields)
+    with opened(path) as file, opened(path, "ns") as finer:
+        layout = layout.following(recorded(file.schema_arrow))
+        indexes = parquet_columns.range_index(file, layout)
+        pairs = zip(file.schema_arrow, finer.schema_arrow, strict=True)
+        int96 = [column.name for column, other in pairs if column.type != other.type]
         groups = [file.metadata.row_group(at) for at in range(file.num_row_groups)]
         size = sum(
             max(chunk.total_uncompressed_size, 4 * chunk.num_values)
@@ -93,24 +102,22 @@ def _pieces(path: Path, layout: Layout, constants: dict[str, Any]) -> Iterator[P
         )
         total, first = file.metadata.num_rows, 0
         for at in range(len(groups)):  # one at a time, or Arrow keeps what it has read
+            nanoseconds = finer.read_row_group(at, int96, use_threads=False).combine_chunks() if int96 else None
             for batch in file.iter_batches(max(1, BATCH_BYTES * total // max(1, size)), [at], use_threads=False):
-                leaves = list(_leaves(batch.to_struct_array(), layout))
-                if len(dict(leaves)) < len(leaves):
-                    raise ValueError("two of its columns have the same name")
-                columns = {name: pa.repeat(value, len(batch)) for name, value in constants.items()}
-                for name, values in leaves:
+                count, place, leaves = len(batch), _rows_from(first), parquet_columns.leaves(batch, layout)
+                if nanoseconds is not None:
+                    (same_rows,), nanoseconds = nanoseconds[:count].to_batches(), nanoseconds[count:]
+                    for name, values in parquet_columns.leaves(same_rows, layout).items():
+                        if values.type != leaves[name].type:
+                            leaves[name] = parquet_columns.from_int96(leaves[name], values, name, layout, place)
+                columns = {name: pa.repeat(value, count) for name, value in constants.items()}
+                for name, numbers in indexes.items():
+                    columns[name] = pa.array(numbers[first] + numbers.step * np.arange(count))
+                for name, values in leaves.items():
                     if not (pa.types.is_integer(values.type) and layout.is_spare_index(name)):
                         columns[name] = values
-                yield typed.piece(columns, len(batch), layout, _rows_from(first), (first + len(batch)) / total)
-                first += len(batch)
-
-
-def _leaves(struct: Column, layout: Layout, prefix: str = "") -> Iterator[tuple[str, Column]]:
-    for member, values in zip(struct.type, struct.flatten(), strict=True):
-        if pa.types.is_struct(values.type) and not layout.is_sparse(prefix + member.name):
-            yield from _leaves(values, layout, f"{prefix}{member.name}.")
-        else:
-            yield prefix + member.name, values
+                yield typed.piece(columns, count, layout, place, (first + count) / total)
+                first += count
 
 
 def _rows_from(first: int) -> Place:

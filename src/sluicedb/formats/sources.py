@@ -1,17 +1,19 @@
 """Any importable file as batches of rows."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from types import ModuleType
 
 from sluicedb.formats import arrays, delimited, json_lines, parquet
 from sluicedb.formats.layout import BATCH_BYTES, Layout, Piece
+from sluicedb.formats.origin import Origin
 
-TABLES: dict[str, Callable[[Path, Layout], Iterator[Piece]]] = {
-    **dict.fromkeys(parquet.SUFFIXES, parquet.read),
-    **dict.fromkeys((".jsonl", ".ndjson", ".json"), json_lines.read),
-    **dict.fromkeys((".csv", ".tsv"), delimited.read),
+TABLES: dict[str, ModuleType] = {  # each has `read` and `origins`
+    **dict.fromkeys(parquet.SUFFIXES, parquet),
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), json_lines),
+    **dict.fromkeys((".csv", ".tsv"), delimited),
 }
 
 
@@ -36,19 +38,24 @@ def pieces(path: Path, metadata: Path | None, layout: Layout, first_id: int | No
     layout.check_options()
 
 
-def recorded_settings(path: Path, names: Sequence[str]) -> dict[str, str]:
-    """Those of the named settings that `export` left in a file, or in a folder's files."""
-    if _reader(path) is not parquet.read:
-        return {}
+def origins(path: Path, encoding: str) -> list[Origin]:
+    """What `export` recorded in a file, or in each of a folder's files."""
+    if (reader := _reader(path)) is None:
+        return []
     with _naming(path):
-        origins, settings = parquet.origins(path), {}
-        for name in names:
-            values = sorted({origin.settings[name] for origin in origins if name in origin.settings})
-            if len(values) > 1:
-                advice = "import them into separate collections" if name == "model" else f"pass --{name}"
-                raise ValueError(f"its files differ in {name} ({', '.join(values)}); {advice}")
-            if values:
-                settings[name] = values[0]
+        return list(reader.origins(path, Layout(encoding=encoding)))
+
+
+def common_settings(path: Path, found: Sequence[Origin], names: Sequence[str]) -> dict[str, str]:
+    """Those of the named settings that a folder's files, or one file, record."""
+    settings = {}
+    for name in names:
+        values = sorted({origin.settings[name] for origin in found if name in origin.settings})
+        if len(values) > 1:
+            advice = "import them into separate collections" if name == "model" else f"pass --{name}"
+            raise ValueError(f"{path}: its files differ in {name} ({', '.join(values)}); {advice}")
+        if values:
+            settings[name] = values[0]
     return settings
 
 
@@ -68,17 +75,17 @@ def _array(path: Path, metadata: Path | None, layout: Layout) -> Iterator[Piece]
         raise ValueError(f"{path} has {len(vectors):,} vectors, but {metadata} has {start:,} rows")
 
 
-def _reader(path: Path) -> Callable[[Path, Layout], Iterator[Piece]] | None:
+def _reader(path: Path) -> ModuleType | None:
     if not path.exists():
         raise FileNotFoundError(f"there is no file {path}")
-    return parquet.read if path.is_dir() else TABLES.get(path.suffix.lower())
+    return parquet if path.is_dir() else TABLES.get(path.suffix.lower())
 
 
 def _table(path: Path, layout: Layout) -> Iterator[Piece]:
-    if (read := _reader(path)) is None:
+    if (reader := _reader(path)) is None:
         raise ValueError(f"{path} is not of a kind that can be imported: {', '.join([*arrays.READERS, *TABLES])}")
     with _naming(path):
-        yield from read(path, layout)
+        yield from reader.read(path, layout)
 
 
 @contextmanager

@@ -1,0 +1,91 @@
+"""A Parquet file's columns, with what Arrow's reader alone would change or leave out: INT96 times and pandas' index."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from sluicedb import sequences
+from sluicedb.formats.layout import INDEX, Layout
+from sluicedb.store import times
+from sluicedb.store.kinds import LIST, Column, place_of_element
+from sluicedb.store.results import CLASH_PREFIX
+from sluicedb.store.times import Place
+
+PERIOD = "pandas.period"
+
+
+def leaves(batch: Any, layout: Layout) -> dict[str, Column]:
+    """A record batch's columns, with the members of structs under dotted names."""
+    found = list(_leaves(batch.to_struct_array(), layout, ""))
+    if len(dict(found)) < len(found):
+        raise ValueError("two of its columns have the same name")
+    return dict(found)
+
+
+def _leaves(struct: Column, layout: Layout, prefix: str) -> Iterator[tuple[str, Column]]:
+    for member, values in zip(struct.type, struct.flatten(), strict=True):
+        name = prefix + member.name
+        if pa.types.is_struct(values.type) and not layout.is_sparse(name):
+            yield from _leaves(values, layout, f"{name}.")
+        elif _is_period(member) and not layout.is_skipped(name):
+            raise ValueError(
+                f"the column {name!r} holds pandas periods; save them as timestamps or as text, or see --skip"
+            )
+        else:
+            yield name, values
+
+
+def _is_period(field: Any) -> bool:
+    """Unless pandas has registered the type, only a field's metadata tells periods from integers."""
+    field = getattr(field.type, "value_field", field)
+    written = (field.metadata or {}).get(b"ARROW:extension:name", b"").decode()
+    return bool(getattr(field.type, "extension_name", written) == PERIOD)
+
+
+def from_int96(milliseconds: Column, nanoseconds: Column, column: str, layout: Layout, place: Place) -> Column:
+    """Timestamps or, if --type asks for it, text, from two readings of one column.
+
+    No unit of Arrow's holds every INT96 time. Milliseconds are cut, and nanoseconds wrap outside the years 1677 to
+    2262. But they wrap modulo 2**64, so the difference between the two is exactly what was cut.
+    """
+    if sequences.is_list(milliseconds.type):
+        inner = place_of_element(milliseconds, place)
+        elements = from_int96(milliseconds.flatten(), nanoseconds.flatten(), column, layout, inner)
+        return sequences.with_elements(milliseconds, elements)
+    if not pa.types.is_timestamp(milliseconds.type) or layout.is_skipped(column):
+        return milliseconds
+    coarse, fine = (each.cast(pa.int64()).fill_null(0).to_numpy() for each in (milliseconds, nanoseconds))
+    rest = fine - coarse * 10**6
+    if layout.declared_kind(column, column.removeprefix(CLASH_PREFIX)) in ("text", f"{LIST}text"):
+        decimals = pc.utf8_lpad(pa.array(rest).cast(pa.large_string()), 6, "0")
+        return pc.binary_join_element_wise(times.as_text(milliseconds), decimals, pa.scalar("", decimals.type))
+    if len(cut := np.flatnonzero(rest % 1000)):
+        raise ValueError(
+            f"the column {column!r} at {place(int(cut[0]))} has a time that is {times.TOO_FINE}; "
+            f"round it to microseconds, or keep it exactly with --type {column}=text"
+        )
+    stored = times.from_arrow(milliseconds, lambda row: f"the column {column!r} at {place(row)}")
+    return pc.add(stored, pa.array(rest // 1000, pa.duration("us")))
+
+
+def range_index(file: Any, layout: Layout) -> dict[str, range]:
+    """pandas writes an index of evenly spaced integers as no column, but as its ends in the schema's metadata."""
+    schema, rows = file.schema_arrow, file.metadata.num_rows
+    match (schema.pandas_metadata or {}).get("index_columns"):
+        case [{"kind": "range", "name": name, "start": int(start), "stop": int(stop), "step": int(step)}]:
+            column, numbers = INDEX if name is None else str(name), range(start, stop, step)
+        case _:
+            return {}
+    if column in schema.names or layout.is_spare_index(column):
+        return {}
+    if layout.is_skipped(column):
+        return {column: range(rows)}
+    if len(numbers) != rows:  # as when pandas splits one frame among files
+        raise ValueError(
+            f"pandas recorded its index {column!r} for {len(numbers):,} rows, but it has {rows:,}, so the values are "
+            f"lost; save it again with to_parquet(index=True), or pass --skip {column}"
+        )
+    return {column: numbers}
