@@ -1,7 +1,10 @@
 """Ctrl-C abandons long work and leaves an index as it was. No signal handler or fork makes a write hang."""
 
+import contextlib
+import itertools
 import os
 import signal
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -34,6 +37,39 @@ def test_long_kernels_are_told_to_stop_and_are_waited_for():
     with pytest.raises(KeyboardInterrupt):
         threads.share(kernel, threads.LONG_NS)
     assert len(stopped) == len(started) > 0
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+@pytest.mark.parametrize("raises", [False, True], ids=["a handler that shares work too", "Ctrl-C"])
+def test_a_signal_at_any_line_of_sharing_work_leaves_the_threads_working(raises):
+    def squares():
+        return sorted(threads.each(lambda number: number**2, [(number,) for number in range(9)], 1e7, 2))
+
+    def interrupt_every_line():
+        threads.CORES, right = 2, [number**2 for number in range(9)]
+        for moment in itertools.count():
+            lines = itertools.count()
+
+            def trace(frame, event, _, moment=moment, lines=lines):
+                if frame.f_code.co_filename == threads.__file__ and next(lines) == moment:
+                    if raises:
+                        raise KeyboardInterrupt
+                    assert squares() == right
+                return trace
+
+            with threads.limited(2), contextlib.suppress(KeyboardInterrupt):
+                sys.settrace(trace)
+                try:
+                    assert squares() == right
+                finally:
+                    sys.settrace(None)
+            if next(lines) <= moment:
+                break
+        both = threading.Barrier(2, timeout=PATIENCE)
+        with threads.limited(2):
+            return moment > 20 and len(threads.share(lambda _: both.wait(), 1e7)) == 2
+
+    assert in_forked_child(interrupt_every_line) == (True, 0)
 
 
 @pytest.mark.compiled

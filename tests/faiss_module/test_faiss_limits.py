@@ -14,7 +14,6 @@ from helpers import gaussian, in_forked_child
 
 import sluicedb.faiss as faiss
 from sluicedb import host
-from sluicedb.backends.cpu import threads
 from sluicedb.faiss import flat, ranges
 from sluicedb.faiss.codes import CodedStore
 
@@ -79,25 +78,6 @@ def test_a_wide_ivf_range_takes_little_more_than_the_two_copies_that_are_counted
         assert tracemalloc.get_traced_memory()[1] < 30 * hits
     finally:
         tracemalloc.stop()
-
-
-def test_a_signal_handler_can_search_while_its_thread_is_handing_out_work(rng, monkeypatch):
-    index = filled(faiss, "Flat", rows := gaussian(rng, 2000))
-
-    def search():
-        found, adjust = [], threads._pool._adjust_thread_count
-
-        def interrupted():  # which the pool calls while it holds its locks
-            monkeypatch.undo()
-            found.append(index.assign(rows).tolist())
-            adjust()
-
-        threads.CORES = 2
-        monkeypatch.setattr(threads._pool, "_adjust_thread_count", interrupted)
-        with threads.limited(2):
-            return [index.assign(rows).tolist()] == found
-
-    assert in_forked_child(search) == (True, 0)
 
 
 def test_an_endless_stream_is_not_kept_beyond_the_free_memory(monkeypatch):
