@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from sluicedb import checks
 from sluicedb.arrays import Array, as_array, dtype_name
-from sluicedb.backends import choose, trust
+from sluicedb.backends import choose
 from sluicedb.backends.protocol import Form
 from sluicedb.dense import placement, probe, storage
 from sluicedb.dense.directory import Directory
@@ -128,7 +128,7 @@ class Index(Snapshot):
     def _publish(self, state: State) -> None:
         """Make a version current, first sketching its table if that is new."""
         if state.slots:
-            trust.require(state.backend, probe.quick, state.table.form, state.table.vectors_on)
+            probe.require_sound(state.backend, state.table.form, state.table.vectors_on)
         had_rows = self._state.slots > 0
         moved = state.table is not self._state.table or not had_rows
         current = state.with_sketches() if moved else state

@@ -9,7 +9,8 @@ from sluicedb.backends.cpu.jit import Value, Vector, call, f32, filled, i8, i16,
 # Numba's own target follows NUMBA_CPU_NAME and NUMBA_CPU_FEATURES, and is part of its cache key.
 TARGET = cpu_target.target_context.codegen().magic_tuple()  # the platform, the family of processor, and its features
 FAMILY, FEATURES = TARGET[1], set(TARGET[2].split(","))
-TRIED = ("znver2", "znver3", "znver4", "sapphirerapids")  # the families on which the tests have run, as LLVM names them
+# The families on which the tests have run, as LLVM names them.
+TRIED = ("znver3", "znver4", "znver5", "sapphirerapids")
 
 NAME = next((name for name in ("avx512vnni", "avxvnni", "avx2") if f"+{name}" in FEATURES), "portable")
 LANES = {"avx512vnni": 16, "avxvnni": 8, "avx2": 8, "portable": 4}[NAME]  # 32-bit lanes in a register
