@@ -16,7 +16,7 @@ from helpers import WIDTH, Model, assert_answers, assert_same, compiled, gaussia
 
 from sluicedb import FormatError, Index
 from sluicedb.dense.storage import MAGIC, VERSION
-from sluicedb.files import BlockWriter
+from sluicedb.files import BlockWriter, replacing
 
 resource = pytest.importorskip("resource")
 
@@ -348,6 +348,28 @@ def test_a_process_killed_in_a_write_keeps_the_old_file(overwrite):
         assert overwrite.rows_on_disk() == 100
     overwrite.save()
     assert overwrite.rows_on_disk() == 200
+    assert list(overwrite.path.parent.iterdir()) == [overwrite.path]
+
+
+def test_a_save_keeps_a_private_file_private(overwrite, path):
+    path.chmod(0o600)
+    overwrite.save()
+    assert path.stat().st_mode & 0o777 == 0o600
+
+
+def test_a_save_leaves_another_that_is_under_way_alone(overwrite, path):
+    with replacing(path.with_name("other")) as file:
+        file.write(b"whole")
+        overwrite.save()
+    assert path.with_name("other").read_bytes() == b"whole"
+
+
+def test_a_save_fails_if_its_folder_is_swapped(tmp_path):
+    (folder := tmp_path / "live").mkdir()
+    with pytest.raises(FileNotFoundError, match="was moved"), replacing(folder / "index"):
+        folder.rename(tmp_path / "old")
+        folder.mkdir()
+    assert sorted(tmp_path.rglob("*")) == [folder, tmp_path / "old"]
 
 
 @pytest.mark.parametrize(("step", "rows"), ROWS_BEFORE_STEP)

@@ -4,10 +4,9 @@ A file is a magic string, a version, then blocks. A block is its length, a check
 Each checksum is seeded with the one before, so blocks cannot be swapped. docs/storage.md has the layout.
 """
 
+import io
 import os
 import re
-import secrets
-import stat
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -17,6 +16,9 @@ from typing import Any, BinaryIO
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
+
+from sluicedb import drafts
+from sluicedb.filesystem import POSIX, Access, Directory, sync
 
 PREFIX = struct.Struct("<8sI")
 BLOCK = struct.Struct("<QQ")
@@ -64,34 +66,35 @@ def local_path(path: str | os.PathLike[str], name: str = "path") -> Path:
 
 @contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path`, durably, only if the body finishes. It keeps the old file's mode."""
+    """A file that takes the place of `path`, durably, only if the body finishes. It keeps the old file's access."""
     target = local_path(path).resolve()
     if target.exists() and not target.is_file():
         raise (IsADirectoryError if target.is_dir() else OSError)(f"{target} is not a regular file")
     if not target.parent.is_dir():
         raise FileNotFoundError(f"cannot write {target}: there is no folder {target.parent}")
-    draft = target.with_name(f".sluicedb-{secrets.token_hex(8)}.tmp")
+    with Directory(target.parent) as directory, replacing_in(directory, target.name) as file:
+        yield file
+
+
+@contextmanager
+def replacing_in(directory: Directory, name: str) -> Iterator[BinaryIO]:
+    """The same, in a folder that is already open."""
+    old = directory.status(name)
+    draft, raw = drafts.new_file(directory, Access.of(old) if old else None)
     try:
-        with draft.open("xb") as file:
-            with suppress(FileNotFoundError):
-                draft.chmod(stat.S_IMODE(target.stat().st_mode))
+        with io.BufferedWriter(raw) as file:
             yield file
             file.flush()
-            os.fsync(file.fileno())
-        draft.replace(target)
+            sync(file.fileno())
+            if not POSIX:  # Windows cannot rename an open file; elsewhere, closing it would give up its lock
+                file.close()
+            directory.check_in_place()
+            directory.rename(draft, name)
     except BaseException:
-        draft.unlink(missing_ok=True)
+        with suppress(OSError):
+            directory.remove(draft)
         raise
-    sync_folder(target.parent)
-
-
-def sync_folder(folder: Path) -> None:
-    if os.name == "posix":
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+    directory.sync()
 
 
 class BlockWriter:

@@ -3,9 +3,9 @@
 import _sqlite3
 import ctypes
 import errno
+import fcntl
 import os
 import sqlite3
-from pathlib import Path
 
 from sluicedb.store import sections
 
@@ -19,14 +19,24 @@ HOOKS = {
 }
 
 
+def is_locked(folder):
+    """Whether anyone holds a collection's writers' lock."""
+    with (folder / "writer.lock").open() as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False
+
+
 class Faults:
     """Every operation is logged in `seen`, and fails if `fails(its number, its name)`."""
 
     def __init__(self):
         self.seen, self.fails, self._alive = [], lambda number, name: False, {}
         os.fsync = self._python(os.fsync, "fsync")
-        Path.rename = self._python(Path.rename, "rename")
-        Path.unlink = self._python(Path.unlink, "unlink")
+        os.replace = self._python(os.replace, "rename")
+        os.unlink = self._python(os.unlink, "unlink")
         writer, start = sections.SectionWriter, sections.SectionWriter.__init__
         writer.__init__ = lambda it, file, helper: start(it, _File(file, self._python(file.write, "write")), helper)
         self._hook_sqlite()

@@ -1,16 +1,20 @@
 """Copies of a collection, and what making them does to the original."""
 
 import errno
+import itertools
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import threading
 
 import numpy as np
 import pytest
+from helpers import in_forked_child
 
 import sluicedb
+from sluicedb import filesystem
 from sluicedb.store import sections
 
 
@@ -83,7 +87,7 @@ def test_copying_the_folder_does_not_hide_an_open_collection_from_other_processe
 def test_a_file_larger_than_memory_can_be_mapped(tmp_path):
     with (tmp_path / "sparse").open("w+b") as file:
         file.truncate(2**40)
-        assert sections._mapped(file)[2**40 - 1] == 0
+        assert filesystem.mapped(file.fileno())[2**40 - 1] == 0
 
 
 def test_rewriting_one_row_does_not_make_a_segment_each_time(tmp_path, rng):
@@ -117,3 +121,85 @@ def test_a_sync_that_fails_in_the_background_fails_the_write(tmp_path, rng, monk
     with pytest.raises(OSError, match="injected"):
         db.add(-1 - np.arange(9000), rng.standard_normal((9000, 64)))
     assert len(db) == 8999 and not list(db.path.glob("*.draft"))
+
+
+def modes(folder):
+    return folder.stat().st_mode & 0o777, {path.stat().st_mode & 0o777 for path in folder.iterdir()}
+
+
+@pytest.fixture
+def umask():
+    old = os.umask(0o022)
+    yield
+    os.umask(old)
+
+
+@pytest.mark.parametrize("exists", [False, True])
+@pytest.mark.parametrize(
+    ("private", "mode", "want"),
+    [
+        ("above/db", 0o755, (0o755, {0o644})),
+        ("above/db", 0o700, (0o700, {0o644})),
+        ("above/db", 0o750, (0o750, {0o644})),
+        ("above", 0o700, (0o700, {0o644})),
+        ("above/db/catalogue.sqlite", 0o600, (0o755, {0o600})),
+        ("above/db/*.segment", 0o640, (0o755, {0o640})),
+    ],
+)
+def test_a_backup_is_no_more_open_than_its_source(tmp_path, rng, umask, exists, private, mode, want):
+    db = filled(tmp_path / "above" / "db", rng)
+    next(tmp_path.glob(private)).chmod(mode)
+    if exists:
+        (tmp_path / "copy").mkdir()
+    db.backup(tmp_path / "copy")
+    assert modes(tmp_path / "copy") == want
+
+
+def test_new_segments_are_as_private_as_the_old(tmp_path, rng, umask):
+    db = filled(tmp_path / "db", rng)
+    for path in db.path.iterdir():
+        path.chmod(0o600)
+    db.compact()
+    assert modes(db.path)[1] == {0o600}
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+@pytest.mark.parametrize("exists", [False, True])
+def test_the_next_backup_cleans_up_after_one_killed_at_any_rename(tmp_path, rng, exists):
+    db, target, replace = filled(tmp_path / "db", rng), tmp_path / "copy", os.replace
+
+    def killed(step):
+        renames = itertools.count()
+
+        def dying(*names, **folders):
+            if next(renames) == step:
+                os.kill(os.getpid(), signal.SIGKILL)
+            replace(*names, **folders)
+
+        os.replace = dying
+        db.backup(target)
+
+    for step in itertools.count():
+        if exists:
+            target.mkdir()
+        if in_forked_child(lambda step=step: killed(step))[1] == 0:
+            break
+        assert list(tmp_path.rglob(".sluicedb-*")) and not (target / "catalogue.sqlite").exists()
+        db.backup(target)
+        assert not list(tmp_path.rglob(".sluicedb-*")) and len(list(target.glob("*.segment"))) == 1
+        with sluicedb.open(target, device="cpu") as copy:
+            copy.verify()
+            assert len(copy) == len(db)
+        shutil.rmtree(target)
+    assert step >= 3
+
+
+def test_a_backup_to_a_mount_point_stays_on_that_disk(tmp_path, rng):
+    """A mount point cannot be replaced, and the disk above it may have no room."""
+    db, target = filled(tmp_path / "db", rng), tmp_path / "mnt" / "disk"
+    (target / "lost+found").mkdir(parents=True)
+    os.utime(target.parent, ns=(0, 0))
+    before = target.stat()
+    db.backup(target)
+    assert os.path.samestat(target.stat(), before) and target.parent.stat().st_mtime_ns == 0
+    assert contents(sluicedb.open(target, device="cpu")) == contents(db)

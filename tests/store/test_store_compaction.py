@@ -10,7 +10,7 @@ from store_fixtures import *  # noqa: F403
 from store_model import all_bytes
 
 import sluicedb
-from sluicedb.store import catalogue, merging, segments
+from sluicedb.store import connections, merging, segments
 
 
 def test_small_writes_make_no_small_files(db, folder):
@@ -70,7 +70,7 @@ def test_compact_leaves_no_byte_of_a_deleted_row(db, folder, rng, request, logge
 
 
 def test_compact_says_so_if_a_foreign_reader_pins_the_log(folder, monkeypatch):
-    monkeypatch.setattr(catalogue, "BUSY_SECONDS", 0.05)
+    monkeypatch.setattr(connections, "BUSY_SECONDS", 0.05)
     db = sluicedb.open(folder, device="cpu")
     db.add("SECRET", [1])
     foreign = sqlite3.connect(folder / "catalogue.sqlite")

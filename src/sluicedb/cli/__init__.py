@@ -13,7 +13,7 @@ from sluicedb.cli.exporting import export
 from sluicedb.cli.importing import import_file
 from sluicedb.cli.knn import knn
 from sluicedb.cli.searching import duplicates, search
-from sluicedb.cli.terminal import USER_ERRORS, print_error
+from sluicedb.cli.terminal import USER_ERRORS, print_error, printing_notices
 from sluicedb.cli.upkeep import backup, compact, index, info, verify
 
 app = typer.Typer(
@@ -34,7 +34,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         gc.set_threshold(200_000)
         atexit.register(gc.freeze)
     try:
-        app(arguments, prog_name="sluicedb")
+        with printing_notices():
+            app(arguments, prog_name="sluicedb")
     except USER_ERRORS as error:
         print_error(error)
         sys.exit(1)

@@ -37,13 +37,18 @@ K = Annotated[int, typer.Option("-k", min=1, help="Hits for each query.")]
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N. AMD GPUs are also cuda.")]
 Database = Annotated[Path, typer.Argument(help="The collection's folder.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")]
+Timeout = Annotated[
+    float | None, typer.Option(min=0, help="Seconds to wait for another writer; without limit unless given.")
+]
 Where = Annotated[str | None, typer.Option(help='A filter, as JSON: {"year": {"$gte": 2020}}')]
 
 
-def open_existing(path: Path, device: str = "cpu", read_only: bool = True, vectors_on: str = "auto") -> "Collection":
+def open_existing(
+    path: Path, device: str = "cpu", read_only: bool = True, vectors_on: str = "auto", timeout: float | None = None
+) -> "Collection":
     if not read_only:
         sluicedb.open(path, device=device, read_only=True).close()  # a mistyped path must not become a collection
-    return sluicedb.open(path, device=device, read_only=read_only, vectors_on=vectors_on)
+    return sluicedb.open(path, device=device, read_only=read_only, vectors_on=vectors_on, timeout=timeout)
 
 
 def parse_where(text: str | None) -> Any:

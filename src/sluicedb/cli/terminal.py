@@ -1,6 +1,7 @@
 """Printing. Text from users, files and exceptions goes through `printable`, and no console here reads markup."""
 
 import itertools
+import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 
@@ -31,6 +32,22 @@ def print_line(text: object, *, style: str | None = None, stderr: bool = False) 
 
 def print_error(error: BaseException) -> None:
     print_line(f"error: {str(error) or type(error).__name__}", style="red", stderr=True)
+
+
+class _Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        print_line(record.getMessage(), style="yellow", stderr=True)
+
+
+@contextmanager
+def printing_notices() -> Iterator[None]:
+    """Show the library's warnings, such as what a write is waiting for."""
+    logger, handler = logging.getLogger("sluicedb"), _Notices(logging.WARNING)
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
 
 
 def table(*columns: Column | str, header: bool = True) -> Table:

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 from rich.filesize import decimal
 
-from sluicedb.cli.options import Database, Device, Json, open_existing
+from sluicedb.cli.options import Database, Device, Json, Timeout, open_existing
 from sluicedb.cli.terminal import console, print_json, print_line, printable, table, waiting
 
 
@@ -49,10 +49,11 @@ def index(
     bits: Annotated[int, typer.Option(help="Bits in a field, from 4 to 8.")] = 8,
     drop: Annotated[bool, typer.Option("--drop", help="Remove the index instead.")] = False,
     device: Device = "auto",
+    timeout: Timeout = None,
     as_json: Json = False,
 ) -> None:
     """Train an IVF-PQ index for `search --approximate`, in place of any other. Later writes keep it current."""
-    with open_existing(database, device, read_only=False) as db:
+    with open_existing(database, device, read_only=False, timeout=timeout) as db:
         if drop:
             db.drop_index()
         else:
@@ -64,9 +65,9 @@ def index(
         print_line(f"Index: {_described('index', made)}")
 
 
-def compact(database: Database, as_json: Json = False) -> None:
+def compact(database: Database, timeout: Timeout = None, as_json: Json = False) -> None:
     """Merge segments, and erase deleted rows from the disk."""
-    with open_existing(database, read_only=False) as db, waiting("Compacting"):
+    with open_existing(database, read_only=False, timeout=timeout) as db, waiting("Compacting"):
         before = db.info()
         db.compact()
         after = db.info()

@@ -1,31 +1,35 @@
 """A saved sharded index: a folder with an ordinary index file for each shard, and a manifest that lists them.
 
-All of this runs on workers.
+All of this but `new_token` runs on workers.
 """
 
 import json
 import operator
 import os
 import re
+import secrets
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
+import psutil
 from numpy.typing import NDArray
 
-from sluicedb import checks
+from sluicedb import checks, drafts
 from sluicedb.arrays import numpy_dtype
 from sluicedb.backends.protocol import Form
 from sluicedb.cluster.sources import Span
 from sluicedb.dense import storage
-from sluicedb.files import BLOCK, BlockReader, BlockWriter, FormatError, replacing
+from sluicedb.files import BLOCK, BlockReader, BlockWriter, FormatError, replacing_in
+from sluicedb.filesystem import Directory
 
 MANIFEST = "manifest"
 MAGIC = b"SLUICESH"
 VERSION = 1
 SHARD_NAME = re.compile(r"[0-9a-f]+-\d+\.sluice")
+SAVED_NAME = re.compile(r"[0-9a-f]{16}(?:(?P<machine>[0-9a-f]{8})(?P<process>[0-9a-f]{8}))?-\d+\.sluice")
 
 
 class _SkippingReader(BlockReader):
@@ -46,41 +50,63 @@ def is_shard(span: Span) -> bool:
     return span.read is _read_shard
 
 
+def new_token() -> str:
+    """What the names of one save's files start with. It says which process is saving, in case that is killed."""
+    return f"{secrets.token_hex(8)}{drafts.machine()}{os.getpid():08x}"
+
+
 def prepare(folder: str) -> None:
+    """Make the folder, and delete what killed saves left in it."""
     Path(folder).mkdir(exist_ok=True)
-    with suppress(FileNotFoundError), Path(folder, MANIFEST).open("rb") as file:
-        if file.read(len(MAGIC)) != MAGIC:
-            raise FileExistsError(f"{file.name} is not sluicedb's, and saving would replace it; choose another folder")
+    with Directory(Path(folder)) as directory:
+        with suppress(FileNotFoundError), directory.open(MANIFEST, "r") as file:
+            if file.read(len(MAGIC)) != MAGIC:
+                raise FileExistsError(
+                    f"{Path(folder, MANIFEST)} is not sluicedb's, and saving would replace it; choose another folder"
+                )
+        # They are found before the manifest is read, so that none of them can be listed afterwards.
+        ended = {name for name in directory.names() if _save_has_ended(directory, name)}
+        with suppress(FormatError):
+            _delete(directory, ended - _listed(directory))
 
 
 def commit(folder: str, form: Form, spans: Sequence[Span]) -> None:
     """Make these files the folder's index, and delete those of the index that it held."""
-    for span in spans:
-        if not Path(span.source).is_file():
-            raise FileNotFoundError(f"{span.source} was written by another worker; they must all share {folder}")
-    old: list[Span] = []
-    with suppress(FileNotFoundError, FormatError):
-        old = read_manifest(folder)[1]
-    manifest = {**form._asdict(), "shards": [{"file": Path(span.source).name, "rows": len(span)} for span in spans]}
-    with replacing(Path(folder, MANIFEST)) as file:
-        BlockWriter(file, MAGIC, VERSION).write(np.frombuffer(json.dumps(manifest).encode(), np.uint8))
-    _delete([span for span in old if span not in spans])
+    with Directory(Path(folder)) as directory:
+        for span in spans:
+            if not directory.status(_name(span)):
+                raise FileNotFoundError(
+                    f"{span.source} is missing: the workers must all share {folder}, and it must not move meanwhile"
+                )
+        old: set[str] = set()
+        with suppress(FormatError):
+            old = _listed(directory)
+        manifest = {**form._asdict(), "shards": [{"file": _name(span), "rows": len(span)} for span in spans]}
+        with replacing_in(directory, MANIFEST) as file:
+            BlockWriter(file, MAGIC, VERSION).write(np.frombuffer(json.dumps(manifest).encode(), np.uint8))
+        _delete(directory, old - set(map(_name, spans)))
 
 
 def abandon(folder: str, spans: Sequence[Span]) -> None:
     """Delete the files of a save that failed, unless its manifest did get into place."""
-    with suppress(FileNotFoundError, FormatError):
-        if read_manifest(folder)[1] == list(spans):
-            return
-    _delete(spans)
+    with Directory(Path(folder)) as directory:
+        names = set(map(_name, spans))
+        with suppress(FormatError):
+            names -= _listed(directory)
+        _delete(directory, names)
 
 
 def read_manifest(folder: str) -> tuple[Form, list[Span]]:
     if not Path(folder, MANIFEST).is_file():
         raise FileNotFoundError(f"there is no sharded index in {folder}: it has no file named {MANIFEST!r}")
     with Path(folder, MANIFEST).open("rb") as file:
-        blocks = BlockReader(file, MAGIC, VERSION, "sharded index")
-        text = blocks.read().tobytes()
+        form, shards = _parse_manifest(file)
+    return form, [shard_span(folder, name, rows) for name, rows in shards]
+
+
+def _parse_manifest(file: BinaryIO) -> tuple[Form, list[tuple[str, int]]]:
+    blocks = BlockReader(file, MAGIC, VERSION, "sharded index")
+    text = blocks.read().tobytes()
     try:
         found = json.loads(text)
         form = Form(
@@ -91,12 +117,30 @@ def read_manifest(folder: str) -> tuple[Form, list[Span]]:
             raise ValueError("a shard's name or size")
     except (KeyError, TypeError, ValueError) as error:
         raise blocks.damaged(f"its content is not valid ({error})") from error
-    return form, [shard_span(folder, name, rows) for name, rows in shards]
+    return form, shards
 
 
-def _delete(spans: Sequence[Span]) -> None:
-    for span in spans:
-        Path(span.source).unlink(missing_ok=True)
+def _listed(directory: Directory) -> set[str]:
+    with suppress(FileNotFoundError), directory.open(MANIFEST, "r") as file:
+        return {name for name, _ in _parse_manifest(file)[1]}
+    return set()
+
+
+def _save_has_ended(directory: Directory, name: str) -> bool:
+    """Whether this is a shard whose saving process is gone. If that ran on another machine, only age can tell."""
+    if not (found := SAVED_NAME.fullmatch(name)) or not (status := directory.status(name)):
+        return False
+    local = found["machine"] == drafts.machine()
+    return (local and not psutil.pid_exists(int(found["process"], 16))) or drafts.is_stale(status)
+
+
+def _name(span: Span) -> str:
+    return Path(span.source).name
+
+
+def _delete(directory: Directory, names: set[str]) -> None:
+    for name in names:
+        directory.remove(name)
 
 
 def _read_shard(span: Span) -> Iterator[NDArray[Any]]:

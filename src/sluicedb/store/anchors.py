@@ -1,70 +1,88 @@
-"""Keep other processes aware of this one's connections to a catalogue, whatever else it does with the files.
+"""What all the handles of a process share for one catalogue: the descriptors that hold on to its files.
+
+One descriptor stays open as long as any handle does. The system cannot give the inode's number to another file
+meanwhile, so that number tells the catalogue from every copy and successor.
 
 SQLite marks a database as in use with POSIX locks, and a process loses those as soon as it closes any descriptor of the
-file, as copying the folder does. Another process would then reset or delete the log under it. So on Linux the same
-bytes are also locked through descriptors of our own, with the kind of lock that only those descriptors release.
-One of them also shows cheaply whether anything has been committed.
+file, as copying the folder does. Another process would then reset or delete the log under it. So on Linux, while there
+are connections, the same bytes are also locked with the kind of lock that only its own descriptor releases. One of
+those descriptors also shows cheaply whether anything has been committed.
 """
 
+import errno
 import fcntl
 import os
 import struct
-import threading
-from contextlib import suppress
-from dataclasses import dataclass, field
+from io import FileIO
 from pathlib import Path
+
+from sluicedb.store.locks import Lock
 
 IN_USE = {"": (2**30 + 2, 510), "-shm": (128, 1)}  # the start and length that a connection locks in each file
 WAL_HEADERS = 96  # the bytes at the start of "-shm", which SQLite's file format has every commit change
 FLOCK = struct.Struct("hhqqi4x")
 
-
-@dataclass
-class _Shared:
-    users: int = 0
-    descriptors: dict[str, int] = field(default_factory=dict)
-
-
-_shared: dict[tuple[int, int], _Shared] = {}  # closing a descriptor would drop other connections' POSIX locks
-_lock = threading.RLock()  # a finaliser may release one anchor while another is being made
+registry = Lock()  # held while handles come and go
+_anchors: dict[tuple[int, int], "Anchor"] = {}
 
 
 class Anchor:
-    """Made before a connection is, held after the connection's first read, and closed after it."""
+    """It is shared because closing one handle's descriptor would drop the POSIX locks of the others' connections."""
 
-    def __init__(self, path: Path) -> None:
-        status = path.stat()
-        self._path, self._key = path, (status.st_dev, status.st_ino)
-        with _lock:
-            self._shared = _shared.setdefault(self._key, _Shared())
-            self._shared.users += 1
+    def __init__(self, status: os.stat_result) -> None:
+        self.status, self.reading = status, Lock()
+        self.connected: set[object] = set()  # the handles that have connections or are making them; needs `reading`
+        self._handles: set[object] = set()
+        self._pins: list[FileIO] = []
+        self._locked: dict[str, FileIO] = {}
 
-    def hold(self) -> None:
+    @classmethod
+    def join(cls, path: Path, handle: object) -> "Anchor":
+        """Needs `registry`, as `leave` does."""
+        anchor = _anchors.get(_key(path.stat()))
+        if anchor is None:
+            status = os.fstat((pin := FileIO(path)).fileno())
+            anchor = _anchors.setdefault(_key(status), cls(status))
+            anchor._pins.append(pin)
+        anchor._handles.add(handle)
+        return anchor
+
+    def leave(self, handle: object) -> None:
+        self._handles.discard(handle)
+        if not self._handles and self._pins:
+            del _anchors[_key(self.status)]
+            while self._pins:
+                self._pins.pop().close()
+
+    def is_at(self, path: Path) -> bool:
+        try:
+            return os.path.samestat(path.stat(), self.status)
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+
+    def lock(self, path: Path) -> None:
+        """Call it after a connection's first read."""
         if not hasattr(fcntl, "F_OFD_SETLK"):
             return
-        with _lock:
-            for suffix in IN_USE.keys() - self._shared.descriptors.keys():
-                with suppress(OSError):  # SQLite's own locks remain
-                    descriptor = self._shared.descriptors[suffix] = os.open(f"{self._path}{suffix}", os.O_RDONLY)
-                    fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, FLOCK.pack(fcntl.F_RDLCK, 0, *IN_USE[suffix], 0))
+        for suffix in IN_USE.keys() - self._locked.keys():
+            try:
+                file = self._locked[suffix] = FileIO(f"{path}{suffix}")
+                fcntl.fcntl(file, fcntl.F_OFD_SETLK, FLOCK.pack(fcntl.F_RDLCK, 0, *IN_USE[suffix], 0))
+            except OSError as error:  # SQLite's own locks remain
+                if error.errno == errno.EMFILE:
+                    raise
+
+    def unlock(self, handle: object) -> None:
+        """Call it once the handle's connections are closed."""
+        self.connected.discard(handle)
+        while self._locked and not self.connected:
+            self._locked.popitem()[1].close()
 
     def stamp(self) -> bytes:
         """What SQLite compares to tell whether its cache is current, or nothing if that cannot be read."""
-        descriptor = self._shared.descriptors.get("-shm")
-        return b"" if descriptor is None else os.pread(descriptor, WAL_HEADERS, 0)
-
-    def close(self) -> None:
-        with _lock:
-            self._shared.users -= 1
-            if not self._shared.users:
-                _shared.pop(self._key, None)
-                while self._shared.descriptors:
-                    os.close(self._shared.descriptors.popitem()[1])
+        file = self._locked.get("-shm")
+        return b"" if file is None else os.pread(file.fileno(), WAL_HEADERS, 0)
 
 
-def _after_fork() -> None:
-    global _lock
-    _lock = threading.RLock()
-
-
-os.register_at_fork(after_in_child=_after_fork)
+def _key(status: os.stat_result) -> tuple[int, int]:
+    return status.st_dev, status.st_ino

@@ -1,12 +1,11 @@
 """The collection: a folder of rows, each an id with any of a vector, text, a sparse vector and metadata."""
 
 import os
-from collections.abc import Iterable, Iterator
-from contextlib import closing
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
@@ -18,8 +17,9 @@ from sluicedb.hits import Pairs
 from sluicedb.store import catalogue, filters, queries, settings
 from sluicedb.store import ids as id_arrays
 from sluicedb.store.backup import back_up
-from sluicedb.store.changes import located
+from sluicedb.store.changes import Change, located
 from sluicedb.store.folder import Folder
+from sluicedb.store.handle import Handle, explain_descriptors
 from sluicedb.store.ids import Positions
 from sluicedb.store.placement import Placement
 from sluicedb.store.reader import Reader
@@ -31,6 +31,7 @@ from sluicedb.store.version import Version
 from sluicedb.store.writer import Writer
 
 Where = dict[str, Any] | None
+Result = TypeVar("Result")
 
 
 class Collection:
@@ -41,26 +42,32 @@ class Collection:
     """
 
     def __init__(
-        self, path: str | os.PathLike[str], device: Any, vectors_on: Any, read_only: bool, **given: Any
+        self, path: str | os.PathLike[str], device: Any, vectors_on: Any, read_only: bool, timeout: Any, **given: Any
     ) -> None:
         wanted, self._placement = settings.checked(given), Placement(device, vectors_on)
-        folder = Folder(path)
-        if not folder.catalogue.exists():
-            folder.check_unused()
-            if not read_only:
-                folder.create(Manifest(Schema(**{"metric": "cosine", **wanted}), []).encode())
-            elif not folder.catalogue.exists():
-                raise FileNotFoundError(f"there is no collection at {folder.path}")
-        self._reader, self._closed = Reader(folder), False
-        self._writer = None if read_only else Writer(self._reader, self._placement.backend)
-        if settings.unsettled(self._latest().schema, wanted, self.path) and self._writer:
-            with self._writer.changing() as change:
-                change.settle(settings.unsettled(change.schema, wanted, self.path))
+        folder, timeout, self._read_only = Folder(path), settings.timeout(timeout), read_only
+        try:
+            if not folder.catalogue.exists():
+                folder.check_unused()
+                if not read_only:
+                    folder.create(Manifest(Schema(**{"metric": "cosine", **wanted}), []).encode(), timeout)
+                elif not folder.catalogue.exists():
+                    raise FileNotFoundError(f"there is no collection at {folder.path}")
+            self._handle = Handle(folder, self._placement.backend, timeout)
+        except OSError as error:
+            explain_descriptors(error)
+            raise
+        try:
+            if settings.unsettled(self._latest().schema, wanted, self.path) and not read_only:
+                self._apply(lambda change: change.settle(settings.unsettled(change.schema, wanted, self.path)))
+        except BaseException:
+            self.close()
+            raise
 
     @property
     def path(self) -> Path:
         """The collection's folder."""
-        return self._reader.folder.path
+        return self._handle.folder.path
 
     @property
     def dim(self) -> int | None:
@@ -107,19 +114,22 @@ class Collection:
 
     def add_batches(self, batches: Iterable[tuple[Any, ...] | Records], *, upsert: bool = False) -> int:
         """Stream tuples of `add`'s arguments, or Records, in as one write. Returns the count."""
-        tuples = (one.as_batch() if isinstance(one, Records) else one for one in batches)
-        with self._writable().changing() as change:
-            change.insert(tuples, upsert)
-        return change.count
+
+        def tuples() -> Iterator[tuple[Any, ...]]:
+            for one in batches:
+                self._handle.check_open()
+                yield one.as_batch() if isinstance(one, Records) else one
+
+        return self._apply(lambda change: change.insert(tuples(), upsert)).count
 
     def update_metadata(self, ids: Any, metadata: Any) -> None:
         """Set the given fields of existing rows, and keep their others. None clears a field."""
-        with self._writable().changing() as change:
-            change.update(ids, metadata)
+        self._apply(lambda change: change.update(ids, metadata))
 
     def delete(self, ids: Any = None, where: Where = None) -> int:
         """Delete the rows that have these ids, or pass this filter, or both. Returns how many there were."""
-        with self._writable().changing() as change:
+
+        def describe(change: Change) -> None:
             version = change.version
             condition = filters.parse(where, version.schema)
             if condition is None and (ids is None or where is not None):
@@ -132,7 +142,8 @@ class Collection:
                 if condition is not None:
                     positions = positions[np.isin(positions, version.matching(condition))]
             change.delete(positions)
-        return len(positions)
+
+        return len(self._apply(describe).dead())
 
     def get(self, ids: Any, *, missing_ok: bool = False) -> Records:
         """The rows with these ids, in the order asked. A missing one is a KeyError, or is left out if `missing_ok`."""
@@ -206,11 +217,12 @@ class Collection:
         """
         from sluicedb.store.indexing import trained
 
-        self._writable().replace_index(partial(trained, self._placement, recall, (lists, subvectors, bits)))
+        train = partial(trained, self._placement, recall, (lists, subvectors, bits))
+        self._write(lambda writer: writer.replace_index(train))
 
     def drop_index(self) -> None:
         """Remove what `create_index` made, if anything."""
-        self._writable().replace_index(lambda *_: None)
+        self._write(lambda writer: writer.replace_index(lambda *_: None))
 
     def memory(self) -> Memory:
         """The bytes of the vectors and their sketches, and where they are. It loads them as a search would."""
@@ -218,24 +230,16 @@ class Collection:
 
     def compact(self) -> None:
         """Merge segments, and erase every byte of deleted and replaced rows from the folder's files."""
-        self._writable().compact()
+        self._write(Writer.compact)
 
     def backup(self, path: str | os.PathLike[str]) -> None:
         """Copy the collection as it is now, without its dead rows, to a new or empty folder. Writes may go on."""
-        self._latest()
-        with closing(Reader(self._reader.folder)) as reader:  # afresh, so that every byte copied is checked
-            back_up(reader.latest(), local_path(path).resolve(), self._placement.backend)
+        target = local_path(path).resolve()
+        self._handle.afresh(lambda reader: back_up(reader, target, self._placement.backend))
 
     def verify(self) -> None:
         """Read all stored bytes afresh. Raises FormatError, which names the first damaged file."""
-        self._latest()
-        reader = Reader(self._reader.folder)
-        try:
-            reader.catalogue.verify()
-            for stored in reader.latest().files:
-                stored.file.verify()
-        finally:
-            reader.close()
+        self._handle.afresh(Reader.verify)
 
     def info(self) -> Info:
         """The collection's settings, fields and sizes, as of one commit."""
@@ -247,14 +251,17 @@ class Collection:
             segments=len(version.segments),
             logged_rows=version.starts[-1] - version.log.start,
             dead_rows=version.starts[-1] - version.live,
-            bytes=self._reader.folder.size(),
+            bytes=self._handle.size(),
             format=catalogue.VERSION,
         )
 
     def close(self) -> None:
-        """Release memory and files. Nothing is lost if this is never called."""
-        self._closed = True
-        self._reader.close()
+        """Release memory and files. Nothing is lost if this is never called.
+
+        It never waits, so a signal handler may call it. A write that is under way stops if it is still waiting for its
+        turn or for batches, and otherwise finishes.
+        """
+        self._handle.close()
 
     def __enter__(self) -> Self:
         return self
@@ -274,21 +281,19 @@ class Collection:
         return bool(version.find(ids)[0] >= 0)
 
     def __repr__(self) -> str:
-        return f"<Collection at {str(self.path)!r}, {'closed' if self._closed else f'on {self.device}'}>"
+        return f"<Collection at {str(self.path)!r}, {'closed' if self._handle.closed else f'on {self.device}'}>"
 
     def _latest(self) -> Version:
-        self._check_open()
-        return self._reader.latest()
+        return self._handle.latest()
 
-    def _writable(self) -> Writer:
-        self._check_open()
-        if self._writer is None:
+    def _write(self, work: Callable[[Writer], Result]) -> Result:
+        self._handle.check_open()
+        if self._read_only:
             raise PermissionError(f"{self.path} was opened with read_only=True")
-        return self._writer
+        return self._handle.write(work)
 
-    def _check_open(self) -> None:
-        if self._closed:
-            raise ValueError(f"the collection at {self.path} has been closed")
+    def _apply(self, describe: Callable[[Change], object]) -> Change:
+        return self._write(lambda writer: writer.apply(describe))
 
     def _scope(self, where: Where, exclude: Any) -> Scope:
         version = self._latest()

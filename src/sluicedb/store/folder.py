@@ -1,27 +1,32 @@
-"""A collection's folder: the names in it, the writers' lock, and the removal of what no commit refers to."""
+"""A collection's folder: the names in it, its creation, and what a writer does to its files.
 
-import fcntl
+A path may lead to another folder at any moment. So files are made, renamed and removed only through the open folder
+that was locked. They are read by path, because the manifest's checksums show whether they are the right ones.
+"""
+
+import errno
 import os
 import re
 import secrets
 import struct
-import threading
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
+from io import FileIO
 from pathlib import Path
 
 import xxhash
 
-from sluicedb.files import FormatError, local_path, sync_folder
-from sluicedb.store.catalogue import Catalogue
+from sluicedb.files import FormatError, local_path
+from sluicedb.filesystem import Access, Directory, sync
+from sluicedb.store import write_lock
+from sluicedb.store.catalogue import Catalogue, Unwritten
+from sluicedb.store.write_lock import LOCK
 
 CATALOGUE = "catalogue.sqlite"
-LOCK = "writer.lock"
+SQLITE_FILES = (f"{CATALOGUE}-shm", f"{CATALOGUE}-wal", CATALOGUE)
 LISTED = re.compile(r"[0-9a-f]{16}\.(segment|index)")
-DRAFT = re.compile(r"[0-9a-f]{16}\.draft")
+DRAFT = re.compile(r"[0-9a-f]{16}\.draft(-wal|-shm)?")
 WITNESS = struct.Struct("<q8s")
-
-_held: dict[int, tuple[int, Path]] = {}  # each open lock's descriptor, with its thread and folder
 
 
 class Folder:
@@ -43,51 +48,11 @@ class Folder:
             if name not in (LOCK, "lost+found") and not name.startswith(".") and not DRAFT.fullmatch(name):
                 raise FileExistsError(f"{self.path} is not a collection and holds {name!r}; use a new or empty folder")
 
-    def create(self, manifest: bytes) -> None:
-        """The catalogue appears whole or not at all, so that an empty one always means damage."""
-        missing = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
-        self.path.mkdir(parents=True, exist_ok=True)
-        with self.locked():
-            if not self.catalogue.exists():
-                self.sweep(DRAFT)
-                draft = self.new_draft()
-                Catalogue.create(draft, manifest)
-                with draft.open("r+b") as file:
-                    os.fsync(file.fileno())
-                draft.rename(self.catalogue)
-                for folder in (self.path, *(made.parent for made in missing)):
-                    sync_folder(folder)
-
-    def remove(self, itself: bool) -> None:
-        """Undo `create`."""
-        for name in (f"{CATALOGUE}-shm", f"{CATALOGUE}-wal", CATALOGUE, LOCK):
-            (self.path / name).unlink(missing_ok=True)
-        if itself:
-            self.path.rmdir()
-
-    @contextmanager
-    def locked(self) -> Iterator[int]:
-        """Wait until no other thread or process is writing. The system frees the lock of one that dies."""
-        holder = threading.get_ident(), self.path
-        if holder in list(_held.values()):
-            raise RuntimeError("a collection cannot be written from inside one of its own writes")
-        descriptor = os.open(self.lock, os.O_RDWR | os.O_CREAT, 0o666)
-        try:
-            _held[descriptor] = holder
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-            yield descriptor
-        finally:
-            if descriptor in _held:  # which it is not in a forked child
-                del _held[descriptor]  # no call comes before the unlock, so Ctrl-C cannot
-                try:
-                    fcntl.flock(descriptor, fcntl.LOCK_UN)
-                finally:
-                    os.close(descriptor)
-
-    def witness(self, lock: int, commit: int) -> None:
-        """Note a commit outside SQLite, which drops the rest of its log without a word if a frame is damaged."""
-        with suppress(OSError):  # an old note only proves less
-            os.pwrite(lock, _note(commit), 0)
+    def create(self, manifest: bytes, timeout: float | None) -> None:
+        """Make a collection here, unless another process does so first."""
+        make_folders(self.path)
+        with Directory(self.path) as directory:
+            create_in(directory, manifest, timeout)
 
     def witnessed(self) -> int:
         """A commit that was made, or 0."""
@@ -104,22 +69,84 @@ class Folder:
                 total += path.stat().st_size
         return total
 
-    def new_draft(self) -> Path:
-        return self.path / f"{secrets.token_hex(8)}.draft"
+
+class LockedFolder:
+    """A folder while this thread holds its writers' lock. `check_in_place` raises if it has left its path."""
+
+    def __init__(self, directory: Directory, lock: FileIO, check_in_place: Callable[[], None]) -> None:
+        self.directory, self._lock, self._check_in_place = directory, lock, check_in_place
+        self._drafts: list[str] = []
+
+    def check(self) -> None:
+        """Raise unless this is still the collection at its path, and this process still its only writer."""
+        try:
+            self._check_in_place()
+            if self.directory.holds(LOCK, os.fstat(self._lock.fileno())):
+                return
+            why = f"{LOCK} was removed during the write"
+        except NotADirectoryError:
+            why = "a forked process cannot finish its parent's write"
+        except (FormatError, FileNotFoundError):
+            why = "the collection was moved, removed or replaced during the write"
+        raise Unwritten(errno.ESTALE, why, str(self.directory.path / CATALOGUE))
+
+    def access(self, files: Iterable[os.stat_result] = ()) -> Access | None:
+        """For a new file: no more than the catalogue and these files all allow, though its owner can use it."""
+        if (catalogue := self.directory.status(CATALOGUE)) is None:
+            return None
+        access = Access.of(catalogue, *files)
+        return access._replace(mode=access.mode | 0o600)
+
+    def new_draft(self, access: Access | None) -> Path:
+        """Make an empty file."""
+        self.check()
+        self._drafts.append(name := f"{secrets.token_hex(8)}.draft")
+        self.directory.create(name, access).close()
+        return self.directory.path / name
+
+    def discard_drafts(self) -> None:
+        with suppress(OSError):
+            while self._drafts:
+                self.directory.remove(self._drafts.pop())
 
     def sweep(self, names: re.Pattern[str], keep: Collection[str] = ()) -> None:
-        for path in self.path.iterdir():
-            if names.fullmatch(path.name) and path.name not in keep:
-                path.unlink(missing_ok=True)
+        for name in self.directory.names():
+            if names.fullmatch(name) and name not in keep:
+                self.check()  # the folder may have been emptied and filled with another collection
+                self.directory.remove(name)
+
+    def witness(self, commit: int) -> None:
+        """Note a commit outside SQLite, which drops the rest of its log without a word if a frame is damaged."""
+        with suppress(OSError):  # an old note only proves less
+            os.pwrite(self._lock.fileno(), _note(commit), 0)
+
+
+def make_folders(path: Path) -> None:
+    """Make a folder and those above it, durably."""
+    missing = [folder for folder in (path, *path.parents) if not folder.exists()]
+    path.mkdir(parents=True, exist_ok=True)
+    for made in missing:
+        with Directory(made.parent) as parent:
+            parent.sync()
+
+
+def create_in(directory: Directory, manifest: bytes, timeout: float | None, access: Access | None = None) -> None:
+    """The catalogue appears whole or not at all, so that an empty one always means damage."""
+
+    def create(lock: FileIO) -> None:
+        if directory.status(CATALOGUE):
+            return
+        folder = LockedFolder(directory, lock, directory.check_in_place)
+        folder.sweep(DRAFT)
+        Catalogue.create(draft := folder.new_draft(access), manifest)
+        with directory.open(draft.name, "r+") as file:
+            sync(file.fileno())
+        folder.check()
+        directory.rename(draft.name, CATALOGUE)
+        directory.sync()
+
+    write_lock.holding(directory, create, timeout, access=access)
 
 
 def _note(commit: int) -> bytes:
     return WITNESS.pack(commit, xxhash.xxh3_64_digest(struct.pack("<q", commit)))
-
-
-def _drop_inherited_locks() -> None:
-    while _held:
-        os.close(_held.popitem()[0])
-
-
-os.register_at_fork(after_in_child=_drop_inherited_locks)

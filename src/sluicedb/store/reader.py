@@ -1,15 +1,16 @@
 """Follow a collection's commits, whichever process makes them."""
 
 import os
-import threading
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from typing import TypeVar
 
 from sluicedb.files import FormatError
+from sluicedb.filesystem import Directory
+from sluicedb.store import write_lock
 from sluicedb.store.approximation import Approximation, Book, Codes
 from sluicedb.store.catalogue import Catalogue, Head
-from sluicedb.store.folder import LISTED, Folder
+from sluicedb.store.folder import CATALOGUE, LISTED, SQLITE_FILES, Folder, make_folders
 from sluicedb.store.log import NEVER, Log
 from sluicedb.store.records import Entry, Manifest, Named
 from sluicedb.store.sections import Stored
@@ -22,40 +23,45 @@ Kind = TypeVar("Kind", bound=Stored)
 class Reader:
     def __init__(self, folder: Folder) -> None:
         self.folder, self.catalogue = folder, Catalogue(folder.catalogue)
-        self._inode = folder.catalogue.stat().st_ino
         self._version: Version | None = None
         self._files: dict[str, Stored] = {}
-        self._locks: dict[int, threading.Lock] = {}  # by process: a forked child must not inherit a held lock
 
     def latest(self) -> Version:
         """The version that has every commit made so far."""
-        with self._lock():
-            if self.folder.catalogue.stat().st_ino != self._inode:
-                raise FormatError(f"{self.folder.catalogue} was replaced while it was open; open it again")
-            version, self._version = self._version, None  # until the end, so that an interrupted call is not trusted
-            for name in [name for name, stored in self._files.items() if stored.file.changed()]:
-                del self._files[name]
-                version = None
-            self._version = version = self._caught_up(version)
-            return version
+        return self.catalogue.connections.reading(self._latest)
 
     def advance(self, version: Version, head: Head, entry: Entry, size: int) -> None:
         """Take in the entry that this process has just logged after `version`, which spares reading it back.
 
         A new schema is still read back, because its names may be the caller's own objects, such as enums.
         """
-        with self._lock():
+
+        def take_in() -> None:
             if self._version is version and entry.schema is version.schema:
                 self._version = None
                 version.log.add(entry, size)
                 self._version = Version(head, entry.schema, version.segments, version.log, version.index)
 
+        self.catalogue.connections.reading(take_in)
+
+    def verify(self) -> None:
+        self.catalogue.verify()
+        for stored in self.latest().files:
+            stored.file.verify()
+        self.catalogue.connections.check_in_place()  # the files were those of this folder, not of a copy
+
     def close(self) -> None:
         self._version, self._files = None, {}
         self.catalogue.close()
 
-    def _lock(self) -> threading.Lock:
-        return self._locks.setdefault(os.getpid(), threading.Lock())
+    def _latest(self) -> Version:
+        self.catalogue.connections.check_in_place()
+        version, self._version = self._version, None  # until the end, so that an interrupted call is not trusted
+        for name in [name for name, stored in self._files.items() if stored.file.changed()]:
+            del self._files[name]
+            version = None
+        self._version = version = self._caught_up(version)
+        return version
 
     def _caught_up(self, version: Version | None) -> Version:
         witnessed = 0 if version else self.folder.witnessed()
@@ -98,21 +104,38 @@ class Reader:
         if not LISTED.fullmatch(named.name) or not named.name.endswith(kind.SUFFIX):
             raise self.catalogue.damaged(f"it lists {named.name!r}, which is not the name of a {kind.SUFFIX} file")
         held = self._files.get(named.name)
-        return held if isinstance(held, kind) else kind(self.folder.path / named.name, named.checksum)
+        if isinstance(held, kind) and held.checksum == named.checksum:
+            return held
+        return kind(self.folder.path / named.name, named.checksum)
 
 
 @contextmanager
 def provisional(path: str | os.PathLike[str]) -> Iterator[None]:
     """If the body makes a collection and then fails, take it away again, unless anyone has written to it."""
     folder = Folder(path)
-    had_folder, had_collection = folder.path.exists(), folder.catalogue.exists()
-    try:
+    if folder.catalogue.exists():
         yield
-    except BaseException:
-        if not had_collection and folder.catalogue.exists():
-            with suppress(OSError, FormatError), folder.locked():
-                with closing(Reader(folder)) as reader:
-                    unused = reader.latest().head.last == 1
-                if unused:
-                    folder.remove(itself=not had_folder)
-        raise
+        return
+    folder.check_unused()
+    had_folder = folder.path.exists()
+    make_folders(folder.path)
+
+    def remove_if_unused(_: object) -> None:
+        if directory.status(CATALOGUE):
+            with closing(Reader(folder)) as reader:
+                its_own = directory.holds(CATALOGUE, reader.catalogue.connections.anchor.status)
+                if not its_own or reader.latest().head.last > 1:
+                    return
+        for name in (*SQLITE_FILES, write_lock.LOCK):
+            directory.remove(name)
+        if not had_folder:
+            directory.check_in_place()
+            folder.path.rmdir()
+
+    with Directory(folder.path) as directory:  # so that no other folder that takes its path is touched
+        try:
+            yield
+        except BaseException:
+            with suppress(OSError, FormatError):
+                write_lock.holding(directory, remove_if_unused, timeout=0)
+            raise

@@ -3,15 +3,14 @@
 docs/collection-format.md has the layout.
 """
 
+import io
 import json
-import mmap
 import os
 import struct
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -19,6 +18,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from sluicedb.files import PREFIX, FormatError
+from sluicedb.filesystem import mapped, open_unshared, sync
 
 MAGIC = b"SLUICESG"
 VERSION = 1
@@ -38,16 +38,6 @@ def newer(path: Path, version: int, newest: int) -> FormatError:
     return FormatError(
         f"{path} is in format version {version}, newer than this sluicedb reads ({newest}); upgrade sluicedb"
     )
-
-
-def _mapped(file: BinaryIO) -> Bytes:
-    """Read-only, so that it counts against no limit on memory. Never write to it, though the array would allow that.
-
-    Numba would compile its kernels again for an array that is marked as read-only.
-    """
-    pages = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
-    interface = {**pages.__array_interface__, "data": (pages.ctypes.data, False)}
-    return np.asarray(SimpleNamespace(__array_interface__=interface, pages=pages))
 
 
 def _checksum(section: Bytes, block: int, size: int) -> int:
@@ -76,7 +66,7 @@ class SectionWriter:
         self._unsynced += self._file.write(as_bytes(array))
         if self._unsynced >= SYNC_BYTES and (self._syncing is None or self._syncing.done()):
             self._await_sync()
-            self._syncing, self._unsynced = self._helper.submit(os.fsync, self._file.fileno()), 0
+            self._syncing, self._unsynced = self._helper.submit(sync, self._file.fileno()), 0
 
     def _await_sync(self) -> None:
         if self._syncing:
@@ -99,7 +89,7 @@ class SectionWriter:
     def written(self, name: str) -> Bytes:
         self._file.flush()
         start, size = self._places[name]
-        return _mapped(self._file)[start : start + size]
+        return mapped(self._file.fileno())[start : start + size]
 
     def finish(self, header: dict[str, Any]) -> int:
         """Add the footer and sync. Returns the footer's checksum, which vouches for the whole file."""
@@ -114,7 +104,7 @@ class SectionWriter:
         self._file.write(footer + TRAILER.pack(len(footer), checksum))
         self._file.flush()
         self._await_sync()
-        os.fsync(self._file.fileno())
+        sync(self._file.fileno())
         return checksum
 
 
@@ -122,13 +112,14 @@ class SectionFile:
     def __init__(self, path: Path, checksum: int) -> None:
         self.path = path
         with path.open("rb") as file:
-            self._identity = _identity(os.fstat(file.fileno()))
+            self._status = os.fstat(file.fileno())
+            self._identity = _identity(self._status)
             prefix = file.read(PREFIX.size)
             if len(prefix) < PREFIX.size or not prefix.startswith(MAGIC):
                 raise self.damaged("it is cut short, or does not start as a collection's files do")
             if (version := PREFIX.unpack(prefix)[1]) != VERSION:
                 raise newer(path, version, VERSION) if version > VERSION else self.damaged("it has no format version")
-            self._data = _mapped(file)
+            self._data = mapped(file.fileno())
         length, stated = TRAILER.unpack(self._data[-TRAILER.size :].tobytes().rjust(TRAILER.size))
         self._footer_start = self.size - TRAILER.size - length
         footer = self._data[max(0, self._footer_start) : -TRAILER.size]
@@ -145,6 +136,12 @@ class SectionFile:
     def damaged(self, why: str) -> FormatError:
         return FormatError(f"{self.path} is damaged: {why}")
 
+    def status(self) -> os.stat_result:
+        """As it is now, or as it was when it was mapped if it has been removed."""
+        with suppress(FileNotFoundError, NotADirectoryError):
+            return self.path.stat()
+        return self._status
+
     def changed(self) -> bool:
         """Whether the file was removed or altered after it was mapped."""
         try:
@@ -154,10 +151,8 @@ class SectionFile:
 
     def check_unaltered(self) -> None:
         """For a reader that holds on to the mapping between calls. The file may have been removed, but not changed."""
-        with suppress(FileNotFoundError):
-            now = _identity(self.path.stat())
-            if now[0] == self._identity[0] and now != self._identity:
-                raise self.damaged("it was changed while it was being read")
+        if os.path.samestat(now := self.status(), self._status) and _identity(now) != self._identity:
+            raise self.damaged("it was changed while it was being read")
 
     def read(self, name: str, rows: NDArray[np.int64] | None = None, row_bytes: int = 0) -> Bytes:
         """A whole section, checked throughout or only where these rows lie."""
@@ -201,8 +196,11 @@ class Stored:
 
 
 def write(path: Path, fill: Callable[[SectionWriter], dict[str, Any]]) -> int:
-    """Make a synced file, whose sections `fill` writes and whose header it returns. Returns the file's checksum."""
-    with path.open("x+b") as file, ThreadPoolExecutor(1) as helper:
+    """Have `fill` write an empty draft's sections and return its header, then sync it. Returns the file's checksum.
+
+    The draft exists already, so this cannot make a file in another folder that has taken the path.
+    """
+    with io.BufferedRandom(open_unshared(path, "r+")) as file, ThreadPoolExecutor(1) as helper:
         writer = SectionWriter(file, helper)
         return writer.finish(fill(writer))
 

@@ -1,5 +1,6 @@
 """The settings that `open` takes, which a collection keeps for good."""
 
+import numbers
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -31,6 +32,17 @@ CHECKS: dict[str, Callable[[Any], Any]] = {
 
 def checked(given: dict[str, Any]) -> dict[str, Any]:
     return {name: CHECKS[name](value) for name, value in given.items() if value is not None}
+
+
+def timeout(seconds: Any) -> float | None:
+    """This one belongs to a handle, and is not kept."""
+    if seconds is None:
+        return None
+    if isinstance(seconds, bool) or not isinstance(seconds, numbers.Real):
+        raise TypeError(f"timeout must be a number of seconds, or None to wait without limit, not {seconds!r:.60}")
+    if not float(seconds) >= 0:
+        raise ValueError(f"timeout must be 0 or more seconds, or None to wait without limit, not {seconds!r}")
+    return float(seconds)
 
 
 def unsettled(schema: Schema, wanted: dict[str, Any], path: Path) -> dict[str, Any]:

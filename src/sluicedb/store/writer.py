@@ -8,17 +8,19 @@ import itertools
 import logging
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
 from sluicedb.backends.protocol import Backend
-from sluicedb.files import FormatError, sync_folder
-from sluicedb.store import merging, segments
+from sluicedb.files import FormatError
+from sluicedb.store import connections, merging, segments
 from sluicedb.store.approximation import Approximation, NewPath
 from sluicedb.store.catalogue import Head, Unwritten
 from sluicedb.store.changes import Change
-from sluicedb.store.folder import DRAFT, LISTED
+from sluicedb.store.folder import DRAFT, LISTED, LockedFolder
 from sluicedb.store.reader import Reader
 from sluicedb.store.records import Entry, Listed, ListedIndex, Manifest, Named
 from sluicedb.store.rows import Rows
@@ -26,6 +28,7 @@ from sluicedb.store.schema import Schema
 from sluicedb.store.sections import Stored
 from sluicedb.store.segments import Segment
 from sluicedb.store.version import Version
+from sluicedb.store.write_lock import NOTICE_SECONDS
 
 LOG_ENTRIES = 1024
 LOG_BYTES = 2**22
@@ -36,38 +39,55 @@ Layout = list[tuple[Segment, NDArray[np.bool_]]]  # segments, and which of their
 logger = logging.getLogger("sluicedb")
 
 
-class Writer:
-    def __init__(self, reader: Reader, backend: Backend) -> None:
-        self._reader, self._folder, self._catalogue = reader, reader.folder, reader.catalogue
-        self._backend, self._lock = backend, -1
-        self._swept = False
-        self._stalled: int | None = None  # a manifest that could not be compacted
+@dataclass
+class Progress:
+    """What a handle remembers of its upkeep, from one write to the next."""
 
-    @contextmanager
-    def changing(self) -> Iterator[Change]:
-        """Take the lock, and commit the change that the body describes."""
-        with self._folder.locked() as self._lock:
-            change = Change(self._reader.latest())
-            yield change
-            self._commit(change)
+    swept: bool = False
+    stalled: int | None = None  # a manifest that could not be compacted
+
+
+class Writer:
+    """It lasts for one hold of the lock."""
+
+    def __init__(
+        self, reader: Reader, folder: LockedFolder, backend: Backend, progress: Progress, timeout: float | None
+    ) -> None:
+        self._reader, self._folder, self._catalogue = reader, folder, reader.catalogue
+        self._backend, self._progress, self._timeout = backend, progress, timeout
+
+    def apply(self, describe: Callable[[Change], object]) -> Change:
+        """Commit the change that `describe` fills in."""
+        describe(change := Change(self._reader.latest()))
+        self._commit(change)
+        return change
 
     def compact(self) -> None:
-        with self._folder.locked() as self._lock:
-            self._fold(Change(self._reader.latest()), iter(()))
-            self._merge(thorough=True)
-            self._sweep(self._reader.latest().files)
-            self._catalogue.empty_log(wait=True)
+        self._fold(Change(self._reader.latest()), iter(()))
+        self._merge(thorough=True)
+        self._sweep(self._reader.latest().files)
+        self._empty_log()
 
     def replace_index(self, make: Callable[[Version, NewPath], Approximation | None]) -> None:
-        with self._folder.locked() as self._lock:
-            if (version := self._reader.latest()).entries:
-                self._fold(Change(version), iter(()))
-                self._merge(thorough=False)
-            version = self._reader.latest()
-            layout = _divided(version.segments, version.alive(0, version.log.start))
-            with self._drafting():
-                self._publish(version, version.schema, layout, make(version, self._folder.new_draft))
+        if (version := self._reader.latest()).entries:
+            self._fold(Change(version), iter(()))
+            self._merge(thorough=False)
+        version = self._reader.latest()
+        layout = _divided(version.segments, version.alive(0, version.log.start))
+        with self._drafting(version) as new_path:
+            self._publish(version, version.schema, layout, make(version, new_path), new_path)
+        with self._upkeep():
             self._reader.latest()  # lets go of the files that were removed
+
+    def _empty_log(self) -> None:
+        seconds = min(connections.BUSY_SECONDS, connections.BUSY_SECONDS if self._timeout is None else self._timeout)
+        if self._catalogue.empty_log(min(seconds, NOTICE_SECONDS)):
+            return
+        if seconds > NOTICE_SECONDS:
+            logger.warning("Waiting for another program to finish reading %s.", self._catalogue.path)
+            if self._catalogue.empty_log(seconds - NOTICE_SECONDS):
+                return
+        raise TimeoutError(f"another program is reading {self._catalogue.path}, so its log may still hold deleted rows")
 
     def _commit(self, change: Change) -> None:
         version, rest = change.version, change.chunks()
@@ -80,14 +100,14 @@ class Writer:
         if len(ahead) < 2 and size <= ENTRY_BYTES and room:
             entry = Entry(change.schema, dead, ahead[0] if ahead else None)
             head, body = Head(version.head.first, version.head.last + 1), entry.encode(version.schema)
-            wasteful = head.first != self._stalled and _leaves_waste(version, dead)
+            wasteful = head.first != self._progress.stalled and _leaves_waste(version, dead)
             self._record(head, body)
             with self._upkeep():
                 self._reader.advance(version, head, entry, len(body))
-                if not self._swept:
+                if not self._progress.swept:
                     self._sweep(version.files)
                 if wasteful:
-                    self._stalled = version.head.first
+                    self._progress.stalled = version.head.first
                     self._fold(Change(self._reader.latest()), iter(()))
                     self._merge(thorough=False)
         else:
@@ -106,13 +126,13 @@ class Writer:
 
         if version.log.count:
             chunks = itertools.chain(version.parts[-1].chunks(survivors()[version.log.start :]), chunks)
-        with self._drafting():
-            new = segments.write(chunks, lambda: change.schema, self._folder.new_draft)
+        with self._drafting(version) as new_path:
+            new = segments.write(chunks, lambda: change.schema, new_path)
             alive = np.concatenate([survivors()[: version.log.start], np.ones(sum(s.count for s in new), bool)])
             repeats = segments.superseded(new)
             change.check_repeats(new, repeats)
             alive[repeats + version.log.start] = False
-            self._publish(version, change.schema, _divided(version.segments + new, alive), version.index)
+            self._publish(version, change.schema, _divided(version.segments + new, alive), version.index, new_path)
 
     def _merge(self, thorough: bool) -> None:
         """Rewrite a run at a time, so that little spare room is needed. The log must be empty."""
@@ -128,52 +148,57 @@ class Writer:
             return False
         # Opened afresh, so that damage done since they were checked does not get new checksums.
         chunks = (rows for s, alive in layout[run] for rows in Segment(s.file.path, s.checksum).chunks(alive))
-        with self._drafting():
-            new = segments.write(chunks, lambda: version.schema, self._folder.new_draft)
+        with self._drafting(version) as new_path:
+            new = segments.write(chunks, lambda: version.schema, new_path)
             layout[run] = [(segment, np.ones(segment.count, bool)) for segment in new]
-            self._publish(version, version.schema, layout, version.index)
+            self._publish(version, version.schema, layout, version.index, new_path)
         return True
 
-    def _publish(self, version: Version, schema: Schema, layout: Layout, index: Approximation | None) -> None:
+    def _publish(
+        self, version: Version, schema: Schema, layout: Layout, index: Approximation | None, new_path: NewPath
+    ) -> None:
         kept = [(segment, alive) for segment, alive in layout if alive.any()]
-        index = index and index.covering((segment for segment, _ in kept), self._backend, self._folder.new_draft)
+        index = index and index.covering((segment for segment, _ in kept), self._backend, new_path)
         files: list[Stored] = [*(segment for segment, _ in kept), *(index.files if index else ())]
-        drafts = {one.file.path: self._folder.path / one.name for one in files if one.file.path.suffix == ".draft"}
+        drafts = {one.file.path.name: one.name for one in files if one.file.path.suffix == ".draft"}
         number, manifest, recoverable = version.head.last + 1, _manifest(schema, kept, index).encode(), False
-        self._swept = False
+        self._progress.swept = False
         try:
-            for draft, path in drafts.items():
-                draft.rename(path)
-            sync_folder(self._folder.path)
+            self._folder.check()
+            for draft, name in drafts.items():
+                self._folder.directory.rename(draft, name)
+            self._folder.directory.sync()
             recoverable = True  # a commit that fails while syncing may yet be found in the log after a crash
             self._record(Head(number, number), manifest)
         except BaseException as error:
-            if not recoverable or isinstance(error, Unwritten):
-                for path in drafts.values():
-                    path.unlink(missing_ok=True)
+            if not recoverable or (isinstance(error, Unwritten) and error.filename == str(self._catalogue.path)):
+                with suppress(OSError):
+                    for name in drafts.values():
+                        self._folder.directory.remove(name)
             raise
         with self._upkeep():
             self._sweep(files)
-            self._catalogue.empty_log(wait=False)
+            self._catalogue.empty_log()
 
     def _record(self, head: Head, body: bytes) -> None:
-        self._catalogue.commit(head, body)
-        self._folder.witness(self._lock, head.last)
+        self._catalogue.commit(head, body, self._folder.check)
+        self._folder.witness(head.last)
 
     def _sweep(self, keep: Iterable[Stored]) -> None:
         """Only safe after a commit, which makes sure that an earlier, failed one will never be recovered."""
         self._folder.sweep(LISTED, {stored.name for stored in keep})
         self._folder.sweep(DRAFT)
-        self._swept = True
+        self._progress.swept = True
 
     @contextmanager
-    def _drafting(self) -> Iterator[None]:
+    def _drafting(self, version: Version) -> Iterator[NewPath]:
+        """Gives a function that makes a draft, which is no more open than any of the version's files."""
         self._folder.sweep(DRAFT)
+        access = self._folder.access(stored.file.status() for stored in version.files)
         try:
-            yield
+            yield partial(self._folder.new_draft, access)
         except BaseException:
-            with suppress(OSError):
-                self._folder.sweep(DRAFT)
+            self._folder.discard_drafts()
             raise
 
     @contextmanager
@@ -182,7 +207,7 @@ class Writer:
         try:
             yield
         except (OSError, MemoryError, FormatError, ImportError) as error:
-            logger.warning("%s was written, but not compacted: %s", self._folder.path, error)
+            logger.warning("%s was written, but not compacted: %s", self._reader.folder.path, error)
 
 
 def _manifest(schema: Schema, layout: Layout, index: Approximation | None) -> Manifest:
