@@ -16,10 +16,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from cluster_fixtures import assert_same_pairs, started, tied
-from helpers import PATIENCE, WIDTH, assert_same, expected, gaussian
+from helpers import PATIENCE, WIDTH, assert_same, expected, gaussian, run_python
 
 from sluicedb import FormatError, Index
-from sluicedb.cluster import ShardedIndex, ShardLost, joins, placement, sources
+from sluicedb.cluster import ShardedIndex, ShardLost, joins, placement, saved, sources
 from sluicedb.cluster.shard import Shard
 
 pytestmark = pytest.mark.filterwarnings("ignore:Port 8787 is already in use")
@@ -235,6 +235,21 @@ def test_saved_shards_reopen_in_any_number(client, rng, tmp_path):
         assert len(list(folder.iterdir())) == (shards or 2) + 2
     client.cancel([home.lease for home in index._shards._homes.values()])
     assert_holds(index, vectors)  # from the files that replaced those it was loaded from
+
+
+def test_a_save_goes_home_and_removes_only_what_a_killed_one_left(client, rng, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    vectors, folder = tied(rng, 50), tmp_path / "saved"
+    (index := sharded(vectors, client)).save("~/saved")
+    ended = run_python("from sluicedb.cluster import saved; print(saved.new_token())")
+    killed, running = (folder / f"{token}-0.sluice" for token in (ended, saved.new_token()))
+    killed.touch()
+    running.touch()
+    index.save("~/saved")
+    assert running.exists() and not killed.exists()
+    assert_holds(ShardedIndex.load("~/saved", "cpu", client=client), vectors)
+    with pytest.raises(ValueError, match="s3://bucket/x"):
+        index.save("s3://bucket/x")
 
 
 def test_the_first_format_opens(client):

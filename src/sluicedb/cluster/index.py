@@ -1,10 +1,8 @@
 """The sharded index: the calls of `Index`, checked on the client and answered by every shard."""
 
 import os
-import secrets
 from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path
 from types import TracebackType
 from typing import Any, NoReturn, Self
 
@@ -21,6 +19,7 @@ from sluicedb.dense.groups import checked_labels
 from sluicedb.dense.index import Index
 from sluicedb.dense.joins import Budget, split
 from sluicedb.dense.snapshot import state_of
+from sluicedb.files import local_path
 from sluicedb.hits import Hits, Pairs
 from sluicedb.progress import progress
 
@@ -72,7 +71,7 @@ class ShardedIndex:
     ) -> Self:
         """Open what `save` wrote, on any number of workers. Raises FormatError if a file is damaged or too new."""
         caller, count = Caller(client), _shard_count(shards)
-        form, spans = anywhere(caller, saved.read_manifest, str(Path(path).absolute()))
+        form, spans = anywhere(caller, saved.read_manifest, str(local_path(path)))
         return cls(Shards(caller, Settings(form, str(device), vectors_on), spans, count))
 
     @property
@@ -166,7 +165,7 @@ class ShardedIndex:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the shards into a folder that the workers share. If this fails, what it held is still there."""
-        shards, folder, token = self._shards, str(Path(path).absolute()), secrets.token_hex(8)
+        shards, folder, token = self._shards, str(local_path(path)), saved.new_token()
         spans = [saved.shard_span(folder, f"{token}-{at}.sluice", len(rows)) for at, rows in enumerate(shards.rows)]
         anywhere(shards.caller, saved.prepare, folder)
         try:
