@@ -128,7 +128,9 @@ def scan_tile(target: Target, tier: Tier, width: int, batch: int) -> Tile:
         return Tile(256, queries, step, tier != Tier.FLOAT and width <= 512, 4, 1, 2)
     if target.family == "sm_90":
         return _hopper_tile(tier, width, queries, step)
-    return _untuned_tile(target, queries, 32 if tier == Tier.FLOAT else 64, sums=1 if tier == Tier.INT8 else 2)
+    radeon = not target.nvidia and target.family not in INSTINCT  # where a longer 4-bit step spills under Triton 3.8
+    step = 32 if tier == Tier.FLOAT or (tier == Tier.INT4 and radeon) else 64
+    return _untuned_tile(target, queries, step, sums=1 if tier == Tier.INT8 else 2)
 
 
 def halves_tile(target: Target, dim: int, batch: int) -> Tile:
