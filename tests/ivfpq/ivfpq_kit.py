@@ -24,6 +24,10 @@ def blobs(rng, count, dim=DIM, centres=20):
     )
 
 
+def recall(ids, true):
+    return (ids[:, :, None] == true[:, None]).any(1).mean()
+
+
 def made_up(rng, metric="l2", dim=DIM, parts=PARTS, bits=8, lists=4, scale=1, offset=0, **choices):
     centroids = normal(rng, lists, dim) * scale + offset
     if not bits:

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from helpers import DTYPES, METRICS, PATIENCE, assert_same, compiled, expected, in_forked_child, mask_of
-from ivfpq_kit import DIM, PARTS, blobs, decoded_rows, normal
+from ivfpq_kit import DIM, PARTS, blobs, decoded_rows, normal, recall
 
 from sluicedb import IVFPQ, Index
 from sluicedb.ivfpq import search, training
@@ -16,10 +16,6 @@ from sluicedb.ivfpq import search, training
 
 def build(rows, device, metric="l2", lists=8, **choices):
     return IVFPQ.build(rows, metric, lists, PARTS, device=device, **choices)
-
-
-def recall(ids, true):
-    return (ids[:, :, None] == true[:, None]).any(1).mean()
 
 
 def line(count):
@@ -118,7 +114,9 @@ def test_refining_rescores_the_best_candidates_exactly(device, rng, metric, dtyp
         for q, candidates in enumerate(index.search(queries, 30, 3, refine=0).ids):
             wanted = expected(rows, queries[q : q + 1], 10, metric, mask_of(candidates, 3000))
             assert_same((scores[q : q + 1], ids[q : q + 1]), wanted)
-    assert index.tune(0.9).recall >= 0.9
+    index.tune(0.9)
+    queries, left = blobs(rng, 500), [row for row in range(1500, 3000) if row % 7]
+    assert recall(index.search(queries).ids, expected(rows, queries, 10, metric, mask_of(left, 3000))[1]) >= 0.9
 
 
 @pytest.mark.compiled
@@ -141,37 +139,6 @@ def test_a_few_eligible_rows_are_searched_exactly(device, rng):
         assert_same(index.search(queries, k, refine=1, only=only), wanted)
     with pytest.raises(ValueError, match=r"queries\[0\] holds NaN"):
         index.search(queries * np.nan, only=only)
-
-
-@pytest.mark.compiled
-def test_tuning_reaches_its_recall_on_other_queries_and_is_saved(device, rng, tmp_path):
-    rows, queries = normal(rng, 10_000, DIM), normal(rng, 1000, DIM)
-    index, true = build(rows, device, lists=100), Index.build(rows, "l2", device="cpu").search(queries).ids
-    low, high = index.tune(0.6), index.tune(0.95)
-    assert low.probes < high.probes < 100
-    assert 0.6 <= low.recall < 0.7 and 0.95 <= high.recall < 0.98
-    index.save(tmp_path / "index")
-    loaded = IVFPQ.load(tmp_path / "index", device)
-    assert (loaded.probes, loaded.refine) == (index.probes, index.refine) == high[:2]
-    assert recall(loaded.search(queries).ids, true) > 0.94
-    assert index.tune(0.9, queries=queries).recall == pytest.approx(recall(index.search(queries).ids, true))
-
-
-@pytest.mark.compiled
-def test_tuning_without_the_vectors(device, rng):
-    rows = normal(rng, 2000, DIM)
-    index, exact = build(rows, device, keep_vectors=False), Index.build(rows, "l2", device="cpu")
-    with pytest.raises(ValueError, match="pass exact="):
-        index.tune()
-    with pytest.raises(ValueError, match="same 2,000 rows"):
-        index.tune(exact=Index.build(rows[1:], "l2", device="cpu"))
-    with pytest.raises(
-        ValueError, match=r"out of reach: probing every list gives 0\.\d+\. Build with keep_vectors=True"
-    ):
-        index.tune(0.99, exact=exact)
-    assert index.probes == 8
-    assert index.tune(0.4, exact=exact)[:2] == (index.probes, 0)
-    assert index.probes < 8
 
 
 @pytest.mark.compiled

@@ -58,8 +58,9 @@ def test_an_index_keeps_its_recall_through_writes(folder, tmp_path, device, rng,
     db.backup(tmp_path / "copy")
 
     def check(db, sizes):
-        probed.clear()
         found, every = db.search(queries, approximate=True), db.search(queries[0], 5000)
+        probed.clear()
+        db.search(queries, approximate=True, probes=1)
         assert probed == sizes
         assert recall(found, db.search(queries)) > 0.9
         assert found.ids[0][0] == -1
@@ -72,6 +73,45 @@ def test_an_index_keeps_its_recall_through_writes(folder, tmp_path, device, rng,
     assert len(list(folder.glob("*.index"))) == 2
     db.drop_index()
     assert (list(folder.glob("*.index")), db.info().index) == ([], None)
+
+
+@pytest.mark.compiled
+@pytest.mark.parametrize("metric", ["cosine", "dot", "l2"])
+def test_searches_get_the_recall_that_is_stated(folder, device, rng, metric, probed):
+    """Each row has ten near-copies, which the rows that tuning takes as queries would find at once."""
+    db, rows, queries = sluicedb.open(folder, metric=metric, device=device), clustered(rng, 2000), clustered(rng, 1000)
+    rows = np.repeat(rows, 10, 0) + 1e-4 * rng.standard_normal((20_000, 16))
+    fields = {"side": rows[:, 0], "album": np.arange(20_000) // 20}
+    db.add(range(20_000), rows, fields, [f"word{row % 97}" for row in range(20_000)])
+    db.create_index()
+
+    def check(queries, **options):
+        probed.clear()
+        found = db.search(queries, approximate=True, **options)
+        assert recall(found, db.search(queries, **options)) >= db.info().index["recall"] - 0.01, options
+
+    for options in {"k": 1}, {}, {"k": 100}, {"group_by": "album"}, {"text": ["word3"] * 1000}:
+        check(queries, **options)
+        assert probed
+    far = queries[queries[:, 0] > 0.5]
+    check(far, k=500)
+    check(far, where={"side": {"$lt": -0.5}})
+    check(far, exclude=np.unique(db.search(far, 20).ids))
+    db.delete(where={"side": {"$gt": 0.9}})
+    check(queries[queries[:, 0] > 1.2])
+
+
+@pytest.mark.compiled
+@pytest.mark.parametrize("spread", [0.1, 0.5])
+def test_rows_that_the_quantiser_does_not_fit_get_the_recall_too(folder, device, rng, spread):
+    db, later = sluicedb.open(folder, metric="l2", device=device), 4 + spread * rng.standard_normal((4500, 16))
+    db.add(range(20_000), clustered(rng, 20_000))
+    db.create_index()
+    db.add(range(20_000, 24_000), later[500:])
+    for _ in range(2):
+        for k in 1, 10:
+            assert recall(db.search(later[:500], k, approximate=True), db.search(later[:500], k)) >= 0.94
+        db.compact()
 
 
 @pytest.mark.compiled

@@ -1,6 +1,5 @@
 """The approximate dense index."""
 
-import numbers
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -25,7 +24,7 @@ from sluicedb.ivfpq.building import built
 from sluicedb.ivfpq.lists import Lists
 from sluicedb.ivfpq.quantiser import Quantiser
 from sluicedb.ivfpq.tuning import Tuning
-from sluicedb.ivfpq.version import Version
+from sluicedb.ivfpq.version import Tuned, Version
 from sluicedb.write_lock import WriteLock
 
 
@@ -122,12 +121,12 @@ class IVFPQ:
 
     @property
     def probes(self) -> int:
-        """What `search` uses unless told otherwise. `tune` sets it."""
+        """The default number of lists to read. `tune` sets it to what its k needs."""
         return self._version.probes
 
     @property
     def refine(self) -> int:
-        """What `search` uses unless told otherwise. `tune` sets it."""
+        """The default number of candidates for each hit. `tune` sets it to what its k needs."""
         return self._version.refine
 
     def __len__(self) -> int:
@@ -157,31 +156,42 @@ class IVFPQ:
 
         The best `k * refine` rows by their codes are rescored exactly. With `refine=0` the scores are those of the
         decoded rows. A query probes further if it must to have k hits. `exclude` and `only` are as for `Index`.
+        After `tune`, a search that gives neither `probes` nor `refine` takes whatever reaches the tuned recall.
         """
         version, k = self._version, checks.positive(k, "k")
+        tuned = version.tuned is not None and probes is None and refine is None
         lists, refine = version.lists, version.refinement(refine)
         probes = None if probes is None else checks.positive(probes, "probes")
         with self._backend.guard(), Queries(version.vectors, queries) as asked:
             allowed, eligible = _allowed(lists, exclude, only)
             wanted = min(k, eligible if asked.single else len(lists))
-            scores, ids = version.search(asked.batch, max(1, wanted), probes, refine, allowed, eligible)
+            if tuned and eligible:
+                scores, ids = version.search_tuned(asked.batch, wanted, allowed, eligible)
+            else:
+                scores, ids = version.search(asked.batch, max(1, wanted), probes, refine, allowed, eligible)
             if asked.single:
                 scores, ids = scores[0], ids[0]
             return asked.hits(scores, ids) if wanted else asked.hits(scores[..., :0], ids[..., :0])
 
     def tune(self, recall: float = 0.95, k: int = 10, *, queries: Any = None, exact: Snapshot | None = None) -> Tuning:
-        """Set `probes` and `refine` to the cheapest that find this share of the exact best k, and return them.
+        """Make searches find the share `recall` of the exact hits, and return the `probes` and `refine` for this k.
+
+        Every k up to 128, or up to `k` if that is more, gets the cheapest settings that do. What they do not cover is
+        searched exactly: a larger k, a filter that leaves out a query's nearest rows, and rows added after this call.
 
         It measures with `queries`, or with a sample of the rows. An index without its vectors needs `exact`, an `Index`
-        of the same rows. Raises ValueError, and changes nothing, if the recall is out of reach.
+        of the same rows, and raises ValueError, changing nothing, if its codes cannot reach the recall.
         """
-        if isinstance(recall, bool) or not isinstance(recall, numbers.Real) or not 0 < float(recall) <= 1:
+        if not tuning.is_recall(recall):
             raise ValueError(f"recall must be a number above 0 and at most 1, not {recall!r}")
+        k = checks.positive(k, "k")
         with self._writing() as version:
-            truth = _truth(version, self._device, exact)
-            chosen = tuning.tune(version.lists, truth, queries, checks.positive(k, "k"), float(recall), version.kept)
-            self._version = replace(version, probes=chosen.probes, refine=chosen.refine)
-        return chosen
+            lists, truth, every_list = version.lists, _truth(version, self._device, exact), self.quantiser.lists
+            levels = tuning.tune(lists, truth, float(recall), k, every_list, queries, version.kept)
+            probes, refine = tuning.settings_for(levels, k) or (every_list, version.refine)
+            tuned = Tuned(levels, lists.row_count, lists.sizes, lists.sizes)
+            self._version = replace(version, probes=probes, refine=refine, tuned=tuned)
+        return Tuning(probes, refine, float(recall))
 
     def add(self, vectors: Any) -> range:
         """Append one vector or a batch, and return the new row numbers. The quantiser stays as it was trained."""
@@ -197,7 +207,8 @@ class IVFPQ:
             lists = version.lists.remove(gone)
             if version.kept:
                 vectors = vectors.bury(self._directory.find(vectors, gone)).compacted()
-            self._publish(replace(version, lists=lists, vectors=vectors))
+            tuned = version.tuned and version.tuned.without(version.lists, gone)
+            self._publish(replace(version, lists=lists, vectors=vectors, tuned=tuned))
 
     def row_set(self) -> RowSet:
         """An empty set of row numbers on the index's device, for `exclude` and `only`."""

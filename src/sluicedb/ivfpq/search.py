@@ -42,10 +42,10 @@ def filled(
 
 
 def rescored(
-    lists: Lists, state: State, queries: Array, k: int, refine: int, probes: int, allowed: Array | None, eligible: int
+    lists: Lists, state: State, queries: Array, k: int, count: int, probes: int, allowed: Array | None, eligible: int
 ) -> tuple[Array, Array]:
-    """The best k of `k * refine` candidates from `filled`, by their exact scores. `eligible` is at least 1."""
-    count = max(k, min(k * refine, eligible))
+    """The best k of `count` candidates from `filled`, by their exact scores. `eligible` is at least 1."""
+    count = max(k, min(count, eligible))
 
     def best(some: Array) -> tuple[Array, Array]:
         return refined(state, some, filled(lists, some, count, probes, allowed, eligible)[1], k)

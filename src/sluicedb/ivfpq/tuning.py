@@ -1,94 +1,94 @@
-"""Find the cheapest settings that reach a recall.
+"""Find the cheapest settings that reach a recall, for each of several values of k.
 
 Rescoring is exact, so it finds a true neighbour just when that is among the candidates. One deep search therefore gives
-the recall of every refinement for its number of probes.
+the recall of every number of candidates for its number of probes.
 """
 
+import bisect
 import math
+import numbers
+from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
-from sluicedb import checks
-from sluicedb.arrays import Array, as_array, to_numpy
 from sluicedb.dense.snapshot import Snapshot
-from sluicedb.dense.state import runs
-from sluicedb.ivfpq.kmeans import sample
 from sluicedb.ivfpq.lists import Lists
-from sluicedb.ivfpq.search import HITS, search
+from sluicedb.ivfpq.trial import Trial
+from sluicedb.ivfpq.tuned import Level
 from sluicedb.progress import progress
 
-QUERIES = 1000
-FIRST_DEPTH, DEEPEST = 8, 512  # refinements
+# Each is a little above a usual k, so that a filter can leave out a few rows. They double from the last if asked to.
+LEVELS = (1, 4, 12, 32, 64, 128)
 CODES_PER_CANDIDATE = 200  # scanning so many takes about as long as one more candidate does
 PLATEAU = 0.001  # a gain in recall below which more probes are tried in longer strides
 
 
 class Tuning(NamedTuple):
+    """The settings for the k that was tuned for, and the recall that searches reach."""
+
     probes: int
     refine: int
-    recall: float  # as measured with those
+    recall: float
 
 
-class Trial:
-    """Queries and their true neighbours. A row that stands as a query is not its own neighbour."""
-
-    def __init__(self, lists: Lists, exact: Snapshot, queries: Any, k: int) -> None:
-        self._lists, own = lists, queries is None
-        if own:
-            self._own = sample(lists.live_rows(), QUERIES, 0)
-            self._queries: Array = exact.gather(self._own)
-        else:
-            self._queries = checks.matrix(as_array(queries, "queries"), exact.dim, "queries")
-            self._own = np.full(len(self._queries), -2)
-        self.k = min(k, len(lists) - own)
-        if self.k < 1 or not len(self._queries):
-            raise ValueError("tuning needs a query and a row to find, so two rows, or one row and some queries")
-        self._true = _others(to_numpy(exact.search(self._queries, self.k + 1).ids), self._own)[:, : self.k]
-
-    def ranks(self, probes: int, depth: int) -> NDArray[np.float64]:
-        """Each true neighbour's place among `depth` candidates for each hit, or infinity."""
-        count, ranks = min(self.k * depth + 1, len(self._lists)), np.full(self._true.shape, np.inf)
-        for part in runs(len(ranks), max(1, HITS // count)):
-            found = _others(to_numpy(search(self._lists, self._queries[part], count, probes)[1]), self._own[part])
-            for ids, true, places in zip(found, self._true[part], ranks[part], strict=True):
-                _, ours, theirs = np.intersect1d(ids, true, return_indices=True)
-                places[theirs] = ours
-        return ranks
+def is_recall(value: Any) -> bool:
+    return not isinstance(value, bool) and isinstance(value, numbers.Real) and 0 < float(value) <= 1
 
 
-def tune(lists: Lists, exact: Snapshot, queries: Any, k: int, recall: float, refinable: bool) -> Tuning:
-    """The recall must be met with a standard error to spare. Raises ValueError if no settings reach it."""
-    trial, count = Trial(lists, exact, queries, k), len(lists.filled)
-    probes, depth, reached, best, least = 1, FIRST_DEPTH if refinable else 1, 0.0, None, math.inf
+def tune(
+    lists: Lists, exact: Snapshot, recall: float, k: int, most_probes: int, queries: Any = None, refined: bool = True
+) -> tuple[Level, ...]:
+    """Levels of rising k, as far as the recall is within reach of `most_probes`. They go up to `k` at the least.
 
-    def cost(refine: int) -> float:
-        return probes * len(lists) / count + CODES_PER_CANDIDATE * trial.k * refine
-
-    with progress("Tuning", math.log2(count) + 1) as advance:
-        while cost(1) < least:
-            ranks = trial.ranks(probes, depth)
-            curve = [(ranks < trial.k * refine).mean(1) for refine in range(1, depth + 1)]
-            enough = [each.mean() - each.std() / math.sqrt(len(each)) >= recall for each in curve]
-            if any(enough) and cost(refine := enough.index(True) + 1) < least:
-                best, least = Tuning(probes, refine * refinable, float(curve[refine - 1].mean())), cost(refine)
-            before, reached = reached, float(curve[-1].mean())
-            shallow = reached - curve[depth // 2].mean() > (1 - recall) / 4 or probes == count
-            if best is None and shallow and refinable and depth < DEEPEST:
-                depth *= 2
-                continue
-            if probes == count:
+    With `refined`, each level reaches the recall on just those neighbours that the level before does not return. Those
+    are its hardest, and may be all that a filter leaves. Without it, the codes decide the order of the hits, so each
+    level reaches the recall on all its neighbours, the first is for `k`, and it is a ValueError if that one fails.
+    """
+    sizes = [*LEVELS]
+    while sizes[-1] < min(k, len(lists)):
+        sizes.append(2 * sizes[-1])
+    trial, levels = Trial(lists, exact, queries, sizes[-1], recall), list[Level]()
+    sizes = sorted({min(size, trial.k) for size in (*sizes, k) if (size in sizes if refined else size >= k)})
+    with progress("Tuning", sum(sizes)) as advance:
+        for size in sizes:
+            level, reached = _cheapest(trial, size, levels[-1] if levels else None, recall, most_probes, refined)
+            if level is None and not (levels or refined):
+                raise ValueError(
+                    f"recall {recall} is out of reach: probing every list gives {reached:.3f}. "
+                    "Build with keep_vectors=True, or with more subvectors or bits"
+                )
+            if level is None:
                 break
-            stride = probes if best is None and reached - before < PLATEAU else -(-probes // 5)
-            advance(math.log2(1 + stride / probes))
-            probes = min(count, probes + stride)
-    if best is None:
-        cure = "more subvectors or bits" if refinable else "keep_vectors=True, or with more subvectors or bits"
-        raise ValueError(f"recall {recall} is out of reach: probing every list gives {reached:.3f}. Build with {cure}")
-    return best
+            levels.append(level)
+            advance(size)
+    return tuple(levels)
 
 
-def _others(ids: NDArray[np.int64], own: NDArray[np.int64]) -> NDArray[np.int64]:
-    """Each query's ids, with its own row moved to the end."""
-    return np.take_along_axis(ids, np.argsort(ids == own[:, None], axis=1, kind="stable"), 1)
+def settings_for(levels: tuple[Level, ...], k: int) -> tuple[int, int] | None:
+    """The `probes` and `refine` of the level that serves a k, or None if none does."""
+    return next(((level.probes, -(-level.candidates // k)) for level in levels if level.k >= k), None)
+
+
+def _cheapest(
+    trial: Trial, k: int, below: Level | None, recall: float, most_probes: int, refined: bool
+) -> tuple[Level | None, float]:
+    """A level that has at least the probes and candidates of the one below, and the recall of the last search tried."""
+    first, probes, fewest = (below.k * refined, below.probes, max(k, below.candidates)) if below else (0, 1, k)
+    depth, deepest = (max(8, 3 * fewest), 32 * k + 512) if refined else (k, k)
+    best, least_cost, reached = None, math.inf, 0.0
+    while True:
+        ranks, counts = trial.ranks(k, probes, depth)[:, first:], range(fewest, depth + 1)
+        before, reached = reached, float((ranks < depth).mean())
+        enough = counts[bisect.bisect_left(counts, recall, key=partial(trial.assured, k, ranks)) :]
+        cost = probes * trial.rows_per_list + CODES_PER_CANDIDATE * enough[0] if enough else math.inf
+        if cost < least_cost:
+            radius = trial.radius(k) if refined else None
+            best, least_cost, depth = Level(k, probes, enough[0] * refined, radius), cost, enough[0]
+        elif best:
+            break
+        elif depth < deepest and (probes >= most_probes or reached - (ranks < depth // 2).mean() > (1 - recall) / 4):
+            depth, reached = 2 * depth, before
+            continue
+        if probes >= most_probes or (best and depth == fewest):
+            break
+        probes = min(most_probes, probes + (probes if not best and reached - before < PLATEAU else -(-probes // 5)))
+    return best, reached

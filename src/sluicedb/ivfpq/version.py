@@ -1,19 +1,62 @@
 """An IVFPQ index as of one write."""
 
-from dataclasses import dataclass, replace
-from typing import Any, Self
+import operator
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, NamedTuple, Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from sluicedb import checks
-from sluicedb.arrays import Array
+from sluicedb.arrays import Array, to_numpy
+from sluicedb.backends import trust
+from sluicedb.dense import probe
+from sluicedb.dense.filters import allowed_slots
+from sluicedb.dense.search import nearest
 from sluicedb.dense.state import BadRow, State
 from sluicedb.ivfpq import search
 from sluicedb.ivfpq.lists import Lists
+from sluicedb.ivfpq.places import Integers
+from sluicedb.ivfpq.tuned import Level, TunedSearch
 from sluicedb.progress import progress
 
 FEW_ROWS = 4096  # a filter that leaves so few is answered from the kept vectors alone
 CODES_PER_ROW = 200  # scanning so many codes takes longer than scoring one of those
+
+
+class Tuned(NamedTuple):
+    """What `tune` found, and the rows that it measured on."""
+
+    levels: tuple[Level, ...]
+    row_count: int
+    sizes: Integers  # how many of them each list held
+    remaining: Integers  # and how many of those have not been removed
+
+    def stored(self) -> dict[str, Any]:
+        return {"levels": self.levels, "row_count": self.row_count, "sizes": self.sizes.tolist()}
+
+    @classmethod
+    def restored(cls, stored: Any, lists: Lists, rows: Integers, owners: NDArray[np.int32], kept: bool) -> "Tuned":
+        """From `stored`, and the live rows with their lists. Raises ValueError, TypeError or KeyError."""
+        levels = tuple(
+            Level(operator.index(k), operator.index(probes), operator.index(count), None if far is None else float(far))
+            for k, probes, count, far in stored["levels"]
+        )
+        row_count, sizes = operator.index(stored["row_count"]), np.array(stored["sizes"])
+        remaining = np.bincount(owners[rows < row_count], minlength=len(lists.filled))
+        sound = all(min(k, probes) > 0 and (count >= k if kept else count == 0) for k, probes, count, _ in levels)
+        if not (sound and row_count <= lists.row_count and sizes.shape == remaining.shape and all(remaining <= sizes)):
+            raise ValueError("its tuning does not match its rows")
+        return cls(levels, row_count, sizes, sizes if all(remaining == sizes) else remaining)
+
+    def without(self, lists: Lists, rows: Integers) -> "Tuned":
+        """After the removal of some live rows of `lists`."""
+        owners = lists.places.find(lists, rows[rows < self.row_count])[0]
+        return self._replace(remaining=self.remaining - np.bincount(owners, minlength=len(self.sizes)))
+
+
+Rows = tuple[Array | None, int]  # a boolean for each row number, or None for all live rows, and how many that is
 
 
 @dataclass(frozen=True)
@@ -23,6 +66,8 @@ class Version:
     kept: bool
     probes: int
     refine: int  # 0 for none
+    tuned: Tuned | None = None
+    _derived: dict[str, tuple[Rows, Rows]] = field(default_factory=dict, init=False)
 
     def extended(self, batches: Any) -> Self:
         """With the rows of some 2-D arrays. A bad row raises ValueError."""
@@ -45,16 +90,64 @@ class Version:
     def search(
         self, queries: Array, k: int, probes: int | None, refine: int, allowed: Array | None, eligible: int
     ) -> tuple[Array, Array]:
-        """Padded scores and ids. `allowed` leaves out removed rows. Raises BadQuery."""
+        """Padded scores and ids, by fixed settings. `allowed` leaves out removed rows. Raises BadQuery."""
         lists = self.lists
         if probes is None:
-            if refine and allowed is not None and 0 < eligible <= min(FEW_ROWS, len(lists) // CODES_PER_ROW):
-                return search.among(self.vectors, queries, lists.backend.xp.where(allowed)[0], k)
+            if refine and allowed is not None and self._are_few(eligible):
+                return self._exactly(k, allowed, eligible, queries)
             # A filter leaves fewer rows in each list, and the nearest of them further away.
             probes = -(-self.probes * len(lists) // eligible) if eligible else 1
         if refine and eligible:
-            return search.rescored(lists, self.vectors, queries, k, refine, probes, allowed, eligible)
+            return search.rescored(lists, self.vectors, queries, k, k * refine, probes, allowed, eligible)
         return search.filled(lists, queries, k, probes, allowed, eligible)
+
+    def search_tuned(self, queries: Array, k: int, allowed: Array | None, eligible: int) -> tuple[Array, Array]:
+        """The same at the tuned recall. Rows added since may be of any kind, so they are searched exactly."""
+        assert self.tuned is not None
+        lists, (levels, row_count, sizes, remaining) = self.lists, self.tuned
+        survival = None if remaining is sizes else np.maximum(remaining, sizes == 0) / np.maximum(sizes, 1)
+
+        def among_tuned(rows: Rows, searched: Rows) -> tuple[Array, Array]:
+            exact = partial(self._exactly, k, *rows)
+            mask = None if rows is searched else rows[0]
+            job = TunedSearch(lists, self.vectors, k, mask, rows[1], exact, searched[1], searched[0], survival)
+            return job.run(levels, queries)
+
+        def passing(rows: Rows) -> Rows:
+            if allowed is None:
+                return rows
+            return (allowed, eligible) if rows[0] is None else (mask := allowed & rows[0], lists.backend.count(mask))
+
+        if lists.row_count == row_count or not self.kept:
+            return among_tuned(passing(every := (None, len(lists))), every)
+        older, newer = self._split_at(row_count)
+        found = among_tuned(passing(older), older), map(to_numpy, self._exactly(k, *passing(newer), queries))
+        scores, ids = map(np.hstack, zip(*found, strict=True))
+        order = (scores if self.vectors.table.form.metric == "l2" else -scores).argsort(axis=1, kind="stable")[:, :k]
+        return np.take_along_axis(scores, order, 1), np.take_along_axis(ids, order, 1)
+
+    def _exactly(self, k: int, allowed: Array | None, eligible: int, queries: Array) -> tuple[Array, Array]:
+        """The exact best k or, without the vectors, the best k codes of all the lists."""
+        lists, vectors = self.lists, self.vectors
+        if not self.kept:
+            return search.filled(lists, queries, k, len(lists.filled), allowed, eligible)
+        if allowed is not None and self._are_few(eligible):
+            return search.among(vectors, queries, lists.backend.xp.where(allowed)[0], k)
+        trust.require(vectors.backend, probe.quick, vectors.table.form, vectors.table.vectors_on)
+        return nearest(vectors, *allowed_slots(vectors, None, allowed), queries, (len(queries), k))
+
+    def _are_few(self, rows: int) -> bool:
+        return 0 < rows <= min(FEW_ROWS, len(self.lists) // CODES_PER_ROW)
+
+    def _split_at(self, row: int) -> tuple[Rows, Rows]:
+        """The live rows before the first that was added after tuning, and the rest."""
+        if "split" not in self._derived:
+            backend, present = self.lists.backend, self.lists.present
+            older = present & (backend.xp.arange(len(present), device=present.device) < row)
+            newer, count = present ^ older, backend.count(older)
+            backend.wait()
+            self._derived.setdefault("split", ((older, count), (newer, len(self.lists) - count)))
+        return self._derived["split"]
 
     def refinement(self, refine: Any) -> int:
         """A caller's `refine`, as the number of candidates for each hit, or 0."""

@@ -1,16 +1,18 @@
 """Train a collection's IVF-PQ index, and search it."""
 
-import numbers
 from dataclasses import replace
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from sluicedb import checks
-from sluicedb.dense.search import Queries
+from sluicedb.arrays import Array
+from sluicedb.dense.search import Queries, nearest
 from sluicedb.dense.snapshot import state_of
 from sluicedb.ivfpq import search, training, tuning
 from sluicedb.ivfpq.kmeans import sample_numbers
+from sluicedb.ivfpq.tuned import Level, TunedSearch
 from sluicedb.store import approximation
-from sluicedb.store.approximation import Approximation, Book, NewPath
+from sluicedb.store.approximation import Approximation, Book, Codes, NewPath
 from sluicedb.store.placement import Placement
 from sluicedb.store.ranked import Ranked
 from sluicedb.store.rankings import ByVector, Ranking, dense
@@ -19,18 +21,18 @@ from sluicedb.store.scope import Scope, Target
 from sluicedb.store.segments import Segment
 from sluicedb.store.version import Version
 
-TUNED_HITS = 10
+REPORTED_HITS = 10  # the k whose settings `info` shows
 PROBED_SHARE = 1 / 4  # of the lists, beyond which an exact search is the quicker
+
+_levels: WeakKeyDictionary[Codes, tuple[Level, ...]] = WeakKeyDictionary()
 
 
 def trained(
     placement: Placement, recall: Any, sizes: tuple[Any, Any, Any], version: Version, new_path: NewPath
 ) -> Approximation:
-    """From a sample of the live rows. It is tuned on the largest segment, whose neighbours are the hardest to find."""
+    """From a sample of the live rows. Its `probes` and `refine` are those that the largest segment needs."""
     schema, backend, (lists, subvectors, bits) = dense(version.schema), placement.backend, sizes
-    if recall is not None and (
-        isinstance(recall, bool) or not isinstance(recall, numbers.Real) or not 0 < float(recall) <= 1
-    ):
+    if recall is not None and not tuning.is_recall(recall):
         raise ValueError(f"recall must be a number above 0 and at most 1, or None, not {recall!r}")
     if not version.live:
         raise ValueError("an index is trained on the collection's rows, so it needs at least one")
@@ -41,12 +43,23 @@ def trained(
     with backend.guard():
         sample = version.vectors(version.matching(None)[picked])
         book = Book.written(training.train(backend, sample, schema.metric, lists, subvectors, bits), new_path())
-        index = Approximation(book, search.default_probes(lists), search.REFINE)
+        index = Approximation(book, search.default_probes(lists), search.REFINE, recall and float(recall))
         index = index.covering(version.segments, backend, new_path)
         if recall is None or largest.name not in index.codes:
             return index
-        filed, exact = index.codes[largest.name].lists(book.coder(backend)), placement.snapshot(version, largest)
-        return replace(index, **tuning.tune(filed, exact, None, TUNED_HITS, float(recall), True)._asdict())
+        levels = _tuned(index, placement, version, largest)
+        probes, refine = tuning.settings_for(levels, REPORTED_HITS) or (lists, index.refine)
+        return replace(index, probes=probes, refine=refine)
+
+
+def _tuned(index: Approximation, placement: Placement, version: Version, segment: Segment) -> tuple[Level, ...]:
+    """Each segment is tuned on its own rows, once in each process."""
+    assert index.recall is not None
+    if (codes := index.codes[segment.name]) not in _levels:
+        lists, exact = codes.lists(index.book.coder(placement.backend)), placement.snapshot(version, segment)
+        most_probes = max(1, int(PROBED_SHARE * len(lists.filled)))
+        _levels[codes] = tuning.tune(lists, exact, index.recall, REPORTED_HITS, most_probes)
+    return _levels[codes]
 
 
 class Approximately(ByVector):
@@ -55,7 +68,7 @@ class Approximately(ByVector):
     def __init__(self, schema: Schema, vector: Any, index: Approximation, probes: Any, refine: Any) -> None:
         super().__init__(schema, vector)
         self._index, self._probes = index, None if probes is None else checks.positive(probes, "probes")
-        self._refine = index.refine if refine is None else checks.positive(refine, "refine")
+        self._refine = None if refine is None else checks.positive(refine, "refine")
 
     def alone(self, query: int) -> Ranking:
         return Approximately(self._schema, self.batch[query : query + 1], self._index, self._probes, self._refine)
@@ -65,14 +78,24 @@ class Approximately(ByVector):
 
     def _in_part(self, scope: Scope, target: Target, k: int, field: str | None) -> Ranked:
         (part, start, _, size), index = target.selection, self._index
+        tuned = index.recall is not None and self._probes is None and self._refine is None
         # A filter leaves fewer rows in each list, and the nearest of them further away.
         probes = self._probes or round(index.probes * part.count / size)
-        codes = index.codes.get(part.name) if isinstance(part, Segment) else None
-        worthwhile = size >= approximation.LEAST_ROWS and probes <= PROBED_SHARE * index.book.file.header["lists"]
-        if codes is None or not self.count or not (self._probes or worthwhile):
+        few_probes = tuned or probes <= PROBED_SHARE * index.book.file.header["lists"]
+        worthwhile = self._probes or (size >= approximation.LEAST_ROWS and few_probes)
+        if not (isinstance(part, Segment) and part.name in index.codes and self.count and worthwhile):
             return super()._in_part(scope, target, k, field)
         backend, state = scope.placement.backend, state_of(scope.snapshot(target))
+
+        def exact(queries: Array) -> tuple[Array, Array]:
+            return nearest(state, target.only, size, queries, (len(queries), k))
+
         with backend.guard(), Queries(state, self.batch) as asked:
-            lists = codes.lists(index.book.coder(backend))
-            hits = search.rescored(lists, state, asked.batch, k, self._refine, probes, target.only, size)
+            lists = index.codes[part.name].lists(index.book.coder(backend))
+            if tuned:
+                levels = _tuned(index, scope.placement, scope.version, part)
+                job = TunedSearch(lists, state, k, target.only, size, exact, part.count)
+                return Ranked.unpadded(*job.run(levels, asked.batch), start)
+            candidates = k * (self._refine or index.refine)
+            hits = search.rescored(lists, state, asked.batch, k, candidates, probes, target.only, size)
             return Ranked.unpadded(*hits, start)
