@@ -50,6 +50,19 @@ def test_a_loaded_index_carries_on_where_it_was(device, rng, tmp_path, monkeypat
             loaded.remove(gone)
 
 
+@pytest.mark.compiled
+def test_a_loaded_index_is_still_tuned(device, rng, tmp_path):
+    index, queries = IVFPQ.build(blobs(rng, 5000), "l2", 64, PARTS, device=device), blobs(rng, 200)
+    index.tune(0.8)
+    for write in lambda: None, lambda: index.remove(range(0, 5000, 2)), lambda: index.add(blobs(rng, 500)):
+        write()
+        index.save(tmp_path / "index")
+        loaded = IVFPQ.load(tmp_path / "index", device)
+        assert (loaded.probes, loaded.refine) == (index.probes, index.refine)
+        for k in 1, 10, 200:
+            assert_same(loaded.search(queries, k), index.search(queries, k))
+
+
 def test_damage_anywhere_is_reported(path):
     sound = path.read_bytes()
     for at in range(0, len(sound), 97):
@@ -72,6 +85,11 @@ def test_damage_anywhere_is_reported(path):
         {"kept": False},
         {"dim": "22"},
         {"probing": []},
+        {"tuned": None},
+        {"tuned": {"levels": [[1, 0, 4, None]], "row_count": 40, "sizes": [40, 40]}},
+        {"tuned": {"levels": [[1, 1, 4]], "row_count": 40, "sizes": [40, 40]}},
+        {"tuned": {"levels": [], "row_count": 41, "sizes": [40, 40]}},
+        {"tuned": {"levels": [], "row_count": 40, "sizes": [40]}},
     ],
     ids=str,
 )

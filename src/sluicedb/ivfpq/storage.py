@@ -23,7 +23,7 @@ from sluicedb.ivfpq.lists import Lists
 from sluicedb.ivfpq.places import Places
 from sluicedb.ivfpq.quantiser import MOST_BITS, Quantiser
 from sluicedb.ivfpq.removals import Removals
-from sluicedb.ivfpq.version import Version
+from sluicedb.ivfpq.version import Tuned, Version
 
 MAGIC = b"SLUICEPQ"
 VERSION = 1
@@ -36,6 +36,8 @@ def save(version: Version, path: str | os.PathLike[str]) -> None:
     sizes = quantiser.lists, quantiser.subvectors, quantiser.bits
     counts = dict(zip(COUNTS, (*sizes, version.probes, version.refine, len(lists), lists.row_count), strict=True))
     header = {**vectors.table.form._asdict(), "kept": version.kept, "probing": quantiser.probing, **counts}
+    if version.tuned:
+        header["tuned"] = version.tuned.stored()
     assert quantiser.codebooks is not None
     with replacing(path) as file:
         blocks = BlockWriter(file, MAGIC, VERSION)
@@ -97,7 +99,8 @@ def _read(backend: Backend, blocks: BlockReader, vectors_on: str) -> Version:
         raise blocks.damaged("a row or list number is repeated or out of range")
     lists = Lists.empty(Coder(backend, quantiser), Removals.all_but(backend, rows, row_count))
     lists = lists.poured(np.bincount(owners, minlength=count), [(rows, owners, codes)], row_count)
-    return Version(lists, vectors, kept, min(probes, count), refine)
+    tuned = Tuned.restored(header["tuned"], lists, rows, owners, kept) if "tuned" in header else None
+    return Version(lists, vectors, kept, min(probes, count), refine, tuned)
 
 
 def _block(blocks: BlockReader, dtype: str, *shape: int) -> NDArray[Any]:
