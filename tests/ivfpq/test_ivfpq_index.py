@@ -147,9 +147,23 @@ def test_batches_give_the_index_that_their_rows_would(device, rng, monkeypatch):
     whole = build(rows, device)
     assert_same(build(iter(np.split(rows, [1, 1, 900])), device).search(queries), whole.search(queries))
     monkeypatch.setattr("sluicedb.ivfpq.building.STREAM_ROWS", 1)
-    grown = build(rows[:2500], device)
+    assert_same(build(iter(np.split(rows, [2500])), device).search(queries, refine=0), whole.search(queries, refine=0))
+    grown = build(rows[:2500], device, keep_vectors=False)
     assert grown.add(rows[2500]) == range(2500, 2501) and grown.add(rows[2501:]) == range(2501, 3000)
-    assert_same(build(iter([rows[:2500], rows[2500:]]), device).search(queries), grown.search(queries))
+    assert_same(build(iter(np.split(rows, [2500])), device, keep_vectors=False).search(queries), grown.search(queries))
+
+
+@pytest.mark.compiled
+@pytest.mark.parametrize("place", ["device", "disk"])
+def test_a_long_sorted_stream_is_trained_on_from_end_to_end(device, rng, monkeypatch, place):
+    monkeypatch.setattr("sluicedb.ivfpq.building.STREAM_ROWS", 500)
+    monkeypatch.setattr("sluicedb.dense.state.CHUNK_BYTES", 100_000)
+    batches = [normal(rng, 500, DIM) + 9 * normal(rng, DIM) for _ in range(10)]
+    streamed = build(iter(batches), device, lists=None, vectors_on=place)
+    whole = build(np.concatenate(batches), device, lists=None)
+    assert streamed.quantiser.lists == whole.quantiser.lists == 128
+    for refine in 0, None:
+        assert_same(streamed.search(batches[-1], refine=refine), whole.search(batches[-1], refine=refine))
 
 
 @pytest.mark.compiled
@@ -170,7 +184,7 @@ def test_training_does_not_copy_the_whole_of_a_long_batch(rng, monkeypatch):
     rows, lengths, train = blobs(rng, 5000), [], training.train
     monkeypatch.setattr("sluicedb.ivfpq.building.STREAM_ROWS", 600)
     monkeypatch.setattr(training, "train", lambda on, some, *rest: lengths.append(len(some)) or train(on, some, *rest))
-    assert len(build([rows[:10], rows[10:]], "cpu", lists=2)) == 5000
+    assert len(build([rows[:10], rows[10:]], "cpu", lists=2, keep_vectors=False)) == 5000
     assert lengths == [610]
 
 

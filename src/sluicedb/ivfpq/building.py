@@ -1,4 +1,4 @@
-"""Train on an array or on the start of a stream, and add all its rows."""
+"""Train on an array or a stream, and add all its rows."""
 
 import itertools
 from collections.abc import Iterable, Iterator
@@ -10,14 +10,17 @@ from sluicedb import checks
 from sluicedb.arrays import Array, as_array, is_tensor, to_numpy
 from sluicedb.backends.protocol import Backend, Form
 from sluicedb.dense.intake import batches_of, natural_dtype
-from sluicedb.dense.state import BadRow, State
+from sluicedb.dense.pieces import gather
+from sluicedb.dense.state import BadRow, State, chunks
 from sluicedb.ivfpq import search, training
 from sluicedb.ivfpq.coder import Coder
+from sluicedb.ivfpq.kmeans import sample_numbers
 from sluicedb.ivfpq.lists import Lists
 from sluicedb.ivfpq.quantiser import Quantiser
 from sluicedb.ivfpq.version import Version, refusal
+from sluicedb.progress import progress
 
-STREAM_ROWS = 2**19  # an iterable's first rows, on which to train
+STREAM_ROWS = 2**19  # an iterable's first rows, on which to train while the rest are still to come
 
 
 def built(backend: Backend, vectors: Any, metric: str, place: str, kept: bool, lists: Any, *choices: Any) -> Version:
@@ -26,13 +29,26 @@ def built(backend: Backend, vectors: Any, metric: str, place: str, kept: bool, l
     batches = _matrices(source, kept)
     wanted = max(STREAM_ROWS, 0 if lists is None else training.ROWS_PER_LIST * checks.positive(lists, "lists"))
     first = _first_rows(batches, wanted, copy=not isinstance(source, list | tuple))
-    quantiser = _trained(backend, first, wanted, metric, lists, *choices)
+    quantiser, seen = _trained(backend, first, wanted, metric, lists, *choices)
     form = Form(quantiser.dim, metric, natural_dtype(first[0]))
     stored = State.new(backend, form, sum(map(len, first)) if kept else 0, place)
     settings = search.default_probes(quantiser.lists), search.REFINE if kept else 0
-    return Version(Lists.empty(Coder(backend, quantiser)), stored, kept, *settings).extended(
-        itertools.chain(first, batches)
-    )
+    version = Version(Lists.empty(Coder(backend, quantiser)), stored, kept, *settings)
+    version = version.extended(itertools.chain(first, batches))
+    return _retrained(version.vectors, lists, *choices) if kept and len(version.lists) > seen else version
+
+
+def _retrained(stored: State, lists: Any, *choices: Any) -> Version:
+    """Trained on a sample of all the stored rows, as the start of a stream may be unlike the rest."""
+    backend, count, form = stored.backend, stored.slots, stored.table.form
+    lists = lists or training.default_lists(count)
+    sample = gather(stored, sample_numbers(count, training.wanted_rows(count, lists), 0))
+    coder = Coder(backend, training.train(backend, sample, form.metric, lists, *choices))
+    filed = Lists.empty(coder)
+    with progress("Encoding", count) as advance:
+        for part in chunks(count, form):
+            filed = filed.extended(*coder.encode(stored.table.vectors[part], advance))
+    return Version(filed, stored, True, search.default_probes(coder.quantiser.lists), search.REFINE)
 
 
 def _matrices(source: Iterable[Any], one_type: bool) -> Iterator[Array]:
@@ -59,10 +75,10 @@ def _first_rows(batches: Iterator[Array], wanted: int, copy: bool) -> list[Array
     return held
 
 
-def _trained(backend: Backend, batches: list[Array], most: int, metric: str, *choices: Any) -> Quantiser:
-    """Of several batches, only the last can have more than `most` rows, and it may be larger than memory."""
+def _trained(backend: Backend, batches: list[Array], most: int, metric: str, *choices: Any) -> tuple[Quantiser, int]:
+    """Also how many rows it drew on. Only the last batch can have more than `most`, and it may not fit in memory."""
     rows = batches[0] if len(batches) == 1 else np.concatenate([to_numpy(batch[:most]) for batch in batches])
     try:
-        return training.train(backend, rows, metric, *choices)
+        return training.train(backend, rows, metric, *choices), len(rows)
     except BadRow as bad:
         raise refusal(rows[bad.position], bad.position, "float32", metric) from None

@@ -76,7 +76,7 @@ class IVFPQ:
         seed: int = 0,
         vectors_on: str = "auto",
     ) -> Self:
-        """Train on a sample of an array's rows, or on the first rows of an iterable of batches, then add them all.
+        """Train on a sample of the rows of an array, or of an iterable of batches, and add them all.
 
         A code takes `subvectors * bits` bits. `keep_vectors` also stores the rows as given, for exact rescoring, in the
         place that `vectors_on` names. The same rows, seed and device give the same index.
