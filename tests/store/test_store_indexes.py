@@ -115,6 +115,29 @@ def test_rows_that_the_quantiser_does_not_fit_get_the_recall_too(folder, device,
 
 
 @pytest.mark.compiled
+def test_only_the_writer_tunes_and_codes_stored_without_tuning_are_not_trusted(folder, rng, probed, monkeypatch):
+    db, queries, write = sluicedb.open(folder, device="cpu"), clustered(rng, 100), approximation._write
+    db.add(range(8000), clustered(rng, 8000))
+    db.create_index()
+    with monkeypatch.context() as patch:
+        patch.delattr("sluicedb.ivfpq.tuning.tune")
+        with sluicedb.open(folder, device="cpu") as other:
+            assert recall(other.search(queries, approximate=True), db.search(queries)) > 0.9
+    assert probed
+
+    def without_levels(path, header, **arrays):
+        return write(path, {name: header[name] for name in header.keys() - {"levels"}}, **arrays)
+
+    monkeypatch.setattr(approximation, "_write", without_levels)
+    db.create_index()
+    probed.clear()
+    assert db.search(queries, approximate=True).ids == db.search(queries).ids
+    assert not probed
+    db.search(queries, approximate=True, probes=2)
+    assert probed
+
+
+@pytest.mark.compiled
 def test_filters_and_groups_are_filled_with_one_probe(folder, device, probed, monkeypatch):
     monkeypatch.setattr("sluicedb.ivfpq.search.HITS", 1)
     db, rows = sluicedb.open(folder, metric="l2", device=device), np.arange(1000)

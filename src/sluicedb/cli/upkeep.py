@@ -43,7 +43,7 @@ def _described(name: str, value: Any) -> str:
 
 def index(
     database: Database,
-    recall: Annotated[float, typer.Option(help="The share of the exact best 10 to tune for.")] = 0.95,
+    recall: Annotated[float, typer.Option(help="The share of the exact hits to find.")] = 0.95,
     lists: Annotated[int | None, typer.Option(help="Inverted lists; chosen from the rows unless given.")] = None,
     subvectors: Annotated[int | None, typer.Option(help="Fields in a row's code; one for 4 dimensions.")] = None,
     bits: Annotated[int, typer.Option(help="Bits in a field, from 4 to 8.")] = 8,

@@ -60,9 +60,14 @@ class Codes(Stored):
     _lists: "Lists | None" = None
 
     @classmethod
-    def written(cls, coder: "Coder", segment: Segment, path: Path, advance: Callable[[float], None]) -> Self:
+    def written(
+        cls, coder: "Coder", segment: Segment, recall: float | None, path: Path, advance: Callable[[float], None]
+    ) -> Self:
+        from sluicedb.store.indexing import tuned_levels
+
         lists, codes = map(to_numpy, coder.encode(segment.vectors(), advance))
-        return cls(path, _write(path, {"rows": segment.count}, lists=lists, codes=codes))
+        levels = () if recall is None else tuned_levels(coder, segment, lists, codes, recall)
+        return cls(path, _write(path, {"rows": segment.count, "levels": levels}, lists=lists, codes=codes))
 
     def lists(self, coder: "Coder") -> "Lists":
         if self._lists is None:
@@ -78,7 +83,7 @@ class Approximation:
     book: Book
     probes: int
     refine: int
-    recall: float | None = None  # as tuning measured it
+    recall: float | None = None  # that each segment is tuned for
     codes: dict[str, Codes] = field(default_factory=dict)  # by the segment's name
 
     @property
@@ -99,7 +104,7 @@ class Approximation:
         codes = dict(self.codes)
         with backend.guard(), progress("Indexing", sum(segment.count for segment in new)) as advance:
             for segment in new:
-                codes[segment.name] = Codes.written(self.book.coder(backend), segment, new_path(), advance)
+                codes[segment.name] = Codes.written(self.book.coder(backend), segment, self.recall, new_path(), advance)
         return replace(self, codes={segment.name: codes[segment.name] for segment in large})
 
     def copied(self, new_path: NewPath) -> Self:

@@ -213,7 +213,7 @@ class Collection:
     ) -> None:
         """Train an IVF-PQ index for `search(..., approximate=True)`, in place of any other. Writes keep it current.
 
-        It is tuned to find the share `recall` of the exact best 10, unless that is None. The sizes are `IVFPQ`'s.
+        Searches find the share `recall` of the exact hits, unless that is None. The sizes are `IVFPQ`'s.
         """
         from sluicedb.store.indexing import trained
 

@@ -2,14 +2,16 @@
 
 from dataclasses import replace
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from sluicedb import checks
 from sluicedb.arrays import Array
+from sluicedb.backends.protocol import Device
 from sluicedb.dense.search import Queries, nearest
 from sluicedb.dense.snapshot import state_of
 from sluicedb.ivfpq import search, training, tuning
+from sluicedb.ivfpq.coder import Coder
 from sluicedb.ivfpq.kmeans import sample_numbers
+from sluicedb.ivfpq.lists import Lists
 from sluicedb.ivfpq.tuned import Level, TunedSearch
 from sluicedb.store import approximation
 from sluicedb.store.approximation import Approximation, Book, Codes, NewPath
@@ -23,8 +25,6 @@ from sluicedb.store.version import Version
 
 REPORTED_HITS = 10  # the k whose settings `info` shows
 PROBED_SHARE = 1 / 4  # of the lists, beyond which an exact search is the quicker
-
-_levels: WeakKeyDictionary[Codes, tuple[Level, ...]] = WeakKeyDictionary()
 
 
 def trained(
@@ -47,19 +47,21 @@ def trained(
         index = index.covering(version.segments, backend, new_path)
         if recall is None or largest.name not in index.codes:
             return index
-        levels = _tuned(index, placement, version, largest)
+        levels = _levels(index.codes[largest.name])
         probes, refine = tuning.settings_for(levels, REPORTED_HITS) or (lists, index.refine)
         return replace(index, probes=probes, refine=refine)
 
 
-def _tuned(index: Approximation, placement: Placement, version: Version, segment: Segment) -> tuple[Level, ...]:
-    """Each segment is tuned on its own rows, once in each process."""
-    assert index.recall is not None
-    if (codes := index.codes[segment.name]) not in _levels:
-        lists, exact = codes.lists(index.book.coder(placement.backend)), placement.snapshot(version, segment)
-        most_probes = max(1, int(PROBED_SHARE * len(lists.filled)))
-        _levels[codes] = tuning.tune(lists, exact, index.recall, REPORTED_HITS, most_probes)
-    return _levels[codes]
+def tuned_levels(coder: Coder, segment: Segment, owners: Array, codes: Array, recall: float) -> tuple[Level, ...]:
+    """Each segment is tuned on its own rows, as they may be unlike those that the quantiser was trained on."""
+    exact = segment.snapshot or segment.load(Device(coder.backend.name), "disk")
+    most_probes = max(1, int(PROBED_SHARE * coder.quantiser.lists))
+    return tuning.tune(Lists.empty(coder).add(owners, codes), exact, recall, REPORTED_HITS, most_probes)
+
+
+def _levels(codes: Codes) -> tuple[Level, ...]:
+    """Codes that were stored without any are not known to reach a recall, so their segment is searched exactly."""
+    return tuple(Level(*level) for level in codes.file.header.get("levels", ()))
 
 
 class Approximately(ByVector):
@@ -81,9 +83,11 @@ class Approximately(ByVector):
         tuned = index.recall is not None and self._probes is None and self._refine is None
         # A filter leaves fewer rows in each list, and the nearest of them further away.
         probes = self._probes or round(index.probes * part.count / size)
-        few_probes = tuned or probes <= PROBED_SHARE * index.book.file.header["lists"]
+        codes = index.codes.get(part.name) if isinstance(part, Segment) else None
+        levels = _levels(codes) if codes and tuned else ()
+        few_probes = levels if tuned else probes <= PROBED_SHARE * index.book.file.header["lists"]
         worthwhile = self._probes or (size >= approximation.LEAST_ROWS and few_probes)
-        if not (isinstance(part, Segment) and part.name in index.codes and self.count and worthwhile):
+        if not (codes and self.count and worthwhile):
             return super()._in_part(scope, target, k, field)
         backend, state = scope.placement.backend, state_of(scope.snapshot(target))
 
@@ -91,9 +95,8 @@ class Approximately(ByVector):
             return nearest(state, target.only, size, queries, (len(queries), k))
 
         with backend.guard(), Queries(state, self.batch) as asked:
-            lists = index.codes[part.name].lists(index.book.coder(backend))
+            lists = codes.lists(index.book.coder(backend))
             if tuned:
-                levels = _tuned(index, scope.placement, scope.version, part)
                 job = TunedSearch(lists, state, k, target.only, size, exact, part.count)
                 return Ranked.unpadded(*job.run(levels, asked.batch), start)
             candidates = k * (self._refine or index.refine)
