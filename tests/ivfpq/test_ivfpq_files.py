@@ -33,6 +33,13 @@ def rewrite(path, change):
             writer.write(block)
 
 
+def rewrite_header(path, fields):
+    def change(blocks):
+        blocks[HEADER] = np.frombuffer(json.dumps(json.loads(blocks[HEADER].tobytes()) | fields).encode(), np.uint8)
+
+    rewrite(path, change)
+
+
 @pytest.mark.compiled
 @pytest.mark.parametrize(("dtype", "keep_vectors"), [("float32", False), ("float16", True), ("bfloat16", True)])
 def test_a_loaded_index_carries_on_where_it_was(device, rng, tmp_path, monkeypatch, dtype, keep_vectors):
@@ -61,6 +68,17 @@ def test_a_loaded_index_is_still_tuned(device, rng, tmp_path):
         assert (loaded.probes, loaded.refine) == (index.probes, index.refine)
         for k in 1, 10, 200:
             assert_same(loaded.search(queries, k), index.search(queries, k))
+
+
+def test_settings_that_were_saved_without_their_tuning_are_not_trusted(rng, tmp_path):
+    rows, queries, path = blobs(rng, 3000), blobs(rng, 100), tmp_path / "index"
+    IVFPQ.build(rows, "l2", 64, PARTS, device="cpu").save(path)
+    rewrite_header(path, {"probes": 1, "refine": 1})
+    loaded, true = IVFPQ.load(path, "cpu"), Index.build(rows, "l2", device="cpu").search(queries)
+    assert_same(loaded.search(queries), true)
+    assert (loaded.search(queries, probes=loaded.probes).ids != true.ids).any()
+    loaded.save(path)
+    assert_same(IVFPQ.load(path, "cpu").search(queries), true)
 
 
 def test_damage_anywhere_is_reported(path):
@@ -94,10 +112,7 @@ def test_damage_anywhere_is_reported(path):
     ids=str,
 )
 def test_a_wrong_header_is_refused(path, fields):
-    def change(blocks):
-        blocks[HEADER] = np.frombuffer(json.dumps(json.loads(blocks[HEADER].tobytes()) | fields).encode(), np.uint8)
-
-    rewrite(path, change)
+    rewrite_header(path, fields)
     with pytest.raises(FormatError, match="is damaged"):
         IVFPQ.load(path, "cpu")
 

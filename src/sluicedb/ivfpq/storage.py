@@ -23,6 +23,7 @@ from sluicedb.ivfpq.lists import Lists
 from sluicedb.ivfpq.places import Places
 from sluicedb.ivfpq.quantiser import MOST_BITS, Quantiser
 from sluicedb.ivfpq.removals import Removals
+from sluicedb.ivfpq.search import REFINE, default_probes
 from sluicedb.ivfpq.version import Tuned, Version
 
 MAGIC = b"SLUICEPQ"
@@ -100,6 +101,8 @@ def _read(backend: Backend, blocks: BlockReader, vectors_on: str) -> Version:
     lists = Lists.empty(Coder(backend, quantiser), Removals.all_but(backend, rows, row_count))
     lists = lists.poured(np.bincount(owners, minlength=count), [(rows, owners, codes)], row_count)
     tuned = Tuned.restored(header["tuned"], lists, rows, owners, kept) if "tuned" in header else None
+    if not tuned and (probes, refine) != (default_probes(count), REFINE * kept):
+        tuned = Tuned((), row_count, lists.sizes, lists.sizes)  # it was tuned, but to a recall that cannot be trusted
     return Version(lists, vectors, kept, min(probes, count), refine, tuned)
 
 
