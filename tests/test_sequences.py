@@ -196,7 +196,7 @@ CASES = {
     "text": (TEXTS, WORDS, lambda db, x: added(db, [1, 2, 3], text=x)),
     "vectors of a collection": (VECTORS, ROWS, lambda db, x: added(db, [1, 2, 3], x)),
     "sparse": (SPARSE, BAGS, lambda db, x: added(db, [1, 2, 3], sparse=x)),
-    "metadata": (DICTS, [{"word": each, "n": 1} for each in WORDS], lambda db, x: added(db, [1, 2, 3], ROWS, x)),
+    "metadata": (DICTS, [{"n": 1, "word": each} for each in WORDS], lambda db, x: added(db, [1, 2, 3], ROWS, x)),
     "metadata of update": (DICTS, [{"word": "a"}, {"word": "b"}], lambda db, x: updated(filled(db), [1, 2], x)),
     "field of text": (TEXTS, WORDS, lambda db, x: added(db, [1, 2, 3], ROWS, {"x": x})),
     "field of integers": (INTEGERS, [1, 2, 3], lambda db, x: added(db, [1, 2, 3], ROWS, {"x": x})),

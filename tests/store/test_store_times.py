@@ -1,9 +1,11 @@
 """A time is kept exactly, compared exactly, or refused: never wrapped, cut or turned into a number."""
 
 import os
+import struct
 import subprocess
 import sys
 from datetime import UTC, date, datetime, time, timedelta, timezone
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -179,7 +181,8 @@ def test_lists_of_zoned_times_keep_their_zone_in_pandas(db):
 def int96(**columns):
     rows = len(next(iter(columns.values())))
     table = pa.table({"id": range(rows), "vector": [[1.0]] * rows, **columns})
-    pq.write_table(table, "a.parquet", use_deprecated_int96_timestamps=True, store_schema=False, row_group_size=3)
+    options = {"store_schema": False, "row_group_size": 3, "compression": None}
+    pq.write_table(table, "a.parquet", use_deprecated_int96_timestamps=True, **options)
     return "a.parquet"
 
 
@@ -191,6 +194,16 @@ def test_int96_times_of_any_year_are_kept(run, monkeypatch, options):
     succeeds(run("import", "db", name, *options))
     rows = sluicedb.open("db", device="cpu").get(range(5)).metadata
     assert [(row.get("x"), row["lists"], row.get("nested.at")) for row in rows] == [(t, [t], t) for t in times]
+
+
+def test_int96_times_before_1970_as_older_arrow_wrote_them(run):
+    times = [datetime(1969, 12, 31, 12), datetime(2400, 1, 1, 12)]
+    file, noon, julian_day = Path(int96(x=times)), 12 * 3600 * 10**9, 2440587
+    older = struct.pack("<qi", -noon, julian_day + 1)
+    file.write_bytes(file.read_bytes().replace(struct.pack("<qi", noon, julian_day), older))
+    assert older in file.read_bytes()
+    succeeds(run("import", "db", file.name))
+    assert xs() == times
 
 
 def test_int96_nanoseconds_are_refused_or_kept_as_text(run):

@@ -58,6 +58,11 @@ def from_int96(milliseconds: Column, nanoseconds: Column, column: str, layout: L
     if not pa.types.is_timestamp(milliseconds.type) or layout.is_skipped(column):
         return milliseconds
     coarse, fine = (each.cast(pa.int64()).fill_null(0).to_numpy() for each in (milliseconds, nanoseconds))
+    # Older Arrow wrote times before 1970 with a negative time of day. In milliseconds they are read 2**64 ns too late,
+    # which puts them between 2262 and 2554 and off a whole microsecond. In nanoseconds they are right.
+    late = (coarse > 2**63 // 10**6) & (coarse <= 2**64 // 10**6) & ((fine - coarse * 10**6) % 1000 != 0)
+    coarse = np.where(late, fine // 10**6, coarse)
+    milliseconds = pa.array(coarse, milliseconds.type, mask=np.asarray(milliseconds.is_null()))
     rest = fine - coarse * 10**6
     if layout.declared_kind(column, column.removeprefix(CLASH_PREFIX)) in ("text", f"{LIST}text"):
         decimals = pc.utf8_lpad(pa.array(rest).cast(pa.large_string()), 6, "0")
