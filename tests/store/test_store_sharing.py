@@ -45,11 +45,12 @@ def test_a_timeout_ends_the_wait_for_another_writer(db, caplog, monkeypatch):
         assert len(other) == 1
 
 
-@pytest.mark.parametrize("command", [["compact"], ["index", "--drop"]])
+@pytest.mark.parametrize("command", ["compact db", "index db --drop", "import db rows.npy"])
 def test_commands_say_what_they_wait_for_and_take_a_timeout(db, run, monkeypatch, command):
     monkeypatch.setattr(write_lock, "NOTICE_SECONDS", 0)
+    np.save("rows.npy", np.eye(2))
     with stopped_writer(db.path):
-        done = run(*command, str(db.path), "--timeout", "0.05")
+        done = run(*command.split(), "--timeout", "0.05")
     assert done.status == 1 and "Waiting for another writer" in done.err and "gave up after 0.05 s" in done.err
 
 

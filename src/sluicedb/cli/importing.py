@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import sluicedb
-from sluicedb.cli.options import Database, Dtype, Json, Metric, open_existing
+from sluicedb.cli.options import Database, Dtype, Json, Metric, Timeout, open_existing
 from sluicedb.cli.terminal import print_json, print_line, progress
 from sluicedb.embedding import MODEL, MODEL_NAMES, Embedder
 from sluicedb.files import local_path
@@ -43,6 +43,7 @@ def import_file(
     ] = None,
     skip: Annotated[list[str] | None, typer.Option(help="A column to leave out. Repeatable.")] = None,
     encoding: Annotated[str, typer.Option(help="Of CSV and JSON Lines.")] = "utf-8-sig",
+    timeout: Timeout = None,
     as_json: Json = False,
 ) -> None:
     """Import a file into a collection, making the collection if need be. All rows go in, or none."""
@@ -68,6 +69,7 @@ def import_file(
             if (model := db.info().model) in MODEL_NAMES:
                 settings["model"] = model
     id_column = INDEX if id_column == "" else id_column
+    settings["timeout"] = timeout
     with provisional(database), sluicedb.open(database, device="cpu", **settings) as db, progress("Importing") as show:
         before = db.info()
         layout = Layout(
