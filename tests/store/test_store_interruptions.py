@@ -1,5 +1,6 @@
 """Histories in which folders are swapped, removed or remade, and signal handlers run, in the middle of every write."""
 
+import itertools
 import os
 import shutil
 import sys
@@ -293,3 +294,20 @@ def test_every_call_survives(tmp_path, small, rng, upset):
 
     noticed, status = in_forked_child(run)  # so that a deadlock fails the test
     assert status == 0 and noticed
+
+
+def test_a_fork_at_each_moment_leaves_the_parent_undisturbed(db):
+    """The fork closes the connections under the call that it interrupts."""
+
+    def fork():
+        if not (child := os.fork()):
+            os._exit(0)
+        os.waitpid(child, 0)
+
+    for moment in itertools.count(1):
+        db.upsert(*rows([1], moment))
+        with interrupted({moment: fork}) as moments:
+            found = db.get(1).metadata
+        assert found == [{"stamp": moment}]
+        if moments[0] < moment:
+            break

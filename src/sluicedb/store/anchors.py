@@ -80,8 +80,10 @@ class Anchor:
 
     def stamp(self) -> bytes:
         """What SQLite compares to tell whether its cache is current, or nothing if that cannot be read."""
-        file = self._locked.get("-shm")
-        return b"" if file is None else os.pread(file.fileno(), WAL_HEADERS, 0)
+        try:
+            return os.pread(self._locked["-shm"].fileno(), WAL_HEADERS, 0)
+        except (KeyError, OSError):  # a fork in a signal handler can close the descriptor at any moment
+            return b""
 
 
 def _key(status: os.stat_result) -> tuple[int, int]:
