@@ -185,7 +185,7 @@ def test_a_result_that_is_refused_at_its_end_has_its_exact_count(device, rng, cr
     cramp(4949, free=1000)
     with pytest.raises(MemoryError, match=r"^4,950 pairs do not fit"):
         index.pairs(-1)
-    with pytest.raises(MemoryError, match=r"^9,900 neighbours do not fit"):
+    with pytest.raises(MemoryError, match=r"for 9,900 neighbours and 1,000 are free; lower k"):
         index.knn_graph(1000)
 
 

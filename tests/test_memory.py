@@ -9,7 +9,7 @@ import psutil
 import pytest
 from helpers import WIDTH, Model, assert_exact, gaussian, in_forked_child, plans
 
-from sluicedb import Index, host
+from sluicedb import Index, cgroups, host
 
 SCRATCH_LIMIT = 256 * 2**20
 
@@ -102,6 +102,7 @@ def test_running_out_of_host_memory_changes_nothing(rng):
         ("0::/jobs/7/step", "jobs/7", "memory.max", "anon"),
         ("0::/", ".", "memory.max", "anon"),
         ("4:memory:/docker/abc", "memory", "memory.limit_in_bytes", "total_rss"),
+        ("4:blkio,memory:/docker/abc", "memory/docker", "memory.limit_in_bytes", "total_rss"),
     ],
 )
 def test_free_memory_heeds_any_control_group_above_the_process(tmp_path, monkeypatch, line, folder, limit, use):
@@ -112,6 +113,6 @@ def test_free_memory_heeds_any_control_group_above_the_process(tmp_path, monkeyp
         f"{folder}/memory.stat": f"{use} 800\n",
     }.items():
         (tmp_path / name).write_text(text)
-    monkeypatch.setattr(host, "CGROUP", tmp_path)
-    monkeypatch.setattr(host, "MEMBERSHIP", tmp_path / "own")
+    monkeypatch.setattr(cgroups, "ROOT", tmp_path)
+    monkeypatch.setattr(cgroups, "MEMBERSHIP", tmp_path / "own")
     assert host.free_host_bytes() == 4200

@@ -22,7 +22,8 @@ def cramp(monkeypatch):
         monkeypatch.setattr(joins, "BATCH", batch)
         monkeypatch.setattr(joins._parts, "__defaults__", (batch,))
         if free is not None:
-            monkeypatch.setattr(joins, "free_host_bytes", lambda: free)
+            monkeypatch.setattr("sluicedb.host.free_host_bytes", lambda: free)
+            monkeypatch.setattr("sluicedb.host.LARGE_BYTES", room * joins.HIT_BYTES + 1)
 
     return cramp
 

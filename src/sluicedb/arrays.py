@@ -9,6 +9,7 @@ from numpy import ndarray
 from numpy.typing import NDArray
 
 from sluicedb import sequences
+from sluicedb.host import FEWER_HITS, require
 
 Array = Any  # a NumPy array or a torch tensor
 
@@ -156,7 +157,10 @@ def to_numpy(array: Array) -> NDArray[Any]:
         return to_numpy(array.view(torch.int16)).view(numpy_dtype("bfloat16"))
     if dtype.itemsize == 1 and dtype.is_floating_point:
         array = array.float()
-    found: NDArray[Any] = (array if array.is_cpu else array.cpu()).numpy()
+    if not array.is_cpu:
+        require(array.nbytes, "a copy on the host", f"{FEWER_HITS}, or keep it on the GPU by passing CUDA tensors")
+        array = array.cpu()
+    found: NDArray[Any] = array.numpy()
     return found
 
 

@@ -1,11 +1,16 @@
 """The results of searches and joins."""
 
-from typing import Any, NamedTuple
+import math
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from sluicedb.arrays import to_numpy
+from sluicedb import host
+from sluicedb.arrays import Array, to_numpy
 from sluicedb.tables import Tabular
+
+if TYPE_CHECKING:
+    from sluicedb.backends.protocol import Backend
 
 
 class _Hits(NamedTuple):
@@ -38,6 +43,7 @@ class Hits(_Hits, Tabular):
         import pyarrow as pa
 
         scores, ids = (np.atleast_2d(to_numpy(part)) for part in self)
+        host.require(40 * ids.size, "a table of the hits", "use ids and scores as they are")
         real = ids >= 0
         return pa.table({"query": np.nonzero(real)[0], "id": ids[real], "score": scores[real]})
 
@@ -54,7 +60,17 @@ class Pairs(_Pairs, Tabular):
         """A row for each pair: `left`, `right` and `score`."""
         import pyarrow as pa
 
+        if isinstance(self.left, list) and self.left:  # these lists share their ids, and a table repeats them
+            text = sum(len(name.encode()) for side in self[:2] for name in side) if type(self.left[0]) is str else 0
+            host.require(2 * (24 * len(self.left) + text), "a table of the pairs", "make one of each of pair_batches")
         return pa.table({"left": self.left, "right": self.right, "score": self.scores})
+
+
+def empty_hits(backend: "Backend", shape: tuple[int, ...]) -> tuple[Array, Array]:
+    """Scores and ids to fill in. They are counted together, because memory is not taken until it is written to."""
+    if backend.xp is np:
+        host.require_hits(math.prod(shape))
+    return backend.empty(shape, "float32"), backend.empty(shape, "int64")
 
 
 def worst_score(metric: str) -> float:

@@ -94,7 +94,7 @@ def _floating(array: Array) -> Array:
     if dtype_name(array.dtype) in FLOATS:
         return array
     if not getattr(array, "is_cuda", False):
-        require(8 * math.prod(array.shape))
+        require(8 * math.prod(array.shape), "the input as float64", "pass fewer columns at a time")
     return array.double() if is_tensor(array) else array.astype(np.float64)
 
 

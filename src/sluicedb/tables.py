@@ -5,7 +5,10 @@ from collections.abc import Iterable
 from importlib import import_module
 from typing import Any
 
+from sluicedb import host
+
 SHOWN_ROWS, SHOWN_COLUMNS, SHOWN_CHARACTERS = 20, 20, 200
+AS_ARROW = f"use to_arrow(), or {host.FEWER_ROWS}"
 
 
 class Tabular:
@@ -19,6 +22,7 @@ class Tabular:
     def to_pandas(self) -> Any:
         """`to_arrow` as a pandas DataFrame. Integers with gaps stay integers, which floats could round."""
         table = self.to_arrow()
+        host.require(sum(map(_pandas_bytes, table.columns)), "a DataFrame", AS_ARROW)
         frame = table.to_pandas(integer_object_nulls=True)
         for field in table.schema:
             if getattr(getattr(field.type, "value_type", None), "tz", None):  # Arrow drops the zone inside a list
@@ -27,7 +31,9 @@ class Tabular:
 
     def to_polars(self) -> Any:
         """`to_arrow` as a Polars DataFrame."""
-        return import_module("polars").from_arrow(self.to_arrow())
+        table = self.to_arrow()
+        host.require(2 * table.nbytes, "a DataFrame", AS_ARROW)
+        return import_module("polars").from_arrow(table)
 
     def __arrow_c_stream__(self, requested_schema: object = None) -> object:
         return self.to_arrow().__arrow_c_stream__(requested_schema)
@@ -37,6 +43,41 @@ class Tabular:
         names = table.column_names[:SHOWN_COLUMNS]
         rows = [row.values() for row in table.select(names).slice(0, SHOWN_ROWS).to_pylist()]
         return html_table(names, rows, f"{table.num_rows:,} rows, {table.num_columns:,} columns")
+
+
+def to_list(values: Any) -> list[Any]:
+    """An Arrow column as Python's objects, if there is room for them."""
+    if 512 * (len(values) + values.get_total_buffer_size()) >= host.LARGE_BYTES:  # no column grows more than that
+        host.require(python_bytes(values), "Python's lists of the values", AS_ARROW)
+    listed: list[Any] = values.to_pylist()
+    return listed
+
+
+def python_bytes(values: Any) -> int:
+    """The most that an Arrow column takes as Python's objects, with the lists that point to them."""
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    size, present = 24 * len(values), len(values) - int(values.null_count)
+    if pa.types.is_struct(values.type):  # a sparse vector, which is made as lists and then as a dict
+        return size + 448 * present + 2 * sum(map(python_bytes, values.flatten()))
+    if hasattr(values.type, "value_type"):
+        return size + 96 * present + python_bytes(pc.list_flatten(values))
+    if pa.types.is_string(values.type) or pa.types.is_large_string(values.type):
+        ascii_only = pc.all(pc.string_is_ascii(values)).as_py()  # one wide character widens all of a str
+        return int(size + (64 * present + values.nbytes if ascii_only else 96 * present + 4 * values.nbytes))
+    return size + (48 if pa.types.is_temporal(values.type) else 32) * present
+
+
+def _pandas_bytes(values: Any) -> int:
+    """Plain numbers are copied, and a vector becomes an array of its own. Anything else may become objects."""
+    import pyarrow as pa
+
+    if pa.types.is_large_string(values.type) and import_module("pandas").Series([""]).dtype != object:
+        return 0  # pandas 3 keeps text in Arrow's buffers
+    if pa.types.is_fixed_size_list(values.type):
+        return int(128 * len(values) + values.nbytes)
+    return int(values.nbytes) if pa.types.is_primitive(values.type) and not values.null_count else python_bytes(values)
 
 
 def html_table(names: Iterable[object], rows: Iterable[Iterable[object]], note: str) -> str:

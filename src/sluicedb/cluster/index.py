@@ -17,11 +17,11 @@ from sluicedb.cluster.placement import ShardInfo, Shards, anywhere
 from sluicedb.cluster.shard import Settings, Shard
 from sluicedb.dense.groups import checked_labels
 from sluicedb.dense.index import Index
-from sluicedb.dense.joins import Budget, split
-from sluicedb.dense.snapshot import state_of
+from sluicedb.dense.joins import joined_pairs, range_budget, split
 from sluicedb.files import local_path
 from sluicedb.hits import Hits, Pairs
-from sluicedb.progress import progress
+
+HIT_BYTES = 80  # a hit or a pair as it arrived, then joined to the others, then sorted
 
 
 class ShardedIndex:
@@ -120,7 +120,7 @@ class ShardedIndex:
     ) -> Hits | list[Hits]:
         """Every row that scores `threshold` or better, best first: a Hits for one query, and a list for a batch."""
         (batch, single), threshold = self._queries(queries), self._threshold(threshold)
-        parts, budget = self._filters(exclude, only), self._budget("hits", "search fewer queries at a time")
+        parts, budget = self._filters(exclude, only), range_budget(len(batch), HIT_BYTES)
         results: list[Hits] = []
         for part in joins.range_batches(self._shards, len(batch)):
             pieces = []
@@ -135,17 +135,8 @@ class ShardedIndex:
 
     def pairs(self, threshold: float, *, exclude: Any = None, only: Any = None) -> Pairs:
         """Each pair of rows that scores `threshold` or better, once, sorted by `left` and then `right`."""
-        budget = self._budget("pairs", "take them in pieces with pair_batches")
-        pieces = [Pairs(np.empty(0, np.int64), np.empty(0, np.int64), np.empty(0, np.float32))]
-        with progress("Finding pairs", 1) as advance:
-            before = 0.0
-            for piece, done in self._pair_pieces(threshold, exclude, only):
-                budget.spend(len(piece.left), min(done, 0.999))
-                pieces.append(piece)
-                advance(done - before)
-                before = done
-        left, right, scores = map(np.concatenate, zip(*pieces, strict=True))
-        del pieces
+        pieces = ((piece, min(done, 0.999)) for piece, done in self._pair_pieces(threshold, exclude, only))
+        left, right, scores = joined_pairs(pieces, HIT_BYTES)
         order = np.lexsort((right, left))
         return Pairs(left[order], right[order], scores[order])
 
@@ -205,9 +196,6 @@ class ShardedIndex:
 
     def _pair_pieces(self, threshold: float, exclude: Any, only: Any) -> Iterator[tuple[Pairs, float]]:
         return joins.pair_pieces(self._shards, self._threshold(threshold), self._filters(exclude, only))
-
-    def _budget(self, what: str, advice: str) -> Budget:
-        return Budget(state_of(self._empty), None, what, advice)
 
 
 def _shard_count(shards: Any) -> int | None:

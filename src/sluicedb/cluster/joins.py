@@ -16,21 +16,23 @@ from sluicedb.cluster.filters import Filter, eligible_rows
 from sluicedb.cluster.placement import Shards
 from sluicedb.cluster.shard import Matches, Shard
 from sluicedb.dense.groups import first_of_each
-from sluicedb.dense.joins import BATCH, ROOM
+from sluicedb.dense.joins import BATCH, ROOM, require_graph
 from sluicedb.dense.state import runs
 from sluicedb.hits import Hits, Pairs, worst_score
-from sluicedb.host import require
+from sluicedb.host import FEWER_HITS, FEWER_ROWS, require
 from sluicedb.progress import progress
 
 COMPONENTS = 2**22  # of the vectors in one message
-HITS = 2**24  # that the client merges at a time
+HITS = 2**22  # that the client merges at a time
 
 
 def nearest(
     shards: Shards, queries: NDArray[Any], k: int, filters: list[Filter], labels: NDArray[Any] | None = None
 ) -> Hits:
     """[queries, k], padded. `k` is at most the number of rows."""
-    require(12 * len(queries) * k)
+    count = len(queries) * k
+    merging = min(count * len(shards.rows), max(HITS, k * len(shards.rows))) * (48 if labels is None else 96)
+    require(12 * count + merging, f"{count:,} hits", FEWER_HITS)
     metric, hits = shards.settings.form.metric, _unfilled(len(queries), k)
     own = [None if labels is None else labels[rows.start : rows.stop] for rows in shards.rows]
     for part in runs(len(queries), _step(shards, HITS // (k * len(own)))):
@@ -46,7 +48,7 @@ def nearest(
 
 def gather(shards: Shards, rows: NDArray[np.int64]) -> NDArray[Any]:
     form = shards.settings.form
-    require(len(rows) * form.row_bytes)
+    require(len(rows) * form.row_bytes, "the vectors", FEWER_ROWS, spare=16 * COMPONENTS)
     vectors = np.empty((len(rows), form.dim), numpy_dtype(form.dtype))
     for part in runs(len(rows), COMPONENTS // form.dim):
         owners, within = _locate(shards, rows[part])
@@ -58,7 +60,7 @@ def gather(shards: Shards, rows: NDArray[np.int64]) -> NDArray[Any]:
 
 def knn_graph(shards: Shards, k: int) -> Hits:
     count = shards.rows[-1].stop
-    require(12 * count * k)
+    require_graph(count, k)
     graph = _unfilled(count, k)
     with progress("Finding neighbours", count) as advance:
         for part in runs(count if k else 0, _step(shards, ROOM // (k + 1))):

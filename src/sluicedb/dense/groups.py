@@ -15,7 +15,7 @@ from sluicedb.arrays import Array, dtype_name, is_tensor, like, to_numpy
 from sluicedb.dense.search import Queries, check_queries, nearest
 from sluicedb.dense.state import State
 from sluicedb.hits import worst_score
-from sluicedb.host import require
+from sluicedb.host import require_hits
 
 HITS_AT_ONCE = 2**21
 
@@ -47,7 +47,7 @@ def best_groups(
     backend, labels, k = state.backend, checked_labels(state, groups), min(k, state.live)
     on_card = backend.xp is not np and getattr(labels, "is_cuda", False)
     labels = backend.put(labels) if on_card else to_numpy(labels)
-    require(24 * asked.count * k)
+    require_hits(asked.count * k, 24)
     if not eligible or not asked.count:
         check_queries(state, asked.batch)
         found = Tally.empty(state, asked.count, k)
@@ -81,6 +81,7 @@ def _firsts(
     If the labels are on a GPU they are sorted out there, by work that is queued while the search runs.
     """
     depth, xp, parts = min(depth, eligible), state.backend.xp if is_tensor(labels) else np, []
+    require_hits(depth, 64)  # one query's may be more than a piece
     step = max(1, HITS_AT_ONCE // max(depth, state.table.form.dim))
     for start in range(0, len(queries), step):
         some = queries if step >= len(queries) else queries[start : start + step]
@@ -96,6 +97,7 @@ def _completed(
     state: State, labels: Array, queries: Array, k: int, allowed: Array | None, eligible: int, begun: Tally
 ) -> Tally:
     """Queries share a search for as long as they can: first by looking deeper, then if they found the same groups."""
+    require_hits(len(queries) * k, 112)  # three tallies, and the places by which one is copied to another
     backend, found = state.backend, Tally.empty(state, len(queries), k)
 
     def search(members: NDArray[np.int64], allowed: Array | None, eligible: int, depth: int) -> NDArray[np.int64]:
@@ -114,9 +116,9 @@ def _completed(
     while len(waiting):
         alike, unfinished = defaultdict(list), []
         for q, its in zip(waiting, to_numpy(labels[found.ids[waiting]]), strict=True):
-            alike[frozenset(its[: found.counts[q]].tolist())].append(q)
+            alike[np.sort(its[: found.counts[q]]).tobytes()].append(q)
         for seen, members in alike.items():
-            rest = backend.xp.isin(of_slot, backend.put(np.array(list(seen), np.int64)), invert=True)
+            rest = backend.xp.isin(of_slot, backend.put(np.frombuffer(seen, np.int64).copy()), invert=True)
             if allowed is not None:
                 rest &= allowed
             unfinished.append(search(np.sort(members), rest, backend.count(rest), 8 * k + 64))

@@ -2,9 +2,9 @@
 
 import itertools
 import numbers
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -14,82 +14,107 @@ from sluicedb.dense.filters import allowed_slots
 from sluicedb.dense.search import Queries, check_queries, nearest, spread
 from sluicedb.dense.state import State, runs
 from sluicedb.hits import Hits, Pairs, worst_score
-from sluicedb.host import free_host_bytes
+from sluicedb.host import FEWER_QUERIES, Budget, require
 from sluicedb.progress import progress
 
 ROOM = 2**21  # hits in one piece, unless one query has more
 BATCH = 4096
 HIT_BYTES = 48  # a hit or a pair, and the room to sort it
+QUERY_BYTES = 640  # a Hits and its two views, as tensors
 FLOAT32_MAX = float(np.finfo(np.float32).max)
+
+Piece = TypeVar("Piece")
 
 
 def in_range(state: State, allowed: Array | None, eligible: int, asked: Queries, threshold: float) -> list[Hits]:
-    least, xp = least_gain(state, threshold), state.backend.xp
-    if not eligible or asked.count > BATCH:  # no kernel would notice a bad one, or not soon
-        check_queries(state, asked.batch)
-    budget = Budget(state, asked.given, "hits", "search fewer queries at a time")
+    free = state.backend.free_bytes if getattr(asked.given, "is_cuda", False) else None
+    budget, pieces = (
+        range_budget(asked.count, HIT_BYTES, free),
+        range_pieces(state, allowed, eligible, asked, threshold),
+    )
     results: list[Hits] = []
     with progress("Searching", asked.count) as advance:
-        for part in _parts(state, asked.count):
-            for first, count, found in collect(state, allowed, state.slots, eligible, asked.batch[part], least):
-                budget.spend(found.total, (part.start + first + count) / asked.count)
-                order = xp.argsort(_ranks(xp, found, state.table.form.metric))
-                owners = xp.asarray(found.queries, dtype=xp.int16)  # which sorts soonest
-                order = order[xp.argsort(owners[order], stable=True)]
-                scores, ids = like(found.scores[order], asked.given), like(found.ids[order], asked.given)
-                sizes = np.bincount(to_numpy(owners), minlength=count)
-                results += map(Hits, split(scores, sizes), split(ids, sizes))
-                advance(count)
+        for sizes, scores, ids in pieces:
+            budget.spend(len(ids), (len(results) + len(sizes)) / asked.count)
+            results += map(Hits, split(like(scores, asked.given), sizes), split(like(ids, asked.given), sizes))
+            advance(len(sizes))
     return results
 
 
+def range_budget(queries: int, each: int, free: Callable[[], int] | None = None) -> Budget:
+    return Budget("hits", f"tighten the threshold, or {FEWER_QUERIES}", each, QUERY_BYTES * queries, free)
+
+
+def range_pieces(
+    state: State, allowed: Array | None, eligible: int, asked: Queries, threshold: float
+) -> Iterator[tuple[Array, Array, Array]]:
+    """For successive runs of queries: how many hits each has, then the scores and ids, by query and best first."""
+    least, xp = least_gain(state, threshold), state.backend.xp
+    with asked:
+        if not eligible or asked.count > BATCH:  # no kernel would notice a bad one, or not soon
+            check_queries(state, asked.batch)
+        for part in _parts(state, asked.count):
+            for _, count, found in collect(state, allowed, state.slots, eligible, asked.batch[part], least):
+                order = xp.argsort(_ranks(xp, found, state.table.form.metric))
+                owners = xp.asarray(found.queries, dtype=xp.int16)  # which sorts soonest
+                order = order[xp.argsort(owners[order], stable=True)]
+                yield np.bincount(to_numpy(owners), minlength=count), found.scores[order], found.ids[order]
+
+
+def guarded(state: State, pieces: Iterator[Piece]) -> Iterator[Piece]:
+    """Make each piece within the backend's guard, which is never held while the caller runs."""
+    while True:
+        with state.backend.guard():
+            piece = next(pieces, None)
+        if piece is None:
+            return
+        yield piece
+
+
 def all_pairs(state: State, threshold: float, exclude: Any, only: Any) -> Pairs:
-    budget = Budget(state, None, "pairs", "take them in pieces with pair_batches")
-    pieces = [Pairs(np.empty(0, np.int64), np.empty(0, np.int64), np.empty(0, np.float32))]
-    with progress("Finding pairs", 1) as advance:
-        before = 0.0
-        for piece, done in pair_pieces(state, threshold, exclude, only):
-            budget.spend(len(piece.left), done)
-            pieces.append(piece)
-            advance(done - before)
-            before = done
-    left, right, scores = map(np.concatenate, zip(*pieces, strict=True))
-    del pieces
+    left, right, scores = joined_pairs(pair_pieces(state, threshold, exclude, only), HIT_BYTES)
     order = np.argsort(left << 31 | right)
     return Pairs(left[order], right[order], scores[order])
+
+
+def joined_pairs(pieces: Iterable[tuple[Pairs, float]], each: int) -> Pairs:
+    """End to end. `each` is the bytes that a pair will take at the caller's peak."""
+    budget, before = Budget("pairs", "take them in pieces with pair_batches", each), 0.0
+    held = [Pairs(np.empty(0, np.int64), np.empty(0, np.int64), np.empty(0, np.float32))]
+    with progress("Finding pairs", 1) as advance:
+        for piece, done in pieces:
+            budget.spend(len(piece.left), done)
+            held.append(piece)
+            advance(done - before)
+            before = done
+    return Pairs(*map(np.concatenate, zip(*held, strict=True)))
 
 
 def pair_pieces(state: State, threshold: float, exclude: Any, only: Any) -> Iterator[tuple[Pairs, float]]:
     """Pairs, with the share of the work that is done. Bad arguments are refused before the first is asked for."""
     with state.backend.guard():
         allowed, _ = allowed_slots(state, exclude, only)
-        return _pair_pieces(state, least_gain(state, threshold), allowed, state.live_slots(allowed))
+        return guarded(state, _pair_pieces(state, least_gain(state, threshold), allowed, state.live_slots(allowed)))
 
 
 def _pair_pieces(state: State, least: float, allowed: Array | None, slots: Array) -> Iterator[tuple[Pairs, float]]:
     """Each row is searched for among the slots before it, so the work is a triangle."""
-    backend, table, count = state.backend, state.table, len(slots)
+    table, count = state.table, len(slots)
     stride = -(-count // 32)  # few distinct extents, so that plans are reused
     for part in _parts(state, count):
-        with backend.guard():
-            mine, eligible = slots[part], min(count, -(-part.stop // stride) * stride)
-            pieces = collect(state, allowed, int(slots[eligible - 1]) + 1, eligible, table.vectors[mine], least)
-        done = 0
-        while done < len(mine):
-            with backend.guard():  # never held while the caller runs
-                first, size, found = next(pieces)
-                own = mine[first:][found.queries]
-                earlier = state.slots_of(found.ids) < own
-                one, other, scores = (
-                    to_numpy(values[earlier]) for values in (table.rows[own], found.ids, found.scores)
-                )
-            done = first + size
-            yield Pairs(np.minimum(one, other), np.maximum(one, other), scores), ((part.start + done) / count) ** 2
+        mine, eligible = slots[part], min(count, -(-part.stop // stride) * stride)
+        extent = int(slots[eligible - 1]) + 1
+        for first, size, found in collect(state, allowed, extent, eligible, table.vectors[mine], least):
+            own = mine[first:][found.queries]
+            earlier = state.slots_of(found.ids) < own
+            one, other, scores = (to_numpy(values[earlier]) for values in (table.rows[own], found.ids, found.scores))
+            done = (part.start + first + size) / count
+            yield Pairs(np.minimum(one, other), np.maximum(one, other), scores), done**2
 
 
 def knn_graph(state: State, k: int) -> Hits:
     backend, table, k = state.backend, state.table, min(k, max(state.live - 1, 0))
-    Budget(state, None, "neighbours", "search for index.gather(rows) in batches", 12).spend(state.row_count * k, 1)
+    require_graph(state.row_count, k)
     scores, ids = np.empty((state.row_count, k), np.float32), np.empty((state.row_count, k), np.int64)
     if state.live < state.row_count:
         scores[:], ids[:] = worst_score(table.form.metric), -1
@@ -110,6 +135,11 @@ def knn_graph(state: State, k: int) -> Hits:
             advance(len(rows))
         filed.result()
     return Hits(scores, ids)
+
+
+def require_graph(rows: int, k: int) -> None:
+    pieces = 64 * min(ROOM, rows * k)
+    require(12 * rows * k + pieces, f"{rows * k:,} neighbours", "lower k, or search for index.gather(rows) in batches")
 
 
 def _ranks(xp: Any, found: Found, metric: str) -> Array:
@@ -165,26 +195,3 @@ def collect(
         if found.total == len(found.ids):
             yield first, job.batch, found
             first += job.batch
-
-
-class Budget:
-    """Counts a growing result, and refuses it before it takes all the memory there is."""
-
-    def __init__(self, state: State, given: Any, what: str, advice: str, each: int = HIT_BYTES) -> None:
-        self._state, self._given, self._what, self._advice, self._each = state, given, what, advice, each
-        self._count, self._free = 0, 0
-
-    def spend(self, count: int, done: float) -> None:
-        self._count += count
-        if self._count <= ROOM:
-            return
-        if not self._free:
-            on_card = getattr(self._given, "is_cuda", False)
-            self._free = self._state.backend.free_bytes() if on_card else free_host_bytes()
-        if self._count * self._each > self._free:
-            amount = (
-                f"{self._count:,}" if done >= 1 else f"at least {self._count:,}, and about {self._count / done:,.0f},"
-            )
-            raise MemoryError(
-                f"{amount} {self._what} do not fit in {self._free:,} bytes of free memory; {self._advice}"
-            )

@@ -1,5 +1,6 @@
 """Pieces for callers who do their own scoring or selection."""
 
+import math
 from typing import Any, NamedTuple
 
 from sluicedb import checks
@@ -8,6 +9,7 @@ from sluicedb.dense.filters import slot_mask
 from sluicedb.dense.search import Queries, check_queries
 from sluicedb.dense.state import State
 from sluicedb.hits import worst_score
+from sluicedb.host import FEWER_ROWS, require
 
 
 class Segment(NamedTuple):
@@ -19,6 +21,8 @@ class Segment(NamedTuple):
 
 def scores(state: State, asked: Queries, exclude: Any) -> Array:
     backend, form, allowed = state.backend, state.table.form, slot_mask(state, exclude, None)
+    if not getattr(asked.given, "is_cuda", False):
+        require(4 * asked.count * state.row_count, "the scores", "score fewer queries at a time")
     out = backend.empty((asked.count, state.row_count), "float32")
     if allowed is not None or state.slots != state.row_count:
         out[:] = worst_score(form.metric)
@@ -32,6 +36,8 @@ def scores(state: State, asked: Queries, exclude: Any) -> Array:
 
 def gather(state: State, rows: Any) -> Array:
     array = checks.listing(rows, "rows", state.row_count)
+    if not getattr(rows, "is_cuda", False):
+        require(math.prod(array.shape) * (state.table.form.row_bytes + 24), "the vectors", FEWER_ROWS)
     numbers = state.backend.put(checks.row_numbers(array.reshape(-1), state.row_count, "rows"))
     slots = state.slots_of(numbers)
     if slots is not numbers and (slots < 0).any():

@@ -7,7 +7,7 @@ from sluicedb import bounds, checks
 from sluicedb.arrays import Array, as_array, like, to_numpy
 from sluicedb.backends.protocol import BadQuery, Job, Plan
 from sluicedb.dense.state import State, chunks
-from sluicedb.hits import Hits, worst_score
+from sluicedb.hits import Hits, empty_hits, worst_score
 
 
 class Queries:
@@ -48,7 +48,7 @@ def nearest(
             state.planner.observe(job, plan, survivors)
     else:
         check_queries(state, queries)
-        scores, ids = backend.empty(shape, "float32"), backend.empty(shape, "int64")
+        scores, ids = empty_hits(backend, shape)
     if job.k < shape[-1]:
         scores[:, job.k :], ids[:, job.k :] = worst_score(table.form.metric), -1
     return scores, ids

@@ -10,7 +10,7 @@ from sluicedb.dense.filters import slot_mask
 from sluicedb.dense.planner import PILOT_BATCH
 from sluicedb.dense.search import Queries, try_out
 from sluicedb.dense.state import State
-from sluicedb.hits import Hits
+from sluicedb.hits import Hits, empty_hits
 
 
 class Searcher:
@@ -31,7 +31,7 @@ class Searcher:
             rows = state.table.vectors[backend.put(np.arange(PILOT_BATCH) * state.slots // PILOT_BATCH)]
             plan = state.planner.tried(job, lambda pilot, plan: try_out(state, None, rows, pilot, plan), always=True)
             self._search = backend.repeatable(state.table, job, plan)
-            self._hits = Hits(backend.empty((batch, self.k), "float32"), backend.empty((batch, self.k), "int64"))
+            self._hits = Hits(*empty_hits(backend, (batch, self.k)))
             self.status: Array = backend.empty((batch,), "int32")
             self.status[:] = 0
             slot_mask(state, None, None)  # made and cached now, as that waits

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from sluicedb import checks, host
+from sluicedb import checks
 from sluicedb.arrays import Array, as_array, dtype_name, like, to_numpy
 from sluicedb.faiss import absent
 from sluicedb.faiss.errors import ArgumentError
@@ -21,8 +21,6 @@ OTHER_METRICS = {
 }  # fmt: skip
 
 Float32, Float16, UInt8, Int8 = range(4)
-
-FEWER_QUERIES = "search fewer queries at a time"
 
 Ids = NDArray[np.int64]
 
@@ -40,14 +38,6 @@ def metric_type(metric: Any) -> int:
 def check_numeric_type(numeric_type: int) -> None:
     if numeric_type != Float32:
         raise absent.refusal(f"numeric_type {numeric_type}, only Float32", "numeric_type")
-
-
-def require_room(size: int, what: str, remedy: str) -> None:
-    """Raise MemoryError unless the host has `size` bytes for a result and for the copies made on the way to it."""
-    try:
-        host.require(size)
-    except MemoryError as error:
-        raise MemoryError(f"cannot hold {what}; {remedy} ({error})") from None
 
 
 def count(value: Any, name: str) -> int:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from sluicedb import checks
+from sluicedb import checks, host
 from sluicedb.arrays import Array, dtype_name, is_tensor
 from sluicedb.backends import choose
 from sluicedb.backends.cpu.memory import as_float32
@@ -54,7 +54,7 @@ def pairwise_distances(xq: Any, xb: Any, metric: int = METRIC_L2, metric_arg: fl
     rows = arguments.matrix(xb, checks.dimension(queries.shape[1]), "xb")
     (backend, device), (count, d), name = choose("cpu"), rows.shape, METRICS[arguments.metric_type(metric)]
     size, what = 4 * len(queries) * count, f"{len(queries):,} x {count:,} distances"
-    arguments.require_room(size, what, "pass fewer rows of xq at a time, or use knn")
+    host.require(size, what, "pass fewer rows of xq at a time, or use knn")
     values.measured(queries, "xq")
     narrow, squares = values.measured(rows, "xb")
     table = placement.allocate(backend, Form(d, name, "float32"), count, "device", narrow)

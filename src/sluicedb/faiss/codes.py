@@ -11,10 +11,11 @@ from sluicedb.backends import choose
 from sluicedb.backends.protocol import Backend
 from sluicedb.dense import index as dense
 from sluicedb.dense.state import runs
-from sluicedb.faiss.arguments import FEWER_QUERIES, Ids
+from sluicedb.faiss.arguments import Ids
 from sluicedb.faiss.contents import Probing
 from sluicedb.faiss.ranges import sort_by_list, sort_by_row
 from sluicedb.faiss.values import Explaining
+from sluicedb.host import FEWER_QUERIES
 from sluicedb.ivfpq import search
 from sluicedb.ivfpq.coder import Coder
 from sluicedb.ivfpq.lists import Batch, Lists

@@ -5,17 +5,18 @@ from typing import Self
 
 import numpy as np
 
+from sluicedb import host
 from sluicedb.arrays import Array, to_numpy
 from sluicedb.backends.protocol import Form
 from sluicedb.dense import index as dense
 from sluicedb.dense.state import chunks
-from sluicedb.faiss import arguments
-from sluicedb.faiss.arguments import FEWER_QUERIES, METRIC_INNER_PRODUCT, METRIC_L2, METRICS, Ids
+from sluicedb.faiss.arguments import METRIC_INNER_PRODUCT, METRIC_L2, METRICS, Ids
 from sluicedb.faiss.contents import Contents, Probing
 from sluicedb.faiss.index import Index
 from sluicedb.faiss.labels import Labels
 from sluicedb.faiss.ranges import sort_by_row
 from sluicedb.faiss.stored import IndexFlatCodes
+from sluicedb.host import FEWER_QUERIES
 
 PLACE = "device"  # as in Faiss, vectors that do not fit there are an error
 
@@ -34,7 +35,7 @@ class FlatStore:
         rows: Array
         scores, rows = zip(*self.snapshot.search_range(to_numpy(x), limit, only=allowed), strict=True)
         counts = np.fromiter(map(len, rows), np.int64, len(rows))
-        arguments.require_room(12 * (total := int(counts.sum())), f"{total:,} hits", FEWER_QUERIES)
+        host.require(12 * (total := int(counts.sum())), f"{total:,} hits", FEWER_QUERIES)
         scores, rows = np.concatenate(scores), np.concatenate(rows)  # which frees the pieces before the sort
         sort_by_row(counts, scores, rows)
         return counts, scores, rows
@@ -68,7 +69,7 @@ class FlatStore:
         if not self.snapshot.row_count:
             return self.filled(len(rows), other.batches(rows))
         size = 4 * len(rows) * other.snapshot.dim * (len(rows) < other.snapshot.row_count)
-        arguments.require_room(size, f"a copy of {len(rows):,} vectors", "add them in batches with reconstruct_n")
+        host.require(size, f"a copy of {len(rows):,} vectors", "add them in batches with reconstruct_n")
         return self.added(other._read(rows, slice(None))) if len(rows) else self
 
     def without(self, rows: Ids) -> Self:

@@ -6,14 +6,16 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import numpy as np
 
+from sluicedb import host
 from sluicedb.arrays import Array, is_tensor, like, to_numpy
 from sluicedb.faiss import arguments, selectors, values
-from sluicedb.faiss.arguments import FEWER_QUERIES, METRIC_L2, Float32, Ids
+from sluicedb.faiss.arguments import METRIC_L2, Float32, Ids
 from sluicedb.faiss.contents import Probing, Store
 from sluicedb.faiss.errors import RefusedError
 from sluicedb.faiss.labels import NONE, Labels
 from sluicedb.faiss.parameters import SearchParameters
 from sluicedb.faiss.vectors import Pointer
+from sluicedb.host import FEWER_QUERIES
 
 if TYPE_CHECKING:
     from sluicedb.faiss.stored import StoredIndex
@@ -165,7 +167,7 @@ class Index:
             if found is not None:
                 lims[1:][good], scores, rows = found
         lims = lims.cumsum(dtype=np.int64 if is_tensor(x) else np.uint64)
-        arguments.require_room(labels.lookup_bytes * len(rows), f"{len(rows):,} hits", FEWER_QUERIES)
+        host.require(labels.lookup_bytes * len(rows), f"{len(rows):,} hits", FEWER_QUERIES)
         return like(lims, x), like(scores, x), like(labels.of_rows(rows), x)
 
     def reconstruct(self, key: int, x: Array = None) -> Array:
@@ -190,7 +192,7 @@ class Index:
         """Count the copies of each vector, the code that it is decoded from, and the numbers that lead to that."""
         base = self._base
         size = count * (4 * base._d * copies + base._decoding_bytes() + LOOKUP_BYTES)
-        arguments.require_room(size, f"{count:,} vectors", "reconstruct fewer at a time")
+        host.require(size, f"{count:,} vectors", "reconstruct fewer at a time")
 
     def _reconstruct_range(self, first: int, count: int) -> Array:
         return self._lookup(np.arange(first, first + count))
@@ -222,13 +224,13 @@ class Index:
         base = self._base
         store, queries, k = self._trained(store), arguments.matrix(x, base._d), arguments.count(k, "k")
         if len(queries) * k > MANY_HITS and not (labels.plain and getattr(queries, "is_cuda", False)):
-            _require_room_for_hits(len(queries) * k, labels)
+            host.require_hits(len(queries) * k, 12 + labels.lookup_bytes)
         how = self._options(labels, params)
         good, found = values.search_finite(lambda some: store.search(some, k, *how), queries)
         scores, rows = found or NO_HITS
         worst = FLOAT32_MAX if base._metric == METRIC_L2 else -FLOAT32_MAX
         if rows.shape != (len(queries), k):
-            _require_room_for_hits(len(queries) * k, labels)
+            host.require_hits(len(queries) * k, 12 + labels.lookup_bytes)
             some = to_numpy(scores), to_numpy(rows)
             scores, rows = np.full((len(queries), k), worst, np.float32), np.full((len(queries), k), -1, np.int64)
             scores[good, : some[1].shape[1]], rows[good, : some[1].shape[1]] = some
@@ -279,7 +281,3 @@ def checked(index: AnyIndex) -> AnyIndex:
 def downcast_index(index: Any) -> Any:
     """The index itself, which has its own class already, or None for None."""
     return None if index is None else checked(index)
-
-
-def _require_room_for_hits(count: int, labels: Labels) -> None:
-    arguments.require_room(count * (12 + labels.lookup_bytes), f"{count:,} hits", f"lower k, or {FEWER_QUERIES}")

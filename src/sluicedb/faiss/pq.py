@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from sluicedb import checks
+from sluicedb import checks, host
 from sluicedb.arrays import Array, like, to_numpy
 from sluicedb.backends import choose
 from sluicedb.backends.protocol import Backend
@@ -67,7 +67,7 @@ class ProductQuantizer:
         packed = to_numpy(arguments.matrix(codes, self.code_size, "codes"))
         if packed.dtype != np.uint8:
             raise TypeError(f"codes must be uint8, not {packed.dtype}")
-        arguments.require_room(4 * len(packed) * self.d, f"{len(packed):,} vectors", "decode fewer at a time")
+        host.require(4 * len(packed) * self.d, f"{len(packed):,} vectors", "decode fewer at a time")
         return like(
             Coder(choose("cpu")[0], self._quantiser("l2")).decode(np.zeros(len(packed), np.int32), packed), codes
         )

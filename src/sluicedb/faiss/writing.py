@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from sluicedb import host
 from sluicedb.arrays import Array, to_numpy
-from sluicedb.faiss import arguments, layout, streams
+from sluicedb.faiss import layout, streams
 from sluicedb.faiss.arguments import Ids
 from sluicedb.faiss.codes import CodedStore
 from sluicedb.faiss.contents import Contents
@@ -32,7 +33,7 @@ def write_index(index: Index, f: str | os.PathLike[str] | streams.IOWriter, io_f
 def serialize_index(index: Index, io_flags: int = 0) -> NDArray[np.uint8]:
     """The bytes that `write_index` would write for `index`, as a uint8 array. `io_flags` has no effect."""
     size = checked(index).ntotal * (index._base.code_size + 8)
-    arguments.require_room(size, f"the bytes of {index.ntotal:,} vectors", "write_index needs no such copy")
+    host.require(size, f"the bytes of {index.ntotal:,} vectors", "write_index needs no such copy")
     file = io.BytesIO()
     _Writer(file.write).index(index)
     return np.frombuffer(file.getbuffer(), np.uint8)

@@ -94,13 +94,8 @@ class KNeighborsTransformer(neighbors.KNeighborsTransformer):  # type: ignore[mi
                 f"n_samples_fit = {self.n_samples_fit_}"
             )
         count = self.n_samples_fit_ if samples is None else len(samples)
-        try:
-            host.require(GRAPH_BYTES * count * k, 16 * COMPONENTS)
-        except MemoryError as error:
-            remedy = "lower n_neighbors, or transform fewer samples at a time"
-            raise MemoryError(
-                f"cannot hold {k:,} neighbours for each of {count:,} samples; {remedy} ({error})"
-            ) from None
+        advice = "lower n_neighbors, or transform fewer samples at a time"
+        host.require(GRAPH_BYTES * count * k, f"{count * k:,} neighbours", advice, spare=16 * COMPONENTS)
         distances, indices = np.empty((count, k)), np.empty((count, k), np.int64)
         with threads.limited(self._threads()):
             for part in self._parts(count, k):

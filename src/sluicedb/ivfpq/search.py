@@ -7,6 +7,7 @@ from sluicedb.arrays import Array, like
 from sluicedb.backends.protocol import RUN_BYTES
 from sluicedb.dense.search import check_queries
 from sluicedb.dense.state import State, runs
+from sluicedb.hits import empty_hits
 from sluicedb.ivfpq.lists import Lists
 from sluicedb.ivfpq.rows import kernels_for
 
@@ -83,10 +84,10 @@ def _in_runs(
     state: State, queries: Array, k: int, candidates: int, best: Callable[[Array], tuple[Array, Array]]
 ) -> tuple[Array, Array]:
     """The `best` k of so few queries at a time that their candidates take bounded memory."""
-    count, step, empty = len(queries), max(1, HITS // candidates), state.backend.empty
+    count, step = len(queries), max(1, HITS // candidates)
     if 0 < count <= step:
         return best(queries)
-    scores, ids = empty((count, k), "float32"), empty((count, k), "int64")
+    scores, ids = empty_hits(state.backend, (count, k))
     for part in runs(count, step):
         scores[part], ids[part] = best(queries[part])
     return scores, ids

@@ -13,7 +13,8 @@ from sluicedb.backends.protocol import Device
 from sluicedb.dense.filters import row_mask
 from sluicedb.dense.intake import distinct_rows
 from sluicedb.dense.rowset import RowSet
-from sluicedb.hits import Hits
+from sluicedb.hits import Hits, empty_hits
+from sluicedb.host import require_hits
 from sluicedb.sparse.corpus import Corpus, Queries
 from sluicedb.sparse.postings import Part, Postings
 from sluicedb.write_lock import WriteLock
@@ -90,7 +91,8 @@ class Reader:
             scores, ids = corpus.search(queries, k, allowed)
             (batch, found), width = ids.shape, min(k, corpus.live)
             if not queries.single and found < width:
-                wider = backend.empty((batch, width), "float32"), backend.empty((batch, width), "int64")
+                require_hits(batch * (found + width) * (backend.xp is np))
+                wider = empty_hits(backend, (batch, width))
                 for array, narrow, padding in zip(wider, (scores, ids), (-np.inf, -1), strict=True):
                     array[:, :found], array[:, found:] = narrow, padding
                 scores, ids = wider

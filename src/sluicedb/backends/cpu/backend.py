@@ -47,7 +47,7 @@ class CpuBackend:
     def empty(self, shape: tuple[int, ...], dtype: str, spare: int = 0) -> Array:
         kind = numpy_dtype(dtype)
         size = math.prod(shape) * kind.itemsize
-        require(size, spare)
+        require(size, spare=spare)
         return memory.aligned(shape, kind) if size >= 2**14 else np.empty(shape, kind)
 
     def keep(self, shape: tuple[int, ...], dtype: str, place: str, spare: int = 0) -> Array:

@@ -1,5 +1,7 @@
 """The sum over rows of a * b, in float64. The pieces depend on the shape alone, so threads cannot change the bits."""
 
+import math
+
 import numpy as np
 from numba import types
 
@@ -8,6 +10,7 @@ from sluicedb.backends.cpu import isa, memory, threads
 from sluicedb.backends.cpu.jit import Addresses, Value, Vector, f64, i64, intrinsic, kernel
 from sluicedb.backends.cpu.lanes import LANES, each_vector, load, packed
 from sluicedb.backends.cpu.machine import fetch_add
+from sluicedb.host import require
 
 STRIP = 2**14  # columns summed together: a long run of each row, whose sums stay in a core's own cache
 NARROW = 512  # columns; shorter rows are read several at a time
@@ -61,6 +64,7 @@ def sum_parts(cursor: Array, a: Array, b: Array, share: int, sums: Array, out: A
 
 def column_dot(a: Array, b: Array, dtype: str) -> Array:
     a, b = packed(a), packed(b)
+    require(math.prod(a.shape[1:]) * np.dtype(dtype).itemsize, "the sums", "pass fewer columns at a time")
     if not a.size:
         return np.zeros(a.shape[1:], dtype)
     columns = a.size // len(a)

@@ -8,6 +8,7 @@ from numba.core import cgutils
 
 from sluicedb.arrays import Array, to_numpy
 from sluicedb.backends.cpu.jit import Addresses, Value, Vector, call, filled, i16, i32, i64, intrinsic, splat
+from sluicedb.host import require
 
 LANES = 16
 
@@ -17,6 +18,7 @@ def packed(array: Array) -> Array:
     array = to_numpy(array)
     if (flags := array.flags).c_contiguous and flags.aligned and array.dtype.isnative:
         return array
+    require(array.nbytes, "a contiguous copy of the input", "pass a part of it at a time")
     return np.array(array, array.dtype.newbyteorder("="), order="C")
 
 

@@ -13,7 +13,7 @@ from sluicedb.backends.cpu.memory import FLOAT32, INT64, frozen
 from sluicedb.backends.cpu.postings_scan import TERM, WINDOW, Held
 from sluicedb.backends.postings import Lists, Request, Scan
 from sluicedb.backends.protocol import Backend
-from sluicedb.host import require
+from sluicedb.host import require_hits
 
 POSTING_NS = 0.8  # between a search that skips most postings and one that skips none
 STRIPED_KEYS = 2**20  # the most in all the heaps, when the threads split the rows because queries are too few
@@ -56,7 +56,7 @@ class Kernels:
         pointers, weights, formula, k, postings = request
         batch, nanoseconds = len(pointers) - 1, postings * POSTING_NS + 200 * len(weights)
         stripes = _stripes(batch, k, postings // 4 if len(scans[0].held.lengths) else postings)  # BM25 skips most
-        require(batch * k * (8 * stripes + 4))
+        require_hits(batch * k, 12 if stripes == 1 else 8 * stripes + 12)
         heaps = np.empty((batch, stripes, k), INT64)
         heaps.fill(UNFILLED)
         longest = len(weights) if batch == 1 else int(np.diff(pointers).max())

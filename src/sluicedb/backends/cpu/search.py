@@ -17,14 +17,14 @@ from sluicedb.backends.cpu.tile import GROUP
 from sluicedb.backends.protocol import Form, Found, Job, Plan, Repeat, Table
 from sluicedb.bounds import Tier, acceptable
 from sluicedb.hits import worst_score
-from sluicedb.host import require
+from sluicedb.host import require, require_hits
 
 
 def search(
     table: Table, allowed: Array | None, queries: Array, job: Job, plan: Plan, shape: tuple[int, ...], watch: bool
 ) -> tuple[Array, Array, float | None]:
     batch, width, way = job.batch, shape[-1], route(table.form, job, plan)
-    require(12 * batch * width)
+    require_hits(batch * width)
     screen, rows = screen_of(table, plan.tier), eligible(allowed, job, way.gathered)
     scores, ids = np.empty((batch, width), FLOAT32), np.empty((batch, width), INT64)
     if batch <= FEWEST and way.workers == 1:
@@ -61,7 +61,7 @@ def collect(
     table: Table, allowed: Array | None, queries: Array, job: Job, plan: Plan, room: int
 ) -> tuple[Found, float]:
     assert job.least is not None
-    require(20 * room)
+    require(20 * room, "the hits", "tighten the threshold")
     way = route(table.form, job, plan)
     screen, rows = screen_of(table, plan.tier), eligible(allowed, job, way.gathered)
     out, total, rescored = np.empty((2, room), np.int64), 0, 0

@@ -22,6 +22,7 @@ from sluicedb.host import require
 COUNTED = 160  # up to this many candidates are sorted by counting those ahead of each
 SHORT = 256  # a shorter row is read whole sooner than its peaks are found
 PIECE = 2**15  # items that a thread claims at a time
+ADVICE = "lower k, or pass fewer rows at a time"
 
 
 @kernel
@@ -130,7 +131,7 @@ def select(
 def topk(x: Array, k: int, order: Order) -> tuple[Array, Array]:
     items = packed(x)
     shape, length, size = (*items.shape[:-1], k), items.shape[-1], items.itemsize
-    require(math.prod(shape) * (size + 8))
+    require(math.prod(shape) * (size + 8), "the selection", ADVICE)
     values, indices = np.empty(shape, items.dtype), np.empty(shape, np.int64)
     if items.size:
         bits = items.reshape(-1).view(f"i{size}")
@@ -156,7 +157,7 @@ def _fill(bits: NDArray[Any], length: int, order: tuple[int, int], values: NDArr
     room = min(length, k + spare) + 1
     held = (room * fan if fan else length) + LANES
     each = held * kind.itemsize + room * (24 + 2 * kind.itemsize)
-    require(each * min(rows, threads.CORES))
+    require(each * min(rows, threads.CORES) + values.nbytes + indices.nbytes, "the selection", ADVICE)
 
     def work(cursor: Array) -> None:
         select(

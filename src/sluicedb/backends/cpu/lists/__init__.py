@@ -12,7 +12,7 @@ from sluicedb.backends.cpu.lists.routing import route
 from sluicedb.backends.cpu.memory import as_float32
 from sluicedb.backends.lists import Book, Pages, Shape
 from sluicedb.backends.protocol import Backend
-from sluicedb.host import require
+from sluicedb.host import require_hits
 
 PASS_BYTES = 2**24
 EVERY_ROW = np.empty(0, np.bool_)
@@ -61,7 +61,7 @@ class Kernels:
         least: float = -math.inf,
     ) -> tuple[Array, Array]:  # fmt: skip
         shape, batch = prepared.book.shape, len(queries)
-        require(12 * batch * k)
+        require_hits(batch * k)
         scores, ids = np.empty((batch, k), np.float32), np.empty((batch, k), np.int64)
         mask = EVERY_ROW if allowed is None else views.plain(allowed)
         if probes not in pages.memo:
