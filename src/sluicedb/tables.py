@@ -47,8 +47,7 @@ class Tabular:
 
 def to_list(values: Any) -> list[Any]:
     """An Arrow column as Python's objects, if there is room for them."""
-    if 512 * (len(values) + values.get_total_buffer_size()) >= host.LARGE_BYTES:  # no column grows more than that
-        host.require(python_bytes(values), "Python's lists of the values", AS_ARROW)
+    host.require(python_bytes(values), "Python's lists of the values", AS_ARROW)
     listed: list[Any] = values.to_pylist()
     return listed
 

@@ -208,6 +208,15 @@ class Collection:
         """Every pair of rows that score `threshold` or better with each other, once."""
         return queries.pairs(self._scope(where, exclude), threshold)
 
+    def pair_batches(
+        self, threshold: float, *, where: Where = None, exclude: Any = None, ordered: bool = False
+    ) -> Iterator[Pairs]:
+        """The same pairs in batches of bounded size, as of this call. Writes may go on meanwhile.
+
+        They come in no promised order. If `ordered`, all are found first, and sorted as `pairs` in a temporary file.
+        """
+        return queries.pair_batches(self._scope(where, exclude), threshold, ordered)
+
     def create_index(
         self, recall: float | None = 0.95, *, lists: int | None = None, subvectors: int | None = None, bits: int = 8
     ) -> None:

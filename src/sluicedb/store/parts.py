@@ -5,8 +5,11 @@ from collections.abc import Callable, Hashable, Iterator
 from typing import Any, TypeVar
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from sluicedb import host
 from sluicedb.dense.snapshot import Snapshot
 from sluicedb.store.ids import Positions
 from sluicedb.store.kinds import ArrowTable, Column, whole
@@ -43,6 +46,7 @@ class Part(ABC):
         self.count, self.weight, self.cache = count, weight, Cache()
         self.snapshot: Snapshot | None = None  # its vectors, once a search has needed them
         self._arrays: tuple[Schema | None, dict[str, Column]] = None, {}
+        self._widest: dict[tuple[str, ...], int] = {}
 
     @abstractmethod
     def columns(self) -> ArrowTable: ...
@@ -74,6 +78,19 @@ class Part(ABC):
             self._arrays = schema, arrays
         return arrays
 
+    def copied_bytes(self, rows: Positions, names: tuple[str, ...]) -> int:
+        """At least the bytes of some columns of these rows. If that is much, it is the sum of each row's own."""
+
+        def sizes() -> Positions:
+            stored = (self.columns()[name] for name in names if self.has(name))
+            return np.broadcast_to(8 * len(names) + sum(map(_variable_bytes, stored)), self.count)
+
+        if names not in self._widest:
+            self._widest[names] = int(sizes().max(initial=0))
+        if (most := len(rows) * self._widest[names]) < host.LARGE_BYTES // 4:
+            return most
+        return int(self.cache.get(("sizes", names), sizes)[rows].sum())
+
     def has(self, name: str) -> bool:
         return bool(self.columns().schema.get_field_index(name) >= 0)
 
@@ -81,3 +98,17 @@ class Part(ABC):
         rows, step = np.flatnonzero(alive), chunk_rows(self.count, self.weight)
         for start in range(0, len(rows), step):
             yield Rows(self.columns().take(rows[start : start + step]), self.gather(rows[start : start + step]))
+
+
+def _variable_bytes(values: Column) -> Any:
+    """For each row, the bytes of its text or of its list's elements. It is a plain 0 for a type of fixed width."""
+    if pa.types.is_struct(values.type):
+        return sum(map(_variable_bytes, values.flatten()))
+    if values.type in (pa.string(), pa.large_string()):
+        return pc.binary_length(values).fill_null(0).to_numpy().astype(np.int64)
+    if not hasattr(values.type, "value_type"):
+        return 0
+    lengths = pc.list_value_length(values).fill_null(0).to_numpy().astype(np.int64)
+    if not np.ndim(elements := _variable_bytes(pc.list_flatten(values))):
+        return 8 * lengths
+    return 8 * lengths + np.diff(np.append(0, elements.cumsum())[np.append(0, lengths.cumsum())])

@@ -5,21 +5,32 @@ from typing import Any
 
 import numpy as np
 
-from sluicedb import checks
+from sluicedb import checks, host
 from sluicedb.arrays import Array, to_numpy
+from sluicedb.dense import joins
+from sluicedb.dense.filters import allowed_slots
+from sluicedb.dense.search import Queries
+from sluicedb.dense.snapshot import state_of
+from sluicedb.dense.state import runs
 from sluicedb.hits import Pairs
+from sluicedb.progress import progress
 from sluicedb.sparse import fusion
 from sluicedb.store.kinds import LIST
-from sluicedb.store.ranked import NO_HITS, Ranked, joined, loss, merged
+from sluicedb.store.ranked import RANKED_BYTES, Ranked, joined, loss, merged
 from sluicedb.store.rankings import BySparse, ByText, ByVector, Ranking, best_of_groups, dense, empty_index
 from sluicedb.store.results import Found
 from sluicedb.store.rows import chunk_rows
 from sluicedb.store.schema import ID
 from sluicedb.store.scope import Scope, Target
 from sluicedb.store.version import Version
+from sluicedb.tables import to_list
 
 FUSED_DEPTH = 100
 PAIR_QUERIES = 1024
+PAIR_BYTES = 104  # as arrays before and after sorting, and then as lists
+FUSED_BYTES = 144  # a hit of one ranking, and the room to sum its shares and sort them
+LISTED_PAIRS = 2**16  # in one batch
+PAIR_RECORD = np.dtype([("rank", ">u4"), ("left", ">i8"), ("right", ">i8"), ("score", "f4")])  # sorts by its bytes
 
 
 def rankings(
@@ -80,51 +91,104 @@ def _fused(
                 ranking.best(scope, depth) if group_by is None else ranking.reaching_groups(scope, depth, k, group_by)
             )
             lists.append((hits.queries, hits.positions, weight))
+            host.require_hits(sum(len(rows) for _, rows, _ in lists), FUSED_BYTES)
     hits = Ranked(*fusion.fuse(lists))
     return (hits if group_by is None else best_of_groups(scope, hits, group_by)).first(k)
 
 
 def search_range(scope: Scope, vector: Any, threshold: float) -> Found:
-    schema = scope.version.schema
+    schema, found = scope.version.schema, []
     asked = ByVector(schema, vector)
     if not scope.targets:
         empty_index(schema, asked.batch.shape[1]).search_range(asked.batch, threshold)
-    hits = merged([_within(scope, target, asked.batch, threshold) for target in scope.targets], schema.metric)
+    budget, before, work = joins.range_budget(0, RANKED_BYTES), 0, asked.count * len(scope.targets)
+    with progress("Searching", work) as advance:
+        for target in scope.targets:
+            for hits, count in _within(scope, target, asked.batch, threshold):
+                budget.spend(len(hits.queries), (before := before + count) / work)
+                found.append(hits)
+                advance(count)
+    hits = merged(found, schema.metric) if len(scope.targets) > 1 else joined(found)
+    found.clear()
     return _found(scope, hits, asked.count, asked.single)
 
 
 def pairs(scope: Scope, threshold: float) -> Pairs:
-    schema = dense(scope.version.schema)
+    return _named(scope, _closest_first(scope, joins.joined_pairs(_pair_pieces(scope, threshold), PAIR_BYTES)))
+
+
+def pair_batches(scope: Scope, threshold: float, ordered: bool) -> Iterator[Pairs]:
+    """Bad arguments are refused before the first batch is asked for."""
+    empty_index(dense(scope.version.schema), 1).pair_batches(threshold)
+    pieces = (piece for piece, _ in _pair_pieces(scope, threshold))
+
+    def batches() -> Iterator[Pairs]:
+        for piece in [_sorted_on_disk(scope, pieces)] if ordered else pieces:
+            for part in runs(len(piece.left), LISTED_PAIRS):
+                yield _named(scope, Pairs(*(values[part] for values in piece)))
+                for segment in scope.version.segments:  # the caller may have run for a long time
+                    segment.file.check_unaltered()
+
+    return batches()
+
+
+def _closest_first(scope: Scope, found: Pairs) -> Pairs:
+    order = np.lexsort((found.right, found.left, loss(found.scores, scope.version.schema.metric)))
+    return Pairs(*(values[order] for values in found))
+
+
+def _sorted_on_disk(scope: Scope, pieces: Iterator[Pairs]) -> Pairs:
+    """In the order of `_closest_first`."""
+
+    def records(piece: Pairs) -> Array:
+        bits = (loss(piece.scores, scope.version.schema.metric) + 0).view(np.int32)  # adding 0 turns -0.0 into 0.0
+        return np.rec.fromarrays([(bits ^ (bits >> 31 | -(2**31))).view(np.uint32), *piece], PAIR_RECORD)
+
+    found = host.sorted_bytewise(map(records, pieces), PAIR_RECORD)
+    return Pairs(found["left"], found["right"], found["score"])
+
+
+def _named(scope: Scope, found: Pairs) -> Pairs:
+    """As lists, with ids for positions. An id is made once, however many pairs it is in."""
+    sides = []
+    for positions in found.left, found.right:
+        distinct = np.unique(positions).astype(np.int64)
+        ids = np.array(to_list(scope.version.field(distinct, ID)), object)
+        sides.append(ids[distinct.searchsorted(positions)].tolist())
+    return Pairs(sides[0], sides[1], found.scores.tolist())
+
+
+def _pair_pieces(scope: Scope, threshold: float) -> Iterator[tuple[Pairs, float]]:
+    """Pairs of positions within each part, then between it and each later one, with the share of the work done."""
+    schema, before = dense(scope.version.schema), 0
     if not scope.targets:
         empty_index(schema, 1).pairs(threshold)
-    left, scores, right = joined(_pairs(scope, threshold))
-    order = np.lexsort((right, left, loss(scores, schema.metric)))
-    left_ids, right_ids = (scope.version.field(side[order], ID).to_pylist() for side in (left, right))
-    return Pairs(left_ids, right_ids, scores[order].tolist())
-
-
-def _pairs(scope: Scope, threshold: float) -> Iterator[Ranked]:
-    """Pairs within each part, then between it and each later one. The earlier row stands as the query."""
+    work = sum(target.selection.size for target in scope.targets) ** 2
     for at, target in enumerate(scope.targets):
-        left, right, scores = map(to_numpy, scope.snapshot(target).pairs(threshold, only=target.only))
-        yield Ranked(left + target.selection.start, scores, right + target.selection.start)
+        _, first, _, size = target.selection
+        for piece, done in joins.pair_pieces(state_of(scope.snapshot(target)), threshold, None, target.only):
+            yield Pairs(piece.left + first, piece.right + first, piece.scores), (before + done * size**2) / work
+        before += size**2
         for later in scope.targets[at + 1 :]:
             few, many = sorted((target, later), key=lambda side: side.selection.size)
             part, positions = few.selection.part, few.selection.positions()
-            step = min(PAIR_QUERIES, chunk_rows(part.count, part.weight))
-            for start in range(0, len(positions), step):
-                asked = positions[start : start + step]
-                hits = _within(scope, many, part.gather(asked - few.selection.start), threshold)
-                ends = asked[hits.queries], hits.positions
-                yield Ranked(np.minimum(*ends), hits.scores, np.maximum(*ends))
+            for run in runs(len(positions), min(PAIR_QUERIES, chunk_rows(part.count, part.weight))):
+                for hits, count in _within(scope, many, part.gather(positions[run] - few.selection.start), threshold):
+                    ends, before = (
+                        (positions[run][hits.queries], hits.positions),
+                        before + 2 * count * many.selection.size,
+                    )
+                    yield Pairs(np.minimum(*ends), np.maximum(*ends), hits.scores), before / work
 
 
-def _within(scope: Scope, target: Target, batch: Array, threshold: float) -> Ranked:
-    found = scope.snapshot(target).search_range(batch, threshold, only=target.only)
-    scores = np.concatenate([NO_HITS.scores, *(to_numpy(hits.scores) for hits in found)])
-    rows = np.concatenate([NO_HITS.positions, *(to_numpy(hits.ids) for hits in found)])
-    queries = np.repeat(np.arange(len(found)), np.array([len(hits.ids) for hits in found], np.int64))
-    return Ranked(queries, scores, rows + target.selection.start)
+def _within(scope: Scope, target: Target, batch: Array, threshold: float) -> Iterator[tuple[Ranked, int]]:
+    """A part's hits in pieces of bounded size, each with the number of queries that it finishes."""
+    state, first = state_of(scope.snapshot(target)), 0
+    with state.backend.guard():
+        pieces = joins.range_pieces(state, *allowed_slots(state, None, target.only), Queries(state, batch), threshold)
+    for sizes, scores, rows in joins.guarded(state, pieces):
+        queries = np.arange(first, first := first + len(sizes)).repeat(sizes)
+        yield Ranked(queries, to_numpy(scores), to_numpy(rows) + target.selection.start), len(sizes)
 
 
 def _found(scope: Scope, hits: Ranked, batch: int, single: bool) -> Found:

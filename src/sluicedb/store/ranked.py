@@ -19,6 +19,8 @@ from sluicedb.store.kinds import Column, whole
 
 Scores = NDArray[np.float32]
 
+RANKED_BYTES = 96  # a hit of one part, and the room to merge it with those of the others
+
 
 class Ranked(NamedTuple):
     """Flat arrays, by query and then best first."""

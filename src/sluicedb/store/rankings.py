@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from sluicedb import checks
+from sluicedb import checks, host
 from sluicedb.arrays import Array, as_array
 from sluicedb.dense.index import Index
 from sluicedb.sparse.bags import read_vectors
@@ -15,9 +15,11 @@ from sluicedb.store import terms
 from sluicedb.store.ids import Positions
 from sluicedb.store.parts import Part
 from sluicedb.store.postings import Block
-from sluicedb.store.ranked import NO_HITS, Ranked, joined, merged, numbered
+from sluicedb.store.ranked import NO_HITS, RANKED_BYTES, Ranked, joined, merged, numbered
 from sluicedb.store.schema import SPARSE, TEXT, Schema
 from sluicedb.store.scope import Scope, Target
+
+GROUPED_BYTES = 144  # a hit, its group's number, and the room to sort them
 
 
 class Ranking(ABC):
@@ -58,6 +60,7 @@ class Ranking(ABC):
 
 
 def best_of_groups(scope: Scope, hits: Ranked, field: str) -> Ranked:
+    host.require_hits(len(hits.queries), GROUPED_BYTES)
     return hits.best_of_groups(scope.version.field(hits.positions, field)) if len(hits.queries) else hits
 
 
@@ -86,7 +89,9 @@ class ByVector(Ranking):
     def _by_part(self, scope: Scope, k: int, field: str | None) -> list[Ranked]:
         if not scope.targets:
             empty_index(self._schema, self.batch.shape[1]).search(self.batch, k)
-        return [self._in_part(scope, target, min(k, target.selection.size), field) for target in scope.targets]
+        widths = [min(k, target.selection.size) for target in scope.targets]
+        host.require_hits(self.count * sum(widths), RANKED_BYTES)
+        return [self._in_part(scope, *each, field) for each in zip(scope.targets, widths, strict=True)]
 
     def _in_part(self, scope: Scope, target: Target, k: int, field: str | None) -> Ranked:
         groups = None if field is None else self._groups(scope, target.selection.part, field)
@@ -134,7 +139,9 @@ class ByTerms(Ranking):
             masks = {target.selection.part: target.only for target in scope.targets}
             allowed = [_mask(masks, part, block) for part, block in blocks]
         with scope.placement.backend.guard():
-            hits = Ranked.unpadded(*corpus.search(self._queries, min(k, scope.version.live), allowed))
+            scores, rows = corpus.search(self._queries, min(k, scope.version.live), allowed)
+            host.require_hits(self.count * rows.shape[1], RANKED_BYTES)
+            hits = Ranked.unpadded(scores, rows)
         return hits._replace(positions=hits.positions + shifts[ends.searchsorted(hits.positions, "right")])
 
     def _corpus(self, scope: Scope) -> tuple[Corpus, list[tuple[Part, Block]], Positions, Positions]:

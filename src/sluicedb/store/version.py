@@ -14,6 +14,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from sluicedb.arrays import numpy_dtype
+from sluicedb.host import FEWER_ROWS, require
 from sluicedb.store import ids as id_arrays
 from sluicedb.store.approximation import Approximation
 from sluicedb.store.catalogue import Head
@@ -85,7 +86,8 @@ class Version:
         """Every column of these rows, or all but the sparse vectors, in the order asked."""
         names = self.schema.names if sparse else self.schema.hit_names
         if len(positions) * len(names) > FEW_CELLS:
-            return Columns(self.schema, dict(zip(names, self.table(positions, sparse).columns, strict=True)))
+            table = self.table(positions, sparse)
+            return Columns(self.schema, dict(zip(names, table.columns, strict=True)), table.get_total_buffer_size())
         values: dict[str, Any] = {name: [] for name in names}
         for position in positions.tolist():
             at = bisect.bisect(self.starts, position) - 1
@@ -97,6 +99,7 @@ class Version:
     def table(self, positions: Positions, sparse: bool = True) -> ArrowTable:
         """The same, always through Arrow."""
         pieces, places = self._split(positions)
+        _require_copies(pieces, tuple(self.schema.names if sparse else self.schema.hit_names))
         tables = [taken(part.columns() if sparse else part.hit_columns, rows) for part, rows in pieces]
         table = self.schema.joined(tables, self.schema.layout if sparse else self.schema.hit_layout)
         return table if places is None else taken(table, places)
@@ -104,12 +107,14 @@ class Version:
     def field(self, positions: Positions, name: str) -> Column:
         """One field of these rows, or their ids."""
         pieces, places = self._split(positions)
+        _require_copies(pieces, (name,))
         each = [whole(taken(self.schema.values(part.columns(), name), rows)) for part, rows in pieces]
         values = pa.chunked_array(each, self.schema.type(name))
         return values if places is None else taken(values, places)
 
     def vectors(self, positions: Positions) -> NDArray[Any]:
         (pieces, places), form = self._split(positions), self.schema.form
+        require(len(positions) * (form.row_bytes * (1 if places is None else 2) + 32), "the vectors", FEWER_ROWS)
         if places is not None:
             return np.asarray(np.concatenate([part.gather(rows) for part, rows in pieces])[places])
         return pieces[0][0].gather(pieces[0][1]) if pieces else np.empty((0, form.dim), numpy_dtype(form.dtype))
@@ -145,3 +150,9 @@ class Version:
 
     def _passing(self, part: Part, where: Filter) -> NDArray[np.bool_]:
         return part.cache.get(where, lambda: evaluate(where, part, self.schema))
+
+
+def _require_copies(pieces: list[tuple[Part, Positions]], names: tuple[str, ...]) -> None:
+    """Arrow's buffers grow by doubling, and the rows of several parts are copied again to join and to order them."""
+    size = sum([part.copied_bytes(rows, names) + 16 * len(rows) for part, rows in pieces])
+    require(size * (2 if len(pieces) < 2 else 4), "the rows' ids, text and metadata", FEWER_ROWS)
