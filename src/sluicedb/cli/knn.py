@@ -42,7 +42,13 @@ def knn(
             np.savez(file, ids=ids, scores=scores)
         print_line(f"Wrote ids and scores of shape {ids.shape} to {output}", stderr=True)
     if as_json:
-        print_json({"metric": metric.value, "ids": ids.tolist(), "scores": scores.tolist()})
+        print_json(
+            {
+                "metric": metric.value,
+                "ids": ([row.tolist()] for row in ids),
+                "scores": ([row.tolist()] for row in scores),
+            }
+        )
     elif not output:
         _print_table(scores, ids, metric)
 

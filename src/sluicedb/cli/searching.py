@@ -1,7 +1,9 @@
 """`sluicedb search` and `sluicedb duplicates`."""
 
 import itertools
+import json
 import re
+from contextlib import ExitStack
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -9,11 +11,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from rich.table import Column
 
+from sluicedb import host
 from sluicedb.cli.options import Database, Device, Json, Place, VectorsOn, Where, open_existing, parse_where
-from sluicedb.cli.terminal import number_column, print_json, print_rows, waiting
+from sluicedb.cli.terminal import TABLE_ROWS, number_column, print_json, print_rows, waiting
 from sluicedb.embedding import MODEL_NAMES, Embedder
 from sluicedb.files import local_path
-from sluicedb.formats.jsontext import distinct
+from sluicedb.formats.jsontext import distinct, to_json
 
 if TYPE_CHECKING:
     from sluicedb.store.collection import Collection
@@ -90,9 +93,9 @@ def search(
         else:
             raise typer.BadParameter("--threshold is for a search by vector alone, or --by meaning")
     if as_json:
-        metadata = found.metadata
+        metadata: Any = found.metadata
         if fields:
-            metadata = [[{n: v for n, v in row.items() if n in fields} for row in rows] for rows in metadata]
+            metadata = ([[{n: v for n, v in row.items() if n in fields} for row in rows]] for rows in metadata)
         text = {"text": found.text} if facts.text else {}
         print_json({"metric": metric, "ids": found.ids, "scores": found.scores, "metadata": metadata, **text})
     else:
@@ -128,16 +131,27 @@ def duplicates(
     as_json: Json = False,
 ) -> None:
     """List every pair of rows that are nearly the same, the closest first."""
-    with open_existing(database, device, vectors_on=vectors_on.value) as db, waiting("Comparing"):
+    with open_existing(database, device, vectors_on=vectors_on.value) as db, ExitStack() as stack:
         metric = db.metric
         if threshold is None and metric != "cosine":
             raise ValueError(f"under {metric}, what is near depends on the data; pass --threshold")
-        pairs = db.pairs(DUPLICATE_COSINE if threshold is None else threshold, where=parse_where(where))
-    if as_json:
-        print_json({"metric": metric, **pairs._asdict()})
-    else:
-        rows = ([left, right, f"{score:#.7g}"] for left, right, score in zip(*pairs, strict=True))
-        print_rows([_id_column("earlier"), _id_column("later"), number_column(metric)], rows, len(pairs.left), "pairs")
+        least, total = DUPLICATE_COSINE if threshold is None else threshold, 0
+        files = {name: stack.enter_context(host.spool()) for name in ("left", "right", "scores")}
+        rows: list[list[Any]] = []
+        with waiting("Comparing"):
+            for batch in db.pair_batches(least, where=parse_where(where), ordered=True):
+                total += len(batch.left)
+                first = itertools.islice(zip(*batch, strict=True), TABLE_ROWS - len(rows))
+                rows += ([left, right, f"{score:#.7g}"] for left, right, score in first)
+                if as_json:  # which gives each column whole, so they wait in files, a line for each batch
+                    for file, values in zip(files.values(), batch, strict=True):
+                        file.write(f"{to_json(values)}\n".encode())
+        if as_json:
+            for file in files.values():
+                file.seek(0)
+            print_json({"metric": metric, **{name: map(json.loads, file) for name, file in files.items()}})
+        else:
+            print_rows([_id_column("earlier"), _id_column("later"), number_column(metric)], rows, total, "pairs")
 
 
 def _id_column(header: str) -> Column:

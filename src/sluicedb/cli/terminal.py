@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 
@@ -78,7 +79,25 @@ def _shortened(value: object) -> str:
 
 
 def print_json(value: object) -> None:
-    print(to_json(value))
+    sys.stdout.writelines(_json_pieces(value))
+    print()
+
+
+def _json_pieces(value: object) -> Iterator[str]:
+    """The text of `to_json`, never all at once. An iterator stands for a list, and gives runs of its items."""
+    if isinstance(value, dict):
+        yield "{"
+        for at, (name, member) in enumerate(value.items()):
+            yield f"{', ' * (at > 0)}{to_json(name)}: "
+            yield from _json_pieces(member)
+        yield "}"
+    elif isinstance(value, list | Iterator):
+        yield "["
+        for at, run in enumerate(([item] for item in value) if isinstance(value, list) else value):
+            yield ", " * (at > 0) + to_json(run)[1:-1]
+        yield "]"
+    else:
+        yield to_json(value)
 
 
 @contextmanager
