@@ -86,8 +86,8 @@ class Version:
         """Every column of these rows, or all but the sparse vectors, in the order asked."""
         names = self.schema.names if sparse else self.schema.hit_names
         if len(positions) * len(names) > FEW_CELLS:
-            table = self.table(positions, sparse)
-            return Columns(self.schema, dict(zip(names, table.columns, strict=True)), table.get_total_buffer_size())
+            table, size = self._copied(positions, sparse)
+            return Columns(self.schema, dict(zip(names, table.columns, strict=True)), size)
         values: dict[str, Any] = {name: [] for name in names}
         for position in positions.tolist():
             at = bisect.bisect(self.starts, position) - 1
@@ -98,11 +98,15 @@ class Version:
 
     def table(self, positions: Positions, sparse: bool = True) -> ArrowTable:
         """The same, always through Arrow."""
+        return self._copied(positions, sparse)[0]
+
+    def _copied(self, positions: Positions, sparse: bool) -> tuple[ArrowTable, int]:
+        """The table, and at least its bytes."""
         pieces, places = self._split(positions)
-        _require_copies(pieces, tuple(self.schema.names if sparse else self.schema.hit_names))
+        size = _require_copies(pieces, tuple(self.schema.names if sparse else self.schema.hit_names))
         tables = [taken(part.columns() if sparse else part.hit_columns, rows) for part, rows in pieces]
         table = self.schema.joined(tables, self.schema.layout if sparse else self.schema.hit_layout)
-        return table if places is None else taken(table, places)
+        return table if places is None else taken(table, places), size
 
     def field(self, positions: Positions, name: str) -> Column:
         """One field of these rows, or their ids."""
@@ -152,7 +156,8 @@ class Version:
         return part.cache.get(where, lambda: evaluate(where, part, self.schema))
 
 
-def _require_copies(pieces: list[tuple[Part, Positions]], names: tuple[str, ...]) -> None:
-    """Arrow's buffers grow by doubling, and the rows of several parts are copied again to join and to order them."""
+def _require_copies(pieces: list[tuple[Part, Positions]], names: tuple[str, ...]) -> int:
+    """The bytes of one copy. Arrow's buffers grow by doubling, and the rows of several parts are copied twice more."""
     size = sum([part.copied_bytes(rows, names) + 16 * len(rows) for part, rows in pieces])
     require(size * (2 if len(pieces) < 2 else 4), "the rows' ids, text and metadata", FEWER_ROWS)
+    return size
