@@ -41,7 +41,7 @@ def use_interpreter():
     os.environ["TRITON_INTERPRET"] = "1"
     from triton.runtime import interpreter
 
-    import sluicedb.backends.gpu.interpreter  # noqa: F401 - its corrections must come first
+    import sluicedb.backends.gpu.runtime.interpreter  # noqa: F401 - its corrections must come first
 
     patch, builder = interpreter._patch_lang, interpreter.interpreter_builder
 

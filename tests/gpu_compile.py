@@ -18,7 +18,7 @@ from pathlib import Path
 import sluicedb
 
 FAMILIES = ("sm_90", "sm_80", "gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1151")
-SCANS = {"scan.scan", "scores.score_rows", "column_dot.column_sums"}
+SCANS = {"scan.scan", "full_scores.score_rows", "column_dot.column_sums"}
 
 
 def modules():
@@ -35,7 +35,7 @@ def name_of(kernel):
 
 def variants_by_kernel(target):
     """The distinct variants of each kernel that exists. One that no module lists has none."""
-    from sluicedb.backends.gpu.launch import Kernel
+    from sluicedb.backends.gpu.runtime.launch import Kernel
 
     found, listed = {}, []
     for module in modules():
@@ -106,7 +106,7 @@ def inspect(variant, target):
 
 
 def main():
-    from sluicedb.backends.gpu.vendors import Target
+    from sluicedb.backends.gpu.runtime.vendors import Target
 
     parser = argparse.ArgumentParser(description="Print a line of JSON for each variant that is compiled.")
     parser.add_argument("families", nargs="+")

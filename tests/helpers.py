@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 
 from sluicedb import Index, reference
-from sluicedb.backends.cpu import costs, search
-from sluicedb.bounds import Tier
+from sluicedb.backends.cpu.dense import costs, search
+from sluicedb.core.bounds import Tier
 from sluicedb.dense import audit
 
 METRICS = ["cosine", "dot", "l2"]
@@ -74,9 +74,9 @@ def plans(index):
                     yield f"under {tier.name}, by the other route"
 
 
-def other_route(form, job, plan):
+def other_route(spec, job, plan):
     """A survey where the CPU would scan, and a scan where it would survey."""
-    route = costs.route(form, job, plan)
+    route = costs.route(spec, job, plan)
     return route._replace(held=0 if route.held else min(job.batch, 8), workers=2)
 
 

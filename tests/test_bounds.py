@@ -7,7 +7,7 @@ import pytest
 from helpers import DTYPES, METRICS, WIDTH, compiled, drifted, gaussian
 
 from sluicedb import Index, reference
-from sluicedb.bounds import Tier
+from sluicedb.core.bounds import Tier
 from sluicedb.dense import audit
 
 pytestmark = pytest.mark.kernels

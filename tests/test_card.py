@@ -229,7 +229,7 @@ def test_searches_of_many_shapes_do_not_pile_up_scratch(rng):
 
 @pytest.mark.parametrize("batch", [5, 200])
 def test_no_row_count_k_or_nearby_batch_compiles_again(monkeypatch, batch):
-    from sluicedb.backends.gpu.launch import Variant
+    from sluicedb.backends.gpu.runtime.launch import Variant
 
     width = 72 + batch  # which no other test has compiled for
     rows, queries = gaussian_on_card(3_000_000, width), gaussian_on_card(2 * batch, width)

@@ -163,7 +163,7 @@ def test_doctor_fails_when_a_check_does(run, monkeypatch):
         SimpleNamespace(name="first", passed=False, detail="row [7] is wrong"),
         SimpleNamespace(name="second", passed=True, detail=""),
     ]
-    monkeypatch.setattr("sluicedb.selfcheck.run", lambda device: iter(checks))
+    monkeypatch.setattr("sluicedb.selfcheck.doctor.run", lambda device: iter(checks))
     result = run("doctor")
     assert result.status == 1
     assert "FAIL first: row [7] is wrong\npass second\n" in result.out

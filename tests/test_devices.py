@@ -6,7 +6,8 @@ import types
 import pytest
 from helpers import WIDTH, run_python
 
-from sluicedb import Index, backends, cgroups
+from sluicedb import Index, backends
+from sluicedb.host import cgroups
 
 
 @pytest.mark.parametrize("missing", ["torch", "a GPU"])
@@ -60,7 +61,8 @@ def test_auto_takes_the_cpu_if_a_gpu_package_is_too_old(device, driver, monkeypa
 def test_auto_takes_the_cpu_if_triton_cannot_compile_for_the_gpu(device, driver, monkeypatch, family, kernel, error):
     import torch
 
-    from sluicedb.backends.gpu import backend, launch, vendors
+    from sluicedb.backends.gpu import backend
+    from sluicedb.backends.gpu.runtime import launch, vendors
 
     def bind(variant, *grid):
         if variant.kernel.jit.fn.__name__ == kernel:
@@ -112,8 +114,8 @@ def test_threads_follow_a_cpu_quota(monkeypatch, tmp_path, membership, files, co
 
 def test_the_thread_pool_has_the_usable_cores_unless_numba_is_told_a_number():
     code = """
-import sluicedb.cgroups
-sluicedb.cgroups.usable_cores = lambda: 5
+import sluicedb.host.cgroups
+sluicedb.host.cgroups.usable_cores = lambda: 5
 from sluicedb.backends.cpu import threads
 print(threads.CORES)
 """

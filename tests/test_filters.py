@@ -5,7 +5,7 @@ import pytest
 from helpers import Model, assert_answers, assert_exact, assert_same, compiled, expected, gaussian, mask_of, on_host
 
 from sluicedb import Index
-from sluicedb.backends.cpu import costs, search
+from sluicedb.backends.cpu.dense import costs, search
 from sluicedb.dense import audit
 
 

@@ -9,10 +9,10 @@ import gpu_compile
 import pytest
 from gpu_compile import FAMILIES, SCANS
 
-from sluicedb.arrays import STORAGE
-from sluicedb.backends.protocol import Form
-from sluicedb.bounds import Tier
-from sluicedb.checks import MAX_DIM, METRICS
+from sluicedb.backends.protocols.backend import VectorSpec
+from sluicedb.core.arrays import STORAGE
+from sluicedb.core.bounds import Tier
+from sluicedb.core.checks import MAX_DIM, METRICS
 
 pytestmark = pytest.mark.triton
 
@@ -21,7 +21,7 @@ UNLISTED = ("sm_86", "sm_120", "gfx1201")  # a card with less shared memory, and
 
 @pytest.fixture
 def vendors(device):
-    from sluicedb.backends.gpu import vendors
+    from sluicedb.backends.gpu.runtime import vendors
 
     return vendors
 
@@ -66,7 +66,7 @@ def test_kernels_fit(vendors, family):
     assert_sound(reports, vendors.Target(family, 100), vendors)
     assert {report["dots"] for report in reports if report["kernel"] == "scan.scan"} == {"matrix"}
     # A product of two float32 is exact in float64, so fusing can change only the squared differences of l2.
-    assert all(report["fused"] == 0 for report in reports if report["kernel"] == "survivors.rescore")
+    assert all(report["fused"] == 0 for report in reports if report["kernel"] == "rescoring.rescore")
 
 
 @pytest.mark.lengthy
@@ -95,16 +95,17 @@ def test_each_family_compiles_each_kernel_and_each_tile_of_the_column_sums(vendo
 
 
 def test_a_new_kernel_is_found_without_being_listed(vendors, monkeypatch):
-    from sluicedb.backends.gpu import launch, score
+    from sluicedb.backends.gpu.dense import exact_score
+    from sluicedb.backends.gpu.runtime import launch
 
-    newcomer = launch.kernel()(score.measure.jit.fn)
-    monkeypatch.setattr(score, "newcomer", newcomer, raising=False)
+    newcomer = launch.kernel()(exact_score.measure.jit.fn)
+    monkeypatch.setattr(exact_score, "newcomer", newcomer, raising=False)
     assert gpu_compile.variants_by_kernel(vendors.Target("gfx942", 100))[newcomer] == []
 
 
 @pytest.mark.parametrize("family", [*FAMILIES, *UNLISTED])
 def test_every_tile_is_listed(vendors, family):
-    from sluicedb.backends.gpu import layout, scan, scores
+    from sluicedb.backends.gpu.dense import full_scores, layout, scan
 
     def shape(tile):
         return tile.rows, tile.queries, tile.step, tile.warps, tile.stages
@@ -127,6 +128,6 @@ def test_every_tile_is_listed(vendors, family):
     if target.screens_halves:
         tiles |= {(Tier.FLOAT, vendors.halves_tile(target, dim, batch)) for dim in dims[3::4] for batch in batches}
     assert {(*shape(tile), tile.resident, tier) for tier, tile in tiles} == listed(scan.scan, "RESIDENT", "BITS")
-    forms = [Form(dim, metric, dtype) for dim in dims[::25] for metric in METRICS for dtype in STORAGE]
-    full = {shape(vendors.scores_tile(target, form, batch)) for form in forms for batch in batches}
-    assert full == listed(scores.score_rows)
+    specs = [VectorSpec(dim, metric, dtype) for dim in dims[::25] for metric in METRICS for dtype in STORAGE]
+    full = {shape(vendors.scores_tile(target, spec, batch)) for spec in specs for batch in batches}
+    assert full == listed(full_scores.score_rows)

@@ -9,7 +9,7 @@ import pytest
 from helpers import assert_exact, assert_same, compiled, expected, gaussian, plans
 
 from sluicedb import Index
-from sluicedb.bounds import Tier
+from sluicedb.core.bounds import Tier
 
 pytestmark = [pytest.mark.triton, pytest.mark.sanitize]
 
@@ -17,16 +17,16 @@ pytestmark = [pytest.mark.triton, pytest.mark.sanitize]
 @pytest.fixture
 def impose(monkeypatch):
     """impose(index, depth, most_queries, **sizes) fixes the layout of that index's searches, and any of its sizes."""
-    from sluicedb.backends.gpu import layout, search
+    from sluicedb.backends.gpu.dense import layout, search
 
     def impose(index, depth, most_queries=4096, **sizes):
         screened = type("Screened", (layout.Layout,), sizes)
         unscreened = type("Unscreened", (layout.Layout,), {"room": sizes["room"]} if "room" in sizes else {})
 
-        def chosen(target, form, job, plan):
+        def chosen(target, spec, job, plan):
             job = job._replace(batch=min(job.batch, most_queries))
             kind, its_depth = (unscreened, 0) if plan.tier == Tier.EXACT else (screened, depth)
-            return kind(target, form, job, plan, its_depth, job.eligible * layout.LISTED_SHARE <= job.slots), 1.0
+            return kind(target, spec, job, plan, its_depth, job.eligible * layout.LISTED_SHARE <= job.slots), 1.0
 
         gpu = index._state.backend
         monkeypatch.setattr(search, "best_layout", chosen)
@@ -68,8 +68,8 @@ def test_a_full_list_of_rows_is_drained(device, sized, rng, impose, name, depth,
 
 @pytest.mark.parametrize(("depth", "k"), [(0, 10), compiled(0, 300), compiled(3, 10), compiled(5, 70)])
 def test_a_warp_for_each_query(device, sized, rng, impose, monkeypatch, depth, k):
-    monkeypatch.setattr("sluicedb.backends.gpu.layout.SOLO_BATCH", 1)
-    monkeypatch.setattr("sluicedb.backends.gpu.layout.SOLO_PLACES", 10**6)
+    monkeypatch.setattr("sluicedb.backends.gpu.dense.layout.SOLO_BATCH", 1)
+    monkeypatch.setattr("sluicedb.backends.gpu.dense.layout.SOLO_PLACES", 10**6)
     rows, queries = corpora.make("clusters", rng, sized(40_011, 701), sized(3, 1))
     index = Index.build(rows, "l2", device=device)
     impose(index, depth)
@@ -112,8 +112,8 @@ def test_hits_that_are_merged_from_runs(device, sized, rng, count, k):
 @pytest.mark.parametrize(("solo", "k"), [(True, 280), compiled(False, 2100), compiled(False, 4500)])
 def test_barely_more_seeds_than_k(device, rng, impose, monkeypatch, solo, k):
     """They are more than a program holds at once, yet all of them may be kept."""
-    monkeypatch.setattr("sluicedb.backends.gpu.layout.SOLO_BATCH", 1 if solo else 10**6)
-    monkeypatch.setattr("sluicedb.backends.gpu.layout.SOLO_PLACES", 10**6)
+    monkeypatch.setattr("sluicedb.backends.gpu.dense.layout.SOLO_BATCH", 1 if solo else 10**6)
+    monkeypatch.setattr("sluicedb.backends.gpu.dense.layout.SOLO_PLACES", 10**6)
     rows, queries = gaussian(rng, k + 20), gaussian(rng, 2)
     index = Index.build(rows, "dot", device=device)
     impose(index, 0)

@@ -4,7 +4,7 @@ import corpora
 import numpy as np
 import pytest
 from helpers import WIDTH, Model, assert_answers, assert_same, compiled, gaussian, mask_of
-from test_pieces import FORMS, HISTORIES, churned, place
+from test_pieces import HISTORIES, SPECS, churned, place
 
 from sluicedb import Index
 from sluicedb.dense import groups as grouping
@@ -29,7 +29,7 @@ def assert_groups(index, model, queries, k, groups, allowed=True, **filters):
         )
 
 
-@pytest.mark.parametrize(("metric", "dtype"), FORMS)
+@pytest.mark.parametrize(("metric", "dtype"), SPECS)
 def test_metrics_and_storage_types(device, sized, rng, metric, dtype):
     rows, queries = corpora.make("clusters", rng, sized(3001, 201), sized(4, 1), dtype=dtype)
     groups = rng.integers(len(rows) // 10, size=len(rows))
@@ -137,6 +137,6 @@ def test_what_is_refused(device, rng):
 
 def test_a_result_too_large_for_memory_is_refused(rng, monkeypatch):
     index = Index.build(gaussian(rng, 3000), device="cpu")
-    monkeypatch.setattr("sluicedb.host.free_host_bytes", lambda: 10**7)
+    monkeypatch.setattr("sluicedb.host.memory.free_host_bytes", lambda: 10**7)
     with pytest.raises(MemoryError):
         index.search(gaussian(rng, 3000), 3000, groups=np.arange(3000))

@@ -13,7 +13,7 @@ import pytest
 from helpers import PATIENCE, Model, gaussian, in_forked_child
 
 from sluicedb import IVFPQ, Index, SparseIndex, TextIndex
-from sluicedb.backends.cpu import threads
+from sluicedb.host import threads
 
 
 def press():

@@ -9,10 +9,11 @@ import numpy as np
 import pytest
 import test_ranges
 from helpers import METRICS, WIDTH, Model, assert_same, compiled, gaussian, mask_of, plans
-from test_pieces import FORMS, HISTORIES, churned
+from test_pieces import HISTORIES, SPECS, churned
 from test_ranges import reaching
 
-from sluicedb import Index, progress, reference
+from sluicedb import Index, reference
+from sluicedb.core import progress
 
 cramp = test_ranges.cramp
 
@@ -70,7 +71,7 @@ def assert_graph(index, model, k):
 
 
 @pytest.mark.compiled
-@pytest.mark.parametrize(("metric", "dtype"), FORMS)
+@pytest.mark.parametrize(("metric", "dtype"), SPECS)
 def test_metrics_and_storage_types(device, rng, metric, dtype):
     rows, _ = corpora.make("clusters", rng, 401, 1, dtype=dtype)
     index, model = Index.build(rows, metric, device=device), Model(rows, metric)

@@ -6,7 +6,7 @@ import shutil
 import pytest
 from helpers import run_python
 
-from sluicedb.backends import sources
+from sluicedb.host import source_checksum
 
 
 def names_imported(path):
@@ -16,14 +16,16 @@ def names_imported(path):
         elif isinstance(node, ast.ImportFrom):
             assert not node.level, f"{path} has a relative import"
             members = [f"{node.module}.{alias.name}" for alias in node.names]
-            yield from (member if sources._file_of(member) else node.module for member in members)
+            yield from (member if source_checksum._file_of(member) else node.module for member in members)
 
 
 def test_every_import_is_followed():
-    for path in sources.PACKAGE.rglob("*.py"):
-        module = ".".join(path.relative_to(sources.PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__")
+    for path in source_checksum.PACKAGE.rglob("*.py"):
+        module = ".".join(path.relative_to(source_checksum.PACKAGE.parent).with_suffix("").parts).removesuffix(
+            ".__init__"
+        )
         ours = {name for name in names_imported(path) if name.partition(".")[0] == "sluicedb"}
-        assert ours <= sources.imported_by(module), module
+        assert ours <= source_checksum.imported_by(module), module
 
 
 @pytest.mark.parametrize(("file", "matters"), [("backends/lists.py", True), ("reference.py", True), ("ops.py", False)])
@@ -33,7 +35,9 @@ from numba.core.dispatcher import Dispatcher
 from sluicedb.backends.cpu.lists import scan
 print([one.py_func.__qualname__ for one in vars(scan).values() if isinstance(one, Dispatcher)])
 """
-    package = shutil.copytree(sources.PACKAGE, tmp_path / "sluicedb", ignore=shutil.ignore_patterns("__pycache__"))
+    package = shutil.copytree(
+        source_checksum.PACKAGE, tmp_path / "sluicedb", ignore=shutil.ignore_patterns("__pycache__")
+    )
     before = run_python(code, PYTHONPATH=str(tmp_path))
     with (package / file).open("a") as source:
         source.write("CHANGED = True\n")

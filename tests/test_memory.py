@@ -9,7 +9,9 @@ import psutil
 import pytest
 from helpers import WIDTH, Model, assert_exact, gaussian, in_forked_child, plans
 
-from sluicedb import Index, cgroups, host
+from sluicedb import Index
+from sluicedb.host import cgroups
+from sluicedb.host import memory as host
 
 SCRATCH_LIMIT = 256 * 2**20
 

@@ -10,9 +10,10 @@ import pytest
 from helpers import gaussian
 
 import sluicedb
-from sluicedb import Index, host, ops
+from sluicedb import Index, ops
 from sluicedb.cli.searching import duplicates
 from sluicedb.dense import groups, joins
+from sluicedb.host import memory
 from sluicedb.store import queries
 
 ROWS = 600
@@ -28,7 +29,7 @@ def small_pieces(monkeypatch):
     monkeypatch.setattr(joins, "ROOM", 2**12)
     monkeypatch.setattr(groups, "HITS_AT_ONCE", 2**12)
     monkeypatch.setattr(queries, "LISTED_PAIRS", 2**10)
-    monkeypatch.setattr(host, "LARGE_BYTES", 2**17)
+    monkeypatch.setattr(memory, "LARGE_BYTES", 2**17)
 
 
 def filled(path, parts, metric="cosine", vectors=VECTORS):
@@ -72,14 +73,14 @@ def assert_counted(call, monkeypatch):
     with measured() as peak:
         call()
         needed = peak()
-    assert needed > 4 * host.LARGE_BYTES
-    monkeypatch.setattr(host, "free_host_bytes", lambda: int(0.9 * needed))
+    assert needed > 4 * memory.LARGE_BYTES
+    monkeypatch.setattr(memory, "free_host_bytes", lambda: int(0.9 * needed))
     with measured() as peak, pytest.raises(MemoryError, match=r"fewer|pair_batches|in batches|a part|as they are"):
         try:
             call()
         finally:
             assert peak() <= 0.9 * needed
-    monkeypatch.setattr(host, "free_host_bytes", lambda: 6 * needed)
+    monkeypatch.setattr(memory, "free_host_bytes", lambda: 6 * needed)
     call()
 
 
@@ -144,8 +145,8 @@ def test_the_lists_of_records_are_counted(db, name, monkeypatch):
 
 
 def test_small_results_do_not_ask_the_system(db, monkeypatch):
-    monkeypatch.setattr(host, "LARGE_BYTES", 2**25)
-    monkeypatch.setattr(host, "free_host_bytes", None)
+    monkeypatch.setattr(memory, "LARGE_BYTES", 2**25)
+    monkeypatch.setattr(memory, "free_host_bytes", None)
     found = db.search(VECTORS[:10], 100, text=WORDS[:10])
     assert len(found.metadata) == len(found.text) == len(db.get(NAMES[:10]).sparse) == 10
     assert db.search_range(VECTORS[0], 0.99).ids[0] == NAMES[0] and db.pairs(0.9).left
@@ -158,7 +159,7 @@ def test_a_collections_pairs_come_in_batches_when_they_do_not_fit(tmp_path, metr
     scope = {"where": {"size": {"$gt": 1100}}, "exclude": NAMES[-3:]}
     threshold = {"cosine": -0.2, "dot": -2, "l2": 18}[metric]
     want = list(zip(*db.pairs(threshold, **scope), strict=True))
-    monkeypatch.setattr(host, "free_host_bytes", lambda: 10**6)
+    monkeypatch.setattr(memory, "free_host_bytes", lambda: 10**6)
     with pytest.raises(MemoryError, match="pair_batches"):
         db.pairs(threshold, **scope)
     plain, ordered = (db.pair_batches(threshold, **scope, ordered=ordered) for ordered in (False, True))

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from sluicedb import backends, ops
-from sluicedb.arrays import numpy_dtype, to_numpy
-from sluicedb.backends.cpu import threads
+from sluicedb.core.arrays import numpy_dtype, to_numpy
+from sluicedb.host import threads
 
 WIDTHS = ["int8", "float16", "float32", "float64"]
 NAN, INF = float("nan"), float("inf")
@@ -123,7 +123,8 @@ def test_many_rows_and_long_rows(put, rng, dtype, shape):
 @pytest.mark.parametrize("dtype", ["float16", "int64"])
 @pytest.mark.parametrize(("held", "fan", "length", "k"), [(128, 4, 2101, 32), (1024, 16, 20_000, 50), (256, 4, 200, 9)])
 def test_tournaments_of_several_levels(put, device, rng, monkeypatch, lanes, dtype, held, fan, length, k):
-    from sluicedb.backends.gpu import topk, vendors
+    from sluicedb.backends.gpu.runtime import vendors
+    from sluicedb.backends.gpu.selection import topk
 
     bracket = next(b for b in topk._brackets(length, k, k) if (b.held, b.fan) == (held, fan))
     monkeypatch.setattr(vendors.Target, "lanes", lanes)
@@ -137,7 +138,7 @@ def test_tournaments_of_several_levels(put, device, rng, monkeypatch, lanes, dty
 @pytest.mark.triton
 @pytest.mark.parametrize("dtype", ["int8", "bfloat16", "float32", "int64"])
 def test_radix_selection(put, rng, monkeypatch, dtype):
-    from sluicedb.backends.gpu import topk
+    from sluicedb.backends.gpu.selection import topk
 
     monkeypatch.setattr(topk, "SORTED_WHOLE", 0)
     monkeypatch.setattr(topk, "_brackets", lambda *_: [])

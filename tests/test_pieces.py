@@ -5,10 +5,10 @@ import pytest
 from helpers import DTYPES, WIDTH, Model, assert_exact, assert_same, compiled, gaussian, mask_of, on_host
 
 from sluicedb import Index
-from sluicedb.arrays import to_numpy
+from sluicedb.core.arrays import to_numpy
 
 # Every metric and storage type, in the combinations whose GPU kernels the search tests compile anyway.
-FORMS = [
+SPECS = [
     ("cosine", "float32"),
     compiled("dot", "float32"),
     compiled("l2", "float32"),

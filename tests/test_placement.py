@@ -10,8 +10,8 @@ import pytest
 from helpers import METRICS, WIDTH, Model, assert_exact, assert_same, compiled, gaussian, in_forked_child, plans
 
 from sluicedb import Index, backends
-from sluicedb.backends.protocol import Form
-from sluicedb.bounds import Tier
+from sluicedb.backends.protocols.backend import VectorSpec
+from sluicedb.core.bounds import Tier
 from sluicedb.dense import audit, placement
 from sluicedb.dense.borrowed import snapshot_of
 
@@ -37,7 +37,7 @@ def cramped(backend, monkeypatch):
 
         monkeypatch.setattr(backend, "keep", short)
         if backend.name != "cpu":
-            monkeypatch.setattr("sluicedb.backends.gpu.outside.RUN_BYTES", 512 * 80)
+            monkeypatch.setattr("sluicedb.backends.gpu.runtime.host_memory.RUN_BYTES", 512 * 80)
 
     return limit
 
@@ -128,7 +128,7 @@ def test_borrowed_vectors_are_left_in_their_file(device, rng, tmp_path):
     rows = gaussian(rng, 333)
     np.save(tmp_path / "rows.npy", rows)
     mapped = np.load(tmp_path / "rows.npy", mmap_mode="c")
-    index = snapshot_of(mapped, Form(WIDTH, "cosine", "float32"), backends.choose(device)[1], "disk")
+    index = snapshot_of(mapped, VectorSpec(WIDTH, "cosine", "float32"), backends.choose(device)[1], "disk")
     assert_exact(index, rows, rows[:1], 3)
     assert index.memory().on_device == index.memory().total - rows.nbytes
 
@@ -153,7 +153,7 @@ def test_auto_picks_by_free_memory(monkeypatch, device_gb, host_gb, place):
     backend = backends.choose("cpu")[0]
     monkeypatch.setattr(backend, "free_bytes", lambda: device_gb * 10**9)
     monkeypatch.setattr(placement, "free_host_bytes", lambda: host_gb * 10**9)
-    assert placement.pick(backend, Form(384, "dot", "float16"), 10**7) == place
+    assert placement.pick(backend, VectorSpec(384, "dot", "float16"), 10**7) == place
 
 
 def test_an_index_that_outgrows_memory_moves_to_disk(rng, monkeypatch):
@@ -200,7 +200,7 @@ def test_bad_places_are_refused(tmp_path, monkeypatch):
 
 @pytest.mark.triton
 def test_a_streamed_range_search_keeps_no_room_for_runs_that_are_done(device, rng, cramped, monkeypatch):
-    from sluicedb.backends.gpu.search import Searches
+    from sluicedb.backends.gpu.dense.search import Searches
 
     cramped("host")
     rows, collect, rooms = gaussian(rng, 1100, dtype="float16"), Searches.collect, []
@@ -224,12 +224,12 @@ def test_pinned_pages_are_not_shared_with_a_forked_child(device, monkeypatch):
     """Shared pages would be copied on the parent's next write, and the card would go on reading the old ones."""
     if device != "interpreter":
         pytest.skip("stands in for the driver")
-    from sluicedb.backends.gpu import outside
+    from sluicedb.backends.gpu.runtime import host_memory
 
-    monkeypatch.setattr(outside, "INTERPRETED", False)
-    monkeypatch.setattr(outside, "_runtime", lambda name: lambda *arguments: 0)
-    monkeypatch.setattr(outside, "_unpin", lambda *arguments: None)
-    rows = outside.pinned((300, WIDTH), np.dtype(np.float32), outside.HOST)
+    monkeypatch.setattr(host_memory, "INTERPRETED", False)
+    monkeypatch.setattr(host_memory, "_runtime", lambda name: lambda *arguments: 0)
+    monkeypatch.setattr(host_memory, "_unpin", lambda *arguments: None)
+    rows = host_memory.pinned((300, WIDTH), np.dtype(np.float32), host_memory.HOST)
     rows.array[:] = 1
     assert in_forked_child(lambda: bool(rows.array.any())) == (False, 0)
     assert rows.array.all()
@@ -238,7 +238,7 @@ def test_pinned_pages_are_not_shared_with_a_forked_child(device, monkeypatch):
 def test_swap_is_not_room_for_an_index(monkeypatch):
     monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=10**9))
     monkeypatch.setattr("psutil.swap_memory", lambda: SimpleNamespace(free=10**11))
-    assert placement.pick(backends.choose("cpu")[0], Form(384, "dot", "float32"), 10**6) == "disk"
+    assert placement.pick(backends.choose("cpu")[0], VectorSpec(384, "dot", "float32"), 10**6) == "disk"
 
 
 def test_codes_leave_other_programs_some_host_memory(rng, monkeypatch):

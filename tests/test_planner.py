@@ -5,8 +5,8 @@ import pytest
 from helpers import gaussian
 
 from sluicedb import Index
-from sluicedb.backends.protocol import Form, Job, Plan
-from sluicedb.bounds import Tier
+from sluicedb.backends.protocols.backend import Plan, SearchJob, VectorSpec
+from sluicedb.core.bounds import Tier
 
 pytestmark = pytest.mark.compiled
 
@@ -14,7 +14,7 @@ ROWS = 200_000
 
 
 def planned(index, batch, eligible=ROWS):
-    return index._state.planner.plan(Job(ROWS, eligible, batch, 10)).tier
+    return index._state.planner.plan(SearchJob(ROWS, eligible, batch, 10)).tier
 
 
 def test_it_screens_ordinary_data_and_scores_a_few_eligible_rows_directly(device, rng):
@@ -51,11 +51,13 @@ def test_similar_searches_share_a_plan(device, rng, monkeypatch):
 @pytest.mark.parametrize("rows", [10**6, 3 * 10**8, 2**31 - 1])
 @pytest.mark.parametrize(("batch", "k"), [(1, 10), (1024, 10), (100_000, 1000), (3, 45_000)])
 def test_gpu_scratch_is_bounded_at_any_size(torch, rows, batch, k):
-    from sluicedb.backends.gpu.layout import best_layout
-    from sluicedb.backends.gpu.vendors import Target
+    from sluicedb.backends.gpu.dense.layout import best_layout
+    from sluicedb.backends.gpu.runtime.vendors import Target
 
-    job = Job(rows, rows, batch, k).rounded()
-    layout, _ = best_layout(Target("sm_90", 132), Form(96, "l2", "float16"), job, Plan(Tier.INT8, min(rows, 5 * k)))
+    job = SearchJob(rows, rows, batch, k).rounded()
+    layout, _ = best_layout(
+        Target("sm_90", 132), VectorSpec(96, "l2", "float16"), job, Plan(Tier.INT8, min(rows, 5 * k))
+    )
     assert layout.scratch <= 256 * 10**6
     assert k > 10 or layout.job.batch >= min(batch, 64)
 
@@ -66,8 +68,8 @@ def test_it_returns_to_the_sketches_after_queries_that_tie_every_row(device, rng
         index.search(np.zeros_like(queries))
     for _ in range(100 if device == "cpu" else 4000):
         index.search(queries)
-    plan = index._state.planner.plan(Job(ROWS, ROWS, 8, 10))
-    assert plan.tier in (Tier.INT4, Tier.INT8) and plan.survivors < ROWS / 10
+    plan = index._state.planner.plan(SearchJob(ROWS, ROWS, 8, 10))
+    assert plan.tier in (Tier.INT4, Tier.INT8) and plan.candidates < ROWS / 10
 
 
 def test_four_bits_must_win_by_a_margin(rng, monkeypatch):

@@ -22,7 +22,7 @@ from helpers import (
 from llvmlite.binding import get_host_cpu_features
 
 from sluicedb import Index
-from sluicedb.backends.cpu.jit import NEWEST_TRIED
+from sluicedb.host.jit import NEWEST_TRIED
 
 
 def test_the_cpu_path_survives_fork(rng):
@@ -114,8 +114,8 @@ def test_loose_arithmetic_does_not_reach_a_users_own_numba_code(tmp_path):
     code = """
 import numba
 import numpy as np
-from sluicedb.backends.cpu.jit import OPTIONS
-from sluicedb.backends.cpu.quantise import _to_levels
+from sluicedb.host.jit import OPTIONS
+from sluicedb.backends.cpu.dense.quantise import _to_levels
 
 numba.njit(**OPTIONS)(lambda values, levels: _to_levels(values, 1.0, np.int64(8), levels))(np.ones(3), np.ones(3, "i1"))
 theirs = numba.njit(error_model="numpy")(lambda x, n: x**n)
@@ -131,9 +131,9 @@ import numba
 import numpy as np
 
 numba.version_info = numba.version_info._replace(short=(0, 999))
-from sluicedb.backends.cpu.score import squares
+from sluicedb.backends.cpu.dense.exact_score import squares
 
-print(squares(np.ones((1, 3), np.float32)), "sluicedb.backends.cpu.compiling" in sys.modules)
+print(squares(np.ones((1, 3), np.float32)), "sluicedb.host.numba_internals" in sys.modules)
 """
     assert run_python(code, NUMBA_CACHE_DIR=str(tmp_path)) == "[3.] False"
 
@@ -144,7 +144,7 @@ def host_has(*features):
 
 @pytest.mark.skipif("NUMBA_CPU_NAME" in os.environ, reason="Numba is not compiling for the host")
 def test_the_best_instruction_set_of_the_host_is_used():
-    from sluicedb.backends.cpu import isa
+    from sluicedb.backends.cpu.runtime import isa
 
     best = "avx512vnni" if host_has("avx512vnni", "avx512bw") else "avx2" if host_has("avx2", "f16c") else "portable"
     assert best == isa.NAME

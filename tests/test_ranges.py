@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import test_gpu_layouts
 from helpers import METRICS, WIDTH, Model, assert_exact, assert_same, compiled, gaussian, mask_of, plans
-from test_pieces import FORMS, HISTORIES, churned, place
+from test_pieces import HISTORIES, SPECS, churned, place
 
 from sluicedb import Index
 from sluicedb.dense import joins
@@ -22,8 +22,8 @@ def cramp(monkeypatch):
         monkeypatch.setattr(joins, "BATCH", batch)
         monkeypatch.setattr(joins._parts, "__defaults__", (batch,))
         if free is not None:
-            monkeypatch.setattr("sluicedb.host.free_host_bytes", lambda: free)
-            monkeypatch.setattr("sluicedb.host.LARGE_BYTES", room * joins.HIT_BYTES + 1)
+            monkeypatch.setattr("sluicedb.host.memory.free_host_bytes", lambda: free)
+            monkeypatch.setattr("sluicedb.host.memory.LARGE_BYTES", room * joins.HIT_BYTES + 1)
 
     return cramp
 
@@ -74,7 +74,7 @@ def test_large_rows_that_a_sketch_holds_without_error(device, size):
 
 @pytest.mark.kernels
 @pytest.mark.sanitize
-@pytest.mark.parametrize(("metric", "dtype"), FORMS)
+@pytest.mark.parametrize(("metric", "dtype"), SPECS)
 def test_metrics_and_storage_types(device, sized, rng, metric, dtype):
     rows, queries = corpora.make("clusters", rng, sized(1031, 301), 2, dtype=dtype)
     index, model = Index.build(rows, metric, device=device), Model(rows, metric)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import test_gpu_layouts
 from helpers import WIDTH, Model, assert_same, compiled, expected, gaussian, mask_of, on_host, plans
-from test_pieces import FORMS, HISTORIES, churned, place
+from test_pieces import HISTORIES, SPECS, churned, place
 
 from sluicedb import Index
 
@@ -27,7 +27,7 @@ def without(want, bad, metric):
 
 
 @pytest.mark.compiled
-@pytest.mark.parametrize(("metric", "dtype"), FORMS)
+@pytest.mark.parametrize(("metric", "dtype"), SPECS)
 @pytest.mark.parametrize("name", ["clusters", "duplicates"])
 def test_each_call_is_exact(device, rng, name, metric, dtype):
     rows, queries = corpora.make(name, rng, 3001, 9, dtype=dtype)

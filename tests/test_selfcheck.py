@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 from helpers import gaussian
 
-from sluicedb import Index, backends, ops, reference, selfcheck
-from sluicedb.arrays import numpy_dtype, to_numpy
-from sluicedb.backends import probe as primitives
-from sluicedb.backends import sources, trust
-from sluicedb.backends.protocol import Form
-from sluicedb.dense import probe
+from sluicedb import Index, backends, ops, reference
+from sluicedb.backends import gate
+from sluicedb.backends.protocols.backend import VectorSpec
+from sluicedb.core.arrays import numpy_dtype, to_numpy
+from sluicedb.host import source_checksum
+from sluicedb.selfcheck import dense, doctor, primitives
 
 
 @pytest.fixture
@@ -21,11 +21,11 @@ def untried(device, monkeypatch, tmp_path):
     """The backend under test, as if its family had never been run."""
     backend = backends.choose(device)[0]
     monkeypatch.setattr(type(backend), "tried", False)
-    monkeypatch.setattr(trust, "_faults", {})
+    monkeypatch.setattr(gate, "_faults", {})
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     if device == "interpreter":
-        monkeypatch.setattr(probe, "QUICK_ROWS", 500)
-        monkeypatch.setattr(probe, "QUICK_SEARCHES", ((2, 10, 1.0),))
+        monkeypatch.setattr(dense, "QUICK_ROWS", 500)
+        monkeypatch.setattr(dense, "QUICK_SEARCHES", ((2, 10, 1.0),))
         monkeypatch.setattr(ops, "_backend", lambda array: backend)
     return backend
 
@@ -43,15 +43,15 @@ def refused(fault):
 
 
 @pytest.mark.triton
-def test_an_untried_gpu_is_checked_once_for_each_form(device, untried, rng, monkeypatch, tmp_path):
-    checked, quick = [], probe.quick
-    monkeypatch.setattr(probe, "quick", lambda *arguments: checked.append(arguments[1]) or quick(*arguments))
+def test_an_untried_gpu_is_checked_once_for_each_spec(device, untried, rng, monkeypatch, tmp_path):
+    checked, quick = [], dense.quick
+    monkeypatch.setattr(dense, "quick", lambda *arguments: checked.append(arguments[1]) or quick(*arguments))
     rows, queries = gaussian(rng, 200)[:, :24], gaussian(rng, 2)[:, :24]
     index = Index.build(rows[:150], "l2", device=device)
     index.add(rows[150:])
     Index.build(rows, "dot", "float16", device="cpu").save(tmp_path / "saved")
     Index.load(tmp_path / "saved", device=device)
-    assert checked == [Form(24, "l2", "float32"), Form(24, "dot", "float16")]
+    assert checked == [VectorSpec(24, "l2", "float32"), VectorSpec(24, "dot", "float16")]
     np.testing.assert_array_equal(index.search(queries, 5).ids, reference.search(rows, queries, 5, "l2")[1])
 
 
@@ -63,24 +63,24 @@ def test_a_pass_is_remembered_on_disk_until_the_compiler_or_the_source_changes(u
         return ""
 
     def in_a_new_process(width):
-        trust._faults.clear()
-        trust.require(untried, sound, width)
+        gate._faults.clear()
+        gate.require(untried, sound, width)
 
     for width in (1, 1, 2):
         in_a_new_process(width)
     assert runs == [1, 2]
     monkeypatch.setattr(untried, "toolchain", "another compiler")
     in_a_new_process(1)
-    monkeypatch.setattr(sources, "package_checksum", lambda: "other source")
+    monkeypatch.setattr(source_checksum, "package_checksum", lambda: "other source")
     in_a_new_process(1)
     assert runs == [1, 2, 1, 1]
 
 
 def test_a_fault_is_not_remembered_as_a_pass(untried):
     for _ in range(2):
-        trust._faults.clear()
+        gate._faults.clear()
         with refused("a fault"):
-            trust.require(untried, lambda backend: "a fault")
+            gate.require(untried, lambda backend: "a fault")
 
 
 def test_a_cache_that_cannot_be_written_only_costs_time(untried, tmp_path):
@@ -93,14 +93,14 @@ def test_an_untried_cpu_that_drops_half_of_a_sum_is_refused(untried, monkeypatch
     """LLVM 22 does this on 256-bit SVE to an int64 sum of bytes."""
     if untried.name != "cpu":
         pytest.skip("concerns the CPU")
-    from sluicedb.backends.cpu import passes, quantise
+    from sluicedb.backends.cpu.dense import pipeline, quantise
 
     def halving(*arguments):
         good, factors = quantise.prepare_queries(*arguments), arguments[-1]
         factors.view(np.int32)[:, quantise.SHIFT] //= 2
         return good
 
-    monkeypatch.setattr(passes, "prepare_queries", halving)
+    monkeypatch.setattr(pipeline, "prepare_queries", halving)
     with refused("in the int8 tier"):
         Index.build(np.eye(3), device="cpu")
 
@@ -108,7 +108,7 @@ def test_an_untried_cpu_that_drops_half_of_a_sum_is_refused(untried, monkeypatch
 @pytest.mark.triton
 @pytest.mark.parametrize(("version", "tried"), [("3.6.0", True), ("3.9.0+git12ab", True), ("3.10.0", False)])
 def test_a_gpu_is_tried_only_with_a_triton_that_has_run_on_it(device, monkeypatch, version, tried):
-    from sluicedb.backends.gpu.vendors import Target
+    from sluicedb.backends.gpu.runtime.vendors import Target
 
     monkeypatch.setattr("triton.__version__", version)
     assert (Target("sm_90", 132).tried, Target("sm_80", 108).tried) == (tried, False)
@@ -117,13 +117,13 @@ def test_a_gpu_is_tried_only_with_a_triton_that_has_run_on_it(device, monkeypatc
 def test_tried_hardware_is_not_checked(device, monkeypatch):
     if not backends.choose(device)[0].tried:
         pytest.skip("this processor is an untried one")
-    monkeypatch.setattr(probe, "quick", lambda backend, form: "a fault")
+    monkeypatch.setattr(dense, "quick", lambda backend, spec: "a fault")
     assert Index.build(np.eye(3), device=device).search([0, 1, 0], 1).ids.tolist() == [1]
 
 
 @pytest.mark.triton
 def test_a_wrong_dot_is_refused_even_if_the_gpu_was_picked_automatically(plant, untried, monkeypatch):
-    from sluicedb.backends.gpu.scan import _multiply
+    from sluicedb.backends.gpu.dense.scan import _multiply
 
     def drops_signs(x, first, second, high, low, bits):
         return _multiply(x & 127 if bits == 8 else x, first, second, high, low, bits)
@@ -139,11 +139,11 @@ def test_a_wrong_dot_is_refused_even_if_the_gpu_was_picked_automatically(plant, 
 
 @pytest.mark.triton
 def test_a_bound_that_leaves_out_its_error_is_refused(device, plant):
-    from sluicedb.backends.gpu.scan import _bounds
+    from sluicedb.backends.gpu.dense.scan import _bounds
 
     def too_tight(product, terms, query_terms, *constants):
-        lean, weight, shift = query_terms
-        return _bounds(product, terms, (lean, weight * 2.0**-30, shift), *constants)
+        bias, weight, shift = query_terms
+        return _bounds(product, terms, (bias, weight * 2.0**-30, shift), *constants)
 
     plant("scan", "_bounds", too_tight)
     with refused("a bound is below the true score"):
@@ -152,9 +152,9 @@ def test_a_bound_that_leaves_out_its_error_is_refused(device, plant):
 
 @pytest.mark.triton
 def test_rescoring_that_is_off_in_the_last_bit_is_refused(device, plant):
-    from sluicedb.backends.gpu.score import gains
+    from sluicedb.backends.gpu.dense.exact_score import similarities
 
-    plant("members", "gains", lambda *arguments: gains(*arguments) * (1 + 2.0**-23))
+    plant("members", "similarities", lambda *arguments: similarities(*arguments) * (1 + 2.0**-23))
     with refused("the hits differ"):
         Index.build(np.eye(24), device=device)
 
@@ -163,7 +163,7 @@ def test_rescoring_that_is_off_in_the_last_bit_is_refused(device, plant):
 def test_a_full_scan_that_drops_subnormals_is_refused(device, plant):
     import triton.language as tl
 
-    from sluicedb.backends.gpu.scan import columns_of
+    from sluicedb.backends.gpu.dense.scan import columns_of
 
     def flushing(*arguments):
         x = columns_of(*arguments)
@@ -201,7 +201,7 @@ def test_threads_share_one_check_and_none_gets_past_it(untried):
     def use(_):
         start.wait()
         with refused("a fault"):
-            trust.require(untried, faulty)
+            gate.require(untried, faulty)
 
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(use, range(8)))
@@ -217,10 +217,10 @@ def test_a_check_that_could_not_run_is_tried_again(untried):
         return ""
 
     with pytest.raises(MemoryError):
-        trust.require(untried, flaky)
+        gate.require(untried, flaky)
     with refused("ValueError: cannot select"):
-        trust.require(untried, flaky)
-    trust.require(untried, flaky)
+        gate.require(untried, flaky)
+    gate.require(untried, flaky)
     assert not outcomes
 
 
@@ -228,7 +228,7 @@ def test_a_check_that_could_not_run_is_tried_again(untried):
 @pytest.mark.parametrize("dim", [1, 2, 33, 4100])
 @pytest.mark.parametrize(("metric", "dtype"), [("cosine", "float16"), ("dot", "bfloat16"), ("l2", "float32")])
 def test_sound_kernels_pass_the_quick_check(device, dim, metric, dtype):
-    assert probe.quick(backends.choose(device)[0], Form(dim, metric, dtype), "device") == ""
+    assert dense.quick(backends.choose(device)[0], VectorSpec(dim, metric, dtype), "device") == ""
 
 
 @pytest.mark.compiled
@@ -244,7 +244,7 @@ def test_sound_primitives_pass_with_every_dtype(device, dtype):
 
 @pytest.mark.compiled
 def test_sound_kernels_pass_the_whole_check(device):
-    checks = list(selfcheck.run(device))
+    checks = list(doctor.run(device))
     assert [check for check in checks if not check.passed] == []
     for subject in ("int8 tier", "range search", "full scan", "topk", "argmax", "argmin", "column_dot"):
         assert any(subject in check.name for check in checks)
@@ -255,17 +255,20 @@ def test_the_whole_check_launches_every_kernel_and_notices_if_they_do_nothing(de
     """Only the kernel that admits rows runs, and the others leave zeros behind."""
     import torch
 
-    from sluicedb.backends.gpu import column_dot, launch, masks, score, topk, workspace
-    from sluicedb.backends.gpu.argmax import _bind
+    from sluicedb.backends.gpu import column_dot
+    from sluicedb.backends.gpu.dense import exact_score, masks
+    from sluicedb.backends.gpu.runtime import launch, workspace
+    from sluicedb.backends.gpu.selection import topk
+    from sluicedb.backends.gpu.selection.argmax import _bind
 
     launched, bind = set(), launch.Variant.bind
 
     def idle(variant, *grid):
-        run = bind(variant, *grid) if variant.kernel in (score.measure, masks.tally) else lambda *_: None
+        run = bind(variant, *grid) if variant.kernel in (exact_score.measure, masks.tally) else lambda *_: None
         return lambda *arguments: launched.add(variant.kernel) or run(*arguments)
 
     monkeypatch.setattr(launch.Variant, "bind", idle)
-    monkeypatch.setattr(selfcheck, "FAMILIES", ())  # which stop at their first fault
+    monkeypatch.setattr(doctor, "FAMILIES", ())  # which stop at their first fault
     monkeypatch.setattr(torch, "empty", torch.zeros)
     monkeypatch.setattr(workspace.Mailbox, "check", lambda *_: None)
     monkeypatch.setattr(untried, "_passes", untried._bind)  # no cache may keep an idle launch
@@ -273,7 +276,7 @@ def test_the_whole_check_launches_every_kernel_and_notices_if_they_do_nothing(de
     plant("masks", "_bound", masks._bound.__wrapped__)
     plant("topk", "_bind", topk._bind.__wrapped__)
     plant("column_dot", "_bind", column_dot._bind.__wrapped__)
-    assert [check.name for check in selfcheck.run(device) if check.passed] == []
+    assert [check.name for check in doctor.run(device) if check.passed] == []
     assert unlaunched(untried, launched, in_families=False) == []
 
 
@@ -285,11 +288,11 @@ def unlaunched(backend, launched, in_families):
 
 @pytest.mark.triton
 def test_the_other_families_pass_their_checks_and_launch_every_kernel(device, monkeypatch):
-    from sluicedb.backends.gpu.launch import Variant
+    from sluicedb.backends.gpu.runtime.launch import Variant
 
     if device == "cuda":
         pytest.skip("only the interpreter reads a variant's signature at each launch")
     backend, launched, signature = backends.choose(device)[0], set(), Variant.signature.fget
     monkeypatch.setattr(Variant, "signature", property(lambda one: launched.add(one.kernel) or signature(one)))
-    assert [name for family in selfcheck.FAMILIES for name, check in family.checks(backend) if check()] == []
+    assert [name for family in doctor.FAMILIES for name, check in family.checks(backend) if check()] == []
     assert unlaunched(backend, launched, in_families=True) == []

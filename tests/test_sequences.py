@@ -10,8 +10,8 @@ import pyarrow.compute as pc
 import pytest
 
 import sluicedb as sdb
-from sluicedb import sequences
 from sluicedb.cluster import filters, sources
+from sluicedb.core import sequences
 
 
 class OnlyArrow:

@@ -15,7 +15,7 @@ from benchmarks.report import OURS, Result
 from benchmarks.sweep.cells import Cell
 from benchmarks.timing import measure
 from benchmarks.truth import exact_search
-from sluicedb.arrays import numpy_dtype, to_numpy
+from sluicedb.core.arrays import numpy_dtype, to_numpy
 
 CHECKED = 2
 

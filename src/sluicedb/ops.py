@@ -6,11 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from sluicedb import backends, checks
-from sluicedb.arrays import Array, as_array, dtype_name, is_tensor, like, numpy_dtype
-from sluicedb.backends import probe, trust
-from sluicedb.backends.protocol import Order
-from sluicedb.host import require
+from sluicedb import backends
+from sluicedb.backends import gate
+from sluicedb.backends.protocols.backend import Order
+from sluicedb.core import checks
+from sluicedb.core.arrays import Array, as_array, dtype_name, is_tensor, like, numpy_dtype
+from sluicedb.host.memory import require
+from sluicedb.selfcheck import primitives
 from sluicedb.sparse.product import csc_matvec
 
 __all__ = ["argmax", "argmin", "column_dot", "csc_matvec", "topk"]
@@ -32,7 +34,7 @@ def topk(x: Any, k: int, largest: bool = True) -> tuple[Array, Array]:
     array = _operand(x, "x")
     k, backend = min(checks.positive(k, "k"), array.shape[-1]), _backend(array)
     order = _order(array.dtype, largest)
-    trust.require(backend, probe.topk, dtype_name(array.dtype), order)
+    gate.require(backend, primitives.topk, dtype_name(array.dtype), order)
     with backend.guard():
         values, indices = backend.topk(array, k, order)
     return like(values, x), like(indices, x)
@@ -65,7 +67,7 @@ def column_dot(a: Any, b: Any) -> Array:
     with backend.guard():
         left, right = _floating(left), _floating(right)
         out = "float64" if 8 in (left.itemsize, right.itemsize) else "float32"
-        trust.require(backend, probe.column_dot, dtype_name(left.dtype), dtype_name(right.dtype), out)
+        gate.require(backend, primitives.column_dot, dtype_name(left.dtype), dtype_name(right.dtype), out)
         sums = backend.column_dot(left, right, out)
     return like(sums, a if is_tensor(a) else b)
 
@@ -75,7 +77,7 @@ def _first(x: Any, largest: bool) -> Array:
     if not array.shape[-1]:
         raise ValueError(f"x has shape {tuple(array.shape)}, and an empty row has no largest or smallest value")
     backend, order = _backend(array), _order(array.dtype, largest)
-    trust.require(backend, probe.argmax, dtype_name(array.dtype), order)
+    gate.require(backend, primitives.argmax, dtype_name(array.dtype), order)
     with backend.guard():
         indices = like(backend.argmax(array, order), x)
     return indices if indices.ndim or is_tensor(indices) else indices[()]

@@ -9,7 +9,7 @@ from cluster_fixtures import tied
 from helpers import WIDTH, assert_same, expected, mask_of
 
 from sluicedb import reference
-from sluicedb.backends.protocol import Form
+from sluicedb.backends.protocols.backend import VectorSpec
 from sluicedb.cluster import filters, shard, sources
 from sluicedb.cluster.shard import Settings, Shard
 
@@ -18,7 +18,7 @@ def test_a_shard_answers_with_the_row_numbers_of_the_whole_index(device, rng, si
     count = sized(3000, 60)
     vectors, rows = tied(rng, count), range(count // 3, count)
     held = Shard()
-    held.begin(Settings(Form(WIDTH, "cosine", "float32"), device, "auto"), rows, seat=0, room=np.inf)
+    held.begin(Settings(VectorSpec(WIDTH, "cosine", "float32"), device, "auto"), rows, seat=0, room=np.inf)
     held.fill(sources.cut([source.span for source in sources.of_arrays([vectors[:-9], vectors[-9:]])], rows))
     assert held.finish()[1].startswith(device)
 

@@ -13,9 +13,9 @@ from faiss_kit import assert_equal, filled
 from helpers import gaussian, in_forked_child
 
 import sluicedb.faiss as faiss
-from sluicedb import host
 from sluicedb.faiss import flat, ranges
 from sluicedb.faiss.codes import CodedStore
+from sluicedb.host import memory
 
 Memory = namedtuple("Memory", "available")
 
@@ -46,7 +46,7 @@ def test_a_result_is_refused_before_it_takes_more_memory_than_is_free(descriptio
         LARGE[call](index, rows)
         free = int(0.9 * tracemalloc.get_traced_memory()[1])
         monkeypatch.setattr(psutil, "virtual_memory", lambda: Memory(free - tracemalloc.get_traced_memory()[0]))
-        monkeypatch.setattr(host, "LARGE_BYTES", 2**20)
+        monkeypatch.setattr(memory, "LARGE_BYTES", 2**20)
         tracemalloc.reset_peak()
         with pytest.raises(MemoryError, match="fewer"):
             LARGE[call](index, rows)
@@ -62,8 +62,8 @@ def test_copies_of_a_whole_index_are_counted_and_an_absurd_k_is_refused(descript
     for k in 10**12, 10**30:
         with pytest.raises(MemoryError, match="lower k"):
             index.search(rows, k)
-    monkeypatch.setattr(host, "LARGE_BYTES", 0)
-    monkeypatch.setattr(host, "free_host_bytes", lambda: 500)
+    monkeypatch.setattr(memory, "LARGE_BYTES", 0)
+    monkeypatch.setattr(memory, "free_host_bytes", lambda: 500)
     for call, remedy in (index.reconstruct_n, "fewer"), (lambda: faiss.serialize_index(index), "write_index"):
         with pytest.raises(MemoryError, match=remedy):
             call()
@@ -83,7 +83,7 @@ def test_a_wide_ivf_range_takes_little_more_than_the_two_copies_that_are_counted
 def test_an_endless_stream_is_not_kept_beyond_the_free_memory(monkeypatch):
     start = faiss.serialize_index(faiss.IndexFlatL2(4)).tobytes()[:37]
     stream = io.BytesIO(start[:8] + np.int64(2**50).tobytes() + start[16:])
-    monkeypatch.setattr(host, "free_host_bytes", lambda: 10**6)
+    monkeypatch.setattr(memory, "free_host_bytes", lambda: 10**6)
     with pytest.raises(MemoryError):
         faiss.read_index(faiss.PyCallbackIOReader(lambda size: stream.read(size) or bytes(size)))
 

@@ -4,7 +4,7 @@ import numpy as np
 from helpers import assert_same, expected
 
 from sluicedb import backends
-from sluicedb.arrays import to_numpy
+from sluicedb.core.arrays import to_numpy
 from sluicedb.ivfpq import search
 from sluicedb.ivfpq.coder import Coder
 from sluicedb.ivfpq.lists import Lists

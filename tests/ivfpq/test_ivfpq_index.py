@@ -285,9 +285,9 @@ def test_bad_arguments(rng, call, error, message):
 @pytest.mark.compiled
 def test_memory_adds_up(device, rng):
     rows = blobs(rng, 5000)
-    lean, full = (build(rows, device, bits=5, keep_vectors=keep).memory() for keep in (False, True))
-    assert (lean.codes, lean.vectors, full.codes, full.vectors) == (20_000, 0, 20_000, rows.nbytes)
-    assert 0 <= lean.spare <= 8 * 128 * 12 and lean.total < rows.nbytes / 5 < rows.nbytes < full.total
+    bias, full = (build(rows, device, bits=5, keep_vectors=keep).memory() for keep in (False, True))
+    assert (bias.codes, bias.vectors, full.codes, full.vectors) == (20_000, 0, 20_000, rows.nbytes)
+    assert 0 <= bias.spare <= 8 * 128 * 12 and bias.total < rows.nbytes / 5 < rows.nbytes < full.total
 
 
 @pytest.mark.compiled

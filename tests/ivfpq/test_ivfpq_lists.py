@@ -9,15 +9,16 @@ from helpers import METRICS, assert_same, compiled, mask_of
 from ivfpq_kit import DIM, Filled, labels_of, made_up, normal
 
 from sluicedb import backends, reference
-from sluicedb.arrays import to_numpy
-from sluicedb.backends import trust
-from sluicedb.backends.protocol import BadQuery
-from sluicedb.ivfpq import probe, search
+from sluicedb.backends import gate
+from sluicedb.backends.protocols.backend import BadQuery
+from sluicedb.core.arrays import to_numpy
+from sluicedb.ivfpq import search
 from sluicedb.ivfpq.coder import Coder
 from sluicedb.ivfpq.lists import Lists
 from sluicedb.ivfpq.quantiser import Quantiser
 from sluicedb.ivfpq.ranges import search_range
 from sluicedb.ivfpq.removals import Removals
+from sluicedb.selfcheck import ivfpq
 
 
 @pytest.mark.kernels
@@ -302,15 +303,15 @@ def test_a_bad_quantiser_is_refused(centroids, codebooks, message):
 @pytest.mark.compiled
 @pytest.mark.sanitize
 def test_the_self_checks_pass(device):
-    assert not [(name, fault) for name, check in probe.checks(backends.choose(device)[0]) if (fault := check())]
+    assert not [(name, fault) for name, check in ivfpq.checks(backends.choose(device)[0]) if (fault := check())]
 
 
 @pytest.mark.triton
 def test_an_untried_gpu_with_wrong_kernels_is_refused(device, rng, monkeypatch):
     backend = backends.choose(device)[0]
     kernels = backends.kernels(backend, "lists")
-    monkeypatch.setattr("sluicedb.backends.gpu.vendors.TRIED", ())
-    monkeypatch.setattr(trust, "_faults", {})
+    monkeypatch.setattr("sluicedb.backends.gpu.runtime.vendors.TRIED", ())
+    monkeypatch.setattr(gate, "_faults", {})
     monkeypatch.setattr(kernels, "residuals", lambda *given, sound=kernels.residuals: sound(*given) * 1.001)
     with pytest.raises(RuntimeError, match="codes of 6 bytes are decoded wrongly"):
         Coder(backend, made_up(rng))

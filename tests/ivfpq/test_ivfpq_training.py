@@ -6,7 +6,7 @@ from helpers import compiled
 from ivfpq_kit import DIM, blobs, decoded, labels_of, made_up, normal
 
 from sluicedb import backends
-from sluicedb.arrays import to_numpy
+from sluicedb.core.arrays import to_numpy
 from sluicedb.ivfpq import training
 from sluicedb.ivfpq.coder import Coder
 from sluicedb.ivfpq.kmeans import kmeans, sample_numbers

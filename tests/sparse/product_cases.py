@@ -5,7 +5,7 @@ import warnings
 import numpy as np
 import scipy.sparse
 
-from sluicedb.arrays import to_numpy
+from sluicedb.core.arrays import to_numpy
 
 TYPES = ["float32", "float64", "complex64", "complex128", "int32", "int64"]
 PATTERNS = ["uniform", "hot rows", "long columns", "one row", "one column", "few lines", "diagonal"]

@@ -10,8 +10,8 @@ from product_cases import PATTERNS, TYPES, as_torch, assert_equal, csc, drawn, m
 from scipy.sparse import linalg
 
 from sluicedb import SparseMatrix, backends
-from sluicedb.arrays import to_numpy
-from sluicedb.backends.cpu import threads
+from sluicedb.core.arrays import to_numpy
+from sluicedb.host import threads
 
 NAN, INF = float("nan"), float("inf")
 

@@ -10,10 +10,10 @@ from helpers import in_forked_child
 from product_cases import PATTERNS, TYPES, as_torch, assert_equal, csc, drawn, malformed, product, whole
 
 from sluicedb import backends
-from sluicedb.arrays import to_numpy
+from sluicedb.core.arrays import to_numpy
+from sluicedb.selfcheck import products
 from sluicedb.sparse import matrix as matrix_module
 from sluicedb.sparse import product as product_module
-from sluicedb.sparse import product_probe
 from sluicedb.sparse.product import csc_matvec
 
 NAN, INF = float("nan"), float("inf")
@@ -240,17 +240,17 @@ def test_a_forked_child(rng):
 def test_the_probes_pass(device):
     backend = backends.choose(device)[0]
     with backend.guard():
-        assert [(name, fault) for name, trial in product_probe.checks(backend) if (fault := trial())] == []
+        assert [(name, fault) for name, trial in products.checks(backend) if (fault := trial())] == []
 
 
 @pytest.mark.triton
 def test_an_untried_gpu_whose_kernels_do_nothing_gives_no_answer(device, put, monkeypatch):
-    from sluicedb.backends import trust
-    from sluicedb.backends.gpu import launch
+    from sluicedb.backends import gate
     from sluicedb.backends.gpu.products import prepared, scatter
+    from sluicedb.backends.gpu.runtime import launch
 
     monkeypatch.setattr(type(backends.choose(device)[0]), "tried", False)
-    monkeypatch.setattr(trust, "_faults", {})
+    monkeypatch.setattr(gate, "_faults", {})
     monkeypatch.setattr(launch.Variant, "bind", lambda *_: lambda *_: None)
     for module in (prepared, scatter):
         monkeypatch.setattr(module, "_bind", module._bind.__wrapped__)

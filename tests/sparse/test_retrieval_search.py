@@ -8,7 +8,7 @@ from helpers import assert_same, compiled, mask_of
 from retrieval_model import Model, token_rows, vector_rows
 
 from sluicedb import SparseIndex, TextIndex, backends
-from sluicedb.sparse import probe
+from sluicedb.selfcheck import postings as probe
 from sluicedb.sparse.corpus import BM25, Corpus, Part, Queries
 from sluicedb.sparse.postings import Postings
 from sluicedb.sparse.tokens import Tokenizer
@@ -32,7 +32,7 @@ def assert_finds(index, queries, k, want, copies=1, **filters):
         assert_same(index.search(queries, k, **filters), want, f"k={k}")
         return
     for tiles in (0, 2**31):
-        with mock.patch("sluicedb.backends.gpu.postings_pass.TILES_A_HIT", tiles):
+        with mock.patch("sluicedb.backends.gpu.postings.pipeline.TILES_A_HIT", tiles):
             assert_same(index.search(queries, k, **filters), want, f"k={k}, {'plain' if tiles else 'screened'}")
 
 
@@ -220,11 +220,12 @@ def test_parts_from_bytes_search_as_one_index(device, rng):
 
 @pytest.mark.triton
 def test_little_scratch_changes_no_answer(device, rng, sized, monkeypatch):
-    from sluicedb.backends.gpu import postings, postings_pass
+    from sluicedb.backends.gpu import postings
+    from sluicedb.backends.gpu.postings import pipeline
 
     rows, queries = made_up(rng, False, sized(30_000, 1100), sized(5, 2), longest=6)
     index, model = build(False, rows, device), Model(rows)
-    for module, name in ((postings_pass, "KEYS"), (postings_pass, "OFFSETS"), (postings, "MOST_QUERIES")):
+    for module, name in ((pipeline, "KEYS"), (pipeline, "OFFSETS"), (postings, "MOST_QUERIES")):
         with monkeypatch.context() as patch:
             patch.setattr(module, name, 2)
             for k in sized((1, 3, 5000), (1,) * (name != "MOST_QUERIES")):

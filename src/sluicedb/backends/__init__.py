@@ -7,8 +7,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from sluicedb.backends.protocol import Backend, Device
-from sluicedb.backends.versions import release
+from sluicedb.backends.protocols.backend import Backend, Device
+from sluicedb.host.versions import release
 
 DRIVER_FILES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # NVIDIA, AMD, and either under WSL
 OLDEST = {"torch": "2.11", "triton": "3.6"}

@@ -35,7 +35,7 @@ def _version(package: str) -> str:
 
 def _check(device: str) -> int:
     """Print each check as it ends, and return how many failed."""
-    from sluicedb import selfcheck
+    from sluicedb.selfcheck import doctor as selfcheck
 
     console().line()
     print_line(f"{device}: {sluicedb.Index(1, device=device).device.hardware}", style="bold")

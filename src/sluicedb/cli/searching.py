@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from rich.table import Column
 
-from sluicedb import host
 from sluicedb.cli.options import Database, Device, Json, Place, VectorsOn, Where, open_existing, parse_where
 from sluicedb.cli.terminal import TABLE_ROWS, number_column, print_json, print_rows, waiting
 from sluicedb.embedding import MODEL_NAMES, Embedder
 from sluicedb.files import local_path
 from sluicedb.formats.jsontext import distinct, to_json
+from sluicedb.host import memory
 
 if TYPE_CHECKING:
     from sluicedb.store.collection import Collection
@@ -136,7 +136,7 @@ def duplicates(
         if threshold is None and metric != "cosine":
             raise ValueError(f"under {metric}, what is near depends on the data; pass --threshold")
         least, total = DUPLICATE_COSINE if threshold is None else threshold, 0
-        files = {name: stack.enter_context(host.spool()) for name in ("left", "right", "scores")}
+        files = {name: stack.enter_context(memory.spool()) for name in ("left", "right", "scores")}
         rows: list[list[Any]] = []
         with waiting("Comparing"):
             for batch in db.pair_batches(least, where=parse_where(where), ordered=True):

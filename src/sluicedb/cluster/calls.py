@@ -8,8 +8,8 @@ import concurrent.futures
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
-from sluicedb import extras
 from sluicedb.cluster import worker
+from sluicedb.core import extras
 
 Key = TypeVar("Key")
 

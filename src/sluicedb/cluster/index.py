@@ -9,17 +9,17 @@ from typing import Any, NoReturn, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from sluicedb import checks
-from sluicedb.arrays import Array, as_array, like, to_numpy
 from sluicedb.cluster import filters, joins, saved, sources
 from sluicedb.cluster.calls import Caller
 from sluicedb.cluster.placement import ShardInfo, Shards, anywhere
 from sluicedb.cluster.shard import Settings, Shard
+from sluicedb.core import checks
+from sluicedb.core.arrays import Array, as_array, like, to_numpy
+from sluicedb.core.hits import Hits, Pairs
 from sluicedb.dense.groups import checked_labels
 from sluicedb.dense.index import Index
 from sluicedb.dense.joins import joined_pairs, range_budget, split
 from sluicedb.files import local_path
-from sluicedb.hits import Hits, Pairs
 
 HIT_BYTES = 80  # a hit or a pair as it arrived, then joined to the others, then sorted
 
@@ -31,7 +31,7 @@ class ShardedIndex:
     """
 
     def __init__(self, shards: Shards) -> None:
-        self._shards, self._form = shards, shards.settings.form
+        self._shards, self._spec = shards, shards.settings.spec
         self._empty = Index(self.dim, self.metric, device="cpu")  # refuses what a search of all the rows would
 
     @classmethod
@@ -56,7 +56,7 @@ class ShardedIndex:
         metric, dtype = checks.metric_name(metric), None if dtype is None else checks.storage_name(dtype)
         paths = sources.paths_of(vectors)
         found = sources.of_arrays(vectors) if paths is None else anywhere(caller, sources.of_files, paths, column)
-        settings = Settings(sources.common_form(found, metric, dtype), str(device), vectors_on)
+        settings = Settings(sources.common_spec(found, metric, dtype), str(device), vectors_on)
         return cls(Shards(caller, settings, [source.span for source in found], count))
 
     @classmethod
@@ -71,20 +71,20 @@ class ShardedIndex:
     ) -> Self:
         """Open what `save` wrote, on any number of workers. Raises FormatError if a file is damaged or too new."""
         caller, count = Caller(client), _shard_count(shards)
-        form, spans = anywhere(caller, saved.read_manifest, str(local_path(path)))
-        return cls(Shards(caller, Settings(form, str(device), vectors_on), spans, count))
+        spec, spans = anywhere(caller, saved.read_manifest, str(local_path(path)))
+        return cls(Shards(caller, Settings(spec, str(device), vectors_on), spans, count))
 
     @property
     def dim(self) -> int:
-        return self._form.dim
+        return self._spec.dim
 
     @property
     def metric(self) -> str:
-        return self._form.metric
+        return self._spec.metric
 
     @property
     def dtype(self) -> str:
-        return self._form.dtype
+        return self._spec.dtype
 
     @property
     def row_count(self) -> int:
@@ -161,7 +161,7 @@ class ShardedIndex:
         anywhere(shards.caller, saved.prepare, folder)
         try:
             shards.ask(Shard.save, {at: (span.source,) for at, span in enumerate(spans)})
-            anywhere(shards.caller, saved.commit, folder, self._form, spans)
+            anywhere(shards.caller, saved.commit, folder, self._spec, spans)
         except Exception:
             with suppress(Exception):
                 anywhere(shards.caller, saved.abandon, folder, spans)

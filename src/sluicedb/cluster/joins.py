@@ -11,16 +11,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sluicedb import ops
-from sluicedb.arrays import numpy_dtype
 from sluicedb.cluster.filters import Filter, eligible_rows
 from sluicedb.cluster.placement import Shards
 from sluicedb.cluster.shard import Matches, Shard
+from sluicedb.core.arrays import numpy_dtype
+from sluicedb.core.hits import Hits, Pairs, worst_score
+from sluicedb.core.progress import progress
+from sluicedb.core.sizes import slices
 from sluicedb.dense.groups import first_of_each
 from sluicedb.dense.joins import BATCH, ROOM, require_graph
-from sluicedb.dense.state import runs
-from sluicedb.hits import Hits, Pairs, worst_score
-from sluicedb.host import FEWER_HITS, FEWER_ROWS, require
-from sluicedb.progress import progress
+from sluicedb.host.memory import FEWER_HITS, FEWER_ROWS, require
 
 COMPONENTS = 2**22  # of the vectors in one message
 HITS = 2**22  # that the client merges at a time
@@ -33,9 +33,9 @@ def nearest(
     count = len(queries) * k
     merging = min(count * len(shards.rows), max(HITS, k * len(shards.rows))) * (48 if labels is None else 96)
     require(12 * count + merging, f"{count:,} hits", FEWER_HITS)
-    metric, hits = shards.settings.form.metric, _unfilled(len(queries), k)
+    metric, hits = shards.settings.spec.metric, _unfilled(len(queries), k)
     own = [None if labels is None else labels[rows.start : rows.stop] for rows in shards.rows]
-    for part in runs(len(queries), _step(shards, HITS // (k * len(own)))):
+    for part in slices(len(queries), _step(shards, HITS // (k * len(own)))):
         found = shards.ask(Shard.search, {at: (queries[part], k, filters[at], own[at]) for at in range(len(own))})
         scores, ids = map(np.hstack, zip(*found.values(), strict=True))
         if labels is not None:  # a group may have a best row in several shards
@@ -47,10 +47,10 @@ def nearest(
 
 
 def gather(shards: Shards, rows: NDArray[np.int64]) -> NDArray[Any]:
-    form = shards.settings.form
-    require(len(rows) * form.row_bytes, "the vectors", FEWER_ROWS, spare=16 * COMPONENTS)
-    vectors = np.empty((len(rows), form.dim), numpy_dtype(form.dtype))
-    for part in runs(len(rows), COMPONENTS // form.dim):
+    spec = shards.settings.spec
+    require(len(rows) * spec.row_bytes, "the vectors", FEWER_ROWS, spare=16 * COMPONENTS)
+    vectors = np.empty((len(rows), spec.dim), numpy_dtype(spec.dtype))
+    for part in slices(len(rows), COMPONENTS // spec.dim):
         owners, within = _locate(shards, rows[part])
         asked = {int(at): (within[owners == at],) for at in np.unique(owners)}
         for at, found in shards.ask(Shard.gather, asked).items():
@@ -63,7 +63,7 @@ def knn_graph(shards: Shards, k: int) -> Hits:
     require_graph(count, k)
     graph = _unfilled(count, k)
     with progress("Finding neighbours", count) as advance:
-        for part in runs(count if k else 0, _step(shards, ROOM // (k + 1))):
+        for part in slices(count if k else 0, _step(shards, ROOM // (k + 1))):
             rows = np.arange(part.start, part.stop)
             found = nearest(shards, gather(shards, rows), k + 1, [{} for _ in shards.rows])
             past_itself = np.cumsum(found.ids == rows[:, None], 1)[:, :k] > 0  # a row need not be its own best hit
@@ -84,7 +84,7 @@ def matches(
 
 
 def range_batches(shards: Shards, count: int) -> Iterator[slice]:
-    return runs(count, _step(shards, BATCH))
+    return slices(count, _step(shards, BATCH))
 
 
 def pair_pieces(shards: Shards, threshold: float, filters: list[Filter]) -> Iterator[tuple[Pairs, float]]:
@@ -95,7 +95,7 @@ def pair_pieces(shards: Shards, threshold: float, filters: list[Filter]) -> Iter
     """
     longest, count = len(shards.rows[0]), len(shards.rows)
     stride = -(-longest // 32)  # few distinct extents, so that plans are reused
-    for part in runs(longest, max(1, _step(shards, BATCH) // count)):
+    for part in slices(longest, max(1, _step(shards, BATCH) // count)):
         rows = np.concatenate([eligible_rows(*shard, part) for shard in zip(filters, shards.rows, strict=True)])
         for found in matches(shards, gather(shards, rows), threshold, filters, -(-part.stop // stride) * stride):
             ends = rows[found.queries], found.ids
@@ -118,7 +118,7 @@ def _locate(shards: Shards, rows: NDArray[np.int64]) -> tuple[NDArray[np.intp], 
 
 
 def _step(shards: Shards, most: int) -> int:
-    return max(1, min(most, COMPONENTS // shards.settings.form.dim))
+    return max(1, min(most, COMPONENTS // shards.settings.spec.dim))
 
 
 def _unfilled(count: int, k: int) -> Hits:

@@ -8,14 +8,14 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from sluicedb import checks
 from sluicedb.cluster import sources, worker
 from sluicedb.cluster.calls import POLL_SECONDS, Caller
 from sluicedb.cluster.shard import Settings, Shard
 from sluicedb.cluster.sources import Span
+from sluicedb.core import checks
+from sluicedb.core.progress import progress
+from sluicedb.core.sizes import slices
 from sluicedb.dense.snapshot import Memory
-from sluicedb.dense.state import runs
-from sluicedb.progress import progress
 
 ATTEMPTS = 4
 WORKER_WAIT_SECONDS = 30.0
@@ -170,7 +170,7 @@ class Shards:
             shares = {shard: (seats[at].seat, seats[at].room / sharing[at]) for shard, at in places.items()}
             live = step(Shard.begin, {shard: (self.settings, self.rows[shard], *shares[shard]) for shard in live})
             with progress("Loading shards", len(self.rows[0])) as advance:
-                for part in runs(len(self.rows[0]), sources.parcel_rows(self.spans, self.settings.form.dim)):
+                for part in slices(len(self.rows[0]), sources.parcel_rows(self.spans, self.settings.spec.dim)):
                     live = step(Shard.fill, {at: (sources.parcel(self.spans, self.rows[at][part]),) for at in live})
                     advance(part.stop - part.start)
             for shard, (checksum, device, memory) in step(Shard.finish, dict.fromkeys(live, ())).items():

@@ -17,10 +17,11 @@ import numpy as np
 import psutil
 from numpy.typing import NDArray
 
-from sluicedb import checks, drafts
-from sluicedb.arrays import numpy_dtype
-from sluicedb.backends.protocol import Form
+from sluicedb import drafts
+from sluicedb.backends.protocols.backend import VectorSpec
 from sluicedb.cluster.sources import Span
+from sluicedb.core import checks
+from sluicedb.core.arrays import numpy_dtype
 from sluicedb.dense import storage
 from sluicedb.files import BLOCK, BlockReader, BlockWriter, FormatError, replacing_in
 from sluicedb.filesystem import Directory
@@ -70,7 +71,7 @@ def prepare(folder: str) -> None:
             _delete(directory, ended - _listed(directory))
 
 
-def commit(folder: str, form: Form, spans: Sequence[Span]) -> None:
+def commit(folder: str, spec: VectorSpec, spans: Sequence[Span]) -> None:
     """Make these files the folder's index, and delete those of the index that it held."""
     with Directory(Path(folder)) as directory:
         for span in spans:
@@ -81,7 +82,7 @@ def commit(folder: str, form: Form, spans: Sequence[Span]) -> None:
         old: set[str] = set()
         with suppress(FormatError):
             old = _listed(directory)
-        manifest = {**form._asdict(), "shards": [{"file": _name(span), "rows": len(span)} for span in spans]}
+        manifest = {**spec._asdict(), "shards": [{"file": _name(span), "rows": len(span)} for span in spans]}
         with replacing_in(directory, MANIFEST) as file:
             BlockWriter(file, MAGIC, VERSION).write(np.frombuffer(json.dumps(manifest).encode(), np.uint8))
         _delete(directory, old - set(map(_name, spans)))
@@ -96,20 +97,20 @@ def abandon(folder: str, spans: Sequence[Span]) -> None:
         _delete(directory, names)
 
 
-def read_manifest(folder: str) -> tuple[Form, list[Span]]:
+def read_manifest(folder: str) -> tuple[VectorSpec, list[Span]]:
     if not Path(folder, MANIFEST).is_file():
         raise FileNotFoundError(f"there is no sharded index in {folder}: it has no file named {MANIFEST!r}")
     with Path(folder, MANIFEST).open("rb") as file:
-        form, shards = _parse_manifest(file)
-    return form, [shard_span(folder, name, rows) for name, rows in shards]
+        spec, shards = _parse_manifest(file)
+    return spec, [shard_span(folder, name, rows) for name, rows in shards]
 
 
-def _parse_manifest(file: BinaryIO) -> tuple[Form, list[tuple[str, int]]]:
+def _parse_manifest(file: BinaryIO) -> tuple[VectorSpec, list[tuple[str, int]]]:
     blocks = BlockReader(file, MAGIC, VERSION, "sharded index")
     text = blocks.read().tobytes()
     try:
         found = json.loads(text)
-        form = Form(
+        spec = VectorSpec(
             checks.dimension(found["dim"]), checks.metric_name(found["metric"]), checks.storage_name(found["dtype"])
         )
         shards = [(shard["file"], operator.index(shard["rows"])) for shard in found["shards"]]
@@ -117,7 +118,7 @@ def _parse_manifest(file: BinaryIO) -> tuple[Form, list[tuple[str, int]]]:
             raise ValueError("a shard's name or size")
     except (KeyError, TypeError, ValueError) as error:
         raise blocks.damaged(f"its content is not valid ({error})") from error
-    return form, shards
+    return spec, shards
 
 
 def _listed(directory: Directory) -> set[str]:
@@ -146,7 +147,7 @@ def _delete(directory: Directory, names: set[str]) -> None:
 def _read_shard(span: Span) -> Iterator[NDArray[Any]]:
     with Path(span.source).open("rb") as file:
         blocks = _SkippingReader(file, storage.MAGIC, storage.VERSION, "index")
-        form, first = storage.read_header(blocks)[0], 0
+        spec, first = storage.read_header(blocks)[0], 0
         while first < span.stop:
             rows = blocks.read().view(np.int32)
             if not np.array_equal(rows, np.arange(first, first + len(rows))):
@@ -154,6 +155,6 @@ def _read_shard(span: Span) -> Iterator[NDArray[Any]]:
             if first + len(rows) <= span.start:
                 blocks.skip()
             else:
-                vectors = blocks.read().view(numpy_dtype(form.dtype)).reshape(len(rows), form.dim)
+                vectors = blocks.read().view(numpy_dtype(spec.dtype)).reshape(len(rows), spec.dim)
                 yield vectors[max(span.start - first, 0) : span.stop - first]
             first += len(rows)

@@ -8,22 +8,22 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from sluicedb.arrays import to_numpy
 from sluicedb.backends import choose
-from sluicedb.backends.protocol import Form
+from sluicedb.backends.protocols.backend import VectorSpec
 from sluicedb.cluster.filters import Filter
 from sluicedb.cluster.sources import Span
+from sluicedb.core.arrays import to_numpy
+from sluicedb.core.hits import Hits
 from sluicedb.dense import joins
 from sluicedb.dense.filters import allowed_slots
 from sluicedb.dense.index import Index, appended
 from sluicedb.dense.snapshot import Memory
 from sluicedb.dense.state import State
-from sluicedb.hits import Hits
 
 
 @dataclass(frozen=True)
 class Settings:
-    form: Form
+    spec: VectorSpec
     device: str
     vectors_on: str
 
@@ -42,7 +42,7 @@ class _Sized(Index):
 
     def reserve(self, rows: int) -> State:
         with self._writing() as state:
-            return State.new(state.backend, state.table.form, rows, state.vectors_on)
+            return State.new(state.backend, state.table.spec, rows, state.vectors_on)
 
     def extend(self, draft: State, batch: NDArray[Any], first: int) -> State:
         with self._writing():
@@ -59,7 +59,7 @@ class _Sized(Index):
         with state.backend.guard():
             allowed, _ = allowed_slots(state, exclude, only)
             eligible = extent if allowed is None else state.backend.count(allowed[:extent])
-            least = joins.least_gain(state, threshold)
+            least = joins.least_similarity(state, threshold)
             for first, count, found in joins.collect(state, allowed, extent, eligible, queries, least):
                 pieces.append((to_numpy(found.queries) + first, to_numpy(found.scores), to_numpy(found.ids)))
                 done, total = first + count, total + found.total
@@ -74,13 +74,13 @@ class Shard:
 
     def begin(self, settings: Settings, rows: range, seat: int, room: float) -> None:
         """`seat` picks a GPU, and `room` is how many bytes of host memory this may take."""
-        form, self._rows, self._checksum = settings.form, rows, xxhash.xxh3_64()
+        spec, self._rows, self._checksum = settings.spec, rows, xxhash.xxh3_64()
         device = own_device(settings.device, seat)
-        self._index = _Sized(form.dim, form.metric, form.dtype, device, vectors_on=settings.vectors_on)
+        self._index = _Sized(spec.dim, spec.metric, spec.dtype, device, vectors_on=settings.vectors_on)
         self._draft: State | None = self._index.reserve(len(rows))
         on_cpu = self._index.device == "cpu"
         mapped = on_cpu or self._draft.table.vectors_on != "device"
-        needed = len(rows) * (mapped * form.row_bytes + on_cpu * (form.dim * 3 // 2 + 32))  # with both sketches
+        needed = len(rows) * (mapped * spec.row_bytes + on_cpu * (spec.dim * 3 // 2 + 32))  # with both sketches
         if needed > room:  # or a lost shard could bring down each of the other workers in turn
             raise MemoryError(
                 f"a shard needs {needed:,} bytes, and its worker's memory_limit leaves {max(room, 0):,.0f}; "

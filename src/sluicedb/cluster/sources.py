@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from sluicedb import checks, sequences
-from sluicedb.arrays import Array, as_array, to_numpy
-from sluicedb.backends.protocol import Form
+from sluicedb.backends.protocols.backend import VectorSpec
+from sluicedb.core import checks, sequences
+from sluicedb.core.arrays import Array, as_array, to_numpy
+from sluicedb.core.sizes import slices
 from sluicedb.dense.intake import batches_of, natural_dtype
-from sluicedb.dense.state import runs
 from sluicedb.files import local_path
 from sluicedb.formats.arrays import mapped
 
@@ -86,7 +86,7 @@ def of_files(paths: Sequence[str], column: str | None) -> list[Source]:
     return sources
 
 
-def common_form(sources: Sequence[Source], metric: str, dtype: str | None) -> Form:
+def common_spec(sources: Sequence[Source], metric: str, dtype: str | None) -> VectorSpec:
     """The form that `Index.build` would give these batches."""
     if not sum(len(source.span) for source in sources):
         raise ValueError("vectors has no rows, and rows cannot be added to a sharded index later")
@@ -99,7 +99,7 @@ def common_form(sources: Sequence[Source], metric: str, dtype: str | None) -> Fo
                 f"{other.name} would be stored as {other.dtype}, but {first.name} as {first.dtype}; "
                 "pass dtype to choose one"
             )
-    return Form(checks.dimension(first.dim), metric, dtype or first.dtype)
+    return VectorSpec(checks.dimension(first.dim), metric, dtype or first.dtype)
 
 
 def cut(spans: Sequence[Span], rows: range) -> list[Span]:
@@ -149,7 +149,7 @@ def _npy_source(path: Path) -> Source:
 
 def _read_npy(span: Span) -> Iterator[NDArray[Any]]:
     # Each piece has a mapping of its own, because Dask counts mapped pages toward a worker's memory limit.
-    for part in runs(len(span), _piece_rows(_mapped(span.source).shape[1])):
+    for part in slices(len(span), _piece_rows(_mapped(span.source).shape[1])):
         yield _mapped(span.source)[span.start : span.stop][part]
 
 

@@ -10,8 +10,8 @@ from typing import Any
 
 import psutil
 
-from sluicedb.backends.cpu import threads
 from sluicedb.cluster.shard import Shard
+from sluicedb.host import threads
 
 VISIBLE_GPUS = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 

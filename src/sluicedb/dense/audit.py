@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from sluicedb import checks
-from sluicedb.arrays import as_array, to_numpy
-from sluicedb.bounds import Tier
+from sluicedb.core import checks
+from sluicedb.core.arrays import as_array, to_numpy
+from sluicedb.core.bounds import Tier
 from sluicedb.dense.snapshot import Snapshot, state_of
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from sluicedb.arrays import to_numpy
+from sluicedb.core.arrays import to_numpy
 from sluicedb.dense.state import State
 
 

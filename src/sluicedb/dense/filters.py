@@ -2,11 +2,12 @@
 
 from typing import Any
 
-from sluicedb import checks
-from sluicedb.arrays import Array, dtype_name
-from sluicedb.backends.protocol import Backend
+from sluicedb.backends.protocols.backend import Backend
+from sluicedb.core import checks
+from sluicedb.core.arrays import Array, dtype_name
+from sluicedb.core.sizes import slices
 from sluicedb.dense.rowset import RowSet
-from sluicedb.dense.state import State, runs
+from sluicedb.dense.state import State
 
 
 def allowed_slots(state: State, exclude: Any, only: Any) -> tuple[Array | None, int]:
@@ -26,7 +27,7 @@ def slot_mask(state: State, exclude: Any, only: Any) -> Array | None:
         mask = mask[: state.slots]
     else:
         by_row, mask = mask, state.backend.empty((state.slots,), "bool")
-        for part in runs(state.slots):
+        for part in slices(state.slots):
             mask[part] = by_row[state.table.rows[part]]
     if state.alive is not None:
         mask &= state.alive

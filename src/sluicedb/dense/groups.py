@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from sluicedb import checks
-from sluicedb.arrays import Array, dtype_name, is_tensor, like, to_numpy
+from sluicedb.core import checks
+from sluicedb.core.arrays import Array, dtype_name, is_tensor, like, to_numpy
+from sluicedb.core.hits import worst_score
 from sluicedb.dense.search import Queries, check_queries, nearest
 from sluicedb.dense.state import State
-from sluicedb.hits import worst_score
-from sluicedb.host import require_hits
+from sluicedb.host.memory import require_hits
 
 HITS_AT_ONCE = 2**21
 
@@ -29,7 +29,7 @@ class Tally(NamedTuple):
 
     @classmethod
     def empty(cls, state: State, count: int, k: int) -> "Tally":
-        scores = np.full((count, k), worst_score(state.table.form.metric), np.float32)
+        scores = np.full((count, k), worst_score(state.table.spec.metric), np.float32)
         return cls(scores, np.full((count, k), -1, np.int64), np.zeros(count, np.int64))
 
     def extend(self, members: NDArray[np.int64], more: "Tally") -> None:
@@ -82,7 +82,7 @@ def _firsts(
     """
     depth, xp, parts = min(depth, eligible), state.backend.xp if is_tensor(labels) else np, []
     require_hits(depth, 64)  # one query's may be more than a piece
-    step = max(1, HITS_AT_ONCE // max(depth, state.table.form.dim))
+    step = max(1, HITS_AT_ONCE // max(depth, state.table.spec.dim))
     for start in range(0, len(queries), step):
         some = queries if step >= len(queries) else queries[start : start + step]
         scores, ids = (like(part, labels) for part in nearest(state, allowed, eligible, some, (len(some), depth)))

@@ -9,16 +9,17 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from sluicedb import checks
-from sluicedb.arrays import Array, as_array, dtype_name
 from sluicedb.backends import choose
-from sluicedb.backends.protocol import Form
-from sluicedb.dense import placement, probe, storage
+from sluicedb.backends.protocols.backend import VectorSpec
+from sluicedb.core import checks
+from sluicedb.core.arrays import Array, as_array, dtype_name
+from sluicedb.core.write_lock import WriteLock
+from sluicedb.dense import placement, storage
 from sluicedb.dense.directory import Directory
 from sluicedb.dense.intake import batches_of, distinct_rows, named_rows, natural_dtype
 from sluicedb.dense.snapshot import Snapshot
 from sluicedb.dense.state import BadRow, State
-from sluicedb.write_lock import WriteLock
+from sluicedb.selfcheck import dense
 
 
 class Index(Snapshot):
@@ -37,10 +38,10 @@ class Index(Snapshot):
         *,
         vectors_on: str = "auto",
     ) -> None:
-        form = Form(checks.dimension(dim), checks.metric_name(metric), checks.storage_name(dtype))
+        spec = VectorSpec(checks.dimension(dim), checks.metric_name(metric), checks.storage_name(dtype))
         backend, chosen = choose(device)
         with backend.guard():
-            super().__init__(State.new(backend, form, 0, placement.checked(vectors_on)), chosen)
+            super().__init__(State.new(backend, spec, 0, placement.checked(vectors_on)), chosen)
         self._directory = Directory()
         self._write_lock = WriteLock()
 
@@ -71,7 +72,7 @@ class Index(Snapshot):
             if reserve is not None:
                 if (room := checks.positive(reserve, "reserve")) > checks.MAX_ROWS:
                     raise ValueError(f"an index holds at most {checks.MAX_ROWS:,} rows, but reserve is {room:,}")
-                state = State.new(state.backend, state.table.form, room, vectors_on)
+                state = State.new(state.backend, state.table.spec, room, vectors_on)
             for batch in itertools.chain([first], batches):
                 if dtype is None and index.dtype not in ("float32", natural_dtype(batch)):
                     raise ValueError(
@@ -111,13 +112,13 @@ class Index(Snapshot):
             distinct, times = np.unique(numbers, return_counts=True)
             if len(distinct) < len(numbers):
                 raise ValueError(f"rows names row {distinct[times.argmax()]} more than once")
-            state = appended(state.bury(self._directory.find(state, numbers)), batch, numbers)
+            state = appended(state.mark_deleted(self._directory.find(state, numbers)), batch, numbers)
             self._publish(state)
 
     def remove(self, rows: Any) -> None:
         """Remove rows. Their numbers are not used again."""
         with self._writing() as state:
-            state = state.bury(self._directory.find(state, distinct_rows(rows, state.row_count))).compacted()
+            state = state.mark_deleted(self._directory.find(state, distinct_rows(rows, state.row_count))).compacted()
             self._publish(state)
 
     @contextmanager
@@ -128,7 +129,7 @@ class Index(Snapshot):
     def _publish(self, state: State) -> None:
         """Make a version current, first sketching its table if that is new."""
         if state.slots:
-            probe.require_sound(state.backend, state.table.form, state.table.vectors_on)
+            dense.require_sound(state.backend, state.table.spec, state.table.vectors_on)
         had_rows = self._state.slots > 0
         moved = state.table is not self._state.table or not had_rows
         current = state.with_sketches() if moved else state
@@ -146,6 +147,6 @@ def appended(state: State, batch: Array, rows: NDArray[np.int64] | None = None, 
     try:
         return state.append(batch, rows) if len(batch) else state
     except BadRow as bad:
-        why = checks.fault(batch[bad.position], state.table.form.dtype, state.table.form.metric)
+        why = checks.fault(batch[bad.position], state.table.spec.dtype, state.table.spec.metric)
         outcome = "added" if rows is None else "updated"
         raise ValueError(f"vectors[{first + bad.position}] {why}. Nothing was {outcome}.") from None

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from sluicedb import checks
-from sluicedb.arrays import STORAGE, Array, as_array, dtype_name, to_numpy
+from sluicedb.core import checks
+from sluicedb.core.arrays import STORAGE, Array, as_array, dtype_name, to_numpy
 
 
 def batches_of(vectors: Any) -> Iterable[Any]:

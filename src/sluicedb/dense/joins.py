@@ -8,14 +8,15 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from sluicedb.arrays import Array, is_tensor, like, to_numpy
-from sluicedb.backends.protocol import Found, Job, Plan
+from sluicedb.backends.protocols.backend import Plan, RangeHits, SearchJob
+from sluicedb.core.arrays import Array, is_tensor, like, to_numpy
+from sluicedb.core.hits import Hits, Pairs, worst_score
+from sluicedb.core.progress import progress
+from sluicedb.core.sizes import slices
 from sluicedb.dense.filters import allowed_slots
 from sluicedb.dense.search import Queries, check_queries, nearest, spread
-from sluicedb.dense.state import State, runs
-from sluicedb.hits import Hits, Pairs, worst_score
-from sluicedb.host import FEWER_QUERIES, Budget, require
-from sluicedb.progress import progress
+from sluicedb.dense.state import State
+from sluicedb.host.memory import FEWER_QUERIES, Budget, require
 
 ROOM = 2**21  # hits in one piece, unless one query has more
 BATCH = 4096
@@ -49,13 +50,13 @@ def range_pieces(
     state: State, allowed: Array | None, eligible: int, asked: Queries, threshold: float
 ) -> Iterator[tuple[Array, Array, Array]]:
     """For successive runs of queries: how many hits each has, then the scores and ids, by query and best first."""
-    least, xp = least_gain(state, threshold), state.backend.xp
+    least, xp = least_similarity(state, threshold), state.backend.xp
     with asked:
         if not eligible or asked.count > BATCH:  # no kernel would notice a bad one, or not soon
             check_queries(state, asked.batch)
         for part in _parts(state, asked.count):
             for _, count, found in collect(state, allowed, state.slots, eligible, asked.batch[part], least):
-                order = xp.argsort(_ranks(xp, found, state.table.form.metric))
+                order = xp.argsort(_ranks(xp, found, state.table.spec.metric))
                 owners = xp.asarray(found.queries, dtype=xp.int16)  # which sorts soonest
                 order = order[xp.argsort(owners[order], stable=True)]
                 yield np.bincount(to_numpy(owners), minlength=count), found.scores[order], found.ids[order]
@@ -94,7 +95,9 @@ def pair_pieces(state: State, threshold: float, exclude: Any, only: Any) -> Iter
     """Pairs, with the share of the work that is done. Bad arguments are refused before the first is asked for."""
     with state.backend.guard():
         allowed, _ = allowed_slots(state, exclude, only)
-        return guarded(state, _pair_pieces(state, least_gain(state, threshold), allowed, state.live_slots(allowed)))
+        return guarded(
+            state, _pair_pieces(state, least_similarity(state, threshold), allowed, state.live_slots(allowed))
+        )
 
 
 def _pair_pieces(state: State, least: float, allowed: Array | None, slots: Array) -> Iterator[tuple[Pairs, float]]:
@@ -117,7 +120,7 @@ def knn_graph(state: State, k: int) -> Hits:
     require_graph(state.row_count, k)
     scores, ids = np.empty((state.row_count, k), np.float32), np.empty((state.row_count, k), np.int64)
     if state.live < state.row_count:
-        scores[:], ids[:] = worst_score(table.form.metric), -1
+        scores[:], ids[:] = worst_score(table.spec.metric), -1
 
     def file(rows: Array, its_scores: Array, its_ids: Array) -> None:
         scores[rows], ids[rows] = its_scores, its_ids
@@ -142,7 +145,7 @@ def require_graph(rows: int, k: int) -> None:
     require(12 * rows * k + pieces, f"{rows * k:,} neighbours", "lower k, or search for index.gather(rows) in batches")
 
 
-def _ranks(xp: Any, found: Found, metric: str) -> Array:
+def _ranks(xp: Any, found: RangeHits, metric: str) -> Array:
     """Integers that are lower for better hits."""
     bits = (found.scores if metric == "l2" else 0 - found.scores).view(xp.int32)
     return xp.asarray(bits ^ (bits >> 31 & 0x7FFFFFFF), dtype=xp.int64) << 31 | found.ids
@@ -155,10 +158,10 @@ def split(values: Array, sizes: Array) -> Iterable[Array]:
 
 
 def _parts(state: State, count: int, most: int = BATCH) -> Iterator[slice]:
-    return runs(count, min(most, 2**23 // state.table.form.dim))
+    return slices(count, min(most, 2**23 // state.table.spec.dim))
 
 
-def least_gain(state: State, threshold: Any) -> float:
+def least_similarity(state: State, threshold: Any) -> float:
     number: Any = threshold.item() if getattr(threshold, "ndim", None) == 0 else threshold
     if not issubclass(type(number), numbers.Real):
         raise TypeError(f"threshold must be a number, not {threshold!r}")
@@ -166,29 +169,32 @@ def least_gain(state: State, threshold: Any) -> float:
         raise ValueError("threshold must not be NaN")
     with np.errstate(all="ignore"):
         rounded = float(np.float32(float(max(-1e39, min(number, 1e39)))))
-    return min(-rounded if state.table.form.metric == "l2" else rounded, FLOAT32_MAX)  # no score comes near that
+    return min(-rounded if state.table.spec.metric == "l2" else rounded, FLOAT32_MAX)  # no score comes near that
 
 
 def collect(
     state: State, allowed: Array | None, slots: int, eligible: int, queries: Array, least: float
-) -> Iterator[tuple[int, int, Found]]:
+) -> Iterator[tuple[int, int, RangeHits]]:
     """The hits of successive runs of queries, each with its first query and its length."""
     backend, planner = state.backend, state.planner
     if not eligible:
         positions, scores, ids = (backend.empty((0,), kind) for kind in ("int32", "float32", "int64"))
-        yield 0, len(queries), Found(positions, scores, ids, 0)
+        yield 0, len(queries), RangeHits(positions, scores, ids, 0)
         return
     # A few queries go first if they might have very many hits, to see how many more will fit a piece.
-    first, size = 0, len(queries) if planner.knows(Job(slots, eligible, 1, 1, least)) else max(8, ROOM // eligible)
+    first, size = (
+        0,
+        len(queries) if planner.knows(SearchJob(slots, eligible, 1, 1, least)) else max(8, ROOM // eligible),
+    )
 
-    def run(job: Job, plan: Plan, room: int) -> tuple[Found, float]:
+    def run(job: SearchJob, plan: Plan, room: int) -> tuple[RangeHits, float]:
         return backend.collect(state.table, allowed, spread(queries[first : first + size], job.batch), job, plan, room)
 
     while first < len(queries):
-        job = Job(slots, eligible, min(size, len(queries) - first), 1, least)
+        job = SearchJob(slots, eligible, min(size, len(queries) - first), 1, least)
         plan = planner.tried(job, lambda pilot, plan: run(pilot, plan, 0)[1])
-        found, survivors = run(job, plan, min(ROOM, job.batch * eligible))
-        planner.observe(job, plan, survivors)
+        found, candidates = run(job, plan, min(ROOM, job.batch * eligible))
+        planner.observe(job, plan, candidates)
         size = max(1, job.batch * ROOM // (2 * found.total + 1))
         if found.total > ROOM and job.batch == 1:
             found = run(job, plan, found.total)[0]

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from sluicedb.arrays import Array
-from sluicedb.backends.protocol import ALIGN, PLACES, RUN_BYTES, Backend, Form, Table
-from sluicedb.host import LARGE_BYTES, free_host_bytes
+from sluicedb.backends.protocols.backend import ALIGN, PLACES, RUN_BYTES, Backend, Table, VectorSpec
+from sluicedb.core.arrays import Array
+from sluicedb.host.memory import LARGE_BYTES, free_host_bytes
 
 ROW_BYTES = 12  # of bookkeeping, and as many again beside a sketch's codes
 HEADROOM = 1 + 1 / 64  # for a table's first rows, and whenever there is no memory for more
@@ -19,19 +19,19 @@ def checked(vectors_on: Any) -> str:
     return vectors_on
 
 
-def pick(backend: Backend, form: Form, rows: int, vectors_on: str = "auto", leaving: Table | None = None) -> str:
+def pick(backend: Backend, spec: VectorSpec, rows: int, vectors_on: str = "auto", leaving: Table | None = None) -> str:
     """The place for so many rows. `leaving` is a table that will be released before they are sketched.
 
     A sketch on the device, with the vectors in host memory, is searched sooner than the vectors with no sketch.
     """
     if vectors_on != "auto":
         return vectors_on
-    vectors = int(rows * form.row_bytes * HEADROOM)
+    vectors = int(rows * spec.row_bytes * HEADROOM)
     if vectors < LARGE_BYTES:
         return "device"
     left = backend.free_bytes() - backend.scratch_bytes - vectors - rows * ROW_BYTES
     released = leaving.vectors.nbytes if leaving and leaving.vectors_on == "device" else 0
-    if left >= max(0, rows * (form.dim + ROW_BYTES) - released):
+    if left >= max(0, rows * (spec.dim + ROW_BYTES) - released):
         return "device"
     if suits_host(vectors):
         return "host"
@@ -42,16 +42,16 @@ def suits_host(size: int) -> bool:
     return size <= HOST_SHARE * free_host_bytes()
 
 
-def allocate(backend: Backend, form: Form, room: float, place: str, vectors: Array = None) -> Table:
+def allocate(backend: Backend, spec: VectorSpec, room: float, place: str, vectors: Array = None) -> Table:
     """An empty table, or one round `vectors` that are already in their place."""
     capacity = min(-(-int(room) // ALIGN) * ALIGN, 2**31)
     return Table(
-        form,
-        vectors=backend.keep((capacity, form.dim), form.dtype, place) if vectors is None else vectors,
+        spec,
+        vectors=backend.keep((capacity, spec.dim), spec.dtype, place) if vectors is None else vectors,
         norms=backend.empty((capacity,), "float32"),
         rows=backend.empty((capacity,), "int32"),
         dead=backend.empty((capacity,), "int32"),
-        centre=backend.put(np.zeros(form.dim)),
+        centre=backend.put(np.zeros(spec.dim)),
         vectors_on=place,
     )
 

@@ -4,9 +4,9 @@ import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from sluicedb import checks
-from sluicedb.arrays import Array, dtype_name, is_tensor
-from sluicedb.backends.protocol import Backend
+from sluicedb.backends.protocols.backend import Backend
+from sluicedb.core import checks
+from sluicedb.core.arrays import Array, dtype_name, is_tensor
 
 
 class RowSet:

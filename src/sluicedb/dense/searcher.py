@@ -4,13 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from sluicedb.arrays import Array, like
-from sluicedb.backends.protocol import Job
+from sluicedb.backends.protocols.backend import SearchJob
+from sluicedb.core.arrays import Array, like
+from sluicedb.core.hits import Hits, empty_hits
 from sluicedb.dense.filters import slot_mask
 from sluicedb.dense.planner import PILOT_BATCH
 from sluicedb.dense.search import Queries, try_out
 from sluicedb.dense.state import State
-from sluicedb.hits import Hits, empty_hits
 
 
 class Searcher:
@@ -25,7 +25,7 @@ class Searcher:
         if not state.live:
             raise ValueError("a searcher needs an index with at least one row, as it does not see later writes")
         self._state, self.batch, self.k = state, batch, min(k, state.live)
-        backend, job = state.backend, Job(state.slots, state.slots, batch, self.k)
+        backend, job = state.backend, SearchJob(state.slots, state.slots, batch, self.k)
         with backend.guard():
             # The plan cannot change later, so stored rows stand in for queries on any screen that is yet untried.
             rows = state.table.vectors[backend.put(np.arange(PILOT_BATCH) * state.slots // PILOT_BATCH)]

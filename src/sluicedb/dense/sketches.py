@@ -8,25 +8,25 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from sluicedb import bounds
-from sluicedb.arrays import Array, to_numpy
-from sluicedb.backends.protocol import PLACES, Backend, Sketch, Table
-from sluicedb.bounds import Tier
+from sluicedb.backends.protocols.backend import PLACES, Backend, Sketch, Table
+from sluicedb.core import bounds
+from sluicedb.core.arrays import Array, to_numpy
+from sluicedb.core.bounds import Tier
 from sluicedb.dense.placement import scratch_bytes, suits_host
 
 SAMPLE_ROWS = 1024
 SAMPLE_COMPONENTS = 2**20
 TERM_BYTES = 8  # a row's scale and error, in each sketch
-LEAN_BYTES = 4
+BIAS_BYTES = 4
 
 
 def wanted_tiers(backend: Backend, table: Table) -> list[Tier]:
     """The sketches, most useful first, that stay within 1.5 bytes a component plus 32 a row once padded.
 
-    The CPU reads every survivor's vector, and the 4-bit sketch lets too many through for vectors that are on disk.
+    The CPU reads every candidate's vector, and the 4-bit sketch lets too many through for vectors that are on disk.
     """
-    dim, paged = table.form.dim, backend.name == "cpu" and table.vectors_on == "disk"
-    tiers, left = [], 1.5 * dim + 32 - LEAN_BYTES
+    dim, paged = table.spec.dim, backend.name == "cpu" and table.vectors_on == "disk"
+    tiers, left = [], 1.5 * dim + 32 - BIAS_BYTES
     for tier in (Tier.INT8,) if paged else (Tier.INT8, Tier.INT4):
         left -= math.prod(backend.code_shape(1024, dim, tier)) // 1024 + TERM_BYTES
         if left >= 0:
@@ -46,7 +46,7 @@ def sketched(backend: Backend, table: Table, slots: int) -> Table:
     centre = _centre(sample)
     capacity = len(table.rows)
     with suppress(MemoryError):
-        bare = replace(table, lean=backend.empty((capacity,), "float32"), sketches={}, codes_on="device")
+        bare = replace(table, bias=backend.empty((capacity,), "float32"), sketches={}, codes_on="device")
         bare = replace(bare, centre=backend.put(centre), centre_norm=float(np.linalg.norm(centre)))
         for tier in wanted_tiers(backend, table):
             scale, error = backend.empty((capacity,), "float32"), backend.empty((capacity,), "float32")
@@ -61,7 +61,7 @@ def sketched(backend: Backend, table: Table, slots: int) -> Table:
 
 
 def _codes(backend: Backend, table: Table, tier: Tier) -> tuple[Array, str]:
-    shape = backend.code_shape(len(table.rows), table.form.dim, tier)
+    shape = backend.code_shape(len(table.rows), table.spec.dim, tier)
     *nearer, last = PLACES[: 1 if table.sketches else 1 + PLACES.index(table.vectors_on)]
     for place in nearer:
         if place == "device" or suits_host(math.prod(shape)):
@@ -71,10 +71,10 @@ def _codes(backend: Backend, table: Table, tier: Tier) -> tuple[Array, str]:
 
 
 def _sample(backend: Backend, table: Table, slots: int) -> NDArray[np.float64]:
-    size = min(slots, SAMPLE_ROWS, SAMPLE_COMPONENTS // table.form.dim)
+    size = min(slots, SAMPLE_ROWS, SAMPLE_COMPONENTS // table.spec.dim)
     picked = np.random.default_rng(0).choice(slots, size, replace=False)
     sample = to_numpy(table.vectors[backend.put(picked)]).astype(np.float64)
-    return sample / _norms(sample)[:, None] if table.form.metric == "cosine" else sample
+    return sample / _norms(sample)[:, None] if table.spec.metric == "cosine" else sample
 
 
 def _centre(sample: NDArray[np.float64]) -> NDArray[np.float64]:

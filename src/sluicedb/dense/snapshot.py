@@ -5,9 +5,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from sluicedb import checks
-from sluicedb.arrays import Array
-from sluicedb.backends.protocol import Device
+from sluicedb.backends.protocols.backend import Device
+from sluicedb.core import checks
+from sluicedb.core.arrays import Array
+from sluicedb.core.hits import Hits, Pairs
+from sluicedb.core.tables import html_table
 from sluicedb.dense import groups as grouping
 from sluicedb.dense import joins, pieces, storage
 from sluicedb.dense.filters import allowed_slots
@@ -17,8 +19,6 @@ from sluicedb.dense.rowset import RowSet
 from sluicedb.dense.search import Queries, nearest
 from sluicedb.dense.searcher import Searcher
 from sluicedb.dense.state import State
-from sluicedb.hits import Hits, Pairs
-from sluicedb.tables import html_table
 
 
 @dataclass(frozen=True)
@@ -49,17 +49,17 @@ class Snapshot:
     @property
     def dim(self) -> int:
         """How many components a vector has."""
-        return self._state.table.form.dim
+        return self._state.table.spec.dim
 
     @property
     def metric(self) -> str:
         """One of "cosine", "dot" and "l2"."""
-        return self._state.table.form.metric
+        return self._state.table.spec.metric
 
     @property
     def dtype(self) -> str:
         """How the vectors are stored: as "float32", "float16" or "bfloat16"."""
-        return self._state.table.form.dtype
+        return self._state.table.spec.dtype
 
     @property
     def device(self) -> Device:

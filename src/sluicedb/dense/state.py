@@ -14,16 +14,16 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from sluicedb import bounds, checks
-from sluicedb.arrays import Array, to_numpy
-from sluicedb.backends.protocol import Backend, Form, Table
+from sluicedb.backends.protocols.backend import Backend, Table, VectorSpec
+from sluicedb.core import bounds, checks
+from sluicedb.core.arrays import Array, to_numpy
+from sluicedb.core.sizes import CHUNK_BYTES, slices
 from sluicedb.dense import placement
 from sluicedb.dense.placement import HEADROOM
 from sluicedb.dense.planner import Planner
 from sluicedb.dense.sketches import sketched, wanted_tiers
 
 GROWTHS = (1.5, 1.125)  # the first for which there is memory
-CHUNK_BYTES = 2**26
 
 
 class BadRow(Exception):
@@ -33,14 +33,9 @@ class BadRow(Exception):
         self.position = position
 
 
-def runs(count: int, step: int = CHUNK_BYTES // 8) -> Iterator[slice]:
-    """Ranges that cover a count. By default they suit flags and row numbers, which torch widens to 64 bits."""
-    return (slice(start, min(start + step, count)) for start in range(0, count, step))
-
-
-def chunks(count: int, form: Form) -> Iterator[slice]:
+def chunks(count: int, spec: VectorSpec) -> Iterator[slice]:
     """Ranges of rows small enough to convert or copy without much memory."""
-    return runs(count, CHUNK_BYTES // (4 * form.dim + 16))
+    return slices(count, CHUNK_BYTES // (4 * spec.dim + 16))
 
 
 @dataclass(frozen=True)
@@ -58,8 +53,8 @@ class State:
     _derived: dict[str, Array] = field(default_factory=dict, init=False, compare=False)
 
     @classmethod
-    def new(cls, backend: Backend, form: Form, room: int = 0, vectors_on: str = "auto") -> Self:
-        table = placement.allocate(backend, form, room * HEADROOM, placement.pick(backend, form, room, vectors_on))
+    def new(cls, backend: Backend, spec: VectorSpec, room: int = 0, vectors_on: str = "auto") -> Self:
+        table = placement.allocate(backend, spec, room * HEADROOM, placement.pick(backend, spec, room, vectors_on))
         return cls(backend, table, Planner(backend, table), vectors_on=vectors_on)
 
     @property
@@ -82,7 +77,7 @@ class State:
         if self.dead and "alive" not in self._derived:
             mask = self.backend.empty((self.slots,), "bool")
             mask[:] = True
-            for part in runs(self.dead):
+            for part in slices(self.dead):
                 mask[self.table.dead[part]] = False
             self.backend.wait()
             self._derived.setdefault("alive", mask)
@@ -107,11 +102,11 @@ class State:
     def live_chunks(self) -> Iterable[Callable[[Array], Array]]:
         """Functions that each pick the next live entries out of one of the table's buffers."""
         alive = self.alive
-        for part in chunks(self.slots, self.table.form):
+        for part in chunks(self.slots, self.table.spec):
             at = part if alive is None else self.backend.xp.where(alive[part])[0] + part.start
             yield lambda buffer, at=at: buffer[at]  # type: ignore[misc]
 
-    def bury(self, slots: NDArray[Any]) -> Self:
+    def mark_deleted(self, slots: NDArray[Any]) -> Self:
         self.table.dead[self.dead : self.dead + len(slots)] = self.backend.put(slots.astype(np.int32))
         return replace(self, dead=self.dead + len(slots))
 
@@ -124,13 +119,13 @@ class State:
         shared = self.table.vectors_on == "disk" and self.process != os.getpid()  # a fork does not copy a mapped file
         state = self._moved(count) if shared or self.slots + count > len(self.table.rows) else self
         table, start, direct = state.table, state.slots, state.table.vectors_on == "device"
-        for part in chunks(count, table.form):
+        for part in chunks(count, table.spec):
             into = slice(start + part.start, start + part.stop)
-            shape = part.stop - part.start, table.form.dim
-            stored = table.vectors[into] if direct else backend.empty(shape, table.form.dtype)
+            shape = part.stop - part.start, table.spec.dim
+            stored = table.vectors[into] if direct else backend.empty(shape, table.spec.dtype)
             backend.assign(stored, vectors[part])
             squares = backend.squares(stored)
-            good = bounds.acceptable(squares, table.form.metric == "cosine")
+            good = bounds.acceptable(squares, table.spec.metric == "cosine")
             if not good.all():
                 raise BadRow(part.start + int(to_numpy(good).argmin()))
             if not direct:
@@ -171,9 +166,9 @@ class State:
     def _roomy(self, rows: int, vectors_on: str) -> Table:
         """An empty table for these rows, with as much room to grow as would not have sent them elsewhere."""
         backend, old = self.backend, self.table
-        place = placement.pick(backend, old.form, rows, vectors_on, old)
+        place = placement.pick(backend, old.spec, rows, vectors_on, old)
         for growth in GROWTHS if self.slots else ():
-            if placement.pick(backend, old.form, int(rows * growth), vectors_on, old) == place:
+            if placement.pick(backend, old.spec, int(rows * growth), vectors_on, old) == place:
                 with suppress(MemoryError):
-                    return placement.allocate(backend, old.form, rows * growth, place)
-        return placement.allocate(backend, old.form, rows * HEADROOM, place)
+                    return placement.allocate(backend, old.spec, rows * growth, place)
+        return placement.allocate(backend, old.spec, rows * HEADROOM, place)

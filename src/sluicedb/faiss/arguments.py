@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from sluicedb import checks
-from sluicedb.arrays import Array, as_array, dtype_name, like, to_numpy
+from sluicedb.core import checks
+from sluicedb.core.arrays import Array, as_array, dtype_name, like, to_numpy
 from sluicedb.faiss import absent
 from sluicedb.faiss.errors import ArgumentError
 

@@ -7,12 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from sluicedb import checks, host
-from sluicedb.arrays import Array, dtype_name, is_tensor
 from sluicedb.backends import choose
-from sluicedb.backends.cpu.memory import as_float32
-from sluicedb.backends.cpu.normalise import normalise
-from sluicedb.backends.protocol import Form
+from sluicedb.backends.cpu.dense.normalise import normalise
+from sluicedb.backends.protocols.backend import VectorSpec
+from sluicedb.core import checks
+from sluicedb.core.arrays import Array, dtype_name, is_tensor
 from sluicedb.dense import placement
 from sluicedb.dense.planner import Planner
 from sluicedb.dense.snapshot import Snapshot
@@ -26,6 +25,8 @@ from sluicedb.faiss.flat import IndexFlat
 from sluicedb.faiss.index import Index
 from sluicedb.faiss.labels import Labels
 from sluicedb.faiss.stored import StoredIndex
+from sluicedb.host import memory
+from sluicedb.host.buffers import as_float32
 from sluicedb.ivfpq.coder import Coder
 from sluicedb.ivfpq.lists import Lists
 from sluicedb.ivfpq.quantiser import Quantiser
@@ -54,10 +55,10 @@ def pairwise_distances(xq: Any, xb: Any, metric: int = METRIC_L2, metric_arg: fl
     rows = arguments.matrix(xb, checks.dimension(queries.shape[1]), "xb")
     (backend, device), (count, d), name = choose("cpu"), rows.shape, METRICS[arguments.metric_type(metric)]
     size, what = 4 * len(queries) * count, f"{len(queries):,} x {count:,} distances"
-    host.require(size, what, "pass fewer rows of xq at a time, or use knn")
+    memory.require(size, what, "pass fewer rows of xq at a time, or use knn")
     values.measured(queries, "xq")
     narrow, squares = values.measured(rows, "xb")
-    table = placement.allocate(backend, Form(d, name, "float32"), count, "device", narrow)
+    table = placement.allocate(backend, VectorSpec(d, name, "float32"), count, "device", narrow)
     table.norms[:count], table.rows[:count] = np.sqrt(squares), np.arange(count)
     return Snapshot(State(backend, table, Planner(backend, table), slots=count, row_count=count), device).scores(
         queries

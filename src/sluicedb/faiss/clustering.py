@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from sluicedb.arrays import Array, to_numpy
 from sluicedb.backends import choose
-from sluicedb.backends.protocol import Backend
+from sluicedb.backends.protocols.backend import Backend
+from sluicedb.core.arrays import Array, to_numpy
 from sluicedb.faiss import absent, arguments
 from sluicedb.faiss.errors import ArgumentError
 from sluicedb.faiss.flat import IndexFlat, IndexFlatIP, IndexFlatL2

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from sluicedb.arrays import Array
+from sluicedb.core.arrays import Array
 from sluicedb.faiss import arguments
 from sluicedb.faiss.codes import CodedStore
 from sluicedb.faiss.contents import Contents

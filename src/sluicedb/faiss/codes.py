@@ -6,16 +6,16 @@ from typing import Self
 
 import numpy as np
 
-from sluicedb.arrays import Array, to_numpy
 from sluicedb.backends import choose
-from sluicedb.backends.protocol import Backend
+from sluicedb.backends.protocols.backend import Backend
+from sluicedb.core.arrays import Array, to_numpy
+from sluicedb.core.sizes import slices
 from sluicedb.dense import index as dense
-from sluicedb.dense.state import runs
 from sluicedb.faiss.arguments import Ids
 from sluicedb.faiss.contents import Probing
 from sluicedb.faiss.ranges import sort_by_list, sort_by_row
 from sluicedb.faiss.values import Explaining
-from sluicedb.host import FEWER_QUERIES
+from sluicedb.host.memory import FEWER_QUERIES
 from sluicedb.ivfpq import search
 from sluicedb.ivfpq.coder import Coder
 from sluicedb.ivfpq.lists import Batch, Lists
@@ -54,7 +54,7 @@ class CodedStore:
             self._centroids.append(dense.Index.build(self.quantiser.centroids, self.quantiser.probing, device="cpu"))
         x, scores, rows = to_numpy(x), np.empty((len(x), k), np.float32), np.empty((len(x), k), np.int64)
         sizes = self.lists.sizes if allowed is None else self._selected_sizes(allowed)
-        for part in runs(len(x), max(1, 2**22 // min(probing.nprobe, len(sizes)))):
+        for part in slices(len(x), max(1, 2**22 // min(probing.nprobe, len(sizes)))):
             seen = sizes[self._centroids[0].search(x[part], probing.nprobe).ids].cumsum(axis=1)
             probes = (seen[:, :-1] < probing.max_codes).sum(axis=1) + 1
             for count in np.unique(probes).tolist():

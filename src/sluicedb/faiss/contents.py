@@ -2,7 +2,7 @@
 
 from typing import NamedTuple, Protocol, Self
 
-from sluicedb.arrays import Array
+from sluicedb.core.arrays import Array
 from sluicedb.faiss.arguments import Ids
 from sluicedb.faiss.labels import Labels
 

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from sluicedb import host
 from sluicedb.faiss.arguments import Ids
 from sluicedb.faiss.errors import FormatError
 from sluicedb.faiss.streams import Source
+from sluicedb.host import memory
 
 
 class Cursor:
@@ -35,10 +35,10 @@ class Cursor:
         self._at += size
         return self._at - size
 
-    def numbers(self, form: str) -> tuple[Any, ...]:
-        data = bytearray(struct.calcsize(f"<{form}"))
+    def numbers(self, spec: str) -> tuple[Any, ...]:
+        data = bytearray(struct.calcsize(f"<{spec}"))
         self._read(self.skip(len(data), "the next field"), memoryview(data))
-        return struct.unpack(f"<{form}", data)
+        return struct.unpack(f"<{spec}", data)
 
     def tag(self) -> bytes:
         return bytes(self.numbers("4s")[0])
@@ -54,7 +54,7 @@ class Cursor:
 
     def gathered(self, starts: Ids, sizes: Ids) -> NDArray[np.uint8]:
         """Some stretches of what has been skipped, end to end."""
-        host.require(total := int(sizes.sum()))
+        memory.require(total := int(sizes.sum()))
         joined, done = np.empty(total, np.uint8), 0
         view = joined.data
         for start, size in zip(starts.tolist(), sizes.tolist(), strict=True):

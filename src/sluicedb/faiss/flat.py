@@ -5,9 +5,8 @@ from typing import Self
 
 import numpy as np
 
-from sluicedb import host
-from sluicedb.arrays import Array, to_numpy
-from sluicedb.backends.protocol import Form
+from sluicedb.backends.protocols.backend import VectorSpec
+from sluicedb.core.arrays import Array, to_numpy
 from sluicedb.dense import index as dense
 from sluicedb.dense.state import chunks
 from sluicedb.faiss.arguments import METRIC_INNER_PRODUCT, METRIC_L2, METRICS, Ids
@@ -16,7 +15,8 @@ from sluicedb.faiss.index import Index
 from sluicedb.faiss.labels import Labels
 from sluicedb.faiss.ranges import sort_by_row
 from sluicedb.faiss.stored import IndexFlatCodes
-from sluicedb.host import FEWER_QUERIES
+from sluicedb.host import memory
+from sluicedb.host.memory import FEWER_QUERIES
 
 PLACE = "device"  # as in Faiss, vectors that do not fit there are an error
 
@@ -35,7 +35,7 @@ class FlatStore:
         rows: Array
         scores, rows = zip(*self.snapshot.search_range(to_numpy(x), limit, only=allowed), strict=True)
         counts = np.fromiter(map(len, rows), np.int64, len(rows))
-        host.require(12 * (total := int(counts.sum())), f"{total:,} hits", FEWER_QUERIES)
+        memory.require(12 * (total := int(counts.sum())), f"{total:,} hits", FEWER_QUERIES)
         scores, rows = np.concatenate(scores), np.concatenate(rows)  # which frees the pieces before the sort
         sort_by_row(counts, scores, rows)
         return counts, scores, rows
@@ -45,8 +45,8 @@ class FlatStore:
 
     def batches(self, rows: Ids) -> Iterable[Array]:
         """The vectors of rows in rising order, a bounded piece at a time. They may be views, and on the device."""
-        form = Form(self.snapshot.dim, self.snapshot.metric, self.snapshot.dtype)
-        return (self._read(rows, part) for part in chunks(len(rows), form))
+        spec = VectorSpec(self.snapshot.dim, self.snapshot.metric, self.snapshot.dtype)
+        return (self._read(rows, part) for part in chunks(len(rows), spec))
 
     def _read(self, rows: Ids, part: slice) -> Array:
         whole = len(rows) == self.snapshot.row_count
@@ -69,7 +69,7 @@ class FlatStore:
         if not self.snapshot.row_count:
             return self.filled(len(rows), other.batches(rows))
         size = 4 * len(rows) * other.snapshot.dim * (len(rows) < other.snapshot.row_count)
-        host.require(size, f"a copy of {len(rows):,} vectors", "add them in batches with reconstruct_n")
+        memory.require(size, f"a copy of {len(rows):,} vectors", "add them in batches with reconstruct_n")
         return self.added(other._read(rows, slice(None))) if len(rows) else self
 
     def without(self, rows: Ids) -> Self:

@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import numpy as np
 
-from sluicedb import host
-from sluicedb.arrays import Array, is_tensor, like, to_numpy
+from sluicedb.core.arrays import Array, is_tensor, like, to_numpy
 from sluicedb.faiss import arguments, selectors, values
 from sluicedb.faiss.arguments import METRIC_L2, Float32, Ids
 from sluicedb.faiss.contents import Probing, Store
@@ -15,7 +14,8 @@ from sluicedb.faiss.errors import RefusedError
 from sluicedb.faiss.labels import NONE, Labels
 from sluicedb.faiss.parameters import SearchParameters
 from sluicedb.faiss.vectors import Pointer
-from sluicedb.host import FEWER_QUERIES
+from sluicedb.host import memory
+from sluicedb.host.memory import FEWER_QUERIES
 
 if TYPE_CHECKING:
     from sluicedb.faiss.stored import StoredIndex
@@ -167,7 +167,7 @@ class Index:
             if found is not None:
                 lims[1:][good], scores, rows = found
         lims = lims.cumsum(dtype=np.int64 if is_tensor(x) else np.uint64)
-        host.require(labels.lookup_bytes * len(rows), f"{len(rows):,} hits", FEWER_QUERIES)
+        memory.require(labels.lookup_bytes * len(rows), f"{len(rows):,} hits", FEWER_QUERIES)
         return like(lims, x), like(scores, x), like(labels.of_rows(rows), x)
 
     def reconstruct(self, key: int, x: Array = None) -> Array:
@@ -192,7 +192,7 @@ class Index:
         """Count the copies of each vector, the code that it is decoded from, and the numbers that lead to that."""
         base = self._base
         size = count * (4 * base._d * copies + base._decoding_bytes() + LOOKUP_BYTES)
-        host.require(size, f"{count:,} vectors", "reconstruct fewer at a time")
+        memory.require(size, f"{count:,} vectors", "reconstruct fewer at a time")
 
     def _reconstruct_range(self, first: int, count: int) -> Array:
         return self._lookup(np.arange(first, first + count))
@@ -224,13 +224,13 @@ class Index:
         base = self._base
         store, queries, k = self._trained(store), arguments.matrix(x, base._d), arguments.count(k, "k")
         if len(queries) * k > MANY_HITS and not (labels.plain and getattr(queries, "is_cuda", False)):
-            host.require_hits(len(queries) * k, 12 + labels.lookup_bytes)
+            memory.require_hits(len(queries) * k, 12 + labels.lookup_bytes)
         how = self._options(labels, params)
         good, found = values.search_finite(lambda some: store.search(some, k, *how), queries)
         scores, rows = found or NO_HITS
         worst = FLOAT32_MAX if base._metric == METRIC_L2 else -FLOAT32_MAX
         if rows.shape != (len(queries), k):
-            host.require_hits(len(queries) * k, 12 + labels.lookup_bytes)
+            memory.require_hits(len(queries) * k, 12 + labels.lookup_bytes)
             some = to_numpy(scores), to_numpy(rows)
             scores, rows = np.full((len(queries), k), worst, np.float32), np.full((len(queries), k), -1, np.int64)
             scores[good, : some[1].shape[1]], rows[good, : some[1].shape[1]] = some

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from sluicedb import checks
-from sluicedb.arrays import Array, to_numpy
-from sluicedb.backends.protocol import Backend
+from sluicedb.backends.protocols.backend import Backend
+from sluicedb.core import checks
+from sluicedb.core.arrays import Array, to_numpy
 from sluicedb.faiss import absent, arguments, clustering
 from sluicedb.faiss.arguments import METRIC_INNER_PRODUCT, METRIC_L2, METRICS, Ids
 from sluicedb.faiss.coded import CodedIndex

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sluicedb.arrays import Array
-from sluicedb.backends.protocol import Backend
+from sluicedb.backends.protocols.backend import Backend
+from sluicedb.core.arrays import Array
 from sluicedb.faiss.arguments import Ids
 from sluicedb.faiss.idset import Flags
 from sluicedb.faiss.selectors import IDSelector

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from sluicedb import checks, host
-from sluicedb.arrays import Array, like, to_numpy
 from sluicedb.backends import choose
-from sluicedb.backends.protocol import Backend
+from sluicedb.backends.protocols.backend import Backend
+from sluicedb.core import checks
+from sluicedb.core.arrays import Array, like, to_numpy
 from sluicedb.faiss import absent, arguments, clustering
 from sluicedb.faiss.arguments import METRIC_L2, METRICS
 from sluicedb.faiss.coded import CodedIndex
@@ -19,6 +19,7 @@ from sluicedb.faiss.parameters import ClusteringParameters, SearchParameters, Se
 from sluicedb.faiss.stored import IndexFlatCodes
 from sluicedb.faiss.values import Explaining, check_rows
 from sluicedb.faiss.vectors import Vector
+from sluicedb.host import memory
 from sluicedb.ivfpq.coder import Coder
 from sluicedb.ivfpq.quantiser import MOST_BITS, Quantiser
 from sluicedb.ivfpq.training import train_codebooks
@@ -67,7 +68,7 @@ class ProductQuantizer:
         packed = to_numpy(arguments.matrix(codes, self.code_size, "codes"))
         if packed.dtype != np.uint8:
             raise TypeError(f"codes must be uint8, not {packed.dtype}")
-        host.require(4 * len(packed) * self.d, f"{len(packed):,} vectors", "decode fewer at a time")
+        memory.require(4 * len(packed) * self.d, f"{len(packed):,} vectors", "decode fewer at a time")
         return like(
             Coder(choose("cpu")[0], self._quantiser("l2")).decode(np.zeros(len(packed), np.int32), packed), codes
         )

@@ -3,7 +3,7 @@
 import operator
 
 from sluicedb.backends import choose
-from sluicedb.backends.cpu import threads
+from sluicedb.host import threads
 
 MOST_THREADS = threads.CORES
 

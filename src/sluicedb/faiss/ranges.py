@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from sluicedb.arrays import Array, to_numpy
-from sluicedb.dense.state import runs
+from sluicedb.core.arrays import Array, to_numpy
+from sluicedb.core.sizes import slices
 from sluicedb.faiss.arguments import Ids
 from sluicedb.ivfpq.lists import Lists
 from sluicedb.ivfpq.quantiser import Quantiser
@@ -39,7 +39,7 @@ def sort_by_list(lists: Lists, x: Array, counts: Ids, scores: Array, rows: Ids) 
 def _coarse_distances(quantiser: Quantiser, x: Array, queries: Ids, list_ids: Ids) -> NDArray[np.float64]:
     """For pairs of a query and a list, a number that is lower for the list that is probed earlier."""
     distances = np.empty(len(queries))
-    for part in runs(len(queries), max(1, COMPONENTS // quantiser.dim)):
+    for part in slices(len(queries), max(1, COMPONENTS // quantiser.dim)):
         some, centroids = x[queries[part]].astype(np.float32, copy=False), quantiser.centroids[list_ids[part]]
         if quantiser.probing == "l2":
             some -= centroids

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from sluicedb.backends.protocol import Form
+from sluicedb.backends.protocols.backend import VectorSpec
 from sluicedb.dense.state import chunks
 from sluicedb.faiss import absent, arguments, layout, streams, values
 from sluicedb.faiss.arguments import METRIC_L2, Ids
@@ -107,7 +107,7 @@ class _Reader(Cursor):
         index, (d, count) = (IndexFlatL2 if header.metric == METRIC_L2 else IndexFlatIP)(header.d), header[:2]
         self.expect("the number of floats", self.numbers("Q")[0], count * d)
         self.require(4 * count * d, "the vectors")
-        parts = chunks(count, Form(d, "l2", "float32"))
+        parts = chunks(count, VectorSpec(d, "l2", "float32"))
         batches = (self.array((part.stop - part.start, d), "<f4", "the vectors") for part in parts)
         assert isinstance(index._contents.store, FlatStore)
         index._contents = Contents(index._contents.store.filled(count, batches), Labels(count))

@@ -9,7 +9,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from sluicedb.arrays import as_array, to_numpy
+from sluicedb.core.arrays import as_array, to_numpy
 from sluicedb.faiss import arguments
 from sluicedb.faiss.arguments import Ids
 from sluicedb.faiss.idset import Flags, IdSet

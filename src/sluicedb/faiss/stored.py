@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, ClassVar, Self
 
-from sluicedb import checks
 from sluicedb.backends import choose
+from sluicedb.core import checks
+from sluicedb.core.write_lock import WriteLock
 from sluicedb.faiss import arguments
 from sluicedb.faiss.arguments import METRICS, Ids
 from sluicedb.faiss.contents import Contents, Probing, Store
@@ -14,7 +15,6 @@ from sluicedb.faiss.index import Index, checked
 from sluicedb.faiss.labels import Labels
 from sluicedb.faiss.parameters import SearchParameters
 from sluicedb.faiss.selectors import IDSelector, IDSelectorBatch
-from sluicedb.write_lock import WriteLock
 
 NO_PROBING = Probing()
 

@@ -11,9 +11,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from sluicedb import host
 from sluicedb.faiss.errors import ArgumentError, FileError, MissingFileError, RefusedError
 from sluicedb.files import local_path, replacing
+from sluicedb.host import memory
 
 BLOCK = 2**20
 
@@ -142,8 +142,8 @@ class _Stream:
     def reach(self, stop: int) -> int:
         size = self._kept.seek(0, os.SEEK_END)
         while size < stop:
-            if size % host.LARGE_BYTES >= host.LARGE_BYTES - BLOCK:  # a damaged count must not reserve anything
-                host.require(2 * host.LARGE_BYTES)
+            if size % memory.LARGE_BYTES >= memory.LARGE_BYTES - BLOCK:  # a damaged count must not reserve anything
+                memory.require(2 * memory.LARGE_BYTES)
             try:
                 piece = self._reader.read_bytes(min(stop - size, BLOCK))
             except Exception as error:

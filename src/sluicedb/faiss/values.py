@@ -7,13 +7,13 @@ from typing import TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from sluicedb import bounds, checks
-from sluicedb.arrays import Array, like, to_numpy
 from sluicedb.backends import choose
-from sluicedb.backends.cpu.memory import as_float32
-from sluicedb.backends.protocol import Backend, BadQuery
+from sluicedb.backends.protocols.backend import Backend, BadQuery
+from sluicedb.core import bounds, checks
+from sluicedb.core.arrays import Array, like, to_numpy
 from sluicedb.dense.state import BadRow
 from sluicedb.faiss.errors import RefusedError
+from sluicedb.host.buffers import as_float32
 from sluicedb.ivfpq.rows import float_rows, good_squares, pieces
 
 Found = TypeVar("Found")

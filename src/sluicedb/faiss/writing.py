@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from sluicedb import host
-from sluicedb.arrays import Array, to_numpy
+from sluicedb.core.arrays import Array, to_numpy
 from sluicedb.faiss import layout, streams
 from sluicedb.faiss.arguments import Ids
 from sluicedb.faiss.codes import CodedStore
@@ -21,6 +20,7 @@ from sluicedb.faiss.idmap import IndexIDMap, IndexIDMap2
 from sluicedb.faiss.index import Index, checked
 from sluicedb.faiss.ivf import DirectMap, IndexIVF, IndexIVFPQ
 from sluicedb.faiss.pq import IndexPQ, ProductQuantizer
+from sluicedb.host import memory
 
 
 def write_index(index: Index, f: str | os.PathLike[str] | streams.IOWriter, io_flags: int = 0) -> None:
@@ -33,7 +33,7 @@ def write_index(index: Index, f: str | os.PathLike[str] | streams.IOWriter, io_f
 def serialize_index(index: Index, io_flags: int = 0) -> NDArray[np.uint8]:
     """The bytes that `write_index` would write for `index`, as a uint8 array. `io_flags` has no effect."""
     size = checked(index).ntotal * (index._base.code_size + 8)
-    host.require(size, f"the bytes of {index.ntotal:,} vectors", "write_index needs no such copy")
+    memory.require(size, f"the bytes of {index.ntotal:,} vectors", "write_index needs no such copy")
     file = io.BytesIO()
     _Writer(file.write).index(index)
     return np.frombuffer(file.getbuffer(), np.uint8)
@@ -59,8 +59,8 @@ class _Writer:
         if isinstance(index, IndexIDMap) and contents.mapped:
             self._vector(contents.mapped.ids, "<i8")
 
-    def _numbers(self, form: str, *numbers: int | bytes) -> None:
-        self._write(struct.pack(f"<{form}", *numbers))
+    def _numbers(self, spec: str, *numbers: int | bytes) -> None:
+        self._write(struct.pack(f"<{spec}", *numbers))
 
     def _array(self, values: Any, dtype: str) -> None:
         self._write(_bytes(values, dtype))

@@ -11,7 +11,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from sluicedb import sequences
+from sluicedb.core import sequences
 from sluicedb.formats.jsontext import INFINITIES
 from sluicedb.store import kinds, times
 from sluicedb.store.kinds import LIST, TIMES, TYPES, ArrowType, Column

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from sluicedb import sequences
+from sluicedb.core import sequences
 from sluicedb.formats.layout import INDEX, Layout
 from sluicedb.store import times
 from sluicedb.store.kinds import LIST, Column, place_of_element

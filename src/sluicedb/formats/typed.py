@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from sluicedb import sequences
+from sluicedb.core import sequences
 from sluicedb.formats import cells, vectors
 from sluicedb.formats.layout import Layout, Piece
 from sluicedb.store import kinds

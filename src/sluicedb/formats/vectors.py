@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from sluicedb import sequences
+from sluicedb.core import sequences
 from sluicedb.formats.cells import SHAPES, first_failure, matches
 from sluicedb.formats.jsontext import parse_json
 from sluicedb.store import terms

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from sluicedb import sequences
+from sluicedb.core import sequences
 from sluicedb.formats import cells
 from sluicedb.formats.jsontext import to_json
 from sluicedb.formats.origin import NOTE, Origin

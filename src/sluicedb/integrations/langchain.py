@@ -11,9 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 import sluicedb
-from sluicedb import checks, extras
-from sluicedb.arrays import Array, as_array, to_numpy
-from sluicedb.dense.state import runs
+from sluicedb.core import checks, extras
+from sluicedb.core.arrays import Array, as_array, to_numpy
+from sluicedb.core.sizes import slices
 from sluicedb.integrations import langchain_arguments as arguments
 from sluicedb.integrations import langchain_scores as scoring
 from sluicedb.integrations.langchain_arguments import listed, search_options
@@ -137,7 +137,7 @@ class SluiceVectorStore(VectorStore):
             schema = self.collection._latest().schema
             no_vectors_yet = np.broadcast_to(np.float32(1), (len(texts), schema.dim or 1))
             Batch.parse(schema, self._keys(ids), no_vectors_yet, metadata, texts)
-        return _Addition(ids, texts, metadata, [texts[part] for part in runs(len(texts), size)])
+        return _Addition(ids, texts, metadata, [texts[part] for part in slices(len(texts), size)])
 
     def _vectors(self, embedded: Any, texts: list[str]) -> NDArray[Any]:
         """What the model gave for a batch. A model of the wrong width is stopped at its first."""

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import sluicedb
-from sluicedb import sequences
+from sluicedb.core import sequences
 from sluicedb.store.collection import Collection
 
 

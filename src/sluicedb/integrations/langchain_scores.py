@@ -47,7 +47,7 @@ def most_varied(query: NDArray[Any], vectors: NDArray[Any], weight: float, k: in
     chosen = [int(relevance.argmax())]
     while len(chosen) < min(k, len(vectors)):
         redundancy = np.maximum(redundancy, cosines(chosen[-1] + 1))
-        gains = weight * relevance - (1 - weight) * redundancy
-        gains[chosen] = -np.inf
-        chosen.append(int(gains.argmax()))
+        similarities = weight * relevance - (1 - weight) * redundancy
+        similarities[chosen] = -np.inf
+        chosen.append(int(similarities.argmax()))
     return chosen

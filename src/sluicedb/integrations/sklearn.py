@@ -8,11 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.spatial import KDTree
 
-from sluicedb import checks, extras, host
-from sluicedb.backends.cpu import threads
+from sluicedb.core import checks, extras
+from sluicedb.core.hits import Hits
+from sluicedb.core.sizes import slices
 from sluicedb.dense.index import Index
-from sluicedb.dense.state import runs
-from sluicedb.hits import Hits
+from sluicedb.host import memory, threads
 
 with extras.importing("sklearn"):
     import joblib
@@ -74,7 +74,7 @@ class KNeighborsTransformer(neighbors.KNeighborsTransformer):  # type: ignore[mi
             self._index = Index.build(batches, "l2", device=self.device, reserve=len(samples))
         self._samples = self._tree = None
         if samples.dtype != np.float32 or self.metric == "cosine":
-            host.require(samples.nbytes)
+            memory.require(samples.nbytes)
             self._samples = samples.copy()
         self._space, self.n_samples_fit_, self._n_features_out = space, len(samples), len(samples)
         if self._suits_a_tree(self.n_neighbors):
@@ -95,7 +95,7 @@ class KNeighborsTransformer(neighbors.KNeighborsTransformer):  # type: ignore[mi
             )
         count = self.n_samples_fit_ if samples is None else len(samples)
         advice = "lower n_neighbors, or transform fewer samples at a time"
-        host.require(GRAPH_BYTES * count * k, f"{count * k:,} neighbours", advice, spare=16 * COMPONENTS)
+        memory.require(GRAPH_BYTES * count * k, f"{count * k:,} neighbours", advice, spare=16 * COMPONENTS)
         distances, indices = np.empty((count, k)), np.empty((count, k), np.int64)
         with threads.limited(self._threads()):
             for part in self._parts(count, k):
@@ -131,7 +131,7 @@ class KNeighborsTransformer(neighbors.KNeighborsTransformer):  # type: ignore[mi
 
     def _built_tree(self) -> KDTree:
         if self._tree is None:
-            host.require(16 * len(self._index) * self._index.dim)
+            memory.require(16 * len(self._index) * self._index.dim)
             self._tree = KDTree(self._points(np.arange(len(self._index))), TREE_LEAF)
         return self._tree
 
@@ -192,7 +192,7 @@ class KNeighborsTransformer(neighbors.KNeighborsTransformer):  # type: ignore[mi
 
     def _parts(self, count: int, k: int = 1) -> Iterator[slice]:
         """Stretches of samples whose features, and whose k neighbours, take bounded memory."""
-        return runs(count, max(1, COMPONENTS // max(self.n_features_in_, 4 * k)))
+        return slices(count, max(1, COMPONENTS // max(self.n_features_in_, 4 * k)))
 
     def _threads(self) -> int:
         return threads.CORES if self.n_jobs is None else int(joblib.effective_n_jobs(self.n_jobs))

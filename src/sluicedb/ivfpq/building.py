@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from sluicedb import checks
-from sluicedb.arrays import Array, as_array, is_tensor, to_numpy
-from sluicedb.backends.protocol import Backend, Form
+from sluicedb.backends.protocols.backend import Backend, VectorSpec
+from sluicedb.core import checks
+from sluicedb.core.arrays import Array, as_array, is_tensor, to_numpy
+from sluicedb.core.progress import progress
 from sluicedb.dense.intake import batches_of, natural_dtype
 from sluicedb.dense.pieces import gather
 from sluicedb.dense.state import BadRow, State, chunks
@@ -18,7 +19,6 @@ from sluicedb.ivfpq.kmeans import sample_numbers
 from sluicedb.ivfpq.lists import Lists
 from sluicedb.ivfpq.quantiser import Quantiser
 from sluicedb.ivfpq.version import Version, refusal
-from sluicedb.progress import progress
 
 STREAM_ROWS = 2**19  # an iterable's first rows, on which to train while the rest are still to come
 
@@ -30,8 +30,8 @@ def built(backend: Backend, vectors: Any, metric: str, place: str, kept: bool, l
     wanted = max(STREAM_ROWS, 0 if lists is None else training.ROWS_PER_LIST * checks.positive(lists, "lists"))
     first = _first_rows(batches, wanted, copy=not isinstance(source, list | tuple))
     quantiser, seen = _trained(backend, first, wanted, metric, lists, *choices)
-    form = Form(quantiser.dim, metric, natural_dtype(first[0]))
-    stored = State.new(backend, form, sum(map(len, first)) if kept else 0, place)
+    spec = VectorSpec(quantiser.dim, metric, natural_dtype(first[0]))
+    stored = State.new(backend, spec, sum(map(len, first)) if kept else 0, place)
     settings = search.default_probes(quantiser.lists), search.REFINE if kept else 0
     version = Version(Lists.empty(Coder(backend, quantiser)), stored, kept, *settings)
     version = version.extended(itertools.chain(first, batches))
@@ -40,13 +40,13 @@ def built(backend: Backend, vectors: Any, metric: str, place: str, kept: bool, l
 
 def _retrained(stored: State, lists: Any, *choices: Any) -> Version:
     """Trained on a sample of all the stored rows, as the start of a stream may be unlike the rest."""
-    backend, count, form = stored.backend, stored.slots, stored.table.form
+    backend, count, spec = stored.backend, stored.slots, stored.table.spec
     lists = lists or training.default_lists(count)
     sample = gather(stored, sample_numbers(count, training.wanted_rows(count, lists), 0))
-    coder = Coder(backend, training.train(backend, sample, form.metric, lists, *choices))
+    coder = Coder(backend, training.train(backend, sample, spec.metric, lists, *choices))
     filed = Lists.empty(coder)
     with progress("Encoding", count) as advance:
-        for part in chunks(count, form):
+        for part in chunks(count, spec):
             filed = filed.extended(*coder.encode(stored.table.vectors[part], advance))
     return Version(filed, stored, True, search.default_probes(coder.quantiser.lists), search.REFINE)
 

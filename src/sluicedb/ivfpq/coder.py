@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from sluicedb.arrays import Array
-from sluicedb.backends import trust
-from sluicedb.backends.lists import Book
-from sluicedb.backends.protocol import Backend
+from sluicedb.backends import gate
+from sluicedb.backends.protocols.backend import Backend
+from sluicedb.backends.protocols.lists import Book
+from sluicedb.core.arrays import Array
 from sluicedb.ivfpq.kmeans import middle
 from sluicedb.ivfpq.quantiser import Quantiser
 from sluicedb.ivfpq.rows import float_rows, fused_for, kernels_for, padded, pieces
@@ -18,9 +18,9 @@ class Coder:
 
     def __init__(self, backend: Backend, quantiser: Quantiser, checked: bool = True) -> None:
         if checked:
-            from sluicedb.ivfpq import probe  # which makes coders of its own
+            from sluicedb.selfcheck import ivfpq  # which makes coders of its own
 
-            trust.require(backend, probe.searching, quantiser.shape)
+            gate.require(backend, ivfpq.searching, quantiser.shape)
         self.backend, self.quantiser, self.kernels = backend, quantiser, kernels_for(backend)
         self.fused = fused_for(backend)
         centroids, codebooks, put = quantiser.centroids, quantiser.codebooks, backend.put

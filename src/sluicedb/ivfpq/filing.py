@@ -3,8 +3,8 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from sluicedb.arrays import Array, to_numpy
-from sluicedb.backends.lists import Arrivals, Pages
+from sluicedb.backends.protocols.lists import Arrivals, Pages
+from sluicedb.core.arrays import Array, to_numpy
 from sluicedb.ivfpq.coder import Coder
 from sluicedb.ivfpq.rows import pieces
 

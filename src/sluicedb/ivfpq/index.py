@@ -8,24 +8,24 @@ from typing import Any, NoReturn, Self
 
 import numpy as np
 
-from sluicedb import checks
-from sluicedb.arrays import Array, as_array
 from sluicedb.backends import choose
-from sluicedb.backends.protocol import Device
+from sluicedb.backends.protocols.backend import Device
+from sluicedb.core import checks
+from sluicedb.core.arrays import Array, as_array
+from sluicedb.core.hits import Hits
+from sluicedb.core.write_lock import WriteLock
 from sluicedb.dense import filters, placement
 from sluicedb.dense.directory import Directory
 from sluicedb.dense.intake import distinct_rows
 from sluicedb.dense.rowset import RowSet
 from sluicedb.dense.search import Queries
 from sluicedb.dense.snapshot import Snapshot
-from sluicedb.hits import Hits
 from sluicedb.ivfpq import storage, tuning
 from sluicedb.ivfpq.building import built
 from sluicedb.ivfpq.lists import Lists
 from sluicedb.ivfpq.quantiser import Quantiser
 from sluicedb.ivfpq.tuning import Tuning
 from sluicedb.ivfpq.version import Tuned, Version
-from sluicedb.write_lock import WriteLock
 
 
 @dataclass(frozen=True)
@@ -206,7 +206,7 @@ class IVFPQ:
             gone, vectors = distinct_rows(rows, version.lists.row_count), version.vectors
             lists = version.lists.remove(gone)
             if version.kept:
-                vectors = vectors.bury(self._directory.find(vectors, gone)).compacted()
+                vectors = vectors.mark_deleted(self._directory.find(vectors, gone)).compacted()
             tuned = version.tuned and version.tuned.without(version.lists, gone)
             self._publish(replace(version, lists=lists, vectors=vectors, tuned=tuned))
 
@@ -225,7 +225,7 @@ class IVFPQ:
         pages, kept = lists.pages, version.vectors.live
         chains = _bytes(pages.sizes, pages.first, pages.order, pages.margins, lists.removals.stamps)
         held = chains + _bytes(pages.codes, pages.rows, pages.terms, table.vectors, table.norms, table.rows, table.dead)
-        codes, vectors = len(lists) * coder.quantiser.code_size, kept * table.form.row_bytes
+        codes, vectors = len(lists) * coder.quantiser.code_size, kept * table.spec.row_bytes
         bookkeeping = chains + 8 * len(lists) + 12 * kept
         spare = held - codes - vectors - bookkeeping
         return Memory(codes, coder.nbytes, vectors, bookkeeping, spare, coder.kernels.scratch_bytes, table.vectors_on)
@@ -261,7 +261,7 @@ def _truth(version: Version, device: Device, exact: Snapshot | None) -> Snapshot
         return Snapshot(version.vectors, device)
     if not isinstance(exact, Snapshot):
         raise TypeError(f"exact must be an Index, not {type(exact).__name__}")
-    exact, lists, form = exact.snapshot(), version.lists, version.vectors.table.form
-    if (exact.dim, exact.metric, len(exact), exact.row_count) != (form.dim, form.metric, len(lists), lists.row_count):
-        raise ValueError(f"exact must hold the same {len(lists):,} rows under {form.metric}, but is {exact!r}")
+    exact, lists, spec = exact.snapshot(), version.lists, version.vectors.table.spec
+    if (exact.dim, exact.metric, len(exact), exact.row_count) != (spec.dim, spec.metric, len(lists), lists.row_count):
+        raise ValueError(f"exact must hold the same {len(lists):,} rows under {spec.metric}, but is {exact!r}")
     return exact

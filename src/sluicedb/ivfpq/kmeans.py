@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from sluicedb.arrays import Array, to_numpy
-from sluicedb.backends import trust
-from sluicedb.backends.protocol import Backend
+from sluicedb.backends import gate
+from sluicedb.backends.protocols.backend import Backend
+from sluicedb.core.arrays import Array, to_numpy
 from sluicedb.ivfpq.rows import float_rows, kernels_for, take
 
 DRAWS = 8  # an empty cluster restarts at the worst fitted of this many rows
@@ -73,9 +73,9 @@ def cluster(
     `schedule` says how many of the first rows each iteration uses. In all but the first and the last, a centroid
     moves `overshoot` times as far as its mean.
     """
-    from sluicedb.ivfpq import probe  # which imports this
+    from sluicedb.selfcheck import ivfpq  # which imports this
 
-    trust.require(backend, probe.clustering, rows.shape[1] // parts)
+    gate.require(backend, ivfpq.clustering, rows.shape[1] // parts)
     xp, kernels, rng = backend.xp, kernels_for(backend), np.random.default_rng(seed)
     centroids = backend.empty((parts, count, rows.shape[1] // parts), "float32")
     if start is None:

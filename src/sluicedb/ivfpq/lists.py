@@ -12,10 +12,10 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from sluicedb import checks
-from sluicedb.arrays import Array, dtype_name, to_numpy
-from sluicedb.backends.lists import Arrivals, Pages
-from sluicedb.backends.protocol import Backend
+from sluicedb.backends.protocols.backend import Backend
+from sluicedb.backends.protocols.lists import Arrivals, Pages
+from sluicedb.core import checks
+from sluicedb.core.arrays import Array, dtype_name, to_numpy
 from sluicedb.ivfpq.coder import Coder
 from sluicedb.ivfpq.filing import fetch, file
 from sluicedb.ivfpq.margins import margins

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from sluicedb.backends.lists import CONSTANT, LINEAR, REACH, SQUARE
+from sluicedb.backends.protocols.lists import CONSTANT, LINEAR, REACH, SQUARE
 from sluicedb.ivfpq.coder import Coder
 from sluicedb.ivfpq.quantiser import LONGEST
 

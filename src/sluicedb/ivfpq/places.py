@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from sluicedb.arrays import to_numpy
+from sluicedb.core.arrays import to_numpy
 
 if TYPE_CHECKING:
     from sluicedb.ivfpq.lists import Lists

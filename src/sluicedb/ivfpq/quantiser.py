@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from sluicedb import checks
-from sluicedb.backends.lists import Shape
+from sluicedb.backends.protocols.lists import Shape
+from sluicedb.core import checks
 
 MOST_BITS = 8
 LONGEST = 1e19  # of a decoded row. Rows are at most 1e18 long, and float32 still holds the products of these

@@ -5,9 +5,9 @@ from collections.abc import Iterable
 import numpy as np
 from numpy.typing import NDArray
 
-from sluicedb.arrays import Array, like, to_numpy
-from sluicedb.dense.state import runs
-from sluicedb.host import require
+from sluicedb.core.arrays import Array, like, to_numpy
+from sluicedb.core.sizes import slices
+from sluicedb.host.memory import require
 from sluicedb.ivfpq import search
 from sluicedb.ivfpq.lists import Lists
 
@@ -32,7 +32,7 @@ class _Search:
         """Those that have k hits or more are searched again for more."""
         k = min(k, self._most)
         if len(queries) > (step := max(1, search.HITS // k)):
-            return _joined(self.gather(queries[part], k) for part in runs(len(queries), step))
+            return _joined(self.gather(queries[part], k) for part in slices(len(queries), step))
         found, again = self._first(queries, k)
         return _merged(found, again, self.gather(queries[like(again, queries)], WIDENING * k)) if len(again) else found
 

@@ -10,8 +10,8 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from sluicedb.arrays import Array, to_numpy
-from sluicedb.backends.protocol import Backend
+from sluicedb.backends.protocols.backend import Backend
+from sluicedb.core.arrays import Array, to_numpy
 from sluicedb.ivfpq.permit import Permit
 
 TOP = 2**15 - 1  # the stamp of a row that was gone when the array was made

@@ -6,11 +6,13 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from sluicedb import backends, bounds
-from sluicedb.arrays import Array, like, to_numpy
-from sluicedb.backends.lists import Fused, Kernels
-from sluicedb.backends.protocol import Backend
-from sluicedb.dense.state import BadRow, runs
+from sluicedb import backends
+from sluicedb.backends.protocols.backend import Backend
+from sluicedb.backends.protocols.lists import Fused, Kernels
+from sluicedb.core import bounds
+from sluicedb.core.arrays import Array, like, to_numpy
+from sluicedb.core.sizes import slices
+from sluicedb.dense.state import BadRow
 
 
 def kernels_for(backend: Backend) -> Kernels:
@@ -26,7 +28,7 @@ def fused_for(backend: Backend) -> Fused | None:
 
 def pieces(backend: Backend, count: int, dim: int) -> Iterator[slice]:
     """Ranges of rows to work on at a time."""
-    return runs(count, max(1, kernels_for(backend).chunk_bytes // (4 * dim + 64)))
+    return slices(count, max(1, kernels_for(backend).chunk_bytes // (4 * dim + 64)))
 
 
 def take(rows: Array, numbers: NDArray[np.int64]) -> Array:

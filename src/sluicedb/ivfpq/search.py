@@ -3,11 +3,12 @@
 import math
 from collections.abc import Callable
 
-from sluicedb.arrays import Array, like
-from sluicedb.backends.protocol import RUN_BYTES
+from sluicedb.backends.protocols.backend import RUN_BYTES
+from sluicedb.core.arrays import Array, like
+from sluicedb.core.hits import empty_hits
+from sluicedb.core.sizes import slices
 from sluicedb.dense.search import check_queries
-from sluicedb.dense.state import State, runs
-from sluicedb.hits import empty_hits
+from sluicedb.dense.state import State
 from sluicedb.ivfpq.lists import Lists
 from sluicedb.ivfpq.rows import kernels_for
 
@@ -64,12 +65,12 @@ def refined(state: State, queries: Array, ids: Array, k: int) -> tuple[Array, Ar
         slots = backend.xp.searchsorted(table.rows[: state.slots], backend.xp.asarray(ids, dtype=backend.xp.int32))
         backend.wait()  # or a writer on another stream could free the table before it has been read
     if table.vectors_on != "disk" or backend.name == "cpu":
-        return kernels.refine(table.vectors, table.form.metric, queries, slots, ids, k)
+        return kernels.refine(table.vectors, table.spec.metric, queries, slots, ids, k)
     scores, best = backend.empty((len(ids), k), "float32"), backend.empty((len(ids), k), "int64")
-    for part in runs(len(ids), max(1, RUN_BYTES // (ids.shape[1] * table.form.row_bytes))):
+    for part in slices(len(ids), max(1, RUN_BYTES // (ids.shape[1] * table.spec.row_bytes))):
         fetched = table.vectors[slots[part].clip(0).reshape(-1)]
         places = backend.xp.arange(len(fetched), device=ids.device).reshape(-1, ids.shape[1])
-        scores[part], best[part] = kernels.refine(fetched, table.form.metric, queries[part], places, ids[part], k)
+        scores[part], best[part] = kernels.refine(fetched, table.spec.metric, queries[part], places, ids[part], k)
     return scores, best
 
 
@@ -88,7 +89,7 @@ def _in_runs(
     if 0 < count <= step:
         return best(queries)
     scores, ids = empty_hits(state.backend, (count, k))
-    for part in runs(count, step):
+    for part in slices(count, step):
         scores[part], ids[part] = best(queries[part])
     return scores, ids
 
@@ -103,6 +104,6 @@ def living(lists: Lists, allowed: Array | None) -> Array | None:
 def scan(
     lists: Lists, queries: Array, k: int, probes: int, allowed: Array | None, least: float = -math.inf
 ) -> tuple[Array, Array]:
-    """`search` under a mask from `living`. Rows whose gain is below `least` may be left out."""
+    """`search` under a mask from `living`. Rows whose similarity is below `least` may be left out."""
     coder, probes = lists.coder, min(probes, len(lists.filled))
     return coder.kernels.search(coder.prepared, lists.pages, allowed, queries, k, probes, least)

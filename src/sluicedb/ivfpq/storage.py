@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from sluicedb import checks
-from sluicedb.arrays import numpy_dtype, to_numpy
-from sluicedb.backends.protocol import Backend, Form
+from sluicedb.backends.protocols.backend import Backend, VectorSpec
+from sluicedb.core import checks
+from sluicedb.core.arrays import numpy_dtype, to_numpy
 from sluicedb.dense.state import BadRow, State, chunks
 from sluicedb.files import BlockReader, BlockWriter, FormatError, local_path, replacing
 from sluicedb.ivfpq.coder import Coder
@@ -36,7 +36,7 @@ def save(version: Version, path: str | os.PathLike[str]) -> None:
     vectors, quantiser = version.vectors, lists.coder.quantiser
     sizes = quantiser.lists, quantiser.subvectors, quantiser.bits
     counts = dict(zip(COUNTS, (*sizes, version.probes, version.refine, len(lists), lists.row_count), strict=True))
-    header = {**vectors.table.form._asdict(), "kept": version.kept, "probing": quantiser.probing, **counts}
+    header = {**vectors.table.spec._asdict(), "kept": version.kept, "probing": quantiser.probing, **counts}
     if version.tuned:
         header["tuned"] = version.tuned.stored()
     assert quantiser.codebooks is not None
@@ -45,7 +45,7 @@ def save(version: Version, path: str | os.PathLike[str]) -> None:
         for array in (np.frombuffer(json.dumps(header).encode(), np.uint8), quantiser.centroids, quantiser.codebooks):
             blocks.write(array)
         live = lists.live_rows()
-        for part in chunks(len(live), vectors.table.form):
+        for part in chunks(len(live), vectors.table.spec):
             rows = live[part]
             for block in (rows.astype(np.int32), *map(to_numpy, lists.export(rows))):
                 blocks.write(block)
@@ -68,21 +68,21 @@ def load(backend: Backend, path: str | os.PathLike[str], vectors_on: str) -> Ver
 
 def _read(backend: Backend, blocks: BlockReader, vectors_on: str) -> Version:
     header = json.loads(blocks.read().tobytes())
-    form = Form(
+    spec = VectorSpec(
         checks.dimension(header["dim"]), checks.metric_name(header["metric"]), checks.storage_name(header["dtype"])
     )
     count, subvectors, bits, probes, refine, live, row_count = (operator.index(header[name]) for name in COUNTS)
     kept = header["kept"] is True
     if min(count, subvectors, bits, probes) < 1 or bits > MOST_BITS or refine < 0 or (refine and not kept):
         raise blocks.damaged("a size in its header is out of range")
-    centroids = _block(blocks, "float32", count, form.dim)
-    codebooks = _block(blocks, "float32", subvectors, 1 << bits, -(-form.dim // subvectors))
-    quantiser = Quantiser(form.metric, centroids, codebooks, probing=header["probing"])
+    centroids = _block(blocks, "float32", count, spec.dim)
+    codebooks = _block(blocks, "float32", subvectors, 1 << bits, -(-spec.dim // subvectors))
+    quantiser = Quantiser(spec.metric, centroids, codebooks, probing=header["probing"])
     size = quantiser.code_size
-    if not 0 <= live <= row_count <= checks.MAX_ROWS or live * (8 + size + kept * form.row_bytes) > blocks.left:
+    if not 0 <= live <= row_count <= checks.MAX_ROWS or live * (8 + size + kept * spec.row_bytes) > blocks.left:
         raise blocks.damaged(f"it is too short for {live} rows, so it may be truncated")
 
-    vectors = replace(State.new(backend, form, live * kept, vectors_on), row_count=row_count * kept)
+    vectors = replace(State.new(backend, spec, live * kept, vectors_on), row_count=row_count * kept)
     rows, owners, codes = np.empty(live, np.int64), np.empty(live, np.int32), backend.empty((live, size), "uint8")
     done = 0
     while done < live:
@@ -93,7 +93,7 @@ def _read(backend: Backend, blocks: BlockReader, vectors_on: str) -> Version:
         rows[part], owners[part] = numbers, _block(blocks, "int32", len(numbers))
         codes[part] = backend.put(_block(blocks, "uint8", len(numbers), size))
         if kept:
-            vectors = vectors.append(_block(blocks, form.dtype, len(numbers), form.dim), numbers)
+            vectors = vectors.append(_block(blocks, spec.dtype, len(numbers), spec.dim), numbers)
     if blocks.left:
         raise blocks.damaged(f"{blocks.left} bytes follow its last block")
     if (np.diff(rows, prepend=-1, append=row_count) <= 0).any() or ((owners < 0) | (owners >= count)).any():

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from sluicedb import checks
-from sluicedb.arrays import Array, to_numpy
-from sluicedb.backends.protocol import Backend
+from sluicedb.backends.protocols.backend import Backend
+from sluicedb.core import checks
+from sluicedb.core.arrays import Array, to_numpy
+from sluicedb.core.progress import progress
 from sluicedb.dense.state import BadRow
 from sluicedb.ivfpq.kmeans import cluster, middle, sample_numbers
 from sluicedb.ivfpq.quantiser import MOST_BITS, Quantiser
 from sluicedb.ivfpq.rows import float_rows, kernels_for, padded, pieces
-from sluicedb.progress import progress
 
 LEAST_BITS = 4
 GOLDEN = (math.sqrt(5) - 1) / 2

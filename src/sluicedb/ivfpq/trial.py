@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from sluicedb import checks
-from sluicedb.arrays import as_array, to_numpy
+from sluicedb.core import checks
+from sluicedb.core.arrays import as_array, to_numpy
+from sluicedb.core.sizes import slices
 from sluicedb.dense.snapshot import Snapshot, state_of
-from sluicedb.dense.state import runs
-from sluicedb.host import require
+from sluicedb.host.memory import require
 from sluicedb.ivfpq.kmeans import sample
 from sluicedb.ivfpq.lists import Lists
 from sluicedb.ivfpq.rows import float_rows
@@ -66,7 +66,7 @@ class Trial:
         queries, ids, copies = self._queries[some], self._ids[some], self._copies[some]
         width, ranks = min(depth + int(copies.sum(1).max()), len(self._lists)), np.full(ids.shape, np.inf)
         column_of = np.full(self._lists.row_count + 1, -1, np.int32)  # in a query's `ids`; the last is for padding
-        for part in runs(len(queries), max(1, CANDIDATES_AT_ONCE // width)):
+        for part in slices(len(queries), max(1, CANDIDATES_AT_ONCE // width)):
             for query, found in enumerate(to_numpy(search(self._lists, queries[part], width, probes)[1]), part.start):
                 column_of[ids[query]] = np.arange(ids.shape[1])
                 columns = column_of[found]

@@ -12,8 +12,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from sluicedb.arrays import Array, like, to_numpy
-from sluicedb.dense.state import State, runs
+from sluicedb.core.arrays import Array, like, to_numpy
+from sluicedb.core.sizes import slices
+from sluicedb.dense.state import State
 from sluicedb.ivfpq import search
 from sluicedb.ivfpq.lists import Lists
 
@@ -65,7 +66,7 @@ class TunedSearch:
         if 0 < len(queries) <= step:
             return self._best(levels, queries)
         scores, ids = np.empty((len(queries), self.k), np.float32), np.empty((len(queries), self.k), np.int64)
-        for part in runs(len(queries), step):
+        for part in slices(len(queries), step):
             scores[part], ids[part] = self._best(levels, queries[part])
         return scores, ids
 

@@ -10,16 +10,16 @@ import numbers
 from functools import partial
 from typing import Any, NamedTuple
 
+from sluicedb.core.progress import progress
 from sluicedb.dense.snapshot import Snapshot
 from sluicedb.ivfpq.lists import Lists
 from sluicedb.ivfpq.trial import Trial
 from sluicedb.ivfpq.tuned import Level
-from sluicedb.progress import progress
 
 # Each is a little above a usual k, so that a filter can leave out a few rows. They double from the last if asked to.
 LEVELS = (1, 4, 12, 32, 64, 128)
 CODES_PER_CANDIDATE = 200  # scanning so many takes about as long as one more candidate does
-PLATEAU = 0.001  # a gain in recall below which more probes are tried in longer strides
+PLATEAU = 0.001  # a similarity in recall below which more probes are tried in longer strides
 
 
 class Tuning(NamedTuple):

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from sluicedb import checks
-from sluicedb.arrays import Array, to_numpy
-from sluicedb.backends import trust
-from sluicedb.dense import probe
+from sluicedb.backends import gate
+from sluicedb.core import checks
+from sluicedb.core.arrays import Array, to_numpy
+from sluicedb.core.progress import progress
 from sluicedb.dense.filters import allowed_slots
 from sluicedb.dense.search import nearest
 from sluicedb.dense.state import BadRow, State
@@ -19,7 +19,7 @@ from sluicedb.ivfpq import search
 from sluicedb.ivfpq.lists import Lists
 from sluicedb.ivfpq.places import Integers
 from sluicedb.ivfpq.tuned import Level, TunedSearch
-from sluicedb.progress import progress
+from sluicedb.selfcheck import dense
 
 FEW_ROWS = 4096  # a filter that leaves so few is answered from the kept vectors alone
 CODES_PER_ROW = 200  # scanning so many codes takes longer than scoring one of those
@@ -78,7 +78,7 @@ class Version:
                 with progress("Encoding", len(batch)) as advance:
                     coded.append(coder.encode(batch, advance))
             except BadRow as bad:
-                dtype = vectors.table.form.dtype if self.kept else "float32"
+                dtype = vectors.table.spec.dtype if self.kept else "float32"
                 raise refusal(batch[bad.position], done + bad.position, dtype, coder.quantiser.metric) from None
             done += len(batch)
         if not coded:
@@ -123,7 +123,7 @@ class Version:
         older, newer = self._split_at(row_count)
         found = among_tuned(passing(older), older), map(to_numpy, self._exactly(k, *passing(newer), queries))
         scores, ids = map(np.hstack, zip(*found, strict=True))
-        order = (scores if self.vectors.table.form.metric == "l2" else -scores).argsort(axis=1, kind="stable")[:, :k]
+        order = (scores if self.vectors.table.spec.metric == "l2" else -scores).argsort(axis=1, kind="stable")[:, :k]
         return np.take_along_axis(scores, order, 1), np.take_along_axis(ids, order, 1)
 
     def _exactly(self, k: int, allowed: Array | None, eligible: int, queries: Array) -> tuple[Array, Array]:
@@ -133,7 +133,7 @@ class Version:
             return search.filled(lists, queries, k, len(lists.filled), allowed, eligible)
         if allowed is not None and self._are_few(eligible):
             return search.among(vectors, queries, lists.backend.xp.where(allowed)[0], k)
-        trust.require(vectors.backend, probe.quick, vectors.table.form, vectors.table.vectors_on)
+        gate.require(vectors.backend, dense.quick, vectors.table.spec, vectors.table.vectors_on)
         return nearest(vectors, *allowed_slots(vectors, None, allowed), queries, (len(queries), k))
 
     def _are_few(self, rows: int) -> bool:

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from sluicedb import checks, sequences
-from sluicedb.arrays import Array, as_array, dtype_name, to_numpy, too_large
-from sluicedb.backends.cpu.memory import frozen
-from sluicedb.backends.cpu.postings_build import survey
+from sluicedb.core import checks, sequences
+from sluicedb.core.arrays import Array, as_array, dtype_name, to_numpy, too_large
+from sluicedb.host.buffers import frozen
+from sluicedb.host.postings import survey
 from sluicedb.sparse import operands
 from sluicedb.sparse.operands import is_sparse
 

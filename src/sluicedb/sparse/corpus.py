@@ -10,12 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sluicedb import backends
-from sluicedb.arrays import Array
-from sluicedb.backends import trust
-from sluicedb.backends.cpu import postings_build as build
-from sluicedb.backends.cpu.memory import frozen
-from sluicedb.backends.postings import Kernels, Request, Scan
-from sluicedb.backends.protocol import Backend
+from sluicedb.backends import gate
+from sluicedb.backends.protocols.backend import Backend
+from sluicedb.backends.protocols.postings import Kernels, Request, Scan
+from sluicedb.core.arrays import Array
+from sluicedb.host import postings as build
+from sluicedb.host.buffers import frozen
 from sluicedb.sparse.bags import Bags
 from sluicedb.sparse.postings import Part as Part
 from sluicedb.sparse.texts import token_lists
@@ -85,9 +85,9 @@ class Corpus:
         `allowed` has a mask over each part's rows, or None for all. Call this within the backend's guard.
         """
         if not self.backend.tried:
-            from sluicedb.sparse import probe  # which is built on this module
+            from sluicedb.selfcheck import postings as probe  # which is built on this module
 
-            trust.require(self.backend, probe.trial, self.bm25 is not None)
+            gate.require(self.backend, probe.trial, self.bm25 is not None)
         return self.search_on_trust(queries, k, allowed)
 
     def search_on_trust(

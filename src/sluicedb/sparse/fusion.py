@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from sluicedb import sequences
+from sluicedb.core import sequences
 
 CONSTANT = 60
 MAX_WEIGHT = 1e18  # so that a sum fits in float32

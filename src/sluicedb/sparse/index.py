@@ -5,10 +5,10 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
-from sluicedb import checks
 from sluicedb.backends import choose
-from sluicedb.backends.protocol import Device
-from sluicedb.hits import Hits
+from sluicedb.backends.protocols.backend import Device
+from sluicedb.core import checks
+from sluicedb.core.hits import Hits
 from sluicedb.sparse import storage
 from sluicedb.sparse.bags import MAX_TERM, read_vectors, width_of
 from sluicedb.sparse.corpus import Corpus, Queries

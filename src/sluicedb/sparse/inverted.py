@@ -7,17 +7,17 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from sluicedb import checks
-from sluicedb.arrays import like
-from sluicedb.backends.protocol import Device
+from sluicedb.backends.protocols.backend import Device
+from sluicedb.core import checks
+from sluicedb.core.arrays import like
+from sluicedb.core.hits import Hits, empty_hits
+from sluicedb.core.write_lock import WriteLock
 from sluicedb.dense.filters import row_mask
 from sluicedb.dense.intake import distinct_rows
 from sluicedb.dense.rowset import RowSet
-from sluicedb.hits import Hits, empty_hits
-from sluicedb.host import require_hits
+from sluicedb.host.memory import require_hits
 from sluicedb.sparse.corpus import Corpus, Queries
 from sluicedb.sparse.postings import Part, Postings
-from sluicedb.write_lock import WriteLock
 
 GROWTH = 4  # each part is this much larger than the next, so there are few, and a row moves a few times
 SMALL = 2**12  # a part with fewer postings always takes in the next

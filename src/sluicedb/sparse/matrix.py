@@ -7,12 +7,12 @@ import numpy as np
 from scipy.sparse.linalg import LinearOperator
 
 from sluicedb import backends
-from sluicedb.arrays import Array, dtype_name, like
-from sluicedb.backends import trust
-from sluicedb.backends.products import Prepared, Products
-from sluicedb.backends.protocol import Backend
-from sluicedb.host import require
-from sluicedb.sparse import product_probe
+from sluicedb.backends import gate
+from sluicedb.backends.protocols.backend import Backend
+from sluicedb.backends.protocols.products import Prepared, Products
+from sluicedb.core.arrays import Array, dtype_name, like
+from sluicedb.host.memory import require
+from sluicedb.selfcheck import products
 from sluicedb.sparse.operands import Compressed, check, regrouped
 from sluicedb.sparse.promotion import REAL, WIDENED, conjugated, converted, dense, result_type, sparse, zeros
 
@@ -105,7 +105,7 @@ class SparseMatrix(Operator):  # type: ignore[misc]
         return self._multiply(backend, x)
 
     def _multiply(self, backend: Backend, x: Array) -> Array:
-        trust.require(backend, product_probe.prepared, dtype_name(self.dtype), dtype_name(x.dtype))
+        gate.require(backend, products.prepared, dtype_name(self.dtype), dtype_name(x.dtype))
         return self._layouts.get(self._transposed).multiply(x)
 
 

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from sluicedb.arrays import Array, dtype_name, is_tensor, to_numpy
+from sluicedb.core.arrays import Array, dtype_name, is_tensor, to_numpy
 
 Layout = Literal["csr", "csc"]
 AXES = {"csr": ("row", "column"), "csc": ("column", "row")}

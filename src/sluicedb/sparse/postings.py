@@ -9,12 +9,13 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from sluicedb import backends, checks, host
-from sluicedb.backends.cpu import postings_build as build
-from sluicedb.backends.cpu import threads
-from sluicedb.backends.cpu.memory import frozen
-from sluicedb.backends.postings import Lists
-from sluicedb.backends.protocol import Backend
+from sluicedb import backends
+from sluicedb.backends.protocols.backend import Backend
+from sluicedb.backends.protocols.postings import Lists
+from sluicedb.core import checks
+from sluicedb.host import memory, threads
+from sluicedb.host import postings as build
+from sluicedb.host.buffers import frozen
 from sluicedb.sparse.bags import Bags
 from sluicedb.sparse.texts import token_lists
 from sluicedb.sparse.tokens import Tokenizer
@@ -220,7 +221,7 @@ def _totals(lengths: NDArray[np.int32]) -> tuple[int, int]:
 
 
 def _room(size: int) -> tuple[NDArray[np.int32], NDArray[np.float32]]:
-    host.require(8 * size)
+    memory.require(8 * size)
     return np.empty(size, np.int32), np.empty(size, np.float32)
 
 

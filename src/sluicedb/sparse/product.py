@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from sluicedb import backends
-from sluicedb.arrays import Array, dtype_name, is_tensor, like
-from sluicedb.backends import trust
-from sluicedb.backends.protocol import Backend
-from sluicedb.sparse import product_probe
+from sluicedb.backends import gate
+from sluicedb.backends.protocols.backend import Backend
+from sluicedb.core.arrays import Array, dtype_name, is_tensor, like
+from sluicedb.selfcheck import products
 from sluicedb.sparse.operands import Compressed, check, regrouped
 from sluicedb.sparse.promotion import REAL, WIDENED, conjugated, converted, dense, result_type, sparse, zeros
 
@@ -90,7 +90,7 @@ def _scatter(backend: Backend, matrix: Compressed, x: Array) -> Array:
         return zeros(backend, matrix.shape[:1], dtype_name(x.dtype))
     values = converted(backend, matrix.values, WIDENED[dtype_name(matrix.values.dtype)])
     arrays = backend.put(matrix.pointers), backend.put(matrix.indices), values, x
-    trust.require(backend, product_probe.scatter, *[dtype_name(array.dtype) for array in arrays])
+    gate.require(backend, products.scatter, *[dtype_name(array.dtype) for array in arrays])
     out = backends.kernels(backend, "products").scatter(*arrays, matrix.shape[0])
     if out is None:
         check(matrix, "A")

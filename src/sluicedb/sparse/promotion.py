@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from sluicedb.arrays import Array, as_array, dtype_name, is_tensor, numpy_dtype
-from sluicedb.backends.protocol import Backend
-from sluicedb.checks import MAX_ROWS
+from sluicedb.backends.protocols.backend import Backend
+from sluicedb.core.arrays import Array, as_array, dtype_name, is_tensor, numpy_dtype
+from sluicedb.core.checks import MAX_ROWS
 from sluicedb.sparse.operands import Compressed, read
 
 TYPES = ("int32", "int64", "float32", "float64", "complex64", "complex128")

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from sluicedb import checks, host
-from sluicedb.backends.postings import Lists
+from sluicedb.backends.protocols.postings import Lists
+from sluicedb.core import checks
 from sluicedb.files import BlockReader, BlockWriter, local_path, replacing
+from sluicedb.host import memory
 from sluicedb.sparse.corpus import Corpus
 from sluicedb.sparse.postings import DTYPES, Part, Postings
 from sluicedb.sparse.vocabulary import Numbers, Words
@@ -56,7 +57,7 @@ def load(
             raise blocks.damaged(f"its header is not valid ({error})") from error
         if min(counts, default=1) < 1 or sum(counts) > checks.MAX_ROWS:
             raise blocks.damaged("its header has a number of rows that is out of range")
-        host.require(blocks.left)
+        memory.require(blocks.left)
         parts = [_part(kind, blocks, count) for count in counts]
         if blocks.left:
             raise blocks.damaged(f"{blocks.left} bytes follow its last block")

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import Any, cast
 
-from sluicedb import sequences
+from sluicedb.core import sequences
 from sluicedb.sparse.tokens import Tokenizer
 
 ARROW_ROWS = 2**12  # turned into Python's strings at a time

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 import regex
 
-from sluicedb import sequences
+from sluicedb.core import sequences
 
 VERSION = 1  # raised when the same text would give other tokens, since stored postings would no longer match queries
 

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from sluicedb.backends.cpu.memory import frozen
-from sluicedb.backends.cpu.postings_build import find_numbers, find_words
+from sluicedb.host.buffers import frozen
+from sluicedb.host.postings import find_numbers, find_words
 
 Places = NDArray[np.int64]
 

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from sluicedb.arrays import to_numpy
-from sluicedb.backends.protocol import Backend
-from sluicedb.progress import progress
+from sluicedb.backends.protocols.backend import Backend
+from sluicedb.core.arrays import to_numpy
+from sluicedb.core.progress import progress
 from sluicedb.store import sections
 from sluicedb.store.sections import SectionWriter, Stored
 from sluicedb.store.segments import Segment

@@ -9,7 +9,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 from sluicedb import drafts
-from sluicedb.backends.protocol import Backend
+from sluicedb.backends.protocols.backend import Backend
 from sluicedb.filesystem import Access, Directory, try_lock
 from sluicedb.store import write_lock
 from sluicedb.store.folder import CATALOGUE, LISTED, SQLITE_FILES, Folder, create_in, make_folders

@@ -120,7 +120,7 @@ class Change:
         for at in np.flatnonzero(np.bincount(owners)).tolist():
             own = owners == at
             sizes[own] += row_bytes(self.version.parts[at].columns(), positions[own] - self.version.starts[at])
-        return chunk_spans(sizes, self.schema.form)
+        return chunk_spans(sizes, self.schema.spec)
 
     def _adopt(self, schema: Schema) -> None:
         """Take on a wider schema, unless a stored integer would be rounded by becoming a float."""

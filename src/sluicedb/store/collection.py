@@ -9,11 +9,11 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from sluicedb import checks
-from sluicedb.backends.protocol import Device
+from sluicedb.backends.protocols.backend import Device
+from sluicedb.core import checks
+from sluicedb.core.hits import Pairs
 from sluicedb.dense.snapshot import Memory
 from sluicedb.files import local_path
-from sluicedb.hits import Pairs
 from sluicedb.store import catalogue, filters, queries, settings
 from sluicedb.store import ids as id_arrays
 from sluicedb.store.backup import back_up

@@ -4,10 +4,10 @@ from typing import Any, cast
 
 import pyarrow as pa
 
-from sluicedb import host
+from sluicedb.core.tables import AS_ARROW, python_bytes, to_list
+from sluicedb.host import memory
 from sluicedb.store.kinds import Column
 from sluicedb.store.schema import ID, SPARSE, TEXT, Schema
-from sluicedb.tables import AS_ARROW, python_bytes, to_list
 
 FEW_CELLS = 64  # so few are quicker read one by one than by Arrow's `take`
 MOST_GROWTH = 512  # Python's bytes for a value of an Arrow column, or for a byte of it
@@ -20,7 +20,7 @@ class Columns:
         """`size` is the bytes of those that are Arrow's."""
         self._schema, self._values = schema, values
         self.count = len(values[ID])
-        self._large = size and MOST_GROWTH * (size + self.count * len(values)) >= host.LARGE_BYTES
+        self._large = size and MOST_GROWTH * (size + self.count * len(values)) >= memory.LARGE_BYTES
 
     def listed(self, name: str) -> list[Any]:
         """New lists, which the caller may change."""
@@ -47,7 +47,7 @@ class Columns:
         fields: list[Column] = [values for name, values in self._values.items() if name not in (ID, TEXT, SPARSE)]
         present = [values for values in fields if values.null_count < self.count]
         entries = sum(32 * (self.count - values.null_count) + python_bytes(values) for values in present)
-        host.require((208 if present else 80) * self.count + entries, "the dicts of metadata", AS_ARROW)
+        memory.require((208 if present else 80) * self.count + entries, "the dicts of metadata", AS_ARROW)
 
     def arrow(self) -> dict[str, Column]:
         return {

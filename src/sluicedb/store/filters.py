@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sluicedb import sequences
+from sluicedb.core import sequences
 from sluicedb.store import kinds, times
 from sluicedb.store.kinds import LIST, TIMES
 from sluicedb.store.schema import Schema, unknown

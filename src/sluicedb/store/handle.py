@@ -7,7 +7,7 @@ from contextlib import closing, suppress
 from io import FileIO
 from typing import TypeVar
 
-from sluicedb.backends.protocol import Backend
+from sluicedb.backends.protocols.backend import Backend
 from sluicedb.files import FormatError
 from sluicedb.filesystem import Access, Directory, descriptor_limit
 from sluicedb.store import write_lock

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 import xxhash
 from numpy.typing import NDArray
 
-from sluicedb import sequences
+from sluicedb.core import sequences
 from sluicedb.store import kinds
 from sluicedb.store.kinds import KINDS, TYPES, Column
 

@@ -3,9 +3,9 @@
 from dataclasses import replace
 from typing import Any
 
-from sluicedb import checks
-from sluicedb.arrays import Array
-from sluicedb.backends.protocol import Device
+from sluicedb.backends.protocols.backend import Device
+from sluicedb.core import checks
+from sluicedb.core.arrays import Array
 from sluicedb.dense.search import Queries, nearest
 from sluicedb.dense.snapshot import state_of
 from sluicedb.ivfpq import search, training, tuning
@@ -38,7 +38,7 @@ def trained(
         raise ValueError("an index is trained on the collection's rows, so it needs at least one")
     largest = max(version.segments, key=lambda segment: segment.count)
     lists = training.default_lists(min(version.live, largest.count)) if lists is None else lists
-    lists, subvectors, bits = training.sizes(version.live, schema.form.dim, lists, subvectors, bits)
+    lists, subvectors, bits = training.sizes(version.live, schema.spec.dim, lists, subvectors, bits)
     picked = sample_numbers(version.live, training.wanted_rows(version.live, lists), 0)
     with backend.guard():
         sample = version.vectors(version.matching(None)[picked])

@@ -12,8 +12,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from sluicedb import sequences
-from sluicedb.arrays import is_tensor
+from sluicedb.core import sequences
+from sluicedb.core.arrays import is_tensor
 from sluicedb.store import times
 from sluicedb.store.times import Place
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from sluicedb.backends.protocol import Device
+from sluicedb.backends.protocols.backend import Device
 from sluicedb.dense.index import Index
 from sluicedb.dense.snapshot import Snapshot
 from sluicedb.store import postings
@@ -76,7 +76,7 @@ class Tail(Part):
     """The rows of a log, as they stand when this is made."""
 
     def __init__(self, log: Log, schema: Schema) -> None:
-        super().__init__(log.count, weight(log.count, schema.form, 0))
+        super().__init__(log.count, weight(log.count, schema.spec, 0))
         self._log, self._schema, self._batches = log, schema, len(log.batches)
 
     def columns(self) -> ArrowTable:
@@ -113,7 +113,7 @@ class Tail(Part):
     def load(self, device: Device) -> Snapshot:
         index = self._log.indexes.pop(device, None)  # so that no other thread adds to it meanwhile
         if index is None or len(index) > self.count:
-            index = Index(*self._schema.form, device)
+            index = Index(*self._schema.spec, device)
         if len(index) < self.count:
             index.add(self._log.vectors[len(index) : self.count])
         snapshot = index.snapshot()

@@ -9,8 +9,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from sluicedb import host
 from sluicedb.dense.snapshot import Snapshot
+from sluicedb.host import memory
 from sluicedb.store.ids import Positions
 from sluicedb.store.kinds import ArrowTable, Column, whole
 from sluicedb.store.lazy import lazy
@@ -87,7 +87,7 @@ class Part(ABC):
 
         if names not in self._widest:
             self._widest[names] = int(sizes().max(initial=0))
-        if (most := len(rows) * self._widest[names]) < host.LARGE_BYTES // 4:
+        if (most := len(rows) * self._widest[names]) < memory.LARGE_BYTES // 4:
             return most
         return int(self.cache.get(("sizes", names), sizes)[rows].sum())
 

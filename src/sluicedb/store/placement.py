@@ -2,11 +2,11 @@
 
 from typing import Any, cast
 
-from sluicedb import host
 from sluicedb.backends import choose
-from sluicedb.backends.protocol import PLACES
+from sluicedb.backends.protocols.backend import PLACES
 from sluicedb.dense import placement
 from sluicedb.dense.snapshot import Memory, Snapshot
+from sluicedb.host import memory
 from sluicedb.store.log import Tail
 from sluicedb.store.parts import Part
 from sluicedb.store.segments import Segment
@@ -40,7 +40,7 @@ class Placement:
             vectors_on = max((one.vectors_on for one in stored), key=PLACES.index, default=self._place(version))
             sketches_on = max((one.sketches_on for one in stored), key=PLACES.index, default="device")
         return Memory(
-            vectors=(vectors := version.starts[-1] * version.schema.form.row_bytes),
+            vectors=(vectors := version.starts[-1] * version.schema.spec.row_bytes),
             sketches=sum(one.sketches for one in each),
             bookkeeping=sum(one.bookkeeping for one in each),
             spare=sum(one.vectors + one.spare for one in each) - vectors,
@@ -52,9 +52,9 @@ class Placement:
 
     def _load(self, version: Version, segment: Segment) -> Snapshot:
         size = sum(each.file.size for each in version.segments)
-        cramped = size >= host.LARGE_BYTES and size > host.free_host_bytes()
+        cramped = size >= memory.LARGE_BYTES and size > memory.free_host_bytes()
         return segment.load(self.device, self._place(version), cramped)
 
     def _place(self, version: Version) -> str:
         waiting = sum(segment.count for segment in version.segments if segment.snapshot is None)
-        return placement.pick(self.backend, version.schema.form, waiting, self._wanted)
+        return placement.pick(self.backend, version.schema.spec, waiting, self._wanted)

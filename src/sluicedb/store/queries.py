@@ -5,15 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from sluicedb import checks, host
-from sluicedb.arrays import Array, to_numpy
+from sluicedb.core import checks
+from sluicedb.core.arrays import Array, to_numpy
+from sluicedb.core.hits import Pairs
+from sluicedb.core.progress import progress
+from sluicedb.core.sizes import slices
+from sluicedb.core.tables import to_list
 from sluicedb.dense import joins
 from sluicedb.dense.filters import allowed_slots
 from sluicedb.dense.search import Queries
 from sluicedb.dense.snapshot import state_of
-from sluicedb.dense.state import runs
-from sluicedb.hits import Pairs
-from sluicedb.progress import progress
+from sluicedb.host import memory
 from sluicedb.sparse import fusion
 from sluicedb.store.kinds import LIST
 from sluicedb.store.ranked import RANKED_BYTES, Ranked, joined, loss, merged
@@ -23,7 +25,6 @@ from sluicedb.store.rows import chunk_rows
 from sluicedb.store.schema import ID
 from sluicedb.store.scope import Scope, Target
 from sluicedb.store.version import Version
-from sluicedb.tables import to_list
 
 FUSED_DEPTH = 100
 PAIR_QUERIES = 1024
@@ -91,7 +92,7 @@ def _fused(
                 ranking.best(scope, depth) if group_by is None else ranking.reaching_groups(scope, depth, k, group_by)
             )
             lists.append((hits.queries, hits.positions, weight))
-            host.require_hits(sum(len(rows) for _, rows, _ in lists), FUSED_BYTES)
+            memory.require_hits(sum(len(rows) for _, rows, _ in lists), FUSED_BYTES)
     hits = Ranked(*fusion.fuse(lists))
     return (hits if group_by is None else best_of_groups(scope, hits, group_by)).first(k)
 
@@ -124,7 +125,7 @@ def pair_batches(scope: Scope, threshold: float, ordered: bool) -> Iterator[Pair
 
     def batches() -> Iterator[Pairs]:
         for piece in [_sorted_on_disk(scope, pieces)] if ordered else pieces:
-            for part in runs(len(piece.left), LISTED_PAIRS):
+            for part in slices(len(piece.left), LISTED_PAIRS):
                 yield _named(scope, Pairs(*(values[part] for values in piece)))
                 for segment in scope.version.segments:  # the caller may have run for a long time
                     segment.file.check_unaltered()
@@ -144,7 +145,7 @@ def _sorted_on_disk(scope: Scope, pieces: Iterator[Pairs]) -> Pairs:
         bits = (loss(piece.scores, scope.version.schema.metric) + 0).view(np.int32)  # adding 0 turns -0.0 into 0.0
         return np.rec.fromarrays([(bits ^ (bits >> 31 | -(2**31))).view(np.uint32), *piece], PAIR_RECORD)
 
-    found = host.sorted_bytewise(map(records, pieces), PAIR_RECORD)
+    found = memory.sorted_bytewise(map(records, pieces), PAIR_RECORD)
     return Pairs(found["left"], found["right"], found["score"])
 
 
@@ -172,7 +173,7 @@ def _pair_pieces(scope: Scope, threshold: float) -> Iterator[tuple[Pairs, float]
         for later in scope.targets[at + 1 :]:
             few, many = sorted((target, later), key=lambda side: side.selection.size)
             part, positions = few.selection.part, few.selection.positions()
-            for run in runs(len(positions), min(PAIR_QUERIES, chunk_rows(part.count, part.weight))):
+            for run in slices(len(positions), min(PAIR_QUERIES, chunk_rows(part.count, part.weight))):
                 for hits, count in _within(scope, many, part.gather(positions[run] - few.selection.start), threshold):
                     ends, before = (
                         (positions[run][hits.queries], hits.positions),

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from sluicedb.arrays import Array, to_numpy
+from sluicedb.core.arrays import Array, to_numpy
 from sluicedb.sparse.fusion import ranks
 from sluicedb.store.ids import Positions
 from sluicedb.store.kinds import Column, whole

@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from sluicedb import checks, host
-from sluicedb.arrays import Array, as_array
+from sluicedb.core import checks
+from sluicedb.core.arrays import Array, as_array
 from sluicedb.dense.index import Index
+from sluicedb.host import memory
 from sluicedb.sparse.bags import read_vectors
 from sluicedb.sparse.corpus import BM25, Corpus, Queries
 from sluicedb.sparse.tokens import Tokenizer
@@ -60,7 +61,7 @@ class Ranking(ABC):
 
 
 def best_of_groups(scope: Scope, hits: Ranked, field: str) -> Ranked:
-    host.require_hits(len(hits.queries), GROUPED_BYTES)
+    memory.require_hits(len(hits.queries), GROUPED_BYTES)
     return hits.best_of_groups(scope.version.field(hits.positions, field)) if len(hits.queries) else hits
 
 
@@ -90,7 +91,7 @@ class ByVector(Ranking):
         if not scope.targets:
             empty_index(self._schema, self.batch.shape[1]).search(self.batch, k)
         widths = [min(k, target.selection.size) for target in scope.targets]
-        host.require_hits(self.count * sum(widths), RANKED_BYTES)
+        memory.require_hits(self.count * sum(widths), RANKED_BYTES)
         return [self._in_part(scope, *each, field) for each in zip(scope.targets, widths, strict=True)]
 
     def _in_part(self, scope: Scope, target: Target, k: int, field: str | None) -> Ranked:
@@ -140,7 +141,7 @@ class ByTerms(Ranking):
             allowed = [_mask(masks, part, block) for part, block in blocks]
         with scope.placement.backend.guard():
             scores, rows = corpus.search(self._queries, min(k, scope.version.live), allowed)
-            host.require_hits(self.count * rows.shape[1], RANKED_BYTES)
+            memory.require_hits(self.count * rows.shape[1], RANKED_BYTES)
             hits = Ranked.unpadded(scores, rows)
         return hits._replace(positions=hits.positions + shifts[ends.searchsorted(hits.positions, "right")])
 

@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from sluicedb.arrays import numpy_dtype
+from sluicedb.core.arrays import numpy_dtype
 from sluicedb.store.ids import Positions
 from sluicedb.store.rows import Rows, read_table, write_table
 from sluicedb.store.schema import Schema
@@ -100,9 +100,9 @@ class Entry(NamedTuple):
         if "vectors" in runs:
             columns, vectors = (
                 read_table(runs["columns"]),
-                np.frombuffer(runs["vectors"], numpy_dtype(schema.form.dtype)),
+                np.frombuffer(runs["vectors"], numpy_dtype(schema.spec.dtype)),
             )
-            rows = Rows(columns, vectors.reshape(columns.num_rows, schema.form.dim))
+            rows = Rows(columns, vectors.reshape(columns.num_rows, schema.spec.dim))
         return cls(schema, np.frombuffer(runs["dead"], np.int64), rows)
 
 

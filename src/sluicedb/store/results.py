@@ -9,12 +9,12 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from sluicedb import host
+from sluicedb.core.tables import AS_ARROW, Tabular
+from sluicedb.host import memory
 from sluicedb.store.columns import Columns
 from sluicedb.store.kinds import ArrowTable, Column
 from sluicedb.store.lazy import lazy
 from sluicedb.store.schema import ID, SPARSE, TEXT
-from sluicedb.tables import AS_ARROW, Tabular
 
 CLASH_PREFIX = "metadata."
 ROW_COLUMNS = ("id", "vector", "text", "sparse")
@@ -51,7 +51,7 @@ class Records(Tabular):
         own = {"id": columns.pop(ID)}
         if self.vectors is not None:  # Arrow has no bfloat16
             if self.vectors.dtype not in (np.float16, np.float32):
-                host.require(4 * self.vectors.size, "the vectors as float32", host.FEWER_ROWS)
+                memory.require(4 * self.vectors.size, "the vectors as float32", memory.FEWER_ROWS)
             values = self.vectors if self.vectors.dtype == np.float16 else self.vectors.astype(np.float32, copy=False)
             own["vector"] = pa.FixedSizeListArray.from_arrays(pa.array(values.reshape(-1)), max(1, values.shape[1]))
         return _flat(own, columns, ROW_COLUMNS)
@@ -83,7 +83,7 @@ class Found(Tabular):
 
     @lazy
     def scores(self) -> list[Any]:
-        host.require(48 * len(self._scores), "a list of scores", AS_ARROW)
+        memory.require(48 * len(self._scores), "a list of scores", AS_ARROW)
         return self._by_query(self._scores.tolist())
 
     @lazy
@@ -110,7 +110,7 @@ class Found(Tabular):
     def _by_query(self, values: list[Any]) -> list[Any]:
         if self._single:
             return values
-        host.require(8 * len(values) + 128 * self._batch, "a list for each query", AS_ARROW)
+        memory.require(8 * len(values) + 128 * self._batch, "a list for each query", AS_ARROW)
         ends = self._queries.searchsorted(np.arange(self._batch + 1)).tolist()
         return [values[start:stop] for start, stop in itertools.pairwise(ends)]
 

@@ -8,10 +8,10 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from sluicedb import bounds, checks
-from sluicedb.arrays import Array, as_array
 from sluicedb.backends import choose
-from sluicedb.backends.protocol import Form
+from sluicedb.backends.protocols.backend import VectorSpec
+from sluicedb.core import bounds, checks
+from sluicedb.core.arrays import Array, as_array
 from sluicedb.dense.intake import natural_dtype
 from sluicedb.store import ids as id_arrays
 from sluicedb.store import terms
@@ -22,9 +22,9 @@ CHUNK_WEIGHT = 2**24
 IPC_OPTIONS = pa.ipc.IpcWriteOptions()  # without any, environment variables could change the format
 
 
-def weight(count: int, form: Form, column_bytes: Any) -> Any:
+def weight(count: int, spec: VectorSpec, column_bytes: Any) -> Any:
     """The size of rows, as segments are planned. Columns count for more: unlike vectors, they are built in memory."""
-    return count * form.row_bytes + 16 * (column_bytes + 16 * count)
+    return count * spec.row_bytes + 16 * (column_bytes + 16 * count)
 
 
 def chunk_rows(count: int, total_weight: int) -> int:
@@ -62,9 +62,9 @@ def spans(sizes: NDArray[np.int64], limit: int) -> Iterator[slice]:
         start = stop
 
 
-def chunk_spans(column_bytes: NDArray[np.int64], form: Form) -> Iterator[slice]:
+def chunk_spans(column_bytes: NDArray[np.int64], spec: VectorSpec) -> Iterator[slice]:
     """Which rows to handle at a time, given the bytes that each has in its columns."""
-    return spans(np.asarray(weight(1, form, column_bytes)), CHUNK_WEIGHT)
+    return spans(np.asarray(weight(1, spec, column_bytes)), CHUNK_WEIGHT)
 
 
 class Rows(NamedTuple):
@@ -109,20 +109,20 @@ class Batch:
     def chunks(self, first: int) -> Iterator[Rows]:
         """The rows as they will be stored: copies, as the caller may refill its buffers. Errors count from `first`."""
         count, columns = len(self.ids), pa.table({ID: self.ids, **self.terms, **self.fields})
-        step = chunk_rows(count, weight(count, self.schema.form, columns.nbytes)) if count > 1 else 1
+        step = chunk_rows(count, weight(count, self.schema.spec, columns.nbytes)) if count > 1 else 1
         for start in range(0, count, step):
             given = self.vectors[start : start + step]
             stored = self._stored(given, start, first) if self.schema.dim else given
             yield Rows(copied(columns.slice(start, step)), stored)
 
     def _stored(self, given: Array, start: int, first: int) -> Array:
-        cpu, form = choose("cpu")[0], self.schema.form
-        stored = cpu.empty(tuple(given.shape), form.dtype)
+        cpu, spec = choose("cpu")[0], self.schema.spec
+        stored = cpu.empty(tuple(given.shape), spec.dtype)
         cpu.assign(stored, given)
-        good = bounds.acceptable(cpu.squares(stored), form.metric == "cosine")
+        good = bounds.acceptable(cpu.squares(stored), spec.metric == "cosine")
         if not good.all():
             bad = int(np.argmin(good))
-            why, name = checks.fault(given[bad], form.dtype, form.metric), self.ids[start + bad].as_py()
+            why, name = checks.fault(given[bad], spec.dtype, spec.metric), self.ids[start + bad].as_py()
             raise ValueError(f"vectors[{first + start + bad}] (id {name!r:.60}) {why}. Nothing was written.")
         return stored
 

@@ -8,8 +8,8 @@ from typing import Any, Self
 import numpy as np
 import pyarrow as pa
 
-from sluicedb import sequences
-from sluicedb.backends.protocol import Form
+from sluicedb.backends.protocols.backend import VectorSpec
+from sluicedb.core import sequences
 from sluicedb.store import kinds
 from sluicedb.store.kinds import KINDS, TYPES, ArrowTable, ArrowType, Column
 from sluicedb.store.lazy import lazy
@@ -56,8 +56,8 @@ class Schema:
         return pa.schema([(name, self.type(name)) for name in names])
 
     @lazy
-    def form(self) -> Form:
-        return Form(self.dim or 0, self.metric, self.dtype or "float32")
+    def spec(self) -> VectorSpec:
+        return VectorSpec(self.dim or 0, self.metric, self.dtype or "float32")
 
     def kind(self, name: Any) -> str:
         if self.ids is None and isinstance(name, str):  # no row has ever been stored, so no field is a mistake yet

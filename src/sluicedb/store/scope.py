@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from sluicedb.arrays import Array
+from sluicedb.core.arrays import Array
 from sluicedb.dense.snapshot import Snapshot
 from sluicedb.store.filters import Filter
 from sluicedb.store.ids import Positions

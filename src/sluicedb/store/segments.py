@@ -11,8 +11,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from sluicedb.arrays import numpy_dtype
-from sluicedb.backends.protocol import Device, Form
+from sluicedb.backends.protocols.backend import Device, VectorSpec
+from sluicedb.core.arrays import numpy_dtype
 from sluicedb.dense.borrowed import snapshot_of
 from sluicedb.dense.snapshot import Snapshot
 from sluicedb.store import ids as id_arrays
@@ -35,10 +35,10 @@ class Segment(Part, Stored):
     def __init__(self, path: Path, checksum: int) -> None:
         Stored.__init__(self, path, checksum)
         header = self.file.header
-        self.form = Form(header["dim"], header["metric"], header["dtype"])
+        self.spec = VectorSpec(header["dim"], header["metric"], header["dtype"])
         self._columns: ArrowTable = None
         self._blocks: dict[str, list[Block]] = {}
-        Part.__init__(self, header["rows"], weight(header["rows"], self.form, header["sections"]["columns"]["size"]))
+        Part.__init__(self, header["rows"], weight(header["rows"], self.spec, header["sections"]["columns"]["size"]))
 
     def columns(self) -> ArrowTable:
         if self._columns is None:
@@ -51,9 +51,9 @@ class Segment(Part, Stored):
         return self.file.read("keys").view(np.int64), self.file.read("key_rows").view(np.uint32)
 
     def gather(self, rows: Positions) -> NDArray[Any]:
-        if not self.form.dim:
+        if not self.spec.dim:
             return np.empty((len(rows), 0), np.float32)
-        return np.asarray(_vectors(self.file.read("vectors", rows, self.form.row_bytes), self.form)[rows])
+        return np.asarray(_vectors(self.file.read("vectors", rows, self.spec.row_bytes), self.spec)[rows])
 
     def lookup(self, ids: Column, keys: Positions) -> tuple[Positions, Positions]:
         stored, key_rows = self.sorted_keys
@@ -75,12 +75,12 @@ class Segment(Part, Stored):
         return self._blocks.get(name, [])
 
     def vectors(self) -> NDArray[Any]:
-        return _vectors(self.file.read("vectors"), self.form)
+        return _vectors(self.file.read("vectors"), self.spec)
 
     def load(self, device: Device, place: str, cramped: bool = False) -> Snapshot:
         vectors = self.vectors()
-        state = sketches.mapped(self.file, vectors, self.form, cramped) if (device, place) == ("cpu", "disk") else None
-        return Snapshot(state, device) if state else snapshot_of(vectors, self.form, device, place)
+        state = sketches.mapped(self.file, vectors, self.spec, cramped) if (device, place) == ("cpu", "disk") else None
+        return Snapshot(state, device) if state else snapshot_of(vectors, self.spec, device, place)
 
 
 def write(chunks: Iterable[Rows], schema: Callable[[], Schema], new_path: Callable[[], Path]) -> list[Segment]:
@@ -93,12 +93,12 @@ def write(chunks: Iterable[Rows], schema: Callable[[], Schema], new_path: Callab
 
 
 def _fill(chunks: Iterator[Rows], schema: Callable[[], Schema], out: SectionWriter) -> dict[str, Any]:
-    form, tables, filled = schema().form, [], 0
+    spec, tables, filled = schema().spec, [], 0
     with out.streaming("vectors"):
         for rows in chunks:
             out.append(rows.vectors)
             tables.append(rows.columns)
-            filled += weight(len(rows.vectors), form, rows.columns.nbytes)
+            filled += weight(len(rows.vectors), spec, rows.columns.nbytes)
             if filled >= MAX_WEIGHT:
                 break
     columns = schema().joined(tables).combine_chunks()
@@ -108,9 +108,9 @@ def _fill(chunks: Iterator[Rows], schema: Callable[[], Schema], out: SectionWrit
     keys = id_arrays.keys(columns[ID])
     order = np.argsort(keys)
     out.add_arrays({"keys": keys[order], "key_rows": order.astype(np.uint32)})
-    header = {**form._asdict(), "rows": len(keys), "postings": postings.write(out, columns, schema())}
-    if form.dim:
-        header["sketch"] = sketches.write(out, _vectors(out.written("vectors"), form), form)
+    header = {**spec._asdict(), "rows": len(keys), "postings": postings.write(out, columns, schema())}
+    if spec.dim:
+        header["sketch"] = sketches.write(out, _vectors(out.written("vectors"), spec), spec)
     return header
 
 
@@ -131,5 +131,5 @@ def superseded(segments: list[Segment]) -> Positions:
     return np.asarray(np.concatenate(positions)[id_arrays.repeated_later(pa.chunked_array(ids))])
 
 
-def _vectors(data: NDArray[np.uint8], form: Form) -> NDArray[Any]:
-    return data.view(numpy_dtype(form.dtype)).reshape(-1, form.dim)
+def _vectors(data: NDArray[np.uint8], spec: VectorSpec) -> NDArray[Any]:
+    return data.view(numpy_dtype(spec.dtype)).reshape(-1, spec.dim)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from sluicedb import checks
+from sluicedb.core import checks
 from sluicedb.sparse.tokens import Tokenizer
 from sluicedb.store.schema import Schema
 

@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sluicedb.backends import choose
-from sluicedb.backends.protocol import ALIGN, Backend, Form, Sketch, Table
-from sluicedb.bounds import Tier
+from sluicedb.backends.protocols.backend import ALIGN, Backend, Sketch, Table, VectorSpec
+from sluicedb.core.bounds import Tier
 from sluicedb.dense.planner import Planner
 from sluicedb.dense.sketches import SAMPLE_ROWS, sketched
 from sluicedb.dense.state import State
@@ -23,11 +23,11 @@ VERSION = 1
 CHUNK_COMPONENTS = 2**22
 
 
-def write(sections: SectionWriter, vectors: NDArray[Any], form: Form) -> dict[str, Any]:
+def write(sections: SectionWriter, vectors: NDArray[Any], spec: VectorSpec) -> dict[str, Any]:
     """Sketch a chunk at a time, and return what the segment's header must say about it."""
     cpu, count = choose("cpu")[0], len(vectors)
-    step = min(_capacity(count), _capacity(CHUNK_COMPONENTS // form.dim))
-    table = _frame(cpu, vectors, form, step)
+    step = min(_capacity(count), _capacity(CHUNK_COMPONENTS // spec.dim))
+    table = _frame(cpu, vectors, spec, step)
     with sections.streaming("sketch/centre") as file:
         file.write(table.centre.tobytes())
     for name, buffer in _buffers(table):
@@ -47,10 +47,10 @@ def write(sections: SectionWriter, vectors: NDArray[Any], form: Form) -> dict[st
     return {"version": VERSION, "centre_norm": table.centre_norm, "ratios": ratios}
 
 
-def mapped(file: SectionFile, vectors: NDArray[Any], form: Form, cramped: bool) -> State | None:
+def mapped(file: SectionFile, vectors: NDArray[Any], spec: VectorSpec, cramped: bool) -> State | None:
     """The segment as the CPU backend searches it, or None if its sketches are of another version.
 
-    If memory is `cramped`, each survivor may cost a read from the disk, and 4 bits let far too many through.
+    If memory is `cramped`, each candidate may cost a read from the disk, and 4 bits let far too many through.
     """
     header, cpu, count = file.header.get("sketch", {}), choose("cpu")[0], len(vectors)
     if header.get("version") != VERSION:
@@ -63,11 +63,11 @@ def mapped(file: SectionFile, vectors: NDArray[Any], form: Form, cramped: bool) 
     for bits, ratio in header["ratios"].items():
         if (tier := Tier(int(bits))) == Tier.INT4 and cramped:
             continue
-        codes = file.read(f"sketch/{bits}/codes").view(np.int8).reshape(cpu.code_shape(capacity, form.dim, tier))
+        codes = file.read(f"sketch/{bits}/codes").view(np.int8).reshape(cpu.code_shape(capacity, spec.dim, tier))
         sketches[tier] = Sketch(codes, floats(f"{bits}/scale"), floats(f"{bits}/error"), ratio)
     table = Table(
-        form, vectors, floats("norms"), np.arange(capacity, dtype=np.int32), np.empty(0, np.int32),
-        file.read("sketch/centre").view(np.float64).reshape(form.dim), header["centre_norm"],
+        spec, vectors, floats("norms"), np.arange(capacity, dtype=np.int32), np.empty(0, np.int32),
+        file.read("sketch/centre").view(np.float64).reshape(spec.dim), header["centre_norm"],
         floats("lean"), sketches,
     )  # fmt: skip
     return State(cpu, table, Planner(cpu, table), slots=count, row_count=count)
@@ -77,11 +77,11 @@ def _capacity(count: int) -> int:
     return -(-count // ALIGN) * ALIGN
 
 
-def _frame(cpu: Backend, vectors: NDArray[Any], form: Form, capacity: int) -> Table:
+def _frame(cpu: Backend, vectors: NDArray[Any], spec: VectorSpec, capacity: int) -> Table:
     """Zeroed buffers for one chunk, with a centre and ratios that suit all the vectors."""
     picked = np.random.default_rng(0).choice(len(vectors), min(len(vectors), SAMPLE_ROWS, capacity), replace=False)
     rows, norms = np.empty(capacity, np.int32), np.empty(capacity, np.float32)
-    sample = Table(form, vectors[picked], norms, rows, rows[:0], np.zeros(form.dim), lean=norms.copy())
+    sample = Table(spec, vectors[picked], norms, rows, rows[:0], np.zeros(spec.dim), bias=norms.copy())
     table = sketched(cpu, sample, len(picked))
     for _, buffer in _buffers(table):
         buffer[:] = 0
@@ -90,7 +90,7 @@ def _frame(cpu: Backend, vectors: NDArray[Any], form: Form, capacity: int) -> Ta
 
 def _buffers(table: Table) -> Iterator[tuple[str, NDArray[Any]]]:
     yield "sketch/norms", table.norms
-    yield "sketch/lean", table.lean
+    yield "sketch/lean", table.bias
     for tier, sketch in table.sketches.items():
         for name in ("codes", "scale", "error"):
             yield f"sketch/{int(tier)}/{name}", getattr(sketch, name)

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from sluicedb import sequences
+from sluicedb.core import sequences
 from sluicedb.sparse.bags import MAX_TERM, Bags, read_vectors
 from sluicedb.store import kinds
 from sluicedb.store.kinds import KINDS, TYPES, Column

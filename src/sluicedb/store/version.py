@@ -13,8 +13,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from sluicedb.arrays import numpy_dtype
-from sluicedb.host import FEWER_ROWS, require
+from sluicedb.core.arrays import numpy_dtype
+from sluicedb.host.memory import FEWER_ROWS, require
 from sluicedb.store import ids as id_arrays
 from sluicedb.store.approximation import Approximation
 from sluicedb.store.catalogue import Head
@@ -117,11 +117,11 @@ class Version:
         return values if places is None else taken(values, places)
 
     def vectors(self, positions: Positions) -> NDArray[Any]:
-        (pieces, places), form = self._split(positions), self.schema.form
-        require(len(positions) * (form.row_bytes * (1 if places is None else 2) + 32), "the vectors", FEWER_ROWS)
+        (pieces, places), spec = self._split(positions), self.schema.spec
+        require(len(positions) * (spec.row_bytes * (1 if places is None else 2) + 32), "the vectors", FEWER_ROWS)
         if places is not None:
             return np.asarray(np.concatenate([part.gather(rows) for part, rows in pieces])[places])
-        return pieces[0][0].gather(pieces[0][1]) if pieces else np.empty((0, form.dim), numpy_dtype(form.dtype))
+        return pieces[0][0].gather(pieces[0][1]) if pieces else np.empty((0, spec.dim), numpy_dtype(spec.dtype))
 
     def _split(self, positions: Positions) -> tuple[list[tuple[Part, Positions]], Positions | None]:
         """The rows of each part that has some of these positions, and each position's place when those are joined.

@@ -14,7 +14,7 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from sluicedb.backends.protocol import Backend
+from sluicedb.backends.protocols.backend import Backend
 from sluicedb.files import FormatError
 from sluicedb.store import connections, merging, segments
 from sluicedb.store.approximation import Approximation, NewPath
@@ -119,16 +119,16 @@ class Writer:
         """Commit a manifest whose new segments hold the log's live rows and then `chunks`."""
         version = change.version
 
-        def survivors() -> NDArray[np.bool_]:
+        def candidates() -> NDArray[np.bool_]:
             alive = version.alive(0, version.starts[-1])
             alive[change.dead()] = False
             return alive
 
         if version.log.count:
-            chunks = itertools.chain(version.parts[-1].chunks(survivors()[version.log.start :]), chunks)
+            chunks = itertools.chain(version.parts[-1].chunks(candidates()[version.log.start :]), chunks)
         with self._drafting(version) as new_path:
             new = segments.write(chunks, lambda: change.schema, new_path)
-            alive = np.concatenate([survivors()[: version.log.start], np.ones(sum(s.count for s in new), bool)])
+            alive = np.concatenate([candidates()[: version.log.start], np.ones(sum(s.count for s in new), bool)])
             repeats = segments.superseded(new)
             change.check_repeats(new, repeats)
             alive[repeats + version.log.start] = False

@@ -9,17 +9,21 @@ import llvmlite
 import numba
 import numpy as np
 
-from sluicedb.arrays import Array, numpy_dtype, to_numpy
-from sluicedb.backends.cpu import column_dot, costs, isa, memory, search, threads, topk
-from sluicedb.backends.cpu.jit import NEWEST_TRIED
-from sluicedb.backends.cpu.memory import padded_dim
-from sluicedb.backends.cpu.quantise import sketch_rows
-from sluicedb.backends.cpu.score import squares
-from sluicedb.backends.cpu.scores import scores
-from sluicedb.backends.protocol import Table
-from sluicedb.bounds import Tier
-from sluicedb.checks import METRICS
-from sluicedb.host import free_host_bytes, on_disk, require
+from sluicedb.backends.cpu import column_dot
+from sluicedb.backends.cpu.dense import costs, search
+from sluicedb.backends.cpu.dense.exact_score import squares
+from sluicedb.backends.cpu.dense.full_scores import scores
+from sluicedb.backends.cpu.dense.quantise import sketch_rows
+from sluicedb.backends.cpu.runtime import isa
+from sluicedb.backends.cpu.selection import topk
+from sluicedb.backends.protocols.backend import Table
+from sluicedb.core.arrays import Array, numpy_dtype, to_numpy
+from sluicedb.core.bounds import Tier
+from sluicedb.core.checks import METRICS
+from sluicedb.host import buffers, threads
+from sluicedb.host.buffers import padded_dim
+from sluicedb.host.jit import NEWEST_TRIED
+from sluicedb.host.memory import free_host_bytes, on_disk, require
 
 
 class CpuBackend:
@@ -48,7 +52,7 @@ class CpuBackend:
         kind = numpy_dtype(dtype)
         size = math.prod(shape) * kind.itemsize
         require(size, spare=spare)
-        return memory.aligned(shape, kind) if size >= 2**14 else np.empty(shape, kind)
+        return buffers.aligned(shape, kind) if size >= 2**14 else np.empty(shape, kind)
 
     def keep(self, shape: tuple[int, ...], dtype: str, place: str, spare: int = 0) -> Array:
         return on_disk(shape, numpy_dtype(dtype)) if place == "disk" else self.empty(shape, dtype, spare)
@@ -71,16 +75,16 @@ class CpuBackend:
         return capacity // 16, -(-dim * tier // 32), 64
 
     def sketch(self, table: Table, tier: Tier, start: int, stop: int) -> None:
-        sketch, form = table.sketches[tier], table.form
-        width = padded_dim(form.dim)
+        sketch, spec = table.sketches[tier], table.spec
+        width = padded_dim(spec.dim)
 
         def work(cursor: Array) -> None:
             levels = np.zeros(width, np.int8)
             sketch_rows(
-                cursor, start, stop, memory.as_stored(table.vectors), METRICS.index(form.metric),
+                cursor, start, stop, buffers.as_stored(table.vectors), METRICS.index(spec.metric),
                 table.centre, table.centre_norm, int(tier), sketch.ratio,
-                sketch.codes.view(np.uint32), sketch.scale, sketch.error, table.lean,
+                sketch.codes.view(np.uint32), sketch.scale, sketch.error, table.bias,
                 np.empty(width), levels, levels.view(np.uint32),
             )  # fmt: skip
 
-        threads.share(work, (stop - start) * form.dim)
+        threads.share(work, (stop - start) * spec.dim)

@@ -5,12 +5,13 @@ import math
 import numpy as np
 from numba import types
 
-from sluicedb.arrays import Array
-from sluicedb.backends.cpu import isa, memory, threads
-from sluicedb.backends.cpu.jit import Addresses, Value, Vector, f64, i64, intrinsic, kernel
-from sluicedb.backends.cpu.lanes import LANES, each_vector, load, packed
-from sluicedb.backends.cpu.machine import fetch_add
-from sluicedb.host import require
+from sluicedb.backends.cpu.runtime import isa
+from sluicedb.backends.cpu.selection.vector_loops import LANES, each_vector, load, packed
+from sluicedb.core.arrays import Array
+from sluicedb.host import buffers, threads
+from sluicedb.host.intrinsics import fetch_add
+from sluicedb.host.jit import Addresses, Value, Vector, f64, i64, intrinsic, kernel
+from sluicedb.host.memory import require
 
 STRIP = 2**14  # columns summed together: a long run of each row, whose sums stay in a core's own cache
 NARROW = 512  # columns; shorter rows are read several at a time
@@ -73,10 +74,10 @@ def column_dot(a: Array, b: Array, dtype: str) -> Array:
     share = max(64, -(-rows // -(-PIECES * STRIP // max(width, STRIP))))
     parts = -(-rows // share)
     out = np.empty((parts, width), dtype if parts * fold == 1 else np.float64)
-    left, right = (x.reshape(-1) if x.itemsize == 8 else memory.as_stored(x.reshape(-1)) for x in (a, b))
+    left, right = (x.reshape(-1) if x.itemsize == 8 else buffers.as_stored(x.reshape(-1)) for x in (a, b))
 
     def work(cursor: Array) -> None:
-        sum_parts(cursor, left, right, share, memory.aligned((min(STRIP, width + LANES),), np.dtype(np.float64)), out)
+        sum_parts(cursor, left, right, share, buffers.aligned((min(STRIP, width + LANES),), np.dtype(np.float64)), out)
 
     threads.share(work, (a.nbytes + b.nbytes) / 30)
     with np.errstate(all="ignore"):

@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sluicedb.arrays import Array, dtype_name
-from sluicedb.backends.cpu import memory, threads
-from sluicedb.backends.cpu.jit import Value, intrinsic, kernel
-from sluicedb.backends.cpu.lanes import packed
-from sluicedb.backends.cpu.machine import fetch_add, prefetch
-from sluicedb.backends.protocol import Backend
+from sluicedb.backends.cpu.selection.vector_loops import packed
+from sluicedb.backends.protocols.backend import Backend
+from sluicedb.core.arrays import Array, dtype_name
+from sluicedb.host import buffers, threads
+from sluicedb.host.intrinsics import fetch_add, prefetch
+from sluicedb.host.jit import Value, intrinsic, kernel
 
 AHEAD = 64  # entries between the prefetch of an item and its use
 NEAR = 2**13  # so many sums are in the first-level cache, and need no prefetch
@@ -114,7 +114,7 @@ def sum_stripes(
                 sums[row] += value * x[column]
             else:
                 coming = min(entry + index(AHEAD // 4), stop - index(1))
-                for byte in range(0, min(x.shape[1] * x.itemsize, 256), memory.LINE):
+                for byte in range(0, min(x.shape[1] * x.itemsize, 256), buffers.LINE):
                     prefetch(sums, rows[coming], byte)
                     prefetch(x, columns[coming], byte)
                 for part in range(x.shape[1]):

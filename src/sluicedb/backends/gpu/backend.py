@@ -10,18 +10,22 @@ from typing import Any
 import torch
 import triton
 
-from sluicedb.arrays import Array, dtype_name, numpy_dtype
-from sluicedb.backends.gpu import argmax, column_dot, quantise, steps, topk, vendors
-from sluicedb.backends.gpu.launch import INTERPRETED, Variant, cdiv, current_stream, power_of_two
-from sluicedb.backends.gpu.layout import SCRATCH_BYTES, Layout, code_width
-from sluicedb.backends.gpu.offload import Offloaded
-from sluicedb.backends.gpu.outside import HostRows, pinned, runs_of
-from sluicedb.backends.gpu.score import measure
-from sluicedb.backends.gpu.transfer import as_tensor, as_vectors
-from sluicedb.backends.protocol import Form, Job, Order, Plan, Table
-from sluicedb.backends.trust import brief
-from sluicedb.bounds import Tier
-from sluicedb.host import free_host_bytes, on_disk
+from sluicedb.backends.gate import brief
+from sluicedb.backends.gpu import column_dot
+from sluicedb.backends.gpu.dense import kernel_variants, quantise
+from sluicedb.backends.gpu.dense.exact_score import measure
+from sluicedb.backends.gpu.dense.layout import SCRATCH_BYTES, Layout, code_width
+from sluicedb.backends.gpu.dense.offload import Offloaded
+from sluicedb.backends.gpu.runtime import vendors
+from sluicedb.backends.gpu.runtime.host_memory import HostRows, pinned, runs_of
+from sluicedb.backends.gpu.runtime.launch import INTERPRETED, Variant, current_stream
+from sluicedb.backends.gpu.runtime.transfer import as_tensor, as_vectors
+from sluicedb.backends.gpu.selection import argmax, topk
+from sluicedb.backends.protocols.backend import Order, Plan, SearchJob, Table, VectorSpec
+from sluicedb.core.arrays import Array, dtype_name, numpy_dtype
+from sluicedb.core.bounds import Tier
+from sluicedb.core.sizes import cdiv, power_of_two
+from sluicedb.host.memory import free_host_bytes, on_disk
 
 LARGE_BYTES = 2**24  # a smaller allocation is not what keeps a search from running
 FORKED = "a GPU cannot be used after fork; start worker processes with multiprocessing's 'spawn' method"
@@ -82,8 +86,8 @@ class GpuBackend(Offloaded):
         """Why kernels cannot be loaded, or "". Triton needs a C compiler and Python.h, and does not know every GPU."""
         variants = [_measuring(self.target, "float32", 1)]
         if not self.tried:  # the scan needs integer matrix instructions
-            layout = Layout(self.target, Form(32, "dot", "float32"), Job(1, 1, 1, 1), Plan(Tier.INT8, 1), 0)
-            variants.append(steps.kernels(layout)["scan"][0])
+            layout = Layout(self.target, VectorSpec(32, "dot", "float32"), SearchJob(1, 1, 1, 1), Plan(Tier.INT8, 1), 0)
+            variants.append(kernel_variants.kernels(layout)["scan"][0])
         with self.guard():
             try:
                 for variant in variants:
@@ -153,15 +157,15 @@ class GpuBackend(Offloaded):
         return out
 
     def sketch(self, table: Table, tier: Tier, start: int, stop: int) -> None:
-        sketch, variant = table.sketches[tier], _sketching(self.target, table.form, tier)
+        sketch, variant = table.sketches[tier], _sketching(self.target, table.spec, tier)
         whole, streamed = table.vectors_on == "device", table.codes_on != "device"
-        for part in [slice(start, stop)] if whole else runs_of(start, stop, table.form.row_bytes):
+        for part in [slice(start, stop)] if whole else runs_of(start, stop, table.spec.row_bytes):
             vectors, count = table.vectors[part], part.stop - part.start
-            codes = self.empty(self.code_shape(count, table.form.dim, tier), "int8") if streamed else sketch.codes[part]
+            codes = self.empty(self.code_shape(count, table.spec.dim, tier), "int8") if streamed else sketch.codes[part]
             variant.bind(cdiv(count, self.target.rows_scored))(
                 current_stream(self.device), vectors.data_ptr(), table.centre.data_ptr(),
                 1 / table.centre_norm if table.centre_norm else 0.0, sketch.ratio, count, codes.data_ptr(),
-                *(side.data_ptr() + 4 * part.start for side in (sketch.scale, sketch.error, table.lean)),
+                *(side.data_ptr() + 4 * part.start for side in (sketch.scale, sketch.error, table.bias)),
             )  # fmt: skip
             if streamed:
                 sketch.codes[part] = codes
@@ -183,14 +187,18 @@ def _measuring(target: vendors.Target, dtype: str, dim: int) -> Variant:
     return measure.variant(vectors=dtype, DIM=dim, ROWS=target.rows_scored)
 
 
-def _sketching(target: vendors.Target, form: Form, tier: Tier) -> Variant:
+def _sketching(target: vendors.Target, spec: VectorSpec, tier: Tier) -> Variant:
     return quantise.sketch_rows.variant(
-        vectors=form.dtype, codes="int8", DIM=form.dim, METRIC=form.metric, BITS=int(tier),
-        WIDTH=code_width(form.dim, tier), ROWS=target.rows_scored, COLUMNS=min(64, max(16, power_of_two(form.dim))),
+        vectors=spec.dtype, codes="int8", DIM=spec.dim, METRIC=spec.metric, BITS=int(tier),
+        WIDTH=code_width(spec.dim, tier), ROWS=target.rows_scored, COLUMNS=min(64, max(16, power_of_two(spec.dim))),
     )  # fmt: skip
 
 
 def variants(target: vendors.Target) -> Iterator[Variant]:
-    for form in (Form(9, "dot", "float32"), Form(25, "l2", "bfloat16"), Form(384, "cosine", "float16")):
-        yield _measuring(target, form.dtype, form.dim)
-        yield from (_sketching(target, form, tier) for tier in (Tier.INT8, Tier.INT4))
+    for spec in (
+        VectorSpec(9, "dot", "float32"),
+        VectorSpec(25, "l2", "bfloat16"),
+        VectorSpec(384, "cosine", "float16"),
+    ):
+        yield _measuring(target, spec.dtype, spec.dim)
+        yield from (_sketching(target, spec, tier) for tier in (Tier.INT8, Tier.INT4))

@@ -13,21 +13,21 @@ from typing import NamedTuple
 import torch
 import triton.language as tl
 
-from sluicedb.arrays import dtype_name
-from sluicedb.backends.gpu import vendors
-from sluicedb.backends.gpu.launch import (
+from sluicedb.backends.gpu.runtime import vendors
+from sluicedb.backends.gpu.runtime.launch import (
     Int,
     Launch,
     Long,
     Pointer,
     Tile,
     Variant,
-    cdiv,
     current_stream,
     device_function,
     kernel,
 )
-from sluicedb.backends.gpu.order import VECTOR_BYTES, whole
+from sluicedb.backends.gpu.selection.order import VECTOR_BYTES, whole
+from sluicedb.core.arrays import dtype_name
+from sluicedb.core.sizes import cdiv
 
 TALL, USUAL, FLAT = (128, 16), (8, 256), (2, 1024)  # rows and columns of a tile
 ALIGN = 8  # items that make whole vectors in every type

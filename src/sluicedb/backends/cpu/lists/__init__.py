@@ -4,15 +4,15 @@ import math
 
 import numpy as np
 
-from sluicedb.arrays import Array
-from sluicedb.backends.cpu import threads
 from sluicedb.backends.cpu.lists import clusters, fields, filing, pools, refining, scan, views, whole
 from sluicedb.backends.cpu.lists.fields import PAGE
 from sluicedb.backends.cpu.lists.routing import route
-from sluicedb.backends.cpu.memory import as_float32
-from sluicedb.backends.lists import Book, Pages, Shape
-from sluicedb.backends.protocol import Backend
-from sluicedb.host import require_hits
+from sluicedb.backends.protocols.backend import Backend
+from sluicedb.backends.protocols.lists import Book, Pages, Shape
+from sluicedb.core.arrays import Array
+from sluicedb.host import threads
+from sluicedb.host.buffers import as_float32
+from sluicedb.host.memory import require_hits
 
 PASS_BYTES = 2**24
 EVERY_ROW = np.empty(0, np.bool_)

@@ -2,12 +2,13 @@
 
 import numpy as np
 
-from sluicedb.arrays import Array
-from sluicedb.backends.cpu import isa, threads
-from sluicedb.backends.cpu.jit import kernel
 from sluicedb.backends.cpu.lists.panels import GROUP, WIDTH, as_panels, best_centroid, best_centroids, in_panels
-from sluicedb.backends.cpu.machine import fetch_add
-from sluicedb.backends.cpu.memory import aligned
+from sluicedb.backends.cpu.runtime import isa
+from sluicedb.core.arrays import Array
+from sluicedb.host import threads
+from sluicedb.host.buffers import aligned
+from sluicedb.host.intrinsics import fetch_add
+from sluicedb.host.jit import kernel
 
 FEW = WIDTH // 2  # rows that are not worth a panel
 

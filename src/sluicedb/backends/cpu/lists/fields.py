@@ -7,9 +7,11 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from sluicedb.arrays import Array
-from sluicedb.backends.cpu import isa
-from sluicedb.backends.cpu.jit import (
+from sluicedb.backends.cpu.lists.panels import arrays_of
+from sluicedb.backends.cpu.runtime import isa
+from sluicedb.core.arrays import Array
+from sluicedb.host.intrinsics import fetch_add, hint
+from sluicedb.host.jit import (
     Addresses,
     Integer,
     Value,
@@ -27,8 +29,6 @@ from sluicedb.backends.cpu.jit import (
     kernel,
     splat,
 )
-from sluicedb.backends.cpu.lists.panels import arrays_of
-from sluicedb.backends.cpu.machine import fetch_add, hint
 
 PAGE = 64
 ROUND = 256  # fields whose entries a 16-bit sum can hold

@@ -6,15 +6,15 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from sluicedb.arrays import Array
-from sluicedb.backends.cpu import threads
-from sluicedb.backends.cpu.jit import DOT, L2, Integer, kernel
+from sluicedb.backends.cpu.dense.exact_score import squared_norm
 from sluicedb.backends.cpu.lists.fields import PAGE, SPAN, decode
 from sluicedb.backends.cpu.lists.views import Prepared, Shelf, Words, flat_codes, new_row, plain, shelf_of
-from sluicedb.backends.cpu.machine import fetch_add, prefetch, viewed
-from sluicedb.backends.cpu.score import squared_norm
-from sluicedb.backends.lists import Arrivals, Pages, Shape
-from sluicedb.host import require
+from sluicedb.backends.protocols.lists import Arrivals, Pages, Shape
+from sluicedb.core.arrays import Array
+from sluicedb.host import threads
+from sluicedb.host.intrinsics import fetch_add, prefetch, viewed
+from sluicedb.host.jit import DOT, L2, Integer, kernel
+from sluicedb.host.memory import require
 
 AHEAD = 8  # rows
 

@@ -8,9 +8,9 @@ from numba import types
 from numba.core import cgutils
 from numpy.typing import NDArray
 
-from sluicedb.backends.cpu import isa
-from sluicedb.backends.cpu.jit import Addresses, Value, Vector, call, f32, filled, i32, i64, intrinsic, splat
-from sluicedb.backends.cpu.memory import aligned
+from sluicedb.backends.cpu.runtime import isa
+from sluicedb.host.buffers import aligned
+from sluicedb.host.jit import Addresses, Value, Vector, call, f32, filled, i32, i64, intrinsic, splat
 
 WIDTH = isa.REGISTERS * isa.LANES  # vectors in a panel
 GROUP = 4  # plain vectors at a time

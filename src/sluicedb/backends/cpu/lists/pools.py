@@ -9,11 +9,11 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from sluicedb.arrays import Array
-from sluicedb.backends.cpu.best import key_gain, rank_key, split_key
-from sluicedb.backends.cpu.jit import Integer, helper, inlined_helper, kernel
-from sluicedb.backends.cpu.machine import exchange
-from sluicedb.backends.cpu.selection import find_floor
+from sluicedb.backends.cpu.selection.heap import key_similarity, rank_key, split_key
+from sluicedb.backends.cpu.selection.kth_key import find_floor
+from sluicedb.core.arrays import Array
+from sluicedb.host.intrinsics import exchange
+from sluicedb.host.jit import Integer, helper, inlined_helper, kernel
 
 COUNT, FLOOR, LOCK, KEYS = range(4)  # at least k keys reach the floor, which is stored with its sign bit flipped
 FEW = 20  # so many keys are sooner kept in order, with the floor at the last
@@ -34,14 +34,14 @@ def wanted(pool: Array) -> int:
 
 @helper
 def assured(pool: Array) -> float:
-    """A gain that k rows are known to reach."""
-    return np.float64(key_gain(~(pool[FLOOR] ^ SIGN))) if pool[FLOOR] else -math.inf
+    """A similarity that k rows are known to reach."""
+    return np.float64(key_similarity(~(pool[FLOOR] ^ SIGN))) if pool[FLOOR] else -math.inf
 
 
 @inlined_helper
-def offer(pool: Array, gain: float, row: Integer, shared: Flag) -> bool:
+def offer(pool: Array, similarity: float, row: Integer, shared: Flag) -> bool:
     """Returns whether the floor may have risen."""
-    key, k, risen = ~rank_key(gain, row), wanted(pool), False
+    key, k, risen = ~rank_key(similarity, row), wanted(pool), False
     if key >= pool[FLOOR] ^ SIGN:
         _lock(pool, shared)
         count = pool[COUNT]

@@ -2,15 +2,15 @@
 
 import numpy as np
 
-from sluicedb.arrays import Array
-from sluicedb.backends.cpu import threads
-from sluicedb.backends.cpu.jit import Integer, kernel
+from sluicedb.backends.cpu.dense.exact_score import similarity, squared_norm, widen
 from sluicedb.backends.cpu.lists.pools import emit, new_pools, offer
 from sluicedb.backends.cpu.lists.views import new_wide
-from sluicedb.backends.cpu.machine import fetch_add, prefetch
-from sluicedb.backends.cpu.memory import as_float32, as_stored
-from sluicedb.backends.cpu.score import gain, squared_norm, widen
-from sluicedb.checks import METRICS
+from sluicedb.core.arrays import Array
+from sluicedb.core.checks import METRICS
+from sluicedb.host import threads
+from sluicedb.host.buffers import as_float32, as_stored
+from sluicedb.host.intrinsics import fetch_add, prefetch
+from sluicedb.host.jit import Integer, kernel
 
 
 @kernel
@@ -28,7 +28,9 @@ def _rescore(
             for byte in range(0, min(2048, vectors.strides[0]), 64):
                 prefetch(vectors, slots[q, min(i + 2, ids.shape[1] - 1)], byte)
             if ids[q, i] >= 0:
-                offer(pools[q], gain(vectors, slots[q, i], wide, zero, squares, metric), ids[q, i], np.bool_(False))
+                offer(
+                    pools[q], similarity(vectors, slots[q, i], wide, zero, squares, metric), ids[q, i], np.bool_(False)
+                )
 
 
 def refine(vectors: Array, metric: str, queries: Array, slots: Array, ids: Array, k: int) -> tuple[Array, Array]:

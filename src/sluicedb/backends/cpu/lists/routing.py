@@ -5,15 +5,16 @@ import math
 import numpy as np
 from numba import types
 
-from sluicedb.arrays import Array
-from sluicedb.backends.cpu import isa, threads
-from sluicedb.backends.cpu.best import UNFILLED, key_gain, rank_key, replace_worst
-from sluicedb.backends.cpu.jit import COSINE, formulas, kernel
+from sluicedb.backends.cpu.dense.exact_score import squared_norm
 from sluicedb.backends.cpu.lists.panels import GROUP, WIDTH, rank_panel, ranks_above
 from sluicedb.backends.cpu.lists.views import Prepared
-from sluicedb.backends.cpu.machine import fetch_add, lowest_bit, on_stack
-from sluicedb.backends.cpu.score import squared_norm
-from sluicedb.backends.protocol import BadQuery
+from sluicedb.backends.cpu.runtime import isa
+from sluicedb.backends.cpu.selection.heap import UNFILLED, key_similarity, rank_key, replace_worst
+from sluicedb.backends.protocols.backend import BadQuery
+from sluicedb.core.arrays import Array
+from sluicedb.host import threads
+from sluicedb.host.intrinsics import fetch_add, lowest_bit, on_stack
+from sluicedb.host.jit import COSINE, formulas, kernel
 
 BLOCK = 32  # queries that share a panel of centroids while it is in the cache
 PROBE_NS = 100
@@ -46,7 +47,7 @@ def _route(
                 rank_panel(panels, panel, bias, moved, first, ranks)
                 for q in range(first, min(first + GROUP, stop)):
                     heap = probed[q]
-                    lanes = ranks_above(ranks, q - first, key_gain(heap[0]))  # the gain of UNFILLED is NaN
+                    lanes = ranks_above(ranks, q - first, key_similarity(heap[0]))  # the similarity of UNFILLED is NaN
                     while lanes:
                         lane = lowest_bit(lanes)
                         lanes &= lanes - 1

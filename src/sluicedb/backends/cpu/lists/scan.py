@@ -11,18 +11,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sluicedb.arrays import Array
-from sluicedb.backends.cpu import threads
-from sluicedb.backends.cpu.best import key_gain
-from sluicedb.backends.cpu.jit import COSINE, L2, Integer, helper, inlined_helper, kernel
+from sluicedb.backends.cpu.dense.exact_score import similarity, squared_norm, widen
 from sluicedb.backends.cpu.lists.fields import LOOKUPS_PER_NS, PAGE, decode, screen, sum_entries
 from sluicedb.backends.cpu.lists.panels import tabulate
 from sluicedb.backends.cpu.lists.pools import COUNT, FLOOR, assured, new_pools, offer, settle, wanted
 from sluicedb.backends.cpu.lists.views import LIST, Prepared, Shelf, Words, is_eligible, new_row, new_wide
-from sluicedb.backends.cpu.machine import fetch_add, lowest_bit, prefetch
-from sluicedb.backends.cpu.memory import aligned
-from sluicedb.backends.cpu.score import gain, squared_norm, widen
-from sluicedb.backends.lists import CONSTANT, LINEAR, SQUARE, Shape
+from sluicedb.backends.cpu.selection.heap import key_similarity
+from sluicedb.backends.protocols.lists import CONSTANT, LINEAR, SQUARE, Shape
+from sluicedb.core.arrays import Array
+from sluicedb.host import threads
+from sluicedb.host.buffers import aligned
+from sluicedb.host.intrinsics import fetch_add, lowest_bit, prefetch
+from sluicedb.host.jit import COSINE, L2, Integer, helper, inlined_helper, kernel
 
 HALF_STEP = 0.51  # by which an entry is off, with room for the rounding of the float32 sums
 KEPT_BYTES = 2**20
@@ -134,7 +134,7 @@ def _drain(
             decode(shelf.codes, page * shelf.page_bytes + lane, np.int64(PAGE), book.words, book.sizes, desk.words)
             for j in range(len(flat)):
                 flat[j] += anchor[j]
-            value = gain(row, zero, desk.wide, zero, squares, book.metric)
+            value = similarity(row, zero, desk.wide, zero, squares, book.metric)
             value = 0.0 if math.isnan(value) else value  # a zero vector has no cosine
             if offer(best, value, np.int64(shelf.rows[page, lane]), shared):
                 limit = max(limit, _merit(assured(best), moved, book.metric))
@@ -164,7 +164,7 @@ def _scan(
             owner, upcoming = probed[q, j] & LIST, probed[q, min(j + 1, probed.shape[1] - 1)] & LIST
             margins, first, pages = shelf.margins[owner], shelf.first[owner], -(-shelf.sizes[owner] // PAGE)
             slack = math.sqrt(moved_squares) * margins[LINEAR] + margins[CONSTANT] + moved_squares * margins[SQUARE]
-            along = (np.float64(key_gain(probed[q, j])) - book.bias[owner]) * book.residual
+            along = (np.float64(key_similarity(probed[q, j])) - book.bias[owner]) * book.residual
             doubt = slack + HALF_STEP * step * book.sizes[0]
             base = along + offset + doubt
             start, stop = pages * share // shares, pages * (share + 1) // shares

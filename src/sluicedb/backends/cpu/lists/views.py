@@ -6,13 +6,13 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from numpy.typing import NDArray
 
-from sluicedb.arrays import Array
-from sluicedb.backends.cpu.jit import Integer, inlined_helper
 from sluicedb.backends.cpu.lists.fields import COPIED, PAGE
 from sluicedb.backends.cpu.lists.panels import as_panels, in_panels
-from sluicedb.backends.cpu.memory import padded_dim
-from sluicedb.backends.lists import Book, Pages, Shape
-from sluicedb.checks import METRICS
+from sluicedb.backends.protocols.lists import Book, Pages, Shape
+from sluicedb.core.arrays import Array
+from sluicedb.core.checks import METRICS
+from sluicedb.host.buffers import padded_dim
+from sluicedb.host.jit import Integer, inlined_helper
 
 LIST = 0x7FFFFFFF  # the part of a probe's key that is the list's number
 

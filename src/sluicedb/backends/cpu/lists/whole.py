@@ -12,11 +12,21 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from sluicedb.arrays import Array
-from sluicedb.backends.cpu import isa, threads
-from sluicedb.backends.cpu.costs import STREAM_BYTES_PER_NS
-from sluicedb.backends.cpu.isa import FLOATS, LANES
-from sluicedb.backends.cpu.jit import (
+from sluicedb.backends.cpu.dense.costs import STREAM_BYTES_PER_NS
+from sluicedb.backends.cpu.dense.exact_score import similarity, squared_norm, widen
+from sluicedb.backends.cpu.lists.fields import PAGE
+from sluicedb.backends.cpu.lists.panels import GROUP, arrays_of
+from sluicedb.backends.cpu.lists.pools import assured, offer
+from sluicedb.backends.cpu.lists.views import LIST, Shelf, is_eligible, new_wide
+from sluicedb.backends.cpu.runtime import isa
+from sluicedb.backends.cpu.runtime.isa import FLOATS, LANES
+from sluicedb.backends.cpu.selection.vector_loops import first_lanes
+from sluicedb.backends.protocols.lists import CONSTANT, LINEAR
+from sluicedb.core.arrays import Array
+from sluicedb.host import threads
+from sluicedb.host.buffers import FLOAT32
+from sluicedb.host.intrinsics import fetch_add, hint, lowest_bit, on_stack
+from sluicedb.host.jit import (
     COSINE,
     DOT,
     L2,
@@ -30,17 +40,8 @@ from sluicedb.backends.cpu.jit import (
     i32,
     i64,
     intrinsic,
-    kernel,
-)  # fmt: skip
-from sluicedb.backends.cpu.lanes import first_lanes
-from sluicedb.backends.cpu.lists.fields import PAGE
-from sluicedb.backends.cpu.lists.panels import GROUP, arrays_of
-from sluicedb.backends.cpu.lists.pools import assured, offer
-from sluicedb.backends.cpu.lists.views import LIST, Shelf, is_eligible, new_wide
-from sluicedb.backends.cpu.machine import fetch_add, hint, lowest_bit, on_stack
-from sluicedb.backends.cpu.memory import FLOAT32
-from sluicedb.backends.cpu.score import gain, squared_norm, widen
-from sluicedb.backends.lists import CONSTANT, LINEAR
+    kernel,  # fmt: skip
+)
 
 ROWS = LANES // GROUP  # in a tile, whose pairs then fill one register: lane `member * ROWS + row`
 SPAN = 4  # pages that a thread claims at a time
@@ -93,7 +94,7 @@ def _partials(
     return [builder.load(total) for total in totals]
 
 
-def _gains(
+def _similarities(
     builder: Value, rows: list[Value], later: list[Value], queries: list[Value], dim: Value, distance: bool
 ) -> Value:
     """Products, or negated distances. One query waits on memory, which is quickest when read in order, row by row."""
@@ -107,7 +108,7 @@ def _passing(
     _: Value, whole: Value, slots: Value, at: Value, ahead: Value, queries: Value, group: Value, limits: Value,
     distance: Value, alone: Value,
 ) -> Value:  # fmt: skip
-    """A bit for each pair of a tile whose float32 gain reaches its query's limit. The first query may be `alone`."""
+    """A bit for each pair of a tile whose float32 similarity reaches its query's limit. The first query may be `alone`."""
 
     def generate(context: Value, builder: Value, signature: Value, arguments: Value) -> Value:
         whole, slots, at, ahead, queries, group, limits, distance, alone = arrays_of(
@@ -117,7 +118,7 @@ def _passing(
             [whole.at(f32, slots.load(i64, builder.add(first, i64(row)))) for row in range(ROWS)]
             for first in (at, builder.add(at, ahead))
         )
-        gains = cgutils.alloca_once(builder, FLOATS)
+        similarities = cgutils.alloca_once(builder, FLOATS)
         for count, squared in itertools.product((1, GROUP), (True, False)):
             same = (
                 builder.icmp_unsigned("==", alone, i1(count == 1)),
@@ -125,10 +126,10 @@ def _passing(
             )
             with builder.if_then(builder.and_(*same)):
                 members = [queries.at(f32, group.load(i64, member)) for member in range(count)]
-                builder.store(_gains(builder, rows, later, members, whole.shape[1], squared), gains)
+                builder.store(_similarities(builder, rows, later, members, whole.shape[1], squared), similarities)
         held = limits.load(Vector(f32, GROUP), 0)
         spread = builder.shuffle_vector(held, held, _lanes([lane // ROWS for lane in range(LANES)]))
-        flags = builder.fcmp_ordered(">=", builder.load(gains), spread)
+        flags = builder.fcmp_ordered(">=", builder.load(similarities), spread)
         return builder.zext(builder.bitcast(flags, ir.IntType(LANES)), i64)
 
     integer, flag = types.int64, types.boolean
@@ -137,7 +138,7 @@ def _passing(
 
 @helper
 def _limit(pool: Array, least: float, squares: float, margins: Array, dim: int, metric: int) -> float:
-    """The lowest float32 gain that a row may get if it belongs in a pool and its gain reaches `least`."""
+    """The lowest float32 similarity that a row may get if it belongs in a pool and its similarity reaches `least`."""
     if metric == COSINE:
         return -math.inf
     least = max(least, assured(pool))
@@ -221,7 +222,7 @@ def _scan(
                         q, slot = group[member], slots[tile + lane]
                         if tile + lane >= count:
                             continue
-                        value = gain(whole, slot, wide, q, squares[q], metric)
+                        value = similarity(whole, slot, wide, q, squares[q], metric)
                         if offer(pools[q], value, np.int64(shelf.rows[slot // PAGE, slot % PAGE]), np.bool_(True)):
                             limits[member] = _limit(pools[q], least, squares[q], margins, dim, metric)
 

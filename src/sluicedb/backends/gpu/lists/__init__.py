@@ -9,17 +9,18 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from sluicedb.arrays import Array, dtype_name
 from sluicedb.backends.gpu.backend import GpuBackend
-from sluicedb.backends.gpu.launch import INTERPRETED, Launch, cdiv, current_stream
 from sluicedb.backends.gpu.lists import tiles
 from sluicedb.backends.gpu.lists.passes import PROGRAM_BYTES, Job, Pass, key_room, query_programs
 from sluicedb.backends.gpu.lists.scan import TOP
 from sluicedb.backends.gpu.lists.select import SORTED
-from sluicedb.backends.gpu.transfer import as_float32
-from sluicedb.backends.gpu.workspace import PENDING
-from sluicedb.backends.lists import Book, Pages, Shape
-from sluicedb.backends.protocol import Order, round_up
+from sluicedb.backends.gpu.runtime.launch import INTERPRETED, Launch, current_stream
+from sluicedb.backends.gpu.runtime.transfer import as_float32
+from sluicedb.backends.gpu.runtime.workspace import PENDING
+from sluicedb.backends.protocols.backend import Order, round_up
+from sluicedb.backends.protocols.lists import Book, Pages, Shape
+from sluicedb.core.arrays import Array, dtype_name
+from sluicedb.core.sizes import cdiv
 
 HIGHEST_FIRST = Order(0x7F800000, 0)
 LONGEST_STRIP = 2**31 - 2**14

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import triton.language as tl
 
-from sluicedb.backends.gpu.launch import F32, F64, I32, I64, Int, Pointer, Tile, device_function, kernel
+from sluicedb.backends.gpu.runtime.launch import F32, F64, I32, I64, Int, Pointer, Tile, device_function, kernel
 
 
 @device_function

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import triton.language as tl
 
-from sluicedb.backends.gpu.launch import F32, I32, U8, Int, Tile, device_function, kernel
+from sluicedb.backends.gpu.runtime.launch import F32, I32, U8, Int, Tile, device_function, kernel
 
 
 @device_function

@@ -3,13 +3,13 @@
 import itertools
 from typing import NamedTuple
 
-from sluicedb.backends.gpu.launch import cdiv
 from sluicedb.backends.gpu.lists import tiles
 from sluicedb.backends.gpu.lists.scan import FACTS, RECORD
 from sluicedb.backends.gpu.lists.select import BLOCK, LANES, SPARE
 from sluicedb.backends.gpu.lists.tiles import PAGE
-from sluicedb.backends.gpu.vendors import Target
-from sluicedb.backends.lists import Shape
+from sluicedb.backends.gpu.runtime.vendors import Target
+from sluicedb.backends.protocols.lists import Shape
+from sluicedb.core.sizes import cdiv
 
 PROGRAMS_PER_UNIT = 16  # of the kernels that take one query at a time
 SCANS_PER_UNIT = 256  # enough programs to even out long lists and short ones

@@ -9,8 +9,9 @@ from __future__ import annotations
 
 import triton.language as tl
 
-from sluicedb.backends import lists
-from sluicedb.backends.gpu.launch import (
+from sluicedb.backends.gpu.dense.exact_score import ordered_sums
+from sluicedb.backends.gpu.lists.fields import codewords
+from sluicedb.backends.gpu.runtime.launch import (
     F32,
     F64,
     I32,
@@ -25,8 +26,7 @@ from sluicedb.backends.gpu.launch import (
     formulas,
     kernel,
 )
-from sluicedb.backends.gpu.lists.fields import codewords
-from sluicedb.backends.gpu.score import ordered_sums
+from sluicedb.backends.protocols import lists
 
 LINEAR, CONSTANT, SQUARE, REACH = map(tl.constexpr, (lists.LINEAR, lists.CONSTANT, lists.SQUARE, lists.REACH))
 SQUARES, MOVED_SQUARES, LEVEL, START, EXTENT, FACTS = map(tl.constexpr, range(6))  # of a query; its strip is in pages

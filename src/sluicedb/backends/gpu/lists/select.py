@@ -8,11 +8,24 @@ from __future__ import annotations
 
 import triton.language as tl
 
-from sluicedb.backends.gpu.keys import NOTHING, bisect, keep_best, key_gain, key_row, rank_key, ranks
-from sluicedb.backends.gpu.launch import F32, F64, I32, I64, U8, Int, Long, Pointer, Real, Tile, device_function, kernel
+from sluicedb.backends.gpu.dense.exact_score import ordered_sums, similarities
 from sluicedb.backends.gpu.lists.fields import codewords
 from sluicedb.backends.gpu.lists.scan import EXTENT, FACTS, LEVEL, MOVED_SQUARES, SQUARES, START
-from sluicedb.backends.gpu.score import gains, ordered_sums
+from sluicedb.backends.gpu.runtime.launch import (
+    F32,
+    F64,
+    I32,
+    I64,
+    U8,
+    Int,
+    Long,
+    Pointer,
+    Real,
+    Tile,
+    device_function,
+    kernel,
+)
+from sluicedb.backends.gpu.selection.keys import NOTHING, bisect, keep_best, key_row, key_similarity, rank_key, ranks
 
 NO_ROW = tl.constexpr(-0x7F81)  # the short key of minus infinity
 LANES = tl.constexpr(1024)  # a strip is read as rows of so many keys, and the best key of each column is noted
@@ -44,9 +57,9 @@ def _peaks(strip: Tile, count: Tile) -> Tile:
 
 
 @device_function
-def _key_for(gain: Tile, facts: Tile, METRIC: tl.constexpr) -> Tile:
-    """The lowest key that a row with this gain can have."""
-    merit = (tl.load(facts + MOVED_SQUARES) + gain) / 2 if METRIC == "l2" else gain
+def _key_for(similarity: Tile, facts: Tile, METRIC: tl.constexpr) -> Tile:
+    """The lowest key that a row with this similarity can have."""
+    merit = (tl.load(facts + MOVED_SQUARES) + similarity) / 2 if METRIC == "l2" else similarity
     above = (merit - tl.load(facts + LEVEL)).to(tl.float32)
     return tl.where(above == 0, -1, tl.maximum(_short_key(above), NO_ROW + 1))
 
@@ -96,8 +109,8 @@ def _emit(keys: Tile, found: Tile, k: Tile, scores: Tile, ids: Tile, METRIC: tl.
         key = tl.load(keys + place, live, NOTHING)
         if k <= SORTED:
             place = tl.where(live, ranks(key, keys, found), place)
-        gain = tl.where(live, key_gain(key), float("-inf"))
-        tl.store(scores + place, 0.0 - gain if METRIC == "l2" else gain, place < k)
+        similarity = tl.where(live, key_similarity(key), float("-inf"))
+        tl.store(scores + place, 0.0 - similarity if METRIC == "l2" else similarity, place < k)
         tl.store(ids + place, tl.where(live, key_row(key), -1), place < k)
         worst = tl.where(live & (place < k), tl.minimum(worst, key), worst)
     return tl.min(worst)
@@ -156,12 +169,14 @@ def select(
                         starts = decoded + (me * ROWS + some) * DIM
                         anchor = anchors + (source >> 32) * DIM
                         _decode(codes + slot * SIZE, live, codebooks, anchor, starts, DIM, SUBVECTORS, BITS, WIDTH)
-                    gain = gains(starts, live, queries + q * DIM, tl.load(mine + SQUARES), DIM, METRIC)
-                    gain = tl.where(gain == gain, gain, 0.0)  # a code may stand for a zero vector, with no cosine
-                    tl.store(keys + found + done + some, rank_key(gain, tl.load(rows + slot, live, 0)), live)
+                    similarity = similarities(starts, live, queries + q * DIM, tl.load(mine + SQUARES), DIM, METRIC)
+                    similarity = tl.where(
+                        similarity == similarity, similarity, 0.0
+                    )  # a code may stand for a zero vector, with no cosine
+                    tl.store(keys + found + done + some, rank_key(similarity, tl.load(rows + slot, live, 0)), live)
                 found = _trimmed(keys, found + waiting, k, total <= start + BLOCK)
             worst = _emit(keys, found, k, scores + q * k, ids + q * k, METRIC, ROWS)
-            needed = tl.maximum(_key_for(key_gain(worst), mine, METRIC), lowest)
+            needed = tl.maximum(_key_for(key_similarity(worst), mine, METRIC), lowest)
             floor, ceiling = tl.where(found >= k, needed, floor), floor
 
 
@@ -179,6 +194,6 @@ def refine(
         for start in range(0, count, ROWS):
             row = tl.load(candidates + q * count + start + some, start + some < count, -1)
             slot = tl.load(slots + q * count + start + some, start + some < count, 0)
-            key = rank_key(gains(vectors + slot * DIM, row >= 0, query, squares, DIM, METRIC), row)
+            key = rank_key(similarities(vectors + slot * DIM, row >= 0, query, squares, DIM, METRIC), row)
             found = _trimmed(keys, found + _listed(key, row >= 0, keys + found), k, count <= start + ROWS)
         _emit(keys, found, k, scores + q * k, ids + q * k, METRIC, ROWS)

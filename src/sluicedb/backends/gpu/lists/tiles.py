@@ -6,10 +6,11 @@ The tiles of sm_90 were tuned on the card. The others were chosen with the compi
 import functools
 from collections.abc import Iterator
 
-from sluicedb.backends.gpu.launch import Variant, cdiv, power_of_two
 from sluicedb.backends.gpu.lists import clusters, fields, scan, select
-from sluicedb.backends.gpu.vendors import Target
-from sluicedb.backends.lists import Shape
+from sluicedb.backends.gpu.runtime.launch import Variant
+from sluicedb.backends.gpu.runtime.vendors import Target
+from sluicedb.backends.protocols.lists import Shape
+from sluicedb.core.sizes import cdiv, power_of_two
 
 PAGE = 128
 NARROW = 16  # the most components in a part whose centroids are compared without the matrix units

@@ -1,9 +1,9 @@
 """Sparse products on a GPU. See `backends.products`."""
 
-from sluicedb.arrays import Array
 from sluicedb.backends.gpu.backend import GpuBackend
 from sluicedb.backends.gpu.products.prepared import Rows
 from sluicedb.backends.gpu.products.scatter import product, sizes
+from sluicedb.core.arrays import Array
 
 
 class Kernels:

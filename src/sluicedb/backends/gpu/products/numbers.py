@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 import triton.language as tl
 
-from sluicedb.arrays import dtype_name
-from sluicedb.backends.gpu.launch import Tile, device_function
+from sluicedb.backends.gpu.runtime.launch import Tile, device_function
+from sluicedb.core.arrays import dtype_name
 
 # Values and operands to compile for: between them, each kind of number, each width and a conversion.
 SAMPLES = (

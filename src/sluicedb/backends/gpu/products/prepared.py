@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from sluicedb.backends.gpu import vendors
-from sluicedb.backends.gpu.launch import Launch, Variant, cdiv, current_stream, power_of_two
 from sluicedb.backends.gpu.products import staging, sums
 from sluicedb.backends.gpu.products.numbers import SAMPLES, part
 from sluicedb.backends.gpu.products.staging import VOID
+from sluicedb.backends.gpu.runtime import vendors
+from sluicedb.backends.gpu.runtime.launch import Launch, Variant, current_stream
+from sluicedb.core.sizes import cdiv, power_of_two
 
 HEAD = -(2**31)
 FEW = 3  # so many columns are quicker one by one

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import torch
 import triton.language as tl
 
-from sluicedb.arrays import dtype_name
-from sluicedb.backends.gpu import vendors
-from sluicedb.backends.gpu.launch import (
+from sluicedb.backends.gpu.products.numbers import SAMPLES, fetch, part, times
+from sluicedb.backends.gpu.runtime import vendors
+from sluicedb.backends.gpu.runtime.launch import (
     I32,
     Int,
     Launch,
@@ -23,12 +23,12 @@ from sluicedb.backends.gpu.launch import (
     Pointer,
     Tile,
     Variant,
-    cdiv,
     current_stream,
     device_function,
     kernel,
 )
-from sluicedb.backends.gpu.products.numbers import SAMPLES, fetch, part, times
+from sluicedb.core.arrays import dtype_name
+from sluicedb.core.sizes import cdiv
 
 VOTES = 8  # entries sampled for each slot
 FOLDED = 64  # slots for each program

@@ -13,9 +13,10 @@ from typing import NamedTuple
 import torch
 import triton.language as tl
 
-from sluicedb.backends.gpu import vendors
-from sluicedb.backends.gpu.launch import I32, Pointer, cdiv, kernel
 from sluicedb.backends.gpu.products import sums
+from sluicedb.backends.gpu.runtime import vendors
+from sluicedb.backends.gpu.runtime.launch import I32, Pointer, kernel
+from sluicedb.core.sizes import cdiv
 
 GROUP: int = sums.GROUP.value
 VOID: int = sums.VOID.value
@@ -28,7 +29,7 @@ class Sizes(NamedTuple):
     step: int  # items that are picked from a panel at a time
     job: int  # the most items that one program picks
     threads: tuple[int, int]  # that pick, and that sum a piece
-    least: int  # entries in the smallest matrix that gains
+    least: int  # entries in the smallest matrix that similarities
 
     def length(self, columns: int) -> int:
         """Entries in a piece whose window cannot overflow, with each run padded and one group of zeros."""

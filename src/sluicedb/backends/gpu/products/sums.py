@@ -9,8 +9,8 @@ from __future__ import annotations
 
 import triton.language as tl
 
-from sluicedb.backends.gpu.launch import I32, Groups, Int, Pointer, Tile, device_function, kernel
 from sluicedb.backends.gpu.products.numbers import fetch, put, times
+from sluicedb.backends.gpu.runtime.launch import I32, Groups, Int, Pointer, Tile, device_function, kernel
 
 VOID = tl.constexpr(2**31 - 1)  # the column of padding, and of the one entry that an empty row is given
 GROUP = tl.constexpr(8)  # staged items that are moved together: one sector of memory

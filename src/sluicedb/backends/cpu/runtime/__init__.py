@@ -1,0 +1,1 @@
+"""What all CPU kernels share: the instruction set and scratch memory."""

@@ -1,0 +1,1 @@
+"""Exact dense search on a GPU."""

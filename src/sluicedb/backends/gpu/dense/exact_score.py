@@ -1,0 +1,72 @@
+"""The one scoring routine of the contract: float64, 32 strided partial sums, then a halving tree."""
+
+from __future__ import annotations
+
+import triton.language as tl
+
+from sluicedb.backends.gpu.runtime.launch import F64, Int, Pointer, Tile, device_function, kernel
+
+
+@device_function
+def fold(partial: Tile) -> Tile:
+    """[rows, up to 32] to [rows]. A sum of two terms has one order, whatever the compiler does."""
+    rows: tl.constexpr = partial.shape[0]
+    for level in tl.static_range(5):
+        if partial.shape[1] > 16 >> level:
+            partial = tl.sum(tl.reshape(partial, (rows, 2, 16 >> level)), 1)
+    return tl.reshape(partial, (rows,))
+
+
+@device_function
+def ordered_sums(starts: Tile, live: Tile, query: Tile, DIM: tl.constexpr, METRIC: tl.constexpr) -> Tile:
+    """For the rows at `starts`, their products with a float64 query (for l2, distances), and their squared norms.
+
+    The norms are summed only under cosine, or with no metric.
+    """
+    STRIDES: tl.constexpr = (DIM + 31) // 32 if DIM < 192 else 6  # their loads are in flight together
+    SUMS: tl.constexpr = 32 if DIM > 16 else 16 if DIM > 4 else 4  # any others would be zero
+    main = tl.zeros((starts.shape[0], SUMS), tl.float64)
+    squares = tl.zeros((starts.shape[0], SUMS), tl.float64)
+    for base in range(0, DIM, 32 * STRIDES):
+        parts = ()
+        for stride in tl.static_range(STRIDES):
+            columns = base + 32 * stride + tl.arange(0, SUMS)[None, :]
+            inside = (columns < DIM) | (DIM % (32 * STRIDES) == 0)
+            stored = tl.load(starts[:, None] + columns, live[:, None] & inside, 0.0)
+            parts += ((stored, columns, inside),)  # type: ignore[assignment]
+        if STRIDES > 1 and METRIC != "":
+            tl.debug_barrier()  # or the assembler puts each load off until its turn, to make room for the query
+        for stride in tl.static_range(STRIDES):
+            stored, columns, inside = parts[stride]
+            x = stored.to(tl.float32).to(tl.float64)  # type: ignore[var-annotated]
+            if METRIC != "":
+                q = tl.load(tl.broadcast_to(query + columns, x.shape), inside, 0.0)
+            if METRIC == "cosine":  # a product of two float32 is exact, so fusing changes no bit
+                main, squares = tl.fma(x, q, main), tl.fma(x, x, squares)
+            elif METRIC == "dot":
+                main += x * q
+            elif METRIC == "l2":
+                main += (x - q) * (x - q)
+            else:
+                squares += x * x
+    return fold(main), fold(squares)
+
+
+@device_function
+def similarities(
+    starts: Tile, live: Tile, query: Tile, query_squares: Tile, DIM: tl.constexpr, METRIC: tl.constexpr
+) -> Tile:
+    """The float32 scores of the rows at `starts`, negated under l2."""
+    value, squares = ordered_sums(starts, live, query, DIM, METRIC)
+    if METRIC == "cosine":
+        value /= tl.sqrt(squares * query_squares)
+    elif METRIC == "l2":
+        value = -value
+    return value.to(tl.float32)
+
+
+@kernel()
+def measure(vectors: Pointer, out: F64, count: Int, DIM: tl.constexpr, ROWS: tl.constexpr) -> None:
+    """`vectors` may start at any row of an aligned array: no load relies on more alignment than every row has."""
+    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    tl.store(out + rows, ordered_sums(vectors + rows * DIM, rows < count, out, DIM, "")[1], rows < count)

@@ -1,0 +1,249 @@
+"""Size a search: how many queries share a pass, how many rows share a bound, and where scratch goes.
+
+Larger groups shrink the matrix of bounds, which lets more queries share a pass, but each candidate then costs more to
+rescore. The rates are an H100's. Only their ratios matter, and only for speed.
+"""
+
+import functools
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from sluicedb.backends.gpu.dense.thresholds import LONG_RUN
+from sluicedb.backends.gpu.runtime.vendors import Crew, Target, Tile, halves_tile, scan_tile, scoring_crew
+from sluicedb.backends.gpu.selection.merging import RUN
+from sluicedb.backends.protocols.backend import Plan, SearchJob, VectorSpec
+from sluicedb.core.bounds import Tier
+from sluicedb.core.sizes import cdiv
+
+SCRATCH_BYTES = 232 * 10**6
+MOST_QUERIES = 2**15
+SOLO_BATCH = 257  # from here on, a query's programs are single warps
+SOLO_PLACES = 32  # if there are no more than so many places for each query
+RANKED = 256  # up to this k, hits are put in order by counting
+LISTED_SHARE = 2  # a filter is listed if it allows no more than one slot in so many
+MOST_LISTED = 2**23
+STREAM_BYTES_PER_NS = 3050
+GATHER_BYTES_PER_NS = 1800
+STREAMED_SHARE = 0.6  # of the rate below, for a tile whose queries do not stay on the chip
+PRODUCTS_PER_NS: dict[Tier, float] = {Tier.INT4: 200_000, Tier.INT8: 675_000, Tier.FLOAT: 50_000}
+SELECT_NS = 2  # for each key that one program selects among
+LAUNCH_NS = 7000
+
+
+def code_width(dim: int, tier: Tier) -> int:
+    """Elements in a row of what a tier scans. Rows of codes start on 16 bytes."""
+    return cdiv(dim * tier, 128) * 16 if tier in (Tier.INT4, Tier.INT8) else dim
+
+
+class Buffers(NamedTuple):
+    """A number for each part of a pass's scratch: its size, offset or address."""
+
+    wide: int
+    coded: int
+    terms: int
+    factors: int
+    counts: int
+    bounds: int
+    peaks: int
+    entries: int
+    kept: int
+    runs: int
+    merged: int
+
+
+@dataclass(frozen=True)
+class Layout:
+    """One pass: `job.batch` queries over all places, in groups of 2**depth rows."""
+
+    target: Target
+    spec: VectorSpec
+    job: SearchJob
+    plan: Plan
+    depth: int
+    listed: bool = False  # its places are those of a list of the allowed slots, and not all slots
+    precise: bool = False  # keep all 32 bits of a sketch's bounds
+
+    @property
+    def screened(self) -> bool:
+        return self.plan.tier != Tier.EXACT
+
+    @property
+    def seeded(self) -> bool:
+        return self.screened and self.job.threshold is None
+
+    @cached_property
+    def by_ceilings(self) -> bool:
+        """Whether candidates are ranked by the 8-bit sketch, and not by their scores."""
+        return bool(self.plan.offload) and self.plan.tier in (Tier.INT4, Tier.INT8)
+
+    @cached_property
+    def in_halves(self) -> bool:
+        """Whether the float tier multiplies the rows as they are stored, by queries rounded to float16."""
+        suited = self.spec.dtype == "float16" and self.spec.dim % 4 == 0  # other rows are loaded an item at a time
+        return self.plan.tier == Tier.FLOAT and suited and self.target.screens_halves
+
+    @cached_property
+    def places(self) -> int:
+        return self.job.eligible if self.listed else self.job.slots
+
+    @cached_property
+    def crew(self) -> Crew:
+        return scoring_crew(self.target, self.job.batch >= SOLO_BATCH and self.places <= SOLO_PLACES * self.job.batch)
+
+    @cached_property
+    def refinable(self) -> bool:
+        """Whether a row is enough larger than its 8-bit sketch that it can pay to look at that first."""
+        coded = self.plan.tier != Tier.FLOAT  # the exact tier shares the sketches' kernel
+        return coded and not self.by_ceilings and 4 * self._fine_bytes < 3 * self.spec.row_bytes
+
+    @cached_property
+    def refining(self) -> bool:
+        """Whether it does: hardly any candidate of the 4-bit tier will pass, and they are too many for one step."""
+        many = self.job.batch * self.plan.candidates << self.depth > 256 * self.target.units
+        return self.refinable and many and self.plan.tier == Tier.INT4
+
+    @property
+    def _fine_bytes(self) -> int:
+        return self.spec.dim + 96
+
+    @cached_property
+    def bound_bytes(self) -> int:
+        return 4 if self.precise or self.plan.tier == Tier.FLOAT else 2
+
+    @cached_property
+    def width(self) -> int:
+        return code_width(self.spec.dim, self.plan.tier)
+
+    @cached_property
+    def coded(self) -> int:
+        """Elements in a coded query."""
+        return 2 * self.width if self.plan.tier == Tier.INT4 else cdiv(self.width, 32) * 32
+
+    @cached_property
+    def tile(self) -> Tile:
+        if self.in_halves:
+            return halves_tile(self.target, self.width, self.job.batch)
+        return scan_tile(self.target, self.plan.tier, self.width, self.job.batch)
+
+    @cached_property
+    def groups(self) -> int:
+        return cdiv(self.places, self.tile.rows << self.depth) * self.tile.rows
+
+    @cached_property
+    def stripes(self) -> int:
+        """With 2k, the k-th best seed is about the 1.4k-th best row. More keep the card busy for a small batch.
+
+        The number is odd, so that rows that recur with a round period do not share a stripe.
+        """
+        busy = min(self.groups // 4096, 2 * self.target.units // self.job.batch)
+        return min(max(2 * self.job.k + (self.crew.warps >> self.depth), busy), self.groups) | 1 if self.seeded else 0
+
+    @cached_property
+    def peaks_apart(self) -> bool:
+        """Whether the stripes are too many, or too short, for each to have a program that also scores its peak."""
+        crowded = (
+            self.stripes * self.job.batch * max(1, self.spec.dim / 512) > 2 * self.crew.per_unit * self.target.units
+        )
+        return self.seeded and (crowded or self.groups < LONG_RUN.value * self.stripes)
+
+    @cached_property
+    def run(self) -> int:
+        return LONG_RUN.value if self.groups >= 8 * LONG_RUN.value * self.stripes else 1
+
+    @cached_property
+    def entry_room(self) -> int:
+        if not self.screened:
+            return 0
+        candidates = self.plan.candidates
+        return min(
+            self.groups,
+            2**31 - 1,
+            max(self.groups // 16, min(4 * candidates, 2 * candidates + 2**14), 2**22 // self.job.batch),
+        )
+
+    @cached_property
+    def room(self) -> int:
+        """For each query's kept rows: all the seeds, and enough beyond k that a drain frees half."""
+        least = max(2 * self.job.k + 4096, self.stripes << self.depth, 0 if self.screened else 2**24)
+        return min(self.job.eligible, max(least, min(self.job.eligible // 8, 2**22) // self.job.batch))
+
+    @cached_property
+    def sorted_keys(self) -> int:
+        """How many of a query's keys the merges take, if k needs them. Seldom do more reach the seeds' floor."""
+        k = self.job.k
+        most = min(self.room, 7 * k // 4 + 64 if self.screened else 4 * k)
+        return cdiv(most, RUN.value) * RUN.value if k > RANKED else 0
+
+    @cached_property
+    def sizes(self) -> Buffers:
+        coded = self.coded * (1 if self.plan.tier in (Tier.INT4, Tier.INT8) else 4)
+        bounds, runs = self.bound_bytes * self.groups if self.screened else 0, 8 * self.sorted_keys
+        each = (
+            8 * self.spec.dim,
+            coded,
+            64,
+            8,
+            32,
+            bounds,
+            4 * self.stripes,
+            4 * self.entry_room,
+            8 * self.room,
+            runs,
+            runs,
+        )
+        return Buffers(*(cdiv(size * self.job.batch + 8, 256) * 256 for size in each))
+
+    @property
+    def scratch(self) -> int:
+        """Bytes, counting converted queries and a filter's list."""
+        return sum(self.sizes) + self.job.batch * 16 * self.spec.dim + (4 * self.places if self.listed else 0)
+
+    @property
+    def cost(self) -> float:
+        job, (tier, candidates, _), dim = self.job, self.plan, self.spec.dim
+        fine, whole = (max(size, 256) / GATHER_BYTES_PER_NS for size in (self._fine_bytes, self.spec.row_bytes))
+        fetch, waves = fine if self.by_ceilings else whole, max(1, job.batch / (2 * self.target.units))
+        if not self.screened:
+            return 2 * LAUNCH_NS + self.places * job.batch * fetch + job.eligible * waves * SELECT_NS
+        scanned = self.spec.row_bytes + 4 if tier == Tier.FLOAT else self.width + 12
+        read = (scanned + 96 * self.listed) / STREAM_BYTES_PER_NS
+        rate = PRODUCTS_PER_NS[tier]
+        if tier == Tier.INT8 or self.in_halves:
+            rate = PRODUCTS_PER_NS[Tier.INT8] * (1 if self.tile.resident else STREAMED_SHARE) / (1 + self.in_halves)
+        multiply = cdiv(job.batch, self.tile.queries) * self.tile.queries * (dim + 64) / rate
+        blocks = self.groups // self.tile.rows * cdiv(job.batch, self.tile.queries)
+        idle = max(1, self.target.units * self.tile.per_unit / blocks)
+        seeds, others = self.stripes << self.depth, max(0, candidates - self.stripes // 2) << self.depth
+        scoring = min(job.eligible * fetch, seeds * fetch + others * (fine if self.refining else fetch))
+        afterwards = job.batch * (
+            self.groups * (6 if self.seeded else 4) * self.bound_bytes / STREAM_BYTES_PER_NS + scoring
+        )
+        selection = waves * (SELECT_NS * seeds + (LAUNCH_NS if seeds > 128 else 0))
+        # Reading and multiplying overlap, but not fully when they take about as long.
+        return 6 * LAUNCH_NS + self.places * math.cbrt(read**3 + multiply**3) * idle + afterwards + selection
+
+
+@functools.lru_cache(4096)
+def best_layout(target: Target, spec: VectorSpec, job: SearchJob, plan: Plan) -> tuple[Layout, float]:
+    """The pass that gets through the whole batch soonest, and how long that takes."""
+    listed = job.eligible * LISTED_SHARE <= job.slots and job.eligible <= MOST_LISTED
+    places = job.eligible if listed else job.slots
+    depths = range(1 if plan.tier == Tier.EXACT else max(1, (places // (8 * job.k + 256)).bit_length()))
+    best: tuple[Layout, float] | None = None
+    for batch in sorted({min(job.batch, MOST_QUERIES >> halvings) for halvings in range(16)}, reverse=True):
+        options = [Layout(target, spec, job._replace(batch=batch), plan, depth, listed) for depth in depths]
+        room = SCRATCH_BYTES
+        if batch == 1:  # if nothing fits, as when k is in the millions, stay near the least that will do
+            least = min(layout.scratch for layout in options)
+            room = room if least <= room else least * 9 // 8
+        layout = min((layout for layout in options if layout.scratch <= room), key=lambda one: one.cost, default=None)
+        if layout is not None:
+            cost = layout.cost * job.batch / batch * max(1, layout.scratch / SCRATCH_BYTES)
+            if best is not None and cost > 1.25 * best[1]:  # smaller passes will only be slower
+                break
+            if best is None or cost < best[1]:
+                best = layout, cost
+    assert best is not None
+    return best

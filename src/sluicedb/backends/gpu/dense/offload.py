@@ -1,0 +1,228 @@
+"""Search a table whose vectors, and perhaps its codes too, are off the card.
+
+The sketches find each query's slots with the highest ceilings, and only those vectors are fetched. The answer is
+settled if the lowest of those ceilings is below the k-th best score. A query that is not settled looks deeper, and in
+the end has all the vectors streamed past it.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from sluicedb.backends.gpu.dense import masks
+from sluicedb.backends.gpu.dense.layout import LAUNCH_NS, code_width
+from sluicedb.backends.gpu.dense.offload_scoring import exact_keys
+from sluicedb.backends.gpu.dense.search import Searches
+from sluicedb.backends.gpu.runtime.host_memory import runs_of
+from sluicedb.backends.gpu.runtime.launch import current_stream
+from sluicedb.backends.gpu.runtime.transfer import as_float32
+from sluicedb.backends.gpu.selection import merging, topk
+from sluicedb.backends.gpu.selection.keys import MAX_ROW, NOTHING
+from sluicedb.backends.protocols.backend import (
+    RUN_BYTES,
+    OffloadMode,
+    Order,
+    Plan,
+    RangeHits,
+    RepeatableSearch,
+    SearchJob,
+    Table,
+    VectorSpec,
+    round_up,
+)
+from sluicedb.core.arrays import Array, to_numpy
+from sluicedb.core.bounds import Tier
+from sluicedb.core.sizes import cdiv
+
+LINK_BYTES_PER_NS = 45
+GATHERED_BYTES_PER_NS = 5  # by the host
+KEYS_AT_ONCE = RUN_BYTES // 64
+DEEPER = 8
+BY_KEY = Order(2**63 - 1, 0)
+SKETCHES = (Tier.INT4, Tier.INT8)
+
+
+class Offloaded(Searches):
+    def cost(self, spec: VectorSpec, job: SearchJob, plan: Plan) -> float:
+        if not plan.offload:
+            return super().cost(spec, job, plan)
+        if plan.tier == Tier.EXACT:
+            return super().cost(spec, job, plan) + 8 * LAUNCH_NS + job.eligible * spec.row_bytes / GATHERED_BYTES_PER_NS
+        if plan.tier == Tier.FLOAT:
+            return max(super().cost(spec, job, plan), job.slots * spec.row_bytes / LINK_BYTES_PER_NS) + 16 * LAUNCH_NS
+        depth = min(job.eligible, _first_depth(job.k))
+        streaming = job.slots * code_width(spec.dim, plan.tier) if plan.offload == OffloadMode.CODES_TOO else 0
+        screening = max(super().cost(spec, job._replace(k=depth), plan), streaming / LINK_BYTES_PER_NS)
+        return screening + 16 * LAUNCH_NS + job.batch * depth * spec.row_bytes / LINK_BYTES_PER_NS
+
+    def search(
+        self,
+        table: Table,
+        allowed: Array | None,
+        queries: Array,
+        job: SearchJob,
+        plan: Plan,
+        shape: tuple[int, ...],
+        watch: bool,
+    ) -> tuple[Array, Array, float | None]:
+        if not plan.offload:
+            return super().search(table, allowed, queries, job, plan, shape, watch)
+        scores, ids = self._floats.new_empty(shape), self._longs.new_empty(shape)
+        depth = table.depths.get(job.k, _first_depth(job.k))
+        step, passed = max(1, min(KEYS_AT_ONCE // depth, KEYS_AT_ONCE * 4 // table.spec.dim)), 0.0
+        try:
+            for start in range(0, job.batch, step):
+                some = as_float32(queries[start : start + step], self.device)
+                keys, count = self._settle(table, allowed, some, job._replace(batch=len(some)), plan, depth)
+                self._unpack(table, keys, scores[start:], ids[start:])
+                passed += count * len(some)
+        finally:
+            self.wait()
+        return scores, ids, passed / job.batch
+
+    def collect(
+        self, table: Table, allowed: Array | None, queries: Array, job: SearchJob, plan: Plan, room: int
+    ) -> tuple[RangeHits, float]:
+        """If candidates overflow the room, `total` counts them and not the hits, which may be fewer."""
+        if not plan.offload:
+            return super().collect(table, allowed, queries, job, plan, room)
+        assert job.threshold is not None
+        queries, found, total, passed = as_float32(queries, self.device), [], 0, 0.0
+        for first, piece, mask, part in self._pieces(table, allowed, job, plan.tier):
+            some, count = super().collect(piece, mask, queries, part, _within(plan, part), max(0, room - total))
+            ids = some.ids + (first if plan.tier in SKETCHES else 0)
+            found.append((some.queries.clone(), some.scores.clone(), ids))  # views would keep every piece's room
+            total, passed = total + some.total, passed + count
+        owners, scores, ids = map(torch.cat, zip(*found, strict=True))
+        if plan.tier not in SKETCHES or not 0 < total <= room:
+            return RangeHits(owners, scores, ids, total), passed
+        self._unpack(table, exact_keys(self.target, table, queries, MAX_ROW.value - ids, owners)[None], scores, ids)
+        hit = ((-scores if table.spec.metric == "l2" else scores) >= job.threshold).nonzero()[:, 0]
+        return RangeHits(owners[hit], scores[hit], ids[hit], len(hit)), passed
+
+    def repeatable(self, table: Table, job: SearchJob, plan: Plan) -> RepeatableSearch:
+        """With no host to settle an answer, the plain kernels read each surviving group across the link."""
+        if plan.offload:
+            table.vectors.data_ptr()  # which refuses a file
+            plan = Plan(Tier.INT8 if Tier.INT8 in table.sketches else Tier.FLOAT, min(job.eligible, 5 * job.k))
+        return super().repeatable(table, job, plan)
+
+    def scores(self, table: Table, slots: int, allowed: Array | None, queries: Array, out: Array) -> None:
+        if table.vectors_on == "device":
+            return super().scores(table, slots, allowed, queries, out)
+        queries = as_float32(queries, self.device)
+        for _, piece, mask, part in self._pieces(table, allowed, SearchJob(slots, slots, len(queries), 1), Tier.FLOAT):
+            super().scores(piece, part.slots, mask, queries, out)
+
+    def _settle(
+        self, table: Table, allowed: Array | None, queries: torch.Tensor, job: SearchJob, plan: Plan, depth: int
+    ) -> tuple[torch.Tensor, float]:
+        """Each query's best keys, in order, and how many rows passed the screen."""
+        if plan.tier not in SKETCHES:
+            keys, pieces = self._best(table, allowed, queries, job, plan)
+            return self._top(keys, job.k), self._candidates(job, pieces)
+        keys, needed, passed = self._try(table, allowed, queries, job, plan, depth)
+        waiting = np.flatnonzero(needed >= depth)
+        while len(waiting) and depth < job.eligible:
+            depth = round_up(depth * DEEPER)
+            streaming = 4 * len(waiting) * depth > job.slots or depth > max(KEYS_AT_ONCE, 64 * job.k)
+            step = len(waiting) if streaming else max(1, KEYS_AT_ONCE // depth)
+            for some in np.split(waiting, range(step, len(waiting), step)):
+                at, part = torch.as_tensor(some, device=self.device), job._replace(batch=len(some))
+                if streaming:
+                    keys[at] = self._settle(table, allowed, queries[at], part, Plan(Tier.FLOAT, 2 * job.k), depth)[0]
+                else:
+                    keys[at], needed[some], _ = self._try(table, allowed, queries[at], part, plan, depth)
+            waiting = waiting[needed[waiting] >= depth]
+        _remember(table, job.k, needed)
+        return keys, passed
+
+    def _try(
+        self, table: Table, allowed: Array | None, queries: torch.Tensor, job: SearchJob, plan: Plan, depth: int
+    ) -> tuple[torch.Tensor, Array, float]:
+        """The best k among `depth` candidates, and how many of those have a ceiling that reaches the k-th."""
+        deep = job._replace(k=min(depth, job.eligible))
+        candidates, pieces = self._best(table, allowed, queries, deep, plan)
+        keys = self._top(exact_keys(self.target, table, queries, candidates), job.k)
+        needed = to_numpy((candidates >= (keys[:, -1:] & -(2**32))).sum(1))
+        return keys, needed, self._candidates(deep, pieces)
+
+    def _best(
+        self, table: Table, allowed: Array | None, queries: torch.Tensor, job: SearchJob, plan: Plan
+    ) -> tuple[torch.Tensor, int]:
+        """The best k keys of all pieces, in no order, and the number of pieces. A sketch's keys name slots."""
+        found: list[torch.Tensor] = []
+        pieces = 0
+        for first, piece, mask, part in self._pieces(table, allowed, job, plan.tier):
+            keys = self.select(piece, mask, queries, part, _within(plan, part))
+            found.append((keys - first).clamp_(min=NOTHING.value) if first and plan.tier in SKETCHES else keys)
+            pieces += 1
+            if len(found) > 1 and sum(one.shape[1] for one in found) >= 2 * job.k:
+                found = [self._top(torch.cat(found, 1), job.k)]
+        return found[0] if len(found) == 1 else self._top(torch.cat(found, 1), job.k), pieces
+
+    def _pieces(
+        self, table: Table, allowed: Array | None, job: SearchJob, tier: Tier
+    ) -> Iterator[tuple[int, Table, Array | None, SearchJob]]:
+        """Runs of a table with what a tier reads on the card, each with its first slot, its mask and its job."""
+
+        def sized(count: int) -> SearchJob:
+            return job._replace(slots=count, eligible=count, k=min(job.k, count))
+
+        if tier in SKETCHES and table.codes_on == "device":
+            yield 0, table, allowed, job
+        elif tier == Tier.EXACT:
+            if allowed is None:
+                listed = torch.arange(job.slots, device=self.device)
+            else:
+                listed = masks.allowed_list(current_stream(self.device), allowed, job.slots, job.eligible)
+            for part in runs_of(0, job.eligible, table.spec.row_bytes):
+                at = listed[part]
+                yield 0, replace(table, vectors=table.vectors[at], rows=table.rows[at]), None, sized(len(at))
+        else:
+            sketch = table.sketches.get(tier)
+            for part, rows in (sketch.codes if sketch else table.vectors).streamed(job.slots):
+                rest = slice(part.start, None)
+                piece = replace(table, vectors=rows, norms=table.norms[rest], rows=table.rows[rest])
+                if sketch:
+                    run = replace(sketch, codes=rows, scale=sketch.scale[rest], error=sketch.error[rest])
+                    piece = replace(piece, bias=table.bias[rest], sketches={tier: run})
+                yield part.start, piece, None if allowed is None else allowed[rest], sized(part.stop - part.start)
+
+    def _candidates(self, job: SearchJob, pieces: int) -> float:
+        """Waits for the kernels, and raises BadQuery. The last piece stands for all."""
+        self.wait()
+        mail = self.mailbox(job.batch)
+        mail.check(job.batch)
+        return mail.candidates(job.batch) * pieces + job.k
+
+    def _top(self, keys: torch.Tensor, k: int) -> torch.Tensor:
+        return topk.topk(self.target, keys, k, BY_KEY)[0]
+
+    def _unpack(self, table: Table, keys: torch.Tensor, scores: torch.Tensor, ids: torch.Tensor) -> None:
+        batch, k = keys.shape
+        runs = cdiv(k, merging.RUN.value)
+        for start in range(0, batch, 2**15):  # a grid's second axis is short
+            launch = merging.unpack.variant(METRIC=table.spec.metric).bind(runs, min(2**15, batch - start))
+            hits = scores[start:].data_ptr(), ids[start:].data_ptr(), ids.shape[-1]
+            launch(current_stream(self.device), keys[start:].data_ptr(), k, k, *hits)
+
+
+def _within(plan: Plan, job: SearchJob) -> Plan:
+    """A plan for one piece."""
+    return Plan(plan.tier, min(plan.candidates, job.eligible), OffloadMode(plan.tier in SKETCHES))
+
+
+def _first_depth(k: int) -> int:
+    return round_up(min(8 * k + 32, 3 * k + 1024))
+
+
+def _remember(table: Table, k: int, needed: Array) -> None:
+    """Later searches go a little deeper than this one's usual queries had to, or slowly less deep than before."""
+    wanted = 1.25 * min(needed.max(), 4 * np.median(needed), 64 * k + 4096) + 24
+    before = table.depths.get(k, _first_depth(k))
+    if len(table.depths) > 1024:
+        table.depths.clear()
+    table.depths[k] = round_up(int(max(wanted, wanted**0.25 * before**0.75)))

@@ -1,0 +1,1 @@
+"""What all GPU kernels share: compiling, launching, tile sizes and memory."""

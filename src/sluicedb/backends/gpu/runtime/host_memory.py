@@ -1,0 +1,118 @@
+"""Rows that are kept off the card, in pinned memory or a mapped file, and their passage through it."""
+
+import ctypes
+import functools
+import math
+import mmap
+import os
+import weakref
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from sluicedb.backends.gpu.runtime.launch import INTERPRETED
+from sluicedb.backends.gpu.runtime.transfer import as_tensor
+from sluicedb.backends.protocols.backend import ALIGN, RUN_BYTES
+from sluicedb.core.arrays import to_numpy
+from sluicedb.host.memory import require
+
+HOST = torch.device("cpu")
+PORTABLE_AND_MAPPED = 3  # the same flags in CUDA and HIP
+MADV_WIPEONFORK = 18  # unlike MADV_DONTFORK, it leaves a child the addresses that its copy of the mmap will unmap
+
+
+class HostRows:
+    """Indexing copies rows to the card, and assigning to a slice copies them back."""
+
+    def __init__(self, array: NDArray[Any], device: torch.device, address: int | None = None) -> None:
+        self.array, self.device, self.nbytes = array, device, array.nbytes
+        self.address = address  # at which kernels can read pinned rows
+
+    def __getitem__(self, at: Any) -> torch.Tensor:
+        if isinstance(at, slice):
+            return as_tensor(self.array[at], self.device)
+        return as_tensor(self.array.take(to_numpy(at), 0), self.device)
+
+    def __setitem__(self, at: slice, rows: torch.Tensor) -> None:
+        as_tensor(self.array[at], HOST).copy_(rows)
+
+    def data_ptr(self) -> int:
+        if self.address is None:
+            raise ValueError('kernels cannot read rows that are on disk; build the index with vectors_on="host"')
+        return self.address
+
+    def record_stream(self, stream: object) -> None:
+        """Nothing to do: pinned memory is released only when the whole device is idle."""
+
+    def streamed(self, count: int) -> Iterator[tuple[slice, torch.Tensor]]:
+        """The first `count` rows, a run at a time. The next run is copied while the caller's kernels read this one."""
+        parts = list(runs_of(0, count, self.array[0].nbytes))
+        module, shape = torch.get_device_module(self.device), (-(-parts[0].stop // ALIGN) * ALIGN, self.array.shape[1])
+        kind = getattr(torch, self.array.dtype.name)
+        buffers = [torch.empty(shape, dtype=kind, device=self.device) for _ in parts[:2]]
+        reader, copier = module.current_stream(), module.Stream()
+
+        def fetch(turn: int) -> None:
+            copier.wait_stream(reader)
+            with module.stream(copier):
+                rows = as_tensor(self.array[parts[turn]], HOST)
+                buffers[turn % 2][: len(rows)].copy_(rows, non_blocking=True)
+
+        try:
+            fetch(0)
+            for turn, part in enumerate(parts):
+                reader.wait_stream(copier)
+                if turn + 1 < len(parts):
+                    fetch(turn + 1)
+                yield part, buffers[turn % 2]
+        finally:
+            reader.wait_stream(copier)  # before the buffers can be used for anything else
+
+
+def runs_of(start: int, stop: int, row_bytes: int) -> Iterator[slice]:
+    step = max(1, RUN_BYTES // (row_bytes * ALIGN)) * ALIGN
+    return (slice(first, min(first + step, stop)) for first in range(start, stop, step))
+
+
+def pinned(shape: tuple[int, ...], dtype: np.dtype[Any], device: torch.device) -> HostRows:
+    """Torch's own pinned memory would round the size up to a power of two, and never be given back."""
+    count = math.prod(shape)
+    require(size := max(1, count * dtype.itemsize))
+    try:
+        pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    except OSError as error:
+        raise MemoryError(f"cannot map {size:,} bytes of host memory: {error.strerror}. Nothing was changed.") from None
+    if size >= RUN_BYTES:  # huge pages, touched by every core, are pinned many times sooner
+        with suppress(OSError):  # a kernel may be built without them
+            pages.madvise(mmap.MADV_HUGEPAGE)
+        torch.frombuffer(pages, dtype=torch.uint8)[:: mmap.PAGESIZE].zero_()
+    array = np.frombuffer(pages, dtype, count).reshape(shape)
+    start, address = ctypes.c_void_p(array.ctypes.data), ctypes.c_void_p(array.ctypes.data)
+    if INTERPRETED or not count:
+        return HostRows(array, device, address.value)
+    # A fork would copy every pinned page or, with some drivers, leave the card reading pages that later writes miss.
+    with suppress(OSError):
+        pages.madvise(MADV_WIPEONFORK)
+    if status := _runtime("HostRegister")(start, ctypes.c_size_t(size), PORTABLE_AND_MAPPED):
+        _runtime("GetLastError")()  # or torch's next call would report it
+        raise MemoryError(f"{size:,} bytes of host memory could not be pinned (error {status}). Nothing was changed.")
+    _runtime("HostGetDevicePointer")(ctypes.byref(address), start, 0)
+    rows = HostRows(array, device, address.value)
+    weakref.finalize(rows, _unpin, array, device, os.getpid()).atexit = False
+    return rows
+
+
+def _unpin(array: NDArray[Any], device: torch.device, process: int) -> None:
+    if os.getpid() == process:
+        torch.cuda.synchronize(device)
+        _runtime("HostUnregister")(ctypes.c_void_p(array.ctypes.data))
+
+
+@functools.cache
+def _runtime(name: str) -> Any:
+    """A function of the runtime that torch is linked with."""
+    return getattr(ctypes.CDLL(torch._C.__file__), ("hip" if torch.version.hip else "cuda") + name)

@@ -1,0 +1,188 @@
+"""What differs between GPUs, and the scan tiles that follow from it.
+
+The tiles of sm_90 were tuned on the card. The others were chosen with the compiler alone, to fit and not to spill.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+import triton
+
+from sluicedb.backends.protocols.backend import VectorSpec
+from sluicedb.core.bounds import Tier
+from sluicedb.host.versions import release
+
+TRIED = {"sm_90": ((3, 6), (3, 8), (3, 9))}  # the families on which the tests have run, and with which Tritons
+INSTINCT = ("gfx90a", "gfx942", "gfx950")
+SHARED_KIB = {"sm_80": 163, "sm_86": 99, "sm_89": 99, "sm_90": 227}  # the most that one program may have
+SHARED_KIB |= {"gfx90a": 64, "gfx942": 64, "gfx950": 160, "gfx1100": 64, "gfx1151": 64}
+LEAST_SHARED_KIB = 48
+MOST_THREADS = 1024
+SCORING_REGISTERS = 128  # left alone, the compiler spends twice as many on loading the query early
+
+# Between them, these reach every tile.
+BATCHES = (16, 32, 64, 128)
+DIMS = range(1, 2049)
+
+
+class Target(NamedTuple):
+    family: str  # such as "sm_90" or "gfx942"
+    units: int  # multiprocessors or compute units
+
+    @property
+    def tried(self) -> bool:
+        return self.family == "interpreter" or release(triton.__version__) in TRIED.get(self.family, ())
+
+    @property
+    def nvidia(self) -> bool:
+        return self.family.startswith("sm_")
+
+    @property
+    def lanes(self) -> int:
+        return 64 if self.family.startswith("gfx9") else 32
+
+    @property
+    def shared_bytes(self) -> int:
+        return 1024 * SHARED_KIB.get(self.family, LEAST_SHARED_KIB)
+
+    @property
+    def rows_scored(self) -> int:
+        """Rows that one program scores or sketches at a time. The interpreter pays by the operation."""
+        return 512 if self.family == "interpreter" else 64
+
+    @property
+    def screens_halves(self) -> bool:
+        """Whether the float tier's bound for float16 products has been checked against these matrix units."""
+        return self.family in ("sm_90", "interpreter")
+
+    @property
+    def has_tf32(self) -> bool:
+        return self.nvidia
+
+    @property
+    def has_float32_matrices(self) -> bool:
+        """Radeons have no such instruction, and multiply float32 on their vector units."""
+        return self.nvidia or self.family in INSTINCT
+
+    def product_type(self, stored: str) -> str:
+        """The type in which to multiply stored rows, so that none of their bits is lost."""
+        if self.family == "interpreter" and stored == "bfloat16":  # its bfloat16 arithmetic is wrong
+            return "float32"
+        if self.family == "gfx90a" and stored == "float16":  # its matrix units take anything below 2**-14 for zero
+            return "float32"
+        return stored
+
+
+INTERPRETER = Target("interpreter", 1)
+
+
+def describe(device: torch.device) -> tuple[str, Target]:
+    """A GPU's name and kind. Raises RuntimeError for one without integer matrix units that Triton can use."""
+    card = torch.cuda.get_device_properties(device)
+    if torch.version.hip:
+        return card.name, Target(card.gcnArchName.partition(":")[0], card.multi_processor_count)
+    if card.major < 8:
+        raise RuntimeError(f"{card.name} has compute capability {card.major}.{card.minor}, and 8.0 is needed")
+    return card.name, Target(f"sm_{card.major}{card.minor}", card.multi_processor_count)
+
+
+def register_cap(compiler: str, registers: int | None) -> dict[str, int]:
+    """Options that hold each thread to so many registers. Of Triton's compilers, only "cuda" has one."""
+    return {"maxnreg": registers} if registers and compiler == "cuda" else {}
+
+
+@dataclass(frozen=True)
+class Tile:
+    rows: int
+    queries: int
+    step: int  # columns in one dot
+    resident: bool  # the queries stay on the chip while rows stream past
+    warps: int
+    stages: int
+    per_unit: int  # programs that share a multiprocessor
+    registers: int | None = None  # for each thread
+
+
+class Crew(NamedTuple):
+    """The shape of a program that scores and selects for one query."""
+
+    warps: int
+    rows: int  # scored at a time
+    block: int  # keys selected among at a time
+    per_unit: int
+
+
+def scoring_crew(target: Target, solo: bool) -> Crew:
+    """Each step of such a program waits for the one before, so many queries go faster with a warp each."""
+    if target.family == "interpreter":
+        return Crew(1, 128, 256, 2) if solo else Crew(8, target.rows_scored, 1024, 2)
+    return Crew(1, 8, 256, 16) if solo else Crew(8, target.rows_scored, 2048, 2)
+
+
+def scan_tile(target: Target, tier: Tier, width: int, batch: int) -> Tile:
+    """The tile for rows of `width` codes, or of `width` stored components in the float tier."""
+    queries = _queries(batch)
+    step = min((128, 64, 32), key=lambda size: -(-width // size) * (size + 16))
+    if target.family == "interpreter":
+        return Tile(256, queries, step, tier != Tier.FLOAT and width <= 512, 4, 1, 2)
+    if target.family == "sm_90":
+        return _hopper_tile(tier, width, queries, step)
+    radeon = not target.nvidia and target.family not in INSTINCT  # where a longer 4-bit step spills under Triton 3.8
+    step = 32 if tier == Tier.FLOAT or (tier == Tier.INT4 and radeon) else 64
+    return _untuned_tile(target, queries, step, sums=1 if tier == Tier.INT8 else 2)
+
+
+def halves_tile(target: Target, dim: int, batch: int) -> Tile:
+    """The float tier's tile if it multiplies float16."""
+    queries = _queries(batch)
+    if target.family == "interpreter":
+        return Tile(256, queries, 64, False, 4, 1, 2)
+    if queries == 128:
+        return Tile(128, queries, 64, False, 8, 4, 1)
+    return Tile(64, queries, 64, False, 4, 4, 2 if queries == 64 else 4)
+
+
+def scores_tile(target: Target, spec: VectorSpec, batch: int) -> Tile:
+    """The tile of the full scan, which has a program for each."""
+    queries = min(_queries(batch), 64)
+    if target.family == "interpreter":
+        return Tile(256, queries, 128, False, 4, 1, 0)
+    if target.family == "sm_90":
+        step = 32 if spec.dtype == "float32" or (spec.dim % 2 and queries == 64) else 64
+        return Tile(128, queries, step, False, 4 if queries == 16 else 8, 3, 0)
+    return _untuned_tile(target, queries, 32, sums=2)
+
+
+def _queries(batch: int) -> int:
+    return next((size for size in BATCHES if batch <= size), BATCHES[-1])
+
+
+def _hopper_tile(tier: Tier, width: int, queries: int, step: int) -> Tile:
+    if tier != Tier.INT8:
+        queries = min(queries, 64)
+    if tier == Tier.FLOAT and queries == 16:
+        return Tile(64, queries, min(step, 64), False, 4, 3, 4)
+    if tier == Tier.FLOAT and queries == 64 and width % 4:  # loads of single items take more registers
+        return Tile(128, queries, 32, False, 8, 3, 1)
+    if tier == Tier.FLOAT:  # under Triton 3.9 the widest spills a little, unless ptxas is told its limit
+        return Tile(128, queries, min(step, 64), False, 8, 3, 1, 255 if queries == 64 else None)
+    if width <= 512:
+        return Tile(64, queries, step, True, 4, 2 if queries == 128 else 3, 2 if queries >= 64 or width > 192 else 4)
+    if queries == 128:
+        return Tile(128, queries, step, False, 8, 4, 1)
+    if queries == 64 and width <= 768 and tier == Tier.INT8:
+        return Tile(64, queries, step, True, 4, 3, 1)
+    step = 256 if width % 256 == 0 and tier == Tier.INT8 else step
+    return Tile(64, queries, step, False, 4, 3, 2 if queries > 16 else 6)
+
+
+def _untuned_tile(target: Target, queries: int, step: int, sums: int) -> Tile:
+    """`sums` is 2 for a kernel that holds twice the operands or products of a plain dot."""
+    if target.family not in SHARED_KIB:
+        return Tile(64, 16, 32, False, 4, 1, 4)
+    if target.family in INSTINCT:  # whose 64 lanes share a tile among twice the threads
+        return Tile(64, min(queries, 64), step, False, 4, 2, 4)
+    if target.nvidia:
+        return Tile(64, min(queries, 64 // sums), step, False, 4, 3, 4)
+    return Tile(64, min(queries, 32 // sums), step, False, 4, 2, 4)

@@ -1,0 +1,1 @@
+"""Top-k, argmax and sorting on a GPU."""

@@ -1,0 +1,36 @@
+"""What sparse products ask of a backend.
+
+Values and operands hold float32, float64, complex64, complex128, int32 or int64, and are both complex or both not. The
+values are converted to the operand's type, which is also that of the sums. No side of a matrix exceeds 2**31 - 1.
+"""
+
+from typing import Protocol
+
+from sluicedb.core.arrays import Array
+
+
+class Prepared(Protocol):
+    """A matrix in a backend's own layout. It shares no memory with the arrays that it was made from."""
+
+    @property
+    def nbytes(self) -> int: ...
+
+    def multiply(self, x: Array) -> Array:
+        """The product with a vector or a matrix, with the same bits on every run. Neither operand is empty."""
+
+    def arrays(self) -> tuple[Array, Array, Array]:
+        """Its pointers, indices and values, as CSR."""
+
+
+class Products(Protocol):
+    crowd: int  # `scatter` uses all its kernels from so many entries on
+    layout: str  # "csr" or "csc", as `prepare` wants its arrays
+
+    def scatter(self, pointers: Array, indices: Array, values: Array, x: Array, rows: int) -> Array | None:
+        """The product of unchecked CSC arrays with a vector, or None if they are malformed.
+
+        There is at least one entry, row and column. A bad pointer or index is never used as an address.
+        """
+
+    def prepare(self, pointers: Array, indices: Array, values: Array, width: int, large: bool = False) -> Prepared:
+        """Lay out checked arrays, whose indices are below `width`: if `large`, as those of a large matrix would be."""

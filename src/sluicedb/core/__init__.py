@@ -1,0 +1,1 @@
+"""What every index shares: arrays, checks, errors, results, filters, versions, files and the error bounds."""

@@ -1,0 +1,168 @@
+"""The arithmetic that makes screening exact, written once and compiled into the kernels of both backends.
+
+A *similarity* is a score turned so that higher is better. For a query q and a row x, every screen computes in float32
+
+    bound = scale[x] * (codes[q] . codes[x]) + bias[q] * bias[x] + weight[q] * error[x]
+
+and the formulas here guarantee `similarity <= offset[q] + unit[q] * bound`. docs/exactness.md has the proof.
+They take float64 unless they say otherwise, and use only what Numba and Triton both compile.
+"""
+
+from collections.abc import Callable
+from enum import IntEnum
+from types import FunctionType, ModuleType
+from typing import Any
+
+from numpy import floor, maximum, minimum
+
+Number = Any  # a NumPy, Numba or Triton scalar or array
+
+FORMULAS: list[Callable[..., Any]] = []
+
+
+class Tier(IntEnum):
+    """What a search screens. The value is the bits it reads for a component."""
+
+    EXACT = 0  # nothing: every eligible row is scored
+    INT4 = 4
+    INT8 = 8
+    FLOAT = 32  # the stored vectors, with float32 sums
+
+
+def compiled(jit: Callable[..., Any], **primitives: Any) -> Any:
+    """A module of the formulas, compiled by `jit`, in which `primitives` stand for NumPy's functions."""
+    module = ModuleType(__name__)
+    vars(module).update(primitives)
+    for function in FORMULAS:
+        setattr(module, function.__name__, jit(FunctionType(function.__code__, vars(module))))
+    return module
+
+
+def formula(function: Callable[..., Number]) -> Callable[..., Number]:
+    FORMULAS.append(function)
+    return function
+
+
+@formula
+def acceptable(squares: Number, cosine: bool) -> Number:
+    """Whether a vector with this squared norm may be stored or searched for. False for NaN."""
+    if cosine:
+        good = (squares > 0) & (squares - 2.0**300 < 0)
+    else:
+        good = squares - 1e36 <= 0  # in a comparison Triton would round the constant to float32
+    return good
+
+
+@formula
+def row_scale(peak: Number, spread: Number, bits: int) -> Number:
+    """The size of one level, for a residual with this largest and this root-mean-square component."""
+    if bits == 4:
+        scale = minimum(peak / 120, spread * (0.335 / 16))  # clipping the tails lowers the error
+    else:
+        scale = peak / 127
+    return scale + 2.0**-100
+
+
+@formula
+def level(value: Number, bits: int) -> Number:
+    """The nearest level to a value in units of its scale: -127..127, or with 4 bits -120, -104, .. 120."""
+    if bits == 4:
+        nearest = minimum(maximum(floor(value * 0.0625), -8.0), 7.0) * 16 + 8
+    else:
+        nearest = floor(value + 0.5)
+    return nearest
+
+
+@formula
+def row_error(missed: Number, norm: Number, ratio: Number) -> Number:
+    """At least the norm of what quantising `missed`, and at least the residual's `norm` over `ratio`."""
+    return maximum(missed, norm / ratio) * (1 + 2.0**-20) + 2.0**-100
+
+
+@formula
+def row_bias(along: Number, squares: Number, l2: bool) -> Number:
+    """The row's share of the similarity that needs no codes: its length `along` the centre, or for l2 its size."""
+    if l2:
+        bias = squares * (2.0**-21 - 0.5)
+    else:
+        bias = along
+    return bias
+
+
+@formula
+def float_is_safe(norm: Number) -> Number:
+    """Whether float32 sums over a row of this float32 norm stay clear of overflow and underflow."""
+    return (norm >= 2.0**-60) & (norm <= 2.0**60)
+
+
+@formula
+def float_terms(norm: Number, cosine: bool, l2: bool) -> Number:
+    """Scale, bias and error of an unquantised row, from its float32 norm. Under cosine it must be safe."""
+    if cosine:
+        scale, error = 1 / norm, norm * 0 + 1
+    else:
+        scale, error = norm * 0 + 1, norm + 2.0**-60
+    return scale, row_bias(norm * 0, norm * norm, l2), error
+
+
+@formula
+def float_score(product: Number, norm: Number, query_squares: Number, cosine: bool, l2: bool) -> Number:
+    """A float32 score from a float32 product (with a unit query, under cosine), and whether it can be trusted."""
+    trusted = float_is_safe(norm) | (norm == 0)
+    if cosine:
+        score = product * (1 / norm)
+    elif l2:
+        size = norm * norm + query_squares
+        score = size - 2 * product
+        trusted = trusted & (score * 16 >= size)  # otherwise too many bits have cancelled
+    else:
+        score = product
+    return score, trusted
+
+
+@formula
+def query_step(peak: Number, along: Number, top: Number) -> Number:
+    """The size of one level of a query whose codes reach `top`. Its floors keep the query's bias finite."""
+    return maximum(peak / top, maximum(along, -along) * 2.0**-20) + 2.0**-100
+
+
+@formula
+def query_terms(step: Number, along: Number, at_centre: Number, reach: Number, squares: Number, l2: bool) -> Number:
+    """Lean, unit and offset of a query.
+
+    `at_centre` is its product with the centre, `reach` is at least the product of their norms (plus 1 under cosine),
+    and `squares` is the squared norm of its residual.
+    """
+    if l2:
+        bias, unit, offset = 1 / step, 2 * step, squares * (2.0**-34 - 1)
+    else:
+        bias, unit, offset = along / step, step, at_centre + reach * 2.0**-34
+    return bias, unit, offset + 2.0**-126
+
+
+@formula
+def query_weight(coded: Number, missed: Number, along: Number, ratio: Number) -> Number:
+    """The factor on a sketched row's error. The norms `coded`, `missed` and `along` are in levels."""
+    rounding = (coded + maximum(along, -along)) * 2.0**-20
+    return (coded + ratio * (missed + rounding)) * (1 + 2.0**-20) + 2.0**-20
+
+
+@formula
+def float_weight(coded: Number, rounding: Number) -> Number:
+    """The factor on an unquantised row's error, if the backend's dot product is off by `rounding` times the norms."""
+    return coded * (rounding + 2.0**-20) + 2.0**-20
+
+
+@formula
+def ceiling(bound: Number, unit: Number, offset: Number) -> Number:
+    """A similarity that, rounded to float32, is at least that of any row with this bound."""
+    top = offset + unit * bound
+    return top + maximum(top, -top) * 2.0**-23 + maximum(offset, -offset) * 2.0**-50 + 2.0**-126
+
+
+@formula
+def screen_threshold(similarity: Number, unit: Number, offset: Number) -> Number:
+    """A row whose bound is below this, rounded to float32, cannot round up to the float32 `similarity`."""
+    least = similarity - maximum(similarity, -similarity) * (2.0**-24 + 2.0**-44) - 2.0**-126
+    limit = (least - offset) / unit
+    return limit - maximum(limit, -limit) * 2.0**-22 - 2.0**-126

@@ -1,0 +1,115 @@
+"""Check what callers pass, and say what is wrong with it."""
+
+import operator
+from collections.abc import Iterator, Set
+from typing import Any
+
+import numpy as np
+
+from sluicedb.core.arrays import STORAGE, Array, as_array, dtype_name, is_tensor, numpy_dtype, to_numpy
+
+METRICS = ("cosine", "dot", "l2")
+LARGEST = {"float32": 3.40282e38, "float16": 65504, "bfloat16": 3.38953e38}
+MAX_DIM = 65_536
+MAX_ROWS = 2**31 - 1
+
+
+def positive(value: Any, name: str) -> int:
+    if type(value) is int and value > 0:
+        return value
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, not {value!r}")
+    number = operator.index(value)
+    if number < 1:
+        raise ValueError(f"{name} must be at least 1, not {number}")
+    return number
+
+
+def dimension(dim: Any) -> int:
+    number = positive(dim, "dim")
+    if number > MAX_DIM:
+        raise ValueError(f"dim is {number:,}; the limit is {MAX_DIM:,}")
+    return number
+
+
+def metric_name(metric: Any) -> str:
+    if not isinstance(metric, str) or metric not in METRICS:
+        raise ValueError(f"metric must be 'cosine', 'dot' or 'l2', not {metric!r}")
+    return metric
+
+
+def storage_name(dtype: Any) -> str:
+    try:
+        name = dtype if isinstance(dtype, str) and dtype in STORAGE else dtype_name(dtype)
+    except TypeError:
+        name = None
+    if name not in STORAGE:
+        raise ValueError(f"dtype must be 'float32', 'float16' or 'bfloat16', not {dtype!r}")
+    return name
+
+
+def matrix(array: Array, dim: int, name: str) -> Array:
+    """`array` as [rows, dim]. One vector is one row, and an empty list is none."""
+    if array.ndim == 2 and array.shape[1] == dim:
+        return array
+    if array.ndim == 1 and len(array) == dim:
+        return array[None]
+    if tuple(array.shape) in ((0,), (0, 0)):
+        return array.reshape(0, dim)
+    raise ValueError(f"{name} must have shape ({dim},) or (rows, {dim}), not {tuple(array.shape)}")
+
+
+def listing(value: Any, name: str, row_count: int = MAX_ROWS) -> Array:
+    """An array from one number, a set, a range, an iterator or any array."""
+    if isinstance(value, range):
+        value = value[: row_count + 1]  # so many cannot all be in range, and the first that is not is among them
+        return np.arange(value.start, value.stop, value.step)
+    return as_array(list(value) if isinstance(value, Set | Iterator) else value, name)
+
+
+def selection(value: Any, name: str, row_count: int = MAX_ROWS) -> Array:
+    """Row numbers or a mask, in one dimension."""
+    array = listing(value, name, row_count)
+    if array.ndim > 1:
+        raise ValueError(f"{name} must be one-dimensional, not of shape {tuple(array.shape)}")
+    return array if array.ndim else array.reshape(1)
+
+
+def row_numbers(array: Array, row_count: int, name: str, padded: bool = False) -> Array:
+    """A 1-D array as int64 row numbers, all in range or, if `padded`, -1."""
+    if len(array) and not dtype_name(array.dtype).startswith(("int", "uint")):
+        raise TypeError(f"{name} must hold integer row numbers, not {dtype_name(array.dtype)}")
+    rows = array.long() if is_tensor(array) else array.astype(np.int64)
+    outside = (rows < -int(padded and not dtype_name(array.dtype).startswith("uint"))) | (rows >= row_count)
+    if outside.any():
+        at = int(to_numpy(outside).argmax())
+        why = "row numbers start at 0" if array[at].item() < 0 else f"only {row_count} rows have been added"
+        raise IndexError(f"{name}[{at}] is {array[at].item()}, but {why}")
+    return rows
+
+
+def refuse_numeric_mask(rows: Array, row_count: int, name: str) -> None:
+    if len(rows) == row_count > 2 and rows.max() <= 1:
+        raise TypeError(
+            f"{name} has a 0 or a 1 for each row, which would be read as row numbers; a mask must be boolean"
+        )
+
+
+def fault(vector: Array, dtype: str, metric: str) -> str:
+    """Why a vector that `bounds.acceptable` turned down, once stored as `dtype`, is no good."""
+    values = to_numpy(vector)
+    with np.errstate(invalid="ignore"):  # a signalling NaN
+        values = values if values.dtype == np.longdouble else values.astype(np.float64)
+    if not np.isfinite(values).all():
+        return "holds NaN" if np.isnan(values).any() else "holds infinity"
+    with np.errstate(over="ignore", under="ignore"):
+        stored = values.astype(np.float32).astype(numpy_dtype(dtype)).astype(np.float64)
+    wider = '; use dtype="float32"' if dtype != "float32" else ""
+    if np.isinf(stored).any():
+        value, largest = values[np.isinf(stored)][0], LARGEST[dtype]
+        return f"holds {value}, beyond {dtype}'s largest value ({largest:g}){wider}"
+    if metric != "cosine":
+        return f"has norm {np.linalg.norm(stored):.6g}, above the limit of 1e18 under {metric}"
+    if values.any():
+        return f"rounds to a zero vector in {dtype}, and a zero vector has no cosine{wider}"
+    return "is a zero vector, which has no cosine"

@@ -1,0 +1,91 @@
+"""What every result that can be a table has."""
+
+import html
+from collections.abc import Iterable
+from importlib import import_module
+from typing import Any
+
+from sluicedb.host import memory
+
+SHOWN_ROWS, SHOWN_COLUMNS, SHOWN_CHARACTERS = 20, 20, 200
+AS_ARROW = f"use to_arrow(), or {memory.FEWER_ROWS}"
+
+
+class Tabular:
+    """Whatever takes an Arrow stream takes one of these, and a notebook shows it as a table."""
+
+    __slots__ = ()
+
+    def to_arrow(self) -> Any:
+        raise NotImplementedError
+
+    def to_pandas(self) -> Any:
+        """`to_arrow` as a pandas DataFrame. Integers with gaps stay integers, which floats could round."""
+        table = self.to_arrow()
+        memory.require(sum(map(_pandas_bytes, table.columns)), "a DataFrame", AS_ARROW)
+        frame = table.to_pandas(integer_object_nulls=True)
+        for field in table.schema:
+            if getattr(getattr(field.type, "value_type", None), "tz", None):  # Arrow drops the zone inside a list
+                frame[field.name] = import_module("pandas").Series(table[field.name].to_pylist(), dtype=object)
+        return frame
+
+    def to_polars(self) -> Any:
+        """`to_arrow` as a Polars DataFrame."""
+        table = self.to_arrow()
+        memory.require(2 * table.nbytes, "a DataFrame", AS_ARROW)
+        return import_module("polars").from_arrow(table)
+
+    def __arrow_c_stream__(self, requested_schema: object = None) -> object:
+        return self.to_arrow().__arrow_c_stream__(requested_schema)
+
+    def _repr_html_(self) -> str:
+        table = self.to_arrow()
+        names = table.column_names[:SHOWN_COLUMNS]
+        rows = [row.values() for row in table.select(names).slice(0, SHOWN_ROWS).to_pylist()]
+        return html_table(names, rows, f"{table.num_rows:,} rows, {table.num_columns:,} columns")
+
+
+def to_list(values: Any) -> list[Any]:
+    """An Arrow column as Python's objects, if there is room for them."""
+    memory.require(python_bytes(values), "Python's lists of the values", AS_ARROW)
+    listed: list[Any] = values.to_pylist()
+    return listed
+
+
+def python_bytes(values: Any) -> int:
+    """The most that an Arrow column takes as Python's objects, with the lists that point to them."""
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    size, present = 24 * len(values), len(values) - int(values.null_count)
+    if pa.types.is_struct(values.type):  # a sparse vector, which is made as lists and then as a dict
+        return size + 448 * present + 2 * sum(map(python_bytes, values.flatten()))
+    if hasattr(values.type, "value_type"):
+        return size + 96 * present + python_bytes(pc.list_flatten(values))
+    if pa.types.is_string(values.type) or pa.types.is_large_string(values.type):
+        ascii_only = pc.all(pc.string_is_ascii(values)).as_py()  # one wide character widens all of a str
+        return int(size + (64 * present + values.nbytes if ascii_only else 96 * present + 4 * values.nbytes))
+    return size + (48 if pa.types.is_temporal(values.type) else 32) * present
+
+
+def _pandas_bytes(values: Any) -> int:
+    """Plain numbers are copied, and a vector becomes an array of its own. Anything else may become objects."""
+    import pyarrow as pa
+
+    if pa.types.is_large_string(values.type) and import_module("pandas").Series([""]).dtype != object:
+        return 0  # pandas 3 keeps text in Arrow's buffers
+    if pa.types.is_fixed_size_list(values.type):
+        return int(128 * len(values) + values.nbytes)
+    return int(values.nbytes) if pa.types.is_primitive(values.type) and not values.null_count else python_bytes(values)
+
+
+def html_table(names: Iterable[object], rows: Iterable[Iterable[object]], note: str) -> str:
+    lines = "".join([_html_row("th", names), *(_html_row("td", row) for row in rows)])
+    # The classes keep MathJax from reading dollar signs as mathematics.
+    return f'<table class="tex2jax_ignore mathjax_ignore">{lines}</table><small>{html.escape(note)}</small>'
+
+
+def _html_row(tag: str, values: Iterable[Any]) -> str:
+    texts = ("" if value is None else f"{value:.7g}" if isinstance(value, float) else str(value) for value in values)
+    cut = (text if len(text) <= SHOWN_CHARACTERS else f"{text[: SHOWN_CHARACTERS - 3]}..." for text in texts)
+    return f"<tr>{''.join(f'<{tag}>{html.escape(text)}</{tag}>' for text in cut)}</tr>"

@@ -1,0 +1,112 @@
+"""Search made-up rows on a backend, and say how the answers differ from the reference's: "" if they do not."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from sluicedb import reference
+from sluicedb.backends import gate
+from sluicedb.backends.protocols.backend import Backend, Device, VectorSpec
+from sluicedb.core.arrays import numpy_dtype
+from sluicedb.core.bounds import Tier
+from sluicedb.dense import audit
+from sluicedb.dense.snapshot import Snapshot
+from sluicedb.dense.state import State
+
+Search = tuple[int, int, float]  # batch, k, and the share of rows that a filter allows
+
+QUICK_ROWS = 2501
+CPU_DIM = 293  # long enough for every vector loop, with some components left over
+DISTINCT = 40  # queries, which a larger batch repeats
+# These reach an untried GPU's narrowest and widest tile, both crews, the merges and both kinds of filter.
+QUICK_SEARCHES: tuple[Search, ...] = ((2, 10, 1.0), (33, 10, 0.2), (260, 600, 0.9))
+
+
+def checked_spec(backend: Backend, spec: VectorSpec) -> VectorSpec:
+    """The form whose check stands for this one. A GPU's kernels are compiled for each width, and the CPU's are not."""
+    return spec._replace(dim=CPU_DIM) if backend.name == "cpu" else spec
+
+
+def require_sound(backend: Backend, spec: VectorSpec, place: str) -> None:
+    """Raise RuntimeError if the backend is untried, and its kernels for this kind of index fail their check."""
+    gate.require(backend, quick, checked_spec(backend, spec), place)
+
+
+def quick(backend: Backend, spec: VectorSpec, place: str) -> str:
+    """The first fault in the kernels that an index of this form will use."""
+    batches = [batch for batch, _, _ in QUICK_SEARCHES]
+    trial = Trial(backend, spec, min(QUICK_ROWS, 70 + 2**20 // spec.dim), max(batches), place)
+    for tier in trial.tiers:
+        if fault := trial.bounds(tier) or trial.search(tier, QUICK_SEARCHES):
+            return f"with {trial.name}, in the {tier.name.lower()} tier, {fault}"
+    fault = trial.search_range() or trial.scores(batches)
+    return fault and f"with {trial.name}, {fault}"
+
+
+def name_of(spec: VectorSpec) -> str:
+    return f"{spec.metric}, {spec.dtype}, {spec.dim} wide"
+
+
+class Trial:
+    """Rows that include duplicates, and components that are subnormal in float16, which some matrix units drop."""
+
+    def __init__(self, backend: Backend, spec: VectorSpec, rows: int, batch: int, place: str = "device") -> None:
+        values = np.random.default_rng(0).standard_normal((rows + min(batch, DISTINCT), spec.dim), np.float32) + 0.5
+        values += np.copysign(np.float32(0.25), values)
+        values[5:rows:50] *= 2.0**-16
+        self.vectors, self.queries = values[:rows].astype(numpy_dtype(spec.dtype)), values[rows:]
+        self.vectors[::97] = self.queries[0] = self.vectors[0]
+        turns = np.arange(batch) % DISTINCT
+        self.wide = reference.wide_scores(self.vectors, self.queries, spec.metric)[turns]
+        self.queries = self.queries[turns]
+        self.similarities = -self.wide if spec.metric == "l2" else self.wide
+        with backend.guard():
+            state = State.new(backend, spec, rows, place).append(self.vectors).with_sketches()
+        if state.lacks_sketches:
+            raise MemoryError(f"out of memory on {backend.name} while checking its kernels. Nothing was changed.")
+        self.name, self.index = name_of(spec), Snapshot(state, Device(backend.name))
+        self.tiers = audit.tiers(self.index)
+
+    def bounds(self, tier: Tier) -> str:
+        on_disk = tier == Tier.FLOAT and self.index.memory().vectors_on == "disk"  # where no kernel can read them
+        if (
+            tier == Tier.EXACT
+            or on_disk
+            or (audit.upper_bounds(self.index, self.queries[:4], tier) >= self.similarities[:4]).all()
+        ):
+            return ""
+        return "a bound is below the true score"
+
+    def search(self, tier: Tier, searches: Iterable[Search]) -> str:
+        with audit.forced(self.index, tier):
+            wrong = [f"batch {batch}, k={k}" for batch, k, share in searches if not self._finds(batch, k, share)]
+        return f"the hits differ from the reference's at {wrong[0]}" if wrong else ""
+
+    def search_range(self) -> str:
+        scores, ids = reference.best(self.wide[:2], len(self.vectors), self.index.metric)
+        threshold = scores[1, len(self.vectors) // 20]
+        inside = scores <= threshold if self.index.metric == "l2" else scores >= threshold
+        for tier in self.tiers:
+            with audit.forced(self.index, tier):
+                found = self.index.search_range(self.queries[:2], float(threshold))
+            for hits, its_scores, its_ids, kept in zip(found, scores, ids, inside, strict=True):
+                if not np.array_equal(hits.ids, its_ids[kept]) or hits.scores.tobytes() != its_scores[kept].tobytes():
+                    return "the hits of a range search differ from the reference's"
+        return ""
+
+    def scores(self, batches: Iterable[int]) -> str:
+        """Each score may be off by as much as a float32 sum that truncates."""
+        rows, queries = (np.linalg.norm(part.astype(np.float64), axis=1) for part in (self.vectors, self.queries))
+        sizes = {"cosine": 1 + 0 * self.wide, "dot": np.outer(queries, rows), "l2": np.add.outer(queries, rows) ** 2}
+        allowed = sizes[self.index.metric] * (self.index.dim + 64) * 2.0**-23
+        for batch in batches:
+            if not (abs(self.index.scores(self.queries[:batch]) - self.wide[:batch]) <= allowed[:batch]).all():
+                return f"the full scan's scores are off by more than rounding at batch {batch}"
+        return ""
+
+    def _finds(self, batch: int, k: int, share: float) -> bool:
+        only = None if share == 1 else np.arange(len(self.vectors)) % 10 < 10 * share
+        hits = self.index.search(self.queries[:batch], k, only=only)
+        scores, ids = reference.best(self.wide[:batch], k, self.index.metric, only)
+        found = np.s_[:, : ids.shape[1]]
+        return np.array_equal(hits.ids[found], ids) and bool(hits.scores[found].tobytes() == scores.tobytes())
