@@ -83,7 +83,7 @@ def huge(report: Report, count: int, seconds: float) -> None:
             return count
 
         def __getitem__(self, at: slice | torch.Tensor) -> torch.Tensor:
-            return index._state.table.vectors[at if torch.is_tensor(at) else slice(at.start, min(at.stop, count))]
+            return index._version.table.vectors[at if torch.is_tensor(at) else slice(at.start, min(at.stop, count))]
 
     cap, corpus = count * 480 + 1e9, corpora.gaussian(MACHINE, 1, DIM, "float16")
     with capped(cap):
@@ -91,7 +91,7 @@ def huge(report: Report, count: int, seconds: float) -> None:
         index = sluicedb.Index.build(pieces(), reserve=count)
         built, memory = time.perf_counter() - start, index.memory()
         truth = exact_search(MACHINE, Rows(), corpus.queries[:CHECKED], K, "cosine")
-        rows = torch.from_numpy(index._state.table.vectors.array[:count])
+        rows = torch.from_numpy(index._version.table.vectors.array[:count])
         work = f"{count:,} x {DIM} float16 on the {memory.vectors_on}, {cap / 1e9:.0f} GB of the card"
         for batch in (1, 64):
             with report.case(f"huge/b{batch}", work) as result:

@@ -21,7 +21,7 @@ import. [`sluicedb.faiss`](faiss.md) has Faiss's names, and [the integrations](i
 
 # Each name is `module:name`, or is in `sluicedb` itself.
 SECTIONS = {
-    "Dense search": "Index Snapshot Hits Pairs Memory RowSet Searcher Segment backends.protocol:Device FormatError",
+    "Dense search": "Index Snapshot Hits Pairs Memory RowSet Searcher Segment core.device:Device FormatError",
     "Collections": "open Collection store.results:Found store.results:Records store.results:Info",
     "Sparse search and text": "SparseIndex TextIndex sparse.tokens:Tokenizer sparse.corpus:BM25 sparse.inverted:Memory",
     "Approximate search": "IVFPQ ivfpq.tuning:Tuning ivfpq.quantiser:Quantiser ivfpq.index:Memory",

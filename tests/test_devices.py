@@ -7,7 +7,7 @@ import pytest
 from helpers import WIDTH, run_python
 
 from sluicedb import Index, backends
-from sluicedb.host import cgroups
+from sluicedb.core import cgroups
 
 
 @pytest.mark.parametrize("missing", ["torch", "a GPU"])
@@ -114,8 +114,8 @@ def test_threads_follow_a_cpu_quota(monkeypatch, tmp_path, membership, files, co
 
 def test_the_thread_pool_has_the_usable_cores_unless_numba_is_told_a_number():
     code = """
-import sluicedb.host.cgroups
-sluicedb.host.cgroups.usable_cores = lambda: 5
+import sluicedb.core.cgroups
+sluicedb.core.cgroups.usable_cores = lambda: 5
 from sluicedb.backends.cpu import threads
 print(threads.CORES)
 """

@@ -15,8 +15,9 @@ import pytest
 from helpers import WIDTH, Model, assert_answers, assert_same, compiled, gaussian, in_forked_child
 
 from sluicedb import FormatError, Index
-from sluicedb.dense.storage import MAGIC, VERSION
-from sluicedb.files import BlockWriter, replacing
+from sluicedb.core.files.container import BlockWriter
+from sluicedb.core.files.paths import replacing
+from sluicedb.dense.storage import FORMAT
 
 resource = pytest.importorskip("resource")
 
@@ -186,18 +187,18 @@ def test_foreign_files_are_reported(rng, path, tmp_path):
         assert isinstance(assert_reported(path, content), ValueError)
 
 
-def file_bytes(numbers=(0, 2), vectors=((1, 0), (0, 1)), version=VERSION, **changes):
+def file_bytes(numbers=(0, 2), vectors=((1, 0), (0, 1)), version=FORMAT.version, **changes):
     """The bytes of a file whose checksums hold, whatever it says."""
     header = {"dim": 2, "metric": "cosine", "dtype": "float32", "rows": len(numbers), "row_count": 3, **changes}
     file = io.BytesIO()
-    blocks = BlockWriter(file, MAGIC, version)
+    blocks = BlockWriter(file, FORMAT._replace(version=version))
     for block in (np.frombuffer(json.dumps(header).encode(), np.uint8), np.int32(numbers), np.float32(vectors)):
         blocks.write(block)
     return file.getvalue()
 
 
 def test_a_newer_format_asks_for_an_upgrade(path):
-    error = assert_reported(path, file_bytes(version=VERSION + 1))
+    error = assert_reported(path, file_bytes(version=FORMAT.version + 1))
     assert "upgrade" in str(error).replace(str(path), "")
 
 

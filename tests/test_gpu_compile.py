@@ -9,10 +9,10 @@ import gpu_compile
 import pytest
 from gpu_compile import FAMILIES, SCANS
 
-from sluicedb.backends.protocols.backend import VectorSpec
 from sluicedb.core.arrays import STORAGE
 from sluicedb.core.bounds import Tier
 from sluicedb.core.checks import MAX_DIM, METRICS
+from sluicedb.core.vectors import VectorSpec
 
 pytestmark = pytest.mark.triton
 

@@ -28,7 +28,7 @@ def impose(monkeypatch):
             kind, its_depth = (unscreened, 0) if plan.tier == Tier.EXACT else (screened, depth)
             return kind(target, spec, job, plan, its_depth, job.eligible * layout.LISTED_SHARE <= job.slots), 1.0
 
-        gpu = index._state.backend
+        gpu = index._version.backend
         monkeypatch.setattr(search, "best_layout", chosen)
         monkeypatch.setattr(gpu, "_passes", gpu._bind)  # not through its cache
 

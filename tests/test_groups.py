@@ -23,7 +23,7 @@ def best_of_groups(model, queries, k, groups, allowed=True):
 def assert_groups(index, model, queries, k, groups, allowed=True, **filters):
     assert_answers(index, queries, k, best_of_groups(model, queries, k, groups, allowed), groups=groups, **filters)
     if index.device.startswith("cuda"):  # where labels on the card are sorted out there
-        labels = index._state.backend.put(groups)
+        labels = index._version.backend.put(groups)
         assert_same(
             index.search(queries, k, groups=labels, **filters), best_of_groups(model, queries, k, groups, allowed)
         )
@@ -137,6 +137,6 @@ def test_what_is_refused(device, rng):
 
 def test_a_result_too_large_for_memory_is_refused(rng, monkeypatch):
     index = Index.build(gaussian(rng, 3000), device="cpu")
-    monkeypatch.setattr("sluicedb.host.memory.free_host_bytes", lambda: 10**7)
+    monkeypatch.setattr("sluicedb.core.memory.free_host_bytes", lambda: 10**7)
     with pytest.raises(MemoryError):
         index.search(gaussian(rng, 3000), 3000, groups=np.arange(3000))

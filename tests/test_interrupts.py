@@ -78,7 +78,7 @@ def test_a_signal_at_any_line_of_sharing_work_leaves_the_threads_working(raises)
 def test_an_interrupted_write_changes_nothing(device, rng, monkeypatch, step, count):
     rows, more = gaussian(rng, 300), gaussian(rng, count)
     index = Index.build(rows, device=device)
-    backend = index._state.backend
+    backend = index._version.backend
     run = getattr(backend, step)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(backend, step, lambda *arguments: (run(*arguments), press())[0])

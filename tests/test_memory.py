@@ -10,8 +10,8 @@ import pytest
 from helpers import WIDTH, Model, assert_exact, gaussian, in_forked_child, plans
 
 from sluicedb import Index
-from sluicedb.host import cgroups
-from sluicedb.host import memory as host
+from sluicedb.core import cgroups
+from sluicedb.core import memory as host
 
 SCRATCH_LIMIT = 256 * 2**20
 

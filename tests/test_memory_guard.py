@@ -12,8 +12,8 @@ from helpers import gaussian
 import sluicedb
 from sluicedb import Index, ops
 from sluicedb.cli.searching import duplicates
+from sluicedb.core import memory
 from sluicedb.dense import groups, joins
-from sluicedb.host import memory
 from sluicedb.store import queries
 
 ROWS = 600

@@ -8,7 +8,7 @@ import pytest
 
 import sluicedb
 from sluicedb import IVFPQ, Index, SparseIndex, TextIndex
-from sluicedb.files import local_path
+from sluicedb.core.files.paths import local_path
 
 NOT_PATHS = [
     "s3://bucket/x", Path("s3://bucket/x"), "HTTPS://host/x", "sqlite:///x.db", "simplecache::gs://b/x", "memory://",

@@ -10,8 +10,8 @@ import pytest
 from helpers import METRICS, WIDTH, Model, assert_exact, assert_same, compiled, gaussian, in_forked_child, plans
 
 from sluicedb import Index, backends
-from sluicedb.backends.protocols.backend import VectorSpec
 from sluicedb.core.bounds import Tier
+from sluicedb.core.vectors import VectorSpec
 from sluicedb.dense import audit, placement
 from sluicedb.dense.borrowed import snapshot_of
 
@@ -180,7 +180,7 @@ def test_a_forked_child_does_not_write_into_its_parents_file(rng):
     rows = gaussian(rng, 12)
     index = Index.build(rows[:10], device="cpu", vectors_on="disk")
     stale = Index(WIDTH, device="cpu")
-    stale._state = index._state  # as a child forked before the parent's write would have it
+    stale._version = index._version  # as a child forked before the parent's write would have it
     index.add(rows[10])
     (added, stored), _ = in_forked_child(lambda: (stale.add(rows[11]), stale.gather([10])))
     assert added == range(10, 11)

@@ -5,8 +5,9 @@ import pytest
 from helpers import gaussian
 
 from sluicedb import Index
-from sluicedb.backends.protocols.backend import Plan, SearchJob, VectorSpec
+from sluicedb.backends.protocols.backend import Plan, SearchJob
 from sluicedb.core.bounds import Tier
+from sluicedb.core.vectors import VectorSpec
 
 pytestmark = pytest.mark.compiled
 
@@ -14,7 +15,7 @@ ROWS = 200_000
 
 
 def planned(index, batch, eligible=ROWS):
-    return index._state.planner.plan(SearchJob(ROWS, eligible, batch, 10)).tier
+    return index._version.planner.plan(SearchJob(ROWS, eligible, batch, 10)).tier
 
 
 def test_it_screens_ordinary_data_and_scores_a_few_eligible_rows_directly(device, rng):
@@ -44,7 +45,7 @@ def test_a_few_queries_that_tie_every_row_do_not_unscreen_a_large_batch(device, 
 def test_similar_searches_share_a_plan(device, rng, monkeypatch):
     index = Index.build(gaussian(rng, ROWS), device=device)
     before = planned(index, 60)
-    monkeypatch.setattr(index._state.planner, "_compare", None)
+    monkeypatch.setattr(index._version.planner, "_compare", None)
     assert planned(index, 61, eligible=ROWS - 5) == before
 
 
@@ -68,7 +69,7 @@ def test_it_returns_to_the_sketches_after_queries_that_tie_every_row(device, rng
         index.search(np.zeros_like(queries))
     for _ in range(100 if device == "cpu" else 4000):
         index.search(queries)
-    plan = index._state.planner.plan(SearchJob(ROWS, ROWS, 8, 10))
+    plan = index._version.planner.plan(SearchJob(ROWS, ROWS, 8, 10))
     assert plan.tier in (Tier.INT4, Tier.INT8) and plan.candidates < ROWS / 10
 
 
@@ -76,5 +77,5 @@ def test_four_bits_must_win_by_a_margin(rng, monkeypatch):
     index = Index.build(gaussian(rng, 1000, 128), device="cpu")
     for batch, cost, tier in [(1, 97, Tier.INT8), (2, 93, Tier.INT4)]:
         costs = {Tier.INT4: cost, Tier.INT8: 100}
-        monkeypatch.setattr(index._state.backend, "cost", lambda _, job, plan, costs=costs: costs.get(plan.tier, 999))
+        monkeypatch.setattr(index._version.backend, "cost", lambda _, job, plan, costs=costs: costs.get(plan.tier, 999))
         assert planned(index, batch) == tier

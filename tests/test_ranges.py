@@ -22,8 +22,8 @@ def cramp(monkeypatch):
         monkeypatch.setattr(joins, "BATCH", batch)
         monkeypatch.setattr(joins._parts, "__defaults__", (batch,))
         if free is not None:
-            monkeypatch.setattr("sluicedb.host.memory.free_host_bytes", lambda: free)
-            monkeypatch.setattr("sluicedb.host.memory.LARGE_BYTES", room * joins.HIT_BYTES + 1)
+            monkeypatch.setattr("sluicedb.core.memory.free_host_bytes", lambda: free)
+            monkeypatch.setattr("sluicedb.core.memory.LARGE_BYTES", room * joins.HIT_BYTES + 1)
 
     return cramp
 

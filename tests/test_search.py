@@ -174,7 +174,7 @@ def test_a_batch_of_no_queries(device, rng):
 @pytest.mark.parametrize("metric", ["cosine", compiled("l2")])
 def test_nothing_depends_on_what_new_buffers_hold(device, rng, monkeypatch, metric, byte):
     """Bytes of 0xff are NaN as a float and -1 as an integer. Bytes of 0x7f are huge as either."""
-    backend = Index(1, device=device)._state.backend
+    backend = Index(1, device=device)._version.backend
     allocate = backend.empty
 
     def poisoned(*arguments, **options):

@@ -10,8 +10,8 @@ from helpers import gaussian
 
 from sluicedb import Index, backends, ops, reference
 from sluicedb.backends import gate
-from sluicedb.backends.protocols.backend import VectorSpec
 from sluicedb.core.arrays import numpy_dtype, to_numpy
+from sluicedb.core.vectors import VectorSpec
 from sluicedb.host import source_checksum
 from sluicedb.selfcheck import dense, doctor, primitives
 
@@ -38,14 +38,25 @@ def plant(device, untried, monkeypatch):
     return lambda module, name, function: monkeypatch.setattr(f"sluicedb.backends.gpu.{module}.{name}", function)
 
 
+@pytest.fixture
+def require(untried, monkeypatch):
+    """require(function, *arguments) passes a made-up check through the gate."""
+
+    def run(function, *arguments):
+        monkeypatch.setattr(primitives, "made_up", function, raising=False)
+        gate.require(untried, "primitives:made_up", *arguments)
+
+    return run
+
+
 def refused(fault):
     return pytest.raises(RuntimeError, match=f'has not been tested on.*{fault}.*(device="cpu"|NUMBA_CPU_NAME)')
 
 
 @pytest.mark.triton
 def test_an_untried_gpu_is_checked_once_for_each_spec(device, untried, rng, monkeypatch, tmp_path):
-    checked, quick = [], dense.quick
-    monkeypatch.setattr(dense, "quick", lambda *arguments: checked.append(arguments[1]) or quick(*arguments))
+    checked, quick = [], dense.first_use
+    monkeypatch.setattr(dense, "first_use", lambda *arguments: checked.append(arguments[1]) or quick(*arguments))
     rows, queries = gaussian(rng, 200)[:, :24], gaussian(rng, 2)[:, :24]
     index = Index.build(rows[:150], "l2", device=device)
     index.add(rows[150:])
@@ -55,7 +66,7 @@ def test_an_untried_gpu_is_checked_once_for_each_spec(device, untried, rng, monk
     np.testing.assert_array_equal(index.search(queries, 5).ids, reference.search(rows, queries, 5, "l2")[1])
 
 
-def test_a_pass_is_remembered_on_disk_until_the_compiler_or_the_source_changes(untried, monkeypatch):
+def test_a_pass_is_remembered_on_disk_until_the_compiler_or_the_source_changes(untried, monkeypatch, require):
     runs = []
 
     def sound(backend, width):
@@ -64,7 +75,7 @@ def test_a_pass_is_remembered_on_disk_until_the_compiler_or_the_source_changes(u
 
     def in_a_new_process(width):
         gate._faults.clear()
-        gate.require(untried, sound, width)
+        require(sound, width)
 
     for width in (1, 1, 2):
         in_a_new_process(width)
@@ -76,11 +87,11 @@ def test_a_pass_is_remembered_on_disk_until_the_compiler_or_the_source_changes(u
     assert runs == [1, 2, 1, 1]
 
 
-def test_a_fault_is_not_remembered_as_a_pass(untried):
+def test_a_fault_is_not_remembered_as_a_pass(untried, require):
     for _ in range(2):
         gate._faults.clear()
         with refused("a fault"):
-            gate.require(untried, lambda backend: "a fault")
+            require(lambda backend: "a fault")
 
 
 def test_a_cache_that_cannot_be_written_only_costs_time(untried, tmp_path):
@@ -117,7 +128,7 @@ def test_a_gpu_is_tried_only_with_a_triton_that_has_run_on_it(device, monkeypatc
 def test_tried_hardware_is_not_checked(device, monkeypatch):
     if not backends.choose(device)[0].tried:
         pytest.skip("this processor is an untried one")
-    monkeypatch.setattr(dense, "quick", lambda backend, spec: "a fault")
+    monkeypatch.setattr(dense, "first_use", lambda backend, spec: "a fault")
     assert Index.build(np.eye(3), device=device).search([0, 1, 0], 1).ids.tolist() == [1]
 
 
@@ -128,7 +139,7 @@ def test_a_wrong_dot_is_refused_even_if_the_gpu_was_picked_automatically(plant, 
     def drops_signs(x, first, second, high, low, bits):
         return _multiply(x & 127 if bits == 8 else x, first, second, high, low, bits)
 
-    plant("scan", "_multiply", drops_signs)
+    plant("dense.scan", "_multiply", drops_signs)
     monkeypatch.setattr(backends, "_automatic", lambda: (untried, "a GPU is available"))
     index = Index(24)
     for _ in range(2):
@@ -145,7 +156,7 @@ def test_a_bound_that_leaves_out_its_error_is_refused(device, plant):
         bias, weight, shift = query_terms
         return _bounds(product, terms, (bias, weight * 2.0**-30, shift), *constants)
 
-    plant("scan", "_bounds", too_tight)
+    plant("dense.scan", "_bounds", too_tight)
     with refused("a bound is below the true score"):
         Index.build(np.eye(24), "dot", device=device)
 
@@ -154,7 +165,7 @@ def test_a_bound_that_leaves_out_its_error_is_refused(device, plant):
 def test_rescoring_that_is_off_in_the_last_bit_is_refused(device, plant):
     from sluicedb.backends.gpu.dense.exact_score import similarities
 
-    plant("members", "similarities", lambda *arguments: similarities(*arguments) * (1 + 2.0**-23))
+    plant("dense.group_scoring", "similarities", lambda *arguments: similarities(*arguments) * (1 + 2.0**-23))
     with refused("the hits differ"):
         Index.build(np.eye(24), device=device)
 
@@ -169,7 +180,7 @@ def test_a_full_scan_that_drops_subnormals_is_refused(device, plant):
         x = columns_of(*arguments)
         return tl.where(tl.abs(x) < 2.0**-14, tl.full(x.shape, 0, x.dtype), x)
 
-    plant("scores", "columns_of", flushing)
+    plant("dense.full_scores", "columns_of", flushing)
     with refused("the full scan's scores are off"):
         Index.build(np.eye(24), "dot", "float16", device=device)
 
@@ -191,7 +202,7 @@ def test_primitives_are_checked_too(untried, monkeypatch, name):
         call(untried.put(np.array([1, 3, 2], np.float16)))
 
 
-def test_threads_share_one_check_and_none_gets_past_it(untried):
+def test_threads_share_one_check_and_none_gets_past_it(untried, require):
     runs, start = [], Barrier(8)
 
     def faulty(backend):
@@ -201,14 +212,14 @@ def test_threads_share_one_check_and_none_gets_past_it(untried):
     def use(_):
         start.wait()
         with refused("a fault"):
-            gate.require(untried, faulty)
+            require(faulty)
 
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(use, range(8)))
     assert len(runs) == 1
 
 
-def test_a_check_that_could_not_run_is_tried_again(untried):
+def test_a_check_that_could_not_run_is_tried_again(untried, require):
     outcomes = [MemoryError("full"), ValueError("at line 3:\ncannot select"), None]
 
     def flaky(backend):
@@ -217,10 +228,10 @@ def test_a_check_that_could_not_run_is_tried_again(untried):
         return ""
 
     with pytest.raises(MemoryError):
-        gate.require(untried, flaky)
+        require(flaky)
     with refused("ValueError: cannot select"):
-        gate.require(untried, flaky)
-    gate.require(untried, flaky)
+        require(flaky)
+    require(flaky)
     assert not outcomes
 
 
@@ -228,7 +239,7 @@ def test_a_check_that_could_not_run_is_tried_again(untried):
 @pytest.mark.parametrize("dim", [1, 2, 33, 4100])
 @pytest.mark.parametrize(("metric", "dtype"), [("cosine", "float16"), ("dot", "bfloat16"), ("l2", "float32")])
 def test_sound_kernels_pass_the_quick_check(device, dim, metric, dtype):
-    assert dense.quick(backends.choose(device)[0], VectorSpec(dim, metric, dtype), "device") == ""
+    assert dense.first_use(backends.choose(device)[0], VectorSpec(dim, metric, dtype), "device") == ""
 
 
 @pytest.mark.compiled
@@ -272,9 +283,9 @@ def test_the_whole_check_launches_every_kernel_and_notices_if_they_do_nothing(de
     monkeypatch.setattr(torch, "empty", torch.zeros)
     monkeypatch.setattr(workspace.Mailbox, "check", lambda *_: None)
     monkeypatch.setattr(untried, "_passes", untried._bind)  # no cache may keep an idle launch
-    plant("argmax", "_bind", _bind.__wrapped__)
-    plant("masks", "_bound", masks._bound.__wrapped__)
-    plant("topk", "_bind", topk._bind.__wrapped__)
+    plant("selection.argmax", "_bind", _bind.__wrapped__)
+    plant("dense.masks", "_bound", masks._bound.__wrapped__)
+    plant("selection.topk", "_bind", topk._bind.__wrapped__)
     plant("column_dot", "_bind", column_dot._bind.__wrapped__)
     assert [check.name for check in doctor.run(device) if check.passed] == []
     assert unlaunched(untried, launched, in_families=False) == []

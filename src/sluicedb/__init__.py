@@ -4,13 +4,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from sluicedb import ops
-from sluicedb.core.hits import Hits, Pairs
+from sluicedb.core.errors import FormatError
+from sluicedb.core.results import Hits, Pairs
+from sluicedb.core.rowset import RowSet
+from sluicedb.dense.accessors import Segment
 from sluicedb.dense.index import Index
-from sluicedb.dense.pieces import Segment
-from sluicedb.dense.rowset import RowSet
 from sluicedb.dense.searcher import Searcher
 from sluicedb.dense.snapshot import Memory, Snapshot
-from sluicedb.files import FormatError
 from sluicedb.store import open as open
 
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sluicedb.core import extras
-from sluicedb.host.cgroups import usable_cores
+from sluicedb.core.cgroups import usable_cores
 
 REPOSITORY = "Xenova/all-MiniLM-L6-v2"
 REVISION = "751bff37182d3f1213fa05d7196b954e230abad9"

@@ -11,8 +11,8 @@ from sluicedb.backends import gate
 from sluicedb.backends.protocols.backend import Order
 from sluicedb.core import checks
 from sluicedb.core.arrays import Array, as_array, dtype_name, is_tensor, like, numpy_dtype
-from sluicedb.host.memory import require
-from sluicedb.selfcheck import primitives
+from sluicedb.core.errors import InputError, InputTypeError
+from sluicedb.core.memory import require
 from sluicedb.sparse.product import csc_matvec
 
 __all__ = ["argmax", "argmin", "column_dot", "csc_matvec", "topk"]
@@ -30,11 +30,11 @@ def topk(x: Any, k: int, largest: bool = True) -> tuple[Array, Array]:
     (array([9, 7, 7]), array([3, 0, 2]))
     """
     if not isinstance(largest, bool | np.bool_):
-        raise TypeError(f"largest must be True or False, not {largest!r}")
+        raise InputTypeError(f"largest must be True or False, not {largest!r}")
     array = _operand(x, "x")
     k, backend = min(checks.positive(k, "k"), array.shape[-1]), _backend(array)
     order = _order(array.dtype, largest)
-    gate.require(backend, primitives.topk, dtype_name(array.dtype), order)
+    gate.require(backend, "primitives:topk", dtype_name(array.dtype), order)
     with backend.guard():
         values, indices = backend.topk(array, k, order)
     return like(values, x), like(indices, x)
@@ -60,14 +60,14 @@ def column_dot(a: Any, b: Any) -> Array:
     """
     left, right = _operand(a, "a"), _operand(b, "b")
     if left.shape != right.shape:
-        raise ValueError(f"a and b must have the same shape, not {tuple(left.shape)} and {tuple(right.shape)}")
+        raise InputError(f"a and b must have the same shape, not {tuple(left.shape)} and {tuple(right.shape)}")
     backend = _backend(left)
     if (other := _backend(right)) is not backend:
-        raise ValueError(f"a is on {backend.name} and b is on {other.name}; move one to the other's device")
+        raise InputError(f"a is on {backend.name} and b is on {other.name}; move one to the other's device")
     with backend.guard():
         left, right = _floating(left), _floating(right)
         out = "float64" if 8 in (left.itemsize, right.itemsize) else "float32"
-        gate.require(backend, primitives.column_dot, dtype_name(left.dtype), dtype_name(right.dtype), out)
+        gate.require(backend, "primitives:column_dot", dtype_name(left.dtype), dtype_name(right.dtype), out)
         sums = backend.column_dot(left, right, out)
     return like(sums, a if is_tensor(a) else b)
 
@@ -75,9 +75,9 @@ def column_dot(a: Any, b: Any) -> Array:
 def _first(x: Any, largest: bool) -> Array:
     array = _operand(x, "x")
     if not array.shape[-1]:
-        raise ValueError(f"x has shape {tuple(array.shape)}, and an empty row has no largest or smallest value")
+        raise InputError(f"x has shape {tuple(array.shape)}, and an empty row has no largest or smallest value")
     backend, order = _backend(array), _order(array.dtype, largest)
-    gate.require(backend, primitives.argmax, dtype_name(array.dtype), order)
+    gate.require(backend, "primitives:argmax", dtype_name(array.dtype), order)
     with backend.guard():
         indices = like(backend.argmax(array, order), x)
     return indices if indices.ndim or is_tensor(indices) else indices[()]
@@ -86,9 +86,9 @@ def _first(x: Any, largest: bool) -> Array:
 def _operand(value: Any, name: str) -> Array:
     array = as_array(value, name)
     if not array.ndim:
-        raise ValueError(f"{name} must have at least one axis, but is a single number")
+        raise InputError(f"{name} must have at least one axis, but is a single number")
     if (kind := dtype_name(array.dtype)) not in FLOATS and kind not in INTEGERS:
-        raise TypeError(f"{name} must hold integers, {', '.join(FLOATS[:-1])} or float64, not {kind}")
+        raise InputTypeError(f"{name} must hold integers, {', '.join(FLOATS[:-1])} or float64, not {kind}")
     return array
 
 

@@ -268,9 +268,9 @@ def test_narrow_vectors_keep_their_type(client, rng, tmp_path):
 
 def test_a_shard_is_read_from_the_middle_of_a_saved_file(client, rng, tmp_path):
     def set_chunk(size):
-        from sluicedb.dense import state
+        from sluicedb.dense import version
 
-        state.CHUNK_BYTES, before = size, state.CHUNK_BYTES
+        version.CHUNK_BYTES, before = size, version.CHUNK_BYTES
         return before
 
     vectors = tied(rng, 500)

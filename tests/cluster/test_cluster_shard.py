@@ -9,9 +9,9 @@ from cluster_fixtures import tied
 from helpers import WIDTH, assert_same, expected, mask_of
 
 from sluicedb import reference
-from sluicedb.backends.protocols.backend import VectorSpec
 from sluicedb.cluster import filters, shard, sources
 from sluicedb.cluster.shard import Settings, Shard
+from sluicedb.core.vectors import VectorSpec
 
 
 def test_a_shard_answers_with_the_row_numbers_of_the_whole_index(device, rng, sized):

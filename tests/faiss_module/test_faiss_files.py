@@ -158,7 +158,7 @@ def test_a_failed_write_leaves_the_old_file(rng, tmp_path, monkeypatch):
 
 
 def test_a_file_of_several_pieces_after_removals(rng, monkeypatch):
-    monkeypatch.setattr("sluicedb.dense.state.CHUNK_BYTES", 40 * 4 * kit.D)
+    monkeypatch.setattr("sluicedb.core.vectors.CHUNK_BYTES", 40 * 4 * kit.D)
     rows = gaussian(rng, 200)
     index = filled(faiss, "Flat", rows)
     for want in rows, rows[1::2]:

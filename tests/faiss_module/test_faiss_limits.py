@@ -13,9 +13,9 @@ from faiss_kit import assert_equal, filled
 from helpers import gaussian, in_forked_child
 
 import sluicedb.faiss as faiss
+from sluicedb.core import memory
 from sluicedb.faiss import flat, ranges
 from sluicedb.faiss.codes import CodedStore
-from sluicedb.host import memory
 
 Memory = namedtuple("Memory", "available")
 

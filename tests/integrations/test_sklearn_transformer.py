@@ -132,7 +132,7 @@ def test_cosine_finds_neighbours_among_directions_that_all_but_agree(rng):
 @pytest.mark.parametrize("mode", ["distance", "connectivity"])
 def test_a_graph_that_does_not_fit_is_refused(rng, mode, monkeypatch):
     fitted = ours(n_neighbors=1999, mode=mode).fit(samples := gaussian(rng, 2000, 4))
-    monkeypatch.setattr("sluicedb.host.memory.free_host_bytes", lambda: 70 * 10**6)
+    monkeypatch.setattr("sluicedb.core.memory.free_host_bytes", lambda: 70 * 10**6)
     with pytest.raises(MemoryError, match="lower n_neighbors"):
         fitted.transform(samples)
     assert fitted.transform(samples[:100]).shape == (100, 2000)

@@ -8,8 +8,8 @@ from helpers import DTYPES, assert_same
 from ivfpq_kit import PARTS, blobs
 
 from sluicedb import IVFPQ, FormatError, Index
-from sluicedb.files import BlockReader, BlockWriter
-from sluicedb.ivfpq.storage import MAGIC, VERSION
+from sluicedb.core.files.container import BlockReader, BlockWriter
+from sluicedb.ivfpq.storage import FORMAT
 
 HEADER, CENTROIDS, CODEBOOKS, ROWS, LISTS, CODES, VECTORS = range(7)
 
@@ -23,12 +23,12 @@ def path(rng, tmp_path):
 def rewrite(path, change):
     """Change the blocks of a file, and give them the right checksums."""
     with path.open("rb") as file:
-        reader, blocks = BlockReader(file, MAGIC, VERSION, "index"), []
+        reader, blocks = BlockReader(file, FORMAT), []
         while reader.left:
             blocks.append(reader.read())
     change(blocks)
     with path.open("wb") as file:
-        writer = BlockWriter(file, MAGIC, VERSION)
+        writer = BlockWriter(file, FORMAT)
         for block in blocks:
             writer.write(block)
 
@@ -43,7 +43,7 @@ def rewrite_header(path, fields):
 @pytest.mark.compiled
 @pytest.mark.parametrize(("dtype", "keep_vectors"), [("float32", False), ("float16", True), ("bfloat16", True)])
 def test_a_loaded_index_carries_on_where_it_was(device, rng, tmp_path, monkeypatch, dtype, keep_vectors):
-    monkeypatch.setattr("sluicedb.dense.state.CHUNK_BYTES", 10_000)
+    monkeypatch.setattr("sluicedb.core.vectors.CHUNK_BYTES", 10_000)
     rows = blobs(rng, 1003).astype(DTYPES[dtype])
     index = IVFPQ.build(rows, "l2", 8, PARTS, keep_vectors=keep_vectors, device=device)
     for gone in ([1002], range(1, 900), [0, *range(900, 1002), *range(1003, 1013)]):

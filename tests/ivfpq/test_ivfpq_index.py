@@ -157,7 +157,7 @@ def test_batches_give_the_index_that_their_rows_would(device, rng, monkeypatch):
 @pytest.mark.parametrize("place", ["device", "disk"])
 def test_a_long_sorted_stream_is_trained_on_from_end_to_end(device, rng, monkeypatch, place):
     monkeypatch.setattr("sluicedb.ivfpq.building.STREAM_ROWS", 500)
-    monkeypatch.setattr("sluicedb.dense.state.CHUNK_BYTES", 100_000)
+    monkeypatch.setattr("sluicedb.core.vectors.CHUNK_BYTES", 100_000)
     batches = [normal(rng, 500, DIM) + 9 * normal(rng, DIM) for _ in range(10)]
     streamed = build(iter(batches), device, lists=None, vectors_on=place)
     whole = build(np.concatenate(batches), device, lists=None)

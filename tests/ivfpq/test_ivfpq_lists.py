@@ -10,8 +10,8 @@ from ivfpq_kit import DIM, Filled, labels_of, made_up, normal
 
 from sluicedb import backends, reference
 from sluicedb.backends import gate
-from sluicedb.backends.protocols.backend import BadQuery
 from sluicedb.core.arrays import to_numpy
+from sluicedb.core.vectors import BadQuery
 from sluicedb.ivfpq import search
 from sluicedb.ivfpq.coder import Coder
 from sluicedb.ivfpq.lists import Lists

@@ -14,7 +14,7 @@ import pytest
 from helpers import in_forked_child
 
 import sluicedb
-from sluicedb import filesystem
+from sluicedb.core.files import filesystem
 from sluicedb.store import sections
 
 

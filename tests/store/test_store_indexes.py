@@ -11,8 +11,8 @@ from store_fixtures import *  # noqa: F403
 from store_model import hits
 
 import sluicedb
+from sluicedb.core import memory as host
 from sluicedb.dense import placement
-from sluicedb.host import memory as host
 from sluicedb.ivfpq import search
 from sluicedb.store import approximation, merging, writer
 

@@ -18,7 +18,7 @@ from test_cli import run  # noqa: F401
 from test_store_durability import connect, rows
 
 import sluicedb
-from sluicedb import filesystem
+from sluicedb.core.files import filesystem
 from sluicedb.store import write_lock
 
 # ruff: noqa: F811

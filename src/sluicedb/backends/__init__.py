@@ -7,7 +7,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from sluicedb.backends.protocols.backend import Backend, Device
+from sluicedb.backends.protocols.backend import Backend
+from sluicedb.core.device import Device
+from sluicedb.core.errors import DeviceError, InputError
 from sluicedb.host.versions import release
 
 DRIVER_FILES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # NVIDIA, AMD, and either under WSL
@@ -24,7 +26,7 @@ def choose(device: object) -> tuple[Backend, Device]:
     elif re.fullmatch(r"cuda(:\d+)?|interpreter", name):
         backend, reason = _gpu(name), "asked for by name"
     else:
-        raise ValueError(f"device must be 'auto', 'cpu', 'cuda' or 'cuda:N', not {device!r}")
+        raise InputError(f"device must be 'auto', 'cpu', 'cuda' or 'cuda:N', not {device!r}")
     return backend, Device(backend.name, backend.hardware, reason)
 
 
@@ -70,13 +72,13 @@ def _gpu(name: str) -> Backend:
         needs = f"a GPU needs {package} {oldest} or newer"
         remedy = "install sluicedb's 'gpu' extra for NVIDIA, or torch's ROCm build for AMD"
         if find_spec(package) is None:
-            raise RuntimeError(f"{needs}, which is not installed; {remedy}")
+            raise DeviceError(f"{needs}, which is not installed; {remedy}")
         try:
             version = import_module(package).__version__
         except (ImportError, OSError) as error:
-            raise RuntimeError(f"{needs}, which cannot be imported ({error}); {remedy}") from error
+            raise DeviceError(f"{needs}, which cannot be imported ({error}); {remedy}") from error
         if release(version) < release(oldest):
-            raise RuntimeError(f"{needs}, and this is {version}; {remedy}")
+            raise DeviceError(f"{needs}, and this is {version}; {remedy}")
     from sluicedb.backends.gpu.backend import open_device
 
     return open_device(name)

@@ -2,42 +2,46 @@
 
 import os
 import threading
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from pkgutil import resolve_name
 
 import xxhash
 
 from sluicedb.backends.protocols.backend import Backend
+from sluicedb.core.errors import DeviceError
 from sluicedb.host import source_checksum
 
 _faults: dict[tuple[object, ...], str] = {}
 _locks: dict[int, threading.RLock] = {}  # by process: a forked child must not inherit a held lock
 
 
-def require(backend: Backend, probe: Callable[..., str], *arguments: object) -> None:
-    """Raise RuntimeError if `probe(backend, *arguments)` names a fault. Its verdict stands for the whole process.
+def require(backend: Backend, check: str, *arguments: object) -> None:
+    """On an untried backend, run a self-check once, and raise DeviceError if it finds a fault.
 
-    A pass is also remembered on disk. A probe that raises has given no verdict, and runs again the next time.
+    `check` names a function of `sluicedb.selfcheck`, such as "dense:first_use", which takes the backend and the arguments
+    and describes the first fault that it finds. It is loaded by name because it is built on the indexes that call this.
+    Its verdict stands for the whole process, and a pass is also remembered on disk. A check that raises has given no
+    verdict, and runs again the next time.
     """
     if backend.tried:
         return
-    key = backend, probe, *arguments
+    key = backend, check, *arguments
     if key not in _faults:
         with _locks.setdefault(os.getpid(), threading.RLock()):
             if key not in _faults:
-                _faults[key] = _verdict(backend, probe, arguments)
+                _faults[key] = _verdict(backend, check, arguments)
     if _faults[key]:
         raise _refusal(backend, _faults[key])
 
 
-def _verdict(backend: Backend, probe: Callable[..., str], arguments: tuple[object, ...]) -> str:
-    record = _record_of(backend, probe, arguments)
+def _verdict(backend: Backend, check: str, arguments: tuple[object, ...]) -> str:
+    record = _record_of(backend, check, arguments)
     if os.path.exists(record):  # noqa: PTH110 - unlike Path.exists, it does not raise for a folder that cannot be read
         return ""
     try:
         with backend.guard():
-            fault = probe(backend, *arguments)
+            fault: str = resolve_name(f"sluicedb.selfcheck.{check}")(backend, *arguments)
     except MemoryError:
         raise
     except Exception as error:
@@ -49,9 +53,9 @@ def _verdict(backend: Backend, probe: Callable[..., str], arguments: tuple[objec
     return fault
 
 
-def _record_of(backend: Backend, probe: Callable[..., str], arguments: tuple[object, ...]) -> Path:
-    """The empty file that stands for a pass of this probe, with this source, hardware and compiler."""
-    subject = source_checksum.package_checksum(), backend.toolchain, probe.__module__, probe.__qualname__, arguments
+def _record_of(backend: Backend, check: str, arguments: tuple[object, ...]) -> Path:
+    """The empty file that stands for a pass of this check, with this source, hardware and compiler."""
+    subject = source_checksum.package_checksum(), backend.toolchain, check, arguments
     cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111 - it never raises
     return Path(cache, "sluicedb", "passed", xxhash.xxh3_128_hexdigest(repr(subject).encode()))
 
@@ -61,7 +65,7 @@ def _refusal(backend: Backend, fault: str) -> RuntimeError:
         remedy = "Set NUMBA_CPU_NAME=generic, which compiles for the oldest processors of its kind"
     else:
         remedy = 'Use device="cpu", or CPU arrays for `ops`'
-    return RuntimeError(
+    return DeviceError(
         f"sluicedb has not been tested on {backend.name} ({backend.hardware}) with this compiler, and its kernels "
         f"failed a check against NumPy: {fault}. {remedy}. `sluicedb doctor` says more."
     )

@@ -10,7 +10,8 @@ import typer
 
 from sluicedb.cli.options import Database, Json, Where, open_existing, parse_where
 from sluicedb.cli.terminal import print_json, print_line, progress
-from sluicedb.files import local_path, replacing
+from sluicedb.core.errors import InputError, PathExistsError
+from sluicedb.core.files.paths import local_path, replacing
 
 if TYPE_CHECKING:
     from sluicedb.formats.origin import Origin
@@ -37,9 +38,9 @@ def export(
 
     file = local_path(file, "the file")
     if (suffix := file.suffix.lower()) not in WRITERS:
-        raise ValueError(f"the name {file} must end in one of {', '.join(WRITERS)}")
+        raise InputError(f"the name {file} must end in one of {', '.join(WRITERS)}")
     if file.exists() and not force:
-        raise FileExistsError(f"{file} exists; pass --force to replace it")
+        raise PathExistsError(f"{file} exists; pass --force to replace it")
     condition = parse_where(where)
     with open_existing(database) as db, progress("Exporting") as show:
         record: Recording = "never" if plain else "always" if suffix == ".parquet" else "if needed"

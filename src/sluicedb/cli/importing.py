@@ -12,8 +12,9 @@ import typer
 import sluicedb
 from sluicedb.cli.options import Database, Dtype, Json, Metric, Timeout, open_existing
 from sluicedb.cli.terminal import print_json, print_line, progress
+from sluicedb.core.errors import InputError
+from sluicedb.core.files.paths import local_path
 from sluicedb.embedding import MODEL, MODEL_NAMES, Embedder
-from sluicedb.files import local_path
 
 if TYPE_CHECKING:
     from sluicedb.formats.layout import Layout, Piece
@@ -57,7 +58,7 @@ def import_file(
     try:
         io.TextIOWrapper(io.BytesIO(), encoding)
     except LookupError:
-        raise ValueError(f"--encoding is {encoding!r}, which is not a text encoding that Python knows") from None
+        raise InputError(f"--encoding is {encoding!r}, which is not a text encoding that Python knows") from None
 
     settings: dict[str, Any] = {"metric": metric and metric.value, "dtype": dtype and dtype.value}
     settings |= {"stemmer": stemmer, "model": MODEL if embed else None}
@@ -122,19 +123,19 @@ def _embedded(pieces: Iterator["Piece"], file: Path, asked: bool, show: Callable
     for piece in pieces:
         if piece.vectors is not None:
             if asked:
-                raise ValueError(f"--embed makes vectors, but {file} has its own; leave their column out with --skip")
+                raise InputError(f"--embed makes vectors, but {file} has its own; leave their column out with --skip")
             done = piece.progress
             yield piece
             continue
         if TEXT not in piece.fields:
-            raise ValueError(f"{file} has no column 'text' to embed; pass --text-column")
+            raise InputError(f"{file} has no column 'text' to embed; pass --text-column")
         share_of_row = (piece.progress - done) / piece.rows
         for start in range(0, piece.rows, EMBEDDED_ROWS):
             part = piece.cut(start, start + EMBEDDED_ROWS)
             texts = part.fields[TEXT].to_pylist()
             for name, text in zip(part.ids, texts, strict=True):
                 if not isinstance(text, str) or not text.strip():
-                    raise ValueError(f"{file}: the row with the id {name!s:.60} has no text to embed")
+                    raise InputError(f"{file}: the row with the id {name!s:.60} has no text to embed")
             vectors = load().embed(texts, advance)
             yield part._replace(vectors=vectors, progress=done)
 
@@ -146,7 +147,7 @@ def _without_stray_vectors(pieces: Iterator["Piece"], file: Path, layout: "Layou
     for piece in pieces:
         for name, values in piece.fields.items() if piece.vectors is None else ():
             if KINDS.get(values.type) == "list of float" and not layout.declared_kind(name, name):
-                raise ValueError(
+                raise InputError(
                     f"{file} has no column 'vector', but {name!r} holds lists of floats; pass --vector-column {name}, "
                     f"or keep it as a field with --type '{name}=list of float'"
                 )
@@ -173,7 +174,7 @@ def _load(db: "Collection", file: Path, pieces: Iterator["Piece"], upsert: bool,
     except (ValueError, TypeError) as error:
         if start is None or isinstance(error, sluicedb.FormatError):
             raise
-        raise ValueError(f"{file}, at or after {start}: {error}") from error
+        raise InputError(f"{file}, at or after {start}: {error}") from error
 
 
 def _read_ahead(pieces: Iterator["Piece"]) -> Iterator["Piece"]:
@@ -192,7 +193,7 @@ def _declared(option: str) -> tuple[str, str]:
 
     column, _, kind = option.rpartition("=")
     if not column:
-        raise ValueError(f"--type is {option!r}; it needs COLUMN=KIND, such as zip=text")
+        raise InputError(f"--type is {option!r}; it needs COLUMN=KIND, such as zip=text")
     if kind not in TYPES or kind.endswith("null"):
         raise unknown("kind", kind, [name for name in TYPES if not name.endswith("null")])
     return column, kind

@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 import sluicedb
 from sluicedb.cli.options import Device, Dtype, Json, K, Metric
 from sluicedb.cli.terminal import number_column, print_json, print_line, print_rows
-from sluicedb.files import local_path, replacing
+from sluicedb.core.errors import InputError
+from sluicedb.core.files.paths import local_path, replacing
 from sluicedb.formats.arrays import npy
 
 
@@ -30,9 +31,9 @@ def knn(
         _check_output(output := local_path(output, "--output"))
     rows, batch = npy(corpus), npy(queries)
     if rows.ndim != 2:
-        raise ValueError(f"{corpus} has shape {rows.shape}; a corpus needs (rows, dim)")
+        raise InputError(f"{corpus} has shape {rows.shape}; a corpus needs (rows, dim)")
     if batch.ndim not in (1, 2) or batch.shape[-1] != rows.shape[1]:
-        raise ValueError(f"{queries} has shape {batch.shape}; to match {corpus} it needs (queries, {rows.shape[1]})")
+        raise InputError(f"{queries} has shape {batch.shape}; to match {corpus} it needs (queries, {rows.shape[1]})")
 
     index = sluicedb.Index.build(rows, metric=metric.value, dtype=dtype.value if dtype else None, device=device)
     scores, ids = index.search(np.atleast_2d(batch), k)
@@ -56,9 +57,9 @@ def knn(
 def _check_output(path: Path) -> None:
     """Fail now rather than after the search."""
     if path.suffix != ".npz":
-        raise ValueError(f"--output is {path}; it needs a name that ends in .npz")
+        raise InputError(f"--output is {path}; it needs a name that ends in .npz")
     if not path.parent.is_dir():
-        raise ValueError(f"--output is {path}, but there is no folder {path.parent}")
+        raise InputError(f"--output is {path}, but there is no folder {path.parent}")
 
 
 def _print_table(scores: NDArray[np.float32], ids: NDArray[np.int64], metric: Metric) -> None:

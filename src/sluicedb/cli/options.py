@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import sluicedb
+from sluicedb.core.errors import InputError
 from sluicedb.formats.jsontext import parse_json
 
 if TYPE_CHECKING:
@@ -55,6 +56,6 @@ def parse_where(text: str | None) -> Any:
     try:
         return None if text is None else parse_json(text)
     except ValueError as error:
-        raise ValueError(
+        raise InputError(
             f"--where is not valid JSON ({error}); put it in single quotes: '{{\"year\": 2020}}'"
         ) from None

@@ -13,10 +13,11 @@ from rich.table import Column
 
 from sluicedb.cli.options import Database, Device, Json, Place, VectorsOn, Where, open_existing, parse_where
 from sluicedb.cli.terminal import TABLE_ROWS, number_column, print_json, print_rows, waiting
+from sluicedb.core import memory
+from sluicedb.core.errors import InputError
+from sluicedb.core.files.paths import local_path
 from sluicedb.embedding import MODEL_NAMES, Embedder
-from sluicedb.files import local_path
 from sluicedb.formats.jsontext import distinct, to_json
-from sluicedb.host import memory
 
 if TYPE_CHECKING:
     from sluicedb.store.collection import Collection
@@ -134,7 +135,7 @@ def duplicates(
     with open_existing(database, device, vectors_on=vectors_on.value) as db, ExitStack() as stack:
         metric = db.metric
         if threshold is None and metric != "cosine":
-            raise ValueError(f"under {metric}, what is near depends on the data; pass --threshold")
+            raise InputError(f"under {metric}, what is near depends on the data; pass --threshold")
         least, total = DUPLICATE_COSINE if threshold is None else threshold, 0
         files = {name: stack.enter_context(memory.spool()) for name in ("left", "right", "scores")}
         rows: list[list[Any]] = []
@@ -163,28 +164,28 @@ def _ids(db: "Collection", texts: list[str]) -> list[Any]:
         return texts
     for text in texts:
         if not re.fullmatch(r"-?[0-9]+", text):
-            raise ValueError(f"this collection's ids are integers, and {text!r} is not one")
+            raise InputError(f"this collection's ids are integers, and {text!r} is not one")
     return list(map(int, texts))
 
 
 def _like(db: "Collection", name: Any) -> Any:
     if db.dim == 0:
-        raise ValueError("--like needs vectors, and this collection has none")
+        raise InputError("--like needs vectors, and this collection has none")
     try:
         return db.get([name]).vectors
     except KeyError as error:
-        raise ValueError(error.args[0]) from None
+        raise InputError(error.args[0]) from None
 
 
 def _question(question: str, by: By | None, facts: "Info") -> dict[str, Any]:
     by = by or (By.words if facts.model not in MODEL_NAMES else By.both if facts.text else By.meaning)
     question = question.encode(errors="replace").decode()  # bytes that were not text in the terminal's encoding
     if not question.strip():
-        raise ValueError("the question is empty")
+        raise InputError("the question is empty")
     if by != By.words and facts.model not in MODEL_NAMES:
-        raise ValueError(f"--by {by} needs a collection that was imported with --embed")
+        raise InputError(f"--by {by} needs a collection that was imported with --embed")
     if by != By.meaning and facts.ids and not facts.text:
-        raise ValueError("this collection has no text to search; import some with --text-column, or pass --vector")
+        raise InputError("this collection has no text to search; import some with --text-column, or pass --vector")
     vector = {} if by == By.words else {"vector": Embedder().embed([question])}
     return vector if by == By.meaning else {**vector, "text": [question]}
 
@@ -199,7 +200,7 @@ def _weights(options: list[str] | None) -> dict[str, float] | None:
     try:
         pairs = [(name, float(number)) for name, number in (option.split("=") for option in options or [])]
     except ValueError:
-        raise ValueError(f"--weight needs KIND=NUMBER, such as text=2, but got {' and '.join(options or [])}") from None
+        raise InputError(f"--weight needs KIND=NUMBER, such as text=2, but got {' and '.join(options or [])}") from None
     return distinct(pairs) or None
 
 

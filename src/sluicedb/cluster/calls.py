@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from sluicedb.cluster import worker
 from sluicedb.core import extras
+from sluicedb.core.errors import InputTypeError
 
 Key = TypeVar("Key")
 
@@ -27,9 +28,9 @@ class Caller:
             from distributed import Client
 
         if not isinstance(client, Client):
-            raise TypeError(f"client must be a distributed.Client, not {type(client).__name__}")
+            raise InputTypeError(f"client must be a distributed.Client, not {type(client).__name__}")
         if client.asynchronous:
-            raise TypeError("client is asynchronous; a sharded index needs an ordinary, blocking Client")
+            raise InputTypeError("client is asynchronous; a sharded index needs an ordinary, blocking Client")
         self.client = client
 
     def workers(self) -> list[str]:

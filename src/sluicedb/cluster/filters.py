@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 
 from sluicedb.core import checks
 from sluicedb.core.arrays import to_numpy
-from sluicedb.dense.rowset import RowSet
+from sluicedb.core.errors import InputError
+from sluicedb.core.rowset import RowSet
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ def _checked(value: Any, name: str, count: int) -> NDArray[Any]:
     array = to_numpy(value.mask(count) if isinstance(value, RowSet) else checks.selection(value, name, count))
     if array.dtype == bool:
         if len(array) != count:
-            raise ValueError(f"a mask for {name} needs one entry for each of {count} rows, not {len(array)}")
+            raise InputError(f"a mask for {name} needs one entry for each of {count} rows, not {len(array)}")
         return array
     rows = checks.row_numbers(array, count, name)
     checks.refuse_numeric_mask(rows, count, name)

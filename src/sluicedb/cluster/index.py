@@ -15,11 +15,12 @@ from sluicedb.cluster.placement import ShardInfo, Shards, anywhere
 from sluicedb.cluster.shard import Settings, Shard
 from sluicedb.core import checks
 from sluicedb.core.arrays import Array, as_array, like, to_numpy
-from sluicedb.core.hits import Hits, Pairs
+from sluicedb.core.errors import InputTypeError
+from sluicedb.core.files.paths import local_path
+from sluicedb.core.results import Hits, Pairs
 from sluicedb.dense.groups import checked_labels
 from sluicedb.dense.index import Index
 from sluicedb.dense.joins import joined_pairs, range_budget, split
-from sluicedb.files import local_path
 
 HIT_BYTES = 80  # a hit or a pair as it arrived, then joined to the others, then sorted
 
@@ -94,7 +95,7 @@ class ShardedIndex:
         return self.row_count
 
     def __reduce__(self) -> NoReturn:
-        raise TypeError("a sharded index cannot be pickled or copied; use save and ShardedIndex.load")
+        raise InputTypeError("a sharded index cannot be pickled or copied; use save and ShardedIndex.load")
 
     def __repr__(self) -> str:
         count = len(self._shards.rows)

@@ -15,12 +15,12 @@ from sluicedb.cluster.filters import Filter, eligible_rows
 from sluicedb.cluster.placement import Shards
 from sluicedb.cluster.shard import Matches, Shard
 from sluicedb.core.arrays import numpy_dtype
-from sluicedb.core.hits import Hits, Pairs, worst_score
+from sluicedb.core.memory import FEWER_HITS, FEWER_ROWS, require
 from sluicedb.core.progress import progress
+from sluicedb.core.ranking import first_of_each
+from sluicedb.core.results import Hits, Pairs, worst_score
 from sluicedb.core.sizes import slices
-from sluicedb.dense.groups import first_of_each
 from sluicedb.dense.joins import BATCH, ROOM, require_graph
-from sluicedb.host.memory import FEWER_HITS, FEWER_ROWS, require
 
 COMPONENTS = 2**22  # of the vectors in one message
 HITS = 2**22  # that the client merges at a time

@@ -13,6 +13,7 @@ from sluicedb.cluster.calls import POLL_SECONDS, Caller
 from sluicedb.cluster.shard import Settings, Shard
 from sluicedb.cluster.sources import Span
 from sluicedb.core import checks
+from sluicedb.core.errors import InputError
 from sluicedb.core.progress import progress
 from sluicedb.core.sizes import slices
 from sluicedb.dense.snapshot import Memory
@@ -77,7 +78,7 @@ class Shards:
         count = min(count or len(seated(caller)), total)
         size, longer = divmod(total, count)
         if size + bool(longer) > checks.MAX_ROWS:
-            raise ValueError(f"a shard holds at most {checks.MAX_ROWS:,} rows; {total:,} need more than {count} shards")
+            raise InputError(f"a shard holds at most {checks.MAX_ROWS:,} rows; {total:,} need more than {count} shards")
         self.rows = [range(*ends) for ends in itertools.pairwise(i * size + min(i, longer) for i in range(count + 1))]
         self._homes: dict[int, Home] = {}  # replaced and never changed, so that searches need no lock
         self._checksums: dict[int, int] = {}
@@ -141,7 +142,7 @@ class Shards:
         """Load those that have no home, each on the worker with the fewest."""
         with self._lock:
             if self._closed:
-                raise ValueError("the sharded index is closed")
+                raise InputError("the sharded index is closed")
             for attempt in itertools.count():
                 self._homes = {shard: home for shard, home in self._homes.items() if home.lease.status == "finished"}
                 if not (homeless := [shard for shard in shards if shard not in self._homes]):
@@ -175,7 +176,7 @@ class Shards:
                     advance(part.stop - part.start)
             for shard, (checksum, device, memory) in step(Shard.finish, dict.fromkeys(live, ())).items():
                 if self._checksums.setdefault(shard, checksum) != checksum:
-                    raise ValueError(f"the source of {self._name(shard)} has changed since the index was built")
+                    raise InputError(f"the source of {self._name(shard)} has changed since the index was built")
                 self._info[shard] = ShardInfo(self.rows[shard], places[shard], device, memory)
                 self._homes = self._homes | {shard: homes.pop(shard)}
         finally:

@@ -3,7 +3,6 @@
 All of this but `new_token` runs on workers.
 """
 
-import json
 import operator
 import os
 import re
@@ -17,30 +16,20 @@ import numpy as np
 import psutil
 from numpy.typing import NDArray
 
-from sluicedb import drafts
-from sluicedb.backends.protocols.backend import VectorSpec
 from sluicedb.cluster.sources import Span
-from sluicedb.core import checks
 from sluicedb.core.arrays import numpy_dtype
+from sluicedb.core.errors import FormatError, InputError, PathExistsError, PathNotFoundError
+from sluicedb.core.files import drafts
+from sluicedb.core.files.container import BlockReader, BlockWriter, FileFormat
+from sluicedb.core.files.filesystem import Directory
+from sluicedb.core.files.paths import replacing_in
+from sluicedb.core.vectors import VectorSpec
 from sluicedb.dense import storage
-from sluicedb.files import BLOCK, BlockReader, BlockWriter, FormatError, replacing_in
-from sluicedb.filesystem import Directory
 
 MANIFEST = "manifest"
-MAGIC = b"SLUICESH"
-VERSION = 1
+FORMAT = FileFormat(b"SLUICESH", 1, "sharded index")
 SHARD_NAME = re.compile(r"[0-9a-f]+-\d+\.sluice")
 SAVED_NAME = re.compile(r"[0-9a-f]{16}(?:(?P<machine>[0-9a-f]{8})(?P<process>[0-9a-f]{8}))?-\d+\.sluice")
-
-
-class _SkippingReader(BlockReader):
-    def skip(self) -> None:
-        """Pass a block unread. Its recorded checksum seeds the next one's."""
-        head = self._file.read(BLOCK.size)
-        if len(head) < BLOCK.size or BLOCK.unpack(head)[0] > self.left:
-            raise self.damaged("a block runs past the end, so the file may be truncated")
-        length, self._checksum = BLOCK.unpack(head)
-        self._file.seek(length, os.SEEK_CUR)
 
 
 def shard_span(folder: str, name: str, rows: int) -> Span:
@@ -61,8 +50,8 @@ def prepare(folder: str) -> None:
     Path(folder).mkdir(exist_ok=True)
     with Directory(Path(folder)) as directory:
         with suppress(FileNotFoundError), directory.open(MANIFEST, "r") as file:
-            if file.read(len(MAGIC)) != MAGIC:
-                raise FileExistsError(
+            if file.read(len(FORMAT.magic)) != FORMAT.magic:
+                raise PathExistsError(
                     f"{Path(folder, MANIFEST)} is not sluicedb's, and saving would replace it; choose another folder"
                 )
         # They are found before the manifest is read, so that none of them can be listed afterwards.
@@ -76,7 +65,7 @@ def commit(folder: str, spec: VectorSpec, spans: Sequence[Span]) -> None:
     with Directory(Path(folder)) as directory:
         for span in spans:
             if not directory.status(_name(span)):
-                raise FileNotFoundError(
+                raise PathNotFoundError(
                     f"{span.source} is missing: the workers must all share {folder}, and it must not move meanwhile"
                 )
         old: set[str] = set()
@@ -84,7 +73,7 @@ def commit(folder: str, spec: VectorSpec, spans: Sequence[Span]) -> None:
             old = _listed(directory)
         manifest = {**spec._asdict(), "shards": [{"file": _name(span), "rows": len(span)} for span in spans]}
         with replacing_in(directory, MANIFEST) as file:
-            BlockWriter(file, MAGIC, VERSION).write(np.frombuffer(json.dumps(manifest).encode(), np.uint8))
+            BlockWriter(file, FORMAT).write_header(manifest)
         _delete(directory, old - set(map(_name, spans)))
 
 
@@ -99,25 +88,18 @@ def abandon(folder: str, spans: Sequence[Span]) -> None:
 
 def read_manifest(folder: str) -> tuple[VectorSpec, list[Span]]:
     if not Path(folder, MANIFEST).is_file():
-        raise FileNotFoundError(f"there is no sharded index in {folder}: it has no file named {MANIFEST!r}")
+        raise PathNotFoundError(f"there is no sharded index in {folder}: it has no file named {MANIFEST!r}")
     with Path(folder, MANIFEST).open("rb") as file:
         spec, shards = _parse_manifest(file)
     return spec, [shard_span(folder, name, rows) for name, rows in shards]
 
 
 def _parse_manifest(file: BinaryIO) -> tuple[VectorSpec, list[tuple[str, int]]]:
-    blocks = BlockReader(file, MAGIC, VERSION, "sharded index")
-    text = blocks.read().tobytes()
-    try:
-        found = json.loads(text)
-        spec = VectorSpec(
-            checks.dimension(found["dim"]), checks.metric_name(found["metric"]), checks.storage_name(found["dtype"])
-        )
+    with BlockReader(file, FORMAT).header() as found:
+        spec = VectorSpec.checked(found["dim"], found["metric"], found["dtype"])
         shards = [(shard["file"], operator.index(shard["rows"])) for shard in found["shards"]]
         if not shards or not all(SHARD_NAME.fullmatch(name) and rows > 0 for name, rows in shards):
-            raise ValueError("a shard's name or size")
-    except (KeyError, TypeError, ValueError) as error:
-        raise blocks.damaged(f"its content is not valid ({error})") from error
+            raise InputError("a shard's name or size")
     return spec, shards
 
 
@@ -146,7 +128,7 @@ def _delete(directory: Directory, names: set[str]) -> None:
 
 def _read_shard(span: Span) -> Iterator[NDArray[Any]]:
     with Path(span.source).open("rb") as file:
-        blocks = _SkippingReader(file, storage.MAGIC, storage.VERSION, "index")
+        blocks = BlockReader(file, storage.FORMAT)
         spec, first = storage.read_header(blocks)[0], 0
         while first < span.stop:
             rows = blocks.read().view(np.int32)

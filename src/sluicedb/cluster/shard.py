@@ -9,16 +9,16 @@ import xxhash
 from numpy.typing import NDArray
 
 from sluicedb.backends import choose
-from sluicedb.backends.protocols.backend import VectorSpec
 from sluicedb.cluster.filters import Filter
 from sluicedb.cluster.sources import Span
 from sluicedb.core.arrays import to_numpy
-from sluicedb.core.hits import Hits
+from sluicedb.core.errors import InputError, OutOfMemoryError
+from sluicedb.core.results import Hits
+from sluicedb.core.vectors import VectorSpec
 from sluicedb.dense import joins
-from sluicedb.dense.filters import allowed_slots
 from sluicedb.dense.index import Index, appended
 from sluicedb.dense.snapshot import Memory
-from sluicedb.dense.state import State
+from sluicedb.dense.version import DenseVersion
 
 
 @dataclass(frozen=True)
@@ -40,24 +40,24 @@ class Matches(NamedTuple):
 class _Sized(Index):
     """An index whose size is known before its rows arrive, so that it never grows."""
 
-    def reserve(self, rows: int) -> State:
+    def reserve(self, rows: int) -> DenseVersion:
         with self._writing() as state:
-            return State.new(state.backend, state.table.spec, rows, state.vectors_on)
+            return DenseVersion.new(state.backend, state.table.spec, rows, state.vectors_on)
 
-    def extend(self, draft: State, batch: NDArray[Any], first: int) -> State:
+    def extend(self, draft: DenseVersion, batch: NDArray[Any], first: int) -> DenseVersion:
         with self._writing():
             draft = appended(draft, batch, first=first + draft.slots)
             draft.backend.wait()  # the next batch may come on another thread
             return draft
 
-    def finish(self, draft: State) -> None:
+    def finish(self, draft: DenseVersion) -> None:
         with self._writing():
             self._publish(draft)
 
     def matches(self, queries: NDArray[Any], threshold: float, extent: int, exclude: Any, only: Any) -> Matches:
-        state, pieces, total = self._state, [], 0
+        state, pieces, total = self._version, [], 0
         with state.backend.guard():
-            allowed, _ = allowed_slots(state, exclude, only)
+            allowed, _ = state.eligible(exclude, only)
             eligible = extent if allowed is None else state.backend.count(allowed[:extent])
             least = joins.least_similarity(state, threshold)
             for first, count, found in joins.collect(state, allowed, extent, eligible, queries, least):
@@ -77,12 +77,12 @@ class Shard:
         spec, self._rows, self._checksum = settings.spec, rows, xxhash.xxh3_64()
         device = own_device(settings.device, seat)
         self._index = _Sized(spec.dim, spec.metric, spec.dtype, device, vectors_on=settings.vectors_on)
-        self._draft: State | None = self._index.reserve(len(rows))
+        self._draft: DenseVersion | None = self._index.reserve(len(rows))
         on_cpu = self._index.device == "cpu"
         mapped = on_cpu or self._draft.table.vectors_on != "device"
         needed = len(rows) * (mapped * spec.row_bytes + on_cpu * (spec.dim * 3 // 2 + 32))  # with both sketches
         if needed > room:  # or a lost shard could bring down each of the other workers in turn
-            raise MemoryError(
+            raise OutOfMemoryError(
                 f"a shard needs {needed:,} bytes, and its worker's memory_limit leaves {max(room, 0):,.0f}; "
                 "add workers, or start them with memory_limit=0"
             )
@@ -93,12 +93,12 @@ class Shard:
             name, stop = span.source if isinstance(span.source, str) else "vectors", self._draft.slots + len(span)
             for batch in span.read(span):
                 if batch.shape[1] != self._index.dim:
-                    raise ValueError(f"{name} has vectors of {batch.shape[1]} components, not {self._index.dim}")
+                    raise InputError(f"{name} has vectors of {batch.shape[1]} components, not {self._index.dim}")
                 batch = np.ascontiguousarray(batch)
                 self._checksum.update(batch.view(np.uint8).data)
                 self._draft = self._index.extend(self._draft, batch, self._rows.start)
             if self._draft.slots != stop:
-                raise ValueError(f"{name} has changed: it no longer has {span.stop:,} rows")
+                raise InputError(f"{name} has changed: it no longer has {span.stop:,} rows")
 
     def finish(self) -> tuple[int, str, Memory]:
         """A checksum of the rows as they were read, the device, and the memory held."""

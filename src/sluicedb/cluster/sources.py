@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from sluicedb.backends.protocols.backend import VectorSpec
 from sluicedb.core import checks, sequences
 from sluicedb.core.arrays import Array, as_array, to_numpy
+from sluicedb.core.errors import InputError, PathNotFoundError
+from sluicedb.core.files.paths import local_path
 from sluicedb.core.sizes import slices
-from sluicedb.dense.intake import batches_of, natural_dtype
-from sluicedb.files import local_path
+from sluicedb.core.vectors import VectorSpec, batches_of, natural_dtype
 from sluicedb.formats.arrays import mapped
 
 PIECE_BYTES = 2**24
@@ -61,7 +61,7 @@ def of_arrays(vectors: Any) -> list[Source]:
         if tuple(array.shape) == (0,):
             continue
         if array.ndim not in (1, 2):
-            raise ValueError(f"vectors must have shape (rows, dim), but got shape {tuple(array.shape)}")
+            raise InputError(f"vectors must have shape (rows, dim), but got shape {tuple(array.shape)}")
         array = checks.matrix(array, array.shape[-1], "vectors")
         if not isinstance(batches, list | tuple):  # a stream may fill one buffer again and again
             array = to_numpy(array).copy()
@@ -76,26 +76,26 @@ def of_files(paths: Sequence[str], column: str | None) -> list[Source]:
     sources = []
     for path in map(Path, paths):
         if not path.exists():
-            raise FileNotFoundError(f"there is no file {path}; every worker must see the files at the same path")
+            raise PathNotFoundError(f"there is no file {path}; every worker must see the files at the same path")
         if path.suffix.lower() == ".npy":
             sources.append(_npy_source(path))
         elif path.is_dir() or path.suffix.lower() in parquet.SUFFIXES:
             sources += [source for file in parquet.files_of(path) for source in _parquet_source(file, column)]
         else:
-            raise ValueError(f"{path} must be a .npy file, a Parquet file or a folder of Parquet files")
+            raise InputError(f"{path} must be a .npy file, a Parquet file or a folder of Parquet files")
     return sources
 
 
 def common_spec(sources: Sequence[Source], metric: str, dtype: str | None) -> VectorSpec:
     """The form that `Index.build` would give these batches."""
     if not sum(len(source.span) for source in sources):
-        raise ValueError("vectors has no rows, and rows cannot be added to a sharded index later")
+        raise InputError("vectors has no rows, and rows cannot be added to a sharded index later")
     first = sources[0]
     for other in sources:
         if other.dim != first.dim:
-            raise ValueError(f"{other.name} has vectors of {other.dim} components, but {first.name} has {first.dim}")
+            raise InputError(f"{other.name} has vectors of {other.dim} components, but {first.name} has {first.dim}")
         if dtype is None and first.dtype not in ("float32", other.dtype):
-            raise ValueError(
+            raise InputError(
                 f"{other.name} would be stored as {other.dtype}, but {first.name} as {first.dtype}; "
                 "pass dtype to choose one"
             )
@@ -163,11 +163,11 @@ def _parquet_source(path: Path, column: str | None) -> Iterator[Source]:
         with pq.ParquetFile(path) as file:
             schema, count = file.schema_arrow, file.metadata.num_rows
     except pa.ArrowInvalid as error:
-        raise ValueError(f"{path}: {error}") from error
+        raise InputError(f"{path}: {error}") from error
     name = next((name for name in ([column] if column else VECTOR_NAMES) if name in schema.names), None)
     if name is None:
         wanted = repr(column) if column else "'vector' or 'embedding'"
-        raise ValueError(f"{path} has no column {wanted}; pass column= with one of {schema.names[:20]}")
+        raise InputError(f"{path} has no column {wanted}; pass column= with one of {schema.names[:20]}")
     if count:
         span = Span(_read_parquet, str(path), 0, count, name)
         yield _source(span, str(path), next(_read_parquet(replace(span, stop=1), 1)))

@@ -9,7 +9,8 @@ from numpy import ndarray
 from numpy.typing import NDArray
 
 from sluicedb.core import sequences
-from sluicedb.host.memory import FEWER_HITS, require
+from sluicedb.core.errors import InputError, InputTypeError
+from sluicedb.core.memory import FEWER_HITS, require
 
 Array = Any  # a NumPy array or a torch tensor
 
@@ -43,11 +44,11 @@ def as_array(value: Any, name: str) -> Array:
     if is_tensor(value):
         strided = value.layout is sys.modules["torch"].strided
         if not strided or value.dtype.is_complex or value.is_quantized or value.is_nested:
-            raise TypeError(f"{name} must be a dense tensor of real numbers, not {value.dtype} in {value.layout}")
+            raise InputTypeError(f"{name} must be a dense tensor of real numbers, not {value.dtype} in {value.layout}")
         return value.detach().resolve_neg() if value.requires_grad or value.is_neg() else value
     array = value if type(value) is ndarray and value.dtype != object else _convert(value, name)
     if not is_tensor(array) and array.dtype.kind not in "biuf" and not np.can_cast(array.dtype, np.float32):
-        raise TypeError(f"{name} must hold real numbers, not {array.dtype.name} (got {type(value).__name__})")
+        raise InputTypeError(f"{name} must hold real numbers, not {array.dtype.name} (got {type(value).__name__})")
     return array
 
 
@@ -63,7 +64,7 @@ def _convert(value: Any, name: str) -> Array:
         return to_numpy(as_array(sys.modules["torch"].stack(list(value)), name))
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         row = np.argwhere(np.atleast_1d(np.ma.getmaskarray(value)))[0, 0]
-        raise ValueError(f"{name}[{row}] has a masked value; fill it first")
+        raise InputError(f"{name}[{row}] has a masked value; fill it first")
     if hasattr(value, "__dlpack__"):
         if value.__dlpack_device__()[0] != DLPACK_CPU:
             from torch.utils.dlpack import from_dlpack
@@ -80,7 +81,7 @@ def _convert(value: Any, name: str) -> Array:
         row = next((i for i, width in enumerate(widths) if width != widths[0]), None)
         if row is None:
             raise
-        raise ValueError(f"{name}[{row}] has {widths[row]} components, but {name}[0] has {widths[0]}") from error
+        raise InputError(f"{name}[{row}] has {widths[row]} components, but {name}[0] has {widths[0]}") from error
     integral = isinstance(value, list | tuple) and value and type(value[0]) is not float
     if integral and array.dtype == np.float64 and 2.0**63 <= array.max(initial=0) <= 2.0**64:
         items = np.asarray(value, object)  # NumPy makes floats of a mix of small integers and unsigned 64-bit ones
@@ -91,7 +92,7 @@ def _convert(value: Any, name: str) -> Array:
             return array.astype(np.float64)
         except OverflowError:
             row = next(at[0] for at, item in np.ndenumerate(np.atleast_1d(array)) if too_large(item))
-            raise ValueError(f"{name}[{row}] holds an integer that is too large for any float") from None
+            raise InputError(f"{name}[{row}] holds an integer that is too large for any float") from None
     return array
 
 
@@ -100,7 +101,7 @@ def _from_objects(rows: Any, name: str) -> NDArray[Any]:
     items = [row.tolist() if type(row) is ndarray and row.dtype == object else sequences.unboxed(row) for row in rows]
     for row, item in enumerate(items):
         if getattr(getattr(item, "dtype", None), "kind", "") in ("m", "M"):
-            raise TypeError(f"{name}[{row}] must hold real numbers, not {item.dtype}")
+            raise InputTypeError(f"{name}[{row}] must hold real numbers, not {item.dtype}")
     return np.asarray(items)
 
 
@@ -109,7 +110,7 @@ def _from_table(table: Any, name: str) -> Any:
     if sequences.is_instance(table, "polars", "DataFrame"):  # beside numbers, NumPy would get its times as numbers
         for column, dtype in table.schema.items():
             if dtype.is_temporal():
-                raise TypeError(f"{name} must hold real numbers, but its column {column!r} holds {dtype}")
+                raise InputTypeError(f"{name} must hold real numbers, but its column {column!r} holds {dtype}")
     if len(table.columns) == 1:
         column = sequences.native(sequences.named_columns(table)[0][1])
         if sequences.is_list(column.type) if sequences.is_arrow(column) else len(column) and np.ndim(column[0]):
@@ -128,20 +129,20 @@ def _from_arrow(column: Any, name: str) -> NDArray[Any]:
     if isinstance(column, pa.ChunkedArray):
         column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
     if isinstance(column, pa.ExtensionArray):
-        raise TypeError(f"{name} must hold real numbers, not {column.type}")
+        raise InputTypeError(f"{name} must hold real numbers, not {column.type}")
     if pa.types.is_null(column.type) and not len(column):
         return np.empty(0)
     if column.null_count:
-        raise ValueError(f"{name}[{pc.index(column.is_null(), True).as_py()}] is null")
+        raise InputError(f"{name}[{pc.index(column.is_null(), True).as_py()}] is null")
     if not sequences.is_list(column.type):
         return np.asarray(column.to_numpy(zero_copy_only=False))
     widths = pc.list_value_length(column).to_numpy()
     width = widths[0] if len(widths) else getattr(column.type, "list_size", 0)
     if (odd := np.flatnonzero(widths != width)).size:
-        raise ValueError(f"{name}[{odd[0]}] has {widths[odd[0]]} components, but {name}[0] has {width}")
+        raise InputError(f"{name}[{odd[0]}] has {widths[odd[0]]} components, but {name}[0] has {width}")
     values = column.flatten()
     if values.null_count:
-        raise ValueError(f"{name}[{pc.index(values.is_null(), True).as_py() // width}] holds a null")
+        raise InputError(f"{name}[{pc.index(values.is_null(), True).as_py() // width}] holds a null")
     flat = _from_arrow(values, name)
     return flat.reshape(len(column), width, *flat.shape[1:])
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from sluicedb.core.arrays import STORAGE, Array, as_array, dtype_name, is_tensor, numpy_dtype, to_numpy
+from sluicedb.core.errors import InputError, InputTypeError, RowIndexError
 
 METRICS = ("cosine", "dot", "l2")
 LARGEST = {"float32": 3.40282e38, "float16": 65504, "bfloat16": 3.38953e38}
@@ -18,23 +19,23 @@ def positive(value: Any, name: str) -> int:
     if type(value) is int and value > 0:
         return value
     if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name} must be an integer, not {value!r}")
+        raise InputTypeError(f"{name} must be an integer, not {value!r}")
     number = operator.index(value)
     if number < 1:
-        raise ValueError(f"{name} must be at least 1, not {number}")
+        raise InputError(f"{name} must be at least 1, not {number}")
     return number
 
 
 def dimension(dim: Any) -> int:
     number = positive(dim, "dim")
     if number > MAX_DIM:
-        raise ValueError(f"dim is {number:,}; the limit is {MAX_DIM:,}")
+        raise InputError(f"dim is {number:,}; the limit is {MAX_DIM:,}")
     return number
 
 
 def metric_name(metric: Any) -> str:
     if not isinstance(metric, str) or metric not in METRICS:
-        raise ValueError(f"metric must be 'cosine', 'dot' or 'l2', not {metric!r}")
+        raise InputError(f"metric must be 'cosine', 'dot' or 'l2', not {metric!r}")
     return metric
 
 
@@ -44,7 +45,7 @@ def storage_name(dtype: Any) -> str:
     except TypeError:
         name = None
     if name not in STORAGE:
-        raise ValueError(f"dtype must be 'float32', 'float16' or 'bfloat16', not {dtype!r}")
+        raise InputError(f"dtype must be 'float32', 'float16' or 'bfloat16', not {dtype!r}")
     return name
 
 
@@ -56,7 +57,7 @@ def matrix(array: Array, dim: int, name: str) -> Array:
         return array[None]
     if tuple(array.shape) in ((0,), (0, 0)):
         return array.reshape(0, dim)
-    raise ValueError(f"{name} must have shape ({dim},) or (rows, {dim}), not {tuple(array.shape)}")
+    raise InputError(f"{name} must have shape ({dim},) or (rows, {dim}), not {tuple(array.shape)}")
 
 
 def listing(value: Any, name: str, row_count: int = MAX_ROWS) -> Array:
@@ -71,26 +72,26 @@ def selection(value: Any, name: str, row_count: int = MAX_ROWS) -> Array:
     """Row numbers or a mask, in one dimension."""
     array = listing(value, name, row_count)
     if array.ndim > 1:
-        raise ValueError(f"{name} must be one-dimensional, not of shape {tuple(array.shape)}")
+        raise InputError(f"{name} must be one-dimensional, not of shape {tuple(array.shape)}")
     return array if array.ndim else array.reshape(1)
 
 
 def row_numbers(array: Array, row_count: int, name: str, padded: bool = False) -> Array:
     """A 1-D array as int64 row numbers, all in range or, if `padded`, -1."""
     if len(array) and not dtype_name(array.dtype).startswith(("int", "uint")):
-        raise TypeError(f"{name} must hold integer row numbers, not {dtype_name(array.dtype)}")
+        raise InputTypeError(f"{name} must hold integer row numbers, not {dtype_name(array.dtype)}")
     rows = array.long() if is_tensor(array) else array.astype(np.int64)
     outside = (rows < -int(padded and not dtype_name(array.dtype).startswith("uint"))) | (rows >= row_count)
     if outside.any():
         at = int(to_numpy(outside).argmax())
         why = "row numbers start at 0" if array[at].item() < 0 else f"only {row_count} rows have been added"
-        raise IndexError(f"{name}[{at}] is {array[at].item()}, but {why}")
+        raise RowIndexError(f"{name}[{at}] is {array[at].item()}, but {why}")
     return rows
 
 
 def refuse_numeric_mask(rows: Array, row_count: int, name: str) -> None:
     if len(rows) == row_count > 2 and rows.max() <= 1:
-        raise TypeError(
+        raise InputTypeError(
             f"{name} has a 0 or a 1 for each row, which would be read as row numbers; a mask must be boolean"
         )
 

@@ -3,12 +3,14 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from sluicedb.core.errors import MissingExtraError
+
 
 @contextmanager
 def importing(extra: str) -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
-        raise ModuleNotFoundError(
+        raise MissingExtraError(
             f"{error}; it comes with an extra: pip install 'sluicedb[{extra}]'", name=error.name
         ) from error

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from importlib import import_module
 from typing import Any
 
-from sluicedb.host import memory
+from sluicedb.core import memory
 
 SHOWN_ROWS, SHOWN_COLUMNS, SHOWN_CHARACTERS = 20, 20, 200
 AS_ARROW = f"use to_arrow(), or {memory.FEWER_ROWS}"

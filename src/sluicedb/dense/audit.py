@@ -10,19 +10,20 @@ from numpy.typing import NDArray
 from sluicedb.core import checks
 from sluicedb.core.arrays import as_array, to_numpy
 from sluicedb.core.bounds import Tier
-from sluicedb.dense.snapshot import Snapshot, state_of
+from sluicedb.core.errors import InputError
+from sluicedb.dense.snapshot import Snapshot, version_of
 
 
 def tiers(index: Snapshot) -> tuple[Tier, ...]:
-    return state_of(index).planner.tiers
+    return version_of(index).planner.tiers
 
 
 @contextmanager
 def forced(index: Snapshot, tier: Tier) -> Iterator[None]:
     """Search with one tier, whatever it costs, until the index moves to a new table."""
-    planner = state_of(index).planner
+    planner = version_of(index).planner
     if tier not in planner.tiers:
-        raise ValueError(f"this index has no {tier.name} tier")
+        raise InputError(f"this index has no {tier.name} tier")
     before, planner.pinned = planner.pinned, tier
     try:
         yield
@@ -32,10 +33,10 @@ def forced(index: Snapshot, tier: Tier) -> Iterator[None]:
 
 def upper_bounds(index: Snapshot, queries: Any, tier: Tier) -> NDArray[np.float64]:
     """What a screen takes to be the most that each [query, slot] can score, negated under l2."""
-    state = state_of(index)
+    version = version_of(index)
     batch = checks.matrix(as_array(queries, "queries"), index.dim, "queries")
-    with state.backend.guard():
-        parts = state.backend.upper_bounds(state.table, state.slots, batch, tier)
+    with version.backend.guard():
+        parts = version.backend.upper_bounds(version.table, version.slots, batch, tier)
     bound, unit, offset = (to_numpy(part).astype(np.float64) for part in parts)
     # A bound that overflowed stands for any value below float32's range.
     return np.asarray(offset[:, None] + unit[:, None] * np.maximum(bound, np.finfo(np.float32).min))

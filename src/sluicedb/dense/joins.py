@@ -10,13 +10,14 @@ import numpy as np
 
 from sluicedb.backends.protocols.backend import Plan, RangeHits, SearchJob
 from sluicedb.core.arrays import Array, is_tensor, like, to_numpy
-from sluicedb.core.hits import Hits, Pairs, worst_score
+from sluicedb.core.errors import InputError, InputTypeError
+from sluicedb.core.memory import FEWER_QUERIES, Budget, require
 from sluicedb.core.progress import progress
+from sluicedb.core.results import Hits, Pairs, worst_score
 from sluicedb.core.sizes import slices
-from sluicedb.dense.filters import allowed_slots
-from sluicedb.dense.search import Queries, check_queries, nearest, spread
-from sluicedb.dense.state import State
-from sluicedb.host.memory import FEWER_QUERIES, Budget, require
+from sluicedb.core.vectors import QueryBatch, check_queries
+from sluicedb.dense.search import nearest, spread
+from sluicedb.dense.version import DenseVersion
 
 ROOM = 2**21  # hits in one piece, unless one query has more
 BATCH = 4096
@@ -27,11 +28,13 @@ FLOAT32_MAX = float(np.finfo(np.float32).max)
 Piece = TypeVar("Piece")
 
 
-def in_range(state: State, allowed: Array | None, eligible: int, asked: Queries, threshold: float) -> list[Hits]:
-    free = state.backend.free_bytes if getattr(asked.given, "is_cuda", False) else None
+def in_range(
+    version: DenseVersion, allowed: Array | None, eligible: int, asked: QueryBatch, threshold: float
+) -> list[Hits]:
+    free = version.backend.free_bytes if getattr(asked.given, "is_cuda", False) else None
     budget, pieces = (
         range_budget(asked.count, HIT_BYTES, free),
-        range_pieces(state, allowed, eligible, asked, threshold),
+        range_pieces(version, allowed, eligible, asked, threshold),
     )
     results: list[Hits] = []
     with progress("Searching", asked.count) as advance:
@@ -47,33 +50,33 @@ def range_budget(queries: int, each: int, free: Callable[[], int] | None = None)
 
 
 def range_pieces(
-    state: State, allowed: Array | None, eligible: int, asked: Queries, threshold: float
+    version: DenseVersion, allowed: Array | None, eligible: int, asked: QueryBatch, threshold: float
 ) -> Iterator[tuple[Array, Array, Array]]:
     """For successive runs of queries: how many hits each has, then the scores and ids, by query and best first."""
-    least, xp = least_similarity(state, threshold), state.backend.xp
+    least, xp = least_similarity(version, threshold), version.backend.xp
     with asked:
         if not eligible or asked.count > BATCH:  # no kernel would notice a bad one, or not soon
-            check_queries(state, asked.batch)
-        for part in _parts(state, asked.count):
-            for _, count, found in collect(state, allowed, state.slots, eligible, asked.batch[part], least):
-                order = xp.argsort(_ranks(xp, found, state.table.spec.metric))
+            check_queries(version.backend, version.spec, asked.batch)
+        for part in _parts(version, asked.count):
+            for _, count, found in collect(version, allowed, version.slots, eligible, asked.batch[part], least):
+                order = xp.argsort(_ranks(xp, found, version.table.spec.metric))
                 owners = xp.asarray(found.queries, dtype=xp.int16)  # which sorts soonest
                 order = order[xp.argsort(owners[order], stable=True)]
                 yield np.bincount(to_numpy(owners), minlength=count), found.scores[order], found.ids[order]
 
 
-def guarded(state: State, pieces: Iterator[Piece]) -> Iterator[Piece]:
+def guarded(version: DenseVersion, pieces: Iterator[Piece]) -> Iterator[Piece]:
     """Make each piece within the backend's guard, which is never held while the caller runs."""
     while True:
-        with state.backend.guard():
+        with version.backend.guard():
             piece = next(pieces, None)
         if piece is None:
             return
         yield piece
 
 
-def all_pairs(state: State, threshold: float, exclude: Any, only: Any) -> Pairs:
-    left, right, scores = joined_pairs(pair_pieces(state, threshold, exclude, only), HIT_BYTES)
+def all_pairs(version: DenseVersion, threshold: float, exclude: Any, only: Any) -> Pairs:
+    left, right, scores = joined_pairs(pair_pieces(version, threshold, exclude, only), HIT_BYTES)
     order = np.argsort(left << 31 | right)
     return Pairs(left[order], right[order], scores[order])
 
@@ -91,46 +94,48 @@ def joined_pairs(pieces: Iterable[tuple[Pairs, float]], each: int) -> Pairs:
     return Pairs(*map(np.concatenate, zip(*held, strict=True)))
 
 
-def pair_pieces(state: State, threshold: float, exclude: Any, only: Any) -> Iterator[tuple[Pairs, float]]:
+def pair_pieces(version: DenseVersion, threshold: float, exclude: Any, only: Any) -> Iterator[tuple[Pairs, float]]:
     """Pairs, with the share of the work that is done. Bad arguments are refused before the first is asked for."""
-    with state.backend.guard():
-        allowed, _ = allowed_slots(state, exclude, only)
+    with version.backend.guard():
+        allowed, _ = version.eligible(exclude, only)
         return guarded(
-            state, _pair_pieces(state, least_similarity(state, threshold), allowed, state.live_slots(allowed))
+            version, _pair_pieces(version, least_similarity(version, threshold), allowed, version.live_slots(allowed))
         )
 
 
-def _pair_pieces(state: State, least: float, allowed: Array | None, slots: Array) -> Iterator[tuple[Pairs, float]]:
+def _pair_pieces(
+    version: DenseVersion, least: float, allowed: Array | None, slots: Array
+) -> Iterator[tuple[Pairs, float]]:
     """Each row is searched for among the slots before it, so the work is a triangle."""
-    table, count = state.table, len(slots)
+    table, count = version.table, len(slots)
     stride = -(-count // 32)  # few distinct extents, so that plans are reused
-    for part in _parts(state, count):
+    for part in _parts(version, count):
         mine, eligible = slots[part], min(count, -(-part.stop // stride) * stride)
         extent = int(slots[eligible - 1]) + 1
-        for first, size, found in collect(state, allowed, extent, eligible, table.vectors[mine], least):
+        for first, size, found in collect(version, allowed, extent, eligible, table.vectors[mine], least):
             own = mine[first:][found.queries]
-            earlier = state.slots_of(found.ids) < own
+            earlier = version.slots_of(found.ids) < own
             one, other, scores = (to_numpy(values[earlier]) for values in (table.rows[own], found.ids, found.scores))
             done = (part.start + first + size) / count
             yield Pairs(np.minimum(one, other), np.maximum(one, other), scores), done**2
 
 
-def knn_graph(state: State, k: int) -> Hits:
-    backend, table, k = state.backend, state.table, min(k, max(state.live - 1, 0))
-    require_graph(state.row_count, k)
-    scores, ids = np.empty((state.row_count, k), np.float32), np.empty((state.row_count, k), np.int64)
-    if state.live < state.row_count:
+def knn_graph(version: DenseVersion, k: int) -> Hits:
+    backend, table, k = version.backend, version.table, min(k, max(version.live - 1, 0))
+    require_graph(version.row_count, k)
+    scores, ids = np.empty((version.row_count, k), np.float32), np.empty((version.row_count, k), np.int64)
+    if version.live < version.row_count:
         scores[:], ids[:] = worst_score(table.spec.metric), -1
 
     def file(rows: Array, its_scores: Array, its_ids: Array) -> None:
         scores[rows], ids[rows] = its_scores, its_ids
 
     # A thread files each piece, and takes the page faults of doing so, while the next is searched.
-    with backend.guard(), progress("Finding neighbours", state.live) as advance, ThreadPoolExecutor(1) as clerk:
-        slots, xp, filed = state.live_slots(state.alive), backend.xp, clerk.submit(lambda: None)
-        for part in _parts(state, state.live if k else 0, max(1, min(4 * BATCH, ROOM // (k + 1)))):
+    with backend.guard(), progress("Finding neighbours", version.live) as advance, ThreadPoolExecutor(1) as clerk:
+        slots, xp, filed = version.live_slots(version.alive), backend.xp, clerk.submit(lambda: None)
+        for part in _parts(version, version.live if k else 0, max(1, min(4 * BATCH, ROOM // (k + 1)))):
             rows = table.rows[slots[part]]
-            found = nearest(state, state.alive, state.live, table.vectors[slots[part]], (len(rows), k + 1))
+            found = nearest(version, version.alive, version.live, table.vectors[slots[part]], (len(rows), k + 1))
             past_itself = xp.cumsum(found[1] == rows[:, None], 1)[:, :k] > 0  # a row need not be its own best hit
             others = [xp.where(past_itself, values[:, 1:], values[:, :k]) for values in found]
             filed.result()
@@ -157,26 +162,26 @@ def split(values: Array, sizes: Array) -> Iterable[Array]:
     return (values[a:b] for a, b in itertools.pairwise([0, *sizes.cumsum().tolist()]))
 
 
-def _parts(state: State, count: int, most: int = BATCH) -> Iterator[slice]:
-    return slices(count, min(most, 2**23 // state.table.spec.dim))
+def _parts(version: DenseVersion, count: int, most: int = BATCH) -> Iterator[slice]:
+    return slices(count, min(most, 2**23 // version.table.spec.dim))
 
 
-def least_similarity(state: State, threshold: Any) -> float:
+def least_similarity(version: DenseVersion, threshold: Any) -> float:
     number: Any = threshold.item() if getattr(threshold, "ndim", None) == 0 else threshold
     if not issubclass(type(number), numbers.Real):
-        raise TypeError(f"threshold must be a number, not {threshold!r}")
+        raise InputTypeError(f"threshold must be a number, not {threshold!r}")
     if number != number:
-        raise ValueError("threshold must not be NaN")
+        raise InputError("threshold must not be NaN")
     with np.errstate(all="ignore"):
         rounded = float(np.float32(float(max(-1e39, min(number, 1e39)))))
-    return min(-rounded if state.table.spec.metric == "l2" else rounded, FLOAT32_MAX)  # no score comes near that
+    return min(-rounded if version.table.spec.metric == "l2" else rounded, FLOAT32_MAX)  # no score comes near that
 
 
 def collect(
-    state: State, allowed: Array | None, slots: int, eligible: int, queries: Array, least: float
+    version: DenseVersion, allowed: Array | None, slots: int, eligible: int, queries: Array, least: float
 ) -> Iterator[tuple[int, int, RangeHits]]:
     """The hits of successive runs of queries, each with its first query and its length."""
-    backend, planner = state.backend, state.planner
+    backend, planner = version.backend, version.planner
     if not eligible:
         positions, scores, ids = (backend.empty((0,), kind) for kind in ("int32", "float32", "int64"))
         yield 0, len(queries), RangeHits(positions, scores, ids, 0)
@@ -188,7 +193,9 @@ def collect(
     )
 
     def run(job: SearchJob, plan: Plan, room: int) -> tuple[RangeHits, float]:
-        return backend.collect(state.table, allowed, spread(queries[first : first + size], job.batch), job, plan, room)
+        return backend.collect(
+            version.table, allowed, spread(queries[first : first + size], job.batch), job, plan, room
+        )
 
     while first < len(queries):
         job = SearchJob(slots, eligible, min(size, len(queries) - first), 1, least)

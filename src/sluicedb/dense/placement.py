@@ -4,9 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from sluicedb.backends.protocols.backend import ALIGN, PLACES, RUN_BYTES, Backend, Table, VectorSpec
+from sluicedb.backends.protocols.backend import ALIGN, PLACES, RUN_BYTES, Backend, Table
 from sluicedb.core.arrays import Array
-from sluicedb.host.memory import LARGE_BYTES, free_host_bytes
+from sluicedb.core.errors import InputError
+from sluicedb.core.memory import LARGE_BYTES, free_host_bytes
+from sluicedb.core.vectors import VectorSpec
 
 ROW_BYTES = 12  # of bookkeeping, and as many again beside a sketch's codes
 HEADROOM = 1 + 1 / 64  # for a table's first rows, and whenever there is no memory for more
@@ -15,7 +17,7 @@ HOST_SHARE = 0.75  # pinned memory cannot be paged out, so other programs need s
 
 def checked(vectors_on: Any) -> str:
     if not isinstance(vectors_on, str) or vectors_on not in ("auto", *PLACES):
-        raise ValueError(f"vectors_on must be 'auto', 'device', 'host' or 'disk', not {vectors_on!r}")
+        raise InputError(f"vectors_on must be 'auto', 'device', 'host' or 'disk', not {vectors_on!r}")
     return vectors_on
 
 

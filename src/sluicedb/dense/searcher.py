@@ -6,11 +6,12 @@ import numpy as np
 
 from sluicedb.backends.protocols.backend import SearchJob
 from sluicedb.core.arrays import Array, like
-from sluicedb.core.hits import Hits, empty_hits
-from sluicedb.dense.filters import slot_mask
+from sluicedb.core.errors import InputError
+from sluicedb.core.results import Hits, empty_hits
+from sluicedb.core.vectors import QueryBatch
 from sluicedb.dense.planner import PILOT_BATCH
-from sluicedb.dense.search import Queries, try_out
-from sluicedb.dense.state import State
+from sluicedb.dense.search import try_out
+from sluicedb.dense.version import DenseVersion
 
 
 class Searcher:
@@ -21,29 +22,31 @@ class Searcher:
     hits, and a 1 in `status`.
     """
 
-    def __init__(self, state: State, batch: int, k: int) -> None:
-        if not state.live:
-            raise ValueError("a searcher needs an index with at least one row, as it does not see later writes")
-        self._state, self.batch, self.k = state, batch, min(k, state.live)
-        backend, job = state.backend, SearchJob(state.slots, state.slots, batch, self.k)
+    def __init__(self, version: DenseVersion, batch: int, k: int) -> None:
+        if not version.live:
+            raise InputError("a searcher needs an index with at least one row, as it does not see later writes")
+        self._version, self.batch, self.k = version, batch, min(k, version.live)
+        backend, job = version.backend, SearchJob(version.slots, version.slots, batch, self.k)
         with backend.guard():
             # The plan cannot change later, so stored rows stand in for queries on any screen that is yet untried.
-            rows = state.table.vectors[backend.put(np.arange(PILOT_BATCH) * state.slots // PILOT_BATCH)]
-            plan = state.planner.tried(job, lambda pilot, plan: try_out(state, None, rows, pilot, plan), always=True)
-            self._search = backend.repeatable(state.table, job, plan)
+            rows = version.table.vectors[backend.put(np.arange(PILOT_BATCH) * version.slots // PILOT_BATCH)]
+            plan = version.planner.tried(
+                job, lambda pilot, plan: try_out(version, None, rows, pilot, plan), always=True
+            )
+            self._search = backend.repeatable(version.table, job, plan)
             self._hits = Hits(*empty_hits(backend, (batch, self.k)))
             self.status: Array = backend.empty((batch,), "int32")
             self.status[:] = 0
-            slot_mask(state, None, None)  # made and cached now, as that waits
+            version.slot_mask(None, None)  # made and cached now, as that waits
             backend.wait()
 
     def __call__(self, queries: Any, *, exclude: Any = None, only: Any = None) -> Hits:
         """[batch, k] hits, padded. `exclude` and `only` avoid the host if they are row sets or masks on the device."""
-        state, asked = self._state, Queries(self._state, queries)
+        version, asked = self._version, QueryBatch(self._version.backend, self._version.spec, queries)
         if asked.count != self.batch:
-            raise ValueError(f"this searcher takes {self.batch} queries at a time, not {asked.count}")
-        with state.backend.guard():
-            self._search(slot_mask(state, exclude, only), asked.batch, *self._hits, self.status)
+            raise InputError(f"this searcher takes {self.batch} queries at a time, not {asked.count}")
+        with version.backend.guard():
+            self._search(version.slot_mask(exclude, only), asked.batch, *self._hits, self.status)
             return Hits(like(self._hits.scores, queries), like(self._hits.ids, queries))
 
     search = __call__

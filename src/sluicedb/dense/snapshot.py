@@ -3,22 +3,21 @@
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any
 
-from sluicedb.backends.protocols.backend import Device
 from sluicedb.core import checks
 from sluicedb.core.arrays import Array
-from sluicedb.core.hits import Hits, Pairs
+from sluicedb.core.results import Hits, Pairs
 from sluicedb.core.tables import html_table
+from sluicedb.core.vectors import QueryBatch
+from sluicedb.core.versioned import IndexReader
+from sluicedb.dense import accessors, joins, storage
 from sluicedb.dense import groups as grouping
-from sluicedb.dense import joins, pieces, storage
-from sluicedb.dense.filters import allowed_slots
-from sluicedb.dense.pieces import Segment
+from sluicedb.dense.accessors import Segment
 from sluicedb.dense.placement import scratch_bytes
-from sluicedb.dense.rowset import RowSet
-from sluicedb.dense.search import Queries, nearest
+from sluicedb.dense.search import nearest
 from sluicedb.dense.searcher import Searcher
-from sluicedb.dense.state import State
+from sluicedb.dense.version import DenseVersion
 
 
 @dataclass(frozen=True)
@@ -40,42 +39,23 @@ class Memory:
         return self.vectors + self.sketches + self.bookkeeping + self.spare
 
 
-class Snapshot:
+class Snapshot(IndexReader[DenseVersion]):
     """An index as it was at one moment. Later writes do not show in it, and it keeps its memory while it lives."""
-
-    def __init__(self, state: State, device: Device) -> None:
-        self._state, self._device = state, device
 
     @property
     def dim(self) -> int:
         """How many components a vector has."""
-        return self._state.table.spec.dim
+        return self._version.table.spec.dim
 
     @property
     def metric(self) -> str:
         """One of "cosine", "dot" and "l2"."""
-        return self._state.table.spec.metric
+        return self._version.table.spec.metric
 
     @property
     def dtype(self) -> str:
         """How the vectors are stored: as "float32", "float16" or "bfloat16"."""
-        return self._state.table.spec.dtype
-
-    @property
-    def device(self) -> Device:
-        """Where the index lives, such as "cpu" or "cuda:0". Its `reason` says why."""
-        return self._device
-
-    @property
-    def row_count(self) -> int:
-        """How many rows were ever added, which is the length of a mask."""
-        return self._state.row_count
-
-    def __len__(self) -> int:
-        return self._state.live
-
-    def __reduce__(self) -> NoReturn:
-        raise TypeError("an index cannot be pickled or copied; use save and Index.load, or snapshot")
+        return self._version.table.spec.dtype
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__}: {len(self):,} x {self.dim} {self.dtype}, {self.metric}, on {self.device}>"
@@ -96,13 +76,13 @@ class Snapshot:
         `exclude` and `only` are row numbers, masks of length `row_count` or row sets. They apply before the best are
         chosen. With `groups`, an integer for each row, the hits are the best row of each of the k best groups.
         """
-        state, k = self._state, checks.positive(k, "k")
-        with state.backend.guard(), Queries(state, queries) as asked:
-            allowed, eligible = allowed_slots(state, exclude, only)
+        version, k = self._version, checks.positive(k, "k")
+        with version.backend.guard(), QueryBatch(version.backend, version.spec, queries) as asked:
+            allowed, eligible = version.eligible(exclude, only)
             if groups is not None:
-                return asked.hits(*grouping.best_groups(state, allowed, eligible, asked, k, groups))
-            shape = (min(k, eligible),) if asked.single else (asked.count, min(k, state.live))
-            return asked.hits(*nearest(state, allowed, eligible, asked.batch, shape))
+                return asked.hits(*grouping.best_groups(version, allowed, eligible, asked, k, groups))
+            shape = (min(k, eligible),) if asked.single else (asked.count, min(k, version.live))
+            return asked.hits(*nearest(version, allowed, eligible, asked.batch, shape))
 
     def search_range(
         self, queries: Any, threshold: float, *, exclude: Any = None, only: Any = None
@@ -111,9 +91,9 @@ class Snapshot:
 
         The threshold is rounded to float32. Raises MemoryError, with the count, if the hits would not fit.
         """
-        state = self._state
-        with state.backend.guard(), Queries(state, queries) as asked:
-            found = joins.in_range(state, *allowed_slots(state, exclude, only), asked, threshold)
+        version = self._version
+        with version.backend.guard(), QueryBatch(version.backend, version.spec, queries) as asked:
+            found = joins.in_range(version, *version.eligible(exclude, only), asked, threshold)
             return found[0] if asked.single else found
 
     def pairs(self, threshold: float, *, exclude: Any = None, only: Any = None) -> Pairs:
@@ -121,66 +101,62 @@ class Snapshot:
 
         Raises MemoryError, with the count, if they would not fit; `pair_batches` has no such limit.
         """
-        return joins.all_pairs(self._state, threshold, exclude, only)
+        return joins.all_pairs(self._version, threshold, exclude, only)
 
     def pair_batches(self, threshold: float, *, exclude: Any = None, only: Any = None) -> Iterator[Pairs]:
         """The same pairs in pieces of bounded size, in no promised order."""
-        return (piece for piece, _ in joins.pair_pieces(self._state, threshold, exclude, only) if len(piece.left))
+        return (piece for piece, _ in joins.pair_pieces(self._version, threshold, exclude, only) if len(piece.left))
 
     def knn_graph(self, k: int) -> Hits:
         """For each row number, the k best other rows. A removed row has only padding."""
-        return joins.knn_graph(self._state, checks.positive(k, "k"))
+        return joins.knn_graph(self._version, checks.positive(k, "k"))
 
     def scores(self, queries: Any, exclude: Any = None) -> Array:
         """Every row's score, [queries, row_count], summed in float32. A row left out gets the worst infinity."""
-        state = self._state
-        with state.backend.guard(), Queries(state, queries) as asked:
-            return pieces.scores(state, asked, exclude)
+        version = self._version
+        with version.backend.guard(), QueryBatch(version.backend, version.spec, queries) as asked:
+            return accessors.scores(version, asked, exclude)
 
     def gather(self, rows: Any) -> Array:
         """Copies of the stored vectors of some rows, in the order and shape asked. KeyError for a removed row."""
-        state = self._state
-        with state.backend.guard():
-            return pieces.gather(state, rows)
+        version = self._version
+        with version.backend.guard():
+            return accessors.gather(version, rows)
 
     def segments(self) -> list[Segment]:
         """Read-only views of the stored vectors on the device, with their row numbers, for your own kernels."""
-        state = self._state
-        with state.backend.guard():
-            return pieces.segments(state)
-
-    def row_set(self) -> RowSet:
-        """An empty set of row numbers on the index's device, for `exclude` and `only`."""
-        return RowSet(self._state.backend, lambda: self.row_count)
+        version = self._version
+        with version.backend.guard():
+            return accessors.segments(version)
 
     def searcher(self, batch: int, k: int = 10) -> Searcher:
         """A search of the index as it is now, for a fixed batch and k, that reuses its buffers and never waits."""
-        return Searcher(self._state, checks.positive(batch, "batch"), checks.positive(k, "k"))
+        return Searcher(self._version, checks.positive(batch, "batch"), checks.positive(k, "k"))
 
     def snapshot(self) -> "Snapshot":
         """A read-only view that later writes do not change. It copies nothing."""
-        return Snapshot(self._state, self._device)
+        return Snapshot(self._version, self._device)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one file, atomically and durably: if this fails, what was at `path` is still there."""
-        state = self._state
-        with state.backend.guard():
-            storage.save(state, path)
+        version = self._version
+        with version.backend.guard():
+            storage.save(version, path)
 
     def memory(self) -> Memory:
         """The bytes that the index holds, by kind and by place."""
-        state = self._state
-        table = state.table
+        version = self._version
+        table = version.table
         kinds = [table.vectors], table.sketch_buffers, [table.norms, table.rows, table.dead]
         held = [sum(int(buffer.nbytes) for buffer in buffers) for buffers in kinds]
-        vectors, sketched, bookkeeping = (size * state.live // max(1, len(table.rows)) for size in held)
+        vectors, sketched, bookkeeping = (size * version.live // max(1, len(table.rows)) for size in held)
         spare = sum(held) - vectors - sketched - bookkeeping
         away = [(table.vectors, table.vectors_on), *((one.codes, table.codes_on) for one in table.sketches.values())]
         on_device = sum(held) - sum(int(buffer.nbytes) for buffer, place in away if place != "device")
-        scratch = scratch_bytes(state.backend, table)
+        scratch = scratch_bytes(version.backend, table)
         return Memory(vectors, sketched, bookkeeping, spare, scratch, table.vectors_on, table.codes_on, on_device)
 
 
-def state_of(index: Snapshot) -> State:
+def version_of(index: Snapshot) -> DenseVersion:
     """An index's current version, for the parts of this package that work below its public calls."""
-    return index._state
+    return index._version

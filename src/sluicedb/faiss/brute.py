@@ -9,13 +9,13 @@ import numpy as np
 
 from sluicedb.backends import choose
 from sluicedb.backends.cpu.dense.normalise import normalise
-from sluicedb.backends.protocols.backend import VectorSpec
-from sluicedb.core import checks
+from sluicedb.core import checks, memory
 from sluicedb.core.arrays import Array, dtype_name, is_tensor
+from sluicedb.core.vectors import VectorSpec
 from sluicedb.dense import placement
 from sluicedb.dense.planner import Planner
 from sluicedb.dense.snapshot import Snapshot
-from sluicedb.dense.state import State
+from sluicedb.dense.version import DenseVersion
 from sluicedb.faiss import arguments, values
 from sluicedb.faiss.arguments import METRIC_L2, METRICS
 from sluicedb.faiss.codes import CodedStore
@@ -25,7 +25,6 @@ from sluicedb.faiss.flat import IndexFlat
 from sluicedb.faiss.index import Index
 from sluicedb.faiss.labels import Labels
 from sluicedb.faiss.stored import StoredIndex
-from sluicedb.host import memory
 from sluicedb.host.buffers import as_float32
 from sluicedb.ivfpq.coder import Coder
 from sluicedb.ivfpq.lists import Lists
@@ -60,7 +59,7 @@ def pairwise_distances(xq: Any, xb: Any, metric: int = METRIC_L2, metric_arg: fl
     narrow, squares = values.measured(rows, "xb")
     table = placement.allocate(backend, VectorSpec(d, name, "float32"), count, "device", narrow)
     table.norms[:count], table.rows[:count] = np.sqrt(squares), np.arange(count)
-    return Snapshot(State(backend, table, Planner(backend, table), slots=count, row_count=count), device).scores(
+    return Snapshot(DenseVersion(backend, table, Planner(backend, table), slots=count, row_count=count), device).scores(
         queries
     )
 

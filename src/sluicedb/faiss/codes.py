@@ -9,13 +9,13 @@ import numpy as np
 from sluicedb.backends import choose
 from sluicedb.backends.protocols.backend import Backend
 from sluicedb.core.arrays import Array, to_numpy
+from sluicedb.core.memory import FEWER_QUERIES
 from sluicedb.core.sizes import slices
 from sluicedb.dense import index as dense
 from sluicedb.faiss.arguments import Ids
 from sluicedb.faiss.contents import Probing
 from sluicedb.faiss.ranges import sort_by_list, sort_by_row
 from sluicedb.faiss.values import Explaining
-from sluicedb.host.memory import FEWER_QUERIES
 from sluicedb.ivfpq import search
 from sluicedb.ivfpq.coder import Coder
 from sluicedb.ivfpq.lists import Batch, Lists

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from sluicedb.core import memory
 from sluicedb.faiss.arguments import Ids
 from sluicedb.faiss.errors import FormatError
 from sluicedb.faiss.streams import Source
-from sluicedb.host import memory
 
 
 class Cursor:

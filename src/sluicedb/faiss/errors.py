@@ -1,6 +1,6 @@
 """Errors that can be caught as Faiss's are, and as the rest of sluicedb's are."""
 
-from sluicedb import files
+from sluicedb.core import errors
 
 
 class ArgumentError(ValueError, AssertionError):
@@ -11,7 +11,7 @@ class RefusedError(ValueError, RuntimeError):
     """A bad value, for which Faiss raises RuntimeError."""
 
 
-class FormatError(files.FormatError, RuntimeError):
+class FormatError(errors.FormatError, RuntimeError):
     """An index file is damaged, or is not an index file."""
 
 

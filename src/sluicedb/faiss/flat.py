@@ -5,18 +5,17 @@ from typing import Self
 
 import numpy as np
 
-from sluicedb.backends.protocols.backend import VectorSpec
+from sluicedb.core import memory
 from sluicedb.core.arrays import Array, to_numpy
+from sluicedb.core.memory import FEWER_QUERIES
+from sluicedb.core.vectors import VectorSpec, chunks
 from sluicedb.dense import index as dense
-from sluicedb.dense.state import chunks
 from sluicedb.faiss.arguments import METRIC_INNER_PRODUCT, METRIC_L2, METRICS, Ids
 from sluicedb.faiss.contents import Contents, Probing
 from sluicedb.faiss.index import Index
 from sluicedb.faiss.labels import Labels
 from sluicedb.faiss.ranges import sort_by_row
 from sluicedb.faiss.stored import IndexFlatCodes
-from sluicedb.host import memory
-from sluicedb.host.memory import FEWER_QUERIES
 
 PLACE = "device"  # as in Faiss, vectors that do not fit there are an error
 

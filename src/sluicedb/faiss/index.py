@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import numpy as np
 
+from sluicedb.core import memory
 from sluicedb.core.arrays import Array, is_tensor, like, to_numpy
+from sluicedb.core.memory import FEWER_QUERIES
 from sluicedb.faiss import arguments, selectors, values
 from sluicedb.faiss.arguments import METRIC_L2, Float32, Ids
 from sluicedb.faiss.contents import Probing, Store
@@ -14,8 +16,6 @@ from sluicedb.faiss.errors import RefusedError
 from sluicedb.faiss.labels import NONE, Labels
 from sluicedb.faiss.parameters import SearchParameters
 from sluicedb.faiss.vectors import Pointer
-from sluicedb.host import memory
-from sluicedb.host.memory import FEWER_QUERIES
 
 if TYPE_CHECKING:
     from sluicedb.faiss.stored import StoredIndex

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from sluicedb.backends import choose
 from sluicedb.backends.protocols.backend import Backend
-from sluicedb.core import checks
+from sluicedb.core import checks, memory
 from sluicedb.core.arrays import Array, like, to_numpy
 from sluicedb.faiss import absent, arguments, clustering
 from sluicedb.faiss.arguments import METRIC_L2, METRICS
@@ -19,7 +19,6 @@ from sluicedb.faiss.parameters import ClusteringParameters, SearchParameters, Se
 from sluicedb.faiss.stored import IndexFlatCodes
 from sluicedb.faiss.values import Explaining, check_rows
 from sluicedb.faiss.vectors import Vector
-from sluicedb.host import memory
 from sluicedb.ivfpq.coder import Coder
 from sluicedb.ivfpq.quantiser import MOST_BITS, Quantiser
 from sluicedb.ivfpq.training import train_codebooks

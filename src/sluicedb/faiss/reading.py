@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from sluicedb.backends.protocols.backend import VectorSpec
-from sluicedb.dense.state import chunks
+from sluicedb.core.vectors import VectorSpec, chunks
 from sluicedb.faiss import absent, arguments, layout, streams, values
 from sluicedb.faiss.arguments import METRIC_L2, Ids
 from sluicedb.faiss.codes import CodedStore

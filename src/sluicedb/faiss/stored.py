@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Self
 
 from sluicedb.backends import choose
 from sluicedb.core import checks
-from sluicedb.core.write_lock import WriteLock
+from sluicedb.core.versioned import WriteLock
 from sluicedb.faiss import arguments
 from sluicedb.faiss.arguments import METRICS, Ids
 from sluicedb.faiss.contents import Contents, Probing, Store

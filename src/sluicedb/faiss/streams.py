@@ -11,9 +11,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from sluicedb.core import memory
+from sluicedb.core.files.paths import local_path, replacing
 from sluicedb.faiss.errors import ArgumentError, FileError, MissingFileError, RefusedError
-from sluicedb.files import local_path, replacing
-from sluicedb.host import memory
 
 BLOCK = 2**20
 

@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sluicedb.backends import choose
-from sluicedb.backends.protocols.backend import Backend, BadQuery
+from sluicedb.backends.protocols.backend import Backend
 from sluicedb.core import bounds, checks
 from sluicedb.core.arrays import Array, like, to_numpy
-from sluicedb.dense.state import BadRow
+from sluicedb.core.vectors import BadQuery, BadRow
 from sluicedb.faiss.errors import RefusedError
 from sluicedb.host.buffers import as_float32
 from sluicedb.ivfpq.rows import float_rows, good_squares, pieces

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from sluicedb.core import memory
 from sluicedb.core.arrays import Array, to_numpy
 from sluicedb.faiss import layout, streams
 from sluicedb.faiss.arguments import Ids
@@ -20,7 +21,6 @@ from sluicedb.faiss.idmap import IndexIDMap, IndexIDMap2
 from sluicedb.faiss.index import Index, checked
 from sluicedb.faiss.ivf import DirectMap, IndexIVF, IndexIVFPQ
 from sluicedb.faiss.pq import IndexPQ, ProductQuantizer
-from sluicedb.host import memory
 
 
 def write_index(index: Index, f: str | os.PathLike[str] | streams.IOWriter, io_flags: int = 0) -> None:

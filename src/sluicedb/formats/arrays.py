@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from sluicedb.core.errors import InputError
+
 
 def npy(path: Path) -> NDArray[Any]:
     # Unlike np.load, this has no route to pickle or zip files.
@@ -14,7 +16,7 @@ def npy(path: Path) -> NDArray[Any]:
     try:
         return open_memmap(path, mode="r")
     except ValueError as error:
-        raise ValueError(f"{path} is not a .npy file of numbers: {error}") from error
+        raise InputError(f"{path} is not a .npy file of numbers: {error}") from error
 
 
 def fvecs(path: Path) -> NDArray[Any]:
@@ -22,12 +24,12 @@ def fvecs(path: Path) -> NDArray[Any]:
     words = _words(path)
     dim = int(words[0])
     if dim < 1 or len(words) % (dim + 1):
-        raise ValueError(
+        raise InputError(
             f"{path} is truncated or not .fvecs: {4 * len(words):,} bytes do not make rows of {dim:,} numbers"
         )
     rows = words.reshape(-1, dim + 1)
     if len(odd := np.flatnonzero(rows[:, 0] != dim)):
-        raise ValueError(
+        raise InputError(
             f"row {odd[0]:,} of {path} says it has {rows[odd[0], 0]:,} components, but the first has {dim}"
         )
     return rows.view("<f4")[:, 1:]
@@ -38,7 +40,7 @@ def fbin(path: Path) -> NDArray[Any]:
     words = _words(path)
     rows, dim = words[:2].view("<u4").tolist()
     if len(words) != 2 + rows * dim:
-        raise ValueError(
+        raise InputError(
             f"{path} is truncated or not .fbin: it says {rows:,} x {dim:,} numbers, but has {len(words) - 2:,}"
         )
     return words[2:].view("<f4").reshape(rows, dim)
@@ -47,7 +49,7 @@ def fbin(path: Path) -> NDArray[Any]:
 def _words(path: Path) -> NDArray[Any]:
     size = path.stat().st_size
     if size < 8 or size % 4:
-        raise ValueError(f"{path} is truncated or not {path.suffix}: it has {size:,} bytes")
+        raise InputError(f"{path} is truncated or not {path.suffix}: it has {size:,} bytes")
     return np.asarray(np.memmap(path, "<i4", "r"))
 
 
@@ -57,8 +59,8 @@ READERS = {".npy": npy, ".fvecs": fvecs, ".fbin": fbin}
 def mapped(path: Path) -> NDArray[Any]:
     """The file's vectors, as [rows, dim]."""
     if path.suffix.lower() not in READERS:
-        raise ValueError(f"{path} must be a {', '.join(READERS)} file")
+        raise InputError(f"{path} must be a {', '.join(READERS)} file")
     array = READERS[path.suffix.lower()](path)
     if array.ndim not in (1, 2):
-        raise ValueError(f"{path} has shape {array.shape}; vectors need (rows, dim)")
+        raise InputError(f"{path} has shape {array.shape}; vectors need (rows, dim)")
     return np.atleast_2d(array)

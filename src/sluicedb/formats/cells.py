@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from sluicedb.core import sequences
+from sluicedb.core.errors import InputError
 from sluicedb.formats.jsontext import INFINITIES
 from sluicedb.store import kinds, times
 from sluicedb.store.kinds import LIST, TIMES, TYPES, ArrowType, Column
@@ -100,7 +101,7 @@ class Tally:
         raise self._unclear(f"has {self._examples[odd]} among values such as {self._examples[usual]}")
 
     def _unclear(self, problem: str, advice: str = "correct it") -> ValueError:
-        return ValueError(f"the column {self.name!r} {problem}; {advice}, or pass --type {self.name}=text")
+        return InputError(f"the column {self.name!r} {problem}; {advice}, or pass --type {self.name}=text")
 
 
 def converted(cells: Column, kind: str, name: str, place: Place) -> Column:
@@ -132,7 +133,7 @@ def converted(cells: Column, kind: str, name: str, place: Place) -> Column:
     except (TypeError, ValueError) as error:
         if isinstance(error, Inexact):
             problem += f", {error}; correct it, or import the column as text with --type {name}=text"
-    raise ValueError(problem)
+    raise InputError(problem)
 
 
 def cast(values: Column, kind: str, place: Place) -> Column:
@@ -144,11 +145,11 @@ def cast(values: Column, kind: str, place: Place) -> Column:
     if pa.types.is_temporal(given):
         return _cast_times(values, kind, place)
     if kind in TIMES and (pa.types.is_integer(given) or pa.types.is_floating(given)):
-        raise ValueError("a number does not say which time it stands for; write times as 2024-01-31T12:00:00")
+        raise InputError("a number does not say which time it stands for; write times as 2024-01-31T12:00:00")
     try:
         return values.cast(TYPES[kind])
     except pa.ArrowNotImplementedError:
-        raise ValueError(f"it has the type {given}") from None
+        raise InputError(f"it has the type {given}") from None
 
 
 def _cast_times(values: Column, kind: str, place: Place) -> Column:
@@ -156,13 +157,13 @@ def _cast_times(values: Column, kind: str, place: Place) -> Column:
     if kind == "text":
         return times.as_text(values)
     if kind not in TIMES or not (pa.types.is_date(given) or pa.types.is_timestamp(given)):
-        raise ValueError(f"it holds times of the type {given}; the kind text keeps them exactly")
+        raise InputError(f"it holds times of the type {given}; the kind text keeps them exactly")
     if getattr(given, "tz", None) and kind != "timestamp with zone":
-        raise ValueError("its zone would be lost; use the kind 'timestamp with zone'")
+        raise InputError("its zone would be lost; use the kind 'timestamp with zone'")
     stored = times.from_arrow(values, place)
     asked = stored.cast(TYPES[kind])
     if (row := pc.index(pc.not_equal(asked.cast(stored.type), stored), True).as_py()) >= 0:
-        raise ValueError(f"{place(row)} is {stored[row]}, whose time of day would be lost; use the kind timestamp")
+        raise InputError(f"{place(row)} is {stored[row]}, whose time of day would be lost; use the kind timestamp")
     return asked
 
 
@@ -215,7 +216,7 @@ def _overflows(integers: Column) -> bool:
 def _to_integers(cells: Column) -> Column:
     """Arrow alone would also read 007 and 0x7 as 7."""
     if not pc.all(matches(cells, SHAPES["integer"]), min_count=0).as_py():
-        raise ValueError("not an integer")
+        raise InputError("not an integer")
     return cells.cast(pa.int64())
 
 

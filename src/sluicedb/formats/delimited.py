@@ -14,6 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from sluicedb.core.errors import InputError
 from sluicedb.formats import cells, vectors
 from sluicedb.formats.layout import BATCH_BYTES, INDEX, Layout, Piece
 from sluicedb.formats.origin import NOTE, Origin, from_json
@@ -79,7 +80,7 @@ def read(path: Path, layout: Layout) -> Iterator[Piece]:
         values = {fields[column]: _values(block, column, fields[column], kind) for column, kind in kinds.items()}
         ids = values.pop(None, None)
         if ids is not None and ids.null_count:
-            raise ValueError(f"{block.place(pc.index(ids.is_null(), True).as_py())} has no id")
+            raise InputError(f"{block.place(pc.index(ids.is_null(), True).as_py())} has no id")
         matrix = vectors.matrix(_vectors(block, vector_columns), block.place) if vector_columns else None
         named = {str(name): column for name, column in values.items()}
         yield Piece(ids, matrix, named, len(block.rows), block.progress, block.place(0))
@@ -98,7 +99,7 @@ def _check_components(names: list[str]) -> None:
     for name, own in zip(names, pieces, strict=True):
         varied |= {at for at, pair in enumerate(itertools.zip_longest(own, pieces[0])) if pair[0] != pair[1]}
         if len(varied) > 1 or any(at % 2 == 0 for at in varied):
-            raise ValueError(
+            raise InputError(
                 f"--vector-column matches {names[0]!r} and {name!r}, but the names of components may differ only by "
                 "one number; narrow the pattern, as in 'v[0-9]*'"
             )
@@ -170,7 +171,7 @@ def _header(path: Path, layout: Layout) -> Header:
     headers = list(_candidates(path, layout))
     headers = [noted] if (noted := _noted(headers)) else [header for header in headers if not header.note]
     if not headers:
-        raise ValueError("it is empty")
+        raise InputError("it is empty")
     wanted_id = (layout.id_column or "id").casefold()
     usable = [header for header in headers if layout.is_searchable(header.names)]
     if not usable:
@@ -179,7 +180,7 @@ def _header(path: Path, layout: Layout) -> Header:
     widest = (h for h in with_ids if all(above.width < h.width for above in usable if above.line < h.line))
     header = next(widest, usable[0])
     if repeated := [name for name, times in Counter(header.names).items() if name and times > 1]:
-        raise ValueError(f"line {header.line} names the column {repeated[0]!r} twice")
+        raise InputError(f"line {header.line} names the column {repeated[0]!r} twice")
     return header
 
 
@@ -201,7 +202,7 @@ def _blocks(path: Path, layout: Layout, header: Header) -> Iterator[Block]:
                     yield from _filled(header, texts, lines, done / size)
                     texts, lines = [], []
         except csv.Error as error:
-            raise ValueError(f"the row at line {line:,} has a stray or unclosed quote ({error})") from None
+            raise InputError(f"the row at line {line:,} has a stray or unclosed quote ({error})") from None
     yield from _filled(header, texts, lines, 1.0)
 
 
@@ -209,7 +210,7 @@ def _fitted(row: list[str], line: int, width: int) -> list[str]:
     """A row of the wrong width may only be empty, or end in empty cells."""
     if any(map(str.strip, row if len(row) < width else row[width:])):
         hint = "; a cell that holds the separator needs quotes" if len(row) > width else ""
-        raise ValueError(f"line {line:,} has {len(row)} cells, but the header has {width}{hint}")
+        raise InputError(f"line {line:,} has {len(row)} cells, but the header has {width}{hint}")
     return (row + [""] * width)[:width]
 
 
@@ -219,6 +220,6 @@ def _filled(header: Header, texts: list[str], lines: list[int], progress: float)
     trimmed = given if verbatim else pc.utf8_trim_whitespace(given)
     filled = pc.binary_length(trimmed).to_numpy().reshape(-1, len(header.names)) > 0
     for row, at in np.argwhere(filled & [not name for name in header.names])[:1]:
-        raise ValueError(f"line {lines[row]:,} has a value in column {at + 1}, which has no name")
+        raise InputError(f"line {lines[row]:,} has a value in column {at + 1}, which has no name")
     if len(rows := np.flatnonzero(filled.any(axis=1))):
         yield Block(header.names, trimmed, rows, lines, progress, verbatim)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from sluicedb.core.errors import InputError
 from sluicedb.formats import typed
 from sluicedb.formats.jsontext import distinct, parse_json
 from sluicedb.formats.layout import BATCH_BYTES, Layout, Piece
@@ -68,7 +69,7 @@ def _columns(lines: Lines, layout: Layout, parse: Callable[[str], Any]) -> dict[
     rows = [_object(line, number, layout, parse) for number, line in lines]
     names = dict.fromkeys(itertools.chain.from_iterable(rows))
     if len(names) > MAX_FIELDS + len(ROW_COLUMNS):
-        raise ValueError(f"it has {len(names):,} different keys; a collection has at most {MAX_FIELDS:,} fields")
+        raise InputError(f"it has {len(names):,} different keys; a collection has at most {MAX_FIELDS:,} fields")
     return {name: [row.get(name) for row in rows] for name in names}
 
 
@@ -79,9 +80,9 @@ def _parsed(line: str, number: int, parse: Callable[[str], Any]) -> dict[str, An
         why = f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
         if line.startswith("\ufeff"):
             why = "it starts with a byte order mark, which only the first line may have, and only in utf-8-sig"
-        raise ValueError(f"line {number:,} is not one whole JSON object ({why}): {line.strip()!r:.40}") from None
+        raise InputError(f"line {number:,} is not one whole JSON object ({why}): {line.strip()!r:.40}") from None
     if not isinstance(value, dict):
-        raise ValueError(f"line {number:,} is not a JSON object; JSON Lines has one a line, and no list around them")
+        raise InputError(f"line {number:,} is not a JSON object; JSON Lines has one a line, and no list around them")
     return value
 
 
@@ -92,7 +93,7 @@ def _object(line: str, number: int, layout: Layout, parse: Callable[[str], Any])
     try:
         return distinct(_flattened(value, layout, "")) if dict in map(type, value.values()) else value
     except ValueError as error:
-        raise ValueError(f"at line {number:,}, {error} once nested names are joined with dots") from None
+        raise InputError(f"at line {number:,}, {error} once nested names are joined with dots") from None
 
 
 def _flattened(row: Mapping[str, Any], layout: Layout, prefix: str) -> list[tuple[str, Any]]:
@@ -118,7 +119,7 @@ def _has_infinity(values: list[Any]) -> bool:
 def _check_magnitudes(written: list[Any], name: str, lines: Lines) -> None:
     for value, (number, _) in zip(written, lines, strict=True):
         if any(isinstance(each, Numeral) and math.isinf(float(each)) for each in _elements([value])):
-            raise ValueError(f"the column {name!r} at line {number:,} has a number that is too large for a float")
+            raise InputError(f"the column {name!r} at line {number:,} has a number that is too large for a float")
 
 
 def _texts(value: Any) -> Any:

@@ -5,6 +5,8 @@ import re
 from collections import Counter
 from typing import Any
 
+from sluicedb.core.errors import InputError
+
 INFINITIES = ("Infinity", "-Infinity")
 STRING_OR_INFINITY = re.compile(r'"(?:[^"\\]|\\.)*+"|(-?Infinity)')
 
@@ -13,7 +15,7 @@ def distinct(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     """JSON's own rule, that the last of two keys wins, would drop a value or a condition unseen."""
     members = dict(pairs)
     if len(members) < len(pairs):
-        raise ValueError(f"the key {Counter(name for name, _ in pairs).most_common(1)[0][0]!r} comes twice")
+        raise InputError(f"the key {Counter(name for name, _ in pairs).most_common(1)[0][0]!r} comes twice")
     return members
 
 

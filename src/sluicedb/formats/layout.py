@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Self
 
 from numpy.typing import NDArray
 
+from sluicedb.core.errors import InputError
 from sluicedb.formats.origin import Origin
 from sluicedb.store.kinds import Column
 from sluicedb.store.results import CLASH_PREFIX
@@ -103,7 +104,7 @@ class Layout:
         options = "--vector-column"
         if not self.needs_vectors:
             wanted, options = f"{wanted} or {self.text_column or 'text'!r}", f"{options} or --text-column"
-        return ValueError(f"no column is named {wanted}; pass {options} with one of: {listed}")
+        return InputError(f"no column is named {wanted}; pass {options} with one of: {listed}")
 
     def field_names(self, names: Sequence[str], taken: Sequence[str | None]) -> dict[str, str]:
         """Each remaining column's field. The members of a `metadata` object lose that prefix."""
@@ -117,7 +118,7 @@ class Layout:
                 whole = name not in self.recorded and bare not in taken and (bare in names or name in self.held)
                 fields[name] = name if whole else bare
                 if fields[name] in (TEXT, SPARSE):
-                    raise ValueError(f"{name!r} cannot name a field, because it starts with $; see --skip")
+                    raise InputError(f"{name!r} cannot name a field, because it starts with $; see --skip")
         return fields
 
     def check_options(self) -> None:

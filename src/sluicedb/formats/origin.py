@@ -7,6 +7,7 @@ empty column, or a key of the first line.
 import json
 from typing import Any, NamedTuple
 
+from sluicedb.core.errors import InputError
 from sluicedb.store.kinds import TYPES, ArrowTable
 
 KEY = b"sluicedb"
@@ -44,4 +45,4 @@ def from_object(value: Any) -> Origin:
             origin = Origin(*({key: str(value) for key, value in each.items()} for each in (settings, fields, kinds)))
             if all(kind in TYPES for kind in origin.kinds.values()):
                 return origin
-    raise ValueError("what `sluicedb export` recorded in it about its collection is damaged")
+    raise InputError("what `sluicedb export` recorded in it about its collection is damaged")

@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from sluicedb.core.errors import InputError
 from sluicedb.formats import cells, parquet_columns, typed
 from sluicedb.formats.layout import BATCH_BYTES, Layout, Piece
 from sluicedb.formats.origin import Origin, recorded
@@ -46,7 +47,7 @@ def _naming(file: Path, path: Path) -> Iterator[None]:
     try:
         yield
     except (ValueError, TypeError, OSError) as error:
-        raise ValueError(f"{file.relative_to(path)}: {error}" if path.is_dir() else str(error)) from error
+        raise InputError(f"{file.relative_to(path)}: {error}" if path.is_dir() else str(error)) from error
 
 
 def files_of(folder: Path) -> list[Path]:
@@ -59,7 +60,7 @@ def files_of(folder: Path) -> list[Path]:
         if not any(part.startswith((".", "_")) for part in file.relative_to(folder).parts)
     ]
     if not files:
-        raise ValueError("the folder has no .parquet files")
+        raise InputError("the folder has no .parquet files")
     return sorted(files, key=lambda file: re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(file)))
 
 

@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from sluicedb.core import sequences
+from sluicedb.core.errors import InputError
 from sluicedb.formats.layout import INDEX, Layout
 from sluicedb.store import times
 from sluicedb.store.kinds import LIST, Column, place_of_element
@@ -21,7 +22,7 @@ def leaves(batch: Any, layout: Layout) -> dict[str, Column]:
     """A record batch's columns, with the members of structs under dotted names."""
     found = list(_leaves(batch.to_struct_array(), layout, ""))
     if len(dict(found)) < len(found):
-        raise ValueError("two of its columns have the same name")
+        raise InputError("two of its columns have the same name")
     return dict(found)
 
 
@@ -31,7 +32,7 @@ def _leaves(struct: Column, layout: Layout, prefix: str) -> Iterator[tuple[str, 
         if pa.types.is_struct(values.type) and not layout.is_sparse(name):
             yield from _leaves(values, layout, f"{name}.")
         elif _is_period(member) and not layout.is_skipped(name):
-            raise ValueError(
+            raise InputError(
                 f"the column {name!r} holds pandas periods; save them as timestamps or as text, or see --skip"
             )
         else:
@@ -68,7 +69,7 @@ def from_int96(milliseconds: Column, nanoseconds: Column, column: str, layout: L
         decimals = pc.utf8_lpad(pa.array(rest).cast(pa.large_string()), 6, "0")
         return pc.binary_join_element_wise(times.as_text(milliseconds), decimals, pa.scalar("", decimals.type))
     if len(cut := np.flatnonzero(rest % 1000)):
-        raise ValueError(
+        raise InputError(
             f"the column {column!r} at {place(int(cut[0]))} has a time that is {times.TOO_FINE}; "
             f"round it to microseconds, or keep it exactly with --type {column}=text"
         )
@@ -89,7 +90,7 @@ def range_index(file: Any, layout: Layout) -> dict[str, range]:
     if layout.is_skipped(column):
         return {column: range(rows)}
     if len(numbers) != rows:  # as when pandas splits one frame among files
-        raise ValueError(
+        raise InputError(
             f"pandas recorded its index {column!r} for {len(numbers):,} rows, but it has {rows:,}, so the values are "
             f"lost; save it again with to_parquet(index=True), or pass --skip {column}"
         )

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
 
+from sluicedb.core.errors import InputError, PathNotFoundError
 from sluicedb.formats import arrays, delimited, json_lines, parquet
 from sluicedb.formats.layout import BATCH_BYTES, Layout, Piece
 from sluicedb.formats.origin import Origin
@@ -21,20 +22,20 @@ def pieces(path: Path, metadata: Path | None, layout: Layout, first_id: int | No
     """Rows without ids are numbered from `first_id`. For an array that is 0 unless given; a table must ask."""
     is_array = path.suffix.lower() in arrays.READERS
     if metadata and not is_array:
-        raise ValueError(f"--metadata goes with a {', '.join(arrays.READERS)} file, not with {path}")
+        raise InputError(f"--metadata goes with a {', '.join(arrays.READERS)} file, not with {path}")
     count = 0
     for piece in _array(path, metadata, layout) if is_array else _table(path, layout):
         if piece.ids is None:
             if first_id is None and not is_array:
-                raise ValueError(f"{path} has no column 'id'; pass --id-column, or --first-id 0 to number its rows")
+                raise InputError(f"{path} has no column 'id'; pass --id-column, or --first-id 0 to number its rows")
             first = (first_id or 0) + count
             piece = piece._replace(ids=range(first, first + piece.rows))
         elif first_id is not None:
-            raise ValueError(f"--first-id is for rows without ids, but {metadata or path} has them")
+            raise InputError(f"--first-id is for rows without ids, but {metadata or path} has them")
         count += piece.rows
         yield piece
     if not count:
-        raise ValueError(f"{path} has no rows")
+        raise InputError(f"{path} has no rows")
     layout.check_options()
 
 
@@ -53,7 +54,7 @@ def common_settings(path: Path, found: Sequence[Origin], names: Sequence[str]) -
         values = sorted({origin.settings[name] for origin in found if name in origin.settings})
         if len(values) > 1:
             advice = "import them into separate collections" if name == "model" else f"pass --{name}"
-            raise ValueError(f"{path}: its files differ in {name} ({', '.join(values)}); {advice}")
+            raise InputError(f"{path}: its files differ in {name} ({', '.join(values)}); {advice}")
         if values:
             settings[name] = values[0]
     return settings
@@ -72,18 +73,18 @@ def _array(path: Path, metadata: Path | None, layout: Layout) -> Iterator[Piece]
         if start <= len(vectors):
             yield piece._replace(vectors=vectors[start - piece.rows : start])
     if start != len(vectors):
-        raise ValueError(f"{path} has {len(vectors):,} vectors, but {metadata} has {start:,} rows")
+        raise InputError(f"{path} has {len(vectors):,} vectors, but {metadata} has {start:,} rows")
 
 
 def _reader(path: Path) -> ModuleType | None:
     if not path.exists():
-        raise FileNotFoundError(f"there is no file {path}")
+        raise PathNotFoundError(f"there is no file {path}")
     return parquet if path.is_dir() else TABLES.get(path.suffix.lower())
 
 
 def _table(path: Path, layout: Layout) -> Iterator[Piece]:
     if (reader := _reader(path)) is None:
-        raise ValueError(f"{path} is not of a kind that can be imported: {', '.join([*arrays.READERS, *TABLES])}")
+        raise InputError(f"{path} is not of a kind that can be imported: {', '.join([*arrays.READERS, *TABLES])}")
     with _naming(path):
         yield from reader.read(path, layout)
 
@@ -93,8 +94,8 @@ def _naming(path: Path) -> Iterator[None]:
     try:
         yield
     except UnicodeError as error:
-        raise ValueError(
+        raise InputError(
             f"{path} is not in the expected encoding ({error}); pass --encoding, such as cp1252 or utf-16"
         ) from None
     except (ValueError, TypeError, OverflowError) as error:
-        raise ValueError(f"{path}: {error}") from error
+        raise InputError(f"{path}: {error}") from error

@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from sluicedb.core import sequences
+from sluicedb.core.errors import InputError
 from sluicedb.formats import cells, vectors
 from sluicedb.formats.layout import Layout, Piece
 from sluicedb.store import kinds
@@ -35,7 +36,7 @@ def piece(columns: dict[str, Any], count: int, layout: Layout, place: Place, pro
                 fields[name] = values
     ids = _field(columns[id_column], id_column, layout, None, place) if id_column else None
     if ids is not None and ids.null_count:
-        raise ValueError(f"{place(pc.index(ids.is_null(), True).as_py())} has no id")
+        raise InputError(f"{place(pc.index(ids.is_null(), True).as_py())} has no id")
     return Piece(ids, matrix, fields, count, progress, place(0))
 
 
@@ -48,7 +49,7 @@ def dense(values: Any, name: str, place: Place) -> NDArray[Any]:
         values = vectors.lists(values.cast(pa.large_string()), place)
     element = getattr(values.type, "value_type", pa.string())
     if not (pa.types.is_floating(element) or pa.types.is_integer(element)):
-        raise ValueError(
+        raise InputError(
             f"the column {name!r} must hold lists of numbers, but {place(0)} has {values[0].as_py()!r:.40}"
         )
     return vectors.matrix(values, place)
@@ -90,7 +91,7 @@ def _cast(values: Column, kind: str, column: str, place: Place) -> Column:
     try:
         return cells.cast(values, kind, place)
     except ValueError as error:
-        raise ValueError(f"the column {column!r} cannot be read as {kind}: {error}") from None
+        raise InputError(f"the column {column!r} cannot be read as {kind}: {error}") from None
 
 
 def _can_be_declared(values: Any) -> bool:
@@ -109,4 +110,4 @@ def _column(values: Any, name: str, place: Place) -> Column:
         # The placeholder, and any row after it, become the column and a place in the file.
         text = re.sub(r"^\0\[(\d+)\](\[\d+\])?", lambda row: f"\0 at {place(int(row[1]))}", str(error))
         advice = "--type and --skip" if _can_be_declared(values) else "--skip"
-        raise ValueError(f"{text.replace(chr(0), f'the column {name!r}', 1)}; see {advice}") from None
+        raise InputError(f"{text.replace(chr(0), f'the column {name!r}', 1)}; see {advice}") from None

@@ -14,7 +14,7 @@ import numba
 import numpy as np
 from numpy.typing import NDArray
 
-from sluicedb.host.cgroups import usable_cores
+from sluicedb.core.cgroups import usable_cores
 
 Result = TypeVar("Result")
 Cursor = NDArray[np.int64]

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 import sluicedb
 from sluicedb.core import checks, extras
 from sluicedb.core.arrays import Array, as_array, to_numpy
+from sluicedb.core.errors import InputError, InputTypeError
 from sluicedb.core.sizes import slices
 from sluicedb.integrations import langchain_arguments as arguments
 from sluicedb.integrations import langchain_scores as scoring
@@ -63,7 +64,7 @@ class SluiceVectorStore(VectorStore):
     ) -> None:
         arguments.check_keywords(settings, ("relevance_score_fn", *arguments.SETTINGS), type(self).__name__)
         if isinstance(collection, Collection) and settings:
-            raise TypeError(f"the collection is open already; pass {', '.join(settings)} to sluicedb.open")
+            raise InputTypeError(f"the collection is open already; pass {', '.join(settings)} to sluicedb.open")
         self.collection = collection if isinstance(collection, Collection) else sluicedb.open(collection, **settings)
         self._embedding, self._relevance = embedding, relevance_score_fn
 
@@ -95,7 +96,7 @@ class SluiceVectorStore(VectorStore):
     def _opened(cls, embedding: Embeddings, options: dict[str, Any]) -> tuple[Self, dict[str, Any]]:
         """A store, and the options that are left for `add_texts`."""
         if "collection" not in options:
-            raise TypeError(f"{cls.__name__} keeps its documents on disk; pass collection=, a folder")
+            raise InputTypeError(f"{cls.__name__} keeps its documents on disk; pass collection=, a folder")
         adding = {name: value for name, value in options.items() if name in ADD_OPTIONS}
         return cls(embedding, **{name: value for name, value in options.items() if name not in adding}), adding
 
@@ -143,7 +144,7 @@ class SluiceVectorStore(VectorStore):
         """What the model gave for a batch. A model of the wrong width is stopped at its first."""
         vectors, dim = to_numpy(as_array(embedded, "embeddings")), self.collection.dim
         if vectors.ndim != 2 or vectors.shape != (len(texts), dim or vectors.shape[1]):
-            raise ValueError(
+            raise InputError(
                 f"the model gave embeddings of shape {vectors.shape} for {len(texts)} texts, but the collection needs "
                 f"({len(texts)}, {dim or 'dim'}); use the model that it was made with. Nothing was written."
             )
@@ -211,7 +212,7 @@ class SluiceVectorStore(VectorStore):
     ) -> list[Document]:
         """The same for a query that is embedded already."""
         if not 0 <= lambda_mult <= 1:
-            raise ValueError(f"lambda_mult must be from 0 to 1, not {lambda_mult}")
+            raise InputError(f"lambda_mult must be from 0 to 1, not {lambda_mult}")
         fetched = max(checks.positive(k, "k"), checks.positive(fetch_k, "fetch_k"))
         found, passing = self._search(embedding, fetched, search_options(options))
         ids = list(compress(found.ids, passing))
@@ -260,7 +261,7 @@ class SluiceVectorStore(VectorStore):
         if (threshold := options.get("score_threshold")) is None:
             return found, repeat(True)
         if self._relevance is None and not threshold <= 1:
-            raise ValueError(f"score_threshold is the least relevance, from 0 to 1, not a distance such as {threshold}")
+            raise InputError(f"score_threshold is the least relevance, from 0 to 1, not a distance such as {threshold}")
         return found, [relevance >= threshold for relevance in self._relevances(vector, found, options)]
 
     def _keys(self, ids: list[Any]) -> list[Any]:
@@ -284,7 +285,7 @@ def _is_int64(key: Any) -> bool:
 
 def _query(embedding: Any) -> Array:
     if (vector := as_array(embedding, "embedding")).ndim != 1:
-        raise ValueError(f"embedding must be one vector, not of shape {tuple(vector.shape)}")
+        raise InputError(f"embedding must be one vector, not of shape {tuple(vector.shape)}")
     return vector
 
 

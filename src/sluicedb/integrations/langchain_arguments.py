@@ -7,6 +7,7 @@ from typing import Any
 
 import sluicedb
 from sluicedb.core import sequences
+from sluicedb.core.errors import InputError, InputTypeError
 from sluicedb.store.collection import Collection
 
 
@@ -36,21 +37,23 @@ def check_keywords(given: Iterable[str], known: tuple[str, ...], call: str) -> N
     for name in given:
         if name not in known:
             remedy = next((f"{remedy}. " for names, remedy in _REMEDIES.items() if name in names.split()), "")
-            raise TypeError(f"{call} does not take {name!r}; {remedy or 'leave it out. '}It takes {', '.join(known)}")
+            raise InputTypeError(
+                f"{call} does not take {name!r}; {remedy or 'leave it out. '}It takes {', '.join(known)}"
+            )
 
 
 def search_options(options: dict[str, Any], query: str | None = None) -> dict[str, Any]:
     """The options of a search, with `hybrid=True` turned into the `text` to rank by, which is the `query`."""
     check_keywords(options, SEARCH_OPTIONS, "a search")
     if callable(options.get("filter")):
-        raise TypeError("filter must be a dict, such as {'year': {'$gte': 2022}}, not a function")
+        raise InputTypeError("filter must be a dict, such as {'year': {'$gte': 2022}}, not a function")
     threshold = options.get("score_threshold")
     if threshold is not None and not isinstance(threshold, numbers.Real):
-        raise TypeError(f"score_threshold must be a number, not {threshold!r}")
+        raise InputTypeError(f"score_threshold must be a number, not {threshold!r}")
     checked = {name: value for name, value in options.items() if name != "hybrid"}
     if options.get("hybrid") and options.get("text") is None:
         if query is None:
-            raise TypeError("a search by vector has no words for hybrid=True; pass them as text=")
+            raise InputTypeError("a search by vector has no words for hybrid=True; pass them as text=")
         checked["text"] = query
     return checked
 
@@ -60,9 +63,9 @@ def listed(values: Any, name: str) -> list[Any]:
     if type(values) is list:
         return values
     if isinstance(values, str | bytes):
-        raise TypeError(f"{name} must be a list, not the one text {values!r:.60}")
+        raise InputTypeError(f"{name} must be a list, not the one text {values!r:.60}")
     if sequences.is_table(values) or getattr(values, "ndim", 1) != 1 or not isinstance(values, Iterable):
-        raise TypeError(f"{name} must be a list or one column, not this {type(values).__name__}")
+        raise InputTypeError(f"{name} must be a list or one column, not this {type(values).__name__}")
     if hasattr(values, "isna"):  # pandas has several values for a missing one
         return [None if gap else value for value, gap in zip(sequences.listed(values), values.isna(), strict=True)]
     return sequences.listed(values)
@@ -73,16 +76,16 @@ def documents_to_add(texts: Any, metadatas: Any, ids: Any) -> tuple[list[str], A
     if metadatas is not None or ids is not None:
         for name, values in (("texts", texts), ("metadatas", metadatas), ("ids", ids)):
             if isinstance(values, set | frozenset) and len(values) > 1:
-                raise TypeError(f"{name} must be in order, and a set has none; pass a list")
+                raise InputTypeError(f"{name} must be in order, and a set has none; pass a list")
     texts = listed(texts, "texts")
     for at, text in enumerate(texts):
         if not isinstance(text, str):
-            raise TypeError(f"texts[{at}] must be text, not {text!r:.60}. Nothing was written.")
+            raise InputTypeError(f"texts[{at}] must be text, not {text!r:.60}. Nothing was written.")
     ids = [None] * len(texts) if ids is None else listed(ids, "ids")
     ids = [None if isinstance(name, str) and not name else name for name in ids]
     if metadatas is not None and not sequences.is_table(metadatas) and not isinstance(metadatas, Mapping):
         metadatas = listed(metadatas, "metadatas") or None
     for name, values in (("ids", ids), ("metadatas", metadatas)):
         if isinstance(values, list) and len(values) != len(texts):
-            raise ValueError(f"got {len(texts)} texts but {len(values)} {name}")
+            raise InputError(f"got {len(texts)} texts but {len(values)} {name}")
     return texts, metadatas, ids

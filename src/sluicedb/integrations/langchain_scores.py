@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from sluicedb.core.errors import InputError
 from sluicedb.sparse import fusion
 
 UNIT_SLACK = 0.005  # a unit vector that is rounded to bfloat16 changes its length by less
@@ -19,7 +20,7 @@ def require_unit_length(vectors: NDArray[Any], what: str, metric: str) -> None:
     """Other vectors' scores have no fixed range, so clipping them would pass or fail documents that are not alike."""
     lengths = np.linalg.norm(np.asarray(vectors, np.float64), axis=1)
     if len(odd := lengths[np.abs(lengths - 1) > UNIT_SLACK]):
-        raise ValueError(
+        raise InputError(
             f"relevance under {metric} needs embeddings of length 1, but {what} has length {odd[0]:.4g}; use a "
             "collection with metric='cosine', give the store a relevance_score_fn, or call "
             "similarity_search_with_score for the raw scores"

@@ -8,11 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.spatial import KDTree
 
-from sluicedb.core import checks, extras
-from sluicedb.core.hits import Hits
+from sluicedb.core import checks, extras, memory
+from sluicedb.core.errors import InputError
+from sluicedb.core.results import Hits
 from sluicedb.core.sizes import slices
 from sluicedb.dense.index import Index
-from sluicedb.host import memory, threads
+from sluicedb.host import threads
 
 with extras.importing("sklearn"):
     import joblib
@@ -89,7 +90,7 @@ class KNeighborsTransformer(neighbors.KNeighborsTransformer):  # type: ignore[mi
         k = checks.positive(self.n_neighbors if n_neighbors is None else n_neighbors, "n_neighbors")
         samples = None if X is None else validate_data(self, X, dtype=FLOATS, reset=False)
         if k + (X is None) > self.n_samples_fit_:
-            raise ValueError(
+            raise InputError(
                 f"Expected n_neighbors {'<' if X is None else '<='} n_samples_fit, but n_neighbors = {k}, "
                 f"n_samples_fit = {self.n_samples_fit_}"
             )

@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from sluicedb.backends.protocols.backend import Backend, VectorSpec
+from sluicedb.backends.protocols.backend import Backend
 from sluicedb.core import checks
 from sluicedb.core.arrays import Array, as_array, is_tensor, to_numpy
+from sluicedb.core.errors import InputError
 from sluicedb.core.progress import progress
-from sluicedb.dense.intake import batches_of, natural_dtype
-from sluicedb.dense.pieces import gather
-from sluicedb.dense.state import BadRow, State, chunks
+from sluicedb.core.vectors import BadRow, VectorSpec, batches_of, chunks, natural_dtype
+from sluicedb.dense.accessors import gather
+from sluicedb.dense.version import DenseVersion
 from sluicedb.ivfpq import search, training
 from sluicedb.ivfpq.coder import Coder
 from sluicedb.ivfpq.kmeans import sample_numbers
@@ -31,14 +32,14 @@ def built(backend: Backend, vectors: Any, metric: str, place: str, kept: bool, l
     first = _first_rows(batches, wanted, copy=not isinstance(source, list | tuple))
     quantiser, seen = _trained(backend, first, wanted, metric, lists, *choices)
     spec = VectorSpec(quantiser.dim, metric, natural_dtype(first[0]))
-    stored = State.new(backend, spec, sum(map(len, first)) if kept else 0, place)
+    stored = DenseVersion.new(backend, spec, sum(map(len, first)) if kept else 0, place)
     settings = search.default_probes(quantiser.lists), search.REFINE if kept else 0
     version = Version(Lists.empty(Coder(backend, quantiser)), stored, kept, *settings)
     version = version.extended(itertools.chain(first, batches))
     return _retrained(version.vectors, lists, *choices) if kept and len(version.lists) > seen else version
 
 
-def _retrained(stored: State, lists: Any, *choices: Any) -> Version:
+def _retrained(stored: DenseVersion, lists: Any, *choices: Any) -> Version:
     """Trained on a sample of all the stored rows, as the start of a stream may be unlike the rest."""
     backend, count, spec = stored.backend, stored.slots, stored.table.spec
     lists = lists or training.default_lists(count)
@@ -57,11 +58,11 @@ def _matrices(source: Iterable[Any], one_type: bool) -> Iterator[Array]:
     first = next((batch for batch in batches if tuple(batch.shape) != (0,)), None)
     if first is None or first.ndim not in (1, 2):
         got = "nothing" if first is None else f"shape {tuple(first.shape)}"
-        raise ValueError(f"vectors must have shape (rows, dim), with at least one row to train on, but got {got}")
+        raise InputError(f"vectors must have shape (rows, dim), with at least one row to train on, but got {got}")
     dim, dtype = checks.dimension(first.shape[-1]), natural_dtype(first)
     for batch in itertools.chain([first], batches):
         if one_type and len(batch) and dtype not in ("float32", natural_dtype(batch)):
-            raise ValueError(f"a batch is {natural_dtype(batch)}, but the first was {dtype}; give them all one type")
+            raise InputError(f"a batch is {natural_dtype(batch)}, but the first was {dtype}; give them all one type")
         yield checks.matrix(batch, dim, "vectors")
 
 

@@ -18,9 +18,7 @@ class Coder:
 
     def __init__(self, backend: Backend, quantiser: Quantiser, checked: bool = True) -> None:
         if checked:
-            from sluicedb.selfcheck import ivfpq  # which makes coders of its own
-
-            gate.require(backend, ivfpq.searching, quantiser.shape)
+            gate.require(backend, "ivfpq:searching", quantiser.shape)
         self.backend, self.quantiser, self.kernels = backend, quantiser, kernels_for(backend)
         self.fused = fused_for(backend)
         centroids, codebooks, put = quantiser.centroids, quantiser.codebooks, backend.put

@@ -9,16 +9,17 @@ from typing import Any, NoReturn, Self
 import numpy as np
 
 from sluicedb.backends import choose
-from sluicedb.backends.protocols.backend import Device
-from sluicedb.core import checks
+from sluicedb.core import checks, filters
 from sluicedb.core.arrays import Array, as_array
-from sluicedb.core.hits import Hits
-from sluicedb.core.write_lock import WriteLock
-from sluicedb.dense import filters, placement
-from sluicedb.dense.directory import Directory
-from sluicedb.dense.intake import distinct_rows
-from sluicedb.dense.rowset import RowSet
-from sluicedb.dense.search import Queries
+from sluicedb.core.device import Device
+from sluicedb.core.errors import InputError, InputTypeError
+from sluicedb.core.filters import distinct_rows
+from sluicedb.core.results import Hits
+from sluicedb.core.rowset import RowSet
+from sluicedb.core.vectors import QueryBatch
+from sluicedb.core.versioned import WriteLock
+from sluicedb.dense import placement
+from sluicedb.dense.slot_map import SlotMap
 from sluicedb.dense.snapshot import Snapshot
 from sluicedb.ivfpq import storage, tuning
 from sluicedb.ivfpq.building import built
@@ -55,10 +56,10 @@ class IVFPQ:
 
     def __init__(self, version: Version, device: Any = None) -> None:
         if not isinstance(version, Version):
-            raise TypeError("an IVFPQ has to be trained: make one with IVFPQ.build(vectors) or IVFPQ.load(path)")
+            raise InputTypeError("an IVFPQ has to be trained: make one with IVFPQ.build(vectors) or IVFPQ.load(path)")
         self._version, self._backend = version, version.vectors.backend
         self._device: Device = device
-        self._directory = Directory()
+        self._directory = SlotMap()
         self._write_lock = WriteLock()
         self._backend.wait()
 
@@ -83,7 +84,7 @@ class IVFPQ:
         """
         metric, place = checks.metric_name(metric), placement.checked(vectors_on)
         if not isinstance(keep_vectors, bool | np.bool_):
-            raise TypeError(f"keep_vectors must be True or False, not {keep_vectors!r}")
+            raise InputTypeError(f"keep_vectors must be True or False, not {keep_vectors!r}")
         backend, chosen = choose(device)
         with backend.guard():
             return cls(
@@ -133,7 +134,7 @@ class IVFPQ:
         return len(self._version.lists)
 
     def __reduce__(self) -> NoReturn:
-        raise TypeError("an index cannot be pickled or copied; use save and IVFPQ.load")
+        raise InputTypeError("an index cannot be pickled or copied; use save and IVFPQ.load")
 
     def __repr__(self) -> str:
         quantiser, kept = self.quantiser, "kept" if self._version.kept else "not kept"
@@ -162,7 +163,7 @@ class IVFPQ:
         tuned = version.tuned is not None and probes is None and refine is None
         lists, refine = version.lists, version.refinement(refine)
         probes = None if probes is None else checks.positive(probes, "probes")
-        with self._backend.guard(), Queries(version.vectors, queries) as asked:
+        with self._backend.guard(), QueryBatch(version.vectors.backend, version.vectors.spec, queries) as asked:
             allowed, eligible = _allowed(lists, exclude, only)
             wanted = min(k, eligible if asked.single else len(lists))
             if tuned and eligible:
@@ -183,7 +184,7 @@ class IVFPQ:
         of the same rows, and raises ValueError, changing nothing, if its codes cannot reach the recall.
         """
         if not tuning.is_recall(recall):
-            raise ValueError(f"recall must be a number above 0 and at most 1, not {recall!r}")
+            raise InputError(f"recall must be a number above 0 and at most 1, not {recall!r}")
         k = checks.positive(k, "k")
         with self._writing() as version:
             lists, truth, every_list = version.lists, _truth(version, self._device, exact), self.quantiser.lists
@@ -257,11 +258,11 @@ def _allowed(lists: Lists, exclude: Any, only: Any) -> tuple[Array | None, int]:
 def _truth(version: Version, device: Device, exact: Snapshot | None) -> Snapshot:
     if exact is None:
         if not version.kept:
-            raise ValueError("this index was built with keep_vectors=False, so pass exact=, an Index of the same rows")
+            raise InputError("this index was built with keep_vectors=False, so pass exact=, an Index of the same rows")
         return Snapshot(version.vectors, device)
     if not isinstance(exact, Snapshot):
-        raise TypeError(f"exact must be an Index, not {type(exact).__name__}")
+        raise InputTypeError(f"exact must be an Index, not {type(exact).__name__}")
     exact, lists, spec = exact.snapshot(), version.lists, version.vectors.table.spec
     if (exact.dim, exact.metric, len(exact), exact.row_count) != (spec.dim, spec.metric, len(lists), lists.row_count):
-        raise ValueError(f"exact must hold the same {len(lists):,} rows under {spec.metric}, but is {exact!r}")
+        raise InputError(f"exact must hold the same {len(lists):,} rows under {spec.metric}, but is {exact!r}")
     return exact

@@ -73,9 +73,8 @@ def cluster(
     `schedule` says how many of the first rows each iteration uses. In all but the first and the last, a centroid
     moves `overshoot` times as far as its mean.
     """
-    from sluicedb.selfcheck import ivfpq  # which imports this
 
-    gate.require(backend, ivfpq.clustering, rows.shape[1] // parts)
+    gate.require(backend, "ivfpq:clustering", rows.shape[1] // parts)
     xp, kernels, rng = backend.xp, kernels_for(backend), np.random.default_rng(seed)
     centroids = backend.empty((parts, count, rows.shape[1] // parts), "float32")
     if start is None:

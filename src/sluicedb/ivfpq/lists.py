@@ -16,6 +16,7 @@ from sluicedb.backends.protocols.backend import Backend
 from sluicedb.backends.protocols.lists import Arrivals, Pages
 from sluicedb.core import checks
 from sluicedb.core.arrays import Array, dtype_name, to_numpy
+from sluicedb.core.errors import InputError, NotFoundError
 from sluicedb.ivfpq.coder import Coder
 from sluicedb.ivfpq.filing import fetch, file
 from sluicedb.ivfpq.margins import margins
@@ -100,9 +101,9 @@ class Lists:
         """File codes from any source as the next rows."""
         count, size = len(lists), self.coder.book.shape.code_size
         if tuple(codes.shape) != (count, size) or dtype_name(codes.dtype) != "uint8":
-            raise ValueError(f"codes must be uint8 of shape {count, size}, not {codes.dtype} of {tuple(codes.shape)}")
+            raise InputError(f"codes must be uint8 of shape {count, size}, not {codes.dtype} of {tuple(codes.shape)}")
         if count and (lists.min() < 0 or lists.max() >= len(self.filled)):
-            raise ValueError(f"list numbers must be from 0 to {len(self.filled) - 1}")
+            raise InputError(f"list numbers must be from 0 to {len(self.filled) - 1}")
         return self.extended(lists, codes)
 
     def extended(self, lists: Array, codes: Array) -> Self:
@@ -128,7 +129,7 @@ class Lists:
         if not len(rows):
             return self
         if (gone := self.removals.first_among(rows)) is not None:
-            raise KeyError(f"row {gone} has been removed")
+            raise NotFoundError(f"row {gone} has been removed")
         removals = self.removals.with_rows(rows, self.row_count)
         pages = replace(self.pages, stamps=removals.stamps, floor=removals.floor)
         fewer = replace(self, pages=pages, removals=removals, live=self.live - len(rows))
@@ -140,7 +141,7 @@ class Lists:
     def export(self, rows: Integers) -> tuple[NDArray[np.int32], Array]:
         """The lists of some rows in range, and their codes on the device. Raises KeyError for one that is not live."""
         if (gone := self.removals.first_among(rows)) is not None:
-            raise KeyError(f"row {gone} is not in the index")
+            raise NotFoundError(f"row {gone} is not in the index")
         owners, slots = self.places.find(self, rows)
         return owners, fetch(self.coder, self.pages, slots)
 
@@ -158,7 +159,7 @@ class Lists:
 
     def _count_with(self, more: int) -> int:
         if (total := self.row_count + more) > checks.MAX_ROWS:
-            raise ValueError(f"an index holds at most {checks.MAX_ROWS:,} rows; this would make {total:,}")
+            raise InputError(f"an index holds at most {checks.MAX_ROWS:,} rows; this would make {total:,}")
         return total
 
     def _taking(self, other: Self, numbered: Callable[[Array], Array], row_count: int) -> Self:

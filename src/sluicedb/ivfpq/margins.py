@@ -4,6 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sluicedb.backends.protocols.lists import CONSTANT, LINEAR, REACH, SQUARE
+from sluicedb.core.errors import InputError
 from sluicedb.ivfpq.coder import Coder
 from sluicedb.ivfpq.quantiser import LONGEST
 
@@ -18,7 +19,7 @@ def margins(coder: Coder, reach: NDArray[np.float64]) -> NDArray[np.float32]:
     anchors = coder.shifted_norms * coder.book.residual
     rows = anchors + reach  # no row is further from the origin
     if not (rows <= LONGEST).all():
-        raise ValueError(f"a code in list {(rows <= LONGEST).argmin()} is not finite, or has a norm above {LONGEST:g}")
+        raise InputError(f"a code in list {(rows <= LONGEST).argmin()} is not finite, or has a norm above {LONGEST:g}")
     sums = (shape.dim + shape.subvectors + 32) * ROUNDING
     moved = 2 * ROUNDING * coder.origin_norm  # a decoded row is rounded where it lies, and not about the origin
     table = np.zeros((len(reach), 4))

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from sluicedb.backends.protocols.lists import Shape
 from sluicedb.core import checks
+from sluicedb.core.errors import InputError
 
 MOST_BITS = 8
 LONGEST = 1e19  # of a decoded row. Rows are at most 1e18 long, and float32 still holds the products of these
@@ -29,7 +30,7 @@ class Quantiser:
     def __post_init__(self) -> None:
         checks.metric_name(self.metric)
         if not {self.filing, self.probing} <= {"l2", "dot"}:
-            raise ValueError(f"filing and probing must be 'l2' or 'dot', not {self.filing!r} and {self.probing!r}")
+            raise InputError(f"filing and probing must be 'l2' or 'dot', not {self.filing!r} and {self.probing!r}")
         object.__setattr__(self, "centroids", _own(self.centroids, "centroids", 2))
         checks.dimension(self.dim)
         if self.codebooks is None:
@@ -38,12 +39,12 @@ class Quantiser:
         object.__setattr__(self, "codebooks", books)
         wanted = self.subvectors, 1 << self.bits, self.shape.width
         if books.shape != wanted or not 1 <= self.bits <= MOST_BITS or self.subvectors > self.dim:
-            raise ValueError(
+            raise InputError(
                 f"codebooks must have shape (subvectors, 2**bits, ceil({self.dim} / subvectors)), with at most "
                 f"{self.dim} subvectors and 1 to {MOST_BITS} bits, not {books.shape}"
             )
         if books.swapaxes(0, 1).reshape(1 << self.bits, -1)[:, self.dim :].any():
-            raise ValueError(f"codebooks must hold zeros past component {self.dim}")
+            raise InputError(f"codebooks must hold zeros past component {self.dim}")
 
     @property
     def dim(self) -> int:
@@ -73,8 +74,8 @@ class Quantiser:
 def _own(values: NDArray[np.float32], name: str, axes: int) -> NDArray[np.float32]:
     array = np.array(values, np.float32, order="C")
     if array.ndim != axes or not array.size:
-        raise ValueError(f"{name} must have {axes} axes, none of them empty, not shape {array.shape}")
+        raise InputError(f"{name} must have {axes} axes, none of them empty, not shape {array.shape}")
     with np.errstate(all="ignore"):
         if not (np.einsum("...i,...i", array, array) <= LONGEST**2 / 4).all():
-            raise ValueError(f"{name} must be finite, with norms of at most {LONGEST / 2:g}")
+            raise InputError(f"{name} must be finite, with norms of at most {LONGEST / 2:g}")
     return array

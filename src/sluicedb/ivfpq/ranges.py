@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sluicedb.core.arrays import Array, like, to_numpy
+from sluicedb.core.memory import require
 from sluicedb.core.sizes import slices
-from sluicedb.host.memory import require
 from sluicedb.ivfpq import search
 from sluicedb.ivfpq.lists import Lists
 

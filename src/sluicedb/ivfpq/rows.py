@@ -12,7 +12,7 @@ from sluicedb.backends.protocols.lists import Fused, Kernels
 from sluicedb.core import bounds
 from sluicedb.core.arrays import Array, like, to_numpy
 from sluicedb.core.sizes import slices
-from sluicedb.dense.state import BadRow
+from sluicedb.core.vectors import BadRow
 
 
 def kernels_for(backend: Backend) -> Kernels:

@@ -5,10 +5,10 @@ from collections.abc import Callable
 
 from sluicedb.backends.protocols.backend import RUN_BYTES
 from sluicedb.core.arrays import Array, like
-from sluicedb.core.hits import empty_hits
+from sluicedb.core.results import empty_hits
 from sluicedb.core.sizes import slices
-from sluicedb.dense.search import check_queries
-from sluicedb.dense.state import State
+from sluicedb.core.vectors import check_queries
+from sluicedb.dense.version import DenseVersion
 from sluicedb.ivfpq.lists import Lists
 from sluicedb.ivfpq.rows import kernels_for
 
@@ -44,7 +44,14 @@ def filled(
 
 
 def rescored(
-    lists: Lists, state: State, queries: Array, k: int, count: int, probes: int, allowed: Array | None, eligible: int
+    lists: Lists,
+    state: DenseVersion,
+    queries: Array,
+    k: int,
+    count: int,
+    probes: int,
+    allowed: Array | None,
+    eligible: int,
 ) -> tuple[Array, Array]:
     """The best k of `count` candidates from `filled`, by their exact scores. `eligible` is at least 1."""
     count = max(k, min(count, eligible))
@@ -55,7 +62,7 @@ def rescored(
     return _in_runs(state, queries, k, count, best)
 
 
-def refined(state: State, queries: Array, ids: Array, k: int) -> tuple[Array, Array]:
+def refined(state: DenseVersion, queries: Array, ids: Array, k: int) -> tuple[Array, Array]:
     """The best k of each query's candidates, by the exact scores of stored rows. The queries have been searched.
 
     No row of `state` has been updated, so its slots hold rising numbers.
@@ -74,15 +81,15 @@ def refined(state: State, queries: Array, ids: Array, k: int) -> tuple[Array, Ar
     return scores, best
 
 
-def among(state: State, queries: Array, rows: Array, k: int) -> tuple[Array, Array]:
+def among(state: DenseVersion, queries: Array, rows: Array, k: int) -> tuple[Array, Array]:
     """The exact best k of a few stored rows, padded."""
-    check_queries(state, queries)
+    check_queries(state.backend, state.spec, queries)
     tile = state.backend.xp.tile
     return _in_runs(state, queries, k, len(rows), lambda some: refined(state, some, tile(rows, (len(some), 1)), k))
 
 
 def _in_runs(
-    state: State, queries: Array, k: int, candidates: int, best: Callable[[Array], tuple[Array, Array]]
+    state: DenseVersion, queries: Array, k: int, candidates: int, best: Callable[[Array], tuple[Array, Array]]
 ) -> tuple[Array, Array]:
     """The `best` k of so few queries at a time that their candidates take bounded memory."""
     count, step = len(queries), max(1, HITS // candidates)

@@ -13,11 +13,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from sluicedb.backends.protocols.backend import Backend, VectorSpec
+from sluicedb.backends.protocols.backend import Backend
 from sluicedb.core import checks
 from sluicedb.core.arrays import numpy_dtype, to_numpy
-from sluicedb.dense.state import BadRow, State, chunks
-from sluicedb.files import BlockReader, BlockWriter, FormatError, local_path, replacing
+from sluicedb.core.errors import FormatError
+from sluicedb.core.files.container import BlockReader, FileFormat, loading, saving
+from sluicedb.core.vectors import BadRow, VectorSpec, chunks
+from sluicedb.dense.version import DenseVersion
 from sluicedb.ivfpq.coder import Coder
 from sluicedb.ivfpq.lists import Lists
 from sluicedb.ivfpq.places import Places
@@ -26,8 +28,7 @@ from sluicedb.ivfpq.removals import Removals
 from sluicedb.ivfpq.search import REFINE, default_probes
 from sluicedb.ivfpq.version import Tuned, Version
 
-MAGIC = b"SLUICEPQ"
-VERSION = 1
+FORMAT = FileFormat(b"SLUICEPQ", 1, "IVFPQ index")
 COUNTS = ("lists", "subvectors", "bits", "probes", "refine", "rows", "row_count")
 
 
@@ -40,9 +41,8 @@ def save(version: Version, path: str | os.PathLike[str]) -> None:
     if version.tuned:
         header["tuned"] = version.tuned.stored()
     assert quantiser.codebooks is not None
-    with replacing(path) as file:
-        blocks = BlockWriter(file, MAGIC, VERSION)
-        for array in (np.frombuffer(json.dumps(header).encode(), np.uint8), quantiser.centroids, quantiser.codebooks):
+    with saving(path, FORMAT, header) as blocks:
+        for array in (quantiser.centroids, quantiser.codebooks):
             blocks.write(array)
         live = lists.live_rows()
         for part in chunks(len(live), vectors.table.spec):
@@ -54,8 +54,7 @@ def save(version: Version, path: str | os.PathLike[str]) -> None:
 
 
 def load(backend: Backend, path: str | os.PathLike[str], vectors_on: str) -> Version:
-    with local_path(path).open("rb") as file:
-        blocks = BlockReader(file, MAGIC, VERSION, "IVFPQ index")
+    with loading(path, FORMAT) as blocks:
         try:
             return _read(backend, blocks, vectors_on)
         except FormatError:
@@ -68,9 +67,7 @@ def load(backend: Backend, path: str | os.PathLike[str], vectors_on: str) -> Ver
 
 def _read(backend: Backend, blocks: BlockReader, vectors_on: str) -> Version:
     header = json.loads(blocks.read().tobytes())
-    spec = VectorSpec(
-        checks.dimension(header["dim"]), checks.metric_name(header["metric"]), checks.storage_name(header["dtype"])
-    )
+    spec = VectorSpec.checked(header["dim"], header["metric"], header["dtype"])
     count, subvectors, bits, probes, refine, live, row_count = (operator.index(header[name]) for name in COUNTS)
     kept = header["kept"] is True
     if min(count, subvectors, bits, probes) < 1 or bits > MOST_BITS or refine < 0 or (refine and not kept):
@@ -82,7 +79,7 @@ def _read(backend: Backend, blocks: BlockReader, vectors_on: str) -> Version:
     if not 0 <= live <= row_count <= checks.MAX_ROWS or live * (8 + size + kept * spec.row_bytes) > blocks.left:
         raise blocks.damaged(f"it is too short for {live} rows, so it may be truncated")
 
-    vectors = replace(State.new(backend, spec, live * kept, vectors_on), row_count=row_count * kept)
+    vectors = replace(DenseVersion.new(backend, spec, live * kept, vectors_on), row_count=row_count * kept)
     rows, owners, codes = np.empty(live, np.int64), np.empty(live, np.int32), backend.empty((live, size), "uint8")
     done = 0
     while done < live:

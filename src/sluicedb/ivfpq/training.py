@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 from sluicedb.backends.protocols.backend import Backend
 from sluicedb.core import checks
 from sluicedb.core.arrays import Array, to_numpy
+from sluicedb.core.errors import InputError
 from sluicedb.core.progress import progress
-from sluicedb.dense.state import BadRow
+from sluicedb.core.vectors import BadRow
 from sluicedb.ivfpq.kmeans import cluster, middle, sample_numbers
 from sluicedb.ivfpq.quantiser import MOST_BITS, Quantiser
 from sluicedb.ivfpq.rows import float_rows, kernels_for, padded, pieces
@@ -47,11 +48,11 @@ def sizes(count: int, dim: int, lists: Any, subvectors: Any, bits: Any) -> tuple
     lists = default_lists(count) if lists is None else checks.positive(lists, "lists")
     subvectors = default_subvectors(dim) if subvectors is None else checks.positive(subvectors, "subvectors")
     if not LEAST_BITS <= (bits := checks.positive(bits, "bits")) <= MOST_BITS:
-        raise ValueError(f"bits must be from {LEAST_BITS} to {MOST_BITS}, not {bits}")
+        raise InputError(f"bits must be from {LEAST_BITS} to {MOST_BITS}, not {bits}")
     if subvectors > dim:
-        raise ValueError(f"subvectors is {subvectors}, but can be at most the number of dimensions, {dim}")
+        raise InputError(f"subvectors is {subvectors}, but can be at most the number of dimensions, {dim}")
     if count < lists:
-        raise ValueError(f"training needs a row for each list, so at least {lists:,}, but got {count:,}")
+        raise InputError(f"training needs a row for each list, so at least {lists:,}, but got {count:,}")
     return lists, subvectors, bits
 
 

@@ -8,9 +8,10 @@ from numpy.typing import NDArray
 
 from sluicedb.core import checks
 from sluicedb.core.arrays import as_array, to_numpy
+from sluicedb.core.errors import InputError
+from sluicedb.core.memory import require
 from sluicedb.core.sizes import slices
-from sluicedb.dense.snapshot import Snapshot, state_of
-from sluicedb.host.memory import require
+from sluicedb.dense.snapshot import Snapshot, version_of
 from sluicedb.ivfpq.kmeans import sample
 from sluicedb.ivfpq.lists import Lists
 from sluicedb.ivfpq.rows import float_rows
@@ -40,10 +41,10 @@ class Trial:
             queries = exact.gather(sample(lists.live_rows(), QUERIES, 0))
         queries = to_numpy(checks.matrix(as_array(queries, "queries"), exact.dim, "queries"))
         if len(lists) <= sampled or not len(queries):
-            raise ValueError("tuning needs a query and a row to find, so two rows, or one row and some queries")
+            raise InputError("tuning needs a query and a row to find, so two rows, or one row and some queries")
         # If n queries miss nothing, others may still miss about 3 in n.
         if not sampled and len(queries) < (fewest := math.ceil(3 / (1 - recall + TOLERANCE))):
-            raise ValueError(f"{len(queries)} queries cannot show recall {recall}; pass at least {fewest}, or none")
+            raise InputError(f"{len(queries)} queries cannot show recall {recall}; pass at least {fewest}, or none")
         self.k = min(k, len(lists) // 2 if sampled else len(lists))
         width = min(self.k + MOST_COPIES * sampled, len(lists))
         require(NEIGHBOUR_BYTES * len(queries) * width)
@@ -109,7 +110,7 @@ def _copies(
     The scale is a row's squared distance to its centroid, or a tenth of the spread of all rows if that is more, as
     where copies have a list to themselves. Copies lie within a quarter of that, or within all of it and before a gap.
     """
-    coder, state = lists.coder, state_of(exact)
+    coder, state = lists.coder, version_of(exact)
     points = to_numpy(float_rows(coder.backend, rows, exact.metric)).astype(np.float64)
     residuals = np.square(points - coder.quantiser.centroids[to_numpy(coder.assign(rows))]).sum(1)
     apart = scores.astype(np.float64)  # the squared distance

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from sluicedb.core.arrays import Array, like, to_numpy
 from sluicedb.core.sizes import slices
-from sluicedb.dense.state import State
+from sluicedb.dense.version import DenseVersion
 from sluicedb.ivfpq import search
 from sluicedb.ivfpq.lists import Lists
 
@@ -48,7 +48,7 @@ class TunedSearch:
     """A search for the best `k` among the `eligible` rows that `allowed` marks, or among all if it is None."""
 
     lists: Lists
-    vectors: State
+    vectors: DenseVersion
     k: int
     allowed: Array | None
     eligible: int

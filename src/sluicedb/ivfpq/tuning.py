@@ -10,6 +10,7 @@ import numbers
 from functools import partial
 from typing import Any, NamedTuple
 
+from sluicedb.core.errors import InputError
 from sluicedb.core.progress import progress
 from sluicedb.dense.snapshot import Snapshot
 from sluicedb.ivfpq.lists import Lists
@@ -52,7 +53,7 @@ def tune(
         for size in sizes:
             level, reached = _cheapest(trial, size, levels[-1] if levels else None, recall, most_probes, refined)
             if level is None and not (levels or refined):
-                raise ValueError(
+                raise InputError(
                     f"recall {recall} is out of reach: probing every list gives {reached:.3f}. "
                     "Build with keep_vectors=True, or with more subvectors or bits"
                 )

@@ -8,18 +8,17 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from sluicedb.backends import gate
 from sluicedb.core import checks
 from sluicedb.core.arrays import Array, to_numpy
+from sluicedb.core.errors import InputError
 from sluicedb.core.progress import progress
-from sluicedb.dense.filters import allowed_slots
+from sluicedb.core.vectors import BadRow
 from sluicedb.dense.search import nearest
-from sluicedb.dense.state import BadRow, State
+from sluicedb.dense.version import DenseVersion
 from sluicedb.ivfpq import search
 from sluicedb.ivfpq.lists import Lists
 from sluicedb.ivfpq.places import Integers
 from sluicedb.ivfpq.tuned import Level, TunedSearch
-from sluicedb.selfcheck import dense
 
 FEW_ROWS = 4096  # a filter that leaves so few is answered from the kept vectors alone
 CODES_PER_ROW = 200  # scanning so many codes takes longer than scoring one of those
@@ -47,7 +46,7 @@ class Tuned(NamedTuple):
         remaining = np.bincount(owners[rows < row_count], minlength=len(lists.filled))
         sound = all(min(k, probes) > 0 and (count >= k if kept else count == 0) for k, probes, count, _ in levels)
         if not (sound and row_count <= lists.row_count and sizes.shape == remaining.shape and all(remaining <= sizes)):
-            raise ValueError("its tuning does not match its rows")
+            raise InputError("its tuning does not match its rows")
         return cls(levels, row_count, sizes, sizes if all(remaining == sizes) else remaining)
 
     def without(self, lists: Lists, rows: Integers) -> "Tuned":
@@ -62,7 +61,7 @@ Rows = tuple[Array | None, int]  # a boolean for each row number, or None for al
 @dataclass(frozen=True)
 class Version:
     lists: Lists
-    vectors: State  # it has no sketches, and no rows unless they are `kept`
+    vectors: DenseVersion  # it has no sketches, and no rows unless they are `kept`
     kept: bool
     probes: int
     refine: int  # 0 for none
@@ -133,8 +132,8 @@ class Version:
             return search.filled(lists, queries, k, len(lists.filled), allowed, eligible)
         if allowed is not None and self._are_few(eligible):
             return search.among(vectors, queries, lists.backend.xp.where(allowed)[0], k)
-        gate.require(vectors.backend, dense.quick, vectors.table.spec, vectors.table.vectors_on)
-        return nearest(vectors, *allowed_slots(vectors, None, allowed), queries, (len(queries), k))
+        vectors.require_checked_kernels()
+        return nearest(vectors, *vectors.eligible(None, allowed), queries, (len(queries), k))
 
     def _are_few(self, rows: int) -> bool:
         return 0 < rows <= min(FEW_ROWS, len(self.lists) // CODES_PER_ROW)
@@ -157,12 +156,12 @@ class Version:
             refine = (self.refine or search.REFINE) * bool(refine)
         if isinstance(refine, int | np.integer) and refine <= 0:
             if refine:
-                raise ValueError(f"refine must be at least 1, or 0 for none, not {refine}")
+                raise InputError(f"refine must be at least 1, or 0 for none, not {refine}")
             return 0
         if not self.kept:
-            raise ValueError("refine needs the vectors, and this index was built with keep_vectors=False")
+            raise InputError("refine needs the vectors, and this index was built with keep_vectors=False")
         return checks.positive(refine, "refine")
 
 
 def refusal(vector: Array, position: int, dtype: str, metric: str) -> ValueError:
-    return ValueError(f"vectors[{position}] {checks.fault(vector, dtype, metric)}. Nothing was added.")
+    return InputError(f"vectors[{position}] {checks.fault(vector, dtype, metric)}. Nothing was added.")

@@ -5,34 +5,25 @@ from collections.abc import Iterable
 import numpy as np
 
 from sluicedb import reference
-from sluicedb.backends import gate
-from sluicedb.backends.protocols.backend import Backend, Device, VectorSpec
+from sluicedb.backends.protocols.backend import Backend
 from sluicedb.core.arrays import numpy_dtype
 from sluicedb.core.bounds import Tier
+from sluicedb.core.device import Device
+from sluicedb.core.errors import OutOfMemoryError
+from sluicedb.core.vectors import VectorSpec
 from sluicedb.dense import audit
 from sluicedb.dense.snapshot import Snapshot
-from sluicedb.dense.state import State
+from sluicedb.dense.version import DenseVersion
 
 Search = tuple[int, int, float]  # batch, k, and the share of rows that a filter allows
 
 QUICK_ROWS = 2501
-CPU_DIM = 293  # long enough for every vector loop, with some components left over
 DISTINCT = 40  # queries, which a larger batch repeats
 # These reach an untried GPU's narrowest and widest tile, both crews, the merges and both kinds of filter.
 QUICK_SEARCHES: tuple[Search, ...] = ((2, 10, 1.0), (33, 10, 0.2), (260, 600, 0.9))
 
 
-def checked_spec(backend: Backend, spec: VectorSpec) -> VectorSpec:
-    """The form whose check stands for this one. A GPU's kernels are compiled for each width, and the CPU's are not."""
-    return spec._replace(dim=CPU_DIM) if backend.name == "cpu" else spec
-
-
-def require_sound(backend: Backend, spec: VectorSpec, place: str) -> None:
-    """Raise RuntimeError if the backend is untried, and its kernels for this kind of index fail their check."""
-    gate.require(backend, quick, checked_spec(backend, spec), place)
-
-
-def quick(backend: Backend, spec: VectorSpec, place: str) -> str:
+def first_use(backend: Backend, spec: VectorSpec, place: str) -> str:
     """The first fault in the kernels that an index of this form will use."""
     batches = [batch for batch, _, _ in QUICK_SEARCHES]
     trial = Trial(backend, spec, min(QUICK_ROWS, 70 + 2**20 // spec.dim), max(batches), place)
@@ -61,10 +52,10 @@ class Trial:
         self.queries = self.queries[turns]
         self.similarities = -self.wide if spec.metric == "l2" else self.wide
         with backend.guard():
-            state = State.new(backend, spec, rows, place).append(self.vectors).with_sketches()
-        if state.lacks_sketches:
-            raise MemoryError(f"out of memory on {backend.name} while checking its kernels. Nothing was changed.")
-        self.name, self.index = name_of(spec), Snapshot(state, Device(backend.name))
+            version = DenseVersion.new(backend, spec, rows, place).append(self.vectors).with_sketches()
+        if version.lacks_sketches:
+            raise OutOfMemoryError(f"out of memory on {backend.name} while checking its kernels. Nothing was changed.")
+        self.name, self.index = name_of(spec), Snapshot(version, Device(backend.name))
         self.tiers = audit.tiers(self.index)
 
     def bounds(self, tier: Tier) -> str:

@@ -7,8 +7,9 @@ from typing import NamedTuple
 from sluicedb import ops
 from sluicedb.backends import choose
 from sluicedb.backends.gate import brief
-from sluicedb.backends.protocols.backend import Backend, VectorSpec
+from sluicedb.backends.protocols.backend import Backend
 from sluicedb.core.arrays import numpy_dtype
+from sluicedb.core.vectors import VectorSpec
 from sluicedb.selfcheck import ivfpq as list_probe
 from sluicedb.selfcheck import postings as postings_probe
 from sluicedb.selfcheck import primitives, products

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from sluicedb.core import checks, sequences
 from sluicedb.core.arrays import Array, as_array, dtype_name, to_numpy, too_large
+from sluicedb.core.errors import InputError, InputTypeError
 from sluicedb.host.buffers import frozen
 from sluicedb.host.postings import survey
 from sluicedb.sparse import operands
@@ -50,7 +51,7 @@ def _checked(bags: Bags, name: str) -> tuple[Bags, bool]:
     bad, tidy = survey(bags.pointers, bags.terms, narrow, MAX_NORM)
     if bad >= 0:
         weights = bags.weights[bags.pointers[bad] : bags.pointers[bad + 1]]
-        raise ValueError(f"{name}[{bad}] {checks.fault(weights, 'float32', 'dot')}")
+        raise InputError(f"{name}[{bad}] {checks.fault(weights, 'float32', 'dot')}")
     return bags._replace(weights=narrow), tidy
 
 
@@ -81,13 +82,13 @@ def _entries(value: Any, name: str, dim: int | None, optional: bool) -> Bags:
         if not value or any(isinstance(row, Mapping) or row is None for row in value):
             return _from_mappings(value, name, dim, optional)
         if _is_pairs(value) or any(map(_is_pairs, value)):
-            raise TypeError(f"{name} seems to hold (term, weight) pairs; pass dict(pairs) for each vector")
+            raise InputTypeError(f"{name} seems to hold (term, weight) pairs; pass dict(pairs) for each vector")
         if isinstance(value, tuple) and len(value) == 2 and hasattr(value[0], "__len__"):
-            raise TypeError(
+            raise InputTypeError(
                 f"{name} could be two dense vectors or one sparse one; pass a list, or dict(indices=..., values=...)"
             )
     elif not any(hasattr(value, protocol) for protocol in ("__array__", "__dlpack__", "__array_interface__")):
-        raise TypeError(f"{name} must be {FORMS}, not {type(value).__name__}")
+        raise InputTypeError(f"{name} must be {FORMS}, not {type(value).__name__}")
     return _from_dense(to_numpy(as_array(value, name)), name, dim)
 
 
@@ -122,7 +123,7 @@ def _is_pairs(value: Any) -> bool:
 
 def _from_dense(array: NDArray[Any], name: str, dim: int | None) -> Bags:
     if array.ndim not in (1, 2):
-        raise ValueError(f"{name} must have one or two axes, not shape {array.shape}")
+        raise InputError(f"{name} must have one or two axes, not shape {array.shape}")
     _refuse_width(array.shape[-1], name, dim)
     batch = np.atleast_2d(array)
     rows, terms = batch.nonzero()
@@ -145,7 +146,7 @@ def _from_mappings(vectors: Sequence[Any], name: str, dim: int | None, optional:
             terms += keys
             weights += values
         elif vector is not None or not optional:
-            raise TypeError(f"{name}[{row}] must be a dict, such as {{7: 0.5}}, not {vector!r:.40}")
+            raise InputTypeError(f"{name}[{row}] must be a dict, such as {{7: 0.5}}, not {vector!r:.40}")
         pointers.append(len(terms))
     for items, kinds, wanted in ((terms, int | np.integer, "integers"), (weights, int | float | np.number, "numbers")):
         wrong = {
@@ -154,18 +155,18 @@ def _from_mappings(vectors: Sequence[Any], name: str, dim: int | None, optional:
         if wrong:
             at = next(at for at, item in enumerate(items) if type(item) in wrong)
             row, what = bisect_right(pointers, at) - 1, "terms" if items is terms else "weights"
-            raise TypeError(f"{name}[{row}] holds {items[at]!r:.40}, but {what} must be {wanted}")
+            raise InputTypeError(f"{name}[{row}] holds {items[at]!r:.40}, but {what} must be {wanted}")
     highest = MAX_TERM if dim is None else dim - 1
     if terms and not 0 <= min(terms) <= max(terms) <= highest:
         at = next(at for at, term in enumerate(terms) if not 0 <= term <= highest)
         row = bisect_right(pointers, at) - 1
-        raise ValueError(f"{name}[{row}] has the term {terms[at]}, but terms run from 0 to {highest:,}")
+        raise InputError(f"{name}[{row}] has the term {terms[at]}, but terms run from 0 to {highest:,}")
     numbers = np.array(terms, np.int64)
     try:
         bags = Bags(np.array(pointers), numbers, _reals(weights, name))
     except ValueError:  # which counts entries, not vectors
         row = bisect_right(pointers, weights.index(max(weights, key=too_large))) - 1
-        raise ValueError(f"{name}[{row}] holds an integer that is too large for any float") from None
+        raise InputError(f"{name}[{row}] holds an integer that is too large for any float") from None
     order = np.lexsort((numbers, np.repeat(np.arange(len(vectors)), np.diff(bags.pointers))))
     return bags._replace(terms=numbers[order], weights=bags.weights[order])
 
@@ -175,7 +176,7 @@ def _pair(vector: Mapping[Any, Any], name: str) -> tuple[Any, Any]:
         return vector.keys(), vector.values()
     terms, weights = (to_numpy(as_array(vector[key], f"{name}[{key!r}]")) for key in ("indices", "values"))
     if terms.ndim != 1 or terms.shape != weights.shape:
-        raise ValueError(
+        raise InputError(
             f"{name} needs an index for each value, but their shapes are {terms.shape} and {weights.shape}"
         )
     return terms.tolist(), weights.tolist()
@@ -183,10 +184,10 @@ def _pair(vector: Mapping[Any, Any], name: str) -> tuple[Any, Any]:
 
 def _reals(values: Array, name: str) -> NDArray[Any]:
     if getattr(values, "dtype", np.dtype(float)).kind == "c":
-        raise TypeError(f"{name} must hold real numbers, not {dtype_name(values.dtype)}")
+        raise InputTypeError(f"{name} must hold real numbers, not {dtype_name(values.dtype)}")
     return to_numpy(as_array(values, name))
 
 
 def _refuse_width(width: int, name: str, dim: int | None) -> None:
     if dim is not None and width != dim:
-        raise ValueError(f"{name} must have {dim:,} columns, as the index has, not {width:,}")
+        raise InputError(f"{name} must have {dim:,} columns, as the index has, not {width:,}")

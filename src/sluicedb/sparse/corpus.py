@@ -14,6 +14,7 @@ from sluicedb.backends import gate
 from sluicedb.backends.protocols.backend import Backend
 from sluicedb.backends.protocols.postings import Kernels, Request, Scan
 from sluicedb.core.arrays import Array
+from sluicedb.core.errors import InputError, InputTypeError
 from sluicedb.host import postings as build
 from sluicedb.host.buffers import frozen
 from sluicedb.sparse.bags import Bags
@@ -35,9 +36,9 @@ class BM25:
     def __post_init__(self) -> None:
         for name, value, highest in (("k1", self.k1, MAX_K1), ("b", self.b, 1)):
             if isinstance(value, bool) or not isinstance(value, numbers.Real):
-                raise TypeError(f"{name} must be a number, not {value!r}")
+                raise InputTypeError(f"{name} must be a number, not {value!r}")
             if not 0 <= float(value) <= highest:
-                raise ValueError(f"{name} must be between 0 and {highest:,.0f}, not {value}")
+                raise InputError(f"{name} must be between 0 and {highest:,.0f}, not {value}")
             object.__setattr__(self, name, float(value))
 
 
@@ -85,9 +86,7 @@ class Corpus:
         `allowed` has a mask over each part's rows, or None for all. Call this within the backend's guard.
         """
         if not self.backend.tried:
-            from sluicedb.selfcheck import postings as probe  # which is built on this module
-
-            gate.require(self.backend, probe.trial, self.bm25 is not None)
+            gate.require(self.backend, "postings:trial", self.bm25 is not None)
         return self.search_on_trust(queries, k, allowed)
 
     def search_on_trust(

@@ -8,6 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sluicedb.core import sequences
+from sluicedb.core.errors import InputError, InputTypeError
+from sluicedb.core.ranking import ranks
 
 CONSTANT = 60
 MAX_WEIGHT = 1e18  # so that a sum fits in float32
@@ -22,23 +24,20 @@ def checked_weights(weights: Any, names: Sequence[str]) -> list[float]:
     if weights is None or isinstance(weights, Mapping):
         for name in weights or ():
             if name not in names:
-                raise ValueError(f"weights names {name!r}, but this search has only {' and '.join(names)}")
+                raise InputError(f"weights names {name!r}, but this search has only {' and '.join(names)}")
         weights = [(weights or {}).get(name, 1) for name in names]
     if not sequences.is_ordered(weights) or len(weights := sequences.listed(weights)) != len(names):
-        raise TypeError(f"weights must be a dict, or a number for each of {' and '.join(names)}, not {weights!r:.60}")
+        raise InputTypeError(
+            f"weights must be a dict, or a number for each of {' and '.join(names)}, not {weights!r:.60}"
+        )
     weights = [weight.item() if isinstance(weight, np.floating) else sequences.unboxed(weight) for weight in weights]
     for name, weight in zip(names, weights, strict=True):
         is_number = isinstance(weight, numbers.Real) and not isinstance(weight, np.timedelta64)
         if not is_number or not 0 <= weight <= MAX_WEIGHT:
-            raise ValueError(f"the weight of {name} must be a number from 0 to {MAX_WEIGHT:g}, not {weight!r:.60}")
+            raise InputError(f"the weight of {name} must be a number from 0 to {MAX_WEIGHT:g}, not {weight!r:.60}")
     if not any(weights):
-        raise ValueError("at least one weight must be above 0")
+        raise InputError("at least one weight must be above 0")
     return [float(weight) for weight in weights]
-
-
-def ranks(queries: Numbers) -> Numbers:
-    """Each hit's place among its query's, from 0. The hits are sorted by query."""
-    return np.arange(len(queries)) - queries.searchsorted(queries)
 
 
 def fuse(rankings: Sequence[tuple[Numbers, Numbers, float]]) -> tuple[Numbers, NDArray[np.float32], Numbers]:

@@ -6,9 +6,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
 from sluicedb.backends import choose
-from sluicedb.backends.protocols.backend import Device
 from sluicedb.core import checks
-from sluicedb.core.hits import Hits
+from sluicedb.core.device import Device
+from sluicedb.core.errors import InputError
+from sluicedb.core.results import Hits
 from sluicedb.sparse import storage
 from sluicedb.sparse.bags import MAX_TERM, read_vectors, width_of
 from sluicedb.sparse.corpus import Corpus, Queries
@@ -96,7 +97,7 @@ class SparseIndex(SparseSnapshot, Writer):
 def _checked(dim: Any) -> int | None:
     number = None if dim is None else checks.positive(dim, "dim")
     if number is not None and number > MAX_TERM:
-        raise ValueError(f"dim is {number:,}; the limit is 2**63 - 1")
+        raise InputError(f"dim is {number:,}; the limit is 2**63 - 1")
     return number
 
 

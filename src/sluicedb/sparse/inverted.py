@@ -7,15 +7,15 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from sluicedb.backends.protocols.backend import Device
 from sluicedb.core import checks
 from sluicedb.core.arrays import like
-from sluicedb.core.hits import Hits, empty_hits
-from sluicedb.core.write_lock import WriteLock
-from sluicedb.dense.filters import row_mask
-from sluicedb.dense.intake import distinct_rows
-from sluicedb.dense.rowset import RowSet
-from sluicedb.host.memory import require_hits
+from sluicedb.core.device import Device
+from sluicedb.core.errors import InputError, InputTypeError, NotFoundError
+from sluicedb.core.filters import distinct_rows, row_mask
+from sluicedb.core.memory import require_hits
+from sluicedb.core.results import Hits, empty_hits
+from sluicedb.core.rowset import RowSet
+from sluicedb.core.versioned import WriteLock
 from sluicedb.sparse.corpus import Corpus, Queries
 from sluicedb.sparse.postings import Part, Postings
 
@@ -61,7 +61,7 @@ class Reader:
         return self._corpus.live
 
     def __reduce__(self) -> NoReturn:
-        raise TypeError("an index cannot be pickled or copied; use save and load, or snapshot")
+        raise InputTypeError("an index cannot be pickled or copied; use save and load, or snapshot")
 
     def row_set(self) -> RowSet:
         """An empty set of row numbers on the index's device, for `exclude` and `only`."""
@@ -116,7 +116,7 @@ class Writer(Reader):
             for first, part in zip(corpus.firsts, corpus.parts, strict=True):
                 mine = numbers[slice(*numbers.searchsorted([first, first + part.count]))] - first
                 if part.alive is not None and not part.alive[mine].all():
-                    raise KeyError(f"row {first + mine[part.alive[mine].argmin()]} has been removed")
+                    raise NotFoundError(f"row {first + mine[part.alive[mine].argmin()]} has been removed")
                 parts.append(part.without(mine) if len(mine) else part)
             self._publish([Part.joined([part]) if part.waste > DEAD_SHARE else part for part in parts])
 
@@ -124,7 +124,7 @@ class Writer(Reader):
         with self._writing() as corpus:
             rows = range(corpus.row_count, corpus.row_count + postings.count)
             if rows.stop > checks.MAX_ROWS:
-                raise ValueError(f"the index would have {rows.stop:,} rows; the limit is {checks.MAX_ROWS:,}")
+                raise InputError(f"the index would have {rows.stop:,} rows; the limit is {checks.MAX_ROWS:,}")
             if rows:
                 parts = [*corpus.parts, Part(postings)]
                 first, size = len(parts) - 1, _size(parts[-1])

@@ -11,8 +11,8 @@ from sluicedb.backends import gate
 from sluicedb.backends.protocols.backend import Backend
 from sluicedb.backends.protocols.products import Prepared, Products
 from sluicedb.core.arrays import Array, dtype_name, like
-from sluicedb.host.memory import require
-from sluicedb.selfcheck import products
+from sluicedb.core.errors import InputError
+from sluicedb.core.memory import require
 from sluicedb.sparse.operands import Compressed, check, regrouped
 from sluicedb.sparse.promotion import REAL, WIDENED, conjugated, converted, dense, result_type, sparse, zeros
 
@@ -64,14 +64,14 @@ class SparseMatrix(Operator):  # type: ignore[misc]
     def __rmatmul__(self, x: Any) -> Array:
         array = dense(x, "x")
         if array.ndim not in (1, 2) or array.shape[-1] != self.shape[0]:
-            raise ValueError(f"x must have shape ({self.shape[0]},) or (k, {self.shape[0]}), not {tuple(array.shape)}")
+            raise InputError(f"x must have shape ({self.shape[0]},) or (k, {self.shape[0]}), not {tuple(array.shape)}")
         return like(self.T.matvec(array) if array.ndim == 1 else self.T.matvec(array.T).T, x)
 
     def matvec(self, x: Any) -> Array:
         """The product with a vector or a matrix."""
         array, backend = dense(x, "x"), self._layouts.backend
         if array.ndim not in (1, 2) or array.shape[0] != self.shape[1]:
-            raise ValueError(f"x must have shape ({self.shape[1]},) or ({self.shape[1]}, k), not {tuple(array.shape)}")
+            raise InputError(f"x must have shape ({self.shape[1]},) or ({self.shape[1]}, k), not {tuple(array.shape)}")
         with backend.guard():
             return like(self._product(backend, array, result_type(self._given, array.dtype)), x)
 
@@ -105,7 +105,7 @@ class SparseMatrix(Operator):  # type: ignore[misc]
         return self._multiply(backend, x)
 
     def _multiply(self, backend: Backend, x: Array) -> Array:
-        gate.require(backend, products.prepared, dtype_name(self.dtype), dtype_name(x.dtype))
+        gate.require(backend, "products:prepared", dtype_name(self.dtype), dtype_name(x.dtype))
         return self._layouts.get(self._transposed).multiply(x)
 
 

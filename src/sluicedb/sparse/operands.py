@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from sluicedb.core.arrays import Array, dtype_name, is_tensor, to_numpy
+from sluicedb.core.errors import InputError, InputTypeError
 
 Layout = Literal["csr", "csc"]
 AXES = {"csr": ("row", "column"), "csc": ("column", "row")}
@@ -62,13 +63,15 @@ def read(value: Any, name: str) -> Compressed:
     """A CSR or CSC array as it is, and any other as CSR. What its pointers and indices hold is left for `check`."""
     tensor = is_tensor(value)
     if not is_sparse(value):
-        raise TypeError(f"{name} must be a SciPy sparse array or a sparse torch tensor, not {type(value).__name__}")
+        raise InputTypeError(
+            f"{name} must be a SciPy sparse array or a sparse torch tensor, not {type(value).__name__}"
+        )
     if len(axes := value.shape) not in (1, 2) or (tensor and value.dense_dim()):
-        raise ValueError(f"{name} must be a matrix that is sparse in both axes, not of shape {tuple(value.shape)}")
+        raise InputError(f"{name} must be a matrix that is sparse in both axes, not of shape {tuple(value.shape)}")
     shape = (int(axes[0]) if len(axes) == 2 else 1, int(axes[-1]))
     matrix = _from_torch(value, name, shape) if tensor else _from_scipy(value, name, shape)
     if tuple(matrix.pointers.shape) != (matrix.lines + 1,):
-        raise ValueError(
+        raise InputError(
             f"{name} has {matrix.lines} {AXES[matrix.layout][0]}s, so it needs {matrix.lines + 1} pointers, "
             f"not {_size(matrix.pointers)}"
         )
@@ -82,15 +85,15 @@ def check(matrix: Compressed, name: str) -> None:
     """Raise ValueError, naming the first bad pointer or index."""
     pointers, entries, (line, item) = matrix.pointers, len(matrix.values), AXES[matrix.layout]
     if (first := int(pointers[0])) != 0:
-        raise ValueError(f"{name}'s first pointer must be 0, not {first}")
+        raise InputError(f"{name}'s first pointer must be 0, not {first}")
     if (falls := pointers[1:] < pointers[:-1]).any():
         at = int(to_numpy(falls).argmax())
         start, stop = int(pointers[at]), int(pointers[at + 1])
-        raise ValueError(f"{name}'s pointers must not fall, but {line} {at} runs from {start} to {stop}")
+        raise InputError(f"{name}'s pointers must not fall, but {line} {at} runs from {start} to {stop}")
     if (last := int(pointers[-1])) != entries:
-        raise ValueError(f"{name}'s last pointer must be its number of entries, {entries}, not {last}")
+        raise InputError(f"{name}'s last pointer must be its number of entries, {entries}, not {last}")
     if (bad := _first_outside(matrix.indices, matrix.width)) is not None:
-        raise ValueError(
+        raise InputError(
             f"{name}'s {line} {line_of(matrix, bad)} has an entry in {item} {int(matrix.indices[bad])}, "
             f"outside its {matrix.width} {item}s"
         )
@@ -138,14 +141,14 @@ def _from_torch(value: Any, name: str, shape: tuple[int, int]) -> Compressed:
     if layout == "coo":
         return _from_coordinates(name, shape, list(value._indices()), _plain(value._values()))
     if layout not in AXES:
-        raise TypeError(f"{name} must be in torch's CSC, CSR or COO layout, not {value.layout}")
+        raise InputTypeError(f"{name} must be in torch's CSC, CSR or COO layout, not {value.layout}")
     csr = layout == "csr"
     pointers, indices = (
         (value.crow_indices(), value.col_indices()) if csr else (value.ccol_indices(), value.row_indices())
     )
     for array in (pointers, indices):
         if str(array.dtype) not in ("torch.int32", "torch.int64"):
-            raise TypeError(f"{name}'s pointers and indices must be int32 or int64, not {dtype_name(array.dtype)}")
+            raise InputTypeError(f"{name}'s pointers and indices must be int32 or int64, not {dtype_name(array.dtype)}")
     return Compressed("csr" if csr else "csc", shape, pointers, indices, _plain(value.values()))
 
 
@@ -154,7 +157,7 @@ def _from_coordinates(name: str, shape: tuple[int, int], axes: list[Array], valu
     for axis, size, item in zip((rows, columns), shape, AXES["csr"], strict=True):
         _refuse_unpaired(axis, values, name)
         if (bad := _first_outside(axis, size)) is not None:
-            raise ValueError(f"{name} has an entry in {item} {int(axis[bad])}, outside its {size} {item}s")
+            raise InputError(f"{name} has an entry in {item} {int(axis[bad])}, outside its {size} {item}s")
     return _grouped("csr", shape, rows, columns, values)
 
 
@@ -176,7 +179,7 @@ def _positions(array: Any, name: str) -> Array:
     if array.dtype in POSITIONS:
         return array
     if array.dtype.kind not in "iu":
-        raise TypeError(f"{name}'s pointers and indices must be integers, not {dtype_name(array.dtype)}")
+        raise InputTypeError(f"{name}'s pointers and indices must be integers, not {dtype_name(array.dtype)}")
     return array.astype(np.int64)
 
 
@@ -191,7 +194,7 @@ def _plain(values: Array) -> Array:
 
 def _refuse_unpaired(indices: Array, values: Array, name: str) -> None:
     if values.ndim != 1 or indices.shape != values.shape:
-        raise ValueError(f"{name} needs an index for each value, but has {_size(indices)} for {_size(values)}")
+        raise InputError(f"{name} needs an index for each value, but has {_size(indices)} for {_size(values)}")
 
 
 def _size(array: Array) -> object:

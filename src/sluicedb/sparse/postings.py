@@ -12,9 +12,10 @@ from numpy.typing import NDArray
 from sluicedb import backends
 from sluicedb.backends.protocols.backend import Backend
 from sluicedb.backends.protocols.postings import Lists
-from sluicedb.core import checks
-from sluicedb.host import memory, threads
+from sluicedb.core import checks, memory
+from sluicedb.core.errors import InputError
 from sluicedb.host import postings as build
+from sluicedb.host import threads
 from sluicedb.host.buffers import frozen
 from sluicedb.sparse.bags import Bags
 from sluicedb.sparse.texts import token_lists
@@ -125,7 +126,7 @@ class Postings:
         """A counting sort of the entries by code. Each thread takes a run of rows, and has its own counts."""
         count, terms = len(pointers) - 1, vocabulary.size
         if count > checks.MAX_ROWS:
-            raise ValueError(f"got {count:,} rows; the limit is {checks.MAX_ROWS:,}")
+            raise InputError(f"got {count:,} rows; the limit is {checks.MAX_ROWS:,}")
         pointers, codes, weights = frozen(pointers, np.int64), frozen(codes, np.int32), frozen(weights, np.float32)
         runs = max(1, min(threads.CORES, len(codes) // (16 * terms + 2**16)))
         cuts = pointers.searchsorted(np.arange(runs + 1) * len(codes) // runs)

@@ -9,7 +9,7 @@ from sluicedb import backends
 from sluicedb.backends import gate
 from sluicedb.backends.protocols.backend import Backend
 from sluicedb.core.arrays import Array, dtype_name, is_tensor, like
-from sluicedb.selfcheck import products
+from sluicedb.core.errors import ConcurrencyError, InputError, InputTypeError
 from sluicedb.sparse.operands import Compressed, check, regrouped
 from sluicedb.sparse.promotion import REAL, WIDENED, conjugated, converted, dense, result_type, sparse, zeros
 
@@ -26,17 +26,17 @@ def csc_matvec(A: Any, x: Any, alpha: complex = 1, beta: complex = 0, y: Any = N
     array([21,  2, 73])
     """
     if not isinstance(conj, bool | np.bool_):
-        raise TypeError(f"conj must be True or False, not {conj!r}")
+        raise InputTypeError(f"conj must be True or False, not {conj!r}")
     matrix, alpha, beta = sparse(A, "A"), _scalar(alpha, "alpha"), _scalar(beta, "beta")
     vector = _vector(x, "x", matrix.shape[1], "column")
     addend = None if y is None else _vector(y, "y", matrix.shape[0], "row")
     if beta and addend is None:
-        raise ValueError(f"beta is {beta}, but there is no y to multiply by it")
+        raise InputError(f"beta is {beta}, but there is no y to multiply by it")
     arrays = (matrix.values, vector) if addend is None else (matrix.values, vector, addend)
     dtype = result_type(*[array.dtype for array in arrays], *map(type, (alpha, beta)))
     for name, factor in (("alpha", alpha), ("beta", beta)) if dtype.startswith("int") else ():
         if not -(limit := 2 ** (int(dtype[3:]) - 1)) <= factor.real < limit:
-            raise ValueError(f"{name} is {factor}, beyond the range of {dtype}; pass it as a float")
+            raise InputError(f"{name} is {factor}, beyond the range of {dtype}; pass it as a float")
     backend = backends.holding(matrix.values)
     with backend.guard(), np.errstate(all="ignore"):
         if matrix.layout != "csc":
@@ -60,14 +60,14 @@ def _scalar(value: Any, name: str) -> complex:
         return float(number)
     if isinstance(number, numbers.Complex):
         return complex(number)
-    raise TypeError(f"{name} must be a number, not {type(value).__name__}")
+    raise InputTypeError(f"{name} must be a number, not {type(value).__name__}")
 
 
 def _vector(value: Any, name: str, length: int, axis: str) -> Array:
     array = dense(value, name)
     if array.shape != (length,):
         hint = "; SparseMatrix multiplies by matrices" if array.ndim == 2 and name == "x" else ""
-        raise ValueError(
+        raise InputError(
             f"{name} must have shape ({length},), one for each {axis} of A, not {tuple(array.shape)}{hint}"
         )
     return array
@@ -90,9 +90,9 @@ def _scatter(backend: Backend, matrix: Compressed, x: Array) -> Array:
         return zeros(backend, matrix.shape[:1], dtype_name(x.dtype))
     values = converted(backend, matrix.values, WIDENED[dtype_name(matrix.values.dtype)])
     arrays = backend.put(matrix.pointers), backend.put(matrix.indices), values, x
-    gate.require(backend, products.scatter, *[dtype_name(array.dtype) for array in arrays])
+    gate.require(backend, "products:scatter", *[dtype_name(array.dtype) for array in arrays])
     out = backends.kernels(backend, "products").scatter(*arrays, matrix.shape[0])
     if out is None:
         check(matrix, "A")
-        raise RuntimeError("A was changed while it was being multiplied")
+        raise ConcurrencyError("A was changed while it was being multiplied")
     return out

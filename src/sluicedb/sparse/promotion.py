@@ -9,6 +9,7 @@ import numpy as np
 from sluicedb.backends.protocols.backend import Backend
 from sluicedb.core.arrays import Array, as_array, dtype_name, is_tensor, numpy_dtype
 from sluicedb.core.checks import MAX_ROWS
+from sluicedb.core.errors import InputError, InputTypeError
 from sluicedb.sparse.operands import Compressed, read
 
 TYPES = ("int32", "int64", "float32", "float64", "complex64", "complex128")
@@ -20,9 +21,9 @@ REAL = {"complex64": "float32", "complex128": "float64"}
 def sparse(value: Any, name: str) -> Compressed:
     """A matrix of a type and size that products take. Its pointers and indices are not checked yet."""
     if len(shape := getattr(value, "shape", (0, 0))) != 2:
-        raise ValueError(f"{name} must be a sparse matrix, not of shape {tuple(shape)}")
+        raise InputError(f"{name} must be a sparse matrix, not of shape {tuple(shape)}")
     if max(shape) > MAX_ROWS:
-        raise ValueError(f"{name} has shape {tuple(shape)}; the limit is {MAX_ROWS:,} rows and as many columns")
+        raise InputError(f"{name} has shape {tuple(shape)}; the limit is {MAX_ROWS:,} rows and as many columns")
     matrix = read(value, name)
     _refuse_type(matrix.values, name)
     return matrix
@@ -45,7 +46,9 @@ def dense(value: Any, name: str) -> Array:
 
 def _refuse_type(array: Array, name: str) -> None:
     if dtype_name(array.dtype) not in WIDENED:
-        raise TypeError(f"{name} holds {dtype_name(array.dtype)}; convert it to {', '.join(TYPES[:-1])} or {TYPES[-1]}")
+        raise InputTypeError(
+            f"{name} holds {dtype_name(array.dtype)}; convert it to {', '.join(TYPES[:-1])} or {TYPES[-1]}"
+        )
 
 
 @functools.cache

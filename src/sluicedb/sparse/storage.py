@@ -1,6 +1,5 @@
 """Save and load a sparse or a text index: a JSON header, then for each part a bit for each row and its arrays."""
 
-import json
 import operator
 import os
 from collections.abc import Callable
@@ -9,33 +8,27 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from sluicedb.backends.protocols.postings import Lists
-from sluicedb.core import checks
-from sluicedb.files import BlockReader, BlockWriter, local_path, replacing
-from sluicedb.host import memory
+from sluicedb.core import checks, memory
+from sluicedb.core.files.container import BlockReader, FileFormat, loading, saving
 from sluicedb.sparse.corpus import Corpus
 from sluicedb.sparse.postings import DTYPES, Part, Postings
 from sluicedb.sparse.vocabulary import Numbers, Words
 
 Index = TypeVar("Index")
 
-VERSION = 1
-
 
 class Kind(NamedTuple):
-    magic: bytes
-    name: str
+    format: FileFormat
     arrays: tuple[str, ...]
 
 
-SPARSE = Kind(b"SLUICESP", "sparse index", (*Numbers._fields, *Lists._fields[1:]))
-TEXT = Kind(b"SLUICETX", "text index", (*Words._fields, *Lists._fields[1:]))
+SPARSE = Kind(FileFormat(b"SLUICESP", 1, "sparse index"), (*Numbers._fields, *Lists._fields[1:]))
+TEXT = Kind(FileFormat(b"SLUICETX", 1, "text index"), (*Words._fields, *Lists._fields[1:]))
 
 
 def save(kind: Kind, settings: dict[str, Any], corpus: Corpus, path: str | os.PathLike[str]) -> None:
     header = {**settings, "parts": [part.count for part in corpus.parts]}
-    with replacing(path) as file:
-        blocks = BlockWriter(file, kind.magic, VERSION)
-        blocks.write(np.frombuffer(json.dumps(header).encode(), np.uint8))
+    with saving(path, kind.format, header) as blocks:
         for part in corpus.parts:
             blocks.write(np.packbits(np.ones(part.count, bool) if part.alive is None else part.alive))
             arrays = (Part.joined([part]) if part.waste else part).postings.arrays()  # removed rows are not written
@@ -47,20 +40,13 @@ def load(
     kind: Kind, path: str | os.PathLike[str], configure: Callable[[dict[str, Any]], Index]
 ) -> tuple[Index, list[Part]]:
     """What `configure` makes of the settings, and the parts."""
-    with local_path(path).open("rb") as file:
-        blocks = BlockReader(file, kind.magic, VERSION, kind.name)
-        text = blocks.read().tobytes()
-        try:
-            header = json.loads(text)
+    with loading(path, kind.format) as blocks:
+        with blocks.header() as header:
             counts, configured = [operator.index(count) for count in header["parts"]], configure(header)
-        except (KeyError, TypeError, ValueError) as error:
-            raise blocks.damaged(f"its header is not valid ({error})") from error
         if min(counts, default=1) < 1 or sum(counts) > checks.MAX_ROWS:
             raise blocks.damaged("its header has a number of rows that is out of range")
         memory.require(blocks.left)
         parts = [_part(kind, blocks, count) for count in counts]
-        if blocks.left:
-            raise blocks.damaged(f"{blocks.left} bytes follow its last block")
     return configured, parts
 
 

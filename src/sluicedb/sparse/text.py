@@ -6,8 +6,8 @@ from dataclasses import asdict
 from typing import Any, Self
 
 from sluicedb.backends import choose
-from sluicedb.backends.protocols.backend import Device
-from sluicedb.core.hits import Hits
+from sluicedb.core.device import Device
+from sluicedb.core.results import Hits
 from sluicedb.sparse import storage
 from sluicedb.sparse.corpus import BM25, Corpus, Queries
 from sluicedb.sparse.inverted import Reader, Writer

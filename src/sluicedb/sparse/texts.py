@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, cast
 
 from sluicedb.core import sequences
+from sluicedb.core.errors import InputTypeError
 from sluicedb.sparse.tokens import Tokenizer
 
 ARROW_ROWS = 2**12  # turned into Python's strings at a time
@@ -23,10 +24,10 @@ def token_lists(value: Any, tokenizer: Tokenizer, name: str, optional: bool = Fa
                 "".join(text)  # the quickest way to check every type
             except TypeError:
                 token = next(token for token in text if not isinstance(token, str))
-                raise TypeError(f"{name}[{row}] holds {token!r:.40}, but tokens must be strings") from None
+                raise InputTypeError(f"{name}[{row}] holds {token!r:.40}, but tokens must be strings") from None
             yield text
         else:
-            raise TypeError(f"{name}[{row}] must be a string or a list of tokens, not {text!r:.40}")
+            raise InputTypeError(f"{name}[{row}] must be a string or a list of tokens, not {text!r:.40}")
 
 
 def _items(value: Any, name: str) -> Iterable[Any]:
@@ -35,7 +36,7 @@ def _items(value: Any, name: str) -> Iterable[Any]:
     if isinstance(value, list):
         return value
     if not sequences.is_ordered(value):
-        raise TypeError(
+        raise InputTypeError(
             f"{name} must be a string, or a sequence of strings or of lists of tokens, not {type(value).__name__}"
         )
     texts = sequences.native(value)

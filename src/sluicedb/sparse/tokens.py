@@ -11,6 +11,7 @@ from typing import Any, Self
 import regex
 
 from sluicedb.core import sequences
+from sluicedb.core.errors import InputError, InputTypeError
 
 VERSION = 1  # raised when the same text would give other tokens, since stored postings would no longer match queries
 
@@ -50,11 +51,13 @@ class Tokenizer:
 
     def __init__(self, stemmer: str | None = None, stopwords: Iterable[str] = ()) -> None:
         if stemmer is not None and not isinstance(stemmer, str):
-            raise TypeError(f"stemmer must be the name of a language, such as 'english', or None, not {stemmer!r}")
+            raise InputTypeError(f"stemmer must be the name of a language, such as 'english', or None, not {stemmer!r}")
         is_many = isinstance(stopwords, tuple | dict) or sequences.is_sequence(stopwords)
         words = list(map(sequences.unboxed, sequences.listed(stopwords))) if is_many else [None]
         if not all(isinstance(word, str) for word in words):
-            raise TypeError(f"stopwords must be a collection of words, such as ['a', 'the'], not {stopwords!r:.80}")
+            raise InputTypeError(
+                f"stopwords must be a collection of words, such as ['a', 'the'], not {stopwords!r:.80}"
+            )
         self._name = stemmer
         self._stop(_as_tokens(str(word)) for word in words)
         self._stemmer = None if stemmer is None else _Stemmer(stemmer)
@@ -63,7 +66,7 @@ class Tokenizer:
     @classmethod
     def from_settings(cls, settings: dict[str, Any]) -> Self:
         if settings["version"] != VERSION:
-            raise ValueError(f"the text was split by tokenizer {settings['version']}, and this sluicedb has {VERSION}")
+            raise InputError(f"the text was split by tokenizer {settings['version']}, and this sluicedb has {VERSION}")
         tokenizer = cls(settings["stemmer"], settings["stopwords"])
         tokenizer._stop(settings["stopwords"])  # exactly as they were when the texts were split
         if settings["stemmer"] is not None and (saved := settings["release"]) != stemmer_release():
@@ -126,7 +129,7 @@ class _Stemmer(threading.local):
         import Stemmer
 
         if language not in Stemmer.algorithms():
-            raise ValueError(f"stemmer must be one of {', '.join(Stemmer.algorithms())}, not {language!r}")
+            raise InputError(f"stemmer must be one of {', '.join(Stemmer.algorithms())}, not {language!r}")
         self.stem = Stemmer.Stemmer(language, 0).stemWords  # its cache is slower than stemming
 
 

@@ -8,9 +8,10 @@ import os
 from contextlib import closing, suppress
 from pathlib import Path
 
-from sluicedb import drafts
 from sluicedb.backends.protocols.backend import Backend
-from sluicedb.filesystem import Access, Directory, try_lock
+from sluicedb.core.errors import PathExistsError
+from sluicedb.core.files import drafts
+from sluicedb.core.files.filesystem import Access, Directory, try_lock
 from sluicedb.store import write_lock
 from sluicedb.store.folder import CATALOGUE, LISTED, SQLITE_FILES, Folder, create_in, make_folders
 from sluicedb.store.handle import Handle
@@ -115,7 +116,7 @@ def _check_empty(target: Directory) -> None:
 
 
 def _in_use(target: Path) -> FileExistsError:
-    return FileExistsError(f"{target} is in use; a backup needs a new or empty folder")
+    return PathExistsError(f"{target} is in use; a backup needs a new or empty folder")
 
 
 def _access_of(source: Folder, version: Version, target: Path) -> tuple[Access, Access]:

@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 
 import xxhash
 
-from sluicedb.files import FormatError
+from sluicedb.core.errors import FormatError
 from sluicedb.store import connections
 from sluicedb.store.anchors import registry
 from sluicedb.store.connections import Connections, replaced

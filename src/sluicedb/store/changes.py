@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from sluicedb.core.errors import InputError, InputTypeError, NotFoundError
 from sluicedb.store import ids as id_arrays
 from sluicedb.store.ids import Positions
 from sluicedb.store.kinds import ArrowTable, Column, whole
@@ -57,7 +58,7 @@ class Change:
         """Write rows again, with their stored vectors and with the given fields changed."""
         names, metadata = id_arrays.parse(ids, self.schema.ids), as_rows(ids, metadata)
         if metadata is None:
-            raise TypeError("update_metadata needs metadata; to clear a field, give it the value None")
+            raise InputTypeError("update_metadata needs metadata; to clear a field, give it the value None")
         if len(repeats := id_arrays.repeated_later(names)):
             raise _repeated(names[repeats[0]], "update_metadata takes each id once")
         positions, fields = located(self.version, names), metadata_columns(metadata, len(names), names)
@@ -87,7 +88,7 @@ class Change:
                 raise _repeated(batch.ids[repeats[0]], "upsert would keep the last")
             if (found >= 0).any():
                 name = batch.ids[int(np.argmax(found >= 0))].as_py()
-                raise ValueError(f"the id {name!r:.60} already exists; upsert would replace it. Nothing was written.")
+                raise InputError(f"the id {name!r:.60} already exists; upsert would replace it. Nothing was written.")
         found[repeats] = REPEATED
         self._dead.append(found[found >= 0])
         for rows in batch.chunks(self.count):
@@ -138,7 +139,7 @@ def located(version: Version, ids: Column) -> Positions:
     positions = version.find(ids)
     if len(missing := (positions < 0).nonzero()[0]):
         others = f", nor for {len(missing) - 1:,} more of those asked for" if len(missing) > 1 else ""
-        raise KeyError(f"there is no row for the id {ids[missing[0]].as_py()!r:.60}{others}")
+        raise NotFoundError(f"there is no row for the id {ids[missing[0]].as_py()!r:.60}{others}")
     return positions
 
 
@@ -150,4 +151,4 @@ def _extremes(values: Column) -> Column:
 
 
 def _repeated(name: Any, advice: str) -> ValueError:
-    return ValueError(f"the id {name.as_py()!r:.60} is given more than once; {advice}. Nothing was written.")
+    return InputError(f"the id {name.as_py()!r:.60} is given more than once; {advice}. Nothing was written.")

@@ -9,11 +9,12 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from sluicedb.backends.protocols.backend import Device
 from sluicedb.core import checks
-from sluicedb.core.hits import Pairs
+from sluicedb.core.device import Device
+from sluicedb.core.errors import InputError, PathNotFoundError, ReadOnlyError
+from sluicedb.core.files.paths import local_path
+from sluicedb.core.results import Pairs
 from sluicedb.dense.snapshot import Memory
-from sluicedb.files import local_path
 from sluicedb.store import catalogue, filters, queries, settings
 from sluicedb.store import ids as id_arrays
 from sluicedb.store.backup import back_up
@@ -52,7 +53,7 @@ class Collection:
                 if not read_only:
                     folder.create(Manifest(Schema(**{"metric": "cosine", **wanted}), []).encode(), timeout)
                 elif not folder.catalogue.exists():
-                    raise FileNotFoundError(f"there is no collection at {folder.path}")
+                    raise PathNotFoundError(f"there is no collection at {folder.path}")
             self._handle = Handle(folder, self._placement.backend, timeout)
         except OSError as error:
             explain_descriptors(error)
@@ -133,7 +134,7 @@ class Collection:
             version = change.version
             condition = filters.parse(where, version.schema)
             if condition is None and (ids is None or where is not None):
-                raise ValueError("delete needs ids or a filter that is not empty. Nothing was deleted.")
+                raise InputError("delete needs ids or a filter that is not empty. Nothing was deleted.")
             if ids is None:
                 positions = version.matching(condition)
             else:
@@ -298,7 +299,7 @@ class Collection:
     def _write(self, work: Callable[[Writer], Result]) -> Result:
         self._handle.check_open()
         if self._read_only:
-            raise PermissionError(f"{self.path} was opened with read_only=True")
+            raise ReadOnlyError(f"{self.path} was opened with read_only=True")
         return self._handle.write(work)
 
     def _apply(self, describe: Callable[[Change], object]) -> Change:

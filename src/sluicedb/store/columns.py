@@ -4,8 +4,8 @@ from typing import Any, cast
 
 import pyarrow as pa
 
+from sluicedb.core import memory
 from sluicedb.core.tables import AS_ARROW, python_bytes, to_list
-from sluicedb.host import memory
 from sluicedb.store.kinds import Column
 from sluicedb.store.schema import ID, SPARSE, TEXT, Schema
 

@@ -12,8 +12,8 @@ from pathlib import Path
 from sqlite3 import Cursor
 from typing import Any, TypeVar, cast
 
-from sluicedb.files import FormatError
-from sluicedb.filesystem import descriptor_limit
+from sluicedb.core.errors import FormatError
+from sluicedb.core.files.filesystem import descriptor_limit
 from sluicedb.store.anchors import Anchor, registry
 from sluicedb.store.locks import Lock
 

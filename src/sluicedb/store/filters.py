@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sluicedb.core import sequences
+from sluicedb.core.errors import InputError, InputTypeError
 from sluicedb.store import kinds, times
 from sluicedb.store.kinds import LIST, TIMES
 from sluicedb.store.schema import Schema, unknown
@@ -37,11 +38,11 @@ def parse(where: Any, schema: Schema) -> Filter | None:
 def _clauses(where: Any, schema: Schema, depth: int, field: str | None = None) -> Filter:
     """A dict of fields and connectives or, under a field, of tests."""
     if depth > MAX_DEPTH:
-        raise ValueError(f"the filter is nested more than {MAX_DEPTH} deep")
+        raise InputError(f"the filter is nested more than {MAX_DEPTH} deep")
     if not isinstance(where, Mapping):
-        raise TypeError(f'a filter must be a dict such as {{"year": {{"$gte": 2020}}}}, not {where!r:.60}')
+        raise InputTypeError(f'a filter must be a dict such as {{"year": {{"$gte": 2020}}}}, not {where!r:.60}')
     if not where:
-        raise ValueError(f"the filter has an empty condition{f' on {field!r}' if field else ''}")
+        raise InputError(f"the filter has an empty condition{f' on {field!r}' if field else ''}")
     parts = []
     for key, value in where.items():
         if key == "$not":
@@ -50,7 +51,7 @@ def _clauses(where: Any, schema: Schema, depth: int, field: str | None = None) -
             parts.append(_test(field, schema.kind(field), key, value))
         elif key in CONNECTIVES:
             if not (clauses := sequences.listed(value) if sequences.is_sequence(value) else []):
-                raise ValueError(f"{key} needs a list of at least one filter, not {value!r:.60}")
+                raise InputError(f"{key} needs a list of at least one filter, not {value!r:.60}")
             parts.append(Filter(key, tuple(_clauses(clause, schema, depth + 1) for clause in clauses)))
         elif str(key).startswith("$"):
             raise unknown("top-level operator", key, CONNECTIVES)
@@ -66,15 +67,15 @@ def _test(field: str, kind: str, operator: Any, operand: Any) -> Filter:
     if operator in ("$ne", "$nin"):
         return Filter("$not", (_test(field, kind, "$eq" if operator == "$ne" else "$in", operand),))
     if operator == "$in" and not sequences.is_sequence(operand):
-        raise TypeError(f"$in and $nin need a list of values for {field!r}, not {operand!r:.60}")
+        raise InputTypeError(f"$in and $nin need a list of values for {field!r}, not {operand!r:.60}")
     values = _operands(operand if operator == "$in" else [operand], field)
     if operand is None and operator != "$eq":
-        raise TypeError(f"{operator} needs a value for {field!r}; only $eq, $ne, $in and $nin take None")
+        raise InputTypeError(f"{operator} needs a value for {field!r}; only $eq, $ne, $in and $nin take None")
     if operator == "$contains":
         if kind not in ("text", "null") and not kind.startswith(LIST):
-            raise TypeError(f"$contains needs a field of lists or text, but {field!r} holds {kind}")
+            raise InputTypeError(f"$contains needs a field of lists or text, but {field!r} holds {kind}")
     elif kind.startswith(LIST) and any(value is not None for value in values):
-        raise TypeError(f"the field {field!r} holds {kind}; test it with $contains, or compare it with None")
+        raise InputTypeError(f"the field {field!r} holds {kind}; test it with $contains, or compare it with None")
     element = kind.removeprefix(LIST)
     if operator == "$in" and _are_storable(values, element):
         return Filter(operator, tuple(values), field, kind)
@@ -106,11 +107,11 @@ def _operands(given: Any, field: str) -> list[Any]:
         try:
             values = kinds.plain(given)
         except ValueError as error:
-            raise ValueError(f"{name}{error}") from None
+            raise InputError(f"{name}{error}") from None
         pairs = zip(given, values, strict=True) if None in values else ()
         gaps = [repr(each) for each, value in pairs if value is None and each is not None]
     if gaps:
-        raise ValueError(f"the filter has {gaps[0]} for {field!r}; drop it, or write None to match a missing value")
+        raise InputError(f"the filter has {gaps[0]} for {field!r}; drop it, or write None to match a missing value")
     return values
 
 
@@ -126,13 +127,15 @@ def _literal(value: Any, field: str, kind: str) -> Any:
     """A value that can be compared with a field's. Times may be ISO 8601 text, since JSON has no other."""
     if isinstance(value, str) and kind in TIMES:
         if (parsed := times.from_text(value, kind == "date", f"the filter's value for {field!r}")) is None:
-            raise ValueError(f"the field {field!r} holds {kind}, and {value!r:.60} is not one in ISO 8601")
+            raise InputError(f"the field {field!r} holds {kind}, and {value!r:.60} is not one in ISO 8601")
         value = parsed
     elif type(value) is date and kind == "timestamp":
         value = datetime.combine(value, time())
     given = kinds.kind_of(value, f"the filter's value for {field!r}")
     if kinds.unify(kind, given) is None:
-        raise TypeError(f"the field {field!r} holds {kind}, but the filter compares it with {given} ({value!r:.60})")
+        raise InputTypeError(
+            f"the field {field!r} holds {kind}, but the filter compares it with {given} ({value!r:.60})"
+        )
     return value
 
 

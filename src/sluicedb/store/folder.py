@@ -16,8 +16,9 @@ from pathlib import Path
 
 import xxhash
 
-from sluicedb.files import FormatError, local_path
-from sluicedb.filesystem import Access, Directory, sync
+from sluicedb.core.errors import FormatError, PathExistsError
+from sluicedb.core.files.filesystem import Access, Directory, sync
+from sluicedb.core.files.paths import local_path
 from sluicedb.store import write_lock
 from sluicedb.store.catalogue import Catalogue, Unwritten
 from sluicedb.store.write_lock import LOCK
@@ -46,7 +47,7 @@ class Folder:
             raise FormatError(f"{self.catalogue} is missing, though other files of a collection are there")
         for name in names:
             if name not in (LOCK, "lost+found") and not name.startswith(".") and not DRAFT.fullmatch(name):
-                raise FileExistsError(f"{self.path} is not a collection and holds {name!r}; use a new or empty folder")
+                raise PathExistsError(f"{self.path} is not a collection and holds {name!r}; use a new or empty folder")
 
     def create(self, manifest: bytes, timeout: float | None) -> None:
         """Make a collection here, unless another process does so first."""

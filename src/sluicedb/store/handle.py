@@ -8,8 +8,8 @@ from io import FileIO
 from typing import TypeVar
 
 from sluicedb.backends.protocols.backend import Backend
-from sluicedb.files import FormatError
-from sluicedb.filesystem import Access, Directory, descriptor_limit
+from sluicedb.core.errors import FormatError, InputError
+from sluicedb.core.files.filesystem import Access, Directory, descriptor_limit
 from sluicedb.store import write_lock
 from sluicedb.store.anchors import registry
 from sluicedb.store.connections import replaced
@@ -79,7 +79,7 @@ class Handle:
 
     def check_open(self) -> None:
         if self.closed:
-            raise ValueError(f"the collection at {self.folder.path} has been closed")
+            raise InputError(f"the collection at {self.folder.path} has been closed")
 
     def close(self) -> None:
         """It never waits. If calls are under way, as when a signal handler closes, the last of them does the work."""

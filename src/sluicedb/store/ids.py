@@ -12,6 +12,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from sluicedb.core import sequences
+from sluicedb.core.errors import InputError, InputTypeError
 from sluicedb.store import kinds
 from sluicedb.store.kinds import KINDS, TYPES, Column
 
@@ -36,17 +37,17 @@ def parse(ids: Any, held: str | None, name: str = "ids", ordered: bool = True) -
     elif isinstance(ids, Set) and not ordered:
         ids = list(ids)
     if isinstance(ids, list | tuple) and ids and isinstance(ids[0], os.PathLike):
-        raise TypeError(f"{name} must be integers or text, not paths; pass str(path)")
+        raise InputTypeError(f"{name} must be integers or text, not paths; pass str(path)")
     array = kinds.column(ids, name)
     if not len(array):
         return pa.array([], TYPES[held or "integer"])
     if array.null_count:
-        raise ValueError(f"{name}[{pc.index(array.is_null(), True).as_py()}] is missing")
+        raise InputError(f"{name}[{pc.index(array.is_null(), True).as_py()}] is missing")
     kind = KINDS[array.type]
     if kind not in ("integer", "text"):
-        raise TypeError(f"{name} must be integers or text, not {kind} ({array[0].as_py()!r:.60})")
+        raise InputTypeError(f"{name} must be integers or text, not {kind} ({array[0].as_py()!r:.60})")
     if held not in (None, kind):
-        raise TypeError(f"this collection's ids are {held}, but {name} has {kind} ({array[0].as_py()!r:.60})")
+        raise InputTypeError(f"this collection's ids are {held}, but {name} has {kind} ({array[0].as_py()!r:.60})")
     return array
 
 

@@ -3,11 +3,14 @@
 from dataclasses import replace
 from typing import Any
 
-from sluicedb.backends.protocols.backend import Device
 from sluicedb.core import checks
 from sluicedb.core.arrays import Array
-from sluicedb.dense.search import Queries, nearest
-from sluicedb.dense.snapshot import state_of
+from sluicedb.core.device import Device
+from sluicedb.core.errors import InputError
+from sluicedb.core.ranking import FlatHits
+from sluicedb.core.vectors import QueryBatch
+from sluicedb.dense.search import nearest
+from sluicedb.dense.snapshot import version_of
 from sluicedb.ivfpq import search, training, tuning
 from sluicedb.ivfpq.coder import Coder
 from sluicedb.ivfpq.kmeans import sample_numbers
@@ -16,7 +19,6 @@ from sluicedb.ivfpq.tuned import Level, TunedSearch
 from sluicedb.store import approximation
 from sluicedb.store.approximation import Approximation, Book, Codes, NewPath
 from sluicedb.store.placement import Placement
-from sluicedb.store.ranked import Ranked
 from sluicedb.store.rankings import ByVector, Ranking, dense
 from sluicedb.store.schema import Schema
 from sluicedb.store.scope import Scope, Target
@@ -33,9 +35,9 @@ def trained(
     """From a sample of the live rows. Its `probes` and `refine` are those that the largest segment needs."""
     schema, backend, (lists, subvectors, bits) = dense(version.schema), placement.backend, sizes
     if recall is not None and not tuning.is_recall(recall):
-        raise ValueError(f"recall must be a number above 0 and at most 1, or None, not {recall!r}")
+        raise InputError(f"recall must be a number above 0 and at most 1, or None, not {recall!r}")
     if not version.live:
-        raise ValueError("an index is trained on the collection's rows, so it needs at least one")
+        raise InputError("an index is trained on the collection's rows, so it needs at least one")
     largest = max(version.segments, key=lambda segment: segment.count)
     lists = training.default_lists(min(version.live, largest.count)) if lists is None else lists
     lists, subvectors, bits = training.sizes(version.live, schema.spec.dim, lists, subvectors, bits)
@@ -75,10 +77,10 @@ class Approximately(ByVector):
     def alone(self, query: int) -> Ranking:
         return Approximately(self._schema, self.batch[query : query + 1], self._index, self._probes, self._refine)
 
-    def best_groups(self, scope: Scope, k: int, field: str) -> Ranked:
+    def best_groups(self, scope: Scope, k: int, field: str) -> FlatHits:
         return Ranking.best_groups(self, scope, k, field)
 
-    def _in_part(self, scope: Scope, target: Target, k: int, field: str | None) -> Ranked:
+    def _in_part(self, scope: Scope, target: Target, k: int, field: str | None) -> FlatHits:
         (part, start, _, size), index = target.selection, self._index
         tuned = index.recall is not None and self._probes is None and self._refine is None
         # A filter leaves fewer rows in each list, and the nearest of them further away.
@@ -89,16 +91,16 @@ class Approximately(ByVector):
         worthwhile = self._probes or (size >= approximation.LEAST_ROWS and few_probes)
         if not (codes and self.count and worthwhile):
             return super()._in_part(scope, target, k, field)
-        backend, state = scope.placement.backend, state_of(scope.snapshot(target))
+        backend, state = scope.placement.backend, version_of(scope.snapshot(target))
 
         def exact(queries: Array) -> tuple[Array, Array]:
             return nearest(state, target.only, size, queries, (len(queries), k))
 
-        with backend.guard(), Queries(state, self.batch) as asked:
+        with backend.guard(), QueryBatch(state.backend, state.spec, self.batch) as asked:
             lists = codes.lists(index.book.coder(backend))
             if tuned:
                 job = TunedSearch(lists, state, k, target.only, size, exact, part.count)
-                return Ranked.unpadded(*job.run(levels, asked.batch), start)
+                return FlatHits.from_padded(*job.run(levels, asked.batch), start)
             candidates = k * (self._refine or index.refine)
             hits = search.rescored(lists, state, asked.batch, k, candidates, probes, target.only, size)
-            return Ranked.unpadded(*hits, start)
+            return FlatHits.from_padded(*hits, start)

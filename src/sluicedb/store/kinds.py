@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from sluicedb.core import sequences
 from sluicedb.core.arrays import is_tensor
+from sluicedb.core.errors import InputError, InputTypeError
 from sluicedb.store import times
 from sluicedb.store.times import Place
 
@@ -103,7 +104,7 @@ def kind_of(value: Any, name: str) -> str:
     for known, kind in CLASSES.items():
         if isinstance(value, known):
             return kind
-    raise TypeError(f"{name} is a {'nested list' if isinstance(value, list) else type(value).__name__}; {ALLOWED}")
+    raise InputTypeError(f"{name} is a {'nested list' if isinstance(value, list) else type(value).__name__}; {ALLOWED}")
 
 
 def column(values: Any, name: str) -> Column:
@@ -111,7 +112,9 @@ def column(values: Any, name: str) -> Column:
     if isinstance(values, list | range):
         return _from_python(list(values), name)
     if not sequences.is_ordered(values):
-        raise TypeError(f"{name} must be a list or an array with a value for each row, not {type(values).__name__}")
+        raise InputTypeError(
+            f"{name} must be a list or an array with a value for each row, not {type(values).__name__}"
+        )
 
     def place(row: int) -> str:
         return f"{name}[{row}]"
@@ -126,7 +129,7 @@ def column(values: Any, name: str) -> Column:
             return _from_python(sequences.listed(values), name)
         return _from_arrow(whole(values), place, name)
     except pa.ArrowInvalid as error:
-        raise ValueError(f"{name} cannot be stored exactly: {error}") from None
+        raise InputError(f"{name} cannot be stored exactly: {error}") from None
 
 
 def _common_kind(values: list[Any], name: str) -> str:
@@ -134,7 +137,7 @@ def _common_kind(values: list[Any], name: str) -> str:
     for row, value in enumerate(values):
         kind = CLASSES.get(type(value)) or kind_of(value, f"{name}[{row}]")  # which spares making the name
         if (both := unify(common, kind)) is None:
-            raise TypeError(f"{name}[{row}] is {kind} ({value!r:.60}), but earlier values are {common}")
+            raise InputTypeError(f"{name}[{row}] is {kind} ({value!r:.60}), but earlier values are {common}")
         common = both
     return common
 
@@ -166,7 +169,7 @@ def _from_python(values: list[Any], name: str) -> Column:
             try:
                 pa.scalar(value, TYPES[kind])
             except (OverflowError, ValueError) as error:
-                raise ValueError(f"{name}[{row}] is {value!a:.60}, which cannot be stored as {kind}: {error}") from None
+                raise InputError(f"{name}[{row}] is {value!a:.60}, which cannot be stored as {kind}: {error}") from None
         raise
 
 
@@ -188,7 +191,7 @@ def _from_arrow(array: Column, place: Place, name: str) -> Column:
         return array
     elif types.is_date(given) or types.is_timestamp(given):
         return times.from_arrow(array, place)
-    raise TypeError(f"{name} has the type {given}; {ALLOWED}")
+    raise InputTypeError(f"{name} has the type {given}; {ALLOWED}")
 
 
 def place_of_element(lists: Column, place: Place) -> Place:

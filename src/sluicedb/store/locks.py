@@ -8,6 +8,8 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, TypeVar
 
+from sluicedb.core.errors import ConcurrencyError
+
 Result = TypeVar("Result")
 
 
@@ -21,7 +23,7 @@ class Lock:
 
     def refuse_reentry(self) -> None:
         if threading.get_ident() in self._threads:
-            raise RuntimeError(
+            raise ConcurrencyError(
                 "this call interrupted another on the same collection, as a signal handler does; set a flag in the "
                 "handler, and make the call after it has returned"
             )

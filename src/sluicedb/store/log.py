@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from sluicedb.backends.protocols.backend import Device
+from sluicedb.core.device import Device
 from sluicedb.dense.index import Index
 from sluicedb.dense.snapshot import Snapshot
 from sluicedb.store import postings

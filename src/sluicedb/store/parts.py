@@ -9,11 +9,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from sluicedb.core import memory
+from sluicedb.core.versioned import lazy
 from sluicedb.dense.snapshot import Snapshot
-from sluicedb.host import memory
 from sluicedb.store.ids import Positions
 from sluicedb.store.kinds import ArrowTable, Column, whole
-from sluicedb.store.lazy import lazy
 from sluicedb.store.postings import Block
 from sluicedb.store.rows import Rows, chunk_rows
 from sluicedb.store.schema import SPARSE, Schema

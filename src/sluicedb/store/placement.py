@@ -4,9 +4,9 @@ from typing import Any, cast
 
 from sluicedb.backends import choose
 from sluicedb.backends.protocols.backend import PLACES
+from sluicedb.core import memory
 from sluicedb.dense import placement
 from sluicedb.dense.snapshot import Memory, Snapshot
-from sluicedb.host import memory
 from sluicedb.store.log import Tail
 from sluicedb.store.parts import Part
 from sluicedb.store.segments import Segment

@@ -5,20 +5,20 @@ from typing import Any
 
 import numpy as np
 
-from sluicedb.core import checks
+from sluicedb.core import checks, memory
 from sluicedb.core.arrays import Array, to_numpy
-from sluicedb.core.hits import Pairs
+from sluicedb.core.errors import InputError, InputTypeError
 from sluicedb.core.progress import progress
+from sluicedb.core.ranking import FlatHits, concatenate, merge
+from sluicedb.core.results import Pairs
 from sluicedb.core.sizes import slices
 from sluicedb.core.tables import to_list
+from sluicedb.core.vectors import QueryBatch
 from sluicedb.dense import joins
-from sluicedb.dense.filters import allowed_slots
-from sluicedb.dense.search import Queries
-from sluicedb.dense.snapshot import state_of
-from sluicedb.host import memory
+from sluicedb.dense.snapshot import version_of
 from sluicedb.sparse import fusion
 from sluicedb.store.kinds import LIST
-from sluicedb.store.ranked import RANKED_BYTES, Ranked, joined, loss, merged
+from sluicedb.store.ranked import RANKED_BYTES, loss
 from sluicedb.store.rankings import BySparse, ByText, ByVector, Ranking, best_of_groups, dense, empty_index
 from sluicedb.store.results import Found
 from sluicedb.store.rows import chunk_rows
@@ -41,17 +41,17 @@ def rankings(
     schema = version.schema
     asked: dict[str, Ranking] = {}
     if not isinstance(approximate, (bool, np.bool_)):
-        raise TypeError(f"approximate must be True or False, not {approximate!r}")
+        raise InputTypeError(f"approximate must be True or False, not {approximate!r}")
     if approximate:
         from sluicedb.store.indexing import Approximately
 
         if vector is None:
-            raise ValueError("approximate=True is for a search by vector; text and sparse searches are always exact")
+            raise InputError("approximate=True is for a search by vector; text and sparse searches are always exact")
         if version.index is None:
-            raise ValueError("approximate=True needs an index; make one with create_index(), or `sluicedb index`")
+            raise InputError("approximate=True needs an index; make one with create_index(), or `sluicedb index`")
         asked["vector"] = Approximately(schema, vector, version.index, probes, refine)
     elif probes is not None or refine is not None:
-        raise ValueError("probes and refine need approximate=True")
+        raise InputError("probes and refine need approximate=True")
     elif vector is not None:
         asked["vector"] = ByVector(schema, vector)
     if text is not None:
@@ -59,19 +59,19 @@ def rankings(
     if sparse is not None:
         asked["sparse"] = BySparse(schema, sparse)
     if not asked:
-        raise TypeError("search needs at least one of vector, text and sparse")
+        raise InputTypeError("search needs at least one of vector, text and sparse")
     return asked
 
 
 def search(scope: Scope, rankings: dict[str, Ranking], k: int, group_by: str | None, weights: Any, depth: Any) -> Found:
     k = checks.positive(k, "k")
     if group_by is not None and (kind := scope.version.schema.kind(group_by)).startswith(LIST):
-        raise TypeError(f"group_by needs one value a row, but the field {group_by!r} holds {kind}")
+        raise InputTypeError(f"group_by needs one value a row, but the field {group_by!r} holds {kind}")
     first, *others = rankings.values()
     if others:
         hits = _fused(scope, rankings, k, group_by, weights, depth)
     elif weights is not None or depth is not None:
-        raise ValueError("weights and depth are for a search by more than one of vector, text and sparse")
+        raise InputError("weights and depth are for a search by more than one of vector, text and sparse")
     else:
         k = min(k, checks.MAX_ROWS)
         hits = first.best(scope, k) if group_by is None else first.best_groups(scope, k, group_by)
@@ -80,10 +80,10 @@ def search(scope: Scope, rankings: dict[str, Ranking], k: int, group_by: str | N
 
 def _fused(
     scope: Scope, rankings: dict[str, Ranking], k: int, group_by: str | None, weights: Any, depth: Any
-) -> Ranked:
+) -> FlatHits:
     if len({ranking.count for ranking in rankings.values()}) > 1:
         counts = " and ".join(f"{ranking.count} by {name}" for name, ranking in rankings.items())
-        raise ValueError(f"each kind of query must come in the same number, but got {counts}")
+        raise InputError(f"each kind of query must come in the same number, but got {counts}")
     k, lists = min(k, checks.MAX_ROWS), []
     depth = min(max(k, FUSED_DEPTH if depth is None else checks.positive(depth, "depth")), checks.MAX_ROWS)
     for ranking, weight in zip(rankings.values(), fusion.checked_weights(weights, list(rankings)), strict=True):
@@ -91,9 +91,9 @@ def _fused(
             hits = (
                 ranking.best(scope, depth) if group_by is None else ranking.reaching_groups(scope, depth, k, group_by)
             )
-            lists.append((hits.queries, hits.positions, weight))
+            lists.append((hits.queries, hits.ids, weight))
             memory.require_hits(sum(len(rows) for _, rows, _ in lists), FUSED_BYTES)
-    hits = Ranked(*fusion.fuse(lists))
+    hits = FlatHits(*fusion.fuse(lists))
     return (hits if group_by is None else best_of_groups(scope, hits, group_by)).first(k)
 
 
@@ -109,7 +109,7 @@ def search_range(scope: Scope, vector: Any, threshold: float) -> Found:
                 budget.spend(len(hits.queries), (before := before + count) / work)
                 found.append(hits)
                 advance(count)
-    hits = merged(found, schema.metric) if len(scope.targets) > 1 else joined(found)
+    hits = merge(found, schema.metric) if len(scope.targets) > 1 else concatenate(found)
     found.clear()
     return _found(scope, hits, asked.count, asked.single)
 
@@ -167,7 +167,7 @@ def _pair_pieces(scope: Scope, threshold: float) -> Iterator[tuple[Pairs, float]
     work = sum(target.selection.size for target in scope.targets) ** 2
     for at, target in enumerate(scope.targets):
         _, first, _, size = target.selection
-        for piece, done in joins.pair_pieces(state_of(scope.snapshot(target)), threshold, None, target.only):
+        for piece, done in joins.pair_pieces(version_of(scope.snapshot(target)), threshold, None, target.only):
             yield Pairs(piece.left + first, piece.right + first, piece.scores), (before + done * size**2) / work
         before += size**2
         for later in scope.targets[at + 1 :]:
@@ -176,21 +176,23 @@ def _pair_pieces(scope: Scope, threshold: float) -> Iterator[tuple[Pairs, float]
             for run in slices(len(positions), min(PAIR_QUERIES, chunk_rows(part.count, part.weight))):
                 for hits, count in _within(scope, many, part.gather(positions[run] - few.selection.start), threshold):
                     ends, before = (
-                        (positions[run][hits.queries], hits.positions),
+                        (positions[run][hits.queries], hits.ids),
                         before + 2 * count * many.selection.size,
                     )
                     yield Pairs(np.minimum(*ends), np.maximum(*ends), hits.scores), before / work
 
 
-def _within(scope: Scope, target: Target, batch: Array, threshold: float) -> Iterator[tuple[Ranked, int]]:
+def _within(scope: Scope, target: Target, batch: Array, threshold: float) -> Iterator[tuple[FlatHits, int]]:
     """A part's hits in pieces of bounded size, each with the number of queries that it finishes."""
-    state, first = state_of(scope.snapshot(target)), 0
+    state, first = version_of(scope.snapshot(target)), 0
     with state.backend.guard():
-        pieces = joins.range_pieces(state, *allowed_slots(state, None, target.only), Queries(state, batch), threshold)
+        pieces = joins.range_pieces(
+            state, *state.eligible(None, target.only), QueryBatch(state.backend, state.spec, batch), threshold
+        )
     for sizes, scores, rows in joins.guarded(state, pieces):
         queries = np.arange(first, first := first + len(sizes)).repeat(sizes)
-        yield Ranked(queries, to_numpy(scores), to_numpy(rows) + target.selection.start), len(sizes)
+        yield FlatHits(queries, to_numpy(scores), to_numpy(rows) + target.selection.start), len(sizes)
 
 
-def _found(scope: Scope, hits: Ranked, batch: int, single: bool) -> Found:
-    return Found(scope.version.columns(hits.positions, sparse=False), hits.scores, hits.queries, batch, single)
+def _found(scope: Scope, hits: FlatHits, batch: int, single: bool) -> Found:
+    return Found(scope.version.columns(hits.ids, sparse=False), hits.scores, hits.queries, batch, single)

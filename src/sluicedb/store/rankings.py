@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from sluicedb.core import checks
+from sluicedb.core import checks, memory
 from sluicedb.core.arrays import Array, as_array
+from sluicedb.core.errors import InputError, InputTypeError
+from sluicedb.core.ranking import NO_HITS, FlatHits, concatenate, merge
 from sluicedb.dense.index import Index
-from sluicedb.host import memory
 from sluicedb.sparse.bags import read_vectors
 from sluicedb.sparse.corpus import BM25, Corpus, Queries
 from sluicedb.sparse.tokens import Tokenizer
@@ -16,7 +17,7 @@ from sluicedb.store import terms
 from sluicedb.store.ids import Positions
 from sluicedb.store.parts import Part
 from sluicedb.store.postings import Block
-from sluicedb.store.ranked import NO_HITS, RANKED_BYTES, Ranked, joined, merged, numbered
+from sluicedb.store.ranked import RANKED_BYTES, numbered
 from sluicedb.store.schema import SPARSE, TEXT, Schema
 from sluicedb.store.scope import Scope, Target
 
@@ -28,18 +29,18 @@ class Ranking(ABC):
     single: bool  # whether the caller gave one query, and not a batch
 
     @abstractmethod
-    def best(self, scope: Scope, k: int) -> Ranked:
+    def best(self, scope: Scope, k: int) -> FlatHits:
         """Each query's best k rows, or all that are eligible."""
 
     @abstractmethod
     def alone(self, query: int) -> "Ranking":
         """For a batch of just one of the queries."""
 
-    def best_groups(self, scope: Scope, k: int, field: str) -> Ranked:
+    def best_groups(self, scope: Scope, k: int, field: str) -> FlatHits:
         """The best row of each of each query's k best groups."""
         return best_of_groups(scope, self.reaching_groups(scope, 3 * k + 16, k, field), field).first(k)
 
-    def reaching_groups(self, scope: Scope, depth: int, k: int, field: str) -> Ranked:
+    def reaching_groups(self, scope: Scope, depth: int, k: int, field: str) -> FlatHits:
         """The best `depth` rows and then, for a query that has fewer than k groups, the best row of each next group.
 
         A further search leaves out the groups found so far, so each finds at least one more.
@@ -49,26 +50,26 @@ class Ranking(ABC):
         ends = hits.queries.searchsorted(np.arange(self.count + 1))
         for query in np.flatnonzero((np.diff(ends) == depth) & (groups < k)):
             ranking, rest, missing = self.alone(int(query)), scope, k - int(groups[query])
-            last = hits.at(slice(ends[query], ends[query + 1]))
+            last = hits.take(slice(ends[query], ends[query + 1]))
             while missing and len(last.queries) == depth:
-                rest = rest.without_groups(field, last.positions)
+                rest = rest.without_groups(field, last.ids)
                 last = ranking.best(rest, depth)
                 more = best_of_groups(scope, last, field).first(missing)
                 rounds.append(more._replace(queries=more.queries + query))
                 missing -= len(more.queries)
-        hits = joined(rounds)
-        return hits.at(np.argsort(hits.queries, kind="stable"))
+        hits = concatenate(rounds)
+        return hits.take(np.argsort(hits.queries, kind="stable"))
 
 
-def best_of_groups(scope: Scope, hits: Ranked, field: str) -> Ranked:
+def best_of_groups(scope: Scope, hits: FlatHits, field: str) -> FlatHits:
     memory.require_hits(len(hits.queries), GROUPED_BYTES)
-    return hits.best_of_groups(scope.version.field(hits.positions, field)) if len(hits.queries) else hits
+    return hits.best_of_groups(numbered(scope.version.field(hits.ids, field))) if len(hits.queries) else hits
 
 
 class ByVector(Ranking):
     def __init__(self, schema: Schema, vector: Any) -> None:
         if isinstance(vector, str) or (isinstance(vector, list) and vector and isinstance(vector[0], str)):
-            raise TypeError("vector must hold numbers; to search by words, pass text=")
+            raise InputTypeError("vector must hold numbers; to search by words, pass text=")
         array = as_array(vector, "vector")
         dim = dense(schema).dim or (array.shape[-1] if array.ndim else 0) or 1
         self._schema, self.batch = schema, checks.matrix(array, dim, "vector")
@@ -77,27 +78,25 @@ class ByVector(Ranking):
     def alone(self, query: int) -> Ranking:
         return ByVector(self._schema, self.batch[query : query + 1])
 
-    def best(self, scope: Scope, k: int) -> Ranked:
+    def best(self, scope: Scope, k: int) -> FlatHits:
         found = self._by_part(scope, k, None)
-        return found[0] if len(found) == 1 else merged(found, self._schema.metric).first(k)
+        return found[0] if len(found) == 1 else merge(found, self._schema.metric).first(k)
 
-    def best_groups(self, scope: Scope, k: int, field: str) -> Ranked:
+    def best_groups(self, scope: Scope, k: int, field: str) -> FlatHits:
         found = self._by_part(scope, k, field)
-        return (
-            found[0] if len(found) == 1 else best_of_groups(scope, merged(found, self._schema.metric), field).first(k)
-        )
+        return found[0] if len(found) == 1 else best_of_groups(scope, merge(found, self._schema.metric), field).first(k)
 
-    def _by_part(self, scope: Scope, k: int, field: str | None) -> list[Ranked]:
+    def _by_part(self, scope: Scope, k: int, field: str | None) -> list[FlatHits]:
         if not scope.targets:
             empty_index(self._schema, self.batch.shape[1]).search(self.batch, k)
         widths = [min(k, target.selection.size) for target in scope.targets]
         memory.require_hits(self.count * sum(widths), RANKED_BYTES)
         return [self._in_part(scope, *each, field) for each in zip(scope.targets, widths, strict=True)]
 
-    def _in_part(self, scope: Scope, target: Target, k: int, field: str | None) -> Ranked:
+    def _in_part(self, scope: Scope, target: Target, k: int, field: str | None) -> FlatHits:
         groups = None if field is None else self._groups(scope, target.selection.part, field)
         hits = scope.snapshot(target).search(self.batch, k, only=target.only, groups=groups)
-        return Ranked.unpadded(*hits, target.selection.start)
+        return FlatHits.from_padded(*hits, target.selection.start)
 
     def _groups(self, scope: Scope, part: Part, field: str) -> Array:
         def on_device() -> Array:
@@ -109,7 +108,7 @@ class ByVector(Ranking):
 
 def dense(schema: Schema) -> Schema:
     if schema.dim == 0:
-        raise ValueError("this collection has no vectors; search it by text= or sparse=")
+        raise InputError("this collection has no vectors; search it by text= or sparse=")
     return schema
 
 
@@ -123,13 +122,13 @@ class ByTerms(Ranking):
 
     def __init__(self, schema: Schema, name: str, queries: Queries) -> None:
         if schema.ids is not None and name not in schema.names:
-            raise ValueError(
+            raise InputError(
                 f"no row of this collection was written with {name[1:]}=, so it cannot be searched by that"
             )
         self._schema, self._name, self._queries = schema, name, queries
         self.count, self.single = len(queries.pointers) - 1, queries.single
 
-    def best(self, scope: Scope, k: int) -> Ranked:
+    def best(self, scope: Scope, k: int) -> FlatHits:
         if not scope.targets:
             return NO_HITS
         corpus, blocks, ends, shifts = scope.version.cache.get(("corpus", self._name), lambda: self._corpus(scope))
@@ -142,8 +141,8 @@ class ByTerms(Ranking):
         with scope.placement.backend.guard():
             scores, rows = corpus.search(self._queries, min(k, scope.version.live), allowed)
             memory.require_hits(self.count * rows.shape[1], RANKED_BYTES)
-            hits = Ranked.unpadded(scores, rows)
-        return hits._replace(positions=hits.positions + shifts[ends.searchsorted(hits.positions, "right")])
+            hits = FlatHits.from_padded(scores, rows)
+        return hits._replace(ids=hits.ids + shifts[ends.searchsorted(hits.ids, "right")])
 
     def _corpus(self, scope: Scope) -> tuple[Corpus, list[tuple[Part, Block]], Positions, Positions]:
         """Also its blocks, where each ends among its rows, and what turns each one's rows into positions."""
@@ -169,7 +168,7 @@ class ByText(ByTerms):
     def __init__(self, schema: Schema, text: Any) -> None:
         self._texts = text if isinstance(text, str | list) else terms.text_column(text).to_pylist()
         if isinstance(text, list) and not all(isinstance(each, str) for each in text):
-            raise TypeError(f"text must be a str or a list of them, not {text!r:.60}")
+            raise InputTypeError(f"text must be a str or a list of them, not {text!r:.60}")
         super().__init__(schema, TEXT, Queries.of_texts(self._texts, Tokenizer(schema.stemmer), "text"))
 
     def alone(self, query: int) -> Ranking:

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from typing import TypeVar
 
-from sluicedb.files import FormatError
-from sluicedb.filesystem import Directory
+from sluicedb.core.errors import FormatError
+from sluicedb.core.files.filesystem import Directory
 from sluicedb.store import write_lock
 from sluicedb.store.approximation import Approximation, Book, Codes
 from sluicedb.store.catalogue import Catalogue, Head

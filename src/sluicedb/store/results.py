@@ -9,11 +9,11 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from sluicedb.core import memory
 from sluicedb.core.tables import AS_ARROW, Tabular
-from sluicedb.host import memory
+from sluicedb.core.versioned import lazy
 from sluicedb.store.columns import Columns
 from sluicedb.store.kinds import ArrowTable, Column
-from sluicedb.store.lazy import lazy
 from sluicedb.store.schema import ID, SPARSE, TEXT
 
 CLASH_PREFIX = "metadata."

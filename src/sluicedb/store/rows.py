@@ -9,10 +9,10 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from sluicedb.backends import choose
-from sluicedb.backends.protocols.backend import VectorSpec
 from sluicedb.core import bounds, checks
 from sluicedb.core.arrays import Array, as_array
-from sluicedb.dense.intake import natural_dtype
+from sluicedb.core.errors import InputError, InputTypeError
+from sluicedb.core.vectors import VectorSpec, natural_dtype
 from sluicedb.store import ids as id_arrays
 from sluicedb.store import terms
 from sluicedb.store.kinds import KINDS, ArrowTable, Column, whole
@@ -94,7 +94,7 @@ class Batch:
         array = _no_vectors(schema, len(names), bool(given)) if vectors is None else _vectors(schema, vectors)
         for noun, values in ("vectors", array), ("texts", given.get(TEXT)), ("sparse vectors", given.get(SPARSE)):
             if values is not None and len(values) != len(names):
-                raise ValueError(f"got {len(names)} ids but {len(values)} {noun}")
+                raise InputError(f"got {len(names)} ids but {len(values)} {noun}")
         fields = metadata_columns(as_rows(ids, metadata), len(names), names)
         if len(names):
             schema = schema.admitting(fields)
@@ -123,24 +123,24 @@ class Batch:
         if not good.all():
             bad = int(np.argmin(good))
             why, name = checks.fault(given[bad], spec.dtype, spec.metric), self.ids[start + bad].as_py()
-            raise ValueError(f"vectors[{first + start + bad}] (id {name!r:.60}) {why}. Nothing was written.")
+            raise InputError(f"vectors[{first + start + bad}] (id {name!r:.60}) {why}. Nothing was written.")
         return stored
 
 
 def _vectors(schema: Schema, vectors: Any) -> Array:
     array = as_array(vectors, "vectors")
     if schema.dim == 0:
-        raise ValueError("this collection takes no vectors, because its first rows had none. Nothing was written.")
+        raise InputError("this collection takes no vectors, because its first rows had none. Nothing was written.")
     if schema.dim is None and array.ndim not in (1, 2):
-        raise ValueError(f"vectors must have shape (dim,) or (rows, dim), not {tuple(array.shape)}")
+        raise InputError(f"vectors must have shape (dim,) or (rows, dim), not {tuple(array.shape)}")
     return checks.matrix(array, schema.dim or checks.dimension(array.shape[-1] or 1), "vectors")
 
 
 def _no_vectors(schema: Schema, count: int, has_terms: bool) -> Array:
     if count and schema.dim:
-        raise ValueError(f"each row of this collection needs a vector of {schema.dim} numbers. Nothing was written.")
+        raise InputError(f"each row of this collection needs a vector of {schema.dim} numbers. Nothing was written.")
     if count and not has_terms:
-        raise TypeError("rows need at least one of vectors, text and sparse. Nothing was written.")
+        raise InputTypeError("rows need at least one of vectors, text and sparse. Nothing was written.")
     return np.empty((count, 0), np.float32)
 
 

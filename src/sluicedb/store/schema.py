@@ -8,11 +8,12 @@ from typing import Any, Self
 import numpy as np
 import pyarrow as pa
 
-from sluicedb.backends.protocols.backend import VectorSpec
 from sluicedb.core import sequences
+from sluicedb.core.errors import InputError, InputTypeError
+from sluicedb.core.vectors import VectorSpec
+from sluicedb.core.versioned import lazy
 from sluicedb.store import kinds
 from sluicedb.store.kinds import KINDS, TYPES, ArrowTable, ArrowType, Column
-from sluicedb.store.lazy import lazy
 
 ID, TEXT, SPARSE = "$id", "$text", "$sparse"  # no field's name starts with $
 SPARSE_TYPE = pa.struct([("indices", pa.large_list(pa.int64())), ("values", pa.large_list(pa.float32()))])
@@ -79,7 +80,7 @@ class Schema:
             both = kinds.unify(held, "null" if values.null_count == len(values) else kind)
             if both is None:
                 value = values.drop_null()[0].as_py()
-                raise TypeError(f"the field {name!r} holds {held}, but got {kind} ({value!r:.60})")
+                raise InputTypeError(f"the field {name!r} holds {held}, but got {kind} ({value!r:.60})")
             fields[name] = both
         if fields == self.fields:
             return self
@@ -94,7 +95,7 @@ class Schema:
         try:
             return pa.nulls(len(values), arrow) if values.null_count == len(values) else values.cast(arrow)
         except pa.ArrowInvalid as error:
-            raise ValueError(f"the field {name!r} cannot hold both floats and very large integers: {error}") from None
+            raise InputError(f"the field {name!r} cannot hold both floats and very large integers: {error}") from None
 
     def values(self, table: ArrowTable, name: str) -> Column:
         """A field of a stored table, which may be older than the field or than its present kind."""
@@ -119,7 +120,7 @@ class Schema:
 def unknown(what: str, name: Any, valid: Sequence[str]) -> ValueError:
     near = difflib.get_close_matches(str(name), valid, 1)
     choices = f"the {what}s are {', '.join(map(repr, valid))}" if valid else f"there are no {what}s yet"
-    return ValueError(f"there is no {what} {name!r}{f' (did you mean {near[0]!r}?)' if near else ''}; {choices}")
+    return InputError(f"there is no {what} {name!r}{f' (did you mean {near[0]!r}?)' if near else ''}; {choices}")
 
 
 def metadata_columns(metadata: Any, count: int, ids: Column = None) -> dict[str, Column]:
@@ -141,12 +142,12 @@ def metadata_columns(metadata: Any, count: int, ids: Column = None) -> dict[str,
         named = [(name, metadata[name]) for name in metadata.dtype.names]
     else:
         got = type(metadata).__name__
-        raise TypeError(f"metadata must be a list of dicts, a dict of columns or an Arrow table, not {got}")
+        raise InputTypeError(f"metadata must be a list of dicts, a dict of columns or an Arrow table, not {got}")
     _check_names([name for name, _ in named])
     columns = {name: kinds.column(values, f"metadata[{name!r}]") for name, values in named}
     for name, values in columns.items():
         if len(values) != count:
-            raise ValueError(f"got {count} ids but {len(values)} values for the field {name!r}")
+            raise InputError(f"got {count} ids but {len(values)} values for the field {name!r}")
     return columns
 
 
@@ -172,11 +173,11 @@ def _index_columns(table: Any, ids: Column) -> list[tuple[Any, Column]]:
 
 def _transposed(rows: Sequence[Any], count: int) -> list[tuple[Any, list[Any]]]:
     if len(rows) != count:
-        raise ValueError(f"got {count} ids but metadata for {len(rows)} rows")
+        raise InputError(f"got {count} ids but metadata for {len(rows)} rows")
     dicts: list[Any] = [{} if row is None else row for row in rows]
     for at, row in enumerate(dicts):
         if type(row) is not dict and not isinstance(row, Mapping):
-            raise TypeError(f"metadata[{at}] must be a dict or None, not {type(row).__name__}")
+            raise InputTypeError(f"metadata[{at}] must be a dict or None, not {type(row).__name__}")
     names = list(dict.fromkeys(name for row in dicts for name in row))
     _check_names(names)
     return [(name, [row.get(name) for row in dicts]) for name in names]
@@ -184,11 +185,11 @@ def _transposed(rows: Sequence[Any], count: int) -> list[tuple[Any, list[Any]]]:
 
 def _check_names(names: Sequence[Any]) -> None:
     if len(names) > MAX_FIELDS:
-        raise ValueError(f"this would make {len(names):,} fields; a collection has at most {MAX_FIELDS:,}")
+        raise InputError(f"this would make {len(names):,} fields; a collection has at most {MAX_FIELDS:,}")
     for name in names:
         if not isinstance(name, str):
-            raise TypeError(f"a field's name must be text, not {name!r}")
+            raise InputTypeError(f"a field's name must be text, not {name!r}")
         if not name or name.startswith("$") or "\0" in name or name.encode(errors="ignore").decode() != name:
-            raise ValueError(f"{name!a} cannot name a field: it must be valid text, not empty, and not start with $")
+            raise InputError(f"{name!a} cannot name a field: it must be valid text, not empty, and not start with $")
     if len(set(names)) < len(names):
-        raise ValueError(f"the field {next(name for name in names if names.count(name) > 1)!r} is given twice")
+        raise InputError(f"the field {next(name for name in names if names.count(name) > 1)!r} is given twice")

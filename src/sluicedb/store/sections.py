@@ -17,8 +17,9 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from sluicedb.files import PREFIX, FormatError
-from sluicedb.filesystem import mapped, open_unshared, sync
+from sluicedb.core.errors import FormatError
+from sluicedb.core.files.container import PREFIX
+from sluicedb.core.files.filesystem import mapped, open_unshared, sync
 
 MAGIC = b"SLUICESG"
 VERSION = 1

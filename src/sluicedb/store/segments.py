@@ -11,15 +11,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from sluicedb.backends.protocols.backend import Device, VectorSpec
 from sluicedb.core.arrays import numpy_dtype
+from sluicedb.core.device import Device
+from sluicedb.core.vectors import VectorSpec
+from sluicedb.core.versioned import lazy
 from sluicedb.dense.borrowed import snapshot_of
 from sluicedb.dense.snapshot import Snapshot
 from sluicedb.store import ids as id_arrays
 from sluicedb.store import postings, sections, sketches
 from sluicedb.store.ids import Positions
 from sluicedb.store.kinds import ArrowTable, Column, taken
-from sluicedb.store.lazy import lazy
 from sluicedb.store.parts import Part
 from sluicedb.store.postings import Block
 from sluicedb.store.rows import Rows, read_table, weight, write_table

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from sluicedb.core import checks
+from sluicedb.core.errors import InputError, InputTypeError
 from sluicedb.sparse.tokens import Tokenizer
 from sluicedb.store.schema import Schema
 
@@ -17,7 +18,7 @@ def _stemmer(name: Any) -> Any:
 
 def _model(name: Any) -> str:
     if not isinstance(name, str):
-        raise TypeError(f"model must be the name of the model that makes the vectors, not {name!r:.60}")
+        raise InputTypeError(f"model must be the name of the model that makes the vectors, not {name!r:.60}")
     return name
 
 
@@ -39,9 +40,9 @@ def timeout(seconds: Any) -> float | None:
     if seconds is None:
         return None
     if isinstance(seconds, bool) or not isinstance(seconds, numbers.Real):
-        raise TypeError(f"timeout must be a number of seconds, or None to wait without limit, not {seconds!r:.60}")
+        raise InputTypeError(f"timeout must be a number of seconds, or None to wait without limit, not {seconds!r:.60}")
     if not float(seconds) >= 0:
-        raise ValueError(f"timeout must be 0 or more seconds, or None to wait without limit, not {seconds!r}")
+        raise InputError(f"timeout must be 0 or more seconds, or None to wait without limit, not {seconds!r}")
     return float(seconds)
 
 
@@ -50,5 +51,5 @@ def unsettled(schema: Schema, wanted: dict[str, Any], path: Path) -> dict[str, A
     too_late = {"stemmer": schema.text, "model": schema.ids is not None}
     for name, value in wanted.items():
         if (held := getattr(schema, name)) != value and (held is not None or too_late.get(name)):
-            raise ValueError(f"the collection at {path} has {name}={held!r}, not {value!r}")
+            raise InputError(f"the collection at {path} has {name}={held!r}, not {value!r}")
     return {name: value for name, value in wanted.items() if getattr(schema, name) is None}

@@ -12,11 +12,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sluicedb.backends import choose
-from sluicedb.backends.protocols.backend import ALIGN, Backend, Sketch, Table, VectorSpec
+from sluicedb.backends.protocols.backend import ALIGN, Backend, Sketch, Table
 from sluicedb.core.bounds import Tier
+from sluicedb.core.vectors import VectorSpec
 from sluicedb.dense.planner import Planner
 from sluicedb.dense.sketches import SAMPLE_ROWS, sketched
-from sluicedb.dense.state import State
+from sluicedb.dense.version import DenseVersion
 from sluicedb.store.sections import SectionFile, SectionWriter
 
 VERSION = 1
@@ -47,7 +48,7 @@ def write(sections: SectionWriter, vectors: NDArray[Any], spec: VectorSpec) -> d
     return {"version": VERSION, "centre_norm": table.centre_norm, "ratios": ratios}
 
 
-def mapped(file: SectionFile, vectors: NDArray[Any], spec: VectorSpec, cramped: bool) -> State | None:
+def mapped(file: SectionFile, vectors: NDArray[Any], spec: VectorSpec, cramped: bool) -> DenseVersion | None:
     """The segment as the CPU backend searches it, or None if its sketches are of another version.
 
     If memory is `cramped`, each candidate may cost a read from the disk, and 4 bits let far too many through.
@@ -70,7 +71,7 @@ def mapped(file: SectionFile, vectors: NDArray[Any], spec: VectorSpec, cramped: 
         file.read("sketch/centre").view(np.float64).reshape(spec.dim), header["centre_norm"],
         floats("lean"), sketches,
     )  # fmt: skip
-    return State(cpu, table, Planner(cpu, table), slots=count, row_count=count)
+    return DenseVersion(cpu, table, Planner(cpu, table), slots=count, row_count=count)
 
 
 def _capacity(count: int) -> int:

@@ -8,6 +8,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from sluicedb.core import sequences
+from sluicedb.core.errors import InputTypeError
 from sluicedb.sparse.bags import MAX_TERM, Bags, read_vectors
 from sluicedb.store import kinds
 from sluicedb.store.kinds import KINDS, TYPES, Column
@@ -23,7 +24,7 @@ def text_column(text: Any) -> Column:
     if column.null_count == len(column):
         return pa.nulls(len(column), TYPES["text"])
     if column.type != TYPES["text"]:
-        raise TypeError(f"text must be a str or None for each row, not {KINDS[column.type]}")
+        raise InputTypeError(f"text must be a str or None for each row, not {KINDS[column.type]}")
     return column
 
 

@@ -13,6 +13,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from sluicedb.core.errors import InputError
+
 Place = Callable[[int], str]  # names a row in an error, such as "line 12"
 
 TOO_FAR = "outside the years 1 to 9999"
@@ -83,7 +85,7 @@ def from_arrow(array: Any, place: Place) -> Any:
     if step > 1 and len(cut := np.flatnonzero(counts % step)):
         name, value = place(int(cut[0])), np.datetime64(int(counts[cut[0]]), unit)
         if is_date:
-            raise ValueError(f"{name} is {value}, which is not a whole day; store it as a timestamp")
+            raise InputError(f"{name} is {value}, which is not a whole day; store it as a timestamp")
         raise _refusal(name, value, TOO_FINE)
     stored = pa.date32() if is_date else pa.timestamp("us", "UTC" if given.tz else None)
     return array if given == stored else array.cast(stored)
@@ -100,7 +102,7 @@ def as_text(array: Any) -> Any:
         bare, ending = array, ""
     texts = bare.cast(text)
     if pc.any(pc.starts_with(texts, "<")).as_py():  # "<value out of range>"
-        raise ValueError("it has a time that is too far away to be written as text")
+        raise InputError("it has a time that is too far away to be written as text")
     return pc.binary_join_element_wise(texts, pa.scalar(ending, text), pa.scalar("", text))
 
 
@@ -114,4 +116,4 @@ def _numpy_refusal(name: str, value: np.datetime64) -> ValueError:
 
 def _refusal(name: str, value: object, why: str) -> ValueError:
     remedy = "round it to microseconds" if why == TOO_FINE else "correct it"
-    return ValueError(f"{name} is {value}, which is {why}; {remedy}, or use text to keep it exactly")
+    return InputError(f"{name} is {value}, which is {why}; {remedy}, or use text to keep it exactly")

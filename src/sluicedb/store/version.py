@@ -14,7 +14,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from sluicedb.core.arrays import numpy_dtype
-from sluicedb.host.memory import FEWER_ROWS, require
+from sluicedb.core.memory import FEWER_ROWS, require
 from sluicedb.store import ids as id_arrays
 from sluicedb.store.approximation import Approximation
 from sluicedb.store.catalogue import Head

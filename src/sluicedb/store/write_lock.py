@@ -9,7 +9,8 @@ from contextlib import suppress
 from io import FileIO
 from typing import TypeVar
 
-from sluicedb.filesystem import Access, Directory, try_lock, unlock
+from sluicedb.core.errors import ConcurrencyError, LockTimeoutError
+from sluicedb.core.files.filesystem import Access, Directory, try_lock, unlock
 
 Result = TypeVar("Result")
 
@@ -38,7 +39,7 @@ def holding(
     folder = os.fstat(directory.fileno())
     writer = os.getpid(), threading.get_ident(), folder.st_dev, folder.st_ino
     if writer in _writers:
-        raise RuntimeError(
+        raise ConcurrencyError(
             f"{directory.path} cannot be written from inside one of its own writes, as by a signal handler or by the "
             "batches given to add_batches; write after that call has returned"
         )
@@ -82,7 +83,7 @@ def _acquire(directory: Directory, file: FileIO, timeout: float | None, check: C
         check()
         waited = time.monotonic() - start
         if timeout is not None and waited >= timeout:
-            raise TimeoutError(
+            raise LockTimeoutError(
                 f"gave up after {timeout:g} s of waiting for {_holder(directory)}, or raise the timeout. "
                 "Nothing was written."
             )

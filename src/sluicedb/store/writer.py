@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sluicedb.backends.protocols.backend import Backend
-from sluicedb.files import FormatError
+from sluicedb.core.errors import FormatError, LockTimeoutError
 from sluicedb.store import connections, merging, segments
 from sluicedb.store.approximation import Approximation, NewPath
 from sluicedb.store.catalogue import Head, Unwritten
@@ -87,7 +87,9 @@ class Writer:
             logger.warning("Waiting for another program to finish reading %s.", self._catalogue.path)
             if self._catalogue.empty_log(seconds - NOTICE_SECONDS):
                 return
-        raise TimeoutError(f"another program is reading {self._catalogue.path}, so its log may still hold deleted rows")
+        raise LockTimeoutError(
+            f"another program is reading {self._catalogue.path}, so its log may still hold deleted rows"
+        )
 
     def _commit(self, change: Change) -> None:
         version, rest = change.version, change.chunks()

@@ -20,10 +20,10 @@ from sluicedb.backends.protocols.backend import Table
 from sluicedb.core.arrays import Array, numpy_dtype, to_numpy
 from sluicedb.core.bounds import Tier
 from sluicedb.core.checks import METRICS
+from sluicedb.core.memory import free_host_bytes, on_disk, require
 from sluicedb.host import buffers, threads
 from sluicedb.host.buffers import padded_dim
 from sluicedb.host.jit import NEWEST_TRIED
-from sluicedb.host.memory import free_host_bytes, on_disk, require
 
 
 class CpuBackend:

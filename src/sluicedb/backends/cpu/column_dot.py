@@ -8,10 +8,10 @@ from numba import types
 from sluicedb.backends.cpu.runtime import isa
 from sluicedb.backends.cpu.selection.vector_loops import LANES, each_vector, load, packed
 from sluicedb.core.arrays import Array
+from sluicedb.core.memory import require
 from sluicedb.host import buffers, threads
 from sluicedb.host.intrinsics import fetch_add
 from sluicedb.host.jit import Addresses, Value, Vector, f64, i64, intrinsic, kernel
-from sluicedb.host.memory import require
 
 STRIP = 2**14  # columns summed together: a long run of each row, whose sums stay in a core's own cache
 NARROW = 512  # columns; shorter rows are read several at a time

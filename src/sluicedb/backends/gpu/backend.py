@@ -21,11 +21,12 @@ from sluicedb.backends.gpu.runtime.host_memory import HostRows, pinned, runs_of
 from sluicedb.backends.gpu.runtime.launch import INTERPRETED, Variant, current_stream
 from sluicedb.backends.gpu.runtime.transfer import as_tensor, as_vectors
 from sluicedb.backends.gpu.selection import argmax, topk
-from sluicedb.backends.protocols.backend import Order, Plan, SearchJob, Table, VectorSpec
+from sluicedb.backends.protocols.backend import Order, Plan, SearchJob, Table
 from sluicedb.core.arrays import Array, dtype_name, numpy_dtype
 from sluicedb.core.bounds import Tier
+from sluicedb.core.memory import free_host_bytes, on_disk
 from sluicedb.core.sizes import cdiv, power_of_two
-from sluicedb.host.memory import free_host_bytes, on_disk
+from sluicedb.core.vectors import VectorSpec
 
 LARGE_BYTES = 2**24  # a smaller allocation is not what keeps a search from running
 FORKED = "a GPU cannot be used after fork; start worker processes with multiprocessing's 'spawn' method"

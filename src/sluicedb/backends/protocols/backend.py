@@ -3,41 +3,16 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Any, NamedTuple, Protocol, Self
+from typing import Any, NamedTuple, Protocol
 
-from sluicedb.core.arrays import STORAGE, Array
+from sluicedb.core.arrays import Array
 from sluicedb.core.bounds import Tier
+from sluicedb.core.device import ArrayBackend
+from sluicedb.core.vectors import VectorSpec
 
 ALIGN = 256  # a table's capacity is a multiple of this, so that kernels can read whole tiles of codes
 PLACES = ("device", "host", "disk")  # where rows can be kept, nearest first
 RUN_BYTES = 2**27  # rows that are off the device pass through it in runs of this size
-
-
-class Device(str):
-    """A device's name, such as "cpu" or "cuda:0", with what it is and why it was picked."""
-
-    hardware: str
-    reason: str
-
-    def __new__(cls, name: str, hardware: str = "", reason: str = "") -> Self:
-        device = super().__new__(cls, name)
-        device.hardware, device.reason = hardware, reason
-        return device
-
-    def __repr__(self) -> str:
-        return f"<{self}, {self.hardware}: {self.reason}>"
-
-
-class VectorSpec(NamedTuple):
-    """What kind of vectors an index holds."""
-
-    dim: int
-    metric: str
-    dtype: str
-
-    @property
-    def row_bytes(self) -> int:
-        return self.dim * STORAGE[self.dtype]
 
 
 @dataclass(frozen=True)
@@ -136,16 +111,11 @@ class RangeHits(NamedTuple):
 RepeatableSearch = Callable[[Array | None, Array, Array, Array, Array], None]  # allowed, queries, scores, ids, verdicts
 
 
-class BadQuery(Exception):
-    """A kernel found a query that is not `bounds.acceptable`. Whoever has the whole batch works out which."""
-
-
-class Backend(Protocol):
+class Backend(ArrayBackend, Protocol):
     """Arrays and kernels on one device. Its arrays share NumPy's indexing and operators."""
 
     name: str
     hardware: str
-    xp: Any  # numpy or torch
     scratch_bytes: int  # the most that a search may take
 
     @property
@@ -158,35 +128,14 @@ class Backend(Protocol):
 
     def __hash__(self) -> int: ...
 
-    def guard(self) -> Any:
-        """A context that selects the device and turns its out-of-memory errors into MemoryError."""
-
-    def empty(self, shape: tuple[int, ...], dtype: str, spare: int = 0) -> Array:
-        """Raises MemoryError unless `spare` more bytes could be had afterwards."""
-
     def keep(self, shape: tuple[int, ...], dtype: str, place: str, spare: int = 0) -> Array:
         """As `empty`, in one of PLACES. Off the device, indexing may give a copy, and only slices can be assigned."""
 
     def borrow(self, mapped: Array) -> Array:
         """A NumPy array, left where it is, as `keep` would give one on "disk"."""
 
-    def put(self, array: Array) -> Array:
-        """A NumPy array or a tensor as this backend's kind of array, perhaps without a copy."""
-
-    def assign(self, target: Array, source: Array) -> None:
-        """Copy vectors of any kind and type into `target`, rounding them to float32 first."""
-
-    def wait(self) -> None:
-        """Return when other threads and streams can see what this one has written."""
-
-    def count(self, mask: Array) -> int:
-        """How many booleans are true, in an array of this backend's making or a slice from its start."""
-
     def code_shape(self, capacity: int, dim: int, tier: Tier) -> tuple[int, ...]:
         """The shape of a sketch's int8 array of codes."""
-
-    def squares(self, vectors: Array) -> Array:
-        """Each row's squared norm, in float64 and in the order of the contract."""
 
     def sketch(self, table: Table, tier: Tier, start: int, stop: int) -> None:
         """Fill in a range of slots of one sketch, and of `table.bias`."""

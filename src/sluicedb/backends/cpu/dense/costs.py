@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from sluicedb.backends.cpu.dense.tile import GROUP, ROWS
 from sluicedb.backends.cpu.runtime import isa
-from sluicedb.backends.protocols.backend import Plan, SearchJob, VectorSpec
+from sluicedb.backends.protocols.backend import Plan, SearchJob
 from sluicedb.core.bounds import Tier
+from sluicedb.core.vectors import VectorSpec
 from sluicedb.host import threads
 
 SCRATCH_BYTES = 200 * 10**6

@@ -9,10 +9,11 @@ from numba.core import cgutils
 from sluicedb.backends.cpu.dense.exact_score import each_stride, similarity, squares
 from sluicedb.backends.cpu.dense.packing import eligible_rows
 from sluicedb.backends.cpu.runtime import isa
-from sluicedb.backends.protocols.backend import BadQuery, Table
+from sluicedb.backends.protocols.backend import Table
 from sluicedb.core.arrays import Array
 from sluicedb.core.bounds import acceptable, float_is_safe
 from sluicedb.core.checks import METRICS
+from sluicedb.core.vectors import BadQuery
 from sluicedb.host import threads
 from sluicedb.host.buffers import aligned, as_float32, as_stored, padded_dim
 from sluicedb.host.intrinsics import fetch_add, hint, on_stack

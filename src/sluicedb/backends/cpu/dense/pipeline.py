@@ -12,10 +12,11 @@ from sluicedb.backends.cpu.dense.scan import scan
 from sluicedb.backends.cpu.dense.tile import GROUP, ROWS
 from sluicedb.backends.cpu.dense.two_pass import survey
 from sluicedb.backends.cpu.selection.vector_loops import LANES
-from sluicedb.backends.protocols.backend import BadQuery, SearchJob, Table
+from sluicedb.backends.protocols.backend import SearchJob, Table
 from sluicedb.core.arrays import Array
 from sluicedb.core.bounds import Tier
 from sluicedb.core.checks import METRICS
+from sluicedb.core.vectors import BadQuery
 from sluicedb.host import threads
 from sluicedb.host.buffers import aligned, as_float32, as_stored, padded_dim
 

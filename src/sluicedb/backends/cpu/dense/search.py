@@ -11,13 +11,14 @@ from sluicedb.backends.cpu.dense.quantise import OFFSET, UNIT
 from sluicedb.backends.cpu.dense.tile import GROUP
 from sluicedb.backends.cpu.dense.two_pass import SORTED
 from sluicedb.backends.cpu.selection.heap import UNFILLED, unpack
-from sluicedb.backends.protocols.backend import Plan, RangeHits, RepeatableSearch, SearchJob, Table, VectorSpec
+from sluicedb.backends.protocols.backend import Plan, RangeHits, RepeatableSearch, SearchJob, Table
 from sluicedb.core.arrays import Array
 from sluicedb.core.bounds import Tier, acceptable
-from sluicedb.core.hits import worst_score
+from sluicedb.core.memory import require, require_hits
+from sluicedb.core.results import worst_score
+from sluicedb.core.vectors import VectorSpec
 from sluicedb.host import threads
 from sluicedb.host.buffers import FLOAT32, INT64, as_float32
-from sluicedb.host.memory import require, require_hits
 
 
 def search(

@@ -10,9 +10,9 @@ from sluicedb.backends.cpu.lists.routing import route
 from sluicedb.backends.protocols.backend import Backend
 from sluicedb.backends.protocols.lists import Book, Pages, Shape
 from sluicedb.core.arrays import Array
+from sluicedb.core.memory import require_hits
 from sluicedb.host import threads
 from sluicedb.host.buffers import as_float32
-from sluicedb.host.memory import require_hits
 
 PASS_BYTES = 2**24
 EVERY_ROW = np.empty(0, np.bool_)

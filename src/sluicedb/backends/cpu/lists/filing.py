@@ -11,10 +11,10 @@ from sluicedb.backends.cpu.lists.fields import PAGE, SPAN, decode
 from sluicedb.backends.cpu.lists.views import Prepared, Shelf, Words, flat_codes, new_row, plain, shelf_of
 from sluicedb.backends.protocols.lists import Arrivals, Pages, Shape
 from sluicedb.core.arrays import Array
+from sluicedb.core.memory import require
 from sluicedb.host import threads
 from sluicedb.host.intrinsics import fetch_add, prefetch, viewed
 from sluicedb.host.jit import DOT, L2, Integer, kernel
-from sluicedb.host.memory import require
 
 AHEAD = 8  # rows
 

@@ -10,8 +10,8 @@ from sluicedb.backends.cpu.lists.panels import GROUP, WIDTH, rank_panel, ranks_a
 from sluicedb.backends.cpu.lists.views import Prepared
 from sluicedb.backends.cpu.runtime import isa
 from sluicedb.backends.cpu.selection.heap import UNFILLED, key_similarity, rank_key, replace_worst
-from sluicedb.backends.protocols.backend import BadQuery
 from sluicedb.core.arrays import Array
+from sluicedb.core.vectors import BadQuery
 from sluicedb.host import threads
 from sluicedb.host.intrinsics import fetch_add, lowest_bit, on_stack
 from sluicedb.host.jit import COSINE, formulas, kernel

@@ -12,10 +12,10 @@ from sluicedb.backends.cpu.selection.heap import UNFILLED
 from sluicedb.backends.protocols.backend import Backend
 from sluicedb.backends.protocols.postings import Lists, Request, Scan
 from sluicedb.core.arrays import Array
+from sluicedb.core.memory import require_hits
 from sluicedb.host import postings as postings_build
 from sluicedb.host import threads
 from sluicedb.host.buffers import FLOAT32, INT64, frozen
-from sluicedb.host.memory import require_hits
 
 POSTING_NS = 0.8  # between a search that skips most postings and one that skips none
 STRIPED_KEYS = 2**20  # the most in all the heaps, when the threads split the rows because queries are too few

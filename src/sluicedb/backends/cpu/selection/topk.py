@@ -14,10 +14,10 @@ from sluicedb.backends.cpu.selection.kth_key import find_floor, list_kept
 from sluicedb.backends.cpu.selection.vector_loops import LANES, count_above, packed, peak, store_keys
 from sluicedb.backends.protocols.backend import Order
 from sluicedb.core.arrays import Array, is_tensor, like
+from sluicedb.core.memory import require
 from sluicedb.host import threads
 from sluicedb.host.intrinsics import fetch_add, lowest_bit, prefetch
 from sluicedb.host.jit import helper, kernel
-from sluicedb.host.memory import require
 
 COUNTED = 160  # up to this many candidates are sorted by counting those ahead of each
 SHORT = 256  # a shorter row is read whole sooner than its peaks are found

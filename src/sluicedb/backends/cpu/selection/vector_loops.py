@@ -7,8 +7,8 @@ from numba import types
 from numba.core import cgutils
 
 from sluicedb.core.arrays import Array, to_numpy
+from sluicedb.core.memory import require
 from sluicedb.host.jit import Addresses, Value, Vector, call, filled, i16, i32, i64, intrinsic, splat
-from sluicedb.host.memory import require
 
 LANES = 16
 

@@ -33,8 +33,9 @@ from sluicedb.backends.gpu.runtime.launch import (
     kernel,
 )
 from sluicedb.backends.gpu.runtime.vendors import SCORING_REGISTERS, Target, scores_tile
-from sluicedb.backends.protocols.backend import Table, VectorSpec
+from sluicedb.backends.protocols.backend import Table
 from sluicedb.core.sizes import cdiv
+from sluicedb.core.vectors import VectorSpec
 
 PIECES = {"float32": 1, "tf32": 2, "float16": 2, "bfloat16": 3}
 

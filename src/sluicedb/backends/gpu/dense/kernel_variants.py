@@ -11,9 +11,10 @@ from sluicedb.backends.gpu.dense.scan import scan
 from sluicedb.backends.gpu.runtime.launch import Variant
 from sluicedb.backends.gpu.runtime.vendors import BATCHES, DIMS, SCORING_REGISTERS, Target, scan_tile
 from sluicedb.backends.gpu.selection import merging
-from sluicedb.backends.protocols.backend import OffloadMode, Plan, SearchJob, VectorSpec
+from sluicedb.backends.protocols.backend import OffloadMode, Plan, SearchJob
 from sluicedb.core.bounds import Tier
 from sluicedb.core.sizes import cdiv, power_of_two
+from sluicedb.core.vectors import VectorSpec
 
 
 def kernels(layout: Layout) -> dict[str, tuple[Variant, tuple[int, ...]]]:

@@ -13,9 +13,10 @@ from typing import NamedTuple
 from sluicedb.backends.gpu.dense.thresholds import LONG_RUN
 from sluicedb.backends.gpu.runtime.vendors import Crew, Target, Tile, halves_tile, scan_tile, scoring_crew
 from sluicedb.backends.gpu.selection.merging import RUN
-from sluicedb.backends.protocols.backend import Plan, SearchJob, VectorSpec
+from sluicedb.backends.protocols.backend import Plan, SearchJob
 from sluicedb.core.bounds import Tier
 from sluicedb.core.sizes import cdiv
+from sluicedb.core.vectors import VectorSpec
 
 SCRATCH_BYTES = 232 * 10**6
 MOST_QUERIES = 2**15

@@ -29,12 +29,12 @@ from sluicedb.backends.protocols.backend import (
     RepeatableSearch,
     SearchJob,
     Table,
-    VectorSpec,
     round_up,
 )
 from sluicedb.core.arrays import Array, to_numpy
 from sluicedb.core.bounds import Tier
 from sluicedb.core.sizes import cdiv
+from sluicedb.core.vectors import VectorSpec
 
 LINK_BYTES_PER_NS = 45
 GATHERED_BYTES_PER_NS = 5  # by the host

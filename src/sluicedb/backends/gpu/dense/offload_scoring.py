@@ -12,8 +12,9 @@ from sluicedb.backends.gpu.runtime.host_memory import runs_of
 from sluicedb.backends.gpu.runtime.launch import F32, I32, I64, Int, Long, Pointer, Variant, current_stream, kernel
 from sluicedb.backends.gpu.runtime.vendors import Target
 from sluicedb.backends.gpu.selection.keys import NOTHING, key_row, rank_key
-from sluicedb.backends.protocols.backend import Table, VectorSpec
+from sluicedb.backends.protocols.backend import Table
 from sluicedb.core.sizes import cdiv
+from sluicedb.core.vectors import VectorSpec
 
 
 @kernel(unaligned=("queries", "candidates", "owners", "keys"))

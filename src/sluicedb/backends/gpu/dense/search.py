@@ -15,9 +15,10 @@ from sluicedb.backends.gpu.runtime.launch import INTERPRETED, current_stream, lo
 from sluicedb.backends.gpu.runtime.transfer import as_float32
 from sluicedb.backends.gpu.runtime.vendors import Target
 from sluicedb.backends.gpu.runtime.workspace import PENDING, Parcel, Workspace
-from sluicedb.backends.protocols.backend import Plan, RangeHits, RepeatableSearch, SearchJob, Table, VectorSpec
+from sluicedb.backends.protocols.backend import Plan, RangeHits, RepeatableSearch, SearchJob, Table
 from sluicedb.core.arrays import Array
 from sluicedb.core.bounds import Tier
+from sluicedb.core.vectors import VectorSpec
 
 QUEUED_PASSES = 16  # an interrupted search has to wait for those that it has launched
 

@@ -18,7 +18,7 @@ from sluicedb.backends.gpu.runtime.launch import INTERPRETED
 from sluicedb.backends.gpu.runtime.transfer import as_tensor
 from sluicedb.backends.protocols.backend import ALIGN, RUN_BYTES
 from sluicedb.core.arrays import to_numpy
-from sluicedb.host.memory import require
+from sluicedb.core.memory import require
 
 HOST = torch.device("cpu")
 PORTABLE_AND_MAPPED = 3  # the same flags in CUDA and HIP

@@ -19,7 +19,7 @@ import triton.language as tl
 
 from sluicedb.backends.gpu.runtime.vendors import register_cap
 from sluicedb.core import bounds
-from sluicedb.host.cgroups import usable_cores
+from sluicedb.core.cgroups import usable_cores
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Launch = Callable[..., None]  # takes a stream, then the kernel's arguments up to its constants

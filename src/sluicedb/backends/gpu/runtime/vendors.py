@@ -9,8 +9,8 @@ from typing import NamedTuple
 import torch
 import triton
 
-from sluicedb.backends.protocols.backend import VectorSpec
 from sluicedb.core.bounds import Tier
+from sluicedb.core.vectors import VectorSpec
 from sluicedb.host.versions import release
 
 TRIED = {"sm_90": ((3, 6), (3, 8), (3, 9))}  # the families on which the tests have run, and with which Tritons

@@ -8,8 +8,8 @@ import torch
 
 from sluicedb.backends.gpu.runtime.launch import INTERPRETED
 from sluicedb.backends.gpu.runtime.vendors import Target
-from sluicedb.backends.protocols.backend import BadQuery
 from sluicedb.core.arrays import Array
+from sluicedb.core.vectors import BadQuery
 
 PENDING = -1
 KEPT_BYTES = 2**21

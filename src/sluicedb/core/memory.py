@@ -11,7 +11,8 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from sluicedb.host import cgroups
+from sluicedb.core import cgroups
+from sluicedb.core.errors import OutOfMemoryError
 
 # For each cgroup version: the file of the limit, and the line of memory.stat that counts its use.
 LIMITS = {1: ("memory.limit_in_bytes", "total_rss"), 2: ("memory.max", "anon")}
@@ -44,7 +45,7 @@ def _left_under_limits() -> Iterator[int]:
 def require(size: int, what: str = "the data", advice: str = "nothing was changed", *, spare: int = 0) -> None:
     """Raise MemoryError unless there is room for `size` bytes, which covers the copies made on the way to a result."""
     if size >= LARGE_BYTES and size + spare > (free := free_host_bytes()):
-        raise MemoryError(
+        raise OutOfMemoryError(
             f"out of memory: {size + spare:,} bytes are needed for {what} and {free:,} are free; {advice}"
         )
 
@@ -75,7 +76,7 @@ class Budget:
         self._free = self._free or self._measure()
         if size > self._free:
             amount = f"{total:,}" if done >= 1 else f"at least {total:,}, and about {total / done:,.0f},"
-            raise MemoryError(
+            raise OutOfMemoryError(
                 f"{amount} {self._what} do not fit in {self._free:,} bytes of free memory; {self._advice}"
             )
 
@@ -93,7 +94,7 @@ def on_disk(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
                 os.posix_fallocate(file.fileno(), 0, size)
             return np.frombuffer(mmap.mmap(file.fileno(), size), dtype).reshape(shape)
     except OSError as error:
-        raise MemoryError(
+        raise OutOfMemoryError(
             f"cannot keep {size:,} bytes in {folder}: {error.strerror}. Set TMPDIR to another. Nothing was changed."
         ) from error
 

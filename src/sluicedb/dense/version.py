@@ -6,7 +6,7 @@ full or largely dead, the live rows move to a new one, at a cost that is constan
 """
 
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
@@ -14,32 +14,26 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from sluicedb.backends.protocols.backend import Backend, Table, VectorSpec
+from sluicedb.backends import gate
+from sluicedb.backends.protocols.backend import Backend, Table
 from sluicedb.core import bounds, checks
 from sluicedb.core.arrays import Array, to_numpy
-from sluicedb.core.sizes import CHUNK_BYTES, slices
+from sluicedb.core.errors import InputError
+from sluicedb.core.filters import RowFilter, eligible_mask, row_mask
+from sluicedb.core.sizes import slices
+from sluicedb.core.vectors import BadRow, VectorSpec, chunks
 from sluicedb.dense import placement
 from sluicedb.dense.placement import HEADROOM
 from sluicedb.dense.planner import Planner
 from sluicedb.dense.sketches import sketched, wanted_tiers
 
+# Unlike a GPU's, the CPU's kernels are the same at every width. This one reaches each vector loop and its remainder.
+CPU_CHECK_DIM = 293
 GROWTHS = (1.5, 1.125)  # the first for which there is memory
 
 
-class BadRow(Exception):
-    """The vector at this position of a write is not `bounds.acceptable`."""
-
-    def __init__(self, position: int) -> None:
-        self.position = position
-
-
-def chunks(count: int, spec: VectorSpec) -> Iterator[slice]:
-    """Ranges of rows small enough to convert or copy without much memory."""
-    return slices(count, CHUNK_BYTES // (4 * spec.dim + 16))
-
-
 @dataclass(frozen=True)
-class State:
+class DenseVersion:
     backend: Backend
     table: Table
     planner: Planner
@@ -56,6 +50,10 @@ class State:
     def new(cls, backend: Backend, spec: VectorSpec, room: int = 0, vectors_on: str = "auto") -> Self:
         table = placement.allocate(backend, spec, room * HEADROOM, placement.pick(backend, spec, room, vectors_on))
         return cls(backend, table, Planner(backend, table), vectors_on=vectors_on)
+
+    @property
+    def spec(self) -> VectorSpec:
+        return self.table.spec
 
     @property
     def live(self) -> int:
@@ -82,6 +80,29 @@ class State:
             self.backend.wait()
             self._derived.setdefault("alive", mask)
         return self._derived.get("alive")
+
+    def require_checked_kernels(self) -> None:
+        """Raise DeviceError if the backend is untried, and fails its self-check for this kind of index."""
+        spec = self.spec._replace(dim=CPU_CHECK_DIM) if self.backend.name == "cpu" else self.spec
+        gate.require(self.backend, "dense:first_use", spec, self.table.vectors_on)
+
+    def slot_mask(self, exclude: RowFilter | None, only: RowFilter | None) -> Array | None:
+        """A boolean for each slot that a search may return, or None for all. Filters on a GPU cause no wait for it."""
+        mask = row_mask(self.backend, self.row_count, exclude, only)
+        if mask is not None and self.in_order:
+            mask = mask[: self.slots]
+        elif mask is not None:
+            by_row, mask = mask, self.backend.empty((self.slots,), "bool")
+            for part in slices(self.slots):
+                mask[part] = by_row[self.table.rows[part]]
+        return eligible_mask(mask, self.alive)
+
+    def eligible(self, exclude: RowFilter | None, only: RowFilter | None) -> tuple[Array | None, int]:
+        """The `slot_mask`, and how many slots it allows."""
+        if exclude is None and only is None:
+            return self.alive, self.live
+        mask = self.slot_mask(exclude, only)
+        return mask, self.backend.count(mask)
 
     def slots_of(self, rows: Array) -> Array:
         """The slots of some row numbers, and -1 for removed rows. The first call may read every slot."""
@@ -115,10 +136,10 @@ class State:
         count, backend = len(vectors), self.backend
         row_count = self.row_count + count if rows is None else self.row_count
         if row_count > checks.MAX_ROWS:
-            raise ValueError(f"an index holds at most {checks.MAX_ROWS:,} rows; this would make {row_count:,}")
+            raise InputError(f"an index holds at most {checks.MAX_ROWS:,} rows; this would make {row_count:,}")
         shared = self.table.vectors_on == "disk" and self.process != os.getpid()  # a fork does not copy a mapped file
-        state = self._moved(count) if shared or self.slots + count > len(self.table.rows) else self
-        table, start, direct = state.table, state.slots, state.table.vectors_on == "device"
+        version = self._moved(count) if shared or self.slots + count > len(self.table.rows) else self
+        table, start, direct = version.table, version.slots, version.table.vectors_on == "device"
         for part in chunks(count, table.spec):
             into = slice(start + part.start, start + part.stop)
             shape = part.stop - part.start, table.spec.dim
@@ -139,7 +160,7 @@ class State:
         for tier in table.sketches:
             backend.sketch(table, tier, start, start + count)
         in_place = start == self.row_count if rows is None else np.array_equal(rows, np.arange(start, start + count))
-        return replace(state, slots=start + count, row_count=row_count, in_order=state.in_order and in_place)
+        return replace(version, slots=start + count, row_count=row_count, in_order=version.in_order and in_place)
 
     def compacted(self) -> Self:
         """Without its dead slots, if they are a third of the table and there is memory for a new one."""

@@ -20,6 +20,8 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from sluicedb.core.errors import PathNotFoundError
+
 POSIX = os.name == "posix"
 if POSIX:
     import fcntl
@@ -133,7 +135,7 @@ class Directory:
         with suppress(FileNotFoundError, NotADirectoryError):
             if self.descriptor is None or os.path.samestat(self.path.stat(), os.fstat(self.descriptor)):
                 return
-        raise FileNotFoundError(f"the folder {self.path} was moved or removed while it was being written; try again")
+        raise PathNotFoundError(f"the folder {self.path} was moved or removed while it was being written; try again")
 
     def close(self) -> None:
         if self.descriptor is not None and not self.closed:

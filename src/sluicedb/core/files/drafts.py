@@ -16,7 +16,7 @@ from pathlib import Path
 
 import xxhash
 
-from sluicedb.filesystem import Access, Directory, try_lock
+from sluicedb.core.files.filesystem import Access, Directory, try_lock
 
 HIDDEN = re.compile(r"\.sluicedb-[0-9a-f]{16}(?:-(?P<machine>[0-9a-f]{8}))?\.tmp")
 STALE_SECONDS = 24 * 3600  # after which another machine's untouched draft counts as abandoned

@@ -7,10 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sluicedb.core.arrays import to_numpy
-from sluicedb.dense.state import State
+from sluicedb.core.errors import NotFoundError
+from sluicedb.dense.version import DenseVersion
 
 
-class Directory:
+class SlotMap:
     """The writer's map from rows to slots. It catches up with a version by reading what was appended since."""
 
     def __init__(self) -> None:
@@ -18,30 +19,30 @@ class Directory:
         self._slots = self._dead = 0
         self._places = np.zeros(0, np.uint32)  # slot + 1, so that pages of removed rows are never touched
 
-    def find(self, state: State, rows: NDArray[np.int64]) -> NDArray[np.int64]:
+    def find(self, version: DenseVersion, rows: NDArray[np.int64]) -> NDArray[np.int64]:
         """Raises KeyError for a row that has been removed."""
-        if state.whole:
+        if version.whole:
             return rows
-        self._catch_up(state)
+        self._catch_up(version)
         slots = self._places[rows].astype(np.int64) - 1
         if (slots < 0).any():
-            raise KeyError(f"row {rows[slots.argmin()]} has been removed")
+            raise NotFoundError(f"row {rows[slots.argmin()]} has been removed")
         return slots
 
-    def _catch_up(self, state: State) -> None:
-        table = state.table
+    def _catch_up(self, version: DenseVersion) -> None:
+        table = version.table
         current = self._rows is not None and self._rows() is table.rows
         self._rows = None  # until the end, so that an interrupted call is not trusted
         if not current:
             self._slots, self._dead, self._places = 0, 0, np.zeros(0, np.uint32)
-        if len(self._places) < state.row_count:
-            places = np.zeros(2 * state.row_count, np.uint32)
+        if len(self._places) < version.row_count:
+            places = np.zeros(2 * version.row_count, np.uint32)
             places[: len(self._places)] = self._places
             self._places = places
-        self._places[to_numpy(table.rows[table.dead[self._dead : state.dead]])] = 0
-        slots = np.arange(self._slots, state.slots, dtype=np.uint32)
-        dead = to_numpy(table.dead[self._dead : state.dead])
+        self._places[to_numpy(table.rows[table.dead[self._dead : version.dead]])] = 0
+        slots = np.arange(self._slots, version.slots, dtype=np.uint32)
+        dead = to_numpy(table.dead[self._dead : version.dead])
         alive = np.ones(len(slots), bool)
         alive[dead[dead >= self._slots] - self._slots] = False
-        self._places[to_numpy(table.rows[self._slots : state.slots])[alive]] = slots[alive] + 1
-        self._slots, self._dead, self._rows = state.slots, state.dead, weakref.ref(table.rows)
+        self._places[to_numpy(table.rows[self._slots : version.slots])[alive]] = slots[alive] + 1
+        self._slots, self._dead, self._rows = version.slots, version.dead, weakref.ref(table.rows)

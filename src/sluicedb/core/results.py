@@ -1,16 +1,14 @@
 """The results of searches and joins."""
 
 import math
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from sluicedb.core import memory
 from sluicedb.core.arrays import Array, to_numpy
+from sluicedb.core.device import ArrayBackend
 from sluicedb.core.tables import Tabular
-from sluicedb.host import memory
-
-if TYPE_CHECKING:
-    from sluicedb.backends.protocols.backend import Backend
 
 
 class _Hits(NamedTuple):
@@ -66,7 +64,7 @@ class Pairs(_Pairs, Tabular):
         return pa.table({"left": self.left, "right": self.right, "score": self.scores})
 
 
-def empty_hits(backend: "Backend", shape: tuple[int, ...]) -> tuple[Array, Array]:
+def empty_hits(backend: ArrayBackend, shape: tuple[int, ...]) -> tuple[Array, Array]:
     """Scores and ids to fill in. They are counted together, because memory is not taken until it is written to."""
     if backend.xp is np:
         memory.require_hits(math.prod(shape))

@@ -4,9 +4,10 @@ import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from sluicedb.backends.protocols.backend import Backend
 from sluicedb.core import checks
 from sluicedb.core.arrays import Array, dtype_name, is_tensor
+from sluicedb.core.device import ArrayBackend
+from sluicedb.core.errors import RowIndexError
 
 
 class RowSet:
@@ -16,7 +17,7 @@ class RowSet:
     host, so those calls can be captured in a CUDA graph, and a number out of range in one is refused later, by `len`.
     """
 
-    def __init__(self, backend: Backend, row_count: Callable[[], int]) -> None:
+    def __init__(self, backend: ArrayBackend, row_count: Callable[[], int]) -> None:
         self._backend, self._row_count = backend, row_count
         self._outgrown: list[Array] = []  # a captured graph may still use them
         with backend.guard():
@@ -38,7 +39,7 @@ class RowSet:
     def __len__(self) -> int:
         with self._backend.guard():
             if self._flags[-1]:
-                raise IndexError("a row number out of range was given to this set, and ignored; clear() resets it")
+                raise RowIndexError("a row number out of range was given to this set, and ignored; clear() resets it")
             return int(self._backend.xp.count_nonzero(self._flags[:-2]))
 
     def __iter__(self) -> Iterator[int]:

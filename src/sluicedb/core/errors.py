@@ -1,0 +1,73 @@
+"""The errors that sluicedb raises. Each is a `SluiceError`, and also the built-in type that Python would use."""
+
+
+class SluiceError(Exception):
+    """The base of all of sluicedb's errors."""
+
+
+class RequestError(SluiceError):
+    """The call itself was wrong, and changed nothing. The index or collection is still sound."""
+
+
+class InputError(RequestError, ValueError):
+    """An argument, or a row of one, has a value that cannot be used."""
+
+
+class InputTypeError(RequestError, TypeError):
+    """An argument, or a row of one, has a type that cannot be used."""
+
+
+class DuplicateIdError(InputError):
+    """A new row's id is in the collection already, or comes twice in one write."""
+
+
+class RowIndexError(RequestError, IndexError):
+    """A row number is negative, or beyond the rows that were ever added."""
+
+
+class NotFoundError(RequestError, KeyError):
+    """No row has this id, or the row with this number has been removed."""
+
+
+class ReadOnlyError(RequestError, PermissionError):
+    """The collection was opened with `read_only=True`."""
+
+
+class ClosedError(RequestError, ValueError):
+    """The collection has been closed."""
+
+
+class ConcurrencyError(RequestError, RuntimeError):
+    """A call began inside another that it conflicts with, as from a signal handler, or its input changed meanwhile."""
+
+
+class FormatError(SluiceError, ValueError):
+    """A file is damaged, cut short, not sluicedb's, or in a newer format."""
+
+
+class StorageError(SluiceError, OSError):
+    """A file or folder cannot be used."""
+
+
+class PathNotFoundError(StorageError, FileNotFoundError):
+    """A file or folder that is needed does not exist."""
+
+
+class PathExistsError(StorageError, FileExistsError):
+    """Something is in the way of a file or folder that would be made."""
+
+
+class LockTimeoutError(StorageError, TimeoutError):
+    """Another process held a collection's lock for longer than the timeout."""
+
+
+class DeviceError(SluiceError, RuntimeError):
+    """A device or a cluster cannot be used, or its kernels failed their self-check."""
+
+
+class OutOfMemoryError(SluiceError, MemoryError):
+    """A write or a result would not fit in memory. Nothing was changed."""
+
+
+class MissingExtraError(SluiceError, ModuleNotFoundError):
+    """An optional package is not installed. The message names the extra that brings it."""

@@ -1,0 +1,1 @@
+"""Paths, atomic replacement, and the checksummed container in which indexes are saved."""

@@ -1,0 +1,83 @@
+"""Check the paths that users give, and replace files atomically."""
+
+import io
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from sluicedb.core.errors import InputError, InputTypeError, PathNotFoundError
+from sluicedb.core.files import drafts
+from sluicedb.core.files.filesystem import POSIX, Access, Directory, sync
+
+# An address such as s3://bucket (of which pathlib keeps one slash), or a name that only SQLite and its like know.
+NOT_A_PATH = re.compile(r"[^/\\]{2,}:(/|$)|:memory:|file:", re.IGNORECASE)
+VARIABLE = re.compile(r"(\$\w+|\$\{\w+\}|%\w+%)([/\\]|$)")
+
+
+def local_path(path: str | os.PathLike[str], name: str = "path") -> Path:
+    """The absolute form of a path that a user gave, with `~` expanded. `name` is what errors call it.
+
+    Addresses such as "s3://bucket/x" and names such as ":memory:" are refused, because they would become folders.
+    """
+    text = os.fspath(path) if isinstance(path, os.PathLike) else path
+    if not isinstance(text, str):
+        raise InputTypeError(f"{name} must be text or a pathlib.Path, not {path!r:.60}")
+    if not text:
+        raise InputError(f"{name} is empty; name a file or folder, or '.' for the current folder")
+    literally = "If that is really its name, give its absolute path."
+    if NOT_A_PATH.match(text):
+        raise InputError(
+            f"{name} is {text!r}, but sluicedb works only with local files and folders; give a path on a mounted "
+            f"disk, or one from tempfile for data that need not last. {literally}"
+        )
+    if VARIABLE.match(text):
+        raise InputError(f"{name} is {text!r}, which starts with a variable; use os.path.expandvars. {literally}")
+    written = Path(text).absolute()
+    if not text.startswith("~"):
+        return written
+    try:
+        expanded = Path(text).expanduser().absolute()
+    except RuntimeError:
+        raise InputError(f"{name} is {text!r}, but no such home folder is known; yours is '~/'. {literally}") from None
+    if written.exists() and not expanded.exists():
+        raise InputError(
+            f"{name} is {text!r}, which means {expanded}, but it is {written} that exists; move that there, or give "
+            "its absolute path"
+        )
+    return expanded
+
+
+@contextmanager
+def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path`, durably, only if the body finishes. It keeps the old file's access."""
+    target = local_path(path).resolve()
+    if target.exists() and not target.is_file():
+        raise (IsADirectoryError if target.is_dir() else OSError)(f"{target} is not a regular file")
+    if not target.parent.is_dir():
+        raise PathNotFoundError(f"cannot write {target}: there is no folder {target.parent}")
+    with Directory(target.parent) as directory, replacing_in(directory, target.name) as file:
+        yield file
+
+
+@contextmanager
+def replacing_in(directory: Directory, name: str) -> Iterator[BinaryIO]:
+    """The same, in a folder that is already open."""
+    old = directory.status(name)
+    draft, raw = drafts.new_file(directory, Access.of(old) if old else None)
+    try:
+        with io.BufferedWriter(raw) as file:
+            yield file
+            file.flush()
+            sync(file.fileno())
+            if not POSIX:  # Windows cannot rename an open file; elsewhere, closing it would give up its lock
+                file.close()
+            directory.check_in_place()
+            directory.rename(draft, name)
+    except BaseException:
+        with suppress(OSError):
+            directory.remove(draft)
+        raise
+    directory.sync()

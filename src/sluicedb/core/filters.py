@@ -1,0 +1,60 @@
+"""Turn the rows that a caller names into row numbers, and `exclude` and `only` into the one mask that kernels take."""
+
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sluicedb.core import checks
+from sluicedb.core.arrays import Array, dtype_name, to_numpy
+from sluicedb.core.device import ArrayBackend
+from sluicedb.core.errors import InputError
+from sluicedb.core.rowset import RowSet
+from sluicedb.core.types import RowNumbers
+
+RowFilter: TypeAlias = RowNumbers | RowSet  # an array of booleans, one for each row, is a mask
+
+
+def eligible_mask(mask: Array | None, live: Array | None) -> Array | None:
+    """Combine a filter's mask, which this overwrites, with the mask of live rows. None stands for all true."""
+    if mask is None:
+        return live
+    if live is not None:
+        mask &= live
+    return mask
+
+
+def row_mask(backend: ArrayBackend, row_count: int, exclude: Any, only: Any) -> Array:
+    """A new boolean for each row number, removed or not, or None without a filter."""
+    mask = None if only is None else _picked(backend, row_count, only, "only", True)
+    if exclude is not None:
+        others = _picked(backend, row_count, exclude, "exclude", False)
+        mask = others if mask is None else mask & others
+    return mask
+
+
+def _picked(backend: ArrayBackend, row_count: int, value: Any, name: str, named: bool) -> Array:
+    """A new mask over rows that is `named` for those that `value` picks out."""
+    array = value.mask(row_count) if isinstance(value, RowSet) else checks.selection(value, name, row_count)
+    if dtype_name(array.dtype) == "bool":
+        if len(array) != row_count:
+            raise InputError(f"a mask for {name} needs one entry for each of {row_count} rows, not {len(array)}")
+        return backend.put(array) == named
+    rows = checks.row_numbers(array, row_count, name)
+    checks.refuse_numeric_mask(rows, row_count, name)
+    mask = backend.empty((row_count,), "bool")
+    mask[:] = not named
+    mask[backend.put(rows)] = named
+    return mask
+
+
+def named_rows(rows: Any, row_count: int) -> NDArray[np.int64]:
+    numbers = checks.row_numbers(checks.selection(rows, "rows", row_count), row_count, "rows")
+    checks.refuse_numeric_mask(numbers, row_count, "rows")
+    return to_numpy(numbers)
+
+
+def distinct_rows(rows: Any, row_count: int) -> NDArray[np.int64]:
+    """In rising order. `np.unique` hashes, which takes tens of times as long as this."""
+    numbers = np.sort(named_rows(rows, row_count))
+    return np.delete(numbers, np.flatnonzero(numbers[1:] == numbers[:-1]))

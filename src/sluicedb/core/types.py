@@ -1,0 +1,34 @@
+"""The types that public calls take and return. They serve readers and type checkers; `core.checks` enforces them."""
+
+import os
+from collections.abc import Iterable, Sequence, Set
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias
+
+from numpy.typing import ArrayLike, DTypeLike
+
+if TYPE_CHECKING:
+    import torch
+
+
+class SupportsDLPack(Protocol):
+    """An array of torch, CuPy, JAX or any other library that speaks DLPack."""
+
+    def __dlpack_device__(self) -> Any: ...
+
+
+class SupportsArrow(Protocol):
+    """A table or a column of Arrow, pandas or Polars."""
+
+    def __arrow_c_stream__(self, requested_schema: Any = None) -> Any: ...
+
+
+Metric: TypeAlias = Literal["cosine", "dot", "l2"]
+Placement: TypeAlias = Literal["auto", "device", "host", "disk"]
+PathLike: TypeAlias = str | os.PathLike[str]
+DeviceLike: TypeAlias = "str | torch.device"  # "auto", "cpu", "cuda" or "cuda:N"
+StorageType: TypeAlias = "DTypeLike | torch.dtype"  # float32, float16 or bfloat16, by name or as a library's type
+
+AnyArray: TypeAlias = ArrayLike | SupportsDLPack | SupportsArrow
+VectorsLike: TypeAlias = AnyArray | Sequence[AnyArray]  # of shape (dim,) or (rows, dim)
+VectorBatches: TypeAlias = VectorsLike | Iterable[VectorsLike]
+RowNumbers: TypeAlias = int | range | Set[int] | AnyArray
