@@ -26,7 +26,7 @@ POOLS = []  # a pool must outlive its buffers
 @pytest.fixture(autouse=True)
 def small_pieces(monkeypatch):
     """So that scratch is small beside these results, as it is beside a large one."""
-    monkeypatch.setattr(joins, "ROOM", 2**12)
+    monkeypatch.setattr(joins, "PIECE_HITS", 2**12)
     monkeypatch.setattr(groups, "HITS_AT_ONCE", 2**12)
     monkeypatch.setattr(queries, "LISTED_PAIRS", 2**10)
     monkeypatch.setattr(memory, "LARGE_BYTES", 2**17)

@@ -28,7 +28,7 @@ def churned(rng, rows, metric, device, history="tombstones"):
     index.update(changed, rows[order[:spare]])  # each is now the twin of another row
     gone = np.union1d(order[-(count // 2 if history == "compacted" else spare) :], [0, count - 1])
     index.remove(gone)
-    assert not index._version.in_order and (index._version.dead == 0) == (history == "compacted")
+    assert not index._version.in_order and (index._version.deleted == 0) == (history == "compacted")
     return index, Model(rows, metric).update(changed, rows[order[:spare]]).remove(gone)
 
 

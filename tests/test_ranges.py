@@ -17,9 +17,9 @@ impose = test_gpu_layouts.impose
 def cramp(monkeypatch):
     """cramp(room, batch, free) shrinks a join's pieces, its runs of queries, and the memory that it sees."""
 
-    def cramp(room, batch=joins.BATCH, free=None):
-        monkeypatch.setattr(joins, "ROOM", room)
-        monkeypatch.setattr(joins, "BATCH", batch)
+    def cramp(room, batch=joins.PIECE_QUERIES, free=None):
+        monkeypatch.setattr(joins, "PIECE_HITS", room)
+        monkeypatch.setattr(joins, "PIECE_QUERIES", batch)
         monkeypatch.setattr(joins._parts, "__defaults__", (batch,))
         if free is not None:
             monkeypatch.setattr("sluicedb.core.memory.free_host_bytes", lambda: free)

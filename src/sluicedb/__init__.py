@@ -7,10 +7,9 @@ from sluicedb import ops
 from sluicedb.core.errors import FormatError
 from sluicedb.core.results import Hits, Pairs
 from sluicedb.core.rowset import RowSet
-from sluicedb.dense.accessors import Segment
-from sluicedb.dense.index import Index
+from sluicedb.dense.accessors import Memory, Segment
+from sluicedb.dense.index import Index, Snapshot
 from sluicedb.dense.searcher import Searcher
-from sluicedb.dense.snapshot import Memory, Snapshot
 from sluicedb.store import open as open
 
 if TYPE_CHECKING:

@@ -131,7 +131,7 @@ def test_a_shard_with_very_many_hits_sends_them_in_pieces(client, rng):
     def set_room(room):
         from sluicedb.dense import joins
 
-        joins.ROOM = room
+        joins.PIECE_HITS = room
 
     many, one = both(tied(rng, 200), client)
     client.run(set_room, 1000)
@@ -139,7 +139,7 @@ def test_a_shard_with_very_many_hits_sends_them_in_pieces(client, rng):
         assert max(len(piece.left) for piece in many.pair_batches(-1)) <= 2000
         assert_same_pairs(many.pairs(-1), one.pairs(-1))
     finally:
-        client.run(set_room, joins.ROOM)
+        client.run(set_room, joins.PIECE_HITS)
 
 
 def test_fewer_rows_than_workers(client, rng):

@@ -18,9 +18,9 @@ from sluicedb.core.arrays import Array, as_array, like, to_numpy
 from sluicedb.core.errors import InputTypeError
 from sluicedb.core.files.paths import local_path
 from sluicedb.core.results import Hits, Pairs
-from sluicedb.dense.groups import checked_labels
+from sluicedb.dense.groups import check_labels
 from sluicedb.dense.index import Index
-from sluicedb.dense.joins import joined_pairs, range_budget, split
+from sluicedb.dense.joins import concatenate_pairs, range_budget, split_by_query
 
 HIT_BYTES = 80  # a hit or a pair as it arrived, then joined to the others, then sorted
 
@@ -110,7 +110,7 @@ class ShardedIndex:
     def search(self, queries: Any, k: int = 10, *, exclude: Any = None, only: Any = None, groups: Any = None) -> Hits:
         """The exact best k rows for one query or for each of a batch, as in `Index.search`."""
         k, (batch, single) = min(checks.positive(k, "k"), len(self)), self._queries(queries)
-        labels = None if groups is None else to_numpy(checked_labels(self, groups))  # type: ignore[arg-type]
+        labels = None if groups is None else to_numpy(check_labels(self, groups))  # type: ignore[arg-type]
         scores, ids = joins.nearest(self._shards, batch, k, self._filters(exclude, only), labels)
         if single:
             scores, ids = scores[ids >= 0], ids[ids >= 0]
@@ -131,13 +131,13 @@ class ShardedIndex:
             asked, scores, ids = map(np.concatenate, zip(*pieces, strict=True))
             order = np.lexsort((ids, scores if self.metric == "l2" else -scores, asked))
             sizes = np.bincount(asked, minlength=part.stop - part.start)
-            results += map(Hits, *(split(like(values[order], queries), sizes) for values in (scores, ids)))
+            results += map(Hits, *(split_by_query(like(values[order], queries), sizes) for values in (scores, ids)))
         return results[0] if single else results
 
     def pairs(self, threshold: float, *, exclude: Any = None, only: Any = None) -> Pairs:
         """Each pair of rows that scores `threshold` or better, once, sorted by `left` and then `right`."""
         pieces = ((piece, min(done, 0.999)) for piece, done in self._pair_pieces(threshold, exclude, only))
-        left, right, scores = joined_pairs(pieces, HIT_BYTES)
+        left, right, scores = concatenate_pairs(pieces, HIT_BYTES)
         order = np.lexsort((right, left))
         return Pairs(left[order], right[order], scores[order])
 

@@ -20,7 +20,7 @@ from sluicedb.core.progress import progress
 from sluicedb.core.ranking import first_of_each
 from sluicedb.core.results import Hits, Pairs, worst_score
 from sluicedb.core.sizes import slices
-from sluicedb.dense.joins import BATCH, ROOM, require_graph
+from sluicedb.dense.joins import PIECE_HITS, PIECE_QUERIES, require_graph
 
 COMPONENTS = 2**22  # of the vectors in one message
 HITS = 2**22  # that the client merges at a time
@@ -63,7 +63,7 @@ def knn_graph(shards: Shards, k: int) -> Hits:
     require_graph(count, k)
     graph = _unfilled(count, k)
     with progress("Finding neighbours", count) as advance:
-        for part in slices(count if k else 0, _step(shards, ROOM // (k + 1))):
+        for part in slices(count if k else 0, _step(shards, PIECE_HITS // (k + 1))):
             rows = np.arange(part.start, part.stop)
             found = nearest(shards, gather(shards, rows), k + 1, [{} for _ in shards.rows])
             past_itself = np.cumsum(found.ids == rows[:, None], 1)[:, :k] > 0  # a row need not be its own best hit
@@ -84,7 +84,7 @@ def matches(
 
 
 def range_batches(shards: Shards, count: int) -> Iterator[slice]:
-    return slices(count, _step(shards, BATCH))
+    return slices(count, _step(shards, PIECE_QUERIES))
 
 
 def pair_pieces(shards: Shards, threshold: float, filters: list[Filter]) -> Iterator[tuple[Pairs, float]]:
@@ -95,7 +95,7 @@ def pair_pieces(shards: Shards, threshold: float, filters: list[Filter]) -> Iter
     """
     longest, count = len(shards.rows[0]), len(shards.rows)
     stride = -(-longest // 32)  # few distinct extents, so that plans are reused
-    for part in slices(longest, max(1, _step(shards, BATCH) // count)):
+    for part in slices(longest, max(1, _step(shards, PIECE_QUERIES) // count)):
         rows = np.concatenate([eligible_rows(*shard, part) for shard in zip(filters, shards.rows, strict=True)])
         for found in matches(shards, gather(shards, rows), threshold, filters, -(-part.stop // stride) * stride):
             ends = rows[found.queries], found.ids

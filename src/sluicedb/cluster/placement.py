@@ -16,7 +16,7 @@ from sluicedb.core import checks
 from sluicedb.core.errors import InputError
 from sluicedb.core.progress import progress
 from sluicedb.core.sizes import slices
-from sluicedb.dense.snapshot import Memory
+from sluicedb.dense.accessors import Memory
 
 ATTEMPTS = 4
 WORKER_WAIT_SECONDS = 30.0

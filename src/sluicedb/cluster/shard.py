@@ -16,8 +16,8 @@ from sluicedb.core.errors import InputError, OutOfMemoryError
 from sluicedb.core.results import Hits
 from sluicedb.core.vectors import VectorSpec
 from sluicedb.dense import joins
-from sluicedb.dense.index import Index, appended
-from sluicedb.dense.snapshot import Memory
+from sluicedb.dense.accessors import Memory
+from sluicedb.dense.index import Index, append_or_raise
 from sluicedb.dense.version import DenseVersion
 
 
@@ -46,7 +46,7 @@ class _Sized(Index):
 
     def extend(self, draft: DenseVersion, batch: NDArray[Any], first: int) -> DenseVersion:
         with self._writing():
-            draft = appended(draft, batch, first=first + draft.slots)
+            draft = append_or_raise(draft, batch, first=first + draft.slots)
             draft.backend.wait()  # the next batch may come on another thread
             return draft
 
@@ -63,7 +63,7 @@ class _Sized(Index):
             for first, count, found in joins.collect(state, allowed, extent, eligible, queries, least):
                 pieces.append((to_numpy(found.queries) + first, to_numpy(found.scores), to_numpy(found.ids)))
                 done, total = first + count, total + found.total
-                if total >= joins.ROOM:
+                if total >= joins.PIECE_HITS:
                     break
         asked, scores, ids = map(np.concatenate, zip(*pieces, strict=True))
         return Matches(asked, scores, ids, done)

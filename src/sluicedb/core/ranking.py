@@ -69,6 +69,12 @@ def merge(parts: Sequence[FlatHits], metric: str) -> FlatHits:
     return hits.take(np.argsort((hits.queries << 32) + score_keys(hits.scores, metric), stable=True))
 
 
+def without_self(scores: Array, ids: Array, rows: Array, xp: Any = np) -> Hits:
+    """From the k + 1 best hits of each of `rows`, drop the row itself or, if it is not among them, the last hit."""
+    past_itself = xp.cumsum(ids == rows[:, None], 1)[:, :-1] > 0
+    return Hits(*(xp.where(past_itself, values[:, 1:], values[:, :-1]) for values in (scores, ids)))
+
+
 def score_keys(scores: Array, metric: str, xp: Any = np) -> Array:
     """Turn float32 scores into int64 keys, within the range of int32, that are lower for better scores."""
     bits = (scores + 0 if metric == "l2" else 0 - scores).view(xp.int32)  # either makes -0.0 tie with 0.0

@@ -1,6 +1,7 @@
 """Pieces for callers who do their own scoring or selection."""
 
 import math
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from sluicedb.core import checks
@@ -10,6 +11,25 @@ from sluicedb.core.memory import FEWER_ROWS, require
 from sluicedb.core.results import worst_score
 from sluicedb.core.vectors import QueryBatch, check_queries
 from sluicedb.dense.version import DenseVersion
+
+
+@dataclass(frozen=True)
+class Memory:
+    """The bytes that an index holds, and where: on the "device", in "host" memory or on "disk"."""
+
+    vectors: int
+    sketches: int
+    bookkeeping: int  # norms, row numbers and tombstones
+    spare: int  # room for later rows, and removed rows that have not been cleared out yet
+    scratch: int  # the most that one search takes while it runs, beyond its result
+    vectors_on: str
+    sketches_on: str
+    on_device: int  # the part of `total` that is there
+
+    @property
+    def total(self) -> int:
+        """What the index holds between searches, so without `scratch`."""
+        return self.vectors + self.sketches + self.bookkeeping + self.spare
 
 
 class Segment(NamedTuple):
@@ -54,8 +74,8 @@ def segments(version: DenseVersion) -> list[Segment]:
             'the index with vectors_on="device"'
         )
     vectors, rows = version.table.vectors[: version.slots], version.table.rows[: version.slots]
-    if version.alive is not None:
-        rows = version.backend.xp.where(version.alive, rows, -1)
+    if version.live_mask is not None:
+        rows = version.backend.xp.where(version.live_mask, rows, -1)
     if not is_tensor(vectors):  # torch has no read-only tensors
         vectors.flags.writeable = rows.flags.writeable = False
     return [Segment(vectors, rows)] if version.slots else []

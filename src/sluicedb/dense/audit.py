@@ -11,7 +11,7 @@ from sluicedb.core import checks
 from sluicedb.core.arrays import as_array, to_numpy
 from sluicedb.core.bounds import Tier
 from sluicedb.core.errors import InputError
-from sluicedb.dense.snapshot import Snapshot, version_of
+from sluicedb.dense.index import Snapshot, version_of
 
 
 def tiers(index: Snapshot) -> tuple[Tier, ...]:

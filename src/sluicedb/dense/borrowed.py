@@ -8,9 +8,8 @@ from sluicedb.backends import choose
 from sluicedb.core.device import Device
 from sluicedb.core.vectors import VectorSpec, chunks
 from sluicedb.dense import placement
-from sluicedb.dense.index import Index
+from sluicedb.dense.index import Index, Snapshot
 from sluicedb.dense.planner import Planner
-from sluicedb.dense.snapshot import Snapshot
 from sluicedb.dense.version import DenseVersion
 
 

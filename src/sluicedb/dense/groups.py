@@ -47,7 +47,7 @@ class Tally(NamedTuple):
 def best_groups(
     version: DenseVersion, allowed: Array | None, eligible: int, asked: QueryBatch, k: int, groups: Any
 ) -> tuple[Array, Array]:
-    backend, labels, k = version.backend, checked_labels(version, groups), min(k, version.live)
+    backend, labels, k = version.backend, check_labels(version, groups), min(k, version.live)
     on_card = backend.xp is not np and getattr(labels, "is_cuda", False)
     labels = backend.put(labels) if on_card else to_numpy(labels)
     require_hits(asked.count * k, 24)
@@ -63,7 +63,7 @@ def best_groups(
     return found.scores, found.ids
 
 
-def checked_labels(version: DenseVersion, groups: Any) -> Array:
+def check_labels(version: DenseVersion, groups: Any) -> Array:
     labels = checks.selection(groups, "groups")
     if len(labels) != version.row_count:
         raise InputError(f"groups needs one entry for each of {version.row_count} rows, not {len(labels)}")

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, Self
 
@@ -13,12 +14,141 @@ from sluicedb.core import checks
 from sluicedb.core.arrays import Array, as_array, dtype_name
 from sluicedb.core.errors import InputError, InputTypeError
 from sluicedb.core.filters import distinct_rows, named_rows
-from sluicedb.core.vectors import BadRow, VectorSpec, batches_of, natural_dtype
-from sluicedb.core.versioned import IndexWriter, WriteLock
-from sluicedb.dense import placement, storage
+from sluicedb.core.results import Hits, Pairs
+from sluicedb.core.tables import html_table
+from sluicedb.core.vectors import BadRow, QueryBatch, VectorSpec, batches_of, natural_dtype
+from sluicedb.core.versioned import IndexReader, IndexWriter, WriteLock
+from sluicedb.dense import accessors, joins, placement, storage
+from sluicedb.dense import groups as grouping
+from sluicedb.dense.accessors import Memory, Segment
+from sluicedb.dense.placement import scratch_bytes
+from sluicedb.dense.search import nearest
+from sluicedb.dense.searcher import Searcher
 from sluicedb.dense.slot_map import SlotMap
-from sluicedb.dense.snapshot import Snapshot
 from sluicedb.dense.version import DenseVersion
+
+
+class Snapshot(IndexReader[DenseVersion]):
+    """An index as it was at one moment. Later writes do not show in it, and it keeps its memory while it lives."""
+
+    @property
+    def dim(self) -> int:
+        """How many components a vector has."""
+        return self._version.table.spec.dim
+
+    @property
+    def metric(self) -> str:
+        """One of "cosine", "dot" and "l2"."""
+        return self._version.table.spec.metric
+
+    @property
+    def dtype(self) -> str:
+        """How the vectors are stored: as "float32", "float16" or "bfloat16"."""
+        return self._version.table.spec.dtype
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__}: {len(self):,} x {self.dim} {self.dtype}, {self.metric}, on {self.device}>"
+
+    def _repr_html_(self) -> str:
+        memory = self.memory()
+        facts = {
+            "rows": f"{len(self):,} of {self.row_count:,} ever added",
+            "vectors": f"{self.dim} x {self.dtype}, {self.metric}",
+            "device": f"{self.device} ({self.device.hardware})",
+            "memory": f"{memory.total / 1e6:,.1f} MB, with the vectors on the {memory.vectors_on}",
+        }
+        return html_table([type(self).__name__, ""], facts.items(), self.device.reason)
+
+    def search(self, queries: Any, k: int = 10, *, exclude: Any = None, only: Any = None, groups: Any = None) -> Hits:
+        """The exact best k rows for one query or for each of a batch. Ties go to the lower row.
+
+        `exclude` and `only` are row numbers, masks of length `row_count` or row sets. They apply before the best are
+        chosen. With `groups`, an integer for each row, the hits are the best row of each of the k best groups.
+        """
+        version, k = self._version, checks.positive(k, "k")
+        with version.backend.guard(), QueryBatch(version.backend, version.spec, queries) as asked:
+            allowed, eligible = version.eligible(exclude, only)
+            if groups is not None:
+                return asked.hits(*grouping.best_groups(version, allowed, eligible, asked, k, groups))
+            shape = (min(k, eligible),) if asked.single else (asked.count, min(k, version.live))
+            return asked.hits(*nearest(version, allowed, eligible, asked.batch, shape))
+
+    def search_range(
+        self, queries: Any, threshold: float, *, exclude: Any = None, only: Any = None
+    ) -> Hits | list[Hits]:
+        """Every row that scores `threshold` or better, best first: a Hits for one query, and a list for a batch.
+
+        The threshold is rounded to float32. Raises MemoryError, with the count, if the hits would not fit.
+        """
+        version = self._version
+        with version.backend.guard(), QueryBatch(version.backend, version.spec, queries) as asked:
+            found = joins.in_range(version, *version.eligible(exclude, only), asked, threshold)
+            return found[0] if asked.single else found
+
+    def pairs(self, threshold: float, *, exclude: Any = None, only: Any = None) -> Pairs:
+        """Each pair of rows that scores `threshold` or better, once, sorted by `left` and then `right`.
+
+        Raises MemoryError, with the count, if they would not fit; `pair_batches` has no such limit.
+        """
+        return joins.all_pairs(self._version, threshold, exclude, only)
+
+    def pair_batches(self, threshold: float, *, exclude: Any = None, only: Any = None) -> Iterator[Pairs]:
+        """The same pairs in pieces of bounded size, in no promised order."""
+        return (piece for piece, _ in joins.pair_pieces(self._version, threshold, exclude, only) if len(piece.left))
+
+    def knn_graph(self, k: int) -> Hits:
+        """For each row number, the k best other rows. A removed row has only padding."""
+        return joins.knn_graph(self._version, checks.positive(k, "k"))
+
+    def scores(self, queries: Any, exclude: Any = None) -> Array:
+        """Every row's score, [queries, row_count], summed in float32. A row left out gets the worst infinity."""
+        version = self._version
+        with version.backend.guard(), QueryBatch(version.backend, version.spec, queries) as asked:
+            return accessors.scores(version, asked, exclude)
+
+    def gather(self, rows: Any) -> Array:
+        """Copies of the stored vectors of some rows, in the order and shape asked. KeyError for a removed row."""
+        version = self._version
+        with version.backend.guard():
+            return accessors.gather(version, rows)
+
+    def segments(self) -> list[Segment]:
+        """Read-only views of the stored vectors on the device, with their row numbers, for your own kernels."""
+        version = self._version
+        with version.backend.guard():
+            return accessors.segments(version)
+
+    def searcher(self, batch: int, k: int = 10) -> Searcher:
+        """A search of the index as it is now, for a fixed batch and k, that reuses its buffers and never waits."""
+        return Searcher(self._version, checks.positive(batch, "batch"), checks.positive(k, "k"))
+
+    def snapshot(self) -> "Snapshot":
+        """A read-only view that later writes do not change. It copies nothing."""
+        return Snapshot(self._version, self._device)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one file, atomically and durably: if this fails, what was at `path` is still there."""
+        version = self._version
+        with version.backend.guard():
+            storage.save(version, path)
+
+    def memory(self) -> Memory:
+        """The bytes that the index holds, by kind and by place."""
+        version = self._version
+        table = version.table
+        kinds = [table.vectors], table.sketch_buffers, [table.norms, table.rows, table.deleted]
+        held = [sum(int(buffer.nbytes) for buffer in buffers) for buffers in kinds]
+        vectors, sketched, bookkeeping = (size * version.live // max(1, len(table.rows)) for size in held)
+        spare = sum(held) - vectors - sketched - bookkeeping
+        away = [(table.vectors, table.vectors_on), *((one.codes, table.codes_on) for one in table.sketches.values())]
+        on_device = sum(held) - sum(int(buffer.nbytes) for buffer, place in away if place != "device")
+        scratch = scratch_bytes(version.backend, table)
+        return Memory(vectors, sketched, bookkeeping, spare, scratch, table.vectors_on, table.codes_on, on_device)
+
+
+def version_of(index: Snapshot) -> DenseVersion:
+    """An index's current version, for the parts of this package that work below its public calls."""
+    return index._version
 
 
 class Index(Snapshot, IndexWriter[DenseVersion]):
@@ -40,7 +170,7 @@ class Index(Snapshot, IndexWriter[DenseVersion]):
         spec = VectorSpec.checked(dim, metric, dtype)
         backend, chosen = choose(device)
         with backend.guard():
-            super().__init__(DenseVersion.new(backend, spec, 0, placement.checked(vectors_on)), chosen)
+            super().__init__(DenseVersion.new(backend, spec, 0, placement.check_place(vectors_on)), chosen)
         self._slot_map = SlotMap()
         self._write_lock = WriteLock()
 
@@ -78,7 +208,7 @@ class Index(Snapshot, IndexWriter[DenseVersion]):
                         f"the batch at vectors[{version.row_count}] is {dtype_name(batch.dtype)}, but the first was "
                         f"{index.dtype}; pass dtype to choose one"
                     )
-                version = appended(version, checks.matrix(batch, index.dim, "vectors"), first=version.row_count)
+                version = append_or_raise(version, checks.matrix(batch, index.dim, "vectors"), first=version.row_count)
             index._publish(version)
         return index
 
@@ -95,7 +225,7 @@ class Index(Snapshot, IndexWriter[DenseVersion]):
         batch = checks.matrix(as_array(vectors, "vectors"), self.dim, "vectors")
         with self._writing() as version:
             rows = range(version.row_count, version.row_count + len(batch))
-            version = appended(version, batch)
+            version = append_or_raise(version, batch)
             self._publish(version)
         return rows
 
@@ -111,7 +241,7 @@ class Index(Snapshot, IndexWriter[DenseVersion]):
             distinct, times = np.unique(numbers, return_counts=True)
             if len(distinct) < len(numbers):
                 raise InputError(f"rows names row {distinct[times.argmax()]} more than once")
-            version = appended(version.mark_deleted(self._slot_map.find(version, numbers)), batch, numbers)
+            version = append_or_raise(version.mark_deleted(self._slot_map.find(version, numbers)), batch, numbers)
             self._publish(version)
 
     def remove(self, rows: Any) -> None:
@@ -139,7 +269,7 @@ class Index(Snapshot, IndexWriter[DenseVersion]):
                 self._version = current
 
 
-def appended(
+def append_or_raise(
     version: DenseVersion, batch: Array, rows: NDArray[np.int64] | None = None, first: int = 0
 ) -> DenseVersion:
     try:

@@ -16,11 +16,11 @@ from sluicedb.core.progress import progress
 from sluicedb.core.results import Hits, Pairs, worst_score
 from sluicedb.core.sizes import slices
 from sluicedb.core.vectors import QueryBatch, check_queries
-from sluicedb.dense.search import nearest, spread
+from sluicedb.dense.search import nearest, sample_queries
 from sluicedb.dense.version import DenseVersion
 
-ROOM = 2**21  # hits in one piece, unless one query has more
-BATCH = 4096
+PIECE_HITS = 2**21  # hits in one piece, unless one query has more
+PIECE_QUERIES = 4096
 HIT_BYTES = 48  # a hit or a pair, and the room to sort it
 QUERY_BYTES = 640  # a Hits and its two views, as tensors
 FLOAT32_MAX = float(np.finfo(np.float32).max)
@@ -40,7 +40,9 @@ def in_range(
     with progress("Searching", asked.count) as advance:
         for sizes, scores, ids in pieces:
             budget.spend(len(ids), (len(results) + len(sizes)) / asked.count)
-            results += map(Hits, split(like(scores, asked.given), sizes), split(like(ids, asked.given), sizes))
+            results += map(
+                Hits, split_by_query(like(scores, asked.given), sizes), split_by_query(like(ids, asked.given), sizes)
+            )
             advance(len(sizes))
     return results
 
@@ -55,7 +57,7 @@ def range_pieces(
     """For successive runs of queries: how many hits each has, then the scores and ids, by query and best first."""
     least, xp = least_similarity(version, threshold), version.backend.xp
     with asked:
-        if not eligible or asked.count > BATCH:  # no kernel would notice a bad one, or not soon
+        if not eligible or asked.count > PIECE_QUERIES:  # no kernel would notice a bad one, or not soon
             check_queries(version.backend, version.spec, asked.batch)
         for part in _parts(version, asked.count):
             for _, count, found in collect(version, allowed, version.slots, eligible, asked.batch[part], least):
@@ -76,12 +78,12 @@ def guarded(version: DenseVersion, pieces: Iterator[Piece]) -> Iterator[Piece]:
 
 
 def all_pairs(version: DenseVersion, threshold: float, exclude: Any, only: Any) -> Pairs:
-    left, right, scores = joined_pairs(pair_pieces(version, threshold, exclude, only), HIT_BYTES)
+    left, right, scores = concatenate_pairs(pair_pieces(version, threshold, exclude, only), HIT_BYTES)
     order = np.argsort(left << 31 | right)
     return Pairs(left[order], right[order], scores[order])
 
 
-def joined_pairs(pieces: Iterable[tuple[Pairs, float]], each: int) -> Pairs:
+def concatenate_pairs(pieces: Iterable[tuple[Pairs, float]], each: int) -> Pairs:
     """End to end. `each` is the bytes that a pair will take at the caller's peak."""
     budget, before = Budget("pairs", "take them in pieces with pair_batches", each), 0.0
     held = [Pairs(np.empty(0, np.int64), np.empty(0, np.int64), np.empty(0, np.float32))]
@@ -132,10 +134,10 @@ def knn_graph(version: DenseVersion, k: int) -> Hits:
 
     # A thread files each piece, and takes the page faults of doing so, while the next is searched.
     with backend.guard(), progress("Finding neighbours", version.live) as advance, ThreadPoolExecutor(1) as clerk:
-        slots, xp, filed = version.live_slots(version.alive), backend.xp, clerk.submit(lambda: None)
-        for part in _parts(version, version.live if k else 0, max(1, min(4 * BATCH, ROOM // (k + 1)))):
+        slots, xp, filed = version.live_slots(version.live_mask), backend.xp, clerk.submit(lambda: None)
+        for part in _parts(version, version.live if k else 0, max(1, min(4 * PIECE_QUERIES, PIECE_HITS // (k + 1)))):
             rows = table.rows[slots[part]]
-            found = nearest(version, version.alive, version.live, table.vectors[slots[part]], (len(rows), k + 1))
+            found = nearest(version, version.live_mask, version.live, table.vectors[slots[part]], (len(rows), k + 1))
             past_itself = xp.cumsum(found[1] == rows[:, None], 1)[:, :k] > 0  # a row need not be its own best hit
             others = [xp.where(past_itself, values[:, 1:], values[:, :k]) for values in found]
             filed.result()
@@ -146,7 +148,7 @@ def knn_graph(version: DenseVersion, k: int) -> Hits:
 
 
 def require_graph(rows: int, k: int) -> None:
-    pieces = 64 * min(ROOM, rows * k)
+    pieces = 64 * min(PIECE_HITS, rows * k)
     require(12 * rows * k + pieces, f"{rows * k:,} neighbours", "lower k, or search for index.gather(rows) in batches")
 
 
@@ -156,13 +158,13 @@ def _ranks(xp: Any, found: RangeHits, metric: str) -> Array:
     return xp.asarray(bits ^ (bits >> 31 & 0x7FFFFFFF), dtype=xp.int64) << 31 | found.ids
 
 
-def split(values: Array, sizes: Array) -> Iterable[Array]:
+def split_by_query(values: Array, sizes: Array) -> Iterable[Array]:
     if is_tensor(values):  # slicing a tensor once for each query would take longer than the search
         return tuple(values.split(sizes.tolist()))
     return (values[a:b] for a, b in itertools.pairwise([0, *sizes.cumsum().tolist()]))
 
 
-def _parts(version: DenseVersion, count: int, most: int = BATCH) -> Iterator[slice]:
+def _parts(version: DenseVersion, count: int, most: int = PIECE_QUERIES) -> Iterator[slice]:
     return slices(count, min(most, 2**23 // version.table.spec.dim))
 
 
@@ -189,21 +191,21 @@ def collect(
     # A few queries go first if they might have very many hits, to see how many more will fit a piece.
     first, size = (
         0,
-        len(queries) if planner.knows(SearchJob(slots, eligible, 1, 1, least)) else max(8, ROOM // eligible),
+        len(queries) if planner.knows(SearchJob(slots, eligible, 1, 1, least)) else max(8, PIECE_HITS // eligible),
     )
 
     def run(job: SearchJob, plan: Plan, room: int) -> tuple[RangeHits, float]:
         return backend.collect(
-            version.table, allowed, spread(queries[first : first + size], job.batch), job, plan, room
+            version.table, allowed, sample_queries(queries[first : first + size], job.batch), job, plan, room
         )
 
     while first < len(queries):
         job = SearchJob(slots, eligible, min(size, len(queries) - first), 1, least)
         plan = planner.tried(job, lambda pilot, plan: run(pilot, plan, 0)[1])
-        found, candidates = run(job, plan, min(ROOM, job.batch * eligible))
+        found, candidates = run(job, plan, min(PIECE_HITS, job.batch * eligible))
         planner.observe(job, plan, candidates)
-        size = max(1, job.batch * ROOM // (2 * found.total + 1))
-        if found.total > ROOM and job.batch == 1:
+        size = max(1, job.batch * PIECE_HITS // (2 * found.total + 1))
+        if found.total > PIECE_HITS and job.batch == 1:
             found = run(job, plan, found.total)[0]
         if found.total == len(found.ids):
             yield first, job.batch, found

@@ -15,7 +15,7 @@ HEADROOM = 1 + 1 / 64  # for a table's first rows, and whenever there is no memo
 HOST_SHARE = 0.75  # pinned memory cannot be paged out, so other programs need some left
 
 
-def checked(vectors_on: Any) -> str:
+def check_place(vectors_on: Any) -> str:
     if not isinstance(vectors_on, str) or vectors_on not in ("auto", *PLACES):
         raise InputError(f"vectors_on must be 'auto', 'device', 'host' or 'disk', not {vectors_on!r}")
     return vectors_on
@@ -52,7 +52,7 @@ def allocate(backend: Backend, spec: VectorSpec, room: float, place: str, vector
         vectors=backend.keep((capacity, spec.dim), spec.dtype, place) if vectors is None else vectors,
         norms=backend.empty((capacity,), "float32"),
         rows=backend.empty((capacity,), "int32"),
-        dead=backend.empty((capacity,), "int32"),
+        deleted=backend.empty((capacity,), "int32"),
         centre=backend.put(np.zeros(spec.dim)),
         vectors_on=place,
     )

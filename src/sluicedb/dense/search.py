@@ -14,7 +14,7 @@ def nearest(
     backend, table = version.backend, version.table
     job = SearchJob(version.slots, eligible, queries.shape[0], min(shape[-1], eligible))
     if job.k and job.batch:
-        plan, watch = version.planner.begin(job, lambda pilot, plan: try_out(version, allowed, queries, pilot, plan))
+        plan, watch = version.planner.begin(job, lambda pilot, plan: run_pilot(version, allowed, queries, pilot, plan))
         scores, ids, candidates = backend.search(table, allowed, queries, job, plan, shape, watch)
         if candidates is not None:
             version.planner.observe(job, plan, candidates)
@@ -26,12 +26,12 @@ def nearest(
     return scores, ids
 
 
-def try_out(version: DenseVersion, allowed: Array | None, queries: Array, job: SearchJob, plan: Plan) -> float | None:
+def run_pilot(version: DenseVersion, allowed: Array | None, queries: Array, job: SearchJob, plan: Plan) -> float | None:
     """How many rows survive for a few queries from all over a batch."""
-    some = spread(queries, job.batch)
+    some = sample_queries(queries, job.batch)
     return version.backend.search(version.table, allowed, some, job, plan, (job.batch, job.k), True)[2]
 
 
-def spread(queries: Array, count: int) -> Array:
+def sample_queries(queries: Array, count: int) -> Array:
     step = len(queries) // count
     return queries[step // 2 :: step][:count]

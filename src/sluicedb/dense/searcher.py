@@ -10,7 +10,7 @@ from sluicedb.core.errors import InputError
 from sluicedb.core.results import Hits, empty_hits
 from sluicedb.core.vectors import QueryBatch
 from sluicedb.dense.planner import PILOT_BATCH
-from sluicedb.dense.search import try_out
+from sluicedb.dense.search import run_pilot
 from sluicedb.dense.version import DenseVersion
 
 
@@ -31,7 +31,7 @@ class Searcher:
             # The plan cannot change later, so stored rows stand in for queries on any screen that is yet untried.
             rows = version.table.vectors[backend.put(np.arange(PILOT_BATCH) * version.slots // PILOT_BATCH)]
             plan = version.planner.tried(
-                job, lambda pilot, plan: try_out(version, None, rows, pilot, plan), always=True
+                job, lambda pilot, plan: run_pilot(version, None, rows, pilot, plan), always=True
             )
             self._search = backend.repeatable(version.table, job, plan)
             self._hits = Hits(*empty_hits(backend, (batch, self.k)))

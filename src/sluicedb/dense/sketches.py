@@ -34,7 +34,7 @@ def wanted_tiers(backend: Backend, table: Table) -> list[Tier]:
     return tiers
 
 
-def sketched(backend: Backend, table: Table, slots: int) -> Table:
+def add_sketches(backend: Backend, table: Table, slots: int) -> Table:
     """The same vectors with a fresh centre and sketches.
 
     A sketch that would leave no room to search is dropped, unless it is the first and can follow the vectors off the

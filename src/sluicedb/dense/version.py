@@ -1,8 +1,8 @@
 """One version of an index, and the writes that lead to the next.
 
-A version is a table and two counts: how many of its slots are filled, and how many of those are dead. A write only
+A version is a table and two counts: how many of its slots are filled, and how many of those are deleted. A write only
 fills entries past those counts, so it disturbs no reader, and a write that fails leaves no trace. When the table is
-full or largely dead, the live rows move to a new one, at a cost that is constant for each row written.
+full or largely deleted, the live rows move to a new one, at a cost that is constant for each row written.
 """
 
 import os
@@ -25,7 +25,7 @@ from sluicedb.core.vectors import BadRow, VectorSpec, chunks
 from sluicedb.dense import placement
 from sluicedb.dense.placement import HEADROOM
 from sluicedb.dense.planner import Planner
-from sluicedb.dense.sketches import sketched, wanted_tiers
+from sluicedb.dense.sketches import add_sketches, wanted_tiers
 
 # Unlike a GPU's, the CPU's kernels are the same at every width. This one reaches each vector loop and its remainder.
 CPU_CHECK_DIM = 293
@@ -38,7 +38,7 @@ class DenseVersion:
     table: Table
     planner: Planner
     slots: int = 0
-    dead: int = 0
+    deleted: int = 0
     row_count: int = 0
     in_order: bool = True  # slot i holds row i
     vectors_on: str = "auto"  # as asked for; the table says where they are
@@ -57,12 +57,12 @@ class DenseVersion:
 
     @property
     def live(self) -> int:
-        return self.slots - self.dead
+        return self.slots - self.deleted
 
     @property
-    def whole(self) -> bool:
+    def rows_are_slots(self) -> bool:
         """Whether every row is in the slot of its own number."""
-        return self.in_order and not self.dead and self.slots == self.row_count
+        return self.in_order and not self.deleted and self.slots == self.row_count
 
     @property
     def lacks_sketches(self) -> bool:
@@ -70,13 +70,13 @@ class DenseVersion:
         return self.slots > 0 and (len(self.table.sketches) < len(wanted) or self.table.codes_on != "device")
 
     @property
-    def alive(self) -> Array | None:
+    def live_mask(self) -> Array | None:
         """A boolean for each slot, or None if all are alive."""
-        if self.dead and "alive" not in self._derived:
+        if self.deleted and "alive" not in self._derived:
             mask = self.backend.empty((self.slots,), "bool")
             mask[:] = True
-            for part in slices(self.dead):
-                mask[self.table.dead[part]] = False
+            for part in slices(self.deleted):
+                mask[self.table.deleted[part]] = False
             self.backend.wait()
             self._derived.setdefault("alive", mask)
         return self._derived.get("alive")
@@ -95,21 +95,21 @@ class DenseVersion:
             by_row, mask = mask, self.backend.empty((self.slots,), "bool")
             for part in slices(self.slots):
                 mask[part] = by_row[self.table.rows[part]]
-        return eligible_mask(mask, self.alive)
+        return eligible_mask(mask, self.live_mask)
 
     def eligible(self, exclude: RowFilter | None, only: RowFilter | None) -> tuple[Array | None, int]:
         """The `slot_mask`, and how many slots it allows."""
         if exclude is None and only is None:
-            return self.alive, self.live
+            return self.live_mask, self.live
         mask = self.slot_mask(exclude, only)
         return mask, self.backend.count(mask)
 
     def slots_of(self, rows: Array) -> Array:
         """The slots of some row numbers, and -1 for removed rows. The first call may read every slot."""
-        if self.whole:
+        if self.rows_are_slots:
             return rows
         if "slots" not in self._derived:
-            slots, live = self.backend.empty((self.row_count,), "int32"), self.live_slots(self.alive)
+            slots, live = self.backend.empty((self.row_count,), "int32"), self.live_slots(self.live_mask)
             slots[:] = -1
             slots[self.table.rows[live]] = self.backend.xp.asarray(live, dtype=slots.dtype)
             self.backend.wait()
@@ -122,14 +122,14 @@ class DenseVersion:
 
     def live_chunks(self) -> Iterable[Callable[[Array], Array]]:
         """Functions that each pick the next live entries out of one of the table's buffers."""
-        alive = self.alive
+        alive = self.live_mask
         for part in chunks(self.slots, self.table.spec):
             at = part if alive is None else self.backend.xp.where(alive[part])[0] + part.start
             yield lambda buffer, at=at: buffer[at]  # type: ignore[misc]
 
     def mark_deleted(self, slots: NDArray[Any]) -> Self:
-        self.table.dead[self.dead : self.dead + len(slots)] = self.backend.put(slots.astype(np.int32))
-        return replace(self, dead=self.dead + len(slots))
+        self.table.deleted[self.deleted : self.deleted + len(slots)] = self.backend.put(slots.astype(np.int32))
+        return replace(self, deleted=self.deleted + len(slots))
 
     def append(self, vectors: Array, rows: NDArray[Any] | None = None) -> Self:
         """Store vectors under `rows`, or as new rows. If they moved to a new table, it has no sketches yet."""
@@ -163,14 +163,14 @@ class DenseVersion:
         return replace(version, slots=start + count, row_count=row_count, in_order=version.in_order and in_place)
 
     def compacted(self) -> Self:
-        """Without its dead slots, if they are a third of the table and there is memory for a new one."""
-        if 3 * self.dead > self.slots:
+        """Without its deleted slots, if they are a third of the table and there is memory for a new one."""
+        if 3 * self.deleted > self.slots:
             with suppress(MemoryError), self.backend.guard():
                 return self._moved(0)
         return self
 
     def with_sketches(self) -> Self:
-        table = sketched(self.backend, self.table, self.slots)
+        table = add_sketches(self.backend, self.table, self.slots)
         return replace(self, table=table, planner=Planner(self.backend, table))
 
     def _moved(self, extra: int) -> Self:
@@ -182,7 +182,7 @@ class DenseVersion:
             new.vectors[into], new.norms[into], new.rows[into] = pick(old.vectors), pick(old.norms), rows
             filled = into.stop
         moved = replace(self, table=new, planner=Planner(backend, new), process=os.getpid())
-        return replace(moved, slots=filled, dead=0, in_order=self.in_order and not self.dead)
+        return replace(moved, slots=filled, deleted=0, in_order=self.in_order and not self.deleted)
 
     def _roomy(self, rows: int, vectors_on: str) -> Table:
         """An empty table for these rows, with as much room to grow as would not have sent them elsewhere."""

@@ -13,8 +13,8 @@ from sluicedb.core import checks, memory
 from sluicedb.core.arrays import Array, dtype_name, is_tensor
 from sluicedb.core.vectors import VectorSpec
 from sluicedb.dense import placement
+from sluicedb.dense.index import Snapshot
 from sluicedb.dense.planner import Planner
-from sluicedb.dense.snapshot import Snapshot
 from sluicedb.dense.version import DenseVersion
 from sluicedb.faiss import arguments, values
 from sluicedb.faiss.arguments import METRIC_L2, METRICS

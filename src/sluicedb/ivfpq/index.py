@@ -19,8 +19,8 @@ from sluicedb.core.rowset import RowSet
 from sluicedb.core.vectors import QueryBatch
 from sluicedb.core.versioned import WriteLock
 from sluicedb.dense import placement
+from sluicedb.dense.index import Snapshot
 from sluicedb.dense.slot_map import SlotMap
-from sluicedb.dense.snapshot import Snapshot
 from sluicedb.ivfpq import storage, tuning
 from sluicedb.ivfpq.building import built
 from sluicedb.ivfpq.lists import Lists
@@ -82,7 +82,7 @@ class IVFPQ:
         A code takes `subvectors * bits` bits. `keep_vectors` also stores the rows as given, for exact rescoring, in the
         place that `vectors_on` names. The same rows, seed and device give the same index.
         """
-        metric, place = checks.metric_name(metric), placement.checked(vectors_on)
+        metric, place = checks.metric_name(metric), placement.check_place(vectors_on)
         if not isinstance(keep_vectors, bool | np.bool_):
             raise InputTypeError(f"keep_vectors must be True or False, not {keep_vectors!r}")
         backend, chosen = choose(device)
@@ -96,7 +96,7 @@ class IVFPQ:
         """Open what `save` wrote, on any device. Raises FormatError if the file is damaged or too new."""
         backend, chosen = choose(device)
         with backend.guard():
-            return cls(storage.load(backend, path, placement.checked(vectors_on)), chosen)
+            return cls(storage.load(backend, path, placement.check_place(vectors_on)), chosen)
 
     @property
     def quantiser(self) -> Quantiser:
@@ -225,7 +225,9 @@ class IVFPQ:
         lists, table, coder = version.lists, version.vectors.table, version.lists.coder
         pages, kept = lists.pages, version.vectors.live
         chains = _bytes(pages.sizes, pages.first, pages.order, pages.margins, lists.removals.stamps)
-        held = chains + _bytes(pages.codes, pages.rows, pages.terms, table.vectors, table.norms, table.rows, table.dead)
+        held = chains + _bytes(
+            pages.codes, pages.rows, pages.terms, table.vectors, table.norms, table.rows, table.deleted
+        )
         codes, vectors = len(lists) * coder.quantiser.code_size, kept * table.spec.row_bytes
         bookkeeping = chains + 8 * len(lists) + 12 * kept
         spare = held - codes - vectors - bookkeeping

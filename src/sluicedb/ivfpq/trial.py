@@ -11,7 +11,7 @@ from sluicedb.core.arrays import as_array, to_numpy
 from sluicedb.core.errors import InputError
 from sluicedb.core.memory import require
 from sluicedb.core.sizes import slices
-from sluicedb.dense.snapshot import Snapshot, version_of
+from sluicedb.dense.index import Snapshot, version_of
 from sluicedb.ivfpq.kmeans import sample
 from sluicedb.ivfpq.lists import Lists
 from sluicedb.ivfpq.rows import float_rows

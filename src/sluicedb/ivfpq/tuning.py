@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from sluicedb.core.errors import InputError
 from sluicedb.core.progress import progress
-from sluicedb.dense.snapshot import Snapshot
+from sluicedb.dense.index import Snapshot
 from sluicedb.ivfpq.lists import Lists
 from sluicedb.ivfpq.trial import Trial
 from sluicedb.ivfpq.tuned import Level

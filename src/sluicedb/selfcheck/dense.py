@@ -12,7 +12,7 @@ from sluicedb.core.device import Device
 from sluicedb.core.errors import OutOfMemoryError
 from sluicedb.core.vectors import VectorSpec
 from sluicedb.dense import audit
-from sluicedb.dense.snapshot import Snapshot
+from sluicedb.dense.index import Snapshot
 from sluicedb.dense.version import DenseVersion
 
 Search = tuple[int, int, float]  # batch, k, and the share of rows that a filter allows

@@ -14,7 +14,7 @@ from sluicedb.core.device import Device
 from sluicedb.core.errors import InputError, PathNotFoundError, ReadOnlyError
 from sluicedb.core.files.paths import local_path
 from sluicedb.core.results import Pairs
-from sluicedb.dense.snapshot import Memory
+from sluicedb.dense.accessors import Memory
 from sluicedb.store import catalogue, filters, queries, settings
 from sluicedb.store import ids as id_arrays
 from sluicedb.store.backup import back_up

@@ -9,8 +9,8 @@ from sluicedb.core.device import Device
 from sluicedb.core.errors import InputError
 from sluicedb.core.ranking import FlatHits
 from sluicedb.core.vectors import QueryBatch
+from sluicedb.dense.index import version_of
 from sluicedb.dense.search import nearest
-from sluicedb.dense.snapshot import version_of
 from sluicedb.ivfpq import search, training, tuning
 from sluicedb.ivfpq.coder import Coder
 from sluicedb.ivfpq.kmeans import sample_numbers

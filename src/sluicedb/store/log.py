@@ -8,8 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sluicedb.core.device import Device
-from sluicedb.dense.index import Index
-from sluicedb.dense.snapshot import Snapshot
+from sluicedb.dense.index import Index, Snapshot
 from sluicedb.store import postings
 from sluicedb.store.ids import Positions
 from sluicedb.store.kinds import ArrowTable, Column

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from sluicedb.core import memory
 from sluicedb.core.versioned import lazy
-from sluicedb.dense.snapshot import Snapshot
+from sluicedb.dense.index import Snapshot
 from sluicedb.store.ids import Positions
 from sluicedb.store.kinds import ArrowTable, Column, whole
 from sluicedb.store.postings import Block

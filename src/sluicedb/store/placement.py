@@ -6,7 +6,8 @@ from sluicedb.backends import choose
 from sluicedb.backends.protocols.backend import PLACES
 from sluicedb.core import memory
 from sluicedb.dense import placement
-from sluicedb.dense.snapshot import Memory, Snapshot
+from sluicedb.dense.accessors import Memory
+from sluicedb.dense.index import Snapshot
 from sluicedb.store.log import Tail
 from sluicedb.store.parts import Part
 from sluicedb.store.segments import Segment
@@ -15,7 +16,7 @@ from sluicedb.store.version import Version
 
 class Placement:
     def __init__(self, device: Any, vectors_on: Any) -> None:
-        self._wanted = placement.checked(vectors_on)
+        self._wanted = placement.check_place(vectors_on)
         self.backend, self.device = choose(device)
         if self.device == "cpu" and self._wanted == "auto":
             self._wanted = "disk"  # the page cache holds as much as there is room for, and shares it between processes

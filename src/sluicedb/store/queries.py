@@ -15,7 +15,7 @@ from sluicedb.core.sizes import slices
 from sluicedb.core.tables import to_list
 from sluicedb.core.vectors import QueryBatch
 from sluicedb.dense import joins
-from sluicedb.dense.snapshot import version_of
+from sluicedb.dense.index import version_of
 from sluicedb.sparse import fusion
 from sluicedb.store.kinds import LIST
 from sluicedb.store.ranked import RANKED_BYTES, loss
@@ -115,7 +115,7 @@ def search_range(scope: Scope, vector: Any, threshold: float) -> Found:
 
 
 def pairs(scope: Scope, threshold: float) -> Pairs:
-    return _named(scope, _closest_first(scope, joins.joined_pairs(_pair_pieces(scope, threshold), PAIR_BYTES)))
+    return _named(scope, _closest_first(scope, joins.concatenate_pairs(_pair_pieces(scope, threshold), PAIR_BYTES)))
 
 
 def pair_batches(scope: Scope, threshold: float, ordered: bool) -> Iterator[Pairs]:

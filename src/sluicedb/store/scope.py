@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sluicedb.core.arrays import Array
-from sluicedb.dense.snapshot import Snapshot
+from sluicedb.dense.index import Snapshot
 from sluicedb.store.filters import Filter
 from sluicedb.store.ids import Positions
 from sluicedb.store.masks import evaluate

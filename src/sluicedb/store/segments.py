@@ -16,7 +16,7 @@ from sluicedb.core.device import Device
 from sluicedb.core.vectors import VectorSpec
 from sluicedb.core.versioned import lazy
 from sluicedb.dense.borrowed import snapshot_of
-from sluicedb.dense.snapshot import Snapshot
+from sluicedb.dense.index import Snapshot
 from sluicedb.store import ids as id_arrays
 from sluicedb.store import postings, sections, sketches
 from sluicedb.store.ids import Positions

@@ -16,7 +16,7 @@ from sluicedb.backends.protocols.backend import ALIGN, Backend, Sketch, Table
 from sluicedb.core.bounds import Tier
 from sluicedb.core.vectors import VectorSpec
 from sluicedb.dense.planner import Planner
-from sluicedb.dense.sketches import SAMPLE_ROWS, sketched
+from sluicedb.dense.sketches import SAMPLE_ROWS, add_sketches
 from sluicedb.dense.version import DenseVersion
 from sluicedb.store.sections import SectionFile, SectionWriter
 
@@ -83,7 +83,7 @@ def _frame(cpu: Backend, vectors: NDArray[Any], spec: VectorSpec, capacity: int)
     picked = np.random.default_rng(0).choice(len(vectors), min(len(vectors), SAMPLE_ROWS, capacity), replace=False)
     rows, norms = np.empty(capacity, np.int32), np.empty(capacity, np.float32)
     sample = Table(spec, vectors[picked], norms, rows, rows[:0], np.zeros(spec.dim), bias=norms.copy())
-    table = sketched(cpu, sample, len(picked))
+    table = add_sketches(cpu, sample, len(picked))
     for _, buffer in _buffers(table):
         buffer[:] = 0
     return table

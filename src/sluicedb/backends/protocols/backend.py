@@ -33,7 +33,7 @@ class Table:
     vectors: Array
     norms: Array  # float32
     rows: Array  # int32, the row number that each slot holds
-    dead: Array  # int32, the slots that have been removed or replaced, in that order
+    deleted: Array  # int32, the slots that have been removed or replaced, in that order
     centre: Array  # float64 [dim]
     centre_norm: float = 0.0
     bias: Array = None  # float32, shared by the sketches
