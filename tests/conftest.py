@@ -17,7 +17,7 @@ pytest.register_assert_rewrite("helpers")
 
 DEVICES = pytest.StashKey()
 MARKERS = {
-    "card": "needs a GPU, and is skipped without one",
+    "gpu": "needs a GPU, and is skipped without one",
     "compiled": "too much work for Triton's interpreter, so it runs on cpu and cuda only",
     "kernels": "is run again for each instruction set of the CPU backend",
     "lengthy": "compiles for a minute or so in a process of its own, and so is started first",
@@ -90,7 +90,7 @@ def pytest_generate_tests(metafunc):
 
 
 def device_of(item):
-    if item.get_closest_marker("card"):
+    if item.get_closest_marker("gpu"):
         return "cuda"
     return item.callspec.params.get("device", "cpu") if hasattr(item, "callspec") else "cpu"
 

@@ -102,7 +102,7 @@ def test_knn_and_kmeans_on_a_device(device, rng):
     assert model.index.device.startswith(device) and model.assign(rows)[1].tolist() == [0, 1, 2, 3, 4] * 60
 
 
-@pytest.mark.card
+@pytest.mark.gpu
 def test_all_gpus(rng):
     rows = gaussian(rng, 100)
     index = filled(faiss, "Flat", rows)

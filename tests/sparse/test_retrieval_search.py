@@ -232,7 +232,7 @@ def test_little_scratch_changes_no_answer(device, rng, sized, monkeypatch):
                 assert_finds(index, queries, k, model.search(queries, k))
 
 
-@pytest.mark.card
+@pytest.mark.gpu
 def test_scratch_is_bounded(rng, torch):
     table = torch.rand(2_000_000, 3)
     index, queries = SparseIndex.build(table, device="cuda"), torch.rand(3000, 3, device="cuda")

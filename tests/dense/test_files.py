@@ -21,7 +21,7 @@ from sluicedb.dense.storage import FORMAT
 
 resource = pytest.importorskip("resource")
 
-FORMAT_1 = Path(__file__).parent / "data" / "format-1.sluice"
+FORMAT_1 = Path(__file__).parents[1] / "data" / "format-1.sluice"
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import test_ranges
 from helpers import METRICS, WIDTH, Model, assert_same, compiled, gaussian, mask_of, plans
-from test_pieces import HISTORIES, SPECS, churned
+from test_accessors import HISTORIES, SPECS, churned
 from test_ranges import reaching
 
 from sluicedb import Index, reference

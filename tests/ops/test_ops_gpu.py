@@ -6,7 +6,7 @@ import pytest
 from sluicedb import ops
 
 torch = pytest.importorskip("torch")
-pytestmark = pytest.mark.card
+pytestmark = pytest.mark.gpu
 
 
 def everything(x):

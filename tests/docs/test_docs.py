@@ -12,7 +12,7 @@ from helpers import PATIENCE
 
 import sluicedb
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 PAGES = {
     path.relative_to(ROOT).as_posix(): path.read_text(encoding="utf-8")
     for path in [ROOT / "README.md", ROOT / "benchmarks/README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -42,7 +42,7 @@ def test_the_code_of_a_page_runs(page, tmp_path):
     run_page(page, tmp_path, without=[ON_A_CARD, WITH_UMAP])
 
 
-@pytest.mark.card
+@pytest.mark.gpu
 @pytest.mark.parametrize("page", [page for page, text in PAGES.items() if ON_A_CARD in text])
 def test_the_code_that_needs_a_card_runs(page, tmp_path):
     run_page(page, tmp_path)

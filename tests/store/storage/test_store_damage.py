@@ -17,7 +17,7 @@ from sluicedb import FormatError
 from sluicedb.dense import audit
 from sluicedb.store import postings, sections
 
-FORMAT_1 = Path(__file__).parent / "format-1"
+FORMAT_1 = Path(__file__).parents[1] / "format-1"
 WIDTH = 40
 WORDS, TERMS = "café owl nest3", {1: 2.0, 2**40: -1.0}
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import test_gpu_layouts
 from helpers import WIDTH, Model, assert_same, compiled, expected, gaussian, mask_of, on_host, plans
-from test_pieces import HISTORIES, SPECS, churned, place
+from test_accessors import HISTORIES, SPECS, churned, place
 
 from sluicedb import Index
 
@@ -172,7 +172,7 @@ def no_waiting(torch):
         torch.cuda.set_sync_debug_mode("default")
 
 
-@pytest.mark.card
+@pytest.mark.gpu
 @pytest.mark.parametrize("k", [10, 2100])
 def test_nothing_waits_for_the_card(rng, torch, k):
     index, model = churned(rng, gaussian(rng, 20_000), "cosine", "cuda")
@@ -191,7 +191,7 @@ def test_nothing_waits_for_the_card(rng, torch, k):
         assert_same(hits, second, plan)
 
 
-@pytest.mark.card
+@pytest.mark.gpu
 @pytest.mark.parametrize(("k", "history"), [(4, None), (4, "tombstones"), (2100, None)])
 def test_a_graph_pages_through_the_hits_with_a_row_set(rng, torch, k, history):
     rows, queries = gaussian(rng, 20_000), gaussian(rng, 2)
@@ -219,7 +219,7 @@ def test_a_graph_pages_through_the_hits_with_a_row_set(rng, torch, k, history):
         given.fill_(1)
 
 
-@pytest.mark.card
+@pytest.mark.gpu
 def test_a_graph_outlives_writes_and_other_searches(rng, torch):
     rows, queries = gaussian(rng, 20_000), gaussian(rng, 8)
     index, given = Index.build(rows, device="cuda"), torch.tensor(queries, device="cuda")

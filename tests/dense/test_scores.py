@@ -7,7 +7,7 @@ import corpora
 import numpy as np
 import pytest
 from helpers import DTYPES, METRICS, WIDTH, Model, compiled, gaussian, in_forked_child, mask_of, on_host
-from test_pieces import HISTORIES, churned, place
+from test_accessors import HISTORIES, churned, place
 
 from sluicedb import Index, faiss, reference
 
@@ -181,7 +181,7 @@ def test_a_bad_query_is_named(device, rng, position, value, why):
             index.scores(queries)
 
 
-@pytest.mark.card
+@pytest.mark.gpu
 def test_more_than_2_to_the_31_scores(torch):
     if torch.cuda.mem_get_info()[0] < 16 * 2**30:
         pytest.skip("needs 16 GiB of free GPU memory")

@@ -66,7 +66,7 @@ def test_a_fork_while_another_thread_is_at_work(rng):
         thread.join()
 
 
-@pytest.mark.card
+@pytest.mark.gpu
 def test_a_gpu_index_explains_itself_after_fork(rng):
     rows = gaussian(rng, 1000)
     index = Index.build(rows, device="cuda")
@@ -170,6 +170,6 @@ sys.exit(status)
     target = {"NUMBA_CPU_NAME": processor, "NUMBA_CPU_FEATURES": ",".join(f"+{feature}" for feature in features)}
     # Collecting the other files would import libraries that no kernel test needs.
     files = [
-        path for path in Path(__file__).parent.rglob("test_*.py") if re.search(rb"mark\.kernels", path.read_bytes())
+        path for path in Path(__file__).parents[2].rglob("test_*.py") if re.search(rb"mark\.kernels", path.read_bytes())
     ]
     assert run_python(code, *sorted(files), "--basetemp", tmp_path, timeout=4 * PATIENCE, **target) == name

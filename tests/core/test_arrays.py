@@ -106,14 +106,14 @@ def test_torch_in_gives_torch_out(device, place, rng, torch, form):
     assert [(type(part), part.device.type, part.requires_grad) for part in parts] == [(torch.Tensor, place, False)] * 3
 
 
-@pytest.mark.card
+@pytest.mark.gpu
 @pytest.mark.parametrize(("index_on", "tensors_on"), [("cuda", "cpu"), ("cpu", "cuda")])
 def test_hits_go_to_the_device_of_the_queries(rng, torch, index_on, tensors_on):
     parts = assert_accepted(index_on, rng, lambda array: torch.tensor(array, device=tensors_on))
     assert [part.device.type for part in parts] == [tensors_on] * 3
 
 
-@pytest.mark.card
+@pytest.mark.gpu
 @pytest.mark.parametrize("index_on", ["cuda", "cpu"])
 def test_dlpack_from_the_card_gives_numpy(rng, torch, index_on):
     parts = assert_accepted(index_on, rng, lambda array: OnlyDLPack(torch.tensor(array, device="cuda")))

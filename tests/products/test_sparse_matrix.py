@@ -219,7 +219,7 @@ def test_scipys_solvers(device, rng):
     np.testing.assert_allclose(linalg.eigsh(SparseMatrix(symmetric, device), 3)[0][::-1], values**2)
 
 
-@pytest.mark.card
+@pytest.mark.gpu
 def test_streams_and_graphs(rng, torch):
     given = drawn(rng, (50_000, 60_000), 5_000_000, pattern="hot rows")
     matrix, fresh = SparseMatrix(given, "cuda"), torch.as_tensor(whole(rng, 60_000), device="cuda")
@@ -250,7 +250,7 @@ def test_streams_and_graphs(rng, torch):
     assert not any(array.any() for array in litter)
 
 
-@pytest.mark.card
+@pytest.mark.gpu
 def test_more_than_two_to_the_31_entries(torch):
     from sluicedb.sparse.product import csc_matvec
 

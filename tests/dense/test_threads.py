@@ -73,7 +73,7 @@ def test_searches_beside_a_writer(device, rng):
     assert_searches_see_whole_writes(rng, device, nullcontext, np.asarray)
 
 
-@pytest.mark.card
+@pytest.mark.gpu
 def test_searches_beside_a_writer_each_on_its_own_stream(rng, torch):
     assert_searches_see_whole_writes(
         rng, "cuda", lambda: torch.cuda.stream(torch.cuda.Stream()), lambda array: torch.tensor(array, device="cuda")

@@ -168,7 +168,7 @@ def test_a_row_set_refuses_a_bad_call_whole(device, rng):
     assert members(seen, 30) == {1}
 
 
-@pytest.mark.card
+@pytest.mark.gpu
 @pytest.mark.parametrize("stray", [30, 31, -2, 2**40])
 def test_a_stray_number_on_the_card_is_ignored_and_reported_later(rng, torch, stray):
     seen = Index.build(gaussian(rng, 30), device="cuda").row_set()

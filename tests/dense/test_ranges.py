@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import test_gpu_layouts
 from helpers import METRICS, WIDTH, Model, assert_exact, assert_same, compiled, gaussian, mask_of, plans
-from test_pieces import HISTORIES, SPECS, churned, place
+from test_accessors import HISTORIES, SPECS, churned, place
 
 from sluicedb import Index
 from sluicedb.dense import joins

@@ -11,7 +11,7 @@ import pytest
 
 import sluicedb
 
-EXAMPLES = Path(__file__).parent.parent / "examples"
+EXAMPLES = Path(__file__).parents[2] / "examples"
 RED, GREEN, BLUE, ORANGE, PURPLE = (255, 0, 0), (0, 255, 0), (0, 0, 255), (255, 128, 0), (128, 0, 255)
 
 

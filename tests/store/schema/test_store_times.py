@@ -15,8 +15,8 @@ import pyarrow.parquet as pq
 import pytest
 from store_fixtures import *  # noqa: F403
 from test_cli import assert_refused, run  # noqa: F401
-from test_store_commands import succeeds
-from test_store_imports import parquet_of, xs
+from test_collection_commands import succeeds
+from test_imports import parquet_of, xs
 
 import sluicedb
 from sluicedb.formats import parquet

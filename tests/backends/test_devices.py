@@ -27,7 +27,7 @@ except RuntimeError as error:
     assert run_python(code, missing, CUDA_VISIBLE_DEVICES="", HIP_VISIBLE_DEVICES="") == "cpu True True"
 
 
-@pytest.mark.card
+@pytest.mark.gpu
 def test_auto_takes_the_gpu():
     device = Index(WIDTH).device
     assert device.startswith("cuda")
@@ -83,7 +83,7 @@ def test_auto_takes_the_cpu_if_triton_cannot_compile_for_the_gpu(device, driver,
         Index(2, device="cuda")
 
 
-@pytest.mark.card
+@pytest.mark.gpu
 def test_auto_takes_the_cpu_without_a_c_compiler(tmp_path):
     code = "import sluicedb; index = sluicedb.Index.build([[1, 2]]); print(index.device, index.device.reason)"
     said = run_python(code, CC=str(tmp_path / "no-compiler"), TRITON_CACHE_DIR=str(tmp_path))

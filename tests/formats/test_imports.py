@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from test_cli import assert_refused, run  # noqa: F401
-from test_store_commands import stored, succeeds, written
+from test_collection_commands import stored, succeeds, written
 
 import sluicedb
 from sluicedb.formats import parquet

@@ -3,7 +3,7 @@
 A process that interprets Triton cannot compile, so the tests run this as a program. To compile every variant, where the
 tests take a share:
 
-    python tests/gpu_compile.py gfx942 --everything
+    python tests/support/gpu_compile.py gfx942 --everything
 """
 
 import argparse

@@ -13,7 +13,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from store_model import contents
 from test_cli import assert_refused, run  # noqa: F401
-from test_store_commands import stored, succeeds
+from test_collection_commands import stored, succeeds
 
 import sluicedb
 from sluicedb.cli import exporting

@@ -24,7 +24,7 @@ from helpers import (
 from sluicedb import Index
 
 torch = pytest.importorskip("torch")
-pytestmark = pytest.mark.card
+pytestmark = pytest.mark.gpu
 
 MIB, GIB = 2**20, 2**30
 
