@@ -23,7 +23,8 @@ import. [`sluicedb.faiss`](faiss.md) has Faiss's names, and [the integrations](i
 SECTIONS = {
     "Dense search": "Index Snapshot Hits Pairs Memory RowSet Searcher Segment core.device:Device FormatError",
     "Collections": "open Collection store.results:Found store.results:Records store.results:Info",
-    "Sparse search and text": "SparseIndex TextIndex sparse.tokens:Tokenizer sparse.corpus:BM25 sparse.inverted:Memory",
+    "Sparse search and text": "SparseIndex TextIndex sparse.tokens:Tokenizer sparse.search:BM25 "
+    "sparse.base:SparseMemory",
     "Approximate search": "IVFPQ ivfpq.tuning:Tuning ivfpq.quantiser:Quantiser ivfpq.index:Memory",
     "Primitives": "ops:topk ops:argmax ops:argmin ops:column_dot ops:csc_matvec SparseMatrix reference:search",
     "Many machines": "cluster:ShardedIndex cluster:ShardInfo cluster:ShardLost",

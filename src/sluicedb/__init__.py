@@ -14,9 +14,9 @@ from sluicedb.store import open as open
 
 if TYPE_CHECKING:
     from sluicedb.ivfpq.index import IVFPQ
-    from sluicedb.sparse.index import SparseIndex
-    from sluicedb.sparse.matrix import SparseMatrix
-    from sluicedb.sparse.text import TextIndex
+    from sluicedb.products.matrix import SparseMatrix
+    from sluicedb.sparse.text_index import TextIndex
+    from sluicedb.sparse.vector_index import SparseIndex
     from sluicedb.store.collection import Collection
 
 __all__ = [
@@ -29,9 +29,9 @@ __version__ = "0.1.0"
 _ON_DEMAND = {
     "Collection": "store.collection",
     "IVFPQ": "ivfpq.index",
-    "SparseIndex": "sparse.index",
-    "SparseMatrix": "sparse.matrix",
-    "TextIndex": "sparse.text",
+    "SparseIndex": "sparse.vector_index",
+    "SparseMatrix": "products.matrix",
+    "TextIndex": "sparse.text_index",
 }
 
 

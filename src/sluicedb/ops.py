@@ -13,7 +13,7 @@ from sluicedb.core import checks
 from sluicedb.core.arrays import Array, as_array, dtype_name, is_tensor, like, numpy_dtype
 from sluicedb.core.errors import InputError, InputTypeError
 from sluicedb.core.memory import require
-from sluicedb.sparse.product import csc_matvec
+from sluicedb.products.matvec import csc_matvec
 
 __all__ = ["argmax", "argmin", "column_dot", "csc_matvec", "topk"]
 

@@ -11,10 +11,10 @@ from product_cases import PATTERNS, TYPES, as_torch, assert_equal, csc, drawn, m
 
 from sluicedb import backends
 from sluicedb.core.arrays import to_numpy
+from sluicedb.products import matrix as matrix_module
+from sluicedb.products import matvec as product_module
+from sluicedb.products.matvec import csc_matvec
 from sluicedb.selfcheck import products
-from sluicedb.sparse import matrix as matrix_module
-from sluicedb.sparse import product as product_module
-from sluicedb.sparse.product import csc_matvec
 
 NAN, INF = float("nan"), float("inf")
 SMALL = scipy.sparse.csc_array(np.array([[2, 0], [0, 0], [1, 3]], np.float32))

@@ -252,7 +252,7 @@ def test_streams_and_graphs(rng, torch):
 
 @pytest.mark.gpu
 def test_more_than_two_to_the_31_entries(torch):
-    from sluicedb.sparse.product import csc_matvec
+    from sluicedb.products.matvec import csc_matvec
 
     if torch.cuda.mem_get_info()[0] < 100 * 2**30:
         pytest.skip("needs 100 GiB of free GPU memory")

@@ -9,8 +9,9 @@ from retrieval_model import Model, token_rows, vector_rows
 
 from sluicedb import SparseIndex, TextIndex, backends
 from sluicedb.selfcheck import postings as probe
-from sluicedb.sparse.corpus import BM25, Corpus, Part, Queries
 from sluicedb.sparse.postings import Postings
+from sluicedb.sparse.search import BM25, InvertedIndex, TermQueries
+from sluicedb.sparse.segment import SparseSegment
 from sluicedb.sparse.tokens import Tokenizer
 
 both_kinds = pytest.mark.parametrize("text", [False, True], ids=["vectors", "texts"])
@@ -204,16 +205,18 @@ def test_parts_from_bytes_search_as_one_index(device, rng):
     rows[3] = rows[70] = None
     alive, allowed, parts = rng.random(90) < 0.8, rng.random(90) < 0.8, []
     for run in (slice(0, 60), slice(60, 90)):
-        arrays = Postings.of_texts(rows[run], Tokenizer(), optional=True).arrays()
+        arrays = Postings.from_texts(rows[run], Tokenizer(), optional=True).arrays()
         raw = {name: np.frombuffer(array.tobytes(), np.uint8) for name, array in arrays.items()}
-        parts.append(Part(Postings.from_arrays(run.stop - run.start, raw), alive[run]))
-    backend, asked = backends.choose(device)[0], Queries.of_texts(queries, Tokenizer())
+        parts.append(SparseSegment(Postings.from_arrays(run.stop - run.start, raw), alive[run]))
+    backend, asked = backends.choose(device)[0], TermQueries.from_texts(queries, Tokenizer())
     want = Model([row if keep else None for row, keep in zip(rows, alive, strict=True)], True).search(
         queries, 3, allowed
     )
-    assert_same(Corpus(backend, parts, BM25()).search(asked, 3, [allowed[:60], allowed[60:]]), want)
-    merged = Postings.merged([(part.postings, part.alive) for part in parts])
-    scores, ids = Corpus(backends.choose("cpu")[0], [Part(merged)], BM25()).search(asked, 3, [allowed[alive]])
+    assert_same(InvertedIndex(backend, parts, BM25()).search(asked, 3, [allowed[:60], allowed[60:]]), want)
+    merged = Postings.merge([(part.postings, part.alive) for part in parts])
+    scores, ids = InvertedIndex(backends.choose("cpu")[0], [SparseSegment(merged)], BM25()).search(
+        asked, 3, [allowed[alive]]
+    )
     assert not merged.fault()
     assert_same((scores, np.where(ids < 0, -1, np.flatnonzero(alive)[ids])), want)
 

@@ -32,7 +32,7 @@ def best_fused_score(options: dict[str, Any]) -> float | None:
     others = [name for name in ("text", "sparse") if options.get(name) is not None]
     if not others:
         return None
-    return sum(fusion.checked_weights(options.get("weights"), ["vector", *others])) / (fusion.CONSTANT + 1)
+    return sum(fusion.read_weights(options.get("weights"), ["vector", *others])) / (fusion.RANK_CONSTANT + 1)
 
 
 def most_varied(query: NDArray[Any], vectors: NDArray[Any], weight: float, k: int) -> list[int]:

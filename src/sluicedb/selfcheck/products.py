@@ -14,7 +14,7 @@ from sluicedb import backends
 from sluicedb.backends.protocols.backend import Backend
 from sluicedb.backends.protocols.products import Products
 from sluicedb.core.arrays import to_numpy
-from sluicedb.sparse.operands import Compressed, entry_lines
+from sluicedb.products.compressed import Compressed, entry_lines
 
 SIDE = 101
 

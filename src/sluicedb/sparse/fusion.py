@@ -11,13 +11,13 @@ from sluicedb.core import sequences
 from sluicedb.core.errors import InputError, InputTypeError
 from sluicedb.core.ranking import ranks
 
-CONSTANT = 60
+RANK_CONSTANT = 60
 MAX_WEIGHT = 1e18  # so that a sum fits in float32
 
 Numbers = NDArray[np.int64]
 
 
-def checked_weights(weights: Any, names: Sequence[str]) -> list[float]:
+def read_weights(weights: Any, names: Sequence[str]) -> list[float]:
     """A weight for each named ranking, from None, a dict by name, or numbers in order. The default is 1."""
     if sequences.is_instance(weights, "pandas", "Series") and any(isinstance(label, str) for label in weights.index):
         weights = weights.to_dict()
@@ -47,7 +47,7 @@ def fuse(rankings: Sequence[tuple[Numbers, Numbers, float]]) -> tuple[Numbers, N
     weight / (60 + rank) over the rankings that have it, with ranks from 1, in float64 and then rounded to float32.
     """
     queries, rows = (np.concatenate([ranking[at] for ranking in rankings]) for at in (0, 1))
-    shares = np.concatenate([weight / (CONSTANT + 1 + ranks(asked)) for asked, _, weight in rankings])
+    shares = np.concatenate([weight / (RANK_CONSTANT + 1 + ranks(asked)) for asked, _, weight in rankings])
     span = int(rows.max(initial=0)) + 1
     pairs, places = np.unique(queries * span + rows, return_inverse=True)
     scores = np.bincount(places, shares, len(pairs)).astype(np.float32)

@@ -17,9 +17,9 @@ from sluicedb.core.errors import InputError
 from sluicedb.host import postings as build
 from sluicedb.host import threads
 from sluicedb.host.buffers import frozen
-from sluicedb.sparse.bags import Bags
 from sluicedb.sparse.texts import token_lists
 from sluicedb.sparse.tokens import Tokenizer
+from sluicedb.sparse.vectors import SparseRows
 from sluicedb.sparse.vocabulary import Numbers, Vocabulary, Words
 
 Mask = NDArray[np.bool_]
@@ -38,7 +38,7 @@ class Postings:
         self._held: dict[Backend, Any] = {}
 
     @classmethod
-    def of_vectors(cls, bags: Bags) -> Self:
+    def from_vectors(cls, bags: SparseRows) -> Self:
         width = int(bags.terms.max(initial=0)) + 1
         if width <= len(bags.terms):
             numbers, codes = np.arange(width), bags.terms
@@ -47,7 +47,7 @@ class Postings:
         return cls._inverted(Numbers(frozen(numbers, np.int64)), bags.pointers, codes, bags.weights, NO_LENGTHS)
 
     @classmethod
-    def of_texts(cls, texts: Any, tokenizer: Tokenizer, name: str = "texts", optional: bool = False) -> Self:
+    def from_texts(cls, texts: Any, tokenizer: Tokenizer, name: str = "texts", optional: bool = False) -> Self:
         """If `optional`, None is a row with no text, which BM25's statistics do not count."""
         known: dict[str, int] = defaultdict(itertools.count().__next__)
         codes, sizes, code_of = array.array("i"), array.array("i"), known.__getitem__
@@ -63,7 +63,7 @@ class Postings:
         return cls._inverted(words, pointers, places.astype(np.int32)[np.asarray(codes)], NO_WEIGHTS, lengths)
 
     @classmethod
-    def merged(cls, pieces: Sequence[tuple["Postings", Mask | None]], renumber: bool = True) -> Self:
+    def merge(cls, pieces: Sequence[tuple["Postings", Mask | None]], renumber: bool = True) -> Self:
         """One or more runs laid end to end, with only the rows that their masks keep.
 
         Unless `renumber` is set, the other rows stay as empty ones.
@@ -72,8 +72,12 @@ class Postings:
         codes = np.split(places, list(itertools.accumulate(postings.vocabulary.size for postings, _ in pieces)))
         sizes = np.zeros(vocabulary.size, np.int64)
         for (postings, keep), mine in zip(pieces, codes, strict=False):
-            live = np.zeros(len(mine), np.int64)
-            Part(postings, keep).add_sizes(np.arange(len(mine)), live)
+            live, terms, lists = np.zeros(len(mine), np.int64), np.arange(len(mine)), postings.lists
+            if keep is None:
+                build.add_sizes(lists.starts, terms, live)
+            else:
+                deleted, cache = np.flatnonzero(~keep), np.zeros(len(mine), np.uint32)
+                build.add_live_sizes(lists.starts, lists.rows, frozen(keep), deleted, cache, terms, live)
             sizes[mine] += live
         ends, new, count, lengths = sizes.cumsum() - sizes, _room(int(sizes.sum())), 0, []
         for (postings, keep), mine in zip(pieces, codes, strict=False):
@@ -148,77 +152,6 @@ class Postings:
         rows, values, lengths = frozen(rows), frozen(values), frozen(lengths, np.int32)
         build.find_peaks(count, starts, rows, values, lengths, peaks)
         return cls(vocabulary, Lists(count, starts, rows, values, frozen(peaks), lengths))
-
-
-class Part:
-    """Postings, and which of their rows are alive (all, for None). The mask must not change afterwards.
-
-    `cleared` says that the dead rows have no postings left.
-    """
-
-    def __init__(self, postings: Postings, alive: Mask | None = None, cleared: bool = False) -> None:
-        self.postings, self.count = postings, postings.count
-        self.live = self.count if alive is None else int(np.count_nonzero(alive))
-        self.alive = None if alive is None or self.live == self.count else frozen(alive, np.bool_)
-        self._listed = self.live if cleared else self.count  # the rows that may have postings
-        self._census: tuple[NDArray[np.int64], NDArray[np.uint32]] | None = None
-        self._totals: tuple[int, int] | None = None
-        self._masks: dict[Backend, Any] = {}
-
-    @staticmethod
-    def joined(parts: Sequence["Part"]) -> "Part":
-        """Neighbours as one, with the same row numbers and without the postings of dead rows."""
-        alive = np.concatenate([np.ones(part.count, bool) if part.alive is None else part.alive for part in parts])
-        return Part(Postings.merged([(part.postings, part.alive) for part in parts], False), alive, cleared=True)
-
-    @property
-    def waste(self) -> float:
-        """The share of the rows with postings that are dead."""
-        return 1 - self.live / self._listed if self._listed else 0.0
-
-    def without(self, rows: NDArray[np.int64]) -> "Part":
-        """The same postings with these rows dead, which are distinct and alive now."""
-        alive = np.ones(self.count, bool) if self.alive is None else self.alive.copy()
-        alive[rows] = False
-        part = Part(self.postings, alive)
-        part._listed = self._listed
-        if self._totals is not None:
-            texts, tokens = _totals(self.postings.lists.lengths[rows])
-            part._totals = self._totals[0] - texts, self._totals[1] - tokens
-        return part
-
-    def add_sizes(self, places: NDArray[np.int64], sizes: NDArray[np.int64]) -> None:
-        """Add the number of live rows in each of these lists."""
-        lists = self.postings.lists
-        if self.live == self._listed:
-            build.add_sizes(lists.starts, places, sizes)
-        else:
-            build.add_live_sizes(lists.starts, lists.rows, self.alive, *self._dead(), places, sizes)
-
-    def totals(self) -> tuple[int, int]:
-        """How many live rows have a text, and how many tokens those have."""
-        if self._totals is None:
-            lengths = self.postings.lists.lengths
-            self._totals = _totals(lengths if self.alive is None else lengths[self.alive])
-        return self._totals
-
-    def mask_on(self, backend: Backend) -> Any:
-        if self.alive is not None and backend not in self._masks:
-            mask = backend.put(self.alive)
-            backend.wait()
-            self._masks[backend] = mask
-        return self._masks.get(backend)
-
-    def _dead(self) -> tuple[NDArray[np.int64], NDArray[np.uint32]]:
-        if self._census is None:
-            assert self.alive is not None
-            self._census = np.flatnonzero(~self.alive), np.zeros(self.postings.vocabulary.size, np.uint32)
-        return self._census
-
-
-def _totals(lengths: NDArray[np.int32]) -> tuple[int, int]:
-    texts = int(np.count_nonzero(lengths >= 0))
-    return texts, int(lengths.sum(dtype=np.int64)) + len(lengths) - texts  # each of the others is -1
 
 
 def _room(size: int) -> tuple[NDArray[np.int32], NDArray[np.float32]]:

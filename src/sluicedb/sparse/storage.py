@@ -10,8 +10,9 @@ import numpy as np
 from sluicedb.backends.protocols.postings import Lists
 from sluicedb.core import checks, memory
 from sluicedb.core.files.container import BlockReader, FileFormat, loading, saving
-from sluicedb.sparse.corpus import Corpus
-from sluicedb.sparse.postings import DTYPES, Part, Postings
+from sluicedb.sparse.postings import DTYPES, Postings
+from sluicedb.sparse.search import InvertedIndex
+from sluicedb.sparse.segment import SparseSegment
 from sluicedb.sparse.vocabulary import Numbers, Words
 
 Index = TypeVar("Index")
@@ -26,19 +27,21 @@ SPARSE = Kind(FileFormat(b"SLUICESP", 1, "sparse index"), (*Numbers._fields, *Li
 TEXT = Kind(FileFormat(b"SLUICETX", 1, "text index"), (*Words._fields, *Lists._fields[1:]))
 
 
-def save(kind: Kind, settings: dict[str, Any], corpus: Corpus, path: str | os.PathLike[str]) -> None:
+def save(kind: Kind, settings: dict[str, Any], corpus: InvertedIndex, path: str | os.PathLike[str]) -> None:
     header = {**settings, "parts": [part.count for part in corpus.parts]}
     with saving(path, kind.format, header) as blocks:
         for part in corpus.parts:
             blocks.write(np.packbits(np.ones(part.count, bool) if part.alive is None else part.alive))
-            arrays = (Part.joined([part]) if part.waste else part).postings.arrays()  # removed rows are not written
+            arrays = (
+                SparseSegment.joined([part]) if part.waste else part
+            ).postings.arrays()  # removed rows are not written
             for name in kind.arrays:
                 blocks.write(arrays[name])
 
 
 def load(
     kind: Kind, path: str | os.PathLike[str], configure: Callable[[dict[str, Any]], Index]
-) -> tuple[Index, list[Part]]:
+) -> tuple[Index, list[SparseSegment]]:
     """What `configure` makes of the settings, and the parts."""
     with loading(path, kind.format) as blocks:
         with blocks.header() as header:
@@ -50,7 +53,7 @@ def load(
     return configured, parts
 
 
-def _part(kind: Kind, blocks: BlockReader, count: int) -> Part:
+def _part(kind: Kind, blocks: BlockReader, count: int) -> SparseSegment:
     bits, arrays = blocks.read(), {name: blocks.read() for name in kind.arrays}
     ragged = any(len(data) % np.dtype(DTYPES[name]).itemsize for name, data in arrays.items())
     if ragged or len(arrays["peaks"]) % 8 or len(bits) != -(-count // 8):
@@ -58,4 +61,4 @@ def _part(kind: Kind, blocks: BlockReader, count: int) -> Part:
     postings = Postings.from_arrays(count, arrays)
     if fault := postings.fault():
         raise blocks.damaged(fault)
-    return Part(postings, np.unpackbits(bits, count=count).view(bool), cleared=True)
+    return SparseSegment(postings, np.unpackbits(bits, count=count).view(bool), cleared=True)

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from sluicedb.sparse import corpus, tokens
+from sluicedb.sparse import tokens
 from sluicedb.sparse.postings import Postings
+from sluicedb.sparse.segment import SparseSegment
 from sluicedb.sparse.tokens import Tokenizer
 from sluicedb.store import terms
 from sluicedb.store.kinds import ArrowTable, Column
@@ -27,21 +28,21 @@ class Block:
 
     def __init__(self, start: int, stop: int, postings: Postings) -> None:
         self.start, self.stop, self.postings = start, stop, postings
-        self._latest: tuple[int, corpus.Part] | None = None
+        self._latest: tuple[int, SparseSegment] | None = None
 
-    def living(self, alive: NDArray[np.bool_]) -> corpus.Part:
+    def living(self, alive: NDArray[np.bool_]) -> SparseSegment:
         """With the statistics of the part's live rows. Rows only die, so their number says which they are."""
         alive = alive[self.start : self.stop]
         live, latest = int(np.count_nonzero(alive)), self._latest
         if latest is None or latest[0] != live:
-            self._latest = latest = live, corpus.Part(self.postings, None if live == len(alive) else alive)
+            self._latest = latest = live, SparseSegment(self.postings, None if live == len(alive) else alive)
         return latest[1]
 
 
 def build(values: Column, name: str, schema: Schema) -> Postings:
     if name == SPARSE:
-        return Postings.of_vectors(terms.as_bags(values))
-    return Postings.of_texts(values, Tokenizer(schema.stemmer), "text", optional=True)
+        return Postings.from_vectors(terms.as_bags(values))
+    return Postings.from_texts(values, Tokenizer(schema.stemmer), "text", optional=True)
 
 
 def extended(blocks: list[Block], values: Column, name: str, schema: Schema) -> list[Block]:
@@ -54,7 +55,7 @@ def extended(blocks: list[Block], values: Column, name: str, schema: Schema) -> 
     while blocks and blocks[-1].stop - blocks[-1].start < GROWTH * (len(values) - start):
         last = blocks.pop()
         start, run = last.start, [last.postings, *run]
-    merged = run[0] if len(run) == 1 else Postings.merged([(each, None) for each in run], renumber=True)
+    merged = run[0] if len(run) == 1 else Postings.merge([(each, None) for each in run], renumber=True)
     return [*blocks, Block(start, len(values), merged)]
 
 

@@ -86,7 +86,7 @@ def _fused(
         raise InputError(f"each kind of query must come in the same number, but got {counts}")
     k, lists = min(k, checks.MAX_ROWS), []
     depth = min(max(k, FUSED_DEPTH if depth is None else checks.positive(depth, "depth")), checks.MAX_ROWS)
-    for ranking, weight in zip(rankings.values(), fusion.checked_weights(weights, list(rankings)), strict=True):
+    for ranking, weight in zip(rankings.values(), fusion.read_weights(weights, list(rankings)), strict=True):
         if weight:
             hits = (
                 ranking.best(scope, depth) if group_by is None else ranking.reaching_groups(scope, depth, k, group_by)

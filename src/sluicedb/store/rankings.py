@@ -10,9 +10,9 @@ from sluicedb.core.arrays import Array, as_array
 from sluicedb.core.errors import InputError, InputTypeError
 from sluicedb.core.ranking import NO_HITS, FlatHits, concatenate, merge
 from sluicedb.dense.index import Index
-from sluicedb.sparse.bags import read_vectors
-from sluicedb.sparse.corpus import BM25, Corpus, Queries
+from sluicedb.sparse.search import BM25, InvertedIndex, TermQueries
 from sluicedb.sparse.tokens import Tokenizer
+from sluicedb.sparse.vectors import read_vectors
 from sluicedb.store import terms
 from sluicedb.store.ids import Positions
 from sluicedb.store.parts import Part
@@ -120,7 +120,7 @@ def empty_index(schema: Schema, dim: int) -> Index:
 class ByTerms(Ranking):
     """One corpus holds the blocks of all parts, because BM25 weighs a term by how many live rows have it."""
 
-    def __init__(self, schema: Schema, name: str, queries: Queries) -> None:
+    def __init__(self, schema: Schema, name: str, queries: TermQueries) -> None:
         if schema.ids is not None and name not in schema.names:
             raise InputError(
                 f"no row of this collection was written with {name[1:]}=, so it cannot be searched by that"
@@ -144,7 +144,7 @@ class ByTerms(Ranking):
             hits = FlatHits.from_padded(scores, rows)
         return hits._replace(ids=hits.ids + shifts[ends.searchsorted(hits.ids, "right")])
 
-    def _corpus(self, scope: Scope) -> tuple[Corpus, list[tuple[Part, Block]], Positions, Positions]:
+    def _corpus(self, scope: Scope) -> tuple[InvertedIndex, list[tuple[Part, Block]], Positions, Positions]:
         """Also its blocks, where each ends among its rows, and what turns each one's rows into positions."""
         blocks, living, stops = [], [], []
         for part, start, alive, _ in scope.version.select(None):
@@ -154,7 +154,7 @@ class ByTerms(Ranking):
                 stops.append(start + block.stop)
         ends = np.cumsum([block.stop - block.start for _, block in blocks], dtype=np.int64)
         with scope.placement.backend.guard():
-            corpus = Corpus(scope.placement.backend, living, BM25() if self._name == TEXT else None)
+            corpus = InvertedIndex(scope.placement.backend, living, BM25() if self._name == TEXT else None)
         return corpus, blocks, ends, np.array(stops, np.int64) - ends
 
 
@@ -169,7 +169,7 @@ class ByText(ByTerms):
         self._texts = text if isinstance(text, str | list) else terms.text_column(text).to_pylist()
         if isinstance(text, list) and not all(isinstance(each, str) for each in text):
             raise InputTypeError(f"text must be a str or a list of them, not {text!r:.60}")
-        super().__init__(schema, TEXT, Queries.of_texts(self._texts, Tokenizer(schema.stemmer), "text"))
+        super().__init__(schema, TEXT, TermQueries.from_texts(self._texts, Tokenizer(schema.stemmer), "text"))
 
     def alone(self, query: int) -> Ranking:
         return self if self.single else ByText(self._schema, self._texts[query])
@@ -178,7 +178,7 @@ class ByText(ByTerms):
 class BySparse(ByTerms):
     def __init__(self, schema: Schema, sparse: Any) -> None:
         self._bags = read_vectors(sparse, "sparse")
-        super().__init__(schema, SPARSE, Queries.of_vectors(self._bags))
+        super().__init__(schema, SPARSE, TermQueries.from_vectors(self._bags))
 
     def alone(self, query: int) -> Ranking:
         entries = slice(*self._bags.pointers[query : query + 2])

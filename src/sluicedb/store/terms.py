@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from sluicedb.core import sequences
 from sluicedb.core.errors import InputTypeError
-from sluicedb.sparse.bags import MAX_TERM, Bags, read_vectors
+from sluicedb.sparse.vectors import MAX_TERM, SparseRows, read_vectors
 from sluicedb.store import kinds
 from sluicedb.store.kinds import KINDS, TYPES, Column
 from sluicedb.store.schema import SPARSE_TYPE
@@ -40,10 +40,10 @@ def sparse_column(sparse: Any) -> Column:
     return pa.StructArray.from_arrays(lists, PARTS).cast(SPARSE_TYPE)
 
 
-def as_bags(column: Column) -> Bags:
+def as_bags(column: Column) -> SparseRows:
     indices, values = (pc.struct_field(column, name) for name in PARTS)
     pointers = np.concatenate([[0], np.cumsum(_lengths(indices))])
-    return Bags(pointers, pc.list_flatten(indices).to_numpy(), pc.list_flatten(values).to_numpy())
+    return SparseRows(pointers, pc.list_flatten(indices).to_numpy(), pc.list_flatten(values).to_numpy())
 
 
 def _is_well_formed(column: Column) -> bool:

@@ -13,8 +13,8 @@ from sluicedb.backends.protocols.products import Prepared, Products
 from sluicedb.core.arrays import Array, dtype_name, like
 from sluicedb.core.errors import InputError
 from sluicedb.core.memory import require
-from sluicedb.sparse.operands import Compressed, check, regrouped
-from sluicedb.sparse.promotion import REAL, WIDENED, conjugated, converted, dense, result_type, sparse, zeros
+from sluicedb.products.compressed import Compressed, check, regrouped
+from sluicedb.products.operands import REAL, WIDENED, conjugated, converted, dense, result_type, sparse, zeros
 
 Operator: Any = LinearOperator  # typed the same whether or not stubs for SciPy are installed
 

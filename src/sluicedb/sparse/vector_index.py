@@ -11,10 +11,10 @@ from sluicedb.core.device import Device
 from sluicedb.core.errors import InputError
 from sluicedb.core.results import Hits
 from sluicedb.sparse import storage
-from sluicedb.sparse.bags import MAX_TERM, read_vectors, width_of
-from sluicedb.sparse.corpus import Corpus, Queries
-from sluicedb.sparse.inverted import Reader, Writer
+from sluicedb.sparse.base import Reader, Writer
 from sluicedb.sparse.postings import Postings
+from sluicedb.sparse.search import InvertedIndex, TermQueries
+from sluicedb.sparse.vectors import MAX_TERM, read_vectors, width_of
 
 STREAMED_DICTS = 2**14  # read at a time
 
@@ -22,7 +22,7 @@ STREAMED_DICTS = 2**14  # read at a time
 class SparseSnapshot(Reader):
     """A sparse index as it was at one moment. Later writes do not show in it."""
 
-    def __init__(self, corpus: Corpus, device: Device, dim: int | None) -> None:
+    def __init__(self, corpus: InvertedIndex, device: Device, dim: int | None) -> None:
         Reader.__init__(self, corpus, device)
         self._dim = dim
 
@@ -41,7 +41,9 @@ class SparseSnapshot(Reader):
         A dict or a 1-D array is one query, and all else is a batch. Ties go to the lower row. `exclude` and `only` are
         row numbers, masks of length `row_count` or row sets, and apply before the best are chosen.
         """
-        return self._search(Queries.of_vectors(read_vectors(queries, "queries", self.dim)), queries, k, exclude, only)
+        return self._search(
+            TermQueries.from_vectors(read_vectors(queries, "queries", self.dim)), queries, k, exclude, only
+        )
 
     def snapshot(self) -> "SparseSnapshot":
         """A read-only view that later writes do not change. It copies nothing."""
@@ -65,7 +67,7 @@ class SparseIndex(SparseSnapshot, Writer):
     def __init__(self, dim: int | None = None, device: Any = "auto") -> None:
         self._dim = _checked(dim)
         backend, chosen = choose(device)
-        Writer.__init__(self, Corpus(backend, []), chosen)
+        Writer.__init__(self, InvertedIndex(backend, []), chosen)
 
     @classmethod
     def build(cls, vectors: Any, dim: int | None = None, device: Any = "auto") -> Self:
@@ -75,9 +77,9 @@ class SparseIndex(SparseSnapshot, Writer):
         index, runs, count = cls(width_of(first) if dim is None else dim, device), [], 0
         for batch in itertools.chain([first], batches):
             name = f"vectors[{count}:]" if count else "vectors"
-            runs.append(Postings.of_vectors(read_vectors(batch, name, index.dim)))
+            runs.append(Postings.from_vectors(read_vectors(batch, name, index.dim)))
             count += runs[-1].count
-        index._append(runs[0] if len(runs) == 1 else Postings.merged([(run, None) for run in runs]))
+        index._append(runs[0] if len(runs) == 1 else Postings.merge([(run, None) for run in runs]))
         return index
 
     @classmethod
@@ -91,7 +93,7 @@ class SparseIndex(SparseSnapshot, Writer):
 
     def add(self, vectors: Any) -> range:
         """Append one vector or a batch, and return the new row numbers."""
-        return self._append(Postings.of_vectors(read_vectors(vectors, "vectors", self.dim)))
+        return self._append(Postings.from_vectors(read_vectors(vectors, "vectors", self.dim)))
 
 
 def _checked(dim: Any) -> int | None:

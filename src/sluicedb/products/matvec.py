@@ -10,8 +10,8 @@ from sluicedb.backends import gate
 from sluicedb.backends.protocols.backend import Backend
 from sluicedb.core.arrays import Array, dtype_name, is_tensor, like
 from sluicedb.core.errors import ConcurrencyError, InputError, InputTypeError
-from sluicedb.sparse.operands import Compressed, check, regrouped
-from sluicedb.sparse.promotion import REAL, WIDENED, conjugated, converted, dense, result_type, sparse, zeros
+from sluicedb.products.compressed import Compressed, check, regrouped
+from sluicedb.products.operands import REAL, WIDENED, conjugated, converted, dense, result_type, sparse, zeros
 
 
 def csc_matvec(A: Any, x: Any, alpha: complex = 1, beta: complex = 0, y: Any = None, conj: bool = False) -> Array:

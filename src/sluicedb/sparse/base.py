@@ -16,8 +16,9 @@ from sluicedb.core.memory import require_hits
 from sluicedb.core.results import Hits, empty_hits
 from sluicedb.core.rowset import RowSet
 from sluicedb.core.versioned import WriteLock
-from sluicedb.sparse.corpus import Corpus, Queries
-from sluicedb.sparse.postings import Part, Postings
+from sluicedb.sparse.postings import Postings
+from sluicedb.sparse.search import InvertedIndex, TermQueries
+from sluicedb.sparse.segment import SparseSegment
 
 GROWTH = 4  # each part is this much larger than the next, so there are few, and a row moves a few times
 SMALL = 2**12  # a part with fewer postings always takes in the next
@@ -25,7 +26,7 @@ DEAD_SHARE = 0.25  # a part is rewritten when more than this share of the rows t
 
 
 @dataclass(frozen=True)
-class Memory:
+class SparseMemory:
     """Bytes on an index's device."""
 
     postings: int
@@ -44,7 +45,7 @@ class Memory:
 class Reader:
     """A version is a `Corpus`, which never changes. A write makes another, and publishes it with one assignment."""
 
-    def __init__(self, corpus: Corpus, device: Device) -> None:
+    def __init__(self, corpus: InvertedIndex, device: Device) -> None:
         self._corpus, self._device = corpus, device
 
     @property
@@ -67,7 +68,7 @@ class Reader:
         """An empty set of row numbers on the index's device, for `exclude` and `only`."""
         return RowSet(self._corpus.backend, lambda: self.row_count)
 
-    def memory(self) -> Memory:
+    def memory(self) -> SparseMemory:
         """The bytes that the index holds, by kind."""
         corpus, postings, spare, bookkeeping, host = self._corpus, 0, 0, 0, 0
         on_host = corpus.backend.name == "cpu"
@@ -79,9 +80,9 @@ class Reader:
             bookkeeping += whole - entries if on_host else mask + lists.lengths.nbytes
             host += 0 if on_host else whole
         sketches = sum(corpus.kernels.sketch_bytes(part.postings.on(corpus.backend)) for part in corpus.parts)
-        return Memory(postings, sketches, bookkeeping, spare, corpus.kernels.scratch_bytes, host)
+        return SparseMemory(postings, sketches, bookkeeping, spare, corpus.kernels.scratch_bytes, host)
 
-    def _search(self, queries: Queries, given: Any, k: int, exclude: Any, only: Any) -> Hits:
+    def _search(self, queries: TermQueries, given: Any, k: int, exclude: Any, only: Any) -> Hits:
         corpus, k = self._corpus, checks.positive(k, "k")
         backend, allowed = corpus.backend, None
         with backend.guard():
@@ -105,7 +106,7 @@ class Reader:
 
 
 class Writer(Reader):
-    def __init__(self, corpus: Corpus, device: Device) -> None:
+    def __init__(self, corpus: InvertedIndex, device: Device) -> None:
         Reader.__init__(self, corpus, device)
         self._write_lock = WriteLock()
 
@@ -118,7 +119,7 @@ class Writer(Reader):
                 if part.alive is not None and not part.alive[mine].all():
                     raise NotFoundError(f"row {first + mine[part.alive[mine].argmin()]} has been removed")
                 parts.append(part.without(mine) if len(mine) else part)
-            self._publish([Part.joined([part]) if part.waste > DEAD_SHARE else part for part in parts])
+            self._publish([SparseSegment.joined([part]) if part.waste > DEAD_SHARE else part for part in parts])
 
     def _append(self, postings: Postings) -> range:
         with self._writing() as corpus:
@@ -126,25 +127,27 @@ class Writer(Reader):
             if rows.stop > checks.MAX_ROWS:
                 raise InputError(f"the index would have {rows.stop:,} rows; the limit is {checks.MAX_ROWS:,}")
             if rows:
-                parts = [*corpus.parts, Part(postings)]
+                parts = [*corpus.parts, SparseSegment(postings)]
                 first, size = len(parts) - 1, _size(parts[-1])
                 while first and _size(parts[first - 1]) < max(SMALL, GROWTH * size):
                     first, size = first - 1, size + _size(parts[first - 1])
-                self._publish(parts if first == len(parts) - 1 else [*parts[:first], Part.joined(parts[first:])])
+                self._publish(
+                    parts if first == len(parts) - 1 else [*parts[:first], SparseSegment.joined(parts[first:])]
+                )
         return rows
 
     @contextmanager
-    def _writing(self) -> Iterator[Corpus]:
+    def _writing(self) -> Iterator[InvertedIndex]:
         with self._write_lock.held(), self._corpus.backend.guard():
             yield self._corpus
 
-    def _publish(self, parts: list[Part]) -> None:
+    def _publish(self, parts: list[SparseSegment]) -> None:
         backend = self._corpus.backend
         for part in parts:  # now, so that a lack of memory fails the write and not every later search
             part.postings.on(backend)
             part.mask_on(backend)
-        self._corpus = Corpus(backend, parts, self._corpus.bm25)
+        self._corpus = InvertedIndex(backend, parts, self._corpus.bm25)
 
 
-def _size(part: Part) -> int:
+def _size(part: SparseSegment) -> int:
     return len(part.postings.lists.rows) + part.count

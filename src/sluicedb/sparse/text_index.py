@@ -9,16 +9,16 @@ from sluicedb.backends import choose
 from sluicedb.core.device import Device
 from sluicedb.core.results import Hits
 from sluicedb.sparse import storage
-from sluicedb.sparse.corpus import BM25, Corpus, Queries
-from sluicedb.sparse.inverted import Reader, Writer
+from sluicedb.sparse.base import Reader, Writer
 from sluicedb.sparse.postings import Postings
+from sluicedb.sparse.search import BM25, InvertedIndex, TermQueries
 from sluicedb.sparse.tokens import Tokenizer
 
 
 class TextSnapshot(Reader):
     """A text index as it was at one moment. Later writes do not show in it."""
 
-    def __init__(self, corpus: Corpus, device: Device, tokenizer: Tokenizer) -> None:
+    def __init__(self, corpus: InvertedIndex, device: Device, tokenizer: Tokenizer) -> None:
         Reader.__init__(self, corpus, device)
         self._tokenizer = tokenizer
 
@@ -43,7 +43,7 @@ class TextSnapshot(Reader):
         A string is one query. A batch is a sequence of strings or of lists of tokens. Ties go to the lower row.
         `exclude` and `only` are row numbers, masks of length `row_count` or row sets. They change no score.
         """
-        return self._search(Queries.of_texts(queries, self._tokenizer), None, k, exclude, only)
+        return self._search(TermQueries.from_texts(queries, self._tokenizer), None, k, exclude, only)
 
     def snapshot(self) -> "TextSnapshot":
         """A read-only view that later writes do not change. It copies nothing."""
@@ -77,7 +77,7 @@ class TextIndex(TextSnapshot, Writer):
     ) -> None:
         bm25, self._tokenizer = BM25(k1, b), Tokenizer(stemmer, stopwords)
         backend, chosen = choose(device)
-        Writer.__init__(self, Corpus(backend, [], bm25), chosen)
+        Writer.__init__(self, InvertedIndex(backend, [], bm25), chosen)
 
     @classmethod
     def build(
@@ -105,10 +105,10 @@ class TextIndex(TextSnapshot, Writer):
             lambda saved: (BM25(saved["k1"], saved["b"]), Tokenizer.from_settings(saved["tokenizer"])),
         )
         with index._writing() as corpus:
-            index._corpus = Corpus(corpus.backend, [], bm25)
+            index._corpus = InvertedIndex(corpus.backend, [], bm25)
             index._publish(parts)
         return index
 
     def add(self, texts: Any) -> range:
         """Append one string or an iterable of texts, and return the new row numbers."""
-        return self._append(Postings.of_texts(texts, self._tokenizer))
+        return self._append(Postings.from_texts(texts, self._tokenizer))

@@ -17,10 +17,10 @@ from sluicedb.core.arrays import Array
 from sluicedb.core.errors import InputError, InputTypeError
 from sluicedb.host import postings as build
 from sluicedb.host.buffers import frozen
-from sluicedb.sparse.bags import Bags
-from sluicedb.sparse.postings import Part as Part
+from sluicedb.sparse.segment import SparseSegment
 from sluicedb.sparse.texts import token_lists
 from sluicedb.sparse.tokens import Tokenizer
+from sluicedb.sparse.vectors import SparseRows
 from sluicedb.sparse.vocabulary import Numbers, Vocabulary, Words
 
 MAX_K1 = 1e6
@@ -42,7 +42,7 @@ class BM25:
             object.__setattr__(self, name, float(value))
 
 
-class Queries(NamedTuple):
+class TermQueries(NamedTuple):
     """Query i has the terms from `pointers[i]` up to `pointers[i + 1]`, in the ascending order of the sum."""
 
     pointers: NDArray[np.int64]
@@ -51,12 +51,12 @@ class Queries(NamedTuple):
     single: bool
 
     @classmethod
-    def of_vectors(cls, bags: Bags) -> "Queries":
+    def from_vectors(cls, bags: SparseRows) -> "TermQueries":
         terms = Numbers(frozen(bags.terms, np.int64))
         return cls(np.array(bags.pointers, np.int64), terms, bags.weights.astype(np.float64), bags.single)
 
     @classmethod
-    def of_texts(cls, texts: Any, tokenizer: Tokenizer, name: str = "queries") -> "Queries":
+    def from_texts(cls, texts: Any, tokenizer: Tokenizer, name: str = "queries") -> "TermQueries":
         words: list[str] = []
         repeats: list[int] = []
         pointers = [0]
@@ -70,17 +70,19 @@ class Queries(NamedTuple):
         return cls(np.array(pointers, np.int64), Words.of(words), np.array(repeats, np.float64), isinstance(texts, str))
 
 
-class Corpus:
+class InvertedIndex:
     """Parts laid end to end. With `bm25` they hold texts, and its statistics are those of all their live rows."""
 
-    def __init__(self, backend: Backend, parts: Sequence[Part], bm25: BM25 | None = None) -> None:
+    def __init__(self, backend: Backend, parts: Sequence[SparseSegment], bm25: BM25 | None = None) -> None:
         self.backend, self.parts, self.bm25 = backend, tuple(parts), bm25
         *self.firsts, self.row_count = itertools.accumulate((part.count for part in parts), initial=0)
         self.live = sum(part.live for part in parts)
         self.kernels: Kernels = backends.kernels(backend, "postings")
         self._formula: tuple[int, float, float] | None = None
 
-    def search(self, queries: Queries, k: int, allowed: Sequence[Array | None] | None = None) -> tuple[Array, Array]:
+    def search(
+        self, queries: TermQueries, k: int, allowed: Sequence[Array | None] | None = None
+    ) -> tuple[Array, Array]:
         """Scores and ids as the backend's arrays, with up to k columns, padded with minus infinity and -1.
 
         `allowed` has a mask over each part's rows, or None for all. Call this within the backend's guard.
@@ -90,7 +92,7 @@ class Corpus:
         return self.search_on_trust(queries, k, allowed)
 
     def search_on_trust(
-        self, queries: Queries, k: int, allowed: Sequence[Array | None] | None = None
+        self, queries: TermQueries, k: int, allowed: Sequence[Array | None] | None = None
     ) -> tuple[Array, Array]:
         """The same, without first trying out an untried kind of GPU."""
         backend, scans, sizes = self.backend, [], np.zeros(len(queries.weights), np.int64)

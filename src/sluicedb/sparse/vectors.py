@@ -12,15 +12,15 @@ from sluicedb.core.arrays import Array, as_array, dtype_name, to_numpy, too_larg
 from sluicedb.core.errors import InputError, InputTypeError
 from sluicedb.host.buffers import frozen
 from sluicedb.host.postings import survey
-from sluicedb.sparse import operands
-from sluicedb.sparse.operands import is_sparse
+from sluicedb.products import compressed
+from sluicedb.products.compressed import is_sparse
 
 MAX_TERM = 2**63 - 1
 MAX_NORM = 1e18  # as for a dense `dot`, so that every score fits float32
 FORMS = "a SciPy or torch sparse array, a dict {term: weight}, a dict with 'indices' and 'values', or a list of these"
 
 
-class Bags(NamedTuple):
+class SparseRows(NamedTuple):
     """Rows in CSR form. Each has ascending, distinct terms and no weight of zero. They may be the caller's arrays."""
 
     pointers: NDArray[np.int64]
@@ -29,11 +29,11 @@ class Bags(NamedTuple):
     single: bool = False  # they came as one vector, not as a batch of one
 
 
-def read_vectors(value: Any, name: str, dim: int | None = None, optional: bool = False) -> Bags:
+def read_vectors(value: Any, name: str, dim: int | None = None, optional: bool = False) -> SparseRows:
     """One vector or a batch, checked. Repeated terms add up. If `optional`, None in a list is an empty vector."""
     pointers, terms, weights, single = _entries(value, name, dim, optional)
     pointers, terms = frozen(pointers, np.int64), frozen(terms, np.int32 if terms.dtype == np.int32 else np.int64)
-    bags, tidy = _checked(Bags(pointers, terms, weights, single), name)
+    bags, tidy = _checked(SparseRows(pointers, terms, weights, single), name)
     return bags if tidy else _checked(_summed(bags), name)[0]
 
 
@@ -45,7 +45,7 @@ def width_of(value: Any) -> int | None:
     return int(shape[-1]) if len(shape) == 2 or (len(shape) == 1 and is_sparse(value)) else None
 
 
-def _checked(bags: Bags, name: str) -> tuple[Bags, bool]:
+def _checked(bags: SparseRows, name: str) -> tuple[SparseRows, bool]:
     with np.errstate(over="ignore", under="ignore"):
         narrow = frozen(bags.weights, np.float32)
     bad, tidy = survey(bags.pointers, bags.terms, narrow, MAX_NORM)
@@ -55,25 +55,27 @@ def _checked(bags: Bags, name: str) -> tuple[Bags, bool]:
     return bags._replace(weights=narrow), tidy
 
 
-def _summed(bags: Bags) -> Bags:
+def _summed(bags: SparseRows) -> SparseRows:
     import scipy.sparse
 
     arrays = bags.weights.astype(np.float64), bags.terms.copy(), bags.pointers.copy()
     matrix = scipy.sparse.csr_array(arrays, shape=(len(bags.pointers) - 1, min(MAX_TERM, int(bags.terms.max()) + 1)))
     matrix.sum_duplicates()
     matrix.eliminate_zeros()
-    return Bags(frozen(matrix.indptr, np.int64), frozen(matrix.indices, bags.terms.dtype), matrix.data, bags.single)
+    return SparseRows(
+        frozen(matrix.indptr, np.int64), frozen(matrix.indices, bags.terms.dtype), matrix.data, bags.single
+    )
 
 
-def _entries(value: Any, name: str, dim: int | None, optional: bool) -> Bags:
+def _entries(value: Any, name: str, dim: int | None, optional: bool) -> SparseRows:
     """As they came: in any order, and of any integer and real types."""
     value = _unpacked(value)
     if is_sparse(value):
-        matrix = operands.read(value, name).on_host()  # first, as each check would wait for a GPU
+        matrix = compressed.read(value, name).on_host()  # first, as each check would wait for a GPU
         _refuse_width(matrix.shape[1], name, dim)
-        operands.check(matrix, name)
-        matrix = matrix if matrix.layout == "csr" else operands.regrouped(matrix)
-        return Bags(matrix.pointers, matrix.indices, _reals(matrix.values, name), value.ndim == 1)
+        compressed.check(matrix, name)
+        matrix = matrix if matrix.layout == "csr" else compressed.regrouped(matrix)
+        return SparseRows(matrix.pointers, matrix.indices, _reals(matrix.values, name), value.ndim == 1)
     if isinstance(value, Mapping):
         return _from_mappings([value], name, dim, False)._replace(single=True)
     if isinstance(value, list | tuple):
@@ -121,22 +123,24 @@ def _is_pairs(value: Any) -> bool:
     return isinstance(first, tuple) and len(first) == 2 and isinstance(first[0], int | np.integer)
 
 
-def _from_dense(array: NDArray[Any], name: str, dim: int | None) -> Bags:
+def _from_dense(array: NDArray[Any], name: str, dim: int | None) -> SparseRows:
     if array.ndim not in (1, 2):
         raise InputError(f"{name} must have one or two axes, not shape {array.shape}")
     _refuse_width(array.shape[-1], name, dim)
     batch = np.atleast_2d(array)
     rows, terms = batch.nonzero()
-    return Bags(rows.searchsorted(np.arange(len(batch) + 1)), terms, batch[rows, terms], array.ndim == 1)
+    return SparseRows(rows.searchsorted(np.arange(len(batch) + 1)), terms, batch[rows, terms], array.ndim == 1)
 
 
-def _stacked(vectors: Sequence[Any], name: str, dim: int | None) -> Bags:
+def _stacked(vectors: Sequence[Any], name: str, dim: int | None) -> SparseRows:
     runs = [_entries(vector, f"{name}[{at}]", dim, False) for at, vector in enumerate(vectors)]
     pointers = np.concatenate([[0], *(np.diff(run.pointers) for run in runs)]).cumsum()
-    return Bags(pointers, np.concatenate([run.terms for run in runs]), np.concatenate([run.weights for run in runs]))
+    return SparseRows(
+        pointers, np.concatenate([run.terms for run in runs]), np.concatenate([run.weights for run in runs])
+    )
 
 
-def _from_mappings(vectors: Sequence[Any], name: str, dim: int | None, optional: bool) -> Bags:
+def _from_mappings(vectors: Sequence[Any], name: str, dim: int | None, optional: bool) -> SparseRows:
     terms: list[Any] = []
     weights: list[Any] = []
     pointers = [0]
@@ -163,7 +167,7 @@ def _from_mappings(vectors: Sequence[Any], name: str, dim: int | None, optional:
         raise InputError(f"{name}[{row}] has the term {terms[at]}, but terms run from 0 to {highest:,}")
     numbers = np.array(terms, np.int64)
     try:
-        bags = Bags(np.array(pointers), numbers, _reals(weights, name))
+        bags = SparseRows(np.array(pointers), numbers, _reals(weights, name))
     except ValueError:  # which counts entries, not vectors
         row = bisect_right(pointers, weights.index(max(weights, key=too_large))) - 1
         raise InputError(f"{name}[{row}] holds an integer that is too large for any float") from None

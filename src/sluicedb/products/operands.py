@@ -10,7 +10,7 @@ from sluicedb.backends.protocols.backend import Backend
 from sluicedb.core.arrays import Array, as_array, dtype_name, is_tensor, numpy_dtype
 from sluicedb.core.checks import MAX_ROWS
 from sluicedb.core.errors import InputError, InputTypeError
-from sluicedb.sparse.operands import Compressed, read
+from sluicedb.products.compressed import Compressed, read
 
 TYPES = ("int32", "int64", "float32", "float64", "complex64", "complex128")
 WIDENED = dict.fromkeys(("bool", "int8", "uint8", "int16", "uint16"), "int32") | {"uint32": "int64"}
