@@ -35,7 +35,7 @@ LARGE = {
 @pytest.mark.parametrize("description", ["Flat", "IDMap2,Flat", "IDMap2,IVF2,Flat", "PQ2x4np"])
 def test_a_result_is_refused_before_it_takes_more_memory_than_is_free(description, call, rng, monkeypatch):
     """Free memory falls by what has been allocated, as it does under a container's limit."""
-    for piece in "sluicedb.dense.joins.PIECE_HITS", "sluicedb.ivfpq.search.HITS", "sluicedb.faiss.ranges.PIECE":
+    for piece in "sluicedb.dense.joins.PIECE_HITS", "sluicedb.ivfpq.search.HITS_AT_ONCE", "sluicedb.faiss.ranges.PIECE":
         monkeypatch.setattr(piece, 2**15)  # so that scratch is small beside the result, as it is for a large one
     rows = gaussian(rng, ROWS, 8)
     index = filled(faiss, description, rows)

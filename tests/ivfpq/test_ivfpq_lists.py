@@ -14,10 +14,10 @@ from sluicedb.core.arrays import to_numpy
 from sluicedb.core.vectors import BadQuery
 from sluicedb.ivfpq import search
 from sluicedb.ivfpq.coder import Coder
-from sluicedb.ivfpq.lists import Lists
+from sluicedb.ivfpq.deletions import Deletions
+from sluicedb.ivfpq.lists import InvertedLists
 from sluicedb.ivfpq.quantiser import Quantiser
-from sluicedb.ivfpq.ranges import search_range
-from sluicedb.ivfpq.removals import Removals
+from sluicedb.ivfpq.range_search import search_range
 from sluicedb.selfcheck import ivfpq
 
 
@@ -172,7 +172,7 @@ def test_a_pass_whose_strips_do_not_fit_is_made_again(device, rng, monkeypatch):
 
 @pytest.mark.parametrize(("metric", "bits"), [("l2", 8), compiled("dot", 8), compiled("l2", 0)])
 def test_range_search(device, rng, sized, monkeypatch, metric, bits):
-    monkeypatch.setattr(search, "HITS", 2100)
+    monkeypatch.setattr(search, "HITS_AT_ONCE", 2100)
     filled, queries = (
         Filled(rng, device, made_up(rng, metric, bits=bits), sized(3000, 200)),
         normal(rng, sized(6, 1), DIM),
@@ -191,7 +191,7 @@ def test_range_search(device, rng, sized, monkeypatch, metric, bits):
 @pytest.mark.compiled
 def test_every_version_of_a_branching_history_keeps_its_rows(device, rng):
     source, queries = Filled(rng, device, made_up(rng), 1000), normal(rng, 3, DIM)
-    history = [(Lists.empty(source.coder), np.zeros(0, int), np.zeros(0, bool))]
+    history = [(InvertedLists.empty(source.coder), np.zeros(0, int), np.zeros(0, bool))]
     for _ in range(60):
         lists, picks, live = history[-1 if rng.random() < 0.8 else rng.integers(len(history))]
         if rng.random() < 0.65:
@@ -219,7 +219,7 @@ def test_every_version_of_a_branching_history_keeps_its_rows(device, rng):
 
 def test_stamps_that_run_out_are_made_again(device):
     backend = backends.choose(device)[0]
-    history = [replace(Removals.all_but(backend, np.arange(1, 8), 8), floor=3)]
+    history = [replace(Deletions.all_but(backend, np.arange(1, 8), 8), floor=3)]
     for row in (1, 2, 3, 4, 5, 9):
         history.append(history[-1].with_rows(np.array([row]), 10))
     for count, removals in enumerate(history):
@@ -263,11 +263,13 @@ def test_array_operations_file_rows_as_the_fused_kernel_does(rng, metric, bits):
     filled = Filled(rng, "cpu", made_up(rng, metric, bits=bits), 300)
     filled.coder.fused = None
     other = (
-        Lists.empty(filled.coder).add(filled.owners[:70], filled.codes[:70]).add(filled.owners[70:], filled.codes[70:])
+        InvertedLists.empty(filled.coder)
+        .add(filled.owners[:70], filled.codes[:70])
+        .add(filled.owners[70:], filled.codes[70:])
     )
     np.testing.assert_array_equal(other.export(np.arange(300))[1], filled.codes)
     np.testing.assert_array_equal(other.reach, filled.lists.reach)
-    terms = [each.pages.terms.take(each.places.find(each, np.arange(300))[1]) for each in (other, filled.lists)]
+    terms = [each.pages.terms.take(each.locate(np.arange(300))[1]) for each in (other, filled.lists)]
     np.testing.assert_array_equal(*terms)
 
 

@@ -6,7 +6,8 @@ from helpers import METRICS, assert_same
 from ivfpq_kit import DIM, PARTS, normal, recall
 
 from sluicedb import IVFPQ, Index
-from sluicedb.ivfpq import trial, tuning, version
+from sluicedb.ivfpq import recall as trial
+from sluicedb.ivfpq import tuning, version
 
 TOPICS = 50
 TOLERANCE = 0.01
@@ -41,8 +42,10 @@ class Tuned:
 @pytest.fixture
 def scanned(monkeypatch):
     """The number of queries in each exact search that an IVFPQ makes."""
-    counts, exactly = [], version.Version._exactly
-    monkeypatch.setattr(version.Version, "_exactly", lambda *given: counts.append(len(given[-1])) or exactly(*given))
+    counts, exactly = [], version.IVFPQVersion._exactly
+    monkeypatch.setattr(
+        version.IVFPQVersion, "_exactly", lambda *given: counts.append(len(given[-1])) or exactly(*given)
+    )
     return counts
 
 
@@ -102,7 +105,7 @@ def test_queries_and_later_rows_of_another_kind(device, rng, metric):
 def test_lists_filters_and_exact_searches_combine(device, rng, tmp_path, monkeypatch, sized):
     """With every row a candidate, the hits are exact, whichever way each query takes to them."""
     monkeypatch.setattr(tuning, "LEVELS", (4, 8))
-    monkeypatch.setattr(tuning, "_cheapest", lambda _, k, *rest: (tuning.Level(k, 2, 100, 60.0), 1.0))
+    monkeypatch.setattr(tuning, "_cheapest", lambda _, k, *rest: (tuning.TunedLevel(k, 2, 100, 60.0), 1.0))
     monkeypatch.setattr(trial, "QUERIES", 2)
     monkeypatch.setattr(trial, "MOST_COPIES", 2)
     rows, queries = normal(rng, 66, DIM), normal(rng, 2, DIM) * [[1], [9]]

@@ -7,7 +7,7 @@ from sluicedb import backends
 from sluicedb.core.arrays import to_numpy
 from sluicedb.ivfpq import search
 from sluicedb.ivfpq.coder import Coder
-from sluicedb.ivfpq.lists import Lists
+from sluicedb.ivfpq.lists import InvertedLists
 from sluicedb.ivfpq.quantiser import Quantiser
 
 DIM, PARTS = 22, 6  # every shape compiles GPU kernels of its own, so most tests share this one, which is padded
@@ -72,7 +72,7 @@ class Filled:
             codes = (normal(rng, count, quantiser.dim) + quantiser.centroids[self.owners]).view(np.uint8)
         self.codes, self.rows = codes, decoded(quantiser, self.owners, codes)
         self.coder = Coder(self.backend, quantiser)
-        self.lists = Lists.empty(self.coder).add(self.owners, codes)
+        self.lists = InvertedLists.empty(self.coder).add(self.owners, codes)
 
     def search(self, queries, k, probes=None, allowed=None, lists=None):
         mask = None if allowed is None else self.backend.put(allowed)

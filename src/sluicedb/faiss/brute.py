@@ -27,7 +27,7 @@ from sluicedb.faiss.labels import Labels
 from sluicedb.faiss.stored import StoredIndex
 from sluicedb.host.buffers import as_float32
 from sluicedb.ivfpq.coder import Coder
-from sluicedb.ivfpq.lists import Lists
+from sluicedb.ivfpq.lists import InvertedLists
 from sluicedb.ivfpq.quantiser import Quantiser
 
 WORTH_SKETCHING = 160  # queries
@@ -100,7 +100,7 @@ class _InPlace(StoredIndex):
         self._create(rows.shape[1], metric)
         narrow, squares = values.measured(rows, "xb")
         longest = math.sqrt(squares.max(initial=0))
-        lists = Lists.around(_one_list(self._d, METRICS[self._metric]), narrow, longest)
+        lists = InvertedLists.wrap_vectors(_one_list(self._d, METRICS[self._metric]), narrow, longest)
         self._contents = Contents(CodedStore(lists, []), Labels(len(rows)))
 
 

@@ -18,9 +18,9 @@ from sluicedb.faiss.ranges import sort_by_list, sort_by_row
 from sluicedb.faiss.values import Explaining
 from sluicedb.ivfpq import search
 from sluicedb.ivfpq.coder import Coder
-from sluicedb.ivfpq.lists import Batch, Lists
+from sluicedb.ivfpq.lists import CodeBatch, InvertedLists
 from sluicedb.ivfpq.quantiser import Quantiser
-from sluicedb.ivfpq.ranges import search_range
+from sluicedb.ivfpq.range_search import search_range
 
 
 class CodedStore:
@@ -28,14 +28,14 @@ class CodedStore:
 
     overtaken = False  # each version of the lists can be written to
 
-    def __init__(self, lists: Lists, centroids: list[dense.Index]) -> None:
+    def __init__(self, lists: InvertedLists, centroids: list[dense.Index]) -> None:
         self._backend, self._coder, self.lists = lists.backend, lists.coder, lists
         self._centroids = centroids  # filled on first use, and shared by all versions
 
     @classmethod
     def empty(cls, backend: Backend, quantiser: Quantiser) -> Self:
         with backend.guard():
-            return cls(Lists.empty(Coder(backend, quantiser)), [])
+            return cls(InvertedLists.empty(Coder(backend, quantiser)), [])
 
     @property
     def quantiser(self) -> Quantiser:
@@ -65,7 +65,7 @@ class CodedStore:
     def _selected_sizes(self, allowed: Array) -> Ids:
         """How many rows of each list a selector admits, since only those count towards `max_codes`."""
         with self._backend.guard():
-            rows, list_ids, _ = self.lists.by_list()
+            rows, list_ids, _ = self.lists.export_by_list()
         return np.bincount(list_ids[to_numpy(allowed)[rows]], minlength=self.quantiser.lists)
 
     def in_range(self, x: Array, limit: float, allowed: Array | None, probing: Probing) -> tuple[Ids, Array, Ids]:
@@ -86,22 +86,22 @@ class CodedStore:
 
     def added(self, x: Array) -> Self:
         with Explaining(self._backend, x):
-            return self._holding(self.lists.extended(*self._coder.encode(x)))
+            return self._holding(self.lists.append(*self._coder.encode(x)))
 
-    def filled(self, sizes: Ids, batches: Iterable[Batch]) -> Self:
+    def filled(self, sizes: Ids, batches: Iterable[CodeBatch]) -> Self:
         """An empty store, filled with lists of these sizes. Their rows are a shuffle of the numbers from 0."""
         with self._backend.guard():
-            return self._holding(self.lists.poured(sizes, batches, int(sizes.sum())))
+            return self._holding(self.lists.bulk_load(sizes, batches, int(sizes.sum())))
 
     def joined(self, other: Self, rows: Ids) -> Self:
         with self._backend.guard():
-            return self._holding(self.lists.joined(other.lists))
+            return self._holding(self.lists.merge(other.lists))
 
     def without(self, rows: Ids) -> Self:
         with self._backend.guard():
             return self._holding(self.lists.remove(rows))
 
-    def _holding(self, lists: Lists) -> Self:
+    def _holding(self, lists: InvertedLists) -> Self:
         return type(self)(lists, self._centroids)
 
     def emptied(self, device: str, dtype: str | None = None, metric: str | None = None) -> Self:
@@ -111,4 +111,4 @@ class CodedStore:
         if backend is not self._backend:
             return self.empty(backend, self.quantiser)
         with backend.guard():
-            return self._holding(Lists.empty(self._coder))
+            return self._holding(InvertedLists.empty(self._coder))

@@ -20,7 +20,7 @@ from sluicedb.faiss.stored import IndexFlatCodes
 from sluicedb.faiss.values import Explaining, check_rows
 from sluicedb.faiss.vectors import Vector
 from sluicedb.ivfpq.coder import Coder
-from sluicedb.ivfpq.quantiser import MOST_BITS, Quantiser
+from sluicedb.ivfpq.quantiser import MAX_BITS, Quantiser
 from sluicedb.ivfpq.training import train_codebooks
 
 
@@ -37,7 +37,7 @@ class ProductQuantizer:
             raise RuntimeError(
                 f"d ({d}) must be a multiple of the number of subquantizers M ({M}); sluicedb.IVFPQ pads"
             )
-        if self.nbits > MOST_BITS:
+        if self.nbits > MAX_BITS:
             raise absent.refusal(f"codes of {nbits} bits", "nbits")
         self._codebooks: NDArray[np.float32] | None = None  # replaced, never changed
         self.cp, self.verbose = ClusteringParameters(), False

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from sluicedb.core.arrays import Array, to_numpy
 from sluicedb.core.sizes import slices
 from sluicedb.faiss.arguments import Ids
-from sluicedb.ivfpq.lists import Lists
+from sluicedb.ivfpq.lists import InvertedLists
 from sluicedb.ivfpq.quantiser import Quantiser
 
 PIECE = 2**18  # hits that are sorted at a time, unless one query has more
@@ -22,11 +22,11 @@ def sort_by_row(counts: Ids, scores: Array, rows: Ids) -> None:
         scores[part], rows[part] = scores[part][order], rows[part][order]
 
 
-def sort_by_list(lists: Lists, x: Array, counts: Ids, scores: Array, rows: Ids) -> None:
+def sort_by_list(lists: InvertedLists, x: Array, counts: Ids, scores: Array, rows: Ids) -> None:
     """Sort each query's hits, in place, by inverted list, the nearest first, and then by position in the list."""
     quantiser, x = lists.coder.quantiser, to_numpy(x)
     for part, queries in _pieces(counts):
-        list_ids, slots = lists.places.find(lists, rows[part])
+        list_ids, slots = lists.locate(rows[part])
         scanned, scan_of_hit = np.unique(queries << 32 | list_ids, return_inverse=True)
         query_of_scan = scanned >> 32
         distances = _coarse_distances(quantiser, x, query_of_scan, scanned & 0xFFFFFFFF)

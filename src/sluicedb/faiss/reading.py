@@ -21,7 +21,7 @@ from sluicedb.faiss.ivf import DirectMap, IndexIVF, IndexIVFFlat, IndexIVFPQ
 from sluicedb.faiss.labels import Labels
 from sluicedb.faiss.pq import IndexPQ
 from sluicedb.faiss.stored import StoredIndex
-from sluicedb.ivfpq.rows import pieces
+from sluicedb.ivfpq.rows import row_chunks
 
 # A file is always read into memory, so these have no effect.
 IO_FLAG_READ_ONLY, IO_FLAG_ONDISK_SAME_DIR, IO_FLAG_MMAP_IFC, IO_FLAG_MMAP = 2, 4, 512, 0x646F0008
@@ -189,7 +189,7 @@ class _Reader(Cursor):
         )  # a list is its codes, then its ids
 
         def batches() -> Iterator[_Batch]:
-            for part in pieces(index._backend, ntotal, min(index.d, width)):
+            for part in row_chunks(index._backend, ntotal, min(index.d, width)):
                 met = slice(stops.searchsorted(part.start, "right"), starts.searchsorted(part.stop))
                 firsts = np.maximum(starts[met], part.start)
                 counts = np.minimum(stops[met], part.stop) - firsts

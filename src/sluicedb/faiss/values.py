@@ -14,7 +14,7 @@ from sluicedb.core.arrays import Array, like, to_numpy
 from sluicedb.core.vectors import BadQuery, BadRow
 from sluicedb.faiss.errors import RefusedError
 from sluicedb.host.buffers import as_float32
-from sluicedb.ivfpq.rows import float_rows, good_squares, pieces
+from sluicedb.ivfpq.rows import float_rows, row_chunks, squared_norms
 
 Found = TypeVar("Found")
 
@@ -37,7 +37,7 @@ class Explaining:
 def check_rows(backend: Backend, x: Array, name: str = "x") -> Array:
     """x, unless it has a row that an index would turn down. Training looks at only a sample."""
     with Explaining(backend, x, name):
-        for part in pieces(backend, *x.shape):
+        for part in row_chunks(backend, *x.shape):
             float_rows(backend, x[part], "l2", part.start)
     return x
 
@@ -46,7 +46,7 @@ def measured(x: Array, name: str, first: int = 0) -> tuple[NDArray[np.float32], 
     """Rows that an index would take, as float32 on the host and if possible not copied, and their squared norms."""
     backend, narrow = choose("cpu")[0], as_float32(x)
     with Explaining(backend, x, name, first):
-        return narrow, good_squares(backend, narrow, "l2")
+        return narrow, squared_norms(backend, narrow, "l2")
 
 
 def finite(queries: Array) -> NDArray[np.bool_]:

@@ -151,7 +151,7 @@ class _Writer:
 def _by_list(contents: Contents) -> tuple[NDArray[np.int32], NDArray[np.int32], Iterable[tuple[slice, Array]]]:
     if isinstance(contents.store, CodedStore):
         with contents.store.lists.backend.guard():
-            return contents.store.lists.by_list()
+            return contents.store.lists.export_by_list()
     return np.empty(0, np.int32), np.empty(0, np.int32), ()
 
 

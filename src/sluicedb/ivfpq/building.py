@@ -17,14 +17,16 @@ from sluicedb.dense.version import DenseVersion
 from sluicedb.ivfpq import search, training
 from sluicedb.ivfpq.coder import Coder
 from sluicedb.ivfpq.kmeans import sample_numbers
-from sluicedb.ivfpq.lists import Lists
+from sluicedb.ivfpq.lists import InvertedLists
 from sluicedb.ivfpq.quantiser import Quantiser
-from sluicedb.ivfpq.version import Version, refusal
+from sluicedb.ivfpq.version import IVFPQVersion, refusal
 
 STREAM_ROWS = 2**19  # an iterable's first rows, on which to train while the rest are still to come
 
 
-def built(backend: Backend, vectors: Any, metric: str, place: str, kept: bool, lists: Any, *choices: Any) -> Version:
+def built(
+    backend: Backend, vectors: Any, metric: str, place: str, kept: bool, lists: Any, *choices: Any
+) -> IVFPQVersion:
     """`choices` are the arguments of `training.train` that follow `lists`."""
     source = batches_of(vectors)
     batches = _matrices(source, kept)
@@ -33,23 +35,23 @@ def built(backend: Backend, vectors: Any, metric: str, place: str, kept: bool, l
     quantiser, seen = _trained(backend, first, wanted, metric, lists, *choices)
     spec = VectorSpec(quantiser.dim, metric, natural_dtype(first[0]))
     stored = DenseVersion.new(backend, spec, sum(map(len, first)) if kept else 0, place)
-    settings = search.default_probes(quantiser.lists), search.REFINE if kept else 0
-    version = Version(Lists.empty(Coder(backend, quantiser)), stored, kept, *settings)
+    settings = search.default_probes(quantiser.lists), search.DEFAULT_REFINE if kept else 0
+    version = IVFPQVersion(InvertedLists.empty(Coder(backend, quantiser)), stored, kept, *settings)
     version = version.extended(itertools.chain(first, batches))
     return _retrained(version.vectors, lists, *choices) if kept and len(version.lists) > seen else version
 
 
-def _retrained(stored: DenseVersion, lists: Any, *choices: Any) -> Version:
+def _retrained(stored: DenseVersion, lists: Any, *choices: Any) -> IVFPQVersion:
     """Trained on a sample of all the stored rows, as the start of a stream may be unlike the rest."""
     backend, count, spec = stored.backend, stored.slots, stored.table.spec
     lists = lists or training.default_lists(count)
-    sample = gather(stored, sample_numbers(count, training.wanted_rows(count, lists), 0))
+    sample = gather(stored, sample_numbers(count, training.sample_size(count, lists), 0))
     coder = Coder(backend, training.train(backend, sample, spec.metric, lists, *choices))
-    filed = Lists.empty(coder)
+    filed = InvertedLists.empty(coder)
     with progress("Encoding", count) as advance:
         for part in chunks(count, spec):
-            filed = filed.extended(*coder.encode(stored.table.vectors[part], advance))
-    return Version(filed, stored, True, search.default_probes(coder.quantiser.lists), search.REFINE)
+            filed = filed.append(*coder.encode(stored.table.vectors[part], advance))
+    return IVFPQVersion(filed, stored, True, search.default_probes(coder.quantiser.lists), search.DEFAULT_REFINE)
 
 
 def _matrices(source: Iterable[Any], one_type: bool) -> Iterator[Array]:

@@ -6,11 +6,11 @@ import numpy as np
 
 from sluicedb.backends import gate
 from sluicedb.backends.protocols.backend import Backend
-from sluicedb.backends.protocols.lists import Book
+from sluicedb.backends.protocols.lists import DeviceQuantiser
 from sluicedb.core.arrays import Array
 from sluicedb.ivfpq.kmeans import middle
 from sluicedb.ivfpq.quantiser import Quantiser
-from sluicedb.ivfpq.rows import float_rows, fused_for, kernels_for, padded, pieces
+from sluicedb.ivfpq.rows import float_rows, fused_for, kernels_for, padded, row_chunks
 
 
 class Coder:
@@ -32,7 +32,7 @@ class Coder:
         self.shifted_norms = np.sqrt(squares)
         self.origin_norm = float(np.linalg.norm(origin.astype(np.float64)))
         placed = put(centroids)
-        self.book = Book(
+        self.book = DeviceQuantiser(
             quantiser.shape,
             residual,
             anchors=placed if residual else put(np.zeros_like(centroids)),
@@ -50,7 +50,7 @@ class Coder:
     def assign(self, vectors: Array) -> Array:
         """The list (int32) of each row."""
         lists = self.backend.empty((len(vectors),), "int32")
-        for part in pieces(self.backend, *vectors.shape):
+        for part in row_chunks(self.backend, *vectors.shape):
             lists[part] = self._lists_of(float_rows(self.backend, vectors[part], self.quantiser.metric, part.start))[0]
         return lists
 
@@ -59,7 +59,7 @@ class Coder:
         backend, book, shape = self.backend, self.book, self.book.shape
         lists = backend.empty((len(vectors),), "int32")
         codes = backend.empty((len(vectors), shape.code_size), "uint8")
-        for part in pieces(backend, *vectors.shape):
+        for part in row_chunks(backend, *vectors.shape):
             rows = float_rows(backend, vectors[part], shape.metric, part.start)
             lists[part] = owners = self._lists_of(rows)[0]
             if shape.bits:
@@ -74,7 +74,7 @@ class Coder:
         """The float32 rows that searches score."""
         backend, book = self.backend, self.book
         rows = backend.empty((len(codes), book.shape.dim), "float32")
-        for part in pieces(backend, *rows.shape):
+        for part in row_chunks(backend, *rows.shape):
             if book.shape.bits:
                 residuals = self.kernels.residuals(book, backend.put(codes[part]))
                 backend.xp.add(residuals, book.anchors[backend.put(lists[part])], out=rows[part])

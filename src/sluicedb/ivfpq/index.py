@@ -23,14 +23,14 @@ from sluicedb.dense.index import Snapshot
 from sluicedb.dense.slot_map import SlotMap
 from sluicedb.ivfpq import storage, tuning
 from sluicedb.ivfpq.building import built
-from sluicedb.ivfpq.lists import Lists
+from sluicedb.ivfpq.lists import InvertedLists
 from sluicedb.ivfpq.quantiser import Quantiser
 from sluicedb.ivfpq.tuning import Tuning
-from sluicedb.ivfpq.version import Tuned, Version
+from sluicedb.ivfpq.version import IVFPQVersion, Tuned
 
 
 @dataclass(frozen=True)
-class Memory:
+class IVFPQMemory:
     """The bytes that an index holds. All but the vectors are on its device."""
 
     codes: int
@@ -54,8 +54,8 @@ class IVFPQ:
     that raises changes nothing.
     """
 
-    def __init__(self, version: Version, device: Any = None) -> None:
-        if not isinstance(version, Version):
+    def __init__(self, version: IVFPQVersion, device: Any = None) -> None:
+        if not isinstance(version, IVFPQVersion):
             raise InputTypeError("an IVFPQ has to be trained: make one with IVFPQ.build(vectors) or IVFPQ.load(path)")
         self._version, self._backend = version, version.vectors.backend
         self._device: Device = device
@@ -220,7 +220,7 @@ class IVFPQ:
         with self._backend.guard():
             storage.save(self._version, path)
 
-    def memory(self) -> Memory:
+    def memory(self) -> IVFPQMemory:
         version = self._version
         lists, table, coder = version.lists, version.vectors.table, version.lists.coder
         pages, kept = lists.pages, version.vectors.live
@@ -231,14 +231,16 @@ class IVFPQ:
         codes, vectors = len(lists) * coder.quantiser.code_size, kept * table.spec.row_bytes
         bookkeeping = chains + 8 * len(lists) + 12 * kept
         spare = held - codes - vectors - bookkeeping
-        return Memory(codes, coder.nbytes, vectors, bookkeeping, spare, coder.kernels.scratch_bytes, table.vectors_on)
+        return IVFPQMemory(
+            codes, coder.nbytes, vectors, bookkeeping, spare, coder.kernels.scratch_bytes, table.vectors_on
+        )
 
     @contextmanager
-    def _writing(self) -> Iterator[Version]:
+    def _writing(self) -> Iterator[IVFPQVersion]:
         with self._write_lock.held(), self._backend.guard():
             yield self._version
 
-    def _publish(self, version: Version) -> None:
+    def _publish(self, version: IVFPQVersion) -> None:
         self._backend.wait()
         self._version = version
 
@@ -247,7 +249,7 @@ def _bytes(*buffers: Array) -> int:
     return sum(int(buffer.nbytes) for buffer in buffers)
 
 
-def _allowed(lists: Lists, exclude: Any, only: Any) -> tuple[Array | None, int]:
+def _allowed(lists: InvertedLists, exclude: Any, only: Any) -> tuple[Array | None, int]:
     """A boolean for each row, or None without a filter, and how many live rows are eligible."""
     if exclude is None and only is None:
         return None, len(lists)
@@ -257,7 +259,7 @@ def _allowed(lists: Lists, exclude: Any, only: Any) -> tuple[Array | None, int]:
     return mask, lists.backend.count(mask)
 
 
-def _truth(version: Version, device: Device, exact: Snapshot | None) -> Snapshot:
+def _truth(version: IVFPQVersion, device: Device, exact: Snapshot | None) -> Snapshot:
     if exact is None:
         if not version.kept:
             raise InputError("this index was built with keep_vectors=False, so pass exact=, an Index of the same rows")

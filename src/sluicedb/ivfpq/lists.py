@@ -13,31 +13,31 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sluicedb.backends.protocols.backend import Backend
-from sluicedb.backends.protocols.lists import Arrivals, Pages
+from sluicedb.backends.protocols.lists import InsertBatch, Pages
 from sluicedb.core import checks
 from sluicedb.core.arrays import Array, dtype_name, to_numpy
 from sluicedb.core.errors import InputError, NotFoundError
 from sluicedb.ivfpq.coder import Coder
-from sluicedb.ivfpq.filing import fetch, file
+from sluicedb.ivfpq.deletions import Deletions
 from sluicedb.ivfpq.margins import margins
+from sluicedb.ivfpq.pages import fetch, file
 from sluicedb.ivfpq.permit import Permit
 from sluicedb.ivfpq.places import Integers, Places, contents
-from sluicedb.ivfpq.removals import Removals
-from sluicedb.ivfpq.rows import pieces
+from sluicedb.ivfpq.rows import row_chunks
 
 GROWTH = 1.5
 
-Batch = tuple[Array, Array, Array]  # row numbers, lists and codes
+CodeBatch = tuple[Array, Array, Array]  # row numbers, lists and codes
 
 
 @dataclass(frozen=True, eq=False)
-class Lists:
+class InvertedLists:
     coder: Coder
     pages: Pages
     filled: Integers  # slots in each list, dead ones included
     order: NDArray[np.int32]  # as in `pages`, but on the host
     reach: NDArray[np.float64]  # the longest residual in each list
-    removals: Removals
+    removals: Deletions
     row_count: int = 0
     live: int = 0
     slots: int = 0
@@ -46,9 +46,9 @@ class Lists:
     _derived: dict[str, Any] = field(default_factory=dict, init=False)
 
     @classmethod
-    def empty(cls, coder: Coder, removals: Removals | None = None) -> Self:
+    def empty(cls, coder: Coder, removals: Deletions | None = None) -> Self:
         backend, count = coder.backend, coder.quantiser.lists
-        removals = removals or Removals(backend, backend.empty((0,), "int16"))
+        removals = removals or Deletions(backend, backend.empty((0,), "int16"))
         filled, order, reach = np.zeros(count, np.int64), np.zeros(0, np.int32), np.zeros(count)
         pages = Pages(
             *_allocate(coder, 0), backend.put(filled.astype(np.int32)), *_chains(backend, filled, order),
@@ -58,12 +58,12 @@ class Lists:
         return cls(coder, pages, filled, order, reach, removals)
 
     @classmethod
-    def around(cls, coder: Coder, vectors: NDArray[np.float32], longest: float) -> Self:
+    def wrap_vectors(cls, coder: Coder, vectors: NDArray[np.float32], longest: float) -> Self:
         """One list of whole rows, to be searched where they lie, by the CPU. Its centroid is zero."""
         count, page = len(vectors), coder.kernels.page
         filled, held, reach = np.array([count]), np.array([-(-count // page)]), np.array([longest])
         order, rows = np.arange(held[0], dtype=np.int32), np.arange(held[0] * page, dtype=np.int32).reshape(-1, page)
-        removals = Removals(coder.backend, np.empty(0, np.int16))
+        removals = Deletions(coder.backend, np.empty(0, np.int16))
         pages = Pages(
             vectors.view(np.uint8), rows, rows.view(np.float32), filled.astype(np.int32),
             *_chains(coder.backend, held, order), margins(coder, reach), held, removals.stamps, removals.floor,
@@ -82,7 +82,7 @@ class Lists:
         """The live rows in each list."""
         if self.live == self.slots:
             return self.filled
-        return self._once("sizes", lambda: np.bincount(self.by_list()[1], minlength=len(self.filled)))  # type: ignore[no-any-return]
+        return self._once("sizes", lambda: np.bincount(self.export_by_list()[1], minlength=len(self.filled)))  # type: ignore[no-any-return]
 
     @property
     def present(self) -> Array:
@@ -104,20 +104,20 @@ class Lists:
             raise InputError(f"codes must be uint8 of shape {count, size}, not {codes.dtype} of {tuple(codes.shape)}")
         if count and (lists.min() < 0 or lists.max() >= len(self.filled)):
             raise InputError(f"list numbers must be from 0 to {len(self.filled) - 1}")
-        return self.extended(lists, codes)
+        return self.append(lists, codes)
 
-    def extended(self, lists: Array, codes: Array) -> Self:
+    def append(self, lists: Array, codes: Array) -> Self:
         """`add`, for lists and codes that the coder gave."""
         xp, total = self.backend.xp, self._count_with(len(lists))
         rows = xp.arange(self.row_count, total, dtype=xp.int32, device=self.pages.rows.device)
         return self._filed(rows, lists, codes, total) if len(lists) else self
 
-    def joined(self, other: Self) -> Self:
+    def merge(self, other: Self) -> Self:
         """With the live rows of lists that were trained alike, on any device, as the next rows."""
         ranks = other._living().cumsum() + (self.row_count - 1)
         return self._taking(other, ranks.take, self._count_with(len(other)))
 
-    def poured(self, sizes: Integers, batches: Iterable[Batch], row_count: int) -> Self:
+    def bulk_load(self, sizes: Integers, batches: Iterable[CodeBatch], row_count: int) -> Self:
         """With rows under numbers of their own, which make `row_count` in all. `sizes` says how many each list gets."""
         lists, room = self, int((-(-(self.filled + sizes) // self.coder.kernels.page)).sum())
         for batch in batches:
@@ -142,16 +142,20 @@ class Lists:
         """The lists of some rows in range, and their codes on the device. Raises KeyError for one that is not live."""
         if (gone := self.removals.first_among(rows)) is not None:
             raise NotFoundError(f"row {gone} is not in the index")
-        owners, slots = self.places.find(self, rows)
+        owners, slots = self.locate(rows)
         return owners, fetch(self.coder, self.pages, slots)
 
-    def by_list(self) -> tuple[NDArray[np.int32], NDArray[np.int32], Iterator[tuple[slice, Array]]]:
+    def locate(self, rows: Integers) -> tuple[NDArray[np.int32], Integers]:
+        """The list ids and slots of some live rows."""
+        return self.places.find(self, rows)
+
+    def export_by_list(self) -> tuple[NDArray[np.int32], NDArray[np.int32], Iterator[tuple[slice, Array]]]:
         """All live rows and their lists, in order of list and then of filing, and their codes a piece at a time."""
         rows, owners, slots = contents(self)
         if self.live < self.slots:
             at = np.flatnonzero(self._living()[rows])
             rows, owners, slots = rows[at], owners[at], slots[at]
-        parts = pieces(self.backend, len(rows), self.coder.book.shape.dim)
+        parts = row_chunks(self.backend, len(rows), self.coder.book.shape.dim)
         return rows, owners, ((part, fetch(self.coder, self.pages, slots[part])) for part in parts)
 
     def _living(self) -> NDArray[np.bool_]:
@@ -163,9 +167,9 @@ class Lists:
         return total
 
     def _taking(self, other: Self, numbered: Callable[[Array], Array], row_count: int) -> Self:
-        rows, owners, batches = other.by_list()
+        rows, owners, batches = other.export_by_list()
         moving = ((numbered(rows[part]), owners[part], codes) for part, codes in batches)
-        return self.poured(np.bincount(owners, minlength=len(self.filled)), moving, row_count)
+        return self.bulk_load(np.bincount(owners, minlength=len(self.filled)), moving, row_count)
 
     def _filed(self, rows: Array, owners: Array, codes: Array, row_count: int, room: int = 0) -> Self:
         """With more slots filled, and `room` for so many pages. Only the descriptions that change are made again."""
@@ -181,7 +185,7 @@ class Lists:
             chains, depths = _chains(backend, wanted, order), np.sort(wanted)[::-1].cumsum()
         buffers = self._with_room(max(total, room))
         pages = Pages(*buffers, put(filled.astype(np.int32)), *chains, old.margins, depths, old.stamps, old.floor)
-        new = Arrivals(owners, put(codes), put(rows), owners.argsort(stable=True), filled - counts.cumsum())
+        new = InsertBatch(owners, put(codes), put(rows), owners.argsort(stable=True), filled - counts.cumsum())
         reach = file(coder, pages, new, counts, self.reach)
         if reach.tobytes() != self.reach.tobytes():
             pages = replace(pages, margins=put(margins(coder, reach)))

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from sluicedb.core.arrays import to_numpy
 
 if TYPE_CHECKING:
-    from sluicedb.ivfpq.lists import Lists
+    from sluicedb.ivfpq.lists import InvertedLists
 
 GROWTH = 1.25
 
@@ -30,7 +30,7 @@ class Places:
 
     _known: Known | None = None
 
-    def find(self, lists: "Lists", rows: Integers) -> tuple[NDArray[np.int32], Integers]:
+    def find(self, lists: "InvertedLists", rows: Integers) -> tuple[NDArray[np.int32], Integers]:
         """The lists and slots of some live rows."""
         known = self._known
         if known is None or len(known.slots) < lists.row_count:
@@ -43,7 +43,9 @@ class Places:
         return known.owners[rows], known.slots[rows]
 
 
-def contents(lists: "Lists", skipped: Integers | int = 0) -> tuple[NDArray[np.int32], NDArray[np.int32], Integers]:
+def contents(
+    lists: "InvertedLists", skipped: Integers | int = 0
+) -> tuple[NDArray[np.int32], NDArray[np.int32], Integers]:
     """The row number, list and slot of all but the first so many rows of each list, in order of list, dead or not."""
     page, counts = lists.coder.kernels.page, lists.filled - skipped
     held = -(-lists.filled // page)

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from sluicedb.backends.protocols.lists import Shape
+from sluicedb.backends.protocols.lists import CodeSpec
 from sluicedb.core import checks
 from sluicedb.core.errors import InputError
 
-MOST_BITS = 8
+MAX_BITS = 8
 LONGEST = 1e19  # of a decoded row. Rows are at most 1e18 long, and float32 still holds the products of these
 
 
@@ -38,10 +38,10 @@ class Quantiser:
         books = _own(self.codebooks, "codebooks", 3)
         object.__setattr__(self, "codebooks", books)
         wanted = self.subvectors, 1 << self.bits, self.shape.width
-        if books.shape != wanted or not 1 <= self.bits <= MOST_BITS or self.subvectors > self.dim:
+        if books.shape != wanted or not 1 <= self.bits <= MAX_BITS or self.subvectors > self.dim:
             raise InputError(
                 f"codebooks must have shape (subvectors, 2**bits, ceil({self.dim} / subvectors)), with at most "
-                f"{self.dim} subvectors and 1 to {MOST_BITS} bits, not {books.shape}"
+                f"{self.dim} subvectors and 1 to {MAX_BITS} bits, not {books.shape}"
             )
         if books.swapaxes(0, 1).reshape(1 << self.bits, -1)[:, self.dim :].any():
             raise InputError(f"codebooks must hold zeros past component {self.dim}")
@@ -63,8 +63,8 @@ class Quantiser:
         return 0 if self.codebooks is None else int(self.codebooks.shape[1]).bit_length() - 1
 
     @property
-    def shape(self) -> Shape:
-        return Shape(self.metric, self.dim, self.subvectors, self.bits)
+    def shape(self) -> CodeSpec:
+        return CodeSpec(self.metric, self.dim, self.subvectors, self.bits)
 
     @property
     def code_size(self) -> int:

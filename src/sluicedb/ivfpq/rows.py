@@ -8,25 +8,25 @@ from numpy.typing import NDArray
 
 from sluicedb import backends
 from sluicedb.backends.protocols.backend import Backend
-from sluicedb.backends.protocols.lists import Fused, Kernels
+from sluicedb.backends.protocols.lists import FusedListKernels, ListKernels
 from sluicedb.core import bounds
 from sluicedb.core.arrays import Array, like, to_numpy
 from sluicedb.core.sizes import slices
 from sluicedb.core.vectors import BadRow
 
 
-def kernels_for(backend: Backend) -> Kernels:
-    kernels: Kernels = backends.kernels(backend, "lists")
+def kernels_for(backend: Backend) -> ListKernels:
+    kernels: ListKernels = backends.kernels(backend, "lists")
     return kernels
 
 
 @functools.cache
-def fused_for(backend: Backend) -> Fused | None:
+def fused_for(backend: Backend) -> FusedListKernels | None:
     kernels = kernels_for(backend)
-    return kernels if isinstance(kernels, Fused) else None
+    return kernels if isinstance(kernels, FusedListKernels) else None
 
 
-def pieces(backend: Backend, count: int, dim: int) -> Iterator[slice]:
+def row_chunks(backend: Backend, count: int, dim: int) -> Iterator[slice]:
     """Ranges of rows to work on at a time."""
     return slices(count, max(1, kernels_for(backend).chunk_bytes // (4 * dim + 64)))
 
@@ -41,10 +41,10 @@ def float_rows(
     """A float32 copy of all rows or of some, made unit under cosine. Raises BadRow, counting the copy from `first`."""
     xp = backend.xp
     rows = backend.empty((len(vectors if numbers is None else numbers), vectors.shape[1]), "float32")
-    for part in pieces(backend, *rows.shape):
+    for part in row_chunks(backend, *rows.shape):
         piece = rows[part]
         backend.assign(piece, vectors[part] if numbers is None else take(vectors, numbers[part]))
-        squares = good_squares(backend, piece, metric, first + part.start)
+        squares = squared_norms(backend, piece, metric, first + part.start)
         if metric == "cosine":
             lengths = xp.sqrt(squares)[:, None]
             ordinary = ((lengths > 2.0**-100) & (lengths < 2.0**100)).all()
@@ -52,7 +52,7 @@ def float_rows(
     return rows
 
 
-def good_squares(backend: Backend, rows: Array, metric: str, first: int = 0) -> Array:
+def squared_norms(backend: Backend, rows: Array, metric: str, first: int = 0) -> Array:
     """The squared norms of float32 rows on the device. Raises BadRow, counting from `first`."""
     squares = backend.squares(rows)
     good = bounds.acceptable(squares, metric == "cosine")

@@ -9,25 +9,27 @@ from sluicedb.core.results import empty_hits
 from sluicedb.core.sizes import slices
 from sluicedb.core.vectors import check_queries
 from sluicedb.dense.version import DenseVersion
-from sluicedb.ivfpq.lists import Lists
+from sluicedb.ivfpq.lists import InvertedLists
 from sluicedb.ivfpq.rows import kernels_for
 
-REFINE = 4  # candidates that are rescored for each hit, by default
+DEFAULT_REFINE = 4  # candidates that are rescored for each hit, by default
 WIDENING = 4
-HITS = 2**22  # the most hits or candidates that are asked for at a time
+HITS_AT_ONCE = 2**22  # the most hits or candidates that are asked for at a time
 
 
 def default_probes(lists: int) -> int:
     return min(lists, max(8, math.isqrt(lists)))
 
 
-def search(lists: Lists, queries: Array, k: int, probes: int, allowed: Array | None = None) -> tuple[Array, Array]:
+def search(
+    lists: InvertedLists, queries: Array, k: int, probes: int, allowed: Array | None = None
+) -> tuple[Array, Array]:
     """The best k decoded rows of exactly `probes` lists, padded. `allowed` has a boolean for each row number."""
     return scan(lists, queries, k, probes, living(lists, allowed))
 
 
-def filled(
-    lists: Lists, queries: Array, k: int, probes: int, allowed: Array | None, eligible: int
+def search_until_full(
+    lists: InvertedLists, queries: Array, k: int, probes: int, allowed: Array | None, eligible: int
 ) -> tuple[Array, Array]:
     """The same, but a query probes further until it has k hits, or all the `eligible` live rows that are allowed."""
     xp, count, allowed = lists.coder.backend.xp, len(lists.filled), living(lists, allowed)
@@ -43,8 +45,8 @@ def filled(
     return scores, ids
 
 
-def rescored(
-    lists: Lists,
+def search_and_rescore(
+    lists: InvertedLists,
     state: DenseVersion,
     queries: Array,
     k: int,
@@ -57,7 +59,7 @@ def rescored(
     count = max(k, min(count, eligible))
 
     def best(some: Array) -> tuple[Array, Array]:
-        return refined(state, some, filled(lists, some, count, probes, allowed, eligible)[1], k)
+        return refined(state, some, search_until_full(lists, some, count, probes, allowed, eligible)[1], k)
 
     return _in_runs(state, queries, k, count, best)
 
@@ -92,7 +94,7 @@ def _in_runs(
     state: DenseVersion, queries: Array, k: int, candidates: int, best: Callable[[Array], tuple[Array, Array]]
 ) -> tuple[Array, Array]:
     """The `best` k of so few queries at a time that their candidates take bounded memory."""
-    count, step = len(queries), max(1, HITS // candidates)
+    count, step = len(queries), max(1, HITS_AT_ONCE // candidates)
     if 0 < count <= step:
         return best(queries)
     scores, ids = empty_hits(state.backend, (count, k))
@@ -101,7 +103,7 @@ def _in_runs(
     return scores, ids
 
 
-def living(lists: Lists, allowed: Array | None) -> Array | None:
+def living(lists: InvertedLists, allowed: Array | None) -> Array | None:
     """The mask for the kernels. A GPU's need the removed rows that are still in the pages left out of it."""
     if lists.live == lists.slots or lists.coder.fused:
         return allowed
@@ -109,7 +111,7 @@ def living(lists: Lists, allowed: Array | None) -> Array | None:
 
 
 def scan(
-    lists: Lists, queries: Array, k: int, probes: int, allowed: Array | None, least: float = -math.inf
+    lists: InvertedLists, queries: Array, k: int, probes: int, allowed: Array | None, least: float = -math.inf
 ) -> tuple[Array, Array]:
     """`search` under a mask from `living`. Rows whose similarity is below `least` may be left out."""
     coder, probes = lists.coder, min(probes, len(lists.filled))

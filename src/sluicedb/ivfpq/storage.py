@@ -21,18 +21,18 @@ from sluicedb.core.files.container import BlockReader, FileFormat, loading, savi
 from sluicedb.core.vectors import BadRow, VectorSpec, chunks
 from sluicedb.dense.version import DenseVersion
 from sluicedb.ivfpq.coder import Coder
-from sluicedb.ivfpq.lists import Lists
+from sluicedb.ivfpq.deletions import Deletions
+from sluicedb.ivfpq.lists import InvertedLists
 from sluicedb.ivfpq.places import Places
-from sluicedb.ivfpq.quantiser import MOST_BITS, Quantiser
-from sluicedb.ivfpq.removals import Removals
-from sluicedb.ivfpq.search import REFINE, default_probes
-from sluicedb.ivfpq.version import Tuned, Version
+from sluicedb.ivfpq.quantiser import MAX_BITS, Quantiser
+from sluicedb.ivfpq.search import DEFAULT_REFINE, default_probes
+from sluicedb.ivfpq.version import IVFPQVersion, Tuned
 
 FORMAT = FileFormat(b"SLUICEPQ", 1, "IVFPQ index")
 COUNTS = ("lists", "subvectors", "bits", "probes", "refine", "rows", "row_count")
 
 
-def save(version: Version, path: str | os.PathLike[str]) -> None:
+def save(version: IVFPQVersion, path: str | os.PathLike[str]) -> None:
     lists = replace(version.lists, places=Places())  # so that the map from rows to slots is dropped again
     vectors, quantiser = version.vectors, lists.coder.quantiser
     sizes = quantiser.lists, quantiser.subvectors, quantiser.bits
@@ -53,7 +53,7 @@ def save(version: Version, path: str | os.PathLike[str]) -> None:
                 blocks.write(to_numpy(vectors.table.vectors[vectors.slots_of(vectors.backend.put(rows))]))
 
 
-def load(backend: Backend, path: str | os.PathLike[str], vectors_on: str) -> Version:
+def load(backend: Backend, path: str | os.PathLike[str], vectors_on: str) -> IVFPQVersion:
     with loading(path, FORMAT) as blocks:
         try:
             return _read(backend, blocks, vectors_on)
@@ -65,12 +65,12 @@ def load(backend: Backend, path: str | os.PathLike[str], vectors_on: str) -> Ver
             raise blocks.damaged(f"its contents are not valid ({error})") from error
 
 
-def _read(backend: Backend, blocks: BlockReader, vectors_on: str) -> Version:
+def _read(backend: Backend, blocks: BlockReader, vectors_on: str) -> IVFPQVersion:
     header = json.loads(blocks.read().tobytes())
     spec = VectorSpec.checked(header["dim"], header["metric"], header["dtype"])
     count, subvectors, bits, probes, refine, live, row_count = (operator.index(header[name]) for name in COUNTS)
     kept = header["kept"] is True
-    if min(count, subvectors, bits, probes) < 1 or bits > MOST_BITS or refine < 0 or (refine and not kept):
+    if min(count, subvectors, bits, probes) < 1 or bits > MAX_BITS or refine < 0 or (refine and not kept):
         raise blocks.damaged("a size in its header is out of range")
     centroids = _block(blocks, "float32", count, spec.dim)
     codebooks = _block(blocks, "float32", subvectors, 1 << bits, -(-spec.dim // subvectors))
@@ -95,12 +95,12 @@ def _read(backend: Backend, blocks: BlockReader, vectors_on: str) -> Version:
         raise blocks.damaged(f"{blocks.left} bytes follow its last block")
     if (np.diff(rows, prepend=-1, append=row_count) <= 0).any() or ((owners < 0) | (owners >= count)).any():
         raise blocks.damaged("a row or list number is repeated or out of range")
-    lists = Lists.empty(Coder(backend, quantiser), Removals.all_but(backend, rows, row_count))
-    lists = lists.poured(np.bincount(owners, minlength=count), [(rows, owners, codes)], row_count)
+    lists = InvertedLists.empty(Coder(backend, quantiser), Deletions.all_but(backend, rows, row_count))
+    lists = lists.bulk_load(np.bincount(owners, minlength=count), [(rows, owners, codes)], row_count)
     tuned = Tuned.restored(header["tuned"], lists, rows, owners, kept) if "tuned" in header else None
-    if not tuned and (probes, refine) != (default_probes(count), REFINE * kept):
+    if not tuned and (probes, refine) != (default_probes(count), DEFAULT_REFINE * kept):
         tuned = Tuned((), row_count, lists.sizes, lists.sizes)  # it was tuned, but to a recall that cannot be trusted
-    return Version(lists, vectors, kept, min(probes, count), refine, tuned)
+    return IVFPQVersion(lists, vectors, kept, min(probes, count), refine, tuned)
 
 
 def _block(blocks: BlockReader, dtype: str, *shape: int) -> NDArray[Any]:

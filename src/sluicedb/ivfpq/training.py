@@ -14,8 +14,8 @@ from sluicedb.core.errors import InputError
 from sluicedb.core.progress import progress
 from sluicedb.core.vectors import BadRow
 from sluicedb.ivfpq.kmeans import cluster, middle, sample_numbers
-from sluicedb.ivfpq.quantiser import MOST_BITS, Quantiser
-from sluicedb.ivfpq.rows import float_rows, kernels_for, padded, pieces
+from sluicedb.ivfpq.quantiser import MAX_BITS, Quantiser
+from sluicedb.ivfpq.rows import float_rows, kernels_for, padded, row_chunks
 
 LEAST_BITS = 4
 GOLDEN = (math.sqrt(5) - 1) / 2
@@ -38,17 +38,17 @@ def default_subvectors(dim: int) -> int:
     return -(-dim // min(4, max(1, dim // 8)))
 
 
-def wanted_rows(count: int, lists: int | None = None) -> int:
+def sample_size(count: int, lists: int | None = None) -> int:
     """How many of `count` rows training would look at."""
     return min(count, max(ROWS_PER_LIST * (lists or default_lists(count)), ROWS_PER_CODEBOOK))
 
 
-def sizes(count: int, dim: int, lists: Any, subvectors: Any, bits: Any) -> tuple[int, int, int]:
+def choose_sizes(count: int, dim: int, lists: Any, subvectors: Any, bits: Any) -> tuple[int, int, int]:
     """The numbers of lists, subvectors and bits, checked, with defaults in place of None."""
     lists = default_lists(count) if lists is None else checks.positive(lists, "lists")
     subvectors = default_subvectors(dim) if subvectors is None else checks.positive(subvectors, "subvectors")
-    if not LEAST_BITS <= (bits := checks.positive(bits, "bits")) <= MOST_BITS:
-        raise InputError(f"bits must be from {LEAST_BITS} to {MOST_BITS}, not {bits}")
+    if not LEAST_BITS <= (bits := checks.positive(bits, "bits")) <= MAX_BITS:
+        raise InputError(f"bits must be from {LEAST_BITS} to {MAX_BITS}, not {bits}")
     if subvectors > dim:
         raise InputError(f"subvectors is {subvectors}, but can be at most the number of dimensions, {dim}")
     if count < lists:
@@ -66,10 +66,10 @@ def train(
     seed: int = 0,
 ) -> Quantiser:
     """Raises BadRow, for the first bad row, if its sample has one."""
-    lists, subvectors, bits = sizes(len(rows), checks.dimension(rows.shape[1]), lists, subvectors, bits)
+    lists, subvectors, bits = choose_sizes(len(rows), checks.dimension(rows.shape[1]), lists, subvectors, bits)
     if seed != 0:
         seed = checks.positive(seed, "a seed other than 0")
-    kernels, some = kernels_for(backend), _sample(backend, rows, wanted_rows(len(rows), lists), metric, seed)
+    kernels, some = kernels_for(backend), _sample(backend, rows, sample_size(len(rows), lists), metric, seed)
     with progress("Training", len(LIST_SCHEDULE) + len(CODEBOOK_SCHEDULE)) as advance:
         schedule = [each * lists for each in LIST_SCHEDULE]
         coarse = cluster(backend, some, 1, lists, schedule, seed, overshoot=OVERSHOOT, advance=advance)[0]
@@ -97,6 +97,6 @@ def _sample(backend: Backend, rows: Array, count: int, metric: str, seed: int) -
     try:
         return float_rows(backend, rows, metric, numbers=numbers)
     except BadRow:
-        for part in pieces(backend, *rows.shape):  # which finds the first
+        for part in row_chunks(backend, *rows.shape):  # which finds the first
             float_rows(backend, rows[part], metric, part.start)
         raise

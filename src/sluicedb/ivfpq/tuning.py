@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 from sluicedb.core.errors import InputError
 from sluicedb.core.progress import progress
 from sluicedb.dense.index import Snapshot
-from sluicedb.ivfpq.lists import Lists
-from sluicedb.ivfpq.trial import Trial
-from sluicedb.ivfpq.tuned import Level
+from sluicedb.ivfpq.lists import InvertedLists
+from sluicedb.ivfpq.recall import RecallSample
+from sluicedb.ivfpq.tuned_search import TunedLevel
 
 # Each is a little above a usual k, so that a filter can leave out a few rows. They double from the last if asked to.
 LEVELS = (1, 4, 12, 32, 64, 128)
@@ -36,8 +36,14 @@ def is_recall(value: Any) -> bool:
 
 
 def tune(
-    lists: Lists, exact: Snapshot, recall: float, k: int, most_probes: int, queries: Any = None, refined: bool = True
-) -> tuple[Level, ...]:
+    lists: InvertedLists,
+    exact: Snapshot,
+    recall: float,
+    k: int,
+    most_probes: int,
+    queries: Any = None,
+    refined: bool = True,
+) -> tuple[TunedLevel, ...]:
     """Levels of rising k, as far as the recall is within reach of `most_probes`. They go up to `k` at the least.
 
     With `refined`, each level reaches the recall on just those neighbours that the level before does not return. Those
@@ -47,7 +53,7 @@ def tune(
     sizes = [*LEVELS]
     while sizes[-1] < min(k, len(lists)):
         sizes.append(2 * sizes[-1])
-    trial, levels = Trial(lists, exact, queries, sizes[-1], recall), list[Level]()
+    trial, levels = RecallSample(lists, exact, queries, sizes[-1], recall), list[TunedLevel]()
     sizes = sorted({min(size, trial.k) for size in (*sizes, k) if (size in sizes if refined else size >= k)})
     with progress("Tuning", sum(sizes)) as advance:
         for size in sizes:
@@ -64,14 +70,14 @@ def tune(
     return tuple(levels)
 
 
-def settings_for(levels: tuple[Level, ...], k: int) -> tuple[int, int] | None:
+def settings_for(levels: tuple[TunedLevel, ...], k: int) -> tuple[int, int] | None:
     """The `probes` and `refine` of the level that serves a k, or None if none does."""
     return next(((level.probes, -(-level.candidates // k)) for level in levels if level.k >= k), None)
 
 
 def _cheapest(
-    trial: Trial, k: int, below: Level | None, recall: float, most_probes: int, refined: bool
-) -> tuple[Level | None, float]:
+    trial: RecallSample, k: int, below: TunedLevel | None, recall: float, most_probes: int, refined: bool
+) -> tuple[TunedLevel | None, float]:
     """A level that has at least the probes and candidates of the one below, and the recall of the last search tried."""
     first, probes, fewest = (below.k * refined, below.probes, max(k, below.candidates)) if below else (0, 1, k)
     depth, deepest = (max(8, 3 * fewest), 32 * k + 512) if refined else (k, k)
@@ -83,7 +89,7 @@ def _cheapest(
         cost = probes * trial.rows_per_list + CODES_PER_CANDIDATE * enough[0] if enough else math.inf
         if cost < least_cost:
             radius = trial.radius(k) if refined else None
-            best, least_cost, depth = Level(k, probes, enough[0] * refined, radius), cost, enough[0]
+            best, least_cost, depth = TunedLevel(k, probes, enough[0] * refined, radius), cost, enough[0]
         elif best:
             break
         elif depth < deepest and (probes >= most_probes or reached - (ranks < depth // 2).mean() > (1 - recall) / 4):

@@ -16,9 +16,9 @@ from sluicedb.core.vectors import BadRow
 from sluicedb.dense.search import nearest
 from sluicedb.dense.version import DenseVersion
 from sluicedb.ivfpq import search
-from sluicedb.ivfpq.lists import Lists
+from sluicedb.ivfpq.lists import InvertedLists
 from sluicedb.ivfpq.places import Integers
-from sluicedb.ivfpq.tuned import Level, TunedSearch
+from sluicedb.ivfpq.tuned_search import TunedLevel, TunedSearch
 
 FEW_ROWS = 4096  # a filter that leaves so few is answered from the kept vectors alone
 CODES_PER_ROW = 200  # scanning so many codes takes longer than scoring one of those
@@ -27,7 +27,7 @@ CODES_PER_ROW = 200  # scanning so many codes takes longer than scoring one of t
 class Tuned(NamedTuple):
     """What `tune` found, and the rows that it measured on."""
 
-    levels: tuple[Level, ...]
+    levels: tuple[TunedLevel, ...]
     row_count: int
     sizes: Integers  # how many of them each list held
     remaining: Integers  # and how many of those have not been removed
@@ -36,10 +36,14 @@ class Tuned(NamedTuple):
         return {"levels": self.levels, "row_count": self.row_count, "sizes": self.sizes.tolist()}
 
     @classmethod
-    def restored(cls, stored: Any, lists: Lists, rows: Integers, owners: NDArray[np.int32], kept: bool) -> "Tuned":
+    def restored(
+        cls, stored: Any, lists: InvertedLists, rows: Integers, owners: NDArray[np.int32], kept: bool
+    ) -> "Tuned":
         """From `stored`, and the live rows with their lists. Raises ValueError, TypeError or KeyError."""
         levels = tuple(
-            Level(operator.index(k), operator.index(probes), operator.index(count), None if far is None else float(far))
+            TunedLevel(
+                operator.index(k), operator.index(probes), operator.index(count), None if far is None else float(far)
+            )
             for k, probes, count, far in stored["levels"]
         )
         row_count, sizes = operator.index(stored["row_count"]), np.array(stored["sizes"])
@@ -49,9 +53,9 @@ class Tuned(NamedTuple):
             raise InputError("its tuning does not match its rows")
         return cls(levels, row_count, sizes, sizes if all(remaining == sizes) else remaining)
 
-    def without(self, lists: Lists, rows: Integers) -> "Tuned":
+    def without(self, lists: InvertedLists, rows: Integers) -> "Tuned":
         """After the removal of some live rows of `lists`."""
-        owners = lists.places.find(lists, rows[rows < self.row_count])[0]
+        owners = lists.locate(rows[rows < self.row_count])[0]
         return self._replace(remaining=self.remaining - np.bincount(owners, minlength=len(self.sizes)))
 
 
@@ -59,8 +63,8 @@ Rows = tuple[Array | None, int]  # a boolean for each row number, or None for al
 
 
 @dataclass(frozen=True)
-class Version:
-    lists: Lists
+class IVFPQVersion:
+    lists: InvertedLists
     vectors: DenseVersion  # it has no sketches, and no rows unless they are `kept`
     kept: bool
     probes: int
@@ -84,7 +88,7 @@ class Version:
             return self
         lists, codes = coded[0] if len(coded) == 1 else map(coder.backend.xp.concatenate, zip(*coded, strict=True))
         del coded
-        return replace(self, lists=self.lists.extended(lists, codes), vectors=vectors)
+        return replace(self, lists=self.lists.append(lists, codes), vectors=vectors)
 
     def search(
         self, queries: Array, k: int, probes: int | None, refine: int, allowed: Array | None, eligible: int
@@ -97,8 +101,8 @@ class Version:
             # A filter leaves fewer rows in each list, and the nearest of them further away.
             probes = -(-self.probes * len(lists) // eligible) if eligible else 1
         if refine and eligible:
-            return search.rescored(lists, self.vectors, queries, k, k * refine, probes, allowed, eligible)
-        return search.filled(lists, queries, k, probes, allowed, eligible)
+            return search.search_and_rescore(lists, self.vectors, queries, k, k * refine, probes, allowed, eligible)
+        return search.search_until_full(lists, queries, k, probes, allowed, eligible)
 
     def search_tuned(self, queries: Array, k: int, allowed: Array | None, eligible: int) -> tuple[Array, Array]:
         """The same at the tuned recall. Rows added since may be of any kind, so they are searched exactly."""
@@ -129,7 +133,7 @@ class Version:
         """The exact best k or, without the vectors, the best k codes of all the lists."""
         lists, vectors = self.lists, self.vectors
         if not self.kept:
-            return search.filled(lists, queries, k, len(lists.filled), allowed, eligible)
+            return search.search_until_full(lists, queries, k, len(lists.filled), allowed, eligible)
         if allowed is not None and self._are_few(eligible):
             return search.among(vectors, queries, lists.backend.xp.where(allowed)[0], k)
         vectors.require_checked_kernels()
@@ -153,7 +157,7 @@ class Version:
         if refine is None:
             return self.refine
         if isinstance(refine, bool | np.bool_):
-            refine = (self.refine or search.REFINE) * bool(refine)
+            refine = (self.refine or search.DEFAULT_REFINE) * bool(refine)
         if isinstance(refine, int | np.integer) and refine <= 0:
             if refine:
                 raise InputError(f"refine must be at least 1, or 0 for none, not {refine}")

@@ -11,15 +11,15 @@ from numpy.typing import NDArray
 
 from sluicedb import reference
 from sluicedb.backends.protocols.backend import Backend
-from sluicedb.backends.protocols.lists import Shape
+from sluicedb.backends.protocols.lists import CodeSpec
 from sluicedb.core.arrays import to_numpy
 from sluicedb.ivfpq.coder import Coder
-from sluicedb.ivfpq.lists import Lists
+from sluicedb.ivfpq.lists import InvertedLists
 from sluicedb.ivfpq.quantiser import Quantiser
 from sluicedb.ivfpq.rows import kernels_for
 
 ROWS, LISTS, K = 300, 3, 5
-SHAPES = (Shape("l2", 64, 16, 8), Shape("cosine", 35, 5, 5), Shape("dot", 20, 1, 0))
+SHAPES = (CodeSpec("l2", 64, 16, 8), CodeSpec("cosine", 35, 5, 5), CodeSpec("dot", 20, 1, 0))
 BATCHES = (1, 20, 70)  # which reach each tile of the scan
 
 
@@ -46,7 +46,7 @@ def clustering(backend: Backend, width: int) -> str:
     return "" if right else "the sums of clusters are wrong"
 
 
-def searching(backend: Backend, shape: Shape) -> str:
+def searching(backend: Backend, shape: CodeSpec) -> str:
     for width in {shape.dim, shape.width}:
         if fault := clustering(backend, width):
             return fault
@@ -71,10 +71,10 @@ def searching(backend: Backend, shape: Shape) -> str:
         codes = rows.view(np.uint8)
     if not np.array_equal(to_numpy(coder.decode(owners, codes)), rows):
         return f"codes of {shape.code_size} bytes are decoded wrongly"
-    return _hits(Lists.empty(coder).add(owners, codes), rows, _normal(rng, max(BATCHES), shape.dim))
+    return _hits(InvertedLists.empty(coder).add(owners, codes), rows, _normal(rng, max(BATCHES), shape.dim))
 
 
-def _hits(lists: Lists, rows: NDArray[np.float32], queries: NDArray[np.float32]) -> str:
+def _hits(lists: InvertedLists, rows: NDArray[np.float32], queries: NDArray[np.float32]) -> str:
     backend, coder, metric = lists.backend, lists.coder, lists.coder.quantiser.metric
     trials = [(batch, None) for batch in BATCHES[: 0 if backend.name == "interpreter" else None]]
     for batch, allowed in [*trials, (1, np.arange(ROWS) % 3 > 0)]:

@@ -16,7 +16,7 @@ from sluicedb.store.segments import Segment
 
 if TYPE_CHECKING:
     from sluicedb.ivfpq.coder import Coder
-    from sluicedb.ivfpq.lists import Lists
+    from sluicedb.ivfpq.lists import InvertedLists
     from sluicedb.ivfpq.quantiser import Quantiser
 
 LEAST_ROWS = 2**14  # fewer are searched exactly in about the time that it takes to choose the lists
@@ -57,7 +57,7 @@ class Codes(Stored):
     """The list and the code of each of a segment's rows, in its order and so in no backend's layout."""
 
     SUFFIX = ".index"
-    _lists: "Lists | None" = None
+    _lists: "InvertedLists | None" = None
 
     @classmethod
     def written(
@@ -69,12 +69,12 @@ class Codes(Stored):
         levels = () if recall is None else tuned_levels(coder, segment, lists, codes, recall)
         return cls(path, _write(path, {"rows": segment.count, "levels": levels}, lists=lists, codes=codes))
 
-    def lists(self, coder: "Coder") -> "Lists":
+    def lists(self, coder: "Coder") -> "InvertedLists":
         if self._lists is None:
-            from sluicedb.ivfpq.lists import Lists
+            from sluicedb.ivfpq.lists import InvertedLists
 
             owners = self.file.read("lists").view(np.int32)
-            self._lists = Lists.empty(coder).add(owners, self.file.read("codes").reshape(len(owners), -1))
+            self._lists = InvertedLists.empty(coder).add(owners, self.file.read("codes").reshape(len(owners), -1))
         return self._lists
 
 

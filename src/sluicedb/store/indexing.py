@@ -14,8 +14,8 @@ from sluicedb.dense.search import nearest
 from sluicedb.ivfpq import search, training, tuning
 from sluicedb.ivfpq.coder import Coder
 from sluicedb.ivfpq.kmeans import sample_numbers
-from sluicedb.ivfpq.lists import Lists
-from sluicedb.ivfpq.tuned import Level, TunedSearch
+from sluicedb.ivfpq.lists import InvertedLists
+from sluicedb.ivfpq.tuned_search import TunedLevel, TunedSearch
 from sluicedb.store import approximation
 from sluicedb.store.approximation import Approximation, Book, Codes, NewPath
 from sluicedb.store.placement import Placement
@@ -40,12 +40,12 @@ def trained(
         raise InputError("an index is trained on the collection's rows, so it needs at least one")
     largest = max(version.segments, key=lambda segment: segment.count)
     lists = training.default_lists(min(version.live, largest.count)) if lists is None else lists
-    lists, subvectors, bits = training.sizes(version.live, schema.spec.dim, lists, subvectors, bits)
-    picked = sample_numbers(version.live, training.wanted_rows(version.live, lists), 0)
+    lists, subvectors, bits = training.choose_sizes(version.live, schema.spec.dim, lists, subvectors, bits)
+    picked = sample_numbers(version.live, training.sample_size(version.live, lists), 0)
     with backend.guard():
         sample = version.vectors(version.matching(None)[picked])
         book = Book.written(training.train(backend, sample, schema.metric, lists, subvectors, bits), new_path())
-        index = Approximation(book, search.default_probes(lists), search.REFINE, recall and float(recall))
+        index = Approximation(book, search.default_probes(lists), search.DEFAULT_REFINE, recall and float(recall))
         index = index.covering(version.segments, backend, new_path)
         if recall is None or largest.name not in index.codes:
             return index
@@ -54,16 +54,16 @@ def trained(
         return replace(index, probes=probes, refine=refine)
 
 
-def tuned_levels(coder: Coder, segment: Segment, owners: Array, codes: Array, recall: float) -> tuple[Level, ...]:
+def tuned_levels(coder: Coder, segment: Segment, owners: Array, codes: Array, recall: float) -> tuple[TunedLevel, ...]:
     """Each segment is tuned on its own rows, as they may be unlike those that the quantiser was trained on."""
     exact = segment.snapshot or segment.load(Device(coder.backend.name), "disk")
     most_probes = max(1, int(PROBED_SHARE * coder.quantiser.lists))
-    return tuning.tune(Lists.empty(coder).add(owners, codes), exact, recall, REPORTED_HITS, most_probes)
+    return tuning.tune(InvertedLists.empty(coder).add(owners, codes), exact, recall, REPORTED_HITS, most_probes)
 
 
-def _levels(codes: Codes) -> tuple[Level, ...]:
+def _levels(codes: Codes) -> tuple[TunedLevel, ...]:
     """Codes that were stored without any are not known to reach a recall, so their segment is searched exactly."""
-    return tuple(Level(*level) for level in codes.file.header.get("levels", ()))
+    return tuple(TunedLevel(*level) for level in codes.file.header.get("levels", ()))
 
 
 class Approximately(ByVector):
@@ -102,5 +102,5 @@ class Approximately(ByVector):
                 job = TunedSearch(lists, state, k, target.only, size, exact, part.count)
                 return FlatHits.from_padded(*job.run(levels, asked.batch), start)
             candidates = k * (self._refine or index.refine)
-            hits = search.rescored(lists, state, asked.batch, k, candidates, probes, target.only, size)
+            hits = search.search_and_rescore(lists, state, asked.batch, k, candidates, probes, target.only, size)
             return FlatHits.from_padded(*hits, start)

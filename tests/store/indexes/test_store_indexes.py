@@ -27,8 +27,10 @@ def few_rows_are_indexed(monkeypatch):
 @pytest.fixture
 def probed(monkeypatch):
     """The number of rows in each set of lists that is searched."""
-    sizes, filled = [], search.filled
-    monkeypatch.setattr(search, "filled", lambda lists, *rest: sizes.append(len(lists)) or filled(lists, *rest))
+    sizes, filled = [], search.search_until_full
+    monkeypatch.setattr(
+        search, "search_until_full", lambda lists, *rest: sizes.append(len(lists)) or filled(lists, *rest)
+    )
     return sizes
 
 
@@ -139,7 +141,7 @@ def test_only_the_writer_tunes_and_codes_stored_without_tuning_are_not_trusted(f
 
 @pytest.mark.compiled
 def test_filters_and_groups_are_filled_with_one_probe(folder, device, probed, monkeypatch):
-    monkeypatch.setattr("sluicedb.ivfpq.search.HITS", 1)
+    monkeypatch.setattr("sluicedb.ivfpq.search.HITS_AT_ONCE", 1)
     db, rows = sluicedb.open(folder, metric="l2", device=device), np.arange(1000)
     db.add(rows, [(i, 0) for i in rows], {"tagged": rows >= 997, "album": rows // 250}, ["owl"] * 1000)
     db.create_index(None)

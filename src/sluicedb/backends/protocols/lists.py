@@ -21,7 +21,7 @@ from sluicedb.core.arrays import Array
 LINEAR, CONSTANT, SQUARE, REACH = range(4)
 
 
-class Shape(NamedTuple):
+class CodeSpec(NamedTuple):
     """The sizes of a quantiser. With no bits, a code is the row's float32 bytes."""
 
     metric: str
@@ -40,10 +40,10 @@ class Shape(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Book:
+class DeviceQuantiser:
     """A quantiser on a device, in float32. Lists are probed in order of `p · shifted + bias`."""
 
-    shape: Shape
+    shape: CodeSpec
     residual: bool
     anchors: Array  # [lists, dim]: the centroids, or zeros without residuals
     codebooks: Array  # [subvectors, 2**bits, width]
@@ -54,7 +54,7 @@ class Book:
 
 @dataclass(frozen=True, eq=False)
 class Pages:
-    """The rows of each list, in pages of `Kernels.page` slots. Slots past a list's size may hold anything."""
+    """The rows of each list, in pages of `ListKernels.page` slots. Slots past a list's size may hold anything."""
 
     codes: Array  # uint8 [capacity, page, code size], with the strides that the backend likes
     rows: Array  # int32 [capacity, page]
@@ -70,7 +70,7 @@ class Pages:
     memo: dict[int, Any] = field(default_factory=dict, init=False)  # the kernels' own
 
 
-class Arrivals(NamedTuple):
+class InsertBatch(NamedTuple):
     """Rows on their way into pages. The i-th in order of list goes to place `i + leaps[owner]` of its list."""
 
     owners: Array
@@ -80,7 +80,7 @@ class Arrivals(NamedTuple):
     leaps: NDArray[np.int64]  # [lists]
 
 
-class Kernels(Protocol):
+class ListKernels(Protocol):
     page: int
     chunk_bytes: int  # how many bytes of rows are best worked on at a time
     scratch_bytes: int  # the most that a search may take, unless a single query needs more
@@ -96,16 +96,16 @@ class Kernels(Protocol):
     def totals(self, rows: Array, labels: Array, count: int) -> tuple[Array, Array]:
         """The float64 sums [parts, count, width] and the sizes of the clusters, with the same bits on every run."""
 
-    def pack(self, labels: Array, shape: Shape) -> Array:
+    def pack(self, labels: Array, shape: CodeSpec) -> Array:
         """Codes [n, code size] from labels [subvectors, n], least significant bit first."""
 
-    def residuals(self, book: Book, codes: Array) -> Array:
+    def residuals(self, book: DeviceQuantiser, codes: Array) -> Array:
         """The [n, dim] codewords that codes name."""
 
-    def new_codes(self, capacity: int, shape: Shape) -> Array:
+    def new_codes(self, capacity: int, shape: CodeSpec) -> Array:
         """See `Pages.codes`."""
 
-    def prepare(self, book: Book) -> Any:
+    def prepare(self, book: DeviceQuantiser) -> Any:
         """The book as `search` wants it."""
 
     def search(
@@ -125,7 +125,7 @@ class Kernels(Protocol):
 
 
 @runtime_checkable
-class Fused(Protocol):
+class FusedListKernels(Protocol):
     """What the CPU's kernels have besides, because an array operation there takes longer to start than to write a row.
 
     Their `search` also reads `Pages.stamps`.
@@ -134,8 +134,8 @@ class Fused(Protocol):
     def labeller(self, centroids: Array, origin: Array | None) -> Callable[[Array], Array]:
         """The labels of `nearest`, as a function of the rows."""
 
-    def file(self, prepared: Any, pages: Pages, new: Arrivals, reach: NDArray[np.float64]) -> NDArray[np.float64]:
+    def file(self, prepared: Any, pages: Pages, new: InsertBatch, reach: NDArray[np.float64]) -> NDArray[np.float64]:
         """See `ivfpq.filing.file`."""
 
-    def fetch(self, pages: Pages, shape: Shape, slots: NDArray[np.int64]) -> Array:
+    def fetch(self, pages: Pages, shape: CodeSpec, slots: NDArray[np.int64]) -> Array:
         """See `ivfpq.filing.fetch`."""

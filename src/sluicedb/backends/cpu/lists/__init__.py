@@ -8,7 +8,7 @@ from sluicedb.backends.cpu.lists import clusters, fields, filing, pools, refinin
 from sluicedb.backends.cpu.lists.fields import PAGE
 from sluicedb.backends.cpu.lists.routing import route
 from sluicedb.backends.protocols.backend import Backend
-from sluicedb.backends.protocols.lists import Book, Pages, Shape
+from sluicedb.backends.protocols.lists import CodeSpec, DeviceQuantiser, Pages
 from sluicedb.core.arrays import Array
 from sluicedb.core.memory import require_hits
 from sluicedb.host import threads
@@ -34,12 +34,12 @@ class Kernels:
     def __init__(self, backend: Backend) -> None:
         self._backend, self.scratch_bytes = backend, backend.scratch_bytes
 
-    def pack(self, labels: Array, shape: Shape) -> Array:
+    def pack(self, labels: Array, shape: CodeSpec) -> Array:
         codes = np.zeros((labels.shape[1], shape.code_size), np.uint8)
         threads.share(lambda cursor: fields.pack_rows(cursor, labels, shape.bits, codes), labels.size)
         return codes
 
-    def residuals(self, book: Book, codes: Array) -> Array:
+    def residuals(self, book: DeviceQuantiser, codes: Array) -> Array:
         shape, words, flat = book.shape, views.flat_words(book), views.plain(codes).reshape(-1)
         rows = np.empty((len(codes), shape.dim), np.float32)
 
@@ -49,7 +49,7 @@ class Kernels:
         threads.share(work, rows.size)
         return rows
 
-    def new_codes(self, capacity: int, shape: Shape) -> Array:
+    def new_codes(self, capacity: int, shape: CodeSpec) -> Array:
         """A line of a page holds the same byte of each code. A scan may read a few lines past the last page."""
         if not shape.bits:
             return self._backend.empty((capacity, PAGE, shape.code_size), "uint8")

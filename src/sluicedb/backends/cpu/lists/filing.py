@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from sluicedb.backends.cpu.dense.exact_score import squared_norm
 from sluicedb.backends.cpu.lists.fields import PAGE, SPAN, decode
 from sluicedb.backends.cpu.lists.views import Prepared, Shelf, Words, flat_codes, new_row, plain, shelf_of
-from sluicedb.backends.protocols.lists import Arrivals, Pages, Shape
+from sluicedb.backends.protocols.lists import CodeSpec, InsertBatch, Pages
 from sluicedb.core.arrays import Array
 from sluicedb.core.memory import require
 from sluicedb.host import threads
@@ -62,7 +62,7 @@ def _file(
             shelf.rows[page, lane], shelf.terms[page, lane] = numbers[at], 0.0 if book.metric == DOT else term
 
 
-def file(prepared: Prepared, pages: Pages, new: Arrivals, reach: Array) -> Array:
+def file(prepared: Prepared, pages: Pages, new: InsertBatch, reach: Array) -> Array:
     shape = prepared.book.shape
     owners, codes = np.array(new.owners, np.int32), plain(new.codes)
     shelf, numbers = shelf_of(pages, shape), np.array(new.rows, np.int32)
@@ -96,7 +96,7 @@ def _fetch(cursor: Array, codes: Array, across: bool, slots: Array, out: Array) 
                     code[byte] = source[byte]
 
 
-def fetch(pages: Pages, shape: Shape, slots: NDArray[np.int64]) -> Array:
+def fetch(pages: Pages, shape: CodeSpec, slots: NDArray[np.int64]) -> Array:
     require(len(slots) * shape.code_size)
     codes, out = flat_codes(pages, shape), np.empty((len(slots), shape.code_size), np.uint8)
     threads.share(lambda cursor: _fetch(cursor, codes, shape.bits > 0, slots, out), out.size / (2 if shape.bits else 8))

@@ -17,7 +17,7 @@ from sluicedb.backends.cpu.lists.panels import tabulate
 from sluicedb.backends.cpu.lists.pools import COUNT, FLOOR, assured, new_pools, offer, settle, wanted
 from sluicedb.backends.cpu.lists.views import LIST, Prepared, Shelf, Words, is_eligible, new_row, new_wide
 from sluicedb.backends.cpu.selection.heap import key_similarity
-from sluicedb.backends.protocols.lists import CONSTANT, LINEAR, SQUARE, Shape
+from sluicedb.backends.protocols.lists import CONSTANT, LINEAR, SQUARE, CodeSpec
 from sluicedb.core.arrays import Array
 from sluicedb.host import threads
 from sluicedb.host.buffers import aligned
@@ -47,9 +47,9 @@ class Desk(NamedTuple):
 class Desks(threading.local):
     """A thread keeps its last scratch if that is small, because making it takes as long as a small search."""
 
-    made: tuple[Shape, int, Desk] | None = None
+    made: tuple[CodeSpec, int, Desk] | None = None
 
-    def get(self, shape: Shape, k: int) -> Desk:
+    def get(self, shape: CodeSpec, k: int) -> Desk:
         if self.made and self.made[:2] == (shape, k):
             return self.made[2]
         row, entries, queue = new_row(shape), max(PAGE, 1 << shape.bits), QUEUE + 16 * min(k, 2**14)

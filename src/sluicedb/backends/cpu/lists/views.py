@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from sluicedb.backends.cpu.lists.fields import COPIED, PAGE
 from sluicedb.backends.cpu.lists.panels import as_panels, in_panels
-from sluicedb.backends.protocols.lists import Book, Pages, Shape
+from sluicedb.backends.protocols.lists import CodeSpec, DeviceQuantiser, Pages
 from sluicedb.core.arrays import Array
 from sluicedb.core.checks import METRICS
 from sluicedb.host.buffers import padded_dim
@@ -16,7 +16,7 @@ from sluicedb.host.jit import Integer, inlined_helper
 
 LIST = 0x7FFFFFFF  # the part of a probe's key that is the list's number
 
-_flat: WeakKeyDictionary[Book, NDArray[np.float32]] = WeakKeyDictionary()
+_flat: WeakKeyDictionary[DeviceQuantiser, NDArray[np.float32]] = WeakKeyDictionary()
 
 
 class Words(NamedTuple):
@@ -30,7 +30,7 @@ class Words(NamedTuple):
 
 
 class Prepared(NamedTuple):
-    book: Book
+    book: DeviceQuantiser
     centroids: Array  # panels
     words: Words
 
@@ -48,7 +48,7 @@ class Shelf(NamedTuple):
     floor: int
 
 
-def prepare(book: Book) -> Prepared:
+def prepare(book: DeviceQuantiser) -> Prepared:
     shape = book.shape
     words = Words(
         METRICS.index(shape.metric), bool(book.residual), sizes_of(shape), as_panels(book.codebooks), flat_words(book),
@@ -57,11 +57,11 @@ def prepare(book: Book) -> Prepared:
     return Prepared(book, as_panels(book.shifted), words)
 
 
-def flat_codes(pages: Pages, shape: Shape) -> Array:
+def flat_codes(pages: Pages, shape: CodeSpec) -> Array:
     return (pages.codes.swapaxes(1, 2) if shape.bits else pages.codes).reshape(-1)
 
 
-def shelf_of(pages: Pages, shape: Shape) -> Shelf:
+def shelf_of(pages: Pages, shape: CodeSpec) -> Shelf:
     return Shelf(
         flat_codes(pages, shape), PAGE * shape.code_size, pages.rows, pages.terms, pages.sizes, pages.first,
         pages.order, pages.margins, pages.stamps, pages.floor,
@@ -81,17 +81,17 @@ def plain(array: Array) -> Array:
     return array if array.flags.carray else array.copy()
 
 
-def sizes_of(shape: Shape) -> tuple[int, int, int]:
+def sizes_of(shape: CodeSpec) -> tuple[int, int, int]:
     return shape.subvectors, shape.bits, shape.width
 
 
-def flat_words(book: Book) -> NDArray[np.float32]:
+def flat_words(book: DeviceQuantiser) -> NDArray[np.float32]:
     if book not in _flat:
         _flat[book] = np.concatenate([book.codebooks.reshape(-1), np.zeros(COPIED, np.float32)])
     return _flat[book]
 
 
-def new_row(shape: Shape) -> NDArray[np.float32]:
+def new_row(shape: CodeSpec) -> NDArray[np.float32]:
     """Room for `fields.decode` to write to."""
     return np.empty(shape.subvectors * shape.width + COPIED, np.float32)
 

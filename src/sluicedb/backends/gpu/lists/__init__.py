@@ -18,7 +18,7 @@ from sluicedb.backends.gpu.runtime.launch import INTERPRETED, Launch, current_st
 from sluicedb.backends.gpu.runtime.transfer import as_float32
 from sluicedb.backends.gpu.runtime.workspace import PENDING
 from sluicedb.backends.protocols.backend import Order, round_up
-from sluicedb.backends.protocols.lists import Book, Pages, Shape
+from sluicedb.backends.protocols.lists import CodeSpec, DeviceQuantiser, Pages
 from sluicedb.core.arrays import Array, dtype_name
 from sluicedb.core.sizes import cdiv
 
@@ -29,7 +29,7 @@ SCRATCH_SHARE = 32  # of the card's memory. The more queries a pass has, the mor
 
 
 class Prepared(NamedTuple):
-    book: Book
+    book: DeviceQuantiser
     pieces: torch.Tensor  # of the shifted centroids
     words: torch.Tensor  # the codebooks in float16, padded
     unit: float  # the value of 1 in `words`, or 0 for whole rows, which each list scales by its reach
@@ -83,7 +83,7 @@ class Kernels:
         )  # fmt: skip
         return sums.double().div_(scale), sizes
 
-    def pack(self, labels: Array, shape: Shape) -> Array:
+    def pack(self, labels: Array, shape: CodeSpec) -> Array:
         count, variant = labels.shape[1], tiles.packing(self._target)
         codes = self._backend.empty((count, shape.code_size), "uint8")
         variant.bind(cdiv(count, variant.constants["ROWS"]), cdiv(shape.code_size, 32))(
@@ -92,7 +92,7 @@ class Kernels:
         )  # fmt: skip
         return codes
 
-    def residuals(self, book: Book, codes: Array) -> Array:
+    def residuals(self, book: DeviceQuantiser, codes: Array) -> Array:
         codes, variant = codes.contiguous(), tiles.decoding(self._target, book.shape)
         rows = self._backend.empty((len(codes), book.shape.dim), "float32")
         variant.bind(cdiv(len(codes), variant.constants["ROWS"]), cdiv(book.shape.dim, 64))(
@@ -100,10 +100,10 @@ class Kernels:
         )
         return rows
 
-    def new_codes(self, capacity: int, shape: Shape) -> Array:
+    def new_codes(self, capacity: int, shape: CodeSpec) -> Array:
         return self._backend.empty((capacity, self.page, shape.code_size), "uint8")
 
-    def prepare(self, book: Book) -> Prepared:
+    def prepare(self, book: DeviceQuantiser) -> Prepared:
         shape = book.shape
         unit = max(float(book.codebooks.abs().max()), 1e-30) / TOP.value if shape.bits else 0.0
         words = (book.codebooks.double() / (unit or 1)).half()

@@ -8,7 +8,7 @@ from sluicedb.backends.gpu.lists.scan import FACTS, RECORD
 from sluicedb.backends.gpu.lists.select import BLOCK, LANES, SPARE
 from sluicedb.backends.gpu.lists.tiles import PAGE
 from sluicedb.backends.gpu.runtime.vendors import Target
-from sluicedb.backends.protocols.lists import Shape
+from sluicedb.backends.protocols.lists import CodeSpec
 from sluicedb.core.sizes import cdiv
 
 PROGRAMS_PER_UNIT = 16  # of the kernels that take one query at a time
@@ -18,7 +18,7 @@ PROGRAM_BYTES = 2**26  # the most that those programs have between them
 
 class Job(NamedTuple):
     target: Target
-    shape: Shape
+    shape: CodeSpec
     lists: int
     pages: int  # in all
     longest: int  # the most pages in a list

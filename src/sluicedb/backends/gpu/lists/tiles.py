@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from sluicedb.backends.gpu.lists import clusters, fields, scan, select
 from sluicedb.backends.gpu.runtime.launch import Variant
 from sluicedb.backends.gpu.runtime.vendors import Target
-from sluicedb.backends.protocols.lists import Shape
+from sluicedb.backends.protocols.lists import CodeSpec
 from sluicedb.core.sizes import cdiv, power_of_two
 
 PAGE = 128
@@ -26,12 +26,12 @@ def _rows(target: Target, rows: int) -> int:
     return max(rows, 256) if target.family == "interpreter" else rows
 
 
-def padded_width(shape: Shape) -> int:
+def padded_width(shape: CodeSpec) -> int:
     """The columns that a subvector takes in float16, so that it can be fetched in aligned runs."""
     return power_of_two(shape.width) if shape.width < 8 else cdiv(shape.width, 8) * 8
 
 
-def coded_width(shape: Shape) -> int:
+def coded_width(shape: CodeSpec) -> int:
     return cdiv(shape.subvectors * padded_width(shape), 32) * 32
 
 
@@ -39,7 +39,7 @@ def scan_sizes(target: Target) -> dict[int, tuple[int, int, int, int]]:
     return HOPPER_SCANS if target.family in ("sm_90", "interpreter") else UNTUNED_SCANS
 
 
-def scanning(target: Target, shape: Shape, queries: int, filtered: bool = False) -> Variant:
+def scanning(target: Target, shape: CodeSpec, queries: int, filtered: bool = False) -> Variant:
     step, warps, stages, registers = scan_sizes(target)[queries]
     step = 32 if coded_width(shape) % step else step
     if not shape.bits:  # float32 rows pass through registers
@@ -52,7 +52,7 @@ def scanning(target: Target, shape: Shape, queries: int, filtered: bool = False)
     )  # fmt: skip
 
 
-def preparing(target: Target, shape: Shape) -> Variant:
+def preparing(target: Target, shape: CodeSpec) -> Variant:
     return scan.prepare.variant(
         halves="float16", DIM=shape.dim, METRIC=shape.metric, WIDTH=shape.width, PADDED=padded_width(shape),
         CODED=coded_width(shape), ROWS=_rows(target, 4),
@@ -63,7 +63,7 @@ def routing(target: Target) -> Variant:
     return scan.route.variant(PAGE=PAGE, ROWS=_rows(target, 4), PROBES=32, warps=128 // target.lanes)
 
 
-def selecting(target: Target, shape: Shape) -> Variant:
+def selecting(target: Target, shape: CodeSpec) -> Variant:
     return select.select.variant(
         strips="bfloat16", DIM=shape.dim, METRIC=shape.metric, SIZE=shape.code_size, BITS=shape.bits, WIDTH=shape.width,
         SUBVECTORS=shape.subvectors, PAGE=PAGE, ROWS=_rows(target, 16), warps=2, registers=255,
@@ -101,7 +101,7 @@ def packing(target: Target) -> Variant:
     return fields.pack.variant(ROWS=_rows(target, 64))
 
 
-def decoding(target: Target, shape: Shape) -> Variant:
+def decoding(target: Target, shape: CodeSpec) -> Variant:
     return fields.decode.variant(
         DIM=shape.dim, SIZE=shape.code_size, SUBVECTORS=shape.subvectors, BITS=shape.bits, WIDTH=shape.width,
         ROWS=_rows(target, 32),
@@ -109,7 +109,7 @@ def decoding(target: Target, shape: Shape) -> Variant:
 
 
 def variants(target: Target) -> Iterator[Variant]:
-    usual, odd, whole = Shape("l2", 384, 96, 8), Shape("cosine", 35, 5, 5), Shape("dot", 70, 1, 0)
+    usual, odd, whole = CodeSpec("l2", 384, 96, 8), CodeSpec("cosine", 35, 5, 5), CodeSpec("dot", 70, 1, 0)
     few, *more = scan_sizes(target)
     yield from (scanning(target, odd, few, True), scanning(target, whole, few))
     yield from (scanning(target, usual, many) for many in more)

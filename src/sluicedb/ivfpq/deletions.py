@@ -19,7 +19,7 @@ GROWTH = 1.25
 
 
 @dataclass(frozen=True, eq=False)
-class Removals:
+class Deletions:
     backend: Backend
     stamps: Array  # int16, on the device. Rows past its end live
     floor: int = TOP - 1

@@ -3,14 +3,14 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from sluicedb.backends.protocols.lists import Arrivals, Pages
+from sluicedb.backends.protocols.lists import InsertBatch, Pages
 from sluicedb.core.arrays import Array, to_numpy
 from sluicedb.ivfpq.coder import Coder
-from sluicedb.ivfpq.rows import pieces
+from sluicedb.ivfpq.rows import row_chunks
 
 
 def file(
-    coder: Coder, pages: Pages, new: Arrivals, counts: NDArray[np.int64], reach: NDArray[np.float64]
+    coder: Coder, pages: Pages, new: InsertBatch, counts: NDArray[np.int64], reach: NDArray[np.float64]
 ) -> NDArray[np.float64]:
     """Returns the longest residual in each list, which was `reach`. `counts` are the new rows of each."""
     if coder.fused:
@@ -18,7 +18,7 @@ def file(
     backend, page, xp = coder.backend, coder.kernels.page, coder.backend.xp
     ends, reach = counts.cumsum(), reach.copy()
     leaps = backend.put(new.leaps) + page * xp.asarray(pages.first[:-1], dtype=xp.int64)  # along all the pages
-    for part in pieces(backend, len(new.ranking), coder.book.shape.dim):
+    for part in row_chunks(backend, len(new.ranking), coder.book.shape.dim):
         at = new.ranking[part]
         owners, codes = xp.asarray(new.owners[at], dtype=xp.int64), new.codes[at]
         terms, lengths = _terms(coder, owners, codes)

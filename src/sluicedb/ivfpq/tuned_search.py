@@ -16,7 +16,7 @@ from sluicedb.core.arrays import Array, like, to_numpy
 from sluicedb.core.sizes import slices
 from sluicedb.dense.version import DenseVersion
 from sluicedb.ivfpq import search
-from sluicedb.ivfpq.lists import Lists
+from sluicedb.ivfpq.lists import InvertedLists
 
 ATTEMPTS = 2  # levels that a query tries before it is searched exactly
 MEAN_RANK = 0.7  # of the neighbours on which a level was tuned, as a share of its k
@@ -25,7 +25,7 @@ HITS_AT_ONCE = 2**20
 HostHits = tuple[NDArray[np.float32], NDArray[np.int64]]
 
 
-class Level(NamedTuple):
+class TunedLevel(NamedTuple):
     """Settings that reach a recall for up to `k` hits. Files store them as lists in this order."""
 
     k: int
@@ -34,7 +34,7 @@ class Level(NamedTuple):
     radius: float | None  # the `distances` of the last hit up to which that holds, or None for any
 
 
-def distances(lists: Lists, queries: Array, scores: NDArray[np.float32]) -> Array:
+def distances(lists: InvertedLists, queries: Array, scores: NDArray[np.float32]) -> Array:
     """A score for each query, made lower for nearer rows, and independent of the query's length under dot."""
     metric = lists.coder.quantiser.metric
     if metric != "dot":
@@ -47,7 +47,7 @@ def distances(lists: Lists, queries: Array, scores: NDArray[np.float32]) -> Arra
 class TunedSearch:
     """A search for the best `k` among the `eligible` rows that `allowed` marks, or among all if it is None."""
 
-    lists: Lists
+    lists: InvertedLists
     vectors: DenseVersion
     k: int
     allowed: Array | None
@@ -57,7 +57,7 @@ class TunedSearch:
     searched: Array | None = None  # a mask of those rows, if the lists have gained others
     survival: NDArray[np.float64] | None = None  # their share of what each list held, if the lists have lost any
 
-    def run(self, levels: Sequence[Level], queries: Array) -> HostHits:
+    def run(self, levels: Sequence[TunedLevel], queries: Array) -> HostHits:
         """[queries, k] scores and ids, padded. Raises BadQuery."""
         share = self.eligible / max(1, self.count) * (1 if self.survival is None else np.median(self.survival))
         needed = round(self.k / share) if share and self.eligible >= self.k else np.inf
@@ -70,7 +70,7 @@ class TunedSearch:
             scores[part], ids[part] = self._best(levels, queries[part])
         return scores, ids
 
-    def _best(self, levels: Sequence[Level], queries: Array) -> HostHits:
+    def _best(self, levels: Sequence[TunedLevel], queries: Array) -> HostHits:
         if not levels:
             scores, ids = self.exact(queries)
             return to_numpy(scores), to_numpy(ids)
@@ -79,14 +79,14 @@ class TunedSearch:
             scores[again], ids[again] = self._best(levels[1:], queries[like(again, queries)])
         return scores, ids
 
-    def _at_level(self, level: Level, queries: Array) -> tuple[NDArray[np.float32], NDArray[np.int64], Array]:
+    def _at_level(self, level: TunedLevel, queries: Array) -> tuple[NDArray[np.float32], NDArray[np.int64], Array]:
         """Scores and ids, and the places of the queries for which they cannot be trusted."""
         k = self.k if self.allowed is None else min(level.k, self.count)
         where = level.probes, self.searched, self.count
         if level.candidates:
-            found = search.rescored(self.lists, self.vectors, queries, k, level.candidates, *where)
+            found = search.search_and_rescore(self.lists, self.vectors, queries, k, level.candidates, *where)
         else:
-            found = search.filled(self.lists, queries, k, *where)
+            found = search.search_until_full(self.lists, queries, k, *where)
         scores, ids, mean_rank = to_numpy(found[0]), to_numpy(found[1]), np.full(len(queries), (k + 1) / 2)
         if self.allowed is not None:
             passing = to_numpy(self.allowed[found[1]])

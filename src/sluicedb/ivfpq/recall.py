@@ -13,10 +13,10 @@ from sluicedb.core.memory import require
 from sluicedb.core.sizes import slices
 from sluicedb.dense.index import Snapshot, version_of
 from sluicedb.ivfpq.kmeans import sample
-from sluicedb.ivfpq.lists import Lists
+from sluicedb.ivfpq.lists import InvertedLists
 from sluicedb.ivfpq.rows import float_rows
 from sluicedb.ivfpq.search import search
-from sluicedb.ivfpq.tuned import distances
+from sluicedb.ivfpq.tuned_search import distances
 
 QUERIES = 1000
 LARGE_K, LARGE_K_QUERIES = 32, 300  # a query's recall varies less among many neighbours, so fewer queries will do
@@ -28,14 +28,14 @@ CANDIDATES_AT_ONCE = 2**20
 NEIGHBOUR_BYTES = 80
 
 
-class Trial:
+class RecallSample:
     """The caller's queries, or a sample of the rows.
 
     A row would find itself and its near-copies in the first list that it probes, as no new query would. So those count
     neither as its neighbours nor as its candidates.
     """
 
-    def __init__(self, lists: Lists, exact: Snapshot, queries: Any, k: int, recall: float) -> None:
+    def __init__(self, lists: InvertedLists, exact: Snapshot, queries: Any, k: int, recall: float) -> None:
         sampled = queries is None
         if sampled:
             queries = exact.gather(sample(lists.live_rows(), QUERIES, 0))
@@ -103,7 +103,7 @@ def _standard_error(values: NDArray[np.float64]) -> float:
 
 
 def _copies(
-    lists: Lists, exact: Snapshot, rows: NDArray[Any], scores: NDArray[np.float32], ids: NDArray[np.int64]
+    lists: InvertedLists, exact: Snapshot, rows: NDArray[Any], scores: NDArray[np.float32], ids: NDArray[np.int64]
 ) -> NDArray[np.bool_]:
     """Which of the exact hits of some stored rows are those rows or their near-copies.
 

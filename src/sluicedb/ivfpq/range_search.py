@@ -9,7 +9,7 @@ from sluicedb.core.arrays import Array, like, to_numpy
 from sluicedb.core.memory import require
 from sluicedb.core.sizes import slices
 from sluicedb.ivfpq import search
-from sluicedb.ivfpq.lists import Lists
+from sluicedb.ivfpq.lists import InvertedLists
 
 FIRST_HITS = 512
 WIDENING = 8
@@ -17,13 +17,15 @@ WIDENING = 8
 Found = tuple[NDArray[np.int64], NDArray[np.float32], NDArray[np.int64]]  # each query's count, then scores and rows
 
 
-def search_range(lists: Lists, queries: Array, threshold: float, probes: int, allowed: Array | None = None) -> Found:
+def search_range(
+    lists: InvertedLists, queries: Array, threshold: float, probes: int, allowed: Array | None = None
+) -> Found:
     """The decoded rows of each query's lists that score `threshold`, a float32's value, or better."""
     return _Search(lists, threshold, probes, allowed).gather(queries, FIRST_HITS)
 
 
 class _Search:
-    def __init__(self, lists: Lists, threshold: float, probes: int, allowed: Array | None) -> None:
+    def __init__(self, lists: InvertedLists, threshold: float, probes: int, allowed: Array | None) -> None:
         self._lists, self._probes, self._allowed = lists, probes, search.living(lists, allowed)
         self._threshold, self._l2, self._held = threshold, lists.coder.book.shape.metric == "l2", 0
         self._most = max(1, lists.pages.depths.item(min(probes, len(lists.filled)) - 1) * lists.coder.kernels.page)
@@ -31,7 +33,7 @@ class _Search:
     def gather(self, queries: Array, k: int) -> Found:
         """Those that have k hits or more are searched again for more."""
         k = min(k, self._most)
-        if len(queries) > (step := max(1, search.HITS // k)):
+        if len(queries) > (step := max(1, search.HITS_AT_ONCE // k)):
             return _joined(self.gather(queries[part], k) for part in slices(len(queries), step))
         found, again = self._first(queries, k)
         return _merged(found, again, self.gather(queries[like(again, queries)], WIDENING * k)) if len(again) else found
