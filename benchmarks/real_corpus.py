@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 from rich.progress import Progress
 
-from sluicedb.embedding import Embedder
+from sluicedb.cli.embedding import Embedder
 
 FEWEST_WORDS = 5
 WORD = re.compile(r"[A-Za-z']{2,}")

@@ -9,7 +9,7 @@ import pytest
 import sluicedb
 from sluicedb import reference
 from sluicedb.cli import main
-from sluicedb.cli.docstrings import Passage, read_passages
+from sluicedb.cli.demo_corpus import Passage, read_passages
 from sluicedb.cli.terminal import printable
 
 

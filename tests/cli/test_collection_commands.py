@@ -14,7 +14,7 @@ from store_model import contents
 from test_cli import assert_refused, run  # noqa: F401
 
 import sluicedb
-from sluicedb.formats import delimited, json_lines, parquet, sources
+from sluicedb.formats import csv_reader, jsonl_reader, parquet_reader, readers
 
 # ruff: noqa: F811
 
@@ -28,7 +28,7 @@ VECTORS = np.arange(1, 25, dtype=np.float32).reshape(8, 3)
 
 @pytest.fixture(autouse=True)
 def tiny_batches(monkeypatch):
-    for module in delimited, json_lines, parquet, sources:
+    for module in csv_reader, jsonl_reader, parquet_reader, readers:
         monkeypatch.setattr(module, "BATCH_BYTES", 40)
 
 

@@ -19,7 +19,7 @@ from cluster_fixtures import assert_same_pairs, started, tied
 from helpers import PATIENCE, WIDTH, assert_same, expected, gaussian, run_python
 
 from sluicedb import FormatError, Index
-from sluicedb.cluster import ShardedIndex, ShardLost, joins, placement, saved, sources
+from sluicedb.cluster import ShardedIndex, ShardLost, placement, scatter_gather, sources, storage
 from sluicedb.cluster.shard import Shard
 
 pytestmark = pytest.mark.filterwarnings("ignore:Port 8787 is already in use")
@@ -115,7 +115,7 @@ def test_ties_between_shards_go_to_the_lower_row(client):
 
 
 def test_work_in_many_small_pieces_gives_the_same(client, rng, monkeypatch):
-    monkeypatch.setattr(joins, "COMPONENTS", 40 * WIDTH)
+    monkeypatch.setattr(scatter_gather, "COMPONENTS", 40 * WIDTH)
     monkeypatch.setattr(sources, "PIECE_BYTES", 200 * WIDTH)
     vectors, mask = tied(rng, 200), rng.random(200) < 0.6
     many, one = both([vectors[:90], vectors[90:91], vectors[91:]], client, shards=3)
@@ -131,7 +131,7 @@ def test_a_shard_with_very_many_hits_sends_them_in_pieces(client, rng):
     def set_room(room):
         from sluicedb.dense import joins
 
-        joins.PIECE_HITS = room
+        scatter_gather.PIECE_HITS = room
 
     many, one = both(tied(rng, 200), client)
     client.run(set_room, 1000)
@@ -139,7 +139,7 @@ def test_a_shard_with_very_many_hits_sends_them_in_pieces(client, rng):
         assert max(len(piece.left) for piece in many.pair_batches(-1)) <= 2000
         assert_same_pairs(many.pairs(-1), one.pairs(-1))
     finally:
-        client.run(set_room, joins.PIECE_HITS)
+        client.run(set_room, scatter_gather.PIECE_HITS)
 
 
 def test_fewer_rows_than_workers(client, rng):
@@ -242,7 +242,7 @@ def test_a_save_goes_home_and_removes_only_what_a_killed_one_left(client, rng, t
     vectors, folder = tied(rng, 50), tmp_path / "saved"
     (index := sharded(vectors, client)).save("~/saved")
     ended = run_python("from sluicedb.cluster import saved; print(saved.new_token())")
-    killed, running = (folder / f"{token}-0.sluice" for token in (ended, saved.new_token()))
+    killed, running = (folder / f"{token}-0.sluice" for token in (ended, storage.new_token()))
     killed.touch()
     running.touch()
     index.save("~/saved")

@@ -255,7 +255,7 @@ def test_every_form_is_read_as_a_list_is(tmp_path, parameter):
 def test_missing_values_stay_in_their_rows():
     words, lists = ["a", None, "b"], [["a", None], None, []]
     for name in "pandas Arrow", "Polars", "Arrow slice", "Arrow chunks", "Arrow runs", "Arrow dictionary":
-        assert [sequences.listed(ANY[name](values)) for values in (words, lists)] == [words, lists], name
+        assert [sequences.to_list(ANY[name](values)) for values in (words, lists)] == [words, lists], name
 
 
 def test_weights_in_a_series_go_by_their_labels(tmp_path):
@@ -269,6 +269,6 @@ def test_weights_in_a_series_go_by_their_labels(tmp_path):
 def test_chunks_of_text_can_be_joined_past_2_gb(in_lists):
     """The chunks share one buffer, and are not joined here: 64-bit offsets are all that joining needs."""
     chunk = pa.array([["x" * 2**20]] if in_lists else ["x" * 2**20])
-    column = sequences.native(pa.chunked_array([chunk] * 2100))
+    column = sequences.to_native(pa.chunked_array([chunk] * 2100))
     assert column.type == (pa.large_list(pa.large_string()) if in_lists else pa.large_string())
     assert column[2099].as_py() == chunk[0].as_py()

@@ -14,7 +14,7 @@ from test_cli import assert_refused, run  # noqa: F401
 from test_collection_commands import stored, succeeds, written
 
 import sluicedb
-from sluicedb.formats import parquet
+from sluicedb.formats import parquet_reader
 
 # ruff: noqa: F811
 
@@ -99,7 +99,7 @@ def test_an_index_of_integers_is_dropped(run):
 
 @pytest.mark.parametrize("years", [range(2020, 2025), range(50, -50, -20), [3, 1, 2, 9, 8]])
 def test_a_named_pandas_index_is_kept(run, monkeypatch, years):
-    monkeypatch.setattr(parquet, "BATCH_BYTES", 40)
+    monkeypatch.setattr(parquet_reader, "BATCH_BYTES", 40)
     frame = pd.DataFrame({"text": list("abcde")}, pd.Index(years, name="year"))
     frame.to_parquet("a.parquet", row_group_size=3)
     succeeds(run("import", "db", "a.parquet", "--first-id", "0"))

@@ -7,14 +7,8 @@ from collections.abc import Sequence
 
 import typer
 
-from sluicedb.cli.demo import demo
-from sluicedb.cli.doctor import doctor
-from sluicedb.cli.exporting import export
-from sluicedb.cli.importing import import_file
-from sluicedb.cli.knn import knn
-from sluicedb.cli.searching import duplicates, search
+from sluicedb.cli import demo, doctor, export, import_file, knn, maintenance, search
 from sluicedb.cli.terminal import USER_ERRORS, print_error, printing_notices
-from sluicedb.cli.upkeep import backup, compact, index, info, verify
 
 app = typer.Typer(
     help="Exact vector search, faster than a full scan.",
@@ -23,8 +17,20 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.command("import")(import_file)
-for command in (search, duplicates, info, export, index, compact, verify, backup, demo, knn, doctor):
+app.command("import")(import_file.import_file)
+for command in (
+    search.search,
+    search.duplicates,
+    maintenance.info,
+    export.export,
+    maintenance.index,
+    maintenance.compact,
+    maintenance.verify,
+    maintenance.backup,
+    demo.demo,
+    knn.knn,
+    doctor.doctor,
+):
     app.command()(command)
 
 

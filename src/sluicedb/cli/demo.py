@@ -17,10 +17,10 @@ from rich.table import Column
 
 import sluicedb
 from sluicedb import reference
-from sluicedb.cli.docstrings import Passage, standard_library
+from sluicedb.cli.demo_corpus import Passage, standard_library
+from sluicedb.cli.embedding import MODEL, WEIGHTS, Embedder
 from sluicedb.cli.options import Device, K
 from sluicedb.cli.terminal import console, number_column, print_line, printable, table
-from sluicedb.embedding import MODEL, WEIGHTS, Embedder
 
 Floats = NDArray[np.float32]
 

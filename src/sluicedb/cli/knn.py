@@ -12,7 +12,7 @@ from sluicedb.cli.options import Device, Dtype, Json, K, Metric
 from sluicedb.cli.terminal import number_column, print_json, print_line, print_rows
 from sluicedb.core.errors import InputError
 from sluicedb.core.files.paths import local_path, replacing
-from sluicedb.formats.arrays import npy
+from sluicedb.formats.array_files import npy
 
 
 def knn(

@@ -8,7 +8,7 @@ import typer
 
 import sluicedb
 from sluicedb.core.errors import InputError
-from sluicedb.formats.jsontext import parse_json
+from sluicedb.formats.json_text import parse_json
 
 if TYPE_CHECKING:
     from sluicedb.store.collection import Collection

@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, contextmanager
 from rich.console import Console
 from rich.table import Column, Table
 
-from sluicedb.formats.jsontext import to_json
+from sluicedb.formats.json_text import to_json
 
 # What bad input, a missing extra, the disk, the network or the device can raise. Anything else is a bug of ours.
 USER_ERRORS = (ValueError, TypeError, OSError, MemoryError, ImportError, RuntimeError)

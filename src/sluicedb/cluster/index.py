@@ -9,7 +9,7 @@ from typing import Any, NoReturn, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from sluicedb.cluster import filters, joins, saved, sources
+from sluicedb.cluster import filters, scatter_gather, sources, storage
 from sluicedb.cluster.calls import Caller
 from sluicedb.cluster.placement import ShardInfo, Shards, anywhere
 from sluicedb.cluster.shard import Settings, Shard
@@ -72,7 +72,7 @@ class ShardedIndex:
     ) -> Self:
         """Open what `save` wrote, on any number of workers. Raises FormatError if a file is damaged or too new."""
         caller, count = Caller(client), _shard_count(shards)
-        spec, spans = anywhere(caller, saved.read_manifest, str(local_path(path)))
+        spec, spans = anywhere(caller, storage.read_manifest, str(local_path(path)))
         return cls(Shards(caller, Settings(spec, str(device), vectors_on), spans, count))
 
     @property
@@ -111,7 +111,7 @@ class ShardedIndex:
         """The exact best k rows for one query or for each of a batch, as in `Index.search`."""
         k, (batch, single) = min(checks.positive(k, "k"), len(self)), self._queries(queries)
         labels = None if groups is None else to_numpy(check_labels(self, groups))  # type: ignore[arg-type]
-        scores, ids = joins.nearest(self._shards, batch, k, self._filters(exclude, only), labels)
+        scores, ids = scatter_gather.nearest(self._shards, batch, k, self._filters(exclude, only), labels)
         if single:
             scores, ids = scores[ids >= 0], ids[ids >= 0]
         return Hits(like(scores, queries), like(ids, queries))
@@ -123,9 +123,9 @@ class ShardedIndex:
         (batch, single), threshold = self._queries(queries), self._threshold(threshold)
         parts, budget = self._filters(exclude, only), range_budget(len(batch), HIT_BYTES)
         results: list[Hits] = []
-        for part in joins.range_batches(self._shards, len(batch)):
+        for part in scatter_gather.range_batches(self._shards, len(batch)):
             pieces = []
-            for found in joins.matches(self._shards, batch[part], threshold, parts, len(self)):
+            for found in scatter_gather.matches(self._shards, batch[part], threshold, parts, len(self)):
                 budget.spend(len(found.ids), part.stop / (len(batch) + 1))
                 pieces.append(found[:3])
             asked, scores, ids = map(np.concatenate, zip(*pieces, strict=True))
@@ -147,27 +147,27 @@ class ShardedIndex:
 
     def knn_graph(self, k: int) -> Hits:
         """For each row, the k best other rows."""
-        return joins.knn_graph(self._shards, min(checks.positive(k, "k"), len(self) - 1))
+        return scatter_gather.knn_graph(self._shards, min(checks.positive(k, "k"), len(self) - 1))
 
     def gather(self, rows: Any) -> Array:
         """Copies of the stored vectors of some rows, in the order and shape asked."""
         array = checks.listing(rows, "rows", len(self))
         numbers = to_numpy(checks.row_numbers(array.reshape(-1), len(self), "rows"))
-        return like(joins.gather(self._shards, numbers).reshape(*array.shape, self.dim), rows)
+        return like(scatter_gather.gather(self._shards, numbers).reshape(*array.shape, self.dim), rows)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the shards into a folder that the workers share. If this fails, what it held is still there."""
-        shards, folder, token = self._shards, str(local_path(path)), saved.new_token()
-        spans = [saved.shard_span(folder, f"{token}-{at}.sluice", len(rows)) for at, rows in enumerate(shards.rows)]
-        anywhere(shards.caller, saved.prepare, folder)
+        shards, folder, token = self._shards, str(local_path(path)), storage.new_token()
+        spans = [storage.shard_span(folder, f"{token}-{at}.sluice", len(rows)) for at, rows in enumerate(shards.rows)]
+        anywhere(shards.caller, storage.prepare, folder)
         try:
             shards.ask(Shard.save, {at: (span.source,) for at, span in enumerate(spans)})
-            anywhere(shards.caller, saved.commit, folder, self._spec, spans)
+            anywhere(shards.caller, storage.commit, folder, self._spec, spans)
         except Exception:
             with suppress(Exception):
-                anywhere(shards.caller, saved.abandon, folder, spans)
+                anywhere(shards.caller, storage.abandon, folder, spans)
             raise
-        if saved.is_shard(old := shards.spans[0]) and not anywhere(shards.caller, os.path.exists, old.source):
+        if storage.is_shard(old := shards.spans[0]) and not anywhere(shards.caller, os.path.exists, old.source):
             shards.read_from(spans)  # it was loaded from the files that it has just replaced
 
     def shards(self) -> list[ShardInfo]:
@@ -196,7 +196,7 @@ class ShardedIndex:
         return filters.split(self._shards.rows, only=only, exclude=exclude)
 
     def _pair_pieces(self, threshold: float, exclude: Any, only: Any) -> Iterator[tuple[Pairs, float]]:
-        return joins.pair_pieces(self._shards, self._threshold(threshold), self._filters(exclude, only))
+        return scatter_gather.pair_pieces(self._shards, self._threshold(threshold), self._filters(exclude, only))
 
 
 def _shard_count(shards: Any) -> int | None:

@@ -14,7 +14,7 @@ from sluicedb.core.errors import InputError, PathNotFoundError
 from sluicedb.core.files.paths import local_path
 from sluicedb.core.sizes import slices
 from sluicedb.core.vectors import VectorSpec, batches_of, natural_dtype
-from sluicedb.formats.arrays import mapped
+from sluicedb.formats.array_files import mapped
 
 PIECE_BYTES = 2**24
 
@@ -46,12 +46,12 @@ class Source(NamedTuple):
 
 def paths_of(vectors: Any) -> list[str] | None:
     """Absolute paths, if `vectors` names files: a worker has a working folder of its own."""
-    given = sequences.native(vectors) if isinstance(vectors, Sized) else vectors  # a stream can only be read once
+    given = sequences.to_native(vectors) if isinstance(vectors, Sized) else vectors  # a stream can only be read once
     has_many = isinstance(given, list | tuple) or sequences.is_arrow(given) or getattr(given, "ndim", 0) == 1
     items = given if has_many else [given]
-    if not len(items) or not all(isinstance(sequences.unboxed(item), str | os.PathLike) for item in items):
+    if not len(items) or not all(isinstance(sequences.unbox(item), str | os.PathLike) for item in items):
         return None
-    return [str(local_path(sequences.unboxed(item), "a file of vectors")) for item in items]
+    return [str(local_path(sequences.unbox(item), "a file of vectors")) for item in items]
 
 
 def of_arrays(vectors: Any) -> list[Source]:
@@ -71,7 +71,7 @@ def of_arrays(vectors: Any) -> list[Source]:
 
 def of_files(paths: Sequence[str], column: str | None) -> list[Source]:
     """Runs on a worker, because the client need not see the files."""
-    from sluicedb.formats import parquet
+    from sluicedb.formats import parquet_reader
 
     sources = []
     for path in map(Path, paths):
@@ -79,8 +79,8 @@ def of_files(paths: Sequence[str], column: str | None) -> list[Source]:
             raise PathNotFoundError(f"there is no file {path}; every worker must see the files at the same path")
         if path.suffix.lower() == ".npy":
             sources.append(_npy_source(path))
-        elif path.is_dir() or path.suffix.lower() in parquet.SUFFIXES:
-            sources += [source for file in parquet.files_of(path) for source in _parquet_source(file, column)]
+        elif path.is_dir() or path.suffix.lower() in parquet_reader.SUFFIXES:
+            sources += [source for file in parquet_reader.files_of(path) for source in _parquet_source(file, column)]
         else:
             raise InputError(f"{path} must be a .npy file, a Parquet file or a folder of Parquet files")
     return sources
@@ -157,7 +157,7 @@ def _parquet_source(path: Path, column: str | None) -> Iterator[Source]:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    from sluicedb.formats.layout import VECTOR_NAMES
+    from sluicedb.formats.column_mapping import VECTOR_NAMES
 
     try:
         with pq.ParquetFile(path) as file:
@@ -174,9 +174,9 @@ def _parquet_source(path: Path, column: str | None) -> Iterator[Source]:
 
 
 def _read_parquet(span: Span, step: int = 0) -> Iterator[NDArray[Any]]:
-    from sluicedb.formats import parquet
+    from sluicedb.formats import parquet_reader
 
-    with parquet.opened(span.source) as file:
+    with parquet_reader.opened(span.source) as file:
         step = step or _piece_rows(next(_read_parquet(replace(span, stop=span.start + 1), 1024)).shape[1])
         end = 0
         for group in range(file.num_row_groups):
@@ -193,9 +193,9 @@ def _read_parquet(span: Span, step: int = 0) -> Iterator[NDArray[Any]]:
 
 
 def _vectors(lists: Any, span: Span, first: int) -> NDArray[Any]:
-    from sluicedb.formats import typed
+    from sluicedb.formats import typed_columns
 
     def place(row: int) -> str:
         return f"row {first + row + 1:,} of {span.source}"
 
-    return typed.dense(lists, str(span.column), place)
+    return typed_columns.dense(lists, str(span.column), place)

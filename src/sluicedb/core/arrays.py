@@ -53,7 +53,7 @@ def as_array(value: Any, name: str) -> Array:
 
 
 def _convert(value: Any, name: str) -> Array:
-    value = _from_table(value, name) if sequences.is_table(value) else sequences.native(value)
+    value = _from_table(value, name) if sequences.is_table(value) else sequences.to_native(value)
     if sequences.is_arrow(value):
         return _from_arrow(value, name)
     if (
@@ -98,7 +98,7 @@ def _convert(value: Any, name: str) -> Array:
 
 def _from_objects(rows: Any, name: str) -> NDArray[Any]:
     """NumPy does not look inside an array of objects, and makes integers of nanoseconds that are among other rows."""
-    items = [row.tolist() if type(row) is ndarray and row.dtype == object else sequences.unboxed(row) for row in rows]
+    items = [row.tolist() if type(row) is ndarray and row.dtype == object else sequences.unbox(row) for row in rows]
     for row, item in enumerate(items):
         if getattr(getattr(item, "dtype", None), "kind", "") in ("m", "M"):
             raise InputTypeError(f"{name}[{row}] must hold real numbers, not {item.dtype}")
@@ -112,7 +112,7 @@ def _from_table(table: Any, name: str) -> Any:
             if dtype.is_temporal():
                 raise InputTypeError(f"{name} must hold real numbers, but its column {column!r} holds {dtype}")
     if len(table.columns) == 1:
-        column = sequences.native(sequences.named_columns(table)[0][1])
+        column = sequences.to_native(sequences.named_columns(table)[0][1])
         if sequences.is_list(column.type) if sequences.is_arrow(column) else len(column) and np.ndim(column[0]):
             return column
     return table

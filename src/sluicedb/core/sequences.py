@@ -44,12 +44,12 @@ def is_ordered(value: Any) -> bool:
     return is_sequence(value) and (not isinstance(value, Set) or isinstance(value, KeysView))
 
 
-def unboxed(value: Any) -> Any:
+def unbox(value: Any) -> Any:
     """An Arrow scalar as Python's value. All else is left as it is."""
     return value.as_py() if is_instance(value, "pyarrow", "Scalar") else value
 
 
-def native(value: Any) -> Any:
+def to_native(value: Any) -> Any:
     """A column, a deque or a dict's view as a list, a NumPy array or a `plain_arrow` one. All else is left as it is."""
     if isinstance(value, list | tuple | np.ndarray) or is_table(value):
         return value
@@ -70,9 +70,9 @@ def native(value: Any) -> Any:
     return value
 
 
-def listed(values: Any) -> list[Any]:
+def to_list(values: Any) -> list[Any]:
     """A sequence as a new list of Python's values. NumPy's times stay NumPy's, as `tolist` makes integers of some."""
-    if type(values := native(values)) is list:
+    if type(values := to_native(values)) is list:
         return values.copy()
     if is_arrow(values):
         return list(values.to_pylist())

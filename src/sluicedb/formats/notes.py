@@ -6,13 +6,13 @@ from collections.abc import Iterable, Iterator
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from sluicedb.formats import cells
-from sluicedb.formats.layout import Layout
-from sluicedb.formats.origin import Origin
+from sluicedb.formats import text_cells
+from sluicedb.formats.column_mapping import Layout
+from sluicedb.formats.export_metadata import Origin
 from sluicedb.store.kinds import LIST, TIMES, ArrowTable, Column
 
 DEFAULTS = {"metric": "cosine", "dtype": "float32"}
-NOT_TEXT = "|".join(cells.SHAPES.values())
+NOT_TEXT = "|".join(text_cells.SHAPES.values())
 
 
 class NoteNeeded(Exception):
@@ -36,7 +36,7 @@ def watched(tables: Iterable[ArrowTable], origin: Origin, is_csv: bool) -> Itera
             if values.type == pa.float64() and (is_list or not is_csv) and pc.any(pc.is_inf(values)).as_py():
                 raise NoteNeeded  # JSON writes an infinity as text
             if values.type == pa.large_string() and is_csv and not is_list:
-                shaped = 0 if column == "text" else pc.sum(cells.matches(values, NOT_TEXT)).as_py()
+                shaped = 0 if column == "text" else pc.sum(text_cells.matches(values, NOT_TEXT)).as_py()
                 margins[column] += len(values) - 2 * shaped
                 if margins[column] <= 0 or _would_be_trimmed(values):
                     raise NoteNeeded

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from sluicedb.core import sequences
 from sluicedb.core.errors import InputError
-from sluicedb.formats.layout import INDEX, Layout
+from sluicedb.formats.column_mapping import INDEX, Layout
 from sluicedb.store import times
 from sluicedb.store.kinds import LIST, Column, place_of_element
 from sluicedb.store.results import CLASH_PREFIX

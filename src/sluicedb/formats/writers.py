@@ -9,9 +9,9 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from sluicedb.core import sequences
-from sluicedb.formats import cells
-from sluicedb.formats.jsontext import to_json
-from sluicedb.formats.origin import NOTE, Origin
+from sluicedb.formats import text_cells
+from sluicedb.formats.export_metadata import NOTE, Origin
+from sluicedb.formats.json_text import to_json
 from sluicedb.store import times
 from sluicedb.store.kinds import ArrowTable, Column, whole
 from sluicedb.store.results import ROW_COLUMNS
@@ -63,7 +63,7 @@ def _cells(values: Column, verbatim: bool) -> Column:
     if pa.types.is_list(values.type):
         return _quoted(_json(values))
     if values.type == TEXT:
-        return _quoted(cells.guarded(values, verbatim))
+        return _quoted(text_cells.guarded(values, verbatim))
     if pa.types.is_timestamp(values.type):
         return times.as_text(values)
     texts = values.cast(TEXT)

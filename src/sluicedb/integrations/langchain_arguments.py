@@ -67,8 +67,8 @@ def listed(values: Any, name: str) -> list[Any]:
     if sequences.is_table(values) or getattr(values, "ndim", 1) != 1 or not isinstance(values, Iterable):
         raise InputTypeError(f"{name} must be a list or one column, not this {type(values).__name__}")
     if hasattr(values, "isna"):  # pandas has several values for a missing one
-        return [None if gap else value for value, gap in zip(sequences.listed(values), values.isna(), strict=True)]
-    return sequences.listed(values)
+        return [None if gap else value for value, gap in zip(sequences.to_list(values), values.isna(), strict=True)]
+    return sequences.to_list(values)
 
 
 def documents_to_add(texts: Any, metadatas: Any, ids: Any) -> tuple[list[str], Any, list[Any]]:

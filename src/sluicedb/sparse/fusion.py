@@ -26,11 +26,11 @@ def read_weights(weights: Any, names: Sequence[str]) -> list[float]:
             if name not in names:
                 raise InputError(f"weights names {name!r}, but this search has only {' and '.join(names)}")
         weights = [(weights or {}).get(name, 1) for name in names]
-    if not sequences.is_ordered(weights) or len(weights := sequences.listed(weights)) != len(names):
+    if not sequences.is_ordered(weights) or len(weights := sequences.to_list(weights)) != len(names):
         raise InputTypeError(
             f"weights must be a dict, or a number for each of {' and '.join(names)}, not {weights!r:.60}"
         )
-    weights = [weight.item() if isinstance(weight, np.floating) else sequences.unboxed(weight) for weight in weights]
+    weights = [weight.item() if isinstance(weight, np.floating) else sequences.unbox(weight) for weight in weights]
     for name, weight in zip(names, weights, strict=True):
         is_number = isinstance(weight, numbers.Real) and not isinstance(weight, np.timedelta64)
         if not is_number or not 0 <= weight <= MAX_WEIGHT:

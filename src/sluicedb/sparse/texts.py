@@ -14,7 +14,7 @@ def token_lists(value: Any, tokenizer: Tokenizer, name: str, optional: bool = Fa
     """The tokens of one string, or of each item of an iterable: a string, a list of tokens or, if `optional`, None."""
     for row, text in enumerate(_items(value, name)):
         if not isinstance(text, str | list | tuple | None):
-            text = sequences.listed(text) if sequences.is_ordered(text) else sequences.unboxed(text)
+            text = sequences.to_list(text) if sequences.is_ordered(text) else sequences.unbox(text)
         if isinstance(text, str):
             yield tokenizer(text)
         elif text is None and optional:
@@ -39,7 +39,7 @@ def _items(value: Any, name: str) -> Iterable[Any]:
         raise InputTypeError(
             f"{name} must be a string, or a sequence of strings or of lists of tokens, not {type(value).__name__}"
         )
-    texts = sequences.native(value)
+    texts = sequences.to_native(value)
     if sequences.is_arrow(texts):
         return (text for at in range(0, len(texts), ARROW_ROWS) for text in texts[at : at + ARROW_ROWS].to_pylist())
     return cast(Iterable[Any], texts)

@@ -53,7 +53,7 @@ class Tokenizer:
         if stemmer is not None and not isinstance(stemmer, str):
             raise InputTypeError(f"stemmer must be the name of a language, such as 'english', or None, not {stemmer!r}")
         is_many = isinstance(stopwords, tuple | dict) or sequences.is_sequence(stopwords)
-        words = list(map(sequences.unboxed, sequences.listed(stopwords))) if is_many else [None]
+        words = list(map(sequences.unbox, sequences.to_list(stopwords))) if is_many else [None]
         if not all(isinstance(word, str) for word in words):
             raise InputTypeError(
                 f"stopwords must be a collection of words, such as ['a', 'the'], not {stopwords!r:.80}"

@@ -98,7 +98,7 @@ def _unpacked(value: Any) -> Any:
     """A column of maps, structs or objects as a list of Python's values."""
     if type(value) is dict or is_sparse(value):
         return value
-    value = sequences.native(value)
+    value = sequences.to_native(value)
     if sequences.is_arrow(value):
         from pyarrow import types
 

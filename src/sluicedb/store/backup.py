@@ -10,7 +10,7 @@ from pathlib import Path
 
 from sluicedb.backends.protocols.backend import Backend
 from sluicedb.core.errors import PathExistsError
-from sluicedb.core.files import drafts
+from sluicedb.core.files import temporary
 from sluicedb.core.files.filesystem import Access, Directory, try_lock
 from sluicedb.store import write_lock
 from sluicedb.store.folder import CATALOGUE, LISTED, SQLITE_FILES, Folder, create_in, make_folders
@@ -34,8 +34,8 @@ def back_up(source: Reader, target: Path, backend: Backend) -> None:
     with Directory(target if exists else target.parent) as parent:
         if exists:
             _clear(parent)
-            file_access = file_access if _narrowed(parent, folder_access) else file_access.behind(folder_access)
-        with drafts.new_folder(parent) as draft:
+            file_access = file_access if _narrowed(parent, folder_access) else file_access.limited_by(folder_access)
+        with temporary.new_folder(parent) as draft:
             try:
                 allowed = _allowed_by_umask(draft)
                 file_access = file_access._replace(mode=file_access.mode & allowed | 0o600)
@@ -101,7 +101,7 @@ def _undo_move(draft: Directory, target: Directory) -> None:
 
 def _clear(target: Directory) -> None:
     """Take back the files of a backup that was killed while it moved them up. Raise if anything else is there."""
-    for name in filter(drafts.HIDDEN.fullmatch, target.names()):
+    for name in filter(temporary.HIDDEN.fullmatch, target.names()):
         with suppress(OSError), Directory(target.path / name, target) as draft:
             if try_lock(draft.fileno(), shared=True):
                 _undo_move(draft, target)
@@ -109,7 +109,7 @@ def _clear(target: Directory) -> None:
 
 
 def _check_empty(target: Directory) -> None:
-    if any(name not in (LOCK, "lost+found") and not drafts.HIDDEN.fullmatch(name) for name in target.names()):
+    if any(name not in (LOCK, "lost+found") and not temporary.HIDDEN.fullmatch(name) for name in target.names()):
         raise _in_use(target.path)
     if Folder(target.path).witnessed():
         raise _in_use(target.path)
@@ -123,7 +123,7 @@ def _access_of(source: Folder, version: Version, target: Path) -> tuple[Access, 
     """Who may use the source's folder and its files. Folders above it count, unless they are above the target too."""
     folder = Access.of(source.path.stat())
     for above in set(source.path.parents) - set(target.parents):
-        folder = folder.behind(Access.of(above.stat()))
+        folder = folder.limited_by(Access.of(above.stat()))
     return folder, Access.of(source.catalogue.stat(), *(stored.file.status() for stored in version.files))
 
 

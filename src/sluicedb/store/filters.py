@@ -50,7 +50,7 @@ def _clauses(where: Any, schema: Schema, depth: int, field: str | None = None) -
         elif field is not None:
             parts.append(_test(field, schema.kind(field), key, value))
         elif key in CONNECTIVES:
-            if not (clauses := sequences.listed(value) if sequences.is_sequence(value) else []):
+            if not (clauses := sequences.to_list(value) if sequences.is_sequence(value) else []):
                 raise InputError(f"{key} needs a list of at least one filter, not {value!r:.60}")
             parts.append(Filter(key, tuple(_clauses(clause, schema, depth + 1) for clause in clauses)))
         elif str(key).startswith("$"):
@@ -96,14 +96,14 @@ def _operands(given: Any, field: str) -> list[Any]:
     """Python's own values. Only None asks for a missing value: a gap in the caller's data must not match rows."""
     if type(given) is list and kinds.PLAIN.issuperset(map(type, given)):
         return given
-    name, given = f"the filter's value for {field!r}", sequences.native(given)
+    name, given = f"the filter's value for {field!r}", sequences.to_native(given)
     if sequences.is_arrow(given):
         values: list[Any] = kinds.column(given, name).to_pylist()
         gaps = ["a null or NaN"] * (None in values)
     elif isinstance(given, np.ndarray) and np.ma.is_masked(given):
         gaps = ["a masked value"]
     else:
-        given = sequences.listed(given)
+        given = sequences.to_list(given)
         try:
             values = kinds.plain(given)
         except ValueError as error:

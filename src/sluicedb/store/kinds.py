@@ -86,10 +86,10 @@ def plain(value: Any) -> Any:
         return plain(value.tolist())
     if sequences.is_instance(value, "pyarrow", "Scalar"):
         return _from_arrow(sequences.plain_arrow(pa.repeat(value, 1)), lambda _: "", "")[0].as_py()
-    if sequences.is_arrow(values := sequences.native(value)):
+    if sequences.is_arrow(values := sequences.to_native(value)):
         return _from_arrow(whole(values), lambda _: "", "").to_pylist()
     if isinstance(values, list | range | np.ndarray):
-        return plain(sequences.listed(values))
+        return plain(sequences.to_list(values))
     return None if type(value).__name__ == "NAType" else value
 
 
@@ -120,13 +120,13 @@ def column(values: Any, name: str) -> Column:
         return f"{name}[{row}]"
 
     try:
-        values = sequences.native(values)
+        values = sequences.to_native(values)
         if type(values) is np.ndarray and values.ndim == 1 and values.dtype.kind == "M":
             return times.from_numpy(values, place)
         if isinstance(values, np.ndarray) and values.ndim == 1 and values.dtype.char in NUMBER_CODES:
             values = pa.array(values.astype(values.dtype.newbyteorder("="), copy=False))
         elif not sequences.is_arrow(values):
-            return _from_python(sequences.listed(values), name)
+            return _from_python(sequences.to_list(values), name)
         return _from_arrow(whole(values), place, name)
     except pa.ArrowInvalid as error:
         raise InputError(f"{name} cannot be stored exactly: {error}") from None

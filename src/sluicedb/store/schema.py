@@ -155,7 +155,7 @@ def metadata_rows(metadata: Any) -> Any:
     """Any sequence of dicts as a list. Metadata that comes by column stays so."""
     if metadata is None or isinstance(metadata, list | dict):
         return metadata
-    metadata = sequences.native(metadata)
+    metadata = sequences.to_native(metadata)
     by_column = sequences.is_arrow(metadata) or (isinstance(metadata, np.ndarray) and metadata.dtype.names)
     return list(metadata) if sequences.is_ordered(metadata) and not by_column else metadata
 

@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 
 from sluicedb.core.errors import FormatError
 from sluicedb.core.files.container import PREFIX
-from sluicedb.core.files.filesystem import mapped, open_unshared, sync
+from sluicedb.core.files.filesystem import map_file, open_fork_safe, sync
 
 MAGIC = b"SLUICESG"
 VERSION = 1
@@ -90,7 +90,7 @@ class SectionWriter:
     def written(self, name: str) -> Bytes:
         self._file.flush()
         start, size = self._places[name]
-        return mapped(self._file.fileno())[start : start + size]
+        return map_file(self._file.fileno())[start : start + size]
 
     def finish(self, header: dict[str, Any]) -> int:
         """Add the footer and sync. Returns the footer's checksum, which vouches for the whole file."""
@@ -120,7 +120,7 @@ class SectionFile:
                 raise self.damaged("it is cut short, or does not start as a collection's files do")
             if (version := PREFIX.unpack(prefix)[1]) != VERSION:
                 raise newer(path, version, VERSION) if version > VERSION else self.damaged("it has no format version")
-            self._data = mapped(file.fileno())
+            self._data = map_file(file.fileno())
         length, stated = TRAILER.unpack(self._data[-TRAILER.size :].tobytes().rjust(TRAILER.size))
         self._footer_start = self.size - TRAILER.size - length
         footer = self._data[max(0, self._footer_start) : -TRAILER.size]
@@ -201,7 +201,7 @@ def write(path: Path, fill: Callable[[SectionWriter], dict[str, Any]]) -> int:
 
     The draft exists already, so this cannot make a file in another folder that has taken the path.
     """
-    with io.BufferedRandom(open_unshared(path, "r+")) as file, ThreadPoolExecutor(1) as helper:
+    with io.BufferedRandom(open_fork_safe(path, "r+")) as file, ThreadPoolExecutor(1) as helper:
         writer = SectionWriter(file, helper)
         return writer.finish(fill(writer))
 

@@ -30,7 +30,7 @@ def text_column(text: Any) -> Column:
 
 def sparse_column(sparse: Any) -> Column:
     """Whatever a `SparseIndex` takes, or an Arrow column of indices and values."""
-    if sequences.is_arrow(sparse := sequences.native(sparse)) and _is_well_formed(sparse):
+    if sequences.is_arrow(sparse := sequences.to_native(sparse)) and _is_well_formed(sparse):
         import scipy.sparse
 
         pointers, indices, values, _ = as_bags(sparse)

@@ -19,7 +19,7 @@ from test_collection_commands import succeeds
 from test_imports import parquet_of, xs
 
 import sluicedb
-from sluicedb.formats import parquet
+from sluicedb.formats import parquet_reader
 
 # ruff: noqa: F811
 
@@ -188,7 +188,7 @@ def int96(**columns):
 
 @pytest.mark.parametrize("options", [[], ["--type", "x=timestamp"]])
 def test_int96_times_of_any_year_are_kept(run, monkeypatch, options):
-    monkeypatch.setattr(parquet, "BATCH_BYTES", 200)
+    monkeypatch.setattr(parquet_reader, "BATCH_BYTES", 200)
     times = [datetime.max, None, datetime.min, datetime(1969, 12, 31, 23, 59, 59, 999999), NOON]
     name = int96(x=times, lists=[[each] for each in times], nested=[{"at": each, "n": 1} for each in times])
     succeeds(run("import", "db", name, *options))

@@ -87,7 +87,7 @@ def test_copying_the_folder_does_not_hide_an_open_collection_from_other_processe
 def test_a_file_larger_than_memory_can_be_mapped(tmp_path):
     with (tmp_path / "sparse").open("w+b") as file:
         file.truncate(2**40)
-        assert filesystem.mapped(file.fileno())[2**40 - 1] == 0
+        assert filesystem.map_file(file.fileno())[2**40 - 1] == 0
 
 
 def test_rewriting_one_row_does_not_make_a_segment_each_time(tmp_path, rng):

@@ -21,7 +21,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 
 ROUNDS = 3
 WATCHED = {
-    "contextlib", "sluicedb.core.files.drafts", "sluicedb.core.files.filesystem",
+    "contextlib", "sluicedb.core.files.temporary", "sluicedb.core.files.filesystem",
     *(f"sluicedb.store.{name}" for name in (
         "anchors", "backup", "catalogue", "connections", "folder", "handle", "locks", "reader", "write_lock", "writer",
     )),

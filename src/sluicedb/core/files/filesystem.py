@@ -50,7 +50,7 @@ class Access(NamedTuple):
         shared = (self.mode >> 3) & self.mode & 0o7
         return self.mode if group == self.group else (self.mode & 0o700) | (shared << 3) | shared
 
-    def behind(self, folder: "Access") -> "Access":
+    def limited_by(self, folder: "Access") -> "Access":
         """Without the rights of those who cannot enter a folder on the way."""
         passing = folder.mode_for(self.group)
         mask = 0o700 | (0o070 if passing & 0o010 else 0) | (0o007 if passing & 0o001 else 0)
@@ -90,7 +90,7 @@ class Directory:
     def open(self, name: str, mode: str, permissions: int = 0o666) -> io.FileIO:
         """An unbuffered file. A mode with "x" makes it."""
         try:
-            return open_unshared(self._name(name), mode, permissions, self.descriptor)
+            return open_fork_safe(self._name(name), mode, permissions, self.descriptor)
         except OSError as error:
             error.filename = str(self.path / name)
             raise
@@ -152,7 +152,7 @@ class Directory:
         return self.path / name if self.descriptor is None else name
 
 
-def open_unshared(path: str | Path, mode: str, permissions: int = 0o666, within: int | None = None) -> io.FileIO:
+def open_fork_safe(path: str | Path, mode: str, permissions: int = 0o666, within: int | None = None) -> io.FileIO:
     """An unbuffered file that a forked child cannot write to, and whose lock the child does not keep."""
     process = os.getpid()
     file = io.FileIO(path, mode, opener=lambda name, flags: os.open(name, flags, permissions, dir_fd=within))
@@ -193,7 +193,7 @@ def descriptor_limit() -> int:
     return sys.maxsize if limit == resource.RLIM_INFINITY else limit
 
 
-def mapped(descriptor: int) -> NDArray[np.uint8]:
+def map_file(descriptor: int) -> NDArray[np.uint8]:
     """A whole file. Unlike `mmap.mmap` before Python 3.13, the mapping holds no descriptor.
 
     It is read-only, so that it counts against no limit on memory. Never write to it, though the array would allow

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from sluicedb.core.errors import InputError, InputTypeError, PathNotFoundError
-from sluicedb.core.files import drafts
+from sluicedb.core.files import temporary
 from sluicedb.core.files.filesystem import POSIX, Access, Directory, sync
 
 # An address such as s3://bucket (of which pathlib keeps one slash), or a name that only SQLite and its like know.
@@ -66,7 +66,7 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
 def replacing_in(directory: Directory, name: str) -> Iterator[BinaryIO]:
     """The same, in a folder that is already open."""
     old = directory.status(name)
-    draft, raw = drafts.new_file(directory, Access.of(old) if old else None)
+    draft, raw = temporary.new_file(directory, Access.of(old) if old else None)
     try:
         with io.BufferedWriter(raw) as file:
             yield file

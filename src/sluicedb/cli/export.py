@@ -14,7 +14,7 @@ from sluicedb.core.errors import InputError, PathExistsError
 from sluicedb.core.files.paths import local_path, replacing
 
 if TYPE_CHECKING:
-    from sluicedb.formats.origin import Origin
+    from sluicedb.formats.export_metadata import Origin
     from sluicedb.store.collection import Collection
 
 BATCH_ROWS = 2**14
@@ -81,7 +81,7 @@ def _write(db: "Collection", where: Any, file: Path, show: Callable[[float], Non
 
 
 def _origin(db: "Collection", head: Any) -> "Origin":
-    from sluicedb.formats.origin import SETTINGS, Origin
+    from sluicedb.formats.export_metadata import SETTINGS, Origin
     from sluicedb.store.kinds import KINDS
     from sluicedb.store.results import ROW_COLUMNS
 

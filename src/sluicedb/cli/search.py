@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from rich.table import Column
 
+from sluicedb.cli.embedding import MODEL_NAMES, Embedder
 from sluicedb.cli.options import Database, Device, Json, Place, VectorsOn, Where, open_existing, parse_where
 from sluicedb.cli.terminal import TABLE_ROWS, number_column, print_json, print_rows, waiting
 from sluicedb.core import memory
 from sluicedb.core.errors import InputError
 from sluicedb.core.files.paths import local_path
-from sluicedb.embedding import MODEL_NAMES, Embedder
-from sluicedb.formats.jsontext import distinct, to_json
+from sluicedb.formats.json_text import distinct, to_json
 
 if TYPE_CHECKING:
     from sluicedb.store.collection import Collection
@@ -191,7 +191,7 @@ def _question(question: str, by: By | None, facts: "Info") -> dict[str, Any]:
 
 
 def _sparse(text: str) -> Any:
-    from sluicedb.formats import vectors
+    from sluicedb.formats import vector_columns as vectors
 
     return vectors.sparse([text], "--sparse", None)
 
@@ -207,8 +207,9 @@ def _weights(options: list[str] | None) -> dict[str, float] | None:
 def _queries(vector: str | None, file: Path | None) -> Any:
     import pyarrow as pa
 
-    from sluicedb.formats import arrays, vectors
+    from sluicedb.formats import array_files
+    from sluicedb.formats import vector_columns as vectors
 
     if file:
-        return arrays.mapped(local_path(file, "--queries"))
+        return array_files.mapped(local_path(file, "--queries"))
     return vectors.lists(pa.array([vector]), lambda _: "--vector")

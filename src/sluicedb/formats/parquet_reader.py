@@ -12,9 +12,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from sluicedb.core.errors import InputError
-from sluicedb.formats import cells, parquet_columns, typed
-from sluicedb.formats.layout import BATCH_BYTES, Layout, Piece
-from sluicedb.formats.origin import Origin, recorded
+from sluicedb.formats import parquet_columns, text_cells, typed_columns
+from sluicedb.formats.column_mapping import BATCH_BYTES, Layout, Piece
+from sluicedb.formats.export_metadata import Origin, recorded
 from sluicedb.store.kinds import Column
 from sluicedb.store.times import Place
 
@@ -83,9 +83,9 @@ def _partitions(files: list[Path], folder: Path, layout: Layout) -> dict[str, Co
         texts = [found.get(name) for found in pairs]
         values = pa.array([unquote(t) if t and t != "__HIVE_DEFAULT_PARTITION__" else None for t in texts], pa.string())
         if (kind := layout.kind(name, name)) is None:
-            (tally := cells.Tally(name)).add(values, lambda row: str(files[row].parent))
+            (tally := text_cells.Tally(name)).add(values, lambda row: str(files[row].parent))
             kind = tally.kind()
-        columns[name] = cells.converted(values, kind, name, lambda row: str(files[row].parent))
+        columns[name] = text_cells.converted(values, kind, name, lambda row: str(files[row].parent))
     return columns
 
 
@@ -117,7 +117,7 @@ def _pieces(path: Path, layout: Layout, constants: dict[str, Any]) -> Iterator[P
                 for name, values in leaves.items():
                     if not (pa.types.is_integer(values.type) and layout.is_spare_index(name)):
                         columns[name] = values
-                yield typed.piece(columns, count, layout, place, (first + count) / total)
+                yield typed_columns.piece(columns, count, layout, place, (first + count) / total)
                 first += count
 
 

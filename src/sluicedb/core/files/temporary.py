@@ -25,7 +25,7 @@ CROWDED_NAMES = 1000
 _crowded: set[Path] = set()  # folders that take too long to list at every save, and so are swept once by a process
 
 
-def machine() -> str:
+def machine_id() -> str:
     """Eight hexadecimal digits that stand for this machine."""
     return xxhash.xxh32_hexdigest(os.fsencode(platform.node()))
 
@@ -37,9 +37,9 @@ def is_stale(status: os.stat_result) -> bool:
 def new_file(directory: Directory, access: Access | None) -> tuple[str, io.FileIO]:
     """A draft's name, and the open file that holds its lock."""
     if directory.path not in _crowded:
-        sweep(directory)
+        remove_abandoned(directory)
     while True:
-        name = f".sluicedb-{secrets.token_hex(8)}-{machine()}.tmp"
+        name = f".sluicedb-{secrets.token_hex(8)}-{machine_id()}.tmp"
         file = directory.create(name, access)
         if _claimed(directory, name, file.fileno()):
             return name, file
@@ -48,7 +48,7 @@ def new_file(directory: Directory, access: Access | None) -> tuple[str, io.FileI
 
 def new_folder(directory: Directory) -> Directory:
     """A draft that only its owner can enter. It is locked until it is closed."""
-    sweep(directory)
+    remove_abandoned(directory)
     while True:
         name = f".sluicedb-{secrets.token_hex(8)}.tmp"
         os.mkdir(name, 0o700, dir_fd=directory.descriptor)
@@ -59,14 +59,14 @@ def new_folder(directory: Directory) -> Directory:
             folder.close()
 
 
-def sweep(directory: Directory) -> None:
+def remove_abandoned(directory: Directory) -> None:
     """Remove the drafts that nobody is writing."""
     names = directory.names()
     if len(names) > CROWDED_NAMES:
         _crowded.add(directory.path)
     for found in filter(None, map(HIDDEN.fullmatch, names)):
         with suppress(OSError):  # it is another user's, or there are no locks here
-            _remove_if_abandoned(directory, found.string, found["machine"] in (None, machine()))
+            _remove_if_abandoned(directory, found.string, found["machine"] in (None, machine_id()))
 
 
 def _claimed(directory: Directory, name: str, descriptor: int) -> bool:

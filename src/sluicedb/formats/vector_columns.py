@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from sluicedb.core import sequences
 from sluicedb.core.errors import InputError, InputTypeError
-from sluicedb.formats.cells import SHAPES, first_failure, matches
-from sluicedb.formats.jsontext import parse_json
+from sluicedb.formats.json_text import parse_json
+from sluicedb.formats.text_cells import SHAPES, first_failure, matches
 from sluicedb.store import terms
 from sluicedb.store.kinds import Column
 from sluicedb.store.times import Place
@@ -54,7 +54,7 @@ def matrix(lists: Column, place: Place) -> NDArray[Any]:
 
 def sparse(values: Any, name: str, place: Place | None) -> Column:
     """From JSON text, parsed JSON or Arrow. JSON can only write the indices of {"7": 0.5} as text."""
-    if sequences.is_arrow(values := sequences.native(values)) and values.type == pa.large_string():
+    if sequences.is_arrow(values := sequences.to_native(values)) and values.type == pa.large_string():
         values = values.to_pylist()
     try:
         if isinstance(values, list):

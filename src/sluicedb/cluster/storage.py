@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from sluicedb.cluster.sources import Span
 from sluicedb.core.arrays import numpy_dtype
 from sluicedb.core.errors import FormatError, InputError, PathExistsError, PathNotFoundError
-from sluicedb.core.files import drafts
+from sluicedb.core.files import temporary
 from sluicedb.core.files.container import BlockReader, BlockWriter, FileFormat
 from sluicedb.core.files.filesystem import Directory
 from sluicedb.core.files.paths import replacing_in
@@ -42,7 +42,7 @@ def is_shard(span: Span) -> bool:
 
 def new_token() -> str:
     """What the names of one save's files start with. It says which process is saving, in case that is killed."""
-    return f"{secrets.token_hex(8)}{drafts.machine()}{os.getpid():08x}"
+    return f"{secrets.token_hex(8)}{temporary.machine_id()}{os.getpid():08x}"
 
 
 def prepare(folder: str) -> None:
@@ -113,8 +113,8 @@ def _save_has_ended(directory: Directory, name: str) -> bool:
     """Whether this is a shard whose saving process is gone. If that ran on another machine, only age can tell."""
     if not (found := SAVED_NAME.fullmatch(name)) or not (status := directory.status(name)):
         return False
-    local = found["machine"] == drafts.machine()
-    return (local and not psutil.pid_exists(int(found["process"], 16))) or drafts.is_stale(status)
+    local = found["machine"] == temporary.machine_id()
+    return (local and not psutil.pid_exists(int(found["process"], 16))) or temporary.is_stale(status)
 
 
 def _name(span: Span) -> str:

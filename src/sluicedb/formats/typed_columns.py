@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 
 from sluicedb.core import sequences
 from sluicedb.core.errors import InputError
-from sluicedb.formats import cells, vectors
-from sluicedb.formats.layout import Layout, Piece
+from sluicedb.formats import text_cells
+from sluicedb.formats import vector_columns as vectors
+from sluicedb.formats.column_mapping import Layout, Piece
 from sluicedb.store import kinds
 from sluicedb.store.kinds import KINDS, LIST, TIMES, Column
 from sluicedb.store.schema import SPARSE
@@ -69,8 +70,8 @@ def _field(values: Any, column: str, layout: Layout, name: str | None, place: Pl
     """Text stays text, unless an option says otherwise or the field holds times, which JSON can only write so."""
     kind, declared = layout.kind(column, name), layout.declared_kind(column, name)
     if isinstance(values, list):
-        values = cells.with_infinities(values) if kind in ("float", f"{LIST}float") else values
-    elif declared and not _is_float_or_text(cells.element_type((values := sequences.plain_arrow(values)).type)):
+        values = text_cells.with_infinities(values) if kind in ("float", f"{LIST}float") else values
+    elif declared and not _is_float_or_text(text_cells.element_type((values := sequences.plain_arrow(values)).type)):
         values = _cast(values, declared, column, place)  # first, because it may not be storable as it is
     array = _column(values, column, place)
     if kind and kind.startswith(LIST) and KINDS[array.type] == f"{LIST}null":
@@ -78,7 +79,7 @@ def _field(values: Any, column: str, layout: Layout, name: str | None, place: Pl
     if kind is None or KINDS[array.type] == kind or not (declared or kind.removeprefix(LIST) in TIMES):
         return array
     if KINDS[array.type] == "text":
-        return cells.converted(array, kind, column, place)
+        return text_cells.converted(array, kind, column, place)
     return _cast(array, kind, column, place) if declared or KINDS[array.type] == "list of text" else array
 
 
@@ -89,7 +90,7 @@ def _is_float_or_text(given: Any) -> bool:
 
 def _cast(values: Column, kind: str, column: str, place: Place) -> Column:
     try:
-        return cells.cast(values, kind, place)
+        return text_cells.cast(values, kind, place)
     except ValueError as error:
         raise InputError(f"the column {column!r} cannot be read as {kind}: {error}") from None
 
@@ -98,7 +99,7 @@ def _can_be_declared(values: Any) -> bool:
     """Whether --type could make a column storable. Any JSON value can be text."""
     if isinstance(values, list):
         return True
-    element = cells.element_type(values.type)
+    element = text_cells.element_type(values.type)
     checks = pa.types.is_integer, pa.types.is_decimal, pa.types.is_temporal
     return any(check(element) for check in checks)
 

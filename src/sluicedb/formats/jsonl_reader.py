@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from sluicedb.core.errors import InputError
-from sluicedb.formats import typed
-from sluicedb.formats.jsontext import distinct, parse_json
-from sluicedb.formats.layout import BATCH_BYTES, Layout, Piece
-from sluicedb.formats.origin import NOTE, Origin, from_object
+from sluicedb.formats import typed_columns
+from sluicedb.formats.column_mapping import BATCH_BYTES, Layout, Piece
+from sluicedb.formats.export_metadata import NOTE, Origin, from_object
+from sluicedb.formats.json_text import distinct, parse_json
 from sluicedb.store.kinds import LIST
 from sluicedb.store.results import CLASH_PREFIX, ROW_COLUMNS
 from sluicedb.store.schema import MAX_FIELDS
@@ -62,7 +62,7 @@ def _piece(lines: Lines, layout: Layout, recorded: list[str], progress: float) -
             else:
                 columns[name] = [_texts(value) if kind != "text" else _text(value) for value in written[name]]
     columns = {name: [None] * len(lines) for name in recorded} | columns  # a line has no key for a missing value
-    return typed.piece(columns, len(lines), layout, lambda row: f"line {lines[row][0]:,}", progress)
+    return typed_columns.piece(columns, len(lines), layout, lambda row: f"line {lines[row][0]:,}", progress)
 
 
 def _columns(lines: Lines, layout: Layout, parse: Callable[[str], Any]) -> dict[str, list[Any]]:

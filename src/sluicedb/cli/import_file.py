@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import sluicedb
+from sluicedb.cli.embedding import MODEL, MODEL_NAMES, Embedder
 from sluicedb.cli.options import Database, Dtype, Json, Metric, Timeout, open_existing
 from sluicedb.cli.terminal import print_json, print_line, progress
 from sluicedb.core.errors import InputError
 from sluicedb.core.files.paths import local_path
-from sluicedb.embedding import MODEL, MODEL_NAMES, Embedder
 
 if TYPE_CHECKING:
-    from sluicedb.formats.layout import Layout, Piece
+    from sluicedb.formats.column_mapping import Layout, Piece
     from sluicedb.store.collection import Collection
 
 EMBEDDED_ROWS = 512
@@ -48,8 +48,8 @@ def import_file(
     as_json: Json = False,
 ) -> None:
     """Import a file into a collection, making the collection if need be. All rows go in, or none."""
-    from sluicedb.formats.layout import INDEX, SPARSE_NAMES, Layout
-    from sluicedb.formats.sources import common_settings, origins, pieces
+    from sluicedb.formats.column_mapping import INDEX, SPARSE_NAMES, Layout
+    from sluicedb.formats.readers import common_settings, origins, pieces
     from sluicedb.store.folder import Folder
     from sluicedb.store.reader import provisional
 

@@ -7,22 +7,22 @@ from pathlib import Path
 from types import ModuleType
 
 from sluicedb.core.errors import InputError, PathNotFoundError
-from sluicedb.formats import arrays, delimited, json_lines, parquet
-from sluicedb.formats.layout import BATCH_BYTES, Layout, Piece
-from sluicedb.formats.origin import Origin
+from sluicedb.formats import array_files, csv_reader, jsonl_reader, parquet_reader
+from sluicedb.formats.column_mapping import BATCH_BYTES, Layout, Piece
+from sluicedb.formats.export_metadata import Origin
 
 TABLES: dict[str, ModuleType] = {  # each has `read` and `origins`
-    **dict.fromkeys(parquet.SUFFIXES, parquet),
-    **dict.fromkeys((".jsonl", ".ndjson", ".json"), json_lines),
-    **dict.fromkeys((".csv", ".tsv"), delimited),
+    **dict.fromkeys(parquet_reader.SUFFIXES, parquet_reader),
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), jsonl_reader),
+    **dict.fromkeys((".csv", ".tsv"), csv_reader),
 }
 
 
 def pieces(path: Path, metadata: Path | None, layout: Layout, first_id: int | None) -> Iterator[Piece]:
     """Rows without ids are numbered from `first_id`. For an array that is 0 unless given; a table must ask."""
-    is_array = path.suffix.lower() in arrays.READERS
+    is_array = path.suffix.lower() in array_files.READERS
     if metadata and not is_array:
-        raise InputError(f"--metadata goes with a {', '.join(arrays.READERS)} file, not with {path}")
+        raise InputError(f"--metadata goes with a {', '.join(array_files.READERS)} file, not with {path}")
     count = 0
     for piece in _array(path, metadata, layout) if is_array else _table(path, layout):
         if piece.ids is None:
@@ -61,7 +61,7 @@ def common_settings(path: Path, found: Sequence[Origin], names: Sequence[str]) -
 
 
 def _array(path: Path, metadata: Path | None, layout: Layout) -> Iterator[Piece]:
-    vectors, start = arrays.mapped(path), 0
+    vectors, start = array_files.mapped(path), 0
     if metadata is None:
         step = max(1, 4 * BATCH_BYTES // max(1, vectors[:1].nbytes + 64))
         for start in range(0, len(vectors), step):
@@ -79,12 +79,12 @@ def _array(path: Path, metadata: Path | None, layout: Layout) -> Iterator[Piece]
 def _reader(path: Path) -> ModuleType | None:
     if not path.exists():
         raise PathNotFoundError(f"there is no file {path}")
-    return parquet if path.is_dir() else TABLES.get(path.suffix.lower())
+    return parquet_reader if path.is_dir() else TABLES.get(path.suffix.lower())
 
 
 def _table(path: Path, layout: Layout) -> Iterator[Piece]:
     if (reader := _reader(path)) is None:
-        raise InputError(f"{path} is not of a kind that can be imported: {', '.join([*arrays.READERS, *TABLES])}")
+        raise InputError(f"{path} is not of a kind that can be imported: {', '.join([*array_files.READERS, *TABLES])}")
     with _naming(path):
         yield from reader.read(path, layout)
 

@@ -15,9 +15,10 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from sluicedb.core.errors import InputError
-from sluicedb.formats import cells, vectors
-from sluicedb.formats.layout import BATCH_BYTES, INDEX, Layout, Piece
-from sluicedb.formats.origin import NOTE, Origin, from_json
+from sluicedb.formats import text_cells
+from sluicedb.formats import vector_columns as vectors
+from sluicedb.formats.column_mapping import BATCH_BYTES, INDEX, Layout, Piece
+from sluicedb.formats.export_metadata import NOTE, Origin, from_json
 from sluicedb.store.kinds import Column
 from sluicedb.store.schema import SPARSE
 
@@ -109,7 +110,7 @@ def _kinds(path: Path, layout: Layout, header: Header, fields: dict[str, str | N
     known = {column: layout.kind(column, name) for column, name in fields.items()}
     # A field of integers may widen to floats, unless an option says otherwise.
     loose = [c for c, kind in known.items() if kind == "integer" and fields[c] and c not in layout.declared]
-    tallies = {column: cells.Tally(column) for column, kind in known.items() if kind is None or column in loose}
+    tallies = {column: text_cells.Tally(column) for column, kind in known.items() if kind is None or column in loose}
     for block in _blocks(path, layout, header) if tallies else ():
         for column, tally in tallies.items():
             tally.add(block.columns(column), block.place)
@@ -124,18 +125,18 @@ def _values(block: Block, column: str, name: str | None, kind: str) -> Column:
     if name == SPARSE:
         return vectors.sparse(texts, column, block.place)
     if kind == "text":
-        return pc.if_else(pc.equal(texts, ""), None, cells.unguarded(texts, block.verbatim))
-    return cells.converted(texts, kind, column, block.place)
+        return pc.if_else(pc.equal(texts, ""), None, text_cells.unguarded(texts, block.verbatim))
+    return text_cells.converted(texts, kind, column, block.place)
 
 
 def _vectors(block: Block, columns: list[str]) -> Column:
     if len(columns) == 1:
         return vectors.lists(block.columns(*columns), block.place)
     try:
-        values = cells.converted(block.columns(*columns), "float", "", str)
+        values = text_cells.converted(block.columns(*columns), "float", "", str)
     except ValueError:
         for name in columns:  # for an error that names the column
-            cells.converted(block.columns(name), "float", name, block.place)
+            text_cells.converted(block.columns(name), "float", name, block.place)
         raise
     return pa.FixedSizeListArray.from_arrays(values, len(columns))
 
@@ -155,7 +156,9 @@ def _split(lines: list[str], start: int, delimiter: str) -> Header:
     reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True)
     given = next(reader)
     note = next((name for name in given if name.startswith(NOTE_START)), None)
-    first, *others = cells.unguarded(pa.array(given if note else map(str.strip, given), pa.large_string())).to_pylist()
+    first, *others = text_cells.unguarded(
+        pa.array(given if note else map(str.strip, given), pa.large_string())
+    ).to_pylist()
     names = ["" if name == note else name for name in (first or INDEX, *others)]
     return Header(start + reader.line_num, delimiter, names, note)
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 from numpy.typing import NDArray
 
 from sluicedb.core.errors import InputError
-from sluicedb.formats.origin import Origin
+from sluicedb.formats.export_metadata import Origin
 from sluicedb.store.kinds import Column
 from sluicedb.store.results import CLASH_PREFIX
 from sluicedb.store.schema import MAX_FIELDS, SPARSE, TEXT, unknown

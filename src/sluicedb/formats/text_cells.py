@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 
 from sluicedb.core import sequences
 from sluicedb.core.errors import InputError
-from sluicedb.formats.jsontext import INFINITIES
+from sluicedb.formats.json_text import INFINITIES
 from sluicedb.store import kinds, times
 from sluicedb.store.kinds import LIST, TIMES, TYPES, ArrowType, Column
 from sluicedb.store.times import Place
