@@ -11,7 +11,7 @@ from faiss_kit import FLOAT32_MAX, D, assert_equal, filled
 from helpers import expected, gaussian, in_forked_child
 
 import sluicedb.faiss as faiss
-from sluicedb.faiss import contents, labels
+from sluicedb.faiss.storage import id_table, version
 
 EVERY = kit.PLAIN + kit.MAPPED
 
@@ -112,8 +112,8 @@ def test_a_range_is_strict():
 
 @pytest.mark.parametrize("description", EVERY)
 def test_any_history_matches_a_list_of_ids_and_vectors(description, rng, monkeypatch):
-    monkeypatch.setattr(contents, "SLACK", 5)
-    monkeypatch.setattr(labels, "UNSORTED", 20)
+    monkeypatch.setattr(version, "SLACK", 5)
+    monkeypatch.setattr(id_table, "UNSORTED", 20)
     index, queries = filled(faiss, description, gaussian(rng, 100)), gaussian(rng, 2)
     index.reset()
     keeps_ids, coder = description not in kit.PLAIN[:2], faiss.clone_index(getattr(index, "index", index))
@@ -327,7 +327,7 @@ def test_sets_of_ids_near_and_far(first, rng):
 
 
 def test_an_id_leads_to_its_last_live_vector_and_a_callback_sees_only_live_ids(monkeypatch):
-    monkeypatch.setattr(labels, "UNSORTED", 0)
+    monkeypatch.setattr(id_table, "UNSORTED", 0)
     index = faiss.index_factory(1, "IDMap2,Flat")
     index.add_with_ids([[0], [1], [2], [3]], [7, 8, 7, 9])
     assert index.reconstruct(7) == 2

@@ -14,8 +14,9 @@ from helpers import gaussian, in_forked_child
 
 import sluicedb.faiss as faiss
 from sluicedb.core import memory
-from sluicedb.faiss import flat, ranges
-from sluicedb.faiss.codes import CodedStore
+from sluicedb.faiss import flat
+from sluicedb.faiss.storage import range_order
+from sluicedb.faiss.storage.coded_store import CodedStore
 
 Memory = namedtuple("Memory", "available")
 
@@ -35,7 +36,11 @@ LARGE = {
 @pytest.mark.parametrize("description", ["Flat", "IDMap2,Flat", "IDMap2,IVF2,Flat", "PQ2x4np"])
 def test_a_result_is_refused_before_it_takes_more_memory_than_is_free(description, call, rng, monkeypatch):
     """Free memory falls by what has been allocated, as it does under a container's limit."""
-    for piece in "sluicedb.dense.joins.PIECE_HITS", "sluicedb.ivfpq.search.HITS_AT_ONCE", "sluicedb.faiss.ranges.PIECE":
+    for piece in (
+        "sluicedb.dense.joins.PIECE_HITS",
+        "sluicedb.ivfpq.search.HITS_AT_ONCE",
+        "sluicedb.faiss.storage.range_order.PIECE",
+    ):
         monkeypatch.setattr(piece, 2**15)  # so that scratch is small beside the result, as it is for a large one
     rows = gaussian(rng, ROWS, 8)
     index = filled(faiss, description, rows)
@@ -95,8 +100,8 @@ def test_the_order_of_a_range_does_not_depend_on_the_pieces_that_are_sorted(desc
     threshold = np.median(index.search(queries, 9)[0])
     want = index.range_search(queries, threshold)
     for piece in 1, 20:
-        monkeypatch.setattr(ranges, "PIECE", piece)
-        monkeypatch.setattr(ranges, "COMPONENTS", piece)
+        monkeypatch.setattr(range_order, "PIECE", piece)
+        monkeypatch.setattr(range_order, "COMPONENTS", piece)
         assert_equal(index.range_search(queries, threshold), want)
 
 

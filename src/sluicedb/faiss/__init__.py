@@ -2,21 +2,52 @@
 
 from typing import Any
 
-from sluicedb.faiss import names
-from sluicedb.faiss.arguments import METRIC_INNER_PRODUCT, METRIC_L2, OTHER_METRICS, Float16, Float32, Int8, UInt8
-from sluicedb.faiss.brute import knn, knn_gpu, normalize_L2, pairwise_distances
+from sluicedb.faiss import namespace
+from sluicedb.faiss.base.index import Index, downcast_index
+from sluicedb.faiss.base.writes import IndexFlatCodes
 from sluicedb.faiss.clustering import Kmeans
+from sluicedb.faiss.common.arguments import (
+    METRIC_INNER_PRODUCT,
+    METRIC_L2,
+    OTHER_METRICS,
+    Float16,
+    Float32,
+    Int8,
+    UInt8,
+)
+from sluicedb.faiss.common.swig import swig_ptr, vector_to_array
 from sluicedb.faiss.devices import (
     GpuIndex,
     clone_index,
     index_cpu_to_all_gpus,
     index_cpu_to_gpus_list,
 )
+from sluicedb.faiss.distances import knn, knn_gpu, normalize_L2, pairwise_distances
 from sluicedb.faiss.factory import index_factory
 from sluicedb.faiss.flat import IndexFlat, IndexFlatIP, IndexFlatL2
 from sluicedb.faiss.idmap import IndexIDMap, IndexIDMap2
-from sluicedb.faiss.index import Index, downcast_index
 from sluicedb.faiss.installing import install
+from sluicedb.faiss.io.reading import (
+    IO_FLAG_MMAP,
+    IO_FLAG_MMAP_IFC,
+    IO_FLAG_ONDISK_SAME_DIR,
+    IO_FLAG_PQ_SKIP_SDC_TABLE,
+    IO_FLAG_READ_ONLY,
+    IO_FLAG_SKIP_IVF_DATA,
+    IO_FLAG_SKIP_PRECOMPUTE_TABLE,
+    IO_FLAG_SKIP_STORAGE,
+    deserialize_index,
+    read_index,
+)
+from sluicedb.faiss.io.streams import (
+    BufferedIOReader,
+    BufferedIOWriter,
+    IOReader,
+    IOWriter,
+    PyCallbackIOReader,
+    PyCallbackIOWriter,
+)
+from sluicedb.faiss.io.writing import serialize_index, write_index
 from sluicedb.faiss.ivf import (
     DirectMap,
     IndexIVF,
@@ -39,18 +70,6 @@ from sluicedb.faiss.parameters import (
 )
 from sluicedb.faiss.pq import IndexPQ, ProductQuantizer
 from sluicedb.faiss.processors import get_compile_options, get_num_gpus, omp_get_max_threads, omp_set_num_threads
-from sluicedb.faiss.reading import (
-    IO_FLAG_MMAP,
-    IO_FLAG_MMAP_IFC,
-    IO_FLAG_ONDISK_SAME_DIR,
-    IO_FLAG_PQ_SKIP_SDC_TABLE,
-    IO_FLAG_READ_ONLY,
-    IO_FLAG_SKIP_IVF_DATA,
-    IO_FLAG_SKIP_PRECOMPUTE_TABLE,
-    IO_FLAG_SKIP_STORAGE,
-    deserialize_index,
-    read_index,
-)
 from sluicedb.faiss.selectors import (
     IDSelector,
     IDSelectorAll,
@@ -64,17 +83,6 @@ from sluicedb.faiss.selectors import (
     IDSelectorXOr,
     PyCallbackIDSelector,
 )
-from sluicedb.faiss.stored import IndexFlatCodes
-from sluicedb.faiss.streams import (
-    BufferedIOReader,
-    BufferedIOWriter,
-    IOReader,
-    IOWriter,
-    PyCallbackIOReader,
-    PyCallbackIOWriter,
-)
-from sluicedb.faiss.vectors import swig_ptr, vector_to_array
-from sluicedb.faiss.writing import serialize_index, write_index
 
 # The Faiss that this follows, since callers compare it to see what they may use.
 FAISS_VERSION_MAJOR, FAISS_VERSION_MINOR, FAISS_VERSION_PATCH = 1, 16, 1
@@ -177,8 +185,8 @@ _ORDINARY = [*globals().pop("__all__"), *OTHER_METRICS]
 
 
 def __getattr__(name: str) -> Any:
-    return names.attribute(name, _ORDINARY)
+    return namespace.attribute(name, _ORDINARY)
 
 
 def __dir__() -> list[str]:
-    return [*names.public(_ORDINARY), "__version__"]
+    return [*namespace.public(_ORDINARY), "__version__"]

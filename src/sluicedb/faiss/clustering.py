@@ -9,12 +9,12 @@ from numpy.typing import NDArray
 from sluicedb.backends import choose
 from sluicedb.backends.protocols.backend import Backend
 from sluicedb.core.arrays import Array, to_numpy
-from sluicedb.faiss import absent, arguments
-from sluicedb.faiss.errors import ArgumentError
+from sluicedb.faiss.common import arguments, unsupported
+from sluicedb.faiss.common.bad_vectors import Explaining, check_rows
+from sluicedb.faiss.common.errors import ArgumentError
 from sluicedb.faiss.flat import IndexFlat, IndexFlatIP, IndexFlatL2
 from sluicedb.faiss.parameters import ClusteringParameters
 from sluicedb.faiss.processors import get_num_gpus
-from sluicedb.faiss.values import Explaining, check_rows
 from sluicedb.ivfpq import kmeans
 
 
@@ -22,7 +22,7 @@ def training_rows(x: Array, k: int, cp: ClusteringParameters) -> Array:
     """As many rows of x as k centroids need."""
     for option in ("int_centroids", "frozen_centroids"):
         if getattr(cp, option):
-            raise absent.refusal(f"{option} for training", option)
+            raise unsupported.refusal(f"{option} for training", option)
     if len(x) < k:
         raise RuntimeError(f"the number of training points ({len(x)}) must be at least the number of clusters ({k})")
     return kmeans.sample(x, k * arguments.count(cp.max_points_per_centroid, "max_points_per_centroid"), seed(cp))
@@ -81,7 +81,7 @@ class Kmeans:
     def train(self, x: Any, weights: Any = None, init_centroids: Any = None) -> float:
         """Set `centroids`, `index` and `obj`, and return the last objective. `init_centroids` may be fewer than k."""
         if weights is not None:
-            raise absent.refusal("weights for Kmeans", "weights")
+            raise unsupported.refusal("weights for Kmeans", "weights")
         rows, start = arguments.matrix(x, self.d), None
         if init_centroids is not None:
             start = to_numpy(arguments.matrix(init_centroids, self.d, "init_centroids"))

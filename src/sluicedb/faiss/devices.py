@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from sluicedb.backends import choose
-from sluicedb.faiss.errors import RefusedError
+from sluicedb.faiss.base.index import AnyIndex, Index, checked
+from sluicedb.faiss.common.errors import RefusedError
 from sluicedb.faiss.flat import IndexFlat, IndexFlatIP, IndexFlatL2
-from sluicedb.faiss.index import AnyIndex, Index, checked
 from sluicedb.faiss.ivf import IndexIVF, IndexIVFFlat, IndexIVFPQ
 from sluicedb.faiss.parameters import ParameterSpace
 from sluicedb.faiss.processors import get_num_gpus

@@ -3,8 +3,8 @@
 import re
 from typing import Any
 
-from sluicedb.faiss import absent
-from sluicedb.faiss.arguments import METRIC_L2
+from sluicedb.faiss.common import unsupported
+from sluicedb.faiss.common.arguments import METRIC_L2
 from sluicedb.faiss.flat import IndexFlat
 from sluicedb.faiss.idmap import IndexIDMap, IndexIDMap2
 from sluicedb.faiss.ivf import IndexIVFFlat, IndexIVFPQ
@@ -44,8 +44,8 @@ def index_factory(d: int, description: str, metric: int = METRIC_L2) -> Any:
 
 def _not_understood(description: str) -> RuntimeError:
     for part in description[:200].split(","):
-        if absent.nearest(part):
-            return absent.refusal(f"{part!r}, which the factory string {description[:200]!r} asks for", part)
+        if unsupported.nearest(part):
+            return unsupported.refusal(f"{part!r}, which the factory string {description[:200]!r} asks for", part)
     return RuntimeError(
         f"could not parse the factory string {description[:200]!r}; sluicedb.faiss knows 'Flat', 'PQ<M>[x<nbits>]', "
         "either of those after 'IVF<nlist>,', and any of them with 'IDMap' or 'IDMap2' before or after"

@@ -10,12 +10,12 @@ from sluicedb.core.arrays import Array, to_numpy
 from sluicedb.core.memory import FEWER_QUERIES
 from sluicedb.core.vectors import VectorSpec, chunks
 from sluicedb.dense import index as dense
-from sluicedb.faiss.arguments import METRIC_INNER_PRODUCT, METRIC_L2, METRICS, Ids
-from sluicedb.faiss.contents import Contents, Probing
-from sluicedb.faiss.index import Index
-from sluicedb.faiss.labels import Labels
-from sluicedb.faiss.ranges import sort_by_row
-from sluicedb.faiss.stored import IndexFlatCodes
+from sluicedb.faiss.base.index import Index
+from sluicedb.faiss.base.writes import IndexFlatCodes
+from sluicedb.faiss.common.arguments import METRIC_INNER_PRODUCT, METRIC_L2, METRICS, Ids
+from sluicedb.faiss.storage.id_table import Labels
+from sluicedb.faiss.storage.range_order import sort_by_row
+from sluicedb.faiss.storage.version import Contents, Probing
 
 PLACE = "device"  # as in Faiss, vectors that do not fit there are an error
 

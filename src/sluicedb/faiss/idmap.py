@@ -2,12 +2,12 @@
 
 from typing import Any, Self
 
-from sluicedb.faiss.arguments import Float32
-from sluicedb.faiss.contents import Store
-from sluicedb.faiss.index import Index
-from sluicedb.faiss.labels import Labels
-from sluicedb.faiss.stored import StoredIndex
-from sluicedb.faiss.vectors import Vector
+from sluicedb.faiss.base.index import Index
+from sluicedb.faiss.base.writes import StoredIndex
+from sluicedb.faiss.common.arguments import Float32
+from sluicedb.faiss.common.swig import Vector
+from sluicedb.faiss.storage.id_table import Labels
+from sluicedb.faiss.storage.version import Store
 
 
 class IndexIDMap(Index):

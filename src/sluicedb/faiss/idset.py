@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from sluicedb.faiss.arguments import Ids
+from sluicedb.faiss.common.arguments import Ids
 
 Flags = NDArray[np.bool_]
 

@@ -3,7 +3,7 @@
 import sys
 import warnings
 
-from sluicedb.faiss.names import INNER_MODULES
+from sluicedb.faiss.namespace import INNER_MODULES
 
 
 def install() -> None:

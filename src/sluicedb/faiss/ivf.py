@@ -9,16 +9,17 @@ import numpy as np
 from sluicedb.backends.protocols.backend import Backend
 from sluicedb.core import checks
 from sluicedb.core.arrays import Array, to_numpy
-from sluicedb.faiss import absent, arguments, clustering
-from sluicedb.faiss.arguments import METRIC_INNER_PRODUCT, METRIC_L2, METRICS, Ids
-from sluicedb.faiss.coded import CodedIndex
-from sluicedb.faiss.contents import Probing
-from sluicedb.faiss.errors import RefusedError
+from sluicedb.faiss import clustering
+from sluicedb.faiss.base.index import Index, checked
+from sluicedb.faiss.base.training import CodedIndex
+from sluicedb.faiss.common import arguments, unsupported
+from sluicedb.faiss.common.arguments import METRIC_INNER_PRODUCT, METRIC_L2, METRICS, Ids
+from sluicedb.faiss.common.bad_vectors import Explaining
+from sluicedb.faiss.common.errors import RefusedError
 from sluicedb.faiss.flat import IndexFlat
-from sluicedb.faiss.index import Index, checked
 from sluicedb.faiss.parameters import ClusteringParameters, SearchParameters, SearchParametersIVF
 from sluicedb.faiss.pq import ProductQuantizer
-from sluicedb.faiss.values import Explaining
+from sluicedb.faiss.storage.version import Probing
 from sluicedb.ivfpq.coder import Coder
 from sluicedb.ivfpq.quantiser import Quantiser
 
@@ -151,7 +152,7 @@ class IndexIVF(CodedIndex):
         elif not isinstance(params, SearchParametersIVF):
             raise RuntimeError(f"an IVF index takes SearchParametersIVF(sel=, nprobe=), not {type(params).__name__}")
         elif params.quantizer_params is not None and params.quantizer_params.sel is not None:
-            raise absent.refusal("a selector of lists in quantizer_params", "")
+            raise unsupported.refusal("a selector of lists in quantizer_params", "")
         else:
             reach = _reach(params.nprobe, params.max_codes)
         if not reach.nprobe:

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from sluicedb.faiss import absent
+from sluicedb.faiss.common import unsupported
 from sluicedb.faiss.selectors import IDSelector
 
 
@@ -72,7 +72,7 @@ class ParameterSpace:
     def set_index_parameter(self, index: Any, name: str, value: float) -> None:
         inner, field = getattr(index, "index", index), "polysemous_ht" if name == "ht" else name
         if name in ("efSearch", "efConstruction"):
-            raise absent.refusal(f"the parameter {name}", "HNSW")
+            raise unsupported.refusal(f"the parameter {name}", "HNSW")
         if name not in ("nprobe", "max_codes", "ht", "verbose") or not hasattr(inner, field):
             raise RuntimeError(
                 f"could not set {name!r} on an {type(inner).__name__}; IVF indexes have 'nprobe' and 'max_codes'"

@@ -3,7 +3,7 @@
 import functools
 from typing import Any, NoReturn
 
-from sluicedb.faiss import absent
+from sluicedb.faiss.common import unsupported
 
 _INDEXES = """
     2Layer AdditiveQuantizer AdditiveQuantizerFastScan Binary BinaryFlat BinaryFromFloat BinaryHNSW BinaryHNSWCagra
@@ -55,7 +55,7 @@ _CONSTANTS = {"ScalarQuantizer": {f"QT_{name}": number for number, name in enume
 
 class _Placeholder:
     def __new__(cls, *arguments: Any, **options: Any) -> NoReturn:
-        raise absent.refusal(cls.__name__, cls.__name__)
+        raise unsupported.refusal(cls.__name__, cls.__name__)
 
 
 @functools.cache

@@ -10,15 +10,16 @@ from sluicedb.backends import choose
 from sluicedb.backends.protocols.backend import Backend
 from sluicedb.core import checks, memory
 from sluicedb.core.arrays import Array, like, to_numpy
-from sluicedb.faiss import absent, arguments, clustering
-from sluicedb.faiss.arguments import METRIC_L2, METRICS
-from sluicedb.faiss.coded import CodedIndex
-from sluicedb.faiss.contents import Probing
-from sluicedb.faiss.errors import RefusedError
+from sluicedb.faiss import clustering
+from sluicedb.faiss.base.training import CodedIndex
+from sluicedb.faiss.base.writes import IndexFlatCodes
+from sluicedb.faiss.common import arguments, unsupported
+from sluicedb.faiss.common.arguments import METRIC_L2, METRICS
+from sluicedb.faiss.common.bad_vectors import Explaining, check_rows
+from sluicedb.faiss.common.errors import RefusedError
+from sluicedb.faiss.common.swig import Vector
 from sluicedb.faiss.parameters import ClusteringParameters, SearchParameters, SearchParametersPQ
-from sluicedb.faiss.stored import IndexFlatCodes
-from sluicedb.faiss.values import Explaining, check_rows
-from sluicedb.faiss.vectors import Vector
+from sluicedb.faiss.storage.version import Probing
 from sluicedb.ivfpq.coder import Coder
 from sluicedb.ivfpq.quantiser import MAX_BITS, Quantiser
 from sluicedb.ivfpq.training import train_codebooks
@@ -38,7 +39,7 @@ class ProductQuantizer:
                 f"d ({d}) must be a multiple of the number of subquantizers M ({M}); sluicedb.IVFPQ pads"
             )
         if self.nbits > MAX_BITS:
-            raise absent.refusal(f"codes of {nbits} bits", "nbits")
+            raise unsupported.refusal(f"codes of {nbits} bits", "nbits")
         self._codebooks: NDArray[np.float32] | None = None  # replaced, never changed
         self.cp, self.verbose = ClusteringParameters(), False
 
@@ -108,7 +109,7 @@ class IndexPQ(CodedIndex, IndexFlatCodes):
     @search_type.setter
     def search_type(self, search_type: int) -> None:
         if search_type != self.ST_PQ:
-            raise absent.refusal(f"IndexPQ's search_type {search_type}, only 0 (ST_PQ)", "")
+            raise unsupported.refusal(f"IndexPQ's search_type {search_type}, only 0 (ST_PQ)", "")
 
     @property
     def pq(self) -> ProductQuantizer:

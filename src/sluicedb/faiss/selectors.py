@@ -10,8 +10,8 @@ import xxhash
 from numpy.typing import NDArray
 
 from sluicedb.core.arrays import as_array, to_numpy
-from sluicedb.faiss import arguments
-from sluicedb.faiss.arguments import Ids
+from sluicedb.faiss.common import arguments
+from sluicedb.faiss.common.arguments import Ids
 from sluicedb.faiss.idset import Flags, IdSet
 
 

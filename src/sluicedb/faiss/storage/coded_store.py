@@ -12,10 +12,10 @@ from sluicedb.core.arrays import Array, to_numpy
 from sluicedb.core.memory import FEWER_QUERIES
 from sluicedb.core.sizes import slices
 from sluicedb.dense import index as dense
-from sluicedb.faiss.arguments import Ids
-from sluicedb.faiss.contents import Probing
-from sluicedb.faiss.ranges import sort_by_list, sort_by_row
-from sluicedb.faiss.values import Explaining
+from sluicedb.faiss.common.arguments import Ids
+from sluicedb.faiss.common.bad_vectors import Explaining
+from sluicedb.faiss.storage.range_order import sort_by_list, sort_by_row
+from sluicedb.faiss.storage.version import Probing
 from sluicedb.ivfpq import search
 from sluicedb.ivfpq.coder import Coder
 from sluicedb.ivfpq.lists import CodeBatch, InvertedLists

@@ -9,16 +9,17 @@ import numpy as np
 from sluicedb.core import memory
 from sluicedb.core.arrays import Array, is_tensor, like, to_numpy
 from sluicedb.core.memory import FEWER_QUERIES
-from sluicedb.faiss import arguments, selectors, values
-from sluicedb.faiss.arguments import METRIC_L2, Float32, Ids
-from sluicedb.faiss.contents import Probing, Store
-from sluicedb.faiss.errors import RefusedError
-from sluicedb.faiss.labels import NONE, Labels
+from sluicedb.faiss import selectors
+from sluicedb.faiss.common import arguments, bad_vectors
+from sluicedb.faiss.common.arguments import METRIC_L2, Float32, Ids
+from sluicedb.faiss.common.errors import RefusedError
+from sluicedb.faiss.common.swig import Pointer
 from sluicedb.faiss.parameters import SearchParameters
-from sluicedb.faiss.vectors import Pointer
+from sluicedb.faiss.storage.id_table import NONE, Labels
+from sluicedb.faiss.storage.version import Probing, Store
 
 if TYPE_CHECKING:
-    from sluicedb.faiss.stored import StoredIndex
+    from sluicedb.faiss.base.writes import StoredIndex
 
 AnyIndex = TypeVar("AnyIndex", bound="Index")
 
@@ -163,7 +164,7 @@ class Index:
         limit = arguments.inclusive_threshold(thresh, self.metric_type)
         lims, scores, rows = np.zeros(len(queries) + 1, np.int64), np.empty(0, np.float32), NONE
         if len(queries) and not math.isnan(limit):
-            good, found = values.search_finite(lambda some: store.in_range(some, limit, *how), queries)
+            good, found = bad_vectors.search_finite(lambda some: store.in_range(some, limit, *how), queries)
             if found is not None:
                 lims[1:][good], scores, rows = found
         lims = lims.cumsum(dtype=np.int64 if is_tensor(x) else np.uint64)
@@ -226,7 +227,7 @@ class Index:
         if len(queries) * k > MANY_HITS and not (labels.plain and getattr(queries, "is_cuda", False)):
             memory.require_hits(len(queries) * k, 12 + labels.lookup_bytes)
         how = self._options(labels, params)
-        good, found = values.search_finite(lambda some: store.search(some, k, *how), queries)
+        good, found = bad_vectors.search_finite(lambda some: store.search(some, k, *how), queries)
         scores, rows = found or NO_HITS
         worst = FLOAT32_MAX if base._metric == METRIC_L2 else -FLOAT32_MAX
         if rows.shape != (len(queries), k):
@@ -240,12 +241,12 @@ class Index:
 
     def __getstate__(self) -> dict[str, bytes]:
         """The index file's bytes, under the key that Faiss's own pickles use."""
-        from sluicedb.faiss.writing import serialize_index
+        from sluicedb.faiss.io.writing import serialize_index
 
         return {"this": serialize_index(self).tobytes()}
 
     def __setstate__(self, state: dict[str, bytes]) -> None:
-        from sluicedb.faiss.reading import deserialize_index
+        from sluicedb.faiss.io.reading import deserialize_index
 
         self._take(deserialize_index(state["this"]))
 

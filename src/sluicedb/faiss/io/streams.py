@@ -13,7 +13,7 @@ import numpy as np
 
 from sluicedb.core import memory
 from sluicedb.core.files.paths import local_path, replacing
-from sluicedb.faiss.errors import ArgumentError, FileError, MissingFileError, RefusedError
+from sluicedb.faiss.common.errors import ArgumentError, FileError, MissingFileError, RefusedError
 
 BLOCK = 2**20
 

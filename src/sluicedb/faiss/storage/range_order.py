@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from sluicedb.core.arrays import Array, to_numpy
 from sluicedb.core.sizes import slices
-from sluicedb.faiss.arguments import Ids
+from sluicedb.faiss.common.arguments import Ids
 from sluicedb.ivfpq.lists import InvertedLists
 from sluicedb.ivfpq.quantiser import Quantiser
 

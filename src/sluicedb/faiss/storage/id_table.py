@@ -10,7 +10,7 @@ import numpy as np
 
 from sluicedb.backends.protocols.backend import Backend
 from sluicedb.core.arrays import Array
-from sluicedb.faiss.arguments import Ids
+from sluicedb.faiss.common.arguments import Ids
 from sluicedb.faiss.idset import Flags
 from sluicedb.faiss.selectors import IDSelector
 

@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sluicedb.core import memory
-from sluicedb.faiss.arguments import Ids
-from sluicedb.faiss.errors import FormatError
-from sluicedb.faiss.streams import Source
+from sluicedb.faiss.common.arguments import Ids
+from sluicedb.faiss.common.errors import FormatError
+from sluicedb.faiss.io.streams import Source
 
 
 class Cursor:

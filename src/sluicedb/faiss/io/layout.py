@@ -1,6 +1,6 @@
 """The tags and fixed fields of Faiss's index files. All numbers are little-endian, and nothing is padded."""
 
-from sluicedb.faiss.arguments import METRIC_INNER_PRODUCT, METRIC_L2
+from sluicedb.faiss.common.arguments import METRIC_INNER_PRODUCT, METRIC_L2
 
 FLAT = {METRIC_INNER_PRODUCT: b"IxFI", METRIC_L2: b"IxF2"}
 OTHER_FLAT, ID_MAP, ID_MAP_2, PQ, IVF_FLAT, IVF_PQ = b"IxFl", b"IxMp", b"IxM2", b"IxPq", b"IwFl", b"IwPQ"

@@ -7,14 +7,14 @@ from typing import Any, ClassVar, Self
 from sluicedb.backends import choose
 from sluicedb.core import checks
 from sluicedb.core.versioned import WriteLock
-from sluicedb.faiss import arguments
-from sluicedb.faiss.arguments import METRICS, Ids
-from sluicedb.faiss.contents import Contents, Probing, Store
-from sluicedb.faiss.errors import ArgumentError
-from sluicedb.faiss.index import Index, checked
-from sluicedb.faiss.labels import Labels
+from sluicedb.faiss.base.index import Index, checked
+from sluicedb.faiss.common import arguments
+from sluicedb.faiss.common.arguments import METRICS, Ids
+from sluicedb.faiss.common.errors import ArgumentError
 from sluicedb.faiss.parameters import SearchParameters
 from sluicedb.faiss.selectors import IDSelector, IDSelectorBatch
+from sluicedb.faiss.storage.id_table import Labels
+from sluicedb.faiss.storage.version import Contents, Probing, Store
 
 NO_PROBING = Probing()
 

@@ -12,15 +12,15 @@ from numpy.typing import NDArray
 
 from sluicedb.core import memory
 from sluicedb.core.arrays import Array, to_numpy
-from sluicedb.faiss import layout, streams
-from sluicedb.faiss.arguments import Ids
-from sluicedb.faiss.codes import CodedStore
-from sluicedb.faiss.contents import Contents
+from sluicedb.faiss.base.index import Index, checked
+from sluicedb.faiss.common.arguments import Ids
 from sluicedb.faiss.flat import FlatStore, IndexFlat
 from sluicedb.faiss.idmap import IndexIDMap, IndexIDMap2
-from sluicedb.faiss.index import Index, checked
+from sluicedb.faiss.io import layout, streams
 from sluicedb.faiss.ivf import DirectMap, IndexIVF, IndexIVFPQ
 from sluicedb.faiss.pq import IndexPQ, ProductQuantizer
+from sluicedb.faiss.storage.coded_store import CodedStore
+from sluicedb.faiss.storage.version import Contents
 
 
 def write_index(index: Index, f: str | os.PathLike[str] | streams.IOWriter, io_flags: int = 0) -> None:

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from sluicedb.core import checks
 from sluicedb.core.arrays import Array, as_array, dtype_name, like, to_numpy
-from sluicedb.faiss import absent
-from sluicedb.faiss.errors import ArgumentError
+from sluicedb.faiss.common import unsupported
+from sluicedb.faiss.common.errors import ArgumentError
 
 METRIC_INNER_PRODUCT = 0
 METRIC_L2 = 1
@@ -31,13 +31,13 @@ def metric_type(metric: Any) -> int:
     number = operator.index(metric)
     if number not in METRICS:
         name = next((name for name, value in OTHER_METRICS.items() if value == number), f"metric {number}")
-        raise absent.refusal(name, "METRIC_")
+        raise unsupported.refusal(name, "METRIC_")
     return number
 
 
 def check_numeric_type(numeric_type: int) -> None:
     if numeric_type != Float32:
-        raise absent.refusal(f"numeric_type {numeric_type}, only Float32", "numeric_type")
+        raise unsupported.refusal(f"numeric_type {numeric_type}, only Float32", "numeric_type")
 
 
 def count(value: Any, name: str) -> int:

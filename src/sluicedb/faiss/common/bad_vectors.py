@@ -12,7 +12,7 @@ from sluicedb.backends.protocols.backend import Backend
 from sluicedb.core import bounds, checks
 from sluicedb.core.arrays import Array, like, to_numpy
 from sluicedb.core.vectors import BadQuery, BadRow
-from sluicedb.faiss.errors import RefusedError
+from sluicedb.faiss.common.errors import RefusedError
 from sluicedb.host.buffers import as_float32
 from sluicedb.ivfpq.rows import float_rows, row_chunks, squared_norms
 

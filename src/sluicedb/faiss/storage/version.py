@@ -3,8 +3,8 @@
 from typing import NamedTuple, Protocol, Self
 
 from sluicedb.core.arrays import Array
-from sluicedb.faiss.arguments import Ids
-from sluicedb.faiss.labels import Labels
+from sluicedb.faiss.common.arguments import Ids
+from sluicedb.faiss.storage.id_table import Labels
 
 SLACK = 1024  # removed rows that are not worth a rebuild
 

@@ -16,15 +16,15 @@ from sluicedb.dense import placement
 from sluicedb.dense.index import Snapshot
 from sluicedb.dense.planner import Planner
 from sluicedb.dense.version import DenseVersion
-from sluicedb.faiss import arguments, values
-from sluicedb.faiss.arguments import METRIC_L2, METRICS
-from sluicedb.faiss.codes import CodedStore
-from sluicedb.faiss.contents import Contents
+from sluicedb.faiss.base.index import Index
+from sluicedb.faiss.base.writes import StoredIndex
+from sluicedb.faiss.common import arguments, bad_vectors
+from sluicedb.faiss.common.arguments import METRIC_L2, METRICS
 from sluicedb.faiss.devices import device_name
 from sluicedb.faiss.flat import IndexFlat
-from sluicedb.faiss.index import Index
-from sluicedb.faiss.labels import Labels
-from sluicedb.faiss.stored import StoredIndex
+from sluicedb.faiss.storage.coded_store import CodedStore
+from sluicedb.faiss.storage.id_table import Labels
+from sluicedb.faiss.storage.version import Contents
 from sluicedb.host.buffers import as_float32
 from sluicedb.ivfpq.coder import Coder
 from sluicedb.ivfpq.lists import InvertedLists
@@ -55,8 +55,8 @@ def pairwise_distances(xq: Any, xb: Any, metric: int = METRIC_L2, metric_arg: fl
     (backend, device), (count, d), name = choose("cpu"), rows.shape, METRICS[arguments.metric_type(metric)]
     size, what = 4 * len(queries) * count, f"{len(queries):,} x {count:,} distances"
     memory.require(size, what, "pass fewer rows of xq at a time, or use knn")
-    values.measured(queries, "xq")
-    narrow, squares = values.measured(rows, "xb")
+    bad_vectors.measured(queries, "xq")
+    narrow, squares = bad_vectors.measured(rows, "xb")
     table = placement.allocate(backend, VectorSpec(d, name, "float32"), count, "device", narrow)
     table.norms[:count], table.rows[:count] = np.sqrt(squares), np.arange(count)
     return Snapshot(DenseVersion(backend, table, Planner(backend, table), slots=count, row_count=count), device).scores(
@@ -98,7 +98,7 @@ class _InPlace(StoredIndex):
 
     def __init__(self, rows: Array, metric: int) -> None:
         self._create(rows.shape[1], metric)
-        narrow, squares = values.measured(rows, "xb")
+        narrow, squares = bad_vectors.measured(rows, "xb")
         longest = math.sqrt(squares.max(initial=0))
         lists = InvertedLists.wrap_vectors(_one_list(self._d, METRICS[self._metric]), narrow, longest)
         self._contents = Contents(CodedStore(lists, []), Labels(len(rows)))

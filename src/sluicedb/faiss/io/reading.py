@@ -8,19 +8,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sluicedb.core.vectors import VectorSpec, chunks
-from sluicedb.faiss import absent, arguments, layout, streams, values
-from sluicedb.faiss.arguments import METRIC_L2, Ids
-from sluicedb.faiss.codes import CodedStore
-from sluicedb.faiss.contents import Contents
-from sluicedb.faiss.cursor import Cursor
-from sluicedb.faiss.errors import FormatError
+from sluicedb.faiss.base.index import Index
+from sluicedb.faiss.base.writes import StoredIndex
+from sluicedb.faiss.common import arguments, bad_vectors, unsupported
+from sluicedb.faiss.common.arguments import METRIC_L2, Ids
+from sluicedb.faiss.common.errors import FormatError
 from sluicedb.faiss.flat import FlatStore, IndexFlatIP, IndexFlatL2
 from sluicedb.faiss.idmap import IndexIDMap, IndexIDMap2
-from sluicedb.faiss.index import Index
+from sluicedb.faiss.io import layout, streams
+from sluicedb.faiss.io.cursor import Cursor
 from sluicedb.faiss.ivf import DirectMap, IndexIVF, IndexIVFFlat, IndexIVFPQ
-from sluicedb.faiss.labels import Labels
 from sluicedb.faiss.pq import IndexPQ
-from sluicedb.faiss.stored import StoredIndex
+from sluicedb.faiss.storage.coded_store import CodedStore
+from sluicedb.faiss.storage.id_table import Labels
+from sluicedb.faiss.storage.version import Contents
 from sluicedb.ivfpq.rows import row_chunks
 
 # A file is always read into memory, so these have no effect.
@@ -75,9 +76,9 @@ class _Reader(Cursor):
     def _other(self, tag: bytes, place: str) -> RuntimeError:
         shown = repr(tag)[1:]
         if tag in layout.OTHERS:
-            return absent.refusal(f"{layout.OTHERS[tag]}, whose tag is {shown}", tag.decode())
+            return unsupported.refusal(f"{layout.OTHERS[tag]}, whose tag is {shown}", tag.decode())
         if tag.isalnum() and tag[:1] in b"Ii":
-            return absent.refusal(f"what Faiss tags {shown}, as {place}", tag.decode())
+            return unsupported.refusal(f"what Faiss tags {shown}, as {place}", tag.decode())
         return self.invalid(f"{shown} is not the tag of {place}")
 
     def _id_map(self, tag: bytes) -> IndexIDMap:
@@ -195,7 +196,7 @@ class _Reader(Cursor):
                 counts = np.minimum(stops[met], part.stop) - firsts
                 codes = self.gathered(places[met] + (firsts - starts[met]) * width, counts * width).reshape(-1, width)
                 if isinstance(index, IndexIVFFlat):
-                    values.measured(codes.view("<f4"), "vectors", part.start)
+                    bad_vectors.measured(codes.view("<f4"), "vectors", part.start)
                 yield part, np.repeat(numbers[met].astype(np.int32), counts), codes
 
         every = np.zeros(index.nlist if ntotal else 0, np.int64)

@@ -5,7 +5,8 @@ from importlib import import_module
 from typing import Any
 
 from sluicedb.backends import choose
-from sluicedb.faiss import absent, devices, placeholders, processors
+from sluicedb.faiss import devices, placeholders, processors
+from sluicedb.faiss.common import unsupported
 
 # Programs test for these with `hasattr` to learn whether Faiss has a GPU, so they exist only where there is one.
 # GpuIndex is always there, because it serves only in `isinstance`.
@@ -47,7 +48,7 @@ def attribute(name: str, ordinary: list[str]) -> Any:
         return import_module("sluicedb.faiss.contrib")
     if name == "__all__":
         return public(ordinary)
-    raise AttributeError(str(absent.refusal(name, name)))
+    raise AttributeError(str(unsupported.refusal(name, name)))
 
 
 def public(ordinary: list[str]) -> list[str]:

@@ -5,13 +5,13 @@ from typing import Any
 import numpy as np
 
 from sluicedb.core.arrays import Array
-from sluicedb.faiss import arguments
-from sluicedb.faiss.codes import CodedStore
-from sluicedb.faiss.contents import Contents
-from sluicedb.faiss.index import Index
-from sluicedb.faiss.labels import Labels
-from sluicedb.faiss.stored import StoredIndex
-from sluicedb.faiss.values import check_rows
+from sluicedb.faiss.base.index import Index
+from sluicedb.faiss.base.writes import StoredIndex
+from sluicedb.faiss.common import arguments
+from sluicedb.faiss.common.bad_vectors import check_rows
+from sluicedb.faiss.storage.coded_store import CodedStore
+from sluicedb.faiss.storage.id_table import Labels
+from sluicedb.faiss.storage.version import Contents
 from sluicedb.ivfpq.quantiser import Quantiser
 
 

@@ -1,0 +1,1 @@
+"""Faiss's index file format."""

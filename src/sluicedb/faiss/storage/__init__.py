@@ -1,0 +1,1 @@
+"""What a Faiss index holds: a version of one of sluicedb's indexes, and the ids of its rows."""
