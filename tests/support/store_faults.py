@@ -7,7 +7,7 @@ import fcntl
 import os
 import sqlite3
 
-from sluicedb.store import sections
+from sluicedb.core.files import sections
 
 POINTER, INT, LONG = ctypes.c_void_p, ctypes.c_int, ctypes.c_int64
 # Places in sqlite3_io_methods and sqlite3_vfs, counted in 64-bit words.

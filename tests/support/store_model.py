@@ -8,7 +8,9 @@ import numpy as np
 import pytest
 
 from sluicedb import reference
-from sluicedb.store import approximation, merging, rows, segments, writer
+from sluicedb.store.indexes import ivfpq
+from sluicedb.store.schema import rows
+from sluicedb.store.storage import merge_policy, segments, writer
 
 COMPARE = {"$gt": operator.gt, "$gte": operator.ge, "$lt": operator.lt, "$lte": operator.le}
 
@@ -18,9 +20,9 @@ def shrink(patch: pytest.MonkeyPatch):
     patch.setattr(writer, "LOG_ENTRIES", 5)
     patch.setattr(writer, "ENTRY_BYTES", 400)
     patch.setattr(rows, "CHUNK_WEIGHT", 8_000)
-    patch.setattr(merging, "SMALL_WEIGHT", 12_000)
+    patch.setattr(merge_policy, "SMALL_WEIGHT", 12_000)
     patch.setattr(segments, "MAX_WEIGHT", 120_000)
-    patch.setattr(approximation, "LEAST_ROWS", 30)
+    patch.setattr(ivfpq, "LEAST_ROWS", 30)
 
 
 def passes(row, where):

@@ -58,7 +58,7 @@ def _write(db: "Collection", where: Any, file: Path, show: Callable[[float], Non
     """Write one snapshot, and count its rows. With "if needed", this raises NoteNeeded or records nothing."""
     from sluicedb.formats.notes import watched
     from sluicedb.formats.writers import WRITERS
-    from sluicedb.store.rows import row_bytes, spans
+    from sluicedb.store.schema.rows import row_bytes, slices_by_size
 
     total, batches = db.count(where), db.batches(where, min(BATCH_ROWS, BATCH_COMPONENTS // (db.dim or 1)))
     first = next(batches, None) or db.get([])
@@ -69,7 +69,7 @@ def _write(db: "Collection", where: Any, file: Path, show: Callable[[float], Non
         nonlocal written
         for batch in itertools.chain([first], batches):
             table = batch.to_arrow()
-            for span in spans(row_bytes(table, np.arange(len(table))), WRITTEN_BYTES):
+            for span in slices_by_size(row_bytes(table, np.arange(len(table))), WRITTEN_BYTES):
                 yield table[span]
                 written += span.stop - span.start
                 show(written / max(1, total))
@@ -82,8 +82,8 @@ def _write(db: "Collection", where: Any, file: Path, show: Callable[[float], Non
 
 def _origin(db: "Collection", head: Any) -> "Origin":
     from sluicedb.formats.export_metadata import SETTINGS, Origin
-    from sluicedb.store.kinds import KINDS
-    from sluicedb.store.results import ROW_COLUMNS
+    from sluicedb.store.query.results import ROW_COLUMNS
+    from sluicedb.store.schema.kinds import KINDS
 
     facts, columns = db.info(), [name for name in head.column_names if name not in ROW_COLUMNS]
     settings = {name: value for name in SETTINGS if (value := getattr(facts, name))}

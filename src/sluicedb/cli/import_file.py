@@ -50,8 +50,8 @@ def import_file(
     """Import a file into a collection, making the collection if need be. All rows go in, or none."""
     from sluicedb.formats.column_mapping import INDEX, SPARSE_NAMES, Layout
     from sluicedb.formats.readers import common_settings, origins, pieces
-    from sluicedb.store.folder import Folder
-    from sluicedb.store.reader import provisional
+    from sluicedb.store.storage.folder import Folder
+    from sluicedb.store.storage.handle import remove_on_failure
 
     file, metadata = local_path(file, "the file"), metadata and local_path(metadata, "--metadata")
     declared = dict(map(_declared, types or []))
@@ -71,7 +71,11 @@ def import_file(
                 settings["model"] = model
     id_column = INDEX if id_column == "" else id_column
     settings["timeout"] = timeout
-    with provisional(database), sluicedb.open(database, device="cpu", **settings) as db, progress("Importing") as show:
+    with (
+        remove_on_failure(database),
+        sluicedb.open(database, device="cpu", **settings) as db,
+        progress("Importing") as show,
+    ):
         before = db.info()
         layout = Layout(
             id_column,
@@ -112,7 +116,7 @@ def _unless_a_field(option: str | None, usual: Sequence[str], in_use: bool, fiel
 
 def _embedded(pieces: Iterator["Piece"], file: Path, asked: bool, show: Callable[[float], None]) -> Iterator["Piece"]:
     """With vectors made from the text where the file has none. The bar moves with each text."""
-    from sluicedb.store.schema import TEXT
+    from sluicedb.store.schema.fields import TEXT
 
     load, done, share_of_row = functools.cache(Embedder), 0.0, 0.0
 
@@ -142,7 +146,7 @@ def _embedded(pieces: Iterator["Piece"], file: Path, asked: bool, show: Callable
 
 def _without_stray_vectors(pieces: Iterator["Piece"], file: Path, layout: "Layout") -> Iterator["Piece"]:
     """A column of vectors with an unusual name must not leave the collection without any, for good."""
-    from sluicedb.store.kinds import KINDS
+    from sluicedb.store.schema.kinds import KINDS
 
     for piece in pieces:
         for name, values in piece.fields.items() if piece.vectors is None else ():
@@ -156,7 +160,7 @@ def _without_stray_vectors(pieces: Iterator["Piece"], file: Path, layout: "Layou
 
 def _load(db: "Collection", file: Path, pieces: Iterator["Piece"], upsert: bool, show: Callable[[float], None]) -> int:
     """An error that the collection finds in a piece is told where in the file that piece starts."""
-    from sluicedb.store.schema import SPARSE, TEXT
+    from sluicedb.store.schema.fields import SPARSE, TEXT
 
     start = None
 
@@ -188,12 +192,12 @@ def _read_ahead(pieces: Iterator["Piece"]) -> Iterator["Piece"]:
 
 
 def _declared(option: str) -> tuple[str, str]:
-    from sluicedb.store.kinds import TYPES
-    from sluicedb.store.schema import unknown
+    from sluicedb.store.schema.fields import unknown_name_error
+    from sluicedb.store.schema.kinds import TYPES
 
     column, _, kind = option.rpartition("=")
     if not column:
         raise InputError(f"--type is {option!r}; it needs COLUMN=KIND, such as zip=text")
     if kind not in TYPES or kind.endswith("null"):
-        raise unknown("kind", kind, [name for name in TYPES if not name.endswith("null")])
+        raise unknown_name_error("kind", kind, [name for name in TYPES if not name.endswith("null")])
     return column, kind

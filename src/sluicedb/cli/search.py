@@ -21,7 +21,7 @@ from sluicedb.formats.json_text import distinct, to_json
 
 if TYPE_CHECKING:
     from sluicedb.store.collection import Collection
-    from sluicedb.store.results import Found, Info
+    from sluicedb.store.query.results import Found, Info
 
 HITS = 10
 TABLE_FIELDS, FIELDS_BESIDE_TEXT = 6, 2
@@ -62,7 +62,7 @@ def search(
     as_json: Json = False,
 ) -> None:
     """Find a collection's best rows for a question, a vector or a sparse vector, or for several of them together."""
-    from sluicedb.store.schema import unknown
+    from sluicedb.store.schema.fields import unknown_name_error
 
     vectors = sum(query is not None for query in (vector, like, queries))
     if vectors > 1 or not (vectors or question is not None or sparse is not None):
@@ -75,7 +75,7 @@ def search(
         facts, known, asked = db.info(), list(db.fields), {}
         for name in fields or []:
             if name not in known:
-                raise unknown("field", name, known)
+                raise unknown_name_error("field", name, known)
         left_out = _ids(db, [*(exclude or []), *([] if like is None else [like])])
         if vectors:
             asked["vector"] = _like(db, left_out[-1]) if like is not None else _queries(vector, queries)

@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 
 from sluicedb.core.errors import InputError
 from sluicedb.formats.export_metadata import Origin
-from sluicedb.store.kinds import Column
-from sluicedb.store.results import CLASH_PREFIX
-from sluicedb.store.schema import MAX_FIELDS, SPARSE, TEXT, unknown
+from sluicedb.store.query.results import CLASH_PREFIX
+from sluicedb.store.schema.fields import MAX_FIELDS, SPARSE, TEXT, unknown_name_error
+from sluicedb.store.schema.kinds import Column
 
 VECTOR_NAMES = ("vector", "embedding", "vectors", "embeddings", "emb", "values")
 SPARSE_NAMES = ("sparse", "sparse_values", "sparse_vector")
@@ -63,7 +63,7 @@ class Layout:
     def find_id(self, names: Sequence[str]) -> str | None:
         found = self._find(names, self.id_column, ["id"])
         if found is None and self.id_column:
-            raise unknown("column", self.id_column, names)
+            raise unknown_name_error("column", self.id_column, names)
         return found
 
     def find_vector(self, names: Sequence[str]) -> list[str]:
@@ -125,10 +125,10 @@ class Layout:
         """Once the file has been read: a misspelt --skip would let in what it was meant to keep out."""
         for name in (*self.skip, *self.declared):
             if not any(_within(column, [name]) for column in self.seen):
-                raise unknown("column", name, sorted(self.seen))
+                raise unknown_name_error("column", name, sorted(self.seen))
         for option in filter(None, (self.text_column, self.sparse_column)):
             if self._find(list(self.seen), option, ()) is None:
-                raise unknown("column", option, sorted(self.seen))
+                raise unknown_name_error("column", option, sorted(self.seen))
 
     def is_absent_object(self, column: str) -> bool:
         """Whether a column of nothing but nulls stands for a missing object, and not for a field."""

@@ -19,8 +19,8 @@ from sluicedb.formats import text_cells
 from sluicedb.formats import vector_columns as vectors
 from sluicedb.formats.column_mapping import BATCH_BYTES, INDEX, Layout, Piece
 from sluicedb.formats.export_metadata import NOTE, Origin, from_json
-from sluicedb.store.kinds import Column
-from sluicedb.store.schema import SPARSE
+from sluicedb.store.schema.fields import SPARSE
+from sluicedb.store.schema.kinds import Column
 
 DELIMITERS = ",;\t|"
 NOTE_START = NOTE + ' {"'

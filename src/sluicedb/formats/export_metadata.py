@@ -8,7 +8,7 @@ import json
 from typing import Any, NamedTuple
 
 from sluicedb.core.errors import InputError
-from sluicedb.store.kinds import TYPES, ArrowTable
+from sluicedb.store.schema.kinds import TYPES, ArrowTable
 
 KEY = b"sluicedb"
 NOTE = "$sluicedb"  # no field's name starts with $

@@ -13,9 +13,9 @@ from sluicedb.formats import typed_columns
 from sluicedb.formats.column_mapping import BATCH_BYTES, Layout, Piece
 from sluicedb.formats.export_metadata import NOTE, Origin, from_object
 from sluicedb.formats.json_text import distinct, parse_json
-from sluicedb.store.kinds import LIST
-from sluicedb.store.results import CLASH_PREFIX, ROW_COLUMNS
-from sluicedb.store.schema import MAX_FIELDS
+from sluicedb.store.query.results import CLASH_PREFIX, ROW_COLUMNS
+from sluicedb.store.schema.fields import MAX_FIELDS
+from sluicedb.store.schema.kinds import LIST
 
 TEXTS = ("text", f"{LIST}text")
 

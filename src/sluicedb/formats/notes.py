@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from sluicedb.formats import text_cells
 from sluicedb.formats.column_mapping import Layout
 from sluicedb.formats.export_metadata import Origin
-from sluicedb.store.kinds import LIST, TIMES, ArrowTable, Column
+from sluicedb.store.schema.kinds import LIST, TIMES, ArrowTable, Column
 
 DEFAULTS = {"metric": "cosine", "dtype": "float32"}
 NOT_TEXT = "|".join(text_cells.SHAPES.values())

@@ -10,10 +10,10 @@ import pyarrow.compute as pc
 from sluicedb.core import sequences
 from sluicedb.core.errors import InputError
 from sluicedb.formats.column_mapping import INDEX, Layout
-from sluicedb.store import times
-from sluicedb.store.kinds import LIST, Column, place_of_element
-from sluicedb.store.results import CLASH_PREFIX
-from sluicedb.store.times import Place
+from sluicedb.store.query.results import CLASH_PREFIX
+from sluicedb.store.schema import times
+from sluicedb.store.schema.kinds import LIST, Column, element_namer
+from sluicedb.store.schema.times import RowNamer
 
 PERIOD = "pandas.period"
 
@@ -46,14 +46,14 @@ def _is_period(field: Any) -> bool:
     return bool(getattr(field.type, "extension_name", written) == PERIOD)
 
 
-def from_int96(milliseconds: Column, nanoseconds: Column, column: str, layout: Layout, place: Place) -> Column:
+def from_int96(milliseconds: Column, nanoseconds: Column, column: str, layout: Layout, place: RowNamer) -> Column:
     """Timestamps or, if --type asks for it, text, from two readings of one column.
 
     No unit of Arrow's holds every INT96 time. Milliseconds are cut, and nanoseconds wrap outside the years 1677 to
     2262. But they wrap modulo 2**64, so the difference between the two is exactly what was cut.
     """
     if sequences.is_list(milliseconds.type):
-        inner = place_of_element(milliseconds, place)
+        inner = element_namer(milliseconds, place)
         elements = from_int96(milliseconds.flatten(), nanoseconds.flatten(), column, layout, inner)
         return sequences.with_elements(milliseconds, elements)
     if not pa.types.is_timestamp(milliseconds.type) or layout.is_skipped(column):

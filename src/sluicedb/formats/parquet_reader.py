@@ -15,8 +15,8 @@ from sluicedb.core.errors import InputError
 from sluicedb.formats import parquet_columns, text_cells, typed_columns
 from sluicedb.formats.column_mapping import BATCH_BYTES, Layout, Piece
 from sluicedb.formats.export_metadata import Origin, recorded
-from sluicedb.store.kinds import Column
-from sluicedb.store.times import Place
+from sluicedb.store.schema.kinds import Column
+from sluicedb.store.schema.times import RowNamer
 
 SUFFIXES = (".parquet", ".pq")
 
@@ -121,5 +121,5 @@ def _pieces(path: Path, layout: Layout, constants: dict[str, Any]) -> Iterator[P
                 first += count
 
 
-def _rows_from(first: int) -> Place:
+def _rows_from(first: int) -> RowNamer:
     return lambda row: f"row {first + row + 1:,}"

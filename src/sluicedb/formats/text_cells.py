@@ -14,9 +14,9 @@ import pyarrow.compute as pc
 from sluicedb.core import sequences
 from sluicedb.core.errors import InputError
 from sluicedb.formats.json_text import INFINITIES
-from sluicedb.store import kinds, times
-from sluicedb.store.kinds import LIST, TIMES, TYPES, ArrowType, Column
-from sluicedb.store.times import Place
+from sluicedb.store.schema import kinds, times
+from sluicedb.store.schema.kinds import LIST, TIMES, TYPES, ArrowType, Column
+from sluicedb.store.schema.times import RowNamer
 
 DATE = r"\d{4}-\d\d-\d\d"
 TIME = DATE + r"[T ]\d\d:\d\d(:\d\d(\.\d+)?)?"
@@ -58,7 +58,7 @@ class Tally:
         self._counts: Counter[str] = Counter()
         self._examples: dict[str, str] = {}
 
-    def add(self, cells: Column, place: Place) -> None:
+    def add(self, cells: Column, place: RowNamer) -> None:
         counted = cells.value_counts()  # in the order that they first come
         texts, counts = counted.field("values"), counted.field("counts").to_numpy()
         for shape, pattern in {**SHAPES, "text": "(?s).*"}.items():
@@ -104,7 +104,7 @@ class Tally:
         return InputError(f"the column {self.name!r} {problem}; {advice}, or pass --type {self.name}=text")
 
 
-def converted(cells: Column, kind: str, name: str, place: Place) -> Column:
+def converted(cells: Column, kind: str, name: str, place: RowNamer) -> Column:
     """Text as values of a kind. "list" is any JSON list."""
     if kind == "text":
         return cells
@@ -136,11 +136,11 @@ def converted(cells: Column, kind: str, name: str, place: Place) -> Column:
     raise InputError(problem)
 
 
-def cast(values: Column, kind: str, place: Place) -> Column:
+def cast(values: Column, kind: str, place: RowNamer) -> Column:
     """Typed values as a kind that was asked for. No time is cut, and none becomes a number or is made from one."""
     given = values.type
     if sequences.is_list(given) and kind.startswith(LIST):
-        elements = cast(values.flatten(), kind.removeprefix(LIST), kinds.place_of_element(values, place))
+        elements = cast(values.flatten(), kind.removeprefix(LIST), kinds.element_namer(values, place))
         return sequences.with_elements(values, elements).cast(TYPES[kind])
     if pa.types.is_temporal(given):
         return _cast_times(values, kind, place)
@@ -152,7 +152,7 @@ def cast(values: Column, kind: str, place: Place) -> Column:
         raise InputError(f"it has the type {given}") from None
 
 
-def _cast_times(values: Column, kind: str, place: Place) -> Column:
+def _cast_times(values: Column, kind: str, place: RowNamer) -> Column:
     given = values.type
     if kind == "text":
         return times.as_text(values)

@@ -14,13 +14,13 @@ from sluicedb.core.errors import InputError
 from sluicedb.formats import text_cells
 from sluicedb.formats import vector_columns as vectors
 from sluicedb.formats.column_mapping import Layout, Piece
-from sluicedb.store import kinds
-from sluicedb.store.kinds import KINDS, LIST, TIMES, Column
-from sluicedb.store.schema import SPARSE
-from sluicedb.store.times import Place
+from sluicedb.store.schema import kinds
+from sluicedb.store.schema.fields import SPARSE
+from sluicedb.store.schema.kinds import KINDS, LIST, TIMES, Column
+from sluicedb.store.schema.times import RowNamer
 
 
-def piece(columns: dict[str, Any], count: int, layout: Layout, place: Place, progress: float) -> Piece:
+def piece(columns: dict[str, Any], count: int, layout: Layout, place: RowNamer, progress: float) -> Piece:
     names = list(columns)
     id_column, vector_columns, matrix = layout.find_id(names), layout.find_vector(names), None
     if len(vector_columns) > 1 or not layout.is_searchable(names):
@@ -41,7 +41,7 @@ def piece(columns: dict[str, Any], count: int, layout: Layout, place: Place, pro
     return Piece(ids, matrix, fields, count, progress, place(0))
 
 
-def dense(values: Any, name: str, place: Place) -> NDArray[Any]:
+def dense(values: Any, name: str, place: RowNamer) -> NDArray[Any]:
     """A column of vectors, as lists of numbers or as text."""
     if isinstance(values, list):
         values = _number_lists(values) or _column(values, name, place)
@@ -66,7 +66,7 @@ def _number_lists(rows: list[Any]) -> Column | None:
     return pa.LargeListArray.from_arrays(np.cumsum([0, *map(len, rows)]), np.array(numbers, np.float64))
 
 
-def _field(values: Any, column: str, layout: Layout, name: str | None, place: Place) -> Column:
+def _field(values: Any, column: str, layout: Layout, name: str | None, place: RowNamer) -> Column:
     """Text stays text, unless an option says otherwise or the field holds times, which JSON can only write so."""
     kind, declared = layout.kind(column, name), layout.declared_kind(column, name)
     if isinstance(values, list):
@@ -88,7 +88,7 @@ def _is_float_or_text(given: Any) -> bool:
     return bool(pa.types.is_floating(given) or given == pa.large_string())
 
 
-def _cast(values: Column, kind: str, column: str, place: Place) -> Column:
+def _cast(values: Column, kind: str, column: str, place: RowNamer) -> Column:
     try:
         return text_cells.cast(values, kind, place)
     except ValueError as error:
@@ -104,7 +104,7 @@ def _can_be_declared(values: Any) -> bool:
     return any(check(element) for check in checks)
 
 
-def _column(values: Any, name: str, place: Place) -> Column:
+def _column(values: Any, name: str, place: RowNamer) -> Column:
     try:
         return kinds.column(values, "\0")
     except (TypeError, ValueError) as error:

@@ -12,14 +12,14 @@ from sluicedb.core import sequences
 from sluicedb.core.errors import InputError, InputTypeError
 from sluicedb.formats.json_text import parse_json
 from sluicedb.formats.text_cells import SHAPES, first_failure, matches
-from sluicedb.store import terms
-from sluicedb.store.kinds import Column
-from sluicedb.store.times import Place
+from sluicedb.store.schema import text_sparse
+from sluicedb.store.schema.kinds import Column
+from sluicedb.store.schema.times import RowNamer
 
 DECIMAL_COMMAS = r"[^.]*(\d,\d[^.]* | [^.]*\d,\d)[^.]*"
 
 
-def lists(cells: Column, place: Place) -> Column:
+def lists(cells: Column, place: RowNamer) -> Column:
     """Lists of numbers from text such as "[1, 2]", "1,2" or "[1 2]"."""
     bare = pc.utf8_trim(cells.fill_null(""), "[](){} \t\r\n")
     if (row := pc.index(bare, "").as_py()) >= 0:
@@ -37,7 +37,7 @@ def lists(cells: Column, place: Place) -> Column:
         raise InputError(f"the vector at {place(row)} has {texts[at].as_py()!r:.40}, which is not a number") from None
 
 
-def matrix(lists: Column, place: Place) -> NDArray[Any]:
+def matrix(lists: Column, place: RowNamer) -> NDArray[Any]:
     """Lists of numbers as an array."""
     widths = pc.list_value_length(lists).fill_null(0).to_numpy()
     if not widths.all():
@@ -52,14 +52,14 @@ def matrix(lists: Column, place: Place) -> NDArray[Any]:
     return np.asarray(values.to_numpy(zero_copy_only=False)).reshape(len(lists), -1)
 
 
-def sparse(values: Any, name: str, place: Place | None) -> Column:
+def sparse(values: Any, name: str, place: RowNamer | None) -> Column:
     """From JSON text, parsed JSON or Arrow. JSON can only write the indices of {"7": 0.5} as text."""
     if sequences.is_arrow(values := sequences.to_native(values)) and values.type == pa.large_string():
         values = values.to_pylist()
     try:
         if isinstance(values, list):
             values = [_sparse_vector(value, row) for row, value in enumerate(values)]
-        return terms.sparse_column(values)
+        return text_sparse.sparse_column(values)
     except (TypeError, ValueError) as error:
         problem = re.sub(
             r"^sparse(\[(\d+)\])?", lambda at: f" at {place(int(at[2]))}" if place and at[2] else "", str(error)

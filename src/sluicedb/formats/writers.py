@@ -12,9 +12,9 @@ from sluicedb.core import sequences
 from sluicedb.formats import text_cells
 from sluicedb.formats.export_metadata import NOTE, Origin
 from sluicedb.formats.json_text import to_json
-from sluicedb.store import times
-from sluicedb.store.kinds import ArrowTable, Column, whole
-from sluicedb.store.results import ROW_COLUMNS
+from sluicedb.store.query.results import ROW_COLUMNS
+from sluicedb.store.schema import times
+from sluicedb.store.schema.kinds import ArrowTable, Column, single_array
 
 TEXT = pa.large_string()
 # The float32 values whose shortest digits do not come back through JSON's numbers: "-0" is the integer 0, and
@@ -99,7 +99,7 @@ def _sparse_texts(sparse: Column) -> Column:
 
 def _listed(lists: Column) -> Column:
     """Each list's numbers, with commas between."""
-    numbers = (lists := whole(lists)).flatten()
+    numbers = (lists := single_array(lists)).flatten()
     texts = numbers.cast(TEXT) if pa.types.is_integer(numbers.type) else _float32_texts(numbers.cast(pa.float32()))
     return pc.binary_join(sequences.with_elements(lists, texts), pa.scalar(",", TEXT))
 

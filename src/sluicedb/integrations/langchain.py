@@ -19,8 +19,8 @@ from sluicedb.integrations import langchain_arguments as arguments
 from sluicedb.integrations import langchain_scores as scoring
 from sluicedb.integrations.langchain_arguments import listed, search_options
 from sluicedb.store.collection import Collection, Where
-from sluicedb.store.results import Found, Records
-from sluicedb.store.rows import Batch
+from sluicedb.store.query.results import Found, Records
+from sluicedb.store.schema.rows import WriteBatch
 
 with extras.importing("langchain"):
     from langchain_core.documents import Document
@@ -137,7 +137,7 @@ class SluiceVectorStore(VectorStore):
             self.collection.add_batches([])  # which raises if the collection is read-only
             schema = self.collection._latest().schema
             no_vectors_yet = np.broadcast_to(np.float32(1), (len(texts), schema.dim or 1))
-            Batch.parse(schema, self._keys(ids), no_vectors_yet, metadata, texts)
+            WriteBatch.parse(schema, self._keys(ids), no_vectors_yet, metadata, texts)
         return _Addition(ids, texts, metadata, [texts[part] for part in slices(len(texts), size)])
 
     def _vectors(self, embedded: Any, texts: list[str]) -> NDArray[Any]:

@@ -15,21 +15,23 @@ from sluicedb.core.errors import InputError, PathNotFoundError, ReadOnlyError
 from sluicedb.core.files.paths import local_path
 from sluicedb.core.results import Pairs
 from sluicedb.dense.accessors import Memory
-from sluicedb.store import catalogue, filters, queries, settings
-from sluicedb.store import ids as id_arrays
-from sluicedb.store.backup import back_up
-from sluicedb.store.changes import Change, located
-from sluicedb.store.folder import Folder
-from sluicedb.store.handle import Handle, explain_descriptors
-from sluicedb.store.ids import Positions
-from sluicedb.store.placement import Placement
-from sluicedb.store.reader import Reader
-from sluicedb.store.records import Manifest
-from sluicedb.store.results import Found, Info, Records
-from sluicedb.store.schema import Schema
-from sluicedb.store.scope import Scope
-from sluicedb.store.version import Version
-from sluicedb.store.writer import Writer
+from sluicedb.store.query import filters, search
+from sluicedb.store.query.placement import Placement
+from sluicedb.store.query.results import Found, Info, Records
+from sluicedb.store.query.scope import Scope
+from sluicedb.store.schema import ids as id_arrays
+from sluicedb.store.schema import settings
+from sluicedb.store.schema.fields import Schema
+from sluicedb.store.schema.ids import Positions
+from sluicedb.store.storage import catalogue
+from sluicedb.store.storage.backup import back_up
+from sluicedb.store.storage.changes import Change, located
+from sluicedb.store.storage.commits import Manifest
+from sluicedb.store.storage.folder import Folder
+from sluicedb.store.storage.handle import Handle, explain_descriptors
+from sluicedb.store.storage.reader import Reader
+from sluicedb.store.storage.version import Version
+from sluicedb.store.storage.writer import Writer
 
 Where = dict[str, Any] | None
 Result = TypeVar("Result")
@@ -198,16 +200,16 @@ class Collection:
         Only `approximate=True` uses what `create_index` made, with its tuned `probes` and `refine` unless given.
         """
         scope = self._scope(where, exclude)
-        rankings = queries.rankings(scope.version, vector, text, sparse, approximate, probes, refine)
-        return queries.search(scope, rankings, k, group_by, weights, depth)
+        rankings = search.rankings(scope.version, vector, text, sparse, approximate, probes, refine)
+        return search.search(scope, rankings, k, group_by, weights, depth)
 
     def search_range(self, vector: Any, threshold: float, *, where: Where = None, exclude: Any = None) -> Found:
         """Every row that scores `threshold` or better."""
-        return queries.search_range(self._scope(where, exclude), vector, threshold)
+        return search.search_range(self._scope(where, exclude), vector, threshold)
 
     def pairs(self, threshold: float, *, where: Where = None, exclude: Any = None) -> Pairs:
         """Every pair of rows that score `threshold` or better with each other, once."""
-        return queries.pairs(self._scope(where, exclude), threshold)
+        return search.pairs(self._scope(where, exclude), threshold)
 
     def pair_batches(
         self, threshold: float, *, where: Where = None, exclude: Any = None, ordered: bool = False
@@ -216,7 +218,7 @@ class Collection:
 
         They come in no promised order. If `ordered`, all are found first, and sorted as `pairs` in a temporary file.
         """
-        return queries.pair_batches(self._scope(where, exclude), threshold, ordered)
+        return search.pair_batches(self._scope(where, exclude), threshold, ordered)
 
     def create_index(
         self, recall: float | None = 0.95, *, lists: int | None = None, subvectors: int | None = None, bits: int = 8
@@ -225,7 +227,7 @@ class Collection:
 
         Searches find the share `recall` of the exact hits, unless that is None. The sizes are `IVFPQ`'s.
         """
-        from sluicedb.store.indexing import trained
+        from sluicedb.store.query.approximate import trained
 
         train = partial(trained, self._placement, recall, (lists, subvectors, bits))
         self._write(lambda writer: writer.replace_index(train))

@@ -14,13 +14,14 @@ import sluicedb
 from sluicedb.core import memory as host
 from sluicedb.dense import placement
 from sluicedb.ivfpq import search
-from sluicedb.store import approximation, merging, writer
+from sluicedb.store.indexes import ivfpq
+from sluicedb.store.storage import merge_policy, writer
 
 
 @pytest.fixture(autouse=True)
 def few_rows_are_indexed(monkeypatch):
-    monkeypatch.setattr(approximation, "LEAST_ROWS", 100)
-    monkeypatch.setattr(merging, "SMALL_WEIGHT", 0)
+    monkeypatch.setattr(ivfpq, "LEAST_ROWS", 100)
+    monkeypatch.setattr(merge_policy, "SMALL_WEIGHT", 0)
     monkeypatch.setattr(writer, "ENTRY_BYTES", 2000)
 
 
@@ -118,7 +119,7 @@ def test_rows_that_the_quantiser_does_not_fit_get_the_recall_too(folder, device,
 
 @pytest.mark.compiled
 def test_only_the_writer_tunes_and_codes_stored_without_tuning_are_not_trusted(folder, rng, probed, monkeypatch):
-    db, queries, write = sluicedb.open(folder, device="cpu"), clustered(rng, 100), approximation._write
+    db, queries, write = sluicedb.open(folder, device="cpu"), clustered(rng, 100), ivfpq._write
     db.add(range(8000), clustered(rng, 8000))
     db.create_index()
     with monkeypatch.context() as patch:
@@ -130,7 +131,7 @@ def test_only_the_writer_tunes_and_codes_stored_without_tuning_are_not_trusted(f
     def without_levels(path, header, **arrays):
         return write(path, {name: header[name] for name in header.keys() - {"levels"}}, **arrays)
 
-    monkeypatch.setattr(approximation, "_write", without_levels)
+    monkeypatch.setattr(ivfpq, "_write", without_levels)
     db.create_index()
     probed.clear()
     assert db.search(queries, approximate=True).ids == db.search(queries).ids

@@ -8,7 +8,8 @@ from store_model import Model, hits
 
 import sluicedb
 from sluicedb.dense import audit
-from sluicedb.store import merging, sketches
+from sluicedb.store.indexes import sketches
+from sluicedb.store.storage import merge_policy
 
 WIDTH = 70
 DTYPES = {"float32": np.float32, "float16": np.float16, "bfloat16": ml_dtypes.bfloat16}
@@ -17,7 +18,7 @@ DTYPES = {"float32": np.float32, "float16": np.float16, "bfloat16": ml_dtypes.bf
 @pytest.fixture
 def scattered(folder, rng, monkeypatch):
     """Builds three segments and a log, with dead rows in each, and with copies of rows across them."""
-    monkeypatch.setattr(merging, "SMALL_WEIGHT", 0)
+    monkeypatch.setattr(merge_policy, "SMALL_WEIGHT", 0)
     monkeypatch.setattr(sketches, "CHUNK_COMPONENTS", 256 * WIDTH)
 
     def build(metric, dtype, device):
@@ -27,7 +28,7 @@ def scattered(folder, rng, monkeypatch):
             rows = [f"r{i}" for i in range(start, stop)], vectors[start:stop]
             metadata = [{"n": i, "album": f"a{i % 40}" if i % 9 else None} for i in range(start, stop)]
             with monkeypatch.context() as patch:
-                patch.setattr("sluicedb.store.writer.ENTRY_BYTES", 0 if stop < 1500 else 2**20)
+                patch.setattr("sluicedb.store.storage.writer.ENTRY_BYTES", 0 if stop < 1500 else 2**20)
                 db.upsert(*rows, metadata)
             model.upsert(*rows, metadata)
         doomed = [f"r{i}" for i in range(0, 1500, 17)]

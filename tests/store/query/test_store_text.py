@@ -14,7 +14,8 @@ from store_model import Model, contents, hits
 
 import sluicedb
 from sluicedb.sparse import tokens
-from sluicedb.store import merging, postings
+from sluicedb.store.indexes import postings
+from sluicedb.store.storage import merge_policy
 
 KITES = ["A", "B", "C"], [[1, 0], [0.6, 0.8], [-1, 0]], None, ["red kite", "red bus", "green tea"]
 
@@ -25,7 +26,7 @@ def by_query(found):
 
 def scattered(folder, device, rng, monkeypatch, count=400):
     """Three segments, one of them without text, and a log, with dead rows in each."""
-    monkeypatch.setattr(merging, "SMALL_WEIGHT", 0)
+    monkeypatch.setattr(merge_policy, "SMALL_WEIGHT", 0)
     db, model = sluicedb.open(folder, device=device), Model()
     for turn, (start, stop) in enumerate((count * np.array([[0, 0.6], [0.5, 0.8], [0.8, 0.9], [0.9, 1]])).astype(int)):
         ids = list(range(start, stop))
@@ -34,7 +35,7 @@ def scattered(folder, device, rng, monkeypatch, count=400):
         metadata = [{"n": i, "album": i % 30 if i % 3 == 0 else -1 if i % 50 else None} for i in ids]
         rows = ids, rng.standard_normal((len(ids), 5), np.float32), metadata, None if turn == 1 else text, sparse
         with monkeypatch.context() as patch:
-            patch.setattr("sluicedb.store.writer.ENTRY_BYTES", 0 if turn < 3 else 2**20)
+            patch.setattr("sluicedb.store.storage.writer.ENTRY_BYTES", 0 if turn < 3 else 2**20)
             db.upsert(*rows)
         model.upsert(*rows)
     assert db.delete(range(0, count, 17)) == model.delete(range(0, count, 17))

@@ -11,7 +11,7 @@ from store_fixtures import *  # noqa: F403
 from store_model import contents
 
 import sluicedb
-from sluicedb.store import ids as id_arrays
+from sluicedb.store.schema import ids as id_arrays
 
 ODD_IDS = ["é", "e\u0301", "🙂", "007", "7", "a", "a\0", "", " a", "'; DROP TABLE records; --"]
 

@@ -11,7 +11,9 @@ import pytest
 from store_fixtures import *  # noqa: F403
 from store_model import Model
 
-from sluicedb.store import changes, masks, rows, version
+from sluicedb.store.query import masks
+from sluicedb.store.schema import rows
+from sluicedb.store.storage import changes, version
 
 NOON = datetime(2024, 1, 2, 12)
 EVERY_KIND = {

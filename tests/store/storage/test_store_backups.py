@@ -14,8 +14,7 @@ import pytest
 from helpers import in_forked_child
 
 import sluicedb
-from sluicedb.core.files import filesystem
-from sluicedb.store import sections
+from sluicedb.core.files import filesystem, sections
 
 
 def filled(path, rng):

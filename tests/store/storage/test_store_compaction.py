@@ -10,7 +10,7 @@ from store_fixtures import *  # noqa: F403
 from store_model import all_bytes
 
 import sluicedb
-from sluicedb.store import connections, merging, segments
+from sluicedb.store.storage import connections, merge_policy, segments
 
 
 def test_small_writes_make_no_small_files(db, folder):
@@ -85,16 +85,16 @@ def test_compact_says_so_if_a_foreign_reader_pins_the_log(folder, monkeypatch):
 
 @pytest.mark.parametrize("pattern", [[1], [1, 40], [1, 3, 1, 9, 1, 3, 1, 27], [50, 20, 7, 2]])
 def test_merging_keeps_segments_and_rewrites_logarithmic(monkeypatch, pattern):
-    monkeypatch.setattr(merging, "SMALL_WEIGHT", 2)
+    monkeypatch.setattr(merge_policy, "SMALL_WEIGHT", 2)
     monkeypatch.setattr(segments, "MAX_WEIGHT", math.inf)
     sizes, rewritten, most = [], 0, 0
     for weight in pattern * (4000 // len(pattern)):
-        sizes.append(merging.Size(weight, weight, weight))
-        while run := merging.first_run(sizes, thorough=False):
+        sizes.append(merge_policy.Size(weight, weight, weight))
+        while run := merge_policy.first_run(sizes, thorough=False):
             total = sum(size.weight for size in sizes[run])
-            sizes[run], rewritten = [merging.Size(total, total, total)], rewritten + total
+            sizes[run], rewritten = [merge_policy.Size(total, total, total)], rewritten + total
         most = max(most, len(sizes))
     total = sum(size.weight for size in sizes)
-    levels = math.log(total, merging.GROWTH)
+    levels = math.log(total, merge_policy.GROWTH)
     assert rewritten <= levels * total
-    assert most <= merging.GROWTH * levels
+    assert most <= merge_policy.GROWTH * levels

@@ -14,8 +14,9 @@ from store_model import Model, contents, hits
 
 import sluicedb
 from sluicedb import FormatError
+from sluicedb.core.files import sections
 from sluicedb.dense import audit
-from sluicedb.store import postings, sections
+from sluicedb.store.indexes import postings
 
 FORMAT_1 = Path(__file__).parents[1] / "format-1"
 WIDTH = 40

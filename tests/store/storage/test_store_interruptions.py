@@ -22,8 +22,9 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 ROUNDS = 3
 WATCHED = {
     "contextlib", "sluicedb.core.files.temporary", "sluicedb.core.files.filesystem",
-    *(f"sluicedb.store.{name}" for name in (
-        "anchors", "backup", "catalogue", "connections", "folder", "handle", "locks", "reader", "write_lock", "writer",
+    *(f"sluicedb.store.storage.{name}" for name in (
+        "backup", "catalogue", "connection_lock", "connections", "folder", "folder_lock", "handle", "reader",
+        "sqlite_locks", "writer",
     )),
 }  # fmt: skip
 KINDS = ["add", "upsert", "stream", "update", "delete", "compact", "index", "drop index", "backup", "read"]

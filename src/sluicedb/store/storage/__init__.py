@@ -1,0 +1,1 @@
+"""A collection's files, and the commits that change them."""
