@@ -26,6 +26,8 @@ CASES = ["search/100000", "search/1000000", "joins/40000", "overhead/2", "overhe
 
 
 class Bench:
+    """The cases, each run on one cluster and added to one report."""
+
     def __init__(self, client: Any, folder: Path, report: Report, seconds: float) -> None:
         self.client, self.folder, self.report, self.seconds = client, folder, report, seconds
 

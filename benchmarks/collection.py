@@ -222,7 +222,7 @@ def transposed(columns: Figures) -> Figures:
 
 
 def record(report: Report, case: str, figures: Figures) -> None:
-    """For the sweep: a time that another database has too is a race, and the rest are figures."""
+    """For the sweep: a time that another database has too is a comparison, and the rest are figures."""
     for measure, row in figures.items():
         result, unit = Result(case, measure), next((unit for unit in TO_MS if measure.endswith(unit)), None)
         if unit and row.keys() & CONTENDERS.keys() > {OURS}:

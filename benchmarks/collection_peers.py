@@ -13,6 +13,8 @@ BUCKETS = 10_000
 
 
 class Data(NamedTuple):
+    """The rows that every database is given."""
+
     vectors: NDArray[np.float32]
     metadata: Any  # an Arrow table; ids are row numbers
 
@@ -24,6 +26,8 @@ Span = tuple[int, int] | None  # a filter: the buckets from the first up to the 
 
 
 class Sluice:
+    """A sluicedb collection."""
+
     def __init__(self, folder: Path) -> None:
         self.db = sluicedb.open(folder, device="cpu")
 

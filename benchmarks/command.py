@@ -33,6 +33,8 @@ class Command(argparse.ArgumentParser):
 
 
 class Run:
+    """One run of a benchmark: its parsed options, its machine and its report."""
+
     def __init__(self, command: Command, options: argparse.Namespace) -> None:
         self._command, self.options = command, options
         self.machine: Machine = Host() if options.device == "cpu" else Accelerator(options.device)

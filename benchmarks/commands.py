@@ -59,14 +59,14 @@ CASES = {
 def main() -> int:
     run = Command("commands", __doc__, devices=["cpu"]).start()
     for name in run.select(CASES):
-        race, rows, dim, work = CASES[name]
+        compare, rows, dim, work = CASES[name]
         shape = run.scaled(rows), dim
         with (
             tempfile.TemporaryDirectory() as folder,
             run.report.case(name, f"{shape[0]:,} x {dim} from a .npy file, {work}") as result,
         ):
             np.save(Path(folder, "rows.npy"), run.machine.normal(*shape, 0))
-            race(Path(folder), result)
+            compare(Path(folder), result)
     return run.finish([f"NumPy {np.__version__}"])
 
 

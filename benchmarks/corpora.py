@@ -16,6 +16,8 @@ LOUDNESS = 200
 
 @dataclass(frozen=True)
 class Corpus:
+    """Rows and queries, on the machine that searches them."""
+
     rows: Array
     queries: Array  # float32, but with values that the rows' type holds exactly: a peer loses nothing by narrowing them
 

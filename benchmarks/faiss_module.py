@@ -52,7 +52,9 @@ def overlap(found: Array, want: Array) -> float:
     return float(np.mean([np.isin(mine, other).mean() for mine, other in zip(found, want, strict=True)]))
 
 
-class Case:
+class FaissComparison:
+    """One kind and size of index, in both libraries."""
+
     def __init__(self, size: str, kind: str, run: Run) -> None:
         count, lists, self.probes = SIZES[size]
         self.rows, self.queries = clustered(run.scaled(count, 10_000))
@@ -80,7 +82,7 @@ class Case:
     def batches(self, size: int) -> list[Array]:
         return [self.queries[start : start + size] for start in range(0, QUERIES, size)][:32]
 
-    def race(self, result: Result, calls: dict[str, Callable[[Array], Array]], batches: Sequence[Array]) -> None:
+    def compare(self, result: Result, calls: dict[str, Callable[[Array], Array]], batches: Sequence[Array]) -> None:
         """Each call gives ids for each query of a batch."""
         checked = batches[: -(-32 // len(batches[0]))]
         agreement = overlap(*([ids for batch in checked for ids in call(batch) if len(ids)] for call in calls.values()))
@@ -91,7 +93,7 @@ class Case:
 
     def search(self, result: Result, batch: int) -> None:
         calls = {name: lambda x, index=index: index.search(x, K)[1] for name, index in self.indexes.items()}
-        self.race(result, calls, self.batches(batch))
+        self.compare(result, calls, self.batches(batch))
 
     def selector(self, result: Result) -> None:
         """One query among a tenth of the ids, with another selector than the last search had."""
@@ -105,7 +107,7 @@ class Case:
             options = [(kind or library.SearchParameters)(sel=library.IDSelectorBatch(ids)) for ids in sets]
             return lambda x: index.search(x, K, params=options[turns[id(x)]])[1]
 
-        self.race(result, {name: call(name) for name in self.indexes}, batches)
+        self.compare(result, {name: call(name) for name in self.indexes}, batches)
 
     def range(self, result: Result) -> None:
         """A threshold that the median query's hundredth hit meets."""
@@ -115,11 +117,11 @@ class Case:
             lims, _, ids = index.range_search(x, threshold)
             return [ids[: lims[32]]]
 
-        self.race(result, {name: partial(call, index) for name, index in self.indexes.items()}, self.batches(BATCH))
+        self.compare(result, {name: partial(call, index) for name, index in self.indexes.items()}, self.batches(BATCH))
 
     def knn(self, result: Result, batch: int) -> None:
         calls = {name: lambda x, f=library: f.knn(x, self.rows, K)[1] for name, library in libraries().items()}
-        self.race(result, calls, self.batches(batch))
+        self.compare(result, calls, self.batches(batch))
 
     def build(self, result: Result) -> None:
         """Each trains and fills its own index, once. The share in brackets is the recall of that index."""
@@ -176,19 +178,19 @@ class Case:
             result.timings[name] = measure(HOST, call, inputs, self.seconds / 4, 1.0)
 
 
-WORK: dict[str, Callable[[Case, Result], None]] = {
-    "b1": partial(Case.search, batch=1),
-    f"b{BATCH}": partial(Case.search, batch=BATCH),
-    "selector": Case.selector,
-    "range": Case.range,
-    "knn-b1": partial(Case.knn, batch=1),
-    f"knn-b{BATCH}": partial(Case.knn, batch=BATCH),
-    "add": Case.add,
-    "remove": Case.remove,
-    "reconstruct": Case.reconstruct,
-    "read": Case.read,
-    "write": Case.write,
-    "build": Case.build,
+WORK: dict[str, Callable[[FaissComparison, Result], None]] = {
+    "b1": partial(FaissComparison.search, batch=1),
+    f"b{BATCH}": partial(FaissComparison.search, batch=BATCH),
+    "selector": FaissComparison.selector,
+    "range": FaissComparison.range,
+    "knn-b1": partial(FaissComparison.knn, batch=1),
+    f"knn-b{BATCH}": partial(FaissComparison.knn, batch=BATCH),
+    "add": FaissComparison.add,
+    "remove": FaissComparison.remove,
+    "reconstruct": FaissComparison.reconstruct,
+    "read": FaissComparison.read,
+    "write": FaissComparison.write,
+    "build": FaissComparison.build,
 }
 
 
@@ -201,7 +203,7 @@ def main() -> int:
     command = Command("faiss_module", __doc__, seconds=0.2, devices=["cpu"])
     command.add_argument("--threads", type=int, default=ours.omp_get_max_threads(), help="for both libraries")
     run = command.start()
-    options, case_of = run.options, lru_cache(1)(partial(Case, run=run))
+    options, case_of = run.options, lru_cache(1)(partial(FaissComparison, run=run))
     names = [f"{s}/{k}/{w}" for s in SIZES for k in KINDS for w in WORK if applies(k, w)]
     for library in libraries().values():
         library.omp_set_num_threads(options.threads)

@@ -69,7 +69,7 @@ def graph(report: Report, name: str, rows: int, dim: int, approximate: bool) -> 
 
 
 def feeds_umap(report: Report, name: str) -> None:
-    """Not a race. UMAP takes too long to compile for the tests, so this is where its use is checked."""
+    """Not a comparison. UMAP takes too long to compile for the tests, so this is where its use is checked."""
     from sklearn.manifold import trustworthiness
     from umap import UMAP
 

@@ -14,6 +14,8 @@ Array: TypeAlias = Any  # a NumPy array or a torch tensor, as the machine has it
 
 
 class Machine(Protocol):
+    """The array operations that differ between NumPy on the host and torch on a GPU."""
+
     xp: Any  # the array module
     device: str
 

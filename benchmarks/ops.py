@@ -1,4 +1,4 @@
-"""Race sluicedb.ops against torch on a GPU, or against NumPy on the CPU."""
+"""Time sluicedb.ops beside torch on a GPU, or NumPy on the CPU."""
 
 import math
 import sys
@@ -16,7 +16,9 @@ from sluicedb import ops
 CHECKED_ROWS = 64
 
 
-class Case(NamedTuple):
+class OpCase(NamedTuple):
+    """An operation, and the array that it is given."""
+
     op: str
     rows: int
     columns: int
@@ -28,7 +30,7 @@ class Case(NamedTuple):
         k = f"-k{self.k}" if self.op == "topk" else ""
         return f"{self.op}/{self.rows}x{self.columns}{k}-{self.dtype}-{self.data}"
 
-    def scaled(self, run: Run) -> "Case":
+    def scaled(self, run: Run) -> "OpCase":
         if self.rows > self.columns:
             return self._replace(rows=run.scaled(self.rows))
         return self._replace(columns=run.scaled(self.columns, max(self.k, 100)))
@@ -36,41 +38,41 @@ class Case(NamedTuple):
 
 LARGE = [(1, 2**24), (64, 2**18), (1024, 2**17), (400, 50_257), (4096, 4096), (16_384, 1024)]
 CASES = [
-    *(Case("topk", *shape, k) for shape in LARGE for k in (10, 100, 1024)),
-    *(Case("topk", *shape) for shape in [(262_144, 64, 8), (2**20, 16, 4), (3, 7_000_001, 300), (1700, 10_000, 50)]),
-    *(Case("topk", *shape) for shape in [(4096, 4096, 256), (256, 100_000, 500)]),
-    *(Case("topk", 64, 2**18, k, dtype) for dtype in ("float16", "float64", "int32") for k in (10, 1024)),
-    *(Case("topk", 64, 2**18, k, data=data) for data in ("rising", "equal") for k in (10, 1024)),
+    *(OpCase("topk", *shape, k) for shape in LARGE for k in (10, 100, 1024)),
+    *(OpCase("topk", *shape) for shape in [(262_144, 64, 8), (2**20, 16, 4), (3, 7_000_001, 300), (1700, 10_000, 50)]),
+    *(OpCase("topk", *shape) for shape in [(4096, 4096, 256), (256, 100_000, 500)]),
+    *(OpCase("topk", 64, 2**18, k, dtype) for dtype in ("float16", "float64", "int32") for k in (10, 1024)),
+    *(OpCase("topk", 64, 2**18, k, data=data) for data in ("rising", "equal") for k in (10, 1024)),
     *(
-        Case("topk", *shape)
+        OpCase("topk", *shape)
         for shape in [(1, 100, 5), (1, 10_000, 10), (32, 32_000, 50), (8, 5000, 2000), (1, 10**6, 100)]
     ),
     *(
-        Case("topk", *shape)
+        OpCase("topk", *shape)
         for shape in [(64, 2**18, 4096), (64, 2**18, 20_000), (1, 2**24, 10**5), (4096, 4096, 2048)]
     ),
     *(
-        Case("topk", *shape)
+        OpCase("topk", *shape)
         for shape in [(32, 32_768, 5000), (40, 30_000, 5000), (8, 5000, 3000), (4096, 4096, 3000), (1, 10**6, 10**6)]
     ),
-    Case("topk", 64, 2**18, 20_000, "float16"),
-    *(Case("argmax", *shape) for shape in [*LARGE, (262_144, 64), (2**22, 5), (1, 1000), (32, 32_000)]),
+    OpCase("topk", 64, 2**18, 20_000, "float16"),
+    *(OpCase("argmax", *shape) for shape in [*LARGE, (262_144, 64), (2**22, 5), (1, 1000), (32, 32_000)]),
     *(
-        Case("argmax", *shape, dtype=dtype)
+        OpCase("argmax", *shape, dtype=dtype)
         for shape in [(1024, 2**17), (4000, 50_257)]
         for dtype in ("float16", "float64")
     ),
-    *(Case("column_dot", 2**20, 256, dtype=dtype) for dtype in ("float32", "float16")),
+    *(OpCase("column_dot", 2**20, 256, dtype=dtype) for dtype in ("float32", "float16")),
     *(
-        Case("column_dot", *shape)
+        OpCase("column_dot", *shape)
         for shape in [(2**27, 1), (50_000_001, 3), (200_003, 777), (3000, 50_257), (8, 2**24)]
     ),
-    Case("column_dot", 2**19, 256, dtype="float64"),
-    Case("column_dot", 1000, 64),
+    OpCase("column_dot", 2**19, 256, dtype="float64"),
+    OpCase("column_dot", 1000, 64),
 ]
 
 
-def make(machine: Machine, case: Case, seed: int) -> Array:
+def make(machine: Machine, case: OpCase, seed: int) -> Array:
     xp, x = machine.xp, machine.normal(case.rows, case.columns, seed)
     if case.data == "rising":
         x = np.sort(x) if xp is np else x.sort().values
@@ -85,7 +87,7 @@ def numpy_topk(x: Array, k: int) -> tuple[Array, Array]:
     return np.take_along_axis(values, order, 1), np.take_along_axis(chosen, order, 1)
 
 
-def race_selection(machine: Machine, case: Case, result: Result, seconds: float) -> None:
+def compare_selection(machine: Machine, case: OpCase, result: Result, seconds: float) -> None:
     x, k, xp = make(machine, case, 0), case.k, machine.xp
     step = math.ceil(case.rows / CHECKED_ROWS)
     truth = xp.argsort(-x[::step], stable=True)[:, :k]
@@ -102,7 +104,7 @@ def race_selection(machine: Machine, case: Case, result: Result, seconds: float)
         result.timings[name] = measure(machine, call, [x], seconds, agreement)
 
 
-def race_column_dot(machine: Machine, case: Case, result: Result, seconds: float) -> None:
+def compare_column_dot(machine: Machine, case: OpCase, result: Result, seconds: float) -> None:
     size = 2 * case.rows * case.columns * np.dtype(case.dtype).itemsize
     one_read = read_ms(machine, size, seconds)
     a, b, xp = make(machine, case, 0), make(machine, case, 1), machine.xp
@@ -134,8 +136,8 @@ def main() -> int:
     run = Command("ops", __doc__, seconds=0.1).start()
     for case in (case.scaled(run) for case in run.select(CASES)):
         with run.report.case(str(case), case.op) as result:
-            race = race_column_dot if case.op == "column_dot" else race_selection
-            race(run.machine, case, result, run.options.seconds)
+            compare = compare_column_dot if case.op == "column_dot" else compare_selection
+            compare(run.machine, case, result, run.options.seconds)
     return run.finish([f"NumPy {np.__version__}"])
 
 

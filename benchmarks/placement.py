@@ -18,13 +18,13 @@ from benchmarks.timing import measure, median_ms
 from benchmarks.truth import exact_search
 
 DIM, K, CHECKED = 384, 10, 8
-PIECE = 2**18  # rows that torch copies at a time
+CHUNK = 2**18  # rows that torch copies at a time
 MACHINE = Accelerator("cuda")
 
 
 @contextmanager
 def capped(size: float) -> Iterator[None]:
-    """Let this process use only so many more bytes of the card."""
+    """Let this process use only so many more bytes of the GPU."""
     gc.collect()
     torch.cuda.empty_cache()
     torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + size) / torch.cuda.mem_get_info()[1])
@@ -68,11 +68,11 @@ def places(report: Report, count: int, seconds: float) -> None:
 
 
 def huge(report: Report, count: int, seconds: float) -> None:
-    """The card may hold less than two thirds of the vectors. Torch streams the index's own pinned copy of them."""
+    """The GPU may hold less than two thirds of the vectors. Torch streams the index's own pinned copy of them."""
 
-    def pieces() -> Iterator[torch.Tensor]:
-        for seed, start in enumerate(range(0, count, PIECE), 1):
-            yield torch.nn.functional.normalize(MACHINE.normal(min(PIECE, count - start), DIM, seed)).half()
+    def chunks() -> Iterator[torch.Tensor]:
+        for seed, start in enumerate(range(0, count, CHUNK), 1):
+            yield torch.nn.functional.normalize(MACHINE.normal(min(CHUNK, count - start), DIM, seed)).half()
 
     class Rows:
         """What `exact_search` reads."""
@@ -88,26 +88,26 @@ def huge(report: Report, count: int, seconds: float) -> None:
     cap, corpus = count * 480 + 1e9, corpora.gaussian(MACHINE, 1, DIM, "float16")
     with capped(cap):
         start = time.perf_counter()
-        index = sluicedb.Index.build(pieces(), reserve=count)
+        index = sluicedb.Index.build(chunks(), reserve=count)
         built, memory = time.perf_counter() - start, index.memory()
         truth = exact_search(MACHINE, Rows(), corpus.queries[:CHECKED], K, "cosine")
         rows = torch.from_numpy(index._version.table.vectors.array[:count])
-        work = f"{count:,} x {DIM} float16 on the {memory.vectors_on}, {cap / 1e9:.0f} GB of the card"
+        work = f"{count:,} x {DIM} float16 on the {memory.vectors_on}, {cap / 1e9:.0f} GB of the GPU"
         for batch in (1, 64):
             with report.case(f"huge/b{batch}", work) as result:
                 result.timings[OURS] = timed(index, corpus.batches(batch), truth, seconds)
-                _race_torch(result, rows, corpus.batches(batch)[0].half(), truth[1])
-                result.figures = {"build, s": built, "on the card, GB": memory.on_device / 1e9}
+                _compare_torch(result, rows, corpus.batches(batch)[0].half(), truth[1])
+                result.figures = {"build, s": built, "on the GPU, GB": memory.on_device / 1e9}
 
 
-def _race_torch(result: Result, rows: torch.Tensor, queries: torch.Tensor, truth: np.ndarray) -> None:
+def _compare_torch(result: Result, rows: torch.Tensor, queries: torch.Tensor, truth: np.ndarray) -> None:
     """Two streams take turns, so that one copies while the other multiplies."""
     streams, found = [torch.cuda.Stream(), torch.cuda.Stream()], []
     torch.cuda.synchronize()
     start = time.perf_counter()
-    for turn, first in enumerate(range(0, len(rows), PIECE)):
+    for turn, first in enumerate(range(0, len(rows), CHUNK)):
         with torch.cuda.stream(streams[turn % 2]):
-            best = (queries @ rows[first : first + PIECE].to("cuda", non_blocking=True).T).topk(K)
+            best = (queries @ rows[first : first + CHUNK].to("cuda", non_blocking=True).T).topk(K)
             found.append((best.values, best.indices + first))
     torch.cuda.synchronize()
     scores, ids = (torch.cat(part, 1) for part in zip(*found, strict=True))
@@ -119,8 +119,8 @@ def _race_torch(result: Result, rows: torch.Tensor, queries: torch.Tensor, truth
 def main() -> int:
     run = Command("placement", __doc__, seconds=0.3, devices=["cuda"]).start()
     cases = {"places": (places, 10_000_000), "huge": (huge, 100_000_000)}
-    for race, count in map(cases.__getitem__, run.select(cases)):
-        race(run.report, run.scaled(count), run.options.seconds)
+    for compare, count in map(cases.__getitem__, run.select(cases)):
+        compare(run.report, run.scaled(count), run.options.seconds)
     return run.finish()
 
 

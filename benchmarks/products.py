@@ -1,4 +1,4 @@
-"""Race sparse products against cuSPARSE on a GPU, or against SciPy on the CPU."""
+"""Time sparse products beside cuSPARSE on a GPU, or SciPy on the CPU."""
 
 import sys
 import time
@@ -21,7 +21,9 @@ Call = Callable[[Array], Any]
 BAND = 200
 
 
-class Case(NamedTuple):
+class ProductCase(NamedTuple):
+    """How to make a square sparse matrix and its operand."""
+
     pattern: str
     side: int = 2_000_000
     entries: int = 100_000_000  # drawn; repeats are then dropped
@@ -34,30 +36,34 @@ class Case(NamedTuple):
 
 
 CASES = [
-    *(Case(pattern) for pattern in ("uniform", "hot-rows", "long-columns", "shuffled-hot-rows", "banded")),
-    *(Case("uniform", dtype=dtype) for dtype in ("float64", "complex64")),
-    Case("uniform", 8_000_000),
-    Case("uniform", 30_000_000),
-    Case("uniform", 200_000, 10_000_000),
-    Case("uniform", 50_000, 1_000_000),
-    Case("uniform", 1000, 10_000),
-    *(Case("uniform", 1_000_000, 20_000_000, columns=columns) for columns in (4, 8, 64)),
+    *(ProductCase(pattern) for pattern in ("uniform", "hot-rows", "long-columns", "shuffled-hot-rows", "banded")),
+    *(ProductCase("uniform", dtype=dtype) for dtype in ("float64", "complex64")),
+    ProductCase("uniform", 8_000_000),
+    ProductCase("uniform", 30_000_000),
+    ProductCase("uniform", 200_000, 10_000_000),
+    ProductCase("uniform", 50_000, 1_000_000),
+    ProductCase("uniform", 1000, 10_000),
+    *(ProductCase("uniform", 1_000_000, 20_000_000, columns=columns) for columns in (4, 8, 64)),
 ]
 
 
 class Contender(NamedTuple):
+    """A library's product, and the conversions to and from its own arrays."""
+
     call: Call
     there: Call = lambda x: x  # makes its kind of array from the machine's, outside the timing
     back: Call = lambda x: x
 
 
 class Csc(NamedTuple):
+    """The three arrays of a matrix in compressed sparse column format."""
+
     values: Array
     indices: Array
     pointers: Array
 
 
-def make(machine: Machine, case: Case) -> Csc:
+def make(machine: Machine, case: ProductCase) -> Csc:
     """A skewed axis draws `side * u**4` for uniform u, so its first eight lines get one draw in 22 at a side of 2M."""
     xp, side, device = machine.xp, case.side, machine.device
     rng = np.random.default_rng(0) if xp is np else xp.Generator(device).manual_seed(0)
@@ -122,10 +128,10 @@ def peers(machine: Machine, matrix: Any, layout: str) -> dict[str, Contender]:
     return calls
 
 
-class Race:
+class ProductComparison:
     """Each answer is checked against sums in double precision, and then timed."""
 
-    def __init__(self, machine: Machine, case: Case, seconds: float) -> None:
+    def __init__(self, machine: Machine, case: ProductCase, seconds: float) -> None:
         self.machine, self.seconds, xp = machine, seconds, machine.xp
         arrays, x = make(machine, case), numbers(machine, case.side, case.columns or 1, case.dtype)
         self.matrix, self.x = wrap(machine, arrays), x if case.columns else x[:, 0]
@@ -150,25 +156,25 @@ class Race:
                 result.timings[name] = self.time(name, contender)
 
 
-def run_case(machine: Machine, case: Case, report: Report, seconds: float) -> None:
-    race, name = Race(machine, case, seconds), str(case)
+def run_case(machine: Machine, case: ProductCase, report: Report, seconds: float) -> None:
+    comparison, name = ProductComparison(machine, case, seconds), str(case)
     with report.case(name, "prepared, against CSC") as prepared:
         start = time.perf_counter()
-        matrix = SparseMatrix(race.matrix, machine.device)
+        matrix = SparseMatrix(comparison.matrix, machine.device)
         prepared.figures = {"ms to prepare": 1000 * (time.perf_counter() - start)}
         prepared.figures |= {"million entries": matrix.nnz / 1e6, "bytes an entry": matrix.nbytes / matrix.nnz}
-        prepared.timings[OURS] = race.time(OURS, Contender(matrix.__matmul__))
+        prepared.timings[OURS] = comparison.time(OURS, Contender(matrix.__matmul__))
         del matrix
-        race.time_peers("csc", prepared)
+        comparison.time_peers("csc", prepared)
     if prepared.error:
         return
     with report.case(name, "prepared, against CSR") as result:
         result.timings[OURS] = prepared.timings[OURS]
-        race.time_peers("csr", result)
+        comparison.time_peers("csr", result)
     if not case.columns:
         with report.case(name, "one-shot, against CSC") as result:
-            ours = Contender(lambda x: csc_matvec(race.matrix, x))
-            result.timings = prepared.timings | {OURS: race.time(OURS, ours)}
+            ours = Contender(lambda x: csc_matvec(comparison.matrix, x))
+            result.timings = prepared.timings | {OURS: comparison.time(OURS, ours)}
 
 
 def main() -> int:

@@ -17,6 +17,8 @@ LEGEND = "Median milliseconds, and in brackets the share of checked answers that
 
 @dataclass(frozen=True)
 class Timing:
+    """One contender's median time in one case."""
+
     ms: float
     agreement: float  # the share of checked answers that were right
     peak_mb: float | None = None  # held by one call, as `Machine.peak_bytes` counts
@@ -27,7 +29,7 @@ class Timing:
 
 @dataclass
 class Result:
-    """One case: a race between contenders, or figures about sluicedb alone."""
+    """One case: a comparison of contenders' times, or figures about sluicedb alone."""
 
     case: str
     work: str
@@ -54,7 +56,7 @@ class Result:
 
     @contextmanager
     def skipping(self, name: str) -> Iterator[None]:
-        """An error leaves a peer out of the race. One from sluicedb fails the case."""
+        """An error leaves a peer out of the comparison. One from sluicedb fails the case."""
         try:
             yield
         except Exception as error:
@@ -112,17 +114,17 @@ class Report:
     def markdown(self, libraries: Sequence[str]) -> str:
         """Every contender's time, in the order of the cases."""
         parts = [self._heading(libraries)]
-        if races := [result for result in self.results if result.timings]:
-            names = list(dict.fromkeys(name for result in races for name in result.timings))
+        if timed := [result for result in self.results if result.timings]:
+            names = list(dict.fromkeys(name for result in timed for name in result.timings))
             rows = (
                 [r.case, r.work, *(str(r.timings.get(n, "")) for n in names), f"{r.multiple:.2f}" if r.multiple else ""]
-                for r in races
+                for r in timed
             )
             parts += [LEGEND, table(["Case", "Work"], [*names, "Multiple of the fastest peer"], rows)]
         return "\n\n".join([*parts, *self._others()])
 
     def ranking(self, libraries: Sequence[str]) -> str:
-        """Ends with sluicedb beside the fastest peer of each race, the worst multiple first. Those with none follow."""
+        """Ends with sluicedb beside the fastest peer of each case, the worst multiple first. Those with none follow."""
         rows = []
         for r in sorted((r for r in self.results if OURS in r.timings), key=lambda r: r.multiple or math.inf):
             pair = [r.timings[OURS], r.timings.get(r.fastest_peer or "")]
@@ -131,9 +133,9 @@ class Report:
             rows.append(
                 [r.case, r.work, r.fastest_peer or "", f"{r.multiple:.2f}" if r.multiple else "", *times, *peaks]
             )
-        races = table(["Case", "Work", "Fastest peer"], ["Multiple", OURS, "The peer", "Peak MB", "The peer's"], rows)
+        ranked = table(["Case", "Work", "Fastest peer"], ["Multiple", OURS, "The peer", "Peak MB", "The peer's"], rows)
         memory = "Peak MB is what one call allocates through Python, NumPy or torch, and so leaves out Faiss's own."
-        return "\n\n".join([self._heading(libraries), *self._others(), f"{LEGEND} {memory}", races])
+        return "\n\n".join([self._heading(libraries), *self._others(), f"{LEGEND} {memory}", ranked])
 
     def _heading(self, libraries: Sequence[str]) -> str:
         return f"Hardware: {self.hardware}. Libraries: {', '.join(libraries)}."

@@ -36,7 +36,7 @@ CASES += [f"{style}/{batch}x{k}" for style in STYLES for batch, k in TEXT]
 
 def made_up(machine: Machine, count: int, draws: int, seed: int) -> Array:
     """CSR rows whose weights are half-normal whatever the term, so that common terms cannot be skipped."""
-    xp, rng, pieces = machine.xp, np.random.default_rng(seed), []
+    xp, rng, chunks = machine.xp, np.random.default_rng(seed), []
     for start in range(0, count, CHUNK):
         size = min(CHUNK, count - start)
         weights = abs(machine.normal(size, draws, seed + start))
@@ -48,8 +48,8 @@ def made_up(machine: Machine, count: int, draws: int, seed: int) -> Array:
         terms = xp.asarray(FLATNESS * (1 + TERMS / FLATNESS) ** levels - FLATNESS, dtype=xp.int32).clip(0, TERMS - 1)
         new = weights > 0
         new[:, 1:] &= terms[:, 1:] != terms[:, :-1]
-        pieces.append((new.sum(1), terms[new], weights[new]))
-    sizes, terms, weights = (xp.concatenate(column) for column in zip(*pieces, strict=True))
+        chunks.append((new.sum(1), terms[new], weights[new]))
+    sizes, terms, weights = (xp.concatenate(column) for column in zip(*chunks, strict=True))
     pointers = xp.asarray(xp.concatenate([sizes[:1] * 0, sizes.cumsum(0)]), dtype=xp.int32)
     if xp is np:
         return scipy.sparse.csr_array((weights, terms, pointers), shape=(count, TERMS))
@@ -71,7 +71,9 @@ def sparse_peers(machine: Machine, rows: Array) -> dict[str, Callable[[Array, in
     }
 
 
-def race_sparse(machine: Machine, index: Any, rows: Array, batch: int, k: int, result: Result, seconds: float) -> None:
+def compare_sparse(
+    machine: Machine, index: Any, rows: Array, batch: int, k: int, result: Result, seconds: float
+) -> None:
     batches = [made_up(machine, batch, QUERY_DRAWS, 10**9 + turn) for turn in range(min(32, QUERIES // 4 // batch))]
     theirs = batches if machine.xp is np else [queries.to_dense().T.contiguous() for queries in batches]
     scores = machine.to_numpy(index.search(batches[0], k).scores)
@@ -113,7 +115,7 @@ class Texts:
         index, peer = self._built[stopped]
         return index, peer, [index.tokenizer(text)[: 3 if style == "short" else None] for text in self._asked]
 
-    def race_search(self, machine: Machine, style: str, batch: int, k: int, result: Result, seconds: float) -> None:
+    def compare_search(self, machine: Machine, style: str, batch: int, k: int, result: Result, seconds: float) -> None:
         index, peer, queries = self.sides(style)
         batches = [queries[start : start + batch] for start in range(0, QUERIES, batch)]
         for threads in {1, os.cpu_count() or 1} if batch > 1 else {1}:
@@ -123,7 +125,7 @@ class Texts:
             result.timings[name] = measure(machine, retrieve, batches, seconds)
         result.timings[OURS] = measure(machine, functools.partial(index.search, k=k), batches, seconds)
 
-    def race_indexing(self, machine: Machine, source: str, result: Result) -> None:
+    def compare_indexing(self, machine: Machine, source: str, result: Result) -> None:
         import bm25s
 
         def theirs(texts: Any) -> Any:
@@ -154,11 +156,11 @@ def main() -> int:
         kind, _, size = case.partition("/")
         with run.report.case(case, "indexing" if kind == "index" else "queries x k") as result:
             if kind == "index":
-                texts().race_indexing(machine, size, result)
+                texts().compare_indexing(machine, size, result)
             elif kind == "sparse":
-                race_sparse(machine, index, rows, *map(int, size.split("x")), result, seconds)
+                compare_sparse(machine, index, rows, *map(int, size.split("x")), result, seconds)
             else:
-                texts().race_search(machine, kind, *map(int, size.split("x")), result, seconds)
+                texts().compare_search(machine, kind, *map(int, size.split("x")), result, seconds)
     return run.finish(f"{name} {sys.modules[name].__version__}" for name in ("scipy", "bm25s") if name in sys.modules)
 
 

@@ -66,7 +66,7 @@ def errors(machine: Machine, scan: Scan, rows: Array, queries: Array) -> Array:
     return np.abs(machine.to_numpy(scan(queries)[:, sample]) - want)
 
 
-def race_scans(
+def compare_scans(
     machine: Machine, rows: Array, scans: dict[str, Scan], batch: int, seconds: float, result: Result
 ) -> None:
     batches = [machine.normal(batch, DIM, 1000 + seed) for seed in range(4)]  # they need all of float32's bits
@@ -85,7 +85,7 @@ def run_scores(machine: Machine, dtype: str, count: int, seconds: float, report:
     scans = {OURS: sluicedb.Index.build(rows, device=machine.device).scores, **product_scans(machine, rows)}
     for batch in (1, 8, 64):
         with report.case(f"scores/{dtype}/b{batch}", f"{count:,} x {DIM} {dtype}; batch {batch}") as result:
-            race_scans(machine, rows, scans, batch, seconds, result)
+            compare_scans(machine, rows, scans, batch, seconds, result)
             percent_a_byte = 100 / ceiling / result.timings[OURS].ms
             result.figures["read bandwidth, GB/s"] = ceiling / 1e6
             result.figures["rows read, % of it"] = rows.nbytes * percent_a_byte
@@ -131,8 +131,8 @@ def main() -> int:
     scanned = SCANNED_ROWS[run.machine.device]
     cases = {f"scores/{dtype}": (run_scores, dtype, scanned) for dtype in ("float16", "float32")}
     cases |= {f"searcher/{name}": (run_searcher, name, count) for name, count in SEARCHED_ROWS.items()}
-    for race, name, count in map(cases.__getitem__, run.select(cases)):
-        race(run.machine, name, run.scaled(count, CHECKED_ROWS), run.options.seconds, run.report)
+    for compare, name, count in map(cases.__getitem__, run.select(cases)):
+        compare(run.machine, name, run.scaled(count, CHECKED_ROWS), run.options.seconds, run.report)
     return run.finish()
 
 

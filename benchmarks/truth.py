@@ -28,18 +28,18 @@ def exact_search(
 def _shortlist(machine: Machine, rows: Array, queries: Array, k: int, metric: str) -> NDArray[Any]:
     """For each query, its best k + MARGIN rows, in ascending order of row."""
     xp = machine.xp
-    wide_queries = xp.asarray(queries, dtype=xp.float64)
+    queries_f64 = xp.asarray(queries, dtype=xp.float64)
     step = CHUNK // rows.shape[1]
-    merits, ids = [], []
+    similarities, ids = [], []
     for start in range(0, len(rows), step):
         chunk = xp.asarray(rows[start : start + step], dtype=xp.float64)
-        merit = wide_queries @ chunk.T
+        similarity = queries_f64 @ chunk.T
         if metric == "cosine":
-            merit /= xp.linalg.norm(chunk, axis=1)
+            similarity /= xp.linalg.norm(chunk, axis=1)
         elif metric == "l2":
-            merit -= xp.linalg.norm(chunk, axis=1) ** 2 / 2
-        best = machine.largest(merit, min(k + MARGIN, len(chunk)))
-        merits.append(machine.to_numpy(merit[xp.arange(len(queries), device=machine.device)[:, None], best]))
+            similarity -= xp.linalg.norm(chunk, axis=1) ** 2 / 2
+        best = machine.largest(similarity, min(k + MARGIN, len(chunk)))
+        similarities.append(machine.to_numpy(similarity[xp.arange(len(queries), device=machine.device)[:, None], best]))
         ids.append(machine.to_numpy(best) + start)
-    kept = np.argsort(-np.hstack(merits), axis=1)[:, : k + MARGIN]
+    kept = np.argsort(-np.hstack(similarities), axis=1)[:, : k + MARGIN]
     return np.sort(np.take_along_axis(np.hstack(ids), kept, axis=1), axis=1)

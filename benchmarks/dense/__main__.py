@@ -9,10 +9,10 @@ import numpy as np
 
 from benchmarks import corpora
 from benchmarks.command import Command, Run
-from benchmarks.dense import cases, upkeep
+from benchmarks.dense import cases, maintenance
 from benchmarks.dense.cases import DataSet, Search
+from benchmarks.dense.comparison import DenseComparison
 from benchmarks.dense.peers import PEERS
-from benchmarks.dense.race import Race
 from benchmarks.machines import Machine
 
 
@@ -32,17 +32,19 @@ def make_corpus(machine: Machine, data: DataSet, real: Path) -> corpora.Corpus:
 
 def run_data_set(run: Run, data: DataSet) -> list[str]:
     """Run its cases, and return the libraries of the peers that took part."""
-    machine, options, race = run.machine, run.options, None
+    machine, options, comparison = run.machine, run.options, None
     peers = run.peers(PEERS[machine.device])
     for work in data.work:
         detail = f"; batch {work.batch}, k={work.k}" if isinstance(work, Search) else ""
         with run.report.case(data.case(work), f"{data}{detail}") as result:
-            race = race or Race(machine, make_corpus(machine, data, options.real), options.metric, peers)
+            comparison = comparison or DenseComparison(
+                machine, make_corpus(machine, data, options.real), options.metric, peers
+            )
             if isinstance(work, Search):
-                race.run(work, options.seconds, result)
+                comparison.run(work, options.seconds, result)
             else:
-                result.figures = upkeep.MEASURES[work](machine, race.corpus, options.metric)
-    return [peer.library for peer in race.peers.values()] if race else []
+                result.figures = maintenance.MEASURES[work](machine, comparison.corpus, options.metric)
+    return [peer.library for peer in comparison.peers.values()] if comparison else []
 
 
 def main() -> int:
@@ -60,7 +62,7 @@ def main() -> int:
             print(f"{data.name}: skipped, since --real names no file", file=sys.stderr)
             continue
         libraries += run_data_set(run, sized(replace(data, work=work), run))
-        gc.collect()  # the next corpus needs the room
+        gc.collect()  # the next corpus needs the memory
     return run.finish(libraries)
 
 

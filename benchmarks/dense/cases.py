@@ -7,6 +7,8 @@ from typing import Literal, TypeAlias
 
 @dataclass(frozen=True)
 class Search:
+    """A batch of queries, each for k hits."""
+
     batch: int
     k: int = 10
 
@@ -19,6 +21,8 @@ Work: TypeAlias = Search | Literal["build", "add", "memory"]
 
 @dataclass(frozen=True)
 class DataSet:
+    """How to make a corpus, and what to measure on it."""
+
     name: str
     kind: Literal["Gaussian", "real", "unprunable"]
     rows: int
@@ -37,11 +41,13 @@ ONE = [Search(1)]
 TWO = [Search(1), Search(64)]
 THREE = [Search(1), Search(64), Search(1024)]
 LARGE_K = [Search(64, 100), Search(64, 1024)]
-UPKEEP: list[Work] = ["build", "add", "memory"]
+MAINTENANCE: list[Work] = ["build", "add", "memory"]
 
 DATA_SETS = {
     "cuda": [
-        DataSet("10m", "Gaussian", 10_000_000, 384, "float16", [*map(Search, (1, 8, 64, 1024)), *LARGE_K, *UPKEEP]),
+        DataSet(
+            "10m", "Gaussian", 10_000_000, 384, "float16", [*map(Search, (1, 8, 64, 1024)), *LARGE_K, *MAINTENANCE]
+        ),
         DataSet("1m", "Gaussian", 1_000_000, 384, "float16", ONE),
         DataSet("100k", "Gaussian", 100_000, 384, "float16", ONE),
         DataSet("real", "real", 529_000, 384, "float16", THREE),
@@ -50,7 +56,7 @@ DATA_SETS = {
         DataSet("unprunable", "unprunable", 2_000_000, 384, "float16", THREE),
     ],
     "cpu": [
-        DataSet("1m", "Gaussian", 1_000_000, 384, "float32", [*THREE, *UPKEEP]),
+        DataSet("1m", "Gaussian", 1_000_000, 384, "float32", [*THREE, *MAINTENANCE]),
         DataSet("10k", "Gaussian", 10_000, 384, "float32", ONE),
         DataSet("real", "real", 529_000, 384, "float32", THREE),
         DataSet("unprunable", "unprunable", 1_000_000, 384, "float32", THREE),

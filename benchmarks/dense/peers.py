@@ -11,6 +11,8 @@ from benchmarks.machines import Array
 
 
 class Peer(Protocol):
+    """Another library's exact search, built from the rows."""
+
     metric: str  # what it ranks by; its answers are judged by that
     library: str
 
@@ -22,6 +24,8 @@ class Peer(Protocol):
 
 
 class TorchScan:
+    """A matrix product and `topk`, in blocks."""
+
     metric = "dot"
     SCORES = 2**30  # held at a time
 
@@ -72,6 +76,8 @@ class FlashLib:
 
 
 class FaissGpu:
+    """Faiss's flat index on a GPU."""
+
     metric = "dot"
 
     def __init__(self, rows: Array) -> None:
@@ -94,6 +100,8 @@ class FaissGpu:
 
 
 class FaissCpu:
+    """Faiss's flat index on the CPU."""
+
     metric = "dot"
 
     def __init__(self, rows: Array) -> None:
@@ -115,7 +123,7 @@ class FaissCpu:
 
 
 class NumpyScan:
-    """A matrix product in blocks. The first block gives a floor that few later scores pass."""
+    """A matrix product in blocks. The first block gives a threshold that few later scores pass."""
 
     metric = "dot"
     library = f"NumPy {np.__version__}"
@@ -140,8 +148,8 @@ class NumpyScan:
             block = self.rows[start : start + step]
             scores = np.matmul(block, queries.T, out=buffer[: len(block)])
             if start == 0:
-                floor = self._floor(scores, k)
-            passed = np.flatnonzero(scores >= floor)
+                threshold = self._threshold(scores, k)
+            passed = np.flatnonzero(scores >= threshold)
             places.append(passed + start * batch)
             values.append(scores.ravel()[passed])
         row, query = np.divmod(np.concatenate(places), batch)
@@ -150,7 +158,7 @@ class NumpyScan:
         return row[order[firsts[:, None] + np.arange(k)]]
 
     @staticmethod
-    def _floor(scores: Array, k: int) -> Array:
+    def _threshold(scores: Array, k: int) -> Array:
         """For each column, a score that k rows reach. Taking maxima of groups first spares most of the partition."""
         groups = min(16 * k, len(scores))
         maxima = scores[: len(scores) // groups * groups].reshape(-1, groups, scores.shape[1]).max(0)

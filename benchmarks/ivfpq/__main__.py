@@ -42,7 +42,7 @@ def clustered(machine: Machine, count: int) -> Array:
     return rows
 
 
-class Race:
+class IvfpqComparison:
     """One corpus, whose last rows are held out as the queries."""
 
     def __init__(self, machine: Machine, name: str, values: Array, options: argparse.Namespace) -> None:
@@ -122,10 +122,10 @@ def main() -> int:
         else:
             print("real: skipped, since --real names no file", file=sys.stderr)
             continue
-        for point in Race(machine, name, values, options).run(peers):
+        for point in IvfpqComparison(machine, name, values, options).run(peers):
             print(*point, sep="; ", file=sys.stderr, flush=True)
             points.append(point)
-            run.report.results = results.races(points)
+            run.report.results = results.comparisons(points)
             run.report.save()
     print(f"Hardware: {run.report.hardware}. Libraries: {', '.join(machine.libraries())}.\n")
     print(f"Milliseconds with {PROBES} probes, and in brackets the multiple of {OURS}'s.\n")

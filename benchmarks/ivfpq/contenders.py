@@ -14,6 +14,8 @@ ADDED = 2**27  # components that a peer is given at a time
 
 
 class Sizes(NamedTuple):
+    """The sizes that every contender's index is built with."""
+
     lists: int
     subvectors: int  # of 8 bits
 

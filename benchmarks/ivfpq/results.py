@@ -11,6 +11,8 @@ PROBES = 32  # in the tables
 
 
 class Point(NamedTuple):
+    """One measurement of one contender."""
+
     data: str
     contender: str
     batch: int  # 0 for a build
@@ -20,7 +22,7 @@ class Point(NamedTuple):
     peak_mb: float | None = None
 
 
-def races(points: Sequence[Point]) -> list[Result]:
+def comparisons(points: Sequence[Point]) -> list[Result]:
     """For the sweep: codes against the peers' codes, with recall as the share that was right."""
     found: dict[tuple[str, int], Result] = {}
     for point in (point for point in points if point.probes in (0, PROBES)):

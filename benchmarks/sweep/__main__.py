@@ -9,7 +9,7 @@ from pathlib import Path
 
 from benchmarks.command import Command
 from benchmarks.sweep import dense, features
-from benchmarks.sweep.cells import cells
+from benchmarks.sweep.cases import search_cases
 
 PEERS = {"cpu": "faiss,numpy", "cuda": "torch,faiss"}  # FlashLib compiles for each shape
 
@@ -22,17 +22,19 @@ def main() -> int:
     options, known = run.options, features.FEATURES[run.options.device]
     asked = [name.partition("/") for name in options.cases]
     options.cases = [head if head in known else head + slash + rest for head, slash, rest in asked]
-    searches = {f"search/{cell}": cell for cell in cells(options.device)}
+    searches = {f"search/{case}": case for case in search_cases(options.device)}
 
     # The features go first, while this process holds no corpus.
     for name in run.select([*known, *searches]):
         if name in known:
-            features.race(run, name, [rest for head, _, rest in asked if head == name])
+            features.run_feature(run, name, [rest for head, _, rest in asked if head == name])
             continue
-        cell = searches[name]
-        cell = replace(cell, rows=run.scaled(cell.rows, max(2000, round(3 * cell.k / cell.allowed))))  # to fill k
-        with run.report.case(f"search/{cell}", "") as result:
-            dense.race(run.machine, cell, (options.peers or PEERS[options.device]).split(","), options.seconds, result)
+        case = searches[name]
+        case = replace(case, rows=run.scaled(case.rows, max(2000, round(3 * case.k / case.allowed))))  # to fill k
+        with run.report.case(f"search/{case}", "") as result:
+            dense.compare(
+                run.machine, case, (options.peers or PEERS[options.device]).split(","), options.seconds, result
+            )
     print(run.report.ranking(run.machine.libraries()))
     return int(run.report.failed)
 

@@ -21,7 +21,7 @@ TAKE_REAL = ("dense", "ivfpq")
 RSS_UNIT = 1 if sys.platform == "darwin" else 1024
 
 
-def race(run: Run, feature: str, cases: Sequence[str]) -> None:
+def run_feature(run: Run, feature: str, cases: Sequence[str]) -> None:
     """Add the feature's results to the report, and then what its whole process took."""
     options = run.options
     with tempfile.TemporaryDirectory() as folder:

@@ -19,7 +19,7 @@ from benchmarks.truth import exact_search
 CHECKED = 32  # queries whose answers are checked
 
 
-class Race:
+class DenseComparison:
     """Indexes and right answers are made on first use, and shared by the corpus's cases."""
 
     def __init__(

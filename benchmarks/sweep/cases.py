@@ -4,7 +4,9 @@ from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
-class Cell:
+class SearchCase:
+    """A corpus, and one search of it."""
+
     rows: int
     dim: int
     batch: int
@@ -21,10 +23,10 @@ class Cell:
         return "-".join(parts + ["foreign"] * self.foreign)
 
 
-def cells(device: str) -> list[Cell]:
+def search_cases(device: str) -> list[SearchCase]:
     """One size is varied at a time, round a corpus that is 25 times larger on a GPU."""
     scale, dtype = (1, "float32") if device == "cpu" else (25, "float16")
-    usual = Cell(210_000 * scale, 100, 17, dtype=dtype)
+    usual = SearchCase(210_000 * scale, 100, 17, dtype=dtype)
     widths = {3: 310_000, 100: 210_000, 1000: 53_000, 4096: 13_000}
     return [
         *(replace(usual, rows=n * scale, dim=dim, batch=b) for dim, n in widths.items() for b in (2, 17, 300)),
