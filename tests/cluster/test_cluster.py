@@ -241,7 +241,7 @@ def test_a_save_goes_home_and_removes_only_what_a_killed_one_left(client, rng, t
     monkeypatch.setenv("HOME", str(tmp_path))
     vectors, folder = tied(rng, 50), tmp_path / "saved"
     (index := sharded(vectors, client)).save("~/saved")
-    ended = run_python("from sluicedb.cluster import saved; print(saved.new_token())")
+    ended = run_python("from sluicedb.cluster import storage; print(storage.new_token())")
     killed, running = (folder / f"{token}-0.sluice" for token in (ended, storage.new_token()))
     killed.touch()
     running.touch()
@@ -268,9 +268,9 @@ def test_narrow_vectors_keep_their_type(client, rng, tmp_path):
 
 def test_a_shard_is_read_from_the_middle_of_a_saved_file(client, rng, tmp_path):
     def set_chunk(size):
-        from sluicedb.dense import version
+        from sluicedb.core import vectors
 
-        version.CHUNK_BYTES, before = size, version.CHUNK_BYTES
+        vectors.CHUNK_BYTES, before = size, vectors.CHUNK_BYTES
         return before
 
     vectors = tied(rng, 500)
