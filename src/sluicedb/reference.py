@@ -35,7 +35,22 @@ def wide_scores(vectors: NDArray[Any], queries: NDArray[Any], metric: str) -> ND
 def search(
     vectors: NDArray[Any], queries: NDArray[Any], k: int, metric: str, eligible: NDArray[np.bool_] | None = None
 ) -> tuple[NDArray[np.float32], NDArray[np.int64]]:
-    """Scores and ids of the best min(k, eligible) rows for each of a batch of queries, without padding."""
+    """Search by scoring every row, in the order of summation that defines sluicedb's scores.
+
+    Parameters
+    ----------
+    vectors : array of shape (n_rows, dim)
+    queries : array of shape (n_queries, dim)
+    k : int
+    metric : "cosine", "dot" or "l2"
+    eligible : boolean array of shape (n_rows,), optional
+        The only rows to consider.
+
+    Returns
+    -------
+    scores, ids : arrays of shape (n_queries, min(k, eligible rows))
+        Best first, without padding.
+    """
     return best(wide_scores(vectors, queries, metric), k, metric, eligible)
 
 

@@ -17,7 +17,7 @@ OLDEST = {"torch": "2.11", "triton": "3.6"}
 
 
 def choose(device: object) -> tuple[Backend, Device]:
-    """The backend for "auto", "cpu", "cuda", "cuda:N" or, for debugging kernels, "interpreter"."""
+    """Open the backend for "auto", "cpu", "cuda", "cuda:N" or, for debugging kernels, "interpreter"."""
     name = str(device)
     if name == "auto":
         backend, reason = _automatic()
@@ -31,7 +31,7 @@ def choose(device: object) -> tuple[Backend, Device]:
 
 
 def holding(array: Any) -> Backend:
-    """The GPU that a tensor is on, or else the CPU."""
+    """The backend for an array: that of its GPU for a CUDA tensor, and otherwise the CPU's."""
     return _opened(array.device if getattr(array, "is_cuda", False) else "cpu")
 
 
@@ -42,7 +42,7 @@ def _opened(device: object) -> Backend:
 
 @functools.cache
 def kernels(backend: Backend, family: str) -> Any:
-    """A backend's "products", "postings" or "lists", each of which has a protocol in the module of that name here.
+    """A backend's "products", "postings" or "lists" kernels, which follow the module of that name in `protocols`.
 
     They are imported on first use, so that a dense search does not wait for them.
     """
@@ -51,6 +51,7 @@ def kernels(backend: Backend, family: str) -> Any:
 
 
 def _automatic() -> tuple[Backend, str]:
+    """A GPU if one works and otherwise the CPU, with the reason."""
     if not any(Path(file).exists() for file in DRIVER_FILES):
         return _cpu(), "no NVIDIA or AMD GPU driver was found"
     try:

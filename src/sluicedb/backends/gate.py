@@ -19,10 +19,10 @@ _locks: dict[int, threading.RLock] = {}  # by process: a forked child must not i
 def require(backend: Backend, check: str, *arguments: object) -> None:
     """On an untried backend, run a self-check once, and raise DeviceError if it finds a fault.
 
-    `check` names a function of `sluicedb.selfcheck`, such as "dense:first_use", which takes the backend and the arguments
-    and describes the first fault that it finds. It is loaded by name because it is built on the indexes that call this.
-    Its verdict stands for the whole process, and a pass is also remembered on disk. A check that raises has given no
-    verdict, and runs again the next time.
+    `check` names a function of `sluicedb.selfcheck`, such as "dense:first_use", which takes the backend and the
+    arguments, and describes the first fault that it finds. It is loaded by name because it is built on the indexes
+    that call this. Its verdict stands for the whole process, and a pass is also remembered on disk. A check that
+    raises has given no verdict, and runs again the next time.
     """
     if backend.tried:
         return
@@ -36,6 +36,7 @@ def require(backend: Backend, check: str, *arguments: object) -> None:
 
 
 def _verdict(backend: Backend, check: str, arguments: tuple[object, ...]) -> str:
+    """The fault that a check finds, or "" if it passes now or has passed before."""
     record = _record_of(backend, check, arguments)
     if os.path.exists(record):  # noqa: PTH110 - unlike Path.exists, it does not raise for a folder that cannot be read
         return ""

@@ -59,7 +59,7 @@ class _Sized(Index):
         with state.backend.guard():
             allowed, _ = state.eligible(exclude, only)
             eligible = extent if allowed is None else state.backend.count(allowed[:extent])
-            least = joins.least_similarity(state, threshold)
+            least = joins.similarity_threshold(state, threshold)
             for first, count, found in joins.collect(state, allowed, extent, eligible, queries, least):
                 pieces.append((to_numpy(found.queries) + first, to_numpy(found.scores), to_numpy(found.ids)))
                 done, total = first + count, total + found.total

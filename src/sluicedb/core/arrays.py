@@ -19,12 +19,14 @@ DLPACK_CPU = 1
 
 
 def is_tensor(value: object) -> bool:
+    """Whether a value is a torch tensor. It never imports torch."""
     torch = None if type(value) is ndarray else sys.modules.get("torch")  # a caller who has a tensor has imported it
     return torch is not None and isinstance(value, torch.Tensor)
 
 
 @functools.cache
 def numpy_dtype(name: str) -> np.dtype[Any]:
+    """NumPy's type for a name, including "bfloat16"."""
     if name == "bfloat16":
         import ml_dtypes  # half a second, so only when needed
 
@@ -34,6 +36,7 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
 
 @functools.lru_cache(typed=True)  # NumPy takes microseconds to spell a name
 def dtype_name(dtype: Any) -> str:
+    """The name of NumPy's or torch's type, such as "float32"."""
     return str(dtype).removeprefix("torch.") if type(dtype).__module__ == "torch" else np.dtype(dtype).name
 
 
@@ -53,6 +56,7 @@ def as_array(value: Any, name: str) -> Array:
 
 
 def _convert(value: Any, name: str) -> Array:
+    """Make an array of anything but an array of numbers, with errors that name the first bad row."""
     value = _from_table(value, name) if sequences.is_table(value) else sequences.to_native(value)
     if sequences.is_arrow(value):
         return _from_arrow(value, name)
@@ -97,7 +101,7 @@ def _convert(value: Any, name: str) -> Array:
 
 
 def _from_objects(rows: Any, name: str) -> NDArray[Any]:
-    """NumPy does not look inside an array of objects, and makes integers of nanoseconds that are among other rows."""
+    """Stack rows that are Python objects. Times are refused here, since NumPy would turn nanoseconds into integers."""
     items = [row.tolist() if type(row) is ndarray and row.dtype == object else sequences.unbox(row) for row in rows]
     for row, item in enumerate(items):
         if getattr(getattr(item, "dtype", None), "kind", "") in ("m", "M"):
@@ -106,7 +110,7 @@ def _from_objects(rows: Any, name: str) -> NDArray[Any]:
 
 
 def _from_table(table: Any, name: str) -> Any:
-    """Its only column, if that holds lists. Otherwise the table, whose columns are the components."""
+    """A table's only column, if that holds lists. Otherwise the table itself, whose columns are the components."""
     if sequences.is_instance(table, "polars", "DataFrame"):  # beside numbers, NumPy would get its times as numbers
         for column, dtype in table.schema.items():
             if dtype.is_temporal():
@@ -119,10 +123,12 @@ def _from_table(table: Any, name: str) -> Any:
 
 
 def too_large(item: float) -> bool:
+    """Whether a number is an integer beyond the range of a float."""
     return isinstance(item, int) and abs(item) > sys.float_info.max
 
 
 def _from_arrow(column: Any, name: str) -> NDArray[Any]:
+    """Convert an Arrow column of numbers, or of lists of equal length. Nulls are refused."""
     import pyarrow as pa
     import pyarrow.compute as pc
 
@@ -166,7 +172,7 @@ def to_numpy(array: Array) -> NDArray[Any]:
 
 
 def like(result: Array, original: Any) -> Array:
-    """A tensor on the same device if `original` is a tensor, else a NumPy array."""
+    """Convert a result to the caller's kind: a tensor on the same device if `original` is a tensor, else NumPy."""
     if not is_tensor(original):
         return to_numpy(result)
     torch = sys.modules["torch"]

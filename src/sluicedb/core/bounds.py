@@ -1,11 +1,13 @@
 """The arithmetic that makes screening exact, written once and compiled into the kernels of both backends.
 
-A *similarity* is a score turned so that higher is better. For a query q and a row x, every screen computes in float32
+A *similarity* is a score oriented so that higher is better. For a query q and a row x, a screen computes in float32
 
     bound = scale[x] * (codes[q] . codes[x]) + bias[q] * bias[x] + weight[q] * error[x]
 
-and the formulas here guarantee `similarity <= offset[q] + unit[q] * bound`. docs/exactness.md has the proof.
-They take float64 unless they say otherwise, and use only what Numba and Triton both compile.
+The first term estimates the product of their residuals from the table's centre, the second adds what depends on the
+centre or on the row's norm alone, and the third covers all that quantising and rounding can have lost. The formulas
+here guarantee `similarity <= offset[q] + unit[q] * bound`. docs/exactness.md has the proof. They take float64 unless
+they say otherwise, and use only what Numba and Triton both compile.
 """
 
 from collections.abc import Callable
@@ -30,7 +32,7 @@ class Tier(IntEnum):
 
 
 def compiled(jit: Callable[..., Any], **primitives: Any) -> Any:
-    """A module of the formulas, compiled by `jit`, in which `primitives` stand for NumPy's functions."""
+    """Compile every formula with `jit`, as a module in which `primitives` replace the NumPy functions."""
     module = ModuleType(__name__)
     vars(module).update(primitives)
     for function in FORMULAS:
@@ -39,6 +41,7 @@ def compiled(jit: Callable[..., Any], **primitives: Any) -> Any:
 
 
 def formula(function: Callable[..., Number]) -> Callable[..., Number]:
+    """Register a function for `compiled`. It still works on NumPy values as it is."""
     FORMULAS.append(function)
     return function
 
@@ -75,13 +78,13 @@ def level(value: Number, bits: int) -> Number:
 
 @formula
 def row_error(missed: Number, norm: Number, ratio: Number) -> Number:
-    """At least the norm of what quantising `missed`, and at least the residual's `norm` over `ratio`."""
+    """A row's `error`: at least `missed`, the norm of its quantisation error, and at least its `norm` over `ratio`."""
     return maximum(missed, norm / ratio) * (1 + 2.0**-20) + 2.0**-100
 
 
 @formula
 def row_bias(along: Number, squares: Number, l2: bool) -> Number:
-    """The row's share of the similarity that needs no codes: its length `along` the centre, or for l2 its size."""
+    """A row's `bias`: its length `along` the centre or, under l2, about minus half of its squared norm."""
     if l2:
         bias = squares * (2.0**-21 - 0.5)
     else:
@@ -122,16 +125,16 @@ def float_score(product: Number, norm: Number, query_squares: Number, cosine: bo
 
 @formula
 def query_step(peak: Number, along: Number, top: Number) -> Number:
-    """The size of one level of a query whose codes reach `top`. Its floors keep the query's bias finite."""
+    """The size of one level of a query whose codes reach `top`. Its lower limits keep the query's bias finite."""
     return maximum(peak / top, maximum(along, -along) * 2.0**-20) + 2.0**-100
 
 
 @formula
 def query_terms(step: Number, along: Number, at_centre: Number, reach: Number, squares: Number, l2: bool) -> Number:
-    """Lean, unit and offset of a query.
+    """A query's bias, unit and offset.
 
-    `at_centre` is its product with the centre, `reach` is at least the product of their norms (plus 1 under cosine),
-    and `squares` is the squared norm of its residual.
+    `step` is from `query_step`, `along` is its length along the centre, `at_centre` is its product with the centre,
+    `reach` is at least the product of their norms (plus 1 under cosine), and `squares` is its residual's squared norm.
     """
     if l2:
         bias, unit, offset = 1 / step, 2 * step, squares * (2.0**-34 - 1)
@@ -142,27 +145,30 @@ def query_terms(step: Number, along: Number, at_centre: Number, reach: Number, s
 
 @formula
 def query_weight(coded: Number, missed: Number, along: Number, ratio: Number) -> Number:
-    """The factor on a sketched row's error. The norms `coded`, `missed` and `along` are in levels."""
+    """A query's `weight` for a sketch, from the norms of its codes and of their error, and `along`, all in levels."""
     rounding = (coded + maximum(along, -along)) * 2.0**-20
     return (coded + ratio * (missed + rounding)) * (1 + 2.0**-20) + 2.0**-20
 
 
 @formula
 def float_weight(coded: Number, rounding: Number) -> Number:
-    """The factor on an unquantised row's error, if the backend's dot product is off by `rounding` times the norms."""
+    """A query's `weight` for the float tier, if the backend's dot product is off by `rounding` times the norms."""
     return coded * (rounding + 2.0**-20) + 2.0**-20
 
 
 @formula
 def ceiling(bound: Number, unit: Number, offset: Number) -> Number:
-    """A similarity that, rounded to float32, is at least that of any row with this bound."""
+    """Turn a bound into a similarity that, rounded to float32, is at least that of any row with this bound."""
     top = offset + unit * bound
     return top + maximum(top, -top) * 2.0**-23 + maximum(offset, -offset) * 2.0**-50 + 2.0**-126
 
 
 @formula
 def screen_threshold(similarity: Number, unit: Number, offset: Number) -> Number:
-    """A row whose bound is below this, rounded to float32, cannot round up to the float32 `similarity`."""
-    least = similarity - maximum(similarity, -similarity) * (2.0**-24 + 2.0**-44) - 2.0**-126
-    limit = (least - offset) / unit
-    return limit - maximum(limit, -limit) * 2.0**-22 - 2.0**-126
+    """Turn a similarity into a threshold on bounds: a row whose bound is below it cannot reach that similarity.
+
+    The threshold may be rounded to float32, and so may the row's similarity.
+    """
+    lowest = similarity - maximum(similarity, -similarity) * (2.0**-24 + 2.0**-44) - 2.0**-126
+    threshold = (lowest - offset) / unit
+    return threshold - maximum(threshold, -threshold) * 2.0**-22 - 2.0**-126

@@ -17,6 +17,7 @@ def usable_cores() -> int:
 
 
 def _quotas() -> Iterator[int]:
+    """The CPU quota, in whole cores, of each control group that sets one."""
     for version, folder in groups("cpu"):
         files = ["cpu.max"] if version == 2 else ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
         with suppress(OSError, ValueError):  # no quota is written as "max", or as -1

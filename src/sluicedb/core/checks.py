@@ -16,6 +16,7 @@ MAX_ROWS = 2**31 - 1
 
 
 def positive(value: Any, name: str) -> int:
+    """Check an integer that must be at least 1."""
     if type(value) is int and value > 0:
         return value
     if isinstance(value, bool) or not hasattr(value, "__index__"):
@@ -27,6 +28,7 @@ def positive(value: Any, name: str) -> int:
 
 
 def dimension(dim: Any) -> int:
+    """Check a vector width."""
     number = positive(dim, "dim")
     if number > MAX_DIM:
         raise InputError(f"dim is {number:,}; the limit is {MAX_DIM:,}")
@@ -34,12 +36,14 @@ def dimension(dim: Any) -> int:
 
 
 def metric_name(metric: Any) -> str:
+    """Check a metric."""
     if not isinstance(metric, str) or metric not in METRICS:
         raise InputError(f"metric must be 'cosine', 'dot' or 'l2', not {metric!r}")
     return metric
 
 
 def storage_name(dtype: Any) -> str:
+    """Check a storage type, given by name or as NumPy's or torch's type, and return its name."""
     try:
         name = dtype if isinstance(dtype, str) and dtype in STORAGE else dtype_name(dtype)
     except TypeError:
@@ -50,7 +54,7 @@ def storage_name(dtype: Any) -> str:
 
 
 def matrix(array: Array, dim: int, name: str) -> Array:
-    """`array` as [rows, dim]. One vector is one row, and an empty list is none."""
+    """Check an array's width, and view it as [rows, dim]. One vector is one row, and an empty list is none."""
     if array.ndim == 2 and array.shape[1] == dim:
         return array
     if array.ndim == 1 and len(array) == dim:
@@ -61,7 +65,7 @@ def matrix(array: Array, dim: int, name: str) -> Array:
 
 
 def listing(value: Any, name: str, row_count: int = MAX_ROWS) -> Array:
-    """An array from one number, a set, a range, an iterator or any array."""
+    """Make an array of any shape from one number, a set, a range or any array."""
     if isinstance(value, range):
         value = value[: row_count + 1]  # so many cannot all be in range, and the first that is not is among them
         return np.arange(value.start, value.stop, value.step)
@@ -69,7 +73,7 @@ def listing(value: Any, name: str, row_count: int = MAX_ROWS) -> Array:
 
 
 def selection(value: Any, name: str, row_count: int = MAX_ROWS) -> Array:
-    """Row numbers or a mask, in one dimension."""
+    """As `listing`, for row numbers or a mask, which must have one dimension."""
     array = listing(value, name, row_count)
     if array.ndim > 1:
         raise InputError(f"{name} must be one-dimensional, not of shape {tuple(array.shape)}")
@@ -77,7 +81,7 @@ def selection(value: Any, name: str, row_count: int = MAX_ROWS) -> Array:
 
 
 def row_numbers(array: Array, row_count: int, name: str, padded: bool = False) -> Array:
-    """A 1-D array as int64 row numbers, all in range or, if `padded`, -1."""
+    """Check that a 1-D array holds row numbers in range or, if `padded`, -1, and return them as int64."""
     if len(array) and not dtype_name(array.dtype).startswith(("int", "uint")):
         raise InputTypeError(f"{name} must hold integer row numbers, not {dtype_name(array.dtype)}")
     rows = array.long() if is_tensor(array) else array.astype(np.int64)
@@ -90,6 +94,7 @@ def row_numbers(array: Array, row_count: int, name: str, padded: bool = False) -
 
 
 def refuse_numeric_mask(rows: Array, row_count: int, name: str) -> None:
+    """Raise for a 0 or a 1 for each row, which the caller surely meant as a mask."""
     if len(rows) == row_count > 2 and rows.max() <= 1:
         raise InputTypeError(
             f"{name} has a 0 or a 1 for each row, which would be read as row numbers; a mask must be boolean"
@@ -97,7 +102,7 @@ def refuse_numeric_mask(rows: Array, row_count: int, name: str) -> None:
 
 
 def fault(vector: Array, dtype: str, metric: str) -> str:
-    """Why a vector that `bounds.acceptable` turned down, once stored as `dtype`, is no good."""
+    """Say why a vector fails `bounds.acceptable` once stored as `dtype`, as the end of a sentence."""
     values = to_numpy(vector)
     with np.errstate(invalid="ignore"):  # a signalling NaN
         values = values if values.dtype == np.longdouble else values.astype(np.float64)

@@ -6,7 +6,15 @@ from sluicedb.core.arrays import Array
 
 
 class Device(str):
-    """A device's name, such as "cpu" or "cuda:0", with what it is and why it was picked."""
+    """A device's name, such as "cpu" or "cuda:0". It is a `str`.
+
+    Attributes
+    ----------
+    hardware : str
+        The processor's model.
+    reason : str
+        Why this device was picked.
+    """
 
     hardware: str
     reason: str
@@ -21,7 +29,7 @@ class Device(str):
 
 
 class ArrayBackend(Protocol):
-    """Arrays on one device. They share NumPy's indexing and operators. `backends.protocols.backend` adds the kernels."""
+    """Arrays on one device, which share NumPy's indexing and operators. `backends.protocols` adds the kernels."""
 
     xp: Any  # numpy or torch
 
@@ -29,10 +37,10 @@ class ArrayBackend(Protocol):
         """A context that selects the device and turns its out-of-memory errors into MemoryError."""
 
     def empty(self, shape: tuple[int, ...], dtype: str, spare: int = 0) -> Array:
-        """Raises MemoryError unless `spare` more bytes could be had afterwards."""
+        """Allocate an uninitialised array. Raises MemoryError unless `spare` more bytes could be had afterwards."""
 
     def put(self, array: Array) -> Array:
-        """A NumPy array or a tensor as this backend's kind of array, perhaps without a copy."""
+        """Move a NumPy array or a tensor to this device, without a copy if it is there already."""
 
     def assign(self, target: Array, source: Array) -> None:
         """Copy vectors of any kind and type into `target`, rounding them to float32 first."""
@@ -41,7 +49,7 @@ class ArrayBackend(Protocol):
         """Return when other threads and streams can see what this one has written."""
 
     def count(self, mask: Array) -> int:
-        """How many booleans are true, in an array of this backend's making or a slice from its start."""
+        """Count the true values of a mask that this backend allocated, or of a slice from the start of one."""
 
     def squares(self, vectors: Array) -> Array:
-        """Each row's squared norm, in float64 and in the order of the contract."""
+        """Each row's squared norm, summed in float64 in the order that `reference.ordered_sum` defines."""

@@ -8,6 +8,7 @@ from sluicedb.core.errors import MissingExtraError
 
 @contextmanager
 def importing(extra: str) -> Iterator[None]:
+    """Turn a missing module in the body into an error that names the extra to install."""
     try:
         yield
     except ModuleNotFoundError as error:

@@ -1,6 +1,6 @@
 """Turn the rows that a caller names into row numbers, and `exclude` and `only` into the one mask that kernels take."""
 
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,17 +24,17 @@ def eligible_mask(mask: Array | None, live: Array | None) -> Array | None:
     return mask
 
 
-def row_mask(backend: ArrayBackend, row_count: int, exclude: Any, only: Any) -> Array:
-    """A new boolean for each row number, removed or not, or None without a filter."""
-    mask = None if only is None else _picked(backend, row_count, only, "only", True)
+def row_mask(backend: ArrayBackend, row_count: int, exclude: RowFilter | None, only: RowFilter | None) -> Array:
+    """Make a new boolean for each row number, removed or not, that the filters allow. Without a filter, return None."""
+    mask = None if only is None else _mask_of(backend, row_count, only, "only", True)
     if exclude is not None:
-        others = _picked(backend, row_count, exclude, "exclude", False)
+        others = _mask_of(backend, row_count, exclude, "exclude", False)
         mask = others if mask is None else mask & others
     return mask
 
 
-def _picked(backend: ArrayBackend, row_count: int, value: Any, name: str, named: bool) -> Array:
-    """A new mask over rows that is `named` for those that `value` picks out."""
+def _mask_of(backend: ArrayBackend, row_count: int, value: RowFilter, name: str, named: bool) -> Array:
+    """Make a mask that equals `named` for the rows that a filter names, and its opposite for the others."""
     array = value.mask(row_count) if isinstance(value, RowSet) else checks.selection(value, name, row_count)
     if dtype_name(array.dtype) == "bool":
         if len(array) != row_count:
@@ -48,13 +48,14 @@ def _picked(backend: ArrayBackend, row_count: int, value: Any, name: str, named:
     return mask
 
 
-def named_rows(rows: Any, row_count: int) -> NDArray[np.int64]:
+def named_rows(rows: RowNumbers, row_count: int) -> NDArray[np.int64]:
+    """Check the row numbers of a write, and return them in the caller's order."""
     numbers = checks.row_numbers(checks.selection(rows, "rows", row_count), row_count, "rows")
     checks.refuse_numeric_mask(numbers, row_count, "rows")
     return to_numpy(numbers)
 
 
-def distinct_rows(rows: Any, row_count: int) -> NDArray[np.int64]:
-    """In rising order. `np.unique` hashes, which takes tens of times as long as this."""
+def distinct_rows(rows: RowNumbers, row_count: int) -> NDArray[np.int64]:
+    """`named_rows`, sorted and without repeats. `np.unique` hashes, which takes tens of times as long as this."""
     numbers = np.sort(named_rows(rows, row_count))
     return np.delete(numbers, np.flatnonzero(numbers[1:] == numbers[:-1]))

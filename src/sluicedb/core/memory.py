@@ -33,7 +33,7 @@ def free_host_bytes() -> int:
 
 
 def _left_under_limits() -> Iterator[int]:
-    """A container, a batch scheduler or a service manager may limit this process's control group or any above it."""
+    """The bytes left under each memory limit of this process's control group and of those above it."""
     for version, folder in cgroups.groups("memory"):
         limit, use = LIMITS[version]
         with suppress(OSError, ValueError):  # no limit is written as "max", or as a huge number
@@ -43,7 +43,10 @@ def _left_under_limits() -> Iterator[int]:
 
 
 def require(size: int, what: str = "the data", advice: str = "nothing was changed", *, spare: int = 0) -> None:
-    """Raise MemoryError unless there is room for `size` bytes, which covers the copies made on the way to a result."""
+    """Raise OutOfMemoryError unless `size` bytes, and `spare` more, are free. The message names `what`, and advises.
+
+    `size` should include the copies made on the way to a result. Sizes below LARGE_BYTES are not checked.
+    """
     if size >= LARGE_BYTES and size + spare > (free := free_host_bytes()):
         raise OutOfMemoryError(
             f"out of memory: {size + spare:,} bytes are needed for {what} and {free:,} are free; {advice}"
@@ -51,14 +54,16 @@ def require(size: int, what: str = "the data", advice: str = "nothing was change
 
 
 def require_hits(count: int, each: int = 12) -> None:
+    """`require`, for a number of hits that take `each` bytes."""
     if count * each >= LARGE_BYTES:
         require(count * each, f"{count:,} hits", FEWER_HITS)
 
 
 class Budget:
-    """Counts a result whose size is not known in advance, and refuses it before it takes all the memory there is.
+    """Counts a result whose size is not known in advance, and refuses it before it takes all the free memory.
 
-    An entry takes `each` bytes at the peak, beside `fixed` bytes for the whole. `free` stands in for the host's memory.
+    An entry takes `each` bytes at the peak, beside `fixed` bytes for the whole. `free` measures the memory of a GPU, if
+    the result is not on the host.
     """
 
     def __init__(
@@ -69,7 +74,7 @@ class Budget:
         self._count, self._free, self._measure = 0, 0, free or free_host_bytes
 
     def spend(self, count: int, done: float) -> None:
-        """Take `count` more entries, with which the share `done` of the work is finished."""
+        """Count `count` more entries. `done` is the share of the work finished, for an estimate of the total."""
         self._count = total = self._count + count
         if (size := self._fixed + total * self._each) < LARGE_BYTES:
             return
@@ -82,7 +87,7 @@ class Budget:
 
 
 def on_disk(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
-    """An array mapped from a file with no name, which goes when the array does."""
+    """Allocate an array mapped from an unnamed temporary file, which is deleted with the array."""
     size = math.prod(shape) * dtype.itemsize
     if not size:
         return np.empty(shape, dtype)
@@ -105,7 +110,7 @@ def spool() -> IO[bytes]:
 
 
 def sorted_bytewise(pieces: Iterable[NDArray[Any]], dtype: np.dtype[Any]) -> NDArray[Any]:
-    """The records of all the pieces in order of their bytes, in a mapped file if they are many."""
+    """Join arrays of records and sort them by their bytes, in a mapped temporary file if they are large."""
     with spool() as file:
         size = sum(file.write(piece.tobytes()) for piece in pieces)
         file.seek(0)

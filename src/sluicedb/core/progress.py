@@ -11,7 +11,7 @@ DELAY_SECONDS = 1.0
 
 @contextmanager
 def progress(description: str, total: float) -> Iterator[Callable[[float], None]]:
-    """Gives a function to call with each amount of work done."""
+    """Track work of size `total`. The body gets a function to call with each amount that it finishes."""
     start, done = time.monotonic(), 0.0
     bar: Any = None
     waiting = sys.stderr is not None

@@ -87,7 +87,7 @@ def ranks(queries: NDArray[np.int64]) -> NDArray[np.int64]:
 
 
 def first_of_each(labels: Array, xp: Any = np) -> Array:
-    """Where each value first appears in its row."""
+    """For [queries, hits] labels, mark where each label first appears in its row. This is the step that groups hits."""
     order = xp.argsort(labels, stable=True)
     ordered, first = take_along_rows(labels, order), xp.ones_like(labels, dtype=bool)
     changes = order[:, 1:], ordered[:, 1:] != ordered[:, :-1]
@@ -99,4 +99,5 @@ def first_of_each(labels: Array, xp: Any = np) -> Array:
 
 
 def take_along_rows(values: Array, at: Array) -> Array:
+    """`np.take_along_axis` on axis 1, for NumPy arrays and tensors."""
     return values.gather(1, at) if is_tensor(values) else np.take_along_axis(values, at, 1)

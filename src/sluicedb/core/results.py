@@ -1,7 +1,7 @@
 """The results of searches and joins."""
 
 import math
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -9,35 +9,51 @@ from sluicedb.core import memory
 from sluicedb.core.arrays import Array, to_numpy
 from sluicedb.core.device import ArrayBackend
 from sluicedb.core.tables import Tabular
+from sluicedb.core.types import ArrayOrTensor
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 
 class _Hits(NamedTuple):
-    scores: Any
-    ids: Any
+    scores: ArrayOrTensor
+    ids: ArrayOrTensor
 
 
 class _Pairs(NamedTuple):
-    left: Any
-    right: Any
-    scores: Any
+    left: ArrayOrTensor
+    right: ArrayOrTensor
+    scores: ArrayOrTensor
 
 
 class Hits(_Hits, Tabular):
-    """Scores (float32) and ids (int64), best first, as NumPy arrays or, for torch queries, tensors.
+    """The result of a search, best first: NumPy arrays or, for torch queries, tensors. It unpacks as `scores, ids`.
 
-    A batch gives [queries, min(k, rows)], padded with id -1 and the worst infinity where a filter leaves too few rows.
-    One query gives 1-D arrays without padding.
+    A batch gives arrays of shape (n_queries, min(k, rows)), padded with id -1 and the worst infinity where a filter
+    leaves too few rows. One query gives 1-D arrays without padding.
+
+    Attributes
+    ----------
+    scores : float32 array
+    ids : int64 array
+        Row numbers.
     """
 
     __slots__ = ()
 
     @property
-    def counts(self) -> Any:
+    def counts(self) -> ArrayOrTensor:
         """How many hits each query has."""
         return (self.ids >= 0).sum(-1)
 
-    def to_arrow(self) -> Any:
-        """A row for each hit, and none for padding: `query` (its place in the batch), `id` and `score`."""
+    def to_arrow(self) -> "pa.Table":
+        """Make a table with a row for each hit, and none for padding.
+
+        Returns
+        -------
+        pyarrow.Table
+            The columns are `query` (its position in the batch), `id` and `score`.
+        """
         import pyarrow as pa
 
         scores, ids = (np.atleast_2d(to_numpy(part)) for part in self)
@@ -47,15 +63,27 @@ class Hits(_Hits, Tabular):
 
 
 class Pairs(_Pairs, Tabular):
-    """Pairs of row numbers (int64) with `left < right`, and their scores (float32), as NumPy arrays.
+    """Pairs of rows that reach a threshold. It unpacks as `left, right, scores`.
 
-    A collection gives lists instead, of ids and scores, the closest first. The left id of a pair was written earlier.
+    An index gives NumPy arrays. A collection gives lists of ids and scores, with the closest pair first.
+
+    Attributes
+    ----------
+    left, right : int64 arrays, or lists of ids
+        The left row of a pair has the lower number or, in a collection, was written earlier.
+    scores : float32 array, or list of float
     """
 
     __slots__ = ()
 
-    def to_arrow(self) -> Any:
-        """A row for each pair: `left`, `right` and `score`."""
+    def to_arrow(self) -> "pa.Table":
+        """Make a table with a row for each pair.
+
+        Returns
+        -------
+        pyarrow.Table
+            The columns are `left`, `right` and `score`.
+        """
         import pyarrow as pa
 
         if isinstance(self.left, list) and self.left:  # these lists share their ids, and a table repeats them
@@ -65,11 +93,12 @@ class Pairs(_Pairs, Tabular):
 
 
 def empty_hits(backend: ArrayBackend, shape: tuple[int, ...]) -> tuple[Array, Array]:
-    """Scores and ids to fill in. They are counted together, because memory is not taken until it is written to."""
+    """Allocate scores and ids. Both are counted at once, as neither takes memory until it is filled."""
     if backend.xp is np:
         memory.require_hits(math.prod(shape))
     return backend.empty(shape, "float32"), backend.empty(shape, "int64")
 
 
 def worst_score(metric: str) -> float:
+    """The score that pads hits."""
     return float("inf" if metric == "l2" else "-inf")

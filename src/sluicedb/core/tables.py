@@ -1,26 +1,42 @@
-"""What every result that can be a table has."""
+"""Turn results into Arrow, pandas, Polars and HTML tables, within free memory."""
 
 import html
 from collections.abc import Iterable
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from sluicedb.core import memory
+
+if TYPE_CHECKING:
+    import pandas as pd
+    import polars as pl
+    import pyarrow as pa
 
 SHOWN_ROWS, SHOWN_COLUMNS, SHOWN_CHARACTERS = 20, 20, 200
 AS_ARROW = f"use to_arrow(), or {memory.FEWER_ROWS}"
 
 
 class Tabular:
-    """Whatever takes an Arrow stream takes one of these, and a notebook shows it as a table."""
+    """The base of results that convert to tables. They also work as Arrow streams, and show as tables in a notebook."""
 
     __slots__ = ()
 
-    def to_arrow(self) -> Any:
+    def to_arrow(self) -> "pa.Table":
+        """Make an Arrow table of the result.
+
+        Returns
+        -------
+        pyarrow.Table
+        """
         raise NotImplementedError
 
-    def to_pandas(self) -> Any:
-        """`to_arrow` as a pandas DataFrame. Integers with gaps stay integers, which floats could round."""
+    def to_pandas(self) -> "pd.DataFrame":
+        """Convert `to_arrow()` for pandas. Integers with gaps stay integers, which floats could round.
+
+        Returns
+        -------
+        pandas.DataFrame
+        """
         table = self.to_arrow()
         memory.require(sum(map(_pandas_bytes, table.columns)), "a DataFrame", AS_ARROW)
         frame = table.to_pandas(integer_object_nulls=True)
@@ -29,8 +45,13 @@ class Tabular:
                 frame[field.name] = import_module("pandas").Series(table[field.name].to_pylist(), dtype=object)
         return frame
 
-    def to_polars(self) -> Any:
-        """`to_arrow` as a Polars DataFrame."""
+    def to_polars(self) -> "pl.DataFrame":
+        """Convert `to_arrow()` for Polars.
+
+        Returns
+        -------
+        polars.DataFrame
+        """
         table = self.to_arrow()
         memory.require(2 * table.nbytes, "a DataFrame", AS_ARROW)
         return import_module("polars").from_arrow(table)
@@ -46,7 +67,7 @@ class Tabular:
 
 
 def to_list(values: Any) -> list[Any]:
-    """An Arrow column as Python's objects, if there is room for them."""
+    """Convert an Arrow column to Python objects, if they fit in memory."""
     memory.require(python_bytes(values), "Python's lists of the values", AS_ARROW)
     listed: list[Any] = values.to_pylist()
     return listed
@@ -69,7 +90,7 @@ def python_bytes(values: Any) -> int:
 
 
 def _pandas_bytes(values: Any) -> int:
-    """Plain numbers are copied, and a vector becomes an array of its own. Anything else may become objects."""
+    """The most that a column takes in pandas: numbers are copied, vectors become arrays, and the rest objects."""
     import pyarrow as pa
 
     if pa.types.is_large_string(values.type) and import_module("pandas").Series([""]).dtype != object:
@@ -80,6 +101,7 @@ def _pandas_bytes(values: Any) -> int:
 
 
 def html_table(names: Iterable[object], rows: Iterable[Iterable[object]], note: str) -> str:
+    """An HTML table with a note beneath it. Every value is escaped."""
     lines = "".join([_html_row("th", names), *(_html_row("td", row) for row in rows)])
     # The classes keep MathJax from reading dollar signs as mathematics.
     return f'<table class="tex2jax_ignore mathjax_ignore">{lines}</table><small>{html.escape(note)}</small>'

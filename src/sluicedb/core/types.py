@@ -2,9 +2,9 @@
 
 import os
 from collections.abc import Iterable, Sequence, Set
-from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias, Union
 
-from numpy.typing import ArrayLike, DTypeLike
+from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 if TYPE_CHECKING:
     import torch
@@ -22,12 +22,15 @@ class SupportsArrow(Protocol):
     def __arrow_c_stream__(self, requested_schema: Any = None) -> Any: ...
 
 
-Metric: TypeAlias = Literal["cosine", "dot", "l2"]
-Placement: TypeAlias = Literal["auto", "device", "host", "disk"]
+# The literals let editors complete these, and `str` admits a value that is only known at run time.
+Metric: TypeAlias = Literal["cosine", "dot", "l2"] | str
+Placement: TypeAlias = Literal["auto", "device", "host", "disk"] | str
 PathLike: TypeAlias = str | os.PathLike[str]
-DeviceLike: TypeAlias = "str | torch.device"  # "auto", "cpu", "cuda" or "cuda:N"
-StorageType: TypeAlias = "DTypeLike | torch.dtype"  # float32, float16 or bfloat16, by name or as a library's type
+DeviceLike: TypeAlias = Union[str, "torch.device"]  # "auto", "cpu", "cuda" or "cuda:N"
+StorageType: TypeAlias = Union[DTypeLike, "torch.dtype"]  # float32, float16 or bfloat16, by name or as a type
 
+# A result is a NumPy array, or a tensor if the input was one. torch is optional, so its type cannot be named here.
+ArrayOrTensor: TypeAlias = NDArray[Any] | Any
 AnyArray: TypeAlias = ArrayLike | SupportsDLPack | SupportsArrow
 VectorsLike: TypeAlias = AnyArray | Sequence[AnyArray]  # of shape (dim,) or (rows, dim)
 VectorBatches: TypeAlias = VectorsLike | Iterable[VectorsLike]

@@ -13,7 +13,7 @@ from sluicedb.core.sizes import CHUNK_BYTES, slices
 
 
 class VectorSpec(NamedTuple):
-    """What kind of vectors an index holds."""
+    """What kind of vectors an index holds: their width, their metric, and the type in which they are stored."""
 
     dim: int
     metric: str
@@ -26,18 +26,19 @@ class VectorSpec(NamedTuple):
 
     @property
     def row_bytes(self) -> int:
+        """The size of one stored vector."""
         return self.dim * STORAGE[self.dtype]
 
 
 class BadRow(Exception):
-    """The vector at this position of a write is not `bounds.acceptable`."""
+    """The vector at `position` in a write fails `bounds.acceptable`. The index that catches it says why."""
 
     def __init__(self, position: int) -> None:
         self.position = position
 
 
 class BadQuery(Exception):
-    """A kernel found a query that is not `bounds.acceptable`. Whoever has the whole batch works out which."""
+    """A kernel found a query that fails `bounds.acceptable`. `QueryBatch` catches it, and says which and why."""
 
 
 def chunks(count: int, spec: VectorSpec) -> Iterator[slice]:
@@ -46,6 +47,7 @@ def chunks(count: int, spec: VectorSpec) -> Iterator[slice]:
 
 
 def batches_of(vectors: Any) -> Iterable[Any]:
+    """Treat a caller's vectors as batches: an array, or a list of single vectors, is one batch."""
     vectors = list(vectors) if isinstance(vectors, ValuesView) else vectors
     if isinstance(vectors, list | tuple):
         return vectors if vectors and as_array(vectors[0], "vectors").ndim == 2 else [vectors]
@@ -55,12 +57,22 @@ def batches_of(vectors: Any) -> Iterable[Any]:
 
 
 def natural_dtype(array: Array) -> str:
+    """The type in which to store an array by default: its own if that is float16 or bfloat16, and otherwise float32."""
     name = dtype_name(array.dtype)
     return name if name in STORAGE else "float32"
 
 
 class QueryBatch:
-    """A caller's queries as a 2-D `batch`. As a context, it turns a BadQuery into an error that names the first."""
+    """A caller's dense queries. As a context, it turns a BadQuery into an error that names the first bad one.
+
+    Attributes
+    ----------
+    given : object
+        What the caller passed, which decides the kind of array that results come in.
+    batch : array [count, dim]
+    single : bool
+        Whether the caller passed one vector, and so gets 1-D results.
+    """
 
     def __init__(self, backend: ArrayBackend, spec: VectorSpec, queries: Any) -> None:
         array, self._backend, self._spec, self.given = as_array(queries, "queries"), backend, spec, queries
@@ -69,7 +81,7 @@ class QueryBatch:
         self.single = self.batch is not array and self.count == 1
 
     def hits(self, scores: Array, ids: Array) -> Hits:
-        """Results in the kind of array that the queries came in."""
+        """Wrap results in the kind of array that the queries came in."""
         given = self.given
         if type(ids) is not type(given) or ids.device != given.device:
             scores, ids = like(scores, given), like(ids, given)
@@ -85,7 +97,7 @@ class QueryBatch:
 
 
 def check_queries(backend: ArrayBackend, spec: VectorSpec, queries: Array) -> None:
-    """Raise BadQuery up front, or when no search kernel will run to notice it."""
+    """Raise BadQuery for a bad query now, for callers that cannot leave it to a search kernel."""
     if _first_bad(backend, spec, queries) is not None:
         raise BadQuery
 

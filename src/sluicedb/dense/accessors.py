@@ -1,30 +1,51 @@
-"""Pieces for callers who do their own scoring or selection."""
+"""The reads that select nothing: all scores, stored vectors, and the memory report."""
 
 import math
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from sluicedb.core import checks
 from sluicedb.core.arrays import Array, is_tensor, like, to_numpy
 from sluicedb.core.errors import InputError, NotFoundError
+from sluicedb.core.filters import RowFilter
 from sluicedb.core.memory import FEWER_ROWS, require
 from sluicedb.core.results import worst_score
+from sluicedb.core.types import (
+    ArrayOrTensor,
+    RowNumbers,
+)
 from sluicedb.core.vectors import QueryBatch, check_queries
+from sluicedb.dense.placement import scratch_bytes
 from sluicedb.dense.version import DenseVersion
 
 
 @dataclass(frozen=True)
 class Memory:
-    """The bytes that an index holds, and where: on the "device", in "host" memory or on "disk"."""
+    """The bytes that a dense index holds, and where.
+
+    Attributes
+    ----------
+    vectors, sketches : int
+        Those of the live rows.
+    bookkeeping : int
+        Norms, row numbers and the list of deleted slots.
+    spare : int
+        Capacity for later rows, and removed rows that have not been compacted away yet.
+    scratch : int
+        The most that one search takes while it runs, beyond its result.
+    vectors_on, sketches_on : "device", "host" or "disk"
+    on_device : int
+        The part of `total` that is on the device.
+    """
 
     vectors: int
     sketches: int
-    bookkeeping: int  # norms, row numbers and tombstones
-    spare: int  # room for later rows, and removed rows that have not been cleared out yet
-    scratch: int  # the most that one search takes while it runs, beyond its result
+    bookkeeping: int
+    spare: int
+    scratch: int
     vectors_on: str
     sketches_on: str
-    on_device: int  # the part of `total` that is there
+    on_device: int
 
     @property
     def total(self) -> int:
@@ -33,41 +54,51 @@ class Memory:
 
 
 class Segment(NamedTuple):
-    """Stored vectors [n, dim], contiguous, and the row number (int32) of each, which is -1 for one that is gone."""
+    """A view of stored vectors on the index's device.
 
-    vectors: Array
-    rows: Array
+    Attributes
+    ----------
+    vectors : contiguous array of shape (n, dim)
+    rows : int32 array of shape (n,)
+        The row number of each vector, or -1 if it has been removed or replaced.
+    """
+
+    vectors: ArrayOrTensor
+    rows: ArrayOrTensor
 
 
-def scores(version: DenseVersion, asked: QueryBatch, exclude: Any) -> Array:
-    backend, spec, allowed = version.backend, version.table.spec, version.slot_mask(exclude, None)
-    if not getattr(asked.given, "is_cuda", False):
-        require(4 * asked.count * version.row_count, "the scores", "score fewer queries at a time")
-    out = backend.empty((asked.count, version.row_count), "float32")
+def scores(version: DenseVersion, query_batch: QueryBatch, exclude: RowFilter | None) -> Array:
+    """See `Snapshot.scores`. Raises BadQuery."""
+    backend, spec, allowed = version.backend, version.spec, version.slot_mask(exclude, None)
+    if not getattr(query_batch.given, "is_cuda", False):
+        require(4 * query_batch.count * version.row_count, "the scores", "score fewer queries at a time")
+    out = backend.empty((query_batch.count, version.row_count), "float32")
     if allowed is not None or version.slots != version.row_count:
         out[:] = worst_score(spec.metric)
     if not version.slots:
-        check_queries(version.backend, version.spec, asked.batch)
+        check_queries(version.backend, version.spec, query_batch.batch)
     step = min(1024, 2**22 // spec.dim)
-    for start in range(0, asked.count if version.slots else 0, step):
-        backend.scores(version.table, version.slots, allowed, asked.batch[start : start + step], out[start:])
-    return like(out[0] if asked.single else out, asked.given)
+    for start in range(0, query_batch.count if version.slots else 0, step):
+        backend.scores(version.table, version.slots, allowed, query_batch.batch[start : start + step], out[start:])
+    return like(out[0] if query_batch.single else out, query_batch.given)
 
 
-def gather(version: DenseVersion, rows: Any) -> Array:
+def gather(version: DenseVersion, rows: RowNumbers) -> Array:
+    """See `Snapshot.gather`."""
     array = checks.listing(rows, "rows", version.row_count)
     if not getattr(rows, "is_cuda", False):
-        require(math.prod(array.shape) * (version.table.spec.row_bytes + 24), "the vectors", FEWER_ROWS)
+        require(math.prod(array.shape) * (version.spec.row_bytes + 24), "the vectors", FEWER_ROWS)
     numbers = version.backend.put(checks.row_numbers(array.reshape(-1), version.row_count, "rows"))
     slots = version.slots_of(numbers)
     if slots is not numbers and (slots < 0).any():
         raise NotFoundError(f"row {to_numpy(numbers[slots < 0])[0]} has been removed")
-    vectors = version.table.vectors[slots].reshape(*array.shape, version.table.spec.dim)
+    vectors = version.table.vectors[slots].reshape(*array.shape, version.spec.dim)
     version.backend.wait()  # another thread may free the table
     return like(vectors, rows)
 
 
 def segments(version: DenseVersion) -> list[Segment]:
+    """See `Snapshot.segments`."""
     if version.table.vectors_on != "device" and is_tensor(version.table.rows):
         raise InputError(
             f"segments are views on the GPU, but the vectors are on {version.table.vectors_on!r}; use gather, or build "
@@ -79,3 +110,16 @@ def segments(version: DenseVersion) -> list[Segment]:
     if not is_tensor(vectors):  # torch has no read-only tensors
         vectors.flags.writeable = rows.flags.writeable = False
     return [Segment(vectors, rows)] if version.slots else []
+
+
+def memory(version: DenseVersion) -> Memory:
+    """Add up a table's buffers. Each kind is split between live rows and spare capacity by their numbers of slots."""
+    table = version.table
+    kinds = [table.vectors], table.sketch_buffers, [table.norms, table.rows, table.deleted]
+    held = [sum(int(buffer.nbytes) for buffer in buffers) for buffers in kinds]
+    vectors, sketched, bookkeeping = (size * version.live // max(1, len(table.rows)) for size in held)
+    spare = sum(held) - vectors - sketched - bookkeeping
+    places = [(table.vectors, table.vectors_on), *((one.codes, table.codes_on) for one in table.sketches.values())]
+    on_device = sum(held) - sum(int(buffer.nbytes) for buffer, place in places if place != "device")
+    scratch = scratch_bytes(version.backend, table)
+    return Memory(vectors, sketched, bookkeeping, spare, scratch, table.vectors_on, table.codes_on, on_device)

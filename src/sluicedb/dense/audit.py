@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,10 +10,14 @@ from sluicedb.core import checks
 from sluicedb.core.arrays import as_array, to_numpy
 from sluicedb.core.bounds import Tier
 from sluicedb.core.errors import InputError
+from sluicedb.core.types import (
+    VectorsLike,
+)
 from sluicedb.dense.index import Snapshot, version_of
 
 
 def tiers(index: Snapshot) -> tuple[Tier, ...]:
+    """The tiers with which this index can be searched."""
     return version_of(index).planner.tiers
 
 
@@ -31,8 +34,8 @@ def forced(index: Snapshot, tier: Tier) -> Iterator[None]:
         planner.pinned = before
 
 
-def upper_bounds(index: Snapshot, queries: Any, tier: Tier) -> NDArray[np.float64]:
-    """What a screen takes to be the most that each [query, slot] can score, negated under l2."""
+def upper_bounds(index: Snapshot, queries: VectorsLike, tier: Tier) -> NDArray[np.float64]:
+    """The screen's bound on the similarity of each query to each slot, as [queries, slots]."""
     version = version_of(index)
     batch = checks.matrix(as_array(queries, "queries"), index.dim, "queries")
     with version.backend.guard():

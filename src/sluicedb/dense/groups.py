@@ -5,7 +5,7 @@ out altogether, so every round finds at least one more, however many of the top 
 """
 
 from collections import defaultdict
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,8 +14,10 @@ from sluicedb.core import checks
 from sluicedb.core.arrays import Array, dtype_name, is_tensor, like, to_numpy
 from sluicedb.core.errors import InputError, InputTypeError
 from sluicedb.core.memory import require_hits
-from sluicedb.core.ranking import first_of_each, take_along_rows
-from sluicedb.core.results import worst_score
+from sluicedb.core.ranking import first_of_each, padding, take_along_rows
+from sluicedb.core.types import (
+    AnyArray,
+)
 from sluicedb.core.vectors import QueryBatch, check_queries
 from sluicedb.dense.search import nearest
 from sluicedb.dense.version import DenseVersion
@@ -23,19 +25,19 @@ from sluicedb.dense.version import DenseVersion
 HITS_AT_ONCE = 2**21
 
 
-class Tally(NamedTuple):
-    """The best rows of each query's best groups so far, and how many of them it has."""
+class GroupHits(NamedTuple):
+    """The best row of each of the best groups found so far, as [queries, k], and how many each query has."""
 
     scores: Array
     ids: Array
     counts: NDArray[np.int64]
 
     @classmethod
-    def empty(cls, version: DenseVersion, count: int, k: int) -> "Tally":
-        scores = np.full((count, k), worst_score(version.table.spec.metric), np.float32)
-        return cls(scores, np.full((count, k), -1, np.int64), np.zeros(count, np.int64))
+    def empty(cls, version: DenseVersion, count: int, k: int) -> "GroupHits":
+        return cls(*padding(count, k, version.spec.metric), np.zeros(count, np.int64))
 
-    def extend(self, members: NDArray[np.int64], more: "Tally") -> None:
+    def extend(self, members: NDArray[np.int64], more: "GroupHits") -> None:
+        """Append further hits to the queries numbered in `members`, up to k."""
         k = self.ids.shape[1]
         taken = np.minimum(more.counts, k - self.counts[members])
         q, at = np.nonzero(np.arange(k) < taken[:, None])
@@ -45,25 +47,27 @@ class Tally(NamedTuple):
 
 
 def best_groups(
-    version: DenseVersion, allowed: Array | None, eligible: int, asked: QueryBatch, k: int, groups: Any
+    version: DenseVersion, allowed: Array | None, eligible: int, query_batch: QueryBatch, k: int, groups: AnyArray
 ) -> tuple[Array, Array]:
+    """Scores and ids for `Snapshot.search` with `groups`. Raises BadQuery."""
     backend, labels, k = version.backend, check_labels(version, groups), min(k, version.live)
-    on_card = backend.xp is not np and getattr(labels, "is_cuda", False)
-    labels = backend.put(labels) if on_card else to_numpy(labels)
-    require_hits(asked.count * k, 24)
-    if not eligible or not asked.count:
-        check_queries(version.backend, version.spec, asked.batch)
-        found = Tally.empty(version, asked.count, k)
+    on_gpu = backend.xp is not np and getattr(labels, "is_cuda", False)
+    labels = backend.put(labels) if on_gpu else to_numpy(labels)
+    require_hits(query_batch.count * k, 24)
+    if not eligible or not query_batch.count:
+        check_queries(version.backend, version.spec, query_batch.batch)
+        found = GroupHits.empty(version, query_batch.count, k)
     else:
-        found = _firsts(version, labels, asked.batch, k, allowed, eligible, _first_depth(k))
+        found = _search_once(version, labels, query_batch.batch, k, allowed, eligible, _first_depth(k))
         if found.counts.min() < k:
-            found = _completed(version, labels, asked.batch, k, allowed, eligible, found)
-    if asked.single:
+            found = _search_until_full(version, labels, query_batch.batch, k, allowed, eligible, found)
+    if query_batch.single:
         return found.scores[0, : found.counts[0]], found.ids[0, : found.counts[0]]
     return found.scores, found.ids
 
 
-def check_labels(version: DenseVersion, groups: Any) -> Array:
+def check_labels(version: DenseVersion, groups: AnyArray) -> Array:
+    """Check a caller's `groups`, and return them as int64."""
     labels = checks.selection(groups, "groups")
     if len(labels) != version.row_count:
         raise InputError(f"groups needs one entry for each of {version.row_count} rows, not {len(labels)}")
@@ -76,16 +80,16 @@ def _first_depth(k: int) -> int:
     return 3 * k + 16
 
 
-def _firsts(
+def _search_once(
     version: DenseVersion, labels: Array, queries: Array, k: int, allowed: Array | None, eligible: int, depth: int
-) -> Tally:
-    """Up to k groups among each query's best `depth` rows. What follows a query's count is not padding.
+) -> GroupHits:
+    """Find up to k groups among each query's best `depth` rows. Entries past a query's count are arbitrary.
 
-    If the labels are on a GPU they are sorted out there, by work that is queued while the search runs.
+    Labels that are on a GPU are grouped there, by work that is queued while the search runs.
     """
     depth, xp, parts = min(depth, eligible), version.backend.xp if is_tensor(labels) else np, []
-    require_hits(depth, 64)  # one query's may be more than a piece
-    step = max(1, HITS_AT_ONCE // max(depth, version.table.spec.dim))
+    require_hits(depth, 64)  # one query's hits may exceed HITS_AT_ONCE
+    step = max(1, HITS_AT_ONCE // max(depth, version.spec.dim))
     for start in range(0, len(queries), step):
         some = queries if step >= len(queries) else queries[start : start + step]
         scores, ids = (like(part, labels) for part in nearest(version, allowed, eligible, some, (len(some), depth)))
@@ -93,35 +97,45 @@ def _firsts(
         picks = xp.argsort(~first, stable=True)[:, :k]
         parts.append((take_along_rows(scores, picks), take_along_rows(ids, picks), first.sum(1)))
     scores, ids, counts = parts[0] if len(parts) == 1 else map(xp.concat, zip(*parts, strict=True))
-    return Tally(scores, ids, np.minimum(to_numpy(counts), k))
+    return GroupHits(scores, ids, np.minimum(to_numpy(counts), k))
 
 
-def _completed(
-    version: DenseVersion, labels: Array, queries: Array, k: int, allowed: Array | None, eligible: int, begun: Tally
-) -> Tally:
-    """Queries share a search for as long as they can: first by looking deeper, then if they found the same groups."""
-    require_hits(len(queries) * k, 112)  # three tallies, and the places by which one is copied to another
-    backend, found = version.backend, Tally.empty(version, len(queries), k)
+def _search_until_full(
+    version: DenseVersion,
+    labels: Array,
+    queries: Array,
+    k: int,
+    allowed: Array | None,
+    eligible: int,
+    first_round: GroupHits,
+) -> GroupHits:
+    """Search again for the queries that have fewer than k groups, until they have k or there are no more.
+
+    They first look deeper together. After that, each search excludes the groups found so far, so only queries that have
+    found the same groups can share one.
+    """
+    require_hits(len(queries) * k, 112)  # three GroupHits, and the indices that copy one into another
+    backend, found = version.backend, GroupHits.empty(version, len(queries), k)
 
     def search(members: NDArray[np.int64], allowed: Array | None, eligible: int, depth: int) -> NDArray[np.int64]:
-        """Returns those that may have more groups."""
+        """Add the groups of one search, and return the queries that may have more."""
         if eligible:
-            found.extend(members, _firsts(version, labels, queries[members], k, allowed, eligible, depth))
+            found.extend(members, _search_once(version, labels, queries[members], k, allowed, eligible, depth))
         return members[(found.counts[members] < k) & (depth < eligible)]
 
-    found.extend(np.arange(len(queries)), begun)
+    found.extend(np.arange(len(queries)), first_round)
     waiting = np.flatnonzero((found.counts < k) & (_first_depth(k) < eligible))
     if len(waiting):
         found.counts[waiting] = 0
         waiting = search(waiting, allowed, eligible, 32 * k + 256)
     if len(waiting):
-        of_slot = backend.put(labels)[version.table.rows[: version.slots]]
+        label_of_slot = backend.put(labels)[version.table.rows[: version.slots]]
     while len(waiting):
-        alike, unfinished = defaultdict(list), []
-        for q, its in zip(waiting, to_numpy(labels[found.ids[waiting]]), strict=True):
-            alike[np.sort(its[: found.counts[q]]).tobytes()].append(q)
-        for seen, members in alike.items():
-            rest = backend.xp.isin(of_slot, backend.put(np.frombuffer(seen, np.int64).copy()), invert=True)
+        by_groups_found, unfinished = defaultdict(list), []
+        for q, found_labels in zip(waiting, to_numpy(labels[found.ids[waiting]]), strict=True):
+            by_groups_found[np.sort(found_labels[: found.counts[q]]).tobytes()].append(q)
+        for seen, members in by_groups_found.items():
+            rest = backend.xp.isin(label_of_slot, backend.put(np.frombuffer(seen, np.int64).copy()), invert=True)
             if allowed is not None:
                 rest &= allowed
             unfinished.append(search(np.sort(members), rest, backend.count(rest), 8 * k + 64))

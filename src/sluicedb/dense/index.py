@@ -1,10 +1,9 @@
-"""The exact dense index: everything that writes one."""
+"""The exact dense index. `Snapshot` has its searches, and `Index` adds its writes."""
 
 import itertools
-import os
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,15 +12,26 @@ from sluicedb.backends import choose
 from sluicedb.core import checks
 from sluicedb.core.arrays import Array, as_array, dtype_name
 from sluicedb.core.errors import InputError, InputTypeError
-from sluicedb.core.filters import distinct_rows, named_rows
+from sluicedb.core.filters import RowFilter, distinct_rows, named_rows
 from sluicedb.core.results import Hits, Pairs
 from sluicedb.core.tables import html_table
+from sluicedb.core.types import (
+    AnyArray,
+    ArrayOrTensor,
+    DeviceLike,
+    Metric,
+    PathLike,
+    Placement,
+    RowNumbers,
+    StorageType,
+    VectorBatches,
+    VectorsLike,
+)
 from sluicedb.core.vectors import BadRow, QueryBatch, VectorSpec, batches_of, natural_dtype
 from sluicedb.core.versioned import IndexReader, IndexWriter, WriteLock
 from sluicedb.dense import accessors, joins, placement, storage
 from sluicedb.dense import groups as grouping
 from sluicedb.dense.accessors import Memory, Segment
-from sluicedb.dense.placement import scratch_bytes
 from sluicedb.dense.search import nearest
 from sluicedb.dense.searcher import Searcher
 from sluicedb.dense.slot_map import SlotMap
@@ -29,22 +39,22 @@ from sluicedb.dense.version import DenseVersion
 
 
 class Snapshot(IndexReader[DenseVersion]):
-    """An index as it was at one moment. Later writes do not show in it, and it keeps its memory while it lives."""
+    """A read-only view of an `Index` at one moment. Later writes do not show in it, and it keeps its memory alive."""
 
     @property
     def dim(self) -> int:
         """How many components a vector has."""
-        return self._version.table.spec.dim
+        return self._version.spec.dim
 
     @property
     def metric(self) -> str:
         """One of "cosine", "dot" and "l2"."""
-        return self._version.table.spec.metric
+        return self._version.spec.metric
 
     @property
     def dtype(self) -> str:
         """How the vectors are stored: as "float32", "float16" or "bfloat16"."""
-        return self._version.table.spec.dtype
+        return self._version.spec.dtype
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__}: {len(self):,} x {self.dim} {self.dtype}, {self.metric}, on {self.device}>"
@@ -59,91 +69,259 @@ class Snapshot(IndexReader[DenseVersion]):
         }
         return html_table([type(self).__name__, ""], facts.items(), self.device.reason)
 
-    def search(self, queries: Any, k: int = 10, *, exclude: Any = None, only: Any = None, groups: Any = None) -> Hits:
-        """The exact best k rows for one query or for each of a batch. Ties go to the lower row.
+    def search(
+        self,
+        queries: VectorsLike,
+        k: int = 10,
+        *,
+        exclude: RowFilter | None = None,
+        only: RowFilter | None = None,
+        groups: AnyArray | None = None,
+    ) -> Hits:
+        """Find the exact best k rows for one query, or for each of a batch.
 
-        `exclude` and `only` are row numbers, masks of length `row_count` or row sets. They apply before the best are
-        chosen. With `groups`, an integer for each row, the hits are the best row of each of the k best groups.
+        Parameters
+        ----------
+        queries : array of shape (dim,) or (n_queries, dim)
+            They are rounded to float32.
+        k : int
+            Hits for each query. Only memory limits it.
+        exclude, only : row numbers, boolean mask of length `row_count`, or RowSet, optional
+            Rows to leave out, and the only rows to consider. Both apply before selection, so k is still filled.
+        groups : integer array of length `row_count`, optional
+            A label for each row. The hits are then the best row of each of the k best groups.
+
+        Returns
+        -------
+        Hits
+            `scores` and `ids`, best first. Ties go to the lower row.
+
+        Raises
+        ------
+        InputError
+            If a query has the wrong width, holds NaN or infinity, or is zero under cosine.
+        RowIndexError
+            If a filter names a row that was never added.
+        OutOfMemoryError
+            If the hits would not fit in memory.
         """
         version, k = self._version, checks.positive(k, "k")
-        with version.backend.guard(), QueryBatch(version.backend, version.spec, queries) as asked:
+        with version.backend.guard(), QueryBatch(version.backend, version.spec, queries) as query:
             allowed, eligible = version.eligible(exclude, only)
             if groups is not None:
-                return asked.hits(*grouping.best_groups(version, allowed, eligible, asked, k, groups))
-            shape = (min(k, eligible),) if asked.single else (asked.count, min(k, version.live))
-            return asked.hits(*nearest(version, allowed, eligible, asked.batch, shape))
+                return query.hits(*grouping.best_groups(version, allowed, eligible, query, k, groups))
+            shape = (min(k, eligible),) if query.single else (query.count, min(k, version.live))
+            return query.hits(*nearest(version, allowed, eligible, query.batch, shape))
 
     def search_range(
-        self, queries: Any, threshold: float, *, exclude: Any = None, only: Any = None
+        self, queries: VectorsLike, threshold: float, *, exclude: RowFilter | None = None, only: RowFilter | None = None
     ) -> Hits | list[Hits]:
-        """Every row that scores `threshold` or better, best first: a Hits for one query, and a list for a batch.
+        """Find every row that scores `threshold` or better.
 
-        The threshold is rounded to float32. Raises MemoryError, with the count, if the hits would not fit.
+        Parameters
+        ----------
+        queries : array of shape (dim,) or (n_queries, dim)
+            They are rounded to float32.
+        threshold : float
+            The lowest score wanted or, under l2, the highest squared distance. It is rounded to float32.
+        exclude, only : row numbers, boolean mask of length `row_count`, or RowSet, optional
+            Rows to leave out, and the only rows to consider.
+
+        Returns
+        -------
+        Hits, or for a batch a list of Hits
+            Each query's hits, best first.
+
+        Raises
+        ------
+        InputError
+            If a query has the wrong width, holds NaN or infinity, or is zero under cosine.
+        OutOfMemoryError
+            If the hits would not fit in memory. The message gives their count.
         """
         version = self._version
-        with version.backend.guard(), QueryBatch(version.backend, version.spec, queries) as asked:
-            found = joins.in_range(version, *version.eligible(exclude, only), asked, threshold)
-            return found[0] if asked.single else found
+        with version.backend.guard(), QueryBatch(version.backend, version.spec, queries) as query:
+            found = joins.in_range(version, *version.eligible(exclude, only), query, threshold)
+            return found[0] if query.single else found
 
-    def pairs(self, threshold: float, *, exclude: Any = None, only: Any = None) -> Pairs:
-        """Each pair of rows that scores `threshold` or better, once, sorted by `left` and then `right`.
+    def pairs(self, threshold: float, *, exclude: RowFilter | None = None, only: RowFilter | None = None) -> Pairs:
+        """Find each pair of rows that scores `threshold` or better, once.
 
-        Raises MemoryError, with the count, if they would not fit; `pair_batches` has no such limit.
+        Parameters
+        ----------
+        threshold : float
+            The lowest score wanted or, under l2, the highest squared distance. It is rounded to float32.
+        exclude, only : row numbers, boolean mask of length `row_count`, or RowSet, optional
+            Rows to leave out, and the only rows to consider.
+
+        Returns
+        -------
+        Pairs
+            Sorted by `left` and then by `right`.
+
+        Raises
+        ------
+        OutOfMemoryError
+            If the pairs would not fit in memory. `pair_batches` has no such limit.
         """
         return joins.all_pairs(self._version, threshold, exclude, only)
 
-    def pair_batches(self, threshold: float, *, exclude: Any = None, only: Any = None) -> Iterator[Pairs]:
-        """The same pairs in pieces of bounded size, in no promised order."""
+    def pair_batches(
+        self, threshold: float, *, exclude: RowFilter | None = None, only: RowFilter | None = None
+    ) -> Iterator[Pairs]:
+        """Find the same pairs as `pairs`, a bounded number at a time.
+
+        Parameters
+        ----------
+        threshold : float
+            The lowest score wanted or, under l2, the highest squared distance. It is rounded to float32.
+        exclude, only : row numbers, boolean mask of length `row_count`, or RowSet, optional
+            Rows to leave out, and the only rows to consider.
+
+        Returns
+        -------
+        iterator of Pairs
+            In no promised order.
+        """
         return (piece for piece, _ in joins.pair_pieces(self._version, threshold, exclude, only) if len(piece.left))
 
     def knn_graph(self, k: int) -> Hits:
-        """For each row number, the k best other rows. A removed row has only padding."""
+        """Find the k best other rows for every row.
+
+        Parameters
+        ----------
+        k : int
+            Neighbours for each row.
+
+        Returns
+        -------
+        Hits
+            NumPy arrays with a line for each row number. The line of a removed row is all padding.
+
+        Raises
+        ------
+        OutOfMemoryError
+            If the graph would not fit in memory.
+        """
         return joins.knn_graph(self._version, checks.positive(k, "k"))
 
-    def scores(self, queries: Any, exclude: Any = None) -> Array:
-        """Every row's score, [queries, row_count], summed in float32. A row left out gets the worst infinity."""
-        version = self._version
-        with version.backend.guard(), QueryBatch(version.backend, version.spec, queries) as asked:
-            return accessors.scores(version, asked, exclude)
+    def scores(self, queries: VectorsLike, exclude: RowFilter | None = None) -> ArrayOrTensor:
+        """Score every row, with float32 sums. These may differ from the scores of `search` by rounding.
 
-    def gather(self, rows: Any) -> Array:
-        """Copies of the stored vectors of some rows, in the order and shape asked. KeyError for a removed row."""
+        Parameters
+        ----------
+        queries : array of shape (dim,) or (n_queries, dim)
+            They are rounded to float32.
+        exclude : row numbers, boolean mask of length `row_count`, or RowSet, optional
+            Rows to leave out.
+
+        Returns
+        -------
+        float32 array of shape (row_count,) or (n_queries, row_count)
+            An excluded or removed row gets the worst infinity.
+
+        Raises
+        ------
+        InputError
+            If a query has the wrong width, holds NaN or infinity, or is zero under cosine.
+        OutOfMemoryError
+            If the scores would not fit in memory.
+        """
         version = self._version
-        with version.backend.guard():
-            return accessors.gather(version, rows)
+        with version.backend.guard(), QueryBatch(version.backend, version.spec, queries) as query:
+            return accessors.scores(version, query, exclude)
+
+    def gather(self, rows: RowNumbers) -> ArrayOrTensor:
+        """Copy the stored vectors of some rows.
+
+        Parameters
+        ----------
+        rows : row numbers of any shape
+
+        Returns
+        -------
+        array of shape (*rows.shape, dim)
+            In the stored dtype.
+
+        Raises
+        ------
+        RowIndexError
+            If a row was never added.
+        NotFoundError
+            If a row has been removed.
+        """
+        with self._backend.guard():
+            return accessors.gather(self._version, rows)
 
     def segments(self) -> list[Segment]:
-        """Read-only views of the stored vectors on the device, with their row numbers, for your own kernels."""
-        version = self._version
-        with version.backend.guard():
-            return accessors.segments(version)
+        """Give read-only views of the stored vectors on the device, for your own kernels.
+
+        Returns
+        -------
+        list of Segment
+
+        Raises
+        ------
+        InputError
+            If the index is on a GPU but its vectors are not.
+        """
+        with self._backend.guard():
+            return accessors.segments(self._version)
 
     def searcher(self, batch: int, k: int = 10) -> Searcher:
-        """A search of the index as it is now, for a fixed batch and k, that reuses its buffers and never waits."""
+        """Prepare a search of the index as it is now, which reuses its buffers and never waits for the device.
+
+        Parameters
+        ----------
+        batch : int
+            Queries in each call.
+        k : int
+            Hits for each query.
+
+        Returns
+        -------
+        Searcher
+
+        Raises
+        ------
+        InputError
+            If the index is empty.
+        """
         return Searcher(self._version, checks.positive(batch, "batch"), checks.positive(k, "k"))
 
     def snapshot(self) -> "Snapshot":
-        """A read-only view that later writes do not change. It copies nothing."""
+        """Take a read-only view that later writes do not change. It copies nothing.
+
+        Returns
+        -------
+        Snapshot
+        """
         return Snapshot(self._version, self._device)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write one file, atomically and durably: if this fails, what was at `path` is still there."""
-        version = self._version
-        with version.backend.guard():
-            storage.save(version, path)
+    def save(self, path: PathLike) -> None:
+        """Write the index to one file, atomically and durably. If this fails, what was at `path` is still there.
+
+        Parameters
+        ----------
+        path : str or Path
+            A local file, in a folder that exists.
+
+        Raises
+        ------
+        OSError
+            If the file cannot be written.
+        """
+        with self._backend.guard():
+            storage.save(self._version, path)
 
     def memory(self) -> Memory:
-        """The bytes that the index holds, by kind and by place."""
-        version = self._version
-        table = version.table
-        kinds = [table.vectors], table.sketch_buffers, [table.norms, table.rows, table.deleted]
-        held = [sum(int(buffer.nbytes) for buffer in buffers) for buffers in kinds]
-        vectors, sketched, bookkeeping = (size * version.live // max(1, len(table.rows)) for size in held)
-        spare = sum(held) - vectors - sketched - bookkeeping
-        away = [(table.vectors, table.vectors_on), *((one.codes, table.codes_on) for one in table.sketches.values())]
-        on_device = sum(held) - sum(int(buffer.nbytes) for buffer, place in away if place != "device")
-        scratch = scratch_bytes(version.backend, table)
-        return Memory(vectors, sketched, bookkeeping, spare, scratch, table.vectors_on, table.codes_on, on_device)
+        """Report the bytes that the index holds, by kind and by place.
+
+        Returns
+        -------
+        Memory
+        """
+        return accessors.memory(self._version)
 
 
 def version_of(index: Snapshot) -> DenseVersion:
@@ -152,20 +330,38 @@ def version_of(index: Snapshot) -> DenseVersion:
 
 
 class Index(Snapshot, IndexWriter[DenseVersion]):
-    """Exact nearest-neighbour search over dense vectors. Ids are row numbers, which removal does not change.
+    """Exact nearest-neighbour search over dense vectors. The constructor makes an empty index.
 
-    Any number of threads may search while another writes. A write that raises changes nothing. `vectors_on` keeps
-    the vectors on the "device", in "host" memory or on "disk"; "auto" picks the nearest that has room.
+    Ids are row numbers, which removal does not change. Any number of threads may search while another writes. A write
+    that raises changes nothing.
+
+    Parameters
+    ----------
+    dim : int
+        Components in a vector, from 1 to 65,536.
+    metric : "cosine", "dot" or "l2"
+        Under l2 a score is the squared distance, so lower is better.
+    dtype : "float32", "float16" or "bfloat16"
+        How the vectors are stored.
+    device : "auto", "cpu", "cuda" or "cuda:N"
+        "auto" takes a GPU if one works.
+    vectors_on : "auto", "device", "host" or "disk"
+        Where the vectors are kept. "auto" picks the first of those places that has space.
+
+    Raises
+    ------
+    DeviceError
+        If the device that was named cannot be used.
     """
 
     def __init__(
         self,
         dim: int,
-        metric: str = "cosine",
-        dtype: Any = "float32",
-        device: Any = "auto",
+        metric: Metric = "cosine",
+        dtype: StorageType = "float32",
+        device: DeviceLike = "auto",
         *,
-        vectors_on: str = "auto",
+        vectors_on: Placement = "auto",
     ) -> None:
         spec = VectorSpec.checked(dim, metric, dtype)
         backend, chosen = choose(device)
@@ -177,18 +373,40 @@ class Index(Snapshot, IndexWriter[DenseVersion]):
     @classmethod
     def build(
         cls,
-        vectors: Any,
-        metric: str = "cosine",
-        dtype: Any = None,
-        device: Any = "auto",
+        vectors: VectorBatches,
+        metric: Metric = "cosine",
+        dtype: StorageType | None = None,
+        device: DeviceLike = "auto",
         *,
-        vectors_on: str = "auto",
+        vectors_on: Placement = "auto",
         reserve: int | None = None,
     ) -> Self:
-        """An index of an array's rows, or of those of an iterable of batches.
+        """Make an index of some vectors.
 
-        float16 and bfloat16 keep their type, and all else becomes float32, unless `dtype` says otherwise. `reserve` is
-        the number of rows to make room for at once, which spares batches the copies of a growing index.
+        Parameters
+        ----------
+        vectors : array of shape (n_rows, dim), or an iterable of such batches
+        metric : "cosine", "dot" or "l2"
+            Under l2 a score is the squared distance, so lower is better.
+        dtype : "float32", "float16" or "bfloat16", optional
+            By default float16 and bfloat16 keep their type, and all else becomes float32.
+        device : "auto", "cpu", "cuda" or "cuda:N"
+            "auto" takes a GPU if one works.
+        vectors_on : "auto", "device", "host" or "disk"
+            Where the vectors are kept. "auto" picks the first of those places that has space.
+        reserve : int, optional
+            Rows to allocate at once, which spares a stream of batches the copies of a growing index.
+
+        Returns
+        -------
+        Index
+
+        Raises
+        ------
+        InputError
+            If a vector has the wrong width, holds NaN or infinity, overflows `dtype`, or is zero under cosine.
+        OutOfMemoryError
+            If the vectors do not fit where `vectors_on` asks.
         """
         batches = (as_array(batch, "vectors") for batch in batches_of(vectors))
         first = next((batch for batch in batches if tuple(batch.shape) != (0,)), None)
@@ -199,9 +417,9 @@ class Index(Snapshot, IndexWriter[DenseVersion]):
         index = cls(first.shape[-1], metric, stored, device, vectors_on=vectors_on)
         with index._writing() as version:
             if reserve is not None:
-                if (room := checks.positive(reserve, "reserve")) > checks.MAX_ROWS:
-                    raise InputError(f"an index holds at most {checks.MAX_ROWS:,} rows, but reserve is {room:,}")
-                version = DenseVersion.new(version.backend, version.table.spec, room, vectors_on)
+                if (capacity := checks.positive(reserve, "reserve")) > checks.MAX_ROWS:
+                    raise InputError(f"an index holds at most {checks.MAX_ROWS:,} rows, but reserve is {capacity:,}")
+                version = DenseVersion.new(version.backend, version.spec, capacity, vectors_on)
             for batch in itertools.chain([first], batches):
                 if dtype is None and index.dtype not in ("float32", natural_dtype(batch)):
                     raise InputError(
@@ -213,24 +431,71 @@ class Index(Snapshot, IndexWriter[DenseVersion]):
         return index
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str], device: Any = "auto", *, vectors_on: str = "auto") -> Self:
-        """Open what `save` wrote, on any device. Raises FormatError if the file is damaged or too new."""
+    def load(cls, path: PathLike, device: DeviceLike = "auto", *, vectors_on: Placement = "auto") -> Self:
+        """Open what `save` wrote, on any device.
+
+        Parameters
+        ----------
+        path : str or Path
+        device : "auto", "cpu", "cuda" or "cuda:N"
+            "auto" takes a GPU if one works.
+        vectors_on : "auto", "device", "host" or "disk"
+            Where the vectors are kept. "auto" picks the first of those places that has space.
+
+        Returns
+        -------
+        Index
+
+        Raises
+        ------
+        FormatError
+            If the file is damaged, is not an index, or is in a newer format.
+        """
         index = cls(1, device=device, vectors_on=vectors_on)
         with index._writing() as version:
             index._publish(storage.load(version.backend, path, vectors_on))
         return index
 
-    def add(self, vectors: Any) -> range:
-        """Append one vector or a batch, and return the new row numbers."""
+    def add(self, vectors: VectorsLike) -> range:
+        """Append one vector or a batch.
+
+        Parameters
+        ----------
+        vectors : array of shape (dim,) or (n_rows, dim)
+
+        Returns
+        -------
+        range
+            The new row numbers.
+
+        Raises
+        ------
+        InputError
+            If a vector has the wrong width, holds NaN or infinity, overflows `dtype`, or is zero under cosine.
+        """
         batch = checks.matrix(as_array(vectors, "vectors"), self.dim, "vectors")
         with self._writing() as version:
-            rows = range(version.row_count, version.row_count + len(batch))
-            version = append_or_raise(version, batch)
-            self._publish(version)
-        return rows
+            self._publish(append_or_raise(version, batch))
+        return range(version.row_count, version.row_count + len(batch))
 
-    def update(self, rows: Any, vectors: Any) -> None:
-        """Give existing rows new vectors."""
+    def update(self, rows: RowNumbers, vectors: VectorsLike) -> None:
+        """Give existing rows new vectors.
+
+        Parameters
+        ----------
+        rows : row numbers
+            Each at most once, in the order of the vectors.
+        vectors : array of shape (dim,) or (n_rows, dim)
+
+        Raises
+        ------
+        InputError
+            If a vector has the wrong width, holds NaN or infinity, overflows `dtype`, or is zero under cosine.
+        RowIndexError
+            If a row was never added.
+        NotFoundError
+            If a row has been removed.
+        """
         if isinstance(rows, set | frozenset) and len(rows) > 1:
             raise InputTypeError("rows must be in the order of the vectors, and a set has no order")
         batch = checks.matrix(as_array(vectors, "vectors"), self.dim, "vectors")
@@ -244,13 +509,23 @@ class Index(Snapshot, IndexWriter[DenseVersion]):
             version = append_or_raise(version.mark_deleted(self._slot_map.find(version, numbers)), batch, numbers)
             self._publish(version)
 
-    def remove(self, rows: Any) -> None:
-        """Remove rows. Their numbers are not used again."""
+    def remove(self, rows: RowNumbers) -> None:
+        """Remove rows. Their numbers are not used again.
+
+        Parameters
+        ----------
+        rows : row numbers
+
+        Raises
+        ------
+        RowIndexError
+            If a row was never added.
+        NotFoundError
+            If a row has been removed already.
+        """
         with self._writing() as version:
-            version = version.mark_deleted(
-                self._slot_map.find(version, distinct_rows(rows, version.row_count))
-            ).compacted()
-            self._publish(version)
+            slots = self._slot_map.find(version, distinct_rows(rows, version.row_count))
+            self._publish(version.mark_deleted(slots).compacted())
 
     def _publish(self, version: DenseVersion) -> None:
         """Make a version current, first sketching its table if that is new."""
@@ -259,22 +534,20 @@ class Index(Snapshot, IndexWriter[DenseVersion]):
         had_rows = self._version.slots > 0
         moved = version.table is not self._version.table or not had_rows
         current = version.with_sketches() if moved else version
-        version.backend.wait()
-        self._version = current
-        if moved and had_rows and current.lacks_sketches:  # the old table's release may have made room
+        super()._publish(current)
+        if moved and had_rows and current.lacks_sketches:  # the old table's release may have freed enough memory
             with suppress(MemoryError), version.backend.guard():
-                self._version = current = version
-                current = version.with_sketches()
-                version.backend.wait()
-                self._version = current
+                self._version = current = version  # releases the partial sketches
+                super()._publish(version.with_sketches())
 
 
 def append_or_raise(
     version: DenseVersion, batch: Array, rows: NDArray[np.int64] | None = None, first: int = 0
 ) -> DenseVersion:
+    """Append a batch, and turn a bad vector into a user's error. `first` is the batch's place in the input."""
     try:
         return version.append(batch, rows) if len(batch) else version
     except BadRow as bad:
-        why = checks.fault(batch[bad.position], version.table.spec.dtype, version.table.spec.metric)
+        why = checks.fault(batch[bad.position], version.spec.dtype, version.spec.metric)
         outcome = "added" if rows is None else "updated"
         raise InputError(f"vectors[{first + bad.position}] {why}. Nothing was {outcome}.") from None

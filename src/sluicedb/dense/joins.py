@@ -11,17 +11,19 @@ import numpy as np
 from sluicedb.backends.protocols.backend import Plan, RangeHits, SearchJob
 from sluicedb.core.arrays import Array, is_tensor, like, to_numpy
 from sluicedb.core.errors import InputError, InputTypeError
+from sluicedb.core.filters import RowFilter
 from sluicedb.core.memory import FEWER_QUERIES, Budget, require
 from sluicedb.core.progress import progress
+from sluicedb.core.ranking import score_keys, without_self
 from sluicedb.core.results import Hits, Pairs, worst_score
-from sluicedb.core.sizes import slices
+from sluicedb.core.sizes import cdiv, slices
 from sluicedb.core.vectors import QueryBatch, check_queries
 from sluicedb.dense.search import nearest, sample_queries
 from sluicedb.dense.version import DenseVersion
 
 PIECE_HITS = 2**21  # hits in one piece, unless one query has more
 PIECE_QUERIES = 4096
-HIT_BYTES = 48  # a hit or a pair, and the room to sort it
+HIT_BYTES = 48  # a hit or a pair, and the memory to sort it
 QUERY_BYTES = 640  # a Hits and its two views, as tensors
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 
@@ -29,46 +31,50 @@ Piece = TypeVar("Piece")
 
 
 def in_range(
-    version: DenseVersion, allowed: Array | None, eligible: int, asked: QueryBatch, threshold: float
+    version: DenseVersion, allowed: Array | None, eligible: int, query_batch: QueryBatch, threshold: float
 ) -> list[Hits]:
-    free = version.backend.free_bytes if getattr(asked.given, "is_cuda", False) else None
-    budget, pieces = (
-        range_budget(asked.count, HIT_BYTES, free),
-        range_pieces(version, allowed, eligible, asked, threshold),
-    )
+    """The hits of `Snapshot.search_range` for each query, counted against free memory as they come."""
+    free = version.backend.free_bytes if getattr(query_batch.given, "is_cuda", False) else None
+    budget = range_budget(query_batch.count, HIT_BYTES, free)
+    pieces = range_pieces(version, allowed, eligible, query_batch, threshold)
     results: list[Hits] = []
-    with progress("Searching", asked.count) as advance:
+    with progress("Searching", query_batch.count) as advance:
         for sizes, scores, ids in pieces:
-            budget.spend(len(ids), (len(results) + len(sizes)) / asked.count)
+            budget.spend(len(ids), (len(results) + len(sizes)) / query_batch.count)
             results += map(
-                Hits, split_by_query(like(scores, asked.given), sizes), split_by_query(like(ids, asked.given), sizes)
+                Hits,
+                split_by_query(like(scores, query_batch.given), sizes),
+                split_by_query(like(ids, query_batch.given), sizes),
             )
             advance(len(sizes))
     return results
 
 
 def range_budget(queries: int, each: int, free: Callable[[], int] | None = None) -> Budget:
+    """The memory guard for a range search whose hits take `each` bytes."""
     return Budget("hits", f"tighten the threshold, or {FEWER_QUERIES}", each, QUERY_BYTES * queries, free)
 
 
 def range_pieces(
-    version: DenseVersion, allowed: Array | None, eligible: int, asked: QueryBatch, threshold: float
+    version: DenseVersion, allowed: Array | None, eligible: int, query_batch: QueryBatch, threshold: float
 ) -> Iterator[tuple[Array, Array, Array]]:
-    """For successive runs of queries: how many hits each has, then the scores and ids, by query and best first."""
-    least, xp = least_similarity(version, threshold), version.backend.xp
-    with asked:
-        if not eligible or asked.count > PIECE_QUERIES:  # no kernel would notice a bad one, or not soon
-            check_queries(version.backend, version.spec, asked.batch)
-        for part in _parts(version, asked.count):
-            for _, count, found in collect(version, allowed, version.slots, eligible, asked.batch[part], least):
-                order = xp.argsort(_ranks(xp, found, version.table.spec.metric))
-                owners = xp.asarray(found.queries, dtype=xp.int16)  # which sorts soonest
-                order = order[xp.argsort(owners[order], stable=True)]
-                yield np.bincount(to_numpy(owners), minlength=count), found.scores[order], found.ids[order]
+    """For each slice of the queries, yield each one's number of hits, then all their scores and ids in order."""
+    min_similarity, xp = similarity_threshold(version, threshold), version.backend.xp
+    with query_batch:
+        if not eligible or query_batch.count > PIECE_QUERIES:  # no kernel would notice a bad one, or not soon
+            check_queries(version.backend, version.spec, query_batch.batch)
+        for part in _query_slices(version, query_batch.count):
+            for _, count, found in collect(
+                version, allowed, version.slots, eligible, query_batch.batch[part], min_similarity
+            ):
+                order = xp.argsort(score_keys(found.scores, version.spec.metric, xp) << 31 | found.ids)
+                query_numbers = xp.asarray(found.queries, dtype=xp.int16)  # the quickest type to sort
+                order = order[xp.argsort(query_numbers[order], stable=True)]
+                yield np.bincount(to_numpy(query_numbers), minlength=count), found.scores[order], found.ids[order]
 
 
-def guarded(version: DenseVersion, pieces: Iterator[Piece]) -> Iterator[Piece]:
-    """Make each piece within the backend's guard, which is never held while the caller runs."""
+def with_guard(version: DenseVersion, pieces: Iterator[Piece]) -> Iterator[Piece]:
+    """Advance an iterator inside the backend's guard, which is never held while the caller's own code runs."""
     while True:
         with version.backend.guard():
             piece = next(pieces, None)
@@ -77,14 +83,15 @@ def guarded(version: DenseVersion, pieces: Iterator[Piece]) -> Iterator[Piece]:
         yield piece
 
 
-def all_pairs(version: DenseVersion, threshold: float, exclude: Any, only: Any) -> Pairs:
+def all_pairs(version: DenseVersion, threshold: float, exclude: RowFilter | None, only: RowFilter | None) -> Pairs:
+    """See `Snapshot.pairs`."""
     left, right, scores = concatenate_pairs(pair_pieces(version, threshold, exclude, only), HIT_BYTES)
     order = np.argsort(left << 31 | right)
     return Pairs(left[order], right[order], scores[order])
 
 
 def concatenate_pairs(pieces: Iterable[tuple[Pairs, float]], each: int) -> Pairs:
-    """End to end. `each` is the bytes that a pair will take at the caller's peak."""
+    """Join the `pair_pieces` under the memory guard. A pair takes `each` bytes at the caller's peak."""
     budget, before = Budget("pairs", "take them in pieces with pair_batches", each), 0.0
     held = [Pairs(np.empty(0, np.int64), np.empty(0, np.int64), np.empty(0, np.float32))]
     with progress("Finding pairs", 1) as advance:
@@ -96,79 +103,84 @@ def concatenate_pairs(pieces: Iterable[tuple[Pairs, float]], each: int) -> Pairs
     return Pairs(*map(np.concatenate, zip(*held, strict=True)))
 
 
-def pair_pieces(version: DenseVersion, threshold: float, exclude: Any, only: Any) -> Iterator[tuple[Pairs, float]]:
-    """Pairs, with the share of the work that is done. Bad arguments are refused before the first is asked for."""
+def pair_pieces(
+    version: DenseVersion, threshold: float, exclude: RowFilter | None, only: RowFilter | None
+) -> Iterator[tuple[Pairs, float]]:
+    """Iterate over pieces of pairs, each with the share of the work done. Bad arguments raise at once."""
     with version.backend.guard():
         allowed, _ = version.eligible(exclude, only)
-        return guarded(
-            version, _pair_pieces(version, least_similarity(version, threshold), allowed, version.live_slots(allowed))
+        return with_guard(
+            version, _pair_pieces(version, similarity_threshold(version, threshold), allowed, version.slots_in(allowed))
         )
 
 
 def _pair_pieces(
-    version: DenseVersion, least: float, allowed: Array | None, slots: Array
+    version: DenseVersion, min_similarity: float, allowed: Array | None, slots: Array
 ) -> Iterator[tuple[Pairs, float]]:
-    """Each row is searched for among the slots before it, so the work is a triangle."""
+    """Search for each of `slots` among the slots before it, which finds each pair once with half the work."""
     table, count = version.table, len(slots)
-    stride = -(-count // 32)  # few distinct extents, so that plans are reused
-    for part in _parts(version, count):
-        mine, eligible = slots[part], min(count, -(-part.stop // stride) * stride)
+    stride = cdiv(count, 32)  # few distinct extents, so that plans are reused
+    for part in _query_slices(version, count):
+        query_slots, eligible = slots[part], min(count, cdiv(part.stop, stride) * stride)
         extent = int(slots[eligible - 1]) + 1
-        for first, size, found in collect(version, allowed, extent, eligible, table.vectors[mine], least):
-            own = mine[first:][found.queries]
-            earlier = version.slots_of(found.ids) < own
-            one, other, scores = (to_numpy(values[earlier]) for values in (table.rows[own], found.ids, found.scores))
+        for first, size, found in collect(
+            version, allowed, extent, eligible, table.vectors[query_slots], min_similarity
+        ):
+            left_slots = query_slots[first:][found.queries]
+            earlier = version.slots_of(found.ids) < left_slots
+            one, other, scores = (
+                to_numpy(values[earlier]) for values in (table.rows[left_slots], found.ids, found.scores)
+            )
             done = (part.start + first + size) / count
             yield Pairs(np.minimum(one, other), np.maximum(one, other), scores), done**2
 
 
 def knn_graph(version: DenseVersion, k: int) -> Hits:
+    """Search for every live row's k + 1 best, and drop the row itself."""
     backend, table, k = version.backend, version.table, min(k, max(version.live - 1, 0))
     require_graph(version.row_count, k)
     scores, ids = np.empty((version.row_count, k), np.float32), np.empty((version.row_count, k), np.int64)
     if version.live < version.row_count:
         scores[:], ids[:] = worst_score(table.spec.metric), -1
 
-    def file(rows: Array, its_scores: Array, its_ids: Array) -> None:
-        scores[rows], ids[rows] = its_scores, its_ids
+    def copy_out(rows: Array, row_scores: Array, row_ids: Array) -> None:
+        scores[rows], ids[rows] = row_scores, row_ids
 
-    # A thread files each piece, and takes the page faults of doing so, while the next is searched.
-    with backend.guard(), progress("Finding neighbours", version.live) as advance, ThreadPoolExecutor(1) as clerk:
-        slots, xp, filed = version.live_slots(version.live_mask), backend.xp, clerk.submit(lambda: None)
-        for part in _parts(version, version.live if k else 0, max(1, min(4 * PIECE_QUERIES, PIECE_HITS // (k + 1)))):
+    # A thread copies each piece into the result, and takes the page faults of doing so, while the next is searched.
+    with backend.guard(), progress("Finding neighbours", version.live) as advance, ThreadPoolExecutor(1) as copier:
+        slots, xp, copied = version.slots_in(version.live_mask), backend.xp, copier.submit(lambda: None)
+        for part in _query_slices(
+            version, version.live if k else 0, max(1, min(4 * PIECE_QUERIES, PIECE_HITS // (k + 1)))
+        ):
             rows = table.rows[slots[part]]
             found = nearest(version, version.live_mask, version.live, table.vectors[slots[part]], (len(rows), k + 1))
-            past_itself = xp.cumsum(found[1] == rows[:, None], 1)[:, :k] > 0  # a row need not be its own best hit
-            others = [xp.where(past_itself, values[:, 1:], values[:, :k]) for values in found]
-            filed.result()
-            filed = clerk.submit(file, *map(to_numpy, (rows, *others)))
+            others = without_self(*found, rows, xp)
+            copied.result()
+            copied = copier.submit(copy_out, *map(to_numpy, (rows, *others)))
             advance(len(rows))
-        filed.result()
+        copied.result()
     return Hits(scores, ids)
 
 
 def require_graph(rows: int, k: int) -> None:
+    """Raise OutOfMemoryError unless a neighbour graph of this size fits in memory."""
     pieces = 64 * min(PIECE_HITS, rows * k)
     require(12 * rows * k + pieces, f"{rows * k:,} neighbours", "lower k, or search for index.gather(rows) in batches")
 
 
-def _ranks(xp: Any, found: RangeHits, metric: str) -> Array:
-    """Integers that are lower for better hits."""
-    bits = (found.scores if metric == "l2" else 0 - found.scores).view(xp.int32)
-    return xp.asarray(bits ^ (bits >> 31 & 0x7FFFFFFF), dtype=xp.int64) << 31 | found.ids
-
-
 def split_by_query(values: Array, sizes: Array) -> Iterable[Array]:
+    """Cut a flat array into consecutive views of the given sizes."""
     if is_tensor(values):  # slicing a tensor once for each query would take longer than the search
         return tuple(values.split(sizes.tolist()))
     return (values[a:b] for a, b in itertools.pairwise([0, *sizes.cumsum().tolist()]))
 
 
-def _parts(version: DenseVersion, count: int, most: int = PIECE_QUERIES) -> Iterator[slice]:
-    return slices(count, min(most, 2**23 // version.table.spec.dim))
+def _query_slices(version: DenseVersion, count: int, most: int = PIECE_QUERIES) -> Iterator[slice]:
+    return slices(count, min(most, 2**23 // version.spec.dim))
 
 
-def least_similarity(version: DenseVersion, threshold: Any) -> float:
+def similarity_threshold(version: DenseVersion, threshold: Any) -> float:
+    """Check a caller's threshold, round it to float32, and orient it so that higher is better."""
     number: Any = threshold.item() if getattr(threshold, "ndim", None) == 0 else threshold
     if not issubclass(type(number), numbers.Real):
         raise InputTypeError(f"threshold must be a number, not {threshold!r}")
@@ -176,32 +188,34 @@ def least_similarity(version: DenseVersion, threshold: Any) -> float:
         raise InputError("threshold must not be NaN")
     with np.errstate(all="ignore"):
         rounded = float(np.float32(float(max(-1e39, min(number, 1e39)))))
-    return min(-rounded if version.table.spec.metric == "l2" else rounded, FLOAT32_MAX)  # no score comes near that
+    return min(-rounded if version.spec.metric == "l2" else rounded, FLOAT32_MAX)  # no score comes near that
 
 
 def collect(
-    version: DenseVersion, allowed: Array | None, slots: int, eligible: int, queries: Array, least: float
+    version: DenseVersion, allowed: Array | None, slots: int, eligible: int, queries: Array, min_similarity: float
 ) -> Iterator[tuple[int, int, RangeHits]]:
-    """The hits of successive runs of queries, each with its first query and its length."""
+    """Run a range search over the first `slots` slots, in pieces of at most PIECE_HITS hits unless one query has more.
+
+    Yields the position of a piece's first query, its number of queries, and its hits. A piece whose hits overflow is
+    searched again with fewer queries.
+    """
     backend, planner = version.backend, version.planner
     if not eligible:
         positions, scores, ids = (backend.empty((0,), kind) for kind in ("int32", "float32", "int64"))
         yield 0, len(queries), RangeHits(positions, scores, ids, 0)
         return
     # A few queries go first if they might have very many hits, to see how many more will fit a piece.
-    first, size = (
-        0,
-        len(queries) if planner.knows(SearchJob(slots, eligible, 1, 1, least)) else max(8, PIECE_HITS // eligible),
-    )
+    few_expected = planner.expects_few_candidates(SearchJob(slots, eligible, 1, 1, min_similarity))
+    first, size = 0, len(queries) if few_expected else max(8, PIECE_HITS // eligible)
 
-    def run(job: SearchJob, plan: Plan, room: int) -> tuple[RangeHits, float]:
+    def run(job: SearchJob, plan: Plan, capacity: int) -> tuple[RangeHits, float]:
         return backend.collect(
-            version.table, allowed, sample_queries(queries[first : first + size], job.batch), job, plan, room
+            version.table, allowed, sample_queries(queries[first : first + size], job.batch), job, plan, capacity
         )
 
     while first < len(queries):
-        job = SearchJob(slots, eligible, min(size, len(queries) - first), 1, least)
-        plan = planner.tried(job, lambda pilot, plan: run(pilot, plan, 0)[1])
+        job = SearchJob(slots, eligible, min(size, len(queries) - first), 1, min_similarity)
+        plan = planner.plan_with_pilot(job, lambda pilot, plan: run(pilot, plan, 0)[1])
         found, candidates = run(job, plan, min(PIECE_HITS, job.batch * eligible))
         planner.observe(job, plan, candidates)
         size = max(1, job.batch * PIECE_HITS // (2 * found.total + 1))

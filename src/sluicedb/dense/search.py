@@ -1,4 +1,4 @@
-"""Take queries in, plan and run a top-k search, and hand results back."""
+"""Plan and run a top-k search of one version."""
 
 from sluicedb.backends.protocols.backend import Plan, SearchJob
 from sluicedb.core.arrays import Array
@@ -10,7 +10,10 @@ from sluicedb.dense.version import DenseVersion
 def nearest(
     version: DenseVersion, allowed: Array | None, eligible: int, queries: Array, shape: tuple[int, ...]
 ) -> tuple[Array, Array]:
-    """Scores and ids of `shape`, whose last axis is k, padded past `eligible`. Raises BadQuery."""
+    """Search for a 2-D batch, and return scores and ids of `shape`, whose last axis is k. Raises BadQuery.
+
+    `allowed` is a mask over slots, or None for all, and `eligible` is how many it allows. Hits past that are padding.
+    """
     backend, table = version.backend, version.table
     job = SearchJob(version.slots, eligible, queries.shape[0], min(shape[-1], eligible))
     if job.k and job.batch:
@@ -27,11 +30,12 @@ def nearest(
 
 
 def run_pilot(version: DenseVersion, allowed: Array | None, queries: Array, job: SearchJob, plan: Plan) -> float | None:
-    """How many rows survive for a few queries from all over a batch."""
+    """Search for `job.batch` of the queries, and return their mean number of candidates."""
     some = sample_queries(queries, job.batch)
     return version.backend.search(version.table, allowed, some, job, plan, (job.batch, job.k), True)[2]
 
 
 def sample_queries(queries: Array, count: int) -> Array:
+    """Pick `count` evenly spaced queries."""
     step = len(queries) // count
     return queries[step // 2 :: step][:count]

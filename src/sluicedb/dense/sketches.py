@@ -21,7 +21,7 @@ BIAS_BYTES = 4
 
 
 def wanted_tiers(backend: Backend, table: Table) -> list[Tier]:
-    """The sketches, most useful first, that stay within 1.5 bytes a component plus 32 a row once padded.
+    """List the sketches to make, most useful first, within a budget of 1.5 bytes a component plus 32 a row.
 
     The CPU reads every candidate's vector, and the 4-bit sketch lets too many through for vectors that are on disk.
     """
@@ -35,32 +35,33 @@ def wanted_tiers(backend: Backend, table: Table) -> list[Tier]:
 
 
 def add_sketches(backend: Backend, table: Table, slots: int) -> Table:
-    """The same vectors with a fresh centre and sketches.
+    """Return a table of the same vectors with a fresh centre, and as many of the wanted sketches as fit.
 
-    A sketch that would leave no room to search is dropped, unless it is the first and can follow the vectors off the
-    device.
+    A sketch that would leave too little memory to search is dropped. Only the first may instead follow the vectors off
+    the device.
     """
     if not slots:
         return table
     sample = _sample(backend, table, slots)
-    centre = _centre(sample)
+    centre = _robust_mean(sample)
     capacity = len(table.rows)
     with suppress(MemoryError):
-        bare = replace(table, bias=backend.empty((capacity,), "float32"), sketches={}, codes_on="device")
-        bare = replace(bare, centre=backend.put(centre), centre_norm=float(np.linalg.norm(centre)))
+        draft = replace(table, bias=backend.empty((capacity,), "float32"), sketches={}, codes_on="device")
+        draft = replace(draft, centre=backend.put(centre), centre_norm=float(np.linalg.norm(centre)))
         for tier in wanted_tiers(backend, table):
             scale, error = backend.empty((capacity,), "float32"), backend.empty((capacity,), "float32")
-            codes, place = _codes(backend, bare, tier)
-            bare = replace(bare, codes_on=place)
-            bare.sketches[tier] = Sketch(codes, scale, error, _ratio(sample - centre, tier))
-            backend.sketch(bare, tier, 0, slots)
-            table = replace(bare, sketches=dict(bare.sketches))
+            codes, place = _allocate_codes(backend, draft, tier)
+            draft = replace(draft, codes_on=place)
+            draft.sketches[tier] = Sketch(codes, scale, error, _norm_to_error_ratio(sample - centre, tier))
+            backend.sketch(draft, tier, 0, slots)
+            table = replace(draft, sketches=dict(draft.sketches))
             if place != "device":
                 break
     return table
 
 
-def _codes(backend: Backend, table: Table, tier: Tier) -> tuple[Array, str]:
+def _allocate_codes(backend: Backend, table: Table, tier: Tier) -> tuple[Array, str]:
+    """Allocate a sketch's codes in the nearest place that has space, no further away than the vectors, and name it."""
     shape = backend.code_shape(len(table.rows), table.spec.dim, tier)
     *nearer, last = PLACES[: 1 if table.sketches else 1 + PLACES.index(table.vectors_on)]
     for place in nearer:
@@ -71,13 +72,14 @@ def _codes(backend: Backend, table: Table, tier: Tier) -> tuple[Array, str]:
 
 
 def _sample(backend: Backend, table: Table, slots: int) -> NDArray[np.float64]:
+    """A fixed random sample of the rows, made unit under cosine."""
     size = min(slots, SAMPLE_ROWS, SAMPLE_COMPONENTS // table.spec.dim)
     picked = np.random.default_rng(0).choice(slots, size, replace=False)
     sample = to_numpy(table.vectors[backend.put(picked)]).astype(np.float64)
     return sample / _norms(sample)[:, None] if table.spec.metric == "cosine" else sample
 
 
-def _centre(sample: NDArray[np.float64]) -> NDArray[np.float64]:
+def _robust_mean(sample: NDArray[np.float64]) -> NDArray[np.float64]:
     """The mean of all but outliers, one of which could drag it away from every other row."""
     norms = _norms(sample)
     near = sample[norms <= 4 * _quantile(norms, 0.5)]
@@ -85,7 +87,7 @@ def _centre(sample: NDArray[np.float64]) -> NDArray[np.float64]:
     return np.asarray(near[distances <= 4 * _quantile(distances, 0.5)].mean(axis=0))
 
 
-def _ratio(residuals: NDArray[np.float64], tier: Tier) -> float:
+def _norm_to_error_ratio(residuals: NDArray[np.float64], tier: Tier) -> float:
     """A typical residual's norm over its quantisation error. Any value from 1 is safe; this one is tight."""
     residuals = residuals[:128]
     norms = _norms(residuals)

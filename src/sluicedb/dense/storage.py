@@ -4,7 +4,6 @@ Sketches are not saved. They are quick to rebuild, and their layout differs betw
 """
 
 import operator
-import os
 from dataclasses import replace
 
 import numpy as np
@@ -13,13 +12,17 @@ from sluicedb.backends.protocols.backend import Backend
 from sluicedb.core import checks
 from sluicedb.core.arrays import numpy_dtype, to_numpy
 from sluicedb.core.files.container import BlockReader, FileFormat, loading, saving
+from sluicedb.core.types import (
+    PathLike,
+)
 from sluicedb.core.vectors import BadRow, VectorSpec
 from sluicedb.dense.version import DenseVersion
 
 FORMAT = FileFormat(b"SLUICEDX", 1, "index")
 
 
-def save(version: DenseVersion, path: str | os.PathLike[str]) -> None:
+def save(version: DenseVersion, path: PathLike) -> None:
+    """Write a version's live rows to `path`."""
     table = version.table
     header = {**table.spec._asdict(), "rows": version.live, "row_count": version.row_count}
     with saving(path, FORMAT, header) as blocks:
@@ -29,7 +32,8 @@ def save(version: DenseVersion, path: str | os.PathLike[str]) -> None:
                 blocks.write(to_numpy(pick(table.vectors)))
 
 
-def load(backend: Backend, path: str | os.PathLike[str], vectors_on: str) -> DenseVersion:
+def load(backend: Backend, path: PathLike, vectors_on: str) -> DenseVersion:
+    """Read a saved index into a new version, which has no sketches yet."""
     with loading(path, FORMAT) as blocks:
         spec, live, row_count = read_header(blocks)
         version = replace(DenseVersion.new(backend, spec, live, vectors_on), row_count=row_count)
@@ -51,6 +55,7 @@ def load(backend: Backend, path: str | os.PathLike[str], vectors_on: str) -> Den
 
 
 def read_header(blocks: BlockReader) -> tuple[VectorSpec, int, int]:
+    """Return the spec, the number of live rows, and the number of rows ever added."""
     with blocks.header() as header:
         live, row_count = operator.index(header["rows"]), operator.index(header["row_count"])
         spec = VectorSpec.checked(header["dim"], header["metric"], header["dtype"])

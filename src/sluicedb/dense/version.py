@@ -1,15 +1,15 @@
-"""One version of an index, and the writes that lead to the next.
+"""One version of a dense index, and the writes that lead to the next.
 
 A version is a table and two counts: how many of its slots are filled, and how many of those are deleted. A write only
 fills entries past those counts, so it disturbs no reader, and a write that fails leaves no trace. When the table is
-full or largely deleted, the live rows move to a new one, at a cost that is constant for each row written.
+full or largely deleted, the live rows move to a new one, at an amortised constant cost for each row written.
 """
 
 import os
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,6 +22,7 @@ from sluicedb.core.errors import InputError
 from sluicedb.core.filters import RowFilter, eligible_mask, row_mask
 from sluicedb.core.sizes import slices
 from sluicedb.core.vectors import BadRow, VectorSpec, chunks
+from sluicedb.core.versioned import lazy
 from sluicedb.dense import placement
 from sluicedb.dense.placement import HEADROOM
 from sluicedb.dense.planner import Planner
@@ -29,26 +30,29 @@ from sluicedb.dense.sketches import add_sketches, wanted_tiers
 
 # Unlike a GPU's, the CPU's kernels are the same at every width. This one reaches each vector loop and its remainder.
 CPU_CHECK_DIM = 293
-GROWTHS = (1.5, 1.125)  # the first for which there is memory
+GROWTH_FACTORS = (1.5, 1.125)  # a full table grows by the first for which there is memory
 
 
 @dataclass(frozen=True)
 class DenseVersion:
+    """A dense index as of one write. Its methods that write return the next version."""
+
     backend: Backend
     table: Table
     planner: Planner
-    slots: int = 0
-    deleted: int = 0
-    row_count: int = 0
+    slots: int = 0  # how many are filled
+    deleted: int = 0  # how many entries of `table.deleted` apply
+    row_count: int = 0  # how many rows were ever added
     in_order: bool = True  # slot i holds row i
     vectors_on: str = "auto"  # as asked for; the table says where they are
     process: int = field(default_factory=os.getpid)  # the one that made the table
-    # Made on first use. On Python 3.11, cached_property would take a lock that a forked child could inherit held.
-    _derived: dict[str, Array] = field(default_factory=dict, init=False, compare=False)
 
     @classmethod
-    def new(cls, backend: Backend, spec: VectorSpec, room: int = 0, vectors_on: str = "auto") -> Self:
-        table = placement.allocate(backend, spec, room * HEADROOM, placement.pick(backend, spec, room, vectors_on))
+    def new(cls, backend: Backend, spec: VectorSpec, capacity: int = 0, vectors_on: str = "auto") -> Self:
+        """Make an empty version, with a table for at least `capacity` rows."""
+        table = placement.allocate(
+            backend, spec, capacity * HEADROOM, placement.pick(backend, spec, capacity, vectors_on)
+        )
         return cls(backend, table, Planner(backend, table), vectors_on=vectors_on)
 
     @property
@@ -57,29 +61,31 @@ class DenseVersion:
 
     @property
     def live(self) -> int:
+        """How many rows a search can find."""
         return self.slots - self.deleted
 
     @property
     def rows_are_slots(self) -> bool:
-        """Whether every row is in the slot of its own number."""
+        """Whether every row ever added is live, and in the slot of its own number."""
         return self.in_order and not self.deleted and self.slots == self.row_count
 
     @property
     def lacks_sketches(self) -> bool:
+        """Whether a lack of memory left a sketch out, or kept one off the device."""
         wanted = wanted_tiers(self.backend, self.table)
         return self.slots > 0 and (len(self.table.sketches) < len(wanted) or self.table.codes_on != "device")
 
-    @property
+    @lazy
     def live_mask(self) -> Array | None:
-        """A boolean for each slot, or None if all are alive."""
-        if self.deleted and "alive" not in self._derived:
-            mask = self.backend.empty((self.slots,), "bool")
-            mask[:] = True
-            for part in slices(self.deleted):
-                mask[self.table.deleted[part]] = False
-            self.backend.wait()
-            self._derived.setdefault("alive", mask)
-        return self._derived.get("alive")
+        """A boolean for each slot, true unless it is deleted, or None if none is."""
+        if not self.deleted:
+            return None
+        mask = self.backend.empty((self.slots,), "bool")
+        mask[:] = True
+        for part in slices(self.deleted):
+            mask[self.table.deleted[part]] = False
+        self.backend.wait()
+        return mask
 
     def require_checked_kernels(self) -> None:
         """Raise DeviceError if the backend is untried, and fails its self-check for this kind of index."""
@@ -106,50 +112,55 @@ class DenseVersion:
 
     def slots_of(self, rows: Array) -> Array:
         """The slots of some row numbers, and -1 for removed rows. The first call may read every slot."""
-        if self.rows_are_slots:
-            return rows
-        if "slots" not in self._derived:
-            slots, live = self.backend.empty((self.row_count,), "int32"), self.live_slots(self.live_mask)
-            slots[:] = -1
-            slots[self.table.rows[live]] = self.backend.xp.asarray(live, dtype=slots.dtype)
-            self.backend.wait()
-            self._derived.setdefault("slots", slots)
-        return self._derived["slots"][rows]
+        return rows if self.rows_are_slots else self._slot_of_row[rows]
 
-    def live_slots(self, allowed: Array | None) -> Array:
+    @lazy
+    def _slot_of_row(self) -> Array:
+        slots, live = self.backend.empty((self.row_count,), "int32"), self.slots_in(self.live_mask)
+        slots[:] = -1
+        slots[self.table.rows[live]] = self.backend.xp.asarray(live, dtype=slots.dtype)
+        self.backend.wait()
+        return slots
+
+    def slots_in(self, allowed: Array | None) -> Array:
+        """The slots that a mask allows, in rising order. None allows all."""
         xp = self.backend.xp
         return xp.arange(self.slots, device=self.table.rows.device) if allowed is None else xp.where(allowed)[0]
 
     def live_chunks(self) -> Iterable[Callable[[Array], Array]]:
-        """Functions that each pick the next live entries out of one of the table's buffers."""
+        """Yield a function for each chunk of live slots, which picks that chunk out of any of the table's buffers."""
         alive = self.live_mask
-        for part in chunks(self.slots, self.table.spec):
+        for part in chunks(self.slots, self.spec):
             at = part if alive is None else self.backend.xp.where(alive[part])[0] + part.start
             yield lambda buffer, at=at: buffer[at]  # type: ignore[misc]
 
-    def mark_deleted(self, slots: NDArray[Any]) -> Self:
+    def mark_deleted(self, slots: NDArray[np.int64]) -> Self:
+        """Delete live slots. Older versions, which count fewer entries of `table.deleted`, still see them."""
         self.table.deleted[self.deleted : self.deleted + len(slots)] = self.backend.put(slots.astype(np.int32))
         return replace(self, deleted=self.deleted + len(slots))
 
-    def append(self, vectors: Array, rows: NDArray[Any] | None = None) -> Self:
-        """Store vectors under `rows`, or as new rows. If they moved to a new table, it has no sketches yet."""
+    def append(self, vectors: Array, rows: NDArray[np.integer] | None = None) -> Self:
+        """Fill new slots with vectors, under the row numbers `rows` or as new rows. Raises BadRow.
+
+        If that takes a new table, the result has no sketches until `with_sketches` is called.
+        """
         count, backend = len(vectors), self.backend
         row_count = self.row_count + count if rows is None else self.row_count
         if row_count > checks.MAX_ROWS:
             raise InputError(f"an index holds at most {checks.MAX_ROWS:,} rows; this would make {row_count:,}")
         shared = self.table.vectors_on == "disk" and self.process != os.getpid()  # a fork does not copy a mapped file
-        version = self._moved(count) if shared or self.slots + count > len(self.table.rows) else self
-        table, start, direct = version.table, version.slots, version.table.vectors_on == "device"
+        version = self._move_to_new_table(count) if shared or self.slots + count > len(self.table.rows) else self
+        table, start, on_device = version.table, version.slots, version.table.vectors_on == "device"
         for part in chunks(count, table.spec):
             into = slice(start + part.start, start + part.stop)
             shape = part.stop - part.start, table.spec.dim
-            stored = table.vectors[into] if direct else backend.empty(shape, table.spec.dtype)
+            stored = table.vectors[into] if on_device else backend.empty(shape, table.spec.dtype)
             backend.assign(stored, vectors[part])
             squares = backend.squares(stored)
             good = bounds.acceptable(squares, table.spec.metric == "cosine")
             if not good.all():
                 raise BadRow(part.start + int(to_numpy(good).argmin()))
-            if not direct:
+            if not on_device:
                 table.vectors[into] = stored
             backend.assign(table.norms[into], backend.xp.sqrt(squares))
             if rows is None:
@@ -163,19 +174,21 @@ class DenseVersion:
         return replace(version, slots=start + count, row_count=row_count, in_order=version.in_order and in_place)
 
     def compacted(self) -> Self:
-        """Without its deleted slots, if they are a third of the table and there is memory for a new one."""
+        """Drop the deleted slots, if they are over a third of the table and there is memory for a new one."""
         if 3 * self.deleted > self.slots:
             with suppress(MemoryError), self.backend.guard():
-                return self._moved(0)
+                return self._move_to_new_table(0)
         return self
 
     def with_sketches(self) -> Self:
+        """Sketch the table afresh, with a new centre and a new planner."""
         table = add_sketches(self.backend, self.table, self.slots)
         return replace(self, table=table, planner=Planner(self.backend, table))
 
-    def _moved(self, extra: int) -> Self:
+    def _move_to_new_table(self, extra: int) -> Self:
+        """Copy the live rows, in order, to a new table with capacity for `extra` more. It has no sketches."""
         backend, old, filled = self.backend, self.table, 0
-        new = self._roomy(self.live + extra, self.vectors_on if extra else old.vectors_on)
+        new = self._allocate_with_growth(self.live + extra, self.vectors_on if extra else old.vectors_on)
         for pick in self.live_chunks():
             rows = pick(old.rows)
             into = slice(filled, filled + len(rows))
@@ -184,11 +197,11 @@ class DenseVersion:
         moved = replace(self, table=new, planner=Planner(backend, new), process=os.getpid())
         return replace(moved, slots=filled, deleted=0, in_order=self.in_order and not self.deleted)
 
-    def _roomy(self, rows: int, vectors_on: str) -> Table:
-        """An empty table for these rows, with as much room to grow as would not have sent them elsewhere."""
+    def _allocate_with_growth(self, rows: int, vectors_on: str) -> Table:
+        """Allocate a table for so many rows, with as much spare capacity as still fits in the place that suits them."""
         backend, old = self.backend, self.table
         place = placement.pick(backend, old.spec, rows, vectors_on, old)
-        for growth in GROWTHS if self.slots else ():
+        for growth in GROWTH_FACTORS if self.slots else ():
             if placement.pick(backend, old.spec, int(rows * growth), vectors_on, old) == place:
                 with suppress(MemoryError):
                     return placement.allocate(backend, old.spec, rows * growth, place)

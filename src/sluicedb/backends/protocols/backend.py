@@ -1,4 +1,4 @@
-"""What the indexes need from a backend, and the buffers that they hand it."""
+"""What the dense index and `ops` need from a backend, and the buffers that they hand it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -17,7 +17,19 @@ RUN_BYTES = 2**27  # rows that are off the device pass through it in runs of thi
 
 @dataclass(frozen=True)
 class Sketch:
-    """Quantised residuals. The names are those of `sluicedb.core.bounds`; the layout of `codes` is the backend's."""
+    """A quantised copy of a table's rows, less their centre. `core.bounds` explains how it bounds a score.
+
+    Attributes
+    ----------
+    codes : int8 array
+        The quantised components, in a layout of the backend's choosing.
+    scale : float32 [capacity]
+        The size of one level of each row's codes.
+    error : float32 [capacity]
+        At least the norm of what quantising each row missed.
+    ratio : float
+        No row's norm, less the centre, is more than this times its `error`.
+    """
 
     codes: Array
     scale: Array
@@ -27,16 +39,16 @@ class Sketch:
 
 @dataclass(frozen=True)
 class Table:
-    """An index's buffers, one entry for each slot. Slots are filled in order and never rewritten."""
+    """A dense index's buffers, with one entry for each slot. Slots are filled in order and never rewritten."""
 
     spec: VectorSpec
-    vectors: Array
-    norms: Array  # float32
-    rows: Array  # int32, the row number that each slot holds
-    deleted: Array  # int32, the slots that have been removed or replaced, in that order
-    centre: Array  # float64 [dim]
+    vectors: Array  # [capacity, dim], as stored
+    norms: Array  # float32 [capacity]
+    rows: Array  # int32 [capacity]: the row number that each slot holds
+    deleted: Array  # int32 [capacity]: the slots that have been removed or replaced, in that order
+    centre: Array  # float64 [dim]: subtracted from rows before they are sketched
     centre_norm: float = 0.0
-    bias: Array = None  # float32, shared by the sketches
+    bias: Array = None  # float32 [capacity]: the part of a row's bound that needs no codes, for all sketches
     sketches: dict[Tier, Sketch] = field(default_factory=dict)
     vectors_on: str = "device"
     codes_on: str = "device"
@@ -46,12 +58,13 @@ class Table:
 
     @property
     def sketch_buffers(self) -> list[Array]:
+        """Every array that belongs to the sketches."""
         parts = [part for sketch in self.sketches.values() for part in (sketch.codes, sketch.scale, sketch.error)]
         return [self.bias, *parts] if parts else []
 
 
 class SearchJob(NamedTuple):
-    """The size of a search."""
+    """The size of a search: the slots to scan, how many of them a filter allows, the queries, and the hits for each."""
 
     slots: int
     eligible: int
@@ -60,7 +73,7 @@ class SearchJob(NamedTuple):
     threshold: float | None = None  # for a range search, the lowest similarity wanted; k is then 1
 
     def rounded(self) -> "SearchJob":
-        """A job at most a quarter larger each way. Plans are made for these, so that similar searches share one."""
+        """The job with its sizes rounded up by at most a quarter, so that similar searches share one plan."""
         slots, eligible, batch, k = map(round_up, self[:4])
         return SearchJob(slots, eligible, batch, k, self.rounded_threshold)
 
@@ -70,7 +83,7 @@ class SearchJob(NamedTuple):
 
 
 def round_up(count: int) -> int:
-    """To three significant bits."""
+    """Round up to three significant bits."""
     spare = max(0, count.bit_length() - 3)
     return -(-count >> spare) << spare
 
@@ -84,6 +97,8 @@ class OffloadMode(IntEnum):
 
 
 class Plan(NamedTuple):
+    """How to run a search. It changes the speed, and never the answer."""
+
     tier: Tier
     candidates: int  # how many rows of each query are expected to pass the screen
     offload: OffloadMode = OffloadMode.NOTHING
@@ -108,11 +123,11 @@ class RangeHits(NamedTuple):
     total: int
 
 
-RepeatableSearch = Callable[[Array | None, Array, Array, Array, Array], None]  # allowed, queries, scores, ids, verdicts
+RepeatableSearch = Callable[[Array | None, Array, Array, Array, Array], None]
 
 
 class Backend(ArrayBackend, Protocol):
-    """Arrays and kernels on one device. Its arrays share NumPy's indexing and operators."""
+    """The kernels of dense search and of `ops`, on one device. `CpuBackend` and `GpuBackend` implement it."""
 
     name: str
     hardware: str
@@ -120,7 +135,7 @@ class Backend(ArrayBackend, Protocol):
 
     @property
     def tried(self) -> bool:
-        """False on a family of processor, or with a compiler, that the tests have not run on. See `trust.require`."""
+        """Whether the tests have run on this family of processor, with this compiler. See `backends.gate`."""
 
     @property
     def toolchain(self) -> str:
@@ -129,10 +144,10 @@ class Backend(ArrayBackend, Protocol):
     def __hash__(self) -> int: ...
 
     def keep(self, shape: tuple[int, ...], dtype: str, place: str, spare: int = 0) -> Array:
-        """As `empty`, in one of PLACES. Off the device, indexing may give a copy, and only slices can be assigned."""
+        """Allocate as `empty` does, in one of PLACES. Off the device, only slices can be assigned to."""
 
     def borrow(self, mapped: Array) -> Array:
-        """A NumPy array, left where it is, as `keep` would give one on "disk"."""
+        """Wrap a mapped NumPy array, without a copy, as the kind of array that `keep` gives on "disk"."""
 
     def code_shape(self, capacity: int, dim: int, tier: Tier) -> tuple[int, ...]:
         """The shape of a sketch's int8 array of codes."""
@@ -153,19 +168,24 @@ class Backend(ArrayBackend, Protocol):
         shape: tuple[int, ...],
         watch: bool,
     ) -> tuple[Array, Array, float | None]:
-        """Scores and ids of `shape`, with the first k of each query filled in, and the mean number of candidates.
+        """Find each query's best `job.k` slots, and return their scores and row numbers. Raises BadQuery.
 
-        `allowed` has a boolean for each slot. Survivors may be None unless `watch` is set. NumPy queries may get NumPy
-        results on any device. Raises BadQuery.
+        `allowed` has a boolean for each slot, or is None for all. The two arrays have `shape`, and entries past k are
+        left unset. NumPy queries may get NumPy results on any device. The third value is the mean number of candidates
+        for a query, which may be None unless `watch` is set.
         """
 
     def collect(
-        self, table: Table, allowed: Array | None, queries: Array, job: SearchJob, plan: Plan, room: int
+        self, table: Table, allowed: Array | None, queries: Array, job: SearchJob, plan: Plan, capacity: int
     ) -> tuple[RangeHits, float]:
-        """Up to `room` hits whose similarity reaches `job.threshold`, and the mean number of candidates. Raises BadQuery."""
+        """Find up to `capacity` hits that reach `job.threshold`, and the mean number of candidates. Raises BadQuery."""
 
     def repeatable(self, table: Table, job: SearchJob, plan: Plan) -> RepeatableSearch:
-        """A search with its own scratch that never waits for the device. It pads, and a bad query's verdict is 1."""
+        """Prepare a search that has its own scratch and never waits for the device.
+
+        The function that it returns takes the mask and the queries, and fills in padded scores, ids, and a status
+        for each query, which is 1 for a bad one.
+        """
 
     def scores(self, table: Table, slots: int, allowed: Array | None, queries: Array, out: Array) -> None:
         """Score each allowed slot with float32 sums, into the column of its row. Raises BadQuery."""

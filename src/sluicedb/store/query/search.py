@@ -189,7 +189,7 @@ def _within(scope: Scope, target: Target, batch: Array, threshold: float) -> Ite
         pieces = joins.range_pieces(
             state, *state.eligible(None, target.only), QueryBatch(state.backend, state.spec, batch), threshold
         )
-    for sizes, scores, rows in joins.guarded(state, pieces):
+    for sizes, scores, rows in joins.with_guard(state, pieces):
         queries = np.arange(first, first := first + len(sizes)).repeat(sizes)
         yield FlatHits(queries, to_numpy(scores), to_numpy(rows) + target.selection.start), len(sizes)
 
