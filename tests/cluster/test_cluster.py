@@ -129,7 +129,6 @@ def test_work_in_many_small_pieces_gives_the_same(client, rng, monkeypatch):
 
 def test_a_shard_with_very_many_hits_sends_them_in_pieces(client, rng):
     def set_room(room):
-        from sluicedb.dense import joins
 
         scatter_gather.PIECE_HITS = room
 

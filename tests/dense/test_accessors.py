@@ -216,3 +216,18 @@ def test_sets_of_rows_go_in_and_come_out(device, rng):
     assert list(seen) == [2, 7] and index.gather({7}).tolist() == rows[[7]].tolist()
     with pytest.raises(IndexError):
         seen.add(np.array([2**64 - 1], np.uint64))
+
+
+def test_a_row_set_keeps_its_buffers_and_its_rows_as_the_index_grows(device, rng):
+    """A captured CUDA graph goes on reading and writing the first buffer."""
+    index = Index.build(gaussian(rng, 5), device=device)
+    seen = index.row_set()
+    first = seen.mask(5)
+    for size in (12, 40):
+        index.add(gaussian(rng, size - index.row_count))
+        seen.add([size - 1, -1])
+    seen.add([1, 5])
+    first[3] = True
+    assert to_numpy(first).tolist() == [False, True, False, True, False]
+    assert (list(seen), len(seen), 39 in seen, 4 in seen) == ([1, 3, 5, 11, 39], 5, True, False)
+    assert sorted(index.search(gaussian(rng, 1)[0], 40, only=seen).ids.tolist()) == list(seen)

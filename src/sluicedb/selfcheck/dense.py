@@ -1,6 +1,7 @@
-"""Search made-up rows on a backend, and say how the answers differ from the reference's: "" if they do not."""
+"""Check dense search on made-up rows. Each check describes the first fault that it finds, or returns ""."""
 
 from collections.abc import Iterable
+from typing import cast
 
 import numpy as np
 
@@ -10,36 +11,40 @@ from sluicedb.core.arrays import numpy_dtype
 from sluicedb.core.bounds import Tier
 from sluicedb.core.device import Device
 from sluicedb.core.errors import OutOfMemoryError
+from sluicedb.core.results import Hits
 from sluicedb.core.vectors import VectorSpec
 from sluicedb.dense import audit
 from sluicedb.dense.index import Snapshot
 from sluicedb.dense.version import DenseVersion
 
-Search = tuple[int, int, float]  # batch, k, and the share of rows that a filter allows
+SearchCase = tuple[int, int, float]  # batch, k, and the share of rows that a filter allows
 
 QUICK_ROWS = 2501
 DISTINCT = 40  # queries, which a larger batch repeats
-# These reach an untried GPU's narrowest and widest tile, both crews, the merges and both kinds of filter.
-QUICK_SEARCHES: tuple[Search, ...] = ((2, 10, 1.0), (33, 10, 0.2), (260, 600, 0.9))
+# These reach a GPU's narrowest and widest tile, both rescoring layouts, the merges and both kinds of filter.
+QUICK_SEARCHES: tuple[SearchCase, ...] = ((2, 10, 1.0), (33, 10, 0.2), (260, 600, 0.9))
 
 
 def first_use(backend: Backend, spec: VectorSpec, place: str) -> str:
-    """The first fault in the kernels that an index of this form will use."""
+    """Check the kernels that an index of this spec will use, with its vectors in `place`."""
     batches = [batch for batch, _, _ in QUICK_SEARCHES]
-    trial = Trial(backend, spec, min(QUICK_ROWS, 70 + 2**20 // spec.dim), max(batches), place)
-    for tier in trial.tiers:
-        if fault := trial.bounds(tier) or trial.search(tier, QUICK_SEARCHES):
-            return f"with {trial.name}, in the {tier.name.lower()} tier, {fault}"
-    fault = trial.search_range() or trial.scores(batches)
-    return fault and f"with {trial.name}, {fault}"
+    checks = DenseChecks(backend, spec, min(QUICK_ROWS, 70 + 2**20 // spec.dim), max(batches), place)
+    for tier in checks.tiers:
+        if fault := checks.bounds(tier) or checks.search(tier, QUICK_SEARCHES):
+            return f"with {checks.name}, in the {tier.name.lower()} tier, {fault}"
+    fault = checks.search_range() or checks.scores(batches)
+    return fault and f"with {checks.name}, {fault}"
 
 
-def name_of(spec: VectorSpec) -> str:
+def describe(spec: VectorSpec) -> str:
     return f"{spec.metric}, {spec.dtype}, {spec.dim} wide"
 
 
-class Trial:
-    """Rows that include duplicates, and components that are subnormal in float16, which some matrix units drop."""
+class DenseChecks:
+    """A small index and its reference scores.
+
+    The rows include duplicates, and components that are subnormal in float16, which some matrix units drop.
+    """
 
     def __init__(self, backend: Backend, spec: VectorSpec, rows: int, batch: int, place: str = "device") -> None:
         values = np.random.default_rng(0).standard_normal((rows + min(batch, DISTINCT), spec.dim), np.float32) + 0.5
@@ -47,18 +52,19 @@ class Trial:
         values[5:rows:50] *= 2.0**-16
         self.vectors, self.queries = values[:rows].astype(numpy_dtype(spec.dtype)), values[rows:]
         self.vectors[::97] = self.queries[0] = self.vectors[0]
-        turns = np.arange(batch) % DISTINCT
-        self.wide = reference.wide_scores(self.vectors, self.queries, spec.metric)[turns]
-        self.queries = self.queries[turns]
-        self.similarities = -self.wide if spec.metric == "l2" else self.wide
+        repeats = np.arange(batch) % DISTINCT
+        self.true_scores = reference.wide_scores(self.vectors, self.queries, spec.metric)[repeats]
+        self.queries = self.queries[repeats]
+        self.similarities = -self.true_scores if spec.metric == "l2" else self.true_scores
         with backend.guard():
             version = DenseVersion.new(backend, spec, rows, place).append(self.vectors).with_sketches()
         if version.lacks_sketches:
             raise OutOfMemoryError(f"out of memory on {backend.name} while checking its kernels. Nothing was changed.")
-        self.name, self.index = name_of(spec), Snapshot(version, Device(backend.name))
+        self.name, self.index = describe(spec), Snapshot(version, Device(backend.name))
         self.tiers = audit.tiers(self.index)
 
     def bounds(self, tier: Tier) -> str:
+        """No bound may be below the true similarity."""
         on_disk = tier == Tier.FLOAT and self.index.memory().vectors_on == "disk"  # where no kernel can read them
         if (
             tier == Tier.EXACT
@@ -68,36 +74,47 @@ class Trial:
             return ""
         return "a bound is below the true score"
 
-    def search(self, tier: Tier, searches: Iterable[Search]) -> str:
+    def search(self, tier: Tier, searches: Iterable[SearchCase]) -> str:
+        """Hits in one tier must equal the reference's, bit for bit."""
         with audit.forced(self.index, tier):
-            wrong = [f"batch {batch}, k={k}" for batch, k, share in searches if not self._finds(batch, k, share)]
+            wrong = [
+                f"batch {batch}, k={k}" for batch, k, share in searches if not self._matches_reference(batch, k, share)
+            ]
         return f"the hits differ from the reference's at {wrong[0]}" if wrong else ""
 
     def search_range(self) -> str:
-        scores, ids = reference.best(self.wide[:2], len(self.vectors), self.index.metric)
+        """So must those of a range search, in every tier."""
+        scores, ids = reference.best(self.true_scores[:2], len(self.vectors), self.index.metric)
         threshold = scores[1, len(self.vectors) // 20]
         inside = scores <= threshold if self.index.metric == "l2" else scores >= threshold
         for tier in self.tiers:
             with audit.forced(self.index, tier):
-                found = self.index.search_range(self.queries[:2], float(threshold))
-            for hits, its_scores, its_ids, kept in zip(found, scores, ids, inside, strict=True):
-                if not np.array_equal(hits.ids, its_ids[kept]) or hits.scores.tobytes() != its_scores[kept].tobytes():
+                found = cast(list[Hits], self.index.search_range(self.queries[:2], float(threshold)))
+            for hits, query_scores, query_ids, kept in zip(found, scores, ids, inside, strict=True):
+                if (
+                    not np.array_equal(hits.ids, query_ids[kept])
+                    or hits.scores.tobytes() != query_scores[kept].tobytes()
+                ):
                     return "the hits of a range search differ from the reference's"
         return ""
 
     def scores(self, batches: Iterable[int]) -> str:
-        """Each score may be off by as much as a float32 sum that truncates."""
+        """A full scan's scores may be off by no more than a float32 sum that truncates."""
         rows, queries = (np.linalg.norm(part.astype(np.float64), axis=1) for part in (self.vectors, self.queries))
-        sizes = {"cosine": 1 + 0 * self.wide, "dot": np.outer(queries, rows), "l2": np.add.outer(queries, rows) ** 2}
+        sizes = {
+            "cosine": 1 + 0 * self.true_scores,
+            "dot": np.outer(queries, rows),
+            "l2": np.add.outer(queries, rows) ** 2,
+        }
         allowed = sizes[self.index.metric] * (self.index.dim + 64) * 2.0**-23
         for batch in batches:
-            if not (abs(self.index.scores(self.queries[:batch]) - self.wide[:batch]) <= allowed[:batch]).all():
+            if not (abs(self.index.scores(self.queries[:batch]) - self.true_scores[:batch]) <= allowed[:batch]).all():
                 return f"the full scan's scores are off by more than rounding at batch {batch}"
         return ""
 
-    def _finds(self, batch: int, k: int, share: float) -> bool:
+    def _matches_reference(self, batch: int, k: int, share: float) -> bool:
         only = None if share == 1 else np.arange(len(self.vectors)) % 10 < 10 * share
         hits = self.index.search(self.queries[:batch], k, only=only)
-        scores, ids = reference.best(self.wide[:batch], k, self.index.metric, only)
+        scores, ids = reference.best(self.true_scores[:batch], k, self.index.metric, only)
         found = np.s_[:, : ids.shape[1]]
         return np.array_equal(hits.ids[found], ids) and bool(hits.scores[found].tobytes() == scores.tobytes())

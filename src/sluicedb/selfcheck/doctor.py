@@ -1,4 +1,4 @@
-"""Check every kernel of a backend against the reference, on the hardware at hand."""
+"""CheckResult every kernel of a backend against the reference, on the hardware at hand."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -10,10 +10,8 @@ from sluicedb.backends.gate import brief
 from sluicedb.backends.protocols.backend import Backend
 from sluicedb.core.arrays import numpy_dtype
 from sluicedb.core.vectors import VectorSpec
-from sluicedb.selfcheck import ivfpq as list_probe
-from sluicedb.selfcheck import postings as postings_probe
-from sluicedb.selfcheck import primitives, products
-from sluicedb.selfcheck.dense import Search, Trial, name_of
+from sluicedb.selfcheck import ivfpq, postings, primitives, products
+from sluicedb.selfcheck.dense import DenseChecks, SearchCase, describe
 
 # These sizes are chosen to reach every kernel, and each width of tile.
 ROWS = 5000
@@ -21,17 +19,19 @@ SPECS = (VectorSpec(128, "cosine", "float16"), VectorSpec(640, "dot", "bfloat16"
 SEARCHES = ((1, 10, 1.0), (20, 3, 0.2), (70, 3, 0.7), (300, 3, 1.0), (3, 2500, 0.7))
 SELECTIONS = (((300, 21), 5), ((4, 50_001), 50), ((4, 65_536), 10), ((2, 600_001), 5000))  # shape and k
 SUMS = ((1031, 40), (20_001, 100), (5, 3001))
-FAMILIES = (products, postings_probe, list_probe)
+FAMILIES = (products, postings, ivfpq)
 
 
-class Check(NamedTuple):
+class CheckResult(NamedTuple):
+    """One line of `sluicedb doctor`'s report."""
+
     name: str
     passed: bool
     detail: str
 
 
-def run(device: str) -> Iterator[Check]:
-    """The searches of each form, the primitives, then sparse and IVF-PQ kernels.
+def run(device: str) -> Iterator[CheckResult]:
+    """Check dense search for each spec, the primitives, and then the sparse and IVF-PQ kernels.
 
     A kernel that fails to compile or run is a failed check.
     """
@@ -49,30 +49,32 @@ def run(device: str) -> Iterator[Check]:
         sums = (partial(primitives.column_dot, backend, dtype, dtype, out, shape) for shape in SUMS)
         yield _attempt(backend, f"column_dot, {dtype}", *sums)
     for family in FAMILIES:
-        yield from (_attempt(backend, name, trial) for name, trial in family.checks(backend))
+        yield from (_attempt(backend, name, check) for name, check in family.checks(backend))
 
 
-def _searches(backend: Backend, spec: VectorSpec, place: str, searches: Sequence[Search]) -> Iterator[Check]:
-    name = name_of(spec) + ("" if place == "device" else f", vectors on the {place}")
+def _searches(backend: Backend, spec: VectorSpec, place: str, searches: Sequence[SearchCase]) -> Iterator[CheckResult]:
+    """Check every tier of one spec, its range search and its full scan."""
+    name = describe(spec) + ("" if place == "device" else f", vectors on the {place}")
     batches = [batch for batch, _, _ in searches]
     try:
-        trial = Trial(backend, spec, ROWS, max(4, *batches), place)
+        dense = DenseChecks(backend, spec, ROWS, max(4, *batches), place)
     except Exception as error:
-        yield Check(name, False, brief(error))
+        yield CheckResult(name, False, brief(error))
         return
-    for tier in trial.tiers:
-        probes = partial(trial.bounds, tier), partial(trial.search, tier, searches)
-        yield _attempt(backend, f"{name}, {tier.name.lower()} tier", *probes)
-    yield _attempt(backend, f"{name}, range search", trial.search_range)
-    yield _attempt(backend, f"{name}, full scan", partial(trial.scores, batches))
+    for tier in dense.tiers:
+        checks = partial(dense.bounds, tier), partial(dense.search, tier, searches)
+        yield _attempt(backend, f"{name}, {tier.name.lower()} tier", *checks)
+    yield _attempt(backend, f"{name}, range search", dense.search_range)
+    yield _attempt(backend, f"{name}, full scan", partial(dense.scores, batches))
 
 
-def _attempt(backend: Backend, name: str, *probes: Callable[[], str]) -> Check:
+def _attempt(backend: Backend, name: str, *checks: Callable[[], str]) -> CheckResult:
+    """Run some checks, and report their faults and errors as one result."""
     faults = []
-    for run_probe in probes:
+    for check in checks:
         try:
             with backend.guard():
-                faults.append(run_probe())
+                faults.append(check())
         except Exception as error:
             faults.append(brief(error))
-    return Check(name, not any(faults), "; ".join(dict.fromkeys(filter(None, faults))))
+    return CheckResult(name, not any(faults), "; ".join(dict.fromkeys(filter(None, faults))))

@@ -1,4 +1,4 @@
-"""Run a backend's primitives on made-up arrays, and say how they differ from NumPy: "" if they do not."""
+"""Check top-k, argmax and column dot against NumPy. Each check describes the fault that it finds, or returns ""."""
 
 from typing import Any
 
@@ -24,7 +24,7 @@ def argmax(backend: Backend, dtype: str, order: Order, shape: tuple[int, int] = 
 
 
 def column_dot(backend: Backend, left: str, right: str, out: str, shape: tuple[int, int] = (1031, 40)) -> str:
-    """Small whole numbers have exact sums in any order."""
+    """The factors are small whole numbers, whose sums are exact in any order."""
     a, b = np.random.default_rng(0).integers(-7, 8, (2, *shape))
     sums = backend.column_dot(backend.put(a.astype(numpy_dtype(left))), backend.put(b.astype(numpy_dtype(right))), out)
     return "" if np.array_equal(to_numpy(sums), (a * b).sum(0)) else f"sums of {left} times {right} are wrong"
