@@ -15,7 +15,7 @@ from test_ranges import reaching
 from sluicedb import Index, reference
 from sluicedb.core import progress
 
-cramp = test_ranges.cramp
+limit_pieces = test_ranges.limit_pieces
 
 TIED = ["duplicates", "identical", "last_bits", "small_integers"]
 STRAINED = ["offset", "outlier_row", "mixed_norms", "largest_norms", "subnormal_products", "aligned_errors"]
@@ -123,8 +123,8 @@ def test_exact_duplicates(device, rng, metric, threshold):
 @pytest.mark.compiled
 @pytest.mark.parametrize("history", HISTORIES)
 @pytest.mark.parametrize("batch", [4096, 37])
-def test_after_writes_and_under_filters(device, rng, cramp, history, batch):
-    cramp(2**21, batch)
+def test_after_writes_and_under_filters(device, rng, limit_pieces, history, batch):
+    limit_pieces(2**21, batch)
     index, model = churned(rng, gaussian(rng, 401), "cosine", device, history)
     half, few, seen = rng.random(401) < 0.5, np.flatnonzero(model.live)[::40], index.row_set()
     seen.add(few)
@@ -138,15 +138,15 @@ def test_after_writes_and_under_filters(device, rng, cramp, history, batch):
 
 @pytest.mark.compiled
 @pytest.mark.parametrize(("room", "batch"), [(1, 4096), (60, 16), (500, 4096), (500, 1)])
-def test_pieces_that_overflow_their_room(device, rng, cramp, room, batch):
+def test_pieces_that_overflow_their_hits(device, rng, limit_pieces, hits, batch):
     """Most rows have next to no partners, but those of one clique have more than a small piece holds."""
     rows = gaussian(rng, 201)
     rows[90:170] = rows[3]
-    cramp(room, batch)
+    limit_pieces(hits, batch)
     index, model = Index.build(rows, device=device), Model(rows, "cosine")
     assert assert_pairs(index, model, 0.35) > 80 * 81 // 2
     batches = list(index.pair_batches(0.35))
-    assert all(0 < len(piece.left) <= max(room, len(rows)) for piece in batches)
+    assert all(0 < len(piece.left) <= max(hits, len(rows)) for piece in batches)
     assert_same_pairs(joined(batches), pairs_of(model, 0.35))
     assert_graph(index, model, 3)
 
@@ -169,10 +169,10 @@ def test_more_rows_than_one_run_of_queries(device, rng):
 
 
 @pytest.mark.compiled
-def test_too_many_pairs_are_refused_with_their_count_and_come_in_batches(device, rng, cramp):
+def test_too_many_pairs_are_refused_with_their_count_and_come_in_batches(device, rng, limit_pieces):
     rows = gaussian(rng, 400)
     index = Index.build(rows, device=device)
-    cramp(2000, free=1_000_000)
+    limit_pieces(2000, free=1_000_000)
     with pytest.raises(MemoryError, match=r"pairs do not fit in 1,000,000 bytes.*pair_batches") as refusal:
         index.pairs(-1)
     least, about = (int(text.replace(",", "")) for text in re.findall(r"\d[\d,]*", str(refusal.value))[:2])
@@ -181,9 +181,9 @@ def test_too_many_pairs_are_refused_with_their_count_and_come_in_batches(device,
 
 
 @pytest.mark.compiled
-def test_a_result_that_is_refused_at_its_end_has_its_exact_count(device, rng, cramp):
+def test_a_result_that_is_refused_at_its_end_has_its_exact_count(device, rng, limit_pieces):
     index = Index.build(gaussian(rng, 100), device=device)
-    cramp(4949, free=1000)
+    limit_pieces(4949, free=1000)
     with pytest.raises(MemoryError, match=r"^4,950 pairs do not fit"):
         index.pairs(-1)
     with pytest.raises(MemoryError, match=r"for 9,900 neighbours and 1,000 are free; lower k"):
@@ -191,8 +191,8 @@ def test_a_result_that_is_refused_at_its_end_has_its_exact_count(device, rng, cr
 
 
 @pytest.mark.compiled
-def test_batches_come_from_the_index_as_it_was(device, rng, cramp):
-    cramp(2**21, 32)
+def test_batches_come_from_the_index_as_it_was(device, rng, limit_pieces):
+    limit_pieces(2**21, 32)
     rows, allowed = gaussian(rng, 200), np.ones(200, bool)
     index = Index.build(rows, device=device)
     batches = index.pair_batches(0.2, only=allowed)
@@ -248,11 +248,11 @@ class Terminal(io.StringIO):
 )
 @pytest.mark.parametrize("label", ["Finding pairs", "Finding neighbours", "Searching"])
 def test_a_progress_bar_shows_only_on_a_terminal_and_for_long_work(
-    rng, cramp, monkeypatch, capsys, label, stream, delay, shown
+    rng, limit_pieces, monkeypatch, capsys, label, stream, delay, shown
 ):
     rows, errors = gaussian(rng, 100), stream()
     index = Index.build(rows, device="cpu")
-    cramp(2**21, 8)
+    limit_pieces(2**21, 8)
     for name in ("FORCE_COLOR", "TTY_COMPATIBLE", "TTY_INTERACTIVE"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("TERM", "xterm")

@@ -14,18 +14,17 @@ impose = test_gpu_layouts.impose
 
 
 @pytest.fixture
-def cramp(monkeypatch):
+def limit_pieces(monkeypatch):
     """cramp(room, batch, free) shrinks a join's pieces, its runs of queries, and the memory that it sees."""
 
-    def cramp(room, batch=joins.PIECE_QUERIES, free=None):
-        monkeypatch.setattr(joins, "PIECE_HITS", room)
+    def limit_pieces(hits, batch=joins.PIECE_QUERIES, free=None):
+        monkeypatch.setattr(joins, "PIECE_HITS", hits)
         monkeypatch.setattr(joins, "PIECE_QUERIES", batch)
-        monkeypatch.setattr(joins._parts, "__defaults__", (batch,))
         if free is not None:
             monkeypatch.setattr("sluicedb.core.memory.free_host_bytes", lambda: free)
-            monkeypatch.setattr("sluicedb.core.memory.LARGE_BYTES", room * joins.HIT_BYTES + 1)
+            monkeypatch.setattr("sluicedb.core.memory.LARGE_BYTES", hits * joins.HIT_BYTES + 1)
 
-    return cramp
+    return limit_pieces
 
 
 def reaching(scores, threshold, metric):
@@ -132,11 +131,11 @@ def test_after_writes_and_under_filters(device, rng, history):
 @pytest.mark.kernels
 @pytest.mark.sanitize
 @pytest.mark.parametrize(("room", "batch"), [compiled(1, 4096), compiled(50, 7), compiled(700, 4096), (40, 2)])
-def test_pieces_that_overflow_their_room(device, sized, rng, cramp, room, batch):
+def test_pieces_that_overflow_their_hits(device, sized, rng, limit_pieces, hits, batch):
     """Most queries have a few hits or none, but some have more than a whole piece holds."""
     rows, queries = gaussian(rng, sized(1001, 151)), gaussian(rng, sized(40, 2))
     queries[sized([11, 12, 39], [1])] *= 100
-    cramp(room, batch)
+    limit_pieces(hits, batch)
     counts = assert_ranges(Index.build(rows, "dot", device=device), Model(rows, "dot"), queries, 24)
     assert min(counts) < 5 and max(counts) > sized(400, 40)
 
@@ -164,9 +163,9 @@ def test_shared_bounds_full_lists_and_several_passes(device, sized, rng, impose,
 
 
 @pytest.mark.compiled
-def test_too_many_hits_are_refused_with_their_count(device, rng, cramp):
+def test_too_many_hits_are_refused_with_their_count(device, rng, limit_pieces):
     index, queries = Index.build(gaussian(rng, 2000), device=device), gaussian(rng, 50)
-    cramp(100, free=50_000)
+    limit_pieces(100, free=50_000)
     with pytest.raises(MemoryError, match=r"^2,000 hits do not fit in 50,000 bytes"):
         index.search_range(queries[0], -1)
     with pytest.raises(MemoryError, match=r"about 100,000, hits .* fewer queries"):

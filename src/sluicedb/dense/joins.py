@@ -175,8 +175,8 @@ def split_by_query(values: Array, sizes: Array) -> Iterable[Array]:
     return (values[a:b] for a, b in itertools.pairwise([0, *sizes.cumsum().tolist()]))
 
 
-def _query_slices(version: DenseVersion, count: int, most: int = PIECE_QUERIES) -> Iterator[slice]:
-    return slices(count, min(most, 2**23 // version.spec.dim))
+def _query_slices(version: DenseVersion, count: int, most: int | None = None) -> Iterator[slice]:
+    return slices(count, min(most or PIECE_QUERIES, 2**23 // version.spec.dim))
 
 
 def similarity_threshold(version: DenseVersion, threshold: Any) -> float:
