@@ -53,11 +53,11 @@ def test_similar_searches_share_a_plan(device, rng, monkeypatch):
 @pytest.mark.parametrize(("batch", "k"), [(1, 10), (1024, 10), (100_000, 1000), (3, 45_000)])
 def test_gpu_scratch_is_bounded_at_any_size(torch, rows, batch, k):
     from sluicedb.backends.gpu.dense.layout import best_layout
-    from sluicedb.backends.gpu.runtime.vendors import Target
+    from sluicedb.backends.gpu.runtime.vendors import GpuTarget
 
     job = SearchJob(rows, rows, batch, k).rounded()
     layout, _ = best_layout(
-        Target("sm_90", 132), VectorSpec(96, "l2", "float16"), job, Plan(Tier.INT8, min(rows, 5 * k))
+        GpuTarget("sm_90", 132), VectorSpec(96, "l2", "float16"), job, Plan(Tier.INT8, min(rows, 5 * k))
     )
     assert layout.scratch <= 256 * 10**6
     assert k > 10 or layout.job.batch >= min(batch, 64)

@@ -127,7 +127,7 @@ def test_tournaments_of_several_levels(put, device, rng, monkeypatch, lanes, dty
     from sluicedb.backends.gpu.selection import topk
 
     bracket = next(b for b in topk._brackets(length, k, k) if (b.held, b.fan) == (held, fan))
-    monkeypatch.setattr(vendors.Target, "lanes", lanes)
+    monkeypatch.setattr(vendors.GpuTarget, "lanes", lanes)
     monkeypatch.setattr(topk, "SMALL", 0)
     monkeypatch.setattr(topk, "_brackets", lambda *_: [bracket])
     monkeypatch.setattr(topk, "_bind", topk._bind.__wrapped__)

@@ -251,7 +251,7 @@ def test_an_untried_gpu_whose_kernels_do_nothing_gives_no_answer(device, put, mo
 
     monkeypatch.setattr(type(backends.choose(device)[0]), "tried", False)
     monkeypatch.setattr(gate, "_faults", {})
-    monkeypatch.setattr(launch.Variant, "bind", lambda *_: lambda *_: None)
+    monkeypatch.setattr(launch.Variant, "bind", lambda *_, **__: lambda *_, **__: None)
     for module in (prepared, scatter):
         monkeypatch.setattr(module, "_bind", module._bind.__wrapped__)
     with pytest.raises(RuntimeError, match="a CSC product of float32 with float64 is wrong"):

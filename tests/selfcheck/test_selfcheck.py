@@ -119,10 +119,10 @@ def test_an_untried_cpu_that_drops_half_of_a_sum_is_refused(untried, monkeypatch
 @pytest.mark.triton
 @pytest.mark.parametrize(("version", "tried"), [("3.6.0", True), ("3.9.0+git12ab", True), ("3.10.0", False)])
 def test_a_gpu_is_tried_only_with_a_triton_that_has_run_on_it(device, monkeypatch, version, tried):
-    from sluicedb.backends.gpu.runtime.vendors import Target
+    from sluicedb.backends.gpu.runtime.vendors import GpuTarget
 
     monkeypatch.setattr("triton.__version__", version)
-    assert (Target("sm_90", 132).tried, Target("sm_80", 108).tried) == (tried, False)
+    assert (GpuTarget("sm_90", 132).tried, GpuTarget("sm_80", 108).tried) == (tried, False)
 
 
 def test_tried_hardware_is_not_checked(device, monkeypatch):
@@ -274,14 +274,15 @@ def test_the_whole_check_launches_every_kernel_and_notices_if_they_do_nothing(de
 
     launched, bind = set(), launch.Variant.bind
 
-    def idle(variant, *grid):
-        run = bind(variant, *grid) if variant.kernel in (exact_score.measure, masks.tally) else lambda *_: None
-        return lambda *arguments: launched.add(variant.kernel) or run(*arguments)
+    def idle(variant, *grid, **fixed):
+        real = variant.kernel in (exact_score.measure, masks.tally)
+        run = bind(variant, *grid, **fixed) if real else lambda *_, **__: None
+        return lambda *arguments, **named: launched.add(variant.kernel) or run(*arguments, **named)
 
     monkeypatch.setattr(launch.Variant, "bind", idle)
     monkeypatch.setattr(doctor, "FAMILIES", ())  # which stop at their first fault
     monkeypatch.setattr(torch, "empty", torch.zeros)
-    monkeypatch.setattr(workspace.Mailbox, "check", lambda *_: None)
+    monkeypatch.setattr(workspace.PinnedStatus, "check", lambda *_: None)
     monkeypatch.setattr(untried, "_passes", untried._bind)  # no cache may keep an idle launch
     plant("selection.argmax", "_bind", _bind.__wrapped__)
     plant("dense.masks", "_bound", masks._bound.__wrapped__)

@@ -106,14 +106,14 @@ def inspect(variant, target):
 
 
 def main():
-    from sluicedb.backends.gpu.runtime.vendors import Target
+    from sluicedb.backends.gpu.runtime.vendors import GpuTarget
 
     parser = argparse.ArgumentParser(description="Print a line of JSON for each variant that is compiled.")
     parser.add_argument("families", nargs="+")
     parser.add_argument("--only", metavar="KERNEL")
     parser.add_argument("--everything", action="store_true")
     arguments = parser.parse_args()
-    for target in (Target(family, 100) for family in arguments.families):
+    for target in (GpuTarget(family, 100) for family in arguments.families):
         for variant in chosen(target, arguments.everything):
             if arguments.only in (None, name_of(variant.kernel)):
                 print(json.dumps(inspect(variant, target)), flush=True)

@@ -18,7 +18,7 @@ from sluicedb.backends.gpu import column_dot, vendors
 
 found = {}
 for family in ("sm_80", "sm_90", "gfx942", "gfx950"):
-    target, nvidia = vendors.Target(family, 100), family.startswith("sm_")
+    target, nvidia = vendors.GpuTarget(family, 100), family.startswith("sm_")
     for dtype in ("float16", "float32"):
         variant = column_dot._variant(target, dtype, dtype, "float32", column_dot.USUAL, column_dot.ALIGN)
         built = variant.compile(GPUTarget("cuda", int(family[3:]), 32) if nvidia else GPUTarget("hip", family, 64))

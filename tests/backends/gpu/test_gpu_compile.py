@@ -63,7 +63,7 @@ def assert_sound(reports, target, vendors):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_kernels_fit(vendors, family):
     reports = compile_for(family)
-    assert_sound(reports, vendors.Target(family, 100), vendors)
+    assert_sound(reports, vendors.GpuTarget(family, 100), vendors)
     assert {report["dots"] for report in reports if report["kernel"] == "scan.scan"} == {"matrix"}
     # A product of two float32 is exact in float64, so fusing can change only the squared differences of l2.
     assert all(report["fused"] == 0 for report in reports if report["kernel"] == "rescoring.rescore")
@@ -73,12 +73,12 @@ def test_kernels_fit(vendors, family):
 def test_the_screen_fits_other_cards(vendors):
     reports = compile_for(*UNLISTED, "--only", "scan.scan")
     for family in UNLISTED:
-        assert_sound([r for r in reports if r["family"] == family], vendors.Target(family, 100), vendors)
+        assert_sound([r for r in reports if r["family"] == family], vendors.GpuTarget(family, 100), vendors)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_kernel_is_listed(vendors, family):
-    found = gpu_compile.variants_by_kernel(vendors.Target(family, 100))
+    found = gpu_compile.variants_by_kernel(vendors.GpuTarget(family, 100))
     unlisted = [gpu_compile.name_of(kernel) for kernel, variants in found.items() if not variants]
     assert not unlisted, "yield these from a `variants(target)` function in their module"
     assert {gpu_compile.name_of(kernel) for kernel in found} > SCANS
@@ -87,7 +87,7 @@ def test_every_kernel_is_listed(vendors, family):
 def test_each_family_compiles_each_kernel_and_each_tile_of_the_column_sums(vendors):
     from sluicedb.backends.gpu import column_dot
 
-    for target in (vendors.Target(family, 100) for family in FAMILIES):
+    for target in (vendors.GpuTarget(family, 100) for family in FAMILIES):
         chosen = list(gpu_compile.chosen(target))
         assert {variant.kernel for variant in chosen} == set(gpu_compile.variants_by_kernel(target))
         tiles = {(v.constants["ROWS"], v.constants["COLUMNS"]) for v in chosen if v.kernel is column_dot.column_sums}
@@ -100,7 +100,7 @@ def test_a_new_kernel_is_found_without_being_listed(vendors, monkeypatch):
 
     newcomer = launch.kernel()(exact_score.measure.jit.fn)
     monkeypatch.setattr(exact_score, "newcomer", newcomer, raising=False)
-    assert gpu_compile.variants_by_kernel(vendors.Target("gfx942", 100))[newcomer] == []
+    assert gpu_compile.variants_by_kernel(vendors.GpuTarget("gfx942", 100))[newcomer] == []
 
 
 @pytest.mark.parametrize("family", [*FAMILIES, *UNLISTED])
@@ -121,7 +121,7 @@ def test_every_tile_is_listed(vendors, family):
             for v in found[kernel]
         }
 
-    target, batches = vendors.Target(family, 100), (1, 16, 17, 32, 33, 64, 65, 128, 129, 4096)
+    target, batches = vendors.GpuTarget(family, 100), (1, 16, 17, 32, 33, 64, 65, 128, 129, 4096)
     found, dims = gpu_compile.variants_by_kernel(target), [*range(1, 1100), *range(1100, MAX_DIM, 61), MAX_DIM]
     widths = {(tier, layout.code_width(dim, tier)) for tier in (Tier.INT4, Tier.INT8, Tier.FLOAT) for dim in dims}
     tiles = {(tier, vendors.scan_tile(target, tier, width, batch)) for tier, width in widths for batch in batches}

@@ -184,18 +184,18 @@ class GpuBackend(Offloaded):
 _backend = functools.cache(GpuBackend)
 
 
-def _measuring(target: vendors.Target, dtype: str, dim: int) -> Variant:
+def _measuring(target: vendors.GpuTarget, dtype: str, dim: int) -> Variant:
     return measure.variant(vectors=dtype, DIM=dim, ROWS=target.rows_scored)
 
 
-def _sketching(target: vendors.Target, spec: VectorSpec, tier: Tier) -> Variant:
+def _sketching(target: vendors.GpuTarget, spec: VectorSpec, tier: Tier) -> Variant:
     return quantise.sketch_rows.variant(
         vectors=spec.dtype, codes="int8", DIM=spec.dim, METRIC=spec.metric, BITS=int(tier),
         WIDTH=code_width(spec.dim, tier), ROWS=target.rows_scored, COLUMNS=min(64, max(16, power_of_two(spec.dim))),
     )  # fmt: skip
 
 
-def variants(target: vendors.Target) -> Iterator[Variant]:
+def variants(target: vendors.GpuTarget) -> Iterator[Variant]:
     for spec in (
         VectorSpec(9, "dot", "float32"),
         VectorSpec(25, "l2", "bfloat16"),

@@ -59,7 +59,7 @@ def column_sums(
     tl.store(out + part * width + column, tl.sum(sums, 0) + last, inside)
 
 
-def _variant(target: vendors.Target, a: str, b: str | None, out: str, tile: tuple[int, int], align: int) -> Variant:
+def _variant(target: vendors.GpuTarget, a: str, b: str | None, out: str, tile: tuple[int, int], align: int) -> Variant:
     rows = tile[0] // 2 if "float64" in (a, b) else tile[0]
     return column_sums.variant(
         a=a,
@@ -73,7 +73,7 @@ def _variant(target: vendors.Target, a: str, b: str | None, out: str, tile: tupl
     )
 
 
-def variants(target: vendors.Target) -> Iterator[Variant]:
+def variants(target: vendors.GpuTarget) -> Iterator[Variant]:
     for a, out in (("float16", "float32"), ("float32", "float32"), ("float64", "float64")):
         for b in (a, None) if a == out else (a,):
             yield from (
@@ -97,7 +97,7 @@ def _folding(rows: int, columns: int) -> int:
 
 @functools.lru_cache(1024)
 def _bind(
-    target: vendors.Target, device: torch.device, a: torch.dtype, b: torch.dtype, out: str, rows: int, columns: int
+    target: vendors.GpuTarget, device: torch.device, a: torch.dtype, b: torch.dtype, out: str, rows: int, columns: int
 ) -> list[Step]:
     def step(first: str, second: str | None, items: int, width: int, tile: tuple[int, int], parts: int) -> Step:
         variant = _variant(target, first, second, out, tile, 1 if width % ALIGN else ALIGN)
@@ -124,7 +124,7 @@ def _packed(x: torch.Tensor) -> torch.Tensor:
     return x.clone() if x.data_ptr() % VECTOR_BYTES else x
 
 
-def column_dot(target: vendors.Target, a: torch.Tensor, b: torch.Tensor, dtype: str) -> torch.Tensor:
+def column_dot(target: vendors.GpuTarget, a: torch.Tensor, b: torch.Tensor, dtype: str) -> torch.Tensor:
     shape, device, kind = a.shape, a.device, getattr(torch, dtype)
     if not a.numel():
         return torch.zeros(shape[1:], dtype=kind, device=device)

@@ -32,7 +32,7 @@ from sluicedb.backends.gpu.runtime.launch import (
     formulas,
     kernel,
 )
-from sluicedb.backends.gpu.runtime.vendors import SCORING_REGISTERS, Target, scores_tile
+from sluicedb.backends.gpu.runtime.vendors import SCORING_REGISTERS, GpuTarget, scores_tile
 from sluicedb.backends.protocols.backend import Table
 from sluicedb.core.sizes import cdiv
 from sluicedb.core.vectors import VectorSpec
@@ -132,7 +132,7 @@ def repair(
 
 
 @functools.cache
-def _variants(target: Target, spec: VectorSpec, batch: int) -> tuple[str, Variant, Variant, Variant]:
+def _variants(target: GpuTarget, spec: VectorSpec, batch: int) -> tuple[str, Variant, Variant, Variant]:
     kind = target.product_type(spec.dtype)
     tile, precision = scores_tile(target, spec, batch), "tf32" if kind == "float32" and target.has_tf32 else "ieee"
     count = PIECES["tf32" if precision == "tf32" else kind]
@@ -146,7 +146,7 @@ def _variants(target: Target, spec: VectorSpec, batch: int) -> tuple[str, Varian
     )
 
 
-def variants(target: Target) -> Iterator[Variant]:
+def variants(target: GpuTarget) -> Iterator[Variant]:
     for spec in (
         VectorSpec(384, "cosine", "float16"),
         VectorSpec(384, "l2", "float32"),
@@ -157,7 +157,7 @@ def variants(target: Target) -> Iterator[Variant]:
 
 
 def score_batch(
-    target: Target, table: Table, slots: int, allowed: torch.Tensor | None, queries: torch.Tensor, out: torch.Tensor,
+    target: GpuTarget, table: Table, slots: int, allowed: torch.Tensor | None, queries: torch.Tensor, out: torch.Tensor,
     verdicts: int,
 ) -> None:  # fmt: skip
     (batch, dim), device = queries.shape, queries.device

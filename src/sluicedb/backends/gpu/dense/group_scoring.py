@@ -15,7 +15,7 @@ from sluicedb.backends.gpu.dense.exact_score import similarities
 from sluicedb.backends.gpu.dense.masks import FLAGGED, LISTING
 from sluicedb.backends.gpu.dense.quantise import SQUARES, ceilings
 from sluicedb.backends.gpu.runtime.launch import Tile, device_function
-from sluicedb.backends.gpu.selection.keys import NOTHING, rank_key
+from sluicedb.backends.gpu.selection.keys import NO_KEY, rank_key
 
 
 @device_function
@@ -42,11 +42,11 @@ def slot_ceilings(corpus: Tile, query: Tile, slot: Tile, live: Tile, DIM: tl.con
 
 @device_function
 def slot_keys(corpus: Tile, query: Tile, slot: Tile, live: Tile, DIM: tl.constexpr, METRIC: tl.constexpr) -> Tile:
-    """NOTHING where a slot is not live."""
+    """NO_KEY where a slot is not live."""
     vectors, rows = corpus[0], corpus[1]
     if vectors.dtype.element_ty == tl.int8:
         keys = rank_key(slot_ceilings(corpus, query, slot, live, DIM), slot)
     else:
         row = tl.load(rows + slot, live, 0)
         keys = rank_key(similarities(vectors + slot * DIM, live, query[0], query[1], DIM, METRIC), row)
-    return tl.where(live, keys, NOTHING)
+    return tl.where(live, keys, NO_KEY)

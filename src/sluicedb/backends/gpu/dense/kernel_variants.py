@@ -9,7 +9,7 @@ from sluicedb.backends.gpu.dense.layout import RANKED, SOLO_BATCH, Layout, code_
 from sluicedb.backends.gpu.dense.quantise import prepare_queries
 from sluicedb.backends.gpu.dense.scan import scan
 from sluicedb.backends.gpu.runtime.launch import Variant
-from sluicedb.backends.gpu.runtime.vendors import BATCHES, DIMS, SCORING_REGISTERS, Target, scan_tile
+from sluicedb.backends.gpu.runtime.vendors import BATCHES, DIMS, SCORING_REGISTERS, GpuTarget, scan_tile
 from sluicedb.backends.gpu.selection import merging
 from sluicedb.backends.protocols.backend import OffloadMode, Plan, SearchJob
 from sluicedb.core.bounds import Tier
@@ -89,12 +89,12 @@ def kindred(layout: Layout, batch: int) -> Iterator[Variant]:
             yield from (variant for variant, _ in kernels(other).values())
 
 
-def variants(target: Target) -> Iterator[Variant]:
+def variants(target: GpuTarget) -> Iterator[Variant]:
     """The scan at every tile, with the widest rows that get it, and then the other kernels of a pass."""
 
     def steps(
-        spec: VectorSpec, tier: Tier, batch: int, k: int = 10, least: float | None = None, away: OffloadMode = OffloadMode.NOTHING,
-        listed: bool = False,
+        spec: VectorSpec, tier: Tier, batch: int, k: int = 10, least: float | None = None,
+        away: OffloadMode = OffloadMode.NOTHING, listed: bool = False,
     ) -> dict[str, Variant]:  # fmt: skip
         layout = Layout(target, spec, SearchJob(10**5, 10**5, batch, k, least), Plan(tier, 100, away), 2, listed)
         return {name: variant for name, (variant, _) in kernels(layout).items()}

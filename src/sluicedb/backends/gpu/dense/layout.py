@@ -11,7 +11,14 @@ from functools import cached_property
 from typing import NamedTuple
 
 from sluicedb.backends.gpu.dense.thresholds import LONG_RUN
-from sluicedb.backends.gpu.runtime.vendors import Crew, Target, Tile, halves_tile, scan_tile, scoring_crew
+from sluicedb.backends.gpu.runtime.vendors import (
+    GpuTarget,
+    RescoreConfig,
+    ScanTile,
+    halves_tile,
+    rescore_config,
+    scan_tile,
+)
 from sluicedb.backends.gpu.selection.merging import RUN
 from sluicedb.backends.protocols.backend import Plan, SearchJob
 from sluicedb.core.bounds import Tier
@@ -58,7 +65,7 @@ class Buffers(NamedTuple):
 class Layout:
     """One pass: `job.batch` queries over all places, in groups of 2**depth rows."""
 
-    target: Target
+    target: GpuTarget
     spec: VectorSpec
     job: SearchJob
     plan: Plan
@@ -90,8 +97,8 @@ class Layout:
         return self.job.eligible if self.listed else self.job.slots
 
     @cached_property
-    def crew(self) -> Crew:
-        return scoring_crew(self.target, self.job.batch >= SOLO_BATCH and self.places <= SOLO_PLACES * self.job.batch)
+    def crew(self) -> RescoreConfig:
+        return rescore_config(self.target, self.job.batch >= SOLO_BATCH and self.places <= SOLO_PLACES * self.job.batch)
 
     @cached_property
     def refinable(self) -> bool:
@@ -123,7 +130,7 @@ class Layout:
         return 2 * self.width if self.plan.tier == Tier.INT4 else cdiv(self.width, 32) * 32
 
     @cached_property
-    def tile(self) -> Tile:
+    def tile(self) -> ScanTile:
         if self.in_halves:
             return halves_tile(self.target, self.width, self.job.batch)
         return scan_tile(self.target, self.plan.tier, self.width, self.job.batch)
@@ -227,7 +234,7 @@ class Layout:
 
 
 @functools.lru_cache(4096)
-def best_layout(target: Target, spec: VectorSpec, job: SearchJob, plan: Plan) -> tuple[Layout, float]:
+def best_layout(target: GpuTarget, spec: VectorSpec, job: SearchJob, plan: Plan) -> tuple[Layout, float]:
     """The pass that gets through the whole batch soonest, and how long that takes."""
     listed = job.eligible * LISTED_SHARE <= job.slots and job.eligible <= MOST_LISTED
     places = job.eligible if listed else job.slots

@@ -11,8 +11,18 @@ from collections.abc import Iterator
 import torch
 import triton.language as tl
 
-from sluicedb.backends.gpu.runtime.launch import I32, U8, Groups, Launch, Long, Tile, Variant, device_function, kernel
-from sluicedb.backends.gpu.runtime.vendors import Target
+from sluicedb.backends.gpu.runtime.launch import (
+    I32,
+    U8,
+    AlignedLong,
+    Launch,
+    Long,
+    Tile,
+    Variant,
+    device_function,
+    kernel,
+)
+from sluicedb.backends.gpu.runtime.vendors import GpuTarget
 from sluicedb.core.sizes import cdiv
 
 SPAN = tl.constexpr(2048)
@@ -33,7 +43,7 @@ def _flags(mask: Tile, start: Tile, length: Tile) -> Tile:
 
 
 @kernel(unaligned=("tallies",))
-def tally(mask: U8, length: Long, share: Groups, tallies: I32) -> None:
+def tally(mask: U8, length: Long, share: AlignedLong, tallies: I32) -> None:
     first, total = tl.program_id(0) * share, tl.zeros((SPAN,), tl.int32)
     for start in range(first, tl.minimum(first + share, length), SPAN):
         total += _flags(mask, start, length)
@@ -41,7 +51,7 @@ def tally(mask: U8, length: Long, share: Groups, tallies: I32) -> None:
 
 
 @kernel(unaligned=("tallies",))
-def place(mask: U8, length: Long, share: Groups, tallies: I32, slots: I32, room: Long) -> None:
+def place(mask: U8, length: Long, share: AlignedLong, tallies: I32, slots: I32, room: Long) -> None:
     first, parts = tl.program_id(0) * share, tl.arange(0, MOST_PARTS)
     done = tl.sum(tl.load(tallies + parts, parts < tl.program_id(0), 0))
     for start in range(first, tl.minimum(first + share, length), SPAN):
@@ -51,7 +61,7 @@ def place(mask: U8, length: Long, share: Groups, tallies: I32, slots: I32, room:
         done += tl.sum(flags)
 
 
-def variants(target: Target) -> Iterator[Variant]:
+def variants(target: GpuTarget) -> Iterator[Variant]:
     yield from (tally.variant(), place.variant())
 
 

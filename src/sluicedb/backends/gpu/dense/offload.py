@@ -19,7 +19,7 @@ from sluicedb.backends.gpu.runtime.host_memory import runs_of
 from sluicedb.backends.gpu.runtime.launch import current_stream
 from sluicedb.backends.gpu.runtime.transfer import as_float32
 from sluicedb.backends.gpu.selection import merging, topk
-from sluicedb.backends.gpu.selection.keys import MAX_ROW, NOTHING
+from sluicedb.backends.gpu.selection.keys import MAX_ROW, NO_KEY
 from sluicedb.backends.protocols.backend import (
     RUN_BYTES,
     OffloadMode,
@@ -157,7 +157,7 @@ class Offloaded(Searches):
         pieces = 0
         for first, piece, mask, part in self._pieces(table, allowed, job, plan.tier):
             keys = self.select(piece, mask, queries, part, _within(plan, part))
-            found.append((keys - first).clamp_(min=NOTHING.value) if first and plan.tier in SKETCHES else keys)
+            found.append((keys - first).clamp_(min=NO_KEY.value) if first and plan.tier in SKETCHES else keys)
             pieces += 1
             if len(found) > 1 and sum(one.shape[1] for one in found) >= 2 * job.k:
                 found = [self._top(torch.cat(found, 1), job.k)]
@@ -194,7 +194,7 @@ class Offloaded(Searches):
     def _candidates(self, job: SearchJob, pieces: int) -> float:
         """Waits for the kernels, and raises BadQuery. The last piece stands for all."""
         self.wait()
-        mail = self.mailbox(job.batch)
+        mail = self.pinned_status(job.batch)
         mail.check(job.batch)
         return mail.candidates(job.batch) * pieces + job.k
 

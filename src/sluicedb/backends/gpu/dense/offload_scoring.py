@@ -10,8 +10,8 @@ import triton.language as tl
 from sluicedb.backends.gpu.dense.exact_score import ordered_sums, similarities
 from sluicedb.backends.gpu.runtime.host_memory import runs_of
 from sluicedb.backends.gpu.runtime.launch import F32, I32, I64, Int, Long, Pointer, Variant, current_stream, kernel
-from sluicedb.backends.gpu.runtime.vendors import Target
-from sluicedb.backends.gpu.selection.keys import NOTHING, key_row, rank_key
+from sluicedb.backends.gpu.runtime.vendors import GpuTarget
+from sluicedb.backends.gpu.selection.keys import NO_KEY, key_row, rank_key
 from sluicedb.backends.protocols.backend import Table
 from sluicedb.core.sizes import cdiv
 from sluicedb.core.vectors import VectorSpec
@@ -27,8 +27,8 @@ def score_candidates(
     Each query has `each` candidates, which are numbered from `first`. If that is 0, `owners` names their queries.
     """
     at = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    candidate = tl.load(candidates + at, at < count, NOTHING)
-    live, slot = candidate != NOTHING, key_row(candidate)
+    candidate = tl.load(candidates + at, at < count, NO_KEY)
+    live, slot = candidate != NO_KEY, key_row(candidate)
     q = tl.where(
         each > 0, (first + at) // tl.maximum(each, 1), tl.load(owners + at, tl.where(each > 0, False, live), 0)
     )
@@ -37,11 +37,11 @@ def score_candidates(
     similarity = similarities(
         vectors + tl.where(gathered != 0, at, slot) * DIM, live, query[:, None], squares, DIM, METRIC
     )
-    tl.store(keys + at, tl.where(live, rank_key(similarity, tl.load(rows + slot, live, 0)), NOTHING), at < count)
+    tl.store(keys + at, tl.where(live, rank_key(similarity, tl.load(rows + slot, live, 0)), NO_KEY), at < count)
 
 
 def exact_keys(
-    target: Target, table: Table, queries: torch.Tensor, candidates: torch.Tensor, owners: torch.Tensor | None = None
+    target: GpuTarget, table: Table, queries: torch.Tensor, candidates: torch.Tensor, owners: torch.Tensor | None = None
 ) -> torch.Tensor:
     """For [queries, n] candidates, or for a list of them with the int32 position of each one's query."""
     keys, listed, variant = torch.empty_like(candidates), candidates.view(-1), _scoring(target, table.spec)
@@ -49,7 +49,7 @@ def exact_keys(
     for part in runs_of(0, len(listed), table.spec.row_bytes if gathered else 1):
         vectors, count = table.vectors, part.stop - part.start
         if gathered:
-            vectors = vectors[torch.where(listed[part] == NOTHING.value, 0, ~listed[part] & (2**31 - 1))]
+            vectors = vectors[torch.where(listed[part] == NO_KEY.value, 0, ~listed[part] & (2**31 - 1))]
         variant.bind(cdiv(count, target.rows_scored))(
             current_stream(keys.device), vectors.data_ptr(), int(gathered), table.rows.data_ptr(), queries.data_ptr(),
             listed[part].data_ptr(), (table.rows if owners is None else owners[part]).data_ptr(), part.start,
@@ -58,11 +58,11 @@ def exact_keys(
     return keys
 
 
-def _scoring(target: Target, spec: VectorSpec) -> Variant:
+def _scoring(target: GpuTarget, spec: VectorSpec) -> Variant:
     return score_candidates.variant(
         vectors=spec.dtype, DIM=spec.dim, METRIC=spec.metric, ROWS=target.rows_scored, warps=8
     )
 
 
-def variants(target: Target) -> Iterator[Variant]:
+def variants(target: GpuTarget) -> Iterator[Variant]:
     yield _scoring(target, VectorSpec(384, "l2", "float16"))

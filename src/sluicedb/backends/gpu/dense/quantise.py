@@ -22,7 +22,7 @@ from sluicedb.backends.gpu.runtime.launch import (
     formulas,
     kernel,
 )
-from sluicedb.backends.gpu.selection.keys import MAX_ROW, ordered, rank_key
+from sluicedb.backends.gpu.selection.keys import MAX_ROW, ordered_int, rank_key
 
 # Each query has FIELDS float64 terms and int32 counts, and two float32 factors.
 FIELDS = tl.constexpr(8)
@@ -188,6 +188,6 @@ def prepare_queries(
     tl.store(counts + SHIFT, shift)
     tl.store(counts + BAD, tl.where(good, 0, 1))
     limit = formulas.screen_threshold(zero + least, unit, offset).to(tl.float32)
-    tl.store(counts + LIMIT, tl.where(good, ordered(limit), 2**31 - 1))
+    tl.store(counts + LIMIT, tl.where(good, ordered_int(limit), 2**31 - 1))
     tl.store(counts + LISTED, tl.where(good, listed, 0))
     tl.store(counts + KEPT + tl.arange(0, 4), 0)

@@ -21,7 +21,7 @@ from sluicedb.backends.gpu.runtime.launch import (
     I32,
     I64,
     U8,
-    Groups,
+    AlignedLong,
     Int,
     Long,
     Pointer,
@@ -29,7 +29,7 @@ from sluicedb.backends.gpu.runtime.launch import (
     device_function,
     kernel,
 )
-from sluicedb.backends.gpu.selection.keys import NOTHING, append, keep_best, last_to_finish, rank_key, ranks
+from sluicedb.backends.gpu.selection.keys import NO_KEY, append_shared, count_above, keep_best, last_to_finish, rank_key
 from sluicedb.backends.gpu.selection.merging import store_hits
 
 SLACK = tl.constexpr(256)  # how many keys beyond k a drain may leave
@@ -39,7 +39,9 @@ HITS, BEST_KEYS, IN_PLACE = (tl.constexpr(ending) for ending in range(3))
 
 
 @kernel()
-def sweep(bounds: Pointer, groups: Groups, counts: I32, entries: I32, entry_room: Int, WORDS: tl.constexpr) -> None:
+def sweep(
+    bounds: Pointer, groups: AlignedLong, counts: I32, entries: I32, entry_room: Int, WORDS: tl.constexpr
+) -> None:
     """Few groups pass, so they are first packed 32 to a word, and only the words go through a prefix sum."""
     q, bits = tl.program_id(1).to(tl.int64), tl.arange(0, 32)[None, :]
     firsts = (tl.program_id(0) * WORDS + tl.arange(0, WORDS)) * 32
@@ -76,7 +78,7 @@ def _listed_keys(
     corpus: Tile, query: Tile, listing: Tile, at: Tile, floor: Tile,
     DIM: tl.constexpr, METRIC: tl.constexpr, REFINES: tl.constexpr,
 ) -> Tile:  # fmt: skip
-    """The keys at some positions in the run of all listed groups' members. One below the floor may be NOTHING.
+    """The keys at some positions in the run of all listed groups' members. One below the floor may be NO_KEY.
 
     Where most members are far below it, `refining` rules them out by the 8-bit sketch, which is less to read.
     """
@@ -86,7 +88,7 @@ def _listed_keys(
     live &= tl.where(checked, widened(tl.load(bounds + group, tl.where(checked, live, False))) >= limit, True)
     slot, live = member_slots(corpus, group, at & ((1 << depth) - 1), live)
     if REFINES:
-        keys, some = tl.full(at.shape, NOTHING, tl.int64), tl.full((), 1, tl.int32)
+        keys, some = tl.full(at.shape, NO_KEY, tl.int64), tl.full((), 1, tl.int32)
         if refining != 0:
             live &= rank_key(slot_ceilings(corpus, query, slot, live, DIM), 0) >= floor
             some = tl.max(live.to(tl.int32))
@@ -104,20 +106,20 @@ def _finish(
     if ending == HITS:
         for first in range(0, tl.maximum(count, k), 32):
             at = first + tl.arange(0, 32)
-            mine = tl.load(kept + at, at < count, NOTHING)
-            rank = tl.where(at < count, ranks(mine, kept, count, BLOCK // 16), at)
+            mine = tl.load(kept + at, at < count, NO_KEY)
+            rank = tl.where(at < count, count_above(mine, kept, count, BLOCK // 16), at)
             store_hits(scores + rank, ids + rank, mine, rank < k, METRIC)
     elif ending == BEST_KEYS:
         for begin in range(0, k, BLOCK):
             place = begin + tl.arange(0, BLOCK)
-            tl.store(ids + place, tl.load(kept + place, place < count, NOTHING), place < k)
+            tl.store(ids + place, tl.load(kept + place, place < count, NO_KEY), place < k)
 
 
 @kernel(unaligned=("scores", "ids", "report"))
 def rescore(
     vectors: Pointer, rows: I32, codes: I8, scales: F32, biases: F32, errors: F32, allowed: U8, filtered: Int,
     places: Long, tile_bits: Int, depth: Int, wide: F64, coded: I8, terms: F64, counts: I32, bounds: Pointer,
-    groups: Groups, entries: I32, entry_room: Int, refining: Int, kept: I64, room: Long, k: Int, most: Long,
+    groups: AlignedLong, entries: I32, entry_room: Int, refining: Int, kept: I64, room: Long, k: Int, most: Long,
     ending: Int, scores: F32, ids: I64, hit_stride: Long, report: I32,
     DIM: tl.constexpr, METRIC: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, REFINES: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -133,7 +135,7 @@ def rescore(
         for start in range(begin, end, step):
             at = start + tl.arange(0, ROWS).to(tl.int64)
             keys = _listed_keys(corpus, query, listing, at, floor, DIM, METRIC, REFINES)
-            append(keys, keys >= floor, kept, counts + KEPT, room)
+            append_shared(keys, keys >= floor, kept, counts + KEPT, room)
         if last:
             tl.debug_barrier()
         else:
@@ -159,7 +161,7 @@ def rescore(
 def collect(
     vectors: Pointer, rows: I32, codes: I8, scales: F32, biases: F32, errors: F32, allowed: U8, filtered: Int,
     places: Long, tile_bits: Int, depth: Int, wide: F64, coded: I8, terms: F64, counts: I32, bounds: Pointer,
-    groups: Groups, entries: I32, entry_room: Int, refining: Int, first_query: Int, queries: I32, scores: F32,
+    groups: AlignedLong, entries: I32, entry_room: Int, refining: Int, first_query: Int, queries: I32, scores: F32,
     ids: I64, room: Long, total: I64, report: I32,
     DIM: tl.constexpr, METRIC: tl.constexpr, ROWS: tl.constexpr, REFINES: tl.constexpr,
 ) -> None:  # fmt: skip

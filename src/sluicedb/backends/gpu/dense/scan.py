@@ -15,7 +15,7 @@ from sluicedb.backends.gpu.runtime.launch import (
     I32,
     INTERPRETED,
     U8,
-    Groups,
+    AlignedLong,
     Int,
     Long,
     Pointer,
@@ -24,7 +24,7 @@ from sluicedb.backends.gpu.runtime.launch import (
     formulas,
     kernel,
 )
-from sluicedb.backends.gpu.selection.keys import ordered
+from sluicedb.backends.gpu.selection.keys import ordered_int
 
 # Three bfloat16 products stand for one of float32. The interpreter lacks that, and multiplies in float32.
 PRECISION = tl.constexpr("ieee" if INTERPRETED else "bf16x3")
@@ -105,13 +105,13 @@ def _bounds(
 @device_function
 def _store(out: Tile, asked: Tile, block: Tile, best: Tile) -> None:
     local = tl.cast(block, tl.int64) * best.shape[0] + tl.arange(0, best.shape[0])
-    tl.store(out[None, :] + local[:, None], narrowed(ordered(best), out), asked[None, :])
+    tl.store(out[None, :] + local[:, None], narrowed(ordered_int(best), out), asked[None, :])
 
 
 @kernel(fused=True)
 def scan(
     codes: Pointer, scales: F32, biases: F32, errors: F32, allowed: U8, filtered: Int, places: Long,
-    coded: Pointer, factors: F32, counts: I32, batch: Int, bounds: Pointer, groups: Groups, depth: Int,
+    coded: Pointer, factors: F32, counts: I32, batch: Int, bounds: Pointer, groups: AlignedLong, depth: Int,
     METRIC: tl.constexpr, BITS: tl.constexpr, WIDTH: tl.constexpr, CODED: tl.constexpr,
     ROWS: tl.constexpr, QUERIES: tl.constexpr, STEP: tl.constexpr, RESIDENT: tl.constexpr, BY_LIST: tl.constexpr,
 ) -> None:  # fmt: skip

@@ -13,8 +13,8 @@ from sluicedb.backends.gpu.dense.layout import Layout, best_layout
 from sluicedb.backends.gpu.dense.pipeline import Corpus, Pass
 from sluicedb.backends.gpu.runtime.launch import INTERPRETED, current_stream, load_ahead
 from sluicedb.backends.gpu.runtime.transfer import as_float32
-from sluicedb.backends.gpu.runtime.vendors import Target
-from sluicedb.backends.gpu.runtime.workspace import PENDING, Parcel, Workspace
+from sluicedb.backends.gpu.runtime.vendors import GpuTarget
+from sluicedb.backends.gpu.runtime.workspace import PENDING, PinnedStaging, Workspace
 from sluicedb.backends.protocols.backend import Plan, RangeHits, RepeatableSearch, SearchJob, Table
 from sluicedb.core.arrays import Array
 from sluicedb.core.bounds import Tier
@@ -26,7 +26,7 @@ QUEUED_PASSES = 16  # an interrupted search has to wait for those that it has la
 class Searches(Workspace):
     """The searching half of the GPU backend."""
 
-    def __init__(self, device: torch.device, target: Target) -> None:
+    def __init__(self, device: torch.device, target: GpuTarget) -> None:
         super().__init__(device, target)
         # Making a tensor like another is twice as quick as naming its type and device.
         self._floats, self._longs = (torch.empty(0, dtype=kind, device=device) for kind in (torch.float32, torch.int64))
@@ -35,7 +35,7 @@ class Searches(Workspace):
     def count(self, mask: Array) -> int:
         if not mask.numel():
             return 0
-        mail = self.mailbox(masks.MOST_PARTS.value)
+        mail = self.pinned_status(masks.MOST_PARTS.value)
         parts = masks.start_tallies(current_stream(self.device), mask, mail.reports_at)
         self.wait()
         return mail.total(parts)
@@ -55,10 +55,10 @@ class Searches(Workspace):
     ) -> tuple[Array, Array, float | None]:
         """Unless watched, it returns once its queries are known to be good, with its last kernels still queued."""
         (full, last), stream = self._passes(table.spec, job, plan), current_stream(self.device)
-        corpus, mail = _corpus(stream, full, table, allowed), self.mailbox(job.batch)
+        corpus, mail = _corpus(stream, full, table, allowed), self.pinned_status(job.batch)
         scratch = self.scratch(stream, max(full.size, last.size))
         base, width = scratch.data_ptr(), shape[-1]
-        if full.batch == job.batch and Parcel.takes(queries, width):
+        if full.batch == job.batch and PinnedStaging.takes(queries, width):
             return self._by_parcel(full, stream, base, corpus, queries, shape, watch)
         mail.verdicts[: job.batch] = PENDING
         try:
@@ -82,7 +82,7 @@ class Searches(Workspace):
     def select(self, table: Table, allowed: Array | None, queries: Array, job: SearchJob, plan: Plan) -> torch.Tensor:
         """The keys of each query's best k, in no order. It does not wait: the mailbox fills in later."""
         (full, last), stream = self._passes(table.spec, job, plan), current_stream(self.device)
-        corpus, mail = _corpus(stream, full, table, allowed), self.mailbox(job.batch)
+        corpus, mail = _corpus(stream, full, table, allowed), self.pinned_status(job.batch)
         scratch, keys = self.scratch(stream, max(full.size, last.size)), self._longs.new_empty((job.batch, job.k))
         base = scratch.data_ptr()
         for run, start, listing in self._screens(full, last, stream, base, corpus, queries, mail.verdicts_at):
@@ -94,7 +94,7 @@ class Searches(Workspace):
     ) -> tuple[RangeHits, float]:
         assert job.threshold is not None
         full, last = self._passes(table.spec, job._replace(threshold=job.rounded_threshold), plan)
-        stream, mail = current_stream(self.device), self.mailbox(job.batch)
+        stream, mail = current_stream(self.device), self.pinned_status(job.batch)
         corpus = _corpus(stream, full, table, allowed, job.threshold)
         scratch = torch.empty(max(full.size, last.size), dtype=torch.uint8, device=self.device)
         out = [
@@ -130,7 +130,7 @@ class Searches(Workspace):
         return search
 
     def scores(self, table: Table, slots: int, allowed: Array | None, queries: Array, out: Array) -> None:
-        mail = self.mailbox(len(queries))
+        mail = self.pinned_status(len(queries))
         try:
             score_batch(self.target, table, slots, allowed, as_float32(queries, self.device), out, mail.verdicts_at)
         finally:
@@ -138,7 +138,7 @@ class Searches(Workspace):
         mail.check(len(queries))
 
     def upper_bounds(self, table: Table, slots: int, queries: Array, tier: Tier) -> tuple[Array, Array, Array]:
-        batch, part, mail = len(queries), as_float32(queries, self.device), self.mailbox(len(queries))
+        batch, part, mail = len(queries), as_float32(queries, self.device), self.pinned_status(len(queries))
         run = Pass(Layout(self.target, table.spec, SearchJob(slots, slots, batch, 1), Plan(tier, 1), 0, precise=True))
         scratch = torch.empty(run.size, dtype=torch.uint8, device=self.device)
         run.screen(
@@ -157,7 +157,7 @@ class Searches(Workspace):
     def _by_parcel(
         self, run: Pass, stream: int, base: int, corpus: Corpus, queries: Array, shape: tuple[int, ...], watch: bool
     ) -> tuple[Array, Array, float | None]:
-        parcel, mail = self.parcel(), self.mailbox(run.batch)
+        parcel, mail = self.pinned_staging(), self.pinned_status(run.batch)
         parcel.put(queries)
         try:
             run.screen(stream, base, corpus, parcel.queries_at, mail.verdicts_at)

@@ -16,7 +16,7 @@ from sluicedb.backends.gpu.runtime.launch import (
     I32,
     I64,
     U8,
-    Groups,
+    AlignedLong,
     Int,
     Long,
     Pointer,
@@ -27,13 +27,13 @@ from sluicedb.backends.gpu.runtime.launch import (
 )
 from sluicedb.backends.gpu.selection.keys import (
     MAX_ROW,
-    NOTHING,
-    append,
+    NO_KEY,
+    append_shared,
     keep_best,
     key_row,
     key_similarity,
     last_to_finish,
-    ordered,
+    ordered_int,
 )
 
 LONG_RUN = tl.constexpr(32)  # groups in a run, unless stripes are so short that a run is one group
@@ -68,7 +68,7 @@ def _list_peaks(
 
 
 @kernel()
-def find_peaks(bounds: Pointer, groups: Groups, peaks: I32, stripes: Int, run: Int) -> None:
+def find_peaks(bounds: Pointer, groups: AlignedLong, peaks: I32, stripes: Int, run: Int) -> None:
     q = tl.program_id(1).to(tl.int64)
     bounds, peaks = bounds + q * groups, peaks + q * stripes
     if run == LONG_RUN:
@@ -81,7 +81,7 @@ def find_peaks(bounds: Pointer, groups: Groups, peaks: I32, stripes: Int, run: I
 def seed(
     vectors: Pointer, rows: I32, codes: I8, scales: F32, biases: F32, errors: F32, allowed: U8, filtered: Int,
     places: Long, tile_bits: Int, depth: Int, wide: F64, coded: I8, terms: F64, counts: I32, bounds: Pointer,
-    groups: Groups, kept: I64, room: Long, k: Int, peaks: I32, stripes: Int, found: Int,
+    groups: AlignedLong, kept: I64, room: Long, k: Int, peaks: I32, stripes: Int, found: Int,
     DIM: tl.constexpr, METRIC: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """Unless `find_peaks` has `found` them, each stripe has a program, which spares a small search a launch."""
@@ -99,14 +99,14 @@ def seed(
         group = tl.load(peaks + (at >> depth), tl.arange(0, ROWS) < tl.minimum(end - start, ROWS).to(tl.int32), -1)
         slot, live = member_slots(corpus, group, at & (1 << depth) - 1, group >= 0)
         keys = slot_keys(corpus, query, slot, live, DIM, METRIC)
-        append(keys, keys != NOTHING, kept, counts + KEPT, room)
+        append_shared(keys, keys != NO_KEY, kept, counts + KEPT, room)
     if last_to_finish(counts + SEEDED):
         count = tl.load(counts + KEPT, volatile=True)
         if count >= k:
             count, worst = keep_best(kept, count, k, k + k // 8, BLOCK)
             similarity = key_similarity(worst).to(tl.float64)
             limit = formulas.screen_threshold(similarity, tl.load(terms + UNIT), tl.load(terms + OFFSET))
-            tl.store(counts + LIMIT, ordered(limit.to(tl.float32)))
+            tl.store(counts + LIMIT, ordered_int(limit.to(tl.float32)))
             tl.store(terms.to(tl.pointer_type(tl.int64)) + FLOOR, worst)
             tl.store(counts + KEPT, count)
         tl.store(counts + HELD, count)

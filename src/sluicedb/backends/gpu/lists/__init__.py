@@ -116,7 +116,7 @@ class Kernels:
     ) -> tuple[Array, Array]:  # fmt: skip
         """It returns once the queries are known to be good, with its last kernels still queued."""
         backend, batch, stream = self._backend, queries.shape[0], current_stream(self._device)
-        job, mail = self._job(prepared, pages, probes, k, allowed is not None), backend.mailbox(batch)
+        job, mail = self._job(prepared, pages, probes, k, allowed is not None), backend.pinned_status(batch)
         request = Request(prepared, pages, None if allowed is None else allowed.contiguous(), least, stream)
         mail.verdicts[:batch] = PENDING
         try:

@@ -7,7 +7,7 @@ from sluicedb.backends.gpu.lists import tiles
 from sluicedb.backends.gpu.lists.scan import FACTS, RECORD
 from sluicedb.backends.gpu.lists.select import BLOCK, LANES, SPARE
 from sluicedb.backends.gpu.lists.tiles import PAGE
-from sluicedb.backends.gpu.runtime.vendors import Target
+from sluicedb.backends.gpu.runtime.vendors import GpuTarget
 from sluicedb.backends.protocols.lists import CodeSpec
 from sluicedb.core.sizes import cdiv
 
@@ -17,7 +17,7 @@ PROGRAM_BYTES = 2**26  # the most that those programs have between them
 
 
 class Job(NamedTuple):
-    target: Target
+    target: GpuTarget
     shape: CodeSpec
     lists: int
     pages: int  # in all
@@ -54,7 +54,7 @@ def key_room(k: int) -> int:
     return int(k + max(k, SPARE.value) + BLOCK.value)
 
 
-def query_programs(target: Target, batch: int, each: int) -> int:
+def query_programs(target: GpuTarget, batch: int, each: int) -> int:
     """How many programs to have, if each takes so many bytes."""
     return max(1, min(batch, PROGRAMS_PER_UNIT * target.units, PROGRAM_BYTES // each))
 

@@ -25,7 +25,15 @@ from sluicedb.backends.gpu.runtime.launch import (
     device_function,
     kernel,
 )
-from sluicedb.backends.gpu.selection.keys import NOTHING, bisect, keep_best, key_row, key_similarity, rank_key, ranks
+from sluicedb.backends.gpu.selection.keys import (
+    NO_KEY,
+    bisect_threshold,
+    count_above,
+    keep_best,
+    key_row,
+    key_similarity,
+    rank_key,
+)
 
 NO_ROW = tl.constexpr(-0x7F81)  # the short key of minus infinity
 LANES = tl.constexpr(1024)  # a strip is read as rows of so many keys, and the best key of each column is noted
@@ -68,7 +76,7 @@ def _key_for(similarity: Tile, facts: Tile, METRIC: tl.constexpr) -> Tile:
 def _floor(strip: Tile, count: Tile, peaks: Tile, low: Tile, wanted: Tile) -> Tile:
     """A key that so many rows reach, and not many more, if there is one above `low`."""
     if wanted <= LANES // 2:
-        low, _, _ = bisect(peaks, low, wanted, wanted)
+        low, _, _ = bisect_threshold(peaks, low, wanted, wanted)
     else:
         high, at = tl.max(peaks), tl.arange(0, LANES)
         while low < high:
@@ -106,9 +114,9 @@ def _emit(keys: Tile, found: Tile, k: Tile, scores: Tile, ids: Tile, METRIC: tl.
     for start in range(0, tl.maximum(found, k), ROWS):
         place = start + block
         live = place < found
-        key = tl.load(keys + place, live, NOTHING)
+        key = tl.load(keys + place, live, NO_KEY)
         if k <= SORTED:
-            place = tl.where(live, ranks(key, keys, found), place)
+            place = tl.where(live, count_above(key, keys, found), place)
         similarity = tl.where(live, key_similarity(key), float("-inf"))
         tl.store(scores + place, 0.0 - similarity if METRIC == "l2" else similarity, place < k)
         tl.store(ids + place, tl.where(live, key_row(key), -1), place < k)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from sluicedb.backends.gpu.lists import clusters, fields, scan, select
 from sluicedb.backends.gpu.runtime.launch import Variant
-from sluicedb.backends.gpu.runtime.vendors import Target
+from sluicedb.backends.gpu.runtime.vendors import GpuTarget
 from sluicedb.backends.protocols.lists import CodeSpec
 from sluicedb.core.sizes import cdiv, power_of_two
 
@@ -21,7 +21,7 @@ HOPPER_SCANS = {16: (64, 4, 1, 168), 64: (32, 4, 3, 168)}  # fewer registers spi
 UNTUNED_SCANS = {16: (32, 4, 1, 255), 32: (32, 4, 1, 255)}
 
 
-def _rows(target: Target, rows: int) -> int:
+def _rows(target: GpuTarget, rows: int) -> int:
     """The interpreter pays by the operation."""
     return max(rows, 256) if target.family == "interpreter" else rows
 
@@ -35,11 +35,11 @@ def coded_width(shape: CodeSpec) -> int:
     return cdiv(shape.subvectors * padded_width(shape), 32) * 32
 
 
-def scan_sizes(target: Target) -> dict[int, tuple[int, int, int, int]]:
+def scan_sizes(target: GpuTarget) -> dict[int, tuple[int, int, int, int]]:
     return HOPPER_SCANS if target.family in ("sm_90", "interpreter") else UNTUNED_SCANS
 
 
-def scanning(target: Target, shape: CodeSpec, queries: int, filtered: bool = False) -> Variant:
+def scanning(target: GpuTarget, shape: CodeSpec, queries: int, filtered: bool = False) -> Variant:
     step, warps, stages, registers = scan_sizes(target)[queries]
     step = 32 if coded_width(shape) % step else step
     if not shape.bits:  # float32 rows pass through registers
@@ -52,29 +52,29 @@ def scanning(target: Target, shape: CodeSpec, queries: int, filtered: bool = Fal
     )  # fmt: skip
 
 
-def preparing(target: Target, shape: CodeSpec) -> Variant:
+def preparing(target: GpuTarget, shape: CodeSpec) -> Variant:
     return scan.prepare.variant(
         halves="float16", DIM=shape.dim, METRIC=shape.metric, WIDTH=shape.width, PADDED=padded_width(shape),
         CODED=coded_width(shape), ROWS=_rows(target, 4),
     )  # fmt: skip
 
 
-def routing(target: Target) -> Variant:
+def routing(target: GpuTarget) -> Variant:
     return scan.route.variant(PAGE=PAGE, ROWS=_rows(target, 4), PROBES=32, warps=128 // target.lanes)
 
 
-def selecting(target: Target, shape: CodeSpec) -> Variant:
+def selecting(target: GpuTarget, shape: CodeSpec) -> Variant:
     return select.select.variant(
         strips="bfloat16", DIM=shape.dim, METRIC=shape.metric, SIZE=shape.code_size, BITS=shape.bits, WIDTH=shape.width,
         SUBVECTORS=shape.subvectors, PAGE=PAGE, ROWS=_rows(target, 16), warps=2, registers=255,
     )  # fmt: skip
 
 
-def refining(target: Target, dtype: str, dim: int, metric: str) -> Variant:
+def refining(target: GpuTarget, dtype: str, dim: int, metric: str) -> Variant:
     return select.refine.variant(vectors=dtype, DIM=dim, METRIC=metric, ROWS=_rows(target, 16))
 
 
-def ranking(target: Target, dim: int) -> Variant:
+def ranking(target: GpuTarget, dim: int) -> Variant:
     return clusters.rank_lists.variant(
         pieces=target.product_type("bfloat16"), WIDTH=dim, ROWS=64, COLUMNS=64, STEP=CENTROID_STEP,
         stages=4 if target.family == "sm_90" else 1,
@@ -82,7 +82,7 @@ def ranking(target: Target, dim: int) -> Variant:
 
 
 @functools.cache
-def assigning(target: Target, width: int) -> Variant:
+def assigning(target: GpuTarget, width: int) -> Variant:
     if width <= NARROW:
         columns = 256 if target.family == "interpreter" else 1
         return clusters.assign_narrow.variant(pieces="float32", WIDTH=width, ROWS=1024, COLUMNS=columns)
@@ -93,22 +93,22 @@ def assigning(target: Target, width: int) -> Variant:
     )  # fmt: skip
 
 
-def adding(target: Target) -> Variant:
+def adding(target: GpuTarget) -> Variant:
     return clusters.add_up.variant(ROWS=_rows(target, 16))
 
 
-def packing(target: Target) -> Variant:
+def packing(target: GpuTarget) -> Variant:
     return fields.pack.variant(ROWS=_rows(target, 64))
 
 
-def decoding(target: Target, shape: CodeSpec) -> Variant:
+def decoding(target: GpuTarget, shape: CodeSpec) -> Variant:
     return fields.decode.variant(
         DIM=shape.dim, SIZE=shape.code_size, SUBVECTORS=shape.subvectors, BITS=shape.bits, WIDTH=shape.width,
         ROWS=_rows(target, 32),
     )  # fmt: skip
 
 
-def variants(target: Target) -> Iterator[Variant]:
+def variants(target: GpuTarget) -> Iterator[Variant]:
     usual, odd, whole = CodeSpec("l2", 384, 96, 8), CodeSpec("cosine", 35, 5, 5), CodeSpec("dot", 70, 1, 0)
     few, *more = scan_sizes(target)
     yield from (scanning(target, odd, few, True), scanning(target, whole, few))

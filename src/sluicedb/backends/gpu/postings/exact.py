@@ -10,7 +10,14 @@ import triton.language as tl
 
 from sluicedb.backends.gpu.postings.tiles import SCATTERED, SPAN, claim, eligible, is_empty, scatter
 from sluicedb.backends.gpu.runtime.launch import F32, F64, I32, I64, U8, Int, Long, Tile, device_function, kernel
-from sluicedb.backends.gpu.selection.keys import NOTHING, append, bisect, key_row, key_similarity, rank_key
+from sluicedb.backends.gpu.selection.keys import (
+    NO_KEY,
+    append_shared,
+    bisect_threshold,
+    key_row,
+    key_similarity,
+    rank_key,
+)
 
 UNTOUCHED = tl.constexpr(-(2**63))  # the bits of -0.0, which a sum starts at and no addition gives
 
@@ -20,7 +27,7 @@ def _keys(sums: Tile, extent: Tile, top: Tile, at: Tile) -> Tile:
     allowed, masked, row_count, first = extent
     total, row = tl.load(sums + at), top + at
     hit = (total.to(tl.int64, bitcast=True) != UNTOUCHED) & eligible(allowed, masked, row_count, row)
-    return tl.where(hit, rank_key(total.to(tl.float32), first + row), NOTHING)
+    return tl.where(hit, rank_key(total.to(tl.float32), first + row), NO_KEY)
 
 
 @kernel(unaligned=(*SCATTERED, "highest", "lanes", "floors", "counts", "out"))
@@ -49,17 +56,17 @@ def sum_tiles(
                 tl.store(sums + at + block, tl.full((BLOCK,), UNTOUCHED, tl.int64).to(tl.float64, bitcast=True))
             terms = starts, starts + entries, weights + entry, starts
             scatter(sums - top, (rows, values, lengths), terms, count, constants, 1.0, TEXT, True, BLOCK)
-            best = tl.full((BLOCK,), NOTHING, tl.int64)
+            best = tl.full((BLOCK,), NO_KEY, tl.int64)
             for at in range(0, TILE, BLOCK):
                 best = tl.maximum(best, _keys(sums, extent, top, at + block))
             if tl.max(best) > floor:
                 others = tl.load(lanes + query * BLOCK + block, volatile=True)
                 tl.store(lanes + query * BLOCK + block, best, best > others)
-                least, _, _ = bisect(tl.maximum(best, others), floor + 1, k, most)
+                least, _, _ = bisect_threshold(tl.maximum(best, others), floor + 1, k, most)
                 tl.atomic_max(floors + query, least - 1, sem="relaxed")
                 for at in range(0, TILE, BLOCK):
                     found = _keys(sums, extent, top, at + block)
-                    append(found, found >= least, out + query * pitch, counts + query, pitch)
+                    append_shared(found, found >= least, out + query * pitch, counts + query, pitch)
         item = claim(claims, claimed)
 
 
@@ -67,5 +74,5 @@ def sum_tiles(
 def unpack(keys: I64, count: Long, scores: F32, ids: I64) -> None:
     at = tl.program_id(0).to(tl.int64) * SPAN + tl.arange(0, SPAN)
     key = tl.load(keys + at, at < count)
-    tl.store(scores + at, tl.where(key == NOTHING, float("-inf"), key_similarity(key)), at < count)
-    tl.store(ids + at, tl.where(key == NOTHING, -1, key_row(key)), at < count)
+    tl.store(scores + at, tl.where(key == NO_KEY, float("-inf"), key_similarity(key)), at < count)
+    tl.store(ids + at, tl.where(key == NO_KEY, -1, key_row(key)), at < count)

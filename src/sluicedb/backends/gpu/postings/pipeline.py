@@ -17,7 +17,7 @@ from sluicedb.backends.gpu.postings import tiles as postings_tiles
 from sluicedb.backends.gpu.postings.plan import BY_ENTRY, BY_QUERY
 from sluicedb.backends.gpu.runtime import vendors
 from sluicedb.backends.gpu.runtime.launch import Launch, Variant, current_stream
-from sluicedb.backends.gpu.selection.keys import NOTHING
+from sluicedb.backends.gpu.selection.keys import NO_KEY
 from sluicedb.backends.protocols.backend import Order, round_up
 from sluicedb.backends.protocols.postings import Request, Scan
 from sluicedb.core.arrays import Array
@@ -44,7 +44,7 @@ class Shape(NamedTuple):
     exact: Grid
 
 
-def shape_for(target: vendors.Target) -> Shape:
+def shape_for(target: vendors.GpuTarget) -> Shape:
     if target.family == "interpreter":
         return Shape(512, Grid(256, 4, 2), Grid(256, 4, 2))
     if target.family == "sm_90":  # the sums of all programs should stay within half of the L2 cache
@@ -111,7 +111,7 @@ class Pass:
     def _keys(self) -> Array:
         """Each query's candidates, then each query's lanes. Made on first use, by when the card is busy."""
         size = self._queries * (self._pitch + self._shape.exact.block)
-        return torch.full((size,), NOTHING.value, dtype=torch.int64, device=self._backend.device)
+        return torch.full((size,), NO_KEY.value, dtype=torch.int64, device=self._backend.device)
 
     def _launch(
         self, variant: Variant, grid: Grid, common: tuple[int, ...], offsets: int, start: int, tiles: int, *more: int
@@ -138,7 +138,7 @@ class Pass:
         filled = int(counts.max())
         if filled > min(4 * k, self._pitch - self._each):
             best, filled = self._selected(), k
-            self._keys[: queries * self._pitch].fill_(NOTHING.value).view(queries, self._pitch)[:, :k] = best
+            self._keys[: queries * self._pitch].fill_(NO_KEY.value).view(queries, self._pitch)[:, :k] = best
             counts.fill_(k)
             floors.clamp_(min=best[:, -1])
         return (self._pitch - filled) // self._each
@@ -154,7 +154,7 @@ def _description(scans: list[Scan], request: Request, start: int, stop: int) -> 
     pointers, weights, formula = pointers - pointers[0], request.weights[entries], np.array(request.formula)
     counts, floors, claims = (
         np.zeros(stop - start, np.int64),
-        np.full(stop - start, NOTHING.value),
+        np.full(stop - start, NO_KEY.value),
         np.zeros(1, np.int64),
     )
     pieces = [counts, floors, claims, formula.view(np.int64), pointers, weights.view(np.int64)]
@@ -181,7 +181,7 @@ def bound(variant: Variant, programs: int, device: torch.device) -> Launch:
     return variant.bind(programs)
 
 
-def sums_size(shape: Shape, target: vendors.Target) -> int:
+def sums_size(shape: Shape, target: vendors.GpuTarget) -> int:
     """How many float64 hold the sums of all programs."""
     return max(cdiv(shape.screen.per_unit, 2), shape.exact.per_unit) * target.units * shape.tile
 
@@ -195,5 +195,5 @@ def _variants(shape: Shape, text: bool) -> tuple[Variant, ...]:
     return postings_tiles.locate.variant(TILE=shape.tile, warps=2), *summing
 
 
-def variants(target: vendors.Target) -> Iterator[Variant]:
+def variants(target: vendors.GpuTarget) -> Iterator[Variant]:
     yield from (*_variants(shape_for(target), False), *_variants(shape_for(target), True), RAISE_FLOORS, UNPACK)

@@ -28,14 +28,14 @@ from sluicedb.backends.gpu.runtime.launch import (
     I32,
     I64,
     U8,
-    Groups,
+    AlignedLong,
     Int,
     Long,
     Tile,
     device_function,
     kernel,
 )
-from sluicedb.backends.gpu.selection.keys import rank_key, threshold
+from sluicedb.backends.gpu.selection.keys import find_threshold, rank_key
 
 TINY = tl.constexpr(2.0**-120)  # scores nearer to zero may be subnormal in float32
 
@@ -75,7 +75,7 @@ def screen_tiles(
     rows: I32, values: F32, lengths: I32, allowed: U8, masked: Int, row_count: Int, first: Int,
     pointers: I64, weights: F64, formula: F64, queries: Int, entries: Long, claims: I64, scratch: I32,
     claimed: Long, offsets: I64, first_tile: Int, tiles: Int, highest: I64,
-    lowest: I64, aligned_scratch: I32, plan: I64, codes: U8, stride: Groups,
+    lowest: I64, aligned_scratch: I32, plan: I64, codes: U8, stride: AlignedLong,
     TEXT: tl.constexpr, TILE: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """Write keys that each tile's best lies between: `highest` is [tiles, queries], and `lowest` [queries, tiles]."""
@@ -110,4 +110,4 @@ def screen_tiles(
 @kernel(unaligned=("lowest", "floors"))
 def raise_floors(lowest: I64, tiles: Int, k: Int, floors: I64) -> None:
     query = tl.program_id(0)
-    tl.atomic_max(floors + query, threshold(lowest + query * tiles, tiles, k, k) - 1, sem="relaxed")
+    tl.atomic_max(floors + query, find_threshold(lowest + query * tiles, tiles, k, k) - 1, sem="relaxed")

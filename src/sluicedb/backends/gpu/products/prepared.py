@@ -37,7 +37,7 @@ def _cut(starts: torch.Tensor, entries: int, length: int) -> Cut:
     return Cut(length, len(edges) - 1, firsts.int(), splits.int())
 
 
-def _tile(target: vendors.Target) -> int:
+def _tile(target: vendors.GpuTarget) -> int:
     """Entries in a piece, for a vector that is not staged."""
     return 64 if target.family == "interpreter" else 1024
 
@@ -54,7 +54,7 @@ def _lanes(columns: int) -> int:
 class Rows:
     def __init__(
         self,
-        target: vendors.Target,
+        target: vendors.GpuTarget,
         pointers: torch.Tensor,
         indices: torch.Tensor,
         values: torch.Tensor,
@@ -157,14 +157,14 @@ def _numbers(values: torch.dtype, x: torch.dtype) -> dict[str, Any]:
     return {"values": part(values), "x": part(x), "out": part(x), "carries": part(x), "COMPLEX": x.is_complex}
 
 
-def _staging(target: vendors.Target) -> Variant:
+def _staging(target: vendors.GpuTarget) -> Variant:
     sizes = staging.sizes(target)
     return staging.stage.variant(
         picks="int16", PANEL=sizes.panel, STEP=sizes.step, warps=sizes.threads[0] // target.lanes
     )
 
 
-def _summing(target: vendors.Target, values: torch.dtype, x: torch.dtype, staged: bool) -> Variant:
+def _summing(target: vendors.GpuTarget, values: torch.dtype, x: torch.dtype, staged: bool) -> Variant:
     sizes = staging.sizes(target)
     tile, threads = (sizes.window, sizes.threads[1]) if staged else (_tile(target), 128)
     return sums.sum_rows.variant(
@@ -173,7 +173,7 @@ def _summing(target: vendors.Target, values: torch.dtype, x: torch.dtype, staged
     )  # fmt: skip
 
 
-def _walking(target: vendors.Target, values: torch.dtype, x: torch.dtype, columns: int) -> Variant:
+def _walking(target: vendors.GpuTarget, values: torch.dtype, x: torch.dtype, columns: int) -> Variant:
     return sums.walk_rows.variant(
         LANES=_lanes(columns), COLUMNS=columns, warps=128 // target.lanes, **_numbers(values, x)
     )
@@ -183,7 +183,7 @@ def _carrying(x: torch.dtype, columns: int) -> Variant:
     return sums.add_carries.variant(out=part(x), carries=part(x), PIECES=512 // columns, COLUMNS=columns, warps=1)
 
 
-def variants(target: vendors.Target) -> Iterator[Variant]:
+def variants(target: vendors.GpuTarget) -> Iterator[Variant]:
     for values, x in SAMPLES:
         yield from (_summing(target, values, x, False), _walking(target, values, x, 32), _carrying(x, 2))
     yield from (_staging(target), _summing(target, torch.float32, torch.float32, True))

@@ -42,7 +42,7 @@ class Sizes(NamedTuple):
     crowd: int  # fewer entries cannot keep each other waiting for as long as a further launch takes
 
 
-def sizes(target: vendors.Target) -> Sizes:
+def sizes(target: vendors.GpuTarget) -> Sizes:
     return Sizes(512, 256, 6, 4, 1024) if target.family == "interpreter" else Sizes(512, 64, 13, 32, 2**18)
 
 
@@ -133,7 +133,7 @@ def fold_copies(
     _add(out, row, tl.sum(real, 0), tl.sum(imaginary, 0), row >= 0, COMPLEX)
 
 
-def _variants(target: vendors.Target, *dtypes: torch.dtype) -> tuple[Variant, Variant, Variant]:
+def _variants(target: vendors.GpuTarget, *dtypes: torch.dtype) -> tuple[Variant, Variant, Variant]:
     """For the types of the pointers, indices, values and operand."""
     size = sizes(target)
     positions: dict[str, Any] = {"pointers": dtype_name(dtypes[0]), "indices": dtype_name(dtypes[1]), "TILE": size.tile}
@@ -151,7 +151,7 @@ def _variants(target: vendors.Target, *dtypes: torch.dtype) -> tuple[Variant, Va
     )
 
 
-def variants(target: vendors.Target) -> Iterator[Variant]:
+def variants(target: vendors.GpuTarget) -> Iterator[Variant]:
     for values, x in SAMPLES:
         position = torch.int64 if x.itemsize == 8 else torch.int32
         yield from _variants(target, position, position, values, x)
@@ -159,14 +159,14 @@ def variants(target: vendors.Target) -> Iterator[Variant]:
 
 @functools.lru_cache(256)
 def _bind(
-    target: vendors.Target, device: torch.device, dtypes: tuple[torch.dtype, ...], surveyed: int, tiles: int
+    target: vendors.GpuTarget, device: torch.device, dtypes: tuple[torch.dtype, ...], surveyed: int, tiles: int
 ) -> list[Launch]:
     grids = cdiv(surveyed, sizes(target).tile), tiles, (1 << sizes(target).bits) // FOLDED
     return [variant.bind(grid) for variant, grid in zip(_variants(target, *dtypes), grids, strict=True)]
 
 
 def product(
-    target: vendors.Target,
+    target: vendors.GpuTarget,
     pointers: torch.Tensor,
     indices: torch.Tensor,
     values: torch.Tensor,

@@ -36,7 +36,7 @@ class Sizes(NamedTuple):
         return (self.window - GROUP - (GROUP - 1) * cdiv(columns, self.panel)) // 32 * 32
 
 
-def sizes(target: vendors.Target) -> Sizes:
+def sizes(target: vendors.GpuTarget) -> Sizes:
     if target.family == "interpreter":
         return Sizes(128, 64, 64, 128, (64, 64), 512)
     return Sizes(8192, 2**15, 16384, 2**16, (1024, 256), 2**23)

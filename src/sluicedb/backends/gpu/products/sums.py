@@ -10,7 +10,7 @@ from __future__ import annotations
 import triton.language as tl
 
 from sluicedb.backends.gpu.products.numbers import fetch, put, times
-from sluicedb.backends.gpu.runtime.launch import I32, Groups, Int, Pointer, Tile, device_function, kernel
+from sluicedb.backends.gpu.runtime.launch import I32, AlignedLong, Int, Pointer, Tile, device_function, kernel
 
 VOID = tl.constexpr(2**31 - 1)  # the column of padding, and of the one entry that an empty row is given
 GROUP = tl.constexpr(8)  # staged items that are moved together: one sector of memory
@@ -24,7 +24,7 @@ def _run_on(left: Tile, left_mark: Tile, right: Tile, right_mark: Tile) -> tuple
 @kernel(unaligned=("x",), fused=True)
 def sum_rows(
     marks: Pointer, values: Pointer, x: Pointer, out: Pointer, carries: Pointer, firsts: I32, lasts: I32, groups: I32,
-    length: Groups, TILE: tl.constexpr, ROWS: tl.constexpr, STAGED: tl.constexpr, COMPLEX: tl.constexpr,
+    length: AlignedLong, TILE: tl.constexpr, ROWS: tl.constexpr, STAGED: tl.constexpr, COMPLEX: tl.constexpr,
 ) -> None:  # fmt: skip
     """The product with a vector. `lasts` has the low bits of the position of each row's last entry.
 

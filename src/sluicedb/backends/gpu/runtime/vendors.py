@@ -26,7 +26,7 @@ BATCHES = (16, 32, 64, 128)
 DIMS = range(1, 2049)
 
 
-class Target(NamedTuple):
+class GpuTarget(NamedTuple):
     family: str  # such as "sm_90" or "gfx942"
     units: int  # multiprocessors or compute units
 
@@ -74,26 +74,21 @@ class Target(NamedTuple):
         return stored
 
 
-INTERPRETER = Target("interpreter", 1)
+INTERPRETER = GpuTarget("interpreter", 1)
 
 
-def describe(device: torch.device) -> tuple[str, Target]:
+def describe(device: torch.device) -> tuple[str, GpuTarget]:
     """A GPU's name and kind. Raises RuntimeError for one without integer matrix units that Triton can use."""
     card = torch.cuda.get_device_properties(device)
     if torch.version.hip:
-        return card.name, Target(card.gcnArchName.partition(":")[0], card.multi_processor_count)
+        return card.name, GpuTarget(card.gcnArchName.partition(":")[0], card.multi_processor_count)
     if card.major < 8:
         raise RuntimeError(f"{card.name} has compute capability {card.major}.{card.minor}, and 8.0 is needed")
-    return card.name, Target(f"sm_{card.major}{card.minor}", card.multi_processor_count)
-
-
-def register_cap(compiler: str, registers: int | None) -> dict[str, int]:
-    """Options that hold each thread to so many registers. Of Triton's compilers, only "cuda" has one."""
-    return {"maxnreg": registers} if registers and compiler == "cuda" else {}
+    return card.name, GpuTarget(f"sm_{card.major}{card.minor}", card.multi_processor_count)
 
 
 @dataclass(frozen=True)
-class Tile:
+class ScanTile:
     rows: int
     queries: int
     step: int  # columns in one dot
@@ -104,7 +99,7 @@ class Tile:
     registers: int | None = None  # for each thread
 
 
-class Crew(NamedTuple):
+class RescoreConfig(NamedTuple):
     """The shape of a program that scores and selects for one query."""
 
     warps: int
@@ -113,19 +108,19 @@ class Crew(NamedTuple):
     per_unit: int
 
 
-def scoring_crew(target: Target, solo: bool) -> Crew:
+def rescore_config(target: GpuTarget, solo: bool) -> RescoreConfig:
     """Each step of such a program waits for the one before, so many queries go faster with a warp each."""
     if target.family == "interpreter":
-        return Crew(1, 128, 256, 2) if solo else Crew(8, target.rows_scored, 1024, 2)
-    return Crew(1, 8, 256, 16) if solo else Crew(8, target.rows_scored, 2048, 2)
+        return RescoreConfig(1, 128, 256, 2) if solo else RescoreConfig(8, target.rows_scored, 1024, 2)
+    return RescoreConfig(1, 8, 256, 16) if solo else RescoreConfig(8, target.rows_scored, 2048, 2)
 
 
-def scan_tile(target: Target, tier: Tier, width: int, batch: int) -> Tile:
+def scan_tile(target: GpuTarget, tier: Tier, width: int, batch: int) -> ScanTile:
     """The tile for rows of `width` codes, or of `width` stored components in the float tier."""
     queries = _queries(batch)
     step = min((128, 64, 32), key=lambda size: -(-width // size) * (size + 16))
     if target.family == "interpreter":
-        return Tile(256, queries, step, tier != Tier.FLOAT and width <= 512, 4, 1, 2)
+        return ScanTile(256, queries, step, tier != Tier.FLOAT and width <= 512, 4, 1, 2)
     if target.family == "sm_90":
         return _hopper_tile(tier, width, queries, step)
     radeon = not target.nvidia and target.family not in INSTINCT  # where a longer 4-bit step spills under Triton 3.8
@@ -133,24 +128,24 @@ def scan_tile(target: Target, tier: Tier, width: int, batch: int) -> Tile:
     return _untuned_tile(target, queries, step, sums=1 if tier == Tier.INT8 else 2)
 
 
-def halves_tile(target: Target, dim: int, batch: int) -> Tile:
+def halves_tile(target: GpuTarget, dim: int, batch: int) -> ScanTile:
     """The float tier's tile if it multiplies float16."""
     queries = _queries(batch)
     if target.family == "interpreter":
-        return Tile(256, queries, 64, False, 4, 1, 2)
+        return ScanTile(256, queries, 64, False, 4, 1, 2)
     if queries == 128:
-        return Tile(128, queries, 64, False, 8, 4, 1)
-    return Tile(64, queries, 64, False, 4, 4, 2 if queries == 64 else 4)
+        return ScanTile(128, queries, 64, False, 8, 4, 1)
+    return ScanTile(64, queries, 64, False, 4, 4, 2 if queries == 64 else 4)
 
 
-def scores_tile(target: Target, spec: VectorSpec, batch: int) -> Tile:
+def scores_tile(target: GpuTarget, spec: VectorSpec, batch: int) -> ScanTile:
     """The tile of the full scan, which has a program for each."""
     queries = min(_queries(batch), 64)
     if target.family == "interpreter":
-        return Tile(256, queries, 128, False, 4, 1, 0)
+        return ScanTile(256, queries, 128, False, 4, 1, 0)
     if target.family == "sm_90":
         step = 32 if spec.dtype == "float32" or (spec.dim % 2 and queries == 64) else 64
-        return Tile(128, queries, step, False, 4 if queries == 16 else 8, 3, 0)
+        return ScanTile(128, queries, step, False, 4 if queries == 16 else 8, 3, 0)
     return _untuned_tile(target, queries, 32, sums=2)
 
 
@@ -158,31 +153,33 @@ def _queries(batch: int) -> int:
     return next((size for size in BATCHES if batch <= size), BATCHES[-1])
 
 
-def _hopper_tile(tier: Tier, width: int, queries: int, step: int) -> Tile:
+def _hopper_tile(tier: Tier, width: int, queries: int, step: int) -> ScanTile:
     if tier != Tier.INT8:
         queries = min(queries, 64)
     if tier == Tier.FLOAT and queries == 16:
-        return Tile(64, queries, min(step, 64), False, 4, 3, 4)
+        return ScanTile(64, queries, min(step, 64), False, 4, 3, 4)
     if tier == Tier.FLOAT and queries == 64 and width % 4:  # loads of single items take more registers
-        return Tile(128, queries, 32, False, 8, 3, 1)
+        return ScanTile(128, queries, 32, False, 8, 3, 1)
     if tier == Tier.FLOAT:  # under Triton 3.9 the widest spills a little, unless ptxas is told its limit
-        return Tile(128, queries, min(step, 64), False, 8, 3, 1, 255 if queries == 64 else None)
+        return ScanTile(128, queries, min(step, 64), False, 8, 3, 1, 255 if queries == 64 else None)
     if width <= 512:
-        return Tile(64, queries, step, True, 4, 2 if queries == 128 else 3, 2 if queries >= 64 or width > 192 else 4)
+        return ScanTile(
+            64, queries, step, True, 4, 2 if queries == 128 else 3, 2 if queries >= 64 or width > 192 else 4
+        )
     if queries == 128:
-        return Tile(128, queries, step, False, 8, 4, 1)
+        return ScanTile(128, queries, step, False, 8, 4, 1)
     if queries == 64 and width <= 768 and tier == Tier.INT8:
-        return Tile(64, queries, step, True, 4, 3, 1)
+        return ScanTile(64, queries, step, True, 4, 3, 1)
     step = 256 if width % 256 == 0 and tier == Tier.INT8 else step
-    return Tile(64, queries, step, False, 4, 3, 2 if queries > 16 else 6)
+    return ScanTile(64, queries, step, False, 4, 3, 2 if queries > 16 else 6)
 
 
-def _untuned_tile(target: Target, queries: int, step: int, sums: int) -> Tile:
+def _untuned_tile(target: GpuTarget, queries: int, step: int, sums: int) -> ScanTile:
     """`sums` is 2 for a kernel that holds twice the operands or products of a plain dot."""
     if target.family not in SHARED_KIB:
-        return Tile(64, 16, 32, False, 4, 1, 4)
+        return ScanTile(64, 16, 32, False, 4, 1, 4)
     if target.family in INSTINCT:  # whose 64 lanes share a tile among twice the threads
-        return Tile(64, min(queries, 64), step, False, 4, 2, 4)
+        return ScanTile(64, min(queries, 64), step, False, 4, 2, 4)
     if target.nvidia:
-        return Tile(64, min(queries, 64 // sums), step, False, 4, 3, 4)
-    return Tile(64, min(queries, 32 // sums), step, False, 4, 2, 4)
+        return ScanTile(64, min(queries, 64 // sums), step, False, 4, 3, 4)
+    return ScanTile(64, min(queries, 32 // sums), step, False, 4, 2, 4)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from sluicedb.backends.gpu.runtime.launch import INTERPRETED
-from sluicedb.backends.gpu.runtime.vendors import Target
+from sluicedb.backends.gpu.runtime.vendors import GpuTarget
 from sluicedb.core.arrays import Array
 from sluicedb.core.vectors import BadQuery
 
@@ -18,7 +18,7 @@ PARCEL = 2**13  # components of queries, and hits
 PARCEL_DIM = 2**11  # a kernel would wait too often to read a longer query across the link
 
 
-class Mailbox:
+class PinnedStatus:
     """Pinned host memory that kernels write to, which spares a copy: a verdict and a report for each query."""
 
     def __init__(self, size: int) -> None:
@@ -40,7 +40,7 @@ class Mailbox:
         return self.total(batch) / batch
 
 
-class Parcel:
+class PinnedStaging:
     """Pinned host memory for a few NumPy queries and their hits. Kernels use it in place, which spares three copies."""
 
     def __init__(self) -> None:
@@ -69,7 +69,7 @@ def _pinned(size: int, kind: torch.dtype) -> torch.Tensor:
 
 
 class Workspace:
-    def __init__(self, device: torch.device, target: Target) -> None:
+    def __init__(self, device: torch.device, target: GpuTarget) -> None:
         self.device, self.target, self._local = device, target, threading.local()
 
     def wait(self) -> None:
@@ -85,13 +85,13 @@ class Workspace:
             self._local.stream = stream
         return self._local.scratch  # type: ignore[no-any-return]
 
-    def mailbox(self, batch: int = LEAST_MAIL) -> Mailbox:
-        mail: Mailbox | None = getattr(self._local, "mail", None)
+    def pinned_status(self, batch: int = LEAST_MAIL) -> PinnedStatus:
+        mail: PinnedStatus | None = getattr(self._local, "mail", None)
         if mail is None or mail.size < batch:
-            mail = self._local.mail = Mailbox(max(batch, LEAST_MAIL))
+            mail = self._local.mail = PinnedStatus(max(batch, LEAST_MAIL))
         return mail
 
-    def parcel(self) -> Parcel:
+    def pinned_staging(self) -> PinnedStaging:
         if not hasattr(self._local, "parcel"):
-            self._local.parcel = Parcel()
+            self._local.parcel = PinnedStaging()
         return self._local.parcel  # type: ignore[no-any-return]

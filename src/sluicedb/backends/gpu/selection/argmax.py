@@ -62,7 +62,7 @@ def first_best(
     tl.store(out + row * parts + part, found, row < rows)
 
 
-def _variant(target: vendors.Target, size: int, columns: int) -> Variant:
+def _variant(target: vendors.GpuTarget, size: int, columns: int) -> Variant:
     align = VECTOR_BYTES // size if columns >= 256 else 1
     return first_best.variant(
         x=WIDTHS[size], winners=WIDTHS[size], ROWS=SPAN // columns, COLUMNS=columns, ALIGN=align,
@@ -70,12 +70,14 @@ def _variant(target: vendors.Target, size: int, columns: int) -> Variant:
     )  # fmt: skip
 
 
-def variants(target: vendors.Target) -> Iterator[Variant]:
+def variants(target: vendors.GpuTarget) -> Iterator[Variant]:
     return (_variant(target, size, columns) for size in WIDTHS for columns in COLUMNS)
 
 
 @functools.lru_cache(1024)
-def _bind(target: vendors.Target, device: torch.device, size: int, rows: int, length: int) -> tuple[Launch, int, int]:
+def _bind(
+    target: vendors.GpuTarget, device: torch.device, size: int, rows: int, length: int
+) -> tuple[Launch, int, int]:
     """The launch, and the number and length of the parts that it splits each row into."""
     turns = 8 if rows >= 16 * target.units else 2
     columns = next((count for count in COLUMNS if length < count * turns), SPAN)
@@ -86,7 +88,7 @@ def _bind(target: vendors.Target, device: torch.device, size: int, rows: int, le
     return _variant(target, size, columns).bind(blocks * parts), parts, share
 
 
-def argmax(target: vendors.Target, x: torch.Tensor, order: Order) -> torch.Tensor:
+def argmax(target: vendors.GpuTarget, x: torch.Tensor, order: Order) -> torch.Tensor:
     shape, device = tuple(x.shape)[:-1] or ((),), x.device  # torch parses sizes sooner one by one
     x, rows, length, stride = as_rows(x)
     if not rows:

@@ -60,7 +60,7 @@ def store_kept(
     return total & 0xFFFF, total >> 16
 
 
-def choices(target: vendors.Target, size: int, held: int) -> dict[str, Any]:
+def choices(target: vendors.GpuTarget, size: int, held: int) -> dict[str, Any]:
     """For the variant of a kernel that holds this many items of `size` bytes, four quads to a thread."""
     warps, registers = max(1, held // 16 // target.lanes), 128 if size == 8 and held <= 8192 else 64
     shape = {"HELD": held, "WARPS": warps, "LANES": min(target.lanes, held // 4)}

@@ -8,7 +8,7 @@ from sluicedb.backends.gpu.runtime.launch import Tile, device_function
 
 MAX_ROW = tl.constexpr(2**31 - 1)
 USUAL_BLOCK = tl.constexpr(1024)  # keys that a program selects among at a time
-NOTHING = tl.constexpr(-(2**63) + 2**32)  # below every key
+NO_KEY = tl.constexpr(-(2**63) + 2**32)  # below every key
 
 
 @device_function
@@ -18,21 +18,21 @@ def _flip(bits: Tile) -> Tile:
 
 
 @device_function
-def ordered(value: Tile) -> Tile:
+def ordered_int(value: Tile) -> Tile:
     """An int32 that orders as a float32 does."""
     bits = _flip(value.to(tl.int32, bitcast=True))
     return tl.where(bits == -1, 0, bits)  # -0.0 ties with 0.0
 
 
 @device_function
-def pack(order: Tile, row: Tile) -> Tile:
+def pack_key(order: Tile, row: Tile) -> Tile:
     """One int64 that orders by a higher int32, then by lower row."""
     return (order.to(tl.int64) << 32) | (MAX_ROW - row)
 
 
 @device_function
 def rank_key(similarity: Tile, row: Tile) -> Tile:
-    return pack(ordered(similarity), row)
+    return pack_key(ordered_int(similarity), row)
 
 
 @device_function
@@ -46,17 +46,17 @@ def key_row(key: Tile) -> Tile:
 
 
 @device_function
-def ranks(some: Tile, keys: Tile, count: Tile, STEP: tl.constexpr = USUAL_BLOCK // 8) -> Tile:
+def count_above(some: Tile, keys: Tile, count: Tile, STEP: tl.constexpr = USUAL_BLOCK // 8) -> Tile:
     """How many of the keys are above each of `some`."""
     ahead = tl.zeros((some.shape[0], STEP), tl.int32)
     for start in range(0, count, STEP):
         at = start + tl.arange(0, STEP)[None, :]
-        ahead += (tl.load(keys + at, at < count, NOTHING) > some[:, None]).to(tl.int32)
+        ahead += (tl.load(keys + at, at < count, NO_KEY) > some[:, None]).to(tl.int32)
     return tl.sum(ahead, 1)
 
 
 @device_function
-def bisect(keys: Tile, low: Tile, k: Tile, most: Tile) -> Tile:
+def bisect_threshold(keys: Tile, low: Tile, k: Tile, most: Tile) -> Tile:
     """Raise a floor that k keys of a tile reach, until no more than `most` reach it or it is the k-th best key.
 
     Returns the floor, how many keys reach it and, if those are more than `most`, how many exceed it.
@@ -72,12 +72,12 @@ def bisect(keys: Tile, low: Tile, k: Tile, most: Tile) -> Tile:
 
 
 @device_function
-def threshold(keys: Tile, count: Tile, k: Tile, most: Tile, BLOCK: tl.constexpr = USUAL_BLOCK) -> Tile:
-    """A value above NOTHING that between k and `most` of the keys reach."""
+def find_threshold(keys: Tile, count: Tile, k: Tile, most: Tile, BLOCK: tl.constexpr = USUAL_BLOCK) -> Tile:
+    """A value above NO_KEY that between k and `most` of the keys reach."""
     if count <= BLOCK:
         at = tl.arange(0, BLOCK)
         some = tl.load(keys + tl.minimum(at, count - 1))
-        low, _, _ = bisect(tl.where(at < count, some, NOTHING), tl.min(some), k, most)
+        low, _, _ = bisect_threshold(tl.where(at < count, some, NO_KEY), tl.min(some), k, most)
     else:
         low = _narrow(keys, count, k, most, BLOCK)
     return low
@@ -89,16 +89,16 @@ def _narrow(keys: Tile, count: Tile, k: Tile, most: Tile, BLOCK: tl.constexpr) -
     sample = tl.load(keys + tl.arange(0, BLOCK).to(tl.int64) * count // BLOCK)
     MARGIN: tl.constexpr = BLOCK // 32 + 4
     rank = (tl.cast(k, tl.int64) * BLOCK // count).to(tl.int32)
-    first, _, _ = bisect(sample, tl.min(sample), tl.minimum(rank + MARGIN, BLOCK), rank + 3 * MARGIN // 2)
-    last, _, _ = bisect(sample, first, tl.maximum(rank - MARGIN, 1), tl.maximum(rank - MARGIN // 2, 1))
-    low, high, reached = tl.full((), NOTHING + 1, tl.int64), tl.full((), 2**63 - 1, tl.int64), count
+    first, _, _ = bisect_threshold(sample, tl.min(sample), tl.minimum(rank + MARGIN, BLOCK), rank + 3 * MARGIN // 2)
+    last, _, _ = bisect_threshold(sample, first, tl.maximum(rank - MARGIN, 1), tl.maximum(rank - MARGIN // 2, 1))
+    low, high, reached = tl.full((), NO_KEY + 1, tl.int64), tl.full((), 2**63 - 1, tl.int64), count
     while reached > most:
         pivots = first + (((last - first) >> 4 & (2**60 - 1)) + 1) * tl.arange(0, 16)  # the difference is unsigned
-        tally, tops = tl.zeros((16, BLOCK // 8), tl.int32), tl.full((1, BLOCK // 8), NOTHING, tl.int64)
+        tally, tops = tl.zeros((16, BLOCK // 8), tl.int32), tl.full((1, BLOCK // 8), NO_KEY, tl.int64)
         for start in range(0, count, BLOCK):
             for eighth in tl.static_range(8):
                 at = start + BLOCK // 8 * eighth + tl.arange(0, BLOCK // 8)[None, :]
-                part = tl.load(keys + at, at < count, NOTHING)
+                part = tl.load(keys + at, at < count, NO_KEY)
                 tally, tops = tally + (part >= pivots[:, None]).to(tl.int32), tl.maximum(tops, part)
         above, high = tl.sum(tally, 1), tl.minimum(high, tl.max(tops))
         low = tl.max(tl.where(above >= k, tl.maximum(low, pivots), low))
@@ -111,10 +111,10 @@ def _narrow(keys: Tile, count: Tile, k: Tile, most: Tile, BLOCK: tl.constexpr) -
 @device_function
 def keep_best(keys: Tile, count: Tile, k: Tile, most: Tile, BLOCK: tl.constexpr = USUAL_BLOCK) -> Tile:
     """Move between k and `most` of the best keys to the front, in no order. Returns how many, and the worst."""
-    low, block = threshold(keys, count, k, most, BLOCK), tl.arange(0, BLOCK)
+    low, block = find_threshold(keys, count, k, most, BLOCK), tl.arange(0, BLOCK)
     kept, worst = count * 0, tl.full((BLOCK,), 2**63 - 1, tl.int64)
     for start in range(0, count, BLOCK):
-        part = tl.load(keys + start + block, start + block < count, NOTHING, volatile=True)
+        part = tl.load(keys + start + block, start + block < count, NO_KEY, volatile=True)
         keep = (part >= low).to(tl.int32)
         places = kept + tl.cumsum(keep, 0) - 1
         tl.debug_barrier()
@@ -136,7 +136,7 @@ def last_to_finish(counter: Tile) -> Tile:
 
 
 @device_function
-def append(values: Tile, wanted: Tile, out: Tile, counter: Tile, room: Tile) -> None:
+def append_shared(values: Tile, wanted: Tile, out: Tile, counter: Tile, room: Tile) -> None:
     """Add the wanted values to a list that programs share. Its counter goes on counting once `room` is used up."""
     flags = wanted.to(tl.int32)
     total = tl.sum(flags)

@@ -6,7 +6,7 @@ import triton.language as tl
 
 from sluicedb.backends.gpu.dense.quantise import FIELDS, KEPT
 from sluicedb.backends.gpu.runtime.launch import F32, I32, I64, Int, Long, Tile, device_function, kernel
-from sluicedb.backends.gpu.selection.keys import NOTHING, key_row, key_similarity
+from sluicedb.backends.gpu.selection.keys import NO_KEY, key_row, key_similarity
 from sluicedb.backends.gpu.selection.sorting import bitonic
 
 RUN_BITS = 10
@@ -15,11 +15,11 @@ RUN = tl.constexpr(2**RUN_BITS)  # keys that one program takes
 
 @device_function
 def store_hits(scores: Tile, ids: Tile, keys: Tile, mask: Tile, METRIC: tl.constexpr) -> None:
-    similarity = tl.where(keys == NOTHING, float("-inf"), key_similarity(keys))
+    similarity = tl.where(keys == NO_KEY, float("-inf"), key_similarity(keys))
     if METRIC == "l2":  # similarities are never positive, so this negates them, and keeps zero positive
         similarity = tl.abs(similarity)
     tl.store(scores, similarity, mask)
-    tl.store(ids, tl.where(keys == NOTHING, -1, key_row(keys)), mask)
+    tl.store(ids, tl.where(keys == NO_KEY, -1, key_row(keys)), mask)
 
 
 @kernel()
@@ -27,7 +27,7 @@ def sort_runs(kept: I64, room: Long, counts: I32, out: I64, BITS: tl.constexpr) 
     """Each query's kept keys, padded to a run for each program, with every run in falling order."""
     q, first, at = tl.program_id(1).to(tl.int64), tl.program_id(0).to(tl.int64) * RUN, tl.arange(0, RUN)
     count, slot = tl.load(counts + q * FIELDS + KEPT), at % (RUN // 8) * 8 + at // (RUN // 8)
-    keys = tl.load(kept + q * room + first + slot, first + slot < count, NOTHING)
+    keys = tl.load(kept + q * room + first + slot, first + slot < count, NO_KEY)
     if first < count:
         keys = bitonic(keys, slot, BITS, BITS)
     tl.store(out + q * tl.num_programs(0) * RUN + first + slot, keys)
@@ -53,5 +53,5 @@ def merge(keys: I64, bits: Int, out: I64) -> None:
 def unpack(keys: I64, stride: Long, k: Int, scores: F32, ids: I64, hit_stride: Long, METRIC: tl.constexpr) -> None:
     """The first k of each query's sorted keys, to hits."""
     q, at = tl.program_id(1).to(tl.int64), tl.program_id(0) * RUN + tl.arange(0, RUN)
-    part = tl.load(keys + q * stride + at, at < k, NOTHING)
+    part = tl.load(keys + q * stride + at, at < k, NO_KEY)
     store_hits(scores + q * hit_stride + at, ids + q * hit_stride + at, part, at < k, METRIC)

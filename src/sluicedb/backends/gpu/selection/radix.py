@@ -107,7 +107,7 @@ def collect(
         tl.store(counts + row, done - row * room)
 
 
-def steps(target: vendors.Target, size: int) -> tuple[Variant, Variant, Variant]:
+def steps(target: vendors.GpuTarget, size: int) -> tuple[Variant, Variant, Variant]:
     x = WIDTHS[size]
     return (
         tally.variant(x=x, registers=128),
@@ -116,6 +116,6 @@ def steps(target: vendors.Target, size: int) -> tuple[Variant, Variant, Variant]
     )
 
 
-def variants(target: vendors.Target) -> Iterator[Variant]:
+def variants(target: vendors.GpuTarget) -> Iterator[Variant]:
     for size in WIDTHS:
         yield from steps(target, size)

@@ -9,7 +9,7 @@ import triton.language as tl
 
 from sluicedb.backends.gpu.runtime import vendors
 from sluicedb.backends.gpu.runtime.launch import I64, Int, Long, Pointer, Tile, Variant, device_function, kernel
-from sluicedb.backends.gpu.selection.keys import pack
+from sluicedb.backends.gpu.selection.keys import pack_key
 from sluicedb.backends.gpu.selection.order import WIDTHS, load_keys
 
 SIZES = (16, 64, 128, 256, 512, 1024, 2048)  # the most candidates in a row that each variant of `rank` takes
@@ -78,7 +78,7 @@ def rank(
         if BITS <= 16:
             keys = keys << 16 | LAST - place
         else:
-            keys = pack((keys >> shift).to(tl.int32) ^ (-(2**31) if shift + 32 < BITS else 0), column << 16 | place)
+            keys = pack_key((keys >> shift).to(tl.int32) ^ (-(2**31) if shift + 32 < BITS else 0), column << 16 | place)
         place = ~bitonic(keys, slot, SIZE_BITS, SPAN_BITS).to(tl.int32) & LAST
 
     place = tl.reshape(tl.trans(tl.reshape(place, (8, THREADS))), at.shape)
@@ -116,7 +116,7 @@ def write_ranked(
     _emit(items, listed, length, row * stride, place, column < k, values + out, indices + out)
 
 
-def rank_variant(target: vendors.Target, size: int, candidates: int) -> Variant:
+def rank_variant(target: vendors.GpuTarget, size: int, candidates: int) -> Variant:
     x, span = WIDTHS[size], max(candidates, SPAN.value)
     return rank.variant(
         items=x, values=x, SIZE_BITS=candidates.bit_length() - 1, SPAN_BITS=span.bit_length() - 1,
@@ -129,7 +129,7 @@ def write_variants(size: int) -> tuple[Variant, Variant]:
     return write_keys.variant(items=x, keys=x), write_ranked.variant(items=x, values=x)
 
 
-def variants(target: vendors.Target) -> Iterator[Variant]:
+def variants(target: vendors.GpuTarget) -> Iterator[Variant]:
     for size in WIDTHS:
         yield from (rank_variant(target, size, candidates) for candidates in SIZES)
         yield from write_variants(size)

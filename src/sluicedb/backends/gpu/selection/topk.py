@@ -24,7 +24,7 @@ Finish = Callable[[int, Candidates, Order, int, int], None]
 
 
 class Job(NamedTuple):
-    target: vendors.Target
+    target: vendors.GpuTarget
     device: torch.device
     size: int  # bytes in an item
     aligned: bool  # the first row is
@@ -42,7 +42,7 @@ class Bracket(NamedTuple):
     levels: tuple[int, ...]  # peaks in each, lowest first
 
 
-def topk(target: vendors.Target, x: torch.Tensor, k: int, order: Order) -> tuple[torch.Tensor, torch.Tensor]:
+def topk(target: vendors.GpuTarget, x: torch.Tensor, k: int, order: Order) -> tuple[torch.Tensor, torch.Tensor]:
     shape, device = (*x.shape[:-1], k), x.device
     if not x.numel():
         return x.new_empty(shape), x.new_empty(shape, dtype=torch.int64)

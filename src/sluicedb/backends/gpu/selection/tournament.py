@@ -15,7 +15,7 @@ from sluicedb.backends.gpu.runtime import vendors
 from sluicedb.backends.gpu.runtime.launch import I64, Int, Long, Pointer, Variant, kernel
 from sluicedb.backends.gpu.selection import compaction
 from sluicedb.backends.gpu.selection.compaction import load_quads, quad_starts, store_kept
-from sluicedb.backends.gpu.selection.keys import bisect
+from sluicedb.backends.gpu.selection.keys import bisect_threshold
 from sluicedb.backends.gpu.selection.order import VECTOR_BYTES, WIDTHS, load_keys, lowest, whole
 
 FANS = (4, 16, 64)  # items in a group
@@ -71,25 +71,25 @@ def descend(
                     least = tl.minimum(least, tl.where(starts < size - i, held[1][i], ~sign))
                 floor = tl.min(least)
             enough = tl.where(level == 0, most, HELD >> fan_bits)
-            floor, reached, above = bisect(tl.join(tl.join(a, b), tl.join(c, d)), floor, k, enough)
+            floor, reached, above = bisect_threshold(tl.join(tl.join(a, b), tl.join(c, d)), floor, k, enough)
             count, ties = tl.where(reached > enough, k, reached), tl.where(reached > enough, k - above, enough)
             store_kept(held, starts, floor, ties, items + row * room, listed, WARPS, LANES)
             tl.debug_barrier()
         tl.store(counts + row, count)
 
 
-def peaks_variant(target: vendors.Target, size: int, fan: int, aligned: bool) -> Variant:
+def peaks_variant(target: vendors.GpuTarget, size: int, fan: int, aligned: bool) -> Variant:
     return (aligned_peaks if aligned else unaligned_peaks).variant(
         x=WIDTHS[size], out=WIDTHS[size], FAN=fan, GROUPS=SPAN // fan, ALIGN=VECTOR_BYTES // size if aligned else 1,
         warps=max(1, min(128, 32 * size) // target.lanes),
     )  # fmt: skip
 
 
-def descend_variant(target: vendors.Target, size: int, held: int) -> Variant:
+def descend_variant(target: vendors.GpuTarget, size: int, held: int) -> Variant:
     return descend.variant(x=WIDTHS[size], levels=WIDTHS[size], **compaction.choices(target, size, held))
 
 
-def variants(target: vendors.Target) -> Iterator[Variant]:
+def variants(target: vendors.GpuTarget) -> Iterator[Variant]:
     for size in WIDTHS:
         yield from (peaks_variant(target, size, fan, aligned) for fan in FANS for aligned in (False, True))
         yield from (descend_variant(target, size, held) for held in HELD)

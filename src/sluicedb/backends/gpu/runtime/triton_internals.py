@@ -1,0 +1,55 @@
+"""Every use of Triton's compiler and launcher that goes beyond its documented interface.
+
+The corrections to its interpreter are in `interpreter.py`, which is imported only when kernels are interpreted.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, CompiledKernel
+
+from sluicedb.host.versions import release
+
+INTERPRETED: bool = triton.knobs.runtime.interpret
+# The releases whose launcher is known to take the arguments that `runner` passes. Others take the public route.
+DIRECT_LAUNCH = (3, 6) <= release(triton.__version__) <= (3, 9)
+
+
+class Runner(NamedTuple):
+    """Starts one kernel on one grid, when called as `run(stream, *header, *arguments)`.
+
+    The arguments are all of the kernel's, constants included and in order, with each group as one tuple.
+    """
+
+    run: Callable[..., None]
+    header: tuple[object, ...] = ()
+
+
+def current_target() -> GPUTarget:
+    return triton.runtime.driver.active.get_current_target()
+
+
+def current_stream(device: torch.device) -> int:
+    """The handle of torch's current stream on a device, which every launch takes first."""
+    return 0 if INTERPRETED else int(triton.runtime.driver.active.get_current_stream(device.index))
+
+
+def ast_source(
+    jit: triton.JITFunction, signature: dict[str, Any], constants: dict[str, Any], aligned: list[tuple[int, ...]]
+) -> ASTSource:
+    """Describe a kernel to `triton.compile`. `aligned` has the positions of the arguments that are multiples of 16."""
+    return ASTSource(jit, signature, constants, {position: [["tt.divisibility", 16]] for position in aligned})
+
+
+def runner(compiled: CompiledKernel, grid: tuple[int, ...]) -> Runner:
+    """Load a compiled kernel on the current device, unless it is loaded, and prepare to start it."""
+    grid = (*grid, 1, 1)[:3]
+    if DIRECT_LAUNCH:  # what `compiled[grid]` does, less the profilers' hooks, which would double its cost
+        run = functools.partial(compiled.run, *grid)  # reading `run` loads the kernel, and so sets `function`
+        return Runner(run, (compiled.function, compiled.packed_metadata, None, None, None))
+    public = compiled[grid]
+    return Runner(lambda stream, *arguments: public(*arguments, stream=stream))
