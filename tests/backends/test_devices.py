@@ -53,8 +53,8 @@ def test_auto_takes_the_cpu_if_a_gpu_package_is_too_old(device, driver, monkeypa
 @pytest.mark.parametrize(
     ("family", "kernel", "error"),
     [
-        ("sm_90", "measure", RuntimeError("Failed to find C compiler")),
-        ("gfx1030", "measure", RuntimeError("PassManager::run failed")),
+        ("sm_90", "squared_norms", RuntimeError("Failed to find C compiler")),
+        ("gfx1030", "squared_norms", RuntimeError("PassManager::run failed")),
         ("gfx906", "scan", ValueError("no integer dot")),
     ],
 )
@@ -65,7 +65,7 @@ def test_auto_takes_the_cpu_if_triton_cannot_compile_for_the_gpu(device, driver,
     from sluicedb.backends.gpu.runtime import launch, vendors
 
     def bind(variant, *grid):
-        if variant.kernel.jit.fn.__name__ == kernel:
+        if variant.kernel.name == kernel:
             raise error
 
     monkeypatch.setattr(launch.Variant, "bind", bind)

@@ -200,10 +200,10 @@ def test_bad_places_are_refused(tmp_path, monkeypatch):
 
 @pytest.mark.triton
 def test_a_streamed_range_search_keeps_no_room_for_runs_that_are_done(device, rng, cramped, monkeypatch):
-    from sluicedb.backends.gpu.dense.search import Searches
+    from sluicedb.backends.gpu.dense.search import DenseSearch
 
     cramped("host")
-    rows, collect, rooms = gaussian(rng, 1100, dtype="float16"), Searches.collect, []
+    rows, collect, rooms = gaussian(rng, 1100, dtype="float16"), DenseSearch.collect, []
     index = Index.build(rows, device=device, vectors_on="host")
 
     def watched(*arguments):
@@ -212,7 +212,7 @@ def test_a_streamed_range_search_keeps_no_room_for_runs_that_are_done(device, rn
         rooms.append(weakref.ref(found.scores._base))
         return found, passed
 
-    monkeypatch.setattr(Searches, "collect", watched)
+    monkeypatch.setattr(DenseSearch, "collect", watched)
     with audit.forced(index, Tier.INT8):
         assert index.search_range(rows[1050], 0.99).ids.tolist() == [1050]
     assert len(rooms) >= 3
@@ -229,7 +229,7 @@ def test_pinned_pages_are_not_shared_with_a_forked_child(device, monkeypatch):
     monkeypatch.setattr(host_memory, "INTERPRETED", False)
     monkeypatch.setattr(host_memory, "_runtime", lambda name: lambda *arguments: 0)
     monkeypatch.setattr(host_memory, "_unpin", lambda *arguments: None)
-    rows = host_memory.pinned((300, WIDTH), np.dtype(np.float32), host_memory.HOST)
+    rows = host_memory.pinned_rows((300, WIDTH), np.dtype(np.float32), host_memory.HOST)
     rows.array[:] = 1
     assert in_forked_child(lambda: bool(rows.array.any())) == (False, 0)
     assert rows.array.all()

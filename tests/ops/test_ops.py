@@ -126,10 +126,10 @@ def test_tournaments_of_several_levels(put, device, rng, monkeypatch, lanes, dty
     from sluicedb.backends.gpu.runtime import vendors
     from sluicedb.backends.gpu.selection import topk
 
-    bracket = next(b for b in topk._brackets(length, k, k) if (b.held, b.fan) == (held, fan))
+    bracket = next(b for b in topk._tournament_shapes(length, k, k) if (b.held, b.fan) == (held, fan))
     monkeypatch.setattr(vendors.GpuTarget, "lanes", lanes)
     monkeypatch.setattr(topk, "SMALL", 0)
-    monkeypatch.setattr(topk, "_brackets", lambda *_: [bracket])
+    monkeypatch.setattr(topk, "_tournament_shapes", lambda *_: [bracket])
     monkeypatch.setattr(topk, "_bind", topk._bind.__wrapped__)
     x = awkward_rows(rng, length, dtype)[lanes == 64 :: 2]
     np.testing.assert_array_equal(to_numpy(ops.topk(put(x), k)[1]), best_first(x, True)[:, :k])
@@ -141,7 +141,7 @@ def test_radix_selection(put, rng, monkeypatch, dtype):
     from sluicedb.backends.gpu.selection import topk
 
     monkeypatch.setattr(topk, "SORTED_WHOLE", 0)
-    monkeypatch.setattr(topk, "_brackets", lambda *_: [])
+    monkeypatch.setattr(topk, "_tournament_shapes", lambda *_: [])
     monkeypatch.setattr(topk, "_bind", topk._bind.__wrapped__)
     x = any_bits(rng, (2, 4500), dtype)
     x[1] = rng.choice(x[1, :5], 4500)

@@ -174,13 +174,13 @@ def test_rescoring_that_is_off_in_the_last_bit_is_refused(device, plant):
 def test_a_full_scan_that_drops_subnormals_is_refused(device, plant):
     import triton.language as tl
 
-    from sluicedb.backends.gpu.dense.scan import columns_of
+    from sluicedb.backends.gpu.dense.scan import load_columns
 
     def flushing(*arguments):
-        x = columns_of(*arguments)
+        x = load_columns(*arguments)
         return tl.where(tl.abs(x) < 2.0**-14, tl.full(x.shape, 0, x.dtype), x)
 
-    plant("dense.full_scores", "columns_of", flushing)
+    plant("dense.full_scores", "load_columns", flushing)
     with refused("the full scan's scores are off"):
         Index.build(np.eye(24), "dot", "float16", device=device)
 
@@ -275,7 +275,7 @@ def test_the_whole_check_launches_every_kernel_and_notices_if_they_do_nothing(de
     launched, bind = set(), launch.Variant.bind
 
     def idle(variant, *grid, **fixed):
-        real = variant.kernel in (exact_score.measure, masks.tally)
+        real = variant.kernel in (exact_score.squared_norms, masks.count_allowed)
         run = bind(variant, *grid, **fixed) if real else lambda *_, **__: None
         return lambda *arguments, **named: launched.add(variant.kernel) or run(*arguments, **named)
 
@@ -285,7 +285,7 @@ def test_the_whole_check_launches_every_kernel_and_notices_if_they_do_nothing(de
     monkeypatch.setattr(workspace.PinnedStatus, "check", lambda *_: None)
     monkeypatch.setattr(untried, "_passes", untried._bind)  # no cache may keep an idle launch
     plant("selection.argmax", "_bind", _bind.__wrapped__)
-    plant("dense.masks", "_bound", masks._bound.__wrapped__)
+    plant("dense.masks", "_bind", masks._bind.__wrapped__)
     plant("selection.topk", "_bind", topk._bind.__wrapped__)
     plant("column_dot", "_bind", column_dot._bind.__wrapped__)
     assert [check.name for check in doctor.run(device) if check.passed] == []

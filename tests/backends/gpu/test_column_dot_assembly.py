@@ -14,7 +14,8 @@ pytest.importorskip("triton")
 COMPILE = """
 import json
 from triton.backends.compiler import GPUTarget
-from sluicedb.backends.gpu import column_dot, vendors
+from sluicedb.backends.gpu import column_dot
+from sluicedb.backends.gpu.runtime import vendors
 
 found = {}
 for family in ("sm_80", "sm_90", "gfx942", "gfx950"):

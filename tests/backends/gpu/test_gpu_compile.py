@@ -98,7 +98,7 @@ def test_a_new_kernel_is_found_without_being_listed(vendors, monkeypatch):
     from sluicedb.backends.gpu.dense import exact_score
     from sluicedb.backends.gpu.runtime import launch
 
-    newcomer = launch.kernel()(exact_score.measure.jit.fn)
+    newcomer = launch.kernel()(exact_score.squared_norms.jit.fn)
     monkeypatch.setattr(exact_score, "newcomer", newcomer, raising=False)
     assert gpu_compile.variants_by_kernel(vendors.GpuTarget("gfx942", 100))[newcomer] == []
 

@@ -66,7 +66,7 @@ def test_a_kernel_reads_the_fields_of_its_groups(device):
     launch_and_check(device)
 
 
-@pytest.mark.card
+@pytest.mark.gpu
 def test_an_unknown_triton_launches_by_its_public_route(monkeypatch):
     monkeypatch.setattr(triton_internals, "DIRECT_LAUNCH", False)
     launch_and_check("cuda")

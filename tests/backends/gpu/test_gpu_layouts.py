@@ -16,17 +16,17 @@ pytestmark = [pytest.mark.triton, pytest.mark.sanitize]
 
 @pytest.fixture
 def impose(monkeypatch):
-    """impose(index, depth, most_queries, **sizes) fixes the layout of that index's searches, and any of its sizes."""
+    """impose(index, group_bits, most_queries, **sizes) fixes the layout of that index's searches, and its sizes."""
     from sluicedb.backends.gpu.dense import layout, search
 
-    def impose(index, depth, most_queries=4096, **sizes):
-        screened = type("Screened", (layout.Layout,), sizes)
-        unscreened = type("Unscreened", (layout.Layout,), {"room": sizes["room"]} if "room" in sizes else {})
+    def impose(index, group_bits, most_queries=4096, **sizes):
+        screened = type("Screened", (layout.PassLayout,), sizes)
+        unscreened = type("Unscreened", (layout.PassLayout,), {n: sizes[n] for n in sizes.keys() & {"kept_capacity"}})
 
         def chosen(target, spec, job, plan):
             job = job._replace(batch=min(job.batch, most_queries))
-            kind, its_depth = (unscreened, 0) if plan.tier == Tier.EXACT else (screened, depth)
-            return kind(target, spec, job, plan, its_depth, job.eligible * layout.LISTED_SHARE <= job.slots), 1.0
+            kind, its_bits = (unscreened, 0) if plan.tier == Tier.EXACT else (screened, group_bits)
+            return kind(target, spec, job, plan, its_bits, job.eligible * layout.LISTED_SHARE <= job.slots), 1.0
 
         gpu = index._version.backend
         monkeypatch.setattr(search, "best_layout", chosen)
@@ -35,50 +35,50 @@ def impose(monkeypatch):
     return impose
 
 
-@pytest.mark.parametrize("depth", [1, 3, compiled(6)])
-def test_rows_that_share_a_bound(device, sized, rng, impose, depth):
+@pytest.mark.parametrize("group_bits", [1, 3, compiled(6)])
+def test_rows_that_share_a_bound(device, sized, rng, impose, group_bits):
     """The last block is ragged, and each group mixes rows that may be returned with rows that may not."""
     rows, queries = corpora.make("clusters", rng, sized(20_011, 2501), 2)
     rows[-1], eligible = queries[0], rng.random(len(rows)) < 0.7
     eligible[-1] = True
     index = Index.build(rows, device=device)
-    impose(index, depth)
+    impose(index, group_bits)
     assert_exact(index, rows, queries, 10, eligible, only=eligible)
 
 
-@pytest.mark.parametrize("depth", [0, compiled(2)])
-def test_a_full_list_of_groups(device, rng, impose, depth):
+@pytest.mark.parametrize("group_bits", [0, compiled(2)])
+def test_a_full_list_of_groups(device, rng, impose, group_bits):
     rows, queries = corpora.make("last_bits", rng, 1501, 2)
     index = Index.build(rows, "l2", device=device)
-    impose(index, depth, entry_room=4)
+    impose(index, group_bits, candidate_capacity=4)
     assert_exact(index, rows, queries, 10)
 
 
 @pytest.mark.parametrize(
-    ("name", "depth", "k"),
+    ("name", "group_bits", "k"),
     [("best_last", 0, 10), ("gaussian", 2, 4), *(compiled(name, 1, 300) for name in ("best_last", "duplicates"))],
 )
-def test_a_full_list_of_rows_is_drained(device, sized, rng, impose, name, depth, k):
-    """One stripe gives too few seeds to set a useful limit, or any."""
+def test_a_full_list_of_kept_keys_is_cut_down(device, sized, rng, impose, name, group_bits, k):
+    """One stripe gives too few seeds to set a useful threshold, or any."""
     rows, queries = corpora.make(name, rng, sized(30_011, 5003), sized(3, 1))
     index, eligible = Index.build(rows, "dot", device=device), np.arange(len(rows)) % 50 != 7
-    impose(index, depth, stripes=1, room=2 * k + sized(4096, 1400))
+    impose(index, group_bits, stripes=1, kept_capacity=2 * k + sized(4096, 1400))
     assert_exact(index, rows, queries, k, eligible, only=eligible)
 
 
-@pytest.mark.parametrize(("depth", "k"), [(0, 10), compiled(0, 300), compiled(3, 10), compiled(5, 70)])
-def test_a_warp_for_each_query(device, sized, rng, impose, monkeypatch, depth, k):
-    monkeypatch.setattr("sluicedb.backends.gpu.dense.layout.SOLO_BATCH", 1)
-    monkeypatch.setattr("sluicedb.backends.gpu.dense.layout.SOLO_PLACES", 10**6)
+@pytest.mark.parametrize(("group_bits", "k"), [(0, 10), compiled(0, 300), compiled(3, 10), compiled(5, 70)])
+def test_a_warp_for_each_query(device, sized, rng, impose, monkeypatch, group_bits, k):
+    monkeypatch.setattr("sluicedb.backends.gpu.dense.layout.ONE_WARP_BATCH", 1)
+    monkeypatch.setattr("sluicedb.backends.gpu.dense.layout.ONE_WARP_POSITIONS", 10**6)
     rows, queries = corpora.make("clusters", rng, sized(40_011, 701), sized(3, 1))
     index = Index.build(rows, "l2", device=device)
-    impose(index, depth)
+    impose(index, group_bits)
     assert_exact(index, rows, queries, k)
 
 
 @pytest.mark.parametrize("name", ["gaussian", compiled("last_bits"), compiled("duplicates")])
 @pytest.mark.parametrize("metric", ["cosine", compiled("dot"), compiled("l2")])
-def test_members_ruled_out_by_the_fine_sketch(device, sized, rng, impose, name, metric):
+def test_members_ruled_out_by_the_int8_sketch(device, sized, rng, impose, name, metric):
     rows, queries = corpora.make(name, rng, sized(20_011, 1101), sized(3, 1))
     index = Index.build(rows, metric, device=device)
     impose(index, 1, refining=True)
@@ -89,14 +89,14 @@ def test_members_ruled_out_by_the_fine_sketch(device, sized, rng, impose, name, 
         assert_same(index.search_range(queries[0], scores[0, 30]), (scores[0, inside], ids[0, inside]), plan)
 
 
-@pytest.mark.parametrize("depth", [1, compiled(0), compiled(4)])
-def test_a_filter_that_is_listed(device, sized, rng, impose, depth):
+@pytest.mark.parametrize("group_bits", [1, compiled(0), compiled(4)])
+def test_a_filter_that_is_listed(device, sized, rng, impose, group_bits):
     """Several programs count and list the mask, whose last span is ragged and whose last slot is allowed."""
     rows, queries = gaussian(rng, sized(50_021, 4201)), gaussian(rng, sized(3, 1))
     rows[-1], eligible = queries[0], rng.random(len(rows)) < 0.15
     eligible[-1] = True
     index = Index.build(rows, device=device)
-    impose(index, depth)
+    impose(index, group_bits)
     assert_exact(index, rows, queries, 10, eligible, only=eligible)
 
 
@@ -109,11 +109,11 @@ def test_hits_that_are_merged_from_runs(device, sized, rng, count, k):
     assert_same(index.searcher(len(queries), k)(queries, only=few), expected(rows, queries, k, "l2", few))
 
 
-@pytest.mark.parametrize(("solo", "k"), [(True, 280), compiled(False, 2100), compiled(False, 4500)])
-def test_barely_more_seeds_than_k(device, rng, impose, monkeypatch, solo, k):
+@pytest.mark.parametrize(("one_warp", "k"), [(True, 280), compiled(False, 2100), compiled(False, 4500)])
+def test_barely_more_seeds_than_k(device, rng, impose, monkeypatch, one_warp, k):
     """They are more than a program holds at once, yet all of them may be kept."""
-    monkeypatch.setattr("sluicedb.backends.gpu.dense.layout.SOLO_BATCH", 1 if solo else 10**6)
-    monkeypatch.setattr("sluicedb.backends.gpu.dense.layout.SOLO_PLACES", 10**6)
+    monkeypatch.setattr("sluicedb.backends.gpu.dense.layout.ONE_WARP_BATCH", 1 if one_warp else 10**6)
+    monkeypatch.setattr("sluicedb.backends.gpu.dense.layout.ONE_WARP_POSITIONS", 10**6)
     rows, queries = gaussian(rng, k + 20), gaussian(rng, 2)
     index = Index.build(rows, "dot", device=device)
     impose(index, 0)

@@ -1,4 +1,7 @@
-"""The GPU backend. Torch provides memory and streams."""
+"""The GPU backend: opening a device, its memory, and the entry to each operation.
+
+Torch provides memory and streams. The kernels are Triton's, and run on NVIDIA and AMD GPUs or in its interpreter.
+"""
 
 import functools
 import math
@@ -12,12 +15,14 @@ import triton
 
 from sluicedb.backends.gate import brief
 from sluicedb.backends.gpu import column_dot
-from sluicedb.backends.gpu.dense import kernel_variants, quantise
-from sluicedb.backends.gpu.dense.exact_score import measure
-from sluicedb.backends.gpu.dense.layout import SCRATCH_BYTES, Layout, code_width
-from sluicedb.backends.gpu.dense.offload import Offloaded
+from sluicedb.backends.gpu.dense import quantise
+from sluicedb.backends.gpu.dense.arguments import centring_of
+from sluicedb.backends.gpu.dense.exact_score import squared_norms
+from sluicedb.backends.gpu.dense.kernel_variants import pass_kernels
+from sluicedb.backends.gpu.dense.layout import SCRATCH_BYTES, PassLayout, code_width
+from sluicedb.backends.gpu.dense.offload import OffloadSearch
 from sluicedb.backends.gpu.runtime import vendors
-from sluicedb.backends.gpu.runtime.host_memory import HostRows, pinned, runs_of
+from sluicedb.backends.gpu.runtime.host_memory import HostRows, pinned_rows, row_runs
 from sluicedb.backends.gpu.runtime.launch import INTERPRETED, Variant, current_stream
 from sluicedb.backends.gpu.runtime.transfer import as_tensor, as_vectors
 from sluicedb.backends.gpu.selection import argmax, topk
@@ -33,7 +38,7 @@ FORKED = "a GPU cannot be used after fork; start worker processes with multiproc
 
 
 def open_device(name: str) -> "GpuBackend":
-    """Raises RuntimeError, with the reason, if the device cannot be had."""
+    """The backend for "cuda", "cuda:N" or "interpreter". Raises RuntimeError, with the reason, if it cannot be had."""
     if (name == "interpreter") != INTERPRETED:
         raise RuntimeError("device='interpreter' needs TRITON_INTERPRET=1, and a GPU needs it unset")
     if INTERPRETED:
@@ -50,7 +55,9 @@ def open_device(name: str) -> "GpuBackend":
     return backend
 
 
-class Guard:
+class DeviceGuard:
+    """A context in which a backend's GPU is the current device, and running out of its memory raises MemoryError."""
+
     def __init__(self, backend: "GpuBackend") -> None:
         self._backend, self._previous = backend, backend.device.index
 
@@ -69,7 +76,9 @@ class Guard:
             raise MemoryError(f"out of memory on {self._backend.name}. Nothing was changed.") from error
 
 
-class GpuBackend(Offloaded):
+class GpuBackend(OffloadSearch):
+    """One GPU in one process, or Triton's interpreter. `protocols.backend.Backend` describes the methods."""
+
     xp: Any = torch
     scratch_bytes = SCRATCH_BYTES
 
@@ -85,10 +94,10 @@ class GpuBackend(Offloaded):
 
     def _try_compiling(self) -> str:
         """Why kernels cannot be loaded, or "". Triton needs a C compiler and Python.h, and does not know every GPU."""
-        variants = [_measuring(self.target, "float32", 1)]
+        variants = [_norms_variant(self.target, "float32", 1)]
         if not self.tried:  # the scan needs integer matrix instructions
-            layout = Layout(self.target, VectorSpec(32, "dot", "float32"), SearchJob(1, 1, 1, 1), Plan(Tier.INT8, 1), 0)
-            variants.append(kernel_variants.kernels(layout)["scan"][0])
+            spec, job = VectorSpec(32, "dot", "float32"), SearchJob(1, 1, 1, 1)
+            variants.append(pass_kernels(PassLayout(self.target, spec, job, Plan(Tier.INT8, 1), 0))["scan"][0])
         with self.guard():
             try:
                 for variant in variants:
@@ -104,8 +113,8 @@ class GpuBackend(Offloaded):
     def tried(self) -> bool:
         return self.target.tried
 
-    def guard(self) -> Guard:
-        return Guard(self)
+    def guard(self) -> DeviceGuard:
+        return DeviceGuard(self)
 
     def empty(self, shape: tuple[int, ...], dtype: str, spare: int = 0) -> Array:
         if torch.is_inference_mode_enabled():  # its tensors could not be written to afterwards
@@ -118,16 +127,15 @@ class GpuBackend(Offloaded):
                 torch.empty(spare, dtype=torch.uint8, device=self.device)
         except torch.OutOfMemoryError:
             size = math.prod(shape) * kind.itemsize + spare
-            raise MemoryError(
-                f"out of memory on {self.name}: {size:,} bytes are needed. Nothing was changed."
-            ) from None
+            message = f"out of memory on {self.name}: {size:,} bytes are needed. Nothing was changed."
+            raise MemoryError(message) from None
         return array
 
     def keep(self, shape: tuple[int, ...], dtype: str, place: str, spare: int = 0) -> Array:
         if place == "device":
             return self.empty(shape, dtype, spare)
         if place == "host":
-            return pinned(shape, numpy_dtype(dtype), self.device)
+            return pinned_rows(shape, numpy_dtype(dtype), self.device)
         return self.borrow(on_disk(shape, numpy_dtype(dtype)))
 
     def borrow(self, mapped: Array) -> Array:
@@ -153,20 +161,20 @@ class GpuBackend(Offloaded):
     def squares(self, vectors: Array) -> Array:
         (count, dim), rows = vectors.shape, self.target.rows_scored
         out = self.empty((count,), "float64")
-        launch = _measuring(self.target, dtype_name(vectors.dtype), dim).bind(cdiv(count, rows))
-        launch(current_stream(self.device), vectors.data_ptr(), out.data_ptr(), count)
+        launch = _norms_variant(self.target, dtype_name(vectors.dtype), dim).bind(cdiv(count, rows))
+        launch(current_stream(self.device), vectors=vectors.data_ptr(), out=out.data_ptr(), count=count)
         return out
 
     def sketch(self, table: Table, tier: Tier, start: int, stop: int) -> None:
-        sketch, variant = table.sketches[tier], _sketching(self.target, table.spec, tier)
+        sketch, variant = table.sketches[tier], _sketch_variant(self.target, table.spec, tier)
         whole, streamed = table.vectors_on == "device", table.codes_on != "device"
-        for part in [slice(start, stop)] if whole else runs_of(start, stop, table.spec.row_bytes):
+        for part in [slice(start, stop)] if whole else row_runs(start, stop, table.spec.row_bytes):
             vectors, count = table.vectors[part], part.stop - part.start
             codes = self.empty(self.code_shape(count, table.spec.dim, tier), "int8") if streamed else sketch.codes[part]
             variant.bind(cdiv(count, self.target.rows_scored))(
-                current_stream(self.device), vectors.data_ptr(), table.centre.data_ptr(),
-                1 / table.centre_norm if table.centre_norm else 0.0, sketch.ratio, count, codes.data_ptr(),
-                *(side.data_ptr() + 4 * part.start for side in (sketch.scale, sketch.error, table.bias)),
+                current_stream(self.device), vectors=vectors.data_ptr(), centring=centring_of(table, tier), count=count,
+                codes=codes.data_ptr(), scales=sketch.scale.data_ptr() + 4 * part.start,
+                errors=sketch.error.data_ptr() + 4 * part.start, biases=table.bias.data_ptr() + 4 * part.start,
             )  # fmt: skip
             if streamed:
                 sketch.codes[part] = codes
@@ -184,11 +192,11 @@ class GpuBackend(Offloaded):
 _backend = functools.cache(GpuBackend)
 
 
-def _measuring(target: vendors.GpuTarget, dtype: str, dim: int) -> Variant:
-    return measure.variant(vectors=dtype, DIM=dim, ROWS=target.rows_scored)
+def _norms_variant(target: vendors.GpuTarget, dtype: str, dim: int) -> Variant:
+    return squared_norms.variant(vectors=dtype, DIM=dim, ROWS=target.rows_scored)
 
 
-def _sketching(target: vendors.GpuTarget, spec: VectorSpec, tier: Tier) -> Variant:
+def _sketch_variant(target: vendors.GpuTarget, spec: VectorSpec, tier: Tier) -> Variant:
     return quantise.sketch_rows.variant(
         vectors=spec.dtype, codes="int8", DIM=spec.dim, METRIC=spec.metric, BITS=int(tier),
         WIDTH=code_width(spec.dim, tier), ROWS=target.rows_scored, COLUMNS=min(64, max(16, power_of_two(spec.dim))),
@@ -196,10 +204,7 @@ def _sketching(target: vendors.GpuTarget, spec: VectorSpec, tier: Tier) -> Varia
 
 
 def variants(target: vendors.GpuTarget) -> Iterator[Variant]:
-    for spec in (
-        VectorSpec(9, "dot", "float32"),
-        VectorSpec(25, "l2", "bfloat16"),
-        VectorSpec(384, "cosine", "float16"),
-    ):
-        yield _measuring(target, spec.dtype, spec.dim)
-        yield from (_sketching(target, spec, tier) for tier in (Tier.INT8, Tier.INT4))
+    """What the compile tests cover of the kernels that this module launches."""
+    for spec in map(VectorSpec._make, ((9, "dot", "float32"), (25, "l2", "bfloat16"), (384, "cosine", "float16"))):
+        yield _norms_variant(target, spec.dtype, spec.dim)
+        yield from (_sketch_variant(target, spec, tier) for tier in (Tier.INT8, Tier.INT4))

@@ -1,1 +1,13 @@
-"""Exact dense search on a GPU."""
+"""Exact dense search on the GPU.
+
+A batch of queries is searched in one or more *passes*. The kernels of a pass run with no decision on the host:
+
+1. `quantise.prepare_queries` checks and quantises the queries.
+2. `scan.scan` screens every row, and keeps the highest bound in each *group* of rows.
+3. `thresholds.seed` scores about 2k groups with high bounds. The k-th best of their scores is the query's threshold.
+4. `rescoring.list_candidates` lists the other groups whose bounds reach the threshold.
+5. `rescoring.rescore` scores their rows, and picks the best k. If k is large, the kernels of `hits` sort those.
+
+`layout` sizes a pass, `arguments` describes what the kernels take, `pipeline` launches them, and `search` runs the
+passes of a batch. A *position* is a slot or, if the filter is a list of slots, an index into that list.
+"""

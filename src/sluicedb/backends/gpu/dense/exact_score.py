@@ -1,4 +1,4 @@
-"""The one scoring routine of the contract: float64, 32 strided partial sums, then a halving tree."""
+"""The exact score, which every backend computes to the same bit: float64, 32 strided partial sums, a halving tree."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from sluicedb.backends.gpu.runtime.launch import F64, Int, Pointer, Tile, device
 
 
 @device_function
-def fold(partial: Tile) -> Tile:
-    """[rows, up to 32] to [rows]. A sum of two terms has one order, whatever the compiler does."""
+def _sum_by_halves(partial: Tile) -> Tile:
+    """Sum [rows, up to 32] to [rows]. Each step adds just two terms, so the compiler cannot reorder the sum."""
     rows: tl.constexpr = partial.shape[0]
     for level in tl.static_range(5):
         if partial.shape[1] > 16 >> level:
@@ -19,9 +19,10 @@ def fold(partial: Tile) -> Tile:
 
 @device_function
 def ordered_sums(starts: Tile, live: Tile, query: Tile, DIM: tl.constexpr, METRIC: tl.constexpr) -> Tile:
-    """For the rows at `starts`, their products with a float64 query (for l2, distances), and their squared norms.
+    """For the rows at the pointers `starts`, their products with a float64 query, and their squared norms.
 
-    The norms are summed only under cosine, or with no metric.
+    Under l2 the first result is the squared distance. The norms are summed only under cosine, or if METRIC is "", in
+    which case the query is not read.
     """
     STRIDES: tl.constexpr = (DIM + 31) // 32 if DIM < 192 else 6  # their loads are in flight together
     SUMS: tl.constexpr = 32 if DIM > 16 else 16 if DIM > 4 else 4  # any others would be zero
@@ -35,7 +36,7 @@ def ordered_sums(starts: Tile, live: Tile, query: Tile, DIM: tl.constexpr, METRI
             stored = tl.load(starts[:, None] + columns, live[:, None] & inside, 0.0)
             parts += ((stored, columns, inside),)  # type: ignore[assignment]
         if STRIDES > 1 and METRIC != "":
-            tl.debug_barrier()  # or the assembler puts each load off until its turn, to make room for the query
+            tl.debug_barrier()  # or the assembler puts each load off until its turn, to free registers for the query
         for stride in tl.static_range(STRIDES):
             stored, columns, inside = parts[stride]
             x = stored.to(tl.float32).to(tl.float64)  # type: ignore[var-annotated]
@@ -49,7 +50,7 @@ def ordered_sums(starts: Tile, live: Tile, query: Tile, DIM: tl.constexpr, METRI
                 main += (x - q) * (x - q)
             else:
                 squares += x * x
-    return fold(main), fold(squares)
+    return _sum_by_halves(main), _sum_by_halves(squares)
 
 
 @device_function
@@ -66,7 +67,10 @@ def similarities(
 
 
 @kernel()
-def measure(vectors: Pointer, out: F64, count: Int, DIM: tl.constexpr, ROWS: tl.constexpr) -> None:
-    """`vectors` may start at any row of an aligned array: no load relies on more alignment than every row has."""
+def squared_norms(vectors: Pointer, out: F64, count: Int, DIM: tl.constexpr, ROWS: tl.constexpr) -> None:
+    """Fill `out` [count] with the squared norms of `vectors` [count, DIM].
+
+    `vectors` may start at any row of an aligned array: no load relies on more alignment than every row has.
+    """
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     tl.store(out + rows, ordered_sums(vectors + rows * DIM, rows < count, out, DIM, "")[1], rows < count)

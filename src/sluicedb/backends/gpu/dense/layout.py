@@ -10,26 +10,19 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+from sluicedb.backends.gpu.dense.hits import RUN
 from sluicedb.backends.gpu.dense.thresholds import LONG_RUN
-from sluicedb.backends.gpu.runtime.vendors import (
-    GpuTarget,
-    RescoreConfig,
-    ScanTile,
-    halves_tile,
-    rescore_config,
-    scan_tile,
-)
-from sluicedb.backends.gpu.selection.merging import RUN
+from sluicedb.backends.gpu.runtime import vendors
 from sluicedb.backends.protocols.backend import Plan, SearchJob
 from sluicedb.core.bounds import Tier
 from sluicedb.core.sizes import cdiv
 from sluicedb.core.vectors import VectorSpec
 
-SCRATCH_BYTES = 232 * 10**6
-MOST_QUERIES = 2**15
-SOLO_BATCH = 257  # from here on, a query's programs are single warps
-SOLO_PLACES = 32  # if there are no more than so many places for each query
-RANKED = 256  # up to this k, hits are put in order by counting
+SCRATCH_BYTES = 232 * 10**6  # the most for one pass
+MOST_QUERIES = 2**15  # in one pass
+ONE_WARP_BATCH = 257  # from here on, a query's programs are single warps
+ONE_WARP_POSITIONS = 32  # if there are no more than so many positions for each query
+MOST_RANKED = 256  # up to this k, hits are put in order by counting
 LISTED_SHARE = 2  # a filter is listed if it allows no more than one slot in so many
 MOST_LISTED = 2**23
 STREAM_BYTES_PER_NS = 3050
@@ -45,33 +38,33 @@ def code_width(dim: int, tier: Tier) -> int:
     return cdiv(dim * tier, 128) * 16 if tier in (Tier.INT4, Tier.INT8) else dim
 
 
-class Buffers(NamedTuple):
+class ScratchParts(NamedTuple):
     """A number for each part of a pass's scratch: its size, offset or address."""
 
-    wide: int
-    coded: int
+    components: int  # this and the next four make the `QueryState`
+    quantised: int
     terms: int
     factors: int
     counts: int
     bounds: int
     peaks: int
-    entries: int
+    candidates: int
     kept: int
-    runs: int
+    runs: int  # this and the next take turns as the input and output of a merge
     merged: int
 
 
 @dataclass(frozen=True)
-class Layout:
-    """One pass: `job.batch` queries over all places, in groups of 2**depth rows."""
+class PassLayout:
+    """The sizes of one pass: `job.batch` queries over all positions, in groups of 2**group_bits rows."""
 
-    target: GpuTarget
+    target: vendors.GpuTarget
     spec: VectorSpec
     job: SearchJob
     plan: Plan
-    depth: int
-    listed: bool = False  # its places are those of a list of the allowed slots, and not all slots
-    precise: bool = False  # keep all 32 bits of a sketch's bounds
+    group_bits: int
+    listed: bool = False  # whether the filter is a list of slots, so that no others are read
+    precise: bool = False  # whether to keep all 32 bits of a sketch's bounds
 
     @property
     def screened(self) -> bool:
@@ -79,6 +72,7 @@ class Layout:
 
     @property
     def seeded(self) -> bool:
+        """Whether the thresholds come from seeds. A range search is given its own."""
         return self.screened and self.job.threshold is None
 
     @cached_property
@@ -93,27 +87,30 @@ class Layout:
         return self.plan.tier == Tier.FLOAT and suited and self.target.screens_halves
 
     @cached_property
-    def places(self) -> int:
+    def positions(self) -> int:
+        """How many slots are read."""
         return self.job.eligible if self.listed else self.job.slots
 
     @cached_property
-    def crew(self) -> RescoreConfig:
-        return rescore_config(self.target, self.job.batch >= SOLO_BATCH and self.places <= SOLO_PLACES * self.job.batch)
+    def rescoring(self) -> vendors.RescoreConfig:
+        one_warp = self.job.batch >= ONE_WARP_BATCH and self.positions <= ONE_WARP_POSITIONS * self.job.batch
+        return vendors.rescore_config(self.target, one_warp)
 
     @cached_property
     def refinable(self) -> bool:
         """Whether a row is enough larger than its 8-bit sketch that it can pay to look at that first."""
-        coded = self.plan.tier != Tier.FLOAT  # the exact tier shares the sketches' kernel
-        return coded and not self.by_ceilings and 4 * self._fine_bytes < 3 * self.spec.row_bytes
+        quantised = self.plan.tier != Tier.FLOAT  # the exact tier shares the sketches' kernel
+        return quantised and not self.by_ceilings and 4 * self._int8_bytes < 3 * self.spec.row_bytes
 
     @cached_property
     def refining(self) -> bool:
-        """Whether it does: hardly any candidate of the 4-bit tier will pass, and they are too many for one step."""
-        many = self.job.batch * self.plan.candidates << self.depth > 256 * self.target.units
+        """Whether to look at the 8-bit sketch first: few 4-bit candidates will pass, and they are many."""
+        many = self.job.batch * self.plan.candidates << self.group_bits > 256 * self.target.units
         return self.refinable and many and self.plan.tier == Tier.INT4
 
     @property
-    def _fine_bytes(self) -> int:
+    def _int8_bytes(self) -> int:
+        """What reading one row's 8-bit codes and terms costs, in bytes."""
         return self.spec.dim + 96
 
     @cached_property
@@ -122,99 +119,96 @@ class Layout:
 
     @cached_property
     def width(self) -> int:
+        """Elements in a row of what is scanned."""
         return code_width(self.spec.dim, self.plan.tier)
 
     @cached_property
-    def coded(self) -> int:
-        """Elements in a coded query."""
+    def query_width(self) -> int:
+        """Elements in a quantised query."""
         return 2 * self.width if self.plan.tier == Tier.INT4 else cdiv(self.width, 32) * 32
 
     @cached_property
-    def tile(self) -> ScanTile:
+    def tile(self) -> vendors.ScanTile:
         if self.in_halves:
-            return halves_tile(self.target, self.width, self.job.batch)
-        return scan_tile(self.target, self.plan.tier, self.width, self.job.batch)
+            return vendors.halves_tile(self.target, self.width, self.job.batch)
+        return vendors.scan_tile(self.target, self.plan.tier, self.width, self.job.batch)
 
     @cached_property
     def groups(self) -> int:
-        return cdiv(self.places, self.tile.rows << self.depth) * self.tile.rows
+        """Bounds for each query. They make whole blocks, so the last groups may be empty."""
+        return cdiv(self.positions, self.tile.rows << self.group_bits) * self.tile.rows
 
     @cached_property
     def stripes(self) -> int:
-        """With 2k, the k-th best seed is about the 1.4k-th best row. More keep the card busy for a small batch.
+        """How many groups are seeded. With 2k, the k-th best seed is about the 1.4k-th best row.
 
-        The number is odd, so that rows that recur with a round period do not share a stripe.
+        More keep the GPU busy for a small batch. The number is odd, so that rows that recur with a round period do not
+        share a stripe.
         """
         busy = min(self.groups // 4096, 2 * self.target.units // self.job.batch)
-        return min(max(2 * self.job.k + (self.crew.warps >> self.depth), busy), self.groups) | 1 if self.seeded else 0
+        return (
+            min(max(2 * self.job.k + (self.rescoring.warps >> self.group_bits), busy), self.groups) | 1
+            if self.seeded
+            else 0
+        )
 
     @cached_property
-    def peaks_apart(self) -> bool:
+    def separate_peaks(self) -> bool:
         """Whether the stripes are too many, or too short, for each to have a program that also scores its peak."""
-        crowded = (
-            self.stripes * self.job.batch * max(1, self.spec.dim / 512) > 2 * self.crew.per_unit * self.target.units
-        )
+        work = self.stripes * self.job.batch * max(1, self.spec.dim / 512)
+        crowded = work > 2 * self.rescoring.per_unit * self.target.units
         return self.seeded and (crowded or self.groups < LONG_RUN.value * self.stripes)
 
     @cached_property
-    def run(self) -> int:
+    def run_length(self) -> int:
+        """How many consecutive groups belong to one stripe."""
         return LONG_RUN.value if self.groups >= 8 * LONG_RUN.value * self.stripes else 1
 
     @cached_property
-    def entry_room(self) -> int:
-        if not self.screened:
-            return 0
-        candidates = self.plan.candidates
-        return min(
-            self.groups,
-            2**31 - 1,
-            max(self.groups // 16, min(4 * candidates, 2 * candidates + 2**14), 2**22 // self.job.batch),
-        )
+    def candidate_capacity(self) -> int:
+        """The size of each query's list of candidate groups."""
+        expected = min(4 * self.plan.candidates, 2 * self.plan.candidates + 2**14)
+        wanted = max(self.groups // 16, expected, 2**22 // self.job.batch)
+        return min(self.groups, 2**31 - 1, wanted) if self.screened else 0
 
     @cached_property
-    def room(self) -> int:
-        """For each query's kept rows: all the seeds, and enough beyond k that a drain frees half."""
-        least = max(2 * self.job.k + 4096, self.stripes << self.depth, 0 if self.screened else 2**24)
+    def kept_capacity(self) -> int:
+        """The size of each query's list of kept keys: all the seeds, and enough that cutting it to k frees half."""
+        least = max(2 * self.job.k + 4096, self.stripes << self.group_bits, 0 if self.screened else 2**24)
         return min(self.job.eligible, max(least, min(self.job.eligible // 8, 2**22) // self.job.batch))
 
     @cached_property
     def sorted_keys(self) -> int:
-        """How many of a query's keys the merges take, if k needs them. Seldom do more reach the seeds' floor."""
+        """How many of a query's keys are sorted by merging, if k needs that. Seldom do more reach the threshold."""
         k = self.job.k
-        most = min(self.room, 7 * k // 4 + 64 if self.screened else 4 * k)
-        return cdiv(most, RUN.value) * RUN.value if k > RANKED else 0
+        most = min(self.kept_capacity, 7 * k // 4 + 64 if self.screened else 4 * k)
+        return cdiv(most, RUN.value) * RUN.value if k > MOST_RANKED else 0
 
     @cached_property
-    def sizes(self) -> Buffers:
-        coded = self.coded * (1 if self.plan.tier in (Tier.INT4, Tier.INT8) else 4)
-        bounds, runs = self.bound_bytes * self.groups if self.screened else 0, 8 * self.sorted_keys
-        each = (
-            8 * self.spec.dim,
-            coded,
-            64,
-            8,
-            32,
-            bounds,
-            4 * self.stripes,
-            4 * self.entry_room,
-            8 * self.room,
-            runs,
-            runs,
-        )
-        return Buffers(*(cdiv(size * self.job.batch + 8, 256) * 256 for size in each))
+    def sizes(self) -> ScratchParts:
+        """The bytes in each part of the scratch."""
+        quantised = self.query_width * (1 if self.plan.tier in (Tier.INT4, Tier.INT8) else 4)
+        each = ScratchParts(
+            components=8 * self.spec.dim, quantised=quantised, terms=64, factors=8, counts=32,
+            bounds=self.bound_bytes * self.groups if self.screened else 0, peaks=4 * self.stripes,
+            candidates=4 * self.candidate_capacity, kept=8 * self.kept_capacity, runs=8 * self.sorted_keys,
+            merged=8 * self.sorted_keys,
+        )  # fmt: skip
+        return ScratchParts(*(cdiv(size * self.job.batch + 8, 256) * 256 for size in each))
 
     @property
     def scratch(self) -> int:
-        """Bytes, counting converted queries and a filter's list."""
-        return sum(self.sizes) + self.job.batch * 16 * self.spec.dim + (4 * self.places if self.listed else 0)
+        """All the bytes that the pass needs, counting converted queries and a filter's list."""
+        return sum(self.sizes) + self.job.batch * 16 * self.spec.dim + (4 * self.positions if self.listed else 0)
 
     @property
     def cost(self) -> float:
+        """An estimate of the pass's time in nanoseconds."""
         job, (tier, candidates, _), dim = self.job, self.plan, self.spec.dim
-        fine, whole = (max(size, 256) / GATHER_BYTES_PER_NS for size in (self._fine_bytes, self.spec.row_bytes))
-        fetch, waves = fine if self.by_ceilings else whole, max(1, job.batch / (2 * self.target.units))
+        int8, whole = (max(size, 256) / GATHER_BYTES_PER_NS for size in (self._int8_bytes, self.spec.row_bytes))
+        fetch, waves = int8 if self.by_ceilings else whole, max(1, job.batch / (2 * self.target.units))
         if not self.screened:
-            return 2 * LAUNCH_NS + self.places * job.batch * fetch + job.eligible * waves * SELECT_NS
+            return 2 * LAUNCH_NS + self.positions * job.batch * fetch + job.eligible * waves * SELECT_NS
         scanned = self.spec.row_bytes + 4 if tier == Tier.FLOAT else self.width + 12
         read = (scanned + 96 * self.listed) / STREAM_BYTES_PER_NS
         rate = PRODUCTS_PER_NS[tier]
@@ -223,30 +217,29 @@ class Layout:
         multiply = cdiv(job.batch, self.tile.queries) * self.tile.queries * (dim + 64) / rate
         blocks = self.groups // self.tile.rows * cdiv(job.batch, self.tile.queries)
         idle = max(1, self.target.units * self.tile.per_unit / blocks)
-        seeds, others = self.stripes << self.depth, max(0, candidates - self.stripes // 2) << self.depth
-        scoring = min(job.eligible * fetch, seeds * fetch + others * (fine if self.refining else fetch))
-        afterwards = job.batch * (
-            self.groups * (6 if self.seeded else 4) * self.bound_bytes / STREAM_BYTES_PER_NS + scoring
-        )
+        seeds, others = self.stripes << self.group_bits, max(0, candidates - self.stripes // 2) << self.group_bits
+        scoring = min(job.eligible * fetch, seeds * fetch + others * (int8 if self.refining else fetch))
+        rereading = self.groups * (6 if self.seeded else 4) * self.bound_bytes / STREAM_BYTES_PER_NS
+        afterwards = job.batch * (rereading + scoring)
         selection = waves * (SELECT_NS * seeds + (LAUNCH_NS if seeds > 128 else 0))
         # Reading and multiplying overlap, but not fully when they take about as long.
-        return 6 * LAUNCH_NS + self.places * math.cbrt(read**3 + multiply**3) * idle + afterwards + selection
+        return 6 * LAUNCH_NS + self.positions * math.cbrt(read**3 + multiply**3) * idle + afterwards + selection
 
 
 @functools.lru_cache(4096)
-def best_layout(target: GpuTarget, spec: VectorSpec, job: SearchJob, plan: Plan) -> tuple[Layout, float]:
-    """The pass that gets through the whole batch soonest, and how long that takes."""
+def best_layout(target: vendors.GpuTarget, spec: VectorSpec, job: SearchJob, plan: Plan) -> tuple[PassLayout, float]:
+    """The pass that gets through the whole batch soonest, and how many nanoseconds the batch takes."""
     listed = job.eligible * LISTED_SHARE <= job.slots and job.eligible <= MOST_LISTED
-    places = job.eligible if listed else job.slots
-    depths = range(1 if plan.tier == Tier.EXACT else max(1, (places // (8 * job.k + 256)).bit_length()))
-    best: tuple[Layout, float] | None = None
+    positions = job.eligible if listed else job.slots
+    choices = range(1 if plan.tier == Tier.EXACT else max(1, (positions // (8 * job.k + 256)).bit_length()))
+    best: tuple[PassLayout, float] | None = None
     for batch in sorted({min(job.batch, MOST_QUERIES >> halvings) for halvings in range(16)}, reverse=True):
-        options = [Layout(target, spec, job._replace(batch=batch), plan, depth, listed) for depth in depths]
-        room = SCRATCH_BYTES
+        options = [PassLayout(target, spec, job._replace(batch=batch), plan, bits, listed) for bits in choices]
+        budget = SCRATCH_BYTES
         if batch == 1:  # if nothing fits, as when k is in the millions, stay near the least that will do
             least = min(layout.scratch for layout in options)
-            room = room if least <= room else least * 9 // 8
-        layout = min((layout for layout in options if layout.scratch <= room), key=lambda one: one.cost, default=None)
+            budget = budget if least <= budget else least * 9 // 8
+        layout = min((one for one in options if one.scratch <= budget), key=lambda one: one.cost, default=None)
         if layout is not None:
             cost = layout.cost * job.batch / batch * max(1, layout.scratch / SCRATCH_BYTES)
             if best is not None and cost > 1.25 * best[1]:  # smaller passes will only be slower

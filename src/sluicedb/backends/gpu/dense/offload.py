@@ -1,8 +1,8 @@
-"""Search a table whose vectors, and perhaps its codes too, are off the card.
+"""Search a table whose vectors, and perhaps its codes too, are off the GPU.
 
-The sketches find each query's slots with the highest ceilings, and only those vectors are fetched. The answer is
-settled if the lowest of those ceilings is below the k-th best score. A query that is not settled looks deeper, and in
-the end has all the vectors streamed past it.
+The sketches find the slots with the highest ceilings for each query, and only those vectors are fetched. Their number
+is the *depth*. The answer is *settled* if the lowest of those ceilings is below the k-th best score. A query that is
+not settled looks deeper, and in the end has all the vectors streamed past it.
 """
 
 from collections.abc import Iterator
@@ -11,14 +11,15 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from sluicedb.backends.gpu.dense import masks
+from sluicedb.backends.gpu.dense import hits, masks
+from sluicedb.backends.gpu.dense.arguments import HitArrays
 from sluicedb.backends.gpu.dense.layout import LAUNCH_NS, code_width
 from sluicedb.backends.gpu.dense.offload_scoring import exact_keys
-from sluicedb.backends.gpu.dense.search import Searches
-from sluicedb.backends.gpu.runtime.host_memory import runs_of
+from sluicedb.backends.gpu.dense.search import DenseSearch
+from sluicedb.backends.gpu.runtime.host_memory import row_runs
 from sluicedb.backends.gpu.runtime.launch import current_stream
 from sluicedb.backends.gpu.runtime.transfer import as_float32
-from sluicedb.backends.gpu.selection import merging, topk
+from sluicedb.backends.gpu.selection import topk
 from sluicedb.backends.gpu.selection.keys import MAX_ROW, NO_KEY
 from sluicedb.backends.protocols.backend import (
     RUN_BYTES,
@@ -36,15 +37,17 @@ from sluicedb.core.bounds import Tier
 from sluicedb.core.sizes import cdiv
 from sluicedb.core.vectors import VectorSpec
 
-LINK_BYTES_PER_NS = 45
+LINK_BYTES_PER_NS = 45  # from pinned memory to the GPU
 GATHERED_BYTES_PER_NS = 5  # by the host
 KEYS_AT_ONCE = RUN_BYTES // 64
-DEEPER = 8
+DEEPER = 8  # how many times deeper an unsettled query looks next
 BY_KEY = Order(2**63 - 1, 0)
 SKETCHES = (Tier.INT4, Tier.INT8)
 
 
-class Offloaded(Searches):
+class OffloadSearch(DenseSearch):
+    """Adds to `DenseSearch` the plans that fetch from outside the GPU's memory."""
+
     def cost(self, spec: VectorSpec, job: SearchJob, plan: Plan) -> float:
         if not plan.offload:
             return super().cost(spec, job, plan)
@@ -58,15 +61,9 @@ class Offloaded(Searches):
         return screening + 16 * LAUNCH_NS + job.batch * depth * spec.row_bytes / LINK_BYTES_PER_NS
 
     def search(
-        self,
-        table: Table,
-        allowed: Array | None,
-        queries: Array,
-        job: SearchJob,
-        plan: Plan,
-        shape: tuple[int, ...],
+        self, table: Table, allowed: Array | None, queries: Array, job: SearchJob, plan: Plan, shape: tuple[int, ...],
         watch: bool,
-    ) -> tuple[Array, Array, float | None]:
+    ) -> tuple[Array, Array, float | None]:  # fmt: skip
         if not plan.offload:
             return super().search(table, allowed, queries, job, plan, shape, watch)
         scores, ids = self._floats.new_empty(shape), self._longs.new_empty(shape)
@@ -83,29 +80,29 @@ class Offloaded(Searches):
         return scores, ids, passed / job.batch
 
     def collect(
-        self, table: Table, allowed: Array | None, queries: Array, job: SearchJob, plan: Plan, room: int
+        self, table: Table, allowed: Array | None, queries: Array, job: SearchJob, plan: Plan, capacity: int
     ) -> tuple[RangeHits, float]:
-        """If candidates overflow the room, `total` counts them and not the hits, which may be fewer."""
+        """If the candidates overflow the capacity, `total` counts them and not the hits, which may be fewer."""
         if not plan.offload:
-            return super().collect(table, allowed, queries, job, plan, room)
+            return super().collect(table, allowed, queries, job, plan, capacity)
         assert job.threshold is not None
         queries, found, total, passed = as_float32(queries, self.device), [], 0, 0.0
         for first, piece, mask, part in self._pieces(table, allowed, job, plan.tier):
-            some, count = super().collect(piece, mask, queries, part, _within(plan, part), max(0, room - total))
+            some, count = super().collect(piece, mask, queries, part, _piece_plan(plan, part), max(0, capacity - total))
             ids = some.ids + (first if plan.tier in SKETCHES else 0)
-            found.append((some.queries.clone(), some.scores.clone(), ids))  # views would keep every piece's room
+            found.append((some.queries.clone(), some.scores.clone(), ids))  # views would keep whole buffers alive
             total, passed = total + some.total, passed + count
-        owners, scores, ids = map(torch.cat, zip(*found, strict=True))
-        if plan.tier not in SKETCHES or not 0 < total <= room:
-            return RangeHits(owners, scores, ids, total), passed
-        self._unpack(table, exact_keys(self.target, table, queries, MAX_ROW.value - ids, owners)[None], scores, ids)
+        query_of, scores, ids = map(torch.cat, zip(*found, strict=True))
+        if plan.tier not in SKETCHES or not 0 < total <= capacity:
+            return RangeHits(query_of, scores, ids, total), passed
+        self._unpack(table, exact_keys(self.target, table, queries, MAX_ROW.value - ids, query_of)[None], scores, ids)
         hit = ((-scores if table.spec.metric == "l2" else scores) >= job.threshold).nonzero()[:, 0]
-        return RangeHits(owners[hit], scores[hit], ids[hit], len(hit)), passed
+        return RangeHits(query_of[hit], scores[hit], ids[hit], len(hit)), passed
 
     def repeatable(self, table: Table, job: SearchJob, plan: Plan) -> RepeatableSearch:
-        """With no host to settle an answer, the plain kernels read each surviving group across the link."""
+        """With no host to settle an answer, the usual kernels read each candidate group from pinned memory."""
         if plan.offload:
-            table.vectors.data_ptr()  # which refuses a file
+            table.vectors.data_ptr()  # which raises for vectors in a file
             plan = Plan(Tier.INT8 if Tier.INT8 in table.sketches else Tier.FLOAT, min(job.eligible, 5 * job.k))
         return super().repeatable(table, job, plan)
 
@@ -119,44 +116,47 @@ class Offloaded(Searches):
     def _settle(
         self, table: Table, allowed: Array | None, queries: torch.Tensor, job: SearchJob, plan: Plan, depth: int
     ) -> tuple[torch.Tensor, float]:
-        """Each query's best keys, in order, and how many rows passed the screen."""
+        """Each query's best keys, in order, and the mean number of rows that passed the screen."""
         if plan.tier not in SKETCHES:
-            keys, pieces = self._best(table, allowed, queries, job, plan)
-            return self._top(keys, job.k), self._candidates(job, pieces)
-        keys, needed, passed = self._try(table, allowed, queries, job, plan, depth)
-        waiting = np.flatnonzero(needed >= depth)
-        while len(waiting) and depth < job.eligible:
+            keys, pieces = self._best_keys(table, allowed, queries, job, plan)
+            return self._top(keys, job.k), self._mean_candidates(job, pieces)
+        keys, needed, passed = self._search_to_depth(table, allowed, queries, job, plan, depth)
+        unsettled = np.flatnonzero(needed >= depth)
+        while len(unsettled) and depth < job.eligible:
             depth = round_up(depth * DEEPER)
-            streaming = 4 * len(waiting) * depth > job.slots or depth > max(KEYS_AT_ONCE, 64 * job.k)
-            step = len(waiting) if streaming else max(1, KEYS_AT_ONCE // depth)
-            for some in np.split(waiting, range(step, len(waiting), step)):
+            streaming = 4 * len(unsettled) * depth > job.slots or depth > max(KEYS_AT_ONCE, 64 * job.k)
+            step = len(unsettled) if streaming else max(1, KEYS_AT_ONCE // depth)
+            for some in np.split(unsettled, range(step, len(unsettled), step)):
                 at, part = torch.as_tensor(some, device=self.device), job._replace(batch=len(some))
                 if streaming:
                     keys[at] = self._settle(table, allowed, queries[at], part, Plan(Tier.FLOAT, 2 * job.k), depth)[0]
                 else:
-                    keys[at], needed[some], _ = self._try(table, allowed, queries[at], part, plan, depth)
-            waiting = waiting[needed[waiting] >= depth]
-        _remember(table, job.k, needed)
+                    keys[at], needed[some], _ = self._search_to_depth(table, allowed, queries[at], part, plan, depth)
+            unsettled = unsettled[needed[unsettled] >= depth]
+        _update_depth(table, job.k, needed)
         return keys, passed
 
-    def _try(
+    def _search_to_depth(
         self, table: Table, allowed: Array | None, queries: torch.Tensor, job: SearchJob, plan: Plan, depth: int
     ) -> tuple[torch.Tensor, Array, float]:
-        """The best k among `depth` candidates, and how many of those have a ceiling that reaches the k-th."""
-        deep = job._replace(k=min(depth, job.eligible))
-        candidates, pieces = self._best(table, allowed, queries, deep, plan)
-        keys = self._top(exact_keys(self.target, table, queries, candidates), job.k)
-        needed = to_numpy((candidates >= (keys[:, -1:] & -(2**32))).sum(1))
-        return keys, needed, self._candidates(deep, pieces)
+        """Each query's best k keys among `depth` candidates, the depth that it needed, and the mean that passed.
 
-    def _best(
+        The depth needed is how many candidates have a ceiling that reaches the k-th best score.
+        """
+        deep = job._replace(k=min(depth, job.eligible))
+        candidates, pieces = self._best_keys(table, allowed, queries, deep, plan)
+        keys = self._top(exact_keys(self.target, table, queries, candidates, None), job.k)
+        needed = to_numpy((candidates >= (keys[:, -1:] & -(2**32))).sum(1))
+        return keys, needed, self._mean_candidates(deep, pieces)
+
+    def _best_keys(
         self, table: Table, allowed: Array | None, queries: torch.Tensor, job: SearchJob, plan: Plan
     ) -> tuple[torch.Tensor, int]:
-        """The best k keys of all pieces, in no order, and the number of pieces. A sketch's keys name slots."""
+        """The best k keys of all pieces, in no order, and the number of pieces. In a sketch's tier, keys name slots."""
         found: list[torch.Tensor] = []
         pieces = 0
         for first, piece, mask, part in self._pieces(table, allowed, job, plan.tier):
-            keys = self.select(piece, mask, queries, part, _within(plan, part))
+            keys = self.select(piece, mask, queries, part, _piece_plan(plan, part))
             found.append((keys - first).clamp_(min=NO_KEY.value) if first and plan.tier in SKETCHES else keys)
             pieces += 1
             if len(found) > 1 and sum(one.shape[1] for one in found) >= 2 * job.k:
@@ -166,7 +166,7 @@ class Offloaded(Searches):
     def _pieces(
         self, table: Table, allowed: Array | None, job: SearchJob, tier: Tier
     ) -> Iterator[tuple[int, Table, Array | None, SearchJob]]:
-        """Runs of a table with what a tier reads on the card, each with its first slot, its mask and its job."""
+        """Split a table into pieces that have on the GPU what a tier reads. Yields first slot, piece, mask and job."""
 
         def sized(count: int) -> SearchJob:
             return job._replace(slots=count, eligible=count, k=min(job.k, count))
@@ -178,12 +178,12 @@ class Offloaded(Searches):
                 listed = torch.arange(job.slots, device=self.device)
             else:
                 listed = masks.allowed_list(current_stream(self.device), allowed, job.slots, job.eligible)
-            for part in runs_of(0, job.eligible, table.spec.row_bytes):
+            for part in row_runs(0, job.eligible, table.spec.row_bytes):
                 at = listed[part]
                 yield 0, replace(table, vectors=table.vectors[at], rows=table.rows[at]), None, sized(len(at))
         else:
             sketch = table.sketches.get(tier)
-            for part, rows in (sketch.codes if sketch else table.vectors).streamed(job.slots):
+            for part, rows in (sketch.codes if sketch else table.vectors).stream_runs(job.slots):
                 rest = slice(part.start, None)
                 piece = replace(table, vectors=rows, norms=table.norms[rest], rows=table.rows[rest])
                 if sketch:
@@ -191,36 +191,38 @@ class Offloaded(Searches):
                     piece = replace(piece, bias=table.bias[rest], sketches={tier: run})
                 yield part.start, piece, None if allowed is None else allowed[rest], sized(part.stop - part.start)
 
-    def _candidates(self, job: SearchJob, pieces: int) -> float:
-        """Waits for the kernels, and raises BadQuery. The last piece stands for all."""
+    def _mean_candidates(self, job: SearchJob, pieces: int) -> float:
+        """Wait for the kernels, and estimate the candidates of a query from the last piece's. Raises BadQuery."""
         self.wait()
-        mail = self.pinned_status(job.batch)
-        mail.check(job.batch)
-        return mail.candidates(job.batch) * pieces + job.k
+        status = self.pinned_status(job.batch)
+        status.check(job.batch)
+        return status.candidates(job.batch) * pieces + job.k
 
     def _top(self, keys: torch.Tensor, k: int) -> torch.Tensor:
         return topk.topk(self.target, keys, k, BY_KEY)[0]
 
     def _unpack(self, table: Table, keys: torch.Tensor, scores: torch.Tensor, ids: torch.Tensor) -> None:
+        """Write `keys` [batch, k] as hits."""
         batch, k = keys.shape
-        runs = cdiv(k, merging.RUN.value)
+        runs = cdiv(k, hits.RUN.value)
         for start in range(0, batch, 2**15):  # a grid's second axis is short
-            launch = merging.unpack.variant(METRIC=table.spec.metric).bind(runs, min(2**15, batch - start))
-            hits = scores[start:].data_ptr(), ids[start:].data_ptr(), ids.shape[-1]
-            launch(current_stream(self.device), keys[start:].data_ptr(), k, k, *hits)
+            launch = hits.unpack.variant(METRIC=table.spec.metric).bind(runs, min(2**15, batch - start))
+            out = HitArrays(scores[start:].data_ptr(), ids[start:].data_ptr(), ids.shape[-1])
+            launch(current_stream(self.device), keys=keys[start:].data_ptr(), stride=k, k=k, hits=out)
 
 
-def _within(plan: Plan, job: SearchJob) -> Plan:
-    """A plan for one piece."""
+def _piece_plan(plan: Plan, job: SearchJob) -> Plan:
+    """The plan for one piece of a table."""
     return Plan(plan.tier, min(plan.candidates, job.eligible), OffloadMode(plan.tier in SKETCHES))
 
 
 def _first_depth(k: int) -> int:
+    """The depth for a table's first search with this k."""
     return round_up(min(8 * k + 32, 3 * k + 1024))
 
 
-def _remember(table: Table, k: int, needed: Array) -> None:
-    """Later searches go a little deeper than this one's usual queries had to, or slowly less deep than before."""
+def _update_depth(table: Table, k: int, needed: Array) -> None:
+    """Make later searches go a little deeper than this one's usual queries had to, or slowly less deep than before."""
     wanted = 1.25 * min(needed.max(), 4 * np.median(needed), 64 * k + 4096) + 24
     before = table.depths.get(k, _first_depth(k))
     if len(table.depths) > 1024:

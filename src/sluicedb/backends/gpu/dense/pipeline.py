@@ -1,123 +1,136 @@
-"""Bind a layout's kernels once, and launch them for each pass."""
+"""Bind the kernels of a layout once, and launch them for each pass."""
 
+import functools
 import itertools
 import math
-from typing import NamedTuple
 
 import torch
 
-from sluicedb.backends.gpu.dense.kernel_variants import kernels
-from sluicedb.backends.gpu.dense.layout import RANKED, Buffers, Layout
-from sluicedb.backends.gpu.dense.masks import filter_of
-from sluicedb.backends.gpu.dense.rescoring import BEST_KEYS, HITS, IN_PLACE
+from sluicedb.backends.gpu.dense import arguments, rescoring
+from sluicedb.backends.gpu.dense.arguments import Centring, HitArrays, TableArrays, centring_of, table_arrays
+from sluicedb.backends.gpu.dense.hits import RUN_BITS
+from sluicedb.backends.gpu.dense.kernel_variants import pass_kernels
+from sluicedb.backends.gpu.dense.layout import MOST_RANKED, PassLayout, ScratchParts
+from sluicedb.backends.gpu.dense.masks import slot_filter
+from sluicedb.backends.gpu.dense.rescoring import RangeOutput, Selection
 from sluicedb.backends.gpu.dense.scan import float_rounding
-from sluicedb.backends.gpu.runtime.launch import Launch
-from sluicedb.backends.gpu.selection.merging import RUN_BITS
 from sluicedb.backends.protocols.backend import Table
 from sluicedb.core.bounds import Tier
 
 
-class Corpus(NamedTuple):
-    """What every pass of one search reads."""
+class SearchContext:
+    """What every pass of one search uses. It keeps the scratch and the filter alive.
 
-    table: Table
-    allowed: torch.Tensor | None  # a mask or, if the layout is listed, the slots that it allows
-    least: float = -math.inf  # the lowest similarity wanted
+    `allowed` is a mask or, if the layout is listed, the slots that it allows. `threshold` is the lowest similarity that
+    a range search wants.
+    """
+
+    def __init__(
+        self, stream: int, scratch: torch.Tensor, table: Table, allowed: torch.Tensor | None, threshold: float | None
+    ) -> None:
+        self.stream, self.scratch, self.table, self.allowed = stream, scratch, table, allowed
+        self.base, self.threshold = scratch.data_ptr(), -math.inf if threshold is None else threshold
+        self.filter = slot_filter(allowed, self.base)
 
 
-class Pass:
-    """The kernels of one layout, bound to the current device. It holds no memory, so threads can share it."""
+class PassScratch:
+    """The groups of arguments that point into a pass's scratch, if that starts at the address `base`."""
 
-    def __init__(self, layout: Layout) -> None:
-        self.layout, self.batch = layout, layout.job.batch
-        self.launch: dict[str, Launch] = {
-            name: variant.bind(*grid) for name, (variant, grid) in kernels(layout).items()
-        }
+    def __init__(self, layout: PassLayout, offsets: ScratchParts, base: int) -> None:
+        at = self.at = ScratchParts(*(base + offset for offset in offsets))
+        self.queries = arguments.QueryState(at.components, at.quantised, at.terms, at.factors, at.counts)
+        tile_bits = layout.tile.rows.bit_length() - 1
+        self.screen = arguments.GroupBounds(at.bounds, layout.groups, layout.positions, tile_bits, layout.group_bits)
+        self.candidates = rescoring.CandidateList(at.candidates, layout.candidate_capacity)
+        self.kept = arguments.KeptKeys(at.kept, layout.kept_capacity)
+
+
+class SearchPass:
+    """The kernels of one layout, bound to the current device. It holds no memory, so threads can share it.
+
+    A pass is `screen`, then `list_candidates`, and then one of `rescore`, `select` and `collect`.
+    """
+
+    def __init__(self, layout: PassLayout) -> None:
+        self.layout, self.batch, self._tier, k = layout, layout.job.batch, layout.plan.tier, layout.job.k
         *offsets, self.size = itertools.accumulate(layout.sizes, initial=0)
-        self.offsets = Buffers(*offsets)
-        self._tier, self._k = layout.plan.tier, layout.job.k
-        self._unscreened = 0 if layout.screened else layout.places
-        self._grouping = layout.places, layout.tile.rows.bit_length() - 1, layout.depth
+        self.offsets = ScratchParts(*offsets)
+        self._scratch_at = functools.lru_cache(32)(functools.partial(PassScratch, layout, self.offsets))
+        kernels = pass_kernels(layout).items()
+        self._launch = {name: variant.bind(*grid, **fixed) for name, (variant, grid, fixed) in kernels}
         self._scoring_key = self._tier, layout.by_ceilings
         # Ranking takes 32 keys at a step, and one more step costs less than selecting them more closely.
-        self._ending = (
-            (layout.sorted_keys, IN_PLACE.value) if self._k > RANKED else (self._k + 22 + self._k // 8, HITS.value)
-        )
+        self._wanted = Selection(k, k + 22 + k // 8, rescoring.SORTED_HITS.value)
+        if k > MOST_RANKED:
+            self._wanted = Selection(k, layout.sorted_keys, rescoring.KEPT_ONLY.value)
 
-    def screen(self, stream: int, base: int, corpus: Corpus, queries: int, verdicts: int) -> None:
-        """Prepare the queries and, unless the tier is exact, fill in their bounds. Scratch is at `base`."""
-        table, at = corpus.table, self.offsets
-        centring, scanned = table.cache.get(self._tier) or table.cache.setdefault(self._tier, self._scanned(table))
-        coded, factors, counts = base + at.coded, base + at.factors, base + at.counts
-        self.launch["prepare"](
-            stream, queries, *centring, base + at.wide, coded, base + at.terms, factors, counts, self._unscreened,
-            corpus.least, verdicts,
-        )  # fmt: skip
-        if scanned:
-            layout = self.layout
-            self.launch["scan"](
-                stream, *scanned, *filter_of(corpus.allowed, base), layout.places, coded, factors, counts, self.batch,
-                base + at.bounds, layout.groups, layout.depth,
+    def screen(self, search: SearchContext, queries: int, verdicts: int) -> None:
+        """Prepare the float32 queries at the address `queries` and, unless the tier is exact, fill in their bounds."""
+        stream, table, scratch = search.stream, search.table, self._scratch_at(search.base)
+        centring, arrays = table.cache.get(self._tier) or table.cache.setdefault(self._tier, self._screened(table))
+        self._launch["prepare"](
+            stream, queries=queries, centring=centring, out=scratch.queries, least=search.threshold, verdicts=verdicts
+        )
+        if scan := self._launch.get("scan"):
+            scan(stream, table=arrays, allowed=search.filter, queries=scratch.queries, screen=scratch.screen)
+
+    def list_candidates(self, search: SearchContext) -> None:
+        """Set each query's threshold, unless it was given, and list the groups that reach it."""
+        stream, scratch = search.stream, self._scratch_at(search.base)
+        if find_peaks := self._launch.get("peaks"):
+            find_peaks(stream, screen=scratch.screen, peaks=scratch.at.peaks)
+        if seed := self._launch.get("seed"):
+            seed(
+                stream, table=self._scored(search.table), allowed=search.filter, queries=scratch.queries,
+                screen=scratch.screen, kept=scratch.kept, peaks=scratch.at.peaks,
             )  # fmt: skip
+        if list_candidates := self._launch.get("list"):
+            list_candidates(stream, queries=scratch.queries, screen=scratch.screen, candidates=scratch.candidates)
 
-    def list_candidates(self, stream: int, base: int, corpus: Corpus) -> tuple[int, ...]:
-        """Returns the first arguments of the kernel that scores them, for one of the methods below."""
-        layout, table, at, key = self.layout, corpus.table, self.offsets, self._scoring_key
-        scored, fine = table.cache.get(key) or table.cache.setdefault(key, self._scored(table))
-        counts, bounds, entries = base + at.counts, base + at.bounds, base + at.entries
-        scoring = (
-            stream, *scored, *filter_of(corpus.allowed, base), *self._grouping, base + at.wide, base + at.coded,
-            base + at.terms, counts, bounds, layout.groups,
+    def rescore(self, search: SearchContext, hits: HitArrays, reports: int, wanted: Selection | None = None) -> None:
+        """Turn the candidates into hits. If `reports` is 0, the reports go where the scan has finished reading."""
+        stream, table, scratch = search.stream, search.table, self._scratch_at(search.base)
+        self._launch["rescore"](
+            stream, table=self._scored(table), allowed=search.filter, queries=scratch.queries, screen=scratch.screen,
+            candidates=scratch.candidates, refining=self._refining(table), kept=scratch.kept,
+            wanted=wanted or self._wanted, hits=hits, reports=reports or scratch.at.factors,
         )  # fmt: skip
-        if seed := self.launch.get("seed"):
-            peaks, stripes = base + at.peaks, layout.stripes
-            if layout.peaks_apart:
-                self.launch["peaks"](stream, bounds, layout.groups, peaks, stripes, layout.run)
-            seed(*scoring, base + at.kept, layout.room, self._k, peaks, stripes, int(layout.peaks_apart))
-        if sweep := self.launch.get("sweep"):
-            sweep(stream, bounds, layout.groups, counts, entries, layout.entry_room)
-        return *scoring, entries, layout.entry_room, int(fine and layout.refining)
-
-    def rescore(self, listing: tuple[int, ...], base: int, scores: int, ids: int, stride: int, report: int) -> None:
-        """Turn the candidates into hits. Without a `report`, it goes where the scan has finished reading."""
-        at, room, k = self.offsets, self.layout.room, self._k
-        self.launch["rescore"](
-            *listing, base + at.kept, room, k, *self._ending, scores, ids, stride, report or base + at.factors
-        )
-        if k > RANKED:
-            stream, width, runs, merged = listing[0], self.layout.sorted_keys, base + at.runs, base + at.merged
-            self.launch["sort"](stream, base + at.kept, room, base + at.counts, runs)
-            for bits in range(RUN_BITS, (width - 1).bit_length()):
-                self.launch["merge"](stream, runs, bits, merged)
+        if "sort" in self._launch and not wanted:
+            runs, merged = scratch.at.runs, scratch.at.merged
+            self._launch["sort"](stream, kept=scratch.kept, queries=scratch.queries, out=runs)
+            for bits in range(RUN_BITS, (self.layout.sorted_keys - 1).bit_length()):
+                self._launch["merge"](stream, keys=runs, bits=bits, out=merged)
                 runs, merged = merged, runs
-            self.launch["unpack"](stream, runs, width, k, scores, ids, stride)
+            self._launch["unpack"](stream, keys=runs, hits=hits)
 
-    def select(self, listing: tuple[int, ...], base: int, keys: int, report: int) -> None:
-        """In place of `rescore`: the keys of each query's best k, in no order."""
-        k, kept = self._k, base + self.offsets.kept
-        self.launch["rescore"](*listing, kept, self.layout.room, k, k, BEST_KEYS.value, keys, keys, k, report)
+    def select(self, search: SearchContext, keys: int, reports: int) -> None:
+        """Write the keys of each query's best k candidates, in no order, to the address `keys`."""
+        k = self.layout.job.k
+        self.rescore(search, HitArrays(keys, keys, k), reports, Selection(k, k, rescoring.BEST_KEYS.value))
 
-    def collect(self, listing: tuple[int, ...], *outputs: int) -> None:
-        self.launch["rescore"](*listing, *outputs)
+    def collect(self, search: SearchContext, first_query: int, out: RangeOutput, reports: int) -> None:
+        """Add the hits of a range search to `out`, numbering this pass's queries from `first_query`."""
+        table, scratch = search.table, self._scratch_at(search.base)
+        self._launch["rescore"](
+            search.stream, table=self._scored(table), allowed=search.filter, queries=scratch.queries,
+            screen=scratch.screen, candidates=scratch.candidates, refining=self._refining(table),
+            first_query=first_query, out=out, reports=reports,
+        )  # fmt: skip
 
-    def _scanned(self, table: Table) -> tuple[tuple[float, ...], tuple[int, ...]]:
+    def _screened(self, table: Table) -> tuple[Centring, TableArrays]:
         """What preparing the queries, and then the scan, take from a table."""
-        sketch, centre = table.sketches.get(self._tier), table.centre.data_ptr()
-        if sketch is None:
-            rounding, read = float_rounding(table.spec.dim, self.layout.in_halves), (table.vectors, *[table.norms] * 3)
-            return (centre, 0.0, 0.0, rounding, rounding), _addresses(*read) if self.layout.screened else ()
-        norm, fine = table.centre_norm, table.sketches.get(Tier.INT8, sketch)
-        centring = centre, norm, 1 / norm if norm else 0.0, sketch.ratio, fine.ratio
-        return centring, _addresses(sketch.codes, sketch.scale, table.bias, sketch.error)
+        arrays = table_arrays(table, self._tier, with_vectors=False)
+        if self._tier in table.sketches:
+            return centring_of(table, self._tier), arrays
+        rounding = float_rounding(table.spec.dim, self.layout.in_halves)
+        return Centring(table.centre.data_ptr(), 0.0, 0.0, rounding, rounding), arrays
 
-    def _scored(self, table: Table) -> tuple[tuple[int, ...], bool]:
-        """What scoring takes from a table, and whether that includes an 8-bit sketch that goes with the queries."""
-        fine = table.sketches.get(Tier.INT8) if self._tier in table.sketches else None
-        if fine is None:
-            return _addresses(table.vectors, *[table.rows] * 5), False
-        vectors = fine.codes if self.layout.by_ceilings else table.vectors
-        return _addresses(vectors, table.rows, fine.codes, fine.scale, table.bias, fine.error), True
+    def _scored(self, table: Table) -> TableArrays:
+        """What scoring takes from a table. The 8-bit sketch is included only if the queries are quantised for one."""
+        if (arrays := table.cache.get(self._scoring_key)) is None:
+            tier = Tier.INT8 if self._tier in table.sketches else self._tier
+            arrays = table.cache[self._scoring_key] = table_arrays(table, tier, not self.layout.by_ceilings)
+        return arrays
 
-
-def _addresses(*buffers: torch.Tensor) -> tuple[int, ...]:
-    return tuple(buffer.data_ptr() for buffer in buffers)
+    def _refining(self, table: Table) -> int:
+        return int(self.layout.refining and Tier.INT8 in table.sketches)

@@ -8,10 +8,11 @@ from __future__ import annotations
 
 import triton.language as tl
 
+from sluicedb.backends.gpu.dense import arguments as fields
+from sluicedb.backends.gpu.dense.arguments import FIELDS, Centring, QueryState
 from sluicedb.backends.gpu.dense.exact_score import ordered_sums
 from sluicedb.backends.gpu.runtime.launch import (
     F32,
-    F64,
     I32,
     Int,
     Long,
@@ -24,16 +25,10 @@ from sluicedb.backends.gpu.runtime.launch import (
 )
 from sluicedb.backends.gpu.selection.keys import MAX_ROW, ordered_int, rank_key
 
-# Each query has FIELDS float64 terms and int32 counts, and two float32 factors.
-FIELDS = tl.constexpr(8)
-SQUARES, UNIT, OFFSET, FLOOR = (tl.constexpr(field) for field in range(4))  # the floor is an int64 key
-FINE_BIAS, FINE_WEIGHT = (tl.constexpr(field) for field in range(4, 6))  # for the 8-bit sketch, whatever is scanned
-SHIFT, BAD, LIMIT, LISTED, KEPT, HELD, SEEDED, RESCORED = (tl.constexpr(field) for field in range(8))
-BIAS, WEIGHT = (tl.constexpr(field) for field in range(2))
-
 
 @device_function
 def _residual(starts: Tile, live: Tile, factor: Tile, centre: Tile, columns: Tile, DIM: tl.constexpr) -> Tile:
+    """Some columns of the rows at `starts`, times `factor` and less the centre, and those columns of the centre."""
     inside = columns[None, :] < DIM
     x = tl.load(starts[:, None] + columns[None, :], live[:, None] & inside, 0.0).to(tl.float32).to(tl.float64)
     middle = tl.load(centre + columns[None, :], inside, 0.0)
@@ -45,7 +40,7 @@ def _levels(
     starts: Tile, live: Tile, factor: Tile, centre: Tile, columns: Tile, scale: Tile, inverse: Tile,
     DIM: tl.constexpr, BITS: tl.constexpr,
 ) -> Tile:  # fmt: skip
-    """The levels of some columns, and the squared norm of what they miss."""
+    """The quantised levels of some columns, and the squared norm of the error that they leave."""
     residual, _ = _residual(starts, live, factor, centre, columns, DIM)
     level = formulas.level(residual * inverse[:, None], BITS)
     missed = tl.where(columns[None, :] < DIM, residual - level * scale[:, None], 0.0)
@@ -54,15 +49,17 @@ def _levels(
 
 @kernel(unaligned=("scales", "errors", "biases"))
 def sketch_rows(
-    vectors: Pointer, centre: F64, centre_inverse: Real, ratio: Real, count: Long,
-    codes: Pointer, scales: F32, errors: F32, biases: F32,
+    vectors: Pointer, centring: Centring, count: Long, codes: Pointer, scales: F32, errors: F32, biases: F32,
     DIM: tl.constexpr, METRIC: tl.constexpr, BITS: tl.constexpr, WIDTH: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """As in `measure`, `vectors` may start at any row."""
+    """Quantise `vectors` [count, DIM] into `codes` [count, WIDTH], and write each row's scale, error and bias.
+
+    As in `squared_norms`, `vectors` may start at any row of an aligned array.
+    """
     slots = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     starts, live, block = vectors + slots * DIM, slots < count, tl.arange(0, COLUMNS)
-    zero = tl.zeros((ROWS,), tl.float64)
+    zero, centre = tl.zeros((ROWS,), tl.float64), centring.centre
     factor = zero + 1
     if METRIC == "cosine":
         factor = 1 / tl.sqrt(tl.where(live, ordered_sums(starts, live, centre, DIM, "")[1], 1.0))
@@ -85,28 +82,9 @@ def sketch_rows(
             missed += part
         tl.store(codes + slots[:, None] * WIDTH + columns[None, :], code.to(tl.int8), live[:, None] & inside[None, :])
     tl.store(scales + slots, scale.to(tl.float32), live)
-    tl.store(errors + slots, formulas.row_error(tl.sqrt(missed), tl.sqrt(squares), ratio).to(tl.float32), live)
-    tl.store(biases + slots, formulas.row_bias(along * centre_inverse, squares, METRIC == "l2").to(tl.float32), live)
-
-
-@device_function
-def ceilings(sketch: Tile, slot: Tile, live: Tile, coded: Tile, terms: Tile, DIM: tl.constexpr) -> Tile:
-    """The most that some slots' float32 similarities can be, by the 8-bit sketch alone."""
-    WIDTH: tl.constexpr = (DIM + 15) // 16 * 16
-    codes, scales, biases, errors = sketch
-    scale, bias, error = tl.load(scales + slot, live), tl.load(biases + slot, live), tl.load(errors + slot, live)
-    STEP: tl.constexpr = 32 if WIDTH <= 32 else 128
-    STEPS: tl.constexpr = (WIDTH + STEP - 1) // STEP if WIDTH < 3 * STEP else 3  # their loads are in flight together
-    product = tl.zeros((slot.shape[0], STEP), tl.int32)
-    for base in range(0, WIDTH, STEP * STEPS):
-        for step in tl.static_range(STEPS):
-            columns = base + STEP * step + tl.arange(0, STEP)[None, :]
-            inside = (columns < WIDTH) | (WIDTH % (STEP * STEPS) == 0)
-            x = tl.load(codes + slot[:, None] * WIDTH + columns, live[:, None] & inside, 0)
-            product += x.to(tl.int32) * tl.load(coded + columns, inside, 0).to(tl.int32)
-    bound = tl.sum(product, 1).to(tl.float64) * scale + bias * tl.load(terms + FINE_BIAS)
-    bound += error * tl.load(terms + FINE_WEIGHT)
-    return formulas.ceiling(bound, tl.load(terms + UNIT), tl.load(terms + OFFSET)).to(tl.float32)
+    tl.store(errors + slots, formulas.row_error(tl.sqrt(missed), tl.sqrt(squares), centring.ratio).to(tl.float32), live)
+    bias = formulas.row_bias(along * centring.inverse_norm, squares, METRIC == "l2")
+    tl.store(biases + slots, bias.to(tl.float32), live)
 
 
 @device_function
@@ -118,15 +96,15 @@ def _query_part(query: Tile, centre: Tile, good: Tile, columns: Tile, DIM: tl.co
 
 @kernel(unaligned=("queries", "verdicts"))
 def prepare_queries(
-    queries: F32, centre: F64, centre_norm: Real, centre_inverse: Real, ratio: Real, fine_ratio: Real,
-    wide: F64, coded: Pointer, terms: F64, factors: F32, counts: I32, listed: Int, least: Real, verdicts: I32,
-    DIM: tl.constexpr, METRIC: tl.constexpr, BITS: tl.constexpr, CODED: tl.constexpr, COLUMNS: tl.constexpr,
+    queries: F32, centring: Centring, out: QueryState, candidates: Int, least: Real, verdicts: I32,
+    DIM: tl.constexpr, METRIC: tl.constexpr, BITS: tl.constexpr, QUERY_WIDTH: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program for each query: check it, widen it, code it, and start its search from a similarity of `least`.
+    """Check and quantise `queries` [batch, DIM], one to a program, and set the state from which each search starts.
 
-    A verdict is 1 for a bad query. With 32 bits, `ratio` is the dot product's rounding.
+    Its threshold starts at the similarity `least`, and its count of `candidates` is not 0 only in the exact tier. A bad
+    query gets a verdict of 1, and a threshold that no row reaches.
     """
-    q = tl.program_id(0).to(tl.int64)
+    q, centre = tl.program_id(0).to(tl.int64), centring.centre
     query, block, one = queries + q * DIM, tl.arange(0, COLUMNS), tl.zeros((1,), tl.int32)
     squares = tl.sum(ordered_sums(query + one, one == 0, centre, DIM, "")[1])
     good = formulas.acceptable(squares, METRIC == "cosine")
@@ -136,13 +114,13 @@ def prepare_queries(
     if METRIC == "cosine":
         norm, factor = factor, 1 / norm
 
-    at_centre, peak, rest = zero, zero, zero
+    at_centre, peak, rest = zero, zero, zero  # the product with the centre, and the residual's maximum and squares
     for base in range(0, DIM, COLUMNS):
         values, middle = _query_part(query, centre, good, base + block, DIM, BITS)
-        tl.store(wide + q * DIM + base + block, values, base + block < DIM)
+        tl.store(out.components + q * DIM + base + block, values, base + block < DIM)
         at_centre += tl.sum(values * middle) * factor
-    along = at_centre * centre_inverse
-    share = along * centre_inverse
+    along = at_centre * centring.inverse_norm
+    share = along * centring.inverse_norm
     if METRIC == "l2":
         along, share = zero, zero + 1
     for base in range(0, DIM, COLUMNS):
@@ -153,41 +131,43 @@ def prepare_queries(
 
     step = formulas.query_step(peak, along, 127.0)
     inverse, size, missed, shift = 1 / step, zero, zero, tl.zeros((), tl.int32)
-    for base in range(0, CODED, COLUMNS):
+    for base in range(0, QUERY_WIDTH, COLUMNS):
         columns = base + block
         values, middle = _query_part(query, centre, good, columns, DIM, BITS)
         exact = (values * factor - middle * share) * inverse
         if BITS == 32:
-            rounded = exact.to(tl.float32).to(coded.dtype.element_ty)
-            tl.store(coded + q * CODED + columns, rounded, columns < CODED)
+            rounded = exact.to(tl.float32).to(out.quantised.dtype.element_ty)
+            tl.store(out.quantised + q * QUERY_WIDTH + columns, rounded, columns < QUERY_WIDTH)
             exact -= rounded.to(tl.float32).to(tl.float64)
             missed += tl.sum(exact * exact)
         else:
             level = formulas.level(exact, 8)
-            tl.store(coded + q * CODED + columns, level.to(tl.int32).to(tl.int8), columns < CODED)
+            tl.store(out.quantised + q * QUERY_WIDTH + columns, level.to(tl.int32).to(tl.int8), columns < QUERY_WIDTH)
             size += tl.sum(level * level)
             missed += tl.sum((exact - level) * (exact - level))
             if BITS == 4:
-                shift += tl.sum(level.to(tl.int32) * tl.where(columns < CODED // 2, 8, -120))
+                shift += tl.sum(level.to(tl.int32) * tl.where(columns < QUERY_WIDTH // 2, 8, -120))
     if BITS == 32:
-        weight = formulas.float_weight(tl.sqrt(rest) * inverse, ratio) + tl.sqrt(missed) * (1 + 2.0**-20)
+        weight = formulas.float_weight(tl.sqrt(rest) * inverse, centring.ratio) + tl.sqrt(missed) * (1 + 2.0**-20)
     else:
-        weight = formulas.query_weight(tl.sqrt(size), tl.sqrt(missed), along * inverse, ratio)
-    reach = norm * centre_norm + (1.0 if METRIC == "cosine" else 0.0)
+        weight = formulas.query_weight(tl.sqrt(size), tl.sqrt(missed), along * inverse, centring.ratio)
+    reach = norm * centring.norm + (1.0 if METRIC == "cosine" else 0.0)
     bias, unit, offset = formulas.query_terms(step, along, at_centre, reach, rest, METRIC == "l2")
 
-    terms, factors, counts = terms + q * FIELDS, factors + q * 2, counts + q * FIELDS
-    tl.store(terms + SQUARES, squares)
-    tl.store(terms + UNIT, unit)
-    tl.store(terms + OFFSET, offset)
-    tl.store(terms + FINE_BIAS, bias)
-    tl.store(terms + FINE_WEIGHT, formulas.query_weight(tl.sqrt(size), tl.sqrt(missed), along * inverse, fine_ratio))
-    tl.store(factors + BIAS, bias.to(tl.float32))
-    tl.store(factors + WEIGHT, weight.to(tl.float32))
-    tl.store(terms.to(tl.pointer_type(tl.int64)) + FLOOR, rank_key((zero + least).to(tl.float32), MAX_ROW))
-    tl.store(counts + SHIFT, shift)
-    tl.store(counts + BAD, tl.where(good, 0, 1))
-    limit = formulas.screen_threshold(zero + least, unit, offset).to(tl.float32)
-    tl.store(counts + LIMIT, tl.where(good, ordered_int(limit), 2**31 - 1))
-    tl.store(counts + LISTED, tl.where(good, listed, 0))
-    tl.store(counts + KEPT + tl.arange(0, 4), 0)
+    terms, factors, counts = out.terms + q * FIELDS, out.factors + q * 2, out.counts + q * FIELDS
+    tl.store(terms + fields.SQUARES, squares)
+    tl.store(terms + fields.UNIT, unit)
+    tl.store(terms + fields.OFFSET, offset)
+    tl.store(terms + fields.INT8_BIAS, bias)
+    int8_weight = formulas.query_weight(tl.sqrt(size), tl.sqrt(missed), along * inverse, centring.int8_ratio)
+    tl.store(terms + fields.INT8_WEIGHT, int8_weight)
+    tl.store(factors, bias.to(tl.float32))
+    tl.store(factors + 1, weight.to(tl.float32))
+    lowest_key = rank_key((zero + least).to(tl.float32), MAX_ROW)
+    tl.store(terms.to(tl.pointer_type(tl.int64)) + fields.KEY_THRESHOLD, lowest_key)
+    tl.store(counts + fields.SHIFT, shift)
+    tl.store(counts + fields.BAD, tl.where(good, 0, 1))
+    threshold = formulas.screen_threshold(zero + least, unit, offset).to(tl.float32)
+    tl.store(counts + fields.BOUND_THRESHOLD, tl.where(good, ordered_int(threshold), 2**31 - 1))
+    tl.store(counts + fields.CANDIDATES, tl.where(good, candidates, 0))
+    tl.store(counts + fields.KEPT + tl.arange(0, 4), 0)  # and the three counts after it

@@ -1,185 +1,214 @@
-"""From the screen's bounds and the seeds' limit to hits, with no decision on the host.
+"""Turn the screen's bounds and a query's threshold into its hits, with no decision on the host.
 
-`sweep` lists the groups whose bounds reach the limit, and `rescore` scores them. Its last program to finish picks the
-best of the rows that were kept.
+`list_candidates` lists the groups whose bounds reach the threshold. `rescore` scores their rows and keeps those that
+reach it too, and its last program to finish picks the best k.
 
-A full list of groups stands for all groups. A full list of rows is made again by that last program, which drains it as
-it goes.
+Both lists have a fixed capacity, and neither can lose a row. If the list of groups overflows, every group's bound is
+checked again in its place. If the list of kept keys overflows, the last program scores all the candidates again by
+itself, and drops the worst keys whenever the list fills.
 """
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import triton.language as tl
 
-from sluicedb.backends.gpu.dense.group_scoring import member_slots, query_at, slot_ceilings, slot_keys
-from sluicedb.backends.gpu.dense.quantise import FIELDS, FLOOR, HELD, KEPT, LIMIT, LISTED, RESCORED
-from sluicedb.backends.gpu.dense.scan import widened
-from sluicedb.backends.gpu.runtime.launch import (
-    F32,
-    F64,
-    I8,
-    I32,
-    I64,
-    U8,
-    AlignedLong,
-    Int,
-    Long,
-    Pointer,
-    Tile,
-    device_function,
-    kernel,
-)
+from sluicedb.backends.gpu.dense import arguments as fields
+from sluicedb.backends.gpu.dense.arguments import KEPT, GroupBounds, HitArrays, KeptKeys, QueryState, TableArrays
+from sluicedb.backends.gpu.dense.group_scoring import QueryView, member_slots, slot_ceilings, slot_keys, view_query
+from sluicedb.backends.gpu.dense.hits import store_hits
+from sluicedb.backends.gpu.dense.masks import SlotFilter
+from sluicedb.backends.gpu.dense.scan import decode_bound
+from sluicedb.backends.gpu.runtime.launch import F32, I32, I64, Int, Long, Tile, device_function, kernel
 from sluicedb.backends.gpu.selection.keys import NO_KEY, append_shared, count_above, keep_best, last_to_finish, rank_key
-from sluicedb.backends.gpu.selection.merging import store_hits
 
-SLACK = tl.constexpr(256)  # how many keys beyond k a drain may leave
+SLACK = tl.constexpr(256)  # how many keys beyond k may be left when a full list is cut down
 
-# What `rescore` ends with: hits in order, the k best keys in no order, or the best keys left where they were kept.
-HITS, BEST_KEYS, IN_PLACE = (tl.constexpr(ending) for ending in range(3))
+# What `rescore` writes: hits in order, the best k keys in no order (in place of ids), or nothing beyond the kept keys.
+SORTED_HITS, BEST_KEYS, KEPT_ONLY = (tl.constexpr(output) for output in range(3))
+
+
+class CandidateList(NamedTuple):
+    """The groups that passed the screen. Each query's CANDIDATES counts them, even beyond the capacity."""
+
+    groups: I32  # [batch, capacity]
+    capacity: Int  # 0 in the exact tier, where every row is a candidate and there are no bounds
+
+
+class Selection(NamedTuple):
+    """What `rescore` is to find."""
+
+    k: Int
+    most: Long  # it keeps from k to this many keys
+    output: Int  # SORTED_HITS, BEST_KEYS or KEPT_ONLY
+
+
+class RangeOutput(NamedTuple):
+    """One list for the hits of every query of a range search."""
+
+    queries: I32  # [capacity], the index of each hit's query
+    scores: F32  # [capacity]
+    ids: I64  # [capacity]
+    total: I64  # [1], which goes on counting once the list is full
+    capacity: Long
+
+
+class CandidateView(NamedTuple):
+    """One query's candidates, as a sequence of `length` rows: the rows of its first group, then of the next."""
+
+    groups: Tile
+    length: Tile
+    overflowed: Tile  # if so, the sequence has the rows of every group
+    recheck: Tile  # whether each group's bound has then to be compared with `bound_threshold`
+    bound_threshold: Tile
 
 
 @kernel()
-def sweep(
-    bounds: Pointer, groups: AlignedLong, counts: I32, entries: I32, entry_room: Int, WORDS: tl.constexpr
-) -> None:
-    """Few groups pass, so they are first packed 32 to a word, and only the words go through a prefix sum."""
+def list_candidates(queries: QueryState, screen: GroupBounds, candidates: CandidateList, WORDS: tl.constexpr) -> None:
+    """List the groups whose bounds reach the threshold.
+
+    Few do, so they are first packed 32 to a word, and only the words go through a prefix sum.
+    """
     q, bits = tl.program_id(1).to(tl.int64), tl.arange(0, 32)[None, :]
-    firsts = (tl.program_id(0) * WORDS + tl.arange(0, WORDS)) * 32
-    inside = firsts[:, None] < groups
-    bound = widened(tl.load(bounds + q * groups + firsts[:, None] + bits, inside))
-    passed = (inside & (bound >= tl.load(counts + q * FIELDS + LIMIT))).to(tl.int32)
+    counts, firsts = queries.counts + q * fields.FIELDS, (tl.program_id(0) * WORDS + tl.arange(0, WORDS)) * 32
+    inside = firsts[:, None] < screen.groups
+    bound = decode_bound(tl.load(screen.bounds + q * screen.groups + firsts[:, None] + bits, inside))
+    passed = (inside & (bound >= tl.load(counts + fields.BOUND_THRESHOLD))).to(tl.int32)
     words, sizes = tl.sum(passed << bits, 1), tl.sum(passed, 1)
     most = tl.max(sizes)
     if most > 0:
-        start = tl.atomic_add(counts + q * FIELDS + LISTED, tl.sum(sizes), sem="relaxed")
-        places = start + tl.cumsum(sizes, 0) - sizes
+        offsets = tl.atomic_add(counts + fields.CANDIDATES, tl.sum(sizes), sem="relaxed") + tl.cumsum(sizes, 0) - sizes
         for turn in range(most):
             lowest = words & -words
-            bit = (lowest.to(tl.float32).to(tl.int32, bitcast=True) >> 23 & 0xFF) - 127
-            tl.store(
-                entries + q * entry_room + places + turn, firsts + bit, (words != 0) & (places + turn < entry_room)
-            )
+            bit = (lowest.to(tl.float32).to(tl.int32, bitcast=True) >> 23 & 0xFF) - 127  # its exponent as a float
+            stored = (words != 0) & (offsets + turn < candidates.capacity)
+            tl.store(candidates.groups + q * candidates.capacity + offsets + turn, firsts + bit, stored)
             words ^= lowest
 
 
 @device_function
-def _listing(
-    entries: Tile, room: Tile, counts: Tile, bounds: Tile, groups: Tile, depth: Tile, refining: Tile, ROWS: tl.constexpr
-) -> Tile:
-    """With no room there was no screen, and no bounds to check."""
-    listed = tl.load(counts + LISTED)
-    length = tl.where(listed > room, groups, listed).to(tl.int64) << depth
-    full = tl.zeros((ROWS,), tl.int32) + listed > room
-    return entries, length, full, tl.where(room > 0, full, False), bounds, tl.load(counts + LIMIT), refining
+def _view_candidates(
+    candidates: CandidateList, screen: GroupBounds, query: QueryView, q: Tile, ROWS: tl.constexpr
+) -> CandidateView:
+    """The view of the candidates of the query at index `q`, for reading ROWS at a time."""
+    count = tl.load(query.counts + fields.CANDIDATES)
+    length = tl.where(count > candidates.capacity, screen.groups, count).to(tl.int64) << screen.group_bits
+    overflowed = tl.zeros((ROWS,), tl.int32) + count > candidates.capacity
+    groups, recheck = candidates.groups + q * candidates.capacity, tl.where(candidates.capacity > 0, overflowed, False)
+    return CandidateView(groups, length, overflowed, recheck, tl.load(query.counts + fields.BOUND_THRESHOLD))
 
 
 @device_function
-def _listed_keys(
-    corpus: Tile, query: Tile, listing: Tile, at: Tile, floor: Tile,
-    DIM: tl.constexpr, METRIC: tl.constexpr, REFINES: tl.constexpr,
+def _candidate_keys(
+    table: TableArrays, allowed: SlotFilter, screen: GroupBounds, query: QueryView, listed: CandidateView, at: Tile,
+    threshold: Tile, refining: Tile, DIM: tl.constexpr, METRIC: tl.constexpr, REFINES: tl.constexpr,
 ) -> Tile:  # fmt: skip
-    """The keys at some positions in the run of all listed groups' members. One below the floor may be NO_KEY.
+    """The keys of the candidate rows at the indices `at`. A key below `threshold` may be given as NO_KEY.
 
-    Where most members are far below it, `refining` rules them out by the 8-bit sketch, which is less to read.
+    Where most rows are far below it, `refining` rules them out by the 8-bit sketch, which is less to read.
     """
-    entries, length, full, checked, bounds, limit, refining = listing
-    depth, live = corpus[6], at < length
-    group = tl.where(full, at >> depth, tl.load(entries + (at >> depth), tl.where(full, False, live), 0))
-    live &= tl.where(checked, widened(tl.load(bounds + group, tl.where(checked, live, False))) >= limit, True)
-    slot, live = member_slots(corpus, group, at & ((1 << depth) - 1), live)
+    bits, live = screen.group_bits, at < listed.length
+    group = tl.load(listed.groups + (at >> bits), tl.where(listed.overflowed, False, live), 0)
+    group = tl.where(listed.overflowed, at >> bits, group)
+    bound = decode_bound(tl.load(query.bounds + group, tl.where(listed.recheck, live, False)))
+    live &= tl.where(listed.recheck, bound >= listed.bound_threshold, True)
+    slot, live = member_slots(screen, allowed, group, at & ((1 << bits) - 1), live)
     if REFINES:
-        keys, some = tl.full(at.shape, NO_KEY, tl.int64), tl.full((), 1, tl.int32)
+        keys, any_live = tl.full(at.shape, NO_KEY, tl.int64), tl.full((), 1, tl.int32)
         if refining != 0:
-            live &= rank_key(slot_ceilings(corpus, query, slot, live, DIM), 0) >= floor
-            some = tl.max(live.to(tl.int32))
-        if some != 0:
-            keys = slot_keys(corpus, query, slot, live, DIM, METRIC)
+            live &= rank_key(slot_ceilings(table, query, slot, live, DIM), 0) >= threshold
+            any_live = tl.max(live.to(tl.int32))
+        if any_live != 0:
+            keys = slot_keys(table, query, slot, live, DIM, METRIC)
     else:
-        keys = slot_keys(corpus, query, slot, live, DIM, METRIC)
+        keys = slot_keys(table, query, slot, live, DIM, METRIC)
     return keys
 
 
 @device_function
-def _finish(
-    kept: Tile, count: Tile, k: Tile, ending: Tile, scores: Tile, ids: Tile, METRIC: tl.constexpr, BLOCK: tl.constexpr
+def _write_output(
+    best: Tile, count: Tile, wanted: Selection, hits: HitArrays, q: Tile, METRIC: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
-    if ending == HITS:
+    """Write what is wanted of a query's `count` best keys. They are few, so a hit's rank is found by counting."""
+    scores, ids, k = hits.scores + q * hits.stride, hits.ids + q * hits.stride, wanted.k
+    if wanted.output == SORTED_HITS:
         for first in range(0, tl.maximum(count, k), 32):
             at = first + tl.arange(0, 32)
-            mine = tl.load(kept + at, at < count, NO_KEY)
-            rank = tl.where(at < count, count_above(mine, kept, count, BLOCK // 16), at)
-            store_hits(scores + rank, ids + rank, mine, rank < k, METRIC)
-    elif ending == BEST_KEYS:
+            some = tl.load(best + at, at < count, NO_KEY)
+            rank = tl.where(at < count, count_above(some, best, count, BLOCK // 16), at)
+            store_hits(scores + rank, ids + rank, some, rank < k, METRIC)
+    elif wanted.output == BEST_KEYS:
         for begin in range(0, k, BLOCK):
-            place = begin + tl.arange(0, BLOCK)
-            tl.store(ids + place, tl.load(kept + place, place < count, NO_KEY), place < k)
+            block = begin + tl.arange(0, BLOCK)
+            tl.store(ids + block, tl.load(best + block, block < count, NO_KEY), block < k)
 
 
-@kernel(unaligned=("scores", "ids", "report"))
+@kernel(unaligned=("hits", "reports"))
 def rescore(
-    vectors: Pointer, rows: I32, codes: I8, scales: F32, biases: F32, errors: F32, allowed: U8, filtered: Int,
-    places: Long, tile_bits: Int, depth: Int, wide: F64, coded: I8, terms: F64, counts: I32, bounds: Pointer,
-    groups: AlignedLong, entries: I32, entry_room: Int, refining: Int, kept: I64, room: Long, k: Int, most: Long,
-    ending: Int, scores: F32, ids: I64, hit_stride: Long, report: I32,
+    table: TableArrays, allowed: SlotFilter, queries: QueryState, screen: GroupBounds, candidates: CandidateList,
+    refining: Int, kept: KeptKeys, wanted: Selection, hits: HitArrays, reports: I32,
     DIM: tl.constexpr, METRIC: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, REFINES: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Keeps from k to `most` keys for its ending, and reports how many groups were listed for each query."""
+    """Score the candidates, select each query's best, and write its number of candidate groups to `reports`.
+
+    The grid is shares of the candidates by queries. The work is done in rounds. In the first, all programs score their
+    shares, and usually that is all. If the kept keys overflowed, the last program to finish goes back to the seeds and
+    does further rounds, each of as many rows as are sure to fit. One loop serves both, so scoring is compiled once.
+    """
     q = tl.program_id(1).to(tl.int64)
-    terms, counts, kept = terms + q * FIELDS, counts + q * FIELDS, kept + q * room
-    corpus = vectors, rows, allowed, filtered, places, tile_bits, depth, (codes, scales, biases, errors)
-    query, floor = query_at(wide, coded, q, terms, DIM), tl.load(terms.to(tl.pointer_type(tl.int64)) + FLOOR)
-    listing = _listing(entries + q * entry_room, entry_room, counts, bounds + q * groups, groups, depth, refining, ROWS)
-    begin, end, step = tl.program_id(0).to(tl.int64) * ROWS, listing[1], tl.num_programs(0) * ROWS
-    going, last, count = step > 0, step < 0, step * 0
-    while tl.condition(going, disable_licm=True):  # once, unless the list of rows overflows
+    query, best = view_query(queries, screen, q, DIM), kept.keys + q * kept.capacity
+    threshold = tl.load(query.terms.to(tl.pointer_type(tl.int64)) + fields.KEY_THRESHOLD)
+    listed = _view_candidates(candidates, screen, query, q, ROWS)
+    begin, end, step = tl.program_id(0).to(tl.int64) * ROWS, listed.length, tl.num_programs(0) * ROWS
+    another_round, is_last, count = tl.full((), True, tl.int1), tl.full((), False, tl.int1), tl.full((), 0, tl.int32)
+    while tl.condition(another_round, disable_licm=True):
         for start in range(begin, end, step):
             at = start + tl.arange(0, ROWS).to(tl.int64)
-            keys = _listed_keys(corpus, query, listing, at, floor, DIM, METRIC, REFINES)
-            append_shared(keys, keys >= floor, kept, counts + KEPT, room)
-        if last:
+            keys = _candidate_keys(table, allowed, screen, query, listed, at, threshold, refining, DIM, METRIC, REFINES)
+            append_shared(keys, keys >= threshold, best, query.counts + KEPT, kept.capacity)
+        if is_last:
             tl.debug_barrier()
         else:
-            last = last_to_finish(counts + RESCORED)
-        going = last
-        if last:
-            count = tl.load(counts + KEPT, volatile=True)
-            if count > room:
-                count, end, step = tl.load(counts + HELD), end * 0, step * 0 + ROWS
-            going = end < listing[1]
-            if count > tl.where(going, tl.maximum(k + SLACK, room // 2), most):
-                count, floor = keep_best(kept, count, k, tl.where(going, k + SLACK, most), BLOCK)
+            is_last = last_to_finish(query.counts + fields.RESCORING_DONE)
+        another_round = is_last
+        if is_last:
+            count = tl.load(query.counts + KEPT, volatile=True)
+            if count > kept.capacity:  # keys were lost, so start again from the seeds, alone
+                count = tl.load(query.counts + fields.SEEDS_KEPT)
+                end, step = tl.full((), 0, tl.int64), tl.full((), ROWS, tl.int32)
+            another_round, enough = end < listed.length, wanted.k + SLACK
+            if count > tl.where(another_round, tl.maximum(enough, kept.capacity // 2), wanted.most):
+                count, threshold = keep_best(best, count, wanted.k, tl.where(another_round, enough, wanted.most), BLOCK)
             tl.debug_barrier()
-            tl.store(counts + KEPT, count)
+            tl.store(query.counts + KEPT, count)
             tl.debug_barrier()
-            begin, end = end, tl.minimum(listing[1], end + (room - count) // ROWS * ROWS)  # as many as surely fit
-    if last:
-        tl.store(report + q, tl.load(counts + LISTED))
-        _finish(kept, count, k, ending, scores + q * hit_stride, ids + q * hit_stride, METRIC, BLOCK)
+            begin, end = end, tl.minimum(listed.length, end + (kept.capacity - count) // ROWS * ROWS)
+    if is_last:
+        tl.store(reports + q, tl.load(query.counts + fields.CANDIDATES))
+        _write_output(best, count, wanted, hits, q, METRIC, BLOCK)
 
 
-@kernel(unaligned=("report",))
+@kernel(unaligned=("reports",))
 def collect(
-    vectors: Pointer, rows: I32, codes: I8, scales: F32, biases: F32, errors: F32, allowed: U8, filtered: Int,
-    places: Long, tile_bits: Int, depth: Int, wide: F64, coded: I8, terms: F64, counts: I32, bounds: Pointer,
-    groups: AlignedLong, entries: I32, entry_room: Int, refining: Int, first_query: Int, queries: I32, scores: F32,
-    ids: I64, room: Long, total: I64, report: I32,
+    table: TableArrays, allowed: SlotFilter, queries: QueryState, screen: GroupBounds, candidates: CandidateList,
+    refining: Int, first_query: Int, out: RangeOutput, reports: I32,
     DIM: tl.constexpr, METRIC: tl.constexpr, ROWS: tl.constexpr, REFINES: tl.constexpr,
 ) -> None:  # fmt: skip
-    """In place of `rescore`, for a fixed floor: put every query's hits in one list. `total` counts past its `room`."""
+    """What a range search runs in place of `rescore`: add every row that reaches the query's threshold to `out`."""
     q = tl.program_id(1).to(tl.int64)
-    terms, counts = terms + q * FIELDS, counts + q * FIELDS
-    corpus = vectors, rows, allowed, filtered, places, tile_bits, depth, (codes, scales, biases, errors)
-    query, floor = query_at(wide, coded, q, terms, DIM), tl.load(terms.to(tl.pointer_type(tl.int64)) + FLOOR)
-    listing = _listing(entries + q * entry_room, entry_room, counts, bounds + q * groups, groups, depth, refining, ROWS)
-    for start in range(tl.program_id(0).to(tl.int64) * ROWS, listing[1], tl.num_programs(0) * ROWS):
+    query = view_query(queries, screen, q, DIM)
+    threshold = tl.load(query.terms.to(tl.pointer_type(tl.int64)) + fields.KEY_THRESHOLD)
+    listed = _view_candidates(candidates, screen, query, q, ROWS)
+    for start in range(tl.program_id(0).to(tl.int64) * ROWS, listed.length, tl.num_programs(0) * ROWS):
         at = start + tl.arange(0, ROWS).to(tl.int64)
-        keys = _listed_keys(corpus, query, listing, at, floor, DIM, METRIC, REFINES)
-        hit = (keys >= floor).to(tl.int32)
+        keys = _candidate_keys(table, allowed, screen, query, listed, at, threshold, refining, DIM, METRIC, REFINES)
+        hit = (keys >= threshold).to(tl.int32)
         found = tl.sum(hit)
         if found > 0:
-            spots = tl.atomic_add(total, found.to(tl.int64), sem="relaxed") + tl.cumsum(hit, 0) - 1
-            stored = (hit != 0) & (spots < room)
-            tl.store(queries + spots, first_query + tl.program_id(1), stored)
-            store_hits(scores + spots, ids + spots, keys, stored, METRIC)
+            offsets = tl.atomic_add(out.total, found.to(tl.int64), sem="relaxed") + tl.cumsum(hit, 0) - 1
+            stored = (hit != 0) & (offsets < out.capacity)
+            tl.store(out.queries + offsets, first_query + tl.program_id(1), stored)
+            store_hits(out.scores + offsets, out.ids + offsets, keys, stored, METRIC)
     if tl.program_id(0) == 0:
-        tl.store(report + q, tl.load(counts + LISTED))
+        tl.store(reports + q, tl.load(query.counts + fields.CANDIDATES))

@@ -1,16 +1,17 @@
 """Run a batch of queries through as many passes as its scratch needs."""
 
 import functools
-import math
 from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
 
-from sluicedb.backends.gpu.dense import kernel_variants, masks, quantise
+from sluicedb.backends.gpu.dense import arguments, kernel_variants, masks
+from sluicedb.backends.gpu.dense.arguments import HitArrays
 from sluicedb.backends.gpu.dense.full_scores import score_batch
-from sluicedb.backends.gpu.dense.layout import Layout, best_layout
-from sluicedb.backends.gpu.dense.pipeline import Corpus, Pass
+from sluicedb.backends.gpu.dense.layout import PassLayout, best_layout
+from sluicedb.backends.gpu.dense.pipeline import SearchContext, SearchPass
+from sluicedb.backends.gpu.dense.rescoring import RangeOutput
 from sluicedb.backends.gpu.runtime.launch import INTERPRETED, current_stream, load_ahead
 from sluicedb.backends.gpu.runtime.transfer import as_float32
 from sluicedb.backends.gpu.runtime.vendors import GpuTarget
@@ -22,9 +23,11 @@ from sluicedb.core.vectors import VectorSpec
 
 QUEUED_PASSES = 16  # an interrupted search has to wait for those that it has launched
 
+Passes = tuple[SearchPass, SearchPass]  # for a full pass, and for the queries that are left over
 
-class Searches(Workspace):
-    """The searching half of the GPU backend."""
+
+class DenseSearch(Workspace):
+    """The GPU backend's searches of tables that are wholly on the GPU. `Backend` describes the methods."""
 
     def __init__(self, device: torch.device, target: GpuTarget) -> None:
         super().__init__(device, target)
@@ -35,174 +38,162 @@ class Searches(Workspace):
     def count(self, mask: Array) -> int:
         if not mask.numel():
             return 0
-        mail = self.pinned_status(masks.MOST_PARTS.value)
-        parts = masks.start_tallies(current_stream(self.device), mask, mail.reports_at)
+        status = self.pinned_status(masks.MOST_PARTS.value)
+        parts = masks.start_count(current_stream(self.device), mask, status.reports_at)
         self.wait()
-        return mail.total(parts)
+        return status.total(parts)
 
     def cost(self, spec: VectorSpec, job: SearchJob, plan: Plan) -> float:
         return best_layout(self.target, spec, job, plan)[1]
 
     def search(
-        self,
-        table: Table,
-        allowed: Array | None,
-        queries: Array,
-        job: SearchJob,
-        plan: Plan,
-        shape: tuple[int, ...],
+        self, table: Table, allowed: Array | None, queries: Array, job: SearchJob, plan: Plan, shape: tuple[int, ...],
         watch: bool,
-    ) -> tuple[Array, Array, float | None]:
-        """Unless watched, it returns once its queries are known to be good, with its last kernels still queued."""
-        (full, last), stream = self._passes(table.spec, job, plan), current_stream(self.device)
-        corpus, mail = _corpus(stream, full, table, allowed), self.pinned_status(job.batch)
-        scratch = self.scratch(stream, max(full.size, last.size))
-        base, width = scratch.data_ptr(), shape[-1]
-        if full.batch == job.batch and PinnedStaging.takes(queries, width):
-            return self._by_parcel(full, stream, base, corpus, queries, shape, watch)
-        mail.verdicts[: job.batch] = PENDING
+    ) -> tuple[Array, Array, float | None]:  # fmt: skip
+        """Unless `watch` is set, this returns once the queries are known to be good, with kernels still queued."""
+        passes, status, width = self._passes(table.spec, job, plan), self.pinned_status(job.batch), shape[-1]
+        search, size = self._context(passes, table, allowed), passes[0].batch
+        if size == job.batch and PinnedStaging.takes(queries, width):
+            return self._search_staged(passes[0], search, queries, shape, watch)
+        status.verdicts[: job.batch] = PENDING
         try:
-            for run, start, listing in self._screens(full, last, stream, base, corpus, queries, mail.verdicts_at):
-                if not start:  # only now, while the card is busy
+            for run, start in self._screen(passes, search, queries, status.verdicts_at):
+                if not start:  # only now, while the GPU is busy
                     scores, ids = self._floats.new_empty(shape), self._longs.new_empty(shape)
-                hits = scores.data_ptr() + 4 * start * width, ids.data_ptr() + 8 * start * width
-                run.rescore(listing, base, *hits, width, mail.reports_at + 4 * start if watch else 0)
-                if start // full.batch % QUEUED_PASSES == QUEUED_PASSES - 1:
+                run.rescore(search, _hits_at(scores, ids, start, width), status.reports_at + 4 * start if watch else 0)
+                if start // size % QUEUED_PASSES == QUEUED_PASSES - 1:
                     self.wait()
-            if not watch and mail.all_good(job.batch):
-                self._outlive(stream, corpus)
+            if not watch and status.all_good(job.batch):
+                self._record_stream(search)
                 return scores, ids, None
         except BaseException:  # no kernel may outlive the buffers it uses
             self.wait()
             raise
         self.wait()
-        mail.check(job.batch)
-        return scores, ids, mail.candidates(job.batch) + job.k if watch else None
+        status.check(job.batch)
+        return scores, ids, status.candidates(job.batch) + job.k if watch else None
 
     def select(self, table: Table, allowed: Array | None, queries: Array, job: SearchJob, plan: Plan) -> torch.Tensor:
-        """The keys of each query's best k, in no order. It does not wait: the mailbox fills in later."""
-        (full, last), stream = self._passes(table.spec, job, plan), current_stream(self.device)
-        corpus, mail = _corpus(stream, full, table, allowed), self.pinned_status(job.batch)
-        scratch, keys = self.scratch(stream, max(full.size, last.size)), self._longs.new_empty((job.batch, job.k))
-        base = scratch.data_ptr()
-        for run, start, listing in self._screens(full, last, stream, base, corpus, queries, mail.verdicts_at):
-            run.select(listing, base, keys[start:].data_ptr(), mail.reports_at + 4 * start)
+        """The keys of each query's best k, in no order. This does not wait, so the pinned status is filled in later."""
+        passes, status = self._passes(table.spec, job, plan), self.pinned_status(job.batch)
+        search, keys = self._context(passes, table, allowed), self._longs.new_empty((job.batch, job.k))
+        for run, start in self._screen(passes, search, queries, status.verdicts_at):
+            run.select(search, keys[start:].data_ptr(), status.reports_at + 4 * start)
         return keys
 
     def collect(
-        self, table: Table, allowed: Array | None, queries: Array, job: SearchJob, plan: Plan, room: int
+        self, table: Table, allowed: Array | None, queries: Array, job: SearchJob, plan: Plan, capacity: int
     ) -> tuple[RangeHits, float]:
-        assert job.threshold is not None
-        full, last = self._passes(table.spec, job._replace(threshold=job.rounded_threshold), plan)
-        stream, mail = current_stream(self.device), self.pinned_status(job.batch)
-        corpus = _corpus(stream, full, table, allowed, job.threshold)
-        scratch = torch.empty(max(full.size, last.size), dtype=torch.uint8, device=self.device)
-        out = [
-            torch.empty(room + 1, dtype=kind, device=self.device) for kind in (torch.int32, torch.float32, torch.int64)
-        ]
-        base, counter = scratch.data_ptr(), torch.zeros(1, dtype=torch.int64, device=self.device)
+        passes = self._passes(table.spec, job._replace(threshold=job.rounded_threshold), plan)
+        search, status = self._context(passes, table, allowed, job.threshold), self.pinned_status(job.batch)
+        kinds = torch.int32, torch.float32, torch.int64
+        positions, scores, ids = (torch.empty(capacity + 1, dtype=kind, device=self.device) for kind in kinds)
+        counter = self._longs.new_zeros(1)
+        out = RangeOutput(positions.data_ptr(), scores.data_ptr(), ids.data_ptr(), counter.data_ptr(), capacity)
         try:
-            for run, start, listing in self._screens(full, last, stream, base, corpus, queries, mail.verdicts_at):
-                addresses = (part.data_ptr() for part in out)
-                run.collect(listing, start, *addresses, room, counter.data_ptr(), mail.reports_at + 4 * start)
+            for run, start in self._screen(passes, search, queries, status.verdicts_at):
+                run.collect(search, start, out, status.reports_at + 4 * start)
         finally:
             self.wait()
-        mail.check(job.batch)
-        total = int(counter)
-        positions, scores, ids = (part[: min(total, room)] for part in out)
-        return RangeHits(positions, scores, ids, total), mail.candidates(job.batch)
+        status.check(job.batch)
+        found = slice(min(total := int(counter), capacity))
+        return RangeHits(positions[found], scores[found], ids[found], total), status.candidates(job.batch)
 
     def repeatable(self, table: Table, job: SearchJob, plan: Plan) -> RepeatableSearch:
-        full, last = self._passes(table.spec, job, plan)
-        scratch = torch.empty(max(full.size, last.size), dtype=torch.uint8, device=self.device)
-
+        passes = self._passes(table.spec, job, plan)
+        scratch = torch.empty(max(run.size for run in passes), dtype=torch.uint8, device=self.device)
         streams: set[int] = set()
 
-        def search(allowed: Array | None, queries: Array, scores: Array, ids: Array, verdicts: Array) -> None:
-            stream, base, corpus = current_stream(self.device), scratch.data_ptr(), Corpus(table, allowed)
-            for run, start, listing in self._screens(full, last, stream, base, corpus, queries, verdicts.data_ptr()):
-                hits = scores.data_ptr() + 4 * start * job.k, ids.data_ptr() + 8 * start * job.k
-                run.rescore(listing, base, *hits, job.k, 0)
-            if stream not in streams and not INTERPRETED and not torch.cuda.is_current_stream_capturing():
-                self._outlive(stream, corpus, scratch, scores, ids, verdicts)
-                streams.add(stream)
+        def repeat(allowed: Array | None, queries: Array, scores: Array, ids: Array, verdicts: Array) -> None:
+            search = SearchContext(current_stream(self.device), scratch, table, allowed, None)
+            for run, start in self._screen(passes, search, queries, verdicts.data_ptr()):
+                run.rescore(search, _hits_at(scores, ids, start, job.k), 0)
+            if search.stream not in streams and not INTERPRETED and not torch.cuda.is_current_stream_capturing():
+                self._record_stream(search, scratch, scores, ids, verdicts)
+                streams.add(search.stream)
 
-        return search
+        return repeat
 
     def scores(self, table: Table, slots: int, allowed: Array | None, queries: Array, out: Array) -> None:
-        mail = self.pinned_status(len(queries))
+        status = self.pinned_status(len(queries))
         try:
-            score_batch(self.target, table, slots, allowed, as_float32(queries, self.device), out, mail.verdicts_at)
+            score_batch(self.target, table, slots, allowed, as_float32(queries, self.device), out, status.verdicts_at)
         finally:
             self.wait()
-        mail.check(len(queries))
+        status.check(len(queries))
 
     def upper_bounds(self, table: Table, slots: int, queries: Array, tier: Tier) -> tuple[Array, Array, Array]:
-        batch, part, mail = len(queries), as_float32(queries, self.device), self.pinned_status(len(queries))
-        run = Pass(Layout(self.target, table.spec, SearchJob(slots, slots, batch, 1), Plan(tier, 1), 0, precise=True))
+        batch, floats, status = len(queries), as_float32(queries, self.device), self.pinned_status(len(queries))
+        job = SearchJob(slots, slots, batch, 1)
+        run = SearchPass(PassLayout(self.target, table.spec, job, Plan(tier, 1), 0, precise=True))
         scratch = torch.empty(run.size, dtype=torch.uint8, device=self.device)
-        run.screen(
-            current_stream(self.device),
-            scratch.data_ptr(),
-            Corpus(table, None),
-            part.data_ptr(),
-            mail.verdicts_at,
-        )
+        search = SearchContext(current_stream(self.device), scratch, table, None, None)
+        run.screen(search, floats.data_ptr(), status.verdicts_at)
         self.wait()
         ordered = scratch[run.offsets.bounds :].view(torch.int32)[: batch * run.layout.groups].view(batch, -1)
         bounds = (ordered ^ ((ordered >> 31) & 0x7FFFFFFF)).view(torch.float32)
-        terms = scratch[run.offsets.terms :].view(torch.float64)[: batch * quantise.FIELDS.value].view(batch, -1)
-        return bounds[:, :slots], terms[:, quantise.UNIT.value], terms[:, quantise.OFFSET.value]
+        terms = scratch[run.offsets.terms :].view(torch.float64)[: batch * arguments.FIELDS.value].view(batch, -1)
+        return bounds[:, :slots], terms[:, arguments.UNIT.value], terms[:, arguments.OFFSET.value]
 
-    def _by_parcel(
-        self, run: Pass, stream: int, base: int, corpus: Corpus, queries: Array, shape: tuple[int, ...], watch: bool
+    def _search_staged(
+        self, run: SearchPass, search: SearchContext, queries: Array, shape: tuple[int, ...], watch: bool
     ) -> tuple[Array, Array, float | None]:
-        parcel, mail = self.pinned_staging(), self.pinned_status(run.batch)
-        parcel.put(queries)
+        """Search for a few NumPy queries, which kernels read from pinned memory and answer there."""
+        staging, status = self.pinned_staging(), self.pinned_status(run.batch)
+        staging.put(queries)
         try:
-            run.screen(stream, base, corpus, parcel.queries_at, mail.verdicts_at)
-            listing = run.list_candidates(stream, base, corpus)
-            run.rescore(listing, base, parcel.scores_at, parcel.ids_at, shape[-1], mail.reports_at if watch else 0)
+            run.screen(search, staging.queries_at, status.verdicts_at)
+            run.list_candidates(search)
+            hits = HitArrays(staging.scores_at, staging.ids_at, shape[-1])
+            run.rescore(search, hits, status.reports_at if watch else 0)
         finally:
             self.wait()
-        mail.check(run.batch)
-        return *parcel.hits(shape), mail.candidates(run.batch) + run.layout.job.k if watch else None
+        status.check(run.batch)
+        return *staging.hits(shape), status.candidates(run.batch) + run.layout.job.k if watch else None
 
-    def _screens(
-        self, full: Pass, last: Pass, stream: int, base: int, corpus: Corpus, queries: Array, verdicts: int
-    ) -> Iterator[tuple[Pass, int, tuple[int, ...]]]:
-        """Each pass, its first query and its listing, once its candidates are on their way."""
-        size, batch = full.batch, queries.shape[0]
-        for start in range(0, batch, size):
+    def _context(
+        self, passes: Passes, table: Table, allowed: Array | None, threshold: float | None = None
+    ) -> SearchContext:
+        """Get scratch for a search on the current stream and, if its layout is listed, list the allowed slots."""
+        (full, last), stream = passes, current_stream(self.device)
+        if full.layout.listed and allowed is not None:
+            allowed = masks.allowed_list(stream, allowed, full.layout.job.slots, full.layout.job.eligible)
+        return SearchContext(stream, self.scratch(stream, max(full.size, last.size)), table, allowed, threshold)
+
+    def _screen(
+        self, passes: Passes, search: SearchContext, queries: Array, verdicts: int
+    ) -> Iterator[tuple[SearchPass, int]]:
+        """Launch each pass as far as its list of candidates, and then yield it with the index of its first query."""
+        (full, last), batch = passes, queries.shape[0]
+        for start in range(0, batch, size := full.batch):
             run = full if start + size <= batch else last
             part = as_float32(queries if size == batch else queries[start : start + size], self.device)
-            run.screen(stream, base, corpus, part.data_ptr(), verdicts + 4 * start)
-            yield run, start, run.list_candidates(stream, base, corpus)
+            run.screen(search, part.data_ptr(), verdicts + 4 * start)
+            run.list_candidates(search)
+            yield run, start
 
-    def _bind(self, spec: VectorSpec, job: SearchJob, plan: Plan) -> tuple[Pass, Pass]:
-        """The kernels for a whole pass and for the queries that are left over."""
+    def _bind(self, spec: VectorSpec, job: SearchJob, plan: Plan) -> Passes:
+        """Choose a search's layout, and compile and bind its kernels."""
         best = best_layout(self.target, spec, job.rounded(), plan)[0]
         size = min(job.batch, best.job.batch)
         layouts = [replace(best, job=job._replace(batch=batch)) for batch in (size, job.batch % size) if batch]
-        needed = (variant for layout in layouts for variant, _ in kernel_variants.kernels(layout).values())
-        load_ahead(needed, kernel_variants.kindred(best, job.batch))
-        passes = [Pass(layout) for layout in layouts]
+        needed = (variant for layout in layouts for variant, _, _ in kernel_variants.pass_kernels(layout).values())
+        load_ahead(needed, kernel_variants.related_variants(best, job.batch))
+        passes = [SearchPass(layout) for layout in layouts]
         return passes[0], passes[-1]
 
-    def _outlive(self, stream: int, corpus: Corpus, *others: torch.Tensor | None) -> None:
+    def _record_stream(self, search: SearchContext, *others: torch.Tensor) -> None:
         """Keep torch from reusing an index's memory, should another stream free it, before this stream is done."""
         if INTERPRETED:
             return
-        table, buffers = corpus.table, [buffer for buffer in (corpus.allowed, *others) if buffer is not None]
-        if stream not in table.streams:
+        table, buffers = search.table, [buffer for buffer in (search.allowed, *others) if buffer is not None]
+        if search.stream not in table.streams:
             buffers += [table.vectors, table.norms, table.rows, table.centre, *table.sketch_buffers]
         for buffer in buffers:
             buffer.record_stream(torch.cuda.current_stream(self.device))
-        table.streams.add(stream)
+        table.streams.add(search.stream)
 
 
-def _corpus(stream: int, run: Pass, table: Table, allowed: Array | None, least: float = -math.inf) -> Corpus:
-    if run.layout.listed:
-        assert allowed is not None
-        allowed = masks.allowed_list(stream, allowed, run.layout.job.slots, run.layout.job.eligible)
-    return Corpus(table, allowed, least)
+def _hits_at(scores: torch.Tensor, ids: torch.Tensor, query: int, width: int) -> HitArrays:
+    """The rows of `scores` and `ids` [batch, width] from one query on."""
+    return HitArrays(scores.data_ptr() + 4 * query * width, ids.data_ptr() + 8 * query * width, width)

@@ -1,4 +1,4 @@
-"""Rows that are kept off the card, in pinned memory or a mapped file, and their passage through it."""
+"""Rows that are kept off the GPU, in pinned memory or a mapped file, and how they are streamed to it."""
 
 import ctypes
 import functools
@@ -19,6 +19,7 @@ from sluicedb.backends.gpu.runtime.transfer import as_tensor
 from sluicedb.backends.protocols.backend import ALIGN, RUN_BYTES
 from sluicedb.core.arrays import to_numpy
 from sluicedb.core.memory import require
+from sluicedb.core.sizes import cdiv
 
 HOST = torch.device("cpu")
 PORTABLE_AND_MAPPED = 3  # the same flags in CUDA and HIP
@@ -26,21 +27,20 @@ MADV_WIPEONFORK = 18  # unlike MADV_DONTFORK, it leaves a child the addresses th
 
 
 class HostRows:
-    """Indexing copies rows to the card, and assigning to a slice copies them back."""
+    """Rows in host memory that stand in for a tensor. Indexing copies them to the GPU, and assigning copies back."""
 
     def __init__(self, array: NDArray[Any], device: torch.device, address: int | None = None) -> None:
         self.array, self.device, self.nbytes = array, device, array.nbytes
         self.address = address  # at which kernels can read pinned rows
 
-    def __getitem__(self, at: Any) -> torch.Tensor:
-        if isinstance(at, slice):
-            return as_tensor(self.array[at], self.device)
-        return as_tensor(self.array.take(to_numpy(at), 0), self.device)
+    def __getitem__(self, at: slice | torch.Tensor) -> torch.Tensor:
+        return as_tensor(self.array[at] if isinstance(at, slice) else self.array.take(to_numpy(at), 0), self.device)
 
     def __setitem__(self, at: slice, rows: torch.Tensor) -> None:
         as_tensor(self.array[at], HOST).copy_(rows)
 
     def data_ptr(self) -> int:
+        """The address at which kernels read the rows. Raises ValueError for rows in a file."""
         if self.address is None:
             raise ValueError('kernels cannot read rows that are on disk; build the index with vectors_on="host"')
         return self.address
@@ -48,10 +48,10 @@ class HostRows:
     def record_stream(self, stream: object) -> None:
         """Nothing to do: pinned memory is released only when the whole device is idle."""
 
-    def streamed(self, count: int) -> Iterator[tuple[slice, torch.Tensor]]:
-        """The first `count` rows, a run at a time. The next run is copied while the caller's kernels read this one."""
-        parts = list(runs_of(0, count, self.array[0].nbytes))
-        module, shape = torch.get_device_module(self.device), (-(-parts[0].stop // ALIGN) * ALIGN, self.array.shape[1])
+    def stream_runs(self, count: int) -> Iterator[tuple[slice, torch.Tensor]]:
+        """Yield the first `count` rows on the GPU, a run at a time. The next is copied while kernels read this one."""
+        parts = list(row_runs(0, count, self.array[0].nbytes))
+        module, shape = torch.get_device_module(self.device), (cdiv(parts[0].stop, ALIGN) * ALIGN, self.array.shape[1])
         kind = getattr(torch, self.array.dtype.name)
         buffers = [torch.empty(shape, dtype=kind, device=self.device) for _ in parts[:2]]
         reader, copier = module.current_stream(), module.Stream()
@@ -73,13 +73,17 @@ class HostRows:
             reader.wait_stream(copier)  # before the buffers can be used for anything else
 
 
-def runs_of(start: int, stop: int, row_bytes: int) -> Iterator[slice]:
+def row_runs(start: int, stop: int, row_bytes: int) -> Iterator[slice]:
+    """Split a range of rows into runs of about RUN_BYTES. Each but the last has a multiple of ALIGN rows."""
     step = max(1, RUN_BYTES // (row_bytes * ALIGN)) * ALIGN
     return (slice(first, min(first + step, stop)) for first in range(start, stop, step))
 
 
-def pinned(shape: tuple[int, ...], dtype: np.dtype[Any], device: torch.device) -> HostRows:
-    """Torch's own pinned memory would round the size up to a power of two, and never be given back."""
+def pinned_rows(shape: tuple[int, ...], dtype: np.dtype[Any], device: torch.device) -> HostRows:
+    """Allocate rows in pinned host memory, which kernels can read. Raises MemoryError.
+
+    Torch's own pinned memory would round the size up to a power of two, and never be given back.
+    """
     count = math.prod(shape)
     require(size := max(1, count * dtype.itemsize))
     try:
@@ -94,7 +98,7 @@ def pinned(shape: tuple[int, ...], dtype: np.dtype[Any], device: torch.device) -
     start, address = ctypes.c_void_p(array.ctypes.data), ctypes.c_void_p(array.ctypes.data)
     if INTERPRETED or not count:
         return HostRows(array, device, address.value)
-    # A fork would copy every pinned page or, with some drivers, leave the card reading pages that later writes miss.
+    # A fork would copy every pinned page or, with some drivers, leave the GPU reading pages that later writes miss.
     with suppress(OSError):
         pages.madvise(MADV_WIPEONFORK)
     if status := _runtime("HostRegister")(start, ctypes.c_size_t(size), PORTABLE_AND_MAPPED):
@@ -107,6 +111,7 @@ def pinned(shape: tuple[int, ...], dtype: np.dtype[Any], device: torch.device) -
 
 
 def _unpin(array: NDArray[Any], device: torch.device, process: int) -> None:
+    """Release pinned pages once no kernel can be reading them. A forked child must not call the driver."""
     if os.getpid() == process:
         torch.cuda.synchronize(device)
         _runtime("HostUnregister")(ctypes.c_void_p(array.ctypes.data))
@@ -114,5 +119,6 @@ def _unpin(array: NDArray[Any], device: torch.device, process: int) -> None:
 
 @functools.cache
 def _runtime(name: str) -> Any:
-    """A function of the runtime that torch is linked with."""
-    return getattr(ctypes.CDLL(torch._C.__file__), ("hip" if torch.version.hip else "cuda") + name)
+    """A function of the CUDA or HIP runtime that torch uses, found through torch's library, which is already loaded."""
+    vendor = "hip" if torch.version.hip else "cuda"
+    return getattr(ctypes.CDLL(f"libtorch_{vendor}.so"), vendor + name)

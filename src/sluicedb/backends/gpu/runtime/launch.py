@@ -23,8 +23,8 @@ A missing or unknown argument, or a group of the wrong class, raises TypeError. 
 passing twenty arguments, so a frequent launch reuses its groups, or gives those that never change to `Variant.bind`.
 
 A module that defines kernels or groups needs `from __future__ import annotations`. A kernel's groups hold no constants
-and no other groups. No field is named `values` or `type`, nor `count` or `index`, which tuples have as methods.
-Device functions may take, build and return any NamedTuple, but Triton has no `_replace`.
+and no other groups, and no field is named `values`, `type`, `count` or `index`, which tuples already have. Device
+functions may take, build and return any NamedTuple, but Triton has no `_replace`.
 """
 
 import functools
@@ -59,13 +59,13 @@ I32: TypeAlias = tl.tensor
 I64: TypeAlias = tl.tensor
 U8: TypeAlias = tl.tensor
 Int: TypeAlias = tl.tensor  # an int32
-Long: TypeAlias = tl.tensor  # an int64
+Long: TypeAlias = tl.tensor  # an int64, as is an `int` in a NamedTuple that the CPU backend shares
 AlignedLong: TypeAlias = tl.tensor  # an int64 that is a multiple of 16
 Real: TypeAlias = tl.tensor  # a float64
 Tile: TypeAlias = tl.tensor  # any value in a device function
 
 TYPES = {"F32": "*fp32", "F64": "*fp64", "I8": "*i8", "I32": "*i32", "I64": "*i64", "U8": "*u8"}
-TYPES |= {"Int": "i32", "Long": "i64", "AlignedLong": "i64", "Real": "fp64", "tl.constexpr": "constexpr"}
+TYPES |= {"Int": "i32", "Long": "i64", "AlignedLong": "i64", "Real": "fp64", "int": "i64", "tl.constexpr": "constexpr"}
 POINTER_TYPES = {"float16": "*fp16", "bfloat16": "*bf16", "float32": "*fp32", "float64": "*fp64"}
 POINTER_TYPES |= {"int8": "*i8", "uint8": "*u8", "int16": "*i16", "int32": "*i32", "int64": "*i64"}
 RESERVED_FIELDS = {"values", "type"}  # attributes of Triton's own tuples, which would hide fields of these names
@@ -138,8 +138,8 @@ def kernel(*, unaligned: tuple[str, ...] = (), fused: bool = False) -> Callable[
 
 def _annotations(owner: Callable[..., Any]) -> dict[str, str]:
     """The text of the annotation of each parameter of a function, or of each field of a NamedTuple."""
-    annotations = inspect.get_annotations(owner).items()
-    return {name: getattr(kind, "__forward_arg__", kind) for name, kind in annotations if name != "return"}
+    kinds = {name: kind for name, kind in inspect.get_annotations(owner).items() if name != "return"}
+    return {name: "int" if kind is int else getattr(kind, "__forward_arg__", kind) for name, kind in kinds.items()}
 
 
 @functools.cache

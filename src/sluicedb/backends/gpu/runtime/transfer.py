@@ -1,4 +1,4 @@
-"""Move arrays to a device."""
+"""Move NumPy arrays and tensors to a device."""
 
 import numpy as np
 import torch
@@ -7,6 +7,7 @@ from sluicedb.core.arrays import STORAGE, Array, dtype_name
 
 
 def as_tensor(array: Array, device: torch.device) -> torch.Tensor:
+    """The array as a tensor on a device, with the same dtype. It is copied only if it has to be."""
     if isinstance(array, np.ndarray):
         name = dtype_name(array.dtype)
         plain = np.require(array, array.dtype.newbyteorder("="), ["C", "A", "W"])
@@ -16,7 +17,7 @@ def as_tensor(array: Array, device: torch.device) -> torch.Tensor:
 
 
 def as_vectors(array: Array, device: torch.device) -> torch.Tensor:
-    """Numbers of any type. Those that would become float32 anyway do so on the host, as torch lacks some types."""
+    """As `as_tensor`, but an array whose dtype is never stored becomes float32 first, as torch lacks some dtypes."""
     if isinstance(array, np.ndarray) and array.dtype.name not in STORAGE:
         with np.errstate(all="ignore"):
             array = array.astype(np.float32)
@@ -24,6 +25,7 @@ def as_vectors(array: Array, device: torch.device) -> torch.Tensor:
 
 
 def as_float32(array: Array, device: torch.device) -> torch.Tensor:
+    """The array as a contiguous float32 tensor on a device."""
     if isinstance(array, torch.Tensor) and array.dtype is torch.float32 and array.device == device:
         return array.contiguous()
     return as_vectors(array, device).float().contiguous()

@@ -1,9 +1,8 @@
 """What differs between GPUs, and the scan tiles that follow from it.
 
-The tiles of sm_90 were tuned on the card. The others were chosen with the compiler alone, to fit and not to spill.
+The tiles of sm_90 were tuned on an H100. The others were chosen with the compiler alone, to fit and not to spill.
 """
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -15,23 +14,26 @@ from sluicedb.host.versions import release
 
 TRIED = {"sm_90": ((3, 6), (3, 8), (3, 9))}  # the families on which the tests have run, and with which Tritons
 INSTINCT = ("gfx90a", "gfx942", "gfx950")
-SHARED_KIB = {"sm_80": 163, "sm_86": 99, "sm_89": 99, "sm_90": 227}  # the most that one program may have
+SHARED_KIB = {"sm_80": 163, "sm_86": 99, "sm_89": 99, "sm_90": 227}  # the most shared memory for one program
 SHARED_KIB |= {"gfx90a": 64, "gfx942": 64, "gfx950": 160, "gfx1100": 64, "gfx1151": 64}
-LEAST_SHARED_KIB = 48
-MOST_THREADS = 1024
-SCORING_REGISTERS = 128  # left alone, the compiler spends twice as many on loading the query early
+LEAST_SHARED_KIB = 48  # assumed of any other family
+MOST_THREADS = 1024  # in one program
+SCORING_REGISTERS = 128  # for each thread. Left alone, the compiler spends twice as many on loading the query early
 
-# Between them, these reach every tile.
+# Between them, these batch sizes and dimensions reach every tile.
 BATCHES = (16, 32, 64, 128)
 DIMS = range(1, 2049)
 
 
 class GpuTarget(NamedTuple):
+    """The kind and size of a GPU, which is all that the choice of kernels depends on."""
+
     family: str  # such as "sm_90" or "gfx942"
     units: int  # multiprocessors or compute units
 
     @property
     def tried(self) -> bool:
+        """Whether the tests have run on this family with this Triton. If not, a self-check runs at first use."""
         return self.family == "interpreter" or release(triton.__version__) in TRIED.get(self.family, ())
 
     @property
@@ -40,6 +42,7 @@ class GpuTarget(NamedTuple):
 
     @property
     def lanes(self) -> int:
+        """Threads in a warp."""
         return 64 if self.family.startswith("gfx9") else 32
 
     @property
@@ -48,7 +51,7 @@ class GpuTarget(NamedTuple):
 
     @property
     def rows_scored(self) -> int:
-        """Rows that one program scores or sketches at a time. The interpreter pays by the operation."""
+        """Rows that one program scores or sketches at a time. The interpreter pays by the operation, so takes more."""
         return 512 if self.family == "interpreter" else 64
 
     @property
@@ -62,7 +65,7 @@ class GpuTarget(NamedTuple):
 
     @property
     def has_float32_matrices(self) -> bool:
-        """Radeons have no such instruction, and multiply float32 on their vector units."""
+        """Whether the matrix units multiply float32. Radeons do that on their vector units."""
         return self.nvidia or self.family in INSTINCT
 
     def product_type(self, stored: str) -> str:
@@ -78,17 +81,18 @@ INTERPRETER = GpuTarget("interpreter", 1)
 
 
 def describe(device: torch.device) -> tuple[str, GpuTarget]:
-    """A GPU's name and kind. Raises RuntimeError for one without integer matrix units that Triton can use."""
-    card = torch.cuda.get_device_properties(device)
+    """A GPU's name and target. Raises RuntimeError for one without integer matrix units that Triton can use."""
+    gpu = torch.cuda.get_device_properties(device)
     if torch.version.hip:
-        return card.name, GpuTarget(card.gcnArchName.partition(":")[0], card.multi_processor_count)
-    if card.major < 8:
-        raise RuntimeError(f"{card.name} has compute capability {card.major}.{card.minor}, and 8.0 is needed")
-    return card.name, GpuTarget(f"sm_{card.major}{card.minor}", card.multi_processor_count)
+        return gpu.name, GpuTarget(gpu.gcnArchName.partition(":")[0], gpu.multi_processor_count)
+    if gpu.major < 8:
+        raise RuntimeError(f"{gpu.name} has compute capability {gpu.major}.{gpu.minor}, and 8.0 is needed")
+    return gpu.name, GpuTarget(f"sm_{gpu.major}{gpu.minor}", gpu.multi_processor_count)
 
 
-@dataclass(frozen=True)
-class ScanTile:
+class ScanTile(NamedTuple):
+    """The shape of a scan's program: it multiplies a tile of `rows` rows by a tile of `queries` queries."""
+
     rows: int
     queries: int
     step: int  # columns in one dot
@@ -105,19 +109,22 @@ class RescoreConfig(NamedTuple):
     warps: int
     rows: int  # scored at a time
     block: int  # keys selected among at a time
-    per_unit: int
+    per_unit: int  # programs that share a multiprocessor
 
 
-def rescore_config(target: GpuTarget, solo: bool) -> RescoreConfig:
-    """Each step of such a program waits for the one before, so many queries go faster with a warp each."""
+def rescore_config(target: GpuTarget, one_warp: bool) -> RescoreConfig:
+    """The shape of the programs that rescore.
+
+    `one_warp` is faster for many queries: each step of a program waits for the last, so small programs overlap better.
+    """
     if target.family == "interpreter":
-        return RescoreConfig(1, 128, 256, 2) if solo else RescoreConfig(8, target.rows_scored, 1024, 2)
-    return RescoreConfig(1, 8, 256, 16) if solo else RescoreConfig(8, target.rows_scored, 2048, 2)
+        return RescoreConfig(1, 128, 256, 2) if one_warp else RescoreConfig(8, target.rows_scored, 1024, 2)
+    return RescoreConfig(1, 8, 256, 16) if one_warp else RescoreConfig(8, target.rows_scored, 2048, 2)
 
 
 def scan_tile(target: GpuTarget, tier: Tier, width: int, batch: int) -> ScanTile:
-    """The tile for rows of `width` codes, or of `width` stored components in the float tier."""
-    queries = _queries(batch)
+    """The screen's tile for rows of `width` codes, or of `width` stored components in the float tier."""
+    queries = _tile_queries(batch)
     step = min((128, 64, 32), key=lambda size: -(-width // size) * (size + 16))
     if target.family == "interpreter":
         return ScanTile(256, queries, step, tier != Tier.FLOAT and width <= 512, 4, 1, 2)
@@ -130,7 +137,7 @@ def scan_tile(target: GpuTarget, tier: Tier, width: int, batch: int) -> ScanTile
 
 def halves_tile(target: GpuTarget, dim: int, batch: int) -> ScanTile:
     """The float tier's tile if it multiplies float16."""
-    queries = _queries(batch)
+    queries = _tile_queries(batch)
     if target.family == "interpreter":
         return ScanTile(256, queries, 64, False, 4, 1, 2)
     if queries == 128:
@@ -139,8 +146,8 @@ def halves_tile(target: GpuTarget, dim: int, batch: int) -> ScanTile:
 
 
 def scores_tile(target: GpuTarget, spec: VectorSpec, batch: int) -> ScanTile:
-    """The tile of the full scan, which has a program for each."""
-    queries = min(_queries(batch), 64)
+    """The tile of the full scan, which launches one program for each tile."""
+    queries = min(_tile_queries(batch), 64)
     if target.family == "interpreter":
         return ScanTile(256, queries, 128, False, 4, 1, 0)
     if target.family == "sm_90":
@@ -149,11 +156,13 @@ def scores_tile(target: GpuTarget, spec: VectorSpec, batch: int) -> ScanTile:
     return _untuned_tile(target, queries, 32, sums=2)
 
 
-def _queries(batch: int) -> int:
+def _tile_queries(batch: int) -> int:
+    """How many queries of a batch a tile takes."""
     return next((size for size in BATCHES if batch <= size), BATCHES[-1])
 
 
 def _hopper_tile(tier: Tier, width: int, queries: int, step: int) -> ScanTile:
+    """The screen's tile on sm_90."""
     if tier != Tier.INT8:
         queries = min(queries, 64)
     if tier == Tier.FLOAT and queries == 16:
@@ -175,7 +184,7 @@ def _hopper_tile(tier: Tier, width: int, queries: int, step: int) -> ScanTile:
 
 
 def _untuned_tile(target: GpuTarget, queries: int, step: int, sums: int) -> ScanTile:
-    """`sums` is 2 for a kernel that holds twice the operands or products of a plain dot."""
+    """A small tile that fits the family. `sums` is 2 for a kernel that holds twice the operands of a plain dot."""
     if target.family not in SHARED_KIB:
         return ScanTile(64, 16, 32, False, 4, 1, 4)
     if target.family in INSTINCT:  # whose 64 lanes share a tile among twice the threads

@@ -1,1 +1,1 @@
-"""Top-k, argmax and sorting on a GPU."""
+"""Top-k and argmax on the GPU, and the selection among keys that the search kernels share."""

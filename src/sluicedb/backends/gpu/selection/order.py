@@ -1,18 +1,42 @@
-"""Read rows of any type as integer keys that are higher for better values. See `protocol.Order`."""
+"""Read rows of any dtype as integer keys that are higher for better values.
+
+The kernels see only an item's bits, so one variant serves every dtype of a size. An `Order` says how bits become a key.
+"""
 
 from __future__ import annotations
+
+from typing import NamedTuple
 
 import torch
 import triton.language as tl
 
-from sluicedb.backends.gpu.runtime.launch import Tile, device_function
+from sluicedb.backends.gpu.runtime.launch import I64, Long, Pointer, Tile, device_function
+from sluicedb.backends.protocols.backend import Order
 
-WIDTHS = {1: "int8", 2: "int16", 4: "int32", 8: "int64"}  # kernels see only bits, so one serves each size of item
-VECTOR_BYTES = 16
+INTEGER_TYPES = {1: "int8", 2: "int16", 4: "int32", 8: "int64"}  # by bytes in an item
+VECTOR_BYTES = 16  # the widest load that a thread can make
+
+
+class ItemRows(NamedTuple):
+    """The rows to select from."""
+
+    items: Pointer  # [rows, stride]
+    stride: Long
+    length: Long
+
+
+class Candidates(NamedTuple):
+    """The items of each row that may be among its best. They are in order of index, so a stable sort settles ties."""
+
+    items: Pointer  # [rows, stride]
+    indices: I64  # [rows, stride]
+    counts: I64  # [rows]
+    stride: Long
+    length: Long = 0  # if not 0, the candidates are whole rows of this length, and `indices` and `counts` are not read
 
 
 def as_rows(x: torch.Tensor) -> tuple[torch.Tensor, int, int, int]:
-    """`x`, or a copy if its rows are not evenly spaced runs of memory, with their count, length and stride."""
+    """`x`, or a copy if its rows are not evenly spaced runs of memory, with the rows' count, length and stride."""
     length = x.shape[-1]
     if x.is_contiguous():
         return x, x.numel() // length, length, length
@@ -22,26 +46,27 @@ def as_rows(x: torch.Tensor) -> tuple[torch.Tensor, int, int, int]:
 
 
 @device_function
-def whole(count: Tile, ALIGN: tl.constexpr) -> Tile:
-    """An int64 that the compiler knows to be a multiple of ALIGN."""
+def round_down(count: Tile, ALIGN: tl.constexpr) -> Tile:
+    """Round down to a multiple of ALIGN, as an int64. This also tells the compiler that a count is such a multiple."""
     return tl.cast(count, tl.int64) // ALIGN * ALIGN
 
 
 @device_function
-def lowest(x: Tile) -> Tile:
-    """The key of NaN and of padding in the array at `x`. Keys are int32 unless its items need int64."""
+def lowest_key(x: Tile) -> Tile:
+    """The key of NaN and of padding, for the items that `x` points to. Keys are int32 unless the items need int64."""
     BITS: tl.constexpr = x.dtype.element_ty.primitive_bitwidth
     return tl.full((), -(1 << (BITS - 1)), tl.int64 if BITS == 64 else tl.int32)
 
 
 @device_function
-def keys_of(x: Tile, items: Tile, live: Tile, infinity: Tile, flip: Tile) -> Tile:
-    sign = lowest(x)
-    bits, infinity = items.to(sign.dtype), tl.cast(infinity, sign.dtype)
-    keys = tl.where(bits < tl.where(infinity == ~sign, sign, 0), sign - bits, bits) ^ tl.cast(flip, sign.dtype)
+def keys_of(x: Tile, items: Tile, live: Tile, order: Order) -> Tile:
+    """The keys of items that were loaded from the pointer `x`. Those that are not `live` get the lowest key."""
+    sign = lowest_key(x)
+    bits, infinity = items.to(sign.dtype), tl.cast(order.infinity, sign.dtype)
+    keys = tl.where(bits < tl.where(infinity == ~sign, sign, 0), sign - bits, bits) ^ tl.cast(order.flip, sign.dtype)
     return tl.where(live & ((bits & ~sign) <= infinity), keys, sign)
 
 
 @device_function
-def load_keys(x: Tile, at: Tile, live: Tile, infinity: Tile, flip: Tile) -> Tile:
-    return keys_of(x, tl.load(x + at, live), live, infinity, flip)
+def load_keys(x: Tile, at: Tile, live: Tile, order: Order) -> Tile:
+    return keys_of(x, tl.load(x + at, live), live, order)
