@@ -151,6 +151,7 @@ def _launch_maker(kernel: Kernel, header_size: int, by_name: bool) -> Callable[.
     """
     header = [f"_header{at}" for at in range(header_size)]
     parameters = [name for name in kernel.kinds if name not in kernel.constants]
+    passed = [f"{name}[:]" if name in kernel.groups else name for name in kernel.kinds]  # plain tuples unpack sooner
     lines = [
         f"def make({', '.join(['_run', *header, *kernel.constants])}):",
         f"    def {kernel.name}(_stream, /, {'*, ' if by_name else ''}{', '.join(parameters)}):",
@@ -159,7 +160,7 @@ def _launch_maker(kernel: Kernel, header_size: int, by_name: bool) -> Callable[.
             f"raise TypeError('{kernel.name}() takes a {group.__name__} as {name}, not ' + repr({name}))"
             for name, group in kernel.groups.items()
         ),
-        f"        _run({', '.join(['_stream', *header, *kernel.kinds])})",
+        f"        _run({', '.join(['_stream', *header, *passed])})",
         f"    return {kernel.name}",
     ]
     scope = {f"_{name}_class": group for name, group in kernel.groups.items()}

@@ -49,7 +49,7 @@ def runner(compiled: CompiledKernel, grid: tuple[int, ...]) -> Runner:
     """Load a compiled kernel on the current device, unless it is loaded, and prepare to start it."""
     grid = (*grid, 1, 1)[:3]
     if DIRECT_LAUNCH:  # what `compiled[grid]` does, less the profilers' hooks, which would double its cost
-        run = functools.partial(compiled.run, *grid)  # reading `run` loads the kernel, and so sets `function`
+        run = functools.partial(compiled.run.__call__, *grid)  # reading `run` loads the kernel, and so sets `function`
         return Runner(run, (compiled.function, compiled.packed_metadata, None, None, None))
     public = compiled[grid]
     return Runner(lambda stream, *arguments: public(*arguments, stream=stream))
