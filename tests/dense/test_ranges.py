@@ -153,7 +153,9 @@ def test_a_batch_of_thousands(device, rng):
 
 @pytest.mark.triton
 @pytest.mark.sanitize
-@pytest.mark.parametrize(("depth", "sizes"), [(1, {"entry_room": 4}), compiled(3, {}), compiled(0, {"entry_room": 4})])
+@pytest.mark.parametrize(
+    ("depth", "sizes"), [(1, {"candidate_capacity": 4}), compiled(3, {}), compiled(0, {"candidate_capacity": 4})]
+)
 def test_shared_bounds_full_lists_and_several_passes(device, sized, rng, impose, depth, sizes):
     rows, queries = corpora.make("clusters", rng, sized(20_011, 601), sized(5, 2))
     index, model, allowed = Index.build(rows, device=device), Model(rows, "cosine"), rng.random(len(rows)) < 0.7

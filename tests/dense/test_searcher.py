@@ -96,7 +96,7 @@ def test_corpora_that_no_screen_can_prune(device, rng, name):
 @pytest.mark.triton
 @pytest.mark.sanitize
 @pytest.mark.parametrize(
-    ("name", "sizes"), [("last_bits", {"entry_room": 4}), ("best_last", {"stripes": 1, "room": 1420})]
+    ("name", "sizes"), [("last_bits", {"candidate_capacity": 4}), ("best_last", {"stripes": 1, "kept_capacity": 1420})]
 )
 def test_full_candidate_lists(device, sized, rng, impose, name, sizes):
     """The second call finds the scratch as the first left it."""

@@ -20,6 +20,7 @@ def impose(monkeypatch):
     from sluicedb.backends.gpu.dense import layout, search
 
     def impose(index, group_bits, most_queries=4096, **sizes):
+        assert all(hasattr(layout.PassLayout, name) for name in sizes)
         screened = type("Screened", (layout.PassLayout,), sizes)
         unscreened = type("Unscreened", (layout.PassLayout,), {n: sizes[n] for n in sizes.keys() & {"kept_capacity"}})
 
