@@ -15,17 +15,16 @@ import sluicedb
 PAGE = Path(__file__).with_name("api.md")
 INTRODUCTION = """# API reference
 
-Every public name, with `import sluicedb as sdb`. A class with no prefix is one that calls return, and that you need not
-import. [`sluicedb.faiss`](faiss.md) has Faiss's names, and [the integrations](integrations.md) have their libraries'.
+Every public name, with `import sluicedb as sdb`.
+[`sluicedb.faiss`](faiss.md) has Faiss's names, and [the integrations](integrations.md) have their libraries'.
 `python docs/make_api.py` writes this page from the docstrings."""
 
 # Each name is `module:name`, or is in `sluicedb` itself.
 SECTIONS = {
-    "Dense search": "Index Snapshot Hits Pairs Memory RowSet Searcher Segment core.device:Device FormatError",
-    "Collections": "open Collection store.results:Found store.results:Records store.results:Info",
-    "Sparse search and text": "SparseIndex TextIndex sparse.tokens:Tokenizer sparse.search:BM25 "
-    "sparse.base:SparseMemory",
-    "Approximate search": "IVFPQ ivfpq.tuning:Tuning ivfpq.quantiser:Quantiser ivfpq.index:Memory",
+    "Dense search": "Index Snapshot Hits Pairs Memory RowSet Searcher Segment Device",
+    "Collections": "open Collection Found Records Info",
+    "Sparse search and text": "SparseIndex TextIndex Tokenizer BM25 SparseMemory",
+    "Approximate search": "IVFPQ Tuning Quantiser IVFPQMemory",
     "Primitives": "ops:topk ops:argmax ops:argmin ops:column_dot ops:csc_matvec SparseMatrix reference:search",
     "Many machines": "cluster:ShardedIndex cluster:ShardInfo cluster:ShardLost",
 }
@@ -45,11 +44,35 @@ def signature(function: Any) -> str:
     return str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters]))
 
 
-def paragraphs(thing: Any) -> list[str]:
-    """Of a docstring, without its examples. One that Python made up from the fields counts as none."""
-    text = re.split(r"\n\s*>>>", thing.__doc__ or "")[0]
-    made_up = inspect.isclass(thing) and text.startswith(f"{thing.__name__}(")
-    return [] if made_up else [" ".join(part.split()) for part in text.split("\n\n")]
+def parse(thing: Any) -> tuple[list[str], dict[str, list[tuple[str, str]]]]:
+    """A NumPy-style docstring's paragraphs, and the entries of each section: a heading line and the text under it."""
+    text = inspect.cleandoc(thing.__doc__ or "")
+    if inspect.isclass(thing) and text.startswith(f"{thing.__name__}("):  # Python made it up from the fields
+        text = ""
+    summary, *rest = re.split(r"^(\w[\w ]*)\n---+\n", text, flags=re.MULTILINE)
+    sections = {
+        title: [
+            (head, " ".join(more.split())) for head, more in re.findall(r"^(\S.*)((?:\n +.*)*)", body, re.MULTILINE)
+        ]
+        for title, body in zip(rest[::2], rest[1::2], strict=True)
+        if title != "Examples"
+    }
+    return [" ".join(part.split()) for part in summary.split("\n\n")], sections
+
+
+def describe(thing: Any) -> Iterator[str]:
+    """A docstring as Markdown: its paragraphs, then a list of its parameters, attributes, result and errors."""
+    paragraphs, sections = parse(thing)
+    yield from paragraphs
+    lines = []
+    for title, entries in sections.items():
+        for head, text in entries:
+            names, _, kind = head.partition(" : ")
+            if kind or title in ("Parameters", "Attributes", "Raises"):
+                head = ", ".join(f"`{name}`" for name in names.split(", ")) + (f" ({kind})" if kind else "")
+            verb = "" if title in ("Parameters", "Attributes") else f"{title} "
+            lines.append(f"- {verb}{head}{'.' if not text else ':'} {text}".rstrip())
+    yield "\n".join(lines)
 
 
 def attributes(kind: type) -> Iterator[str]:
@@ -60,33 +83,49 @@ def attributes(kind: type) -> Iterator[str]:
             yield node.attr
 
 
-def members(kind: type, others: list[Any]) -> Iterator[str]:
-    """Paragraphs on its own members, and on those of any base class that has no entry."""
-    bases = [base for base in kind.__mro__ if base not in others and base.__module__.startswith("sluicedb")]
+def members(kind: type, others: list[Any]) -> dict[str, Any]:
+    """Its own members, and those of any base class that has no entry. A plain attribute maps to None."""
     found: dict[str, Any] = {}
-    for base in bases:
-        for name, member in [*((name, None) for name in attributes(base)), *vars(base).items()]:
-            found.setdefault(name, member)
-    plain, rows = [], []
+    for base in kind.__mro__:
+        if base.__module__.startswith("sluicedb") and not any(
+            base in other.__mro__ for other in listed_bases(kind, others)
+        ):
+            for name, member in [*((name, None) for name in attributes(base)), *vars(base).items()]:
+                found.setdefault(name, member)
+    return found
+
+
+def listed_bases(kind: type, others: list[Any]) -> list[type]:
+    return [base for base in kind.__bases__ if base in others]
+
+
+def describe_members(kind: type, others: list[Any]) -> Iterator[str]:
+    """A class's properties as a list, and then a heading for each method."""
+    found, properties, methods = members(kind, others), [], []
+    documented = {name for head, _ in parse(kind)[1].get("Attributes", []) for name in head.split(" : ")[0].split(", ")}
     for name, member in found.items():
-        if name.startswith("_"):
+        if name.startswith("_") or name in documented:
             continue
         if inspect.isfunction(function := getattr(member, "__func__", member)):
-            owner = f"{kind.__name__}." if isinstance(member, classmethod) else ""
-            returned = inspect.get_annotations(function).get("return")
-            gives = f" → `{returned.__name__}`" if returned in others else ""
-            rows.append((f"`{owner}{name}{signature(function)}`{gives}", paragraphs(function)))
+            methods += [f"#### `{kind.__name__}.{name}{signature(function)}`", *describe(function)]
         elif isinstance(member, property | cached_property) and member.__doc__:
-            rows.append((f"`{name}`", paragraphs(member)))
+            properties.append(f"- `{name}`: {' '.join(parse(member)[0])}")
         else:
-            plain.append(f"`{name}`")
-    facts = [f"It has all of `sdb.{base.__name__}`." for base in kind.__bases__ if base in others]
-    if plain:
-        facts.append(f"Attributes: {', '.join(plain)}.")
+            properties.append(f"- `{name}`")
+    facts = [f"It has all of `sdb.{base.__name__}`." for base in listed_bases(kind, others)]
     if supported := [words for name, words in PROTOCOLS.items() if name in found]:
         facts.append(f"Supports {', '.join(supported)}.")
-    yield " ".join(facts)
-    yield "\n".join(f"- {head}: {' '.join(text)}" if any(text) else f"- {head}" for head, text in rows)
+    yield from ("\n".join(properties), " ".join(facts), *methods)
+
+
+def errors() -> str:
+    """A table of the error classes."""
+    rows = ["| Class | Is also | Raised when |", "|---|---|---|"]
+    for name in sluicedb.__all__:
+        if inspect.isclass(kind := getattr(sluicedb, name)) and issubclass(kind, Exception):
+            bases = ", ".join(f"`{base.__name__}`" for base in kind.__bases__)
+            rows.append(f"| `sdb.{name}` | {bases} | {parse(kind)[0][0]} |")
+    return "\n".join(rows)
 
 
 def resolve(entry: str) -> tuple[str, Any]:
@@ -100,14 +139,17 @@ def resolve(entry: str) -> tuple[str, Any]:
 def page() -> str:
     sections = {title: [resolve(entry) for entry in entries.split()] for title, entries in SECTIONS.items()}
     things = [thing for section in sections.values() for _, thing in section]
-    parts = [INTRODUCTION, " · ".join(f"[{title}](#{title.lower().replace(' ', '-')})" for title in sections)]
+    parts = [
+        INTRODUCTION,
+        " · ".join(f"[{title}](#{title.lower().replace(' ', '-')})" for title in [*sections, "Errors"]),
+    ]
     for title, section in sections.items():
         parts.append(f"## {title}")
         for label, thing in section:
-            parts += [f"### `{label}`", *paragraphs(thing)]
+            parts += [f"### `{label}`", *describe(thing)]
             if inspect.isclass(thing):
-                parts += members(thing, [other for other in things if other is not thing])
-    return "\n\n".join(filter(None, parts)) + "\n"
+                parts += describe_members(thing, [other for other in things if other is not thing])
+    return "\n\n".join(filter(None, [*parts, "## Errors", errors()])) + "\n"
 
 
 if __name__ == "__main__":

@@ -4,7 +4,27 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from sluicedb import ops
-from sluicedb.core.errors import FormatError
+from sluicedb.core.device import Device
+from sluicedb.core.errors import (
+    ClosedError,
+    ConcurrencyError,
+    DeviceError,
+    DuplicateIdError,
+    FormatError,
+    InputError,
+    InputTypeError,
+    LockTimeoutError,
+    MissingExtraError,
+    NotFoundError,
+    OutOfMemoryError,
+    PathExistsError,
+    PathNotFoundError,
+    ReadOnlyError,
+    RequestError,
+    RowIndexError,
+    SluiceError,
+    StorageError,
+)
 from sluicedb.core.results import Hits, Pairs
 from sluicedb.core.rowset import RowSet
 from sluicedb.dense.accessors import Memory, Segment
@@ -13,25 +33,44 @@ from sluicedb.dense.searcher import Searcher
 from sluicedb.store import open as open
 
 if TYPE_CHECKING:
-    from sluicedb.ivfpq.index import IVFPQ
+    from sluicedb.ivfpq.index import IVFPQ, IVFPQMemory
+    from sluicedb.ivfpq.quantiser import Quantiser
+    from sluicedb.ivfpq.tuning import Tuning
     from sluicedb.products.matrix import SparseMatrix
+    from sluicedb.sparse.base import SparseMemory
+    from sluicedb.sparse.search import BM25
     from sluicedb.sparse.text_index import TextIndex
+    from sluicedb.sparse.tokens import Tokenizer
     from sluicedb.sparse.vector_index import SparseIndex
     from sluicedb.store.collection import Collection
+    from sluicedb.store.query.results import Found, Info, Records
 
 __all__ = [
-    "IVFPQ", "Collection", "FormatError", "Hits", "Index", "Memory", "Pairs", "RowSet", "Searcher", "Segment",
-    "Snapshot", "SparseIndex", "SparseMatrix", "TextIndex", "ops",
+    "BM25", "IVFPQ", "ClosedError", "Collection", "ConcurrencyError", "Device", "DeviceError", "DuplicateIdError",
+    "FormatError", "Found", "Hits", "IVFPQMemory", "Index", "Info", "InputError", "InputTypeError", "LockTimeoutError",
+    "Memory", "MissingExtraError", "NotFoundError", "OutOfMemoryError", "Pairs", "PathExistsError", "PathNotFoundError",
+    "Quantiser", "ReadOnlyError", "Records", "RequestError", "RowIndexError", "RowSet", "Searcher", "Segment",
+    "SluiceError", "Snapshot", "SparseIndex", "SparseMatrix", "SparseMemory", "StorageError", "TextIndex", "Tokenizer",
+    "Tuning", "ops",
 ]  # fmt: skip
 __version__ = "0.1.0"
 
 # These bring in PyArrow, SciPy or kernels of their own, which a dense search should not wait for.
 _ON_DEMAND = {
-    "Collection": "store.collection",
     "IVFPQ": "ivfpq.index",
-    "SparseIndex": "sparse.vector_index",
+    "IVFPQMemory": "ivfpq.index",
+    "Quantiser": "ivfpq.quantiser",
+    "Tuning": "ivfpq.tuning",
     "SparseMatrix": "products.matrix",
+    "SparseMemory": "sparse.base",
+    "BM25": "sparse.search",
     "TextIndex": "sparse.text_index",
+    "Tokenizer": "sparse.tokens",
+    "SparseIndex": "sparse.vector_index",
+    "Collection": "store.collection",
+    "Found": "store.query.results",
+    "Info": "store.query.results",
+    "Records": "store.query.results",
 }
 
 

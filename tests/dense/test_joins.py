@@ -137,7 +137,7 @@ def test_after_writes_and_under_filters(device, rng, limit_pieces, history, batc
 
 
 @pytest.mark.compiled
-@pytest.mark.parametrize(("room", "batch"), [(1, 4096), (60, 16), (500, 4096), (500, 1)])
+@pytest.mark.parametrize(("hits", "batch"), [(1, 4096), (60, 16), (500, 4096), (500, 1)])
 def test_pieces_that_overflow_their_hits(device, rng, limit_pieces, hits, batch):
     """Most rows have next to no partners, but those of one clique have more than a small piece holds."""
     rows = gaussian(rng, 201)

@@ -130,7 +130,7 @@ def test_after_writes_and_under_filters(device, rng, history):
 
 @pytest.mark.kernels
 @pytest.mark.sanitize
-@pytest.mark.parametrize(("room", "batch"), [compiled(1, 4096), compiled(50, 7), compiled(700, 4096), (40, 2)])
+@pytest.mark.parametrize(("hits", "batch"), [compiled(1, 4096), compiled(50, 7), compiled(700, 4096), (40, 2)])
 def test_pieces_that_overflow_their_hits(device, sized, rng, limit_pieces, hits, batch):
     """Most queries have a few hits or none, but some have more than a whole piece holds."""
     rows, queries = gaussian(rng, sized(1001, 151)), gaussian(rng, sized(40, 2))

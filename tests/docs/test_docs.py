@@ -1,11 +1,13 @@
 """The manual's code runs as written, its links lead somewhere, and its reference is current and whole."""
 
 import importlib.util
+import inspect
 import re
 import runpy
 import subprocess
 import sys
 from pathlib import Path
+from typing import Any
 
 import pytest
 from helpers import PATIENCE
@@ -76,4 +78,33 @@ def test_the_reference_has_every_public_name():
     public = {*sluicedb.__all__, *sluicedb._ON_DEMAND, "open", *(name for name in ops if name[0] != "_")} - {"ops"}
     if importlib.util.find_spec("distributed"):
         public.update(importlib.import_module("sluicedb.cluster").__all__)
-    assert public - set(re.findall(r"^### `(?:\w+\.)*(\w+)", PAGES["docs/api.md"], re.MULTILINE)) == set()
+    assert public - set(re.findall(r"^(?:###|\|) `(?:\w+\.)*(\w+)", PAGES["docs/api.md"], re.MULTILINE)) == set()
+
+
+def public_callables(made):
+    """Each function, constructor and method of the reference, with whatever holds its docstring."""
+    for entry in " ".join(made["SECTIONS"].values()).split():
+        thing = made["resolve"](entry)[1]
+        if inspect.isfunction(thing):
+            yield thing, thing
+            continue
+        if entry in made["CONSTRUCTED"]:
+            yield thing.__init__, thing
+        for name, member in made["members"](thing, []).items():
+            function = getattr(member, "__func__", member)
+            if inspect.isfunction(function) and not name.startswith("_"):
+                yield function, function
+
+
+def test_public_callables_have_types_and_describe_their_parameters_and_result():
+    made, faults = runpy.run_path(str(ROOT / "docs/make_api.py")), []
+    for function, documented in public_callables(made):
+        sections, annotations = made["parse"](documented)[1], dict(function.__annotations__)
+        described = {name for head, _ in sections.get("Parameters", []) for name in head.split(" : ")[0].split(", ")}
+        taken = set(inspect.signature(function).parameters) - {"self", "cls"}
+        if described != taken:
+            faults.append(f"{function.__qualname__} describes {sorted(described)}, but takes {sorted(taken)}")
+        if annotations["return"] is not None and not {"Returns", "Yields"} & set(sections):
+            faults.append(f"{function.__qualname__} does not describe its result")
+        faults += [f"{function.__qualname__}: {name} is Any" for name, kind in annotations.items() if kind is Any]
+    assert not faults, "\n".join(dict.fromkeys(faults))
