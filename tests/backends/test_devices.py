@@ -116,7 +116,7 @@ def test_the_thread_pool_has_the_usable_cores_unless_numba_is_told_a_number():
     code = """
 import sluicedb.core.cgroups
 sluicedb.core.cgroups.usable_cores = lambda: 5
-from sluicedb.backends.cpu import threads
+from sluicedb.host import threads
 print(threads.CORES)
 """
     assert "NUMBA_NUM_THREADS" in os.environ or run_python(code) == "5"

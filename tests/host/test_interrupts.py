@@ -35,7 +35,7 @@ def test_long_kernels_are_told_to_stop_and_are_waited_for():
             threading.Event().wait(0.01)
 
     with pytest.raises(KeyboardInterrupt):
-        threads.share(kernel, threads.LONG_NS)
+        threads.run_parallel(kernel, threads.LONG_NS)
     assert len(stopped) == len(started) > 0
 
 
@@ -43,7 +43,7 @@ def test_long_kernels_are_told_to_stop_and_are_waited_for():
 @pytest.mark.parametrize("raises", [False, True], ids=["a handler that shares work too", "Ctrl-C"])
 def test_a_signal_at_any_line_of_sharing_work_leaves_the_threads_working(raises):
     def squares():
-        return sorted(threads.each(lambda number: number**2, [(number,) for number in range(9)], 1e7, 2))
+        return sorted(threads.run_each(lambda number: number**2, [(number,) for number in range(9)], 1e7, 2))
 
     def interrupt_every_line():
         threads.CORES, right = 2, [number**2 for number in range(9)]
@@ -57,7 +57,7 @@ def test_a_signal_at_any_line_of_sharing_work_leaves_the_threads_working(raises)
                     assert squares() == right
                 return trace
 
-            with threads.limited(2), contextlib.suppress(KeyboardInterrupt):
+            with threads.limit(2), contextlib.suppress(KeyboardInterrupt):
                 sys.settrace(trace)
                 try:
                     assert squares() == right
@@ -66,8 +66,8 @@ def test_a_signal_at_any_line_of_sharing_work_leaves_the_threads_working(raises)
             if next(lines) <= moment:
                 break
         both = threading.Barrier(2, timeout=PATIENCE)
-        with threads.limited(2):
-            return moment > 20 and len(threads.share(lambda _: both.wait(), 1e7)) == 2
+        with threads.limit(2):
+            return moment > 20 and len(threads.run_parallel(lambda _: both.wait(), 1e7)) == 2
 
     assert in_forked_child(interrupt_every_line) == (True, 0)
 

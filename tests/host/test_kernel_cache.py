@@ -28,7 +28,9 @@ def test_every_import_is_followed():
         assert ours <= source_checksum.imported_by(module), module
 
 
-@pytest.mark.parametrize(("file", "matters"), [("backends/lists.py", True), ("reference.py", True), ("ops.py", False)])
+@pytest.mark.parametrize(
+    ("file", "matters"), [("backends/protocols/lists.py", True), ("reference.py", True), ("ops.py", False)]
+)
 def test_a_kernel_is_named_after_all_that_it_draws_on(tmp_path, file, matters):
     code = """
 from numba.core.dispatcher import Dispatcher

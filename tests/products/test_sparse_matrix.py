@@ -140,7 +140,7 @@ def test_the_same_bits_on_every_run(prepare, rng):
     given.data = rng.normal(size=len(given.data)).astype("float32")
     matrix = prepare(given)
     for x in (rng.standard_normal(40_000, "float32"), rng.standard_normal((40_000, 5), "float32")):
-        with threads.limited(1):
+        with threads.limit(1):
             first = prepare(given) @ x
         with ThreadPoolExecutor(3) as pool:
             assert {out.tobytes() for out in pool.map(matrix.dot, [x] * 6)} == {first.tobytes()}

@@ -50,6 +50,13 @@ def kernels(backend: Backend, family: str) -> Any:
     return import_module(f"{package}.{family}").Kernels(backend)
 
 
+def normalise_on_cpu(rows: Any) -> None:
+    """Scale the rows of a float32, contiguous, writeable NumPy array to unit length, in place."""
+    from sluicedb.backends.cpu.dense.norms import normalise
+
+    normalise(rows)
+
+
 def _automatic() -> tuple[Backend, str]:
     """A GPU if one works and otherwise the CPU, with the reason."""
     if not any(Path(file).exists() for file in DRIVER_FILES):

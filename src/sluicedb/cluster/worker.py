@@ -71,7 +71,7 @@ def standing(seats: dict[str, int], dask_worker: Any) -> Reply:
 async def serve(request: Request, dask_worker: Any) -> Reply:
     def work() -> Reply:
         try:
-            with threads.limited(dask_worker.state.nthreads):
+            with threads.limit(dask_worker.state.nthreads):
                 return Reply(request.function(*request.arguments))
         except Exception as error:
             error.add_note(f"On the worker {dask_worker.address}:\n{''.join(traceback.format_tb(error.__traceback__))}")

@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from sluicedb.backends import choose
-from sluicedb.backends.cpu.dense.normalise import normalise
+from sluicedb.backends import choose, normalise_on_cpu
 from sluicedb.core import checks, memory
 from sluicedb.core.arrays import Array, dtype_name, is_tensor
 from sluicedb.core.vectors import VectorSpec
@@ -72,7 +71,7 @@ def normalize_L2(x: Array) -> None:
         x.div_(norms.masked_fill_(~(norms > 0), 1))
     elif isinstance(x, np.ndarray) and x.dtype == np.float32:
         rows = as_float32(arguments.matrix(x, None))
-        normalise(rows)
+        normalise_on_cpu(rows)
         if not x.flags.carray:
             x[...] = rows
     else:

@@ -1,96 +1,117 @@
-"""Atomics, prefetches, bit counts and arrays on the stack, which Numba does not offer on the CPU."""
+"""Operations for kernels that Numba does not offer on the CPU: atomics, prefetches, bit masks and stack arrays."""
 
 import functools
 import math
 
-from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from sluicedb.host.buffers import LINE
-from sluicedb.host.jit import Addresses, Value, Vector, call, i1, i8, i32, i64, intrinsic
+from sluicedb.host.buffers import CACHE_LINE
+from sluicedb.host.codegen import (
+    ArrayAccess,
+    Boolean,
+    Builder,
+    Float64,
+    Int64,
+    Value,
+    Vector,
+    constant_vector,
+    emit_prefetch,
+    emitter,
+    f64,
+    i1,
+    i8,
+    i64,
+    intrinsic,
+    splat,
+)
+
+UNTOUCHED = -(2**63)  # the bits of -0.0, which marks a float64 sum that nothing has been added to
 
 
-@intrinsic
-def fetch_add(_: Value, counter: Value, step: Value) -> Value:
-    def generate(context: Value, builder: Value, signature: Value, arguments: Value) -> Value:
-        address = Addresses(context, builder, counter, arguments[0]).at(i64)
-        return builder.atomic_rmw("add", address, arguments[1], "monotonic")
-
-    return types.int64(counter, types.int64), generate
+@emitter
+def fetch_add(builder: Builder, counter: ArrayAccess, step: Int64) -> Int64:
+    """Atomically add to the first item of an int64 array, and return the value that it had."""
+    return builder.atomic_rmw("add", counter.at(i64), step, "monotonic")
 
 
-@intrinsic
-def exchange(_: Value, array: Value, position: Value, value: Value) -> Value:
-    """Swap a value into an int64 array, with the ordering that taking or releasing a lock needs."""
-
-    def generate(context: Value, builder: Value, signature: Value, arguments: Value) -> Value:
-        address = Addresses(context, builder, array, arguments[0]).at(i64, arguments[1])
-        return builder.atomic_rmw("xchg", address, arguments[2], "acq_rel")
-
-    return types.int64(array, types.int64, types.int64), generate
+@emitter
+def atomic_exchange(builder: Builder, array: ArrayAccess, position: Int64, value: Int64) -> Int64:
+    """Swap a value into an int64 array, with the memory ordering that taking or releasing a lock needs."""
+    return builder.atomic_rmw("xchg", array.at(i64, position), value, "acq_rel")
 
 
-def hint(builder: Value, address: Value) -> None:
-    """Emit a prefetch for reading. The address need not be valid."""
-    call(builder, "llvm.prefetch.p0", ir.VoidType(), address, i32(0), i32(2), i32(1))
+@emitter
+def prefetch(builder: Builder, array: ArrayAccess, row: Int64, byte: Int64) -> None:
+    """Prefetch the cache line that is `byte` bytes past the start of `array[row]`. It may be outside the array."""
+    emit_prefetch(builder, builder.gep(array.at(i8, row), [byte]))
 
 
-@intrinsic
-def prefetch(_: Value, array: Value, row: Value, byte: Value) -> Value:
-    def generate(context: Value, builder: Value, signature: Value, arguments: Value) -> Value:
-        address = builder.gep(Addresses(context, builder, array, arguments[0]).at(i8, arguments[1]), [arguments[2]])
-        hint(builder, address)
-
-    return types.void(array, types.int64, types.int64), generate
+@emitter
+def lowest_bit(builder: Builder, word: Int64) -> Int64:
+    """The position of the lowest set bit, or 64 if there is none."""
+    return builder.cttz(word, i1(0))
 
 
-@intrinsic
-def lowest_bit(_: Value, word: Value) -> Value:
-    def generate(context: Value, builder: Value, signature: Value, arguments: Value) -> Value:
-        return builder.cttz(arguments[0], i1(0))
-
-    return types.int64(types.int64), generate
+@emitter
+def popcount(builder: Builder, word: Int64) -> Int64:
+    """The number of set bits."""
+    return builder.ctpop(word)
 
 
-@intrinsic
-def pack_flags(_: Value, flags: Value, start: Value) -> Value:
-    """64 booleans as the bits of a word."""
-
-    def generate(context: Value, builder: Value, signature: Value, arguments: Value) -> Value:
-        values = Addresses(context, builder, flags, arguments[0]).load(Vector(i8, 64), arguments[1])
-        return builder.bitcast(builder.icmp_unsigned("!=", values, values.type(None)), i64)
-
-    return types.int64(flags, types.int64), generate
+@emitter
+def branchless_select(builder: Builder, condition: Boolean, if_true: Int64, if_false: Int64) -> Int64:
+    """A conditional move that LLVM will not turn into a branch. Use it where a branch would often be mispredicted."""
+    chosen = builder.select(condition, if_true, if_false)
+    chosen.set_metadata("unpredictable", builder.module.add_metadata([]))
+    return chosen
 
 
-def _array_at(context: Value, builder: Value, kind: Value, data: Value, shape: list[Value]) -> Value:
-    item, array = context.get_data_type(kind.dtype), context.make_array(kind)(context, builder)
-    size = i64(context.get_abi_sizeof(item))
+@emitter
+def pack_flags(builder: Builder, flags: ArrayAccess, start: Int64) -> Int64:
+    """The 64 booleans from `flags[start]` on, as the bits of a word."""
+    values = flags.load(Vector(i8, 64), start)
+    return builder.bitcast(builder.icmp_unsigned("!=", values, values.type(None)), i64)
+
+
+@emitter
+def touched_sums_mask(builder: Builder, sums: ArrayAccess, start: Int64, threshold: Float64) -> Int64:
+    """A bit for each of the 64 float64 sums from `start` on that is not UNTOUCHED and reaches the threshold."""
+    values, words = sums.load(Vector(f64, 64), start), Vector(i64, 64)
+    touched = builder.icmp_signed("!=", builder.bitcast(values, words), constant_vector(words, UNTOUCHED))
+    return builder.bitcast(
+        builder.and_(touched, builder.fcmp_ordered(">=", values, splat(builder, threshold, 64))), i64
+    )
+
+
+def _array_at(context: Value, builder: Builder, kind: Value, data: Value, shape: list[Value]) -> Value:
+    """A C-ordered array of the Numba type `kind`, over memory that the array does not own."""
+    item, struct = context.get_data_type(kind.dtype), cgutils.alloca_once(builder, context.get_value_type(kind))
+    array, size = context.make_array(kind)(context, builder, ref=struct), i64(context.get_abi_sizeof(item))
     strides = [functools.reduce(builder.mul, shape[axis + 1 :], size) for axis in range(len(shape))]
     start = builder.bitcast(data, item.as_pointer())
     context.populate_array(array, data=start, shape=shape, strides=strides, itemsize=size, meminfo=None)
-    return array._getvalue()
+    return builder.load(struct)
 
 
-def on_stack(dtype: Value, *shape: int) -> Value:
-    """An intrinsic that makes an uninitialised array, which lasts until its caller returns."""
+def stack_allocator(dtype: Value, *shape: int) -> Value:
+    """Make a function for kernels that returns an uninitialised array, which lasts until its caller returns."""
     kind = types.Array(dtype, len(shape), "C")
 
-    def generate(context: Value, builder: Value, signature: Value, arguments: Value) -> Value:
+    def generate(context: Value, builder: Builder, signature: Value, arguments: Value) -> Value:
         data = cgutils.alloca_once(builder, context.get_data_type(dtype), math.prod(shape))
-        data.align = LINE
+        data.align = CACHE_LINE
         return _array_at(context, builder, kind, data, [i64(length) for length in shape])
 
     return intrinsic(lambda _: (kind(), generate))
 
 
 @intrinsic
-def viewed(_: Value, array: Value, dtype: Value) -> Value:
-    """As `array.view(dtype)` for a contiguous 1-D array, which takes Numba far longer to compile."""
+def view_as(_: Value, array: Value, dtype: Value) -> Value:
+    """The same as `array.view(dtype)` for a contiguous 1-D array, which takes Numba far longer to compile."""
     kind = types.Array(dtype.instance_type, 1, "C")
 
-    def generate(context: Value, builder: Value, signature: Value, arguments: Value) -> Value:
+    def generate(context: Value, builder: Builder, signature: Value, arguments: Value) -> Value:
         given = context.make_array(array)(context, builder, arguments[0])
         length = builder.udiv(builder.mul(given.nitems, i64(array.dtype.bitwidth)), i64(kind.dtype.bitwidth))
         return _array_at(context, builder, kind, given.data, [length])

@@ -5,9 +5,8 @@ import math
 import numpy as np
 
 from sluicedb.core.arrays import Array
-from sluicedb.host.intrinsics import fetch_add
+from sluicedb.host.intrinsics import branchless_select, fetch_add
 from sluicedb.host.jit import helper, kernel
-from sluicedb.host.postings_bits import either
 
 
 @helper
@@ -16,7 +15,7 @@ def lower_bound(values: Array, low: int, high: int, wanted: int) -> int:
     size = high - low
     while size > 1:
         half = size >> 1
-        low = either(values[np.uint64(low + half - 1)] < wanted, low + half, low)
+        low = branchless_select(values[np.uint64(low + half - 1)] < wanted, low + half, low)
         size -= half
     return low + (values[np.uint64(low)] < wanted) if size == 1 else low
 

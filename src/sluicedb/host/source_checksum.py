@@ -1,4 +1,4 @@
-"""A checksum of the source that a module depends on, for keys of what is cached on disk."""
+"""Checksums of this package's source, which keep compiled kernels and self-check results on disk from going stale."""
 
 import functools
 import re
@@ -7,19 +7,19 @@ from pathlib import Path
 import xxhash
 
 PACKAGE = Path(__file__).parents[1]
-# A module of this package, and the names that are taken from it. Parsing the files would slow start-up.
+# Matches an import from this package: the module, then any names taken from it. Parsing the files would slow start-up.
 IMPORT = re.compile(rb"^ *(?:from|import) (sluicedb[\w.]*)(?: import (\([^)]*\)|.*))?", re.MULTILINE)
 
 
 @functools.cache
 def checksum(module: str) -> str:
-    """Of a module of this package and of all those that it imports, directly or not."""
+    """A checksum of a module of this package and of all the modules that it imports, directly or not."""
     return xxhash.xxh3_64_hexdigest(b"".join(_read(name)[0] for name in sorted(imported_by(module))))
 
 
 @functools.cache
 def package_checksum() -> str:
-    """Of every module of this package."""
+    """A checksum of every module of this package."""
     return xxhash.xxh3_64_hexdigest(b"".join(file.read_bytes() for file in sorted(PACKAGE.rglob("*.py"))))
 
 
@@ -47,5 +47,6 @@ def _read(module: str) -> tuple[bytes, list[str]]:
 
 @functools.cache
 def _file_of(module: str) -> Path | None:
+    """The source file of a dotted name in this package, or None if the name is not that of a module."""
     path = PACKAGE.joinpath(*module.split(".")[1:])
     return next((file for file in (path / "__init__.py", path.with_suffix(".py")) if file.is_file()), None)

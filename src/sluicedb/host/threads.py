@@ -1,4 +1,9 @@
-"""Run a kernel on several cores. Numba's own parallel loops survive neither fork nor concurrent callers."""
+"""Run a kernel on several cores.
+
+Kernels release the GIL, so a pool of plain threads runs them in parallel. Every thread is handed the same *cursor*, an
+int64 array of one item, and claims pieces of the work by adding to it atomically until it is past the end. Numba's own
+parallel loops are not used, because they survive neither a fork nor concurrent callers.
+"""
 
 import collections
 import functools
@@ -20,15 +25,15 @@ Result = TypeVar("Result")
 Cursor = NDArray[np.int64]
 
 CORES: int = numba.config.NUMBA_NUM_THREADS if "NUMBA_NUM_THREADS" in os.environ else usable_cores()
-WORTH_A_THREAD_NS = 150_000
-LONG_NS = 200_000_000
+MIN_NS_PER_THREAD = 150_000  # less work than this does not pay for waking a thread
+LONG_NS = 200_000_000  # work that takes longer must be open to Ctrl-C
 POLL_SECONDS = 0.05  # a signal that reaches another thread does not end a wait
-STOP = 2**60  # a cursor past every piece
+STOP = 2**60  # a cursor value past the end of any work, which makes every thread stop
 
-_limit = ContextVar("threads", default=CORES)
+_max_threads = ContextVar("threads", default=CORES)
 
 
-class _Pool:
+class _ThreadPool:
     """Worker threads. Unlike `ThreadPoolExecutor`, it takes no lock that Ctrl-C or a signal handler could find held."""
 
     def __init__(self) -> None:
@@ -40,7 +45,7 @@ class _Pool:
         self.size = 0
 
     def grow(self, count: int) -> int:
-        """Start threads until there are `count`, and return how many of those there are."""
+        """Start threads until there are `count`, and return `count` or, if some could not start, how many there are."""
         with suppress(RuntimeError):  # no thread can start, as at exit
             while self.size < count:
                 threading.Thread(target=self._serve, name="sluicedb", daemon=True).start()
@@ -52,34 +57,35 @@ class _Pool:
             self.tasks.get()()
 
 
-_pool = _Pool()
+_pool = _ThreadPool()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_pool.reset)
 
 
 @contextmanager
-def limited(count: int) -> Iterator[None]:
-    """Within it, the calling thread's kernels use at most this many threads."""
-    token = _limit.set(count)
+def limit(count: int) -> Iterator[None]:
+    """A context in which the calling thread's kernels use at most `count` threads."""
+    token = _max_threads.set(count)
     try:
         yield
     finally:
-        _limit.reset(token)
+        _max_threads.reset(token)
 
 
-def share(work: Callable[[Cursor], Result], nanoseconds: float, most: int = CORES) -> list[Result]:
-    """Call `work` on as many threads as its estimated time deserves. Each claims pieces from the cursor it is given.
+def run_parallel(work: Callable[[Cursor], Result], nanoseconds: float, most: int = CORES) -> list[Result]:
+    """Call `work(cursor)` on up to `most` threads, and return the results of the calls in no order.
 
-    A thread inside a kernel cannot see Ctrl-C, so the main thread leaves long work to others and only waits.
+    `nanoseconds` estimates the time of the whole job on one core, and decides how many threads are worth waking.
+    A thread inside a kernel cannot see Ctrl-C, so the main thread leaves long work to the pool and only waits.
     """
     cursor = np.zeros(1, np.int64)
-    worth = nanoseconds // WORTH_A_THREAD_NS
-    threads = max(1, min(CORES, _limit.get(), most, int(worth))) if worth > 1 else 1
+    useful = nanoseconds // MIN_NS_PER_THREAD
+    threads = max(1, min(CORES, _max_threads.get(), most, int(useful))) if useful > 1 else 1
     if threads == 1 and nanoseconds < LONG_NS:
         return [work(cursor)]
-    watching = nanoseconds >= LONG_NS and threading.current_thread() is threading.main_thread()
+    only_waits = nanoseconds >= LONG_NS and threading.current_thread() is threading.main_thread()
     # A worker holds one lock while it works. By taking it, the caller waits for that worker or cancels its task.
-    locks = [threading.RLock() for _ in range(_pool.grow(threads if watching else threads - 1))]
+    locks = [threading.RLock() for _ in range(_pool.grow(threads if only_waits else threads - 1))]
     results: list[Result] = []
     errors: list[BaseException] = []
     finished: SimpleQueue[None] = SimpleQueue()
@@ -97,7 +103,7 @@ def share(work: Callable[[Cursor], Result], nanoseconds: float, most: int = CORE
     try:
         for lock in locks:
             _pool.tasks.put(functools.partial(task, lock))
-        if not (watching and locks):
+        if not (only_waits and locks):
             results.append(work(cursor))
         while not (results or errors):
             with suppress(Empty):
@@ -115,8 +121,10 @@ def share(work: Callable[[Cursor], Result], nanoseconds: float, most: int = CORE
     return results
 
 
-def each(work: Callable[..., Result], jobs: Sequence[tuple[Any, ...]], nanoseconds: float, most: int) -> list[Result]:
-    """Call `work(*job)` for every job, and return the results in no order."""
+def run_each(
+    work: Callable[..., Result], jobs: Sequence[tuple[Any, ...]], nanoseconds: float, most: int
+) -> list[Result]:
+    """Call `work(*job)` for every job, on threads as `run_parallel` does, and return the results in no order."""
     waiting = collections.deque(jobs)
 
     def drain(cursor: Cursor) -> "list[Result]":
@@ -129,4 +137,4 @@ def each(work: Callable[..., Result], jobs: Sequence[tuple[Any, ...]], nanosecon
             done.append(work(*job))
         return done
 
-    return [result for some in share(drain, nanoseconds, min(most, len(jobs))) for result in some]
+    return [result for some in run_parallel(drain, nanoseconds, min(most, len(jobs))) for result in some]

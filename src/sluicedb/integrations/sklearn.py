@@ -70,7 +70,7 @@ class KNeighborsTransformer(neighbors.KNeighborsTransformer):  # type: ignore[mi
         self._validate_params()
         samples = validate_data(self, X, dtype=FLOATS)
         space = _Directions(samples) if self.metric == "cosine" else _Points(samples, self.metric == "sqeuclidean")
-        with threads.limited(self._threads()):
+        with threads.limit(self._threads()):
             batches = (space.embedded(samples[part]) for part in self._parts(len(samples)))
             self._index = Index.build(batches, "l2", device=self.device, reserve=len(samples))
         self._samples = self._tree = None
@@ -98,7 +98,7 @@ class KNeighborsTransformer(neighbors.KNeighborsTransformer):  # type: ignore[mi
         advice = "lower n_neighbors, or transform fewer samples at a time"
         memory.require(GRAPH_BYTES * count * k, f"{count * k:,} neighbours", advice, spare=16 * COMPONENTS)
         distances, indices = np.empty((count, k)), np.empty((count, k), np.int64)
-        with threads.limited(self._threads()):
+        with threads.limit(self._threads()):
             for part in self._parts(count, k):
                 if samples is None:
                     squares, indices[part] = self._others(np.arange(part.start, part.stop), k)

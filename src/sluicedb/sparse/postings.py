@@ -16,7 +16,7 @@ from sluicedb.core import checks, memory
 from sluicedb.core.errors import InputError
 from sluicedb.host import postings as build
 from sluicedb.host import threads
-from sluicedb.host.buffers import frozen
+from sluicedb.host.buffers import as_read_only
 from sluicedb.sparse.texts import token_lists
 from sluicedb.sparse.tokens import Tokenizer
 from sluicedb.sparse.vectors import SparseRows
@@ -26,7 +26,7 @@ Mask = NDArray[np.bool_]
 
 DTYPES = {"starts": "i8", "rows": "i4", "values": "f4", "peaks": "f4", "lengths": "i4"}
 DTYPES |= {"numbers": "i8", "offsets": "i8", "letters": "u1"}
-NO_LENGTHS, NO_WEIGHTS = frozen(np.empty(0, np.int32)), frozen(np.empty(0, np.float32))
+NO_LENGTHS, NO_WEIGHTS = as_read_only(np.empty(0, np.int32)), as_read_only(np.empty(0, np.float32))
 ENTRY_NS = 3
 
 
@@ -44,7 +44,7 @@ class Postings:
             numbers, codes = np.arange(width), bags.terms
         else:
             numbers, codes = np.unique(bags.terms, return_inverse=True)
-        return cls._inverted(Numbers(frozen(numbers, np.int64)), bags.pointers, codes, bags.weights, NO_LENGTHS)
+        return cls._inverted(Numbers(as_read_only(numbers, np.int64)), bags.pointers, codes, bags.weights, NO_LENGTHS)
 
     @classmethod
     def from_texts(cls, texts: Any, tokenizer: Tokenizer, name: str = "texts", optional: bool = False) -> Self:
@@ -77,7 +77,7 @@ class Postings:
                 build.add_sizes(lists.starts, terms, live)
             else:
                 deleted, cache = np.flatnonzero(~keep), np.zeros(len(mine), np.uint32)
-                build.add_live_sizes(lists.starts, lists.rows, frozen(keep), deleted, cache, terms, live)
+                build.add_live_sizes(lists.starts, lists.rows, as_read_only(keep), deleted, cache, terms, live)
             sizes[mine] += live
         ends, new, count, lengths = sizes.cumsum() - sizes, _room(int(sizes.sum())), 0, []
         for (postings, keep), mine in zip(pieces, codes, strict=False):
@@ -92,7 +92,7 @@ class Postings:
     @classmethod
     def from_arrays(cls, count: int, arrays: Mapping[str, NDArray[Any]]) -> Self:
         """From what `arrays` gave, or from the same bytes. Nothing is copied, and nothing is checked: see `fault`."""
-        typed = {name: frozen(arrays[name].reshape(-1).view(DTYPES[name])) for name in DTYPES if name in arrays}
+        typed = {name: as_read_only(arrays[name].reshape(-1).view(DTYPES[name])) for name in DTYPES if name in arrays}
         typed["peaks"] = typed["peaks"].reshape(-1, 2)
         kind: Any = Numbers if "numbers" in typed else Words
         return cls(kind(*(typed[name] for name in kind._fields)), Lists(count, *(typed[n] for n in Lists._fields[1:])))
@@ -131,16 +131,22 @@ class Postings:
         count, terms = len(pointers) - 1, vocabulary.size
         if count > checks.MAX_ROWS:
             raise InputError(f"got {count:,} rows; the limit is {checks.MAX_ROWS:,}")
-        pointers, codes, weights = frozen(pointers, np.int64), frozen(codes, np.int32), frozen(weights, np.float32)
+        pointers, codes, weights = (
+            as_read_only(pointers, np.int64),
+            as_read_only(codes, np.int32),
+            as_read_only(weights, np.float32),
+        )
         runs = max(1, min(threads.CORES, len(codes) // (16 * terms + 2**16)))
         cuts = pointers.searchsorted(np.arange(runs + 1) * len(codes) // runs)
         counts, latest = np.zeros((runs, terms), np.int64), np.full((runs, terms), -1, np.int32)
         time = ENTRY_NS * len(codes)
-        threads.share(lambda cursor: build.tally(cursor, cuts, pointers, codes, counts, latest), time, runs)
+        threads.run_parallel(lambda cursor: build.tally(cursor, cuts, pointers, codes, counts, latest), time, runs)
         sizes = counts.sum(0)
         ends, new = sizes.cumsum() - sizes + counts.cumsum(0) - counts, _room(int(sizes.sum()))
         latest.fill(-1)
-        threads.share(lambda cursor: build.deal(cursor, cuts, pointers, codes, weights, ends, latest, *new), time, runs)
+        threads.run_parallel(
+            lambda cursor: build.deal(cursor, cuts, pointers, codes, weights, ends, latest, *new), time, runs
+        )
         return cls._finished(vocabulary, sizes, count, *new, lengths)
 
     @classmethod
@@ -148,10 +154,10 @@ class Postings:
         """Without the terms whose lists are empty."""
         if not sizes.all():
             vocabulary, sizes = vocabulary.take(np.flatnonzero(sizes)), sizes[sizes > 0]
-        starts, peaks = frozen(np.concatenate([[0], sizes.cumsum()])), np.empty((len(sizes), 2), np.float32)
-        rows, values, lengths = frozen(rows), frozen(values), frozen(lengths, np.int32)
+        starts, peaks = as_read_only(np.concatenate([[0], sizes.cumsum()])), np.empty((len(sizes), 2), np.float32)
+        rows, values, lengths = as_read_only(rows), as_read_only(values), as_read_only(lengths, np.int32)
         build.find_peaks(count, starts, rows, values, lengths, peaks)
-        return cls(vocabulary, Lists(count, starts, rows, values, frozen(peaks), lengths))
+        return cls(vocabulary, Lists(count, starts, rows, values, as_read_only(peaks), lengths))
 
 
 def _room(size: int) -> tuple[NDArray[np.int32], NDArray[np.float32]]:

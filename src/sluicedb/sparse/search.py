@@ -16,7 +16,7 @@ from sluicedb.backends.protocols.postings import Kernels, Request, Scan
 from sluicedb.core.arrays import Array
 from sluicedb.core.errors import InputError, InputTypeError
 from sluicedb.host import postings as build
-from sluicedb.host.buffers import frozen
+from sluicedb.host.buffers import as_read_only
 from sluicedb.sparse.segment import SparseSegment
 from sluicedb.sparse.texts import token_lists
 from sluicedb.sparse.tokens import Tokenizer
@@ -52,7 +52,7 @@ class TermQueries(NamedTuple):
 
     @classmethod
     def from_vectors(cls, bags: SparseRows) -> "TermQueries":
-        terms = Numbers(frozen(bags.terms, np.int64))
+        terms = Numbers(as_read_only(bags.terms, np.int64))
         return cls(np.array(bags.pointers, np.int64), terms, bags.weights.astype(np.float64), bags.single)
 
     @classmethod

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from sluicedb.backends.protocols.backend import Backend
 from sluicedb.host import postings as build
-from sluicedb.host.buffers import frozen
+from sluicedb.host.buffers import as_read_only
 from sluicedb.sparse.postings import Mask, Postings
 
 
@@ -21,7 +21,7 @@ class SparseSegment:
     def __init__(self, postings: Postings, alive: Mask | None = None, cleared: bool = False) -> None:
         self.postings, self.count = postings, postings.count
         self.live = self.count if alive is None else int(np.count_nonzero(alive))
-        self.alive = None if alive is None or self.live == self.count else frozen(alive, np.bool_)
+        self.alive = None if alive is None or self.live == self.count else as_read_only(alive, np.bool_)
         self._listed = self.live if cleared else self.count  # the rows that may have postings
         self._census: tuple[NDArray[np.int64], NDArray[np.uint32]] | None = None
         self._totals: tuple[int, int] | None = None

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from sluicedb.core import checks, sequences
 from sluicedb.core.arrays import Array, as_array, dtype_name, to_numpy, too_large
 from sluicedb.core.errors import InputError, InputTypeError
-from sluicedb.host.buffers import frozen
+from sluicedb.host.buffers import as_read_only
 from sluicedb.host.postings import survey
 from sluicedb.products import compressed
 from sluicedb.products.compressed import is_sparse
@@ -32,7 +32,10 @@ class SparseRows(NamedTuple):
 def read_vectors(value: Any, name: str, dim: int | None = None, optional: bool = False) -> SparseRows:
     """One vector or a batch, checked. Repeated terms add up. If `optional`, None in a list is an empty vector."""
     pointers, terms, weights, single = _entries(value, name, dim, optional)
-    pointers, terms = frozen(pointers, np.int64), frozen(terms, np.int32 if terms.dtype == np.int32 else np.int64)
+    pointers, terms = (
+        as_read_only(pointers, np.int64),
+        as_read_only(terms, np.int32 if terms.dtype == np.int32 else np.int64),
+    )
     bags, tidy = _checked(SparseRows(pointers, terms, weights, single), name)
     return bags if tidy else _checked(_summed(bags), name)[0]
 
@@ -47,7 +50,7 @@ def width_of(value: Any) -> int | None:
 
 def _checked(bags: SparseRows, name: str) -> tuple[SparseRows, bool]:
     with np.errstate(over="ignore", under="ignore"):
-        narrow = frozen(bags.weights, np.float32)
+        narrow = as_read_only(bags.weights, np.float32)
     bad, tidy = survey(bags.pointers, bags.terms, narrow, MAX_NORM)
     if bad >= 0:
         weights = bags.weights[bags.pointers[bad] : bags.pointers[bad + 1]]
@@ -63,7 +66,7 @@ def _summed(bags: SparseRows) -> SparseRows:
     matrix.sum_duplicates()
     matrix.eliminate_zeros()
     return SparseRows(
-        frozen(matrix.indptr, np.int64), frozen(matrix.indices, bags.terms.dtype), matrix.data, bags.single
+        as_read_only(matrix.indptr, np.int64), as_read_only(matrix.indices, bags.terms.dtype), matrix.data, bags.single
     )
 
 

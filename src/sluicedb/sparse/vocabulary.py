@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from sluicedb.host.buffers import frozen
+from sluicedb.host.buffers import as_read_only
 from sluicedb.host.postings import find_numbers, find_words
 
 Places = NDArray[np.int64]
@@ -27,13 +27,13 @@ class Numbers(NamedTuple):
         return places
 
     def take(self, places: Places) -> "Numbers":
-        return Numbers(frozen(self.numbers[places]))
+        return Numbers(as_read_only(self.numbers[places]))
 
     @staticmethod
     def united(parts: Sequence["Numbers"]) -> tuple["Numbers", Places]:
         """The distinct terms in order, and the place among them of each term given."""
         numbers, places = np.unique(np.concatenate([part.numbers for part in parts]), return_inverse=True)
-        return Numbers(frozen(numbers)), places
+        return Numbers(as_read_only(numbers)), places
 
 
 class Words(NamedTuple):
@@ -92,4 +92,4 @@ def _from_arrow(array: Any) -> Words:
     if not len(array):
         return Words.of([])
     offsets = np.frombuffer(array.buffers()[1], np.int64, len(array) + 1)
-    return Words(frozen(offsets), frozen(np.frombuffer(array.buffers()[2], np.uint8, offsets[-1])))
+    return Words(as_read_only(offsets), as_read_only(np.frombuffer(array.buffers()[2], np.uint8, offsets[-1])))

@@ -114,10 +114,11 @@ def test_loose_arithmetic_does_not_reach_a_users_own_numba_code(tmp_path):
     code = """
 import numba
 import numpy as np
-from sluicedb.host.jit import OPTIONS
+from sluicedb.host.jit import OPTIONS, compile_kernel
 from sluicedb.backends.cpu.dense.quantise import _to_levels
 
-numba.njit(**OPTIONS)(lambda values, levels: _to_levels(values, 1.0, np.int64(8), levels))(np.ones(3), np.ones(3, "i1"))
+ours = compile_kernel(lambda values, levels: _to_levels(values, 1.0, np.int64(8), levels), cache=False, **OPTIONS)
+ours(np.ones(3), np.ones(3, "i1"))
 theirs = numba.njit(error_model="numpy")(lambda x, n: x**n)
 print(theirs(2.0, 3), "nnan" in theirs.inspect_llvm(theirs.signatures[0]))
 """
@@ -131,11 +132,26 @@ import numba
 import numpy as np
 
 numba.version_info = numba.version_info._replace(short=(0, 999))
-from sluicedb.backends.cpu.dense.exact_score import squares
+import sluicedb
 
-print(squares(np.ones((1, 3), np.float32)), "sluicedb.host.numba_internals" in sys.modules)
+rows = np.random.default_rng(0).standard_normal((3000, 40), np.float32)
+index = sluicedb.Index.build(rows, device="cpu")
+nearest, in_range = index.search(rows[7], 1), index.search_range(rows[9], 0.99)
+print(nearest.ids, in_range.ids, "sluicedb.host.numba_internals" in sys.modules)
 """
-    assert run_python(code, NUMBA_CACHE_DIR=str(tmp_path)) == "[3.] False"
+    assert run_python(code, NUMBA_CACHE_DIR=str(tmp_path)) == "[7] [9] False"
+    assert list(tmp_path.rglob("*.nbc")), "the kernels were not cached"
+
+
+@pytest.mark.parametrize("settings", [{}, {"NUMBA_CPU_NAME": "generic"}, {"NUMBA_ENABLE_AVX": "0"}], ids=str)
+def test_the_instruction_set_is_the_one_that_numba_compiles_for(settings):
+    code = """
+from numba.core.registry import cpu_target
+from sluicedb.backends.cpu.runtime import isa
+
+print(isa.TARGET == cpu_target.target_context.codegen().magic_tuple())
+"""
+    assert run_python(code, **settings) == "True"
 
 
 def host_has(*features):
@@ -163,7 +179,7 @@ import sys
 import pytest
 
 status = pytest.main(["-q", "-x", "-p", "no:cacheprovider", "--device", "cpu", "-m", "kernels", *sys.argv[1:]])
-from sluicedb.backends.cpu import isa
+from sluicedb.backends.cpu.runtime import isa
 print(isa.NAME)
 sys.exit(status)
 """

@@ -11,8 +11,8 @@ import numpy as np
 
 from sluicedb.backends.cpu import column_dot
 from sluicedb.backends.cpu.dense import costs, search
-from sluicedb.backends.cpu.dense.exact_score import squares
 from sluicedb.backends.cpu.dense.full_scores import scores
+from sluicedb.backends.cpu.dense.norms import squared_norms
 from sluicedb.backends.cpu.dense.quantise import sketch_rows
 from sluicedb.backends.cpu.runtime import isa
 from sluicedb.backends.cpu.selection import topk
@@ -38,7 +38,7 @@ class CpuBackend:
     put = borrow = staticmethod(to_numpy)
     cost = staticmethod(costs.cost)
     upper_bounds = staticmethod(search.upper_bounds)
-    squares = staticmethod(squares)
+    squares = staticmethod(squared_norms)
     scores = staticmethod(scores)
     free_bytes = staticmethod(free_host_bytes)
     collect = staticmethod(search.collect)
@@ -52,7 +52,7 @@ class CpuBackend:
         kind = numpy_dtype(dtype)
         size = math.prod(shape) * kind.itemsize
         require(size, spare=spare)
-        return buffers.aligned(shape, kind) if size >= 2**14 else np.empty(shape, kind)
+        return buffers.empty_aligned(shape, kind) if size >= 2**14 else np.empty(shape, kind)
 
     def keep(self, shape: tuple[int, ...], dtype: str, place: str, spare: int = 0) -> Array:
         return on_disk(shape, numpy_dtype(dtype)) if place == "disk" else self.empty(shape, dtype, spare)
@@ -81,10 +81,10 @@ class CpuBackend:
         def work(cursor: Array) -> None:
             levels = np.zeros(width, np.int8)
             sketch_rows(
-                cursor, start, stop, buffers.as_stored(table.vectors), METRICS.index(spec.metric),
+                cursor, start, stop, buffers.as_numba_dtype(table.vectors), METRICS.index(spec.metric),
                 table.centre, table.centre_norm, int(tier), sketch.ratio,
                 sketch.codes.view(np.uint32), sketch.scale, sketch.error, table.bias,
                 np.empty(width), levels, levels.view(np.uint32),
             )  # fmt: skip
 
-        threads.share(work, (stop - start) * spec.dim)
+        threads.run_parallel(work, (stop - start) * spec.dim)

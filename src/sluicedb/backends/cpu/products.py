@@ -6,12 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sluicedb.backends.cpu.selection.vector_loops import packed
 from sluicedb.backends.protocols.backend import Backend
 from sluicedb.core.arrays import Array, dtype_name
 from sluicedb.host import buffers, threads
+from sluicedb.host.buffers import as_contiguous
+from sluicedb.host.codegen import Value, intrinsic
 from sluicedb.host.intrinsics import fetch_add, prefetch
-from sluicedb.host.jit import Value, intrinsic, kernel
+from sluicedb.host.jit import kernel
 
 AHEAD = 64  # entries between the prefetch of an item and its use
 NEAR = 2**13  # so many sums are in the first-level cache, and need no prefetch
@@ -114,7 +115,7 @@ def sum_stripes(
                 sums[row] += value * x[column]
             else:
                 coming = min(entry + index(AHEAD // 4), stop - index(1))
-                for byte in range(0, min(x.shape[1] * x.itemsize, 256), buffers.LINE):
+                for byte in range(0, min(x.shape[1] * x.itemsize, 256), buffers.CACHE_LINE):
                     prefetch(sums, rows[coming], byte)
                     prefetch(x, columns[coming], byte)
                 for part in range(x.shape[1]):
@@ -154,8 +155,8 @@ class Stripes:
         return pointers.cumsum(), indices, ordered
 
     def multiply(self, x: Array) -> Array:
-        x, out = packed(x), self._backend.empty((self._rows, *x.shape[1:]), dtype_name(x.dtype))
-        threads.share(
+        x, out = as_contiguous(x), self._backend.empty((self._rows, *x.shape[1:]), dtype_name(x.dtype))
+        threads.run_parallel(
             lambda cursor: sum_stripes(cursor, self._edges, self._starts, *self._entries, x, out),
             len(self._entries.values) * (0.5 if x.ndim == 1 else 2 + x.shape[1] / 8),
         )
@@ -169,16 +170,19 @@ class Kernels:
         self._backend = backend
 
     def scatter(self, pointers: Array, indices: Array, values: Array, x: Array, rows: int) -> Array | None:
-        entries, arrays = len(values), (packed(pointers), packed(indices), packed(values), packed(x))
+        entries, arrays = (
+            len(values),
+            (as_contiguous(pointers), as_contiguous(indices), as_contiguous(values), as_contiguous(x)),
+        )
         quickest = math.isqrt(ROWS_PER_TERM * entries // rows)
-        parts = max(1, min(threads.CORES, quickest, entries // threads.WORTH_A_THREAD_NS))
+        parts = max(1, min(threads.CORES, quickest, entries // threads.MIN_NS_PER_THREAD))
         firsts = np.empty(parts, np.int64)
         if not find_firsts(arrays[0], entries, firsts):
             return None
         out = self._backend.empty((parts, rows), dtype_name(x.dtype))
-        if not all(threads.share(lambda cursor: scatter_parts(cursor, firsts, *arrays, out), entries, parts)):
+        if not all(threads.run_parallel(lambda cursor: scatter_parts(cursor, firsts, *arrays, out), entries, parts)):
             return None
         return out[0] if parts == 1 else out.sum(0, out.dtype)
 
     def prepare(self, pointers: Array, indices: Array, values: Array, width: int, large: bool = False) -> Stripes:
-        return Stripes(self._backend, packed(pointers), packed(indices), packed(values), width)
+        return Stripes(self._backend, as_contiguous(pointers), as_contiguous(indices), as_contiguous(values), width)

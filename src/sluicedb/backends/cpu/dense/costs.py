@@ -79,7 +79,7 @@ def _route(spec: VectorSpec, job: SearchJob, plan: Plan, count: int) -> Route:
 
 
 def _cores(nanoseconds: float) -> int:
-    return int(min(threads.CORES, max(1, nanoseconds // threads.WORTH_A_THREAD_NS)))
+    return int(min(threads.CORES, max(1, nanoseconds // threads.MIN_NS_PER_THREAD)))
 
 
 def _screening(spec: VectorSpec, job: SearchJob, tier: Tier, count: int, batch: int) -> float:

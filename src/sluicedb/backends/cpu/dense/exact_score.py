@@ -1,148 +1,133 @@
-"""The one scoring routine of the contract: float64, 32 strided partial sums, then a halving tree."""
+"""The exact score of one row for one query, which every result on the CPU comes from.
+
+Sums are made in float64 in one fixed order: component j goes to partial sum j % 32, and the 32 partial sums are then
+added by halves. The GPU kernels and `sluicedb.reference` use the same order, so all three give the same bits.
+"""
 
 import math
 from collections.abc import Callable
+from typing import Annotated
 
-import numpy as np
 from numba import types
 from numba.core import cgutils
 
 from sluicedb.backends.cpu.runtime import isa
-from sluicedb.backends.cpu.selection.vector_loops import first_lanes
 from sluicedb.core.arrays import Array
-from sluicedb.host import threads
-from sluicedb.host.buffers import as_stored
-from sluicedb.host.intrinsics import fetch_add
-from sluicedb.host.jit import DOT, L2, Addresses, Value, Vector, f32, f64, helper, i16, i32, i64, intrinsic, kernel
+from sluicedb.host.codegen import (
+    ArrayAccess,
+    Builder,
+    Float64,
+    Int64,
+    Value,
+    Vector,
+    emitter,
+    f64,
+    first_lanes,
+    i32,
+    i64,
+    lane_numbers,
+)
+from sluicedb.host.jit import DOT, L2, helper
 from sluicedb.reference import LANES
 
-WIDE = Vector(f64, LANES)
+PARTIAL_SUMS = Vector(f64, LANES)
+
+Float64Pair = Annotated[Value, types.UniTuple(types.float64, 2)]
 
 
-def each_stride(
-    builder: Value,
-    vectors: Addresses,
-    dtype: Value,
-    rows: list[Value],
-    lanes: int,
-    body: Callable[[list[Value], Value], None],
+def for_each_stride(
+    builder: Builder, vectors: ArrayAccess, rows: list[Value], lanes: int, body: Callable[[list[Value], Value], None]
 ) -> None:
-    """Emit `body(values, column)` for each `lanes` components of some rows, as float32. Zeros pad the last."""
-    item = f32 if dtype == types.float32 else i16
-    stored, dim = Vector(item, lanes), vectors.shape[1]
+    """Emit `body(values, column)` for each `lanes` components of some stored rows.
 
-    def as_float(raw: Value) -> Value:
-        return isa.to_float(builder, raw, dtype)
-
+    `values` has a float32 vector for each row. The last stride is padded with zeros, and nothing past a row is read.
+    """
+    kind, dim = Vector(vectors.item, lanes), vectors.shape[1]
     whole = builder.and_(dim, i64(-lanes))
     with cgutils.for_range_slice(builder, i64(0), whole, i64(lanes)) as (column, _):
-        body([as_float(vectors.load(stored, row, column)) for row in rows], column)
+        body([isa.to_float(builder, vectors.load(kind, row, column), vectors.dtype) for row in rows], column)
     with builder.if_then(builder.icmp_signed("<", whole, dim)):
-        body([as_float(tail) for tail in _tails(builder, vectors, stored, rows, whole)], whole)
+        tails = _load_tails(builder, vectors, kind, rows, whole)
+        body([isa.to_float(builder, tail, vectors.dtype) for tail in tails], whole)
 
 
-def _tails(builder: Value, vectors: Addresses, stored: Value, rows: list[Value], start: Value) -> list[Value]:
-    """The last components of some rows, padded with zeros. Nothing past them is read."""
+def _load_tails(builder: Builder, vectors: ArrayAccess, kind: Value, rows: list[Value], start: Value) -> list[Value]:
+    """Load the components of some rows from `start` on, as vectors of type `kind` that are padded with zeros."""
     left = builder.sub(vectors.shape[1], start)
     if isa.MASKED_LOADS:
-        live = first_lanes(builder, left, stored.count)
-        return [vectors.load_where(live, stored, row, start) for row in rows]
-    tails = [cgutils.alloca_once_value(builder, stored(None)) for _ in rows]
+        mask = first_lanes(builder, left, kind.count)
+        return [vectors.masked_load(mask, kind, row, start) for row in rows]
+    tails = [cgutils.alloca_once_value(builder, kind(None)) for _ in rows]
     with cgutils.for_range(builder, left) as loop:
         for row, tail in zip(rows, tails, strict=True):
-            place = builder.gep(builder.bitcast(tail, stored.element.as_pointer()), [loop.index])
-            builder.store(vectors.load(stored.element, row, builder.add(start, loop.index)), place)
+            lane = builder.gep(builder.bitcast(tail, kind.element.as_pointer()), [loop.index])
+            builder.store(vectors.load(kind.element, row, builder.add(start, loop.index)), lane)
     return [builder.load(tail) for tail in tails]
 
 
-def _each_wide_stride(builder: Value, vectors: Addresses, dtype: Value, row: Value, body: Callable[..., None]) -> None:
-    each_stride(
-        builder, vectors, dtype, [row], LANES, lambda values, column: body(builder.fpext(values[0], WIDE), column)
-    )
+def _ordered_sums(
+    builder: Builder, vectors: ArrayAccess, row: Value, *terms: Callable[[Value, Value], Value]
+) -> list[Value]:
+    """For each of `terms`, sum `term(values, column)` over the strides of a row, in the fixed order."""
+    partials = [cgutils.alloca_once_value(builder, PARTIAL_SUMS(None)) for _ in terms]
+
+    def accumulate(narrow: list[Value], column: Value) -> None:
+        values = builder.fpext(narrow[0], PARTIAL_SUMS)
+        for partial, term in zip(partials, terms, strict=True):
+            builder.store(builder.fadd(builder.load(partial), term(values, column)), partial)
+
+    for_each_stride(builder, vectors, [row], LANES, accumulate)
+    return [_add_by_halves(builder, builder.load(partial)) for partial in partials]
 
 
-def _fold(builder: Value, partial: Value) -> Value:
-    while (half := partial.type.count // 2) > 0:
-        lower, upper = (Vector(i32, half)(list(range(start, start + half))) for start in (0, half))
-        partial = builder.fadd(*(builder.shuffle_vector(partial, partial, lanes) for lanes in (lower, upper)))
-    return builder.extract_element(partial, i32(0))
+def _add_by_halves(builder: Builder, sums: Value) -> Value:
+    """Add the upper half of a vector to its lower half until one lane is left."""
+    while (half := sums.type.count // 2) > 0:
+        halves = (builder.shuffle_vector(sums, sums, lane_numbers(range(start, start + half))) for start in (0, half))
+        sums = builder.fadd(*halves)
+    return builder.extract_element(sums, i32(0))
 
 
-def _ordered_sums(terms: Callable[[Value, Value, Value], tuple[Value, ...]], count: int) -> Value:
-    """An intrinsic that sums each of `terms(builder, row values, query values)` in the contract's order."""
-
-    def sums(_: Value, vectors: Value, row: Value, queries: Value, query: Value) -> Value:
-        result = types.UniTuple(types.float64, count)
-
-        def generate(context: Value, builder: Value, signature: Value, arguments: Value) -> Value:
-            stored, wide = (
-                Addresses(context, builder, vectors, arguments[0]),
-                Addresses(context, builder, queries, arguments[2]),
-            )
-            partials = [cgutils.alloca_once_value(builder, WIDE(None)) for _ in range(count)]
-
-            def accumulate(values: Value, column: Value) -> None:
-                other = wide.load(WIDE, arguments[3], column) if queries.dtype == types.float64 else None
-                for partial, term in zip(partials, terms(builder, values, other), strict=True):
-                    builder.store(builder.fadd(builder.load(partial), term), partial)
-
-            _each_wide_stride(builder, stored, vectors.dtype, arguments[1], accumulate)
-            return context.make_tuple(builder, result, [_fold(builder, builder.load(p)) for p in partials])
-
-        return result(vectors, types.int64, queries, types.int64), generate
-
-    return intrinsic(sums)
+@emitter
+def squared_norm(builder: Builder, vectors: ArrayAccess, row: Int64) -> Float64:
+    """The squared norm of a stored row."""
+    return _ordered_sums(builder, vectors, row, lambda x, _: builder.fmul(x, x))[0]
 
 
-_squares = _ordered_sums(lambda b, x, _: (b.fmul(x, x),), 1)
-_dot = _ordered_sums(lambda b, x, q: (b.fmul(x, q),), 1)
-_dot_and_squares = _ordered_sums(lambda b, x, q: (b.fmul(x, q), b.fmul(x, x)), 2)
-_distance = _ordered_sums(lambda b, x, q: (b.fmul(b.fsub(x, q), b.fsub(x, q)),), 1)
+@emitter
+def _dot(builder: Builder, vectors: ArrayAccess, row: Int64, queries: ArrayAccess, q: Int64) -> Float64:
+    return _ordered_sums(builder, vectors, row, lambda x, j: builder.fmul(x, queries.load(PARTIAL_SUMS, q, j)))[0]
 
 
-@intrinsic
-def widen(_: Value, vectors: Value, row: Value, out: Value) -> Value:
-    """Copy a stored row to a 1-D float64 array, with zeros up to a multiple of 32 components."""
+@emitter
+def _dot_and_squares(builder: Builder, vectors: ArrayAccess, row: Int64, queries: ArrayAccess, q: Int64) -> Float64Pair:
+    terms = lambda x, j: builder.fmul(x, queries.load(PARTIAL_SUMS, q, j)), lambda x, _: builder.fmul(x, x)
+    return cgutils.pack_array(builder, _ordered_sums(builder, vectors, row, *terms))
 
-    def generate(context: Value, builder: Value, signature: Value, arguments: Value) -> Value:
-        stored, wide = (
-            Addresses(context, builder, vectors, arguments[0]),
-            Addresses(context, builder, out, arguments[2]),
-        )
-        _each_wide_stride(builder, stored, vectors.dtype, arguments[1], wide.store)
 
-    return types.void(vectors, types.int64, out), generate
+@emitter
+def _squared_distance(builder: Builder, vectors: ArrayAccess, row: Int64, queries: ArrayAccess, q: Int64) -> Float64:
+    def term(values: Value, column: Value) -> Value:
+        difference = builder.fsub(values, queries.load(PARTIAL_SUMS, q, column))
+        return builder.fmul(difference, difference)
+
+    return _ordered_sums(builder, vectors, row, term)[0]
+
+
+@emitter
+def widen(builder: Builder, vectors: ArrayAccess, row: Int64, out: ArrayAccess) -> None:
+    """Copy a stored row to `out`, float64 [padded_dim], with zeros as padding."""
+    for_each_stride(builder, vectors, [row], LANES, lambda x, j: out.store(builder.fpext(x[0], PARTIAL_SUMS), j))
 
 
 @helper
-def squared_norm(vectors: Array, row: int) -> float:
-    return _squares(vectors, row, vectors, row)[0]  # type: ignore[no-any-return]
-
-
-@helper
-def similarity(vectors: Array, row: int, wide: Array, query: int, query_squares: float, metric: int) -> float:
-    """A stored row's score for a widened query, negated under l2."""
+def similarity(vectors: Array, row: int, queries: Array, q: int, query_squares: float, metric: int) -> float:
+    """The exact score of a stored row for query q, negated under l2. `queries` holds rows that `widen` has written."""
     if metric == L2:
-        value: float = -_distance(vectors, row, wide, query)[0]
+        value: float = -_squared_distance(vectors, row, queries, q)
     elif metric == DOT:
-        value = _dot(vectors, row, wide, query)[0]
+        value = _dot(vectors, row, queries, q)
     else:
-        product, squares = _dot_and_squares(vectors, row, wide, query)
+        product, squares = _dot_and_squares(vectors, row, queries, q)
         value = product / math.sqrt(squares * query_squares)
     return value
-
-
-@kernel
-def _measure(cursor: Array, vectors: Array, out: Array) -> None:
-    while True:
-        start = fetch_add(cursor, 1024)
-        if start >= len(vectors):
-            break
-        for row in range(start, min(start + 1024, len(vectors))):
-            out[row] = squared_norm(vectors, row)
-
-
-def squares(vectors: Array) -> Array:
-    out, stored = np.empty(len(vectors)), as_stored(vectors)
-    threads.share(lambda cursor: _measure(cursor, stored, out), vectors.size / 4)
-    return out

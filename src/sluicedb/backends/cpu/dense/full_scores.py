@@ -6,7 +6,8 @@ import numpy as np
 from numba import types
 from numba.core import cgutils
 
-from sluicedb.backends.cpu.dense.exact_score import each_stride, similarity, squares
+from sluicedb.backends.cpu.dense.exact_score import for_each_stride, similarity
+from sluicedb.backends.cpu.dense.norms import squared_norms
 from sluicedb.backends.cpu.dense.packing import eligible_rows
 from sluicedb.backends.cpu.runtime import isa
 from sluicedb.backends.protocols.backend import Table
@@ -15,24 +16,10 @@ from sluicedb.core.bounds import acceptable, float_is_safe
 from sluicedb.core.checks import METRICS
 from sluicedb.core.vectors import BadQuery
 from sluicedb.host import threads
-from sluicedb.host.buffers import aligned, as_float32, as_stored, padded_dim
-from sluicedb.host.intrinsics import fetch_add, hint, on_stack
-from sluicedb.host.jit import (
-    COSINE,
-    L2,
-    Addresses,
-    Value,
-    Vector,
-    call,
-    f32,
-    formulas,
-    helper,
-    i8,
-    i32,
-    i64,
-    intrinsic,
-    kernel,
-)
+from sluicedb.host.buffers import as_float32, as_numba_dtype, empty_aligned, padded_dim
+from sluicedb.host.codegen import ArrayAccess, Value, Vector, call, emit_prefetch, f32, i8, i32, i64, intrinsic
+from sluicedb.host.intrinsics import fetch_add, stack_allocator
+from sluicedb.host.jit import COSINE, L2, formulas, helper, kernel
 
 ROWS, QUERIES = (4, 4) if isa.LANES == 16 else (2, 4)
 SPAN = 1024
@@ -40,7 +27,7 @@ RUN = 64  # rows whose products become scores together, and whose flags make one
 AHEAD = 2048
 CACHED_BYTES = 24_000  # of queries, which stay in the first-level cache while a span of rows passes
 
-_new_scores = on_stack(types.float32, RUN)
+_new_scores = stack_allocator(types.float32, RUN)
 
 
 @intrinsic
@@ -52,7 +39,7 @@ def _products(_: Value, vectors: Value, row: Value, queries: Value, query: Value
     """
 
     def generate(context: Value, builder: Value, signature: Value, arguments: Value) -> Value:
-        stored, narrow, result = (Addresses(context, builder, signature.args[i], arguments[i]) for i in (0, 2, 4))
+        stored, narrow, result = (ArrayAccess(context, builder, signature.args[i], arguments[i]) for i in (0, 2, 4))
         offset, pace = cgutils.unpack_tuple(builder, arguments[5])
         last, later = builder.sub(stored.shape[0], i64(1)), [builder.add(arguments[1], i64(i)) for i in range(1, ROWS)]
         rows = [arguments[1], *(builder.select(builder.icmp_signed("<", row, last), row, last) for row in later)]
@@ -62,7 +49,7 @@ def _products(_: Value, vectors: Value, row: Value, queries: Value, query: Value
             start = builder.add(offset, builder.mul(column, pace))
             for line in range(ROWS):
                 byte = builder.add(start, builder.mul(pace, i64(line * isa.LANES // ROWS)))
-                hint(builder, builder.gep(stored.at(i8, rows[0]), [byte]))
+                emit_prefetch(builder, builder.gep(stored.at(i8, rows[0]), [byte]))
             for q, totals in enumerate(sums):
                 other = narrow.load(isa.FLOATS, builder.add(arguments[3], i64(q)), column)
                 for value, total in zip(values, totals, strict=True):
@@ -71,7 +58,7 @@ def _products(_: Value, vectors: Value, row: Value, queries: Value, query: Value
                     )
                     builder.store(added, total)
 
-        each_stride(builder, stored, vectors.dtype, rows, isa.LANES, accumulate)
+        for_each_stride(builder, stored, rows, isa.LANES, accumulate)
         joined = _lane_sums(builder, [builder.load(total) for totals in sums for total in totals])
         for q in range(QUERIES):
             its = builder.shuffle_vector(joined, joined, Vector(i32, ROWS)(list(range(q * ROWS, (q + 1) * ROWS))))
@@ -148,18 +135,18 @@ def _score_spans(
 
 def scores(table: Table, slots: int, allowed: Array | None, queries: Array, out: Array) -> None:
     spec, given = table.spec, as_float32(queries)
-    sizes = squares(given)
+    sizes = squared_norms(given)
     if not acceptable(sizes, spec.metric == "cosine").all():
         raise BadQuery
     batch, width, lengths = len(given), padded_dim(spec.dim), np.sqrt(sizes)[:, None]
-    wide, narrow = np.zeros((batch, width)), aligned((batch + QUERIES, width), np.dtype(np.float32))
+    wide, narrow = np.zeros((batch, width)), empty_aligned((batch + QUERIES, width), np.dtype(np.float32))
     wide[:, : spec.dim], narrow[batch:] = given, 0
     narrow[:batch] = (
         wide / lengths if spec.metric == "cosine" else np.where(float_is_safe(lengths) | (lengths == 0), wide, np.nan)
     )
     block = max(1, CACHED_BYTES // (4 * width * QUERIES)) * QUERIES
     span = SPAN if batch <= block else max(RUN, min(SPAN, 2**19 // spec.row_bytes // RUN * RUN))
-    mask, vectors = np.empty(0, np.bool_) if allowed is None else allowed, as_stored(table.vectors)
+    mask, vectors = np.empty(0, np.bool_) if allowed is None else allowed, as_numba_dtype(table.vectors)
 
     def work(cursor: Array) -> None:
         _score_spans(
@@ -167,4 +154,4 @@ def scores(table: Table, slots: int, allowed: Array | None, queries: Array, out:
             narrow, wide, sizes, out, np.empty((block, RUN), np.float32),
         )  # fmt: skip
 
-    threads.share(work, slots * spec.dim * (batch + 8) / isa.FLOAT_PRODUCTS_PER_NS)
+    threads.run_parallel(work, slots * spec.dim * (batch + 8) / isa.FLOAT_PRODUCTS_PER_NS)

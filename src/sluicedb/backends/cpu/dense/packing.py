@@ -9,31 +9,17 @@ import numpy as np
 from numba import types
 from numba.core import cgutils
 
-from sluicedb.backends.cpu.dense.exact_score import each_stride
+from sluicedb.backends.cpu.dense.exact_score import for_each_stride
 from sluicedb.backends.cpu.dense.tile import ROWS
 from sluicedb.backends.cpu.runtime.isa import LANES
 from sluicedb.core.arrays import Array
-from sluicedb.host.intrinsics import hint, lowest_bit, on_stack, pack_flags
-from sluicedb.host.jit import (
-    COSINE,
-    L2,
-    Addresses,
-    Integer,
-    Value,
-    Vector,
-    formulas,
-    helper,
-    i8,
-    i32,
-    i64,
-    inlined_helper,
-    intrinsic,
-    kernel,
-)
+from sluicedb.host.codegen import ArrayAccess, Value, Vector, emit_prefetch, i8, i32, i64, intrinsic
+from sluicedb.host.intrinsics import lowest_bit, pack_flags, stack_allocator
+from sluicedb.host.jit import COSINE, L2, Integer, formulas, helper, inlined_helper, kernel
 
 AHEAD = 16  # rows that are prefetched while others are copied
 
-new_terms, _new_places = on_stack(types.float32, ROWS), on_stack(types.int64, ROWS + AHEAD)
+new_terms, _new_places = stack_allocator(types.float32, ROWS), stack_allocator(types.int64, ROWS + AHEAD)
 
 
 @inlined_helper
@@ -84,20 +70,20 @@ def _copy_vectors(_: Value, vectors: Value, places: Value, row: Value, tile: Val
     """Fill LANES of a tile's rows."""
 
     def generate(context: Value, builder: Value, signature: Value, arguments: Value) -> Value:
-        stored, slots, words = (Addresses(context, builder, signature.args[i], arguments[i]) for i in (0, 1, 3))
+        stored, slots, words = (ArrayAccess(context, builder, signature.args[i], arguments[i]) for i in (0, 1, 3))
         now, later = (
             [slots.load(i64, builder.add(arguments[2], i64(start + i))) for i in range(LANES)] for start in (0, AHEAD)
         )
 
         def copy(values: list[Value], column: Value) -> None:
             for slot in later:
-                hint(builder, stored.at(i8, slot, column))
+                emit_prefetch(builder, stored.at(i8, slot, column))
             for j, register in enumerate(_transposed(builder, values)):
                 word = builder.add(column, i64(j))
                 with builder.if_then(builder.icmp_signed("<", word, words.shape[1])):
                     words.store(register, *_place(builder, arguments[2], word))
 
-        each_stride(builder, stored, vectors.dtype, now, LANES, copy)
+        for_each_stride(builder, stored, now, LANES, copy)
 
     return types.void(vectors, places, types.int64, tile), generate
 
@@ -107,10 +93,10 @@ def _copy_codes(_: Value, codes: Value, slot: Value, later: Value, row: Value, t
     """Fill one of a tile's rows, and prefetch a later one."""
 
     def generate(context: Value, builder: Value, signature: Value, arguments: Value) -> Value:
-        source, target = (Addresses(context, builder, signature.args[i], arguments[i]) for i in (0, 4))
+        source, target = (ArrayAccess(context, builder, signature.args[i], arguments[i]) for i in (0, 4))
         with cgutils.for_range(builder, target.shape[1]) as loop:
             here, ahead, there = (_place(builder, row, loop.index) for row in arguments[1:4])
-            hint(builder, source.at(i8, *ahead))
+            emit_prefetch(builder, source.at(i8, *ahead))
             target.store(source.load(i32, *here), *there)
 
     return types.void(codes, types.int64, types.int64, types.int64, tile), generate

@@ -11,18 +11,18 @@ from sluicedb.backends.cpu.dense.quantise import prepare_queries
 from sluicedb.backends.cpu.dense.scan import scan
 from sluicedb.backends.cpu.dense.tile import GROUP, ROWS
 from sluicedb.backends.cpu.dense.two_pass import survey
-from sluicedb.backends.cpu.selection.vector_loops import LANES
+from sluicedb.backends.cpu.runtime import scratch
 from sluicedb.backends.protocols.backend import SearchJob, Table
 from sluicedb.core.arrays import Array
 from sluicedb.core.bounds import Tier
 from sluicedb.core.checks import METRICS
 from sluicedb.core.vectors import BadQuery
 from sluicedb.host import threads
-from sluicedb.host.buffers import aligned, as_float32, as_stored, padded_dim
+from sluicedb.host.buffers import as_float32, as_numba_dtype, empty_aligned, padded_dim
+from sluicedb.host.codegen import LOOP_LANES
 
 QUEUE = 2**16
 SPAN = 2048
-KEPT_BYTES, KEPT = 2**19, 8  # so many sets of buffers, of up to this size, wait for the next search of their shape
 
 NO_FILTER, NO_PICKS = np.empty(0, np.bool_), np.empty(0, np.int32)
 NO_AUDIT = np.empty((0, 0), np.float32)
@@ -31,27 +31,22 @@ NO_SKETCH = (NO_CODES, *np.empty((3, 0), np.float32))
 
 Rows = tuple[int, Array, Array]  # how many positions there are, which of them are allowed, and the slot of each
 
-_spare: dict[tuple[int, ...], "_Buffers"] = {}
+
+def _new_queries(dim: int, bits: int, batch: int) -> tuple[Array, ...]:
+    padded, width = -(-batch // GROUP) * GROUP, padded_dim(dim)
+    coded = np.zeros((padded, width // 4 if bits in (4, 8) else dim), np.float32)
+    factors = np.full((padded, 4), np.nan, np.float32)  # no row passes for the padding
+    return np.empty((batch + 1, width)), coded, np.empty((batch, 4)), factors
 
 
-class _Buffers:
-    """Room for a batch of quantised queries and, if some are `held`, for surveying `length` positions."""
-
-    def __init__(self, dim: int, bits: int, batch: int, words: int = 0, held: int = 0, length: int = 0) -> None:
-        padded, width = -(-batch // GROUP) * GROUP, padded_dim(dim)
-        self.terms = np.empty((batch, 4))
-        coded = np.zeros((padded, width // 4 if bits in (4, 8) else dim), np.float32)
-        factors = np.full((padded, 4), np.nan, np.float32)  # no row passes for the padding
-        self.queries = np.empty((batch + 1, width)), coded, self.terms, factors
-        if held:
-            keys = np.empty((min(held, batch), length + LANES), np.int32)
-            lists, found = np.empty((2, length + LANES), np.int32), np.empty(length + LANES, np.int64)
-            self.survey = *self.queries, _tile(words), keys, lists, found
-        self.small = 12 * padded * width + 4 * ROWS * words + length * (4 * min(held, batch) + 16) <= KEPT_BYTES
+def _new_buffers(dim: int, bits: int, batch: int, words: int, held: int, length: int) -> tuple[Array, ...]:
+    keys = np.empty((min(held, batch), length + LOOP_LANES), np.int32)
+    lists, found = np.empty((2, length + LOOP_LANES), np.int32), np.empty(length + LOOP_LANES, np.int64)
+    return *_new_queries(dim, bits, batch), _tile(words), keys, lists, found
 
 
 def _tile(words: int) -> Array:
-    return aligned((ROWS // 16, words, 64), NO_CODES.dtype) if words else NO_CODES
+    return empty_aligned((ROWS // 16, words, 64), NO_CODES.dtype) if words else NO_CODES
 
 
 class Screen:
@@ -67,19 +62,14 @@ class Screen:
             parts = sketch.codes, sketch.scale, table.bias, sketch.error
             self._words = 0, sketch.codes.shape[1]  # in a row of a packed tile: without picks, and with
             self._frame = number, table.centre, table.centre_norm, self._bits, sketch.ratio
-        self._table: Any = as_stored(table.vectors), table.rows, table.norms, number, self._bits, *parts
+        self._table: Any = as_numba_dtype(table.vectors), table.rows, table.norms, number, self._bits, *parts
 
     def survey(self, rows: Rows, queries: Array, k: int, held: int, scores: Array, ids: Array) -> int:
         """See `survey.survey`."""
         shape = self._dim, self._bits, len(ids), self._words[rows[2] is not NO_PICKS], held, (rows[0] + 1023) & -1024
-        buffers = _spare.pop(shape, None) or _Buffers(*shape)  # allocating them takes as long as a small search
-        self._prepare(queries, -math.inf, buffers)
-        rescored = survey(*(rows + self._table + buffers.survey + (k, scores, ids)))
-        if buffers.small:
-            if len(_spare) >= KEPT:
-                _spare.clear()
-            _spare[shape] = buffers
-        return rescored
+        with scratch.borrow(_new_buffers, *shape) as buffers:
+            self._prepare(queries, -math.inf, buffers[:4])
+            return survey(*(rows + self._table + buffers + (k, scores, ids)))
 
     def scan(
         self, rows: Rows, queries: Array, heaps: Array, k: int, nanoseconds: float, locks: Array,
@@ -87,7 +77,7 @@ class Screen:
     ) -> tuple[int, Array]:  # fmt: skip
         """See `scan.scan`. Returns how many rows were rescored, and the queries' float64 terms."""
         count, words = rows[0], self._words[rows[2] is not NO_PICKS]
-        buffers = _Buffers(self._dim, self._bits, len(locks))
+        buffers = _new_queries(self._dim, self._bits, len(locks))
         self._prepare(queries, least, buffers)
         span = max(ROWS, min(SPAN, count // (8 * threads.CORES) // ROWS * ROWS))
         spans = -(-count // span)
@@ -98,13 +88,13 @@ class Screen:
 
         def work(cursor: Array) -> int:
             own = _tile(words), heaps, k, locks, np.empty((waiting, 3), np.int32), audit
-            return scan(cursor, span, stride, *(rows + self._table + buffers.queries + own))
+            return scan(cursor, span, stride, *(rows + self._table + buffers + own))
 
         most = min(spans, (SCRATCH_BYTES - 2**26) // (12 * waiting + 4 * ROWS * words))
-        return sum(threads.share(work, nanoseconds, most)), buffers.terms
+        return sum(threads.run_parallel(work, nanoseconds, most)), buffers[2]
 
-    def _prepare(self, queries: Array, least: float, buffers: _Buffers) -> None:
-        if not prepare_queries(as_float32(queries), *self._frame, least, *buffers.queries):
+    def _prepare(self, queries: Array, least: float, buffers: tuple[Array, ...]) -> None:
+        if not prepare_queries(as_float32(queries), *self._frame, least, *buffers):
             raise BadQuery
 
 

@@ -9,17 +9,17 @@ import math
 import numpy as np
 
 from sluicedb.backends.cpu.dense.exact_score import squared_norm, widen
-from sluicedb.backends.cpu.runtime.isa import QUERY_TOP
+from sluicedb.backends.cpu.runtime.isa import MAX_QUERY_LEVEL
 from sluicedb.core.arrays import Array
-from sluicedb.host.intrinsics import fetch_add, viewed
-from sluicedb.host.jit import COSINE, L2, Integer, formulas, kernel, loose_helper
+from sluicedb.host.intrinsics import fetch_add, view_as
+from sluicedb.host.jit import COSINE, L2, Integer, fastmath_helper, formulas, kernel
 
 SQUARES, UNIT, OFFSET, LEAST = range(4)  # a query's float64 terms
 BIAS, WEIGHT, SHIFT, LIMIT = range(4)  # its float32 terms; the shift is an int32 that undoes the codes' bias
 SPAN = 256
 
 
-@loose_helper
+@fastmath_helper
 def _dot(left: Array, right: Array) -> float:
     total = 0.0
     for j in range(len(right)):
@@ -27,7 +27,7 @@ def _dot(left: Array, right: Array) -> float:
     return total
 
 
-@loose_helper
+@fastmath_helper
 def _subtract(values: Array, factor: float, centre: Array, share: float) -> float:
     """Replace values by `factor * values - share * centre`, and return the largest magnitude."""
     peak: Integer = 0  # compared as bits, because an integer maximum vectorises
@@ -38,7 +38,7 @@ def _subtract(values: Array, factor: float, centre: Array, share: float) -> floa
     return float(np.int64(peak).view(np.float64))
 
 
-@loose_helper
+@fastmath_helper
 def _to_levels(values: Array, scale: float, bits: Integer, levels: Array) -> float:
     """Round values to levels, and return the norm of what that missed."""
     inverse, missed = 1 / scale, 0.0
@@ -50,7 +50,7 @@ def _to_levels(values: Array, scale: float, bits: Integer, levels: Array) -> flo
     return math.sqrt(missed)
 
 
-@loose_helper
+@fastmath_helper
 def _level_sums(levels: Array) -> tuple[float, float]:
     """The sum of some int8 levels, and of their squares. Both are exact.
 
@@ -112,12 +112,12 @@ def prepare_queries(
         at_centre = _dot(residual, centre) * factor
         along = 0.0 if l2 or not centre_norm else at_centre / centre_norm
         peak = _subtract(residual, factor, centre, 1.0 if l2 else along / centre_norm if centre_norm else 0.0)
-        step, rest = formulas.query_step(peak, along, np.int64(QUERY_TOP)), _dot(residual, residual)
+        step, rest = formulas.query_step(peak, along, np.int64(MAX_QUERY_LEVEL)), _dot(residual, residual)
         reach = norm * (centre_norm + (metric == COSINE))
         bias, unit, offset = formulas.query_terms(step, along, at_centre, reach, rest, l2)
         total = 0.0
         if bits == 4 or bits == 8:
-            levels = viewed(coded[q], np.int8)
+            levels = view_as(coded[q], np.int8)
             missed = _to_levels(residual[:dim], step, np.int64(8), levels)
             total, size = _level_sums(levels[:dim])
             weight = formulas.query_weight(math.sqrt(size), missed / step, along / step, ratio)
@@ -128,5 +128,5 @@ def prepare_queries(
         terms[q, SQUARES], terms[q, UNIT], terms[q, OFFSET] = squares, unit, offset
         terms[q, LEAST], factors[q, LIMIT] = least, formulas.screen_threshold(least, unit, offset)
         factors[q, BIAS], factors[q, WEIGHT] = bias, weight
-        viewed(factors[q], np.int32)[SHIFT] = -(120 if bits == 4 else 128) * np.int64(total)
+        view_as(factors[q], np.int32)[SHIFT] = -(120 if bits == 4 else 128) * np.int64(total)
     return True

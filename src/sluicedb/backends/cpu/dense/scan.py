@@ -12,7 +12,7 @@ from sluicedb.backends.cpu.dense.quantise import LEAST, LIMIT, OFFSET, SQUARES, 
 from sluicedb.backends.cpu.dense.tile import GROUP, ROWS, bound_tile, new_bounds, new_masks
 from sluicedb.backends.cpu.selection.heap import UNFILLED, key_similarity, rank_key, replace_worst
 from sluicedb.core.arrays import Array
-from sluicedb.host.intrinsics import exchange, fetch_add, lowest_bit, prefetch
+from sluicedb.host.intrinsics import atomic_exchange, fetch_add, lowest_bit, prefetch
 from sluicedb.host.jit import Integer, formulas, helper, kernel
 
 SLOT, QUERY, BOUND = range(3)  # the int32 fields of a queued row
@@ -30,14 +30,14 @@ def _rescore(context: Array, slot: Integer, q: Integer) -> None:
             if place < heaps.shape[1]:
                 heaps[0, place], heaps[1, place] = key, q
     elif key < heaps[q, 0]:
-        while exchange(locks, q, 1):
+        while atomic_exchange(locks, q, 1):
             pass
         if key < heaps[q, 0]:
             replace_worst(heaps[q], k, key)
             if heaps[q, 0] != UNFILLED:
                 worst = np.float64(key_similarity(heaps[q, 0]))
                 factors[q, LIMIT] = formulas.screen_threshold(worst, terms[q, UNIT], terms[q, OFFSET])
-        exchange(locks, q, 0)
+        atomic_exchange(locks, q, 0)
 
 
 @helper

@@ -5,12 +5,12 @@ from itertools import starmap
 import numpy as np
 
 from sluicedb.backends.cpu.dense.costs import FEWEST, Route, pass_size, route
-from sluicedb.backends.cpu.dense.exact_score import squares
+from sluicedb.backends.cpu.dense.norms import squared_norms
 from sluicedb.backends.cpu.dense.pipeline import Rows, Screen, eligible, screen_of
 from sluicedb.backends.cpu.dense.quantise import OFFSET, UNIT
 from sluicedb.backends.cpu.dense.tile import GROUP
 from sluicedb.backends.cpu.dense.two_pass import SORTED
-from sluicedb.backends.cpu.selection.heap import UNFILLED, unpack
+from sluicedb.backends.cpu.selection.heap import UNFILLED, unpack_keys
 from sluicedb.backends.protocols.backend import Plan, RangeHits, RepeatableSearch, SearchJob, Table
 from sluicedb.core.arrays import Array
 from sluicedb.core.bounds import Tier, acceptable
@@ -36,7 +36,9 @@ def search(
             for part in _parts(table.spec, batch, plan.tier, way.workers)
         ]
         shared = way.held and way.workers > 1
-        rescored = sum(threads.each(_run, passes, way.nanoseconds, way.workers) if shared else starmap(_run, passes))
+        rescored = sum(
+            threads.run_each(_run, passes, way.nanoseconds, way.workers) if shared else starmap(_run, passes)
+        )
     candidates = rescored / batch if watch else None
     return (scores, ids, candidates) if len(shape) == 2 else (scores[0], ids[0], candidates)
 
@@ -54,7 +56,7 @@ def _run(
         ids[:, :k], nanoseconds = UNFILLED, way.nanoseconds * len(ids) / job.batch
         rescored = screen.scan(rows, queries, ids, k, nanoseconds, np.zeros(len(ids), INT64))[0]
     ids[:, :k].sort()
-    unpack(ids, k, table.spec.metric == "l2", scores)
+    unpack_keys(ids, k, table.spec.metric == "l2", scores)
     return rescored
 
 
@@ -74,14 +76,14 @@ def collect(
         total = int(locks[0])
     count = min(total, room)
     ids, scores = out[0, :count].copy(), np.empty(count, np.float32)
-    unpack(ids[None], count, table.spec.metric == "l2", scores[None])
+    unpack_keys(ids[None], count, table.spec.metric == "l2", scores[None])
     return RangeHits(out[1, :count].astype(np.int32), scores, ids, total), rescored / job.batch
 
 
 def repeatable(table: Table, job: SearchJob, plan: Plan) -> RepeatableSearch:
     def run(allowed: Array | None, queries: Array, scores: Array, ids: Array, verdicts: Array) -> None:
         narrow = as_float32(queries)
-        good = acceptable(squares(narrow), table.spec.metric == "cosine")
+        good = acceptable(squared_norms(narrow), table.spec.metric == "cosine")
         count = job.slots if allowed is None else int(np.count_nonzero(allowed))
         now = SearchJob(job.slots, count, int(good.sum()), min(job.k, count))
         scores[:], ids[:], verdicts[:] = worst_score(table.spec.metric), -1, ~good

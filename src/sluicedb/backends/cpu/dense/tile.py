@@ -7,20 +7,33 @@ from numba.core import cgutils
 from sluicedb.backends.cpu.dense.quantise import BIAS, LIMIT, SHIFT, WEIGHT
 from sluicedb.backends.cpu.runtime.isa import FLOATS, INTS, LANES, REGISTERS, dot4
 from sluicedb.core.arrays import Array
-from sluicedb.host.intrinsics import hint, on_stack
-from sluicedb.host.jit import Addresses, Value, call, f32, filled, i8, i32, i64, inlined_helper, intrinsic, splat
+from sluicedb.host.codegen import (
+    ArrayAccess,
+    Value,
+    call,
+    constant_vector,
+    emit_prefetch,
+    f32,
+    i8,
+    i32,
+    i64,
+    intrinsic,
+    splat,
+)
+from sluicedb.host.intrinsics import stack_allocator
+from sluicedb.host.jit import inlined_helper
 
 ROWS = 64
 GROUP = 4  # queries at a time, unless there is only one
 AHEAD = 2048  # bytes that a single query's scan prefetches ahead
 
-new_bounds, new_masks = on_stack(types.float32, GROUP, ROWS), on_stack(types.int64, GROUP)
+new_bounds, new_masks = stack_allocator(types.float32, GROUP, ROWS), stack_allocator(types.int64, GROUP)
 
 
 class _Tile:
     """Emits `bound_tile` for one number of bits and of queries."""
 
-    def __init__(self, builder: Value, arrays: list[Addresses], places: list[Value], bits: int, queries: int) -> None:
+    def __init__(self, builder: Value, arrays: list[ArrayAccess], places: list[Value], bits: int, queries: int) -> None:
         self.builder, self.bits = builder, bits
         self.codes, self.scales, self.biases, self.errors, self.coded, self.factors, self.bounds, self.masks = arrays
         self.first_row, self.first_query = places
@@ -72,12 +85,14 @@ class _Tile:
             turn = builder.and_(builder.udiv(self.first_query, i64(GROUP)), i64(3))
             address = self.codes.at(i8, builder.add(builder.add(block, i64(ROWS // 16)), turn), place[1])
         if self.bits != 32:
-            hint(builder, address)
+            emit_prefetch(builder, address)
 
     def _unpacked(self, line: Value, half: int) -> Value:
         if self.bits != 4:
             return line
-        return self.builder.and_(self.builder.shl(line, filled(INTS, 4 * half)), filled(INTS, ~0x0F0F0F0F))
+        return self.builder.and_(
+            self.builder.shl(line, constant_vector(INTS, 4 * half)), constant_vector(INTS, ~0x0F0F0F0F)
+        )
 
     def _multiply_add(self, left: Value, right: Value, total: Value) -> Value:
         if left.type == FLOATS:
@@ -116,7 +131,7 @@ def _bound_tile(
     kinds = codes, scales, biases, errors, coded, factors, bounds, masks
 
     def generate(context: Value, builder: Value, signature: Value, arguments: Value) -> Value:
-        arrays = [Addresses(context, builder, kind, array) for kind, array in zip(kinds, arguments, strict=False)]
+        arrays = [ArrayAccess(context, builder, kind, array) for kind, array in zip(kinds, arguments, strict=False)]
         return _Tile(builder, arrays, arguments[8:10], bits.literal_value, queries.literal_value).emit()
 
     return types.int64(*kinds, types.int64, types.int64, bits, queries), generate

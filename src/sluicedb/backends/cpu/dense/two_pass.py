@@ -13,24 +13,11 @@ from sluicedb.backends.cpu.dense.quantise import OFFSET, SQUARES, UNIT
 from sluicedb.backends.cpu.dense.scan import PREFETCH_BYTES, PREFETCH_ROWS
 from sluicedb.backends.cpu.dense.tile import GROUP, ROWS, bound_tile, new_bounds, new_masks
 from sluicedb.backends.cpu.selection.heap import key_similarity, rank_key, split_key
-from sluicedb.backends.cpu.selection.kth_key import find_floor, list_kept
-from sluicedb.backends.cpu.selection.vector_loops import count_above, store_keys
+from sluicedb.backends.cpu.selection.kth_key import count_above, find_threshold, list_selected, store_keys
 from sluicedb.core.arrays import Array
-from sluicedb.host.intrinsics import prefetch, viewed
-from sluicedb.host.jit import (
-    L2,
-    Addresses,
-    Integer,
-    Value,
-    Vector,
-    filled,
-    formulas,
-    helper,
-    i1,
-    i32,
-    intrinsic,
-    kernel,
-)
+from sluicedb.host.codegen import ArrayAccess, Value, Vector, constant_vector, i1, i32, intrinsic
+from sluicedb.host.intrinsics import prefetch, view_as
+from sluicedb.host.jit import L2, Integer, formulas, helper, kernel
 
 FLOAT32_ORDER = (0x7F800000, 0)
 TOP32, TOP64 = 2**31 - 1, 2**63 - 1
@@ -43,9 +30,9 @@ def _bar(_: Value, keys: Value, eligible: Value) -> Value:
     """Make GONE the keys of a tile's rows whose bits are not set."""
 
     def generate(context: Value, builder: Value, signature: Value, arguments: Value) -> Value:
-        tile, kind = Addresses(context, builder, keys, arguments[0]), Vector(i32, ROWS)
+        tile, kind = ArrayAccess(context, builder, keys, arguments[0]), Vector(i32, ROWS)
         live = builder.bitcast(arguments[1], Vector(i1, ROWS))
-        tile.store(builder.select(live, tile.load(kind), filled(kind, GONE)))
+        tile.store(builder.select(live, tile.load(kind), constant_vector(kind, GONE)))
 
     return types.void(keys, types.int64), generate
 
@@ -54,7 +41,7 @@ def _bar(_: Value, keys: Value, eligible: Value) -> Value:
 def _score(context: Array, q: Integer, keys: Array, floor: Integer, least: Integer, count: Integer) -> tuple[int, int]:
     """Score the rows whose bounds reach `floor`, and add to the `count` found those whose keys reach `least`."""
     vectors, rows, metric, wide, terms, places, found, picks = context
-    listed = list_kept(keys, len(keys), max(floor, GONE + 1), len(keys), places)
+    listed = list_selected(keys, len(keys), max(floor, GONE + 1), len(keys), places)
     far = len(picks) or len(keys) * vectors.strides[0] > 2**20
     for i in range(listed):
         keys[places[i]] = GONE
@@ -80,15 +67,15 @@ def _finish(context: Array, q: Integer, keys: Array, peaks: Array, k: int, score
         for stripe in range(len(run)):
             peaks[stripe] = max(peaks[stripe], run[stripe])
     wanted = min(len(peaks), k + k // 8 + 1)
-    floor = find_floor(peaks, len(peaks), wanted, wanted + wanted // 4, np.int64(TOP32))[0]
+    floor = find_threshold(peaks, len(peaks), wanted, wanted + wanted // 4, np.int64(TOP32))[0]
     count, first = _score(context, q, keys, floor, np.int64(~TOP64), np.int64(0))
 
-    least = find_floor(found, count, k, k, np.int64(TOP64))[0]
+    least = find_threshold(found, count, k, k, np.int64(TOP64))[0]
     limit = np.float32(formulas.screen_threshold(np.float64(key_similarity(~least)), terms[q, UNIT], terms[q, OFFSET]))
     magnitude = np.int64(np.float32(abs(limit)).view(np.int32))
     count, second = _score(context, q, keys, -magnitude if limit < 0 else magnitude, least, count)
 
-    least, kept = find_floor(found, count, k, k, np.int64(TOP64))[0], 0
+    least, kept = find_threshold(found, count, k, k, np.int64(TOP64))[0], 0
     for i in range(count):
         found[kept] = found[i]
         kept += found[i] >= least
@@ -128,7 +115,7 @@ def survey(
                 bound_tile(tile, coded, factors, bounds, masks, 0 if packed else first, query, bits, single)
                 for q in range(query, min(query + GROUP, end)):
                     its = keys[q - begin][first:]
-                    store_keys(viewed(bounds[q - query], np.int32), 0, ROWS, FLOAT32_ORDER, its)
+                    store_keys(view_as(bounds[q - query], np.int32), 0, ROWS, FLOAT32_ORDER, its)
                     if eligible != -1:
                         _bar(its, eligible)
         for q in range(begin, end):

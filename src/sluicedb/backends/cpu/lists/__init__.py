@@ -36,7 +36,7 @@ class Kernels:
 
     def pack(self, labels: Array, shape: CodeSpec) -> Array:
         codes = np.zeros((labels.shape[1], shape.code_size), np.uint8)
-        threads.share(lambda cursor: fields.pack_rows(cursor, labels, shape.bits, codes), labels.size)
+        threads.run_parallel(lambda cursor: fields.pack_rows(cursor, labels, shape.bits, codes), labels.size)
         return codes
 
     def residuals(self, book: DeviceQuantiser, codes: Array) -> Array:
@@ -46,7 +46,7 @@ class Kernels:
         def work(cursor: Array) -> None:
             fields.decode_rows(cursor, flat, shape.code_size, words, views.sizes_of(shape), views.new_row(shape), rows)
 
-        threads.share(work, rows.size)
+        threads.run_parallel(work, rows.size)
         return rows
 
     def new_codes(self, capacity: int, shape: CodeSpec) -> Array:

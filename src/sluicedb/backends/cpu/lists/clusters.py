@@ -6,7 +6,7 @@ from sluicedb.backends.cpu.lists.panels import GROUP, WIDTH, as_panels, best_cen
 from sluicedb.backends.cpu.runtime import isa
 from sluicedb.core.arrays import Array
 from sluicedb.host import threads
-from sluicedb.host.buffers import aligned
+from sluicedb.host.buffers import empty_aligned
 from sluicedb.host.intrinsics import fetch_add
 from sluicedb.host.jit import kernel
 
@@ -55,12 +55,12 @@ def nearest(rows: Array, centroids: Array, origin: Array | None) -> tuple[Array,
     labels, losses = np.empty((parts, len(rows)), np.int32), np.empty((parts, len(rows)), np.float32)
 
     def work(cursor: Array) -> None:
-        tile = aligned((parts, width, WIDTH), np.dtype(np.float32))
+        tile = empty_aligned((parts, width, WIDTH), np.dtype(np.float32))
         tile[...] = 0
         best, merits = np.empty(WIDTH, np.int32), np.empty(WIDTH, np.float32)
         _assign(cursor, rows, middle, origin is not None, shifted, bias, labels, losses, tile, best, merits)
 
-    threads.share(work, rows.size * (count + 32) / isa.FLOAT_PRODUCTS_PER_NS, -(-len(rows) // WIDTH))
+    threads.run_parallel(work, rows.size * (count + 32) / isa.FLOAT_PRODUCTS_PER_NS, -(-len(rows) // WIDTH))
     return labels, losses
 
 
@@ -117,5 +117,5 @@ def totals(rows: Array, labels: Array, count: int) -> tuple[Array, Array]:
     parts = len(labels)
     sums, sizes = np.zeros((parts, count, rows.shape[1] // parts)), np.zeros((parts, count), np.int64)
     shares = threads.CORES
-    threads.share(lambda cursor: _total(cursor, rows, labels, shares, sums, sizes), rows.size / 2)
+    threads.run_parallel(lambda cursor: _total(cursor, rows, labels, shares, sums, sizes), rows.size / 2)
     return sums, sizes

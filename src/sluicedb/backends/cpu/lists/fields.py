@@ -10,25 +10,23 @@ from numba.core import cgutils
 from sluicedb.backends.cpu.lists.panels import arrays_of
 from sluicedb.backends.cpu.runtime import isa
 from sluicedb.core.arrays import Array
-from sluicedb.host.intrinsics import fetch_add, hint
-from sluicedb.host.jit import (
-    Addresses,
-    Integer,
+from sluicedb.host.codegen import (
+    ArrayAccess,
     Value,
     Vector,
     call,
+    constant_vector,
+    emit_prefetch,
     f32,
-    filled,
-    helper,
     i8,
     i16,
     i32,
     i64,
-    inlined_helper,
     intrinsic,
-    kernel,
     splat,
 )
+from sluicedb.host.intrinsics import fetch_add
+from sluicedb.host.jit import Integer, helper, inlined_helper, kernel
 
 PAGE = 64
 ROUND = 256  # fields whose entries a 16-bit sum can hold
@@ -120,7 +118,7 @@ def _pick(builder: Value, first: Value, second: Value, lanes: list[int]) -> Valu
     return builder.shuffle_vector(first, second, Vector(i32, len(lanes))(lanes))
 
 
-def _permuted(builder: Value, tables: Addresses, part: Value, fields: Value, bits: int) -> Value:
+def _permuted(builder: Value, tables: ArrayAccess, part: Value, fields: Value, bits: int) -> Value:
     lines = [tables.load(BYTES, part, start) for start in range(0, 1 << bits, PAGE)]
     if bits <= 6:
         return call(builder, "llvm.x86.avx512.permvar.qi.512", BYTES, lines[0], fields)
@@ -131,25 +129,25 @@ def _permuted(builder: Value, tables: Addresses, part: Value, fields: Value, bit
     return builder.select(builder.icmp_signed("<", fields, BYTES(None)), halves[-1], halves[0])
 
 
-def _shuffled(builder: Value, tables: Addresses, part: Value, fields: Value, bits: int) -> Value:
+def _shuffled(builder: Value, tables: ArrayAccess, part: Value, fields: Value, bits: int) -> Value:
     """Look the low four bits up in each 16 entries, and let the other bits choose among those."""
     half, results = Vector(i8, 32), []
     for start in (0, 32):
         some = _pick(builder, fields, fields, list(range(start, start + 32)))
-        low = builder.and_(some, filled(half, 15))
+        low = builder.and_(some, constant_vector(half, 15))
 
         def entries(first: int, bit: int, some: Value = some, low: Value = low) -> Value:
             if bit < 4:
                 line = tables.load(Vector(i8, 16), part, first)
                 return call(builder, "llvm.x86.avx2.pshuf.b", half, _pick(builder, line, line, [*range(16)] * 2), low)
-            upper = builder.icmp_signed("<", builder.shl(some, filled(half, 7 - bit)), half(None))
+            upper = builder.icmp_signed("<", builder.shl(some, constant_vector(half, 7 - bit)), half(None))
             return builder.select(upper, entries(first + (1 << bit), bit - 1), entries(first, bit - 1))
 
         results.append(entries(0, bits - 1))
     return _pick(builder, *results, list(range(PAGE)))  # type: ignore[call-arg]
 
 
-def _one_by_one(builder: Value, tables: Addresses, part: Value, fields: Value, bits: int) -> Value:
+def _one_by_one(builder: Value, tables: ArrayAccess, part: Value, fields: Value, bits: int) -> Value:
     held = cgutils.alloca_once_value(builder, fields)
     with cgutils.for_range(builder, i64(PAGE)) as loop:
         place = builder.gep(builder.bitcast(held, i8.as_pointer()), [loop.index])
@@ -158,23 +156,26 @@ def _one_by_one(builder: Value, tables: Addresses, part: Value, fields: Value, b
 
 
 def _sum_round(
-    builder: Value, codes: Value, ahead: Value, tables: Addresses, start: Value, stop: Value, bits: int
+    builder: Value, codes: Value, ahead: Value, tables: ArrayAccess, start: Value, stop: Value, bits: int
 ) -> Value:
     """Emit the sums of the entries that a range of fields name. The tables of fields past the last are zeros."""
     look_up = {"permute": _permuted, "shuffle": _shuffled, "scalar": _one_by_one}[LOOKUP]
-    period, eight = 8 // math.gcd(8, bits), filled(PAIRS, 8)  # after so many fields, one starts on a byte again
+    period, eight = (
+        8 // math.gcd(8, bits),
+        constant_vector(PAIRS, 8),
+    )  # after so many fields, one starts on a byte again
     both, odd = (cgutils.alloca_once_value(builder, PAIRS(None)) for _ in range(2))
     with cgutils.for_range_slice(builder, start, stop, i64(period)) as (first, _):
         byte = builder.lshr(builder.mul(first, i64(bits)), i64(3))
         places = [builder.add(byte, i64(i)) for i in range(period * bits // 8)]
         lines = [builder.load(builder.gep(codes, [place]), align=1) for place in places]
         for place in places:
-            hint(builder, builder.bitcast(builder.gep(ahead, [place]), i8.as_pointer()))
+            emit_prefetch(builder, builder.bitcast(builder.gep(ahead, [place]), i8.as_pointer()))
         for i in range(period):
             at, shift = divmod(i * bits, 8)
             high = lines[at + 1] if shift + bits > 8 else BYTES(None)
-            shifted = call(builder, f"llvm.fshr.v{PAGE}i8", BYTES, high, lines[at], filled(BYTES, shift))
-            fields = builder.and_(shifted, filled(BYTES, (1 << bits) - 1))
+            shifted = call(builder, f"llvm.fshr.v{PAGE}i8", BYTES, high, lines[at], constant_vector(BYTES, shift))
+            fields = builder.and_(shifted, constant_vector(BYTES, (1 << bits) - 1))
             entries = builder.bitcast(look_up(builder, tables, builder.add(first, i64(i)), fields, bits), PAIRS)
             builder.store(builder.add(builder.load(both), entries), both)
             builder.store(builder.add(builder.load(odd), builder.lshr(entries, eight)), odd)

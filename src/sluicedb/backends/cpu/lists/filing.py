@@ -13,7 +13,7 @@ from sluicedb.backends.protocols.lists import CodeSpec, InsertBatch, Pages
 from sluicedb.core.arrays import Array
 from sluicedb.core.memory import require
 from sluicedb.host import threads
-from sluicedb.host.intrinsics import fetch_add, prefetch, viewed
+from sluicedb.host.intrinsics import fetch_add, prefetch, view_as
 from sluicedb.host.jit import DOT, L2, Integer, kernel
 
 AHEAD = 8  # rows
@@ -48,7 +48,7 @@ def _file(
                 target, anchor = shelf.codes[page * shelf.page_bytes + lane * size :], book.anchors[owner]
                 for byte in range(size):
                     target[byte] = code[byte]
-                whole = viewed(code, np.float32)
+                whole = view_as(code, np.float32)
                 for j in range(dim):
                     flat[j] = whole[j] - anchor[j]
             squares = squared_norm(row, zero)
@@ -75,7 +75,9 @@ def file(prepared: Prepared, pages: Pages, new: InsertBatch, reach: Array) -> Ar
         )  # fmt: skip
         return mine
 
-    return functools.reduce(np.maximum, threads.share(work, len(codes) * (20 + shape.dim), -(-len(codes) // SPAN)))
+    return functools.reduce(
+        np.maximum, threads.run_parallel(work, len(codes) * (20 + shape.dim), -(-len(codes) // SPAN))
+    )
 
 
 @kernel
@@ -99,5 +101,7 @@ def _fetch(cursor: Array, codes: Array, across: bool, slots: Array, out: Array) 
 def fetch(pages: Pages, shape: CodeSpec, slots: NDArray[np.int64]) -> Array:
     require(len(slots) * shape.code_size)
     codes, out = flat_codes(pages, shape), np.empty((len(slots), shape.code_size), np.uint8)
-    threads.share(lambda cursor: _fetch(cursor, codes, shape.bits > 0, slots, out), out.size / (2 if shape.bits else 8))
+    threads.run_parallel(
+        lambda cursor: _fetch(cursor, codes, shape.bits > 0, slots, out), out.size / (2 if shape.bits else 8)
+    )
     return out

@@ -9,8 +9,8 @@ from numba.core import cgutils
 from numpy.typing import NDArray
 
 from sluicedb.backends.cpu.runtime import isa
-from sluicedb.host.buffers import aligned
-from sluicedb.host.jit import Addresses, Value, Vector, call, f32, filled, i32, i64, intrinsic, splat
+from sluicedb.host.buffers import empty_aligned
+from sluicedb.host.codegen import ArrayAccess, Value, Vector, call, constant_vector, f32, i32, i64, intrinsic, splat
 
 WIDTH = isa.REGISTERS * isa.LANES  # vectors in a panel
 GROUP = 4  # plain vectors at a time
@@ -20,7 +20,7 @@ FLOATS, INTS = Vector(f32, WIDTH), Vector(i32, WIDTH)
 def as_panels(vectors: NDArray[Any]) -> NDArray[np.float32]:
     """[..., count, dim] as [..., panels, dim, WIDTH]. Copies of the last vector fill the last panel."""
     *outer, count, dim = vectors.shape
-    panels, full = aligned((*outer, -(-count // WIDTH), dim, WIDTH), np.dtype(np.float32)), count // WIDTH
+    panels, full = empty_aligned((*outer, -(-count // WIDTH), dim, WIDTH), np.dtype(np.float32)), count // WIDTH
     across = panels.swapaxes(-1, -2)
     across[..., :full, :, :] = vectors[..., : full * WIDTH, :].reshape(*outer, full, WIDTH, dim)
     across[..., full:, : count % WIDTH, :] = vectors[..., None, full * WIDTH :, :]
@@ -50,7 +50,7 @@ def _products(builder: Value, panel: Value, plain: list[Value], dim: Value, star
 def arrays_of(context: Value, builder: Value, signature: Value, arguments: Value) -> list[Value]:
     """The arguments, with `Addresses` in place of arrays."""
     return [
-        Addresses(context, builder, kind, value) if isinstance(kind, types.Array) else value
+        ArrayAccess(context, builder, kind, value) if isinstance(kind, types.Array) else value
         for kind, value in zip(signature.args, arguments, strict=True)
     ]
 
@@ -60,7 +60,9 @@ class _Best:
 
     def __init__(self, builder: Value) -> None:
         self._builder = builder
-        self._places = [cgutils.alloca_once_value(builder, each) for each in (INTS(None), filled(FLOATS, -np.inf))]
+        self._places = [
+            cgutils.alloca_once_value(builder, each) for each in (INTS(None), constant_vector(FLOATS, -np.inf))
+        ]
 
     def offer(self, label: Value, merits: Value) -> None:
         builder, held = self._builder, self.load()
@@ -115,7 +117,7 @@ def best_centroid(_: Value, row: Value, part: Value, panels: Value, bias: Value)
             best.offer(first, _products(builder, panel, [row.at(f32, part)], panels.shape[2], [start])[0])
         firsts, merits = best.load()
         top = builder.fcmp_ordered("==", merits, splat(builder, _reduced(builder, "fmax", merits), WIDTH))
-        labels = builder.select(top, builder.add(firsts, INTS(list(range(WIDTH)))), filled(INTS, 2**31 - 1))
+        labels = builder.select(top, builder.add(firsts, INTS(list(range(WIDTH)))), constant_vector(INTS, 2**31 - 1))
         return call(builder, f"llvm.vector.reduce.smin.v{WIDTH}i32", i32, labels)
 
     return types.int32(row, types.int64, panels, bias), generate
@@ -157,7 +159,7 @@ def tabulate(_: Value, panels: Value, part: Value, queries: Value, query: Value,
         panels, part, queries, query, out = arrays_of(context, builder, signature, arguments)
         width = panels.shape[2]
         ends = {
-            name: (test, cgutils.alloca_once_value(builder, filled(FLOATS, float(start))))
+            name: (test, cgutils.alloca_once_value(builder, constant_vector(FLOATS, float(start))))
             for name, test, start in (("fmin", "<", "inf"), ("fmax", ">", "-inf"))
         }
         with cgutils.for_range(builder, panels.shape[1]) as loop:

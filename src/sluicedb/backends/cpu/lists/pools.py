@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sluicedb.backends.cpu.selection.heap import key_similarity, rank_key, split_key
-from sluicedb.backends.cpu.selection.kth_key import find_floor
+from sluicedb.backends.cpu.selection.kth_key import find_threshold
 from sluicedb.core.arrays import Array
-from sluicedb.host.intrinsics import exchange
+from sluicedb.host.intrinsics import atomic_exchange
 from sluicedb.host.jit import Integer, helper, inlined_helper, kernel
 
 COUNT, FLOOR, LOCK, KEYS = range(4)  # at least k keys reach the floor, which is stored with its sign bit flipped
@@ -68,14 +68,14 @@ def settle(pool: Array, shared: Flag) -> None:
 
 @helper
 def _lock(pool: Array, shared: Flag) -> None:
-    while shared and exchange(pool, LOCK, 1):
+    while shared and atomic_exchange(pool, LOCK, 1):
         pass
 
 
 @helper
 def _unlock(pool: Array, shared: Flag) -> None:
     if shared:
-        exchange(pool, LOCK, 0)
+        atomic_exchange(pool, LOCK, 0)
 
 
 @helper
@@ -83,7 +83,7 @@ def _cut(pool: Array, quarters: Integer) -> None:
     """Keep k keys, and at most so many quarters more."""
     k, keys, kept = wanted(pool), pool[KEYS:], 0
     if pool[COUNT] >= k:
-        floor = find_floor(keys, pool[COUNT], k, k + quarters * k // 4, np.int64(TOP))[0]
+        floor = find_threshold(keys, pool[COUNT], k, k + quarters * k // 4, np.int64(TOP))[0]
         for i in range(pool[COUNT]):
             keys[np.uint64(kept)] = key = keys[i]
             kept += key >= floor

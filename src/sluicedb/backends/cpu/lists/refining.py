@@ -8,7 +8,7 @@ from sluicedb.backends.cpu.lists.views import new_wide
 from sluicedb.core.arrays import Array
 from sluicedb.core.checks import METRICS
 from sluicedb.host import threads
-from sluicedb.host.buffers import as_float32, as_stored
+from sluicedb.host.buffers import as_float32, as_numba_dtype
 from sluicedb.host.intrinsics import fetch_add, prefetch
 from sluicedb.host.jit import Integer, kernel
 
@@ -34,12 +34,12 @@ def _rescore(
 
 
 def refine(vectors: Array, metric: str, queries: Array, slots: Array, ids: Array, k: int) -> tuple[Array, Array]:
-    given, stored, pools = as_float32(queries), as_stored(vectors), new_pools(len(ids), min(k, ids.shape[1]))
+    given, stored, pools = as_float32(queries), as_numba_dtype(vectors), new_pools(len(ids), min(k, ids.shape[1]))
 
     def work(cursor: Array) -> None:
         _rescore(cursor, stored, METRICS.index(metric), given, slots, ids, pools, new_wide(1, given.shape[1]))
 
-    threads.share(work, ids.size * (50 + given.shape[1] / 4), len(ids))
+    threads.run_parallel(work, ids.size * (50 + given.shape[1] / 4), len(ids))
     scores, best = np.empty((len(ids), k), np.float32), np.empty((len(ids), k), np.int64)
     emit(pools, metric, scores, best)
     return scores, best

@@ -13,13 +13,13 @@ from sluicedb.backends.cpu.selection.heap import UNFILLED, key_similarity, rank_
 from sluicedb.core.arrays import Array
 from sluicedb.core.vectors import BadQuery
 from sluicedb.host import threads
-from sluicedb.host.intrinsics import fetch_add, lowest_bit, on_stack
+from sluicedb.host.intrinsics import fetch_add, lowest_bit, stack_allocator
 from sluicedb.host.jit import COSINE, formulas, kernel
 
 BLOCK = 32  # queries that share a panel of centroids while it is in the cache
 PROBE_NS = 100
 
-_new_ranks = on_stack(types.float32, GROUP, WIDTH)
+_new_ranks = stack_allocator(types.float32, GROUP, WIDTH)
 
 
 @kernel
@@ -66,7 +66,7 @@ def route(prepared: Prepared, queries: Array, probes: int) -> tuple[Array, Array
         return _route(cursor, words.metric, book.origin, prepared.centroids, words.bias, queries, moved, probed)
 
     nanoseconds = moved.size * len(words.bias) / isa.FLOAT_PRODUCTS_PER_NS + PROBE_NS * probed.size
-    if not all(threads.share(work, nanoseconds, -(-count // BLOCK))):
+    if not all(threads.run_parallel(work, nanoseconds, -(-count // BLOCK))):
         raise BadQuery
     probed.sort()
     return moved, probed

@@ -6,7 +6,6 @@ they get closer bounds from the unrounded table. That leaves little more than k 
 """
 
 import math
-import threading
 from typing import NamedTuple
 
 import numpy as np
@@ -16,16 +15,16 @@ from sluicedb.backends.cpu.lists.fields import LOOKUPS_PER_NS, PAGE, decode, scr
 from sluicedb.backends.cpu.lists.panels import tabulate
 from sluicedb.backends.cpu.lists.pools import COUNT, FLOOR, assured, new_pools, offer, settle, wanted
 from sluicedb.backends.cpu.lists.views import LIST, Prepared, Shelf, Words, is_eligible, new_row, new_wide
+from sluicedb.backends.cpu.runtime import scratch
 from sluicedb.backends.cpu.selection.heap import key_similarity
 from sluicedb.backends.protocols.lists import CONSTANT, LINEAR, SQUARE, CodeSpec
 from sluicedb.core.arrays import Array
 from sluicedb.host import threads
-from sluicedb.host.buffers import aligned
+from sluicedb.host.buffers import empty_aligned
 from sluicedb.host.intrinsics import fetch_add, lowest_bit, prefetch
 from sluicedb.host.jit import COSINE, L2, Integer, helper, inlined_helper, kernel
 
 HALF_STEP = 0.51  # by which an entry is off, with room for the rounding of the float32 sums
-KEPT_BYTES = 2**20
 QUEUE = 1024  # rows that may wait, beyond 16 for each hit
 
 
@@ -44,27 +43,15 @@ class Desk(NamedTuple):
     row: Array  # [1, dim], the start of `words`
 
 
-class Desks(threading.local):
-    """A thread keeps its last scratch if that is small, because making it takes as long as a small search."""
-
-    made: tuple[CodeSpec, int, Desk] | None = None
-
-    def get(self, shape: CodeSpec, k: int) -> Desk:
-        if self.made and self.made[:2] == (shape, k):
-            return self.made[2]
-        row, entries, queue = new_row(shape), max(PAGE, 1 << shape.bits), QUEUE + 16 * min(k, 2**14)
-        tables = aligned((shape.subvectors + 7, entries), np.dtype(np.uint8))
-        tables[shape.subvectors :] = 0
-        desk = Desk(
-            aligned((shape.subvectors, entries), np.dtype(np.float32)), np.empty(shape.subvectors, np.float32), tables,
-            np.empty(PAGE, np.float32), new_pools(1, k)[0], np.empty((queue, 2), np.int64),
-            np.empty((queue, 3)), new_wide(1, shape.dim), row, row[None, : shape.dim],
-        )  # fmt: skip
-        self.made = (shape, k, desk) if sum(part.nbytes for part in desk) <= KEPT_BYTES else None
-        return desk
-
-
-_desks = Desks()
+def _new_desk(shape: CodeSpec, k: int) -> Desk:
+    row, entries, queue = new_row(shape), max(PAGE, 1 << shape.bits), QUEUE + 16 * min(k, 2**14)
+    tables = empty_aligned((shape.subvectors + 7, entries), np.dtype(np.uint8))
+    tables[shape.subvectors :] = 0
+    return Desk(
+        empty_aligned((shape.subvectors, entries), np.dtype(np.float32)), np.empty(shape.subvectors, np.float32),
+        tables, np.empty(PAGE, np.float32), new_pools(1, k)[0], np.empty((queue, 2), np.int64),
+        np.empty((queue, 3)), new_wide(1, shape.dim), row, row[None, : shape.dim],
+    )  # fmt: skip
 
 
 @helper
@@ -202,9 +189,10 @@ def scan(
     """Bring each query's k best rows into its pool. An empty `allowed` allows all."""
     shape, words, (batch, probes) = prepared.book.shape, prepared.words, probed.shape
     each = PAGE * len(shelf.order) * probes / len(shelf.sizes) * shape.subvectors / LOOKUPS_PER_NS
-    shares = max(1, min(threads.CORES // batch, int(each // threads.WORTH_A_THREAD_NS)))
+    shares = max(1, min(threads.CORES // batch, int(each // threads.MIN_NS_PER_THREAD)))
 
     def work(cursor: Array) -> None:
-        _scan(cursor, words, shelf, allowed, queries, moved, probed, least, pools, shares, _desks.get(shape, k))
+        with scratch.borrow(_new_desk, shape, k) as desk:
+            _scan(cursor, words, shelf, allowed, queries, moved, probed, least, pools, shares, desk)
 
-    threads.share(work, batch * (each + (shape.dim << shape.bits) / 16 + k * (200 + shape.dim)), batch * shares)
+    threads.run_parallel(work, batch * (each + (shape.dim << shape.bits) / 16 + k * (200 + shape.dim)), batch * shares)

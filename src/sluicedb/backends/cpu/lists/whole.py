@@ -20,36 +20,21 @@ from sluicedb.backends.cpu.lists.pools import assured, offer
 from sluicedb.backends.cpu.lists.views import LIST, Shelf, is_eligible, new_wide
 from sluicedb.backends.cpu.runtime import isa
 from sluicedb.backends.cpu.runtime.isa import FLOATS, LANES
-from sluicedb.backends.cpu.selection.vector_loops import first_lanes
 from sluicedb.backends.protocols.lists import CONSTANT, LINEAR
 from sluicedb.core.arrays import Array
 from sluicedb.host import threads
 from sluicedb.host.buffers import FLOAT32
-from sluicedb.host.intrinsics import fetch_add, hint, lowest_bit, on_stack
-from sluicedb.host.jit import (
-    COSINE,
-    DOT,
-    L2,
-    Integer,
-    Value,
-    Vector,
-    call,
-    f32,
-    helper,
-    i1,
-    i32,
-    i64,
-    intrinsic,
-    kernel,  # fmt: skip
-)
+from sluicedb.host.codegen import Value, Vector, call, emit_prefetch, f32, first_lanes, i1, i32, i64, intrinsic
+from sluicedb.host.intrinsics import fetch_add, lowest_bit, stack_allocator
+from sluicedb.host.jit import COSINE, DOT, L2, Integer, helper, kernel
 
 ROWS = LANES // GROUP  # in a tile, whose pairs then fill one register: lane `member * ROWS + row`
 SPAN = 4  # pages that a thread claims at a time
 AHEAD_BYTES = 2048
 MOST_AHEAD = 64  # rows
 
-_new_group, _new_limits = on_stack(types.int64, GROUP), on_stack(types.float32, GROUP)
-_new_slots = on_stack(types.int64, SPAN * PAGE + MOST_AHEAD + ROWS)
+_new_group, _new_limits = stack_allocator(types.int64, GROUP), stack_allocator(types.float32, GROUP)
+_new_slots = stack_allocator(types.int64, SPAN * PAGE + MOST_AHEAD + ROWS)
 
 
 def _lanes(numbers: range | list[int]) -> Value:
@@ -80,7 +65,7 @@ def _partials(
             return call(builder, f"llvm.masked.load.v{LANES}f32.p0", FLOATS, place, i32(4), live, FLOATS(None))
 
         for address in later:
-            hint(builder, builder.gep(address, [column]))
+            emit_prefetch(builder, builder.gep(address, [column]))
         values = list(map(load, rows))
         for (query, row), total in zip(itertools.product(map(load, queries), values), totals, strict=True):
             factors = [builder.fsub(row, query)] * 2 if distance else [row, query]
@@ -108,7 +93,7 @@ def _passing(
     _: Value, whole: Value, slots: Value, at: Value, ahead: Value, queries: Value, group: Value, limits: Value,
     distance: Value, alone: Value,
 ) -> Value:  # fmt: skip
-    """A bit for each pair of a tile whose float32 similarity reaches its query's limit. The first query may be `alone`."""
+    """A bit for each pair of a tile whose float32 similarity reaches its query's limit. Query 0 may be `alone`."""
 
     def generate(context: Value, builder: Value, signature: Value, arguments: Value) -> Value:
         whole, slots, at, ahead, queries, group, limits, distance, alone = arrays_of(
@@ -236,7 +221,7 @@ def scan(
     ends, askers = np.zeros((len(shelf.sizes), 2), np.int64), np.empty(probed.size, np.int32)
     rows, pairs = _arrange(queries, probed, shelf.sizes, wide, squares, ends, askers)
     nanoseconds = dim * (4 * rows / STREAM_BYTES_PER_NS + pairs / isa.FLOAT_PRODUCTS_PER_NS) + pairs
-    threads.share(
+    threads.run_parallel(
         lambda cursor: _scan(cursor, metric, shelf, whole, allowed, queries, wide, squares, ends, askers, pools, least),
         nanoseconds + 100 * min(pairs, batch * k),
         ends.item(-1),

@@ -1,6 +1,5 @@
 """Sparse and text search on the CPU."""
 
-import threading
 from functools import partial
 from typing import Any
 
@@ -8,6 +7,7 @@ import numpy as np
 
 from sluicedb.backends.cpu.postings import scan as postings_scan
 from sluicedb.backends.cpu.postings.scan import TERM, WINDOW, Held
+from sluicedb.backends.cpu.runtime import scratch
 from sluicedb.backends.cpu.selection.heap import UNFILLED
 from sluicedb.backends.protocols.backend import Backend
 from sluicedb.backends.protocols.postings import Lists, Request, Scan
@@ -15,7 +15,7 @@ from sluicedb.core.arrays import Array
 from sluicedb.core.memory import require_hits
 from sluicedb.host import postings as postings_build
 from sluicedb.host import threads
-from sluicedb.host.buffers import FLOAT32, INT64, frozen
+from sluicedb.host.buffers import FLOAT32, INT64, as_read_only
 
 POSTING_NS = 0.8  # between a search that skips most postings and one that skips none
 STRIPED_KEYS = 2**20  # the most in all the heaps, when the threads split the rows because queries are too few
@@ -25,23 +25,16 @@ SHORT = 64  # unless its list is shorter than this
 ALL_ROWS = np.frombuffer(b"", np.bool_)  # read-only, as every mask is made: one kind of array, so one compilation
 
 
-class Window(threading.local):
-    """A thread's scratch, which is kept because filling it takes as long as a small search."""
-
-    def __init__(self) -> None:
-        self.arrays = (
-            np.full(WINDOW, -0.0),
-            np.empty(WINDOW),
-            np.empty(WINDOW + 1, np.int32),
-            np.empty(WINDOW + 1, np.int32),
-        )
+def _new_window() -> tuple[Array, ...]:
+    """A thread's scratch. A scan leaves the sums at -0.0, as it found them."""
+    return np.full(WINDOW, -0.0), np.empty(WINDOW), np.empty(WINDOW + 1, np.int32), np.empty(WINDOW + 1, np.int32)
 
 
 class Kernels:
     scratch_bytes = 24 * WINDOW * threads.CORES + 8 * STRIPED_KEYS
 
     def __init__(self, backend: Backend) -> None:
-        self._backend, self._window = backend, Window()
+        self._backend = backend
 
     def hold(self, lists: Lists) -> Held:
         terms = np.flatnonzero(np.diff(lists.starts) >= max(SHORT, lists.row_count // COMMON))
@@ -64,9 +57,9 @@ class Kernels:
         longest = len(weights) if batch == 1 else int(np.diff(pointers).max())
         rows = sum([scan.held.row_count for scan in scans])
         for lists, first, allowed, places in scans:
-            mask = ALL_ROWS if allowed is None else frozen(allowed)
+            mask = ALL_ROWS if allowed is None else as_read_only(allowed)
             arguments = lists, first, mask, places, pointers, weights, formula, heaps
-            threads.share(
+            threads.run_parallel(
                 partial(self._work, arguments, longest), nanoseconds * lists.row_count / rows, batch * stripes
             )
         keys, scores = heaps.reshape(batch, -1), np.empty((batch, k), FLOAT32)
@@ -76,8 +69,9 @@ class Kernels:
         return scores, ids
 
     def _work(self, arguments: Any, longest: int, cursor: Array) -> None:
-        scratch = np.empty(longest + 1, TERM), np.empty(longest, np.int64), self._window.arrays
-        postings_scan.scan(cursor, *(arguments + scratch))
+        with scratch.borrow(_new_window) as window:
+            own = np.empty(longest + 1, TERM), np.empty(longest, np.int64), window
+            postings_scan.scan(cursor, *(arguments + own))
 
 
 def _stripes(batch: int, k: int, postings: int) -> int:

@@ -14,10 +14,17 @@ import numpy as np
 
 from sluicedb.backends.cpu.selection.heap import UNFILLED, key_similarity, rank_key, replace_worst
 from sluicedb.core.arrays import Array
-from sluicedb.host.intrinsics import fetch_add, lowest_bit, pack_flags
+from sluicedb.host.intrinsics import (
+    UNTOUCHED,
+    branchless_select,
+    fetch_add,
+    lowest_bit,
+    pack_flags,
+    popcount,
+    touched_sums_mask,
+)
 from sluicedb.host.jit import helper, kernel
 from sluicedb.host.postings import lower_bound
-from sluicedb.host.postings_bits import UNTOUCHED, count_bits, either, reaching_flags
 
 WINDOW = 2**14
 FIRST_WINDOW = 2**8  # they double from this, since the limit rises fastest at the start
@@ -57,7 +64,7 @@ def _marked(marks: Array, column: int, row: int) -> tuple[int, bool]:
     """The place in a marked list of the first row from this one on, and whether it is this one."""
     word, bit = np.uint64(row >> 6), row & 63
     bits = marks[np.uint64(column), word, 0]
-    return marks[np.uint64(column), word, 1] + count_bits(bits & ((1 << bit) - 1)), bits >> bit & 1 != 0
+    return marks[np.uint64(column), word, 1] + popcount(bits & ((1 << bit) - 1)), bits >> bit & 1 != 0
 
 
 @helper
@@ -145,7 +152,7 @@ def _reaching(window: Array, count: int, width: int, needed: float, allowed: Arr
             left += sums[np.uint64(touched[i])] >= needed
     else:
         for block in range(0, width, 64):
-            flags = reaching_flags(sums, block, needed)
+            flags = touched_sums_mask(sums, block, needed)
             while flags:
                 hopeful[np.uint64(left)] = block + lowest_bit(flags)
                 left, flags = left + 1, flags & (flags - 1)
@@ -165,10 +172,12 @@ def _look_up(lists: Held, formula: Formula, term: Array, row: int) -> Array:
     else:
         at = lower_bound(lists.rows, term.at, term.upto - 1, row)
         found = lists.rows[np.uint64(at)] == row
-    value = np.float64(lists.values[np.uint64(either(found, at, term.at))])
+    value = np.float64(lists.values[np.uint64(branchless_select(found, at, term.at))])
     if len(lists.lengths):
         value = _saturated(value, lists.lengths[np.uint64(row)], formula)
-    return np.int64(either(found, np.float64(term.weight * value).view(np.int64), UNTOUCHED)).view(np.float64)
+    return np.int64(branchless_select(found, np.float64(term.weight * value).view(np.int64), UNTOUCHED)).view(
+        np.float64
+    )
 
 
 @helper

@@ -1,11 +1,15 @@
-"""Each query's best rows so far: a heap of keys, shared by all threads under a lock of its own."""
+"""Keys that rank rows, and the binary heap in which a search keeps a query's best k of them.
+
+A key packs a float32 similarity and a row into one int64. A lower key is a better hit, so sorting keys gives the order
+of the results, ties included. The heap has its worst key at index 0, and starts full of UNFILLED.
+"""
 
 import numpy as np
 
 from sluicedb.core.arrays import Array
 from sluicedb.host.jit import helper, kernel
 
-UNFILLED = np.iinfo(np.int64).max
+UNFILLED = np.iinfo(np.int64).max  # worse than the key of any row
 
 
 @helper
@@ -17,34 +21,36 @@ def rank_key(similarity: float, row: int) -> int:
 
 @helper
 def key_similarity(key: int) -> float:
+    """The float32 similarity that a key was made from."""
     bits = key >> 32
     return np.float32(0) - np.int32(bits ^ (bits >> 31 & 0x7FFFFFFF)).view(np.float32)  # type: ignore[return-value]
 
 
 @helper
+def split_key(key: int, negate: bool) -> tuple[float, int]:
+    """A key's score and row. Set `negate` under l2, where the score is minus the similarity."""
+    similarity = key_similarity(key)
+    return np.float32(0) - similarity if negate else similarity, key & 0x7FFFFFFF  # type: ignore[return-value]
+
+
+@helper
 def replace_worst(heap: Array, size: int, key: int) -> None:
-    at = 0
+    """Put a key in place of the worst one in a heap of `size` keys, and sift it down."""
+    parent = 0
     while True:
-        child = 2 * at + 1
+        child = 2 * parent + 1
         if child >= size:
             break
         child += child + 1 < size and heap[child + 1] > heap[child]
         if heap[child] <= key:
             break
-        heap[at], at = heap[child], child
-    heap[at] = key
-
-
-@helper
-def split_key(key: int, negate: bool) -> tuple[float, int]:
-    """A score and a row."""
-    similarity = key_similarity(key)
-    return np.float32(0) - similarity if negate else similarity, key & 0x7FFFFFFF  # type: ignore[return-value]
+        heap[parent], parent = heap[child], child
+    heap[parent] = key
 
 
 @kernel
-def unpack(keys: Array, k: int, negate: bool, scores: Array) -> None:
-    """Split the first k columns of keys into scores and, in place, rows."""
+def unpack_keys(keys: Array, k: int, negate: bool, scores: Array) -> None:
+    """Split the first k columns of `keys`, int64 [queries, >= k]. Scores go to `scores`, and rows replace the keys."""
     for q in range(len(keys)):
         for i in range(k):
             scores[q, i], keys[q, i] = split_key(keys[q, i], negate)

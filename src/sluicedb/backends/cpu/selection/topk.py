@@ -10,12 +10,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from sluicedb.backends.cpu.selection.kth_key import find_floor, list_kept
-from sluicedb.backends.cpu.selection.vector_loops import LANES, count_above, packed, peak, store_keys
+from sluicedb.backends.cpu.selection.kth_key import count_above, find_threshold, list_selected, max_key, store_keys
 from sluicedb.backends.protocols.backend import Order
 from sluicedb.core.arrays import Array, is_tensor, like
 from sluicedb.core.memory import require
 from sluicedb.host import threads
+from sluicedb.host.buffers import as_contiguous
+from sluicedb.host.codegen import LOOP_LANES
 from sluicedb.host.intrinsics import fetch_add, lowest_bit, prefetch
 from sluicedb.host.jit import helper, kernel
 
@@ -35,7 +36,7 @@ def find_peaks(cursor: Array, x: Array, length: int, order: tuple[int, int], fan
         row, group = divmod(first, groups)
         for at in range(first, min(first + step, len(peaks))):
             start = row * length + group * fan
-            peaks[at] = peak(x, start, min(start + fan, (row + 1) * length), order)
+            peaks[at] = max_key(x, start, min(start + fan, (row + 1) * length), order)
             group += 1
             if group == groups:
                 row, group = row + 1, 0
@@ -54,8 +55,8 @@ def _sort_by_counting(keys: Array, places: Array, count: int, out: Array, tallie
 @helper
 def _sort_by_digits(keys: Array, places: Array, count: int, top: int, tallies: Array) -> int:
     """Sort the first half of `keys` and `places`, with the second as room. Returns the half that they end in."""
-    high = peak(keys[0], 0, count, (top, 0))
-    spread, shift, side = high - ~peak(keys[0], 0, count, (top, -1)), 0, 0  # unsigned, as the distances below are
+    high = max_key(keys[0], 0, count, (top, 0))
+    spread, shift, side = high - ~max_key(keys[0], 0, count, (top, -1)), 0, 0  # unsigned, as the distances below are
     while shift < 64 and spread >> shift:
         source, target, origins, moved = keys[side], keys[1 - side], places[side], places[1 - side]
         for digit in range(256):
@@ -79,8 +80,8 @@ def _gather(
     row: Array, order: tuple[int, int], top: int, fan: int, peaks: Array, k: int, keys: Array, groups: Array
 ) -> int:
     """List a row's best groups, and put their keys end to end. Returns how many keys that makes."""
-    floor, ties = find_floor(peaks, len(peaks), k, len(groups) - 1, top)
-    chosen, count = list_kept(peaks, len(peaks), floor, ties, groups), 0
+    floor, ties = find_threshold(peaks, len(peaks), k, len(groups) - 1, top)
+    chosen, count = list_selected(peaks, len(peaks), floor, ties, groups), 0
     for at in range(chosen):
         prefetch(row, groups[min(at + 8, chosen - 1)] * fan, 0)
         start = groups[at] * fan
@@ -108,12 +109,12 @@ def select(
                 count = _gather(x[base : base + length], order, top, fan, peaks[row * width :][:width], k, keys, groups)
             else:
                 store_keys(x, base, base + length, order, keys)
-            if count <= min(most, 2 * LANES) and not fan:
+            if count <= min(most, 2 * LOOP_LANES) and not fan:
                 for at in range(count):
                     places[0, at] = at
             else:
-                floor, ties = find_floor(keys, count, k, most, top)
-                count = list_kept(keys, count, floor, ties, places[0])
+                floor, ties = find_threshold(keys, count, k, most, top)
+                count = list_selected(keys, count, floor, ties, places[0])
             for at in range(count):
                 place = places[0, at]
                 kept[0, at] = keys[place]
@@ -129,7 +130,7 @@ def select(
 
 
 def topk(x: Array, k: int, order: Order) -> tuple[Array, Array]:
-    items = packed(x)
+    items = as_contiguous(x)
     shape, length, size = (*items.shape[:-1], k), items.shape[-1], items.itemsize
     require(math.prod(shape) * (size + 8), "the selection", ADVICE)
     values, indices = np.empty(shape, items.dtype), np.empty(shape, np.int64)
@@ -146,16 +147,16 @@ def topk(x: Array, k: int, order: Order) -> tuple[Array, Array]:
 def _fill(bits: NDArray[Any], length: int, order: tuple[int, int], values: NDArray[Any], indices: NDArray[Any]) -> None:
     (rows, k), kind = indices.shape, bits.dtype
     fan = (
-        max(LANES, SHORT // 2 if k == 1 else 0, 1 << (length // k).bit_length() // 2)
-        if length >= max(3 * LANES * k, SHORT)
+        max(LOOP_LANES, SHORT // 2 if k == 1 else 0, 1 << (length // k).bit_length() // 2)
+        if length >= max(3 * LOOP_LANES * k, SHORT)
         else 0
     )
     peaks, top = np.empty(rows * -(-length // fan) if fan else 0, kind), 2 ** (8 * kind.itemsize - 1) - 1
     if fan:
-        threads.share(lambda cursor: find_peaks(cursor, bits, length, order, fan, peaks), bits.nbytes / 20)
-    spare = 0 if k == 1 else length if length <= 2 * LANES else k // 16 + 4  # sooner sorted than ruled out
+        threads.run_parallel(lambda cursor: find_peaks(cursor, bits, length, order, fan, peaks), bits.nbytes / 20)
+    spare = 0 if k == 1 else length if length <= 2 * LOOP_LANES else k // 16 + 4  # sooner sorted than ruled out
     room = min(length, k + spare) + 1
-    held = (room * fan if fan else length) + LANES
+    held = (room * fan if fan else length) + LOOP_LANES
     each = held * kind.itemsize + room * (24 + 2 * kind.itemsize)
     require(each * min(rows, threads.CORES) + values.nbytes + indices.nbytes, "the selection", ADVICE)
 
@@ -166,7 +167,7 @@ def _fill(bits: NDArray[Any], length: int, order: tuple[int, int], values: NDArr
             np.empty(256, np.int64),
         )  # fmt: skip
 
-    threads.share(work, rows * (50 + held + 20 * k) + len(peaks), rows)
+    threads.run_parallel(work, rows * (50 + held + 20 * k) + len(peaks), rows)
 
 
 def argmax(x: Array, order: Order) -> Array:
