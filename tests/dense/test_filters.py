@@ -35,15 +35,15 @@ def test_any_share_of_the_rows(index, rows, queries, rng, name, form, share):
 
 
 @pytest.mark.kernels
-@pytest.mark.parametrize("held", [0, 4], ids=["scan", "survey"])
-@pytest.mark.parametrize("gathered", [False, True], ids=["in place", "gathered"])
+@pytest.mark.parametrize("two_pass_batch", [0, 4], ids=["scan", "two passes"])
+@pytest.mark.parametrize("gather", [False, True], ids=["in place", "gathered"])
 @pytest.mark.parametrize("count", [1, 64, 150])
-def test_every_route_through_a_filter_on_the_cpu(rng, monkeypatch, count, gathered, held):
+def test_every_route_through_a_filter_on_the_cpu(rng, monkeypatch, count, gather, two_pass_batch):
     """Some rows are too large or too small for float32 sums, and the first and the last may be allowed."""
     rows = gaussian(rng, 1003) * rng.choice(np.float32([1, 1, 1, 1e-30, 1e30]), (1003, 1))
     queries, index = gaussian(rng, 6), Index.build(rows, device="cpu")
     eligible = mask_of([1002, 0, *rng.permutation(1001) + 1][:count], len(rows))
-    monkeypatch.setattr(search, "route", lambda *_: costs.Route(0, gathered, held))
+    monkeypatch.setattr(search, "route", lambda *_: costs.Route(0, gather, two_pass_batch))
     for tier in audit.tiers(index)[1:]:
         with audit.forced(index, tier):
             for batch, k in ((queries, 10), (queries[:1], 64), (queries, 65)):

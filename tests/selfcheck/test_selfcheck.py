@@ -104,14 +104,14 @@ def test_an_untried_cpu_that_drops_half_of_a_sum_is_refused(untried, monkeypatch
     """LLVM 22 does this on 256-bit SVE to an int64 sum of bytes."""
     if untried.name != "cpu":
         pytest.skip("concerns the CPU")
-    from sluicedb.backends.cpu.dense import pipeline, quantise
+    from sluicedb.backends.cpu.dense import quantise, search, views
 
     def halving(*arguments):
-        good, factors = quantise.prepare_queries(*arguments), arguments[-1]
-        factors.view(np.int32)[:, quantise.SHIFT] //= 2
+        good, queries = quantise.prepare_for_scan(*arguments), views.PreparedQueries(*arguments[-1])
+        queries.terms["shift"] //= 2
         return good
 
-    monkeypatch.setattr(pipeline, "prepare_queries", halving)
+    monkeypatch.setattr(search, "prepare_for_scan", halving)
     with refused("in the int8 tier"):
         Index.build(np.eye(3), device="cpu")
 

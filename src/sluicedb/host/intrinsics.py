@@ -6,25 +6,9 @@ import math
 from numba import types
 from numba.core import cgutils
 
+from sluicedb.host import codegen
 from sluicedb.host.buffers import CACHE_LINE
-from sluicedb.host.codegen import (
-    ArrayAccess,
-    Boolean,
-    Builder,
-    Float64,
-    Int64,
-    Value,
-    Vector,
-    constant_vector,
-    emit_prefetch,
-    emitter,
-    f64,
-    i1,
-    i8,
-    i64,
-    intrinsic,
-    splat,
-)
+from sluicedb.host.codegen import ArrayAccess, Boolean, Builder, Float64, Int64, Value, Vector, emitter, i8, i64
 
 UNTOUCHED = -(2**63)  # the bits of -0.0, which marks a float64 sum that nothing has been added to
 
@@ -44,13 +28,13 @@ def atomic_exchange(builder: Builder, array: ArrayAccess, position: Int64, value
 @emitter
 def prefetch(builder: Builder, array: ArrayAccess, row: Int64, byte: Int64) -> None:
     """Prefetch the cache line that is `byte` bytes past the start of `array[row]`. It may be outside the array."""
-    emit_prefetch(builder, builder.gep(array.at(i8, row), [byte]))
+    codegen.emit_prefetch(builder, builder.gep(array.at(i8, row), [byte]))
 
 
 @emitter
 def lowest_bit(builder: Builder, word: Int64) -> Int64:
     """The position of the lowest set bit, or 64 if there is none."""
-    return builder.cttz(word, i1(0))
+    return builder.cttz(word, codegen.i1(0))
 
 
 @emitter
@@ -77,11 +61,10 @@ def pack_flags(builder: Builder, flags: ArrayAccess, start: Int64) -> Int64:
 @emitter
 def touched_sums_mask(builder: Builder, sums: ArrayAccess, start: Int64, threshold: Float64) -> Int64:
     """A bit for each of the 64 float64 sums from `start` on that is not UNTOUCHED and reaches the threshold."""
-    values, words = sums.load(Vector(f64, 64), start), Vector(i64, 64)
-    touched = builder.icmp_signed("!=", builder.bitcast(values, words), constant_vector(words, UNTOUCHED))
-    return builder.bitcast(
-        builder.and_(touched, builder.fcmp_ordered(">=", values, splat(builder, threshold, 64))), i64
-    )
+    values, words = sums.load(Vector(codegen.f64, 64), start), Vector(i64, 64)
+    touched = builder.icmp_signed("!=", builder.bitcast(values, words), codegen.constant_vector(words, UNTOUCHED))
+    high_enough = builder.fcmp_ordered(">=", values, codegen.splat(builder, threshold, 64))
+    return builder.bitcast(builder.and_(touched, high_enough), i64)
 
 
 def _array_at(context: Value, builder: Builder, kind: Value, data: Value, shape: list[Value]) -> Value:
@@ -103,10 +86,10 @@ def stack_allocator(dtype: Value, *shape: int) -> Value:
         data.align = CACHE_LINE
         return _array_at(context, builder, kind, data, [i64(length) for length in shape])
 
-    return intrinsic(lambda _: (kind(), generate))
+    return codegen.intrinsic(lambda _: (kind(), generate))
 
 
-@intrinsic
+@codegen.intrinsic
 def view_as(_: Value, array: Value, dtype: Value) -> Value:
     """The same as `array.view(dtype)` for a contiguous 1-D array, which takes Numba far longer to compile."""
     kind = types.Array(dtype.instance_type, 1, "C")

@@ -18,6 +18,10 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 Integer = Any  # an int or np.int64; callers pass constants as the second, or Numba would compile again for each literal
 
+# The fields of a NamedTuple, as a plain tuple. Numba takes about 0.1 microseconds for each field to recognise a
+# NamedTuple, on every call. So where that matters, Python passes `tuple(group)` and the kernel calls `Group(*fields)`.
+Fields = tuple[Any, ...]
+
 COSINE, DOT, L2 = range(3)  # the metrics as kernels take them: their positions in `checks.METRICS`
 
 OPTIONS = {"nogil": True, "error_model": "numpy"}

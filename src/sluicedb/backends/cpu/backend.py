@@ -1,4 +1,4 @@
-"""The CPU backend."""
+"""The CPU backend: NumPy arrays, and the Numba kernels of this package."""
 
 import math
 import platform
@@ -13,20 +13,20 @@ from sluicedb.backends.cpu import column_dot
 from sluicedb.backends.cpu.dense import costs, search
 from sluicedb.backends.cpu.dense.full_scores import scores
 from sluicedb.backends.cpu.dense.norms import squared_norms
-from sluicedb.backends.cpu.dense.quantise import sketch_rows
+from sluicedb.backends.cpu.dense.quantise import sketch_slots
 from sluicedb.backends.cpu.runtime import isa
 from sluicedb.backends.cpu.selection import topk
-from sluicedb.backends.protocols.backend import Table
 from sluicedb.core.arrays import Array, numpy_dtype, to_numpy
 from sluicedb.core.bounds import Tier
-from sluicedb.core.checks import METRICS
 from sluicedb.core.memory import free_host_bytes, on_disk, require
+from sluicedb.core.sizes import cdiv
 from sluicedb.host import buffers, threads
-from sluicedb.host.buffers import padded_dim
 from sluicedb.host.jit import NEWEST_TRIED
 
 
 class CpuBackend:
+    """Implements `protocols.backend.Backend`, which describes each member."""
+
     name = "cpu"
     hardware = f"{platform.machine()} {isa.FAMILY}, {threads.CORES} threads, {isa.NAME}"
     toolchain = f"{isa.TARGET}, Numba {numba.__version__}, llvmlite {llvmlite.__version__}"
@@ -34,11 +34,12 @@ class CpuBackend:
     xp: Any = np
     scratch_bytes = costs.SCRATCH_BYTES
 
-    guard = staticmethod(threading.Lock)  # a new lock guards nothing, and is entered sooner than nullcontext
+    guard = staticmethod(threading.Lock)  # a new lock guards nothing, and is quicker to enter than a nullcontext
     put = borrow = staticmethod(to_numpy)
     cost = staticmethod(costs.cost)
     upper_bounds = staticmethod(search.upper_bounds)
     squares = staticmethod(squared_norms)
+    sketch = staticmethod(sketch_slots)
     scores = staticmethod(scores)
     free_bytes = staticmethod(free_host_bytes)
     collect = staticmethod(search.collect)
@@ -66,25 +67,10 @@ class CpuBackend:
             target[...] = values.astype(np.float32, copy=False)
 
     def wait(self) -> None:
-        pass
+        """Kernels on the CPU have finished by the time that they return."""
 
     def count(self, mask: Array) -> int:
         return int(np.count_nonzero(mask))
 
     def code_shape(self, capacity: int, dim: int, tier: Tier) -> tuple[int, ...]:
-        return capacity // 16, -(-dim * tier // 32), 64
-
-    def sketch(self, table: Table, tier: Tier, start: int, stop: int) -> None:
-        sketch, spec = table.sketches[tier], table.spec
-        width = padded_dim(spec.dim)
-
-        def work(cursor: Array) -> None:
-            levels = np.zeros(width, np.int8)
-            sketch_rows(
-                cursor, start, stop, buffers.as_numba_dtype(table.vectors), METRICS.index(spec.metric),
-                table.centre, table.centre_norm, int(tier), sketch.ratio,
-                sketch.codes.view(np.uint32), sketch.scale, sketch.error, table.bias,
-                np.empty(width), levels, levels.view(np.uint32),
-            )  # fmt: skip
-
-        threads.run_parallel(work, (stop - start) * spec.dim)
+        return capacity // 16, cdiv(dim * tier, 32), 64

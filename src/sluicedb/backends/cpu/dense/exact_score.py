@@ -13,20 +13,8 @@ from numba.core import cgutils
 
 from sluicedb.backends.cpu.runtime import isa
 from sluicedb.core.arrays import Array
-from sluicedb.host.codegen import (
-    ArrayAccess,
-    Builder,
-    Float64,
-    Int64,
-    Value,
-    Vector,
-    emitter,
-    f64,
-    first_lanes,
-    i32,
-    i64,
-    lane_numbers,
-)
+from sluicedb.host import codegen
+from sluicedb.host.codegen import ArrayAccess, Builder, Float64, Int64, Value, Vector, emitter, f64, i64
 from sluicedb.host.jit import DOT, L2, helper
 from sluicedb.reference import LANES
 
@@ -55,7 +43,7 @@ def _load_tails(builder: Builder, vectors: ArrayAccess, kind: Value, rows: list[
     """Load the components of some rows from `start` on, as vectors of type `kind` that are padded with zeros."""
     left = builder.sub(vectors.shape[1], start)
     if isa.MASKED_LOADS:
-        mask = first_lanes(builder, left, kind.count)
+        mask = codegen.first_lanes(builder, left, kind.count)
         return [vectors.masked_load(mask, kind, row, start) for row in rows]
     tails = [cgutils.alloca_once_value(builder, kind(None)) for _ in rows]
     with cgutils.for_range(builder, left) as loop:
@@ -83,9 +71,9 @@ def _ordered_sums(
 def _add_by_halves(builder: Builder, sums: Value) -> Value:
     """Add the upper half of a vector to its lower half until one lane is left."""
     while (half := sums.type.count // 2) > 0:
-        halves = (builder.shuffle_vector(sums, sums, lane_numbers(range(start, start + half))) for start in (0, half))
-        sums = builder.fadd(*halves)
-    return builder.extract_element(sums, i32(0))
+        halves = codegen.lane_numbers(range(half)), codegen.lane_numbers(range(half, 2 * half))
+        sums = builder.fadd(*(builder.shuffle_vector(sums, sums, lanes) for lanes in halves))
+    return builder.extract_element(sums, codegen.i32(0))
 
 
 @emitter

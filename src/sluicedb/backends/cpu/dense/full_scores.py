@@ -1,6 +1,11 @@
-"""The full scan: every row's score with float32 sums. A score that float32 cannot be trusted with is made exactly."""
+"""Score every row for every query, with float32 sums.
+
+This is a blocked matrix product whose dot products become scores while they are still in cache. Where float32 cannot be
+trusted, because of overflow, underflow or cancellation, the score is made again by `exact_score`.
+"""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 from numba import types
@@ -8,150 +13,154 @@ from numba.core import cgutils
 
 from sluicedb.backends.cpu.dense.exact_score import for_each_stride, similarity
 from sluicedb.backends.cpu.dense.norms import squared_norms
-from sluicedb.backends.cpu.dense.packing import eligible_rows
-from sluicedb.backends.cpu.runtime import isa
+from sluicedb.backends.cpu.dense.packing import eligible_mask
+from sluicedb.backends.cpu.dense.tile import QUERY_GROUP, TILE_ROWS
+from sluicedb.backends.cpu.dense.views import ALL_ALLOWED, TableView, table_view
+from sluicedb.backends.cpu.runtime.isa import FLOAT_PRODUCTS_PER_NS, FLOATS, LANES, multiply_add
 from sluicedb.backends.protocols.backend import Table
 from sluicedb.core.arrays import Array
-from sluicedb.core.bounds import acceptable, float_is_safe
-from sluicedb.core.checks import METRICS
+from sluicedb.core.bounds import Tier, acceptable, float_is_safe
 from sluicedb.core.vectors import BadQuery
 from sluicedb.host import threads
-from sluicedb.host.buffers import as_float32, as_numba_dtype, empty_aligned, padded_dim
-from sluicedb.host.codegen import ArrayAccess, Value, Vector, call, emit_prefetch, f32, i8, i32, i64, intrinsic
+from sluicedb.host.buffers import FLOAT32, as_float32, empty_aligned, padded_dim
+from sluicedb.host.codegen import ArrayAccess, Builder, Int64, Value, emit_prefetch, emitter, i8, i64, lane_numbers
 from sluicedb.host.intrinsics import fetch_add, stack_allocator
-from sluicedb.host.jit import COSINE, L2, formulas, helper, kernel
+from sluicedb.host.jit import COSINE, L2, Fields, formulas, helper, kernel
 
-ROWS, QUERIES = (4, 4) if isa.LANES == 16 else (2, 4)
-SPAN = 1024
-RUN = 64  # rows whose products become scores together, and whose flags make one word
-AHEAD = 2048
-CACHED_BYTES = 24_000  # of queries, which stay in the first-level cache while a span of rows passes
+ROW_GROUP = 4 if LANES == 16 else 2  # rows whose sums with a group of queries fit the registers
+MAX_SPAN = 1024  # slots that a thread claims at a time
+PREFETCH_DISTANCE = 2048  # bytes
+QUERY_BLOCK_BYTES = 24_000  # of queries, which stay in the first-level cache while a span of rows passes
 
-_new_scores = stack_allocator(types.float32, RUN)
+_new_tile_scores = stack_allocator(types.float32, TILE_ROWS)
 
 
-@intrinsic
-def _products(_: Value, vectors: Value, row: Value, queries: Value, query: Value, out: Value, ahead: Value) -> Value:
-    """Put the products of QUERIES padded queries and ROWS rows in `out`, which has a column for each row of a run.
+class FloatQueries(NamedTuple):
+    """A batch of queries, padded with zeros to `padded_dim`."""
 
-    Past the end of `vectors`, which may be a caller's array with no padding, the last row repeats.
-    Meanwhile prefetch `ahead`: from an offset in bytes, at a pace in bytes for each component.
+    narrow: Array  # [batch + QUERY_GROUP, width] float32; of unit length under cosine, and NaN if float32 is unsafe
+    wide: Array  # [batch, width] float64, for exact scores
+    squares: Array  # [batch] float64, the squared norms
+
+
+@emitter
+def _dot_products(
+    builder: Builder, vectors: ArrayAccess, slot: Int64, queries: ArrayAccess, query: Int64, out: ArrayAccess,
+    ahead: Int64, pace: Int64,
+) -> None:  # fmt: skip
+    """Multiply a group of rows from `slot` on by a group of queries. `out` has a column for each row of their tile.
+
+    Past the end of `vectors`, which may be a caller's array with no padding, the last row repeats. Meanwhile, this
+    prefetches from `ahead` bytes past the first row, and moves on by `pace` bytes for each component.
     """
+    last, later = builder.sub(vectors.shape[0], i64(1)), [builder.add(slot, i64(i)) for i in range(1, ROW_GROUP)]
+    rows = [slot, *(builder.select(builder.icmp_signed("<", row, last), row, last) for row in later)]
+    sums = [[cgutils.alloca_once_value(builder, FLOATS(None)) for _ in rows] for _ in range(QUERY_GROUP)]
 
-    def generate(context: Value, builder: Value, signature: Value, arguments: Value) -> Value:
-        stored, narrow, result = (ArrayAccess(context, builder, signature.args[i], arguments[i]) for i in (0, 2, 4))
-        offset, pace = cgutils.unpack_tuple(builder, arguments[5])
-        last, later = builder.sub(stored.shape[0], i64(1)), [builder.add(arguments[1], i64(i)) for i in range(1, ROWS)]
-        rows = [arguments[1], *(builder.select(builder.icmp_signed("<", row, last), row, last) for row in later)]
-        sums = [[cgutils.alloca_once_value(builder, isa.FLOATS(None)) for _ in rows] for _ in range(QUERIES)]
+    def accumulate(values: list[Value], column: Int64) -> None:
+        start = builder.add(ahead, builder.mul(column, pace))
+        for line in range(ROW_GROUP):
+            byte = builder.add(start, builder.mul(pace, i64(line * LANES // ROW_GROUP)))
+            emit_prefetch(builder, builder.gep(vectors.at(i8, slot), [byte]))
+        for q, totals in enumerate(sums):
+            components = queries.load(FLOATS, builder.add(query, i64(q)), column)
+            for value, total in zip(values, totals, strict=True):
+                builder.store(multiply_add(builder, builder.load(total), value, components), total)
 
-        def accumulate(values: list[Value], column: Value) -> None:
-            start = builder.add(offset, builder.mul(column, pace))
-            for line in range(ROWS):
-                byte = builder.add(start, builder.mul(pace, i64(line * isa.LANES // ROWS)))
-                emit_prefetch(builder, builder.gep(stored.at(i8, rows[0]), [byte]))
-            for q, totals in enumerate(sums):
-                other = narrow.load(isa.FLOATS, builder.add(arguments[3], i64(q)), column)
-                for value, total in zip(values, totals, strict=True):
-                    added = call(
-                        builder, f"llvm.fmuladd.v{isa.LANES}f32", isa.FLOATS, value, other, builder.load(total)
-                    )
-                    builder.store(added, total)
-
-        for_each_stride(builder, stored, rows, isa.LANES, accumulate)
-        joined = _lane_sums(builder, [builder.load(total) for totals in sums for total in totals])
-        for q in range(QUERIES):
-            its = builder.shuffle_vector(joined, joined, Vector(i32, ROWS)(list(range(q * ROWS, (q + 1) * ROWS))))
-            result.store(its, q, builder.and_(arguments[1], i64(RUN - 1)))
-
-    return types.void(vectors, types.int64, queries, types.int64, out, ahead), generate
+    for_each_stride(builder, vectors, rows, LANES, accumulate)
+    products = _horizontal_sums(builder, [builder.load(total) for totals in sums for total in totals])
+    for q in range(QUERY_GROUP):
+        lanes = lane_numbers(range(q * ROW_GROUP, (q + 1) * ROW_GROUP))
+        out.store(builder.shuffle_vector(products, products, lanes), q, builder.and_(slot, i64(TILE_ROWS - 1)))
 
 
-def _lane_sums(builder: Value, registers: list[Value]) -> Value:
-    """One vector of each register's sum, made by adding neighbouring lanes of two registers at a time."""
+def _horizontal_sums(builder: Builder, registers: list[Value]) -> Value:
+    """One vector that holds the sum of each register, made by adding neighbouring lanes of two registers at a time."""
     wanted = len(registers)
     while len(registers) > 1 or registers[0].type.count > wanted:
         single = len(registers) == 1
         lanes = registers[0].type.count // (2 if single else 1)
-        picks = [Vector(i32, lanes)(list(range(odd, 2 * lanes, 2))) for odd in (0, 1)]
-        twos = [registers * 2] if single else [registers[i : i + 2] for i in range(0, len(registers), 2)]
+        pairs = [registers * 2] if single else [registers[i : i + 2] for i in range(0, len(registers), 2)]
         if registers[0].type.count * len(registers) == wanted:  # the sums are complete, and only need joining
-            joined = Vector(i32, 2 * lanes)(list(range(2 * lanes)))
-            registers = [builder.shuffle_vector(*two, joined) for two in twos]
+            registers = [builder.shuffle_vector(*pair, lane_numbers(range(2 * lanes))) for pair in pairs]
         else:
-            registers = [builder.fadd(*(builder.shuffle_vector(*two, pick) for pick in picks)) for two in twos]
-    assert registers[0].type == Vector(f32, wanted)
+            halves = [lane_numbers(range(start, 2 * lanes, 2)) for start in (0, 1)]  # the even lanes, and the odd
+            registers = [builder.fadd(*(builder.shuffle_vector(*pair, half) for half in halves)) for pair in pairs]
     return registers[0]
 
 
 @helper
-def _to_scores(products: Array, norms: Array, size: float, metric: int, out: Array) -> bool:
-    """Score a run of rows for one query, with NaN for a score that cannot be trusted. Returns whether all can."""
-    sound = True
+def _to_scores(products: Array, norms: Array, squares: float, metric: int, out: Array) -> bool:
+    """Turn a tile's products with a query into scores, with NaN for any that is unsafe. Returns whether none is."""
+    all_trusted, size = True, np.float32(squares)
     for i in range(len(norms)):
-        score, trusted = formulas.float_score(products[i], norms[i], np.float32(size), metric == COSINE, metric == L2)
+        score, trusted = formulas.float_score(products[i], norms[i], size, metric == COSINE, metric == L2)
         out[i] = score if trusted else math.nan
-        sound &= trusted & (score == score)
-    return sound
+        all_trusted &= trusted & (score == score)
+    return all_trusted
 
 
 @kernel
 def _score_spans(
-    cursor: Array, span: int, slots: int, allowed: Array, vectors: Array, rows: Array, norms: Array, metric: int,
-    narrow: Array, wide: Array, query_squares: Array, out: Array, products: Array,
+    cursor: Array, span: int, slots: int, allowed: Array, table_fields: Fields, query_fields: Fields, out: Array,
+    products: Array,
 ) -> None:  # fmt: skip
-    batch, block, scores = len(wide), len(products), _new_scores()
-    turns = 1 if batch <= QUERIES else 2  # groups of queries that share the fetching of later rows, to keep it steady
-    pace = ROWS * vectors.itemsize // turns
+    """Score the spans that this thread claims. `products` is its scratch, float32 [queries in a block, TILE_ROWS]."""
+    table, queries, tile_scores = TableView(*table_fields), FloatQueries(*query_fields), _new_tile_scores()
+    vectors, metric, batch, block = table.vectors, table.metric, len(queries.wide), len(products)
+    turns = 1 if batch <= QUERY_GROUP else 2  # query groups that share the prefetching of later rows, to keep it steady
+    pace = ROW_GROUP * vectors.itemsize // turns
     while True:
         start = fetch_add(cursor, span)
         if start >= slots:
             break
         for begin in range(0, batch, block):
             end = min(begin + block, batch)
-            for first in range(start, min(start + span, slots), RUN):
-                stop = min(first + RUN, slots)
-                for row in range(first, stop, ROWS):
-                    for query in range(0, end - begin, QUERIES):
-                        turn = query // QUERIES & turns - 1
-                        ahead = AHEAD + turn * pace * vectors.shape[1] + ROWS * vectors.strides[0], pace
-                        _products(vectors, row, narrow, begin + query, products[query:], ahead)
-                its, eligible = rows[first:stop], eligible_rows(allowed, first, slots)
-                direct = eligible == -1  # the scores are a run of the result
-                for i in range(len(its)):
-                    direct &= its[i] == its[0] + i
+            for first in range(start, min(start + span, slots), TILE_ROWS):
+                stop = min(first + TILE_ROWS, slots)
+                for slot in range(first, stop, ROW_GROUP):
+                    for group in range(0, end - begin, QUERY_GROUP):
+                        turn = group // QUERY_GROUP & turns - 1
+                        ahead = PREFETCH_DISTANCE + turn * pace * vectors.shape[1] + ROW_GROUP * vectors.strides[0]
+                        _dot_products(vectors, slot, queries.narrow, begin + group, products[group:], ahead, pace)
+                rows, norms = table.rows[first:stop], table.norms[first:stop]
+                eligible = eligible_mask(allowed, first, slots)
+                consecutive = eligible == -1  # if so, the scores can be written straight to the result
+                for i in range(len(rows)):
+                    consecutive &= rows[i] == rows[0] + i
                 for q in range(begin, end):
-                    size, target = query_squares[q], out[q][its[0] :] if direct else scores
-                    if _to_scores(products[q - begin], norms[first:stop], size, metric, target) and direct:
+                    squares, target = queries.squares[q], out[q][rows[0] :] if consecutive else tile_scores
+                    if _to_scores(products[q - begin], norms, squares, metric, target) and consecutive:
                         continue
-                    for i in range(len(its)):
+                    for i in range(len(rows)):
                         if eligible >> i & 1:
                             score = target[i]
                             if math.isnan(score):
-                                score = similarity(vectors, first + i, wide, q, size, metric)
+                                score = similarity(vectors, first + i, queries.wide, q, squares, metric)
                                 score = abs(score) if metric == L2 else score
-                            out[q, its[i]] = score
+                            out[q, rows[i]] = score
 
 
 def scores(table: Table, slots: int, allowed: Array | None, queries: Array, out: Array) -> None:
+    """Score each allowed slot into the column of its row in `out`, float32 [queries, rows]. Raises BadQuery."""
     spec, given = table.spec, as_float32(queries)
-    sizes = squared_norms(given)
-    if not acceptable(sizes, spec.metric == "cosine").all():
+    squares = squared_norms(given)
+    if not acceptable(squares, spec.metric == "cosine").all():
         raise BadQuery
-    batch, width, lengths = len(given), padded_dim(spec.dim), np.sqrt(sizes)[:, None]
-    wide, narrow = np.zeros((batch, width)), empty_aligned((batch + QUERIES, width), np.dtype(np.float32))
+    batch, width, norms = len(given), padded_dim(spec.dim), np.sqrt(squares)[:, None]
+    wide, narrow = np.zeros((batch, width)), empty_aligned((batch + QUERY_GROUP, width), FLOAT32)
     wide[:, : spec.dim], narrow[batch:] = given, 0
-    narrow[:batch] = (
-        wide / lengths if spec.metric == "cosine" else np.where(float_is_safe(lengths) | (lengths == 0), wide, np.nan)
-    )
-    block = max(1, CACHED_BYTES // (4 * width * QUERIES)) * QUERIES
-    span = SPAN if batch <= block else max(RUN, min(SPAN, 2**19 // spec.row_bytes // RUN * RUN))
-    mask, vectors = np.empty(0, np.bool_) if allowed is None else allowed, as_numba_dtype(table.vectors)
+    if spec.metric == "cosine":
+        narrow[:batch] = wide / norms
+    else:
+        narrow[:batch] = np.where(float_is_safe(norms) | (norms == 0), wide, np.nan)
+    block = max(1, QUERY_BLOCK_BYTES // (4 * width * QUERY_GROUP)) * QUERY_GROUP
+    # A span is read once for each block of queries, so with several blocks it must fit the second-level cache.
+    span = MAX_SPAN if batch <= block else min(MAX_SPAN, max(1, 2**19 // spec.row_bytes // TILE_ROWS) * TILE_ROWS)
+    table_fields, query_fields = tuple(table_view(table, Tier.FLOAT)), tuple(FloatQueries(narrow, wide, squares))
+    mask = ALL_ALLOWED if allowed is None else allowed
 
     def work(cursor: Array) -> None:
-        _score_spans(
-            cursor, span, slots, mask, vectors, table.rows, table.norms, METRICS.index(spec.metric),
-            narrow, wide, sizes, out, np.empty((block, RUN), np.float32),
-        )  # fmt: skip
+        _score_spans(cursor, span, slots, mask, table_fields, query_fields, out, np.empty((block, TILE_ROWS), FLOAT32))
 
-    threads.run_parallel(work, slots * spec.dim * (batch + 8) / isa.FLOAT_PRODUCTS_PER_NS)
+    threads.run_parallel(work, slots * spec.dim * (batch + 8) / FLOAT_PRODUCTS_PER_NS)

@@ -1,7 +1,8 @@
-"""Quantise rows and queries, and work out their terms of the bound.
+"""Quantise rows and queries to integer levels, and work out their terms of the bound. See `core.bounds`.
 
-Codes are stored as [blocks, words, 16] uint32: one cache line holds the same word of 16 rows. A word is 4 components
-as unsigned bytes or, with 4 bits, 8 components, the first four in the high halves of its bytes.
+A sketch's codes are laid out as [slots / 16, words, 16] uint32, so one cache line holds the same word of 16 rows.
+With 8 bits, a word is 4 components as unsigned bytes. With 4 bits it is 8 components, of which the first four are in
+the high halves of its bytes.
 """
 
 import math
@@ -9,14 +10,17 @@ import math
 import numpy as np
 
 from sluicedb.backends.cpu.dense.exact_score import squared_norm, widen
+from sluicedb.backends.cpu.dense.views import PreparedQueries, SketchParameters, SketchView, sketch_views
 from sluicedb.backends.cpu.runtime.isa import MAX_QUERY_LEVEL
+from sluicedb.backends.protocols.backend import Table
 from sluicedb.core.arrays import Array
+from sluicedb.core.bounds import Tier
+from sluicedb.host import threads
+from sluicedb.host.buffers import as_numba_dtype, padded_dim
 from sluicedb.host.intrinsics import fetch_add, view_as
-from sluicedb.host.jit import COSINE, L2, Integer, fastmath_helper, formulas, kernel
+from sluicedb.host.jit import COSINE, L2, Fields, Integer, fastmath_helper, formulas, helper, kernel
 
-SQUARES, UNIT, OFFSET, LEAST = range(4)  # a query's float64 terms
-BIAS, WEIGHT, SHIFT, LIMIT = range(4)  # its float32 terms; the shift is an int32 that undoes the codes' bias
-SPAN = 256
+SPAN = 256  # slots that a thread claims at a time
 
 
 @fastmath_helper
@@ -28,11 +32,11 @@ def _dot(left: Array, right: Array) -> float:
 
 
 @fastmath_helper
-def _subtract(values: Array, factor: float, centre: Array, share: float) -> float:
-    """Replace values by `factor * values - share * centre`, and return the largest magnitude."""
+def _subtract_centre(values: Array, factor: float, centre: Array, centre_factor: float) -> float:
+    """Replace values by `factor * values - centre_factor * centre`, and return the largest magnitude among them."""
     peak: Integer = 0  # compared as bits, because an integer maximum vectorises
     for j in range(len(centre)):
-        value = values[j] * factor - centre[j] * share
+        value = values[j] * factor - centre[j] * centre_factor
         values[j] = value
         peak = max(peak, np.float64(abs(value)).view(np.int64))
     return float(np.int64(peak).view(np.float64))
@@ -40,19 +44,19 @@ def _subtract(values: Array, factor: float, centre: Array, share: float) -> floa
 
 @fastmath_helper
 def _to_levels(values: Array, scale: float, bits: Integer, levels: Array) -> float:
-    """Round values to levels, and return the norm of what that missed."""
-    inverse, missed = 1 / scale, 0.0
+    """Round values to int8 `levels` that are `scale` apart, and return the norm of the rounding error."""
+    inverse, squares = 1 / scale, 0.0
     for j in range(len(values)):
         level = formulas.level(values[j] * inverse, bits)
         levels[j] = np.int32(level)
-        rest = values[j] - level * scale
-        missed += rest * rest
-    return math.sqrt(missed)
+        error = values[j] - level * scale
+        squares += error * error
+    return math.sqrt(squares)
 
 
 @fastmath_helper
 def _level_sums(levels: Array) -> tuple[float, float]:
-    """The sum of some int8 levels, and of their squares. Both are exact.
+    """The sum of some int8 levels, and the sum of their squares. Both are exact.
 
     They are summed as floats, because for 256-bit SVE, LLVM 22 drops half the terms of an int64 sum of bytes.
     """
@@ -65,13 +69,13 @@ def _level_sums(levels: Array) -> tuple[float, float]:
 
 
 @kernel
-def sketch_rows(
-    cursor: Array, start: int, stop: int, vectors: Array, metric: int, centre: Array, centre_norm: float,
-    bits: int, ratio: float, codes: Array, scales: Array, errors: Array, biases: Array,
-    residual: Array, levels: Array, words: Array,
+def _sketch_slots(
+    cursor: Array, start: int, stop: int, vectors: Array, parameter_fields: Fields, sketch_fields: Fields,
+    residual: Array, levels: Array,
 ) -> None:  # fmt: skip
-    """Sketch a range of slots. `residual` and `levels` are a row of scratch each; `words` is `levels` as uint32."""
-    dim = vectors.shape[1]
+    """Sketch the slots that this thread claims. `residual`, float64, and `levels`, int8 zeros, are a row of scratch."""
+    metric, bits, centre, centre_norm, ratio = SketchParameters(*parameter_fields)
+    sketch, dim, words = SketchView(*sketch_fields), vectors.shape[1], view_as(levels, np.uint32)
     while True:
         first = start + fetch_add(cursor, SPAN)
         if first >= stop:
@@ -79,54 +83,72 @@ def sketch_rows(
         for slot in range(first, min(first + SPAN, stop)):
             widen(vectors, slot, residual)
             factor = 1 / math.sqrt(_dot(residual, residual)) if metric == COSINE else 1.0
-            peak = _subtract(residual, factor, centre, 1.0)
+            peak = _subtract_centre(residual, factor, centre, 1.0)
             squares = _dot(residual, residual)
             scale = np.float32(formulas.row_scale(peak, math.sqrt(squares / dim), bits))
-            missed = _to_levels(residual[:dim], np.float64(scale), bits, levels)
-            along = _dot(residual, centre) / centre_norm if centre_norm else 0.0
-            scales[slot] = scale
-            errors[slot] = formulas.row_error(missed, math.sqrt(squares), ratio)
-            biases[slot] = formulas.row_bias(along, squares, metric == L2)
-            for j in range(codes.shape[1]):
+            error = _to_levels(residual[:dim], np.float64(scale), bits, levels)
+            along_centre = _dot(residual, centre) / centre_norm if centre_norm else 0.0
+            sketch.scales[slot] = scale
+            sketch.errors[slot] = formulas.row_error(error, math.sqrt(squares), ratio)
+            sketch.biases[slot] = formulas.row_bias(along_centre, squares, metric == L2)
+            for j in range(sketch.codes.shape[1]):
                 word = words[j] if bits == 8 else (words[2 * j] & 0xF0F0F0F0) | (words[2 * j + 1] >> 4 & 0x0F0F0F0F)
-                codes[slot >> 4, j, slot & 15] = word ^ (0x80808080 if bits == 8 else 0x88888888)
+                sketch.codes[slot >> 4, j, slot & 15] = word ^ (0x80808080 if bits == 8 else 0x88888888)  # unsigned
+
+
+def sketch_slots(table: Table, tier: Tier, start: int, stop: int) -> None:
+    """Fill in a range of slots of one tier's sketch, and of `table.bias`."""
+    (parameters, sketch), width = sketch_views(table, tier), padded_dim(table.spec.dim)
+    vectors, fields = as_numba_dtype(table.vectors), tuple(sketch._replace(codes=sketch.codes.view(np.uint32)))
+
+    def work(cursor: Array) -> None:
+        residual, levels = np.empty(width), np.zeros(width, np.int8)
+        _sketch_slots(cursor, start, stop, vectors, tuple(parameters), fields, residual, levels)
+
+    threads.run_parallel(work, (stop - start) * table.spec.dim)
+
+
+@helper
+def prepare_queries(given: Array, parameters: SketchParameters, min_similarity: float, out: PreparedQueries) -> bool:
+    """Fill in `out` for float32 queries [batch, dim]. Returns False if one of them is not `bounds.acceptable`.
+
+    The padding of `out.codes` must already be zero.
+    """
+    metric, bits, centre, centre_norm, ratio = parameters
+    values, codes, all_terms = out
+    dim, residual, l2 = given.shape[1], values[len(values) - 1], metric == L2
+    for q in range(len(given)):
+        squares = squared_norm(given, q)
+        if not formulas.acceptable(squares, metric == COSINE):
+            return False
+        widen(given, q, values[q])
+        widen(given, q, residual)
+        norm, factor = (1.0, 1 / math.sqrt(squares)) if metric == COSINE else (math.sqrt(squares), 1.0)
+        centre_dot = _dot(residual, centre) * factor
+        along_centre = 0.0 if l2 or not centre_norm else centre_dot / centre_norm
+        centre_factor = 1.0 if l2 else along_centre / centre_norm if centre_norm else 0.0
+        peak = _subtract_centre(residual, factor, centre, centre_factor)
+        step = formulas.query_step(peak, along_centre, np.int64(MAX_QUERY_LEVEL))
+        residual_squares, norm_product = _dot(residual, residual), norm * (centre_norm + (metric == COSINE))
+        bias, unit, offset = formulas.query_terms(step, along_centre, centre_dot, norm_product, residual_squares, l2)
+        level_sum = 0.0
+        if bits == 4 or bits == 8:
+            levels = view_as(codes[q], np.int8)
+            error = _to_levels(residual[:dim], step, np.int64(8), levels)
+            level_sum, level_squares = _level_sums(levels[:dim])
+            weight = formulas.query_weight(math.sqrt(level_squares), error / step, along_centre / step, ratio)
+        else:
+            for j in range(dim):
+                codes[q, j] = residual[j] / step
+            weight = formulas.float_weight(math.sqrt(residual_squares) / step, ratio)
+        terms = all_terms[q]
+        terms.squares, terms.unit, terms.offset, terms.bias, terms.weight = squares, unit, offset, bias, weight
+        terms.min_similarity, terms.threshold = min_similarity, formulas.screen_threshold(min_similarity, unit, offset)
+        terms.shift = -(120 if bits == 4 else 128) * np.int64(level_sum)
+    return True
 
 
 @kernel
-def prepare_queries(
-    queries: Array, metric: int, centre: Array, centre_norm: float, bits: int, ratio: float, least: float,
-    wide: Array, coded: Array, terms: Array, factors: Array,
-) -> bool:  # fmt: skip
-    """Fill in each query's codes and terms. False if a query is not acceptable.
-
-    `wide` has a spare last row. `coded` holds zeros. Without a sketch, `centre` is zero and `ratio` is the rounding.
-    """
-    dim, residual, l2 = queries.shape[1], wide[len(wide) - 1], metric == L2
-    for q in range(len(queries)):
-        squares = squared_norm(queries, q)
-        if not formulas.acceptable(squares, metric == COSINE):
-            return False
-        widen(queries, q, wide[q])
-        widen(queries, q, residual)
-        norm, factor = (1.0, 1 / math.sqrt(squares)) if metric == COSINE else (math.sqrt(squares), 1.0)
-        at_centre = _dot(residual, centre) * factor
-        along = 0.0 if l2 or not centre_norm else at_centre / centre_norm
-        peak = _subtract(residual, factor, centre, 1.0 if l2 else along / centre_norm if centre_norm else 0.0)
-        step, rest = formulas.query_step(peak, along, np.int64(MAX_QUERY_LEVEL)), _dot(residual, residual)
-        reach = norm * (centre_norm + (metric == COSINE))
-        bias, unit, offset = formulas.query_terms(step, along, at_centre, reach, rest, l2)
-        total = 0.0
-        if bits == 4 or bits == 8:
-            levels = view_as(coded[q], np.int8)
-            missed = _to_levels(residual[:dim], step, np.int64(8), levels)
-            total, size = _level_sums(levels[:dim])
-            weight = formulas.query_weight(math.sqrt(size), missed / step, along / step, ratio)
-        else:
-            for j in range(dim):
-                coded[q, j] = residual[j] / step
-            weight = formulas.float_weight(math.sqrt(rest) / step, ratio)
-        terms[q, SQUARES], terms[q, UNIT], terms[q, OFFSET] = squares, unit, offset
-        terms[q, LEAST], factors[q, LIMIT] = least, formulas.screen_threshold(least, unit, offset)
-        factors[q, BIAS], factors[q, WEIGHT] = bias, weight
-        view_as(factors[q], np.int32)[SHIFT] = -(120 if bits == 4 else 128) * np.int64(total)
-    return True
+def prepare_for_scan(given: Array, parameter_fields: Fields, min_similarity: float, query_fields: Fields) -> bool:
+    """`prepare_queries` as a kernel, which runs once before the threads of a scan start."""
+    return prepare_queries(given, SketchParameters(*parameter_fields), min_similarity, PreparedQueries(*query_fields))

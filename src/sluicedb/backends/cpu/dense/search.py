@@ -1,108 +1,200 @@
-"""Split a search into passes, and turn their keys into hits."""
+"""The CPU's dense searches, as `protocols.backend.Backend` describes them.
 
+Each one picks a route, splits the queries into passes that fit a core's cache, and turns the kernels' keys into hits.
+"""
+
+import math
+from collections.abc import Iterator
 from itertools import starmap
 
 import numpy as np
 
-from sluicedb.backends.cpu.dense.costs import FEWEST, Route, pass_size, route
+from sluicedb.backends.cpu.dense.costs import MIN_PASS_SIZE, THREAD_SCRATCH_BYTES, Route, pass_size, route
 from sluicedb.backends.cpu.dense.norms import squared_norms
-from sluicedb.backends.cpu.dense.pipeline import Rows, Screen, eligible, screen_of
-from sluicedb.backends.cpu.dense.quantise import OFFSET, UNIT
-from sluicedb.backends.cpu.dense.tile import GROUP
-from sluicedb.backends.cpu.dense.two_pass import SORTED
+from sluicedb.backends.cpu.dense.packing import gather_allowed
+from sluicedb.backends.cpu.dense.quantise import prepare_for_scan
+from sluicedb.backends.cpu.dense.scan import ScanOutput, scan
+from sluicedb.backends.cpu.dense.tile import QUERY_GROUP, TILE_ROWS
+from sluicedb.backends.cpu.dense.two_pass import MAX_SORTED_K, TwoPassScratch, two_pass_search
+from sluicedb.backends.cpu.dense.views import QUERY_TERMS, Positions, PreparedQueries, sketch_views, table_view
+from sluicedb.backends.cpu.runtime import scratch
 from sluicedb.backends.cpu.selection.heap import UNFILLED, unpack_keys
 from sluicedb.backends.protocols.backend import Plan, RangeHits, RepeatableSearch, SearchJob, Table
 from sluicedb.core.arrays import Array
 from sluicedb.core.bounds import Tier, acceptable
 from sluicedb.core.memory import require, require_hits
 from sluicedb.core.results import worst_score
-from sluicedb.core.vectors import VectorSpec
+from sluicedb.core.sizes import cdiv, slices
+from sluicedb.core.vectors import BadQuery
 from sluicedb.host import threads
-from sluicedb.host.buffers import FLOAT32, INT64, as_float32
+from sluicedb.host.buffers import FLOAT32, INT64, as_float32, empty_aligned, padded_dim
+from sluicedb.host.codegen import LOOP_LANES
+from sluicedb.host.jit import Fields
+
+MAX_QUEUED = 2**16  # candidates that may wait in one thread's queue
+MAX_SPAN = 2048  # positions that a thread claims at a time
+NO_TILE = np.empty((0, 0, 64), np.int8)
+
+
+class _Screen:
+    """The kernels' arguments that depend only on a table, a tier and whether slots are gathered."""
+
+    def __init__(self, table: Table, tier: Tier, gather: bool) -> None:
+        parameters, sketch = sketch_views(table, tier)
+        self.table, self.parameters, self.sketch = tuple(table_view(table, tier)), tuple(parameters), tuple(sketch)
+        self.dim, self.bits, self.l2 = table.spec.dim, int(tier), table.spec.metric == "l2"
+        self.tile_words = self.dim if tier == Tier.FLOAT else sketch.codes.shape[1] if gather else 0  # 0: not packed
 
 
 def search(
     table: Table, allowed: Array | None, queries: Array, job: SearchJob, plan: Plan, shape: tuple[int, ...], watch: bool
 ) -> tuple[Array, Array, float | None]:
-    batch, width, way = job.batch, shape[-1], route(table.spec, job, plan)
+    """Each query's best k scores and ids, in arrays of `shape`, and with `watch` the mean number of candidates."""
+    batch, width, chosen = job.batch, shape[-1], route(table.spec, job, plan)
     require_hits(batch * width)
-    screen, rows = screen_of(table, plan.tier), eligible(allowed, job, way.gathered)
+    screen, positions = _screen_and_positions(table, plan.tier, allowed, job, chosen.gather)
     scores, ids = np.empty((batch, width), FLOAT32), np.empty((batch, width), INT64)
-    if batch <= FEWEST and way.workers == 1:
-        rescored = _run(table, screen, rows, job, way, queries, scores, ids)
+    if batch <= MIN_PASS_SIZE and chosen.workers == 1:
+        rescored = _run_pass(screen, positions, job, chosen, queries, scores, ids)
     else:
-        passes = [
-            (table, screen, rows, job, way, queries[part], scores[part], ids[part])
-            for part in _parts(table.spec, batch, plan.tier, way.workers)
-        ]
-        shared = way.held and way.workers > 1
-        rescored = sum(
-            threads.run_each(_run, passes, way.nanoseconds, way.workers) if shared else starmap(_run, passes)
-        )
+        parts = _split_batch(batch, pass_size(table.spec, plan.tier), chosen.workers)
+        passes = [(screen, positions, job, chosen, queries[part], scores[part], ids[part]) for part in parts]
+        if chosen.two_pass_batch and chosen.workers > 1:
+            rescored = sum(threads.run_each(_run_pass, passes, chosen.nanoseconds, chosen.workers))
+        else:  # a scan spreads each pass over the threads itself
+            rescored = sum(starmap(_run_pass, passes))
     candidates = rescored / batch if watch else None
     return (scores, ids, candidates) if len(shape) == 2 else (scores[0], ids[0], candidates)
 
 
-def _run(
-    table: Table, screen: Screen, rows: Rows, job: SearchJob, way: Route, queries: Array, scores: Array, ids: Array
-) -> int:
-    """Fill in the hits of one pass, and return how many rows it scored."""
-    k = job.k
-    if way.held:
-        rescored = screen.survey(rows, queries, k, way.held, scores, ids)
-        if k <= SORTED:
-            return rescored
-    else:
-        ids[:, :k], nanoseconds = UNFILLED, way.nanoseconds * len(ids) / job.batch
-        rescored = screen.scan(rows, queries, ids, k, nanoseconds, np.zeros(len(ids), INT64))[0]
-    ids[:, :k].sort()
-    unpack_keys(ids, k, table.spec.metric == "l2", scores)
-    return rescored
-
-
 def collect(
-    table: Table, allowed: Array | None, queries: Array, job: SearchJob, plan: Plan, room: int
+    table: Table, allowed: Array | None, queries: Array, job: SearchJob, plan: Plan, capacity: int
 ) -> tuple[RangeHits, float]:
+    """A range search: up to `capacity` hits that reach `job.threshold`, and the mean number of candidates."""
     assert job.threshold is not None
-    require(20 * room, "the hits", "tighten the threshold")
-    way = route(table.spec, job, plan)
-    screen, rows = screen_of(table, plan.tier), eligible(allowed, job, way.gathered)
-    out, total, rescored = np.empty((2, room), np.int64), 0, 0
-    for part in _parts(table.spec, job.batch, plan.tier):
-        locks = np.full(part.stop - part.start, total, np.int64)
-        nanoseconds = way.nanoseconds * len(locks) / job.batch
-        rescored += screen.scan(rows, queries[part], out, 0, nanoseconds, locks, job.threshold)[0]
-        out[1, total : locks[0]] += part.start
-        total = int(locks[0])
-    count = min(total, room)
-    ids, scores = out[0, :count].copy(), np.empty(count, np.float32)
-    unpack_keys(ids[None], count, table.spec.metric == "l2", scores[None])
-    return RangeHits(out[1, :count].astype(np.int32), scores, ids, total), rescored / job.batch
+    require(20 * capacity, "the hits", "tighten the threshold")
+    chosen = route(table.spec, job, plan)
+    screen, positions = _screen_and_positions(table, plan.tier, allowed, job, chosen.gather)
+    hits, total, rescored = np.empty((2, capacity), INT64), np.zeros(1, INT64), 0
+    for part in _split_batch(job.batch, pass_size(table.spec, plan.tier)):
+        before, nanoseconds = total[0], chosen.nanoseconds * (part.stop - part.start) / job.batch
+        prepared = _prepare(screen, queries[part], job.threshold)
+        rescored += _run_scan(screen, positions, prepared, ScanOutput(0, hits, total), nanoseconds)
+        hits[1, before : total[0]] += part.start  # a pass numbers its queries from 0
+    count = min(int(total[0]), capacity)
+    ids, scores = hits[0, :count].copy(), np.empty(count, FLOAT32)
+    unpack_keys(ids[None], count, screen.l2, scores[None])
+    return RangeHits(hits[1, :count].astype(np.int32), scores, ids, int(total[0])), rescored / job.batch
 
 
 def repeatable(table: Table, job: SearchJob, plan: Plan) -> RepeatableSearch:
+    """A search that writes into the caller's arrays, pads short results, and flags a bad query in place of raising."""
+
     def run(allowed: Array | None, queries: Array, scores: Array, ids: Array, verdicts: Array) -> None:
-        narrow = as_float32(queries)
-        good = acceptable(squared_norms(narrow), table.spec.metric == "cosine")
-        count = job.slots if allowed is None else int(np.count_nonzero(allowed))
-        now = SearchJob(job.slots, count, int(good.sum()), min(job.k, count))
+        given = as_float32(queries)
+        good = acceptable(squared_norms(given), table.spec.metric == "cosine")
+        eligible = job.slots if allowed is None else int(np.count_nonzero(allowed))
+        batch, k = int(good.sum()), min(job.k, eligible)
         scores[:], ids[:], verdicts[:] = worst_score(table.spec.metric), -1, ~good
-        if now.k and now.batch:
-            found = search(table, allowed, narrow[good], now, plan, (now.batch, now.k), False)
-            scores[good, : now.k], ids[good, : now.k] = found[:2]
+        if k and batch:
+            good_job = SearchJob(job.slots, eligible, batch, k)
+            scores[good, :k], ids[good, :k], _ = search(table, allowed, given[good], good_job, plan, (batch, k), False)
 
     return run
 
 
-def _parts(spec: VectorSpec, batch: int, tier: Tier, fewest: int = 1) -> list[slice]:
-    size = -(-batch // max(fewest, -(-batch // pass_size(spec, tier))))
-    size = -(-size // GROUP) * GROUP if size > GROUP else size
-    return [slice(start, min(start + size, batch)) for start in range(0, batch, size)]
-
-
 def upper_bounds(table: Table, slots: int, queries: Array, tier: Tier) -> tuple[Array, Array, Array]:
-    batch = len(queries)
-    rows, bounds = eligible(None, SearchJob(slots, slots, batch, 1), False), np.full((batch, slots), np.nan, np.float32)
-    heaps, locks = np.empty((batch, 1), np.int64), np.zeros(batch, np.int64)
-    terms = screen_of(table, tier).scan(rows, queries, heaps, 1, 0, locks, audit=bounds)[1]
-    return bounds, terms[:, UNIT], terms[:, OFFSET]
+    """The screen's bounds, [queries, slots], with each query's unit and offset. They are for checking the screen."""
+    screen, bounds = _Screen(table, tier, False), np.full((len(queries), slots), np.nan, np.float32)
+    prepared, output = _prepare(screen, queries), ScanOutput(1, np.empty((0, 0), INT64), np.empty(0, INT64), bounds)
+    _run_scan(screen, Positions(slots), prepared, output, 0)
+    return bounds, prepared.terms["unit"][: len(queries)], prepared.terms["offset"][: len(queries)]
+
+
+def _screen_and_positions(
+    table: Table, tier: Tier, allowed: Array | None, job: SearchJob, gather: bool
+) -> tuple[_Screen, Positions]:
+    """The screen, which the table keeps for its next search, and the slots to screen: all, or only those allowed."""
+    screen = table.cache.get((tier, gather)) or table.cache.setdefault((tier, gather), _Screen(table, tier, gather))
+    if allowed is None:
+        return screen, Positions(job.slots)
+    if not gather:
+        return screen, Positions(job.slots, allowed)
+    gathered = np.empty(job.eligible, np.int32)
+    return screen, Positions(gather_allowed(allowed, job.slots, gathered), gathered=gathered)
+
+
+def _split_batch(batch: int, largest: int, min_passes: int = 1) -> Iterator[slice]:
+    """Split a batch into passes of nearly equal size, in whole query groups where there are enough queries."""
+    size = cdiv(batch, max(min_passes, cdiv(batch, largest)))
+    return slices(batch, cdiv(size, QUERY_GROUP) * QUERY_GROUP if size > QUERY_GROUP else size)
+
+
+def _run_pass(
+    screen: _Screen, positions: Positions, job: SearchJob, chosen: Route, queries: Array, scores: Array, ids: Array
+) -> int:
+    """Fill in the hits of one pass, and return how many rows it rescored. Until then, `ids` holds the hits' keys."""
+    k = job.k
+    if chosen.two_pass_batch:
+        length = (positions.length + 1023) & -1024  # rounded up, so that a growing table can reuse its scratch
+        sizes = screen.dim, screen.bits, screen.tile_words, len(ids), chosen.two_pass_batch, length
+        with scratch.borrow(_new_two_pass_buffers, *sizes) as buffers:
+            views = screen.parameters, screen.table, screen.sketch, tuple(positions)
+            rescored = two_pass_search(as_float32(queries), *views, *buffers, k, scores, ids)
+        if rescored < 0:
+            raise BadQuery
+        if k <= MAX_SORTED_K:
+            return rescored
+    else:
+        ids[:, :k], nanoseconds = UNFILLED, chosen.nanoseconds * len(ids) / job.batch
+        output = ScanOutput(k, ids, np.zeros(len(ids), INT64))
+        rescored = _run_scan(screen, positions, _prepare(screen, queries), output, nanoseconds)
+    ids[:, :k].sort()
+    unpack_keys(ids, k, screen.l2, scores)
+    return rescored
+
+
+def _prepare(screen: _Screen, queries: Array, min_similarity: float = -math.inf) -> PreparedQueries:
+    """Quantise the queries of a scan. Raises BadQuery."""
+    prepared = _new_queries(screen.dim, screen.bits, len(queries))
+    if not prepare_for_scan(as_float32(queries), screen.parameters, min_similarity, tuple(prepared)):
+        raise BadQuery
+    return prepared
+
+
+def _run_scan(
+    screen: _Screen, positions: Positions, queries: PreparedQueries, output: ScanOutput, nanoseconds: float
+) -> int:
+    """Run `scan` on as many threads as its estimated time pays for, and return how many rows were rescored."""
+    span = max(TILE_ROWS, min(MAX_SPAN, positions.length // (8 * threads.CORES) // TILE_ROWS * TILE_ROWS))
+    spans = cdiv(positions.length, span)
+    stride = int(spans * 0.618) + 1  # the golden ratio spreads the first spans most evenly
+    while math.gcd(stride, spans) != 1:
+        stride += 1
+    capacity = min(MAX_QUEUED, positions.length * (len(queries.values) - 1)) + 2 * QUERY_GROUP * TILE_ROWS
+    views = screen.table, screen.sketch, tuple(positions), tuple(queries), tuple(output)
+
+    def work(cursor: Array) -> int:
+        return scan(cursor, span, stride, *views, _new_tile_codes(screen.tile_words), np.empty((capacity, 3), np.int32))
+
+    max_threads = min(spans, THREAD_SCRATCH_BYTES // (12 * capacity + 4 * TILE_ROWS * screen.tile_words))
+    return sum(threads.run_parallel(work, nanoseconds, max_threads))
+
+
+def _new_queries(dim: int, bits: int, batch: int) -> PreparedQueries:
+    padded, width = cdiv(batch, QUERY_GROUP) * QUERY_GROUP, padded_dim(dim)
+    codes, terms = np.zeros((padded, width // 4 if bits in (4, 8) else dim), FLOAT32), np.zeros(padded, QUERY_TERMS)
+    terms["threshold"] = np.nan
+    return PreparedQueries(np.empty((batch + 1, width)), codes, terms)
+
+
+def _new_tile_codes(words: int) -> Array:
+    return empty_aligned((TILE_ROWS // 16, words, 64), NO_TILE.dtype) if words else NO_TILE
+
+
+def _new_two_pass_buffers(dim: int, bits: int, words: int, batch: int, kept: int, length: int) -> tuple[Fields, Fields]:
+    """The fields of a `PreparedQueries`, and those of a `TwoPassScratch` for the bounds of `kept` queries at a time."""
+    capacity = length + LOOP_LANES
+    bound_keys, lists = np.empty((min(kept, batch), capacity), np.int32), np.empty((2, capacity), np.int32)
+    own = TwoPassScratch(_new_tile_codes(words), bound_keys, lists, np.empty(capacity, INT64))
+    return tuple(_new_queries(dim, bits, batch)), tuple(own)

@@ -1,157 +1,139 @@
-"""The inner loop of the screen: the bounds of 64 rows for a few queries, summed in registers."""
+"""The inner loop of the screen: the bounds of a tile of 64 rows for up to four queries, summed in registers.
+
+A register holds one word of codes for each of LANES rows. It is multiplied by the same word of a query, broadcast to
+every lane, so each lane sums one row's dot product and no horizontal addition is needed.
+"""
+
+import functools
+from dataclasses import dataclass
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from sluicedb.backends.cpu.dense.quantise import BIAS, LIMIT, SHIFT, WEIGHT
-from sluicedb.backends.cpu.runtime.isa import FLOATS, INTS, LANES, REGISTERS, dot4
+from sluicedb.backends.cpu.dense.views import PreparedQueries, SketchView
+from sluicedb.backends.cpu.runtime.isa import FLOATS, INTS, LANES, REGISTERS, multiply_add
 from sluicedb.core.arrays import Array
-from sluicedb.host.codegen import (
-    ArrayAccess,
-    Value,
-    call,
-    constant_vector,
-    emit_prefetch,
-    f32,
-    i8,
-    i32,
-    i64,
-    intrinsic,
-    splat,
-)
+from sluicedb.host import codegen
+from sluicedb.host.codegen import ArrayAccess, Builder, Int64, Value, emitter, f32, i8, i32, i64
 from sluicedb.host.intrinsics import stack_allocator
 from sluicedb.host.jit import inlined_helper
 
-ROWS = 64
-GROUP = 4  # queries at a time, unless there is only one
-AHEAD = 2048  # bytes that a single query's scan prefetches ahead
+TILE_ROWS = 64
+QUERY_GROUP = 4  # queries that are screened together, unless the batch has only one
+PREFETCH_DISTANCE = 2048  # in bytes of codes, for a single query
 
-new_bounds, new_masks = stack_allocator(types.float32, GROUP, ROWS), stack_allocator(types.int64, GROUP)
+new_bounds = stack_allocator(types.float32, QUERY_GROUP, TILE_ROWS)
+new_masks = stack_allocator(types.int64, QUERY_GROUP)
 
 
-class _Tile:
-    """Emits `bound_tile` for one number of bits and of queries."""
+@dataclass
+class _TileEmitter:
+    """Emits `bound_tile` for one number of bits and one size of query group. Each array is an `ArrayAccess`."""
 
-    def __init__(self, builder: Value, arrays: list[ArrayAccess], places: list[Value], bits: int, queries: int) -> None:
-        self.builder, self.bits = builder, bits
-        self.codes, self.scales, self.biases, self.errors, self.coded, self.factors, self.bounds, self.masks = arrays
-        self.first_row, self.first_query = places
-        self.queries = [builder.add(self.first_query, i64(q)) for q in range(queries)]
+    builder: Builder
+    sketch: SketchView
+    queries: PreparedQueries
+    first_slot: Int64
+    group: list[Int64]  # the queries' positions in the batch
+    bits: int
 
-    def emit(self) -> Value:
-        builder, masks = self.builder, [i64(0)] * len(self.queries)
+    def emit(self, bounds: ArrayAccess, out_masks: ArrayAccess) -> Int64:
+        builder, masks = self.builder, [i64(0)] * len(self.group)
         # One query waits for memory, so it reads block after block as one stream. A batch waits for arithmetic.
-        step = 16 if len(self.queries) == 1 else REGISTERS * LANES
-        for start in range(0, ROWS, step):
-            rows = list(range(start, start + step, LANES))
-            for q, sums in enumerate(self._products(rows)):
-                for row, total in zip(rows, sums, strict=True):
-                    masks[q] = builder.or_(masks[q], self._screen(q, row, total))
-        passed = i64(0)
+        step = 16 if len(self.group) == 1 else REGISTERS * LANES
+        for start in range(0, TILE_ROWS, step):
+            rows = range(start, start + step, LANES)
+            for q, products in enumerate(self._dot_products(rows)):
+                for row, product in zip(rows, products, strict=True):
+                    bound = self._bound(self.group[q], row, product)
+                    bounds.store(bound, q, row)
+                    passed = builder.fcmp_ordered(">=", bound, self._term(f32, self.group[q], "threshold"))
+                    flags = builder.zext(builder.bitcast(passed, ir.IntType(LANES)), i64)
+                    masks[q] = builder.or_(masks[q], builder.shl(flags, i64(row)))
         for q, mask in enumerate(masks):
-            self.masks.store(mask, q)
-            passed = builder.or_(passed, mask)
-        return passed
+            out_masks.store(mask, q)
+        return functools.reduce(builder.or_, masks)
 
-    def _products(self, rows: list[int]) -> list[list[Value]]:
-        """For each query, a register of dot products for each of `rows`."""
-        builder, kind = self.builder, FLOATS if self.bits == 32 else INTS
-        block, halves = builder.lshr(self.first_row, i64(4)), 2 if self.bits == 4 else 1
-        chains = halves if len(self.queries) == 1 else 1  # separate sums hide the latency of an addition
-        sums = [
-            [[cgutils.alloca_once_value(builder, kind(None)) for _ in range(chains)] for _ in rows]
-            for _ in self.queries
-        ]
-        with cgutils.for_range(builder, self.codes.shape[1]) as loop:
-            places = [(builder.add(block, i64(row // 16)), loop.index, 4 * (row % 16)) for row in rows]
-            self._prefetch(block, places[0])
-            lines = [self.codes.load(kind, *place) for place in places]
+    def _dot_products(self, rows: range) -> list[list[Value]]:
+        """For each query, a register of dot products for the LANES rows that start at each of `rows`."""
+        builder, codes, kind = self.builder, self.sketch.codes, FLOATS if self.bits == 32 else INTS
+        block, halves = builder.lshr(self.first_slot, i64(4)), 2 if self.bits == 4 else 1
+        chains = halves if len(self.group) == 1 else 1  # separate sums hide the latency of an addition
+        zero = functools.partial(cgutils.alloca_once_value, builder, kind(None))
+        sums = [[[zero() for _ in range(chains)] for _ in rows] for _ in self.group]
+        with cgutils.for_range(builder, codes.shape[1]) as loop:
+            if self.bits != 32:
+                self._prefetch(block, rows[0], loop.index)
+            lines = [codes.load(kind, builder.add(block, i64(row // 16)), loop.index, 4 * (row % 16)) for row in rows]
             for half in range(halves):
                 column = builder.add(builder.mul(loop.index, i64(halves)), i64(half))
-                operands = [self._unpacked(line, half) for line in lines]
-                for query, totals in zip(self.queries, sums, strict=True):
-                    word = splat(builder, self.coded.load(kind.element, query, column), LANES)
+                operands = [self._high_nibbles(line, half) if self.bits == 4 else line for line in lines]
+                for query, totals in zip(self.group, sums, strict=True):
+                    word = codegen.splat(builder, self.queries.codes.load(kind.element, query, column), LANES)
                     for operand, chain in zip(operands, totals, strict=True):
                         total = chain[half % chains]
-                        builder.store(self._multiply_add(operand, word, builder.load(total)), total)
-        return [[self._joined(chain) for chain in totals] for totals in sums]
+                        builder.store(multiply_add(builder, builder.load(total), operand, word), total)
+        return [[functools.reduce(builder.add, map(builder.load, chain)) for chain in totals] for totals in sums]
 
-    def _prefetch(self, block: Value, place: tuple[Value, Value, int]) -> None:
-        builder = self.builder
-        if len(self.queries) == 1:
-            address = self.codes.at(i8, *place, skip=AHEAD)
+    def _prefetch(self, block: Int64, row: int, word: Int64) -> None:
+        """Prefetch one line of the codes that will be read after those of this row and word."""
+        builder, codes = self.builder, self.sketch.codes
+        if len(self.group) == 1:
+            address = codes.at(i8, builder.add(block, i64(row // 16)), word, skip=PREFETCH_DISTANCE)
         else:  # successive groups of queries each fetch one block of the next tile
-            turn = builder.and_(builder.udiv(self.first_query, i64(GROUP)), i64(3))
-            address = self.codes.at(i8, builder.add(builder.add(block, i64(ROWS // 16)), turn), place[1])
+            turn = builder.and_(builder.udiv(self.group[0], i64(QUERY_GROUP)), i64(3))
+            address = codes.at(i8, builder.add(builder.add(block, i64(TILE_ROWS // 16)), turn), word)
+        codegen.emit_prefetch(builder, address)
+
+    def _high_nibbles(self, line: Value, half: int) -> Value:
+        """The first or second four components of each word of 4-bit codes, in the high halves of its bytes."""
+        shifted = self.builder.shl(line, codegen.constant_vector(INTS, 4 * half))
+        return self.builder.and_(shifted, codegen.constant_vector(INTS, ~0x0F0F0F0F))
+
+    def _term(self, kind: Value, query: Int64, name: str) -> Value:
+        """One of a query's QUERY_TERMS, in every lane. The threshold is read atomically, as other threads raise it."""
+        address = self.queries.terms.at(kind, query, skip=self.queries.terms.dtype.offset(name))
+        value = self.builder.load_atomic(address, "monotonic", 4) if name == "threshold" else self.builder.load(address)
+        return codegen.splat(self.builder, value, LANES)
+
+    def _bound(self, query: Int64, row: int, product: Value) -> Value:
+        """Turn a register of dot products into bounds, by the formula in `core.bounds`."""
+        builder, sketch, slot = self.builder, self.sketch, self.builder.add(self.first_slot, i64(row))
         if self.bits != 32:
-            emit_prefetch(builder, address)
-
-    def _unpacked(self, line: Value, half: int) -> Value:
-        if self.bits != 4:
-            return line
-        return self.builder.and_(
-            self.builder.shl(line, constant_vector(INTS, 4 * half)), constant_vector(INTS, ~0x0F0F0F0F)
-        )
-
-    def _multiply_add(self, left: Value, right: Value, total: Value) -> Value:
-        if left.type == FLOATS:
-            return call(self.builder, f"llvm.fmuladd.v{LANES}f32", FLOATS, left, right, total)
-        return dot4(self.builder, total, left, right)
-
-    def _joined(self, chain: list[Value]) -> Value:
-        parts = [self.builder.load(part) for part in chain]
-        return parts[0] if len(parts) == 1 else self.builder.add(*parts)
-
-    def _screen(self, q: int, row: int, total: Value) -> Value:
-        """Store a register of bounds, and return which reach the query's limit, as bits of the tile's mask."""
-        builder, query = self.builder, self.queries[q]
-        if self.bits != 32:
-            total = builder.sitofp(
-                builder.add(total, splat(builder, self.factors.load(i32, query, SHIFT), LANES)), FLOATS
-            )
-        slot = builder.add(self.first_row, i64(row))
-        bound = builder.fmul(total, self.scales.load(FLOATS, slot))
-        for column, term in ((self.biases, BIAS), (self.errors, WEIGHT)):
-            factor = splat(builder, self.factors.load(f32, query, term), LANES)
-            bound = self._multiply_add(column.load(FLOATS, slot), factor, bound)
-        self.bounds.store(bound, q, row)
-        limit = builder.load_atomic(self.factors.at(f32, query, LIMIT), "monotonic", 4)  # other threads raise it
-        passed = builder.bitcast(builder.fcmp_ordered(">=", bound, splat(builder, limit, LANES)), ir.IntType(LANES))
-        return builder.shl(builder.zext(passed, i64), i64(row))
+            product = builder.sitofp(builder.add(product, self._term(i32, query, "shift")), FLOATS)
+        bound = builder.fmul(product, sketch.scales.load(FLOATS, slot))
+        bound = multiply_add(builder, bound, sketch.biases.load(FLOATS, slot), self._term(f32, query, "bias"))
+        return multiply_add(builder, bound, sketch.errors.load(FLOATS, slot), self._term(f32, query, "weight"))
 
 
-@intrinsic
+@emitter
 def _bound_tile(
-    _: Value, codes: Value, scales: Value, biases: Value, errors: Value, coded: Value, factors: Value,
-    bounds: Value, masks: Value, first_row: Value, first_query: Value, bits: Value, queries: Value,
-) -> Value:  # fmt: skip
-    if not isinstance(bits, types.IntegerLiteral) or not isinstance(queries, types.IntegerLiteral):
-        return None
-    kinds = codes, scales, biases, errors, coded, factors, bounds, masks
-
-    def generate(context: Value, builder: Value, signature: Value, arguments: Value) -> Value:
-        arrays = [ArrayAccess(context, builder, kind, array) for kind, array in zip(kinds, arguments, strict=False)]
-        return _Tile(builder, arrays, arguments[8:10], bits.literal_value, queries.literal_value).emit()
-
-    return types.int64(*kinds, types.int64, types.int64, bits, queries), generate
+    builder: Builder, sketch: SketchView, first_slot: Int64, queries: PreparedQueries, first_query: Int64,
+    bounds: ArrayAccess, masks: ArrayAccess, bits: int, group_size: int,
+) -> Int64:  # fmt: skip
+    group = [builder.add(first_query, i64(q)) for q in range(group_size)]
+    return _TileEmitter(builder, sketch, queries, first_slot, group, bits).emit(bounds, masks)
 
 
 @inlined_helper
 def bound_tile(
-    sketch: Array, coded: Array, factors: Array, bounds: Array, masks: Array, row: int, query: int, bits: int,
-    single: bool,
-) -> int:  # fmt: skip
-    """Fill `bounds` [GROUP, ROWS] and a mask of passing rows for each query; return the union of the masks."""
-    codes, scales, biases, errors = sketch
+    sketch: SketchView, slot: int, queries: PreparedQueries, query: int, bounds: Array, masks: Array, bits: int
+) -> int:
+    """Bound the tile of `sketch` that starts at `slot`, for the group of queries that starts at `query`.
+
+    Fills in `bounds`, from `new_bounds`, and `masks`, from `new_masks`, which has a bit for each row that reaches a
+    query's threshold. Returns the union of the masks. Each branch below is a loop of its own, made for its literals.
+    """
+    single = len(queries.values) == 2  # the query and a row of scratch
     if bits == 32:
-        passed: int = _bound_tile(codes, scales, biases, errors, coded, factors, bounds, masks, row, query, 32, GROUP)
+        passed: int = _bound_tile(sketch, slot, queries, query, bounds, masks, 32, QUERY_GROUP)
     elif bits == 8 and single:
-        passed = _bound_tile(codes, scales, biases, errors, coded, factors, bounds, masks, row, query, 8, 1)
+        passed = _bound_tile(sketch, slot, queries, query, bounds, masks, 8, 1)
     elif bits == 8:
-        passed = _bound_tile(codes, scales, biases, errors, coded, factors, bounds, masks, row, query, 8, GROUP)
+        passed = _bound_tile(sketch, slot, queries, query, bounds, masks, 8, QUERY_GROUP)
     elif single:
-        passed = _bound_tile(codes, scales, biases, errors, coded, factors, bounds, masks, row, query, 4, 1)
+        passed = _bound_tile(sketch, slot, queries, query, bounds, masks, 4, 1)
     else:
-        passed = _bound_tile(codes, scales, biases, errors, coded, factors, bounds, masks, row, query, 4, GROUP)
+        passed = _bound_tile(sketch, slot, queries, query, bounds, masks, 4, QUERY_GROUP)
     return passed

@@ -1,123 +1,154 @@
-"""A search that bounds every row before it scores any, for when k is large or the rows are few.
+"""Search in two passes: bound every row, then rescore the best. It is quicker than `scan` for a large k or few rows.
 
-`scan` raises its limit as it goes, and so scores about k ln(rows / k) rows on the way. Here the highest bounds are
-scored first, which leaves few others in reach. A thread takes whole queries, and keeps a key for each of their bounds.
+`scan` raises its threshold as it goes, and so rescores about k ln(rows / k) rows on the way. Here every bound is kept
+first, as an int32 key. A little over k rows with the highest bounds are rescored, and the k-th best of their scores
+sets a threshold that few other bounds reach. Rescoring those few completes the search. A thread takes whole queries.
+
+Selection wants higher keys to be better, so the keys of rescored rows are the complement (~) of `rank_key` here.
 """
 
+import math
+from typing import NamedTuple
+
 import numpy as np
-from numba import types
 
 from sluicedb.backends.cpu.dense.exact_score import similarity
-from sluicedb.backends.cpu.dense.packing import eligible_rows, new_terms, pack_tile
-from sluicedb.backends.cpu.dense.quantise import OFFSET, SQUARES, UNIT
-from sluicedb.backends.cpu.dense.scan import PREFETCH_BYTES, PREFETCH_ROWS
-from sluicedb.backends.cpu.dense.tile import GROUP, ROWS, bound_tile, new_bounds, new_masks
+from sluicedb.backends.cpu.dense.packing import eligible_mask, new_tile_terms, pack_tile
+from sluicedb.backends.cpu.dense.quantise import prepare_queries
+from sluicedb.backends.cpu.dense.scan import PREFETCH_ROWS, prefetch_vector
+from sluicedb.backends.cpu.dense.tile import QUERY_GROUP, TILE_ROWS, bound_tile, new_bounds, new_masks
+from sluicedb.backends.cpu.dense.views import Positions, PreparedQueries, SketchParameters, SketchView, TableView
 from sluicedb.backends.cpu.selection.heap import key_similarity, rank_key, split_key
 from sluicedb.backends.cpu.selection.kth_key import count_above, find_threshold, list_selected, store_keys
 from sluicedb.core.arrays import Array
-from sluicedb.host.codegen import ArrayAccess, Value, Vector, constant_vector, i1, i32, intrinsic
-from sluicedb.host.intrinsics import prefetch, view_as
-from sluicedb.host.jit import L2, Integer, formulas, helper, kernel
+from sluicedb.host.codegen import ArrayAccess, Builder, Int64, Vector, constant_vector, emitter, i1, i32
+from sluicedb.host.intrinsics import view_as
+from sluicedb.host.jit import L2, Fields, Integer, formulas, helper, inlined_helper, kernel
 
-FLOAT32_ORDER = (0x7F800000, 0)
-TOP32, TOP64 = 2**31 - 1, 2**63 - 1
-SORTED = 64  # up to this many hits are sorted by counting those ahead of each
-GONE = -(2**31)  # the key of a row that may not be returned, or has been scored
-
-
-@intrinsic
-def _bar(_: Value, keys: Value, eligible: Value) -> Value:
-    """Make GONE the keys of a tile's rows whose bits are not set."""
-
-    def generate(context: Value, builder: Value, signature: Value, arguments: Value) -> Value:
-        tile, kind = ArrayAccess(context, builder, keys, arguments[0]), Vector(i32, ROWS)
-        live = builder.bitcast(arguments[1], Vector(i1, ROWS))
-        tile.store(builder.select(live, tile.load(kind), constant_vector(kind, GONE)))
-
-    return types.void(keys, types.int64), generate
+FLOAT32_ORDER = (0x7F800000, 0)  # the `Order` that reads a float32 as a key
+INT32_MAX, INT64_MAX = 2**31 - 1, 2**63 - 1
+MAX_SORTED_K = 64  # the kernel sorts up to this many hits itself, by counting the keys above each
+EXCLUDED = -(2**31)  # in place of the bound of a row that is not eligible, or has been rescored already
+CACHED_BYTES = 2**20  # stored vectors of up to this size in all are not worth prefetching
 
 
-@helper
-def _score(context: Array, q: Integer, keys: Array, floor: Integer, least: Integer, count: Integer) -> tuple[int, int]:
-    """Score the rows whose bounds reach `floor`, and add to the `count` found those whose keys reach `least`."""
-    vectors, rows, metric, wide, terms, places, found, picks = context
-    listed = list_selected(keys, len(keys), max(floor, GONE + 1), len(keys), places)
-    far = len(picks) or len(keys) * vectors.strides[0] > 2**20
-    for i in range(listed):
-        keys[places[i]] = GONE
-        places[i] = picks[places[i]] if len(picks) else places[i]
-    for i in range(listed):
-        if far and i + PREFETCH_ROWS < listed:
-            for byte in range(0, min(vectors.strides[0], PREFETCH_BYTES), 64):
-                prefetch(vectors, places[i + PREFETCH_ROWS], byte)
-        slot: Integer = np.int64(places[i])
-        found[count] = ~rank_key(similarity(vectors, slot, wide, q, terms[q, SQUARES], metric), rows[slot])
-        count += found[count] >= least
-    return count, listed
+class TwoPassScratch(NamedTuple):
+    """One thread's scratch. `capacity` is the positions rounded up to whole tiles, plus LOOP_LANES."""
+
+    tile_codes: Array  # int8, the codes of a packed tile; empty if the sketch is read in place
+    bound_keys: Array  # [queries that are screened at a time, capacity] int32
+    lists: Array  # [2, capacity] int32: the candidates' slots, and the maxima from which the first threshold is found
+    hit_keys: Array  # [capacity] int64, the keys of rescored rows
+
+
+@emitter
+def _exclude_ineligible(builder: Builder, bound_keys: ArrayAccess, eligible: Int64) -> None:
+    """Replace by EXCLUDED each of the first 64 keys whose bit in `eligible` is not set."""
+    kind, mask = Vector(i32, TILE_ROWS), builder.bitcast(eligible, Vector(i1, TILE_ROWS))
+    bound_keys.store(builder.select(mask, bound_keys.load(kind), constant_vector(kind, EXCLUDED)))
 
 
 @helper
-def _finish(context: Array, q: Integer, keys: Array, peaks: Array, k: int, scores: Array, ids: Array) -> int:
-    """Write a query's hits, and return how many rows were scored."""
-    metric, terms, found = context[2], context[4], context[6]
-    for stripe in range(len(peaks)):
-        peaks[stripe] = GONE
-    for start in range(0, len(keys), len(peaks)):
-        run = keys[start : start + len(peaks)]
-        for stripe in range(len(run)):
-            peaks[stripe] = max(peaks[stripe], run[stripe])
-    wanted = min(len(peaks), k + k // 8 + 1)
-    floor = find_threshold(peaks, len(peaks), wanted, wanted + wanted // 4, np.int64(TOP32))[0]
-    count, first = _score(context, q, keys, floor, np.int64(~TOP64), np.int64(0))
+def _rescore_above(
+    table: TableView, gathered: Array, queries: PreparedQueries, q: Integer, scratch: TwoPassScratch,
+    bound_keys: Array, min_bound_key: Integer, min_hit_key: Integer, hits: Integer,
+) -> tuple[int, int]:  # fmt: skip
+    """Rescore the rows whose bounds reach `min_bound_key`, and append their keys that reach `min_hit_key`.
 
-    least = find_threshold(found, count, k, k, np.int64(TOP64))[0]
-    limit = np.float32(formulas.screen_threshold(np.float64(key_similarity(~least)), terms[q, UNIT], terms[q, OFFSET]))
-    magnitude = np.int64(np.float32(abs(limit)).view(np.int32))
-    count, second = _score(context, q, keys, -magnitude if limit < 0 else magnitude, least, count)
-
-    least, kept = find_threshold(found, count, k, k, np.int64(TOP64))[0], 0
+    `hits` is the number of keys in `scratch.hit_keys` so far. Returns its new value, and how many rows were rescored.
+    """
+    vectors, slots, hit_keys, length = table.vectors, scratch.lists[0], scratch.hit_keys, len(bound_keys)
+    count = list_selected(bound_keys, length, max(min_bound_key, EXCLUDED + 1), length, slots)
+    uncached = len(gathered) or length * vectors.strides[0] > CACHED_BYTES
     for i in range(count):
-        found[kept] = found[i]
-        kept += found[i] >= least
+        bound_keys[slots[i]] = EXCLUDED
+        slots[i] = gathered[slots[i]] if len(gathered) else slots[i]
+    for i in range(count):
+        if uncached and i + PREFETCH_ROWS < count:
+            prefetch_vector(vectors, slots[i + PREFETCH_ROWS])
+        slot: Integer = np.int64(slots[i])
+        value = similarity(vectors, slot, queries.values, q, queries.terms[q].squares, table.metric)
+        hit_keys[hits] = ~rank_key(value, table.rows[slot])
+        hits += hit_keys[hits] >= min_hit_key
+    return hits, count
+
+
+@helper
+def _first_threshold(bound_keys: Array, k: int, maxima: Array) -> int:
+    """A key that a little over k of the bounds reach.
+
+    It is selected from the maxima of about 4k interleaved stripes of the bounds, which is quicker than from them all.
+    """
+    stripes = min(len(bound_keys), (4 * k + TILE_ROWS - 1) // TILE_ROWS * TILE_ROWS)
+    for stripe in range(stripes):
+        maxima[stripe] = EXCLUDED
+    for start in range(0, len(bound_keys), stripes):
+        run = bound_keys[start : start + stripes]
+        for stripe in range(len(run)):
+            maxima[stripe] = max(maxima[stripe], run[stripe])
+    wanted = min(stripes, k + k // 8 + 1)
+    return find_threshold(maxima, stripes, wanted, wanted + wanted // 4, np.int64(INT32_MAX))[0]
+
+
+@inlined_helper
+def _second_pass(
+    table: TableView, gathered: Array, queries: PreparedQueries, q: Integer, scratch: TwoPassScratch,
+    bound_keys: Array, k: int, scores: Array, ids: Array,
+) -> int:  # fmt: skip
+    """Write one query's hits, given all its bounds, and return how many rows were rescored."""
+    hit_keys, terms, top = scratch.hit_keys, queries.terms[q], np.int64(INT64_MAX)
+    cut = _first_threshold(bound_keys, k, scratch.lists[1])
+    hits, first = _rescore_above(table, gathered, queries, q, scratch, bound_keys, cut, ~top, np.int64(0))
+
+    kth = find_threshold(hit_keys, hits, k, k, top)[0]
+    threshold = np.float32(formulas.screen_threshold(np.float64(key_similarity(~kth)), terms.unit, terms.offset))
+    magnitude: Integer = np.int64(np.float32(abs(threshold)).view(np.int32))
+    cut = -magnitude if threshold < 0 else magnitude  # the threshold as a key in FLOAT32_ORDER
+    hits, second = _rescore_above(table, gathered, queries, q, scratch, bound_keys, cut, kth, hits)
+
+    kth, kept = find_threshold(hit_keys, hits, k, k, top)[0], 0
+    for i in range(hits):
+        hit_keys[kept] = hit_keys[i]
+        kept += hit_keys[i] >= kth
     for i in range(k):
-        if k <= SORTED:
-            place = count_above(found, k, found[i])
-            scores[place], ids[place] = split_key(~found[i], metric == L2)
+        if k <= MAX_SORTED_K:
+            rank = count_above(hit_keys, k, hit_keys[i])
+            scores[rank], ids[rank] = split_key(~hit_keys[i], table.metric == L2)
         else:
-            ids[i] = ~found[i]
+            ids[i] = ~hit_keys[i]
     return first + second
 
 
 @kernel
-def survey(
-    count: int, allowed: Array, picks: Array, vectors: Array, rows: Array, norms: Array, metric: int,
-    bits: int, codes: Array, scales: Array, biases: Array, errors: Array,
-    wide: Array, coded: Array, terms: Array, factors: Array, words: Array,
-    keys: Array, lists: Array, found: Array, k: int, scores: Array, ids: Array,
+def two_pass_search(
+    given: Array, parameter_fields: Fields, table_fields: Fields, sketch_fields: Fields, position_fields: Fields,
+    query_fields: Fields, scratch_fields: Fields, k: int, scores: Array, ids: Array,
 ) -> int:  # fmt: skip
-    """Fill in each query's hits, and return how many rows were scored. The first arguments are those of `scan`.
+    """Fill in the first k `scores` and `ids` of each of the `given` queries, and return how many rows were rescored.
 
-    If k is above SORTED, `ids` gets their keys instead, in no order. `keys` has a row for each query that is screened
-    at a time, with room for whole tiles and LANES more.
+    If k is above MAX_SORTED_K, `ids` gets the hits' `rank_key`s instead, in no order. Returns -1 for a bad query.
     """
-    sketch, packed, bounds, masks = (codes, scales, biases, errors), len(words) > 0, new_bounds(), new_masks()
-    tile = (words, new_terms(), new_terms(), new_terms()) if packed else sketch
-    batch, length, rescored = len(terms), (count + ROWS - 1) // ROWS * ROWS, 0
-    context, single = (vectors, rows, metric, wide, terms, lists[0], found, picks), batch == 1 and bits != 32
-    peaks = lists[1][: min(length, (4 * k + ROWS - 1) // ROWS * ROWS)]
-    for begin in range(0, batch, len(keys)):
-        end = min(begin + len(keys), batch)
-        for first in range(0, count, ROWS):
-            eligible = eligible_rows(allowed, first, count)
+    table, sketch, positions = TableView(*table_fields), SketchView(*sketch_fields), Positions(*position_fields)
+    queries, scratch = PreparedQueries(*query_fields), TwoPassScratch(*scratch_fields)
+    if not prepare_queries(given, SketchParameters(*parameter_fields), -math.inf, queries):
+        return -1
+    packed, bounds, masks = len(scratch.tile_codes) > 0, new_bounds(), new_masks()
+    tile = SketchView(scratch.tile_codes, new_tile_terms(), new_tile_terms(), new_tile_terms()) if packed else sketch
+    padded_length, rescored = (positions.length + TILE_ROWS - 1) // TILE_ROWS * TILE_ROWS, 0
+    for begin in range(0, len(given), len(scratch.bound_keys)):
+        end = min(begin + len(scratch.bound_keys), len(given))
+        for first in range(0, positions.length, TILE_ROWS):
+            eligible = eligible_mask(positions.allowed, first, positions.length)
             if packed:
-                pack_tile((vectors, norms, picks, sketch), first, count, metric, bits, tile)
-            for query in range(begin, end, GROUP):
-                bound_tile(tile, coded, factors, bounds, masks, 0 if packed else first, query, bits, single)
-                for q in range(query, min(query + GROUP, end)):
-                    its = keys[q - begin][first:]
-                    store_keys(view_as(bounds[q - query], np.int32), 0, ROWS, FLOAT32_ORDER, its)
+                pack_tile(table, sketch, positions, first, tile)
+            for group in range(begin, end, QUERY_GROUP):
+                bound_tile(tile, 0 if packed else first, queries, group, bounds, masks, table.bits)
+                for q in range(group, min(group + QUERY_GROUP, end)):
+                    tile_keys = scratch.bound_keys[q - begin][first:]
+                    store_keys(view_as(bounds[q - group], np.int32), 0, TILE_ROWS, FLOAT32_ORDER, tile_keys)
                     if eligible != -1:
-                        _bar(its, eligible)
+                        _exclude_ineligible(tile_keys, eligible)
         for q in range(begin, end):
-            rescored += _finish(context, q, keys[q - begin][:length], peaks, k, scores[q], ids[q])
+            bound_keys = scratch.bound_keys[q - begin][:padded_length]
+            rescored += _second_pass(table, positions.gathered, queries, q, scratch, bound_keys, k, scores[q], ids[q])
     return rescored

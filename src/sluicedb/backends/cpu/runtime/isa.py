@@ -57,6 +57,13 @@ def dot4(builder: Builder, sums: Value, unsigned: Value, signed: Value) -> Value
     return sums
 
 
+def multiply_add(builder: Builder, sums: Value, left: Value, right: Value) -> Value:
+    """Add products to a register of sums: lane by lane for FLOATS, or as `dot4` does for INTS."""
+    if sums.type == FLOATS:
+        return call(builder, f"llvm.fmuladd.v{LANES}f32", FLOATS, left, right, sums)
+    return dot4(builder, sums, left, right)
+
+
 def to_float(builder: Builder, raw: Value, dtype: Value) -> Value:
     """Convert a vector that was loaded from an array of `dtype` to floats. See `buffers.as_numba_dtype`."""
     if dtype == types.int16:
@@ -72,12 +79,8 @@ def _half_to_float(builder: Builder, bits: Value) -> Value:
     if "+f16c" in FEATURES or "+fp-armv8" in FEATURES:
         return builder.fpext(builder.bitcast(bits, Vector(ir.HalfType(), lanes)), floats)
     # Without a conversion instruction, `fpext` would call a runtime routine that the JIT lacks.
-    shifted = builder.and_(
-        builder.shl(builder.sext(bits, ints), constant_vector(ints, 13)), constant_vector(ints, ~0x70000000)
-    )
-    exponent = constant_vector(bits.type, 0x7C00)
-    special = builder.icmp_unsigned("==", builder.and_(bits, exponent), exponent)
+    shifted = builder.shl(builder.sext(bits, ints), constant_vector(ints, 13))
+    shifted, exponent = builder.and_(shifted, constant_vector(ints, ~0x70000000)), constant_vector(bits.type, 0x7C00)
     finite = builder.fmul(builder.bitcast(shifted, floats), constant_vector(floats, 2.0**112))
-    return builder.select(
-        special, builder.bitcast(builder.or_(shifted, constant_vector(ints, 0x7F800000)), floats), finite
-    )
+    not_finite = builder.bitcast(builder.or_(shifted, constant_vector(ints, 0x7F800000)), floats)
+    return builder.select(builder.icmp_unsigned("==", builder.and_(bits, exponent), exponent), not_finite, finite)

@@ -8,21 +8,8 @@ keys, in the way that `protocols.backend.Order` describes.
 from numba.core import cgutils
 
 from sluicedb.core.arrays import Array
-from sluicedb.host.codegen import (
-    LOOP_LANES,
-    ArrayAccess,
-    Builder,
-    Int64,
-    Value,
-    Vector,
-    call,
-    constant_vector,
-    emitter,
-    for_each_vector,
-    i16,
-    i64,
-    splat,
-)
+from sluicedb.host import codegen
+from sluicedb.host.codegen import LOOP_LANES, ArrayAccess, Builder, Int64, Value, Vector, emitter, i16, i64
 from sluicedb.host.intrinsics import lowest_bit
 from sluicedb.host.jit import Integer, helper
 
@@ -31,7 +18,7 @@ OrderValues = tuple[Value, Value]  # the fields of an `Order`: infinity and flip
 
 def _splat_item(builder: Builder, value: Int64, array: ArrayAccess) -> Value:
     """A vector of `value`, narrowed to the type of an array's items."""
-    return splat(builder, builder.trunc(value, array.item), LOOP_LANES)
+    return codegen.splat(builder, builder.trunc(value, array.item), LOOP_LANES)
 
 
 def _load_keys(builder: Builder, items: ArrayAccess, order: OrderValues, position: Value, mask: Value | None) -> Value:
@@ -39,19 +26,17 @@ def _load_keys(builder: Builder, items: ArrayAccess, order: OrderValues, positio
     bits = items.masked_load(mask, Vector(items.item, LOOP_LANES), position)
     infinity, flip = (_splat_item(builder, field, items) for field in order)
     top = (1 << items.item.width - 1) - 1
-    sign, magnitude = constant_vector(bits.type, ~top), constant_vector(bits.type, top)
+    sign, magnitude = codegen.constant_vector(bits.type, ~top), codegen.constant_vector(bits.type, top)
     split = builder.select(builder.icmp_signed("==", infinity, magnitude), sign, bits.type(None))  # integers stay put
     keys = builder.xor(builder.select(builder.icmp_signed("<", bits, split), builder.sub(sign, bits), bits), flip)
     is_number = builder.icmp_signed("<=", builder.and_(bits, magnitude), infinity)
     return builder.select(is_number if mask is None else builder.and_(is_number, mask), keys, sign)
 
 
-def _compare(
-    builder: Builder, keys: ArrayAccess, test: str, pivot: Int64, position: Value, mask: Value | None
-) -> Int64:
+def _compare(builder: Builder, keys: ArrayAccess, op: str, pivot: Int64, position: Value, mask: Value | None) -> Int64:
     """Compare a vector of keys with a pivot, and return a bit for each lane in `mask` that passes."""
     values = keys.masked_load(mask, Vector(keys.item, LOOP_LANES), position)
-    passed = builder.icmp_signed(test, values, _splat_item(builder, pivot, keys))
+    passed = builder.icmp_signed(op, values, _splat_item(builder, pivot, keys))
     return builder.zext(builder.bitcast(passed if mask is None else builder.and_(passed, mask), i16), i64)
 
 
@@ -64,21 +49,22 @@ def store_keys(
     def body(position: Value, mask: Value | None) -> None:
         out.store(_load_keys(builder, items, order, position, mask), builder.sub(position, start))
 
-    for_each_vector(builder, start, stop, body)
+    codegen.for_each_vector(builder, start, stop, body)
 
 
 @emitter
 def max_key(builder: Builder, items: ArrayAccess, start: Int64, stop: Int64, order: OrderValues) -> Int64:
     """The highest key of `items[start:stop]`."""
     item = items.item
-    best = cgutils.alloca_once_value(builder, constant_vector(Vector(item, LOOP_LANES), -(1 << item.width - 1)))
+    best = cgutils.alloca_once_value(builder, codegen.constant_vector(Vector(item, LOOP_LANES), -(1 << item.width - 1)))
 
     def body(position: Value, mask: Value | None) -> None:
         keys, so_far = _load_keys(builder, items, order, position, mask), builder.load(best)
         builder.store(builder.select(builder.icmp_signed(">", keys, so_far), keys, so_far), best)
 
-    for_each_vector(builder, start, stop, body)
-    return builder.sext(call(builder, f"llvm.vector.reduce.smax.v{LOOP_LANES}{item}", item, builder.load(best)), i64)
+    codegen.for_each_vector(builder, start, stop, body)
+    highest = codegen.call(builder, f"llvm.vector.reduce.smax.v{LOOP_LANES}{item}", item, builder.load(best))
+    return builder.sext(highest, i64)
 
 
 @emitter
@@ -90,7 +76,7 @@ def count_above(builder: Builder, keys: ArrayAccess, count: Int64, pivot: Int64)
         above = _compare(builder, keys, ">", pivot, position, mask)
         builder.store(builder.add(builder.load(total), builder.ctpop(above)), total)
 
-    for_each_vector(builder, i64(0), count, body)
+    codegen.for_each_vector(builder, i64(0), count, body)
     return builder.load(total)
 
 
@@ -103,7 +89,7 @@ def _mask_at_least(builder: Builder, keys: ArrayAccess, start: Int64, stop: Int6
         passed = _compare(builder, keys, ">=", threshold, position, mask)
         builder.store(builder.or_(builder.load(word), builder.shl(passed, builder.sub(position, start))), word)
 
-    for_each_vector(builder, start, stop, body)
+    codegen.for_each_vector(builder, start, stop, body)
     return builder.load(word)
 
 

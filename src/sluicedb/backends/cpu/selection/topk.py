@@ -1,174 +1,202 @@
-"""Top-k and argmax.
+"""Top-k and argmax along the rows of an array.
 
-The k best items of a row lie in the k groups of consecutive items that have the best peaks. So one pass finds the
-peaks, and only those groups are read again. Candidates stay in order of index until a stable sort, which settles ties.
+Split a row into groups of consecutive items. Its k best items lie in the k groups that have the highest maxima, so one
+pass finds the maxima, and only those groups are read again. `kth_key` cuts their items down to a few more than k
+candidates. These stay in order of index until a stable sort, so ties go to the lower index.
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from sluicedb.backends.cpu.runtime import scratch
 from sluicedb.backends.cpu.selection.kth_key import count_above, find_threshold, list_selected, max_key, store_keys
 from sluicedb.backends.protocols.backend import Order
 from sluicedb.core.arrays import Array, is_tensor, like
 from sluicedb.core.memory import require
+from sluicedb.core.sizes import cdiv
 from sluicedb.host import threads
-from sluicedb.host.buffers import as_contiguous
+from sluicedb.host.buffers import INT64, as_contiguous
 from sluicedb.host.codegen import LOOP_LANES
 from sluicedb.host.intrinsics import fetch_add, lowest_bit, prefetch
-from sluicedb.host.jit import helper, kernel
+from sluicedb.host.jit import Fields, helper, kernel
 
-COUNTED = 160  # up to this many candidates are sorted by counting those ahead of each
-SHORT = 256  # a shorter row is read whole sooner than its peaks are found
-PIECE = 2**15  # items that a thread claims at a time
-ADVICE = "lower k, or pass fewer rows at a time"
+MAX_RANK_SORTED = 160  # more candidates than this get a radix sort
+MIN_GROUPED_LENGTH = 256  # a shorter row is read whole in less time than its maxima take to find
+SPAN = 2**15  # items that a thread claims at a time
+ADVICE = "lower k, or pass fewer rows at a time"  # for a MemoryError
+
+
+class TopkInput(NamedTuple):
+    """The rows to select from. Items, keys and maxima all have one signed integer type."""
+
+    items: Array  # [rows * length], the bits of the values
+    length: int
+    order: tuple[int, int]  # the fields of an `Order`
+    top: int  # the highest key of the type
+    group_size: int  # a power of two, or 0 if rows are not grouped and every item is read
+    maxima: Array  # [rows * groups in a row], the highest key of each group
+
+
+class TopkScratch(NamedTuple):
+    """One thread's scratch. `capacity` is one more than the most candidates of a row."""
+
+    keys: Array  # the keys of a row's best groups, end to end, or of the whole row; LOOP_LANES longer than that
+    groups: Array  # [capacity] int64, the numbers of those groups
+    candidate_keys: Array  # [2, capacity]; sorting moves the candidates between the two halves
+    indices: Array  # [2, capacity] int64, the candidates' indices in their row
+    counts: Array  # [256] int64, for sorting
 
 
 @kernel
-def find_peaks(cursor: Array, x: Array, length: int, order: tuple[int, int], fan: int, peaks: Array) -> None:
-    groups, step = -(-length // fan), max(1, PIECE // fan)
+def _find_maxima(cursor: Array, input_fields: Fields) -> None:
+    """Fill in the maxima of the groups that this thread claims."""
+    items, length, order, _, group_size, maxima = TopkInput(*input_fields)
+    groups, step = (length + group_size - 1) // group_size, max(1, SPAN // group_size)
     while True:
         first = fetch_add(cursor, step)
-        if first >= len(peaks):
+        if first >= len(maxima):
             break
         row, group = divmod(first, groups)
-        for at in range(first, min(first + step, len(peaks))):
-            start = row * length + group * fan
-            peaks[at] = max_key(x, start, min(start + fan, (row + 1) * length), order)
+        for i in range(first, min(first + step, len(maxima))):
+            start = row * length + group * group_size
+            maxima[i] = max_key(items, start, min(start + group_size, (row + 1) * length), order)
             group += 1
             if group == groups:
                 row, group = row + 1, 0
 
 
 @helper
-def _sort_by_counting(keys: Array, places: Array, count: int, out: Array, tallies: Array) -> None:
-    for at in range(count):
-        tallies[at] = 0
-    for at in range(count):
-        ahead = count_above(keys, count, keys[at])
-        out[ahead + tallies[ahead]] = places[at]
-        tallies[ahead] += 1
+def _rank_sort(keys: Array, indices: Array, count: int, out: Array, ties: Array) -> None:
+    """Write `indices` to `out` in stable order of falling key, by counting the keys above each one."""
+    for i in range(count):
+        ties[i] = 0
+    for i in range(count):
+        above = count_above(keys, count, keys[i])
+        out[above + ties[above]] = indices[i]
+        ties[above] += 1
 
 
 @helper
-def _sort_by_digits(keys: Array, places: Array, count: int, top: int, tallies: Array) -> int:
-    """Sort the first half of `keys` and `places`, with the second as room. Returns the half that they end in."""
+def _radix_sort(keys: Array, indices: Array, count: int, top: int, counts: Array) -> int:
+    """Sort `keys[0]` and `indices[0]` by falling key, a byte at a time. Returns which half they end up in, 0 or 1."""
     high = max_key(keys[0], 0, count, (top, 0))
-    spread, shift, side = high - ~max_key(keys[0], 0, count, (top, -1)), 0, 0  # unsigned, as the distances below are
+    spread, shift, half = high - ~max_key(keys[0], 0, count, (top, -1)), 0, 0  # unsigned, as the distances below are
     while shift < 64 and spread >> shift:
-        source, target, origins, moved = keys[side], keys[1 - side], places[side], places[1 - side]
+        from_keys, to_keys, from_indices, to_indices = keys[half], keys[1 - half], indices[half], indices[1 - half]
         for digit in range(256):
-            tallies[digit] = 0
-        for at in range(count):
-            tallies[(high - source[at]) >> shift & 255] += 1
+            counts[digit] = 0
+        for i in range(count):
+            counts[(high - from_keys[i]) >> shift & 255] += 1
         total = 0
         for digit in range(256):
-            tallies[digit], total = total, total + tallies[digit]
-        for at in range(count):
-            digit = (high - source[at]) >> shift & 255
-            to = np.uint64(tallies[digit])
-            tallies[digit] += 1
-            target[to], moved[to] = source[at], origins[at]
-        shift, side = shift + 8, 1 - side
-    return side
+            counts[digit], total = total, total + counts[digit]
+        for i in range(count):
+            digit = (high - from_keys[i]) >> shift & 255
+            to = np.uint64(counts[digit])
+            counts[digit] += 1
+            to_keys[to], to_indices[to] = from_keys[i], from_indices[i]
+        shift, half = shift + 8, 1 - half
+    return half
 
 
 @helper
-def _gather(
-    row: Array, order: tuple[int, int], top: int, fan: int, peaks: Array, k: int, keys: Array, groups: Array
-) -> int:
-    """List a row's best groups, and put their keys end to end. Returns how many keys that makes."""
-    floor, ties = find_threshold(peaks, len(peaks), k, len(groups) - 1, top)
-    chosen, count = list_selected(peaks, len(peaks), floor, ties, groups), 0
-    for at in range(chosen):
-        prefetch(row, groups[min(at + 8, chosen - 1)] * fan, 0)
-        start = groups[at] * fan
-        stop = min(start + fan, len(row))
-        store_keys(row, start, stop, order, keys[count:])
+def _read_best_groups(source: TopkInput, row: int, k: int, keys: Array, groups: Array) -> int:
+    """List a row's best groups in `groups`, and put their items' keys end to end in `keys`. Returns how many keys."""
+    length, size = source.length, source.group_size
+    width = (length + size - 1) >> lowest_bit(size)
+    items, maxima = source.items[row * length :], source.maxima[row * width :]
+    threshold, ties = find_threshold(maxima, width, k, len(groups) - 1, source.top)
+    chosen, count = list_selected(maxima, width, threshold, ties, groups), 0
+    for i in range(chosen):
+        prefetch(items, groups[min(i + 8, chosen - 1)] * size, 0)
+        start = groups[i] * size
+        stop = min(start + size, length)
+        store_keys(items, start, stop, source.order, keys[count:])
         count += stop - start
     return count
 
 
 @kernel
-def select(
-    cursor: Array, x: Array, length: int, order: tuple[int, int], top: int, fan: int, peaks: Array,
-    values: Array, indices: Array, keys: Array, groups: Array, kept: Array, places: Array, tallies: Array,
-) -> None:  # fmt: skip
-    """`top` is the highest key of x's type. With a `fan` of 0 there are no peaks, and every item is a candidate."""
-    (rows, k), step = indices.shape, max(1, PIECE // length)
-    most, width = places.shape[1] - 1, len(peaks) // rows
+def _select(cursor: Array, input_fields: Fields, scratch_fields: Fields, out_values: Array, out_indices: Array) -> None:
+    """Fill in the outputs, [rows, k], for the rows that this thread claims."""
+    source, (keys, groups, candidate_keys, indices, counts) = TopkInput(*input_fields), TopkScratch(*scratch_fields)
+    items, length, order, top, group_size, _ = source
+    (rows, k), step, most = out_indices.shape, max(1, SPAN // length), indices.shape[1] - 1
     while True:
         first = fetch_add(cursor, step)
         if first >= rows:
             break
         for row in range(first, min(first + step, rows)):
             base, count = row * length, length
-            if fan:
-                count = _gather(x[base : base + length], order, top, fan, peaks[row * width :][:width], k, keys, groups)
+            if group_size:
+                count = _read_best_groups(source, row, k, keys, groups)
             else:
-                store_keys(x, base, base + length, order, keys)
-            if count <= min(most, 2 * LOOP_LANES) and not fan:
-                for at in range(count):
-                    places[0, at] = at
+                store_keys(items, base, base + length, order, keys)
+            if count <= min(most, 2 * LOOP_LANES) and not group_size:  # every item is a candidate
+                for i in range(count):
+                    indices[0, i] = i
             else:
-                floor, ties = find_threshold(keys, count, k, most, top)
-                count = list_selected(keys, count, floor, ties, places[0])
-            for at in range(count):
-                place = places[0, at]
-                kept[0, at] = keys[place]
-                if fan:
-                    places[0, at] = groups[place >> lowest_bit(fan)] * fan + (place & (fan - 1))
-            side = int(count > 1)
-            if 1 < count <= COUNTED:
-                _sort_by_counting(kept[0], places[0], count, places[1], tallies)
-            elif count > COUNTED:
-                side = _sort_by_digits(kept, places, count, top, tallies)
-            for at in range(k):
-                indices[row, at], values[row, at] = places[side, at], x[base + places[side, at]]
+                threshold, ties = find_threshold(keys, count, k, most, top)
+                count = list_selected(keys, count, threshold, ties, indices[0])
+            for i in range(count):
+                position = indices[0, i]
+                candidate_keys[0, i] = keys[position]
+                if group_size:
+                    group, member = position >> lowest_bit(group_size), position & (group_size - 1)
+                    indices[0, i] = groups[group] * group_size + member
+            half = int(count > 1)
+            if 1 < count <= MAX_RANK_SORTED:
+                _rank_sort(candidate_keys[0], indices[0], count, indices[1], counts)
+            elif count > MAX_RANK_SORTED:
+                half = _radix_sort(candidate_keys, indices, count, top, counts)
+            for i in range(k):
+                out_indices[row, i], out_values[row, i] = indices[half, i], items[base + indices[half, i]]
 
 
 def topk(x: Array, k: int, order: Order) -> tuple[Array, Array]:
+    """The k best values along the last axis of x, best first, and their indices. k is at most that axis's length."""
     items = as_contiguous(x)
-    shape, length, size = (*items.shape[:-1], k), items.shape[-1], items.itemsize
+    shape, size = (*items.shape[:-1], k), items.itemsize
     require(math.prod(shape) * (size + 8), "the selection", ADVICE)
-    values, indices = np.empty(shape, items.dtype), np.empty(shape, np.int64)
+    values, indices = np.empty(shape, items.dtype), np.empty(shape, INT64)
     if items.size:
         bits = items.reshape(-1).view(f"i{size}")
-        _fill(
-            bits, length, (order.infinity, order.flip), values.reshape(-1, k).view(bits.dtype), indices.reshape(-1, k)
-        )
+        _select_rows(bits, items.shape[-1], order, values.reshape(-1, k).view(bits.dtype), indices.reshape(-1, k))
     if is_tensor(x):  # torch does not take NumPy's bfloat16
         return like(values.view(f"i{size}"), x).view(x.dtype), indices
     return values, indices
 
 
-def _fill(bits: NDArray[Any], length: int, order: tuple[int, int], values: NDArray[Any], indices: NDArray[Any]) -> None:
-    (rows, k), kind = indices.shape, bits.dtype
-    fan = (
-        max(LOOP_LANES, SHORT // 2 if k == 1 else 0, 1 << (length // k).bit_length() // 2)
-        if length >= max(3 * LOOP_LANES * k, SHORT)
-        else 0
-    )
-    peaks, top = np.empty(rows * -(-length // fan) if fan else 0, kind), 2 ** (8 * kind.itemsize - 1) - 1
-    if fan:
-        threads.run_parallel(lambda cursor: find_peaks(cursor, bits, length, order, fan, peaks), bits.nbytes / 20)
-    spare = 0 if k == 1 else length if length <= 2 * LOOP_LANES else k // 16 + 4  # sooner sorted than ruled out
-    room = min(length, k + spare) + 1
-    held = (room * fan if fan else length) + LOOP_LANES
-    each = held * kind.itemsize + room * (24 + 2 * kind.itemsize)
-    require(each * min(rows, threads.CORES) + values.nbytes + indices.nbytes, "the selection", ADVICE)
+def argmax(x: Array, order: Order) -> Array:
+    """The first index of the best value along the last axis of x."""
+    return topk(x, 1, order)[1][..., 0]
+
+
+def _new_scratch(kind: np.dtype[Any], key_count: int, capacity: int) -> Fields:
+    keys, groups, counts = np.empty(key_count, kind), np.empty(capacity, INT64), np.empty(256, INT64)
+    return tuple(TopkScratch(keys, groups, np.empty((2, capacity), kind), np.empty((2, capacity), INT64), counts))
+
+
+def _select_rows(bits: NDArray[Any], length: int, order: Order, values: NDArray[Any], indices: NDArray[Any]) -> None:
+    """Size the groups and the scratch, and run the two kernels."""
+    (rows, k), kind, group_size = indices.shape, bits.dtype, 0
+    if length >= max(3 * LOOP_LANES * k, MIN_GROUPED_LENGTH):  # about sqrt(length / k) balances the two readings
+        group_size = max(LOOP_LANES, MIN_GROUPED_LENGTH // 2 if k == 1 else 0, 1 << (length // k).bit_length() // 2)
+    maxima = np.empty(rows * cdiv(length, group_size) if group_size else 0, kind)
+    source = tuple(TopkInput(bits, length, order[:], 2 ** (8 * kind.itemsize - 1) - 1, group_size, maxima))
+    if group_size:
+        threads.run_parallel(lambda cursor: _find_maxima(cursor, source), bits.nbytes / 20)
+    extra = 0 if k == 1 else length if length <= 2 * LOOP_LANES else k // 16 + 4  # quicker to sort than to rule out
+    capacity = min(length, k + extra) + 1
+    key_count = (capacity * group_size or length) + LOOP_LANES
+    scratch_bytes = key_count * kind.itemsize + capacity * (24 + 2 * kind.itemsize)
+    require(scratch_bytes * min(rows, threads.CORES) + values.nbytes + indices.nbytes, "the selection", ADVICE)
 
     def work(cursor: Array) -> None:
-        select(
-            cursor, bits, length, order, top, fan, peaks, values, indices, np.empty(held, kind),
-            np.empty(room if fan else 0, np.int64), np.empty((2, room), kind), np.empty((2, room), np.int64),
-            np.empty(256, np.int64),
-        )  # fmt: skip
+        with scratch.borrow(_new_scratch, kind, key_count, capacity) as scratch_fields:
+            _select(cursor, source, scratch_fields, values, indices)
 
-    threads.run_parallel(work, rows * (50 + held + 20 * k) + len(peaks), rows)
-
-
-def argmax(x: Array, order: Order) -> Array:
-    return topk(x, 1, order)[1][..., 0]
+    threads.run_parallel(work, rows * (50 + key_count + 20 * k) + len(maxima), rows)

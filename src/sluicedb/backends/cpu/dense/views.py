@@ -1,0 +1,86 @@
+"""The groups of arguments that the dense kernels take. `core.bounds` explains the terms of the bound.
+
+Python passes each group as a plain tuple, and the kernel puts the names back, as in `TableView(*table_fields)`.
+See `jit.Fields` for the reason.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from sluicedb.backends.protocols.backend import Table
+from sluicedb.core.arrays import Array
+from sluicedb.core.bounds import Tier
+from sluicedb.core.checks import METRICS
+from sluicedb.host.buffers import as_numba_dtype
+
+ALL_ALLOWED, NOT_GATHERED = np.empty(0, np.bool_), np.empty(0, np.int32)
+
+# A query's terms of the bound. `squares` is its squared norm, `min_similarity` is the lowest that a range search wants,
+# `shift` makes up for the rows' codes being stored unsigned, and `threshold` is the lowest bound that passes.
+QUERY_TERMS = np.dtype(
+    [(name, "f8") for name in ("squares", "unit", "offset", "min_similarity")]
+    + [("bias", "f4"), ("weight", "f4"), ("shift", "i4"), ("threshold", "f4")],
+    align=True,
+)
+
+
+class TableView(NamedTuple):
+    """A table's stored rows, and the tier in which they are searched."""
+
+    vectors: Array  # [slots, dim] float32, or 16-bit floats as `as_numba_dtype` gives them
+    rows: Array  # [slots] int32, the row number that each slot holds
+    norms: Array  # [slots] float32
+    metric: int  # COSINE, DOT or L2
+    bits: int  # the value of the `Tier`
+
+
+class SketchView(NamedTuple):
+    """The codes and terms of the bound for all the slots of a sketch, or for the 64 rows of a packed tile."""
+
+    codes: Array  # [slots / 16, words, 64] int8, laid out as `quantise` describes
+    scales: Array  # [slots] float32
+    biases: Array  # [slots] float32
+    errors: Array  # [slots] float32
+
+
+class SketchParameters(NamedTuple):
+    """All that decides how rows and queries are quantised for one tier."""
+
+    metric: int
+    bits: int
+    centre: Array  # [dim] float64, which is subtracted first; zero in a tier that has no sketch
+    centre_norm: float
+    ratio: float  # `Sketch.ratio` or, in a tier that has no sketch, the relative error of a float32 dot product
+
+
+class Positions(NamedTuple):
+    """The slots that a search screens. Position i is slot i, unless the slots have been gathered."""
+
+    length: int  # the number of positions
+    allowed: Array = ALL_ALLOWED  # [length] bool, or empty if every position is allowed
+    gathered: Array = NOT_GATHERED  # [length] int32, the slot at each position, or empty
+
+
+class PreparedQueries(NamedTuple):
+    """A batch of queries, as `prepare_queries` fills it in. `padded` is the batch rounded up to whole query groups."""
+
+    values: Array  # [batch + 1, padded_dim] float64, for exact scores; the last row is scratch
+    codes: Array  # [padded, padded_dim / 4] words of four int8 levels or, without a sketch, [padded, dim] float32
+    terms: Array  # [padded] QUERY_TERMS; the padding has a threshold of NaN, so that no row passes for it
+
+
+def table_view(table: Table, tier: Tier) -> TableView:
+    metric = METRICS.index(table.spec.metric)
+    return TableView(as_numba_dtype(table.vectors), table.rows, table.norms, metric, int(tier))
+
+
+def sketch_views(table: Table, tier: Tier) -> tuple[SketchParameters, SketchView]:
+    """The parameters and the arrays of a tier's sketch. The arrays are empty in the float and exact tiers."""
+    dim, metric, sketch = table.spec.dim, METRICS.index(table.spec.metric), table.sketches.get(tier)
+    if sketch is None:
+        empty = SketchView(np.empty((0, 0, 64), np.int8), *np.empty((3, 0), np.float32))
+        return SketchParameters(metric, int(tier), np.zeros(dim), 0.0, (dim + 2) * 1.01 * 2.0**-24), empty
+    centre = np.array(table.centre)  # a copy is writeable, so a read-only centre compiles no further kernels
+    parameters = SketchParameters(metric, int(tier), centre, table.centre_norm, sketch.ratio)
+    return parameters, SketchView(sketch.codes, sketch.scale, table.bias, sketch.error)
