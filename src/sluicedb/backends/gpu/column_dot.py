@@ -15,7 +15,7 @@ import triton.language as tl
 
 from sluicedb.backends.gpu.runtime import vendors
 from sluicedb.backends.gpu.runtime.launch import Int, Launch, Long, Pointer, Variant, current_stream, kernel
-from sluicedb.backends.gpu.selection.order import VECTOR_BYTES, round_down
+from sluicedb.backends.gpu.selection.order import round_down
 from sluicedb.core.arrays import dtype_name
 from sluicedb.core.sizes import cdiv
 
@@ -103,7 +103,7 @@ def _bind(
 def _aligned(x: torch.Tensor) -> torch.Tensor:
     """`x`, or a copy if it is not contiguous and aligned."""
     x = x.contiguous()
-    return x.clone() if x.data_ptr() % VECTOR_BYTES else x
+    return x.clone() if x.data_ptr() % vendors.VECTOR_BYTES else x
 
 
 def column_dot(target: vendors.GpuTarget, a: torch.Tensor, b: torch.Tensor, dtype: str) -> torch.Tensor:

@@ -18,20 +18,8 @@ from sluicedb.backends.gpu.dense.arguments import TableArrays, table_arrays
 from sluicedb.backends.gpu.dense.exact_score import ordered_sums, similarities
 from sluicedb.backends.gpu.dense.masks import UNFILTERED, SlotFilter, slot_filter
 from sluicedb.backends.gpu.dense.scan import load_columns
-from sluicedb.backends.gpu.runtime.launch import (
-    F32,
-    F64,
-    I32,
-    Int,
-    Long,
-    Pointer,
-    Tile,
-    Variant,
-    current_stream,
-    device_function,
-    formulas,
-    kernel,
-)
+from sluicedb.backends.gpu.runtime import launch
+from sluicedb.backends.gpu.runtime.launch import F32, F64, I32, Int, Long, Pointer, Tile, device_function, formulas
 from sluicedb.backends.gpu.runtime.vendors import SCORING_REGISTERS, GpuTarget, scores_tile
 from sluicedb.backends.protocols.backend import Table
 from sluicedb.core.bounds import Tier
@@ -56,7 +44,7 @@ def _nearest_tf32(value: Tile) -> Tile:
     return ((value.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
 
 
-@kernel(unaligned=("queries", "verdicts"))
+@launch.kernel(unaligned=("queries", "verdicts"))
 def split_queries(
     queries: F32, out: SplitQueries, verdicts: I32, DIM: tl.constexpr, METRIC: tl.constexpr, PIECES: tl.constexpr
 ) -> None:
@@ -87,7 +75,7 @@ def split_queries(
     tl.store(verdicts + q, tl.where(good, 0, 1))
 
 
-@kernel(unaligned=("out",), fused=True)
+@launch.kernel(unaligned=("out",), fused=True)
 def score_rows(
     table: TableArrays, allowed: SlotFilter, slots: Long, queries: SplitQueries, batch: Int, out: F32, out_stride: Long,
     DIM: tl.constexpr, METRIC: tl.constexpr, PIECES: tl.constexpr, PRECISION: tl.constexpr,
@@ -120,7 +108,7 @@ def score_rows(
     tl.store(out + row[:, None] + q[None, :] * out_stride, score, stored)
 
 
-@kernel(unaligned=("out",))
+@launch.kernel(unaligned=("out",))
 def repair(
     table: TableArrays, allowed: SlotFilter, slots: Long, queries: SplitQueries, out: F32, out_stride: Long,
     DIM: tl.constexpr, METRIC: tl.constexpr, ROWS: tl.constexpr,
@@ -141,7 +129,9 @@ def repair(
 
 
 @functools.cache
-def _variants(target: GpuTarget, spec: VectorSpec, batch: int) -> tuple[str, Variant, Variant, Variant]:
+def _variants(
+    target: GpuTarget, spec: VectorSpec, batch: int
+) -> tuple[str, launch.Variant, launch.Variant, launch.Variant]:
     """The dtype of the queries' pieces, and the variants of the three kernels."""
     kind = target.product_type(spec.dtype)
     tile, precision = scores_tile(target, spec, batch), "tf32" if kind == "float32" and target.has_tf32 else "ieee"
@@ -156,7 +146,7 @@ def _variants(target: GpuTarget, spec: VectorSpec, batch: int) -> tuple[str, Var
     )
 
 
-def variants(target: GpuTarget) -> Iterator[Variant]:
+def variants(target: GpuTarget) -> Iterator[launch.Variant]:
     for spec in ((384, "cosine", "float16"), (384, "l2", "float32"), (767, "dot", "bfloat16")):
         for batch in (1, 32, 64):
             yield from _variants(target, VectorSpec(*spec), batch)[1:]
@@ -169,7 +159,7 @@ def score_batch(
     """Queue the scoring of a table's first `slots` slots for float32 queries. `verdicts` is an address."""
     (batch, dim), device = queries.shape, queries.device
     kind, split, score, redo = _variants(target, table.spec, min(batch, 64))
-    stream, tile = current_stream(device), score.constants
+    stream, tile = launch.current_stream(device), score.constants
     parts = (dim, torch.float64), (tile["PIECES"] * dim, getattr(torch, kind)), (2, torch.float64), (1, torch.int32)
     scratch = [torch.empty(batch * size, dtype=dtype, device=device) for size, dtype in parts]
     pieces = SplitQueries(*(part.data_ptr() for part in scratch))

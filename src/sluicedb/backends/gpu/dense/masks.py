@@ -12,18 +12,8 @@ from typing import NamedTuple
 import torch
 import triton.language as tl
 
-from sluicedb.backends.gpu.runtime.launch import (
-    I32,
-    U8,
-    AlignedLong,
-    Int,
-    Launch,
-    Long,
-    Tile,
-    Variant,
-    device_function,
-    kernel,
-)
+from sluicedb.backends.gpu.runtime import launch
+from sluicedb.backends.gpu.runtime.launch import I32, U8, AlignedLong, Int, Long, Tile, device_function, kernel
 from sluicedb.backends.gpu.runtime.vendors import GpuTarget
 from sluicedb.core.sizes import cdiv
 
@@ -72,7 +62,7 @@ def list_allowed(mask: U8, length: Long, share: AlignedLong, counts: I32, slots:
         done += tl.sum(flags)
 
 
-def variants(target: GpuTarget) -> Iterator[Variant]:
+def variants(target: GpuTarget) -> Iterator[launch.Variant]:
     yield from (count_allowed.variant(), list_allowed.variant())
 
 
@@ -83,7 +73,7 @@ def _shares(length: int) -> tuple[int, int]:
 
 
 @functools.cache
-def _bind(parts: int, device: torch.device) -> tuple[Launch, Launch]:
+def _bind(parts: int, device: torch.device) -> tuple[launch.Launch, launch.Launch]:
     return count_allowed.variant().bind(parts), list_allowed.variant().bind(parts)
 
 

@@ -5,22 +5,26 @@ is the *depth*. The answer is *settled* if the lowest of those ceilings is below
 not settled looks deeper, and in the end has all the vectors streamed past it.
 """
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
 import torch
+import triton.language as tl
 
 from sluicedb.backends.gpu.dense import hits, masks
 from sluicedb.backends.gpu.dense.arguments import HitArrays
+from sluicedb.backends.gpu.dense.exact_score import ordered_sums, similarities
 from sluicedb.backends.gpu.dense.layout import LAUNCH_NS, code_width
-from sluicedb.backends.gpu.dense.offload_scoring import exact_keys
 from sluicedb.backends.gpu.dense.search import DenseSearch
 from sluicedb.backends.gpu.runtime.host_memory import row_runs
-from sluicedb.backends.gpu.runtime.launch import current_stream
+from sluicedb.backends.gpu.runtime.launch import F32, I32, I64, Int, Long, Pointer, Variant, current_stream, kernel
 from sluicedb.backends.gpu.runtime.transfer import as_float32
+from sluicedb.backends.gpu.runtime.vendors import GpuTarget
 from sluicedb.backends.gpu.selection import topk
-from sluicedb.backends.gpu.selection.keys import MAX_ROW, NO_KEY
+from sluicedb.backends.gpu.selection.keys import MAX_ROW, NO_KEY, key_row, rank_key
 from sluicedb.backends.protocols.backend import (
     RUN_BYTES,
     OffloadMode,
@@ -95,7 +99,7 @@ class OffloadSearch(DenseSearch):
         query_of, scores, ids = map(torch.cat, zip(*found, strict=True))
         if plan.tier not in SKETCHES or not 0 < total <= capacity:
             return RangeHits(query_of, scores, ids, total), passed
-        self._unpack(table, exact_keys(self.target, table, queries, MAX_ROW.value - ids, query_of)[None], scores, ids)
+        self._unpack(table, _exact_keys(self.target, table, queries, MAX_ROW.value - ids, query_of)[None], scores, ids)
         hit = ((-scores if table.spec.metric == "l2" else scores) >= job.threshold).nonzero()[:, 0]
         return RangeHits(query_of[hit], scores[hit], ids[hit], len(hit)), passed
 
@@ -145,7 +149,7 @@ class OffloadSearch(DenseSearch):
         """
         deep = job._replace(k=min(depth, job.eligible))
         candidates, pieces = self._best_keys(table, allowed, queries, deep, plan)
-        keys = self._top(exact_keys(self.target, table, queries, candidates, None), job.k)
+        keys = self._top(_exact_keys(self.target, table, queries, candidates, None), job.k)
         needed = to_numpy((candidates >= (keys[:, -1:] & -(2**32))).sum(1))
         return keys, needed, self._mean_candidates(deep, pieces)
 
@@ -228,3 +232,56 @@ def _update_depth(table: Table, k: int, needed: Array) -> None:
     if len(table.depths) > 1024:
         table.depths.clear()
     table.depths[k] = round_up(int(max(wanted, wanted**0.25 * before**0.75)))
+
+
+@kernel(unaligned=("queries", "candidates", "query_of", "keys"))
+def score_candidates(
+    vectors: Pointer, gathered: Int, rows: I32, queries: F32, candidates: I64, query_of: I32, first: Long, each: Long,
+    count: Long, keys: I64, DIM: tl.constexpr, METRIC: tl.constexpr, ROWS: tl.constexpr,
+) -> None:  # fmt: skip
+    """Turn `candidates` [count], whose keys name slots, into the `keys` [count] of their rows and exact scores.
+
+    `vectors` holds every slot or, if `gathered`, just the candidates. These are numbered from `first`, and each query
+    has `each` of them in turn. If `each` is 0, `query_of` [count] has each candidate's query.
+    """
+    at = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    candidate = tl.load(candidates + at, at < count, NO_KEY)
+    live, slot = candidate != NO_KEY, key_row(candidate)
+    listed_query = tl.load(query_of + at, tl.where(each > 0, False, live), 0)
+    q = tl.where(each > 0, (first + at) // tl.maximum(each, 1), listed_query)
+    query = queries + tl.where(live, q, 0) * DIM
+    squares = ordered_sums(query, live, query, DIM, "")[1]
+    starts = vectors + tl.where(gathered != 0, at, slot) * DIM
+    similarity = similarities(starts, live, query[:, None], squares, DIM, METRIC)
+    tl.store(keys + at, tl.where(live, rank_key(similarity, tl.load(rows + slot, live, 0)), NO_KEY), at < count)
+
+
+def _exact_keys(
+    target: GpuTarget, table: Table, queries: torch.Tensor, candidates: torch.Tensor, query_of: torch.Tensor | None
+) -> torch.Tensor:
+    """The exact keys of `candidates` [queries, n], or of a flat list with the int32 index of each one's query.
+
+    Kernels read pinned vectors where they are. Those in a file are gathered by the host, a run at a time.
+    """
+    keys, listed, variant = torch.empty_like(candidates), candidates.view(-1), _scoring_variant(target, table.spec)
+    gathered = table.vectors.address is None
+    for part in row_runs(0, len(listed), table.spec.row_bytes if gathered else 1):
+        vectors, count = table.vectors, part.stop - part.start
+        if gathered:
+            vectors = vectors[torch.where(listed[part] == NO_KEY.value, 0, ~listed[part] & (2**31 - 1))]
+        variant.bind(cdiv(count, target.rows_scored))(
+            current_stream(keys.device), vectors=vectors.data_ptr(), gathered=int(gathered), rows=table.rows.data_ptr(),
+            queries=queries.data_ptr(), candidates=listed[part].data_ptr(), first=part.start, count=count,
+            query_of=(table.rows if query_of is None else query_of[part]).data_ptr(),
+            each=candidates.shape[1] if query_of is None else 0, keys=keys.data_ptr() + 8 * part.start,
+        )  # fmt: skip
+    return keys
+
+
+def _scoring_variant(target: GpuTarget, spec: VectorSpec) -> Variant:
+    rows = target.rows_scored
+    return score_candidates.variant(vectors=spec.dtype, DIM=spec.dim, METRIC=spec.metric, ROWS=rows, warps=8)
+
+
+def variants(target: GpuTarget) -> Iterator[Variant]:
+    yield _scoring_variant(target, VectorSpec(384, "l2", "float16"))

@@ -11,18 +11,8 @@ import triton.language as tl
 from sluicedb.backends.gpu.dense import arguments as fields
 from sluicedb.backends.gpu.dense.arguments import FIELDS, Centring, QueryState
 from sluicedb.backends.gpu.dense.exact_score import ordered_sums
-from sluicedb.backends.gpu.runtime.launch import (
-    F32,
-    I32,
-    Int,
-    Long,
-    Pointer,
-    Real,
-    Tile,
-    device_function,
-    formulas,
-    kernel,
-)
+from sluicedb.backends.gpu.runtime import launch
+from sluicedb.backends.gpu.runtime.launch import F32, I32, Int, Long, Pointer, Real, Tile, device_function, formulas
 from sluicedb.backends.gpu.selection.keys import MAX_ROW, ordered_int, rank_key
 
 
@@ -47,7 +37,7 @@ def _levels(
     return level.to(tl.int32), tl.sum(missed * missed, 1)
 
 
-@kernel(unaligned=("scales", "errors", "biases"))
+@launch.kernel(unaligned=("scales", "errors", "biases"))
 def sketch_rows(
     vectors: Pointer, centring: Centring, count: Long, codes: Pointer, scales: F32, errors: F32, biases: F32,
     DIM: tl.constexpr, METRIC: tl.constexpr, BITS: tl.constexpr, WIDTH: tl.constexpr,
@@ -94,7 +84,7 @@ def _query_part(query: Tile, centre: Tile, good: Tile, columns: Tile, DIM: tl.co
     return values, tl.load(centre + columns, (columns < DIM) & (BITS != 32), 0.0)
 
 
-@kernel(unaligned=("queries", "verdicts"))
+@launch.kernel(unaligned=("queries", "verdicts"))
 def prepare_queries(
     queries: F32, centring: Centring, out: QueryState, candidates: Int, least: Real, verdicts: I32,
     DIM: tl.constexpr, METRIC: tl.constexpr, BITS: tl.constexpr, QUERY_WIDTH: tl.constexpr, COLUMNS: tl.constexpr,

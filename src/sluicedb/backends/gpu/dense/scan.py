@@ -127,7 +127,8 @@ def scan(
     if RESIDENT:  # transposed here, or Triton 3.9 holds them in registers
         for base in tl.static_range(0, WIDTH, STEP):
             upper = load_columns(query_starts, asked, base, WIDTH, STEP).T
-            resident += ((upper, load_columns(query_starts + SECOND, asked, base, WIDTH, STEP).T),)  # type: ignore[assignment]
+            lower = load_columns(query_starts + SECOND, asked, base, WIDTH, STEP).T
+            resident += ((upper, lower),)  # type: ignore[assignment]
 
     blocks, share, shares = screen.groups // ROWS, tl.program_id(1), tl.num_programs(1)
     group_bits, positions = screen.group_bits, screen.positions
@@ -154,7 +155,7 @@ def scan(
         if RESIDENT:
             for j in tl.static_range(len(resident)):
                 x = load_columns(starts, read, j * STEP, WIDTH, STEP)
-                upper, lower = resident[j]  # type: ignore[var-annotated]
+                upper, lower = resident[j]
                 high, low = _multiply(x, upper, lower, high, low, BITS)
         else:
             for column in range(0, WIDTH + (tile >> 31 if REGISTER_LIMITED else 0), STEP):  # + 0 stops unrolling

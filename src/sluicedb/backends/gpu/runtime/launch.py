@@ -178,7 +178,7 @@ class Variant:
     registers: int | None  # the most for each thread. Of Triton's compilers, only NVIDIA's takes such a limit
     choices: tuple[tuple[str, Any], ...]
 
-    @property
+    @functools.cached_property
     def constants(self) -> dict[str, Any]:
         choices = dict(self.choices)
         return {name: choices[name] for name in self.kernel.constants}

@@ -17,6 +17,7 @@ INSTINCT = ("gfx90a", "gfx942", "gfx950")
 SHARED_KIB = {"sm_80": 163, "sm_86": 99, "sm_89": 99, "sm_90": 227}  # the most shared memory for one program
 SHARED_KIB |= {"gfx90a": 64, "gfx942": 64, "gfx950": 160, "gfx1100": 64, "gfx1151": 64}
 LEAST_SHARED_KIB = 48  # assumed of any other family
+VECTOR_BYTES = 16  # the widest load that a thread can make
 MOST_THREADS = 1024  # in one program
 SCORING_REGISTERS = 128  # for each thread. Left alone, the compiler spends twice as many on loading the query early
 

@@ -10,15 +10,7 @@ import triton.language as tl
 
 from sluicedb.backends.gpu.runtime import vendors
 from sluicedb.backends.gpu.runtime.launch import I64, Int, Launch, Long, Pointer, Variant, current_stream, kernel
-from sluicedb.backends.gpu.selection.order import (
-    INTEGER_TYPES,
-    VECTOR_BYTES,
-    ItemRows,
-    as_rows,
-    load_keys,
-    lowest_key,
-    round_down,
-)
+from sluicedb.backends.gpu.selection.order import INTEGER_TYPES, ItemRows, as_rows, load_keys, lowest_key, round_down
 from sluicedb.backends.protocols.backend import Order
 from sluicedb.core.sizes import cdiv
 
@@ -70,7 +62,7 @@ def first_best(
 
 
 def _variant(target: vendors.GpuTarget, size: int, columns: int) -> Variant:
-    align = VECTOR_BYTES // size if columns >= 256 else 1
+    align = vendors.VECTOR_BYTES // size if columns >= 256 else 1
     return first_best.variant(
         items=INTEGER_TYPES[size], winners=INTEGER_TYPES[size], ROWS=SPAN // columns, COLUMNS=columns, ALIGN=align,
         warps=(256 if size == 8 or align == 1 else 128) // target.lanes, registers=64,
@@ -101,7 +93,7 @@ def argmax(target: vendors.GpuTarget, x: torch.Tensor, order: Order) -> torch.Te
         return torch.empty(*shape, dtype=torch.int64, device=device)
     address, size, stream = x.data_ptr(), x.itemsize, current_stream(device)
     launch, parts = _bind(target, device, size, rows, length)
-    origins, final, skip = address, 0, address % VECTOR_BYTES // size
+    origins, final, skip = address, 0, address % vendors.VECTOR_BYTES // size
     source = ItemRows(address - skip * size, stride, length)
     if parts > 1:
         scratch = torch.empty(2 * rows * parts, dtype=torch.int64, device=device)

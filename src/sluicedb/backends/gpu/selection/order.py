@@ -14,7 +14,6 @@ from sluicedb.backends.gpu.runtime.launch import I64, Long, Pointer, Tile, devic
 from sluicedb.backends.protocols.backend import Order
 
 INTEGER_TYPES = {1: "int8", 2: "int16", 4: "int32", 8: "int64"}  # by bytes in an item
-VECTOR_BYTES = 16  # the widest load that a thread can make
 
 
 class ItemRows(NamedTuple):

@@ -46,7 +46,7 @@ def _threshold(x: Tile, histograms: Tile, digits: Tile, shape: RadixShape) -> Ti
     while (digit < digits) & (surplus > shape.most - shape.k):
         counts = tl.load(histograms + digit * BINS + bins)
         ahead = tl.sum(counts) - tl.cumsum(counts, 0)
-        low += tl.sum((ahead >= wanted).to(low.dtype)) << BITS - DIGIT_BITS * (digit + 1)
+        low += tl.sum((ahead >= wanted).to(low.dtype)) << BITS - (digit + 1) * DIGIT_BITS
         surplus = tl.max(tl.where(ahead < wanted, ahead + counts, 0)) - wanted
         wanted -= tl.max(tl.where(ahead < wanted, ahead, 0))
         digit += 1
@@ -67,7 +67,7 @@ def count_digits(rows: ItemRows, order: Order, shape: RadixShape, histograms: I6
     BITS: tl.constexpr = rows.items.dtype.element_ty.primitive_bitwidth
     row, first, end = _part(rows, shape)
     low, _, settled = _threshold(rows.items, histograms + row * shape.pitch, digits, shape)
-    unknown, bins = BITS - DIGIT_BITS * digits, tl.arange(0, BINS)
+    unknown, bins = BITS - digits * DIGIT_BITS, tl.arange(0, BINS)
     at = tl.arange(0, 8)[:, None] * (SPAN // 8) + tl.arange(0, SPAN // 8)[None, :]
     known = tl.where(digits == 0, 0, lowest_key(rows.items) >> (BITS - 1) << tl.minimum(unknown, BITS - 1))
     counts = tl.zeros((BINS, SPAN // 8), tl.int32)

@@ -81,9 +81,8 @@ def sort_candidates(
         if BITS <= 16:
             keys = keys << 16 | LAST - source
         else:
-            keys = pack_key(
-                (keys >> shift).to(tl.int32) ^ (-(2**31) if shift + 32 < BITS else 0), column << 16 | source
-            )
+            half = (keys >> shift).to(tl.int32) ^ (-(2**31) if shift + 32 < BITS else 0)  # a lower half is unsigned
+            keys = pack_key(half, column << 16 | source)
         source = ~bitonic(keys, position, SIZE_BITS, SPAN_BITS).to(tl.int32) & LAST
 
     source = tl.reshape(tl.trans(tl.reshape(source, (8, THREADS))), at.shape)

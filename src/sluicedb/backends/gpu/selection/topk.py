@@ -13,7 +13,7 @@ import torch
 from sluicedb.backends.gpu.runtime import vendors
 from sluicedb.backends.gpu.runtime.launch import Launch, current_stream
 from sluicedb.backends.gpu.selection import radix, sorting, tournament
-from sluicedb.backends.gpu.selection.order import INTEGER_TYPES, VECTOR_BYTES, Candidates, ItemRows, as_rows
+from sluicedb.backends.gpu.selection.order import INTEGER_TYPES, Candidates, ItemRows, as_rows
 from sluicedb.backends.protocols.backend import Order
 from sluicedb.core.sizes import cdiv
 
@@ -52,7 +52,7 @@ def topk(target: vendors.GpuTarget, x: torch.Tensor, k: int, order: Order) -> tu
         return x.new_empty(shape), x.new_empty(shape, dtype=torch.int64)
     x, rows, length, stride = as_rows(x)
     address, stream = x.data_ptr(), current_stream(device)
-    narrow, finish = _bind(target, device, x.itemsize, address % VECTOR_BYTES == 0, rows, length, stride, k)
+    narrow, finish = _bind(target, device, x.itemsize, address % vendors.VECTOR_BYTES == 0, rows, length, stride, k)
     candidates, _memory = narrow(stream, address, order)
     values = torch.empty(*shape, dtype=x.dtype, device=device)  # only now, while the GPU is busy
     indices = torch.empty(*shape, dtype=torch.int64, device=device)
@@ -124,7 +124,7 @@ def _tournament(job: TopkShape, option: TournamentShape, most: int) -> Narrow:
     """Narrow each row to at most `most` candidates by a tournament."""
     (target, _, size, aligned, rows, length, stride, k), (held, fan, levels) = job, option
     capacity, pitch = max(most, held // fan) if levels else most, sum(levels)
-    aligned = aligned and (length | stride) * size % VECTOR_BYTES == 0
+    aligned = aligned and (length | stride) * size % vendors.VECTOR_BYTES == 0
     climbs: list[tuple[Launch, int]] = []
     for below, above in itertools.pairwise((length, *levels)):
         variant = tournament.peaks_variant(target, size, fan, aligned and not climbs)

@@ -16,15 +16,7 @@ from sluicedb.backends.gpu.runtime import vendors
 from sluicedb.backends.gpu.runtime.launch import Int, Long, Pointer, Variant, kernel
 from sluicedb.backends.gpu.selection.compaction import compaction_choices, load_quads, quad_starts, store_kept
 from sluicedb.backends.gpu.selection.keys import bisect_threshold
-from sluicedb.backends.gpu.selection.order import (
-    INTEGER_TYPES,
-    VECTOR_BYTES,
-    Candidates,
-    ItemRows,
-    load_keys,
-    lowest_key,
-    round_down,
-)
+from sluicedb.backends.gpu.selection.order import INTEGER_TYPES, Candidates, ItemRows, load_keys, lowest_key, round_down
 from sluicedb.backends.protocols.backend import Order
 
 FANS = (4, 16, 64)  # items in a group
@@ -94,7 +86,7 @@ def peaks_variant(target: vendors.GpuTarget, size: int, fan: int, aligned: bool)
     """For items of `size` bytes. In `aligned` rows, every row starts and ends on a multiple of VECTOR_BYTES."""
     return (aligned_peaks if aligned else unaligned_peaks).variant(
         items=INTEGER_TYPES[size], peaks=INTEGER_TYPES[size], FAN=fan, GROUPS=SPAN // fan,
-        ALIGN=VECTOR_BYTES // size if aligned else 1, warps=max(1, min(128, 32 * size) // target.lanes),
+        ALIGN=vendors.VECTOR_BYTES // size if aligned else 1, warps=max(1, min(128, 32 * size) // target.lanes),
     )  # fmt: skip
 
 
