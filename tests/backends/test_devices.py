@@ -9,6 +9,8 @@ from helpers import WIDTH, run_python
 from sluicedb import Index, backends
 from sluicedb.core import cgroups
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.mark.parametrize("missing", ["torch", "a GPU"])
 def test_auto_falls_back_and_says_why_but_cuda_raises(missing):

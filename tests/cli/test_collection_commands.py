@@ -16,6 +16,8 @@ from test_cli import assert_refused, run  # noqa: F401
 import sluicedb
 from sluicedb.formats import csv_reader, jsonl_reader, parquet_reader, readers
 
+pytestmark = pytest.mark.oldest
+
 # ruff: noqa: F811
 
 CLEAN = 'id,vector,title,price,day\n007,"[1.5, 2]",Café,1234.5,2024-01-02\n7,"[0, -1]","red, kite",2,2024-03-25\n'

@@ -128,6 +128,7 @@ def test_torch_out_for_one_query_and_for_no_hits(device, place, rng, torch):
         assert (scores.dtype, ids.dtype, ids.device.type, ids.tolist()) == (torch.float32, torch.int64, place, want)
 
 
+@pytest.mark.oldest
 @pytest.mark.parametrize("library", ["numpy", "torch"])
 @pytest.mark.parametrize(("dtype", "metric"), [("float16", "dot"), ("bfloat16", "l2")])
 def test_half_precision_is_kept(device, place, rng, request, library, dtype, metric):
@@ -176,6 +177,7 @@ def test_a_memory_mapped_file(device, rng, tmp_path):
     assert_same(Index.build(mapped, device=device).search(mapped, 3), expected(rows, rows, 3, "cosine"))
 
 
+@pytest.mark.oldest
 @pytest.mark.parametrize(
     "rows",
     [[[1, 2], None], [[1, 2], [3, None]], [[1, 2, 3], [4]], [["1", "2"]]],

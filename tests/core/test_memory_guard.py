@@ -179,6 +179,7 @@ def test_pair_batches_checks_its_arguments_at_once_and_may_be_empty(db, tmp_path
         assert not list(sluicedb.open(tmp_path, device="cpu").pair_batches(0, ordered=ordered))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("as_json", [False, True])
 def test_the_duplicates_command_holds_no_more_than_a_piece(db, tmp_path, as_json, capsys, monkeypatch):
     monkeypatch.setenv("COLUMNS", "120")

@@ -7,6 +7,8 @@ import pytest
 
 import sluicedb as sdb
 
+pytestmark = pytest.mark.oldest
+
 DATA = Path(__file__).parents[1] / "data"
 ROWS = np.stack([np.arange(80.0), np.arange(80.0) % 7, np.ones(80), np.zeros(80)], axis=1)
 

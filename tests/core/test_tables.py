@@ -6,6 +6,8 @@ import pytest
 
 from sluicedb import Hits, Index
 
+pytestmark = pytest.mark.oldest
+
 ROWS = [[0, 0], [3, 4], [0, 1]]
 TWO_QUERIES = {"query": [0, 0, 1, 1], "id": [0, 1, 1, 0], "score": [0, 25, 0, 25]}
 

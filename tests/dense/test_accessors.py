@@ -41,6 +41,7 @@ def place(device):
     return "cuda" if device == "cuda" else "cpu"
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_gather_keeps_the_order_shape_and_type(device, rng, dtype):
     rows = gaussian(rng, 40, dtype=dtype)

@@ -116,6 +116,7 @@ def test_the_widest_rows_at_the_largest_code(device, rng):
     assert_bounded(Index.build(rows, "dot", device=device), rows, rows[:7])
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("metric", METRICS)
 @pytest.mark.parametrize("shift", [compiled(0), 20])
 def test_bounds_rule_out_most_rows(device, sized, rng, metric, shift):

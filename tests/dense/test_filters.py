@@ -65,6 +65,7 @@ def test_a_filtered_index_answers_like_an_index_of_the_subset(device, index, row
     assert_answers(index, queries, 20, (scores, subset[ids]), only=subset)
 
 
+@pytest.mark.quick
 @pytest.mark.kernels
 @pytest.mark.sanitize
 @pytest.mark.parametrize("only_form", [np.asarray, compiled(np.flatnonzero)], ids=["mask", "numbers"])

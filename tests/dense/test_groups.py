@@ -29,6 +29,7 @@ def assert_groups(index, model, queries, k, groups, allowed=True, **filters):
         )
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(("metric", "dtype"), SPECS)
 def test_metrics_and_storage_types(device, sized, rng, metric, dtype):
     rows, queries = corpora.make("clusters", rng, sized(3001, 201), sized(4, 1), dtype=dtype)

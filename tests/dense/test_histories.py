@@ -80,6 +80,7 @@ class History:
 STEPS = ["add"] * 3 + ["update"] * 3 + ["remove"] * 2 + ["refused_add", "refused_update", "snapshot", "reload"]
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("seed", [0, compiled(1), compiled(2)])
 @pytest.mark.parametrize(
     ("metric", "dtype"), [compiled("cosine", "float32"), compiled("dot", "float16"), ("l2", "bfloat16")]

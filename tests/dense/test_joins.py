@@ -90,6 +90,7 @@ def test_hard_corpora(device, rng, name, metric):
     assert_graph(index, model, 4)
 
 
+@pytest.mark.quick
 @pytest.mark.sanitize
 def test_a_small_case_written_out(device):
     index = Index.build([[0], [9], [3], [3], [8], [7]], "l2", device=device)

@@ -6,7 +6,7 @@ from helpers import WIDTH, assert_answers, assert_exact, compiled, expected
 
 from sluicedb import Index
 
-pytestmark = pytest.mark.kernels
+pytestmark = [pytest.mark.kernels, pytest.mark.quick, pytest.mark.oldest]
 
 
 def assert_hits(index, query, ids, scores, k=None, batch=1, **filters):

@@ -124,6 +124,7 @@ def test_writes_and_files(device, rng, cramped, tmp_path, dtype, vectors_on, ske
     assert loaded.memory().vectors_on == index.memory().vectors_on == vectors_on
 
 
+@pytest.mark.quick
 def test_borrowed_vectors_are_left_in_their_file(device, rng, tmp_path):
     rows = gaussian(rng, 333)
     np.save(tmp_path / "rows.npy", rows)

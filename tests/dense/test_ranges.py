@@ -71,6 +71,7 @@ def test_large_rows_that_a_sketch_holds_without_error(device, size):
     assert_exact(index, rows, rows, 2)
 
 
+@pytest.mark.quick
 @pytest.mark.kernels
 @pytest.mark.sanitize
 @pytest.mark.parametrize(("metric", "dtype"), SPECS)

@@ -46,6 +46,7 @@ def test_hard_corpora(device, sized, rng, name, metric):
     assert_scores(Index.build(rows, metric, device=device).scores(queries), rows, queries, metric)
 
 
+@pytest.mark.quick
 @pytest.mark.sanitize
 @pytest.mark.parametrize("metric", METRICS)
 @pytest.mark.parametrize("dtype", DTYPES)

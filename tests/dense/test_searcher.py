@@ -58,6 +58,7 @@ def test_filters_change_from_call_to_call(device, rng, history):
             assert_same(searcher(queries, **filters), model.search(queries, 10, allowed), f"{plan}, {list(filters)}")
 
 
+@pytest.mark.quick
 @pytest.mark.sanitize
 @pytest.mark.parametrize("metric", ["cosine", compiled("dot"), compiled("l2")])
 def test_a_bad_query_has_no_hits_and_a_flag(device, sized, rng, metric):

@@ -23,6 +23,7 @@ def to_device(index, device, options=None):
     return faiss.index_cpu_to_gpu(faiss.StandardGpuResources(), 0 if device == "cuda" else device, index, options)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("metric", [faiss.METRIC_L2, compiled(faiss.METRIC_INNER_PRODUCT)])
 @pytest.mark.parametrize("description", KINDS)
 def test_a_moved_index_answers_and_changes_as_the_original(description, metric, device, sized, rng):

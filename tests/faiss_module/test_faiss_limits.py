@@ -32,6 +32,7 @@ LARGE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("call", LARGE)
 @pytest.mark.parametrize("description", ["Flat", "IDMap2,Flat", "IDMap2,IVF2,Flat", "PQ2x4np"])
 def test_a_result_is_refused_before_it_takes_more_memory_than_is_free(description, call, rng, monkeypatch):

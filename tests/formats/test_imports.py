@@ -16,6 +16,8 @@ from test_collection_commands import stored, succeeds, written
 import sluicedb
 from sluicedb.formats import parquet_reader
 
+pytestmark = pytest.mark.oldest
+
 # ruff: noqa: F811
 
 INDEX = "__index_level_0__"

@@ -72,6 +72,7 @@ def round_trip(run, suffix, source="source"):
     assert everything("db") == everything(source)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("suffix", SUFFIXES)
 @settings(max_examples=60, deadline=None, database=None, suppress_health_check=list(HealthCheck))
 @given(write=writes(), tiny=st.booleans())

@@ -45,6 +45,7 @@ def test_codes_of_any_size(device, rng, dim, parts, bits):
     Filled(rng, device, made_up(rng, "dot", dim, parts, bits), 500).assert_exact(normal(rng, 3, dim), 10)
 
 
+@pytest.mark.quick
 @pytest.mark.kernels
 @pytest.mark.parametrize("bits", [8, 0], ids=["codes", "whole"])
 @pytest.mark.parametrize("metric", [compiled("cosine"), "dot", compiled("l2")])
@@ -170,6 +171,7 @@ def test_a_pass_whose_strips_do_not_fit_is_made_again(device, rng, monkeypatch):
     assert ids[2].tolist() == [3, -1, -1]
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(("metric", "bits"), [("l2", 8), compiled("dot", 8), compiled("l2", 0)])
 def test_range_search(device, rng, sized, monkeypatch, metric, bits):
     monkeypatch.setattr(search, "HITS_AT_ONCE", 2100)
@@ -312,7 +314,7 @@ def test_the_self_checks_pass(device):
 def test_an_untried_gpu_with_wrong_kernels_is_refused(device, rng, monkeypatch):
     backend = backends.choose(device)[0]
     kernels = backends.kernels(backend, "lists")
-    monkeypatch.setattr("sluicedb.backends.gpu.runtime.vendors.TRIED", ())
+    monkeypatch.setattr(type(backend), "tried", False)
     monkeypatch.setattr(gate, "_faults", {})
     monkeypatch.setattr(kernels, "residuals", lambda *given, sound=kernels.residuals: sound(*given) * 1.001)
     with pytest.raises(RuntimeError, match="codes of 6 bytes are decoded wrongly"):

@@ -49,6 +49,7 @@ def scanned(monkeypatch):
     return counts
 
 
+@pytest.mark.slow
 @pytest.mark.compiled
 @pytest.mark.parametrize("metric", METRICS)
 @pytest.mark.parametrize(("copies", "noise"), [(1, 0), (10, 0), (10, 1e-4), (10, 0.2), (100, 1e-3)])

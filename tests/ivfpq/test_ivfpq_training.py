@@ -21,6 +21,7 @@ def distances(rows, centroids):
     return ((rows[:, None].astype(np.float64) - centroids) ** 2).sum(2)
 
 
+@pytest.mark.quick
 @pytest.mark.kernels
 @pytest.mark.sanitize
 @pytest.mark.parametrize(("dim", "k", "offset"), [(3, 7, 0), (DIM, 131, 0), compiled(DIM, 10, 50_000)])

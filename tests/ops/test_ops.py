@@ -68,6 +68,7 @@ def awkward_rows(rng, length, dtype):
     return np.stack(rows).astype(dtype)
 
 
+@pytest.mark.quick
 @pytest.mark.kernels
 @pytest.mark.parametrize("dtype", ops.FLOATS + ops.INTEGERS)
 def test_every_type_is_ordered_over_its_whole_range(put, rng, sized, dtype):
@@ -230,6 +231,7 @@ def assert_dots(put, a, b):
     np.testing.assert_array_equal(to_numpy(ops.column_dot(put(a), put(b))), sums, strict=True)
 
 
+@pytest.mark.quick
 @pytest.mark.kernels
 @pytest.mark.parametrize(
     ("left", "right"), [*zip(ops.FLOATS, ops.FLOATS, strict=True), ("float16", "float32"), ("int8", "bfloat16")]

@@ -49,6 +49,8 @@ def test_each_type(put, rng, sized, dtype, position):
     assert all(map(np.array_equal, before, (matrix.data, to_numpy(given[1]), to_numpy(given[2]))))
 
 
+@pytest.mark.oldest
+@pytest.mark.quick
 @pytest.mark.parametrize("pattern", PATTERNS)
 def test_each_pattern(put, rng, sized, pattern):
     for shape, entries in sized([((20_011, 30_001), 700_001), ((300_000, 600_000), 50_000)], [((211, 701), 1537)]):

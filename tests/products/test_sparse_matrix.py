@@ -86,6 +86,7 @@ def test_a_window_that_is_as_full_as_it_can_be(prepare, device, rng):
     assert_equal(prepare(given.T) @ x, (given.data * x[given.indices]).reshape(3, -1).sum(1), "int32")
 
 
+@pytest.mark.quick
 @pytest.mark.sanitize
 @pytest.mark.parametrize("columns", [0, 1, 4, 5, 16, 33, 70])
 def test_operands_of_each_width(device, rng, sized, columns):

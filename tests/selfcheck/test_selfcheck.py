@@ -132,6 +132,7 @@ def test_tried_hardware_is_not_checked(device, monkeypatch):
     assert Index.build(np.eye(3), device=device).search([0, 1, 0], 1).ids.tolist() == [1]
 
 
+@pytest.mark.quick
 @pytest.mark.triton
 def test_a_wrong_dot_is_refused_even_if_the_gpu_was_picked_automatically(plant, untried, monkeypatch):
     from sluicedb.backends.gpu.dense.scan import _multiply
@@ -298,6 +299,7 @@ def unlaunched(backend, launched, in_families):
     return [gpu_compile.name_of(one) for one in kernels if one.jit.fn.__module__.startswith(families) == in_families]
 
 
+@pytest.mark.quick
 @pytest.mark.triton
 def test_the_other_families_pass_their_checks_and_launch_every_kernel(device, monkeypatch):
     from sluicedb.backends.gpu.runtime.launch import Variant

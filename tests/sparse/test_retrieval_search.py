@@ -37,6 +37,7 @@ def assert_finds(index, queries, k, want, copies=1, **filters):
             assert_same(index.search(queries, k, **filters), want, f"k={k}, {'plain' if tiles else 'screened'}")
 
 
+@pytest.mark.quick
 @both_kinds
 @pytest.mark.sanitize
 def test_any_k_and_batch(device, rng, sized, text):

@@ -175,7 +175,8 @@ class History(RuleBasedStateMachine):
         shutil.rmtree(self.folder)
 
 
-def test_any_history_matches_a_dict(monkeypatch):
+@pytest.mark.parametrize("histories", [10, pytest.param(80, marks=pytest.mark.slow)])
+def test_any_history_matches_a_dict(monkeypatch, histories):
     shrink(monkeypatch)
     options = {"deadline": None, "derandomize": True, "database": None, "suppress_health_check": list(HealthCheck)}
-    run_state_machine_as_test(History, settings=settings(max_examples=80, stateful_step_count=40, **options))
+    run_state_machine_as_test(History, settings=settings(max_examples=histories, stateful_step_count=40, **options))

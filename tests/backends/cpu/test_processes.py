@@ -166,6 +166,7 @@ def test_the_best_instruction_set_of_the_host_is_used():
     assert best == isa.NAME
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "processor", "features"),
     [("avx2", "haswell", ["avx", "avx2", "fma", "f16c"]), ("portable", "generic", [])],

@@ -59,7 +59,7 @@ def assert_sound(reports, target, vendors):
     assert not found, "\n".join([f"on {target.family}:", *found])
 
 
-@pytest.mark.lengthy
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_kernels_fit(vendors, family):
     reports = compile_for(family)
@@ -69,13 +69,14 @@ def test_kernels_fit(vendors, family):
     assert all(report["fused"] == 0 for report in reports if report["kernel"] == "rescoring.rescore")
 
 
-@pytest.mark.lengthy
+@pytest.mark.slow
 def test_the_screen_fits_other_cards(vendors):
     reports = compile_for(*UNLISTED, "--only", "scan.scan")
     for family in UNLISTED:
         assert_sound([r for r in reports if r["family"] == family], vendors.GpuTarget(family, 100), vendors)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_kernel_is_listed(vendors, family):
     found = gpu_compile.variants_by_kernel(vendors.GpuTarget(family, 100))
@@ -94,6 +95,7 @@ def test_each_family_compiles_each_kernel_and_each_tile_of_the_column_sums(vendo
         assert tiles >= {column_dot.TALL, column_dot.USUAL, column_dot.FLAT}
 
 
+@pytest.mark.quick
 def test_a_new_kernel_is_found_without_being_listed(vendors, monkeypatch):
     from sluicedb.backends.gpu.dense import exact_score
     from sluicedb.backends.gpu.runtime import launch

@@ -25,7 +25,7 @@ from sluicedb.backends.gpu.runtime.launch import (  # noqa: E402
     kernel,
 )
 
-pytestmark = pytest.mark.triton
+pytestmark = [pytest.mark.triton, pytest.mark.quick]
 
 
 class Matrix(NamedTuple):

@@ -36,6 +36,7 @@ def impose(monkeypatch):
     return impose
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("group_bits", [1, 3, compiled(6)])
 def test_rows_that_share_a_bound(device, sized, rng, impose, group_bits):
     """The last block is ragged, and each group mixes rows that may be returned with rows that may not."""
@@ -47,6 +48,7 @@ def test_rows_that_share_a_bound(device, sized, rng, impose, group_bits):
     assert_exact(index, rows, queries, 10, eligible, only=eligible)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("group_bits", [0, compiled(2)])
 def test_a_full_list_of_groups(device, rng, impose, group_bits):
     rows, queries = corpora.make("last_bits", rng, 1501, 2)

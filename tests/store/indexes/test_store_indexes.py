@@ -44,6 +44,7 @@ def recall(found, right):
     return np.mean([len(set(ours) & set(best)) / len(best) for ours, best in zip(found.ids, right.ids, strict=True)])
 
 
+@pytest.mark.slow
 @pytest.mark.compiled
 @pytest.mark.parametrize("metric", ["cosine", "dot", "l2"])
 def test_an_index_keeps_its_recall_through_writes(folder, tmp_path, device, rng, metric, probed):
@@ -189,6 +190,7 @@ def test_misuse_of_an_index_says_why_and_changes_nothing(db, folder, rng):
     assert (db.info().index, set(folder.iterdir())) == before
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("place", ["device", "host", "disk"])
 def test_the_answers_are_the_same_from_any_place(db, folder, device, rng, sized, place):
     count, queries = sized(2000, 120), clustered(rng, 2)

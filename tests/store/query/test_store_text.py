@@ -17,6 +17,8 @@ from sluicedb.sparse import tokens
 from sluicedb.store.indexes import postings
 from sluicedb.store.storage import merge_policy
 
+pytestmark = pytest.mark.oldest
+
 KITES = ["A", "B", "C"], [[1, 0], [0.6, 0.8], [-1, 0]], None, ["red kite", "red bus", "green tea"]
 
 

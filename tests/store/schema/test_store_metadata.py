@@ -15,6 +15,8 @@ from sluicedb.store.query import masks
 from sluicedb.store.schema import rows
 from sluicedb.store.storage import changes, version
 
+pytestmark = pytest.mark.oldest
+
 NOON = datetime(2024, 1, 2, 12)
 EVERY_KIND = {
     "boolean": True,

@@ -21,6 +21,8 @@ from test_imports import parquet_of, xs
 import sluicedb
 from sluicedb.formats import parquet_reader
 
+pytestmark = pytest.mark.oldest
+
 # ruff: noqa: F811
 
 NOON = datetime(2024, 1, 2, 12)

@@ -97,6 +97,7 @@ def step(target, number):
         target.upsert(*(rows if number % 2 else full_rows)(ids, number))
 
 
+@pytest.mark.slow
 def test_200_kills_lose_no_acknowledged_write_and_leave_no_half_batch(folder, small, rng):
     def write(first, pipe):
         db = connect(folder)
