@@ -10,6 +10,7 @@ import sluicedb
 from sluicedb import reference
 from sluicedb.cli import main
 from sluicedb.cli.demo_corpus import Passage, read_passages
+from sluicedb.cli.embedding import Embedder
 from sluicedb.cli.terminal import printable
 
 
@@ -217,3 +218,12 @@ def test_demo_fails_when_the_answers_differ(demo, monkeypatch):
 def test_demo_names_its_extra_when_that_is_missing(run, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     assert_refused(run("demo"), "sluicedb[demo]")
+
+
+def test_onnx_runtime_is_imported_with_its_telemetry_off(monkeypatch, tmp_path):
+    (tmp_path / "onnxruntime.py").write_text("import os; raise LookupError(os.environ.get('ORT_DISABLE_TELEMETRY'))")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "onnxruntime", raising=False)
+    monkeypatch.delenv("ORT_DISABLE_TELEMETRY", raising=False)
+    with pytest.raises(LookupError, match=r"^1$"):
+        Embedder()

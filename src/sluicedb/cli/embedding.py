@@ -1,5 +1,6 @@
 """Sentence embeddings from a small public model, on the CPU. Needs the `demo` extra."""
 
+import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
@@ -25,6 +26,7 @@ class Embedder:
     """
 
     def __init__(self, *, threads: int = 0) -> None:
+        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # or ONNX Runtime reports to Microsoft from its import on
         with extras.importing("demo"):
             import onnxruntime
             from huggingface_hub import hf_hub_download
