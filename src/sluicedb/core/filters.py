@@ -33,15 +33,22 @@ def row_mask(backend: ArrayBackend, row_count: int, exclude: RowFilter | None, o
     return mask
 
 
+def check_filter(value: RowFilter, name: str, row_count: int) -> Array:
+    """Check the argument `exclude` or `only`, and return it as a boolean mask or as row numbers."""
+    array = value.mask(row_count) if isinstance(value, RowSet) else checks.selection(value, name, row_count)
+    if dtype_name(array.dtype) != "bool":
+        array = checks.row_numbers(array, row_count, name)
+        checks.refuse_numeric_mask(array, row_count, name)
+    elif len(array) != row_count:
+        raise InputError(f"a mask for {name} needs one entry for each of {row_count} rows, not {len(array)}")
+    return array
+
+
 def _mask_of(backend: ArrayBackend, row_count: int, value: RowFilter, name: str, named: bool) -> Array:
     """Make a mask that equals `named` for the rows that a filter names, and its opposite for the others."""
-    array = value.mask(row_count) if isinstance(value, RowSet) else checks.selection(value, name, row_count)
-    if dtype_name(array.dtype) == "bool":
-        if len(array) != row_count:
-            raise InputError(f"a mask for {name} needs one entry for each of {row_count} rows, not {len(array)}")
-        return backend.put(array) == named
-    rows = checks.row_numbers(array, row_count, name)
-    checks.refuse_numeric_mask(rows, row_count, name)
+    rows = check_filter(value, name, row_count)
+    if dtype_name(rows.dtype) == "bool":
+        return backend.put(rows) == named
     mask = backend.empty((row_count,), "bool")
     mask[:] = not named
     mask[backend.put(rows)] = named

@@ -50,7 +50,7 @@ def best_groups(
     version: DenseVersion, allowed: Array | None, eligible: int, query_batch: QueryBatch, k: int, groups: AnyArray
 ) -> tuple[Array, Array]:
     """Scores and ids for `Snapshot.search` with `groups`. Raises BadQuery."""
-    backend, labels, k = version.backend, check_labels(version, groups), min(k, version.live)
+    backend, labels, k = version.backend, check_labels(groups, version.row_count), min(k, version.live)
     on_gpu = backend.xp is not np and getattr(labels, "is_cuda", False)
     labels = backend.put(labels) if on_gpu else to_numpy(labels)
     require_hits(query_batch.count * k, 24)
@@ -66,11 +66,11 @@ def best_groups(
     return found.scores, found.ids
 
 
-def check_labels(version: DenseVersion, groups: AnyArray) -> Array:
+def check_labels(groups: AnyArray, row_count: int) -> Array:
     """Check a caller's `groups`, and return them as int64."""
     labels = checks.selection(groups, "groups")
-    if len(labels) != version.row_count:
-        raise InputError(f"groups needs one entry for each of {version.row_count} rows, not {len(labels)}")
+    if len(labels) != row_count:
+        raise InputError(f"groups needs one entry for each of {row_count} rows, not {len(labels)}")
     if len(labels) and not dtype_name(labels.dtype).startswith(("int", "uint", "bool")):
         raise InputTypeError(f"groups must hold integers, not {dtype_name(labels.dtype)}")
     return labels.long() if is_tensor(labels) else labels.astype(np.int64, copy=False)
