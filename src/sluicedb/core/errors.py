@@ -34,7 +34,7 @@ class ReadOnlyError(RequestError, PermissionError):
 
 
 class ClosedError(RequestError, ValueError):
-    """The collection has been closed."""
+    """The collection or the sharded index has been closed."""
 
 
 class ConcurrencyError(RequestError, RuntimeError):
@@ -55,6 +55,10 @@ class PathNotFoundError(StorageError, FileNotFoundError):
 
 class PathExistsError(StorageError, FileExistsError):
     """Something is in the way of a file or folder that would be made."""
+
+
+class PathIsFolderError(StorageError, IsADirectoryError):
+    """A folder is where a file would be written."""
 
 
 class LockTimeoutError(StorageError, TimeoutError):

@@ -10,26 +10,28 @@ from typing import Any
 
 import numpy as np
 
-BUILT_IN = frozenset({list, tuple, dict, str, int, float, np.ndarray})
-NOT_IN_ARROW = ("Object", "Int128", "UInt128")  # Polars types
+BUILT_IN = frozenset({list, tuple, dict, str, int, float, np.ndarray})  # common types, which skip the slow checks
+NOT_IN_ARROW = ("Object", "Int128", "UInt128")  # Polars types that cannot be converted to Arrow
 
 
 def is_instance(value: object, library: str, *classes: str) -> bool:
-    """A caller who has one of a library's objects has imported it."""
+    """`isinstance` for classes of a library, without importing it: a caller who has one of its objects has done so."""
     module = None if type(value) in BUILT_IN else sys.modules.get(library)
     return module is not None and isinstance(value, tuple(getattr(module, name) for name in classes))
 
 
 def is_arrow(value: object) -> bool:
+    """Whether a value is an Arrow array, chunked or not."""
     return is_instance(value, "pyarrow", "Array", "ChunkedArray")
 
 
 def is_table(value: object) -> bool:
+    """Whether a value is a data frame or an Arrow table."""
     return type(value) not in BUILT_IN and hasattr(type(value), "columns")
 
 
 def is_sequence(value: Any) -> bool:
-    """Whether it is several values, and not one value, a dict or a table. Sets and iterators count."""
+    """Whether a value is several values, and not a scalar, text, a dict or a table. Sets and iterators count."""
     if type(value) is list:
         return True
     if isinstance(value, str | int | bytes | bytearray | Mapping) or is_table(value) or getattr(value, "ndim", 1) == 0:
@@ -40,17 +42,20 @@ def is_sequence(value: Any) -> bool:
 
 
 def is_ordered(value: Any) -> bool:
-    """Whether it is a sequence whose values can be lined up with rows."""
+    """Whether a value is a sequence with an order, so that its items can be lined up with rows."""
     return is_sequence(value) and (not isinstance(value, Set) or isinstance(value, KeysView))
 
 
 def unbox(value: Any) -> Any:
-    """An Arrow scalar as Python's value. All else is left as it is."""
+    """Convert an Arrow scalar to Python's value. Anything else is returned as it is."""
     return value.as_py() if is_instance(value, "pyarrow", "Scalar") else value
 
 
 def to_native(value: Any) -> Any:
-    """A column, a deque or a dict's view as a list, a NumPy array or a `plain_arrow` one. All else is left as it is."""
+    """Convert a column, a deque or a dict's view to a list, a NumPy array or an Arrow array as `plain_arrow` gives.
+
+    Anything else is returned as it is.
+    """
     if isinstance(value, list | tuple | np.ndarray) or is_table(value):
         return value
     if isinstance(value, KeysView | ValuesView | deque):
@@ -71,7 +76,7 @@ def to_native(value: Any) -> Any:
 
 
 def to_list(values: Any) -> list[Any]:
-    """A sequence as a new list of Python's values. NumPy's times stay NumPy's, as `tolist` makes integers of some."""
+    """Copy a sequence into a list of Python's values. NumPy's times stay NumPy's: `tolist` makes integers of some."""
     if type(values := to_native(values)) is list:
         return values.copy()
     if is_arrow(values):
@@ -93,7 +98,10 @@ def named_columns(table: Any) -> list[tuple[Any, Any]]:
 
 
 def plain_arrow(array: Any) -> Any:
-    """The same values without dictionaries, runs or views, and with the 64-bit offsets that let chunks be joined."""
+    """Decode an Arrow array's dictionaries, runs, views and extension types, at any depth.
+
+    Text and lists get 64-bit offsets, so that chunks of any size can be joined.
+    """
     import pyarrow as pa
 
     types, given = pa.types, array.type
@@ -130,7 +138,7 @@ def is_list(given: Any) -> bool:
 
 
 def with_elements(lists: Any, elements: Any) -> Any:
-    """An Arrow array of lists, with `elements` in place of `lists.flatten()`."""
+    """Copy an Arrow array of lists, with `elements` in place of `lists.flatten()`."""
     import pyarrow as pa
     import pyarrow.compute as pc
 
@@ -143,7 +151,7 @@ def _exports_arrow(value: object) -> bool:
 
 
 def _from_pandas(column: Any) -> Any:
-    """Python objects never go through Arrow's inference, which cuts nanoseconds and drops zones."""
+    """Convert a pandas column. Python objects stay in NumPy: Arrow's inference cuts nanoseconds and drops zones."""
     pandas, dtype = sys.modules["pandas"], column.dtype
     of_objects = isinstance(dtype, pandas.CategoricalDtype) and dtype.categories.dtype == object
     in_numpy = isinstance(dtype, np.dtype | pandas.SparseDtype) or isinstance(column, pandas.arrays.NumpyExtensionArray)

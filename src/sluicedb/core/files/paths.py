@@ -8,17 +8,18 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from sluicedb.core.errors import InputError, InputTypeError, PathNotFoundError
+from sluicedb.core.errors import InputError, InputTypeError, PathIsFolderError, PathNotFoundError, StorageError
 from sluicedb.core.files import temporary
 from sluicedb.core.files.filesystem import POSIX, Access, Directory, sync
+from sluicedb.core.types import PathLike
 
 # An address such as s3://bucket (of which pathlib keeps one slash), or a name that only SQLite and its like know.
 NOT_A_PATH = re.compile(r"[^/\\]{2,}:(/|$)|:memory:|file:", re.IGNORECASE)
 VARIABLE = re.compile(r"(\$\w+|\$\{\w+\}|%\w+%)([/\\]|$)")
 
 
-def local_path(path: str | os.PathLike[str], name: str = "path") -> Path:
-    """The absolute form of a path that a user gave, with `~` expanded. `name` is what errors call it.
+def local_path(path: PathLike, name: str = "path") -> Path:
+    """Check a path that a user gave, and make it absolute, with `~` expanded. `name` is what errors call it.
 
     Addresses such as "s3://bucket/x" and names such as ":memory:" are refused, because they would become folders.
     """
@@ -51,11 +52,11 @@ def local_path(path: str | os.PathLike[str], name: str = "path") -> Path:
 
 
 @contextmanager
-def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path`, durably, only if the body finishes. It keeps the old file's access."""
+def replacing(path: PathLike) -> Iterator[BinaryIO]:
+    """Open a file that takes the place of `path`, durably, only if the body finishes. It keeps the old permissions."""
     target = local_path(path).resolve()
     if target.exists() and not target.is_file():
-        raise (IsADirectoryError if target.is_dir() else OSError)(f"{target} is not a regular file")
+        raise (PathIsFolderError if target.is_dir() else StorageError)(f"{target} is not a regular file")
     if not target.parent.is_dir():
         raise PathNotFoundError(f"cannot write {target}: there is no folder {target.parent}")
     with Directory(target.parent) as directory, replacing_in(directory, target.name) as file:
@@ -64,9 +65,9 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
 
 @contextmanager
 def replacing_in(directory: Directory, name: str) -> Iterator[BinaryIO]:
-    """The same, in a folder that is already open."""
+    """Like `replacing`, for a name in a folder that is already open."""
     old = directory.status(name)
-    draft, raw = temporary.new_file(directory, Access.of(old) if old else None)
+    temporary_name, raw = temporary.new_file(directory, Access.of(old) if old else None)
     try:
         with io.BufferedWriter(raw) as file:
             yield file
@@ -75,9 +76,9 @@ def replacing_in(directory: Directory, name: str) -> Iterator[BinaryIO]:
             if not POSIX:  # Windows cannot rename an open file; elsewhere, closing it would give up its lock
                 file.close()
             directory.check_in_place()
-            directory.rename(draft, name)
+            directory.rename(temporary_name, name)
     except BaseException:
         with suppress(OSError):
-            directory.remove(draft)
+            directory.remove(temporary_name)
         raise
     directory.sync()

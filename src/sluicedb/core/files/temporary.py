@@ -1,7 +1,7 @@
-"""Hidden files and folders that are renamed once they are whole, and the removal of those whose writers were killed.
+"""Temporary files and folders that are renamed once complete, and the removal of those whose writers were killed.
 
-A writer locks its draft until it is done. Some network file systems do not share locks between machines, so a file's
-name also says which machine is writing it.
+A writer holds a lock on its temporary file until it is done, so one that can be locked is abandoned. Some network
+file systems do not share locks between machines, so a file's name also says which machine is writing it.
 """
 
 import io
@@ -19,10 +19,10 @@ import xxhash
 from sluicedb.core.files.filesystem import Access, Directory, try_lock
 
 HIDDEN = re.compile(r"\.sluicedb-[0-9a-f]{16}(?:-(?P<machine>[0-9a-f]{8}))?\.tmp")
-STALE_SECONDS = 24 * 3600  # after which another machine's untouched draft counts as abandoned
-CROWDED_NAMES = 1000
+STALE_SECONDS = 24 * 3600  # after which another machine's untouched file counts as abandoned
+LARGE_FOLDER_NAMES = 1000
 
-_crowded: set[Path] = set()  # folders that take too long to list at every save, and so are swept once by a process
+_large_folders: set[Path] = set()  # these take too long to list at every save, so a process cleans each only once
 
 
 def machine_id() -> str:
@@ -31,53 +31,55 @@ def machine_id() -> str:
 
 
 def is_stale(status: os.stat_result) -> bool:
+    """Whether a file has gone unchanged for so long that its writer, on whatever machine, counts as dead."""
     return time.time() - status.st_mtime > STALE_SECONDS
 
 
 def new_file(directory: Directory, access: Access | None) -> tuple[str, io.FileIO]:
-    """A draft's name, and the open file that holds its lock."""
-    if directory.path not in _crowded:
+    """Create a hidden temporary file. Returns its name, and the open file, which holds its lock."""
+    if directory.path not in _large_folders:
         remove_abandoned(directory)
     while True:
         name = f".sluicedb-{secrets.token_hex(8)}-{machine_id()}.tmp"
         file = directory.create(name, access)
-        if _claimed(directory, name, file.fileno()):
+        if _claim(directory, name, file.fileno()):
             return name, file
         file.close()
 
 
 def new_folder(directory: Directory) -> Directory:
-    """A draft that only its owner can enter. It is locked until it is closed."""
+    """Create a hidden temporary folder that only its owner can enter. It is locked until it is closed."""
     remove_abandoned(directory)
     while True:
         name = f".sluicedb-{secrets.token_hex(8)}.tmp"
         os.mkdir(name, 0o700, dir_fd=directory.descriptor)
         with suppress(FileNotFoundError):
             folder = Directory(directory.path / name, directory)
-            if _claimed(directory, name, folder.fileno()):
+            if _claim(directory, name, folder.fileno()):
                 return folder
             folder.close()
 
 
 def remove_abandoned(directory: Directory) -> None:
-    """Remove the drafts that nobody is writing."""
+    """Remove the temporary files and folders that nobody is writing."""
     names = directory.names()
-    if len(names) > CROWDED_NAMES:
-        _crowded.add(directory.path)
+    if len(names) > LARGE_FOLDER_NAMES:
+        _large_folders.add(directory.path)
     for found in filter(None, map(HIDDEN.fullmatch, names)):
-        with suppress(OSError):  # it is another user's, or there are no locks here
+        with suppress(OSError):  # the file is another user's, or this file system has no locks
             _remove_if_abandoned(directory, found.string, found["machine"] in (None, machine_id()))
 
 
-def _claimed(directory: Directory, name: str, descriptor: int) -> bool:
-    """False if a sweep got there before the lock."""
-    with suppress(OSError):  # where there are no locks, nothing is swept either
+def _claim(directory: Directory, name: str, descriptor: int) -> bool:
+    """Lock a new temporary file or folder. Returns False if another process's clean-up got to it first."""
+    with suppress(OSError):  # where there are no locks, nothing is removed as abandoned either
         if not try_lock(descriptor):
             return False
     return directory.status(name) is not None
 
 
 def _remove_if_abandoned(directory: Directory, name: str, local: bool) -> None:
+    """Remove one if it is not locked. Unless it was made on this machine (`local`), it must also be stale."""
     status = directory.status(name)
     if status is None or not (local or is_stale(status)):
         return
