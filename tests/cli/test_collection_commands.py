@@ -14,7 +14,7 @@ from store_model import contents
 from test_cli import assert_refused, run  # noqa: F401
 
 import sluicedb
-from sluicedb.formats import csv_reader, jsonl_reader, parquet_reader, readers
+from sluicedb.formats import csv_reader, importing, jsonl_reader, parquet_reader
 
 pytestmark = pytest.mark.oldest
 
@@ -30,7 +30,7 @@ VECTORS = np.arange(1, 25, dtype=np.float32).reshape(8, 3)
 
 @pytest.fixture(autouse=True)
 def tiny_batches(monkeypatch):
-    for module in csv_reader, jsonl_reader, parquet_reader, readers:
+    for module in csv_reader, jsonl_reader, parquet_reader, importing:
         monkeypatch.setattr(module, "BATCH_BYTES", 40)
 
 

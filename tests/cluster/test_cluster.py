@@ -18,9 +18,11 @@ import pytest
 from cluster_fixtures import assert_same_pairs, started, tied
 from helpers import PATIENCE, WIDTH, assert_same, expected, gaussian, run_python
 
-from sluicedb import FormatError, Index
-from sluicedb.cluster import ShardedIndex, ShardLost, placement, scatter_gather, sources, storage
+from sluicedb import FormatError, Index, SluiceError
+from sluicedb.cluster import ShardedIndex, ShardLost, dask_internals, placement, scatter_gather, sources, storage
+from sluicedb.cluster.dask_internals import call_actor
 from sluicedb.cluster.shard import Shard
+from sluicedb.dense import joins
 
 pytestmark = pytest.mark.filterwarnings("ignore:Port 8787 is already in use")
 
@@ -38,6 +40,14 @@ def client(cluster):
     cluster.cluster.scale(2)
     cluster.wait_for_workers(2, PATIENCE)
     return cluster
+
+
+@pytest.fixture(params=["through the scheduler", "direct", "Client.run"])
+def route(request, client, monkeypatch):
+    """Each way in which a call reaches a shard. The last is taken with an untested release of Dask."""
+    monkeypatch.setattr(client, "direct_to_workers", request.param == "direct")
+    monkeypatch.setattr(dask_internals, "TESTED_RELEASES", () if request.param == "Client.run" else ("",))
+    return request.param
 
 
 def sharded(vectors, client, metric="cosine", **options):
@@ -60,7 +70,7 @@ def eventually(condition):
         time.sleep(0.02)
 
 
-def held(client):
+def actor_count(client):
     return sum(client.run(lambda dask_worker: len(dask_worker.state.actors)).values())
 
 
@@ -115,7 +125,7 @@ def test_ties_between_shards_go_to_the_lower_row(client):
 
 
 def test_work_in_many_small_pieces_gives_the_same(client, rng, monkeypatch):
-    monkeypatch.setattr(scatter_gather, "COMPONENTS", 40 * WIDTH)
+    monkeypatch.setattr(scatter_gather, "MESSAGE_COMPONENTS", 40 * WIDTH)
     monkeypatch.setattr(sources, "PIECE_BYTES", 200 * WIDTH)
     vectors, mask = tied(rng, 200), rng.random(200) < 0.6
     many, one = both([vectors[:90], vectors[90:91], vectors[91:]], client, shards=3)
@@ -128,17 +138,16 @@ def test_work_in_many_small_pieces_gives_the_same(client, rng, monkeypatch):
 
 
 def test_a_shard_with_very_many_hits_sends_them_in_pieces(client, rng):
-    def set_room(room):
-
-        scatter_gather.PIECE_HITS = room
+    def set_piece_hits(hits):
+        joins.PIECE_HITS = hits
 
     many, one = both(tied(rng, 200), client)
-    client.run(set_room, 1000)
+    client.run(set_piece_hits, 1000)
     try:
         assert max(len(piece.left) for piece in many.pair_batches(-1)) <= 2000
         assert_same_pairs(many.pairs(-1), one.pairs(-1))
     finally:
-        client.run(set_room, scatter_gather.PIECE_HITS)
+        client.run(set_piece_hits, joins.PIECE_HITS)
 
 
 def test_fewer_rows_than_workers(client, rng):
@@ -158,9 +167,27 @@ def test_tensors_in_give_tensors_out(client, rng, torch):
     assert_same(hits, one.search(vectors[:3], 4, exclude=range(0, 100, 2)))
 
 
-@pytest.mark.parametrize("direct", [False, True])
-def test_many_threads_search_at_once(client, rng, monkeypatch, direct):
-    monkeypatch.setattr(client, "direct_to_workers", direct)
+@pytest.mark.parametrize(("release", "supported"), [("2026.11.0", True), ("2026.11.3", True), ("2027.1.0", False)])
+def test_private_messages_go_only_to_tested_releases_of_dask(client, rng, monkeypatch, release, supported):
+    sent = []
+    monkeypatch.setattr("distributed.__version__", release)
+    monkeypatch.setattr(dask_internals, "call_actor", lambda *message: sent.append(message) or call_actor(*message))
+    vectors = tied(rng, 100)
+    assert_holds(sharded(vectors, client), vectors)
+    assert bool(sent) == supported
+
+
+def test_errors_come_back_and_shards_are_freed_by_any_route(client, rng, route):
+    vectors = gaussian(rng, 10)
+    sharded(vectors, client).close()
+    vectors[7, 0] = np.nan
+    with pytest.raises(ValueError, match=r"vectors\[7\] holds NaN"):
+        sharded(vectors, client)
+    gc.collect()
+    eventually(lambda: not actor_count(client))
+
+
+def test_many_threads_search_at_once(client, rng, route):
     vectors = tied(rng, 500)
     many, one = both(vectors, client)
     with ThreadPoolExecutor(6) as pool:
@@ -168,13 +195,11 @@ def test_many_threads_search_at_once(client, rng, monkeypatch, direct):
             assert_same(hits, one.search(vectors[row]))
 
 
-@pytest.mark.parametrize("direct", [False, True])
-def test_a_shard_that_its_worker_no_longer_has_is_loaded_again(client, rng, monkeypatch, direct):
-    monkeypatch.setattr(client, "direct_to_workers", direct)
+def test_a_shard_that_its_worker_no_longer_has_is_loaded_again(client, rng, route):
     vectors = tied(rng, 100)
     index = sharded(vectors, client)
-    homes = index._shards._homes
-    homes[0] = homes[0]._replace(address=homes[1].address)  # as when a worker restarts on its old port
+    locations = index._shards._locations
+    locations[0] = locations[0]._replace(address=locations[1].address)  # as when a worker restarts on its old port
     assert_holds(index, vectors)
 
 
@@ -232,7 +257,7 @@ def test_saved_shards_reopen_in_any_number(client, rng, tmp_path):
         assert_holds(index, vectors)
         index.save(folder)
         assert len(list(folder.iterdir())) == (shards or 2) + 2
-    client.cancel([home.lease for home in index._shards._homes.values()])
+    client.cancel([location.actor for location in index._shards._locations.values()])
     assert_holds(index, vectors)  # from the files that replaced those it was loaded from
 
 
@@ -240,8 +265,8 @@ def test_a_save_goes_home_and_removes_only_what_a_killed_one_left(client, rng, t
     monkeypatch.setenv("HOME", str(tmp_path))
     vectors, folder = tied(rng, 50), tmp_path / "saved"
     (index := sharded(vectors, client)).save("~/saved")
-    ended = run_python("from sluicedb.cluster import storage; print(storage.new_token())")
-    killed, running = (folder / f"{token}-0.sluice" for token in (ended, storage.new_token()))
+    ended = run_python("from sluicedb.cluster import storage; print(storage.new_save_token())")
+    killed, running = (folder / f"{token}-0.sluice" for token in (ended, storage.new_save_token()))
     killed.touch()
     running.touch()
     index.save("~/saved")
@@ -368,7 +393,7 @@ def test_bad_sources_are_refused_and_leave_nothing_behind(client, rng, tmp_path,
     with pytest.raises(TypeError, match=r"distributed\.Client"):
         sharded(vectors, "an address")
     gc.collect()
-    eventually(lambda: not held(client))
+    eventually(lambda: not actor_count(client))
 
 
 def test_shards_are_freed_with_their_index_or_its_client(client, rng):
@@ -377,20 +402,20 @@ def test_shards_are_freed_with_their_index_or_its_client(client, rng):
 
     vectors = gaussian(rng, 10)
     gc.collect()
-    eventually(lambda: not held(client))
+    eventually(lambda: not actor_count(client))
     with sharded(vectors, client) as index:
-        assert held(client) == 2
+        assert actor_count(client) == 2
         client.run(watch)
     eventually(lambda: not any(client.run(lambda dask_worker: len(dask_worker.watched)).values()))
     with pytest.raises(ValueError, match="closed"):
         index.search(vectors)
 
     sharded(vectors, client)
-    eventually(lambda: not held(client))
+    eventually(lambda: not actor_count(client))
 
     with type(client)(client.cluster, set_as_default=False) as other:
         index = sharded(vectors, other)
-    eventually(lambda: not held(client))
+    eventually(lambda: not actor_count(client))
     with pytest.raises(RuntimeError, match="client is closed"):
         index.search(vectors)
 
@@ -444,8 +469,17 @@ def test_a_worker_killed_mid_query_costs_no_hit_and_a_changed_source_raises(clie
     client.wait_for_workers(2, PATIENCE)  # its nanny starts another
     kept.rebalance()
     assert {shard.worker for shard in kept.shards()} == set(client.nthreads())
-    assert sorted(each.seat for each in placement.seated(kept._shards.caller).values()) == [0, 1]
+    assert sorted(each.local_rank for each in placement.running_workers(kept._shards.caller).values()) == [0, 1]
     assert_holds(kept, vectors)
+
+
+def test_a_worker_killed_mid_query_costs_no_hit_on_the_public_route(client, rng, monkeypatch):
+    monkeypatch.setattr(dask_internals, "TESTED_RELEASES", ())
+    vectors = tied(rng, 100)
+    index = sharded(vectors, client)
+    die_in(client, victim := index.shards()[1].worker, "search")
+    assert_holds(index, vectors)
+    assert victim not in client.nthreads()
 
 
 def test_a_worker_killed_while_loading_and_then_none_left(client, rng, monkeypatch):
@@ -460,5 +494,6 @@ def test_a_worker_killed_while_loading_and_then_none_left(client, rng, monkeypat
     monkeypatch.setattr(placement, "WORKER_WAIT_SECONDS", 0)
     client.cluster.scale(0)
     eventually(lambda: not client.nthreads())
-    with pytest.raises(ShardLost, match="the cluster has none"):
+    with pytest.raises(ShardLost, match="the cluster has none") as lost:
         index.search(vectors[0])
+    assert isinstance(lost.value, SluiceError) and isinstance(lost.value, RuntimeError)

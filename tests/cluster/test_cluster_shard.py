@@ -1,6 +1,7 @@
 """What a worker does, without Dask, so that it runs on every device."""
 
 import sys
+import tracemalloc
 from types import SimpleNamespace
 
 import numpy as np
@@ -9,8 +10,9 @@ from cluster_fixtures import tied
 from helpers import WIDTH, assert_same, expected, mask_of
 
 from sluicedb import reference
-from sluicedb.cluster import filters, shard, sources
-from sluicedb.cluster.shard import Settings, Shard
+from sluicedb.cluster import filters, scatter_gather, shard, sources
+from sluicedb.cluster.shard import Shard, ShardSettings
+from sluicedb.core.results import Hits
 from sluicedb.core.vectors import VectorSpec
 
 
@@ -18,8 +20,12 @@ def test_a_shard_answers_with_the_row_numbers_of_the_whole_index(device, rng, si
     count = sized(3000, 60)
     vectors, rows = tied(rng, count), range(count // 3, count)
     held = Shard()
-    held.begin(Settings(VectorSpec(WIDTH, "cosine", "float32"), device, "auto"), rows, seat=0, room=np.inf)
-    held.fill(sources.cut([source.span for source in sources.of_arrays([vectors[:-9], vectors[-9:]])], rows))
+    held.begin(
+        ShardSettings(VectorSpec(WIDTH, "cosine", "float32"), device, "auto"), rows, local_rank=0, free_bytes=np.inf
+    )
+    held.fill(
+        sources.spans_to_send([source.span for source in sources.from_arrays([vectors[:-9], vectors[-9:]])], rows)
+    )
     assert held.finish()[1].startswith(device)
 
     only, queries = rng.random(count) < 0.7, vectors[-2:]
@@ -28,7 +34,7 @@ def test_a_shard_answers_with_the_row_numbers_of_the_whole_index(device, rng, si
     assert_same(held.search(queries, 5, own), expected(vectors, queries, 5, "cosine", eligible))
     np.testing.assert_array_equal(held.gather(np.array([3, 0])), vectors[[rows[3], rows[0]]])
 
-    found, extent = held.matches(queries, 0.1, own, len(rows) // 2), rows[len(rows) // 2]
+    (found, _), extent = held.range_hits(queries, 0.1, own, len(rows) // 2), rows[len(rows) // 2]
     scores = reference.wide_scores(vectors, queries, "cosine").astype(np.float32)
     want = np.argwhere(((scores >= np.float32(0.1)) & eligible)[:, :extent])
     assert len(want) and sorted(zip(found.queries, found.ids, strict=True)) == list(map(tuple, want))
@@ -47,7 +53,33 @@ def test_a_shard_answers_with_the_row_numbers_of_the_whole_index(device, rng, si
 def test_workers_take_two_gpus_in_turn(monkeypatch, asked, found, want):
     monkeypatch.setattr(shard, "choose", lambda device: (None, found))
     monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(cuda=SimpleNamespace(device_count=lambda: 2)))
-    assert [shard.own_device(asked, seat) for seat in range(3)] == want
+    assert [shard.pick_device(asked, rank) for rank in range(3)] == want
+
+
+@pytest.mark.parametrize("grouped", [False, True])
+@pytest.mark.parametrize("shard_count", [1, 2, 16])
+def test_the_merge_takes_no_more_memory_than_its_guard_counts(monkeypatch, shard_count, grouped):
+    """Every score is equal and every row is a group of its own, so no hit can be dropped early."""
+    queries, k, counted = np.ones((2000, 1), np.float32), 20, []
+    rows = [range(first, first + k) for first in range(0, shard_count * k, k)]
+
+    def call(method, arguments):
+        return {at: Hits(np.tile(queries, k), np.tile(rows[at], (len(queries), 1))) for at in arguments}
+
+    def search():
+        labels = np.arange(shard_count * k) if grouped else None
+        return scatter_gather.nearest(shards, queries, k, [{}] * shard_count, labels)
+
+    shards = SimpleNamespace(
+        rows=rows, call=call, settings=ShardSettings(VectorSpec(1, "dot", "float32"), "cpu", "auto")
+    )
+    monkeypatch.setattr(scatter_gather, "require", lambda size, *_: counted.append(size))
+    assert (search().ids == np.arange(k)).all()
+    tracemalloc.start()
+    search()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak <= counted[-1] <= 3 * peak
 
 
 def test_a_filter_is_split_beyond_32_bits():

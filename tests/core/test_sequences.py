@@ -231,7 +231,7 @@ CASES = {
     "sparse indices": (INTEGERS, [2, 3], lambda _, x: sparse().search({"indices": x, "values": [1, 2]})),
     "sparse values": (FLAT, [0.5, 2.0], lambda _, x: sparse().search({"indices": [2, 9], "values": x})),
     "ops.topk": (FLAT, [0.5, 2.5, 1.5], lambda _, x: sdb.ops.topk(x, 2)),
-    "a sharded index's files": (without(TEXTS, "Arrow protocol"), ["a.npy", "b.npy"], lambda _, x: sources.paths_of(x)),
+    "a sharded index's files": (without(TEXTS, "Arrow protocol"), ["a.npy", "b.npy"], lambda _, x: sources.as_paths(x)),
     "a sharded index's filter": (INTEGERS, [1, 2], lambda _, x: filters.split([range(2), range(2, 4)], only=x)),
 }
 

@@ -16,8 +16,7 @@ from test_cli import assert_refused, run  # noqa: F401
 from test_collection_commands import stored, succeeds
 
 import sluicedb
-from sluicedb.cli import export
-from sluicedb.formats import csv_reader, jsonl_reader, parquet_reader
+from sluicedb.formats import csv_reader, exporting, jsonl_reader, parquet_reader
 
 # ruff: noqa: F811
 
@@ -81,7 +80,7 @@ def test_any_rows_come_back(run, tmp_path, suffix, write, tiny):
         patch.chdir(tempfile.mkdtemp(dir=tmp_path))
         for module in (csv_reader, jsonl_reader, parquet_reader) if tiny else ():
             patch.setattr(module, "BATCH_BYTES", 40)
-            patch.setattr(export, "WRITTEN_BYTES", 40)
+            patch.setattr(exporting, "WRITTEN_BYTES", 40)
         with sluicedb.open("source", device="cpu") as db:
             db.add(*write)
         round_trip(run, suffix)

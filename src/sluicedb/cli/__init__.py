@@ -1,4 +1,8 @@
-"""The `sluicedb` command. Each subcommand has its own module, which leaves slow imports until it runs."""
+"""The `sluicedb` command. Each subcommand is a function whose docstring is its help.
+
+A subcommand's module is named after it, except that `maintenance` holds info, index, compact, verify and backup.
+These modules leave slow imports, such as PyArrow's, until their command runs.
+"""
 
 import atexit
 import gc
@@ -7,8 +11,11 @@ from collections.abc import Sequence
 
 import typer
 
-from sluicedb.cli import demo, doctor, export, import_file, knn, maintenance, search
-from sluicedb.cli.terminal import USER_ERRORS, print_error, printing_notices
+from sluicedb.cli import demo, doctor, duplicates, export, import_file, knn, maintenance, search
+from sluicedb.cli.terminal import print_line, showing_warnings
+
+# What bad input, a missing extra, the disk, the network or the device can raise. Anything else is a bug of ours.
+USER_ERRORS = (ValueError, TypeError, OSError, MemoryError, ImportError, RuntimeError)
 
 app = typer.Typer(
     help="Exact vector search, faster than a full scan.",
@@ -18,30 +25,19 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command("import")(import_file.import_file)
-for command in (
-    search.search,
-    search.duplicates,
-    maintenance.info,
-    export.export,
-    maintenance.index,
-    maintenance.compact,
-    maintenance.verify,
-    maintenance.backup,
-    demo.demo,
-    knn.knn,
-    doctor.doctor,
-):
+ON_COLLECTIONS = search.search, duplicates.duplicates, export.export, *maintenance.COMMANDS
+for command in *ON_COLLECTIONS, demo.demo, knn.knn, doctor.doctor:
     app.command()(command)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    """Run a command. Without `arguments` it reads the command line, and has the process to itself."""
-    if arguments is None:  # walking the objects that Numba and PyArrow make on import would take a third of the time
+    """Run a command. Without `arguments` it reads the command line, and tunes the process's garbage collector."""
+    if arguments is None:  # the collector's walks over what Numba and PyArrow import would take a third of the time
         gc.set_threshold(200_000)
         atexit.register(gc.freeze)
     try:
-        with printing_notices():
+        with showing_warnings():
             app(arguments, prog_name="sluicedb")
     except USER_ERRORS as error:
-        print_error(error)
+        print_line(f"error: {str(error) or type(error).__name__}", style="red", stderr=True)
         sys.exit(1)

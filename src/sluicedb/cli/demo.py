@@ -1,7 +1,6 @@
 """`sluicedb demo`: search real text, beside a plain NumPy scan."""
 
 import itertools
-import os
 import statistics
 import textwrap
 import time
@@ -21,6 +20,8 @@ from sluicedb.cli.demo_corpus import Passage, standard_library
 from sluicedb.cli.embedding import MODEL, WEIGHTS, Embedder
 from sluicedb.cli.options import Device, K
 from sluicedb.cli.terminal import console, number_column, print_line, printable, table
+from sluicedb.core.errors import DeviceError, PathNotFoundError
+from sluicedb.core.files.paths import replacing
 
 Floats = NDArray[np.float32]
 
@@ -47,7 +48,7 @@ def demo(
     with console(stderr=True).status("Reading the standard library's docstrings"):
         passages = list(itertools.islice(standard_library(), limit))
     if not passages:
-        raise RuntimeError("this Python has no source files for its standard library, so there is no text to search")
+        raise PathNotFoundError("this Python has no source for its standard library, so there is no text to search")
     vectors = _embed_once(embedder, [f"{passage.name}: {passage.text}" for passage in passages])
     queries = embedder.embed(questions)
     k = min(k, len(passages))
@@ -55,15 +56,15 @@ def demo(
     with console(stderr=True).status("Indexing (the first run also compiles the kernels)"):
         index.add(vectors)
         scores, ids = index.search(queries, k)
-        ours = _median_ms(partial(index.search, k=k), queries)
-        numpy = _median_ms(partial(_scan, vectors, k=k), queries)
+        index_ms = _median_ms(partial(index.search, k=k), queries)
+        numpy_ms = _median_ms(partial(_numpy_scan, vectors, k=k), queries)
 
-    for question, its_scores, its_ids in zip(questions, scores, ids, strict=True):
-        _print_answers(question, its_scores, [passages[row] for row in its_ids])
+    for question, answer_scores, answer_ids in zip(questions, scores, ids, strict=True):
+        _print_answers(question, answer_scores, [passages[row] for row in answer_ids])
     print_line(f"One search of {len(vectors):,} passages x {embedder.dim} dimensions:", style="bold")
     times = table("", number_column(""), "", header=False)
-    times.add_row("sluicedb", f"{ours:.3f} ms", printable(f"on {index.device.hardware}"))
-    times.add_row("NumPy scan", f"{numpy:.3f} ms", f"{numpy / ours:.1f} times as long")
+    times.add_row("sluicedb", f"{index_ms:.3f} ms", printable(f"on {index.device.hardware}"))
+    times.add_row("NumPy scan", f"{numpy_ms:.3f} ms", f"{numpy_ms / index_ms:.1f} times as long")
     console().print(times)
     _verify(vectors, queries, scores, ids)
     print_line("The answers match NumPy's, and equal a float64 scan's to the last bit.", style="green")
@@ -80,21 +81,22 @@ def _embed_once(embedder: Embedder, texts: Sequence[str]) -> Floats:
         with Progress(console=console(stderr=True)) as progress:
             task = progress.add_task(f"Embedding {len(texts):,} passages, once", total=len(texts))
             vectors = embedder.embed(texts, partial(progress.advance, task))
-        unfinished = path.with_suffix(f".{os.getpid()}.npy")
-        np.save(unfinished, vectors)
-        unfinished.replace(path)
+        with replacing(path) as file:
+            np.save(file, vectors)
     return np.asarray(np.load(path), np.float32)
 
 
-def _scan(vectors: Floats, query: Floats, k: int) -> NDArray[np.intp]:
+def _numpy_scan(vectors: Floats, query: Floats, k: int) -> NDArray[np.intp]:
+    """The best k rows by a plain matrix product, as a user of NumPy would find them."""
     scores = vectors @ query
     best = scores.argpartition(-k)[-k:]
     return np.take(best, scores[best].argsort()[::-1])
 
 
 def _median_ms(search: Callable[[Floats], object], queries: Floats) -> float:
+    """The median time of one search, in milliseconds, after a warm-up."""
     search(queries[0])
-    time.sleep(0.2)  # lets the other contender's threads stop spinning
+    time.sleep(0.2)  # lets the threads of the search that was timed before stop spinning
     seconds = []
     for query in itertools.islice(itertools.cycle(queries), TIMED_SEARCHES):
         start = time.perf_counter()
@@ -104,14 +106,15 @@ def _median_ms(search: Callable[[Floats], object], queries: Floats) -> float:
 
 
 def _verify(vectors: Floats, queries: Floats, scores: Floats, ids: NDArray[np.int64]) -> None:
+    """Raise unless the hits equal a float64 scan's exactly, and the NumPy scan's to within its error."""
     k = ids.shape[1]
     right_scores, right_ids = reference.search(vectors, queries, k, "cosine")
     if not (np.array_equal(ids, right_ids) and np.array_equal(scores, right_scores)):
-        raise RuntimeError("the answers differ from a float64 scan's; run `sluicedb doctor`")
+        raise DeviceError("the answers differ from a float64 scan's; run `sluicedb doctor`")
     # NumPy's float32 sums may swap rows that all but tie, so its picks are compared by score.
-    scanned = [vectors[_scan(vectors, query, k)] @ query for query in queries]
+    scanned = [vectors[_numpy_scan(vectors, query, k)] @ query for query in queries]
     if not np.allclose(scanned, scores, rtol=0, atol=SCAN_ERROR):
-        raise RuntimeError("the answers differ from the NumPy scan's; run `sluicedb doctor`")
+        raise DeviceError("the answers differ from the NumPy scan's; run `sluicedb doctor`")
 
 
 def _print_answers(question: str, scores: Floats, passages: Sequence[Passage]) -> None:

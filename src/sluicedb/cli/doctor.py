@@ -34,7 +34,7 @@ def _version(package: str) -> str:
 
 
 def _check(device: str) -> int:
-    """Print each check as it ends, and return how many failed."""
+    """Run the self-checks on a device, print each as it ends, and return how many failed."""
     from sluicedb.selfcheck import doctor as selfcheck
 
     console().line()

@@ -9,9 +9,11 @@ from numpy.typing import NDArray
 
 from sluicedb.core import extras
 from sluicedb.core.cgroups import usable_cores
+from sluicedb.core.errors import StorageError
 
 REPOSITORY = "Xenova/all-MiniLM-L6-v2"
 REVISION = "751bff37182d3f1213fa05d7196b954e230abad9"
+TOKENIZER = "tokenizer.json"
 WEIGHTS = "onnx/model_quantized.onnx"  # 8-bit weights: a 23 MB download, against 90 MB for float32
 MODEL = f"{REPOSITORY}@{REVISION}"  # what a collection records
 MODEL_NAMES = (MODEL, REPOSITORY)  # a collection may also name the model without its revision
@@ -19,10 +21,11 @@ QUEUED_TEXTS = 1024  # handed to the threads at a time
 
 
 class Embedder:
-    """Downloads the model into the Hugging Face cache on first use. `threads=0` means one for each usable core.
+    """Turns texts into vectors. It downloads the model into the Hugging Face cache on first use.
 
     The 8-bit model scales its activations by the extremes of its whole input, so the texts of one batch would change
-    each other's vectors. Each text therefore gets a run of its own, and each run has one thread.
+    each other's vectors. Each text therefore gets a run of its own, on one thread. `threads` runs go side by side;
+    0 means one for each usable core.
     """
 
     def __init__(self, *, threads: int = 0) -> None:
@@ -32,12 +35,10 @@ class Embedder:
             from huggingface_hub import hf_hub_download
             from tokenizers import Tokenizer
         try:
-            words, weights = (
-                hf_hub_download(REPOSITORY, name, revision=REVISION) for name in ("tokenizer.json", WEIGHTS)
-            )
+            tokens, weights = (hf_hub_download(REPOSITORY, name, revision=REVISION) for name in (TOKENIZER, WEIGHTS))
         except OSError as error:
-            raise OSError(f"could not get {MODEL} from the Hugging Face Hub: {error}") from error
-        self._tokenizer, self._threads = Tokenizer.from_file(words).compile(), threads or usable_cores()
+            raise StorageError(f"could not get {MODEL} from the Hugging Face Hub: {error}") from error
+        self._tokenizer, self._threads = Tokenizer.from_file(tokens).compile(), threads or usable_cores()
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = 1
         self._session = onnxruntime.InferenceSession(weights, options, providers=["CPUExecutionProvider"])
@@ -55,6 +56,7 @@ class Embedder:
         return vectors
 
     def _vector(self, text: str) -> NDArray[np.float32]:
+        """Embed one text: the mean of its tokens' vectors, scaled to unit length."""
         ids = np.array([self._tokenizer.encode(text, padding=None).ids], np.int64)
         inputs = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
         (tokens,) = self._session.run(["last_hidden_state"], inputs)

@@ -8,19 +8,19 @@ import typer
 from numpy.typing import NDArray
 
 import sluicedb
-from sluicedb.cli.options import Device, Dtype, Json, K, Metric
+from sluicedb.cli.options import Device, DtypeChoice, Json, K, MetricChoice
 from sluicedb.cli.terminal import number_column, print_json, print_line, print_rows
 from sluicedb.core.errors import InputError
 from sluicedb.core.files.paths import local_path, replacing
-from sluicedb.formats.array_files import npy
+from sluicedb.formats.array_files import map_npy
 
 
 def knn(
     corpus: Annotated[Path, typer.Argument(help="A .npy file of shape (rows, dim).")],
     queries: Annotated[Path, typer.Argument(help="A .npy file of shape (queries, dim) or (dim,).")],
     k: K = 10,
-    metric: Annotated[Metric, typer.Option(help="l2 is the squared distance.")] = Metric.cosine,
-    dtype: Annotated[Dtype | None, typer.Option(help="Store the rows as this type instead of the file's.")] = None,
+    metric: Annotated[MetricChoice, typer.Option(help="l2 is the squared distance.")] = "cosine",
+    dtype: Annotated[DtypeChoice | None, typer.Option(help="Store the rows as this type, not the file's.")] = None,
     device: Device = "auto",
     as_json: Json = False,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="Write ids and scores to a .npz file.")] = None,
@@ -29,13 +29,13 @@ def knn(
     corpus, queries = local_path(corpus, "the corpus"), local_path(queries, "the file of queries")
     if output:
         _check_output(output := local_path(output, "--output"))
-    rows, batch = npy(corpus), npy(queries)
+    rows, batch = map_npy(corpus), map_npy(queries)
     if rows.ndim != 2:
         raise InputError(f"{corpus} has shape {rows.shape}; a corpus needs (rows, dim)")
     if batch.ndim not in (1, 2) or batch.shape[-1] != rows.shape[1]:
         raise InputError(f"{queries} has shape {batch.shape}; to match {corpus} it needs (queries, {rows.shape[1]})")
 
-    index = sluicedb.Index.build(rows, metric=metric.value, dtype=dtype.value if dtype else None, device=device)
+    index = sluicedb.Index.build(rows, metric, dtype, device)
     scores, ids = index.search(np.atleast_2d(batch), k)
 
     if output:
@@ -43,25 +43,20 @@ def knn(
             np.savez(file, ids=ids, scores=scores)
         print_line(f"Wrote ids and scores of shape {ids.shape} to {output}", stderr=True)
     if as_json:
-        print_json(
-            {
-                "metric": metric.value,
-                "ids": ([row.tolist()] for row in ids),
-                "scores": ([row.tolist()] for row in scores),
-            }
-        )
+        lists = {"ids": ([row.tolist()] for row in ids), "scores": ([row.tolist()] for row in scores)}
+        print_json({"metric": metric, **lists})
     elif not output:
         _print_table(scores, ids, metric)
 
 
 def _check_output(path: Path) -> None:
-    """Fail now rather than after the search."""
+    """Refuse a bad --output before the search, and not after it."""
     if path.suffix != ".npz":
         raise InputError(f"--output is {path}; it needs a name that ends in .npz")
     if not path.parent.is_dir():
         raise InputError(f"--output is {path}, but there is no folder {path.parent}")
 
 
-def _print_table(scores: NDArray[np.float32], ids: NDArray[np.int64], metric: Metric) -> None:
+def _print_table(scores: NDArray[np.float32], ids: NDArray[np.int64], metric: MetricChoice) -> None:
     rows = ((query, rank + 1, ids[query, rank], f"{scores[query, rank]:#.7g}") for query, rank in np.ndindex(ids.shape))
-    print_rows([number_column(name) for name in ("query", "rank", "row", metric.value)], rows, ids.size, "hits")
+    print_rows([number_column(name) for name in ("query", "rank", "row", metric)], rows, ids.size, "hits")

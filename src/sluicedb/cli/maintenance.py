@@ -1,4 +1,4 @@
-"""`sluicedb info`, `index`, `compact`, `verify` and `backup`."""
+"""`sluicedb info`, `index`, `compact`, `verify` and `backup`: the commands that look after a collection."""
 
 from dataclasses import asdict
 from pathlib import Path
@@ -8,30 +8,31 @@ import typer
 from rich.filesize import decimal
 
 from sluicedb.cli.options import Database, Device, Json, Timeout, open_existing
-from sluicedb.cli.terminal import console, print_json, print_line, printable, table, waiting
+from sluicedb.cli.terminal import console, print_json, print_outcome, printable, table, waiting
 
 
 def info(database: Database, as_json: Json = False) -> None:
     """Describe a collection."""
     with open_existing(database) as db:
-        facts = db.info()
+        details = db.info()
     if as_json:
-        print_json(asdict(facts))
+        print_json(asdict(details))
         return
     lines = table("", "", header=False)
-    for name, value in asdict(facts).items():
+    for name, value in asdict(details).items():
         if name != "fields":
-            lines.add_row("size" if name == "bytes" else name.replace("_", " "), _described(name, value))
+            lines.add_row("size" if name == "bytes" else name.replace("_", " "), _describe(name, value))
     console().print(lines)
-    if facts.fields:
+    if details.fields:
         fields = table("field", "kind")
-        for name, kind in facts.fields.items():
+        for name, kind in details.fields.items():
             fields.add_row(printable(name), kind)
         console().line()
         console().print(fields)
 
 
-def _described(name: str, value: Any) -> str:
+def _describe(name: str, value: Any) -> str:
+    """Format one attribute of `Collection.info` for people."""
     if value is None:
         return "not settled yet" if name in ("dim", "dtype", "ids") else "none"
     if isinstance(value, dict):
@@ -58,11 +59,8 @@ def index(
             db.drop_index()
         else:
             db.create_index(recall, lists=lists, subvectors=subvectors, bits=bits)
-        made = db.info().index
-    if as_json:
-        print_json({"index": made})
-    else:
-        print_line(f"Index: {_described('index', made)}")
+        settings = db.info().index
+    print_outcome(as_json, {"index": settings}, f"Index: {_describe('index', settings)}")
 
 
 def compact(database: Database, timeout: Timeout = None, as_json: Json = False) -> None:
@@ -71,10 +69,9 @@ def compact(database: Database, timeout: Timeout = None, as_json: Json = False) 
         before = db.info()
         db.compact()
         after = db.info()
-    if as_json:
-        print_json({"erased_rows": before.dead_rows, "bytes_before": before.bytes, "bytes": after.bytes})
-    else:
-        print_line(f"Erased {before.dead_rows:,} dead rows. Size: {decimal(before.bytes)}, now {decimal(after.bytes)}.")
+    sentence = f"Erased {before.dead_rows:,} dead rows. Size: {decimal(before.bytes)}, now {decimal(after.bytes)}."
+    values = {"erased_rows": before.dead_rows, "bytes_before": before.bytes, "bytes": after.bytes}
+    print_outcome(as_json, values, sentence)
 
 
 def backup(
@@ -86,19 +83,18 @@ def backup(
     with open_existing(database) as db, waiting("Copying"):
         db.backup(target)
     with open_existing(target) as copy:
-        facts = copy.info()
-    if as_json:
-        print_json({"rows": facts.rows, "bytes": facts.bytes})
-    else:
-        print_line(f"Copied {facts.rows:,} rows, {decimal(facts.bytes)}, to {target}")
+        details = copy.info()
+    sentence = f"Copied {details.rows:,} rows, {decimal(details.bytes)}, to {target}"
+    print_outcome(as_json, {"rows": details.rows, "bytes": details.bytes}, sentence)
 
 
 def verify(database: Database, as_json: Json = False) -> None:
     """Check every stored byte against its checksum."""
     with open_existing(database) as db, waiting("Verifying"):
         db.verify()
-        facts = db.info()
-    if as_json:
-        print_json({"verified": True, "rows": facts.rows, "bytes": facts.bytes})
-    else:
-        print_line(f"No damage in {facts.rows:,} rows, {decimal(facts.bytes)}.")
+        details = db.info()
+    sentence = f"No damage in {details.rows:,} rows, {decimal(details.bytes)}."
+    print_outcome(as_json, {"verified": True, "rows": details.rows, "bytes": details.bytes}, sentence)
+
+
+COMMANDS = info, index, compact, verify, backup

@@ -1,8 +1,7 @@
-"""Options that several commands share."""
+"""Options that several commands share, as annotations that Typer reads."""
 
-from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
@@ -13,27 +12,11 @@ from sluicedb.formats.json_text import parse_json
 if TYPE_CHECKING:
     from sluicedb.store.collection import Collection
 
+MetricChoice = Literal["cosine", "dot", "l2"]
+DtypeChoice = Literal["float32", "float16", "bfloat16"]
+PlacementChoice = Literal["auto", "device", "host", "disk"]
 
-class Metric(StrEnum):
-    cosine = "cosine"
-    dot = "dot"
-    l2 = "l2"
-
-
-class Dtype(StrEnum):
-    float32 = "float32"
-    float16 = "float16"
-    bfloat16 = "bfloat16"
-
-
-class Place(StrEnum):
-    auto = "auto"
-    device = "device"
-    host = "host"
-    disk = "disk"
-
-
-VectorsOn = Annotated[Place, typer.Option(help="Where to keep the vectors while searching.")]
+VectorsOn = Annotated[PlacementChoice, typer.Option(help="Where to keep the vectors while searching.")]
 K = Annotated[int, typer.Option("-k", min=1, help="Hits for each query.")]
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N. AMD GPUs are also cuda.")]
 Database = Annotated[Path, typer.Argument(help="The collection's folder.")]
@@ -45,17 +28,22 @@ Where = Annotated[str | None, typer.Option(help='A filter, as JSON: {"year": {"$
 
 
 def open_existing(
-    path: Path, device: str = "cpu", read_only: bool = True, vectors_on: str = "auto", timeout: float | None = None
+    path: Path,
+    device: str = "cpu",
+    read_only: bool = True,
+    vectors_on: str = "auto",
+    timeout: float | None = None,
 ) -> "Collection":
+    """Open a collection, and never create one."""
     if not read_only:
         sluicedb.open(path, device=device, read_only=True).close()  # a mistyped path must not become a collection
     return sluicedb.open(path, device=device, read_only=read_only, vectors_on=vectors_on, timeout=timeout)
 
 
 def parse_where(text: str | None) -> Any:
+    """Parse the JSON of --where."""
     try:
         return None if text is None else parse_json(text)
     except ValueError as error:
-        raise InputError(
-            f"--where is not valid JSON ({error}); put it in single quotes: '{{\"year\": 2020}}'"
-        ) from None
+        advice = "put it in single quotes: '{\"year\": 2020}'"
+        raise InputError(f"--where is not valid JSON ({error}); {advice}") from None

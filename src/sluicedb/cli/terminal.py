@@ -11,9 +11,7 @@ from rich.table import Column, Table
 
 from sluicedb.formats.json_text import to_json
 
-# What bad input, a missing extra, the disk, the network or the device can raise. Anything else is a bug of ours.
-USER_ERRORS = (ValueError, TypeError, OSError, MemoryError, ImportError, RuntimeError)
-TABLE_ROWS = 200
+TABLE_ROWS = 200  # the most that a table shows
 CELL_WIDTH = 50
 
 
@@ -22,7 +20,7 @@ def console(*, stderr: bool = False) -> Console:
 
 
 def printable(text: object) -> str:
-    """One line, with control characters spelled out so that a terminal cannot act on them."""
+    """Make text one line, with control characters spelt out so that a terminal cannot act on them."""
     line = " ".join(str(text).split())
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in line)
 
@@ -31,19 +29,17 @@ def print_line(text: object, *, style: str | None = None, stderr: bool = False) 
     console(stderr=stderr).print(printable(text), style=style, soft_wrap=True)
 
 
-def print_error(error: BaseException) -> None:
-    print_line(f"error: {str(error) or type(error).__name__}", style="red", stderr=True)
+class _WarningHandler(logging.Handler):
+    """Prints log records to standard error."""
 
-
-class _Notices(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         print_line(record.getMessage(), style="yellow", stderr=True)
 
 
 @contextmanager
-def printing_notices() -> Iterator[None]:
+def showing_warnings() -> Iterator[None]:
     """Show the library's warnings, such as what a write is waiting for."""
-    logger, handler = logging.getLogger("sluicedb"), _Notices(logging.WARNING)
+    logger, handler = logging.getLogger("sluicedb"), _WarningHandler(logging.WARNING)
     logger.addHandler(handler)
     try:
         yield
@@ -52,6 +48,7 @@ def printing_notices() -> Iterator[None]:
 
 
 def table(*columns: Column | str, header: bool = True) -> Table:
+    """A table without borders."""
     return Table(*columns, box=None, pad_edge=False, show_header=header)
 
 
@@ -59,32 +56,46 @@ def number_column(header: str) -> Column:
     return Column(header, justify="right", no_wrap=True)
 
 
+def id_column(header: str) -> Column:
+    """A column whose values wrap, because an id that is cut short is of no use."""
+    return Column(header, overflow="fold")
+
+
 def print_rows(columns: Sequence[Column | str], rows: Iterable[Sequence[object]], total: int, noun: str) -> None:
-    """A table of the first rows. Columns given by name hold users' values, and are cut to fit."""
+    """Print the first rows of `total` as a table. Columns given by name hold users' values, and are cut to fit."""
     if not total:
         print_line(f"No {noun}.", stderr=True)
         return
     lines = table(*(Column(printable(c), max_width=CELL_WIDTH) if isinstance(c, str) else c for c in columns))
     for row in itertools.islice(rows, TABLE_ROWS):
         cells = zip(columns, row, strict=True)
-        lines.add_row(*(_shortened(value) if isinstance(column, str) else printable(value) for column, value in cells))
+        lines.add_row(*(_shorten(value) if isinstance(column, str) else printable(value) for column, value in cells))
     console().print(lines)
     if total > TABLE_ROWS:
         print_line(f"These are the first {TABLE_ROWS} of {total:,} {noun}; --json gives all.", stderr=True)
 
 
-def _shortened(value: object) -> str:
+def _shorten(value: object) -> str:
     text = ", ".join(map(str, value)) if isinstance(value, list) else str(value)
     return printable(text if len(text) <= 3 * CELL_WIDTH else f"{text[: 3 * CELL_WIDTH - 3]}...")
 
 
+def print_outcome(as_json: bool, values: object, sentence: str) -> None:
+    """Report what a command did, as JSON or as one sentence."""
+    if as_json:
+        print_json(values)
+    else:
+        print_line(sentence)
+
+
 def print_json(value: object) -> None:
+    """Print a value as one line of JSON, without holding all its text at once."""
     sys.stdout.writelines(_json_pieces(value))
     print()
 
 
 def _json_pieces(value: object) -> Iterator[str]:
-    """The text of `to_json`, never all at once. An iterator stands for a list, and gives runs of its items."""
+    """Yield the text of `to_json` in pieces. An iterator stands for a list, and yields lists of that list's items."""
     if isinstance(value, dict):
         yield "{"
         for at, (name, member) in enumerate(value.items()):
@@ -102,7 +113,7 @@ def _json_pieces(value: object) -> Iterator[str]:
 
 @contextmanager
 def progress(title: str, known: bool = True) -> Iterator[Callable[[float], None]]:
-    """A bar on a terminal, and nothing elsewhere. The body reports the share that is done."""
+    """Show a progress bar if standard error is a terminal. The body gets a function to report the share done."""
     from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeElapsedColumn
 
     screen, columns = console(stderr=True), (title, BarColumn(), TaskProgressColumn(), TimeElapsedColumn())
@@ -112,4 +123,5 @@ def progress(title: str, known: bool = True) -> Iterator[Callable[[float], None]
 
 
 def waiting(title: str) -> AbstractContextManager[object]:
+    """Show a progress bar for work of unknown length."""
     return progress(title, known=False)

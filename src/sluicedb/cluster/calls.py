@@ -1,28 +1,34 @@
-"""Call functions on chosen workers at once, through the caller's Dask client, and notice those that die.
+"""Call functions on several workers at once, through the user's Dask client, and notice workers that die.
 
-These calls are not tasks. A task tied to a dead worker would wait for ever, and one not tied to it could be stolen.
+These calls are not Dask tasks. A task tied to a dead worker would wait for ever, and an untied one could be stolen.
 """
 
 import asyncio
 import concurrent.futures
 from collections.abc import Awaitable, Callable, Mapping
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
-from sluicedb.cluster import worker
+from sluicedb.cluster import dask_internals, worker
+from sluicedb.cluster.worker import RemoteCall, RemoteResult
 from sluicedb.core import extras
-from sluicedb.core.errors import InputTypeError
+from sluicedb.core.errors import DeviceError, InputTypeError
 
 Key = TypeVar("Key")
 
 POLL_SECONDS = 0.25
 
 
-class Call(NamedTuple):
+class PendingCall(NamedTuple):
+    """A call that is not sent until it is passed to `WorkerCaller.gather`."""
+
     address: str
-    start: Callable[[], Awaitable[Any]]  # gives a Reply, or None if the worker is lost
+    send: Callable[[], Awaitable[RemoteResult | None]]  # gives None if the worker is lost
 
 
-class Caller:
+class WorkerCaller:
+    """Prepares calls to workers, and runs a set of them side by side on the client's event loop."""
+
     def __init__(self, client: Any) -> None:
         with extras.importing("cluster"):
             from distributed import Client
@@ -31,85 +37,63 @@ class Caller:
             raise InputTypeError(f"client must be a distributed.Client, not {type(client).__name__}")
         if client.asynchronous:
             raise InputTypeError("client is asynchronous; a sharded index needs an ordinary, blocking Client")
-        self.client = client
+        self.client, self._uses_actor_messages = client, dask_internals.is_supported()
 
-    def workers(self) -> list[str]:
+    def addresses(self) -> list[str]:
+        """The addresses of the workers that the scheduler knows now."""
         self._require_client()
         return sorted(self.client.nthreads())
 
-    def run(self, address: str, function: Callable[..., Any], *arguments: Any) -> Call:
-        """A function that may take long."""
-        return self.quick(address, worker.serve, worker.Request(function, arguments))
+    def on_event_loop(self, address: str, function: Callable[..., Any], *arguments: Any) -> PendingCall:
+        """Prepare a call of a function that returns a RemoteResult and does not block the worker's event loop."""
 
-    def quick(self, address: str, function: Callable[..., Any], *arguments: Any) -> Call:
-        """A function that runs on the worker's event loop, and gives a Reply."""
+        async def send() -> Any:
+            result = (await self.client.run(function, *arguments, workers=[address], on_error="return"))[address]
+            if isinstance(result, Exception) and not isinstance(result, OSError):
+                raise result
+            return None if isinstance(result, OSError) else result
 
-        async def start() -> Any:
-            reply = (await self.client.run(function, *arguments, workers=[address], on_error="return"))[address]
-            if isinstance(reply, Exception) and not isinstance(reply, OSError):
-                raise reply
-            return None if isinstance(reply, OSError) else reply
+        return PendingCall(address, send)
 
-        return Call(address, start)
+    def on_shard(self, address: str, actor: Any, method: Callable[..., Any], *arguments: Any) -> PendingCall:
+        """Prepare a call of a method of `Shard`. `actor` is the future of the ShardActor that holds the shard."""
+        call = RemoteCall(method, arguments)
+        if not self._uses_actor_messages:
+            return self.on_event_loop(address, worker.call_shard, actor.key, call)
+        return PendingCall(address, partial(dask_internals.call_actor, self.client, address, actor.key, "call", call))
 
-    def method(self, address: str, actor: Any, function: Callable[..., Any], *arguments: Any) -> Call:
-        """A method of the shard that an actor keeps. Unlike `Client.run`, this sends arrays without copying them.
+    def task_done(self, address: str, future: Any) -> PendingCall:
+        """Prepare a wait for a task that is tied to one worker."""
 
-        It is the message that `distributed.Actor` sends, which would go through the default client and not this one.
-        """
-        from distributed.protocol import to_serialize
-
-        message = {"actor": actor.key, "function": "call", "args": [to_serialize(worker.Request(function, arguments))]}
-
-        async def start() -> Any:
-            try:
-                if self.client.direct_to_workers:
-                    answer = await self.client.rpc(address).actor_execute(**message)
-                else:
-                    answer = await self.client.scheduler.proxy(worker=address, msg={"op": "actor_execute", **message})
-            except Exception as error:  # the scheduler passes a worker's KeyError on as text
-                if isinstance(error, OSError) or actor.key in str(error):
-                    return None  # the worker has gone, or no longer has the actor
-                raise
-            return answer.get("result")  # there is none if the worker is shutting down
-
-        return Call(address, start)
-
-    def held(self, address: str, future: Any) -> Call:
-        """Waits for a task that is tied to one worker."""
-
-        async def start() -> Any:
+        async def send() -> RemoteResult | None:
             while future.status == "pending":
                 await asyncio.sleep(0.005)
-            return worker.Reply() if future.status == "finished" else None
+            return RemoteResult() if future.status == "finished" else None
 
-        return Call(address, start)
+        return PendingCall(address, send)
 
-    def all(self, calls: Mapping[Key, Call]) -> dict[Key, Any]:
-        """The results, less those of workers that were lost. If calls fail, the first of them raises."""
-        replies = self._wait(calls)
-        for reply in replies.values():
-            if reply.error is not None:
-                raise reply.error
-        return {key: reply.value for key, reply in replies.items()}
-
-    def _require_client(self) -> None:
-        if self.client.status != "running":
-            raise RuntimeError(f"the index's Dask client is {self.client.status}")
-
-    def _wait(self, calls: Mapping[Key, Call]) -> dict[Key, worker.Reply]:
+    def gather(self, calls: Mapping[Key, PendingCall]) -> dict[Key, Any]:
+        """Send the calls, and return their values. A lost worker's call is left out, and the first error is raised."""
         self._require_client()
-        future = asyncio.run_coroutine_threadsafe(self._gather(calls), self.client.loop.asyncio_loop)
+        future = asyncio.run_coroutine_threadsafe(self._send_all(calls), self.client.loop.asyncio_loop)
         try:
             while not concurrent.futures.wait([future], POLL_SECONDS).done:
-                self._require_client()  # closing it stops its loop, which would then never answer
+                self._require_client()  # closing the client stops its loop, which would then never answer
         except KeyboardInterrupt:
             future.cancel()
             raise
-        return future.result()
+        for result in future.result().values():
+            if result.error is not None:
+                raise result.error
+        return {key: result.value for key, result in future.result().items()}
 
-    async def _gather(self, calls: Mapping[Key, Call]) -> dict[Key, worker.Reply]:
-        tasks = {key: asyncio.ensure_future(call.start()) for key, call in calls.items()}
+    def _require_client(self) -> None:
+        if self.client.status != "running":
+            raise DeviceError(f"the index's Dask client is {self.client.status}")
+
+    async def _send_all(self, calls: Mapping[Key, PendingCall]) -> dict[Key, RemoteResult]:
+        """Wait for every call, but give up on one whose worker the scheduler no longer lists."""
+        tasks = {key: asyncio.ensure_future(call.send()) for key, call in calls.items()}
         waiting = set(tasks.values())
         try:
             while waiting:
@@ -117,8 +101,7 @@ class Caller:
                 if waiting:
                     alive = await self.client.nthreads()
                     waiting -= {tasks[key] for key, call in calls.items() if call.address not in alive}
-            replies = {key: task.result() for key, task in tasks.items() if task.done()}
-            return {key: reply for key, reply in replies.items() if reply is not None}
+            return {key: result for key, task in tasks.items() if task.done() and (result := task.result())}
         finally:
             for task in tasks.values():
                 task.cancel()

@@ -1,94 +1,174 @@
 """The sharded index: the calls of `Index`, checked on the client and answered by every shard."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from types import TracebackType
-from typing import Any, NoReturn, Self
+from typing import TYPE_CHECKING, NoReturn, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from sluicedb.cluster import filters, scatter_gather, sources, storage
-from sluicedb.cluster.calls import Caller
-from sluicedb.cluster.placement import ShardInfo, Shards, anywhere
-from sluicedb.cluster.shard import Settings, Shard
-from sluicedb.core import checks
+from sluicedb.cluster.calls import WorkerCaller
+from sluicedb.cluster.placement import ShardInfo, ShardSet, on_any_worker
+from sluicedb.cluster.shard import Shard, ShardSettings
+from sluicedb.core import checks, ranking
 from sluicedb.core.arrays import Array, as_array, like, to_numpy
 from sluicedb.core.errors import InputTypeError
 from sluicedb.core.files.paths import local_path
+from sluicedb.core.filters import RowFilter
 from sluicedb.core.results import Hits, Pairs
+from sluicedb.core.sizes import slices
+from sluicedb.core.types import (
+    AnyArray,
+    DeviceLike,
+    Metric,
+    PathLike,
+    Placement,
+    RowNumbers,
+    StorageType,
+    VectorBatches,
+    VectorsLike,
+)
 from sluicedb.dense.groups import check_labels
 from sluicedb.dense.index import Index
 from sluicedb.dense.joins import concatenate_pairs, range_budget, split_by_query
 
-HIT_BYTES = 80  # a hit or a pair as it arrived, then joined to the others, then sorted
+if TYPE_CHECKING:
+    from distributed import Client
+
+HIT_BYTES = 80  # a hit or a pair in three copies: as it arrived, joined to the others, and sorted
 
 
 class ShardedIndex:
-    """A read-only exact index whose rows are spread over a Dask cluster. It answers as one `Index` of them would.
+    """A read-only exact index whose rows are spread over a Dask cluster. Make one with `build` or `load`.
 
-    If a worker dies, its shard is loaded again elsewhere, or the call raises ShardLost. Many threads may search.
+    Its ids and scores equal those of one `Index` of the same rows. If a worker dies, its shard is loaded again
+    elsewhere, or the call raises `ShardLost`. Any number of threads may search. It is a context manager that closes.
     """
 
-    def __init__(self, shards: Shards) -> None:
+    def __init__(self, shards: ShardSet) -> None:
         self._shards, self._spec = shards, shards.settings.spec
-        self._empty = Index(self.dim, self.metric, device="cpu")  # refuses what a search of all the rows would
+        self._empty = Index(self.dim, self.metric, device="cpu")  # checks arguments, with the errors of an Index
 
     @classmethod
     def build(
         cls,
-        vectors: Any,
-        metric: str = "cosine",
-        dtype: Any = None,
-        device: Any = "auto",
+        vectors: PathLike | Sequence[PathLike] | VectorBatches,
+        metric: Metric = "cosine",
+        dtype: StorageType | None = None,
+        device: DeviceLike = "auto",
         *,
-        client: Any,
+        client: "Client",
         shards: int | None = None,
         column: str | None = None,
-        vectors_on: str = "auto",
+        vectors_on: Placement = "auto",
     ) -> Self:
-        """An index of .npy files, Parquet files or folders of Parquet files, or of whatever `Index.build` takes.
+        """Make an index of files that the workers read, or of arrays that the client sends.
 
-        Rows are numbered through the files in order, and split evenly among `shards`, by default one for each worker.
-        `column` names the vectors in Parquet. A lost shard is read again, so keep the files, or the array, unchanged.
+        A lost shard is read again, so keep the files, or the arrays, unchanged.
+
+        Parameters
+        ----------
+        vectors : path, list of paths, array of shape (n_rows, dim), or an iterable of such batches
+            A path names a .npy file, a Parquet file or a folder of Parquet files, which every worker must see. Rows
+            are numbered through the files in order.
+        metric : "cosine", "dot" or "l2"
+        dtype : "float32", "float16" or "bfloat16", optional
+            By default float16 and bfloat16 keep their type, and all else becomes float32.
+        device : "auto", "cpu", "cuda" or "cuda:N"
+            Each worker's device. With "auto" or "cuda", workers that see the same GPUs take them in turn.
+        client : distributed.Client
+            An ordinary, blocking client.
+        shards : int, optional
+            How many equal ranges of rows to make. The default is one for each worker that has joined.
+        column : str, optional
+            The Parquet column of vectors, if it is not named "vector", "embedding" or the like.
+        vectors_on : "auto", "device", "host" or "disk"
+            Where each worker keeps its vectors, as for `Index.build`.
+
+        Returns
+        -------
+        ShardedIndex
+
+        Raises
+        ------
+        InputError
+            If there are no rows, the sources differ in width or type, or a vector cannot be stored.
+        PathNotFoundError
+            If a worker does not see a file.
+        OutOfMemoryError
+            If a shard would take its worker past Dask's `memory_limit`.
+        ShardLost
+            If no worker is available, or workers keep dying.
         """
-        caller, count = Caller(client), _shard_count(shards)
-        metric, dtype = checks.metric_name(metric), None if dtype is None else checks.storage_name(dtype)
-        paths = sources.paths_of(vectors)
-        found = sources.of_arrays(vectors) if paths is None else anywhere(caller, sources.of_files, paths, column)
-        settings = Settings(sources.common_spec(found, metric, dtype), str(device), vectors_on)
-        return cls(Shards(caller, settings, [source.span for source in found], count))
+        caller, count = WorkerCaller(client), None if shards is None else checks.positive(shards, "shards")
+        names = checks.metric_name(metric), None if dtype is None else checks.storage_name(dtype)
+        paths = sources.as_paths(vectors)
+        found = on_any_worker(caller, sources.from_files, paths, column) if paths else sources.from_arrays(vectors)
+        settings = ShardSettings(sources.common_spec(found, *names), str(device), vectors_on)
+        return cls(ShardSet(caller, settings, [source.span for source in found], count))
 
     @classmethod
     def load(
         cls,
-        path: str | os.PathLike[str],
-        device: Any = "auto",
+        path: PathLike,
+        device: DeviceLike = "auto",
         *,
-        client: Any,
+        client: "Client",
         shards: int | None = None,
-        vectors_on: str = "auto",
+        vectors_on: Placement = "auto",
     ) -> Self:
-        """Open what `save` wrote, on any number of workers. Raises FormatError if a file is damaged or too new."""
-        caller, count = Caller(client), _shard_count(shards)
-        spec, spans = anywhere(caller, storage.read_manifest, str(local_path(path)))
-        return cls(Shards(caller, Settings(spec, str(device), vectors_on), spans, count))
+        """Open what `save` wrote, on any number of workers.
+
+        Parameters
+        ----------
+        path : str or Path
+            The folder, which every worker must see.
+        device : "auto", "cpu", "cuda" or "cuda:N"
+            Each worker's device. With "auto" or "cuda", workers that see the same GPUs take them in turn.
+        client : distributed.Client
+            An ordinary, blocking client.
+        shards : int, optional
+            How many equal ranges of rows to make. The default is one for each worker that has joined.
+        vectors_on : "auto", "device", "host" or "disk"
+            Where each worker keeps its vectors, as for `Index.build`.
+
+        Returns
+        -------
+        ShardedIndex
+
+        Raises
+        ------
+        PathNotFoundError
+            If the folder holds no sharded index.
+        FormatError
+            If a file is damaged or in a newer format.
+        OutOfMemoryError, ShardLost
+            As for `build`.
+        """
+        caller, count = WorkerCaller(client), None if shards is None else checks.positive(shards, "shards")
+        spec, spans = on_any_worker(caller, storage.read_manifest, str(local_path(path)))
+        return cls(ShardSet(caller, ShardSettings(spec, str(device), vectors_on), spans, count))
 
     @property
     def dim(self) -> int:
+        """How many components a vector has."""
         return self._spec.dim
 
     @property
     def metric(self) -> str:
+        """One of "cosine", "dot" and "l2"."""
         return self._spec.metric
 
     @property
     def dtype(self) -> str:
+        """How the vectors are stored: as "float32", "float16" or "bfloat16"."""
         return self._spec.dtype
 
     @property
     def row_count(self) -> int:
+        """How many rows there are, which is the length of a mask."""
         return self._shards.rows[-1].stop
 
     def __len__(self) -> int:
@@ -104,100 +184,252 @@ class ShardedIndex:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+    def __exit__(self, *_: object) -> None:
         self.close()
 
-    def search(self, queries: Any, k: int = 10, *, exclude: Any = None, only: Any = None, groups: Any = None) -> Hits:
-        """The exact best k rows for one query or for each of a batch, as in `Index.search`."""
-        k, (batch, single) = min(checks.positive(k, "k"), len(self)), self._queries(queries)
-        labels = None if groups is None else to_numpy(check_labels(self, groups))  # type: ignore[arg-type]
-        scores, ids = scatter_gather.nearest(self._shards, batch, k, self._filters(exclude, only), labels)
+    def search(
+        self,
+        queries: VectorsLike,
+        k: int = 10,
+        *,
+        exclude: RowFilter | None = None,
+        only: RowFilter | None = None,
+        groups: AnyArray | None = None,
+    ) -> Hits:
+        """Find the exact best k rows for one query, or for each of a batch.
+
+        Parameters
+        ----------
+        queries : array of shape (dim,) or (n_queries, dim)
+        k : int
+            Hits for each query.
+        exclude, only : row numbers, boolean mask of length `row_count`, or RowSet, optional
+            Rows to leave out, and the only rows to consider.
+        groups : integer array of length `row_count`, optional
+            A label for each row. The hits are then the best row of each of the k best groups.
+
+        Returns
+        -------
+        Hits
+            `scores` and `ids`, best first. Ties go to the lower row.
+
+        Raises
+        ------
+        InputError, RowIndexError, OutOfMemoryError
+            As for `Index.search`.
+        ShardLost
+            If a worker died and its shard could not be loaded again.
+        """
+        k, (batch, single) = min(checks.positive(k, "k"), len(self)), self._check_queries(queries)
+        labels = None if groups is None else to_numpy(check_labels(groups, len(self)))
+        scores, ids = scatter_gather.nearest(self._shards, batch, k, self._split_filters(exclude, only), labels)
         if single:
             scores, ids = scores[ids >= 0], ids[ids >= 0]
         return Hits(like(scores, queries), like(ids, queries))
 
     def search_range(
-        self, queries: Any, threshold: float, *, exclude: Any = None, only: Any = None
+        self, queries: VectorsLike, threshold: float, *, exclude: RowFilter | None = None, only: RowFilter | None = None
     ) -> Hits | list[Hits]:
-        """Every row that scores `threshold` or better, best first: a Hits for one query, and a list for a batch."""
-        (batch, single), threshold = self._queries(queries), self._threshold(threshold)
-        parts, budget = self._filters(exclude, only), range_budget(len(batch), HIT_BYTES)
+        """Find every row that scores `threshold` or better.
+
+        Parameters
+        ----------
+        queries : array of shape (dim,) or (n_queries, dim)
+        threshold : float
+            The worst score to return. It is rounded to float32.
+        exclude, only : row numbers, boolean mask of length `row_count`, or RowSet, optional
+            Rows to leave out, and the only rows to consider.
+
+        Returns
+        -------
+        Hits or list of Hits
+            One for a single query, and a list for a batch. Each is best first.
+
+        Raises
+        ------
+        OutOfMemoryError
+            If the hits would not fit in the client's memory.
+        ShardLost
+            If a worker died and its shard could not be loaded again.
+        """
+        (batch, single), threshold = self._check_queries(queries), self._check_threshold(threshold)
+        shard_filters, budget = self._split_filters(exclude, only), range_budget(len(batch), HIT_BYTES)
         results: list[Hits] = []
-        for part in scatter_gather.range_batches(self._shards, len(batch)):
+        for part in slices(len(batch), scatter_gather.batch_size(self._shards)):
             pieces = []
-            for found in scatter_gather.matches(self._shards, batch[part], threshold, parts, len(self)):
-                budget.spend(len(found.ids), part.stop / (len(batch) + 1))
-                pieces.append(found[:3])
-            asked, scores, ids = map(np.concatenate, zip(*pieces, strict=True))
-            order = np.lexsort((ids, scores if self.metric == "l2" else -scores, asked))
-            sizes = np.bincount(asked, minlength=part.stop - part.start)
+            for piece in scatter_gather.range_hits(self._shards, batch[part], threshold, shard_filters, len(self)):
+                budget.spend(len(piece.ids), part.stop / (len(batch) + 1))
+                pieces.append(piece)
+            positions, scores, ids = ranking.concatenate(pieces)
+            order = np.lexsort((ids, (positions << 32) + ranking.score_keys(scores, self.metric)))
+            sizes = np.bincount(positions, minlength=part.stop - part.start)
             results += map(Hits, *(split_by_query(like(values[order], queries), sizes) for values in (scores, ids)))
         return results[0] if single else results
 
-    def pairs(self, threshold: float, *, exclude: Any = None, only: Any = None) -> Pairs:
-        """Each pair of rows that scores `threshold` or better, once, sorted by `left` and then `right`."""
+    def pairs(self, threshold: float, *, exclude: RowFilter | None = None, only: RowFilter | None = None) -> Pairs:
+        """Find each pair of rows that scores `threshold` or better, once.
+
+        Parameters
+        ----------
+        threshold : float
+            The worst score to return. It is rounded to float32.
+        exclude, only : row numbers, boolean mask of length `row_count`, or RowSet, optional
+            Rows to leave out, and the only rows to consider.
+
+        Returns
+        -------
+        Pairs
+            Sorted by `left` and then `right`.
+
+        Raises
+        ------
+        OutOfMemoryError
+            If the pairs would not fit in the client's memory. `pair_batches` has no such limit.
+        ShardLost
+            If a worker died and its shard could not be loaded again.
+        """
+        # The share that is done reaches 1 before the last piece, and an error must not call its count final.
         pieces = ((piece, min(done, 0.999)) for piece, done in self._pair_pieces(threshold, exclude, only))
         left, right, scores = concatenate_pairs(pieces, HIT_BYTES)
         order = np.lexsort((right, left))
         return Pairs(left[order], right[order], scores[order])
 
-    def pair_batches(self, threshold: float, *, exclude: Any = None, only: Any = None) -> Iterator[Pairs]:
-        """The same pairs in pieces of bounded size, in no promised order."""
+    def pair_batches(
+        self, threshold: float, *, exclude: RowFilter | None = None, only: RowFilter | None = None
+    ) -> Iterator[Pairs]:
+        """Find the same pairs as `pairs`, in pieces of bounded size.
+
+        Parameters
+        ----------
+        threshold : float
+            The worst score to return. It is rounded to float32.
+        exclude, only : row numbers, boolean mask of length `row_count`, or RowSet, optional
+            Rows to leave out, and the only rows to consider.
+
+        Returns
+        -------
+        iterator of Pairs
+            In no promised order.
+
+        Raises
+        ------
+        ShardLost
+            If a worker died and its shard could not be loaded again.
+        """
         return (piece for piece, _ in self._pair_pieces(threshold, exclude, only) if len(piece.left))
 
     def knn_graph(self, k: int) -> Hits:
-        """For each row, the k best other rows."""
+        """Find the k best other rows for each row.
+
+        Parameters
+        ----------
+        k : int
+            Neighbours for each row.
+
+        Returns
+        -------
+        Hits
+            Of shape (n_rows, min(k, n_rows - 1)), best first.
+
+        Raises
+        ------
+        OutOfMemoryError
+            If the graph would not fit in the client's memory.
+        ShardLost
+            If a worker died and its shard could not be loaded again.
+        """
         return scatter_gather.knn_graph(self._shards, min(checks.positive(k, "k"), len(self) - 1))
 
-    def gather(self, rows: Any) -> Array:
-        """Copies of the stored vectors of some rows, in the order and shape asked."""
+    def gather(self, rows: RowNumbers) -> Array:
+        """Copy the stored vectors of some rows to the client.
+
+        Parameters
+        ----------
+        rows : int or array of row numbers
+
+        Returns
+        -------
+        array of shape (*rows.shape, dim)
+            In the order asked.
+
+        Raises
+        ------
+        RowIndexError
+            If a row does not exist.
+        ShardLost
+            If a worker died and its shard could not be loaded again.
+        """
         array = checks.listing(rows, "rows", len(self))
         numbers = to_numpy(checks.row_numbers(array.reshape(-1), len(self), "rows"))
         return like(scatter_gather.gather(self._shards, numbers).reshape(*array.shape, self.dim), rows)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the shards into a folder that the workers share. If this fails, what it held is still there."""
-        shards, folder, token = self._shards, str(local_path(path)), storage.new_token()
+    def save(self, path: PathLike) -> None:
+        """Have the workers write their shards into a folder. If this fails, the index that was there is kept.
+
+        Parameters
+        ----------
+        path : str or Path
+            A folder that all workers share. It is made if its parent exists.
+
+        Raises
+        ------
+        PathExistsError
+            If the folder holds another program's file named "manifest".
+        PathNotFoundError
+            If the workers do not all see the same folder.
+        ShardLost
+            If a worker died and its shard could not be loaded again.
+        """
+        shards, folder, token = self._shards, str(local_path(path)), storage.new_save_token()
         spans = [storage.shard_span(folder, f"{token}-{at}.sluice", len(rows)) for at, rows in enumerate(shards.rows)]
-        anywhere(shards.caller, storage.prepare, folder)
+        on_any_worker(shards.caller, storage.prepare, folder)
         try:
-            shards.ask(Shard.save, {at: (span.source,) for at, span in enumerate(spans)})
-            anywhere(shards.caller, storage.commit, folder, self._spec, spans)
+            shards.call(Shard.save, {at: (span.source,) for at, span in enumerate(spans)})
+            on_any_worker(shards.caller, storage.commit, folder, self._spec, spans)
         except Exception:
             with suppress(Exception):
-                anywhere(shards.caller, storage.abandon, folder, spans)
+                on_any_worker(shards.caller, storage.abandon, folder, spans)
             raise
-        if storage.is_shard(old := shards.spans[0]) and not anywhere(shards.caller, os.path.exists, old.source):
-            shards.read_from(spans)  # it was loaded from the files that it has just replaced
+        if storage.is_saved_shard(old := shards.spans[0]) and not on_any_worker(
+            shards.caller, os.path.exists, old.source
+        ):
+            shards.replace_source(spans)  # the index was loaded from the files that this save has just deleted
 
     def shards(self) -> list[ShardInfo]:
-        """Each shard's rows, worker, device and memory. Any that is known to be lost is loaded first."""
+        """Describe each shard, after loading any that is known to be lost.
+
+        Returns
+        -------
+        list of ShardInfo
+            In order of row.
+        """
         return self._shards.info()
 
     def rebalance(self) -> None:
-        """Spread the shards evenly again, after a worker was replaced or more joined."""
+        """Spread the shards evenly again, after a worker was replaced or more joined. Searches go on meanwhile."""
         self._shards.rebalance()
 
     def close(self) -> None:
         """Free the shards. That also happens when the index is collected, or its client ends."""
         self._shards.close()
 
-    def _queries(self, queries: Any) -> tuple[NDArray[np.float32], bool]:
+    def _check_queries(self, queries: VectorsLike) -> tuple[NDArray[np.float32], bool]:
+        """Return the queries as a float32 batch on the host, and whether they were a single vector."""
         array = to_numpy(as_array(queries, "queries"))
         self._empty.search(array)
         batch = checks.matrix(array, self.dim, "queries")
         return batch.astype(np.float32, copy=False), array.ndim == 1 and len(batch) == 1
 
-    def _threshold(self, threshold: Any) -> Any:
+    def _check_threshold(self, threshold: float) -> float:
+        """Return a scalar of NumPy or torch as Python's number, which any worker can unpickle."""
         self._empty.pair_batches(threshold)
-        return threshold.item() if hasattr(threshold, "item") else threshold
+        return float(threshold.item()) if hasattr(threshold, "item") else threshold
 
-    def _filters(self, exclude: Any, only: Any) -> list[filters.Filter]:
+    def _split_filters(self, exclude: RowFilter | None, only: RowFilter | None) -> list[filters.ShardFilter]:
         return filters.split(self._shards.rows, only=only, exclude=exclude)
 
-    def _pair_pieces(self, threshold: float, exclude: Any, only: Any) -> Iterator[tuple[Pairs, float]]:
-        return scatter_gather.pair_pieces(self._shards, self._threshold(threshold), self._filters(exclude, only))
-
-
-def _shard_count(shards: Any) -> int | None:
-    return None if shards is None else checks.positive(shards, "shards")
+    def _pair_pieces(
+        self, threshold: float, exclude: RowFilter | None, only: RowFilter | None
+    ) -> Iterator[tuple[Pairs, float]]:
+        threshold = self._check_threshold(threshold)
+        return scatter_gather.pair_pieces(self._shards, threshold, self._split_filters(exclude, only))

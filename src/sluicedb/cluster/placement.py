@@ -1,19 +1,23 @@
-"""Keep every shard on some worker, and get an answer from each or raise."""
+"""Keep every shard on some worker, and get an answer from each or raise.
+
+A shard lives in a Dask actor. When a worker dies, the next call that needs its shard reads the rows again from their
+source, on the worker with the fewest shards, and compares their checksum with that of the first load.
+"""
 
 import itertools
 import secrets
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from sluicedb.cluster import sources, worker
-from sluicedb.cluster.calls import POLL_SECONDS, Caller
-from sluicedb.cluster.shard import Settings, Shard
-from sluicedb.cluster.sources import Span
+from sluicedb.cluster.calls import POLL_SECONDS, WorkerCaller
+from sluicedb.cluster.shard import Shard, ShardSettings
+from sluicedb.cluster.sources import RowSpan
 from sluicedb.core import checks
-from sluicedb.core.errors import InputError
+from sluicedb.core.errors import ClosedError, DeviceError, InputError
 from sluicedb.core.progress import progress
 from sluicedb.core.sizes import slices
 from sluicedb.dense.accessors import Memory
@@ -22,12 +26,27 @@ ATTEMPTS = 4
 WORKER_WAIT_SECONDS = 30.0
 
 
-class ShardLost(RuntimeError):
-    """A worker died, and its shard could not be loaded again."""
+class ShardLost(DeviceError):
+    """A worker died, and its shard could not be loaded again. It is a `SluiceError` and a `RuntimeError`.
+
+    The index stays open, and the next call tries to load the shard again.
+    """
 
 
 class ShardInfo(NamedTuple):
-    """Which rows a shard holds, and where."""
+    """Which rows a shard holds, and where.
+
+    Attributes
+    ----------
+    rows : range
+        The shard's row numbers in the whole index.
+    worker : str
+        The address of its Dask worker.
+    device : str
+        Its device on that worker, such as "cpu" or "cuda:1".
+    memory : Memory
+        The bytes that it held once it was loaded, as `Index.memory` gives them.
+    """
 
     rows: range
     worker: str
@@ -35,166 +54,183 @@ class ShardInfo(NamedTuple):
     memory: Memory
 
 
-class Home(NamedTuple):
+class ShardLocation(NamedTuple):
+    """Where calls for a shard are sent."""
+
     address: str
-    lease: Any  # the future of its actor. The worker frees the shard when this is released
+    actor: Any  # the Dask future of its ShardActor. Releasing the future frees the shard
 
 
-def seated(caller: Caller) -> dict[str, worker.Standing]:
-    """The workers that can take a shard, each with its number among those that see the same GPUs."""
+def running_workers(caller: WorkerCaller) -> dict[str, worker.WorkerStatus]:
+    """Wait until some worker can take a shard, and return all that can, by address.
+
+    A worker without a local rank is offered the lowest that is free in its GPU group, and then all are asked again.
+    """
     deadline, offers = time.monotonic() + WORKER_WAIT_SECONDS, dict[str, int]()
     while True:
-        found = caller.all({address: caller.quick(address, worker.standing, offers) for address in caller.workers()})
-        taken = {(each.peers, each.seat) for each in found.values()}
-        offers = {}
-        for address, each in found.items():
-            if each.seat is None:
-                offers[address] = next(seat for seat in itertools.count() if (each.peers, seat) not in taken)
-                taken.add((each.peers, offers[address]))
+        calls = {address: caller.on_event_loop(address, worker.report_status, offers) for address in caller.addresses()}
+        statuses, offers = caller.gather(calls), {}
+        taken = {(status.gpu_group, status.local_rank) for status in statuses.values()}
+        for address, status in statuses.items():
+            if status.local_rank is None:
+                offers[address] = next(rank for rank in itertools.count() if (status.gpu_group, rank) not in taken)
+                taken.add((status.gpu_group, offers[address]))
         if offers:
             continue
-        if running := {address: each for address, each in found.items() if each.running}:
+        if running := {address: status for address, status in statuses.items() if status.running}:
             return running
         if time.monotonic() > deadline:
-            why = "all are paused for lack of memory, or closing" if found else "the cluster has none"
+            why = "all are paused for lack of memory, or closing" if statuses else "the cluster has none"
             raise ShardLost(f"no worker could take a shard within {WORKER_WAIT_SECONDS:.0f} s: {why}")
         time.sleep(POLL_SECONDS)
 
 
-def anywhere(caller: Caller, function: Callable[..., Any], *arguments: Any) -> Any:
-    """Run a function on any one worker. It must be safe to run twice."""
+def on_any_worker(caller: WorkerCaller, function: Callable[..., Any], *arguments: Any) -> Any:
+    """Run a function on one worker, and on another if that one dies. The function must be safe to run twice."""
     for _ in range(ATTEMPTS):
-        if done := caller.all({0: caller.run(next(iter(seated(caller))), function, *arguments)}):
-            return done[0]
+        address, call = next(iter(running_workers(caller))), worker.RemoteCall(function, arguments)
+        if results := caller.gather({address: caller.on_event_loop(address, worker.run_in_thread, call)}):
+            return results[address]
     raise ShardLost(f"{ATTEMPTS} workers in a row died during {function.__name__}")
 
 
-class Shards:
-    """Consecutive runs of rows, of equal length to within one. The longer ones come first."""
+class ShardSet:
+    """The shards of one index, numbered from 0.
 
-    def __init__(self, caller: Caller, settings: Settings, spans: Sequence[Span], count: int | None) -> None:
+    `rows` holds each shard's range of rows. The ranges are consecutive and equally long to within one, the longer ones
+    first. `spans` says where the rows are read from.
+    """
+
+    def __init__(
+        self, caller: WorkerCaller, settings: ShardSettings, spans: Sequence[RowSpan], count: int | None
+    ) -> None:
         self.caller, self.settings, self.spans = caller, settings, spans
         total = sum(map(len, spans))
-        count = min(count or len(seated(caller)), total)
+        count = min(count or len(running_workers(caller)), total)
         size, longer = divmod(total, count)
         if size + bool(longer) > checks.MAX_ROWS:
             raise InputError(f"a shard holds at most {checks.MAX_ROWS:,} rows; {total:,} need more than {count} shards")
         self.rows = [range(*ends) for ends in itertools.pairwise(i * size + min(i, longer) for i in range(count + 1))]
-        self._homes: dict[int, Home] = {}  # replaced and never changed, so that searches need no lock
+        self._locations: dict[int, ShardLocation] = {}  # replaced and never changed, so that searches need no lock
         self._checksums: dict[int, int] = {}
         self._info: dict[int, ShardInfo] = {}
         self._lock, self._closed = threading.Lock(), False
-        self._settle(range(count))
+        self._load_missing(range(count))
 
-    def ask(self, method: Callable[..., Any], arguments: Mapping[int, tuple[Any, ...]]) -> dict[int, Any]:
-        """Call a method of some shards. The answers are in the order of `arguments`, and none is missing."""
+    def call(self, method: Callable[..., Any], arguments: Mapping[int, tuple[Any, ...]]) -> dict[int, Any]:
+        """Call a method of `Shard` on the shards that have arguments. Every one answers, in that order."""
         answers: dict[int, Any] = {}
         for _ in range(ATTEMPTS):
-            homes = self._housed([shard for shard in arguments if shard not in answers])
-            answers |= self.caller.all(
-                {at: self.caller.method(*home, method, *arguments[at]) for at, home in homes.items()}
-            )
-            if len(answers) == len(arguments):
+            tried = self._locate([shard for shard in arguments if shard not in answers])
+            answers |= self._call_once(tried, method, {shard: arguments[shard] for shard in tried})
+            if not (lost := [shard for shard in tried if shard not in answers]):
                 return {shard: answers[shard] for shard in arguments}
-            with self._lock:
-                self._homes = {at: h for at, h in self._homes.items() if at in answers or h is not homes.get(at)}
-        raise self._keeps_dying(next(shard for shard in arguments if shard not in answers))
+            with self._lock:  # another thread may have reloaded a lost shard already, and then its location stays
+                stale = [shard for shard in lost if self._locations.get(shard) is tried[shard]]
+                self._locations = {shard: where for shard, where in self._locations.items() if shard not in stale}
+        raise self._lost_too_often(lost[0])
 
     def info(self) -> list[ShardInfo]:
-        return [self._info[shard] for shard in self._housed(range(len(self.rows)))]
+        """Describe each shard, after loading any that is known to be lost."""
+        return [self._info[shard] for shard in self._locate(range(len(self.rows)))]
 
     def rebalance(self) -> None:
-        """Move shards until no worker has two more than another. Each goes on answering while it moves."""
-        self._housed(range(len(self.rows)))
+        """Move shards until no worker has two more than another. A shard goes on answering while it moves."""
+        self._locate(range(len(self.rows)))
         with self._lock:
-            seats = seated(self.caller)
-            loads, moves = self._loads(), {}
-            for shard, home in reversed(self._homes.items()):
-                least = min(seats, key=loads.__getitem__)
-                if loads[home.address] > loads[least] + 1:
-                    moves[shard] = least
-                    loads.update({home.address: -1, least: 1})
-            self._load(moves, seats)
+            workers, counts, moves = running_workers(self.caller), self._shards_per_worker(), {}
+            for shard, location in reversed(self._locations.items()):
+                emptiest = min(workers, key=counts.__getitem__)
+                if counts[location.address] > counts[emptiest] + 1:
+                    moves[shard] = emptiest
+                    counts.update({location.address: -1, emptiest: 1})
+            self._load(moves, workers)
 
-    def read_from(self, spans: Sequence[Span]) -> None:
-        """From now on, reload from other copies of the same rows."""
+    def replace_source(self, spans: Sequence[RowSpan]) -> None:
+        """From now on, reload lost shards from other copies of the same rows."""
         with self._lock:
             self.spans, self._checksums = spans, {}
 
     def close(self) -> None:
+        """Free every shard, and refuse later calls."""
         with self._lock:
-            homes, self._homes, self._closed, self.spans = self._homes, {}, True, []
-        for home in homes.values():
-            home.lease.release()
+            locations, self._locations, self._closed, self.spans = self._locations, {}, True, []
+        for location in locations.values():
+            location.actor.release()
 
-    def _housed(self, shards: Iterable[int]) -> dict[int, Home]:
-        homes = self._homes
-        if all(shard in homes and homes[shard].lease.status == "finished" for shard in shards) and not self._closed:
-            return {shard: homes[shard] for shard in shards}
+    def _call_once(
+        self, where: Mapping[int, ShardLocation], method: Callable[..., Any], arguments: Mapping[int, tuple[Any, ...]]
+    ) -> dict[int, Any]:
+        """Like `call`, but a shard whose worker is lost is left out of the answers."""
+        calls = {shard: self.caller.on_shard(*where[shard], method, *given) for shard, given in arguments.items()}
+        return self.caller.gather(calls)
+
+    def _locate(self, shards: Sequence[int]) -> dict[int, ShardLocation]:
+        """Find some shards, reloading any that were lost. This takes no lock while all of them are in place."""
+        known = self._locations
+        if all(shard in known and known[shard].actor.status == "finished" for shard in shards) and not self._closed:
+            return {shard: known[shard] for shard in shards}
         try:
-            return self._settle(shards)
+            return self._load_missing(shards)
         except (OSError, ValueError, MemoryError) as error:
             if self._closed:
                 raise
             raise ShardLost(f"a worker was lost, and its shard could not be loaded again: {error}") from error
 
-    def _settle(self, shards: Iterable[int]) -> dict[int, Home]:
-        """Load those that have no home, each on the worker with the fewest."""
+    def _load_missing(self, shards: Sequence[int]) -> dict[int, ShardLocation]:
+        """Load each of these shards that is on no worker onto the worker with the fewest, and locate them all."""
         with self._lock:
             if self._closed:
-                raise InputError("the sharded index is closed")
+                raise ClosedError("the sharded index is closed")
             for attempt in itertools.count():
-                self._homes = {shard: home for shard, home in self._homes.items() if home.lease.status == "finished"}
-                if not (homeless := [shard for shard in shards if shard not in self._homes]):
+                known = self._locations.items()
+                self._locations = {shard: where for shard, where in known if where.actor.status == "finished"}
+                if not (missing := [shard for shard in shards if shard not in self._locations]):
                     break
                 if attempt == ATTEMPTS:
-                    raise self._keeps_dying(homeless[0])
-                seats = seated(self.caller)
-                loads, places = self._loads(), {}
-                for shard in homeless:
-                    places[shard] = min(seats, key=loads.__getitem__)
-                    loads[places[shard]] += 1
-                self._load(places, seats)
-            return {shard: self._homes[shard] for shard in shards}
+                    raise self._lost_too_often(missing[0])
+                workers, counts, addresses = running_workers(self.caller), self._shards_per_worker(), {}
+                for shard in missing:
+                    addresses[shard] = min(workers, key=counts.__getitem__)
+                    counts[addresses[shard]] += 1
+                self._load(addresses, workers)
+            return {shard: self._locations[shard] for shard in shards}
 
-    def _load(self, places: Mapping[int, str], seats: Mapping[str, worker.Standing]) -> None:
-        """Load shards side by side. One whose worker dies meanwhile is left as it was."""
-        homes = {shard: self._lease(address) for shard, address in places.items()}
+    def _load(self, addresses: Mapping[int, str], workers: Mapping[str, worker.WorkerStatus]) -> None:
+        """Load shards side by side, each on the given worker. A shard whose worker dies meanwhile is left as it was."""
+        new = {shard: self._start_actor(address) for shard, address in addresses.items()}
         try:
-            live = self.caller.all({shard: self.caller.held(*home) for shard, home in homes.items()})
-
-            def step(method: Callable[..., Any], arguments: Mapping[int, tuple[Any, ...]]) -> dict[int, Any]:
-                calls = {at: self.caller.method(*homes[at], method, *each) for at, each in arguments.items()}
-                return self.caller.all(calls)
-
-            sharing = Counter(places.values())
-            shares = {shard: (seats[at].seat, seats[at].room / sharing[at]) for shard, at in places.items()}
-            live = step(Shard.begin, {shard: (self.settings, self.rows[shard], *shares[shard]) for shard in live})
+            live = self.caller.gather({shard: self.caller.task_done(*location) for shard, location in new.items()})
+            sharing = Counter(addresses.values())  # shards that load onto one worker share its free memory equally
+            shares = {at: (workers[at].local_rank, workers[at].free_bytes / count) for at, count in sharing.items()}
+            settings = {shard: (self.settings, self.rows[shard], *shares[addresses[shard]]) for shard in live}
+            live = self._call_once(new, Shard.begin, settings)
             with progress("Loading shards", len(self.rows[0])) as advance:
-                for part in slices(len(self.rows[0]), sources.parcel_rows(self.spans, self.settings.spec.dim)):
-                    live = step(Shard.fill, {at: (sources.parcel(self.spans, self.rows[at][part]),) for at in live})
+                for part in slices(len(self.rows[0]), sources.rows_per_message(self.spans, self.settings.spec.dim)):
+                    spans = {shard: (sources.spans_to_send(self.spans, self.rows[shard][part]),) for shard in live}
+                    live = self._call_once(new, Shard.fill, spans)
                     advance(part.stop - part.start)
-            for shard, (checksum, device, memory) in step(Shard.finish, dict.fromkeys(live, ())).items():
+            for shard, (checksum, *held) in self._call_once(new, Shard.finish, dict.fromkeys(live, ())).items():
                 if self._checksums.setdefault(shard, checksum) != checksum:
-                    raise InputError(f"the source of {self._name(shard)} has changed since the index was built")
-                self._info[shard] = ShardInfo(self.rows[shard], places[shard], device, memory)
-                self._homes = self._homes | {shard: homes.pop(shard)}
+                    raise InputError(f"the source of {self._describe(shard)} has changed since the index was built")
+                self._info[shard] = ShardInfo(self.rows[shard], addresses[shard], *held)
+                self._locations = self._locations | {shard: new.pop(shard)}
         finally:
-            for home in homes.values():
-                home.lease.release()
+            for location in new.values():
+                location.actor.release()
 
-    def _lease(self, address: str) -> Home:
-        key = f"sluicedb-shard-{secrets.token_hex(16)}"
-        return Home(address, self.caller.client.submit(worker.Keeper, key=key, actor=True, workers=[address]))
+    def _start_actor(self, address: str) -> ShardLocation:
+        submit, key = self.caller.client.submit, f"sluicedb-shard-{secrets.token_hex(16)}"
+        return ShardLocation(address, submit(worker.ShardActor, key=key, actor=True, workers=[address]))
 
-    def _loads(self) -> Counter[str]:
-        return Counter(home.address for home in self._homes.values())
+    def _shards_per_worker(self) -> Counter[str]:
+        return Counter(location.address for location in self._locations.values())
 
-    def _name(self, shard: int) -> str:
+    def _describe(self, shard: int) -> str:
         return f"rows {self.rows[shard].start:,} to {self.rows[shard].stop - 1:,}"
 
-    def _keeps_dying(self, shard: int) -> ShardLost:
+    def _lost_too_often(self, shard: int) -> ShardLost:
         return ShardLost(
-            f"the worker with {self._name(shard)} was lost {ATTEMPTS} times in a row. Dask kills a worker that nears "
-            "its memory_limit; see the workers' logs"
+            f"the worker with {self._describe(shard)} was lost {ATTEMPTS} times in a row. Dask kills a worker that "
+            "nears its memory_limit; see the workers' logs"
         )

@@ -1,125 +1,138 @@
-"""Searches over all shards, a bounded batch at a time, and the joins that are made of them.
+"""Send each kind of search to all shards, a bounded batch at a time, and merge their answers on the client.
 
-A row scores the same bits in any shard. Shards are in order of row, and each gives its hits in order, so a selection
+A row scores the same bits in any shard. Shards are in order of row, and each gives its hits in order, so a merge
 that keeps the earlier of equal scores gives what one index of all the rows would.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from sluicedb import ops
-from sluicedb.cluster.filters import Filter, eligible_rows
-from sluicedb.cluster.placement import Shards
-from sluicedb.cluster.shard import Matches, Shard
+from sluicedb.cluster.filters import ShardFilter, eligible_rows
+from sluicedb.cluster.placement import ShardSet
+from sluicedb.cluster.shard import Shard
+from sluicedb.core import ranking
 from sluicedb.core.arrays import numpy_dtype
 from sluicedb.core.memory import FEWER_HITS, FEWER_ROWS, require
 from sluicedb.core.progress import progress
-from sluicedb.core.ranking import first_of_each
-from sluicedb.core.results import Hits, Pairs, worst_score
-from sluicedb.core.sizes import slices
+from sluicedb.core.ranking import FlatHits
+from sluicedb.core.results import Hits, Pairs
+from sluicedb.core.sizes import cdiv, slices
 from sluicedb.dense.joins import PIECE_HITS, PIECE_QUERIES, require_graph
 
-COMPONENTS = 2**22  # of the vectors in one message
-HITS = 2**22  # that the client merges at a time
+MESSAGE_COMPONENTS = 2**22  # the most vector components in one message
+MERGED_HITS = 2**22  # the most hits that the client merges at a time
+MERGE_BYTES, GROUPED_MERGE_BYTES = 48, 128  # for each of those hits, at the peak
 
 
 def nearest(
-    shards: Shards, queries: NDArray[Any], k: int, filters: list[Filter], labels: NDArray[Any] | None = None
+    shards: ShardSet, queries: NDArray[Any], k: int, filters: list[ShardFilter], labels: NDArray[Any] | None = None
 ) -> Hits:
-    """[queries, k], padded. `k` is at most the number of rows."""
-    count = len(queries) * k
-    merging = min(count * len(shards.rows), max(HITS, k * len(shards.rows))) * (48 if labels is None else 96)
-    require(12 * count + merging, f"{count:,} hits", FEWER_HITS)
-    metric, hits = shards.settings.spec.metric, _unfilled(len(queries), k)
-    own = [None if labels is None else labels[rows.start : rows.stop] for rows in shards.rows]
-    for part in slices(len(queries), _step(shards, HITS // (k * len(own)))):
-        found = shards.ask(Shard.search, {at: (queries[part], k, filters[at], own[at]) for at in range(len(own))})
-        scores, ids = map(np.hstack, zip(*found.values(), strict=True))
-        if labels is not None:  # a group may have a best row in several shards
-            scores, ids = _best(scores, ids, scores.shape[1], metric)
-            repeated = ~first_of_each(labels[ids])
-            scores[repeated], ids[repeated] = worst_score(metric), -1
-        hits.scores[part], hits.ids[part] = _best(scores, ids, k, metric)
+    """The best k rows, or with `labels` the best k groups, as padded [queries, k]. `k` is at most the row count."""
+    count, metric, shard_count = len(queries) * k, shards.settings.spec.metric, len(shards.rows)
+    merged_hits = min(count * shard_count, max(MERGED_HITS, k * shard_count))
+    scratch = merged_hits * (MERGE_BYTES if labels is None else GROUPED_MERGE_BYTES)
+    require(12 * count + scratch, f"{count:,} hits", FEWER_HITS)
+    hits = ranking.padding(len(queries), k, metric)
+    groups = [None if labels is None else labels[rows.start : rows.stop] for rows in shards.rows]
+    for part in slices(len(queries), batch_size(shards, MERGED_HITS // (k * shard_count))):
+        arguments = {shard: (queries[part], k, filters[shard], groups[shard]) for shard in range(shard_count)}
+        answers = list(shards.call(Shard.search, arguments).values())
+        best = _best_rows(answers, k, metric) if labels is None else _best_groups(answers, k, metric, labels)
+        hits.scores[part], hits.ids[part] = best
     return hits
 
 
-def gather(shards: Shards, rows: NDArray[np.int64]) -> NDArray[Any]:
+def _best_rows(answers: Sequence[Hits], k: int, metric: str) -> Hits:
+    """Select from the shards' padded hits. `ranking.merge` would sort them all, which takes several times as long."""
+    scores, ids = map(np.hstack, zip(*answers, strict=True))
+    best_scores, columns = ops.topk(scores, k, largest=metric != "l2")
+    return Hits(best_scores, np.take_along_axis(ids, columns, axis=1))
+
+
+def _best_groups(answers: Sequence[Hits], k: int, metric: str, labels: NDArray[Any]) -> Hits:
+    """Merge the shards' best groups, of which several may be the same group.
+
+    A shard's k-th group proves that there are k groups as good, so hits that are worse are dropped before the sort.
+    """
+    keys = [ranking.score_keys(hits.scores, metric) for hits in answers]  # lower is better
+    kth = [each[:, -1:] for each in keys if each.shape[1] == k]
+    worst = np.min(kth, axis=0) if kth else np.inf
+    kept = ((scores, np.where(key <= worst, ids, -1)) for (scores, ids), key in zip(answers, keys, strict=True))
+    merged = ranking.merge([FlatHits.from_padded(*hits) for hits in kept], metric)
+    numbered = np.unique(labels[merged.ids], return_inverse=True)[1]
+    return merged.best_of_groups(numbered).first(k).to_padded(len(keys[0]), k, metric)
+
+
+def gather(shards: ShardSet, rows: NDArray[np.int64]) -> NDArray[Any]:
+    """Fetch the stored vectors of some rows, as [rows, dim]."""
     spec = shards.settings.spec
-    require(len(rows) * spec.row_bytes, "the vectors", FEWER_ROWS, spare=16 * COMPONENTS)
+    require(len(rows) * spec.row_bytes, "the vectors", FEWER_ROWS, spare=16 * MESSAGE_COMPONENTS)
     vectors = np.empty((len(rows), spec.dim), numpy_dtype(spec.dtype))
-    for part in slices(len(rows), COMPONENTS // spec.dim):
-        owners, within = _locate(shards, rows[part])
-        asked = {int(at): (within[owners == at],) for at in np.unique(owners)}
-        for at, found in shards.ask(Shard.gather, asked).items():
-            vectors[part][owners == at] = found
+    for part in slices(len(rows), MESSAGE_COMPONENTS // spec.dim):
+        shard_of_row, local_rows = _locate(shards, rows[part])
+        arguments = {int(shard): (local_rows[shard_of_row == shard],) for shard in np.unique(shard_of_row)}
+        for shard, found in shards.call(Shard.gather, arguments).items():
+            vectors[part][shard_of_row == shard] = found
     return vectors
 
 
-def knn_graph(shards: Shards, k: int) -> Hits:
+def knn_graph(shards: ShardSet, k: int) -> Hits:
+    """Find each row's k best other rows, by fetching batches of rows and searching for them."""
     count = shards.rows[-1].stop
     require_graph(count, k)
-    graph = _unfilled(count, k)
+    graph = ranking.padding(count, k, shards.settings.spec.metric)
     with progress("Finding neighbours", count) as advance:
-        for part in slices(count if k else 0, _step(shards, PIECE_HITS // (k + 1))):
+        for part in slices(count if k else 0, batch_size(shards, PIECE_HITS // (k + 1))):
             rows = np.arange(part.start, part.stop)
-            found = nearest(shards, gather(shards, rows), k + 1, [{} for _ in shards.rows])
-            past_itself = np.cumsum(found.ids == rows[:, None], 1)[:, :k] > 0  # a row need not be its own best hit
-            graph.scores[part], graph.ids[part] = (np.where(past_itself, each[:, 1:], each[:, :k]) for each in found)
+            scores, ids = nearest(shards, gather(shards, rows), k + 1, [{} for _ in shards.rows])
+            graph.scores[part], graph.ids[part] = ranking.without_self(scores, ids, rows)
             advance(len(rows))
     return graph
 
 
-def matches(
-    shards: Shards, queries: NDArray[Any], threshold: float, filters: list[Filter], extent: int
-) -> Iterator[Matches]:
-    """Hits among the first `extent` rows of each shard, in pieces of bounded size."""
-    done = dict.fromkeys(range(len(filters)), 0)
-    while asked := {at: (queries[n:], threshold, filters[at], extent) for at, n in done.items() if n < len(queries)}:
-        for at, found in shards.ask(Shard.matches, asked).items():
-            yield found._replace(queries=found.queries + done[at])
-            done[at] += found.done
+def range_hits(
+    shards: ShardSet, queries: NDArray[Any], threshold: float, filters: list[ShardFilter], extent: int
+) -> Iterator[FlatHits]:
+    """Yield the hits among the first `extent` rows of each shard, in pieces of bounded size and in no order.
+
+    A shard answers as many queries as fill one piece, and is asked again for the rest.
+    """
+    done = dict.fromkeys(range(len(filters)), 0)  # how many queries each shard has answered
+    while busy := [shard for shard in done if done[shard] < len(queries)]:
+        arguments = {shard: (queries[done[shard] :], threshold, filters[shard], extent) for shard in busy}
+        for shard, (hits, answered) in shards.call(Shard.range_hits, arguments).items():
+            yield hits._replace(queries=hits.queries + done[shard])
+            done[shard] += answered
 
 
-def range_batches(shards: Shards, count: int) -> Iterator[slice]:
-    return slices(count, _step(shards, PIECE_QUERIES))
+def pair_pieces(shards: ShardSet, threshold: float, filters: list[ShardFilter]) -> Iterator[tuple[Pairs, float]]:
+    """Yield pieces of the pairs, each with the share of the work that is done.
 
-
-def pair_pieces(shards: Shards, threshold: float, filters: list[Filter]) -> Iterator[tuple[Pairs, float]]:
-    """Pairs, with the share of the work that is done.
-
-    Rows are taken in the order of their place within their shard, and each is searched for among the rows before it
-    in that order. So the work is a triangle, and at every step all shards have the same amount.
+    The shards' rows are interleaved: row 0 of every shard, then row 1, and so on. Each row is searched for among the
+    rows before it in that order. So the work is a triangle, and at every step all shards have the same amount.
     """
     longest, count = len(shards.rows[0]), len(shards.rows)
-    stride = -(-longest // 32)  # few distinct extents, so that plans are reused
-    for part in slices(longest, max(1, _step(shards, PIECE_QUERIES) // count)):
+    stride = cdiv(longest, 32)  # extents are rounded up to this, so that there are few and search plans are reused
+    for part in slices(longest, max(1, batch_size(shards) // count)):
         rows = np.concatenate([eligible_rows(*shard, part) for shard in zip(filters, shards.rows, strict=True)])
-        for found in matches(shards, gather(shards, rows), threshold, filters, -(-part.stop // stride) * stride):
-            ends = rows[found.queries], found.ids
-            turns = [within * count + owner for owner, within in (_locate(shards, end) for end in ends)]
-            kept = turns[1] < turns[0]
-            piece = Pairs(np.minimum(*ends)[kept], np.maximum(*ends)[kept], found.scores[kept])
-            yield piece, (part.stop / longest) ** 2
+        for hits in range_hits(shards, gather(shards, rows), threshold, filters, cdiv(part.stop, stride) * stride):
+            ends = rows[hits.queries], hits.ids
+            query_order, hit_order = (local * count + shard for shard, local in (_locate(shards, end) for end in ends))
+            kept = hit_order < query_order
+            yield Pairs(np.minimum(*ends)[kept], np.maximum(*ends)[kept], hits.scores[kept]), (part.stop / longest) ** 2
 
 
-def _best(scores: NDArray[np.float32], ids: NDArray[np.int64], k: int, metric: str) -> Hits:
-    values, places = ops.topk(scores, k, largest=metric != "l2")
-    return Hits(values, np.take_along_axis(ids, places, axis=1))
+def batch_size(shards: ShardSet, most: int = PIECE_QUERIES) -> int:
+    """How many queries to send at a time: `most`, or fewer if they would not fit one message."""
+    return max(1, min(most, MESSAGE_COMPONENTS // shards.settings.spec.dim))
 
 
-def _locate(shards: Shards, rows: NDArray[np.int64]) -> tuple[NDArray[np.intp], NDArray[np.int64]]:
-    """Each row's shard, and its number within that."""
-    starts = np.array([each.start for each in shards.rows])
-    owners = starts.searchsorted(rows, side="right") - 1
-    return owners, rows - starts[owners]
-
-
-def _step(shards: Shards, most: int) -> int:
-    return max(1, min(most, COMPONENTS // shards.settings.spec.dim))
-
-
-def _unfilled(count: int, k: int) -> Hits:
-    return Hits(np.empty((count, k), np.float32), np.empty((count, k), np.int64))
+def _locate(shards: ShardSet, rows: NDArray[np.int64]) -> tuple[NDArray[np.intp], NDArray[np.int64]]:
+    """Each row's shard, and its row number within that shard."""
+    starts = np.array([shard.start for shard in shards.rows])
+    shard_of_row = starts.searchsorted(rows, side="right") - 1
+    return shard_of_row, rows - starts[shard_of_row]

@@ -1,4 +1,4 @@
-"""Where a shard's rows come from: runs of rows in arrays, .npy files and Parquet files."""
+"""Where a shard's rows come from: ranges of rows in arrays, .npy files and Parquet files."""
 
 import os
 from collections.abc import Callable, Iterator, Sequence, Sized
@@ -14,38 +14,39 @@ from sluicedb.core.errors import InputError, PathNotFoundError
 from sluicedb.core.files.paths import local_path
 from sluicedb.core.sizes import slices
 from sluicedb.core.vectors import VectorSpec, batches_of, natural_dtype
-from sluicedb.formats.array_files import mapped
+from sluicedb.formats.array_files import map_vectors
 
-PIECE_BYTES = 2**24
-
-Reader = Callable[["Span"], Iterator[NDArray[Any]]]
+PIECE_BYTES = 2**24  # rows are read, and arrays sent, in pieces of about this size
 
 
 @dataclass(frozen=True)
-class Span:
+class RowSpan:
     """Rows `start` to `stop` of a file, which a worker reads, or of an array, which the client sends."""
 
-    read: Reader
-    source: Any
+    read: Callable[["RowSpan"], Iterator[NDArray[Any]]]  # yields the span's vectors in batches
+    source: Any  # a path as text, or an array
     start: int
     stop: int
-    column: str | None = None
+    column: str = ""  # of a Parquet file
 
     def __len__(self) -> int:
         return self.stop - self.start
 
 
-class Source(NamedTuple):
-    """A whole file or array."""
+class VectorSource(NamedTuple):
+    """One whole file or array that an index is built from."""
 
-    span: Span
-    name: str
+    span: RowSpan
+    name: str  # what errors call it
     dim: int
-    dtype: str  # what it is stored as by default
+    dtype: str  # the storage type that it gets unless the user names one
 
 
-def paths_of(vectors: Any) -> list[str] | None:
-    """Absolute paths, if `vectors` names files: a worker has a working folder of its own."""
+def as_paths(vectors: Any) -> list[str] | None:
+    """The files that `vectors` names, or None if it holds vectors.
+
+    The paths are absolute, because a worker has a working folder of its own.
+    """
     given = sequences.to_native(vectors) if isinstance(vectors, Sized) else vectors  # a stream can only be read once
     has_many = isinstance(given, list | tuple) or sequences.is_arrow(given) or getattr(given, "ndim", 0) == 1
     items = given if has_many else [given]
@@ -54,7 +55,8 @@ def paths_of(vectors: Any) -> list[str] | None:
     return [str(local_path(sequences.unbox(item), "a file of vectors")) for item in items]
 
 
-def of_arrays(vectors: Any) -> list[Source]:
+def from_arrays(vectors: Any) -> list[VectorSource]:
+    """Describe an array, or each of a list or a stream of batches. The client keeps them, to reload a lost shard."""
     batches, sources = batches_of(vectors), []
     for at, batch in enumerate(batches):
         array = as_array(batch, "vectors")
@@ -65,12 +67,12 @@ def of_arrays(vectors: Any) -> list[Source]:
         array = checks.matrix(array, array.shape[-1], "vectors")
         if not isinstance(batches, list | tuple):  # a stream may fill one buffer again and again
             array = to_numpy(array).copy()
-        sources.append(_source(Span(_read_array, array, 0, len(array)), f"batch {at}", array))
+        sources.append(_source(RowSpan(_read_array, array, 0, len(array)), f"batch {at}", array))
     return sources
 
 
-def of_files(paths: Sequence[str], column: str | None) -> list[Source]:
-    """Runs on a worker, because the client need not see the files."""
+def from_files(paths: Sequence[str], column: str | None) -> list[VectorSource]:
+    """Describe each file, and each Parquet file of a folder. It runs on a worker: the client need not see them."""
     from sluicedb.formats import parquet_reader
 
     sources = []
@@ -78,16 +80,21 @@ def of_files(paths: Sequence[str], column: str | None) -> list[Source]:
         if not path.exists():
             raise PathNotFoundError(f"there is no file {path}; every worker must see the files at the same path")
         if path.suffix.lower() == ".npy":
-            sources.append(_npy_source(path))
+            array = _map_npy(str(path))
+            sources.append(_source(RowSpan(_read_npy, str(path), 0, len(array)), str(path), array))
         elif path.is_dir() or path.suffix.lower() in parquet_reader.SUFFIXES:
-            sources += [source for file in parquet_reader.files_of(path) for source in _parquet_source(file, column)]
+            for file in parquet_reader.list_files(path):
+                name, count = parquet_reader.find_vector_column(file, column)
+                if count:
+                    sample = next(parquet_reader.read_vectors(file, name, range(1), 1))
+                    sources.append(_source(RowSpan(_read_parquet, str(file), 0, count, name), str(file), sample))
         else:
             raise InputError(f"{path} must be a .npy file, a Parquet file or a folder of Parquet files")
     return sources
 
 
-def common_spec(sources: Sequence[Source], metric: str, dtype: str | None) -> VectorSpec:
-    """The form that `Index.build` would give these batches."""
+def common_spec(sources: Sequence[VectorSource], metric: str, dtype: str | None) -> VectorSpec:
+    """Check that the sources agree, and return the spec that `Index.build` would give them."""
     if not sum(len(source.span) for source in sources):
         raise InputError("vectors has no rows, and rows cannot be added to a sharded index later")
     first = sources[0]
@@ -102,100 +109,52 @@ def common_spec(sources: Sequence[Source], metric: str, dtype: str | None) -> Ve
     return VectorSpec(checks.dimension(first.dim), metric, dtype or first.dtype)
 
 
-def cut(spans: Sequence[Span], rows: range) -> list[Span]:
-    """Some rows of spans that are laid end to end."""
-    parts, first = [], 0
-    for span in spans:
-        start, stop = max(rows.start - first, 0), min(rows.stop - first, len(span))
-        if start < stop:
-            parts.append(replace(span, start=span.start + start, stop=span.start + stop))
-        first += len(span)
-    return parts
-
-
-def parcel_rows(spans: Sequence[Span], dim: int) -> int:
-    """How many rows one message loads. A worker that is given the names of files can be left for longer."""
+def rows_per_message(spans: Sequence[RowSpan], dim: int) -> int:
+    """How many rows one call of `Shard.fill` loads. It is more for files, of which only the names are sent."""
     return _piece_rows(dim) * (1 if spans[0].read is _read_array else 64)
 
 
-def parcel(spans: Sequence[Span], rows: range) -> list[Span]:
-    """Some rows, fit to send: of an array, those alone."""
-    parts = cut(spans, rows)
-    if spans[0].read is not _read_array:
-        return parts
-    return [Span(_read_array, to_numpy(part.source[part.start : part.stop]), 0, len(part)) for part in parts]
+def spans_to_send(spans: Sequence[RowSpan], rows: range) -> list[RowSpan]:
+    """The parts of `spans` that hold `rows`, which are numbered through all the spans in order.
+
+    An array is cut down to those rows, so that nothing else is sent to the worker.
+    """
+    parts, first = [], 0
+    for span in spans:
+        start, stop = span.start + max(rows.start - first, 0), min(span.start + rows.stop - first, span.stop)
+        if start < stop and span.read is _read_array:
+            parts.append(RowSpan(_read_array, to_numpy(span.source[start:stop]), 0, stop - start))
+        elif start < stop:
+            parts.append(replace(span, start=start, stop=stop))
+        first += len(span)
+    return parts
 
 
 def _piece_rows(dim: int) -> int:
     return PIECE_BYTES // (4 * max(dim, 1)) + 1
 
 
-def _source(span: Span, name: str, sample: Array) -> Source:
-    return Source(span, name, sample.shape[1], natural_dtype(sample))
+def _source(span: RowSpan, name: str, sample: Array) -> VectorSource:
+    return VectorSource(span, name, sample.shape[1], natural_dtype(sample))
 
 
-def _read_array(span: Span) -> Iterator[NDArray[Any]]:
+def _read_array(span: RowSpan) -> Iterator[NDArray[Any]]:
     yield span.source[span.start : span.stop]
 
 
-def _mapped(path: str) -> NDArray[Any]:
-    return to_numpy(as_array(mapped(Path(path)), path))
+def _map_npy(path: str) -> NDArray[Any]:
+    return to_numpy(as_array(map_vectors(Path(path)), path))
 
 
-def _npy_source(path: Path) -> Source:
-    array = _mapped(str(path))
-    return _source(Span(_read_npy, str(path), 0, len(array)), str(path), array)
-
-
-def _read_npy(span: Span) -> Iterator[NDArray[Any]]:
+def _read_npy(span: RowSpan) -> Iterator[NDArray[Any]]:
     # Each piece has a mapping of its own, because Dask counts mapped pages toward a worker's memory limit.
-    for part in slices(len(span), _piece_rows(_mapped(span.source).shape[1])):
-        yield _mapped(span.source)[span.start : span.stop][part]
+    for part in slices(len(span), _piece_rows(_map_npy(span.source).shape[1])):
+        yield _map_npy(span.source)[span.start : span.stop][part]
 
 
-def _parquet_source(path: Path, column: str | None) -> Iterator[Source]:
-    import pyarrow as pa
-    import pyarrow.parquet as pq
+def _read_parquet(span: RowSpan) -> Iterator[NDArray[Any]]:
+    from sluicedb.formats.parquet_reader import read_vectors
 
-    from sluicedb.formats.column_mapping import VECTOR_NAMES
-
-    try:
-        with pq.ParquetFile(path) as file:
-            schema, count = file.schema_arrow, file.metadata.num_rows
-    except pa.ArrowInvalid as error:
-        raise InputError(f"{path}: {error}") from error
-    name = next((name for name in ([column] if column else VECTOR_NAMES) if name in schema.names), None)
-    if name is None:
-        wanted = repr(column) if column else "'vector' or 'embedding'"
-        raise InputError(f"{path} has no column {wanted}; pass column= with one of {schema.names[:20]}")
-    if count:
-        span = Span(_read_parquet, str(path), 0, count, name)
-        yield _source(span, str(path), next(_read_parquet(replace(span, stop=1), 1)))
-
-
-def _read_parquet(span: Span, step: int = 0) -> Iterator[NDArray[Any]]:
-    from sluicedb.formats import parquet_reader
-
-    with parquet_reader.opened(span.source) as file:
-        step = step or _piece_rows(next(_read_parquet(replace(span, stop=span.start + 1), 1024)).shape[1])
-        end = 0
-        for group in range(file.num_row_groups):
-            first, end = end, end + file.metadata.row_group(group).num_rows
-            if end <= span.start:
-                continue
-            for batch in file.iter_batches(step, [group], [span.column], use_threads=False):
-                start, stop = max(span.start, first), min(span.stop, first + len(batch))
-                if start < stop:
-                    yield _vectors(batch.column(0)[start - first : stop - first], span, start)
-                first += len(batch)
-                if first >= span.stop:
-                    return
-
-
-def _vectors(lists: Any, span: Span, first: int) -> NDArray[Any]:
-    from sluicedb.formats import typed_columns
-
-    def place(row: int) -> str:
-        return f"row {first + row + 1:,} of {span.source}"
-
-    return typed_columns.dense(lists, str(span.column), place)
+    rows = range(span.start, span.stop)
+    dim = next(read_vectors(span.source, span.column, rows[:1], 1024)).shape[1]
+    return read_vectors(span.source, span.column, rows, _piece_rows(dim))

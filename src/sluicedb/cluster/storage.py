@@ -1,6 +1,7 @@
 """A saved sharded index: a folder with an ordinary index file for each shard, and a manifest that lists them.
 
-All of this but `new_token` runs on workers.
+A save writes new shard files under fresh names, replaces the manifest atomically, and then deletes the old files.
+Everything here that touches the folder runs on a worker.
 """
 
 import operator
@@ -16,32 +17,33 @@ import numpy as np
 import psutil
 from numpy.typing import NDArray
 
-from sluicedb.cluster.sources import Span
+from sluicedb.cluster.sources import RowSpan
 from sluicedb.core.arrays import numpy_dtype
-from sluicedb.core.errors import FormatError, InputError, PathExistsError, PathNotFoundError
+from sluicedb.core.errors import FormatError, PathExistsError, PathNotFoundError
 from sluicedb.core.files import temporary
 from sluicedb.core.files.container import BlockReader, BlockWriter, FileFormat
 from sluicedb.core.files.filesystem import Directory
 from sluicedb.core.files.paths import replacing_in
 from sluicedb.core.vectors import VectorSpec
-from sluicedb.dense import storage
+from sluicedb.dense import storage as dense_storage
 
 MANIFEST = "manifest"
 FORMAT = FileFormat(b"SLUICESH", 1, "sharded index")
-SHARD_NAME = re.compile(r"[0-9a-f]+-\d+\.sluice")
-SAVED_NAME = re.compile(r"[0-9a-f]{16}(?:(?P<machine>[0-9a-f]{8})(?P<process>[0-9a-f]{8}))?-\d+\.sluice")
+SHARD_NAME = re.compile(r"[0-9a-f]+-\d+\.sluice")  # what a manifest may list
+TOKEN_NAME = re.compile(r"[0-9a-f]{16}(?:(?P<machine>[0-9a-f]{8})(?P<process>[0-9a-f]{8}))?-\d+\.sluice")
 
 
-def shard_span(folder: str, name: str, rows: int) -> Span:
-    return Span(_read_shard, str(Path(folder, name)), 0, rows)
+def shard_span(folder: str, name: str, rows: int) -> RowSpan:
+    """The span of all the rows of one shard file."""
+    return RowSpan(_read_shard, str(Path(folder, name)), 0, rows)
 
 
-def is_shard(span: Span) -> bool:
+def is_saved_shard(span: RowSpan) -> bool:
     return span.read is _read_shard
 
 
-def new_token() -> str:
-    """What the names of one save's files start with. It says which process is saving, in case that is killed."""
+def new_save_token() -> str:
+    """The start of the names of one save's files. It names the saving process, in case that is killed."""
     return f"{secrets.token_hex(8)}{temporary.machine_id()}{os.getpid():08x}"
 
 
@@ -54,39 +56,35 @@ def prepare(folder: str) -> None:
                 raise PathExistsError(
                     f"{Path(folder, MANIFEST)} is not sluicedb's, and saving would replace it; choose another folder"
                 )
-        # They are found before the manifest is read, so that none of them can be listed afterwards.
+        # Ended saves are found first, so that none of them can write a manifest after this one is read.
         ended = {name for name in directory.names() if _save_has_ended(directory, name)}
-        with suppress(FormatError):
-            _delete(directory, ended - _listed(directory))
+        if (listed := _listed_files(directory)) is not None:
+            _delete(directory, ended - listed)
 
 
-def commit(folder: str, spec: VectorSpec, spans: Sequence[Span]) -> None:
+def commit(folder: str, spec: VectorSpec, spans: Sequence[RowSpan]) -> None:
     """Make these files the folder's index, and delete those of the index that it held."""
     with Directory(Path(folder)) as directory:
         for span in spans:
-            if not directory.status(_name(span)):
+            if not directory.status(_file_name(span)):
                 raise PathNotFoundError(
                     f"{span.source} is missing: the workers must all share {folder}, and it must not move meanwhile"
                 )
-        old: set[str] = set()
-        with suppress(FormatError):
-            old = _listed(directory)
-        manifest = {**spec._asdict(), "shards": [{"file": _name(span), "rows": len(span)} for span in spans]}
+        old = _listed_files(directory) or set()
+        manifest = {**spec._asdict(), "shards": [{"file": _file_name(span), "rows": len(span)} for span in spans]}
         with replacing_in(directory, MANIFEST) as file:
             BlockWriter(file, FORMAT).write_header(manifest)
-        _delete(directory, old - set(map(_name, spans)))
+        _delete(directory, old - set(map(_file_name, spans)))
 
 
-def abandon(folder: str, spans: Sequence[Span]) -> None:
+def abandon(folder: str, spans: Sequence[RowSpan]) -> None:
     """Delete the files of a save that failed, unless its manifest did get into place."""
     with Directory(Path(folder)) as directory:
-        names = set(map(_name, spans))
-        with suppress(FormatError):
-            names -= _listed(directory)
-        _delete(directory, names)
+        _delete(directory, set(map(_file_name, spans)) - (_listed_files(directory) or set()))
 
 
-def read_manifest(folder: str) -> tuple[VectorSpec, list[Span]]:
+def read_manifest(folder: str) -> tuple[VectorSpec, list[RowSpan]]:
+    """The saved index's spec, and a span for each shard file."""
     if not Path(folder, MANIFEST).is_file():
         raise PathNotFoundError(f"there is no sharded index in {folder}: it has no file named {MANIFEST!r}")
     with Path(folder, MANIFEST).open("rb") as file:
@@ -95,29 +93,33 @@ def read_manifest(folder: str) -> tuple[VectorSpec, list[Span]]:
 
 
 def _parse_manifest(file: BinaryIO) -> tuple[VectorSpec, list[tuple[str, int]]]:
+    """The spec, and each shard's file name and number of rows."""
     with BlockReader(file, FORMAT).header() as found:
         spec = VectorSpec.checked(found["dim"], found["metric"], found["dtype"])
         shards = [(shard["file"], operator.index(shard["rows"])) for shard in found["shards"]]
         if not shards or not all(SHARD_NAME.fullmatch(name) and rows > 0 for name, rows in shards):
-            raise InputError("a shard's name or size")
+            raise FormatError("a shard's name or size")
     return spec, shards
 
 
-def _listed(directory: Directory) -> set[str]:
-    with suppress(FileNotFoundError), directory.open(MANIFEST, "r") as file:
-        return {name for name, _ in _parse_manifest(file)[1]}
-    return set()
+def _listed_files(directory: Directory) -> set[str] | None:
+    """The shard files that the folder's manifest lists, or None if the manifest is damaged or too new."""
+    try:
+        with directory.open(MANIFEST, "r") as file:
+            return {name for name, _ in _parse_manifest(file)[1]}
+    except (FileNotFoundError, FormatError) as error:
+        return None if isinstance(error, FormatError) else set()
 
 
 def _save_has_ended(directory: Directory, name: str) -> bool:
-    """Whether this is a shard whose saving process is gone. If that ran on another machine, only age can tell."""
-    if not (found := SAVED_NAME.fullmatch(name)) or not (status := directory.status(name)):
+    """Whether a file is a shard whose saving process is gone. For a process on another machine, only age can tell."""
+    if not (found := TOKEN_NAME.fullmatch(name)) or not (status := directory.status(name)):
         return False
     local = found["machine"] == temporary.machine_id()
     return (local and not psutil.pid_exists(int(found["process"], 16))) or temporary.is_stale(status)
 
 
-def _name(span: Span) -> str:
+def _file_name(span: RowSpan) -> str:
     return Path(span.source).name
 
 
@@ -126,10 +128,11 @@ def _delete(directory: Directory, names: set[str]) -> None:
         directory.remove(name)
 
 
-def _read_shard(span: Span) -> Iterator[NDArray[Any]]:
+def _read_shard(span: RowSpan) -> Iterator[NDArray[Any]]:
+    """Yield a span's vectors from an index file, skipping the blocks before it."""
     with Path(span.source).open("rb") as file:
-        blocks = BlockReader(file, storage.FORMAT)
-        spec, first = storage.read_header(blocks)[0], 0
+        blocks = BlockReader(file, dense_storage.FORMAT)
+        spec, first = dense_storage.read_header(blocks)[0], 0
         while first < span.stop:
             rows = blocks.read().view(np.int32)
             if not np.array_equal(rows, np.arange(first, first + len(rows))):

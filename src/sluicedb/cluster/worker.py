@@ -1,9 +1,10 @@
-"""What runs in a worker's process: it keeps the shards, and answers calls off its event loop."""
+"""What runs in a worker's process: the actors that hold shards, and the functions that the client calls."""
 
 import asyncio
 import math
 import os
 import traceback
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -15,66 +16,79 @@ from sluicedb.host import threads
 
 VISIBLE_GPUS = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 
-_seats: dict[str, int] = {}  # by worker address
+_local_ranks: dict[str, int] = {}  # by worker address, as one process may hold several workers
+_actors = weakref.WeakValueDictionary[str, "ShardActor"]()  # by task key
 
 
 @dataclass(frozen=True)
-class Request:
-    """One object, because Dask would take a tuple apart and serialise each item by rules of its own."""
+class RemoteCall:
+    """A function and its arguments. Dask would take a tuple apart, and serialise each item by rules of its own."""
 
     function: Callable[..., Any]
     arguments: tuple[Any, ...]
 
 
 @dataclass(frozen=True)
-class Reply:
-    """Errors come back as values, so that the client can tell a missing file's OSError from a broken connection's."""
+class RemoteResult:
+    """A call's value or its error.
+
+    Errors come back as values, so that the client can tell a missing file's OSError from a broken connection's.
+    """
 
     value: Any = None
     error: Exception | None = None
 
 
 @dataclass(frozen=True)
-class Standing:
+class WorkerStatus:
     """What the client needs to know before it gives a worker a shard."""
 
     running: bool
-    peers: tuple[str | None, ...]  # the same for workers that see the same GPUs
-    seat: int | None  # its number among those, once it has been given one
-    room: float  # bytes that it can take before Dask would kill it
+    gpu_group: tuple[str | None, ...]  # equal for workers on one host that see the same GPUs
+    local_rank: int | None  # the worker's number within that group, once the client has assigned one
+    free_bytes: float  # what the worker can still take before Dask would kill it
 
 
-class Keeper:
-    """A shard's Dask actor. Dask never copies, moves or spills one, and drops it when its client lets go or dies."""
+class ShardActor:
+    """Holds one shard. Dask never copies, moves or spills an actor, and drops it when its client lets go or dies."""
 
     def __init__(self) -> None:
-        self._shard = Shard()
-
-    async def call(self, request: Request) -> Reply:
         from distributed import get_worker
 
-        return await serve(Request(request.function, (self._shard, *request.arguments)), get_worker())
+        self._shard, self._worker = Shard(), get_worker()
+        _actors[self._worker.get_current_task()] = self
+
+    async def call(self, call: RemoteCall) -> RemoteResult:
+        """Run a method of the shard."""
+        return await run_in_thread(RemoteCall(call.function, (self._shard, *call.arguments)), self._worker)
 
 
-def standing(seats: dict[str, int], dask_worker: Any) -> Reply:
-    """Take a seat, if one is offered and it has none yet, and report."""
+async def call_shard(key: str, call: RemoteCall) -> RemoteResult | None:
+    """Reach an actor through `Client.run`. Returns None if this process no longer has the actor."""
+    return await actor.call(call) if (actor := _actors.get(key)) else None
+
+
+def report_status(offered_ranks: dict[str, int], dask_worker: Any) -> RemoteResult:
+    """Return this worker's status. If it has no local rank yet, it first takes any that is offered to its address."""
     import dask
 
-    if dask_worker.address in seats:
-        _seats.setdefault(dask_worker.address, seats[dask_worker.address])
-    peers = dask_worker.ip, *map(os.environ.get, VISIBLE_GPUS)
+    if (address := dask_worker.address) in offered_ranks:
+        _local_ranks.setdefault(address, offered_ranks[address])
+    gpu_group = dask_worker.ip, *map(os.environ.get, VISIBLE_GPUS)
     limit, share = dask_worker.memory_manager.memory_limit, dask.config.get("distributed.worker.memory.terminate")
-    room = limit * share - psutil.Process().memory_info().rss if limit and share and dask_worker.nanny else math.inf
-    return Reply(Standing(dask_worker.status.name == "running", peers, _seats.get(dask_worker.address), room))
+    free = limit * share - psutil.Process().memory_info().rss if limit and share and dask_worker.nanny else math.inf
+    return RemoteResult(WorkerStatus(dask_worker.status.name == "running", gpu_group, _local_ranks.get(address), free))
 
 
-async def serve(request: Request, dask_worker: Any) -> Reply:
-    def work() -> Reply:
+async def run_in_thread(call: RemoteCall, dask_worker: Any) -> RemoteResult:
+    """Run a call off the worker's event loop, with CPU kernels limited to the worker's number of threads."""
+
+    def run() -> RemoteResult:
         try:
             with threads.limit(dask_worker.state.nthreads):
-                return Reply(request.function(*request.arguments))
+                return RemoteResult(call.function(*call.arguments))
         except Exception as error:
             error.add_note(f"On the worker {dask_worker.address}:\n{''.join(traceback.format_tb(error.__traceback__))}")
-            return Reply(error=error.with_traceback(None))
+            return RemoteResult(error=error.with_traceback(None))
 
-    return await asyncio.to_thread(work)
+    return await asyncio.to_thread(run)

@@ -1,4 +1,4 @@
-"""Which columns of a file are the id, the vector, the text, the sparse vector and the fields."""
+"""Which columns of a file are the id, the vector, the text, the sparse vector and the fields, and of what kinds."""
 
 import fnmatch
 from collections.abc import Callable, Sequence
@@ -9,37 +9,41 @@ from typing import Any, NamedTuple, Self
 from numpy.typing import NDArray
 
 from sluicedb.core.errors import InputError
-from sluicedb.formats.export_metadata import Origin
+from sluicedb.formats.exported_schema import ExportedSchema
 from sluicedb.store.query.results import CLASH_PREFIX
 from sluicedb.store.schema.fields import MAX_FIELDS, SPARSE, TEXT, unknown_name_error
 from sluicedb.store.schema.kinds import Column
 
 VECTOR_NAMES = ("vector", "embedding", "vectors", "embeddings", "emb", "values")
 SPARSE_NAMES = ("sparse", "sparse_values", "sparse_vector")
-BATCH_BYTES = 2**24
-INDEX_PREFIX = "__index_level_"  # how pandas names an index in Parquet
-INDEX = f"{INDEX_PREFIX}0__"
+BATCH_BYTES = 2**24  # about how much of a file is read at a time
+PANDAS_INDEX_PREFIX = "__index_level_"  # how pandas names an index in Parquet
+PANDAS_INDEX = f"{PANDAS_INDEX_PREFIX}0__"
 
 
-class Piece(NamedTuple):
-    """Consecutive rows of a file."""
+class RowBatch(NamedTuple):
+    """Consecutive rows of a file, as every reader yields them."""
 
     ids: Column  # None if the file has none
     vectors: NDArray[Any] | None
     fields: dict[str, Column]  # with any text and sparse vectors, under their stored names
-    rows: int
+    rows: int  # how many
     progress: float  # the share of the file that has been read
-    start: str  # where they begin, such as "line 12"
+    start: str  # where the rows begin, for errors, such as "line 12"
 
-    def cut(self, start: int, stop: int) -> "Piece":
-        """Some of the rows of a piece that has ids and no vectors."""
+    def slice_rows(self, start: int, stop: int) -> "RowBatch":
+        """Some of the rows of a batch that has ids and no vectors."""
         fields = {name: values[start:stop] for name, values in self.fields.items()}
         return self._replace(ids=self.ids[start:stop], fields=fields, rows=min(stop, self.rows) - start)
 
 
 @dataclass(frozen=True)
-class Layout:
-    """What the options and the collection say about a file's columns."""
+class ColumnMapping:
+    """What the import's options, the collection and the file's exported schema say about a file's columns.
+
+    A column is a name in the file, and a field is a name in the collection. A column option that is None stands for
+    the usual names.
+    """
 
     id_column: str | None = None
     vector_column: str | None = None
@@ -48,31 +52,33 @@ class Layout:
     has_vectors: bool = True  # False for the table that goes with an array
     needs_vectors: bool = True  # False if text or sparse vectors will do
     skip: Sequence[str] = ()
-    declared: dict[str, str] = field(default_factory=dict)  # kinds, by --type
-    held: dict[str, str] = field(default_factory=dict)  # kinds in the collection
-    held_ids: str | None = None
+    declared_kinds: dict[str, str] = field(default_factory=dict)  # by column, from --type
+    stored_kinds: dict[str, str] = field(default_factory=dict)  # of the fields that the collection already has
+    stored_id_kind: str | None = None
     encoding: str = "utf-8-sig"
-    seen: set[str] = field(default_factory=set)  # the columns met so far
-    recorded: dict[str, str] = field(default_factory=dict)  # each column's field, if the file says
-    recorded_kinds: dict[str, str] = field(default_factory=dict)  # and its kind
+    seen: set[str] = field(default_factory=set)  # the columns met so far; copies of the mapping share this set
+    exported_fields: dict[str, str] = field(default_factory=dict)  # by column, from the file's exported schema
+    exported_kinds: dict[str, str] = field(default_factory=dict)  # likewise
 
-    def following(self, origin: Origin | None) -> Self:
-        """With what a file records about the collection that it was exported from."""
-        return replace(self, recorded=origin.fields, recorded_kinds=origin.kinds) if origin else self
+    def with_schema(self, schema: ExportedSchema | None) -> Self:
+        """A copy that also follows what `export` recorded in a file, if it recorded anything."""
+        return replace(self, exported_fields=schema.fields, exported_kinds=schema.kinds) if schema else self
 
     def find_id(self, names: Sequence[str]) -> str | None:
+        """The column of ids. It is an error if the option names one that is not there."""
         found = self._find(names, self.id_column, ["id"])
         if found is None and self.id_column:
             raise unknown_name_error("column", self.id_column, names)
         return found
 
     def find_vector(self, names: Sequence[str]) -> list[str]:
-        """One column, or one for each component if the option is a pattern. Empty if there is none."""
+        """The column of vectors, or a column for each component if the option is a pattern. Empty if there is none."""
         if not self.has_vectors:
             return []
         found = self._find(names, self.vector_column or None, VECTOR_NAMES)
-        pattern = self.vector_column or "/"
-        return [found] if found else [name for name in names if name != INDEX and fnmatch.fnmatchcase(name, pattern)]
+        if found or not self.vector_column:
+            return [found] if found else []
+        return [name for name in names if name != PANDAS_INDEX and fnmatch.fnmatchcase(name, self.vector_column)]
 
     def find_text(self, names: Sequence[str]) -> str | None:
         return self._find(names, self.text_column, ["text"])
@@ -82,23 +88,25 @@ class Layout:
 
     @cached_property
     def is_sparse(self) -> Callable[[str], bool]:
-        """Whether an object under this name is a sparse vector, and not nested fields."""
+        """A cached test of whether an object under some name is a sparse vector, and not nested fields."""
         return lru_cache(MAX_FIELDS)(lambda name: bool(self.find_sparse([name])))
 
     def is_searchable(self, names: Sequence[str]) -> bool:
-        """Whether these columns have something to search by, if they must."""
+        """Whether these columns give rows something to search by. A table beside an array file needs nothing."""
         if not self.has_vectors or self.find_vector(names):
             return True
         return not self.needs_vectors and bool(self.find_text(names) or self.find_sparse(names))
 
     def is_skipped(self, column: str) -> bool:
-        return _within(column, self.skip) or _within(self._bare(column), self.skip)
+        """Whether --skip names this column, its field, or an object that holds it."""
+        return _is_within(column, self.skip) or _is_within(self._field_name(column), self.skip)
 
-    def is_spare_index(self, column: str) -> bool:
-        """Whether pandas added the column, and nothing asks for it. If it holds integers, it only counts rows."""
-        return column.startswith(INDEX_PREFIX) and column not in (self.id_column, *self.declared, *self.recorded)
+    def is_unused_index(self, column: str) -> bool:
+        """Whether a column is an unnamed pandas index that nothing asks for. Readers drop one that holds integers."""
+        wanted = self.id_column, *self.declared_kinds, *self.exported_fields
+        return column.startswith(PANDAS_INDEX_PREFIX) and column not in wanted
 
-    def no_vector(self, names: Sequence[str]) -> ValueError:
+    def no_vector_error(self, names: Sequence[str]) -> InputError:
         listed = ", ".join(map(repr, names[:20])) + (", ..." if len(names) > 20 else "")
         wanted = repr(self.vector_column) if self.vector_column else "'vector' or 'embedding'"
         options = "--vector-column"
@@ -107,24 +115,27 @@ class Layout:
         return InputError(f"no column is named {wanted}; pass {options} with one of: {listed}")
 
     def field_names(self, names: Sequence[str], taken: Sequence[str | None]) -> dict[str, str]:
-        """Each remaining column's field. The members of a `metadata` object lose that prefix."""
+        """Map each column that is neither taken nor skipped to its field, and note all the columns as seen.
+
+        The members of a `metadata` object lose that prefix, unless they would then clash with another column.
+        """
         found = (self.find_text(names), TEXT), (self.find_sparse(names), SPARSE)
         fields = {column: name for column, name in found if column}
         taken = [*taken, *fields]
         for name in names:
-            bare = self._bare(name)
+            bare = self._field_name(name)
             self.seen.update((name, bare))
             if name not in taken and not self.is_skipped(name):
-                whole = name not in self.recorded and bare not in taken and (bare in names or name in self.held)
-                fields[name] = name if whole else bare
+                would_clash = bare not in taken and (bare in names or name in self.stored_kinds)
+                fields[name] = name if would_clash and name not in self.exported_fields else bare
                 if fields[name] in (TEXT, SPARSE):
                     raise InputError(f"{name!r} cannot name a field, because it starts with $; see --skip")
         return fields
 
     def check_options(self) -> None:
-        """Once the file has been read: a misspelt --skip would let in what it was meant to keep out."""
-        for name in (*self.skip, *self.declared):
-            if not any(_within(column, [name]) for column in self.seen):
+        """After reading, refuse options that named no column: a misspelt --skip would let in what it should not."""
+        for name in (*self.skip, *self.declared_kinds):
+            if not any(_is_within(column, [name]) for column in self.seen):
                 raise unknown_name_error("column", name, sorted(self.seen))
         for option in filter(None, (self.text_column, self.sparse_column)):
             if self._find(list(self.seen), option, ()) is None:
@@ -133,34 +144,38 @@ class Layout:
     def is_absent_object(self, column: str) -> bool:
         """Whether a column of nothing but nulls stands for a missing object, and not for a field."""
         has_members = f"{column}." == CLASH_PREFIX or any(name.startswith(f"{column}.") for name in self.seen)
-        return has_members and column not in self.recorded
+        return has_members and column not in self.exported_fields
 
     def declared_kind(self, column: str, name: str | None) -> str | None:
-        return self.declared.get(column) or self.declared.get(name or "")
+        """The kind that --type gives a column, under its own name or its field's."""
+        return self.declared_kinds.get(column) or self.declared_kinds.get(name or "")
 
     def kind(self, column: str, name: str | None) -> str | None:
-        """The kind that a column must be read as, if any. The ids have no field name."""
+        """The kind that a column must be read as, if any. `name` is its field, or None for the ids."""
         if name in (TEXT, SPARSE):
             return "text"
-        held = self.held_ids if name is None else self.held.get(name)
-        known = self.declared_kind(column, name), held, self.recorded_kinds.get(column)
+        stored = self.stored_id_kind if name is None else self.stored_kinds.get(name)
+        known = self.declared_kind(column, name), stored, self.exported_kinds.get(column)
         return next((kind for kind in known if kind and not kind.endswith("null")), None)
 
-    def _bare(self, column: str) -> str:
-        return self.recorded.get(column, column.removeprefix(CLASH_PREFIX))
+    def _field_name(self, column: str) -> str:
+        return self.exported_fields.get(column, column.removeprefix(CLASH_PREFIX))
 
     def _find(self, names: Sequence[str], option: str | None, usual: Sequence[str]) -> str | None:
         """The column that an option names, or else one with a usual name that is neither skipped nor a known field."""
         if option is None:
-            return _named([name for name in names if name not in self.skip and name not in self.recorded], usual)
-        return _named(names, [option, CLASH_PREFIX + option]) if option else None
+            free = [name for name in names if name not in self.skip and name not in self.exported_fields]
+            return _first_match(free, usual)
+        return _first_match(names, [option, CLASH_PREFIX + option]) if option else None
 
 
-def _named(names: Sequence[str], wanted: Sequence[str]) -> str | None:
+def _first_match(names: Sequence[str], wanted: Sequence[str]) -> str | None:
+    """The first wanted name that is there exactly, or else the first that is there in another letter case."""
     exact = (name for name in wanted if name in names)
     loose = (name for want in wanted for name in names if name.casefold() == want.casefold())
     return next(exact, None) or next(loose, None)
 
 
-def _within(name: str, parents: Sequence[str]) -> bool:
+def _is_within(name: str, parents: Sequence[str]) -> bool:
+    """Whether a dotted name is one of `parents`, or nested in one."""
     return any(name == parent or name.startswith(f"{parent}.") for parent in parents)

@@ -1,4 +1,4 @@
-"""Read CSV. One pass decides each column's kind, and a second converts."""
+"""Read CSV: find the header and the separator, decide each column's kind in one pass, and convert in a second."""
 
 import csv
 import io
@@ -15,90 +15,96 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from sluicedb.core.errors import InputError
-from sluicedb.formats import text_cells
-from sluicedb.formats import vector_columns as vectors
-from sluicedb.formats.column_mapping import BATCH_BYTES, INDEX, Layout, Piece
-from sluicedb.formats.export_metadata import NOTE, Origin, from_json
+from sluicedb.formats import text_cells, vector_columns
+from sluicedb.formats.column_mapping import BATCH_BYTES, PANDAS_INDEX, ColumnMapping, RowBatch
+from sluicedb.formats.exported_schema import SCHEMA_KEY, ExportedSchema, from_json
 from sluicedb.store.schema.fields import SPARSE
 from sluicedb.store.schema.kinds import Column
 
 DELIMITERS = ",;\t|"
-NOTE_START = NOTE + ' {"'
+SCHEMA_START = SCHEMA_KEY + ' {"'
 TITLE_LINES = 20  # how far down the header may start
 HEADER_CHARACTERS = 2**16  # how much further it may go on
+FieldNames = dict[str, str | None]  # each column's field, and None for the ids
 
 
-class Header(NamedTuple):
-    line: int  # its last, as a name may hold a line break
+class CsvHeader(NamedTuple):
+    """A line that may be the header, split by one separator. A column to be ignored has an empty name."""
+
+    line: int  # the number of its last line, as a name may hold a line break
     delimiter: str
     names: list[str]
-    note: str | None  # what `export` recorded. A file that has one is read verbatim: its spaces are data
+    schema_cell: str | None  # what `export` recorded. A file that has one is read verbatim: its spaces are data
 
     @property
-    def origin(self) -> Origin | None:
-        return from_json(self.note.removeprefix(NOTE)) if self.note else None
+    def schema(self) -> ExportedSchema | None:
+        return from_json(self.schema_cell.removeprefix(SCHEMA_KEY)) if self.schema_cell else None
 
     @property
     def width(self) -> int:
-        """Without the empty cells that a spreadsheet pads a title with."""
+        """The number of names, without the empty cells that a spreadsheet pads a title with."""
         return sum(map(bool, self.names))
 
 
-class Block(NamedTuple):
+class CsvBlock(NamedTuple):
+    """The cells of consecutive rows, as text."""
+
     names: list[str]
     texts: Column  # every cell, row by row
-    rows: NDArray[np.int64]  # those that count
-    lines: list[int]
-    progress: float
-    verbatim: bool
+    rows: NDArray[np.int64]  # the positions of the rows that are not empty
+    lines: list[int]  # each row's line number
+    progress: float  # the share of the file that has been read
+    verbatim: bool  # whether the cells were left untrimmed
 
     def columns(self, *names: str) -> Column:
-        """Their cells, row by row."""
-        places = {name: at for at, name in enumerate(self.names)}
-        return self.texts.take(np.add.outer(self.rows * len(self.names), [places[name] for name in names]).ravel())
+        """The cells of these columns, row by row."""
+        positions = {name: at for at, name in enumerate(self.names)}
+        return self.texts.take(np.add.outer(self.rows * len(self.names), [positions[name] for name in names]).ravel())
 
-    def place(self, row: int) -> str:
+    def name_row(self, row: int) -> str:
         return f"line {self.lines[self.rows[row]]:,}"
 
 
-def read(path: Path, layout: Layout) -> Iterator[Piece]:
-    header = _header(path, layout)
-    layout = layout.following(header.origin)
+def read(path: Path, mapping: ColumnMapping) -> Iterator[RowBatch]:
+    """Yield a file's rows in batches."""
+    header = _find_header(path, mapping)
+    mapping = mapping.with_schema(header.schema)
     names = [name for name in header.names if name]
-    id_column, vector_columns = layout.find_id(names), layout.find_vector(names)
-    _check_components(vector_columns)
-    spelling = {name.casefold(): name for name in layout.held if name not in names}
-    fields: dict[str, str | None] = {
-        column: name if name in layout.held else spelling.get(name.casefold(), name)
-        for column, name in layout.field_names(names, [id_column, *vector_columns]).items()
+    id_column, vector_names = mapping.find_id(names), mapping.find_vector(names)
+    _check_components(vector_names)
+    # A column matches a field that the collection has in any letter case.
+    spelling = {name.casefold(): name for name in mapping.stored_kinds if name not in names}
+    fields: FieldNames = {
+        column: name if name in mapping.stored_kinds else spelling.get(name.casefold(), name)
+        for column, name in mapping.field_names(names, [id_column, *vector_names]).items()
     }
     if id_column:
         fields[id_column] = None
-    kinds = _kinds(path, layout, header, fields)
-    if kinds.get(INDEX) in ("integer", "null") and layout.is_spare_index(INDEX):
-        del kinds[INDEX]
-    for block in _blocks(path, layout, header):
-        values = {fields[column]: _values(block, column, fields[column], kind) for column, kind in kinds.items()}
+    kinds = _infer_kinds(path, mapping, header, fields)
+    if kinds.get(PANDAS_INDEX) in ("integer", "null") and mapping.is_unused_index(PANDAS_INDEX):
+        del kinds[PANDAS_INDEX]
+    for block in _read_blocks(path, mapping, header):
+        values = {fields[column]: _parse_column(block, column, fields[column], kind) for column, kind in kinds.items()}
         ids = values.pop(None, None)
         if ids is not None and ids.null_count:
-            raise InputError(f"{block.place(pc.index(ids.is_null(), True).as_py())} has no id")
-        matrix = vectors.matrix(_vectors(block, vector_columns), block.place) if vector_columns else None
+            raise InputError(f"{block.name_row(pc.index(ids.is_null(), True).as_py())} has no id")
+        matrix = vector_columns.to_matrix(_parse_vectors(block, vector_names), block.name_row) if vector_names else None
         named = {str(name): column for name, column in values.items()}
-        yield Piece(ids, matrix, named, len(block.rows), block.progress, block.place(0))
+        yield RowBatch(ids, matrix, named, len(block.rows), block.progress, block.name_row(0))
 
 
-def origins(path: Path, layout: Layout) -> list[Origin]:
-    """What the note in the header says, if there is one."""
-    header = _noted(_candidates(path, layout))
-    return [header.origin] if header and header.origin else []
+def read_schemas(path: Path, mapping: ColumnMapping) -> list[ExportedSchema]:
+    """The schema that `export` recorded in the header, if there is one."""
+    header = _exported_header(_header_candidates(path, mapping))
+    return [header.schema] if header and header.schema else []
 
 
 def _check_components(names: list[str]) -> None:
-    """The columns of a vector have one name, but for a number in one place."""
-    pieces = [re.split(r"(\d+)", name) for name in names]  # numbers are at the odd places
+    """Check that the columns of a vector's components have the same name, apart from one number."""
+    parts = [re.split(r"(\d+)", name) for name in names]  # numbers are at the odd positions
     varied: set[int] = set()
-    for name, own in zip(names, pieces, strict=True):
-        varied |= {at for at, pair in enumerate(itertools.zip_longest(own, pieces[0])) if pair[0] != pair[1]}
+    for name, own in zip(names, parts, strict=True):
+        varied |= {at for at, pair in enumerate(itertools.zip_longest(own, parts[0])) if pair[0] != pair[1]}
         if len(varied) > 1 or any(at % 2 == 0 for at in varied):
             raise InputError(
                 f"--vector-column matches {names[0]!r} and {name!r}, but the names of components may differ only by "
@@ -106,79 +112,85 @@ def _check_components(names: list[str]) -> None:
             )
 
 
-def _kinds(path: Path, layout: Layout, header: Header, fields: dict[str, str | None]) -> dict[str, str]:
-    known = {column: layout.kind(column, name) for column, name in fields.items()}
+def _infer_kinds(path: Path, mapping: ColumnMapping, header: CsvHeader, fields: FieldNames) -> dict[str, str]:
+    """Decide each column's kind. This reads the whole file, unless every kind is known already."""
+    known = {column: mapping.kind(column, name) for column, name in fields.items()}
     # A field of integers may widen to floats, unless an option says otherwise.
-    loose = [c for c, kind in known.items() if kind == "integer" and fields[c] and c not in layout.declared]
-    tallies = {column: text_cells.Tally(column) for column, kind in known.items() if kind is None or column in loose}
-    for block in _blocks(path, layout, header) if tallies else ():
-        for column, tally in tallies.items():
-            tally.add(block.columns(column), block.place)
-    found = {column: tally.kind() if fields[column] else tally.id_kind() for column, tally in tallies.items()}
-    return {
-        column: "float" if found.get(column) == "float" else kind or found[column] for column, kind in known.items()
-    }
+    may_widen = {column for column, name in fields.items() if name and column not in mapping.declared_kinds}
+    unsettled = [name for name, kind in known.items() if kind is None or (kind == "integer" and name in may_widen)]
+    inferences = {column: text_cells.KindInference(column) for column in unsettled}
+    for block in _read_blocks(path, mapping, header) if inferences else ():
+        for column, inference in inferences.items():
+            inference.add(block.columns(column), block.name_row)
+    found = {column: each.kind() if fields[column] else each.id_kind() for column, each in inferences.items()}
+    return {name: "float" if found.get(name) == "float" else kind or found[name] for name, kind in known.items()}
 
 
-def _values(block: Block, column: str, name: str | None, kind: str) -> Column:
+def _parse_column(block: CsvBlock, column: str, name: str | None, kind: str) -> Column:
+    """Parse one column of a block as `kind`. `name` is its field, or None for the ids."""
     texts = block.columns(column)
     if name == SPARSE:
-        return vectors.sparse(texts, column, block.place)
+        return vector_columns.to_sparse(texts, column, block.name_row)
     if kind == "text":
-        return pc.if_else(pc.equal(texts, ""), None, text_cells.unguarded(texts, block.verbatim))
-    return text_cells.converted(texts, kind, column, block.place)
+        return pc.if_else(pc.equal(texts, ""), None, text_cells.unescape_formulas(texts, block.verbatim))
+    return text_cells.parse(texts, kind, column, block.name_row)
 
 
-def _vectors(block: Block, columns: list[str]) -> Column:
+def _parse_vectors(block: CsvBlock, columns: list[str]) -> Column:
+    """Make lists of numbers from one column of whole vectors, or from a column for each component."""
     if len(columns) == 1:
-        return vectors.lists(block.columns(*columns), block.place)
+        return vector_columns.parse_lists(block.columns(*columns), block.name_row)
     try:
-        values = text_cells.converted(block.columns(*columns), "float", "", str)
+        values = text_cells.parse(block.columns(*columns), "float", "", str)
     except ValueError:
         for name in columns:  # for an error that names the column
-            text_cells.converted(block.columns(name), "float", name, block.place)
+            text_cells.parse(block.columns(name), "float", name, block.name_row)
         raise
     return pa.FixedSizeListArray.from_arrays(values, len(columns))
 
 
-def _candidates(path: Path, layout: Layout) -> Iterator[Header]:
-    """Each of the first lines, split by each separator, the one that gives the most names first."""
+def _header_candidates(path: Path, mapping: ColumnMapping) -> Iterator[CsvHeader]:
+    """Split each of the first lines by each separator. For a line, the split with the most names comes first."""
     csv.field_size_limit(2**28)
-    with path.open(encoding=layout.encoding, newline="") as file:
+    with path.open(encoding=mapping.encoding, newline="") as file:
         lines = [*itertools.islice(file, TITLE_LINES), *file.readlines(HEADER_CHARACTERS)]
     for at, line in enumerate(lines[:TITLE_LINES]):
         if line.strip().strip(f"{DELIMITERS} "):
-            splits = [_split(lines, at, delimiter) for delimiter in DELIMITERS]
+            splits = [_split_header(lines, at, delimiter) for delimiter in DELIMITERS]
             yield from sorted(splits, key=lambda header: -len(header.names))
 
 
-def _split(lines: list[str], start: int, delimiter: str) -> Header:
+def _split_header(lines: list[str], start: int, delimiter: str) -> CsvHeader:
+    """Read the line at `start` as a header. An unnamed first column is taken for pandas' index."""
     reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True)
     given = next(reader)
-    note = next((name for name in given if name.startswith(NOTE_START)), None)
-    first, *others = text_cells.unguarded(
-        pa.array(given if note else map(str.strip, given), pa.large_string())
-    ).to_pylist()
-    names = ["" if name == note else name for name in (first or INDEX, *others)]
-    return Header(start + reader.line_num, delimiter, names, note)
+    schema_cell = next((name for name in given if name.startswith(SCHEMA_START)), None)
+    cells = pa.array(given if schema_cell else map(str.strip, given), pa.large_string())
+    first, *others = text_cells.unescape_formulas(cells).to_pylist()
+    names = ["" if name == schema_cell else name for name in (first or PANDAS_INDEX, *others)]
+    return CsvHeader(start + reader.line_num, delimiter, names, schema_cell)
 
 
-def _noted(headers: Iterable[Header]) -> Header | None:
-    """Below a line that names the ids, what looks like a note is a row's text."""
-    header = next((header for header in headers if header.note or "id" in header.names), None)
-    return header if header and header.note else None
+def _exported_header(headers: Iterable[CsvHeader]) -> CsvHeader | None:
+    """The header with an exported schema, if any. Below a line that names the ids, such a cell is only a row's text."""
+    header = next((header for header in headers if header.schema_cell or "id" in header.names), None)
+    return header if header and header.schema_cell else None
 
 
-def _header(path: Path, layout: Layout) -> Header:
-    """The first line that names something to search by, if it must; or a wider one below it that names the ids too."""
-    headers = list(_candidates(path, layout))
-    headers = [noted] if (noted := _noted(headers)) else [header for header in headers if not header.note]
+def _find_header(path: Path, mapping: ColumnMapping) -> CsvHeader:
+    """Choose the header: the first line that names something to search by.
+
+    A line below it wins if it also names the ids and is wider than the usable lines above, which are then titles.
+    """
+    headers = list(_header_candidates(path, mapping))
+    exported = _exported_header(headers)
+    headers = [exported] if exported else [header for header in headers if not header.schema_cell]
     if not headers:
         raise InputError("it is empty")
-    wanted_id = (layout.id_column or "id").casefold()
-    usable = [header for header in headers if layout.is_searchable(header.names)]
+    wanted_id = (mapping.id_column or "id").casefold()
+    usable = [header for header in headers if mapping.is_searchable(header.names)]
     if not usable:
-        raise layout.no_vector(headers[0].names)
+        raise mapping.no_vector_error(headers[0].names)
     with_ids = (header for header in usable if wanted_id in map(str.casefold, header.names))
     widest = (h for h in with_ids if all(above.width < h.width for above in usable if above.line < h.line))
     header = next(widest, usable[0])
@@ -187,42 +199,43 @@ def _header(path: Path, layout: Layout) -> Header:
     return header
 
 
-def _blocks(path: Path, layout: Layout, header: Header) -> Iterator[Block]:
+def _read_blocks(path: Path, mapping: ColumnMapping, header: CsvHeader) -> Iterator[CsvBlock]:
+    """Yield the rows below the header, about BATCH_BYTES at a time."""
     texts: list[str] = []
     lines: list[int] = []
     width, size, done = len(header.names), path.stat().st_size, 0
-    with path.open("rb") as raw, io.TextIOWrapper(raw, layout.encoding, newline="") as file:
+    with path.open("rb") as raw, io.TextIOWrapper(raw, mapping.encoding, newline="") as file:
         body = itertools.islice(file, header.line, None)
         reader = csv.reader(body, delimiter=header.delimiter, skipinitialspace=True, strict=True)
         line = first = header.line + 1
         try:
             for row in reader:
-                texts += row if len(row) == width else _fitted(row, line, width)
+                texts += row if len(row) == width else _fit_row(row, line, width)
                 lines.append(line)
                 line = first + reader.line_num
                 if 64 * len(texts) > BATCH_BYTES or (not len(lines) % 16 and raw.tell() - done > BATCH_BYTES):
                     done = raw.tell()
-                    yield from _filled(header, texts, lines, done / size)
+                    yield from _to_block(header, texts, lines, done / size)
                     texts, lines = [], []
         except csv.Error as error:
             raise InputError(f"the row at line {line:,} has a stray or unclosed quote ({error})") from None
-    yield from _filled(header, texts, lines, 1.0)
+    yield from _to_block(header, texts, lines, 1.0)
 
 
-def _fitted(row: list[str], line: int, width: int) -> list[str]:
-    """A row of the wrong width may only be empty, or end in empty cells."""
+def _fit_row(row: list[str], line: int, width: int) -> list[str]:
+    """Pad or cut a row to the header's width. Only an empty row may be short, and only empty cells may be cut."""
     if any(map(str.strip, row if len(row) < width else row[width:])):
         hint = "; a cell that holds the separator needs quotes" if len(row) > width else ""
         raise InputError(f"line {line:,} has {len(row)} cells, but the header has {width}{hint}")
     return (row + [""] * width)[:width]
 
 
-def _filled(header: Header, texts: list[str], lines: list[int], progress: float) -> Iterator[Block]:
-    """The rows that are not empty, if there are any."""
-    given, verbatim = pa.array(texts, pa.large_string()), header.note is not None
+def _to_block(header: CsvHeader, texts: list[str], lines: list[int], progress: float) -> Iterator[CsvBlock]:
+    """Yield one block of these rows, unless all of them are empty."""
+    given, verbatim = pa.array(texts, pa.large_string()), header.schema_cell is not None
     trimmed = given if verbatim else pc.utf8_trim_whitespace(given)
     filled = pc.binary_length(trimmed).to_numpy().reshape(-1, len(header.names)) > 0
     for row, at in np.argwhere(filled & [not name for name in header.names])[:1]:
         raise InputError(f"line {lines[row]:,} has a value in column {at + 1}, which has no name")
     if len(rows := np.flatnonzero(filled.any(axis=1))):
-        yield Block(header.names, trimmed, rows, lines, progress, verbatim)
+        yield CsvBlock(header.names, trimmed, rows, lines, progress, verbatim)

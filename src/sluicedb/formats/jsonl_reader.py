@@ -1,4 +1,4 @@
-"""Read JSON Lines."""
+"""Read JSON Lines: one object on each line, whose nested objects become columns with dotted names."""
 
 import io
 import itertools
@@ -10,70 +10,77 @@ from typing import Any
 
 from sluicedb.core.errors import InputError
 from sluicedb.formats import typed_columns
-from sluicedb.formats.column_mapping import BATCH_BYTES, Layout, Piece
-from sluicedb.formats.export_metadata import NOTE, Origin, from_object
-from sluicedb.formats.json_text import distinct, parse_json
+from sluicedb.formats.column_mapping import BATCH_BYTES, ColumnMapping, RowBatch
+from sluicedb.formats.exported_schema import SCHEMA_KEY, ExportedSchema, from_object
+from sluicedb.formats.json_text import parse_json, unique_keys
 from sluicedb.store.query.results import CLASH_PREFIX, ROW_COLUMNS
 from sluicedb.store.schema.fields import MAX_FIELDS
 from sluicedb.store.schema.kinds import LIST
 
-TEXTS = ("text", f"{LIST}text")
+TEXT_KINDS = ("text", f"{LIST}text")
 
-Lines = list[tuple[int, str]]  # each with its number
-
-
-class Numeral(str):
-    """A JSON number, as it is written."""
+NumberedLines = list[tuple[int, str]]
 
 
-_parse_numerals = json.JSONDecoder(parse_float=Numeral, parse_int=Numeral).decode
+class NumberLiteral(str):
+    """A JSON number, as it is written in the file."""
 
 
-def read(path: Path, layout: Layout) -> Iterator[Piece]:
+_parse_keeping_literals = json.JSONDecoder(parse_float=NumberLiteral, parse_int=NumberLiteral).decode
+
+
+def read(path: Path, mapping: ColumnMapping) -> Iterator[RowBatch]:
+    """Yield a file's rows in batches."""
     size, first = path.stat().st_size, 1
-    origin = next(iter(origins(path, layout)), None)
-    layout = layout.following(origin)
-    recorded = list(origin.kinds) if origin else []
-    with path.open("rb") as raw, io.TextIOWrapper(raw, layout.encoding) as file:
+    schema = next(iter(read_schemas(path, mapping)), None)
+    mapping = mapping.with_schema(schema)
+    exported_columns = list(schema.kinds) if schema else []
+    with path.open("rb") as raw, io.TextIOWrapper(raw, mapping.encoding) as file:
         while texts := file.readlines(BATCH_BYTES // 4):
             if lines := [(number, line) for number, line in enumerate(texts, first) if not line.isspace()]:
-                yield _piece(lines, layout, recorded, raw.tell() / size)
+                yield _to_batch(lines, mapping, exported_columns, raw.tell() / size)
             first += len(texts)
 
 
-def origins(path: Path, layout: Layout) -> list[Origin]:
-    """What the note on the first line says, if there is one."""
-    with path.open(encoding=layout.encoding) as file:
+def read_schemas(path: Path, mapping: ColumnMapping) -> list[ExportedSchema]:
+    """The schema that `export` recorded on the first line, if there is one."""
+    with path.open(encoding=mapping.encoding) as file:
         number, line = next(((number, line) for number, line in enumerate(file, 1) if not line.isspace()), (0, ""))
-    row = _parsed(line, number, parse_json) if NOTE in line else {}
-    return [from_object(row[NOTE])] if NOTE in row else []
+    row = _parse_line(line, number, parse_json) if SCHEMA_KEY in line else {}
+    return [from_object(row[SCHEMA_KEY])] if SCHEMA_KEY in row else []
 
 
-def _piece(lines: Lines, layout: Layout, recorded: list[str], progress: float) -> Piece:
-    """Lines are parsed again, more slowly, only where it matters how a number is written."""
-    columns, written = _columns(lines, layout, parse_json), None
-    vector = layout.find_vector(list(columns))  # an infinity in which is refused anyway
+def _to_batch(lines: NumberedLines, mapping: ColumnMapping, exported_columns: list[str], progress: float) -> RowBatch:
+    """Parse lines into a batch.
+
+    They are parsed again, more slowly, where it matters how a number is written: in a column that --type makes text,
+    and in one with an infinity, which may have been a finite number that is too large.
+    """
+    columns, written = _to_columns(lines, mapping, parse_json), None
+    vector = mapping.find_vector(list(columns))  # an infinity in a vector is refused later anyway
     for name, values in columns.items():
-        kind = layout.declared_kind(name, name.removeprefix(CLASH_PREFIX))
-        if kind in TEXTS or (name not in vector and _has_infinity(values)):
-            written = written or _columns(lines, layout, _parse_numerals)
-            if kind not in TEXTS:
+        kind = mapping.declared_kind(name, name.removeprefix(CLASH_PREFIX))
+        if kind in TEXT_KINDS or (name not in vector and _has_infinity(values)):
+            written = written or _to_columns(lines, mapping, _parse_keeping_literals)
+            if kind not in TEXT_KINDS:
                 _check_magnitudes(written[name], name, lines)
             else:
-                columns[name] = [_texts(value) if kind != "text" else _text(value) for value in written[name]]
-    columns = {name: [None] * len(lines) for name in recorded} | columns  # a line has no key for a missing value
-    return typed_columns.piece(columns, len(lines), layout, lambda row: f"line {lines[row][0]:,}", progress)
+                columns[name] = list(map(_to_text if kind == "text" else _to_texts, written[name]))
+    columns = {name: [None] * len(lines) for name in exported_columns} | columns  # a missing value has no key
+    return typed_columns.to_batch(columns, len(lines), mapping, lambda row: f"line {lines[row][0]:,}", progress)
 
 
-def _columns(lines: Lines, layout: Layout, parse: Callable[[str], Any]) -> dict[str, list[Any]]:
-    rows = [_object(line, number, layout, parse) for number, line in lines]
+def _to_columns(lines: NumberedLines, mapping: ColumnMapping, parse: Callable[[str], Any]) -> dict[str, list[Any]]:
+    """Parse lines into a list of values for each key, with None where a line lacks the key."""
+    rows = [_to_row(line, number, mapping, parse) for number, line in lines]
     names = dict.fromkeys(itertools.chain.from_iterable(rows))
     if len(names) > MAX_FIELDS + len(ROW_COLUMNS):
         raise InputError(f"it has {len(names):,} different keys; a collection has at most {MAX_FIELDS:,} fields")
     return {name: [row.get(name) for row in rows] for name in names}
 
 
-def _parsed(line: str, number: int, parse: Callable[[str], Any]) -> dict[str, Any]:
+def _parse_line(line: str, number: int, parse: Callable[[str], Any]) -> dict[str, Any]:
+    """Parse a line that must hold one JSON object."""
     try:
         value = parse(line)
     except (ValueError, RecursionError) as error:
@@ -86,27 +93,29 @@ def _parsed(line: str, number: int, parse: Callable[[str], Any]) -> dict[str, An
     return value
 
 
-def _object(line: str, number: int, layout: Layout, parse: Callable[[str], Any]) -> dict[str, Any]:
-    """A line's values, by their dotted names."""
-    value = _parsed(line, number, parse)
-    value.pop(NOTE, None)
+def _to_row(line: str, number: int, mapping: ColumnMapping, parse: Callable[[str], Any]) -> dict[str, Any]:
+    """Parse a line into its values, by their dotted names."""
+    value = _parse_line(line, number, parse)
+    value.pop(SCHEMA_KEY, None)
     try:
-        return distinct(_flattened(value, layout, "")) if dict in map(type, value.values()) else value
+        return unique_keys(_flatten(value, mapping, "")) if dict in map(type, value.values()) else value
     except ValueError as error:
         raise InputError(f"at line {number:,}, {error} once nested names are joined with dots") from None
 
 
-def _flattened(row: Mapping[str, Any], layout: Layout, prefix: str) -> list[tuple[str, Any]]:
+def _flatten(row: Mapping[str, Any], mapping: ColumnMapping, prefix: str) -> list[tuple[str, Any]]:
+    """List a nested object's values under dotted names. A sparse vector stays whole."""
     pairs = []
     for name, value in row.items():
-        if isinstance(value, dict) and not layout.is_sparse(prefix + name):
-            pairs += _flattened(value, layout, f"{prefix}{name}.")
+        if isinstance(value, dict) and not mapping.is_sparse(prefix + name):
+            pairs += _flatten(value, mapping, f"{prefix}{name}.")
         else:
             pairs.append((prefix + name, value))
     return pairs
 
 
 def _elements(values: list[Any]) -> list[Any]:
+    """The values, with each list replaced by its elements."""
     if list not in set(map(type, values)):
         return values
     return [each for value in values for each in (value if isinstance(value, list) else [value])]
@@ -116,23 +125,25 @@ def _has_infinity(values: list[Any]) -> bool:
     return math.inf in (elements := _elements(values)) or -math.inf in elements
 
 
-def _check_magnitudes(written: list[Any], name: str, lines: Lines) -> None:
+def _check_magnitudes(written: list[Any], name: str, lines: NumberedLines) -> None:
+    """Refuse a number that is written as finite, but would be read as an infinity."""
     for value, (number, _) in zip(written, lines, strict=True):
-        if any(isinstance(each, Numeral) and math.isinf(float(each)) for each in _elements([value])):
+        if any(isinstance(each, NumberLiteral) and math.isinf(float(each)) for each in _elements([value])):
             raise InputError(f"the column {name!r} at line {number:,} has a number that is too large for a float")
 
 
-def _texts(value: Any) -> Any:
-    return list(map(_text, value)) if isinstance(value, list) else _text(value)
+def _to_texts(value: Any) -> Any:
+    return list(map(_to_text, value)) if isinstance(value, list) else _to_text(value)
 
 
-def _text(value: Any) -> str | None:
+def _to_text(value: Any) -> str | None:
     return None if value is None else str(value) if isinstance(value, str) else _as_written(value)
 
 
 def _as_written(value: Any) -> str:
+    """Turn a parsed value back into JSON, with its numbers spelt as they were."""
     if isinstance(value, list):
         return f"[{', '.join(map(_as_written, value))}]"
     if isinstance(value, dict):
         return "{" + ", ".join(f"{_as_written(name)}: {_as_written(each)}" for name, each in value.items()) + "}"
-    return value if isinstance(value, Numeral) else json.dumps(value)
+    return value if isinstance(value, NumberLiteral) else json.dumps(value)

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from sluicedb.core import sequences
 from sluicedb.core.errors import InputError
-from sluicedb.formats.column_mapping import INDEX, Layout
+from sluicedb.formats.column_mapping import PANDAS_INDEX, ColumnMapping
 from sluicedb.store.query.results import CLASH_PREFIX
 from sluicedb.store.schema import times
 from sluicedb.store.schema.kinds import LIST, Column, element_namer
@@ -18,20 +18,20 @@ from sluicedb.store.schema.times import RowNamer
 PERIOD = "pandas.period"
 
 
-def leaves(batch: Any, layout: Layout) -> dict[str, Column]:
+def flatten(batch: Any, mapping: ColumnMapping) -> dict[str, Column]:
     """A record batch's columns, with the members of structs under dotted names."""
-    found = list(_leaves(batch.to_struct_array(), layout, ""))
+    found = list(_flatten_struct(batch.to_struct_array(), mapping, ""))
     if len(dict(found)) < len(found):
         raise InputError("two of its columns have the same name")
     return dict(found)
 
 
-def _leaves(struct: Column, layout: Layout, prefix: str) -> Iterator[tuple[str, Column]]:
+def _flatten_struct(struct: Column, mapping: ColumnMapping, prefix: str) -> Iterator[tuple[str, Column]]:
     for member, values in zip(struct.type, struct.flatten(), strict=True):
         name = prefix + member.name
-        if pa.types.is_struct(values.type) and not layout.is_sparse(name):
-            yield from _leaves(values, layout, f"{name}.")
-        elif _is_period(member) and not layout.is_skipped(name):
+        if pa.types.is_struct(values.type) and not mapping.is_sparse(name):
+            yield from _flatten_struct(values, mapping, f"{name}.")
+        elif _is_period(member) and not mapping.is_skipped(name):
             raise InputError(
                 f"the column {name!r} holds pandas periods; save them as timestamps or as text, or see --skip"
             )
@@ -40,23 +40,25 @@ def _leaves(struct: Column, layout: Layout, prefix: str) -> Iterator[tuple[str, 
 
 
 def _is_period(field: Any) -> bool:
-    """Unless pandas has registered the type, only a field's metadata tells periods from integers."""
+    """Whether a field holds pandas periods. Unless pandas has registered the type, only the field's metadata tells."""
     field = getattr(field.type, "value_field", field)
     written = (field.metadata or {}).get(b"ARROW:extension:name", b"").decode()
     return bool(getattr(field.type, "extension_name", written) == PERIOD)
 
 
-def from_int96(milliseconds: Column, nanoseconds: Column, column: str, layout: Layout, place: RowNamer) -> Column:
+def from_int96(
+    milliseconds: Column, nanoseconds: Column, column: str, mapping: ColumnMapping, name_row: RowNamer
+) -> Column:
     """Timestamps or, if --type asks for it, text, from two readings of one column.
 
     No unit of Arrow's holds every INT96 time. Milliseconds are cut, and nanoseconds wrap outside the years 1677 to
     2262. But they wrap modulo 2**64, so the difference between the two is exactly what was cut.
     """
     if sequences.is_list(milliseconds.type):
-        inner = element_namer(milliseconds, place)
-        elements = from_int96(milliseconds.flatten(), nanoseconds.flatten(), column, layout, inner)
+        inner = element_namer(milliseconds, name_row)
+        elements = from_int96(milliseconds.flatten(), nanoseconds.flatten(), column, mapping, inner)
         return sequences.with_elements(milliseconds, elements)
-    if not pa.types.is_timestamp(milliseconds.type) or layout.is_skipped(column):
+    if not pa.types.is_timestamp(milliseconds.type) or mapping.is_skipped(column):
         return milliseconds
     coarse, fine = (each.cast(pa.int64()).fill_null(0).to_numpy() for each in (milliseconds, nanoseconds))
     # Older Arrow wrote times before 1970 with a negative time of day. In milliseconds they are read 2**64 ns too late,
@@ -65,29 +67,29 @@ def from_int96(milliseconds: Column, nanoseconds: Column, column: str, layout: L
     coarse = np.where(late, fine // 10**6, coarse)
     milliseconds = pa.array(coarse, milliseconds.type, mask=np.asarray(milliseconds.is_null()))
     rest = fine - coarse * 10**6
-    if layout.declared_kind(column, column.removeprefix(CLASH_PREFIX)) in ("text", f"{LIST}text"):
+    if mapping.declared_kind(column, column.removeprefix(CLASH_PREFIX)) in ("text", f"{LIST}text"):
         decimals = pc.utf8_lpad(pa.array(rest).cast(pa.large_string()), 6, "0")
         return pc.binary_join_element_wise(times.as_text(milliseconds), decimals, pa.scalar("", decimals.type))
     if len(cut := np.flatnonzero(rest % 1000)):
         raise InputError(
-            f"the column {column!r} at {place(int(cut[0]))} has a time that is {times.TOO_FINE}; "
+            f"the column {column!r} at {name_row(int(cut[0]))} has a time that is {times.TOO_FINE}; "
             f"round it to microseconds, or keep it exactly with --type {column}=text"
         )
-    stored = times.from_arrow(milliseconds, lambda row: f"the column {column!r} at {place(row)}")
+    stored = times.from_arrow(milliseconds, lambda row: f"the column {column!r} at {name_row(row)}")
     return pc.add(stored, pa.array(rest // 1000, pa.duration("us")))
 
 
-def range_index(file: Any, layout: Layout) -> dict[str, range]:
-    """pandas writes an index of evenly spaced integers as no column, but as its ends in the schema's metadata."""
+def range_index(file: Any, mapping: ColumnMapping) -> dict[str, range]:
+    """Recover a pandas index of evenly spaced integers, which is written as no column but as its ends in metadata."""
     schema, rows = file.schema_arrow, file.metadata.num_rows
     match (schema.pandas_metadata or {}).get("index_columns"):
         case [{"kind": "range", "name": name, "start": int(start), "stop": int(stop), "step": int(step)}]:
-            column, numbers = INDEX if name is None else str(name), range(start, stop, step)
+            column, numbers = PANDAS_INDEX if name is None else str(name), range(start, stop, step)
         case _:
             return {}
-    if column in schema.names or layout.is_spare_index(column):
+    if column in schema.names or mapping.is_unused_index(column):
         return {}
-    if layout.is_skipped(column):
+    if mapping.is_skipped(column):
         return {column: range(rows)}
     if len(numbers) != rows:  # as when pandas splits one frame among files
         raise InputError(

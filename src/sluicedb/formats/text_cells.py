@@ -1,4 +1,7 @@
-"""What text in a cell stands for. A column's kind is decided from all its cells, and is never guessed from a tie."""
+"""Infer the kind of a column of text, parse it as that kind, and cast typed columns to a declared kind.
+
+A column's kind is decided from all its cells. Where they could be read in more than one way, the column is refused.
+"""
 
 import bisect
 import json
@@ -15,7 +18,7 @@ from sluicedb.core import sequences
 from sluicedb.core.errors import InputError
 from sluicedb.formats.json_text import INFINITIES
 from sluicedb.store.schema import kinds, times
-from sluicedb.store.schema.kinds import LIST, TIMES, TYPES, ArrowType, Column
+from sluicedb.store.schema.kinds import LIST, TIMES, TYPES, Column
 from sluicedb.store.schema.times import RowNamer
 
 DATE = r"\d{4}-\d\d-\d\d"
@@ -23,7 +26,7 @@ TIME = DATE + r"[T ]\d\d:\d\d(:\d\d(\.\d+)?)?"
 ELEMENT = r'\s*("([^"\\]|\\.)*"|-?(0|[1-9]\d*)(\.\d+)?(e[+-]?\d+)?|true|false|null)\s*'
 MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 MISSING = r"|n/?a|nan|null|none|#n/a|\\N"
-SHAPES = {  # a cell has the first shape that it matches
+PATTERNS = {  # a cell gets the label of the first pattern that it matches
     "missing": MISSING,
     "integer": r"0|-?[1-9]\d{0,18}",
     "padded": r"[+-]?0\d+(\.\d*)?(e[+-]?\d+)?",  # 007 or 007.10
@@ -39,49 +42,52 @@ SHAPES = {  # a cell has the first shape that it matches
     "local date": rf"(\d\d?[./-]\d\d?[./-]\d{{4}}|\d\d?/\d\d?/\d\d|\d{{4}}[./]\d\d?[./]\d\d?"
     rf"|\d\d?[ -]{MONTH}[ -]\d{{2,4}}|{MONTH} \d\d?, \d{{4}})( \d\d?:\d\d.*)?",
 }
-ADVICE = {
+AMBIGUOUS_ADVICE = {
     "local number": "write numbers as 1234.5, without units or separators",
     "local date": "write dates as 2024-01-31",
 }
-FORMULA = r"[=+\-@\s\x{ff1d}\x{ff0b}\x{ff0d}\x{ff20}]"
+FORMULA = r"[=+\-@\s\x{ff1d}\x{ff0b}\x{ff0d}\x{ff20}]"  # first characters that make a spreadsheet run a cell
 
 
-class Inexact(ValueError):
-    """A value can be read, but not stored as it is written. The message follows the value in a sentence."""
+class InexactValue(ValueError):
+    """A value can be read, but not stored as it is written. The message is a clause that follows the value."""
 
 
-class Tally:
-    """The shapes of a column's cells."""
+class KindInference:
+    """Counts how many of a column's cells match each of `PATTERNS`, and decides the column's kind from the counts."""
 
     def __init__(self, name: str) -> None:
         self.name = name
         self._counts: Counter[str] = Counter()
         self._examples: dict[str, str] = {}
 
-    def add(self, cells: Column, place: RowNamer) -> None:
-        counted = cells.value_counts()  # in the order that they first come
+    def add(self, cells: Column, name_row: RowNamer) -> None:
+        """Count a batch of cells, and keep the first example of each pattern for errors."""
+        counted = cells.value_counts()  # in order of first appearance
         texts, counts = counted.field("values"), counted.field("counts").to_numpy()
-        for shape, pattern in {**SHAPES, "text": "(?s).*"}.items():
+        for label, pattern in {**PATTERNS, "text": "(?s).*"}.items():
             if not len(texts):
                 break
             fitting = matches(texts, pattern).to_numpy(zero_copy_only=False)
-            if not len(found := texts.filter(fitting)) or (shape == "integer" and _overflows(found)):
+            if not len(found := texts.filter(fitting)) or (label == "integer" and _fails(_to_integers, found)):
                 continue
-            self._counts[shape] += int(counts[fitting].sum())
-            if shape not in self._examples:
+            self._counts[label] += int(counts[fitting].sum())
+            if label not in self._examples:
                 row = pc.index(cells, found[0]).as_py()
-                self._examples[shape] = f"{found[0].as_py()!r:.40} ({place(row)})"
+                self._examples[label] = f"{found[0].as_py()!r:.40} ({name_row(row)})"
             texts, counts = texts.filter(~fitting), counts[~fitting]
 
     def id_kind(self) -> str:
+        """The kind of a column of ids: integer or text."""
         if self._counts["float"] and self._counts.keys() <= {"float", "integer"}:
-            raise self._unclear(f"has the id {self._examples['float']}, which a spreadsheet may have rounded")
+            raise self._refusal(f"has the id {self._examples['float']}, which a spreadsheet may have rounded")
         if self._counts.keys() == {"integer", "text"} and self._counts["text"] == 1 < self._counts["integer"]:
-            raise self._unclear(f"has {self._examples['text']} among integer ids, so that row may be a total or a note")
+            raise self._refusal(f"has {self._examples['text']} among integer ids, so that row may be a total or a note")
         return "integer" if self._counts.keys() <= {"integer"} else "text"
 
     def kind(self) -> str:
-        counts = Counter({shape: count for shape, count in self._counts.items() if shape != "missing"})
+        """The kind of a field. A mixed column is text if most of it can only be text, and is otherwise refused."""
+        counts = Counter({label: count for label, count in self._counts.items() if label != "missing"})
         if not counts:
             return "null"
         if counts.keys() == {"integer", "float"}:
@@ -93,19 +99,19 @@ class Tally:
         codes = {"padded", "code", "integer", "float"} if counts["padded"] else {"code", "integer"}
         if 2 * (counts["text"] + counts["padded"] + counts["code"]) > counts.total() or counts.keys() <= codes:
             return "text"
-        for shape, advice in ADVICE.items():
-            if counts[shape]:
-                raise self._unclear(f"has {self._examples[shape]}, which can be read in more than one way", advice)
+        for label, advice in AMBIGUOUS_ADVICE.items():
+            if counts[label]:
+                raise self._refusal(f"has {self._examples[label]}, which can be read in more than one way", advice)
         usual = counts.most_common(1)[0][0]
-        odd = min(counts, key=lambda shape: (shape == usual, shape in ("integer", "float"), counts[shape]))
-        raise self._unclear(f"has {self._examples[odd]} among values such as {self._examples[usual]}")
+        odd = min(counts, key=lambda label: (label == usual, label in ("integer", "float"), counts[label]))
+        raise self._refusal(f"has {self._examples[odd]} among values such as {self._examples[usual]}")
 
-    def _unclear(self, problem: str, advice: str = "correct it") -> ValueError:
+    def _refusal(self, problem: str, advice: str = "correct it") -> InputError:
         return InputError(f"the column {self.name!r} {problem}; {advice}, or pass --type {self.name}=text")
 
 
-def converted(cells: Column, kind: str, name: str, place: RowNamer) -> Column:
-    """Text as values of a kind. "list" is any JSON list."""
+def parse(cells: Column, kind: str, name: str, name_row: RowNamer) -> Column:
+    """Parse text as values of a kind, or raise an error that names the first bad cell. "list" is any JSON list."""
     if kind == "text":
         return cells
     cells = pc.if_else(matches(cells, MISSING), None, cells)
@@ -116,9 +122,9 @@ def converted(cells: Column, kind: str, name: str, place: RowNamer) -> Column:
         if "timestamp" in kind:
             part = _to_microseconds(part)
         if kind == "list" or kind.startswith(LIST):
-            rows = [text and json.loads(text, parse_float=finite) for text in part.to_pylist()]
-            lists = kinds.column(with_infinities(rows) if kind == f"{LIST}float" else rows, name)
-            return lists if kind == "list" else cast(lists, kind, place)
+            rows = [text and json.loads(text, parse_float=_finite_float) for text in part.to_pylist()]
+            lists = kinds.column(restore_infinities(rows) if kind == f"{LIST}float" else rows, name)
+            return lists if kind == "list" else cast(lists, kind, name_row)
         if kind == "float":
             return _to_floats(part)
         return _to_integers(part) if kind == "integer" else part.cast(TYPES[kind])
@@ -126,24 +132,24 @@ def converted(cells: Column, kind: str, name: str, place: RowNamer) -> Column:
     try:
         return convert(cells)
     except (TypeError, ValueError):
-        row = first_failure(cells, convert) or 0
-    problem = f"the column {name!r} holds {kind}, but {place(row)} has {cells[row].as_py()!r:.40}"
+        row = first_failure(cells, convert)
+    problem = f"the column {name!r} holds {kind}, but {name_row(row)} has {cells[row].as_py()!r:.40}"
     try:
         convert(cells[row : row + 1])
     except (TypeError, ValueError) as error:
-        if isinstance(error, Inexact):
+        if isinstance(error, InexactValue):
             problem += f", {error}; correct it, or import the column as text with --type {name}=text"
     raise InputError(problem)
 
 
-def cast(values: Column, kind: str, place: RowNamer) -> Column:
-    """Typed values as a kind that was asked for. No time is cut, and none becomes a number or is made from one."""
+def cast(values: Column, kind: str, name_row: RowNamer) -> Column:
+    """Cast typed values to a declared kind. No time is cut, and none becomes a number or is made from one."""
     given = values.type
     if sequences.is_list(given) and kind.startswith(LIST):
-        elements = cast(values.flatten(), kind.removeprefix(LIST), kinds.element_namer(values, place))
+        elements = cast(values.flatten(), kind.removeprefix(LIST), kinds.element_namer(values, name_row))
         return sequences.with_elements(values, elements).cast(TYPES[kind])
     if pa.types.is_temporal(given):
-        return _cast_times(values, kind, place)
+        return _cast_times(values, kind, name_row)
     if kind in TIMES and (pa.types.is_integer(given) or pa.types.is_floating(given)):
         raise InputError("a number does not say which time it stands for; write times as 2024-01-31T12:00:00")
     try:
@@ -152,7 +158,8 @@ def cast(values: Column, kind: str, place: RowNamer) -> Column:
         raise InputError(f"it has the type {given}") from None
 
 
-def _cast_times(values: Column, kind: str, place: RowNamer) -> Column:
+def _cast_times(values: Column, kind: str, name_row: RowNamer) -> Column:
+    """Cast dates, times or durations, refusing a cast that would lose a zone or a time of day."""
     given = values.type
     if kind == "text":
         return times.as_text(values)
@@ -160,94 +167,84 @@ def _cast_times(values: Column, kind: str, place: RowNamer) -> Column:
         raise InputError(f"it holds times of the type {given}; the kind text keeps them exactly")
     if getattr(given, "tz", None) and kind != "timestamp with zone":
         raise InputError("its zone would be lost; use the kind 'timestamp with zone'")
-    stored = times.from_arrow(values, place)
+    stored = times.from_arrow(values, name_row)
     asked = stored.cast(TYPES[kind])
     if (row := pc.index(pc.not_equal(asked.cast(stored.type), stored), True).as_py()) >= 0:
-        raise InputError(f"{place(row)} is {stored[row]}, whose time of day would be lost; use the kind timestamp")
+        raise InputError(f"{name_row(row)} is {stored[row]}, whose time of day would be lost; use the kind timestamp")
     return asked
 
 
-def element_type(given: ArrowType) -> ArrowType:
-    """Of a list or a dictionary; any other type is its own."""
-    return getattr(given, "value_type", given)
-
-
-def finite(literal: str) -> float:
+def _finite_float(literal: str) -> float:
     if math.isinf(number := float(literal)):
-        raise Inexact("which is too large for a float")
+        raise InexactValue("which is too large for a float")
     return number
 
 
-def with_infinities(value: Any) -> Any:
-    """Parsed JSON, with the text that `to_json` writes for an infinity as that number."""
+def restore_infinities(value: Any) -> Any:
+    """In parsed JSON, replace the text that `to_json` writes for an infinity with that number."""
     if isinstance(value, list):
-        return list(map(with_infinities, value))
+        return list(map(restore_infinities, value))
     return float(value) if value in INFINITIES else value
 
 
-def guarded(texts: Column, verbatim: bool = False) -> Column:
-    """Text that a spreadsheet would run gets an apostrophe, which marks it as text.
+def escape_formulas(texts: Column, verbatim: bool = False) -> Column:
+    """Put an apostrophe before text that a spreadsheet would run, which marks it as text.
 
-    In a file that is read `verbatim`, so does empty text, because an empty cell is a missing value.
+    In a file that is read `verbatim`, empty text gets one too, because an empty cell is a missing value.
     """
-    return pc.replace_substring_regex(texts, f"^({_guarded_start(verbatim)})", r"'\1", max_replacements=1)
+    return pc.replace_substring_regex(texts, f"^({_escaped_start(verbatim)})", r"'\1", max_replacements=1)
 
 
-def unguarded(texts: Column, verbatim: bool = False) -> Column:
-    return pc.replace_substring_regex(texts, f"^'({_guarded_start(verbatim)})", r"\1", max_replacements=1)
+def unescape_formulas(texts: Column, verbatim: bool = False) -> Column:
+    """Undo `escape_formulas`."""
+    return pc.replace_substring_regex(texts, f"^'({_escaped_start(verbatim)})", r"\1", max_replacements=1)
 
 
-def _guarded_start(verbatim: bool) -> str:
+def _escaped_start(verbatim: bool) -> str:
+    """A pattern for the start of text that is escaped. It allows apostrophes first, so escaping can be undone."""
     return f"'*(?:{FORMULA}|$)" if verbatim else f"'*{FORMULA}"
 
 
 def matches(cells: Column, pattern: str) -> Column:
+    """Whether each whole cell matches a pattern, in any letter case. A null matches."""
     return pc.match_substring_regex(cells, f"^({pattern})$", ignore_case=True).fill_null(True)
 
 
-def _overflows(integers: Column) -> bool:
-    try:
-        integers.cast(pa.int64())
-    except pa.ArrowInvalid:
-        return True
-    return False
-
-
 def _to_integers(cells: Column) -> Column:
-    """Arrow alone would also read 007 and 0x7 as 7."""
-    if not pc.all(matches(cells, SHAPES["integer"]), min_count=0).as_py():
+    """Parse integers strictly. Arrow alone would also read 007 and 0x7 as 7."""
+    if not pc.all(matches(cells, PATTERNS["integer"]), min_count=0).as_py():
         raise InputError("not an integer")
     return cells.cast(pa.int64())
 
 
 def _to_floats(cells: Column) -> Column:
-    """Arrow alone would also drop leading zeros, round long integers and turn 1e999 into infinity."""
+    """Parse floats strictly. Arrow alone would drop leading zeros, round long integers and make 1e999 infinite."""
     numbers = cells.cast(pa.float64())
-    if matches(cells.drop_null(), SHAPES["padded"]).true_count:
-        raise Inexact("whose leading zeros would be lost")
+    if matches(cells.drop_null(), PATTERNS["padded"]).true_count:
+        raise InexactValue("whose leading zeros would be lost")
     for text in cells.filter(pc.greater_equal(pc.abs(numbers), 2.0**53)).to_pylist():
         if "inf" not in text.lower():
-            number = finite(text)
-            if re.fullmatch(SHAPES["code"], text) and int(text) != number:
-                raise Inexact("which a float would round")
+            number = _finite_float(text)
+            if re.fullmatch(PATTERNS["code"], text) and int(text) != number:
+                raise InexactValue("which a float would round")
     return numbers
 
 
 def _to_microseconds(cells: Column) -> Column:
-    """Times without the zeros after their sixth decimal."""
+    """Drop the zeros after a time's sixth decimal, and refuse any other digit there."""
     if pc.match_substring_regex(cells, times.EXTRA_DECIMALS).true_count:
-        raise Inexact("which has more than the six decimals that a time can keep")
+        raise InexactValue("which has more than the six decimals that a time can keep")
     return pc.replace_substring_regex(cells, r"(\.\d{6})0+", r"\1")
 
 
-def first_failure(cells: Column, convert: Callable[[Column], Column]) -> int | None:
-    """The last row of the shortest prefix that cannot be converted."""
+def first_failure(cells: Column, convert: Callable[[Column], Column]) -> int:
+    """In a column that cannot be converted, find the last row of the shortest prefix that cannot be either."""
+    return bisect.bisect(range(1, len(cells)), False, key=lambda length: _fails(convert, cells[:length]))
 
-    def fails(length: int) -> bool:
-        try:
-            convert(cells[:length])
-        except (TypeError, ValueError):
-            return True
-        return False
 
-    return bisect.bisect(range(1, len(cells) + 1), False, key=fails) if fails(len(cells)) else None
+def _fails(convert: Callable[[Column], Column], cells: Column) -> bool:
+    try:
+        convert(cells)
+    except (TypeError, ValueError):
+        return True
+    return False

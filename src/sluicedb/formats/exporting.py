@@ -1,0 +1,128 @@
+"""Export a collection to one file, which `import` reads back as the same collection.
+
+Parquet always records the collection's schema. CSV and JSON Lines are first written without it, while the rows are
+checked for anything that an import would read differently. If there is any, the file is begun again with the schema,
+which goes at its top.
+"""
+
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from sluicedb.core.files.paths import replacing
+from sluicedb.formats import text_cells
+from sluicedb.formats.column_mapping import ColumnMapping
+from sluicedb.formats.exported_schema import SETTINGS, ExportedSchema
+from sluicedb.formats.writers import WRITERS
+from sluicedb.store.collection import Collection
+from sluicedb.store.query.results import ROW_COLUMNS
+from sluicedb.store.schema.kinds import KINDS, LIST, TIMES, ArrowTable, Column
+from sluicedb.store.schema.rows import row_bytes, slices_by_size
+
+BATCH_ROWS = 2**14
+BATCH_COMPONENTS = 2**22
+WRITTEN_BYTES = 2**26  # of text and fields, formatted at a time
+DEFAULTS = {"metric": "cosine", "dtype": "float32"}
+NOT_TEXT = "|".join(text_cells.PATTERNS.values())
+
+
+class SchemaNeeded(Exception):
+    """The rows that are being written would not be imported as they are without a recorded schema."""
+
+
+def export(db: Collection, where: Any, path: Path, plain: bool, show: Callable[[float], None]) -> int:
+    """Write the rows that pass a filter, and return their number. `show` is told the share that is done."""
+    try:
+        return _write(db, where, path, show, record=not plain and path.suffix.lower() == ".parquet", check=not plain)
+    except SchemaNeeded:
+        return _write(db, where, path, show, record=True, check=False)
+
+
+def _write(db: Collection, where: Any, path: Path, show: Callable[[float], None], *, record: bool, check: bool) -> int:
+    """Write one snapshot, with its schema if `record` is set. Otherwise `check` raises SchemaNeeded if it must."""
+    total, batches = db.count(where), db.batches(where, min(BATCH_ROWS, BATCH_COMPONENTS // (db.dim or 1)))
+    first = next(batches, None) or db.get([])
+    head, suffix, written = first.to_arrow(), path.suffix.lower(), 0
+    schema = _schema_of(db, head)
+
+    def tables() -> Iterator[ArrowTable]:
+        nonlocal written
+        for batch in itertools.chain([first], batches):
+            table = batch.to_arrow()
+            for span in slices_by_size(row_bytes(table, np.arange(len(table))), WRITTEN_BYTES):
+                yield table[span]
+                written += span.stop - span.start
+                show(written / max(1, total))
+
+    rows = _check_round_trip(tables(), schema, suffix == ".csv") if check and not record and len(head) else tables()
+    with replacing(path) as file:
+        WRITERS[suffix](file, rows, head, schema if record else None)
+    return written
+
+
+def _schema_of(db: Collection, head: ArrowTable) -> ExportedSchema:
+    """Describe a collection whose snapshot has the columns of `head`."""
+    info, columns = db.info(), [name for name in head.column_names if name not in ROW_COLUMNS]
+    settings = {name: value for name in SETTINGS if (value := getattr(info, name))}
+    kinds = {column.name: KINDS.get(column.type, "text") for column in head.schema if column.name != "vector"}
+    # A field that was added since the snapshot comes last, and has no column.
+    return ExportedSchema(settings, dict(zip(columns, info.fields, strict=False)), kinds)
+
+
+def _check_round_trip(tables: Iterable[ArrowTable], schema: ExportedSchema, is_csv: bool) -> Iterator[ArrowTable]:
+    """Pass tables through, and raise SchemaNeeded as soon as they show the need, which may be after the last."""
+    # CSV names every column, but JSON Lines has only those with values, and in both an empty list has no kind.
+    unseen = {column for column in schema.fields if not is_csv or schema.kinds[column].startswith(LIST)}
+    margins: Counter[str] = Counter()  # for each column, cells that can only be text minus cells that look typed
+    for at, table in enumerate(tables):
+        if (not at and _columns_need_schema(schema, table.column_names, is_csv)) or _lacks_text_to_search(table):
+            raise SchemaNeeded
+        for column in ("id", *{"text"}.intersection(table.column_names), *schema.fields):
+            is_list = pa.types.is_list(table[column].type)
+            values = (pc.list_flatten(table[column]) if is_list else table[column]).drop_null()
+            if not len(values):
+                continue
+            unseen.discard(column)
+            if values.type == pa.float64() and (is_list or not is_csv) and pc.any(pc.is_inf(values)).as_py():
+                raise SchemaNeeded  # JSON writes an infinity as text
+            if values.type == pa.large_string() and is_csv and not is_list:
+                look_typed = 0 if column == "text" else pc.sum(text_cells.matches(values, NOT_TEXT)).as_py()
+                margins[column] += len(values) - 2 * look_typed
+                if margins[column] <= 0 or _would_be_trimmed(values):
+                    raise SchemaNeeded
+        yield table
+    if unseen:
+        raise SchemaNeeded
+
+
+def _columns_need_schema(schema: ExportedSchema, columns: list[str], is_csv: bool) -> bool:
+    """Whether the settings, or the columns' names and kinds, would be lost whatever the values are."""
+    if not schema.settings.items() <= DEFAULTS.items():
+        return True
+    mapping, has_vectors = ColumnMapping(), "vector" in columns
+    for column, name in schema.fields.items():
+        kind = schema.kinds[column]
+        is_time_as_text = kind.removeprefix(LIST) in TIMES and (kind.startswith(LIST) or not is_csv)
+        is_like_vector = not has_vectors and (mapping.find_vector([column]) or kind == f"{LIST}float")
+        is_renamed = mapping.field_names([column], []) != {column: name} or (is_csv and column != column.strip())
+        if is_time_as_text or is_like_vector or is_renamed or mapping.is_unused_index(column):
+            return True
+    return False
+
+
+def _lacks_text_to_search(table: ArrowTable) -> bool:
+    """Whether rows may seem to have nothing to search by, or the collection to have no text or no sparse vectors."""
+    gaps = [table[column].null_count for column in ("text", "sparse") if column in table.column_names]
+    return len(table) in gaps or ("vector" not in table.column_names and all(gaps))
+
+
+def _would_be_trimmed(texts: Column) -> bool:
+    """Whether any text is blank, or starts or ends with white space, which an import of CSV drops."""
+    lengths = pc.binary_length(pc.utf8_trim_whitespace(texts))
+    return bool(pc.min(lengths).as_py() == 0 or not lengths.equals(pc.binary_length(texts)))
