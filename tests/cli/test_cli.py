@@ -50,6 +50,7 @@ def assert_refused(result, *words):
         assert word in result.err
 
 
+@pytest.mark.oldest
 def test_help_loads_no_heavy_library():
     command = [sys.executable, "-X", "importtime", "-m", "sluicedb", "--help"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
@@ -71,6 +72,7 @@ def test_knn_json_equals_the_reference(run, data, metric):
     assert json.loads(result.out) == {"metric": metric, "ids": ids.tolist(), "scores": scores.tolist()}
 
 
+@pytest.mark.oldest
 def test_knn_table_lists_each_hit(run, data):
     header, *lines = run(*KNN, "-k", "2").out.splitlines()
     scores, ids = reference.search(*data, 2, "cosine")
@@ -144,6 +146,7 @@ def test_knn_refuses_a_missing_file_and_an_unknown_device(run, data):
     assert_refused(run("knn", "corpus.npy", "queries.npy", "--device", "abacus"), "abacus")
 
 
+@pytest.mark.oldest
 def test_file_names_are_neither_markup_nor_escapes(run, data, tmp_path):
     name = "[bold]:smile:\x1b[2J.npy"
     (tmp_path / name).write_text("not an array")

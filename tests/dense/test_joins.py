@@ -244,6 +244,7 @@ class Terminal(io.StringIO):
         return True
 
 
+@pytest.mark.oldest
 @pytest.mark.parametrize(
     ("stream", "delay", "shown"), [(Terminal, 0, True), (io.StringIO, 0, False), (Terminal, np.inf, False)]
 )
