@@ -16,7 +16,7 @@ KINDS = ["IDMap2,Flat", "IVF6,PQ10x5", compiled("Flat"), compiled("PQ7x4"), comp
 @pytest.fixture(autouse=True)
 def names_for_gpus(monkeypatch):
     """They take the name of any device, so they are tested on machines without a GPU too."""
-    monkeypatch.setattr("sluicedb.faiss.processors.get_num_gpus", lambda: 1)
+    monkeypatch.setattr("sluicedb.faiss.devices.get_num_gpus", lambda: 1)
 
 
 def to_device(index, device, options=None):

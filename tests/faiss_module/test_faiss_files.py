@@ -12,7 +12,7 @@ from helpers import gaussian, in_forked_child
 
 import sluicedb
 import sluicedb.faiss as faiss
-from sluicedb.faiss.flat import FlatStore
+from sluicedb.faiss.storage.stores import FlatStore
 
 CAP = 2**28  # bytes of address space for the reader, beyond what the process has; the files are about 1,000 long
 TRIALS = 400

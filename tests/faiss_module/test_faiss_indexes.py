@@ -112,8 +112,8 @@ def test_a_range_is_strict():
 
 @pytest.mark.parametrize("description", EVERY)
 def test_any_history_matches_a_list_of_ids_and_vectors(description, rng, monkeypatch):
-    monkeypatch.setattr(version, "SLACK", 5)
-    monkeypatch.setattr(id_table, "UNSORTED", 20)
+    monkeypatch.setattr(version, "MIN_COMPACTED_ROWS", 5)
+    monkeypatch.setattr(id_table, "MAX_UNSORTED", 20)
     index, queries = filled(faiss, description, gaussian(rng, 100)), gaussian(rng, 2)
     index.reset()
     keeps_ids, coder = description not in kit.PLAIN[:2], faiss.clone_index(getattr(index, "index", index))
@@ -322,12 +322,12 @@ def test_sets_of_ids_near_and_far(first, rng):
         near = rng.integers(100, size=size) + first
         for ids in near, np.append(near, [first, first + 99]), np.append(near, 2**40):
             chosen = faiss.IDSelectorBatch(ids)
-            np.testing.assert_array_equal(chosen._flags(asked), np.isin(asked, ids))
-            np.testing.assert_array_equal(chosen._first_flags(60), np.isin(np.arange(60), ids))
+            np.testing.assert_array_equal(chosen._contains(asked), np.isin(asked, ids))
+            np.testing.assert_array_equal(chosen._contains_range(60), np.isin(np.arange(60), ids))
 
 
 def test_an_id_leads_to_its_last_live_vector_and_a_callback_sees_only_live_ids(monkeypatch):
-    monkeypatch.setattr(id_table, "UNSORTED", 0)
+    monkeypatch.setattr(id_table, "MAX_UNSORTED", 0)
     index = faiss.index_factory(1, "IDMap2,Flat")
     index.add_with_ids([[0], [1], [2], [3]], [7, 8, 7, 9])
     assert index.reconstruct(7) == 2

@@ -14,9 +14,7 @@ from helpers import gaussian, in_forked_child
 
 import sluicedb.faiss as faiss
 from sluicedb.core import memory
-from sluicedb.faiss import flat
-from sluicedb.faiss.storage import range_order
-from sluicedb.faiss.storage.coded_store import CodedStore
+from sluicedb.faiss.storage import stores
 
 Memory = namedtuple("Memory", "available")
 
@@ -40,7 +38,7 @@ def test_a_result_is_refused_before_it_takes_more_memory_than_is_free(descriptio
     for piece in (
         "sluicedb.dense.joins.PIECE_HITS",
         "sluicedb.ivfpq.search.HITS_AT_ONCE",
-        "sluicedb.faiss.storage.range_order.PIECE",
+        "sluicedb.faiss.storage.stores.CHUNK_HITS",
     ):
         monkeypatch.setattr(piece, 2**15)  # so that scratch is small beside the result, as it is for a large one
     rows = gaussian(rng, ROWS, 8)
@@ -101,8 +99,8 @@ def test_the_order_of_a_range_does_not_depend_on_the_pieces_that_are_sorted(desc
     threshold = np.median(index.search(queries, 9)[0])
     want = index.range_search(queries, threshold)
     for piece in 1, 20:
-        monkeypatch.setattr(range_order, "PIECE", piece)
-        monkeypatch.setattr(range_order, "COMPONENTS", piece)
+        monkeypatch.setattr(stores, "CHUNK_HITS", piece)
+        monkeypatch.setattr(stores, "CHUNK_COMPONENTS", piece)
         assert_equal(index.range_search(queries, threshold), want)
 
 
@@ -131,8 +129,8 @@ def test_a_signal_handler_can_read_during_a_write_and_is_refused_a_write(descrip
 
     def add():
         signal.signal(signal.SIGTERM, handle)
-        store = flat.FlatStore if description == "Flat" else CodedStore
-        after_each_call(monkeypatch, store, "added", lambda: signal.raise_signal(signal.SIGTERM))
+        store = stores.FlatStore if description == "Flat" else stores.CodedStore
+        after_each_call(monkeypatch, store, "add", lambda: signal.raise_signal(signal.SIGTERM))
         index.add(rows)
         return seen, index.ntotal, other.ntotal
 
@@ -151,7 +149,7 @@ def test_a_selector_s_callback_can_use_the_index(description, rng):
     assert in_forked_child(remove) == ((4, 5), 0)
 
 
-@pytest.mark.parametrize("write", ["added", "without"])
+@pytest.mark.parametrize("write", ["add", "remove"])
 @pytest.mark.parametrize("description", ["Flat", "IDMap2,Flat", "IVF6,Flat", "PQ7x4np"])
 def test_a_write_that_is_interrupted_leaves_no_trace(description, write, rng, monkeypatch):
     rows, more = gaussian(rng, 60), gaussian(rng, 9)
@@ -165,8 +163,8 @@ def test_a_write_that_is_interrupted_leaves_no_trace(description, write, rng, mo
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        after_each_call(patch, type(index._view()[0]), write, interrupt)
-        add(index, -more) if write == "added" else index.remove_ids(first)
+        after_each_call(patch, type(index._view()[0].store), write, interrupt)
+        add(index, -more) if write == "add" else index.remove_ids(first)
     for each in index, twin:
         add(each, more)
     assert_equal(index.search(more, 80), twin.search(more, 80))

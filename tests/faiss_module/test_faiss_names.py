@@ -8,12 +8,13 @@ import pytest
 from faiss_kit import installed
 
 import sluicedb.faiss as faiss
-from sluicedb.faiss import namespace, placeholders, processors
+from sluicedb.faiss import devices, namespace
+from sluicedb.faiss.common import unsupported
 
 
 @pytest.fixture
 def gpus(request, monkeypatch):
-    monkeypatch.setattr(processors, "get_num_gpus", lambda: request.param)
+    monkeypatch.setattr(devices, "get_num_gpus", lambda: request.param)
     return request.param
 
 
@@ -21,7 +22,7 @@ def gpus(request, monkeypatch):
 def test_the_names_for_gpus_exist_only_beside_one(gpus):
     everything = {}
     exec("from sluicedb.faiss import *", everything)
-    for name in namespace.GPU | namespace.GPU_PLACEHOLDERS:
+    for name in namespace.GPU_NAMES | namespace.GPU_PLACEHOLDER_NAMES:
         assert hasattr(faiss, name) == (name in dir(faiss)) == (name in everything) == bool(gpus), name
     assert {"IndexFlatL2", "IndexHNSWFlat", "METRIC_L1", "GpuIndex", "get_num_gpus"} <= set(everything)
     assert ("GPU" in faiss.get_compile_options()) == bool(gpus)
@@ -61,7 +62,7 @@ def test_what_is_lacking_imports_and_raises_when_it_is_called():
     for call in index_binary_factory, read_index_binary, write_index_binary, IndexBinaryIDMap:
         with pytest.raises(NotImplementedError, match=f"{call.__name__}. .*Hamming"):
             call(64, "BFlat")
-    for name in placeholders.NAMES:
+    for name in unsupported.PLACEHOLDER_NAMES:
         assert not isinstance(faiss.IndexFlatL2(2), getattr(faiss, name))
         with pytest.raises(NotImplementedError, match=f"does not have {name}\\. "):
             getattr(faiss, name)()

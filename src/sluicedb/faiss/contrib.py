@@ -6,7 +6,8 @@ In Faiss, importing `torch_utils` makes indexes take tensors. Here they always d
 import sys
 import types
 
-from sluicedb.faiss.placeholders import placeholder
+from sluicedb.faiss.common.errors import UnknownNameError
+from sluicedb.faiss.common.unsupported import placeholder
 
 __path__: list[str] = []  # which makes this a package
 
@@ -16,12 +17,14 @@ MODULES = (
 )  # fmt: skip
 
 
-class _Module(types.ModuleType):
+class _PlaceholderModule(types.ModuleType):
+    """A module in which every public name is a placeholder."""
+
     def __getattr__(self, name: str) -> type:
         if name.startswith("_"):
-            raise AttributeError(name)
+            raise UnknownNameError(name)
         return placeholder(f"{self.__name__.removeprefix('sluicedb.')}.{name}")
 
 
 for _name in MODULES:
-    globals()[_name] = sys.modules[f"{__name__}.{_name}"] = _Module(f"{__name__}.{_name}")
+    globals()[_name] = sys.modules[f"{__name__}.{_name}"] = _PlaceholderModule(f"{__name__}.{_name}")

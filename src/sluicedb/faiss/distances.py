@@ -1,108 +1,199 @@
-"""Functions of plain arrays, with no index to keep."""
+"""Distances, nearest neighbours and normalisation of plain arrays, with no index to keep."""
 
 import functools
 import math
 import sys
-from typing import Any
 
 import numpy as np
 
 from sluicedb.backends import choose, normalise_on_cpu
 from sluicedb.core import checks, memory
 from sluicedb.core.arrays import Array, dtype_name, is_tensor
+from sluicedb.core.errors import InputError, InputTypeError
+from sluicedb.core.types import ArrayOrTensor, VectorsLike
 from sluicedb.core.vectors import VectorSpec
 from sluicedb.dense import placement
 from sluicedb.dense.index import Snapshot
 from sluicedb.dense.planner import Planner
 from sluicedb.dense.version import DenseVersion
 from sluicedb.faiss.base.index import Index
-from sluicedb.faiss.base.writes import StoredIndex
-from sluicedb.faiss.common import arguments, bad_vectors
-from sluicedb.faiss.common.arguments import METRIC_L2, METRICS
-from sluicedb.faiss.devices import device_name
+from sluicedb.faiss.common import arguments
+from sluicedb.faiss.common.arguments import METRIC_L2, METRIC_NAMES
+from sluicedb.faiss.common.bad_vectors import check_on_host
+from sluicedb.faiss.devices import StandardGpuResources, device_name
 from sluicedb.faiss.flat import IndexFlat
-from sluicedb.faiss.storage.coded_store import CodedStore
-from sluicedb.faiss.storage.id_table import Labels
-from sluicedb.faiss.storage.version import Contents
+from sluicedb.faiss.storage.id_table import IdTable
+from sluicedb.faiss.storage.stores import CodedStore
+from sluicedb.faiss.storage.version import FaissVersion
 from sluicedb.host.buffers import as_float32
 from sluicedb.ivfpq.coder import Coder
 from sluicedb.ivfpq.lists import InvertedLists
 from sluicedb.ivfpq.quantiser import Quantiser
 
-WORTH_SKETCHING = 160  # queries
+MIN_QUERIES_TO_SKETCH = 160  # for fewer, a copy of the rows and its sketches would cost more than they save
 
 
-def knn(xq: Any, xb: Any, k: int, metric: int = METRIC_L2, metric_arg: float = 0.0) -> tuple[Array, Array]:
-    """The exact k nearest rows of xb for each row of xq, as `IndexFlat.search` gives them."""
-    return _index(xq, xb, metric, "cpu").search(xq, k)
+def knn(
+    xq: VectorsLike, xb: VectorsLike, k: int, metric: int = METRIC_L2, metric_arg: float = 0.0
+) -> tuple[ArrayOrTensor, ArrayOrTensor]:
+    """Find the exact k nearest rows of one array to each row of another, on the CPU.
+
+    Parameters
+    ----------
+    xq : array of shape (nq, d)
+        The queries.
+    xb : array of shape (nb, d)
+        The rows to search.
+    k : int
+    metric : {METRIC_L2, METRIC_INNER_PRODUCT}
+    metric_arg : float
+        Has no effect.
+
+    Returns
+    -------
+    D, I : array of shape (nq, k)
+        Distances and row numbers, as `Index.search` gives them.
+
+    Raises
+    ------
+    ValueError
+        If the shapes do not fit, or a row of `xb` has NaN, infinity or a norm above 1e18.
+    """
+    return _temporary_index(xq, xb, metric, "cpu").search(xq, k)
 
 
 def knn_gpu(
-    res: object, xq: Any, xb: Any, k: int, D: Array = None, I: Array = None, metric: int = METRIC_L2,  # noqa: E741
-    device: int | str = -1, use_cuvs: bool = False,
-) -> tuple[Array, Array]:  # fmt: skip
-    """`knn` on a GPU: by default the one that holds xb, or else the current one."""
+    res: StandardGpuResources | None,
+    xq: VectorsLike,
+    xb: VectorsLike,
+    k: int,
+    D: ArrayOrTensor | None = None,
+    I: ArrayOrTensor | None = None,  # noqa: E741
+    metric: int = METRIC_L2,
+    device: int | str = -1,
+    use_cuvs: bool = False,
+) -> tuple[ArrayOrTensor, ArrayOrTensor]:
+    """`knn` on a GPU.
+
+    Parameters
+    ----------
+    res, use_cuvs
+        Not used.
+    xq, xb, k, metric
+        As for `knn`.
+    D, I : array of shape (nq, k), optional
+        A float32 and an int64 array to put the results in.
+    device : int or str
+        A GPU's number or a device's name. By default, the GPU that holds `xb`, or else the current one.
+
+    Returns
+    -------
+    D, I : array of shape (nq, k)
+
+    Raises
+    ------
+    RuntimeError
+        If there is no such GPU.
+    ValueError
+        As `knn` does.
+    """
     if device == -1:
-        device = str(xb.device) if is_tensor(xb) and xb.is_cuda else "cuda"
-    return _index(xq, xb, metric, device_name(device)).search(xq, k, D=D, I=I)
+        device = str(getattr(xb, "device", "")) if getattr(xb, "is_cuda", False) else "cuda"
+    return _temporary_index(xq, xb, metric, device_name(device)).search(xq, k, D=D, I=I)
 
 
-def pairwise_distances(xq: Any, xb: Any, metric: int = METRIC_L2, metric_arg: float = 0.0) -> Array:
-    """Squared distances or inner products, [len(xq), len(xb)], summed in float32."""
+def pairwise_distances(
+    xq: VectorsLike, xb: VectorsLike, metric: int = METRIC_L2, metric_arg: float = 0.0
+) -> ArrayOrTensor:
+    """Score every row of one array against every row of another, on the CPU.
+
+    Parameters
+    ----------
+    xq : array of shape (nq, d)
+    xb : array of shape (nb, d)
+    metric : {METRIC_L2, METRIC_INNER_PRODUCT}
+    metric_arg : float
+        Has no effect.
+
+    Returns
+    -------
+    array of float32, of shape (nq, nb)
+        Squared distances or inner products, summed in float32.
+
+    Raises
+    ------
+    ValueError
+        If the shapes do not fit, or a row has NaN, infinity or a norm above 1e18.
+    MemoryError
+        If the result would not fit in free memory.
+    """
     queries = arguments.matrix(xq, None, "xq")
     rows = arguments.matrix(xb, checks.dimension(queries.shape[1]), "xb")
-    (backend, device), (count, d), name = choose("cpu"), rows.shape, METRICS[arguments.metric_type(metric)]
-    size, what = 4 * len(queries) * count, f"{len(queries):,} x {count:,} distances"
-    memory.require(size, what, "pass fewer rows of xq at a time, or use knn")
-    bad_vectors.measured(queries, "xq")
-    narrow, squares = bad_vectors.measured(rows, "xb")
-    table = placement.allocate(backend, VectorSpec(d, name, "float32"), count, "device", narrow)
+    (backend, device), (count, d) = choose("cpu"), rows.shape
+    spec = VectorSpec(d, METRIC_NAMES[arguments.metric_type(metric)], "float32")
+    advice = "pass fewer rows of xq at a time, or use knn"
+    memory.require(4 * len(queries) * count, f"{len(queries):,} x {count:,} distances", advice)
+    check_on_host(queries, "xq")
+    vectors, squares = check_on_host(rows, "xb")
+    table = placement.allocate(backend, spec, count, "device", vectors)
     table.norms[:count], table.rows[:count] = np.sqrt(squares), np.arange(count)
-    return Snapshot(DenseVersion(backend, table, Planner(backend, table), slots=count, row_count=count), device).scores(
-        queries
-    )
+    version = DenseVersion(backend, table, Planner(backend, table), slots=count, row_count=count)
+    return Snapshot(version, device).scores(queries)
 
 
-def normalize_L2(x: Array) -> None:
-    """Scale each row of a float32 array to length 1, in place. Zero rows stay zero."""
-    if is_tensor(x) and dtype_name(x.dtype) == "float32":
-        arguments.matrix(x, None)
+def normalize_L2(x: ArrayOrTensor) -> None:
+    """Scale each row to length 1, in place. Rows of zeros stay as they are.
+
+    Parameters
+    ----------
+    x : ndarray or tensor of float32, of shape (n, d)
+
+    Raises
+    ------
+    TypeError
+        If `x` is not a float32 array.
+    ValueError
+        If it is read-only, or not two-dimensional.
+    """
+    got = dtype_name(x.dtype) if isinstance(x, np.ndarray) or is_tensor(x) else type(x).__name__
+    if got != "float32" or (isinstance(x, np.ndarray) and not x.dtype.isnative):
+        raise InputTypeError(f"normalize_L2 works in place, so x must be a float32 array, not {got}")
+    rows = arguments.matrix(x, None)
+    if not isinstance(x, np.ndarray):
         norms = x.norm(dim=1, keepdim=True, dtype=sys.modules["torch"].float64)
         x.div_(norms.masked_fill_(~(norms > 0), 1))
-    elif isinstance(x, np.ndarray) and x.dtype == np.float32:
-        rows = as_float32(arguments.matrix(x, None))
-        normalise_on_cpu(rows)
-        if not x.flags.carray:
-            x[...] = rows
+    elif not x.flags.writeable:
+        raise InputError("normalize_L2 works in place, but x is read-only; pass a copy")
     else:
-        got = dtype_name(x.dtype) if hasattr(x, "dtype") else type(x).__name__
-        raise TypeError(f"normalize_L2 works in place, so x must be a float32 array, not {got}")
+        normalise_on_cpu(rows := as_float32(rows))
+        if not x.flags.carray:  # so `rows` is a copy
+            x[...] = rows
 
 
-def _index(xq: Any, xb: Any, metric: int, device: str) -> Index:
-    """An index for one search. For a few queries, a copy of xb and its sketches would cost more than they save."""
+def _temporary_index(xq: VectorsLike, xb: VectorsLike, metric: int, device: str) -> Index:
+    """An index of `xb` that suits one search for `xq`."""
     count, d = arguments.matrix(xq, None, "xq").shape
     rows = arguments.matrix(xb, d, "xb")
-    if device == "cpu" and count < WORTH_SKETCHING:
-        return _InPlace(rows, metric)
+    if device == "cpu" and count < MIN_QUERIES_TO_SKETCH:
+        return _InPlaceIndex(rows, metric)
     index = IndexFlat(d, metric)._copy(device)
     index.add(rows)
     return index
 
 
-class _InPlace(StoredIndex):
-    """Rows as one inverted list, searched where they lie."""
+class _InPlaceIndex(Index):
+    """Treats the caller's rows as a single inverted list, so they are searched without being copied."""
 
     __slots__ = ()
 
     def __init__(self, rows: Array, metric: int) -> None:
-        self._create(rows.shape[1], metric)
-        narrow, squares = bad_vectors.measured(rows, "xb")
-        longest = math.sqrt(squares.max(initial=0))
-        lists = InvertedLists.wrap_vectors(_one_list(self._d, METRICS[self._metric]), narrow, longest)
-        self._contents = Contents(CodedStore(lists, []), Labels(len(rows)))
+        self._init_state(rows.shape[1], metric)
+        vectors, squares = check_on_host(rows, "xb")
+        coder = _single_list_coder(self._d, METRIC_NAMES[self.metric_type])
+        lists = InvertedLists.wrap_vectors(coder, vectors, math.sqrt(squares.max(initial=0)))
+        self._publish(FaissVersion(self.metric_type, CodedStore(lists, (), []), IdTable(len(rows))))
 
 
 @functools.lru_cache(8)
-def _one_list(d: int, metric: str) -> Coder:
+def _single_list_coder(d: int, metric: str) -> Coder:
     return Coder(choose("cpu")[0], Quantiser(metric, np.zeros((1, d), np.float32), None))

@@ -1,74 +1,89 @@
-"""Give an index's vectors ids of your own."""
+"""The id maps, which give the vectors of another index ids that the caller chooses."""
 
-from typing import Any, Self
+from typing import Self
 
+from sluicedb.core.errors import InputTypeError
 from sluicedb.faiss.base.index import Index
-from sluicedb.faiss.base.writes import StoredIndex
-from sluicedb.faiss.common.arguments import Float32
-from sluicedb.faiss.common.swig import Vector
-from sluicedb.faiss.storage.id_table import Labels
-from sluicedb.faiss.storage.version import Store
+from sluicedb.faiss.common.errors import FaissError
+from sluicedb.faiss.common.swig import StdVector
+from sluicedb.faiss.storage.id_table import IdTable
+from sluicedb.faiss.storage.version import FaissVersion
 
 
 class IndexIDMap(Index):
-    """The ids are kept with the inner index's vectors, so that one assignment publishes both."""
+    """A wrapper that lets any index take `add_with_ids`, and keeps those ids when vectors are removed.
+
+    The ids are part of the inner index's version, so a write publishes them and the vectors together.
+
+    Parameters
+    ----------
+    index : Index
+        An empty flat, PQ or IVF index.
+
+    Raises
+    ------
+    RuntimeError
+        If `index` is not empty.
+    TypeError
+        If it is another id map, or not an index.
+    """
 
     __slots__ = ("_index",)
 
     def __init__(self, index: Index) -> None:
-        if not isinstance(index, StoredIndex):
-            raise TypeError(f"index must be a flat, PQ or IVF index of sluicedb.faiss, not {index!r}")
-        with index._writing() as contents:
-            if contents.own.count:
-                raise RuntimeError(f"index must be empty on input, but it holds {contents.own.count} vectors")
-            index._clear()
-            index._contents = index._contents._replace(mapped=Labels())
-        self._start()
+        if not isinstance(index, Index) or isinstance(index, IndexIDMap):
+            raise InputTypeError(f"index must be a flat, PQ or IVF index of sluicedb.faiss, not {index!r}")
+        with index._writing():
+            if index.ntotal:
+                raise FaissError(f"index must be empty on input, but it holds {index.ntotal} vectors")
+            index._clear()  # it may have removed rows, which the new table would lack
+            index._publish(index._version._replace(mapped_ids=IdTable()))
+        self._init_unused_attributes()
         self._index = index
 
     @property
-    def index(self) -> Any:
+    def index(self) -> Index:
+        """The inner index."""
         return self._index
 
+    _inner = index
+
     @property
-    def id_map(self) -> Vector:
+    def id_map(self) -> StdVector:
         """The id at each position of the inner index. `vector_to_array` makes an array of it."""
-        return Vector(lambda: self._view()[1].cached_ids())
+        return StdVector(lambda: self._view()[1].cached_ids)
 
-    @property
-    def _base(self) -> StoredIndex:
-        return self._index
+    def _view(self) -> tuple[FaissVersion, IdTable]:
+        version = self._index._version
+        return version, version.id_table(mapped=True)
 
-    def _view(self) -> tuple[Store | None, Labels]:
-        store, _, mapped = self._index._contents
-        assert mapped is not None
-        return store, mapped
+    def _check_mergeable(self, other: object) -> None:
+        if not isinstance(other, IndexIDMap):
+            raise FaissError(f"can only merge another id map into this one, not {other!r}")
+        self._index._check_mergeable(other._index)
 
-    def add(self, x: Any, numeric_type: int = Float32) -> None:
-        raise RuntimeError(f"add does not make sense with {type(self).__name__}; use add_with_ids")
+    def _check_lookup_by_id(self) -> None:
+        raise FaissError("reconstruct is not implemented for IndexIDMap; use IndexIDMap2")
 
-    def check_compatible_for_merge(self, otherIndex: Index) -> None:
-        """Raise RuntimeError unless `merge_from(otherIndex)` would work."""
-        if not isinstance(otherIndex, IndexIDMap):
-            raise RuntimeError(f"can only merge another id map into this one, not {otherIndex!r}")
-        self._index.check_compatible_for_merge(otherIndex._index)
-
-    def _check_lookup(self) -> None:
-        raise RuntimeError("reconstruct is not implemented for IndexIDMap; use IndexIDMap2")
-
-    def _copy(self, device: str, dtype: str | None = None) -> Self:
-        copy = object.__new__(type(self))._take(self)
+    def _copy(self, device: str, dtype: str | None = None, mapped: bool = False) -> Self:
+        copy = object.__new__(type(self))._assign_slots(self)
         copy._index, copy.own_fields = self._index._copy(device, dtype, mapped=True), True
         return copy
 
 
 class IndexIDMap2(IndexIDMap):
-    """An id map that can also reconstruct a vector from its id."""
+    """An `IndexIDMap` that can also reconstruct a vector from its id.
+
+    Parameters
+    ----------
+    index : Index
+        An empty flat, PQ or IVF index.
+    """
 
     __slots__ = ()
 
     def construct_rev_map(self) -> None:
         """Has no effect, since the map from ids to positions is always current."""
 
-    def _check_lookup(self) -> None:
-        pass
+    def _check_lookup_by_id(self) -> None:
+        """Any id may be looked up."""

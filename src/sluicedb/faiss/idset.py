@@ -1,48 +1,50 @@
-"""Test many ids at once for membership of a set."""
+"""Test many ids at once for membership of a set. Unlike `np.isin`, it keeps its tables from one call to the next."""
 
 import numpy as np
-from numpy.typing import NDArray
 
-from sluicedb.faiss.common.arguments import Ids
+from sluicedb.core.sizes import slices
+from sluicedb.faiss.common.arguments import Flags, Ids
 
-Flags = NDArray[np.bool_]
-
-FEW = 4  # ids that are sooner compared with one by one
-SPREAD = 64  # the most bytes that a table may take for each id in it, beyond SMALL
-SMALL = 2**16
-PIECE = 2**15  # ids whose offsets or hashes stay in the cache
+FEW_IDS = 4  # up to this many are compared one by one
+TABLE_BYTES_PER_ID = 64  # a table of flags is used if it takes at most this much for each id, plus TABLE_BYTES
+TABLE_BYTES = 2**16
+CHUNK_IDS = 2**15  # tested at a time, so that their offsets or hashes stay in the cache
 
 
 class IdSet:
-    """Ids that lie close together are kept as a table of flags. Others are sorted, behind a table of their hashes."""
+    """A fixed set of int64 ids.
 
-    _table: Flags | None = None  # from `_low`, with False at both ends
-    _hashed: tuple[Flags, Ids] | None = None  # made on first use
+    Ids that lie close together become a table with a flag for every id in their range. Others are sorted for binary
+    search, behind a table of their hashes that rules most non-members out first.
+    """
+
+    _table: Flags | None = None  # a flag for each id from `_low`, with False at both ends
+    _hashed: tuple[Flags, Ids] | None = None  # the table of hashes and the sorted ids, made on first use
 
     def __init__(self, ids: Ids) -> None:
         self._ids = ids
-        if len(ids) > FEW:
+        if len(ids) > FEW_IDS:
             low, high = int(ids.min()) - 1, int(ids.max()) + 1
-            if high - low <= SPREAD * len(ids) + SMALL and low >= -(2**63):
+            if high - low <= TABLE_BYTES_PER_ID * len(ids) + TABLE_BYTES and low >= -(2**63):
                 self._low, self._table = low, np.zeros(high - low + 1, bool)
                 self._table[ids - low] = True
 
-    def flags(self, ids: Ids) -> Flags:
+    def contains(self, ids: Ids) -> Flags:
+        """Whether each of these ids is in the set."""
         flags = np.zeros(len(ids), bool)
-        if len(self._ids) <= FEW:
-            for mine in self._ids.tolist():
-                flags |= ids == mine
+        if len(self._ids) <= FEW_IDS:
+            for member in self._ids.tolist():
+                flags |= ids == member
             return flags
-        for start in range(0, len(ids), PIECE):
-            some, out = ids[start : start + PIECE], flags[start : start + PIECE]
+        for part in slices(len(ids), CHUNK_IDS):
             if self._table is None:
-                self._look_up(some, out)
+                self._search_sorted(ids[part], flags[part])
             else:  # an offset that overflows is outside the table too
-                self._table.take(some - self._low, out=out, mode="clip")
+                self._table.take(ids[part] - self._low, out=flags[part], mode="clip")
         return flags
 
-    def first_flags(self, count: int) -> Flags:
-        """For the ids from 0 to count - 1."""
+    def contains_range(self, count: int) -> Flags:
+        """Whether each id from 0 to count - 1 is in the set."""
         flags = np.zeros(count, bool)
         if self._table is None:
             flags[self._ids[self._ids.view(np.uint64) < count]] = True
@@ -50,18 +52,19 @@ class IdSet:
             flags[start:stop] = self._table[start - self._low : stop - self._low]
         return flags
 
-    def _look_up(self, ids: Ids, out: Flags) -> None:
+    def _search_sorted(self, ids: Ids, out: Flags) -> None:
         bits = min(26, len(self._ids).bit_length() + 5)
         if self._hashed is None:
             table = np.zeros(1 << bits, bool)
             table[_hashes(self._ids, bits)] = True
             self._hashed = table, np.sort(self._ids)
-        table, ordered = self._hashed
-        likely = table.take(_hashes(ids, bits)).nonzero()[0]
-        out[likely] = ordered.take(ordered.searchsorted(ids[likely]), mode="clip") == ids[likely]
+        table, members = self._hashed
+        candidates = table.take(_hashes(ids, bits)).nonzero()[0]
+        out[candidates] = members.take(members.searchsorted(ids[candidates]), mode="clip") == ids[candidates]
 
 
 def _hashes(ids: Ids, bits: int) -> Ids:
+    """Fibonacci hashes of `bits` bits."""
     hashes = ids.view(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
     hashes >>= np.uint64(64 - bits)
     return hashes.view(np.int64)

@@ -1,65 +1,87 @@
-"""Inverted files, of whole vectors or of product codes."""
+"""The inverted file (IVF) indexes, which keep a vector in the list of its nearest centroid and search a few lists."""
 
 import copy
-import operator
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 
 from sluicedb.backends.protocols.backend import Backend
 from sluicedb.core import checks
 from sluicedb.core.arrays import Array, to_numpy
-from sluicedb.faiss import clustering
-from sluicedb.faiss.base.index import Index, checked
-from sluicedb.faiss.base.training import CodedIndex
+from sluicedb.core.errors import InputError, InputTypeError
+from sluicedb.core.sizes import cdiv
+from sluicedb.faiss.base.index import Index, check_index
+from sluicedb.faiss.base.training import CodedIndex, run_kmeans, training_sample
 from sluicedb.faiss.common import arguments, unsupported
-from sluicedb.faiss.common.arguments import METRIC_INNER_PRODUCT, METRIC_L2, METRICS, Ids
-from sluicedb.faiss.common.bad_vectors import Explaining
-from sluicedb.faiss.common.errors import RefusedError
+from sluicedb.faiss.common.arguments import METRIC_INNER_PRODUCT, METRIC_L2, METRIC_NAMES, Ids
+from sluicedb.faiss.common.bad_vectors import RowGuard
+from sluicedb.faiss.common.errors import FaissError, FaissValueError
 from sluicedb.faiss.flat import IndexFlat
 from sluicedb.faiss.parameters import ClusteringParameters, SearchParameters, SearchParametersIVF
 from sluicedb.faiss.pq import ProductQuantizer
-from sluicedb.faiss.storage.version import Probing
+from sluicedb.faiss.storage.version import ProbeLimits
 from sluicedb.ivfpq.coder import Coder
 from sluicedb.ivfpq.quantiser import Quantiser
 
 USE_HASHTABLE = "use set_direct_map_type(DirectMap.Hashtable)"
 
 
+@dataclass(frozen=True)
 class DirectMap:
-    """Whether an IVF index lets `reconstruct` look ids up. No table is built until it does."""
+    """Says whether an IVF index lets `reconstruct` look ids up. The table itself is built by the first lookup.
 
-    __slots__ = ("_type",)
+    Attributes
+    ----------
+    type : {DirectMap.NoMap, DirectMap.Array, DirectMap.Hashtable}
+    """
+
+    type: int
     NoMap, Array, Hashtable = range(3)
 
-    def __init__(self, kind: int) -> None:
-        self._type = kind
-
-    @property
-    def type(self) -> int:
-        return self._type
-
     def no(self) -> bool:
-        return self._type == DirectMap.NoMap
+        """Test for the lack of a direct map.
+
+        Returns
+        -------
+        bool
+        """
+        return self.type == DirectMap.NoMap
 
 
 class IndexIVF(CodedIndex):
+    """The abstract base of the indexes that have inverted lists.
+
+    Parameters
+    ----------
+    *arguments
+        Not used: only the subclasses can be made.
+
+    Attributes
+    ----------
+    cp : ClusteringParameters
+        The options for training the centroids.
+    clustering_index : Index or None
+        If it is set, training runs on its device.
+    parallel_mode, quantizer_trains_alone
+        Can be set, and have no effect.
+    """
+
     __slots__ = (
-        "_direct_map", "_nlist", "_quantizer", "_reach", "clustering_index", "cp", "parallel_mode",
+        "_direct_map", "_limits", "_nlist", "_quantizer", "clustering_index", "cp", "parallel_mode",
         "quantizer_trains_alone",
     )  # fmt: skip
 
-    KEEPS_IDS = True
+    _STORES_IDS = True
 
-    def _create_lists(self, quantizer: IndexFlat, d: int, nlist: int, metric: int) -> None:
-        self._create(d, metric)
-        self.quantizer, self._nlist = quantizer, arguments.count(nlist, "nlist")
+    def _init_lists(self, quantizer: IndexFlat, d: int, nlist: int, metric: int) -> None:
+        self._init_state(d, metric)
+        self.quantizer, self._nlist = quantizer, arguments.positive(nlist, "nlist")
         if self._nlist > checks.MAX_ROWS:
-            raise ValueError(f"nlist is {nlist:,}; the limit is {checks.MAX_ROWS:,}")
-        self._reach, self._direct_map = Probing(), DirectMap(DirectMap.NoMap)
-        self.cp = ClusteringParameters(niter=10, spherical=self._metric == METRIC_INNER_PRODUCT)
-        self.clustering_index: Index | None = None  # if set, training runs on its device
-        self.parallel_mode, self.quantizer_trains_alone = 0, "\0"  # these have no effect
+            raise InputError(f"nlist is {nlist:,}; the limit is {checks.MAX_ROWS:,}")
+        self._limits, self._direct_map = ProbeLimits(), DirectMap(DirectMap.NoMap)
+        self.cp = ClusteringParameters(niter=10, spherical=self.metric_type == METRIC_INNER_PRODUCT)
+        self.clustering_index: Index | None = None
+        self.parallel_mode, self.quantizer_trains_alone = 0, "\0"
 
     @property
     def quantizer(self) -> IndexFlat:
@@ -68,10 +90,10 @@ class IndexIVF(CodedIndex):
 
     @quantizer.setter
     def quantizer(self, quantizer: IndexFlat) -> None:
-        if not isinstance(checked(quantizer), IndexFlat):
-            raise TypeError(f"quantizer must be an IndexFlatL2 or IndexFlatIP, not {quantizer!r}")
+        if not isinstance(check_index(quantizer), IndexFlat):
+            raise InputTypeError(f"quantizer must be an IndexFlatL2 or IndexFlatIP, not {quantizer!r}")
         if quantizer.d != self._d:
-            raise RuntimeError(f"the quantizer has d = {quantizer.d}, but the index has d = {self._d}")
+            raise FaissError(f"the quantizer has d = {quantizer.d}, but the index has d = {self._d}")
         with self._writing():
             if self.ntotal and not (
                 quantizer.metric_type == self._quantizer.metric_type
@@ -82,157 +104,221 @@ class IndexIVF(CodedIndex):
 
     @property
     def nlist(self) -> int:
+        """The number of lists."""
         return self._nlist
 
     @property
+    def code_size(self) -> int:
+        """The size in bytes of one vector's code."""
+        return self._code_bytes()
+
+    @property
     def nprobe(self) -> int:
-        return self._reach.nprobe
+        """How many lists a search reads for each query. It starts at 1."""
+        return self._limits.nprobe
 
     @nprobe.setter
     def nprobe(self, nprobe: int) -> None:
-        self._reach = _reach(nprobe, self.max_codes)
+        self._limits = _check_limits(nprobe, self.max_codes)
 
     @property
     def max_codes(self) -> int:
         """If not 0, `search` opens no more lists for a query once it has seen this many vectors."""
-        return self._reach.max_codes
+        return self._limits.max_codes
 
     @max_codes.setter
     def max_codes(self, max_codes: int) -> None:
-        self._reach = _reach(self.nprobe, max_codes)
+        self._limits = _check_limits(self.nprobe, max_codes)
 
     @property
     def direct_map(self) -> DirectMap:
+        """Whether `reconstruct` can look ids up. Change it with `set_direct_map_type`."""
         return self._direct_map
 
-    def sa_code_size(self) -> int:
-        """A code that stands alone also holds its list's number, in whole bytes."""
-        return super().sa_code_size() + ((self._nlist - 1).bit_length() + 7) // 8
-
     def make_direct_map(self, new_maintain_direct_map: bool = True) -> None:
+        """Allow `reconstruct`, with a direct map of type `DirectMap.Array`.
+
+        Parameters
+        ----------
+        new_maintain_direct_map : bool
+            False drops the direct map.
+
+        Raises
+        ------
+        RuntimeError
+            If an id is not from 0 to `ntotal - 1`.
+        """
         self.set_direct_map_type(DirectMap.Array if new_maintain_direct_map else DirectMap.NoMap)
 
     def set_direct_map_type(self, type: int) -> None:
+        """Choose whether and how `reconstruct` looks ids up.
+
+        Parameters
+        ----------
+        type : {DirectMap.NoMap, DirectMap.Array, DirectMap.Hashtable}
+            As in Faiss, `Array` rules out `add_with_ids` and `remove_ids`.
+
+        Raises
+        ------
+        RuntimeError
+            If `type` is none of these, or is `Array` and an id is not from 0 to `ntotal - 1`.
+        """
         if type not in (DirectMap.NoMap, DirectMap.Array, DirectMap.Hashtable):
-            raise RefusedError(f"the direct map's type must be DirectMap.NoMap, Array or Hashtable, not {type!r}")
-        with self._writing() as contents:
-            if type == DirectMap.Array and (contents.own.ids.view(np.uint64) >= contents.own.count).any():
-                raise RuntimeError(f"an array direct map needs ids from 0 to ntotal - 1; {USE_HASHTABLE}")
+            raise FaissValueError(f"the direct map's type must be DirectMap.NoMap, Array or Hashtable, not {type!r}")
+        with self._writing() as version:
+            if type == DirectMap.Array and (version.own_ids.ids.view(np.uint64) >= self.ntotal).any():
+                raise FaissError(f"an array direct map needs ids from 0 to ntotal - 1; {USE_HASHTABLE}")
             self._direct_map = DirectMap(int(type))
 
-    def _check_ids(self, ids: Ids | None) -> None:
+    def _list_id_bytes(self) -> int:
+        return cdiv((self._nlist - 1).bit_length(), 8)
+
+    def _check_own_ids(self, ids: Ids | None) -> None:
         if ids is not None and self._direct_map.type == DirectMap.Array:
-            raise RuntimeError(f"an index with an array direct map cannot take ids; {USE_HASHTABLE}")
+            raise FaissError(f"an index with an array direct map cannot take ids; {USE_HASHTABLE}")
 
     def _check_removal(self) -> None:
         if self._direct_map.type == DirectMap.Array:
-            raise RuntimeError(f"an index with an array direct map cannot remove vectors; {USE_HASHTABLE}")
+            raise FaissError(f"an index with an array direct map cannot remove vectors; {USE_HASHTABLE}")
 
-    def _check_lookup(self) -> None:
+    def _check_lookup_by_id(self) -> None:
         if self._direct_map.no():
-            raise RuntimeError("the direct map is not initialized; call make_direct_map() before reconstruct")
+            raise FaissError("the direct map is not initialized; call make_direct_map() before reconstruct")
 
     def _reconstruct_range(self, first: int, count: int) -> Array:
-        """This needs no direct map. The row of an id that is absent is NaN."""
-        store, labels = self._view()
-        if not 0 <= first <= labels.count - count:
-            raise RuntimeError(f"cannot reconstruct {count} vectors from id {first}: the index has {labels.count}")
-        rows = labels.find(np.arange(first, first + count))
-        found = self._trained(store).vectors(rows[rows >= 0])
+        version, table = self._view()
+        if not 0 <= first <= table.count - count:
+            raise FaissError(f"cannot reconstruct {count} vectors from id {first}: the index has {table.count}")
+        rows = table.find(np.arange(first, first + count))
+        found = self._require_store(version).reconstruct(rows[rows >= 0])
         if len(found) == count:
             return found
-        self._require_room_for(count)
+        self._require_memory(count)
         vectors = np.full((count, self._d), np.nan, np.float32)
         vectors[rows >= 0] = found
         return vectors
 
-    def _probing(self, params: SearchParameters | None) -> Probing:
+    def _probe_limits(self, params: SearchParameters | None) -> ProbeLimits:
         if params is None:
-            reach = self._reach
+            limits = self._limits
         elif not isinstance(params, SearchParametersIVF):
-            raise RuntimeError(f"an IVF index takes SearchParametersIVF(sel=, nprobe=), not {type(params).__name__}")
-        elif params.quantizer_params is not None and params.quantizer_params.sel is not None:
-            raise unsupported.refusal("a selector of lists in quantizer_params", "")
+            raise FaissError(f"an IVF index takes SearchParametersIVF(sel=, nprobe=), not {type(params).__name__}")
+        elif (
+            coarse := getattr(params, "quantizer_params", None)
+        ) and coarse.sel is not None:  # 0.1.0's pickles lack it
+            raise unsupported.error("a selector of lists in quantizer_params")
         else:
-            reach = _reach(params.nprobe, params.max_codes)
-        if not reach.nprobe:
-            raise RuntimeError("nprobe must be at least 1 to search, not 0")
-        return reach
+            limits = _check_limits(params.nprobe, params.max_codes)
+        if not limits.nprobe:
+            raise FaissError("nprobe must be at least 1 to search, not 0")
+        return limits
 
-    def _sources(self) -> tuple[object, ...] | None:
-        contents = self._quantizer._contents
-        return (contents,) if contents.own.count == self._nlist else None
+    def _training_state(self) -> tuple[object, ...] | None:
+        version = self._quantizer._version
+        return (version,) if version.own_ids.count == self._nlist else None
 
-    def _quantiser(self) -> Quantiser:
-        return self._coarse(self._quantizer.reconstruct_n())
+    def _make_quantiser(self) -> Quantiser:
+        return self._quantiser_for(self._quantizer.reconstruct_n())
 
-    def _coarse(self, centroids: Array, codebooks: Array = None, residual: bool = True) -> Quantiser:
-        coarse = METRICS[self._quantizer.metric_type]
-        return Quantiser(METRICS[self._metric], centroids, codebooks, residual, filing=coarse, probing=coarse)
+    def _quantiser_for(self, centroids: Array, codebooks: Array = None, residual: bool = True) -> Quantiser:
+        """As in Faiss, the quantizer's metric chooses the lists, and the index's own scores their vectors."""
+        coarse = METRIC_NAMES[self._quantizer.metric_type]
+        return Quantiser(METRIC_NAMES[self.metric_type], centroids, codebooks, residual, filing=coarse, probing=coarse)
 
-    @property
-    def _trainer(self) -> Backend:
-        return self._backend if self.clustering_index is None else checked(self.clustering_index)._base._backend
-
-    def _learn(self, x: Array) -> None:
-        """A quantizer that has nlist centroids already keeps them."""
+    def _train_quantizers(self, x: Array) -> None:
+        """A quantizer that has nlist centroids already keeps them. It changes only once the codebooks are trained."""
+        backend = check_index(self if self.clustering_index is None else self.clustering_index)._inner._backend
         ready = self._quantizer.ntotal == self._nlist
-        centroids = (
-            self._quantizer.reconstruct_n() if ready else clustering.cluster(self._trainer, x, self._nlist, self.cp)[0]
-        )
-        self._learn_codes(x, centroids)
+        centroids = self._quantizer.reconstruct_n() if ready else run_kmeans(backend, x, self._nlist, self.cp)[0]
+        self._train_codebooks(backend, x, centroids)
         if not ready:
             self._quantizer.reset()
             self._quantizer.add(centroids)
 
-    def _learn_codes(self, x: Array, centroids: Array) -> None:
-        pass
+    def _train_codebooks(self, backend: Backend, x: Array, centroids: Array) -> None:
+        """Hook: learn how to code the vectors within a list."""
 
-    def _separate(self) -> None:
+    def _copy_quantizers(self) -> None:
         self._quantizer, self.cp, self.clustering_index = self._quantizer._copy("cpu"), copy.copy(self.cp), None
         self.own_fields = True
 
 
-def _reach(nprobe: int, max_codes: int) -> Probing:
-    reach = Probing(operator.index(nprobe), operator.index(max_codes))
-    if not (0 <= reach.nprobe < 2**64 and reach.max_codes >= 0):
-        raise RuntimeError(f"nprobe and max_codes must be from 0 to 2**64 - 1, not {nprobe} and {max_codes}")
-    return reach
+def _check_limits(nprobe: int, max_codes: int) -> ProbeLimits:
+    limits = ProbeLimits(arguments.integer(nprobe, "nprobe"), arguments.integer(max_codes, "max_codes"))
+    if not (0 <= limits.nprobe < 2**64 and limits.max_codes >= 0):
+        raise FaissError(f"nprobe and max_codes must be from 0 to 2**64 - 1, not {nprobe} and {max_codes}")
+    return limits
 
 
 class IndexIVFFlat(IndexIVF):
+    """An IVF index whose lists hold whole vectors.
+
+    Parameters
+    ----------
+    quantizer : IndexFlat
+        Holds the centroids. If it has `nlist` vectors already, the index needs no training.
+    d : int
+        The number of components of a vector.
+    nlist : int
+        The number of lists.
+    metric : {METRIC_L2, METRIC_INNER_PRODUCT}
+
+    Raises
+    ------
+    RuntimeError
+        If the quantizer has another `d`.
+    TypeError
+        If the quantizer is not a flat index.
+    """
+
     __slots__ = ()
 
     def __init__(self, quantizer: IndexFlat, d: int, nlist: int, metric: int = METRIC_L2) -> None:
-        self._create_lists(quantizer, d, nlist, metric)
+        self._init_lists(quantizer, d, nlist, metric)
         self.is_trained = quantizer.ntotal == nlist
 
     @property
-    def code_size(self) -> int:
-        return 4 * self._d
-
-    @property
     def by_residual(self) -> bool:
+        """Always False."""
         return False
 
-    def _train(self, x: Any) -> None:
-        if self.ntotal and self._sources():  # the centroids would stay, and there is nothing else to learn
-            arguments.matrix(x, self._d)
-        else:
+    def _train(self, x: Array) -> None:
+        if not (self.ntotal and self._training_state()):  # or the centroids would stay, with nothing else to learn
             super()._train(x)
 
 
 class IndexIVFPQ(IndexIVF):
+    """An IVF index whose lists hold product codes. It must be trained.
+
+    Parameters
+    ----------
+    quantizer, d, nlist
+        As for `IndexIVFFlat`.
+    M, nbits : int
+        As for `ProductQuantizer`.
+    metric : {METRIC_L2, METRIC_INNER_PRODUCT}
+
+    Attributes
+    ----------
+    do_polysemous_training, polysemous_ht, scan_table_threshold, use_precomputed_table
+        Can be set, and have no effect: every code of a probed list is scored.
+
+    Raises
+    ------
+    RuntimeError
+        If the quantizer has another `d`, `d` is not a multiple of `M`, or `nbits` is above 8.
+    TypeError
+        If the quantizer is not a flat index.
+    """
+
     __slots__ = (
         "_by_residual", "_pq", "do_polysemous_training", "polysemous_ht", "scan_table_threshold",
         "use_precomputed_table",
     )  # fmt: skip
 
     def __init__(self, quantizer: IndexFlat, d: int, nlist: int, M: int, nbits: int, metric: int = METRIC_L2) -> None:
-        self._create_lists(quantizer, d, nlist, metric)
-        self._pq, self._by_residual = ProductQuantizer(d, M, nbits), True
-        # These have no effect: every code of a probed list is scored.
-        self.do_polysemous_training = False
+        self._init_lists(quantizer, d, nlist, metric)
+        self._pq, self._by_residual, self.do_polysemous_training = ProductQuantizer(d, M, nbits), True, False
         self.polysemous_ht = self.scan_table_threshold = self.use_precomputed_table = 0
 
     def precompute_table(self) -> None:
@@ -240,56 +326,96 @@ class IndexIVFPQ(IndexIVF):
 
     @property
     def pq(self) -> ProductQuantizer:
+        """The codebooks. The index follows changes to them only while it is empty."""
         return self._pq
 
     @property
-    def code_size(self) -> int:
-        return int(self._pq.code_size)
-
-    @property
     def by_residual(self) -> bool:
-        """Whether a code stands for the vector less its list's centroid."""
+        """Whether a code stands for the vector less its list's centroid. It can be changed only before training."""
         return self._by_residual
 
     @by_residual.setter
     def by_residual(self, by_residual: bool) -> None:
         if self.is_trained and bool(by_residual) != self._by_residual:
-            raise RuntimeError("by_residual must be set before training, since the codebooks depend on it")
+            raise FaissError("by_residual must be set before training, since the codebooks depend on it")
         self._by_residual = bool(by_residual)
 
-    def _sources(self) -> tuple[object, ...] | None:
-        lists = super()._sources()
-        return None if lists is None or self._pq._codebooks is None else (*lists, self._pq._codebooks)
+    def _code_bytes(self) -> int:
+        return int(self._pq.code_size)
 
-    def _quantiser(self) -> Quantiser:
-        return self._coarse(self._quantizer.reconstruct_n(), self._pq._codebooks, self._by_residual)
+    def _training_state(self) -> tuple[object, ...] | None:
+        coarse = super()._training_state()
+        return None if coarse is None or self._pq._codebooks is None else (*coarse, self._pq._codebooks)
 
-    def _learn_codes(self, x: Array, centroids: Array) -> None:
-        rows, backend = clustering.training_rows(x, self._pq.ksub, self._pq.cp), self._trainer
+    def _make_quantiser(self) -> Quantiser:
+        return self._quantiser_for(self._quantizer.reconstruct_n(), self._pq._codebooks, self._by_residual)
+
+    def _train_codebooks(self, backend: Backend, x: Array, centroids: Array) -> None:
+        rows = training_sample(x, self._pq.ksub, self._pq.cp)
         if self._by_residual:
-            with Explaining(backend, rows):
-                lists = to_numpy(Coder(backend, self._coarse(centroids)).assign(rows))
-            rows = np.asarray(to_numpy(rows), np.float32) - centroids[lists]
-        self._pq._codebooks = self._pq._learned(backend, rows)
+            with RowGuard(backend, rows):
+                list_ids = to_numpy(Coder(backend, self._quantiser_for(centroids)).assign(rows))
+            rows = np.asarray(to_numpy(rows), np.float32) - centroids[list_ids]
+        self._pq._train(backend, rows)
 
-    def _separate(self) -> None:
-        super()._separate()
+    def _copy_quantizers(self) -> None:
+        super()._copy_quantizers()
         self._pq = self._pq._copy()
 
 
 def try_extract_index_ivf(index: Index) -> IndexIVF | None:
-    base = checked(index)._base
-    return base if isinstance(base, IndexIVF) else None
+    """Get the IVF index that an index is or wraps, if there is one.
+
+    Parameters
+    ----------
+    index : Index
+
+    Returns
+    -------
+    IndexIVF or None
+    """
+    inner = check_index(index)._inner
+    return inner if isinstance(inner, IndexIVF) else None
 
 
 def extract_index_ivf(index: Index) -> IndexIVF:
-    """The index itself, or the one inside an id map."""
-    found = try_extract_index_ivf(index)
-    if found is None:
-        raise RuntimeError(f"{index!r} is not an IVF index, and holds none")
-    return found
+    """Get the IVF index that an index is or wraps.
+
+    Parameters
+    ----------
+    index : Index
+
+    Returns
+    -------
+    IndexIVF
+        The index itself, or the one inside an id map.
+
+    Raises
+    ------
+    RuntimeError
+        If neither is an IVF index.
+    """
+    inner = try_extract_index_ivf(index)
+    if inner is None:
+        raise FaissError(f"{index!r} is not an IVF index, and holds none")
+    return inner
 
 
 def merge_into(index0: Index, index1: Index, shift_ids: bool) -> None:
-    """Move the vectors of the IVF index `index1` to `index0`. With `shift_ids`, its ntotal is added to their ids."""
-    index0.merge_from(index1, extract_index_ivf(index0).ntotal if shift_ids else 0)
+    """Move the vectors of one IVF index to another.
+
+    Parameters
+    ----------
+    index0 : Index
+        Receives the vectors.
+    index1 : Index
+        Is left empty.
+    shift_ids : bool
+        Whether `index0.ntotal` is added to the ids of the moved vectors.
+
+    Raises
+    ------
+    RuntimeError
+        If the two differ in kind or training.
+    """
+    check_index(index0).merge_from(index1, extract_index_ivf(index0).ntotal if shift_ids else 0)

@@ -1,98 +1,147 @@
-"""What the IVF and PQ indexes share: training, which their codes depend on."""
+"""Training: k-means under Faiss's options, and the base of the IVF and PQ indexes, whose codes depend on it."""
 
-from typing import Any
+from abc import abstractmethod
 
 import numpy as np
+from numpy.typing import NDArray
 
-from sluicedb.core.arrays import Array
+from sluicedb.backends.protocols.backend import Backend
+from sluicedb.core.arrays import Array, to_numpy
 from sluicedb.faiss.base.index import Index
-from sluicedb.faiss.base.writes import StoredIndex
-from sluicedb.faiss.common import arguments
-from sluicedb.faiss.common.bad_vectors import check_rows
-from sluicedb.faiss.storage.coded_store import CodedStore
-from sluicedb.faiss.storage.id_table import Labels
-from sluicedb.faiss.storage.version import Contents
+from sluicedb.faiss.common import arguments, unsupported
+from sluicedb.faiss.common.bad_vectors import RowGuard, check_rows
+from sluicedb.faiss.common.errors import FaissError
+from sluicedb.faiss.parameters import ClusteringParameters
+from sluicedb.faiss.storage.stores import CodedStore
+from sluicedb.ivfpq import kmeans
 from sluicedb.ivfpq.quantiser import Quantiser
 
 
-class CodedIndex(StoredIndex):
-    __slots__ = ("_trained_from",)
+class CodedIndex(Index):
+    """An index that must be trained, and keeps codes in a `CodedStore`.
 
-    def _sources(self) -> tuple[object, ...] | None:
-        """Objects that are replaced when the caller changes the quantizers, or None if those are not ready."""
-        raise NotImplementedError
+    Faiss lets a program change an index's `quantizer` and `pq` objects directly. The store works from a copy of what
+    they held, a `Quantiser`. While the index is empty, each write first checks whether they have changed since that
+    copy was made, and if so makes a new store.
+    """
 
-    def _quantiser(self) -> Quantiser:
-        raise NotImplementedError
+    __slots__ = ()
 
-    def _learn(self, x: Array) -> None:
-        """Train the quantizers."""
-        raise NotImplementedError
+    @abstractmethod
+    def _training_state(self) -> tuple[object, ...] | None:
+        """Objects that are replaced whenever a quantizer changes, or None if a quantizer is not trained."""
 
-    @property
-    def is_trained(self) -> bool:
-        return self._contents.store is not None
+    @abstractmethod
+    def _make_quantiser(self) -> Quantiser:
+        """Copy what the quantizers hold now."""
 
-    @is_trained.setter
-    def is_trained(self, trained: bool) -> None:
-        """For callers who fill the quantizers themselves."""
-        with self._writing() as contents:
-            if not trained:
-                self._require_empty("mark it as untrained")
-                self._contents = Contents(None, Labels(), contents.mapped and Labels())
-            elif contents.store is None:
-                self._adopt()
+    @abstractmethod
+    def _train_quantizers(self, x: Array) -> None: ...
 
-    def _train(self, x: Any) -> None:
-        rows = check_rows(self._backend, arguments.matrix(x, self._d))
+    def _train(self, x: Array) -> None:
+        check_rows(self._backend, x)
         with self._writing():
             self._require_empty("train it again")
-            self._learn(rows)
-            self._adopt()
+            self._train_quantizers(x)
+            self._start_store()
 
-    def check_compatible_for_merge(self, otherIndex: Index) -> None:
-        other = otherIndex._view()[0] if isinstance(otherIndex, CodedIndex) else None
-        mine = self._trained(self._contents.store)
+    def _set_trained(self, trained: bool) -> None:
+        with self._writing() as version:
+            if not trained:
+                self._require_empty("mark it as untrained")
+                self._publish(version.reset(None))
+            elif version.store is None:
+                self._start_store()
+
+    def _check_mergeable(self, other: object) -> None:
+        store = self._require_store(self._version)
         if not (
-            isinstance(other, CodedStore)
-            and isinstance(mine, CodedStore)
-            and otherIndex._base.KEEPS_IDS == self.KEEPS_IDS
-            and _alike(mine.quantiser, other.quantiser)
+            isinstance(other, CodedIndex)
+            and other._STORES_IDS == self._STORES_IDS
+            and _same_training(store, other._version.store)
         ):
-            raise RuntimeError(
-                f"cannot merge {otherIndex!r} into {self!r}: they must be of one kind and share their training, "
+            raise FaissError(
+                f"cannot merge {other!r} into {self!r}: they must be of one kind and share their training, "
                 "so train one index and fill copies made by clone_index"
             )
 
     def _require_empty(self, action: str) -> None:
-        if count := self._contents.own.count:
-            raise RuntimeError(
+        if count := self.ntotal:
+            raise FaissError(
                 f"the index holds {count} vectors, coded with its present training; reset() it to {action}"
             )
 
-    def _adopt(self) -> None:
-        sources = self._sources()
-        if sources is None:
-            raise RuntimeError("the index's quantizers are not trained; call train(x)")
-        store = CodedStore.empty(self._backend, self._quantiser())
-        self._trained_from, self._contents = sources, Contents(store, Labels(), self._contents.mapped and Labels())
+    def _start_store(self) -> None:
+        """Publish an empty store with the quantizers' present training. The caller holds the write lock."""
+        state = self._training_state()
+        if state is None:
+            raise FaissError("the index's quantizers are not trained; call train(x)")
+        self._publish(self._version.reset(CodedStore.empty(self._backend, self._make_quantiser(), state)))
 
-    def _catch_up(self) -> None:
-        if self._is_behind():  # otherwise no lock is taken, so that a signal handler can save or clone the index
+    def _follow_quantizers(self) -> None:
+        if self._quantizers_changed():  # otherwise no lock is taken, so a signal handler can save or clone the index
             with self._writing():
-                if self._is_behind():
-                    self._adopt()
+                if self._quantizers_changed():
+                    self._start_store()
 
-    def _is_behind(self) -> bool:
+    def _quantizers_changed(self) -> bool:
         """Whether the index is trained and empty, and the caller has changed its quantizers since."""
-        store, labels, _ = self._contents
-        sources = None if labels.count or store is None else self._sources()
-        return bool(sources and any(now is not then for now, then in zip(sources, self._trained_from, strict=True)))
+        _, store, own_ids, _ = self._version
+        if own_ids.count or not isinstance(store, CodedStore) or not (state := self._training_state()):
+            return False
+        return any(now is not then for now, then in zip(state, store.trained_from, strict=True))
 
 
-def _alike(one: Quantiser, other: Quantiser) -> bool:
+def _same_training(first: object, second: object) -> bool:
+    """Whether both are coded stores, and a code means the same in each."""
+    if not (isinstance(first, CodedStore) and isinstance(second, CodedStore)):
+        return False
+    one, other = first.quantiser, second.quantiser
     return (
         (one.metric, one.residual, one.filing) == (other.metric, other.residual, other.filing)
         and np.array_equal(one.centroids, other.centroids)
         and np.array_equal(np.asarray(one.codebooks), np.asarray(other.codebooks))
     )
+
+
+def training_sample(x: Array, k: int, cp: ClusteringParameters) -> Array:
+    """Check the options, and draw as many rows of `x` as k centroids need."""
+    for option in ("int_centroids", "frozen_centroids"):
+        if getattr(cp, option):
+            raise unsupported.error(f"{option} for training", option)
+    if len(x) < k:
+        raise FaissError(f"the number of training points ({len(x)}) must be at least the number of clusters ({k})")
+    size = k * arguments.positive(cp.max_points_per_centroid, "max_points_per_centroid")
+    return kmeans.sample(x, size, choose_seed(cp))
+
+
+def choose_seed(cp: ClusteringParameters) -> int:
+    """`cp.seed`, or a random seed if that is negative."""
+    return cp.seed if arguments.integer(cp.seed, "seed") >= 0 else int(np.random.default_rng().integers(2**31))
+
+
+def run_kmeans(
+    backend: Backend, x: Array, k: int, cp: ClusteringParameters, start: Array | None = None
+) -> tuple[NDArray[np.float32], list[float]]:
+    """Run k-means `cp.nredo` times, from the centroids `start` if given, which may be fewer than k.
+
+    Returns the best run's centroids and, as Faiss does, the objective after each iteration of all runs up to that one.
+    """
+    rows, seed, sign = training_sample(x, k, cp), choose_seed(cp), -1 if cp.spherical else 1
+    if len(rows) == k:  # each row is its own centroid
+        return np.array(to_numpy(rows), np.float32), [0.0]
+    if start is not None and len(start) < k:
+        start = np.concatenate([start, to_numpy(kmeans.sample(rows, k - len(start), seed))])
+    with RowGuard(backend, rows):
+        runs = [
+            kmeans.kmeans(backend, rows, k, iterations=cp.niter, seed=seed + run, spherical=cp.spherical, start=start)
+            for run in range(arguments.positive(cp.nredo, "nredo"))
+        ]
+    best = int(np.argmin([sign * run.objectives[-1] if run.objectives else 0 for run in runs]))
+    return runs[best].centroids, [value for run in runs[: best + 1] for value in _until_converged(run.objectives, cp)]
+
+
+def _until_converged(objectives: list[float], cp: ClusteringParameters) -> list[float]:
+    """The objectives up to the first that repeats, where Faiss stops. A sum of squares that rounded below 0 is 0."""
+    stop = next((at + 1 for at in range(1, len(objectives)) if objectives[at] == objectives[at - 1]), None)
+    return [value if cp.spherical else max(0.0, value) for value in objectives[:stop]]

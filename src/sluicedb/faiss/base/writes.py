@@ -1,149 +1,146 @@
-"""The base of the indexes that hold vectors themselves: everything that writes."""
+"""The state of a Faiss index, and every write to it: add, remove, merge, reset and copy.
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from typing import Any, ClassVar, Self
+Writes follow `core.versioned`: each takes the write lock, makes the next `FaissVersion` and publishes it. An id map has
+no version of its own. It calls these methods on the index inside it with `mapped=True`, which means that the ids in the
+call are the id map's.
+"""
+
+from contextlib import ExitStack, suppress
+from typing import ClassVar, Self
 
 from sluicedb.backends import choose
+from sluicedb.backends.protocols.backend import Backend
 from sluicedb.core import checks
-from sluicedb.core.versioned import WriteLock
-from sluicedb.faiss.base.index import Index, checked
+from sluicedb.core.arrays import Array
+from sluicedb.core.versioned import IndexWriter, WriteLock
 from sluicedb.faiss.common import arguments
-from sluicedb.faiss.common.arguments import METRICS, Ids
-from sluicedb.faiss.common.errors import ArgumentError
-from sluicedb.faiss.parameters import SearchParameters
+from sluicedb.faiss.common.arguments import Ids, IdsLike
+from sluicedb.faiss.common.errors import ArgumentError, FaissError
 from sluicedb.faiss.selectors import IDSelector, IDSelectorBatch
-from sluicedb.faiss.storage.id_table import Labels
-from sluicedb.faiss.storage.version import Contents, Probing, Store
-
-NO_PROBING = Probing()
+from sluicedb.faiss.storage.id_table import IdTable
+from sluicedb.faiss.storage.version import FaissVersion, IndexStore
 
 
-class StoredIndex(Index):
-    __slots__ = ("_backend", "_contents", "_d", "_metric", "_write_lock")
+class WritableIndex(IndexWriter[FaissVersion]):
+    """The half of `Index` that writes. Each kind of index overrides the hooks at the end."""
 
-    KEEPS_IDS: ClassVar[bool] = False  # otherwise an id is a position, and removal renumbers
-    code_size: Any
+    __slots__ = ("_backend", "_d", "_version", "_write_lock", "metric_arg", "own_fields", "thisown", "verbose")
 
-    def _create(self, d: int, metric: int) -> None:
-        self._start()
-        self._d, self._metric = checks.dimension(arguments.count(d, "d")), arguments.metric_type(metric)
-        self._backend = choose("cpu")[0]
-        self._contents = Contents(None, Labels())
-        self._write_lock = WriteLock()
+    _backend: Backend
+    _STORES_IDS: ClassVar[bool] = False  # otherwise an id is a position, and removal renumbers
 
-    @property
-    def _base(self) -> "StoredIndex":
-        return self
+    def _init_state(self, d: int, metric: int) -> None:
+        """Start untrained, on the CPU."""
+        self._d = checks.dimension(arguments.positive(d, "d"))
+        self._version = FaissVersion(arguments.metric_type(metric), None, IdTable())
+        self._backend, self._write_lock = choose("cpu")[0], WriteLock()
+        self._init_unused_attributes()
 
-    def _view(self) -> tuple[Store | None, Labels]:
-        return self._contents[:2]
+    def _init_unused_attributes(self) -> None:
+        """Set the attributes that Faiss programs read and write, and that have no effect here."""
+        self.verbose, self.own_fields, self.thisown, self.metric_arg = False, False, True, 0.0
 
-    def sa_code_size(self) -> int:
-        return int(self.code_size)
+    def _require_store(self, version: FaissVersion) -> IndexStore:
+        if version.store is None:
+            raise FaissError(f"this {type(self).__name__} is not trained; call train(x) first")
+        return version.store
 
-    def _decoding_bytes(self) -> int:
-        """What reconstructing one vector takes besides the vector: a copy of its code."""
-        return int(self.code_size)
-
-    def _train(self, x: Any) -> None:
-        arguments.matrix(x, self._d)
-
-    def check_compatible_for_merge(self, otherIndex: Index) -> None:
-        raise NotImplementedError
-
-    def _probing(self, params: SearchParameters | None) -> Probing:
-        return NO_PROBING
-
-    def _catch_up(self) -> None:
-        """While the index is empty, follow any change that the caller has made to its quantizers."""
-
-    def _separate(self) -> None:
-        """Copy the parts that a fresh copy of an index still shares with the original."""
-
-    def _check_removal(self) -> None:
-        pass
-
-    def _check_ids(self, ids: Ids | None) -> None:
-        """Raise unless the index can keep these ids of its own."""
-        if ids is not None and not self.KEEPS_IDS:
-            raise RuntimeError(f"an {type(self).__name__} numbers its vectors itself; for ids use IndexIDMap(index)")
-
-    @contextmanager
-    def _writing(self) -> Iterator[Contents]:
-        with self._write_lock.held():
-            if self._contents.store and self._contents.store.overtaken:  # by Ctrl-C, or by a fork during a write
-                self._contents = self._contents.rebuilt(self.device)
-            yield self._contents
+    def _version_to_extend(self) -> FaissVersion:
+        """The current version, rebuilt first if Ctrl-C or a fork cut a write short. The caller holds the write lock."""
+        if self._version.store and self._version.store.stale:
+            self._publish(self._version.rebuild(self._backend.name))
+        return self._version
 
     def _set_metric(self, metric: int) -> None:
-        with self._writing() as contents:
-            if metric != self._metric:
-                self._contents, self._metric = contents.rebuilt(self.device, metric=METRICS[metric]), metric
+        with self._writing() as version:
+            if metric != version.metric:
+                self._publish(version.rebuild(self._backend.name, metric=metric))
 
-    def _add(self, x: Any, ids: Ids | None, mapped: bool) -> None:
+    def _add(self, x: object, ids: Ids | None, mapped: bool) -> None:
         vectors = arguments.matrix(x, self._d)
         if ids is not None and len(ids) != len(vectors):
             raise ArgumentError(f"got {len(vectors)} vectors but {len(ids)} ids")
-        self._catch_up()
-        with self._writing() as contents:
-            self._check_ids(None if mapped else ids)
-            _, own, outer = contents.extended(len(vectors), ids, mapped)
-            self._contents = Contents(self._trained(contents.store).added(vectors), own, outer)
+        self._follow_quantizers()
+        with self._writing():
+            version = self._version_to_extend()
+            self._check_own_ids(None if mapped else ids)
+            id_tables = version.append_ids(len(vectors), ids, mapped)
+            self._publish(FaissVersion(version.metric, self._require_store(version).add(vectors), *id_tables))
 
-    def _remove(self, x: Any, mapped: bool) -> int:
+    def _remove(self, x: IDSelector | IdsLike, mapped: bool) -> int:
         selector = x if isinstance(x, IDSelector) else IDSelectorBatch(x)
         if not selector._pure:  # the caller's function may use the index, so it runs before the lock is taken
-            ids = ((mapped and self._contents.mapped) or self._contents.own).ids
-            selector = IDSelectorBatch(ids[selector._flags(ids)])
-        with self._writing() as contents:
-            if not contents.mapped:
+            ids = self._version.id_table(mapped).ids
+            selector = IDSelectorBatch(ids[selector._contains(ids)])
+        with self._writing():
+            version = self._version_to_extend()
+            if not version.mapped_ids:
                 self._check_removal()
-            labels = contents.mapped if mapped and contents.mapped else contents.own
-            rows = labels.selected(selector)
+            rows = version.id_table(mapped).select_rows(selector)
             if len(rows):
-                self._contents = contents = contents.without(rows, renumber=not self.KEEPS_IDS)
-            if contents.wasteful:
-                with suppress(MemoryError):
-                    self._contents = contents.rebuilt(self.device)
+                self._publish(version := version.remove(rows, renumber=not self._STORES_IDS))
+            if version.mostly_removed:
+                with suppress(MemoryError):  # the removal is done, and a later one will try again
+                    self._publish(version.rebuild(self._backend.name))
         return len(rows)
 
-    def _merge(self, index: Index, add_id: int | None, mapped: bool) -> None:
-        other = checked(index)._base
-        if other is self:
-            raise RuntimeError("cannot merge an index with itself")
-        if mapped != (other is not index):
-            raise RuntimeError("cannot merge an index that has an IndexIDMap with one that has none")
-        self._catch_up()
+    def _merge(self, other: "WritableIndex", add_id: int | None, mapped: bool) -> None:
+        self._follow_quantizers()
         with ExitStack() as stack:
-            for each in sorted((self, other), key=id):
-                stack.enter_context(each._writing())
-            self.check_compatible_for_merge(other)
-            (theirs, labels), mine = index._view(), self._contents.own
-            ids: Ids | None = labels.ids + arguments.ids([add_id or 0], "add_id")
-            continues = labels.sequential and mine.sequential and add_id in (None, mine.count)
-            if not mapped and (continues if self.KEEPS_IDS else not add_id):
-                ids = None
-            self._check_ids(None if mapped else ids)
-            store, own, outer = self._contents.extended(labels.count, ids, mapped)
-            self._contents = Contents(self._trained(store).joined(other._trained(theirs), labels.rows()), own, outer)
+            for index in sorted((self, other), key=id):  # one order of locking, so that two merges cannot deadlock
+                stack.enter_context(index._writing())
+            self._check_mergeable(other)
+            target, source = self._version_to_extend(), other._version
+            moved, existing = source.id_table(mapped), target.own_ids
+            ids: Ids | None = moved.ids + arguments.id_array([add_id or 0], "add_id")
+            continues = moved.ids_are_positions and existing.ids_are_positions and add_id in (None, existing.count)
+            if not mapped and (continues if self._STORES_IDS else not add_id):
+                ids = None  # they are numbered on from ntotal
+            self._check_own_ids(None if mapped else ids)
+            id_tables = target.append_ids(moved.count, ids, mapped)
+            store = self._require_store(target).merge(other._require_store(source), moved.live_rows())
+            self._publish(FaissVersion(target.metric, store, *id_tables))
             other._clear()
 
     def _clear(self) -> None:
-        store, _, mapped = self._contents
-        self._contents = Contents(store and store.emptied(self.device), Labels(), mapped and Labels())
+        """Remove all vectors. The caller holds the write lock."""
+        store = self._version.store
+        self._publish(self._version.reset(store and store.empty_copy(self._backend.name)))
 
     def _copy(self, device: str, dtype: str | None = None, mapped: bool = False) -> Self:
-        self._catch_up()
-        copy = object.__new__(type(self))._take(self)
+        """Make an independent index on a device. `dtype` is what a flat index is to store."""
+        self._follow_quantizers()
+        copy = object.__new__(type(self))._assign_slots(self)
         copy._backend, copy._write_lock = choose(device)[0], WriteLock()
-        copy._separate()
-        contents = self._contents if mapped else self._contents._replace(mapped=None)
-        copy._contents = contents.rebuilt(copy.device, dtype)
+        copy._copy_quantizers()
+        version = self._version if mapped else self._version._replace(mapped_ids=None)
+        copy._publish(version.rebuild(copy._backend.name, dtype))
         return copy
 
+    def _assign_slots(self, other: "WritableIndex") -> Self:
+        """Make this object a shallow copy of another."""
+        for kind in type(other).__mro__:
+            for name in vars(kind).get("__slots__", ()):
+                if name != "__weakref__" and hasattr(other, name):
+                    setattr(self, name, getattr(other, name))
+        return self
 
-class IndexFlatCodes(StoredIndex):
-    """The base of the indexes that have no inverted lists."""
+    def _train(self, x: Array) -> None:
+        """Hook: learn from checked vectors. A flat index has nothing to learn."""
 
-    __slots__ = ()
+    def _follow_quantizers(self) -> None:
+        """Hook: if the index is empty, take up any change that the caller has made to its quantizers."""
+
+    def _copy_quantizers(self) -> None:
+        """Hook: give a shallow copy of an index its own quantizers and training options."""
+
+    def _check_mergeable(self, other: object) -> None:
+        """Hook: raise unless the vectors of `other` can be moved to this index."""
+
+    def _check_removal(self) -> None:
+        """Hook: raise unless vectors can be removed."""
+
+    def _check_own_ids(self, ids: Ids | None) -> None:
+        """Hook: raise if `ids` are given and the index cannot store them."""
+        if ids is not None and not self._STORES_IDS:
+            raise FaissError(f"an {type(self).__name__} numbers its vectors itself; for ids use IndexIDMap(index)")

@@ -1,53 +1,77 @@
-"""Check arguments as Faiss does, and fill the arrays that a caller passes for results."""
+"""Faiss's constants, the checks that Faiss makes of arguments, and the arrays that a caller passes for results."""
 
 import numbers
 import operator
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from sluicedb.core import checks
 from sluicedb.core.arrays import Array, as_array, dtype_name, like, to_numpy
+from sluicedb.core.errors import InputTypeError
+from sluicedb.core.types import RowNumbers
 from sluicedb.faiss.common import unsupported
-from sluicedb.faiss.common.errors import ArgumentError
+from sluicedb.faiss.common.errors import ArgumentError, IntegerRangeError
 
 METRIC_INNER_PRODUCT = 0
 METRIC_L2 = 1
-METRICS = {METRIC_INNER_PRODUCT: "dot", METRIC_L2: "l2"}
+METRIC_NAMES = {METRIC_INNER_PRODUCT: "dot", METRIC_L2: "l2"}  # what the rest of sluicedb calls them
 OTHER_METRICS = {
     "METRIC_L1": 2, "METRIC_Linf": 3, "METRIC_Lp": 4, "METRIC_Canberra": 20, "METRIC_BrayCurtis": 21,
     "METRIC_JensenShannon": 22, "METRIC_Jaccard": 23, "METRIC_NaNEuclidean": 24, "METRIC_GOWER": 25,
 }  # fmt: skip
 
-Float32, Float16, UInt8, Int8 = range(4)
+Float32, Float16, UInt8, Int8 = range(4)  # the values of `numeric_type`
 
 Ids = NDArray[np.int64]
+Flags = NDArray[np.bool_]
+IdsLike: TypeAlias = RowNumbers
 
 
-def metric_type(metric: Any) -> int:
+def metric_type(metric: int) -> int:
+    """Check that `metric` is one of the two that this module has."""
     if not hasattr(metric, "__index__"):
-        raise TypeError(f"metric must be METRIC_L2 or METRIC_INNER_PRODUCT, not {metric!r}")
+        raise InputTypeError(f"metric must be METRIC_L2 or METRIC_INNER_PRODUCT, not {metric!r}")
     number = operator.index(metric)
-    if number not in METRICS:
+    if number not in METRIC_NAMES:
         name = next((name for name, value in OTHER_METRICS.items() if value == number), f"metric {number}")
-        raise unsupported.refusal(name, "METRIC_")
+        raise unsupported.error(name, "METRIC_")
     return number
 
 
 def check_numeric_type(numeric_type: int) -> None:
     if numeric_type != Float32:
-        raise unsupported.refusal(f"numeric_type {numeric_type}, only Float32", "numeric_type")
+        raise unsupported.error(f"numeric_type {numeric_type}, only Float32", "numeric_type")
 
 
-def count(value: Any, name: str) -> int:
+def integer(value: int, name: str) -> int:
+    """Convert an integer of any library to a Python int."""
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise InputTypeError(f"{name} must be an integer, not {value!r}") from None
+
+
+def truncate(value: float, name: str) -> int:
+    """Convert any number to an int, where Faiss does so too."""
+    try:
+        return int(value)
+    except (TypeError, ValueError, OverflowError) as error:
+        kind = InputTypeError if isinstance(error, TypeError) else IntegerRangeError
+        raise kind(f"{name} must be a finite number, not {value!r}") from None
+
+
+def positive(value: int, name: str) -> int:
+    """`checks.positive`, with an error that is also the AssertionError that Faiss raises."""
     try:
         return checks.positive(value, name)
     except ValueError as error:
         raise ArgumentError(*error.args) from None
 
 
-def matrix(value: Any, d: int | None, name: str = "x") -> Array:
+def matrix(value: object, d: int | None, name: str = "x") -> Array:
+    """Convert vectors to a 2-D array, of width `d` if that is given. As in Faiss, one bare vector is refused."""
     array = as_array(value, name)
     if array.ndim != 2 or (d is not None and array.shape[1] != d):
         advice = f"; for one vector pass {name}[None]" if array.ndim == 1 else ""
@@ -55,41 +79,45 @@ def matrix(value: Any, d: int | None, name: str = "x") -> Array:
     return array
 
 
-def ids(value: Any, name: str = "ids") -> Ids:
-    """A new 1-D array. As in Faiss, uint64 keeps its bits."""
+def one_id(value: int, name: str) -> int:
+    """Convert an id to a Python int within the range of int64."""
+    if not -(2**63) <= (number := integer(value, name)) < 2**63:
+        raise IntegerRangeError(f"{name} is {number}, which does not fit in 64 bits")
+    return number
+
+
+def id_array(value: object, name: str = "ids") -> Ids:
+    """Convert ids to a new 1-D int64 array. As in Faiss, uint64 keeps its bits."""
     array = to_numpy(checks.listing(value, name))
     if array.ndim > 1:
         raise ArgumentError(f"{name} must be one-dimensional, not of shape {array.shape}")
     array = array.reshape(-1)
     if array.dtype.kind == "b":
-        raise TypeError(f"{name} must hold integers, not booleans; np.flatnonzero turns a mask into ids")
+        raise InputTypeError(f"{name} must hold integers, not booleans; np.flatnonzero turns a mask into ids")
     if array.dtype.kind not in "iu":
-        wide = array.astype(np.float64)
-        whole = (np.abs(wide) < 2**53) & (wide == np.floor(wide))
+        floats = array.astype(np.float64)
+        whole = (np.abs(floats) < 2**53) & (floats == np.floor(floats))
         if not whole.all():
-            raise TypeError(f"{name}[{whole.argmin()}] is {array[whole.argmin()]}, which is not an exact integer")
+            raise InputTypeError(f"{name}[{whole.argmin()}] is {array[whole.argmin()]}, which is not an exact integer")
     return array.astype(np.int64)
 
 
 def inclusive_threshold(thresh: Any, metric: int) -> float:
-    """The last float32 that is strictly better than a threshold."""
+    """The nearest float32 that is strictly better than `thresh`. Faiss's ranges are strict, and sluicedb's are not."""
     number = thresh.item() if getattr(thresh, "ndim", None) == 0 else thresh
     if not isinstance(number, float | numbers.Real):
-        raise TypeError(f"thresh must be a number, not {thresh!r}")
+        raise InputTypeError(f"thresh must be a number, not {thresh!r}")
     with np.errstate(all="ignore"):
         return float(np.nextafter(np.float32(float(number)), -np.inf if metric == METRIC_L2 else np.inf))
 
 
-def check_output(out: Array | None, shape: tuple[int, ...], dtype: str, name: str) -> None:
-    if out is not None and (tuple(out.shape), dtype_name(out.dtype)) != (shape, dtype):
-        got = f"{dtype_name(out.dtype)} of shape {tuple(out.shape)}"
-        raise ArgumentError(f"{name} must be {dtype} of shape {shape}, not {got}")
-
-
-def deliver(result: Array, given: object, out: Array | None, name: str) -> Array:
-    """`result` in the kind of array that the caller gave, or copied into `out` if there is one."""
+def as_result(result: Array, given: object, out: Array | None, name: str) -> Array:
+    """Copy `result` into the caller's array `out`, or without one, convert it to the kind of array that `given` is."""
     if out is None:
         return like(result, given)
-    check_output(out, tuple(result.shape), dtype_name(result.dtype), name)
+    shape, dtype = tuple(result.shape), dtype_name(result.dtype)
+    if (tuple(out.shape), dtype_name(out.dtype)) != (shape, dtype):
+        got = f"{dtype_name(out.dtype)} of shape {tuple(out.shape)}"
+        raise ArgumentError(f"{name} must be {dtype} of shape {shape}, not {got}")
     out[...] = like(result, out)
     return out

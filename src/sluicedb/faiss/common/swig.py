@@ -1,53 +1,76 @@
-"""Stand-ins for Faiss's C++ vectors and pointers."""
+"""Stand-ins for the C++ vectors and pointers that Faiss's SWIG bindings show to Python."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
-Value = TypeVar("Value")
+from sluicedb.faiss.common.errors import FaissError
+
+Buffer = TypeVar("Buffer")
 
 
-class Vector:
+class StdVector:
     """A read-only `std::vector`. It follows its owner's changes, because it calls `read` for the values each time."""
 
     def __init__(self, read: Callable[[], NDArray[Any]]) -> None:
         self._read = read
 
-    @property
-    def _values(self) -> NDArray[Any]:
-        return self._read().reshape(-1)
-
     def size(self) -> int:
-        return len(self._values)
+        """The number of elements."""
+        return self._read().size
 
-    def at(self, position: int) -> Any:
-        if not 0 <= position < len(self._values):
-            raise RuntimeError(f"position {position} is out of range for a vector of {len(self._values)}")
-        return self._values[position].item()
+    def at(self, position: int) -> int | float:
+        """The element at a position. Raises RuntimeError if there is none."""
+        values = self._read().reshape(-1)
+        if not 0 <= position < len(values):
+            raise FaissError(f"position {position} is out of range for a vector of {len(values)}")
+        element: int | float = values[position].item()
+        return element
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
-        return np.array(self._values, dtype)
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
+        return np.array(self._read().reshape(-1), dtype)
 
 
-class Pointer:
-    """An object's `this`, through which programs hand over ownership. Here Python owns everything."""
+class SwigPointer:
+    """An object's `this`, through which programs hand ownership to C++. Python owns everything here, so it is inert."""
 
     def disown(self) -> None:
-        pass
+        """Has no effect."""
 
-    def acquire(self) -> None:
-        pass
+    acquire = disown
 
     def own(self, owned: bool = True) -> bool:
+        """Has no effect, and says that Python owns the object."""
         return True
 
 
-def vector_to_array(vector: Vector) -> NDArray[Any]:
+def vector_to_array(vector: StdVector) -> NDArray[Any]:
+    """Copy a C++ vector into an array.
+
+    Parameters
+    ----------
+    vector : StdVector
+        Such as an id map's `id_map`, or a product quantizer's `centroids`.
+
+    Returns
+    -------
+    ndarray of shape (vector.size(),)
+    """
     return np.asarray(vector)
 
 
-def swig_ptr(array: Value) -> Value:
-    """The array itself."""
+def swig_ptr(array: Buffer) -> Buffer:
+    """Stand for a pointer to an array's data.
+
+    Parameters
+    ----------
+    array : array
+
+    Returns
+    -------
+    array
+        The same object, since every call that takes a pointer in Faiss takes the array here.
+    """
     return array

@@ -1,11 +1,15 @@
-"""What Faiss has and this module does not, and the nearest thing that sluicedb has."""
+"""What Faiss has and this module does not: placeholders for those names, and errors that name an alternative."""
 
+import functools
 import re
+from typing import NoReturn
 
-SCOPE = "It has IndexFlat, IndexIVFFlat, IndexPQ, IndexIVFPQ and IndexIDMap, under L2 and inner product"
+from sluicedb.faiss.common.errors import UnsupportedError
+
+_SCOPE = "It has IndexFlat, IndexIVFFlat, IndexPQ, IndexIVFPQ and IndexIDMap, under L2 and inner product"
 
 # Each pattern covers a family's names, factory strings and file tags. The first match counts.
-_NEAREST = {
+_ALTERNATIVES = {
     "[Bb]inary|^IB|^B(Flat|IVF|HNSW|Hash)|LSH|^IxHe$|hamming": (
         "Unpack the bits to 0 and 1 and use IndexFlatL2, whose distance is then the Hamming distance"
     ),
@@ -40,11 +44,73 @@ _NEAREST = {
     "AutoTune|Criterion|OperatingPoint": "Use sluicedb.IVFPQ, whose tune(recall=0.95) picks the probes",
 }
 
+# These names can be imported, and raise when they are called. Each of the first group follows the word "Index".
+_INDEXES = """
+    2Layer AdditiveQuantizer AdditiveQuantizerFastScan Binary BinaryFlat BinaryFromFloat BinaryHNSW BinaryHNSWCagra
+    BinaryHash BinaryIDMap BinaryIDMap2 BinaryIVF BinaryMultiHash BinaryReplicas BinaryShards EDEN FastScan Flat1D
+    FlatIPPanorama FlatL2Panorama FlatPanorama HNSW HNSW2Level HNSWCagra HNSWFlat HNSWFlatPanorama HNSWPQ HNSWRaBitQ
+    HNSWSQ IVFAdditiveQuantizer IVFAdditiveQuantizerFastScan IVFEDEN IVFFastScan IVFFlatDedup IVFFlatPanorama
+    IVFIndependentQuantizer IVFLocalSearchQuantizer IVFLocalSearchQuantizerFastScan IVFPQFastScan IVFPQR
+    IVFProductLocalSearchQuantizer IVFProductLocalSearchQuantizerFastScan IVFProductResidualQuantizer
+    IVFProductResidualQuantizerFastScan IVFRaBitQ IVFRaBitQFastScan IVFResidualQuantizer IVFResidualQuantizerFastScan
+    IVFSQFastScan IVFScalarQuantizer IVFSpectralHash LSH Lattice LocalSearchQuantizer LocalSearchQuantizerFastScan
+    NNDescent NNDescentFlat NSG NSGFlat NSGPQ NSGSQ NeuralNetCodec PQFastScan PiPNN PiPNNFlat PiPNNSQ PreTransform
+    ProductLocalSearchQuantizer ProductLocalSearchQuantizerFastScan ProductResidualQuantizer
+    ProductResidualQuantizerFastScan Proxy QINCo RaBitQ RaBitQFastScan Random Refine RefineFlat RefinePanorama Replicas
+    Residual ResidualQuantizer ResidualQuantizerFastScan RowwiseMinMax RowwiseMinMaxBase RowwiseMinMaxFP16 SQFastScan
+    ScalarQuantizer Shards ShardsIVF SplitVectors
+"""
+_OTHERS = """
+    AdditiveCoarseQuantizer AdditiveQuantizer LocalSearchCoarseQuantizer LocalSearchQuantizer MultiIndexQuantizer
+    MultiIndexQuantizer2 ProductAdditiveQuantizer ProductLocalSearchQuantizer ProductResidualQuantizer RaBitQuantizer
+    ResidualCoarseQuantizer ResidualQuantizer ScalarQuantizer HNSW NSG
 
-def nearest(name: str) -> str | None:
-    return next((advice for pattern, advice in _NEAREST.items() if re.search(pattern, name)), None)
+    CenteringTransform HadamardRotation ITQMatrix ITQTransform LinearTransform NormalizationTransform OPQMatrix
+    PCAMatrix RandomRotationMatrix RemapDimensionsTransform VectorTransform downcast_VectorTransform
+    read_VectorTransform write_VectorTransform
+
+    clone_binary_index deserialize_index_binary downcast_IndexBinary index_binary_factory knn_hamming read_index_binary
+    serialize_index_binary write_index_binary
+
+    IVFRaBitQSearchParameters IndexRefineSearchParameters RaBitQSearchParameters SearchParametersHNSW
+    SearchParametersPiPNN SearchParametersPreTransform SearchParametersResidualCoarseQuantizer IDSelectorTranslated
+
+    Clustering Clustering1D ProgressiveDimClustering SuperKMeans SuperKmeans
+
+    ArrayInvertedLists InvertedLists OnDiskInvertedLists downcast_InvertedLists
+
+    FileIOReader FileIOWriter MappedFileIOReader VectorIOReader VectorIOWriter ZeroCopyIOReader read_ProductQuantizer
+    write_ProductQuantizer copy_array_to_vector rev_swig_ptr
+
+    AutoTuneCriterion IntersectionCriterion OneRecallAtRCriterion OperatingPoints
+"""
+PLACEHOLDER_NAMES = frozenset([*(f"Index{kind}" for kind in _INDEXES.split()), *_OTHERS.split()])
+
+# Libraries build tables of these constants when they are imported, so they must exist though their class does not work.
+_QUANTIZER_TYPES = (
+    "8bit", "4bit", "8bit_uniform", "4bit_uniform", "fp16", "8bit_direct", "6bit", "bf16", "8bit_direct_signed",
+)  # fmt: skip
+_CONSTANTS = {"ScalarQuantizer": {f"QT_{name}": number for number, name in enumerate(_QUANTIZER_TYPES)}}
 
 
-def refusal(thing: str, name: str) -> NotImplementedError:
-    """The error, which is a RuntimeError as Faiss's are, for a `thing` whose family is known by `name`."""
-    return NotImplementedError(f"sluicedb.faiss does not have {thing}. {nearest(name) or SCOPE}.")
+def alternative(name: str) -> str | None:
+    """What to use in place of a Faiss name, factory token or file tag, or None if its family is not known."""
+    return next((advice for pattern, advice in _ALTERNATIVES.items() if re.search(pattern, name)), None)
+
+
+def error(feature: str, name: str = "") -> UnsupportedError:
+    """Make the error for a missing `feature`. `name` is the Faiss name, token or tag that selects the advice."""
+    return UnsupportedError(f"sluicedb.faiss does not have {feature}. {alternative(name) or _SCOPE}.")
+
+
+class _Placeholder:
+    """Stands for a class or function that only Faiss has. Calling it raises NotImplementedError."""
+
+    def __new__(cls, *arguments: object, **options: object) -> NoReturn:
+        raise error(cls.__name__, cls.__name__)
+
+
+@functools.cache
+def placeholder(name: str) -> type:
+    """Make a class that works in an annotation or an `isinstance` test, and raises if it is called."""
+    return type(name, (_Placeholder,), _CONSTANTS.get(name, {}))

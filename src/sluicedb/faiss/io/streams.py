@@ -7,39 +7,72 @@ import stat
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 
 from sluicedb.core import memory
+from sluicedb.core.errors import InputTypeError
 from sluicedb.core.files.paths import local_path, replacing
-from sluicedb.faiss.common.errors import ArgumentError, FileError, MissingFileError, RefusedError
+from sluicedb.core.types import PathLike
+from sluicedb.faiss.common.errors import ArgumentError, FaissValueError, FileError, MissingFileError, UnsupportedError
 
-BLOCK = 2**20
+BLOCK_BYTES = 2**20
 
-Write = Callable[[Any], object]
+BytesLike = bytes | bytearray | memoryview | NDArray[np.uint8]
+Write = Callable[[bytes | memoryview], object]
 
 
 class IOReader:
-    """The base of Faiss's readers."""
+    """The abstract base of the readers that `read_index` takes in place of a path."""
 
     def read_bytes(self, totsz: int) -> bytes:
-        """The next `totsz` bytes, or fewer if the stream ends first."""
-        raise NotImplementedError(f"{type(self).__name__} reads nothing; use PyCallbackIOReader")
+        """Read the next bytes.
+
+        Parameters
+        ----------
+        totsz : int
+            How many to read.
+
+        Returns
+        -------
+        bytes
+            Fewer than `totsz` only if the stream has ended.
+        """
+        raise UnsupportedError(f"{type(self).__name__} reads nothing; use PyCallbackIOReader")
 
 
 class IOWriter:
-    """The base of Faiss's writers."""
+    """The abstract base of the writers that `write_index` takes in place of a path."""
 
-    def write_bytes(self, b: Any) -> int:
-        """Write all of the bytes `b`, and return how many they are."""
-        raise NotImplementedError(f"{type(self).__name__} writes nothing; use PyCallbackIOWriter")
+    def write_bytes(self, b: bytes | bytearray | memoryview) -> int:
+        """Write some bytes, all of them.
+
+        Parameters
+        ----------
+        b : bytes-like
+
+        Returns
+        -------
+        int
+            How many there were.
+        """
+        raise UnsupportedError(f"{type(self).__name__} writes nothing; use PyCallbackIOWriter")
 
 
 class PyCallbackIOReader(IOReader):
-    """Reads through `callback`, a function such as a file's `read`, which is asked for at most `bs` bytes at a time."""
+    """Reads through a function.
 
-    def __init__(self, callback: Callable[[int], bytes], bs: int = BLOCK) -> None:
+    Parameters
+    ----------
+    callback : callable
+        Such as a file's `read`. It takes a count and returns at most so many bytes, or none at the end.
+    bs : int
+        The most bytes to ask for at a time.
+    """
+
+    def __init__(self, callback: Callable[[int], bytes], bs: int = BLOCK_BYTES) -> None:
         self.callback, self.bs = callback, bs
 
     def read_bytes(self, totsz: int) -> bytes:
@@ -58,58 +91,84 @@ class PyCallbackIOReader(IOReader):
 
 
 class PyCallbackIOWriter(IOWriter):
-    """Writes through `callback`, a function such as a file's `write`, which is given at most `bs` bytes at a time."""
+    """Writes through a function.
 
-    def __init__(self, callback: Callable[[bytes], object], bs: int = BLOCK) -> None:
+    Parameters
+    ----------
+    callback : callable
+        Such as a file's `write`. What it returns is ignored, unless it is a method of an unbuffered file or a socket,
+        which is then given whatever it did not take.
+    bs : int
+        The most bytes to give it at a time.
+    """
+
+    def __init__(self, callback: Callable[[bytes], object], bs: int = BLOCK_BYTES) -> None:
         self.callback, self.bs = callback, bs
 
-    def write_bytes(self, b: Any) -> int:
+    def write_bytes(self, b: bytes | bytearray | memoryview) -> int:
         # An unbuffered file or a socket may take only a part, and says how much. As in Faiss, what any other callback
         # returns means nothing: it may be True, or the size of the piece once compressed.
-        counts = isinstance(getattr(self.callback, "__self__", None), io.RawIOBase | socket.socket)
+        partial = isinstance(getattr(self.callback, "__self__", None), io.RawIOBase | socket.socket)
         left = memoryview(b)
         while left:
             piece = bytes(left[: self.bs])
             taken = self.callback(piece)
-            if counts and not taken and self.callback.__name__ != "sendall":
+            if partial and not taken and self.callback.__name__ != "sendall":
                 raise FileError("the writer's file took no bytes; it must be in blocking mode")
-            left = left[taken if counts and isinstance(taken, int) else len(piece) :]
+            left = left[taken if partial and isinstance(taken, int) else len(piece) :]
         return len(b)
 
 
 class BufferedIOReader(PyCallbackIOReader):
-    """Passes each read on to `reader`. Unlike Faiss's, it does not read ahead."""
+    """Passes each read on to another reader. Unlike Faiss's, it does not read ahead.
 
-    def __init__(self, reader: IOReader, bsz: int = BLOCK) -> None:
+    Parameters
+    ----------
+    reader : IOReader
+    bsz : int
+        The most bytes to ask for at a time.
+    """
+
+    def __init__(self, reader: IOReader, bsz: int = BLOCK_BYTES) -> None:
         super().__init__(reader.read_bytes, bsz)
 
 
 class BufferedIOWriter(PyCallbackIOWriter):
-    """Passes each write on to `writer` at once, so that nothing is left to flush."""
+    """Passes each write on to another writer at once, so that nothing is left to flush.
 
-    def __init__(self, writer: IOWriter, bsz: int = BLOCK) -> None:
+    Parameters
+    ----------
+    writer : IOWriter
+    bsz : int
+        The most bytes to give it at a time.
+    """
+
+    def __init__(self, writer: IOWriter, bsz: int = BLOCK_BYTES) -> None:
         super().__init__(writer.write_bytes, bsz)
 
 
-class Source(Protocol):
-    """The bytes of an index, which the reader takes in any order."""
+class ByteSource(Protocol):
+    """The bytes of an index, which can be read in any order."""
 
-    def reach(self, stop: int) -> int:
+    def available(self, stop: int) -> int:
         """How many bytes there are. A stream is read up to `stop` to find out, and no further."""
 
     def read_at(self, start: int, target: memoryview) -> int:
-        """Fill `target` with bytes that have been reached, and return how many there were."""
+        """Fill `target` with bytes that `available` has counted, and return how many there were."""
 
 
-class InMemory:
-    """A `Source` over bytes or a uint8 array."""
+class MemorySource:
+    """A `ByteSource` over bytes or a uint8 array."""
 
-    def __init__(self, data: Any) -> None:
+    def __init__(self, data: BytesLike) -> None:
         if isinstance(data, np.ndarray) and data.dtype != np.uint8:
             raise ArgumentError(f"data must be the uint8 array that serialize_index gave, not {data.dtype}")
-        self._bytes = np.frombuffer(np.ascontiguousarray(data) if isinstance(data, np.ndarray) else data, np.uint8).data
+        try:
+            self._bytes = np.frombuffer(data.ravel() if isinstance(data, np.ndarray) else data, np.uint8).data
+        except TypeError:
+            raise InputTypeError(f"data must be bytes or a uint8 array, not {type(data).__name__}") from None
 
-    def reach(self, stop: int) -> int:
+    def available(self, stop: int) -> int:
         return len(self._bytes)
 
     def read_at(self, start: int, target: memoryview) -> int:
@@ -117,11 +176,13 @@ class InMemory:
         return len(target)
 
 
-class _RegularFile:
+class _FileSource:
+    """A `ByteSource` over a regular file."""
+
     def __init__(self, file: io.BufferedIOBase) -> None:
         self._file, self._size = file, file.seek(0, os.SEEK_END)
 
-    def reach(self, stop: int) -> int:
+    def available(self, stop: int) -> int:
         return self._size
 
     def read_at(self, start: int, target: memoryview) -> int:
@@ -129,76 +190,74 @@ class _RegularFile:
         return self._file.readinto(target)
 
 
-class StreamFailure(Exception):
+class CallbackFailure(Exception):
     """Carries a callback's own error, as its cause, past the code that blames errors on the file."""
 
 
-class _Stream:
-    """Keeps what it has read, because a stream cannot go back. Whatever follows the index stays in the stream."""
+class _StreamSource(_FileSource):
+    """A `ByteSource` over a reader. It keeps what it has read, and leaves what follows the index in the stream."""
 
     def __init__(self, reader: IOReader) -> None:
-        self._reader, self._kept = reader, io.BytesIO()
+        self._reader, self._file = reader, io.BytesIO()
 
-    def reach(self, stop: int) -> int:
-        size = self._kept.seek(0, os.SEEK_END)
+    def available(self, stop: int) -> int:
+        size = self._file.seek(0, os.SEEK_END)
         while size < stop:
-            if size % memory.LARGE_BYTES >= memory.LARGE_BYTES - BLOCK:  # a damaged count must not reserve anything
+            # `stop` may come from a damaged count, so memory is checked as the bytes arrive, once in each LARGE_BYTES.
+            if size % memory.LARGE_BYTES >= memory.LARGE_BYTES - BLOCK_BYTES:
                 memory.require(2 * memory.LARGE_BYTES)
             try:
-                piece = self._reader.read_bytes(min(stop - size, BLOCK))
+                piece = self._reader.read_bytes(min(stop - size, BLOCK_BYTES))
             except Exception as error:
-                raise StreamFailure from error
+                raise CallbackFailure from error
             if not piece:
                 break
-            size += self._kept.write(piece)
+            size += self._file.write(piece)
         return size
 
-    def read_at(self, start: int, target: memoryview) -> int:
-        self._kept.seek(start)
-        return self._kept.readinto(target)
-
 
 @contextmanager
-def opened(source: str | os.PathLike[str] | IOReader) -> Iterator[tuple[Source, str]]:
-    """The bytes of a file, a pipe or a reader, and their name for messages."""
+def open_source(source: PathLike | IOReader) -> Iterator[tuple[ByteSource, str]]:
+    """Open a file, a pipe or a reader. Gives its bytes, and its name for messages."""
     if isinstance(source, IOReader):
-        with _unwrapping_failures():
-            yield _Stream(source), "the stream"
+        with _unwrap_callback_errors():
+            yield _StreamSource(source), "the stream"
     else:
-        with _as_runtime_errors(), _unwrapping_failures(), _path(source).open("rb") as file:
+        with _as_file_errors(), _unwrap_callback_errors(), _path(source).open("rb") as file:
             regular = stat.S_ISREG(os.fstat(file.fileno()).st_mode)
             unbuffered = PyCallbackIOReader(lambda size: os.read(file.fileno(), size))
-            yield _RegularFile(file) if regular else _Stream(unbuffered), os.fspath(source)
+            yield _FileSource(file) if regular else _StreamSource(unbuffered), os.fspath(source)
 
 
 @contextmanager
-def created(target: str | os.PathLike[str] | IOWriter) -> Iterator[Write]:
-    """A function that writes bytes. A regular file is replaced atomically, and a pipe or a device is written to."""
+def open_target(target: PathLike | IOWriter) -> Iterator[Write]:
+    """Give a function that writes bytes. A regular file is replaced atomically, and a pipe or device is written to."""
     if isinstance(target, IOWriter):
         yield target.write_bytes
     else:
         path = _path(target)
-        with _as_runtime_errors(), path.open("wb") if path.exists() and not path.is_file() else replacing(path) as file:
+        with _as_file_errors(), path.open("wb") if path.exists() and not path.is_file() else replacing(path) as file:
             yield file.write
 
 
-def _path(path: str | os.PathLike[str]) -> Path:
+def _path(path: PathLike) -> Path:
     try:
         return local_path(path, "f")
     except ValueError as error:
-        raise RefusedError(*error.args) from None
+        raise FaissValueError(*error.args) from None
 
 
 @contextmanager
-def _unwrapping_failures() -> Iterator[None]:
+def _unwrap_callback_errors() -> Iterator[None]:
     try:
         yield
-    except StreamFailure as failure:
+    except CallbackFailure as failure:
         raise failure.__cause__ or failure from None
 
 
 @contextmanager
-def _as_runtime_errors() -> Iterator[None]:
+def _as_file_errors() -> Iterator[None]:
+    """Make an OSError a RuntimeError too, since that is what Faiss raises."""
     try:
         yield
     except OSError as error:

@@ -1,73 +1,94 @@
-"""One version of what an index holds. A write makes the next version and publishes it with one assignment."""
+"""One version of what a Faiss index holds: a store of vectors or codes, and the ids of its rows."""
 
 from typing import NamedTuple, Protocol, Self
 
 from sluicedb.core.arrays import Array
-from sluicedb.faiss.common.arguments import Ids
-from sluicedb.faiss.storage.id_table import Labels
+from sluicedb.faiss.common.arguments import METRIC_NAMES, Ids
+from sluicedb.faiss.common.errors import FaissError
+from sluicedb.faiss.storage.id_table import IdTable
 
-SLACK = 1024  # removed rows that are not worth a rebuild
+MIN_COMPACTED_ROWS = 1024  # fewer removed rows than this are not worth a rebuild
+
+RangeHits = tuple[Ids, Array, Ids]  # how many hits each query has, then the scores and rows of all, query by query
 
 
-class Probing(NamedTuple):
-    """How much of an IVF index to read. Other kinds ignore it."""
+class ProbeLimits(NamedTuple):
+    """How much of an IVF index a search reads. Other kinds ignore it."""
 
     nprobe: int = 1
-    max_codes: int = 0
+    max_codes: int = 0  # 0 is no limit
 
 
-class Store(Protocol):
-    """A version of one of sluicedb's indexes. Rows are numbered as they were added, whatever is removed."""
+class IndexStore(Protocol):
+    """A version of one of sluicedb's own indexes. A write returns the next version, and leaves this one searchable.
 
-    def search(self, x: Array, k: int, allowed: Array | None, probing: Probing) -> tuple[Array, Array]:
+    Rows are numbered in the order added, and keep their numbers when others are removed. In a search, `mask` has a flag
+    for each row, on the store's device, or is None to allow all.
+    """
+
+    def search(self, x: Array, k: int, mask: Array | None, limits: ProbeLimits) -> tuple[Array, Array]:
         """Scores and rows, [queries, at most k], padded with infinity and -1. Raises ValueError or BadQuery."""
 
-    def in_range(self, x: Array, limit: float, allowed: Array | None, probing: Probing) -> tuple[Ids, Array, Ids]:
-        """How many rows score `limit` or better for each query, then their scores and rows in Faiss's order."""
+    def search_range(self, x: Array, threshold: float, mask: Array | None, limits: ProbeLimits) -> RangeHits:
+        """The rows that score `threshold` or better, in the order in which Faiss would give them."""
 
-    def vectors(self, rows: Ids) -> Array:
+    def reconstruct(self, rows: Ids) -> Array:
         """A new float32 array of what is stored for some rows."""
 
-    def added(self, x: Array) -> Self: ...
+    def add(self, x: Array) -> Self: ...
 
-    def joined(self, other: Self, rows: Ids) -> Self:
-        """With the live `rows`, in rising order, of a store that was trained alike, on any device."""
+    def merge(self, other: Self, rows: Ids) -> Self:
+        """Append the vectors of a store that was trained alike, on any device. `rows` are all its live rows, sorted."""
 
-    def without(self, rows: Ids) -> Self: ...
+    def remove(self, rows: Ids) -> Self: ...
 
-    def emptied(self, device: str, dtype: str | None = None, metric: str | None = None) -> Self:
-        """A store with the same training and no rows, by default under the same metric. A flat one heeds `dtype`."""
+    def empty_copy(self, device: str, dtype: str | None = None, metric: str | None = None) -> Self:
+        """A store with the same training and no rows. `dtype`, which only a flat store has, and `metric` may change."""
 
     @property
-    def overtaken(self) -> bool:
-        """Whether a write that was interrupted has changed what the next one would build on."""
+    def stale(self) -> bool:
+        """Whether a write that was never published has changed what the next write would build on."""
 
 
-class Contents(NamedTuple):
-    store: Store | None  # None until the index is trained
-    own: Labels
-    mapped: Labels | None = None  # the ids of an IndexIDMap around the index, whose own are then always positions
+class FaissVersion(NamedTuple):
+    """Everything that a search reads. The methods make the next version."""
 
-    def rebuilt(self, device: str, dtype: str | None = None, metric: str | None = None) -> "Contents":
-        """A copy without the removed rows."""
-        store = self.store and self.store.emptied(device, dtype, metric).joined(self.store, self.own.rows())
-        return Contents(store, self.own.packed(), self.mapped and self.mapped.packed())
+    metric: int
+    store: IndexStore | None  # None until the index is trained
+    own_ids: IdTable
+    mapped_ids: IdTable | None = None  # those of an IndexIDMap around the index, whose own ids are then positions
 
-    def extended(self, count: int, ids: Ids | None, mapped: bool) -> "Contents":
-        """With labels for more vectors. The caller adds them to the store."""
-        if mapped and self.mapped:
-            return Contents(self.store, self.own.extended(count, None), self.mapped.extended(count, ids))
-        if self.mapped:
-            raise RuntimeError("this index is inside an IndexIDMap; add to that, so that each vector has an id")
-        return Contents(self.store, self.own.extended(count, ids))
+    def id_table(self, mapped: bool) -> IdTable:
+        """The ids that a call sees. `mapped` says whether it came through the id map."""
+        return (mapped and self.mapped_ids) or self.own_ids
 
-    def without(self, rows: Ids, renumber: bool) -> "Contents":
+    def reset(self, store: IndexStore | None) -> "FaissVersion":
+        """Start again with an empty store."""
+        return FaissVersion(self.metric, store, IdTable(), self.mapped_ids and IdTable())
+
+    def rebuild(self, device: str, dtype: str | None = None, metric: int | None = None) -> "FaissVersion":
+        """Copy the live rows to a new store, which may have another device, storage type or metric."""
+        empty = self.store and self.store.empty_copy(device, dtype, None if metric is None else METRIC_NAMES[metric])
+        store = empty and self.store and empty.merge(self.store, self.own_ids.live_rows())
+        ids = self.own_ids.compact(), self.mapped_ids and self.mapped_ids.compact()
+        return FaissVersion(self.metric if metric is None else metric, store, *ids)
+
+    def append_ids(self, count: int, ids: Ids | None, mapped: bool) -> tuple[IdTable, IdTable | None]:
+        """The next `own_ids` and `mapped_ids`, for `count` more vectors."""
+        if self.mapped_ids is None:
+            return self.own_ids.append(count, ids), None
+        if not mapped:
+            raise FaissError("this index is inside an IndexIDMap; add to that, so that each vector has an id")
+        return self.own_ids.append(count, None), self.mapped_ids.append(count, ids)
+
+    def remove(self, rows: Ids, renumber: bool) -> "FaissVersion":
+        """Remove live rows. An id map's ids never change, and `renumber` says whether the index's own do."""
         assert self.store is not None
-        own = self.own.without(rows, renumber or self.mapped is not None)
-        mapped = self.mapped and self.mapped.without(rows, renumber=False)
-        return Contents(self.store.without(rows), own, mapped)
+        own_ids = self.own_ids.remove(rows, renumber or self.mapped_ids is not None)
+        mapped_ids = self.mapped_ids and self.mapped_ids.remove(rows, renumber=False)
+        return FaissVersion(self.metric, self.store.remove(rows), own_ids, mapped_ids)
 
     @property
-    def wasteful(self) -> bool:
-        """Whether removed rows have become most of every mask."""
-        return len(self.own.removed) > 2 * self.own.count + SLACK
+    def mostly_removed(self) -> bool:
+        """Whether so many rows have been removed that they are most of every mask, and a rebuild is due."""
+        return len(self.own_ids.removed) > 2 * self.own_ids.count + MIN_COMPACTED_ROWS
