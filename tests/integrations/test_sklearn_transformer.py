@@ -52,7 +52,7 @@ def test_it_passes_check_estimator(parameters):
 @pytest.mark.parametrize("mode", ["distance", "connectivity"])
 @pytest.mark.parametrize("width", [8, 70], indirect=True)
 def test_graphs_equal_scikit_learns(rng, monkeypatch, metric, mode, width):
-    monkeypatch.setattr(integration, "COMPONENTS", 70 * width)
+    monkeypatch.setattr(integration, "CHUNK_COMPONENTS", 70 * width)
     samples, others = rng.standard_normal((200, width)) + 1, rng.standard_normal((30, width))
     parameters = {"metric": metric, "mode": mode, "n_neighbors": 7, "n_jobs": 1}
     mine, theirs = ours(**parameters), neighbors.KNeighborsTransformer(**parameters)

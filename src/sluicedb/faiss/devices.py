@@ -254,7 +254,6 @@ class _GpuIndexType(type):
         -------
         Index
         """
-        index: Index
         if given and isinstance(last := given[-1], GpuClonerOptions):
             given, config = given[:-1], last
         if len(given) == 1 and isinstance(given[0], cls.kind):
@@ -264,7 +263,8 @@ class _GpuIndexType(type):
             index = cls.kind(IndexFlat(given[0], *metric), *given)  # type: ignore[arg-type]
         else:
             index = cls.kind(*given)
-        return index_cpu_to_gpu(res, config.device if config else 0, index, config)
+        moved: Index = index_cpu_to_gpu(res, config.device if config else 0, index, config)
+        return moved
 
     def __instancecheck__(cls, index: Any) -> bool:
         return isinstance(index, cls.kind) and index.device != "cpu"

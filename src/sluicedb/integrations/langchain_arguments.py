@@ -11,12 +11,12 @@ from sluicedb.core.errors import InputError, InputTypeError
 from sluicedb.store.collection import Collection
 
 
-def _parameters(function: Callable[..., Any], *omitted: str) -> tuple[str, ...]:
+def _parameter_names(function: Callable[..., Any], *omitted: str) -> tuple[str, ...]:
     return tuple(name for name in inspect.signature(function).parameters if name not in omitted)
 
 
-SETTINGS = _parameters(sluicedb.open, "path")
-COLLECTION_OPTIONS = _parameters(Collection.search, "self", "vector", "k", "where")
+SETTINGS = _parameter_names(sluicedb.open, "path")
+COLLECTION_OPTIONS = _parameter_names(Collection.search, "self", "vector", "k", "where")
 # A retriever passes its `search_kwargs` whatever its `search_type` is, so every search takes those of the others.
 SEARCH_OPTIONS = ("filter", "hybrid", "score_threshold", "fetch_k", "lambda_mult", *COLLECTION_OPTIONS)
 
@@ -42,23 +42,23 @@ def check_keywords(given: Iterable[str], known: tuple[str, ...], call: str) -> N
             )
 
 
-def search_options(options: dict[str, Any], query: str | None = None) -> dict[str, Any]:
-    """The options of a search, with `hybrid=True` turned into the `text` to rank by, which is the `query`."""
+def check_search_options(options: dict[str, Any], query: str | None = None) -> dict[str, Any]:
+    """Check the options of a search, and replace `hybrid=True` by `text=query`."""
     check_keywords(options, SEARCH_OPTIONS, "a search")
     if callable(options.get("filter")):
         raise InputTypeError("filter must be a dict, such as {'year': {'$gte': 2022}}, not a function")
     threshold = options.get("score_threshold")
-    if threshold is not None and not isinstance(threshold, numbers.Real):
+    if not isinstance(threshold, numbers.Real | None):
         raise InputTypeError(f"score_threshold must be a number, not {threshold!r}")
-    checked = {name: value for name, value in options.items() if name != "hybrid"}
+    others = {name: value for name, value in options.items() if name != "hybrid"}
     if options.get("hybrid") and options.get("text") is None:
         if query is None:
             raise InputTypeError("a search by vector has no words for hybrid=True; pass them as text=")
-        checked["text"] = query
-    return checked
+        others["text"] = query
+    return others
 
 
-def listed(values: Any, name: str) -> list[Any]:
+def to_list(values: Any, name: str) -> list[Any]:
     """Python values from any iterable, or from a column of NumPy, pandas, Polars or Arrow. A missing one is None."""
     if type(values) is list:
         return values
@@ -67,24 +67,26 @@ def listed(values: Any, name: str) -> list[Any]:
     if sequences.is_table(values) or getattr(values, "ndim", 1) != 1 or not isinstance(values, Iterable):
         raise InputTypeError(f"{name} must be a list or one column, not this {type(values).__name__}")
     if hasattr(values, "isna"):  # pandas has several values for a missing one
-        return [None if gap else value for value, gap in zip(sequences.to_list(values), values.isna(), strict=True)]
+        return [
+            None if missing else value for value, missing in zip(sequences.to_list(values), values.isna(), strict=True)
+        ]
     return sequences.to_list(values)
 
 
-def documents_to_add(texts: Any, metadatas: Any, ids: Any) -> tuple[list[str], Any, list[Any]]:
-    """The texts, their metadata as a collection takes it, and their ids, which are None where none was given."""
+def check_documents(texts: Any, metadatas: Any, ids: Any) -> tuple[list[str], Any, list[Any]]:
+    """Check that the three line up. Returns them as a collection takes them, with None for a missing id."""
     if metadatas is not None or ids is not None:
         for name, values in (("texts", texts), ("metadatas", metadatas), ("ids", ids)):
             if isinstance(values, set | frozenset) and len(values) > 1:
                 raise InputTypeError(f"{name} must be in order, and a set has none; pass a list")
-    texts = listed(texts, "texts")
+    texts = to_list(texts, "texts")
     for at, text in enumerate(texts):
         if not isinstance(text, str):
             raise InputTypeError(f"texts[{at}] must be text, not {text!r:.60}. Nothing was written.")
-    ids = [None] * len(texts) if ids is None else listed(ids, "ids")
+    ids = [None] * len(texts) if ids is None else to_list(ids, "ids")
     ids = [None if isinstance(name, str) and not name else name for name in ids]
     if metadatas is not None and not sequences.is_table(metadatas) and not isinstance(metadatas, Mapping):
-        metadatas = listed(metadatas, "metadatas") or None
+        metadatas = to_list(metadatas, "metadatas") or None
     for name, values in (("ids", ids), ("metadatas", metadatas)):
         if isinstance(values, list) and len(values) != len(texts):
             raise InputError(f"got {len(texts)} texts but {len(values)} {name}")

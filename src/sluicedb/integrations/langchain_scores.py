@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from sluicedb.core.errors import InputError
 from sluicedb.sparse import fusion
 
-UNIT_SLACK = 0.005  # a unit vector that is rounded to bfloat16 changes its length by less
+UNIT_TOLERANCE = 0.005  # a unit vector that is rounded to bfloat16 changes its length by less
 
 
 def cosine_relevance(score: float, metric: str) -> float:
@@ -17,11 +17,11 @@ def cosine_relevance(score: float, metric: str) -> float:
 
 
 def require_unit_length(vectors: NDArray[Any], what: str, metric: str) -> None:
-    """Other vectors' scores have no fixed range, so clipping them would pass or fail documents that are not alike."""
+    """Raise unless every vector has length 1. Otherwise scores have no fixed range, and no relevance follows."""
     lengths = np.linalg.norm(np.asarray(vectors, np.float64), axis=1)
-    if len(odd := lengths[np.abs(lengths - 1) > UNIT_SLACK]):
+    if len(others := lengths[np.abs(lengths - 1) > UNIT_TOLERANCE]):
         raise InputError(
-            f"relevance under {metric} needs embeddings of length 1, but {what} has length {odd[0]:.4g}; use a "
+            f"relevance under {metric} needs embeddings of length 1, but {what} has length {others[0]:.4g}; use a "
             "collection with metric='cosine', give the store a relevance_score_fn, or call "
             "similarity_search_with_score for the raw scores"
         )
@@ -35,8 +35,11 @@ def best_fused_score(options: dict[str, Any]) -> float | None:
     return sum(fusion.read_weights(options.get("weights"), ["vector", *others])) / (fusion.RANK_CONSTANT + 1)
 
 
-def most_varied(query: NDArray[Any], vectors: NDArray[Any], weight: float, k: int) -> list[int]:
-    """Maximal marginal relevance, by cosine. LangChain's function picks the same, but finds each cosine k times."""
+def maximal_marginal_relevance(query: NDArray[Any], vectors: NDArray[Any], weight: float, k: int) -> list[int]:
+    """Pick k vectors one by one, each for its cosine with the query, less its highest cosine with those picked before.
+
+    `weight` is the share of the first term. LangChain's function picks the same, but finds each cosine k times.
+    """
     rows = np.concatenate([query[None], vectors], dtype=np.float64)
     norms = np.sqrt(np.einsum("ij,ij->i", rows, rows))
     rows /= np.where(norms, norms, 1)[:, None]
@@ -48,7 +51,7 @@ def most_varied(query: NDArray[Any], vectors: NDArray[Any], weight: float, k: in
     chosen = [int(relevance.argmax())]
     while len(chosen) < min(k, len(vectors)):
         redundancy = np.maximum(redundancy, cosines(chosen[-1] + 1))
-        similarities = weight * relevance - (1 - weight) * redundancy
-        similarities[chosen] = -np.inf
-        chosen.append(int(similarities.argmax()))
+        marginal = weight * relevance - (1 - weight) * redundancy
+        marginal[chosen] = -np.inf
+        chosen.append(int(marginal.argmax()))
     return chosen

@@ -1,15 +1,24 @@
-"""scikit-learn's KNeighborsTransformer, on an exact index."""
+"""scikit-learn's KNeighborsTransformer, on an exact index.
 
-import numbers
+Samples are first mapped to points whose squared Euclidean distance gives the chosen metric: `_Points` centres and
+scales them, and `_Directions` makes them unit vectors. An `Index` finds the nearest points in float32. Neighbours that
+are too close for float32 are then measured again in float64, and if that could have changed which are nearest, a k-d
+tree repeats the search. With few features and many samples, the tree does the whole search.
+
+Pickles name those two classes and the private attributes, so they must keep their names.
+"""
+
 from collections.abc import Iterator
-from typing import Any, ClassVar, Self
+from numbers import Integral
+from typing import Any, Self
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
+from scipy.sparse import csr_matrix
 from scipy.spatial import KDTree
 
 from sluicedb.core import checks, extras, memory
-from sluicedb.core.errors import InputError
+from sluicedb.core.errors import InputError, InputTypeError, RequestError
 from sluicedb.core.results import Hits
 from sluicedb.core.sizes import slices
 from sluicedb.dense.index import Index
@@ -17,42 +26,60 @@ from sluicedb.host import threads
 
 with extras.importing("sklearn"):
     import joblib
-    from sklearn import neighbors
-    from sklearn.utils._param_validation import Interval, StrOptions
-    from sklearn.utils.validation import check_is_fitted, validate_data
+    from sklearn import exceptions, neighbors
+    from sklearn.utils import Tags
+    from sklearn.utils.validation import validate_data
 
-COMPONENTS = 2**22  # converted at a time
+CHUNK_COMPONENTS = 2**22  # vector components that are converted at a time
 TREE_GROWTH = 3  # each feature makes a k-d tree read about this many times as many samples for a neighbour
-TREE_LEAF = 32
-TREE_REACH = 1e17  # the index decides whether a query beyond this is too large
+TREE_MAX_VALUE = 1e17  # a query with a larger component goes to the index, which decides whether it is too large
 # Rounding a query and a sample to float32 moves them apart by up to 2**-23 of the query's norm. That is at most 2**-16
 # of their distance, unless its square is below this share of the query's squared norm.
 NEAR = 2.0**-14
 UNDERFLOW = 2.0**-100  # a float32 square below this may have lost digits
-WIDENING = 8
+TIE_WIDENING = 8  # a tie for the last place makes the tree return this many times as many neighbours
 GRAPH_BYTES = 20  # for each neighbour: a float64 value, its index, and the narrower index of a sparse matrix
-FLOATS = [np.float64, np.float32]
-EXPONENTS = -12, 24  # data whose reach is beyond these is scaled, lest float32 squares vanish or overflow
+EXPONENTS = -12, 24  # data whose extent is beyond these powers of two is scaled, or its squares could leave float32
+MODES = "distance", "connectivity"
+METRICS = "euclidean", "l2", "minkowski", "sqeuclidean", "cosine"
+
+
+class ParameterError(InputError, InputTypeError):
+    """A parameter of the transformer is not valid. As in scikit-learn, this is both a ValueError and a TypeError."""
+
+
+class NotFittedError(RequestError, exceptions.NotFittedError):  # type: ignore[misc]
+    """The transformer was used before `fit`."""
 
 
 class KNeighborsTransformer(neighbors.KNeighborsTransformer):  # type: ignore[misc]
     """Turn dense samples into a sparse graph of their exact nearest neighbours among the fitted samples.
 
-    As in scikit-learn, a fitted sample is its own neighbour, and `mode="distance"` gives one more than `n_neighbors`.
-    `metric` is "euclidean" (also "l2" or "minkowski"), "sqeuclidean" or "cosine". Samples are compared in float32, or
-    in float64 where they are too close for that, and ties go to the earlier one. `n_jobs` limits the CPU threads; the
-    default is all. `device` is as for an `Index`.
+    Samples are compared in float32, or in float64 where they are too close for that. Ties go to the earlier sample.
+
+    Parameters
+    ----------
+    mode : {"distance", "connectivity"}
+        Whether `transform` gives distances or ones. As in scikit-learn, a fitted sample is its own neighbour, and
+        "distance" gives one more than `n_neighbors`.
+    n_neighbors : int
+    metric : {"euclidean", "l2", "minkowski", "sqeuclidean", "cosine"}
+        The first three are the same.
+    n_jobs : int, optional
+        The most CPU threads to use. By default, all.
+    device : str
+        As for `sluicedb.Index`.
+
+    Attributes
+    ----------
+    n_samples_fit_, n_features_in_ : int
+        The shape of the fitted samples.
+    effective_metric_ : {"euclidean", "sqeuclidean", "cosine"}
+    effective_metric_params_ : dict
+        Always empty.
     """
 
-    _samples: NDArray[Any] | None = None  # as given, unless the index holds them without rounding
-
-    _parameter_constraints: ClassVar[dict[str, Any]] = {
-        "mode": [StrOptions({"distance", "connectivity"})],
-        "n_neighbors": [Interval(numbers.Integral, 1, None, closed="left")],
-        "metric": [StrOptions({"euclidean", "l2", "minkowski", "sqeuclidean", "cosine"})],
-        "n_jobs": [numbers.Integral, None],
-        "device": [str],
-    }
+    _samples: NDArray[Any] | None = None  # a copy of the samples, or None if the index holds them without rounding
 
     def __init__(
         self,
@@ -65,30 +92,116 @@ class KNeighborsTransformer(neighbors.KNeighborsTransformer):  # type: ignore[mi
     ) -> None:
         self.mode, self.n_neighbors, self.metric, self.n_jobs, self.device = mode, n_neighbors, metric, n_jobs, device
 
-    def fit(self, X: Any, y: Any = None) -> Self:
-        """Index the samples. `y` is not used."""
-        self._validate_params()
-        samples = validate_data(self, X, dtype=FLOATS)
+    def fit(self, X: ArrayLike, y: ArrayLike | None = None) -> Self:
+        """Index the samples.
+
+        Parameters
+        ----------
+        X : array of shape (n_samples, n_features)
+        y : None
+            Not used.
+
+        Returns
+        -------
+        KNeighborsTransformer
+            This one.
+
+        Raises
+        ------
+        InputError
+            If a parameter is not valid, or `X` is empty or has NaN or infinity.
+        InputTypeError
+            If `X` is sparse.
+        """
+        self._check_parameters()
+        samples = self._check_samples(X, reset=True)
         space = _Directions(samples) if self.metric == "cosine" else _Points(samples, self.metric == "sqeuclidean")
         with threads.limit(self._threads()):
-            batches = (space.embedded(samples[part]) for part in self._parts(len(samples)))
+            batches = (space.embed(samples[part]) for part in self._chunks(len(samples)))
             self._index = Index.build(batches, "l2", device=self.device, reserve=len(samples))
         self._samples = self._tree = None
         if samples.dtype != np.float32 or self.metric == "cosine":
             memory.require(samples.nbytes)
             self._samples = samples.copy()
         self._space, self.n_samples_fit_, self._n_features_out = space, len(samples), len(samples)
-        if self._suits_a_tree(self.n_neighbors):
-            self._built_tree()
+        if self._tree_is_faster(self.n_neighbors):
+            self._get_tree()
         self.effective_metric_ = self.metric if self.metric in ("cosine", "sqeuclidean") else "euclidean"
         self.effective_metric_params_: dict[str, Any] = {}
         return self
 
-    def kneighbors(self, X: Any = None, n_neighbors: int | None = None, return_distance: bool = True) -> Any:
-        """Distances and indices, nearest first. With no `X`, those of each fitted sample, itself left out."""
-        check_is_fitted(self)
+    def transform(self, X: ArrayLike) -> csr_matrix:
+        """Make the graph of each sample's `n_neighbors` nearest fitted samples, in the transformer's `mode`.
+
+        Parameters
+        ----------
+        X : array of shape (n_queries, n_features)
+
+        Returns
+        -------
+        CSR matrix of shape (n_queries, n_samples_fit_)
+
+        Raises
+        ------
+        NotFittedError, InputError, OutOfMemoryError
+            As `kneighbors` does.
+        """
+        self._check_fitted()
+        return super().transform(X)
+
+    def kneighbors_graph(
+        self, X: ArrayLike | None = None, n_neighbors: int | None = None, mode: str = "connectivity"
+    ) -> csr_matrix:
+        """Get the result of `kneighbors` as a graph.
+
+        Parameters
+        ----------
+        X, n_neighbors
+            As for `kneighbors`, which also lists the errors.
+        mode : {"connectivity", "distance"}
+            Whether an edge holds 1 or the distance.
+
+        Returns
+        -------
+        CSR matrix of shape (n_queries, n_samples_fit_)
+        """
+        self._check_fitted()
+        if mode not in MODES:
+            raise InputError(f"mode must be 'connectivity' or 'distance', not {mode!r}")
+        return super().kneighbors_graph(X, n_neighbors, mode)
+
+    def kneighbors(
+        self, X: ArrayLike | None = None, n_neighbors: int | None = None, return_distance: bool = True
+    ) -> tuple[NDArray[np.float64], NDArray[np.int64]] | NDArray[np.int64]:
+        """Find the nearest fitted samples.
+
+        Parameters
+        ----------
+        X : array of shape (n_queries, n_features), optional
+            By default the queries are the fitted samples, and none is its own neighbour.
+        n_neighbors : int, optional
+            By default, the transformer's.
+        return_distance : bool
+            If False, only the indices are returned.
+
+        Returns
+        -------
+        distances : ndarray of float64, of shape (n_queries, n_neighbors)
+            Nearest first.
+        indices : ndarray of int64, of the same shape
+
+        Raises
+        ------
+        NotFittedError
+            Before `fit`.
+        InputError
+            If there are too few fitted samples, or `X` has another width, NaN or infinity.
+        OutOfMemoryError
+            If the neighbours would not fit in free memory.
+        """
+        self._check_fitted()
         k = checks.positive(self.n_neighbors if n_neighbors is None else n_neighbors, "n_neighbors")
-        samples = None if X is None else validate_data(self, X, dtype=FLOATS, reset=False)
+        samples = None if X is None else self._check_samples(X, reset=False)
         if k + (X is None) > self.n_samples_fit_:
             raise InputError(
                 f"Expected n_neighbors {'<' if X is None else '<='} n_samples_fit, but n_neighbors = {k}, "
@@ -96,26 +209,27 @@ class KNeighborsTransformer(neighbors.KNeighborsTransformer):  # type: ignore[mi
             )
         count = self.n_samples_fit_ if samples is None else len(samples)
         advice = "lower n_neighbors, or transform fewer samples at a time"
-        memory.require(GRAPH_BYTES * count * k, f"{count * k:,} neighbours", advice, spare=16 * COMPONENTS)
+        memory.require(GRAPH_BYTES * count * k, f"{count * k:,} neighbours", advice, spare=16 * CHUNK_COMPONENTS)
         distances, indices = np.empty((count, k)), np.empty((count, k), np.int64)
         with threads.limit(self._threads()):
-            for part in self._parts(count, k):
+            for part in self._chunks(count, k):
                 if samples is None:
-                    squares, indices[part] = self._others(np.arange(part.start, part.stop), k)
+                    squares, indices[part] = self._nearest_to_fitted(np.arange(part.start, part.stop), k)
                 else:
-                    squares, indices[part] = self._nearest(self._space.embedded(samples[part]), k)
+                    squares, indices[part] = self._nearest(self._space.embed(samples[part]), k)
                 distances[part] = self._space.distances(squares)
         if samples is not None and self.effective_metric_ == "cosine":
-            zero = ~samples.any(axis=1)
+            zero = ~samples.any(axis=1)  # scikit-learn puts a zero vector at 1 from every sample
             distances[zero], indices[zero] = 1, np.arange(k)
         return (distances, indices) if return_distance else indices
 
-    def __sklearn_tags__(self) -> Any:
+    def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = False
         return tags
 
     def __getstate__(self) -> dict[str, Any]:
+        """An index cannot be pickled, so its vectors are stored, and it is built again on loading."""
         state = dict(super().__getstate__())
         if "_index" in state:
             state["_index"] = self._index.gather(range(len(self._index)))
@@ -126,23 +240,47 @@ class KNeighborsTransformer(neighbors.KNeighborsTransformer):  # type: ignore[mi
         if "_index" in state:
             self._index = Index.build(state["_index"], "l2", device=self.device)
 
-    def _suits_a_tree(self, k: int) -> bool:
-        """With few features and many samples, it rules out most of them unread, which no scan on a CPU can match."""
+    def _check_parameters(self) -> None:
+        for name, valid, wanted in (
+            ("mode", self.mode in MODES, f"one of {MODES}"),
+            ("metric", self.metric in METRICS, f"one of {METRICS}"),
+            ("n_neighbors", isinstance(self.n_neighbors, Integral) and self.n_neighbors > 0, "an int of at least 1"),
+            ("n_jobs", isinstance(self.n_jobs, Integral | None) and self.n_jobs != 0, "None or a nonzero int"),
+            ("device", isinstance(self.device, str), "a str"),
+        ):
+            if not valid:
+                got = f"Got {getattr(self, name)!r} instead."
+                raise ParameterError(f"The {name!r} parameter of {type(self).__name__} must be {wanted}. {got}")
+
+    def _check_samples(self, X: ArrayLike, reset: bool) -> Any:
+        """scikit-learn's checks, with its errors raised as sluicedb's of the same built-in types."""
+        try:
+            return validate_data(self, X, dtype=[np.float64, np.float32], reset=reset)
+        except (ValueError, TypeError) as error:
+            raise (InputError if isinstance(error, ValueError) else InputTypeError)(*error.args) from None
+
+    def _check_fitted(self) -> None:
+        if not hasattr(self, "n_samples_fit_"):
+            raise NotFittedError(f"This {type(self).__name__} instance is not fitted yet. Call 'fit' first.")
+
+    def _tree_is_faster(self, k: int) -> bool:
+        """With few features and many samples, a k-d tree skips most of them, which no CPU scan can match."""
         return self._index.device == "cpu" and int(k) * TREE_GROWTH ** (self._index.dim + 1) < len(self._index)
 
-    def _built_tree(self) -> KDTree:
+    def _get_tree(self) -> KDTree:
+        """The k-d tree of the fitted samples, which is built on first use."""
         if self._tree is None:
             memory.require(16 * len(self._index) * self._index.dim)
-            self._tree = KDTree(self._points(np.arange(len(self._index))), TREE_LEAF)
+            self._tree = KDTree(self._points(np.arange(len(self._index))), leafsize=32)
         return self._tree
 
     def _points(self, rows: NDArray[np.int64]) -> NDArray[Any]:
-        """Some fitted samples as they are compared, without rounding."""
-        return self._index.gather(rows) if self._samples is None else self._space.embedded(self._samples[rows])
+        """The points of some fitted samples, without rounding to float32."""
+        return self._index.gather(rows) if self._samples is None else self._space.embed(self._samples[rows])
 
     def _nearest(self, queries: NDArray[Any], k: int) -> Hits:
-        """Squared distances, as float64, and indices."""
-        if self._tree is None or not self._suits_a_tree(k) or np.abs(queries).max() > TREE_REACH:
+        """The squared distances, as float64, and the indices of the k nearest points."""
+        if self._tree is None or not self._tree_is_faster(k) or np.abs(queries).max() > TREE_MAX_VALUE:
             return self._scan(queries, k)
         (squares, indices), tied = self._query_tree(queries, k, k + 1)
         if tied.any():
@@ -151,18 +289,18 @@ class KNeighborsTransformer(neighbors.KNeighborsTransformer):  # type: ignore[mi
 
     def _scan(self, queries: NDArray[Any], k: int) -> Hits:
         """Search the index, and measure again in float64 the neighbours that are too near for float32."""
-        narrow, indices = self._index.search(queries, k)
-        squares, limits = narrow.astype(np.float64), np.full(len(queries), UNDERFLOW)
+        float32_squares, indices = self._index.search(queries, k)
+        squares, thresholds = float32_squares.astype(np.float64), np.full(len(queries), UNDERFLOW)
         if self._samples is not None or queries.dtype != np.float32:
-            limits += NEAR * np.einsum("ij,ij->i", queries, queries)
-        near = squares < limits[:, None]
+            thresholds += NEAR * np.einsum("ij,ij->i", queries, queries)
+        near = squares < thresholds[:, None]
         which, ranks = near.nonzero()
-        for part in self._parts(len(which)):
+        for part in self._chunks(len(which)):
             places = which[part], ranks[part]
             offsets = np.subtract(queries[which[part]], self._points(indices[places]), dtype=np.float64)
-            squares[places] = _shortened(np.einsum("ij,ij->i", offsets, offsets))
-        _sort(squares, indices)
-        # If even the last is that near, the index may have passed over a nearer one, unless all equal the query.
+            squares[places] = _round_like_float32(np.einsum("ij,ij->i", offsets, offsets))
+        _sort_neighbours(squares, indices)
+        # If even the k-th neighbour is that near, the index may have missed a nearer one, unless all equal the query.
         if (doubtful := near[:, -1] & squares.any(axis=1)).any():
             distinct, inverse = np.unique(queries[doubtful], axis=0, return_inverse=True)
             found = self._query_tree_past_ties(distinct, k, k + 1)
@@ -170,41 +308,43 @@ class KNeighborsTransformer(neighbors.KNeighborsTransformer):  # type: ignore[mi
         return Hits(squares, indices)
 
     def _query_tree(self, queries: NDArray[Any], k: int, count: int) -> tuple[Hits, NDArray[np.bool_]]:
-        """The best k of the tree's nearest `count`, and for which queries it may have passed over an earlier tie."""
+        """The best k of the tree's nearest `count`, and for which queries a sample beyond those may tie."""
         shape, workers = (len(queries), min(count, len(self._index))), self._threads() if len(queries) > 1000 else 1
-        distances, indices = self._built_tree().query(queries, shape[1], workers=workers)
-        squares, indices = _shortened(np.square(distances)).reshape(shape), indices.reshape(shape)
-        _sort(squares, indices)
+        distances, indices = self._get_tree().query(queries, shape[1], workers=workers)
+        squares, indices = _round_like_float32(np.square(distances)).reshape(shape), indices.reshape(shape)
+        _sort_neighbours(squares, indices)
         tied = (squares[:, k - 1] == squares[:, -1]) & (count < len(self._index))
         return Hits(squares[:, :k], indices[:, :k]), tied
 
     def _query_tree_past_ties(self, queries: NDArray[Any], k: int, count: int) -> Hits:
+        """Ask the tree for ever more neighbours, until every sample that ties with the k-th is among them."""
         squares, indices = np.empty((len(queries), k)), np.empty((len(queries), k), np.int64)
-        for part in self._parts(len(queries), count):
+        for part in self._chunks(len(queries), count):
             (squares[part], indices[part]), tied = self._query_tree(queries[part], k, count)
             if len(again := tied.nonzero()[0] + part.start):
-                squares[again], indices[again] = self._query_tree_past_ties(queries[again], k, WIDENING * count)
+                squares[again], indices[again] = self._query_tree_past_ties(queries[again], k, TIE_WIDENING * count)
         return Hits(squares, indices)
 
-    def _others(self, rows: NDArray[np.int64], k: int) -> Hits:
+    def _nearest_to_fitted(self, rows: NDArray[np.int64], k: int) -> Hits:
+        """`_nearest` for some fitted samples, leaving each out of its own neighbours."""
         found = self._nearest(self._points(rows), k + 1)
         kept = np.argsort(found.ids == rows[:, None], axis=1, stable=True)[:, :k]
         return Hits(*(np.take_along_axis(values, kept, axis=1) for values in found))
 
-    def _parts(self, count: int, k: int = 1) -> Iterator[slice]:
-        """Stretches of samples whose features, and whose k neighbours, take bounded memory."""
-        return slices(count, max(1, COMPONENTS // max(self.n_features_in_, 4 * k)))
+    def _chunks(self, count: int, k: int = 1) -> Iterator[slice]:
+        """Split `count` samples into slices whose features, and whose k neighbours, take bounded memory."""
+        return slices(count, max(1, CHUNK_COMPONENTS // max(self.n_features_in_, 4 * k)))
 
     def _threads(self) -> int:
         return threads.CORES if self.n_jobs is None else int(joblib.effective_n_jobs(self.n_jobs))
 
 
-def _shortened(squares: NDArray[np.float64]) -> NDArray[np.float64]:
-    """Rounded to float32's digits, so that they tie as the index's do, but without its limits of range."""
+def _round_like_float32(squares: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Round to float32's precision but not its range, so that distances tie as the index's do."""
     return ((squares.view(np.int64) + 2**28) & -(2**29)).view(np.float64)
 
 
-def _sort(squares: NDArray[np.float64], indices: NDArray[np.int64]) -> None:
+def _sort_neighbours(squares: NDArray[np.float64], indices: NDArray[np.int64]) -> None:
     """Order each query's neighbours, in place, by distance and then by index."""
     unsorted = (squares[:, 1:] <= squares[:, :-1]).any(axis=1)
     order = np.lexsort((indices[unsorted], squares[unsorted]))
@@ -213,32 +353,36 @@ def _sort(squares: NDArray[np.float64], indices: NDArray[np.int64]) -> None:
 
 
 class _Points:
-    """Euclidean space, moved and scaled so that float32 loses as little as it can."""
+    """Maps samples for the Euclidean metrics: moved and scaled, so that float32 loses as little as it can."""
 
     def __init__(self, samples: NDArray[Any], squared: bool) -> None:
-        # A median that is one of the values keeps whole numbers whole, and so keeps their ties.
-        some = np.sort(samples[:: len(samples) // 256 + 1], axis=0)
-        self._origin = some[len(some) // 2] * (samples.dtype != np.float32)
-        reach = max((samples.max(axis=0) - self._origin).max(), (self._origin - samples.min(axis=0)).max())
-        exponent = int(np.frexp(reach)[1])
+        # The origin is a median that is one of the values, which keeps whole numbers whole and so keeps their ties.
+        # float32 samples are not moved, because the index can hold them exactly as they are.
+        subset = np.sort(samples[:: len(samples) // 256 + 1], axis=0)
+        self._origin = subset[len(subset) // 2] * (samples.dtype != np.float32)
+        extent = max((samples.max(axis=0) - self._origin).max(), (self._origin - samples.min(axis=0)).max())
+        exponent = int(np.frexp(extent)[1])
         self._shift, self._squared = int(np.clip(exponent, *EXPONENTS)) - exponent, squared
 
-    def embedded(self, samples: NDArray[Any]) -> NDArray[Any]:
-        moved = samples - self._origin
-        return np.asarray(np.ldexp(moved, self._shift) if self._shift else moved)
+    def embed(self, samples: NDArray[Any]) -> NDArray[Any]:
+        centred = samples - self._origin
+        return np.asarray(np.ldexp(centred, self._shift) if self._shift else centred)
 
     def distances(self, squares: NDArray[np.float64]) -> NDArray[np.float64]:
         return np.ldexp(squares, -2 * self._shift) if self._squared else np.ldexp(np.sqrt(squares), -self._shift)
 
 
 class _Directions:
-    """Unit vectors, whose squared distance is twice the cosine distance, and more precise near 0 than a cosine."""
+    """Maps samples for the cosine metric, to unit vectors.
+
+    Their squared distance is twice the cosine distance, and is more precise near 0 than a cosine is. scikit-learn puts
+    a zero vector at distance 1 from the others, so if one is fitted, zero vectors get an extra axis of their own.
+    """
 
     def __init__(self, samples: NDArray[Any]) -> None:
         self._padded = not samples.any(axis=1).all()
 
-    def embedded(self, samples: NDArray[Any]) -> NDArray[Any]:
-        """scikit-learn puts a zero vector at 1 from the others, so those that are fitted get an axis of their own."""
+    def embed(self, samples: NDArray[Any]) -> NDArray[Any]:
         largest = np.abs(samples).max(axis=1, keepdims=True)
         zero = largest == 0
         scaled = samples / (largest + zero).astype(np.float64)
