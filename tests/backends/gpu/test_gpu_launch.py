@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import time
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import pytest
@@ -101,3 +103,24 @@ def test_a_kernel_is_checked_where_it_is_defined(device):
         kernel()(hiding)
     with pytest.raises(TypeError, match=r"no \['matrix\.item'\]"):
         kernel(unaligned=("matrix.item",))(scale_column.jit.fn)
+
+
+def test_kernels_that_compile_side_by_side_load_one_at_a_time(device):
+    from sluicedb.backends.gpu.runtime import triton_internals
+
+    loading, overlaps = [], []
+
+    class Compiled:
+        function = packed_metadata = None
+
+        @property
+        def run(self):
+            loading.append(self)
+            time.sleep(0.01)
+            overlaps.append(len(loading))
+            loading.pop()
+            return print
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda _: triton_internals.runner(Compiled(), (1,)), range(8)))
+    assert overlaps == [1] * 8

@@ -4,6 +4,7 @@ The corrections to its interpreter are in `interpreter.py`, which is imported on
 """
 
 import functools
+import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -17,6 +18,9 @@ from sluicedb.host.versions import release
 INTERPRETED: bool = triton.knobs.runtime.interpret
 # The releases whose launcher is known to take the arguments that `runner` passes. Others take the public route.
 DIRECT_LAUNCH = (3, 6) <= release(triton.__version__) <= (3, 9)
+# Triton 3.6 builds an extension module for each signature, all under one name, and Python loads those into one module
+# object. Two kernels that loaded at the same time could each take the other's launcher.
+_one_load_at_a_time = threading.Lock()
 
 
 class Runner(NamedTuple):
@@ -48,8 +52,10 @@ def ast_source(
 def runner(compiled: CompiledKernel, grid: tuple[int, ...]) -> Runner:
     """Load a compiled kernel on the current device, unless it is loaded, and prepare to start it."""
     grid = (*grid, 1, 1)[:3]
+    with _one_load_at_a_time:
+        launcher = compiled.run  # reading this loads the kernel, and so sets `function`
     if DIRECT_LAUNCH:  # what `compiled[grid]` does, less the profilers' hooks, which would double its cost
-        run = functools.partial(compiled.run.__call__, *grid)  # reading `run` loads the kernel, and so sets `function`
+        run = functools.partial(launcher.__call__, *grid)
         return Runner(run, (compiled.function, compiled.packed_metadata, None, None, None))
     public = compiled[grid]
     return Runner(lambda stream, *arguments: public(*arguments, stream=stream))
