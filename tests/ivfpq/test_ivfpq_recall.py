@@ -122,7 +122,8 @@ def test_lists_filters_and_exact_searches_combine(device, rng, tmp_path, monkeyp
 
 
 @pytest.mark.compiled
-def test_a_higher_recall_takes_more_probes_and_neither_is_far_exceeded(device, rng):
+def test_a_higher_recall_takes_more_probes_and_neither_is_far_exceeded(device):
+    rng = np.random.default_rng(0)  # the same rows on every device
     rows, queries = normal(rng, 10_000, DIM), normal(rng, 1000, DIM)
     tuned = Tuned(rows, device, recall=0.6)
     index, true, low = tuned.index, tuned.exact.search(queries).ids, tuned.index.probes

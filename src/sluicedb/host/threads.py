@@ -86,6 +86,7 @@ def run_parallel(work: Callable[[Cursor], Result], nanoseconds: float, most: int
     only_waits = nanoseconds >= LONG_NS and threading.current_thread() is threading.main_thread()
     # A worker holds one lock while it works. By taking it, the caller waits for that worker or cancels its task.
     locks = [threading.RLock() for _ in range(_pool.grow(threads if only_waits else threads - 1))]
+    pending = [work]
     results: list[Result] = []
     errors: list[BaseException] = []
     finished: SimpleQueue[None] = SimpleQueue()
@@ -93,7 +94,7 @@ def run_parallel(work: Callable[[Cursor], Result], nanoseconds: float, most: int
     def task(lock: "threading.RLock") -> None:
         if lock.acquire(blocking=False):
             try:
-                results.append(work(cursor))
+                results.append(pending[0](cursor))
             except BaseException as error:
                 cursor[0] = STOP
                 errors.append(error)
@@ -116,9 +117,11 @@ def run_parallel(work: Callable[[Cursor], Result], nanoseconds: float, most: int
         for lock in locks:  # leave no thread writing to the caller's buffers
             lock.acquire()
         raise
+    # A cancelled task may still be queued, and must not keep the caller's buffers alive.
+    pending.clear()
     if errors:
         raise errors.pop()
-    return results
+    return [results.pop() for _ in range(len(results))]
 
 
 def run_each(
