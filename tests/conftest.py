@@ -21,6 +21,7 @@ import pytest
 from sluicedb.backends import choose
 
 pytest.register_assert_rewrite("helpers")
+pytest_plugins = ["cli_fixtures", "dense_fixtures", "durability_fixtures", "store_fixtures"]  # in tests/support
 
 DEVICES = pytest.StashKey()
 MARKERS = {

@@ -5,29 +5,13 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from cli_fixtures import assert_refused
 
 import sluicedb
 from sluicedb import reference
-from sluicedb.cli import main
 from sluicedb.cli.demo_corpus import Passage, read_passages
 from sluicedb.cli.embedding import Embedder
 from sluicedb.cli.terminal import printable
-
-
-@pytest.fixture
-def run(capsys, monkeypatch, tmp_path):
-    """Run the command in this process, in an empty folder."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("COLUMNS", "120")
-    monkeypatch.delenv("FORCE_COLOR", raising=False)
-
-    def run(*arguments):
-        with pytest.raises(SystemExit) as stop:
-            main(arguments)
-        out, err = capsys.readouterr()
-        return SimpleNamespace(status=stop.value.code, out=out, err=err)
-
-    return run
 
 
 @pytest.fixture
@@ -40,14 +24,6 @@ def data(tmp_path):
 
 
 KNN = ("knn", "corpus.npy", "queries.npy", "--device", "cpu")
-
-
-def assert_refused(result, *words):
-    assert (result.status, result.out) == (1, "")
-    assert result.err.startswith("error: ")
-    assert result.err.count("\n") == 1
-    for word in words:
-        assert word in result.err
 
 
 @pytest.mark.oldest

@@ -10,15 +10,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from store_model import contents
-from test_cli import assert_refused, run  # noqa: F401
+from cli_fixtures import assert_refused, stored, succeeds, written
 
 import sluicedb
 from sluicedb.formats import csv_reader, importing, jsonl_reader, parquet_reader
 
 pytestmark = pytest.mark.oldest
 
-# ruff: noqa: F811
 
 CLEAN = 'id,vector,title,price,day\n007,"[1.5, 2]",Café,1234.5,2024-01-02\n7,"[0, -1]","red, kite",2,2024-03-25\n'
 ROWS = [
@@ -32,21 +30,6 @@ VECTORS = np.arange(1, 25, dtype=np.float32).reshape(8, 3)
 def tiny_batches(monkeypatch):
     for module in csv_reader, jsonl_reader, parquet_reader, importing:
         monkeypatch.setattr(module, "BATCH_BYTES", 40)
-
-
-def stored(folder="db"):
-    with sluicedb.open(folder, device="cpu", read_only=True) as db:
-        return contents(db)
-
-
-def written(name, data):
-    Path(name).write_bytes(data.encode() if isinstance(data, str) else data)
-    return name
-
-
-def succeeds(result):
-    assert (result.status, result.err) == (0, "")
-    return result.out
 
 
 def fvecs(vectors):

@@ -8,13 +8,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from test_cli import assert_refused, run  # noqa: F401
-from test_collection_commands import stored, succeeds, written
+from cli_fixtures import assert_refused, stored, succeeds, written
 
 import sluicedb
 from sluicedb.cli import embedding, import_file
-
-# ruff: noqa: F811
 
 TEXTS = ["The kitten sleeps on the sofa", "Interest rates rose again", "Bake the loaf for an hour"]
 

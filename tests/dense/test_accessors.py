@@ -2,43 +2,16 @@
 
 import numpy as np
 import pytest
-from helpers import DTYPES, WIDTH, Model, assert_exact, assert_same, compiled, gaussian, mask_of, on_host
+from dense_fixtures import HISTORIES, churned, place
+from helpers import DTYPES, WIDTH, Model, assert_exact, assert_same, gaussian, mask_of, on_host
 
 from sluicedb import Index
 from sluicedb.core.arrays import to_numpy
-
-# Every metric and storage type, in the combinations whose GPU kernels the search tests compile anyway.
-SPECS = [
-    ("cosine", "float32"),
-    compiled("dot", "float32"),
-    compiled("l2", "float32"),
-    compiled("dot", "float16"),
-    compiled("cosine", "bfloat16"),
-    compiled("l2", "bfloat16"),
-]
-HISTORIES = ["tombstones", compiled("compacted")]
-
-
-def churned(rng, rows, metric, device, history="tombstones"):
-    """An index, and its model, whose rows are not stored in order, and whose first and last have been removed."""
-    count, spare = len(rows), len(rows) // 8
-    index = Index.build(rows[:1], metric, device=device)
-    index.add(rows[1:])  # growing leaves room, so that the updates do not move the table
-    changed, order = rng.permutation(count)[:spare], rng.permutation(count)
-    index.update(changed, rows[order[:spare]])  # each is now the twin of another row
-    gone = np.union1d(order[-(count // 2 if history == "compacted" else spare) :], [0, count - 1])
-    index.remove(gone)
-    assert not index._version.in_order and (index._version.deleted == 0) == (history == "compacted")
-    return index, Model(rows, metric).update(changed, rows[order[:spare]]).remove(gone)
 
 
 def assert_same_vectors(got, want):
     assert (got.dtype, got.shape) == (want.dtype, want.shape)
     assert got.tobytes() == want.tobytes()
-
-
-def place(device):
-    return "cuda" if device == "cuda" else "cpu"
 
 
 @pytest.mark.quick

@@ -3,8 +3,8 @@
 import corpora
 import numpy as np
 import pytest
+from dense_fixtures import HISTORIES, SPECS, churned, place
 from helpers import WIDTH, Model, assert_answers, assert_same, compiled, gaussian, mask_of
-from test_accessors import HISTORIES, SPECS, churned, place
 
 from sluicedb import Index
 from sluicedb.dense import groups as grouping

@@ -7,15 +7,11 @@ import sys
 import corpora
 import numpy as np
 import pytest
-import test_ranges
+from dense_fixtures import HISTORIES, SPECS, churned, reaching
 from helpers import METRICS, WIDTH, Model, assert_same, compiled, gaussian, mask_of, plans
-from test_accessors import HISTORIES, SPECS, churned
-from test_ranges import reaching
 
 from sluicedb import Index, reference
 from sluicedb.core import progress
-
-limit_pieces = test_ranges.limit_pieces
 
 TIED = ["duplicates", "identical", "last_bits", "small_integers"]
 STRAINED = ["offset", "outlier_row", "mixed_norms", "largest_norms", "subnormal_products", "aligned_errors"]

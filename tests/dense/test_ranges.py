@@ -3,33 +3,10 @@
 import corpora
 import numpy as np
 import pytest
-import test_gpu_layouts
+from dense_fixtures import HISTORIES, SPECS, churned, place, reaching
 from helpers import METRICS, WIDTH, Model, assert_exact, assert_same, compiled, gaussian, mask_of, plans
-from test_accessors import HISTORIES, SPECS, churned, place
 
 from sluicedb import Index
-from sluicedb.dense import joins
-
-impose = test_gpu_layouts.impose
-
-
-@pytest.fixture
-def limit_pieces(monkeypatch):
-    """cramp(room, batch, free) shrinks a join's pieces, its runs of queries, and the memory that it sees."""
-
-    def limit_pieces(hits, batch=joins.PIECE_QUERIES, free=None):
-        monkeypatch.setattr(joins, "PIECE_HITS", hits)
-        monkeypatch.setattr(joins, "PIECE_QUERIES", batch)
-        if free is not None:
-            monkeypatch.setattr("sluicedb.core.memory.free_host_bytes", lambda: free)
-            monkeypatch.setattr("sluicedb.core.memory.LARGE_BYTES", hits * joins.HIT_BYTES + 1)
-
-    return limit_pieces
-
-
-def reaching(scores, threshold, metric):
-    with np.errstate(over="ignore"):
-        return scores <= np.float32(threshold) if metric == "l2" else scores >= np.float32(threshold)
 
 
 def within(model, queries, threshold, allowed=True):

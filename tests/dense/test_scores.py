@@ -6,8 +6,8 @@ import mmap
 import corpora
 import numpy as np
 import pytest
+from dense_fixtures import HISTORIES, churned, place
 from helpers import DTYPES, METRICS, WIDTH, Model, compiled, gaussian, in_forked_child, mask_of, on_host
-from test_accessors import HISTORIES, churned, place
 
 from sluicedb import Index, faiss, reference
 

@@ -5,13 +5,10 @@ from contextlib import contextmanager
 import corpora
 import numpy as np
 import pytest
-import test_gpu_layouts
+from dense_fixtures import HISTORIES, SPECS, churned, place
 from helpers import WIDTH, Model, assert_same, compiled, expected, gaussian, mask_of, on_host, plans
-from test_accessors import HISTORIES, SPECS, churned, place
 
 from sluicedb import Index
-
-impose = test_gpu_layouts.impose
 
 
 def searchers(index, batch, k):

@@ -20,7 +20,7 @@ PAGES = {
     for path in [ROOT / "README.md", ROOT / "benchmarks/README.md", *sorted(ROOT.glob("docs/*.md"))]
 }
 EXTRAS = ["distributed", "langchain_community", "langchain_core", "sklearn", "umap"]
-ON_A_CARD, WITH_UMAP = "torch.cuda.graph", "from umap"
+ON_A_GPU, WITH_UMAP = "torch.cuda.graph", "from umap"
 LOCAL_CLUSTER = 'LocalCluster(processes=True, host="127.0.0.1", dashboard_address=None'
 
 
@@ -41,12 +41,12 @@ def run_page(page, folder, without=()):
 
 @pytest.mark.parametrize("page", [page for page, text in PAGES.items() if "```python" in text])
 def test_the_code_of_a_page_runs(page, tmp_path):
-    run_page(page, tmp_path, without=[ON_A_CARD, WITH_UMAP])
+    run_page(page, tmp_path, without=[ON_A_GPU, WITH_UMAP])
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("page", [page for page, text in PAGES.items() if ON_A_CARD in text])
-def test_the_code_that_needs_a_card_runs(page, tmp_path):
+@pytest.mark.parametrize("page", [page for page, text in PAGES.items() if ON_A_GPU in text])
+def test_the_code_that_needs_a_gpu_runs(page, tmp_path):
     run_page(page, tmp_path)
 
 

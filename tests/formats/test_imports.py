@@ -10,15 +10,13 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from test_cli import assert_refused, run  # noqa: F401
-from test_collection_commands import stored, succeeds, written
+from cli_fixtures import assert_refused, parquet_of, stored, succeeds, written, xs
 
 import sluicedb
 from sluicedb.formats import parquet_reader
 
 pytestmark = pytest.mark.oldest
 
-# ruff: noqa: F811
 
 INDEX = "__index_level_0__"
 
@@ -29,15 +27,6 @@ def csv_of(*cells):
 
 def json_of(value):
     return written("a.jsonl", f'{{"id": 1, "vector": [1, 0], "x": {value}}}')
-
-
-def parquet_of(values, column="x"):
-    pq.write_table(pa.table({"id": [1], "vector": [[1.0, 0]], column: values}), "a.parquet")
-    return "a.parquet"
-
-
-def xs():
-    return [fields.get("x") for _, _, fields in stored()]
 
 
 def collection(metadata, path="source", **settings):

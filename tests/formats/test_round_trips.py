@@ -9,16 +9,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from cli_fixtures import assert_refused, stored, succeeds
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from store_model import contents
-from test_cli import assert_refused, run  # noqa: F401
-from test_collection_commands import stored, succeeds
 
 import sluicedb
 from sluicedb.formats import csv_reader, exporting, jsonl_reader, parquet_reader
-
-# ruff: noqa: F811
 
 SUFFIXES = [".csv", ".jsonl", ".parquet"]
 AWKWARD = [

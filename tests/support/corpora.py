@@ -128,7 +128,7 @@ def last_bits(rng, rows, queries):
 
 @corpus
 def small_integers(rng, rows, queries):
-    """Sketches can hold these without error, which leaves the bound no room, and ties are everywhere."""
+    """Sketches can hold these without error, which leaves the bound no slack, and ties are everywhere."""
     return np.sign(np.round(rows)), np.sign(np.round(queries))
 
 

@@ -96,7 +96,7 @@ def assert_exact(index, vectors, queries, k, eligible=None, **filters):
 def drifted(old, new, metric, device):
     """An index of `old` then `new`, with its centre chosen before `new`, which must be the much shorter, was seen."""
     index = Index.build(old[:1], metric, device=device)
-    index.add(old[1:])  # growing leaves room to spare
+    index.add(old[1:])  # growing leaves spare capacity
     size = index.memory().total
     index.add(new[:1])
     index.add(new[1:])

@@ -9,31 +9,8 @@ import pytest
 from helpers import assert_exact, assert_same, compiled, expected, gaussian, plans
 
 from sluicedb import Index
-from sluicedb.core.bounds import Tier
 
 pytestmark = [pytest.mark.triton, pytest.mark.sanitize]
-
-
-@pytest.fixture
-def impose(monkeypatch):
-    """impose(index, group_bits, most_queries, **sizes) fixes the layout of that index's searches, and its sizes."""
-    from sluicedb.backends.gpu.dense import layout, search
-
-    def impose(index, group_bits, most_queries=4096, **sizes):
-        assert all(hasattr(layout.PassLayout, name) for name in sizes)
-        screened = type("Screened", (layout.PassLayout,), sizes)
-        unscreened = type("Unscreened", (layout.PassLayout,), {n: sizes[n] for n in sizes.keys() & {"kept_capacity"}})
-
-        def chosen(target, spec, job, plan):
-            job = job._replace(batch=min(job.batch, most_queries))
-            kind, its_bits = (unscreened, 0) if plan.tier == Tier.EXACT else (screened, group_bits)
-            return kind(target, spec, job, plan, its_bits, job.eligible * layout.LISTED_SHARE <= job.slots), 1.0
-
-        gpu = index._version.backend
-        monkeypatch.setattr(search, "best_layout", chosen)
-        monkeypatch.setattr(gpu, "_passes", gpu._bind)  # not through its cache
-
-    return impose
 
 
 @pytest.mark.quick

@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 from helpers import in_forked_child
-from store_fixtures import *  # noqa: F403
 from store_model import hits
 
 import sluicedb

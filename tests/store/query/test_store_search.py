@@ -3,7 +3,6 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from store_fixtures import *  # noqa: F403
 from store_model import Model, hits
 
 import sluicedb

@@ -9,7 +9,6 @@ import numpy as np
 import pyarrow as pa
 import pytest
 import scipy.sparse
-from store_fixtures import *  # noqa: F403
 from store_model import Model, contents, hits
 
 import sluicedb

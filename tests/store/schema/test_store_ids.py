@@ -7,7 +7,6 @@ import sys
 import numpy as np
 import pyarrow as pa
 import pytest
-from store_fixtures import *  # noqa: F403
 from store_model import contents
 
 import sluicedb

@@ -8,7 +8,6 @@ import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pytest
-from store_fixtures import *  # noqa: F403
 from store_model import Model
 
 from sluicedb.store.query import masks

@@ -13,17 +13,13 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from store_fixtures import *  # noqa: F403
-from test_cli import assert_refused, run  # noqa: F401
-from test_collection_commands import succeeds
-from test_imports import parquet_of, xs
+from cli_fixtures import assert_refused, parquet_of, succeeds, xs
 
 import sluicedb
 from sluicedb.formats import parquet_reader
 
 pytestmark = pytest.mark.oldest
 
-# ruff: noqa: F811
 
 NOON = datetime(2024, 1, 2, 12)
 FINE = "2024-01-02T12:00:00.000000001"

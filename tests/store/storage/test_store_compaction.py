@@ -6,7 +6,6 @@ import sqlite3
 import numpy as np
 import pyarrow as pa
 import pytest
-from store_fixtures import *  # noqa: F403
 from store_model import all_bytes
 
 import sluicedb

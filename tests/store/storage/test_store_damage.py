@@ -9,7 +9,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from store_fixtures import *  # noqa: F403
 from store_model import Model, contents, hits
 
 import sluicedb

@@ -12,20 +12,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from durability_fixtures import assert_searchable, connect, files, full_rows, indexed, listed, rows
 from helpers import PATIENCE
 from store_faults import Faults
-from store_fixtures import *  # noqa: F403
-from store_model import Model, contents, shrink
+from store_model import Model, contents
 
-import sluicedb
-
-pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+pytestmark = [pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning"), pytest.mark.usefixtures("warm_kernels")]
 
 FORK = multiprocessing.get_context("fork")
-
-
-def connect(folder, **options):
-    return sluicedb.open(folder, metric="l2", device="cpu", **options)
 
 
 def started(work, *arguments):
@@ -39,50 +33,6 @@ def finish(*children):
         child.join(PATIENCE)
         child.kill()
     assert [child.exitcode for child in children] == [0] * len(children)
-
-
-def rows(ids, stamp):
-    return list(ids), np.float32([[name, stamp] for name in ids]), [{"stamp": stamp}] * len(ids)
-
-
-def full_rows(ids, stamp):
-    return *rows(ids, stamp), [f"row s{stamp}"] * len(ids), [{stamp: 1.0}] * len(ids)
-
-
-def indexed(target):
-    if not isinstance(target, Model):
-        target.create_index(None, lists=2, bits=4)
-
-
-def assert_searchable(db):
-    """The postings and the codes are of the same rows as the columns."""
-    if db.info().text:
-        assert db.search(text="row", k=1000).ids == [name for name, _, row in contents(db) if "$text" in row]
-    if db.info().index:
-        assert db.search([0, 0], 1000, approximate=True, probes=1).ids == db.search([0, 0], 1000).ids
-
-
-def files(folder):
-    return {path.name for pattern in ("*.segment", "*.index", "*.draft") for path in folder.glob(pattern)}
-
-
-def listed(db):
-    return {stored.name for stored in db._latest().files}
-
-
-@pytest.fixture(autouse=True, scope="module")
-def warm(tmp_path_factory):
-    """Compile the kernels once, not in every child."""
-    with connect(tmp_path_factory.mktemp("warm")) as db, pytest.MonkeyPatch.context() as patch:
-        shrink(patch)
-        db.add(*full_rows(range(300), 0))
-        db.upsert(*full_rows([0], 1))
-        assert_searchable(db)
-        db.upsert(*full_rows([1], 1))
-        assert_searchable(db)
-        indexed(db)
-        db.delete(5)
-        assert_searchable(db)
 
 
 def step(target, number):

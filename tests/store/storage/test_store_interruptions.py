@@ -8,16 +8,15 @@ from contextlib import contextmanager, suppress
 
 import numpy as np
 import pytest
+from durability_fixtures import connect, files, full_rows, indexed, listed, rows
 from helpers import in_forked_child
 from store_faults import is_locked
-from store_fixtures import *  # noqa: F403
 from store_model import Model, contents
-from test_store_durability import connect, files, full_rows, indexed, listed, rows, warm  # noqa: F401
 
 import sluicedb
 from sluicedb import FormatError
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+pytestmark = [pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning"), pytest.mark.usefixtures("warm_kernels")]
 
 ROUNDS = 3
 WATCHED = {

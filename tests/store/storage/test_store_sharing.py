@@ -11,17 +11,13 @@ from contextlib import contextmanager
 
 import numpy as np
 import pytest
+from durability_fixtures import connect, rows
 from helpers import PATIENCE, in_forked_child
 from store_faults import is_locked
-from store_fixtures import *  # noqa: F403
-from test_cli import run  # noqa: F401
-from test_store_durability import connect, rows
 
 import sluicedb
 from sluicedb.core.files import filesystem
 from sluicedb.store.storage import folder_lock
-
-# ruff: noqa: F811
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 
