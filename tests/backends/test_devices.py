@@ -71,7 +71,7 @@ def test_auto_takes_the_cpu_if_triton_cannot_compile_for_the_gpu(device, driver,
             raise error
 
     monkeypatch.setattr(launch.Variant, "bind", bind)
-    monkeypatch.setattr(vendors, "describe", lambda _: ("A Card", vendors.GpuTarget(family, 1)))
+    monkeypatch.setattr(vendors, "describe", lambda _: ("A GPU", vendors.GpuTarget(family, 1)))
     monkeypatch.setattr(backend, "INTERPRETED", False)
     monkeypatch.setattr(backend, "_backend", lambda _, pid: backend.GpuBackend(torch.device("cpu"), pid))
     cuda = types.SimpleNamespace(is_available=lambda: True, device_count=lambda: 1, current_device=lambda: 0)
@@ -79,7 +79,7 @@ def test_auto_takes_the_cpu_if_triton_cannot_compile_for_the_gpu(device, driver,
         monkeypatch.setattr(torch.cuda, name, value)
     chosen = Index(2).device
     assert chosen == "cpu"
-    assert f"cannot compile for A Card ({family})" in chosen.reason
+    assert f"cannot compile for A GPU ({family})" in chosen.reason
     assert str(error) in chosen.reason
     with pytest.raises(RuntimeError, match="cannot compile"):
         Index(2, device="cuda")

@@ -115,7 +115,7 @@ def test_hits_go_to_the_device_of_the_queries(rng, torch, index_on, tensors_on):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("index_on", ["cuda", "cpu"])
-def test_dlpack_from_the_card_gives_numpy(rng, torch, index_on):
+def test_dlpack_from_the_gpu_gives_numpy(rng, torch, index_on):
     parts = assert_accepted(index_on, rng, lambda array: OnlyDLPack(torch.tensor(array, device="cuda")))
     assert all(type(part) is np.ndarray for part in parts)
 

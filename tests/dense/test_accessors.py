@@ -144,7 +144,7 @@ def test_a_row_set_refuses_a_bad_call_whole(device, rng):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("stray", [30, 31, -2, 2**40])
-def test_a_stray_number_on_the_card_is_ignored_and_reported_later(rng, torch, stray):
+def test_a_stray_number_on_the_gpu_is_ignored_and_reported_later(rng, torch, stray):
     seen = Index.build(gaussian(rng, 30), device="cuda").row_set()
     seen.add(torch.tensor([3, stray], device="cuda"))
     assert [row for row in range(-3, 33) if row in seen] == [3]

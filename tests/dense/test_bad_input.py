@@ -65,7 +65,7 @@ def test_bad_queries(device, rng, metric, dtype, value):
 @pytest.mark.compiled
 @pytest.mark.parametrize("value", [np.nan, np.inf, 0])
 def test_bad_tensors_under_every_plan(device, rng, torch, value):
-    """A tensor on the card is checked there, perhaps while the search is already running."""
+    """A tensor on the GPU is checked there, perhaps while the search is already running."""
     rows = gaussian(rng, 2001)
     index = Index.build(rows, device=device)
     bad = torch.tensor(spoiled(rng, value), dtype=torch.float32, device=device)

@@ -22,7 +22,7 @@ def best_of_groups(model, queries, k, groups, allowed=True):
 
 def assert_groups(index, model, queries, k, groups, allowed=True, **filters):
     assert_answers(index, queries, k, best_of_groups(model, queries, k, groups, allowed), groups=groups, **filters)
-    if index.device.startswith("cuda"):  # where labels on the card are sorted out there
+    if index.device.startswith("cuda"):  # where labels on the GPU are sorted out there
         labels = index._version.backend.put(groups)
         assert_same(
             index.search(queries, k, groups=labels, **filters), best_of_groups(model, queries, k, groups, allowed)

@@ -222,7 +222,7 @@ def test_a_streamed_range_search_keeps_no_room_for_runs_that_are_done(device, rn
 @pytest.mark.triton
 @pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
 def test_pinned_pages_are_not_shared_with_a_forked_child(device, monkeypatch):
-    """Shared pages would be copied on the parent's next write, and the card would go on reading the old ones."""
+    """Shared pages would be copied on the parent's next write, and the GPU would go on reading the old ones."""
     if device != "interpreter":
         pytest.skip("stands in for the driver")
     from sluicedb.backends.gpu.runtime import host_memory

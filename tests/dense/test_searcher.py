@@ -172,7 +172,7 @@ def no_waiting(torch):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("k", [10, 2100])
-def test_nothing_waits_for_the_card(rng, torch, k):
+def test_nothing_waits_for_the_gpu(rng, torch, k):
     index, model = churned(rng, gaussian(rng, 20_000), "cosine", "cuda")
     queries, half = gaussian(rng, 2, dtype="float16"), rng.random(20_000) < 0.5
     given, mask = torch.tensor(queries, device="cuda"), torch.tensor(half, device="cuda")

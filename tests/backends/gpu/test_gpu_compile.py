@@ -16,7 +16,7 @@ from sluicedb.core.vectors import VectorSpec
 
 pytestmark = pytest.mark.triton
 
-UNLISTED = ("sm_86", "sm_120", "gfx1201")  # a card with less shared memory, and two that `vendors` does not know
+UNLISTED = ("sm_86", "sm_120", "gfx1201")  # a GPU with less shared memory, and two that `vendors` does not know
 
 
 @pytest.fixture
@@ -70,7 +70,7 @@ def test_kernels_fit(vendors, family):
 
 
 @pytest.mark.slow
-def test_the_screen_fits_other_cards(vendors):
+def test_the_screen_fits_other_gpus(vendors):
     reports = compile_for(*UNLISTED, "--only", "scan.scan")
     for family in UNLISTED:
         assert_sound([r for r in reports if r["family"] == family], vendors.GpuTarget(family, 100), vendors)

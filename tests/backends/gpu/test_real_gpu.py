@@ -37,7 +37,7 @@ def release():
 
 @pytest.fixture(autouse=True)
 def memory_handed_back():
-    """Other test processes share the card."""
+    """Other test processes share the GPU."""
     yield
     release()
 
@@ -50,7 +50,7 @@ def require_free(size):
 
 @contextmanager
 def room_for(size):
-    """Let this process reserve only `size` more bytes of the card."""
+    """Let this process reserve only `size` more bytes of the GPU."""
     release()
     torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + size) / torch.cuda.mem_get_info()[1])
     try:
@@ -59,7 +59,7 @@ def room_for(size):
         torch.cuda.set_per_process_memory_fraction(1.0)
 
 
-def gaussian_on_card(count, width, dtype=torch.float16):
+def gaussian_on_gpu(count, width, dtype=torch.float16):
     return torch.randn(count, width, dtype=dtype, device="cuda", generator=torch.Generator("cuda").manual_seed(count))
 
 
@@ -85,7 +85,7 @@ def test_more_than_2_to_the_31_components():
 def test_more_than_2_to_the_32_components():
     require_free(40 * GIB)
     count = 2**22 + 4099
-    rows = gaussian_on_card(count, 1024)
+    rows = gaussian_on_gpu(count, 1024)
     landmarks = [0, 2**21 - 1, 2**21, 2**22 - 1, 2**22, count - 1]
     queries = rows[landmarks]
     want = expected_from_shortlist(rows, queries, 10, "dot")
@@ -107,7 +107,7 @@ def test_more_than_2_to_the_32_components():
 @pytest.mark.parametrize(("batch", "k"), [(1, 10), (8, 10), (64, 100), (64, 1024), (1024, 10)])
 def test_the_plans_chosen_for_a_million_rows(rng, batch, k):
     require_free(4 * GIB)
-    rows, distinct = gaussian_on_card(1_000_003, 384), gaussian_on_card(min(batch, 8), 384)
+    rows, distinct = gaussian_on_gpu(1_000_003, 384), gaussian_on_gpu(min(batch, 8), 384)
     index, chosen = Index.build(rows, device="cuda"), rng.integers(len(distinct), size=batch)
     scores, ids = expected_from_shortlist(rows, distinct, k, "cosine")
     queries = distinct[chosen.tolist()]
@@ -154,7 +154,7 @@ def test_a_write_on_one_stream_is_seen_from_another(rng):
 
 def test_running_out_of_memory_changes_nothing(rng):
     require_free(4 * GIB)
-    rows, too_many = gaussian(rng, 5000), gaussian_on_card(4_000_000, WIDTH, torch.float32)
+    rows, too_many = gaussian(rng, 5000), gaussian_on_gpu(4_000_000, WIDTH, torch.float32)
     index = Index.build(rows, device="cuda", vectors_on="device")
     assert_exact(index, rows, rows[:2], 10)
     with room_for(400 * MIB):
@@ -171,7 +171,7 @@ def test_running_out_of_memory_changes_nothing(rng):
 
 def test_sketches_are_dropped_when_memory_is_short():
     require_free(10 * GIB)
-    rows, queries = gaussian_on_card(4_000_000, 384), gaussian_on_card(4, 384)
+    rows, queries = gaussian_on_gpu(4_000_000, 384), gaussian_on_gpu(4, 384)
     want = expected_from_shortlist(rows, queries, 10, "cosine")
     with room_for(rows.nbytes + 700 * MIB):  # the smallest sketch is 732 MiB
         index = Index.build(rows, device="cuda", vectors_on="device")
@@ -182,7 +182,7 @@ def test_sketches_are_dropped_when_memory_is_short():
 @pytest.mark.parametrize(("room", "sketches_on"), [(2600 * MIB, "device"), (1000 * MIB, "host")])
 def test_vectors_that_do_not_fit_go_to_the_host(room, sketches_on):
     require_free(10 * GIB)
-    rows, queries = gaussian_on_card(4_000_000, 384), gaussian_on_card(4, 384)
+    rows, queries = gaussian_on_gpu(4_000_000, 384), gaussian_on_gpu(4, 384)
     want = expected_from_shortlist(rows, queries, 10, "cosine")
     with room_for(room):
         index = Index.build(rows, device="cuda")
@@ -203,7 +203,7 @@ def test_vectors_that_do_not_fit_go_to_the_host(room, sketches_on):
 )
 def test_scratch_is_bounded_at_any_batch(count, batch, k, tied):
     require_free(4 * GIB)
-    rows, queries = gaussian_on_card(count, WIDTH, torch.float32), gaussian_on_card(batch, WIDTH, torch.float32)
+    rows, queries = gaussian_on_gpu(count, WIDTH, torch.float32), gaussian_on_gpu(batch, WIDTH, torch.float32)
     index = Index.build(rows[:1].expand_as(rows) if tied else rows, device="cuda")
     release()
     before = torch.cuda.memory_allocated()
@@ -232,7 +232,7 @@ def test_no_row_count_k_or_nearby_batch_compiles_again(monkeypatch, batch):
     from sluicedb.backends.gpu.runtime.launch import Variant
 
     width = 72 + batch  # which no other test has compiled for
-    rows, queries = gaussian_on_card(3_000_000, width), gaussian_on_card(2 * batch, width)
+    rows, queries = gaussian_on_gpu(3_000_000, width), gaussian_on_gpu(2 * batch, width)
     Index.build(rows[:5000], device="cuda").search(queries[:batch], 10)
     compiled, compile_one = [], Variant.compile
     monkeypatch.setattr(Variant, "compile", lambda variant: compiled.append(variant) or compile_one(variant))
@@ -269,15 +269,15 @@ threading.Thread(target=search).start()
 
 
 def test_a_long_mask_is_counted_and_listed():
-    rows, queries = gaussian_on_card(5_000_011, 8), gaussian_on_card(3, 8)
+    rows, queries = gaussian_on_gpu(5_000_011, 8), gaussian_on_gpu(3, 8)
     allowed = torch.arange(len(rows), device="cuda") % 1000 == 10
     scores, ids = expected(on_host(rows[allowed]), on_host(queries), 6000, "l2", live=6000)
     want = scores, np.where(ids < 0, -1, 1000 * ids + 10)
     assert_answers(Index.build(rows, "l2", device="cuda"), queries, 6000, want, only=allowed)
 
 
-def test_a_deleted_index_frees_the_card():
-    rows = gaussian_on_card(1_000_003, 384)
+def test_a_deleted_index_frees_the_gpu():
+    rows = gaussian_on_gpu(1_000_003, 384)
     release()
     before = torch.cuda.memory_allocated()
     index = Index.build(rows, device="cuda")
