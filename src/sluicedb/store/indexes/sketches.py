@@ -1,97 +1,72 @@
-"""Store the CPU's sketches beside a segment's vectors, and search them where they lie.
+"""Store the CPU's sketches as sections of a segment's file, and map them again.
 
-They are derived data. A release that changes their layout or meaning raises `VERSION`, and sketches older segments
-again from their vectors.
+Sketches are derived data. A release that changes their layout or meaning raises `VERSION`, and older segments are then
+sketched again from their vectors, in memory.
 """
 
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from sluicedb.backends import choose
-from sluicedb.backends.protocols.backend import ALIGN, Backend, Sketch, Table
+from sluicedb.backends.protocols.backend import ALIGN, Sketch
 from sluicedb.core.bounds import Tier
 from sluicedb.core.files.sections import SectionFile, SectionWriter
+from sluicedb.core.sizes import cdiv
 from sluicedb.core.vectors import VectorSpec
-from sluicedb.dense.planner import Planner
-from sluicedb.dense.sketches import SAMPLE_ROWS, add_sketches
-from sluicedb.dense.version import DenseVersion
+from sluicedb.dense.stored_sketches import StoredSketches, sketch_in_chunks
 
 VERSION = 1
 CHUNK_COMPONENTS = 2**22
 
 
-def write(sections: SectionWriter, vectors: NDArray[Any], spec: VectorSpec) -> dict[str, Any]:
-    """Sketch a chunk at a time, and return what the segment's header must say about it."""
-    cpu, count = choose("cpu")[0], len(vectors)
-    step = min(_capacity(count), _capacity(CHUNK_COMPONENTS // spec.dim))
-    table = _frame(cpu, vectors, spec, step)
-    with sections.streaming("sketch/centre") as file:
-        file.write(table.centre.tobytes())
-    for name, buffer in _buffers(table):
-        sections.reserve(name, buffer.nbytes // step * _capacity(count))
-    for start in range(0, count, step):
-        part = vectors[start : start + step]
-        if len(part) < step:
-            for _, buffer in _buffers(table):
-                buffer[:] = 0
-        cpu.assign(table.norms[: len(part)], np.sqrt(cpu.squares(part)))
-        for tier in table.sketches:
-            cpu.sketch(replace(table, vectors=part), tier, 0, len(part))
-        for name, buffer in _buffers(table):
+def write(out: SectionWriter, vectors: NDArray[Any], spec: VectorSpec) -> dict[str, Any]:
+    """Write the sketches of one or more vectors in bounded memory. Returns the `sketch` entry of the file's footer."""
+    capacity = _capacity(len(vectors))
+    step = min(capacity, _capacity(CHUNK_COMPONENTS // spec.dim))
+    for start, chunk in zip(range(0, capacity, step), sketch_in_chunks(vectors, spec, step), strict=True):
+        if not start:
+            out.add_arrays({"sketch/centre": chunk.centre})
+        for name, buffer in _sections(chunk):
             by_row = buffer.reshape(step, -1)
-            sections.fill(name, start * by_row[0].nbytes, by_row[: _capacity(len(part))])
-    ratios = {str(int(tier)): sketch.ratio for tier, sketch in table.sketches.items()}
-    return {"version": VERSION, "centre_norm": table.centre_norm, "ratios": ratios}
+            if not start:
+                out.reserve(name, capacity * by_row[0].nbytes)
+            out.fill(name, start * by_row[0].nbytes, by_row[: capacity - start])
+    ratios = {str(int(tier)): sketch.ratio for tier, sketch in chunk.sketches.items()}
+    return {"version": VERSION, "centre_norm": chunk.centre_norm, "ratios": ratios}
 
 
-def mapped(file: SectionFile, vectors: NDArray[Any], spec: VectorSpec, cramped: bool) -> DenseVersion | None:
-    """The segment as the CPU backend searches it, or None if its sketches are of another version.
+def read(file: SectionFile, spec: VectorSpec, low_memory: bool) -> StoredSketches | None:
+    """Map a segment's sketches. Returns None if they are of another version.
 
-    If memory is `cramped`, each candidate may cost a read from the disk, and 4 bits let far too many through.
+    With `low_memory`, the int4 tier is left out: it passes many candidates, and each may cost a read from the disk.
     """
-    header, cpu, count = file.header.get("sketch", {}), choose("cpu")[0], len(vectors)
+    header, capacity, sketches = file.header.get("sketch", {}), _capacity(file.header["rows"]), {}
     if header.get("version") != VERSION:
         return None
 
     def floats(name: str) -> NDArray[np.float32]:
         return file.read(f"sketch/{name}").view(np.float32).reshape(capacity)
 
-    sketches, capacity = {}, _capacity(count)
     for bits, ratio in header["ratios"].items():
-        if (tier := Tier(int(bits))) == Tier.INT4 and cramped:
-            continue
-        codes = file.read(f"sketch/{bits}/codes").view(np.int8).reshape(cpu.code_shape(capacity, spec.dim, tier))
-        sketches[tier] = Sketch(codes, floats(f"{bits}/scale"), floats(f"{bits}/error"), ratio)
-    table = Table(
-        spec, vectors, floats("norms"), np.arange(capacity, dtype=np.int32), np.empty(0, np.int32),
-        file.read("sketch/centre").view(np.float64).reshape(spec.dim), header["centre_norm"],
-        floats("lean"), sketches,
-    )  # fmt: skip
-    return DenseVersion(cpu, table, Planner(cpu, table), slots=count, row_count=count)
+        if (tier := Tier(int(bits))) != Tier.INT4 or not low_memory:
+            shape = choose("cpu")[0].code_shape(capacity, spec.dim, tier)
+            codes = file.read(f"sketch/{bits}/codes").view(np.int8).reshape(shape)
+            sketches[tier] = Sketch(codes, floats(f"{bits}/scale"), floats(f"{bits}/error"), ratio)
+    centre = file.read("sketch/centre").view(np.float64).reshape(spec.dim)
+    return StoredSketches(floats("norms"), centre, header["centre_norm"], floats("lean"), sketches)
 
 
 def _capacity(count: int) -> int:
-    return -(-count // ALIGN) * ALIGN
+    return cdiv(count, ALIGN) * ALIGN
 
 
-def _frame(cpu: Backend, vectors: NDArray[Any], spec: VectorSpec, capacity: int) -> Table:
-    """Zeroed buffers for one chunk, with a centre and ratios that suit all the vectors."""
-    picked = np.random.default_rng(0).choice(len(vectors), min(len(vectors), SAMPLE_ROWS, capacity), replace=False)
-    rows, norms = np.empty(capacity, np.int32), np.empty(capacity, np.float32)
-    sample = Table(spec, vectors[picked], norms, rows, rows[:0], np.zeros(spec.dim), bias=norms.copy())
-    table = add_sketches(cpu, sample, len(picked))
-    for _, buffer in _buffers(table):
-        buffer[:] = 0
-    return table
-
-
-def _buffers(table: Table) -> Iterator[tuple[str, NDArray[Any]]]:
-    yield "sketch/norms", table.norms
-    yield "sketch/lean", table.bias
-    for tier, sketch in table.sketches.items():
-        for name in ("codes", "scale", "error"):
-            yield f"sketch/{int(tier)}/{name}", getattr(sketch, name)
+def _sections(stored: StoredSketches) -> Iterator[tuple[str, NDArray[Any]]]:
+    """The arrays that have an entry for each row, under their names in the file. "lean" is the bias."""
+    yield "sketch/norms", stored.norms
+    yield "sketch/lean", stored.bias
+    for tier, sketch in stored.sketches.items():
+        for name, array in ("codes", sketch.codes), ("scale", sketch.scale), ("error", sketch.error):
+            yield f"sketch/{int(tier)}/{name}", array

@@ -19,6 +19,7 @@ from sluicedb.core.vectors import VectorSpec
 from sluicedb.core.versioned import lazy
 from sluicedb.dense.borrowed import snapshot_of
 from sluicedb.dense.index import Snapshot
+from sluicedb.dense.stored_sketches import snapshot_from_sketches
 from sluicedb.store.indexes import postings, sketches
 from sluicedb.store.indexes.postings import Block
 from sluicedb.store.schema import ids as id_arrays
@@ -79,10 +80,11 @@ class Segment(Part, Stored):
     def vectors(self) -> NDArray[Any]:
         return _vectors(self.file.read("vectors"), self.spec)
 
-    def load(self, device: Device, place: str, cramped: bool = False) -> Snapshot:
-        vectors = self.vectors()
-        state = sketches.mapped(self.file, vectors, self.spec, cramped) if (device, place) == ("cpu", "disk") else None
-        return Snapshot(state, device) if state else snapshot_of(vectors, self.spec, device, place)
+    def load(self, device: Device, place: str, low_memory: bool = False) -> Snapshot:
+        """Make the vectors searchable on a device, with them on the "device", on the "host" or left on "disk"."""
+        if (device, place) == ("cpu", "disk") and (stored := sketches.read(self.file, self.spec, low_memory)):
+            return snapshot_from_sketches(self.vectors(), self.spec, stored)
+        return snapshot_of(self.vectors(), self.spec, device, place)
 
 
 def write(chunks: Iterable[Rows], schema: Callable[[], Schema], new_path: Callable[[], Path]) -> list[Segment]:

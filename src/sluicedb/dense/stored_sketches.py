@@ -1,0 +1,52 @@
+"""Make the CPU's sketches for a caller that stores them, and search stored sketches where they lie."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sluicedb.backends import choose
+from sluicedb.backends.protocols.backend import Sketch, Table
+from sluicedb.core.bounds import Tier
+from sluicedb.core.vectors import VectorSpec
+from sluicedb.dense.index import Snapshot
+from sluicedb.dense.planner import Planner
+from sluicedb.dense.sketches import SAMPLE_ROWS, add_sketches
+from sluicedb.dense.version import DenseVersion
+
+
+class StoredSketches(NamedTuple):
+    """The fields of a `Table` that are derived from its vectors. `capacity` is a multiple of `ALIGN`."""
+
+    norms: NDArray[np.float32]  # [capacity]
+    centre: NDArray[np.float64]  # [dim]
+    centre_norm: float
+    bias: NDArray[np.float32]  # [capacity]
+    sketches: dict[Tier, Sketch]
+
+
+def sketch_in_chunks(vectors: NDArray[Any], spec: VectorSpec, capacity: int) -> Iterator[StoredSketches]:
+    """Sketch `capacity` rows at a time, with one centre for all. Each chunk reuses the buffers of the one before."""
+    cpu = choose("cpu")[0]
+    picked = np.random.default_rng(0).choice(len(vectors), min(len(vectors), SAMPLE_ROWS, capacity), replace=False)
+    rows, norms = np.empty(capacity, np.int32), np.empty(capacity, np.float32)
+    sample = Table(spec, vectors[picked], norms, rows, rows[:0], np.zeros(spec.dim), bias=norms.copy())
+    table = add_sketches(cpu, sample, len(picked))
+    for start in range(0, len(vectors), capacity):
+        chunk = vectors[start : start + capacity]
+        if not start or len(chunk) < capacity:  # the padding is stored too, so it must hold no other row's values
+            for buffer in table.norms, table.bias, *table.sketch_buffers:
+                buffer[:] = 0
+        cpu.assign(table.norms[: len(chunk)], np.sqrt(cpu.squares(chunk)))
+        for tier in table.sketches:
+            cpu.sketch(replace(table, vectors=chunk), tier, 0, len(chunk))
+        yield StoredSketches(table.norms, table.centre, table.centre_norm, table.bias, table.sketches)
+
+
+def snapshot_from_sketches(vectors: NDArray[Any], spec: VectorSpec, stored: StoredSketches) -> Snapshot:
+    """Make a CPU snapshot of valid vectors and their sketches, without copying either. Row i is in slot i."""
+    (cpu, device), rows = choose("cpu"), np.arange(len(stored.norms), dtype=np.int32)
+    table = Table(spec, vectors, rows=rows, deleted=np.empty(0, np.int32), **stored._asdict())
+    return Snapshot(DenseVersion(cpu, table, Planner(cpu, table), slots=len(vectors), row_count=len(vectors)), device)
