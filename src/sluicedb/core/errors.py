@@ -61,6 +61,14 @@ class PathIsFolderError(StorageError, IsADirectoryError):
     """A folder is where a file would be written."""
 
 
+class PathPermissionError(StorageError, PermissionError):
+    """The system does not let this user read or write a file or folder."""
+
+
+class NotAFolderError(StorageError, NotADirectoryError):
+    """A path that must lead to a folder leads to a file."""
+
+
 class LockTimeoutError(StorageError, TimeoutError):
     """Another process held a collection's lock for longer than the timeout."""
 
