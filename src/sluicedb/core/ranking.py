@@ -86,6 +86,11 @@ def ranks(queries: NDArray[np.int64]) -> NDArray[np.int64]:
     return np.arange(len(queries)) - queries.searchsorted(queries)
 
 
+def first_group_depth(k: int) -> int:
+    """How many rows a search for the k best groups asks for at first. That is usually enough to hold k groups."""
+    return 3 * k + 16
+
+
 def first_of_each(labels: Array, xp: Any = np) -> Array:
     """For [queries, hits] labels, mark where each label first appears in its row. This is the step that groups hits."""
     order = xp.argsort(labels, stable=True)

@@ -14,7 +14,7 @@ from sluicedb.core import checks
 from sluicedb.core.arrays import Array, dtype_name, is_tensor, like, to_numpy
 from sluicedb.core.errors import InputError, InputTypeError
 from sluicedb.core.memory import require_hits
-from sluicedb.core.ranking import first_of_each, padding, take_along_rows
+from sluicedb.core.ranking import first_group_depth, first_of_each, padding, take_along_rows
 from sluicedb.core.types import (
     AnyArray,
 )
@@ -58,7 +58,7 @@ def best_groups(
         check_queries(version.backend, version.spec, query_batch.batch)
         found = GroupHits.empty(version, query_batch.count, k)
     else:
-        found = _search_once(version, labels, query_batch.batch, k, allowed, eligible, _first_depth(k))
+        found = _search_once(version, labels, query_batch.batch, k, allowed, eligible, first_group_depth(k))
         if found.counts.min() < k:
             found = _search_until_full(version, labels, query_batch.batch, k, allowed, eligible, found)
     if query_batch.single:
@@ -74,10 +74,6 @@ def check_labels(groups: AnyArray, row_count: int) -> Array:
     if len(labels) and not dtype_name(labels.dtype).startswith(("int", "uint", "bool")):
         raise InputTypeError(f"groups must hold integers, not {dtype_name(labels.dtype)}")
     return labels.long() if is_tensor(labels) else labels.astype(np.int64, copy=False)
-
-
-def _first_depth(k: int) -> int:
-    return 3 * k + 16
 
 
 def _search_once(
@@ -124,7 +120,7 @@ def _search_until_full(
         return members[(found.counts[members] < k) & (depth < eligible)]
 
     found.extend(np.arange(len(queries)), first_round)
-    waiting = np.flatnonzero((found.counts < k) & (_first_depth(k) < eligible))
+    waiting = np.flatnonzero((found.counts < k) & (first_group_depth(k) < eligible))
     if len(waiting):
         found.counts[waiting] = 0
         waiting = search(waiting, allowed, eligible, 32 * k + 256)
