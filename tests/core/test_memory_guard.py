@@ -14,7 +14,7 @@ from sluicedb import Index, ops
 from sluicedb.cli.duplicates import duplicates
 from sluicedb.core import memory
 from sluicedb.dense import groups, joins
-from sluicedb.store.query import search
+from sluicedb.store.query import joins as collection_joins
 
 ROWS = 600
 NAMES = [f"photos/2024/holiday/IMG_{row:06}.jpg" for row in range(ROWS)]
@@ -28,7 +28,7 @@ def small_pieces(monkeypatch):
     """So that scratch is small beside these results, as it is beside a large one."""
     monkeypatch.setattr(joins, "PIECE_HITS", 2**12)
     monkeypatch.setattr(groups, "HITS_AT_ONCE", 2**12)
-    monkeypatch.setattr(search, "LISTED_PAIRS", 2**10)
+    monkeypatch.setattr(collection_joins, "BATCH_PAIRS", 2**10)
     monkeypatch.setattr(memory, "LARGE_BYTES", 2**17)
 
 
@@ -166,7 +166,7 @@ def test_a_collections_pairs_come_in_batches_when_they_do_not_fit(tmp_path, metr
     db.delete(NAMES[::2])
     db.compact()
     batches = list(plain)
-    assert all(0 < len(batch.left) <= search.LISTED_PAIRS for batch in batches)
+    assert all(0 < len(batch.left) <= collection_joins.BATCH_PAIRS for batch in batches)
     assert sorted(pair for batch in batches for pair in zip(*batch, strict=True)) == sorted(want)
     assert [pair for batch in ordered for pair in zip(*batch, strict=True)] == want
 

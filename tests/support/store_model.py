@@ -22,7 +22,7 @@ def shrink(patch: pytest.MonkeyPatch):
     patch.setattr(rows, "CHUNK_WEIGHT", 8_000)
     patch.setattr(merge_policy, "SMALL_WEIGHT", 12_000)
     patch.setattr(segments, "MAX_WEIGHT", 120_000)
-    patch.setattr(ivfpq, "LEAST_ROWS", 30)
+    patch.setattr(ivfpq, "MIN_ROWS", 30)
 
 
 def passes(row, where):

@@ -95,14 +95,15 @@ def search(
 
 def _print_hits(found: "Found", metric: str, has_text: bool, shown: list[str]) -> None:
     """Print a table with a row for each hit. The query's number is shown only for a batch."""
+    lists: list[Any] = [found.ids, found.scores, found.text, found.metadata]  # each has a list for each query
     many = len(found.ids) > 1
     rows = (
         [*[query] * many, rank, name, f"{score:#.7g}", *[text or ""] * has_text, *(row.get(n, "") for n in shown)]
-        for query, hits in enumerate(zip(found.ids, found.scores, found.text, found.metadata, strict=True))
+        for query, hits in enumerate(zip(*lists, strict=True))
         for rank, name, score, text, row in zip(itertools.count(1), *hits)
     )
     fixed = [*[number_column("query")] * many, number_column("rank"), id_column("id"), number_column(metric)]
-    print_rows([*fixed, *["text"] * has_text, *shown], rows, sum(map(len, found.ids)), "hits")
+    print_rows([*fixed, *["text"] * has_text, *shown], rows, sum(map(len, lists[0])), "hits")
 
 
 def _parse_ids(db: "Collection", texts: list[str]) -> list[Any]:

@@ -83,3 +83,13 @@ class OutOfMemoryError(SluiceError, MemoryError):
 
 class MissingExtraError(SluiceError, ModuleNotFoundError):
     """An optional package is not installed. The message names the extra that brings it."""
+
+
+def as_storage_error(error: Exception) -> StorageError | None:
+    """For an error from the operating system, make the StorageError of the same built-in type. Otherwise None."""
+    if isinstance(error, OSError) and error.errno and not isinstance(error, SluiceError):
+        kinds: list[type[StorageError]] = [StorageError, *StorageError.__subclasses__()]
+        for kind in kinds:
+            if type(error) in kind.__bases__:
+                return kind(error.errno, error.strerror, error.filename, None, error.filename2)
+    return None

@@ -12,7 +12,7 @@ from sluicedb.core import sequences
 from sluicedb.core.errors import InputError, InputTypeError
 from sluicedb.formats.json_text import parse_json
 from sluicedb.formats.text_cells import PATTERNS, first_failure, matches
-from sluicedb.store.schema import text_sparse
+from sluicedb.store.schema.columns import sparse_column
 from sluicedb.store.schema.kinds import Column
 from sluicedb.store.schema.times import RowNamer
 
@@ -61,7 +61,7 @@ def to_sparse(values: Any, name: str, name_row: RowNamer | None) -> Column:
     try:
         if isinstance(values, list):
             values = [_sparse_vector(value, row) for row, value in enumerate(values)]
-        return text_sparse.sparse_column(values)
+        return sparse_column(values)
     except (TypeError, ValueError) as error:
         problem = re.sub(
             r"^sparse(\[(\d+)\])?", lambda at: f" at {name_row(int(at[2]))}" if name_row and at[2] else "", str(error)

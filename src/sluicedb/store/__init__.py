@@ -1,41 +1,92 @@
-"""Durable collections. PyArrow is loaded only when one is opened."""
+"""Durable collections: folders of rows that any number of threads and processes can search and write.
+
+`collection.Collection` is the public class. Each sub-package imports only those before it: `schema` converts a caller's
+values, `indexes` holds the search structures, `storage` the files and commits, and `query` the searches. None of them
+is imported, and so neither is PyArrow, until a collection is opened.
+"""
 
 import os
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from sluicedb.core.errors import StorageError
+from sluicedb.core.types import DeviceLike, Metric, PathLike, Placement, StorageType
 
 if TYPE_CHECKING:
     from sluicedb.store.collection import Collection
 
 
 def open(
-    path: str | os.PathLike[str],
+    path: PathLike,
     dim: int | None = None,
-    metric: str | None = None,
-    dtype: Any = None,
-    device: Any = "auto",
+    metric: Metric | None = None,
+    dtype: "StorageType | None" = None,
+    device: DeviceLike = "auto",
     read_only: bool = False,
     *,
-    vectors_on: str = "auto",
+    vectors_on: Placement = "auto",
     stemmer: str | None = None,
     model: str | None = None,
     timeout: float | None = None,
 ) -> "Collection":
-    """Open the collection in a folder, or make one there unless `read_only`.
+    """Open the collection in a folder, or make one if the folder is new or empty.
 
-    A new collection's metric is cosine, and its first write settles `dim` and `dtype`, unless they are given.
-    `stemmer` names the language of its text, such as "english", and `model` records what made its vectors. Settings
-    given for an existing collection must match it.
+    A collection keeps `dim`, `metric`, `dtype`, `stemmer` and `model` for good. Any that is given for an existing
+    collection must match it. The other arguments belong to the handle that is returned.
 
-    `vectors_on` is where this handle keeps the vectors that it searches: on the "device", in "host" memory, or on
-    "disk" in the collection's own files. `memory()` reports what "auto" chose.
+    Parameters
+    ----------
+    path : str or path-like
+        The folder, which must be on a local disk.
+    dim : int, optional
+        The width of the vectors. By default the first write settles it.
+    metric : {"cosine", "dot", "l2"}, optional
+        How vectors are scored. A new collection's default is "cosine". "l2" is the squared distance.
+    dtype : {"float32", "float16", "bfloat16"} or a NumPy or torch dtype, optional
+        The type in which vectors are stored. By default that of the first write, if it is one of these, else float32.
+    device : str or torch.device
+        Where to search: "cpu", "cuda", "cuda:N", or "auto" for a GPU if there is one.
+    read_only : bool
+        Refuse writes. The collection must then exist, and its folder need not be writable.
+    vectors_on : {"auto", "device", "host", "disk"}
+        Where to keep the vectors that are searched. "disk" leaves them in the collection's own files.
+        `Collection.memory` reports what "auto" chose.
+    stemmer : str, optional
+        The language of the text, such as "english", so that words match by their stems. It must come before any text.
+    model : str, optional
+        A label for the model that made the vectors. It must come before any rows.
+    timeout : float, optional
+        How many seconds a write waits for other writers before it raises LockTimeoutError. By default it waits as long
+        as it takes, and logs what it is waiting for.
 
-    Writers take turns. `timeout` is how many seconds a write waits for its turn before it raises TimeoutError; with
-    None it waits as long as it takes, and logs what it is waiting for.
+    Returns
+    -------
+    Collection
+
+    Raises
+    ------
+    InputError
+        If a setting is not valid, or differs from the collection's.
+    PathNotFoundError
+        If `read_only` is set and there is no collection.
+    PathExistsError
+        If the folder holds files that are not a collection's.
+    FormatError
+        If the collection is damaged, or in a newer format.
+    StorageError
+        If the folder cannot be read or written.
+    DeviceError
+        If the device cannot be used.
+
+    Examples
+    --------
+    >>> with sluicedb.open("photos") as db:
+    ...     db.upsert(["beach.jpg", "owl.jpg"], [[1.0, 0.1], [0.0, 1.0]])
+    ...     db.search([1.0, 0.0], k=1).ids
+    ['beach.jpg']
     """
     if os.name != "posix":
-        raise OSError("collections need Linux, macOS or another POSIX system; on Windows, use WSL")
+        raise StorageError("collections need Linux, macOS or another POSIX system; on Windows, use WSL")
     from sluicedb.store.collection import Collection
 
-    return Collection(
-        path, device, vectors_on, read_only, timeout, dim=dim, metric=metric, dtype=dtype, stemmer=stemmer, model=model
-    )
+    settings = {"dim": dim, "metric": metric, "dtype": dtype, "stemmer": stemmer, "model": model}
+    return Collection(path, settings, device, vectors_on, read_only, timeout)

@@ -1,54 +1,86 @@
-"""The collection: a folder of rows, each an id with any of a vector, text, a sparse vector and metadata."""
+"""`Collection`, a folder of rows that each have an id and any of a vector, text, a sparse vector and metadata.
 
-import os
-from collections.abc import Callable, Iterable, Iterator
+Every read takes the latest version from the handle and works on that alone. Every write describes a `Change`, which the
+handle commits under the folder's lock.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import asdict
-from functools import partial
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import TYPE_CHECKING, Self, TypeAlias, TypeVar
 
 import numpy as np
 
 from sluicedb.core import checks
 from sluicedb.core.device import Device
-from sluicedb.core.errors import InputError, PathNotFoundError, ReadOnlyError
+from sluicedb.core.errors import InputError, PathNotFoundError, ReadOnlyError, StorageError
 from sluicedb.core.files.paths import local_path
 from sluicedb.core.results import Pairs
+from sluicedb.core.sizes import slices
+from sluicedb.core.types import AnyArray, DeviceLike, PathLike, Placement, SupportsArrow, VectorsLike
 from sluicedb.dense.accessors import Memory
-from sluicedb.store.query import filters, search
-from sluicedb.store.query.placement import Placement
-from sluicedb.store.query.results import Found, Info, Records
-from sluicedb.store.query.scope import Scope
+from sluicedb.store.indexes.ivfpq import IvfIndex, NewPath, TrainingRows, train_index
+from sluicedb.store.query import filters, joins
+from sluicedb.store.query.masks import select
+from sluicedb.store.query.results import Found, Id, Info, Records
+from sluicedb.store.query.scope import SearchScope, VectorPlacement
+from sluicedb.store.query.search import find_top_k, make_rankers
 from sluicedb.store.schema import ids as id_arrays
-from sluicedb.store.schema import settings
-from sluicedb.store.schema.fields import Schema
-from sluicedb.store.schema.ids import Positions
+from sluicedb.store.schema.fields import Schema, check_settings, check_timeout, missing_settings
 from sluicedb.store.storage import catalogue
 from sluicedb.store.storage.backup import back_up
-from sluicedb.store.storage.changes import Change, located
+from sluicedb.store.storage.changes import Change
 from sluicedb.store.storage.commits import Manifest
 from sluicedb.store.storage.folder import Folder
-from sluicedb.store.storage.handle import Handle, explain_descriptors
-from sluicedb.store.storage.reader import Reader
-from sluicedb.store.storage.version import Version
-from sluicedb.store.storage.writer import Writer
+from sluicedb.store.storage.handle import Handle, raise_storage_error
+from sluicedb.store.storage.reader import CommitReader
+from sluicedb.store.storage.version import CollectionVersion, positions_of
+from sluicedb.store.storage.writer import CommitWriter
 
-Where = dict[str, Any] | None
+if TYPE_CHECKING:
+    from scipy.sparse import sparray, spmatrix
+
+Ids: TypeAlias = Id | Sequence[Id] | Set[Id] | AnyArray
+MetadataLike: TypeAlias = Sequence[Mapping[str, object] | None] | Mapping[str, object] | SupportsArrow
+Texts: TypeAlias = str | Sequence[str | None] | AnyArray
+SparseVector: TypeAlias = Mapping[int, float] | Mapping[str, AnyArray]  # by index, or as "indices" and "values"
+SparseVectors: TypeAlias = "SparseVector | Sequence[SparseVector | None] | sparray | spmatrix | AnyArray"
+Where: TypeAlias = Mapping[str, object] | None
 Result = TypeVar("Result")
 
 
 class Collection:
-    """Made by `sluicedb.open`. Any number of threads and processes may use one folder at once.
+    """A handle to a durable collection of rows. `sluicedb.open` makes one.
 
-    Each read sees every write that finished before it began, and no part of any other. Each write is all or nothing,
-    and on disk when it returns.
+    Any number of threads and processes may use one folder at once. Each read sees every write that finished before it
+    began, and no part of any other. Each write is all or nothing, and is on disk when it returns.
+
+    `len(db)` counts the rows, and `id in db` tests for one. Leaving a `with` block closes the handle.
+
+    Besides the errors that each method lists, any call can raise ClosedError after `close`, FormatError if a file is
+    damaged or the folder was replaced, and StorageError if the system cannot read or write it. A write can also raise
+    ReadOnlyError, or LockTimeoutError if `open` was given a timeout. An argument of the wrong type raises
+    InputTypeError, and a result that would not fit in memory raises OutOfMemoryError.
+
+    Parameters
+    ----------
+    path, device, vectors_on, read_only, timeout
+        As for `sluicedb.open`.
+    settings : dict
+        The `dim`, `metric`, `dtype`, `stemmer` and `model` of `sluicedb.open`.
     """
 
     def __init__(
-        self, path: str | os.PathLike[str], device: Any, vectors_on: Any, read_only: bool, timeout: Any, **given: Any
+        self,
+        path: PathLike,
+        settings: Mapping[str, object],
+        device: DeviceLike,
+        vectors_on: Placement,
+        read_only: bool,
+        timeout: float | None,
     ) -> None:
-        wanted, self._placement = settings.checked(given), Placement(device, vectors_on)
-        folder, timeout, self._read_only = Folder(path), settings.timeout(timeout), read_only
+        wanted, self._placement = check_settings(settings), VectorPlacement(device, vectors_on)
+        folder, timeout, self._read_only = Folder(path), check_timeout(timeout), read_only
         try:
             if not folder.catalogue.exists():
                 folder.check_unused()
@@ -58,11 +90,11 @@ class Collection:
                     raise PathNotFoundError(f"there is no collection at {folder.path}")
             self._handle = Handle(folder, self._placement.backend, timeout)
         except OSError as error:
-            explain_descriptors(error)
+            raise_storage_error(error)
             raise
         try:
-            if settings.unsettled(self._latest().schema, wanted, self.path) and not read_only:
-                self._apply(lambda change: change.settle(settings.unsettled(change.schema, wanted, self.path)))
+            if missing_settings(self._latest().schema, wanted, self.path) and not read_only:
+                self._apply(lambda change: change.set_settings(missing_settings(change.schema, wanted, self.path)))
         except BaseException:
             self.close()
             raise
@@ -84,7 +116,7 @@ class Collection:
 
     @property
     def dtype(self) -> str | None:
-        """What the vectors are stored as, or None until that is settled."""
+        """The type in which vectors are stored, or None until that is settled."""
         return self._latest().schema.dtype
 
     @property
@@ -102,35 +134,147 @@ class Collection:
         """Where this handle searches, such as "cpu" or "cuda:0". Its `reason` says why."""
         return self._placement.device
 
-    def add(self, ids: Any, vectors: Any = None, metadata: Any = None, text: Any = None, sparse: Any = None) -> None:
-        """Store new rows. An id that exists already, or comes twice, is an error.
+    def add(
+        self,
+        ids: Ids,
+        vectors: VectorsLike | None = None,
+        metadata: MetadataLike | None = None,
+        text: Texts | None = None,
+        sparse: "SparseVectors | None" = None,
+    ) -> None:
+        """Store new rows. Each needs at least one of a vector, text and a sparse vector.
 
-        `metadata` is a list of dicts, a dict of columns or an Arrow table; beside a lone id, it is one dict.
-        `text` has a str or None for each row, and `sparse` is a sparse matrix or a dict {index: weight} for each.
-        Either every row of a collection has a vector or none has, as its first write settles.
+        Parameters
+        ----------
+        ids : int, str, or a sequence of either
+            All 64-bit integers or all text, as the first write settles.
+        vectors : array of shape (dim,) or (rows, dim), optional
+            Either every row of a collection has a vector or none has, as the first write settles.
+        metadata : list of dicts, dict of columns, data frame or Arrow table, optional
+            The rows' fields. Beside a single id, it is one dict.
+        text : str, or a sequence of str or None, optional
+            Each row's text, for search by BM25.
+        sparse : sparse matrix, or a dict {index: weight} or None for each row, optional
+            Each row's sparse vector.
+
+        Raises
+        ------
+        DuplicateIdError
+            If an id is in the collection already, or comes twice.
+        InputError
+            If the lengths differ, or a value cannot be stored exactly or searched.
         """
         self.add_batches([(ids, vectors, metadata, text, sparse)])
 
-    def upsert(self, ids: Any, vectors: Any = None, metadata: Any = None, text: Any = None, sparse: Any = None) -> None:
-        """Store rows, each replacing whole any row with its id. Of an id that comes twice, the last is kept."""
+    def upsert(
+        self,
+        ids: Ids,
+        vectors: VectorsLike | None = None,
+        metadata: MetadataLike | None = None,
+        text: Texts | None = None,
+        sparse: "SparseVectors | None" = None,
+    ) -> None:
+        """Store rows, each replacing the whole of any row that has its id.
+
+        Parameters
+        ----------
+        ids : int, str, or a sequence of either
+            Of an id that comes twice, the last row is kept.
+        vectors : array of shape (dim,) or (rows, dim), optional
+        metadata : list of dicts, dict of columns, data frame or Arrow table, optional
+        text : str, or a sequence of str or None, optional
+        sparse : sparse matrix, or a dict {index: weight} or None for each row, optional
+            All as for `add`. A replaced row keeps nothing that is not given again.
+
+        Raises
+        ------
+        InputError
+            If the lengths differ, or a value cannot be stored exactly or searched.
+        """
         self.add_batches([(ids, vectors, metadata, text, sparse)], upsert=True)
 
-    def add_batches(self, batches: Iterable[tuple[Any, ...] | Records], *, upsert: bool = False) -> int:
-        """Stream tuples of `add`'s arguments, or Records, in as one write. Returns the count."""
+    def add_batches(self, batches: Iterable[tuple[object, ...] | Records], *, upsert: bool = False) -> int:
+        """Store a stream of batches as one write, in bounded memory.
 
-        def tuples() -> Iterator[tuple[Any, ...]]:
-            for one in batches:
-                self._handle.check_open()
-                yield one.as_batch() if isinstance(one, Records) else one
+        Parameters
+        ----------
+        batches : iterable of tuples or Records
+            Each tuple holds the arguments of `add`, in order. If the iterable raises, nothing is written.
+        upsert : bool
+            Replace rows as `upsert` does.
 
-        return self._apply(lambda change: change.insert(tuples(), upsert)).count
+        Returns
+        -------
+        int
+            The number of rows in the batches.
 
-    def update_metadata(self, ids: Any, metadata: Any) -> None:
-        """Set the given fields of existing rows, and keep their others. None clears a field."""
+        Raises
+        ------
+        DuplicateIdError
+            If an id is in the collection already or comes twice, unless `upsert` is set.
+        InputError
+            If a batch's lengths differ, or a value cannot be stored exactly or searched.
+        """
+        source_errors: list[OSError] = []
+
+        def tuples() -> Iterator[tuple[object, ...]]:
+            try:
+                for batch in batches:
+                    self._handle.check_open()
+                    yield batch.as_batch() if isinstance(batch, Records) else batch
+            except OSError as error:
+                source_errors.append(error)
+                raise
+
+        try:
+            return self._apply(lambda change: change.insert(tuples(), upsert)).count
+        except StorageError as error:
+            if error.__cause__ not in source_errors:
+                raise
+        raise source_errors[0]  # the caller's own error, which must not pass for one of the collection's
+
+    def update_metadata(self, ids: Ids, metadata: MetadataLike) -> None:
+        """Set some fields of existing rows, and keep their others.
+
+        Each row is written again, so this costs what an upsert does, and the row counts as newly written.
+
+        Parameters
+        ----------
+        ids : int, str, or a sequence of either
+        metadata : list of dicts, dict of columns, data frame or Arrow table
+            The fields to set, as for `add`. None clears a field.
+
+        Raises
+        ------
+        NotFoundError
+            If an id has no row.
+        DuplicateIdError
+            If an id comes twice.
+        InputError
+            If the lengths differ, or a value cannot be stored exactly.
+        """
         self._apply(lambda change: change.update(ids, metadata))
 
-    def delete(self, ids: Any = None, where: Where = None) -> int:
-        """Delete the rows that have these ids, or pass this filter, or both. Returns how many there were."""
+    def delete(self, ids: Ids | None = None, where: Where = None) -> int:
+        """Delete the rows that have these ids, or that pass this filter, or both if both are given.
+
+        Parameters
+        ----------
+        ids : int, str, or a sequence or set of either, optional
+            Ids that have no row are ignored.
+        where : dict, optional
+            A filter, as for `search`.
+
+        Returns
+        -------
+        int
+            The number of rows deleted.
+
+        Raises
+        ------
+        InputError
+            If neither is given, or the filter is empty or not valid.
+        """
 
         def describe(change: Change) -> None:
             version = change.version
@@ -138,128 +282,320 @@ class Collection:
             if condition is None and (ids is None or where is not None):
                 raise InputError("delete needs ids or a filter that is not empty. Nothing was deleted.")
             if ids is None:
-                positions = version.matching(condition)
+                positions = positions_of(select(version, condition))
             else:
                 found = version.find(id_arrays.parse(ids, version.schema.ids, ordered=False))
                 positions = np.unique(found[found >= 0])
                 if condition is not None:
-                    positions = positions[np.isin(positions, version.matching(condition))]
+                    positions = positions[np.isin(positions, positions_of(select(version, condition)))]
             change.delete(positions)
 
-        return len(self._apply(describe).dead())
+        return len(self._apply(describe).deleted())
 
-    def get(self, ids: Any, *, missing_ok: bool = False) -> Records:
-        """The rows with these ids, in the order asked. A missing one is a KeyError, or is left out if `missing_ok`."""
+    def get(self, ids: Ids, *, missing_ok: bool = False) -> Records:
+        """Fetch rows by id.
+
+        Parameters
+        ----------
+        ids : int, str, or a sequence or set of either
+        missing_ok : bool
+            Leave out the ids that have no row, and do not raise.
+
+        Returns
+        -------
+        Records
+            The rows, in the order asked. A single id gives Records of one row.
+
+        Raises
+        ------
+        NotFoundError
+            If an id has no row, unless `missing_ok` is set.
+        """
         version = self._latest()
-        names = id_arrays.parse(ids, version.schema.ids, ordered=False)
-        positions = version.find(names) if missing_ok else located(version, names)
-        return _records(version, positions[positions >= 0])
+        wanted = id_arrays.parse(ids, version.schema.ids, ordered=False)
+        positions = version.find(wanted) if missing_ok else version.locate(wanted)
+        return Records(version, positions[positions >= 0])
 
     def count(self, where: Where = None) -> int:
-        """How many rows pass a filter, or how many there are."""
+        """Count the rows that pass a filter.
+
+        Parameters
+        ----------
+        where : dict, optional
+            A filter, as for `search`. Without one, all rows count.
+
+        Returns
+        -------
+        int
+
+        Raises
+        ------
+        InputError
+            If the filter is not valid.
+        """
         version = self._latest()
         condition = filters.parse(where, version.schema)
-        return version.live if condition is None else sum(selection.size for selection in version.select(condition))
+        return version.live if condition is None else sum(selection.size for selection in select(version, condition))
 
     def batches(self, where: Where = None, size: int = 4096) -> Iterator[Records]:
-        """The rows in the order they were written, as of this call. Writes may go on meanwhile."""
+        """Iterate over the rows in the order they were written, as of this call. Writes may go on meanwhile.
+
+        Parameters
+        ----------
+        where : dict, optional
+            A filter, as for `search`.
+        size : int
+            The number of rows in each batch but the last.
+
+        Returns
+        -------
+        iterator of Records
+
+        Raises
+        ------
+        InputError
+            If the filter is not valid, or `size` is not positive.
+        """
         version, size = self._latest(), checks.positive(size, "size")
-        positions = version.matching(filters.parse(where, version.schema))
+        positions = positions_of(select(version, filters.parse(where, version.schema)))
 
-        def batch(start: int) -> Records:
-            for segment in version.segments:
-                segment.file.check_unaltered()
-            return _records(version, positions[start : start + size])
+        def read(batch: slice) -> Records:
+            version.check_unaltered()
+            return Records(version, positions[batch])
 
-        return (batch(start) for start in range(0, len(positions), size))
+        return (read(batch) for batch in slices(len(positions), size))
 
     def search(
         self,
-        vector: Any = None,
+        vector: VectorsLike | None = None,
         k: int = 10,
         *,
-        text: Any = None,
-        sparse: Any = None,
+        text: Texts | None = None,
+        sparse: "SparseVectors | None" = None,
         where: Where = None,
-        exclude: Any = None,
+        exclude: Ids | None = None,
         group_by: str | None = None,
-        weights: Any = None,
+        weights: Mapping[str, float] | Sequence[float] | None = None,
         depth: int | None = None,
         approximate: bool = False,
         probes: int | None = None,
         refine: int | None = None,
     ) -> Found:
-        """The exact best k rows for one query or for each of a batch. Ties go to the row written earlier.
+        """Find the exact best k rows for one query, or for each query of a batch.
 
-        `text` ranks by BM25, and `sparse` by dot product. Given more than one of these and `vector`, the best `depth`
-        rows of each (100, or k if that is more) are fused by reciprocal rank, with `weights` such as {"text": 2}.
+        Give at least one of `vector`, `text` and `sparse`. With several, their rankings are fused: a row scores the sum
+        of `weight / (60 + rank)` over the rankings that hold it.
 
-        `where` and `exclude` (ids) apply before the best are chosen. With `group_by`, the hits are the best row of
-        each of the k best values of that field; a row without a value is a group of its own.
+        Parameters
+        ----------
+        vector : array of shape (dim,) or (n_queries, dim), optional
+            Rank by the collection's metric.
+        k : int
+            Hits per query.
+        text : str or list of str, optional
+            Rank by BM25. Only rows that share a term with the query are hits.
+        sparse : dict {index: weight}, list of those, or sparse matrix, optional
+            Rank by dot product. Only rows that share an index with the query are hits.
+        where : dict, optional
+            A filter on the metadata, such as `{"year": {"$gte": 2020}}`. The operators are `$eq`, `$ne`, `$gt`, `$gte`,
+            `$lt`, `$lte`, `$in`, `$nin`, `$contains`, `$and`, `$or` and `$not`. It applies before the best are chosen.
+        exclude : int, str, or a sequence or set of either, optional
+            Ids to leave out, also before the best are chosen.
+        group_by : str, optional
+            Return the best row of each of the k best values of this field. A row without a value is its own group.
+        weights : dict or sequence of float, optional
+            For fusion, the weight of each ranking, such as `{"text": 2}`. The default is 1.
+        depth : int, optional
+            For fusion, the number of rows in each ranking: 100 by default, and never fewer than k.
+        approximate : bool
+            Search by vector through the index that `create_index` made. Hits may be missed, but scores are exact.
+        probes : int, optional
+            For approximate search, the number of lists to scan (`nprobe` in Faiss), in place of the tuned settings.
+        refine : int, optional
+            For approximate search, rescore `refine * k` candidates, in place of the tuned settings.
 
-        Only `approximate=True` uses what `create_index` made, with its tuned `probes` and `refine` unless given.
+        Returns
+        -------
+        Found
+            `ids`, `scores`, `metadata` and `text`, best first. Ties go to the row that was written earlier.
+
+        Raises
+        ------
+        InputError
+            If a query or the filter is not valid, the collection has nothing of the kind to search, or an option does
+            not apply to this search.
         """
         scope = self._scope(where, exclude)
-        rankings = search.rankings(scope.version, vector, text, sparse, approximate, probes, refine)
-        return search.search(scope, rankings, k, group_by, weights, depth)
+        rankers = make_rankers(scope.version, (vector, text, sparse), approximate, probes, refine)
+        return find_top_k(scope, rankers, k, group_by, weights, depth)
 
-    def search_range(self, vector: Any, threshold: float, *, where: Where = None, exclude: Any = None) -> Found:
-        """Every row that scores `threshold` or better."""
-        return search.search_range(self._scope(where, exclude), vector, threshold)
+    def search_range(
+        self, vector: VectorsLike, threshold: float, *, where: Where = None, exclude: Ids | None = None
+    ) -> Found:
+        """Find every row that scores `threshold` or better.
 
-    def pairs(self, threshold: float, *, where: Where = None, exclude: Any = None) -> Pairs:
-        """Every pair of rows that score `threshold` or better with each other, once."""
-        return search.pairs(self._scope(where, exclude), threshold)
+        Parameters
+        ----------
+        vector : array of shape (dim,) or (n_queries, dim)
+        threshold : float
+            The lowest score wanted or, under "l2", the highest squared distance.
+        where : dict, optional
+            A filter, as for `search`.
+        exclude : int, str, or a sequence or set of either, optional
+            Ids to leave out.
+
+        Returns
+        -------
+        Found
+            The hits, best first.
+
+        Raises
+        ------
+        InputError
+            If a query, the threshold or the filter is not valid, or the collection has no vectors.
+        """
+        return joins.search_range(self._scope(where, exclude), vector, threshold)
+
+    def pairs(self, threshold: float, *, where: Where = None, exclude: Ids | None = None) -> Pairs:
+        """Find every pair of rows whose vectors score `threshold` or better with each other.
+
+        Parameters
+        ----------
+        threshold : float
+            The lowest score wanted or, under "l2", the highest squared distance.
+        where : dict, optional
+            A filter that both rows must pass, as for `search`.
+        exclude : int, str, or a sequence or set of either, optional
+            Ids to leave out.
+
+        Returns
+        -------
+        Pairs
+            The lists `left`, `right` and `scores`: each pair once, the closest first, the earlier row on the left.
+
+        Raises
+        ------
+        InputError
+            If the threshold or the filter is not valid, or the collection has no vectors.
+        OutOfMemoryError
+            If the pairs would not fit in memory. `pair_batches` has no such limit.
+        """
+        return joins.pairs(self._scope(where, exclude), threshold)
 
     def pair_batches(
-        self, threshold: float, *, where: Where = None, exclude: Any = None, ordered: bool = False
+        self, threshold: float, *, where: Where = None, exclude: Ids | None = None, ordered: bool = False
     ) -> Iterator[Pairs]:
-        """The same pairs in batches of bounded size, as of this call. Writes may go on meanwhile.
+        """Iterate over the result of `pairs` in batches of bounded size, as of this call. Writes may go on meanwhile.
 
-        They come in no promised order. If `ordered`, all are found first, and sorted as `pairs` in a temporary file.
+        Parameters
+        ----------
+        threshold : float
+        where : dict, optional
+        exclude : int, str, or a sequence or set of either, optional
+            All as for `pairs`.
+        ordered : bool
+            Find all the pairs first, and sort them as `pairs` does in a temporary file. By default, any order may come.
+
+        Returns
+        -------
+        iterator of Pairs
+
+        Raises
+        ------
+        InputError
+            If the threshold or the filter is not valid, or the collection has no vectors.
         """
-        return search.pair_batches(self._scope(where, exclude), threshold, ordered)
+        return joins.pair_batches(self._scope(where, exclude), threshold, ordered)
 
     def create_index(
         self, recall: float | None = 0.95, *, lists: int | None = None, subvectors: int | None = None, bits: int = 8
     ) -> None:
         """Train an IVF-PQ index for `search(..., approximate=True)`, in place of any other. Writes keep it current.
 
-        Searches find the share `recall` of the exact hits, unless that is None. The sizes are `IVFPQ`'s.
-        """
-        from sluicedb.store.query.approximate import trained
+        Parameters
+        ----------
+        recall : float or None
+            Tune the index so that searches find this share of the exact hits on average. None skips the tuning.
+        lists : int, optional
+            The number of inverted lists (`nlist` in Faiss). The default suits the largest segment.
+        subvectors : int, optional
+            The number of codes for each vector. The default is one for about four components.
+        bits : int
+            The bits in each code.
 
-        train = partial(trained, self._placement, recall, (lists, subvectors, bits))
+        Raises
+        ------
+        InputError
+            If an argument is out of range, or the collection has no vectors or too few rows.
+        """
+
+        def train(version: CollectionVersion, new_path: NewPath) -> IvfIndex:
+            rows = TrainingRows(version.schema, version.segments, positions_of(version.live_rows), version.vectors)
+            return train_index(self._placement.backend, rows, recall, (lists, subvectors, bits), new_path)
+
         self._write(lambda writer: writer.replace_index(train))
 
     def drop_index(self) -> None:
-        """Remove what `create_index` made, if anything."""
+        """Remove the index that `create_index` made, if there is one."""
         self._write(lambda writer: writer.replace_index(lambda *_: None))
 
     def memory(self) -> Memory:
-        """The bytes of the vectors and their sketches, and where they are. It loads them as a search would."""
+        """Report the bytes of the vectors and their sketches, and where they are. This loads them as a search would.
+
+        Returns
+        -------
+        Memory
+        """
         return self._placement.memory(self._latest())
 
     def compact(self) -> None:
-        """Merge segments, and erase every byte of deleted and replaced rows from the folder's files."""
-        self._write(Writer.compact)
+        """Merge segments, and erase every byte of deleted and replaced rows from the folder's files.
 
-    def backup(self, path: str | os.PathLike[str]) -> None:
-        """Copy the collection as it is now, without its dead rows, to a new or empty folder. Writes may go on."""
+        Raises
+        ------
+        LockTimeoutError
+            If another program keeps reading the catalogue, so that SQLite's WAL may still hold deleted rows.
+        """
+        self._write(CommitWriter.compact)
+
+    def backup(self, path: PathLike) -> None:
+        """Copy the collection as it is now, without its deleted rows. Writes may go on meanwhile.
+
+        Parameters
+        ----------
+        path : str or path-like
+            A new or empty folder. The copy appears there whole or not at all.
+
+        Raises
+        ------
+        PathExistsError
+            If `path` is a file, or a folder that is not empty.
+        """
         target = local_path(path).resolve()
-        self._handle.afresh(lambda reader: back_up(reader, target, self._placement.backend))
+        self._handle.with_fresh_reader(lambda reader: back_up(reader, target, self._placement.backend))
 
     def verify(self) -> None:
-        """Read all stored bytes afresh. Raises FormatError, which names the first damaged file."""
-        self._handle.afresh(Reader.verify)
+        """Read every stored byte again, and check it against its checksum.
+
+        Raises
+        ------
+        FormatError
+            If a file is damaged or missing. The message names the first.
+        """
+        self._handle.with_fresh_reader(CommitReader.verify)
 
     def info(self) -> Info:
-        """The collection's settings, fields and sizes, as of one commit."""
+        """Report the collection's settings, fields and sizes, as of one commit.
+
+        Returns
+        -------
+        Info
+        """
         version = self._latest()
         return Info(
             rows=version.live,
             **asdict(version.schema),
-            index=version.index.described() if version.index else None,
+            index=version.index.describe() if version.index else None,
             segments=len(version.segments),
             logged_rows=version.starts[-1] - version.log.start,
             dead_rows=version.starts[-1] - version.live,
@@ -288,32 +624,31 @@ class Collection:
         version = self._latest()
         try:
             ids = id_arrays.parse([name], version.schema.ids)
-        except (TypeError, ValueError):  # it could not have been stored
+        except (TypeError, ValueError):  # no such id could have been stored
             return False
         return bool(version.find(ids)[0] >= 0)
 
     def __repr__(self) -> str:
         return f"<Collection at {str(self.path)!r}, {'closed' if self._handle.closed else f'on {self.device}'}>"
 
-    def _latest(self) -> Version:
+    def _latest(self) -> CollectionVersion:
         return self._handle.latest()
 
-    def _write(self, work: Callable[[Writer], Result]) -> Result:
+    def _write(self, work: Callable[[CommitWriter], Result]) -> Result:
+        """Call `work` with a writer, under the folder's lock."""
         self._handle.check_open()
         if self._read_only:
             raise ReadOnlyError(f"{self.path} was opened with read_only=True")
         return self._handle.write(work)
 
     def _apply(self, describe: Callable[[Change], object]) -> Change:
+        """Commit the change that `describe` fills in."""
         return self._write(lambda writer: writer.apply(describe))
 
-    def _scope(self, where: Where, exclude: Any) -> Scope:
+    def _scope(self, where: Where, exclude: Ids | None) -> SearchScope:
+        """The rows of the latest version that pass `where` and are not in `exclude`."""
         version = self._latest()
-        scope = Scope.passing(version, self._placement, filters.parse(where, version.schema))
+        scope = SearchScope.from_filter(version, self._placement, filters.parse(where, version.schema))
         if exclude is None:
             return scope
-        return scope.without(version.find(id_arrays.parse(exclude, version.schema.ids, "exclude", False)))
-
-
-def _records(version: Version, positions: Positions) -> Records:
-    return Records(version.columns(positions), None if version.schema.dim == 0 else version.vectors(positions))
+        return scope.without(version.find(id_arrays.parse(exclude, version.schema.ids, "exclude", ordered=False)))

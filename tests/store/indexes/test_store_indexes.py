@@ -19,7 +19,7 @@ from sluicedb.store.storage import merge_policy, writer
 
 @pytest.fixture(autouse=True)
 def few_rows_are_indexed(monkeypatch):
-    monkeypatch.setattr(ivfpq, "LEAST_ROWS", 100)
+    monkeypatch.setattr(ivfpq, "MIN_ROWS", 100)
     monkeypatch.setattr(merge_policy, "SMALL_WEIGHT", 0)
     monkeypatch.setattr(writer, "ENTRY_BYTES", 2000)
 

@@ -10,9 +10,9 @@ import pyarrow as pa
 import pytest
 from store_model import Model
 
-from sluicedb.store.query import masks
+from sluicedb.store.query import masks, results
 from sluicedb.store.schema import rows
-from sluicedb.store.storage import changes, version
+from sluicedb.store.storage import changes
 
 pytestmark = pytest.mark.oldest
 
@@ -226,7 +226,7 @@ def test_an_update_is_cut_up_by_the_sizes_of_its_own_rows(db, monkeypatch):
     db.compact()
     db.add(502, [1], text="a long book " * 100_000)
     sizes = []
-    monkeypatch.setattr(changes, "Rows", lambda *chunk: sizes.append(len(chunk[1])) or rows.Rows(*chunk))
+    monkeypatch.setattr(changes, "RowChunk", lambda *chunk: sizes.append(len(chunk[1])) or rows.RowChunk(*chunk))
     db.update_metadata(range(500), {"seen": [1] * 500})
     db.update_metadata([0, 1, 501, 2, 500, 3, 4], {"seen": range(7)})
     assert sizes == [500, 2, 1, 1, 1, 2]
@@ -266,7 +266,7 @@ def test_few_rows_and_many_are_read_alike(db, monkeypatch):
     db.add(2, [1, 1], {"v": 0.5, "later": []})
 
     def read(few):
-        monkeypatch.setattr(version, "FEW_CELLS", few)
+        monkeypatch.setattr(results, "FEW_CELLS", few)
         records, found = db.get([2, 0, 1, 0]), db.search([[1, 0], [0, 1]])
         lists = repr([(each.ids, each.metadata, each.text) for each in (records, found)]), records.sparse
         records.ids.clear(), records.metadata[1]["list of integer"].clear()
@@ -278,8 +278,8 @@ def test_few_rows_and_many_are_read_alike(db, monkeypatch):
 def test_a_filter_is_evaluated_once_for_each_segment(db, monkeypatch):
     fill(db, list(range(100)))
     db.compact()
-    sizes, evaluate = [], version.evaluate
-    monkeypatch.setattr(version, "evaluate", lambda *given: sizes.append(given[1].count) or evaluate(*given))
+    sizes, evaluate = [], masks.evaluate
+    monkeypatch.setattr(masks, "evaluate", lambda *given: sizes.append(given[1].count) or evaluate(*given))
     assert [db.count({"v": {"$lt": 10}}) for _ in range(3)] == [10] * 3
     db.upsert(3, [1], {"v": 50})
     assert db.count({"v": {"$lt": 10}}) == 9

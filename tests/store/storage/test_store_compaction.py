@@ -88,10 +88,10 @@ def test_merging_keeps_segments_and_rewrites_logarithmic(monkeypatch, pattern):
     monkeypatch.setattr(segments, "MAX_WEIGHT", math.inf)
     sizes, rewritten, most = [], 0, 0
     for weight in pattern * (4000 // len(pattern)):
-        sizes.append(merge_policy.Size(weight, weight, weight))
-        while run := merge_policy.first_run(sizes, thorough=False):
+        sizes.append(merge_policy.SegmentSize(weight, weight, weight))
+        while run := merge_policy.next_merge(sizes, thorough=False):
             total = sum(size.weight for size in sizes[run])
-            sizes[run], rewritten = [merge_policy.Size(total, total, total)], rewritten + total
+            sizes[run], rewritten = [merge_policy.SegmentSize(total, total, total)], rewritten + total
         most = max(most, len(sizes))
     total = sum(size.weight for size in sizes)
     levels = math.log(total, merge_policy.GROWTH)

@@ -102,8 +102,8 @@ def test_the_first_formats_postings_are_those_of_a_fresh_build(stored):
     version = reopened(stored)._latest()
     (segment,) = version.segments
     for name in postings.PREFIXES:
-        fresh = postings.build(segment.columns()[name], name, version.schema)
-        np.testing.assert_equal(postings.mapped(segment.file, name, version.schema).arrays(), fresh.arrays())
+        fresh = postings.build(segment.columns[name], name, version.schema)
+        np.testing.assert_equal(postings.read(segment.file, name, version.schema).arrays(), fresh.arrays())
 
 
 @pytest.mark.parametrize("section", ["centroids", "codebooks", "lists", "codes"])

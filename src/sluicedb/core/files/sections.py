@@ -1,6 +1,8 @@
-"""Files of named, aligned sections, which are mapped and then checked block by block as they are first needed.
+"""Files of named, aligned sections, which hold a collection's segments and indexes.
 
-docs/collection-format.md has the layout.
+A file is mapped into memory whole, and each block of a section is checked against its checksum when it is first read. A
+JSON footer holds the caller's header, and each section's offset, size and checksums. docs/collection-format.md has the
+layout.
 """
 
 import io
@@ -20,22 +22,25 @@ from numpy.typing import NDArray
 from sluicedb.core.errors import FormatError
 from sluicedb.core.files.container import PREFIX
 from sluicedb.core.files.filesystem import map_file, open_fork_safe, sync
+from sluicedb.core.sizes import cdiv
 
 MAGIC = b"SLUICESG"
 VERSION = 1
 ALIGNMENT = 64
 BLOCK_BYTES = 2**20
-SYNC_BYTES = 2**27
+SYNC_BYTES = 2**27  # a file that is being written is synced in the background after this many
 TRAILER = struct.Struct("<QQ")  # the footer's length and checksum
 
 Bytes = NDArray[np.uint8]
 
 
 def as_bytes(array: NDArray[Any]) -> memoryview:
+    """View an array as bytes. It is copied only if it is not contiguous."""
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
 
 
-def newer(path: Path, version: int, newest: int) -> FormatError:
+def newer_format_error(path: Path, version: int, newest: int) -> FormatError:
+    """The error for a file that a later release wrote."""
     return FormatError(
         f"{path} is in format version {version}, newer than this sluicedb reads ({newest}); upgrade sluicedb"
     )
@@ -46,20 +51,23 @@ def _checksum(section: Bytes, block: int, size: int) -> int:
 
 
 class SectionWriter:
-    def __init__(self, file: BinaryIO, helper: Executor) -> None:
+    """Lays out the sections of a new file, one after another."""
+
+    def __init__(self, file: BinaryIO, sync_thread: Executor) -> None:
         self._file, self._end = file, PREFIX.size
-        self._helper, self._unsynced = helper, 0
+        self._sync_thread, self._unsynced = sync_thread, 0
         self._syncing: Future[None] | None = None
-        self._places: dict[str, tuple[int, int]] = {}
+        self._extents: dict[str, tuple[int, int]] = {}  # each section's offset and size
         file.write(PREFIX.pack(MAGIC, VERSION))
 
     def reserve(self, name: str, size: int) -> None:
-        """Set room aside, for `fill`."""
-        start = -(-self._end // ALIGNMENT) * ALIGNMENT
-        self._places[name], self._end = (start, size), start + size
+        """Add a section of `size` bytes, to be written with `fill`."""
+        start = cdiv(self._end, ALIGNMENT) * ALIGNMENT
+        self._extents[name], self._end = (start, size), start + size
 
     def fill(self, name: str, offset: int, array: NDArray[Any]) -> None:
-        self._file.seek(self._places[name][0] + offset)
+        """Write an array at a byte offset within a reserved section."""
+        self._file.seek(self._extents[name][0] + offset)
         self.append(array)
 
     def append(self, array: NDArray[Any]) -> None:
@@ -67,7 +75,7 @@ class SectionWriter:
         self._unsynced += self._file.write(as_bytes(array))
         if self._unsynced >= SYNC_BYTES and (self._syncing is None or self._syncing.done()):
             self._await_sync()
-            self._syncing, self._unsynced = self._helper.submit(sync, self._file.fileno()), 0
+            self._syncing, self._unsynced = self._sync_thread.submit(sync, self._file.fileno()), 0
 
     def _await_sync(self) -> None:
         if self._syncing:
@@ -75,29 +83,31 @@ class SectionWriter:
 
     @contextmanager
     def streaming(self, name: str) -> Iterator[BinaryIO]:
-        """A section of whatever the body writes."""
+        """Add a section that holds whatever the body writes to the file."""
         self.reserve(name, 0)
         start = self._file.seek(self._end)
         yield self._file
         self._end = self._file.tell()
-        self._places[name] = start, self._end - start
+        self._extents[name] = start, self._end - start
 
     def add_arrays(self, arrays: Mapping[str, NDArray[Any]], prefix: str = "") -> None:
+        """Add a section for each array, named by `prefix` and the array's key."""
         for name, array in arrays.items():
             with self.streaming(prefix + name):
                 self.append(array)
 
-    def written(self, name: str) -> Bytes:
+    def map_section(self, name: str) -> Bytes:
+        """Map a section that has been written, to read it back."""
         self._file.flush()
-        start, size = self._places[name]
+        start, size = self._extents[name]
         return map_file(self._file.fileno())[start : start + size]
 
     def finish(self, header: dict[str, Any]) -> int:
-        """Add the footer and sync. Returns the footer's checksum, which vouches for the whole file."""
+        """Add the footer and sync the file. Returns the footer's checksum, which covers those of all sections."""
         sections = {}
-        for name, (start, size) in self._places.items():
-            data = self.written(name)
-            checksums = [f"{_checksum(data, block, BLOCK_BYTES):016x}" for block in range(-(-size // BLOCK_BYTES))]
+        for name, (start, size) in self._extents.items():
+            data = self.map_section(name)
+            checksums = [f"{_checksum(data, block, BLOCK_BYTES):016x}" for block in range(cdiv(size, BLOCK_BYTES))]
             sections[name] = {"offset": start, "size": size, "checksums": checksums}
         footer = json.dumps({**header, "block_bytes": BLOCK_BYTES, "sections": sections}).encode()
         checksum = xxhash.xxh3_64_intdigest(footer)
@@ -110,6 +120,8 @@ class SectionWriter:
 
 
 class SectionFile:
+    """A mapped file whose footer has the expected `checksum`. Any damage raises FormatError."""
+
     def __init__(self, path: Path, checksum: int) -> None:
         self.path = path
         with path.open("rb") as file:
@@ -119,7 +131,11 @@ class SectionFile:
             if len(prefix) < PREFIX.size or not prefix.startswith(MAGIC):
                 raise self.damaged("it is cut short, or does not start as a collection's files do")
             if (version := PREFIX.unpack(prefix)[1]) != VERSION:
-                raise newer(path, version, VERSION) if version > VERSION else self.damaged("it has no format version")
+                raise (
+                    newer_format_error(path, version, VERSION)
+                    if version > VERSION
+                    else self.damaged("it has no format version")
+                )
             self._data = map_file(file.fileno())
         length, stated = TRAILER.unpack(self._data[-TRAILER.size :].tobytes().rjust(TRAILER.size))
         self._footer_start = self.size - TRAILER.size - length
@@ -135,15 +151,16 @@ class SectionFile:
         return len(self._data)
 
     def damaged(self, why: str) -> FormatError:
+        """The error to raise for this file."""
         return FormatError(f"{self.path} is damaged: {why}")
 
     def status(self) -> os.stat_result:
-        """As it is now, or as it was when it was mapped if it has been removed."""
+        """The file's status now or, if it has been removed, when it was mapped."""
         with suppress(FileNotFoundError, NotADirectoryError):
             return self.path.stat()
         return self._status
 
-    def changed(self) -> bool:
+    def has_changed(self) -> bool:
         """Whether the file was removed or altered after it was mapped."""
         try:
             return _identity(self.path.stat()) != self._identity
@@ -151,14 +168,14 @@ class SectionFile:
             return True
 
     def check_unaltered(self) -> None:
-        """For a reader that holds on to the mapping between calls. The file may have been removed, but not changed."""
+        """Raise if the mapped bytes were changed in place. A removed file is fine, because its mapping stays valid."""
         if os.path.samestat(now := self.status(), self._status) and _identity(now) != self._identity:
             raise self.damaged("it was changed while it was being read")
 
     def read(self, name: str, rows: NDArray[np.int64] | None = None, row_bytes: int = 0) -> Bytes:
-        """A whole section, checked throughout or only where these rows lie."""
-        place, unchecked = self.header["sections"][name], self._unchecked[name]
-        section = self._data[place["offset"] : place["offset"] + place["size"]]
+        """Return a whole section. Given `rows` of `row_bytes` each, check only the blocks that hold them."""
+        extent, unchecked = self.header["sections"][name], self._unchecked[name]
+        section = self._data[extent["offset"] : extent["offset"] + extent["size"]]
         if not unchecked:
             return section
         blocks = unchecked.copy()
@@ -166,8 +183,8 @@ class SectionFile:
             ends = np.concatenate([rows * row_bytes, (rows + 1) * row_bytes - 1])
             blocks &= set(np.unique(ends // self._block).tolist())
         for block in sorted(blocks):
-            if _checksum(section, block, self._block) != int(place["checksums"][block], 16):
-                at = place["offset"] + block * self._block
+            if _checksum(section, block, self._block) != int(extent["checksums"][block], 16):
+                at = extent["offset"] + block * self._block
                 raise self.damaged(f"the block at byte {at}, in its section {name!r}, fails its checksum")
             unchecked.discard(block)
         return section
@@ -180,29 +197,30 @@ class SectionFile:
     def verify(self) -> None:
         """Check every byte, even the padding."""
         end = PREFIX.size
-        for name, place in sorted(self.header["sections"].items(), key=lambda item: item[1]["offset"]):
-            if self._data[end : place["offset"]].any():
+        for name, extent in sorted(self.header["sections"].items(), key=lambda item: item[1]["offset"]):
+            if self._data[end : extent["offset"]].any():
                 raise self.damaged(f"the padding at byte {end} is not zero")
-            end = place["offset"] + len(self.read(name))
+            end = extent["offset"] + len(self.read(name))
 
 
-class Stored:
-    """A file that a manifest lists."""
+class ListedFile:
+    """A section file that a collection's manifest lists, by `name` and `checksum`."""
 
     SUFFIX: str
 
     def __init__(self, path: Path, checksum: int) -> None:
         self.file, self.checksum = SectionFile(path, checksum), checksum
-        self.name = path.with_suffix(self.SUFFIX).name  # a draft's, once it is listed
+        self.name = path.with_suffix(self.SUFFIX).name  # a draft gets this name when it is committed
+        self.reference = {"name": self.name, "checksum": f"{checksum:016x}"}  # how a manifest lists the file
 
 
 def write(path: Path, fill: Callable[[SectionWriter], dict[str, Any]]) -> int:
-    """Have `fill` write an empty draft's sections and return its header, then sync it. Returns the file's checksum.
+    """Write and sync a section file, and return its checksum. `fill` adds the sections and returns the header.
 
-    The draft exists already, so this cannot make a file in another folder that has taken the path.
+    `path` must be an empty file that exists already, so that no file is made in another folder that has taken its path.
     """
-    with io.BufferedRandom(open_fork_safe(path, "r+")) as file, ThreadPoolExecutor(1) as helper:
-        writer = SectionWriter(file, helper)
+    with io.BufferedRandom(open_fork_safe(path, "r+")) as file, ThreadPoolExecutor(1) as sync_thread:
+        writer = SectionWriter(file, sync_thread)
         return writer.finish(fill(writer))
 
 

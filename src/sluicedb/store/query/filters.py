@@ -1,4 +1,4 @@
-"""Check a `where` dict against a schema.
+"""Parse a `where` dict and check it against a schema.
 
 A parsed filter is a tree of tuples, so that it can be the key of a cache. A test of a missing value is false, and
 `$ne`, `$nin` and `$not` are plain complements, so every row is on exactly one side of any filter.
@@ -24,19 +24,21 @@ MAX_DEPTH = 64
 
 
 class Filter(NamedTuple):
-    operator: str
-    operands: tuple[Any, ...]  # filters under a connective, else values of the field's own kind
+    """One node of a parsed filter: a connective over other filters, or a test of one field."""
+
+    operator: str  # a connective, a comparison, "$in" or "$contains"; the other tests are rewritten as these
+    operands: tuple[Any, ...]  # filters under a connective, and otherwise values of the field's own kind
     field: str = ""
     kind: str = ""
 
 
-def parse(where: Any, schema: Schema) -> Filter | None:
-    """None if there is no condition at all."""
-    return None if where is None or (isinstance(where, Mapping) and not where) else _clauses(where, schema, 0)
+def parse(where: object, schema: Schema) -> Filter | None:
+    """Parse a caller's filter. Returns None for None or an empty dict, which every row passes."""
+    return None if where is None or (isinstance(where, Mapping) and not where) else _parse_clauses(where, schema, 0)
 
 
-def _clauses(where: Any, schema: Schema, depth: int, field: str | None = None) -> Filter:
-    """A dict of fields and connectives or, under a field, of tests."""
+def _parse_clauses(where: object, schema: Schema, depth: int, field: str | None = None) -> Filter:
+    """Parse a dict of fields and connectives or, if `field` is given, a dict of tests of that field."""
     if depth > MAX_DEPTH:
         raise InputError(f"the filter is nested more than {MAX_DEPTH} deep")
     if not isinstance(where, Mapping):
@@ -46,26 +48,28 @@ def _clauses(where: Any, schema: Schema, depth: int, field: str | None = None) -
     parts = []
     for key, value in where.items():
         if key == "$not":
-            parts.append(Filter("$not", (_clauses(value, schema, depth + 1, field),)))
+            parts.append(Filter("$not", (_parse_clauses(value, schema, depth + 1, field),)))
         elif field is not None:
-            parts.append(_test(field, schema.kind(field), key, value))
+            parts.append(_parse_test(field, schema.kind(field), key, value))
         elif key in CONNECTIVES:
             if not (clauses := sequences.to_list(value) if sequences.is_sequence(value) else []):
                 raise InputError(f"{key} needs a list of at least one filter, not {value!r:.60}")
-            parts.append(Filter(key, tuple(_clauses(clause, schema, depth + 1) for clause in clauses)))
+            parts.append(Filter(key, tuple(_parse_clauses(clause, schema, depth + 1) for clause in clauses)))
         elif str(key).startswith("$"):
             raise unknown_name_error("top-level operator", key, CONNECTIVES)
         else:
-            schema.kind(key)
-            parts.append(_clauses(value if isinstance(value, Mapping) else {"$eq": value}, schema, depth + 1, key))
+            schema.kind(key)  # raises for an unknown field
+            tests = value if isinstance(value, Mapping) else {"$eq": value}
+            parts.append(_parse_clauses(tests, schema, depth + 1, key))
     return parts[0] if len(parts) == 1 else Filter("$and", tuple(parts))
 
 
-def _test(field: str, kind: str, operator: Any, operand: Any) -> Filter:
+def _parse_test(field: str, kind: str, operator: Any, operand: Any) -> Filter:
+    """Parse one test, and rewrite it so that its operands are values that the field's column can hold."""
     if operator not in TESTS:
         raise unknown_name_error("operator", operator, TESTS)
     if operator in ("$ne", "$nin"):
-        return Filter("$not", (_test(field, kind, "$eq" if operator == "$ne" else "$in", operand),))
+        return Filter("$not", (_parse_test(field, kind, "$eq" if operator == "$ne" else "$in", operand),))
     if operator == "$in" and not sequences.is_sequence(operand):
         raise InputTypeError(f"$in and $nin need a list of values for {field!r}, not {operand!r:.60}")
     values = _operands(operand if operator == "$in" else [operand], field)
@@ -77,24 +81,27 @@ def _test(field: str, kind: str, operator: Any, operand: Any) -> Filter:
     elif kind.startswith(LIST) and any(value is not None for value in values):
         raise InputTypeError(f"the field {field!r} holds {kind}; test it with $contains, or compare it with None")
     element = kind.removeprefix(LIST)
-    if operator == "$in" and _are_storable(values, element):
+    if operator == "$in" and _all_storable(values, element):
         return Filter(operator, tuple(values), field, kind)
     values = [None if value is None else _literal(value, field, element) for value in values]
     if element == "null":
         return Filter("$in", (None,) if None in values else (), field, kind)
     if operator in COMPARISONS:
-        value, nearest = values[0], _nearest(values[0], element)
+        value, nearest = values[0], _round_to_kind(values[0], element)
         if nearest != value:  # no stored value lies between the two
             above, below = ("$gte", "$lt") if nearest > value else ("$gt", "$lte")
             operator = above if operator in ("$gt", "$gte") else below
         return Filter(operator, (nearest,), field, kind)
-    possible = tuple(_nearest(value, element) for value in values if _nearest(value, element) == value)
+    possible = tuple(_round_to_kind(value, element) for value in values if _round_to_kind(value, element) == value)
     return Filter("$contains" if operator == "$contains" and possible else "$in", possible, field, kind)
 
 
 def _operands(given: Any, field: str) -> list[Any]:
-    """Python's own values. Only None asks for a missing value: a gap in the caller's data must not match rows."""
-    if type(given) is list and kinds.PLAIN.issuperset(map(type, given)):
+    """Convert a test's operands to Python values.
+
+    Only None asks for a missing value. NaN and the like raise, because a gap in the caller's data must not match rows.
+    """
+    if type(given) is list and kinds.STORABLE_CLASSES.issuperset(map(type, given)):
         return given
     name, given = f"the filter's value for {field!r}", sequences.to_native(given)
     if sequences.is_arrow(given):
@@ -105,7 +112,7 @@ def _operands(given: Any, field: str) -> list[Any]:
     else:
         given = sequences.to_list(given)
         try:
-            values = kinds.plain(given)
+            values = kinds.to_python(given)
         except ValueError as error:
             raise InputError(f"{name}{error}") from None
         pairs = zip(given, values, strict=True) if None in values else ()
@@ -115,8 +122,8 @@ def _operands(given: Any, field: str) -> list[Any]:
     return values
 
 
-def _are_storable(values: list[Any], kind: str) -> bool:
-    """A quick test for the long lists that are usual. It may say no to others that are."""
+def _all_storable(values: list[Any], kind: str) -> bool:
+    """Whether the values need no conversion. It is a shortcut for long lists, and may return False needlessly."""
     classes = set(map(type, values))
     if kind == "integer":
         return classes == {int} and -(2**63) <= min(values) <= max(values) < 2**63
@@ -124,7 +131,7 @@ def _are_storable(values: list[Any], kind: str) -> bool:
 
 
 def _literal(value: Any, field: str, kind: str) -> Any:
-    """A value that can be compared with a field's. Times may be ISO 8601 text, since JSON has no other."""
+    """Check that a value can be compared with a field of this kind. Times may be ISO 8601 text, as in JSON."""
     if isinstance(value, str) and kind in TIMES:
         if (parsed := times.from_text(value, kind == "date", f"the filter's value for {field!r}")) is None:
             raise InputError(f"the field {field!r} holds {kind}, and {value!r:.60} is not one in ISO 8601")
@@ -139,8 +146,8 @@ def _literal(value: Any, field: str, kind: str) -> Any:
     return value
 
 
-def _nearest(value: Any, kind: str) -> Any:
-    """A value that a column of this kind can hold, with none between it and `value`."""
+def _round_to_kind(value: Any, kind: str) -> Any:
+    """Return a value that a column of this kind can hold, with no other such value between it and `value`."""
     if value is None or kind not in ("integer", "float"):
         return value
     if kind == "integer":

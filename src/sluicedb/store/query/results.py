@@ -1,64 +1,151 @@
-"""What a collection's reads return. Each holds its own copy of the rows, and makes lists or tables when asked."""
+"""What a collection's reads return. Each result has its own copy of its rows, and makes lists or tables on demand."""
 
+import bisect
 import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias, TypeVar, cast
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
 from sluicedb.core import memory
-from sluicedb.core.tables import AS_ARROW, Tabular
+from sluicedb.core.ranking import FlatHits
+from sluicedb.core.tables import AS_ARROW, Tabular, python_bytes, to_list
 from sluicedb.core.versioned import lazy
-from sluicedb.store.query.columns import Columns
 from sluicedb.store.schema.fields import ID, SPARSE, TEXT
-from sluicedb.store.schema.kinds import ArrowTable, Column
+from sluicedb.store.schema.ids import Positions
+from sluicedb.store.schema.kinds import Column
+from sluicedb.store.storage.version import CollectionVersion
+
+Id: TypeAlias = int | str
+Metadata: TypeAlias = dict[str, Any]  # a row's fields: numbers, text, booleans, times and flat lists of those
+Value = TypeVar("Value")
+PerHit: TypeAlias = list[Value] | Any  # a batch gives a list of such lists, which no checker can tell from the call
 
 CLASH_PREFIX = "metadata."
 ROW_COLUMNS = ("id", "vector", "text", "sparse")
+FEW_CELLS = 64  # up to this many values are read faster one by one than by Arrow's `take`
+MAX_GROWTH = 512  # the most bytes that Python takes for one value of an Arrow column, or for one byte of it
+
+
+class _ResultColumns:
+    """A copy of some rows' columns. A few values are held as lists and more as Arrow; either converts on demand."""
+
+    def __init__(self, version: CollectionVersion, positions: Positions, sparse: bool) -> None:
+        self._schema, self.count, self._large = version.schema, len(positions), False
+        names = self._schema.names if sparse else self._schema.hit_names
+        if (cells := self.count * len(names)) > FEW_CELLS:
+            table, size = version.table(positions, sparse)
+            self._values: dict[str, list[Any] | Column] = dict(zip(names, table.columns, strict=True))
+            self._large = MAX_GROWTH * (size + cells) >= memory.LARGE_BYTES  # so conversions need the memory guard
+            return
+        self._values = {name: [] for name in names}
+        for position in positions.tolist():
+            at = bisect.bisect(version.starts, position) - 1
+            arrays, row = version.parts[at].arrays(self._schema), position - version.starts[at]
+            for name, values in self._values.items():
+                values.append(arrays[name][row].as_py() if name in arrays else None)
+
+    def to_list(self, name: str) -> list[Any]:
+        """Return a column as a new list, which the caller may change."""
+        values = self._values.get(name)
+        if isinstance(values, list):
+            return [value[:] if type(value) is list else value for value in values]
+        if values is None:
+            return [None] * self.count
+        return to_list(values) if self._large else cast("list[Any]", values.to_pylist())
+
+    def to_dicts(self) -> list[Metadata]:
+        """Return the fields of each row. A null and an absent value are the same thing, and are left out."""
+        fields = [name for name in self._schema.fields if getattr(self._values[name], "null_count", 0) < self.count]
+        if self._large:
+            columns: list[Column] = [self._values[name] for name in fields]
+            entries = sum(32 * (self.count - values.null_count) + python_bytes(values) for values in columns)
+            memory.require((208 if fields else 80) * self.count + entries, "the dicts of metadata", AS_ARROW)
+        rows: list[Metadata] = [{} for _ in range(self.count)]
+        for name in fields:
+            for row, value in zip(rows, self.to_list(name), strict=True):
+                if value is not None:
+                    row[name] = value
+        return rows
+
+    def to_arrow(self) -> dict[str, Column]:
+        """Return every column as Arrow, the ids first."""
+        return {
+            name: pa.chunked_array([values], self._schema.type(name)) if isinstance(values, list) else values
+            for name, values in self._values.items()
+        }
 
 
 class Records(Tabular):
-    """Stored rows: `ids`, `vectors` as stored, and lists of `metadata`, `text` and `sparse`."""
+    """Stored rows, as `Collection.get` and `Collection.batches` return them. `len` counts the rows.
 
-    def __init__(self, columns: Columns, vectors: NDArray[Any] | None) -> None:
-        self._columns = columns
-        self.vectors: Any = vectors  # None in a collection that has none
+    Each list is made when it is first read, and raises OutOfMemoryError if it would not fit in memory.
+
+    Attributes
+    ----------
+    ids : list of int or str
+    vectors : ndarray of shape (rows, dim), or None
+        The vectors as they are stored. None if the collection has no vectors.
+    metadata : list of dict
+    text : list of str or None
+    sparse : list of dict
+    """
+
+    def __init__(self, version: CollectionVersion, positions: Positions) -> None:
+        self._columns = _ResultColumns(version, positions, sparse=True)
+        self.vectors: NDArray[Any] | Any = None if version.schema.dim == 0 else version.vectors(positions)
 
     @lazy
-    def ids(self) -> list[Any]:
-        return self._columns.listed(ID)
+    def ids(self) -> list[Id]:
+        """Each row's id."""
+        return self._columns.to_list(ID)
 
     @lazy
-    def metadata(self) -> list[dict[str, Any]]:
-        return self._columns.dicts()
+    def metadata(self) -> list[Metadata]:
+        """Each row's fields, without those that have no value."""
+        return self._columns.to_dicts()
 
     @lazy
     def text(self) -> list[str | None]:
-        return self._columns.listed(TEXT)
+        """Each row's text, or None."""
+        return self._columns.to_list(TEXT)
 
     @lazy
     def sparse(self) -> list[dict[int, float]]:
-        """Each row's weights by index."""
-        rows = self._columns.listed(SPARSE)
+        """Each row's sparse vector as {index: weight}, which is empty if the row has none."""
+        rows = self._columns.to_list(SPARSE)
         return [dict(zip(row["indices"], row["values"], strict=True)) if row else {} for row in rows]
 
-    def to_arrow(self) -> ArrowTable:
-        """`id`, those of `vector`, `text` and `sparse` that the collection has, then the fields."""
-        columns = self._columns.arrow()
+    def to_arrow(self) -> pa.Table:
+        """Return the rows as an Arrow table.
+
+        Returns
+        -------
+        pyarrow.Table
+            The column `id`, those of `vector`, `text` and `sparse` that the collection has, and then the fields. A
+            field with one of those four names gets the prefix "metadata.". bfloat16 vectors become float32.
+        """
+        columns = self._columns.to_arrow()
         own = {"id": columns.pop(ID)}
         if self.vectors is not None:  # Arrow has no bfloat16
             if self.vectors.dtype not in (np.float16, np.float32):
                 memory.require(4 * self.vectors.size, "the vectors as float32", memory.FEWER_ROWS)
             values = self.vectors if self.vectors.dtype == np.float16 else self.vectors.astype(np.float32, copy=False)
             own["vector"] = pa.FixedSizeListArray.from_arrays(pa.array(values.reshape(-1)), max(1, values.shape[1]))
-        return _flat(own, columns, ROW_COLUMNS)
+        return _make_table(own, columns, ROW_COLUMNS)
 
-    def as_batch(self) -> tuple[Any, ...]:
-        """The arguments of an `add` of these rows."""
-        columns = self._columns.arrow()
+    def as_batch(self) -> tuple[list[Id], NDArray[Any] | None, list[Metadata], pa.ChunkedArray, pa.ChunkedArray]:
+        """Return the arguments of an `add` that would store these rows.
+
+        Returns
+        -------
+        tuple
+            The ids, vectors, metadata, text and sparse vectors. Any that the collection lacks is None.
+        """
+        columns = self._columns.to_arrow()
         return self.ids, self.vectors, self.metadata, columns.get(TEXT), columns.get(SPARSE)
 
     def __len__(self) -> int:
@@ -69,76 +156,133 @@ class Records(Tabular):
 
 
 class Found(Tabular):
-    """Hits, best first. `ids`, `scores`, `metadata` and `text` are lists for one query, lists of lists for a batch."""
+    """The hits of a collection's search, best first and never padded.
 
-    def __init__(
-        self, columns: Columns, scores: NDArray[np.float32], queries: NDArray[np.int64], batch: int, single: bool
-    ) -> None:
-        self._columns, self._scores, self._queries = columns, scores, queries
-        self._batch, self._single = batch, single
+    For one query, each attribute is a list with an entry for each hit, and `len` counts the hits. For a batch, each is
+    a list of such lists, and `len` counts the queries. A list is made when it is first read, and raises
+    OutOfMemoryError if it would not fit in memory.
+
+    Attributes
+    ----------
+    ids : list of int or str
+    scores : list of float
+    metadata : list of dict
+    text : list of str or None
+    """
+
+    def __init__(self, version: CollectionVersion, hits: FlatHits, query_count: int, single: bool) -> None:
+        self._columns = _ResultColumns(version, hits.ids, sparse=False)
+        self._scores, self._queries, self._query_count, self._single = hits.scores, hits.queries, query_count, single
 
     @lazy
-    def ids(self) -> list[Any]:
-        return self._by_query(self._columns.listed(ID))
+    def ids(self) -> PerHit[Id]:
+        """Each hit's id."""
+        return self._by_query(self._columns.to_list(ID))
 
     @lazy
-    def scores(self) -> list[Any]:
+    def scores(self) -> PerHit[float]:
+        """Each hit's score. Higher is better, except in a search by vector alone under the metric "l2"."""
         memory.require(48 * len(self._scores), "a list of scores", AS_ARROW)
         return self._by_query(self._scores.tolist())
 
     @lazy
-    def metadata(self) -> list[Any]:
-        return self._by_query(self._columns.dicts())
+    def metadata(self) -> PerHit[Metadata]:
+        """Each hit's fields, without those that have no value."""
+        return self._by_query(self._columns.to_dicts())
 
     @lazy
-    def text(self) -> list[Any]:
-        return self._by_query(self._columns.listed(TEXT))
+    def text(self) -> PerHit[str | None]:
+        """Each hit's text, or None."""
+        return self._by_query(self._columns.to_list(TEXT))
 
-    def to_arrow(self) -> ArrowTable:
-        """A row for each hit: `query` (its place in the batch), `id`, `score` and any `text`, then the fields."""
-        columns = self._columns.arrow()
-        return _flat({"query": self._queries, "id": columns.pop(ID), "score": self._scores}, columns)
+    def to_arrow(self) -> pa.Table:
+        """Return the hits as an Arrow table, with a row for each.
+
+        Returns
+        -------
+        pyarrow.Table
+            The columns `query` (its index in the batch), `id`, `score` and any `text`, and then the fields. A field
+            with the name of one of those gets the prefix "metadata.".
+        """
+        columns = self._columns.to_arrow()
+        return _make_table({"query": self._queries, "id": columns.pop(ID), "score": self._scores}, columns)
 
     def __len__(self) -> int:
-        return len(self._scores) if self._single else self._batch
+        return len(self._scores) if self._single else self._query_count
 
     def __repr__(self) -> str:
         if self._single and len(self._scores) <= 20:
             return f"Found(ids={self.ids}, scores={self.scores})"
-        return f"<Found: {len(self._scores):,} hits for {self._batch:,} queries>"
+        return f"<Found: {len(self._scores):,} hits for {self._query_count:,} queries>"
 
     def _by_query(self, values: list[Any]) -> list[Any]:
+        """Split a list over all hits into one list for each query, unless the caller gave a single query."""
         if self._single:
             return values
-        memory.require(8 * len(values) + 128 * self._batch, "a list for each query", AS_ARROW)
-        ends = self._queries.searchsorted(np.arange(self._batch + 1)).tolist()
+        memory.require(8 * len(values) + 128 * self._query_count, "a list for each query", AS_ARROW)
+        ends = self._queries.searchsorted(np.arange(self._query_count + 1)).tolist()
         return [values[start:stop] for start, stop in itertools.pairwise(ends)]
 
 
 @dataclass(frozen=True)
 class Info:
-    """A collection at one moment. None stands for what the first write will settle."""
+    """A collection's settings and sizes as of one commit, as `Collection.info` returns them.
+
+    Attributes
+    ----------
+    rows : int
+        The number of live rows.
+    dim : int or None
+        The width of the vectors: 0 if rows have none, and None until that is settled.
+    metric : {"cosine", "dot", "l2"}
+    dtype : str or None
+        The type in which vectors are stored, or None until that is settled.
+    ids : {"integer", "text"} or None
+        The kind of the ids, or None until the first write.
+    fields : dict of str to str
+        The kind of each metadata field.
+    text : bool
+        Whether any write has had text.
+    sparse : bool
+        Whether any write has had sparse vectors.
+    stemmer : str or None
+        The language in which text is stemmed.
+    model : str or None
+        The label of the model that made the vectors.
+    index : dict or None
+        The `lists`, `subvectors`, `bits`, `probes`, `refine` and `recall` of the index that `create_index` made.
+    segments : int
+        The number of segment files.
+    logged_rows : int
+        Rows that are in the log, and not yet in a segment.
+    dead_rows : int
+        Rows that were deleted or replaced, but are still on disk.
+    bytes : int
+        The size of the folder's files.
+    format : int
+        The version of the stored format.
+    """
 
     rows: int
-    dim: int | None  # 0 if rows have no vectors
+    dim: int | None
     metric: str
     dtype: str | None
-    ids: str | None  # "integer" or "text"
+    ids: str | None
     fields: dict[str, str]
     text: bool
     sparse: bool
     stemmer: str | None
     model: str | None
-    index: dict[str, Any] | None  # the sizes and settings of what `create_index` made
+    index: dict[str, float | None] | None
     segments: int
-    logged_rows: int  # not yet in a segment
-    dead_rows: int  # deleted or replaced, but still on disk
+    logged_rows: int
+    dead_rows: int
     bytes: int
     format: int
 
 
-def _flat(own: dict[str, Any], columns: dict[str, Column], reserved: Iterable[str] = ()) -> ArrowTable:
-    """A field that has the name of one of our columns, or a reserved one, gets a prefix."""
+def _make_table(own: dict[str, Any], columns: dict[str, Column], reserved: Iterable[str] = ()) -> pa.Table:
+    """Put a result's `own` columns before the stored ones. A field whose name is taken or reserved gets a prefix."""
     table = dict(own)
     for name, values in columns.items():
         while name in table or name in reserved:

@@ -1,74 +1,141 @@
-"""The rows that a search may return, and the device that searches them."""
+"""The scope of a search: the rows of one version that it may return, and the device that searches them."""
 
-from collections.abc import Iterable
-from typing import NamedTuple, Self
+from collections.abc import Callable
+from typing import NamedTuple, Self, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
+from sluicedb.backends import choose
+from sluicedb.backends.protocols.backend import PLACES
+from sluicedb.core import memory
 from sluicedb.core.arrays import Array
+from sluicedb.core.types import DeviceLike
+from sluicedb.dense import placement
+from sluicedb.dense.accessors import Memory
 from sluicedb.dense.index import Snapshot
 from sluicedb.store.query.filters import Filter
-from sluicedb.store.query.masks import evaluate
-from sluicedb.store.query.placement import Placement
+from sluicedb.store.query.masks import evaluate, select
 from sluicedb.store.schema.ids import Positions
-from sluicedb.store.storage.version import Selection, Version
+from sluicedb.store.storage.log import LogTail
+from sluicedb.store.storage.parts import CollectionPart
+from sluicedb.store.storage.segments import StoredSegment
+from sluicedb.store.storage.version import CollectionVersion, PartSelection
 
 
-class Target(NamedTuple):
-    """The eligible rows of a part, ready to search."""
+class VectorPlacement:
+    """One handle's backend and device, and its `vectors_on` setting."""
 
-    selection: Selection
-    only: Array | None  # their mask on the device, unless they are all of its rows
+    def __init__(self, device: DeviceLike, vectors_on: str) -> None:
+        self._wanted = placement.check_place(vectors_on)
+        self.backend, self.device = choose(device)
+        if self.device == "cpu" and self._wanted == "auto":
+            self._wanted = "disk"  # the page cache holds as much as fits, and processes share it
+
+    def snapshot(self, version: CollectionVersion, part: CollectionPart) -> Snapshot:
+        """Return the dense index of a part's vectors, which is loaded when the part is first searched."""
+        if part.snapshot is None and isinstance(part, StoredSegment):
+            size = sum(segment.file.size for segment in version.segments)
+            low_memory = size >= memory.LARGE_BYTES and size > memory.free_host_bytes()
+            part.snapshot = part.load(self.device, self._choose_place(version), low_memory)
+        elif part.snapshot is None:
+            part.snapshot = cast(LogTail, part).load(self.device)
+        return part.snapshot
+
+    def memory(self, version: CollectionVersion) -> Memory:
+        """Load every part and add up their memory.
+
+        The places reported are the furthest from the device that any segment has. The log is always on the device.
+        """
+        parts = version.parts if version.schema.dim else []
+        reports = [self.snapshot(version, part).memory() for part in parts]
+        stored = reports[: len(version.segments)]
+        mapped = self.device == "cpu" and self._wanted == "disk"
+        if mapped:
+            vectors_on = sketches_on = "disk"
+        else:
+            places = [report.vectors_on for report in stored] or [self._choose_place(version)]
+            vectors_on = max(places, key=PLACES.index)
+            sketches_on = max((report.sketches_on for report in stored), key=PLACES.index, default="device")
+        return Memory(
+            vectors=(vectors := version.starts[-1] * version.schema.spec.row_bytes),
+            sketches=sum(report.sketches for report in reports),
+            bookkeeping=sum(report.bookkeeping for report in reports),
+            spare=sum(report.vectors + report.spare for report in reports) - vectors,
+            scratch=max((report.scratch for report in reports), default=0),
+            vectors_on=vectors_on,
+            sketches_on=sketches_on,
+            on_device=sum(report.on_device for report in reports[len(stored) if mapped else 0 :]),
+        )
+
+    def _choose_place(self, version: CollectionVersion) -> str:
+        """Pick the nearest place that can hold all the segments that are not loaded yet."""
+        waiting = sum(segment.count for segment in version.segments if segment.snapshot is None)
+        return placement.pick(self.backend, version.schema.spec, waiting, self._wanted)
 
 
-class Scope:
-    def __init__(self, version: Version, placement: Placement, targets: list[Target]) -> None:
-        self.version, self.placement, self.targets = version, placement, targets
+class SearchTarget(NamedTuple):
+    """The eligible rows of one part."""
+
+    part: CollectionPart
+    start: int  # the position of the part's first row
+    mask: NDArray[np.bool_]  # [part.count]
+    size: int  # how many rows are eligible
+    only: Array | None  # the mask on the device, or None if every row is eligible
+
+
+class SearchScope(NamedTuple):
+    """A version, the handle's placement, and a target for each part that has eligible rows."""
+
+    version: CollectionVersion
+    placement: VectorPlacement
+    targets: list[SearchTarget]
 
     @classmethod
-    def passing(cls, version: Version, placement: Placement, where: Filter | None) -> Self:
-        def targets() -> list[Target]:
-            return [_target(placement, selection) for selection in version.select(where)]
+    def from_filter(cls, version: CollectionVersion, placement: VectorPlacement, where: Filter | None) -> Self:
+        """Make the scope of the live rows that pass a filter."""
+
+        def targets() -> list[SearchTarget]:
+            return [_make_target(placement, selection) for selection in select(version, where)]
 
         return cls(version, placement, version.cache.get(("targets", where), targets))
 
-    def snapshot(self, target: Target) -> Snapshot:
-        return self.placement.snapshot(self.version, target.selection.part)
+    def snapshot(self, target: SearchTarget) -> Snapshot:
+        """Return the dense index of a target's part."""
+        return self.placement.snapshot(self.version, target.part)
 
-    def without(self, positions: Positions) -> "Scope":
-        """Less some rows. Negative positions are passed over."""
-        targets = []
-        for target in self.targets:
-            part, start, mask, _ = target.selection
-            rows = positions[(positions >= start) & (positions < start + part.count)] - start
-            if not np.count_nonzero(mask[rows]):
-                targets.append(target)
-                continue
-            mask = mask.copy()
+    def without(self, positions: Positions) -> Self:
+        """Return the scope without these rows. Negative positions are ignored."""
+
+        def remaining(target: SearchTarget) -> NDArray[np.bool_]:
+            rows = positions[(positions >= target.start) & (positions < target.start + len(target.mask))] - target.start
+            if not np.count_nonzero(target.mask[rows]):
+                return target.mask
+            mask = target.mask.copy()
             mask[rows] = False
-            if size := int(np.count_nonzero(mask)):
-                targets.append(_target(self.placement, Selection(part, start, mask, size)))
-        return Scope(self.version, self.placement, targets)
+            return mask
 
-    def without_groups(self, field: str, positions: Positions) -> "Scope":
-        """Less some rows, and every row that has the same value of a field as one of them."""
+        return self._with_masks(remaining)
+
+    def without_groups(self, field: str, positions: Positions) -> Self:
+        """Return the scope without these rows, and without every row that shares a value of `field` with one."""
         schema, values = self.version.schema, self.version.field(positions, field).drop_null().unique()
         same = Filter("$in", tuple(values.to_pylist()), field, schema.kind(field))
-        masks = (~evaluate(same, target.selection.part, schema) for target in self.targets)
-        return self._narrowed(masks).without(positions)
+        return self._with_masks(lambda target: target.mask & ~evaluate(same, target.part, schema)).without(positions)
 
-    def _narrowed(self, masks: Iterable[NDArray[np.bool_]]) -> "Scope":
+    def _with_masks(self, new_mask: Callable[[SearchTarget], NDArray[np.bool_]]) -> Self:
+        """Replace each target's mask, and drop the targets that are left with no rows."""
         targets = []
-        for ((part, start, mask, _), _), kept in zip(self.targets, masks, strict=True):
-            kept &= mask
-            if size := int(np.count_nonzero(kept)):
-                targets.append(_target(self.placement, Selection(part, start, kept, size)))
-        return Scope(self.version, self.placement, targets)
+        for target in self.targets:
+            if (mask := new_mask(target)) is target.mask:
+                targets.append(target)
+            elif size := int(np.count_nonzero(mask)):
+                targets.append(_make_target(self.placement, PartSelection(target.part, target.start, mask, size)))
+        return self._replace(targets=targets)
 
 
-def _target(placement: Placement, selection: Selection) -> Target:
+def _make_target(placement: VectorPlacement, selection: PartSelection) -> SearchTarget:
     if selection.size == selection.part.count:
-        return Target(selection, None)
+        return SearchTarget(*selection, None)
     with placement.backend.guard():
-        return Target(selection, placement.backend.put(selection.mask))
+        return SearchTarget(*selection, placement.backend.put(selection.mask))

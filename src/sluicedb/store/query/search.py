@@ -1,198 +1,337 @@
-"""A collection's searches, each within one scope."""
+"""Top-k search of a collection: by vector, by text, by sparse vector, or by several of them fused.
 
-from collections.abc import Iterator
-from typing import Any
+Each kind of query gets a `Ranker`, which finds the best rows of a scope. With one ranker, its hits are the answer. With
+several, each ranks the same scope to some depth, and the rankings are combined by reciprocal rank fusion.
+
+The ids in a ranker's `FlatHits` are positions. A row scores the same bits in any part, and positions are in write
+order, so merging the parts' hits by score and then by position gives what one index of all the rows would.
+"""
+
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
+from sluicedb.backends.protocols.backend import Backend
 from sluicedb.core import checks, memory
-from sluicedb.core.arrays import Array, to_numpy
+from sluicedb.core.arrays import Array, as_array
 from sluicedb.core.errors import InputError, InputTypeError
-from sluicedb.core.progress import progress
-from sluicedb.core.ranking import FlatHits, concatenate, merge
-from sluicedb.core.results import Pairs
-from sluicedb.core.sizes import slices
-from sluicedb.core.tables import to_list
+from sluicedb.core.ranking import NO_HITS, FlatHits, concatenate, first_group_depth, merge
 from sluicedb.core.vectors import QueryBatch
-from sluicedb.dense import joins
-from sluicedb.dense.index import version_of
+from sluicedb.dense.index import Index, version_of
+from sluicedb.dense.search import nearest
+from sluicedb.ivfpq.search import search_and_rescore
+from sluicedb.ivfpq.tuned_search import TunedSearch
 from sluicedb.sparse import fusion
-from sluicedb.store.query.ranked import RANKED_BYTES, loss
-from sluicedb.store.query.rankers import BySparse, ByText, ByVector, Ranking, best_of_groups, dense, empty_index
+from sluicedb.sparse.search import BM25, InvertedIndex, TermQueries
+from sluicedb.sparse.tokens import Tokenizer
+from sluicedb.sparse.vectors import read_vectors
+from sluicedb.store.indexes import ivfpq
+from sluicedb.store.indexes.ivfpq import IvfIndex
+from sluicedb.store.indexes.postings import PostingsBlock
 from sluicedb.store.query.results import Found
-from sluicedb.store.query.scope import Scope, Target
-from sluicedb.store.schema.fields import ID
-from sluicedb.store.schema.kinds import LIST
-from sluicedb.store.schema.rows import chunk_rows
-from sluicedb.store.storage.version import Version
+from sluicedb.store.query.scope import SearchScope, SearchTarget
+from sluicedb.store.schema.columns import text_column
+from sluicedb.store.schema.fields import SPARSE, TEXT, Schema
+from sluicedb.store.schema.ids import Positions
+from sluicedb.store.schema.kinds import LIST, Column, single_array
+from sluicedb.store.storage.parts import CollectionPart
+from sluicedb.store.storage.segments import StoredSegment
+from sluicedb.store.storage.version import CollectionVersion
 
+RANKED_BYTES = 96  # a hit of one part, and the scratch to merge it with those of the others
+GROUPED_BYTES = 144  # a hit, its group's label, and the scratch to sort them
 FUSED_DEPTH = 100
-PAIR_QUERIES = 1024
-PAIR_BYTES = 104  # as arrays before and after sorting, and then as lists
-FUSED_BYTES = 144  # a hit of one ranking, and the room to sum its shares and sort them
-LISTED_PAIRS = 2**16  # in one batch
-PAIR_RECORD = np.dtype([("rank", ">u4"), ("left", ">i8"), ("right", ">i8"), ("score", "f4")])  # sorts by its bytes
+FUSED_BYTES = 144  # a hit of one ranking, and the scratch to sum its shares and sort them
 
 
-def rankings(
-    version: Version, vector: Any, text: Any, sparse: Any, approximate: Any, probes: Any, refine: Any
-) -> dict[str, Ranking]:
-    """One for each kind of query that is given."""
-    schema = version.schema
-    asked: dict[str, Ranking] = {}
+class Ranker(ABC):
+    """Ranks rows for a batch of queries. Grouped search is built here on `top_k`."""
+
+    count: int  # the number of queries
+    single: bool  # whether the caller gave one query, and not a batch
+
+    @abstractmethod
+    def top_k(self, scope: SearchScope, k: int) -> FlatHits:
+        """Find each query's best k rows, or all that are eligible if there are fewer."""
+
+    @abstractmethod
+    def for_query(self, query: int) -> "Ranker":
+        """Return a ranker for just one of the queries."""
+
+    def top_groups(self, scope: SearchScope, k: int, field: str) -> FlatHits:
+        """Find the best row of each of each query's k best groups."""
+        return _best_of_groups(scope, self.cover_groups(scope, first_group_depth(k), k, field), field).first(k)
+
+    def cover_groups(self, scope: SearchScope, depth: int, k: int, field: str) -> FlatHits:
+        """Find each query's best `depth` rows and, if those make fewer than k groups, the best row of each next group.
+
+        Each further search leaves out the groups found so far, so it finds at least one more.
+        """
+        rounds = [hits := self.top_k(scope, depth)]
+        groups = np.bincount(_best_of_groups(scope, hits, field).queries, minlength=self.count)
+        ends = hits.queries.searchsorted(np.arange(self.count + 1))
+        for query in np.flatnonzero((np.diff(ends) == depth) & (groups < k)):
+            ranker, rest, missing = self.for_query(int(query)), scope, k - int(groups[query])
+            last = hits.take(slice(ends[query], ends[query + 1]))
+            while missing and len(last.queries) == depth:
+                rest = rest.without_groups(field, last.ids)
+                last = ranker.top_k(rest, depth)
+                more = _best_of_groups(scope, last, field).first(missing)
+                rounds.append(more._replace(queries=more.queries + query))
+                missing -= len(more.queries)
+        hits = concatenate(rounds)
+        return hits.take(np.argsort(hits.queries, kind="stable"))
+
+
+def make_rankers(
+    version: CollectionVersion, queries: tuple[object, ...], approximate: object, probes: int | None, refine: int | None
+) -> dict[str, Ranker]:
+    """Make a ranker for each of the `queries` by vector, text and sparse vector that is not None, under that name."""
+    schema, (vector, text, sparse) = version.schema, queries
+    rankers: dict[str, Ranker] = {}
     if not isinstance(approximate, (bool, np.bool_)):
         raise InputTypeError(f"approximate must be True or False, not {approximate!r}")
     if approximate:
-        from sluicedb.store.query.approximate import Approximately
-
         if vector is None:
             raise InputError("approximate=True is for a search by vector; text and sparse searches are always exact")
         if version.index is None:
             raise InputError("approximate=True needs an index; make one with create_index(), or `sluicedb index`")
-        asked["vector"] = Approximately(schema, vector, version.index, probes, refine)
+        rankers["vector"] = ApproximateRanker(schema, vector, version.index, probes, refine)
     elif probes is not None or refine is not None:
         raise InputError("probes and refine need approximate=True")
     elif vector is not None:
-        asked["vector"] = ByVector(schema, vector)
+        rankers["vector"] = VectorRanker(schema, vector)
     if text is not None:
-        asked["text"] = ByText(schema, text)
+        rankers["text"] = TextRanker(schema, text)
     if sparse is not None:
-        asked["sparse"] = BySparse(schema, sparse)
-    if not asked:
+        rankers["sparse"] = SparseRanker(schema, sparse)
+    if not rankers:
         raise InputTypeError("search needs at least one of vector, text and sparse")
-    return asked
+    return rankers
 
 
-def search(scope: Scope, rankings: dict[str, Ranking], k: int, group_by: str | None, weights: Any, depth: Any) -> Found:
-    k = checks.positive(k, "k")
+def find_top_k(
+    scope: SearchScope, rankers: dict[str, Ranker], k: int, group_by: str | None, weights: object, depth: int | None
+) -> Found:
+    """Find each query's best k rows or, with `group_by`, the best row of each of its k best groups."""
+    k = min(checks.positive(k, "k"), checks.MAX_ROWS)
     if group_by is not None and (kind := scope.version.schema.kind(group_by)).startswith(LIST):
         raise InputTypeError(f"group_by needs one value a row, but the field {group_by!r} holds {kind}")
-    first, *others = rankings.values()
+    first, *others = rankers.values()
     if others:
-        hits = _fused(scope, rankings, k, group_by, weights, depth)
+        hits = _fuse(scope, rankers, k, group_by, weights, depth)
     elif weights is not None or depth is not None:
         raise InputError("weights and depth are for a search by more than one of vector, text and sparse")
     else:
-        k = min(k, checks.MAX_ROWS)
-        hits = first.best(scope, k) if group_by is None else first.best_groups(scope, k, group_by)
-    return _found(scope, hits, first.count, all(ranking.single for ranking in rankings.values()))
+        hits = first.top_k(scope, k) if group_by is None else first.top_groups(scope, k, group_by)
+    return Found(scope.version, hits, first.count, all(ranker.single for ranker in rankers.values()))
 
 
-def _fused(
-    scope: Scope, rankings: dict[str, Ranking], k: int, group_by: str | None, weights: Any, depth: Any
+def _fuse(
+    scope: SearchScope, rankers: dict[str, Ranker], k: int, group_by: str | None, weights: object, depth: int | None
 ) -> FlatHits:
-    if len({ranking.count for ranking in rankings.values()}) > 1:
-        counts = " and ".join(f"{ranking.count} by {name}" for name, ranking in rankings.items())
+    """Rank to `depth` with each ranker whose weight is not 0, and keep the best k of the fused ranking."""
+    if len({ranker.count for ranker in rankers.values()}) > 1:
+        counts = " and ".join(f"{ranker.count} by {name}" for name, ranker in rankers.items())
         raise InputError(f"each kind of query must come in the same number, but got {counts}")
-    k, lists = min(k, checks.MAX_ROWS), []
     depth = min(max(k, FUSED_DEPTH if depth is None else checks.positive(depth, "depth")), checks.MAX_ROWS)
-    for ranking, weight in zip(rankings.values(), fusion.read_weights(weights, list(rankings)), strict=True):
+    rankings = []
+    for ranker, weight in zip(rankers.values(), fusion.read_weights(weights, list(rankers)), strict=True):
         if weight:
-            hits = (
-                ranking.best(scope, depth) if group_by is None else ranking.reaching_groups(scope, depth, k, group_by)
-            )
-            lists.append((hits.queries, hits.ids, weight))
-            memory.require_hits(sum(len(rows) for _, rows, _ in lists), FUSED_BYTES)
-    hits = FlatHits(*fusion.fuse(lists))
-    return (hits if group_by is None else best_of_groups(scope, hits, group_by)).first(k)
+            hits = ranker.top_k(scope, depth) if group_by is None else ranker.cover_groups(scope, depth, k, group_by)
+            rankings.append((hits.queries, hits.ids, weight))
+            memory.require_hits(sum(len(rows) for _, rows, _ in rankings), FUSED_BYTES)
+    hits = FlatHits(*fusion.fuse(rankings))
+    return (hits if group_by is None else _best_of_groups(scope, hits, group_by)).first(k)
 
 
-def search_range(scope: Scope, vector: Any, threshold: float) -> Found:
-    schema, found = scope.version.schema, []
-    asked = ByVector(schema, vector)
-    if not scope.targets:
-        empty_index(schema, asked.batch.shape[1]).search_range(asked.batch, threshold)
-    budget, before, work = joins.range_budget(0, RANKED_BYTES), 0, asked.count * len(scope.targets)
-    with progress("Searching", work) as advance:
-        for target in scope.targets:
-            for hits, count in _within(scope, target, asked.batch, threshold):
-                budget.spend(len(hits.queries), (before := before + count) / work)
-                found.append(hits)
-                advance(count)
-    hits = merge(found, schema.metric) if len(scope.targets) > 1 else concatenate(found)
-    found.clear()
-    return _found(scope, hits, asked.count, asked.single)
+def _best_of_groups(scope: SearchScope, hits: FlatHits, field: str) -> FlatHits:
+    """Keep each query's first hit with each value of `field`."""
+    memory.require_hits(len(hits.queries), GROUPED_BYTES)
+    return hits.best_of_groups(_group_labels(scope.version.field(hits.ids, field))) if len(hits.queries) else hits
 
 
-def pairs(scope: Scope, threshold: float) -> Pairs:
-    return _named(scope, _closest_first(scope, joins.concatenate_pairs(_pair_pieces(scope, threshold), PAIR_BYTES)))
+def _group_labels(values: Column) -> Positions:
+    """Label equal values alike, with integers below twice the number of values. Each null gets its own label."""
+    values = single_array(values)
+    if values.type == pa.float64():
+        values = pc.add(values, 0.0)  # -0.0 becomes 0.0
+    labels = values.dictionary_encode().indices.fill_null(-1).to_numpy().astype(np.int64)
+    return np.where(labels < 0, len(labels) + np.arange(len(labels)), labels)
 
 
-def pair_batches(scope: Scope, threshold: float, ordered: bool) -> Iterator[Pairs]:
-    """Bad arguments are refused before the first batch is asked for."""
-    empty_index(dense(scope.version.schema), 1).pair_batches(threshold)
-    pieces = (piece for piece, _ in _pair_pieces(scope, threshold))
-
-    def batches() -> Iterator[Pairs]:
-        for piece in [_sorted_on_disk(scope, pieces)] if ordered else pieces:
-            for part in slices(len(piece.left), LISTED_PAIRS):
-                yield _named(scope, Pairs(*(values[part] for values in piece)))
-                for segment in scope.version.segments:  # the caller may have run for a long time
-                    segment.file.check_unaltered()
-
-    return batches()
+def empty_index(schema: Schema, dim: int) -> Index:
+    """An index to search when no row is eligible, so that bad arguments raise as they would if some were."""
+    return Index(dim, schema.metric, device="cpu")
 
 
-def _closest_first(scope: Scope, found: Pairs) -> Pairs:
-    order = np.lexsort((found.right, found.left, loss(found.scores, scope.version.schema.metric)))
-    return Pairs(*(values[order] for values in found))
+class VectorRanker(Ranker):
+    """Exact search by vector: each part's dense index is searched, and their hits are merged."""
+
+    def __init__(self, schema: Schema, vector: Any) -> None:
+        if isinstance(vector, str) or (isinstance(vector, list) and vector and isinstance(vector[0], str)):
+            raise InputTypeError("vector must hold numbers; to search by words, pass text=")
+        array = as_array(vector, "vector")
+        schema.require_vectors()
+        dim = schema.dim or (array.shape[-1] if array.ndim else 0) or 1
+        self._schema, self.batch = schema, checks.matrix(array, dim, "vector")
+        self.count, self.single = len(self.batch), array.ndim == 1 and len(self.batch) == 1
+
+    def for_query(self, query: int) -> Ranker:
+        return VectorRanker(self._schema, self.batch[query : query + 1])
+
+    def top_k(self, scope: SearchScope, k: int) -> FlatHits:
+        found = self._search_parts(scope, k, None)
+        return found[0] if len(found) == 1 else merge(found, self._schema.metric).first(k)
+
+    def top_groups(self, scope: SearchScope, k: int, field: str) -> FlatHits:
+        """The k best groups overall are among the k best of each part, which its dense index can find by itself."""
+        found = self._search_parts(scope, k, field)
+        hits = merge(found, self._schema.metric)
+        return hits if len(found) == 1 else _best_of_groups(scope, hits, field).first(k)
+
+    def _search_parts(self, scope: SearchScope, k: int, field: str | None) -> list[FlatHits]:
+        if not scope.targets:
+            empty_index(self._schema, self.batch.shape[1]).search(self.batch, k)
+        memory.require_hits(self.count * sum([min(k, target.size) for target in scope.targets]), RANKED_BYTES)
+        return [self._search_part(scope, target, min(k, target.size), field) for target in scope.targets]
+
+    def _search_part(self, scope: SearchScope, target: SearchTarget, k: int, field: str | None) -> FlatHits:
+        groups = None if field is None else self._part_labels(scope.placement.backend, target.part, field)
+        hits = scope.snapshot(target).search(self.batch, k, only=target.only, groups=groups)
+        return FlatHits.from_padded(*hits, target.start)
+
+    def _part_labels(self, backend: Backend, part: CollectionPart, field: str) -> Array:
+        """The group label of each of a part's rows, cached on the device."""
+
+        def upload() -> Array:
+            with backend.guard():
+                return backend.put(_group_labels(self._schema.values(part.columns, field)))
+
+        return part.cache.get(("groups", field, self._schema.fields[field]), upload)
 
 
-def _sorted_on_disk(scope: Scope, pieces: Iterator[Pairs]) -> Pairs:
-    """In the order of `_closest_first`."""
+class ApproximateRanker(VectorRanker):
+    """Search by vector through the IVF-PQ index, in each segment where that is faster than an exact search.
 
-    def records(piece: Pairs) -> Array:
-        bits = (loss(piece.scores, scope.version.schema.metric) + 0).view(np.int32)  # adding 0 turns -0.0 into 0.0
-        return np.rec.fromarrays([(bits ^ (bits >> 31 | -(2**31))).view(np.uint32), *piece], PAIR_RECORD)
+    Candidates are always rescored from the stored vectors, so their scores compare with those of the other parts.
+    """
 
-    found = memory.sorted_bytewise(map(records, pieces), PAIR_RECORD)
-    return Pairs(found["left"], found["right"], found["score"])
+    def __init__(self, schema: Schema, vector: Any, index: IvfIndex, probes: int | None, refine: int | None) -> None:
+        super().__init__(schema, vector)
+        self._index, self._probes = index, None if probes is None else checks.positive(probes, "probes")
+        self._refine = None if refine is None else checks.positive(refine, "refine")
 
+    def for_query(self, query: int) -> Ranker:
+        return ApproximateRanker(self._schema, self.batch[query : query + 1], self._index, self._probes, self._refine)
 
-def _named(scope: Scope, found: Pairs) -> Pairs:
-    """As lists, with ids for positions. An id is made once, however many pairs it is in."""
-    sides = []
-    for positions in found.left, found.right:
-        distinct = np.unique(positions).astype(np.int64)
-        ids = np.array(to_list(scope.version.field(distinct, ID)), object)
-        sides.append(ids[distinct.searchsorted(positions)].tolist())
-    return Pairs(sides[0], sides[1], found.scores.tolist())
+    def top_groups(self, scope: SearchScope, k: int, field: str) -> FlatHits:
+        """Inverted lists cannot group, so this takes the general route."""
+        return Ranker.top_groups(self, scope, k, field)
 
+    def _search_part(self, scope: SearchScope, target: SearchTarget, k: int, field: str | None) -> FlatHits:
+        (part, start, _, size, only), index = target, self._index
+        tuned = index.recall is not None and self._probes is None and self._refine is None
+        # A filter leaves fewer rows in each list, and the nearest of them further away, so it needs more probes.
+        probes = self._probes or round(index.probes * part.count / size)
+        codes = index.codes.get(part.name) if isinstance(part, StoredSegment) else None
+        max_probes = ivfpq.MAX_PROBED_SHARE * index.quantiser.file.header["lists"]
+        few_probes = codes and (codes.levels if tuned else probes <= max_probes)
+        if not (codes and self.count and (self._probes or (size >= ivfpq.MIN_ROWS and few_probes))):
+            return super()._search_part(scope, target, k, field)
+        backend, dense = scope.placement.backend, version_of(scope.snapshot(target))
 
-def _pair_pieces(scope: Scope, threshold: float) -> Iterator[tuple[Pairs, float]]:
-    """Pairs of positions within each part, then between it and each later one, with the share of the work done."""
-    schema, before = dense(scope.version.schema), 0
-    if not scope.targets:
-        empty_index(schema, 1).pairs(threshold)
-    work = sum(target.selection.size for target in scope.targets) ** 2
-    for at, target in enumerate(scope.targets):
-        _, first, _, size = target.selection
-        for piece, done in joins.pair_pieces(version_of(scope.snapshot(target)), threshold, None, target.only):
-            yield Pairs(piece.left + first, piece.right + first, piece.scores), (before + done * size**2) / work
-        before += size**2
-        for later in scope.targets[at + 1 :]:
-            few, many = sorted((target, later), key=lambda side: side.selection.size)
-            part, positions = few.selection.part, few.selection.positions()
-            for run in slices(len(positions), min(PAIR_QUERIES, chunk_rows(part.count, part.weight))):
-                for hits, count in _within(scope, many, part.gather(positions[run] - few.selection.start), threshold):
-                    ends, before = (
-                        (positions[run][hits.queries], hits.ids),
-                        before + 2 * count * many.selection.size,
-                    )
-                    yield Pairs(np.minimum(*ends), np.maximum(*ends), hits.scores), before / work
+        def exact(queries: Array) -> tuple[Array, Array]:
+            return nearest(dense, only, size, queries, (len(queries), k))
 
-
-def _within(scope: Scope, target: Target, batch: Array, threshold: float) -> Iterator[tuple[FlatHits, int]]:
-    """A part's hits in pieces of bounded size, each with the number of queries that it finishes."""
-    state, first = version_of(scope.snapshot(target)), 0
-    with state.backend.guard():
-        pieces = joins.range_pieces(
-            state, *state.eligible(None, target.only), QueryBatch(state.backend, state.spec, batch), threshold
-        )
-    for sizes, scores, rows in joins.with_guard(state, pieces):
-        queries = np.arange(first, first := first + len(sizes)).repeat(sizes)
-        yield FlatHits(queries, to_numpy(scores), to_numpy(rows) + target.selection.start), len(sizes)
+        with backend.guard(), QueryBatch(dense.backend, dense.spec, self.batch) as queries:
+            lists = codes.lists(index.quantiser.coder(backend))
+            if tuned:
+                hits = TunedSearch(lists, dense, k, only, size, exact, part.count).run(codes.levels, queries.batch)
+            else:
+                candidates = k * (self._refine or index.refine)
+                hits = search_and_rescore(lists, dense, queries.batch, k, candidates, probes, only, size)
+            return FlatHits.from_padded(*hits, start)
 
 
-def _found(scope: Scope, hits: FlatHits, batch: int, single: bool) -> Found:
-    return Found(scope.version.columns(hits.ids, sparse=False), hits.scores, hits.queries, batch, single)
+class _JointPostings(NamedTuple):
+    """One inverted index over the postings of all parts. It numbers its rows through the blocks."""
+
+    inverted: InvertedIndex
+    blocks: list[tuple[CollectionPart, PostingsBlock]]
+    ends: Positions  # [blocks], where each block's rows end in that numbering
+    shifts: Positions  # [blocks], what to add to a block's row numbers to get positions
+
+
+class TermRanker(Ranker):
+    """Search by postings. All parts are searched as one, because BM25 weighs a term by how many live rows have it."""
+
+    def __init__(self, schema: Schema, column: str, queries: TermQueries) -> None:
+        if schema.ids is not None and column not in schema.names:
+            name = column.removeprefix("$")
+            raise InputError(f"no row of this collection was written with {name}=, so it cannot be searched by that")
+        self._schema, self._column, self._queries = schema, column, queries
+        self.count, self.single = len(queries.pointers) - 1, queries.single
+
+    def top_k(self, scope: SearchScope, k: int) -> FlatHits:
+        if not scope.targets:
+            return NO_HITS
+        joint = scope.version.cache.get(("postings", self._column), lambda: self._join_postings(scope))
+        if not joint.blocks:
+            return NO_HITS
+        allowed = None
+        if sum(target.size for target in scope.targets) < scope.version.live:
+            masks = {target.part: target.only for target in scope.targets}
+            allowed = [_block_mask(masks, part, block) for part, block in joint.blocks]
+        with scope.placement.backend.guard():
+            scores, rows = joint.inverted.search(self._queries, min(k, scope.version.live), allowed)
+            memory.require_hits(self.count * rows.shape[1], RANKED_BYTES)
+            hits = FlatHits.from_padded(scores, rows)
+        return hits._replace(ids=hits.ids + joint.shifts[joint.ends.searchsorted(hits.ids, "right")])
+
+    def _join_postings(self, scope: SearchScope) -> _JointPostings:
+        blocks, segments, stops = [], [], []
+        for part, start, is_live, _ in scope.version.live_rows:
+            for block in part.postings_blocks(self._column, self._schema):
+                blocks.append((part, block))
+                segments.append(block.with_live_rows(is_live))
+                stops.append(start + block.stop)
+        ends = np.cumsum([block.stop - block.start for _, block in blocks], dtype=np.int64)
+        with scope.placement.backend.guard():
+            inverted = InvertedIndex(scope.placement.backend, segments, BM25() if self._column == TEXT else None)
+        return _JointPostings(inverted, blocks, ends, np.array(stops, np.int64) - ends)
+
+
+def _block_mask(masks: dict[CollectionPart, Array | None], part: CollectionPart, block: PostingsBlock) -> Array | None:
+    """The eligible rows of a block, or None if all are. A part that is not in `masks` has none."""
+    if part not in masks:
+        return np.zeros(block.stop - block.start, bool)
+    return None if (mask := masks[part]) is None else mask[block.start : block.stop]
+
+
+class TextRanker(TermRanker):
+    """Search by text, scored by BM25."""
+
+    def __init__(self, schema: Schema, text: Any) -> None:
+        self._texts = text if isinstance(text, str | list) else text_column(text).to_pylist()
+        if isinstance(text, list) and not all(isinstance(each, str) for each in text):
+            raise InputTypeError(f"text must be a str or a list of them, not {text!r:.60}")
+        super().__init__(schema, TEXT, TermQueries.from_texts(self._texts, Tokenizer(schema.stemmer), "text"))
+
+    def for_query(self, query: int) -> Ranker:
+        return self if self.single else TextRanker(self._schema, self._texts[query])
+
+
+class SparseRanker(TermRanker):
+    """Search by sparse vector, scored by dot product."""
+
+    def __init__(self, schema: Schema, sparse: Any) -> None:
+        self._rows = read_vectors(sparse, "sparse")
+        super().__init__(schema, SPARSE, TermQueries.from_vectors(self._rows))
+
+    def for_query(self, query: int) -> Ranker:
+        entries = slice(*self._rows.pointers[query : query + 2])
+        return SparseRanker(self._schema, {"indices": self._rows.terms[entries], "values": self._rows.weights[entries]})

@@ -1,17 +1,19 @@
-"""What a collection holds, and tables of ids and metadata that follow it."""
+"""A collection's schema: the settings that `open` gives it, its kind of id, and the kind of each metadata field."""
 
 import difflib
+import numbers
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, Self
 
-import numpy as np
 import pyarrow as pa
 
-from sluicedb.core import sequences
+from sluicedb.core import checks
 from sluicedb.core.errors import InputError, InputTypeError
 from sluicedb.core.vectors import VectorSpec
 from sluicedb.core.versioned import lazy
+from sluicedb.sparse.tokens import Tokenizer
 from sluicedb.store.schema import kinds
 from sluicedb.store.schema.kinds import KINDS, TYPES, ArrowTable, ArrowType, Column
 
@@ -22,45 +24,56 @@ MAX_FIELDS = 1024
 
 @dataclass(frozen=True)
 class Schema:
-    """None stands for what the first write will settle."""
+    """What a collection holds. It is stored as JSON under these attribute names, so they must not change.
+
+    A setting is None until the first write settles it. Later writes can only add fields or widen their kinds, and
+    stored tables are converted when they are read.
+    """
 
     metric: str
     dim: int | None = None  # 0 if rows have no vectors
     dtype: str | None = None
-    ids: str | None = None
-    fields: dict[str, str] = field(default_factory=dict)
-    text: bool = False  # whether any write has brought some
-    sparse: bool = False
+    ids: str | None = None  # "integer" or "text"
+    fields: dict[str, str] = field(default_factory=dict)  # the kind of each metadata field
+    text: bool = False  # whether any write has had text
+    sparse: bool = False  # whether any write has had sparse vectors
     stemmer: str | None = None
     model: str | None = None
 
     @lazy
     def names(self) -> list[str]:
-        """Every column, in the stored order."""
+        """The name of every column, in the stored order."""
         return [ID, *[TEXT] * self.text, *[SPARSE] * self.sparse, *self.fields]
 
     @lazy
     def hit_names(self) -> list[str]:
-        """The columns that a search returns."""
+        """The names of the columns that a search returns, which are all but the sparse vectors."""
         return [name for name in self.names if name != SPARSE]
 
     @lazy
-    def layout(self) -> Any:
-        """An Arrow schema."""
-        return self.layout_of(self.names)
+    def arrow_schema(self) -> pa.Schema:
+        """The Arrow schema of all the columns."""
+        return self.arrow_schema_of(self.names)
 
     @lazy
-    def hit_layout(self) -> Any:
-        return self.layout_of(self.hit_names)
+    def hit_arrow_schema(self) -> pa.Schema:
+        """The Arrow schema of the columns that a search returns."""
+        return self.arrow_schema_of(self.hit_names)
 
-    def layout_of(self, names: Sequence[str]) -> Any:
+    def arrow_schema_of(self, names: Sequence[str]) -> pa.Schema:
         return pa.schema([(name, self.type(name)) for name in names])
 
     @lazy
     def spec(self) -> VectorSpec:
         return VectorSpec(self.dim or 0, self.metric, self.dtype or "float32")
 
-    def kind(self, name: Any) -> str:
+    def require_vectors(self) -> None:
+        """Raise if the first write had no vectors, so that the collection never will."""
+        if self.dim == 0:
+            raise InputError("this collection has no vectors; search it by text= or sparse=")
+
+    def kind(self, name: object) -> str:
+        """Return the kind of a field that a caller names, or raise if there is no such field."""
         if self.ids is None and isinstance(name, str):  # no row has ever been stored, so no field is a mistake yet
             return "null"
         if not isinstance(name, str) or name not in self.fields:
@@ -68,12 +81,13 @@ class Schema:
         return self.fields[name]
 
     def type(self, name: str) -> ArrowType:
+        """Return the Arrow type of any column."""
         if name in (TEXT, SPARSE):
             return TYPES["text"] if name == TEXT else SPARSE_TYPE
         return TYPES[(self.ids or "integer") if name == ID else self.fields[name]]
 
-    def admitting(self, columns: Mapping[str, Column]) -> Self:
-        """With the fields that these columns add or widen."""
+    def with_fields(self, columns: Mapping[str, Column]) -> Self:
+        """Return the schema with the fields that these columns add or widen, or `self` if there are none."""
         fields = dict(self.fields)
         for name, values in columns.items():
             held, kind = fields.get(name, "null"), KINDS[values.type]
@@ -84,11 +98,11 @@ class Schema:
             fields[name] = both
         if fields == self.fields:
             return self
-        _check_names(list(fields))
+        check_field_names(list(fields))
         return replace(self, fields=fields)
 
-    def exactly(self, name: str, values: Column) -> Column:
-        """A column as its field's kind. Raises if that would round an integer."""
+    def cast_exactly(self, name: str, values: Column) -> Column:
+        """Cast a column to its field's kind. Raises if that would round an integer."""
         arrow = self.type(name)
         if values.type == arrow:
             return values
@@ -98,92 +112,34 @@ class Schema:
             raise InputError(f"the field {name!r} cannot hold both floats and very large integers: {error}") from None
 
     def values(self, table: ArrowTable, name: str) -> Column:
-        """A field of a stored table, which may be older than the field or than its present kind."""
+        """Read a column of a stored table in its present kind. A table that is older than the field gives nulls."""
         arrow = self.type(name)
         if (at := table.schema.get_field_index(name)) < 0:
             return pa.chunked_array([pa.nulls(table.num_rows, arrow)])
         stored = table.column(at)
-        return stored if stored.type == arrow else stored.cast(arrow, safe=False)  # only a dead row can be rounded
+        return stored if stored.type == arrow else stored.cast(arrow, safe=False)  # only a deleted row can be rounded
 
-    def joined(self, tables: Sequence[ArrowTable], layout: Any = None) -> ArrowTable:
-        """Stored tables as one. It has the columns of `layout`, or else those that any of them has."""
-        if layout is None:
+    def concatenate(self, tables: Sequence[ArrowTable], arrow_schema: pa.Schema = None) -> ArrowTable:
+        """Join stored tables. The result has the columns of `arrow_schema`, or else those that any table has."""
+        if arrow_schema is None:
             present = {ID, *(name for table in tables for name in table.schema.names)}
-            layout = self.layout_of([name for name in self.names if name in present])
-        alike = [table if table.schema == layout else self._conformed(table, layout) for table in tables]
-        return alike[0] if len(alike) == 1 else pa.concat_tables(alike) if alike else layout.empty_table()
+            arrow_schema = self.arrow_schema_of([name for name in self.names if name in present])
+        alike = [table if table.schema == arrow_schema else self._conform(table, arrow_schema) for table in tables]
+        return alike[0] if len(alike) == 1 else pa.concat_tables(alike) if alike else arrow_schema.empty_table()
 
-    def _conformed(self, table: ArrowTable, layout: Any) -> ArrowTable:
-        return pa.table([self.values(table, name) for name in layout.names], schema=layout)
+    def _conform(self, table: ArrowTable, arrow_schema: pa.Schema) -> ArrowTable:
+        return pa.table([self.values(table, name) for name in arrow_schema.names], schema=arrow_schema)
 
 
-def unknown_name_error(what: str, name: Any, valid: Sequence[str]) -> ValueError:
+def unknown_name_error(what: str, name: object, valid: Sequence[str]) -> InputError:
+    """The error for a name that is not among the valid ones. It suggests the nearest, and lists them all."""
     near = difflib.get_close_matches(str(name), valid, 1)
     choices = f"the {what}s are {', '.join(map(repr, valid))}" if valid else f"there are no {what}s yet"
     return InputError(f"there is no {what} {name!r}{f' (did you mean {near[0]!r}?)' if near else ''}; {choices}")
 
 
-def metadata_columns(metadata: Any, count: int, ids: Column = None) -> dict[str, Column]:
-    """A list of dicts, a dict of columns, a data frame or an Arrow table, as columns of `count` values.
-
-    A pandas index that has a name is a column too, unless it holds the `ids`.
-    """
-    if metadata is None:
-        return {}
-    if isinstance(metadata := metadata_rows(metadata), list):
-        named = _transposed(metadata, count)
-    elif isinstance(metadata, Mapping):
-        named = list(metadata.items())
-    elif sequences.is_table(metadata):
-        named = sequences.named_columns(metadata) + _index_columns(metadata, ids)
-    elif sequences.is_arrow(metadata) and pa.types.is_struct(metadata.type):
-        named = list(zip([member.name for member in metadata.type], metadata.flatten(), strict=True))
-    elif isinstance(metadata, np.ndarray) and metadata.dtype.names:
-        named = [(name, metadata[name]) for name in metadata.dtype.names]
-    else:
-        got = type(metadata).__name__
-        raise InputTypeError(f"metadata must be a list of dicts, a dict of columns or an Arrow table, not {got}")
-    _check_names([name for name, _ in named])
-    columns = {name: kinds.column(values, f"metadata[{name!r}]") for name, values in named}
-    for name, values in columns.items():
-        if len(values) != count:
-            raise InputError(f"got {count} ids but {len(values)} values for the field {name!r}")
-    return columns
-
-
-def metadata_rows(metadata: Any) -> Any:
-    """Any sequence of dicts as a list. Metadata that comes by column stays so."""
-    if metadata is None or isinstance(metadata, list | dict):
-        return metadata
-    metadata = sequences.to_native(metadata)
-    by_column = sequences.is_arrow(metadata) or (isinstance(metadata, np.ndarray) and metadata.dtype.names)
-    return list(metadata) if sequences.is_ordered(metadata) and not by_column else metadata
-
-
-def _index_columns(table: Any, ids: Column) -> list[tuple[Any, Column]]:
-    if not sequences.is_instance(table, "pandas", "DataFrame"):
-        return []
-    levels = [
-        (name, kinds.column(table.index.get_level_values(at), f"metadata's index {name!r}"))
-        for at, name in enumerate(table.index.names)
-        if name is not None and name not in table.columns
-    ]
-    return [(name, values) for name, values in levels if ids is None or not values.equals(ids)]
-
-
-def _transposed(rows: Sequence[Any], count: int) -> list[tuple[Any, list[Any]]]:
-    if len(rows) != count:
-        raise InputError(f"got {count} ids but metadata for {len(rows)} rows")
-    dicts: list[Any] = [{} if row is None else row for row in rows]
-    for at, row in enumerate(dicts):
-        if type(row) is not dict and not isinstance(row, Mapping):
-            raise InputTypeError(f"metadata[{at}] must be a dict or None, not {type(row).__name__}")
-    names = list(dict.fromkeys(name for row in dicts for name in row))
-    _check_names(names)
-    return [(name, [row.get(name) for row in dicts]) for name in names]
-
-
-def _check_names(names: Sequence[Any]) -> None:
+def check_field_names(names: Sequence[Any]) -> None:
+    """Raise if there are too many names, or if one is not valid or comes twice."""
     if len(names) > MAX_FIELDS:
         raise InputError(f"this would make {len(names):,} fields; a collection has at most {MAX_FIELDS:,}")
     for name in names:
@@ -193,3 +149,39 @@ def _check_names(names: Sequence[Any]) -> None:
             raise InputError(f"{name!a} cannot name a field: it must be valid text, not empty, and not start with $")
     if len(set(names)) < len(names):
         raise InputError(f"the field {next(name for name in names if names.count(name) > 1)!r} is given twice")
+
+
+def check_settings(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Validate the settings that a collection keeps for good, and drop those that are None."""
+    settings = {name: value for name, value in given.items() if value is not None}
+    for name, check in ("dim", checks.dimension), ("metric", checks.metric_name), ("dtype", checks.storage_name):
+        if name in settings:
+            settings[name] = check(settings[name])
+    if "stemmer" in settings:
+        Tokenizer(settings["stemmer"])  # raises for an unknown language, or if the stemmer is not installed
+    if not isinstance(model := settings.get("model", ""), str):
+        raise InputTypeError(f"model must be the name of the model that makes the vectors, not {model!r:.60}")
+    return settings
+
+
+def check_timeout(seconds: object) -> float | None:
+    """Validate `timeout`, which belongs to one handle and is not stored."""
+    if seconds is None:
+        return None
+    if isinstance(seconds, bool) or not isinstance(seconds, numbers.Real):
+        raise InputTypeError(f"timeout must be a number of seconds, or None to wait without limit, not {seconds!r:.60}")
+    if not float(seconds) >= 0:
+        raise InputError(f"timeout must be 0 or more seconds, or None to wait without limit, not {seconds!r}")
+    return float(seconds)
+
+
+def missing_settings(schema: Schema, wanted: dict[str, Any], path: Path) -> dict[str, Any]:
+    """Return the wanted settings that the collection has no value for yet.
+
+    Raises if the collection has a different value for one, or if it already holds rows that were written without it.
+    """
+    too_late = {"stemmer": schema.text, "model": schema.ids is not None}
+    for name, value in wanted.items():
+        if (stored := getattr(schema, name)) != value and (stored is not None or too_late.get(name)):
+            raise InputError(f"the collection at {path} has {name}={stored!r}, not {value!r}")
+    return {name: value for name, value in wanted.items() if getattr(schema, name) is None}

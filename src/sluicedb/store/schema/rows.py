@@ -1,4 +1,8 @@
-"""Rows in memory: what callers pass, checked and converted, on its way to the log or a segment."""
+"""Rows in memory: a caller's arguments, checked and cut into chunks on their way to the log or a segment.
+
+Chunks and segments are sized by *weight*: the bytes of the vectors plus a multiple of the bytes of the other columns.
+Those count for more because a segment builds them in memory, whereas it streams its vectors to the disk.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -14,8 +18,8 @@ from sluicedb.core.arrays import Array, as_array
 from sluicedb.core.errors import InputError, InputTypeError
 from sluicedb.core.vectors import VectorSpec, natural_dtype
 from sluicedb.store.schema import ids as id_arrays
-from sluicedb.store.schema import text_sparse as terms
-from sluicedb.store.schema.fields import ID, SPARSE, TEXT, Schema, metadata_columns, metadata_rows
+from sluicedb.store.schema.columns import metadata_columns, normalise_metadata, sparse_column, text_column
+from sluicedb.store.schema.fields import ID, SPARSE, TEXT, Schema
 from sluicedb.store.schema.kinds import KINDS, ArrowTable, Column, single_array
 
 CHUNK_WEIGHT = 2**24
@@ -23,38 +27,38 @@ IPC_OPTIONS = pa.ipc.IpcWriteOptions()  # without any, environment variables cou
 
 
 def weight(count: int, spec: VectorSpec, column_bytes: Any) -> Any:
-    """The size of rows, as segments are planned. Columns count for more: unlike vectors, they are built in memory."""
+    """The weight of `count` rows whose columns take `column_bytes`, which is a number or an array of them."""
     return count * spec.row_bytes + 16 * (column_bytes + 16 * count)
 
 
 def chunk_rows(count: int, total_weight: int) -> int:
-    """How many of these rows to handle at a time."""
+    """How many rows make one chunk, if `count` rows weigh `total_weight`."""
     return max(1, count * CHUNK_WEIGHT // max(1, total_weight))
 
 
 def row_bytes(table: ArrowTable, rows: NDArray[np.int64]) -> NDArray[np.int64]:
-    """About how many bytes each of these rows has in a table's columns."""
-    sizes = np.zeros(len(rows), np.int64)
-    for values in table.columns:
-        sizes += _bytes_between(single_array(values), rows, rows + 1)
+    """Estimate the bytes of each of these rows: 8 for each value and each list element, plus those of any text."""
+    sizes, stops = np.full(len(rows), 8 * table.num_columns, np.int64), rows + 1
+    sizes += sum(_variable_bytes(single_array(values), rows, stops) for values in table.columns)
     return sizes
 
 
-def _bytes_between(values: Column, starts: NDArray[Any], stops: NDArray[Any]) -> Any:
-    sizes = 8 * (stops - starts).astype(np.int64)
+def _variable_bytes(values: Column, starts: NDArray[Any], stops: NDArray[Any]) -> Any:
+    """The bytes of the text and list elements in each range of values. For a fixed-width type this is a plain 0."""
     if pa.types.is_struct(values.type):
-        return sum(_bytes_between(member, starts, stops) for member in values.flatten())
+        return sum(_variable_bytes(member, starts, stops) for member in values.flatten())
     if pa.types.is_large_string(values.type) and len(values):
         offsets = np.frombuffer(values.buffers()[1], np.int64)[values.offset :]
-        return sizes + offsets[stops] - offsets[starts]
+        return offsets[stops] - offsets[starts]
     if pa.types.is_list(values.type) or pa.types.is_large_list(values.type):
         offsets = values.offsets.to_numpy()
-        return sizes + _bytes_between(values.values, offsets[starts], offsets[stops])
-    return sizes
+        starts, stops = offsets[starts].astype(np.int64), offsets[stops].astype(np.int64)
+        return 8 * (stops - starts) + _variable_bytes(values.values, starts, stops)
+    return 0
 
 
 def slices_by_size(sizes: NDArray[np.int64], limit: int) -> Iterator[slice]:
-    """Runs of neighbours whose sizes add up to `limit` at most. One that is larger is a run of its own."""
+    """Cut items into consecutive slices whose sizes add up to at most `limit`. A larger item gets its own slice."""
     ends, start = sizes.cumsum(), 0
     while start < len(sizes):
         stop = max(start + 1, int(ends.searchsorted(ends[start] - sizes[start] + limit, "right")))
@@ -62,60 +66,69 @@ def slices_by_size(sizes: NDArray[np.int64], limit: int) -> Iterator[slice]:
         start = stop
 
 
-def chunk_spans(column_bytes: NDArray[np.int64], spec: VectorSpec) -> Iterator[slice]:
-    """Which rows to handle at a time, given the bytes that each has in its columns."""
+def chunk_slices(column_bytes: NDArray[np.int64], spec: VectorSpec) -> Iterator[slice]:
+    """Cut rows into chunks, given the bytes that each row has in its columns."""
     return slices_by_size(np.asarray(weight(1, spec, column_bytes)), CHUNK_WEIGHT)
 
 
-class Rows(NamedTuple):
-    columns: ArrowTable  # the ids, then any of the text, the sparse vectors and the fields; never a slice
-    vectors: NDArray[Any]
+class RowChunk(NamedTuple):
+    """Some rows, in the form in which they are stored."""
+
+    columns: ArrowTable  # the ids, then any of the text, the sparse vectors and the fields; see `write_table`
+    vectors: NDArray[Any]  # [rows, dim], of the collection's dtype
 
 
 @dataclass(frozen=True)
 class WriteBatch:
-    """One call's rows. Everything but the values of the vectors has been checked."""
+    """The arguments of one `add` or `upsert`. All is checked but the vectors' values, which `chunks` checks."""
 
-    schema: Schema  # once these rows are in
+    schema: Schema  # the collection's schema once these rows are in it
     ids: Column
     fields: dict[str, Column]
     vectors: Array
-    terms: dict[str, Column]  # the text and the sparse vectors, if given
+    text_and_sparse: dict[str, Column]  # the text and the sparse vectors, if given
 
     @classmethod
     def parse(
         cls, schema: Schema, ids: Any, vectors: Any, metadata: Any = None, text: Any = None, sparse: Any = None
     ) -> "WriteBatch":
-        names, given = id_arrays.parse(ids, schema.ids), {}
+        """Check and convert a caller's arguments, and work out what they add to the schema."""
+        id_column, given = id_arrays.parse(ids, schema.ids), {}
         if text is not None:
-            given[TEXT] = terms.text_column(text)
+            given[TEXT] = text_column(text)
         if sparse is not None:
-            given[SPARSE] = terms.sparse_column(sparse)
-        array = _no_vectors(schema, len(names), bool(given)) if vectors is None else _vectors(schema, vectors)
+            given[SPARSE] = sparse_column(sparse)
+        array = _no_vectors(schema, len(id_column), bool(given)) if vectors is None else _check_vectors(schema, vectors)
         for noun, values in ("vectors", array), ("texts", given.get(TEXT)), ("sparse vectors", given.get(SPARSE)):
-            if values is not None and len(values) != len(names):
-                raise InputError(f"got {len(names)} ids but {len(values)} {noun}")
-        fields = metadata_columns(as_rows(ids, metadata), len(names), names)
-        if len(names):
-            schema = schema.admitting(fields)
+            if values is not None and len(values) != len(id_column):
+                raise InputError(f"got {len(id_column)} ids but {len(values)} {noun}")
+        fields = metadata_columns(normalise_metadata(ids, metadata), id_column)
+        if len(id_column):
+            schema = schema.with_fields(fields)
             if schema.ids is None:
                 dtype = schema.dtype or natural_dtype(array)
-                schema = replace(schema, dim=array.shape[1], dtype=dtype, ids=KINDS[names.type])
+                schema = replace(schema, dim=array.shape[1], dtype=dtype, ids=KINDS[id_column.type])
             if not all(name in schema.names for name in given):
                 schema = replace(schema, text=schema.text or TEXT in given, sparse=schema.sparse or SPARSE in given)
-            fields = {name: schema.exactly(name, values) for name, values in fields.items()}
-        return cls(schema, names, fields, array, given)
+            fields = {name: schema.cast_exactly(name, values) for name, values in fields.items()}
+        return cls(schema, id_column, fields, array, given)
 
-    def chunks(self, first: int) -> Iterator[Rows]:
-        """The rows as they will be stored: copies, as the caller may refill its buffers. Errors count from `first`."""
-        count, columns = len(self.ids), pa.table({ID: self.ids, **self.terms, **self.fields})
+    def chunks(self, first: int) -> Iterator[RowChunk]:
+        """Yield the rows as they will be stored. Errors number the rows from `first`.
+
+        Each chunk is a copy, because the caller may refill its buffers, and a slice would keep the whole batch in
+        memory.
+        """
+        count, columns = len(self.ids), pa.table({ID: self.ids, **self.text_and_sparse, **self.fields})
         step = chunk_rows(count, weight(count, self.schema.spec, columns.nbytes)) if count > 1 else 1
         for start in range(0, count, step):
             given = self.vectors[start : start + step]
-            stored = self._stored(given, start, first) if self.schema.dim else given
-            yield Rows(copied(columns.slice(start, step)), stored)
+            stored = self._convert_vectors(given, start, first) if self.schema.dim else given
+            copies = [pa.concat_arrays(values.chunks) for values in columns.slice(start, step).columns]
+            yield RowChunk(pa.table(copies, schema=columns.schema), stored)
 
-    def _stored(self, given: Array, start: int, first: int) -> Array:
+    def _convert_vectors(self, given: Array, start: int, first: int) -> Array:
+        """Round a chunk's vectors to the stored dtype, and raise for the first that cannot be searched."""
         cpu, spec = choose("cpu")[0], self.schema.spec
         stored = cpu.empty(tuple(given.shape), spec.dtype)
         cpu.assign(stored, given)
@@ -127,7 +140,8 @@ class WriteBatch:
         return stored
 
 
-def _vectors(schema: Schema, vectors: Any) -> Array:
+def _check_vectors(schema: Schema, vectors: Any) -> Array:
+    """Return the caller's vectors as a matrix of the collection's width, or of any width if that is not settled."""
     array = as_array(vectors, "vectors")
     if schema.dim == 0:
         raise InputError("this collection takes no vectors, because its first rows had none. Nothing was written.")
@@ -136,29 +150,21 @@ def _vectors(schema: Schema, vectors: Any) -> Array:
     return checks.matrix(array, schema.dim or checks.dimension(array.shape[-1] or 1), "vectors")
 
 
-def _no_vectors(schema: Schema, count: int, has_terms: bool) -> Array:
+def _no_vectors(schema: Schema, count: int, has_text_or_sparse: bool) -> Array:
+    """Return a matrix of no columns, after checking that these rows may do without vectors."""
     if count and schema.dim:
         raise InputError(f"each row of this collection needs a vector of {schema.dim} numbers. Nothing was written.")
-    if count and not has_terms:
+    if count and not has_text_or_sparse:
         raise InputTypeError("rows need at least one of vectors, text and sparse. Nothing was written.")
     return np.empty((count, 0), np.float32)
 
 
-def as_rows(ids: Any, metadata: Any) -> Any:
-    """Beside a lone id, a dict is that row's metadata and not a dict of columns."""
-    return [metadata] if id_arrays.is_one(ids) and isinstance(metadata, dict) else metadata_rows(metadata)
-
-
-def copied(table: ArrowTable) -> ArrowTable:
-    """In one chunk, and sharing no memory: a column can keep alive all of the batch that it came in."""
-    return pa.table([pa.concat_arrays(values.chunks) for values in table.columns], schema=table.schema)
-
-
 def write_table(table: ArrowTable, sink: Any) -> None:
-    """It must not be a slice of another, because Arrow would pad that with its neighbours' bytes."""
+    """Write an Arrow IPC stream. The table must not be a slice, which Arrow would pad with its neighbours' bytes."""
     with pa.ipc.new_stream(sink, table.schema, options=IPC_OPTIONS) as stream:
         stream.write_table(table)
 
 
 def read_table(data: Any) -> ArrowTable:
+    """Read an Arrow IPC stream from a buffer, without copying it."""
     return pa.ipc.open_stream(pa.py_buffer(data)).read_all()

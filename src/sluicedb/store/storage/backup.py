@@ -1,7 +1,8 @@
 """Copy one version of a collection to a folder of its own.
 
-The copy is made in a hidden folder, so that an unfinished one cannot be taken for a backup. For a new target, that is
-renamed. An existing target may be a mount point, so the hidden folder is made inside it and its files are moved up.
+The copy is made in a hidden folder, so that an unfinished one cannot be taken for a backup. If the target is new, the
+hidden folder is renamed to it. An existing target may be a mount point, so the hidden folder is made inside it and its
+files are then moved up.
 """
 
 import os
@@ -14,34 +15,35 @@ from sluicedb.core.files import temporary
 from sluicedb.core.files.filesystem import Access, Directory, try_lock
 from sluicedb.store.storage import folder_lock
 from sluicedb.store.storage.commits import Manifest
-from sluicedb.store.storage.folder import CATALOGUE, LISTED, SQLITE_FILES, Folder, create_in, make_folders
-from sluicedb.store.storage.folder_lock import LOCK
+from sluicedb.store.storage.folder import CATALOGUE, LISTED_NAME, SQLITE_FILES, Folder, create_in, make_folders
+from sluicedb.store.storage.folder_lock import LOCK_FILE
 from sluicedb.store.storage.handle import Handle
-from sluicedb.store.storage.reader import Reader
-from sluicedb.store.storage.version import Version
-from sluicedb.store.storage.writer import Writer
+from sluicedb.store.storage.reader import CommitReader
+from sluicedb.store.storage.version import CollectionVersion
+from sluicedb.store.storage.writer import CommitWriter
 
 FINISHED = "finished"  # the catalogue's name in the hidden folder while the other files are moved up
 
 
-def back_up(source: Reader, target: Path, backend: Backend) -> None:
+def back_up(source: CommitReader, target: Path, backend: Backend) -> None:
+    """Back up the latest version. Nobody who cannot read the source can read the copy."""
     version = source.latest()
     folder_access, file_access = _access_of(source.folder, version, target)
     source.catalogue.connections.check_in_place()
     if (exists := target.exists()) and not target.is_dir():
-        raise _in_use(target)
+        raise _in_use_error(target)
     make_folders(target.parent)
     with Directory(target if exists else target.parent) as parent:
         if exists:
-            _clear(parent)
-            file_access = file_access if _narrowed(parent, folder_access) else file_access.limited_by(folder_access)
+            _undo_killed_backups(parent)
+            file_access = file_access if _restrict(parent, folder_access) else file_access.limited_by(folder_access)
         with temporary.new_folder(parent) as draft:
             try:
                 allowed = _allowed_by_umask(draft)
                 file_access = file_access._replace(mode=file_access.mode & allowed | 0o600)
                 _copy(version, draft, file_access, backend)
                 if exists:
-                    folder_lock.holding(parent, lambda _: _move_up(draft, parent), 0, access=file_access)
+                    folder_lock.run_locked(parent, lambda _: _move_up(draft, parent), 0, access=file_access)
                 else:
                     folder_access._replace(mode=folder_access.mode & allowed | 0o700).grant(draft.fileno())
                     _rename(draft, parent, target)
@@ -50,11 +52,13 @@ def back_up(source: Reader, target: Path, backend: Backend) -> None:
         parent.sync()
 
 
-def _copy(version: Version, draft: Directory, access: Access, backend: Backend) -> None:
-    def fill(writer: Writer) -> None:
+def _copy(version: CollectionVersion, draft: Directory, access: Access, backend: Backend) -> None:
+    """Make a collection in `draft` that holds the version's live rows and its index."""
+
+    def fill(writer: CommitWriter) -> None:
         writer.apply(lambda change: change.copy(version))
         if index := version.index:
-            writer.replace_index(lambda _, new_path: index.copied(new_path))
+            writer.replace_index(lambda _, new_path: index.copy(new_path))
 
     create_in(draft, Manifest(version.schema, []).encode(), 0, access)
     with closing(Handle(Folder(draft.path), backend, timeout=0)) as handle:
@@ -65,21 +69,22 @@ def _copy(version: Version, draft: Directory, access: Access, backend: Backend) 
 
 
 def _rename(draft: Directory, parent: Directory, target: Path) -> None:
+    """Rename the hidden folder to the target, unless something has taken that name meanwhile."""
     parent.check_in_place()
     draft.sync()
     try:
         parent.rename(draft.path.name, target.name)
     except OSError as error:
-        raise _in_use(target) if parent.status(target.name) else error from None
+        raise _in_use_error(target) if parent.status(target.name) else error from None
 
 
 def _move_up(draft: Directory, target: Directory) -> None:
-    """The catalogue goes last, since it is what makes the folder a collection."""
+    """Move the hidden folder's files into the target. The catalogue goes last, as it makes the folder a collection."""
     target.check_in_place()
     _check_empty(target)
     draft.rename(CATALOGUE, FINISHED)
     try:
-        for name in filter(_moves_up, draft.names()):
+        for name in filter(_is_moved_first, draft.names()):
             draft.rename(name, name, target)
         target.sync()
         draft.rename(FINISHED, CATALOGUE, target)
@@ -89,18 +94,19 @@ def _move_up(draft: Directory, target: Directory) -> None:
         raise
 
 
-def _moves_up(name: str) -> bool:
-    return bool(LISTED.fullmatch(name)) or name in SQLITE_FILES[:-1]
+def _is_moved_first(name: str) -> bool:
+    return bool(LISTED_NAME.fullmatch(name)) or name in SQLITE_FILES[:-1]
 
 
 def _undo_move(draft: Directory, target: Directory) -> None:
+    """Remove from the target the files of a move that stopped before the catalogue."""
     if draft.status(FINISHED) and not target.status(CATALOGUE):
-        for name in filter(_moves_up, target.names()):
+        for name in filter(_is_moved_first, target.names()):
             target.remove(name)
 
 
-def _clear(target: Directory) -> None:
-    """Take back the files of a backup that was killed while it moved them up. Raise if anything else is there."""
+def _undo_killed_backups(target: Directory) -> None:
+    """Remove the files of any backup that was killed while it moved them up. Raise if anything else is there."""
     for name in filter(temporary.HIDDEN.fullmatch, target.names()):
         with suppress(OSError), Directory(target.path / name, target) as draft:
             if try_lock(draft.fileno(), shared=True):
@@ -109,26 +115,26 @@ def _clear(target: Directory) -> None:
 
 
 def _check_empty(target: Directory) -> None:
-    if any(name not in (LOCK, "lost+found") and not temporary.HIDDEN.fullmatch(name) for name in target.names()):
-        raise _in_use(target.path)
-    if Folder(target.path).witnessed():
-        raise _in_use(target.path)
+    if any(name not in (LOCK_FILE, "lost+found") and not temporary.HIDDEN.fullmatch(name) for name in target.names()):
+        raise _in_use_error(target.path)
+    if Folder(target.path).noted_commit():
+        raise _in_use_error(target.path)
 
 
-def _in_use(target: Path) -> FileExistsError:
+def _in_use_error(target: Path) -> PathExistsError:
     return PathExistsError(f"{target} is in use; a backup needs a new or empty folder")
 
 
-def _access_of(source: Folder, version: Version, target: Path) -> tuple[Access, Access]:
-    """Who may use the source's folder and its files. Folders above it count, unless they are above the target too."""
+def _access_of(source: Folder, version: CollectionVersion, target: Path) -> tuple[Access, Access]:
+    """Who may use the source's folder, and who its files. Parent folders count, unless the target has them too."""
     folder = Access.of(source.path.stat())
     for above in set(source.path.parents) - set(target.parents):
         folder = folder.limited_by(Access.of(above.stat()))
     return folder, Access.of(source.catalogue.stat(), *(stored.file.status() for stored in version.files))
 
 
-def _narrowed(target: Directory, access: Access) -> bool:
-    """Take from an existing folder the rights that `access` lacks. False if this user cannot."""
+def _restrict(target: Directory, access: Access) -> bool:
+    """Remove from an existing folder the permissions that `access` lacks. Returns False if this user cannot."""
     status = os.fstat(target.fileno())
     if excess := status.st_mode & 0o077 & ~access.mode_for(status.st_gid):
         with suppress(OSError):
@@ -137,7 +143,7 @@ def _narrowed(target: Directory, access: Access) -> bool:
 
 
 def _allowed_by_umask(draft: Directory) -> int:
-    """It asks by making a file, because `os.umask` would change the mask for every thread."""
+    """Find the permission bits that the umask allows by making a file, as `os.umask` would affect every thread."""
     with draft.open("umask", "x", 0o777) as file:
         draft.remove("umask")
         return os.fstat(file.fileno()).st_mode & 0o777

@@ -1,6 +1,6 @@
-"""The two things that the catalogue stores: a manifest of segments, and the small writes logged since.
+"""Encode the two kinds of record in a catalogue: a manifest of segments, and a log entry for one small write.
 
-Each is a JSON header followed by named runs of bytes. docs/collection-format.md has the layout.
+A record is a JSON header followed by named runs of bytes. docs/collection-format.md has the layout.
 """
 
 import json
@@ -17,92 +17,56 @@ from sluicedb.core.arrays import numpy_dtype
 from sluicedb.core.files.sections import as_bytes
 from sluicedb.store.schema.fields import Schema
 from sluicedb.store.schema.ids import Positions
-from sluicedb.store.schema.rows import Rows, read_table, write_table
+from sluicedb.store.schema.rows import RowChunk, read_table, write_table
 
 LENGTH = struct.Struct("<Q")
 
 
-class Named(NamedTuple):
-    """A file, with the checksum of its footer."""
-
-    name: str
-    checksum: int
-
-    def encode(self) -> dict[str, Any]:
-        return {"name": self.name, "checksum": f"{self.checksum:016x}"}
-
-    @classmethod
-    def decode(cls, listed: dict[str, Any]) -> "Named":
-        return cls(listed["name"], int(listed["checksum"], 16))
-
-
-class Listed(NamedTuple):
-    """A segment, as a manifest lists it."""
-
-    file: Named
-    alive: NDArray[np.bool_]
-
-
-class ListedIndex(NamedTuple):
-    book: Named
-    settings: dict[str, Any]
-    codes: dict[str, Named]  # by the segment's name
-
-    def encode(self) -> dict[str, Any]:
-        codes = {segment: file.encode() for segment, file in self.codes.items()}
-        return {"quantiser": self.book.encode(), "settings": self.settings, "codes": codes}
-
-    @classmethod
-    def decode(cls, listed: dict[str, Any]) -> "ListedIndex":
-        codes = {segment: Named.decode(file) for segment, file in listed["codes"].items()}
-        return cls(Named.decode(listed["quantiser"]), listed["settings"], codes)
-
-
 class Manifest(NamedTuple):
+    """The whole state of a collection, apart from the log entries that follow it."""
+
     schema: Schema
-    segments: list[Listed]
-    approximation: ListedIndex | None = None
+    segments: list[tuple[dict[str, Any], NDArray[np.bool_]]]  # each one's `ListedFile.reference`, and its live rows
+    ivf_index: dict[str, Any] | None = None  # from `IvfIndex.manifest_entry`
 
     def encode(self) -> bytes:
-        index = self.approximation.encode() if self.approximation else None
-        listed = [{**s.file.encode(), "rows": len(s.alive)} for s in self.segments]
-        alive = {s.file.name: zlib.compress(np.packbits(s.alive, bitorder="little").data, 1) for s in self.segments}
-        return _pack({"schema": asdict(self.schema), "segments": listed, "index": index}, alive)
+        listed = [{**file, "rows": len(is_live)} for file, is_live in self.segments]
+        masks = {file["name"]: np.packbits(is_live, bitorder="little") for file, is_live in self.segments}
+        header = {"schema": asdict(self.schema), "segments": listed, "index": self.ivf_index}
+        return _pack(header, {name: zlib.compress(mask.data, 1) for name, mask in masks.items()})
 
     @classmethod
     def decode(cls, body: bytes) -> "Manifest":
         (header, runs), segments = _unpack(body), []
-        for listed in header["segments"]:
-            bits = np.frombuffer(zlib.decompress(runs[listed["name"]]), np.uint8)
-            alive = np.unpackbits(bits, count=listed["rows"], bitorder="little").view(bool)
-            segments.append(Listed(Named.decode(listed), alive))
-        return cls(Schema(**header["schema"]), segments, header["index"] and ListedIndex.decode(header["index"]))
+        for file in header["segments"]:
+            bits = np.frombuffer(zlib.decompress(runs[file["name"]]), np.uint8)
+            segments.append((file, np.unpackbits(bits, count=file["rows"], bitorder="little").view(bool)))
+        return cls(Schema(**header["schema"]), segments, header["index"])
 
 
-class Entry(NamedTuple):
+class LogEntry(NamedTuple):
     """One small write."""
 
-    schema: Schema  # once it is done
-    dead: Positions  # the rows that it deletes or replaces
-    rows: Rows | None
+    schema: Schema  # after the write
+    deleted: Positions  # the rows that the write deletes or replaces
+    rows: RowChunk | None  # the rows that it appends
 
     def encode(self, before: Schema) -> bytes:
-        runs: dict[str, Any] = {"dead": as_bytes(self.dead.astype(np.int64))}
+        """Encode the entry. The schema is stored only if it differs from the one `before`."""
+        runs: dict[str, Any] = {"dead": as_bytes(self.deleted.astype(np.int64))}  # the stored name
         if self.rows:
             write_table(self.rows.columns, sink := pa.BufferOutputStream())
             runs |= {"vectors": as_bytes(self.rows.vectors), "columns": sink.getvalue()}
         return _pack({} if self.schema == before else {"schema": asdict(self.schema)}, runs)
 
     @classmethod
-    def decode(cls, body: bytes, before: Schema) -> "Entry":
+    def decode(cls, body: bytes, before: Schema) -> "LogEntry":
         (header, runs), rows = _unpack(body), None
         schema = Schema(**header["schema"]) if "schema" in header else before
         if "vectors" in runs:
-            columns, vectors = (
-                read_table(runs["columns"]),
-                np.frombuffer(runs["vectors"], numpy_dtype(schema.spec.dtype)),
-            )
-            rows = Rows(columns, vectors.reshape(columns.num_rows, schema.spec.dim))
+            columns = read_table(runs["columns"])
+            vectors = np.frombuffer(runs["vectors"], numpy_dtype(schema.spec.dtype))
+            rows = RowChunk(columns, vectors.reshape(columns.num_rows, schema.spec.dim))
         return cls(schema, np.frombuffer(runs["dead"], np.int64), rows)
 
 

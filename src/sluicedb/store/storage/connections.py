@@ -1,6 +1,6 @@
-"""One handle's connections to a catalogue: one for reading and one for writing, which its threads share.
+"""One handle's SQLite connections to a catalogue: one for reading and one for writing, which its threads share.
 
-They are opened when needed. They are closed before a fork, and when too many handles have connections.
+Connections are opened when they are needed. They are closed before a fork, and when too many handles have some.
 """
 
 import os
@@ -14,15 +14,15 @@ from typing import Any, TypeVar, cast
 
 from sluicedb.core.errors import FormatError
 from sluicedb.core.files.filesystem import descriptor_limit
-from sluicedb.store.storage.connection_lock import Lock
-from sluicedb.store.storage.sqlite_locks import Anchor, registry
+from sluicedb.store.storage.connection_lock import ConnectionLock
+from sluicedb.store.storage.sqlite_locks import SharedDescriptors, registry_lock
 
 Result = TypeVar("Result")
 
 BUSY_SECONDS = 60
-DESCRIPTORS = 6  # that a handle's connections take: two each of the database, its log and its shared memory
-LEAST_CONNECTED = 4
-ATTEMPTS = 8
+DESCRIPTORS = 6  # how many a handle's connections take: two each of the database, its WAL and its shared memory
+MIN_CONNECTED = 4  # handles that may stay connected, however low the limit on descriptors
+CONNECT_ATTEMPTS = 8
 FIRST_READ = "PRAGMA user_version"
 WRITER_SETTINGS = "PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA secure_delete = ON"
 
@@ -30,101 +30,105 @@ _open: set["Connections"] = set()
 _connected: set["Connections"] = set()
 
 
-def replaced(path: Path) -> FormatError:
+def replaced_error(path: Path) -> FormatError:
+    """The error for a catalogue that is no longer the one that its handle opened."""
     return FormatError(f"{path} was moved, removed or replaced while it was open; open the collection again")
 
 
 def connect(path: Path, options: str) -> sqlite3.Connection:
+    """Open a connection that any thread may use, and that begins no transaction by itself."""
     address = f"{path.as_uri()}?{options}"
     return sqlite3.connect(address, timeout=BUSY_SECONDS, isolation_level=None, check_same_thread=False, uri=True)
 
 
 class Connections:
-    """The reader is opened first and closed last, and cannot write.
+    """A read-only connection (the reader) and a writable one (the writer).
 
-    SQLite therefore never checkpoints on closing, which would happen outside the writers' lock. It also keeps its log,
-    which a folder that cannot be written needs.
+    The reader is opened first and closed last. SQLite therefore never checkpoints on closing, which would happen
+    outside the folder's lock. It also keeps its WAL file, without which a read-only folder could not be read.
     """
 
     def __init__(self, path: Path) -> None:
-        self.path, self._writing, self._used = path, Lock(), 0.0
-        self._cursors: dict[str, Cursor] = {}
-        self._drops = 0  # how often a fork has closed them
-        registry.run(self._register)
+        self.path, self._write_lock, self._last_used = path, ConnectionLock(), 0.0
+        self._cursors: dict[str, Cursor] = {}  # by SQLite's mode: "ro" for the reader and "rw" for the writer
+        self._forks = 0  # how many forks have closed the connections
+        registry_lock.run(self._register)
 
     @property
     def has_writer(self) -> bool:
         return "rw" in self._cursors
 
     def check_in_place(self) -> None:
-        if not self.anchor.is_at(self.path):
-            raise replaced(self.path)
+        """Raise unless the path still leads to the catalogue that was opened."""
+        if not self.descriptors.is_at(self.path):
+            raise replaced_error(self.path)
 
-    def reading(self, work: Callable[..., Result], *arguments: Any) -> Result:
-        """Run it while no other thread reads this catalogue."""
-        self._used = time.monotonic()
+    def with_read_lock(self, work: Callable[..., Result], *arguments: Any) -> Result:
+        """Call `work(*arguments)` while no other thread reads this catalogue."""
+        self._last_used = time.monotonic()
         if not self._cursors:
-            _make_room()
-        return self.anchor.reading.run(work, *arguments)
+            _disconnect_idle()
+        return self.descriptors.read_lock.run(work, *arguments)
 
     def query(self, work: Callable[[Cursor, bytes], Result]) -> Result:
-        """From inside `reading`, give it the reader, and a stamp that changes with each commit or else is empty."""
-        return self._retrying(self._query, work)
+        """Call `work` with the reader and the WAL index's header, if known. The caller holds the read lock."""
+        return self._retry_after_fork(self._query, work)
 
     def write(self, work: Callable[[Cursor], Result]) -> Result:
-        """Give it the writer. It may be run again if it is interrupted before it has committed."""
-        return self._writing.run(lambda: self._retrying(self._write, work))
+        """Call `work` with the writer. If a fork interrupts it before it has committed, it is called again."""
+        return self._write_lock.run(lambda: self._retry_after_fork(self._write, work))
 
     def disconnect(self, then: Callable[[], None] = lambda: None) -> None:
-        """Now, or as soon as the connections are not in use."""
+        """Close both connections and call `then`: now, or as soon as they are not in use."""
 
         def drop_writer() -> None:
             self._drop("rw")
-            self.anchor.reading.when_free(drop_reader)
+            self.descriptors.read_lock.when_free(drop_reader)
 
         def drop_reader() -> None:
             if not self.has_writer:
                 self._drop("ro")
                 then()
 
-        self._writing.when_free(drop_writer)
+        self._write_lock.when_free(drop_writer)
 
     def close(self) -> None:
-        self.disconnect(then=lambda: registry.when_free(self._unregister))
+        self.disconnect(then=lambda: registry_lock.when_free(self._unregister))
 
     def __del__(self) -> None:
-        """When Python exits, it would otherwise close the reader first."""
+        """Close the writer, because Python's exit would otherwise close the reader first."""
         self._drop("rw")
 
     def _register(self) -> None:
-        self.anchor = Anchor.join(self.path, self)
+        self.descriptors = SharedDescriptors.join(self.path, self)
         _open.add(self)
 
     def _unregister(self) -> None:
         _open.discard(self)
-        self.anchor.leave(self)
+        self.descriptors.leave(self)
 
-    def _retrying(self, step: Callable[[Any], Any], work: Callable[..., Result]) -> Result:
+    def _retry_after_fork(self, step: Callable[[Any], Any], work: Callable[..., Result]) -> Result:
+        """Call `step(work)`, and again if it failed because a signal handler forked, which closes the connections."""
         while True:
-            drops = self._drops
+            forks = self._forks
             try:
                 return cast(Result, step(work))
             except (sqlite3.ProgrammingError, ValueError, KeyError) as error:
-                if drops == self._drops or isinstance(error, FormatError):
-                    raise  # otherwise a signal handler forked, which closed the connections under this thread
+                if forks == self._forks or isinstance(error, FormatError):
+                    raise
 
     def _query(self, work: Callable[[Cursor, bytes], Result]) -> Result:
         if "ro" in self._cursors:
-            return work(self._cursors["ro"], self.anchor.stamp())
+            return work(self._cursors["ro"], self.descriptors.wal_index_header())
         if os.access(self.path.parent, os.W_OK) or Path(f"{self.path}-wal").exists():
             return work(self._connect("ro"), b"")
-        # SQLite can make no log here. Nobody has one open either, but that must be asked again next time.
+        # The folder is read-only and has no WAL, so no writer is connected. That can change, so nothing is kept open.
         with closing(connect(self.path, "mode=ro&immutable=1")) as connection:
             self.check_in_place()
             return work(connection.cursor(), b"")
 
     def _write(self, work: Callable[[Cursor], Result]) -> Result:
-        return work(self._cursors.get("rw") or self.anchor.reading.run(self._connect_writer))
+        return work(self._cursors.get("rw") or self.descriptors.read_lock.run(self._connect_writer))
 
     def _connect_writer(self) -> Cursor:
         if "ro" not in self._cursors:
@@ -132,65 +136,72 @@ class Connections:
         return self._connect("rw")
 
     def _connect(self, mode: str) -> Cursor:
-        """SQLite opens the database by path at once, and its log and shared memory at the first read.
+        """Open the reader or the writer, and make sure that its three files all belong to this catalogue.
 
-        All three are this catalogue's if the path leads to it after each step, unless the folder left and came back.
-        That shows in the folder's time of change, as does every new file in it, so it is only a reason to try again.
+        SQLite opens the database by path at once, and the WAL and "-shm" files at the first read. All three are the
+        right ones if the path leads to the catalogue after each step, unless the folder was moved away and back. Such a
+        move changes the folder's ctime. So does every new file, so a change is only a reason to try again.
         """
-        attempts_left = ATTEMPTS
+        attempts_left = CONNECT_ATTEMPTS
         while True:
             attempts_left -= 1
-            sound, changed = False, self._folder_changed()
+            verified, ctime = False, self._folder_ctime()
             try:
-                self.anchor.connected.add(self)
+                self.descriptors.connected.add(self)
                 _connected.add(self)
                 cursor = self._cursors[mode] = connect(self.path, f"mode={mode}").cursor()
-                if self._folder_changed() == changed or not attempts_left:
+                if self._folder_ctime() == ctime or not attempts_left:
                     cursor.executescript(FIRST_READ if mode == "ro" else f"{FIRST_READ}; {WRITER_SETTINGS}")
-                    self.anchor.lock(self.path)
-                    sound = self._folder_changed() == changed or not attempts_left
+                    self.descriptors.lock(self.path)
+                    verified = self._folder_ctime() == ctime or not attempts_left
             finally:
-                if not sound or self not in self.anchor.connected:
+                if not verified or self not in self.descriptors.connected:
                     self._drop(mode)
-            if sound:
+            if verified:
                 return cursor
 
-    def _folder_changed(self) -> int:
+    def _folder_ctime(self) -> int:
+        """Check that the catalogue is in place, and return its folder's time of last change."""
         self.check_in_place()
         return self.path.parent.stat().st_ctime_ns
 
     def _drop(self, mode: str) -> None:
+        """Close the reader or the writer, if it is open."""
         if cursor := self._cursors.get(mode):
             connection = cursor.connection
             del self._cursors[mode]
             cursor.close()  # a statement that is under way would keep the connection open
             connection.close()
         if mode == "ro":
-            self.anchor.unlock(self)
+            self.descriptors.unlock(self)
             _connected.discard(self)
 
 
-def _make_room() -> None:
-    """Disconnect the handles that were used longest ago, so that collections take about half of the descriptors."""
-    room = max(LEAST_CONNECTED, (descriptor_limit() // 2 - len(_open)) // DESCRIPTORS)
-    if len(_connected) >= room:
-        for connections in sorted(_connected.copy(), key=lambda each: each._used)[: 1 - room]:
+def _disconnect_idle() -> None:
+    """Disconnect the least recently used handles, so that collections take at most about half of the descriptors."""
+    capacity = max(MIN_CONNECTED, (descriptor_limit() // 2 - len(_open)) // DESCRIPTORS)
+    if len(_connected) >= capacity:
+        for connections in sorted(_connected.copy(), key=lambda each: each._last_used)[: 1 - capacity]:
             connections.disconnect()
 
 
-# A child that inherits a connection believes that it holds its parent's locks, even on connections of its own.
-_forking: list[ExitStack] = []
+_forking: list[ExitStack] = []  # the locks that are held for the length of a fork
 
 
 def _before_fork() -> None:
-    """It lets go of all the locks while one is slow to come, whose holder may be waiting for another."""
+    """Take every lock and close every connection.
+
+    In a child that inherits a connection, SQLite believes that it holds the parent's locks, even on new connections. If
+    one lock is slow to come, all are released and tried again, because its holder may be waiting for another.
+    """
     while True:
         with ExitStack() as held:
-            if registry.hold(held, 1) and all(
-                each._writing.hold(held, 1) and each.anchor.reading.hold(held, 1) for each in _open.copy()
+            if registry_lock.try_hold(held, 1) and all(
+                each._write_lock.try_hold(held, 1) and each.descriptors.read_lock.try_hold(held, 1)
+                for each in _open.copy()
             ):
                 for each in _connected.copy():
-                    each._drops += 1
+                    each._forks += 1
                     each._drop("rw")
                     each._drop("ro")
                 _forking.append(held.pop_all())

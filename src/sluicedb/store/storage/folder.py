@@ -1,7 +1,8 @@
-"""A collection's folder: the names in it, its creation, and what a writer does to its files.
+"""A collection's folder: the names of its files, its creation, and what a writer may do in it.
 
-A path may lead to another folder at any moment. So files are made, renamed and removed only through the open folder
-that was locked. They are read by path, because the manifest's checksums show whether they are the right ones.
+A path may lead to another folder at any moment. So files are made, renamed and removed only through the descriptor of
+the folder that was locked. They are read by path, because the manifest's checksums show whether they are the right
+ones.
 """
 
 import errno
@@ -16,37 +17,40 @@ from pathlib import Path
 
 import xxhash
 
-from sluicedb.core.errors import FormatError, PathExistsError
+from sluicedb.core.errors import FormatError, NotAFolderError, PathExistsError
 from sluicedb.core.files.filesystem import Access, Directory, sync
 from sluicedb.core.files.paths import local_path
+from sluicedb.core.types import PathLike
 from sluicedb.store.storage import folder_lock
-from sluicedb.store.storage.catalogue import Catalogue, Unwritten
-from sluicedb.store.storage.folder_lock import LOCK
+from sluicedb.store.storage.catalogue import Catalogue, NotCommittedError
+from sluicedb.store.storage.folder_lock import LOCK_FILE
 
 CATALOGUE = "catalogue.sqlite"
 SQLITE_FILES = (f"{CATALOGUE}-shm", f"{CATALOGUE}-wal", CATALOGUE)
-LISTED = re.compile(r"[0-9a-f]{16}\.(segment|index)")
-DRAFT = re.compile(r"[0-9a-f]{16}\.draft(-wal|-shm)?")
-WITNESS = struct.Struct("<q8s")
+LISTED_NAME = re.compile(r"[0-9a-f]{16}\.(segment|index)")  # a file that a manifest can list
+DRAFT_NAME = re.compile(r"[0-9a-f]{16}\.draft(-wal|-shm)?")  # a file that is still being written
+COMMIT_NOTE = struct.Struct("<q8s")  # the lock file's contents: a commit's number, and that number's checksum
 
 
 class Folder:
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    """A collection's folder, reached by its path. The folder need not exist yet."""
+
+    def __init__(self, path: PathLike) -> None:
         self.path = local_path(path).resolve()
-        self.catalogue, self.lock = self.path / CATALOGUE, self.path / LOCK
+        self.catalogue, self.lock = self.path / CATALOGUE, self.path / LOCK_FILE
 
     def check_unused(self) -> None:
-        """Raise if a folder that has no catalogue holds anything of value."""
+        """Raise if the folder has no catalogue but holds files that a new collection must not be mixed with."""
         if self.path.exists() and not self.path.is_dir():
-            raise NotADirectoryError(f"{self.path} is a file, and a collection is a folder")
+            raise NotAFolderError(f"{self.path} is a file, and a collection is a folder")
         names = sorted(entry.name for entry in self.path.glob("*"))
-        used = self.witnessed() or any(LISTED.fullmatch(name) or name.startswith(CATALOGUE) for name in names)
+        used = self.noted_commit() or any(LISTED_NAME.fullmatch(name) or name.startswith(CATALOGUE) for name in names)
         if self.catalogue.exists():  # another process has just made it
             return
         if used:
             raise FormatError(f"{self.catalogue} is missing, though other files of a collection are there")
         for name in names:
-            if name not in (LOCK, "lost+found") and not name.startswith(".") and not DRAFT.fullmatch(name):
+            if name not in (LOCK_FILE, "lost+found") and not name.startswith(".") and not DRAFT_NAME.fullmatch(name):
                 raise PathExistsError(f"{self.path} is not a collection and holds {name!r}; use a new or empty folder")
 
     def create(self, manifest: bytes, timeout: float | None) -> None:
@@ -55,15 +59,16 @@ class Folder:
         with Directory(self.path) as directory:
             create_in(directory, manifest, timeout)
 
-    def witnessed(self) -> int:
-        """A commit that was made, or 0."""
+    def noted_commit(self) -> int:
+        """The number of a commit that is known to have been made, from the lock file. 0 if there is no valid note."""
         with suppress(FileNotFoundError, struct.error):
             note = self.lock.read_bytes()
-            if note == _note(commit := int(WITNESS.unpack(note)[0])):
+            if note == _commit_note(commit := int(COMMIT_NOTE.unpack(note)[0])):
                 return commit
         return 0
 
     def size(self) -> int:
+        """The total bytes of the folder's files."""
         total = 0
         for path in self.path.iterdir():
             with suppress(FileNotFoundError):  # a writer has just removed it
@@ -72,7 +77,7 @@ class Folder:
 
 
 class LockedFolder:
-    """A folder while this thread holds its writers' lock. `check_in_place` raises if it has left its path."""
+    """An open folder whose lock this thread holds. `check_in_place` raises if the folder has left its path."""
 
     def __init__(self, directory: Directory, lock: FileIO, check_in_place: Callable[[], None]) -> None:
         self.directory, self._lock, self._check_in_place = directory, lock, check_in_place
@@ -82,44 +87,50 @@ class LockedFolder:
         """Raise unless this is still the collection at its path, and this process still its only writer."""
         try:
             self._check_in_place()
-            if self.directory.holds(LOCK, os.fstat(self._lock.fileno())):
+            if self.directory.holds(LOCK_FILE, os.fstat(self._lock.fileno())):
                 return
-            why = f"{LOCK} was removed during the write"
+            why = f"{LOCK_FILE} was removed during the write"
         except NotADirectoryError:
-            why = "a forked process cannot finish its parent's write"
+            why = "a forked process cannot finish its parent's write"  # its descriptor is now the null device
         except (FormatError, FileNotFoundError):
             why = "the collection was moved, removed or replaced during the write"
-        raise Unwritten(errno.ESTALE, why, str(self.directory.path / CATALOGUE))
+        raise NotCommittedError(errno.ESTALE, why, str(self.directory.path / CATALOGUE))
 
     def access(self, files: Iterable[os.stat_result] = ()) -> Access | None:
-        """For a new file: no more than the catalogue and these files all allow, though its owner can use it."""
+        """The permissions for a new file: no more than the catalogue and `files` all allow, but usable by its owner."""
         if (catalogue := self.directory.status(CATALOGUE)) is None:
             return None
         access = Access.of(catalogue, *files)
         return access._replace(mode=access.mode | 0o600)
 
     def new_draft(self, access: Access | None) -> Path:
-        """Make an empty file."""
+        """Make an empty file under a draft's name, and return its path."""
         self.check()
         self._drafts.append(name := f"{secrets.token_hex(8)}.draft")
         self.directory.create(name, access).close()
         return self.directory.path / name
 
     def discard_drafts(self) -> None:
+        """Remove the drafts that this object made, as far as that is possible."""
         with suppress(OSError):
             while self._drafts:
                 self.directory.remove(self._drafts.pop())
 
-    def sweep(self, names: re.Pattern[str], keep: Collection[str] = ()) -> None:
+    def remove_matching(self, names: re.Pattern[str], keep: Collection[str] = ()) -> None:
+        """Remove every file whose name matches, except those in `keep`."""
         for name in self.directory.names():
             if names.fullmatch(name) and name not in keep:
                 self.check()  # the folder may have been emptied and filled with another collection
                 self.directory.remove(name)
 
-    def witness(self, commit: int) -> None:
-        """Note a commit outside SQLite, which drops the rest of its log without a word if a frame is damaged."""
-        with suppress(OSError):  # an old note only proves less
-            os.pwrite(self._lock.fileno(), _note(commit), 0)
+    def note_commit(self, commit: int) -> None:
+        """Record a commit's number in the lock file.
+
+        SQLite silently drops whatever follows a damaged frame of its WAL. A catalogue that ends before the noted commit
+        reveals that loss.
+        """
+        with suppress(OSError):  # an older note is still true
+            os.pwrite(self._lock.fileno(), _commit_note(commit), 0)
 
 
 def make_folders(path: Path) -> None:
@@ -132,13 +143,16 @@ def make_folders(path: Path) -> None:
 
 
 def create_in(directory: Directory, manifest: bytes, timeout: float | None, access: Access | None = None) -> None:
-    """The catalogue appears whole or not at all, so that an empty one always means damage."""
+    """Make a catalogue in an open folder, unless it has one.
+
+    The catalogue appears whole or not at all, so an empty one always means damage.
+    """
 
     def create(lock: FileIO) -> None:
         if directory.status(CATALOGUE):
             return
         folder = LockedFolder(directory, lock, directory.check_in_place)
-        folder.sweep(DRAFT)
+        folder.remove_matching(DRAFT_NAME)
         Catalogue.create(draft := folder.new_draft(access), manifest)
         with directory.open(draft.name, "r+") as file:
             sync(file.fileno())
@@ -146,8 +160,8 @@ def create_in(directory: Directory, manifest: bytes, timeout: float | None, acce
         directory.rename(draft.name, CATALOGUE)
         directory.sync()
 
-    folder_lock.holding(directory, create, timeout, access=access)
+    folder_lock.run_locked(directory, create, timeout, access=access)
 
 
-def _note(commit: int) -> bytes:
-    return WITNESS.pack(commit, xxhash.xxh3_64_digest(struct.pack("<q", commit)))
+def _commit_note(commit: int) -> bytes:
+    return COMMIT_NOTE.pack(commit, xxhash.xxh3_64_digest(struct.pack("<q", commit)))

@@ -1,4 +1,4 @@
-"""The lock that makes a collection's writers take turns, whichever threads and processes they are in."""
+"""The file lock that makes a collection's writers take turns, whichever threads and processes they are in."""
 
 import logging
 import os
@@ -14,27 +14,27 @@ from sluicedb.core.files.filesystem import Access, Directory, try_lock, unlock
 
 Result = TypeVar("Result")
 
-LOCK = "writer.lock"
+LOCK_FILE = "writer.lock"
 POLL_SECONDS = 0.002
 QUEUE_SECONDS = 0.05  # after which a waiting writer asks newcomers to let it go first
-NOTICE_SECONDS = 2.0
+NOTICE_SECONDS = 2.0  # after which a waiting writer logs a warning
 
 logger = logging.getLogger("sluicedb")
 
 _writers: set[tuple[int, ...]] = set()  # the process, thread and folder of each write that holds or awaits a lock
 
 
-def holding(
+def run_locked(
     directory: Directory,
     work: Callable[[FileIO], Result],
     timeout: float | None,
     check: Callable[[], None] = lambda: None,
     access: Access | None = None,
 ) -> Result:
-    """Run `work` with the locked file. The system frees the lock of a process that dies.
+    """Lock the folder's lock file, and call `work` with that file. The system frees the lock of a process that dies.
 
-    `check` is called while waiting, and may raise to end the wait. `access` is for the lock's file, if that is missing.
-    This is not a context manager, because Ctrl-C can strike inside one of those and leave it entered.
+    `check` is called while waiting, and may raise to end the wait. `access` applies if the lock file must be made. This
+    is not a context manager, because Ctrl-C can strike inside one of those and leave it entered.
     """
     folder = os.fstat(directory.fileno())
     writer = os.getpid(), threading.get_ident(), folder.st_dev, folder.st_ino
@@ -46,10 +46,10 @@ def holding(
     try:
         _writers.add(writer)
         while True:
-            with _opened(directory, access) as file:
+            with _open_lock_file(directory, access) as file:
                 try:
                     _acquire(directory, file, timeout, check)
-                    if directory.holds(LOCK, os.fstat(file.fileno())):  # it was not removed during the wait
+                    if directory.holds(LOCK_FILE, os.fstat(file.fileno())):  # it was not removed during the wait
                         return work(file)
                 finally:
                     unlock(file.fileno())  # closing is not enough while a child that has just been forked shares it
@@ -58,19 +58,20 @@ def holding(
         _writers.discard(writer)
 
 
-def _opened(directory: Directory, access: Access | None) -> FileIO:
+def _open_lock_file(directory: Directory, access: Access | None) -> FileIO:
     try:
-        return directory.open(LOCK, "r+")
+        return directory.open(LOCK_FILE, "r+")
     except FileNotFoundError:
         with suppress(FileExistsError):
-            return directory.create(LOCK, access)
-        return directory.open(LOCK, "r+")
+            return directory.create(LOCK_FILE, access)
+        return directory.open(LOCK_FILE, "r+")
 
 
 def _acquire(directory: Directory, file: FileIO, timeout: float | None, check: Callable[[], None]) -> None:
-    """It polls, so that it can give up. A writer that has waited long holds a shared lock on the folder itself.
+    """Wait for the lock by polling, so that the wait can time out.
 
-    Others then pause before they try, since one that writes without a break would otherwise always get in first.
+    A writer that writes without a break would always get in first. So one that has waited long takes a shared lock on
+    the folder itself, and a newcomer that finds the folder locked pauses before it tries.
     """
     start, queue = time.monotonic(), directory.fileno()
     waited, pause, noticed = 0.0, POLL_SECONDS / 16, False
@@ -84,11 +85,11 @@ def _acquire(directory: Directory, file: FileIO, timeout: float | None, check: C
         waited = time.monotonic() - start
         if timeout is not None and waited >= timeout:
             raise LockTimeoutError(
-                f"gave up after {timeout:g} s of waiting for {_holder(directory)}, or raise the timeout. "
+                f"gave up after {timeout:g} s of waiting for {_describe_holder(directory)}, or raise the timeout. "
                 "Nothing was written."
             )
         if waited >= NOTICE_SECONDS and not noticed:
-            logger.warning("Waiting for %s.", _holder(directory))
+            logger.warning("Waiting for %s.", _describe_holder(directory))
             noticed = True
         if waited >= QUEUE_SECONDS:
             try_lock(queue, shared=True)
@@ -97,5 +98,5 @@ def _acquire(directory: Directory, file: FileIO, timeout: float | None, check: C
         unlock(queue)
 
 
-def _holder(directory: Directory) -> str:
-    return f"another writer, which holds {directory.path / LOCK}. If its process is stopped, resume it or end it"
+def _describe_holder(directory: Directory) -> str:
+    return f"another writer, which holds {directory.path / LOCK_FILE}. If its process is stopped, resume it or end it"

@@ -1,4 +1,4 @@
-"""One opening of a collection: every call to its files passes through here, and so does closing it."""
+"""One opening of a collection. Every call that uses its files passes through here, and so does closing it."""
 
 import errno
 import os
@@ -8,29 +8,32 @@ from io import FileIO
 from typing import TypeVar
 
 from sluicedb.backends.protocols.backend import Backend
-from sluicedb.core.errors import FormatError, InputError
+from sluicedb.core.errors import ClosedError, FormatError, StorageError, as_storage_error
 from sluicedb.core.files.filesystem import Access, Directory, descriptor_limit
+from sluicedb.core.types import PathLike
 from sluicedb.store.storage import folder_lock
-from sluicedb.store.storage.connections import replaced
+from sluicedb.store.storage.connections import replaced_error
 from sluicedb.store.storage.folder import CATALOGUE, SQLITE_FILES, Folder, LockedFolder, make_folders
-from sluicedb.store.storage.reader import Reader
-from sluicedb.store.storage.sqlite_locks import registry
-from sluicedb.store.storage.version import Version
-from sluicedb.store.storage.writer import Progress, Writer
+from sluicedb.store.storage.reader import CommitReader
+from sluicedb.store.storage.sqlite_locks import registry_lock
+from sluicedb.store.storage.version import CollectionVersion
+from sluicedb.store.storage.writer import CommitWriter, WriterState
 
 Result = TypeVar("Result")
 
 
 class Handle:
+    """Reads and writes one collection's folder, for any number of threads, until it is closed."""
+
     def __init__(self, folder: Folder, backend: Backend, timeout: float | None) -> None:
-        self.folder, self._backend, self._timeout = folder, backend, timeout
-        self._reader, self._progress = Reader(folder), Progress()
+        self.folder, self._reader, self._writer_state = folder, CommitReader(folder), WriterState(backend, timeout)
         self._connections = self._reader.catalogue.connections
-        self._calls: set[object] = set()  # those under way, in any thread
+        self._calls: set[object] = set()  # a token for each call that is under way, in any thread
         self._unreleased = [True]  # popped by the one thread that releases the files
         self.closed = False
 
-    def latest(self) -> Version:
+    def latest(self) -> CollectionVersion:
+        """Return the version that has every commit made so far."""
         return self.call(self._reader.latest)
 
     def size(self) -> int:
@@ -39,38 +42,41 @@ class Handle:
         self._connections.check_in_place()
         return size
 
-    def afresh(self, work: Callable[[Reader], Result]) -> Result:
-        """Give it a reader that has nothing cached, so that every byte that it uses is checked."""
+    def with_fresh_reader(self, work: Callable[[CommitReader], Result]) -> Result:
+        """Call `work` with a reader that has nothing cached, so that every byte that it uses is checked again."""
 
         def read() -> Result:
             self._reader.latest()
-            with closing(Reader(self.folder)) as reader:
-                if reader.catalogue.connections.anchor is not self._connections.anchor:
-                    raise replaced(self.folder.catalogue)
+            with closing(CommitReader(self.folder)) as reader:
+                if reader.catalogue.connections.descriptors is not self._connections.descriptors:
+                    raise replaced_error(self.folder.catalogue)
                 return work(reader)
 
         return self.call(read)
 
-    def write(self, work: Callable[[Writer], Result]) -> Result:
-        """Run it under the writers' lock."""
+    def write(self, work: Callable[[CommitWriter], Result]) -> Result:
+        """Call `work` with a writer, under the folder's lock."""
 
         def write(folder: LockedFolder) -> Result:
             self.check_open()
-            return work(Writer(self._reader, folder, self._backend, self._progress, self._timeout))
+            return work(CommitWriter(self._reader, folder, self._writer_state))
 
-        return self.call(lambda: self._locked(write, self._timeout))
+        return self.call(lambda: self._with_folder_lock(write, self._writer_state.timeout))
 
     def call(self, work: Callable[[], Result]) -> Result:
-        """Keep the files open until it returns, and name the cause if it fails for a reason outside the collection."""
+        """Call `work`, and keep the files open until it returns.
+
+        If it fails because the folder was moved or the process ran out of descriptors, the error says so.
+        """
         token = object()
         try:
             self._calls.add(token)
             self.check_open()
-            registry.refuse_reentry()
+            registry_lock.refuse_reentry()
             return work()
         except (OSError, FormatError) as error:
             self._connections.check_in_place()
-            explain_descriptors(error)
+            raise_storage_error(error)
             raise
         finally:
             self._calls.discard(token)
@@ -79,10 +85,10 @@ class Handle:
 
     def check_open(self) -> None:
         if self.closed:
-            raise InputError(f"the collection at {self.folder.path} has been closed")
+            raise ClosedError(f"the collection at {self.folder.path} has been closed")
 
     def close(self) -> None:
-        """It never waits. If calls are under way, as when a signal handler closes, the last of them does the work."""
+        """Release the files, without waiting. If calls are under way, the last of them to return does the release."""
         self.closed = True
         if self._calls:
             return
@@ -92,14 +98,15 @@ class Handle:
             return
         try:
             if self._connections.has_writer:
-                with suppress(OSError, FormatError, RuntimeError):  # the log is as durable as the database
-                    self._locked(lambda _: self._reader.catalogue.empty_log(), timeout=0)
+                with suppress(OSError, FormatError, RuntimeError):  # the WAL is as durable as the database
+                    self._with_folder_lock(lambda _: self._reader.catalogue.truncate_wal(), timeout=0)
         finally:
             self._reader.close()
 
-    def _locked(self, work: Callable[[LockedFolder], Result], timeout: float | None) -> Result:
-        anchor = self._connections.anchor
-        anchor.reading.refuse_reentry()  # the writer that this would wait for may be waiting to read
+    def _with_folder_lock(self, work: Callable[[LockedFolder], Result], timeout: float | None) -> Result:
+        """Open the folder, check that it is still this handle's, and call `work` under its lock."""
+        descriptors = self._connections.descriptors
+        descriptors.read_lock.refuse_reentry()  # the lock's holder may be waiting for this thread's read lock
 
         def check_waiting() -> None:
             self._connections.check_in_place()
@@ -111,24 +118,26 @@ class Handle:
 
         with Directory(self.folder.path) as directory:
             catalogue = directory.status(CATALOGUE)
-            if catalogue is None or not os.path.samestat(catalogue, anchor.status):
-                raise replaced(self.folder.catalogue)
-            return folder_lock.holding(directory, locked, timeout, check_waiting, Access.of(catalogue))
+            if catalogue is None or not os.path.samestat(catalogue, descriptors.status):
+                raise replaced_error(self.folder.catalogue)
+            return folder_lock.run_locked(directory, locked, timeout, check_waiting, Access.of(catalogue))
 
 
-def explain_descriptors(error: Exception) -> None:
-    """If the process has run out of descriptors, raise an error that says what to do about it."""
+def raise_storage_error(error: Exception) -> None:
+    """If the operating system raised `error`, raise the StorageError of the same built-in class in its place."""
     if isinstance(error, OSError) and error.errno == errno.EMFILE:
-        raise OSError(
+        raise StorageError(
             errno.EMFILE,
             f"Too many open files: this process may have {descriptor_limit():,}, and each open collection takes at "
             "least one. Close some collections or files, or raise the limit with `ulimit -n`",
         ) from error
+    if converted := as_storage_error(error):
+        raise converted from error
 
 
 @contextmanager
-def remove_on_failure(path: str | os.PathLike[str]) -> Iterator[None]:
-    """If the body makes a collection and then fails, take it away again, unless anyone has written to it."""
+def remove_on_failure(path: PathLike) -> Iterator[None]:
+    """If the body makes a collection at `path` and then raises, remove it again, unless anyone has written to it."""
     folder = Folder(path)
     if folder.catalogue.exists():
         yield
@@ -139,11 +148,11 @@ def remove_on_failure(path: str | os.PathLike[str]) -> Iterator[None]:
 
     def remove_if_unused(_: object) -> None:
         if directory.status(CATALOGUE):
-            with closing(Reader(folder)) as reader:
-                its_own = directory.holds(CATALOGUE, reader.catalogue.connections.anchor.status)
-                if not its_own or reader.latest().head.last > 1:
+            with closing(CommitReader(folder)) as reader:
+                same_folder = directory.holds(CATALOGUE, reader.catalogue.connections.descriptors.status)
+                if not same_folder or reader.latest().head.last > 1:
                     return
-        for name in (*SQLITE_FILES, folder_lock.LOCK):
+        for name in (*SQLITE_FILES, folder_lock.LOCK_FILE):
             directory.remove(name)
         if not had_folder:
             directory.check_in_place()
@@ -154,5 +163,5 @@ def remove_on_failure(path: str | os.PathLike[str]) -> Iterator[None]:
             yield
         except BaseException:
             with suppress(OSError, FormatError):
-                folder_lock.holding(directory, remove_if_unused, timeout=0)
+                folder_lock.run_locked(directory, remove_if_unused, timeout=0)
             raise

@@ -1,4 +1,4 @@
-"""Decide which segments to rewrite. Only neighbours merge, so rows stay in the order they were written."""
+"""Decide which segments to rewrite, by a size-tiered policy. Only neighbours merge, so rows stay in write order."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -6,18 +6,20 @@ from typing import NamedTuple
 from sluicedb.store.storage import segments
 
 SMALL_WEIGHT = 2**24  # segments that weigh no more together are always merged
-GROWTH = 3.5  # any other merge makes a row's segment this much larger, so a row moves a logarithmic number of times
-DEAD_SHARE = 0.25
+GROWTH = 3.5  # any other merge makes a row's segment this many times larger, so a row moves O(log n) times
+MAX_DELETED_SHARE = 0.25
 
 
-class Size(NamedTuple):
+class SegmentSize(NamedTuple):
+    """What the policy knows of a segment. `weight` and `rows` include its deleted rows."""
+
     weight: int
     rows: int
     live: int
 
 
-class Run(NamedTuple):
-    """Neighbouring segments that will be one."""
+class _MergeRun(NamedTuple):
+    """Neighbouring segments that the plan makes into one."""
 
     start: int
     stop: int
@@ -25,21 +27,26 @@ class Run(NamedTuple):
     rewrite: bool
 
 
-def is_wasteful(rows: int, live: int) -> bool:
-    return rows - live > DEAD_SHARE * rows
+def has_too_many_deleted(rows: int, live: int) -> bool:
+    return rows - live > MAX_DELETED_SHARE * rows
 
 
-def first_run(sizes: Sequence[Size], thorough: bool) -> slice | None:
-    """The first segments to rewrite as one. A thorough plan leaves no dead row, and as few segments as it can."""
-    runs: list[Run] = []
+def next_merge(sizes: Sequence[SegmentSize], thorough: bool) -> slice | None:
+    """Return the first segments to rewrite as one, or None if there is nothing to do.
+
+    A `thorough` plan leaves no deleted row, and as few segments as it can.
+    """
+    runs: list[_MergeRun] = []
     for at, (weight, rows, live) in enumerate(sizes):
-        runs.append(Run(at, at + 1, weight * live / rows, live < rows if thorough else is_wasteful(rows, live)))
+        rewrite = live < rows if thorough else has_too_many_deleted(rows, live)
+        runs.append(_MergeRun(at, at + 1, weight * live / rows, rewrite))
         while (first := _first_to_merge(runs, thorough)) < len(runs) - 1:
-            runs[first:] = [Run(runs[first].start, at + 1, sum(run.weight for run in runs[first:]), True)]
+            runs[first:] = [_MergeRun(runs[first].start, at + 1, sum(run.weight for run in runs[first:]), True)]
     return next((slice(run.start, run.stop) for run in runs if run.rewrite), None)
 
 
-def _first_to_merge(runs: list[Run], thorough: bool) -> int:
+def _first_to_merge(runs: list[_MergeRun], thorough: bool) -> int:
+    """Return the earliest run that should merge with all the later ones, or else the last run."""
     first, total, largest = len(runs) - 1, 0.0, 0.0
     for at in reversed(range(len(runs))):
         total, largest = total + runs[at].weight, max(largest, runs[at].weight)

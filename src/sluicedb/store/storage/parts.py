@@ -1,30 +1,29 @@
-"""A run of rows in the order they were written: a segment, or the rows that are still in the log."""
+"""The base class of the parts that make up a collection: its segments, and then the rows that are still in the log."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, TypeVar
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from sluicedb.core import memory
+from sluicedb.core.sizes import slices
 from sluicedb.core.versioned import lazy
 from sluicedb.dense.index import Snapshot
-from sluicedb.store.indexes.postings import Block
+from sluicedb.store.indexes.postings import PostingsBlock
 from sluicedb.store.schema.fields import SPARSE, Schema
 from sluicedb.store.schema.ids import Positions
 from sluicedb.store.schema.kinds import ArrowTable, Column, single_array
-from sluicedb.store.schema.rows import Rows, chunk_rows
+from sluicedb.store.schema.rows import RowChunk, chunk_rows, row_bytes
 
 Value = TypeVar("Value")
 
-CACHED = 16
+CACHE_SIZE = 16
 
 
-class Cache:
-    """The values most recently asked for. It takes no lock, so racing threads may each compute one."""
+class LruCache:
+    """Keeps the values most recently asked for. It takes no lock, so racing threads may each compute a value."""
 
     def __init__(self) -> None:
         self._values: dict[Hashable, Any] = {}
@@ -33,82 +32,75 @@ class Cache:
         value: Value | None = self._values.pop(key, None)
         if value is None:
             value = compute()
-            for old in list(self._values)[: 1 - CACHED]:
+            for old in list(self._values)[: 1 - CACHE_SIZE]:
                 self._values.pop(old, None)
         self._values[key] = value
         return value
 
 
-class Part(ABC):
-    """Its rows never change. Which of them are alive is up to each version."""
+class CollectionPart(ABC):
+    """`count` rows in the order they were written. They never change; each version knows which of them are live."""
 
     def __init__(self, count: int, weight: int) -> None:
-        self.count, self.weight, self.cache = count, weight, Cache()
-        self.snapshot: Snapshot | None = None  # its vectors, once a search has needed them
+        self.count, self.weight, self.cache = count, weight, LruCache()
+        self.snapshot: Snapshot | None = None  # the dense index of the vectors, once a search has needed it
         self._arrays: tuple[Schema | None, dict[str, Column]] = None, {}
-        self._widest: dict[tuple[str, ...], int] = {}
+        self._widest: dict[tuple[str, ...], int] = {}  # for some columns, the bytes of the largest row
 
+    @property
     @abstractmethod
-    def columns(self) -> ArrowTable: ...
+    def columns(self) -> ArrowTable:
+        """The ids and any text, sparse vectors and fields, as they were stored."""
 
     @abstractmethod
     def gather(self, rows: Positions) -> NDArray[Any]:
-        """A copy of these rows' vectors."""
+        """Copy the vectors of these rows."""
 
     @abstractmethod
     def lookup(self, ids: Column, keys: Positions) -> tuple[Positions, Positions]:
-        """Every match, dead or alive, as a place in `ids` and a row."""
+        """Find ids, given with their keys. Returns each match, live or deleted, as an index into `ids` and a row."""
 
     @abstractmethod
-    def blocks(self, name: str, schema: Schema) -> list[Block]:
-        """The postings of its text or of its sparse vectors. There are none if it lacks that column."""
+    def postings_blocks(self, name: str, schema: Schema) -> list[PostingsBlock]:
+        """The postings of the column TEXT or SPARSE. The list is empty if the part lacks that column."""
 
     @lazy
     def hit_columns(self) -> ArrowTable:
-        """Those that a search returns."""
-        return self.columns().drop_columns(SPARSE) if self.has(SPARSE) else self.columns()
+        """The columns that a search returns, which are all but the sparse vectors."""
+        return self.columns.drop_columns(SPARSE) if self.has(SPARSE) else self.columns
 
     def arrays(self, schema: Schema) -> dict[str, Column]:
-        """The columns in which it has values, each as its present kind."""
+        """The columns that are not all null, each as one array of its present kind."""
         known, arrays = self._arrays
         if known is not schema:
-            table = self.columns()
+            table = self.columns
             names = [name for name in table.column_names if table[name].null_count < self.count]
             arrays = {name: single_array(schema.values(table, name)) for name in names}
             self._arrays = schema, arrays
         return arrays
 
     def copied_bytes(self, rows: Positions, names: tuple[str, ...]) -> int:
-        """At least the bytes of some columns of these rows. If that is much, it is the sum of each row's own."""
+        """An upper bound on the bytes of the named columns of these rows.
+
+        It assumes that every row is as large as the largest, unless that total is enough to matter to the memory guard.
+        """
 
         def sizes() -> Positions:
-            stored = (self.columns()[name] for name in names if self.has(name))
-            return np.broadcast_to(8 * len(names) + sum(map(_variable_bytes, stored)), self.count)
+            stored = self.columns.select([name for name in names if self.has(name)])
+            return np.asarray(row_bytes(stored, np.arange(self.count)) + 8 * (len(names) - stored.num_columns))
 
         if names not in self._widest:
             self._widest[names] = int(sizes().max(initial=0))
-        if (most := len(rows) * self._widest[names]) < memory.LARGE_BYTES // 4:
-            return most
+        if (upper_bound := len(rows) * self._widest[names]) < memory.LARGE_BYTES // 4:
+            return upper_bound
         return int(self.cache.get(("sizes", names), sizes)[rows].sum())
 
     def has(self, name: str) -> bool:
-        return bool(self.columns().schema.get_field_index(name) >= 0)
+        """Whether the part stores a column of this name."""
+        return bool(self.columns.schema.get_field_index(name) >= 0)
 
-    def chunks(self, alive: NDArray[np.bool_]) -> Iterator[Rows]:
-        rows, step = np.flatnonzero(alive), chunk_rows(self.count, self.weight)
-        for start in range(0, len(rows), step):
-            yield Rows(self.columns().take(rows[start : start + step]), self.gather(rows[start : start + step]))
-
-
-def _variable_bytes(values: Column) -> Any:
-    """For each row, the bytes of its text or of its list's elements. It is a plain 0 for a type of fixed width."""
-    if pa.types.is_struct(values.type):
-        return sum(map(_variable_bytes, values.flatten()))
-    if values.type in (pa.string(), pa.large_string()):
-        return pc.binary_length(values).fill_null(0).to_numpy().astype(np.int64)
-    if not hasattr(values.type, "value_type"):
-        return 0
-    lengths = pc.list_value_length(values).fill_null(0).to_numpy().astype(np.int64)
-    if not np.ndim(elements := _variable_bytes(pc.list_flatten(values))):
-        return 8 * lengths
-    return 8 * lengths + np.diff(np.append(0, elements.cumsum())[np.append(0, lengths.cumsum())])
+    def chunks(self, is_live: NDArray[np.bool_]) -> Iterator[RowChunk]:
+        """Copy the live rows, in chunks of bounded size."""
+        rows = np.flatnonzero(is_live)
+        for chunk in slices(len(rows), chunk_rows(self.count, self.weight)):
+            yield RowChunk(self.columns.take(rows[chunk]), self.gather(rows[chunk]))

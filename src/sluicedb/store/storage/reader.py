@@ -1,78 +1,83 @@
-"""Follow a collection's commits, whichever process makes them."""
+"""Follow a collection's commits, whichever process makes them, and keep its latest version."""
 
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from sluicedb.core.errors import FormatError
-from sluicedb.core.files.sections import Stored
-from sluicedb.store.indexes.ivfpq import Approximation, Book, Codes
+from sluicedb.core.files.sections import ListedFile
+from sluicedb.store.indexes.ivfpq import CodesFile, IvfIndex, QuantiserFile
 from sluicedb.store.storage.catalogue import Catalogue, Head
-from sluicedb.store.storage.commits import Entry, Manifest, Named
-from sluicedb.store.storage.folder import LISTED, Folder
-from sluicedb.store.storage.log import NEVER, Log
-from sluicedb.store.storage.segments import Segment
-from sluicedb.store.storage.version import Version
+from sluicedb.store.storage.commits import LogEntry, Manifest
+from sluicedb.store.storage.folder import LISTED_NAME, Folder
+from sluicedb.store.storage.log import NEVER, WriteLog
+from sluicedb.store.storage.segments import StoredSegment
+from sluicedb.store.storage.version import CollectionVersion
 
-Kind = TypeVar("Kind", bound=Stored)
+FileKind = TypeVar("FileKind", bound=ListedFile)
 
 
-class Reader:
+class CommitReader:
+    """Caches the latest version, and on each call reads only the records that are new."""
+
     def __init__(self, folder: Folder) -> None:
         self.folder, self.catalogue = folder, Catalogue(folder.catalogue)
-        self._version: Version | None = None
-        self._files: dict[str, Stored] = {}
+        self._version: CollectionVersion | None = None
+        self._files: dict[str, ListedFile] = {}  # the mapped files by name, which the next manifest may list again
 
-    def latest(self) -> Version:
-        """The version that has every commit made so far."""
-        return self.catalogue.connections.reading(self._latest)
+    def latest(self) -> CollectionVersion:
+        """Return the version that has every commit made so far."""
+        return self.catalogue.connections.with_read_lock(self._latest)
 
-    def advance(self, version: Version, head: Head, entry: Entry, size: int) -> None:
-        """Take in the entry that this process has just logged after `version`, which spares reading it back.
+    def advance(self, version: CollectionVersion, head: Head, entry: LogEntry, size: int) -> None:
+        """Apply an entry that this handle has just logged after `version`, which saves reading it back.
 
-        A new schema is still read back, because its names may be the caller's own objects, such as enums.
+        An entry with a new schema is still read back, because its names may be the caller's own objects, such as enums.
         """
 
-        def take_in() -> None:
+        def apply_entry() -> None:
             if self._version is version and entry.schema is version.schema:
                 self._version = None
                 version.log.add(entry, size)
-                self._version = Version(head, entry.schema, version.segments, version.log, version.index)
+                self._version = CollectionVersion(head, entry.schema, version.segments, version.log, version.index)
 
-        self.catalogue.connections.reading(take_in)
+        self.catalogue.connections.with_read_lock(apply_entry)
 
     def verify(self) -> None:
+        """Check the catalogue and every byte of every listed file."""
         self.catalogue.verify()
         for stored in self.latest().files:
             stored.file.verify()
-        self.catalogue.connections.check_in_place()  # the files were those of this folder, not of a copy
+        self.catalogue.connections.check_in_place()  # so the files were this folder's, and not a copy's
 
     def close(self) -> None:
         self._version, self._files = None, {}
         self.catalogue.close()
 
-    def _latest(self) -> Version:
+    def _latest(self) -> CollectionVersion:
+        """Catch up. A file that was altered or removed since it was mapped is opened again."""
         self.catalogue.connections.check_in_place()
-        version, self._version = self._version, None  # until the end, so that an interrupted call is not trusted
-        for name in [name for name, stored in self._files.items() if stored.file.changed()]:
+        version, self._version = self._version, None  # so that an interrupted call leaves no half-updated log
+        for name in [name for name, stored in self._files.items() if stored.file.has_changed()]:
             del self._files[name]
             version = None
-        self._version = version = self._caught_up(version)
+        self._version = version = self._catch_up(version)
         return version
 
-    def _caught_up(self, version: Version | None) -> Version:
-        witnessed = 0 if version else self.folder.witnessed()
+    def _catch_up(self, version: CollectionVersion | None) -> CollectionVersion:
+        """Apply the new log entries to `version`, or start from the manifest if that has changed."""
+        noted = 0 if version else self.folder.noted_commit()
         head, records = self.catalogue.read(version.head if version else None)
-        if head.last < witnessed:
+        if head.last < noted:
             raise FormatError(
                 f"{self.folder.catalogue} or its log, {self.folder.catalogue.name}-wal, is damaged or missing: they "
-                f"end at commit {head.last}, but {witnessed} were made. To accept the loss, delete {self.folder.lock}"
+                f"end at commit {head.last}, but {noted} were made. To accept the loss, delete {self.folder.lock}"
             )
         if head.last - head.first >= NEVER:
             raise self.catalogue.damaged("its log is longer than the format allows")
         while version is None or version.head.first != head.first:
             try:
-                version, records = self._opened(Manifest.decode(records[0]), head.first), records[1:]
+                version, records = self._open_manifest(Manifest.decode(records[0]), head.first), records[1:]
             except FileNotFoundError as error:
-                newest, records = self.catalogue.read(None)  # a compaction may have overtaken us
+                newest, records = self.catalogue.read(None)  # a compaction may have removed the file meanwhile
                 if newest.first == head.first:
                     raise FormatError(f"{error.filename} is missing from its collection") from None
                 head = newest
@@ -80,25 +85,27 @@ class Reader:
             return version
         schema, log = version.schema, version.log
         for record in records:
-            entry = Entry.decode(record, schema)
+            entry = LogEntry.decode(record, schema)
             log.add(entry, len(record))
             schema = entry.schema
-        return Version(head, schema, version.segments, log, version.index)
+        return CollectionVersion(head, schema, version.segments, log, version.index)
 
-    def _opened(self, manifest: Manifest, number: int) -> Version:
-        segments, index = [self._file(Segment, listed.file) for listed in manifest.segments], None
-        if held := manifest.approximation:
-            codes = {segment: self._file(Codes, named) for segment, named in held.codes.items()}
-            index = Approximation(self._file(Book, held.book), **held.settings, codes=codes)
-        log = Log([listed.alive for listed in manifest.segments])
-        version = Version(Head(number, number), manifest.schema, segments, log, index)
+    def _open_manifest(self, manifest: Manifest, number: int) -> CollectionVersion:
+        """Map a manifest's files, and return its version, whose log is empty."""
+        segments, index = [self._open_file(StoredSegment, file) for file, _ in manifest.segments], None
+        if listed := manifest.ivf_index:
+            codes = {segment: self._open_file(CodesFile, file) for segment, file in listed["codes"].items()}
+            index = IvfIndex(self._open_file(QuantiserFile, listed["quantiser"]), **listed["settings"], codes=codes)
+        log = WriteLog([is_live for _, is_live in manifest.segments])
+        version = CollectionVersion(Head(number, number), manifest.schema, segments, log, index)
         self._files = {stored.name: stored for stored in version.files}
         return version
 
-    def _file(self, kind: type[Kind], named: Named) -> Kind:
-        if not LISTED.fullmatch(named.name) or not named.name.endswith(kind.SUFFIX):
-            raise self.catalogue.damaged(f"it lists {named.name!r}, which is not the name of a {kind.SUFFIX} file")
-        held = self._files.get(named.name)
-        if isinstance(held, kind) and held.checksum == named.checksum:
-            return held
-        return kind(self.folder.path / named.name, named.checksum)
+    def _open_file(self, kind: type[FileKind], reference: dict[str, Any]) -> FileKind:
+        """Map a listed file, or reuse its mapping from the previous manifest."""
+        name, checksum = reference["name"], int(reference["checksum"], 16)
+        if not LISTED_NAME.fullmatch(name) or not name.endswith(kind.SUFFIX):
+            raise self.catalogue.damaged(f"it lists {name!r}, which is not the name of a {kind.SUFFIX} file")
+        if isinstance(cached := self._files.get(name), kind) and cached.checksum == checksum:
+            return cached
+        return kind(self.folder.path / name, checksum)

@@ -1,4 +1,4 @@
-"""Segments: immutable files of rows, with their sketches and postings."""
+"""Segments: immutable files that hold rows, a lookup table of their ids, and their sketches and postings."""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
@@ -14,39 +14,40 @@ from numpy.typing import NDArray
 from sluicedb.core.arrays import numpy_dtype
 from sluicedb.core.device import Device
 from sluicedb.core.files import sections
-from sluicedb.core.files.sections import SectionWriter, Stored
+from sluicedb.core.files.sections import ListedFile, SectionWriter
 from sluicedb.core.vectors import VectorSpec
 from sluicedb.core.versioned import lazy
 from sluicedb.dense.borrowed import snapshot_of
 from sluicedb.dense.index import Snapshot
 from sluicedb.dense.stored_sketches import snapshot_from_sketches
 from sluicedb.store.indexes import postings, sketches
-from sluicedb.store.indexes.postings import Block
+from sluicedb.store.indexes.ivfpq import NewPath
+from sluicedb.store.indexes.postings import PostingsBlock
 from sluicedb.store.schema import ids as id_arrays
 from sluicedb.store.schema.fields import ID, Schema
 from sluicedb.store.schema.ids import Positions
-from sluicedb.store.schema.kinds import ArrowTable, Column, taken
-from sluicedb.store.schema.rows import Rows, read_table, weight, write_table
-from sluicedb.store.storage.parts import Part
+from sluicedb.store.schema.kinds import ArrowTable, Column, take_rows
+from sluicedb.store.schema.rows import RowChunk, read_table, weight, write_table
+from sluicedb.store.storage.parts import CollectionPart
 
-MAX_WEIGHT = 2**32
+MAX_WEIGHT = 2**32  # a write that is heavier than this goes on in another segment
 
 
-class Segment(Part, Stored):
+class StoredSegment(CollectionPart, ListedFile):
+    """A mapped segment file. Each section is read, and checked, when it is first needed."""
+
     SUFFIX = ".segment"
 
     def __init__(self, path: Path, checksum: int) -> None:
-        Stored.__init__(self, path, checksum)
-        header = self.file.header
+        ListedFile.__init__(self, path, checksum)
+        header, count = self.file.header, self.file.header["rows"]
         self.spec = VectorSpec(header["dim"], header["metric"], header["dtype"])
-        self._columns: ArrowTable = None
-        self._blocks: dict[str, list[Block]] = {}
-        Part.__init__(self, header["rows"], weight(header["rows"], self.spec, header["sections"]["columns"]["size"]))
+        self._blocks: dict[str, list[PostingsBlock]] = {}
+        CollectionPart.__init__(self, count, weight(count, self.spec, header["sections"]["columns"]["size"]))
 
+    @lazy
     def columns(self) -> ArrowTable:
-        if self._columns is None:
-            self._columns = read_table(self.file.read("columns"))
-        return self._columns
+        return read_table(self.file.read("columns"))
 
     @lazy
     def sorted_keys(self) -> tuple[Positions, NDArray[np.uint32]]:
@@ -56,29 +57,30 @@ class Segment(Part, Stored):
     def gather(self, rows: Positions) -> NDArray[Any]:
         if not self.spec.dim:
             return np.empty((len(rows), 0), np.float32)
-        return np.asarray(_vectors(self.file.read("vectors", rows, self.spec.row_bytes), self.spec)[rows])
+        return np.asarray(_as_vectors(self.file.read("vectors", rows, self.spec.row_bytes), self.spec)[rows])
 
     def lookup(self, ids: Column, keys: Positions) -> tuple[Positions, Positions]:
         stored, key_rows = self.sorted_keys
         order = keys.argsort()  # searches for ascending keys stay in the cache
         first, last = stored.searchsorted(keys := keys[order]), stored.searchsorted(keys, "right")
-        places = order.repeat(counts := last - first)
-        if not len(places):
-            return places, places
-        rows = key_rows[np.arange(len(places)) + (last - counts.cumsum()).repeat(counts)].astype(np.int64)
-        if ids.type == pa.int64():  # each is its own key
-            return places, rows
-        same = pc.equal(taken(self.columns().column(0), rows), taken(ids, places)).to_numpy()
-        return places[same], rows[same]
+        found_at = order.repeat(counts := last - first)
+        if not len(found_at):
+            return found_at, found_at
+        rows = key_rows[np.arange(len(found_at)) + (last - counts.cumsum()).repeat(counts)].astype(np.int64)
+        if ids.type == pa.int64():  # an integer is its own key, so every match is real
+            return found_at, rows
+        same = pc.equal(take_rows(self.columns.column(0), rows), take_rows(ids, found_at)).to_numpy()
+        return found_at[same], rows[same]
 
-    def blocks(self, name: str, schema: Schema) -> list[Block]:
+    def postings_blocks(self, name: str, schema: Schema) -> list[PostingsBlock]:
         if name not in self._blocks and self.has(name):
-            held = postings.mapped(self.file, name, schema) or postings.build(self.columns()[name], name, schema)
-            self._blocks[name] = [Block(0, self.count, held)]
+            loaded = postings.read(self.file, name, schema) or postings.build(self.columns[name], name, schema)
+            self._blocks[name] = [PostingsBlock(0, self.count, loaded)]
         return self._blocks.get(name, [])
 
     def vectors(self) -> NDArray[Any]:
-        return _vectors(self.file.read("vectors"), self.spec)
+        """All the vectors, as a checked view of the mapped file."""
+        return _as_vectors(self.file.read("vectors"), self.spec)
 
     def load(self, device: Device, place: str, low_memory: bool = False) -> Snapshot:
         """Make the vectors searchable on a device, with them on the "device", on the "host" or left on "disk"."""
@@ -87,25 +89,26 @@ class Segment(Part, Stored):
         return snapshot_of(self.vectors(), self.spec, device, place)
 
 
-def write(chunks: Iterable[Rows], schema: Callable[[], Schema], new_path: Callable[[], Path]) -> list[Segment]:
-    """Write rows to as few synced segments as will hold them. The schema may grow as the chunks are read."""
+def write(chunks: Iterable[RowChunk], schema: Callable[[], Schema], new_path: NewPath) -> list[StoredSegment]:
+    """Write rows to as few synced segments as will hold them. `schema` is a function, as each chunk may widen it."""
     rest, written = iter(chunks), []
     for first in rest:
-        path = new_path()
-        written.append(Segment(path, sections.write(path, partial(_fill, itertools.chain([first], rest), schema))))
+        path, fill = new_path(), partial(_write_sections, itertools.chain([first], rest), schema)
+        written.append(StoredSegment(path, sections.write(path, fill)))
     return written
 
 
-def _fill(chunks: Iterator[Rows], schema: Callable[[], Schema], out: SectionWriter) -> dict[str, Any]:
-    spec, tables, filled = schema().spec, [], 0
+def _write_sections(chunks: Iterator[RowChunk], schema: Callable[[], Schema], out: SectionWriter) -> dict[str, Any]:
+    """Write one segment's sections from as many chunks as fit in it, and return its footer."""
+    spec, tables, total_weight = schema().spec, [], 0
     with out.streaming("vectors"):
         for rows in chunks:
             out.append(rows.vectors)
             tables.append(rows.columns)
-            filled += weight(len(rows.vectors), spec, rows.columns.nbytes)
-            if filled >= MAX_WEIGHT:
+            total_weight += weight(len(rows.vectors), spec, rows.columns.nbytes)
+            if total_weight >= MAX_WEIGHT:
                 break
-    columns = schema().joined(tables).combine_chunks()
+    columns = schema().concatenate(tables).combine_chunks()
     tables.clear()
     with out.streaming("columns") as file:
         write_table(columns, file)
@@ -114,14 +117,14 @@ def _fill(chunks: Iterator[Rows], schema: Callable[[], Schema], out: SectionWrit
     out.add_arrays({"keys": keys[order], "key_rows": order.astype(np.uint32)})
     header = {**spec._asdict(), "rows": len(keys), "postings": postings.write(out, columns, schema())}
     if spec.dim:
-        header["sketch"] = sketches.write(out, _vectors(out.written("vectors"), spec), spec)
+        header["sketch"] = sketches.write(out, _as_vectors(out.map_section("vectors"), spec), spec)
     return header
 
 
-def superseded(segments: list[Segment]) -> Positions:
-    """The rows, counted through all the segments, whose ids come again later in them."""
+def superseded_rows(segments: list[StoredSegment]) -> Positions:
+    """Find the rows whose ids occur again later. Rows are numbered through all of these segments."""
     keys = np.concatenate([np.empty(0, np.int64), *(segment.sorted_keys[0] for segment in segments)])
-    keys.sort(kind="stable")  # which merges the sorted runs
+    keys.sort(kind="stable")  # a stable sort merges the runs that are sorted already
     shared = np.unique(keys[1:][keys[1:] == keys[:-1]])
     if not len(shared):
         return shared
@@ -130,10 +133,10 @@ def superseded(segments: list[Segment]) -> Positions:
         stored, key_rows = segment.sorted_keys
         rows = np.sort(key_rows[np.isin(stored, shared)]).astype(np.int64)
         positions.append(rows + start)
-        ids += segment.columns()[ID].take(rows).chunks
+        ids += segment.columns[ID].take(rows).chunks
         start += segment.count
-    return np.asarray(np.concatenate(positions)[id_arrays.repeated_later(pa.chunked_array(ids))])
+    return np.asarray(np.concatenate(positions)[id_arrays.earlier_repeats(pa.chunked_array(ids))])
 
 
-def _vectors(data: NDArray[np.uint8], spec: VectorSpec) -> NDArray[Any]:
+def _as_vectors(data: NDArray[np.uint8], spec: VectorSpec) -> NDArray[Any]:
     return data.view(numpy_dtype(spec.dtype)).reshape(-1, spec.dim)

@@ -1,12 +1,16 @@
-"""What all the handles of a process share for one catalogue: the descriptors that hold on to its files.
+"""The only code that touches SQLite's files without going through SQLite.
 
-One descriptor stays open as long as any handle does. The system cannot give the inode's number to another file
-meanwhile, so that number tells the catalogue from every copy and successor.
+It depends on three facts of SQLite's documented file and WAL formats: the bytes that a connection locks in the
+database, the byte that it locks in the "-shm" file, and the header of the "-shm" file. It serves three purposes:
 
-SQLite marks a database as in use with POSIX locks, and a process loses those as soon as it closes any descriptor of the
-file, as copying the folder does. Another process would then reset or delete the log under it. So on Linux, while there
-are connections, the same bytes are also locked with the kind of lock that only its own descriptor releases. One of
-those descriptors also shows cheaply whether anything has been committed.
+- To identify the catalogue. One descriptor stays open as long as any handle does. The system cannot reuse the inode's
+  number meanwhile, so that number tells the catalogue from every copy and successor.
+- To keep SQLite's locks. SQLite marks a database as in use with POSIX locks, and a process loses those as soon as it
+  closes any descriptor of the file, as copying the folder does. Another process would then reset or delete the WAL
+  while it is in use. So the same bytes also get open file description locks, which only their own descriptor releases.
+- To see cheaply that nothing was committed, by comparing the header of the "-shm" file with the last one read.
+
+The last two need Linux. Elsewhere, SQLite's own locks are the only ones, and every read queries the catalogue.
 """
 
 import errno
@@ -16,75 +20,80 @@ import struct
 from io import FileIO
 from pathlib import Path
 
-from sluicedb.store.storage.connection_lock import Lock
+from sluicedb.store.storage.connection_lock import ConnectionLock
 
-IN_USE = {"": (2**30 + 2, 510), "-shm": (128, 1)}  # the start and length that a connection locks in each file
-WAL_HEADERS = 96  # the bytes at the start of "-shm", which SQLite's file format has every commit change
-FLOCK = struct.Struct("hhqqi4x")
+LOCKED_BYTES = {"": (2**30 + 2, 510), "-shm": (128, 1)}  # by file suffix, the start and length of SQLite's lock
+WAL_INDEX_HEADER_BYTES = 96  # two copies of the header, at the start of "-shm"; every commit changes them
+FLOCK = struct.Struct("hhqqi4x")  # struct flock: type, whence, start, length, pid
 
-registry = Lock()  # held while handles come and go
-_anchors: dict[tuple[int, int], "Anchor"] = {}
+registry_lock = ConnectionLock()  # held while a handle is opened or closed
+_by_inode: dict[tuple[int, int], "SharedDescriptors"] = {}
 
 
-class Anchor:
-    """It is shared because closing one handle's descriptor would drop the POSIX locks of the others' connections."""
+class SharedDescriptors:
+    """The descriptors of one catalogue, which all of this process's handles to it share.
+
+    If each handle had its own, closing one would drop the POSIX locks of the other handles' connections.
+    """
 
     def __init__(self, status: os.stat_result) -> None:
-        self.status, self.reading = status, Lock()
-        self.connected: set[object] = set()  # the handles that have connections or are making them; needs `reading`
+        self.status, self.read_lock = status, ConnectionLock()
+        self.connected: set[object] = set()  # handles that have or are making connections; guarded by `read_lock`
         self._handles: set[object] = set()
-        self._pins: list[FileIO] = []
+        self._kept_open: list[FileIO] = []
         self._locked: dict[str, FileIO] = {}
 
     @classmethod
-    def join(cls, path: Path, handle: object) -> "Anchor":
-        """Needs `registry`, as `leave` does."""
-        anchor = _anchors.get(_key(path.stat()))
-        if anchor is None:
-            status = os.fstat((pin := FileIO(path)).fileno())
-            anchor = _anchors.setdefault(_key(status), cls(status))
-            anchor._pins.append(pin)
-        anchor._handles.add(handle)
-        return anchor
+    def join(cls, path: Path, handle: object) -> "SharedDescriptors":
+        """Add a handle to the users of the catalogue at `path`. The caller holds `registry_lock`."""
+        shared = _by_inode.get(_inode(path.stat()))
+        if shared is None:
+            status = os.fstat((file := FileIO(path)).fileno())
+            shared = _by_inode.setdefault(_inode(status), cls(status))
+            shared._kept_open.append(file)
+        shared._handles.add(handle)
+        return shared
 
     def leave(self, handle: object) -> None:
+        """Remove a handle, and close the descriptor if it was the last. The caller holds `registry_lock`."""
         self._handles.discard(handle)
-        if not self._handles and self._pins:
-            del _anchors[_key(self.status)]
-            while self._pins:
-                self._pins.pop().close()
+        if not self._handles and self._kept_open:
+            del _by_inode[_inode(self.status)]
+            while self._kept_open:
+                self._kept_open.pop().close()
 
     def is_at(self, path: Path) -> bool:
+        """Whether `path` still leads to this catalogue."""
         try:
             return os.path.samestat(path.stat(), self.status)
         except (FileNotFoundError, NotADirectoryError):
             return False
 
     def lock(self, path: Path) -> None:
-        """Call it after a connection's first read."""
+        """Duplicate SQLite's locks. Call this after a connection's first read, which makes the "-shm" file."""
         if not hasattr(fcntl, "F_OFD_SETLK"):
             return
-        for suffix in IN_USE.keys() - self._locked.keys():
+        for suffix in LOCKED_BYTES.keys() - self._locked.keys():
             try:
                 file = self._locked[suffix] = FileIO(f"{path}{suffix}")
-                fcntl.fcntl(file, fcntl.F_OFD_SETLK, FLOCK.pack(fcntl.F_RDLCK, 0, *IN_USE[suffix], 0))
+                fcntl.fcntl(file, fcntl.F_OFD_SETLK, FLOCK.pack(fcntl.F_RDLCK, 0, *LOCKED_BYTES[suffix], 0))
             except OSError as error:  # SQLite's own locks remain
                 if error.errno == errno.EMFILE:
                     raise
 
     def unlock(self, handle: object) -> None:
-        """Call it once the handle's connections are closed."""
+        """Note that a handle's connections are closed, and release the locks if no other handle has any."""
         self.connected.discard(handle)
         while self._locked and not self.connected:
             self._locked.popitem()[1].close()
 
-    def stamp(self) -> bytes:
-        """What SQLite compares to tell whether its cache is current, or nothing if that cannot be read."""
+    def wal_index_header(self) -> bytes:
+        """The bytes that SQLite compares to tell whether its cache is current. Empty if they cannot be read."""
         try:
-            return os.pread(self._locked["-shm"].fileno(), WAL_HEADERS, 0)
+            return os.pread(self._locked["-shm"].fileno(), WAL_INDEX_HEADER_BYTES, 0)
         except (KeyError, OSError):  # a fork in a signal handler can close the descriptor at any moment
             return b""
 
 
-def _key(status: os.stat_result) -> tuple[int, int]:
+def _inode(status: os.stat_result) -> tuple[int, int]:
     return status.st_dev, status.st_ino

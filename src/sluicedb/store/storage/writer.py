@@ -1,11 +1,12 @@
-"""Commit a change: a small one to the log, a large one as new segments and a new manifest.
+"""Commit a change: a small one as an entry of the log, and a large one as new segments and a new manifest.
 
-Everything here runs under the folder's lock. Files are written as drafts and synced, then named, then listed by one
-SQLite transaction; only after that is anything removed.
+Everything here runs under the folder's lock. Files are written as drafts and synced, then renamed, and then listed by
+one SQLite transaction. Only after that is anything removed.
 """
 
 import itertools
 import logging
+import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -16,188 +17,195 @@ from numpy.typing import NDArray
 
 from sluicedb.backends.protocols.backend import Backend
 from sluicedb.core.errors import FormatError, LockTimeoutError
-from sluicedb.core.files.sections import Stored
-from sluicedb.store.indexes.ivfpq import Approximation, NewPath
-from sluicedb.store.schema.fields import Schema
-from sluicedb.store.schema.rows import Rows
+from sluicedb.core.files.sections import ListedFile
+from sluicedb.store.indexes.ivfpq import IvfIndex, NewPath
+from sluicedb.store.schema.ids import Positions
+from sluicedb.store.schema.rows import RowChunk
 from sluicedb.store.storage import connections, merge_policy, segments
-from sluicedb.store.storage.catalogue import Head, Unwritten
+from sluicedb.store.storage.catalogue import Head, NotCommittedError
 from sluicedb.store.storage.changes import Change
-from sluicedb.store.storage.commits import Entry, Listed, ListedIndex, Manifest, Named
-from sluicedb.store.storage.folder import DRAFT, LISTED, LockedFolder
+from sluicedb.store.storage.commits import LogEntry, Manifest
+from sluicedb.store.storage.folder import DRAFT_NAME, LISTED_NAME, LockedFolder
 from sluicedb.store.storage.folder_lock import NOTICE_SECONDS
-from sluicedb.store.storage.reader import Reader
-from sluicedb.store.storage.segments import Segment
-from sluicedb.store.storage.version import Version
+from sluicedb.store.storage.merge_policy import SegmentSize
+from sluicedb.store.storage.reader import CommitReader
+from sluicedb.store.storage.segments import StoredSegment
+from sluicedb.store.storage.version import CollectionVersion
 
-LOG_ENTRIES = 1024
-LOG_BYTES = 2**22
-ENTRY_BYTES = 2**20
+LOG_ENTRIES, LOG_BYTES = 1024, 2**22  # a write that would take the log past either flushes it to a segment
+ENTRY_BYTES = 2**20  # a larger write goes straight to a segment
 
-Layout = list[tuple[Segment, NDArray[np.bool_]]]  # segments, and which of their rows are alive
+MaskedSegments = list[tuple[StoredSegment, NDArray[np.bool_]]]  # segments, and which of their rows are live
 
 logger = logging.getLogger("sluicedb")
 
 
 @dataclass
-class Progress:
-    """What a handle remembers of its upkeep, from one write to the next."""
+class WriterState:
+    """What a handle keeps from one write to the next."""
 
-    swept: bool = False
-    stalled: int | None = None  # a manifest that could not be compacted
+    backend: Backend  # encodes new segments if there is an IVF-PQ index
+    timeout: float | None
+    cleaned: bool = False  # whether the files that no manifest lists have been removed
+    stalled_manifest: int | None = None  # one whose compaction was tried, so that a failure is not repeated
 
 
-class Writer:
-    """It lasts for one hold of the lock."""
+class CommitWriter:
+    """Makes commits during one hold of the folder's lock."""
 
-    def __init__(
-        self, reader: Reader, folder: LockedFolder, backend: Backend, progress: Progress, timeout: float | None
-    ) -> None:
-        self._reader, self._folder, self._catalogue = reader, folder, reader.catalogue
-        self._backend, self._progress, self._timeout = backend, progress, timeout
+    def __init__(self, reader: CommitReader, folder: LockedFolder, state: WriterState) -> None:
+        self._reader, self._folder, self._catalogue, self._state = reader, folder, reader.catalogue, state
 
     def apply(self, describe: Callable[[Change], object]) -> Change:
-        """Commit the change that `describe` fills in."""
+        """Call `describe` to fill in a change to the latest version, and commit the change."""
         describe(change := Change(self._reader.latest()))
         self._commit(change)
         return change
 
     def compact(self) -> None:
-        self._fold(Change(self._reader.latest()), iter(()))
+        """Rewrite the collection so that no file, not even SQLite's WAL, holds a deleted row."""
+        self._flush(Change(self._reader.latest()), iter(()))
         self._merge(thorough=True)
-        self._sweep(self._reader.latest().files)
-        self._empty_log()
+        self._remove_unlisted(self._reader.latest().files)
+        self._truncate_wal()
 
-    def replace_index(self, make: Callable[[Version, NewPath], Approximation | None]) -> None:
+    def replace_index(self, make: Callable[[CollectionVersion, NewPath], IvfIndex | None]) -> None:
+        """Flush the log, and commit the IVF-PQ index that `make` returns. None drops the index."""
         if (version := self._reader.latest()).entries:
-            self._fold(Change(version), iter(()))
+            self._flush(Change(version), iter(()))
             self._merge(thorough=False)
         version = self._reader.latest()
-        layout = _divided(version.segments, version.alive(0, version.log.start))
         with self._drafting(version) as new_path:
-            self._publish(version, version.schema, layout, make(version, new_path), new_path)
-        with self._upkeep():
+            self._publish(Change(version), _masked_segments(version), make(version, new_path), new_path)
+        with self._maintenance():
             self._reader.latest()  # lets go of the files that were removed
 
-    def _empty_log(self) -> None:
-        seconds = min(connections.BUSY_SECONDS, connections.BUSY_SECONDS if self._timeout is None else self._timeout)
-        if self._catalogue.empty_log(min(seconds, NOTICE_SECONDS)):
+    def _truncate_wal(self) -> None:
+        """Truncate SQLite's WAL, waiting for other programs' readers for as long as the timeout allows."""
+        seconds = min(connections.BUSY_SECONDS, math.inf if self._state.timeout is None else self._state.timeout)
+        if self._catalogue.truncate_wal(min(seconds, NOTICE_SECONDS)):
             return
         if seconds > NOTICE_SECONDS:
             logger.warning("Waiting for another program to finish reading %s.", self._catalogue.path)
-            if self._catalogue.empty_log(seconds - NOTICE_SECONDS):
+            if self._catalogue.truncate_wal(seconds - NOTICE_SECONDS):
                 return
         raise LockTimeoutError(
             f"another program is reading {self._catalogue.path}, so its log may still hold deleted rows"
         )
 
     def _commit(self, change: Change) -> None:
-        version, rest = change.version, change.chunks()
+        """Log the change if it is small and the log has space, and otherwise flush. Then compact if that is due."""
+        version, rest = change.version, change.chunks
         ahead = list(itertools.islice(rest, 2))
-        dead = change.dead()
-        if not ahead and not len(dead) and change.schema == version.schema:
+        deleted = change.deleted()
+        if not ahead and not len(deleted) and change.schema == version.schema:
             return
-        size = dead.nbytes + sum(rows.vectors.nbytes + rows.columns.get_total_buffer_size() for rows in ahead)
-        room = version.entries < LOG_ENTRIES and version.log_size + size <= LOG_BYTES
-        if len(ahead) < 2 and size <= ENTRY_BYTES and room:
-            entry = Entry(change.schema, dead, ahead[0] if ahead else None)
+        size = deleted.nbytes + sum(rows.vectors.nbytes + rows.columns.get_total_buffer_size() for rows in ahead)
+        log_has_space = version.entries < LOG_ENTRIES and version.log_size + size <= LOG_BYTES
+        if len(ahead) < 2 and size <= ENTRY_BYTES and log_has_space:
+            entry = LogEntry(change.schema, deleted, ahead[0] if ahead else None)
             head, body = Head(version.head.first, version.head.last + 1), entry.encode(version.schema)
-            wasteful = head.first != self._progress.stalled and _leaves_waste(version, dead)
-            self._record(head, body)
-            with self._upkeep():
+            compact_after = head.first != self._state.stalled_manifest and _needs_compaction(version, deleted)
+            self._commit_record(head, body)
+            with self._maintenance():
                 self._reader.advance(version, head, entry, len(body))
-                if not self._progress.swept:
-                    self._sweep(version.files)
-                if wasteful:
-                    self._progress.stalled = version.head.first
-                    self._fold(Change(self._reader.latest()), iter(()))
+                if not self._state.cleaned:
+                    self._remove_unlisted(version.files)
+                if compact_after:
+                    self._state.stalled_manifest = version.head.first
+                    self._flush(Change(self._reader.latest()), iter(()))
                     self._merge(thorough=False)
         else:
-            self._fold(change, itertools.chain(ahead, rest))
-            with self._upkeep():
+            self._flush(change, itertools.chain(ahead, rest))
+            with self._maintenance():
                 self._merge(thorough=False)
 
-    def _fold(self, change: Change, chunks: Iterator[Rows]) -> None:
-        """Commit a manifest whose new segments hold the log's live rows and then `chunks`."""
+    def _flush(self, change: Change, chunks: Iterator[RowChunk]) -> None:
+        """Commit a manifest whose new segments hold the log's live rows and then `chunks`. The log is then empty."""
         version = change.version
 
-        def candidates() -> NDArray[np.bool_]:
-            alive = version.alive(0, version.starts[-1])
-            alive[change.dead()] = False
-            return alive
+        def remaining() -> NDArray[np.bool_]:
+            is_live = version.live_mask(0, version.starts[-1])
+            is_live[change.deleted()] = False
+            return is_live
 
         if version.log.count:
-            chunks = itertools.chain(version.parts[-1].chunks(candidates()[version.log.start :]), chunks)
+            chunks = itertools.chain(version.parts[-1].chunks(remaining()[version.log.start :]), chunks)
         with self._drafting(version) as new_path:
             new = segments.write(chunks, lambda: change.schema, new_path)
-            alive = np.concatenate([candidates()[: version.log.start], np.ones(sum(s.count for s in new), bool)])
-            repeats = segments.superseded(new)
+            added = np.ones(sum(segment.count for segment in new), bool)
+            is_live = np.concatenate([remaining()[: version.log.start], added])
+            repeats = segments.superseded_rows(new)
             change.check_repeats(new, repeats)
-            alive[repeats + version.log.start] = False
-            self._publish(version, change.schema, _divided(version.segments + new, alive), version.index, new_path)
+            is_live[repeats + version.log.start] = False
+            self._publish(change, _split_mask(version.segments + new, is_live), version.index, new_path)
 
     def _merge(self, thorough: bool) -> None:
-        """Rewrite a run at a time, so that little spare room is needed. The log must be empty."""
-        for _ in range(2 * len(self._reader.latest().segments)):  # each leaves fewer, or fewer that are wasteful
-            if not self._merge_first(self._reader.latest(), thorough):
+        """Commit one merge at a time, so that little free disk space is needed. The log must be empty."""
+        for _ in range(2 * len(self._reader.latest().segments)):  # each merge removes a segment or purges one
+            if not self._merge_next(self._reader.latest(), thorough):
                 return
         self._reader.latest()  # lets go of the files that were removed
 
-    def _merge_first(self, version: Version, thorough: bool) -> bool:
-        layout = _divided(version.segments, version.alive(0, version.log.start))
-        run = merge_policy.first_run(
-            [merge_policy.Size(s.weight, s.count, int(alive.sum())) for s, alive in layout], thorough
-        )
-        if run is None:
+    def _merge_next(self, version: CollectionVersion, thorough: bool) -> bool:
+        """Commit the next merge that the policy asks for. Returns False if there is none."""
+        masked = _masked_segments(version)
+        sizes = [SegmentSize(segment.weight, segment.count, int(is_live.sum())) for segment, is_live in masked]
+        if (run := merge_policy.next_merge(sizes, thorough)) is None:
             return False
-        # Opened afresh, so that damage done since they were checked does not get new checksums.
-        chunks = (rows for s, alive in layout[run] for rows in Segment(s.file.path, s.checksum).chunks(alive))
+        # The files are opened again, so that damage done since they were checked does not get new checksums.
+        chunks = (rows for old, mask in masked[run] for rows in StoredSegment(old.file.path, old.checksum).chunks(mask))
         with self._drafting(version) as new_path:
             new = segments.write(chunks, lambda: version.schema, new_path)
-            layout[run] = [(segment, np.ones(segment.count, bool)) for segment in new]
-            self._publish(version, version.schema, layout, version.index, new_path)
+            masked[run] = [(segment, np.ones(segment.count, bool)) for segment in new]
+            self._publish(Change(version), masked, version.index, new_path)
         return True
 
-    def _publish(
-        self, version: Version, schema: Schema, layout: Layout, index: Approximation | None, new_path: NewPath
-    ) -> None:
-        kept = [(segment, alive) for segment, alive in layout if alive.any()]
-        index = index and index.covering((segment for segment, _ in kept), self._backend, new_path)
-        files: list[Stored] = [*(segment for segment, _ in kept), *(index.files if index else ())]
+    def _publish(self, change: Change, masked: MaskedSegments, index: IvfIndex | None, new_path: NewPath) -> None:
+        """Rename the drafts, commit a manifest of the segments that have live rows, and remove all other files."""
+        kept = [(segment, is_live) for segment, is_live in masked if is_live.any()]
+        index = index and index.for_segments((segment for segment, _ in kept), self._state.backend, new_path)
+        files: list[ListedFile] = [*(segment for segment, _ in kept), *(index.files if index else ())]
         drafts = {one.file.path.name: one.name for one in files if one.file.path.suffix == ".draft"}
-        number, manifest, recoverable = version.head.last + 1, _manifest(schema, kept, index).encode(), False
-        self._progress.swept = False
+        listed = [(segment.reference, is_live) for segment, is_live in kept]
+        manifest = Manifest(change.schema, listed, index.manifest_entry() if index else None).encode()
+        number, recoverable = change.version.head.last + 1, False
+        self._state.cleaned = False
         try:
             self._folder.check()
             for draft, name in drafts.items():
                 self._folder.directory.rename(draft, name)
             self._folder.directory.sync()
-            recoverable = True  # a commit that fails while syncing may yet be found in the log after a crash
-            self._record(Head(number, number), manifest)
+            recoverable = True  # a commit that fails while syncing may yet be found in the WAL after a crash
+            self._commit_record(Head(number, number), manifest)
         except BaseException as error:
-            if not recoverable or (isinstance(error, Unwritten) and error.filename == str(self._catalogue.path)):
+            not_committed = isinstance(error, NotCommittedError) and error.filename == str(self._catalogue.path)
+            if not_committed or not recoverable:
                 with suppress(OSError):
                     for name in drafts.values():
                         self._folder.directory.remove(name)
             raise
-        with self._upkeep():
-            self._sweep(files)
-            self._catalogue.empty_log()
+        with self._maintenance():
+            self._remove_unlisted(files)
+            self._catalogue.truncate_wal()
 
-    def _record(self, head: Head, body: bytes) -> None:
+    def _commit_record(self, head: Head, body: bytes) -> None:
         self._catalogue.commit(head, body, self._folder.check)
-        self._folder.witness(head.last)
+        self._folder.note_commit(head.last)
 
-    def _sweep(self, keep: Iterable[Stored]) -> None:
-        """Only safe after a commit, which makes sure that an earlier, failed one will never be recovered."""
-        self._folder.sweep(LISTED, {stored.name for stored in keep})
-        self._folder.sweep(DRAFT)
-        self._progress.swept = True
+    def _remove_unlisted(self, keep: Iterable[ListedFile]) -> None:
+        """Remove drafts and unlisted files. Only after a commit is that safe: a failed one cannot then be recovered."""
+        self._folder.remove_matching(LISTED_NAME, {stored.name for stored in keep})
+        self._folder.remove_matching(DRAFT_NAME)
+        self._state.cleaned = True
 
     @contextmanager
-    def _drafting(self, version: Version) -> Iterator[NewPath]:
-        """Gives a function that makes a draft, which is no more open than any of the version's files."""
-        self._folder.sweep(DRAFT)
+    def _drafting(self, version: CollectionVersion) -> Iterator[NewPath]:
+        """Give the body a function that makes a draft, and remove its drafts if it raises.
+
+        A draft's permissions are no wider than those of any of the version's files.
+        """
+        self._folder.remove_matching(DRAFT_NAME)
         access = self._folder.access(stored.file.status() for stored in version.files)
         try:
             yield partial(self._folder.new_draft, access)
@@ -206,33 +214,26 @@ class Writer:
             raise
 
     @contextmanager
-    def _upkeep(self) -> Iterator[None]:
-        """Work that follows a commit. The write has happened, so it must not seem to fail."""
+    def _maintenance(self) -> Iterator[None]:
+        """Log the failure of work that follows a commit. The write has happened, so it must not seem to fail."""
         try:
             yield
         except (OSError, MemoryError, FormatError, ImportError) as error:
             logger.warning("%s was written, but not compacted: %s", self._reader.folder.path, error)
 
 
-def _manifest(schema: Schema, layout: Layout, index: Approximation | None) -> Manifest:
-    def named(stored: Stored) -> Named:
-        return Named(stored.name, stored.checksum)
-
-    segments = [Listed(named(segment), alive) for segment, alive in layout]
-    if index is None:
-        return Manifest(schema, segments)
-    codes = {segment: named(stored) for segment, stored in index.codes.items()}
-    return Manifest(schema, segments, ListedIndex(named(index.book), index.settings, codes))
+def _masked_segments(version: CollectionVersion) -> MaskedSegments:
+    return _split_mask(version.segments, version.live_mask(0, version.log.start))
 
 
-def _divided(parts: list[Segment], alive: NDArray[np.bool_]) -> Layout:
-    return list(zip(parts, np.split(alive, np.cumsum([part.count for part in parts], dtype=np.int64)), strict=False))
+def _split_mask(parts: list[StoredSegment], is_live: NDArray[np.bool_]) -> MaskedSegments:
+    """Pair each segment with its share of a mask over all of their rows."""
+    return list(zip(parts, np.split(is_live, np.cumsum([part.count for part in parts], dtype=np.int64)), strict=False))
 
 
-def _leaves_waste(version: Version, dead: NDArray[np.int64]) -> bool:
-    """Whether these deaths leave one of a version's segments with too many. A tiny one waits for the next fold."""
-    deaths = version.log.deaths(dead)
+def _needs_compaction(version: CollectionVersion, deleted: Positions) -> bool:
+    """Whether deleting these rows leaves a segment with too many deleted. A tiny one waits for the next flush."""
     return any(
-        s.weight > ENTRY_BYTES and merge_policy.is_wasteful(s.count, s.count - died)
-        for s, died in zip(version.segments, deaths, strict=False)
+        segment.weight > ENTRY_BYTES and merge_policy.has_too_many_deleted(segment.count, segment.count - count)
+        for segment, count in zip(version.segments, version.log.deleted_counts(deleted), strict=False)
     )
