@@ -160,6 +160,20 @@ def test_damage_to_an_open_segment_is_noticed(stored, harm):
         db.search(np.ones(WIDTH))
 
 
+@pytest.mark.parametrize(
+    "iterate", [lambda db: db.batches(), lambda db: db.pair_batches(0.5), lambda db: db.pair_batches(0.5, ordered=True)]
+)
+def test_damage_before_an_iterators_first_batch_is_noticed(stored, iterate):
+    (path,) = stored.glob("*.segment")
+    os.utime(path, (0, 0))
+    db = reopened(stored)
+    assert answers(db) == expected()  # so every block has been checked already
+    batches = iterate(db)
+    flip(path, 100)
+    with pytest.raises(FormatError, match=path.name):
+        next(batches)
+
+
 def test_compaction_does_not_launder_rot(stored):
     db, (path,) = reopened(stored), stored.glob("*.segment")
     assert answers(db) == expected()

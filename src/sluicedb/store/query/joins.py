@@ -61,6 +61,7 @@ def pair_batches(scope: SearchScope, threshold: float, ordered: bool) -> Iterato
     pieces = (piece for piece, _ in _pair_pieces(scope, threshold))
 
     def batches() -> Iterator[Pairs]:
+        scope.version.check_unaltered()
         for piece in [_sort_on_disk(pieces, scope.version.schema.metric)] if ordered else pieces:
             for batch in slices(len(piece.left), BATCH_PAIRS):
                 yield _with_ids(scope, Pairs(*(values[batch] for values in piece)))
