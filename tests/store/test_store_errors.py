@@ -40,6 +40,10 @@ BAD_REQUESTS = {
     "unknown field": (lambda db: db.count({"nome": "a"}), sluicedb.InputError, ValueError),
     "wrong kind": (lambda db: db.count({"name": 1}), sluicedb.InputTypeError, TypeError),
     "far date": (lambda db: db.add(3, [1, 0], {"on": np.datetime64("20000-01-01")}), sluicedb.InputError, ValueError),
+    "broken text": (lambda db: db.count({"name": "\ud800"}), sluicedb.InputError, ValueError),
+    "no batches": (lambda db: db.add_batches(None), sluicedb.InputTypeError, TypeError),
+    "short batch": (lambda db: db.add_batches([(3, [1, 0]), (4,)]), sluicedb.InputTypeError, TypeError),
+    "no tuple": (lambda db: db.add_batches([3]), sluicedb.InputTypeError, TypeError),
     "other setting": (lambda db: sluicedb.open(db.path, dim=3), sluicedb.InputError, ValueError),
     "read only": (lambda db: sluicedb.open(db.path, read_only=True).delete(1), sluicedb.ReadOnlyError, PermissionError),
 }

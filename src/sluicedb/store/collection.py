@@ -13,7 +13,7 @@ import numpy as np
 
 from sluicedb.core import checks
 from sluicedb.core.device import Device
-from sluicedb.core.errors import InputError, PathNotFoundError, ReadOnlyError, StorageError
+from sluicedb.core.errors import InputError, InputTypeError, PathNotFoundError, ReadOnlyError, StorageError
 from sluicedb.core.files.paths import local_path
 from sluicedb.core.results import Pairs
 from sluicedb.core.sizes import slices
@@ -215,13 +215,15 @@ class Collection:
         InputError
             If a batch's lengths differ, or a value cannot be stored exactly or searched.
         """
+        if not hasattr(batches, "__iter__") and not hasattr(batches, "__getitem__"):
+            raise InputTypeError(f"batches must be an iterable of tuples or Records, not {type(batches).__name__}")
         source_errors: list[OSError] = []
 
         def tuples() -> Iterator[tuple[object, ...]]:
             try:
                 for batch in batches:
                     self._handle.check_open()
-                    yield batch.as_batch() if isinstance(batch, Records) else batch
+                    yield _batch_arguments(batch)
             except OSError as error:
                 source_errors.append(error)
                 raise
@@ -652,3 +654,12 @@ class Collection:
         if exclude is None:
             return scope
         return scope.without(version.find(id_arrays.parse(exclude, version.schema.ids, "exclude", ordered=False)))
+
+
+def _batch_arguments(batch: object) -> tuple[object, ...]:
+    """Turn one item of `add_batches` into the arguments of `add`."""
+    if isinstance(batch, Records):
+        return batch.as_batch()
+    if not isinstance(batch, Iterable) or not 2 <= len(arguments := tuple(batch)) <= 5:
+        raise InputTypeError("each batch must be Records, or a tuple of 2 to 5 arguments of add. Nothing was written.")
+    return arguments

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from sluicedb.core.errors import InputError
 from sluicedb.core.sizes import cdiv
 from sluicedb.store.query.filters import COMPARISONS, CONNECTIVES, Filter
 from sluicedb.store.schema import kinds
@@ -31,7 +32,10 @@ class _EncodedField(NamedTuple):
 
 def select(version: CollectionVersion, where: Filter | None) -> list[PartSelection]:
     """Return the live rows that pass a filter, for each part that has any."""
-    return version.live_rows if where is None else version.cache.get(where, lambda: list(_select(version, where)))
+    try:
+        return version.live_rows if where is None else version.cache.get(where, lambda: list(_select(version, where)))
+    except UnicodeEncodeError as error:
+        raise InputError(f"the filter has {error.object!a:.60}, which is not valid text") from None
 
 
 def _select(version: CollectionVersion, where: Filter) -> Iterator[PartSelection]:
