@@ -1,5 +1,7 @@
 """A Parquet file's columns, with what Arrow's reader alone would change or leave out: INT96 times and pandas' index."""
 
+import base64
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,6 +18,9 @@ from sluicedb.store.schema.kinds import LIST, Column, element_namer
 from sluicedb.store.schema.times import RowNamer
 
 PERIOD = "pandas.period"
+# Writers that may give an INT96 time before 1970 a negative time of day: Arrow's C++ before 23, its forks, and its Go.
+FAULTY_WRITER = re.compile(r"parquet-(cpp|go)(?!-arrow version (2[3-9]|[3-9]\d|\d{3})\.)")
+WRAP_MS, WRAP_NS = divmod(2**64, 10**6)  # 2**64 nanoseconds, about 584 years
 
 
 def flatten(batch: Any, mapping: ColumnMapping) -> dict[str, Column]:
@@ -46,37 +51,59 @@ def _is_period(field: Any) -> bool:
     return bool(getattr(field.type, "extension_name", written) == PERIOD)
 
 
+def faulty_int96_units(metadata: Any) -> set[str]:
+    """The units that a file's INT96 times may have had, if a faulty writer made it. Otherwise the set is empty."""
+    if not FAULTY_WRITER.match(metadata.created_by or ""):
+        return set()
+    stored = (metadata.metadata or {}).get(b"ARROW:schema")
+    types = stored and pa.ipc.read_schema(pa.py_buffer(base64.b64decode(stored))).types
+    return set(re.findall(r"timestamp\[(\w+)", str(types))) or {"ns", "us"}
+
+
 def from_int96(
-    milliseconds: Column, nanoseconds: Column, column: str, mapping: ColumnMapping, name_row: RowNamer
+    milliseconds: Column, nanoseconds: Column, column: str, mapping: ColumnMapping, units: set[str], name_row: RowNamer
 ) -> Column:
-    """Timestamps or, if --type asks for it, text, from two readings of one column.
+    """Combine two readings of an INT96 column into timestamps or, if --type asks for it, into text.
 
     No unit of Arrow's holds every INT96 time. Milliseconds are cut, and nanoseconds wrap outside the years 1677 to
     2262. But they wrap modulo 2**64, so the difference between the two is exactly what was cut.
+
+    A faulty writer's times before 1970 are read 2**64 ns too late. They are told from real times by being impossible
+    in the `units` that they were written from: beyond the range of nanoseconds, or off a whole microsecond by the last
+    digits of 2**64. A time that is sound in one of the units and late in another is refused.
     """
     if sequences.is_list(milliseconds.type):
-        inner = element_namer(milliseconds, name_row)
-        elements = from_int96(milliseconds.flatten(), nanoseconds.flatten(), column, mapping, inner)
+        name_element = element_namer(milliseconds, name_row)
+        elements = from_int96(milliseconds.flatten(), nanoseconds.flatten(), column, mapping, units, name_element)
         return sequences.with_elements(milliseconds, elements)
     if not pa.types.is_timestamp(milliseconds.type) or mapping.is_skipped(column):
         return milliseconds
+
+    def name_time(row: int) -> str:
+        return f"the column {column!r} at {name_row(int(row))}"
+
     coarse, fine = (each.cast(pa.int64()).fill_null(0).to_numpy() for each in (milliseconds, nanoseconds))
-    # Older Arrow wrote times before 1970 with a negative time of day. In milliseconds they are read 2**64 ns too late,
-    # which puts them between 2262 and 2554 and off a whole microsecond. In nanoseconds they are right.
-    late = (coarse > 2**63 // 10**6) & (coarse <= 2**64 // 10**6) & ((fine - coarse * 10**6) % 1000 != 0)
-    coarse = np.where(late, fine // 10**6, coarse)
-    milliseconds = pa.array(coarse, milliseconds.type, mask=np.asarray(milliseconds.is_null()))
-    rest = fine - coarse * 10**6
+    rest, wrapped = fine - coarse * 10**6, fine // 10**6 != coarse
+    from_ns, from_coarser = "ns" in units, bool(units - {"ns"})
+    sound = (from_ns & ~wrapped) | (from_coarser & (rest % 1000 == 0))
+    late = (from_ns & wrapped & (coarse > 0)) | (from_coarser & (rest % 1000 == WRAP_NS % 1000))
+    late &= coarse <= WRAP_MS
+    if len(ambiguous := np.flatnonzero(sound & late)):
+        raise InputError(
+            f"{name_time(ambiguous[0])} has a time that may be 584 years earlier than it reads, because Arrow before "
+            "version 23 wrote INT96 times before 1970 wrongly; write the data again without INT96, or see --skip"
+        )
+    carry, rest = np.divmod(rest - late * WRAP_NS, 10**6)
+    milliseconds = pa.array(coarse + carry - late * WRAP_MS, milliseconds.type, mask=np.asarray(milliseconds.is_null()))
     if mapping.declared_kind(column, column.removeprefix(CLASH_PREFIX)) in ("text", f"{LIST}text"):
         decimals = pc.utf8_lpad(pa.array(rest).cast(pa.large_string()), 6, "0")
         return pc.binary_join_element_wise(times.as_text(milliseconds), decimals, pa.scalar("", decimals.type))
     if len(cut := np.flatnonzero(rest % 1000)):
         raise InputError(
-            f"the column {column!r} at {name_row(int(cut[0]))} has a time that is {times.TOO_FINE}; "
+            f"{name_time(cut[0])} has a time that is {times.TOO_FINE}; "
             f"round it to microseconds, or keep it exactly with --type {column}=text"
         )
-    stored = times.from_arrow(milliseconds, lambda row: f"the column {column!r} at {name_row(row)}")
-    return pc.add(stored, pa.array(rest // 1000, pa.duration("us")))
+    return pc.add(times.from_arrow(milliseconds, name_time), pa.array(rest // 1000, pa.duration("us")))
 
 
 def range_index(file: Any, mapping: ColumnMapping) -> dict[str, range]:

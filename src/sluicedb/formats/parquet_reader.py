@@ -146,6 +146,7 @@ def _read_columns(path: Path, file: Any, mapping: ColumnMapping) -> Iterator[tup
     with _open(path, "ns") as finer:
         pairs = zip(file.schema_arrow, finer.schema_arrow, strict=True)
         int96 = [column.name for column, other in pairs if column.type != other.type]
+        units = parquet_columns.faulty_int96_units(file.metadata) if int96 else set()
         for at in range(len(groups)):  # one at a time, or Arrow keeps what it has read
             nanoseconds = finer.read_row_group(at, int96, use_threads=False).combine_chunks() if int96 else None
             for batch in file.iter_batches(batch_rows, [at], use_threads=False):
@@ -154,7 +155,7 @@ def _read_columns(path: Path, file: Any, mapping: ColumnMapping) -> Iterator[tup
                     (same_rows,), nanoseconds = nanoseconds[:count].to_batches(), nanoseconds[count:]
                     for name, fine in parquet_columns.flatten(same_rows, mapping).items():
                         if fine.type != flat[name].type:
-                            flat[name] = parquet_columns.from_int96(flat[name], fine, name, mapping, name_row)
+                            flat[name] = parquet_columns.from_int96(flat[name], fine, name, mapping, units, name_row)
                 yield count, flat
                 first += count
 

@@ -1,6 +1,7 @@
 """A time is kept exactly, compared exactly, or refused: never wrapped, cut or turned into a number."""
 
 import os
+import re
 import struct
 import subprocess
 import sys
@@ -176,10 +177,10 @@ def test_lists_of_zoned_times_keep_their_zone_in_pandas(db):
     assert db.get(0).to_pandas()["at"].tolist() == [[NOON.replace(tzinfo=UTC)]]
 
 
-def int96(**columns):
+def int96(store_schema=False, **columns):
     rows = len(next(iter(columns.values())))
     table = pa.table({"id": range(rows), "vector": [[1.0]] * rows, **columns})
-    options = {"store_schema": False, "row_group_size": 3, "compression": None}
+    options = {"store_schema": store_schema, "row_group_size": 3, "compression": None}
     pq.write_table(table, "a.parquet", use_deprecated_int96_timestamps=True, **options)
     return "a.parquet"
 
@@ -194,14 +195,61 @@ def test_int96_times_of_any_year_are_kept(run, monkeypatch, options):
     assert [(row.get("x"), row["lists"], row.get("nested.at")) for row in rows] == [(t, [t], t) for t in times]
 
 
-def test_int96_times_before_1970_as_older_arrow_wrote_them(run):
-    times = [datetime(1969, 12, 31, 12), datetime(2400, 1, 1, 12)]
-    file, noon, julian_day = Path(int96(x=times)), 12 * 3600 * 10**9, 2440587
-    older = struct.pack("<qi", -noon, julian_day + 1)
-    file.write_bytes(file.read_bytes().replace(struct.pack("<qi", noon, julian_day), older))
-    assert older in file.read_bytes()
-    succeeds(run("import", "db", file.name))
-    assert xs() == times
+def nanoseconds_of(text):
+    """Since 1970, for a time of any year with nine decimals."""
+    return (datetime.fromisoformat(text[:19]) - datetime(1970, 1, 1)) // timedelta(seconds=1) * 10**9 + int(text[20:])
+
+
+def int96_by(version, texts, unit, store_schema=True):
+    """The file that this version of Arrow writes for these times. Before 23, it rounds the day toward 1970."""
+    day, markers = 86_400 * 10**9, [10**6 * (7654321 + at) for at in range(len(texts))]
+    file = Path(int96(store_schema, x=pa.array(markers, pa.timestamp("ns")).cast(pa.timestamp(unit))))
+    data = file.read_bytes()
+    for marker, time_ns in zip(markers, map(nanoseconds_of, texts), strict=True):
+        days = -(-time_ns // day) if version < 23 and time_ns < 0 else time_ns // day
+        written = struct.pack("<qi", marker, 2440588)
+        assert written in data
+        data = data.replace(written, struct.pack("<qi", time_ns - days * day, 2440588 + days))
+    file.write_bytes(re.sub(rb"(parquet-cpp-arrow version )\d\d", rb"\g<1>%d" % version, data))
+    assert f"version {version}." in pq.read_metadata(file).created_by
+    return file.name
+
+
+# Whole microseconds. Read 2**64 ns late, the first few fall before 1677, before 1970, before 2262, and after that.
+IN_MICROSECONDS = [
+    *(f"{year}-06-01 12:00:00.000001000" for year in ("0001", 1200, 1500, 1800, 1969, 2024, 2400, 9999)),
+    "1900-01-01 00:00:00.000000000",
+]
+# 2**64 ends in 616, so the first is read as a whole microsecond, and the last as if it were a late whole one.
+IN_NANOSECONDS = ["1900-06-01 12:00:00.000000384", "1969-12-31 23:59:59.999999999", "2024-06-01 12:00:00.000000616"]
+
+
+@pytest.mark.parametrize("version", [22, 23])
+@pytest.mark.parametrize(("texts", "unit"), [(IN_MICROSECONDS, "us"), (IN_NANOSECONDS, "ns")])
+def test_int96_times_are_kept_whichever_arrow_wrote_them(run, version, texts, unit):
+    succeeds(run("import", "db", int96_by(version, texts, unit), "--type", "x=text"))
+    assert xs() == texts
+
+
+@pytest.mark.parametrize(("texts", "store_schema"), [(IN_MICROSECONDS, True), (IN_MICROSECONDS[3:6], False)])
+def test_int96_times_of_older_arrow_are_stored_as_times(run, texts, store_schema):
+    succeeds(run("import", "db", int96_by(22, texts, "us", store_schema)))
+    assert xs() == list(map(datetime.fromisoformat, texts))
+
+
+@pytest.mark.parametrize("text", [IN_MICROSECONDS[2], IN_MICROSECONDS[6], IN_NANOSECONDS[0], IN_NANOSECONDS[2]])
+def test_an_int96_time_that_older_arrow_left_ambiguous_is_refused(run, text):
+    name = int96_by(22, [IN_MICROSECONDS[5], text], "us", store_schema=False)
+    for options in [], ["--type", "x=text"]:
+        assert_refused(run("import", "db", name, *options), "'x' at row 2", "584 years", "Arrow before version 23")
+    succeeds(run("import", "db", name, "--skip", "x"))
+
+
+def test_a_sound_writers_int96_time_is_never_moved(run):
+    name = int96_by(23, texts := ["2400-06-01 12:00:00.000000616", "2300-06-01 12:00:00.000000001"], "ns", False)
+    assert_refused(run("import", "db", name), "row 1", "finer")
+    succeeds(run("import", "db", name, "--type", "x=text"))
+    assert xs() == texts
 
 
 def test_int96_nanoseconds_are_refused_or_kept_as_text(run):
