@@ -12,7 +12,7 @@ from collections.abc import Sequence
 import typer
 
 from sluicedb.cli import demo, doctor, duplicates, export, import_file, knn, maintenance, search
-from sluicedb.cli.terminal import print_line, showing_warnings
+from sluicedb.cli.terminal import print_line, show_warnings
 
 # What bad input, a missing extra, the disk, the network or the device can raise. Anything else is a bug of ours.
 USER_ERRORS = (ValueError, TypeError, OSError, MemoryError, ImportError, RuntimeError)
@@ -36,7 +36,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         gc.set_threshold(200_000)
         atexit.register(gc.freeze)
     try:
-        with showing_warnings():
+        with show_warnings():
             app(arguments, prog_name="sluicedb")
     except USER_ERRORS as error:
         print_line(f"error: {str(error) or type(error).__name__}", style="red", stderr=True)

@@ -16,7 +16,7 @@ from rich.table import Column
 
 import sluicedb
 from sluicedb import reference
-from sluicedb.cli.demo_corpus import Passage, standard_library
+from sluicedb.cli.demo_corpus import STANDARD_LIBRARY, Passage, read_passages
 from sluicedb.cli.embedding import MODEL, WEIGHTS, Embedder
 from sluicedb.cli.options import Device, K
 from sluicedb.cli.terminal import console, number_column, print_line, printable, table
@@ -46,7 +46,7 @@ def demo(
     embedder = Embedder()
     index = sluicedb.Index(embedder.dim, device=device)
     with console(stderr=True).status("Reading the standard library's docstrings"):
-        passages = list(itertools.islice(standard_library(), limit))
+        passages = list(itertools.islice(read_passages(STANDARD_LIBRARY), limit))
     if not passages:
         raise PathNotFoundError("this Python has no source for its standard library, so there is no text to search")
     vectors = _embed_once(embedder, [f"{passage.name}: {passage.text}" for passage in passages])

@@ -10,6 +10,7 @@ from typing import NamedTuple
 # Tests, and the packages that are applications or generated tables.
 SKIPPED_PACKAGES = {"test", "tests", "idlelib", "lib2to3", "turtledemo", "encodings", "pydoc_data"}
 FEWEST_WORDS = 4
+STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
 
 
 class Passage(NamedTuple):
@@ -17,11 +18,6 @@ class Passage(NamedTuple):
 
     name: str  # such as shutil.rmtree
     text: str
-
-
-def standard_library() -> Iterator[Passage]:
-    """The passages of the Python that is running."""
-    return read_passages(Path(sysconfig.get_path("stdlib")))
 
 
 def read_passages(root: Path) -> Iterator[Passage]:

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from sluicedb.cli.options import Database, Device, Json, VectorsOn, Where, open_existing, parse_where
-from sluicedb.cli.terminal import TABLE_ROWS, id_column, number_column, print_json, print_rows, waiting
+from sluicedb.cli.terminal import TABLE_ROWS, activity_bar, id_column, number_column, print_json, print_rows
 from sluicedb.core import memory
 from sluicedb.core.errors import InputError
 from sluicedb.formats.json_text import to_json
@@ -34,7 +34,7 @@ def duplicates(
         threshold, total = DUPLICATE_COSINE if threshold is None else threshold, 0
         files = {name: stack.enter_context(memory.spool()) for name in ("left", "right", "scores")}
         rows: list[list[Any]] = []
-        with waiting("Comparing"):
+        with activity_bar("Comparing"):
             for batch in db.pair_batches(threshold, where=parse_where(where), ordered=True):
                 total += len(batch.left)
                 first = itertools.islice(zip(*batch, strict=True), TABLE_ROWS - len(rows))

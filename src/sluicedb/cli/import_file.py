@@ -63,7 +63,7 @@ def import_file(
     if not Folder(database).catalogue.exists():
         unset = [name for name, value in settings.items() if value is None]
         settings |= importing.common_settings(file, schemas, unset)
-    elif embed:
+    elif embed:  # an existing collection may name the same model without its revision
         with open_existing(database) as db:
             if (model := db.info().model) in MODEL_NAMES:
                 settings["model"] = model
@@ -141,5 +141,5 @@ def _embed_batches(
             for name, text in zip(part.ids, texts, strict=True):
                 if not isinstance(text, str) or not text.strip():
                     raise InputError(f"{file}: the row with the id {name!s:.60} has no text to embed")
-            vectors = embedder().embed(texts, advance)
+            vectors = embedder().embed(texts, advance)  # which moves `done` on
             yield part._replace(vectors=vectors, progress=done)

@@ -8,7 +8,7 @@ import typer
 from rich.filesize import decimal
 
 from sluicedb.cli.options import Database, Device, Json, Timeout, open_existing
-from sluicedb.cli.terminal import console, print_json, print_outcome, printable, table, waiting
+from sluicedb.cli.terminal import activity_bar, console, print_json, print_outcome, printable, table
 
 
 def info(database: Database, as_json: Json = False) -> None:
@@ -46,8 +46,8 @@ def index(
     database: Database,
     recall: Annotated[float, typer.Option(help="The share of the exact hits to find.")] = 0.95,
     lists: Annotated[int | None, typer.Option(help="Inverted lists; chosen from the rows unless given.")] = None,
-    subvectors: Annotated[int | None, typer.Option(help="Fields in a row's code; one for 4 dimensions.")] = None,
-    bits: Annotated[int, typer.Option(help="Bits in a field, from 4 to 8.")] = 8,
+    subvectors: Annotated[int | None, typer.Option(help="Subvectors in a code; one per 4 dimensions.")] = None,
+    bits: Annotated[int, typer.Option(help="Bits for each subvector, from 4 to 8.")] = 8,
     drop: Annotated[bool, typer.Option("--drop", help="Remove the index instead.")] = False,
     device: Device = "auto",
     timeout: Timeout = None,
@@ -65,7 +65,7 @@ def index(
 
 def compact(database: Database, timeout: Timeout = None, as_json: Json = False) -> None:
     """Merge segments, and erase deleted rows from the disk."""
-    with open_existing(database, read_only=False, timeout=timeout) as db, waiting("Compacting"):
+    with open_existing(database, read_only=False, timeout=timeout) as db, activity_bar("Compacting"):
         before = db.info()
         db.compact()
         after = db.info()
@@ -80,7 +80,7 @@ def backup(
     as_json: Json = False,
 ) -> None:
     """Copy a collection as it is at one moment, even while it is being written."""
-    with open_existing(database) as db, waiting("Copying"):
+    with open_existing(database) as db, activity_bar("Copying"):
         db.backup(target)
     with open_existing(target) as copy:
         details = copy.info()
@@ -90,7 +90,7 @@ def backup(
 
 def verify(database: Database, as_json: Json = False) -> None:
     """Check every stored byte against its checksum."""
-    with open_existing(database) as db, waiting("Verifying"):
+    with open_existing(database) as db, activity_bar("Verifying"):
         db.verify()
         details = db.info()
     sentence = f"No damage in {details.rows:,} rows, {decimal(details.bytes)}."

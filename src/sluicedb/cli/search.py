@@ -9,7 +9,7 @@ import typer
 
 from sluicedb.cli.embedding import MODEL_NAMES, Embedder
 from sluicedb.cli.options import Database, Device, Json, VectorsOn, Where, open_existing, parse_where
-from sluicedb.cli.terminal import id_column, number_column, print_json, print_rows, waiting
+from sluicedb.cli.terminal import activity_bar, id_column, number_column, print_json, print_rows
 from sluicedb.core.errors import InputError
 from sluicedb.core.files.paths import local_path
 from sluicedb.formats.json_text import unique_keys
@@ -62,7 +62,7 @@ def search(
         raise typer.BadParameter("--by needs a question, and only --by words can go with a vector")
     if threshold is not None and (k or group_by or weights or approximate):
         raise typer.BadParameter("--threshold cannot go with -k, --group-by, --weight or --approximate")
-    with open_existing(database, device, vectors_on=vectors_on) as db, waiting("Searching"):
+    with open_existing(database, device, vectors_on=vectors_on) as db, activity_bar("Searching"):
         info, known, query = db.info(), list(db.fields), {}
         for name in fields or []:
             if name not in known:

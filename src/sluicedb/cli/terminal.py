@@ -37,7 +37,7 @@ class _WarningHandler(logging.Handler):
 
 
 @contextmanager
-def showing_warnings() -> Iterator[None]:
+def show_warnings() -> Iterator[None]:
     """Show the library's warnings, such as what a write is waiting for."""
     logger, handler = logging.getLogger("sluicedb"), _WarningHandler(logging.WARNING)
     logger.addHandler(handler)
@@ -122,6 +122,6 @@ def progress(title: str, known: bool = True) -> Iterator[Callable[[float], None]
         yield lambda share: bar.update(task, completed=min(share, 0.99))  # at 1 its clock would stop
 
 
-def waiting(title: str) -> AbstractContextManager[object]:
+def activity_bar(title: str) -> AbstractContextManager[object]:
     """Show a progress bar for work of unknown length."""
     return progress(title, known=False)

@@ -390,10 +390,9 @@ class ShardedIndex:
             with suppress(Exception):
                 on_any_worker(shards.caller, storage.abandon, folder, spans)
             raise
-        if storage.is_saved_shard(old := shards.spans[0]) and not on_any_worker(
-            shards.caller, os.path.exists, old.source
-        ):
-            shards.replace_source(spans)  # the index was loaded from the files that this save has just deleted
+        old = shards.spans[0]  # an index that was loaded from this folder has just had its source deleted
+        if old.read is spans[0].read and not on_any_worker(shards.caller, os.path.exists, old.source):
+            shards.replace_source(spans)
 
     def shards(self) -> list[ShardInfo]:
         """Describe each shard, after loading any that is known to be lost.

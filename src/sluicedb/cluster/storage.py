@@ -30,16 +30,13 @@ from sluicedb.dense import storage as dense_storage
 MANIFEST = "manifest"
 FORMAT = FileFormat(b"SLUICESH", 1, "sharded index")
 SHARD_NAME = re.compile(r"[0-9a-f]+-\d+\.sluice")  # what a manifest may list
+# What a save names its files: a token, as `new_save_token` makes it or without the process, and the shard's number.
 TOKEN_NAME = re.compile(r"[0-9a-f]{16}(?:(?P<machine>[0-9a-f]{8})(?P<process>[0-9a-f]{8}))?-\d+\.sluice")
 
 
 def shard_span(folder: str, name: str, rows: int) -> RowSpan:
     """The span of all the rows of one shard file."""
     return RowSpan(_read_shard, str(Path(folder, name)), 0, rows)
-
-
-def is_saved_shard(span: RowSpan) -> bool:
-    return span.read is _read_shard
 
 
 def new_save_token() -> str:
@@ -53,9 +50,8 @@ def prepare(folder: str) -> None:
     with Directory(Path(folder)) as directory:
         with suppress(FileNotFoundError), directory.open(MANIFEST, "r") as file:
             if file.read(len(FORMAT.magic)) != FORMAT.magic:
-                raise PathExistsError(
-                    f"{Path(folder, MANIFEST)} is not sluicedb's, and saving would replace it; choose another folder"
-                )
+                path = Path(folder, MANIFEST)
+                raise PathExistsError(f"{path} is not sluicedb's, and saving would replace it; choose another folder")
         # Ended saves are found first, so that none of them can write a manifest after this one is read.
         ended = {name for name in directory.names() if _save_has_ended(directory, name)}
         if (listed := _listed_files(directory)) is not None:
@@ -107,8 +103,10 @@ def _listed_files(directory: Directory) -> set[str] | None:
     try:
         with directory.open(MANIFEST, "r") as file:
             return {name for name, _ in _parse_manifest(file)[1]}
-    except (FileNotFoundError, FormatError) as error:
-        return None if isinstance(error, FormatError) else set()
+    except FileNotFoundError:
+        return set()
+    except FormatError:
+        return None
 
 
 def _save_has_ended(directory: Directory, name: str) -> bool:

@@ -28,8 +28,8 @@ from sluicedb.store.schema.rows import row_bytes, slices_by_size
 BATCH_ROWS = 2**14
 BATCH_COMPONENTS = 2**22
 WRITTEN_BYTES = 2**26  # of text and fields, formatted at a time
-DEFAULTS = {"metric": "cosine", "dtype": "float32"}
-NOT_TEXT = "|".join(text_cells.PATTERNS.values())
+DEFAULTS = {"metric": "cosine", "dtype": "float32"}  # what an import assumes of a file without a schema
+NOT_TEXT = "|".join(text_cells.PATTERNS.values())  # cells that an import of CSV would not take for plain text
 
 
 class SchemaNeeded(Exception):
@@ -45,7 +45,10 @@ def export(db: Collection, where: Any, path: Path, plain: bool, show: Callable[[
 
 
 def _write(db: Collection, where: Any, path: Path, show: Callable[[float], None], *, record: bool, check: bool) -> int:
-    """Write one snapshot, with its schema if `record` is set. Otherwise `check` raises SchemaNeeded if it must."""
+    """Write one snapshot, and return its number of rows.
+
+    With `record`, the file gets the schema. Otherwise, with `check`, this raises SchemaNeeded if it should have had it.
+    """
     total, batches = db.count(where), db.batches(where, min(BATCH_ROWS, BATCH_COMPONENTS // (db.dim or 1)))
     first = next(batches, None) or db.get([])
     head, suffix, written = first.to_arrow(), path.suffix.lower(), 0

@@ -51,15 +51,15 @@ def read_schemas(path: Path, encoding: str) -> list[ExportedSchema]:
     """The schemas that `export` recorded in a file, or in each of a folder's files."""
     if (reader := _reader_for(path)) is None:
         return []
-    with _naming(path):
+    with _prefix_errors(path):
         return list(reader.read_schemas(path, ColumnMapping(encoding=encoding)))
 
 
-def common_settings(path: Path, found: Sequence[ExportedSchema], names: Sequence[str]) -> dict[str, str]:
+def common_settings(path: Path, schemas: Sequence[ExportedSchema], names: Sequence[str]) -> dict[str, str]:
     """Those of the named settings that the schemas record. It is an error if they disagree."""
     settings = {}
     for name in names:
-        values = sorted({schema.settings[name] for schema in found if name in schema.settings})
+        values = sorted({schema.settings[name] for schema in schemas if name in schema.settings})
         if len(values) > 1:
             advice = "import them into separate collections" if name == "model" else f"pass --{name}"
             raise InputError(f"{path}: its files differ in {name} ({', '.join(values)}); {advice}")
@@ -147,6 +147,7 @@ def _read_array(path: Path, metadata: Path | None, mapping: ColumnMapping) -> It
 
 
 def _reader_for(path: Path) -> ModuleType | None:
+    """The module that reads a table with this suffix, or a folder. None for any other file."""
     if not path.exists():
         raise PathNotFoundError(f"there is no file {path}")
     return parquet_reader if path.is_dir() else TABLE_READERS.get(path.suffix.lower())
@@ -154,15 +155,14 @@ def _reader_for(path: Path) -> ModuleType | None:
 
 def _read_table(path: Path, mapping: ColumnMapping) -> Iterator[RowBatch]:
     if (reader := _reader_for(path)) is None:
-        raise InputError(
-            f"{path} is not of a kind that can be imported: {', '.join([*array_files.READERS, *TABLE_READERS])}"
-        )
-    with _naming(path):
+        suffixes = ", ".join([*array_files.READERS, *TABLE_READERS])
+        raise InputError(f"{path} is not of a kind that can be imported: {suffixes}")
+    with _prefix_errors(path):
         yield from reader.read(path, mapping)
 
 
 @contextmanager
-def _naming(path: Path) -> Iterator[None]:
+def _prefix_errors(path: Path) -> Iterator[None]:
     """Start any error's message with the file's path."""
     try:
         yield

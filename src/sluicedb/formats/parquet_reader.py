@@ -28,7 +28,7 @@ def read(path: Path, mapping: ColumnMapping) -> Iterator[RowBatch]:
     partitions = _partition_values(files, path, mapping) if path.is_dir() else {}
     for at, file in enumerate(files):
         constants = {name: values[at] for name, values in partitions.items()}
-        with _naming(file, path):
+        with _prefix_errors(file, path):
             for batch in _read_file(file, mapping, constants):
                 start = f"{batch.start} of {file.name}" if path.is_dir() else batch.start
                 yield batch._replace(progress=(at + batch.progress) / len(files), start=start)
@@ -38,7 +38,7 @@ def read_schemas(path: Path, mapping: ColumnMapping) -> list[ExportedSchema]:
     """The schemas that `export` recorded in a file, or in each of a folder's files."""
     found = []
     for file in list_files(path):
-        with _naming(file, path):
+        with _prefix_errors(file, path):
             found.append(_exported_schema(pq.read_schema(file)))
     return list(filter(None, found))
 
@@ -78,7 +78,7 @@ def _exported_schema(arrow_schema: Any) -> ExportedSchema | None:
 
 
 @contextmanager
-def _naming(file: Path, path: Path) -> Iterator[None]:
+def _prefix_errors(file: Path, path: Path) -> Iterator[None]:
     """Start any error's message with the file's name, if it is one of a folder's."""
     try:
         yield
