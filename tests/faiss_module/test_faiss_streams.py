@@ -106,3 +106,16 @@ def test_reading_and_writing_agree_on_what_a_path_means(index, tmp_path, monkeyp
     for call in faiss.read_index, lambda path: faiss.write_index(index, path):
         with pytest.raises(RuntimeError, match="local files"):
             call("s3://bucket/index.faiss")
+
+
+def test_a_block_size_below_1_is_refused():
+    for stream in faiss.PyCallbackIOReader, faiss.PyCallbackIOWriter:
+        for size in 0, -1:
+            with pytest.raises(ValueError, match="bs must be at least 1"):
+                stream(len, size)
+
+
+def test_a_writer_counts_bytes_and_not_elements():
+    pieces, values = [], np.arange(10, dtype=np.float32)
+    assert faiss.PyCallbackIOWriter(pieces.append, 3).write_bytes(values) == 40
+    assert b"".join(pieces) == values.tobytes() and max(map(len, pieces)) == 3

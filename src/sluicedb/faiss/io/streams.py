@@ -16,6 +16,7 @@ from sluicedb.core import memory
 from sluicedb.core.errors import InputTypeError
 from sluicedb.core.files.paths import local_path, replacing
 from sluicedb.core.types import PathLike
+from sluicedb.faiss.common import arguments
 from sluicedb.faiss.common.errors import ArgumentError, FaissValueError, FileError, MissingFileError, UnsupportedError
 
 BLOCK_BYTES = 2**20
@@ -73,7 +74,7 @@ class PyCallbackIOReader(IOReader):
     """
 
     def __init__(self, callback: Callable[[int], bytes], bs: int = BLOCK_BYTES) -> None:
-        self.callback, self.bs = callback, bs
+        self.callback, self.bs = callback, arguments.positive(bs, "bs")
 
     def read_bytes(self, totsz: int) -> bytes:
         pieces = []
@@ -103,20 +104,20 @@ class PyCallbackIOWriter(IOWriter):
     """
 
     def __init__(self, callback: Callable[[bytes], object], bs: int = BLOCK_BYTES) -> None:
-        self.callback, self.bs = callback, bs
+        self.callback, self.bs = callback, arguments.positive(bs, "bs")
 
     def write_bytes(self, b: bytes | bytearray | memoryview) -> int:
         # An unbuffered file or a socket may take only a part, and says how much. As in Faiss, what any other callback
         # returns means nothing: it may be True, or the size of the piece once compressed.
         partial = isinstance(getattr(self.callback, "__self__", None), io.RawIOBase | socket.socket)
-        left = memoryview(b)
+        left = whole = memoryview(b).cast("B")
         while left:
             piece = bytes(left[: self.bs])
             taken = self.callback(piece)
             if partial and not taken and self.callback.__name__ != "sendall":
                 raise FileError("the writer's file took no bytes; it must be in blocking mode")
             left = left[taken if partial and isinstance(taken, int) else len(piece) :]
-        return len(b)
+        return len(whole)
 
 
 class BufferedIOReader(PyCallbackIOReader):
