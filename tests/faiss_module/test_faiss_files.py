@@ -177,3 +177,10 @@ def test_lists_are_read_written_and_copied_in_pieces(description, piece, rng, mo
     for twin in faiss.deserialize_index(data), faiss.clone_index(index):
         np.testing.assert_array_equal(faiss.serialize_index(twin), data)
         assert_equal(twin.search(rows, 3), want)
+
+
+def test_a_file_has_the_quantizer_that_the_index_searches_with(rng):
+    index = filled(faiss, "IVF6,Flat", gaussian(rng, 100))
+    before = faiss.serialize_index(index)
+    index.quantizer.metric_type = faiss.METRIC_INNER_PRODUCT  # which an index that holds vectors does not follow
+    np.testing.assert_array_equal(faiss.serialize_index(index), before)

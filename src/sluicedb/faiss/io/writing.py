@@ -13,7 +13,7 @@ from sluicedb.core import memory
 from sluicedb.core.arrays import Array, to_numpy
 from sluicedb.core.types import PathLike
 from sluicedb.faiss.base.index import Index, check_index
-from sluicedb.faiss.common.arguments import Ids
+from sluicedb.faiss.common.arguments import METRIC_INNER_PRODUCT, METRIC_L2, Ids
 from sluicedb.faiss.idmap import IndexIDMap, IndexIDMap2
 from sluicedb.faiss.io import layout, streams
 from sluicedb.faiss.ivf import DirectMap, IndexIVF, IndexIVFPQ
@@ -135,7 +135,7 @@ class _IndexSerializer:
         self._header(layout.IVF_PQ if isinstance(index, IndexIVFPQ) else layout.IVF_FLAT, index.d, version)
         self._pack("2Q", index.nlist, index.nprobe)
         if isinstance(version.store, CodedStore):  # its copy of the quantizer, which the caller may have changed since
-            metric = index.quantizer.metric_type
+            metric = METRIC_L2 if version.store.quantiser.probing == "l2" else METRIC_INNER_PRODUCT
             self._header_fields(layout.FLAT[metric], index.d, index.nlist, True, metric)
             self._vector(version.store.quantiser.centroids, "<f4")
         else:
