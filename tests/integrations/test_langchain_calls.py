@@ -202,3 +202,12 @@ def test_a_table_serves_as_the_metadata(library, store):
     table = (module.table if library == "pyarrow" else module.DataFrame)({"n": [7, 8]})
     found = store.get_by_ids(store.add_texts(["a", "b"], table))
     assert [document.metadata for document in found] == [{"n": 7}, {"n": 8}]
+
+
+def test_arguments_of_the_wrong_type_raise_sluice_errors(tmp_path):
+    store = SluiceVectorStore(Recording(), tmp_path)
+    with pytest.raises(AttributeError, match="add_texts") as raised:
+        store.add_documents(TEXTS)
+    assert isinstance(raised.value, sluicedb.InputTypeError)
+    with pytest.raises(sluicedb.InputTypeError, match="lambda_mult"):
+        store.max_marginal_relevance_search("a", lambda_mult="0.5")

@@ -13,10 +13,12 @@ from scipy.spatial.distance import cdist
 from sklearn import neighbors
 from sklearn.cluster import DBSCAN
 from sklearn.datasets import make_blobs
+from sklearn.exceptions import NotFittedError
 from sklearn.manifold import TSNE
 from sklearn.pipeline import make_pipeline
 from sklearn.utils.estimator_checks import check_estimator
 
+from sluicedb import SluiceError
 from sluicedb.integrations import sklearn as integration
 from sluicedb.integrations.sklearn import KNeighborsTransformer
 
@@ -176,8 +178,16 @@ def test_bad_input_is_refused(rng):
         (lambda: fitted.kneighbors(), ValueError, "n_neighbors < n_samples_fit"),
         (lambda: fitted.kneighbors(samples, 0), ValueError, "n_neighbors"),
         (lambda: ours(metric="manhattan").fit(samples), ValueError, "'metric' parameter"),
+        (lambda: ours(mode=1).fit(samples), TypeError, "'mode' parameter"),
+        (lambda: ours(n_neighbors=2.5).fit(samples), ValueError, "'n_neighbors' parameter"),
+        (lambda: ours(n_jobs=0).fit(samples), ValueError, "'n_jobs' parameter"),
+        (lambda: ours().fit(samples * np.nan), ValueError, "NaN"),
+        (lambda: ours().transform(samples), NotFittedError, "not fitted"),
+        (lambda: ours().kneighbors_graph(samples), NotFittedError, "not fitted"),
+        (lambda: fitted.kneighbors_graph(samples, 2, "edges"), ValueError, "mode"),
         (lambda: KNeighborsTransformer(device="tpu").fit(samples), ValueError, "device"),
         (lambda: ours().fit(scipy.sparse.csr_array(samples)), TypeError, "dense data is required"),
     ):
-        with pytest.raises(kind, match=message):
+        with pytest.raises(kind, match=message) as raised:
             call()
+        assert isinstance(raised.value, SluiceError)

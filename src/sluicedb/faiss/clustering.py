@@ -56,7 +56,7 @@ class Kmeans:
         for name in options.keys() - known:
             raise UnknownNameError(f"sluicedb.faiss.Kmeans has no option {name!r}; it has gpu, {', '.join(known)}")
         vars(self.cp).update(options)
-        self.reset(k)
+        self.reset(arguments.truncate(k, "k"))
         self.index = self._empty_index()
 
     def reset(self, k: int | None = None) -> None:

@@ -2,7 +2,6 @@
 
 import re
 
-from sluicedb.core.errors import InputTypeError
 from sluicedb.faiss.base.index import Index, check_index
 from sluicedb.faiss.common import arguments, unsupported
 from sluicedb.faiss.common.arguments import METRIC_L2
@@ -44,7 +43,7 @@ def index_factory(d: int, description: str, metric: int = METRIC_L2) -> Index:
     RuntimeError
         If it cannot be parsed.
     """
-    parts = GRAMMAR.fullmatch(_check_text(description))
+    parts = GRAMMAR.fullmatch(arguments.require_attribute(description, "encode", "description", "text"))
     if parts is None:
         raise _parse_error(description[:200])
     pq = (int(parts["M"]), int(parts["nbits"] or 8)) if parts["M"] else None
@@ -61,12 +60,6 @@ def index_factory(d: int, description: str, metric: int = METRIC_L2) -> Index:
         index = IndexIDMap2(index) if id_map == "IDMap2" else IndexIDMap(index)
         index.own_fields = True
     return index
-
-
-def _check_text(description: str) -> str:
-    if not isinstance(description, str):
-        raise InputTypeError(f"description must be text, not {description!r:.60}")
-    return description
 
 
 def _parse_error(description: str) -> FaissError:
@@ -134,7 +127,7 @@ class ParameterSpace:
         RuntimeError
             If the text cannot be parsed, or the index has no such option.
         """
-        for setting in re.findall("[^, ]+", _check_text(description)):
+        for setting in re.findall("[^, ]+", arguments.require_attribute(description, "encode", "description", "text")):
             name, _, value = setting.partition("=")
             try:
                 number = float(value)

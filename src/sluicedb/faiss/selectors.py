@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from sluicedb.core.arrays import as_array, to_numpy
 from sluicedb.core.errors import InputError, InputTypeError
 from sluicedb.core.types import AnyArray
-from sluicedb.faiss.common.arguments import Flags, Ids, IdsLike, id_array, integer
+from sluicedb.faiss.common.arguments import Flags, Ids, IdsLike, id_array, integer, require_attribute
 from sluicedb.faiss.common.errors import UnsupportedError
 from sluicedb.faiss.idset import IdSet
 
@@ -212,7 +212,7 @@ class PyCallbackIDSelector(IDSelector):
     _pure = False
 
     def __init__(self, callback: Callable[[int], object]) -> None:
-        self._callback = callback
+        self._callback = require_attribute(callback, "__call__", "callback", "a function")
 
     def _contains(self, ids: Ids) -> Flags:
         return np.fromiter(map(self._callback, ids.tolist()), bool, len(ids))

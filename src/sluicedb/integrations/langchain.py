@@ -326,8 +326,8 @@ class SluiceVectorStore(VectorStore):
             Those that exist, in the order asked, each once.
         """
         fits = _is_int64 if self.collection.id_kind == "integer" else lambda key: isinstance(key, str)
-        keys = self._collection_ids(list(dict.fromkeys(to_list(ids, "ids"))))
-        return _to_documents(self.collection.get(list(filter(fits, keys)), missing_ok=True))
+        keys = self._collection_ids(to_list(ids, "ids"))
+        return _to_documents(self.collection.get(list(dict.fromkeys(filter(fits, keys))), missing_ok=True))
 
     def similarity_search(self, query: str, k: int = 4, **options: object) -> list[Document]:
         """Find the exact best k documents for a query.

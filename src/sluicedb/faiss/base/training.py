@@ -106,6 +106,7 @@ def _same_training(first: object, second: object) -> bool:
 
 def training_sample(x: Array, k: int, cp: ClusteringParameters) -> Array:
     """Check the options, and draw as many rows of `x` as k centroids need."""
+    arguments.integer(cp.niter, "niter")
     for option in ("int_centroids", "frozen_centroids"):
         if getattr(cp, option):
             raise unsupported.error(f"{option} for training", option)

@@ -2,7 +2,7 @@
 
 import numbers
 import operator
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,7 +12,7 @@ from sluicedb.core.arrays import Array, as_array, dtype_name, like, to_numpy
 from sluicedb.core.errors import InputTypeError
 from sluicedb.core.types import RowNumbers
 from sluicedb.faiss.common import unsupported
-from sluicedb.faiss.common.errors import ArgumentError, IntegerRangeError
+from sluicedb.faiss.common.errors import ArgumentError, ArgumentTypeError, IntegerRangeError
 
 METRIC_INNER_PRODUCT = 0
 METRIC_L2 = 1
@@ -24,6 +24,7 @@ OTHER_METRICS = {
 
 Float32, Float16, UInt8, Int8 = range(4)  # the values of `numeric_type`
 
+Value = TypeVar("Value")
 Ids = NDArray[np.int64]
 Flags = NDArray[np.bool_]
 IdsLike: TypeAlias = RowNumbers
@@ -31,9 +32,7 @@ IdsLike: TypeAlias = RowNumbers
 
 def metric_type(metric: int) -> int:
     """Check that `metric` is one of the two that this module has."""
-    if not hasattr(metric, "__index__"):
-        raise InputTypeError(f"metric must be METRIC_L2 or METRIC_INNER_PRODUCT, not {metric!r}")
-    number = operator.index(metric)
+    number = integer(metric, "metric", "METRIC_L2 or METRIC_INNER_PRODUCT")
     if number not in METRIC_NAMES:
         name = next((name for name, value in OTHER_METRICS.items() if value == number), f"metric {number}")
         raise unsupported.error(name, "METRIC_")
@@ -45,12 +44,19 @@ def check_numeric_type(numeric_type: int) -> None:
         raise unsupported.error(f"numeric_type {numeric_type}, only Float32", "numeric_type")
 
 
-def integer(value: int, name: str) -> int:
+def require_attribute(value: Value, attribute: str, name: str, wanted: str) -> Value:
+    """Return `value` if it has the attribute that marks it as what is `wanted`."""
+    if not hasattr(value, attribute):
+        raise ArgumentTypeError(f"{name} must be {wanted}, not {type(value).__name__}")
+    return value
+
+
+def integer(value: int, name: str, wanted: str = "an integer") -> int:
     """Convert an integer of any library to a Python int."""
     try:
         return operator.index(value)
     except TypeError:
-        raise InputTypeError(f"{name} must be an integer, not {value!r}") from None
+        raise InputTypeError(f"{name} must be {wanted}, not {value!r}") from None
 
 
 def truncate(value: float, name: str) -> int:
@@ -116,6 +122,7 @@ def as_result(result: Array, given: object, out: Array | None, name: str) -> Arr
     if out is None:
         return like(result, given)
     shape, dtype = tuple(result.shape), dtype_name(result.dtype)
+    require_attribute(out, "shape", name, "an array")
     if (tuple(out.shape), dtype_name(out.dtype)) != (shape, dtype):
         got = f"{dtype_name(out.dtype)} of shape {tuple(out.shape)}"
         raise ArgumentError(f"{name} must be {dtype} of shape {shape}, not {got}")

@@ -15,6 +15,10 @@ class FaissValueError(errors.InputError, FaissError):
     """An argument has a value that cannot be used. Faiss raises RuntimeError for it, and sluicedb ValueError."""
 
 
+class ArgumentTypeError(errors.InputTypeError, AttributeError):
+    """An argument is not the kind of object that the call needs. Faiss raises TypeError or AttributeError for that."""
+
+
 class IntegerRangeError(errors.InputError, OverflowError):
     """A number, such as an id, cannot be held in a 64-bit integer."""
 

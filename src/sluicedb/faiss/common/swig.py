@@ -1,14 +1,13 @@
 """Stand-ins for the C++ vectors and pointers that Faiss's SWIG bindings show to Python."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from sluicedb.faiss.common.arguments import Value, integer
 from sluicedb.faiss.common.errors import FaissError
-
-Buffer = TypeVar("Buffer")
 
 
 class StdVector:
@@ -24,7 +23,7 @@ class StdVector:
     def at(self, position: int) -> int | float:
         """The element at a position. Raises RuntimeError if there is none."""
         values = self._read().reshape(-1)
-        if not 0 <= position < len(values):
+        if not 0 <= integer(position, "position") < len(values):
             raise FaissError(f"position {position} is out of range for a vector of {len(values)}")
         element: int | float = values[position].item()
         return element
@@ -61,7 +60,7 @@ def vector_to_array(vector: StdVector) -> NDArray[Any]:
     return np.asarray(vector)
 
 
-def swig_ptr(array: Buffer) -> Buffer:
+def swig_ptr(array: Value) -> Value:
     """Stand for a pointer to an array's data.
 
     Parameters

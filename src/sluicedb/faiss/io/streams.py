@@ -16,7 +16,7 @@ from sluicedb.core import memory
 from sluicedb.core.errors import InputTypeError
 from sluicedb.core.files.paths import local_path, replacing
 from sluicedb.core.types import PathLike
-from sluicedb.faiss.common import arguments
+from sluicedb.faiss.common.arguments import positive, require_attribute
 from sluicedb.faiss.common.errors import ArgumentError, FaissValueError, FileError, MissingFileError, UnsupportedError
 
 BLOCK_BYTES = 2**20
@@ -74,7 +74,7 @@ class PyCallbackIOReader(IOReader):
     """
 
     def __init__(self, callback: Callable[[int], bytes], bs: int = BLOCK_BYTES) -> None:
-        self.callback, self.bs = callback, arguments.positive(bs, "bs")
+        self.callback, self.bs = require_attribute(callback, "__call__", "callback", "a function"), positive(bs, "bs")
 
     def read_bytes(self, totsz: int) -> bytes:
         pieces = []
@@ -104,7 +104,7 @@ class PyCallbackIOWriter(IOWriter):
     """
 
     def __init__(self, callback: Callable[[bytes], object], bs: int = BLOCK_BYTES) -> None:
-        self.callback, self.bs = callback, arguments.positive(bs, "bs")
+        self.callback, self.bs = require_attribute(callback, "__call__", "callback", "a function"), positive(bs, "bs")
 
     def write_bytes(self, b: bytes | bytearray | memoryview) -> int:
         # An unbuffered file or a socket may take only a part, and says how much. As in Faiss, what any other callback
@@ -131,7 +131,7 @@ class BufferedIOReader(PyCallbackIOReader):
     """
 
     def __init__(self, reader: IOReader, bsz: int = BLOCK_BYTES) -> None:
-        super().__init__(reader.read_bytes, bsz)
+        super().__init__(require_attribute(reader, "read_bytes", "reader", "an IOReader").read_bytes, bsz)
 
 
 class BufferedIOWriter(PyCallbackIOWriter):
@@ -145,7 +145,7 @@ class BufferedIOWriter(PyCallbackIOWriter):
     """
 
     def __init__(self, writer: IOWriter, bsz: int = BLOCK_BYTES) -> None:
-        super().__init__(writer.write_bytes, bsz)
+        super().__init__(require_attribute(writer, "write_bytes", "writer", "an IOWriter").write_bytes, bsz)
 
 
 class ByteSource(Protocol):
