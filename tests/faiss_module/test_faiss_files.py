@@ -1,7 +1,9 @@
 """Reading and writing files, and reading damaged ones."""
 
 import io
+import pickle
 import struct
+from pathlib import Path
 
 import faiss_kit as kit
 import numpy as np
@@ -184,3 +186,14 @@ def test_a_file_has_the_quantizer_that_the_index_searches_with(rng):
     before = faiss.serialize_index(index)
     index.quantizer.metric_type = faiss.METRIC_INNER_PRODUCT  # which an index that holds vectors does not follow
     np.testing.assert_array_equal(faiss.serialize_index(index), before)
+
+
+def test_pickles_from_the_first_release_load_and_answer_as_they_did():
+    saved = pickle.loads((Path(__file__).parents[1] / "data/faiss-1.pickle").read_bytes())
+    x, (model, assigned), (params, selected) = saved["x"], saved["kmeans"], saved["params"]
+    assert len({type(index) for index, _ in saved["indexes"]}) == 8
+    for index, hits in saved["indexes"]:
+        kit.assert_equal(index.search(x, 3), hits)
+        assert type(index).__module__ == "sluicedb.faiss"  # which is what a new pickle names
+    kit.assert_equal(model.assign(x), assigned)
+    kit.assert_equal(saved["indexes"][2][0].search(x, 3, params=params), selected)

@@ -1,6 +1,7 @@
 """The transformer beside scikit-learn's own."""
 
 import pickle
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -191,3 +192,11 @@ def test_bad_input_is_refused(rng):
         with pytest.raises(kind, match=message) as raised:
             call()
         assert isinstance(raised.value, SluiceError)
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
+def test_pickles_from_the_first_release_load_and_answer_as_they_did():
+    euclidean, cosine = pickle.loads((Path(__file__).parents[1] / "data/sklearn-1.pickle").read_bytes())
+    for fitted, queries, (distances, indices) in euclidean, cosine:
+        np.testing.assert_array_equal(fitted.kneighbors(queries)[1], indices)
+        np.testing.assert_allclose(fitted.kneighbors(queries)[0], distances, atol=1e-6)
