@@ -155,19 +155,19 @@ def normalize_L2(x: ArrayOrTensor) -> None:
     ValueError
         If it is read-only, or not two-dimensional.
     """
-    got = dtype_name(x.dtype) if isinstance(x, np.ndarray) or is_tensor(x) else type(x).__name__
-    if got != "float32" or (isinstance(x, np.ndarray) and not x.dtype.isnative):
-        raise InputTypeError(f"normalize_L2 works in place, so x must be a float32 array, not {got}")
-    rows = arguments.matrix(x, None)
-    if not isinstance(x, np.ndarray):
-        norms = x.norm(dim=1, keepdim=True, dtype=sys.modules["torch"].float64)
-        x.div_(norms.masked_fill_(~(norms > 0), 1))
-    elif not x.flags.writeable:
-        raise InputError("normalize_L2 works in place, but x is read-only; pass a copy")
-    else:
-        normalise_on_cpu(rows := as_float32(rows))
+    if isinstance(x, np.ndarray) and x.dtype == np.float32:
+        normalise_on_cpu(rows := as_float32(arguments.matrix(x, None)))
         if not x.flags.carray:  # so `rows` is a copy
+            if not x.flags.writeable:
+                raise InputError("normalize_L2 works in place, but x is read-only; pass a copy")
             x[...] = rows
+    elif is_tensor(x) and dtype_name(x.dtype) == "float32":
+        tensor: Array = x
+        norms = arguments.matrix(x, None).norm(dim=1, keepdim=True, dtype=sys.modules["torch"].float64)
+        tensor.div_(norms.masked_fill_(~(norms > 0), 1))
+    else:
+        got = dtype_name(x.dtype) if hasattr(x, "dtype") else type(x).__name__
+        raise InputTypeError(f"normalize_L2 works in place, so x must be a float32 array, not {got}")
 
 
 def _temporary_index(xq: VectorsLike, xb: VectorsLike, metric: int, device: str) -> Index:
