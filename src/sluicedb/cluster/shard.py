@@ -107,9 +107,9 @@ class Shard:
             eligible = extent if allowed is None else version.backend.count(allowed[:extent])
             similarity = joins.similarity_threshold(version, threshold)
             for first, count, found in joins.collect(version, allowed, extent, eligible, queries, similarity):
-                positions, scores, ids = map(to_numpy, (found.queries, found.scores, found.ids))
+                positions, scores, ids = map(to_numpy, found)
                 pieces.append((positions + first, scores, ids + self._rows.start))
-                answered, total = first + count, total + found.total
+                answered, total = first + count, total + len(ids)
                 if total >= joins.PIECE_HITS:
                     break
         return FlatHits(*map(np.concatenate, zip(*pieces, strict=True))), answered

@@ -8,13 +8,13 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from sluicedb.backends.protocols.backend import Plan, RangeHits, SearchJob
+from sluicedb.backends.protocols.backend import Plan, RangeResult, SearchJob
 from sluicedb.core.arrays import Array, is_tensor, like, to_numpy
 from sluicedb.core.errors import InputError, InputTypeError
 from sluicedb.core.filters import RowFilter
 from sluicedb.core.memory import FEWER_QUERIES, Budget, require
 from sluicedb.core.progress import progress
-from sluicedb.core.ranking import score_keys, without_self
+from sluicedb.core.ranking import FlatHits, score_keys, without_self
 from sluicedb.core.results import Hits, Pairs, worst_score
 from sluicedb.core.sizes import cdiv, slices
 from sluicedb.core.vectors import QueryBatch, check_queries
@@ -193,7 +193,7 @@ def similarity_threshold(version: DenseVersion, threshold: Any) -> float:
 
 def collect(
     version: DenseVersion, allowed: Array | None, slots: int, eligible: int, queries: Array, min_similarity: float
-) -> Iterator[tuple[int, int, RangeHits]]:
+) -> Iterator[tuple[int, int, FlatHits]]:
     """Run a range search over the first `slots` slots, in pieces of at most PIECE_HITS hits unless one query has more.
 
     Yields the position of a piece's first query, its number of queries, and its hits. A piece whose hits overflow is
@@ -201,26 +201,25 @@ def collect(
     """
     backend, planner = version.backend, version.planner
     if not eligible:
-        positions, scores, ids = (backend.empty((0,), kind) for kind in ("int32", "float32", "int64"))
-        yield 0, len(queries), RangeHits(positions, scores, ids, 0)
+        yield 0, len(queries), FlatHits(*(backend.empty((0,), kind) for kind in ("int32", "float32", "int64")))
         return
     # A few queries go first if they might have very many hits, to see how many more will fit a piece.
     few_expected = planner.expects_few_candidates(SearchJob(slots, eligible, 1, 1, min_similarity))
     first, size = 0, len(queries) if few_expected else max(8, PIECE_HITS // eligible)
 
-    def run(job: SearchJob, plan: Plan, capacity: int) -> tuple[RangeHits, float]:
+    def run(job: SearchJob, plan: Plan, capacity: int) -> RangeResult:
         return backend.collect(
             version.table, allowed, sample_queries(queries[first : first + size], job.batch), job, plan, capacity
         )
 
     while first < len(queries):
         job = SearchJob(slots, eligible, min(size, len(queries) - first), 1, min_similarity)
-        plan = planner.plan_with_pilot(job, lambda pilot, plan: run(pilot, plan, 0)[1])
-        found, candidates = run(job, plan, min(PIECE_HITS, job.batch * eligible))
+        plan = planner.plan_with_pilot(job, lambda pilot, plan: run(pilot, plan, 0).candidates)
+        found, total, candidates = run(job, plan, min(PIECE_HITS, job.batch * eligible))
         planner.observe(job, plan, candidates)
-        size = max(1, job.batch * PIECE_HITS // (2 * found.total + 1))
-        if found.total > PIECE_HITS and job.batch == 1:
-            found = run(job, plan, found.total)[0]
-        if found.total == len(found.ids):
+        size = max(1, job.batch * PIECE_HITS // (2 * total + 1))
+        if total > PIECE_HITS and job.batch == 1:
+            found, total, _ = run(job, plan, total)
+        if total == len(found.ids):
             yield first, job.batch, found
             first += job.batch

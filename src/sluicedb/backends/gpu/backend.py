@@ -29,6 +29,7 @@ from sluicedb.backends.gpu.selection import argmax, topk
 from sluicedb.backends.protocols.backend import Order, Plan, SearchJob, Table
 from sluicedb.core.arrays import Array, dtype_name, numpy_dtype
 from sluicedb.core.bounds import Tier
+from sluicedb.core.errors import DeviceError, OutOfMemoryError
 from sluicedb.core.memory import free_host_bytes, on_disk
 from sluicedb.core.sizes import cdiv, power_of_two
 from sluicedb.core.vectors import VectorSpec
@@ -40,18 +41,18 @@ FORKED = "a GPU cannot be used after fork; start worker processes with multiproc
 def open_device(name: str) -> "GpuBackend":
     """The backend for "cuda", "cuda:N" or "interpreter". Raises RuntimeError, with the reason, if it cannot be had."""
     if (name == "interpreter") != INTERPRETED:
-        raise RuntimeError("device='interpreter' needs TRITON_INTERPRET=1, and a GPU needs it unset")
+        raise DeviceError("device='interpreter' needs TRITON_INTERPRET=1, and a GPU needs it unset")
     if INTERPRETED:
         return _backend(torch.device("cpu"), 0)
     if not torch.cuda.is_available():
         build = "ROCm" if torch.version.hip else "CUDA" if torch.version.cuda else "the CPU alone"
-        raise RuntimeError(f"torch {torch.__version__}, which is built for {build}, finds no usable GPU")
+        raise DeviceError(f"torch {torch.__version__}, which is built for {build}, finds no usable GPU")
     number = int(name.partition(":")[2] or torch.cuda.current_device())
     if number >= torch.cuda.device_count():
-        raise RuntimeError(f"there is no {name}: torch finds {torch.cuda.device_count()} GPUs")
+        raise DeviceError(f"there is no {name}: torch finds {torch.cuda.device_count()} GPUs")
     backend = _backend(torch.device("cuda", number), os.getpid())
     if backend.compile_fault:
-        raise RuntimeError(backend.compile_fault)
+        raise DeviceError(backend.compile_fault)
     return backend
 
 
@@ -64,7 +65,7 @@ class DeviceGuard:
     def __enter__(self) -> None:
         if not INTERPRETED:
             if os.getpid() != self._backend.process:
-                raise RuntimeError(FORKED)
+                raise DeviceError(FORKED)
             self._previous = torch.cuda.current_device()
             if self._previous != self._backend.device.index:
                 torch.cuda.set_device(self._backend.device)
@@ -73,7 +74,7 @@ class DeviceGuard:
         if self._previous != self._backend.device.index:
             torch.cuda.set_device(self._previous)
         if isinstance(error, torch.OutOfMemoryError):
-            raise MemoryError(f"out of memory on {self._backend.name}. Nothing was changed.") from error
+            raise OutOfMemoryError(f"out of memory on {self._backend.name}. Nothing was changed.") from error
 
 
 class GpuBackend(OffloadSearch):
@@ -128,7 +129,7 @@ class GpuBackend(OffloadSearch):
         except torch.OutOfMemoryError:
             size = math.prod(shape) * kind.itemsize + spare
             message = f"out of memory on {self.name}: {size:,} bytes are needed. Nothing was changed."
-            raise MemoryError(message) from None
+            raise OutOfMemoryError(message) from None
         return array
 
     def keep(self, shape: tuple[int, ...], dtype: str, place: str, spare: int = 0) -> Array:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 from sluicedb.core.arrays import Array
 from sluicedb.core.bounds import Tier
 from sluicedb.core.device import ArrayBackend
+from sluicedb.core.ranking import FlatHits
 from sluicedb.core.vectors import VectorSpec
 
 ALIGN = 256  # a table's capacity is a multiple of this, so that kernels can read whole tiles of codes
@@ -52,7 +53,7 @@ class Table:
     sketches: dict[Tier, Sketch] = field(default_factory=dict)
     vectors_on: str = "device"
     codes_on: str = "device"
-    depths: dict[int, int] = field(default_factory=dict, init=False)  # by k, how many rows a GPU fetches for a query
+    fetch_depths: dict[int, int] = field(default_factory=dict, init=False)  # by k: offloaded rows fetched for a query
     cache: dict[object, Any] = field(default_factory=dict, init=False)  # what a backend has worked out from the above
     streams: set[int] = field(default_factory=set, init=False)  # those on which a GPU has read it
 
@@ -114,13 +115,12 @@ class Order(NamedTuple):
     flip: int
 
 
-class RangeHits(NamedTuple):
-    """The hits of a range search, in no order. If `total` is more than their number, the rest did not fit."""
+class RangeResult(NamedTuple):
+    """What one run of a range search found."""
 
-    queries: Array  # int32 positions in the batch
-    scores: Array
-    ids: Array
-    total: int
+    hits: FlatHits  # in no order, on the device, with the queries' positions as int32
+    total: int  # how many hits there are. If that is more than the capacity, the rest are missing
+    candidates: float  # the mean number for a query
 
 
 RepeatableSearch = Callable[[Array | None, Array, Array, Array, Array], None]
@@ -177,8 +177,8 @@ class Backend(ArrayBackend, Protocol):
 
     def collect(
         self, table: Table, allowed: Array | None, queries: Array, job: SearchJob, plan: Plan, capacity: int
-    ) -> tuple[RangeHits, float]:
-        """Find up to `capacity` hits that reach `job.threshold`, and the mean number of candidates. Raises BadQuery."""
+    ) -> RangeResult:
+        """Find up to `capacity` hits whose similarity reaches `job.threshold`. Raises BadQuery."""
 
     def repeatable(self, table: Table, job: SearchJob, plan: Plan) -> RepeatableSearch:
         """Prepare a search that has its own scratch and never waits for the device.

@@ -19,10 +19,11 @@ from sluicedb.backends.cpu.dense.two_pass import MAX_SORTED_K, TwoPassScratch, t
 from sluicedb.backends.cpu.dense.views import QUERY_TERMS, Positions, PreparedQueries, sketch_views, table_view
 from sluicedb.backends.cpu.runtime import scratch
 from sluicedb.backends.cpu.selection.heap import UNFILLED, unpack_keys
-from sluicedb.backends.protocols.backend import Plan, RangeHits, RepeatableSearch, SearchJob, Table
+from sluicedb.backends.protocols.backend import Plan, RangeResult, RepeatableSearch, SearchJob, Table
 from sluicedb.core.arrays import Array
 from sluicedb.core.bounds import Tier, acceptable
 from sluicedb.core.memory import require, require_hits
+from sluicedb.core.ranking import FlatHits
 from sluicedb.core.results import worst_score
 from sluicedb.core.sizes import cdiv, slices
 from sluicedb.core.vectors import BadQuery
@@ -69,7 +70,7 @@ def search(
 
 def collect(
     table: Table, allowed: Array | None, queries: Array, job: SearchJob, plan: Plan, capacity: int
-) -> tuple[RangeHits, float]:
+) -> RangeResult:
     """A range search: up to `capacity` hits that reach `job.threshold`, and the mean number of candidates."""
     assert job.threshold is not None
     require(20 * capacity, "the hits", "tighten the threshold")
@@ -84,7 +85,7 @@ def collect(
     count = min(int(total[0]), capacity)
     ids, scores = hits[0, :count].copy(), np.empty(count, FLOAT32)
     unpack_keys(ids[None], count, screen.l2, scores[None])
-    return RangeHits(hits[1, :count].astype(np.int32), scores, ids, int(total[0])), rescored / job.batch
+    return RangeResult(FlatHits(hits[1, :count].astype(np.int32), scores, ids), int(total[0]), rescored / job.batch)
 
 
 def repeatable(table: Table, job: SearchJob, plan: Plan) -> RepeatableSearch:

@@ -30,7 +30,7 @@ from sluicedb.backends.protocols.backend import (
     OffloadMode,
     Order,
     Plan,
-    RangeHits,
+    RangeResult,
     RepeatableSearch,
     SearchJob,
     Table,
@@ -38,6 +38,7 @@ from sluicedb.backends.protocols.backend import (
 )
 from sluicedb.core.arrays import Array, to_numpy
 from sluicedb.core.bounds import Tier
+from sluicedb.core.ranking import FlatHits
 from sluicedb.core.sizes import cdiv
 from sluicedb.core.vectors import VectorSpec
 
@@ -71,7 +72,7 @@ class OffloadSearch(DenseSearch):
         if not plan.offload:
             return super().search(table, allowed, queries, job, plan, shape, watch)
         scores, ids = self._floats.new_empty(shape), self._longs.new_empty(shape)
-        depth = table.depths.get(job.k, _first_depth(job.k))
+        depth = table.fetch_depths.get(job.k, _first_depth(job.k))
         step, passed = max(1, min(KEYS_AT_ONCE // depth, KEYS_AT_ONCE * 4 // table.spec.dim)), 0.0
         try:
             for start in range(0, job.batch, step):
@@ -85,23 +86,23 @@ class OffloadSearch(DenseSearch):
 
     def collect(
         self, table: Table, allowed: Array | None, queries: Array, job: SearchJob, plan: Plan, capacity: int
-    ) -> tuple[RangeHits, float]:
+    ) -> RangeResult:
         """If the candidates overflow the capacity, `total` counts them and not the hits, which may be fewer."""
         if not plan.offload:
             return super().collect(table, allowed, queries, job, plan, capacity)
         assert job.threshold is not None
         queries, found, total, passed = as_float32(queries, self.device), [], 0, 0.0
         for first, piece, mask, part in self._pieces(table, allowed, job, plan.tier):
-            some, count = super().collect(piece, mask, queries, part, _piece_plan(plan, part), max(0, capacity - total))
+            result = super().collect(piece, mask, queries, part, _piece_plan(plan, part), max(0, capacity - total))
+            some, total, passed = result.hits, total + result.total, passed + result.candidates
             ids = some.ids + (first if plan.tier in SKETCHES else 0)
             found.append((some.queries.clone(), some.scores.clone(), ids))  # views would keep whole buffers alive
-            total, passed = total + some.total, passed + count
         query_of, scores, ids = map(torch.cat, zip(*found, strict=True))
         if plan.tier not in SKETCHES or not 0 < total <= capacity:
-            return RangeHits(query_of, scores, ids, total), passed
+            return RangeResult(FlatHits(query_of, scores, ids), total, passed)
         self._unpack(table, _exact_keys(self.target, table, queries, MAX_ROW.value - ids, query_of)[None], scores, ids)
         hit = ((-scores if table.spec.metric == "l2" else scores) >= job.threshold).nonzero()[:, 0]
-        return RangeHits(query_of[hit], scores[hit], ids[hit], len(hit)), passed
+        return RangeResult(FlatHits(query_of, scores, ids).take(hit), len(hit), passed)
 
     def repeatable(self, table: Table, job: SearchJob, plan: Plan) -> RepeatableSearch:
         """With no host to settle an answer, the usual kernels read each candidate group from pinned memory."""
@@ -228,10 +229,10 @@ def _first_depth(k: int) -> int:
 def _update_depth(table: Table, k: int, needed: Array) -> None:
     """Make later searches go a little deeper than this one's usual queries had to, or slowly less deep than before."""
     wanted = 1.25 * min(needed.max(), 4 * np.median(needed), 64 * k + 4096) + 24
-    before = table.depths.get(k, _first_depth(k))
-    if len(table.depths) > 1024:
-        table.depths.clear()
-    table.depths[k] = round_up(int(max(wanted, wanted**0.25 * before**0.75)))
+    before = table.fetch_depths.get(k, _first_depth(k))
+    if len(table.fetch_depths) > 1024:
+        table.fetch_depths.clear()
+    table.fetch_depths[k] = round_up(int(max(wanted, wanted**0.25 * before**0.75)))
 
 
 @kernel(unaligned=("queries", "candidates", "query_of", "keys"))

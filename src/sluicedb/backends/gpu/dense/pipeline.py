@@ -69,8 +69,9 @@ class SearchPass:
         stream, table, scratch = search.stream, search.table, self._scratch_at(search.base)
         centring, arrays = table.cache.get(self._tier) or table.cache.setdefault(self._tier, self._screened(table))
         self._launch["prepare"](
-            stream, queries=queries, centring=centring, out=scratch.queries, least=search.threshold, verdicts=verdicts
-        )
+            stream, queries=queries, centring=centring, out=scratch.queries, min_similarity=search.threshold,
+            verdicts=verdicts,
+        )  # fmt: skip
         if scan := self._launch.get("scan"):
             scan(stream, table=arrays, allowed=search.filter, queries=scratch.queries, screen=scratch.screen)
 

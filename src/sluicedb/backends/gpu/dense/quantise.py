@@ -86,12 +86,12 @@ def _query_part(query: Tile, centre: Tile, good: Tile, columns: Tile, DIM: tl.co
 
 @launch.kernel(unaligned=("queries", "verdicts"))
 def prepare_queries(
-    queries: F32, centring: Centring, out: QueryState, candidates: Int, least: Real, verdicts: I32,
+    queries: F32, centring: Centring, out: QueryState, candidates: Int, min_similarity: Real, verdicts: I32,
     DIM: tl.constexpr, METRIC: tl.constexpr, BITS: tl.constexpr, QUERY_WIDTH: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Check and quantise `queries` [batch, DIM], one to a program, and set the state from which each search starts.
 
-    Its threshold starts at the similarity `least`, and its count of `candidates` is not 0 only in the exact tier. A bad
+    Its threshold starts at `min_similarity`, and its count of `candidates` is not 0 only in the exact tier. A bad
     query gets a verdict of 1, and a threshold that no row reaches.
     """
     q, centre = tl.program_id(0).to(tl.int64), centring.centre
@@ -153,11 +153,11 @@ def prepare_queries(
     tl.store(terms + fields.INT8_WEIGHT, int8_weight)
     tl.store(factors, bias.to(tl.float32))
     tl.store(factors + 1, weight.to(tl.float32))
-    lowest_key = rank_key((zero + least).to(tl.float32), MAX_ROW)
+    lowest_key = rank_key((zero + min_similarity).to(tl.float32), MAX_ROW)
     tl.store(terms.to(tl.pointer_type(tl.int64)) + fields.KEY_THRESHOLD, lowest_key)
     tl.store(counts + fields.SHIFT, shift)
     tl.store(counts + fields.BAD, tl.where(good, 0, 1))
-    threshold = formulas.screen_threshold(zero + least, unit, offset).to(tl.float32)
+    threshold = formulas.screen_threshold(zero + min_similarity, unit, offset).to(tl.float32)
     tl.store(counts + fields.BOUND_THRESHOLD, tl.where(good, ordered_int(threshold), 2**31 - 1))
     tl.store(counts + fields.CANDIDATES, tl.where(good, candidates, 0))
     tl.store(counts + fields.KEPT + tl.arange(0, 4), 0)  # and the three counts after it

@@ -16,9 +16,10 @@ from sluicedb.backends.gpu.runtime.launch import INTERPRETED, current_stream, lo
 from sluicedb.backends.gpu.runtime.transfer import as_float32
 from sluicedb.backends.gpu.runtime.vendors import GpuTarget
 from sluicedb.backends.gpu.runtime.workspace import PENDING, PinnedStaging, Workspace
-from sluicedb.backends.protocols.backend import Plan, RangeHits, RepeatableSearch, SearchJob, Table
+from sluicedb.backends.protocols.backend import Plan, RangeResult, RepeatableSearch, SearchJob, Table
 from sluicedb.core.arrays import Array
 from sluicedb.core.bounds import Tier
+from sluicedb.core.ranking import FlatHits
 from sluicedb.core.vectors import VectorSpec
 
 QUEUED_PASSES = 16  # an interrupted search has to wait for those that it has launched
@@ -83,7 +84,7 @@ class DenseSearch(Workspace):
 
     def collect(
         self, table: Table, allowed: Array | None, queries: Array, job: SearchJob, plan: Plan, capacity: int
-    ) -> tuple[RangeHits, float]:
+    ) -> RangeResult:
         passes = self._passes(table.spec, job._replace(threshold=job.rounded_threshold), plan)
         search, status = self._context(passes, table, allowed, job.threshold), self.pinned_status(job.batch)
         kinds = torch.int32, torch.float32, torch.int64
@@ -97,7 +98,7 @@ class DenseSearch(Workspace):
             self.wait()
         status.check(job.batch)
         found = slice(min(total := int(counter), capacity))
-        return RangeHits(positions[found], scores[found], ids[found], total), status.candidates(job.batch)
+        return RangeResult(FlatHits(positions, scores, ids).take(found), total, status.candidates(job.batch))
 
     def repeatable(self, table: Table, job: SearchJob, plan: Plan) -> RepeatableSearch:
         passes = self._passes(table.spec, job, plan)

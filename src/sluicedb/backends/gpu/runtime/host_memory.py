@@ -18,6 +18,7 @@ from sluicedb.backends.gpu.runtime.launch import INTERPRETED
 from sluicedb.backends.gpu.runtime.transfer import as_tensor
 from sluicedb.backends.protocols.backend import ALIGN, RUN_BYTES
 from sluicedb.core.arrays import to_numpy
+from sluicedb.core.errors import InputError, OutOfMemoryError
 from sluicedb.core.memory import require
 from sluicedb.core.sizes import cdiv
 
@@ -42,7 +43,7 @@ class HostRows:
     def data_ptr(self) -> int:
         """The address at which kernels read the rows. Raises ValueError for rows in a file."""
         if self.address is None:
-            raise ValueError('kernels cannot read rows that are on disk; build the index with vectors_on="host"')
+            raise InputError('kernels cannot read rows that are on disk; build the index with vectors_on="host"')
         return self.address
 
     def record_stream(self, stream: object) -> None:
@@ -89,7 +90,9 @@ def pinned_rows(shape: tuple[int, ...], dtype: np.dtype[Any], device: torch.devi
     try:
         pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
     except OSError as error:
-        raise MemoryError(f"cannot map {size:,} bytes of host memory: {error.strerror}. Nothing was changed.") from None
+        raise OutOfMemoryError(
+            f"cannot map {size:,} bytes of host memory: {error.strerror}. Nothing was changed."
+        ) from None
     if size >= RUN_BYTES:  # huge pages, touched by every core, are pinned many times sooner
         with suppress(OSError):  # a kernel may be built without them
             pages.madvise(mmap.MADV_HUGEPAGE)
@@ -103,7 +106,9 @@ def pinned_rows(shape: tuple[int, ...], dtype: np.dtype[Any], device: torch.devi
         pages.madvise(MADV_WIPEONFORK)
     if status := _runtime("HostRegister")(start, ctypes.c_size_t(size), PORTABLE_AND_MAPPED):
         _runtime("GetLastError")()  # or torch's next call would report it
-        raise MemoryError(f"{size:,} bytes of host memory could not be pinned (error {status}). Nothing was changed.")
+        raise OutOfMemoryError(
+            f"{size:,} bytes of host memory could not be pinned (error {status}). Nothing was changed."
+        )
     _runtime("HostGetDevicePointer")(ctypes.byref(address), start, 0)
     rows = HostRows(array, device, address.value)
     weakref.finalize(rows, _unpin, array, device, os.getpid()).atexit = False

@@ -9,6 +9,7 @@ import torch
 import triton
 
 from sluicedb.core.bounds import Tier
+from sluicedb.core.errors import DeviceError
 from sluicedb.core.vectors import VectorSpec
 from sluicedb.host.versions import release
 
@@ -87,7 +88,7 @@ def describe(device: torch.device) -> tuple[str, GpuTarget]:
     if torch.version.hip:
         return gpu.name, GpuTarget(gpu.gcnArchName.partition(":")[0], gpu.multi_processor_count)
     if gpu.major < 8:
-        raise RuntimeError(f"{gpu.name} has compute capability {gpu.major}.{gpu.minor}, and 8.0 is needed")
+        raise DeviceError(f"{gpu.name} has compute capability {gpu.major}.{gpu.minor}, and 8.0 is needed")
     return gpu.name, GpuTarget(f"sm_{gpu.major}{gpu.minor}", gpu.multi_processor_count)
 
 
