@@ -1,6 +1,6 @@
 """Walk from row to nearest row, never visiting one twice.
 
-On a GPU no step waits for the host: the hit, the set of visited rows and the next query all stay on the card.
+On a GPU no step waits for the host: the hit, the set of visited rows and the next query all stay on the GPU.
 
     python examples/greedy_walk.py [cpu|cuda]
 """
