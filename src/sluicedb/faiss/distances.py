@@ -12,10 +12,7 @@ from sluicedb.core.arrays import Array, dtype_name, is_tensor
 from sluicedb.core.errors import InputError, InputTypeError
 from sluicedb.core.types import ArrayOrTensor, VectorsLike
 from sluicedb.core.vectors import VectorSpec
-from sluicedb.dense import placement
-from sluicedb.dense.index import Snapshot
-from sluicedb.dense.planner import Planner
-from sluicedb.dense.version import DenseVersion
+from sluicedb.dense.stored_sketches import StoredSketches, snapshot_from_sketches
 from sluicedb.faiss.base.index import Index
 from sluicedb.faiss.common import arguments
 from sluicedb.faiss.common.arguments import METRIC_L2, METRIC_NAMES
@@ -129,16 +126,15 @@ def pairwise_distances(
     """
     queries = arguments.matrix(xq, None, "xq")
     rows = arguments.matrix(xb, checks.dimension(queries.shape[1]), "xb")
-    (backend, device), (count, d) = choose("cpu"), rows.shape
+    count, d = rows.shape
     spec = VectorSpec(d, METRIC_NAMES[arguments.metric_type(metric)], "float32")
     advice = "pass fewer rows of xq at a time, or use knn"
     memory.require(4 * len(queries) * count, f"{len(queries):,} x {count:,} distances", advice)
     check_on_host(queries, "xq")
     vectors, squares = check_on_host(rows, "xb")
-    table = placement.allocate(backend, spec, count, "device", vectors)
-    table.norms[:count], table.rows[:count] = np.sqrt(squares), np.arange(count)
-    version = DenseVersion(backend, table, Planner(backend, table), slots=count, row_count=count)
-    return Snapshot(version, device).scores(queries)
+    norms = np.sqrt(squares).astype(np.float32)
+    no_sketches = StoredSketches(norms, centre=np.zeros(d), centre_norm=0.0, bias=norms[:0], sketches={})
+    return snapshot_from_sketches(vectors, spec, no_sketches).scores(queries)
 
 
 def normalize_L2(x: ArrayOrTensor) -> None:

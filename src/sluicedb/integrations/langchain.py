@@ -14,11 +14,11 @@ from sluicedb.core import checks, extras
 from sluicedb.core.arrays import Array, as_array, to_numpy
 from sluicedb.core.errors import InputError, InputTypeError
 from sluicedb.core.sizes import slices
-from sluicedb.core.types import PathLike, SupportsArrow
+from sluicedb.core.types import PathLike
 from sluicedb.integrations import langchain_arguments as arguments
 from sluicedb.integrations import langchain_scores as scoring
 from sluicedb.integrations.langchain_arguments import check_search_options, to_list
-from sluicedb.store.collection import Collection, Where
+from sluicedb.store.collection import Collection, MetadataLike, Where
 from sluicedb.store.query.results import Found, Records
 from sluicedb.store.schema.rows import WriteBatch
 
@@ -28,7 +28,7 @@ with extras.importing("langchain"):
     from langchain_core.runnables.config import run_in_executor
     from langchain_core.vectorstores import VectorStore
 
-Metadatas = Iterable[Mapping[str, object]] | Mapping[str, Sequence[object]] | SupportsArrow | None
+Metadatas = MetadataLike | Iterable[Mapping[str, object]] | None
 Scored = list[tuple[Document, float]]
 Result = TypeVar("Result")
 

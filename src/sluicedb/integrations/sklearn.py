@@ -294,17 +294,17 @@ class KNeighborsTransformer(neighbors.KNeighborsTransformer):  # type: ignore[mi
         if self._samples is not None or queries.dtype != np.float32:
             thresholds += NEAR * np.einsum("ij,ij->i", queries, queries)
         near = squares < thresholds[:, None]
-        which, ranks = near.nonzero()
-        for part in self._chunks(len(which)):
-            places = which[part], ranks[part]
-            offsets = np.subtract(queries[which[part]], self._points(indices[places]), dtype=np.float64)
+        query_numbers, ranks = near.nonzero()
+        for part in self._chunks(len(ranks)):
+            places = query_numbers[part], ranks[part]
+            offsets = np.subtract(queries[query_numbers[part]], self._points(indices[places]), dtype=np.float64)
             squares[places] = _round_like_float32(np.einsum("ij,ij->i", offsets, offsets))
         _sort_neighbours(squares, indices)
         # If even the k-th neighbour is that near, the index may have missed a nearer one, unless all equal the query.
-        if (doubtful := near[:, -1] & squares.any(axis=1)).any():
-            distinct, inverse = np.unique(queries[doubtful], axis=0, return_inverse=True)
+        if (unsure := near[:, -1] & squares.any(axis=1)).any():
+            distinct, inverse = np.unique(queries[unsure], axis=0, return_inverse=True)
             found = self._query_tree_past_ties(distinct, k, k + 1)
-            squares[doubtful], indices[doubtful] = found.scores[inverse], found.ids[inverse]
+            squares[unsure], indices[unsure] = found.scores[inverse], found.ids[inverse]
         return Hits(squares, indices)
 
     def _query_tree(self, queries: NDArray[Any], k: int, count: int) -> tuple[Hits, NDArray[np.bool_]]:

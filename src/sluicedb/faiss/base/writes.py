@@ -22,7 +22,7 @@ from sluicedb.faiss.storage.version import FaissVersion, IndexStore
 
 
 class WritableIndex(IndexWriter[FaissVersion]):
-    """The half of `Index` that writes. Each kind of index overrides the hooks at the end."""
+    """The half of `Index` that writes. Each kind of index overrides some of the methods whose docstrings say "Hook"."""
 
     __slots__ = ("_backend", "_d", "_version", "_write_lock", "metric_arg", "own_fields", "thisown", "verbose")
 
