@@ -13,7 +13,7 @@ from sluicedb.cluster.calls import WorkerCaller
 from sluicedb.cluster.placement import ShardInfo, ShardSet, on_any_worker
 from sluicedb.cluster.shard import Shard, ShardSettings
 from sluicedb.core import checks, ranking
-from sluicedb.core.arrays import Array, as_array, like, to_numpy
+from sluicedb.core.arrays import as_array, like, to_numpy
 from sluicedb.core.errors import InputTypeError
 from sluicedb.core.files.paths import local_path
 from sluicedb.core.filters import RowFilter
@@ -21,6 +21,7 @@ from sluicedb.core.results import Hits, Pairs
 from sluicedb.core.sizes import slices
 from sluicedb.core.types import (
     AnyArray,
+    ArrayOrTensor,
     DeviceLike,
     Metric,
     PathLike,
@@ -340,7 +341,7 @@ class ShardedIndex:
         """
         return scatter_gather.knn_graph(self._shards, min(checks.positive(k, "k"), len(self) - 1))
 
-    def gather(self, rows: RowNumbers) -> Array:
+    def gather(self, rows: RowNumbers) -> ArrayOrTensor:
         """Copy the stored vectors of some rows to the client.
 
         Parameters
