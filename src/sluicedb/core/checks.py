@@ -19,9 +19,10 @@ def positive(value: Any, name: str) -> int:
     """Check an integer that must be at least 1."""
     if type(value) is int and value > 0:
         return value
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise InputTypeError(f"{name} must be an integer, not {value!r}")
-    number = operator.index(value)
+    try:
+        number = operator.index(None if isinstance(value, bool) else value)  # type: ignore[arg-type]
+    except TypeError:
+        raise InputTypeError(f"{name} must be an integer, not {value!r}") from None
     if number < 1:
         raise InputError(f"{name} must be at least 1, not {number}")
     return number
