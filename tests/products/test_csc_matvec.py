@@ -194,7 +194,7 @@ def test_tensors_that_are_no_plain_matrix_are_refused(torch):
             csc_matvec(given, np.ones(given.shape[1]))
 
 
-def test_spare_room_after_the_last_pointer_is_ignored():
+def test_unused_entries_after_the_last_pointer_is_ignored():
     assert_equal(csc_matvec(csc([0, 1], [1, 99], [3, NAN], (2, 1)), np.float32([2])), [0, 6], "float32")
 
 
@@ -239,10 +239,10 @@ def test_a_forked_child(rng):
 
 
 @pytest.mark.compiled
-def test_the_probes_pass(device):
+def test_the_self_checks_pass(device):
     backend = backends.choose(device)[0]
     with backend.guard():
-        assert [(name, fault) for name, trial in products.checks(backend) if (fault := trial())] == []
+        assert [(name, fault) for name, check in products.checks(backend) if (fault := check())] == []
 
 
 @pytest.mark.triton

@@ -23,7 +23,7 @@ def prepare(request, device, monkeypatch):
         from sluicedb.backends.gpu.products import Kernels, staging
 
         monkeypatch.setattr(Kernels, "prepare", partialmethod(Kernels.prepare, large=True))
-        monkeypatch.setattr(staging, "BAND", 300 if device == "interpreter" else 300_000)
+        monkeypatch.setattr(staging, "BAND_ENTRIES", 300 if device == "interpreter" else 300_000)
     return lambda matrix: SparseMatrix(matrix, device)
 
 
@@ -57,12 +57,12 @@ def test_each_pattern(prepare, rng, sized, pattern):
 
 @pytest.mark.sanitize
 @pytest.mark.triton
-def test_rows_that_end_at_the_edges_of_pieces(prepare, device, rng):
+def test_rows_that_end_at_the_edges_of_chunks(prepare, device, rng):
     from sluicedb.backends.gpu.products import staging
 
-    sizes = staging.sizes(backends.choose(device)[0].target)
-    for piece in (sizes.length(50), sizes.window // 2):
-        counts = [piece, piece - 1, 1, 0, 2 * piece - 1, piece + 1, piece - 1]
+    config = staging.staging_config(backends.choose(device)[0].target)
+    for chunk in (config.chunk_length(50), config.window // 2):
+        counts = [chunk, chunk - 1, 1, 0, 2 * chunk - 1, chunk + 1, chunk - 1]
         given = csc(np.cumsum([0, *counts]), rng.integers(0, 50, sum(counts)), whole(rng, sum(counts)), (50, 7))
         x = whole(rng, (50, 5))
         matrix, wanted = prepare(given.T), product(transposed(given), x)
@@ -73,14 +73,14 @@ def test_rows_that_end_at_the_edges_of_pieces(prepare, device, rng):
 @pytest.mark.sanitize
 @pytest.mark.triton
 def test_a_window_that_is_as_full_as_it_can_be(prepare, device, rng):
-    """Each piece has one item more than whole groups in every panel but the first, and no repeats."""
+    """Each chunk has one item more than whole sectors in every panel but the first, and no repeats."""
     from sluicedb.backends.gpu.products import staging
 
-    sizes = staging.sizes(backends.choose(device)[0].target)
-    panels = (sizes.window // 2 - staging.GROUP) // (staging.GROUP - 1)
-    width = panels * sizes.panel
-    per = min(sizes.length(width) - panels + 1, sizes.panel)
-    row = np.resize([*range(per), *range(2 * sizes.panel - 1, width, sizes.panel)], sizes.length(width))
+    config = staging.staging_config(backends.choose(device)[0].target)
+    panels = (config.window // 2 - staging.SECTOR) // (staging.SECTOR - 1)
+    width = panels * config.panel
+    per = min(config.chunk_length(width) - panels + 1, config.panel)
+    row = np.resize([*range(per), *range(2 * config.panel - 1, width, config.panel)], config.chunk_length(width))
     given = csc(np.arange(4) * len(row), np.tile(row, 3), whole(rng, 3 * len(row), "int32"), (width, 3))
     x = whole(rng, width, "int32")
     assert_equal(prepare(given.T) @ x, (given.data * x[given.indices]).reshape(3, -1).sum(1), "int32")
@@ -145,8 +145,8 @@ def test_the_same_bits_on_every_run(prepare, rng):
             first = prepare(given) @ x
         with ThreadPoolExecutor(3) as pool:
             assert {out.tobytes() for out in pool.map(matrix.dot, [x] * 6)} == {first.tobytes()}
-        sizes = abs(given.copy()) @ abs(x)
-        assert (abs(first - given.astype("float64") @ x) <= 8 * np.finfo("float32").eps * sizes).all()
+        config = abs(given.copy()) @ abs(x)
+        assert (abs(first - given.astype("float64") @ x) <= 8 * np.finfo("float32").eps * config).all()
 
 
 def test_views_and_the_other_ways_to_multiply(device, rng):

@@ -16,8 +16,8 @@ from helpers import assert_same, in_forked_child
 from retrieval_model import Model, token_rows, vector_rows
 
 from sluicedb import FormatError, Index, SparseIndex, TextIndex
-from sluicedb.sparse import storage
-from sluicedb.sparse.postings import Postings
+from sluicedb.core.errors import MissingExtraError
+from sluicedb.sparse.postings import TEXT_ARRAYS, Postings
 from sluicedb.sparse.tokens import Tokenizer
 
 TABLE = np.float32([[0, 2, 0, -1], [0, 0, 0, 0], [3, 1, 0, 0]])
@@ -195,7 +195,7 @@ def test_signs_do_not_join_the_word_beside_them():
     assert Tokenizer()("m² H₂O 5㎏ Ⓗⓘ") == ["m2", "h2o", "5kg", "hi"]
 
 
-def test_a_pile_of_marks_is_cut_short():
+def test_a_long_run_of_marks_is_cut_short():
     """Sorting a million of them, as normalisation does, would take many minutes."""
     for marks in ("\u0301\u0316", "\u0301\uff9e", "\u0301\u200d\u0316"):
         word, other = Tokenizer()(f"q{marks * 500_000} owl")
@@ -217,6 +217,12 @@ def test_stemming_and_stopwords_are_saved(tmp_path):
     assert_same(hits, Model([["owl", "nest"], ["barn"]], True, 2, 0.5).search([["nest", "owl"]], 2))
     with pytest.raises(ValueError, match="stemmer must be one of"):
         Tokenizer("klingon")
+
+
+def test_a_missing_stemmer_names_its_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "Stemmer", None)
+    with pytest.raises(MissingExtraError, match=r"sluicedb\[stem\]"):
+        Tokenizer("english")
 
 
 def test_a_stopword_of_several_tokens_is_left_out_only_whole():
@@ -252,7 +258,7 @@ def test_damaged_files_are_refused(tmp_path):
         SparseIndex.load(path, "cpu")
 
 
-@pytest.mark.parametrize("name", storage.TEXT.arrays)
+@pytest.mark.parametrize("name", TEXT_ARRAYS)
 @pytest.mark.parametrize("change", [lambda array: array[:-1], lambda array: array[::-1], lambda array: array * 0])
 def test_a_file_with_good_checksums_and_bad_arrays_is_refused(tmp_path, monkeypatch, name, change):
     index, arrays = TextIndex.build(["owl barn barn", "owl", "a a a a"], device="cpu"), Postings.arrays

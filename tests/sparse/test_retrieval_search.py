@@ -8,7 +8,7 @@ from helpers import assert_same, compiled, mask_of
 from retrieval_model import Model, token_rows, vector_rows
 
 from sluicedb import SparseIndex, TextIndex, backends
-from sluicedb.selfcheck import postings as probe
+from sluicedb.selfcheck import postings as selfcheck
 from sluicedb.sparse.postings import Postings
 from sluicedb.sparse.search import BM25, InvertedIndex, TermQueries
 from sluicedb.sparse.segment import SparseSegment
@@ -33,7 +33,7 @@ def assert_finds(index, queries, k, want, copies=1, **filters):
         assert_same(index.search(queries, k, **filters), want, f"k={k}")
         return
     for tiles in (0, 2**31):
-        with mock.patch("sluicedb.backends.gpu.postings.pipeline.TILES_A_HIT", tiles):
+        with mock.patch("sluicedb.backends.gpu.postings.pipeline.TILES_PER_HIT", tiles):
             assert_same(index.search(queries, k, **filters), want, f"k={k}, {'plain' if tiles else 'screened'}")
 
 
@@ -48,7 +48,7 @@ def test_any_k_and_batch(device, rng, sized, text):
         assert_finds(index, queries, k, (scores, ids))
     for at in range(sized(len(queries), 1)):
         assert_same(index.search(queries[at : at + 1]), (scores[at : at + 1, :10], ids[at : at + 1, :10]))
-    assert_finds(index, queries, 4, (scores, ids), sized(90, 0))  # more than one pass on a GPU
+    assert_finds(index, queries, 4, (scores, ids), sized(90, 0))  # more than one sub-batch on a GPU
 
 
 @both_kinds
@@ -200,21 +200,21 @@ def test_scores_match_bm25s(rng):
         np.testing.assert_allclose(ours, peer.get_scores(query), rtol=1e-5)
 
 
-def test_parts_from_bytes_search_as_one_index(device, rng):
-    """As a collection keeps them: mapped, with dead rows, and with rows that have no text."""
+def test_segments_from_bytes_search_as_one_index(device, rng):
+    """As a collection keeps them: mapped, with deleted rows, and with rows that have no text."""
     rows, queries = made_up(rng, True, 90, 2, terms=20)
     rows[3] = rows[70] = None
-    alive, allowed, parts = rng.random(90) < 0.8, rng.random(90) < 0.8, []
+    alive, allowed, segments = rng.random(90) < 0.8, rng.random(90) < 0.8, []
     for run in (slice(0, 60), slice(60, 90)):
         arrays = Postings.from_texts(rows[run], Tokenizer(), optional=True).arrays()
         raw = {name: np.frombuffer(array.tobytes(), np.uint8) for name, array in arrays.items()}
-        parts.append(SparseSegment(Postings.from_arrays(run.stop - run.start, raw), alive[run]))
+        segments.append(SparseSegment(Postings.from_arrays(run.stop - run.start, raw), alive[run]))
     backend, asked = backends.choose(device)[0], TermQueries.from_texts(queries, Tokenizer())
     want = Model([row if keep else None for row, keep in zip(rows, alive, strict=True)], True).search(
         queries, 3, allowed
     )
-    assert_same(InvertedIndex(backend, parts, BM25()).search(asked, 3, [allowed[:60], allowed[60:]]), want)
-    merged = Postings.merge([(part.postings, part.alive) for part in parts])
+    assert_same(InvertedIndex(backend, segments, BM25()).search(asked, 3, np.split(allowed & alive, [60])), want)
+    merged = Postings.merge([(each.postings, each.alive) for each in segments])
     scores, ids = InvertedIndex(backends.choose("cpu")[0], [SparseSegment(merged)], BM25()).search(
         asked, 3, [allowed[alive]]
     )
@@ -224,15 +224,16 @@ def test_parts_from_bytes_search_as_one_index(device, rng):
 
 @pytest.mark.triton
 def test_little_scratch_changes_no_answer(device, rng, sized, monkeypatch):
-    from sluicedb.backends.gpu import postings
     from sluicedb.backends.gpu.postings import pipeline
 
     rows, queries = made_up(rng, False, sized(30_000, 1100), sized(5, 2), longest=6)
     index, model = build(False, rows, device), Model(rows)
-    for module, name in ((pipeline, "KEYS"), (pipeline, "OFFSETS"), (postings, "MOST_QUERIES")):
+    for name in ("MAX_KEYS", "MAX_OFFSETS", "MAX_QUERIES"):
         with monkeypatch.context() as patch:
-            patch.setattr(module, name, 2)
-            for k in sized((1, 3, 5000), (1,) * (name != "MOST_QUERIES")):
+            patch.setattr(pipeline, name, 2)
+            if name != "MAX_QUERIES":  # several queries must still share what scratch there is
+                patch.setattr(pipeline, "_sub_batch_size", lambda *_: len(queries))
+            for k in sized((1, 3, 5000), (1,) * (name != "MAX_QUERIES")):
                 assert_finds(index, queries, k, model.search(queries, k))
 
 
@@ -248,22 +249,22 @@ def test_scratch_is_bounded(rng, torch):
         torch.testing.assert_close(hits.scores[-5:], want, rtol=2e-7, atol=0)
 
 
-def test_the_probes_pass_and_can_fail(device, monkeypatch):
+def test_the_self_checks_pass_and_can_fail(device, monkeypatch):
     backend = backends.choose(device)[0]
-    assert [check() for _, check in probe.checks(backend)] == ["", ""]
+    assert [check() for _, check in selfcheck.checks(backend)] == ["", ""]
 
-    def idle(scans, request):
-        return (np.zeros((len(request.pointers) - 1, request.k), kind) for kind in ("f4", "i8"))
+    def idle(scans, job):
+        return (np.zeros((len(job.pointers) - 1, job.k), kind) for kind in ("f4", "i8"))
 
     monkeypatch.setattr(backends.kernels(backend, "postings"), "search", idle)
-    assert all("wrong" in check() for _, check in probe.checks(backend))
+    assert all("wrong" in check() for _, check in selfcheck.checks(backend))
 
 
 @pytest.mark.triton
 def test_an_untried_gpu_with_wrong_kernels_gives_no_answer(device, monkeypatch):
     index = SparseIndex.build([{1: 1}], device=device)
     monkeypatch.setattr(type(backends.choose(device)[0]), "tried", False)
-    monkeypatch.setattr(probe, "trial", lambda backend, text: "the sums are wrong")
+    monkeypatch.setattr(selfcheck, "check_search", lambda backend, text: "the sums are wrong")
     with pytest.raises(RuntimeError, match="the sums are wrong"):
         index.search({1: 1})
 

@@ -1,6 +1,12 @@
-"""Make, merge and look into posting lists. This is done on the host for every backend."""
+"""Numba kernels that build, merge and look up posting lists. They run on the host for every backend.
+
+Arrays named `starts`, `rows`, `values`, `extremes` and `lengths` are those of `PostingLists`. A *list id* is a term's
+position in its segment's sorted vocabulary. Indices are cast to uint64 in hot loops, because Numba tests a signed
+index for being negative.
+"""
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -11,7 +17,7 @@ from sluicedb.host.jit import helper, kernel
 
 @helper
 def lower_bound(values: Array, low: int, high: int, wanted: int) -> int:
-    """The first place in an ascending range that holds `wanted` or more, or its end."""
+    """The first position in the ascending `values[low:high]` that holds `wanted` or more, or else `high`."""
     size = high - low
     while size > 1:
         half = size >> 1
@@ -21,162 +27,170 @@ def lower_bound(values: Array, low: int, high: int, wanted: int) -> int:
 
 
 @kernel
-def survey(pointers: Array, terms: Array, weights: Array, largest: float) -> tuple[int, bool]:
-    """The first row whose norm is not within `largest`, or -1, and whether all have ascending terms and no zeros."""
-    tidy = True
+def check_rows(pointers: Array, terms: Array, weights: Array, max_norm: float) -> tuple[int, bool]:
+    """Check vectors in CSR form.
+
+    Returns the first row whose norm is NaN or above `max_norm`, or else -1, and whether the rows are canonical: each
+    has strictly ascending terms and no weight of zero.
+    """
+    canonical = True
     for row in range(len(pointers) - 1):
         squares, previous = 0.0, -1
         for at in range(np.uint64(pointers[row]), np.uint64(pointers[row + 1])):
             squares += np.float64(weights[at]) * np.float64(weights[at])
-            tidy &= (terms[at] > previous) & (weights[at] != 0)
+            canonical &= (terms[at] > previous) & (weights[at] != 0)
             previous = terms[at]
-        if not squares <= largest * largest:
-            return row, tidy
-    return -1, tidy
+        if not squares <= max_norm * max_norm:
+            return row, canonical
+    return -1, canonical
 
 
 @kernel
-def tally(cursor: Array, cuts: Array, pointers: Array, codes: Array, counts: Array, latest: Array) -> None:
-    """For each run of rows between two cuts, count those that hold each code."""
+def count_postings(cursor: Array, edges: Array, pointers: Array, list_ids: Array, counts: Array, seen: Array) -> None:
+    """The first pass of a counting sort: count the rows of each chunk that belong in each list.
+
+    Threads claim chunks through `cursor`. Chunk i has the rows from `edges[i]` up to `edges[i + 1]`, and `pointers`
+    cuts `list_ids` into rows. `counts` and `seen` are [chunks, terms]. `counts` starts at 0. `seen`, the last row that
+    was counted in each list, starts at -1.
+    """
     while True:
-        run = fetch_add(cursor, 1)
-        if run >= len(counts):
+        chunk = fetch_add(cursor, 1)
+        if chunk >= len(counts):
             return
-        mine, seen = counts[run], latest[run]
-        for row in range(cuts[run], cuts[run + 1]):
+        count, last_row = counts[chunk], seen[chunk]
+        for row in range(edges[chunk], edges[chunk + 1]):
             for at in range(np.uint64(pointers[row]), np.uint64(pointers[row + 1])):
-                code = np.uint64(codes[at])
-                mine[code] += seen[code] != row
-                seen[code] = row
+                list_id = np.uint64(list_ids[at])
+                count[list_id] += last_row[list_id] != row
+                last_row[list_id] = row
 
 
 @kernel
-def deal(
-    cursor: Array, cuts: Array, pointers: Array, codes: Array, weights: Array, ends: Array, latest: Array,
+def fill_postings(
+    cursor: Array, edges: Array, pointers: Array, list_ids: Array, weights: Array, ends: Array, seen: Array,
     rows: Array, values: Array,
 ) -> None:  # fmt: skip
-    """Append each entry to its code's list, at the run's own end of it. Without weights, count a row's repeats."""
+    """The second pass: write each posting at `ends[chunk, list id]`, and move that on.
+
+    The chunks are those of `count_postings`. If `weights` is empty, a posting's value counts the term's repeats.
+    """
     while True:
-        run = fetch_add(cursor, 1)
-        if run >= len(ends):
+        chunk = fetch_add(cursor, 1)
+        if chunk >= len(ends):
             return
-        mine, seen = ends[run], latest[run]
-        for row in range(cuts[run], cuts[run + 1]):
+        end, last_row = ends[chunk], seen[chunk]
+        for row in range(edges[chunk], edges[chunk + 1]):
             for at in range(np.uint64(pointers[row]), np.uint64(pointers[row + 1])):
-                code = np.uint64(codes[at])
-                if seen[code] == row:
-                    values[mine[code] - 1] += 1
+                list_id = np.uint64(list_ids[at])
+                if last_row[list_id] == row:
+                    values[end[list_id] - 1] += 1
                 else:
-                    place = np.uint64(mine[code])
+                    place = np.uint64(end[list_id])
                     rows[place], values[place] = row, weights[at] if len(weights) else 1
-                    mine[code], seen[code] = mine[code] + 1, row
+                    end[list_id], last_row[list_id] = end[list_id] + 1, row
 
 
 @kernel
-def carry(starts: Array, rows: Array, values: Array, numbers: Array, codes: Array, ends: Array, new: Array) -> None:
-    """Append each list to that of its code, with its rows renumbered. A row numbered -1 is left out."""
-    new_rows, new_values = new
-    for term in range(len(codes)):
-        end = ends[codes[term]]
-        for at in range(starts[term], starts[term + 1]):
-            if numbers[rows[at]] >= 0:
-                new_rows[end], new_values[end] = numbers[rows[at]], values[at]
+def append_lists(lists: Any, new_rows: Array, new_ids: Array, ends: Array, rows: Array, values: Array) -> None:
+    """Append a segment's `PostingLists` to merged lists, whose arrays are `rows` and `values`.
+
+    List i goes to the merged list `new_ids[i]`, and `ends` keeps where each merged list ends so far. Row r becomes
+    `new_rows[r]`, and is left out if that is -1.
+    """
+    for list_id, new_id in enumerate(new_ids):
+        end = ends[new_id]
+        for at in range(lists.starts[list_id], lists.starts[list_id + 1]):
+            if new_rows[lists.rows[at]] >= 0:
+                rows[end], values[end] = new_rows[lists.rows[at]], lists.values[at]
                 end += 1
-        ends[codes[term]] = end
+        ends[new_id] = end
 
 
 @kernel
-def find_peaks(row_count: int, starts: Array, rows: Array, values: Array, lengths: Array, peaks: Array) -> bool:
-    """Fill in `Lists.peaks`. False if a list's rows are out of order or out of range."""
-    for term in range(len(peaks)):
+def find_extremes(row_count: int, starts: Array, rows: Array, values: Array, lengths: Array, extremes: Array) -> bool:
+    """Fill in `extremes`. Returns False if a list's rows are out of order or out of range."""
+    for list_id in range(len(extremes)):
         high, low, previous = -np.inf, np.inf, -1
-        for at in range(np.uint64(starts[term]), np.uint64(starts[term + 1])):
+        for at in range(np.uint64(starts[list_id]), np.uint64(starts[list_id + 1])):
             if not previous < rows[at] < row_count:
                 return False
             previous = rows[at]
             high = max(high, values[at])
             low = min(low, lengths[previous] / values[at] if len(lengths) else values[at])
-        peaks[term, 0], peaks[term, 1] = high, low
+        extremes[list_id, 0], extremes[list_id, 1] = high, low
     return True
 
 
 @kernel
-def mark(starts: Array, rows: Array, terms: Array, marks: Array) -> None:
-    """For each term and each 64 rows: a bit for each row that has the term, and where in the list they start."""
-    for column, term in enumerate(terms):
-        at = starts[term]
-        for word in range(marks.shape[1]):
-            bits, marks[column, word, 1] = 0, at
-            while at < starts[term + 1] and rows[at] >> 6 == word:
-                bits, at = bits | 1 << (rows[at] & 63), at + 1
-            marks[column, word, 0] = bits
+def find_integers(known: Array, wanted: Array, list_ids: Array) -> None:
+    """Write the position of each wanted term in the sorted `known`, or -1."""
+    for i in range(len(wanted)):
+        at = lower_bound(known, 0, len(known), wanted[i])
+        list_ids[i] = at if at < len(known) and known[at] == wanted[i] else -1
 
 
 @kernel
-def find_numbers(known: Array, asked: Array, places: Array) -> None:
-    for i in range(len(asked)):
-        at = lower_bound(known, 0, len(known), asked[i])
-        places[i] = at if at < len(known) and known[at] == asked[i] else -1
-
-
-@kernel
-def find_words(offsets: Array, letters: Array, asked_offsets: Array, asked_letters: Array, places: Array) -> None:
-    for i in range(len(places)):
-        start, size = asked_offsets[i], asked_offsets[i + 1] - asked_offsets[i]
-        low, high, places[i] = 0, len(offsets) - 1, -1
+def find_words(offsets: Array, utf8: Array, wanted_offsets: Array, wanted_utf8: Array, list_ids: Array) -> None:
+    """Write the position of each wanted word among sorted words, or -1. Both are as in `WordVocabulary`."""
+    for i in range(len(list_ids)):
+        start, size = wanted_offsets[i], wanted_offsets[i + 1] - wanted_offsets[i]
+        low, high, list_ids[i] = 0, len(offsets) - 1, -1
         while low < high:
             middle = (low + high) >> 1
             difference = offsets[middle + 1] - offsets[middle] - size
             for j in range(size + min(difference, 0)):
-                if letters[offsets[middle] + j] != asked_letters[start + j]:
-                    difference = np.int64(letters[offsets[middle] + j]) - np.int64(asked_letters[start + j])
+                if utf8[offsets[middle] + j] != wanted_utf8[start + j]:
+                    difference = np.int64(utf8[offsets[middle] + j]) - np.int64(wanted_utf8[start + j])
                     break
             if difference == 0:
-                places[i] = middle
+                list_ids[i] = middle
                 break
             low, high = (middle + 1, high) if difference < 0 else (low, middle)
 
 
 @kernel
-def add_sizes(starts: Array, places: Array, sizes: Array) -> None:
-    for i in range(len(places)):
-        if places[i] >= 0:
-            sizes[i] += starts[places[i] + 1] - starts[places[i]]
+def add_list_sizes(starts: Array, list_ids: Array, sizes: Array) -> None:
+    """Add the length of each list to `sizes`. A list id of -1 adds nothing."""
+    for i, list_id in enumerate(list_ids):
+        if list_id >= 0:
+            sizes[i] += starts[list_id + 1] - starts[list_id]
 
 
 @kernel
-def add_live_sizes(
-    starts: Array, rows: Array, alive: Array, dead: Array, known: Array, places: Array, sizes: Array
+def add_live_list_sizes(
+    starts: Array, rows: Array, alive: Array, deleted: Array, cache: Array, list_ids: Array, sizes: Array
 ) -> None:
-    """The same without the dead rows. `known` keeps each list's answer plus one, and threads may race to fill it."""
-    for i in range(len(places)):
-        term = places[i]
-        if term < 0:
+    """Like `add_list_sizes`, but count only live rows. `alive` is their mask, and `deleted` lists the others in order.
+
+    `cache` holds each list's count plus one, or 0 until that is known. Threads may race to fill it.
+    """
+    for i, list_id in enumerate(list_ids):
+        if list_id < 0:
             continue
-        if not known[term]:
-            start, stop = starts[term], starts[term + 1]
+        if not cache[list_id]:
+            start, stop = starts[list_id], starts[list_id + 1]
             live = stop - start
-            if 64 * len(dead) < live:
-                for row in dead:
+            if 64 * len(deleted) < live:
+                for row in deleted:
                     start = lower_bound(rows, start, stop, row)
                     live -= start < stop and rows[start] == row
             else:
                 for at in range(np.uint64(start), np.uint64(stop)):
                     live -= not alive[np.uint64(rows[at])]
-            known[term] = live + 1
-        sizes[i] += known[term] - 1
+            cache[list_id] = live + 1
+        sizes[i] += cache[list_id] - 1
 
 
 @kernel
-def weigh(repeats: Array, sizes: Array, texts: int, weights: Array) -> None:
-    """Lucene's inverse document frequency, for each time that the query has the term."""
-    for i in range(len(sizes)):
-        weights[i] = repeats[i] * math.log1p((texts - sizes[i] + 0.5) / (sizes[i] + 0.5))
+def idf_weights(repeats: Array, frequencies: Array, texts: int, weights: Array) -> None:
+    """Write each query term's weight: its repeats in the query times Lucene's inverse document frequency."""
+    for i, frequency in enumerate(frequencies):
+        weights[i] = repeats[i] * math.log1p((texts - frequency + 0.5) / (frequency + 0.5))
 
 
 @kernel
-def most_hits(pointers: Array, sizes: Array) -> tuple[int, int]:
-    """The most postings that one query reaches, and those of all."""
+def count_reached(pointers: Array, sizes: Array) -> tuple[int, int]:
+    """Given the size of each query term's list, return the most postings that one query reaches, and the total."""
     most = total = 0
     for query in range(len(pointers) - 1):
         reached = 0

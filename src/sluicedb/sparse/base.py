@@ -1,40 +1,57 @@
-"""What the sparse index and the text index share: versions, filters, writes and memory."""
+"""What `SparseIndex` and `TextIndex` share: filters, the shape of results, writes and the merging of segments.
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+An add makes a new segment, and merges the last few so that each segment is several times the size of the next. A
+removal only changes a segment's mask, until enough of its rows are gone for a rewrite to pay.
+"""
+
 from dataclasses import dataclass
-from typing import Any, NoReturn
 
 import numpy as np
 
+from sluicedb.backends import choose
 from sluicedb.core import checks
 from sluicedb.core.arrays import like
-from sluicedb.core.device import Device
-from sluicedb.core.errors import InputError, InputTypeError, NotFoundError
-from sluicedb.core.filters import distinct_rows, row_mask
+from sluicedb.core.errors import InputError, NotFoundError
+from sluicedb.core.filters import RowFilter, distinct_rows, eligible_mask, row_mask
 from sluicedb.core.memory import require_hits
 from sluicedb.core.results import Hits, empty_hits
-from sluicedb.core.rowset import RowSet
-from sluicedb.core.versioned import WriteLock
+from sluicedb.core.types import DeviceLike, RowNumbers
+from sluicedb.core.versioned import IndexReader, IndexWriter, WriteLock
 from sluicedb.sparse.postings import Postings
-from sluicedb.sparse.search import InvertedIndex, TermQueries
+from sluicedb.sparse.search import BM25, InvertedIndex, TermQueries
 from sluicedb.sparse.segment import SparseSegment
 
-GROWTH = 4  # each part is this much larger than the next, so there are few, and a row moves a few times
-SMALL = 2**12  # a part with fewer postings always takes in the next
-DEAD_SHARE = 0.25  # a part is rewritten when more than this share of the rows that it holds are removed
+MERGE_FACTOR = 4  # each segment is this much larger than the next, so there are few, and a row moves a few times
+MIN_SEGMENT_SIZE = 2**12  # a segment with fewer postings and rows is always merged with the next
+MAX_DELETED_SHARE = 0.25  # a segment is rewritten when more than this share of its rows with postings are deleted
 
 
 @dataclass(frozen=True)
 class SparseMemory:
-    """Bytes on an index's device."""
+    """The memory of a sparse or text index, in bytes on its device unless stated.
+
+    Attributes
+    ----------
+    postings : int
+        The postings of live rows.
+    sketches : int
+        What speeds up common terms: for each row and such term, a byte on a GPU and two bits on the CPU.
+    bookkeeping : int
+        Terms, the lengths of texts and the masks of live rows.
+    spare : int
+        An estimate of the postings of removed rows that have not been cleared out yet.
+    scratch : int
+        The most that one search takes while it runs, beyond a few times its queries and its result.
+    host : int
+        What an index on a GPU also keeps on the host, for writes, files and BM25's statistics.
+    """
 
     postings: int
-    sketches: int  # for each row and common term, a byte on a GPU and two bits on the CPU
-    bookkeeping: int  # terms, lengths and tombstones
-    spare: int  # about how many are those of removed rows that have not been cleared out yet
-    scratch: int  # the most that one search takes while it runs, beyond a few times its queries and its result
-    host: int  # what an index on a GPU keeps on the host too, for writes, files and BM25's statistics
+    sketches: int
+    bookkeeping: int
+    spare: int
+    scratch: int
+    host: int
 
     @property
     def total(self) -> int:
@@ -42,56 +59,43 @@ class SparseMemory:
         return self.postings + self.sketches + self.bookkeeping + self.spare
 
 
-class Reader:
-    """A version is a `Corpus`, which never changes. A write makes another, and publishes it with one assignment."""
-
-    def __init__(self, corpus: InvertedIndex, device: Device) -> None:
-        self._corpus, self._device = corpus, device
-
-    @property
-    def device(self) -> Device:
-        """Where the index lives, such as "cpu" or "cuda:0". Its `reason` says why."""
-        return self._device
-
-    @property
-    def row_count(self) -> int:
-        """How many rows were ever added, which is the length of a mask."""
-        return self._corpus.row_count
-
-    def __len__(self) -> int:
-        return self._corpus.live
-
-    def __reduce__(self) -> NoReturn:
-        raise InputTypeError("an index cannot be pickled or copied; use save and load, or snapshot")
-
-    def row_set(self) -> RowSet:
-        """An empty set of row numbers on the index's device, for `exclude` and `only`."""
-        return RowSet(self._corpus.backend, lambda: self.row_count)
+class InvertedReader(IndexReader[InvertedIndex]):
+    """The reading side of a sparse or text index."""
 
     def memory(self) -> SparseMemory:
-        """The bytes that the index holds, by kind."""
-        corpus, postings, spare, bookkeeping, host = self._corpus, 0, 0, 0, 0
-        on_host = corpus.backend.name == "cpu"
-        for part in corpus.parts:
-            lists, mask = part.postings.lists, 0 if part.alive is None else part.count
-            entries, whole = 8 * len(lists.rows), mask + sum(item.nbytes for item in part.postings.arrays().values())
-            dead = int(entries * part.waste)
-            postings, spare = postings + entries - dead, spare + dead
-            bookkeeping += whole - entries if on_host else mask + lists.lengths.nbytes
-            host += 0 if on_host else whole
-        sketches = sum(corpus.kernels.sketch_bytes(part.postings.on(corpus.backend)) for part in corpus.parts)
-        return SparseMemory(postings, sketches, bookkeeping, spare, corpus.kernels.scratch_bytes, host)
+        """Count the bytes that the index holds, by kind.
 
-    def _search(self, queries: TermQueries, given: Any, k: int, exclude: Any, only: Any) -> Hits:
-        corpus, k = self._corpus, checks.positive(k, "k")
-        backend, allowed = corpus.backend, None
+        Returns
+        -------
+        SparseMemory
+        """
+        version, postings, sketches, bookkeeping, spare, host = self._version, 0, 0, 0, 0, 0
+        on_host = version.backend.name == "cpu"
+        for segment in version.segments:
+            lists, mask = segment.postings.lists, 0 if segment.alive is None else segment.row_count
+            stored, whole = 8 * len(lists.rows), mask + sum(each.nbytes for each in segment.postings.arrays().values())
+            deleted = int(stored * segment.deleted_share)
+            postings, spare = postings + stored - deleted, spare + deleted
+            sketches += version.kernels.sketch_bytes(segment.postings.lists_on(version.backend))
+            bookkeeping += whole - stored if on_host else mask + lists.lengths.nbytes
+            host += 0 if on_host else whole
+        return SparseMemory(postings, sketches, bookkeeping, spare, version.kernels.scratch_bytes, host)
+
+    def _search(
+        self, queries: TermQueries, given: object, k: int, exclude: RowFilter | None, only: RowFilter | None
+    ) -> Hits:
+        """Search the current version. The hits are tensors if `given`, the caller's own queries, is one."""
+        version, k = self._version, checks.positive(k, "k")
+        backend, eligible = version.backend, None
         with backend.guard():
-            if exclude is not None or only is not None:
-                mask = row_mask(backend, corpus.row_count, exclude, only)
-                allowed = [mask[at : at + part.count] for at, part in zip(corpus.firsts, corpus.parts, strict=True)]
-            scores, ids = corpus.search(queries, k, allowed)
-            (batch, found), width = ids.shape, min(k, corpus.live)
-            if not queries.single and found < width:
+            if (mask := row_mask(backend, version.row_count, exclude, only)) is not None:
+                eligible = [
+                    eligible_mask(mask[first : first + segment.row_count], segment.mask_on(backend))
+                    for first, segment in version.placed
+                ]
+            scores, ids = version.search(queries, k, eligible)
+            (batch, found), width = ids.shape, min(k, version.live)
+            if not queries.single and found < width:  # a batch's width does not depend on its queries
                 require_hits(batch * (found + width) * (backend.xp is np))
                 wider = empty_hits(backend, (batch, width))
                 for array, narrow, padding in zip(wider, (scores, ids), (-np.inf, -1), strict=True):
@@ -105,49 +109,60 @@ class Reader:
             return Hits(scores[0, :found], ids[0, :found])
 
 
-class Writer(Reader):
-    def __init__(self, corpus: InvertedIndex, device: Device) -> None:
-        Reader.__init__(self, corpus, device)
+class InvertedWriter(InvertedReader, IndexWriter[InvertedIndex]):
+    """The writing side of a sparse or text index. It starts empty."""
+
+    def __init__(self, device: DeviceLike, bm25: BM25 | None) -> None:
+        backend, chosen = choose(device)
+        IndexReader.__init__(self, InvertedIndex(backend, [], bm25), chosen)
         self._write_lock = WriteLock()
 
-    def remove(self, rows: Any) -> None:
-        """Remove rows. Their numbers are not used again. Raises KeyError for one that is gone already."""
-        with self._writing() as corpus:
-            numbers, parts = distinct_rows(rows, corpus.row_count), []
-            for first, part in zip(corpus.firsts, corpus.parts, strict=True):
-                mine = numbers[slice(*numbers.searchsorted([first, first + part.count]))] - first
-                if part.alive is not None and not part.alive[mine].all():
-                    raise NotFoundError(f"row {first + mine[part.alive[mine].argmin()]} has been removed")
-                parts.append(part.without(mine) if len(mine) else part)
-            self._publish([SparseSegment.joined([part]) if part.waste > DEAD_SHARE else part for part in parts])
+    def remove(self, rows: RowNumbers) -> None:
+        """Remove rows. Their numbers are not used again.
+
+        Parameters
+        ----------
+        rows : row numbers or boolean mask
+            The rows to remove.
+
+        Raises
+        ------
+        NotFoundError
+            If one of the rows has been removed already. Nothing is removed then.
+        RowIndexError
+            If one of the rows was never added.
+        """
+        with self._writing() as version:
+            numbers, segments = distinct_rows(rows, version.row_count), []
+            for first, segment in version.placed:
+                local = numbers[slice(*numbers.searchsorted([first, first + segment.row_count]))] - first
+                if segment.alive is not None and not segment.alive[local].all():
+                    raise NotFoundError(f"row {first + local[segment.alive[local].argmin()]} has been removed")
+                segments.append(segment.mark_deleted(local) if len(local) else segment)
+            segments = [SparseSegment.merge([s]) if s.deleted_share > MAX_DELETED_SHARE else s for s in segments]
+            self._publish_segments(segments, version.bm25)
 
     def _append(self, postings: Postings) -> range:
-        with self._writing() as corpus:
-            rows = range(corpus.row_count, corpus.row_count + postings.count)
+        """Add postings as the last segment, merge it with its neighbours if they are too small, and return its rows."""
+        with self._writing() as version:
+            rows = range(version.row_count, version.row_count + postings.row_count)
             if rows.stop > checks.MAX_ROWS:
                 raise InputError(f"the index would have {rows.stop:,} rows; the limit is {checks.MAX_ROWS:,}")
             if rows:
-                parts = [*corpus.parts, SparseSegment(postings)]
-                first, size = len(parts) - 1, _size(parts[-1])
-                while first and _size(parts[first - 1]) < max(SMALL, GROWTH * size):
-                    first, size = first - 1, size + _size(parts[first - 1])
-                self._publish(
-                    parts if first == len(parts) - 1 else [*parts[:first], SparseSegment.joined(parts[first:])]
-                )
+                kept, tail = list(version.segments), [SparseSegment(postings)]
+                while kept and _size(kept[-1]) < max(MIN_SEGMENT_SIZE, MERGE_FACTOR * sum(map(_size, tail))):
+                    tail.insert(0, kept.pop())
+                self._publish_segments([*kept, SparseSegment.merge(tail) if len(tail) > 1 else tail[0]], version.bm25)
         return rows
 
-    @contextmanager
-    def _writing(self) -> Iterator[InvertedIndex]:
-        with self._write_lock.held(), self._corpus.backend.guard():
-            yield self._corpus
-
-    def _publish(self, parts: list[SparseSegment]) -> None:
-        backend = self._corpus.backend
-        for part in parts:  # now, so that a lack of memory fails the write and not every later search
-            part.postings.on(backend)
-            part.mask_on(backend)
-        self._corpus = InvertedIndex(backend, parts, self._corpus.bm25)
+    def _publish_segments(self, segments: list[SparseSegment], bm25: BM25 | None) -> None:
+        """Put segments on the device and make them the current version. Call this within `_writing`."""
+        backend = self._version.backend
+        for segment in segments:  # now, so that a lack of memory fails the write and not every later search
+            segment.postings.lists_on(backend)
+            segment.mask_on(backend)
+        self._publish(InvertedIndex(backend, segments, bm25))
 
 
-def _size(part: SparseSegment) -> int:
-    return len(part.postings.lists.rows) + part.count
+def _size(segment: SparseSegment) -> int:
+    return len(segment.postings.lists.rows) + segment.row_count

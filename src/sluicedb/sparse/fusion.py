@@ -11,25 +11,24 @@ from sluicedb.core import sequences
 from sluicedb.core.errors import InputError, InputTypeError
 from sluicedb.core.ranking import ranks
 
-RANK_CONSTANT = 60
+RANK_CONSTANT = 60  # the usual k of reciprocal rank fusion
 MAX_WEIGHT = 1e18  # so that a sum fits in float32
 
-Numbers = NDArray[np.int64]
+Int64s = NDArray[np.int64]
 
 
 def read_weights(weights: Any, names: Sequence[str]) -> list[float]:
-    """A weight for each named ranking, from None, a dict by name, or numbers in order. The default is 1."""
+    """Check the caller's weights: None, a dict by name, or numbers in the order of `names`. The default is 1."""
+    listed = " and ".join(names)
     if sequences.is_instance(weights, "pandas", "Series") and any(isinstance(label, str) for label in weights.index):
         weights = weights.to_dict()
     if weights is None or isinstance(weights, Mapping):
         for name in weights or ():
             if name not in names:
-                raise InputError(f"weights names {name!r}, but this search has only {' and '.join(names)}")
+                raise InputError(f"weights names {name!r}, but this search has only {listed}")
         weights = [(weights or {}).get(name, 1) for name in names]
     if not sequences.is_ordered(weights) or len(weights := sequences.to_list(weights)) != len(names):
-        raise InputTypeError(
-            f"weights must be a dict, or a number for each of {' and '.join(names)}, not {weights!r:.60}"
-        )
+        raise InputTypeError(f"weights must be a dict, or a number for each of {listed}, not {weights!r:.60}")
     weights = [weight.item() if isinstance(weight, np.floating) else sequences.unbox(weight) for weight in weights]
     for name, weight in zip(names, weights, strict=True):
         is_number = isinstance(weight, numbers.Real) and not isinstance(weight, np.timedelta64)
@@ -40,17 +39,18 @@ def read_weights(weights: Any, names: Sequence[str]) -> list[float]:
     return [float(weight) for weight in weights]
 
 
-def fuse(rankings: Sequence[tuple[Numbers, Numbers, float]]) -> tuple[Numbers, NDArray[np.float32], Numbers]:
-    """The queries, scores and rows of every hit of any ranking: by query, then best first, then by lower row.
+def fuse(rankings: Sequence[tuple[Int64s, Int64s, float]]) -> tuple[Int64s, NDArray[np.float32], Int64s]:
+    """Fuse rankings, and return the query, score and row of each hit: by query, then best first, then by lower row.
 
-    A ranking is the query and the row of each hit, by query and then best first, and a weight. A row scores the sum of
-    weight / (60 + rank) over the rankings that have it, with ranks from 1, in float64 and then rounded to float32.
+    A ranking is a tuple of each hit's query, each hit's row, and a weight. Its hits go by query and then best first.
+    A row scores the sum of weight / (60 + rank) over the rankings that have it, with ranks from 1. The sum is made in
+    float64 and then rounded to float32.
     """
     queries, rows = (np.concatenate([ranking[at] for ranking in rankings]) for at in (0, 1))
-    shares = np.concatenate([weight / (RANK_CONSTANT + 1 + ranks(asked)) for asked, _, weight in rankings])
+    shares = np.concatenate([weight / (RANK_CONSTANT + 1 + ranks(of_hits)) for of_hits, _, weight in rankings])
     span = int(rows.max(initial=0)) + 1
-    pairs, places = np.unique(queries * span + rows, return_inverse=True)
-    scores = np.bincount(places, shares, len(pairs)).astype(np.float32)
+    pairs, pair_of_hit = np.unique(queries * span + rows, return_inverse=True)
+    scores = np.bincount(pair_of_hit, shares, len(pairs)).astype(np.float32)
     queries, rows = np.divmod(pairs, span)
     order = np.lexsort((-scores, queries))
     return queries[order], scores[order], rows[order]

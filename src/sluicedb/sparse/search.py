@@ -1,10 +1,15 @@
-"""Search several runs of postings as one index."""
+"""Search several segments as one inverted index.
+
+The host looks each query term up in every segment's vocabulary. For texts it also turns the document frequencies of
+the live rows into BM25's weights, so no stored posting depends on other rows. The backend's kernels then sum the lists
+and select the best rows.
+"""
 
 import itertools
 import numbers
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,23 +17,34 @@ from numpy.typing import NDArray
 from sluicedb import backends
 from sluicedb.backends import gate
 from sluicedb.backends.protocols.backend import Backend
-from sluicedb.backends.protocols.postings import Kernels, Request, Scan
+from sluicedb.backends.protocols.postings import LengthNorm, PostingsKernels, SegmentScan, SparseJob
 from sluicedb.core.arrays import Array
 from sluicedb.core.errors import InputError, InputTypeError
-from sluicedb.host import postings as build
+from sluicedb.core.results import empty_hits
+from sluicedb.core.versioned import lazy
 from sluicedb.host.buffers import as_read_only
+from sluicedb.host.postings import add_list_sizes, count_reached, idf_weights
 from sluicedb.sparse.segment import SparseSegment
-from sluicedb.sparse.texts import token_lists
-from sluicedb.sparse.tokens import Tokenizer
+from sluicedb.sparse.tokens import TextsLike, Tokenizer, token_lists
 from sluicedb.sparse.vectors import SparseRows
-from sluicedb.sparse.vocabulary import Numbers, Vocabulary, Words
+from sluicedb.sparse.vocabulary import IntegerVocabulary, Vocabulary, WordVocabulary
 
 MAX_K1 = 1e6
+
+Masks = Sequence[Array | None] | None  # a mask over each segment's rows
 
 
 @dataclass(frozen=True)
 class BM25:
-    """`k1` sets how long repeats of a term go on counting, and `b` how much a long text is marked down."""
+    """The parameters of the BM25 formula.
+
+    Attributes
+    ----------
+    k1 : float
+        From 0 to 1,000,000. The higher it is, the longer repeats of a term go on raising a text's score.
+    b : float
+        From 0 to 1. The higher it is, the more a long text is marked down.
+    """
 
     k1: float = 1.2
     b: float = 0.75
@@ -43,20 +59,20 @@ class BM25:
 
 
 class TermQueries(NamedTuple):
-    """Query i has the terms from `pointers[i]` up to `pointers[i + 1]`, in the ascending order of the sum."""
+    """A batch of queries in CSR form. Each query's terms ascend, which fixes the order in which a score is summed."""
 
-    pointers: NDArray[np.int64]
+    pointers: NDArray[np.int64]  # query i has the terms from pointers[i] up to pointers[i + 1]
     terms: Vocabulary
-    weights: NDArray[np.float64]  # for a text, how often it has the term
-    single: bool
+    weights: NDArray[np.float64]  # for a text, how often the query has the term
+    single: bool  # whether the caller gave one query, and not a batch of one
 
     @classmethod
-    def from_vectors(cls, bags: SparseRows) -> "TermQueries":
-        terms = Numbers(as_read_only(bags.terms, np.int64))
-        return cls(np.array(bags.pointers, np.int64), terms, bags.weights.astype(np.float64), bags.single)
+    def from_vectors(cls, rows: SparseRows) -> "TermQueries":
+        terms = IntegerVocabulary(as_read_only(rows.terms, np.int64))
+        return cls(np.array(rows.pointers, np.int64), terms, rows.weights.astype(np.float64), rows.single)
 
     @classmethod
-    def from_texts(cls, texts: Any, tokenizer: Tokenizer, name: str = "queries") -> "TermQueries":
+    def from_texts(cls, texts: TextsLike, tokenizer: Tokenizer, name: str = "queries") -> "TermQueries":
         words: list[str] = []
         repeats: list[int] = []
         pointers = [0]
@@ -67,58 +83,55 @@ class TermQueries(NamedTuple):
             words += counts
             repeats += counts.values()
             pointers.append(len(words))
-        return cls(np.array(pointers, np.int64), Words.of(words), np.array(repeats, np.float64), isinstance(texts, str))
+        terms = WordVocabulary.from_strings(words)
+        return cls(np.array(pointers, np.int64), terms, np.array(repeats, np.float64), isinstance(texts, str))
 
 
 class InvertedIndex:
-    """Parts laid end to end. With `bm25` they hold texts, and its statistics are those of all their live rows."""
+    """Segments laid end to end, on one backend. It never changes, so it is one version of a public index.
 
-    def __init__(self, backend: Backend, parts: Sequence[SparseSegment], bm25: BM25 | None = None) -> None:
-        self.backend, self.parts, self.bm25 = backend, tuple(parts), bm25
-        *self.firsts, self.row_count = itertools.accumulate((part.count for part in parts), initial=0)
-        self.live = sum(part.live for part in parts)
-        self.kernels: Kernels = backends.kernels(backend, "postings")
-        self._formula: tuple[int, float, float] | None = None
+    With `bm25` the segments hold texts, and BM25's statistics are those of all their live rows.
+    """
 
-    def search(
-        self, queries: TermQueries, k: int, allowed: Sequence[Array | None] | None = None
-    ) -> tuple[Array, Array]:
-        """Scores and ids as the backend's arrays, with up to k columns, padded with minus infinity and -1.
+    def __init__(self, backend: Backend, segments: Sequence[SparseSegment], bm25: BM25 | None = None) -> None:
+        self.backend, self.segments, self.bm25 = backend, tuple(segments), bm25
+        *firsts, self.row_count = itertools.accumulate((segment.row_count for segment in segments), initial=0)
+        self.placed = list(zip(firsts, segments, strict=True))  # each segment, after the id of its row 0
+        self.live = sum(segment.live for segment in segments)
+        self.kernels: PostingsKernels = backends.kernels(backend, "postings")
 
-        `allowed` has a mask over each part's rows, or None for all. Call this within the backend's guard.
+    def search(self, queries: TermQueries, k: int, eligible: Masks = None, gated: bool = True) -> tuple[Array, Array]:
+        """Return scores and ids as the backend's arrays, with up to k columns, padded with minus infinity and -1.
+
+        `eligible` has a mask for each segment, which must leave out its deleted rows. None, for the whole or for a
+        segment, stands for all live rows. Call this within the backend's guard. Untried hardware must first pass a
+        self-check, whose own search is not `gated`.
         """
-        if not self.backend.tried:
-            gate.require(self.backend, "postings:trial", self.bm25 is not None)
-        return self.search_on_trust(queries, k, allowed)
-
-    def search_on_trust(
-        self, queries: TermQueries, k: int, allowed: Sequence[Array | None] | None = None
-    ) -> tuple[Array, Array]:
-        """The same, without first trying out an untried kind of GPU."""
+        if gated and not self.backend.tried:
+            gate.require(self.backend, "postings:check_search", self.bm25 is not None)
         backend, scans, sizes = self.backend, [], np.zeros(len(queries.weights), np.int64)
-        for at, part in enumerate(self.parts):
-            if part.live and part.postings.vocabulary.size:
-                places, mask = part.postings.vocabulary.find(queries.terms), part.mask_on(backend)
-                if self.bm25 is None:
-                    build.add_sizes(part.postings.lists.starts, places, sizes)
+        for at, (first, segment) in enumerate(self.placed):
+            if segment.live and (postings := segment.postings).vocabulary.size:
+                list_ids = postings.vocabulary.find(queries.terms)
+                if self.bm25 is None:  # the sizes only estimate the work, so deleted rows may count
+                    add_list_sizes(postings.lists.starts, list_ids, sizes)
                 else:
-                    part.add_sizes(places, sizes)
-                if allowed is not None and allowed[at] is not None:
-                    mask = backend.put(allowed[at]) if mask is None else backend.put(allowed[at]) & mask
-                scans.append(Scan(part.postings.on(backend), self.firsts[at], mask, places))
-        most, postings = build.most_hits(queries.pointers, sizes)
-        if not most:
-            shape = len(queries.pointers) - 1, 0
-            return backend.empty(shape, "float32"), backend.empty(shape, "int64")
-        weights, base, slope = queries.weights, 0.0, 0.0
+                    segment.add_frequencies(list_ids, sizes)
+                mask = backend.put(eligible[at]) if eligible and eligible[at] is not None else segment.mask_on(backend)
+                scans.append(SegmentScan(postings.lists_on(backend), first, mask, list_ids))
+        most_hits, reached = count_reached(queries.pointers, sizes)
+        if not most_hits:
+            return empty_hits(backend, (len(queries.pointers) - 1, 0))
+        weights, length_norm = queries.weights, (0.0, 0.0)
         if self.bm25 is not None:
-            weights, (texts, base, slope) = np.empty(len(sizes)), self._statistics(self.bm25)
-            build.weigh(queries.weights, sizes, texts, weights)
-        request = Request(queries.pointers, weights, (base, slope), min(k, most, self.live), postings)
-        return self.kernels.search(scans, request)
+            weights, (texts, length_norm) = np.empty(len(sizes)), self._text_statistics
+            idf_weights(queries.weights, sizes, texts, weights)
+        job = SparseJob(queries.pointers, weights, length_norm, min(k, most_hits, self.live), reached)
+        return self.kernels.search(scans, job)
 
-    def _statistics(self, bm25: BM25) -> tuple[int, float, float]:
-        if self._formula is None:
-            texts, tokens = map(sum, zip(*(part.totals() for part in self.parts), strict=True))
-            self._formula = texts, bm25.k1 * (1 - bm25.b), bm25.k1 * bm25.b / (tokens / texts)
-        return self._formula
+    @lazy
+    def _text_statistics(self) -> tuple[int, LengthNorm]:
+        """The number of live texts, and BM25's length normalisation for their mean length."""
+        assert self.bm25 is not None
+        texts, tokens = map(sum, zip(*(segment.text_totals for segment in self.segments), strict=True))
+        return texts, (self.bm25.k1 * (1 - self.bm25.b), self.bm25.k1 * self.bm25.b / (tokens / texts))

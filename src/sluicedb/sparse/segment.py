@@ -1,85 +1,85 @@
-"""Postings together with the mask of their live rows."""
+"""A segment of an inverted index: postings, and the mask of their rows that have not been deleted."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from sluicedb.backends.protocols.backend import Backend
-from sluicedb.host import postings as build
+from sluicedb.core.arrays import Array
+from sluicedb.core.versioned import lazy
 from sluicedb.host.buffers import as_read_only
+from sluicedb.host.postings import add_list_sizes, add_live_list_sizes
 from sluicedb.sparse.postings import Mask, Postings
 
 
 class SparseSegment:
-    """Postings, and which of their rows are alive (all, for None). The mask must not change afterwards.
+    """Postings with the mask `alive` of their live rows, or None if all are. The mask must not change afterwards.
 
-    `cleared` says that the dead rows have no postings left.
+    A delete makes a new segment that shares the postings. `compacted` says that deleted rows have no postings left.
     """
 
-    def __init__(self, postings: Postings, alive: Mask | None = None, cleared: bool = False) -> None:
-        self.postings, self.count = postings, postings.count
-        self.live = self.count if alive is None else int(np.count_nonzero(alive))
-        self.alive = None if alive is None or self.live == self.count else as_read_only(alive, np.bool_)
-        self._listed = self.live if cleared else self.count  # the rows that may have postings
-        self._census: tuple[NDArray[np.int64], NDArray[np.uint32]] | None = None
-        self._totals: tuple[int, int] | None = None
-        self._masks: dict[Backend, Any] = {}
+    def __init__(self, postings: Postings, alive: Mask | None = None, compacted: bool = False) -> None:
+        self.postings, self.row_count = postings, postings.row_count
+        self.live = self.row_count if alive is None else int(np.count_nonzero(alive))
+        self.alive = None if alive is None or self.live == self.row_count else as_read_only(alive, np.bool_)
+        self._listed = self.live if compacted else self.row_count  # how many rows may have postings
+        self._device_masks: dict[Backend, Array] = {}
 
     @staticmethod
-    def joined(parts: Sequence["SparseSegment"]) -> "SparseSegment":
-        """Neighbours as one, with the same row numbers and without the postings of dead rows."""
-        alive = np.concatenate([np.ones(part.count, bool) if part.alive is None else part.alive for part in parts])
-        return SparseSegment(
-            Postings.merge([(part.postings, part.alive) for part in parts], False), alive, cleared=True
-        )
+    def merge(segments: Sequence["SparseSegment"]) -> "SparseSegment":
+        """Rewrite neighbouring segments as one, with the same row numbers and without the postings of deleted rows."""
+        postings = Postings.merge([(each.postings, each.alive) for each in segments], renumber=False)
+        return SparseSegment(postings, np.concatenate([each.full_mask() for each in segments]), compacted=True)
 
     @property
-    def waste(self) -> float:
-        """The share of the rows with postings that are dead."""
+    def deleted_share(self) -> float:
+        """Of the rows that still have postings, the share that has been deleted."""
         return 1 - self.live / self._listed if self._listed else 0.0
 
-    def without(self, rows: NDArray[np.int64]) -> "SparseSegment":
-        """The same postings with these rows dead, which are distinct and alive now."""
-        alive = np.ones(self.count, bool) if self.alive is None else self.alive.copy()
-        alive[rows] = False
-        part = SparseSegment(self.postings, alive)
-        part._listed = self._listed
-        if self._totals is not None:
-            texts, tokens = _totals(self.postings.lists.lengths[rows])
-            part._totals = self._totals[0] - texts, self._totals[1] - tokens
-        return part
+    @lazy
+    def text_totals(self) -> tuple[int, int]:
+        """How many live rows have a text, and how many tokens those texts have."""
+        lengths = self.postings.lists.lengths
+        return _text_totals(lengths if self.alive is None else lengths[self.alive])
 
-    def add_sizes(self, places: NDArray[np.int64], sizes: NDArray[np.int64]) -> None:
-        """Add the number of live rows in each of these lists."""
-        lists = self.postings.lists
-        if self.live == self._listed:
-            build.add_sizes(lists.starts, places, sizes)
-        else:
-            build.add_live_sizes(lists.starts, lists.rows, self.alive, *self._dead(), places, sizes)
+    def full_mask(self) -> Mask:
+        """The mask of live rows as an array, even if all are live. Do not write to it."""
+        return np.ones(self.row_count, bool) if self.alive is None else self.alive
 
-    def totals(self) -> tuple[int, int]:
-        """How many live rows have a text, and how many tokens those have."""
-        if self._totals is None:
-            lengths = self.postings.lists.lengths
-            self._totals = _totals(lengths if self.alive is None else lengths[self.alive])
-        return self._totals
-
-    def mask_on(self, backend: Backend) -> Any:
-        if self.alive is not None and backend not in self._masks:
+    def mask_on(self, backend: Backend) -> Array | None:
+        """`alive` on a backend's device, ready for any stream. It is copied there on first use."""
+        if self.alive is not None and backend not in self._device_masks:
             mask = backend.put(self.alive)
             backend.wait()
-            self._masks[backend] = mask
-        return self._masks.get(backend)
+            self._device_masks[backend] = mask
+        return self._device_masks.get(backend)
 
-    def _dead(self) -> tuple[NDArray[np.int64], NDArray[np.uint32]]:
-        if self._census is None:
-            assert self.alive is not None
-            self._census = np.flatnonzero(~self.alive), np.zeros(self.postings.vocabulary.size, np.uint32)
-        return self._census
+    def mark_deleted(self, rows: NDArray[np.int64]) -> "SparseSegment":
+        """Return a segment in which these rows, which must be distinct and live, are deleted."""
+        alive = self.full_mask().copy()
+        alive[rows] = False
+        segment = SparseSegment(self.postings, alive)
+        segment._listed = self._listed
+        if "text_totals" in vars(self):  # subtracting is quicker than counting all the rows again
+            texts, tokens = _text_totals(self.postings.lists.lengths[rows])
+            segment.text_totals = self.text_totals[0] - texts, self.text_totals[1] - tokens
+        return segment
+
+    def add_frequencies(self, list_ids: NDArray[np.int64], frequencies: NDArray[np.int64]) -> None:
+        """Add each list's number of live rows, which is its term's document frequency here, to `frequencies`."""
+        lists = self.postings.lists
+        if self.live == self._listed:
+            add_list_sizes(lists.starts, list_ids, frequencies)
+        else:
+            add_live_list_sizes(lists.starts, lists.rows, self.alive, *self._deleted_and_cache, list_ids, frequencies)
+
+    @lazy
+    def _deleted_and_cache(self) -> tuple[NDArray[np.int64], NDArray[np.uint32]]:
+        """The deleted rows, and the cache of live list sizes that `add_live_list_sizes` fills."""
+        return np.flatnonzero(~self.full_mask()), np.zeros(self.postings.vocabulary.size, np.uint32)
 
 
-def _totals(lengths: NDArray[np.int32]) -> tuple[int, int]:
+def _text_totals(lengths: NDArray[np.int32]) -> tuple[int, int]:
     texts = int(np.count_nonzero(lengths >= 0))
-    return texts, int(lengths.sum(dtype=np.int64)) + len(lengths) - texts  # each of the others is -1
+    return texts, int(lengths.sum(dtype=np.int64)) + len(lengths) - texts  # a row without a text has length -1

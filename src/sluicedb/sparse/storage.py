@@ -1,64 +1,59 @@
-"""Save and load a sparse or a text index: a JSON header, then for each part a bit for each row and its arrays."""
+"""Save and load a sparse or text index.
+
+A file has a JSON header, whose "parts" lists each segment's number of rows. Each segment's mask of live rows and its
+arrays follow as blocks. docs/sparse-search.md has the layout.
+"""
 
 import operator
-import os
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
-from sluicedb.backends.protocols.postings import Lists
 from sluicedb.core import checks, memory
 from sluicedb.core.files.container import BlockReader, FileFormat, loading, saving
-from sluicedb.sparse.postings import DTYPES, Postings
+from sluicedb.core.sizes import cdiv
+from sluicedb.core.types import PathLike
+from sluicedb.sparse.postings import TEXT_ARRAYS, VECTOR_ARRAYS, Postings
 from sluicedb.sparse.search import InvertedIndex
 from sluicedb.sparse.segment import SparseSegment
-from sluicedb.sparse.vocabulary import Numbers, Words
 
-Index = TypeVar("Index")
+Settings = TypeVar("Settings")
 
-
-class Kind(NamedTuple):
-    format: FileFormat
-    arrays: tuple[str, ...]
+SPARSE_FILE, TEXT_FILE = FileFormat(b"SLUICESP", 1, "sparse index"), FileFormat(b"SLUICETX", 1, "text index")
 
 
-SPARSE = Kind(FileFormat(b"SLUICESP", 1, "sparse index"), (*Numbers._fields, *Lists._fields[1:]))
-TEXT = Kind(FileFormat(b"SLUICETX", 1, "text index"), (*Words._fields, *Lists._fields[1:]))
-
-
-def save(kind: Kind, settings: dict[str, Any], corpus: InvertedIndex, path: str | os.PathLike[str]) -> None:
-    header = {**settings, "parts": [part.count for part in corpus.parts]}
-    with saving(path, kind.format, header) as blocks:
-        for part in corpus.parts:
-            blocks.write(np.packbits(np.ones(part.count, bool) if part.alive is None else part.alive))
-            arrays = (
-                SparseSegment.joined([part]) if part.waste else part
-            ).postings.arrays()  # removed rows are not written
-            for name in kind.arrays:
-                blocks.write(arrays[name])
+def save(path: PathLike, kind: FileFormat, settings: dict[str, Any], version: InvertedIndex) -> None:
+    """Write a version, with the index's settings in the header. The postings of deleted rows are left out."""
+    with saving(path, kind, {**settings, "parts": [segment.row_count for segment in version.segments]}) as blocks:
+        for segment in version.segments:
+            blocks.write(np.packbits(segment.full_mask()))
+            compacted = SparseSegment.merge([segment]) if segment.deleted_share else segment
+            for array in compacted.postings.arrays().values():
+                blocks.write(array)
 
 
 def load(
-    kind: Kind, path: str | os.PathLike[str], configure: Callable[[dict[str, Any]], Index]
-) -> tuple[Index, list[SparseSegment]]:
-    """What `configure` makes of the settings, and the parts."""
-    with loading(path, kind.format) as blocks:
+    path: PathLike, kind: FileFormat, read_settings: Callable[[dict[str, Any]], Settings]
+) -> tuple[Settings, list[SparseSegment]]:
+    """Return what `read_settings` makes of a file's header, and the file's segments. Damage raises FormatError."""
+    with loading(path, kind) as blocks:
         with blocks.header() as header:
-            counts, configured = [operator.index(count) for count in header["parts"]], configure(header)
+            counts, settings = [operator.index(count) for count in header["parts"]], read_settings(header)
         if min(counts, default=1) < 1 or sum(counts) > checks.MAX_ROWS:
             raise blocks.damaged("its header has a number of rows that is out of range")
         memory.require(blocks.left)
-        parts = [_part(kind, blocks, count) for count in counts]
-    return configured, parts
+        dtypes = TEXT_ARRAYS if kind == TEXT_FILE else VECTOR_ARRAYS
+        return settings, [_read_segment(blocks, dtypes, count) for count in counts]
 
 
-def _part(kind: Kind, blocks: BlockReader, count: int) -> SparseSegment:
-    bits, arrays = blocks.read(), {name: blocks.read() for name in kind.arrays}
-    ragged = any(len(data) % np.dtype(DTYPES[name]).itemsize for name, data in arrays.items())
-    if ragged or len(arrays["peaks"]) % 8 or len(bits) != -(-count // 8):
+def _read_segment(blocks: BlockReader, dtypes: dict[str, str], row_count: int) -> SparseSegment:
+    """Read a segment's blocks, and check all that the kernels rely on."""
+    bits, arrays = blocks.read(), {name: blocks.read() for name in dtypes}
+    ragged = any(len(arrays[name]) % np.dtype(dtype).itemsize for name, dtype in dtypes.items())
+    if ragged or len(arrays["peaks"]) % 8 or len(bits) != cdiv(row_count, 8):
         raise blocks.damaged("its blocks do not match its header")
-    postings = Postings.from_arrays(count, arrays)
+    postings = Postings.from_arrays(row_count, arrays)
     if fault := postings.fault():
         raise blocks.damaged(fault)
-    return SparseSegment(postings, np.unpackbits(bits, count=count).view(bool), cleared=True)
+    return SparseSegment(postings, np.unpackbits(bits, count=row_count).view(bool), compacted=True)

@@ -1,33 +1,41 @@
-"""Split text of any script into the terms that BM25 counts."""
+"""Split text of any script into the terms that BM25 counts, and read texts in any form that a caller gives.
+
+ASCII takes a fast path through one byte translation. Other text is folded to one case and Unicode form, and then split
+by a regular expression into words, runs of a script without spaces, and emoji.
+"""
 
 import functools
 import threading
 import unicodedata
 import warnings
-from collections.abc import Iterable
-from importlib.util import find_spec
-from typing import Any, Self
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Self, TypeAlias
 
 import regex
 
 from sluicedb.core import sequences
-from sluicedb.core.errors import InputError, InputTypeError
+from sluicedb.core.errors import FormatError, InputError, InputTypeError
+from sluicedb.core.extras import importing
+from sluicedb.core.types import SupportsArrow
+
+TextsLike: TypeAlias = str | Iterable[str | Sequence[str]] | SupportsArrow
 
 VERSION = 1  # raised when the same text would give other tokens, since stored postings would no longer match queries
+ARROW_BATCH = 2**12  # texts of an Arrow column that are turned into Python's strings at a time
 
 _ASCII = bytes(ord(chr(code).lower() if chr(code).isalnum() and code < 128 else " ") for code in range(256))
 
-# Soft hyphens, joiners and the like, less the zero-width space, which parts words. Folding İ leaves a second dot.
+# Soft hyphens, joiners and the like, but not the zero-width space, which splits words. Also the dot of a folded İ.
 _INVISIBLE = regex.compile(r"(?V1)[\p{Default_Ignorable_Code_Point}--\u200b]+|(?<=i)\u0307")
 
 # Signs that normalise to letters or digits, which would join the word beside them: Java™ is not "javatm", nor 1½ "11".
 _SIGN = regex.compile(r"(?V1)[№℠℡™\U0001f16a-\U0001f16c\p{dt=Fraction}[\p{dt=Circle}&&\p{No}]]")
-_BETWEEN = "\u2063"  # parts the tokens of a stopword such as "don't". Folding leaves none in a word
+_JOINER = "\u2063"  # joins the tokens of a stopword such as "don't". Folded text never holds it
 _TATWEEL = "\u0640"  # only stretches an Arabic word
 
-# Normalising a pile of marks takes quadratic time. Unicode's stream-safe format also stops at 30.
+# Normalising a long run of marks takes quadratic time. Unicode's stream-safe format also stops at 30.
 _MARK = r"[\p{M}\uff9e\uff9f\p{Default_Ignorable_Code_Point}]"
-_PILE = regex.compile(rf"({_MARK}{{30}}){_MARK}+")
+_MANY_MARKS = regex.compile(rf"({_MARK}{{30}}){_MARK}+")
 
 # Scripts that put no spaces between words. Korean has spaces, but joins particles to its words.
 _SYLLABLES = r"\p{Han}\p{Hangul}\p{Yi}"
@@ -41,10 +49,26 @@ _SYLLABLE = regex.compile(rf"[{_SYLLABLES}]|.\p{{M}}")
 
 
 class Tokenizer:
-    """Words in one case and one Unicode form. A script without spaces gives overlapping pairs of characters.
+    """Splits a text into words, in one case and one Unicode form.
 
-    `stemmer` names a Snowball stemmer, such as "english", and needs the `stem` extra. `stopwords` are left out.
+    A script without spaces gives overlapping pairs of characters.
 
+    Parameters
+    ----------
+    stemmer : str, optional
+        The name of a Snowball stemmer, such as "english". It needs the `stem` extra.
+    stopwords : collection of str
+        Words to leave out. One that splits into several tokens is left out only where they come in a row.
+
+    Raises
+    ------
+    InputError
+        If there is no such stemmer.
+    MissingExtraError
+        If a stemmer is named and PyStemmer is not installed.
+
+    Examples
+    --------
     >>> Tokenizer()("Straße, CAFÉ & 東京")
     ['strasse', 'café', '東', '京', '東京']
     """
@@ -55,20 +79,35 @@ class Tokenizer:
         is_many = isinstance(stopwords, tuple | dict) or sequences.is_sequence(stopwords)
         words = list(map(sequences.unbox, sequences.to_list(stopwords))) if is_many else [None]
         if not all(isinstance(word, str) for word in words):
-            raise InputTypeError(
-                f"stopwords must be a collection of words, such as ['a', 'the'], not {stopwords!r:.80}"
-            )
-        self._name = stemmer
-        self._stop(_as_tokens(str(word)) for word in words)
+            wanted = "a collection of words, such as ['a', 'the']"
+            raise InputTypeError(f"stopwords must be {wanted}, not {stopwords!r:.80}")
+        self._language = stemmer
+        self._set_stopwords(_stopword_key(str(word)) for word in words)
         self._stemmer = None if stemmer is None else _Stemmer(stemmer)
         self._saved_release: str | None = None
 
     @classmethod
     def from_settings(cls, settings: dict[str, Any]) -> Self:
+        """Make the tokenizer with which a saved index was built. It warns if PyStemmer's release has changed since.
+
+        Parameters
+        ----------
+        settings : dict
+            What `Tokenizer.settings` returned.
+
+        Returns
+        -------
+        Tokenizer
+
+        Raises
+        ------
+        FormatError
+            If the settings are those of another version of the tokenizer.
+        """
         if settings["version"] != VERSION:
-            raise InputError(f"the text was split by tokenizer {settings['version']}, and this sluicedb has {VERSION}")
+            raise FormatError(f"the text was split by tokenizer {settings['version']}, and this sluicedb has {VERSION}")
         tokenizer = cls(settings["stemmer"], settings["stopwords"])
-        tokenizer._stop(settings["stopwords"])  # exactly as they were when the texts were split
+        tokenizer._set_stopwords(settings["stopwords"])  # exactly as they were when the texts were split
         if settings["stemmer"] is not None and (saved := settings["release"]) != stemmer_release():
             tokenizer._saved_release = saved  # saving again does not change the stems
             warnings.warn(
@@ -80,12 +119,29 @@ class Tokenizer:
         return tokenizer
 
     def settings(self) -> dict[str, Any]:
-        """What `from_settings` needs, fit for JSON."""
-        release = self._name and (self._saved_release or stemmer_release())
-        return {"version": VERSION, "stemmer": self._name, "release": release, "stopwords": sorted(self._stopwords)}
+        """Describe this tokenizer for `from_settings`.
+
+        Returns
+        -------
+        dict
+            Values that JSON can hold.
+        """
+        language, release = self._language, self._language and (self._saved_release or stemmer_release())
+        return {"version": VERSION, "stemmer": language, "release": release, "stopwords": sorted(self._stopwords)}
 
     def __call__(self, text: str) -> list[str]:
-        tokens = text.encode().translate(_ASCII).decode().split() if text.isascii() else _split(_folded(text))
+        """Split a text into tokens.
+
+        Parameters
+        ----------
+        text : str
+
+        Returns
+        -------
+        list of str
+            The tokens in order, with repeats and without stopwords.
+        """
+        tokens = text.encode().translate(_ASCII).decode().split() if text.isascii() else _split(_fold(text))
         if self._phrases and not self._phrases.keys().isdisjoint(tokens):
             tokens = self._without_phrases(tokens)
         if self._stopwords:
@@ -93,15 +149,16 @@ class Tokenizer:
         return tokens if self._stemmer is None else self._stemmer.stem(tokens)
 
     def __repr__(self) -> str:
-        return f"<Tokenizer: {self._name or 'no'} stemmer, {len(self._stopwords)} stopwords>"
+        return f"<Tokenizer: {self._language or 'no'} stemmer, {len(self._stopwords)} stopwords>"
 
-    def _stop(self, words: Iterable[str]) -> None:
+    def _set_stopwords(self, words: Iterable[str]) -> None:
         self._stopwords = frozenset(words)
-        self._phrases: dict[str, list[list[str]]] = {}  # those of several tokens, by their first
-        for phrase in (word.split(_BETWEEN) for word in self._stopwords if _BETWEEN in word):
+        self._phrases: dict[str, list[list[str]]] = {}  # the stopwords that have several tokens, by their first token
+        for phrase in (word.split(_JOINER) for word in self._stopwords if _JOINER in word):
             self._phrases.setdefault(phrase[0], []).append(phrase)
 
     def _without_phrases(self, tokens: list[str]) -> list[str]:
+        """Leave out each run of tokens that makes up a stopword."""
         kept, resume = [], 0
         for at, token in enumerate(tokens):
             for phrase in self._phrases.get(token, ()):
@@ -112,46 +169,82 @@ class Tokenizer:
         return kept
 
 
+def token_lists(value: TextsLike, tokenizer: Tokenizer, name: str, optional: bool = False) -> Iterator[Any]:
+    """Yield the tokens of one string, or of each text of an iterable. Errors call the argument `name`.
+
+    A text is a string, or a list of tokens that is used as it is. If `optional` it may be None, which yields None.
+    """
+    for row, text in enumerate(_texts_in(value, name)):
+        if not isinstance(text, str | list | tuple | None):
+            text = sequences.to_list(text) if sequences.is_ordered(text) else sequences.unbox(text)
+        if isinstance(text, str):
+            yield tokenizer(text)
+        elif text is None and optional:
+            yield None
+        elif isinstance(text, list | tuple):
+            try:
+                "".join(text)  # the quickest way to check every type
+            except TypeError:
+                token = next(token for token in text if not isinstance(token, str))
+                raise InputTypeError(f"{name}[{row}] holds {token!r:.40}, but tokens must be strings") from None
+            yield text
+        else:
+            raise InputTypeError(f"{name}[{row}] must be a string or a list of tokens, not {text!r:.40}")
+
+
+def _texts_in(value: Any, name: str) -> Any:
+    """An iterable of the texts in a string, a sequence, an iterator or a column."""
+    if isinstance(value, str | list):
+        return [value] if isinstance(value, str) else value
+    if not sequences.is_ordered(value):
+        raise InputTypeError(
+            f"{name} must be a string, or a sequence of strings or of lists of tokens, not {type(value).__name__}"
+        )
+    texts = sequences.to_native(value)
+    if sequences.is_arrow(texts):
+        return (text for at in range(0, len(texts), ARROW_BATCH) for text in texts[at : at + ARROW_BATCH].to_pylist())
+    return texts
+
+
 @functools.cache
 def stemmer_release() -> str:
-    """PyStemmer's releases differ: 2.2 stems "university" to "univers", and 3.1 to "universiti"."""
+    """The installed version of PyStemmer. It matters: 2.2 stems "university" to "univers", and 3.1 to "universiti"."""
     from importlib.metadata import version  # `Stemmer.version()` does not follow the releases
 
     return version("PyStemmer")
 
 
 class _Stemmer(threading.local):
-    """Each thread gets its own, as PyStemmer requires."""
+    """A Snowball stemmer for each thread, as PyStemmer requires."""
 
     def __init__(self, language: str) -> None:
-        if find_spec("Stemmer") is None:
-            raise ImportError("stemming needs PyStemmer, which is not installed; install sluicedb's 'stem' extra")
-        import Stemmer
-
+        with importing("stem"):
+            import Stemmer
         if language not in Stemmer.algorithms():
             raise InputError(f"stemmer must be one of {', '.join(Stemmer.algorithms())}, not {language!r}")
         self.stem = Stemmer.Stemmer(language, 0).stemWords  # its cache is slower than stemming
 
 
-def _folded(text: str) -> str:
-    """Unicode's compatibility caseless form (definition D146 of the standard), composed."""
-    if not unicodedata.is_normalized("NFKC", text := _PILE.sub(r"\1", text)):
+def _fold(text: str) -> str:
+    """Convert text to Unicode's compatibility caseless form (definition D146 of the standard), and compose it."""
+    if not unicodedata.is_normalized("NFKC", text := _MANY_MARKS.sub(r"\1", text)):
         text = _SIGN.sub(r" \g<0> ", text)
     once = unicodedata.normalize("NFKD", unicodedata.normalize("NFD", text).casefold())
     return unicodedata.normalize("NFKC", _INVISIBLE.sub("", once.casefold())).replace(_TATWEEL, "")
 
 
-def _as_tokens(word: str) -> str:
-    """A stopword as the one token, or the run of tokens, that a text would give for it."""
-    tokens = _split(folded := _folded(word))
-    return folded if folded in tokens else _BETWEEN.join(tokens)
+def _stopword_key(word: str) -> str:
+    """The token that a text would give for a stopword or, if it would give several, those joined by `_JOINER`."""
+    tokens = _split(folded := _fold(word))
+    return folded if folded in tokens else _JOINER.join(tokens)
 
 
 def _split(text: str) -> list[str]:
+    """Split folded text into words, emoji and, for scripts without spaces, pairs of characters."""
     tokens = []
-    for word, unspaced, picture in _RUN.findall(text):
+    for word, unspaced, emoji in _RUN.findall(text):
         if not unspaced:
-            tokens.append(word or picture)
+            tokens.append(word or emoji)
         elif len(characters := _CHARACTER.findall(unspaced)) == 1:
             tokens.append(unspaced)
         else:

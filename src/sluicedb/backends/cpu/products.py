@@ -1,36 +1,44 @@
-"""Sparse products on the CPU. See `backends.products`."""
+"""Sparse products on the CPU.
+
+A one-shot product gives each thread an equal share of the entries and a result of its own, and then adds the results.
+A prepared matrix is cut into stripes of rows, each of which one thread sums. Indices are cast to uint64 in hot loops,
+because Numba tests a signed index for being negative.
+"""
 
 import math
 from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
+from numpy import uint64
 
 from sluicedb.backends.protocols.backend import Backend
 from sluicedb.core.arrays import Array, dtype_name
-from sluicedb.host import buffers, threads
-from sluicedb.host.buffers import as_contiguous
+from sluicedb.core.sizes import cdiv
+from sluicedb.host import threads
+from sluicedb.host.buffers import CACHE_LINE, as_contiguous
 from sluicedb.host.codegen import Value, intrinsic
 from sluicedb.host.intrinsics import fetch_add, prefetch
 from sluicedb.host.jit import kernel
 
-AHEAD = 64  # entries between the prefetch of an item and its use
-NEAR = 2**13  # so many sums are in the first-level cache, and need no prefetch
-STRIPE = 2**16  # no stripe crosses a multiple of so many rows
-GRAIN = 16  # and each starts at a multiple of so many
+PREFETCH_DISTANCE = 64  # entries between the prefetch of an item and its use
+CACHED_SUMS = 2**13  # so many sums are in the first-level cache, and need no prefetch
+STRIPE_ROWS = 2**16  # no stripe crosses a multiple of so many rows, so a row within it fits uint16
+STRIPE_ALIGNMENT = 16  # each stripe starts at a multiple of so many rows
 ROWS_PER_TERM = 4  # of the threads' own results, so many rows are added up in the time that one term takes
-index = np.uint64  # Numba tests a signed index for being negative
 
 
-class Entries(NamedTuple):
-    rows: Array  # modulo STRIPE
-    columns: Array
-    values: Array
+class StripedEntries(NamedTuple):
+    """A matrix's entries, by stripe and then by column."""
+
+    rows: Array  # uint16 [entries]: the row, modulo STRIPE_ROWS
+    columns: Array  # uint32 [entries]
+    values: Array  # [entries]
 
 
 @intrinsic
-def _as_item(_: Value, value: Value, array: Value) -> Value:
-    """A number converted to the type of an array's items."""
+def _cast_like(_: Value, value: Value, array: Value) -> Value:
+    """Convert a number to the type of an array's items."""
 
     def generate(context: Value, builder: Value, signature: Value, arguments: Value) -> Value:
         return context.cast(builder, arguments[0], value, array.dtype)
@@ -39,120 +47,127 @@ def _as_item(_: Value, value: Value, array: Value) -> Value:
 
 
 @kernel
-def find_firsts(pointers: Array, entries: int, firsts: Array) -> bool:
-    """Find the column in which each equal share of the entries starts. False if the pointers are not sound."""
-    sound = (pointers[0] == 0) & (pointers[len(pointers) - 1] == entries)
+def split_entries(pointers: Array, entries: int, first_columns: Array) -> bool:
+    """Find the column in which each equal share of the entries starts. Returns False if the pointers are malformed."""
+    valid, shares = (pointers[0] == 0) & (pointers[len(pointers) - 1] == entries), len(first_columns)
     for column in range(len(pointers) - 1):
-        sound &= pointers[column] <= pointers[column + 1]
+        valid &= pointers[column] <= pointers[column + 1]
     column = 0
-    for part in range(len(firsts) if sound else 0):
-        while pointers[column + 1] <= entries * part // len(firsts) and column + 2 < len(pointers):
+    for share in range(shares if valid else 0):
+        while pointers[column + 1] <= entries * share // shares and column + 2 < len(pointers):
             column += 1
-        firsts[part] = column
-    return sound  # type: ignore[no-any-return]
+        first_columns[share] = column
+    return valid  # type: ignore[no-any-return]
 
 
 @kernel
-def scatter_parts(
-    cursor: Array, firsts: Array, pointers: Array, indices: Array, values: Array, x: Array, out: Array
+def scatter_shares(
+    cursor: Array, first_columns: Array, pointers: Array, indices: Array, values: Array, x: Array, out: Array
 ) -> bool:
-    """Sum an equal share of the entries, whose first column is in `firsts`, into each row of `out`.
+    """Multiply CSC arrays by x, with each share of the entries summed into its own row of `out`, [shares, rows].
 
-    The pointers are sound. False for a bad index.
+    `split_entries` has checked the pointers. Returns False if an index is out of range.
     """
-    (parts, rows), entries = out.shape, len(values)
+    (shares, rows), entries = out.shape, len(values)
     while True:
-        part = fetch_add(cursor, 1)
-        if part >= parts:
+        share = fetch_add(cursor, 1)
+        if share >= shares:
             return True
-        sums, start, stop = out[part], entries * part // parts, entries * (part + 1) // parts
+        sums, start, stop = out[share], entries * share // shares, entries * (share + 1) // shares
         for row in range(rows):
             sums[row] = 0
-        column = firsts[part]
+        column = first_columns[share]
         while start < stop:
             factor, end = x[column], min(pointers[column + 1], stop)
-            for entry in range(index(start), index(end)):
-                if rows > NEAR:
-                    prefetch(sums, indices[min(entry + index(AHEAD), index(entries - 1))], 0)
-                at = index(np.int64(indices[entry]))
-                if at >= index(rows):
+            for entry in range(uint64(start), uint64(end)):
+                if rows > CACHED_SUMS:
+                    prefetch(sums, indices[min(entry + uint64(PREFETCH_DISTANCE), uint64(entries - 1))], 0)
+                at = uint64(np.int64(indices[entry]))
+                if at >= uint64(rows):
                     return False
-                sums[at] += _as_item(values[entry], x) * factor
+                sums[at] += _cast_like(values[entry], x) * factor
             start, column = end, column + 1
 
 
 @kernel
 def count_entries(indices: Array, counts: Array) -> None:
+    """Count the entries in each block of STRIPE_ALIGNMENT rows."""
     for row in indices:
-        counts[index(row // GRAIN)] += 1
+        counts[uint64(row // STRIPE_ALIGNMENT)] += 1
 
 
 @kernel
-def deal(pointers: Array, indices: Array, values: Array, stripe_of: Array, fill: Array, out: Entries) -> None:
-    """Append each entry of CSC arrays to its stripe, whose next free place is in `fill`."""
+def fill_stripes(
+    pointers: Array, indices: Array, values: Array, stripe_of_block: Array, ends: Array, out: StripedEntries
+) -> None:
+    """Append each entry of CSC arrays to its stripe in `out`. `ends` keeps where each stripe ends so far."""
     for column in range(len(pointers) - 1):
-        for entry in range(index(pointers[column]), index(pointers[column + 1])):
-            stripe = stripe_of[index(indices[entry] // GRAIN)]
-            at = index(fill[stripe])
-            out.rows[at], out.columns[at], out.values[at] = indices[entry] % STRIPE, column, values[entry]
-            fill[stripe] += 1
+        for entry in range(uint64(pointers[column]), uint64(pointers[column + 1])):
+            stripe = stripe_of_block[uint64(indices[entry] // STRIPE_ALIGNMENT)]
+            at = uint64(ends[stripe])
+            out.rows[at], out.columns[at], out.values[at] = indices[entry] % STRIPE_ROWS, column, values[entry]
+            ends[stripe] += 1
 
 
 @kernel
 def sum_stripes(
     cursor: Array, edges: Array, starts: Array, rows: Array, columns: Array, values: Array, x: Array, out: Array
 ) -> None:
-    """The product with a vector or a matrix."""
+    """Multiply the arrays of `StripedEntries` by a vector or a matrix.
+
+    Stripe i has the rows from `edges[i]` up to `edges[i + 1]`, and the entries from `starts[i]` up to `starts[i + 1]`.
+    """
     while True:
         stripe = fetch_add(cursor, 1)
         if stripe >= len(edges) - 1:
             return
         out[edges[stripe] : edges[stripe + 1]] = 0
-        sums, stop = out[edges[stripe] // STRIPE * STRIPE :], index(starts[stripe + 1])
-        for entry in range(index(starts[stripe]), stop):
-            value, row, column = _as_item(values[entry], x), rows[entry], columns[entry]
+        sums, stop = out[edges[stripe] // STRIPE_ROWS * STRIPE_ROWS :], uint64(starts[stripe + 1])
+        for entry in range(uint64(starts[stripe]), stop):
+            value, row, column = _cast_like(values[entry], x), rows[entry], columns[entry]
             if x.ndim == 1:
                 sums[row] += value * x[column]
             else:
-                coming = min(entry + index(AHEAD // 4), stop - index(1))
-                for byte in range(0, min(x.shape[1] * x.itemsize, 256), buffers.CACHE_LINE):
+                coming = min(entry + uint64(PREFETCH_DISTANCE // 4), stop - uint64(1))
+                for byte in range(0, min(x.shape[1] * x.itemsize, 256), CACHE_LINE):
                     prefetch(sums, rows[coming], byte)
                     prefetch(x, columns[coming], byte)
-                for part in range(x.shape[1]):
-                    sums[row, part] += value * x[column, part]
+                for j in range(x.shape[1]):
+                    sums[row, j] += value * x[column, j]
 
 
-class Stripes:
-    """The entries of each stripe of rows, in order of column: x is read in order, and the sums stay in a core's cache.
+class StripedMatrix:
+    """The CPU's `PreparedMatrix`, made from CSC arrays.
 
-    One thread sums a whole stripe, so threads cannot change the bits.
+    Each stripe of rows has its entries in order of column, so x is read in order and the sums stay in a core's cache.
+    One thread sums a whole stripe, so the number of threads cannot change the bits.
     """
 
     def __init__(self, backend: Backend, pointers: Array, indices: Array, values: Array, rows: int) -> None:
         self._backend, self._rows, count = backend, rows, len(values)
-        before = np.zeros(-(-rows // GRAIN) + 1, np.int64)
+        before = np.zeros(cdiv(rows, STRIPE_ALIGNMENT) + 1, np.int64)  # the entries before each block of rows
         count_entries(indices, before[1:])
         before.cumsum(out=before)
         shares = np.searchsorted(before, np.linspace(0, count, min(4 * threads.CORES, 1 + count // 2**16), False))
-        edges = np.unique([*shares, *range(0, len(before), STRIPE // GRAIN), len(before) - 1])
-        self._edges, self._starts = np.minimum(edges * GRAIN, rows), before[edges]
-        self._entries = Entries(*(backend.empty((count,), kind) for kind in ("uint16", "uint32", values.dtype.name)))
-        stripe_of = np.repeat(np.arange(len(edges) - 1, dtype=np.uint32), np.diff(edges))
-        deal(pointers, indices, values, stripe_of, self._starts.copy(), self._entries)
+        edges = np.unique([*shares, *range(0, len(before), STRIPE_ROWS // STRIPE_ALIGNMENT), len(before) - 1])
+        self._edges, self._starts = np.minimum(edges * STRIPE_ALIGNMENT, rows), before[edges]
+        self._entries = StripedEntries(*(backend.empty((count,), t) for t in ("uint16", "uint32", values.dtype.name)))
+        stripe_of_block = np.repeat(np.arange(len(edges) - 1, dtype=np.uint32), np.diff(edges))
+        fill_stripes(pointers, indices, values, stripe_of_block, self._starts.copy(), self._entries)
 
     @property
     def nbytes(self) -> int:
         return sum(array.nbytes for array in (self._edges, self._starts, *self._entries))
 
-    def arrays(self) -> tuple[Array, Array, Array]:
+    def to_csr(self) -> tuple[Array, Array, Array]:
         rows, columns, values = self._entries
-        pointers = np.zeros(self._rows + 1, np.int64)
+        counts = np.zeros(self._rows + 1, np.int64)
         indices, ordered = (self._backend.empty(values.shape, kind) for kind in ("int32", values.dtype.name))
         for (first, last), (start, stop) in zip(pairwise(self._edges), pairwise(self._starts), strict=True):
-            pointers[first + 1 : last + 1] = np.bincount(rows[start:stop] - first % STRIPE, minlength=last - first)
+            counts[first + 1 : last + 1] = np.bincount(rows[start:stop] - first % STRIPE_ROWS, minlength=last - first)
             order = start + np.argsort(rows[start:stop], stable=True)
             indices[start:stop], ordered[start:stop] = columns[order], values[order]
-        return pointers.cumsum(), indices, ordered
+        return counts.cumsum(), indices, ordered
 
     def multiply(self, x: Array) -> Array:
         x, out = as_contiguous(x), self._backend.empty((self._rows, *x.shape[1:]), dtype_name(x.dtype))
@@ -164,25 +179,26 @@ class Stripes:
 
 
 class Kernels:
-    crowd, layout = 1, "csc"
+    """The CPU's `ProductKernels`."""
+
+    all_kernels_from, layout = 1, "csc"
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
 
     def scatter(self, pointers: Array, indices: Array, values: Array, x: Array, rows: int) -> Array | None:
-        entries, arrays = (
-            len(values),
-            (as_contiguous(pointers), as_contiguous(indices), as_contiguous(values), as_contiguous(x)),
-        )
-        quickest = math.isqrt(ROWS_PER_TERM * entries // rows)
-        parts = max(1, min(threads.CORES, quickest, entries // threads.MIN_NS_PER_THREAD))
-        firsts = np.empty(parts, np.int64)
-        if not find_firsts(arrays[0], entries, firsts):
+        arrays = as_contiguous(pointers), as_contiguous(indices), as_contiguous(values), as_contiguous(x)
+        entries = len(values)
+        quickest = math.isqrt(ROWS_PER_TERM * entries // rows)  # each further share is one more result to add up
+        shares = max(1, min(threads.CORES, quickest, entries // threads.MIN_NS_PER_THREAD))
+        first_columns = np.empty(shares, np.int64)
+        if not split_entries(arrays[0], entries, first_columns):
             return None
-        out = self._backend.empty((parts, rows), dtype_name(x.dtype))
-        if not all(threads.run_parallel(lambda cursor: scatter_parts(cursor, firsts, *arrays, out), entries, parts)):
+        out = self._backend.empty((shares, rows), dtype_name(x.dtype))
+        if not all(threads.run_parallel(lambda at: scatter_shares(at, first_columns, *arrays, out), entries, shares)):
             return None
-        return out[0] if parts == 1 else out.sum(0, out.dtype)
+        return out[0] if shares == 1 else out.sum(0, out.dtype)
 
-    def prepare(self, pointers: Array, indices: Array, values: Array, width: int, large: bool = False) -> Stripes:
-        return Stripes(self._backend, as_contiguous(pointers), as_contiguous(indices), as_contiguous(values), width)
+    def prepare(self, pointers: Array, indices: Array, values: Array, width: int, large: bool) -> StripedMatrix:
+        pointers, indices, values = map(as_contiguous, (pointers, indices, values))
+        return StripedMatrix(self._backend, pointers, indices, values, width)

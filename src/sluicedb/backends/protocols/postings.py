@@ -3,54 +3,57 @@
 A row's score is a float64 sum over the terms that it shares with the query, in the query's order and with no fused
 multiply-add, rounded to float32. A term adds `weight * value` or, under BM25,
 `weight * (value / (value + (base + slope * length)))`.
+
+The terms of all the queries of a batch lie end to end, so "query terms" counts a term once for each query that has it.
 """
 
 from typing import Any, NamedTuple, Protocol
 
-import numpy as np
-from numpy.typing import NDArray
-
 from sluicedb.core.arrays import Array
 
-
-class Lists(NamedTuple):
-    """For each term, the rows that hold it, in ascending order. The rows are numbered from 0."""
-
-    row_count: int
-    starts: Array  # int64 [terms + 1]
-    rows: Array  # int32
-    values: Array  # float32: weights, or how often a text has the term
-    peaks: Array  # float32 [terms, 2]: the highest value, then the lowest value or, for texts, length / value
-    lengths: Array  # int32: each text's tokens, or -1 for a row without one. Empty for vectors
+LengthNorm = tuple[float, float]  # BM25's base, k1 * (1 - b), and its slope, k1 * b / mean length
 
 
-class Scan(NamedTuple):
-    """One set of lists in a search."""
+class PostingLists(NamedTuple):
+    """A segment's posting lists, on the host. Each term has a list of the rows that hold it, in ascending order."""
 
-    held: Any  # from `Kernels.hold`
-    first: int  # the id of its row 0
-    allowed: Array | None  # a boolean for each row
-    places: NDArray[np.int64]  # for each entry of the queries, the term's list or -1
+    row_count: int  # rows are numbered from 0 within the segment
+    starts: Array  # int64 [terms + 1]: where each list starts in `rows` and `values`
+    rows: Array  # int32 [postings]
+    values: Array  # float32 [postings]: the row's weight for the term, or how often the text has it
+    extremes: Array  # float32 [terms, 2]: the highest value, then the lowest value or, for texts, length / value
+    lengths: Array  # int32 [row_count]: each text's tokens, or -1 for a row without a text. Empty for vectors
 
 
-class Request(NamedTuple):
-    """A batch of queries, on the host. Query i has the entries from `pointers[i]` up to `pointers[i + 1]`."""
+class SegmentScan(NamedTuple):
+    """One segment's share of a search."""
 
-    pointers: NDArray[np.int64]
-    weights: NDArray[np.float64]
-    formula: tuple[float, float]  # BM25's base and slope
+    lists: Any  # the result of `PostingsKernels.prepare`
+    first_id: int  # the id to report for the segment's row 0
+    eligible: Array | None  # bool [row_count], on the device: the rows that may be hits. None stands for all
+    list_ids: Array  # int64 [query terms], on the host: each term's list in this segment, or -1
+
+
+class SparseJob(NamedTuple):
+    """A batch of queries, on the host."""
+
+    pointers: Array  # int64 [queries + 1]: query i has the terms from pointers[i] up to pointers[i + 1]
+    weights: Array  # float64 [query terms]
+    length_norm: LengthNorm  # not used for vectors
     k: int
-    postings: int  # about how many its entries' lists hold in all
+    postings: int  # about how many postings the lists of all the query terms hold
 
 
-class Kernels(Protocol):
+class PostingsKernels(Protocol):
+    """The `Kernels` class of a backend's `postings` package."""
+
     scratch_bytes: int  # the most that a search takes, beyond a few times the size of its queries and its result
 
-    def hold(self, lists: Lists) -> Any:
-        """The host's lists as `search` takes them, ready for any thread and stream."""
+    def prepare(self, lists: PostingLists) -> Any:
+        """Put lists on the device in the form that `search` takes, ready for any thread and stream."""
 
-    def sketch_bytes(self, held: Any) -> int:
-        """What `hold` made beyond a copy of the rows, values and lengths."""
+    def sketch_bytes(self, prepared: Any) -> int:
+        """The bytes that `prepare` added to speed up common terms, beyond a copy of the rows, values and lengths."""
 
-    def search(self, scans: list[Scan], request: Request) -> tuple[Array, Array]:
+    def search(self, scans: list[SegmentScan], job: SparseJob) -> tuple[Array, Array]:
         """Scores and ids, [queries, k], padded with minus infinity and -1. It returns once the lists have been read."""

@@ -1,80 +1,80 @@
-"""Sparse and text search on the CPU."""
+"""Sparse and text search on the CPU: the host side of the MaxScore scan in `maxscore`.
+
+Threads claim queries. When there are fewer queries than threads, the rows are also split into stripes, each with a heap
+of its own, and the heaps are merged by sorting.
+"""
 
 from functools import partial
-from typing import Any
 
 import numpy as np
 
-from sluicedb.backends.cpu.postings import scan as postings_scan
-from sluicedb.backends.cpu.postings.scan import TERM, WINDOW, Held
+from sluicedb.backends.cpu.postings import maxscore
+from sluicedb.backends.cpu.postings.maxscore import MAX_WINDOW, CpuPostings
 from sluicedb.backends.cpu.runtime import scratch
 from sluicedb.backends.cpu.selection.heap import UNFILLED
 from sluicedb.backends.protocols.backend import Backend
-from sluicedb.backends.protocols.postings import Lists, Request, Scan
+from sluicedb.backends.protocols.postings import PostingLists, SegmentScan, SparseJob
 from sluicedb.core.arrays import Array
 from sluicedb.core.memory import require_hits
-from sluicedb.host import postings as postings_build
+from sluicedb.core.sizes import cdiv
 from sluicedb.host import threads
 from sluicedb.host.buffers import FLOAT32, INT64, as_read_only
 
-POSTING_NS = 0.8  # between a search that skips most postings and one that skips none
-STRIPED_KEYS = 2**20  # the most in all the heaps, when the threads split the rows because queries are too few
-STRIPE_POSTINGS, HIT_POSTINGS = 200_000, 500  # the least that pay for a stripe, and for each of its own k best
-COMMON = 32  # a term that one row in so many has gets marks, which then take no more room than its list
-SHORT = 64  # unless its list is shorter than this
-ALL_ROWS = np.frombuffer(b"", np.bool_)  # read-only, as every mask is made: one kind of array, so one compilation
-
-
-def _new_window() -> tuple[Array, ...]:
-    """A thread's scratch. A scan leaves the sums at -0.0, as it found them."""
-    return np.full(WINDOW, -0.0), np.empty(WINDOW), np.empty(WINDOW + 1, np.int32), np.empty(WINDOW + 1, np.int32)
+POSTING_NS = 0.8  # the time for each posting, between that of a search that skips most and one that skips none
+MAX_STRIPED_KEYS = 2**20  # in all the heaps together, when the rows are split into stripes
+STRIPE_POSTINGS, HIT_POSTINGS = 200_000, 500  # the postings that pay for a stripe, and for each of its own k best
+COMMON_ONE_IN = 32  # a term that one row in so many has gets a bitmap, which is then no larger than its list
+MIN_BITMAP_POSTINGS = 64  # a shorter list gets no bitmap
+ALL_ROWS = np.frombuffer(b"", np.bool_)  # no filter. It is read-only, as all masks are made, so the scan compiles once
 
 
 class Kernels:
-    scratch_bytes = 24 * WINDOW * threads.CORES + 8 * STRIPED_KEYS
+    """The CPU's `PostingsKernels`."""
+
+    scratch_bytes = 24 * MAX_WINDOW * threads.CORES + 8 * MAX_STRIPED_KEYS
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
 
-    def hold(self, lists: Lists) -> Held:
-        terms = np.flatnonzero(np.diff(lists.starts) >= max(SHORT, lists.row_count // COMMON))
-        columns = np.full(len(lists.peaks), -1, np.int32)
-        columns[terms] = np.arange(len(terms))
-        marks = self._backend.empty((len(terms), lists.row_count // 64 + 1, 2), "int64")
-        postings_build.mark(lists.starts, lists.rows, terms, marks)
-        return Held(*lists, columns, marks)
+    def prepare(self, lists: PostingLists) -> CpuPostings:
+        common = np.flatnonzero(np.diff(lists.starts) >= max(MIN_BITMAP_POSTINGS, lists.row_count // COMMON_ONE_IN))
+        bitmap_ids = np.full(len(lists.extremes), -1, np.int32)
+        bitmap_ids[common] = np.arange(len(common))
+        bitmaps = self._backend.empty((len(common), lists.row_count // 64 + 1, 2), "int64")
+        maxscore.fill_bitmaps(lists.starts, lists.rows, common, bitmaps)
+        return CpuPostings(*lists, bitmap_ids, bitmaps)
 
-    def sketch_bytes(self, held: Held) -> int:
-        return int(held.marks.nbytes + held.columns.nbytes)
+    def sketch_bytes(self, prepared: CpuPostings) -> int:
+        return int(prepared.bitmaps.nbytes + prepared.bitmap_ids.nbytes)
 
-    def search(self, scans: list[Scan], request: Request) -> tuple[Array, Array]:
-        pointers, weights, formula, k, postings = request
+    def search(self, scans: list[SegmentScan], job: SparseJob) -> tuple[Array, Array]:
+        pointers, weights, _, k, postings = job
         batch, nanoseconds = len(pointers) - 1, postings * POSTING_NS + 200 * len(weights)
-        stripes = _stripes(batch, k, postings // 4 if len(scans[0].held.lengths) else postings)  # BM25 skips most
+        stripes = _stripes(batch, k, postings // 4 if len(scans[0].lists.lengths) else postings)  # BM25 skips most
         require_hits(batch * k, 12 if stripes == 1 else 8 * stripes + 12)
         heaps = np.empty((batch, stripes, k), INT64)
         heaps.fill(UNFILLED)
         longest = len(weights) if batch == 1 else int(np.diff(pointers).max())
-        rows = sum([scan.held.row_count for scan in scans])
-        for lists, first, allowed, places in scans:
-            mask = ALL_ROWS if allowed is None else as_read_only(allowed)
-            arguments = lists, first, mask, places, pointers, weights, formula, heaps
-            threads.run_parallel(
-                partial(self._work, arguments, longest), nanoseconds * lists.row_count / rows, batch * stripes
-            )
+        rows = sum([scan.lists.row_count for scan in scans])
+        for scan in scans:
+            work = partial(_scan_segment, scan, job, heaps, longest)
+            threads.run_parallel(work, nanoseconds * scan.lists.row_count / rows, batch * stripes)
         keys, scores = heaps.reshape(batch, -1), np.empty((batch, k), FLOAT32)
         keys.sort()
         ids = keys if stripes == 1 else np.empty((batch, k), np.int64)
-        postings_scan.finish(keys, scores, ids)
+        maxscore.unpack_padded(keys, scores, ids)
         return scores, ids
 
-    def _work(self, arguments: Any, longest: int, cursor: Array) -> None:
-        with scratch.borrow(_new_window) as window:
-            own = np.empty(longest + 1, TERM), np.empty(longest, np.int64), window
-            postings_scan.scan(cursor, *(arguments + own))
+
+def _scan_segment(scan: SegmentScan, job: SparseJob, heaps: Array, longest: int, cursor: Array) -> None:
+    """One thread's share of a segment's scan. No query has more than `longest` terms."""
+    (lists, first_id, mask, list_ids), (pointers, weights, norm, _, _) = scan, job
+    eligible = ALL_ROWS if mask is None else as_read_only(mask)
+    with scratch.borrow(maxscore.new_scratch, longest | 255) as window:  # rounded up, so that searches share buffers
+        maxscore.scan(cursor, lists, first_id, eligible, list_ids, pointers, weights, norm, heaps, window)
 
 
 def _stripes(batch: int, k: int, postings: int) -> int:
-    """Into how many runs to split the rows, so that each thread has work."""
+    """Into how many stripes to split the rows so that each thread has work, if there are enough postings to pay."""
     affordable = postings // (batch * (STRIPE_POSTINGS + HIT_POSTINGS * k))
-    return 1 if affordable < 2 else max(1, min(-(-threads.CORES // batch), STRIPED_KEYS // (batch * k), affordable))
+    return 1 if affordable < 2 else max(1, min(cdiv(threads.CORES, batch), MAX_STRIPED_KEYS // (batch * k), affordable))

@@ -1,47 +1,89 @@
-"""What the GPU's sparse kernels share. They work on tiles of rows, whose sums lie in scratch that stays in the cache.
+"""What the GPU's sparse kernels share: their groups of arguments, and adding a tile's postings to its sums.
 
-Programs claim (tile, query) pairs, with the queries of a tile together, so that they share the postings they read.
+A program's sums lie in scratch that stays in the cache. Programs claim (tile, query) pairs, with the queries of a tile
+together, so that they share the postings that they read.
 """
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import triton.language as tl
 
-from sluicedb.backends.gpu.postings import plan as postings_plan
-from sluicedb.backends.gpu.runtime.launch import I32, I64, Int, Long, Tile, device_function, kernel
+from sluicedb.backends.gpu.postings import planning
+from sluicedb.backends.gpu.runtime.launch import F32, F64, I32, I64, U8, Int, Long, Tile, device_function, kernel
 
-SPAN = tl.constexpr(128)
-START, END, ORDER, COLUMN, FACTOR, BY_ENTRY, LISTED, SCALE, ERROR = (
-    tl.constexpr(getattr(postings_plan, name))
-    for name in ("START", "END", "ORDER", "COLUMN", "FACTOR", "BY_ENTRY", "LISTED", "SCALE", "ERROR")
-)
-SCATTERED = ("rows", "values", "lengths", "allowed", "pointers", "weights", "formula", "claims", "scratch", "offsets")
+SPAN = tl.constexpr(128)  # items for each program of the elementwise kernels
+START, END = tl.constexpr(planning.START), tl.constexpr(planning.END)
+
+
+class SegmentArrays(NamedTuple):
+    """A segment's `PostingLists` and filter on the device. Any valid address stands in for an array that is absent."""
+
+    rows: I32  # [postings]
+    data: F32  # [postings]: the values
+    lengths: I32  # [row_count], for texts
+    eligible: U8  # [row_count], if `masked`
+    masked: Int  # 1 or 0
+    row_count: Int
+    first_id: Int  # the id of row 0
+
+
+class QueryTerms(NamedTuple):
+    """Some queries of a `SparseJob` on the device."""
+
+    pointers: I64  # [queries + 1]: where each query's terms start
+    weights: F64  # [terms]
+    length_norm: F64  # [2]: BM25's base and slope
+    queries: Int
+    terms: Long
+
+
+class TileQueue(NamedTuple):
+    """The (tile, query) pairs of one launch, for programs to claim."""
+
+    claims: I64  # [1]: a counter that is never reset
+    claimed: Long  # where the counter stands when this launch starts
+    offsets: I64  # [tiles + 1, terms]: where each tile starts in each query term's list
+    first_tile: Int  # within the segment
+    tiles: Int
+    bounds: I64  # [tiles, queries]: the screen's upper bound on each pair's best key
+
+
+class TileTerms(NamedTuple):
+    """Pointers to what one query's terms have in one tile. Only device functions make and take this."""
+
+    starts: Tile  # int64: where each term's postings start
+    ends: Tile  # int64
+    weights: Tile  # float64
+    order: Tile  # int64: which terms to take. It is not read for exact sums, which take all in order
 
 
 @kernel(unaligned=("plan",))
-def locate(rows: I32, plan: I64, entries: Long, first_tile: Int, tiles: Int, offsets: I64, TILE: tl.constexpr) -> None:
-    """`offsets` [tiles + 1, entries]: where each tile starts in each entry's list."""
-    pieces = tiles // SPAN + 1
-    entry, tile = tl.program_id(0) // pieces, tl.program_id(0) % pieces * SPAN + tl.arange(0, SPAN)
+def locate(rows: I32, plan: I64, terms: Long, first_tile: Int, tiles: Int, offsets: I64, TILE: tl.constexpr) -> None:
+    """Fill `TileQueue.offsets` by binary search. Each program takes one query term and SPAN tiles."""
+    spans = tiles // SPAN + 1
+    term, tile = tl.program_id(0) // spans, tl.program_id(0) % spans * SPAN + tl.arange(0, SPAN)
     wanted = (first_tile + tl.minimum(tile, tiles)).to(tl.int64) * TILE
-    start = tl.load(plan + START * entries + entry)
-    size, low = tl.load(plan + END * entries + entry) - start, start + tl.zeros((SPAN,), tl.int64)
+    start = tl.load(plan + START * terms + term)
+    size, low = tl.load(plan + END * terms + term) - start, start + tl.zeros((SPAN,), tl.int64)
     while size > 0:
         half = (size + 1) >> 1
         low += tl.where(tl.load(rows + low + (size >> 1)) < wanted, half, 0)
         size -= half
-    tl.store(offsets + tile * entries + entry, low, tile <= tiles)
+    tl.store(offsets + tile * terms + term, low, tile <= tiles)
 
 
 @device_function
-def claim(claims: Tile, claimed: Tile) -> Tile:
-    """The next pair. The counter is never reset: `claimed` is where it stood when this kernel started."""
+def claim_pair(queue: Tile) -> Tile:
+    """Claim the next pair, as tile * queries + query. It is past the last once there are none left."""
     tl.debug_barrier()
-    return (tl.atomic_add(claims, 1, sem="relaxed") - claimed).to(tl.int32)
+    return (tl.atomic_add(queue.claims, 1, sem="relaxed") - queue.claimed).to(tl.int32)
 
 
 @device_function
 def is_empty(starts: Tile, ends: Tile, count: Tile, BLOCK: tl.constexpr) -> Tile:
+    """Whether none of a query's `count` terms has a posting in the tile."""
     block, sizes = tl.arange(0, BLOCK), tl.zeros((BLOCK,), tl.int32)
     for at in range(0, count, BLOCK):
         live = at + block < count
@@ -50,38 +92,44 @@ def is_empty(starts: Tile, ends: Tile, count: Tile, BLOCK: tl.constexpr) -> Tile
 
 
 @device_function
-def eligible(allowed: Tile, masked: Tile, row_count: Tile, row: Tile) -> Tile:
-    return (row < row_count) & (tl.load(allowed + row, row < row_count * masked, 1) != 0)
+def is_eligible(segment: Tile, row: Tile) -> Tile:
+    """Whether each row exists and passes the filter."""
+    row_count = segment.row_count
+    return (row < row_count) & (tl.load(segment.eligible + row, row < row_count * segment.masked, 1) != 0)
 
 
 @device_function
-def _entry(terms: Tile, term: Tile, count: Tile, EXACT: tl.constexpr) -> Tile:
-    """The start, the size and the weight of a query's list within the tile. Past the last, there are none."""
-    starts, ends, weights, order = terms
-    at = term if EXACT else tl.load(order + term, term < count, 0)
-    start = tl.load(starts + at, term < count, 0)
-    return start, (tl.load(ends + at, term < count, 0) - start).to(tl.int32), tl.load(weights + at, term < count, 0.0)
+def _load_term(terms: Tile, term: Tile, count: Tile, EXACT: tl.constexpr) -> Tile:
+    """The start, size and weight of a term's postings in the tile. From `count` on, they are all zero."""
+    at = term if EXACT else tl.load(terms.order + term, term < count, 0)
+    start = tl.load(terms.starts + at, term < count, 0)
+    size = (tl.load(terms.ends + at, term < count, 0) - start).to(tl.int32)
+    return start, size, tl.load(terms.weights + at, term < count, 0.0)
 
 
 @device_function
-def scatter(
-    by_row: Tile, lists: Tile, terms: Tile, count: Tile, formula: Tile, scale: Tile,
+def add_postings(
+    sums: Tile, segment: Tile, terms: Tile, count: Tile, base: Tile, slope: Tile, scale: Tile,
     TEXT: tl.constexpr, EXACT: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Add `count` lists to the sums. Unless EXACT, those are int32, of similarities that are scaled and cut."""
-    rows, values, lengths = lists
+    """Add the postings of `count` `TileTerms` to the sums, where `sums + row` is the address of a row's sum.
+
+    If EXACT, the sums are float64 and the terms are added in order. Otherwise they are int32, and what each posting
+    adds is multiplied by `scale` and truncated. `base` and `slope` are BM25's.
+    """
+    rows, values = segment.rows, segment.data
     REAL: tl.constexpr = tl.float64 if EXACT else tl.float32
-    base, slope, block, term = formula[0].to(REAL), formula[1].to(REAL), tl.arange(0, BLOCK), count * 0
-    start, size, weight = _entry(terms, term, count, EXACT)
+    base, slope, block, term = base.to(REAL), slope.to(REAL), tl.arange(0, BLOCK), count * 0
+    start, size, weight = _load_term(terms, term, count, EXACT)
     row, stored = tl.load(rows + start + block, block < size), tl.load(values + start + block, block < size, 1.0)
     tl.debug_barrier()
     while term < count:
-        live, places, value, factor = block < size, by_row + row, stored.to(REAL), (weight * scale).to(REAL)
+        live, targets, value, factor = block < size, sums + row, stored.to(REAL), (weight * scale).to(REAL)
         if TEXT:
-            length = tl.load(lengths + row, live, 0)
+            length = tl.load(segment.lengths + row, live, 0)
         if size <= BLOCK:
             term += 1
-            start, size, weight = _entry(terms, term, count, EXACT)
+            start, size, weight = _load_term(terms, term, count, EXACT)
         else:
             start, size = start + BLOCK, size - BLOCK
         # The next block is asked for before this one is used. Otherwise the compiler waits for each load in turn.
@@ -89,8 +137,8 @@ def scatter(
         if TEXT:
             value = value / (value + (base + slope * length.to(REAL)))
         if EXACT:  # not with atomics, which many GPUs only imitate for float64
-            tl.store(places, tl.load(places, live) + factor * value, live)
+            tl.store(targets, tl.load(targets, live) + factor * value, live)
             tl.debug_barrier()
         else:
-            tl.atomic_add(places, (factor * value).to(tl.int32), live, sem="relaxed")
+            tl.atomic_add(targets, (factor * value).to(tl.int32), live, sem="relaxed")
     tl.debug_barrier()

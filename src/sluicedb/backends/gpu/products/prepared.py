@@ -1,189 +1,199 @@
-"""A matrix laid out for repeated products, and the launches of one. `sums` describes the layout."""
+"""Lay a matrix out for repeated products, and launch their kernels. `row_sums` describes the layout."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
+from torch import Tensor
 
-from sluicedb.backends.gpu.products import staging, sums
-from sluicedb.backends.gpu.products.numbers import SAMPLES, part
-from sluicedb.backends.gpu.products.staging import VOID
-from sluicedb.backends.gpu.runtime import vendors
+from sluicedb.backends.gpu.products import row_sums
+from sluicedb.backends.gpu.products.arithmetic import SAMPLE_TYPES, real_type
+from sluicedb.backends.gpu.products.staging import NO_COLUMN, StagedLayout, lay_out, stage_operand, staging_config
 from sluicedb.backends.gpu.runtime.launch import Launch, Variant, current_stream
+from sluicedb.backends.gpu.runtime.vendors import GpuTarget
+from sluicedb.core.errors import InputTypeError
 from sluicedb.core.sizes import cdiv, power_of_two
 
-HEAD = -(2**31)
-FEW = 3  # so many columns are quicker one by one
+HEAD_FLAG = -(2**31)
+FEW_COLUMNS = 3  # an operand with no more columns than this is quicker taken one column at a time
 
 
-class Cut(NamedTuple):
-    """The entries as pieces of one length."""
+class Chunking(NamedTuple):
+    """One way to cut a matrix's entries into chunks of equal length."""
 
     length: int
-    pieces: int
-    firsts: torch.Tensor
-    splits: torch.Tensor
+    first_rows: Tensor  # as in `ChunkedMatrix`
+    split_rows: Tensor  # as `add_carries` takes them
+    matrix: row_sums.ChunkedMatrix  # addresses of tensors that the `PreparedCsr` keeps alive
 
 
-def _cut(starts: torch.Tensor, entries: int, length: int) -> Cut:
-    """`starts` has the position of each row's first entry, and then `entries`."""
-    edges = torch.arange(cdiv(entries, length) + 1, device=starts.device) * length
-    firsts = torch.searchsorted(starts, edges, right=True) - 1
-    piece = ((starts[firsts] < edges)[:-1] & (firsts[1:] > firsts[:-1])).nonzero()[:, 0]
-    splits = torch.stack([firsts[piece], starts[firsts[piece]] // length, piece], 1)
-    return Cut(length, len(edges) - 1, firsts.int(), splits.int())
+class PreparedCsr:
+    """The GPU's `PreparedMatrix`, made from checked CSR arrays.
+
+    Its entries are chunked in up to three ways: for a vector, for a staged vector, and for a dense matrix.
+    """
+
+    def __init__(
+        self, target: GpuTarget, pointers: Tensor, indices: Tensor, values: Tensor, width: int, large: bool
+    ) -> None:
+        self._target, self._rows, self._streams = target, len(pointers) - 1, {current_stream(values.device)}
+        config, counts = staging_config(target), pointers.diff().long()
+        starts = torch.cat([counts.new_zeros(1), counts.clamp(min=1).cumsum(0)])  # an empty row gets one entry
+        self._entries = entries = int(starts[-1])
+        lengths = _vector_chunk_length(target), _matrix_chunk_length(entries)
+        padded = entries + max(config.window, *lengths) + 1  # kernels read whole chunks, and one head flag more
+        self._columns, self._data = indices.new_full((padded,), NO_COLUMN, dtype=torch.int32), values.new_zeros(padded)
+        stored = torch.ones(entries, dtype=torch.bool, device=values.device)
+        stored[starts[:-1][counts == 0]] = False
+        self._columns[:entries].masked_scatter_(stored, indices.int())
+        self._data[:entries].masked_scatter_(stored, values)
+        self._columns[starts] |= HEAD_FLAG
+        self._row_ends = (starts[1:] - 1).int()
+        self._for_vector, self._for_matrix = (self._chunk(starts, length) for length in lengths)
+
+        self._staged: tuple[Chunking, StagedLayout] | None = None
+        length = config.chunk_length(width)
+        large = large or (entries >= config.min_entries and width > config.panel)  # one panel stays cached as it is
+        if large and values.itemsize == 4 and length >= config.window // 2:
+            layout = lay_out(self._columns[: cdiv(entries, length) * length].view(-1, length), width, config)
+            self._staged = self._chunk(starts, length, layout), layout
+
+    def __reduce__(self) -> NoReturn:  # a copy would keep the addresses of this one's tensors
+        raise InputTypeError("a SparseMatrix on a GPU cannot be pickled or copied")
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self._tensors())
+
+    def to_csr(self) -> tuple[Tensor, Tensor, Tensor]:
+        columns, data = self._columns[: self._entries + 1], self._data[: self._entries + 1]
+        starts, stored = (columns < 0).nonzero()[:, 0], (columns & NO_COLUMN) != NO_COLUMN
+        empty = (~stored[starts]).long()
+        return starts - (empty.cumsum(0) - empty), columns[stored] & NO_COLUMN, data[stored]
+
+    def multiply(self, x: Tensor) -> Tensor:
+        if x.ndim == 2 and x.shape[1] <= FEW_COLUMNS:
+            return torch.stack([self.multiply(column) for column in x.T], 1)
+        x, stream = x.contiguous(), self._use_stream()
+        out = x.new_empty((self._rows, *x.shape[1:]))
+        chunking, carries = (self._multiply_vector if x.ndim == 1 else self._multiply_matrix)(x, out, stream)
+        if splits := chunking.split_rows.shape[0]:
+            width = (x.shape[1] if x.ndim == 2 else 1) * (2 if x.is_complex() else 1)
+            columns, split_rows = 2 if width <= 2 else 32, chunking.split_rows.data_ptr()
+            launch = _bind(_carry_variant, x.device, splits * cdiv(width, columns), x.dtype, columns)
+            launch(stream, out=out.data_ptr(), carries=carries.data_ptr(), split_rows=split_rows, width=width)
+        return out
+
+    def _multiply_vector(self, x: Tensor, out: Tensor, stream: int) -> tuple[Chunking, Tensor]:
+        """Launch the product with a vector, all but its carries. Returns the chunking that it used, and the carries."""
+        chunking, staged = self._for_vector, False
+        if self._staged and x.itemsize == 4:
+            (chunking, (_, _, picks, tasks)), staged = self._staged, True
+            source, x = x, x.new_empty(picks.shape)
+            launch = _bind(_stage_variant, x.device, tasks.shape[0], self._target)
+            launch(stream, x=source.data_ptr(), picks=picks.data_ptr(), staged=x.data_ptr(), tasks=tasks.data_ptr())
+        matrix, length = chunking.matrix, chunking.length
+        carries = x.new_empty(matrix.chunks)
+        launch = _bind(_vector_variant, x.device, matrix.chunks, self._target, self._data.dtype, x.dtype, staged)
+        launch(stream, matrix=matrix, length=length, x=x.data_ptr(), out=out.data_ptr(), carries=carries.data_ptr())
+        return chunking, carries
+
+    def _multiply_matrix(self, x: Tensor, out: Tensor, stream: int) -> tuple[Chunking, Tensor]:
+        """Like `_multiply_vector`, for a dense matrix."""
+        matrix, length, width = self._for_matrix.matrix, self._for_matrix.length, x.shape[1]
+        columns, carries = min(32, max(8, power_of_two(width))), x.new_empty((matrix.chunks, width))
+        programs = cdiv(matrix.chunks, _lanes(columns) // columns) * cdiv(width, columns)
+        _bind(_matrix_variant, x.device, programs, self._target, self._data.dtype, x.dtype, columns)(
+            stream, matrix=matrix, length=length, x=x.data_ptr(), out=out.data_ptr(), carries=carries.data_ptr(),
+            width=width,
+        )  # fmt: skip
+        return self._for_matrix, carries
+
+    def _chunk(self, starts: Tensor, length: int, staged: StagedLayout | None = None) -> Chunking:
+        """Cut the entries into chunks. `starts` has the position of each row's first entry, and then their number."""
+        edges = torch.arange(cdiv(self._entries, length) + 1, device=starts.device) * length
+        rows = torch.searchsorted(starts, edges, right=True) - 1
+        ending = ((starts[rows] < edges)[:-1] & (rows[1:] > rows[:-1])).nonzero()[:, 0]  # chunks that end a split row
+        first_rows, split_rows = rows.int(), torch.stack([rows[ending], starts[rows[ending]] // length, ending], 1)
+        columns, sectors = (staged.positions, staged.sectors) if staged else (self._columns, self._row_ends)
+        matrix = row_sums.ChunkedMatrix(
+            columns=columns.data_ptr(), data=self._data.data_ptr(), first_rows=first_rows.data_ptr(),
+            row_ends=self._row_ends.data_ptr(), sectors=sectors.data_ptr(), chunks=len(edges) - 1,
+        )  # fmt: skip
+        return Chunking(length, first_rows, split_rows.int(), matrix)
+
+    def _tensors(self) -> list[Tensor]:
+        fields = [self._columns, self._data, self._row_ends, *self._for_vector, *self._for_matrix]
+        fields += [*self._staged[0], *self._staged[1]] if self._staged else []
+        return [field for field in fields if isinstance(field, Tensor)]
+
+    def _use_stream(self) -> int:
+        """Return the current stream, and keep torch from reusing this matrix's memory until its work ends."""
+        device = self._columns.device
+        if (stream := current_stream(device)) not in self._streams:
+            for tensor in self._tensors():
+                tensor.record_stream(torch.cuda.current_stream(device))
+            self._streams.add(stream)
+        return stream
 
 
-def _tile(target: vendors.GpuTarget) -> int:
-    """Entries in a piece, for a vector that is not staged."""
+def _vector_chunk_length(target: GpuTarget) -> int:
+    """Entries in a chunk, for a vector that is not staged."""
     return 64 if target.family == "interpreter" else 1024
 
 
-def _walked(entries: int) -> int:
-    """Entries in a piece, for a matrix: more leave fewer carries, and fewer fill the device. Whole sectors."""
+def _matrix_chunk_length(entries: int) -> int:
+    """Entries in a chunk for a dense matrix, in whole sectors. More leave fewer carries, and fewer fill the device."""
     return 8 * (min(entries >> 18, 63) | 1)
 
 
 def _lanes(columns: int) -> int:
+    """Lanes in a program of `multiply_matrix` that takes so many columns of the operand."""
     return min(256, 16 * columns)
-
-
-class Rows:
-    def __init__(
-        self,
-        target: vendors.GpuTarget,
-        pointers: torch.Tensor,
-        indices: torch.Tensor,
-        values: torch.Tensor,
-        columns: int,
-        large: bool,
-    ) -> None:
-        self._target, self._rows = target, len(pointers) - 1
-        sizes, counts = staging.sizes(target), pointers.diff().long()
-        starts = torch.cat([counts.new_zeros(1), counts.clamp(min=1).cumsum(0)])
-        self._entries = entries = int(starts[-1])
-        room = (
-            entries + max(sizes.window, _tile(target), _walked(entries)) + 1
-        )  # kernels read whole pieces, and one mark more
-        self._marks, self._values = indices.new_full((room,), VOID, dtype=torch.int32), values.new_zeros(room)
-        stored = torch.ones(entries, dtype=torch.bool, device=values.device)
-        stored[starts[:-1][counts == 0]] = False
-        self._marks[:entries].masked_scatter_(stored, indices.int())
-        self._values[:entries].masked_scatter_(stored, values)
-        self._marks[starts] |= HEAD
-        self._lasts = (starts[1:] - 1).int()
-        self._direct, self._walked = (_cut(starts, entries, length) for length in (_tile(target), _walked(entries)))
-
-        self._staged: tuple[Cut, staging.Staging] | None = None
-        length = sizes.length(columns)
-        large = large or (entries >= sizes.least and columns > sizes.panel)  # one panel stays in the cache as it is
-        if large and values.itemsize == 4 and length >= sizes.window // 2:
-            cut = _cut(starts, entries, length)
-            self._staged = cut, staging.lay_out(self._marks[: cut.pieces * length].view(-1, length), columns, sizes)
-
-        self._streams = {current_stream(values.device)}
-
-    def _held(self) -> list[torch.Tensor]:
-        held = [self._marks, self._values, self._lasts, *self._direct, *self._walked]
-        held += [*self._staged[0], *self._staged[1]] if self._staged else []
-        return [array for array in held if isinstance(array, torch.Tensor)]
-
-    def _stream(self) -> int:
-        """The current stream, whose work must end before this matrix's memory is used for anything else."""
-        device = self._marks.device
-        if (stream := current_stream(device)) not in self._streams:
-            for array in self._held():
-                array.record_stream(torch.cuda.current_stream(device))
-            self._streams.add(stream)
-        return stream
-
-    @property
-    def nbytes(self) -> int:
-        return sum(array.nbytes for array in self._held())
-
-    def arrays(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        marks = self._marks[: self._entries + 1]
-        starts, stored = (marks < 0).nonzero()[:, 0], (marks & VOID) != VOID
-        void = (~stored[starts]).long()
-        return starts - (void.cumsum(0) - void), marks[stored] & VOID, self._values[: self._entries + 1][stored]
-
-    def multiply(self, x: torch.Tensor) -> torch.Tensor:
-        if x.ndim == 2 and x.shape[1] <= FEW:
-            return torch.stack([self.multiply(column) for column in x.T], 1)
-        x, stream = x.contiguous(), self._stream()
-        out = x.new_empty((self._rows, *x.shape[1:]))
-        cut, carries = self._sum(x, out, stream) if x.ndim == 1 else self._walk(x, out, stream)
-        if splits := cut.splits.shape[0]:
-            width = (x.shape[1] if x.ndim == 2 else 1) * (2 if x.is_complex() else 1)
-            columns = 2 if width <= 2 else 32
-            launch = _bind(_carrying, x.device, splits * cdiv(width, columns), x.dtype, columns)
-            launch(stream, out.data_ptr(), carries.data_ptr(), cut.splits.data_ptr(), width)
-        return out
-
-    def _sum(self, x: torch.Tensor, out: torch.Tensor, stream: int) -> tuple[Cut, torch.Tensor]:
-        cut, marks, groups, staged = self._direct, self._marks, self._lasts, False
-        if self._staged and x.itemsize == 4:
-            (cut, (marks, groups, picks, jobs)), staged = self._staged, True
-            source, x = x, x.new_empty(picks.shape)
-            launch = _bind(_staging, x.device, jobs.shape[0], self._target)
-            launch(stream, source.data_ptr(), picks.data_ptr(), x.data_ptr(), jobs.data_ptr())
-        carries = x.new_empty(cut.pieces)
-        _bind(_summing, x.device, cut.pieces, self._target, self._values.dtype, x.dtype, staged)(
-            stream, marks.data_ptr(), self._values.data_ptr(), x.data_ptr(), out.data_ptr(), carries.data_ptr(),
-            cut.firsts.data_ptr(), self._lasts.data_ptr(), groups.data_ptr(), cut.length,
-        )  # fmt: skip
-        return cut, carries
-
-    def _walk(self, x: torch.Tensor, out: torch.Tensor, stream: int) -> tuple[Cut, torch.Tensor]:
-        cut, width = self._walked, x.shape[1]
-        columns, carries = min(32, max(8, power_of_two(width))), x.new_empty((cut.pieces, width))
-        programs = cdiv(cut.pieces, _lanes(columns) // columns) * cdiv(width, columns)
-        _bind(_walking, x.device, programs, self._target, self._values.dtype, x.dtype, columns)(
-            stream, self._marks.data_ptr(), self._values.data_ptr(), x.data_ptr(), out.data_ptr(), carries.data_ptr(),
-            cut.firsts.data_ptr(), cut.pieces, cut.length, width,
-        )  # fmt: skip
-        return cut, carries
 
 
 @functools.lru_cache(1024)
 def _bind(choose: Callable[..., Variant], device: torch.device, programs: int, *arguments: object) -> Launch:
+    """A cached launch of the variant `choose(*arguments)`. It is bound to the current device, so that is in the key."""
     return choose(*arguments).bind(programs)
 
 
-def _numbers(values: torch.dtype, x: torch.dtype) -> dict[str, Any]:
-    return {"values": part(values), "x": part(x), "out": part(x), "carries": part(x), "COMPLEX": x.is_complex}
+def _type_choices(values: torch.dtype, x: torch.dtype) -> dict[str, Any]:
+    return {"data": real_type(values), "COMPLEX": x.is_complex} | dict.fromkeys(("x", "out", "carries"), real_type(x))
 
 
-def _staging(target: vendors.GpuTarget) -> Variant:
-    sizes = staging.sizes(target)
-    return staging.stage.variant(
-        picks="int16", PANEL=sizes.panel, STEP=sizes.step, warps=sizes.threads[0] // target.lanes
-    )
+def _stage_variant(target: GpuTarget) -> Variant:
+    config = staging_config(target)
+    warps = config.stage_threads // target.lanes
+    return stage_operand.variant(picks="int16", PANEL=config.panel, STEP=config.step, warps=warps)
 
 
-def _summing(target: vendors.GpuTarget, values: torch.dtype, x: torch.dtype, staged: bool) -> Variant:
-    sizes = staging.sizes(target)
-    tile, threads = (sizes.window, sizes.threads[1]) if staged else (_tile(target), 128)
-    return sums.sum_rows.variant(
-        marks="int16" if staged else "int32", TILE=tile, ROWS=min(threads, tile // 4), STAGED=staged,
-        warps=threads // target.lanes, **_numbers(values, x),
+def _vector_variant(target: GpuTarget, values: torch.dtype, x: torch.dtype, staged: bool) -> Variant:
+    config = staging_config(target)
+    tile, threads = (config.window, config.sum_threads) if staged else (_vector_chunk_length(target), 128)
+    return row_sums.multiply_vector.variant(
+        columns="int16" if staged else "int32", TILE=tile, ROWS=min(threads, tile // 4), STAGED=staged,
+        warps=threads // target.lanes, **_type_choices(values, x),
     )  # fmt: skip
 
 
-def _walking(target: vendors.GpuTarget, values: torch.dtype, x: torch.dtype, columns: int) -> Variant:
-    return sums.walk_rows.variant(
-        LANES=_lanes(columns), COLUMNS=columns, warps=128 // target.lanes, **_numbers(values, x)
+def _matrix_variant(target: GpuTarget, values: torch.dtype, x: torch.dtype, columns: int) -> Variant:
+    return row_sums.multiply_matrix.variant(
+        columns="int32", LANES=_lanes(columns), COLUMNS=columns, warps=128 // target.lanes, **_type_choices(values, x)
     )
 
 
-def _carrying(x: torch.dtype, columns: int) -> Variant:
-    return sums.add_carries.variant(out=part(x), carries=part(x), PIECES=512 // columns, COLUMNS=columns, warps=1)
+def _carry_variant(x: torch.dtype, columns: int) -> Variant:
+    kind = real_type(x)
+    return row_sums.add_carries.variant(out=kind, carries=kind, CHUNKS=512 // columns, COLUMNS=columns, warps=1)
 
 
-def variants(target: vendors.GpuTarget) -> Iterator[Variant]:
-    for values, x in SAMPLES:
-        yield from (_summing(target, values, x, False), _walking(target, values, x, 32), _carrying(x, 2))
-    yield from (_staging(target), _summing(target, torch.float32, torch.float32, True))
+def variants(target: GpuTarget) -> Iterator[Variant]:
+    """A sample of the variants of the prepared products' kernels, for compiling without a GPU."""
+    for types in SAMPLE_TYPES:
+        yield from (_vector_variant(target, *types, False), _matrix_variant(target, *types, 32))
+        yield _carry_variant(types[1], 2)
+    yield from (_stage_variant(target), _vector_variant(target, torch.float32, torch.float32, True))

@@ -1,9 +1,9 @@
-"""Bring each piece of a matrix the items of x that it needs, with no random read of device memory.
+"""Bring each chunk of a prepared matrix the items of x that it needs, with no random read of device memory.
 
 A read of x for each entry is bound by the requests that the L2 cache can serve, at a quarter of the memory's bandwidth.
-Instead a first kernel keeps one panel of x in the L1 cache, and writes out the items that each piece needs from it,
-piece after piece. A piece then reads one run from each panel into a window on the chip, and picks from that. This
-moves twice the bytes, all in runs. It pays for items of 4 bytes only.
+Instead a first kernel keeps one *panel*, a range of x, in the L1 cache, and writes out the items that each chunk needs
+from it, chunk after chunk. A chunk then reads one *run* of those from each panel into a *window* on the chip, and picks
+from that. This moves twice the bytes, but all in runs. It pays only for items of 4 bytes.
 """
 
 from __future__ import annotations
@@ -13,41 +13,52 @@ from typing import NamedTuple
 import torch
 import triton.language as tl
 
-from sluicedb.backends.gpu.products import sums
-from sluicedb.backends.gpu.runtime import vendors
+from sluicedb.backends.gpu.products import row_sums
 from sluicedb.backends.gpu.runtime.launch import I32, Pointer, kernel
+from sluicedb.backends.gpu.runtime.vendors import GpuTarget
 from sluicedb.core.sizes import cdiv
 
-GROUP: int = sums.GROUP.value
-VOID: int = sums.VOID.value
-BAND = 2**25  # entries that are laid out at a time, which bounds the memory that it takes
+SECTOR, NO_COLUMN = int(row_sums.SECTOR.value), int(row_sums.NO_COLUMN.value)
+BAND_ENTRIES = 2**25  # entries that are laid out at a time, which bounds the memory that it takes
 
 
-class Sizes(NamedTuple):
-    window: int  # items of x that a piece holds
+class StagingConfig(NamedTuple):
+    """The sizes of a staged product on one kind of GPU."""
+
+    window: int  # items of x that a chunk holds
     panel: int  # columns
     step: int  # items that are picked from a panel at a time
-    job: int  # the most items that one program picks
-    threads: tuple[int, int]  # that pick, and that sum a piece
-    least: int  # entries in the smallest matrix that similarities
+    max_picks: int  # the most items that one program picks
+    stage_threads: int  # in a program that picks
+    sum_threads: int  # in a program that sums a chunk
+    min_entries: int  # of the smallest matrix for which staging pays
 
-    def length(self, columns: int) -> int:
-        """Entries in a piece whose window cannot overflow, with each run padded and one group of zeros."""
-        return (self.window - GROUP - (GROUP - 1) * cdiv(columns, self.panel)) // 32 * 32
+    def chunk_length(self, columns: int) -> int:
+        """The most entries for which a window cannot overflow, with each run padded and one sector of zeros."""
+        return (self.window - SECTOR - (SECTOR - 1) * cdiv(columns, self.panel)) // 32 * 32
 
 
-def sizes(target: vendors.GpuTarget) -> Sizes:
+def staging_config(target: GpuTarget) -> StagingConfig:
     if target.family == "interpreter":
-        return Sizes(128, 64, 64, 128, (64, 64), 512)
-    return Sizes(8192, 2**15, 16384, 2**16, (1024, 256), 2**23)
+        return StagingConfig(128, 64, 64, 128, 64, 64, 512)
+    return StagingConfig(8192, 2**15, 16384, 2**16, 1024, 256, 2**23)
+
+
+class StagedLayout(NamedTuple):
+    """What to stage for a matrix, and where its entries then find their items."""
+
+    positions: torch.Tensor  # int16 [chunks, length]: each entry's position in its window, with its head flag
+    sectors: torch.Tensor  # int32 [chunks, window // SECTOR]: the staged sectors that make up a window; -1 is zeros
+    picks: torch.Tensor  # int16 [staged items]: each one's position in its panel
+    tasks: torch.Tensor  # int32 [programs, 3]: a panel, and the start and end of a range of staged sectors
 
 
 @kernel(unaligned=("x",))
-def stage(x: I32, picks: Pointer, staged: I32, jobs: I32, PANEL: tl.constexpr, STEP: tl.constexpr) -> None:
-    """Each of `jobs` is a panel and a range of groups. Copy the items of the panel that `picks` names there."""
-    job = jobs + 3 * tl.program_id(0)
-    panel, start = x + tl.load(job) * PANEL, tl.load(job + 1).to(tl.int64) * sums.GROUP
-    count = (tl.load(job + 2) - tl.load(job + 1)) * sums.GROUP
+def stage_operand(x: I32, picks: Pointer, staged: I32, tasks: I32, PANEL: tl.constexpr, STEP: tl.constexpr) -> None:
+    """Copy the items of x that a `StagedLayout` picks to `staged`, [staged items]. Each program does one task."""
+    task = tasks + 3 * tl.program_id(0)
+    panel, start = x + tl.load(task) * PANEL, tl.load(task + 1).to(tl.int64) * row_sums.SECTOR
+    count = (tl.load(task + 2) - tl.load(task + 1)) * row_sums.SECTOR
     at = tl.max_contiguous(tl.arange(0, STEP), 4)  # as many picks for each thread as one store takes
     pick = tl.load(picks + start + at, at < count, 0)
     for done in range(0, count, STEP):
@@ -56,51 +67,48 @@ def stage(x: I32, picks: Pointer, staged: I32, jobs: I32, PANEL: tl.constexpr, S
         pick = coming
 
 
-class Staging(NamedTuple):
-    marks: torch.Tensor  # int16 for each entry: a place in the window, and the sign bit as before
-    groups: torch.Tensor  # for each piece, the staged groups that make its window, or -1 for zeros
-    picks: torch.Tensor  # int16 for each staged item: a place in its panel
-    jobs: torch.Tensor
-
-
-def lay_out(marks: torch.Tensor, columns: int, sizes: Sizes) -> Staging:
-    """`marks` is [pieces, length]."""
+def lay_out(columns: torch.Tensor, width: int, config: StagingConfig) -> StagedLayout:
+    """Plan the staging of a matrix `width` wide, from its entries' `columns`, [chunks, length], with head flags."""
     bands, staged = [], 0
-    for some in torch.split(marks, max(1, BAND // marks.shape[1])):
-        bands.append(_band(some, cdiv(columns, sizes.panel), sizes, staged))
-        staged += len(bands[-1].picks) // GROUP
-    return Staging(*(torch.cat(parts) for parts in zip(*bands, strict=True)))
+    for band in torch.split(columns, max(1, BAND_ENTRIES // columns.shape[1])):
+        bands.append(_lay_out_band(band, cdiv(width, config.panel), config, staged))
+        staged += len(bands[-1].picks) // SECTOR
+    return StagedLayout(*(torch.cat(parts) for parts in zip(*bands, strict=True)))
 
 
-def _band(marks: torch.Tensor, panels: int, sizes: Sizes, staged: int) -> Staging:
-    """A run is the distinct columns that one piece has in one panel. `staged` groups come before this band's."""
-    pieces, device, column = len(marks), marks.device, marks & VOID
-    panel = torch.where(column == VOID, panels, column // sizes.panel).long()  # void entries go to one of their own
-    run = panel * pieces + torch.arange(pieces, device=device)[:, None]
-    keys, item_of_entry = torch.unique(run * sizes.panel + column % sizes.panel, return_inverse=True)
+def _lay_out_band(flagged: torch.Tensor, panels: int, config: StagingConfig, staged: int) -> StagedLayout:
+    """`lay_out` for some chunks, whose staged sectors come after the first `staged`.
+
+    An *item* is a distinct column of a chunk. Items are staged by panel, then by chunk, then by column, and each run
+    is padded to whole sectors.
+    """
+    chunks, device, column = len(flagged), flagged.device, flagged & NO_COLUMN
+    panel = torch.where(column == NO_COLUMN, panels, column // config.panel).long()  # padding gets a panel of its own
+    run = panel * chunks + torch.arange(chunks, device=device)[:, None]
+    items, item_of_entry = torch.unique(run * config.panel + column % config.panel, return_inverse=True)
     del column, panel, run
-    edges = torch.searchsorted(keys, torch.arange(panels * pieces + 1, device=device) * sizes.panel)
-    keys = keys[: int(edges[-1])]
-    run = keys // sizes.panel
-    rank = torch.arange(len(keys), device=device) - edges[run]
+    edges = torch.searchsorted(items, torch.arange(panels * chunks + 1, device=device) * config.panel)
+    items = items[: int(edges[-1])]
+    run = items // config.panel
+    rank = torch.arange(len(items), device=device) - edges[run]  # each item's position in its run
 
-    counts = ((edges.diff() + GROUP - 1) // GROUP).view(panels, pieces)  # groups in each run
-    in_stage, in_window = _before(counts.view(-1)), _before(counts).view(-1) + 1
-    picks = torch.zeros(int(counts.sum()) * GROUP, dtype=torch.int16, device=device)
-    picks[in_stage[run] * GROUP + rank] = (keys % sizes.panel).short()
-    place = in_window[run] * GROUP + rank
-    groups = torch.full((pieces, sizes.window // GROUP), -1, dtype=torch.int32, device=device)
-    groups[run % pieces, place // GROUP] = (staged + in_stage[run] + rank // GROUP).int()
-    place = torch.cat([place, place.new_zeros(1)]).short()[item_of_entry.clamp_(max=len(keys))]
+    counts = ((edges.diff() + SECTOR - 1) // SECTOR).view(panels, chunks)  # sectors in each run
+    in_stage, in_window = _exclusive_sum(counts.view(-1)), _exclusive_sum(counts).view(-1) + 1  # each run's first
+    picks = torch.zeros(int(counts.sum()) * SECTOR, dtype=torch.int16, device=device)
+    picks[in_stage[run] * SECTOR + rank] = (items % config.panel).short()
+    position = in_window[run] * SECTOR + rank
+    sectors = torch.full((chunks, config.window // SECTOR), -1, dtype=torch.int32, device=device)
+    sectors[run % chunks, position // SECTOR] = (staged + in_stage[run] + rank // SECTOR).int()
+    position = torch.cat([position, position.new_zeros(1)]).short()[item_of_entry.clamp_(max=len(items))]
 
-    jobs, start = [], staged
+    ranges, start = [], staged
     for number, count in enumerate(counts.sum(1).tolist()):
-        stop, most = start + count, sizes.job // GROUP
-        jobs += [(number, first, min(first + most, stop)) for first in range(start, stop, most)]
+        stop, most = start + count, config.max_picks // SECTOR
+        ranges += [(number, first, min(first + most, stop)) for first in range(start, stop, most)]
         start = stop
-    listed = torch.tensor(jobs, dtype=torch.int32, device=device).view(-1, 3)
-    return Staging(torch.where(marks < 0, place | -(2**15), place), groups, picks, listed)
+    tasks = torch.tensor(ranges, dtype=torch.int32, device=device).view(-1, 3)
+    return StagedLayout(torch.where(flagged < 0, position | -(2**15), position), sectors, picks, tasks)
 
 
-def _before(counts: torch.Tensor) -> torch.Tensor:
+def _exclusive_sum(counts: torch.Tensor) -> torch.Tensor:
     return counts.cumsum(0) - counts
