@@ -207,7 +207,7 @@ def test_the_answers_are_the_same_from_any_place(db, folder, device, rng, sized,
 
 
 @pytest.mark.triton
-def test_auto_leaves_room_for_the_segments_to_come(db, folder, device, rng, monkeypatch):
+def test_auto_leaves_memory_for_the_segments_to_come(db, folder, device, rng, monkeypatch):
     for ids in range(100), range(100, 140):
         db.add(ids, clustered(rng, len(ids)))
     monkeypatch.setattr(
@@ -225,7 +225,7 @@ def test_auto_leaves_room_for_the_segments_to_come(db, folder, device, rng, monk
 def test_the_cpu_searches_more_than_it_may_allocate(db, folder, rng, monkeypatch):
     vectors = rng.standard_normal((20_000, 512), np.float32)
     db.add(range(len(vectors)), vectors)
-    want, roomy = db.search(vectors[:9]).to_arrow(), db.memory()
+    want, ample = db.search(vectors[:9]).to_arrow(), db.memory()
     monkeypatch.setattr(host, "free_host_bytes", lambda: vectors.nbytes // 2)
 
     def search_within_a_limit():
@@ -238,6 +238,6 @@ def test_the_cpu_searches_more_than_it_may_allocate(db, folder, rng, monkeypatch
             sluicedb.open(folder, device="cpu", vectors_on="host").search(vectors[0])
         return fresh.memory()
 
-    cramped, _ = in_forked_child(search_within_a_limit)
-    assert (cramped.vectors_on, cramped.on_device) == ("disk", 0)
-    assert cramped.sketches < 0.7 * roomy.sketches
+    low_memory, _ = in_forked_child(search_within_a_limit)
+    assert (low_memory.vectors_on, low_memory.on_device) == ("disk", 0)
+    assert low_memory.sketches < 0.7 * ample.sketches

@@ -16,7 +16,7 @@ DTYPES = {"float32": np.float32, "float16": np.float16, "bfloat16": ml_dtypes.bf
 
 @pytest.fixture
 def scattered(folder, rng, monkeypatch):
-    """Builds three segments and a log, with dead rows in each, and with copies of rows across them."""
+    """Builds three segments and a log, with deleted rows in each, and with copies of rows across them."""
     monkeypatch.setattr(merge_policy, "SMALL_WEIGHT", 0)
     monkeypatch.setattr(sketches, "CHUNK_COMPONENTS", 256 * WIDTH)
 

@@ -26,7 +26,7 @@ def by_query(found):
 
 
 def scattered(folder, device, rng, monkeypatch, count=400):
-    """Three segments, one of them without text, and a log, with dead rows in each."""
+    """Three segments, one of them without text, and a log, with deleted rows in each."""
     monkeypatch.setattr(merge_policy, "SMALL_WEIGHT", 0)
     db, model = sluicedb.open(folder, device=device), Model()
     for turn, (start, stop) in enumerate((count * np.array([[0, 0.6], [0.5, 0.8], [0.8, 0.9], [0.9, 1]])).astype(int)):

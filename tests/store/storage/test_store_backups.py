@@ -194,7 +194,7 @@ def test_the_next_backup_cleans_up_after_one_killed_at_any_rename(tmp_path, rng,
 
 
 def test_a_backup_to_a_mount_point_stays_on_that_disk(tmp_path, rng):
-    """A mount point cannot be replaced, and the disk above it may have no room."""
+    """A mount point cannot be replaced, and the disk above it may be full."""
     db, target = filled(tmp_path / "db", rng), tmp_path / "mnt" / "disk"
     (target / "lost+found").mkdir(parents=True)
     os.utime(target.parent, ns=(0, 0))

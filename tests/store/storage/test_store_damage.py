@@ -23,7 +23,7 @@ WORDS, TERMS = "café owl nest3", {1: 2.0, 2**40: -1.0}
 
 
 def history(target):
-    """What made FORMAT_1: an indexed segment with dead rows, then logged writes, one of which widens a field."""
+    """What made FORMAT_1: an indexed segment with deleted rows, then logged writes, one of which widens a field."""
     vectors = (np.arange(60 * WIDTH).reshape(60, WIDTH) ** 2 % 251 - 100).astype(np.float16) / 16
     metadata = [{"n": i, "name": f"é{i % 5}", "flag": i % 2 == 0, "tags": ["a", "b"][: i % 3]} for i in range(60)]
     metadata[7] = {

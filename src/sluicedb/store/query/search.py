@@ -194,6 +194,7 @@ class VectorRanker(Ranker):
         return hits if len(found) == 1 else _best_of_groups(scope, hits, field).first(k)
 
     def _search_parts(self, scope: SearchScope, k: int, field: str | None) -> list[FlatHits]:
+        """Search each target, for its best k rows or, if `field` is given, its best k groups."""
         if not scope.targets:
             empty_index(self._schema, self.batch.shape[1]).search(self.batch, k)
         memory.require_hits(self.count * sum([min(k, target.size) for target in scope.targets]), RANKED_BYTES)
@@ -233,6 +234,7 @@ class ApproximateRanker(VectorRanker):
         return Ranker.top_groups(self, scope, k, field)
 
     def _search_part(self, scope: SearchScope, target: SearchTarget, k: int, field: str | None) -> FlatHits:
+        """Probe the segment's lists, or search it exactly if it has no codes or too many lists would be probed."""
         (part, start, _, size, only), index = target, self._index
         tuned = index.recall is not None and self._probes is None and self._refine is None
         # A filter leaves fewer rows in each list, and the nearest of them further away, so it needs more probes.
@@ -293,6 +295,7 @@ class TermRanker(Ranker):
         return hits._replace(ids=hits.ids + joint.shifts[joint.ends.searchsorted(hits.ids, "right")])
 
     def _join_postings(self, scope: SearchScope) -> _JointPostings:
+        """Gather the postings of every part that has live rows. The result holds for the whole version."""
         blocks, segments, stops = [], [], []
         for part, start, is_live, _ in scope.version.live_rows:
             for block in part.postings_blocks(self._column, self._schema):

@@ -61,6 +61,7 @@ class LogEntry(NamedTuple):
 
     @classmethod
     def decode(cls, body: bytes, before: Schema) -> "LogEntry":
+        """Decode an entry. `before` is the schema that holds unless the entry has its own."""
         (header, runs), rows = _unpack(body), None
         schema = Schema(**header["schema"]) if "schema" in header else before
         if "vectors" in runs:

@@ -118,6 +118,7 @@ class Connections:
                     raise
 
     def _query(self, work: Callable[[Cursor, bytes], Result]) -> Result:
+        """Call `work` with the reader, which is connected first if need be."""
         if "ro" in self._cursors:
             return work(self._cursors["ro"], self.descriptors.wal_index_header())
         if os.access(self.path.parent, os.W_OK) or Path(f"{self.path}-wal").exists():

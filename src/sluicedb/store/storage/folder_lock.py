@@ -59,6 +59,7 @@ def run_locked(
 
 
 def _open_lock_file(directory: Directory, access: Access | None) -> FileIO:
+    """Open the lock file, and make it first if it is missing. Another process may make it at the same time."""
     try:
         return directory.open(LOCK_FILE, "r+")
     except FileNotFoundError:

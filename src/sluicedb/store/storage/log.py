@@ -69,6 +69,7 @@ class WriteLog:
                 self.deleted_at = np.concatenate([self.deleted_at, np.full(self.count + 4096, NEVER, np.uint16)])
 
     def _append_vectors(self, vectors: NDArray[Any]) -> None:
+        """Copy vectors to the end of the buffer, which doubles when it is full."""
         stop = self.count + len(vectors)
         if stop > len(self.vectors):
             grown = np.empty((2 * stop, vectors.shape[1]), vectors.dtype)
@@ -99,6 +100,7 @@ class LogTail(CollectionPart):
         return np.asarray(self._log.vectors[rows])
 
     def lookup(self, ids: Column, keys: Positions) -> tuple[Positions, Positions]:
+        """Find only each id's latest row. Any earlier row of the log with that id has been replaced."""
         names = (keys if self._schema.ids == "integer" else ids.to_numpy(zero_copy_only=False)).tolist()
         rows_of, found = self._log.rows_of, []
         for at in itertools.compress(range(len(names)), map(rows_of.__contains__, names)):

@@ -29,6 +29,7 @@ class LruCache:
         self._values: dict[Hashable, Any] = {}
 
     def get(self, key: Hashable, compute: Callable[[], Value]) -> Value:
+        """Return the value under `key`, calling `compute` if it is not cached."""
         value: Value | None = self._values.pop(key, None)
         if value is None:
             value = compute()

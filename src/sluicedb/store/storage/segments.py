@@ -60,6 +60,7 @@ class StoredSegment(CollectionPart, ListedFile):
         return np.asarray(_as_vectors(self.file.read("vectors", rows, self.spec.row_bytes), self.spec)[rows])
 
     def lookup(self, ids: Column, keys: Positions) -> tuple[Positions, Positions]:
+        """Search the sorted keys. Text ids are then compared, because two of them may share a key."""
         stored, key_rows = self.sorted_keys
         order = keys.argsort()  # searches for ascending keys stay in the cache
         first, last = stored.searchsorted(keys := keys[order]), stored.searchsorted(keys, "right")
