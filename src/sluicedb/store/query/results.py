@@ -59,16 +59,17 @@ class _ResultColumns:
 
     def to_dicts(self) -> list[Metadata]:
         """Return the fields of each row. A null and an absent value are the same thing, and are left out."""
-        fields = [name for name in self._schema.fields if getattr(self._values[name], "null_count", 0) < self.count]
         if self._large:
-            columns: list[Column] = [self._values[name] for name in fields]
+            columns: list[Column] = [self._values[name] for name in self._schema.fields]
+            columns = [values for values in columns if values.null_count < self.count]
             entries = sum(32 * (self.count - values.null_count) + python_bytes(values) for values in columns)
-            memory.require((208 if fields else 80) * self.count + entries, "the dicts of metadata", AS_ARROW)
+            memory.require((208 if columns else 80) * self.count + entries, "the dicts of metadata", AS_ARROW)
         rows: list[Metadata] = [{} for _ in range(self.count)]
-        for name in fields:
-            for row, value in zip(rows, self.to_list(name), strict=True):
-                if value is not None:
-                    row[name] = value
+        for name in self._schema.fields:
+            if getattr(self._values[name], "null_count", 0) < self.count:
+                for row, value in zip(rows, self.to_list(name), strict=True):
+                    if value is not None:
+                        row[name] = value
         return rows
 
     def to_arrow(self) -> dict[str, Column]:

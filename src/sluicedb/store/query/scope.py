@@ -1,6 +1,5 @@
 """The scope of a search: the rows of one version that it may return, and the device that searches them."""
 
-from collections.abc import Callable
 from typing import NamedTuple, Self, cast
 
 import numpy as np
@@ -104,34 +103,29 @@ class SearchScope(NamedTuple):
         """Return the dense index of a target's part."""
         return self.placement.snapshot(self.version, target.part)
 
-    def without(self, positions: Positions) -> Self:
+    def without(self, positions: Positions) -> "SearchScope":
         """Return the scope without these rows. Negative positions are ignored."""
-
-        def remaining(target: SearchTarget) -> NDArray[np.bool_]:
-            rows = positions[(positions >= target.start) & (positions < target.start + len(target.mask))] - target.start
-            if not np.count_nonzero(target.mask[rows]):
-                return target.mask
-            mask = target.mask.copy()
-            mask[rows] = False
-            return mask
-
-        return self._with_masks(remaining)
-
-    def without_groups(self, field: str, positions: Positions) -> Self:
-        """Return the scope without these rows, and without every row that shares a value of `field` with one."""
-        schema, values = self.version.schema, self.version.field(positions, field).drop_null().unique()
-        same = Filter("$in", tuple(values.to_pylist()), field, schema.kind(field))
-        return self._with_masks(lambda target: target.mask & ~evaluate(same, target.part, schema)).without(positions)
-
-    def _with_masks(self, new_mask: Callable[[SearchTarget], NDArray[np.bool_]]) -> Self:
-        """Replace each target's mask, and drop the targets that are left with no rows."""
         targets = []
         for target in self.targets:
-            if (mask := new_mask(target)) is target.mask:
+            part, start, mask, _, _ = target
+            rows = positions[(positions >= start) & (positions < start + part.count)] - start
+            if not np.count_nonzero(mask[rows]):
                 targets.append(target)
-            elif size := int(np.count_nonzero(mask)):
-                targets.append(_make_target(self.placement, PartSelection(target.part, target.start, mask, size)))
-        return self._replace(targets=targets)
+                continue
+            mask = mask.copy()
+            mask[rows] = False
+            if size := int(np.count_nonzero(mask)):
+                targets.append(_make_target(self.placement, PartSelection(part, start, mask, size)))
+        return SearchScope(self.version, self.placement, targets)
+
+    def without_groups(self, field: str, positions: Positions) -> "SearchScope":
+        """Return the scope without these rows, and without every row that shares a value of `field` with one."""
+        schema, values = self.version.schema, self.version.field(positions, field).drop_null().unique()
+        same, targets = Filter("$in", tuple(values.to_pylist()), field, schema.kind(field)), []
+        for part, start, mask, _, _ in self.targets:
+            if size := int(np.count_nonzero(others := mask & ~evaluate(same, part, schema))):
+                targets.append(_make_target(self.placement, PartSelection(part, start, others, size)))
+        return SearchScope(self.version, self.placement, targets).without(positions)
 
 
 def _make_target(placement: VectorPlacement, selection: PartSelection) -> SearchTarget:

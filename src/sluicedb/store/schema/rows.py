@@ -39,21 +39,21 @@ def chunk_rows(count: int, total_weight: int) -> int:
 def row_bytes(table: ArrowTable, rows: NDArray[np.int64]) -> NDArray[np.int64]:
     """Estimate the bytes of each of these rows: 8 for each value and each list element, plus those of any text."""
     sizes, stops = np.full(len(rows), 8 * table.num_columns, np.int64), rows + 1
-    sizes += sum(_variable_bytes(single_array(values), rows, stops) for values in table.columns)
+    sizes += sum(variable_bytes(single_array(values), rows, stops) for values in table.columns)
     return sizes
 
 
-def _variable_bytes(values: Column, starts: NDArray[Any], stops: NDArray[Any]) -> Any:
+def variable_bytes(values: Column, starts: NDArray[Any] | slice, stops: NDArray[Any] | slice) -> Any:
     """The bytes of the text and list elements in each range of values. For a fixed-width type this is a plain 0."""
     if pa.types.is_struct(values.type):
-        return sum(_variable_bytes(member, starts, stops) for member in values.flatten())
+        return sum(variable_bytes(member, starts, stops) for member in values.flatten())
     if pa.types.is_large_string(values.type) and len(values):
         offsets = np.frombuffer(values.buffers()[1], np.int64)[values.offset :]
         return offsets[stops] - offsets[starts]
     if pa.types.is_list(values.type) or pa.types.is_large_list(values.type):
         offsets = values.offsets.to_numpy()
-        starts, stops = offsets[starts].astype(np.int64), offsets[stops].astype(np.int64)
-        return 8 * (stops - starts) + _variable_bytes(values.values, starts, stops)
+        first, last = offsets[starts].astype(np.int64), offsets[stops].astype(np.int64)
+        return 8 * (last - first) + variable_bytes(values.values, first, last)
     return 0
 
 

@@ -15,7 +15,7 @@ from sluicedb.store.indexes.postings import PostingsBlock
 from sluicedb.store.schema.fields import SPARSE, Schema
 from sluicedb.store.schema.ids import Positions
 from sluicedb.store.schema.kinds import ArrowTable, Column, single_array
-from sluicedb.store.schema.rows import RowChunk, chunk_rows, row_bytes
+from sluicedb.store.schema.rows import RowChunk, chunk_rows, variable_bytes
 
 Value = TypeVar("Value")
 
@@ -87,8 +87,9 @@ class CollectionPart(ABC):
         """
 
         def sizes() -> Positions:
-            stored = self.columns.select([name for name in names if self.has(name)])
-            return np.asarray(row_bytes(stored, np.arange(self.count)) + 8 * (len(names) - stored.num_columns))
+            stored = (single_array(self.columns[name]) for name in names if self.has(name))
+            variable = sum(variable_bytes(values, slice(self.count), slice(1, self.count + 1)) for values in stored)
+            return np.broadcast_to(8 * len(names) + variable, self.count)
 
         if names not in self._widest:
             self._widest[names] = int(sizes().max(initial=0))

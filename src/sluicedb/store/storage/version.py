@@ -71,7 +71,8 @@ class CollectionVersion:
         """The live rows of each part that has any."""
         masks = map(self.live_mask, self.starts, self.starts[1:])
         parts = zip(self.parts, self.starts, masks, strict=False)
-        return [PartSelection(part, at, mask, int(np.count_nonzero(mask))) for part, at, mask in parts if mask.any()]
+        selections = [PartSelection(part, start, mask, int(np.count_nonzero(mask))) for part, start, mask in parts]
+        return [selection for selection in selections if selection.size]
 
     def find(self, ids: Column) -> Positions:
         """Return the position of each id's live row, or -1 if it has none."""
