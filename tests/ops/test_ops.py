@@ -112,6 +112,7 @@ def test_awkward_rows_at_every_size(put, rng, dtype, length):
     assert_selects(put(awkward_rows(rng, length, dtype)), ks, [length % 2 == 0])
 
 
+@pytest.mark.slow
 @pytest.mark.compiled
 @pytest.mark.parametrize("dtype", WIDTHS)
 @pytest.mark.parametrize("shape", [(70_001, 3), (40_000, 50), (3000, 200), (2500, 1000), (600, 5000), (1, 3_000_001)])

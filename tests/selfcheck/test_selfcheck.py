@@ -254,6 +254,7 @@ def test_sound_primitives_pass_with_every_dtype(device, dtype):
         assert primitives.column_dot(backend, dtype, "float64", "float64") == ""
 
 
+@pytest.mark.slow
 @pytest.mark.compiled
 def test_sound_kernels_pass_the_whole_check(device):
     checks = list(doctor.run(device))

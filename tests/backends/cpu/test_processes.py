@@ -125,6 +125,7 @@ print(theirs(2.0, 3), "nnan" in theirs.inspect_llvm(theirs.signatures[0]))
     assert run_python(code, NUMBA_CACHE_DIR=str(tmp_path)) == "8.0 False"
 
 
+@pytest.mark.slow
 def test_a_later_numba_has_its_internals_left_alone(tmp_path):
     code = """
 import sys

@@ -105,6 +105,7 @@ WRITES = {
 FURTHER_WRITES = {"postings": lambda target: target.upsert(*full_rows(range(90, 110), 2)), "create_index": indexed}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "failure"),
     [*itertools.product(WRITES, ["once", "from then on"]), *((name, "from then on") for name in FURTHER_WRITES)],

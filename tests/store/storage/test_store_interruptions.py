@@ -280,6 +280,7 @@ def reentered(history, kind):
     return refused
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # an exit that lands in a finaliser
 @pytest.mark.parametrize("upset", [swapped, swapped_and_back, remade, forked, closed, reentered])
 def test_every_call_survives(tmp_path, small, rng, upset):
