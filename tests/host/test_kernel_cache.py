@@ -34,8 +34,8 @@ def test_every_import_is_followed():
 def test_a_kernel_is_named_after_all_that_it_draws_on(tmp_path, file, matters):
     code = """
 from numba.core.dispatcher import Dispatcher
-from sluicedb.backends.cpu.lists import scan
-print([one.py_func.__qualname__ for one in vars(scan).values() if isinstance(one, Dispatcher)])
+from sluicedb.backends.cpu.lists import pq_scan
+print([one.py_func.__qualname__ for one in vars(pq_scan).values() if isinstance(one, Dispatcher)])
 """
     package = shutil.copytree(
         source_checksum.PACKAGE, tmp_path / "sluicedb", ignore=shutil.ignore_patterns("__pycache__")

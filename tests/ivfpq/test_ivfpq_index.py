@@ -190,11 +190,11 @@ def test_training_does_not_copy_the_whole_of_a_long_batch(rng, monkeypatch):
 
 @pytest.mark.compiled
 def test_a_large_batch_has_few_candidates_at_a_time(device, rng, monkeypatch):
-    rows, queries, sizes, refined = blobs(rng, 3000), blobs(rng, 20), [], search.refined
+    rows, queries, sizes, refined = blobs(rng, 3000), blobs(rng, 20), [], search.rescore
     index = build(rows, device)
     wanted = index.search(queries, 5, refine=8), index.search(queries, 5, only=range(12))
     monkeypatch.setattr(search, "HITS_AT_ONCE", 120)
-    monkeypatch.setattr(search, "refined", lambda *given: sizes.append(math.prod(given[2].shape)) or refined(*given))
+    monkeypatch.setattr(search, "rescore", lambda *given: sizes.append(math.prod(given[2].shape)) or refined(*given))
     assert_same(index.search(queries, 5, refine=8), wanted[0])
     assert_same(index.search(queries, 5, only=range(12)), wanted[1])
     assert max(sizes) == 120

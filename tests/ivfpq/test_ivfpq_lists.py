@@ -17,17 +17,17 @@ from sluicedb.ivfpq.coder import Coder
 from sluicedb.ivfpq.deletions import Deletions
 from sluicedb.ivfpq.lists import InvertedLists
 from sluicedb.ivfpq.quantiser import Quantiser
-from sluicedb.ivfpq.range_search import search_range
+from sluicedb.ivfpq.search import search_range
 from sluicedb.selfcheck import ivfpq
 
 
 @pytest.mark.kernels
 @pytest.mark.sanitize
 @pytest.mark.parametrize("bits", range(1, 9))
-def test_fields_of_every_width_at_every_offset(device, rng, sized, bits):
+def test_labels_of_every_width_at_every_offset(device, rng, sized, bits):
     quantiser = made_up(rng, dim=18, parts=9, bits=bits)
     filled = Filled(rng, device, quantiser, 300)
-    np.testing.assert_array_equal(to_numpy(filled.coder.decode(filled.owners, filled.codes)), filled.rows)
+    np.testing.assert_array_equal(to_numpy(filled.coder.decode(filled.list_ids, filled.codes)), filled.rows)
     labels = labels_of(quantiser, filled.codes)
     codes = to_numpy(
         filled.coder.kernels.pack(filled.backend.put(labels.T.astype(np.int32, order="C")), quantiser.shape)
@@ -47,7 +47,7 @@ def test_codes_of_any_size(device, rng, dim, parts, bits):
 
 @pytest.mark.quick
 @pytest.mark.kernels
-@pytest.mark.parametrize("bits", [8, 0], ids=["codes", "whole"])
+@pytest.mark.parametrize("bits", [8, 0], ids=["codes", "flat"])
 @pytest.mark.parametrize("metric", [compiled("cosine"), "dot", compiled("l2")])
 def test_batches_of_each_size(device, rng, sized, metric, bits):
     filled = Filled(rng, device, made_up(rng, metric, bits=bits), sized(3000, 300))
@@ -73,20 +73,20 @@ def test_only_the_nearest_lists_are_probed(device, rng, metric, probing, residua
     for batch, probes in ((40, 1), (40, 40), (1, 40)):
         scores, ids = filled.search(queries[:batch], 20, probes)
         for q, nearest in enumerate(reference.search(quantiser.centroids, unit[:batch], probes, probing)[1]):
-            wanted = filled.wanted(queries[q : q + 1], 20, np.isin(filled.owners, nearest))
+            wanted = filled.wanted(queries[q : q + 1], 20, np.isin(filled.list_ids, nearest))
             assert_same((scores[q : q + 1], ids[q : q + 1]), wanted)
 
 
 @pytest.mark.kernels
 @pytest.mark.compiled
-@pytest.mark.parametrize("bits", [8, 0], ids=["codes", "whole"])
+@pytest.mark.parametrize("bits", [8, 0], ids=["codes", "flat"])
 @pytest.mark.parametrize("metric", METRICS)
 @pytest.mark.parametrize(("scale", "offset"), [(1, 50_000), (1e-3, 1), (1e16, 0), (1e-18, 0), (1e-30, 0), (0, 1)])
 def test_estimates_that_lose_their_precision_lose_no_row(device, rng, metric, bits, scale, offset):
     scale = max(scale, 1e-18) if metric == "cosine" and not offset else scale  # its rows are near unit length
     quantiser = made_up(rng, metric, bits=bits, scale=scale, offset=offset)
-    whole = None if bits else (normal(rng, 2000, DIM) * scale + offset).astype(np.float32).view(np.uint8)
-    filled = Filled(rng, device, quantiser, 2000, codes=whole)
+    flat = None if bits else (normal(rng, 2000, DIM) * scale + offset).astype(np.float32).view(np.uint8)
+    filled = Filled(rng, device, quantiser, 2000, codes=flat)
     filled.assert_exact(normal(rng, 20, DIM) * scale + offset, 10)
     filled.assert_exact(normal(rng, 20, DIM), 10)
 
@@ -95,11 +95,11 @@ def test_estimates_that_lose_their_precision_lose_no_row(device, rng, metric, bi
 @pytest.mark.parametrize("metric", METRICS)
 def test_one_huge_codeword_and_one_far_list(device, rng, metric):
     plain = made_up(rng, metric)
-    centroids, books = plain.centroids.copy(), plain.codebooks.copy()
+    centroids, codebooks = plain.centroids.copy(), plain.codebooks.copy()
     centroids[1] *= 1e7
-    books[2, 5] *= 1e9
-    filled = Filled(rng, device, Quantiser(metric, centroids, books), 2000)
-    filled.assert_exact(np.vstack([normal(rng, 10, DIM), filled.rows[filled.owners == 1][:5]]), 10)
+    codebooks[2, 5] *= 1e9
+    filled = Filled(rng, device, Quantiser(metric, centroids, codebooks), 2000)
+    filled.assert_exact(np.vstack([normal(rng, 10, DIM), filled.rows[filled.list_ids == 1][:5]]), 10)
 
 
 def test_identical_rows_come_in_order(device, rng, sized):
@@ -115,19 +115,19 @@ def test_one_long_list(device, rng):
 
 @pytest.mark.compiled
 def test_a_code_for_the_zero_vector_scores_zero_under_cosine(device, rng):
-    books = made_up(rng).codebooks.copy()
-    books[:, 0] = 0
+    codebooks = made_up(rng).codebooks.copy()
+    codebooks[:, 0] = 0
     codes = np.repeat(np.array([[0], [1]], np.uint8), 6, 1)
-    filled = Filled(rng, device, Quantiser("cosine", np.zeros((1, DIM)), books), 2, codes=codes)
+    filled = Filled(rng, device, Quantiser("cosine", np.zeros((1, DIM)), codebooks), 2, codes=codes)
     scores, ids = filled.search(-filled.rows[1:], 2)
     assert (scores.tolist(), ids.tolist()) == ([[0, -1]], [[0, 1]])
 
 
 def allow_scratch(monkeypatch, filled, size):
-    from sluicedb.backends.gpu.lists.passes import PROGRAM_BYTES
+    from sluicedb.backends.gpu.lists.pipeline import PROGRAM_BYTES
 
-    for owner in (filled.backend, filled.coder.kernels):
-        monkeypatch.setattr(owner, "scratch_bytes", PROGRAM_BYTES + size)
+    for list_id in (filled.backend, filled.coder.kernels):
+        monkeypatch.setattr(list_id, "scratch_bytes", PROGRAM_BYTES + size)
 
 
 @pytest.mark.triton
@@ -161,13 +161,13 @@ def test_a_batch_is_split_into_passes(device, rng, sized, monkeypatch):
 
 @pytest.mark.triton
 @pytest.mark.sanitize
-def test_a_pass_whose_strips_do_not_fit_is_made_again(device, rng, monkeypatch):
+def test_a_pass_whose_bounds_do_not_fit_is_made_again(device, rng, monkeypatch):
     quantiser = made_up(rng, lists=100)
     filled = Filled(rng, device, quantiser, 1300, np.arange(1300).clip(None, 99))
     allow_scratch(monkeypatch, filled, 7000)
     queries = quantiser.centroids[[99, 99, 3, 99]] + normal(rng, 4, DIM) / 100
     scores, ids = filled.search(queries, 3, 1)
-    assert_same((scores[[0, 1, 3]], ids[[0, 1, 3]]), filled.wanted(queries[[0, 1, 3]], 3, filled.owners == 99))
+    assert_same((scores[[0, 1, 3]], ids[[0, 1, 3]]), filled.wanted(queries[[0, 1, 3]], 3, filled.list_ids == 99))
     assert ids[2].tolist() == [3, -1, -1]
 
 
@@ -198,18 +198,18 @@ def test_every_version_of_a_branching_history_keeps_its_rows(device, rng):
         lists, picks, live = history[-1 if rng.random() < 0.8 else rng.integers(len(history))]
         if rng.random() < 0.65:
             new = rng.integers(1000, size=rng.choice([0, 1, 5, 130, 400]))
-            lists = lists.add(source.owners[new], source.codes[new])
+            lists = lists.add(source.list_ids[new], source.codes[new])
             history.append((lists, np.append(picks, new), np.append(live, np.ones(len(new), bool))))
         else:
             gone = np.flatnonzero(live & (rng.random(len(live)) < rng.choice([0.02, 0.5, 1])))
             history.append((lists.remove(gone), picks, live & ~mask_of(gone, len(live))))
     for lists, picks, live in history:
         numbers = lists.live_rows()
-        owners, codes = map(to_numpy, lists.export(numbers))
+        list_ids, codes = map(to_numpy, lists.export(numbers))
         assert (len(lists), lists.row_count, numbers.tolist()) == (live.sum(), len(live), np.flatnonzero(live).tolist())
         np.testing.assert_array_equal(codes, source.codes[picks[live]])
-        np.testing.assert_array_equal(owners, source.owners[picks[live]])
-        np.testing.assert_array_equal(lists.sizes, np.bincount(owners, minlength=4))
+        np.testing.assert_array_equal(list_ids, source.list_ids[picks[live]])
+        np.testing.assert_array_equal(lists.sizes, np.bincount(list_ids, minlength=4))
         assert 2 * lists.slots <= 3 * len(lists)
         for allowed in (None, rng.random(len(live)) < 0.5):
             ids = source.search(queries, 8, allowed=allowed, lists=lists)[1]
@@ -219,26 +219,26 @@ def test_every_version_of_a_branching_history_keeps_its_rows(device, rng):
             np.testing.assert_array_equal(ids, np.pad(wanted, [(0, 0), (0, 8 - wanted.shape[1])], constant_values=-1))
 
 
-def test_stamps_that_run_out_are_made_again(device):
+def test_delete_epochs_that_run_out_are_made_again(device):
     backend = backends.choose(device)[0]
-    history = [replace(Deletions.all_but(backend, np.arange(1, 8), 8), floor=3)]
+    history = [replace(Deletions.all_but(backend, np.arange(1, 8), 8), epoch=3)]
     for row in (1, 2, 3, 4, 5, 9):
-        history.append(history[-1].with_rows(np.array([row]), 10))
-    for count, removals in enumerate(history):
-        assert np.flatnonzero(~to_numpy(removals.living(11))).tolist() == [0, 1, 2, 3, 4, 5, 9][: count + 1]
-    assert [one.stamps is history[0].stamps for one in history] == [True] * 4 + [False] * 3
+        history.append(history[-1].mark_deleted(np.array([row]), 10))
+    for count, deletions in enumerate(history):
+        assert np.flatnonzero(~to_numpy(deletions.live_mask(11))).tolist() == [0, 1, 2, 3, 4, 5, 9][: count + 1]
+    assert [one.delete_epochs is history[0].delete_epochs for one in history] == [True] * 4 + [False] * 3
 
 
 def test_small_writes_and_the_reads_after_them_take_no_memory_for_each_row(rng):
     filled, query = Filled(rng, "cpu", made_up(rng), 200_000), normal(rng, 1, DIM)
 
     def step(lists, row):
-        lists = lists.add(filled.owners[:1], filled.codes[:1]).remove(np.array([row]))
+        lists = lists.add(filled.list_ids[:1], filled.codes[:1]).remove(np.array([row]))
         np.testing.assert_array_equal(lists.export(np.array([lists.row_count - 1]))[1], filled.codes[:1])
         return lists, filled.search(query, 1, lists=lists)[1].item()
 
     best = filled.wanted(query, 4)[1][0]
-    lists = step(filled.lists.add(filled.owners[:999], filled.codes[:999]), best[0])[0]
+    lists = step(filled.lists.add(filled.list_ids[:999], filled.codes[:999]), best[0])[0]
     tracemalloc.start()
     try:
         assert step(step(lists, best[1])[0], best[2])[1] == best[3]
@@ -259,29 +259,29 @@ def test_a_row_gets_the_same_code_alone_as_in_a_batch(rng, filing, bits):
         np.testing.assert_array_equal(found, wanted)
 
 
-@pytest.mark.parametrize("bits", [5, 0], ids=["codes", "whole"])
+@pytest.mark.parametrize("bits", [5, 0], ids=["codes", "flat"])
 @pytest.mark.parametrize("metric", METRICS)
-def test_array_operations_file_rows_as_the_fused_kernel_does(rng, metric, bits):
+def test_array_operations_insert_rows_as_the_fused_kernel_does(rng, metric, bits):
     filled = Filled(rng, "cpu", made_up(rng, metric, bits=bits), 300)
     filled.coder.fused = None
     other = (
         InvertedLists.empty(filled.coder)
-        .add(filled.owners[:70], filled.codes[:70])
-        .add(filled.owners[70:], filled.codes[70:])
+        .add(filled.list_ids[:70], filled.codes[:70])
+        .add(filled.list_ids[70:], filled.codes[70:])
     )
     np.testing.assert_array_equal(other.export(np.arange(300))[1], filled.codes)
-    np.testing.assert_array_equal(other.reach, filled.lists.reach)
+    np.testing.assert_array_equal(other.radii, filled.lists.radii)
     terms = [each.pages.terms.take(each.locate(np.arange(300))[1]) for each in (other, filled.lists)]
     np.testing.assert_array_equal(*terms)
 
 
 def test_bad_codes_are_refused(device, rng):
     filled = Filled(rng, device, made_up(rng, bits=0), 5)
-    for owner in (-1, 4):
+    for list_id in (-1, 4):
         with pytest.raises(ValueError, match="list numbers must be from 0 to 3"):
-            filled.lists.add(np.array([owner]), filled.codes[:1])
+            filled.lists.add(np.array([list_id]), filled.codes[:1])
     with pytest.raises(ValueError, match=r"uint8 of shape \(5, 88\)"):
-        filled.lists.add(filled.owners, filled.codes[:, :-1])
+        filled.lists.add(filled.list_ids, filled.codes[:, :-1])
     with pytest.raises(ValueError, match="a code in list 2 is not finite"):
         filled.lists.add(np.array([2]), np.full((1, DIM), np.nan, np.float32).view(np.uint8))
     with pytest.raises(KeyError, match="row 3 is not in the index"):
@@ -316,6 +316,8 @@ def test_an_untried_gpu_with_wrong_kernels_is_refused(device, rng, monkeypatch):
     kernels = backends.kernels(backend, "lists")
     monkeypatch.setattr(type(backend), "tried", False)
     monkeypatch.setattr(gate, "_faults", {})
-    monkeypatch.setattr(kernels, "residuals", lambda *given, sound=kernels.residuals: sound(*given) * 1.001)
+    monkeypatch.setattr(
+        kernels, "decode_residuals", lambda *given, sound=kernels.decode_residuals: sound(*given) * 1.001
+    )
     with pytest.raises(RuntimeError, match="codes of 6 bytes are decoded wrongly"):
         Coder(backend, made_up(rng))

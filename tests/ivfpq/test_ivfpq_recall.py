@@ -6,7 +6,6 @@ from helpers import METRICS, assert_same
 from ivfpq_kit import DIM, PARTS, normal, recall
 
 from sluicedb import IVFPQ, Index
-from sluicedb.ivfpq import recall as trial
 from sluicedb.ivfpq import tuning, version
 
 TOPICS = 50
@@ -42,9 +41,9 @@ class Tuned:
 @pytest.fixture
 def scanned(monkeypatch):
     """The number of queries in each exact search that an IVFPQ makes."""
-    counts, exactly = [], version.IVFPQVersion._exactly
+    counts, exactly = [], version.IVFPQVersion._search_exactly
     monkeypatch.setattr(
-        version.IVFPQVersion, "_exactly", lambda *given: counts.append(len(given[-1])) or exactly(*given)
+        version.IVFPQVersion, "_search_exactly", lambda *given: counts.append(len(given[-1])) or exactly(*given)
     )
     return counts
 
@@ -106,9 +105,9 @@ def test_queries_and_later_rows_of_another_kind(device, rng, metric):
 def test_lists_filters_and_exact_searches_combine(device, rng, tmp_path, monkeypatch, sized):
     """With every row a candidate, the hits are exact, whichever way each query takes to them."""
     monkeypatch.setattr(tuning, "LEVELS", (4, 8))
-    monkeypatch.setattr(tuning, "_cheapest", lambda _, k, *rest: (tuning.TunedLevel(k, 2, 100, 60.0), 1.0))
-    monkeypatch.setattr(trial, "QUERIES", 2)
-    monkeypatch.setattr(trial, "MOST_COPIES", 2)
+    monkeypatch.setattr(tuning, "_cheapest_level", lambda _, k, *rest: (tuning.TunedLevel(k, 2, 100, 60.0), 1.0))
+    monkeypatch.setattr(tuning, "QUERIES", 2)
+    monkeypatch.setattr(tuning, "MAX_COPIES", 2)
     rows, queries = normal(rng, 66, DIM), normal(rng, 2, DIM) * [[1], [9]]
     IVFPQ.build(rows[:60], "l2", 2, PARTS, device="cpu").save(tmp_path / "index")
     index, exact = IVFPQ.load(tmp_path / "index", device), Index.build(rows, "l2", device="cpu")

@@ -62,11 +62,11 @@ def test_empty_clusters_start_again(backend):
 def test_rows_get_their_nearest_centroid_and_codewords(backend, rng, filing, parts, residual):
     quantiser, rows = made_up(rng, parts=parts, lists=9, filing=filing, residual=residual), normal(rng, 100, DIM)
     coder = Coder(backend, quantiser)
-    owners, codes = map(to_numpy, coder.encode(rows))
+    list_ids, codes = map(to_numpy, coder.encode(rows))
     losses = distances(rows, quantiser.centroids) if filing == "l2" else -rows @ quantiser.centroids.T
-    np.testing.assert_array_equal(owners, losses.argmin(1))
-    np.testing.assert_array_equal(to_numpy(coder.assign(rows)), owners)
-    left = np.pad(rows - quantiser.centroids[owners] * residual, [(0, 0), (0, -DIM % parts)]).reshape(100, parts, -1)
+    np.testing.assert_array_equal(list_ids, losses.argmin(1))
+    np.testing.assert_array_equal(to_numpy(coder.assign(rows)), list_ids)
+    left = np.pad(rows - quantiser.centroids[list_ids] * residual, [(0, 0), (0, -DIM % parts)]).reshape(100, parts, -1)
     wanted = [distances(left[:, part], book).argmin(1) for part, book in enumerate(quantiser.codebooks)]
     np.testing.assert_array_equal(labels_of(quantiser, codes).T, wanted)
 

@@ -32,47 +32,47 @@ def made_up(rng, metric="l2", dim=DIM, parts=PARTS, bits=8, lists=4, scale=1, of
     centroids = normal(rng, lists, dim) * scale + offset
     if not bits:
         return Quantiser(metric, centroids, None, **choices)
-    words = normal(rng, 1 << bits, -(-dim // parts) * parts) * scale
-    words[:, dim:] = 0
-    return Quantiser(metric, centroids, words.reshape(1 << bits, parts, -1).swapaxes(0, 1), **choices)
+    codewords = normal(rng, 1 << bits, -(-dim // parts) * parts) * scale
+    codewords[:, dim:] = 0
+    return Quantiser(metric, centroids, codewords.reshape(1 << bits, parts, -1).swapaxes(0, 1), **choices)
 
 
 def labels_of(quantiser, codes):
-    """The fields of a stream whose least significant bit comes first."""
+    """Unpack codes, whose least significant bit comes first, into labels [rows, subvectors]."""
     stream = np.unpackbits(codes, axis=1, bitorder="little")[:, : quantiser.subvectors * quantiser.bits]
     return stream.reshape(len(codes), quantiser.subvectors, quantiser.bits) @ (1 << np.arange(quantiser.bits))
 
 
-def decoded(quantiser, owners, codes):
+def decoded(quantiser, list_ids, codes):
     if quantiser.codebooks is None:
         return codes.view(np.float32)
-    words = quantiser.codebooks[np.arange(quantiser.subvectors), labels_of(quantiser, codes)]
-    rows = words.reshape(len(codes), -1)[:, : quantiser.dim]
-    return rows + quantiser.centroids[owners] if quantiser.residual else rows
+    codewords = quantiser.codebooks[np.arange(quantiser.subvectors), labels_of(quantiser, codes)]
+    rows = codewords.reshape(len(codes), -1)[:, : quantiser.dim]
+    return rows + quantiser.centroids[list_ids] if quantiser.residual else rows
 
 
 def decoded_rows(index):
     """What an IVFPQ holds, by row number. Removed rows are ones."""
     numbers = index._version.lists.live_rows()
-    owners, codes = map(to_numpy, index._version.lists.export(numbers))
+    list_ids, codes = map(to_numpy, index._version.lists.export(numbers))
     rows = np.ones((index.row_count, index.dim), np.float32)
-    rows[numbers] = decoded(index.quantiser, owners, codes)
+    rows[numbers] = decoded(index.quantiser, list_ids, codes)
     return rows
 
 
 class Filled:
     """Lists of random codes on a device, and the rows that they stand for."""
 
-    def __init__(self, rng, device, quantiser, count, owners=None, codes=None):
+    def __init__(self, rng, device, quantiser, count, list_ids=None, codes=None):
         self.backend, self.quantiser = backends.choose(device)[0], quantiser
-        self.owners = rng.integers(quantiser.lists, size=count) if owners is None else owners
+        self.list_ids = rng.integers(quantiser.lists, size=count) if list_ids is None else list_ids
         if codes is None and quantiser.bits:
             codes = rng.integers(256, size=(count, quantiser.code_size), dtype=np.uint8)
         elif codes is None:
-            codes = (normal(rng, count, quantiser.dim) + quantiser.centroids[self.owners]).view(np.uint8)
-        self.codes, self.rows = codes, decoded(quantiser, self.owners, codes)
+            codes = (normal(rng, count, quantiser.dim) + quantiser.centroids[self.list_ids]).view(np.uint8)
+        self.codes, self.rows = codes, decoded(quantiser, self.list_ids, codes)
         self.coder = Coder(self.backend, quantiser)
-        self.lists = InvertedLists.empty(self.coder).add(self.owners, codes)
+        self.lists = InvertedLists.empty(self.coder).add(self.list_ids, codes)
 
     def search(self, queries, k, probes=None, allowed=None, lists=None):
         mask = None if allowed is None else self.backend.put(allowed)

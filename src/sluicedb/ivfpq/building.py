@@ -1,8 +1,12 @@
-"""Train on an array or a stream, and add all its rows."""
+"""Build an index from an array or a stream of batches: train on the first rows, then encode them all.
+
+If a stream goes on past the rows that were trained on, and its vectors are kept, the index is trained and encoded again
+from a sample of all of them, because the start of a stream may be unlike the rest.
+"""
 
 import itertools
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,51 +15,67 @@ from sluicedb.core import checks
 from sluicedb.core.arrays import Array, as_array, is_tensor, to_numpy
 from sluicedb.core.errors import InputError
 from sluicedb.core.progress import progress
+from sluicedb.core.types import VectorBatches, VectorsLike
 from sluicedb.core.vectors import BadRow, VectorSpec, batches_of, chunks, natural_dtype
 from sluicedb.dense.accessors import gather
 from sluicedb.dense.version import DenseVersion
-from sluicedb.ivfpq import search, training
+from sluicedb.ivfpq import training
 from sluicedb.ivfpq.coder import Coder
 from sluicedb.ivfpq.kmeans import sample_numbers
 from sluicedb.ivfpq.lists import InvertedLists
 from sluicedb.ivfpq.quantiser import Quantiser
-from sluicedb.ivfpq.version import IVFPQVersion, refusal
+from sluicedb.ivfpq.search import DEFAULT_REFINE, default_probes
+from sluicedb.ivfpq.version import IVFPQVersion, bad_row_error
 
-STREAM_ROWS = 2**19  # an iterable's first rows, on which to train while the rest are still to come
+STREAM_ROWS = 2**19  # the fewest rows of a stream that are collected before training
 
 
-def built(
-    backend: Backend, vectors: Any, metric: str, place: str, kept: bool, lists: Any, *choices: Any
+class TrainingOptions(NamedTuple):
+    """The caller's arguments for `training.train`, which checks them."""
+
+    metric: str
+    lists: int | None
+    subvectors: int | None
+    bits: int
+    seed: int
+
+
+def build(
+    backend: Backend, vectors: VectorBatches, options: TrainingOptions, keep_vectors: bool, vectors_on: str
 ) -> IVFPQVersion:
-    """`choices` are the arguments of `training.train` that follow `lists`."""
+    """Make the first version of an index. See `IVFPQ.build`."""
     source = batches_of(vectors)
-    batches = _matrices(source, kept)
-    wanted = max(STREAM_ROWS, 0 if lists is None else training.ROWS_PER_LIST * checks.positive(lists, "lists"))
-    first = _first_rows(batches, wanted, copy=not isinstance(source, list | tuple))
-    quantiser, seen = _trained(backend, first, wanted, metric, lists, *choices)
-    spec = VectorSpec(quantiser.dim, metric, natural_dtype(first[0]))
-    stored = DenseVersion.new(backend, spec, sum(map(len, first)) if kept else 0, place)
-    settings = search.default_probes(quantiser.lists), search.DEFAULT_REFINE if kept else 0
-    version = IVFPQVersion(InvertedLists.empty(Coder(backend, quantiser)), stored, kept, *settings)
-    version = version.extended(itertools.chain(first, batches))
-    return _retrained(version.vectors, lists, *choices) if kept and len(version.lists) > seen else version
+    batches = _as_matrices(source, one_type=keep_vectors)
+    lists = 0 if options.lists is None else checks.positive(options.lists, "lists")
+    wanted = max(STREAM_ROWS, training.ROWS_PER_LIST * lists)
+    first = _collect_rows(batches, wanted, copy=not isinstance(source, list | tuple))
+    quantiser, trained_on = _train_on_batches(backend, first, wanted, options)
+    spec = VectorSpec(quantiser.dim, options.metric, natural_dtype(first[0]))
+    stored = DenseVersion.new(backend, spec, sum(map(len, first)) if keep_vectors else 0, vectors_on)
+    version = _untuned_version(InvertedLists.empty(Coder(backend, quantiser)), stored, keep_vectors)
+    version = version.append(itertools.chain(first, batches))
+    return _retrain(version.vectors, options) if keep_vectors and version.live > trained_on else version
 
 
-def _retrained(stored: DenseVersion, lists: Any, *choices: Any) -> IVFPQVersion:
-    """Trained on a sample of all the stored rows, as the start of a stream may be unlike the rest."""
-    backend, count, spec = stored.backend, stored.slots, stored.table.spec
-    lists = lists or training.default_lists(count)
-    sample = gather(stored, sample_numbers(count, training.sample_size(count, lists), 0))
-    coder = Coder(backend, training.train(backend, sample, spec.metric, lists, *choices))
-    filed = InvertedLists.empty(coder)
+def _untuned_version(lists: InvertedLists, stored: DenseVersion, keep_vectors: bool) -> IVFPQVersion:
+    return IVFPQVersion(lists, stored, keep_vectors, default_probes(lists.list_count), DEFAULT_REFINE * keep_vectors)
+
+
+def _retrain(stored: DenseVersion, options: TrainingOptions) -> IVFPQVersion:
+    """Train on a sample of all the stored rows, and encode them again."""
+    backend, count = stored.backend, stored.slots
+    options = options._replace(lists=options.lists or training.default_lists(count))
+    sample = gather(stored, sample_numbers(count, training.sample_size(count, options.lists), 0))
+    coder = Coder(backend, training.train(backend, sample, *options))
+    lists = InvertedLists.empty(coder)
     with progress("Encoding", count) as advance:
-        for part in chunks(count, spec):
-            filed = filed.append(*coder.encode(stored.table.vectors[part], advance))
-    return IVFPQVersion(filed, stored, True, search.default_probes(coder.quantiser.lists), search.DEFAULT_REFINE)
+        for part in chunks(count, stored.spec):
+            lists = lists.append(*coder.encode(stored.table.vectors[part], advance))
+    return _untuned_version(lists, stored, keep_vectors=True)
 
 
-def _matrices(source: Iterable[Any], one_type: bool) -> Iterator[Array]:
-    """Each batch as [rows, dim]."""
+def _as_matrices(source: Iterable[VectorsLike], one_type: bool) -> Iterator[Array]:
+    """Yield each batch as [rows, dim]. With `one_type`, refuse a batch that the first one's type may not hold."""
     batches = (as_array(batch, "vectors") for batch in source)
     first = next((batch for batch in batches if tuple(batch.shape) != (0,)), None)
     if first is None or first.ndim not in (1, 2):
@@ -68,20 +88,25 @@ def _matrices(source: Iterable[Any], one_type: bool) -> Iterator[Array]:
         yield checks.matrix(batch, dim, "vectors")
 
 
-def _first_rows(batches: Iterator[Array], wanted: int, copy: bool) -> list[Array]:
-    """Batches until they have so many rows between them. A stream's need a `copy`, as it may refill one buffer."""
+def _collect_rows(batches: Iterator[Array], wanted: int, copy: bool) -> list[Array]:
+    """Take batches until they have `wanted` rows in all. A stream needs `copy`, because it may refill one buffer."""
     held: list[Array] = []
     for batch in batches:
         if (wanted := wanted - len(batch)) <= 0:
-            return [*held, batch]  # the stream does not move on until this one has been added
+            return [*held, batch]  # the last needs no copy: the stream does not move on until it has been added
         held.append((batch.clone() if is_tensor(batch) else batch.copy()) if copy else batch)
     return held
 
 
-def _trained(backend: Backend, batches: list[Array], most: int, metric: str, *choices: Any) -> tuple[Quantiser, int]:
-    """Also how many rows it drew on. Only the last batch can have more than `most`, and it may not fit in memory."""
-    rows = batches[0] if len(batches) == 1 else np.concatenate([to_numpy(batch[:most]) for batch in batches])
+def _train_on_batches(
+    backend: Backend, batches: list[Array], max_rows: int, options: TrainingOptions
+) -> tuple[Quantiser, int]:
+    """Return a quantiser, and how many rows its sample was drawn from.
+
+    Only the last batch can have more than `max_rows`. It may not fit in memory, so no more than that is copied.
+    """
+    rows = batches[0] if len(batches) == 1 else np.concatenate([to_numpy(batch[:max_rows]) for batch in batches])
     try:
-        return training.train(backend, rows, metric, *choices), len(rows)
+        return training.train(backend, rows, *options), len(rows)
     except BadRow as bad:
-        raise refusal(rows[bad.position], bad.position, "float32", metric) from None
+        raise bad_row_error(rows[bad.position], bad.position, "float32", options.metric) from None

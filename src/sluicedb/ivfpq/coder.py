@@ -1,89 +1,125 @@
-"""Encode and decode rows with a quantiser, on a device."""
+"""A quantiser on a device: it encodes and decodes rows, and knows how far a scan's estimates can be off."""
 
 from collections.abc import Callable
 
 import numpy as np
+from numpy.typing import NDArray
 
 from sluicedb.backends import gate
 from sluicedb.backends.protocols.backend import Backend
-from sluicedb.backends.protocols.lists import DeviceQuantiser
+from sluicedb.backends.protocols.lists import CONSTANT, LINEAR, RADIUS, SQUARE, DeviceQuantiser, FusedListKernels
 from sluicedb.core.arrays import Array
-from sluicedb.ivfpq.kmeans import middle
-from sluicedb.ivfpq.quantiser import Quantiser
-from sluicedb.ivfpq.rows import float_rows, fused_for, kernels_for, padded, row_chunks
+from sluicedb.core.errors import InputError
+from sluicedb.ivfpq.kmeans import median_point
+from sluicedb.ivfpq.quantiser import MAX_NORM, Quantiser
+from sluicedb.ivfpq.rows import float_rows, kernels_for, pad_columns, row_chunks
+
+ROUNDING = 2.0**-23  # the relative error of a float32 operation, even one that truncates
+UNDERFLOW = 2.0**-125  # the absolute error of an operation that underflows
 
 
 class Coder:
-    """It takes [rows, dim] arrays of any kind, and gives the backend's. A bad row raises BadRow."""
+    """Encodes and decodes rows with a quantiser.
 
-    def __init__(self, backend: Backend, quantiser: Quantiser, checked: bool = True) -> None:
-        if checked:
-            gate.require(backend, "ivfpq:searching", quantiser.shape)
-        self.backend, self.quantiser, self.kernels = backend, quantiser, kernels_for(backend)
-        self.fused = fused_for(backend)
+    The methods take [rows, dim] arrays of any library, return the backend's arrays, and raise BadRow for a row that is
+    not valid. Only the self-check itself passes `self_check=False`.
+    """
+
+    def __init__(self, backend: Backend, quantiser: Quantiser, self_check: bool = True) -> None:
+        self.backend, self.quantiser, self.spec = backend, quantiser, quantiser.shape
+        if self_check:
+            gate.require(backend, "ivfpq:check_search", self.spec)
+        self.kernels = kernels = kernels_for(backend)
+        self.fused = kernels if isinstance(kernels, FusedListKernels) else None
+
         centroids, codebooks, put = quantiser.centroids, quantiser.codebooks, backend.put
-        residual, centre = quantiser.residual or codebooks is None, middle(centroids)
-        centred = residual and quantiser.metric == quantiser.probing == "l2"  # only distances survive a shift
+        residual, centre = quantiser.residual or codebooks is None, median_point(centroids)
+        centred = residual and quantiser.metric == quantiser.probing == "l2"  # a shift preserves only distances
         origin = centre if centred else np.zeros_like(centre)
         shifted = centroids - origin
         squares = np.einsum("ij,ij->i", shifted, shifted, dtype=np.float64)
-        bias = (-squares / 2 * (quantiser.probing == "l2")).astype(np.float32)
+        self._centroid_norms = np.sqrt(squares) * residual
+        self._origin_norm = float(np.linalg.norm(origin.astype(np.float64)))
 
-        self.shifted_norms = np.sqrt(squares)
-        self.origin_norm = float(np.linalg.norm(origin.astype(np.float64)))
-        placed = put(centroids)
-        self.book = DeviceQuantiser(
-            quantiser.shape,
+        device_centroids = put(centroids)
+        self.arrays = DeviceQuantiser(
+            self.spec,
             residual,
-            anchors=placed if residual else put(np.zeros_like(centroids)),
+            centroids=device_centroids if residual else put(np.zeros_like(centroids)),
             codebooks=put(np.zeros((1, 1, 1), np.float32) if codebooks is None else codebooks),
             origin=put(origin),
-            shifted=put(shifted) if centred else placed,
-            bias=put(bias),
+            shifted_centroids=put(shifted) if centred else device_centroids,
+            bias=put((-squares / 2 * (quantiser.probing == "l2")).astype(np.float32)),
         )
-        self.prepared = self.kernels.prepare(self.book)
-        self._lists_of = self._labeller(placed[None], put(centre[None]) if quantiser.filing == "l2" else None)
-        self._words_of = self._labeller(self.book.codebooks, None if codebooks is None else put(middle(codebooks)))
-        self.nbytes = (2 + centred) * centroids.nbytes + 2 * self.book.codebooks.nbytes  # with the kernels' copies
+        self.prepared = kernels.prepare(self.arrays)
+        list_origin = put(centre[None]) if quantiser.filing == "l2" else None
+        codeword_origin = None if codebooks is None else put(median_point(codebooks))
+        self._nearest_list = self._labeller(device_centroids[None], list_origin)
+        self._nearest_codewords = self._labeller(self.arrays.codebooks, codeword_origin)
+        self.nbytes = (2 + centred) * centroids.nbytes + 2 * self.arrays.codebooks.nbytes  # with the kernels' copies
         backend.wait()
 
     def assign(self, vectors: Array) -> Array:
-        """The list (int32) of each row."""
-        lists = self.backend.empty((len(vectors),), "int32")
+        """Find the int32 list id of each row."""
+        list_ids = self.backend.empty((len(vectors),), "int32")
         for part in row_chunks(self.backend, *vectors.shape):
-            lists[part] = self._lists_of(float_rows(self.backend, vectors[part], self.quantiser.metric, part.start))[0]
-        return lists
+            rows = float_rows(self.backend, vectors[part], self.spec.metric, part.start)
+            list_ids[part] = self._nearest_list(rows)[0]
+        return list_ids
 
     def encode(self, vectors: Array, advance: Callable[[float], None] = lambda _: None) -> tuple[Array, Array]:
-        """The list and the code of each row."""
-        backend, book, shape = self.backend, self.book, self.book.shape
-        lists = backend.empty((len(vectors),), "int32")
-        codes = backend.empty((len(vectors), shape.code_size), "uint8")
+        """Find the list id and the code of each row. `advance` is told how many rows each chunk had."""
+        backend, spec = self.backend, self.spec
+        list_ids = backend.empty((len(vectors),), "int32")
+        codes = backend.empty((len(vectors), spec.code_size), "uint8")
         for part in row_chunks(backend, *vectors.shape):
-            rows = float_rows(backend, vectors[part], shape.metric, part.start)
-            lists[part] = owners = self._lists_of(rows)[0]
-            if shape.bits:
-                rows -= book.anchors[owners]
-                codes[part] = self.kernels.pack(self._words_of(padded(backend, rows, shape.subvectors)), shape)
+            rows = float_rows(backend, vectors[part], spec.metric, part.start)
+            list_ids[part] = nearest = self._nearest_list(rows)[0]
+            if spec.bits:
+                rows -= self.arrays.centroids[nearest]
+                labels = self._nearest_codewords(pad_columns(backend, rows, spec.subvectors))
+                codes[part] = self.kernels.pack(labels, spec)
             else:
                 codes[part] = rows.view(backend.xp.uint8)
             advance(len(rows))
-        return lists, codes
+        return list_ids, codes
 
-    def decode(self, lists: Array, codes: Array) -> Array:
-        """The float32 rows that searches score."""
-        backend, book = self.backend, self.book
-        rows = backend.empty((len(codes), book.shape.dim), "float32")
+    def decode(self, list_ids: Array, codes: Array) -> Array:
+        """Reconstruct the float32 rows that codes stand for. These are the rows that searches score."""
+        backend = self.backend
+        rows = backend.empty((len(codes), self.spec.dim), "float32")
         for part in row_chunks(backend, *rows.shape):
-            if book.shape.bits:
-                residuals = self.kernels.residuals(book, backend.put(codes[part]))
-                backend.xp.add(residuals, book.anchors[backend.put(lists[part])], out=rows[part])
+            if self.spec.bits:
+                residuals = self.kernels.decode_residuals(self.prepared, backend.put(codes[part]))
+                backend.xp.add(residuals, self.arrays.centroids[backend.put(list_ids[part])], out=rows[part])
             else:
                 rows[part].view(backend.xp.uint8)[...] = backend.put(codes[part])
         return rows
 
+    def margins(self, radii: NDArray[np.float64]) -> NDArray[np.float32]:
+        """Compute `Pages.margins`, the coefficients of each list's slack, from the length of its longest residual.
+
+        `backends.protocols.lists` says what the slack covers. Raises InputError if a list holds an unusable code.
+        """
+        spec, kernels, centroid_norms = self.spec, self.kernels, self._centroid_norms
+        radii = np.maximum(radii, 2.0**-100)  # a scan may divide by a radius
+        row_norms = centroid_norms + radii  # no row of a list is further from the origin
+        if not (valid := row_norms <= MAX_NORM).all():
+            raise InputError(f"a code in list {valid.argmin()} is not finite, or has a norm above {MAX_NORM:g}")
+        product_error = kernels.residual_error * radii + kernels.centroid_error * centroid_norms
+        sum_error = (spec.dim + spec.subvectors + 32) * ROUNDING * (row_norms + 2 * centroid_norms)
+        shift_error = 2 * ROUNDING * self._origin_norm  # a decoded row is rounded where it lies, not about the origin
+        bias_error = 2 * ROUNDING * centroid_norms**2 * (self.quantiser.probing == "l2")
+        margins = np.zeros((len(radii), 4))
+        margins[:, LINEAR] = product_error + sum_error + shift_error + UNDERFLOW
+        margins[:, CONSTANT] = bias_error + (spec.dim + 32) * UNDERFLOW
+        margins[:, RADIUS] = radii
+        if spec.metric == "l2":
+            margins[:, CONSTANT] += 8 * ROUNDING * row_norms**2 + shift_error * (row_norms + shift_error)
+            margins[:, SQUARE] = 8 * ROUNDING
+        return margins.astype(np.float32)
+
     def _labeller(self, centroids: Array, origin: Array | None) -> Callable[[Array], Array]:
-        nearest = self.kernels.nearest
-        return (
-            self.fused.labeller(centroids, origin) if self.fused else lambda rows: nearest(rows, centroids, origin)[0]
-        )
+        """Make a function from rows to the labels [parts, rows] of their nearest centroids."""
+        assign = self.kernels.assign  # a closure over `self` would be a reference cycle that holds device memory
+        return self.fused.labeller(centroids, origin) if self.fused else lambda rows: assign(rows, centroids, origin)[0]

@@ -1,7 +1,12 @@
-"""Seeded k-means, for whole rows or for each of their parts at once."""
+"""Seeded k-means (Lloyd's algorithm), for whole rows or for each of their subvectors at once.
+
+The centroids start as randomly chosen rows. The backend's kernels do the two steps of each iteration: they assign rows
+to their nearest centroids, and sum each cluster.
+"""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,14 +14,17 @@ from numpy.typing import NDArray
 from sluicedb.backends import gate
 from sluicedb.backends.protocols.backend import Backend
 from sluicedb.core.arrays import Array, to_numpy
+from sluicedb.core.sizes import cdiv
 from sluicedb.ivfpq.rows import float_rows, kernels_for, take
 
-DRAWS = 8  # an empty cluster restarts at the worst fitted of this many rows
+DRAWS = 8  # an empty cluster restarts at the worst fitted of this many random rows
 
 
-class Clustering(NamedTuple):
+class KMeansResult(NamedTuple):
+    """The [k, dim] centroids, and the objective before each update."""
+
     centroids: NDArray[np.float32]
-    objectives: list[float]  # before each update: the sum of squared distances or, if spherical, of products
+    objectives: list[float]  # the sum of the squared distances or, if spherical, of the dot products
 
 
 def kmeans(
@@ -28,30 +36,36 @@ def kmeans(
     seed: int = 0,
     spherical: bool = False,
     start: Array | None = None,
-) -> Clustering:
-    """Cluster all of `rows`. Spherical centroids have unit length, and rows join them by product. Raises BadRow."""
+) -> KMeansResult:
+    """Find k centroids of all the `rows`, beginning with `start` if it is given. Raises BadRow.
+
+    With `spherical`, the centroids have unit length, and each row joins the one with the highest dot product.
+    """
     first = None if start is None else float_rows(backend, start, "l2")[None]
     rows, schedule = float_rows(backend, rows, "l2"), [len(rows)] * iterations
     centroids, objectives = cluster(backend, rows, 1, k, schedule, seed, spherical=spherical, start=first)
-    return Clustering(np.array(to_numpy(centroids[0])), objectives)
+    return KMeansResult(np.array(to_numpy(centroids[0])), objectives)
 
 
-def sample(rows: Array, most: int, seed: int) -> Array:
-    """At most `most` of some rows, in their order."""
-    return rows if len(rows) <= most else take(rows, sample_numbers(len(rows), most, seed))
+def sample(rows: Array, size: int, seed: int) -> Array:
+    """Draw at most `size` of the rows, and keep their order."""
+    return rows if len(rows) <= size else take(rows, sample_numbers(len(rows), size, seed))
 
 
-def sample_numbers(count: int, most: int, seed: int) -> NDArray[np.int64]:
-    """One row from each of `most` equal stretches, which suits a sorted corpus."""
-    if count <= most:
+def sample_numbers(count: int, size: int, seed: int) -> NDArray[np.int64]:
+    """Draw one of `count` positions from each of `size` equal ranges, so that a sorted corpus is covered evenly."""
+    if count <= size:
         return np.arange(count)
-    edges = np.arange(most + 1) * count // most
-    return edges[:-1] + (np.random.default_rng(seed).random(most) * np.diff(edges)).astype(np.int64)
+    edges = np.arange(size + 1) * count // size
+    return edges[:-1] + (np.random.default_rng(seed).random(size) * np.diff(edges)).astype(np.int64)
 
 
-def middle(centroids: NDArray[np.float32]) -> NDArray[np.float32]:
-    """A point among centroids [..., count, width] that no outlier drags away, about which to measure distances."""
-    some = np.sort(centroids[..., :: -(-centroids.shape[-2] // 31), :], axis=-2)
+def median_point(centroids: NDArray[np.float32]) -> NDArray[np.float32]:
+    """The median of each component over a few of the centroids [..., count, width].
+
+    Distances are measured about this point, to keep their precision. Unlike the mean, no outlier drags it away.
+    """
+    some = np.sort(centroids[..., :: cdiv(centroids.shape[-2], 31), :], axis=-2)
     return np.ascontiguousarray(some[..., some.shape[-2] // 2, :])
 
 
@@ -68,42 +82,44 @@ def cluster(
     overshoot: float = 1.0,
     advance: Callable[[float], None] = lambda _: None,
 ) -> tuple[Array, list[float]]:
-    """Centroids [parts, count, width] of float32 rows on the device. With too few rows, some centroids repeat.
+    """Find `count` centroids for each of `parts` equal parts of float32 rows on the device.
 
-    `schedule` says how many of the first rows each iteration uses. In all but the first and the last, a centroid
-    moves `overshoot` times as far as its mean.
+    `schedule` says how many of the first rows each iteration uses. In all iterations but the first and the last, a
+    centroid moves `overshoot` times the way to its cluster's mean. With too few rows, some centroids repeat.
+
+    Returns the centroids [parts, count, width], and the objectives of `KMeansResult`.
     """
-
-    gate.require(backend, "ivfpq:clustering", rows.shape[1] // parts)
+    gate.require(backend, "ivfpq:check_kmeans", rows.shape[1] // parts)
     xp, kernels, rng = backend.xp, kernels_for(backend), np.random.default_rng(seed)
     centroids = backend.empty((parts, count, rows.shape[1] // parts), "float32")
     if start is None:
         chosen = np.resize(rng.choice(len(rows), min(count, len(rows)), replace=False), count)
         start = take(rows, chosen).reshape(count, parts, -1).swapaxes(0, 1)
-    centroids[...] = _unit(xp, start) if spherical else start
-    origin = None if spherical else backend.put(middle(to_numpy(centroids)))
+    centroids[...] = _normalise(xp, start) if spherical else start
+    origin = None if spherical else backend.put(median_point(to_numpy(centroids)))
     objectives = []
     empty: Array = ()
-    for turn, most in enumerate(schedule):
-        some, last = rows[:most], turn + 1 == len(schedule)
-        labels, losses = kernels.nearest(some, centroids, origin)
+    for iteration, row_count in enumerate(schedule):
+        batch, last = rows[:row_count], iteration + 1 == len(schedule)
+        labels, losses = kernels.assign(batch, centroids, origin)
         objectives.append(losses.sum(dtype=xp.float64))
-        sums, sizes = kernels.totals(some, labels, count)
+        sums, sizes = kernels.sum_clusters(batch, labels, count)
         means = xp.where(sizes[..., None] > 0, sums / sizes.clip(1)[..., None], centroids)
-        if overshoot != 1 and turn and not last:
+        if overshoot != 1 and iteration and not last:
             means += (overshoot - 1) * (means - centroids)
-        centroids[...] = _unit(xp, means) if spherical else means
-        if turn < 2 or len(empty):  # looking makes the host wait, and clusters seldom empty later on
+        centroids[...] = _normalise(xp, means) if spherical else means
+        if iteration < 2 or len(empty):  # this makes the host wait, and clusters seldom become empty later on
             part, empty = xp.where(sizes == 0)
         if len(empty) and not last:
-            drawn = backend.put(rng.integers(len(some), size=(len(empty), DRAWS)))
+            drawn = backend.put(rng.integers(len(batch), size=(len(empty), DRAWS)))
             worst = drawn[xp.arange(len(empty), device=drawn.device), losses[part[:, None], drawn].argmax(1)]
-            fresh = some.reshape(len(some), parts, -1)[worst, part]
-            centroids[part, empty] = _unit(xp, fresh) if spherical else fresh
+            restarts = batch.reshape(len(batch), parts, -1)[worst, part]
+            centroids[part, empty] = _normalise(xp, restarts) if spherical else restarts
         advance(1)
     return centroids, [-float(loss) if spherical else float(loss) for loss in objectives]
 
 
-def _unit(xp: Any, vectors: Array) -> Array:
-    wide = xp.asarray(vectors, dtype=xp.float64)
-    return xp.asarray(wide / xp.sqrt((wide * wide).sum(-1))[..., None].clip(1e-300), dtype=xp.float32)
+def _normalise(xp: ModuleType, vectors: Array) -> Array:
+    """Scale vectors to unit length, in float64 so that no square overflows."""
+    precise = xp.asarray(vectors, dtype=xp.float64)
+    return xp.asarray(precise / xp.sqrt((precise * precise).sum(-1))[..., None].clip(1e-300), dtype=xp.float32)

@@ -1,171 +1,154 @@
-"""An IVFPQ index as of one write."""
+"""An IVFPQ index as of one write, and the choice of how to search it."""
 
-import operator
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
-from numpy.typing import NDArray
 
+from sluicedb.backends.protocols.backend import Backend
 from sluicedb.core import checks
-from sluicedb.core.arrays import Array, to_numpy
+from sluicedb.core.arrays import Array
 from sluicedb.core.errors import InputError
 from sluicedb.core.progress import progress
+from sluicedb.core.ranking import FlatHits, merge
+from sluicedb.core.sizes import cdiv
 from sluicedb.core.vectors import BadRow
+from sluicedb.core.versioned import lazy
 from sluicedb.dense.search import nearest
 from sluicedb.dense.version import DenseVersion
 from sluicedb.ivfpq import search
 from sluicedb.ivfpq.lists import InvertedLists
-from sluicedb.ivfpq.places import Integers
+from sluicedb.ivfpq.pages import Int64s
+from sluicedb.ivfpq.search import ScoresAndIds
 from sluicedb.ivfpq.tuned_search import TunedLevel, TunedSearch
+from sluicedb.ivfpq.tuning import CODES_PER_CANDIDATE
 
-FEW_ROWS = 4096  # a filter that leaves so few is answered from the kept vectors alone
-CODES_PER_ROW = 200  # scanning so many codes takes longer than scoring one of those
+FEW_ROWS = 4096  # a filter that leaves at most this many rows may be answered from the kept vectors alone
 
 
-class Tuned(NamedTuple):
-    """What `tune` found, and the rows that it measured on."""
+class TuningRecord(NamedTuple):
+    """What `tune` found, and which rows it measured."""
 
     levels: tuple[TunedLevel, ...]
-    row_count: int
-    sizes: Integers  # how many of them each list held
-    remaining: Integers  # and how many of those have not been removed
+    row_count: int  # rows from this number on were added later
+    sizes: Int64s  # how many rows each list had
+    remaining: Int64s | None = None  # how many of those are still live, or None if all are
 
-    def stored(self) -> dict[str, Any]:
-        return {"levels": self.levels, "row_count": self.row_count, "sizes": self.sizes.tolist()}
-
-    @classmethod
-    def restored(
-        cls, stored: Any, lists: InvertedLists, rows: Integers, owners: NDArray[np.int32], kept: bool
-    ) -> "Tuned":
-        """From `stored`, and the live rows with their lists. Raises ValueError, TypeError or KeyError."""
-        levels = tuple(
-            TunedLevel(
-                operator.index(k), operator.index(probes), operator.index(count), None if far is None else float(far)
-            )
-            for k, probes, count, far in stored["levels"]
-        )
-        row_count, sizes = operator.index(stored["row_count"]), np.array(stored["sizes"])
-        remaining = np.bincount(owners[rows < row_count], minlength=len(lists.filled))
-        sound = all(min(k, probes) > 0 and (count >= k if kept else count == 0) for k, probes, count, _ in levels)
-        if not (sound and row_count <= lists.row_count and sizes.shape == remaining.shape and all(remaining <= sizes)):
-            raise InputError("its tuning does not match its rows")
-        return cls(levels, row_count, sizes, sizes if all(remaining == sizes) else remaining)
-
-    def without(self, lists: InvertedLists, rows: Integers) -> "Tuned":
-        """After the removal of some live rows of `lists`."""
-        owners = lists.locate(rows[rows < self.row_count])[0]
-        return self._replace(remaining=self.remaining - np.bincount(owners, minlength=len(self.sizes)))
+    def remove(self, lists: InvertedLists, rows: Int64s) -> Self:
+        """Count the removal of some rows, which are still live in `lists`."""
+        removed = np.bincount(lists.locate(rows[rows < self.row_count])[0], minlength=len(self.sizes))
+        return self._replace(remaining=(self.sizes if self.remaining is None else self.remaining) - removed)
 
 
-Rows = tuple[Array | None, int]  # a boolean for each row number, or None for all live rows, and how many that is
+class EligibleRows(NamedTuple):
+    """The live rows that a search may return."""
+
+    mask: Array | None  # a boolean for each row number, or None for all the live rows
+    total: int
 
 
 @dataclass(frozen=True)
 class IVFPQVersion:
-    lists: InvertedLists
-    vectors: DenseVersion  # it has no sketches, and no rows unless they are `kept`
-    kept: bool
-    probes: int
-    refine: int  # 0 for none
-    tuned: Tuned | None = None
-    _derived: dict[str, tuple[Rows, Rows]] = field(default_factory=dict, init=False)
+    """The lists, the kept vectors and the default settings. Its searches return padded hits, and raise BadQuery."""
 
-    def extended(self, batches: Any) -> Self:
-        """With the rows of some 2-D arrays. A bad row raises ValueError."""
-        coder, vectors, coded, done = self.lists.coder, self.vectors, [], 0
+    lists: InvertedLists
+    vectors: DenseVersion  # it has no sketches, and no rows unless `keeps_vectors`
+    keeps_vectors: bool
+    probes: int
+    refine: int  # 0 for no rescoring
+    tuning: TuningRecord | None = None
+
+    @property
+    def backend(self) -> Backend:
+        return self.vectors.backend
+
+    @property
+    def row_count(self) -> int:
+        return self.lists.row_count
+
+    @property
+    def live(self) -> int:
+        return self.lists.live
+
+    def append(self, batches: Iterable[Array]) -> Self:
+        """Encode and add the rows of some 2-D arrays. Raises InputError for a row that is not valid."""
+        coder, vectors, encoded, done = self.lists.coder, self.vectors, [], 0
         for batch in filter(len, batches):
             try:
-                vectors = vectors.append(batch) if self.kept else vectors
+                vectors = vectors.append(batch) if self.keeps_vectors else vectors
                 with progress("Encoding", len(batch)) as advance:
-                    coded.append(coder.encode(batch, advance))
+                    encoded.append(coder.encode(batch, advance))
             except BadRow as bad:
-                dtype = vectors.table.spec.dtype if self.kept else "float32"
-                raise refusal(batch[bad.position], done + bad.position, dtype, coder.quantiser.metric) from None
+                dtype = vectors.spec.dtype if self.keeps_vectors else "float32"
+                raise bad_row_error(batch[bad.position], done + bad.position, dtype, coder.spec.metric) from None
             done += len(batch)
-        if not coded:
+        if not encoded:
             return self
-        lists, codes = coded[0] if len(coded) == 1 else map(coder.backend.xp.concatenate, zip(*coded, strict=True))
-        del coded
-        return replace(self, lists=self.lists.append(lists, codes), vectors=vectors)
+        concatenate = self.backend.xp.concatenate
+        list_ids, codes = encoded[0] if len(encoded) == 1 else map(concatenate, zip(*encoded, strict=True))
+        del encoded  # before the pages are allocated
+        return replace(self, lists=self.lists.append(list_ids, codes), vectors=vectors)
 
-    def search(
-        self, queries: Array, k: int, probes: int | None, refine: int, allowed: Array | None, eligible: int
-    ) -> tuple[Array, Array]:
-        """Padded scores and ids, by fixed settings. `allowed` leaves out removed rows. Raises BadQuery."""
-        lists = self.lists
+    def search(self, queries: Array, k: int, probes: int | None, refine: int, rows: EligibleRows) -> ScoresAndIds:
+        """Search with fixed settings. Without `probes`, the default is scaled to suit the filter."""
         if probes is None:
-            if refine and allowed is not None and self._are_few(eligible):
-                return self._exactly(k, allowed, eligible, queries)
+            if refine and self._are_few(rows):
+                return self._search_exactly(k, rows, queries)
             # A filter leaves fewer rows in each list, and the nearest of them further away.
-            probes = -(-self.probes * len(lists) // eligible) if eligible else 1
-        if refine and eligible:
-            return search.search_and_rescore(lists, self.vectors, queries, k, k * refine, probes, allowed, eligible)
-        return search.search_until_full(lists, queries, k, probes, allowed, eligible)
+            probes = cdiv(self.probes * self.lists.live, rows.total) if rows.total else 1
+        if refine and rows.total:
+            return search.search_and_rescore(self.lists, self.vectors, queries, k, k * refine, probes, *rows)
+        return search.search_until_full(self.lists, queries, k, probes, *rows)
 
-    def search_tuned(self, queries: Array, k: int, allowed: Array | None, eligible: int) -> tuple[Array, Array]:
-        """The same at the tuned recall. Rows added since may be of any kind, so they are searched exactly."""
-        assert self.tuned is not None
-        lists, (levels, row_count, sizes, remaining) = self.lists, self.tuned
-        survival = None if remaining is sizes else np.maximum(remaining, sizes == 0) / np.maximum(sizes, 1)
+    def search_tuned(self, queries: Array, k: int, rows: EligibleRows) -> ScoresAndIds:
+        """Search at the tuned recall. Rows added since tuning may be of any kind, so they are searched exactly."""
+        assert self.tuning is not None
+        levels, measured_row_count, sizes, remaining = self.tuning
+        live_shares = None if remaining is None else np.maximum(remaining, sizes == 0) / np.maximum(sizes, 1)
+        if self.row_count == measured_row_count or not self.keeps_vectors:
+            measured, older, newer = EligibleRows(None, self.live), rows, None
+        else:
+            measured, added = self._measured_and_added_rows
+            older, newer = self._intersect(measured, rows), self._intersect(added, rows)
+        allowed, exact = None if rows.mask is None else older.mask, partial(self._search_exactly, k, older)
+        tuned = TunedSearch(
+            self.lists, self.vectors, k, allowed, older.total, exact, measured.total, measured.mask, live_shares
+        )
+        if newer is None:
+            return tuned.run(levels, queries)
+        metric, found = self.vectors.spec.metric, (tuned.run(levels, queries), self._search_exactly(k, newer, queries))
+        best = merge([FlatHits.from_padded(*hits) for hits in found], metric).first(k)
+        return best.to_padded(len(queries), k, metric)
 
-        def among_tuned(rows: Rows, searched: Rows) -> tuple[Array, Array]:
-            exact = partial(self._exactly, k, *rows)
-            mask = None if rows is searched else rows[0]
-            job = TunedSearch(lists, self.vectors, k, mask, rows[1], exact, searched[1], searched[0], survival)
-            return job.run(levels, queries)
+    def _search_exactly(self, k: int, rows: EligibleRows, queries: Array) -> ScoresAndIds:
+        """Find the exact best k or, if the vectors are not kept, the best k codes in all the lists."""
+        if not self.keeps_vectors:
+            return search.search_until_full(self.lists, queries, k, self.lists.list_count, *rows)
+        if self._are_few(rows):
+            return search.search_rows(self.vectors, queries, self.backend.xp.where(rows.mask)[0], k)
+        self.vectors.require_checked_kernels()
+        return nearest(self.vectors, *self.vectors.eligible(None, rows.mask), queries, (len(queries), k))
 
-        def passing(rows: Rows) -> Rows:
-            if allowed is None:
-                return rows
-            return (allowed, eligible) if rows[0] is None else (mask := allowed & rows[0], lists.backend.count(mask))
+    def _are_few(self, rows: EligibleRows) -> bool:
+        """Whether a filter leaves so few rows that scoring them all is faster than a scan."""
+        return rows.mask is not None and 0 < rows.total <= min(FEW_ROWS, self.live // CODES_PER_CANDIDATE)
 
-        if lists.row_count == row_count or not self.kept:
-            return among_tuned(passing(every := (None, len(lists))), every)
-        older, newer = self._split_at(row_count)
-        found = among_tuned(passing(older), older), map(to_numpy, self._exactly(k, *passing(newer), queries))
-        scores, ids = map(np.hstack, zip(*found, strict=True))
-        order = (scores if self.vectors.table.spec.metric == "l2" else -scores).argsort(axis=1, kind="stable")[:, :k]
-        return np.take_along_axis(scores, order, 1), np.take_along_axis(ids, order, 1)
+    def _intersect(self, some: EligibleRows, rows: EligibleRows) -> EligibleRows:
+        return some if rows.mask is None else EligibleRows(mask := rows.mask & some.mask, self.backend.count(mask))
 
-    def _exactly(self, k: int, allowed: Array | None, eligible: int, queries: Array) -> tuple[Array, Array]:
-        """The exact best k or, without the vectors, the best k codes of all the lists."""
-        lists, vectors = self.lists, self.vectors
-        if not self.kept:
-            return search.search_until_full(lists, queries, k, len(lists.filled), allowed, eligible)
-        if allowed is not None and self._are_few(eligible):
-            return search.among(vectors, queries, lists.backend.xp.where(allowed)[0], k)
-        vectors.require_checked_kernels()
-        return nearest(vectors, *vectors.eligible(None, allowed), queries, (len(queries), k))
-
-    def _are_few(self, rows: int) -> bool:
-        return 0 < rows <= min(FEW_ROWS, len(self.lists) // CODES_PER_ROW)
-
-    def _split_at(self, row: int) -> tuple[Rows, Rows]:
-        """The live rows before the first that was added after tuning, and the rest."""
-        if "split" not in self._derived:
-            backend, present = self.lists.backend, self.lists.present
-            older = present & (backend.xp.arange(len(present), device=present.device) < row)
-            newer, count = present ^ older, backend.count(older)
-            backend.wait()
-            self._derived.setdefault("split", ((older, count), (newer, len(self.lists) - count)))
-        return self._derived["split"]
-
-    def refinement(self, refine: Any) -> int:
-        """A caller's `refine`, as the number of candidates for each hit, or 0."""
-        if refine is None:
-            return self.refine
-        if isinstance(refine, bool | np.bool_):
-            refine = (self.refine or search.DEFAULT_REFINE) * bool(refine)
-        if isinstance(refine, int | np.integer) and refine <= 0:
-            if refine:
-                raise InputError(f"refine must be at least 1, or 0 for none, not {refine}")
-            return 0
-        if not self.kept:
-            raise InputError("refine needs the vectors, and this index was built with keep_vectors=False")
-        return checks.positive(refine, "refine")
+    @lazy
+    def _measured_and_added_rows(self) -> tuple[EligibleRows, EligibleRows]:
+        """The live rows that tuning measured, and those that were added after it."""
+        assert self.tuning is not None
+        backend, live = self.backend, self.lists.live_mask
+        measured = live & (backend.xp.arange(len(live), device=live.device) < self.tuning.row_count)
+        added, count = live ^ measured, backend.count(measured)
+        backend.wait()
+        return EligibleRows(measured, count), EligibleRows(added, self.live - count)
 
 
-def refusal(vector: Array, position: int, dtype: str, metric: str) -> ValueError:
+def bad_row_error(vector: Array, position: int, dtype: str, metric: str) -> InputError:
+    """The error for a vector that cannot be added, which says what is wrong with it."""
     return InputError(f"vectors[{position}] {checks.fault(vector, dtype, metric)}. Nothing was added.")

@@ -1,10 +1,17 @@
 """What inverted lists need from a backend, and the buffers that they hand it.
 
-A query is first moved to `p`: made unit under cosine, less the book's origin. A row is its list's anchor plus a
-residual `r`. A scan estimates `p · (anchor - origin) + p · r`, and turns that into a merit with the row's term: it
-multiplies under cosine, and adds otherwise. The merit is the score, except under l2, where it is half of
-`|p|² - distance`. Each estimate comes with a slack that covers its error, and every row that might be among the best
-is then decoded and given the contract's score. So the answer does not depend on how a backend estimates.
+A search scans each probed list with cheap arithmetic, and then decodes and scores only the candidates:
+
+1. The query becomes the *shifted query* `p`: it is made unit under cosine, and the quantiser's origin is subtracted.
+   Distances between vectors far from zero keep their precision that way.
+2. A stored row is its list's centroid plus a residual `r`. The scan approximates `p · (centroid - origin) + p · r`.
+3. Each row has a precomputed *term*, which turns that product into the row's *estimate*. The product is multiplied by
+   the term under cosine, and added to it otherwise. An estimate approximates the similarity, except under l2, where
+   it approximates half of `|p|² - distance`.
+4. Adding a *slack*, which covers every rounding error, turns the estimate into an upper bound. Each row whose bound
+   may be among the best k is decoded and given its exact score.
+
+So the hits do not depend on how a backend estimates.
 """
 
 import math
@@ -16,13 +23,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sluicedb.core.arrays import Array
+from sluicedb.core.sizes import cdiv
 
-# The columns of `Pages.margins`. A list's slack is `|p| * LINEAR + CONSTANT + |p|² * SQUARE`.
-LINEAR, CONSTANT, SQUARE, REACH = range(4)
+# The columns of `Pages.margins`. A list's slack is `|p| * LINEAR + CONSTANT + |p|² * SQUARE`, and its RADIUS is the
+# length of its longest residual.
+LINEAR, CONSTANT, SQUARE, RADIUS = range(4)
 
 
 class CodeSpec(NamedTuple):
-    """The sizes of a quantiser. With no bits, a code is the row's float32 bytes."""
+    """The metric and the sizes of a quantiser. With 0 bits, a code is the row's own float32 bytes, as in IVF-Flat."""
 
     metric: str
     dim: int
@@ -31,111 +40,123 @@ class CodeSpec(NamedTuple):
 
     @property
     def width(self) -> int:
-        """Components in a subvector. Zeros pad the last ones."""
-        return -(-self.dim // self.subvectors)
+        """How many components a subvector has. Zeros pad the row to a whole number of subvectors."""
+        return cdiv(self.dim, self.subvectors)
 
     @property
     def code_size(self) -> int:
-        return -(-self.subvectors * self.bits // 8) if self.bits else 4 * self.dim
+        """How many bytes a code has."""
+        return cdiv(self.subvectors * self.bits, 8) if self.bits else 4 * self.dim
 
 
 @dataclass(frozen=True, eq=False)
 class DeviceQuantiser:
-    """A quantiser on a device, in float32. Lists are probed in order of `p · shifted + bias`."""
+    """A quantiser's float32 arrays on a device. Lists are probed in falling order of `p · shifted_centroids + bias`."""
 
-    shape: CodeSpec
-    residual: bool
-    anchors: Array  # [lists, dim]: the centroids, or zeros without residuals
+    spec: CodeSpec
+    residual: bool  # whether codes describe residuals, and not whole rows
+    centroids: Array  # [lists, dim]: what is added to a decoded code, so zeros without residuals
     codebooks: Array  # [subvectors, 2**bits, width]
     origin: Array  # [dim]
-    shifted: Array  # [lists, dim]: the centroids less the origin
+    shifted_centroids: Array  # [lists, dim]: the true centroids minus the origin
     bias: Array  # [lists]
 
 
 @dataclass(frozen=True, eq=False)
 class Pages:
-    """The rows of each list, in pages of `ListKernels.page` slots. Slots past a list's size may hold anything."""
+    """The rows of all the lists, in pages of `ListKernels.page_size` slots.
 
-    codes: Array  # uint8 [capacity, page, code size], with the strides that the backend likes
-    rows: Array  # int32 [capacity, page]
-    terms: Array  # float32 [capacity, page]
-    sizes: Array  # int32 [lists]
-    first: Array  # int32 [lists + 1]: where each list starts in `order`
-    order: Array  # int32 page numbers
+    List i has the pages `page_table[page_starts[i] : page_starts[i + 1]]`. Slots past its size may hold anything.
+    """
+
+    codes: Array  # uint8 [capacity, page size, code size], with the strides that the backend prefers
+    rows: Array  # int32 [capacity, page size]: row numbers
+    terms: Array  # float32 [capacity, page size]
+    sizes: Array  # int32 [lists]: filled slots, including those of deleted rows
+    page_starts: Array  # int32 [lists + 1]
+    page_table: Array  # int32 [pages in use]
     margins: Array  # float32 [lists, 4]
-    depths: NDArray[np.int64]  # the most pages that 1, 2, 3... lists have between them
-    stamps: Array  # int16 by row number, for at least the dead slots. See `ivfpq.removals`
-    floor: int  # a row whose stamp is above this has been removed
-    streams: set[int] = field(default_factory=set, init=False)  # those on which a GPU has read it
-    memo: dict[int, Any] = field(default_factory=dict, init=False)  # the kernels' own
+    max_pages: NDArray[np.int64]  # [lists]: entry i is the total pages of the i + 1 longest lists
+    delete_epochs: Array  # int16 by row number, covering at least the deleted rows that still have slots
+    epoch: int  # a row whose delete epoch is above this is deleted. See `ivfpq.deletions`
+    streams: set[int] = field(default_factory=set, init=False)  # the GPU streams that have read these buffers
+    cache: dict[int, Any] = field(default_factory=dict, init=False)  # what a backend has worked out, by probes
 
 
 class InsertBatch(NamedTuple):
-    """Rows on their way into pages. The i-th in order of list goes to place `i + leaps[owner]` of its list."""
+    """Rows to write into pages. Row `order[i]` goes to position `i + offsets[its list id]` of its list."""
 
-    owners: Array
-    codes: Array
-    rows: Array
-    ranking: Array  # the positions of those three in order of list
-    leaps: NDArray[np.int64]  # [lists]
+    list_ids: Array  # [n]
+    codes: Array  # uint8 [n, code size]
+    rows: Array  # [n]: row numbers
+    order: Array  # int64 [n]: the stable argsort of `list_ids`
+    offsets: NDArray[np.int64]  # [lists]
 
 
 class ListKernels(Protocol):
-    page: int
+    """The kernels that train, encode and search inverted lists."""
+
+    page_size: int
     chunk_bytes: int  # how many bytes of rows are best worked on at a time
     scratch_bytes: int  # the most that a search may take, unless a single query needs more
-    residual_error: float  # the most by which an estimate of `p · r` is off, over the norms
-    anchor_error: float  # the same for the anchor. Neither counts float32 sums, or what a scan adds to the slack
+    # The scan's largest errors in `p · r` and `p · centroid`, relative to the product of the norms. They leave out the
+    # rounding of float32 sums, and whatever the scan itself adds to the slack.
+    residual_error: float
+    centroid_error: float
 
-    def nearest(self, rows: Array, centroids: Array, origin: Array | None) -> tuple[Array, Array]:
-        """Labels (int32) and losses, both [parts, n], of rows [n, parts * width] among [parts, count, width] centroids.
+    def assign(self, rows: Array, centroids: Array, origin: Array | None) -> tuple[Array, Array]:
+        """Find the nearest of [parts, count, width] centroids to each part of [n, parts * width] rows.
 
-        The loss is the squared distance, measured about an `origin` [parts, width], or without one minus the product.
+        Returns int32 labels and float32 losses, both [parts, n]. With an `origin` [parts, width], about which to
+        measure, the loss is the squared distance. Without one, it is the negated dot product.
         """
 
-    def totals(self, rows: Array, labels: Array, count: int) -> tuple[Array, Array]:
+    def sum_clusters(self, rows: Array, labels: Array, count: int) -> tuple[Array, Array]:
         """The float64 sums [parts, count, width] and the sizes of the clusters, with the same bits on every run."""
 
-    def pack(self, labels: Array, shape: CodeSpec) -> Array:
-        """Codes [n, code size] from labels [subvectors, n], least significant bit first."""
+    def pack(self, labels: Array, spec: CodeSpec) -> Array:
+        """Pack labels [subvectors, n] into codes [n, code size], least significant bit first."""
 
-    def residuals(self, book: DeviceQuantiser, codes: Array) -> Array:
-        """The [n, dim] codewords that codes name."""
+    def decode_residuals(self, prepared: Any, codes: Array) -> Array:
+        """Join the codewords that each code names, as [n, dim]."""
 
-    def new_codes(self, capacity: int, shape: CodeSpec) -> Array:
-        """See `Pages.codes`."""
+    def allocate_codes(self, capacity: int, spec: CodeSpec) -> Array:
+        """Make an empty `Pages.codes` of `capacity` pages."""
 
-    def prepare(self, book: DeviceQuantiser) -> Any:
-        """The book as `search` wants it."""
+    def prepare(self, quantiser: DeviceQuantiser) -> Any:
+        """Lay a quantiser out as this backend's kernels read it. Other methods take the result as `prepared`."""
 
     def search(
         self, prepared: Any, pages: Pages, allowed: Array | None, queries: Array, k: int, probes: int,
-        least: float = -math.inf,
+        threshold: float = -math.inf,
     ) -> tuple[Array, Array]:  # fmt: skip
-        """Padded scores and ids of the best decoded rows of the nearest lists. Raises BadQuery.
+        """Find the best k decoded rows in each query's `probes` nearest lists, as padded scores and ids.
 
-        `allowed` is by row number, and on a GPU it must leave out removed rows. Rows whose similarity is below `least` may be
-        left out.
+        `allowed` has a boolean for each row number, and on a GPU it must leave out deleted rows. Rows whose similarity
+        is below `threshold` may be left out. Raises BadQuery.
         """
 
-    def refine(
+    def rescore(
         self, vectors: Array, metric: str, queries: Array, slots: Array, ids: Array, k: int
     ) -> tuple[Array, Array]:
-        """The best k of each good query's `ids` (-1 for none), scored from `vectors[slots]`, padded."""
+        """Score each query's candidates exactly from `vectors[slots]`, and return the best k, padded.
+
+        `slots` and `ids` are [queries, candidates], and id -1 is no candidate. The queries are known to be valid.
+        """
 
 
 @runtime_checkable
 class FusedListKernels(Protocol):
-    """What the CPU's kernels have besides, because an array operation there takes longer to start than to write a row.
+    """Extra kernels of the CPU, where starting an array operation takes longer than writing a row.
 
-    Their `search` also reads `Pages.stamps`.
+    A backend that has them also skips deleted rows in `search`, by reading `Pages.delete_epochs`.
     """
 
     def labeller(self, centroids: Array, origin: Array | None) -> Callable[[Array], Array]:
-        """The labels of `nearest`, as a function of the rows."""
+        """Make a function from rows to the labels of `ListKernels.assign`, for centroids that do not change."""
 
-    def file(self, prepared: Any, pages: Pages, new: InsertBatch, reach: NDArray[np.float64]) -> NDArray[np.float64]:
-        """See `ivfpq.filing.file`."""
+    def insert(self, prepared: Any, pages: Pages, batch: InsertBatch, radii: Array) -> NDArray[np.float64]:
+        """Do what `ivfpq.pages.insert` does, in one kernel."""
 
-    def fetch(self, pages: Pages, shape: CodeSpec, slots: NDArray[np.int64]) -> Array:
-        """See `ivfpq.filing.fetch`."""
+    def read_codes(self, pages: Pages, spec: CodeSpec, slots: NDArray[np.int64]) -> Array:
+        """Do what `ivfpq.pages.read_codes` does, in one kernel."""

@@ -26,7 +26,7 @@ from sluicedb.ivfpq import search
 from sluicedb.ivfpq.coder import Coder
 from sluicedb.ivfpq.lists import CodeBatch, InvertedLists
 from sluicedb.ivfpq.quantiser import Quantiser
-from sluicedb.ivfpq.range_search import search_range
+from sluicedb.ivfpq.search import search_range
 
 PLACEMENT: Final = "device"  # as in Faiss, vectors that do not fit there are an error
 CHUNK_PROBES = 2**22  # pairs of a query and a list that are ranked at a time under `max_codes`

@@ -1,6 +1,10 @@
-"""Float32 products of a panel, which holds vectors side by side in the lanes of registers, with a few plain vectors."""
+"""Float32 dot products of many vectors with a few, for k-means, the coarse search and the lookup tables.
 
-from typing import Any
+The many are transposed into *panels*: a panel is [dim, PANEL], so that PANEL vectors lie side by side in the lanes of a
+few registers. Each component of one of the few is then broadcast and multiplied with a whole row of the panel.
+"""
+
+from typing import Annotated
 
 import numpy as np
 from llvmlite import ir
@@ -9,167 +13,141 @@ from numba.core import cgutils
 from numpy.typing import NDArray
 
 from sluicedb.backends.cpu.runtime import isa
-from sluicedb.host.buffers import empty_aligned
-from sluicedb.host.codegen import ArrayAccess, Value, Vector, call, constant_vector, f32, i32, i64, intrinsic, splat
+from sluicedb.core.sizes import cdiv
+from sluicedb.host import codegen
+from sluicedb.host.buffers import FLOAT32, empty_aligned
+from sluicedb.host.codegen import ArrayAccess, Builder, Int64, Value, call, constant_vector, emitter, f32, i64, splat
 
-WIDTH = isa.REGISTERS * isa.LANES  # vectors in a panel
-GROUP = 4  # plain vectors at a time
-FLOATS, INTS = Vector(f32, WIDTH), Vector(i32, WIDTH)
+PANEL = isa.REGISTERS * isa.LANES  # vectors in a panel
+GROUP = 4  # vectors that are multiplied with a panel at a time
+FLOATS, INTS = codegen.Vector(f32, PANEL), codegen.Vector(codegen.i32, PANEL)
+
+Float32 = Annotated[Value, types.float32]
+Float32Pair = Annotated[Value, types.UniTuple(types.float32, 2)]
 
 
-def as_panels(vectors: NDArray[Any]) -> NDArray[np.float32]:
-    """[..., count, dim] as [..., panels, dim, WIDTH]. Copies of the last vector fill the last panel."""
+def as_panels(vectors: NDArray[np.float32]) -> NDArray[np.float32]:
+    """Transpose [..., count, dim] into [..., panels, dim, PANEL]. Copies of the last vector fill the last panel."""
     *outer, count, dim = vectors.shape
-    panels, full = empty_aligned((*outer, -(-count // WIDTH), dim, WIDTH), np.dtype(np.float32)), count // WIDTH
-    across = panels.swapaxes(-1, -2)
-    across[..., :full, :, :] = vectors[..., : full * WIDTH, :].reshape(*outer, full, WIDTH, dim)
-    across[..., full:, : count % WIDTH, :] = vectors[..., None, full * WIDTH :, :]
-    across[..., full:, count % WIDTH :, :] = vectors[..., None, -1:, :]
+    panels, full = empty_aligned((*outer, cdiv(count, PANEL), dim, PANEL), FLOAT32), count // PANEL
+    by_vector = panels.swapaxes(-1, -2)
+    by_vector[..., :full, :, :] = vectors[..., : full * PANEL, :].reshape(*outer, full, PANEL, dim)
+    by_vector[..., full:, : count % PANEL, :] = vectors[..., None, full * PANEL :, :]
+    by_vector[..., full:, count % PANEL :, :] = vectors[..., None, -1:, :]
     return panels
 
 
-def in_panels(bias: NDArray[np.float32]) -> NDArray[np.float32]:
-    """[..., count], with minus infinity for the lanes that fill the last panel."""
+def pad_bias(bias: NDArray[np.float32]) -> NDArray[np.float32]:
+    """Pad [..., count] to whole panels with minus infinity, so that the copies that fill the last panel never win."""
     *outer, count = bias.shape
-    padded = np.full((*outer, -(-count // WIDTH) * WIDTH), -np.inf, np.float32)
+    padded = np.full((*outer, cdiv(count, PANEL) * PANEL), -np.inf, np.float32)
     padded[..., :count] = bias
     return padded
 
 
-def _products(builder: Value, panel: Value, plain: list[Value], dim: Value, starts: list[Value]) -> list[Value]:
-    """Emit `start + panel · vector` for the plain vector at each address."""
+def _products(builder: Builder, panel: Value, vectors: list[Value], dim: Value, starts: list[Value]) -> list[Value]:
+    """Emit `start + panel · vector` for the vector at each of some addresses."""
     sums = [cgutils.alloca_once_value(builder, start) for start in starts]
     with cgutils.for_range(builder, dim) as loop:
         line = builder.load(builder.gep(panel, [loop.index]), align=4)
-        for address, total in zip(plain, sums, strict=True):
-            factor = splat(builder, builder.load(builder.gep(address, [loop.index])), WIDTH)
-            builder.store(call(builder, f"llvm.fmuladd.v{WIDTH}f32", FLOATS, line, factor, builder.load(total)), total)
+        for address, total in zip(vectors, sums, strict=True):
+            factor = splat(builder, builder.load(builder.gep(address, [loop.index])), PANEL)
+            builder.store(call(builder, f"llvm.fmuladd.v{PANEL}f32", FLOATS, line, factor, builder.load(total)), total)
     return [builder.load(total) for total in sums]
 
 
-def arrays_of(context: Value, builder: Value, signature: Value, arguments: Value) -> list[Value]:
-    """The arguments, with `Addresses` in place of arrays."""
-    return [
-        ArrayAccess(context, builder, kind, value) if isinstance(kind, types.Array) else value
-        for kind, value in zip(signature.args, arguments, strict=True)
-    ]
+class _RunningArgmax:
+    """Emits code that keeps, in each lane, the highest score so far and the first label that had it."""
+
+    def __init__(self, builder: Builder) -> None:
+        self._builder, starts = builder, (INTS(None), constant_vector(FLOATS, -np.inf))
+        self._variables = [cgutils.alloca_once_value(builder, start) for start in starts]
+
+    def offer(self, label: Value, scores: Value) -> None:
+        builder, (old_labels, old_scores) = self._builder, self.labels_and_scores()
+        better = builder.fcmp_ordered(">", scores, old_scores)
+        labels = splat(builder, builder.trunc(label, codegen.i32), PANEL)
+        for variable, new, old in zip(self._variables, (labels, scores), (old_labels, old_scores), strict=True):
+            builder.store(builder.select(better, new, old), variable)
+
+    def labels_and_scores(self) -> list[Value]:
+        return [self._builder.load(variable) for variable in self._variables]
 
 
-class _Best:
-    """For each lane, the first label with the highest merit so far."""
-
-    def __init__(self, builder: Value) -> None:
-        self._builder = builder
-        self._places = [
-            cgutils.alloca_once_value(builder, each) for each in (INTS(None), constant_vector(FLOATS, -np.inf))
-        ]
-
-    def offer(self, label: Value, merits: Value) -> None:
-        builder, held = self._builder, self.load()
-        better = builder.fcmp_ordered(">", merits, held[1])
-        offered = splat(builder, builder.trunc(label, i32), WIDTH), merits
-        for place, new, old in zip(self._places, offered, held, strict=True):
-            builder.store(builder.select(better, new, old), place)
-
-    def load(self) -> list[Value]:
-        return [self._builder.load(place) for place in self._places]
-
-
-def _reduced(builder: Value, name: str, values: Value) -> Value:
-    """Emit the "fmin" or "fmax" of lanes that are not NaN."""
-    value = call(builder, f"llvm.vector.reduce.{name}.v{WIDTH}f32", f32, values)
+def _reduce(builder: Builder, operation: str, values: Value) -> Value:
+    """Emit the "fmin" or the "fmax" of lanes that are known not to be NaN."""
+    value = call(builder, f"llvm.vector.reduce.{operation}.v{PANEL}f32", f32, values)
     value.fastmath.add("nnan")
     return value
 
 
-@intrinsic
-def best_centroids(
-    _: Value, tile: Value, part: Value, centroids: Value, bias: Value, labels: Value, merits: Value
-) -> Value:
-    """For a panel of rows [parts, width, WIDTH], the first of a part's centroids with the best product plus bias."""
+@emitter
+def label_panel(
+    builder: Builder, rows: ArrayAccess, part: Int64, centroids: ArrayAccess, bias: ArrayAccess, labels: ArrayAccess,
+    scores: ArrayAccess,
+) -> None:  # fmt: skip
+    """For each row of the panel `rows[part]`, find the first of `centroids[part]` with the highest product plus bias.
 
-    def generate(context: Value, builder: Value, signature: Value, arguments: Value) -> Value:
-        tile, part, centroids, bias, labels, merits = arrays_of(context, builder, signature, arguments)
-        best = _Best(builder)
-        with cgutils.for_range_slice(builder, i64(0), centroids.shape[1], i64(GROUP)) as (first, _):
-            numbers = [builder.add(first, i64(i)) for i in range(GROUP)]
-            plain = [centroids.at(f32, part, number) for number in numbers]
-            starts = [splat(builder, bias.load(f32, part, number), WIDTH) for number in numbers]
-            sums = _products(builder, tile.at(FLOATS, part), plain, centroids.shape[2], starts)
-            for number, total in zip(numbers, sums, strict=True):
-                best.offer(number, total)
-        for out, values in zip((labels, merits), best.load(), strict=True):
-            out.store(values, 0)
-
-    return types.void(tile, types.int64, centroids, bias, labels, merits), generate
-
-
-@intrinsic
-def best_centroid(_: Value, row: Value, part: Value, panels: Value, bias: Value) -> Value:
-    """The label that `best_centroids` gives, from the same sums, for one row [parts, width] and panels of centroids."""
-
-    def generate(context: Value, builder: Value, signature: Value, arguments: Value) -> Value:
-        row, part, panels, bias = arrays_of(context, builder, signature, arguments)
-        best = _Best(builder)
-        with cgutils.for_range(builder, panels.shape[1]) as loop:
-            first, panel = builder.mul(loop.index, i64(WIDTH)), panels.at(FLOATS, part, loop.index)
-            start = bias.load(FLOATS, part, first)
-            best.offer(first, _products(builder, panel, [row.at(f32, part)], panels.shape[2], [start])[0])
-        firsts, merits = best.load()
-        top = builder.fcmp_ordered("==", merits, splat(builder, _reduced(builder, "fmax", merits), WIDTH))
-        labels = builder.select(top, builder.add(firsts, INTS(list(range(WIDTH)))), constant_vector(INTS, 2**31 - 1))
-        return call(builder, f"llvm.vector.reduce.smin.v{WIDTH}i32", i32, labels)
-
-    return types.int32(row, types.int64, panels, bias), generate
+    The number of centroids is a multiple of GROUP. `labels` and `scores` are [PANEL].
+    """
+    best = _RunningArgmax(builder)
+    with cgutils.for_range_slice(builder, i64(0), centroids.shape[1], i64(GROUP)) as (first, _):
+        numbers = [builder.add(first, i64(i)) for i in range(GROUP)]
+        vectors = [centroids.at(f32, part, number) for number in numbers]
+        starts = [splat(builder, bias.load(f32, part, number), PANEL) for number in numbers]
+        sums = _products(builder, rows.at(FLOATS, part), vectors, centroids.shape[2], starts)
+        for number, total in zip(numbers, sums, strict=True):
+            best.offer(number, total)
+    for out, values in zip((labels, scores), best.labels_and_scores(), strict=True):
+        out.store(values, 0)
 
 
-@intrinsic
-def rank_panel(_: Value, panels: Value, panel: Value, bias: Value, queries: Value, query: Value, out: Value) -> Value:
-    """Fill `out` [GROUP, WIDTH] for one panel of centroids and the queries from `query` on."""
-
-    def generate(context: Value, builder: Value, signature: Value, arguments: Value) -> Value:
-        panels, panel, bias, queries, query, out = arrays_of(context, builder, signature, arguments)
-        numbers, column = [builder.add(query, i64(i)) for i in range(GROUP)], builder.mul(panel, i64(WIDTH))
-        plain = [queries.at(f32, number) for number in numbers]
-        sums = _products(builder, panels.at(FLOATS, panel), plain, panels.shape[1], [FLOATS(None)] * GROUP)
-        for member, total in enumerate(sums):
-            out.store(builder.fadd(total, bias.load(FLOATS, column)), member)
-
-    return types.void(panels, types.int64, bias, queries, types.int64, out), generate
-
-
-@intrinsic
-def ranks_above(_: Value, ranks: Value, member: Value, floor: Value) -> Value:
-    """A bit for each of a query's ranks in a panel that is above `floor`, or for all if that is NaN."""
-
-    def generate(context: Value, builder: Value, signature: Value, arguments: Value) -> Value:
-        ranks, member, floor = arrays_of(context, builder, signature, arguments)
-        flags = builder.fcmp_unordered(">", ranks.load(FLOATS, member), splat(builder, floor, WIDTH))
-        return builder.zext(builder.bitcast(flags, ir.IntType(WIDTH)), i64)
-
-    return types.int64(ranks, types.int64, types.float32), generate
+@emitter
+def label_row(builder: Builder, row: ArrayAccess, part: Int64, panels: ArrayAccess, bias: ArrayAccess) -> Int64:
+    """The label that `label_panel` gives, from the same sums, for one row [parts, width] and panels of centroids."""
+    best = _RunningArgmax(builder)
+    with cgutils.for_range(builder, panels.shape[1]) as loop:
+        first, panel = builder.mul(loop.index, i64(PANEL)), panels.at(FLOATS, part, loop.index)
+        start = bias.load(FLOATS, part, first)
+        best.offer(first, _products(builder, panel, [row.at(f32, part)], panels.shape[2], [start])[0])
+    firsts, scores = best.labels_and_scores()
+    is_best = builder.fcmp_ordered("==", scores, splat(builder, _reduce(builder, "fmax", scores), PANEL))
+    labels = builder.select(is_best, builder.add(firsts, INTS(list(range(PANEL)))), constant_vector(INTS, 2**31 - 1))
+    return builder.sext(call(builder, f"llvm.vector.reduce.smin.v{PANEL}i32", codegen.i32, labels), i64)
 
 
-@intrinsic
-def tabulate(_: Value, panels: Value, part: Value, queries: Value, query: Value, out: Value) -> Value:
-    """Fill `out[part]` with the products of a subvector and its codewords. Returns the lowest and the highest."""
-    result = types.UniTuple(types.float32, 2)
+@emitter
+def score_panel(
+    builder: Builder, panels: ArrayAccess, panel: Int64, bias: ArrayAccess, queries: ArrayAccess, first: Int64,
+    out: ArrayAccess,
+) -> None:  # fmt: skip
+    """Fill `out` [GROUP, PANEL] with the products plus bias of one panel of centroids and the queries from `first`."""
+    vectors = [queries.at(f32, builder.add(first, i64(i))) for i in range(GROUP)]
+    sums = _products(builder, panels.at(FLOATS, panel), vectors, panels.shape[1], [FLOATS(None)] * GROUP)
+    for i, total in enumerate(sums):
+        out.store(builder.fadd(total, bias.load(FLOATS, builder.mul(panel, i64(PANEL)))), i)
 
-    def generate(context: Value, builder: Value, signature: Value, arguments: Value) -> Value:
-        panels, part, queries, query, out = arrays_of(context, builder, signature, arguments)
-        width = panels.shape[2]
-        ends = {
-            name: (test, cgutils.alloca_once_value(builder, constant_vector(FLOATS, float(start))))
-            for name, test, start in (("fmin", "<", "inf"), ("fmax", ">", "-inf"))
-        }
-        with cgutils.for_range(builder, panels.shape[1]) as loop:
-            plain = [queries.at(f32, query, builder.mul(part, width))]
-            (total,) = _products(builder, panels.at(FLOATS, part, loop.index), plain, width, [FLOATS(None)])
-            out.store(total, part, builder.mul(loop.index, i64(WIDTH)))
-            for test, end in ends.values():
-                held = builder.load(end)
-                builder.store(builder.select(builder.fcmp_ordered(test, total, held), total, held), end)
-        folded = [_reduced(builder, name, builder.load(ends[name][1])) for name in ends]
-        return context.make_tuple(builder, result, folded)
 
-    return result(panels, types.int64, queries, types.int64, out), generate
+@emitter
+def lanes_above(builder: Builder, scores: ArrayAccess, row: Int64, threshold: Float32) -> Int64:
+    """A bit for each of `scores[row]` that is above `threshold`, or for all of them if that is NaN."""
+    flags = builder.fcmp_unordered(">", scores.load(FLOATS, row), splat(builder, threshold, PANEL))
+    return builder.zext(builder.bitcast(flags, ir.IntType(PANEL)), i64)
+
+
+@emitter
+def fill_table(
+    builder: Builder, panels: ArrayAccess, part: Int64, queries: ArrayAccess, q: Int64, out: ArrayAccess
+) -> Float32Pair:
+    """Fill `out[part]` with the products of a subvector of query q and its codewords. Returns their min and max."""
+    width = panels.shape[2]
+    lowest, highest = (cgutils.alloca_once_value(builder, constant_vector(FLOATS, end)) for end in (np.inf, -np.inf))
+    with cgutils.for_range(builder, panels.shape[1]) as loop:
+        subvector = queries.at(f32, q, builder.mul(part, width))
+        (total,) = _products(builder, panels.at(FLOATS, part, loop.index), [subvector], width, [FLOATS(None)])
+        out.store(total, part, builder.mul(loop.index, i64(PANEL)))
+        for comparison, end in (("<", lowest), (">", highest)):
+            held = builder.load(end)
+            builder.store(builder.select(builder.fcmp_ordered(comparison, total, held), total, held), end)
+    ends = _reduce(builder, "fmin", builder.load(lowest)), _reduce(builder, "fmax", builder.load(highest))
+    return cgutils.pack_array(builder, ends)

@@ -1,0 +1,74 @@
+"""The coarse search: check and shift each query, and find the lists that it probes."""
+
+import math
+
+import numpy as np
+from numba import types
+
+from sluicedb.backends.cpu.dense.exact_score import squared_norm
+from sluicedb.backends.cpu.lists.arguments import PreparedQuantiser
+from sluicedb.backends.cpu.lists.panels import GROUP, PANEL, lanes_above, score_panel
+from sluicedb.backends.cpu.runtime import isa
+from sluicedb.backends.cpu.selection.heap import UNFILLED, key_similarity, rank_key, replace_worst
+from sluicedb.core.arrays import Array
+from sluicedb.core.sizes import cdiv
+from sluicedb.core.vectors import BadQuery
+from sluicedb.host import threads
+from sluicedb.host.intrinsics import fetch_add, lowest_bit, stack_allocator
+from sluicedb.host.jit import COSINE, formulas, kernel
+
+BLOCK = 32  # queries that share a panel of centroids while it is in the cache
+PROBE_NS = 100  # the time to keep one probe in its heap
+
+_new_scores = stack_allocator(types.float32, GROUP, PANEL)
+
+
+@kernel
+def _choose_lists(
+    cursor: Array, metric: int, origin: Array, panels: Array, bias: Array, queries: Array, shifted: Array, probed: Array
+) -> bool:
+    """Fill in `shifted`, and make each row of `probed` a heap of the nearest lists. Returns False at a bad query."""
+    scores = _new_scores()
+    while True:
+        start = fetch_add(cursor, BLOCK)
+        if start >= len(queries):
+            return True
+        stop = min(start + BLOCK, len(queries))
+        for q in range(start, stop):
+            squares = squared_norm(queries, q)
+            if not formulas.acceptable(squares, metric == COSINE):
+                return False
+            scale = 1 / math.sqrt(squares) if metric == COSINE else 1.0
+            for j in range(queries.shape[1]):
+                shifted[q, j] = queries[q, j] * scale - origin[j]
+            for j in range(probed.shape[1]):
+                probed[q, j] = UNFILLED
+        for panel in range(len(panels)):
+            for first in range(start, stop, GROUP):
+                score_panel(panels, panel, bias, shifted, first, scores)
+                for q in range(first, min(first + GROUP, stop)):
+                    heap = probed[q]
+                    lanes = lanes_above(scores, q - first, key_similarity(heap[0]))  # which is NaN for UNFILLED
+                    while lanes:
+                        lane = lowest_bit(lanes)
+                        lanes &= lanes - 1
+                        key = rank_key(scores[q - first, lane], panel * PANEL + lane)
+                        if key < heap[0]:
+                            replace_worst(heap, len(heap), key)
+
+
+def choose_lists(prepared: PreparedQuantiser, queries: Array, probes: int) -> tuple[Array, Array]:
+    """Return `SearchBatch.shifted` and `SearchBatch.probed` for some float32 queries. Raises BadQuery."""
+    view, origin, count = prepared.view, prepared.arrays.origin, len(queries)
+    subvectors, _, width = view.sizes
+    shifted = np.zeros((cdiv(count, GROUP) * GROUP, subvectors * width), np.float32)
+    probed = np.empty((count, probes), np.int64)
+
+    def work(cursor: Array) -> bool:
+        return _choose_lists(cursor, view.metric, origin, prepared.centroid_panels, view.bias, queries, shifted, probed)
+
+    nanoseconds = shifted.size * len(view.bias) / isa.FLOAT_PRODUCTS_PER_NS + PROBE_NS * probed.size
+    if not all(threads.run_parallel(work, nanoseconds, cdiv(count, BLOCK))):
+        raise BadQuery
+    probed.sort()
+    return shifted, probed
