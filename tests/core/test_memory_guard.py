@@ -107,6 +107,15 @@ def test_the_results_of_an_index_are_counted(call, monkeypatch):
     assert_counted(lambda: ON_AN_INDEX[call](index), monkeypatch)
 
 
+@pytest.mark.parametrize("added", [0, 100], ids=["as tuned", "with later rows"])
+def test_the_hits_of_a_tuned_search_are_counted(added, monkeypatch):
+    monkeypatch.setattr("sluicedb.ivfpq.tuned_search.HITS_AT_ONCE", 2**12)
+    index = sluicedb.IVFPQ.build(VECTORS[added:], device="cpu")
+    index.tune()
+    index.add(VECTORS[:added])
+    assert_counted(lambda: index.search(np.tile(VECTORS, (4, 1)), ROWS), monkeypatch)
+
+
 def test_the_padding_of_a_sparse_search_is_counted(monkeypatch):
     index = sluicedb.TextIndex.build(["sea"] * 300 + ["sand"] * 300, device="cpu")
     assert_counted(lambda: index.search(WORDS, ROWS), monkeypatch)

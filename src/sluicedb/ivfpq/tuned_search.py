@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sluicedb.core.arrays import Array, like, to_numpy
+from sluicedb.core.memory import require_hits
 from sluicedb.dense.version import DenseVersion
 from sluicedb.ivfpq import search
 from sluicedb.ivfpq.lists import InvertedLists
@@ -46,6 +47,7 @@ def in_host_batches(search_batch: BatchSearch, queries: Array, k: int, hits_per_
     """Gather [queries, k] hits in NumPy arrays, from a search that holds `hits_per_query` on the way."""
 
     def allocate(count: int) -> ScoresAndIds:
+        require_hits(count * k)
         return np.empty((count, k), np.float32), np.empty((count, k), np.int64)
 
     return search.in_batches(search_batch, queries, HITS_AT_ONCE // hits_per_query, allocate)

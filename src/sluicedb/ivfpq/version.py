@@ -9,10 +9,9 @@ import numpy as np
 
 from sluicedb.backends.protocols.backend import Backend
 from sluicedb.core import checks
-from sluicedb.core.arrays import Array
+from sluicedb.core.arrays import Array, to_numpy
 from sluicedb.core.errors import InputError
 from sluicedb.core.progress import progress
-from sluicedb.core.ranking import FlatHits, merge
 from sluicedb.core.sizes import cdiv
 from sluicedb.core.vectors import BadRow
 from sluicedb.core.versioned import lazy
@@ -22,7 +21,7 @@ from sluicedb.ivfpq import search
 from sluicedb.ivfpq.lists import InvertedLists
 from sluicedb.ivfpq.pages import Int64s
 from sluicedb.ivfpq.search import ScoresAndIds
-from sluicedb.ivfpq.tuned_search import TunedLevel, TunedSearch
+from sluicedb.ivfpq.tuned_search import TunedLevel, TunedSearch, in_host_batches
 from sluicedb.ivfpq.tuning import CODES_PER_CANDIDATE
 
 FEW_ROWS = 4096  # a filter that leaves at most this many rows may be answered from the kept vectors alone
@@ -118,9 +117,15 @@ class IVFPQVersion:
         )
         if newer is None:
             return tuned.run(levels, queries)
-        metric, found = self.vectors.spec.metric, (tuned.run(levels, queries), self._search_exactly(k, newer, queries))
-        best = merge([FlatHits.from_padded(*hits) for hits in found], metric).first(k)
-        return best.to_padded(len(queries), k, metric)
+
+        def search_both(batch: Array) -> ScoresAndIds:
+            """Both results are padded already. Flattening them for `core.ranking.merge` would slow a small search."""
+            found = tuned.run(levels, batch), map(to_numpy, self._search_exactly(k, newer, batch))
+            scores, ids = map(np.hstack, zip(*found, strict=True))
+            best = (scores if self.vectors.spec.metric == "l2" else -scores).argsort(axis=1, kind="stable")[:, :k]
+            return np.take_along_axis(scores, best, 1), np.take_along_axis(ids, best, 1)
+
+        return in_host_batches(search_both, queries, k, 2 * k)
 
     def _search_exactly(self, k: int, rows: EligibleRows, queries: Array) -> ScoresAndIds:
         """Find the exact best k or, if the vectors are not kept, the best k codes in all the lists."""
