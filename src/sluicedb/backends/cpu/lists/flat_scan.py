@@ -184,10 +184,11 @@ def _list_slots(lists: ListsView, allowed: Array, list_id: Integer, span: Intege
 
 @kernel
 def _scan(
-    cursor: Array, metric: int, lists: ListsView, vectors: Array, batch_fields: Fields, schedule_fields: Fields
+    cursor: Array, metric: int, list_fields: Fields, vectors: Array, batch_fields: Fields, schedule_fields: Fields
 ) -> None:
     """A thread claims one span at a time. `vectors` is the lists' codes, viewed as float32 [slots, dim]."""
-    batch, (queries_f64, squares, queries_by_list, ends) = SearchBatch(*batch_fields), schedule_fields
+    lists, batch = ListsView(*list_fields), SearchBatch(*batch_fields)
+    queries_f64, squares, queries_by_list, ends = schedule_fields
     group, thresholds, slots, pools = _new_group(), _new_thresholds(), _new_slots(), batch.pools
     list_id, dim = np.int64(0), vectors.shape[1]
     ahead = min(MAX_PREFETCH_ROWS, TILE_ROWS + PREFETCH_BYTES // (4 * dim))
@@ -230,6 +231,6 @@ def scan(prepared: PreparedQuantiser, lists: ListsView, batch: SearchBatch, k: i
     scan_ns = dim * (4 * rows / STREAM_BYTES_PER_NS + pairs / FLOAT_PRODUCTS_PER_NS) + pairs
 
     def work(cursor: Array) -> None:
-        _scan(cursor, metric, lists, lists.codes.view(FLOAT32).reshape(-1, dim), batch[:], schedule[:])
+        _scan(cursor, metric, lists[:], lists.codes.view(FLOAT32).reshape(-1, dim), batch[:], schedule[:])
 
     threads.run_parallel(work, scan_ns + 100 * min(pairs, count * k), ends.item(-1, SPANS_END))

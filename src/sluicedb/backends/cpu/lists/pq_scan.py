@@ -154,10 +154,11 @@ def _drain(
 
 @kernel
 def _scan(
-    cursor: Array, quantiser: QuantiserView, lists: ListsView, batch_fields: Fields, shares: int, scratch: ScanScratch
+    cursor: Array, quantiser_fields: Fields, list_fields: Fields, batch_fields: Fields, shares: int, buffers: Fields
 ) -> None:
     """Each query's lists are split into `shares` equal parts, and a thread claims one share of one query at a time."""
-    batch, sizes, (subvectors, _, _) = SearchBatch(*batch_fields), quantiser.sizes, quantiser.sizes
+    quantiser, lists, batch = QuantiserView(*quantiser_fields), ListsView(*list_fields), SearchBatch(*batch_fields)
+    scratch, sizes, (subvectors, _, _) = ScanScratch(*buffers), quantiser.sizes, quantiser.sizes
     probed, allowed, queue, terms = batch.probed, batch.allowed, scratch.queue, scratch.queue_terms
     shared, cosine, lower_bounds = shares > 1, quantiser.metric == COSINE, scratch.lower_bounds
     while True:
@@ -215,6 +216,6 @@ def scan(prepared: arguments.PreparedQuantiser, lists: ListsView, batch: SearchB
 
     def work(cursor: Array) -> None:
         with borrow(_new_scratch, spec, k) as scratch:
-            _scan(cursor, prepared.view, lists, batch[:], shares, scratch)
+            _scan(cursor, prepared.view[:], lists[:], batch[:], shares, scratch[:])
 
     threads.run_parallel(work, count * query_ns, count * shares)
