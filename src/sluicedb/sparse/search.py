@@ -53,7 +53,7 @@ class BM25:
         for name, value, highest in (("k1", self.k1, MAX_K1), ("b", self.b, 1)):
             if isinstance(value, bool) or not isinstance(value, numbers.Real):
                 raise InputTypeError(f"{name} must be a number, not {value!r}")
-            if not 0 <= float(value) <= highest:
+            if not 0 <= (value if isinstance(value, int) else float(value)) <= highest:
                 raise InputError(f"{name} must be between 0 and {highest:,.0f}, not {value}")
             object.__setattr__(self, name, float(value))
 

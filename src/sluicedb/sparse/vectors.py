@@ -94,12 +94,12 @@ def _to_csr(value: Any, name: str, dim: int | None, optional: bool) -> SparseRow
             return _from_sparse_list(value, name, dim)
         if not value or any(isinstance(row, Mapping) or row is None for row in value):
             return _from_mappings(value, name, dim, optional)
-        if _is_pairs(value) or any(map(_is_pairs, value)):
-            raise InputTypeError(f"{name} seems to hold (term, weight) pairs; pass dict(pairs) for each vector")
         if isinstance(value, tuple) and len(value) == 2 and hasattr(value[0], "__len__"):
             raise InputTypeError(
                 f"{name} could be two dense vectors or one sparse one; pass a list, or dict(indices=..., values=...)"
             )
+        if _is_pairs(value) or any(map(_is_pairs, value)):
+            raise InputTypeError(f"{name} seems to hold (term, weight) pairs; pass dict(pairs) for each vector")
     elif not any(hasattr(value, protocol) for protocol in ("__array__", "__dlpack__", "__array_interface__")):
         raise InputTypeError(f"{name} must be {FORMS}, not {type(value).__name__}")
     return _from_dense(to_numpy(as_array(value, name)), name, dim)
@@ -129,8 +129,8 @@ def _from_pairs(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
 
 
 def _is_pairs(value: Any) -> bool:
-    """Whether this is a list of (term, weight) pairs, as gensim gives. It would pass for dense vectors of two terms."""
-    first = value[0] if isinstance(value, list) and value else None
+    """Whether these are (term, weight) pairs, as gensim gives. They would pass for dense vectors of two terms."""
+    first = value[0] if isinstance(value, list | tuple) and value else None
     return isinstance(first, tuple) and len(first) == 2 and isinstance(first[0], int | np.integer)
 
 
