@@ -1,4 +1,4 @@
-"""A cached CPU kernel is not used again once anything that it compiles in has changed."""
+"""A cached kernel is not used again once anything that it compiles in has changed."""
 
 import ast
 import shutil
@@ -44,3 +44,21 @@ print([one.py_func.__qualname__ for one in vars(pq_scan).values() if isinstance(
     with (package / file).open("a") as source:
         source.write("CHANGED = True\n")
     assert (run_python(code, PYTHONPATH=str(tmp_path)) != before) == matters
+
+
+@pytest.mark.slow
+def test_a_gpu_kernel_is_cached_by_the_constants_of_other_modules(tmp_path):
+    pytest.importorskip("triton")
+    code = """
+from sluicedb.backends.gpu.lists import kernel_variants
+from sluicedb.backends.gpu.runtime import triton_internals, vendors
+variant = kernel_variants.plan_probes(vendors.GpuTarget("sm_90", 100))
+print(triton_internals.ast_source(variant.kernel.jit, variant.signature, variant.constants, []).hash())
+"""
+    package = shutil.copytree(
+        source_checksum.PACKAGE, tmp_path / "sluicedb", ignore=shutil.ignore_patterns("__pycache__")
+    )
+    before = run_python(code, PYTHONPATH=str(tmp_path))
+    with (package / "backends/gpu/lists/arguments.py").open("a") as source:
+        source.write("QUERY_FIELDS = tl.constexpr(6)\n")
+    assert run_python(code, PYTHONPATH=str(tmp_path)) != before

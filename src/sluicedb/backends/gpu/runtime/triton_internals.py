@@ -13,6 +13,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
 
+from sluicedb.host import source_checksum
 from sluicedb.host.versions import release
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
@@ -42,11 +43,21 @@ def current_stream(device: torch.device) -> int:
     return 0 if INTERPRETED else int(triton.runtime.driver.active.get_current_stream(device.index))
 
 
+class _ChecksummedSource(ASTSource):  # type: ignore[misc]
+    """A kernel whose key in Triton's disk cache covers every module that the kernel's own file imports.
+
+    Triton's key leaves out constants that a kernel reads as `module.NAME`, so a change to one would run stale code.
+    """
+
+    def hash(self) -> str:
+        return f"{super().hash()}{source_checksum.checksum(self.fn.fn.__module__)}"
+
+
 def ast_source(
     jit: triton.JITFunction, signature: dict[str, Any], constants: dict[str, Any], aligned: list[tuple[int, ...]]
 ) -> ASTSource:
     """Describe a kernel to `triton.compile`. `aligned` has the positions of the arguments that are multiples of 16."""
-    return ASTSource(jit, signature, constants, {position: [["tt.divisibility", 16]] for position in aligned})
+    return _ChecksummedSource(jit, signature, constants, {at: [["tt.divisibility", 16]] for at in aligned})
 
 
 def runner(compiled: CompiledKernel, grid: tuple[int, ...]) -> Runner:
