@@ -15,11 +15,13 @@ from sluicedb.core.errors import (
     InputTypeError,
     LockTimeoutError,
     MissingExtraError,
+    NotAFolderError,
     NotFoundError,
     OutOfMemoryError,
     PathExistsError,
     PathIsFolderError,
     PathNotFoundError,
+    PathPermissionError,
     ReadOnlyError,
     RequestError,
     RowIndexError,
@@ -49,10 +51,10 @@ if TYPE_CHECKING:
 __all__ = [
     "BM25", "IVFPQ", "ClosedError", "Collection", "ConcurrencyError", "Device", "DeviceError", "DuplicateIdError",
     "FormatError", "Found", "Hits", "IVFPQMemory", "Index", "Info", "InputError", "InputTypeError", "LockTimeoutError",
-    "Memory", "MissingExtraError", "NotFoundError", "OutOfMemoryError", "Pairs", "PathExistsError", "PathIsFolderError",
-    "PathNotFoundError", "Quantiser", "ReadOnlyError", "Records", "RequestError", "RowIndexError", "RowSet", "Searcher",
-    "Segment", "SluiceError", "Snapshot", "SparseIndex", "SparseMatrix", "SparseMemory", "StorageError", "TextIndex",
-    "Tokenizer", "Tuning", "ops",
+    "Memory", "MissingExtraError", "NotAFolderError", "NotFoundError", "OutOfMemoryError", "Pairs", "PathExistsError",
+    "PathIsFolderError", "PathNotFoundError", "PathPermissionError", "Quantiser", "ReadOnlyError", "Records",
+    "RequestError", "RowIndexError", "RowSet", "Searcher", "Segment", "SluiceError", "Snapshot", "SparseIndex",
+    "SparseMatrix", "SparseMemory", "StorageError", "TextIndex", "Tokenizer", "Tuning", "ops",
 ]  # fmt: skip
 __version__ = "0.1.0"
 

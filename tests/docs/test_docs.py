@@ -108,3 +108,13 @@ def test_public_callables_have_types_and_describe_their_parameters_and_result():
             faults.append(f"{function.__qualname__} does not describe its result")
         faults += [f"{function.__qualname__}: {name} is Any" for name, kind in annotations.items() if kind is Any]
     assert not faults, "\n".join(dict.fromkeys(faults))
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_the_source_files_that_a_page_names_exist(page):
+    named = re.findall(r"`((?:\w+/)+\w+\.py)`", PAGES[page])
+    assert [
+        path
+        for path in named
+        if not any((top / path).exists() for top in (ROOT, ROOT / "src/sluicedb", (ROOT / page).parent))
+    ] == []

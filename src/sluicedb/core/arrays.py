@@ -84,7 +84,7 @@ def _convert(value: Any, name: str) -> Array:
         widths = [np.size(row) for row in value]
         row = next((i for i, width in enumerate(widths) if width != widths[0]), None)
         if row is None:
-            raise
+            raise InputError(f"{name} is not a rectangular array of numbers: {error}") from error
         raise InputError(f"{name}[{row}] has {widths[row]} components, but {name}[0] has {widths[0]}") from error
     integral = isinstance(value, list | tuple) and value and type(value[0]) is not float
     if integral and array.dtype == np.float64 and 2.0**63 <= array.max(initial=0) <= 2.0**64:

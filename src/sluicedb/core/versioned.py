@@ -57,7 +57,7 @@ class IndexReader(Generic[CountedVersion]):
         return self._version.live
 
     def __reduce__(self) -> NoReturn:
-        raise InputTypeError("an index cannot be pickled or copied; use save and load, or snapshot")
+        raise InputTypeError("an index cannot be pickled or copied; use save and load")
 
     def row_set(self) -> RowSet:
         """Make an empty set of row numbers on the index's device, for `exclude` and `only`.

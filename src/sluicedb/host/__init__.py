@@ -1,1 +1,1 @@
-"""The machine that Python runs on: its memory, threads and file system, and Numba's compiler."""
+"""Running code on the CPU, for either backend: the thread pool, Numba's compiler, and building posting lists."""
