@@ -8,7 +8,7 @@ import pytest
 from faiss_kit import installed
 
 import sluicedb.faiss as faiss
-from sluicedb.faiss import devices, namespace
+from sluicedb.faiss import devices
 from sluicedb.faiss.common import unsupported
 
 
@@ -22,7 +22,7 @@ def gpus(request, monkeypatch):
 def test_the_names_for_gpus_exist_only_beside_one(gpus):
     everything = {}
     exec("from sluicedb.faiss import *", everything)
-    for name in namespace.GPU_NAMES | namespace.GPU_PLACEHOLDER_NAMES:
+    for name in faiss.GPU_NAMES | faiss.GPU_PLACEHOLDER_NAMES:
         assert hasattr(faiss, name) == (name in dir(faiss)) == (name in everything) == bool(gpus), name
     assert {"IndexFlatL2", "IndexHNSWFlat", "METRIC_L1", "GpuIndex", "get_num_gpus"} <= set(everything)
     assert ("GPU" in faiss.get_compile_options()) == bool(gpus)

@@ -6,21 +6,26 @@ docs/faiss.md lists what is there and how it differs. The code is laid out as fo
     base/                   what they share: searching (`index`), writing (`writes`) and `training`
     storage/                what an index holds: a version of a sluicedb index, and the ids of its rows
     io/                     Faiss's file format
-    common/                 errors, checks of arguments, and stand-ins for what only Faiss has
+    common/                 errors, checks of arguments, and placeholders for what only Faiss has
 
 Pickles from version 0.1.0 name classes by the modules at this level, so those modules must keep their names.
 """
 
 # ruff: noqa: I001 (the lists of names are wrapped like `__all__`)
+import sys
+import warnings
+from importlib import import_module
 from typing import Any
 
-from sluicedb.faiss import namespace
-from sluicedb.faiss.base.index import Index, IndexFlatCodes, downcast_index
+from sluicedb.backends import choose
+from sluicedb.faiss import devices
+from sluicedb.faiss.base.index import FileCodec, Index, IndexFlatCodes, downcast_index
 from sluicedb.faiss.clustering import Kmeans
+from sluicedb.faiss.common import unsupported
 from sluicedb.faiss.common.arguments import (
-    METRIC_INNER_PRODUCT, METRIC_L2, OTHER_METRICS, Float16, Float32, Int8, UInt8,
+    METRIC_INNER_PRODUCT, METRIC_L2, OTHER_METRICS, Float16, Float32, Int8, UInt8, swig_ptr, vector_to_array,
 )  # fmt: skip
-from sluicedb.faiss.common.swig import swig_ptr, vector_to_array
+from sluicedb.faiss.common.errors import NoGpuError, UnknownNameError
 from sluicedb.faiss.devices import (
     GpuIndex, clone_index, get_compile_options, get_num_gpus, index_cpu_to_all_gpus, index_cpu_to_gpus_list,
     omp_get_max_threads, omp_set_num_threads,
@@ -40,7 +45,6 @@ from sluicedb.faiss.io.writing import serialize_index, write_index
 from sluicedb.faiss.ivf import (
     DirectMap, IndexIVF, IndexIVFFlat, IndexIVFPQ, extract_index_ivf, merge_into, try_extract_index_ivf,
 )  # fmt: skip
-from sluicedb.faiss.namespace import install
 from sluicedb.faiss.parameters import (
     ClusteringInitMethod_AFK_MC2, ClusteringInitMethod_KMEANS_PLUS_PLUS, ClusteringInitMethod_RANDOM,
     ClusteringParameters, IVFPQSearchParameters, SearchParameters, SearchParametersIVF, SearchParametersPQ,
@@ -57,6 +61,7 @@ __version__ = f"{FAISS_VERSION_MAJOR}.{FAISS_VERSION_MINOR}.{FAISS_VERSION_PATCH
 
 IVFSearchParameters, SearchParametersIVFPQ = SearchParametersIVF, IVFPQSearchParameters
 vector_float_to_array = vector_to_array
+FileCodec.serialize, FileCodec.deserialize = serialize_index, deserialize_index
 globals().update(OTHER_METRICS)  # libraries build tables of these, though an index refuses them
 
 __all__ = [
@@ -77,18 +82,71 @@ __all__ = [
     "try_extract_index_ivf", "vector_float_to_array", "vector_to_array", "write_index",
 ]  # fmt: skip
 
+# Programs test for these with `hasattr` to learn whether Faiss has a GPU, so they exist only where there is one.
+# GpuIndex is always there, because it serves only in `isinstance`.
+GPU_NAMES = frozenset([
+    "GpuClonerOptions", "GpuIndexFlat", "GpuIndexFlatConfig", "GpuIndexFlatIP", "GpuIndexFlatL2", "GpuIndexIVF",
+    "GpuIndexIVFFlat", "GpuIndexIVFFlatConfig", "GpuIndexIVFPQ", "GpuIndexIVFPQConfig", "GpuMultipleClonerOptions",
+    "GpuParameterSpace", "INDICES_32_BIT", "INDICES_64_BIT", "INDICES_CPU", "INDICES_IVF", "StandardGpuResources",
+    "index_cpu_to_gpu", "index_gpu_to_cpu",
+])  # fmt: skip
+GPU_PLACEHOLDER_NAMES = frozenset([
+    "GpuIndexBinaryFlat", "GpuIndexIVFScalarQuantizer", "GpuResourcesVector", "index_cpu_to_gpu_multiple",
+    "index_cpu_to_gpu_multiple_py",
+])  # fmt: skip
+# Faiss's submodules, from which libraries import and which its pickles name. Each is `sluicedb.faiss` itself.
+SUBMODULES = (
+    "array_conversions", "extra_wrappers", "gpu_wrappers", "loader", "swigfaiss", "swigfaiss_avx2", "swigfaiss_avx512",
+    "swigfaiss_avx512_spr", "swigfaiss_sve",
+)  # fmt: skip
+
 # Which other names exist depends on whether there is a GPU, and finding that out may import torch. So they, and the
 # full list of names, are looked up only when they are asked for.
 _DEFINED = [*globals().pop("__all__"), *OTHER_METRICS]
 
 for _name in _DEFINED:  # so that a pickle names this package, and not the module that a class is written in
-    if isinstance(globals()[_name], type):
+    if isinstance(globals().get(_name), type):
         globals()[_name].__module__ = __name__
 
 
 def __getattr__(name: str) -> Any:
-    return namespace.look_up(name, _DEFINED)
+    """Look up the placeholders, the names for GPUs and the submodules."""
+    if name in unsupported.PLACEHOLDER_NAMES:
+        return unsupported.placeholder(name)
+    if name in GPU_NAMES or name in GPU_PLACEHOLDER_NAMES:
+        if not devices.get_num_gpus():
+            raise NoGpuError(
+                f"sluicedb.faiss has {name} only where there is a GPU, and {choose('auto')[1].reason}; "
+                "test get_num_gpus() first"
+            )
+        return getattr(devices, name) if name in GPU_NAMES else unsupported.placeholder(name)
+    if name in SUBMODULES:
+        return sys.modules[__name__]
+    if name == "contrib":
+        return import_module(f"{__name__}.contrib")
+    if name == "__all__":
+        return [public for public in __dir__() if public != "__version__"]
+    raise UnknownNameError(str(unsupported.error(name, name)))
 
 
 def __dir__() -> list[str]:
-    return [*namespace.public_names(_DEFINED), "__version__"]
+    for_gpus = GPU_NAMES | GPU_PLACEHOLDER_NAMES if devices.get_num_gpus() else ()
+    return sorted({*_DEFINED, *unsupported.PLACEHOLDER_NAMES, *for_gpus, "__version__"})
+
+
+def install() -> None:
+    """Make `import faiss` give `sluicedb.faiss` for the rest of this process. Nothing on disk changes.
+
+    Call it before anything imports Faiss itself. It gives a RuntimeWarning otherwise.
+    """
+    package = sys.modules[__name__]
+    if sys.modules.get("faiss") not in (None, package):
+        warnings.warn(
+            "Faiss itself was imported before sluicedb.faiss.install(). Code that imported it keeps it, "
+            "and indexes of one do not work with functions of the other.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+    sys.modules.update({"faiss": package, "faiss.contrib": package.contrib})
+    sys.modules.update({f"faiss.{name}": package for name in SUBMODULES})
+    sys.modules.update({f"faiss.contrib.{name}": getattr(package.contrib, name) for name in package.contrib.MODULES})

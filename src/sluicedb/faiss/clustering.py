@@ -10,7 +10,6 @@ from sluicedb.core.arrays import to_numpy
 from sluicedb.core.types import AnyArray, ArrayOrTensor, VectorsLike
 from sluicedb.faiss.base.training import run_kmeans
 from sluicedb.faiss.common import arguments, unsupported
-from sluicedb.faiss.common.bad_vectors import check_rows
 from sluicedb.faiss.common.errors import ArgumentError, UnknownNameError
 from sluicedb.faiss.devices import get_num_gpus
 from sluicedb.faiss.flat import IndexFlat, IndexFlatIP, IndexFlatL2
@@ -106,8 +105,8 @@ class Kmeans:
             start = to_numpy(arguments.matrix(init_centroids, self.d, "init_centroids"))
             if len(start) > self.k:
                 raise ArgumentError(f"init_centroids must have at most k = {self.k} rows, not {len(start)}")
-            check_rows(backend, start, "init_centroids")
-        centroids, objectives = run_kmeans(backend, check_rows(backend, rows), self.k, self.cp, start)
+            arguments.check_rows(backend, start, "init_centroids")
+        centroids, objectives = run_kmeans(backend, arguments.check_rows(backend, rows), self.k, self.cp, start)
         index = self._empty_index()._copy(backend.name)
         index.add(centroids)
         self.centroids, self.index, self.obj = centroids, index, np.array(objectives, np.float64)

@@ -15,8 +15,7 @@ from sluicedb.core.vectors import VectorSpec
 from sluicedb.dense.stored_sketches import StoredSketches, snapshot_from_sketches
 from sluicedb.faiss.base.index import Index
 from sluicedb.faiss.common import arguments
-from sluicedb.faiss.common.arguments import METRIC_L2, METRIC_NAMES
-from sluicedb.faiss.common.bad_vectors import check_on_host
+from sluicedb.faiss.common.arguments import METRIC_L2, METRIC_NAMES, check_on_host
 from sluicedb.faiss.devices import StandardGpuResources, device_name
 from sluicedb.faiss.flat import IndexFlat
 from sluicedb.faiss.storage.id_table import IdTable

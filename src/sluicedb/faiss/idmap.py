@@ -4,8 +4,8 @@ from typing import Self
 
 from sluicedb.core.errors import InputTypeError
 from sluicedb.faiss.base.index import Index
+from sluicedb.faiss.common.arguments import StdVector
 from sluicedb.faiss.common.errors import FaissError
-from sluicedb.faiss.common.swig import StdVector
 from sluicedb.faiss.storage.id_table import IdTable
 from sluicedb.faiss.storage.version import FaissVersion
 

@@ -14,7 +14,6 @@ from sluicedb.faiss.base.index import Index, check_index
 from sluicedb.faiss.base.training import CodedIndex, run_kmeans, training_sample
 from sluicedb.faiss.common import arguments, unsupported
 from sluicedb.faiss.common.arguments import METRIC_INNER_PRODUCT, METRIC_L2, METRIC_NAMES, Ids
-from sluicedb.faiss.common.bad_vectors import RowGuard
 from sluicedb.faiss.common.errors import FaissError, FaissValueError
 from sluicedb.faiss.flat import IndexFlat
 from sluicedb.faiss.parameters import ClusteringParameters, SearchParameters, SearchParametersIVF
@@ -353,7 +352,7 @@ class IndexIVFPQ(IndexIVF):
     def _train_codebooks(self, backend: Backend, x: Array, centroids: Array) -> None:
         rows = training_sample(x, self._pq.ksub, self._pq.cp)
         if self._by_residual:
-            with RowGuard(backend, rows):
+            with arguments.guard_rows(backend, rows):
                 list_ids = to_numpy(Coder(backend, self._quantiser_for(centroids)).assign(rows))
             rows = np.asarray(to_numpy(rows), np.float32) - centroids[list_ids]
         self._pq._train(backend, rows)

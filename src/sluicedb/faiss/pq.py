@@ -16,10 +16,8 @@ from sluicedb.core.types import AnyArray, ArrayOrTensor, VectorsLike
 from sluicedb.faiss.base.index import NO_LIMITS, IndexFlatCodes
 from sluicedb.faiss.base.training import CodedIndex, choose_seed, training_sample
 from sluicedb.faiss.common import arguments, unsupported
-from sluicedb.faiss.common.arguments import METRIC_L2, METRIC_NAMES
-from sluicedb.faiss.common.bad_vectors import RowGuard, check_rows
+from sluicedb.faiss.common.arguments import METRIC_L2, METRIC_NAMES, StdVector, check_rows, guard_rows
 from sluicedb.faiss.common.errors import FaissError, FaissValueError
-from sluicedb.faiss.common.swig import StdVector
 from sluicedb.faiss.parameters import ClusteringParameters, SearchParameters, SearchParametersPQ
 from sluicedb.faiss.storage.version import ProbeLimits
 from sluicedb.ivfpq.coder import Coder
@@ -111,7 +109,7 @@ class ProductQuantizer:
             If `x` has another shape, or a row has NaN, infinity or a norm above 1e18.
         """
         rows, backend = arguments.matrix(x, self.d), choose("cpu")[0]
-        with RowGuard(backend, rows):
+        with guard_rows(backend, rows):
             return like(Coder(backend, self._make_quantiser("l2")).encode(rows)[1], x)
 
     def decode(self, codes: AnyArray) -> ArrayOrTensor:
@@ -141,7 +139,7 @@ class ProductQuantizer:
 
     def _train(self, backend: Backend, x: Array) -> None:
         rows, seed = training_sample(x, self.ksub, self.cp), choose_seed(self.cp)
-        with RowGuard(backend, rows):
+        with guard_rows(backend, rows):
             self._codebooks = train_codebooks(backend, rows, self.M, self.nbits, iterations=self.cp.niter, seed=seed)
 
     def _make_quantiser(self, metric: str) -> Quantiser:

@@ -18,9 +18,7 @@ from sluicedb.core.types import ArrayOrTensor, VectorsLike
 from sluicedb.faiss.base.writes import WritableIndex
 from sluicedb.faiss.common import arguments
 from sluicedb.faiss.common.arguments import METRIC_L2, METRIC_NAMES, Float32, Ids, IdsLike, as_result
-from sluicedb.faiss.common.bad_vectors import search_finite
 from sluicedb.faiss.common.errors import FaissError, FaissValueError
-from sluicedb.faiss.common.swig import SwigPointer
 from sluicedb.faiss.parameters import SearchParameters
 from sluicedb.faiss.selectors import IDSelector, check_selector
 from sluicedb.faiss.storage.id_table import NO_ROWS, IdTable
@@ -35,7 +33,7 @@ NO_LIMITS = ProbeLimits()
 
 
 class FileCodec:
-    """How an index is pickled. `faiss.io` imports every kind of index, so it sets these, instead of being imported."""
+    """How an index is pickled. `faiss.io` imports every kind of index, so the package sets these to avoid a cycle."""
 
     serialize: Callable[["Index"], NDArray[np.uint8]]
     deserialize: Callable[[bytes], "Index"]
@@ -59,7 +57,7 @@ class Index(WritableIndex):
 
     __slots__ = ("__weakref__", "referenced_objects")
 
-    this = SwigPointer()
+    this = arguments.SwigPointer()
 
     def __init__(self, *arguments: object) -> None:
         raise InputTypeError(f"{type(self).__name__} is abstract; use IndexFlatL2, IndexFlatIP or index_factory")
@@ -354,7 +352,9 @@ class Index(WritableIndex):
         threshold = arguments.inclusive_threshold(thresh, version.metric)
         lims, scores, rows = np.zeros(len(queries) + 1, np.int64), np.empty(0, np.float32), NO_ROWS
         if len(queries) and not math.isnan(threshold):
-            finite, hits = search_finite(lambda batch: store.search_range(batch, threshold, mask, limits), queries)
+            finite, hits = arguments.search_finite(
+                lambda batch: store.search_range(batch, threshold, mask, limits), queries
+            )
             if hits is not None:
                 lims[1:][finite], scores, rows = hits
         lims = lims.cumsum(dtype=np.int64 if is_tensor(x) else np.uint64)
@@ -463,7 +463,7 @@ class Index(WritableIndex):
         if count * k > MANY_HITS and not (table.ids_are_rows and getattr(queries, "is_cuda", False)):
             memory.require_hits(count * k, 12 + table.lookup_bytes)
         mask, limits = self._read_params(table, params)
-        finite, hits = search_finite(lambda batch: store.search(batch, k, mask, limits), queries)
+        finite, hits = arguments.search_finite(lambda batch: store.search(batch, k, mask, limits), queries)
         if hits is None or hits[1].shape != (count, k):
             memory.require_hits(count * k, 12 + table.lookup_bytes)
             short, hits = hits, ranking.padding(count, k, METRIC_NAMES[version.metric])

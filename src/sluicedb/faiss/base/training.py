@@ -9,7 +9,6 @@ from sluicedb.backends.protocols.backend import Backend
 from sluicedb.core.arrays import Array, to_numpy
 from sluicedb.faiss.base.index import Index
 from sluicedb.faiss.common import arguments, unsupported
-from sluicedb.faiss.common.bad_vectors import RowGuard, check_rows
 from sluicedb.faiss.common.errors import FaissError
 from sluicedb.faiss.parameters import ClusteringParameters
 from sluicedb.faiss.storage.stores import CodedStore
@@ -39,7 +38,7 @@ class CodedIndex(Index):
     def _train_quantizers(self, x: Array) -> None: ...
 
     def _train(self, x: Array) -> None:
-        check_rows(self._backend, x)
+        arguments.check_rows(self._backend, x)
         with self._writing():
             self._require_empty("train it again")
             self._train_quantizers(x)
@@ -133,7 +132,7 @@ def run_kmeans(
         return np.array(to_numpy(rows), np.float32), [0.0]
     if start is not None and len(start) < k:
         start = np.concatenate([start, to_numpy(kmeans.sample(rows, k - len(start), seed))])
-    with RowGuard(backend, rows):
+    with arguments.guard_rows(backend, rows):
         runs = [
             kmeans.kmeans(backend, rows, k, iterations=cp.niter, seed=seed + run, spherical=cp.spherical, start=start)
             for run in range(arguments.positive(cp.nredo, "nredo"))

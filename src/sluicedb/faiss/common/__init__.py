@@ -1,1 +1,1 @@
-"""What the whole Faiss module uses: its errors, its checks of arguments, and stand-ins for what only Faiss has."""
+"""What the whole Faiss module uses: its errors, its checks of arguments, and placeholders for what only Faiss has."""

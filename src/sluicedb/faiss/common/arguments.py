@@ -1,18 +1,28 @@
-"""Faiss's constants, the checks that Faiss makes of arguments, and the arrays that a caller passes for results."""
+"""Check and convert the values that pass between a Faiss program and this module.
+
+In order, these are constants, numbers and ids, vectors that no index can take, the arrays that a caller passes for
+results, and the C++ vectors and pointers that Faiss's SWIG bindings show to Python.
+"""
 
 import numbers
 import operator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
-from sluicedb.core import checks
+from sluicedb.backends import choose
+from sluicedb.backends.protocols.backend import Backend
+from sluicedb.core import bounds, checks
 from sluicedb.core.arrays import Array, as_array, dtype_name, like, to_numpy
 from sluicedb.core.errors import InputTypeError
 from sluicedb.core.types import RowNumbers
-from sluicedb.faiss.common import unsupported
-from sluicedb.faiss.common.errors import ArgumentError, ArgumentTypeError, IntegerRangeError
+from sluicedb.core.vectors import BadQuery, BadRow
+from sluicedb.faiss.common import errors, unsupported
+from sluicedb.host.buffers import as_float32
+from sluicedb.ivfpq.rows import float_rows, row_chunks, squared_norms
 
 METRIC_INNER_PRODUCT = 0
 METRIC_L2 = 1
@@ -47,7 +57,7 @@ def check_numeric_type(numeric_type: int) -> None:
 def require_attribute(value: Value, attribute: str, name: str, wanted: str) -> Value:
     """Return `value` if it has the attribute that marks it as what is `wanted`."""
     if not hasattr(value, attribute):
-        raise ArgumentTypeError(f"{name} must be {wanted}, not {type(value).__name__}")
+        raise errors.ArgumentTypeError(f"{name} must be {wanted}, not {type(value).__name__}")
     return value
 
 
@@ -64,7 +74,7 @@ def truncate(value: float, name: str) -> int:
     try:
         return int(value)
     except (TypeError, ValueError, OverflowError) as error:
-        kind = InputTypeError if isinstance(error, TypeError) else IntegerRangeError
+        kind = InputTypeError if isinstance(error, TypeError) else errors.IntegerRangeError
         raise kind(f"{name} must be a finite number, not {value!r}") from None
 
 
@@ -73,7 +83,7 @@ def positive(value: int, name: str) -> int:
     try:
         return checks.positive(value, name)
     except ValueError as error:
-        raise ArgumentError(*error.args) from None
+        raise errors.ArgumentError(*error.args) from None
 
 
 def matrix(value: object, d: int | None, name: str = "x") -> Array:
@@ -81,14 +91,14 @@ def matrix(value: object, d: int | None, name: str = "x") -> Array:
     array = as_array(value, name)
     if array.ndim != 2 or (d is not None and array.shape[1] != d):
         advice = f"; for one vector pass {name}[None]" if array.ndim == 1 else ""
-        raise ArgumentError(f"{name} must have shape (n, {d or 'd'}), not {tuple(array.shape)}{advice}")
+        raise errors.ArgumentError(f"{name} must have shape (n, {d or 'd'}), not {tuple(array.shape)}{advice}")
     return array
 
 
 def one_id(value: int, name: str) -> int:
     """Convert an id to a Python int within the range of int64."""
     if not -(2**63) <= (number := integer(value, name)) < 2**63:
-        raise IntegerRangeError(f"{name} is {number}, which does not fit in 64 bits")
+        raise errors.IntegerRangeError(f"{name} is {number}, which does not fit in 64 bits")
     return number
 
 
@@ -96,7 +106,7 @@ def id_array(value: object, name: str = "ids") -> Ids:
     """Convert ids to a new 1-D int64 array. As in Faiss, uint64 keeps its bits."""
     array = to_numpy(checks.listing(value, name))
     if array.ndim > 1:
-        raise ArgumentError(f"{name} must be one-dimensional, not of shape {array.shape}")
+        raise errors.ArgumentError(f"{name} must be one-dimensional, not of shape {array.shape}")
     array = array.reshape(-1)
     if array.dtype.kind == "b":
         raise InputTypeError(f"{name} must hold integers, not booleans; np.flatnonzero turns a mask into ids")
@@ -117,6 +127,57 @@ def inclusive_threshold(thresh: Any, metric: int) -> float:
         return float(np.nextafter(np.float32(float(number)), -np.inf if metric == METRIC_L2 else np.inf))
 
 
+@contextmanager
+def guard_rows(backend: Backend, x: Array, name: str = "x", first: int = 0) -> Iterator[None]:
+    """Select the backend's device, and turn a `BadRow` from the body into an error that names that row of `x`.
+
+    `name` is what the error calls the array, and `first` is the number that it gives to the first row.
+    """
+    try:
+        with backend.guard():
+            yield
+    except BadRow as error:
+        raise _row_error(name, first + error.position, x[error.position]) from None
+
+
+def check_rows(backend: Backend, x: Array, name: str = "x") -> Array:
+    """Return `x` if an index would take every row. Training needs this check, because it reads only a sample."""
+    with guard_rows(backend, x, name):
+        for part in row_chunks(backend, *x.shape):
+            float_rows(backend, x[part], "l2", part.start)
+    return x
+
+
+def check_on_host(x: Array, name: str, first: int = 0) -> tuple[NDArray[np.float32], NDArray[np.float64]]:
+    """Check every row on the CPU. Returns them as float32, copied only if need be, and their squared norms."""
+    backend, rows = choose("cpu")[0], as_float32(x)
+    with guard_rows(backend, x, name, first):
+        return rows, squared_norms(backend, rows, "l2")
+
+
+def search_finite(search: Callable[[Array], Value], queries: Array) -> tuple[slice | Flags, Value | None]:
+    """Search with only the queries that have no NaN or infinity, since Faiss gives the others no hits and no error.
+
+    Returns which queries were used, and their result, which is None if there were none. The queries are examined only
+    after a search of them all has failed, so the usual call pays nothing. One that is finite but too long raises.
+    """
+    try:
+        return slice(None), search(queries)
+    except (ValueError, BadQuery):
+        values = to_numpy(queries)
+        finite: Flags = bounds.acceptable(choose("cpu")[0].squares(as_float32(values)), False)
+        if finite.all():
+            raise
+    refused = np.flatnonzero(~finite)
+    if len(too_long := refused[np.isfinite(values[refused]).all(1)]):
+        raise _row_error("x", too_long[0], values[too_long[0]])
+    return finite, search(queries[like(finite, queries)]) if finite.any() else None
+
+
+def _row_error(name: str, position: int, vector: Array) -> errors.FaissValueError:
+    return errors.FaissValueError(f"{name}[{position}] {checks.fault(vector, 'float32', 'dot or l2')}")
+
+
 def as_result(result: Array, given: object, out: Array | None, name: str) -> Array:
     """Copy `result` into the caller's array `out`, or without one, convert it to the kind of array that `given` is."""
     if out is None:
@@ -125,6 +186,71 @@ def as_result(result: Array, given: object, out: Array | None, name: str) -> Arr
     require_attribute(out, "shape", name, "an array")
     if (tuple(out.shape), dtype_name(out.dtype)) != (shape, dtype):
         got = f"{dtype_name(out.dtype)} of shape {tuple(out.shape)}"
-        raise ArgumentError(f"{name} must be {dtype} of shape {shape}, not {got}")
+        raise errors.ArgumentError(f"{name} must be {dtype} of shape {shape}, not {got}")
     out[...] = like(result, out)
     return out
+
+
+class StdVector:
+    """A read-only `std::vector`. It follows its owner's changes, because it calls `read` for the values each time."""
+
+    def __init__(self, read: Callable[[], NDArray[Any]]) -> None:
+        self._read = read
+
+    def size(self) -> int:
+        """The number of elements."""
+        return self._read().size
+
+    def at(self, position: int) -> int | float:
+        """The element at a position. Raises RuntimeError if there is none."""
+        values = self._read().reshape(-1)
+        if not 0 <= integer(position, "position") < len(values):
+            raise errors.FaissError(f"position {position} is out of range for a vector of {len(values)}")
+        element: int | float = values[position].item()
+        return element
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
+        return np.array(self._read().reshape(-1), dtype)
+
+
+class SwigPointer:
+    """An object's `this`, through which programs hand ownership to C++. Python owns everything here, so it is inert."""
+
+    def disown(self) -> None:
+        """Has no effect."""
+
+    acquire = disown
+
+    def own(self, owned: bool = True) -> bool:
+        """Has no effect, and says that Python owns the object."""
+        return True
+
+
+def vector_to_array(vector: StdVector) -> NDArray[Any]:
+    """Copy a C++ vector into an array.
+
+    Parameters
+    ----------
+    vector : StdVector
+        Such as an id map's `id_map`, or a product quantizer's `centroids`.
+
+    Returns
+    -------
+    ndarray of shape (vector.size(),)
+    """
+    return np.asarray(vector)
+
+
+def swig_ptr(array: Value) -> Value:
+    """Stand for a pointer to an array's data.
+
+    Parameters
+    ----------
+    array : array
+
+    Returns
+    -------
+    array
+        The same object, since every call that takes a pointer in Faiss takes the array here.
+    """
+    return array

@@ -12,7 +12,7 @@ from sluicedb.core import memory
 from sluicedb.core.types import PathLike
 from sluicedb.core.vectors import VectorSpec, chunks
 from sluicedb.faiss.base.index import Index
-from sluicedb.faiss.common import arguments, bad_vectors, unsupported
+from sluicedb.faiss.common import arguments, unsupported
 from sluicedb.faiss.common.arguments import METRIC_L2, Ids
 from sluicedb.faiss.common.errors import IndexFormatError, UnsupportedError
 from sluicedb.faiss.flat import IndexFlat, IndexFlatIP, IndexFlatL2
@@ -295,7 +295,7 @@ class _IndexParser(_FileCursor):
                     -1, width
                 )
                 if isinstance(index, IndexIVFFlat):
-                    bad_vectors.check_on_host(codes.view("<f4"), "vectors", part.start)
+                    arguments.check_on_host(codes.view("<f4"), "vectors", part.start)
                 yield part, np.repeat(list_ids[lists].astype(np.int32), counts), codes
 
         all_sizes = np.zeros(index.nlist if ntotal else 0, np.int64)  # an empty index's nlist may be huge

@@ -19,8 +19,7 @@ from sluicedb.core.errors import OutOfMemoryError
 from sluicedb.core.sizes import slices
 from sluicedb.core.vectors import VectorSpec, chunks
 from sluicedb.dense.index import Index
-from sluicedb.faiss.common.arguments import Ids
-from sluicedb.faiss.common.bad_vectors import RowGuard
+from sluicedb.faiss.common.arguments import Ids, guard_rows
 from sluicedb.faiss.storage.version import ProbeLimits, RangeHits
 from sluicedb.ivfpq import search
 from sluicedb.ivfpq.coder import Coder
@@ -171,7 +170,7 @@ class CodedStore:
             return to_numpy(self._coder.decode(*self.lists.export(rows)))
 
     def add(self, x: Array) -> Self:
-        with RowGuard(self._backend, x):
+        with guard_rows(self._backend, x):
             return self._with_lists(self.lists.append(*self._coder.encode(x)))
 
     def bulk_load(self, sizes: Ids, batches: Iterable[CodeBatch]) -> Self:
