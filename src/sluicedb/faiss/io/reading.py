@@ -155,6 +155,8 @@ class _IndexParser(_FileCursor):
         try:
             tag = self.tag()
             return self._id_map(tag) if tag in (layout.ID_MAP, layout.ID_MAP_2) else self._unwrapped_index(tag)
+        except streams.CallbackFailure as failure:
+            raise failure.__cause__ or failure from None
         except IndexFormatError:
             raise
         except NotImplementedError as error:
@@ -291,12 +293,10 @@ class _IndexParser(_FileCursor):
                 lists = slice(stops.searchsorted(part.start, "right"), starts.searchsorted(part.stop))
                 firsts = np.maximum(starts[lists], part.start)
                 counts = np.minimum(stops[lists], part.stop) - firsts
-                codes = self.gather(offsets[lists] + (firsts - starts[lists]) * width, counts * width).reshape(
-                    -1, width
-                )
+                codes = self.gather(offsets[lists] + (firsts - starts[lists]) * width, counts * width)
                 if isinstance(index, IndexIVFFlat):
-                    arguments.check_on_host(codes.view("<f4"), "vectors", part.start)
-                yield part, np.repeat(list_ids[lists].astype(np.int32), counts), codes
+                    arguments.check_on_host(codes.view("<f4").reshape(-1, index.d), "vectors", part.start)
+                yield part, np.repeat(list_ids[lists].astype(np.int32), counts), codes.reshape(-1, width)
 
         all_sizes = np.zeros(index.nlist if ntotal else 0, np.int64)  # an empty index's nlist may be huge
         all_sizes[list_ids] = sizes

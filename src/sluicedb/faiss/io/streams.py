@@ -7,7 +7,6 @@ import stat
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -148,18 +147,24 @@ class BufferedIOWriter(PyCallbackIOWriter):
         super().__init__(require_attribute(writer, "write_bytes", "writer", "an IOWriter").write_bytes, bsz)
 
 
-class ByteSource(Protocol):
-    """The bytes of an index, which can be read in any order."""
+class ByteSource:
+    """The bytes of an index, which can be read in any order. This class takes them from a regular file."""
+
+    def __init__(self, file: io.BufferedIOBase) -> None:
+        self._file, self._size = file, file.seek(0, os.SEEK_END)
 
     def available(self, stop: int) -> int:
         """How many bytes there are. A stream is read up to `stop` to find out, and no further."""
+        return self._size
 
     def read_at(self, start: int, target: memoryview) -> int:
         """Fill `target` with bytes that `available` has counted, and return how many there were."""
+        self._file.seek(start)
+        return self._file.readinto(target)
 
 
-class MemorySource:
-    """A `ByteSource` over bytes or a uint8 array."""
+class MemorySource(ByteSource):
+    """A `ByteSource` over bytes or a uint8 array, which it does not copy."""
 
     def __init__(self, data: BytesLike) -> None:
         if isinstance(data, np.ndarray) and data.dtype != np.uint8:
@@ -168,34 +173,18 @@ class MemorySource:
             self._bytes = np.frombuffer(data.ravel() if isinstance(data, np.ndarray) else data, np.uint8).data
         except TypeError:
             raise InputTypeError(f"data must be bytes or a uint8 array, not {type(data).__name__}") from None
-
-    def available(self, stop: int) -> int:
-        return len(self._bytes)
+        self._size = len(self._bytes)
 
     def read_at(self, start: int, target: memoryview) -> int:
         target[:] = self._bytes[start : start + len(target)]
         return len(target)
 
 
-class _FileSource:
-    """A `ByteSource` over a regular file."""
-
-    def __init__(self, file: io.BufferedIOBase) -> None:
-        self._file, self._size = file, file.seek(0, os.SEEK_END)
-
-    def available(self, stop: int) -> int:
-        return self._size
-
-    def read_at(self, start: int, target: memoryview) -> int:
-        self._file.seek(start)
-        return self._file.readinto(target)
-
-
 class CallbackFailure(Exception):
     """Carries a callback's own error, as its cause, past the code that blames errors on the file."""
 
 
-class _StreamSource(_FileSource):
+class _StreamSource(ByteSource):
     """A `ByteSource` over a reader. It keeps what it has read, and leaves what follows the index in the stream."""
 
     def __init__(self, reader: IOReader) -> None:
@@ -221,13 +210,12 @@ class _StreamSource(_FileSource):
 def open_source(source: PathLike | IOReader) -> Iterator[tuple[ByteSource, str]]:
     """Open a file, a pipe or a reader. Gives its bytes, and its name for messages."""
     if isinstance(source, IOReader):
-        with _unwrap_callback_errors():
-            yield _StreamSource(source), "the stream"
+        yield _StreamSource(source), "the stream"
     else:
-        with _as_file_errors(), _unwrap_callback_errors(), _path(source).open("rb") as file:
+        with _as_file_errors(), _path(source).open("rb") as file:
             regular = stat.S_ISREG(os.fstat(file.fileno()).st_mode)
             unbuffered = PyCallbackIOReader(lambda size: os.read(file.fileno(), size))
-            yield _FileSource(file) if regular else _StreamSource(unbuffered), os.fspath(source)
+            yield ByteSource(file) if regular else _StreamSource(unbuffered), os.fspath(source)
 
 
 @contextmanager
@@ -246,14 +234,6 @@ def _path(path: PathLike) -> Path:
         return local_path(path, "f")
     except ValueError as error:
         raise FaissValueError(*error.args) from None
-
-
-@contextmanager
-def _unwrap_callback_errors() -> Iterator[None]:
-    try:
-        yield
-    except CallbackFailure as failure:
-        raise failure.__cause__ or failure from None
 
 
 @contextmanager

@@ -86,14 +86,20 @@ class _IndexSerializer:
         inner = index._inner
         inner._follow_quantizers()
         version = inner._version  # one version throughout, whatever other threads write
+        count = version.own_ids.count
+        header = index.d, count, version.store is not None, version.metric
         if isinstance(index, IndexIDMap):
-            self._header(layout.ID_MAP_2 if isinstance(index, IndexIDMap2) else layout.ID_MAP, index.d, version)
+            self._header(layout.ID_MAP_2 if isinstance(index, IndexIDMap2) else layout.ID_MAP, *header)
         if isinstance(inner, IndexIVF):
+            self._header(layout.IVF_PQ if isinstance(inner, IndexIVFPQ) else layout.IVF_FLAT, *header)
             self._ivf(inner, version)
         elif isinstance(inner, IndexPQ):
+            self._header(layout.PQ, *header)
             self._pq(inner, version)
         else:
-            self._flat(inner.d, version)
+            assert isinstance(version.store, FlatStore)
+            self._header(layout.FLAT[version.metric], *header)
+            self._vector_in_batches(count * index.d, version.store.batches(version.own_ids.live_rows()), "<f4")
         if isinstance(index, IndexIDMap):
             self._vector(version.id_table(mapped=True).ids, "<i8")
 
@@ -102,21 +108,15 @@ class _IndexSerializer:
 
     def _vector(self, values: NDArray[Any], dtype: str) -> None:
         """Write an array, preceded by its length."""
-        self._pack("Q", values.size)
-        self._write(_bytes(values, dtype))
+        self._vector_in_batches(values.size, [values], dtype)
 
-    def _header(self, tag: bytes, d: int, version: FaissVersion) -> None:
-        self._header_fields(tag, d, version.own_ids.count, version.store is not None, version.metric)
+    def _vector_in_batches(self, length: int, batches: Iterable[Array], dtype: str) -> None:
+        self._pack("Q", length)
+        for batch in batches:
+            self._write(_bytes(batch, dtype))
 
-    def _header_fields(self, tag: bytes, d: int, ntotal: int, trained: bool, metric: int) -> None:
+    def _header(self, tag: bytes, d: int, ntotal: int, trained: bool, metric: int) -> None:
         self._pack(f"4s{layout.HEADER}", tag, d, ntotal, layout.FILLER, layout.FILLER, trained, metric)
-
-    def _flat(self, d: int, version: FaissVersion) -> None:
-        assert isinstance(version.store, FlatStore)
-        self._header(layout.FLAT[version.metric], d, version)
-        self._pack("Q", version.own_ids.count * d)
-        for batch in version.store.batches(version.own_ids.live_rows()):
-            self._write(_bytes(batch, "<f4"))
 
     def _product_quantizer(self, pq: ProductQuantizer, version: FaissVersion) -> None:
         self._pack("3Q", pq.d, pq.M, pq.nbits)
@@ -124,19 +124,16 @@ class _IndexSerializer:
         self._vector(np.asarray(store.quantiser.codebooks if isinstance(store, CodedStore) else pq.centroids), "<f4")
 
     def _pq(self, index: IndexPQ, version: FaissVersion) -> None:
-        self._header(layout.PQ, index.d, version)
         self._product_quantizer(index.pq, version)
-        self._pack("Q", version.own_ids.count * index.code_size)
-        for _, codes in _export(version).batches:
-            self._write(_bytes(codes, "u1"))
+        batches = (codes for _, codes in _export(version).batches)
+        self._vector_in_batches(version.own_ids.count * index.code_size, batches, "u1")
         self._pack(layout.PQ_MODE, 0, 0, index.polysemous_ht)
 
     def _ivf(self, index: IndexIVF, version: FaissVersion) -> None:
-        self._header(layout.IVF_PQ if isinstance(index, IndexIVFPQ) else layout.IVF_FLAT, index.d, version)
         self._pack("2Q", index.nlist, index.nprobe)
         if isinstance(version.store, CodedStore):  # its copy of the quantizer, which the caller may have changed since
             metric = METRIC_L2 if version.store.quantiser.probing == "l2" else METRIC_INNER_PRODUCT
-            self._header_fields(layout.FLAT[metric], index.d, index.nlist, True, metric)
+            self._header(layout.FLAT[metric], index.d, index.nlist, True, metric)
             self._vector(version.store.quantiser.centroids, "<f4")
         else:
             self.index(index.quantizer)
