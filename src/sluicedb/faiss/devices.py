@@ -257,14 +257,13 @@ class _GpuIndexType(type):
         if given and isinstance(last := given[-1], GpuClonerOptions):
             given, config = given[:-1], last
         if len(given) == 1 and isinstance(given[0], cls.kind):
-            index = given[0]
+            index: Index = given[0]
         elif issubclass(cls.kind, IndexIVF) and given and not isinstance(given[0], Index):
             metric = given[2:3] if cls.kind is IndexIVFFlat else given[4:5]
             index = cls.kind(IndexFlat(given[0], *metric), *given)  # type: ignore[arg-type]
         else:
             index = cls.kind(*given)
-        moved: Index = index_cpu_to_gpu(res, config.device if config else 0, index, config)
-        return moved
+        return index_cpu_to_gpu(res, config.device if config else 0, index, config)
 
     def __instancecheck__(cls, index: Any) -> bool:
         return isinstance(index, cls.kind) and index.device != "cpu"

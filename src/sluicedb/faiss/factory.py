@@ -45,7 +45,13 @@ def index_factory(d: int, description: str, metric: int = METRIC_L2) -> Index:
     """
     parts = GRAMMAR.fullmatch(arguments.require_attribute(description, "encode", "description", "text"))
     if parts is None:
-        raise _parse_error(description[:200])
+        shown = description[:200]
+        for token in filter(unsupported.alternative, shown.split(",")):
+            raise unsupported.error(f"{token!r}, which the factory string {shown!r} asks for", token)
+        raise FaissError(
+            f"could not parse the factory string {shown!r}; sluicedb.faiss knows 'Flat', 'PQ<M>[x<nbits>]', "
+            "either of those after 'IVF<nlist>,', and any of them with 'IDMap' or 'IDMap2' before or after"
+        )
     pq = (int(parts["M"]), int(parts["nbits"] or 8)) if parts["M"] else None
     index: Index
     if parts["nlist"]:
@@ -60,16 +66,6 @@ def index_factory(d: int, description: str, metric: int = METRIC_L2) -> Index:
         index = IndexIDMap2(index) if id_map == "IDMap2" else IndexIDMap(index)
         index.own_fields = True
     return index
-
-
-def _parse_error(description: str) -> FaissError:
-    for token in description.split(","):
-        if unsupported.alternative(token):
-            return unsupported.error(f"{token!r}, which the factory string {description!r} asks for", token)
-    return FaissError(
-        f"could not parse the factory string {description!r}; sluicedb.faiss knows 'Flat', 'PQ<M>[x<nbits>]', "
-        "either of those after 'IVF<nlist>,', and any of them with 'IDMap' or 'IDMap2' before or after"
-    )
 
 
 class ParameterSpace:

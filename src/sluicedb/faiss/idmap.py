@@ -7,7 +7,6 @@ from sluicedb.faiss.base.index import Index
 from sluicedb.faiss.common.arguments import StdVector
 from sluicedb.faiss.common.errors import FaissError
 from sluicedb.faiss.storage.id_table import IdTable
-from sluicedb.faiss.storage.version import FaissVersion
 
 
 class IndexIDMap(Index):
@@ -52,10 +51,6 @@ class IndexIDMap(Index):
     def id_map(self) -> StdVector:
         """The id at each position of the inner index. `vector_to_array` makes an array of it."""
         return StdVector(lambda: self._view()[1].cached_ids)
-
-    def _view(self) -> tuple[FaissVersion, IdTable]:
-        version = self._index._version
-        return version, version.id_table(mapped=True)
 
     def _check_mergeable(self, other: object) -> None:
         if not isinstance(other, IndexIDMap):

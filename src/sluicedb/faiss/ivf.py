@@ -202,11 +202,10 @@ class IndexIVF(CodedIndex):
             limits = self._limits
         elif not isinstance(params, SearchParametersIVF):
             raise FaissError(f"an IVF index takes SearchParametersIVF(sel=, nprobe=), not {type(params).__name__}")
-        elif (
-            coarse := getattr(params, "quantizer_params", None)
-        ) and coarse.sel is not None:  # 0.1.0's pickles lack it
-            raise unsupported.error("a selector of lists in quantizer_params")
         else:
+            coarse = getattr(params, "quantizer_params", None)  # 0.1.0's pickles lack it
+            if coarse and coarse.sel is not None:
+                raise unsupported.error("a selector of lists in quantizer_params")
             limits = _check_limits(params.nprobe, params.max_codes)
         if not limits.nprobe:
             raise FaissError("nprobe must be at least 1 to search, not 0")
@@ -394,8 +393,7 @@ def extract_index_ivf(index: Index) -> IndexIVF:
     RuntimeError
         If neither is an IVF index.
     """
-    inner = try_extract_index_ivf(index)
-    if inner is None:
+    if (inner := try_extract_index_ivf(index)) is None:
         raise FaissError(f"{index!r} is not an IVF index, and holds none")
     return inner
 

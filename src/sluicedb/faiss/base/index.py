@@ -74,7 +74,10 @@ class Index(WritableIndex):
 
     @metric_type.setter
     def metric_type(self, metric: int) -> None:
-        self._inner._set_metric(arguments.metric_type(metric))
+        number = arguments.metric_type(metric)
+        with self._inner._writing() as version:
+            if number != version.metric:
+                self._inner._publish(version.rebuild(self.device, metric=number))
 
     @property
     def ntotal(self) -> int:
@@ -498,15 +501,16 @@ class Index(WritableIndex):
         size = count * (4 * self.d * copies + self._inner._decoding_bytes() + LOOKUP_BYTES)
         memory.require(size, f"{count:,} vectors", "reconstruct fewer at a time")
 
+    def _view(self) -> tuple[FaissVersion, IdTable]:
+        """The current version, and the ids that this index gives its rows."""
+        inner = self._inner
+        version = inner._version
+        return version, version.id_table(mapped=inner is not self)
+
     @property
     def _inner(self) -> "Index":
         """Hook: the index that holds the vectors, which is this one unless it is an id map."""
         return self
-
-    def _view(self) -> tuple[FaissVersion, IdTable]:
-        """Hook: the current version, and the ids that this index gives its rows."""
-        version = self._version
-        return version, version.own_ids
 
     def _set_trained(self, trained: bool) -> None:
         """Hook: set `is_trained`."""

@@ -54,26 +54,20 @@ class CodedIndex(Index):
 
     def _check_mergeable(self, other: object) -> None:
         store = self._require_store(self._version)
-        if not (
-            isinstance(other, CodedIndex)
-            and other._STORES_IDS == self._STORES_IDS
-            and _same_training(store, other._version.store)
-        ):
+        same_kind = other if isinstance(other, CodedIndex) and other._STORES_IDS == self._STORES_IDS else None
+        if same_kind is None or not _same_training(store, same_kind._version.store):
             raise FaissError(
                 f"cannot merge {other!r} into {self!r}: they must be of one kind and share their training, "
                 "so train one index and fill copies made by clone_index"
             )
 
     def _require_empty(self, action: str) -> None:
-        if count := self.ntotal:
-            raise FaissError(
-                f"the index holds {count} vectors, coded with its present training; reset() it to {action}"
-            )
+        if size := self.ntotal:
+            raise FaissError(f"the index holds {size} vectors, coded with its present training; reset() it to {action}")
 
     def _start_store(self) -> None:
         """Publish an empty store with the quantizers' present training. The caller holds the write lock."""
-        state = self._training_state()
-        if state is None:
+        if (state := self._training_state()) is None:
             raise FaissError("the index's quantizers are not trained; call train(x)")
         self._publish(self._version.reset(CodedStore.empty(self._backend, self._make_quantiser(), state)))
 
@@ -95,12 +89,8 @@ def _same_training(first: object, second: object) -> bool:
     """Whether both are coded stores, and a code means the same in each."""
     if not (isinstance(first, CodedStore) and isinstance(second, CodedStore)):
         return False
-    one, other = first.quantiser, second.quantiser
-    return (
-        (one.metric, one.residual, one.filing) == (other.metric, other.residual, other.filing)
-        and np.array_equal(one.centroids, other.centroids)
-        and np.array_equal(np.asarray(one.codebooks), np.asarray(other.codebooks))
-    )
+    fields = "metric", "residual", "filing", "centroids", "codebooks"
+    return all(np.array_equal(getattr(first.quantiser, name), getattr(second.quantiser, name)) for name in fields)
 
 
 def training_sample(x: Array, k: int, cp: ClusteringParameters) -> Array:

@@ -51,11 +51,6 @@ class WritableIndex(IndexWriter[FaissVersion]):
             self._publish(self._version.rebuild(self._backend.name))
         return self._version
 
-    def _set_metric(self, metric: int) -> None:
-        with self._writing() as version:
-            if metric != version.metric:
-                self._publish(version.rebuild(self._backend.name, metric=metric))
-
     def _add(self, x: object, ids: Ids | None, mapped: bool) -> None:
         vectors = arguments.matrix(x, self._d)
         if ids is not None and len(ids) != len(vectors):

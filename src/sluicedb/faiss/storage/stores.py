@@ -25,7 +25,6 @@ from sluicedb.ivfpq import search
 from sluicedb.ivfpq.coder import Coder
 from sluicedb.ivfpq.lists import CodeBatch, InvertedLists
 from sluicedb.ivfpq.quantiser import Quantiser
-from sluicedb.ivfpq.search import search_range
 
 PLACEMENT: Final = "device"  # as in Faiss, vectors that do not fit there are an error
 CHUNK_PROBES = 2**22  # pairs of a query and a list that are ranked at a time under `max_codes`
@@ -50,12 +49,11 @@ class FlatStore:
         return self._snapshot.search(x, k, only=mask)
 
     def search_range(self, x: Array, threshold: float, mask: Array | None, limits: ProbeLimits) -> RangeHits:
-        scores: Array
-        rows: Array
-        scores, rows = zip(*self._snapshot.search_range(to_numpy(x), threshold, only=mask), strict=True)
-        counts = np.fromiter(map(len, rows), np.int64, len(rows))
+        by_query = self._snapshot.search_range(to_numpy(x), threshold, only=mask)
+        counts = np.array([len(rows) for _, rows in by_query], np.int64)
         memory.require(12 * (total := int(counts.sum())), f"{total:,} hits", memory.FEWER_QUERIES)
-        scores, rows = np.concatenate(scores), np.concatenate(rows)  # which frees each query's arrays before the sort
+        scores, rows = map(np.concatenate, zip(*by_query, strict=True))
+        del by_query  # to free memory for the sort
         _sort_by_row(counts, scores, rows)
         return counts, scores, rows
 
@@ -112,17 +110,14 @@ class CodedStore:
     stale = False  # any version of the lists can be written to
 
     def __init__(self, lists: InvertedLists, trained_from: tuple[object, ...], centroid_index: list[Index]) -> None:
-        self._backend, self._coder, self.lists, self.trained_from = lists.backend, lists.coder, lists, trained_from
+        self._backend, self._coder, self.quantiser = lists.backend, lists.coder, lists.coder.quantiser
+        self.lists, self.trained_from = lists, trained_from
         self._centroid_index = centroid_index  # empty until `max_codes` needs it; all versions share the one list
 
     @classmethod
     def empty(cls, backend: Backend, quantiser: Quantiser, trained_from: tuple[object, ...]) -> Self:
         with backend.guard():
             return cls(InvertedLists.empty(Coder(backend, quantiser)), trained_from, [])
-
-    @property
-    def quantiser(self) -> Quantiser:
-        return self._coder.quantiser
 
     def search(self, x: Array, k: int, mask: Array | None, limits: ProbeLimits) -> tuple[Array, Array]:
         k = min(k, max(1, len(self.lists)))
@@ -155,7 +150,7 @@ class CodedStore:
     def search_range(self, x: Array, threshold: float, mask: Array | None, limits: ProbeLimits) -> RangeHits:
         with self._backend.guard():
             try:
-                hits = search_range(self.lists, x, threshold, limits.nprobe, mask)
+                hits = search.search_range(self.lists, x, threshold, limits.nprobe, mask)
             except MemoryError as error:
                 message = f"cannot hold the hits of {len(x):,} queries; {memory.FEWER_QUERIES} ({error})"
                 raise OutOfMemoryError(message) from None
