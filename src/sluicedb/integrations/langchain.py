@@ -16,8 +16,8 @@ from sluicedb.core.errors import InputError, InputTypeError
 from sluicedb.core.sizes import slices
 from sluicedb.core.types import PathLike
 from sluicedb.integrations import langchain_arguments as arguments
-from sluicedb.integrations import langchain_scores as scoring
 from sluicedb.integrations.langchain_arguments import check_search_options, to_list
+from sluicedb.sparse import fusion
 from sluicedb.store.collection import Collection, MetadataLike, Where
 from sluicedb.store.query.results import Found, Records
 from sluicedb.store.schema.rows import WriteBatch
@@ -34,6 +34,7 @@ Result = TypeVar("Result")
 
 WHOLE_NUMBER = re.compile(r"0|-?[1-9][0-9]*")
 BATCH_SIZE = 4096
+UNIT_TOLERANCE = 0.005  # a unit vector that is rounded to bfloat16 changes its length by less
 ADD_OPTIONS = "ids", "batch_size", "current_time"  # the time-weighted retriever passes on its own `current_time`
 
 
@@ -171,13 +172,11 @@ class SluiceVectorStore(VectorStore):
 
     @classmethod
     def _open(cls, embedding: Embeddings, options: dict[str, Any]) -> tuple[Self, dict[str, Any]]:
-        """Make a store from the constructor's options, and return it with those that are left for `add_texts`."""
+        """Take those of `add_texts` out of `options`, and make a store with the rest. Returns it and those taken."""
         if "collection" not in options:
             raise InputTypeError(f"{cls.__name__} keeps its documents on disk; pass collection=, a folder")
-        add_options = {name: value for name, value in options.items() if name in ADD_OPTIONS}
-        return cls(
-            embedding, **{name: value for name, value in options.items() if name not in add_options}
-        ), add_options
+        add_options = {name: options.pop(name) for name in ADD_OPTIONS if name in options}
+        return cls(embedding, **options), add_options
 
     @property
     def embeddings(self) -> Embeddings:
@@ -497,13 +496,17 @@ class SluiceVectorStore(VectorStore):
         if not len(records):
             return []
         hits = dict(zip(found.ids, zip(found.ids, found.text, found.metadata, strict=True), strict=True))
-        chosen = scoring.maximal_marginal_relevance(to_numpy(_query_vector(embedding)), records.vectors, lambda_mult, k)
+        chosen = _maximal_marginal_relevance(to_numpy(_query_vector(embedding)), records.vectors, lambda_mult, k)
         return [_to_document(*hits[records.ids[at]]) for at in chosen]
 
     def _select_relevance_score_fn(self) -> Callable[[float], float]:
-        """LangChain's hook for turning a score into a relevance."""
-        metric = self.collection.metric
-        return self._relevance or (lambda score: scoring.cosine_relevance(score, metric))
+        """LangChain's hook for turning a score into a relevance.
+
+        By default that is the cosine that the score stands for, or 0 if the cosine is negative. Under dot and l2 it
+        holds only for unit vectors.
+        """
+        is_l2 = self.collection.metric == "l2"
+        return self._relevance or (lambda score: min(1.0, max(0.0, 1 - score / 2 if is_l2 else score)))
 
     def _similarity_search_with_relevance_scores(self, query: str, k: int = 4, **options: object) -> Scored:
         """LangChain's hook behind `similarity_search_with_relevance_scores`."""
@@ -519,11 +522,13 @@ class SluiceVectorStore(VectorStore):
 
     def _relevances(self, vector: Any, found: Found, options: dict[str, Any]) -> list[float]:
         """The relevance of each hit, from 0 to 1. In a hybrid search it is a share of the best possible score."""
-        if (best := scoring.best_fused_score(options)) is not None:
+        if rankings := [name for name in ("text", "sparse") if options.get(name) is not None]:
+            weights = fusion.read_weights(options.get("weights"), ["vector", *rankings])
+            best = sum(weights) / (fusion.RANK_CONSTANT + 1)  # of a document that is first in every ranking
             return [min(1.0, score / best) for score in found.scores]
         if self._relevance is None and (metric := self.collection.metric) != "cosine" and len(found.ids):
-            scoring.require_unit_length(to_numpy(_query_vector(vector))[None], "the query's", metric)
-            scoring.require_unit_length(self.collection.get(found.ids, missing_ok=True).vectors, "a document's", metric)
+            _require_unit_length(to_numpy(_query_vector(vector))[None], "the query's", metric)
+            _require_unit_length(self.collection.get(found.ids, missing_ok=True).vectors, "a document's", metric)
         return list(map(self._select_relevance_score_fn(), found.scores))
 
     async def _asearch(
@@ -578,3 +583,36 @@ def _to_documents(rows: Found | Records) -> list[Document]:
 
 def _to_document(name: Any, text: str | None, metadata: dict[str, Any]) -> Document:
     return Document(text or "", id=str(name), metadata=metadata)
+
+
+def _require_unit_length(vectors: NDArray[Any], what: str, metric: str) -> None:
+    """Raise unless every vector has length 1. Otherwise scores have no fixed range, and no relevance follows."""
+    lengths = np.linalg.norm(np.asarray(vectors, np.float64), axis=1)
+    if len(others := lengths[np.abs(lengths - 1) > UNIT_TOLERANCE]):
+        raise InputError(
+            f"relevance under {metric} needs embeddings of length 1, but {what} has length {others[0]:.4g}; use a "
+            "collection with metric='cosine', give the store a relevance_score_fn, or call "
+            "similarity_search_with_score for the raw scores"
+        )
+
+
+def _maximal_marginal_relevance(query: NDArray[Any], vectors: NDArray[Any], weight: float, k: int) -> list[int]:
+    """Pick k vectors one by one, each for its cosine with the query, less its highest cosine with those picked before.
+
+    `weight` is the share of the first term. LangChain's function picks the same, but finds each cosine k times.
+    """
+    rows = np.concatenate([query[None], vectors], dtype=np.float64)
+    norms = np.sqrt(np.einsum("ij,ij->i", rows, rows))
+    rows /= np.where(norms, norms, 1)[:, None]
+
+    def cosines(row: int) -> NDArray[np.float64]:
+        return np.asarray(np.einsum("ij,j->i", rows[1:], rows[row]))  # unlike BLAS, it gives equal rows equal sums
+
+    relevance, redundancy = cosines(0), np.full(len(vectors), -np.inf)
+    chosen = [int(relevance.argmax())]
+    while len(chosen) < min(k, len(vectors)):
+        redundancy = np.maximum(redundancy, cosines(chosen[-1] + 1))
+        marginal = weight * relevance - (1 - weight) * redundancy
+        marginal[chosen] = -np.inf
+        chosen.append(int(marginal.argmax()))
+    return chosen

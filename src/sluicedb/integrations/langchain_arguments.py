@@ -36,10 +36,8 @@ def check_keywords(given: Iterable[str], known: tuple[str, ...], call: str) -> N
     """Refuse a keyword that is not `known`, since ignoring it could return or delete the wrong documents."""
     for name in given:
         if name not in known:
-            remedy = next((f"{remedy}. " for names, remedy in _REMEDIES.items() if name in names.split()), "")
-            raise InputTypeError(
-                f"{call} does not take {name!r}; {remedy or 'leave it out. '}It takes {', '.join(known)}"
-            )
+            remedy = next((remedy for names, remedy in _REMEDIES.items() if name in names.split()), "leave it out")
+            raise InputTypeError(f"{call} does not take {name!r}; {remedy}. It takes {', '.join(known)}")
 
 
 def check_search_options(options: dict[str, Any], query: str | None = None) -> dict[str, Any]:
@@ -60,17 +58,14 @@ def check_search_options(options: dict[str, Any], query: str | None = None) -> d
 
 def to_list(values: Any, name: str) -> list[Any]:
     """Python values from any iterable, or from a column of NumPy, pandas, Polars or Arrow. A missing one is None."""
-    if type(values) is list:
-        return values
     if isinstance(values, str | bytes):
         raise InputTypeError(f"{name} must be a list, not the one text {values!r:.60}")
     if sequences.is_table(values) or getattr(values, "ndim", 1) != 1 or not isinstance(values, Iterable):
         raise InputTypeError(f"{name} must be a list or one column, not this {type(values).__name__}")
+    items = sequences.to_list(values)
     if hasattr(values, "isna"):  # pandas has several values for a missing one
-        return [
-            None if missing else value for value, missing in zip(sequences.to_list(values), values.isna(), strict=True)
-        ]
-    return sequences.to_list(values)
+        return [None if missing else item for item, missing in zip(items, values.isna(), strict=True)]
+    return items
 
 
 def check_documents(texts: Any, metadatas: Any, ids: Any) -> tuple[list[str], Any, list[Any]]:

@@ -17,7 +17,7 @@ from numpy.typing import ArrayLike, NDArray
 from scipy.sparse import csr_matrix
 from scipy.spatial import KDTree
 
-from sluicedb.core import checks, extras, memory
+from sluicedb.core import checks, extras, memory, ranking
 from sluicedb.core.errors import InputError, InputTypeError, RequestError
 from sluicedb.core.results import Hits
 from sluicedb.core.sizes import slices
@@ -214,7 +214,8 @@ class KNeighborsTransformer(neighbors.KNeighborsTransformer):  # type: ignore[mi
         with threads.limit(self._threads()):
             for part in self._chunks(count, k):
                 if samples is None:
-                    squares, indices[part] = self._nearest_to_fitted(np.arange(part.start, part.stop), k)
+                    rows = np.arange(part.start, part.stop)
+                    squares, indices[part] = ranking.without_self(*self._nearest(self._points(rows), k + 1), rows)
                 else:
                     squares, indices[part] = self._nearest(self._space.embed(samples[part]), k)
                 distances[part] = self._space.distances(squares)
@@ -324,12 +325,6 @@ class KNeighborsTransformer(neighbors.KNeighborsTransformer):  # type: ignore[mi
             if len(again := tied.nonzero()[0] + part.start):
                 squares[again], indices[again] = self._query_tree_past_ties(queries[again], k, TIE_WIDENING * count)
         return Hits(squares, indices)
-
-    def _nearest_to_fitted(self, rows: NDArray[np.int64], k: int) -> Hits:
-        """`_nearest` for some fitted samples, leaving each out of its own neighbours."""
-        found = self._nearest(self._points(rows), k + 1)
-        kept = np.argsort(found.ids == rows[:, None], axis=1, stable=True)[:, :k]
-        return Hits(*(np.take_along_axis(values, kept, axis=1) for values in found))
 
     def _chunks(self, count: int, k: int = 1) -> Iterator[slice]:
         """Split `count` samples into slices whose features, and whose k neighbours, take bounded memory."""
