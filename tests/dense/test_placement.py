@@ -13,7 +13,7 @@ from sluicedb import Index, backends
 from sluicedb.core.bounds import Tier
 from sluicedb.core.vectors import VectorSpec
 from sluicedb.dense import audit, placement
-from sluicedb.dense.borrowed import snapshot_of
+from sluicedb.dense.mapped import snapshot_of
 
 LAYOUTS = [("host", "device"), ("disk", "device"), ("host", "host"), compiled("disk", "disk")]
 

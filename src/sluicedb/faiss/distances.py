@@ -12,7 +12,7 @@ from sluicedb.core.arrays import Array, dtype_name, is_tensor
 from sluicedb.core.errors import InputError, InputTypeError
 from sluicedb.core.types import ArrayOrTensor, VectorsLike
 from sluicedb.core.vectors import VectorSpec
-from sluicedb.dense.stored_sketches import StoredSketches, snapshot_from_sketches
+from sluicedb.dense.mapped import StoredSketches, snapshot_from_sketches
 from sluicedb.faiss.base.index import Index
 from sluicedb.faiss.common import arguments
 from sluicedb.faiss.common.arguments import METRIC_L2, METRIC_NAMES, check_on_host

@@ -16,7 +16,7 @@ from sluicedb.core.bounds import Tier
 from sluicedb.core.files.sections import SectionFile, SectionWriter
 from sluicedb.core.sizes import cdiv
 from sluicedb.core.vectors import VectorSpec
-from sluicedb.dense.stored_sketches import StoredSketches, sketch_in_chunks
+from sluicedb.dense.mapped import StoredSketches, sketch_in_chunks
 
 VERSION = 1
 CHUNK_COMPONENTS = 2**22

@@ -17,9 +17,8 @@ from sluicedb.core.files import sections
 from sluicedb.core.files.sections import ListedFile, SectionWriter
 from sluicedb.core.vectors import VectorSpec
 from sluicedb.core.versioned import lazy
-from sluicedb.dense.borrowed import snapshot_of
 from sluicedb.dense.index import Snapshot
-from sluicedb.dense.stored_sketches import snapshot_from_sketches
+from sluicedb.dense.mapped import snapshot_from_sketches, snapshot_of
 from sluicedb.store.indexes import postings, sketches
 from sluicedb.store.indexes.ivfpq import NewPath
 from sluicedb.store.indexes.postings import PostingsBlock

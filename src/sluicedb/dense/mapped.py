@@ -1,4 +1,4 @@
-"""Make the CPU's sketches for a caller that stores them, and search stored sketches where they lie."""
+"""Sketch and search vectors that a caller keeps, as a collection does in its mapped segment files."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -10,8 +10,10 @@ from numpy.typing import NDArray
 from sluicedb.backends import choose
 from sluicedb.backends.protocols.backend import Sketch, Table
 from sluicedb.core.bounds import Tier
-from sluicedb.core.vectors import VectorSpec
-from sluicedb.dense.index import Snapshot
+from sluicedb.core.device import Device
+from sluicedb.core.vectors import VectorSpec, chunks
+from sluicedb.dense import placement
+from sluicedb.dense.index import Index, Snapshot
 from sluicedb.dense.planner import Planner
 from sluicedb.dense.sketches import SAMPLE_ROWS, add_sketches
 from sluicedb.dense.version import DenseVersion
@@ -50,3 +52,19 @@ def snapshot_from_sketches(vectors: NDArray[Any], spec: VectorSpec, stored: Stor
     (cpu, device), rows = choose("cpu"), np.arange(len(stored.norms), dtype=np.int32)
     table = Table(spec, vectors, rows=rows, deleted=np.empty(0, np.int32), **stored._asdict())
     return Snapshot(DenseVersion(cpu, table, Planner(cpu, table), slots=len(vectors), row_count=len(vectors)), device)
+
+
+def snapshot_of(vectors: NDArray[Any], spec: VectorSpec, device: Device, place: str) -> Snapshot:
+    """Make a snapshot of valid vectors on any device. They are copied to the "device" or "host", or left on "disk"."""
+    if place != "disk":
+        return Index.build(vectors, spec.metric, spec.dtype, device, vectors_on=place)
+    backend, count = choose(device)[0], len(vectors)
+    with backend.guard():
+        table = placement.allocate(backend, spec, count, place, backend.borrow(vectors))
+        for part in chunks(count, spec):
+            backend.assign(table.norms[part], backend.xp.sqrt(backend.squares(table.vectors[part])))
+            table.rows[part] = backend.xp.arange(part.start, part.stop, device=table.rows.device)
+        version = DenseVersion(backend, table, Planner(backend, table), slots=count, row_count=count).with_sketches()
+        version.require_checked_kernels()
+        backend.wait()
+    return Snapshot(version, device)
