@@ -39,7 +39,7 @@ FORKED = "a GPU cannot be used after fork; start worker processes with multiproc
 
 
 def open_device(name: str) -> "GpuBackend":
-    """The backend for "cuda", "cuda:N" or "interpreter". Raises RuntimeError, with the reason, if it cannot be had."""
+    """The backend for "cuda", "cuda:N" or "interpreter". Raises DeviceError, with the reason, if it cannot be had."""
     if (name == "interpreter") != INTERPRETED:
         raise DeviceError("device='interpreter' needs TRITON_INTERPRET=1, and a GPU needs it unset")
     if INTERPRETED:

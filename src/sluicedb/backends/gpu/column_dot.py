@@ -15,6 +15,7 @@ import triton.language as tl
 
 from sluicedb.backends.gpu.runtime import vendors
 from sluicedb.backends.gpu.runtime.launch import Int, Launch, Long, Pointer, Variant, current_stream, kernel
+from sluicedb.backends.gpu.runtime.transfer import as_aligned
 from sluicedb.backends.gpu.selection.order import round_down
 from sluicedb.core.arrays import dtype_name
 from sluicedb.core.sizes import cdiv
@@ -67,7 +68,11 @@ def variants(target: vendors.GpuTarget) -> Iterator[Variant]:
 
 
 def _rows_to_fold(rows: int, columns: int) -> int:
-    """How many rows to read as one."""
+    """How many rows to read as one.
+
+    The number doubles until the folded row fills whole tiles (`filling`), or is long and aligned, or fewer than 256
+    folded rows remain.
+    """
     fold, filling = 1, USUAL[1] // math.gcd(columns, USUAL[1])
     while fold < filling and rows >= 256 * fold and (columns * fold < 2**13 or columns * fold % (2 * ALIGN)):
         fold *= 2
@@ -78,7 +83,11 @@ def _rows_to_fold(rows: int, columns: int) -> int:
 def _bind(
     target: vendors.GpuTarget, device: torch.device, a: torch.dtype, b: torch.dtype, out: str, rows: int, columns: int
 ) -> list[SumStep]:
-    """The launches that sum arrays of these dtypes and this shape. Each one reads what the one before wrote."""
+    """The launches that sum arrays of these dtypes and this shape. Each one reads what the one before wrote.
+
+    The first leaves `parts * fold` partial sums for each column. One more launch adds those up or, if they are over
+    1024, one adds the parts and another the folded rows.
+    """
 
     def step(first: str, second: str | None, items: int, width: int, tile: tuple[int, int], parts: int) -> SumStep:
         variant = _variant(target, first, second, out, tile, 1 if width % ALIGN else ALIGN)
@@ -100,19 +109,13 @@ def _bind(
     return steps
 
 
-def _aligned(x: torch.Tensor) -> torch.Tensor:
-    """`x`, or a copy if it is not contiguous and aligned."""
-    x = x.contiguous()
-    return x.clone() if x.data_ptr() % vendors.VECTOR_BYTES else x
-
-
 def column_dot(target: vendors.GpuTarget, a: torch.Tensor, b: torch.Tensor, dtype: str) -> torch.Tensor:
     """The sum of a * b over the first axis, computed in `dtype`."""
     shape, device, kind = a.shape, a.device, getattr(torch, dtype)
     if not a.numel():
         return torch.zeros(shape[1:], dtype=kind, device=device)
     steps = _bind(target, device, a.dtype, b.dtype, dtype, shape[0], a.numel() // shape[0])
-    a, b, stream = _aligned(a), _aligned(b), current_stream(device)
+    a, b, stream = as_aligned(a), as_aligned(b), current_stream(device)
     for launch, written in steps:
         out = torch.empty(tuple(shape)[1:] if launch is steps[-1][0] else written, dtype=kind, device=device)
         launch(stream, a=a.data_ptr(), b=b.data_ptr(), out=out.data_ptr())

@@ -1,4 +1,8 @@
-"""The exact score, which every backend computes to the same bit: float64, 32 strided partial sums, a halving tree."""
+"""The exact score, which every backend computes to the same bit: float64, 32 strided partial sums, a halving tree.
+
+A METRIC of "" asks `ordered_sums` for squared norms alone. Such callers pass any pointer as the query, and take the
+second result.
+"""
 
 from __future__ import annotations
 

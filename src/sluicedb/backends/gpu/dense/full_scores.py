@@ -40,7 +40,10 @@ class SplitQueries(NamedTuple):
 
 @device_function
 def _nearest_tf32(value: Tile) -> Tile:
-    """Round float32 values to the 10 bits of mantissa that TF32 keeps."""
+    """Round float32 values to the 10 bits of mantissa that TF32 keeps.
+
+    It adds half of the lowest bit that is kept, and then clears the 13 bits below that one.
+    """
     return ((value.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
 
 
@@ -48,7 +51,11 @@ def _nearest_tf32(value: Tile) -> Tile:
 def split_queries(
     queries: F32, out: SplitQueries, verdicts: I32, DIM: tl.constexpr, METRIC: tl.constexpr, PIECES: tl.constexpr
 ) -> None:
-    """Check and split `queries` [batch, DIM], one to a program. A bad query gets a verdict of 1."""
+    """Check and split `queries` [batch, DIM], one to a program. A bad query gets a verdict of 1.
+
+    The query is divided by `unit`: its norm with the 52 bits of mantissa cleared, which is a power of two, over 2^14.
+    That is exact, and brings the norm to between 2^14 and 2^15, within the range of float16.
+    """
     q, one = tl.program_id(0).to(tl.int64), tl.zeros((1,), tl.int32)
     squares = tl.sum(ordered_sums(queries + q * DIM + one, one == 0, out.components, DIM, "")[1])
     good = formulas.acceptable(squares, METRIC == "cosine")

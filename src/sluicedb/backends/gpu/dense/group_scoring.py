@@ -40,7 +40,11 @@ def view_query(queries: QueryState, screen: GroupBounds, q: Tile, DIM: tl.conste
 
 @device_function
 def member_slots(screen: GroupBounds, allowed: SlotFilter, group: Tile, member: Tile, live: Tile) -> Tile:
-    """The slot of the `member`-th row of each `group`, and whether it exists and may be returned."""
+    """The slot of the `member`-th row of each `group`, and whether it exists and may be returned.
+
+    From the highest bits down, a group's number is its block and then its offset in a tile (`tile_bits`). A row's
+    position has the member (`group_bits`) between those two, as the member says which tile of the block it is in.
+    """
     group, member, bits = group.to(tl.int32), member.to(tl.int32), screen.tile_bits
     position = (((group >> bits << screen.group_bits) + member) << bits) + (group & ((1 << bits) - 1))
     live &= (position >= 0) & (position < tl.cast(screen.positions, tl.int32))  # the last block may reach past 2**31

@@ -25,7 +25,10 @@ def store_hits(scores: Tile, ids: Tile, keys: Tile, mask: Tile, METRIC: tl.const
 
 @kernel()
 def sort_runs(kept: KeptKeys, queries: QueryState, out: I64, BITS: tl.constexpr) -> None:
-    """Copy each query's kept keys to `out`, padded to a run for each program, with every run in falling order."""
+    """Copy each query's kept keys to `out`, padded to a run for each program, with every run in falling order.
+
+    BITS is RUN_BITS. `position` gives each thread eight consecutive keys, as `bitonic` requires.
+    """
     q, first, at = tl.program_id(1).to(tl.int64), tl.program_id(0).to(tl.int64) * RUN, tl.arange(0, RUN)
     count, position = tl.load(queries.counts + q * FIELDS + KEPT), at % (RUN // 8) * 8 + at // (RUN // 8)
     keys = tl.load(kept.keys + q * kept.capacity + first + position, first + position < count, NO_KEY)
@@ -40,6 +43,9 @@ def merge(keys: I64, bits: Int, out: I64) -> None:
 
     A binary search counts the other run's keys that go before each key. Of equal keys, which are padding, the first
     run's go first.
+
+    Runs 2i and 2i + 1 are a pair, so `run ^ 1` is the other run, and `run & 1` is 1 in the second. Subtracting that
+    from a key turns the comparison from "above" into "at least".
     """
     width, first = tl.num_programs(0).to(tl.int64) * RUN, tl.program_id(0).to(tl.int64) * RUN
     keys, out = keys + tl.program_id(1) * width, out + tl.program_id(1) * width

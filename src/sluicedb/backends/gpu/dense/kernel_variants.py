@@ -18,7 +18,10 @@ from sluicedb.core.vectors import VectorSpec
 
 
 def pass_kernels(layout: PassLayout) -> dict[str, tuple[Variant, tuple[int, ...], dict[str, int]]]:
-    """For each kernel of a pass, its variant, its grid, and the arguments that the layout fixes."""
+    """For each kernel of a pass, its variant, its grid, and the arguments that the layout fixes.
+
+    `expected` is about how many rows a query rescores, and `busy` is the most programs that it gets for that.
+    """
     spec, job, tile, config, units = layout.spec, layout.job, layout.tile, layout.rescoring, layout.target.units
     bits, bounds = int(layout.plan.tier if layout.screened else Tier.FLOAT), f"int{8 * layout.bound_bytes}"
     dtypes: dict[str, Any] = {"codes": "int8", "quantised": "int8", "bounds": bounds}  # of all kernels after the scan
@@ -84,9 +87,8 @@ def variants(target: GpuTarget) -> Iterator[Variant]:
         spec: VectorSpec, tier: Tier, batch: int, k: int = 10, threshold: float | None = None,
         offload: OffloadMode = OffloadMode.NOTHING, listed: bool = False,
     ) -> dict[str, Variant]:  # fmt: skip
-        layout = PassLayout(
-            target, spec, SearchJob(10**5, 10**5, batch, k, threshold), Plan(tier, 100, offload), 2, listed
-        )
+        job = SearchJob(slots=10**5, eligible=10**5, batch=batch, k=k, threshold=threshold)
+        layout = PassLayout(target, spec, job, Plan(tier, 100, offload), group_bits=2, listed=listed)
         return {name: variant for name, (variant, _, _) in pass_kernels(layout).items()}
 
     for tier, metric, dtype, dims in (

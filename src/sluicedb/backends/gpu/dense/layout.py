@@ -56,7 +56,11 @@ class ScratchParts(NamedTuple):
 
 @dataclass(frozen=True)
 class PassLayout:
-    """The sizes of one pass: `job.batch` queries over all positions, in groups of 2**group_bits rows."""
+    """The sizes of one pass: `job.batch` queries over all positions, in groups of 2**group_bits rows.
+
+    A filter is *listed* if it is turned into a list of the slots that it allows, so that the scan reads only those.
+    Otherwise it is a mask.
+    """
 
     target: vendors.GpuTarget
     spec: VectorSpec
@@ -146,11 +150,8 @@ class PassLayout:
         share a stripe.
         """
         busy = min(self.groups // 4096, 2 * self.target.units // self.job.batch)
-        return (
-            min(max(2 * self.job.k + (self.rescoring.warps >> self.group_bits), busy), self.groups) | 1
-            if self.seeded
-            else 0
-        )
+        wanted = max(2 * self.job.k + (self.rescoring.warps >> self.group_bits), busy)
+        return min(wanted, self.groups) | 1 if self.seeded else 0
 
     @cached_property
     def separate_peaks(self) -> bool:
@@ -203,8 +204,13 @@ class PassLayout:
 
     @property
     def cost(self) -> float:
-        """An estimate of the pass's time in nanoseconds."""
-        job, (tier, candidates, _), dim = self.job, self.plan, self.spec.dim
+        """An estimate of the pass's time in nanoseconds.
+
+        The constants are in bytes for a row: a gather costs at least 256, a sketch has 12 of terms and the float tier
+        4, and following a filter's list costs about 96. `idle` is how many times over the GPU could hold the scan's
+        programs.
+        """
+        job, tier, candidates, dim = self.job, self.plan.tier, self.plan.candidates, self.spec.dim
         int8, whole = (max(size, 256) / GATHER_BYTES_PER_NS for size in (self._int8_bytes, self.spec.row_bytes))
         fetch, waves = int8 if self.by_ceilings else whole, max(1, job.batch / (2 * self.target.units))
         if not self.screened:

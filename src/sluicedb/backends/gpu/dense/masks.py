@@ -1,6 +1,6 @@
 """The filters that kernels take, and kernels to count and list the slots that a mask allows.
 
-Those take one or two launches and no memory of their own, where torch widens the whole mask and waits for the GPU.
+The kernels take one or two launches and no scratch, whereas torch would widen the whole mask and wait for the GPU.
 """
 
 from __future__ import annotations

@@ -23,12 +23,11 @@ from sluicedb.backends.gpu.runtime.host_memory import row_runs
 from sluicedb.backends.gpu.runtime.launch import F32, I32, I64, Int, Long, Pointer, Variant, current_stream, kernel
 from sluicedb.backends.gpu.runtime.transfer import as_float32
 from sluicedb.backends.gpu.runtime.vendors import GpuTarget
-from sluicedb.backends.gpu.selection import topk
 from sluicedb.backends.gpu.selection.keys import MAX_ROW, NO_KEY, key_row, rank_key
+from sluicedb.backends.gpu.selection.topk import top_keys
 from sluicedb.backends.protocols.backend import (
     RUN_BYTES,
     OffloadMode,
-    Order,
     Plan,
     RangeResult,
     RepeatableSearch,
@@ -46,7 +45,6 @@ LINK_BYTES_PER_NS = 45  # from pinned memory to the GPU
 GATHERED_BYTES_PER_NS = 5  # by the host
 KEYS_AT_ONCE = RUN_BYTES // 64
 DEEPER = 8  # how many times deeper an unsettled query looks next
-BY_KEY = Order(2**63 - 1, 0)
 SKETCHES = (Tier.INT4, Tier.INT8)
 
 
@@ -71,7 +69,7 @@ class OffloadSearch(DenseSearch):
     ) -> tuple[Array, Array, float | None]:  # fmt: skip
         if not plan.offload:
             return super().search(table, allowed, queries, job, plan, shape, watch)
-        scores, ids = self._floats.new_empty(shape), self._longs.new_empty(shape)
+        scores, ids = self.new_hits(shape)
         depth = table.fetch_depths.get(job.k, _first_depth(job.k))
         step, passed = max(1, min(KEYS_AT_ONCE // depth, KEYS_AT_ONCE * 4 // table.spec.dim)), 0.0
         try:
@@ -87,7 +85,11 @@ class OffloadSearch(DenseSearch):
     def collect(
         self, table: Table, allowed: Array | None, queries: Array, job: SearchJob, plan: Plan, capacity: int
     ) -> RangeResult:
-        """If the candidates overflow the capacity, `total` counts them and not the hits, which may be fewer."""
+        """If the candidates overflow the capacity, `total` counts them and not the hits, which may be fewer.
+
+        In a sketch's tier, the pieces give slots whose ceilings reach the threshold. `MAX_ROW - slot` is a key that
+        names such a slot, from which its exact key is computed.
+        """
         if not plan.offload:
             return super().collect(table, allowed, queries, job, plan, capacity)
         assert job.threshold is not None
@@ -124,7 +126,7 @@ class OffloadSearch(DenseSearch):
         """Each query's best keys, in order, and the mean number of rows that passed the screen."""
         if plan.tier not in SKETCHES:
             keys, pieces = self._best_keys(table, allowed, queries, job, plan)
-            return self._top(keys, job.k), self._mean_candidates(job, pieces)
+            return top_keys(self.target, keys, job.k), self._mean_candidates(job, pieces)
         keys, needed, passed = self._search_to_depth(table, allowed, queries, job, plan, depth)
         unsettled = np.flatnonzero(needed >= depth)
         while len(unsettled) and depth < job.eligible:
@@ -147,17 +149,23 @@ class OffloadSearch(DenseSearch):
         """Each query's best k keys among `depth` candidates, the depth that it needed, and the mean that passed.
 
         The depth needed is how many candidates have a ceiling that reaches the k-th best score.
+
+        Clearing the lower 32 bits of the k-th key, which hold its row, gives the lowest key with that score.
         """
         deep = job._replace(k=min(depth, job.eligible))
         candidates, pieces = self._best_keys(table, allowed, queries, deep, plan)
-        keys = self._top(_exact_keys(self.target, table, queries, candidates, None), job.k)
+        keys = top_keys(self.target, _exact_keys(self.target, table, queries, candidates, query_of=None), job.k)
         needed = to_numpy((candidates >= (keys[:, -1:] & -(2**32))).sum(1))
         return keys, needed, self._mean_candidates(deep, pieces)
 
     def _best_keys(
         self, table: Table, allowed: Array | None, queries: torch.Tensor, job: SearchJob, plan: Plan
     ) -> tuple[torch.Tensor, int]:
-        """The best k keys of all pieces, in no order, and the number of pieces. In a sketch's tier, keys name slots."""
+        """The best k keys of all pieces, in no order, and the number of pieces. In a sketch's tier, keys name slots.
+
+        A piece numbers its slots from 0. A key holds its slot inverted, so subtracting the piece's `first` slot from
+        the key adds it to the slot.
+        """
         found: list[torch.Tensor] = []
         pieces = 0
         for first, piece, mask, part in self._pieces(table, allowed, job, plan.tier):
@@ -165,8 +173,8 @@ class OffloadSearch(DenseSearch):
             found.append((keys - first).clamp_(min=NO_KEY.value) if first and plan.tier in SKETCHES else keys)
             pieces += 1
             if len(found) > 1 and sum(one.shape[1] for one in found) >= 2 * job.k:
-                found = [self._top(torch.cat(found, 1), job.k)]
-        return found[0] if len(found) == 1 else self._top(torch.cat(found, 1), job.k), pieces
+                found = [top_keys(self.target, torch.cat(found, 1), job.k)]
+        return found[0] if len(found) == 1 else top_keys(self.target, torch.cat(found, 1), job.k), pieces
 
     def _pieces(
         self, table: Table, allowed: Array | None, job: SearchJob, tier: Tier
@@ -203,9 +211,6 @@ class OffloadSearch(DenseSearch):
         status.check(job.batch)
         return status.candidates(job.batch) * pieces + job.k
 
-    def _top(self, keys: torch.Tensor, k: int) -> torch.Tensor:
-        return topk.topk(self.target, keys, k, BY_KEY)[0]
-
     def _unpack(self, table: Table, keys: torch.Tensor, scores: torch.Tensor, ids: torch.Tensor) -> None:
         """Write `keys` [batch, k] as hits."""
         batch, k = keys.shape
@@ -227,7 +232,11 @@ def _first_depth(k: int) -> int:
 
 
 def _update_depth(table: Table, k: int, needed: Array) -> None:
-    """Make later searches go a little deeper than this one's usual queries had to, or slowly less deep than before."""
+    """Make later searches go a little deeper than this one's usual queries had to, or slowly less deep than before.
+
+    The depth aims a quarter above the deepest query, or above four times the median if that is less. It
+    falls to a lower aim by a quarter of the way each time, on a logarithmic scale.
+    """
     wanted = 1.25 * min(needed.max(), 4 * np.median(needed), 64 * k + 4096) + 24
     before = table.fetch_depths.get(k, _first_depth(k))
     if len(table.fetch_depths) > 1024:
@@ -263,6 +272,8 @@ def _exact_keys(
     """The exact keys of `candidates` [queries, n], or of a flat list with the int32 index of each one's query.
 
     Kernels read pinned vectors where they are. Those in a file are gathered by the host, a run at a time.
+
+    The host reads each slot from its key as `key_row` does, by inverting the low 31 bits.
     """
     keys, listed, variant = torch.empty_like(candidates), candidates.view(-1), _scoring_variant(target, table.spec)
     gathered = table.vectors.address is None

@@ -49,6 +49,8 @@ class SearchPass:
     """The kernels of one layout, bound to the current device. It holds no memory, so threads can share it.
 
     A pass is `screen`, then `list_candidates`, and then one of `rescore`, `select` and `collect`.
+
+    The methods take raw addresses for `verdicts` and `reports`, which `PinnedStatus` describes.
     """
 
     def __init__(self, layout: PassLayout) -> None:
@@ -130,7 +132,9 @@ class SearchPass:
         """What scoring takes from a table. The 8-bit sketch is included only if the queries are quantised for one."""
         if (arrays := table.cache.get(self._scoring_key)) is None:
             tier = Tier.INT8 if self._tier in table.sketches else self._tier
-            arrays = table.cache[self._scoring_key] = table_arrays(table, tier, not self.layout.by_ceilings)
+            arrays = table.cache[self._scoring_key] = table_arrays(
+                table, tier, with_vectors=not self.layout.by_ceilings
+            )
         return arrays
 
     def _refining(self, table: Table) -> int:

@@ -2,6 +2,9 @@
 
 A row of codes is WIDTH bytes. With 4 bits, byte j holds component j in its signed high half and component WIDTH + j in
 its unsigned low half, so that the scan unpacks it with two masks and no shift.
+
+The 16 levels are -120, -104, ... 120. A high half h, from -8 to 7, stands for `16 * h + 8`, and a low half l, from 0 to
+15, for `16 * l - 120`. The scan leaves out the 8 and the -120, and a query's SHIFT is what they add to its products.
 """
 
 from __future__ import annotations
@@ -93,6 +96,8 @@ def prepare_queries(
 
     Its threshold starts at `min_similarity`, and its count of `candidates` is not 0 only in the exact tier. A bad
     query gets a verdict of 1, and a threshold that no row reaches.
+
+    BITS is the tier's: 4 or 8, or 32 for the float tier, whose queries are not centred.
     """
     q, centre = tl.program_id(0).to(tl.int64), centring.centre
     query, block, one = queries + q * DIM, tl.arange(0, COLUMNS), tl.zeros((1,), tl.int32)

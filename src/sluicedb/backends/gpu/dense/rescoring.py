@@ -69,6 +69,9 @@ def list_candidates(queries: QueryState, screen: GroupBounds, candidates: Candid
     """List the groups whose bounds reach the threshold.
 
     Few do, so they are first packed 32 to a word, and only the words go through a prefix sum.
+
+    Bit i of a word stands for the group `firsts + i`. Each turn takes every word's lowest set bit, `words & -words`,
+    and finds its index as the exponent of that power of two in float32.
     """
     q, bits = tl.program_id(1).to(tl.int64), tl.arange(0, 32)[None, :]
     counts, firsts = queries.counts + q * fields.FIELDS, (tl.program_id(0) * WORDS + tl.arange(0, WORDS)) * 32
@@ -107,6 +110,8 @@ def _candidate_keys(
     """The keys of the candidate rows at the indices `at`. A key below `threshold` may be given as NO_KEY.
 
     Where most rows are far below it, `refining` rules them out by the 8-bit sketch, which is less to read.
+
+    Index `at` is member `at mod 2^group_bits` of the candidate group `at >> group_bits`.
     """
     bits, live = screen.group_bits, at < listed.length
     group = tl.load(listed.groups + (at >> bits), tl.where(listed.overflowed, False, live), 0)

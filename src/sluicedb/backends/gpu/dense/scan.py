@@ -56,6 +56,8 @@ def _multiply(x: Tile, upper: Tile, lower: Tile, high: Tile, low: Tile, BITS: tl
     """Add the products of a tile of rows with the queries `upper` to `high`.
 
     With 4 bits, that covers the upper half of each byte. The lower halves are multiplied by `lower` and added to `low`.
+
+    The mask -16 keeps a byte's upper half in place, and 15 its lower half. `quantise` describes the codes.
     """
     if upper.dtype == tl.float16:
         high = tl.dot(x, upper, high)
@@ -73,7 +75,11 @@ def _multiply(x: Tile, upper: Tile, lower: Tile, high: Tile, low: Tile, BITS: tl
 def _bounds(
     product: Tile, terms: Tile, query_terms: Tile, METRIC: tl.constexpr, BITS: tl.constexpr, HALVES: tl.constexpr
 ) -> Tile:
-    """The bounds [rows, queries] of a tile: -inf for a row that may not be returned, and inf for one with no bound."""
+    """The bounds [rows, queries] of a tile: -inf for a row that may not be returned, and inf for one with no bound.
+
+    `terms` are the rows' and `query_terms` the queries'. With 32 BITS, the norm takes the place of the scale, and the
+    other terms are derived from it. HALVES says that float16 rows were multiplied as they are stored.
+    """
     scale, bias, error, flags = terms
     query_bias, weight, shift = query_terms
     wanted = flags != 0
@@ -114,6 +120,9 @@ def scan(
 
     With 32 BITS it reads the vectors and their norms, and otherwise a sketch. RESIDENT queries stay on the chip while
     the rows stream past. BY_LIST says that the filter is a list of slots.
+
+    `tile >> 31` is always 0, but the compiler cannot tell, and so does not unroll the loop that it bounds. The bounds
+    are stored after a block's last tile, which is when the low `group_bits` of the next tile's number are zero.
     """
     codes, scales = table.vectors if BITS == 32 else table.codes, table.norms if BITS == 32 else table.scales
     q, local = tl.program_id(0) * QUERIES + tl.arange(0, QUERIES), tl.arange(0, ROWS)

@@ -13,7 +13,7 @@ from sluicedb.backends.gpu.dense.layout import PassLayout, best_layout
 from sluicedb.backends.gpu.dense.pipeline import SearchContext, SearchPass
 from sluicedb.backends.gpu.dense.rescoring import RangeOutput
 from sluicedb.backends.gpu.runtime.launch import INTERPRETED, current_stream, load_ahead
-from sluicedb.backends.gpu.runtime.transfer import as_float32
+from sluicedb.backends.gpu.runtime.transfer import as_float32, record_stream
 from sluicedb.backends.gpu.runtime.vendors import GpuTarget
 from sluicedb.backends.gpu.runtime.workspace import PENDING, PinnedStaging, Workspace
 from sluicedb.backends.protocols.backend import Plan, RangeResult, RepeatableSearch, SearchJob, Table
@@ -32,8 +32,6 @@ class DenseSearch(Workspace):
 
     def __init__(self, device: torch.device, target: GpuTarget) -> None:
         super().__init__(device, target)
-        # Making a tensor like another is twice as quick as naming its type and device.
-        self._floats, self._longs = (torch.empty(0, dtype=kind, device=device) for kind in (torch.float32, torch.int64))
         self._passes = functools.lru_cache(256)(self._bind)
 
     def count(self, mask: Array) -> int:
@@ -51,7 +49,10 @@ class DenseSearch(Workspace):
         self, table: Table, allowed: Array | None, queries: Array, job: SearchJob, plan: Plan, shape: tuple[int, ...],
         watch: bool,
     ) -> tuple[Array, Array, float | None]:  # fmt: skip
-        """Unless `watch` is set, this returns once the queries are known to be good, with kernels still queued."""
+        """Unless `watch` is set, this returns once the queries are known to be good, with kernels still queued.
+
+        `watch` asks for the mean number of candidates, as the third result.
+        """
         passes, status, width = self._passes(table.spec, job, plan), self.pinned_status(job.batch), shape[-1]
         search, size = self._context(passes, table, allowed), passes[0].batch
         if size == job.batch and PinnedStaging.takes(queries, width):
@@ -60,7 +61,7 @@ class DenseSearch(Workspace):
         try:
             for run, start in self._screen(passes, search, queries, status.verdicts_at):
                 if not start:  # only now, while the GPU is busy
-                    scores, ids = self._floats.new_empty(shape), self._longs.new_empty(shape)
+                    scores, ids = self.new_hits(shape)
                 run.rescore(search, _hits_at(scores, ids, start, width), status.reports_at + 4 * start if watch else 0)
                 if start // size % QUEUED_PASSES == QUEUED_PASSES - 1:
                     self.wait()
@@ -106,9 +107,9 @@ class DenseSearch(Workspace):
         streams: set[int] = set()
 
         def repeat(allowed: Array | None, queries: Array, scores: Array, ids: Array, verdicts: Array) -> None:
-            search = SearchContext(current_stream(self.device), scratch, table, allowed, None)
+            search = SearchContext(current_stream(self.device), scratch, table, allowed, threshold=None)
             for run, start in self._screen(passes, search, queries, verdicts.data_ptr()):
-                run.rescore(search, _hits_at(scores, ids, start, job.k), 0)
+                run.rescore(search, _hits_at(scores, ids, start, job.k), reports=0)
             if search.stream not in streams and not INTERPRETED and not torch.cuda.is_current_stream_capturing():
                 self._record_stream(search, scratch, scores, ids, verdicts)
                 streams.add(search.stream)
@@ -124,11 +125,12 @@ class DenseSearch(Workspace):
         status.check(len(queries))
 
     def upper_bounds(self, table: Table, slots: int, queries: Array, tier: Tier) -> tuple[Array, Array, Array]:
+        """Screen with groups of one row. The ordered int32 bounds become float32 as in `keys.key_similarity`."""
         batch, floats, status = len(queries), as_float32(queries, self.device), self.pinned_status(len(queries))
         job = SearchJob(slots, slots, batch, 1)
-        run = SearchPass(PassLayout(self.target, table.spec, job, Plan(tier, 1), 0, precise=True))
+        run = SearchPass(PassLayout(self.target, table.spec, job, Plan(tier, 1), group_bits=0, precise=True))
         scratch = torch.empty(run.size, dtype=torch.uint8, device=self.device)
-        search = SearchContext(current_stream(self.device), scratch, table, None, None)
+        search = SearchContext(current_stream(self.device), scratch, table, allowed=None, threshold=None)
         run.screen(search, floats.data_ptr(), status.verdicts_at)
         self.wait()
         ordered = scratch[run.offsets.bounds :].view(torch.int32)[: batch * run.layout.groups].view(batch, -1)
@@ -185,14 +187,10 @@ class DenseSearch(Workspace):
 
     def _record_stream(self, search: SearchContext, *others: torch.Tensor) -> None:
         """Keep torch from reusing an index's memory, should another stream free it, before this stream is done."""
-        if INTERPRETED:
-            return
-        table, buffers = search.table, [buffer for buffer in (search.allowed, *others) if buffer is not None]
-        if search.stream not in table.streams:
-            buffers += [table.vectors, table.norms, table.rows, table.centre, *table.sketch_buffers]
-        for buffer in buffers:
-            buffer.record_stream(torch.cuda.current_stream(self.device))
-        table.streams.add(search.stream)
+        record_stream(self.device, search.allowed, *others)
+        if search.stream not in (table := search.table).streams:
+            record_stream(self.device, table.vectors, table.norms, table.rows, table.centre, *table.sketch_buffers)
+            table.streams.add(search.stream)
 
 
 def _hits_at(scores: torch.Tensor, ids: torch.Tensor, query: int, width: int) -> HitArrays:

@@ -22,7 +22,7 @@ from sluicedb.backends.gpu.lists import arguments, kernel_variants, pipeline
 from sluicedb.backends.gpu.lists.pipeline import HitTensors, ListSearchContext, ListSearchJob, PreparedQuantiser
 from sluicedb.backends.gpu.lists.select import MAX_SORTED, CandidateArrays, TopHits
 from sluicedb.backends.gpu.runtime.launch import INTERPRETED, Launch, Variant, current_stream
-from sluicedb.backends.gpu.runtime.transfer import as_float32
+from sluicedb.backends.gpu.runtime.transfer import as_aligned, as_float32, record_stream
 from sluicedb.backends.gpu.runtime.workspace import PENDING
 from sluicedb.backends.protocols.backend import round_up
 from sluicedb.backends.protocols.lists import CodeSpec, DeviceQuantiser, Pages
@@ -46,13 +46,13 @@ class Kernels:
         self._backend, self._target, self._device = backend, backend.target, backend.device
         self._pass_for = functools.lru_cache(256)(pipeline.ListSearchPass)
         self._rescorer_for = functools.lru_cache(256)(self._bind_rescore)
-        self._floats, self._longs = backend.empty((0,), "float32"), backend.empty((0,), "int64")
         memory = 0 if INTERPRETED else torch.cuda.get_device_properties(backend.device).total_memory
         self.scratch_bytes = max(backend.scratch_bytes, memory // SCRATCH_SHARE)
         self.chunk_bytes = min(self.chunk_bytes, self.scratch_bytes // 4)
 
     def assign(self, rows: Array, centroids: Array, origin: Array | None) -> tuple[Array, Array]:
-        (parts, count, width), length, empty, rows = centroids.shape, len(rows), self._backend.empty, _aligned(rows)
+        parts, count, width = centroids.shape
+        rows, length, empty = as_aligned(rows), len(rows), self._backend.empty
         if origin is None:
             centre, shifted, bias = centroids.new_zeros(parts, width), centroids, centroids.new_zeros(parts, count)
         else:
@@ -69,7 +69,8 @@ class Kernels:
         return labels, losses
 
     def sum_clusters(self, rows: Array, labels: Array, count: int) -> tuple[Array, Array]:
-        (length, dim), parts, rows = rows.shape, len(labels), _aligned(rows)
+        rows, parts = as_aligned(rows), len(labels)
+        length, dim = rows.shape
         scale = 2.0**61 / length / torch.linalg.vector_norm(rows, math.inf).double().clamp_(1e-60)  # no sum overflows
         sums, sizes = rows.new_zeros((parts, count, dim // parts), dtype=torch.int64), labels.new_zeros(parts, count)
         self._tiled(kernel_variants.sum_clusters(self._target), length, cdiv(dim, 64))(
@@ -98,6 +99,10 @@ class Kernels:
         return self._backend.empty((capacity, self.page_size, spec.code_size), "uint8")
 
     def prepare(self, arrays: DeviceQuantiser) -> PreparedQuantiser:
+        """Add the centroids' bfloat16 pieces, and float16 codebooks that are scaled to reach HALF_SCALE.
+
+        2**-14 is the smallest normal float16, so it limits what flushing a subnormal to zero does to one component.
+        """
         spec, pieces, bias = arrays.spec, self._split(arrays.shifted_centroids), arrays.bias.data_ptr()
         unit = max(float(arrays.codebooks.abs().max()), 1e-30) / arguments.HALF_SCALE.value if spec.bits else 0.0
         halves = (arrays.codebooks.double() / (unit or 1)).half()
@@ -113,10 +118,10 @@ class Kernels:
         self, prepared: PreparedQuantiser, pages: Pages, allowed: Array | None, queries: Array, k: int, probes: int,
         threshold: float = -math.inf,
     ) -> tuple[Array, Array]:  # fmt: skip
-        """It returns once the queries are known to be valid, with its last kernels still queued."""
+        """This returns once the queries are known to be valid, with its last kernels still queued."""
         backend, batch, stream = self._backend, queries.shape[0], current_stream(self._device)
         spec, mask = prepared.arrays.spec, None if allowed is None else allowed.contiguous()
-        lists, page_counts = pages.cache.get(probes) or pages.cache.setdefault(probes, self._describe(pages, probes))
+        lists, page_counts = pages.cache.get(probes) or self._page_arguments(pages, probes)
         job = ListSearchJob(self._target, spec, len(pages.max_pages), probes, k, mask is not None, *page_counts)
         search = ListSearchContext(backend, prepared, lists, mask, threshold, stream)
         status = backend.pinned_status(batch)
@@ -124,7 +129,7 @@ class Kernels:
         try:
             if 0 < batch * job.query_bytes <= backend.scratch_bytes - pipeline.PROGRAM_BYTES:
                 kernels = self._pass_for(job, batch)
-                hits = kernels.run(search, queries, status.verdicts_at, lambda: self._new_hits(batch, k))[0]
+                hits = kernels.run(search, queries, status.verdicts_at, lambda: backend.new_hits((batch, k)))[0]
             else:
                 hits = self._search_large_batch(job, search, pages, queries, status.verdicts_at)
         except BaseException:  # no kernel may outlive the buffers that it uses
@@ -134,17 +139,16 @@ class Kernels:
             backend.wait()
             status.check(batch)
         if stream not in pages.streams:
-            self._record_stream(*vars(pages).values(), *vars(prepared.arrays).values(), *prepared)
+            record_stream(self._device, *vars(pages).values(), *vars(prepared.arrays).values(), *prepared)
             pages.streams.add(stream)
-        if mask is not None:
-            self._record_stream(mask)
+        record_stream(self._device, mask)
         return _sort_if_unsorted(*hits, spec.metric)
 
     def rescore(
         self, vectors: Array, metric: str, queries: Array, slots: Array, ids: Array, k: int
     ) -> tuple[Array, Array]:
         (batch, count), given = ids.shape, as_float32(queries, self._device)
-        hits, stream = self._new_hits(batch, k), current_stream(self._device)
+        hits, stream = self._backend.new_hits((batch, k)), current_stream(self._device)
         if batch:
             dtype = vectors.dtype if isinstance(vectors, torch.Tensor) else vectors.array.dtype  # in host memory
             launch, size = self._rescorer_for(dtype, given.shape[1], metric, batch, k)
@@ -154,7 +158,7 @@ class Kernels:
                 candidates=CandidateArrays(slots.data_ptr(), ids.data_ptr(), count),
                 hits=TopHits(hits[0].data_ptr(), hits[1].data_ptr(), k),
             )  # fmt: skip
-            self._record_stream(vectors)
+            record_stream(self._device, vectors)
         return _sort_if_unsorted(*hits, metric)
 
     def _bind_rescore(self, dtype: object, dim: int, metric: str, batch: int, k: int) -> tuple[Launch, int]:
@@ -169,15 +173,16 @@ class Kernels:
         launch = variant.bind(cdiv(rows, variant.constants["ROWS"]), column_tiles)
         return functools.partial(launch, current_stream(self._device))
 
-    def _describe(self, pages: Pages, probes: int) -> tuple[arguments.ListArrays, list[int]]:
-        """The pages' addresses, and the three counts of pages in a `ListSearchJob`.
+    def _page_arguments(self, pages: Pages, probes: int) -> tuple[arguments.ListArrays, list[int]]:
+        """Work out and cache the pages' addresses, and the pages in all lists, in the longest, and in `probes` longest.
 
         The counts are rounded, so that an index that grows can go on using the passes that are bound already.
         """
         if (slots := int(pages.max_pages[probes - 1]) * self.page_size) > MAX_SCANNED_SLOTS:
             raise InputError(f"{probes:,} lists may hold {slots:,} slots, and a query can scan {MAX_SCANNED_SLOTS:,}")
         lists = arguments.ListArrays(*(getattr(pages, name).data_ptr() for name in arguments.ListArrays._fields))
-        return lists, [round_up(max(1, int(pages.max_pages[at]))) for at in (-1, 0, probes - 1)]
+        pages.cache[probes] = found = lists, [round_up(max(1, int(pages.max_pages[at]))) for at in (-1, 0, probes - 1)]
+        return found
 
     def _search_large_batch(
         self, job: ListSearchJob, search: ListSearchContext, pages: Pages, queries: Array, verdicts: int
@@ -187,7 +192,7 @@ class Kernels:
         Few queries probe only the longest lists, so a speculative pass, with space for lists of the usual length, is
         tried first. If it overflows, its queries are searched again in passes that cannot.
         """
-        batch, hits = len(queries), self._new_hits(len(queries), job.k)
+        batch, hits = len(queries), self._backend.new_hits((len(queries), job.k))
 
         def overflows(chosen: ListSearchJob, start: int, stop: int) -> bool:
             kernels, out = self._pass_for(chosen, stop - start), (hits[0][start:stop], hits[1][start:stop])
@@ -207,9 +212,6 @@ class Kernels:
             return run_passes(self.scratch_bytes - pipeline.PROGRAM_BYTES)
         return run_passes(self._backend.scratch_bytes - pipeline.PROGRAM_BYTES)
 
-    def _new_hits(self, batch: int, k: int) -> HitTensors:
-        return self._floats.new_empty((batch, k)), self._longs.new_empty((batch, k))  # faster than `torch.empty`
-
     def _split(self, centroids: torch.Tensor) -> torch.Tensor:
         """Split float32 centroids into the two pieces of `CentroidArrays.components`."""
         *outer, width = centroids.shape
@@ -219,25 +221,11 @@ class Kernels:
         pieces[..., 1, :width] = centroids - pieces[..., 0, :width]
         return pieces
 
-    def _record_stream(self, *values: object) -> None:
-        """Keep torch from reusing any tensor among `values`, if another stream frees it, until this stream is done."""
-        if not INTERPRETED:
-            stream = torch.cuda.current_stream(self._device)
-            for value in values:
-                if isinstance(value, torch.Tensor):
-                    value.record_stream(stream)
-
 
 def _even_ranges(start: int, stop: int, max_size: int) -> Iterator[tuple[int, int]]:
     """Split a range into as few as can be of at most `max_size`, and of nearly equal size."""
     count = cdiv(stop - start, max(1, max_size))
     return itertools.pairwise(start + (stop - start) * i // max(1, count) for i in range(count + 1))
-
-
-def _aligned(rows: torch.Tensor) -> torch.Tensor:
-    """The rows, or a copy if they are not contiguous from a multiple of 16 bytes."""
-    usable = rows.is_contiguous() and rows.data_ptr() % 16 == 0
-    return rows if usable else rows.clone(memory_format=torch.contiguous_format)
 
 
 def _sort_if_unsorted(scores: torch.Tensor, ids: torch.Tensor, metric: str) -> HitTensors:

@@ -54,7 +54,7 @@ def score_lists(
     q = ((tl.program_id(0) // tiles).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
     list_ids = (tl.program_id(0) % tiles).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)
     clamped, starts = tl.minimum(list_ids, count - 1), shifted + tl.minimum(q, batch - 1) * WIDTH
-    scores = _products(starts, shifted, centroids.components + clamped[:, None] * STRIDE, WIDTH, STEP, False)
+    scores = _products(starts, shifted, centroids.components + clamped[:, None] * STRIDE, WIDTH, STEP, SHIFT=False)
     scores += tl.load(centroids.bias + clamped)[None, :]
     tl.store(out + q * count + list_ids[None, :], scores, (q < batch) & (list_ids < count)[None, :])
 
@@ -77,7 +77,7 @@ def assign_wide(
     for first in range(0, count, COLUMNS):
         numbers = tl.minimum(first + tl.arange(0, COLUMNS), count - 1)
         pieces = centroids.components + (part * count + numbers)[:, None] * STRIDE
-        scores = _products(starts, origin, pieces, WIDTH, STEP, True)
+        scores = _products(starts, origin, pieces, WIDTH, STEP, SHIFT=True)
         scores += tl.load(centroids.bias + part * count + numbers)[None, :]
         peak = tl.max(scores, 1)
         label = tl.where(peak > best, tl.min(tl.where(scores == peak[:, None], numbers[None, :], count - 1), 1), label)

@@ -12,7 +12,11 @@ from sluicedb.backends.gpu.runtime.launch import F32, I32, U8, Int, Tile, device
 
 @device_function
 def _load_labels(codes: Tile, parts: Tile, BITS: tl.constexpr) -> Tile:
-    """Load the int32 labels of the subvectors `parts` [1, n] from the codes at the pointers [rows, 1]."""
+    """Load the int32 labels of the subvectors `parts` [1, n] from the codes at the pointers [rows, 1].
+
+    Label i starts at bit `i * BITS` of the code, which is bit `shift` of `byte`. If it runs past the end of that byte,
+    the next one is loaded above it.
+    """
     if BITS == 8:
         value = tl.load(codes + parts).to(tl.int32)
     else:
@@ -29,7 +33,11 @@ def load_codewords(
     codes: Tile, codebooks: Tile, base: Tile,
     SUBVECTORS: tl.constexpr, BITS: tl.constexpr, WIDTH: tl.constexpr, STEP: tl.constexpr,
 ) -> Tile:  # fmt: skip
-    """Decode STEP columns, from `base` on, of the codes at the pointers [rows, 1]. Past the end, codewords repeat."""
+    """Decode STEP columns, from `base` on, of the codes at the pointers [rows, 1]. Past the end, codewords repeat.
+
+    `codebooks` is [SUBVECTORS, 2**BITS, WIDTH]. A codeword is read in runs of the largest power of two that divides
+    WIDTH, which is `WIDTH & -WIDTH`, up to 8.
+    """
     RUN: tl.constexpr = min(WIDTH & -WIDTH, 8)  # components that one vector load fetches
     RUNS: tl.constexpr = WIDTH // RUN
     runs = base // STEP * (STEP // RUN) + tl.arange(0, STEP // RUN)[None, :]
@@ -55,7 +63,11 @@ def decode(
 
 @kernel()
 def pack(labels: I32, count: Int, parts: Int, bits: Int, code_size: Int, out: U8, ROWS: tl.constexpr) -> None:
-    """Pack `labels` [parts, count] into `out` [count, code_size]. Each byte collects the labels that overlap it."""
+    """Pack `labels` [parts, count] into `out` [count, code_size]. Each byte collects the labels that overlap it.
+
+    A label starts `part * bits - 8 * byte` bits into the byte, which is negative if it began in the byte before. So it
+    is shifted left by 8 more than that and then right by 8. The cast to a byte drops what lies beyond.
+    """
     rows = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
     byte = (tl.program_id(1) * 32 + tl.arange(0, 32))[None, :]
     value = tl.zeros((ROWS, 32), tl.int32)

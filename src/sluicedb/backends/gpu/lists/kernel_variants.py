@@ -114,7 +114,11 @@ def variants(target: GpuTarget) -> Iterator[Variant]:
     """A variant of each kernel, and of each tile of the scan, for the tests to compile."""
     usual, odd, flat = CodeSpec("l2", 384, 96, 8), CodeSpec("cosine", 35, 5, 5), CodeSpec("dot", 70, 1, 0)
     few, *more = scan_tiles(target)
-    yield from (scan(target, odd, few, True), scan(target, flat, few), *(scan(target, usual, many) for many in more))
+    yield from (
+        scan(target, odd, few, filtered=True),
+        scan(target, flat, few),
+        *(scan(target, usual, many) for many in more),
+    )
     yield from (prepare_queries(target, usual), plan_probes(target), score_lists(target, 384))
     yield from (select_hits(target, usual), rescore(target, "float16", 384, "l2"))
     yield from (assign(target, 4), assign(target, 384), sum_clusters(target), pack(target), decode(target, odd))

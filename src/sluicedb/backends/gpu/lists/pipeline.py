@@ -20,7 +20,7 @@ from sluicedb.backends.protocols.lists import CodeSpec, DeviceQuantiser
 from sluicedb.core.arrays import Array
 from sluicedb.core.sizes import cdiv
 
-HIGHEST_FIRST = Order(0x7F800000, 0)
+HIGHEST_FIRST = Order(infinity=0x7F800000, flip=0)  # for float32
 PROGRAMS_PER_UNIT = 16  # of the kernels that take one query at a time
 PROGRAM_BYTES = 2**26  # the most scratch that those programs have in all
 SPECULATIVE_MARGIN = 1.15  # over the pages of a query whose lists are as long as that of the average row
@@ -55,12 +55,20 @@ class ListSearchJob(NamedTuple):
 
     @property
     def query_bytes(self) -> int:
-        """The scratch for each query, including that of the coarse search."""
+        """The scratch for each query, including that of the coarse search.
+
+        A page takes 2 bytes for each bound and 8 for its source. The coarse search takes 12 bytes for each list, and
+        for each probe its record and 48 bytes for the top-k. The query is held as float32 and as float16, with 64 bytes
+        of terms.
+        """
         coarse = 12 * self.lists + (48 + 4 * arguments.PROBE_FIELDS.value) * self.probes
         return int(self.pages_per_query * (2 * PAGE + 8) + coarse + 4 * self.spec.dim + 2 * padded_dim(self.spec) + 64)
 
     def speculate(self, max_pages: Array) -> "ListSearchJob":
-        """The same job with space for lists of only the usual length, if that is less. See `Pages.max_pages`."""
+        """The same job with space for lists of only the usual length, if that is less. See `Pages.max_pages`.
+
+        Queries are taken to fall in lists as rows do, so each list's length is weighted by itself.
+        """
         lengths = np.diff(max_pages, prepend=0)
         usual = round_up(1 + int(SPECULATIVE_MARGIN * self.probes * (lengths @ lengths) / max(1, lengths.sum())))
         return self._replace(pages_per_query=usual, speculative=True) if usual < self.pages_per_query else self
@@ -88,7 +96,11 @@ def query_programs(target: GpuTarget, batch: int, bytes_each: int) -> int:
 
 
 class ListSearchPass:
-    """The kernels for one job and batch size, bound to the current device. It holds no memory, so threads share it."""
+    """The kernels for one job and batch size, bound to the current device. It holds no memory, so threads share it.
+
+    A task of the scan is a list if probes are grouped, and else a probe. The scan takes the smallest tile of queries
+    that the mean task fills to no more than three quarters, and `shares` programs split each task's pages.
+    """
 
     def __init__(self, job: ListSearchJob, batch: int) -> None:
         target, spec, probes = job.target, job.spec, batch * job.probes

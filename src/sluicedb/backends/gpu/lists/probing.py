@@ -61,6 +61,8 @@ def plan_probes(
 
     `probed` and `coarse_scores` are [batch, probes]: the ids and scores of the nearest lists, best first. A query whose
     pages would pass `capacity` gets none, which the host can tell from `plan.counts[0]`.
+
+    `l2` and `cosine` are 1 or 0. A record's float32 fields are stored as their bits, as the records are int32.
     """
     q, probes = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None], plan.per_query
     live, terms = q < queries.batch, queries.terms + q * fields.QUERY_FIELDS

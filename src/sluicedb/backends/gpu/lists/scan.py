@@ -41,6 +41,9 @@ def scan(
     """A *task* is a list with all its probes if the plan is grouped, and else one probe. `shares` programs split it.
 
     `allowed` has a byte for each row number if FILTERED, and `probed` [batch, probes] has each probe's list id.
+
+    `at * 0 < plan.grouped` is a mask that is all true or all false. Without grouping, the load that it masks gives the
+    task's own probe.
     """
     task, share, lanes = tl.program_id(0) // shares, (tl.program_id(0) % shares).to(tl.int64), tl.arange(0, PAGE)
     list_id, probe_count = task.to(tl.int64), 1
@@ -53,8 +56,8 @@ def scan(
     end = (tl.cdiv(size, PAGE) * (share + 1) // shares).to(tl.int32)
     for start in range(0, tl.where(begin < end, probe_count, 0), QUERIES):
         at = start + tl.arange(0, QUERIES)
-        listed = plan.by_list + list_id * plan.stride + tl.minimum(at, probe_count - 1)
-        probes = tl.load(listed, at * 0 < plan.grouped, task)
+        probe_pointers = plan.by_list + list_id * plan.stride + tl.minimum(at, probe_count - 1)
+        probes = tl.load(probe_pointers, at * 0 < plan.grouped, task)
         live, records = at < probe_count, plan.records + probes.to(tl.int64) * fields.PROBE_FIELDS
         query_starts = queries.halves + (probes // plan.per_query).to(tl.int64) * PADDED_DIM
         halves, first_pages = query_starts[:, None] + tl.arange(0, STEP)[None, :], tl.load(records + fields.PROBE_PAGE)

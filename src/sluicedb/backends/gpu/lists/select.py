@@ -52,7 +52,10 @@ class TopHits(NamedTuple):
 
 @device_function
 def _short_key(bound: Tile) -> Tile:
-    """An integer in the order of a float32's upper 16 bits, with -0.0 below 0.0."""
+    """An integer in the order of a float32's upper 16 bits, with -0.0 below 0.0.
+
+    The 15 bits of a negative number's magnitude are inverted, as in `selection.keys`.
+    """
     bits = bound.to(tl.int32, bitcast=True) >> 16
     return bits ^ (bits >> 15 & 0x7FFF)
 
@@ -75,7 +78,10 @@ def _column_peaks(bounds: Tile, count: Tile) -> Tile:
 
 @device_function
 def _lowest_key_for(similarity: Tile, terms: Tile, METRIC: tl.constexpr) -> Tile:
-    """The lowest short key that a row with this similarity can have, for the query with these `terms`."""
+    """The lowest short key that a row with this similarity can have, for the query with these `terms`.
+
+    -1 is the short key of -0.0, which equals 0.0 and so must pass too.
+    """
     estimate = (tl.load(terms + fields.SHIFTED_SQUARES) + similarity) / 2 if METRIC == "l2" else similarity
     above = (estimate - tl.load(terms + fields.BASELINE)).to(tl.float32)
     return tl.where(above == 0, -1, tl.maximum(_short_key(above), NO_ROW + 1))
@@ -168,6 +174,9 @@ def select_hits(
 
     Each round scores the rows whose short keys are from `low` up to `high`. The first takes about `wanted` rows, and
     the next takes any more that could beat the k-th hit. Rows whose similarity is below `threshold` may be left out.
+
+    A candidate's *position* is its index among the query's bounds. `screen.sources` has the list id and the stored page
+    for that page of bounds, in its upper and lower 32 bits.
     """
     program, tile = tl.program_id(0).to(tl.int64), tl.arange(0, ROWS)
     keys, columns = scratch.keys + program * scratch.capacity, scratch.positions + program * (LANES + BLOCK)

@@ -16,7 +16,8 @@ from sluicedb.backends.gpu.postings.tiles import SPAN, QueryTerms, SegmentArrays
 from sluicedb.backends.gpu.runtime.launch import Launch, Variant, current_stream
 from sluicedb.backends.gpu.runtime.vendors import GpuTarget
 from sluicedb.backends.gpu.selection.keys import NO_KEY
-from sluicedb.backends.protocols.backend import Order, round_up
+from sluicedb.backends.gpu.selection.topk import top_keys
+from sluicedb.backends.protocols.backend import round_up
 from sluicedb.backends.protocols.postings import SegmentScan, SparseJob
 from sluicedb.core.arrays import Array
 from sluicedb.core.sizes import cdiv, slices
@@ -26,7 +27,6 @@ MAX_OFFSETS = 2**22  # positions of tiles in lists that are held at once
 MAX_QUERIES = 1024  # in a sub-batch
 MIN_LOCATED_TILES = 1024  # a sub-batch is small enough for so many tiles to be located at once
 TILES_PER_HIT = 3  # with fewer, too many tiles would pass a screen for it to pay
-KEY_ORDER = Order(2**63 - 1, 0)  # has the top-k compare int64 keys as they are
 RAISE_THRESHOLDS, UNPACK_KEYS = raise_thresholds.variant(), unpack_keys.variant()
 
 
@@ -62,10 +62,10 @@ class PostingsConfig(NamedTuple):
 @functools.cache
 def postings_config(target: GpuTarget) -> PostingsConfig:
     if target.family == "interpreter":
-        return PostingsConfig(512, TileKernelConfig(256, 4, 2), TileKernelConfig(256, 4, 2))
+        return PostingsConfig(tile=512, screen=TileKernelConfig(256, 4, 2), exact=TileKernelConfig(256, 4, 2))
     if target.family == "sm_90":  # the sums of all programs should stay within half of the L2 cache
-        return PostingsConfig(4096, TileKernelConfig(128, 4, 8, 64), TileKernelConfig(512, 4, 6, 80))
-    return PostingsConfig(2048, TileKernelConfig(256, 4, 4), TileKernelConfig(512, 4, 4))
+        return PostingsConfig(tile=4096, screen=TileKernelConfig(128, 4, 8, 64), exact=TileKernelConfig(512, 4, 6, 80))
+    return PostingsConfig(tile=2048, screen=TileKernelConfig(256, 4, 4), exact=TileKernelConfig(512, 4, 4))
 
 
 def search(backend: GpuBackend, scans: list[SegmentScan], job: SparseJob) -> tuple[Array, Array]:
@@ -86,17 +86,26 @@ def search(backend: GpuBackend, scans: list[SegmentScan], job: SparseJob) -> tup
 
 
 def _sub_batch_size(config: PostingsConfig, scans: list[SegmentScan], job: SparseJob) -> int:
-    """How many queries to search at a time, so that their offsets and their candidates fit the scratch."""
+    """How many queries to search at a time, so that their offsets and their candidates fit the scratch.
+
+    A tile takes an offset for each term of a query, and two bounds. Each query is left space for 16 times k and one
+    tile's candidates.
+    """
     tiles = sum(cdiv(scan.lists.host.row_count, config.tile) for scan in scans)
     offsets = min(tiles + 1, MIN_LOCATED_TILES) * (cdiv(len(job.weights), len(job.pointers) - 1) + 2)
     return max(1, min(MAX_QUERIES, MAX_OFFSETS // offsets, MAX_KEYS // (16 * (job.k + config.keys_per_tile(job.k)))))
 
 
 class SubBatchSearch:
-    """The search of a slice of a job's queries in all segments. It runs once."""
+    """The search of a slice of a job's queries in all segments. It runs once.
+
+    Each query has `_capacity` places for candidates, and one tile adds at most `_per_tile`. Tiles are summed in runs
+    that cannot overflow those places, and `_reclaim` frees places between runs.
+    """
 
     def __init__(self, backend: GpuBackend, scans: list[SegmentScan], job: SparseJob, some: slice) -> None:
-        self._backend, self._scans, self._config = backend, scans, (config := postings_config(backend.target))
+        config = self._config = postings_config(backend.target)
+        self._backend, self._scans = backend, scans
         self._k, self._queries = k, queries = job.k, some.stop - some.start
         self._tiles = [cdiv(scan.lists.host.row_count, config.tile) for scan in scans]
         arrays = _host_arrays(scans, job, some)
@@ -111,7 +120,11 @@ class SubBatchSearch:
         self._free_tiles = self._capacity // self._per_tile  # how many more tiles' candidates are sure to fit
 
     def run(self) -> Array:
-        """Return each query's best keys, [queries, k]. It takes as many tiles at a time as can be located."""
+        """Return each query's best keys, [queries, k]. It takes as many tiles at a time as can be located.
+
+        The scratch holds, in items of 8 bytes: the programs' sums, the upper bounds [step, queries], the lower bounds
+        [queries, step], and the offsets [step + 1, terms].
+        """
         config, batch, device, k = self._config, self._batch, self._backend.device, self._k
         per_tile, size = batch.terms + 2 * batch.queries, config.sums_size(self._backend.target)
         step = max(1, min(max(self._tiles), MAX_OFFSETS // per_tile - 1))
@@ -120,7 +133,7 @@ class SubBatchSearch:
         bounds, lower_bounds, offsets = (sums + 8 * (size + at * step * batch.queries) for at in range(3))
         for scan, total, plan in zip(self._scans, self._tiles, self._plans, strict=True):
             segment, sketch = _segment_arrays(scan), scan.lists.sketch
-            locating, screening, summing = _variants(config, bool(len(scan.lists.host.lengths)))
+            locating, screening, summing = _variants(config, text=bool(len(scan.lists.host.lengths)))
             for start in range(0, total if batch.terms else 0, step):
                 tiles = min(step, total - start)
                 _bind(locating, batch.terms * (tiles // SPAN.value + 1), device)(
@@ -176,6 +189,8 @@ class SubBatchSearch:
         """Return how many more tiles are sure to fit, going by the real counts of candidates. This waits for the GPU.
 
         Few tiles give as many candidates as they might. Once there are many, keep the best k and raise the thresholds.
+
+        The counts and the thresholds are the first two arrays of `_host_arrays`.
         """
         queries, k, capacity = self._queries, self._k, self._capacity
         counts, thresholds = self._uploaded[:queries], self._uploaded[queries : 2 * queries]
@@ -188,8 +203,9 @@ class SubBatchSearch:
         return (capacity - filled) // self._per_tile
 
     def _select(self) -> Array:
+        """Each query's best k candidates so far, highest first."""
         candidates = self._keys.as_strided((self._queries, self._capacity), (self._capacity, 1))
-        return self._backend.topk(candidates, self._k, KEY_ORDER)[0]
+        return top_keys(self._backend.target, candidates, self._k)
 
 
 def _host_arrays(scans: list[SegmentScan], job: SparseJob, some: slice) -> list[Array]:
@@ -241,4 +257,4 @@ def _variants(config: PostingsConfig, text: bool) -> tuple[Variant, ...]:
 def variants(target: GpuTarget) -> Iterator[Variant]:
     """Every variant of the sparse search's kernels, for compiling without a GPU."""
     config = postings_config(target)
-    yield from (*_variants(config, False), *_variants(config, True), RAISE_THRESHOLDS, UNPACK_KEYS)
+    yield from (*_variants(config, text=False), *_variants(config, text=True), RAISE_THRESHOLDS, UNPACK_KEYS)

@@ -58,7 +58,7 @@ def screen_tiles(
     lower_bounds: I64, plan: I64, sketch: U8, stride: AlignedLong,
     TEXT: tl.constexpr, TILE: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Write the keys that each pair's best lies between, to `queue.bounds` and to `lower_bounds`, [queries, tiles].
+    """Bound each pair's best key: from above in `queue.bounds`, and from below in `lower_bounds` [queries, tiles].
 
     `sketch` is [common terms, stride]. `scratch` and `aligned_scratch` are the same array, [programs, TILE]. Given an
     aligned pointer, Triton hands each thread neighbouring items and shuffles them back for every atomic, so only the

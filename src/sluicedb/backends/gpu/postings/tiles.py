@@ -51,7 +51,7 @@ class TileQueue(NamedTuple):
 
 
 class TileTerms(NamedTuple):
-    """Pointers to what one query's terms have in one tile. Only device functions make and take this."""
+    """Pointers to the postings of one query's terms in one tile. Only device functions make and take this."""
 
     starts: Tile  # int64: where each term's postings start
     ends: Tile  # int64
@@ -116,6 +116,9 @@ def add_postings(
 
     If EXACT, the sums are float64 and the terms are added in order. Otherwise they are int32, and what each posting
     adds is multiplied by `scale` and truncated. `base` and `slope` are BM25's.
+
+    A row occurs once in a term's list, so the exact sums need no atomics, only a barrier between one block and the
+    next.
     """
     rows, values = segment.rows, segment.data
     REAL: tl.constexpr = tl.float64 if EXACT else tl.float32

@@ -13,11 +13,12 @@ from sluicedb.backends.gpu.products import row_sums
 from sluicedb.backends.gpu.products.arithmetic import SAMPLE_TYPES, real_type
 from sluicedb.backends.gpu.products.staging import NO_COLUMN, StagedLayout, lay_out, stage_operand, staging_config
 from sluicedb.backends.gpu.runtime.launch import Launch, Variant, current_stream
+from sluicedb.backends.gpu.runtime.transfer import record_stream
 from sluicedb.backends.gpu.runtime.vendors import GpuTarget
 from sluicedb.core.errors import InputTypeError
 from sluicedb.core.sizes import cdiv, power_of_two
 
-HEAD_FLAG = -(2**31)
+HEAD_FLAG = -(2**31)  # the sign bit, which is set in the column of each row's first entry
 FEW_COLUMNS = 3  # an operand with no more columns than this is quicker taken one column at a time
 
 
@@ -34,6 +35,9 @@ class PreparedCsr:
     """The GPU's `PreparedMatrix`, made from checked CSR arrays.
 
     Its entries are chunked in up to three ways: for a vector, for a staged vector, and for a dense matrix.
+
+    `large` asks for staging even if the matrix is too small to gain by it, so that the self-check reaches those
+    kernels.
     """
 
     def __init__(
@@ -69,6 +73,7 @@ class PreparedCsr:
         return sum(tensor.nbytes for tensor in self._tensors())
 
     def to_csr(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Undo the layout. A negative column starts a row, and the one entry of each empty row is dropped."""
         columns, data = self._columns[: self._entries + 1], self._data[: self._entries + 1]
         starts, stored = (columns < 0).nonzero()[:, 0], (columns & NO_COLUMN) != NO_COLUMN
         empty = (~stored[starts]).long()
@@ -89,13 +94,14 @@ class PreparedCsr:
 
     def _multiply_vector(self, x: Tensor, out: Tensor, stream: int) -> tuple[Chunking, Tensor]:
         """Launch the product with a vector, all but its carries. Returns the chunking that it used, and the carries."""
-        chunking, staged = self._for_vector, False
+        chunking = self._for_vector
         if self._staged and x.itemsize == 4:
-            (chunking, (_, _, picks, tasks)), staged = self._staged, True
-            source, x = x, x.new_empty(picks.shape)
+            chunking, layout = self._staged
+            source, picks, tasks = x, layout.picks, layout.tasks
+            x = source.new_empty(picks.shape)
             launch = _bind(_stage_variant, x.device, tasks.shape[0], self._target)
             launch(stream, x=source.data_ptr(), picks=picks.data_ptr(), staged=x.data_ptr(), tasks=tasks.data_ptr())
-        matrix, length = chunking.matrix, chunking.length
+        matrix, length, staged = chunking.matrix, chunking.length, chunking is not self._for_vector
         carries = x.new_empty(matrix.chunks)
         launch = _bind(_vector_variant, x.device, matrix.chunks, self._target, self._data.dtype, x.dtype, staged)
         launch(stream, matrix=matrix, length=length, x=x.data_ptr(), out=out.data_ptr(), carries=carries.data_ptr())
@@ -113,7 +119,10 @@ class PreparedCsr:
         return self._for_matrix, carries
 
     def _chunk(self, starts: Tensor, length: int, staged: StagedLayout | None = None) -> Chunking:
-        """Cut the entries into chunks. `starts` has the position of each row's first entry, and then their number."""
+        """Cut the entries into chunks. `starts` has the position of each row's first entry, and then their number.
+
+        A *split row* is one that spans several chunks. `rows` has the row of each chunk's first entry.
+        """
         edges = torch.arange(cdiv(self._entries, length) + 1, device=starts.device) * length
         rows = torch.searchsorted(starts, edges, right=True) - 1
         ending = ((starts[rows] < edges)[:-1] & (rows[1:] > rows[:-1])).nonzero()[:, 0]  # chunks that end a split row
@@ -134,8 +143,7 @@ class PreparedCsr:
         """Return the current stream, and keep torch from reusing this matrix's memory until its work ends."""
         device = self._columns.device
         if (stream := current_stream(device)) not in self._streams:
-            for tensor in self._tensors():
-                tensor.record_stream(torch.cuda.current_stream(device))
+            record_stream(device, *self._tensors())
             self._streams.add(stream)
         return stream
 
@@ -146,7 +154,11 @@ def _vector_chunk_length(target: GpuTarget) -> int:
 
 
 def _matrix_chunk_length(entries: int) -> int:
-    """Entries in a chunk for a dense matrix, in whole sectors. More leave fewer carries, and fewer fill the device."""
+    """How many entries a chunk has, for a product with a dense matrix: an odd number of sectors of 8, from 1 to 63.
+
+    Longer chunks leave fewer carries, but there must be enough chunks to fill the device, so the length grows by a
+    sector for every 2**18 entries.
+    """
     return 8 * (min(entries >> 18, 63) | 1)
 
 
@@ -194,6 +206,6 @@ def _carry_variant(x: torch.dtype, columns: int) -> Variant:
 def variants(target: GpuTarget) -> Iterator[Variant]:
     """A sample of the variants of the prepared products' kernels, for compiling without a GPU."""
     for types in SAMPLE_TYPES:
-        yield from (_vector_variant(target, *types, False), _matrix_variant(target, *types, 32))
-        yield _carry_variant(types[1], 2)
-    yield from (_stage_variant(target), _vector_variant(target, torch.float32, torch.float32, True))
+        yield from (_vector_variant(target, *types, staged=False), _matrix_variant(target, *types, columns=32))
+        yield _carry_variant(types[1], columns=2)
+    yield from (_stage_variant(target), _vector_variant(target, torch.float32, torch.float32, staged=True))

@@ -43,6 +43,9 @@ def multiply_vector(
     """Multiply by a vector. Each program scans one chunk of `length` entries. `out` is [rows], and `carries` [chunks].
 
     If STAGED, `x` is what `staging.stage_operand` wrote. The first sector of each window is zeros, for padding.
+
+    A staged column is an int16 with the head flag as its sign, and `column & (TILE - 1)` is its position in the window.
+    Rows from `first` up to `stop` end in this chunk, and the sum so far of row `stop` is the carry.
     """
     chunk, at = tl.program_id(0), tl.arange(0, TILE)
     start, live = chunk.to(tl.int64) * length, at < length

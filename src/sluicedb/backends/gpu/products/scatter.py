@@ -37,8 +37,9 @@ class ScatterConfig(NamedTuple):
 
 
 def scatter_config(target: GpuTarget) -> ScatterConfig:
-    interpreted = target.family == "interpreter"
-    return ScatterConfig(512, 256, 6, 4, 1024) if interpreted else ScatterConfig(512, 64, 13, 32, 2**18)
+    if target.family == "interpreter":
+        return ScatterConfig(tile=512, threads=256, bits=6, copies=4, min_contended=1024)
+    return ScatterConfig(tile=512, threads=64, bits=13, copies=32, min_contended=2**18)
 
 
 class InspectedCsc(NamedTuple):
@@ -67,6 +68,7 @@ def _column_of(pointers: Tile, entry: Tile, first: Tile, count: Tile) -> Tile:
 
 @device_function
 def _bucket(row: Tile, BITS: tl.constexpr) -> Tile:
+    """A row's bucket: the exclusive or of its lowest BITS bits and the BITS above those."""
     return (row ^ (row >> BITS)) & ((1 << BITS) - 1)
 
 
@@ -77,6 +79,9 @@ def inspect_matrix(
     """Check the pointers, find each tile's first column, and sample entries for hot rows.
 
     `last_sampled`, [buckets], is scratch for the row that was last sampled in each bucket.
+
+    Item `at` of the grid checks pointer `at`, finds the column of tile `at`, and takes sample `at`, for as many as
+    there are of each. 2654435761 is Knuth's prime near 2**32 over the golden ratio.
     """
     first, pointers, entries = tl.program_id(0).to(tl.int64) * TILE, matrix.pointers, matrix.entries
     at = first + tl.arange(0, TILE)
@@ -138,7 +143,10 @@ def add_copies(
 def scatter_product(
     target: GpuTarget, pointers: Tensor, indices: Tensor, values: Tensor, x: Tensor, rows: int
 ) -> Tensor | None:
-    """`ProductKernels.scatter`. It waits for the GPU once, to learn whether the matrix is malformed."""
+    """`ProductKernels.scatter`. It waits for the GPU once, to learn whether the matrix is malformed.
+
+    The scratch holds the `malformed` flag in 16 bytes, `last_sampled`, `hot_rows`, the `copies` and `tile_columns`.
+    """
     pointers, indices, values, x = pointers.contiguous(), indices.contiguous(), values.contiguous(), x.contiguous()
     config, device, columns, entries = scatter_config(target), x.device, x.shape[0], values.shape[0]
     tiles, buckets, contended = cdiv(entries, config.tile), 1 << config.bits, entries >= config.min_contended
@@ -172,7 +180,8 @@ def _bind(
 
 def _variants(target: GpuTarget, *dtypes: torch.dtype) -> tuple[Variant, Variant, Variant]:
     """The three kernels, for the dtypes of the pointers, the indices, the values and x."""
-    (pointers, indices, values, x), config, sums = dtypes, scatter_config(target), real_type(dtypes[3])
+    pointers, indices, values, x = dtypes
+    config, sums = scatter_config(target), real_type(x)
     common: dict[str, Any] = {"BITS": config.bits, "warps": config.threads // target.lanes}
     reading: dict[str, Any] = {"pointers": dtype_name(pointers), "indices": dtype_name(indices), "TILE": config.tile}
     adding: dict[str, Any] = {"out": sums, "copies": sums, "COPIES": config.copies, "COMPLEX": x.is_complex}

@@ -40,8 +40,8 @@ class StagingConfig(NamedTuple):
 
 def staging_config(target: GpuTarget) -> StagingConfig:
     if target.family == "interpreter":
-        return StagingConfig(128, 64, 64, 128, 64, 64, 512)
-    return StagingConfig(8192, 2**15, 16384, 2**16, 1024, 256, 2**23)
+        return StagingConfig(128, panel=64, step=64, max_picks=128, stage_threads=64, sum_threads=64, min_entries=512)
+    return StagingConfig(8192, 2**15, 16384, max_picks=2**16, stage_threads=1024, sum_threads=256, min_entries=2**23)
 
 
 class StagedLayout(NamedTuple):
@@ -81,6 +81,9 @@ def _lay_out_band(flagged: torch.Tensor, panels: int, config: StagingConfig, sta
 
     An *item* is a distinct column of a chunk. Items are staged by panel, then by chunk, then by column, and each run
     is padded to whole sectors.
+
+    An item is numbered `(panel * chunks + chunk) * config.panel + its column in the panel`, so sorting the numbers
+    gives that order. `-(2**15)` is the head flag of an int16 position.
     """
     chunks, device, column = len(flagged), flagged.device, flagged & NO_COLUMN
     panel = torch.where(column == NO_COLUMN, panels, column // config.panel).long()  # padding gets a panel of its own

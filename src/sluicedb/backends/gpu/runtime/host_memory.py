@@ -23,7 +23,7 @@ from sluicedb.core.memory import require
 from sluicedb.core.sizes import cdiv
 
 HOST = torch.device("cpu")
-PORTABLE_AND_MAPPED = 3  # the same flags in CUDA and HIP
+PORTABLE_AND_MAPPED = 3  # cudaHostRegisterPortable | cudaHostRegisterMapped, which have the same values in HIP
 MADV_WIPEONFORK = 18  # unlike MADV_DONTFORK, it leaves a child the addresses that its copy of the mmap will unmap
 
 
@@ -41,13 +41,10 @@ class HostRows:
         as_tensor(self.array[at], HOST).copy_(rows)
 
     def data_ptr(self) -> int:
-        """The address at which kernels read the rows. Raises ValueError for rows in a file."""
+        """The address at which kernels read the rows. Raises InputError for rows in a file."""
         if self.address is None:
             raise InputError('kernels cannot read rows that are on disk; build the index with vectors_on="host"')
         return self.address
-
-    def record_stream(self, stream: object) -> None:
-        """Nothing to do: pinned memory is released only when the whole device is idle."""
 
     def stream_runs(self, count: int) -> Iterator[tuple[slice, torch.Tensor]]:
         """Yield the first `count` rows on the GPU, a run at a time. The next is copied while kernels read this one."""
@@ -90,9 +87,8 @@ def pinned_rows(shape: tuple[int, ...], dtype: np.dtype[Any], device: torch.devi
     try:
         pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
     except OSError as error:
-        raise OutOfMemoryError(
-            f"cannot map {size:,} bytes of host memory: {error.strerror}. Nothing was changed."
-        ) from None
+        message = f"cannot map {size:,} bytes of host memory: {error.strerror}. Nothing was changed."
+        raise OutOfMemoryError(message) from None
     if size >= RUN_BYTES:  # huge pages, touched by every core, are pinned many times sooner
         with suppress(OSError):  # a kernel may be built without them
             pages.madvise(mmap.MADV_HUGEPAGE)
@@ -106,9 +102,8 @@ def pinned_rows(shape: tuple[int, ...], dtype: np.dtype[Any], device: torch.devi
         pages.madvise(MADV_WIPEONFORK)
     if status := _runtime("HostRegister")(start, ctypes.c_size_t(size), PORTABLE_AND_MAPPED):
         _runtime("GetLastError")()  # or torch's next call would report it
-        raise OutOfMemoryError(
-            f"{size:,} bytes of host memory could not be pinned (error {status}). Nothing was changed."
-        )
+        message = f"{size:,} bytes of host memory could not be pinned (error {status}). Nothing was changed."
+        raise OutOfMemoryError(message)
     _runtime("HostGetDevicePointer")(ctypes.byref(address), start, 0)
     rows = HostRows(array, device, address.value)
     weakref.finalize(rows, _unpin, array, device, os.getpid()).atexit = False

@@ -143,7 +143,7 @@ def _annotations(owner: Callable[..., Any]) -> dict[str, str]:
 
 
 @functools.cache
-def _launch_maker(kernel: Kernel, header_size: int, by_name: bool) -> Callable[..., Launch]:
+def _launch_maker(kernel: Kernel, header_size: int) -> Callable[..., Launch]:
     """A function that makes a kernel's `Launch`, given a runner's `run`, its header and the kernel's constants.
 
     The launch is generated from text, as a dataclass's `__init__` is, so that it has the kernel's own parameters.
@@ -154,7 +154,7 @@ def _launch_maker(kernel: Kernel, header_size: int, by_name: bool) -> Callable[.
     passed = [f"{name}[:]" if name in kernel.groups else name for name in kernel.kinds]  # plain tuples unpack sooner
     lines = [
         f"def make({', '.join(['_run', *header, *kernel.constants])}):",
-        f"    def {kernel.name}(_stream, /, {'*, ' if by_name else ''}{', '.join(parameters)}):",
+        f"    def {kernel.name}(_stream, /, *, {', '.join(parameters)}):",
         *(
             f"        if {name}.__class__ is not _{name}_class: "
             f"raise TypeError('{kernel.name}() takes a {group.__name__} as {name}, not ' + repr({name}))"
@@ -225,8 +225,7 @@ class Variant:
         if unknown := [name for name in fixed if name not in self.kernel.kinds or name in self.kernel.constants]:
             raise TypeError(f"the kernel {self.kernel.name} has no arguments named {unknown}")
         run, header = self.runner(grid)
-        make = _launch_maker(self.kernel, len(header), by_name=bool(fixed or self.kernel.groups))
-        launch = make(run, *header, **self.constants)
+        launch = _launch_maker(self.kernel, len(header))(run, *header, **self.constants)
         launch.__kwdefaults__ = fixed
         return launch
 

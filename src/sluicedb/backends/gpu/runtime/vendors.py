@@ -10,6 +10,7 @@ import triton
 
 from sluicedb.core.bounds import Tier
 from sluicedb.core.errors import DeviceError
+from sluicedb.core.sizes import cdiv
 from sluicedb.core.vectors import VectorSpec
 from sluicedb.host.versions import release
 
@@ -83,7 +84,7 @@ INTERPRETER = GpuTarget("interpreter", 1)
 
 
 def describe(device: torch.device) -> tuple[str, GpuTarget]:
-    """A GPU's name and target. Raises RuntimeError for one without integer matrix units that Triton can use."""
+    """A GPU's name and target. Raises DeviceError for one without integer matrix units that Triton can use."""
     gpu = torch.cuda.get_device_properties(device)
     if torch.version.hip:
         return gpu.name, GpuTarget(gpu.gcnArchName.partition(":")[0], gpu.multi_processor_count)
@@ -125,11 +126,14 @@ def rescore_config(target: GpuTarget, one_warp: bool) -> RescoreConfig:
 
 
 def scan_tile(target: GpuTarget, tier: Tier, width: int, batch: int) -> ScanTile:
-    """The screen's tile for rows of `width` codes, or of `width` stored components in the float tier."""
+    """The screen's tile for rows of `width` codes, or of `width` stored components in the float tier.
+
+    The step is the one that pads the width least, where each step costs as much as 16 more columns.
+    """
     queries = _tile_queries(batch)
-    step = min((128, 64, 32), key=lambda size: -(-width // size) * (size + 16))
+    step = min((128, 64, 32), key=lambda size: cdiv(width, size) * (size + 16))
     if target.family == "interpreter":
-        return ScanTile(256, queries, step, tier != Tier.FLOAT and width <= 512, 4, 1, 2)
+        return ScanTile(256, queries, step, resident=tier != Tier.FLOAT and width <= 512, warps=4, stages=1, per_unit=2)
     if target.family == "sm_90":
         return _hopper_tile(tier, width, queries, step)
     radeon = not target.nvidia and target.family not in INSTINCT  # where a longer 4-bit step spills under Triton 3.8
@@ -141,20 +145,20 @@ def halves_tile(target: GpuTarget, dim: int, batch: int) -> ScanTile:
     """The float tier's tile if it multiplies float16."""
     queries = _tile_queries(batch)
     if target.family == "interpreter":
-        return ScanTile(256, queries, 64, False, 4, 1, 2)
+        return ScanTile(256, queries, 64, resident=False, warps=4, stages=1, per_unit=2)
     if queries == 128:
-        return ScanTile(128, queries, 64, False, 8, 4, 1)
-    return ScanTile(64, queries, 64, False, 4, 4, 2 if queries == 64 else 4)
+        return ScanTile(128, queries, 64, resident=False, warps=8, stages=4, per_unit=1)
+    return ScanTile(64, queries, 64, resident=False, warps=4, stages=4, per_unit=2 if queries == 64 else 4)
 
 
 def scores_tile(target: GpuTarget, spec: VectorSpec, batch: int) -> ScanTile:
     """The tile of the full scan, which launches one program for each tile."""
     queries = min(_tile_queries(batch), 64)
     if target.family == "interpreter":
-        return ScanTile(256, queries, 128, False, 4, 1, 0)
+        return ScanTile(256, queries, 128, resident=False, warps=4, stages=1, per_unit=0)
     if target.family == "sm_90":
         step = 32 if spec.dtype == "float32" or (spec.dim % 2 and queries == 64) else 64
-        return ScanTile(128, queries, step, False, 4 if queries == 16 else 8, 3, 0)
+        return ScanTile(128, queries, step, resident=False, warps=4 if queries == 16 else 8, stages=3, per_unit=0)
     return _untuned_tile(target, queries, 32, sums=2)
 
 
@@ -168,29 +172,29 @@ def _hopper_tile(tier: Tier, width: int, queries: int, step: int) -> ScanTile:
     if tier != Tier.INT8:
         queries = min(queries, 64)
     if tier == Tier.FLOAT and queries == 16:
-        return ScanTile(64, queries, min(step, 64), False, 4, 3, 4)
+        return ScanTile(64, queries, min(step, 64), resident=False, warps=4, stages=3, per_unit=4)
     if tier == Tier.FLOAT and queries == 64 and width % 4:  # loads of single items take more registers
-        return ScanTile(128, queries, 32, False, 8, 3, 1)
+        return ScanTile(128, queries, 32, resident=False, warps=8, stages=3, per_unit=1)
     if tier == Tier.FLOAT:  # under Triton 3.9 the widest spills a little, unless ptxas is told its limit
-        return ScanTile(128, queries, min(step, 64), False, 8, 3, 1, 255 if queries == 64 else None)
+        limit = 255 if queries == 64 else None
+        return ScanTile(128, queries, min(step, 64), resident=False, warps=8, stages=3, per_unit=1, registers=limit)
     if width <= 512:
-        return ScanTile(
-            64, queries, step, True, 4, 2 if queries == 128 else 3, 2 if queries >= 64 or width > 192 else 4
-        )
+        stages, per_unit = 2 if queries == 128 else 3, 2 if queries >= 64 or width > 192 else 4
+        return ScanTile(64, queries, step, resident=True, warps=4, stages=stages, per_unit=per_unit)
     if queries == 128:
-        return ScanTile(128, queries, step, False, 8, 4, 1)
+        return ScanTile(128, queries, step, resident=False, warps=8, stages=4, per_unit=1)
     if queries == 64 and width <= 768 and tier == Tier.INT8:
-        return ScanTile(64, queries, step, True, 4, 3, 1)
+        return ScanTile(64, queries, step, resident=True, warps=4, stages=3, per_unit=1)
     step = 256 if width % 256 == 0 and tier == Tier.INT8 else step
-    return ScanTile(64, queries, step, False, 4, 3, 2 if queries > 16 else 6)
+    return ScanTile(64, queries, step, resident=False, warps=4, stages=3, per_unit=2 if queries > 16 else 6)
 
 
 def _untuned_tile(target: GpuTarget, queries: int, step: int, sums: int) -> ScanTile:
     """A small tile that fits the family. `sums` is 2 for a kernel that holds twice the operands of a plain dot."""
     if target.family not in SHARED_KIB:
-        return ScanTile(64, 16, 32, False, 4, 1, 4)
+        return ScanTile(64, 16, 32, resident=False, warps=4, stages=1, per_unit=4)
     if target.family in INSTINCT:  # whose 64 lanes share a tile among twice the threads
-        return ScanTile(64, min(queries, 64), step, False, 4, 2, 4)
+        return ScanTile(64, min(queries, 64), step, resident=False, warps=4, stages=2, per_unit=4)
     if target.nvidia:
-        return ScanTile(64, min(queries, 64 // sums), step, False, 4, 3, 4)
-    return ScanTile(64, min(queries, 32 // sums), step, False, 4, 2, 4)
+        return ScanTile(64, min(queries, 64 // sums), step, resident=False, warps=4, stages=3, per_unit=4)
+    return ScanTile(64, min(queries, 32 // sums), step, resident=False, warps=4, stages=2, per_unit=4)

@@ -13,7 +13,7 @@ from sluicedb.core.vectors import BadQuery
 
 PENDING = -1  # the verdict on a query that no kernel has checked yet
 KEPT_BYTES = 2**21  # the scratch that a thread keeps
-LEAST_STATUS = 1024
+MIN_STATUS = 1024  # the fewest queries that a `PinnedStatus` is made for
 STAGED_ITEMS = 2**13  # the most components of queries, and the most hits, that are staged
 STAGED_DIM = 2**11  # a kernel would wait too often to read a longer query from host memory
 
@@ -83,6 +83,11 @@ class Workspace:
 
     def __init__(self, device: torch.device, target: GpuTarget) -> None:
         self.device, self.target, self._local = device, target, threading.local()
+        self._floats, self._longs = (torch.empty(0, dtype=kind, device=device) for kind in (torch.float32, torch.int64))
+
+    def new_hits(self, shape: tuple[int, ...]) -> tuple[torch.Tensor, torch.Tensor]:
+        """Empty scores and ids. Making a tensor like another is twice as quick as naming its type and device."""
+        return self._floats.new_empty(shape), self._longs.new_empty(shape)
 
     def wait(self) -> None:
         """Return when the kernels that are queued on the current stream have finished."""
@@ -101,11 +106,11 @@ class Workspace:
             self._local.stream = stream
         return self._local.scratch  # type: ignore[no-any-return]
 
-    def pinned_status(self, batch: int = LEAST_STATUS) -> PinnedStatus:
+    def pinned_status(self, batch: int = MIN_STATUS) -> PinnedStatus:
         """This thread's status memory, with entries for at least `batch` queries."""
         status: PinnedStatus | None = getattr(self._local, "status", None)
         if status is None or status.size < batch:
-            status = self._local.status = PinnedStatus(max(batch, LEAST_STATUS))
+            status = self._local.status = PinnedStatus(max(batch, MIN_STATUS))
         return status
 
     def pinned_staging(self) -> PinnedStaging:

@@ -29,6 +29,9 @@ def first_best(
 
     The rows start `skip` items after `rows.items`, which is aligned. In the `final` launch the rows are the first
     launch's winners, and `origins` has their indices.
+
+    Each part is read as a *body* of whole aligned vectors of ALIGN items, which starts `lead` items in. The first ALIGN
+    and the last 3 * ALIGN items, which cover whatever the body leaves out, are then read one by one.
     """
     part = (tl.program_id(0) % parts).to(tl.int64)
     row = (tl.program_id(0) // parts).to(tl.int64) * ROWS + tl.arange(0, ROWS)
@@ -75,7 +78,11 @@ def variants(target: vendors.GpuTarget) -> Iterator[Variant]:
 
 @functools.lru_cache(1024)
 def _bind(target: vendors.GpuTarget, device: torch.device, size: int, rows: int, length: int) -> tuple[Launch, int]:
-    """The launch for rows of this shape, and the number of parts that it splits each row into."""
+    """The launch for rows of this shape, and the number of parts that it splits each row into.
+
+    The tile is the narrowest that reads a row in fewer than `turns` steps. With many rows the GPU is full anyway, so
+    more steps are allowed.
+    """
     turns = 8 if rows >= 16 * target.units else 2
     columns = next((count for count in COLUMNS if length < count * turns), SPAN)
     blocks = cdiv(rows, SPAN // columns)

@@ -18,7 +18,10 @@ from sluicedb.backends.protocols.backend import Order
 
 @device_function
 def quad_starts(HELD: tl.constexpr, WARPS: tl.constexpr, LANES: tl.constexpr) -> Tile:
-    """The multiples of 4 below HELD, shuffled so that each warp has a run and a prefix sum crosses warps once."""
+    """The multiples of 4 below HELD, shuffled so that each warp has a run and a prefix sum crosses warps once.
+
+    Triton deals a tile to threads as [turns, WARPS, LANES]. The quads are numbered as [WARPS, turns, LANES].
+    """
     at = tl.arange(0, HELD // 4)
     return 4 * (at // LANES % WARPS * (HELD // 4 // WARPS) + at // (WARPS * LANES) * LANES + at % LANES)
 
@@ -42,6 +45,9 @@ def store_kept(
     """Store the items whose keys exceed `threshold`, and the first `ties` that equal it, from `first` on in `out`.
 
     Returns how many keys exceed it and how many equal it. The quads follow `quad_starts`, and hold under 2^15 items.
+
+    One int32 counts both kinds of key: its low 16 bits those that exceed the threshold, and its high 16 bits those that
+    equal it. The prefix sum adds up the earlier warps, this warp's earlier turns, and this turn's earlier lanes.
     """
     loaded, keys = quads
     flags = tl.zeros(starts.shape, tl.int32)  # two 16-bit counts share one prefix sum

@@ -1,6 +1,9 @@
 """Keys, which pack a score and a row in one int64, and the selection of the best keys by one program.
 
 A higher key is a better hit: a higher score or, at an equal score, a lower row. The keys in a list are distinct.
+
+The upper 32 bits are the similarity as an `ordered_int`. The lower 32 are MAX_ROW minus the row, which is the row with
+its 31 bits inverted.
 """
 
 from __future__ import annotations
@@ -16,7 +19,10 @@ NO_KEY = tl.constexpr(-(2**63) + 2**32)  # padding, which is below every key
 
 @device_function
 def _flip_negatives(bits: Tile) -> Tile:
-    """Turn the bits of float32 values into integers of the same order, or the other way."""
+    """Turn the bits of float32 values into integers of the same order, or the other way.
+
+    A negative float has its 31 bits of magnitude inverted, so that a larger magnitude gives a lower integer.
+    """
     return bits ^ ((bits >> 31) & 0x7FFFFFFF)
 
 
@@ -41,11 +47,13 @@ def rank_key(similarity: Tile, row: Tile) -> Tile:
 
 @device_function
 def key_similarity(key: Tile) -> Tile:
+    """The float32 similarity in a key."""
     return _flip_negatives((key >> 32).to(tl.int32)).to(tl.float32, bitcast=True)
 
 
 @device_function
 def key_row(key: Tile) -> Tile:
+    """The row in a key."""
     return MAX_ROW - (key & MAX_ROW)
 
 
@@ -64,6 +72,8 @@ def bisect_threshold(keys: Tile, low: Tile, k: Tile, most: Tile) -> Tile:
     """Raise `low`, a threshold that k keys of a tile reach, until at most `most` reach it or it is the k-th best key.
 
     Returns the threshold, how many keys reach it and, if those are more than `most`, how many exceed it.
+
+    `middle` is the mean of `low` and `high`, rounded down, in a form that cannot overflow.
     """
     high, reached = tl.max(keys), tl.sum((keys >= low).to(tl.int32))
     above = reached * 0
@@ -92,6 +102,10 @@ def _split_threshold(keys: Tile, count: Tile, k: Tile, most: Tile, BLOCK: tl.con
     """`find_threshold` for more keys than a tile holds. Each pass over them splits a range of keys 16 ways.
 
     The first range is where a sample of the keys says that the threshold lies.
+
+    `first` and `last` are the ends of that range: the keys of the sample that rank MARGIN places after and before where
+    the k-th best should fall. Their difference may pass 2^63, so it is divided by 16 with a shift whose sign bits are
+    masked off.
     """
     sample = tl.load(keys + tl.arange(0, BLOCK).to(tl.int64) * count // BLOCK)
     MARGIN: tl.constexpr = BLOCK // 32 + 4

@@ -25,13 +25,17 @@ class ItemRows(NamedTuple):
 
 
 class Candidates(NamedTuple):
-    """The items of each row that may be among its best. They are in order of index, so a stable sort settles ties."""
+    """The items of each row that may be among its best. They are in order of index, so a stable sort settles ties.
+
+    With a `fixed_count`, nothing has been narrowed: `items` are the caller's rows, and `indices` and `counts` are not
+    read.
+    """
 
     items: Pointer  # [rows, stride]
     indices: I64  # [rows, stride]
     counts: I64  # [rows]
     stride: Long
-    length: Long = 0  # if not 0, the candidates are whole rows of this length, and `indices` and `counts` are not read
+    fixed_count: Long = 0  # 0 if each row has its own count. Otherwise each row's items are all candidates, so many
 
 
 def as_rows(x: torch.Tensor) -> tuple[torch.Tensor, int, int, int]:
@@ -59,7 +63,12 @@ def lowest_key(x: Tile) -> Tile:
 
 @device_function
 def keys_of(x: Tile, items: Tile, live: Tile, order: Order) -> Tile:
-    """The keys of items that were loaded from the pointer `x`. Those that are not `live` get the lowest key."""
+    """The keys of items that were loaded from the pointer `x`. Those that are not `live` get the lowest key.
+
+    `sign` is the lowest integer of the items' width, so `~sign` is the highest and also masks a float's magnitude. A
+    negative float becomes minus its magnitude, which is `sign - bits`. An order whose `infinity` is `~sign` is for
+    integers, which stay as they are. A magnitude above `infinity` is NaN.
+    """
     sign = lowest_key(x)
     bits, infinity = items.to(sign.dtype), tl.cast(order.infinity, sign.dtype)
     keys = tl.where(bits < tl.where(infinity == ~sign, sign, 0), sign - bits, bits) ^ tl.cast(order.flip, sign.dtype)

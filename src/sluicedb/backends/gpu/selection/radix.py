@@ -3,6 +3,9 @@
 Each launch of `count_digits` makes a histogram of the next four bits of the keys that still match the k-th best, and so
 fixes four more of its bits. That stops once the threshold admits few enough keys beyond k. `count_parts` then counts
 what each part of a row admits, which tells `collect` where to write that part's candidates.
+
+A *digit* is four bits of a key, counted from the top, with the sign bit flipped so that digits order as unsigned
+numbers. A *part* is the share of a row that one program reads.
 """
 
 from __future__ import annotations
@@ -39,6 +42,10 @@ def _threshold(x: Tile, histograms: Tile, digits: Tile, shape: RadixShape) -> Ti
     """Work out from a row's first `digits` histograms the lowest key that starts as its k-th best key does.
 
     Also returns how many keys with that start to keep, and whether that is all of them, so that no digit is left to do.
+
+    For each value of a digit, `ahead` counts the matching keys with a higher one. The k-th best key's digit is the
+    number of values for which those are already all that is `wanted`. `surplus` is how many keys beyond k the threshold
+    admits so far.
     """
     BITS: tl.constexpr = x.dtype.element_ty.primitive_bitwidth
     low, wanted, bins = lowest_key(x), tl.cast(shape.k, tl.int64), tl.arange(0, BINS)
@@ -63,7 +70,12 @@ def _part(rows: ItemRows, shape: RadixShape) -> Tile:
 
 @kernel(unaligned=("rows", "histograms"))
 def count_digits(rows: ItemRows, order: Order, shape: RadixShape, histograms: I64, digits: Int) -> None:
-    """Count the values of the next digit, among the keys whose first `digits` are those of the k-th best."""
+    """Count the values of the next digit, among the keys whose first `digits` are those of the k-th best.
+
+    `known` masks the digits that are fixed, and `low` has their values with zeros below. So `keys ^ low` is zero under
+    the mask for a key that matches, and has its next digit just beneath. Each thread counts its eight keys in one
+    int64, as 16 counters of 4 bits, which eight cannot overflow.
+    """
     BITS: tl.constexpr = rows.items.dtype.element_ty.primitive_bitwidth
     row, first, end = _part(rows, shape)
     low, _, settled = _threshold(rows.items, histograms + row * shape.pitch, digits, shape)
@@ -100,7 +112,11 @@ def collect(
     rows: ItemRows, order: Order, shape: RadixShape, histograms: I64, digits: Int, out: Candidates,
     HELD: tl.constexpr, WARPS: tl.constexpr, LANES: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Write each row's candidates, of which there are from k to `shape.most`."""
+    """Write each row's candidates, of which there are from k to `shape.most`.
+
+    Every key above the threshold is kept, and the first `ties` of those that equal it. The counts of the earlier parts
+    say how many ties are left for this part, and where its candidates start.
+    """
     row, first, end = _part(rows, shape)
     threshold, ties, _ = _threshold(rows.items, histograms + row * shape.pitch, digits, shape)
     part = tl.arange(0, MOST_PARTS)

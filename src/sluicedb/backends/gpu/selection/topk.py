@@ -17,8 +17,9 @@ from sluicedb.backends.gpu.selection.order import INTEGER_TYPES, Candidates, Ite
 from sluicedb.backends.protocols.backend import Order
 from sluicedb.core.sizes import cdiv
 
-SMALL = 2**17  # items that are sooner sorted than narrowed, in short rows
-SORTED_WHOLE = 2**20  # the same for torch's sort, against `radix` and its many launches
+SMALL = 2**17  # up to so many items in all, short rows are sorted whole, which is faster than narrowing them
+SORTED_WHOLE = 2**20  # up to so many items, torch sorts whole rows faster than `radix`'s many launches narrow them
+INT64_ORDER = Order(infinity=2**63 - 1, flip=0)  # compares int64 as they are
 
 # Takes a stream, the rows' address and an order. Returns candidates and, unless they are whole rows, their memory.
 Narrow = Callable[[int, int, Order], tuple[Candidates, torch.Tensor | None]]
@@ -60,9 +61,17 @@ def topk(target: vendors.GpuTarget, x: torch.Tensor, k: int, order: Order) -> tu
     return values, indices
 
 
+def top_keys(target: vendors.GpuTarget, keys: torch.Tensor, k: int) -> torch.Tensor:
+    """The k highest of each row of int64 keys, highest first."""
+    return topk(target, keys, k, INT64_ORDER)[0]
+
+
 @functools.lru_cache(1024)
 def _bind(*fields: Any) -> tuple[Narrow, Launch]:
-    """Choose and bind the two steps, given the fields of a `TopkShape`, which are cheaper to pass than to pack."""
+    """Choose and bind the two steps, given the fields of a `TopkShape`, which are cheaper to pass than to pack.
+
+    `most` is how many candidates a row may be left with, and `widest` is the most that a sorting network is used for.
+    """
     job = TopkShape(*fields)
     rows, length, k, span = job.rows, job.length, job.k, sorting.SPAN.value
     widest = sorting.SIZES[-1] if rows <= job.target.units else span  # torch sorts many wide rows sooner
@@ -98,7 +107,11 @@ def _tournament_shapes(length: int, k: int, most: int) -> list[TournamentShape]:
 
 
 def _microseconds(job: TopkShape, option: TournamentShape) -> float:
-    """A tournament's rough time, from measurements on an H100."""
+    """A tournament's rough time, from measurements on an H100.
+
+    `each` is the time of `descend` for one level, and `moved` is the bytes that `find_peaks` reads and writes. A launch
+    takes the host about 5 microseconds, and a multiprocessor moves about 25,000 bytes in one.
+    """
     rounds, units = len(option.levels) + 1, job.target.units
     each = max(2.5 + option.held / 1300, job.rows * (option.held + 128) / units / (1800 - option.held / 25))
     moved = job.rows * job.size * (job.length + 3 * sum(option.levels)) if option.levels else 0
@@ -107,11 +120,14 @@ def _microseconds(job: TopkShape, option: TournamentShape) -> float:
 
 def _whole_rows(job: TopkShape) -> Narrow:
     """Take every item as a candidate."""
-    return lambda _, address, __: (Candidates(address, address, address, job.stride, job.length), None)
+    return lambda _, address, __: (Candidates(address, address, address, job.stride, fixed_count=job.length), None)
 
 
 def _allocate(job: TopkShape, capacity: int, extra: int) -> tuple[Candidates, torch.Tensor, int]:
-    """Candidates to fill in, with `capacity` for each row, their memory, and the address of `extra` more bytes."""
+    """Candidates to fill in, with `capacity` for each row, their memory, and the address of `extra` more bytes.
+
+    The memory holds, in this order, the indices, the counts, the items and the extra bytes.
+    """
     counts = job.rows * capacity  # these offsets are in int64
     items = counts + job.rows
     rest = items + cdiv(counts * job.size, 8)
@@ -132,7 +148,7 @@ def _tournament(job: TopkShape, option: TournamentShape, most: int) -> Narrow:
         climbs.append((variant.bind(rows * spans, spans=spans, pitch=pitch), above))
     sizes = {"row_count": rows, "pitch": pitch, "height": len(levels), "fan_bits": fan.bit_length() - 1, "k": k}
     descend = tournament.descend_variant(target, size, held).bind(min(rows, 256 * target.units), **sizes, most=most)
-    key_order = Order(2 ** (8 * size - 1) - 1, 0)
+    key_order = Order(infinity=2 ** (8 * size - 1) - 1, flip=0)  # peaks are keys already, so compare them as integers
 
     def narrow(stream: int, address: int, order: Order) -> tuple[Candidates, torch.Tensor]:
         candidates, memory, peaks = _allocate(job, capacity, rows * pitch * size)

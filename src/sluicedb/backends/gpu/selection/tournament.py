@@ -50,6 +50,10 @@ def descend(
     """Write from k to `most` candidates for each row. A row of `peaks` has `height` levels, the lowest first.
 
     Level 0 is the row itself. Above it, `out.indices` holds the groups to look into at the next level down.
+
+    A group has 2^fan_bits items, so level n has the row's length over 2^(n * fan_bits), rounded up. Below the top, the
+    program holds the members of the `count` groups that it kept: offset `at` is member `at mod 2^fan_bits` of the kept
+    group `at >> fan_bits`. `~lowest` is the highest key.
     """
     at, lowest, length = quad_starts(HELD, WARPS, LANES), lowest_key(rows.items), tl.cast(rows.length, tl.int32)
     for turn in range(tl.program_id(0).to(tl.int64), row_count, tl.num_programs(0)):
