@@ -1,7 +1,6 @@
 """SparseMatrix, against sums in NumPy."""
 
 from concurrent.futures import ThreadPoolExecutor
-from functools import partialmethod
 
 import numpy as np
 import pytest
@@ -22,7 +21,8 @@ def prepare(request, device, monkeypatch):
     if request.param == "large" and device != "cpu":
         from sluicedb.backends.gpu.products import Kernels, staging
 
-        monkeypatch.setattr(Kernels, "prepare", partialmethod(Kernels.prepare, large=True))
+        usual = Kernels.prepare
+        monkeypatch.setattr(Kernels, "prepare", lambda *arguments, large: usual(*arguments, large=True))
         monkeypatch.setattr(staging, "BAND_ENTRIES", 300 if device == "interpreter" else 300_000)
     return lambda matrix: SparseMatrix(matrix, device)
 
