@@ -209,9 +209,9 @@ def test_a_streamed_range_search_keeps_no_room_for_runs_that_are_done(device, rn
 
     def watched(*arguments):
         assert sum(room() is not None for room in rooms) <= 1
-        found, passed = collect(*arguments)
-        rooms.append(weakref.ref(found.scores._base))
-        return found, passed
+        found = collect(*arguments)
+        rooms.append(weakref.ref(found.hits.scores._base))
+        return found
 
     monkeypatch.setattr(DenseSearch, "collect", watched)
     with audit.forced(index, Tier.INT8):
