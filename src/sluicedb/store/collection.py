@@ -21,11 +21,10 @@ from sluicedb.core.types import AnyArray, DeviceLike, PathLike, Placement, Suppo
 from sluicedb.dense.accessors import Memory
 from sluicedb.store.indexes.ivfpq import IvfIndex, NewPath, TrainingRows, train_index
 from sluicedb.store.query import filters, joins
-from sluicedb.store.query.masks import select
 from sluicedb.store.query.results import Found, Id, Info, Records
 from sluicedb.store.query.scope import SearchScope, VectorPlacement
 from sluicedb.store.query.search import find_top_k, make_rankers
-from sluicedb.store.schema import ids as id_arrays
+from sluicedb.store.schema.columns import id_column
 from sluicedb.store.schema.fields import Schema, check_settings, check_timeout, missing_settings
 from sluicedb.store.storage import catalogue
 from sluicedb.store.storage.backup import back_up
@@ -284,12 +283,12 @@ class Collection:
             if condition is None and (ids is None or where is not None):
                 raise InputError("delete needs ids or a filter that is not empty. Nothing was deleted.")
             if ids is None:
-                positions = positions_of(select(version, condition))
+                positions = positions_of(filters.select(version, condition))
             else:
-                found = version.find(id_arrays.parse(ids, version.schema.ids, ordered=False))
+                found = version.find(id_column(ids, version.schema.ids, ordered=False))
                 positions = np.unique(found[found >= 0])
                 if condition is not None:
-                    positions = positions[np.isin(positions, positions_of(select(version, condition)))]
+                    positions = positions[np.isin(positions, positions_of(filters.select(version, condition)))]
             change.delete(positions)
 
         return len(self._apply(describe).deleted())
@@ -314,7 +313,7 @@ class Collection:
             If an id has no row, unless `missing_ok` is set.
         """
         version = self._latest()
-        wanted = id_arrays.parse(ids, version.schema.ids, ordered=False)
+        wanted = id_column(ids, version.schema.ids, ordered=False)
         positions = version.find(wanted) if missing_ok else version.locate(wanted)
         return Records(version, positions[positions >= 0])
 
@@ -337,7 +336,7 @@ class Collection:
         """
         version = self._latest()
         condition = filters.parse(where, version.schema)
-        return version.live if condition is None else sum(selection.size for selection in select(version, condition))
+        return version.live if condition is None else sum(rows.size for rows in filters.select(version, condition))
 
     def batches(self, where: Where = None, size: int = 4096) -> Iterator[Records]:
         """Iterate over the rows in the order they were written, as of this call. Writes may go on meanwhile.
@@ -359,7 +358,7 @@ class Collection:
             If the filter is not valid, or `size` is not positive.
         """
         version, size = self._latest(), checks.positive(size, "size")
-        positions = positions_of(select(version, filters.parse(where, version.schema)))
+        positions = positions_of(filters.select(version, filters.parse(where, version.schema)))
 
         def read(batch: slice) -> Records:
             version.check_unaltered()
@@ -625,7 +624,7 @@ class Collection:
     def __contains__(self, name: object) -> bool:
         version = self._latest()
         try:
-            ids = id_arrays.parse([name], version.schema.ids)
+            ids = id_column([name], version.schema.ids)
         except (TypeError, ValueError):  # no such id could have been stored
             return False
         return bool(version.find(ids)[0] >= 0)
@@ -653,7 +652,7 @@ class Collection:
         scope = SearchScope.from_filter(version, self._placement, filters.parse(where, version.schema))
         if exclude is None:
             return scope
-        return scope.without(version.find(id_arrays.parse(exclude, version.schema.ids, "exclude", ordered=False)))
+        return scope.without(version.find(id_column(exclude, version.schema.ids, "exclude", ordered=False)))
 
 
 def _batch_arguments(batch: object) -> tuple[object, ...]:

@@ -10,7 +10,7 @@ import pytest
 from store_model import contents
 
 import sluicedb
-from sluicedb.store.schema import ids as id_arrays
+from sluicedb.store.storage import segments, version
 
 ODD_IDS = ["é", "e\u0301", "🙂", "007", "7", "a", "a\0", "", " a", "'; DROP TABLE records; --"]
 
@@ -70,7 +70,8 @@ def test_unicode_survives_the_c_locale(tmp_path):
 
 
 def test_text_ids_that_share_a_key_stay_apart(db, small, monkeypatch):
-    monkeypatch.setattr(id_arrays, "keys", lambda ids: np.array([len(name) for name in ids.to_pylist()], np.int64))
+    for module in segments, version:
+        monkeypatch.setattr(module, "id_keys", lambda ids: np.array([len(name) for name in ids.to_pylist()], np.int64))
     names = [str(i) for i in range(200)]
     db.add(names, np.arange(200)[:, None])
     db.upsert("42", [-1])

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pytest
 from store_model import Model
 
-from sluicedb.store.query import masks, results
+from sluicedb.store.query import filters, results
 from sluicedb.store.schema import rows
 from sluicedb.store.storage import changes
 
@@ -249,7 +249,7 @@ def test_update_metadata_merges(db):
 
 
 def test_text_that_repeats_is_filtered_as_any_other(db, monkeypatch):
-    monkeypatch.setattr(masks, "SAMPLE", 8)
+    monkeypatch.setattr(filters, "SAMPLE", 8)
     words, model = ["ab", None, "ab", "b", "ab", "b", "b", "ab", *(f"w{at}" for at in range(300))], Model()
     rows = [{"v": word, "l": None if word is None else [word, "b"][: at % 3]} for at, word in enumerate(words)]
     for target in db, model:
@@ -278,8 +278,8 @@ def test_few_rows_and_many_are_read_alike(db, monkeypatch):
 def test_a_filter_is_evaluated_once_for_each_segment(db, monkeypatch):
     fill(db, list(range(100)))
     db.compact()
-    sizes, evaluate = [], masks.evaluate
-    monkeypatch.setattr(masks, "evaluate", lambda *given: sizes.append(given[1].count) or evaluate(*given))
+    sizes, evaluate = [], filters.evaluate
+    monkeypatch.setattr(filters, "evaluate", lambda *given: sizes.append(given[1].count) or evaluate(*given))
     assert [db.count({"v": {"$lt": 10}}) for _ in range(3)] == [10] * 3
     db.upsert(3, [1], {"v": 50})
     assert db.count({"v": {"$lt": 10}}) == 9

@@ -28,7 +28,7 @@ from sluicedb.ivfpq.lists import InvertedLists
 from sluicedb.ivfpq.quantiser import Quantiser
 from sluicedb.ivfpq.tuned_search import TunedLevel
 from sluicedb.store.schema.fields import Schema
-from sluicedb.store.schema.ids import Positions
+from sluicedb.store.schema.kinds import Positions
 
 MIN_ROWS = 2**14  # fewer rows are searched exactly in about the time that it takes to choose the lists to probe
 MAX_PROBED_SHARE = 1 / 4  # of the lists, beyond which an exact search is faster

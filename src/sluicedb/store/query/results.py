@@ -15,8 +15,7 @@ from sluicedb.core.ranking import FlatHits
 from sluicedb.core.tables import AS_ARROW, Tabular, python_bytes, to_list
 from sluicedb.core.versioned import lazy
 from sluicedb.store.schema.fields import ID, SPARSE, TEXT
-from sluicedb.store.schema.ids import Positions
-from sluicedb.store.schema.kinds import Column
+from sluicedb.store.schema.kinds import Column, Positions
 from sluicedb.store.storage.version import CollectionVersion
 
 Id: TypeAlias = int | str

@@ -13,9 +13,8 @@ from sluicedb.core.types import DeviceLike
 from sluicedb.dense import placement
 from sluicedb.dense.accessors import Memory
 from sluicedb.dense.index import Snapshot
-from sluicedb.store.query.filters import Filter
-from sluicedb.store.query.masks import evaluate, select
-from sluicedb.store.schema.ids import Positions
+from sluicedb.store.query.filters import Filter, evaluate, select
+from sluicedb.store.schema.kinds import Positions
 from sluicedb.store.storage.log import LogTail
 from sluicedb.store.storage.parts import CollectionPart
 from sluicedb.store.storage.segments import StoredSegment

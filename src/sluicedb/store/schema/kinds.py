@@ -22,6 +22,7 @@ from sluicedb.store.schema.times import RowNamer
 Column = Any  # a pyarrow.Array or ChunkedArray
 ArrowTable = Any
 ArrowType = Any
+Positions = NDArray[np.int64]  # indexes into a collection's rows, a part's rows or a batch
 
 LIST = "list of "
 SCALARS = {
@@ -44,7 +45,7 @@ NUMPY_NUMBER_CODES = "?bhilqBHILQefd"  # of the NumPy types that Arrow has too
 TAKE = pc.get_function("take")
 
 
-def take_rows(values: Any, rows: NDArray[np.int64]) -> Any:
+def take_rows(values: Any, rows: Positions) -> Any:
     """Do `values.take(rows)` on a table or a column. For a few rows, that method spends half its time on parsing."""
     return TAKE.call([values, pa.array(rows)])
 

@@ -17,8 +17,13 @@ from sluicedb.core import bounds, checks
 from sluicedb.core.arrays import Array, as_array
 from sluicedb.core.errors import InputError, InputTypeError
 from sluicedb.core.vectors import VectorSpec, natural_dtype
-from sluicedb.store.schema import ids as id_arrays
-from sluicedb.store.schema.columns import metadata_columns, normalise_metadata, sparse_column, text_column
+from sluicedb.store.schema.columns import (
+    id_column,
+    metadata_columns,
+    normalise_metadata,
+    sparse_column,
+    text_column,
+)
 from sluicedb.store.schema.fields import ID, SPARSE, TEXT, Schema
 from sluicedb.store.schema.kinds import KINDS, ArrowTable, Column, single_array
 
@@ -93,25 +98,25 @@ class WriteBatch:
         cls, schema: Schema, ids: Any, vectors: Any, metadata: Any = None, text: Any = None, sparse: Any = None
     ) -> "WriteBatch":
         """Check and convert a caller's arguments, and work out what they add to the schema."""
-        id_column, given = id_arrays.parse(ids, schema.ids), {}
+        id_values, given = id_column(ids, schema.ids), {}
         if text is not None:
             given[TEXT] = text_column(text)
         if sparse is not None:
             given[SPARSE] = sparse_column(sparse)
-        array = _no_vectors(schema, len(id_column), bool(given)) if vectors is None else _check_vectors(schema, vectors)
+        array = _no_vectors(schema, len(id_values), bool(given)) if vectors is None else _check_vectors(schema, vectors)
         for noun, values in ("vectors", array), ("texts", given.get(TEXT)), ("sparse vectors", given.get(SPARSE)):
-            if values is not None and len(values) != len(id_column):
-                raise InputError(f"got {len(id_column)} ids but {len(values)} {noun}")
-        fields = metadata_columns(normalise_metadata(ids, metadata), id_column)
-        if len(id_column):
+            if values is not None and len(values) != len(id_values):
+                raise InputError(f"got {len(id_values)} ids but {len(values)} {noun}")
+        fields = metadata_columns(normalise_metadata(ids, metadata), id_values)
+        if len(id_values):
             schema = schema.with_fields(fields)
             if schema.ids is None:
                 dtype = schema.dtype or natural_dtype(array)
-                schema = replace(schema, dim=array.shape[1], dtype=dtype, ids=KINDS[id_column.type])
+                schema = replace(schema, dim=array.shape[1], dtype=dtype, ids=KINDS[id_values.type])
             if not all(name in schema.names for name in given):
                 schema = replace(schema, text=schema.text or TEXT in given, sparse=schema.sparse or SPARSE in given)
             fields = {name: schema.cast_exactly(name, values) for name, values in fields.items()}
-        return cls(schema, id_column, fields, array, given)
+        return cls(schema, id_values, fields, array, given)
 
     def chunks(self, first: int) -> Iterator[RowChunk]:
         """Yield the rows as they will be stored. Errors number the rows from `first`.

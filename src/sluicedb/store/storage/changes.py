@@ -12,11 +12,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from sluicedb.core.errors import DuplicateIdError, InputError, InputTypeError
-from sluicedb.store.schema import ids as id_arrays
-from sluicedb.store.schema.columns import metadata_columns, normalise_metadata
+from sluicedb.store.schema.columns import earlier_repeats, id_column, metadata_columns, normalise_metadata
 from sluicedb.store.schema.fields import ID, Schema
-from sluicedb.store.schema.ids import Positions
-from sluicedb.store.schema.kinds import ArrowTable, Column, single_array
+from sluicedb.store.schema.kinds import ArrowTable, Column, Positions, single_array
 from sluicedb.store.schema.rows import RowChunk, WriteBatch, chunk_slices, row_bytes
 from sluicedb.store.storage.segments import StoredSegment
 from sluicedb.store.storage.version import CollectionVersion
@@ -63,10 +61,10 @@ class Change:
 
     def update(self, ids: Any, metadata: Any) -> None:
         """Replace rows by copies in which the given fields are changed."""
-        names, metadata = id_arrays.parse(ids, self.schema.ids), normalise_metadata(ids, metadata)
+        names, metadata = id_column(ids, self.schema.ids), normalise_metadata(ids, metadata)
         if metadata is None:
             raise InputTypeError("update_metadata needs metadata; to clear a field, give it the value None")
-        if len(repeats := id_arrays.earlier_repeats(names)):
+        if len(repeats := earlier_repeats(names)):
             raise _duplicate_error(names[repeats[0]], "is given more than once; update_metadata takes each id once")
         positions, fields = self.version.locate(names), metadata_columns(metadata, names)
         if not len(names) or not fields:
@@ -90,7 +88,7 @@ class Change:
                 if self.schema.fields.get(name, "").endswith("integer"):
                     self._integer_extremes.setdefault(name, []).append(_extremes(single_array(columns[name])))
         self._widen_schema(batch.schema)
-        repeats, found = id_arrays.earlier_repeats(batch.ids), self.version.find(batch.ids)
+        repeats, found = earlier_repeats(batch.ids), self.version.find(batch.ids)
         if not self._upsert:
             if len(repeats):
                 raise _duplicate_error(batch.ids[repeats[0]])

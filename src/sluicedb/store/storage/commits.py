@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from sluicedb.core.arrays import numpy_dtype
 from sluicedb.core.files.sections import as_bytes
 from sluicedb.store.schema.fields import Schema
-from sluicedb.store.schema.ids import Positions
+from sluicedb.store.schema.kinds import Positions
 from sluicedb.store.schema.rows import RowChunk, read_table, write_table
 
 LENGTH = struct.Struct("<Q")

@@ -13,8 +13,7 @@ from sluicedb.dense.index import Index, Snapshot
 from sluicedb.store.indexes import postings
 from sluicedb.store.indexes.postings import PostingsBlock
 from sluicedb.store.schema.fields import Schema
-from sluicedb.store.schema.ids import Positions
-from sluicedb.store.schema.kinds import ArrowTable, Column
+from sluicedb.store.schema.kinds import ArrowTable, Column, Positions
 from sluicedb.store.schema.rows import weight
 from sluicedb.store.storage.commits import LogEntry
 from sluicedb.store.storage.parts import CollectionPart

@@ -13,8 +13,7 @@ from sluicedb.core.versioned import lazy
 from sluicedb.dense.index import Snapshot
 from sluicedb.store.indexes.postings import PostingsBlock
 from sluicedb.store.schema.fields import SPARSE, Schema
-from sluicedb.store.schema.ids import Positions
-from sluicedb.store.schema.kinds import ArrowTable, Column, single_array
+from sluicedb.store.schema.kinds import ArrowTable, Column, Positions, single_array
 from sluicedb.store.schema.rows import RowChunk, chunk_rows, variable_bytes
 
 Value = TypeVar("Value")

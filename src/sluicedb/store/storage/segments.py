@@ -22,10 +22,9 @@ from sluicedb.dense.mapped import snapshot_from_sketches, snapshot_of
 from sluicedb.store.indexes import postings, sketches
 from sluicedb.store.indexes.ivfpq import NewPath
 from sluicedb.store.indexes.postings import PostingsBlock
-from sluicedb.store.schema import ids as id_arrays
+from sluicedb.store.schema.columns import earlier_repeats, id_keys
 from sluicedb.store.schema.fields import ID, Schema
-from sluicedb.store.schema.ids import Positions
-from sluicedb.store.schema.kinds import ArrowTable, Column, take_rows
+from sluicedb.store.schema.kinds import ArrowTable, Column, Positions, take_rows
 from sluicedb.store.schema.rows import RowChunk, read_table, weight, write_table
 from sluicedb.store.storage.parts import CollectionPart
 
@@ -112,7 +111,7 @@ def _write_sections(chunks: Iterator[RowChunk], schema: Callable[[], Schema], ou
     tables.clear()
     with out.streaming("columns") as file:
         write_table(columns, file)
-    keys = id_arrays.keys(columns[ID])
+    keys = id_keys(columns[ID])
     order = np.argsort(keys)
     out.add_arrays({"keys": keys[order], "key_rows": order.astype(np.uint32)})
     header = {**spec._asdict(), "rows": len(keys), "postings": postings.write(out, columns, schema())}
@@ -135,7 +134,7 @@ def superseded_rows(segments: list[StoredSegment]) -> Positions:
         positions.append(rows + start)
         ids += segment.columns[ID].take(rows).chunks
         start += segment.count
-    return np.asarray(np.concatenate(positions)[id_arrays.earlier_repeats(pa.chunked_array(ids))])
+    return np.asarray(np.concatenate(positions)[earlier_repeats(pa.chunked_array(ids))])
 
 
 def _as_vectors(data: NDArray[np.uint8], spec: VectorSpec) -> NDArray[Any]:

@@ -17,10 +17,9 @@ from sluicedb.core.files.sections import ListedFile
 from sluicedb.core.memory import FEWER_ROWS, require
 from sluicedb.core.versioned import lazy
 from sluicedb.store.indexes.ivfpq import IvfIndex
-from sluicedb.store.schema import ids as id_arrays
+from sluicedb.store.schema.columns import id_keys
 from sluicedb.store.schema.fields import Schema
-from sluicedb.store.schema.ids import Positions
-from sluicedb.store.schema.kinds import ArrowTable, Column, single_array, take_rows
+from sluicedb.store.schema.kinds import ArrowTable, Column, Positions, single_array, take_rows
 from sluicedb.store.schema.rows import row_bytes
 from sluicedb.store.storage.catalogue import Head
 from sluicedb.store.storage.log import LogTail, WriteLog
@@ -79,7 +78,7 @@ class CollectionVersion:
         positions = np.full(len(ids), -1)
         if not self.live:
             return positions
-        keys = id_arrays.keys(ids)
+        keys = id_keys(ids)
         for part, start in zip(self.parts, self.starts, strict=False):
             found_at, rows = part.lookup(ids, keys)
             if len(rows):

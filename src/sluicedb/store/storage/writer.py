@@ -19,7 +19,7 @@ from sluicedb.backends.protocols.backend import Backend
 from sluicedb.core.errors import FormatError, LockTimeoutError
 from sluicedb.core.files.sections import ListedFile
 from sluicedb.store.indexes.ivfpq import IvfIndex, NewPath
-from sluicedb.store.schema.ids import Positions
+from sluicedb.store.schema.kinds import Positions
 from sluicedb.store.schema.rows import RowChunk
 from sluicedb.store.storage import connections, merge_policy, segments
 from sluicedb.store.storage.catalogue import Head, NotCommittedError
