@@ -10,7 +10,7 @@ import pytest
 from sluicedb import reference
 from sluicedb.store.indexes import ivfpq
 from sluicedb.store.schema import rows
-from sluicedb.store.storage import merge_policy, segments, writer
+from sluicedb.store.storage import segments, writer
 
 COMPARE = {"$gt": operator.gt, "$gte": operator.ge, "$lt": operator.lt, "$lte": operator.le}
 
@@ -20,7 +20,7 @@ def shrink(patch: pytest.MonkeyPatch):
     patch.setattr(writer, "LOG_ENTRIES", 5)
     patch.setattr(writer, "ENTRY_BYTES", 400)
     patch.setattr(rows, "CHUNK_WEIGHT", 8_000)
-    patch.setattr(merge_policy, "SMALL_WEIGHT", 12_000)
+    patch.setattr(segments, "SMALL_WEIGHT", 12_000)
     patch.setattr(segments, "MAX_WEIGHT", 120_000)
     patch.setattr(ivfpq, "MIN_ROWS", 30)
 

@@ -14,13 +14,13 @@ from sluicedb.core import memory as host
 from sluicedb.dense import placement
 from sluicedb.ivfpq import search
 from sluicedb.store.indexes import ivfpq
-from sluicedb.store.storage import merge_policy, writer
+from sluicedb.store.storage import segments, writer
 
 
 @pytest.fixture(autouse=True)
 def few_rows_are_indexed(monkeypatch):
     monkeypatch.setattr(ivfpq, "MIN_ROWS", 100)
-    monkeypatch.setattr(merge_policy, "SMALL_WEIGHT", 0)
+    monkeypatch.setattr(segments, "SMALL_WEIGHT", 0)
     monkeypatch.setattr(writer, "ENTRY_BYTES", 2000)
 
 

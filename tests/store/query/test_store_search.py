@@ -8,7 +8,7 @@ from store_model import Model, hits
 import sluicedb
 from sluicedb.dense import audit
 from sluicedb.store.indexes import sketches
-from sluicedb.store.storage import merge_policy
+from sluicedb.store.storage import segments
 
 WIDTH = 70
 DTYPES = {"float32": np.float32, "float16": np.float16, "bfloat16": ml_dtypes.bfloat16}
@@ -17,7 +17,7 @@ DTYPES = {"float32": np.float32, "float16": np.float16, "bfloat16": ml_dtypes.bf
 @pytest.fixture
 def scattered(folder, rng, monkeypatch):
     """Builds three segments and a log, with deleted rows in each, and with copies of rows across them."""
-    monkeypatch.setattr(merge_policy, "SMALL_WEIGHT", 0)
+    monkeypatch.setattr(segments, "SMALL_WEIGHT", 0)
     monkeypatch.setattr(sketches, "CHUNK_COMPONENTS", 256 * WIDTH)
 
     def build(metric, dtype, device):

@@ -14,7 +14,7 @@ from store_model import Model, contents, hits
 import sluicedb
 from sluicedb.sparse import tokens
 from sluicedb.store.indexes import postings
-from sluicedb.store.storage import merge_policy
+from sluicedb.store.storage import segments
 
 pytestmark = pytest.mark.oldest
 
@@ -27,7 +27,7 @@ def by_query(found):
 
 def scattered(folder, device, rng, monkeypatch, count=400):
     """Three segments, one of them without text, and a log, with deleted rows in each."""
-    monkeypatch.setattr(merge_policy, "SMALL_WEIGHT", 0)
+    monkeypatch.setattr(segments, "SMALL_WEIGHT", 0)
     db, model = sluicedb.open(folder, device=device), Model()
     for turn, (start, stop) in enumerate((count * np.array([[0, 0.6], [0.5, 0.8], [0.8, 0.9], [0.9, 1]])).astype(int)):
         ids = list(range(start, stop))

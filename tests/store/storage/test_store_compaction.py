@@ -9,7 +9,7 @@ import pytest
 from store_model import all_bytes
 
 import sluicedb
-from sluicedb.store.storage import connections, merge_policy, segments
+from sluicedb.store.storage import connections, segments
 
 
 def test_small_writes_make_no_small_files(db, folder):
@@ -84,16 +84,16 @@ def test_compact_says_so_if_a_foreign_reader_pins_the_log(folder, monkeypatch):
 
 @pytest.mark.parametrize("pattern", [[1], [1, 40], [1, 3, 1, 9, 1, 3, 1, 27], [50, 20, 7, 2]])
 def test_merging_keeps_segments_and_rewrites_logarithmic(monkeypatch, pattern):
-    monkeypatch.setattr(merge_policy, "SMALL_WEIGHT", 2)
+    monkeypatch.setattr(segments, "SMALL_WEIGHT", 2)
     monkeypatch.setattr(segments, "MAX_WEIGHT", math.inf)
     sizes, rewritten, most = [], 0, 0
     for weight in pattern * (4000 // len(pattern)):
-        sizes.append(merge_policy.SegmentSize(weight, weight, weight))
-        while run := merge_policy.next_merge(sizes, thorough=False):
+        sizes.append(segments.SegmentSize(weight, weight, weight))
+        while run := segments.next_merge(sizes, thorough=False):
             total = sum(size.weight for size in sizes[run])
-            sizes[run], rewritten = [merge_policy.SegmentSize(total, total, total)], rewritten + total
+            sizes[run], rewritten = [segments.SegmentSize(total, total, total)], rewritten + total
         most = max(most, len(sizes))
     total = sum(size.weight for size in sizes)
-    levels = math.log(total, merge_policy.GROWTH)
+    levels = math.log(total, segments.GROWTH)
     assert rewritten <= levels * total
-    assert most <= merge_policy.GROWTH * levels
+    assert most <= segments.GROWTH * levels

@@ -22,8 +22,7 @@ ROUNDS = 3
 WATCHED = {
     "contextlib", "sluicedb.core.files.temporary", "sluicedb.core.files.filesystem",
     *(f"sluicedb.store.storage.{name}" for name in (
-        "backup", "catalogue", "connection_lock", "connections", "folder", "folder_lock", "handle", "reader",
-        "sqlite_locks", "writer",
+        "backup", "catalogue", "connection_lock", "connections", "folder", "handle", "reader", "sqlite_locks", "writer",
     )),
 }  # fmt: skip
 KINDS = ["add", "upsert", "stream", "update", "delete", "compact", "index", "drop index", "backup", "read"]

@@ -17,7 +17,7 @@ from store_faults import is_locked
 
 import sluicedb
 from sluicedb.core.files import filesystem
-from sluicedb.store.storage import folder_lock
+from sluicedb.store.storage import folder
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 
@@ -30,7 +30,7 @@ def stopped_writer(folder):
 
 
 def test_a_timeout_ends_the_wait_for_another_writer(db, caplog, monkeypatch):
-    monkeypatch.setattr(folder_lock, "NOTICE_SECONDS", 0)
+    monkeypatch.setattr(folder, "NOTICE_SECONDS", 0)
     db.add(*rows([1], 0))
     with stopped_writer(db.path), connect(db.path, timeout=0.05) as other:
         for write in other.compact, other.drop_index, lambda: other.delete(1), lambda: other.add(*rows([2], 0)):
@@ -43,7 +43,7 @@ def test_a_timeout_ends_the_wait_for_another_writer(db, caplog, monkeypatch):
 
 @pytest.mark.parametrize("command", ["compact db", "index db --drop", "import db rows.npy"])
 def test_commands_say_what_they_wait_for_and_take_a_timeout(db, run, monkeypatch, command):
-    monkeypatch.setattr(folder_lock, "NOTICE_SECONDS", 0)
+    monkeypatch.setattr(folder, "NOTICE_SECONDS", 0)
     np.save("rows.npy", np.eye(2))
     with stopped_writer(db.path):
         done = run(*command.split(), "--timeout", "0.05")
@@ -59,8 +59,8 @@ def test_a_bad_timeout_makes_no_collection(folder, timeout, error):
 
 def test_closing_ends_a_wait(db, monkeypatch):
     waiting = threading.Event()
-    monkeypatch.setattr(folder_lock, "NOTICE_SECONDS", 0)
-    monkeypatch.setattr(folder_lock.logger, "warning", lambda *_: waiting.set())
+    monkeypatch.setattr(folder, "NOTICE_SECONDS", 0)
+    monkeypatch.setattr(folder.logger, "warning", lambda *_: waiting.set())
     with ThreadPoolExecutor(1) as pool, stopped_writer(db.path):
         write = pool.submit(db.add, *rows([1], 0))
         assert waiting.wait(PATIENCE)

@@ -15,9 +15,7 @@ from sluicedb.dense.accessors import Memory
 from sluicedb.dense.index import Snapshot
 from sluicedb.store.query.filters import Filter, evaluate, select
 from sluicedb.store.schema.kinds import Positions
-from sluicedb.store.storage.log import LogTail
-from sluicedb.store.storage.parts import CollectionPart
-from sluicedb.store.storage.segments import StoredSegment
+from sluicedb.store.storage.parts import CollectionPart, LogTail, StoredSegment
 from sluicedb.store.storage.version import CollectionVersion, PartSelection
 
 

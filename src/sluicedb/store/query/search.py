@@ -36,8 +36,7 @@ from sluicedb.store.query.scope import SearchScope, SearchTarget
 from sluicedb.store.schema.columns import text_column
 from sluicedb.store.schema.fields import SPARSE, TEXT, Schema
 from sluicedb.store.schema.kinds import LIST, Column, Positions, single_array
-from sluicedb.store.storage.parts import CollectionPart
-from sluicedb.store.storage.segments import StoredSegment
+from sluicedb.store.storage.parts import CollectionPart, StoredSegment
 from sluicedb.store.storage.version import CollectionVersion
 
 RANKED_BYTES = 96  # a hit of one part, and the scratch to merge it with those of the others

@@ -13,10 +13,17 @@ from sluicedb.backends.protocols.backend import Backend
 from sluicedb.core.errors import PathExistsError
 from sluicedb.core.files import temporary
 from sluicedb.core.files.filesystem import Access, Directory, try_lock
-from sluicedb.store.storage import folder_lock
 from sluicedb.store.storage.commits import Manifest
-from sluicedb.store.storage.folder import CATALOGUE, LISTED_NAME, SQLITE_FILES, Folder, create_in, make_folders
-from sluicedb.store.storage.folder_lock import LOCK_FILE
+from sluicedb.store.storage.folder import (
+    CATALOGUE,
+    LISTED_NAME,
+    LOCK_FILE,
+    SQLITE_FILES,
+    Folder,
+    create_in,
+    make_folders,
+    run_locked,
+)
 from sluicedb.store.storage.handle import Handle
 from sluicedb.store.storage.reader import CommitReader
 from sluicedb.store.storage.version import CollectionVersion
@@ -43,7 +50,7 @@ def back_up(source: CommitReader, target: Path, backend: Backend) -> None:
                 file_access = file_access._replace(mode=file_access.mode & allowed | 0o600)
                 _copy(version, draft, file_access, backend)
                 if exists:
-                    folder_lock.run_locked(parent, lambda _: _move_up(draft, parent), 0, access=file_access)
+                    run_locked(parent, lambda _: _move_up(draft, parent), 0, access=file_access)
                 else:
                     folder_access._replace(mode=folder_access.mode & allowed | 0o700).grant(draft.fileno())
                     _rename(draft, parent, target)

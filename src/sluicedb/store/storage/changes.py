@@ -16,7 +16,7 @@ from sluicedb.store.schema.columns import earlier_repeats, id_column, metadata_c
 from sluicedb.store.schema.fields import ID, Schema
 from sluicedb.store.schema.kinds import ArrowTable, Column, Positions, single_array
 from sluicedb.store.schema.rows import RowChunk, WriteBatch, chunk_slices, row_bytes
-from sluicedb.store.storage.segments import StoredSegment
+from sluicedb.store.storage.parts import StoredSegment
 from sluicedb.store.storage.version import CollectionVersion
 
 REPEATED = -2  # in place of a position: the id comes again later in its batch

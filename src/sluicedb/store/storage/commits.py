@@ -1,9 +1,10 @@
-"""Encode the two kinds of record in a catalogue: a manifest of segments, and a log entry for one small write.
+"""The two kinds of record in a catalogue, a manifest and a log entry, and the log that the entries add up to in memory.
 
 A record is a JSON header followed by named runs of bytes. docs/collection-format.md has the layout.
 """
 
 import json
+import operator
 import struct
 import zlib
 from dataclasses import asdict
@@ -15,11 +16,14 @@ from numpy.typing import NDArray
 
 from sluicedb.core.arrays import numpy_dtype
 from sluicedb.core.files.sections import as_bytes
+from sluicedb.dense.index import Index
+from sluicedb.store.indexes.postings import PostingsBlock
 from sluicedb.store.schema.fields import Schema
-from sluicedb.store.schema.kinds import Positions
+from sluicedb.store.schema.kinds import ArrowTable, Positions
 from sluicedb.store.schema.rows import RowChunk, read_table, write_table
 
 LENGTH = struct.Struct("<Q")
+NEVER = 2**16 - 1  # the delete epoch of a live row; a log has fewer entries than this
 
 
 class Manifest(NamedTuple):
@@ -69,6 +73,63 @@ class LogEntry(NamedTuple):
             vectors = np.frombuffer(runs["vectors"], numpy_dtype(schema.spec.dtype))
             rows = RowChunk(columns, vectors.reshape(columns.num_rows, schema.spec.dim))
         return cls(schema, np.frombuffer(runs["dead"], np.int64), rows)
+
+
+class WriteLog:
+    """The log of one manifest, which all the versions since that manifest share.
+
+    Rows are only appended, and a deletion is recorded as the number of the entry that made it: the row's delete epoch.
+    So a version that has seen n entries finds its live rows as those whose epoch is above n.
+    """
+
+    def __init__(self, masks: list[NDArray[np.bool_]]) -> None:
+        """Start an empty log. `masks` has the live rows of each segment of the manifest."""
+        is_live = np.concatenate([np.empty(0, bool), *masks])
+        self._segment_ends = np.cumsum([len(mask) for mask in masks], dtype=np.int64)
+        self._deleted_counts = [len(mask) - int(np.count_nonzero(mask)) for mask in masks] + [0]
+        self.start = len(is_live)  # the position of the first logged row
+        self.deleted_at = is_live * np.uint16(NEVER)  # uint16, the delete epoch of each position
+        self.batches: list[ArrowTable] = []  # the columns of each entry that added rows
+        self.vectors: NDArray[Any] = np.empty((0, 0))  # [capacity, dim]; the first `count` rows are in use
+        self.rows_of: dict[int | str, list[int]] = {}  # by id, the log's rows that have had it
+        self.entries = self.count = self.size = 0  # the numbers of entries, rows and encoded bytes
+        # Caches that one version's `LogTail` builds and the next one's extends.
+        self.columns: tuple[int, list[ArrowTable]] = 0, []  # a number of batches, and those joined as one table
+        self.indexes: dict[str, Index] = {}  # by device
+        self.blocks: dict[str, list[PostingsBlock]] = {}  # by column
+
+    @property
+    def live(self) -> int:
+        return self.start + self.count - sum(self._deleted_counts)
+
+    def deleted_counts(self, more: Positions) -> list[int]:
+        """How many rows of each segment, and then of the log, would be deleted if `more` were too."""
+        counts = np.bincount(self._segment_ends.searchsorted(more, "right"), minlength=len(self._deleted_counts))
+        return list(map(operator.add, self._deleted_counts, counts.tolist()))
+
+    def add(self, entry: LogEntry, size: int) -> None:
+        """Apply the next entry, whose encoded form has `size` bytes."""
+        self.entries += 1
+        self.size += size
+        self.deleted_at[entry.deleted], self._deleted_counts = self.entries, self.deleted_counts(entry.deleted)
+        if entry.rows:
+            self._append_vectors(entry.rows.vectors)
+            for name in entry.rows.columns.column(0).to_pylist():
+                self.rows_of.setdefault(name, []).append(self.count)
+                self.count += 1
+            self.batches.append(entry.rows.columns)
+            if self.start + self.count > len(self.deleted_at):
+                self.deleted_at = np.concatenate([self.deleted_at, np.full(self.count + 4096, NEVER, np.uint16)])
+
+    def _append_vectors(self, vectors: NDArray[Any]) -> None:
+        """Copy vectors to the end of the buffer, which doubles when it is full."""
+        stop = self.count + len(vectors)
+        if stop > len(self.vectors):
+            grown = np.empty((2 * stop, vectors.shape[1]), vectors.dtype)
+            if self.count:
+                grown[: self.count] = self.vectors[: self.count]
+            self.vectors = grown
+        self.vectors[self.count : stop] = vectors
 
 
 def _pack(header: dict[str, Any], runs: dict[str, Any]) -> bytes:

@@ -1,7 +1,7 @@
 """The lock by which threads share SQLite connections. No signal handler, finaliser or fork can deadlock on it.
 
-It does not make writers take turns; `folder_lock` does that. Unlike an in-memory index's `WriteLock`, it can defer work
-until it is free, so that closing never waits, and it can be held across a fork.
+It does not make writers take turns; the folder's lock does that. Unlike an in-memory index's `WriteLock`, it can defer
+work until it is free, so that closing never waits, and it can be held across a fork.
 """
 
 import os

@@ -1,4 +1,6 @@
-"""A collection's folder: the names of its files, its creation, and what a writer may do in it.
+"""A collection's folder: the names of its files, its creation, its lock, and what the lock's holder may do in it.
+
+The lock makes writers take turns, whichever threads and processes they are in.
 
 A path may lead to another folder at any moment. So files are made, renamed and removed only through the descriptor of
 the folder that was locked. They are read by path, because the manifest's checksums show whether they are the right
@@ -6,30 +8,42 @@ ones.
 """
 
 import errno
+import logging
 import os
 import re
 import secrets
 import struct
+import threading
+import time
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from io import FileIO
 from pathlib import Path
+from typing import TypeVar
 
 import xxhash
 
-from sluicedb.core.errors import FormatError, NotAFolderError, PathExistsError
-from sluicedb.core.files.filesystem import Access, Directory, sync
+from sluicedb.core.errors import ConcurrencyError, FormatError, LockTimeoutError, NotAFolderError, PathExistsError
+from sluicedb.core.files.filesystem import Access, Directory, sync, try_lock, unlock
 from sluicedb.core.files.paths import local_path
 from sluicedb.core.types import PathLike
-from sluicedb.store.storage import folder_lock
 from sluicedb.store.storage.catalogue import Catalogue, NotCommittedError
-from sluicedb.store.storage.folder_lock import LOCK_FILE
 
+Result = TypeVar("Result")
+
+LOCK_FILE = "writer.lock"
 CATALOGUE = "catalogue.sqlite"
 SQLITE_FILES = (f"{CATALOGUE}-shm", f"{CATALOGUE}-wal", CATALOGUE)
 LISTED_NAME = re.compile(r"[0-9a-f]{16}\.(segment|index)")  # a file that a manifest can list
 DRAFT_NAME = re.compile(r"[0-9a-f]{16}\.draft(-wal|-shm)?")  # a file that is still being written
 COMMIT_NOTE = struct.Struct("<q8s")  # the lock file's contents: a commit's number, and that number's checksum
+POLL_SECONDS = 0.002
+QUEUE_SECONDS = 0.05  # after which a waiting writer asks newcomers to let it go first
+NOTICE_SECONDS = 2.0  # after which a waiting writer logs a warning
+
+logger = logging.getLogger("sluicedb")
+
+_writers: set[tuple[int, ...]] = set()  # the process, thread and folder of each write that holds or awaits a lock
 
 
 class Folder:
@@ -160,8 +174,87 @@ def create_in(directory: Directory, manifest: bytes, timeout: float | None, acce
         directory.rename(draft.name, CATALOGUE)
         directory.sync()
 
-    folder_lock.run_locked(directory, create, timeout, access=access)
+    run_locked(directory, create, timeout, access=access)
 
 
 def _commit_note(commit: int) -> bytes:
     return COMMIT_NOTE.pack(commit, xxhash.xxh3_64_digest(struct.pack("<q", commit)))
+
+
+def run_locked(
+    directory: Directory,
+    work: Callable[[FileIO], Result],
+    timeout: float | None,
+    check: Callable[[], None] = lambda: None,
+    access: Access | None = None,
+) -> Result:
+    """Lock the folder's lock file, and call `work` with that file. The system frees the lock of a process that dies.
+
+    `check` is called while waiting, and may raise to end the wait. `access` applies if the lock file must be made. This
+    is not a context manager, because Ctrl-C can strike inside one of those and leave it entered.
+    """
+    folder = os.fstat(directory.fileno())
+    writer = os.getpid(), threading.get_ident(), folder.st_dev, folder.st_ino
+    if writer in _writers:
+        raise ConcurrencyError(
+            f"{directory.path} cannot be written from inside one of its own writes, as by a signal handler or by the "
+            "batches given to add_batches; write after that call has returned"
+        )
+    try:
+        _writers.add(writer)
+        while True:
+            with _open_lock_file(directory, access) as file:
+                try:
+                    _acquire(directory, file, timeout, check)
+                    if directory.holds(LOCK_FILE, os.fstat(file.fileno())):  # it was not removed during the wait
+                        return work(file)
+                finally:
+                    unlock(file.fileno())  # closing is not enough while a child that has just been forked shares it
+            check()
+    finally:
+        _writers.discard(writer)
+
+
+def _open_lock_file(directory: Directory, access: Access | None) -> FileIO:
+    """Open the lock file, and make it first if it is missing. Another process may make it at the same time."""
+    try:
+        return directory.open(LOCK_FILE, "r+")
+    except FileNotFoundError:
+        with suppress(FileExistsError):
+            return directory.create(LOCK_FILE, access)
+        return directory.open(LOCK_FILE, "r+")
+
+
+def _acquire(directory: Directory, file: FileIO, timeout: float | None, check: Callable[[], None]) -> None:
+    """Wait for the lock by polling, so that the wait can time out.
+
+    A writer that writes without a break would always get in first. So one that has waited long takes a shared lock on
+    the folder itself, and a newcomer that finds the folder locked pauses before it tries.
+    """
+    start, queue = time.monotonic(), directory.fileno()
+    waited, pause, noticed = 0.0, POLL_SECONDS / 16, False
+    if timeout != 0:
+        if try_lock(queue):
+            unlock(queue)
+        else:
+            time.sleep(2 * POLL_SECONDS)
+    while not try_lock(file.fileno()):
+        check()
+        waited = time.monotonic() - start
+        if timeout is not None and waited >= timeout:
+            raise LockTimeoutError(
+                f"gave up after {timeout:g} s of waiting for {_describe_holder(directory)}, or raise the timeout. "
+                "Nothing was written."
+            )
+        if waited >= NOTICE_SECONDS and not noticed:
+            logger.warning("Waiting for %s.", _describe_holder(directory))
+            noticed = True
+        if waited >= QUEUE_SECONDS:
+            try_lock(queue, shared=True)
+        time.sleep(pause := min(2 * pause, POLL_SECONDS))
+    if waited >= QUEUE_SECONDS:
+        unlock(queue)
+
+
+def _describe_holder(directory: Directory) -> str:
+    return f"another writer, which holds {directory.path / LOCK_FILE}. If its process is stopped, resume it or end it"

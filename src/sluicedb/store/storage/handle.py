@@ -11,9 +11,16 @@ from sluicedb.backends.protocols.backend import Backend
 from sluicedb.core.errors import ClosedError, FormatError, StorageError, as_storage_error
 from sluicedb.core.files.filesystem import Access, Directory, descriptor_limit
 from sluicedb.core.types import PathLike
-from sluicedb.store.storage import folder_lock
 from sluicedb.store.storage.connections import replaced_error
-from sluicedb.store.storage.folder import CATALOGUE, SQLITE_FILES, Folder, LockedFolder, make_folders
+from sluicedb.store.storage.folder import (
+    CATALOGUE,
+    LOCK_FILE,
+    SQLITE_FILES,
+    Folder,
+    LockedFolder,
+    make_folders,
+    run_locked,
+)
 from sluicedb.store.storage.reader import CommitReader
 from sluicedb.store.storage.sqlite_locks import registry_lock
 from sluicedb.store.storage.version import CollectionVersion
@@ -120,7 +127,7 @@ class Handle:
             catalogue = directory.status(CATALOGUE)
             if catalogue is None or not os.path.samestat(catalogue, descriptors.status):
                 raise replaced_error(self.folder.catalogue)
-            return folder_lock.run_locked(directory, locked, timeout, check_waiting, Access.of(catalogue))
+            return run_locked(directory, locked, timeout, check_waiting, Access.of(catalogue))
 
 
 def raise_storage_error(error: Exception) -> None:
@@ -152,7 +159,7 @@ def remove_on_failure(path: PathLike) -> Iterator[None]:
                 same_folder = directory.holds(CATALOGUE, reader.catalogue.connections.descriptors.status)
                 if not same_folder or reader.latest().head.last > 1:
                     return
-        for name in (*SQLITE_FILES, folder_lock.LOCK_FILE):
+        for name in (*SQLITE_FILES, LOCK_FILE):
             directory.remove(name)
         if not had_folder:
             directory.check_in_place()
@@ -163,5 +170,5 @@ def remove_on_failure(path: PathLike) -> Iterator[None]:
             yield
         except BaseException:
             with suppress(OSError, FormatError):
-                folder_lock.run_locked(directory, remove_if_unused, timeout=0)
+                run_locked(directory, remove_if_unused, timeout=0)
             raise

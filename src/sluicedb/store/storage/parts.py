@@ -1,20 +1,34 @@
-"""The base class of the parts that make up a collection: its segments, and then the rows that are still in the log."""
+"""The parts that make up a collection: its segments, and then the rows that are still in the log.
 
+A segment is an immutable file that holds rows, a lookup table of their ids, and their sketches and postings.
+"""
+
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from sluicedb.core import memory
+from sluicedb.core.arrays import numpy_dtype
+from sluicedb.core.device import Device
+from sluicedb.core.files.sections import ListedFile
 from sluicedb.core.sizes import slices
+from sluicedb.core.vectors import VectorSpec
 from sluicedb.core.versioned import lazy
-from sluicedb.dense.index import Snapshot
+from sluicedb.dense.index import Index, Snapshot
+from sluicedb.dense.mapped import snapshot_from_sketches, snapshot_of
+from sluicedb.store.indexes import postings, sketches
 from sluicedb.store.indexes.postings import PostingsBlock
 from sluicedb.store.schema.fields import SPARSE, Schema
-from sluicedb.store.schema.kinds import ArrowTable, Column, Positions, single_array
-from sluicedb.store.schema.rows import RowChunk, chunk_rows, variable_bytes
+from sluicedb.store.schema.kinds import ArrowTable, Column, Positions, single_array, take_rows
+from sluicedb.store.schema.rows import RowChunk, chunk_rows, read_table, variable_bytes, weight
+from sluicedb.store.storage.commits import WriteLog
 
 Value = TypeVar("Value")
 
@@ -105,3 +119,115 @@ class CollectionPart(ABC):
         rows = np.flatnonzero(is_live)
         for chunk in slices(len(rows), chunk_rows(self.count, self.weight)):
             yield RowChunk(self.columns.take(rows[chunk]), self.gather(rows[chunk]))
+
+
+class StoredSegment(CollectionPart, ListedFile):
+    """A mapped segment file. Each section is read, and checked, when it is first needed."""
+
+    SUFFIX = ".segment"
+
+    def __init__(self, path: Path, checksum: int) -> None:
+        ListedFile.__init__(self, path, checksum)
+        header, count = self.file.header, self.file.header["rows"]
+        self.spec = VectorSpec(header["dim"], header["metric"], header["dtype"])
+        self._blocks: dict[str, list[PostingsBlock]] = {}
+        CollectionPart.__init__(self, count, weight(count, self.spec, header["sections"]["columns"]["size"]))
+
+    @lazy
+    def columns(self) -> ArrowTable:
+        return read_table(self.file.read("columns"))
+
+    @lazy
+    def sorted_keys(self) -> tuple[Positions, NDArray[np.uint32]]:
+        """The ids' keys in ascending order, and the row of each."""
+        return self.file.read("keys").view(np.int64), self.file.read("key_rows").view(np.uint32)
+
+    def gather(self, rows: Positions) -> NDArray[Any]:
+        if not self.spec.dim:
+            return np.empty((len(rows), 0), np.float32)
+        return np.asarray(as_vectors(self.file.read("vectors", rows, self.spec.row_bytes), self.spec)[rows])
+
+    def lookup(self, ids: Column, keys: Positions) -> tuple[Positions, Positions]:
+        """Search the sorted keys. Text ids are then compared, because two of them may share a key."""
+        stored, key_rows = self.sorted_keys
+        order = keys.argsort()  # searches for ascending keys stay in the cache
+        first, last = stored.searchsorted(keys := keys[order]), stored.searchsorted(keys, "right")
+        found_at = order.repeat(counts := last - first)
+        if not len(found_at):
+            return found_at, found_at
+        rows = key_rows[np.arange(len(found_at)) + (last - counts.cumsum()).repeat(counts)].astype(np.int64)
+        if ids.type == pa.int64():  # an integer is its own key, so every match is real
+            return found_at, rows
+        same = pc.equal(take_rows(self.columns.column(0), rows), take_rows(ids, found_at)).to_numpy()
+        return found_at[same], rows[same]
+
+    def postings_blocks(self, name: str, schema: Schema) -> list[PostingsBlock]:
+        if name not in self._blocks and self.has(name):
+            loaded = postings.read(self.file, name, schema) or postings.build(self.columns[name], name, schema)
+            self._blocks[name] = [PostingsBlock(0, self.count, loaded)]
+        return self._blocks.get(name, [])
+
+    def vectors(self) -> NDArray[Any]:
+        """All the vectors, as a checked view of the mapped file."""
+        return as_vectors(self.file.read("vectors"), self.spec)
+
+    def load(self, device: Device, place: str, low_memory: bool = False) -> Snapshot:
+        """Make the vectors searchable on a device, with them on the "device", on the "host" or left on "disk"."""
+        if (device, place) == ("cpu", "disk") and (stored := sketches.read(self.file, self.spec, low_memory)):
+            return snapshot_from_sketches(self.vectors(), self.spec, stored)
+        return snapshot_of(self.vectors(), self.spec, device, place)
+
+
+class LogTail(CollectionPart):
+    """The rows that a log holds when this object is made. It is the last part of a version."""
+
+    def __init__(self, log: WriteLog, schema: Schema) -> None:
+        super().__init__(log.count, weight(log.count, schema.spec, 0))
+        self._log, self._schema, self._batches = log, schema, len(log.batches)
+
+    @lazy
+    def columns(self) -> ArrowTable:
+        """The batches joined as one table, starting from an earlier version's table if there is one."""
+        covered, tables = self._log.columns
+        if covered > self._batches:
+            covered, tables = 0, []
+        columns = self._schema.concatenate(tables + self._log.batches[covered : self._batches]).combine_chunks()
+        self._log.columns = self._batches, [columns]
+        return columns
+
+    def gather(self, rows: Positions) -> NDArray[Any]:
+        return np.asarray(self._log.vectors[rows])
+
+    def lookup(self, ids: Column, keys: Positions) -> tuple[Positions, Positions]:
+        """Find only each id's latest row. Any earlier row of the log with that id has been replaced."""
+        names = (keys if self._schema.ids == "integer" else ids.to_numpy(zero_copy_only=False)).tolist()
+        rows_of, found = self._log.rows_of, []
+        for at in itertools.compress(range(len(names)), map(rows_of.__contains__, names)):
+            latest = next((row for row in rows_of[names[at]][::-1] if row < self.count), None)
+            if latest is not None:
+                found.append((at, latest))
+        found_at, rows = np.array(found, np.int64).reshape(-1, 2).T
+        return found_at, rows
+
+    def postings_blocks(self, name: str, schema: Schema) -> list[PostingsBlock]:
+        if not self.has(name):
+            return []
+        blocks = postings.extend_blocks(self._log.blocks.get(name, []), self.columns[name], name, schema)
+        self._log.blocks[name] = blocks
+        return blocks
+
+    def load(self, device: Device) -> Snapshot:
+        """Make the vectors searchable on a device, by adding the new ones to an earlier version's index."""
+        index = self._log.indexes.pop(device, None)  # so that no other thread adds to it meanwhile
+        if index is None or len(index) > self.count:
+            index = Index(*self._schema.spec, device)
+        if len(index) < self.count:
+            index.add(self._log.vectors[len(index) : self.count])
+        snapshot = index.snapshot()
+        self._log.indexes[device] = index
+        return snapshot
+
+
+def as_vectors(data: NDArray[np.uint8], spec: VectorSpec) -> NDArray[Any]:
+    """View the bytes of a segment's section "vectors" as [rows, dim]."""
+    return data.view(numpy_dtype(spec.dtype)).reshape(-1, spec.dim)

@@ -6,10 +6,9 @@ from sluicedb.core.errors import FormatError
 from sluicedb.core.files.sections import ListedFile
 from sluicedb.store.indexes.ivfpq import CodesFile, IvfIndex, QuantiserFile
 from sluicedb.store.storage.catalogue import Catalogue, Head
-from sluicedb.store.storage.commits import LogEntry, Manifest
+from sluicedb.store.storage.commits import NEVER, LogEntry, Manifest, WriteLog
 from sluicedb.store.storage.folder import LISTED_NAME, Folder
-from sluicedb.store.storage.log import NEVER, WriteLog
-from sluicedb.store.storage.segments import StoredSegment
+from sluicedb.store.storage.parts import StoredSegment
 from sluicedb.store.storage.version import CollectionVersion
 
 FileKind = TypeVar("FileKind", bound=ListedFile)

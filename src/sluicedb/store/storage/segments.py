@@ -1,91 +1,30 @@
-"""Segments: immutable files that hold rows, a lookup table of their ids, and their sketches and postings."""
+"""Write rows to new segments, and decide which segments to rewrite.
+
+Merges follow a size-tiered policy. Only neighbours merge, so rows stay in write order.
+"""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
-from numpy.typing import NDArray
 
-from sluicedb.core.arrays import numpy_dtype
-from sluicedb.core.device import Device
 from sluicedb.core.files import sections
-from sluicedb.core.files.sections import ListedFile, SectionWriter
-from sluicedb.core.vectors import VectorSpec
-from sluicedb.core.versioned import lazy
-from sluicedb.dense.index import Snapshot
-from sluicedb.dense.mapped import snapshot_from_sketches, snapshot_of
+from sluicedb.core.files.sections import SectionWriter
 from sluicedb.store.indexes import postings, sketches
 from sluicedb.store.indexes.ivfpq import NewPath
-from sluicedb.store.indexes.postings import PostingsBlock
 from sluicedb.store.schema.columns import earlier_repeats, id_keys
 from sluicedb.store.schema.fields import ID, Schema
-from sluicedb.store.schema.kinds import ArrowTable, Column, Positions, take_rows
-from sluicedb.store.schema.rows import RowChunk, read_table, weight, write_table
-from sluicedb.store.storage.parts import CollectionPart
+from sluicedb.store.schema.kinds import Positions
+from sluicedb.store.schema.rows import RowChunk, weight, write_table
+from sluicedb.store.storage.parts import StoredSegment, as_vectors
 
 MAX_WEIGHT = 2**32  # a write that is heavier than this goes on in another segment
-
-
-class StoredSegment(CollectionPart, ListedFile):
-    """A mapped segment file. Each section is read, and checked, when it is first needed."""
-
-    SUFFIX = ".segment"
-
-    def __init__(self, path: Path, checksum: int) -> None:
-        ListedFile.__init__(self, path, checksum)
-        header, count = self.file.header, self.file.header["rows"]
-        self.spec = VectorSpec(header["dim"], header["metric"], header["dtype"])
-        self._blocks: dict[str, list[PostingsBlock]] = {}
-        CollectionPart.__init__(self, count, weight(count, self.spec, header["sections"]["columns"]["size"]))
-
-    @lazy
-    def columns(self) -> ArrowTable:
-        return read_table(self.file.read("columns"))
-
-    @lazy
-    def sorted_keys(self) -> tuple[Positions, NDArray[np.uint32]]:
-        """The ids' keys in ascending order, and the row of each."""
-        return self.file.read("keys").view(np.int64), self.file.read("key_rows").view(np.uint32)
-
-    def gather(self, rows: Positions) -> NDArray[Any]:
-        if not self.spec.dim:
-            return np.empty((len(rows), 0), np.float32)
-        return np.asarray(_as_vectors(self.file.read("vectors", rows, self.spec.row_bytes), self.spec)[rows])
-
-    def lookup(self, ids: Column, keys: Positions) -> tuple[Positions, Positions]:
-        """Search the sorted keys. Text ids are then compared, because two of them may share a key."""
-        stored, key_rows = self.sorted_keys
-        order = keys.argsort()  # searches for ascending keys stay in the cache
-        first, last = stored.searchsorted(keys := keys[order]), stored.searchsorted(keys, "right")
-        found_at = order.repeat(counts := last - first)
-        if not len(found_at):
-            return found_at, found_at
-        rows = key_rows[np.arange(len(found_at)) + (last - counts.cumsum()).repeat(counts)].astype(np.int64)
-        if ids.type == pa.int64():  # an integer is its own key, so every match is real
-            return found_at, rows
-        same = pc.equal(take_rows(self.columns.column(0), rows), take_rows(ids, found_at)).to_numpy()
-        return found_at[same], rows[same]
-
-    def postings_blocks(self, name: str, schema: Schema) -> list[PostingsBlock]:
-        if name not in self._blocks and self.has(name):
-            loaded = postings.read(self.file, name, schema) or postings.build(self.columns[name], name, schema)
-            self._blocks[name] = [PostingsBlock(0, self.count, loaded)]
-        return self._blocks.get(name, [])
-
-    def vectors(self) -> NDArray[Any]:
-        """All the vectors, as a checked view of the mapped file."""
-        return _as_vectors(self.file.read("vectors"), self.spec)
-
-    def load(self, device: Device, place: str, low_memory: bool = False) -> Snapshot:
-        """Make the vectors searchable on a device, with them on the "device", on the "host" or left on "disk"."""
-        if (device, place) == ("cpu", "disk") and (stored := sketches.read(self.file, self.spec, low_memory)):
-            return snapshot_from_sketches(self.vectors(), self.spec, stored)
-        return snapshot_of(self.vectors(), self.spec, device, place)
+SMALL_WEIGHT = 2**24  # segments that weigh no more together are always merged
+GROWTH = 3.5  # any other merge makes a row's segment this many times larger, so a row moves O(log n) times
+MAX_DELETED_SHARE = 0.25
 
 
 def write(chunks: Iterable[RowChunk], schema: Callable[[], Schema], new_path: NewPath) -> list[StoredSegment]:
@@ -116,7 +55,7 @@ def _write_sections(chunks: Iterator[RowChunk], schema: Callable[[], Schema], ou
     out.add_arrays({"keys": keys[order], "key_rows": order.astype(np.uint32)})
     header = {**spec._asdict(), "rows": len(keys), "postings": postings.write(out, columns, schema())}
     if spec.dim:
-        header["sketch"] = sketches.write(out, _as_vectors(out.map_section("vectors"), spec), spec)
+        header["sketch"] = sketches.write(out, as_vectors(out.map_section("vectors"), spec), spec)
     return header
 
 
@@ -137,5 +76,48 @@ def superseded_rows(segments: list[StoredSegment]) -> Positions:
     return np.asarray(np.concatenate(positions)[earlier_repeats(pa.chunked_array(ids))])
 
 
-def _as_vectors(data: NDArray[np.uint8], spec: VectorSpec) -> NDArray[Any]:
-    return data.view(numpy_dtype(spec.dtype)).reshape(-1, spec.dim)
+class SegmentSize(NamedTuple):
+    """What the merge policy knows of a segment. `weight` and `rows` include its deleted rows."""
+
+    weight: int
+    rows: int
+    live: int
+
+
+class _MergeRun(NamedTuple):
+    """Neighbouring segments that the plan makes into one."""
+
+    start: int
+    stop: int
+    weight: float  # of their live rows
+    rewrite: bool
+
+
+def has_too_many_deleted(rows: int, live: int) -> bool:
+    return rows - live > MAX_DELETED_SHARE * rows
+
+
+def next_merge(sizes: Sequence[SegmentSize], thorough: bool) -> slice | None:
+    """Return the first segments to rewrite as one, or None if there is nothing to do.
+
+    A `thorough` plan leaves no deleted row, and as few segments as it can.
+    """
+    runs: list[_MergeRun] = []
+    for at, size in enumerate(sizes):
+        rewrite = size.live < size.rows if thorough else has_too_many_deleted(size.rows, size.live)
+        runs.append(_MergeRun(at, at + 1, size.weight * size.live / size.rows, rewrite))
+        while (first := _first_to_merge(runs, thorough)) < len(runs) - 1:
+            runs[first:] = [_MergeRun(runs[first].start, at + 1, sum(run.weight for run in runs[first:]), True)]
+    return next((slice(run.start, run.stop) for run in runs if run.rewrite), None)
+
+
+def _first_to_merge(runs: list[_MergeRun], thorough: bool) -> int:
+    """Return the earliest run that should merge with all the later ones, or else the last run."""
+    first, total, largest = len(runs) - 1, 0.0, 0.0
+    for at in reversed(range(len(runs))):
+        total, largest = total + runs[at].weight, max(largest, runs[at].weight)
+        if total > MAX_WEIGHT * 7 / 8:  # weights are estimates, and the result must not be split again
+            break
+        if thorough or total <= SMALL_WEIGHT or total >= GROWTH * largest:
+            first = at
+    return first

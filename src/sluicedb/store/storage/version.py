@@ -22,9 +22,8 @@ from sluicedb.store.schema.fields import Schema
 from sluicedb.store.schema.kinds import ArrowTable, Column, Positions, single_array, take_rows
 from sluicedb.store.schema.rows import row_bytes
 from sluicedb.store.storage.catalogue import Head
-from sluicedb.store.storage.log import LogTail, WriteLog
-from sluicedb.store.storage.parts import CollectionPart, LruCache
-from sluicedb.store.storage.segments import StoredSegment
+from sluicedb.store.storage.commits import WriteLog
+from sluicedb.store.storage.parts import CollectionPart, LogTail, LruCache, StoredSegment
 
 
 class PartSelection(NamedTuple):

@@ -21,15 +21,13 @@ from sluicedb.core.files.sections import ListedFile
 from sluicedb.store.indexes.ivfpq import IvfIndex, NewPath
 from sluicedb.store.schema.kinds import Positions
 from sluicedb.store.schema.rows import RowChunk
-from sluicedb.store.storage import connections, merge_policy, segments
+from sluicedb.store.storage import connections, segments
 from sluicedb.store.storage.catalogue import Head, NotCommittedError
 from sluicedb.store.storage.changes import Change
 from sluicedb.store.storage.commits import LogEntry, Manifest
-from sluicedb.store.storage.folder import DRAFT_NAME, LISTED_NAME, LockedFolder
-from sluicedb.store.storage.folder_lock import NOTICE_SECONDS
-from sluicedb.store.storage.merge_policy import SegmentSize
+from sluicedb.store.storage.folder import DRAFT_NAME, LISTED_NAME, NOTICE_SECONDS, LockedFolder
+from sluicedb.store.storage.parts import StoredSegment
 from sluicedb.store.storage.reader import CommitReader
-from sluicedb.store.storage.segments import StoredSegment
 from sluicedb.store.storage.version import CollectionVersion
 
 LOG_ENTRIES, LOG_BYTES = 1024, 2**22  # a write that would take the log past either flushes it to a segment
@@ -150,8 +148,8 @@ class CommitWriter:
     def _merge_next(self, version: CollectionVersion, thorough: bool) -> bool:
         """Commit the next merge that the policy asks for. Returns False if there is none."""
         masked = _masked_segments(version)
-        sizes = [SegmentSize(segment.weight, segment.count, int(is_live.sum())) for segment, is_live in masked]
-        if (run := merge_policy.next_merge(sizes, thorough)) is None:
+        sizes = [segments.SegmentSize(part.weight, part.count, int(is_live.sum())) for part, is_live in masked]
+        if (run := segments.next_merge(sizes, thorough)) is None:
             return False
         # The files are opened again, so that damage done since they were checked does not get new checksums.
         chunks = (rows for old, mask in masked[run] for rows in StoredSegment(old.file.path, old.checksum).chunks(mask))
@@ -234,6 +232,6 @@ def _split_mask(parts: list[StoredSegment], is_live: NDArray[np.bool_]) -> Maske
 def _needs_compaction(version: CollectionVersion, deleted: Positions) -> bool:
     """Whether deleting these rows leaves a segment with too many deleted. A tiny one waits for the next flush."""
     return any(
-        segment.weight > ENTRY_BYTES and merge_policy.has_too_many_deleted(segment.count, segment.count - count)
+        segment.weight > ENTRY_BYTES and segments.has_too_many_deleted(segment.count, segment.count - count)
         for segment, count in zip(version.segments, version.log.deleted_counts(deleted), strict=False)
     )
