@@ -54,6 +54,19 @@ def test_a_collection_is_kept_at_home_and_never_at_an_address(home):
                     call(path)
 
 
+@pytest.mark.parametrize("path", ["a\0b", Path("~/a\0"), "a\ud800"], ids=ascii)
+def test_a_character_that_no_path_can_hold_is_an_input_error(path):
+    index = INDEXES[Index]()
+    with sluicedb.open("~/photos", device="cpu") as db:
+        for call in sluicedb.open, db.backup, index.save, Index.load:
+            with pytest.raises(sluicedb.InputError, match="no path can hold"):
+                call(path)
+
+
+def test_a_name_that_is_not_utf_8_is_still_a_path():
+    assert local_path(name := b"caf\xe9".decode(errors="surrogateescape")) == Path.cwd() / name
+
+
 @pytest.mark.parametrize("name", ["a~", "12:30", "2024-01-02T03:04:05/x", "x/s3://y", "./:memory:", "./~", "$5 off"])
 def test_unusual_names_are_still_paths(name):
     assert local_path(name) == Path.cwd() / name

@@ -45,6 +45,8 @@ BAD_REQUESTS = {
     "short batch": (lambda db: db.add_batches([(3, [1, 0]), (4,)]), sluicedb.InputTypeError, TypeError),
     "no tuple": (lambda db: db.add_batches([3]), sluicedb.InputTypeError, TypeError),
     "other setting": (lambda db: sluicedb.open(db.path, dim=3), sluicedb.InputError, ValueError),
+    "endless timeout": (lambda db: sluicedb.open(db.path, timeout=10**400), sluicedb.InputError, ValueError),
+    "negative timeout": (lambda db: sluicedb.open(db.path, timeout=-(10**5000)), sluicedb.InputError, ValueError),
     "read only": (lambda db: sluicedb.open(db.path, read_only=True).delete(1), sluicedb.ReadOnlyError, PermissionError),
 }
 

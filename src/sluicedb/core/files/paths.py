@@ -15,6 +15,7 @@ from sluicedb.core.types import PathLike
 
 # An address such as s3://bucket (of which pathlib keeps one slash), or a name that only SQLite and its like know.
 NOT_A_PATH = re.compile(r"[^/\\]{2,}:(/|$)|:memory:|file:", re.IGNORECASE)
+UNUSABLE = re.compile(r"[\0\ud800-\udc7f\udd00-\udfff]")  # NUL, or a surrogate that stands for no byte
 VARIABLE = re.compile(r"(\$\w+|\$\{\w+\}|%\w+%)([/\\]|$)")
 
 
@@ -28,6 +29,8 @@ def local_path(path: PathLike, name: str = "path") -> Path:
         raise InputTypeError(f"{name} must be text or a pathlib.Path, not {path!r:.60}")
     if not text:
         raise InputError(f"{name} is empty; name a file or folder, or '.' for the current folder")
+    if found := UNUSABLE.search(text):
+        raise InputError(f"{name} is {text!r:.200}, but no path can hold the character {found[0]!r}")
     literally = "If that is really its name, give its absolute path."
     if NOT_A_PATH.match(text):
         raise InputError(

@@ -170,9 +170,12 @@ def check_timeout(seconds: object) -> float | None:
         return None
     if isinstance(seconds, bool) or not isinstance(seconds, numbers.Real):
         raise InputTypeError(f"timeout must be a number of seconds, or None to wait without limit, not {seconds!r:.60}")
-    if not float(seconds) >= 0:
-        raise InputError(f"timeout must be 0 or more seconds, or None to wait without limit, not {seconds!r}")
-    return float(seconds)
+    try:
+        if float(seconds) >= 0:
+            return float(seconds)
+    except OverflowError:
+        raise InputError("timeout is beyond the range of a float; give None to wait without limit") from None
+    raise InputError(f"timeout must be 0 or more seconds, or None to wait without limit, not {seconds!r}")
 
 
 def missing_settings(schema: Schema, wanted: dict[str, Any], path: Path) -> dict[str, Any]:
