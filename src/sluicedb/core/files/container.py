@@ -31,6 +31,18 @@ class FileFormat(NamedTuple):
     name: str  # what errors call it
 
 
+def as_bytes(array: NDArray[Any]) -> memoryview:
+    """View an array as bytes. It is copied only if it is not contiguous."""
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+
+
+def newer_format_error(path: PathLike, version: int, newest: int) -> FormatError:
+    """The error for a file that a later release wrote."""
+    return FormatError(
+        f"{path} is in format version {version}, newer than this sluicedb reads ({newest}); upgrade sluicedb"
+    )
+
+
 class BlockWriter:
     """Starts a file with its prefix, and then appends its header and blocks."""
 
@@ -45,7 +57,7 @@ class BlockWriter:
 
     def write(self, array: NDArray[Any]) -> None:
         """Append an array's bytes as one block."""
-        data = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+        data = as_bytes(array)
         self._checksum = xxhash.xxh3_64_intdigest(data, self._checksum)
         self._file.write(BLOCK.pack(len(data), self._checksum))
         self._file.write(data)
@@ -61,10 +73,7 @@ class BlockReader:
             raise FormatError(f"{file.name} is not a sluicedb {kind.name}, or its start is damaged")
         self.version: int = PREFIX.unpack(prefix)[1]
         if self.version > kind.version:
-            raise FormatError(
-                f"{file.name} is in format version {self.version}, newer than this sluicedb reads ({kind.version}); "
-                "upgrade sluicedb"
-            )
+            raise newer_format_error(file.name, self.version, kind.version)
         self._checksum = xxhash.xxh3_64_intdigest(prefix)
 
     @property
@@ -78,10 +87,7 @@ class BlockReader:
 
     def read(self) -> NDArray[np.uint8]:
         """The bytes of the next block, checked against its checksum."""
-        at, head = self._file.tell(), self._file.read(BLOCK.size)
-        if len(head) < BLOCK.size or BLOCK.unpack(head)[0] > self.left:
-            raise self.damaged(f"the block at byte {at} runs past the end, so the file may be truncated")
-        length, expected = BLOCK.unpack(head)
+        at, length, expected = self._start_block()
         data = np.fromfile(self._file, np.uint8, length)
         self._checksum = xxhash.xxh3_64_intdigest(data.data, self._checksum)
         if self._checksum != expected:
@@ -90,10 +96,7 @@ class BlockReader:
 
     def skip(self) -> None:
         """Pass a block unread. Its recorded checksum seeds the next one's."""
-        head = self._file.read(BLOCK.size)
-        if len(head) < BLOCK.size or BLOCK.unpack(head)[0] > self.left:
-            raise self.damaged("a block runs past the end, so the file may be truncated")
-        length, self._checksum = BLOCK.unpack(head)
+        _, length, self._checksum = self._start_block()
         self._file.seek(length, os.SEEK_CUR)
 
     @contextmanager
@@ -104,6 +107,13 @@ class BlockReader:
             yield json.loads(text)
         except (KeyError, TypeError, ValueError) as error:
             raise self.damaged(f"its header is not valid ({error})") from error
+
+    def _start_block(self) -> tuple[int, ...]:
+        """Read the head of the next block. Returns the block's offset, length and recorded checksum."""
+        at, head = self._file.tell(), self._file.read(BLOCK.size)
+        if len(head) < BLOCK.size or BLOCK.unpack(head)[0] > self.left:
+            raise self.damaged(f"the block at byte {at} runs past the end, so the file may be truncated")
+        return at, *BLOCK.unpack(head)
 
 
 @contextmanager

@@ -12,10 +12,10 @@ import os
 import shutil
 import sys
 import weakref
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -68,7 +68,7 @@ class Access(NamedTuple):
             os.fchmod(descriptor, self.mode_for(os.fstat(descriptor).st_gid))
 
 
-class Directory:
+class Directory(AbstractContextManager["Directory"]):
     """A folder that is held open, so that names are looked up in it even if another folder takes its path.
 
     Where folders cannot be opened, as on Windows, it goes by path.
@@ -146,9 +146,6 @@ class Directory:
         if self.descriptor is not None and not self.closed:
             self.closed = True
             os.close(self.descriptor)
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()

@@ -20,7 +20,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from sluicedb.core.errors import FormatError
-from sluicedb.core.files.container import PREFIX
+from sluicedb.core.files.container import PREFIX, as_bytes, newer_format_error
 from sluicedb.core.files.filesystem import map_file, open_fork_safe, sync
 from sluicedb.core.sizes import cdiv
 
@@ -32,18 +32,6 @@ SYNC_BYTES = 2**27  # a file that is being written is synced in the background a
 TRAILER = struct.Struct("<QQ")  # the footer's length and checksum
 
 Bytes = NDArray[np.uint8]
-
-
-def as_bytes(array: NDArray[Any]) -> memoryview:
-    """View an array as bytes. It is copied only if it is not contiguous."""
-    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
-
-
-def newer_format_error(path: Path, version: int, newest: int) -> FormatError:
-    """The error for a file that a later release wrote."""
-    return FormatError(
-        f"{path} is in format version {version}, newer than this sluicedb reads ({newest}); upgrade sluicedb"
-    )
 
 
 def _checksum(section: Bytes, block: int, size: int) -> int:
@@ -130,25 +118,20 @@ class SectionFile:
             prefix = file.read(PREFIX.size)
             if len(prefix) < PREFIX.size or not prefix.startswith(MAGIC):
                 raise self.damaged("it is cut short, or does not start as a collection's files do")
-            if (version := PREFIX.unpack(prefix)[1]) != VERSION:
-                raise (
-                    newer_format_error(path, version, VERSION)
-                    if version > VERSION
-                    else self.damaged("it has no format version")
-                )
+            if (version := PREFIX.unpack(prefix)[1]) > VERSION:
+                raise newer_format_error(path, version, VERSION)
+            if version != VERSION:
+                raise self.damaged("it has no format version")
             self._data = map_file(file.fileno())
+        self.size = len(self._data)
         length, stated = TRAILER.unpack(self._data[-TRAILER.size :].tobytes().rjust(TRAILER.size))
-        self._footer_start = self.size - TRAILER.size - length
-        footer = self._data[max(0, self._footer_start) : -TRAILER.size]
-        if self._footer_start < 0 or not checksum == stated == xxhash.xxh3_64_intdigest(footer.data):
+        footer_start = self.size - TRAILER.size - length
+        footer = self._data[max(0, footer_start) : -TRAILER.size]
+        if footer_start < 0 or not checksum == stated == xxhash.xxh3_64_intdigest(footer.data):
             raise self.damaged("its footer is not the one that the catalogue expects, so it may be truncated")
         self.header: dict[str, Any] = json.loads(footer.tobytes())
         self._block = self.header["block_bytes"]
         self._unchecked = {name: set(range(len(at["checksums"]))) for name, at in self.header["sections"].items()}
-
-    @property
-    def size(self) -> int:
-        return len(self._data)
 
     def damaged(self, why: str) -> FormatError:
         """The error to raise for this file."""

@@ -22,7 +22,7 @@ from typing import Any, NamedTuple
 import xxhash
 
 from sluicedb.core.errors import FormatError, StorageError
-from sluicedb.core.files.sections import newer_format_error
+from sluicedb.core.files.container import newer_format_error
 from sluicedb.store.storage import connections
 from sluicedb.store.storage.connections import Connections, replaced_error
 from sluicedb.store.storage.sqlite_locks import registry_lock

@@ -15,7 +15,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from sluicedb.core.arrays import numpy_dtype
-from sluicedb.core.files.sections import as_bytes
+from sluicedb.core.files.container import as_bytes
 from sluicedb.dense.index import Index
 from sluicedb.store.indexes.postings import PostingsBlock
 from sluicedb.store.schema.fields import Schema
