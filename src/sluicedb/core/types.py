@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Sequence, Set
-from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias, Union
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias, TypeVar, Union
 
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
@@ -35,3 +35,4 @@ AnyArray: TypeAlias = ArrayLike | SupportsDLPack | SupportsArrow
 VectorsLike: TypeAlias = AnyArray | Sequence[AnyArray]  # of shape (dim,) or (rows, dim)
 VectorBatches: TypeAlias = VectorsLike | Iterable[VectorsLike]
 RowNumbers: TypeAlias = int | range | Set[int] | AnyArray
+Result = TypeVar("Result")  # of a callback, for a function that returns what its callback does

@@ -7,7 +7,7 @@ handle commits under the folder's lock.
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Self, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Self, TypeAlias
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from sluicedb.core.errors import InputError, InputTypeError, PathNotFoundError, 
 from sluicedb.core.files.paths import local_path
 from sluicedb.core.results import Pairs
 from sluicedb.core.sizes import slices
-from sluicedb.core.types import AnyArray, DeviceLike, PathLike, Placement, SupportsArrow, VectorsLike
+from sluicedb.core.types import AnyArray, DeviceLike, PathLike, Placement, Result, SupportsArrow, VectorsLike
 from sluicedb.dense.accessors import Memory
 from sluicedb.store.indexes.ivfpq import IvfIndex, NewPath, TrainingRows, train_index
 from sluicedb.store.query import filters, joins
@@ -45,7 +45,6 @@ Texts: TypeAlias = str | Sequence[str | None] | AnyArray
 SparseVector: TypeAlias = Mapping[int, float] | Mapping[str, AnyArray]  # by index, or as "indices" and "values"
 SparseVectors: TypeAlias = "SparseVector | Sequence[SparseVector | None] | sparray | spmatrix | AnyArray"
 Where: TypeAlias = Mapping[str, object] | None
-Result = TypeVar("Result")
 
 
 class Collection:

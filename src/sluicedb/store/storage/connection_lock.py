@@ -10,11 +10,10 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any, TypeVar
+from typing import Any
 
 from sluicedb.core.errors import ConcurrencyError
-
-Result = TypeVar("Result")
+from sluicedb.core.types import Result
 
 
 class ConnectionLock:

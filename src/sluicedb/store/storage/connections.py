@@ -10,14 +10,13 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing
 from pathlib import Path
 from sqlite3 import Cursor
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 from sluicedb.core.errors import FormatError
 from sluicedb.core.files.filesystem import descriptor_limit
+from sluicedb.core.types import Result
 from sluicedb.store.storage.connection_lock import ConnectionLock
 from sluicedb.store.storage.sqlite_locks import SharedDescriptors, registry_lock
-
-Result = TypeVar("Result")
 
 BUSY_SECONDS = 60
 DESCRIPTORS = 6  # how many a handle's connections take: two each of the database, its WAL and its shared memory

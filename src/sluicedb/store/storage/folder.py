@@ -19,17 +19,14 @@ from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from io import FileIO
 from pathlib import Path
-from typing import TypeVar
 
 import xxhash
 
 from sluicedb.core.errors import ConcurrencyError, FormatError, LockTimeoutError, NotAFolderError, PathExistsError
 from sluicedb.core.files.filesystem import Access, Directory, sync, try_lock, unlock
 from sluicedb.core.files.paths import local_path
-from sluicedb.core.types import PathLike
+from sluicedb.core.types import PathLike, Result
 from sluicedb.store.storage.catalogue import Catalogue, NotCommittedError
-
-Result = TypeVar("Result")
 
 LOCK_FILE = "writer.lock"
 CATALOGUE = "catalogue.sqlite"

@@ -5,12 +5,11 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from io import FileIO
-from typing import TypeVar
 
 from sluicedb.backends.protocols.backend import Backend
 from sluicedb.core.errors import ClosedError, FormatError, StorageError, as_storage_error
 from sluicedb.core.files.filesystem import Access, Directory, descriptor_limit
-from sluicedb.core.types import PathLike
+from sluicedb.core.types import PathLike, Result
 from sluicedb.store.storage.connections import replaced_error
 from sluicedb.store.storage.folder import (
     CATALOGUE,
@@ -25,8 +24,6 @@ from sluicedb.store.storage.reader import CommitReader
 from sluicedb.store.storage.sqlite_locks import registry_lock
 from sluicedb.store.storage.version import CollectionVersion
 from sluicedb.store.storage.writer import CommitWriter, WriterState
-
-Result = TypeVar("Result")
 
 
 class Handle:

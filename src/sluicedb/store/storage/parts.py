@@ -7,7 +7,7 @@ import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -19,6 +19,7 @@ from sluicedb.core.arrays import numpy_dtype
 from sluicedb.core.device import Device
 from sluicedb.core.files.sections import ListedFile
 from sluicedb.core.sizes import slices
+from sluicedb.core.types import Result
 from sluicedb.core.vectors import VectorSpec
 from sluicedb.core.versioned import lazy
 from sluicedb.dense.index import Index, Snapshot
@@ -30,8 +31,6 @@ from sluicedb.store.schema.kinds import ArrowTable, Column, Positions, single_ar
 from sluicedb.store.schema.rows import RowChunk, chunk_rows, read_table, variable_bytes, weight
 from sluicedb.store.storage.commits import WriteLog
 
-Value = TypeVar("Value")
-
 CACHE_SIZE = 16
 
 
@@ -41,9 +40,9 @@ class LruCache:
     def __init__(self) -> None:
         self._values: dict[Hashable, Any] = {}
 
-    def get(self, key: Hashable, compute: Callable[[], Value]) -> Value:
+    def get(self, key: Hashable, compute: Callable[[], Result]) -> Result:
         """Return the value under `key`, calling `compute` if it is not cached."""
-        value: Value | None = self._values.pop(key, None)
+        value: Result | None = self._values.pop(key, None)
         if value is None:
             value = compute()
             for old in list(self._values)[: 1 - CACHE_SIZE]:
