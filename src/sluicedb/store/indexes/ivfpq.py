@@ -153,7 +153,7 @@ class TrainingRows(NamedTuple):
 
     schema: Schema
     segments: Sequence[IndexedSegment]
-    live: Positions
+    live: Positions  # of the live rows
     vectors_at: Callable[[Positions], NDArray[Any]]
 
 

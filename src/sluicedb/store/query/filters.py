@@ -140,17 +140,15 @@ def _all_storable(values: list[Any], kind: str) -> bool:
 
 def _literal(value: Any, field: str, kind: str) -> Any:
     """Check that a value can be compared with a field of this kind. Times may be ISO 8601 text, as in JSON."""
+    name = f"the filter's value for {field!r}"
     if isinstance(value, str) and kind in TIMES:
-        if (parsed := times.from_text(value, kind == "date", f"the filter's value for {field!r}")) is None:
+        if (parsed := times.from_text(value, kind == "date", name)) is None:
             raise InputError(f"the field {field!r} holds {kind}, and {value!r:.60} is not one in ISO 8601")
         value = parsed
     elif type(value) is date and kind == "timestamp":
         value = datetime.combine(value, time())
-    given = kinds.kind_of(value, f"the filter's value for {field!r}")
-    if kinds.unify(kind, given) is None:
-        raise InputTypeError(
-            f"the field {field!r} holds {kind}, but the filter compares it with {given} ({value!r:.60})"
-        )
+    if kinds.unify(kind, got := kinds.kind_of(value, name)) is None:
+        raise InputTypeError(f"the field {field!r} holds {kind}, but the filter compares it with {got} ({value!r:.60})")
     return value
 
 

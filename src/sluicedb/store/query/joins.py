@@ -50,7 +50,7 @@ def search_range(scope: SearchScope, vector: object, threshold: float) -> Found:
 def pairs(scope: SearchScope, threshold: float) -> Pairs:
     """Find every pair of eligible rows that score `threshold` or better with each other, the closest first."""
     found = joins.concatenate_pairs(_pair_pieces(scope, threshold), PAIR_BYTES)
-    found = _closest_first(found, scope.version.schema.metric)
+    found = _closest_first(found, scope.version.schema.metric)  # rebound, so that the unsorted arrays are freed
     return _with_ids(scope, found)
 
 

@@ -34,7 +34,7 @@ class _ResultColumns:
 
     def __init__(self, version: CollectionVersion, positions: Positions, sparse: bool) -> None:
         self._schema, self.count, self._large = version.schema, len(positions), False
-        names = self._schema.names if sparse else self._schema.hit_names
+        names = self._schema.names if sparse else self._schema.of_hits.names
         if (cells := self.count * len(names)) > FEW_CELLS:
             table, size = version.table(positions, sparse)
             self._values: dict[str, list[Any] | Column] = dict(zip(names, table.columns, strict=True))

@@ -16,7 +16,17 @@ from sluicedb.dense.index import Snapshot
 from sluicedb.store.query.filters import Filter, evaluate, select
 from sluicedb.store.schema.kinds import Positions
 from sluicedb.store.storage.parts import CollectionPart, LogTail, StoredSegment
-from sluicedb.store.storage.version import CollectionVersion, PartSelection
+from sluicedb.store.storage.version import CollectionVersion
+
+
+class SearchTarget(NamedTuple):
+    """The eligible rows of one part."""
+
+    part: CollectionPart
+    start: int  # the position of the part's first row
+    mask: NDArray[np.bool_]  # [part.count]
+    size: int  # how many rows are eligible
+    only: Array | None  # the mask on the device, or None if every row is eligible
 
 
 class VectorPlacement:
@@ -37,6 +47,13 @@ class VectorPlacement:
         elif part.snapshot is None:
             part.snapshot = cast(LogTail, part).load(self.device)
         return part.snapshot
+
+    def target(self, part: CollectionPart, start: int, mask: NDArray[np.bool_], size: int) -> SearchTarget:
+        """Make a target of some of a part's rows. Their mask is copied to the device, unless it selects every row."""
+        if size == part.count:
+            return SearchTarget(part, start, mask, size, None)
+        with self.backend.guard():
+            return SearchTarget(part, start, mask, size, self.backend.put(mask))
 
     def memory(self, version: CollectionVersion) -> Memory:
         """Load every part and add up their memory.
@@ -70,16 +87,6 @@ class VectorPlacement:
         return placement.pick(self.backend, version.schema.spec, waiting, self._wanted)
 
 
-class SearchTarget(NamedTuple):
-    """The eligible rows of one part."""
-
-    part: CollectionPart
-    start: int  # the position of the part's first row
-    mask: NDArray[np.bool_]  # [part.count]
-    size: int  # how many rows are eligible
-    only: Array | None  # the mask on the device, or None if every row is eligible
-
-
 class SearchScope(NamedTuple):
     """A version, the handle's placement, and a target for each part that has eligible rows."""
 
@@ -90,11 +97,9 @@ class SearchScope(NamedTuple):
     @classmethod
     def from_filter(cls, version: CollectionVersion, placement: VectorPlacement, where: Filter | None) -> Self:
         """Make the scope of the live rows that pass a filter."""
-
-        def targets() -> list[SearchTarget]:
-            return [_make_target(placement, selection) for selection in select(version, where)]
-
-        return cls(version, placement, version.cache.get(("targets", where), targets))
+        key = "targets", where
+        targets = version.cache.get(key, lambda: [placement.target(*rows) for rows in select(version, where)])
+        return cls(version, placement, targets)
 
     def snapshot(self, target: SearchTarget) -> Snapshot:
         """Return the dense index of a target's part."""
@@ -112,8 +117,8 @@ class SearchScope(NamedTuple):
             mask = mask.copy()
             mask[rows] = False
             if size := int(np.count_nonzero(mask)):
-                targets.append(_make_target(self.placement, PartSelection(part, start, mask, size)))
-        return SearchScope(self.version, self.placement, targets)
+                targets.append(self.placement.target(part, start, mask, size))
+        return self._replace(targets=targets)
 
     def without_groups(self, field: str, positions: Positions) -> "SearchScope":
         """Return the scope without these rows, and without every row that shares a value of `field` with one."""
@@ -121,12 +126,5 @@ class SearchScope(NamedTuple):
         same, targets = Filter("$in", tuple(values.to_pylist()), field, schema.kind(field)), []
         for part, start, mask, _, _ in self.targets:
             if size := int(np.count_nonzero(others := mask & ~evaluate(same, part, schema))):
-                targets.append(_make_target(self.placement, PartSelection(part, start, others, size)))
-        return SearchScope(self.version, self.placement, targets).without(positions)
-
-
-def _make_target(placement: VectorPlacement, selection: PartSelection) -> SearchTarget:
-    if selection.size == selection.part.count:
-        return SearchTarget(*selection, None)
-    with placement.backend.guard():
-        return SearchTarget(*selection, placement.backend.put(selection.mask))
+                targets.append(self.placement.target(part, start, others, size))
+        return self._replace(targets=targets).without(positions)

@@ -46,22 +46,14 @@ class Schema:
         return [ID, *[TEXT] * self.text, *[SPARSE] * self.sparse, *self.fields]
 
     @lazy
-    def hit_names(self) -> list[str]:
-        """The names of the columns that a search returns, which are all but the sparse vectors."""
-        return [name for name in self.names if name != SPARSE]
+    def of_hits(self) -> Self:
+        """The schema of the columns that a search returns, which are all but the sparse vectors."""
+        return replace(self, sparse=False)
 
     @lazy
     def arrow_schema(self) -> pa.Schema:
         """The Arrow schema of all the columns."""
-        return self.arrow_schema_of(self.names)
-
-    @lazy
-    def hit_arrow_schema(self) -> pa.Schema:
-        """The Arrow schema of the columns that a search returns."""
-        return self.arrow_schema_of(self.hit_names)
-
-    def arrow_schema_of(self, names: Sequence[str]) -> pa.Schema:
-        return pa.schema([(name, self.type(name)) for name in names])
+        return pa.schema([(name, self.type(name)) for name in self.names])
 
     @lazy
     def spec(self) -> VectorSpec:
@@ -123,7 +115,7 @@ class Schema:
         """Join stored tables. The result has the columns of `arrow_schema`, or else those that any table has."""
         if arrow_schema is None:
             present = {ID, *(name for table in tables for name in table.schema.names)}
-            arrow_schema = self.arrow_schema_of([name for name in self.names if name in present])
+            arrow_schema = pa.schema([(name, self.type(name)) for name in self.names if name in present])
         alike = [table if table.schema == arrow_schema else self._conform(table, arrow_schema) for table in tables]
         return alike[0] if len(alike) == 1 else pa.concat_tables(alike) if alike else arrow_schema.empty_table()
 

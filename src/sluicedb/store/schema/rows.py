@@ -44,8 +44,7 @@ def chunk_rows(count: int, total_weight: int) -> int:
 def row_bytes(table: ArrowTable, rows: NDArray[np.int64]) -> NDArray[np.int64]:
     """Estimate the bytes of each of these rows: 8 for each value and each list element, plus those of any text."""
     sizes, stops = np.full(len(rows), 8 * table.num_columns, np.int64), rows + 1
-    sizes += sum(variable_bytes(single_array(values), rows, stops) for values in table.columns)
-    return sizes
+    return sum((variable_bytes(single_array(values), rows, stops) for values in table.columns), sizes)
 
 
 def variable_bytes(values: Column, starts: NDArray[Any] | slice, stops: NDArray[Any] | slice) -> Any:

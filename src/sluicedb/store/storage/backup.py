@@ -102,6 +102,7 @@ def _move_up(draft: Directory, target: Directory) -> None:
 
 
 def _is_moved_first(name: str) -> bool:
+    """Whether this is one of a collection's files that must be in place before its catalogue is."""
     return bool(LISTED_NAME.fullmatch(name)) or name in SQLITE_FILES[:-1]
 
 
@@ -122,9 +123,9 @@ def _undo_killed_backups(target: Directory) -> None:
 
 
 def _check_empty(target: Directory) -> None:
-    if any(name not in (LOCK_FILE, "lost+found") and not temporary.HIDDEN.fullmatch(name) for name in target.names()):
-        raise _in_use_error(target.path)
-    if Folder(target.path).noted_commit():
+    """Raise if the folder holds anything but temporary files and a lock file that no collection has used."""
+    names = set(target.names()) - {LOCK_FILE, "lost+found"}
+    if not all(map(temporary.HIDDEN.fullmatch, names)) or Folder(target.path).noted_commit():
         raise _in_use_error(target.path)
 
 

@@ -81,8 +81,7 @@ class CollectionVersion:
         for part, start in zip(self.parts, self.starts, strict=False):
             found_at, rows = part.lookup(ids, keys)
             if len(rows):
-                found = rows + start
-                is_live = self.log.deleted_at[found] > self.entries
+                is_live = self.log.deleted_at[found := rows + start] > self.entries
                 positions[found_at[is_live]] = found[is_live]
         return positions
 
@@ -101,10 +100,10 @@ class CollectionVersion:
 
     def table(self, positions: Positions, sparse: bool) -> tuple[ArrowTable, int]:
         """Copy the columns of these rows, with or without the sparse vectors. Also returns a bound on their bytes."""
-        pieces, order = self._split(positions)
-        size = _require_memory(pieces, tuple(self.schema.names if sparse else self.schema.hit_names))
+        (pieces, order), schema = self._split(positions), self.schema if sparse else self.schema.of_hits
+        size = _require_memory(pieces, tuple(schema.names))
         tables = [take_rows(part.columns if sparse else part.hit_columns, rows) for part, rows in pieces]
-        table = self.schema.concatenate(tables, self.schema.arrow_schema if sparse else self.schema.hit_arrow_schema)
+        table = schema.concatenate(tables, schema.arrow_schema)
         return table if order is None else take_rows(table, order), size
 
     def field(self, positions: Positions, name: str) -> Column:

@@ -62,7 +62,7 @@ class CommitWriter:
 
     def compact(self) -> None:
         """Rewrite the collection so that no file, not even SQLite's WAL, holds a deleted row."""
-        self._flush(Change(self._reader.latest()), iter(()))
+        self._flush(Change(self._reader.latest()))
         self._merge(thorough=True)
         self._remove_unlisted(self._reader.latest().files)
         self._truncate_wal()
@@ -70,7 +70,7 @@ class CommitWriter:
     def replace_index(self, make: Callable[[CollectionVersion, NewPath], IvfIndex | None]) -> None:
         """Flush the log, and commit the IVF-PQ index that `make` returns. None drops the index."""
         if (version := self._reader.latest()).entries:
-            self._flush(Change(version), iter(()))
+            self._flush(Change(version))
             self._merge(thorough=False)
         version = self._reader.latest()
         with self._drafting(version) as new_path:
@@ -111,14 +111,14 @@ class CommitWriter:
                     self._remove_unlisted(version.files)
                 if compact_after:
                     self._state.stalled_manifest = version.head.first
-                    self._flush(Change(self._reader.latest()), iter(()))
+                    self._flush(Change(self._reader.latest()))
                     self._merge(thorough=False)
         else:
             self._flush(change, itertools.chain(ahead, rest))
             with self._maintenance():
                 self._merge(thorough=False)
 
-    def _flush(self, change: Change, chunks: Iterator[RowChunk]) -> None:
+    def _flush(self, change: Change, chunks: Iterable[RowChunk] = ()) -> None:
         """Commit a manifest whose new segments hold the log's live rows and then `chunks`. The log is then empty."""
         version = change.version
 
