@@ -10,7 +10,7 @@ from cluster_fixtures import tied
 from helpers import WIDTH, assert_same, expected, mask_of
 
 from sluicedb import reference
-from sluicedb.cluster import filters, scatter_gather, shard, sources
+from sluicedb.cluster import scatter_gather, shard, sources
 from sluicedb.cluster.shard import Shard, ShardSettings
 from sluicedb.core.results import Hits
 from sluicedb.core.vectors import VectorSpec
@@ -29,7 +29,7 @@ def test_a_shard_answers_with_the_row_numbers_of_the_whole_index(device, rng, si
     assert held.finish()[1].startswith(device)
 
     only, queries = rng.random(count) < 0.7, vectors[-2:]
-    own = filters.split([range(rows.start), rows], only=only, exclude=[0, count - 1])[1]
+    own = scatter_gather.split_filters([range(rows.start), rows], only=only, exclude=[0, count - 1])[1]
     eligible = only & mask_of(rows[:-1], count)
     assert_same(held.search(queries, 5, own), expected(vectors, queries, 5, "cosine", eligible))
     np.testing.assert_array_equal(held.gather(np.array([3, 0])), vectors[[rows[3], rows[0]]])
@@ -84,6 +84,9 @@ def test_the_merge_takes_no_more_memory_than_its_guard_counts(monkeypatch, shard
 
 def test_a_filter_is_split_beyond_32_bits():
     shards = [range(2**31 - 1), range(2**31 - 1, 2**32 - 2), range(2**32 - 2, 2**32 + 9)]
-    parts = filters.split(shards, only=[2**32 + 1, 5, 2**31 - 1, 5], exclude=None)
-    found = [filters.eligible_rows(part, rows, slice(0, 10)).tolist() for part, rows in zip(parts, shards, strict=True)]
+    parts = scatter_gather.split_filters(shards, only=[2**32 + 1, 5, 2**31 - 1, 5], exclude=None)
+    found = [
+        scatter_gather.eligible_rows(part, rows, slice(0, 10)).tolist()
+        for part, rows in zip(parts, shards, strict=True)
+    ]
     assert found == [[5], [2**31 - 1], [2**32 + 1]]

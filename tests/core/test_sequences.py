@@ -10,7 +10,8 @@ import pyarrow.compute as pc
 import pytest
 
 import sluicedb as sdb
-from sluicedb.cluster import filters, sources
+from sluicedb.cluster import sources
+from sluicedb.cluster.scatter_gather import split_filters
 from sluicedb.core import sequences
 
 
@@ -232,7 +233,7 @@ CASES = {
     "sparse values": (FLAT, [0.5, 2.0], lambda _, x: sparse().search({"indices": [2, 9], "values": x})),
     "ops.topk": (FLAT, [0.5, 2.5, 1.5], lambda _, x: sdb.ops.topk(x, 2)),
     "a sharded index's files": (without(TEXTS, "Arrow protocol"), ["a.npy", "b.npy"], lambda _, x: sources.as_paths(x)),
-    "a sharded index's filter": (INTEGERS, [1, 2], lambda _, x: filters.split([range(2), range(2, 4)], only=x)),
+    "a sharded index's filter": (INTEGERS, [1, 2], lambda _, x: split_filters([range(2), range(2, 4)], only=x)),
 }
 
 

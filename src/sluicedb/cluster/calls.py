@@ -7,10 +7,11 @@ import asyncio
 import concurrent.futures
 from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
+from operator import methodcaller
 from typing import Any, NamedTuple, TypeVar
 
 from sluicedb.cluster import dask_internals, worker
-from sluicedb.cluster.worker import RemoteCall, RemoteResult
+from sluicedb.cluster.worker import RemoteResult
 from sluicedb.core import extras
 from sluicedb.core.errors import DeviceError, InputTypeError
 
@@ -57,7 +58,7 @@ class WorkerCaller:
 
     def on_shard(self, address: str, actor: Any, method: Callable[..., Any], *arguments: Any) -> PendingCall:
         """Prepare a call of a method of `Shard`. `actor` is the future of the ShardActor that holds the shard."""
-        call = RemoteCall(method, arguments)
+        call = methodcaller(method.__name__, *arguments)  # as a tuple, Dask would serialise each item by its own rules
         if not self._uses_actor_messages:
             return self.on_event_loop(address, worker.call_shard, actor.key, call)
         return PendingCall(address, partial(dask_internals.call_actor, self.client, address, actor.key, "call", call))

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, NoReturn, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from sluicedb.cluster import filters, scatter_gather, sources, storage
+from sluicedb.cluster import scatter_gather, sources, storage
 from sluicedb.cluster.calls import WorkerCaller
 from sluicedb.cluster.placement import ShardInfo, ShardSet, on_any_worker
-from sluicedb.cluster.shard import Shard, ShardSettings
+from sluicedb.cluster.shard import Shard, ShardFilter, ShardSettings
 from sluicedb.core import checks, ranking
 from sluicedb.core.arrays import as_array, like, to_numpy
 from sluicedb.core.errors import InputTypeError
@@ -382,14 +382,15 @@ class ShardedIndex:
             If a worker died and its shard could not be loaded again.
         """
         shards, folder, token = self._shards, str(local_path(path)), storage.new_save_token()
-        spans = [storage.shard_span(folder, f"{token}-{at}.sluice", len(rows)) for at, rows in enumerate(shards.rows)]
+        files = {f"{token}-{at}.sluice": len(rows) for at, rows in enumerate(shards.rows)}
+        spans = [storage.shard_span(folder, name, rows) for name, rows in files.items()]
         on_any_worker(shards.caller, storage.prepare, folder)
         try:
             shards.call(Shard.save, {at: (span.source,) for at, span in enumerate(spans)})
-            on_any_worker(shards.caller, storage.commit, folder, self._spec, spans)
+            on_any_worker(shards.caller, storage.commit, folder, self._spec, files)
         except Exception:
             with suppress(Exception):
-                on_any_worker(shards.caller, storage.abandon, folder, spans)
+                on_any_worker(shards.caller, storage.abandon, folder, files)
             raise
         old = shards.spans[0]  # an index that was loaded from this folder has just had its source deleted
         if old.read is spans[0].read and not on_any_worker(shards.caller, os.path.exists, old.source):
@@ -425,8 +426,8 @@ class ShardedIndex:
         self._empty.pair_batches(threshold)
         return float(threshold.item()) if hasattr(threshold, "item") else threshold
 
-    def _split_filters(self, exclude: RowFilter | None, only: RowFilter | None) -> list[filters.ShardFilter]:
-        return filters.split(self._shards.rows, only=only, exclude=exclude)
+    def _split_filters(self, exclude: RowFilter | None, only: RowFilter | None) -> list[ShardFilter]:
+        return scatter_gather.split_filters(self._shards.rows, only=only, exclude=exclude)
 
     def _pair_pieces(
         self, threshold: float, exclude: RowFilter | None, only: RowFilter | None

@@ -10,6 +10,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from sluicedb.cluster import sources, worker
@@ -88,7 +89,7 @@ def running_workers(caller: WorkerCaller) -> dict[str, worker.WorkerStatus]:
 def on_any_worker(caller: WorkerCaller, function: Callable[..., Any], *arguments: Any) -> Any:
     """Run a function on one worker, and on another if that one dies. The function must be safe to run twice."""
     for _ in range(ATTEMPTS):
-        address, call = next(iter(running_workers(caller))), worker.RemoteCall(function, arguments)
+        address, call = next(iter(running_workers(caller))), partial(function, *arguments)
         if results := caller.gather({address: caller.on_event_loop(address, worker.run_in_thread, call)}):
             return results[address]
     raise ShardLost(f"{ATTEMPTS} workers in a row died during {function.__name__}")

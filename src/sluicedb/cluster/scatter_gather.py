@@ -11,11 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sluicedb import ops
-from sluicedb.cluster.filters import ShardFilter, eligible_rows
 from sluicedb.cluster.placement import ShardSet
-from sluicedb.cluster.shard import Shard
+from sluicedb.cluster.shard import PackedRows, Shard, ShardFilter
 from sluicedb.core import ranking
-from sluicedb.core.arrays import numpy_dtype
+from sluicedb.core.arrays import numpy_dtype, to_numpy
+from sluicedb.core.filters import RowFilter, check_filter, distinct_rows
 from sluicedb.core.memory import FEWER_HITS, FEWER_ROWS, require
 from sluicedb.core.progress import progress
 from sluicedb.core.ranking import FlatHits
@@ -136,3 +136,31 @@ def _locate(shards: ShardSet, rows: NDArray[np.int64]) -> tuple[NDArray[np.intp]
     starts = np.array([shard.start for shard in shards.rows])
     shard_of_row = starts.searchsorted(rows, side="right") - 1
     return shard_of_row, rows - starts[shard_of_row]
+
+
+def split_filters(shards: list[range], **given: RowFilter | None) -> list[ShardFilter]:
+    """Check `exclude` and `only`, which name rows of the whole index, and give each shard its own part of them."""
+    count, filters = shards[-1].stop, [ShardFilter() for _ in shards]
+    for name, value in given.items():
+        if value is not None:
+            array = to_numpy(check_filter(value, name, count))
+            array = array if array.dtype == bool else distinct_rows(array, count)
+            for shard_filter, rows in zip(filters, shards, strict=True):
+                shard_filter[name] = _pack_rows(array, rows)
+    return filters
+
+
+def eligible_rows(shard_filter: ShardFilter, shard: range, part: slice) -> NDArray[np.int64]:
+    """The rows in one part of a shard that pass its filter, as row numbers of the whole index."""
+    rows = np.arange(part.start, min(part.stop, len(shard)))
+    for name, named in shard_filter.items():
+        rows = rows[named.contains(rows) == (name == "only")]
+    return rows + shard.start
+
+
+def _pack_rows(array: NDArray[Any], rows: range) -> PackedRows:
+    """Cut one shard's part out of a mask, or out of rising row numbers."""
+    if array.dtype == bool:
+        return PackedRows(np.packbits(array[rows.start : rows.stop]))
+    start, stop = array.searchsorted([rows.start, rows.stop])
+    return PackedRows((array[start:stop] - rows.start).astype(np.int32))

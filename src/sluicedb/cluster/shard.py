@@ -9,8 +9,8 @@ import xxhash
 from numpy.typing import NDArray
 
 from sluicedb.backends import choose
-from sluicedb.cluster.filters import ShardFilter
 from sluicedb.cluster.sources import RowSpan
+from sluicedb.core import ranking
 from sluicedb.core.arrays import to_numpy
 from sluicedb.core.errors import InputError, OutOfMemoryError
 from sluicedb.core.ranking import FlatHits
@@ -30,6 +30,27 @@ class ShardSettings:
     spec: VectorSpec
     device: str
     vectors_on: Placement
+
+
+@dataclass(frozen=True)
+class PackedRows:
+    """The rows of one shard that a filter names, in the form that is sent to its worker."""
+
+    packed: NDArray[Any]  # int32 row numbers within the shard, rising; or uint8 with a bit for each row
+
+    def unpack(self, count: int) -> NDArray[Any]:
+        """The row numbers, or a mask over the shard's `count` rows."""
+        return np.unpackbits(self.packed, count=count).view(bool) if self.packed.dtype == np.uint8 else self.packed
+
+    def contains(self, rows: NDArray[np.int64]) -> NDArray[np.bool_]:
+        """Whether each of `rows`, numbered within the shard, is named."""
+        if self.packed.dtype == np.uint8:
+            return np.asarray(self.packed[rows >> 3] << (rows & 7) & 128, bool)
+        narrow = rows.astype(np.int32)
+        return np.asarray(self.packed.searchsorted(narrow, "right") > self.packed.searchsorted(narrow))
+
+
+ShardFilter = dict[str, PackedRows]  # under "exclude" and "only", where those were given
 
 
 class _PreallocatedIndex(Index):
@@ -108,11 +129,11 @@ class Shard:
             similarity = joins.similarity_threshold(version, threshold)
             for first, count, found in joins.collect(version, allowed, extent, eligible, queries, similarity):
                 positions, scores, ids = map(to_numpy, found)
-                pieces.append((positions + first, scores, ids + self._rows.start))
+                pieces.append(FlatHits(positions + first, scores, ids + self._rows.start))
                 answered, total = first + count, total + len(ids)
                 if total >= joins.PIECE_HITS:
                     break
-        return FlatHits(*map(np.concatenate, zip(*pieces, strict=True))), answered
+        return ranking.concatenate(pieces), answered
 
     def gather(self, rows: NDArray[np.int64]) -> NDArray[Any]:
         return to_numpy(self._index.gather(rows))

@@ -102,10 +102,8 @@ def common_spec(sources: Sequence[VectorSource], metric: str, dtype: str | None)
         if other.dim != first.dim:
             raise InputError(f"{other.name} has vectors of {other.dim} components, but {first.name} has {first.dim}")
         if dtype is None and first.dtype not in ("float32", other.dtype):
-            raise InputError(
-                f"{other.name} would be stored as {other.dtype}, but {first.name} as {first.dtype}; "
-                "pass dtype to choose one"
-            )
+            problem = f"{other.name} would be stored as {other.dtype}, but {first.name} as {first.dtype}"
+            raise InputError(f"{problem}; pass dtype to choose one")
     return VectorSpec(checks.dimension(first.dim), metric, dtype or first.dtype)
 
 

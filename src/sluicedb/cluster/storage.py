@@ -8,7 +8,7 @@ import operator
 import os
 import re
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -58,25 +58,24 @@ def prepare(folder: str) -> None:
             _delete(directory, ended - listed)
 
 
-def commit(folder: str, spec: VectorSpec, spans: Sequence[RowSpan]) -> None:
-    """Make these files the folder's index, and delete those of the index that it held."""
+def commit(folder: str, spec: VectorSpec, files: dict[str, int]) -> None:
+    """Make these files, each named with its number of rows, the folder's index, and delete the files of the old one."""
     with Directory(Path(folder)) as directory:
-        for span in spans:
-            if not directory.status(_file_name(span)):
-                raise PathNotFoundError(
-                    f"{span.source} is missing: the workers must all share {folder}, and it must not move meanwhile"
-                )
+        for name in files:
+            if not directory.status(name):
+                advice = f"the workers must all share {folder}, and it must not move meanwhile"
+                raise PathNotFoundError(f"{Path(folder, name)} is missing: {advice}")
         old = _listed_files(directory) or set()
-        manifest = {**spec._asdict(), "shards": [{"file": _file_name(span), "rows": len(span)} for span in spans]}
+        manifest = {**spec._asdict(), "shards": [{"file": name, "rows": rows} for name, rows in files.items()]}
         with replacing_in(directory, MANIFEST) as file:
             BlockWriter(file, FORMAT).write_header(manifest)
-        _delete(directory, old - set(map(_file_name, spans)))
+        _delete(directory, old - set(files))
 
 
-def abandon(folder: str, spans: Sequence[RowSpan]) -> None:
+def abandon(folder: str, files: dict[str, int]) -> None:
     """Delete the files of a save that failed, unless its manifest did get into place."""
     with Directory(Path(folder)) as directory:
-        _delete(directory, set(map(_file_name, spans)) - (_listed_files(directory) or set()))
+        _delete(directory, set(files) - (_listed_files(directory) or set()))
 
 
 def read_manifest(folder: str) -> tuple[VectorSpec, list[RowSpan]]:
@@ -115,10 +114,6 @@ def _save_has_ended(directory: Directory, name: str) -> bool:
         return False
     local = found["machine"] == temporary.machine_id()
     return (local and not psutil.pid_exists(int(found["process"], 16))) or temporary.is_stale(status)
-
-
-def _file_name(span: RowSpan) -> str:
-    return Path(span.source).name
 
 
 def _delete(directory: Directory, names: set[str]) -> None:

@@ -7,6 +7,7 @@ import traceback
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import psutil
@@ -18,14 +19,6 @@ VISIBLE_GPUS = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEV
 
 _local_ranks: dict[str, int] = {}  # by worker address, as one process may hold several workers
 _actors = weakref.WeakValueDictionary[str, "ShardActor"]()  # by task key
-
-
-@dataclass(frozen=True)
-class RemoteCall:
-    """A function and its arguments. Dask would take a tuple apart, and serialise each item by rules of its own."""
-
-    function: Callable[..., Any]
-    arguments: tuple[Any, ...]
 
 
 @dataclass(frozen=True)
@@ -58,12 +51,12 @@ class ShardActor:
         self._shard, self._worker = Shard(), get_worker()
         _actors[self._worker.get_current_task()] = self
 
-    async def call(self, call: RemoteCall) -> RemoteResult:
+    async def call(self, call: Callable[[Shard], Any]) -> RemoteResult:
         """Run a method of the shard."""
-        return await run_in_thread(RemoteCall(call.function, (self._shard, *call.arguments)), self._worker)
+        return await run_in_thread(partial(call, self._shard), self._worker)
 
 
-async def call_shard(key: str, call: RemoteCall) -> RemoteResult | None:
+async def call_shard(key: str, call: Callable[[Shard], Any]) -> RemoteResult | None:
     """Reach an actor through `Client.run`. Returns None if this process no longer has the actor."""
     return await actor.call(call) if (actor := _actors.get(key)) else None
 
@@ -80,13 +73,13 @@ def report_status(offered_ranks: dict[str, int], dask_worker: Any) -> RemoteResu
     return RemoteResult(WorkerStatus(dask_worker.status.name == "running", gpu_group, _local_ranks.get(address), free))
 
 
-async def run_in_thread(call: RemoteCall, dask_worker: Any) -> RemoteResult:
+async def run_in_thread(call: Callable[[], Any], dask_worker: Any) -> RemoteResult:
     """Run a call off the worker's event loop, with CPU kernels limited to the worker's number of threads."""
 
     def run() -> RemoteResult:
         try:
             with threads.limit(dask_worker.state.nthreads):
-                return RemoteResult(call.function(*call.arguments))
+                return RemoteResult(call())
         except Exception as error:
             error.add_note(f"On the worker {dask_worker.address}:\n{''.join(traceback.format_tb(error.__traceback__))}")
             return RemoteResult(error=error.with_traceback(None))
