@@ -9,7 +9,7 @@ from cli_fixtures import assert_refused
 
 import sluicedb
 from sluicedb import reference
-from sluicedb.cli.demo_corpus import Passage, read_passages
+from sluicedb.cli.demo import Passage, read_passages
 from sluicedb.cli.embedding import Embedder
 from sluicedb.cli.terminal import printable
 

@@ -11,7 +11,8 @@ import pytest
 from cli_fixtures import assert_refused, stored, succeeds, written
 
 import sluicedb
-from sluicedb.cli import embedding, import_file
+from sluicedb.cli import embedding, import_export
+from sluicedb.formats import importing
 
 TEXTS = ["The kitten sleeps on the sofa", "Interest rates rose again", "Bake the loaf for an hour"]
 
@@ -42,7 +43,7 @@ def test_text_alone_can_be_imported_and_searched(run, found):
 
 
 def test_embedded_text_answers_by_meaning(run, found, monkeypatch):
-    monkeypatch.setattr(import_file, "EMBEDDED_ROWS", 2)
+    monkeypatch.setattr(importing, "EMBEDDED_ROWS", 2)
     options = "--text-column", "body", "--embed"
     assert embedding.MODEL in succeeds(run("import", "db", passages(header="id,Body"), *options))
     succeeds(run("import", "db", lines({"id": 3, "text": "A yacht crosses the ocean"})))
@@ -72,7 +73,7 @@ def test_a_collection_that_names_the_model_without_its_revision_goes_on_working(
 
 def test_the_bar_moves_with_each_text_that_is_embedded(run, monkeypatch):
     shares = []
-    monkeypatch.setattr(import_file, "progress", lambda title: contextlib.nullcontext(shares.append))
+    monkeypatch.setattr(import_export, "progress", lambda title: contextlib.nullcontext(shares.append))
     succeeds(run("import", "db", passages(), "--embed"))
     assert shares[:3] == pytest.approx([1 / 3, 2 / 3, 1])
 

@@ -11,7 +11,7 @@ from helpers import gaussian
 
 import sluicedb
 from sluicedb import Index, ops
-from sluicedb.cli.duplicates import duplicates
+from sluicedb.cli.search import duplicates
 from sluicedb.core import memory
 from sluicedb.dense import groups, joins
 from sluicedb.store.query import joins as collection_joins

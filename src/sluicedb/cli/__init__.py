@@ -1,18 +1,20 @@
 """The `sluicedb` command. Each subcommand is a function whose docstring is its help.
 
-A subcommand's module is named after it, except that `maintenance` holds info, index, compact, verify and backup.
+A subcommand's module is named after it, except that `search` also holds duplicates, and `maintenance` holds info,
+index, compact, verify, backup and doctor.
 These modules leave slow imports, such as PyArrow's, until their command runs.
 """
 
 import atexit
 import gc
+import logging
 import sys
 from collections.abc import Sequence
 
 import typer
 
-from sluicedb.cli import demo, doctor, duplicates, export, import_file, knn, maintenance, search
-from sluicedb.cli.terminal import print_line, show_warnings
+from sluicedb.cli import demo, import_export, knn, maintenance, search
+from sluicedb.cli.terminal import print_line
 
 # What bad input, a missing extra, the disk, the network or the device can raise. Anything else is a bug of ours.
 USER_ERRORS = (ValueError, TypeError, OSError, MemoryError, ImportError, RuntimeError)
@@ -24,10 +26,17 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.command("import")(import_file.import_file)
-ON_COLLECTIONS = search.search, duplicates.duplicates, export.export, *maintenance.COMMANDS
-for command in *ON_COLLECTIONS, demo.demo, knn.knn, doctor.doctor:
+app.command("import")(import_export.import_file)
+UPKEEP = maintenance.info, maintenance.index, maintenance.compact, maintenance.verify, maintenance.backup
+for command in search.search, search.duplicates, import_export.export, *UPKEEP, demo.demo, knn.knn, maintenance.doctor:
     app.command()(command)
+
+
+class _WarningHandler(logging.Handler):
+    """Prints the library's warnings, such as what a write is waiting for, to standard error."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        print_line(record.getMessage(), style="yellow", stderr=True)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -35,9 +44,12 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if arguments is None:  # the collector's walks over what Numba and PyArrow import would take a third of the time
         gc.set_threshold(200_000)
         atexit.register(gc.freeze)
+    logger, handler = logging.getLogger("sluicedb"), _WarningHandler(logging.WARNING)
+    logger.addHandler(handler)
     try:
-        with show_warnings():
-            app(arguments, prog_name="sluicedb")
+        app(arguments, prog_name="sluicedb")
     except USER_ERRORS as error:
         print_line(f"error: {str(error) or type(error).__name__}", style="red", stderr=True)
         sys.exit(1)
+    finally:
+        logger.removeHandler(handler)

@@ -1,22 +1,28 @@
-"""`sluicedb demo`: search real text, beside a plain NumPy scan."""
+"""`sluicedb demo`: search real text, beside a plain NumPy scan.
 
+The text is the docstrings of Python's standard library, which are read from its source without importing it.
+"""
+
+import ast
 import itertools
+import os
 import statistics
+import sysconfig
 import textwrap
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, NamedTuple
 
 import numpy as np
-import typer
 import xxhash
 from numpy.typing import NDArray
 from rich.table import Column
+from typer import Argument, Option
 
 import sluicedb
 from sluicedb import reference
-from sluicedb.cli.demo_corpus import STANDARD_LIBRARY, Passage, read_passages
 from sluicedb.cli.embedding import MODEL, WEIGHTS, Embedder
 from sluicedb.cli.options import Device, K
 from sluicedb.cli.terminal import console, number_column, print_line, printable, table
@@ -24,6 +30,7 @@ from sluicedb.core.errors import DeviceError, PathNotFoundError
 from sluicedb.core.files.paths import replacing
 
 Floats = NDArray[np.float32]
+Definition = ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef
 
 QUESTIONS = [
     "How do I delete a folder and everything in it?",
@@ -33,12 +40,23 @@ QUESTIONS = [
 ]
 TIMED_SEARCHES = 200
 SCAN_ERROR = 1e-4  # more than float32 can lose in a dot product of two unit vectors of the model's width
+# Tests, and the packages that are applications or generated tables.
+SKIPPED_PACKAGES = {"test", "tests", "idlelib", "lib2to3", "turtledemo", "encodings", "pydoc_data"}
+FEWEST_WORDS = 4
+STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
+
+
+class Passage(NamedTuple):
+    """The first paragraph of one docstring."""
+
+    name: str  # such as shutil.rmtree
+    text: str
 
 
 def demo(
-    questions: Annotated[list[str] | None, typer.Argument(help="Your own questions, each in quotes.")] = None,
+    questions: Annotated[list[str] | None, Argument(help="Your own questions, each in quotes.")] = None,
     k: K = 3,
-    limit: Annotated[int | None, typer.Option(min=1, help="Use only this many passages.")] = None,
+    limit: Annotated[int | None, Option(min=1, help="Use only this many passages.")] = None,
     device: Device = "auto",
 ) -> None:
     """Search the docstrings of Python's standard library by meaning."""
@@ -124,3 +142,31 @@ def _print_answers(question: str, scores: Floats, passages: Sequence[Passage]) -
     print_line(question, style="bold")
     console().print(answers)
     console().line()
+
+
+def read_passages(root: Path) -> Iterator[Passage]:
+    """The first paragraph of each docstring in the modules under `root`, without repeats, in a fixed order."""
+    seen = set()
+    for path in _modules(root):
+        module = ".".join(path.relative_to(root).with_suffix("").parts).removesuffix(".__init__")
+        for passage in _passages_of(ast.parse(path.read_bytes(), path), module):
+            if len(passage.text.split()) >= FEWEST_WORDS and passage.text not in seen:
+                seen.add(passage.text)
+                yield passage
+
+
+def _modules(root: Path) -> Iterator[Path]:
+    """The source files under `root`, in sorted order, without tests."""
+    for folder, subfolders, files in os.walk(root):
+        # No package is called site-packages, so this also leaves out what the user has installed.
+        subfolders[:] = sorted(name for name in subfolders if name.isidentifier() and name not in SKIPPED_PACKAGES)
+        yield from (Path(folder, name) for name in sorted(files) if name.endswith(".py"))
+
+
+def _passages_of(node: ast.Module | Definition, name: str) -> Iterator[Passage]:
+    """Yield the passage of a module, class or function, and then those of its members."""
+    summary = (ast.get_docstring(node) or "").partition("\n\n")[0]
+    yield Passage(name, " ".join(summary.split()))
+    for child in node.body:
+        if isinstance(child, Definition):
+            yield from _passages_of(child, f"{name}.{child.name}")

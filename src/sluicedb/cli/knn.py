@@ -4,8 +4,7 @@ from pathlib import Path
 from typing import Annotated
 
 import numpy as np
-import typer
-from numpy.typing import NDArray
+from typer import Argument, Option
 
 import sluicedb
 from sluicedb.cli.options import Device, DtypeChoice, Json, K, MetricChoice
@@ -16,27 +15,29 @@ from sluicedb.formats.array_files import map_npy
 
 
 def knn(
-    corpus: Annotated[Path, typer.Argument(help="A .npy file of shape (rows, dim).")],
-    queries: Annotated[Path, typer.Argument(help="A .npy file of shape (queries, dim) or (dim,).")],
+    corpus: Annotated[Path, Argument(help="A .npy file of shape (rows, dim).")],
+    queries: Annotated[Path, Argument(help="A .npy file of shape (queries, dim) or (dim,).")],
     k: K = 10,
-    metric: Annotated[MetricChoice, typer.Option(help="l2 is the squared distance.")] = "cosine",
-    dtype: Annotated[DtypeChoice | None, typer.Option(help="Store the rows as this type, not the file's.")] = None,
+    metric: Annotated[MetricChoice, Option(help="l2 is the squared distance.")] = "cosine",
+    dtype: Annotated[DtypeChoice | None, Option(help="Store the rows as this type, not the file's.")] = None,
     device: Device = "auto",
     as_json: Json = False,
-    output: Annotated[Path | None, typer.Option("--output", "-o", help="Write ids and scores to a .npz file.")] = None,
+    output: Annotated[Path | None, Option("--output", "-o", help="Write ids and scores to a .npz file.")] = None,
 ) -> None:
     """Find each query's nearest rows in a corpus, exactly."""
     corpus, queries = local_path(corpus, "the corpus"), local_path(queries, "the file of queries")
-    if output:
-        _check_output(output := local_path(output, "--output"))
+    if output:  # a bad name is refused before the search, and not after it
+        if (output := local_path(output, "--output")).suffix != ".npz":
+            raise InputError(f"--output is {output}; it needs a name that ends in .npz")
+        if not output.parent.is_dir():
+            raise InputError(f"--output is {output}, but there is no folder {output.parent}")
     rows, batch = map_npy(corpus), map_npy(queries)
     if rows.ndim != 2:
         raise InputError(f"{corpus} has shape {rows.shape}; a corpus needs (rows, dim)")
     if batch.ndim not in (1, 2) or batch.shape[-1] != rows.shape[1]:
         raise InputError(f"{queries} has shape {batch.shape}; to match {corpus} it needs (queries, {rows.shape[1]})")
 
-    index = sluicedb.Index.build(rows, metric, dtype, device)
-    scores, ids = index.search(np.atleast_2d(batch), k)
+    scores, ids = sluicedb.Index.build(rows, metric, dtype, device).search(np.atleast_2d(batch), k)
 
     if output:
         with replacing(output) as file:
@@ -46,17 +47,5 @@ def knn(
         lists = {"ids": ([row.tolist()] for row in ids), "scores": ([row.tolist()] for row in scores)}
         print_json({"metric": metric, **lists})
     elif not output:
-        _print_table(scores, ids, metric)
-
-
-def _check_output(path: Path) -> None:
-    """Refuse a bad --output before the search, and not after it."""
-    if path.suffix != ".npz":
-        raise InputError(f"--output is {path}; it needs a name that ends in .npz")
-    if not path.parent.is_dir():
-        raise InputError(f"--output is {path}, but there is no folder {path.parent}")
-
-
-def _print_table(scores: NDArray[np.float32], ids: NDArray[np.int64], metric: MetricChoice) -> None:
-    rows = ((query, rank + 1, ids[query, rank], f"{scores[query, rank]:#.7g}") for query, rank in np.ndindex(ids.shape))
-    print_rows([number_column(name) for name in ("query", "rank", "row", metric)], rows, ids.size, "hits")
+        hits = ((query, at + 1, ids[query, at], f"{scores[query, at]:#.7g}") for query, at in np.ndindex(ids.shape))
+        print_rows([number_column(name) for name in ("query", "rank", "row", metric)], hits, ids.size, "hits")

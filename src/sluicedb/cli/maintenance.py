@@ -1,14 +1,19 @@
-"""`sluicedb info`, `index`, `compact`, `verify` and `backup`: the commands that look after a collection."""
+"""The commands that look after a collection (info, index, compact, verify and backup) or the installation (doctor)."""
 
+import platform
 from dataclasses import asdict
+from importlib import metadata
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
 from rich.filesize import decimal
+from typer import Argument, Exit, Option
 
+import sluicedb
 from sluicedb.cli.options import Database, Device, Json, Timeout, open_existing
-from sluicedb.cli.terminal import activity_bar, console, print_json, print_outcome, printable, table
+from sluicedb.cli.terminal import console, print_json, print_line, print_outcome, printable, progress, table
+
+PACKAGES = ("sluicedb", "numpy", "numba", "llvmlite", "torch", "triton")
 
 
 def info(database: Database, as_json: Json = False) -> None:
@@ -44,11 +49,11 @@ def _describe(name: str, value: Any) -> str:
 
 def index(
     database: Database,
-    recall: Annotated[float, typer.Option(help="The share of the exact hits to find.")] = 0.95,
-    lists: Annotated[int | None, typer.Option(help="Inverted lists; chosen from the rows unless given.")] = None,
-    subvectors: Annotated[int | None, typer.Option(help="Subvectors in a code; one per 4 dimensions.")] = None,
-    bits: Annotated[int, typer.Option(help="Bits for each subvector, from 4 to 8.")] = 8,
-    drop: Annotated[bool, typer.Option("--drop", help="Remove the index instead.")] = False,
+    recall: Annotated[float, Option(help="The share of the exact hits to find.")] = 0.95,
+    lists: Annotated[int | None, Option(help="Inverted lists; chosen from the rows unless given.")] = None,
+    subvectors: Annotated[int | None, Option(help="Subvectors in a code; one per 4 dimensions.")] = None,
+    bits: Annotated[int, Option(help="Bits for each subvector, from 4 to 8.")] = 8,
+    drop: Annotated[bool, Option("--drop", help="Remove the index instead.")] = False,
     device: Device = "auto",
     timeout: Timeout = None,
     as_json: Json = False,
@@ -65,7 +70,7 @@ def index(
 
 def compact(database: Database, timeout: Timeout = None, as_json: Json = False) -> None:
     """Merge segments, and erase deleted rows from the disk."""
-    with open_existing(database, read_only=False, timeout=timeout) as db, activity_bar("Compacting"):
+    with open_existing(database, read_only=False, timeout=timeout) as db, progress("Compacting", measured=False):
         before = db.info()
         db.compact()
         after = db.info()
@@ -75,12 +80,10 @@ def compact(database: Database, timeout: Timeout = None, as_json: Json = False) 
 
 
 def backup(
-    database: Database,
-    target: Annotated[Path, typer.Argument(help="A new or empty folder.")],
-    as_json: Json = False,
+    database: Database, target: Annotated[Path, Argument(help="A new or empty folder.")], as_json: Json = False
 ) -> None:
     """Copy a collection as it is at one moment, even while it is being written."""
-    with open_existing(database) as db, activity_bar("Copying"):
+    with open_existing(database) as db, progress("Copying", measured=False):
         db.backup(target)
     with open_existing(target) as copy:
         details = copy.info()
@@ -90,11 +93,44 @@ def backup(
 
 def verify(database: Database, as_json: Json = False) -> None:
     """Check every stored byte against its checksum."""
-    with open_existing(database) as db, activity_bar("Verifying"):
+    with open_existing(database) as db, progress("Verifying", measured=False):
         db.verify()
         details = db.info()
     sentence = f"No damage in {details.rows:,} rows, {decimal(details.bytes)}."
     print_outcome(as_json, {"verified": True, "rows": details.rows, "bytes": details.bytes}, sentence)
 
 
-COMMANDS = info, index, compact, verify, backup
+def doctor() -> None:
+    """Name the backend and why, and check its kernels."""
+    print_line(f"Python {platform.python_version()} on {platform.platform()}")
+    print_line(", ".join(f"{package} {_package_version(package)}" for package in PACKAGES))
+    chosen = sluicedb.Index(1).device
+    print_line(f'device="auto" picks {chosen}: {chosen.reason}')
+
+    failures = sum(_run_self_checks(device) for device in dict.fromkeys(["cpu", str(chosen)]))
+    console().line()
+    if failures:
+        print_line(f"Checks failed: {failures}.", style="bold red")
+        raise Exit(1)
+    print_line("Every check passed.", style="bold green")
+
+
+def _package_version(package: str) -> str:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return "not installed"
+
+
+def _run_self_checks(device: str) -> int:
+    """Run the self-checks on a device, print each as it ends, and return how many failed."""
+    from sluicedb.selfcheck import doctor as selfcheck
+
+    console().line()
+    print_line(f"{device}: {sluicedb.Index(1, device=device).device.hardware}", style="bold")
+    failures = 0
+    for check in selfcheck.run(device):
+        line = f"{check.name}: {check.detail}" if check.detail else check.name
+        print_line(f"{'pass' if check.passed else 'FAIL'} {line}", style=None if check.passed else "red")
+        failures += not check.passed
+    return failures

@@ -1,24 +1,26 @@
-"""`sluicedb search`: find a collection's best rows."""
+"""`sluicedb search` and `duplicates`: find a collection's best rows, and its pairs of near-duplicate rows."""
 
 import itertools
+import json
 import re
+from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated, Any, Literal
 
-import typer
+from typer import Argument, BadParameter, Option
 
+import sluicedb
 from sluicedb.cli.embedding import MODEL_NAMES, Embedder
 from sluicedb.cli.options import Database, Device, Json, VectorsOn, Where, open_existing, parse_where
-from sluicedb.cli.terminal import activity_bar, id_column, number_column, print_json, print_rows
+from sluicedb.cli.terminal import TABLE_ROWS, id_column, number_column, print_json, print_rows, progress
+from sluicedb.core import memory
 from sluicedb.core.errors import InputError
 from sluicedb.core.files.paths import local_path
-from sluicedb.formats.json_text import unique_keys
-
-if TYPE_CHECKING:
-    from sluicedb.store.collection import Collection
-    from sluicedb.store.query.results import Found, Info
+from sluicedb.formats.array_files import map_vectors
+from sluicedb.formats.json_text import to_json, unique_keys
 
 DEFAULT_K = 10
+DUPLICATE_COSINE = 0.99
 TABLE_FIELDS, FIELDS_BESIDE_TEXT = 6, 2  # how many fields a table shows unless --field names some
 SCORE_NAMES = {"text": "bm25", "sparse": "dot"}
 
@@ -27,53 +29,57 @@ MatchBy = Literal["words", "meaning", "both"]  # by BM25, by embedding, or by th
 
 def search(
     database: Database,
-    question: Annotated[str | None, typer.Argument(help="Words to search for, in quotes.")] = None,
+    question: Annotated[str | None, Argument(help="Words to search for, in quotes.")] = None,
     by: Annotated[
-        MatchBy | None, typer.Option(help="How to match the question; both if the collection has the demo's model.")
+        MatchBy | None, Option(help="How to match the question; both if the collection has the demo's model.")
     ] = None,
-    vector: Annotated[str | None, typer.Option(help="A query, as numbers: 0.1,0.2,0.3")] = None,
-    like: Annotated[str | None, typer.Option(help="Search with this id's vector, and leave it out.")] = None,
-    queries: Annotated[Path | None, typer.Option(help="A .npy, .fvecs or .fbin file of queries.")] = None,
-    sparse: Annotated[str | None, typer.Option(help='A sparse query, as JSON: {"7": 0.5, "12": 2}')] = None,
+    vector: Annotated[str | None, Option(help="A query, as numbers: 0.1,0.2,0.3")] = None,
+    like: Annotated[str | None, Option(help="Search with this id's vector, and leave it out.")] = None,
+    queries: Annotated[Path | None, Option(help="A .npy, .fvecs or .fbin file of queries.")] = None,
+    sparse: Annotated[str | None, Option(help='A sparse query, as JSON: {"7": 0.5, "12": 2}')] = None,
     weights: Annotated[
-        list[str] | None, typer.Option("--weight", help="KIND=NUMBER, such as text=2, in a fused search. Repeatable.")
+        list[str] | None, Option("--weight", help="KIND=NUMBER, such as text=2, in a fused search. Repeatable.")
     ] = None,
-    k: Annotated[int | None, typer.Option("-k", min=1, help=f"Hits for each query; {DEFAULT_K} unless given.")] = None,
-    threshold: Annotated[
-        float | None, typer.Option(help="Instead of -k: every row that scores this or better.")
-    ] = None,
+    k: Annotated[int | None, Option("-k", min=1, help=f"Hits for each query; {DEFAULT_K} unless given.")] = None,
+    threshold: Annotated[float | None, Option(help="Instead of -k: every row that scores this or better.")] = None,
     where: Where = None,
-    exclude: Annotated[list[str] | None, typer.Option(help="An id to leave out. Repeatable.")] = None,
-    group_by: Annotated[str | None, typer.Option(help="Give the best row for each value of this field.")] = None,
-    fields: Annotated[list[str] | None, typer.Option("--field", help="A field to show. Repeatable.")] = None,
-    approximate: Annotated[bool, typer.Option("--approximate", help="Use what `sluicedb index` made.")] = False,
+    exclude: Annotated[list[str] | None, Option(help="An id to leave out. Repeatable.")] = None,
+    group_by: Annotated[str | None, Option(help="Give the best row for each value of this field.")] = None,
+    fields: Annotated[list[str] | None, Option("--field", help="A field to show. Repeatable.")] = None,
+    approximate: Annotated[bool, Option("--approximate", help="Use what `sluicedb index` made.")] = False,
     device: Device = "auto",
     vectors_on: VectorsOn = "auto",
     as_json: Json = False,
 ) -> None:
     """Find a collection's best rows for a question, a vector or a sparse vector, or for several of them together."""
-    from sluicedb.formats import vector_columns
+    import pyarrow as pa
+
+    from sluicedb.formats import column_values
     from sluicedb.store.schema.fields import unknown_name_error
 
     vectors = sum(option is not None for option in (vector, like, queries))
     if vectors > 1 or not (vectors or question is not None or sparse is not None):
-        raise typer.BadParameter("give a question, --sparse, or one of --vector, --like and --queries")
+        raise BadParameter("give a question, --sparse, or one of --vector, --like and --queries")
     if by and (question is None or (vectors and by != "words")):
-        raise typer.BadParameter("--by needs a question, and only --by words can go with a vector")
+        raise BadParameter("--by needs a question, and only --by words can go with a vector")
     if threshold is not None and (k or group_by or weights or approximate):
-        raise typer.BadParameter("--threshold cannot go with -k, --group-by, --weight or --approximate")
-    with open_existing(database, device, vectors_on=vectors_on) as db, activity_bar("Searching"):
+        raise BadParameter("--threshold cannot go with -k, --group-by, --weight or --approximate")
+    with open_existing(database, device, vectors_on=vectors_on) as db, progress("Searching", measured=False):
         info, known, query = db.info(), list(db.fields), {}
         for name in fields or []:
             if name not in known:
                 raise unknown_name_error("field", name, known)
         excluded = _parse_ids(db, [*(exclude or []), *([] if like is None else [like])])
-        if vectors:
-            query["vector"] = _vector_of(db, excluded[-1]) if like is not None else _read_queries(vector, queries)
+        if like is not None:
+            query["vector"] = _vector_of(db, excluded[-1])
+        elif queries:
+            query["vector"] = map_vectors(local_path(queries, "--queries"))
+        elif vector is not None:
+            query["vector"] = column_values.parse_lists(pa.array([vector]), lambda _: "--vector")
         if question is not None:
             query |= _question_query(question, "words" if vectors else by, info)
         if sparse is not None:
-            query["sparse"] = vector_columns.to_sparse([sparse], "--sparse", None)
+            query["sparse"] = column_values.to_sparse([sparse], "--sparse", None)
         metric = "fused" if len(query) > 1 else SCORE_NAMES.get(next(iter(query)), info.metric)
         options: dict[str, Any] = {"where": parse_where(where), "exclude": excluded}
         if threshold is None:
@@ -82,7 +88,7 @@ def search(
         elif list(query) == ["vector"]:
             found = db.search_range(query["vector"], threshold, **options)
         else:
-            raise typer.BadParameter("--threshold is for a search by vector alone, or --by meaning")
+            raise BadParameter("--threshold is for a search by vector alone, or --by meaning")
     if as_json:
         metadata: Any = found.metadata
         if fields:
@@ -93,7 +99,7 @@ def search(
         _print_hits(found, metric, info.text, fields or known[: FIELDS_BESIDE_TEXT if info.text else TABLE_FIELDS])
 
 
-def _print_hits(found: "Found", metric: str, has_text: bool, shown: list[str]) -> None:
+def _print_hits(found: "sluicedb.Found", metric: str, has_text: bool, shown: list[str]) -> None:
     """Print a table with a row for each hit. The query's number is shown only for a batch."""
     lists: list[Any] = [found.ids, found.scores, found.text, found.metadata]  # each has a list for each query
     many = len(found.ids) > 1
@@ -106,7 +112,7 @@ def _print_hits(found: "Found", metric: str, has_text: bool, shown: list[str]) -
     print_rows([*fixed, *["text"] * has_text, *shown], rows, sum(map(len, lists[0])), "hits")
 
 
-def _parse_ids(db: "Collection", texts: list[str]) -> list[Any]:
+def _parse_ids(db: "sluicedb.Collection", texts: list[str]) -> list[Any]:
     """Turn ids from the command line into the kind that the collection has."""
     if db.info().ids != "integer":
         return texts
@@ -116,7 +122,7 @@ def _parse_ids(db: "Collection", texts: list[str]) -> list[Any]:
     return list(map(int, texts))
 
 
-def _vector_of(db: "Collection", name: int | str) -> Any:
+def _vector_of(db: "sluicedb.Collection", name: int | str) -> Any:
     """The stored vector of one id, as a batch of one query."""
     if db.dim == 0:
         raise InputError("--like needs vectors, and this collection has none")
@@ -126,7 +132,7 @@ def _vector_of(db: "Collection", name: int | str) -> Any:
         raise InputError(error.args[0]) from None
 
 
-def _question_query(question: str, by: MatchBy | None, info: "Info") -> dict[str, Any]:
+def _question_query(question: str, by: MatchBy | None, info: "sluicedb.Info") -> dict[str, Any]:
     """Turn a question into the `text` and `vector` arguments of `Collection.search`."""
     by = by or ("words" if info.model not in MODEL_NAMES else "both" if info.text else "meaning")
     question = question.encode(errors="replace").decode()  # bytes that were not text in the terminal's encoding
@@ -148,12 +154,35 @@ def _parse_weights(options: list[str] | None) -> dict[str, float] | None:
     return unique_keys(pairs) or None
 
 
-def _read_queries(vector: str | None, file: Path | None) -> Any:
-    """The batch of queries that --queries or --vector gives."""
-    import pyarrow as pa
-
-    from sluicedb.formats import array_files, vector_columns
-
-    if file:
-        return array_files.map_vectors(local_path(file, "--queries"))
-    return vector_columns.parse_lists(pa.array([vector]), lambda _: "--vector")
+def duplicates(
+    database: Database,
+    threshold: Annotated[
+        float | None, Option(help=f"The worst score to report; {DUPLICATE_COSINE} under cosine unless given.")
+    ] = None,
+    where: Where = None,
+    device: Device = "auto",
+    vectors_on: VectorsOn = "auto",
+    as_json: Json = False,
+) -> None:
+    """List every pair of rows that are nearly the same, the closest first."""
+    with open_existing(database, device, vectors_on=vectors_on) as db, ExitStack() as stack:
+        metric = db.metric
+        if threshold is None and metric != "cosine":
+            raise InputError(f"under {metric}, what is near depends on the data; pass --threshold")
+        threshold, total = DUPLICATE_COSINE if threshold is None else threshold, 0
+        files = {name: stack.enter_context(memory.spool()) for name in ("left", "right", "scores")}
+        rows: list[list[Any]] = []
+        with progress("Comparing", measured=False):
+            for batch in db.pair_batches(threshold, where=parse_where(where), ordered=True):
+                total += len(batch.left)
+                first = itertools.islice(zip(*batch, strict=True), TABLE_ROWS - len(rows))
+                rows += ([left, right, f"{score:#.7g}"] for left, right, score in first)
+                if as_json:  # JSON gives each column whole, so the columns wait in files, a line for each batch
+                    for file, values in zip(files.values(), batch, strict=True):
+                        file.write(f"{to_json(values)}\n".encode())
+        if as_json:
+            for file in files.values():
+                file.seek(0)
+            print_json({"metric": metric, **{name: map(json.loads, file) for name, file in files.items()}})
+        else:
+            print_rows([id_column("earlier"), id_column("later"), number_column(metric)], rows, total, "pairs")

@@ -1,10 +1,9 @@
 """Printing. Text from users, files and exceptions goes through `printable`, and no console here reads markup."""
 
 import itertools
-import logging
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 
 from rich.console import Console
 from rich.table import Column, Table
@@ -27,24 +26,6 @@ def printable(text: object) -> str:
 
 def print_line(text: object, *, style: str | None = None, stderr: bool = False) -> None:
     console(stderr=stderr).print(printable(text), style=style, soft_wrap=True)
-
-
-class _WarningHandler(logging.Handler):
-    """Prints log records to standard error."""
-
-    def emit(self, record: logging.LogRecord) -> None:
-        print_line(record.getMessage(), style="yellow", stderr=True)
-
-
-@contextmanager
-def show_warnings() -> Iterator[None]:
-    """Show the library's warnings, such as what a write is waiting for."""
-    logger, handler = logging.getLogger("sluicedb"), _WarningHandler(logging.WARNING)
-    logger.addHandler(handler)
-    try:
-        yield
-    finally:
-        logger.removeHandler(handler)
 
 
 def table(*columns: Column | str, header: bool = True) -> Table:
@@ -112,16 +93,14 @@ def _json_pieces(value: object) -> Iterator[str]:
 
 
 @contextmanager
-def progress(title: str, known: bool = True) -> Iterator[Callable[[float], None]]:
-    """Show a progress bar if standard error is a terminal. The body gets a function to report the share done."""
+def progress(title: str, measured: bool = True) -> Iterator[Callable[[float], None]]:
+    """Show a progress bar if standard error is a terminal. The body gets a function to report the share done.
+
+    For work that is not `measured`, the bar only shows that something is happening.
+    """
     from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeElapsedColumn
 
     screen, columns = console(stderr=True), (title, BarColumn(), TaskProgressColumn(), TimeElapsedColumn())
     with Progress(*columns, console=screen, transient=True, disable=not screen.is_terminal) as bar:
-        task = bar.add_task(title, total=1 if known else None)
+        task = bar.add_task(title, total=1 if measured else None)
         yield lambda share: bar.update(task, completed=min(share, 0.99))  # at 1 its clock would stop
-
-
-def activity_bar(title: str) -> AbstractContextManager[object]:
-    """Show a progress bar for work of unknown length."""
-    return progress(title, known=False)

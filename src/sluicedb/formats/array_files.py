@@ -25,9 +25,8 @@ def _map_fvecs(path: Path) -> NDArray[Any]:
     words = _map_int32(path)
     dim = int(words[0])
     if dim < 1 or len(words) % (dim + 1):
-        raise FormatError(
-            f"{path} is truncated or not .fvecs: {4 * len(words):,} bytes do not make rows of {dim:,} numbers"
-        )
+        problem = f"{words.nbytes:,} bytes do not make rows of {dim:,} numbers"
+        raise FormatError(f"{path} is truncated or not .fvecs: {problem}")
     rows = words.reshape(-1, dim + 1)
     if len(odd := np.flatnonzero(rows[:, 0] != dim)):
         row = odd[0]
@@ -40,9 +39,8 @@ def _map_fbin(path: Path) -> NDArray[Any]:
     words = _map_int32(path)
     rows, dim = words[:2].view("<u4").tolist()
     if len(words) != 2 + rows * dim:
-        raise FormatError(
-            f"{path} is truncated or not .fbin: it says {rows:,} x {dim:,} numbers, but has {len(words) - 2:,}"
-        )
+        problem = f"it says {rows:,} x {dim:,} numbers, but has {len(words) - 2:,}"
+        raise FormatError(f"{path} is truncated or not .fbin: {problem}")
     return words[2:].view("<f4").reshape(rows, dim)
 
 

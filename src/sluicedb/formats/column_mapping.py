@@ -31,11 +31,6 @@ class RowBatch(NamedTuple):
     progress: float  # the share of the file that has been read
     start: str  # where the rows begin, for errors, such as "line 12"
 
-    def slice_rows(self, start: int, stop: int) -> "RowBatch":
-        """Some of the rows of a batch that has ids and no vectors."""
-        fields = {name: values[start:stop] for name, values in self.fields.items()}
-        return self._replace(ids=self.ids[start:stop], fields=fields, rows=min(stop, self.rows) - start)
-
 
 @dataclass(frozen=True)
 class ColumnMapping:

@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from sluicedb.core.errors import InputError
-from sluicedb.formats import text_cells, vector_columns
+from sluicedb.formats import column_values, text_cells
 from sluicedb.formats.column_mapping import BATCH_BYTES, PANDAS_INDEX, ColumnMapping, RowBatch
 from sluicedb.formats.exported_schema import SCHEMA_KEY, ExportedSchema, from_json
 from sluicedb.store.schema.fields import SPARSE
@@ -88,7 +88,7 @@ def read(path: Path, mapping: ColumnMapping) -> Iterator[RowBatch]:
         ids = values.pop(None, None)
         if ids is not None and ids.null_count:
             raise InputError(f"{block.name_row(pc.index(ids.is_null(), True).as_py())} has no id")
-        matrix = vector_columns.to_matrix(_parse_vectors(block, vector_names), block.name_row) if vector_names else None
+        matrix = column_values.to_matrix(_parse_vectors(block, vector_names), block.name_row) if vector_names else None
         named = {str(name): column for name, column in values.items()}
         yield RowBatch(ids, matrix, named, len(block.rows), block.progress, block.name_row(0))
 
@@ -130,7 +130,7 @@ def _parse_column(block: CsvBlock, column: str, name: str | None, kind: str) -> 
     """Parse one column of a block as `kind`. `name` is its field, or None for the ids."""
     texts = block.columns(column)
     if name == SPARSE:
-        return vector_columns.to_sparse(texts, column, block.name_row)
+        return column_values.to_sparse(texts, column, block.name_row)
     if kind == "text":
         return pc.if_else(pc.equal(texts, ""), None, text_cells.unescape_formulas(texts, block.verbatim))
     return text_cells.parse(texts, kind, column, block.name_row)
@@ -139,7 +139,7 @@ def _parse_column(block: CsvBlock, column: str, name: str | None, kind: str) -> 
 def _parse_vectors(block: CsvBlock, columns: list[str]) -> Column:
     """Make lists of numbers from one column of whole vectors, or from a column for each component."""
     if len(columns) == 1:
-        return vector_columns.parse_lists(block.columns(*columns), block.name_row)
+        return column_values.parse_lists(block.columns(*columns), block.name_row)
     try:
         values = text_cells.parse(block.columns(*columns), "float", "", str)
     except ValueError:

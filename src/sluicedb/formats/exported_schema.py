@@ -5,7 +5,7 @@ would be read differently: in the name of a last, empty column, or under a key o
 """
 
 import json
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from sluicedb.core.errors import FormatError
 from sluicedb.store.schema.kinds import TYPES
@@ -27,15 +27,11 @@ class ExportedSchema(NamedTuple):
 
 
 def from_json(text: str | bytes) -> ExportedSchema:
-    """Parse and check a recorded schema."""
+    """Parse and check a recorded schema. It may lack `kinds`."""
     try:
-        return from_object(json.loads(text))
+        value = json.loads(text)
     except json.JSONDecodeError:
-        return from_object(None)
-
-
-def from_object(value: Any) -> ExportedSchema:
-    """Check a recorded schema that is already parsed. It may lack `kinds`."""
+        value = None
     match {"kinds": {}, **value} if isinstance(value, dict) else None:
         case {"settings": dict(settings), "fields": dict(fields), "kinds": dict(kinds)}:
             if all(str(kind) in TYPES for kind in kinds.values()):

@@ -3,26 +3,31 @@
 Parquet always records the collection's schema. CSV and JSON Lines are first written without it, while the rows are
 checked for anything that an import would read differently. If there is any, the file is begun again with the schema,
 which goes at its top.
+
+Each of `WRITERS` takes the file, all the tables, the first of them (for its columns), and any schema to record.
 """
 
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.parquet as pq
 
+from sluicedb.core import sequences
 from sluicedb.core.files.paths import replacing
 from sluicedb.formats import text_cells
 from sluicedb.formats.column_mapping import ColumnMapping
-from sluicedb.formats.exported_schema import SETTINGS, ExportedSchema
-from sluicedb.formats.writers import WRITERS
+from sluicedb.formats.exported_schema import PARQUET_KEY, SCHEMA_KEY, SETTINGS, ExportedSchema
+from sluicedb.formats.json_text import to_json
 from sluicedb.store.collection import Collection
 from sluicedb.store.query.results import ROW_COLUMNS
-from sluicedb.store.schema.kinds import KINDS, LIST, TIMES, ArrowTable, Column
+from sluicedb.store.schema import times
+from sluicedb.store.schema.kinds import KINDS, LIST, TIMES, ArrowTable, Column, single_array
 from sluicedb.store.schema.rows import row_bytes, slices_by_size
 
 BATCH_ROWS = 2**14
@@ -30,6 +35,12 @@ BATCH_COMPONENTS = 2**22
 WRITTEN_BYTES = 2**26  # of text and fields, formatted at a time
 DEFAULTS = {"metric": "cosine", "dtype": "float32"}  # what an import assumes of a file without a schema
 NOT_TEXT = "|".join(text_cells.PATTERNS.values())  # cells that an import of CSV would not take for plain text
+TEXT = pa.large_string()
+# The float32 values whose shortest digits do not come back through JSON's numbers: "-0" is the integer 0, and
+# "7.038531e-26" is so near a tie that rounding it to a float64 first gives the next float32.
+FRAGILE_BITS = np.array([0x80000000, 0x15AE43FD, 0x95AE43FD], np.uint32)
+
+Tables = Iterable[ArrowTable]
 
 
 class SchemaNeeded(Exception):
@@ -78,7 +89,7 @@ def _schema_of(db: Collection, head: ArrowTable) -> ExportedSchema:
     return ExportedSchema(settings, dict(zip(columns, info.fields, strict=False)), kinds)
 
 
-def _check_round_trip(tables: Iterable[ArrowTable], schema: ExportedSchema, is_csv: bool) -> Iterator[ArrowTable]:
+def _check_round_trip(tables: Tables, schema: ExportedSchema, is_csv: bool) -> Iterator[ArrowTable]:
     """Pass tables through, and raise SchemaNeeded as soon as they show the need, which may be after the last."""
     # CSV names every column, but JSON Lines has only those with values, and in both an empty list has no kind.
     unseen = {column for column in schema.fields if not is_csv or schema.kinds[column].startswith(LIST)}
@@ -94,7 +105,7 @@ def _check_round_trip(tables: Iterable[ArrowTable], schema: ExportedSchema, is_c
             unseen.discard(column)
             if values.type == pa.float64() and (is_list or not is_csv) and pc.any(pc.is_inf(values)).as_py():
                 raise SchemaNeeded  # JSON writes an infinity as text
-            if values.type == pa.large_string() and is_csv and not is_list:
+            if values.type == TEXT and is_csv and not is_list:
                 look_typed = 0 if column == "text" else pc.sum(text_cells.matches(values, NOT_TEXT)).as_py()
                 margins[column] += len(values) - 2 * look_typed
                 if margins[column] <= 0 or _would_be_trimmed(values):
@@ -129,3 +140,96 @@ def _would_be_trimmed(texts: Column) -> bool:
     """Whether any text is blank, or starts or ends with white space, which an import of CSV drops."""
     lengths = pc.binary_length(pc.utf8_trim_whitespace(texts))
     return bool(pc.min(lengths).as_py() == 0 or not lengths.equals(pc.binary_length(texts)))
+
+
+def _write_parquet(file: BinaryIO, tables: Tables, first: ArrowTable, schema: ExportedSchema | None) -> None:
+    """Write Parquet, with page checksums. Only fields are dictionary-encoded."""
+    fields = [name for name in first.column_names if name not in ROW_COLUMNS]
+    arrow_schema = first.schema.with_metadata({PARQUET_KEY: schema.as_json()}) if schema else first.schema
+    with pq.ParquetWriter(file, arrow_schema, use_dictionary=fields, write_page_checksum=True) as out:
+        for table in tables:
+            out.write_table(table)
+
+
+def _write_jsonl(file: BinaryIO, tables: Tables, first: ArrowTable, schema: ExportedSchema | None) -> None:
+    """Write JSON Lines. A missing value has no key."""
+    names = sorted(first.column_names, key=AS_JSON.__contains__)  # the vectors come last, as they are long
+    keys = [f"{', ' if at else '{'}{to_json(name)}: " for at, name in enumerate(names)]  # the first is the id's
+    schema_member = f', "{SCHEMA_KEY}": {schema.as_json()}' if schema else ""
+    for table in tables:
+        members = map(_concat, keys, (AS_JSON.get(name, _to_json)(table[name]) for name in names))
+        ends, schema_member = pa.array([schema_member + "}\n", *["}\n"] * (len(table) - 1)], TEXT), ""
+        _write_lines(file, *(member.fill_null("") for member in members), ends)
+
+
+def _write_csv(file: BinaryIO, tables: Tables, first: ArrowTable, schema: ExportedSchema | None) -> None:
+    """Write CSV. Arrow's own writer would write the float 2.0 as 2, and cannot take 2 GB of text at once."""
+    names = first.column_names + ([f"{SCHEMA_KEY} {schema.as_json()}"] if schema else [])
+    file.write(f"{','.join(_to_cells(pa.array(names, TEXT), False).to_pylist())}\n".encode())
+    for table in tables:
+        parts: list[Column | str] = []
+        for name in table.column_names:
+            if name == "vector":  # most of the file, and never missing or with a quote to double
+                parts += [",", '"[', _join_numbers(table[name]), ']"']
+            else:
+                texts = _quote(_sparse_texts(table[name])) if name == "sparse" else _to_cells(table[name], bool(schema))
+                parts += [",", texts.fill_null("")]
+        _write_lines(file, *parts[1:], ",\n" if schema else "\n")
+
+
+def _write_lines(file: BinaryIO, *parts: Column | str) -> None:
+    file.writelines(_concat(*parts).cast(pa.large_binary()).to_pylist())
+
+
+def _to_cells(values: Column, verbatim: bool) -> Column:
+    """Format a column as CSV cells, so that each is read back as the same kind."""
+    if pa.types.is_list(values.type):
+        return _quote(_to_json(values))
+    if values.type == TEXT:
+        return _quote(text_cells.escape_formulas(values, verbatim))
+    if pa.types.is_timestamp(values.type):
+        return times.as_text(values)
+    texts = values.cast(TEXT)
+    return pc.replace_substring_regex(texts, r"^(-?\d+)$", r"\1.0") if values.type == pa.float64() else texts
+
+
+def _quote(texts: Column) -> Column:
+    return _concat('"', pc.replace_substring(texts, '"', '""'), '"')
+
+
+def _to_json(values: Column) -> Column:
+    """Format each value that is not missing as JSON."""
+    rows = values.to_pylist()
+    flat = rows and not pa.types.is_list(values.type)
+    texts = to_json(rows, "\n")[1:-1].split("\n") if flat else list(map(to_json, rows))
+    return pc.if_else(values.is_null(), None, pa.array(texts, TEXT))
+
+
+def _concat(*texts: Column | str) -> Column:
+    """Join columns of text and constant text, row by row. A row is null where any part is."""
+    parts = (pa.scalar(text, TEXT) if isinstance(text, str) else text for text in (*texts, ""))
+    return pc.binary_join_element_wise(*parts)
+
+
+def _sparse_texts(sparse: Column) -> Column:
+    indices, values = (_join_numbers(pc.struct_field(sparse, name)) for name in ("indices", "values"))
+    return _concat('{"indices": [', indices, '], "values": [', values, "]}")
+
+
+def _join_numbers(lists: Column) -> Column:
+    """Format each list's numbers, with commas between."""
+    numbers = (lists := single_array(lists)).flatten()
+    texts = numbers.cast(TEXT) if pa.types.is_integer(numbers.type) else _float32_texts(numbers.cast(pa.float32()))
+    return pc.binary_join(sequences.with_elements(lists, texts), pa.scalar(",", TEXT))
+
+
+def _float32_texts(numbers: Column) -> Column:
+    """Format each float32 with the fewest digits that give it back."""
+    texts, values = numbers.cast(TEXT), numbers.to_numpy()
+    if not (fragile := np.isin(values.view(np.uint32), FRAGILE_BITS)).any():
+        return texts
+    return pc.replace_with_mask(texts, fragile, pa.array(map(repr, values[fragile].tolist()), TEXT))
+
+
+AS_JSON = {"vector": lambda vectors: _concat("[", _join_numbers(vectors), "]"), "sparse": _sparse_texts}
+WRITERS = {".parquet": _write_parquet, ".jsonl": _write_jsonl, ".csv": _write_csv}

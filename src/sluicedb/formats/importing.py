@@ -9,6 +9,7 @@ from types import ModuleType
 from typing import Any
 
 from sluicedb.core.errors import FormatError, InputError, PathNotFoundError
+from sluicedb.core.sizes import slices
 from sluicedb.formats import array_files, csv_reader, jsonl_reader, parquet_reader
 from sluicedb.formats.column_mapping import BATCH_BYTES, ColumnMapping, RowBatch
 from sluicedb.formats.exported_schema import ExportedSchema
@@ -16,6 +17,7 @@ from sluicedb.store.collection import Collection
 from sluicedb.store.schema.fields import SPARSE, TEXT, unknown_name_error
 from sluicedb.store.schema.kinds import KINDS, TYPES
 
+EMBEDDED_ROWS = 512  # rows embedded and then written at a time
 TABLE_READERS: dict[str, ModuleType] = {  # by suffix; each has `read` and `read_schemas`
     **dict.fromkeys(parquet_reader.SUFFIXES, parquet_reader),
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), jsonl_reader),
@@ -103,6 +105,40 @@ def refuse_stray_vectors(batches: Iterator[RowBatch], path: Path, mapping: Colum
         yield batch
 
 
+def embed_batches(
+    batches: Iterator[RowBatch], path: Path, embed: Callable[..., Any], required: bool, show: Callable[[float], None]
+) -> Iterator[RowBatch]:
+    """Give vectors, made from the text, to batches that have none. With `required`, a batch must not have its own.
+
+    Embedding is the slow part, so the progress bar moves with each text: `embed(texts, advance)` returns the vectors,
+    and calls `advance(1)` as it finishes each.
+    """
+    done, share_of_row = 0.0, 0.0
+
+    def advance(rows: int) -> None:
+        nonlocal done
+        show(done := done + rows * share_of_row)
+
+    for batch in batches:
+        if batch.vectors is not None:
+            if required:
+                raise InputError(f"--embed makes vectors, but {path} has its own; leave their column out with --skip")
+            done = batch.progress
+            yield batch
+            continue
+        if TEXT not in batch.fields:
+            raise InputError(f"{path} has no column 'text' to embed; pass --text-column")
+        share_of_row = (batch.progress - done) / batch.rows
+        for part in slices(batch.rows, EMBEDDED_ROWS):
+            ids, fields = batch.ids[part], {name: values[part] for name, values in batch.fields.items()}
+            texts = fields[TEXT].to_pylist()
+            for name, text in zip(ids, texts, strict=True):
+                if not isinstance(text, str) or not text.strip():
+                    raise InputError(f"{path}: the row with the id {name!s:.60} has no text to embed")
+            vectors = embed(texts, advance)  # which moves `done` on
+            yield RowBatch(ids, vectors, fields, len(ids), done, batch.start)
+
+
 def write_batches(
     db: Collection, path: Path, batches: Iterator[RowBatch], upsert: bool, show: Callable[[float], None]
 ) -> int:
@@ -134,9 +170,9 @@ def _read_array(path: Path, metadata: Path | None, mapping: ColumnMapping) -> It
     vectors, start = array_files.map_vectors(path), 0
     if metadata is None:
         step = max(1, 4 * BATCH_BYTES // max(1, vectors[:1].nbytes + 64))
-        for start in range(0, len(vectors), step):
-            part = vectors[start : start + step]
-            yield RowBatch(None, part, {}, len(part), (start + len(part)) / len(vectors), f"row {start + 1:,}")
+        for part in slices(len(vectors), step):
+            count = part.stop - part.start
+            yield RowBatch(None, vectors[part], {}, count, part.stop / len(vectors), f"row {part.start + 1:,}")
         return
     for batch in _read_table(metadata, replace(mapping, has_vectors=False)):
         start += batch.rows
@@ -167,8 +203,7 @@ def _prefix_errors(path: Path) -> Iterator[None]:
     try:
         yield
     except UnicodeError as error:
-        raise InputError(
-            f"{path} is not in the expected encoding ({error}); pass --encoding, such as cp1252 or utf-16"
-        ) from None
+        advice = "pass --encoding, such as cp1252 or utf-16"
+        raise InputError(f"{path} is not in the expected encoding ({error}); {advice}") from None
     except (ValueError, TypeError, OverflowError) as error:
         raise InputError(f"{path}: {error}") from error

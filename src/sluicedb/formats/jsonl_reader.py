@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from sluicedb.core.errors import InputError
-from sluicedb.formats import typed_columns
+from sluicedb.formats import column_values
 from sluicedb.formats.column_mapping import BATCH_BYTES, ColumnMapping, RowBatch
-from sluicedb.formats.exported_schema import SCHEMA_KEY, ExportedSchema, from_object
+from sluicedb.formats.exported_schema import SCHEMA_KEY, ExportedSchema, from_json
 from sluicedb.formats.json_text import parse_json, unique_keys
 from sluicedb.store.query.results import CLASH_PREFIX, ROW_COLUMNS
 from sluicedb.store.schema.fields import MAX_FIELDS
@@ -32,13 +32,11 @@ _parse_keeping_literals = json.JSONDecoder(parse_float=NumberLiteral, parse_int=
 def read(path: Path, mapping: ColumnMapping) -> Iterator[RowBatch]:
     """Yield a file's rows in batches."""
     size, first = path.stat().st_size, 1
-    schema = next(iter(read_schemas(path, mapping)), None)
-    mapping = mapping.with_schema(schema)
-    exported_columns = list(schema.kinds) if schema else []
+    mapping = mapping.with_schema(next(iter(read_schemas(path, mapping)), None))
     with path.open("rb") as raw, io.TextIOWrapper(raw, mapping.encoding) as file:
         while texts := file.readlines(BATCH_BYTES // 4):
             if lines := [(number, line) for number, line in enumerate(texts, first) if not line.isspace()]:
-                yield _to_batch(lines, mapping, exported_columns, raw.tell() / size)
+                yield _to_batch(lines, mapping, raw.tell() / size)
             first += len(texts)
 
 
@@ -47,10 +45,10 @@ def read_schemas(path: Path, mapping: ColumnMapping) -> list[ExportedSchema]:
     with path.open(encoding=mapping.encoding) as file:
         number, line = next(((number, line) for number, line in enumerate(file, 1) if not line.isspace()), (0, ""))
     row = _parse_line(line, number, parse_json) if SCHEMA_KEY in line else {}
-    return [from_object(row[SCHEMA_KEY])] if SCHEMA_KEY in row else []
+    return [from_json(json.dumps(row[SCHEMA_KEY]))] if SCHEMA_KEY in row else []
 
 
-def _to_batch(lines: NumberedLines, mapping: ColumnMapping, exported_columns: list[str], progress: float) -> RowBatch:
+def _to_batch(lines: NumberedLines, mapping: ColumnMapping, progress: float) -> RowBatch:
     """Parse lines into a batch.
 
     They are parsed again, more slowly, where it matters how a number is written: in a column that --type makes text,
@@ -60,14 +58,15 @@ def _to_batch(lines: NumberedLines, mapping: ColumnMapping, exported_columns: li
     vector = mapping.find_vector(list(columns))  # an infinity in a vector is refused later anyway
     for name, values in columns.items():
         kind = mapping.declared_kind(name, name.removeprefix(CLASH_PREFIX))
-        if kind in TEXT_KINDS or (name not in vector and _has_infinity(values)):
+        elements = [] if name in vector else _elements(values)
+        if kind in TEXT_KINDS or math.inf in elements or -math.inf in elements:
             written = written or _to_columns(lines, mapping, _parse_keeping_literals)
-            if kind not in TEXT_KINDS:
-                _check_magnitudes(written[name], name, lines)
+            if kind in TEXT_KINDS:
+                columns[name] = [_to_text(value, kind != "text") for value in written[name]]
             else:
-                columns[name] = list(map(_to_text if kind == "text" else _to_texts, written[name]))
-    columns = {name: [None] * len(lines) for name in exported_columns} | columns  # a missing value has no key
-    return typed_columns.to_batch(columns, len(lines), mapping, lambda row: f"line {lines[row][0]:,}", progress)
+                _check_magnitudes(written[name], name, lines)
+    columns = {name: [None] * len(lines) for name in mapping.exported_kinds} | columns  # a missing value has no key
+    return column_values.to_batch(columns, len(lines), mapping, lambda row: f"line {lines[row][0]:,}", progress)
 
 
 def _to_columns(lines: NumberedLines, mapping: ColumnMapping, parse: Callable[[str], Any]) -> dict[str, list[Any]]:
@@ -121,10 +120,6 @@ def _elements(values: list[Any]) -> list[Any]:
     return [each for value in values for each in (value if isinstance(value, list) else [value])]
 
 
-def _has_infinity(values: list[Any]) -> bool:
-    return math.inf in (elements := _elements(values)) or -math.inf in elements
-
-
 def _check_magnitudes(written: list[Any], name: str, lines: NumberedLines) -> None:
     """Refuse a number that is written as finite, but would be read as an infinity."""
     for value, (number, _) in zip(written, lines, strict=True):
@@ -132,11 +127,10 @@ def _check_magnitudes(written: list[Any], name: str, lines: NumberedLines) -> No
             raise InputError(f"the column {name!r} at line {number:,} has a number that is too large for a float")
 
 
-def _to_texts(value: Any) -> Any:
-    return list(map(_to_text, value)) if isinstance(value, list) else _to_text(value)
-
-
-def _to_text(value: Any) -> str | None:
+def _to_text(value: Any, keep_list: bool = False) -> str | list[Any] | None:
+    """Turn a parsed value into text or, with `keep_list`, a list into a list of texts."""
+    if keep_list and isinstance(value, list):
+        return list(map(_to_text, value))
     return None if value is None else str(value) if isinstance(value, str) else _as_written(value)
 
 

@@ -120,7 +120,9 @@ def parse(cells: Column, kind: str, name: str, name_row: RowNamer) -> Column:
 
     def convert(part: Column) -> Column:
         if "timestamp" in kind:
-            part = _to_microseconds(part)
+            if pc.match_substring_regex(part, times.EXTRA_DECIMALS).true_count:
+                raise InexactValue("which has more than the six decimals that a time can keep")
+            part = pc.replace_substring_regex(part, r"(\.\d{6})0+", r"\1")  # only zeros follow the sixth decimal
         if kind == "list" or kind.startswith(LIST):
             rows = [text and json.loads(text, parse_float=_finite_float) for text in part.to_pylist()]
             lists = kinds.column(restore_infinities(rows) if kind == f"{LIST}float" else rows, name)
@@ -228,13 +230,6 @@ def _to_floats(cells: Column) -> Column:
             if re.fullmatch(PATTERNS["code"], text) and int(text) != number:
                 raise InexactValue("which a float would round")
     return numbers
-
-
-def _to_microseconds(cells: Column) -> Column:
-    """Drop the zeros after a time's sixth decimal, and refuse any other digit there."""
-    if pc.match_substring_regex(cells, times.EXTRA_DECIMALS).true_count:
-        raise InexactValue("which has more than the six decimals that a time can keep")
-    return pc.replace_substring_regex(cells, r"(\.\d{6})0+", r"\1")
 
 
 def first_failure(cells: Column, convert: Callable[[Column], Column]) -> int:

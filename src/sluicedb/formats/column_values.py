@@ -1,4 +1,8 @@
-"""Make batches of rows from columns whose values carry their own types, as those of JSON Lines and Parquet do."""
+"""Convert a file's columns to ids, fields, vectors and sparse vectors, with errors that name the place in the file.
+
+`to_batch` converts all the columns of JSON Lines and Parquet, whose values carry their own types. CSV has only text,
+so its reader parses fields with `text_cells`, and uses this module for its vectors.
+"""
 
 import itertools
 import re
@@ -10,15 +14,18 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from sluicedb.core import sequences
-from sluicedb.core.errors import InputError
-from sluicedb.formats import text_cells, vector_columns
+from sluicedb.core.errors import InputError, InputTypeError
+from sluicedb.formats import text_cells
 from sluicedb.formats.column_mapping import ColumnMapping, RowBatch
+from sluicedb.formats.json_text import parse_json
 from sluicedb.store.schema import kinds
+from sluicedb.store.schema.columns import sparse_column
 from sluicedb.store.schema.fields import SPARSE
 from sluicedb.store.schema.kinds import KINDS, LIST, TIMES, ArrowType, Column
 from sluicedb.store.schema.times import RowNamer
 
 Values: TypeAlias = Column | list[Any]  # an Arrow array, or parsed JSON values
+DECIMAL_COMMAS = r"[^.]*(\d,\d[^.]* | [^.]*\d,\d)[^.]*"
 
 
 def to_batch(
@@ -33,7 +40,7 @@ def to_batch(
     fields = {}
     for column, name in mapping.field_names(names, [id_column, *vector_names]).items():
         if name == SPARSE:
-            fields[name] = vector_columns.to_sparse(columns[column], column, name_row)
+            fields[name] = to_sparse(columns[column], column, name_row)
         else:
             values = _to_field(columns[column], column, mapping, name, name_row)
             if values.null_count < count or not mapping.is_absent_object(column):
@@ -50,12 +57,12 @@ def to_vectors(values: Values, name: str, name_row: RowNamer) -> NDArray[Any]:
         values = _number_lists(values) or _to_storable(values, name, name_row)
     values = sequences.plain_arrow(values)
     if values.type in (pa.large_string(), pa.null()):
-        values = vector_columns.parse_lists(values.cast(pa.large_string()), name_row)
+        values = parse_lists(values.cast(pa.large_string()), name_row)
     element = getattr(values.type, "value_type", pa.string())
     if not (pa.types.is_floating(element) or pa.types.is_integer(element)):
         first = values[0].as_py()
         raise InputError(f"the column {name!r} must hold lists of numbers, but {name_row(0)} has {first!r:.40}")
-    return vector_columns.to_matrix(values, name_row)
+    return to_matrix(values, name_row)
 
 
 def _number_lists(rows: list[Any]) -> Column | None:
@@ -76,8 +83,12 @@ def _to_field(values: Values, column: str, mapping: ColumnMapping, name: str | N
     kind, declared = mapping.kind(column, name), mapping.declared_kind(column, name)
     if isinstance(values, list):
         values = text_cells.restore_infinities(values) if kind in ("float", f"{LIST}float") else values
-    elif declared and not _is_float_or_text(_element_type((values := sequences.plain_arrow(values)).type)):
-        values = _cast(values, declared, column, name_row)  # first, because the given type may not be storable
+    elif declared:
+        element = _element_type((values := sequences.plain_arrow(values)).type)
+        # The given type may not be storable, so it is cast first. Floats and text are not, because they have their own
+        # marks for a missing value, such as NaN, which a cast would not see.
+        if not (pa.types.is_floating(element) or element == pa.large_string()):
+            values = _cast(values, declared, column, name_row)
     array = _to_storable(values, column, name_row)
     if kind and kind.startswith(LIST) and KINDS[array.type] == f"{LIST}null":
         return _cast(array, kind, column, name_row)
@@ -93,24 +104,11 @@ def _element_type(given: ArrowType) -> ArrowType:
     return getattr(given, "value_type", given)
 
 
-def _is_float_or_text(given: ArrowType) -> bool:
-    """Floats and text have their own marks for a missing value, such as NaN, which a cast would not see."""
-    return bool(pa.types.is_floating(given) or given == pa.large_string())
-
-
 def _cast(values: Column, kind: str, column: str, name_row: RowNamer) -> Column:
     try:
         return text_cells.cast(values, kind, name_row)
     except ValueError as error:
         raise InputError(f"the column {column!r} cannot be read as {kind}: {error}") from None
-
-
-def _can_be_declared(values: Values) -> bool:
-    """Whether --type could make a column storable. Any JSON value can be text."""
-    if isinstance(values, list):
-        return True
-    checks = pa.types.is_integer, pa.types.is_decimal, pa.types.is_temporal
-    return any(check(_element_type(values.type)) for check in checks)
 
 
 def _to_storable(values: Values, name: str, name_row: RowNamer) -> Column:
@@ -120,5 +118,65 @@ def _to_storable(values: Values, name: str, name_row: RowNamer) -> Column:
     except (TypeError, ValueError) as error:
         # The column was given the name NUL. That, and any [row] after it, become the real name and a place in the file.
         text = re.sub(r"^\0\[(\d+)\](\[\d+\])?", lambda row: f"\0 at {name_row(int(row[1]))}", str(error))
-        advice = "--type and --skip" if _can_be_declared(values) else "--skip"
+        castable = pa.types.is_integer, pa.types.is_decimal, pa.types.is_temporal  # and any JSON value can be text
+        type_helps = isinstance(values, list) or any(is_type(_element_type(values.type)) for is_type in castable)
+        advice = "--type and --skip" if type_helps else "--skip"
         raise InputError(f"{text.replace(chr(0), f'the column {name!r}', 1)}; see {advice}") from None
+
+
+def parse_lists(cells: Column, name_row: RowNamer) -> Column:
+    """Parse text such as "[1, 2]", "1,2" or "[1 2]" into lists of numbers."""
+    bare = pc.utf8_trim(cells.fill_null(""), "[](){} \t\r\n")
+    if (row := pc.index(bare, "").as_py()) >= 0:
+        raise InputError(f"{name_row(row)} has no vector")
+    commas = pc.any(pc.match_substring(bare, ",")).as_py()
+    if (row := pc.index(text_cells.matches(bare, DECIMAL_COMMAS), True).as_py()) >= 0:
+        raise InputError(f"the vector at {name_row(row)} may have decimal commas; write numbers as 0.25")
+    split = pc.split_pattern(bare, ",") if commas else pc.ascii_split_whitespace(bare)
+    texts = pc.ascii_trim_whitespace(split.flatten())
+    try:
+        return pa.ListArray.from_arrays(split.offsets, texts.cast(pa.float64()))
+    except pa.ArrowInvalid:
+        at = text_cells.first_failure(texts, lambda part: part.cast(pa.float64()))
+        place = name_row(pc.list_parent_indices(split)[at].as_py())
+        raise InputError(f"the vector at {place} has {texts[at].as_py()!r:.40}, which is not a number") from None
+
+
+def to_matrix(lists: Column, name_row: RowNamer) -> NDArray[Any]:
+    """Turn lists of numbers, which must be equally long and without nulls, into a [rows, dim] array."""
+    widths = kinds.list_lengths(lists)
+    if not widths.all():
+        raise InputError(f"{name_row(int(widths.argmin()))} has no vector")
+    if len(odd := np.flatnonzero(widths != widths[0])):
+        raise InputError(f"{name_row(int(odd[0]))} has {widths[odd[0]]} components, but {name_row(0)} has {widths[0]}")
+    values = lists.flatten()
+    if values.null_count:
+        row = pc.index(values.is_null(), True).as_py() // widths[0]
+        raise InputError(f"the vector at {name_row(row)} has a null or NaN")
+    return np.asarray(values.to_numpy(zero_copy_only=False)).reshape(len(lists), -1)
+
+
+def to_sparse(values: Any, name: str, name_row: RowNamer | None) -> Column:
+    """Make a column of sparse vectors from JSON text, parsed JSON or Arrow."""
+    if sequences.is_arrow(values := sequences.to_native(values)) and values.type == pa.large_string():
+        values = values.to_pylist()
+    try:
+        if isinstance(values, list):
+            values = [_sparse_vector(value, row) for row, value in enumerate(values)]
+        return sparse_column(values)
+    except (TypeError, ValueError) as error:
+        start = re.compile(r"^sparse(\[(\d+)\])?")
+        problem = start.sub(lambda at: f" at {name_row(int(at[2]))}" if name_row and at[2] else "", str(error))
+        raise InputError(f"the sparse vector in {name!r}{problem}") from None
+
+
+def _sparse_vector(value: Any, row: int) -> Any:
+    """Parse one sparse vector. JSON can only write the indices of {"7": 0.5} as text, so they become integers."""
+    try:
+        value = parse_json(value or "null") if isinstance(value, str) else value
+    except ValueError as error:
+        raise InputError(f"sparse[{row}] is not valid JSON ({error})") from None
+    if not isinstance(value, dict | None):
+        raise InputTypeError(f'sparse[{row}] must be an object, such as {{"7": 0.5}}, not {value!r:.40}')
+    integer = text_cells.PATTERNS["integer"]
+    return value and {int(key) if re.fullmatch(integer, key) else key: each for key, each in value.items()}
