@@ -52,7 +52,7 @@ def kernels(backend: Backend, family: str) -> Any:
 
 def normalise_on_cpu(rows: Any) -> None:
     """Scale the rows of a float32, contiguous, writeable NumPy array to unit length, in place."""
-    from sluicedb.backends.cpu.dense.norms import normalise
+    from sluicedb.backends.cpu.dense.exact_score import normalise
 
     normalise(rows)
 

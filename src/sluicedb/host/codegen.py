@@ -15,11 +15,15 @@ from numba.core import cgutils
 
 Builder = Any  # an `llvmlite.ir.IRBuilder`
 Value = Any  # an LLVM value or type, or a Numba type
+LoopBody = Callable[[Value, Value | None], None]  # see `for_each_vector`
 
-# LLVM scalars, as the parameters and results of an `emitter`.
+# LLVM scalars and pairs of them, as the parameters and results of an `emitter`.
 Int64 = Annotated[Value, types.int64]
+Float32 = Annotated[Value, types.float32]
 Float64 = Annotated[Value, types.float64]
 Boolean = Annotated[Value, types.boolean]
+Float32Pair = Annotated[Value, types.UniTuple(types.float32, 2)]
+Float64Pair = Annotated[Value, types.UniTuple(types.float64, 2)]
 
 i1, i8, i16, i32, i64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
 f32, f64, Vector = ir.FloatType(), ir.DoubleType(), ir.VectorType
@@ -131,14 +135,19 @@ def first_lanes(builder: Builder, count: Value, lanes: int) -> Value:
     return builder.icmp_signed("<", lane_numbers(range(lanes)), splat(builder, builder.trunc(count, i32), lanes))
 
 
-def for_each_vector(builder: Builder, start: Value, stop: Value, body: Callable[[Value, Value | None], None]) -> None:
-    """Emit `body(position, mask)` for each LOOP_LANES items of a range. Only a last, short step has a mask."""
-    left = builder.and_(builder.sub(stop, start), i64(LOOP_LANES - 1))
+def mask_bits(builder: Builder, mask: Value) -> Int64:
+    """A word with a bit for each lane of a mask, such as a comparison of two vectors gives."""
+    return builder.zext(builder.bitcast(mask, ir.IntType(mask.type.count)), i64)
+
+
+def for_each_vector(builder: Builder, start: Value, stop: Value, body: LoopBody, lanes: int = LOOP_LANES) -> None:
+    """Emit `body(position, mask)` for each `lanes` items of a range. Only a last, short step has a mask."""
+    left = builder.and_(builder.sub(stop, start), i64(lanes - 1))
     whole = builder.sub(stop, left)
-    with cgutils.for_range_slice(builder, start, whole, i64(LOOP_LANES)) as (position, _):
+    with cgutils.for_range_slice(builder, start, whole, i64(lanes)) as (position, _):
         body(position, None)
     with builder.if_then(builder.icmp_signed("!=", left, i64(0))):
-        body(whole, first_lanes(builder, left, LOOP_LANES))
+        body(whole, first_lanes(builder, left, lanes))
 
 
 def emit_prefetch(builder: Builder, address: Value) -> None:

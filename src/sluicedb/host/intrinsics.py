@@ -2,15 +2,42 @@
 
 import functools
 import math
+from typing import Annotated
 
 from numba import types
 from numba.core import cgutils
+from numba.extending import lower_builtin, models, register_model
 
 from sluicedb.host import codegen
 from sluicedb.host.buffers import CACHE_LINE
 from sluicedb.host.codegen import ArrayAccess, Boolean, Builder, Float64, Int64, Value, Vector, emitter, i8, i64
 
 UNTOUCHED = -(2**63)  # the bits of -0.0, which marks a float64 sum that nothing has been added to
+
+
+class _Claims(types.SimpleIteratorType):  # type: ignore[misc]
+    """The Numba type of what `claims` returns. A value is three int64: the cursor's address, the stop and the step."""
+
+
+register_model(_Claims)(lambda manager, _: models.UniTupleModel(manager, types.UniTuple(types.int64, 3)))
+Claims = Annotated[Value, _Claims("claims", types.int64)]
+
+
+@emitter
+def claims(builder: Builder, cursor: ArrayAccess, stop: Int64, step: Int64) -> Claims:
+    """Iterate over those numbers of `range(0, stop, step)` that this thread claims from a `threads.Cursor`.
+
+    Each step of the loop adds to the cursor atomically, so every number goes to just one of the threads that share it.
+    """
+    return cgutils.pack_array(builder, [builder.ptrtoint(cursor.at(i64), i64), stop, step])
+
+
+@lower_builtin("iternext", _Claims)  # type: ignore[untyped-decorator]
+def _next_claim(context: Value, builder: Builder, signature: Value, arguments: Value) -> Value:
+    """Emit one step of a loop over `claims`: the next number, and whether it is below the stop."""
+    address, stop, step = cgutils.unpack_tuple(builder, arguments[0])
+    number = builder.atomic_rmw("add", builder.inttoptr(address, i64.as_pointer()), step, "monotonic")
+    return cgutils.make_anonymous_struct(builder, [number, builder.icmp_signed("<", number, stop)])
 
 
 @emitter
@@ -77,12 +104,12 @@ def _array_at(context: Value, builder: Builder, kind: Value, data: Value, shape:
     return builder.load(struct)
 
 
-def stack_allocator(dtype: Value, *shape: int) -> Value:
+def stack_allocator(dtype: str, *shape: int) -> Value:
     """Make a function for kernels that returns an uninitialised array, which lasts until its caller returns."""
-    kind = types.Array(dtype, len(shape), "C")
+    kind = types.Array(getattr(types, dtype), len(shape), "C")
 
     def generate(context: Value, builder: Builder, signature: Value, arguments: Value) -> Value:
-        data = cgutils.alloca_once(builder, context.get_data_type(dtype), math.prod(shape))
+        data = cgutils.alloca_once(builder, context.get_data_type(kind.dtype), math.prod(shape))
         data.align = CACHE_LINE
         return _array_at(context, builder, kind, data, [i64(length) for length in shape])
 

@@ -1,7 +1,8 @@
 """The decorators that compile CPU kernels with Numba.
 
 A *kernel* is a compiled function that Python calls, and a *helper* is one that only compiled code calls. Neither may
-allocate: the caller passes scratch in, and small arrays come from `intrinsics.stack_allocator`.
+allocate: the caller passes scratch in, and small arrays come from `intrinsics.stack_allocator`. Nor may they use `:=`,
+which Numba fails to compile.
 """
 
 import math

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from sluicedb.core.arrays import Array
-from sluicedb.host.intrinsics import branchless_select, fetch_add
+from sluicedb.host.intrinsics import branchless_select, claims
 from sluicedb.host.jit import helper, kernel
 
 
@@ -53,10 +53,7 @@ def count_postings(cursor: Array, edges: Array, pointers: Array, list_ids: Array
     cuts `list_ids` into rows. `counts` and `seen` are [chunks, terms]. `counts` starts at 0. `seen`, the last row that
     was counted in each list, starts at -1.
     """
-    while True:
-        chunk = fetch_add(cursor, 1)
-        if chunk >= len(counts):
-            return
+    for chunk in claims(cursor, len(counts), 1):
         count, last_row = counts[chunk], seen[chunk]
         for row in range(edges[chunk], edges[chunk + 1]):
             for at in range(np.uint64(pointers[row]), np.uint64(pointers[row + 1])):
@@ -74,10 +71,7 @@ def fill_postings(
 
     The chunks are those of `count_postings`. If `weights` is empty, a posting's value counts the term's repeats.
     """
-    while True:
-        chunk = fetch_add(cursor, 1)
-        if chunk >= len(ends):
-            return
+    for chunk in claims(cursor, len(ends), 1):
         end, last_row = ends[chunk], seen[chunk]
         for row in range(edges[chunk], edges[chunk + 1]):
             for at in range(np.uint64(pointers[row]), np.uint64(pointers[row + 1])):

@@ -11,8 +11,8 @@ import numpy as np
 
 from sluicedb.backends.cpu import column_dot
 from sluicedb.backends.cpu.dense import costs, search
+from sluicedb.backends.cpu.dense.exact_score import squared_norms
 from sluicedb.backends.cpu.dense.full_scores import scores
-from sluicedb.backends.cpu.dense.norms import squared_norms
 from sluicedb.backends.cpu.dense.quantise import sketch_slots
 from sluicedb.backends.cpu.runtime import isa
 from sluicedb.backends.cpu.selection import topk

@@ -16,7 +16,7 @@ from sluicedb.core.sizes import cdiv
 from sluicedb.host import codegen, threads
 from sluicedb.host.buffers import as_contiguous, as_numba_dtype, empty_aligned
 from sluicedb.host.codegen import LOOP_LANES, ArrayAccess, Builder, Int64, Value, Vector, emitter, f64
-from sluicedb.host.intrinsics import fetch_add
+from sluicedb.host.intrinsics import claims
 from sluicedb.host.jit import kernel
 
 STRIP = 2**14  # columns summed together: a long run of each row, whose sums stay in a core's own cache
@@ -51,10 +51,7 @@ def _sum_parts(cursor: Array, a: Array, b: Array, part_rows: int, sums: Array, o
     """
     parts, width = out.shape
     strips = (width + STRIP - 1) // STRIP
-    while True:
-        piece = fetch_add(cursor, 1)
-        if piece >= parts * strips:
-            break
+    for piece in claims(cursor, parts * strips, 1):
         part, first = piece // strips, piece % strips * STRIP
         count = min(STRIP, width - first)
         for column in range(len(sums)):

@@ -17,8 +17,7 @@ from sluicedb.core.arrays import Array, dtype_name
 from sluicedb.core.sizes import cdiv
 from sluicedb.host import threads
 from sluicedb.host.buffers import CACHE_LINE, as_contiguous
-from sluicedb.host.codegen import Value, intrinsic
-from sluicedb.host.intrinsics import fetch_add, prefetch
+from sluicedb.host.intrinsics import claims, prefetch
 from sluicedb.host.jit import kernel
 
 PREFETCH_DISTANCE = 64  # entries between the prefetch of an item and its use
@@ -34,16 +33,6 @@ class StripedEntries(NamedTuple):
     rows: Array  # uint16 [entries]: the row, modulo STRIPE_ROWS
     columns: Array  # uint32 [entries]
     values: Array  # [entries]
-
-
-@intrinsic
-def _cast_like(_: Value, value: Value, array: Value) -> Value:
-    """Convert a number to the type of an array's items."""
-
-    def generate(context: Value, builder: Value, signature: Value, arguments: Value) -> Value:
-        return context.cast(builder, arguments[0], value, array.dtype)
-
-    return array.dtype(value, array), generate
 
 
 @kernel
@@ -69,10 +58,7 @@ def scatter_shares(
     `split_entries` has checked the pointers. Returns False if an index is out of range.
     """
     (shares, rows), entries = out.shape, len(values)
-    while True:
-        share = fetch_add(cursor, 1)
-        if share >= shares:
-            return True
+    for share in claims(cursor, shares, 1):
         sums, start, stop = out[share], entries * share // shares, entries * (share + 1) // shares
         for row in range(rows):
             sums[row] = 0
@@ -85,8 +71,9 @@ def scatter_shares(
                 at = uint64(np.int64(indices[entry]))
                 if at >= uint64(rows):
                     return False
-                sums[at] += _cast_like(values[entry], x) * factor
+                sums[at] += x.dtype.type(values[entry]) * factor
             start, column = end, column + 1
+    return True
 
 
 @kernel
@@ -117,14 +104,11 @@ def sum_stripes(
 
     Stripe i has the rows from `edges[i]` up to `edges[i + 1]`, and the entries from `starts[i]` up to `starts[i + 1]`.
     """
-    while True:
-        stripe = fetch_add(cursor, 1)
-        if stripe >= len(edges) - 1:
-            return
+    for stripe in claims(cursor, len(edges) - 1, 1):
         out[edges[stripe] : edges[stripe + 1]] = 0
         sums, stop = out[edges[stripe] // STRIPE_ROWS * STRIPE_ROWS :], uint64(starts[stripe + 1])
         for entry in range(uint64(starts[stripe]), stop):
-            value, row, column = _cast_like(values[entry], x), rows[entry], columns[entry]
+            value, row, column = x.dtype.type(values[entry]), rows[entry], columns[entry]
             if x.ndim == 1:
                 sums[row] += value * x[column]
             else:

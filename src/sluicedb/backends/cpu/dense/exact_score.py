@@ -1,4 +1,4 @@
-"""The exact score of one row for one query, which every result on the CPU comes from.
+"""The exact score of one row for one query, which every result on the CPU comes from, and the norms of rows.
 
 Sums are made in float64 in one fixed order: component j goes to partial sum j % 32, and the 32 partial sums are then
 added by halves. The GPU kernels and `sluicedb.reference` use the same order, so all three give the same bits.
@@ -6,21 +6,21 @@ added by halves. The GPU kernels and `sluicedb.reference` use the same order, so
 
 import math
 from collections.abc import Callable
-from typing import Annotated
 
-from numba import types
+import numpy as np
 from numba.core import cgutils
 
 from sluicedb.backends.cpu.runtime import isa
 from sluicedb.core.arrays import Array
-from sluicedb.host import codegen
-from sluicedb.host.codegen import ArrayAccess, Builder, Float64, Int64, Value, Vector, emitter, f64, i64
-from sluicedb.host.jit import DOT, L2, helper
+from sluicedb.host import codegen, threads
+from sluicedb.host.buffers import as_numba_dtype
+from sluicedb.host.codegen import ArrayAccess, Builder, Float64, Float64Pair, Int64, Value, Vector, emitter, f64, i64
+from sluicedb.host.intrinsics import claims
+from sluicedb.host.jit import DOT, L2, helper, kernel
 from sluicedb.reference import LANES
 
 PARTIAL_SUMS = Vector(f64, LANES)
-
-Float64Pair = Annotated[Value, types.UniTuple(types.float64, 2)]
+MEASURED_SPAN, SCALED_SPAN = 1024, 256  # rows that a thread claims at a time
 
 
 def for_each_stride(
@@ -119,3 +119,33 @@ def similarity(vectors: Array, row: int, queries: Array, q: int, query_squares: 
         product, squares = _dot_and_squares(vectors, row, queries, q)
         value = product / math.sqrt(squares * query_squares)
     return value
+
+
+@kernel
+def _squared_norms(cursor: Array, vectors: Array, out: Array) -> None:
+    for start in claims(cursor, len(vectors), MEASURED_SPAN):
+        for row in range(start, min(start + MEASURED_SPAN, len(vectors))):
+            out[row] = squared_norm(vectors, row)
+
+
+def squared_norms(vectors: Array) -> Array:
+    """Each row's squared norm in float64, summed in the fixed order."""
+    out, stored = np.empty(len(vectors)), as_numba_dtype(vectors)
+    threads.run_parallel(lambda cursor: _squared_norms(cursor, stored, out), vectors.size / 4)
+    return out
+
+
+@kernel
+def _normalise(cursor: Array, vectors: Array) -> None:
+    for start in claims(cursor, len(vectors), SCALED_SPAN):
+        for row in range(start, min(start + SCALED_SPAN, len(vectors))):
+            squares, values = squared_norm(vectors, row), vectors[row]
+            if squares > 0:
+                scale = 1 / math.sqrt(squares)
+                for column in range(len(values)):
+                    values[column] = np.float64(values[column]) * scale
+
+
+def normalise(vectors: Array) -> None:
+    """Scale float32, contiguous, writeable rows to unit length in place. A row that is zero or holds NaN is skipped."""
+    threads.run_parallel(lambda cursor: _normalise(cursor, vectors), vectors.size / 4)

@@ -8,15 +8,13 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-from numba import types
 from numba.core import cgutils
 
-from sluicedb.backends.cpu.dense.exact_score import for_each_stride, similarity
-from sluicedb.backends.cpu.dense.norms import squared_norms
+from sluicedb.backends.cpu.dense.exact_score import for_each_stride, similarity, squared_norms
 from sluicedb.backends.cpu.dense.packing import eligible_mask
 from sluicedb.backends.cpu.dense.tile import QUERY_GROUP, TILE_ROWS
 from sluicedb.backends.cpu.dense.views import ALL_ALLOWED, TableView, table_view
-from sluicedb.backends.cpu.runtime.isa import FLOAT_PRODUCTS_PER_NS, FLOATS, LANES, multiply_add
+from sluicedb.backends.cpu.runtime.isa import FLOAT_PRODUCTS_PER_NS, FLOATS, LANES, multiply_add, sum_each
 from sluicedb.backends.protocols.backend import Table
 from sluicedb.core.arrays import Array
 from sluicedb.core.bounds import Tier, acceptable, float_is_safe
@@ -24,7 +22,7 @@ from sluicedb.core.vectors import BadQuery
 from sluicedb.host import threads
 from sluicedb.host.buffers import FLOAT32, as_float32, empty_aligned, padded_dim
 from sluicedb.host.codegen import ArrayAccess, Builder, Int64, Value, emit_prefetch, emitter, i8, i64, lane_numbers
-from sluicedb.host.intrinsics import fetch_add, stack_allocator
+from sluicedb.host.intrinsics import claims, stack_allocator
 from sluicedb.host.jit import COSINE, L2, Fields, formulas, helper, kernel
 
 ROW_GROUP = 4 if LANES == 16 else 2  # rows whose sums with a group of queries fit the registers
@@ -32,7 +30,7 @@ MAX_SPAN = 1024  # slots that a thread claims at a time
 PREFETCH_DISTANCE = 2048  # bytes
 QUERY_BLOCK_BYTES = 24_000  # of queries, which stay in the first-level cache while a span of rows passes
 
-_new_tile_scores = stack_allocator(types.float32, TILE_ROWS)
+_new_tile_scores = stack_allocator("float32", TILE_ROWS)
 
 
 class FloatQueries(NamedTuple):
@@ -68,25 +66,12 @@ def _dot_products(
                 builder.store(multiply_add(builder, builder.load(total), value, components), total)
 
     for_each_stride(builder, vectors, rows, LANES, accumulate)
-    products = _horizontal_sums(builder, [builder.load(total) for totals in sums for total in totals])
+    registers = [builder.load(total) for totals in sums for total in totals]
+    products = [sum_each(builder, registers[start : start + LANES]) for start in range(0, len(registers), LANES)]
     for q in range(QUERY_GROUP):
-        lanes = lane_numbers(range(q * ROW_GROUP, (q + 1) * ROW_GROUP))
-        out.store(builder.shuffle_vector(products, products, lanes), q, builder.and_(slot, i64(TILE_ROWS - 1)))
-
-
-def _horizontal_sums(builder: Builder, registers: list[Value]) -> Value:
-    """One vector that holds the sum of each register, made by adding neighbouring lanes of two registers at a time."""
-    wanted = len(registers)
-    while len(registers) > 1 or registers[0].type.count > wanted:
-        single = len(registers) == 1
-        lanes = registers[0].type.count // (2 if single else 1)
-        pairs = [registers * 2] if single else [registers[i : i + 2] for i in range(0, len(registers), 2)]
-        if registers[0].type.count * len(registers) == wanted:  # the sums are complete, and only need joining
-            registers = [builder.shuffle_vector(*pair, lane_numbers(range(2 * lanes))) for pair in pairs]
-        else:
-            halves = [lane_numbers(range(start, 2 * lanes, 2)) for start in (0, 1)]  # the even lanes, and the odd
-            registers = [builder.fadd(*(builder.shuffle_vector(*pair, half) for half in halves)) for pair in pairs]
-    return registers[0]
+        at, first = divmod(q * ROW_GROUP, LANES)
+        own = builder.shuffle_vector(products[at], products[at], lane_numbers(range(first, first + ROW_GROUP)))
+        out.store(own, q, builder.and_(slot, i64(TILE_ROWS - 1)))
 
 
 @helper
@@ -110,10 +95,7 @@ def _score_spans(
     vectors, metric, batch, block = table.vectors, table.metric, len(queries.wide), len(products)
     turns = 1 if batch <= QUERY_GROUP else 2  # query groups that share the prefetching of later rows, to keep it steady
     pace = ROW_GROUP * vectors.itemsize // turns
-    while True:
-        start = fetch_add(cursor, span)
-        if start >= slots:
-            break
+    for start in claims(cursor, slots, span):
         for begin in range(0, batch, block):
             end = min(begin + block, batch)
             for first in range(start, min(start + span, slots), TILE_ROWS):

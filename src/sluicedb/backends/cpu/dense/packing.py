@@ -8,7 +8,6 @@ packed together so that every tile is full.
 import math
 
 import numpy as np
-from numba import types
 from numba.core import cgutils
 
 from sluicedb.backends.cpu.dense.exact_score import for_each_stride
@@ -22,8 +21,8 @@ from sluicedb.host.jit import COSINE, L2, Integer, formulas, helper, inlined_hel
 
 LOOKAHEAD = 16  # rows that are prefetched while others are copied
 
-new_tile_terms = stack_allocator(types.float32, TILE_ROWS)
-_new_slots = stack_allocator(types.int64, TILE_ROWS + LOOKAHEAD)
+new_tile_terms = stack_allocator("float32", TILE_ROWS)
+_new_slots = stack_allocator("int64", TILE_ROWS + LOOKAHEAD)
 
 
 @inlined_helper

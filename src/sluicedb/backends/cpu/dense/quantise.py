@@ -17,7 +17,7 @@ from sluicedb.core.arrays import Array
 from sluicedb.core.bounds import Tier
 from sluicedb.host import threads
 from sluicedb.host.buffers import as_numba_dtype, padded_dim
-from sluicedb.host.intrinsics import fetch_add, view_as
+from sluicedb.host.intrinsics import claims, view_as
 from sluicedb.host.jit import COSINE, L2, Fields, Integer, fastmath_helper, formulas, helper, kernel
 
 SPAN = 256  # slots that a thread claims at a time
@@ -76,11 +76,8 @@ def _sketch_slots(
     """Sketch the slots that this thread claims. `residual`, float64, and `levels`, int8 zeros, are a row of scratch."""
     metric, bits, centre, centre_norm, ratio = SketchParameters(*parameter_fields)
     sketch, dim, words = SketchView(*sketch_fields), vectors.shape[1], view_as(levels, np.uint32)
-    while True:
-        first = start + fetch_add(cursor, SPAN)
-        if first >= stop:
-            break
-        for slot in range(first, min(first + SPAN, stop)):
+    for offset in claims(cursor, stop - start, SPAN):
+        for slot in range(start + offset, min(start + offset + SPAN, stop)):
             widen(vectors, slot, residual)
             factor = 1 / math.sqrt(_dot(residual, residual)) if metric == COSINE else 1.0
             peak = _subtract_centre(residual, factor, centre, 1.0)

@@ -19,7 +19,7 @@ from sluicedb.backends.cpu.dense.views import Positions, PreparedQueries, Sketch
 from sluicedb.backends.cpu.selection.heap import UNFILLED, key_similarity, rank_key, replace_worst
 from sluicedb.core.arrays import Array
 from sluicedb.host.buffers import CACHE_LINE
-from sluicedb.host.intrinsics import atomic_exchange, fetch_add, lowest_bit, prefetch
+from sluicedb.host.intrinsics import atomic_exchange, claims, fetch_add, lowest_bit, prefetch
 from sluicedb.host.jit import Fields, Integer, formulas, helper, inlined_helper, kernel
 
 SLOT, QUERY, BOUND = range(3)  # the columns of the queue; BOUND holds the bits of a float32
@@ -106,10 +106,7 @@ def scan(
     tile = SketchView(tile_codes, new_tile_terms(), new_tile_terms(), new_tile_terms()) if packed else sketch
     length, bits, terms, batch = positions.length, table.bits, queries.terms, len(queries.values) - 1
     spans, capacity, queued, rescored = (length + span - 1) // span, len(queue) - QUERY_GROUP * TILE_ROWS, 0, 0
-    while True:
-        turn = fetch_add(cursor, 1)
-        if turn >= spans:
-            break
+    for turn in claims(cursor, spans, 1):
         start = turn * stride % spans * span
         for first in range(start, min(start + span, length), TILE_ROWS):
             eligible = eligible_mask(positions.allowed, first, length)

@@ -10,7 +10,7 @@ from itertools import starmap
 import numpy as np
 
 from sluicedb.backends.cpu.dense.costs import MIN_PASS_SIZE, THREAD_SCRATCH_BYTES, Route, pass_size, route
-from sluicedb.backends.cpu.dense.norms import squared_norms
+from sluicedb.backends.cpu.dense.exact_score import squared_norms
 from sluicedb.backends.cpu.dense.packing import gather_allowed
 from sluicedb.backends.cpu.dense.quantise import prepare_for_scan
 from sluicedb.backends.cpu.dense.scan import ScanOutput, scan
@@ -84,7 +84,7 @@ def collect(
         hits[1, before : total[0]] += part.start  # a pass numbers its queries from 0
     count = min(int(total[0]), capacity)
     ids, scores = hits[0, :count].copy(), np.empty(count, FLOAT32)
-    unpack_keys(ids[None], count, screen.l2, scores[None])
+    unpack_keys(ids[None], count, screen.l2, scores[None], ids[None])
     return RangeResult(FlatHits(hits[1, :count].astype(np.int32), scores, ids), int(total[0]), rescored / job.batch)
 
 
@@ -151,7 +151,7 @@ def _run_pass(
         output = ScanOutput(k, ids, np.zeros(len(ids), INT64))
         rescored = _run_scan(screen, positions, _prepare(screen, queries), output, nanoseconds)
     ids[:, :k].sort()
-    unpack_keys(ids, k, screen.l2, scores)
+    unpack_keys(ids, k, screen.l2, scores, ids)
     return rescored
 
 

@@ -7,8 +7,6 @@ every lane, so each lane sums one row's dot product and no horizontal addition i
 import functools
 from dataclasses import dataclass
 
-from llvmlite import ir
-from numba import types
 from numba.core import cgutils
 
 from sluicedb.backends.cpu.dense.views import PreparedQueries, SketchView
@@ -23,8 +21,8 @@ TILE_ROWS = 64
 QUERY_GROUP = 4  # queries that are screened together, unless the batch has only one
 PREFETCH_DISTANCE = 2048  # in bytes of codes, for a single query
 
-new_bounds = stack_allocator(types.float32, QUERY_GROUP, TILE_ROWS)
-new_masks = stack_allocator(types.int64, QUERY_GROUP)
+new_bounds = stack_allocator("float32", QUERY_GROUP, TILE_ROWS)
+new_masks = stack_allocator("int64", QUERY_GROUP)
 
 
 @dataclass
@@ -49,8 +47,7 @@ class _TileEmitter:
                     bound = self._bound(self.group[q], row, product)
                     bounds.store(bound, q, row)
                     passed = builder.fcmp_ordered(">=", bound, self._term(f32, self.group[q], "threshold"))
-                    flags = builder.zext(builder.bitcast(passed, ir.IntType(LANES)), i64)
-                    masks[q] = builder.or_(masks[q], builder.shl(flags, i64(row)))
+                    masks[q] = builder.or_(masks[q], builder.shl(codegen.mask_bits(builder, passed), i64(row)))
         for q, mask in enumerate(masks):
             out_masks.store(mask, q)
         return functools.reduce(builder.or_, masks)

@@ -8,7 +8,7 @@ import math
 
 import numpy as np
 
-from sluicedb.backends.cpu.lists import arguments, codes, flat_scan, kmeans, pools, pq_scan, rescoring
+from sluicedb.backends.cpu.lists import arguments, codes, flat_scan, kmeans, pools, pq_scan
 from sluicedb.backends.cpu.lists.arguments import PAGE, PreparedQuantiser, SearchBatch
 from sluicedb.backends.cpu.lists.probing import choose_lists
 from sluicedb.backends.protocols.backend import Backend
@@ -34,7 +34,7 @@ class Kernels:
     pack = staticmethod(codes.pack)
     decode_residuals = staticmethod(codes.decode_residuals)
     prepare = staticmethod(arguments.prepare)
-    rescore = staticmethod(rescoring.rescore)
+    rescore = staticmethod(flat_scan.rescore)
     insert = staticmethod(codes.insert)
     read_codes = staticmethod(codes.read_codes)
 

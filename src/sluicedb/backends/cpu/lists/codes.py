@@ -19,7 +19,7 @@ from sluicedb.core.memory import require
 from sluicedb.core.sizes import cdiv
 from sluicedb.host import threads
 from sluicedb.host.codegen import ArrayAccess, Builder, Int64, Vector, emitter, f32
-from sluicedb.host.intrinsics import fetch_add, prefetch, view_as
+from sluicedb.host.intrinsics import claims, prefetch, view_as
 from sluicedb.host.jit import DOT, L2, Fields, Integer, helper, inlined_helper, kernel
 
 SPAN = 512  # rows that a thread claims at a time
@@ -68,10 +68,7 @@ def new_decode_buffer(spec: CodeSpec) -> NDArray[np.float32]:
 def _decode_rows(
     cursor: Array, codes: Array, code_size: int, codewords: Array, sizes: CodeSizes, buffer: Array, out: Array
 ) -> None:
-    while True:
-        start = fetch_add(cursor, SPAN)
-        if start >= len(out):
-            break
+    for start in claims(cursor, len(out), SPAN):
         for i in range(start, min(start + SPAN, len(out))):
             decode(codes, i * code_size, np.int64(1), codewords, sizes, buffer)
             for j in range(out.shape[1]):
@@ -92,10 +89,7 @@ def decode_residuals(prepared: PreparedQuantiser, codes: Array) -> Array:
 @kernel
 def _pack_rows(cursor: Array, labels: Array, bits: int, out: Array) -> None:
     """`out` starts as zeros."""
-    while True:
-        start = fetch_add(cursor, PAGE)
-        if start >= len(out):
-            break
+    for start in claims(cursor, len(out), PAGE):
         for part in range(len(labels)):
             byte, shift = part * bits >> 3, part * bits & 7
             for i in range(start, min(start + PAGE, len(out))):
@@ -119,10 +113,7 @@ def _insert(
     batch, (_, bits, _) = InsertBatch(*batch_fields), quantiser.sizes
     count, size, dim, components = len(batch.order), batch.codes.shape[1], row.shape[1], row[0]
     zero: Integer = np.int64(0)
-    while True:
-        start = fetch_add(cursor, SPAN)
-        if start >= count:
-            break
+    for start in claims(cursor, count, SPAN):
         for i in range(start, min(start + SPAN, count)):
             at, later = batch.order[i], batch.order[min(i + PREFETCH_ROWS, count - 1)]
             prefetch(batch.codes, later, 0)
@@ -170,10 +161,7 @@ def insert(prepared: PreparedQuantiser, pages: Pages, batch: InsertBatch, radii:
 @kernel
 def _read_codes(cursor: Array, codes: Array, transposed: bool, slots: Array, out: Array) -> None:
     size = out.shape[1]
-    while True:
-        start = fetch_add(cursor, SPAN)
-        if start >= len(slots):
-            break
+    for start in claims(cursor, len(slots), SPAN):
         for i in range(start, min(start + SPAN, len(slots))):
             code, lane = out[i], slots[i] % PAGE
             source = codes[(slots[i] - lane) * size + lane * (1 if transposed else size) :]

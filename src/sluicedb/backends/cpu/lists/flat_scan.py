@@ -1,6 +1,6 @@
-"""Scan lists that hold float32 rows, as IVF-Flat does.
+"""Scan lists that hold float32 rows, as IVF-Flat does, or score just the stored rows that are a query's candidates.
 
-The queries are sorted by list, so that a list is read once for all that probe it. Threads claim *spans* of pages, and
+A scan sorts the queries by list, so a list is read once for all that probe it. Threads claim *spans* of pages, and
 score them in *tiles* of a few rows by a few queries. Those float32 sums rule out most rows, and the rest get their
 exact score. All threads share one pool for each query.
 """
@@ -10,22 +10,21 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-from llvmlite import ir
-from numba import types
 from numba.core import cgutils
 
 from sluicedb.backends.cpu.dense.costs import STREAM_BYTES_PER_NS
 from sluicedb.backends.cpu.dense.exact_score import similarity, squared_norm, widen
 from sluicedb.backends.cpu.lists.arguments import LOW_BITS, PAGE, ListsView, PreparedQuantiser, SearchBatch, is_eligible
 from sluicedb.backends.cpu.lists.panels import GROUP
-from sluicedb.backends.cpu.lists.pools import offer, threshold_of
-from sluicedb.backends.cpu.runtime.isa import FLOAT_PRODUCTS_PER_NS, FLOATS, LANES
+from sluicedb.backends.cpu.lists.pools import new_pools, offer, threshold_of, write_hits
+from sluicedb.backends.cpu.runtime.isa import FLOAT_PRODUCTS_PER_NS, FLOATS, LANES, multiply_add, sum_each
 from sluicedb.backends.protocols.lists import CONSTANT, LINEAR
 from sluicedb.core.arrays import Array
+from sluicedb.core.checks import METRICS
 from sluicedb.host import codegen, threads
-from sluicedb.host.buffers import FLOAT32, padded_dim
-from sluicedb.host.codegen import ArrayAccess, Boolean, Builder, Int64, Value, call, f32, i1, i64, lane_numbers
-from sluicedb.host.intrinsics import fetch_add, lowest_bit, stack_allocator
+from sluicedb.host.buffers import FLOAT32, as_float32, as_numba_dtype, padded_dim
+from sluicedb.host.codegen import ArrayAccess, Boolean, Builder, Int64, Value, f32, i1, i64, lane_numbers
+from sluicedb.host.intrinsics import claims, lowest_bit, prefetch, stack_allocator
 from sluicedb.host.jit import COSINE, DOT, L2, Fields, Integer, helper, kernel
 
 TILE_ROWS = LANES // GROUP  # a tile's pairs then fill one register, in lane `query * TILE_ROWS + row`
@@ -33,9 +32,10 @@ SPAN_PAGES = 4
 PREFETCH_BYTES, MAX_PREFETCH_ROWS = 2048, 64
 
 QUERIES_END, SPANS_END = range(2)  # the columns of `ScanSchedule.ends`
+SlotPair = tuple[Int64, Int64]  # the slot of a row to read, and that of one to prefetch meanwhile
 
-_new_group, _new_thresholds = stack_allocator(types.int64, GROUP), stack_allocator(types.float32, GROUP)
-_new_slots = stack_allocator(types.int64, SPAN_PAGES * PAGE + MAX_PREFETCH_ROWS + TILE_ROWS)
+_new_group, _new_thresholds = stack_allocator("int64", GROUP), stack_allocator("float32", GROUP)
+_new_slots = stack_allocator("int64", SPAN_PAGES * PAGE + MAX_PREFETCH_ROWS + TILE_ROWS)
 
 
 class ScanSchedule(NamedTuple):
@@ -47,56 +47,23 @@ class ScanSchedule(NamedTuple):
     ends: Array  # int64 [lists, 2]: where each list's queries end, and the running total of the probed lists' spans
 
 
-def _sum_each(builder: Builder, vectors: list[Value]) -> Value:
-    """Emit a register whose lane i is the sum of the lanes of vector i."""
-    halves = [lane_numbers(range(odd, 2 * LANES, 2)) for odd in (0, 1)]
-    for _ in range(LANES.bit_length() - 1):
-        pairs = zip(vectors[::2], vectors[1::2] or vectors, strict=True)
-        vectors = [builder.fadd(*(builder.shuffle_vector(*pair, lanes) for lanes in halves)) for pair in pairs]
-    return vectors[0]
-
-
 def _partial_sums(
-    builder: Builder, rows: list[Value], next_rows: list[Value], queries: list[Value], dim: Value, l2: bool
+    builder: Builder, vectors: ArrayAccess, slots: list[SlotPair], queries: ArrayAccess, group: list[Int64], l2: bool
 ) -> list[Value]:
-    """Emit a register of partial products or squared distances for each query and row, and prefetch `next_rows`.
-
-    The three lists hold addresses.
-    """
-    totals = [cgutils.alloca_once_value(builder, FLOATS(None)) for _ in range(len(queries) * len(rows))]
+    """Emit a register of partial products or squared distances for each query of a group and each row."""
+    totals = [cgutils.alloca_once_value(builder, FLOATS(None)) for _ in range(len(group) * len(slots))]
 
     def step(column: Value, mask: Value | None) -> None:
-        def load(address: Value) -> Value:
-            start = builder.bitcast(builder.gep(address, [column]), FLOATS.as_pointer())
-            if mask is None:
-                return builder.load(start, align=4)
-            return call(builder, f"llvm.masked.load.v{LANES}f32.p0", FLOATS, start, codegen.i32(4), mask, FLOATS(None))
+        for _, later in slots:
+            codegen.emit_prefetch(builder, vectors.at(f32, later, column))
+        rows = [vectors.masked_load(mask, FLOATS, slot, column) for slot, _ in slots]
+        members = [queries.masked_load(mask, FLOATS, q, column) for q in group]
+        for (query, row), total in zip(itertools.product(members, rows), totals, strict=True):
+            left, right = [builder.fsub(row, query)] * 2 if l2 else [row, query]
+            builder.store(multiply_add(builder, builder.load(total), left, right), total)
 
-        for address in next_rows:
-            codegen.emit_prefetch(builder, builder.gep(address, [column]))
-        values = list(map(load, rows))
-        for (query, row), total in zip(itertools.product(map(load, queries), values), totals, strict=True):
-            factors = [builder.fsub(row, query)] * 2 if l2 else [row, query]
-            builder.store(call(builder, f"llvm.fmuladd.v{LANES}f32", FLOATS, *factors, builder.load(total)), total)
-
-    tail = builder.and_(dim, i64(-LANES))
-    with cgutils.for_range_slice(builder, i64(0), tail, i64(LANES)) as (column, _):
-        step(column, None)
-    with builder.if_then(builder.icmp_signed("<", tail, dim)):
-        step(tail, codegen.first_lanes(builder, builder.sub(dim, tail), LANES))
+    codegen.for_each_vector(builder, i64(0), vectors.shape[1], step, LANES)
     return [builder.load(total) for total in totals]
-
-
-def _tile_similarities(
-    builder: Builder, rows: list[Value], next_rows: list[Value], queries: list[Value], dim: Value, l2: bool
-) -> Value:
-    """Emit a tile's products, or its negated squared distances.
-
-    A single query is limited by memory, which is fastest when read in order, so its rows are taken one at a time.
-    """
-    sweeps = [slice(None)] if len(queries) > 1 else [slice(row, row + 1) for row in range(TILE_ROWS)]
-    sums = [each for some in sweeps for each in _partial_sums(builder, rows[some], next_rows[some], queries, dim, l2)]
-    return builder.fneg(_sum_each(builder, sums)) if l2 else _sum_each(builder, sums)
 
 
 @codegen.emitter
@@ -109,20 +76,21 @@ def _screen_tile(
     The tile is the rows from `slots[first]` on, by the queries that `group` names, or by just the first if `single`.
     The rows `ahead` entries further on in `slots` are prefetched.
     """
-    rows, next_rows = (
-        [vectors.at(f32, slots.load(i64, builder.add(start, i64(row)))) for row in range(TILE_ROWS)]
-        for start in (first, builder.add(first, ahead))
-    )
+    positions = [builder.add(first, i64(row)) for row in range(TILE_ROWS)]
+    tile = [(slots.load(i64, at), slots.load(i64, builder.add(at, ahead))) for at in positions]
     similarities = cgutils.alloca_once(builder, FLOATS)
     for count, is_l2 in itertools.product((1, GROUP), (True, False)):
         matches = builder.icmp_unsigned("==", single, i1(count == 1)), builder.icmp_unsigned("==", l2, i1(is_l2))
         with builder.if_then(builder.and_(*matches)):
-            members = [queries.at(f32, group.load(i64, member)) for member in range(count)]
-            builder.store(_tile_similarities(builder, rows, next_rows, members, vectors.shape[1], is_l2), similarities)
+            members = [group.load(i64, member) for member in range(count)]
+            # A single query waits for memory, which is fastest when read in order, so it takes one row at a time.
+            sweeps = [tile] if count > 1 else [[row] for row in tile]
+            parts = [part for some in sweeps for part in _partial_sums(builder, vectors, some, queries, members, is_l2)]
+            sums = sum_each(builder, parts)
+            builder.store(builder.fneg(sums) if is_l2 else sums, similarities)
     by_query = thresholds.load(codegen.Vector(f32, GROUP), 0)
     by_lane = builder.shuffle_vector(by_query, by_query, lane_numbers([lane // TILE_ROWS for lane in range(LANES)]))
-    flags = builder.fcmp_ordered(">=", builder.load(similarities), by_lane)
-    return builder.zext(builder.bitcast(flags, ir.IntType(LANES)), i64)
+    return codegen.mask_bits(builder, builder.fcmp_ordered(">=", builder.load(similarities), by_lane))
 
 
 @helper
@@ -192,10 +160,7 @@ def _scan(
     group, thresholds, slots, pools = _new_group(), _new_thresholds(), _new_slots(), batch.pools
     list_id, dim = np.int64(0), vectors.shape[1]
     ahead = min(MAX_PREFETCH_ROWS, TILE_ROWS + PREFETCH_BYTES // (4 * dim))
-    while True:
-        span = fetch_add(cursor, 1)
-        if span >= ends[-1, SPANS_END]:
-            break
+    for span in claims(cursor, ends[-1, SPANS_END], 1):
         while ends[list_id, SPANS_END] <= span:
             list_id += 1
         start, span = (ends[list_id - 1, QUERIES_END], span - ends[list_id - 1, SPANS_END]) if list_id else (0, span)
@@ -234,3 +199,34 @@ def scan(prepared: PreparedQuantiser, lists: ListsView, batch: SearchBatch, k: i
         _scan(cursor, metric, lists[:], lists.codes.view(FLOAT32).reshape(-1, dim), batch[:], schedule[:])
 
     threads.run_parallel(work, scan_ns + 100 * min(pairs, count * k), ends.item(-1, SPANS_END))
+
+
+@kernel
+def _rescore(
+    cursor: Array, vectors: Array, metric: int, queries: Array, slots: Array, ids: Array, pools: Array, query: Array
+) -> None:
+    """A thread claims one query at a time. `query` is float64 scratch of shape [1, padded dim]."""
+    zero: Integer = np.int64(0)
+    for q in claims(cursor, len(queries), 1):
+        widen(queries, q, query[0])
+        squares = squared_norm(queries, q)
+        for i in range(ids.shape[1]):
+            for byte in range(0, min(PREFETCH_BYTES, vectors.strides[0]), 64):
+                prefetch(vectors, slots[q, min(i + 2, ids.shape[1] - 1)], byte)
+            if ids[q, i] >= 0:
+                value = similarity(vectors, slots[q, i], query, zero, squares, metric)
+                offer(pools[q], value, ids[q, i], np.bool_(False))
+
+
+def rescore(vectors: Array, metric: str, queries: Array, slots: Array, ids: Array, k: int) -> tuple[Array, Array]:
+    """Score each query's candidates exactly from the stored vectors, and keep the best k."""
+    given, stored, pools = as_float32(queries), as_numba_dtype(vectors), new_pools(len(ids), min(k, ids.shape[1]))
+    dim = given.shape[1]
+
+    def work(cursor: Array) -> None:
+        _rescore(cursor, stored, METRICS.index(metric), given, slots, ids, pools, np.empty((1, padded_dim(dim))))
+
+    threads.run_parallel(work, ids.size * (50 + dim / 4), len(ids))
+    scores, best = np.empty((len(ids), k), np.float32), np.empty((len(ids), k), np.int64)
+    write_hits(pools, metric, scores, best)
+    return scores, best

@@ -6,7 +6,6 @@ The nearest centroid `c` to a row `x` is the one with the highest `x Â· c - |c|Â
 from typing import NamedTuple
 
 import numpy as np
-from numba import types
 
 from sluicedb.backends.cpu.lists.panels import GROUP, PANEL, as_panels, label_panel, label_row, pad_bias
 from sluicedb.backends.cpu.runtime import isa
@@ -15,13 +14,13 @@ from sluicedb.core.sizes import cdiv
 from sluicedb.core.versioned import lazy
 from sluicedb.host import threads
 from sluicedb.host.buffers import FLOAT32, empty_aligned
-from sluicedb.host.intrinsics import fetch_add, stack_allocator
+from sluicedb.host.intrinsics import claims, stack_allocator
 from sluicedb.host.jit import kernel
 
 FEW_ROWS = PANEL // 2  # up to this many rows are not worth a panel of their own
 SUM_BLOCK = 256  # rows that stay in the cache while each of their parts is summed
 
-_new_labels, _new_scores = stack_allocator(types.int32, PANEL), stack_allocator(types.float32, PANEL)
+_new_labels, _new_scores = stack_allocator("int32", PANEL), stack_allocator("float32", PANEL)
 
 
 class ShiftedCentroids(NamedTuple):
@@ -49,10 +48,7 @@ def _assign(
 ) -> None:
     """A thread claims PANEL rows at a time, and transposes them into its `panels` [parts, width, PANEL]."""
     (parts, width), best, scores = shifted.origin.shape, _new_labels(), _new_scores()
-    while True:
-        start = fetch_add(cursor, PANEL)
-        if start >= len(rows):
-            break
+    for start in claims(cursor, len(rows), PANEL):
         count = min(PANEL, len(rows) - start)
         for part in range(parts):
             for j in range(width):
@@ -121,10 +117,7 @@ def _sum_clusters(cursor: Array, rows: Array, labels: Array, shares: int, sums: 
     So one thread makes each sum, in order of row, and its bits do not depend on the number of threads.
     """
     parts, count, width = sums.shape
-    while True:
-        share = fetch_add(cursor, 1)
-        if share >= shares:
-            break
+    for share in claims(cursor, shares, 1):
         divided = parts if parts > 1 else count
         low, high = divided * share // shares, divided * (share + 1) // shares
         for start in range(0, len(rows), SUM_BLOCK):

@@ -4,11 +4,7 @@ The many are transposed into *panels*: a panel is [dim, PANEL], so that PANEL ve
 few registers. Each component of one of the few is then broadcast and multiplied with a whole row of the panel.
 """
 
-from typing import Annotated
-
 import numpy as np
-from llvmlite import ir
-from numba import types
 from numba.core import cgutils
 from numpy.typing import NDArray
 
@@ -21,9 +17,6 @@ from sluicedb.host.codegen import ArrayAccess, Builder, Int64, Value, call, cons
 PANEL = isa.REGISTERS * isa.LANES  # vectors in a panel
 GROUP = 4  # vectors that are multiplied with a panel at a time
 FLOATS, INTS = codegen.Vector(f32, PANEL), codegen.Vector(codegen.i32, PANEL)
-
-Float32 = Annotated[Value, types.float32]
-Float32Pair = Annotated[Value, types.UniTuple(types.float32, 2)]
 
 
 def as_panels(vectors: NDArray[np.float32]) -> NDArray[np.float32]:
@@ -129,16 +122,16 @@ def score_panel(
 
 
 @emitter
-def lanes_above(builder: Builder, scores: ArrayAccess, row: Int64, threshold: Float32) -> Int64:
+def lanes_above(builder: Builder, scores: ArrayAccess, row: Int64, threshold: codegen.Float32) -> Int64:
     """A bit for each of `scores[row]` that is above `threshold`, or for all of them if that is NaN."""
     flags = builder.fcmp_unordered(">", scores.load(FLOATS, row), splat(builder, threshold, PANEL))
-    return builder.zext(builder.bitcast(flags, ir.IntType(PANEL)), i64)
+    return codegen.mask_bits(builder, flags)
 
 
 @emitter
 def fill_table(
     builder: Builder, panels: ArrayAccess, part: Int64, queries: ArrayAccess, q: Int64, out: ArrayAccess
-) -> Float32Pair:
+) -> codegen.Float32Pair:
     """Fill `out[part]` with the products of a subvector of query q and its codewords. Returns their min and max."""
     width = panels.shape[2]
     lowest, highest = (cgutils.alloca_once_value(builder, constant_vector(FLOATS, end)) for end in (np.inf, -np.inf))

@@ -24,7 +24,7 @@ from sluicedb.backends.protocols.lists import CONSTANT, LINEAR, SQUARE, CodeSpec
 from sluicedb.core.arrays import Array
 from sluicedb.host import threads
 from sluicedb.host.buffers import FLOAT32, empty_aligned, padded_dim
-from sluicedb.host.intrinsics import fetch_add, lowest_bit, prefetch
+from sluicedb.host.intrinsics import claims, lowest_bit, prefetch
 from sluicedb.host.jit import COSINE, L2, Fields, Integer, helper, inlined_helper, kernel
 
 ENTRY_ERROR = 0.51  # the most that a byte entry is off, in steps: a half, and a little for the float32 sums
@@ -161,10 +161,7 @@ def _scan(
     scratch, sizes, (subvectors, _, _) = ScanScratch(*buffers), quantiser.sizes, quantiser.sizes
     probed, allowed, queue, terms = batch.probed, batch.allowed, scratch.queue, scratch.queue_terms
     shared, cosine, lower_bounds = shares > 1, quantiser.metric == COSINE, scratch.lower_bounds
-    while True:
-        task = fetch_add(cursor, 1)
-        if task >= len(probed) * shares:
-            break
+    for task in claims(cursor, len(probed) * shares, 1):
         q, share = task // shares, task % shares
         hits = batch.pools[q]
         queued: Integer = np.int64(0)

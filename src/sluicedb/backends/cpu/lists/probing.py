@@ -3,24 +3,23 @@
 import math
 
 import numpy as np
-from numba import types
 
 from sluicedb.backends.cpu.dense.exact_score import squared_norm
 from sluicedb.backends.cpu.lists.arguments import PreparedQuantiser
 from sluicedb.backends.cpu.lists.panels import GROUP, PANEL, lanes_above, score_panel
 from sluicedb.backends.cpu.runtime import isa
-from sluicedb.backends.cpu.selection.heap import UNFILLED, key_similarity, rank_key, replace_worst
+from sluicedb.backends.cpu.selection.heap import UNFILLED, key_similarity, offer
 from sluicedb.core.arrays import Array
 from sluicedb.core.sizes import cdiv
 from sluicedb.core.vectors import BadQuery
 from sluicedb.host import threads
-from sluicedb.host.intrinsics import fetch_add, lowest_bit, stack_allocator
+from sluicedb.host.intrinsics import claims, lowest_bit, stack_allocator
 from sluicedb.host.jit import COSINE, formulas, kernel
 
 BLOCK = 32  # queries that share a panel of centroids while it is in the cache
 PROBE_NS = 100  # the time to keep one probe in its heap
 
-_new_scores = stack_allocator(types.float32, GROUP, PANEL)
+_new_scores = stack_allocator("float32", GROUP, PANEL)
 
 
 @kernel
@@ -29,10 +28,7 @@ def _choose_lists(
 ) -> bool:
     """Fill in `shifted`, and make each row of `probed` a heap of the nearest lists. Returns False at a bad query."""
     scores = _new_scores()
-    while True:
-        start = fetch_add(cursor, BLOCK)
-        if start >= len(queries):
-            return True
+    for start in claims(cursor, len(queries), BLOCK):
         stop = min(start + BLOCK, len(queries))
         for q in range(start, stop):
             squares = squared_norm(queries, q)
@@ -52,9 +48,8 @@ def _choose_lists(
                     while lanes:
                         lane = lowest_bit(lanes)
                         lanes &= lanes - 1
-                        key = rank_key(scores[q - first, lane], panel * PANEL + lane)
-                        if key < heap[0]:
-                            replace_worst(heap, len(heap), key)
+                        offer(heap, scores[q - first, lane], panel * PANEL + lane)
+    return True
 
 
 def choose_lists(prepared: PreparedQuantiser, queries: Array, probes: int) -> tuple[Array, Array]:

@@ -11,7 +11,7 @@ import numpy as np
 from sluicedb.backends.cpu.postings import maxscore
 from sluicedb.backends.cpu.postings.maxscore import MAX_WINDOW, CpuPostings
 from sluicedb.backends.cpu.runtime import scratch
-from sluicedb.backends.cpu.selection.heap import UNFILLED
+from sluicedb.backends.cpu.selection.heap import UNFILLED, unpack_keys
 from sluicedb.backends.protocols.backend import Backend
 from sluicedb.backends.protocols.postings import PostingLists, SegmentScan, SparseJob
 from sluicedb.core.arrays import Array
@@ -62,7 +62,7 @@ class Kernels:
         keys, scores = heaps.reshape(batch, -1), np.empty((batch, k), FLOAT32)
         keys.sort()
         ids = keys if stripes == 1 else np.empty((batch, k), np.int64)
-        maxscore.unpack_padded(keys, scores, ids)
+        unpack_keys(keys, k, False, scores, ids)
         return scores, ids
 
 

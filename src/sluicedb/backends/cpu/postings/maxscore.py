@@ -15,11 +15,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sluicedb.backends.cpu.selection.heap import UNFILLED, key_similarity, rank_key, replace_worst
+from sluicedb.backends.cpu.selection.heap import UNFILLED, key_similarity, offer, rank_key, replace_worst
 from sluicedb.backends.protocols.postings import LengthNorm
 from sluicedb.core.arrays import Array
 from sluicedb.host import intrinsics
-from sluicedb.host.intrinsics import UNTOUCHED, branchless_select, fetch_add, lowest_bit, pack_flags, popcount
+from sluicedb.host.intrinsics import UNTOUCHED, branchless_select, claims, lowest_bit, pack_flags, popcount
 from sluicedb.host.jit import helper, kernel
 from sluicedb.host.postings import lower_bound
 
@@ -221,13 +221,6 @@ def _look_up_all(lists: CpuPostings, norm: LengthNorm, term: Array, start: int, 
 
 
 @helper
-def _offer(heap: Array, score: float, row: int) -> None:
-    key = rank_key(score, row)
-    if key < heap[0]:
-        replace_worst(heap, len(heap), key)
-
-
-@helper
 def _clear(sums: Array, rows: Array, count: int, width: int) -> None:
     """Reset the sums of `count` rows or, if that is UNLISTED, of the whole window."""
     for i in range(width if count < 0 else 0):
@@ -296,10 +289,8 @@ def scan(
     microsecond to dispatch on each named tuple.
     """
     stripes, sums, candidates, terms = heaps.shape[1], window.sums, window.candidates, window.terms
-    while True:
-        query, stripe = divmod(fetch_add(cursor, 1), stripes)
-        if query >= len(heaps):
-            return
+    for task in claims(cursor, len(heaps) * stripes, 1):
+        query, stripe = divmod(task, stripes)
         own, heap = slice(pointers[query], pointers[query + 1]), heaps[query, stripe]
         count, rounding = _rank_terms(lists, norm, list_ids[own], weights[own], terms, window.term_keys)
         stop, last = lists.row_count * stripe // stripes, lists.row_count * (stripe + 1) // stripes
@@ -335,24 +326,14 @@ def scan(
                 for t in range(count):
                     touched = _sum_term(lists, norm, terms[t], start, window, touched)
                 for row in candidates[: _select(window, touched, stop - start, threshold, eligible, start)]:
-                    _offer(heap, sums[row], first_id + start + row)
+                    offer(heap, sums[row], first_id + start + row)
                 _clear(sums, window.touched, touched, stop - start)
             else:  # rescore only the candidates, in the query's order
                 for t in range(count if found else 0):
                     _look_up_all(lists, norm, terms[t], start, window, found)
                 for row in candidates[:found]:
                     if np.float64(sums[row]).view(np.int64) != UNTOUCHED:
-                        _offer(heap, sums[row], first_id + start + row)
+                        offer(heap, sums[row], first_id + start + row)
                 _clear(sums, candidates, found, stop - start)
             for t in range(count):
                 terms[t].at = terms[t].upto
-
-
-@kernel
-def unpack_padded(keys: Array, scores: Array, ids: Array) -> None:
-    """Split each query's first k keys into scores and ids, with padding for UNFILLED. `ids` may be `keys` itself."""
-    for query in range(len(ids)):
-        for i in range(ids.shape[1]):
-            key = keys[query, i]
-            scores[query, i] = -np.inf if key == UNFILLED else key_similarity(key)
-            ids[query, i] = -1 if key == UNFILLED else key & 0x7FFFFFFF

@@ -6,7 +6,7 @@ import numba
 from llvmlite import binding, ir
 from numba import types
 
-from sluicedb.host.codegen import Builder, Value, Vector, call, constant_vector, f32, i8, i16, i32
+from sluicedb.host.codegen import Builder, Value, Vector, call, constant_vector, f32, i8, i16, i32, lane_numbers
 
 
 def _target() -> tuple[str, str, str]:
@@ -62,6 +62,15 @@ def multiply_add(builder: Builder, sums: Value, left: Value, right: Value) -> Va
     if sums.type == FLOATS:
         return call(builder, f"llvm.fmuladd.v{LANES}f32", FLOATS, left, right, sums)
     return dot4(builder, sums, left, right)
+
+
+def sum_each(builder: Builder, registers: list[Value]) -> Value:
+    """A register whose lane i is the sum of the lanes of register i. Their number is a power of two, up to LANES."""
+    halves = [lane_numbers(range(start, 2 * LANES, 2)) for start in (0, 1)]  # the even lanes of a pair, and the odd
+    for _ in range(LANES.bit_length() - 1):
+        pairs = zip(registers[::2], registers[1::2] or registers, strict=True)
+        registers = [builder.fadd(*(builder.shuffle_vector(*pair, half) for half in halves)) for pair in pairs]
+    return registers[0]
 
 
 def to_float(builder: Builder, raw: Value, dtype: Value) -> Value:

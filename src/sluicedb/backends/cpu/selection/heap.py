@@ -48,9 +48,18 @@ def replace_worst(heap: Array, size: int, key: int) -> None:
     heap[parent] = key
 
 
+@helper
+def offer(heap: Array, similarity: float, row: int) -> None:
+    """Put a row in a heap if it is better than the worst there."""
+    key = rank_key(similarity, row)
+    if key < heap[0]:
+        replace_worst(heap, len(heap), key)
+
+
 @kernel
-def unpack_keys(keys: Array, k: int, negate: bool, scores: Array) -> None:
-    """Split the first k columns of `keys`, int64 [queries, >= k]. Scores go to `scores`, and rows replace the keys."""
+def unpack_keys(keys: Array, k: int, negate: bool, scores: Array, ids: Array) -> None:
+    """Split the first k columns of `keys` into `scores` and `ids`, which may be `keys` itself. UNFILLED is padding."""
+    padding = np.float32(np.inf if negate else -np.inf), np.int64(-1)
     for q in range(len(keys)):
         for i in range(k):
-            scores[q, i], keys[q, i] = split_key(keys[q, i], negate)
+            scores[q, i], ids[q, i] = padding if keys[q, i] == UNFILLED else split_key(keys[q, i], negate)

@@ -9,7 +9,7 @@ from numba.core import cgutils
 
 from sluicedb.core.arrays import Array
 from sluicedb.host import codegen
-from sluicedb.host.codegen import LOOP_LANES, ArrayAccess, Builder, Int64, Value, Vector, emitter, i16, i64
+from sluicedb.host.codegen import LOOP_LANES, ArrayAccess, Builder, Int64, Value, Vector, emitter, i64
 from sluicedb.host.intrinsics import lowest_bit
 from sluicedb.host.jit import Integer, helper
 
@@ -37,7 +37,7 @@ def _compare(builder: Builder, keys: ArrayAccess, op: str, pivot: Int64, positio
     """Compare a vector of keys with a pivot, and return a bit for each lane in `mask` that passes."""
     values = keys.masked_load(mask, Vector(keys.item, LOOP_LANES), position)
     passed = builder.icmp_signed(op, values, _splat_item(builder, pivot, keys))
-    return builder.zext(builder.bitcast(passed if mask is None else builder.and_(passed, mask), i16), i64)
+    return codegen.mask_bits(builder, passed if mask is None else builder.and_(passed, mask))
 
 
 @emitter

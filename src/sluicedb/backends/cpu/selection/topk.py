@@ -20,7 +20,7 @@ from sluicedb.core.sizes import cdiv
 from sluicedb.host import threads
 from sluicedb.host.buffers import INT64, as_contiguous
 from sluicedb.host.codegen import LOOP_LANES
-from sluicedb.host.intrinsics import fetch_add, lowest_bit, prefetch
+from sluicedb.host.intrinsics import claims, lowest_bit, prefetch
 from sluicedb.host.jit import Fields, helper, kernel
 
 MAX_RANK_SORTED = 160  # more candidates than this get a radix sort
@@ -55,10 +55,7 @@ def _find_maxima(cursor: Array, input_fields: Fields) -> None:
     """Fill in the maxima of the groups that this thread claims."""
     items, length, order, _, group_size, maxima = TopkInput(*input_fields)
     groups, step = (length + group_size - 1) // group_size, max(1, SPAN // group_size)
-    while True:
-        first = fetch_add(cursor, step)
-        if first >= len(maxima):
-            break
+    for first in claims(cursor, len(maxima), step):
         row, group = divmod(first, groups)
         for i in range(first, min(first + step, len(maxima))):
             start = row * length + group * group_size
@@ -125,10 +122,7 @@ def _select(cursor: Array, input_fields: Fields, scratch_fields: Fields, out_val
     source, (keys, groups, candidate_keys, indices, counts) = TopkInput(*input_fields), TopkScratch(*scratch_fields)
     items, length, order, top, group_size, _ = source
     (rows, k), step, most = out_indices.shape, max(1, SPAN // length), indices.shape[1] - 1
-    while True:
-        first = fetch_add(cursor, step)
-        if first >= rows:
-            break
+    for first in claims(cursor, rows, step):
         for row in range(first, min(first + step, rows)):
             base, count = row * length, length
             if group_size:
