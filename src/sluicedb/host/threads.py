@@ -1,15 +1,14 @@
 """Run a kernel on several cores.
 
 Kernels release the GIL, so a pool of plain threads runs them in parallel. Every thread is handed the same *cursor*, an
-int64 array of one item, and claims pieces of the work by adding to it atomically until it is past the end. Numba's own
-parallel loops are not used, because they survive neither a fork nor concurrent callers.
+int64 array of one item, and claims pieces of the work by adding to it atomically until it is past the end (see
+`intrinsics.claims`). Numba's own parallel loops are not used: they survive neither a fork nor concurrent callers.
 """
 
-import collections
 import functools
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from queue import Empty, SimpleQueue
@@ -124,20 +123,11 @@ def run_parallel(work: Callable[[Cursor], Result], nanoseconds: float, most: int
     return [results.pop() for _ in range(len(results))]
 
 
-def run_each(
-    work: Callable[..., Result], jobs: Sequence[tuple[Any, ...]], nanoseconds: float, most: int
-) -> list[Result]:
+def run_each(work: Callable[..., Result], jobs: list[tuple[Any, ...]], nanoseconds: float, most: int) -> list[Result]:
     """Call `work(*job)` for every job, on threads as `run_parallel` does, and return the results in no order."""
-    waiting = collections.deque(jobs)
+    waiting = iter(jobs)  # `next` is atomic, so each job goes to one thread
 
     def drain(cursor: Cursor) -> "list[Result]":
-        done = []
-        while cursor[0] != STOP:
-            try:
-                job = waiting.popleft()
-            except IndexError:
-                break
-            done.append(work(*job))
-        return done
+        return [work(*job) for job in waiting if cursor[0] != STOP]
 
     return [result for some in run_parallel(drain, nanoseconds, min(most, len(jobs))) for result in some]

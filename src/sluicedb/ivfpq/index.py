@@ -122,7 +122,7 @@ class IVFPQ(IndexReader[IVFPQVersion], IndexWriter[IVFPQVersion]):
         seed : int
             The same rows, seed and device give the same index.
         vectors_on : {"auto", "device", "host", "disk"}
-            Where the kept vectors go. "auto" picks the nearest place that has room.
+            Where the kept vectors go. "auto" picks the nearest place with enough free memory.
 
         Returns
         -------

@@ -63,13 +63,7 @@ def choose_sizes(count: int, dim: int, lists: int | None, subvectors: int | None
 
 
 def train(
-    backend: Backend,
-    rows: Array,
-    metric: str,
-    lists: int | None = None,
-    subvectors: int | None = None,
-    bits: int = 8,
-    seed: int = 0,
+    backend: Backend, rows: Array, metric: str, lists: int | None, subvectors: int | None, bits: int, seed: int = 0
 ) -> Quantiser:
     """Train a quantiser. If the sample has a row that is not valid, raises BadRow for the first such row of all."""
     lists, subvectors, bits = choose_sizes(len(rows), checks.dimension(rows.shape[1]), lists, subvectors, bits)

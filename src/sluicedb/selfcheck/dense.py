@@ -7,7 +7,7 @@ import numpy as np
 
 from sluicedb import reference
 from sluicedb.backends.protocols.backend import Backend
-from sluicedb.core.arrays import numpy_dtype
+from sluicedb.core.arrays import Array, numpy_dtype
 from sluicedb.core.bounds import Tier
 from sluicedb.core.device import Device
 from sluicedb.core.errors import OutOfMemoryError
@@ -66,24 +66,24 @@ class DenseChecks:
     def bounds(self, tier: Tier) -> str:
         """No bound may be below the true similarity."""
         on_disk = tier == Tier.FLOAT and self.index.memory().vectors_on == "disk"  # where no kernel can read them
-        if (
-            tier == Tier.EXACT
-            or on_disk
-            or (audit.upper_bounds(self.index, self.queries[:4], tier) >= self.similarities[:4]).all()
-        ):
+        if tier == Tier.EXACT or on_disk:
             return ""
-        return "a bound is below the true score"
+        right = (audit.upper_bounds(self.index, self.queries[:4], tier) >= self.similarities[:4]).all()
+        return "" if right else "a bound is below the true score"
 
     def search(self, tier: Tier, searches: Iterable[SearchCase]) -> str:
         """Hits in one tier must equal the reference's, bit for bit."""
         with audit.forced(self.index, tier):
-            wrong = [
-                f"batch {batch}, k={k}" for batch, k, share in searches if not self._matches_reference(batch, k, share)
-            ]
-        return f"the hits differ from the reference's at {wrong[0]}" if wrong else ""
+            for batch, k, share in searches:
+                only = None if share == 1 else np.arange(len(self.vectors)) % 10 < 10 * share
+                scores, ids = reference.best(self.true_scores[:batch], k, self.index.metric, only)
+                hits, found = self.index.search(self.queries[:batch], k, only=only), ids.shape[1]
+                if not _identical(Hits(hits.scores[:, :found], hits.ids[:, :found]), scores, ids):
+                    return f"the hits differ from the reference's at batch {batch}, k={k}"
+        return ""
 
     def search_range(self) -> str:
-        """So must those of a range search, in every tier."""
+        """The hits of a range search must equal the reference's, bit for bit, in every tier."""
         scores, ids = reference.best(self.true_scores[:2], len(self.vectors), self.index.metric)
         threshold = scores[1, len(self.vectors) // 20]
         inside = scores <= threshold if self.index.metric == "l2" else scores >= threshold
@@ -91,30 +91,20 @@ class DenseChecks:
             with audit.forced(self.index, tier):
                 found = cast(list[Hits], self.index.search_range(self.queries[:2], float(threshold)))
             for hits, query_scores, query_ids, kept in zip(found, scores, ids, inside, strict=True):
-                if (
-                    not np.array_equal(hits.ids, query_ids[kept])
-                    or hits.scores.tobytes() != query_scores[kept].tobytes()
-                ):
+                if not _identical(hits, query_scores[kept], query_ids[kept]):
                     return "the hits of a range search differ from the reference's"
         return ""
 
     def scores(self, batches: Iterable[int]) -> str:
         """A full scan's scores may be off by no more than a float32 sum that truncates."""
         rows, queries = (np.linalg.norm(part.astype(np.float64), axis=1) for part in (self.vectors, self.queries))
-        sizes = {
-            "cosine": 1 + 0 * self.true_scores,
-            "dot": np.outer(queries, rows),
-            "l2": np.add.outer(queries, rows) ** 2,
-        }
-        allowed = sizes[self.index.metric] * (self.index.dim + 64) * 2.0**-23
+        sizes: dict[str, Array] = {"cosine": 1, "dot": np.outer(queries, rows), "l2": np.add.outer(queries, rows) ** 2}
+        allowed = np.broadcast_to(sizes[self.index.metric], self.true_scores.shape) * (self.index.dim + 64) * 2.0**-23
         for batch in batches:
             if not (abs(self.index.scores(self.queries[:batch]) - self.true_scores[:batch]) <= allowed[:batch]).all():
                 return f"the full scan's scores are off by more than rounding at batch {batch}"
         return ""
 
-    def _matches_reference(self, batch: int, k: int, share: float) -> bool:
-        only = None if share == 1 else np.arange(len(self.vectors)) % 10 < 10 * share
-        hits = self.index.search(self.queries[:batch], k, only=only)
-        scores, ids = reference.best(self.true_scores[:batch], k, self.index.metric, only)
-        found = np.s_[:, : ids.shape[1]]
-        return np.array_equal(hits.ids[found], ids) and bool(hits.scores[found].tobytes() == scores.tobytes())
+
+def _identical(hits: Hits, scores: Array, ids: Array) -> bool:
+    return np.array_equal(hits.ids, ids) and bool(hits.scores.tobytes() == scores.tobytes())

@@ -1,4 +1,4 @@
-"""CheckResult every kernel of a backend against the reference, on the hardware at hand."""
+"""Check every kernel of a backend against the reference, on the hardware at hand."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial

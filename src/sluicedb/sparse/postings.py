@@ -60,11 +60,8 @@ class Postings:
         seen: dict[str, int] = defaultdict(itertools.count().__next__)  # numbers words in order of first appearance
         numbers, sizes, number_of = array.array("i"), array.array("i"), seen.__getitem__
         for tokens in token_lists(texts, tokenizer, name, optional):
-            if tokens is None:
-                sizes.append(-1)
-            else:
-                sizes.append(len(tokens))
-                numbers.fromlist(list(map(number_of, tokens)))
+            sizes.append(-1 if tokens is None else len(tokens))
+            numbers.fromlist(list(map(number_of, tokens or ())))
         words, list_ids = WordVocabulary.union([WordVocabulary.from_strings(seen)])
         lengths, pointers = np.array(sizes, np.int32), np.zeros(len(sizes) + 1, np.int64)
         np.cumsum(np.maximum(lengths, 0), out=pointers[1:])
