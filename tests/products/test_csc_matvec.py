@@ -2,6 +2,7 @@
 
 import doctest
 from concurrent.futures import ThreadPoolExecutor
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from product_cases import PATTERNS, TYPES, as_torch, assert_equal, csc, drawn, m
 
 from sluicedb import backends
 from sluicedb.core.arrays import to_numpy
+from sluicedb.core.errors import InputError
 from sluicedb.products import matrix as matrix_module
 from sluicedb.products import matvec as product_module
 from sluicedb.products.matvec import csc_matvec
@@ -210,6 +212,9 @@ def test_unused_entries_after_the_last_pointer_is_ignored():
         ({"alpha": "2"}, TypeError, "alpha must be a number, not str"),
         ({"alpha": np.ones(3)}, TypeError, "alpha must be a number"),
         ({"A": SMALL.astype("int32"), "x": np.int32([1, 2]), "alpha": 2**31}, ValueError, "beyond the range of int32"),
+        ({"alpha": 10**400}, InputError, "alpha is too large for any float"),
+        ({"beta": -(10**5000), "y": [1, 2, 3]}, InputError, "beta is too large for any float"),
+        ({"alpha": Fraction(10**400, 3)}, InputError, "alpha is too large for any float"),
         ({"conj": "no"}, TypeError, "conj must be True or False"),
         ({"A": np.ones((3, 2))}, TypeError, "A must be a SciPy sparse array or a sparse torch tensor, not ndarray"),
         ({"A": scipy.sparse.coo_array([1, 2])}, ValueError, r"A must be a sparse matrix, not of shape \(2,\)"),
@@ -264,3 +269,8 @@ def test_an_untried_gpu_whose_kernels_do_nothing_gives_no_answer(device, put, mo
 
 def test_the_docstring_examples_run():
     assert [doctest.testmod(module)[:2] for module in (product_module, matrix_module)] == [(0, 2), (0, 3)]
+
+
+def test_an_integer_factor_of_a_float_product_may_exceed_64_bits(put):
+    out = csc_matvec(put(SMALL), put(np.float32([1, 2])), alpha=2**70, beta=2**70, y=put(np.float32([1, 1, 1])))
+    assert to_numpy(out).tolist() == [3 * 2**70, 2**70, 8 * 2**70]

@@ -16,7 +16,7 @@ from helpers import assert_same, in_forked_child
 from retrieval_model import Model, token_rows, vector_rows
 
 from sluicedb import FormatError, Index, SparseIndex, TextIndex
-from sluicedb.core.errors import MissingExtraError
+from sluicedb.core.errors import InputTypeError, MissingExtraError
 from sluicedb.sparse.postings import TEXT_ARRAYS, Postings
 from sluicedb.sparse.tokens import Tokenizer
 
@@ -342,3 +342,9 @@ print(json.dumps([ids, "torch" in sys.modules]))"""
         [0],
         False,
     ]
+
+
+@pytest.mark.parametrize("text", [None, b"owl", 7, ["owl"]])
+def test_a_tokenizer_refuses_what_is_not_a_string(text):
+    with pytest.raises(InputTypeError, match="text must be a string"):
+        Tokenizer()(text)

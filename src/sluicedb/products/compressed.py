@@ -138,8 +138,8 @@ def _from_scipy(value: Any, name: str, shape: MatrixShape) -> CompressedMatrix:
 
 def _from_torch(value: Any, name: str, shape: MatrixShape) -> CompressedMatrix:
     layout, value = str(value.layout).removeprefix("torch.sparse_"), value.detach() if value.requires_grad else value
-    if layout == "coo":  # `indices()` would need `coalesce()`, which is not safe before the indices are checked
-        return _from_coo(name, shape, list(value._indices()), _resolve(value._values()))
+    if layout == "coo":
+        return _from_torch_coo(value, name, shape)
     if layout not in AXES:
         raise InputTypeError(f"{name} must be in torch's CSC, CSR or COO layout, not {value.layout}")
     csr = layout == "csr"
@@ -149,6 +149,15 @@ def _from_torch(value: Any, name: str, shape: MatrixShape) -> CompressedMatrix:
         if str(array.dtype) not in ("torch.int32", "torch.int64"):
             raise InputTypeError(f"{name}'s pointers and indices must be int32 or int64, not {dtype_name(array.dtype)}")
     return CompressedMatrix("csr" if csr else "csc", shape, pointers, indices, _resolve(value.values()))
+
+
+def _from_torch_coo(value: Any, name: str, shape: MatrixShape) -> CompressedMatrix:
+    """Read a COO tensor. This is the only use of torch's `_indices` and `_values`.
+
+    `indices()` and `values()` refuse a tensor that is not coalesced, and `coalesce()` is not safe until the indices
+    have been checked. Despite their underscores, torch's guide to sparse tensors gives these two for such a tensor.
+    """
+    return _from_coo(name, shape, list(value._indices()), _resolve(value._values()))
 
 
 def _from_coo(name: str, shape: MatrixShape, axes: list[Array], values: Array) -> CompressedMatrix:

@@ -47,7 +47,7 @@ def csc_matvec(
     Raises
     ------
     InputError
-        If the shapes do not match, or `A` has a bad pointer or index.
+        If the shapes do not match, `A` has a bad pointer or index, or `alpha` or `beta` is out of range.
     InputTypeError
         If `A` is not sparse, or an operand has a type that is not supported.
     ConcurrencyError
@@ -68,9 +68,7 @@ def csc_matvec(
         raise InputError(f"beta is {beta}, but there is no y to multiply by it")
     arrays = (matrix.values, vector) if addend is None else (matrix.values, vector, addend)
     dtype = operands.result_type(*[array.dtype for array in arrays], *map(type, (alpha, beta)))
-    for name, factor in (("alpha", alpha), ("beta", beta)) if dtype.startswith("int") else ():
-        if not -(limit := 2 ** (int(dtype[3:]) - 1)) <= factor.real < limit:
-            raise InputError(f"{name} is {factor}, beyond the range of {dtype}; pass it as a float")
+    alpha, beta = _fit(alpha, "alpha", dtype), _fit(beta, "beta", dtype)
     backend = backends.holding(matrix.values)
     with backend.guard(), np.errstate(all="ignore"):
         if matrix.layout != "csc":
@@ -86,16 +84,25 @@ def csc_matvec(
 
 def _scalar(value: Any, name: str) -> complex:
     """Convert any library's number to Python's int, float or complex."""
-    if type(value) is int:
-        return value
     number = value.item() if getattr(value, "ndim", None) == 0 else value
+    if not isinstance(number, int | float | numbers.Complex):  # the built-in types are quicker to recognise
+        raise InputTypeError(f"{name} must be a number, not {type(value).__name__}")
+    try:
+        wide = complex(number)
+    except OverflowError:
+        raise InputError(f"{name} is too large for any float") from None
     if isinstance(number, int | numbers.Integral):
         return int(number)
-    if isinstance(number, float | numbers.Real):
-        return float(number)
-    if isinstance(number, numbers.Complex):
-        return complex(number)
-    raise InputTypeError(f"{name} must be a number, not {type(value).__name__}")
+    return wide.real if isinstance(number, float | numbers.Real) else wide
+
+
+def _fit(factor: complex, name: str, dtype: str) -> complex:
+    """Check an integer factor of an integer product. For any other it becomes a float, as torch takes only 64 bits."""
+    if not dtype.startswith("int"):
+        return float(factor) if isinstance(factor, int) else factor
+    if not -(limit := 2 ** (int(dtype[3:]) - 1)) <= factor.real < limit:
+        raise InputError(f"{name} is {factor}, beyond the range of {dtype}; pass it as a float")
+    return factor
 
 
 def _vector(value: Any, name: str, length: int, axis: str) -> Array:

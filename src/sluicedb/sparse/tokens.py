@@ -140,7 +140,14 @@ class Tokenizer:
         -------
         list of str
             The tokens in order, with repeats and without stopwords.
+
+        Raises
+        ------
+        InputTypeError
+            If `text` is not a string.
         """
+        if not isinstance(text, str):
+            raise InputTypeError(f"text must be a string, not {text!r:.40}")
         tokens = text.encode().translate(_ASCII).decode().split() if text.isascii() else _split(_fold(text))
         if self._phrases and not self._phrases.keys().isdisjoint(tokens):
             tokens = self._without_phrases(tokens)
