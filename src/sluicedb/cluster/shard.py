@@ -43,7 +43,10 @@ class PackedRows:
         return np.unpackbits(self.packed, count=count).view(bool) if self.packed.dtype == np.uint8 else self.packed
 
     def contains(self, rows: NDArray[np.int64]) -> NDArray[np.bool_]:
-        """Whether each of `rows`, numbered within the shard, is named."""
+        """Whether each of `rows`, numbered within the shard, is named.
+
+        As `np.packbits` lays them out, row r is in byte `r // 8`, and is bit `r % 8` counted from the highest.
+        """
         if self.packed.dtype == np.uint8:
             return np.asarray(self.packed[rows >> 3] << (rows & 7) & 128, bool)
         narrow = rows.astype(np.int32)

@@ -26,9 +26,9 @@ def eligible_mask(mask: Array | None, live: Array | None) -> Array | None:
 
 def row_mask(backend: ArrayBackend, row_count: int, exclude: RowFilter | None, only: RowFilter | None) -> Array:
     """Make a new boolean for each row number, removed or not, that the filters allow. Without a filter, return None."""
-    mask = None if only is None else _mask_of(backend, row_count, only, "only", True)
+    mask = None if only is None else _mask_of(backend, row_count, only, "only", named=True)
     if exclude is not None:
-        others = _mask_of(backend, row_count, exclude, "exclude", False)
+        others = _mask_of(backend, row_count, exclude, "exclude", named=False)
         mask = others if mask is None else mask & others
     return mask
 

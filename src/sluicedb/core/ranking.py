@@ -44,7 +44,10 @@ class FlatHits(NamedTuple):
         return self if k >= len(self.queries) else self.take(ranks(self.queries) < k)
 
     def best_of_groups(self, labels: NDArray[np.int64]) -> "FlatHits":
-        """Each query's first hit with each label. `labels` has a number for each hit, from 0 and below 2**32."""
+        """Each query's first hit with each label. `labels` has a number for each hit, from 0 and below 2**32.
+
+        Each pair of a query and a label is compared as one int64, with the label in the low 32 bits.
+        """
         return self.take(first_of_each((self.queries << 32 | labels)[None])[0])
 
 
@@ -76,7 +79,11 @@ def without_self(scores: Array, ids: Array, rows: Array, xp: Any = np) -> Hits:
 
 
 def score_keys(scores: Array, metric: str, xp: Any = np) -> Array:
-    """Turn float32 scores into int64 keys, within the range of int32, that are lower for better scores."""
+    """Turn float32 scores into int64 keys, within the range of int32, that are lower for better scores.
+
+    Read as int32, positive floats are in order and negative ones in reverse. Flipping the low 31 bits of the negative
+    ones puts all in order.
+    """
     bits = (scores + 0 if metric == "l2" else 0 - scores).view(xp.int32)  # either makes -0.0 tie with 0.0
     return xp.asarray(bits ^ (bits >> 31 & 0x7FFFFFFF), dtype=xp.int64)
 

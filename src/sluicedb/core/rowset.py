@@ -40,7 +40,7 @@ class RowSet:
         RowIndexError
             If a row was never added to the index.
         """
-        self._set(rows, True)
+        self._set(rows, value=True)
 
     def discard(self, rows: RowNumbers) -> None:
         """Take rows out of the set, if they are in it.
@@ -55,7 +55,7 @@ class RowSet:
         RowIndexError
             If a row was never added to the index.
         """
-        self._set(rows, False)
+        self._set(rows, value=False)
 
     def clear(self) -> None:
         """Take every row out."""

@@ -58,7 +58,11 @@ def range_budget(queries: int, each: int, free: Callable[[], int] | None = None)
 def range_pieces(
     version: DenseVersion, allowed: Array | None, eligible: int, query_batch: QueryBatch, threshold: float
 ) -> Iterator[tuple[Array, Array, Array]]:
-    """For each slice of the queries, yield each one's number of hits, then all their scores and ids in order."""
+    """For each slice of the queries, yield each one's number of hits, then all their scores and ids in order.
+
+    Hits are sorted by one int64 that has the score's key above the 31 bits of the row number, and then, stably, by
+    query.
+    """
     min_similarity, xp = similarity_threshold(version, threshold), version.backend.xp
     with query_batch:
         if not eligible or query_batch.count > PIECE_QUERIES:  # no kernel would notice a bad one, or not soon
@@ -84,7 +88,10 @@ def with_guard(version: DenseVersion, pieces: Iterator[Piece]) -> Iterator[Piece
 
 
 def all_pairs(version: DenseVersion, threshold: float, exclude: RowFilter | None, only: RowFilter | None) -> Pairs:
-    """See `Snapshot.pairs`."""
+    """See `Snapshot.pairs`.
+
+    Row numbers fit 31 bits, so one int64 with `left` above `right` sorts the pairs by both.
+    """
     left, right, scores = concatenate_pairs(pair_pieces(version, threshold, exclude, only), HIT_BYTES)
     order = np.argsort(left << 31 | right)
     return Pairs(left[order], right[order], scores[order])

@@ -32,7 +32,8 @@ def nearest(
 def run_pilot(version: DenseVersion, allowed: Array | None, queries: Array, job: SearchJob, plan: Plan) -> float | None:
     """Search for `job.batch` of the queries, and return their mean number of candidates."""
     some = sample_queries(queries, job.batch)
-    return version.backend.search(version.table, allowed, some, job, plan, (job.batch, job.k), True)[2]
+    _, _, candidates = version.backend.search(version.table, allowed, some, job, plan, (job.batch, job.k), watch=True)
+    return candidates
 
 
 def sample_queries(queries: Array, count: int) -> Array:

@@ -316,7 +316,8 @@ class IndexIVFPQ(IndexIVF):
 
     def __init__(self, quantizer: IndexFlat, d: int, nlist: int, M: int, nbits: int, metric: int = METRIC_L2) -> None:
         self._init_lists(quantizer, d, nlist, metric)
-        self._pq, self._by_residual, self.do_polysemous_training = ProductQuantizer(d, M, nbits), True, False
+        self._pq = ProductQuantizer(d, M, nbits)
+        self._by_residual, self.do_polysemous_training = True, False
         self.polysemous_ht = self.scan_table_threshold = self.use_precomputed_table = 0
 
     def precompute_table(self) -> None:

@@ -187,6 +187,7 @@ class IDSelectorBitmap(IDSelector):
         return np.ascontiguousarray(to_numpy(as_array(self._source, "bitmap")))
 
     def _contains(self, ids: Ids) -> Flags:
+        """Id i is bit `i % 8` of byte `i // 8`, counted from the lowest bit, as in Faiss."""
         padded = np.append(self._bytes(), np.uint8(0))  # ids that are negative or too large read the extra byte
         byte = padded[np.minimum(ids.view(np.uint64) >> 3, len(padded) - 1).view(np.int64)]
         flags: Flags = (byte >> (ids.astype(np.uint8) & 7) & 1).view(bool)

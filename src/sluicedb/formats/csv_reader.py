@@ -200,7 +200,11 @@ def _find_header(path: Path, mapping: ColumnMapping) -> CsvHeader:
 
 
 def _read_blocks(path: Path, mapping: ColumnMapping, header: CsvHeader) -> Iterator[CsvBlock]:
-    """Yield the rows below the header, about BATCH_BYTES at a time."""
+    """Yield the rows below the header, about BATCH_BYTES at a time.
+
+    A block ends when that much of the file has been read, which is looked at every 16 rows, or when its cells would
+    take that much as Python strings, at about 64 bytes each.
+    """
     texts: list[str] = []
     lines: list[int] = []
     width, size, done = len(header.names), path.stat().st_size, 0

@@ -5,6 +5,8 @@ checked for anything that an import would read differently. If there is any, the
 which goes at its top.
 
 Each of `WRITERS` takes the file, all the tables, the first of them (for its columns), and any schema to record.
+
+A *field* is a collection's metadata field, never an Arrow field. `ExportedSchema` is the recorded schema.
 """
 
 import itertools
@@ -48,7 +50,10 @@ class SchemaNeeded(Exception):
 
 
 def export(db: Collection, where: Any, path: Path, plain: bool, show: Callable[[float], None]) -> int:
-    """Write the rows that pass a filter, and return their number. `show` is told the share that is done."""
+    """Write the rows that pass a filter, and return their number. `show` is told the share that is done.
+
+    A `plain` file never gets the schema.
+    """
     try:
         return _write(db, where, path, show, record=not plain and path.suffix.lower() == ".parquet", check=not plain)
     except SchemaNeeded:
@@ -90,7 +95,11 @@ def _schema_of(db: Collection, head: ArrowTable) -> ExportedSchema:
 
 
 def _check_round_trip(tables: Tables, schema: ExportedSchema, is_csv: bool) -> Iterator[ArrowTable]:
-    """Pass tables through, and raise SchemaNeeded as soon as they show the need, which may be after the last."""
+    """Pass tables through, and raise SchemaNeeded as soon as they show the need, which may be after the last.
+
+    An import takes a CSV column for text only if most of its cells cannot be anything else. `margins` follows that
+    majority for each column. `unseen` has the columns whose kind an import could not tell from the values so far.
+    """
     # CSV names every column, but JSON Lines has only those with values, and in both an empty list has no kind.
     unseen = {column for column in schema.fields if not is_csv or schema.kinds[column].startswith(LIST)}
     margins: Counter[str] = Counter()  # for each column, cells that can only be text minus cells that look typed
@@ -152,37 +161,50 @@ def _write_parquet(file: BinaryIO, tables: Tables, first: ArrowTable, schema: Ex
 
 
 def _write_jsonl(file: BinaryIO, tables: Tables, first: ArrowTable, schema: ExportedSchema | None) -> None:
-    """Write JSON Lines. A missing value has no key."""
-    names = sorted(first.column_names, key=AS_JSON.__contains__)  # the vectors come last, as they are long
-    keys = [f"{', ' if at else '{'}{to_json(name)}: " for at, name in enumerate(names)]  # the first is the id's
+    """Write JSON Lines. A missing value has no key.
+
+    Each line is put together from one piece for each column, such as `{"id": 7` or `, "year": 2024`, and an ending. The
+    id is first and never missing, so its piece opens the object. Any schema is one more member of the first line.
+    """
+    names = sorted(first.column_names, key=lambda name: name in VECTOR_FORMATTERS)  # vectors are long, so they go last
+    keys = [(", " if at else "{") + f"{to_json(name)}: " for at, name in enumerate(names)]
     schema_member = f', "{SCHEMA_KEY}": {schema.as_json()}' if schema else ""
     for table in tables:
-        members = map(_concat, keys, (AS_JSON.get(name, _to_json)(table[name]) for name in names))
-        ends, schema_member = pa.array([schema_member + "}\n", *["}\n"] * (len(table) - 1)], TEXT), ""
+        members = map(_concat, keys, (VECTOR_FORMATTERS.get(name, _to_json)(table[name]) for name in names))
+        ends = pa.array([schema_member + "}\n", *["}\n"] * (len(table) - 1)], TEXT)
+        schema_member = ""
         _write_lines(file, *(member.fill_null("") for member in members), ends)
 
 
 def _write_csv(file: BinaryIO, tables: Tables, first: ArrowTable, schema: ExportedSchema | None) -> None:
-    """Write CSV. Arrow's own writer would write the float 2.0 as 2, and cannot take 2 GB of text at once."""
+    """Write CSV. Arrow's own writer would write the float 2.0 as 2, and cannot take 2 GB of text at once.
+
+    Any schema is the header of an extra, last column, whose cells are all empty. An import reads such a file
+    *verbatim*: it does not trim the cells.
+    """
     names = first.column_names + ([f"{SCHEMA_KEY} {schema.as_json()}"] if schema else [])
-    file.write(f"{','.join(_to_cells(pa.array(names, TEXT), False).to_pylist())}\n".encode())
+    file.write(f"{','.join(_to_cells(pa.array(names, TEXT), verbatim=False).to_pylist())}\n".encode())
     for table in tables:
         parts: list[Column | str] = []
         for name in table.column_names:
             if name == "vector":  # most of the file, and never missing or with a quote to double
                 parts += [",", '"[', _join_numbers(table[name]), ']"']
             else:
-                texts = _quote(_sparse_texts(table[name])) if name == "sparse" else _to_cells(table[name], bool(schema))
+                values = table[name]
+                texts = _quote(_sparse_texts(values)) if name == "sparse" else _to_cells(values, verbatim=bool(schema))
                 parts += [",", texts.fill_null("")]
-        _write_lines(file, *parts[1:], ",\n" if schema else "\n")
+        _write_lines(file, *parts[1:], ",\n" if schema else "\n")  # no comma before the first cell
 
 
 def _write_lines(file: BinaryIO, *parts: Column | str) -> None:
     file.writelines(_concat(*parts).cast(pa.large_binary()).to_pylist())
 
 
-def _to_cells(values: Column, verbatim: bool) -> Column:
-    """Format a column as CSV cells, so that each is read back as the same kind."""
+def _to_cells(values: Column, *, verbatim: bool) -> Column:
+    """Format a column as CSV cells, so that each is read back as the same kind.
+
+    `verbatim` says that the file has a schema. Empty text is then escaped, to tell it from a missing value.
+    """
     if pa.types.is_list(values.type):
         return _quote(_to_json(values))
     if values.type == TEXT:
@@ -206,7 +228,10 @@ def _to_json(values: Column) -> Column:
 
 
 def _concat(*texts: Column | str) -> Column:
-    """Join columns of text and constant text, row by row. A row is null where any part is."""
+    """Join columns of text and constant text, row by row. A row is null where any part is.
+
+    Arrow takes its last argument as the separator, which here is empty.
+    """
     parts = (pa.scalar(text, TEXT) if isinstance(text, str) else text for text in (*texts, ""))
     return pc.binary_join_element_wise(*parts)
 
@@ -231,5 +256,5 @@ def _float32_texts(numbers: Column) -> Column:
     return pc.replace_with_mask(texts, fragile, pa.array(map(repr, values[fragile].tolist()), TEXT))
 
 
-AS_JSON = {"vector": lambda vectors: _concat("[", _join_numbers(vectors), "]"), "sparse": _sparse_texts}
+VECTOR_FORMATTERS = {"vector": lambda vectors: _concat("[", _join_numbers(vectors), "]"), "sparse": _sparse_texts}
 WRITERS = {".parquet": _write_parquet, ".jsonl": _write_jsonl, ".csv": _write_csv}

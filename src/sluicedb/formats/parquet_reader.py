@@ -149,12 +149,16 @@ def _read_file(path: Path, mapping: ColumnMapping, constants: dict[str, Any]) ->
 
 
 def _read_columns(path: Path, file: Any, mapping: ColumnMapping) -> Iterator[tuple[int, int, dict[str, Column]]]:
-    """Yield each batch's first row, length and flattened columns. INT96 columns are read a second time to be exact."""
+    """Yield each batch's first row, length and flattened columns. INT96 columns are read a second time to be exact.
+
+    They are the columns whose type changes when the file is opened with another unit for INT96; see `_from_int96`. A
+    column's size is taken to be at least 4 bytes a value, because an encoded one may be far smaller than it decodes to.
+    """
     groups = [file.metadata.row_group(at) for at in range(file.num_row_groups)]
     chunks = (chunk for group in groups for chunk in map(group.column, range(group.num_columns)))
     size = sum(max(chunk.total_uncompressed_size, 4 * chunk.num_values) for chunk in chunks)
     batch_rows, first = max(1, BATCH_BYTES * file.metadata.num_rows // max(1, size)), 0
-    with _open(path, "ns") as finer:
+    with _open(path, int96_unit="ns") as finer:
         pairs = zip(file.schema_arrow, finer.schema_arrow, strict=True)
         int96 = [column.name for column, other in pairs if column.type != other.type]
         units = _faulty_int96_units(file.metadata) if int96 else set()
@@ -196,7 +200,7 @@ def _flatten_struct(struct: Column, mapping: ColumnMapping, prefix: str) -> Iter
 
 
 def _is_period(field: Any) -> bool:
-    """Whether a field holds pandas periods. Unless pandas has registered the type, only the field's metadata tells."""
+    """Whether an Arrow field holds pandas periods. Unless pandas has registered the type, only its metadata tells."""
     field = getattr(field.type, "value_field", field)
     written = (field.metadata or {}).get(b"ARROW:extension:name", b"").decode()
     return bool(getattr(field.type, "extension_name", written) == PERIOD)

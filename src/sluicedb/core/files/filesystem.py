@@ -46,7 +46,11 @@ class Access(NamedTuple):
         return cls(mode, first.st_uid, first.st_gid)
 
     def mode_for(self, group: int) -> int:
-        """The mode for a file that belongs to `group`, reduced if need be so that it lets nobody new in."""
+        """The mode for a file that belongs to `group`, reduced if need be so that it lets nobody new in.
+
+        Under another group, a user may move between the classes "group" (bits 3 to 5) and "others" (bits 0 to 2). So
+        both get only the permissions that both had.
+        """
         common = (self.mode >> 3) & self.mode & 0o7
         return self.mode if group == self.group else (self.mode & 0o700) | (common << 3) | common
 

@@ -165,7 +165,7 @@ def search_finite(search: Callable[[Array], Value], queries: Array) -> tuple[sli
         return slice(None), search(queries)
     except (ValueError, BadQuery):
         values = to_numpy(queries)
-        finite: Flags = bounds.acceptable(choose("cpu")[0].squares(as_float32(values)), False)
+        finite: Flags = bounds.acceptable(choose("cpu")[0].squares(as_float32(values)), cosine=False)
         if finite.all():
             raise
     refused = np.flatnonzero(~finite)

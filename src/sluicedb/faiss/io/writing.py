@@ -133,7 +133,7 @@ class _IndexSerializer:
         self._pack("2Q", index.nlist, index.nprobe)
         if isinstance(version.store, CodedStore):  # its copy of the quantizer, which the caller may have changed since
             metric = METRIC_L2 if version.store.quantiser.probing == "l2" else METRIC_INNER_PRODUCT
-            self._header(layout.FLAT[metric], index.d, index.nlist, True, metric)
+            self._header(layout.FLAT[metric], index.d, index.nlist, trained=True, metric=metric)
             self._vector(version.store.quantiser.centroids, "<f4")
         else:
             self.index(index.quantizer)

@@ -194,18 +194,24 @@ class CodedStore:
 
 
 def _sort_by_row(counts: Ids, scores: Array, rows: Ids) -> None:
-    """Sort each query's hits, in place, in the order of their rows. `counts` says how many hits each query has."""
+    """Sort each query's hits, in place, in the order of their rows. `counts` says how many hits each query has.
+
+    The sort key has the query's number in its high 32 bits and the row in its low 32.
+    """
     for part, queries in _query_chunks(counts):
         order = np.argsort(queries << 32 | rows[part])
         scores[part], rows[part] = scores[part][order], rows[part][order]
 
 
 def _sort_by_list(lists: InvertedLists, x: Array, counts: Ids, scores: Array, rows: Ids) -> None:
-    """Sort each query's hits, in place, by inverted list, the nearest first, and then by position in the list."""
+    """Sort each query's hits, in place, by inverted list, the nearest first, and then by position in the list.
+
+    A scan is a pair of a query and a list in which it has hits, packed with the query in the high 32 bits and the list
+    in the low 32. The scans are ranked first, and then the hits by their scan's rank and their slot.
+    """
     quantiser, x = lists.coder.quantiser, to_numpy(x)
     for part, queries in _query_chunks(counts):
         list_ids, slots = lists.locate(rows[part])
-        # A scan is a pair of a query and a list in which it has hits.
         scans, scan_of_hit = np.unique(queries << 32 | list_ids, return_inverse=True)
         query_of_scan = scans >> 32
         distances = _coarse_distances(quantiser, x, query_of_scan, scans & 0xFFFFFFFF)

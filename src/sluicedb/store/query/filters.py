@@ -238,7 +238,11 @@ def _encode_field(column: Column) -> _EncodedField:
 
 
 def _as_numbers(values: Column) -> tuple[NDArray[Any], NDArray[np.bool_] | None]:
-    """Convert a column for NumPy's faster comparisons, with the narrowest integers. Also returns its validity mask."""
+    """Convert a column for NumPy's faster comparisons, with the narrowest integers. Also returns its validity mask.
+
+    `~n` is `-n - 1`, which fits the same signed types as n does. So the type that holds the lowest of -1, the minimum
+    and `~maximum` is signed, and holds every value.
+    """
     present = _unpack_bits(values.is_valid()) if values.null_count else None
     numbers = (values if present is None else values.fill_null(0)).to_numpy()
     if numbers.dtype == np.int64:
@@ -260,7 +264,11 @@ def _is_in(values: Column, operands: tuple[Any, ...]) -> NDArray[np.bool_]:
 
 
 def _unpack_bits(flags: Column) -> NDArray[np.bool_]:
-    """Convert Arrow booleans to NumPy's, with null as False. Arrow's own conversion is ten times slower."""
+    """Convert Arrow booleans to NumPy's, with null as False. Arrow's own conversion is ten times slower.
+
+    An Arrow array of booleans is two bitmaps, validity and values, with the lowest bit first. Both start at the bit
+    `flags.offset`, and the first is absent if nothing is null.
+    """
     if not len(flags):
         return np.zeros(0, bool)
     flags = kinds.single_array(flags)

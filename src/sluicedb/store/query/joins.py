@@ -77,7 +77,11 @@ def _closest_first(found: Pairs, metric: str) -> Pairs:
 
 
 def _sort_on_disk(pieces: Iterator[Pairs], metric: str) -> Pairs:
-    """Sort as `_closest_first` does, but in a temporary file."""
+    """Sort as `_closest_first` does, but in a temporary file.
+
+    Records are compared byte by byte, so their sort keys are big-endian and not negative. Adding 2**31 moves a score's
+    key from the range of int32 into that of uint32.
+    """
     records = (np.rec.fromarrays([score_keys(piece.scores, metric) + 2**31, *piece], PAIR_RECORD) for piece in pieces)
     found = memory.sorted_bytewise(records, PAIR_RECORD)
     return Pairs(found["left"], found["right"], found["score"])
@@ -97,6 +101,8 @@ def _pair_pieces(scope: SearchScope, threshold: float) -> Iterator[tuple[Pairs, 
     """Yield pairs of positions, each piece with the share of the work that is done.
 
     Each part is joined with itself, and then with each later part by a range search for the smaller one's rows.
+
+    Work is counted in ordered pairs of rows: n² for a part with itself, and 2nm for two parts.
     """
     scope.version.schema.require_vectors()
     if not scope.targets:

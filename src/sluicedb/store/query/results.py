@@ -282,7 +282,10 @@ class Info:
 
 
 def _make_table(own: dict[str, Any], columns: dict[str, Column], reserved: Iterable[str] = ()) -> pa.Table:
-    """Put a result's `own` columns before the stored ones. A field whose name is taken or reserved gets a prefix."""
+    """Put a result's `own` columns before the stored ones. A field whose name is taken or reserved gets a prefix.
+
+    Text and sparse vectors are stored under names that start with "$", which the table leaves off.
+    """
     table = dict(own)
     for name, values in columns.items():
         while name in table or name in reserved:

@@ -232,7 +232,12 @@ class ApproximateRanker(VectorRanker):
         return Ranker.top_groups(self, scope, k, field)
 
     def _search_part(self, scope: SearchScope, target: SearchTarget, k: int, field: str | None) -> FlatHits:
-        """Probe the segment's lists, or search it exactly if it has no codes or too many lists would be probed."""
+        """Probe the segment's lists, or search it exactly if it has no codes or too many lists would be probed.
+
+        `self._probes` and `self._refine` are the caller's settings, or None. If neither is given and the index has a
+        target recall, the search is `tuned`: it uses the settings that were measured for the segment, `codes.levels`. A
+        caller who gives `probes` always gets the lists, however small the segment.
+        """
         (part, start, _, size, only), index = target, self._index
         tuned = index.recall is not None and self._probes is None and self._refine is None
         # A filter leaves fewer rows in each list, and the nearest of them further away, so it needs more probes.

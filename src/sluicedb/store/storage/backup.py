@@ -18,7 +18,7 @@ from sluicedb.store.storage.folder import (
     CATALOGUE,
     LISTED_NAME,
     LOCK_FILE,
-    SQLITE_FILES,
+    WAL_FILES,
     Folder,
     create_in,
     make_folders,
@@ -33,7 +33,11 @@ FINISHED = "finished"  # the catalogue's name in the hidden folder while the oth
 
 
 def back_up(source: CommitReader, target: Path, backend: Backend) -> None:
-    """Back up the latest version. Nobody who cannot read the source can read the copy."""
+    """Back up the latest version. Nobody who cannot read the source can read the copy.
+
+    The copy's permissions are the source's, less what the umask forbids. Its owner can always use it: 0o600 is added
+    for files, and 0o700 for the folder.
+    """
     version = source.latest()
     folder_access, file_access = _access_of(source.folder, version, target)
     source.catalogue.connections.check_in_place()
@@ -50,7 +54,7 @@ def back_up(source: CommitReader, target: Path, backend: Backend) -> None:
                 file_access = file_access._replace(mode=file_access.mode & allowed | 0o600)
                 _copy(version, draft, file_access, backend)
                 if exists:
-                    run_locked(parent, lambda _: _move_up(draft, parent), 0, access=file_access)
+                    run_locked(parent, lambda _: _move_up(draft, parent), timeout=0, access=file_access)
                 else:
                     folder_access._replace(mode=folder_access.mode & allowed | 0o700).grant(draft.fileno())
                     _rename(draft, parent, target)
@@ -67,10 +71,10 @@ def _copy(version: CollectionVersion, draft: Directory, access: Access, backend:
         if index := version.index:
             writer.replace_index(lambda _, new_path: index.copy(new_path))
 
-    create_in(draft, Manifest(version.schema, []).encode(), 0, access)
+    create_in(draft, Manifest(version.schema, []).encode(), timeout=0, access=access)
     with closing(Handle(Folder(draft.path), backend, timeout=0)) as handle:
         handle.write(fill)
-    for name in SQLITE_FILES[:-1]:  # SQLite gives them the catalogue's mode, but not always its group
+    for name in WAL_FILES:  # SQLite gives them the catalogue's mode, but not always its group
         with suppress(FileNotFoundError), draft.open(name, "r") as file:
             access.grant(file.fileno())
 
@@ -103,7 +107,7 @@ def _move_up(draft: Directory, target: Directory) -> None:
 
 def _is_moved_first(name: str) -> bool:
     """Whether this is one of a collection's files that must be in place before its catalogue is."""
-    return bool(LISTED_NAME.fullmatch(name)) or name in SQLITE_FILES[:-1]
+    return bool(LISTED_NAME.fullmatch(name)) or name in WAL_FILES
 
 
 def _undo_move(draft: Directory, target: Directory) -> None:
@@ -123,7 +127,10 @@ def _undo_killed_backups(target: Directory) -> None:
 
 
 def _check_empty(target: Directory) -> None:
-    """Raise if the folder holds anything but temporary files and a lock file that no collection has used."""
+    """Raise if the folder holds anything but temporary files and a lock file that no collection has used.
+
+    Every write records its commit's number in the lock file, and `noted_commit` reads that.
+    """
     names = set(target.names()) - {LOCK_FILE, "lost+found"}
     if not all(map(temporary.HIDDEN.fullmatch, names)) or Folder(target.path).noted_commit():
         raise _in_use_error(target.path)

@@ -217,7 +217,10 @@ def _insert(cursor: Cursor, head: Head, body: bytes) -> bytes:
 
 
 class _TranslateErrors(AbstractContextManager[None]):
-    """Turns SQLite's errors into the OSError that caused them, or else into a FormatError."""
+    """Turns SQLite's errors into the OSError that caused them, or else into a FormatError.
+
+    `sqlite_errorcode` is an extended result code, whose low byte is the primary one.
+    """
 
     def __init__(self, path: Path) -> None:
         self._path = path

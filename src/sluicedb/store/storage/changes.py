@@ -111,10 +111,13 @@ class Change:
         """Yield the new rows of an update.
 
         If the update was given by row, as `dicts`, a row keeps the stored values of the fields that its dict lacks.
+
+        To choose, the stored values and then the new ones are put end to end, and row i takes item i or `len(chunk) +
+        i`.
         """
         for span in self._update_slices(positions, fields):
             chunk = positions[span]
-            old = self.version.table(chunk, sparse=True)[0]
+            old, _ = self.version.table(chunk, sparse=True)
             columns = {name: self.schema.values(old, name) for name in self.schema.names}
             for name, values in fields.items():
                 given = True if dicts is None else np.array([name in (row or ()) for row in dicts[span]])

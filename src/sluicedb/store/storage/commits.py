@@ -56,8 +56,11 @@ class LogEntry(NamedTuple):
     rows: RowChunk | None  # the rows that it appends
 
     def encode(self, before: Schema) -> bytes:
-        """Encode the entry. The schema is stored only if it differs from the one `before`."""
-        runs: dict[str, Any] = {"dead": as_bytes(self.deleted.astype(np.int64))}  # the stored name
+        """Encode the entry. The schema is stored only if it differs from the one `before`.
+
+        The deleted positions are stored as the run "dead".
+        """
+        runs: dict[str, Any] = {"dead": as_bytes(self.deleted.astype(np.int64))}
         if self.rows:
             write_table(self.rows.columns, sink := pa.BufferOutputStream())
             runs |= {"vectors": as_bytes(self.rows.vectors), "columns": sink.getvalue()}
@@ -111,7 +114,8 @@ class WriteLog:
         """Apply the next entry, whose encoded form has `size` bytes."""
         self.entries += 1
         self.size += size
-        self.deleted_at[entry.deleted], self._deleted_counts = self.entries, self.deleted_counts(entry.deleted)
+        self.deleted_at[entry.deleted] = self.entries
+        self._deleted_counts = self.deleted_counts(entry.deleted)
         if entry.rows:
             self._append_vectors(entry.rows.vectors)
             for name in entry.rows.columns.column(0).to_pylist():

@@ -178,7 +178,10 @@ class Connections:
 
 
 def _disconnect_idle() -> None:
-    """Disconnect the least recently used handles, so that collections take at most about half of the descriptors."""
+    """Disconnect the least recently used handles, so that collections take at most about half of the descriptors.
+
+    The `capacity - 1` most recent ones stay connected, which leaves room for the caller.
+    """
     capacity = max(MIN_CONNECTED, (descriptor_limit() // 2 - len(_open)) // DESCRIPTORS)
     if len(_connected) >= capacity:
         for connections in sorted(_connected.copy(), key=lambda each: each._last_used)[: 1 - capacity]:

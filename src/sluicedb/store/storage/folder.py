@@ -30,7 +30,8 @@ from sluicedb.store.storage.catalogue import Catalogue, NotCommittedError
 
 LOCK_FILE = "writer.lock"
 CATALOGUE = "catalogue.sqlite"
-SQLITE_FILES = (f"{CATALOGUE}-shm", f"{CATALOGUE}-wal", CATALOGUE)
+WAL_FILES = (f"{CATALOGUE}-shm", f"{CATALOGUE}-wal")
+SQLITE_FILES = (*WAL_FILES, CATALOGUE)
 LISTED_NAME = re.compile(r"[0-9a-f]{16}\.(segment|index)")  # a file that a manifest can list
 DRAFT_NAME = re.compile(r"[0-9a-f]{16}\.draft(-wal|-shm)?")  # a file that is still being written
 COMMIT_NOTE = struct.Struct("<q8s")  # the lock file's contents: a commit's number, and that number's checksum

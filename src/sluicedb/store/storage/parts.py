@@ -147,7 +147,11 @@ class StoredSegment(CollectionPart, ListedFile):
         return np.asarray(as_vectors(self.file.read("vectors", rows, self.spec.row_bytes), self.spec)[rows])
 
     def lookup(self, ids: Column, keys: Positions) -> tuple[Positions, Positions]:
-        """Search the sorted keys. Text ids are then compared, because two of them may share a key."""
+        """Search the sorted keys. Text ids are then compared, because two of them may share a key.
+
+        An id's key is the int64 that `id_keys` makes of it. The matches of each id are the stored keys from `first` up
+        to `last`, and the `arange` plus a repeated shift lists all of those ranges end to end.
+        """
         stored, key_rows = self.sorted_keys
         order = keys.argsort()  # searches for ascending keys stay in the cache
         first, last = stored.searchsorted(keys := keys[order]), stored.searchsorted(keys, "right")
@@ -171,7 +175,10 @@ class StoredSegment(CollectionPart, ListedFile):
         return as_vectors(self.file.read("vectors"), self.spec)
 
     def load(self, device: Device, place: str, low_memory: bool = False) -> Snapshot:
-        """Make the vectors searchable on a device, with them on the "device", on the "host" or left on "disk"."""
+        """Make the vectors searchable on a device, with them on the "device", on the "host" or left on "disk".
+
+        `low_memory` says that the collection is larger than the free memory; see `sketches.read`.
+        """
         if (device, place) == ("cpu", "disk") and (stored := sketches.read(self.file, self.spec, low_memory)):
             return snapshot_from_sketches(self.vectors(), self.spec, stored)
         return snapshot_of(self.vectors(), self.spec, device, place)

@@ -1,4 +1,11 @@
-"""Follow a collection's commits, whichever process makes them, and keep its latest version."""
+"""Follow a collection's commits, whichever process makes them, and keep its latest version.
+
+Each commit is one numbered record in the catalogue. Record `head.first` is the manifest, and the records after it, up
+to `head.last`, are the entries of the log. A *listed* file is one that the manifest names.
+
+The "read lock" is a plain mutex that lets one thread at a time read the catalogue. It is not a shared lock, so its
+holder may also change the cached version.
+"""
 
 from typing import Any, TypeVar
 
@@ -29,23 +36,28 @@ class CommitReader:
     def advance(self, version: CollectionVersion, head: Head, entry: LogEntry, size: int) -> None:
         """Apply an entry that this handle has just logged after `version`, which saves reading it back.
 
-        An entry with a new schema is still read back, because its names may be the caller's own objects, such as enums.
+        An entry with a new schema is still read back. Its field names may be the caller's own subclasses of `str`, such
+        as enums, and this handle would then return those where every other handle returns plain strings.
         """
 
         def apply_entry() -> None:
             if self._version is version and entry.schema is version.schema:
-                self._version = None
+                self._version = None  # if Ctrl-C leaves the log half-updated, the next read starts afresh
                 version.log.add(entry, size)
                 self._version = CollectionVersion(head, entry.schema, version.segments, version.log, version.index)
 
         self.catalogue.connections.with_read_lock(apply_entry)
 
     def verify(self) -> None:
-        """Check the catalogue and every byte of every listed file."""
+        """Check the catalogue and every byte of every listed file.
+
+        The files are opened by path. If a copy of the folder had been moved to that path meanwhile, its files would
+        have been checked instead, so the last step makes sure that the path still leads to this catalogue.
+        """
         self.catalogue.verify()
         for stored in self.latest().files:
             stored.file.verify()
-        self.catalogue.connections.check_in_place()  # so the files were this folder's, and not a copy's
+        self.catalogue.connections.check_in_place()
 
     def close(self) -> None:
         self._version, self._files = None, {}
@@ -62,19 +74,29 @@ class CommitReader:
         return version
 
     def _catch_up(self, version: CollectionVersion | None) -> CollectionVersion:
-        """Apply the new log entries to `version`, or start from the manifest if that has changed."""
-        noted = 0 if version else self.folder.noted_commit()
+        """Apply the new log entries to `version`, or start from the manifest if that has changed.
+
+        Writers also record the number of each commit in the lock file. SQLite silently drops whatever follows damage in
+        its WAL, so a catalogue that ends before that number has lost commits. Deleting the lock file forgets the
+        number.
+
+        A row's deletion is kept as the uint16 number of the log entry that made it, and NEVER marks a live row. So a
+        log must have fewer than NEVER entries.
+        """
+        last_in_lock_file = 0 if version else self.folder.noted_commit()
         head, records = self.catalogue.read(version.head if version else None)
-        if head.last < noted:
+        if head.last < last_in_lock_file:
             raise FormatError(
                 f"{self.folder.catalogue} or its log, {self.folder.catalogue.name}-wal, is damaged or missing: they "
-                f"end at commit {head.last}, but {noted} were made. To accept the loss, delete {self.folder.lock}"
+                f"end at commit {head.last}, but {last_in_lock_file} were made. To accept the loss, delete "
+                f"{self.folder.lock}"
             )
         if head.last - head.first >= NEVER:
             raise self.catalogue.damaged("its log is longer than the format allows")
         while version is None or version.head.first != head.first:
             try:
-                version, records = self._open_manifest(Manifest.decode(records[0]), head.first), records[1:]
+                manifest, records = records[0], records[1:]
+                version = self._open_manifest(Manifest.decode(manifest), head.first)
             except FileNotFoundError as error:
                 newest, records = self.catalogue.read(None)  # a compaction may have removed the file meanwhile
                 if newest.first == head.first:
@@ -91,12 +113,13 @@ class CommitReader:
 
     def _open_manifest(self, manifest: Manifest, number: int) -> CollectionVersion:
         """Map a manifest's files, and return its version, whose log is empty."""
-        segments, index = [self._open_file(StoredSegment, file) for file, _ in manifest.segments], None
+        segments = [self._open_file(StoredSegment, file) for file, _ in manifest.segments]
+        index = None
         if listed := manifest.ivf_index:
             codes = {segment: self._open_file(CodesFile, file) for segment, file in listed["codes"].items()}
             index = IvfIndex(self._open_file(QuantiserFile, listed["quantiser"]), **listed["settings"], codes=codes)
         log = WriteLog([is_live for _, is_live in manifest.segments])
-        version = CollectionVersion(Head(number, number), manifest.schema, segments, log, index)
+        version = CollectionVersion(Head(first=number, last=number), manifest.schema, segments, log, index)
         self._files = {stored.name: stored for stored in version.files}
         return version
 

@@ -107,7 +107,7 @@ def next_merge(sizes: Sequence[SegmentSize], thorough: bool) -> slice | None:
         rewrite = size.live < size.rows if thorough else has_too_many_deleted(size.rows, size.live)
         runs.append(_MergeRun(at, at + 1, size.weight * size.live / size.rows, rewrite))
         while (first := _first_to_merge(runs, thorough)) < len(runs) - 1:
-            runs[first:] = [_MergeRun(runs[first].start, at + 1, sum(run.weight for run in runs[first:]), True)]
+            runs[first:] = [_MergeRun(runs[first].start, at + 1, sum(run.weight for run in runs[first:]), rewrite=True)]
     return next((slice(run.start, run.stop) for run in runs if run.rewrite), None)
 
 

@@ -3,8 +3,8 @@
 It depends on three facts of SQLite's documented file and WAL formats: the bytes that a connection locks in the
 database, the byte that it locks in the "-shm" file, and the header of the "-shm" file. It serves three purposes:
 
-- To identify the catalogue. One descriptor stays open as long as any handle does. The system cannot reuse the inode's
-  number meanwhile, so that number tells the catalogue from every copy and successor.
+- To identify the catalogue. One descriptor stays open as long as any handle (an open `Collection`) does. The system
+  cannot reuse the inode's number meanwhile, so no copy, and no catalogue made later at the same path, can have it.
 - To keep SQLite's locks. SQLite marks a database as in use with POSIX locks, and a process loses those as soon as it
   closes any descriptor of the file, as copying the folder does. Another process would then reset or delete the WAL
   while it is in use. So the same bytes also get open file description locks, which only their own descriptor releases.
@@ -22,7 +22,9 @@ from pathlib import Path
 
 from sluicedb.store.storage.connection_lock import ConnectionLock
 
-LOCKED_BYTES = {"": (2**30 + 2, 510), "-shm": (128, 1)}  # by file suffix, the start and length of SQLite's lock
+SHARED_FIRST, SHARED_SIZE = 2**30 + 2, 510  # SQLite's names for the bytes that a reader locks in the database
+UNIX_SHM_DMS = 128  # SQLite's "dead man switch": the byte of "-shm" that is locked while any connection uses the file
+LOCKED_BYTES = {"": (SHARED_FIRST, SHARED_SIZE), "-shm": (UNIX_SHM_DMS, 1)}  # start and length, by file suffix
 WAL_INDEX_HEADER_BYTES = 96  # two copies of the header, at the start of "-shm"; every commit changes them
 FLOCK = struct.Struct("hhqqi4x")  # struct flock: type, whence, start, length, pid
 
@@ -34,6 +36,9 @@ class SharedDescriptors:
     """The descriptors of one catalogue, which all of this process's handles to it share.
 
     If each handle had its own, closing one would drop the POSIX locks of the other handles' connections.
+
+    `read_lock` is a mutex. It lets one thread at a time, over all of those handles, read the catalogue or open a
+    connection to it. Each handle is represented here by its `Connections`.
     """
 
     def __init__(self, status: os.stat_result) -> None:
@@ -45,7 +50,12 @@ class SharedDescriptors:
 
     @classmethod
     def join(cls, path: Path, handle: object) -> "SharedDescriptors":
-        """Add a handle to the users of the catalogue at `path`. The caller holds `registry_lock`."""
+        """Add a handle to the users of the catalogue at `path`. The caller holds `registry_lock`.
+
+        Between the `stat` and the opening, another catalogue may take the path, and it may be one that is already open
+        here. Closing the new descriptor would drop that catalogue's POSIX locks, so it is added to those that are kept
+        open.
+        """
         shared = _by_inode.get(_inode(path.stat()))
         if shared is None:
             status = os.fstat((file := FileIO(path)).fileno())
@@ -70,7 +80,11 @@ class SharedDescriptors:
             return False
 
     def lock(self, path: Path) -> None:
-        """Duplicate SQLite's locks. Call this after a connection's first read, which makes the "-shm" file."""
+        """Duplicate SQLite's locks. Call this after a connection's first read, which makes the "-shm" file.
+
+        Where a file is missing or its file system refuses such locks, SQLite's own remain. Running out of descriptors
+        (EMFILE) is raised, because then the locks are possible and the user can do something about it.
+        """
         if not hasattr(fcntl, "F_OFD_SETLK"):
             return
         for suffix in LOCKED_BYTES.keys() - self._locked.keys():
@@ -88,10 +102,14 @@ class SharedDescriptors:
             self._locked.popitem()[1].close()
 
     def wal_index_header(self) -> bytes:
-        """The bytes that SQLite compares to tell whether its cache is current. Empty if they cannot be read."""
+        """The bytes that SQLite compares to tell whether its cache is current. Empty if they cannot be read.
+
+        Every connection is closed before a fork, and this descriptor with them. A signal handler that forks can do that
+        between any two steps here, even though the caller holds `read_lock`.
+        """
         try:
             return os.pread(self._locked["-shm"].fileno(), WAL_INDEX_HEADER_BYTES, 0)
-        except (KeyError, OSError):  # a fork in a signal handler can close the descriptor at any moment
+        except (KeyError, OSError):
             return b""
 
 

@@ -160,7 +160,11 @@ class CommitWriter:
         return True
 
     def _publish(self, change: Change, masked: MaskedSegments, index: IvfIndex | None, new_path: NewPath) -> None:
-        """Rename the drafts, commit a manifest of the segments that have live rows, and remove all other files."""
+        """Rename the drafts, commit a manifest of the segments that have live rows, and remove all other files.
+
+        If that fails, the renamed files are removed only when the commit cannot have reached SQLite's WAL. Otherwise
+        the recovery after a crash could bring back a manifest that lists them.
+        """
         kept = [(segment, is_live) for segment, is_live in masked if is_live.any()]
         index = index and index.for_segments((segment for segment, _ in kept), self._state.backend, new_path)
         files: list[ListedFile] = [*(segment for segment, _ in kept), *(index.files if index else ())]
