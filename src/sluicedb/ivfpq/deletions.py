@@ -52,7 +52,8 @@ class Deletions:
     def live_mask(self, row_count: int) -> Array:
         """Make a new boolean on the device for each row number."""
         mask, covered = self.backend.empty((row_count,), "bool"), min(row_count, len(self.delete_epochs))
-        mask[:covered], mask[covered:] = self.delete_epochs[:covered] <= self.epoch, True
+        mask[:covered] = self.delete_epochs[:covered] <= self.epoch
+        mask[covered:] = True
         self.backend.wait()
         return mask
 
@@ -68,6 +69,8 @@ class Deletions:
         """Make the next version, in which the sorted `rows` are deleted too.
 
         The array is copied if it is too short, if the epochs have run out, or if another write has used it.
+
+        The copy starts the epochs again: rows that are already deleted get MAX_EPOCH, and all others 0.
         """
         backend, old, epochs, epoch = self.backend, self.delete_epochs, self.delete_epochs, self.epoch
         if rows[-1] >= len(old) or not epoch or not self._token.take():

@@ -26,7 +26,10 @@ QUICK_SEARCHES: tuple[SearchCase, ...] = ((2, 10, 1.0), (33, 10, 0.2), (260, 600
 
 
 def first_use(backend: Backend, spec: VectorSpec, place: str) -> str:
-    """Check the kernels that an index of this spec will use, with its vectors in `place`."""
+    """Check the kernels that an index of this spec will use, with its vectors in `place`.
+
+    Wide vectors get fewer rows, about 2**20 components' worth, so that the check stays quick.
+    """
     batches = [batch for batch, _, _ in QUICK_SEARCHES]
     checks = DenseChecks(backend, spec, min(QUICK_ROWS, 70 + 2**20 // spec.dim), max(batches), place)
     for tier in checks.tiers:

@@ -50,7 +50,10 @@ def check_kmeans(backend: Backend, width: int) -> str:
 
 
 def check_search(backend: Backend, spec: CodeSpec) -> str:
-    """Check every kernel that lists of this kind use, from encoding to rescoring."""
+    """Check every kernel that lists of this kind use, from encoding to rescoring.
+
+    The expected codes are packed by NumPy: each row's labels end to end, `spec.bits` bits each, the lowest bit first.
+    """
     for width in {spec.dim, spec.width}:
         if fault := check_kmeans(backend, width):
             return fault

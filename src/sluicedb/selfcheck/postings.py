@@ -19,8 +19,8 @@ TERMS, DENSITIES = "abcde", [0.4, 0.4, 0.4, 0.4, 0.04]  # each term, and the sha
 
 def checks(backend: Backend) -> Iterator[tuple[str, Callable[[], str]]]:
     """The named checks that `sluicedb doctor` runs."""
-    yield "sparse search", partial(check_search, backend, False)
-    yield "BM25 search", partial(check_search, backend, True)
+    yield "sparse search", partial(check_search, backend, text=False)
+    yield "BM25 search", partial(check_search, backend, text=True)
 
 
 def check_search(backend: Backend, text: bool) -> str:
@@ -31,7 +31,8 @@ def check_search(backend: Backend, text: bool) -> str:
     rows, k, rng = 2601 if backend.name == "interpreter" else 50_001, 2, np.random.default_rng(0)
     shape = rows + 2, len(TERMS)  # the last two rows are the queries
     table: Array = rng.integers(1, 9, shape) * (rng.random(shape) < DENSITIES)
-    table[rows:, ::2], eligible = 3, rng.random(rows) < 0.8
+    table[rows:, ::2] = 3  # so that no query is empty
+    eligible = rng.random(rows) < 0.8
     if text:
         texts = [list("".join(map(str.__mul__, TERMS, counts))) for counts in table.tolist()]
         bm25, postings = BM25(), Postings.from_texts(texts[:rows], Tokenizer())

@@ -31,7 +31,10 @@ def column_dot(backend: Backend, left: str, right: str, out: str, shape: tuple[i
 
 
 def _ranked(shape: tuple[int, int], dtype: str, order: Order) -> tuple[NDArray[Any], NDArray[np.intp]]:
-    """Rows with many ties and, if they are floats, some NaNs, and each row's indices from best to worst."""
+    """Rows with many ties and, if they are floats, some NaNs, and each row's indices from best to worst.
+
+    An `Order` for the smallest items complements its keys, which sets the lowest bit of its `flip`.
+    """
     kind, levels = numpy_dtype(dtype), np.random.default_rng(0).integers(-128, 128, shape)
     x = (levels > 120 if kind.kind == "b" else levels + 128 * (kind.kind == "u")).astype(kind)
     if kind.kind not in "biu":

@@ -1,6 +1,12 @@
 """Self-checks of a backend's sparse products against NumPy. Each describes a fault, or returns "".
 
 The numbers are small and whole, so their sums are exact in any order.
+
+There are two products. `scatter` is the kernel behind `csc_matvec`, which multiplies CSC arrays as they are. `prepare`
+is the one behind `SparseMatrix`, which first lays the matrix out for repeated products.
+
+The test matrix is made as CSR. The same three arrays, read as CSC, are its transpose, so a kernel that takes CSC is
+compared with `dense.T`.
 """
 
 from collections.abc import Callable, Iterator
@@ -16,7 +22,7 @@ from sluicedb.backends.protocols.products import ProductKernels
 from sluicedb.core.arrays import to_numpy
 from sluicedb.products.compressed import CompressedMatrix, entry_lines
 
-SIDE = 101  # of the square matrices
+SIDE = 101  # of the square matrices; odd, so that it is no multiple of any tile's size
 
 
 def checks(backend: Backend) -> Iterator[tuple[str, Callable[[], str]]]:
@@ -27,7 +33,11 @@ def checks(backend: Backend) -> Iterator[tuple[str, Callable[[], str]]]:
 
 
 def check_scatter(backend: Backend, pointers: str, indices: str, values: str, operand: str) -> str:
-    """Check the one-shot product for these dtypes, and that it notices a row index that is out of range."""
+    """Check `scatter` for these dtypes, and that it notices a row index that is out of range.
+
+    A backend may skip some of its kernels for a matrix with fewer entries than `all_kernels_from`, so this one has at
+    least that many. It also has at least 1,000, so that each item of the result is a sum of several terms.
+    """
     kernels: ProductKernels = backends.kernels(backend, "products")
     rng = np.random.default_rng(0)
     matrix, dense = _random_matrix(rng, max(kernels.all_kernels_from, 1000), values)
@@ -41,14 +51,21 @@ def check_scatter(backend: Backend, pointers: str, indices: str, values: str, op
 
 
 def check_prepared(backend: Backend, values: str, operand: str) -> str:
-    """Check prepared products for these dtypes: with a vector in the small and the large layout, and with a matrix."""
+    """Check prepared products for these dtypes: with a vector, with and without `large`, and with a matrix.
+
+    With `large`, a GPU uses the kernels that it otherwise keeps for large matrices, which gather the operand first. A
+    GPU cuts the entries into chunks, and 30,000 entries fill several, so that the longest row spans more than one.
+    Triton's interpreter is slow and has shorter chunks, so it gets 200. The dense operand has 17 columns: too many to
+    be taken one at a time, and not a power of two, so that a tile is only partly filled.
+    """
     kernels: ProductKernels = backends.kernels(backend, "products")
     rng = np.random.default_rng(0)
     matrix, dense = _random_matrix(rng, 200 if backend.name == "interpreter" else 30_000, values)
-    arrays, dense = [backend.put(array) for array in matrix[2:]], dense if kernels.layout == "csr" else dense.T
+    pointers, indices, entries = map(backend.put, (matrix.pointers, matrix.indices, matrix.values))
+    dense = dense if kernels.layout == "csr" else dense.T
     for large, shape in ((False, (SIDE,)), (True, (SIDE,)), (False, (SIDE, 17))):
         x = _random_numbers(rng, shape, operand)
-        out = kernels.prepare(arrays[0], arrays[1], arrays[2], SIDE, large).multiply(backend.put(x))
+        out = kernels.prepare(pointers, indices, entries, SIDE, large).multiply(backend.put(x))
         if not np.array_equal(to_numpy(out), dense @ x):
             return f"a prepared product of {values} with {operand} of shape {shape} is wrong"
     return ""

@@ -88,7 +88,7 @@ def _to_csr(value: Any, name: str, dim: int | None, optional: bool) -> SparseRow
         matrix = matrix if matrix.layout == "csr" else switch_layout(matrix)
         return SparseRows(matrix.pointers, matrix.indices, _real_array(matrix.values, name), value.ndim == 1)
     if isinstance(value, Mapping):
-        return _from_mappings([value], name, dim, False)._replace(single=True)
+        return _from_mappings([value], name, dim, optional=False)._replace(single=True)
     if isinstance(value, list | tuple):
         if value and all(map(is_sparse, value)):
             return _from_sparse_list(value, name, dim)
@@ -146,7 +146,7 @@ def _from_dense(array: NDArray[Any], name: str, dim: int | None) -> SparseRows:
 
 def _from_sparse_list(vectors: Sequence[Any], name: str, dim: int | None) -> SparseRows:
     """Put the rows of several sparse arrays end to end."""
-    parts = (_to_csr(vector, f"{name}[{at}]", dim, False) for at, vector in enumerate(vectors))
+    parts = (_to_csr(vector, f"{name}[{at}]", dim, optional=False) for at, vector in enumerate(vectors))
     pointers, terms, weights, _ = zip(*parts, strict=True)
     return SparseRows(np.concatenate([[0], *map(np.diff, pointers)]).cumsum(), np.hstack(terms), np.hstack(weights))
 

@@ -73,7 +73,11 @@ def _sketch_slots(
     cursor: Array, start: int, stop: int, vectors: Array, parameter_fields: Fields, sketch_fields: Fields,
     residual: Array, levels: Array,
 ) -> None:  # fmt: skip
-    """Sketch the slots that this thread claims. `residual`, float64, and `levels`, int8 zeros, are a row of scratch."""
+    """Sketch the slots that this thread claims. `residual`, float64, and `levels`, int8 zeros, are a row of scratch.
+
+    The module's docstring has the layout of the codes. Levels are signed, and flipping the top bit of each byte or half
+    byte adds 128 or 8, which makes them unsigned.
+    """
     metric, bits, centre, centre_norm, ratio = SketchParameters(*parameter_fields)
     sketch, dim, words = SketchView(*sketch_fields), vectors.shape[1], view_as(levels, np.uint32)
     for offset in claims(cursor, stop - start, SPAN):

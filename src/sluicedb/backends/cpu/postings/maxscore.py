@@ -69,7 +69,11 @@ def new_scratch(max_terms: int) -> WindowScratch:
 
 @kernel
 def fill_bitmaps(starts: Array, rows: Array, list_ids: Array, bitmaps: Array) -> None:
-    """For each list and each 64 rows, write a bit for each row that is in the list, and the position of the first."""
+    """For each list and each 64 rows, write a bit for each row that is in the list, and the position of the first.
+
+    `bitmaps` is [lists, words, 2]. Row r is bit `r % 64` of `bitmaps[list, r // 64, 0]`. Beside that word, at index 1,
+    is the position in `rows` of the list's first posting from the word's first row on.
+    """
     for bitmap, list_id in enumerate(list_ids):
         at = starts[list_id]
         for word in range(bitmaps.shape[1]):
@@ -88,7 +92,10 @@ def _saturate(repeats: Array, length: float, norm: LengthNorm) -> Array:
 
 @helper
 def _find_in_bitmap(bitmaps: Array, bitmap: int, row: int) -> tuple[int, bool]:
-    """The position of a list's first posting from `row` on, and whether that posting is for `row` itself."""
+    """The position of a list's first posting from `row` on, and whether that posting is for `row` itself.
+
+    The position is the word's own, plus the number of its bits that are set below the row's; see `fill_bitmaps`.
+    """
     word, bit = np.uint64(row >> 6), row & 63
     bits = bitmaps[np.uint64(bitmap), word, 0]
     return bitmaps[np.uint64(bitmap), word, 1] + popcount(bits & ((1 << bit) - 1)), bits >> bit & 1 != 0

@@ -14,7 +14,11 @@ UNFILLED = np.iinfo(np.int64).max  # worse than the key of any row
 
 @helper
 def rank_key(similarity: float, row: int) -> int:
-    """One int64 that is lower for a higher float32 similarity, then for a lower row."""
+    """One int64 that is lower for a higher float32 similarity, then for a lower row.
+
+    The row is in the low 32 bits, and the bits of minus the similarity are above it. Read as integers, negative floats
+    are in reverse order, so their low 31 bits are flipped. Doing that again undoes it.
+    """
     bits = np.int64(np.float32(np.float32(0) - np.float32(similarity)).view(np.int32))  # both zeros give +0.0
     return (bits ^ (bits >> 31 & 0x7FFFFFFF)) << 32 | row  # type: ignore[return-value]
 

@@ -78,7 +78,12 @@ def _rank_sort(keys: Array, indices: Array, count: int, out: Array, ties: Array)
 
 @helper
 def _radix_sort(keys: Array, indices: Array, count: int, top: int, counts: Array) -> int:
-    """Sort `keys[0]` and `indices[0]` by falling key, a byte at a time. Returns which half they end up in, 0 or 1."""
+    """Sort `keys[0]` and `indices[0]` by falling key, a byte at a time. Returns which half they end up in, 0 or 1.
+
+    The digits are the bytes of each key's distance below the highest, the lowest byte first, so only the bytes in which
+    the keys differ take a pass. `top` is the highest key of the type. `(top, 0)` is the `Order` that reads keys as they
+    are, and `(top, -1)` the one that complements them, so that `~max_key` finds the lowest.
+    """
     high = max_key(keys[0], 0, count, (top, 0))
     spread, shift, half = high - ~max_key(keys[0], 0, count, (top, -1)), 0, 0  # unsigned, as the distances below are
     while shift < 64 and spread >> shift:
