@@ -104,7 +104,8 @@ class PassLayout:
     def refinable(self) -> bool:
         """Whether a row is enough larger than its 8-bit sketch that it can pay to look at that first."""
         quantised = self.plan.tier != Tier.FLOAT  # the exact tier shares the sketches' kernel
-        return quantised and not self.by_ceilings and 4 * self._int8_bytes < 3 * self.spec.row_bytes
+        smaller = 4 * self._int8_bytes < 3 * self.spec.row_bytes
+        return quantised and smaller and not self.by_ceilings and self.target.can_refine
 
     @cached_property
     def refining(self) -> bool:
@@ -135,7 +136,8 @@ class PassLayout:
     def tile(self) -> vendors.ScanTile:
         if self.in_halves:
             return vendors.halves_tile(self.target, self.width, self.job.batch)
-        return vendors.scan_tile(self.target, self.plan.tier, self.width, self.job.batch)
+        narrow = self.listed and self.target.radeon  # where a wider tile spills before Triton 3.8
+        return vendors.scan_tile(self.target, self.plan.tier, self.width, 1 if narrow else self.job.batch)
 
     @cached_property
     def groups(self) -> int:

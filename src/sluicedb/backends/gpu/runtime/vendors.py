@@ -14,7 +14,7 @@ from sluicedb.core.sizes import cdiv
 from sluicedb.core.vectors import VectorSpec
 from sluicedb.host.versions import release
 
-TRIED = {"sm_90": ((3, 6), (3, 8), (3, 9))}  # the families on which the tests have run, and with which Tritons
+TRIED = {"sm_90": ((3, 6), (3, 7), (3, 8), (3, 9))}  # the families on which the tests have run, and with which Tritons
 INSTINCT = ("gfx90a", "gfx942", "gfx950")
 SHARED_KIB = {"sm_80": 163, "sm_86": 99, "sm_89": 99, "sm_90": 227}  # the most shared memory for one program
 SHARED_KIB |= {"gfx90a": 64, "gfx942": 64, "gfx950": 160, "gfx1100": 64, "gfx1151": 64}
@@ -42,6 +42,15 @@ class GpuTarget(NamedTuple):
     @property
     def nvidia(self) -> bool:
         return self.family.startswith("sm_")
+
+    @property
+    def radeon(self) -> bool:
+        return not self.nvidia and self.family not in (*INSTINCT, "interpreter")
+
+    @property
+    def can_refine(self) -> bool:
+        """Whether rescoring can check the 8-bit sketch first. Triton 3.7 fails to compile that branch for 64 lanes."""
+        return self.lanes == 32 or release(triton.__version__) != (3, 7)
 
     @property
     def lanes(self) -> int:
@@ -136,8 +145,7 @@ def scan_tile(target: GpuTarget, tier: Tier, width: int, batch: int) -> ScanTile
         return ScanTile(256, queries, step, resident=tier != Tier.FLOAT and width <= 512, warps=4, stages=1, per_unit=2)
     if target.family == "sm_90":
         return _hopper_tile(tier, width, queries, step)
-    radeon = not target.nvidia and target.family not in INSTINCT  # where a longer 4-bit step spills under Triton 3.8
-    step = 32 if tier == Tier.FLOAT or (tier == Tier.INT4 and radeon) else 64
+    step = 32 if tier == Tier.FLOAT or (tier == Tier.INT4 and target.radeon) else 64  # or Triton 3.8 spills there
     return _untuned_tile(target, queries, step, sums=1 if tier == Tier.INT8 else 2)
 
 
