@@ -107,6 +107,12 @@ def test_the_results_of_an_index_are_counted(call, monkeypatch):
     assert_counted(lambda: ON_AN_INDEX[call](index), monkeypatch)
 
 
+def test_the_rows_that_are_being_grouped_are_counted(monkeypatch):
+    monkeypatch.setattr(groups, "HITS_AT_ONCE", ROWS * ROWS)
+    index = Index.build(VECTORS, device="cpu")
+    assert_counted(lambda: ON_AN_INDEX["groups"](index), monkeypatch)
+
+
 @pytest.mark.parametrize("added", [0, 100], ids=["as tuned", "with later rows"])
 def test_the_hits_of_a_tuned_search_are_counted(added, monkeypatch):
     monkeypatch.setattr("sluicedb.ivfpq.tuned_search.HITS_AT_ONCE", 2**12)

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from sluicedb.core import checks
 from sluicedb.core.arrays import Array, dtype_name, is_tensor, like, to_numpy
 from sluicedb.core.errors import InputError, InputTypeError
-from sluicedb.core.memory import require_hits
+from sluicedb.core.memory import FEWER_HITS, require, require_hits
 from sluicedb.core.ranking import first_group_depth, first_of_each, padding, take_along_rows
 from sluicedb.core.types import (
     AnyArray,
@@ -84,8 +84,9 @@ def _search_once(
     Labels that are on a GPU are grouped there, by work that is queued while the search runs.
     """
     depth, xp, parts = min(depth, eligible), version.backend.xp if is_tensor(labels) else np, []
-    require_hits(depth, 64)  # one query's hits may exceed HITS_AT_ONCE
     step = max(1, HITS_AT_ONCE // max(depth, version.spec.dim))
+    # The result and its parts take 24 bytes a hit, and the rows that one step groups take 64 each.
+    require(24 * len(queries) * k + 64 * min(step, len(queries)) * depth, f"{len(queries) * k:,} hits", FEWER_HITS)
     for start in range(0, len(queries), step):
         some = queries if step >= len(queries) else queries[start : start + step]
         scores, ids = (like(part, labels) for part in nearest(version, allowed, eligible, some, (len(some), depth)))
