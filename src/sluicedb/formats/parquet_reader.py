@@ -162,6 +162,7 @@ def _read_columns(path: Path, file: Any, mapping: ColumnMapping) -> Iterator[tup
         pairs = zip(file.schema_arrow, finer.schema_arrow, strict=True)
         int96 = [column.name for column, other in pairs if column.type != other.type]
         units = _faulty_int96_units(file.metadata) if int96 else set()
+        zoned = set(_zoned_columns(_written_schema(file.metadata))) if int96 else set()
         for at in range(len(groups)):  # one at a time, or Arrow keeps what it has read
             nanoseconds = finer.read_row_group(at, int96, use_threads=False).combine_chunks() if int96 else None
             for batch in file.iter_batches(batch_rows, [at], use_threads=False):
@@ -170,7 +171,9 @@ def _read_columns(path: Path, file: Any, mapping: ColumnMapping) -> Iterator[tup
                     (same_rows,), nanoseconds = nanoseconds[:count].to_batches(), nanoseconds[count:]
                     for name, fine in _flatten(same_rows, mapping).items():
                         if fine.type != flat[name].type:
-                            flat[name] = _from_int96(flat[name], fine, name, mapping, units, name_row)
+                            held = mapping.stored_kinds.get(name.removeprefix(CLASH_PREFIX), "")
+                            zone = "UTC" if name in zoned and held.removeprefix(LIST) != "timestamp" else None
+                            flat[name] = _from_int96(flat[name], fine, name, mapping, units, zone, name_row)
                 yield first, count, flat
                 first += count
 
@@ -210,13 +213,32 @@ def _faulty_int96_units(metadata: Any) -> set[str]:
     """The units that a file's INT96 times may have had, if a faulty writer made it. Otherwise the set is empty."""
     if not FAULTY_WRITER.match(metadata.created_by or ""):
         return set()
+    return set(re.findall(r"timestamp\[(\w+)", str(_written_schema(metadata).types))) or {"ns", "us"}
+
+
+def _written_schema(metadata: Any) -> Any:
+    """The Arrow schema that a file's writer stored in it, or an empty one."""
     stored = (metadata.metadata or {}).get(b"ARROW:schema")
-    types = stored and pa.ipc.read_schema(pa.py_buffer(base64.b64decode(stored))).types
-    return set(re.findall(r"timestamp\[(\w+)", str(types))) or {"ns", "us"}
+    return pa.ipc.read_schema(pa.py_buffer(base64.b64decode(stored))) if stored else pa.schema([])
+
+
+def _zoned_columns(fields: Any, prefix: str = "") -> Iterator[str]:
+    """The dotted names of the Arrow fields whose times have a zone. INT96 holds such times in UTC, without the zone."""
+    for field in fields:
+        if pa.types.is_struct(field.type):
+            yield from _zoned_columns(field.type, f"{prefix}{field.name}.")
+        elif getattr(getattr(field.type, "value_type", field.type), "tz", None):
+            yield prefix + field.name
 
 
 def _from_int96(
-    milliseconds: Column, nanoseconds: Column, column: str, mapping: ColumnMapping, units: set[str], name_row: RowNamer
+    milliseconds: Column,
+    nanoseconds: Column,
+    column: str,
+    mapping: ColumnMapping,
+    units: set[str],
+    zone: str | None,
+    name_row: RowNamer,
 ) -> Column:
     """Combine two readings of an INT96 column into timestamps or, if --type asks for it, into text.
 
@@ -228,8 +250,8 @@ def _from_int96(
     digits of 2**64. A time that is sound in one of the units and late in another is refused.
     """
     if sequences.is_list(milliseconds.type):
-        name_element = element_namer(milliseconds, name_row)
-        elements = _from_int96(milliseconds.flatten(), nanoseconds.flatten(), column, mapping, units, name_element)
+        namer = element_namer(milliseconds, name_row)
+        elements = _from_int96(milliseconds.flatten(), nanoseconds.flatten(), column, mapping, units, zone, namer)
         return sequences.with_elements(milliseconds, elements)
     if not pa.types.is_timestamp(milliseconds.type) or mapping.is_skipped(column):
         return milliseconds
@@ -252,13 +274,15 @@ def _from_int96(
     milliseconds = pa.array(coarse + carry - late * WRAP_MS, milliseconds.type, mask=np.asarray(milliseconds.is_null()))
     if mapping.declared_kind(column, column.removeprefix(CLASH_PREFIX)) in ("text", f"{LIST}text"):
         decimals = pc.utf8_lpad(pa.array(rest).cast(pa.large_string()), 6, "0")
-        return pc.binary_join_element_wise(times.as_text(milliseconds), decimals, pa.scalar("", decimals.type))
+        ending, separator = (pa.scalar(text, decimals.type) for text in ("Z" if zone else "", ""))
+        return pc.binary_join_element_wise(times.as_text(milliseconds), decimals, ending, separator)
     if len(cut := np.flatnonzero(rest % 1000)):
         raise InputError(
             f"{name_time(cut[0])} has a time that is {times.TOO_FINE}; "
             f"round it to microseconds, or keep it exactly with --type {column}=text"
         )
-    return pc.add(times.from_arrow(milliseconds, name_time), pa.array(rest // 1000, pa.duration("us")))
+    microseconds = pc.add(times.from_arrow(milliseconds, name_time), pa.array(rest // 1000, pa.duration("us")))
+    return microseconds.cast(pa.timestamp("us", zone))
 
 
 def _range_index(file: Any, mapping: ColumnMapping) -> dict[str, range]:

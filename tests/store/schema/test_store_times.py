@@ -14,7 +14,7 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from cli_fixtures import assert_refused, parquet_of, succeeds, xs
+from cli_fixtures import assert_refused, parquet_of, stored, succeeds, xs
 
 import sluicedb
 from sluicedb.formats import parquet_reader
@@ -198,6 +198,23 @@ def test_int96_times_of_any_year_are_kept(run, monkeypatch, options):
 def nanoseconds_of(text):
     """Since 1970, for a time of any year with nine decimals."""
     return (datetime.fromisoformat(text[:19]) - datetime(1970, 1, 1)) // timedelta(seconds=1) * 10**9 + int(text[20:])
+
+
+def test_int96_times_keep_their_zone(run):
+    noon = datetime(9999, 1, 1, 12, tzinfo=UTC)
+    x = pa.array([noon], pa.timestamp("us", "Asia/Tokyo"))
+    lists, nested = pa.ListArray.from_arrays([0, 1], x), pa.StructArray.from_arrays([x], ["at"])
+    name = int96(True, x=x, lists=lists, nested=nested, text_of=x, local=[noon.replace(tzinfo=None)])
+    assert_refused(run("import", "db", name, "--type", "x=timestamp"), "zone")
+    succeeds(run("import", "db", name, "--type", "text_of=text"))
+    others = {"text_of": "9999-01-01 12:00:00.000000000Z", "local": noon.replace(tzinfo=None)}
+    assert stored()[0][2] == {"x": noon, "lists": [noon], "nested.at": noon, **others}
+
+
+def test_a_field_without_a_zone_takes_int96_times_in_utc(run):
+    succeeds(run("import", "db", int96(x=[datetime(2020, 1, 1)])))
+    succeeds(run("import", "db", int96(True, x=pa.array([0], pa.timestamp("us", "Asia/Tokyo"))), "--upsert"))
+    assert stored()[0][2] == {"x": datetime(1970, 1, 1)}
 
 
 def int96_by(version, texts, unit, store_schema=True):
