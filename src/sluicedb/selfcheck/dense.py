@@ -75,15 +75,16 @@ class DenseChecks:
         return "" if right else "a bound is below the true score"
 
     def search(self, tier: Tier, searches: Iterable[SearchCase]) -> str:
-        """Hits in one tier must equal the reference's, bit for bit."""
+        """Hits in one tier must equal the reference's, bit for bit. Every case runs, so that every kernel does."""
+        fault = ""
         with audit.forced(self.index, tier):
             for batch, k, share in searches:
                 only = None if share == 1 else np.arange(len(self.vectors)) % 10 < 10 * share
                 scores, ids = reference.best(self.true_scores[:batch], k, self.index.metric, only)
                 hits, found = self.index.search(self.queries[:batch], k, only=only), ids.shape[1]
                 if not _identical(Hits(hits.scores[:, :found], hits.ids[:, :found]), scores, ids):
-                    return f"the hits differ from the reference's at batch {batch}, k={k}"
-        return ""
+                    fault = fault or f"the hits differ from the reference's at batch {batch}, k={k}"
+        return fault
 
     def search_range(self) -> str:
         """The hits of a range search must equal the reference's, bit for bit, in every tier."""
