@@ -71,6 +71,12 @@ def test_a_collection_that_names_the_model_without_its_revision_goes_on_working(
     assert [found(question)["ids"][0][0] for question in ("tired cat", "sailing", "music")] == [0, 3, 4]
 
 
+def test_a_model_that_is_cached_loads_without_the_hub(monkeypatch):
+    expected = embedding.Embedder().embed(TEXTS)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", None)
+    assert embedding.Embedder().embed(TEXTS).tolist() == expected.tolist()
+
+
 def test_the_bar_moves_with_each_text_that_is_embedded(run, monkeypatch):
     shares = []
     monkeypatch.setattr(import_export, "progress", lambda title: contextlib.nullcontext(shares.append))

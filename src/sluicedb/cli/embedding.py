@@ -32,10 +32,14 @@ class Embedder:
         os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # or ONNX Runtime reports to Microsoft from its import on
         with extras.importing("demo"):
             import onnxruntime
-            from huggingface_hub import hf_hub_download
+            from huggingface_hub import hf_hub_download, try_to_load_from_cache
             from tokenizers import Tokenizer
-        try:
-            tokens, weights = (hf_hub_download(REPOSITORY, name, revision=REVISION) for name in (TOKENIZER, WEIGHTS))
+        try:  # `hf_hub_download` would contact the Hub even for a cached file
+            tokens, weights = (
+                try_to_load_from_cache(REPOSITORY, name, revision=REVISION)
+                or hf_hub_download(REPOSITORY, name, revision=REVISION)
+                for name in (TOKENIZER, WEIGHTS)
+            )
         except OSError as error:
             raise StorageError(f"could not get {MODEL} from the Hugging Face Hub: {error}") from error
         self._tokenizer, self._threads = Tokenizer.from_file(tokens).compile(), threads or usable_cores()
