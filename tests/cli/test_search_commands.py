@@ -77,6 +77,18 @@ def test_a_model_that_is_cached_loads_without_the_hub(monkeypatch):
     assert embedding.Embedder().embed(TEXTS).tolist() == expected.tolist()
 
 
+def test_a_file_that_the_cache_records_as_missing_is_asked_for_again(monkeypatch):
+    """The cache then answers with a marker object, not a path."""
+
+    def unreachable(*_, **__):
+        raise OSError("no route")
+
+    monkeypatch.setattr("huggingface_hub.try_to_load_from_cache", lambda *_, **__: object())
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", unreachable)
+    with pytest.raises(sluicedb.StorageError, match="no route"):
+        embedding.Embedder()
+
+
 def test_the_bar_moves_with_each_text_that_is_embedded(run, monkeypatch):
     shares = []
     monkeypatch.setattr(import_export, "progress", lambda title: contextlib.nullcontext(shares.append))

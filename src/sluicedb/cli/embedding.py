@@ -34,11 +34,11 @@ class Embedder:
             import onnxruntime
             from huggingface_hub import hf_hub_download, try_to_load_from_cache
             from tokenizers import Tokenizer
+        cached = {name: try_to_load_from_cache(REPOSITORY, name, revision=REVISION) for name in (TOKENIZER, WEIGHTS)}
         try:  # `hf_hub_download` would contact the Hub even for a cached file
             tokens, weights = (
-                try_to_load_from_cache(REPOSITORY, name, revision=REVISION)
-                or hf_hub_download(REPOSITORY, name, revision=REVISION)
-                for name in (TOKENIZER, WEIGHTS)
+                path if isinstance(path, str) else hf_hub_download(REPOSITORY, name, revision=REVISION)
+                for name, path in cached.items()
             )
         except OSError as error:
             raise StorageError(f"could not get {MODEL} from the Hugging Face Hub: {error}") from error
