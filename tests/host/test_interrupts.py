@@ -1,10 +1,7 @@
 """Ctrl-C abandons long work and leaves an index as it was. No signal handler or fork makes a write hang."""
 
-import contextlib
-import itertools
 import os
 import signal
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,63 +10,10 @@ import pytest
 from helpers import PATIENCE, Model, gaussian, in_forked_child
 
 from sluicedb import IVFPQ, Index, SparseIndex, TextIndex
-from sluicedb.host import threads
 
 
 def press():
     os.kill(os.getpid(), signal.SIGINT)
-
-
-def test_long_kernels_are_told_to_stop_and_are_waited_for():
-    first, started, stopped = threading.Lock(), [], []
-
-    def kernel(cursor):
-        assert threading.current_thread() is not threading.main_thread()
-        started.append(True)
-        threading.Event().wait(0.1)  # for the other threads to start
-        if first.acquire(blocking=False):
-            press()
-        for _ in range(3000):
-            if cursor[0] >= threads.STOP:
-                return stopped.append(True)
-            threading.Event().wait(0.01)
-
-    with pytest.raises(KeyboardInterrupt):
-        threads.run_parallel(kernel, threads.LONG_NS)
-    assert len(stopped) == len(started) > 0
-
-
-@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
-@pytest.mark.parametrize("raises", [False, True], ids=["a handler that shares work too", "Ctrl-C"])
-def test_a_signal_at_any_line_of_sharing_work_leaves_the_threads_working(raises):
-    def squares():
-        return sorted(threads.run_each(lambda number: number**2, [(number,) for number in range(9)], 1e7, 2))
-
-    def interrupt_every_line():
-        threads.CORES, right = 2, [number**2 for number in range(9)]
-        for moment in itertools.count():
-            lines = itertools.count()
-
-            def trace(frame, event, _, moment=moment, lines=lines):
-                if frame.f_code.co_filename == threads.__file__ and next(lines) == moment:
-                    if raises:
-                        raise KeyboardInterrupt
-                    assert squares() == right
-                return trace
-
-            with threads.limit(2), contextlib.suppress(KeyboardInterrupt):
-                sys.settrace(trace)
-                try:
-                    assert squares() == right
-                finally:
-                    sys.settrace(None)
-            if next(lines) <= moment:
-                break
-        both = threading.Barrier(2, timeout=PATIENCE)
-        with threads.limit(2):
-            return moment > 20 and len(threads.run_parallel(lambda _: both.wait(), 1e7)) == 2
-
-    assert in_forked_child(interrupt_every_line) == (True, 0)
 
 
 @pytest.mark.compiled

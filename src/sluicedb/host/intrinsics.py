@@ -4,6 +4,7 @@ import functools
 import math
 from typing import Annotated
 
+from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import lower_builtin, models, register_model
@@ -25,7 +26,7 @@ Claims = Annotated[Value, _Claims("claims", types.int64)]
 
 @emitter
 def claims(builder: Builder, cursor: ArrayAccess, stop: Int64, step: Int64) -> Claims:
-    """Iterate over those numbers of `range(0, stop, step)` that this thread claims from a `threads.Cursor`.
+    """Iterate over those numbers of `range(0, stop, step)` that this thread claims from the cursor of `threads`.
 
     Each step of the loop adds to the cursor atomically, so every number goes to just one of the threads that share it.
     """
@@ -50,6 +51,15 @@ def fetch_add(builder: Builder, counter: ArrayAccess, step: Int64) -> Int64:
 def atomic_exchange(builder: Builder, array: ArrayAccess, position: Int64, value: Int64) -> Int64:
     """Swap a value into an int64 array, with the memory ordering that taking or releasing a lock needs."""
     return builder.atomic_rmw("xchg", array.at(i64, position), value, "acq_rel")
+
+
+@emitter
+def pause(builder: Builder) -> None:
+    """Tell the processor that this thread is spinning, so that it leaves more of a shared core to the other thread."""
+    if builder.module.triple.startswith("x86"):
+        codegen.call(builder, "llvm.x86.sse2.pause", ir.VoidType())
+    elif builder.module.triple.startswith(("aarch64", "arm64")):
+        codegen.call(builder, "llvm.aarch64.hint", ir.VoidType(), codegen.i32(1))  # `yield`
 
 
 @emitter

@@ -13,6 +13,7 @@ import numpy as np
 from sluicedb.core.arrays import Array
 from sluicedb.host.intrinsics import branchless_select, claims
 from sluicedb.host.jit import helper, kernel
+from sluicedb.host.parallel_kernel import parallel_kernel
 
 
 @helper
@@ -45,7 +46,7 @@ def check_rows(pointers: Array, terms: Array, weights: Array, max_norm: float) -
     return -1, canonical
 
 
-@kernel
+@parallel_kernel
 def count_postings(cursor: Array, edges: Array, pointers: Array, list_ids: Array, counts: Array, seen: Array) -> None:
     """The first pass of a counting sort: count the rows of each chunk that belong in each list.
 
@@ -62,7 +63,7 @@ def count_postings(cursor: Array, edges: Array, pointers: Array, list_ids: Array
                 last_row[list_id] = row
 
 
-@kernel
+@parallel_kernel
 def fill_postings(
     cursor: Array, edges: Array, pointers: Array, list_ids: Array, weights: Array, ends: Array, seen: Array,
     rows: Array, values: Array,

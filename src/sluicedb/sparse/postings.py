@@ -143,13 +143,11 @@ class Postings:
         edges = pointers.searchsorted(np.arange(chunks + 1) * len(list_ids) // chunks)
         source = edges, as_read_only(pointers, np.int64), as_read_only(list_ids, np.int32)
         counts, seen = np.zeros((chunks, terms), np.int64), np.full((chunks, terms), -1, np.int32)
-        threads.run_parallel(lambda at: kernels.count_postings(at, *source, counts, seen), nanoseconds, chunks)
+        threads.run_parallel(kernels.count_postings, (*source, counts, seen), nanoseconds, chunks)
         sizes, weights = counts.sum(0), as_read_only(weights, np.float32)
         ends, (rows, values) = sizes.cumsum() - sizes + counts.cumsum(0) - counts, _allocate(int(sizes.sum()))
         seen.fill(-1)
-        threads.run_parallel(
-            lambda at: kernels.fill_postings(at, *source, weights, ends, seen, rows, values), nanoseconds, chunks
-        )
+        threads.run_parallel(kernels.fill_postings, (*source, weights, ends, seen, rows, values), nanoseconds, chunks)
         return cls._assemble(vocabulary, sizes, count, rows, values, lengths)
 
     @classmethod

@@ -25,6 +25,15 @@ def test_only_small_buffers_are_reused(size, reused):
         assert third is not second
 
 
+def test_the_buffers_of_many_callers_threads_are_not_all_kept():
+    leases = [scratch.borrow(new_bytes, scratch.MAX_KEPT_BYTES) for _ in range(9)]
+    for lease in leases:
+        with lease as own:
+            own.addresses(threads.CORES)
+    kept = sum(lease.nbytes for leases in scratch._idle.values() for lease in leases)
+    assert 0 < kept <= scratch.MAX_KEPT_BYTES * (threads.CORES + 4)
+
+
 def test_buffers_that_an_error_may_have_left_dirty_are_dropped():
     with pytest.raises(KeyboardInterrupt), scratch.borrow(new_bytes, 8) as first:
         raise KeyboardInterrupt

@@ -17,7 +17,7 @@ from sluicedb.host import codegen, threads
 from sluicedb.host.buffers import as_contiguous, as_numba_dtype, empty_aligned
 from sluicedb.host.codegen import LOOP_LANES, ArrayAccess, Builder, Int64, Value, Vector, emitter, f64
 from sluicedb.host.intrinsics import claims
-from sluicedb.host.jit import kernel
+from sluicedb.host.parallel_kernel import parallel_kernel
 
 STRIP = 2**14  # columns summed together: a long run of each row, whose sums stay in a core's own cache
 MIN_WIDTH = 512  # columns; shorter rows are read several at a time, as one wider row
@@ -43,8 +43,8 @@ def _accumulate(
     codegen.for_each_vector(builder, codegen.i64(0), count, body)
 
 
-@kernel
-def _sum_parts(cursor: Array, a: Array, b: Array, part_rows: int, sums: Array, out: Array) -> None:
+@parallel_kernel
+def _sum_parts(cursor: Array, a: Array, b: Array, part_rows: int, out: Array, sums: Array) -> None:
     """Sum each `part_rows` rows of a * b into one row of `out`, [parts, width]. `sums` is scratch for one strip.
 
     `a` and `b` are flat, and may end part of the way through a row.
@@ -76,12 +76,8 @@ def column_dot(a: Array, b: Array, dtype: str) -> Array:
     parts = cdiv(rows, part_rows)
     out = np.empty((parts, width), dtype if parts * fold == 1 else np.float64)
     left, right = (x.reshape(-1) if x.itemsize == 8 else as_numba_dtype(x.reshape(-1)) for x in (a, b))
-
-    def work(cursor: Array) -> None:
-        sums = empty_aligned((min(STRIP, width + LOOP_LANES),), np.dtype(np.float64))
-        _sum_parts(cursor, left, right, part_rows, sums, out)
-
-    threads.run_parallel(work, (a.nbytes + b.nbytes) / 30)
+    sums = threads.PerThread(empty_aligned, (min(STRIP, width + LOOP_LANES),), np.dtype(np.float64))
+    threads.run_parallel(_sum_parts, (left, right, part_rows, out), (a.nbytes + b.nbytes) / 30, own=sums)
     with np.errstate(all="ignore"):
         totals = out if parts * fold == 1 else out.reshape(-1, columns).sum(0).astype(dtype)
     return totals.reshape(a.shape[1:])

@@ -19,6 +19,7 @@ from sluicedb.host import threads
 from sluicedb.host.buffers import CACHE_LINE, as_contiguous
 from sluicedb.host.intrinsics import claims, prefetch
 from sluicedb.host.jit import kernel
+from sluicedb.host.parallel_kernel import parallel_kernel
 
 PREFETCH_DISTANCE = 64  # entries between the prefetch of an item and its use
 CACHED_SUMS = 2**13  # so many sums are in the first-level cache, and need no prefetch
@@ -49,13 +50,13 @@ def split_entries(pointers: Array, entries: int, first_columns: Array) -> bool:
     return valid  # type: ignore[no-any-return]
 
 
-@kernel
+@parallel_kernel
 def scatter_shares(
     cursor: Array, first_columns: Array, pointers: Array, indices: Array, values: Array, x: Array, out: Array
 ) -> bool:
     """Multiply CSC arrays by x, with each share of the entries summed into its own row of `out`, [shares, rows].
 
-    `split_entries` has checked the pointers. Returns False if an index is out of range.
+    `split_entries` has checked the pointers. Returns True if an index is out of range.
     """
     (shares, rows), entries = out.shape, len(values)
     for share in claims(cursor, shares, 1):
@@ -70,10 +71,10 @@ def scatter_shares(
                     prefetch(sums, indices[min(entry + uint64(PREFETCH_DISTANCE), uint64(entries - 1))], 0)
                 at = uint64(np.int64(indices[entry]))
                 if at >= uint64(rows):
-                    return False
+                    return True
                 sums[at] += x.dtype.type(values[entry]) * factor
             start, column = end, column + 1
-    return True
+    return False
 
 
 @kernel
@@ -96,7 +97,7 @@ def fill_stripes(
             ends[stripe] += 1
 
 
-@kernel
+@parallel_kernel
 def sum_stripes(
     cursor: Array, edges: Array, starts: Array, rows: Array, columns: Array, values: Array, x: Array, out: Array
 ) -> None:
@@ -155,10 +156,8 @@ class StripedMatrix:
 
     def multiply(self, x: Array) -> Array:
         x, out = as_contiguous(x), self._backend.empty((self._rows, *x.shape[1:]), dtype_name(x.dtype))
-        threads.run_parallel(
-            lambda cursor: sum_stripes(cursor, self._edges, self._starts, *self._entries, x, out),
-            len(self._entries.values) * (0.5 if x.ndim == 1 else 2 + x.shape[1] / 8),
-        )
+        nanoseconds = len(self._entries.values) * (0.5 if x.ndim == 1 else 2 + x.shape[1] / 8)
+        threads.run_parallel(sum_stripes, (self._edges, self._starts, *self._entries, x, out), nanoseconds)
         return out
 
 
@@ -179,7 +178,7 @@ class Kernels:
         if not split_entries(arrays[0], entries, first_columns):
             return None
         out = self._backend.empty((shares, rows), dtype_name(x.dtype))
-        if not all(threads.run_parallel(lambda at: scatter_shares(at, first_columns, *arrays, out), entries, shares)):
+        if threads.run_parallel(scatter_shares, (first_columns, *arrays, out), entries, shares):
             return None
         return out[0] if shares == 1 else out.sum(0, out.dtype)
 

@@ -16,7 +16,8 @@ from sluicedb.host import codegen, threads
 from sluicedb.host.buffers import as_numba_dtype
 from sluicedb.host.codegen import ArrayAccess, Builder, Float64, Float64Pair, Int64, Value, Vector, emitter, f64, i64
 from sluicedb.host.intrinsics import claims
-from sluicedb.host.jit import DOT, L2, helper, kernel
+from sluicedb.host.jit import DOT, L2, helper
+from sluicedb.host.parallel_kernel import parallel_kernel
 from sluicedb.reference import LANES
 
 PARTIAL_SUMS = Vector(f64, LANES)
@@ -121,7 +122,7 @@ def similarity(vectors: Array, row: int, queries: Array, q: int, query_squares: 
     return value
 
 
-@kernel
+@parallel_kernel
 def _squared_norms(cursor: Array, vectors: Array, out: Array) -> None:
     for start in claims(cursor, len(vectors), MEASURED_SPAN):
         for row in range(start, min(start + MEASURED_SPAN, len(vectors))):
@@ -131,11 +132,11 @@ def _squared_norms(cursor: Array, vectors: Array, out: Array) -> None:
 def squared_norms(vectors: Array) -> Array:
     """Each row's squared norm in float64, summed in the fixed order."""
     out, stored = np.empty(len(vectors)), as_numba_dtype(vectors)
-    threads.run_parallel(lambda cursor: _squared_norms(cursor, stored, out), vectors.size / 4)
+    threads.run_parallel(_squared_norms, (stored, out), vectors.size / 4)
     return out
 
 
-@kernel
+@parallel_kernel
 def _normalise(cursor: Array, vectors: Array) -> None:
     for start in claims(cursor, len(vectors), SCALED_SPAN):
         for row in range(start, min(start + SCALED_SPAN, len(vectors))):
@@ -148,4 +149,4 @@ def _normalise(cursor: Array, vectors: Array) -> None:
 
 def normalise(vectors: Array) -> None:
     """Scale float32, contiguous, writeable rows to unit length in place. A row that is zero or holds NaN is skipped."""
-    threads.run_parallel(lambda cursor: _normalise(cursor, vectors), vectors.size / 4)
+    threads.run_parallel(_normalise, (vectors,), vectors.size / 4)

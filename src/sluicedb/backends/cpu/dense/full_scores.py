@@ -23,7 +23,8 @@ from sluicedb.host import threads
 from sluicedb.host.buffers import FLOAT32, as_float32, empty_aligned, padded_dim
 from sluicedb.host.codegen import ArrayAccess, Builder, Int64, Value, emit_prefetch, emitter, i8, i64, lane_numbers
 from sluicedb.host.intrinsics import claims, stack_allocator
-from sluicedb.host.jit import COSINE, L2, Fields, formulas, helper, kernel
+from sluicedb.host.jit import COSINE, L2, Fields, formulas, helper
+from sluicedb.host.parallel_kernel import parallel_kernel
 
 ROW_GROUP = 4 if LANES == 16 else 2  # rows whose sums with a group of queries fit the registers
 MAX_SPAN = 1024  # slots that a thread claims at a time
@@ -85,7 +86,7 @@ def _to_scores(products: Array, norms: Array, squares: float, metric: int, out: 
     return all_trusted
 
 
-@kernel
+@parallel_kernel
 def _score_spans(
     cursor: Array, span: int, slots: int, allowed: Array, table_fields: Fields, query_fields: Fields, out: Array,
     products: Array,
@@ -141,8 +142,6 @@ def scores(table: Table, slots: int, allowed: Array | None, queries: Array, out:
     span = MAX_SPAN if batch <= block else min(MAX_SPAN, max(1, 2**19 // spec.row_bytes // TILE_ROWS) * TILE_ROWS)
     table_fields, query_fields = tuple(table_view(table, Tier.FLOAT)), tuple(FloatQueries(narrow, wide, squares))
     mask = ALL_ALLOWED if allowed is None else allowed
-
-    def work(cursor: Array) -> None:
-        _score_spans(cursor, span, slots, mask, table_fields, query_fields, out, np.empty((block, TILE_ROWS), FLOAT32))
-
-    threads.run_parallel(work, slots * spec.dim * (batch + 8) / FLOAT_PRODUCTS_PER_NS)
+    shared, nanoseconds = (span, slots, mask, table_fields, query_fields, out), slots * spec.dim * (batch + 8)
+    own = threads.PerThread(np.empty, (block, TILE_ROWS), FLOAT32)
+    threads.run_parallel(_score_spans, shared, nanoseconds / FLOAT_PRODUCTS_PER_NS, own=own)

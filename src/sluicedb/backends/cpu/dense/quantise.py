@@ -19,6 +19,7 @@ from sluicedb.host import threads
 from sluicedb.host.buffers import as_numba_dtype, padded_dim
 from sluicedb.host.intrinsics import claims, view_as
 from sluicedb.host.jit import COSINE, L2, Fields, Integer, fastmath_helper, formulas, helper, kernel
+from sluicedb.host.parallel_kernel import parallel_kernel
 
 SPAN = 256  # slots that a thread claims at a time
 
@@ -68,17 +69,17 @@ def _level_sums(levels: Array) -> tuple[float, float]:
     return total, squares
 
 
-@kernel
+@parallel_kernel
 def _sketch_slots(
     cursor: Array, start: int, stop: int, vectors: Array, parameter_fields: Fields, sketch_fields: Fields,
-    residual: Array, levels: Array,
+    own: Fields,
 ) -> None:  # fmt: skip
     """Sketch the slots that this thread claims. `residual`, float64, and `levels`, int8 zeros, are a row of scratch.
 
     The module's docstring has the layout of the codes. Levels are signed, and flipping the top bit of each byte or half
     byte adds 128 or 8, which makes them unsigned.
     """
-    metric, bits, centre, centre_norm, ratio = SketchParameters(*parameter_fields)
+    (metric, bits, centre, centre_norm, ratio), (residual, levels) = SketchParameters(*parameter_fields), own
     sketch, dim, words = SketchView(*sketch_fields), vectors.shape[1], view_as(levels, np.uint32)
     for offset in claims(cursor, stop - start, SPAN):
         for slot in range(start + offset, min(start + offset + SPAN, stop)):
@@ -101,12 +102,9 @@ def sketch_slots(table: Table, tier: Tier, start: int, stop: int) -> None:
     """Fill in a range of slots of one tier's sketch, and of `table.bias`."""
     (parameters, sketch), width = sketch_views(table, tier), padded_dim(table.spec.dim)
     vectors, fields = as_numba_dtype(table.vectors), tuple(sketch._replace(codes=sketch.codes.view(np.uint32)))
-
-    def work(cursor: Array) -> None:
-        residual, levels = np.empty(width), np.zeros(width, np.int8)
-        _sketch_slots(cursor, start, stop, vectors, tuple(parameters), fields, residual, levels)
-
-    threads.run_parallel(work, (stop - start) * table.spec.dim)
+    own = threads.PerThread(lambda: (np.empty(width), np.zeros(width, np.int8)))
+    given = start, stop, vectors, tuple(parameters), fields
+    threads.run_parallel(_sketch_slots, given, (stop - start) * table.spec.dim, own=own)
 
 
 @helper

@@ -20,7 +20,8 @@ from sluicedb.backends.cpu.selection.heap import UNFILLED, key_similarity, rank_
 from sluicedb.core.arrays import Array
 from sluicedb.host.buffers import CACHE_LINE
 from sluicedb.host.intrinsics import atomic_exchange, claims, fetch_add, lowest_bit, prefetch
-from sluicedb.host.jit import Fields, Integer, formulas, helper, inlined_helper, kernel
+from sluicedb.host.jit import Fields, Integer, formulas, helper, inlined_helper
+from sluicedb.host.parallel_kernel import parallel_kernel
 
 SLOT, QUERY, BOUND = range(3)  # the columns of the queue; BOUND holds the bits of a float32
 PREFETCH_ROWS = 4  # how many candidates ahead of the one being rescored a vector is prefetched
@@ -89,19 +90,19 @@ def _drain(
     return 0, left
 
 
-@kernel
+@parallel_kernel
 def scan(
     cursor: Array, span: int, stride: int, table_fields: Fields, sketch_fields: Fields, position_fields: Fields,
-    query_fields: Fields, output_fields: Fields, tile_codes: Array, queue: Array,
+    query_fields: Fields, output_fields: Fields, own: Fields,
 ) -> int:  # fmt: skip
     """Search the spans of `span` positions that this thread claims, and return how many rows it rescored.
 
-    Spans are visited `stride` apart, so that a sorted corpus is no worse than a shuffled one. The last two arguments
-    are this thread's scratch: the codes of a packed tile, which are empty if the sketch is read in place, and a queue,
+    Spans are visited `stride` apart, so that a sorted corpus is no worse than a shuffled one. The last argument
+    is this thread's scratch: the codes of a packed tile, which are empty if the sketch is read in place, and a queue,
     int32 [capacity, 3].
     """
     table, sketch, positions = TableView(*table_fields), SketchView(*sketch_fields), Positions(*position_fields)
-    queries, output = PreparedQueries(*query_fields), ScanOutput(*output_fields)
+    queries, output, (tile_codes, queue) = PreparedQueries(*query_fields), ScanOutput(*output_fields), own
     packed, bounds, masks = len(tile_codes) > 0, new_bounds(), new_masks()
     tile = SketchView(tile_codes, new_tile_terms(), new_tile_terms(), new_tile_terms()) if packed else sketch
     length, bits, terms, batch = positions.length, table.bits, queries.terms, len(queries.values) - 1

@@ -5,7 +5,6 @@ Each one picks a route, splits the queries into passes that fit a core's cache, 
 
 import math
 from collections.abc import Iterator
-from itertools import starmap
 
 import numpy as np
 
@@ -55,15 +54,11 @@ def search(
     require_hits(batch * width)
     screen, positions = _screen_and_positions(table, plan.tier, allowed, job, chosen.gather)
     scores, ids = np.empty((batch, width), FLOAT32), np.empty((batch, width), INT64)
-    if batch <= MIN_PASS_SIZE and chosen.workers == 1:
+    if batch <= MIN_PASS_SIZE:
         rescored = _run_pass(screen, positions, job, chosen, queries, scores, ids)
     else:
-        parts = _split_batch(batch, pass_size(table.spec, plan.tier), chosen.workers)
-        passes = [(screen, positions, job, chosen, queries[part], scores[part], ids[part]) for part in parts]
-        if chosen.two_pass_batch and chosen.workers > 1:
-            rescored = sum(threads.run_each(_run_pass, passes, chosen.nanoseconds, chosen.workers))
-        else:  # a scan spreads each pass over the threads itself
-            rescored = sum(starmap(_run_pass, passes))
+        parts = _split_batch(batch, pass_size(table.spec, plan.tier) * chosen.workers)
+        rescored = sum(_run_pass(screen, positions, job, chosen, queries[at], scores[at], ids[at]) for at in parts)
     candidates = rescored / batch if watch else None
     return (scores, ids, candidates) if len(shape) == 2 else (scores[0], ids[0], candidates)
 
@@ -125,29 +120,34 @@ def _screen_and_positions(
     return screen, Positions(gather_allowed(allowed, job.slots, gathered), gathered=gathered)
 
 
-def _split_batch(batch: int, largest: int, min_passes: int = 1) -> Iterator[slice]:
-    """Split a batch into passes of nearly equal size, in whole query groups where there are enough queries."""
-    size = cdiv(batch, max(min_passes, cdiv(batch, largest)))
-    return slices(batch, cdiv(size, QUERY_GROUP) * QUERY_GROUP if size > QUERY_GROUP else size)
+def _split_batch(batch: int, largest: int) -> Iterator[slice]:
+    """Split a batch into passes of nearly equal size."""
+    return slices(batch, _part_size(batch, cdiv(batch, largest)))
+
+
+def _part_size(batch: int, parts: int) -> int:
+    """The queries in each of so many parts of a batch, in whole query groups where there are enough queries."""
+    size = cdiv(batch, parts)
+    return min(batch, cdiv(size, QUERY_GROUP) * QUERY_GROUP) if size > QUERY_GROUP else size
 
 
 def _run_pass(
     screen: _Screen, positions: Positions, job: SearchJob, chosen: Route, queries: Array, scores: Array, ids: Array
 ) -> int:
     """Fill in the hits of one pass, and return how many rows it rescored. Until then, `ids` holds the hits' keys."""
-    k = job.k
+    k, nanoseconds = job.k, chosen.nanoseconds * len(ids) / job.batch
     if chosen.two_pass_batch:
         length = (positions.length + 1023) & -1024  # rounded up, so that a growing table can reuse its scratch
-        sizes = screen.dim, screen.bits, screen.tile_words, len(ids), chosen.two_pass_batch, length
-        with scratch.borrow(_new_two_pass_buffers, *sizes) as buffers:
-            views = screen.parameters, screen.table, screen.sketch, tuple(positions)
-            rescored = two_pass_search(as_float32(queries), *views, *buffers, k, scores, ids)
+        together = min(chosen.two_pass_batch, _part_size(len(ids), chosen.workers))
+        given = as_float32(queries), screen.parameters, screen.table, screen.sketch, tuple(positions), k, scores, ids
+        with scratch.borrow(_new_two_pass_buffers, screen.dim, screen.bits, screen.tile_words, together, length) as own:
+            rescored = threads.run_parallel(two_pass_search, given, nanoseconds, chosen.workers, own)
         if rescored < 0:
             raise BadQuery
         if k <= MAX_SORTED_K:
             return rescored
     else:
-        ids[:, :k], nanoseconds = UNFILLED, chosen.nanoseconds * len(ids) / job.batch
+        ids[:, :k] = UNFILLED
         output = ScanOutput(k, ids, np.zeros(len(ids), INT64))
         rescored = _run_scan(screen, positions, _prepare(screen, queries), output, nanoseconds)
     ids[:, :k].sort()
@@ -172,14 +172,12 @@ def _run_scan(
     stride = int(spans * 0.618) + 1  # the golden ratio spreads the first spans most evenly
     while math.gcd(stride, spans) != 1:
         stride += 1
-    capacity = min(MAX_QUEUED, positions.length * (len(queries.values) - 1)) + 2 * QUERY_GROUP * TILE_ROWS
-    views = screen.table, screen.sketch, tuple(positions), tuple(queries), tuple(output)
-
-    def work(cursor: Array) -> int:
-        return scan(cursor, span, stride, *views, _new_tile_codes(screen.tile_words), np.empty((capacity, 3), np.int32))
-
+    pairs = positions.length * (len(queries.values) - 1) | 1023  # rounded up, so that a growing table reuses its queue
+    capacity = min(MAX_QUEUED, pairs) + 2 * QUERY_GROUP * TILE_ROWS
+    given = span, stride, screen.table, screen.sketch, tuple(positions), tuple(queries), tuple(output)
     max_threads = min(spans, THREAD_SCRATCH_BYTES // (12 * capacity + 4 * TILE_ROWS * screen.tile_words))
-    return sum(threads.run_parallel(work, nanoseconds, max_threads))
+    with scratch.borrow(_new_scan_buffers, screen.tile_words, capacity) as own:
+        return threads.run_parallel(scan, given, nanoseconds, max_threads, own)
 
 
 def _new_queries(dim: int, bits: int, batch: int) -> PreparedQueries:
@@ -193,9 +191,13 @@ def _new_tile_codes(words: int) -> Array:
     return empty_aligned((TILE_ROWS // 16, words, 64), NO_TILE.dtype) if words else NO_TILE
 
 
-def _new_two_pass_buffers(dim: int, bits: int, words: int, batch: int, kept: int, length: int) -> tuple[Fields, Fields]:
-    """The fields of a `PreparedQueries`, and those of a `TwoPassScratch` for the bounds of `kept` queries at a time."""
+def _new_scan_buffers(words: int, capacity: int) -> Fields:
+    return _new_tile_codes(words), np.empty((capacity, 3), np.int32)
+
+
+def _new_two_pass_buffers(dim: int, bits: int, words: int, batch: int, length: int) -> tuple[Fields, Fields]:
+    """The fields of a `PreparedQueries` and of a `TwoPassScratch`, for `batch` queries at a time."""
     capacity = length + LOOP_LANES
-    bound_keys, lists = np.empty((min(kept, batch), capacity), np.int32), np.empty((2, capacity), np.int32)
+    bound_keys, lists = np.empty((batch, capacity), np.int32), np.empty((2, capacity), np.int32)
     own = TwoPassScratch(_new_tile_codes(words), bound_keys, lists, np.empty(capacity, INT64))
     return tuple(_new_queries(dim, bits, batch)), tuple(own)

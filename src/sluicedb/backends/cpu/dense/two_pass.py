@@ -22,13 +22,15 @@ from sluicedb.backends.cpu.selection.heap import key_similarity, rank_key, split
 from sluicedb.backends.cpu.selection.kth_key import count_above, find_threshold, list_selected, store_keys
 from sluicedb.core.arrays import Array
 from sluicedb.host.codegen import ArrayAccess, Builder, Int64, Vector, constant_vector, emitter, i1, i32
-from sluicedb.host.intrinsics import view_as
-from sluicedb.host.jit import L2, Fields, Integer, formulas, helper, inlined_helper, kernel
+from sluicedb.host.intrinsics import claims, view_as
+from sluicedb.host.jit import L2, Fields, Integer, formulas, helper, inlined_helper
+from sluicedb.host.parallel_kernel import parallel_kernel
 
 FLOAT32_ORDER = (0x7F800000, 0)  # the `Order` that reads a float32 as a key
 INT32_MAX, INT64_MAX = 2**31 - 1, 2**63 - 1
 MAX_SORTED_K = 64  # the kernel sorts up to this many hits itself, by counting the keys above each
 EXCLUDED = -(2**31)  # in place of the bound of a row that is not eligible, or has been rescored already
+BAD_QUERY = -(2**50)  # keeps the sum of all the threads' results negative
 CACHED_BYTES = 2**20  # stored vectors of up to this size in all are not worth prefetching
 
 
@@ -119,36 +121,36 @@ def _second_pass(
     return first + second
 
 
-@kernel
+@parallel_kernel
 def two_pass_search(
-    given: Array, parameter_fields: Fields, table_fields: Fields, sketch_fields: Fields, position_fields: Fields,
-    query_fields: Fields, scratch_fields: Fields, k: int, scores: Array, ids: Array,
+    cursor: Array, all_given: Array, parameter_fields: Fields, table_fields: Fields, sketch_fields: Fields,
+    position_fields: Fields, k: int, scores: Array, ids: Array, own: Fields,
 ) -> int:  # fmt: skip
-    """Fill in the first k `scores` and `ids` of each of the `given` queries, and return how many rows were rescored.
+    """Fill in the first k `scores` and `ids` of the queries that this thread claims, and return the rows rescored.
 
-    If k is above MAX_SORTED_K, `ids` gets the hits' `rank_key`s instead, in no order. Returns -1 for a bad query.
+    If k is above MAX_SORTED_K, `ids` gets the hits' `rank_key`s instead, in no order. Returns BAD_QUERY for one.
     """
     table, sketch, positions = TableView(*table_fields), SketchView(*sketch_fields), Positions(*position_fields)
-    queries, scratch = PreparedQueries(*query_fields), TwoPassScratch(*scratch_fields)
-    if not prepare_queries(given, SketchParameters(*parameter_fields), -math.inf, queries):
-        return -1
+    queries, scratch = PreparedQueries(*own[0]), TwoPassScratch(*own[1])
     packed, bounds, masks = len(scratch.tile_codes) > 0, new_bounds(), new_masks()
     tile = SketchView(scratch.tile_codes, new_tile_terms(), new_tile_terms(), new_tile_terms()) if packed else sketch
     padded_length, rescored = (positions.length + TILE_ROWS - 1) // TILE_ROWS * TILE_ROWS, 0
-    for begin in range(0, len(given), len(scratch.bound_keys)):
-        end = min(begin + len(scratch.bound_keys), len(given))
+    for begin in claims(cursor, len(all_given), len(scratch.bound_keys)):
+        given = all_given[begin : begin + len(scratch.bound_keys)]
+        if not prepare_queries(given, SketchParameters(*parameter_fields), -math.inf, queries):
+            return BAD_QUERY
         for first in range(0, positions.length, TILE_ROWS):
             eligible = eligible_mask(positions.allowed, first, positions.length)
             if packed:
                 pack_tile(table, sketch, positions, first, tile)
-            for group in range(begin, end, QUERY_GROUP):
+            for group in range(0, len(given), QUERY_GROUP):
                 bound_tile(tile, 0 if packed else first, queries, group, bounds, masks, table.bits)
-                for q in range(group, min(group + QUERY_GROUP, end)):
-                    tile_keys = scratch.bound_keys[q - begin][first:]
+                for q in range(group, min(group + QUERY_GROUP, len(given))):
+                    tile_keys = scratch.bound_keys[q][first:]
                     store_keys(view_as(bounds[q - group], np.int32), 0, TILE_ROWS, FLOAT32_ORDER, tile_keys)
                     if eligible != -1:
                         _exclude_ineligible(tile_keys, eligible)
-        for q in range(begin, end):
-            bound_keys = scratch.bound_keys[q - begin][:padded_length]
-            rescored += _second_pass(table, positions.gathered, queries, q, scratch, bound_keys, k, scores[q], ids[q])
+        for q in range(len(given)):
+            bound_keys, at = scratch.bound_keys[q][:padded_length], begin + q
+            rescored += _second_pass(table, positions.gathered, queries, q, scratch, bound_keys, k, scores[at], ids[at])
     return rescored

@@ -20,7 +20,8 @@ from sluicedb.core.sizes import cdiv
 from sluicedb.host import threads
 from sluicedb.host.codegen import ArrayAccess, Builder, Int64, Vector, emitter, f32
 from sluicedb.host.intrinsics import claims, prefetch, view_as
-from sluicedb.host.jit import DOT, L2, Fields, Integer, helper, inlined_helper, kernel
+from sluicedb.host.jit import DOT, L2, Fields, Integer, helper, inlined_helper
+from sluicedb.host.parallel_kernel import parallel_kernel
 
 SPAN = 512  # rows that a thread claims at a time
 PREFETCH_ROWS = 8
@@ -64,9 +65,9 @@ def new_decode_buffer(spec: CodeSpec) -> NDArray[np.float32]:
     return np.empty(spec.subvectors * spec.width + COPY_WIDTH, np.float32)
 
 
-@kernel
+@parallel_kernel
 def _decode_rows(
-    cursor: Array, codes: Array, code_size: int, codewords: Array, sizes: CodeSizes, buffer: Array, out: Array
+    cursor: Array, codes: Array, code_size: int, codewords: Array, sizes: CodeSizes, out: Array, buffer: Array
 ) -> None:
     for start in claims(cursor, len(out), SPAN):
         for i in range(start, min(start + SPAN, len(out))):
@@ -78,15 +79,12 @@ def _decode_rows(
 def decode_residuals(prepared: PreparedQuantiser, codes: Array) -> Array:
     spec, view, flat = prepared.arrays.spec, prepared.view, as_writeable(codes).reshape(-1)
     rows = np.empty((len(codes), spec.dim), np.float32)
-
-    def work(cursor: Array) -> None:
-        _decode_rows(cursor, flat, spec.code_size, view.codewords, view.sizes, new_decode_buffer(spec), rows)
-
-    threads.run_parallel(work, rows.size)
+    given = flat, spec.code_size, view.codewords, view.sizes, rows
+    threads.run_parallel(_decode_rows, given, rows.size, own=threads.PerThread(new_decode_buffer, spec))
     return rows
 
 
-@kernel
+@parallel_kernel
 def _pack_rows(cursor: Array, labels: Array, bits: int, out: Array) -> None:
     """`out` starts as zeros."""
     for start in claims(cursor, len(out), PAGE):
@@ -100,17 +98,17 @@ def _pack_rows(cursor: Array, labels: Array, bits: int, out: Array) -> None:
 
 def pack(labels: Array, spec: CodeSpec) -> Array:
     codes = np.zeros((labels.shape[1], spec.code_size), np.uint8)
-    threads.run_parallel(lambda cursor: _pack_rows(cursor, labels, spec.bits, codes), labels.size)
+    threads.run_parallel(_pack_rows, (labels, spec.bits, codes), labels.size)
     return codes
 
 
-@kernel
+@parallel_kernel
 def _insert(
     cursor: Array, quantiser: arguments.QuantiserView, shifted_centroids: Array, lists: ListsView,
-    batch_fields: Fields, radii: Array, decoded: Array, row: Array,
+    batch_fields: Fields, own: Fields,
 ) -> None:  # fmt: skip
     """Insert rows in order of list, and raise this thread's `radii`. `row` is the start of `decoded`, as [1, dim]."""
-    batch, (_, bits, _) = InsertBatch(*batch_fields), quantiser.sizes
+    batch, (_, bits, _), (radii, decoded, row) = InsertBatch(*batch_fields), quantiser.sizes, own
     count, size, dim, components = len(batch.order), batch.codes.shape[1], row.shape[1], row[0]
     zero: Integer = np.int64(0)
     for start in claims(cursor, count, SPAN):
@@ -150,15 +148,16 @@ def insert(prepared: PreparedQuantiser, pages: Pages, batch: InsertBatch, radii:
     lists, codes, order, offsets = arguments.view_of(pages, spec), as_writeable(batch.codes), batch.order, batch.offsets
     batch = InsertBatch(np.array(batch.list_ids, np.int32), codes, np.array(batch.rows, np.int32), order, offsets)
 
-    def work(cursor: Array) -> Array:
-        own_radii, decoded = radii.copy(), new_decode_buffer(spec)
-        _insert(cursor, prepared.view, shifted, lists, batch[:], own_radii, decoded, decoded[None, : spec.dim])
-        return own_radii
+    def new_scratch() -> Fields:
+        decoded = new_decode_buffer(spec)
+        return radii.copy(), decoded, decoded[None, : spec.dim]
 
-    return functools.reduce(np.maximum, threads.run_parallel(work, count * (20 + spec.dim), cdiv(count, SPAN)))
+    given, own = (prepared.view, shifted, lists, batch[:]), threads.PerThread(new_scratch)
+    threads.run_parallel(_insert, given, count * (20 + spec.dim), cdiv(count, SPAN), own)
+    return functools.reduce(np.maximum, [own_radii for own_radii, _, _ in own.copies])
 
 
-@kernel
+@parallel_kernel
 def _read_codes(cursor: Array, codes: Array, transposed: bool, slots: Array, out: Array) -> None:
     size = out.shape[1]
     for start in claims(cursor, len(slots), SPAN):
@@ -177,5 +176,5 @@ def read_codes(pages: Pages, spec: CodeSpec, slots: NDArray[np.int64]) -> Array:
     require(len(slots) * spec.code_size)
     codes, out = arguments.view_of(pages, spec).codes, np.empty((len(slots), spec.code_size), np.uint8)
     nanoseconds = out.size / (2 if spec.bits else 8)
-    threads.run_parallel(lambda cursor: _read_codes(cursor, codes, spec.bits > 0, slots, out), nanoseconds)
+    threads.run_parallel(_read_codes, (codes, spec.bits > 0, slots, out), nanoseconds)
     return out

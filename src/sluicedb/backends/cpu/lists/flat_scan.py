@@ -26,6 +26,7 @@ from sluicedb.host.buffers import FLOAT32, as_float32, as_numba_dtype, padded_di
 from sluicedb.host.codegen import ArrayAccess, Boolean, Builder, Int64, Value, f32, i1, i64, lane_numbers
 from sluicedb.host.intrinsics import claims, lowest_bit, prefetch, stack_allocator
 from sluicedb.host.jit import COSINE, DOT, L2, Fields, Integer, helper, kernel
+from sluicedb.host.parallel_kernel import parallel_kernel
 
 TILE_ROWS = LANES // GROUP  # a tile's pairs then fill one register, in lane `query * TILE_ROWS + row`
 SPAN_PAGES = 4
@@ -150,7 +151,7 @@ def _list_slots(lists: ListsView, allowed: Array, list_id: Integer, span: Intege
     return count  # type: ignore[no-any-return]
 
 
-@kernel
+@parallel_kernel
 def _scan(
     cursor: Array, metric: int, list_fields: Fields, vectors: Array, batch_fields: Fields, schedule_fields: Fields
 ) -> None:
@@ -194,14 +195,11 @@ def scan(prepared: PreparedQuantiser, lists: ListsView, batch: SearchBatch, k: i
     schedule = ScanSchedule(np.empty((count, padded_dim(dim))), np.empty(count), queries_by_list, ends)
     rows, pairs = _make_schedule(batch.queries, batch.probed, lists.sizes, schedule[:])
     scan_ns = dim * (4 * rows / STREAM_BYTES_PER_NS + pairs / FLOAT_PRODUCTS_PER_NS) + pairs
-
-    def work(cursor: Array) -> None:
-        _scan(cursor, metric, lists[:], lists.codes.view(FLOAT32).reshape(-1, dim), batch[:], schedule[:])
-
-    threads.run_parallel(work, scan_ns + 100 * min(pairs, count * k), ends.item(-1, SPANS_END))
+    given = metric, lists[:], lists.codes.view(FLOAT32).reshape(-1, dim), batch[:], schedule[:]
+    threads.run_parallel(_scan, given, scan_ns + 100 * min(pairs, count * k), ends.item(-1, SPANS_END))
 
 
-@kernel
+@parallel_kernel
 def _rescore(
     cursor: Array, vectors: Array, metric: int, queries: Array, slots: Array, ids: Array, pools: Array, query: Array
 ) -> None:
@@ -222,11 +220,8 @@ def rescore(vectors: Array, metric: str, queries: Array, slots: Array, ids: Arra
     """Score each query's candidates exactly from the stored vectors, and keep the best k."""
     given, stored, pools = as_float32(queries), as_numba_dtype(vectors), new_pools(len(ids), min(k, ids.shape[1]))
     dim = given.shape[1]
-
-    def work(cursor: Array) -> None:
-        _rescore(cursor, stored, METRICS.index(metric), given, slots, ids, pools, np.empty((1, padded_dim(dim))))
-
-    threads.run_parallel(work, ids.size * (50 + dim / 4), len(ids))
+    shared, query = (stored, METRICS.index(metric), given, slots, ids, pools), (1, padded_dim(dim))
+    threads.run_parallel(_rescore, shared, ids.size * (50 + dim / 4), len(ids), threads.PerThread(np.empty, query))
     scores, best = np.empty((len(ids), k), np.float32), np.empty((len(ids), k), np.int64)
     write_hits(pools, metric, scores, best)
     return scores, best

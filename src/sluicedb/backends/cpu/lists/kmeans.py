@@ -16,6 +16,7 @@ from sluicedb.host import threads
 from sluicedb.host.buffers import FLOAT32, empty_aligned
 from sluicedb.host.intrinsics import claims, stack_allocator
 from sluicedb.host.jit import kernel
+from sluicedb.host.parallel_kernel import parallel_kernel
 
 FEW_ROWS = PANEL // 2  # up to this many rows are not worth a panel of their own
 SUM_BLOCK = 256  # rows that stay in the cache while each of their parts is summed
@@ -42,7 +43,7 @@ def _shift(centroids: Array, origin: Array | None) -> ShiftedCentroids:
     return ShiftedCentroids(centre, shifted, bias)
 
 
-@kernel
+@parallel_kernel
 def _assign(
     cursor: Array, rows: Array, shifted: ShiftedCentroids, l2: bool, labels: Array, losses: Array, panels: Array
 ) -> None:
@@ -68,14 +69,16 @@ def _assign(
 def assign(rows: Array, centroids: Array, origin: Array | None) -> tuple[Array, Array]:
     (parts, count, width), shifted = centroids.shape, _shift(centroids, origin)
     labels, losses = np.empty((parts, len(rows)), np.int32), np.empty((parts, len(rows)), np.float32)
-
-    def work(cursor: Array) -> None:
-        panels = empty_aligned((parts, width, PANEL), FLOAT32)
-        panels[...] = 0
-        _assign(cursor, rows, shifted, origin is not None, labels, losses, panels)
-
-    threads.run_parallel(work, rows.size * (count + 32) / isa.FLOAT_PRODUCTS_PER_NS, cdiv(len(rows), PANEL))
+    given, panels = (rows, shifted, origin is not None, labels, losses), threads.PerThread(_new_panels, parts, width)
+    nanoseconds = rows.size * (count + 32) / isa.FLOAT_PRODUCTS_PER_NS
+    threads.run_parallel(_assign, given, nanoseconds, cdiv(len(rows), PANEL), panels)
     return labels, losses
+
+
+def _new_panels(parts: int, width: int) -> Array:
+    panels = empty_aligned((parts, width, PANEL), FLOAT32)
+    panels[...] = 0
+    return panels
 
 
 @kernel
@@ -110,7 +113,7 @@ class Labeller:
         return labels
 
 
-@kernel
+@parallel_kernel
 def _sum_clusters(cursor: Array, rows: Array, labels: Array, shares: int, sums: Array, sizes: Array) -> None:
     """A thread claims a range of the parts or, if there is only one part, of the clusters.
 
@@ -133,5 +136,5 @@ def _sum_clusters(cursor: Array, rows: Array, labels: Array, shares: int, sums: 
 def sum_clusters(rows: Array, labels: Array, count: int) -> tuple[Array, Array]:
     parts, shares = len(labels), threads.CORES
     sums, sizes = np.zeros((parts, count, rows.shape[1] // parts)), np.zeros((parts, count), np.int64)
-    threads.run_parallel(lambda cursor: _sum_clusters(cursor, rows, labels, shares, sums, sizes), rows.size / 2)
+    threads.run_parallel(_sum_clusters, (rows, labels, shares, sums, sizes), rows.size / 2)
     return sums, sizes

@@ -25,7 +25,8 @@ from sluicedb.core.arrays import Array
 from sluicedb.host import threads
 from sluicedb.host.buffers import FLOAT32, empty_aligned, padded_dim
 from sluicedb.host.intrinsics import claims, lowest_bit, prefetch
-from sluicedb.host.jit import COSINE, L2, Fields, Integer, helper, inlined_helper, kernel
+from sluicedb.host.jit import COSINE, L2, Fields, Integer, helper, inlined_helper
+from sluicedb.host.parallel_kernel import parallel_kernel
 
 ENTRY_ERROR = 0.51  # the most that a byte entry is off, in steps: a half, and a little for the float32 sums
 QUEUE = 1024  # the queue holds this many candidates, and 16 more for each hit
@@ -49,7 +50,7 @@ class ScanScratch(NamedTuple):
     row: Array  # float32 [1, dim]: a view of the start of `decoded`
 
 
-def _new_scratch(spec: CodeSpec, k: int) -> ScanScratch:
+def _new_scratch(spec: CodeSpec, k: int) -> Fields:
     decoded, entries, capacity = new_decode_buffer(spec), max(PAGE, 1 << spec.bits), QUEUE + 16 * min(k, 2**14)
     tables = empty_aligned((spec.subvectors + 7, entries), np.dtype(np.uint8))
     tables[spec.subvectors :] = 0
@@ -57,7 +58,7 @@ def _new_scratch(spec: CodeSpec, k: int) -> ScanScratch:
         empty_aligned((spec.subvectors, entries), FLOAT32), np.empty(spec.subvectors, FLOAT32), tables,
         np.empty(PAGE, FLOAT32), pools.new_pools(1, k)[0], np.empty((capacity, 2), np.int64), np.empty((capacity, 3)),
         np.empty((1, padded_dim(spec.dim))), decoded, decoded[None, : spec.dim],
-    )  # fmt: skip
+    )[:]  # fmt: skip
 
 
 @helper
@@ -152,7 +153,7 @@ def _drain(
     return threshold
 
 
-@kernel
+@parallel_kernel
 def _scan(
     cursor: Array, quantiser_fields: Fields, list_fields: Fields, batch_fields: Fields, shares: int, buffers: Fields
 ) -> None:
@@ -210,9 +211,6 @@ def scan(prepared: arguments.PreparedQuantiser, lists: ListsView, batch: SearchB
     lookup_ns = PAGE * len(lists.page_table) * probes / len(lists.sizes) * spec.subvectors / LOOKUPS_PER_NS
     query_ns = lookup_ns + (spec.dim << spec.bits) / 16 + k * (200 + spec.dim)  # with its tables and exact scores
     shares = max(1, min(threads.CORES // count, int(lookup_ns // threads.MIN_NS_PER_THREAD)))
-
-    def work(cursor: Array) -> None:
-        with borrow(_new_scratch, spec, k) as scratch:
-            _scan(cursor, prepared.view[:], lists[:], batch[:], shares, scratch[:])
-
-    threads.run_parallel(work, count * query_ns, count * shares)
+    with borrow(_new_scratch, spec, k) as own:
+        given = prepared.view[:], lists[:], batch[:], shares
+        threads.run_parallel(_scan, given, count * query_ns, count * shares, own)

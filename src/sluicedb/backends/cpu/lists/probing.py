@@ -14,7 +14,8 @@ from sluicedb.core.sizes import cdiv
 from sluicedb.core.vectors import BadQuery
 from sluicedb.host import threads
 from sluicedb.host.intrinsics import claims, lowest_bit, stack_allocator
-from sluicedb.host.jit import COSINE, formulas, kernel
+from sluicedb.host.jit import COSINE, formulas
+from sluicedb.host.parallel_kernel import parallel_kernel
 
 BLOCK = 32  # queries that share a panel of centroids while it is in the cache
 PROBE_NS = 100  # the time to keep one probe in its heap
@@ -22,18 +23,18 @@ PROBE_NS = 100  # the time to keep one probe in its heap
 _new_scores = stack_allocator("float32", GROUP, PANEL)
 
 
-@kernel
+@parallel_kernel
 def _choose_lists(
     cursor: Array, metric: int, origin: Array, panels: Array, bias: Array, queries: Array, shifted: Array, probed: Array
 ) -> bool:
-    """Fill in `shifted`, and make each row of `probed` a heap of the nearest lists. Returns False at a bad query."""
+    """Fill in `shifted`, and make each row of `probed` a heap of the nearest lists. Returns True at a bad query."""
     scores = _new_scores()
     for start in claims(cursor, len(queries), BLOCK):
         stop = min(start + BLOCK, len(queries))
         for q in range(start, stop):
             squares = squared_norm(queries, q)
             if not formulas.acceptable(squares, metric == COSINE):
-                return False
+                return True
             scale = 1 / math.sqrt(squares) if metric == COSINE else 1.0
             for j in range(queries.shape[1]):
                 shifted[q, j] = queries[q, j] * scale - origin[j]
@@ -49,7 +50,7 @@ def _choose_lists(
                         lane = lowest_bit(lanes)
                         lanes &= lanes - 1
                         offer(heap, scores[q - first, lane], panel * PANEL + lane)
-    return True
+    return False
 
 
 def choose_lists(prepared: PreparedQuantiser, queries: Array, probes: int) -> tuple[Array, Array]:
@@ -58,12 +59,9 @@ def choose_lists(prepared: PreparedQuantiser, queries: Array, probes: int) -> tu
     subvectors, _, width = view.sizes
     shifted = np.zeros((cdiv(count, GROUP) * GROUP, subvectors * width), np.float32)
     probed = np.empty((count, probes), np.int64)
-
-    def work(cursor: Array) -> bool:
-        return _choose_lists(cursor, view.metric, origin, prepared.centroid_panels, view.bias, queries, shifted, probed)
-
+    given = view.metric, origin, prepared.centroid_panels, view.bias, queries, shifted, probed
     nanoseconds = shifted.size * len(view.bias) / isa.FLOAT_PRODUCTS_PER_NS + PROBE_NS * probed.size
-    if not all(threads.run_parallel(work, nanoseconds, cdiv(count, BLOCK))):
+    if threads.run_parallel(_choose_lists, given, nanoseconds, cdiv(count, BLOCK)):
         raise BadQuery
     probed.sort()
     return shifted, probed

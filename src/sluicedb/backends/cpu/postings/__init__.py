@@ -4,8 +4,6 @@ Threads claim queries. When there are fewer queries than threads, the rows are a
 of its own, and the heaps are merged by sorting.
 """
 
-from functools import partial
-
 import numpy as np
 
 from sluicedb.backends.cpu.postings import maxscore
@@ -48,7 +46,7 @@ class Kernels:
         return int(prepared.bitmaps.nbytes + prepared.bitmap_ids.nbytes)
 
     def search(self, scans: list[SegmentScan], job: SparseJob) -> tuple[Array, Array]:
-        pointers, weights, _, k, postings = job
+        pointers, weights, norm, k, postings = job
         batch, nanoseconds = len(pointers) - 1, postings * POSTING_NS + 200 * len(weights)
         stripes = _stripes(batch, k, postings // 4 if len(scans[0].lists.lengths) else postings)  # BM25 skips most
         require_hits(batch * k, 12 if stripes == 1 else 8 * stripes + 12)
@@ -56,22 +54,16 @@ class Kernels:
         heaps.fill(UNFILLED)
         longest = len(weights) if batch == 1 else int(np.diff(pointers).max())
         rows = sum([scan.lists.row_count for scan in scans])
-        for scan in scans:
-            work = partial(_scan_segment, scan, job, heaps, longest)
-            threads.run_parallel(work, nanoseconds * scan.lists.row_count / rows, batch * stripes)
+        with scratch.borrow(maxscore.new_scratch, longest | 255) as own:  # rounded up, so that searches share buffers
+            for lists, first_id, mask, list_ids in scans:
+                eligible = ALL_ROWS if mask is None else as_read_only(mask)
+                given = lists, first_id, eligible, list_ids, pointers, weights, norm, heaps
+                threads.run_parallel(maxscore.scan, given, nanoseconds * lists.row_count / rows, batch * stripes, own)
         keys, scores = heaps.reshape(batch, -1), np.empty((batch, k), FLOAT32)
         keys.sort()
         ids = keys if stripes == 1 else np.empty((batch, k), np.int64)
         unpack_keys(keys, k, False, scores, ids)
         return scores, ids
-
-
-def _scan_segment(scan: SegmentScan, job: SparseJob, heaps: Array, longest: int, cursor: Array) -> None:
-    """One thread's share of a segment's scan. No query has more than `longest` terms."""
-    (lists, first_id, mask, list_ids), (pointers, weights, norm, _, _) = scan, job
-    eligible = ALL_ROWS if mask is None else as_read_only(mask)
-    with scratch.borrow(maxscore.new_scratch, longest | 255) as window:  # rounded up, so that searches share buffers
-        maxscore.scan(cursor, lists, first_id, eligible, list_ids, pointers, weights, norm, heaps, window)
 
 
 def _stripes(batch: int, k: int, postings: int) -> int:

@@ -21,6 +21,7 @@ from sluicedb.core.arrays import Array
 from sluicedb.host import intrinsics
 from sluicedb.host.intrinsics import UNTOUCHED, branchless_select, claims, lowest_bit, pack_flags, popcount
 from sluicedb.host.jit import helper, kernel
+from sluicedb.host.parallel_kernel import parallel_kernel
 from sluicedb.host.postings import lower_bound
 
 FIRST_WINDOW, MAX_WINDOW = 2**8, 2**14  # rows. Windows double in size, since the threshold rises fastest at the start
@@ -284,7 +285,7 @@ def _find_candidates(
     return found
 
 
-@kernel
+@parallel_kernel
 def scan(
     cursor: Array, lists: CpuPostings, first_id: int, eligible: Array, list_ids: Array,
     pointers: Array, weights: Array, norm: LengthNorm, heaps: Array, window: WindowScratch,

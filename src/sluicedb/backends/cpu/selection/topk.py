@@ -21,7 +21,8 @@ from sluicedb.host import threads
 from sluicedb.host.buffers import INT64, as_contiguous
 from sluicedb.host.codegen import LOOP_LANES
 from sluicedb.host.intrinsics import claims, lowest_bit, prefetch
-from sluicedb.host.jit import Fields, helper, kernel
+from sluicedb.host.jit import Fields, helper
+from sluicedb.host.parallel_kernel import parallel_kernel
 
 MAX_RANK_SORTED = 160  # more candidates than this get a radix sort
 MIN_GROUPED_LENGTH = 256  # a shorter row is read whole in less time than its maxima take to find
@@ -50,7 +51,7 @@ class TopkScratch(NamedTuple):
     counts: Array  # [256] int64, for sorting
 
 
-@kernel
+@parallel_kernel
 def _find_maxima(cursor: Array, input_fields: Fields) -> None:
     """Fill in the maxima of the groups that this thread claims."""
     items, length, order, _, group_size, maxima = TopkInput(*input_fields)
@@ -121,8 +122,8 @@ def _read_best_groups(source: TopkInput, row: int, k: int, keys: Array, groups: 
     return count
 
 
-@kernel
-def _select(cursor: Array, input_fields: Fields, scratch_fields: Fields, out_values: Array, out_indices: Array) -> None:
+@parallel_kernel
+def _select(cursor: Array, input_fields: Fields, out_values: Array, out_indices: Array, scratch_fields: Fields) -> None:
     """Fill in the outputs, [rows, k], for the rows that this thread claims."""
     source, (keys, groups, candidate_keys, indices, counts) = TopkInput(*input_fields), TopkScratch(*scratch_fields)
     items, length, order, top, group_size, _ = source
@@ -187,15 +188,12 @@ def _select_rows(bits: NDArray[Any], length: int, order: Order, values: NDArray[
     maxima = np.empty(rows * cdiv(length, group_size) if group_size else 0, kind)
     source = tuple(TopkInput(bits, length, order[:], 2 ** (8 * kind.itemsize - 1) - 1, group_size, maxima))
     if group_size:
-        threads.run_parallel(lambda cursor: _find_maxima(cursor, source), bits.nbytes / 20)
+        threads.run_parallel(_find_maxima, (source,), bits.nbytes / 20)
     extra = 0 if k == 1 else length if length <= 2 * LOOP_LANES else k // 16 + 4  # quicker to sort than to rule out
     capacity = min(length, k + extra) + 1
     key_count = (capacity * group_size or length) + LOOP_LANES
     scratch_bytes = key_count * kind.itemsize + capacity * (24 + 2 * kind.itemsize)
     require(scratch_bytes * min(rows, threads.CORES) + values.nbytes + indices.nbytes, "the selection", ADVICE)
-
-    def work(cursor: Array) -> None:
-        with scratch.borrow(_new_scratch, kind, key_count, capacity) as scratch_fields:
-            _select(cursor, source, scratch_fields, values, indices)
-
-    threads.run_parallel(work, rows * (50 + key_count + 20 * k) + len(maxima), rows)
+    nanoseconds = rows * (50 + key_count + 20 * k) + len(maxima)
+    with scratch.borrow(_new_scratch, kind, key_count, capacity) as own:
+        threads.run_parallel(_select, (source, values, indices), nanoseconds, rows, own)
