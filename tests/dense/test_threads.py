@@ -9,6 +9,8 @@ import pytest
 from helpers import PATIENCE, Model, assert_same, expected, gaussian, plans
 
 from sluicedb import Index
+from sluicedb.backends.cpu.dense.costs import Route
+from sluicedb.host import threads
 
 pytestmark = pytest.mark.compiled  # the interpreter keeps its state in globals
 
@@ -121,3 +123,16 @@ def test_saving_beside_a_writer(device, rng, tmp_path):
             assert (len(scores), len(set(scores))) == (5000, 1)
 
     in_threads(save, write)
+
+
+@pytest.mark.parametrize("two_pass", [False, True], ids=["scan", "two passes"])
+def test_sixteen_threads_share_a_batch_of_uneven_parts(rng, monkeypatch, two_pass):
+    rows, queries = gaussian(rng, 3000), gaussian(rng, 301)
+    index, route = Index.build(rows, device="cpu"), Route(1e8, False, 8, 16) if two_pass else Route(1e8)
+    monkeypatch.setattr(threads, "CORES", 16)
+    monkeypatch.setattr("sluicedb.backends.cpu.dense.search.route", lambda *_: route)
+    with threads.limit(16):
+        assert_same(index.search(queries, 10), expected(rows, queries, 10, "cosine"))
+        queries[200] = np.nan
+        with pytest.raises(ValueError, match="200"):
+            index.search(queries, 10)

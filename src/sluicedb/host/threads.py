@@ -72,6 +72,13 @@ def limit(count: int) -> Iterator[None]:
         _max_threads.reset(token)
 
 
+def worth_using(nanoseconds: float) -> int:
+    """How many threads the calling thread would use for work that takes this long on one core."""
+    if nanoseconds < 2 * MIN_NS_PER_THREAD:
+        return 1
+    return max(1, min(CORES, _max_threads.get(), int(nanoseconds // MIN_NS_PER_THREAD)))
+
+
 def run_parallel(
     kernel: Callable[..., int], arguments: Fields, nanoseconds: float, most: int = 2**31, own: PerThread | None = None
 ) -> int:
@@ -80,10 +87,8 @@ def run_parallel(
     `nanoseconds` estimates the time of the whole job on one core, and decides how many threads are worth using.
     With `own`, the kernel gets its thread's copy of that scratch as one more argument.
     """
-    cursor, threads = np.zeros(2, INT64), 1
-    if nanoseconds >= 2 * MIN_NS_PER_THREAD:
-        wanted = min(CORES, _max_threads.get(), most, int(nanoseconds // MIN_NS_PER_THREAD))
-        threads += _pool.grow(wanted - 1, SPIN_NS) if wanted > 1 else 0
+    cursor, threads = np.zeros(2, INT64), worth_using(nanoseconds)
+    threads = 1 + _pool.grow(min(threads, most) - 1, SPIN_NS) if threads > 1 and most > 1 else 1
     scratch, addresses = ((), NO_ADDRESSES) if own is None else ((own.copies[0],), own.addresses(threads))
     call = _pool.board, threads, cursor, arguments, scratch, addresses
     if nanoseconds >= LONG_NS and threading.current_thread() is threading.main_thread():

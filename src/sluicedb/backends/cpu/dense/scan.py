@@ -92,14 +92,14 @@ def _drain(
 
 @parallel_kernel
 def scan(
-    cursor: Array, span: int, stride: int, table_fields: Fields, sketch_fields: Fields, position_fields: Fields,
-    query_fields: Fields, output_fields: Fields, own: Fields,
+    cursor: Array, span: int, stride: int, block: int, table_fields: Fields, sketch_fields: Fields,
+    position_fields: Fields, query_fields: Fields, output_fields: Fields, own: Fields,
 ) -> int:  # fmt: skip
     """Search the spans of `span` positions that this thread claims, and return how many rows it rescored.
 
-    Spans are visited `stride` apart, so that a sorted corpus is no worse than a shuffled one. The last argument
-    is this thread's scratch: the codes of a packed tile, which are empty if the sketch is read in place, and a queue,
-    int32 [capacity, 3].
+    A span is claimed for `block` queries at a time. Spans are visited `stride` apart, so that a sorted corpus is no
+    worse than a shuffled one. `own` is this thread's scratch: the codes of a packed tile, which are empty if the sketch
+    is read in place, and a queue, int32 [capacity, 3].
     """
     table, sketch, positions = TableView(*table_fields), SketchView(*sketch_fields), Positions(*position_fields)
     queries, output, (tile_codes, queue) = PreparedQueries(*query_fields), ScanOutput(*output_fields), own
@@ -107,8 +107,9 @@ def scan(
     tile = SketchView(tile_codes, new_tile_terms(), new_tile_terms(), new_tile_terms()) if packed else sketch
     length, bits, terms, batch = positions.length, table.bits, queries.terms, len(queries.values) - 1
     spans, capacity, queued, rescored = (length + span - 1) // span, len(queue) - QUERY_GROUP * TILE_ROWS, 0, 0
-    for turn in claims(cursor, spans, 1):
-        start = turn * stride % spans * span
+    blocks = (batch + block - 1) // block
+    for turn in claims(cursor, spans * blocks, 1):
+        start, first_query = turn // blocks * stride % spans * span, turn % blocks * block
         for first in range(start, min(start + span, length), TILE_ROWS):
             eligible = eligible_mask(positions.allowed, first, length)
             if not eligible:
@@ -116,7 +117,7 @@ def scan(
             base = 0 if packed else first
             if packed:
                 pack_tile(table, sketch, positions, first, tile)
-            for group in range(0, batch, QUERY_GROUP):
+            for group in range(first_query, min(first_query + block, batch), QUERY_GROUP):
                 if bits and not eligible & bound_tile(tile, base, queries, group, bounds, masks, bits):
                     continue
                 for q in range(group, min(group + QUERY_GROUP, batch)):

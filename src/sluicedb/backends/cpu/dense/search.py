@@ -33,6 +33,9 @@ from sluicedb.host.jit import Fields
 
 MAX_QUEUED = 2**16  # candidates that may wait in one thread's queue
 MAX_SPAN = 2048  # positions that a thread claims at a time
+# Threads that work on the same query take its heap and threshold from each other's caches at every new hit. So many
+# threads split a batch into blocks of queries, unless there are so many rows that reading them for each costs more.
+THREADS_PER_BLOCK, MIN_BLOCK_QUERIES, MAX_BLOCKED_ROWS_PER_THREAD = 2, 64, 50_000
 NO_TILE = np.empty((0, 0, 64), np.int8)
 
 
@@ -167,15 +170,19 @@ def _run_scan(
     screen: _Screen, positions: Positions, queries: PreparedQueries, output: ScanOutput, nanoseconds: float
 ) -> int:
     """Run `scan` on as many threads as its estimated time pays for, and return how many rows were rescored."""
-    span = max(TILE_ROWS, min(MAX_SPAN, positions.length // (8 * threads.CORES) // TILE_ROWS * TILE_ROWS))
+    batch, count, blocks = len(queries.values) - 1, threads.worth_using(nanoseconds), 1
+    if output.k and positions.length <= count * MAX_BLOCKED_ROWS_PER_THREAD:
+        blocks = max(1, min(count // THREADS_PER_BLOCK, batch // MIN_BLOCK_QUERIES))
+    span = max(TILE_ROWS, min(MAX_SPAN, positions.length * blocks // (8 * threads.CORES) // TILE_ROWS * TILE_ROWS))
     spans = cdiv(positions.length, span)
     stride = int(spans * 0.618) + 1  # the golden ratio spreads the first spans most evenly
     while math.gcd(stride, spans) != 1:
         stride += 1
-    pairs = positions.length * (len(queries.values) - 1) | 1023  # rounded up, so that a growing table reuses its queue
+    pairs = positions.length * batch | 1023  # rounded up, so that a growing table reuses its queue
     capacity = min(MAX_QUEUED, pairs) + 2 * QUERY_GROUP * TILE_ROWS
-    given = span, stride, screen.table, screen.sketch, tuple(positions), tuple(queries), tuple(output)
-    max_threads = min(spans, THREAD_SCRATCH_BYTES // (12 * capacity + 4 * TILE_ROWS * screen.tile_words))
+    block = _part_size(batch, blocks)
+    given = span, stride, block, screen.table, screen.sketch, tuple(positions), tuple(queries), tuple(output)
+    max_threads = min(spans * blocks, THREAD_SCRATCH_BYTES // (12 * capacity + 4 * TILE_ROWS * screen.tile_words))
     with scratch.borrow(_new_scan_buffers, screen.tile_words, capacity) as own:
         return threads.run_parallel(scan, given, nanoseconds, max_threads, own)
 
