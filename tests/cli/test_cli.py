@@ -9,7 +9,7 @@ from cli_fixtures import assert_refused
 
 import sluicedb
 from sluicedb import reference
-from sluicedb.cli.demo import Passage, read_passages
+from sluicedb.cli.demo import Passage, make_up_rows, read_passages
 from sluicedb.cli.embedding import Embedder
 from sluicedb.cli.terminal import printable
 
@@ -170,7 +170,7 @@ def test_docstrings_are_read_without_running_the_source(tmp_path):
 def demo(run, monkeypatch, tmp_path):
     """The demo with the real model, few passages and an empty cache of embeddings."""
     monkeypatch.setattr("huggingface_hub.cached_assets_path", lambda *names, **options: tmp_path)
-    return lambda *arguments: run("demo", "--limit", "150", "--device", "cpu", *arguments)
+    return lambda *arguments: run("demo", "--limit", "150", "--rows", "2000", "--device", "cpu", *arguments)
 
 
 def test_demo_answers_by_meaning_and_embeds_once(demo):
@@ -180,6 +180,7 @@ def test_demo_answers_by_meaning_and_embeds_once(demo):
     assert first.out.startswith(printable(question))
     assert "abstract" in first.out.lower()
     assert "150 passages" in first.out
+    assert "2,000 made-up rows" in first.out
     assert "The answers match" in first.out
     assert "Embedding" in first.err
     assert "Embedding" not in second.err
@@ -192,6 +193,35 @@ def test_demo_fails_when_the_answers_differ(demo, monkeypatch):
     result = demo()
     assert result.status == 1
     assert "error: the answers differ" in result.err
+
+
+def test_demo_checks_the_answers_on_made_up_rows_too(demo, monkeypatch):
+    build = sluicedb.Index.build
+    monkeypatch.setattr(sluicedb.Index, "build", lambda rows, device: build(rows[::-1], device=device))
+    result = demo("--limit", "20")
+    assert result.status == 1
+    assert "20 passages" in result.out
+    assert "made-up" not in result.out
+    assert "error: the answers differ" in result.err
+
+
+def test_demo_makes_up_no_more_rows_than_are_asked_for_or_fit(demo, monkeypatch):
+    none = demo("--limit", "20", "--rows", "0")
+    assert none.status == 0
+    assert "made-up" not in none.out
+    assert "400 made-up rows" in demo("--limit", "20").out
+    monkeypatch.setattr("sluicedb.cli.demo.free_host_bytes", lambda: 1_000_000)
+    assert "108 made-up rows" in demo("--limit", "20").out
+
+
+def test_made_up_rows_have_the_mean_and_covariance_of_the_real_ones():
+    real = (np.random.default_rng(0).standard_normal((500, 96)) * np.linspace(2, 0.2, 96) + 0.5).astype(np.float32)
+    real /= np.linalg.norm(real, axis=1, keepdims=True)
+    rows = make_up_rows(real, 20_000)
+    assert rows.dtype == np.float32
+    assert np.allclose(np.linalg.norm(rows, axis=1), 1)
+    for statistic in (lambda values: values.mean(axis=0)), (lambda values: np.cov(values.T)):
+        assert np.linalg.norm(statistic(rows) - statistic(real)) < 0.1 * np.linalg.norm(statistic(real))
 
 
 def test_demo_names_its_extra_when_that_is_missing(run, monkeypatch):

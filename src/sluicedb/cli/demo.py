@@ -1,6 +1,7 @@
 """`sluicedb demo`: search real text, beside a plain NumPy scan.
 
-The text is the docstrings of Python's standard library, which are read from its source without importing it.
+The text is the docstrings of Python's standard library, which are read from its source without importing it. That
+is only a few thousand rows, so the search is timed again on many more, which are made up from the real ones.
 """
 
 import ast
@@ -28,6 +29,7 @@ from sluicedb.cli.options import Device, K
 from sluicedb.cli.terminal import console, number_column, print_line, printable, table
 from sluicedb.core.errors import DeviceError, PathNotFoundError
 from sluicedb.core.files.paths import replacing
+from sluicedb.core.memory import free_host_bytes
 
 Floats = NDArray[np.float32]
 Definition = ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef
@@ -39,6 +41,11 @@ QUESTIONS = [
     "Run another program and get its output",
 ]
 TIMED_SEARCHES = 200
+TIMED_SECONDS = 1.0  # a timing stops here, if those searches take longer
+MADE_UP_ROWS = 300_000
+MEMORY_SHARE = 0.5  # of the available memory, for the made-up rows and their index
+COPIES = 3  # NumPy's rows, the index's rows, and one more for the sketch and scratch
+CHUNK_ROWS = 8192
 SCAN_ERROR = 1e-4  # more than float32 can lose in a dot product of two unit vectors of the model's width
 # Tests, and the packages that are applications or generated tables.
 SKIPPED_PACKAGES = {"test", "tests", "idlelib", "lib2to3", "turtledemo", "encodings", "pydoc_data"}
@@ -57,6 +64,7 @@ def demo(
     questions: Annotated[list[str] | None, Argument(help="Your own questions, each in quotes.")] = None,
     k: K = 3,
     limit: Annotated[int | None, Option(min=1, help="Use only this many passages.")] = None,
+    rows: Annotated[int, Option(min=0, help="Also time a search of up to this many made-up rows.")] = MADE_UP_ROWS,
     device: Device = "auto",
 ) -> None:
     """Search the docstrings of Python's standard library by meaning."""
@@ -74,18 +82,46 @@ def demo(
     with console(stderr=True).status("Indexing (the first run also compiles the kernels)"):
         index.add(vectors)
         scores, ids = index.search(queries, k)
-        index_ms = _median_ms(partial(index.search, k=k), queries)
-        numpy_ms = _median_ms(partial(_numpy_scan, vectors, k=k), queries)
 
     for question, answer_scores, answer_ids in zip(questions, scores, ids, strict=True):
         _print_answers(question, answer_scores, [passages[row] for row in answer_ids])
-    print_line(f"One search of {len(vectors):,} passages x {embedder.dim} dimensions:", style="bold")
+    _compare(index, vectors, queries, k, "passages")
+
+    fitting = int(MEMORY_SHARE * free_host_bytes() / (COPIES * vectors[0].nbytes))
+    if (rows := min(rows, fitting, len(vectors) ** 2)) > len(vectors):
+        with console(stderr=True).status(f"Making up and indexing {rows:,} rows"):
+            made_up = make_up_rows(vectors, rows)
+            index = sluicedb.Index.build(made_up, device=device)
+        _compare(index, made_up, queries, k, "made-up rows")
+        print_line("Each made-up row is a blend of two passages' vectors, and stands for no text.")
+    print_line("The answers match NumPy's, and equal a float64 scan's to the last bit.", style="green")
+
+
+def make_up_rows(vectors: Floats, count: int) -> Floats:
+    """Unit rows that each blend two real ones, weighted so as to keep the real rows' mean and covariance."""
+    mean = vectors.mean(axis=0)
+    halves = (vectors - mean) * np.float32(0.5**0.5) + mean / 2
+    random = np.random.default_rng(0)
+    rows = np.empty((count, vectors.shape[1]), np.float32)
+    for start in range(0, count, CHUNK_ROWS):
+        chunk = rows[start : start + CHUNK_ROWS]
+        first, second = random.integers(len(vectors), size=(2, len(chunk)))
+        np.add(halves[first], halves[second], out=chunk)
+        chunk /= np.linalg.norm(chunk, axis=1, keepdims=True)
+    return rows
+
+
+def _compare(index: sluicedb.Index, vectors: Floats, queries: Floats, k: int, label: str) -> None:
+    """Check the index's answers, and then print its time for one search beside NumPy's."""
+    with console(stderr=True).status("Checking and timing"):
+        _verify(vectors, queries, *index.search(queries, k))
+        index_ms = _median_ms(partial(index.search, k=k), queries)
+        numpy_ms = _median_ms(partial(_numpy_scan, vectors, k=k), queries)
+    print_line(f"One search of {len(vectors):,} {label} x {vectors.shape[1]} dimensions:", style="bold")
     times = table("", number_column(""), "", header=False)
     times.add_row("sluicedb", f"{index_ms:.3f} ms", printable(f"on {index.device.hardware}"))
     times.add_row("NumPy scan", f"{numpy_ms:.3f} ms", f"{numpy_ms / index_ms:.1f} times as long")
     console().print(times)
-    _verify(vectors, queries, scores, ids)
-    print_line("The answers match NumPy's, and equal a float64 scan's to the last bit.", style="green")
 
 
 def _embed_once(embedder: Embedder, texts: Sequence[str]) -> Floats:
@@ -115,24 +151,30 @@ def _median_ms(search: Callable[[Floats], object], queries: Floats) -> float:
     """The median time of one search, in milliseconds, after a warm-up."""
     search(queries[0])
     time.sleep(0.2)  # lets the threads of the search that was timed before stop spinning
-    seconds = []
+    seconds: list[float] = []
     for query in itertools.islice(itertools.cycle(queries), TIMED_SEARCHES):
         start = time.perf_counter()
         search(query)
         seconds.append(time.perf_counter() - start)
+        if sum(seconds) > TIMED_SECONDS:
+            break
     return 1000 * statistics.median(seconds)
 
 
 def _verify(vectors: Floats, queries: Floats, scores: Floats, ids: NDArray[np.int64]) -> None:
     """Raise unless the hits equal a float64 scan's exactly, and the NumPy scan's to within its error."""
     k = ids.shape[1]
-    right_scores, right_ids = reference.search(vectors, queries, k, "cosine")
-    if not (np.array_equal(ids, right_ids) and np.array_equal(scores, right_scores)):
-        raise DeviceError("the answers differ from a float64 scan's; run `sluicedb doctor`")
-    # NumPy's float32 sums may swap rows that all but tie, so its picks are compared by score.
-    scanned = [vectors[_numpy_scan(vectors, query, k)] @ query for query in queries]
-    if not np.allclose(scanned, scores, rtol=0, atol=SCAN_ERROR):
-        raise DeviceError("the answers differ from the NumPy scan's; run `sluicedb doctor`")
+    for query, its_scores, its_ids in zip(queries, scores, ids, strict=True):
+        scanned = vectors @ query
+        best = scanned[_numpy_scan(vectors, query, k)]
+        # No other row can be among the best k, and leaving them out saves a float64 copy of them all.
+        near = np.flatnonzero(scanned >= best[-1] - 2 * SCAN_ERROR)
+        (right_scores,), (places,) = reference.search(vectors[near], query[None], k, "cosine")
+        if not (np.array_equal(its_ids, near[places]) and np.array_equal(its_scores, right_scores)):
+            raise DeviceError("the answers differ from a float64 scan's; run `sluicedb doctor`")
+        # NumPy's float32 sums may swap rows that all but tie, so its picks are compared by score.
+        if not np.allclose(best, its_scores, rtol=0, atol=SCAN_ERROR):
+            raise DeviceError("the answers differ from the NumPy scan's; run `sluicedb doctor`")
 
 
 def _print_answers(question: str, scores: Floats, passages: Sequence[Passage]) -> None:
