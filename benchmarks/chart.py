@@ -1,42 +1,75 @@
-"""Draw the README's chart from the JSON files of `benchmarks.dense`, a panel for each."""
+"""Draw the README's chart from the JSON files of `benchmarks.embeddings`: a panel for each device and corpus."""
 
 import argparse
 import json
 from pathlib import Path
 
 import matplotlib
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from benchmarks.report import OURS, figure
+from benchmarks.embeddings.approximate import APPROXIMATE, RECALL
+from benchmarks.embeddings.scans import SCANS
+from benchmarks.report import OURS, Result, figure
 
-BATCHES = ("b1", "b64", "b1024")
-COLOURS = {OURS: "#0b6e99", "torch": "#c9784a", "numpy": "#c9784a", "flashlib": "#8c8c8c", "faiss": "#b9a44c"}
-NAMES = {"flashlib": "FlashLib", "faiss": "Faiss", "numpy": "NumPy"}
+CASES = ("large", "b64", "b1")
+KINDS = {  # each kind of contender, with its colour and its members
+    "sluicedb, exact": ("#0b6e99", {OURS}),
+    f"the fastest approximate index at recall {RECALL}": ("#c9784a", set().union(*APPROXIMATE.values())),
+    "the fastest full scan": ("#8c8c8c", set().union(*SCANS.values())),
+}
+NAMES = {
+    "cagra": "CAGRA",
+    "cuvs": "cuVS",
+    "faiss": "Faiss",
+    "fastscan": "Faiss fast scan",
+    "flashlib": "FlashLib",
+    "hnsw": "Faiss HNSW",
+    "numpy": "NumPy",
+    "scann": "ScaNN",
+}
+BAR = 1 / (len(KINDS) + 1)
 
 
-def draw(files: list[Path], out: Path) -> None:
-    chart = Figure(figsize=(5 * len(files), 3.6), layout="constrained")
-    for axes, file in zip(chart.subplots(1, len(files), squeeze=False)[0], files, strict=True):
+def read(files: list[Path]) -> dict[str, dict[str, list[Result]]]:
+    """The results to draw, by hardware and then by corpus."""
+    panels: dict[str, dict[str, list[Result]]] = {}
+    for file in files:
         run = json.loads(file.read_text())
-        data = run["results"][0]["case"].partition("/")[0]
-        results = [result for batch in BATCHES for result in run["results"] if result["case"] == f"{data}/{batch}"]
-        names = list(results[0]["timings"])
-        for place, name in enumerate(names):
-            times = [result["timings"][name]["ms"] for result in results]
-            speeds = [
-                min(t["ms"] for n, t in r["timings"].items() if n != OURS) / ms
-                for r, ms in zip(results, times, strict=True)
-            ]
-            at = [group + place / (len(names) + 1) for group in range(len(results))]
-            bars = axes.barh(at, speeds, 0.9 / (len(names) + 1), color=COLOURS[name], label=NAMES.get(name, name))
-            axes.bar_label(bars, [f" {figure(ms)} ms" for ms in times], fontsize=8)
-        middle = (len(names) - 1) / 2 / (len(names) + 1)
-        axes.set_yticks([group + middle for group in range(len(results))], [f"batch {b[1:]}" for b in BATCHES])
-        axes.set_title(f"{run['hardware']}\n{results[0]['work'].partition(';')[0]}", fontsize=9)
-        axes.set(xlabel="speed, as a multiple of the fastest peer's", xmargin=0.2)
-        axes.invert_yaxis()
-        axes.spines[["top", "right"]].set_visible(False)
-        axes.legend(frameon=False, fontsize=8, ncols=len(names), loc="upper center", bbox_to_anchor=(0.5, -0.18))
+        for result in map(Result.of, run["results"]):
+            corpus, _, case = result.case.partition("/")
+            if case in CASES and OURS in result.timings:
+                panels.setdefault(run["hardware"], {}).setdefault(corpus, []).append(result)
+    return panels
+
+
+def draw_panel(axes: Axes, title: str, results: list[Result]) -> None:
+    for place, (kind, (colour, members)) in enumerate(KINDS.items()):
+        for group, result in enumerate(results):
+            times = {name: timing.ms for name, timing in result.timings.items() if name in members}
+            if name := min(times, key=times.get, default=None):
+                speed = result.timings[OURS].ms / times[name]
+                bar = axes.barh(group + (place - 1) * BAR, speed, 0.9 * BAR, color=colour, label=kind)
+                axes.bar_label(bar, [f"{NAMES.get(name, name)}, {figure(times[name])} ms"], padding=2, fontsize=8)
+    axes.set_yticks(range(len(results)), [r.work.partition("; ")[2].rpartition(",")[0] for r in results], fontsize=9)
+    axes.set_title(f"{title}: {results[0].work.partition(';')[0]}", fontsize=9, loc="left")
+    axes.set(xmargin=0.55, xticks=[])
+    axes.invert_yaxis()
+    axes.spines[["top", "right", "bottom"]].set_visible(False)
+
+
+def draw(panels: dict[str, dict[str, list[Result]]], out: Path) -> None:
+    columns = max(map(len, panels.values()))
+    chart = Figure(figsize=(max(8, 4 * columns), 2.6 * len(panels) + 0.6), layout="constrained")
+    for line, (hardware, corpora) in zip(
+        chart.subfigures(len(panels), squeeze=False).flat, panels.items(), strict=True
+    ):
+        line.suptitle(hardware, fontsize=10, weight="bold")
+        for column, (corpus, results) in enumerate(corpora.items(), 1):
+            draw_panel(line.add_subplot(1, columns, column), corpus, results)
+    bars = {bar.get_label(): bar for axes in chart.axes for bar in axes.containers}
+    title = "Queries a second on real embeddings, k=10. Longer is faster."
+    chart.legend(bars.values(), bars, title=title, frameon=False, fontsize=9, ncols=3, loc="outside lower center")
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": OURS}):
         chart.savefig(out, metadata={"Date": None})
 
@@ -46,4 +79,6 @@ if __name__ == "__main__":
     parser.add_argument("files", nargs="+", type=Path)
     parser.add_argument("--out", type=Path, default=Path("docs/speed.svg"))
     options = parser.parse_args()
-    draw(options.files, options.out)
+    if not (found := read(options.files)):
+        parser.error(f"these files have no time for sluicedb in any of the cases {', '.join(CASES)}")
+    draw(found, options.out)

@@ -2,9 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
-
-import numpy as np
 
 from benchmarks.machines import Array, Machine
 
@@ -50,14 +47,6 @@ def unprunable(machine: Machine, rows: int, dim: int, dtype: str) -> Corpus:
     queries = machine.normal(QUERIES, dim, 0)
     queries[:, :LOUD_DIMENSIONS] = 0
     return _generate(machine, rows, dtype, draw, queries)
-
-
-def from_file(machine: Machine, path: Path, dtype: str) -> Corpus:
-    """The embeddings in a .npy file. Its last rows are held out as the queries."""
-    values = machine.xp.asarray(np.load(path), dtype=machine.xp.float32, device=machine.device)
-    if len(values) <= QUERIES:
-        raise ValueError(f"{path} has {len(values):,} rows; the queries alone take {QUERIES:,}")
-    return Corpus(_unit(machine, values[:-QUERIES], dtype), _queries(machine, values[-QUERIES:], dtype))
 
 
 def _generate(machine: Machine, count: int, dtype: str, draw: Callable[[int, int], Array], queries: Array) -> Corpus:

@@ -1,23 +1,28 @@
-"""Embed English dictionary passages, as real data for the benchmarks.
+"""Embed dictionary passages or lines of installed source code, as real data for the benchmarks.
 
-The text is WordNet (Princeton University) and GCIDE (GNU), from Debian's packages wordnet-base and dict-gcide.
+The passages are WordNet (Princeton University) and GCIDE (GNU), from Debian's packages wordnet-base and dict-gcide.
 """
 
 import argparse
 import gzip
 import random
 import re
+import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-from rich.progress import Progress
 
-from sluicedb.cli.embedding import Embedder
+from benchmarks.embeddings.cases import SHORT_BATCH, short_file
 
+TOKENS = 40  # of each text; few have more
 FEWEST_WORDS = 5
 WORD = re.compile(r"[A-Za-z']{2,}")
 ANNOTATION = re.compile(r"\[[^]]*]|\\[^\\]*\\")  # GCIDE's [sources] and \pronunciations\
+SOURCE_SUFFIXES = {".py", ".pyi", ".h", ".hpp", ".cuh"}
+LONGEST_LINE = 200
+FEWEST_CODE_WORDS = 4
+CODE_WORD = re.compile(r"[A-Za-z][a-z]+|[A-Z]{2,}")  # splits snake_case and CamelCase
 
 
 def dictionary_lines(share: Path) -> Iterator[str]:
@@ -36,19 +41,44 @@ def passages(share: Path) -> list[str]:
     return distinct
 
 
+def code_lines(root: Path) -> list[str]:
+    """The words of the distinct lines of Python and of C++ headers under `root`, in a fixed random order."""
+    files = (file for file in root.rglob("*") if file.suffix in SOURCE_SUFFIXES and file.is_file())
+    lines = (line[:LONGEST_LINE] for file in files for line in file.read_text("utf-8", "ignore").splitlines())
+    found = (CODE_WORD.findall(line) for line in lines)
+    distinct = sorted({" ".join(words).lower() for words in found if len(words) >= FEWEST_CODE_WORDS})
+    random.Random(0).shuffle(distinct)
+    return distinct
+
+
+def short_question(text: str) -> str:
+    """A question about the text's two longest words. It lies further from the rows than a held-out row does."""
+    return "what is " + " ".join(sorted(text.split(), key=len)[-2:])
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.real_corpus", description=__doc__)
-    parser.add_argument("output", type=Path, help="the .npy file to write")
-    parser.add_argument("--rows", type=int, help="embed only this many passages")
+    parser.add_argument("output", type=Path, help="NAME.npy; the short questions go beside it, in NAME-short.npy")
+    parser.add_argument("--text", choices=["dictionaries", "code"], default="dictionaries")
+    parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2", help="a Hub name, or a folder")
+    parser.add_argument("--rows", type=int, help="embed only this many texts")
     parser.add_argument("--share", type=Path, default=Path("/usr/share"), help="where the dictionaries are installed")
-    parser.add_argument("--threads", type=int, default=0, help="default: one a core")
+    parser.add_argument("--code", type=Path, default=sysconfig.get_path("purelib"), help="default: site-packages")
     options = parser.parse_args()
+    from sentence_transformers import SentenceTransformer
 
-    texts = passages(options.share)[: options.rows]
-    embedder = Embedder(threads=options.threads)
-    with Progress() as progress:
-        task = progress.add_task(f"Embedding {len(texts):,} passages", total=len(texts))
-        np.save(options.output, embedder.embed(texts, lambda count: progress.advance(task, count)))
+    model = SentenceTransformer(options.model)  # on a GPU if there is one
+    model.max_seq_length = TOKENS
+    on_gpu = model.device.type == "cuda"
+    if on_gpu:
+        model.half()
+    texts = (code_lines(options.code) if options.text == "code" else passages(options.share))[: options.rows]
+    questions = [short_question(text) for text in texts[:SHORT_BATCH]]
+    for path, lines in (options.output, texts), (short_file(options.output), questions):
+        vectors = model.encode(lines, batch_size=4096 if on_gpu else 64, show_progress_bar=True)
+        vectors = vectors.astype(np.float32, copy=False)  # scaled in float16, they would be less near to unit length
+        vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
+        np.save(path, vectors.astype(np.float16))
 
 
 if __name__ == "__main__":

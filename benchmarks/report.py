@@ -22,9 +22,11 @@ class Timing:
     ms: float
     agreement: float  # the share of checked answers that were right
     peak_mb: float | None = None  # held by one call, as `Machine.peak_bytes` counts
+    note: str = ""  # the setting that it was timed at, or how its time was found
 
     def __str__(self) -> str:
-        return f"{figure(self.ms)} ({self.agreement:.0%})"
+        share = "100%" if self.agreement == 1 else f"{min(self.agreement, 0.999):.1%}"
+        return f"{figure(self.ms)} ({share}{'; ' * bool(self.note)}{self.note})"
 
 
 @dataclass
@@ -81,6 +83,7 @@ class Report:
     def __init__(self, hardware: str, json_path: Path | None) -> None:
         self.hardware = hardware
         self.json_path = json_path
+        self.legend = LEGEND
         self.results: list[Result] = []
         self.extras: dict[str, Any] = {}  # more for the JSON file
 
@@ -120,7 +123,7 @@ class Report:
                 [r.case, r.work, *(str(r.timings.get(n, "")) for n in names), f"{r.multiple:.2f}" if r.multiple else ""]
                 for r in timed
             )
-            parts += [LEGEND, table(["Case", "Work"], [*names, "Multiple of the fastest peer"], rows)]
+            parts += [self.legend, table(["Case", "Work"], [*names, "Multiple of the fastest peer"], rows)]
         return "\n\n".join([*parts, *self._others()])
 
     def ranking(self, libraries: Sequence[str]) -> str:

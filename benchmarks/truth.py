@@ -16,8 +16,15 @@ def exact_search(
     machine: Machine, rows: Array, queries: Array, k: int, metric: str
 ) -> tuple[NDArray[np.float32], NDArray[np.int64]]:
     """Shortlist with a float64 scan on the device, then let the reference settle the scores and the order."""
+    return settle(machine, rows, queries, shortlist(machine, rows, queries, k, metric), k, metric)
+
+
+def settle(
+    machine: Machine, rows: Array, queries: Array, shortlists: NDArray[Any], k: int, metric: str
+) -> tuple[NDArray[np.float32], NDArray[np.int64]]:
+    """The reference's best k of each query's shortlist."""
     scores, ids = [], []
-    for query, listed in zip(machine.to_numpy(queries), _shortlist(machine, rows, queries, k, metric), strict=True):
+    for query, listed in zip(machine.to_numpy(queries), shortlists, strict=True):
         vectors = machine.to_numpy(rows[machine.xp.asarray(listed, device=machine.device)])
         best_scores, best = reference.search(vectors, query[None], k, metric)
         scores.append(best_scores[0])
@@ -25,7 +32,7 @@ def exact_search(
     return np.stack(scores), np.stack(ids)
 
 
-def _shortlist(machine: Machine, rows: Array, queries: Array, k: int, metric: str) -> NDArray[Any]:
+def shortlist(machine: Machine, rows: Array, queries: Array, k: int, metric: str) -> NDArray[Any]:
     """For each query, its best k + MARGIN rows, in ascending order of row."""
     xp = machine.xp
     queries_f64 = xp.asarray(queries, dtype=xp.float64)

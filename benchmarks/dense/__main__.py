@@ -3,9 +3,6 @@
 import gc
 import sys
 from dataclasses import replace
-from pathlib import Path
-
-import numpy as np
 
 from benchmarks import corpora
 from benchmarks.command import Command, Run
@@ -16,16 +13,7 @@ from benchmarks.dense.peers import PEERS
 from benchmarks.machines import Machine
 
 
-def sized(data: DataSet, run: Run) -> DataSet:
-    if data.kind != "real":
-        return replace(data, rows=run.scaled(data.rows))
-    rows, dim = np.load(run.options.real, mmap_mode="r").shape
-    return replace(data, rows=rows - corpora.QUERIES, dim=dim)
-
-
-def make_corpus(machine: Machine, data: DataSet, real: Path) -> corpora.Corpus:
-    if data.kind == "real":
-        return corpora.from_file(machine, real, data.dtype)
+def make_corpus(machine: Machine, data: DataSet) -> corpora.Corpus:
     generate = corpora.gaussian if data.kind == "Gaussian" else corpora.unprunable
     return generate(machine, data.rows, data.dim, data.dtype)
 
@@ -37,9 +25,7 @@ def run_data_set(run: Run, data: DataSet) -> list[str]:
     for work in data.work:
         detail = f"; batch {work.batch}, k={work.k}" if isinstance(work, Search) else ""
         with run.report.case(data.case(work), f"{data}{detail}") as result:
-            comparison = comparison or DenseComparison(
-                machine, make_corpus(machine, data, options.real), options.metric, peers
-            )
+            comparison = comparison or DenseComparison(machine, make_corpus(machine, data), options.metric, peers)
             if isinstance(work, Search):
                 comparison.run(work, options.seconds, result)
             else:
@@ -50,7 +36,6 @@ def run_data_set(run: Run, data: DataSet) -> list[str]:
 def main() -> int:
     command = Command("dense", __doc__, seconds=0.3)
     command.add_argument("--peers", help="comma-separated names, or 'none' (default: all of the device's)")
-    command.add_argument("--real", type=Path, help="a .npy file of embeddings, as benchmarks.real_corpus makes")
     command.add_argument("--metric", choices=["cosine", "dot", "l2"], default="cosine", help="sluicedb's metric")
     run = command.start()
     data_sets, libraries = cases.DATA_SETS[run.machine.device], []
@@ -58,10 +43,7 @@ def main() -> int:
     for data in data_sets:
         if not (work := [each for each in data.work if data.case(each) in chosen]):
             continue
-        if data.kind == "real" and not (run.options.real and run.options.real.is_file()):
-            print(f"{data.name}: skipped, since --real names no file", file=sys.stderr)
-            continue
-        libraries += run_data_set(run, sized(replace(data, work=work), run))
+        libraries += run_data_set(run, replace(data, work=work, rows=run.scaled(data.rows)))
         gc.collect()  # the next corpus needs the memory
     return run.finish(libraries)
 

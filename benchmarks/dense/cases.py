@@ -24,7 +24,7 @@ class DataSet:
     """How to make a corpus, and what to measure on it."""
 
     name: str
-    kind: Literal["Gaussian", "real", "unprunable"]
+    kind: Literal["Gaussian", "unprunable"]
     rows: int
     dim: int
     dtype: str
@@ -50,7 +50,6 @@ DATA_SETS = {
         ),
         DataSet("1m", "Gaussian", 1_000_000, 384, "float16", ONE),
         DataSet("100k", "Gaussian", 100_000, 384, "float16", ONE),
-        DataSet("real", "real", 529_000, 384, "float16", THREE),
         DataSet("768d", "Gaussian", 4_600_000, 768, "float16", TWO),
         DataSet("1536d", "Gaussian", 2_300_000, 1536, "float16", TWO),
         DataSet("unprunable", "unprunable", 2_000_000, 384, "float16", THREE),
@@ -58,7 +57,6 @@ DATA_SETS = {
     "cpu": [
         DataSet("1m", "Gaussian", 1_000_000, 384, "float32", [*THREE, *MAINTENANCE]),
         DataSet("10k", "Gaussian", 10_000, 384, "float32", ONE),
-        DataSet("real", "real", 529_000, 384, "float32", THREE),
         DataSet("unprunable", "unprunable", 1_000_000, 384, "float32", THREE),
     ],
 }

@@ -99,18 +99,24 @@ class FaissGpu:
         return self.index.search(queries, k)[1]
 
 
+def import_faiss() -> Any:
+    """The OpenBLAS in Faiss's wheel is older than recent processors, and unless told picks a far slower kernel."""
+    features = get_host_cpu_features()
+    if features.get("avx2"):
+        os.environ.setdefault("OPENBLAS_CORETYPE", "SkylakeX" if features.get("avx512vl") else "Haswell")
+    os.environ.pop("OPENBLAS_L2_SIZE", None)
+    import faiss
+
+    return faiss
+
+
 class FaissCpu:
     """Faiss's flat index on the CPU."""
 
     metric = "dot"
 
     def __init__(self, rows: Array) -> None:
-        # The OpenBLAS in Faiss's wheel is older than recent processors, and picks a far slower kernel on them.
-        if get_host_cpu_features().get("avx512vl"):
-            os.environ.setdefault("OPENBLAS_CORETYPE", "SkylakeX")
-        os.environ.pop("OPENBLAS_L2_SIZE", None)
-        import faiss
-
+        faiss = import_faiss()
         self.library = f"Faiss {faiss.__version__}"
         self.index: Any = faiss.IndexFlatIP(rows.shape[1])
         self.index.add(rows)

@@ -26,6 +26,9 @@ def main() -> int:
 
     # The features go first, while this process holds no corpus.
     for name in run.select([*known, *searches]):
+        if name == "embeddings" and not options.real:
+            print(f"{name}: skipped, since --real names no file", file=sys.stderr)
+            continue
         if name in known:
             features.run_feature(run, name, [rest for head, _, rest in asked if head == name])
             continue

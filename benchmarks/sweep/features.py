@@ -12,12 +12,11 @@ from pathlib import Path
 from benchmarks.command import Run
 from benchmarks.report import Result
 
-EITHER = ("dense", "ops", "scores", "joins", "products", "retrieval", "ivfpq")
+EITHER = ("dense", "embeddings", "ops", "scores", "joins", "products", "retrieval", "ivfpq")
 FEATURES = {
     "cpu": (*EITHER, "faiss_module", "integrations", "cluster", "collection", "collection_search", "commands"),
     "cuda": (*EITHER, "placement"),
 }
-TAKE_REAL = ("dense", "ivfpq")
 RSS_UNIT = 1 if sys.platform == "darwin" else 1024
 
 
@@ -28,7 +27,8 @@ def run_feature(run: Run, feature: str, cases: Sequence[str]) -> None:
         file, start = Path(folder, "results.json"), time.perf_counter()
         command = [sys.executable, "-m", f"benchmarks.{feature}", *cases, "--json", str(file)]
         command += ["--device", options.device, "--scale", str(options.scale)]
-        command += ["--real", str(options.real)] if options.real and feature in TAKE_REAL else []
+        if options.real:
+            command += {"embeddings": [str(options.real)], "ivfpq": ["--real", str(options.real)]}.get(feature, [])
         with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
             _, status, usage = os.wait4(process.pid, 0)
         results = [Result.of(found) for found in json.loads(file.read_text())["results"]] if file.exists() else []
