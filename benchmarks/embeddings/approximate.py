@@ -13,7 +13,7 @@ from sluicedb.core.cgroups import usable_cores
 
 RECALL = 0.99
 PRECISION = 1.04  # bisection stops once the efforts that fail and succeed are this close
-FEWEST_RESCORED = 100  # rows; an index of lists rescores one for each list that it probes, if that is more
+FEWEST_RESCORED = 100
 
 Search = Callable[[Array], Array]
 
@@ -100,7 +100,7 @@ class Scann(OnHost):
         self.index.set_num_threads(self.cores)
 
     def searches(self, effort: int, batch: int) -> dict[str, Search]:
-        options = {"leaves_to_search": effort, "pre_reorder_num_neighbors": max(FEWEST_RESCORED, effort)}
+        options = {"leaves_to_search": effort, "pre_reorder_num_neighbors": _rescored(effort)}
         if batch == 1:
             return {"one thread": lambda queries: self.index.search(queries[0], **options)[0][None]}
 
@@ -155,7 +155,7 @@ class FaissFastScan(Faiss):
         self.lists = self.faiss.downcast_index(self.index.base_index)
 
     def searches(self, effort: int, batch: int) -> dict[str, Search]:
-        self.lists.nprobe, self.index.k_factor = effort, max(FEWEST_RESCORED, effort) / K
+        self.lists.nprobe, self.index.k_factor = effort, _rescored(effort) / K
 
         def search(implementation: int, queries: Array) -> Array:
             self.lists.implem = implementation
@@ -163,6 +163,11 @@ class FaissFastScan(Faiss):
 
         ways = {"threads share the queries": self.BY_QUERY, "threads share the lists": self.BY_LIST}
         return {name: partial(search, way) for name, way in ways.items() if batch <= 64 or way == self.BY_QUERY}
+
+
+def _rescored(probes: int) -> int:
+    """Rows to rescore. More than a hundred cost time and seldom raise the recall, unless very many lists are probed."""
+    return max(FEWEST_RESCORED, probes // 4)
 
 
 def _lists(rows: Array, usual: int) -> int:

@@ -205,13 +205,14 @@ def test_demo_checks_the_answers_on_made_up_rows_too(demo, monkeypatch):
     assert "error: the answers differ" in result.err
 
 
-def test_demo_makes_up_no_more_rows_than_are_asked_for_or_fit(demo, monkeypatch):
-    none = demo("--limit", "20", "--rows", "0")
-    assert none.status == 0
-    assert "made-up" not in none.out
-    assert "400 made-up rows" in demo("--limit", "20").out
-    monkeypatch.setattr("sluicedb.cli.demo.free_host_bytes", lambda: 1_000_000)
-    assert "108 made-up rows" in demo("--limit", "20").out
+@pytest.mark.parametrize(
+    ("asked", "free_bytes", "made"), [(0, 10**9, []), (2000, 10**9, ["400"]), (2000, 10**6, ["108"]), (2000, 0, [])]
+)
+def test_demo_makes_up_no_more_rows_than_are_asked_for_or_fit(demo, monkeypatch, asked, free_bytes, made):
+    monkeypatch.setattr("sluicedb.cli.demo.free_host_bytes", lambda: free_bytes)
+    result = demo("--limit", "20", "--rows", str(asked))
+    assert result.status == 0
+    assert [line.split()[3] for line in result.out.splitlines() if "made-up rows" in line] == made
 
 
 def test_made_up_rows_have_the_mean_and_covariance_of_the_real_ones():
