@@ -67,7 +67,8 @@ def main() -> None:
     options = parser.parse_args()
     from sentence_transformers import SentenceTransformer
 
-    model = SentenceTransformer(options.model)  # on a GPU if there is one
+    # It takes a GPU if there is one. By default transformers would want to fetch kernels, through another package.
+    model = SentenceTransformer(options.model, model_kwargs={"use_kernels": False})
     model.max_seq_length = TOKENS
     on_gpu = model.device.type == "cuda"
     if on_gpu:
