@@ -6,8 +6,9 @@ A *similarity* is a score oriented so that higher is better. For a query q and a
 
 The first term estimates the product of their residuals from the table's centre, the second adds what depends on the
 centre or on the row's norm alone, and the third covers all that quantising and rounding can have lost. The formulas
-here guarantee `similarity <= offset[q] + unit[q] * bound`. docs/exactness.md has the proof. They take float64 unless
-they say otherwise, and use only what Numba and Triton both compile.
+here guarantee `similarity <= offset[q] + unit[q] * bound`. In the PCA sketch all rows share one scale and one error, so
+the bound is the integer product alone. docs/exactness.md has the proofs. The formulas take float64 unless they say
+otherwise, and use only what Numba and Triton both compile.
 """
 
 from collections.abc import Callable
@@ -15,7 +16,7 @@ from enum import IntEnum
 from types import FunctionType, ModuleType
 from typing import Any
 
-from numpy import floor, maximum, minimum
+from numpy import floor, maximum, minimum, sqrt
 
 Number = Any  # a NumPy, Numba or Triton scalar or array
 
@@ -23,12 +24,18 @@ FORMULAS: list[Callable[..., Any]] = []
 
 
 class Tier(IntEnum):
-    """What a search screens. The value is the bits it reads for a component."""
+    """What a search screens. From 4 up, the value is the bits that it reads for each of a row's components."""
 
     EXACT = 0  # nothing: every eligible row is scored
+    PCA_SHORT = 1  # this and the next two read more and more of the PCA sketch
+    PCA_MEDIUM = 2
+    PCA_LONG = 3
     INT4 = 4
     INT8 = 8
     FLOAT = 32  # the stored vectors, with float32 sums
+
+
+PCA_TIERS = (Tier.PCA_SHORT, Tier.PCA_MEDIUM, Tier.PCA_LONG)
 
 
 def compiled(jit: Callable[..., Any], **primitives: Any) -> Any:
@@ -154,6 +161,60 @@ def query_weight(coded: Number, missed: Number, along: Number, ratio: Number) ->
 def float_weight(coded: Number, rounding: Number) -> Number:
     """A query's `weight` for the float tier, if the backend's dot product is off by `rounding` times the norms."""
     return coded * (rounding + 2.0**-20) + 2.0**-20
+
+
+@formula
+def pca_level(value: Number) -> Number:
+    """The nearest 8-bit level to a value in units of its scale, which may lie beyond the levels."""
+    return minimum(maximum(floor(value + 0.5), -127.0), 127.0)
+
+
+@formula
+def pca_tail(squares: Number, kept_squares: Number, rounding: Number) -> Number:
+    """At least the norm of what a projection leaves out of a vector whose squared norm is `squares`.
+
+    `kept_squares` is the squared norm of the projection, which is off by at most `rounding` times the vector's norm.
+    """
+    return sqrt(maximum(squares - kept_squares, 0.0) + squares * rounding * 2.5 + 2.0**-40)
+
+
+@formula
+def pca_row_tail(tail: Number, centre: Number, step: Number) -> Number:
+    """A row's tail as a component, in levels. One below the levels is raised, which only loosens the bound."""
+    return maximum((tail - centre) / step, -127.0)
+
+
+@formula
+def pca_fits(squares: Number, missed: Number, tail: Number, norm_limit: Number, error_limit: Number) -> Number:
+    """Whether a row is within the limits, given its squared norm, its components' squared error and its `tail`."""
+    tail_missed = tail - minimum(floor(tail + 0.5), 127.0)
+    return (squares <= norm_limit * norm_limit) & (missed + tail_missed * tail_missed <= error_limit * error_limit)
+
+
+@formula
+def pca_slack(
+    coded: Number, missed: Number, squares: Number, bias: Number, norm_limit: Number, error_limit: Number,
+    rounding: Number,
+) -> Number:  # fmt: skip
+    """The most by which the product of a query's codes and a row's can fall short, if the row is within the limits.
+
+    `coded`, `missed` and `squares` are the squared norms of the query's codes, of their error, and of the query itself.
+    `bias` is what it multiplies a row's bias by. All are in levels.
+    """
+    row_missed = error_limit + rounding * norm_limit
+    row_norm = sqrt(norm_limit * norm_limit + (127 + error_limit) * (127 + error_limit))
+    query_missed = sqrt(missed) + rounding * sqrt(squares) + maximum(bias, -bias) * 2.0**-20
+    return (sqrt(coded) * row_missed + query_missed * row_norm) * (1 + 2.0**-20) + 1
+
+
+@formula
+def pca_offset(offset: Number, bias: Number, tail: Number, slack: Number) -> Number:
+    """A query's offset for the PCA sketch, from its `offset` for the others and three further parts of the similarity.
+
+    Those are what centring took out of the rows' biases and of their tails, and what quantising can have lost.
+    """
+    size = maximum(offset, -offset) + maximum(bias, -bias) + tail + slack
+    return offset + bias + tail + slack + size * 2.0**-40
 
 
 @formula

@@ -18,6 +18,7 @@ from sluicedb.core.ranking import FlatHits, score_keys, without_self
 from sluicedb.core.results import Hits, Pairs, worst_score
 from sluicedb.core.sizes import cdiv, slices
 from sluicedb.core.vectors import QueryBatch, check_queries
+from sluicedb.dense.planner import Measurement
 from sluicedb.dense.search import nearest, sample_queries
 from sluicedb.dense.version import DenseVersion
 
@@ -221,9 +222,9 @@ def collect(
 
     while first < len(queries):
         job = SearchJob(slots, eligible, min(size, len(queries) - first), 1, min_similarity)
-        plan = planner.plan_with_pilot(job, lambda pilot, plan: run(pilot, plan, 0).candidates)
+        plan = planner.plan_with_pilot(job, lambda pilot, plan: Measurement(run(pilot, plan, 0).candidates))
         found, total, candidates = run(job, plan, min(PIECE_HITS, job.batch * eligible))
-        planner.observe(job, plan, candidates)
+        planner.observe(job, plan, Measurement(candidates))
         size = max(1, job.batch * PIECE_HITS // (2 * total + 1))
         if total > PIECE_HITS and job.batch == 1:
             found, total, _ = run(job, plan, total)

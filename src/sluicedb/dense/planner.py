@@ -4,17 +4,22 @@ The backend estimates each tier's time from an expected number of candidates. Th
 replaced by measurements: of a pilot of a few queries before a large search, and of a sample of the searches themselves.
 A screen that lost is forgotten after a while, so that a few hard queries do not rule it out for good. A plan changes
 the speed of a search, never its answer.
+
+A PCA tier lets a few queries through with most of the rows. It gives those up, and they are searched again under a
+*fallback* planner, which has only the wider tiers, and histories of its own.
 """
 
 import itertools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from sluicedb.backends.protocols.backend import Backend, OffloadMode, Plan, SearchJob, Table, round_up
-from sluicedb.core.bounds import Tier
+from sluicedb.core.bounds import PCA_TIERS, Tier
 
 INITIAL_CANDIDATES = {Tier.INT4: 200, Tier.INT8: 5, Tier.FLOAT: 2}  # assumed for each hit, until measured
+PCA_GROWTH = 14  # a PCA tier is assumed to pass e times more for each 1/14 of the squared norm in its tail
 INT4_RISK = 1.05  # its candidates, and so its time, vary most from query to query, so it must win by a margin
 PILOT_BATCH = 4
 PILOT_PAIRS = 2**26  # an untried screen meets a few queries first if a search has this many query-row pairs
@@ -22,14 +27,29 @@ QUICK_NS = 2_000_000
 COUNT_EVERY = 7  # one in this many quick searches has its candidates counted
 RETRY_AFTER = 32  # a screen that lost is tried again once others have run this many times as long as that would waste
 MIN_WASTE_NS = 500_000
+TELLING_BATCH = 16  # a search of this many queries counts for as much as all those before it
+GIVE_UP_SHARES = (1 / 8, 1 / 256)  # of the rows, alone and in a batch: more candidates cost more than a wider screen
+GIVE_UP_PER_HIT = 200  # but no query is given up for fewer candidates than this
+
+
+class Measurement(NamedTuple):
+    """How one search's screen did."""
+
+    candidates: float  # the mean number for a query
+    given_up: float = 0.0  # the share of the queries
+
+
+Pilot = Callable[[SearchJob, Plan], Measurement]
 
 
 @dataclass
 class ScreenHistory:
     """How many candidates one screen has let through, in searches of about one size."""
 
-    average: float  # a moving average of the candidates for each query
-    candidates: int  # the average as last planned with
+    average: Measurement  # a moving average
+    candidates: int  # its candidates, as last planned with
+    given_up: float  # and its share of queries given up
+    batch: int  # of the last search that was measured
     idle: float = 0.0  # how many retries the time since its last use would pay for
 
 
@@ -45,9 +65,12 @@ class Choice(NamedTuple):
 class Planner:
     """Shared by all searches of a table. Threads may race on it: the worst outcome is a stale plan."""
 
-    def __init__(self, backend: Backend, table: Table) -> None:
-        self._backend, self._spec = backend, table.spec
-        self.tiers = (Tier.EXACT, Tier.FLOAT, *table.sketches)
+    def __init__(self, backend: Backend, table: Table, after: Tier = Tier.EXACT) -> None:
+        """PCA tiers up to `after` are left out."""
+        self._backend, self._spec, self._basis = backend, table.spec, table.pca and table.pca.basis
+        projected = [tier for tier in (self._basis.planes if self._basis else ()) if tier > after]
+        self.tiers = (Tier.EXACT, Tier.FLOAT, *table.sketches, *projected)
+        self.fallbacks = {tier: Planner(backend, table, tier) for tier in projected}
         self._offload = OffloadMode((table.vectors_on != "device") + (table.codes_on != "device"))
         self.pinned: Tier | None = None
         self._histories: dict[tuple[object, ...], dict[Tier, ScreenHistory]] = {}
@@ -56,11 +79,11 @@ class Planner:
 
     def plan(self, job: SearchJob) -> Plan:
         """The cheapest plan on what is known so far, unless a tier is pinned."""
-        return self._choice(job).plan if self.pinned is None else self._plan_for(job.rounded(), self.pinned)
+        if self.pinned is None:
+            return self._choice(job).plan
+        return self._plan_for(job.rounded(), self.pinned)._replace(limit=0)
 
-    def plan_with_pilot(
-        self, job: SearchJob, run: Callable[[SearchJob, Plan], float | None], always: bool = False
-    ) -> Plan:
+    def plan_with_pilot(self, job: SearchJob, run: Pilot, always: bool = False) -> Plan:
         """Plan a job. If it is large, or with `always`, first `run` a few queries on any untried screen."""
         plan = self.plan(job)
         if always or _is_large(job):
@@ -72,7 +95,7 @@ class Planner:
                 plan = self.plan(job)
         return plan
 
-    def begin(self, job: SearchJob, run: Callable[[SearchJob, Plan], float | None]) -> tuple[Plan, bool]:
+    def begin(self, job: SearchJob, run: Pilot) -> tuple[Plan, bool]:
         """As `plan_with_pilot`, and say whether to count the candidates, which means waiting for the device."""
         choice = self._choices.get(job)
         if choice is not None and choice.proven and self.pinned is None:
@@ -86,10 +109,8 @@ class Planner:
         """Whether some screen has let under a sixteenth of the rows through in similar searches."""
         return any(history.candidates * 16 < job.eligible for history in list(self._similar(job).values()))
 
-    def observe(self, job: SearchJob, plan: Plan, candidates: float | None) -> None:
-        """Record a search's mean number of candidates, if counted, and age the other screens' histories."""
-        if candidates is None:
-            return
+    def observe(self, job: SearchJob, plan: Plan, measured: Measurement) -> None:
+        """Record how a search's screen did, and age the other screens' histories."""
         histories, choice = self._similar(job), self._choice(job)
         for tier, other in list(histories.items()):
             other.idle = 0.0 if tier == plan.tier else other.idle + choice.cost / choice.waste[tier]
@@ -99,12 +120,16 @@ class Planner:
         if plan.tier == Tier.EXACT:
             return
         history = histories.get(plan.tier)
-        average = candidates if history is None else history.average + (candidates - history.average) / 4
-        if history is not None and history.candidates / 1.4 <= average + 1 <= history.candidates * 1.4:
-            history.average = average
-        else:
-            histories[plan.tier] = ScreenHistory(average, round_up(round(average) + 1))
-            self._choices = {}
+        if history is not None:
+            weight = max(1 / 4, job.batch / (job.batch + TELLING_BATCH))
+            pairs = zip(history.average, measured, strict=True)
+            measured = Measurement(*(before + (now - before) * weight for before, now in pairs))
+            similar = history.candidates / 1.4 <= measured.candidates + 1 <= history.candidates * 1.4
+            if similar and abs(measured.given_up - history.given_up) < 0.02 and job.batch <= 4 * history.batch:
+                history.average = measured
+                return
+        candidates = round_up(round(measured.candidates) + 1)
+        histories[plan.tier], self._choices = ScreenHistory(measured, candidates, measured.given_up, job.batch), {}
 
     def _untried(self, job: SearchJob, plan: Plan) -> bool:
         return plan.tier != Tier.EXACT and plan.tier not in self._similar(job)
@@ -121,13 +146,25 @@ class Planner:
         """A plan for one tier, with the number of candidates to expect from it."""
         if tier == Tier.EXACT:
             return Plan(tier, job.eligible, self._offload)
-        history, initial = self._similar(job).get(tier), INITIAL_CANDIDATES[tier] * job.k
-        if tier != Tier.INT4:  # fewer rows, and a larger k, leave a smaller multiple in reach
-            initial = min(initial, 9 * job.k // 8 + 2 + min(job.eligible // 128, job.k // 4 + 5000))
+        history, initial = self._similar(job).get(tier), self._initial_candidates(job, tier)
         candidates = initial if history is None else history.candidates
         if _is_large(job):  # a screen adds little to scoring every row, and saves much if the pilot was unlucky
             candidates = min(candidates, max(initial, job.eligible // 4))
-        return Plan(tier, min(job.eligible, candidates), self._offload)
+        plan = Plan(tier, min(job.eligible, candidates), self._offload)
+        if self._basis is None or tier not in PCA_TIERS:
+            return plan
+        limit = max(int(job.slots * max(GIVE_UP_SHARES[0] / job.batch, GIVE_UP_SHARES[1])), GIVE_UP_PER_HIT * job.k)
+        may_give_up = job.threshold is None and not self._offload and limit < job.eligible
+        return plan._replace(planes=self._basis.planes[tier], limit=limit if may_give_up else 0)
+
+    def _initial_candidates(self, job: SearchJob, tier: Tier) -> int:
+        if self._basis is not None and tier in PCA_TIERS:
+            return round_up(round(2 * job.k * math.exp(PCA_GROWTH * self._basis.tail_shares[tier])))
+        initial = INITIAL_CANDIDATES[tier] * job.k
+        if tier == Tier.INT4:
+            return initial
+        # Fewer rows, and a larger k, leave a smaller multiple in reach.
+        return min(initial, 9 * job.k // 8 + 2 + min(job.eligible // 128, job.k // 4 + 5000))
 
     def _choice(self, job: SearchJob) -> Choice:
         """`_compare`, cached."""
@@ -144,13 +181,24 @@ class Planner:
     def _compare(self, job: SearchJob) -> Choice:
         """Estimate every tier's time, and take the lowest."""
         plans = [self._plan_for(job, tier) for tier in self.tiers]
-        costs = [self._backend.cost(self._spec, job, plan) for plan in plans]
-        costs = [cost * INT4_RISK if plan.tier == Tier.INT4 else cost for plan, cost in zip(plans, costs, strict=True)]
-        cheapest = min(costs)
-        wastes = [cost * 4 * PILOT_BATCH / job.batch if _is_large(job) else cost - cheapest for cost in costs]
-        waste = {tier: max(lost, MIN_WASTE_NS) for tier, lost in zip(self.tiers, wastes, strict=True)}
+        costs = [self._cost(job, plan) for plan in plans]
+        cheapest, waste = min(costs), {}
+        for tier, cost in zip(self.tiers, costs, strict=True):
+            # A pilot is all that a retry costs, unless the screen passed its last pilot and then lost.
+            history = self._similar(job).get(tier)
+            piloted = _is_large(job) and (tier not in PCA_TIERS or history is None or history.batch <= PILOT_BATCH)
+            waste[tier] = max(MIN_WASTE_NS, cost * 4 * PILOT_BATCH / job.batch if piloted else cost - cheapest)
         best = plans[costs.index(cheapest)]
         return Choice(best, cheapest, not self._untried(job, best), waste)
+
+    def _cost(self, job: SearchJob, plan: Plan) -> float:
+        """A plan's estimated time, with that of searching again for the queries that it gives up."""
+        cost, history = self._backend.cost(self._spec, job, plan), self._similar(job).get(plan.tier)
+        if history is not None and history.given_up:
+            again = history.given_up * job.batch
+            fallback = self.fallbacks[plan.tier]._choice(job._replace(batch=math.ceil(again)))
+            cost += fallback.cost * again / math.ceil(again)
+        return cost * INT4_RISK if plan.tier == Tier.INT4 else cost
 
 
 def _is_large(job: SearchJob) -> bool:

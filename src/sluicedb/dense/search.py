@@ -1,9 +1,12 @@
 """Plan and run a top-k search of one version."""
 
+import numpy as np
+
 from sluicedb.backends.protocols.backend import Plan, SearchJob
-from sluicedb.core.arrays import Array
+from sluicedb.core.arrays import Array, like, to_numpy
 from sluicedb.core.results import empty_hits, worst_score
 from sluicedb.core.vectors import check_queries
+from sluicedb.dense.planner import Measurement, Planner
 from sluicedb.dense.version import DenseVersion
 
 
@@ -17,10 +20,7 @@ def nearest(
     backend, table = version.backend, version.table
     job = SearchJob(version.slots, eligible, queries.shape[0], min(shape[-1], eligible))
     if job.k and job.batch:
-        plan, watch = version.planner.begin(job, lambda pilot, plan: run_pilot(version, allowed, queries, pilot, plan))
-        scores, ids, candidates = backend.search(table, allowed, queries, job, plan, shape, watch)
-        if candidates is not None:
-            version.planner.observe(job, plan, candidates)
+        scores, ids = _search(version, version.planner, allowed, queries, job, shape)
     else:
         check_queries(version.backend, version.spec, queries)
         scores, ids = empty_hits(backend, shape)
@@ -29,11 +29,39 @@ def nearest(
     return scores, ids
 
 
-def run_pilot(version: DenseVersion, allowed: Array | None, queries: Array, job: SearchJob, plan: Plan) -> float | None:
-    """Search for `job.batch` of the queries, and return their mean number of candidates."""
+def _search(
+    version: DenseVersion, planner: Planner, allowed: Array | None, queries: Array, job: SearchJob,
+    shape: tuple[int, ...],
+) -> tuple[Array, Array]:  # fmt: skip
+    """Search as a planner says, and then search again, in a wider tier, for any queries that were given up."""
+    plan, watch = planner.begin(job, lambda pilot, plan: run_pilot(version, allowed, queries, pilot, plan))
+    scores, ids, candidates = version.backend.search(version.table, allowed, queries, job, plan, shape, watch)
+    if candidates is None:
+        return scores, ids
+    given_up = _given_up(ids, job, plan, candidates)
+    planner.observe(job, plan, Measurement(candidates, len(given_up) / job.batch))
+    if len(given_up) == job.batch:
+        return _search(version, planner.fallbacks[plan.tier], allowed, queries, job, shape)
+    if given_up:
+        rest = job._replace(batch=len(given_up))
+        found = _search(version, planner.fallbacks[plan.tier], allowed, queries[given_up], rest, (rest.batch, shape[1]))
+        scores[given_up], ids[given_up] = (like(part, ids) for part in found)
+    return scores, ids
+
+
+def _given_up(ids: Array, job: SearchJob, plan: Plan, candidates: float) -> list[int]:
+    """The positions of the queries that a search gave up. With few `candidates` in all, there is no need to look."""
+    if not plan.limit or candidates * job.batch + 1 < plan.limit:
+        return []
+    return np.flatnonzero(to_numpy(ids[..., :1]) < 0).tolist()
+
+
+def run_pilot(version: DenseVersion, allowed: Array | None, queries: Array, job: SearchJob, plan: Plan) -> Measurement:
+    """Search for `job.batch` of the queries, to see how a plan's screen does."""
     some = sample_queries(queries, job.batch)
-    _, _, candidates = version.backend.search(version.table, allowed, some, job, plan, (job.batch, job.k), watch=True)
-    return candidates
+    _, ids, candidates = version.backend.search(version.table, allowed, some, job, plan, (job.batch, job.k), watch=True)
+    assert candidates is not None
+    return Measurement(candidates, len(_given_up(ids, job, plan, candidates)) / job.batch)
 
 
 def sample_queries(queries: Array, count: int) -> Array:

@@ -38,7 +38,7 @@ class Searcher:
             plan = version.planner.plan_with_pilot(
                 job, lambda pilot, plan: run_pilot(version, None, rows, pilot, plan), always=True
             )
-            self._search = backend.repeatable(version.table, job, plan)
+            self._search = backend.repeatable(version.table, job, plan._replace(limit=0))
             self._hits = Hits(*empty_hits(backend, (batch, self.k)))
             self.status: ArrayOrTensor = backend.empty((batch,), "int32")
             self.status[:] = 0

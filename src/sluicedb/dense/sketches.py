@@ -1,5 +1,6 @@
 """Choose a table's centre, and give it the sketches that memory allows."""
 
+import functools
 import math
 from contextlib import suppress
 from dataclasses import replace
@@ -8,10 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from sluicedb.backends.protocols.backend import PLACES, Backend, Sketch, Table
+from sluicedb.backends.protocols.backend import PLACES, PLANE, Backend, PcaSketch, Sketch, Table
 from sluicedb.core import bounds
 from sluicedb.core.arrays import Array, to_numpy
 from sluicedb.core.bounds import Tier
+from sluicedb.dense import pca
 from sluicedb.dense.placement import scratch_bytes, suits_host
 
 SAMPLE_ROWS = 1024
@@ -25,38 +27,69 @@ def wanted_tiers(backend: Backend, table: Table) -> list[Tier]:
 
     The CPU reads every candidate's vector, and the 4-bit sketch lets too many through for vectors that are on disk.
     """
-    dim, paged = table.spec.dim, backend.name == "cpu" and table.vectors_on == "disk"
-    tiers, left = [], 1.5 * dim + 32 - BIAS_BYTES
-    for tier in (Tier.INT8,) if paged else (Tier.INT8, Tier.INT4):
-        left -= math.prod(backend.code_shape(1024, dim, tier)) // 1024 + TERM_BYTES
-        if left >= 0:
-            tiers.append(tier)
-    return tiers
+    paged = backend.name == "cpu" and table.vectors_on == "disk"
+    tiers = [Tier.INT8] if paged else [Tier.INT8, Tier.INT4]
+    return [tier for count, tier in enumerate(tiers, 1) if _bytes_left(backend, table, tiers[:count]) >= 0]
+
+
+def _bytes_left(backend: Backend, table: Table, tiers: list[Tier]) -> int:
+    """What these sketches leave of a row's budget."""
+    dim = table.spec.dim
+    used = sum(math.prod(backend.code_shape(1024, dim, tier)) // 1024 + TERM_BYTES for tier in tiers)
+    return 3 * dim // 2 + 32 - BIAS_BYTES - used
 
 
 def add_sketches(backend: Backend, table: Table, slots: int) -> Table:
     """Return a table of the same vectors with a fresh centre, and as many of the wanted sketches as fit.
 
-    A sketch that would leave too little memory to search is dropped. Only the first may instead follow the vectors off
-    the device.
+    If the rows vary mostly in a few directions, a PCA sketch takes the place of the 4-bit one. A sketch that would
+    leave too little memory to search is dropped. Only the first may instead follow the vectors off the device.
+
+    All `slots` vectors are sampled. If the table's other buffers are shorter, only the first vectors are sketched.
     """
     if not slots:
         return table
-    sample = _sample(backend, table, slots)
+    size = min(slots, SAMPLE_ROWS, SAMPLE_COMPONENTS // table.spec.dim)
+    sample = to_numpy(_sample(backend, table, np.random.default_rng(0).choice(slots, size, replace=False)))
     centre = _robust_mean(sample)
     capacity = len(table.rows)
     with suppress(MemoryError):
         draft = replace(table, bias=backend.empty((capacity,), "float32"), sketches={}, codes_on="device")
         draft = replace(draft, centre=backend.put(centre), centre_norm=float(np.linalg.norm(centre)))
         for tier in wanted_tiers(backend, table):
+            if tier == Tier.INT4 and (projected := _with_pca(backend, table, slots)):
+                return projected
             scale, error = backend.empty((capacity,), "float32"), backend.empty((capacity,), "float32")
             codes, place = _allocate_codes(backend, draft, tier)
             draft = replace(draft, codes_on=place)
             draft.sketches[tier] = Sketch(codes, scale, error, _norm_to_error_ratio(sample - centre, tier))
-            backend.sketch(draft, tier, 0, slots)
+            backend.sketch(draft, tier, 0, min(slots, capacity))
             table = replace(draft, sketches=dict(draft.sketches))
             if place != "device":
                 break
+    return table
+
+
+def fill_sketches(backend: Backend, table: Table, start: int, stop: int) -> None:
+    """Sketch a range of slots, in every sketch that the table has."""
+    for tier in table.sketches:
+        backend.sketch(table, tier, start, stop)
+    if table.pca:
+        backend.project(table, start, stop)
+
+
+def _with_pca(backend: Backend, table: Table, slots: int) -> Table | None:
+    """Add a PCA sketch to a table that has the 8-bit one, or return None if the rows do not suit it."""
+    max_planes = (_bytes_left(backend, table, [Tier.INT8]) - 1) // PLANE  # one byte marks an outlier
+    basis = pca.learn(backend, table, functools.partial(_sample, backend, table), slots, max_planes)
+    if basis is None:
+        return None
+    capacity = len(table.rows)
+    outliers = backend.empty((capacity,), "bool")
+    codes = backend.empty((len(basis.matrix), capacity, PLANE), "int8", scratch_bytes(backend, table))
+    codes[:, slots:] = 0  # a GPU screens whole tiles, in which stray bytes could pass for the best rows
+    table = replace(table, pca=PcaSketch(basis, codes, outliers))
+    backend.project(table, 0, min(slots, capacity))
     return table
 
 
@@ -71,12 +104,11 @@ def _allocate_codes(backend: Backend, table: Table, tier: Tier) -> tuple[Array, 
     return backend.keep(shape, "int8", last, scratch_bytes(backend, table)), last
 
 
-def _sample(backend: Backend, table: Table, slots: int) -> NDArray[np.float64]:
-    """A fixed random sample of the rows, made unit under cosine."""
-    size = min(slots, SAMPLE_ROWS, SAMPLE_COMPONENTS // table.spec.dim)
-    picked = np.random.default_rng(0).choice(slots, size, replace=False)
-    sample = to_numpy(table.vectors[backend.put(picked)]).astype(np.float64)
-    return sample / _norms(sample)[:, None] if table.spec.metric == "cosine" else sample
+def _sample(backend: Backend, table: Table, picked: NDArray[np.int64]) -> Array:
+    """The rows in some slots as float64, on the device, made unit under cosine."""
+    xp = backend.xp
+    rows = xp.asarray(table.vectors[backend.put(picked)], dtype=xp.float64)
+    return rows / xp.sqrt((rows * rows).sum(1))[:, None] if table.spec.metric == "cosine" else rows
 
 
 def _robust_mean(sample: NDArray[np.float64]) -> NDArray[np.float64]:

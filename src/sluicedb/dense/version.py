@@ -26,7 +26,7 @@ from sluicedb.core.versioned import lazy
 from sluicedb.dense import placement
 from sluicedb.dense.placement import HEADROOM
 from sluicedb.dense.planner import Planner
-from sluicedb.dense.sketches import add_sketches, wanted_tiers
+from sluicedb.dense.sketches import add_sketches, fill_sketches, wanted_tiers
 
 # Unlike a GPU's, the CPU's kernels are the same at every width. This one reaches each vector loop and its remainder.
 CPU_CHECK_DIM = 293
@@ -72,8 +72,8 @@ class DenseVersion:
     @property
     def lacks_sketches(self) -> bool:
         """Whether a lack of memory left a sketch out, or kept one off the device."""
-        wanted = wanted_tiers(self.backend, self.table)
-        return self.slots > 0 and (len(self.table.sketches) < len(wanted) or self.table.codes_on != "device")
+        wanted, made = wanted_tiers(self.backend, self.table), len(self.table.sketches) + bool(self.table.pca)
+        return self.slots > 0 and (made < len(wanted) or self.table.codes_on != "device")
 
     @lazy
     def live_mask(self) -> Array | None:
@@ -168,8 +168,7 @@ class DenseVersion:
                 table.rows[into] = backend.xp.arange(first, first + len(squares), device=table.rows.device)
             else:
                 table.rows[into] = backend.put(rows[part].astype(np.int32))
-        for tier in table.sketches:
-            backend.sketch(table, tier, start, start + count)
+        fill_sketches(backend, table, start, start + count)
         in_place = start == self.row_count if rows is None else np.array_equal(rows, np.arange(start, start + count))
         return replace(version, slots=start + count, row_count=row_count, in_order=version.in_order and in_place)
 

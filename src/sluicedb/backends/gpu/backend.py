@@ -15,8 +15,8 @@ import triton
 
 from sluicedb.backends.gate import brief
 from sluicedb.backends.gpu import column_dot
-from sluicedb.backends.gpu.dense import quantise
-from sluicedb.backends.gpu.dense.arguments import centring_of
+from sluicedb.backends.gpu.dense import pca_quantise, quantise
+from sluicedb.backends.gpu.dense.arguments import centring_of, projection_of
 from sluicedb.backends.gpu.dense.exact_score import squared_norms
 from sluicedb.backends.gpu.dense.kernel_variants import pass_kernels
 from sluicedb.backends.gpu.dense.layout import SCRATCH_BYTES, PassLayout, code_width
@@ -26,7 +26,7 @@ from sluicedb.backends.gpu.runtime.host_memory import HostRows, pinned_rows, row
 from sluicedb.backends.gpu.runtime.launch import INTERPRETED, Variant, current_stream
 from sluicedb.backends.gpu.runtime.transfer import as_tensor, as_vectors
 from sluicedb.backends.gpu.selection import argmax, topk
-from sluicedb.backends.protocols.backend import Order, Plan, SearchJob, Table
+from sluicedb.backends.protocols.backend import PLANE, Order, Plan, SearchJob, Table
 from sluicedb.core.arrays import Array, dtype_name, numpy_dtype
 from sluicedb.core.bounds import Tier
 from sluicedb.core.errors import DeviceError, OutOfMemoryError
@@ -180,6 +180,19 @@ class GpuBackend(OffloadSearch):
             if streamed:
                 sketch.codes[part] = codes
 
+    def project(self, table: Table, start: int, stop: int) -> None:
+        assert table.pca is not None
+        variant, codes = _project_variant(self.target, table.spec), table.pca.codes
+        for part in (
+            [slice(start, stop)] if table.vectors_on == "device" else row_runs(start, stop, table.spec.row_bytes)
+        ):
+            vectors, count = table.vectors[part], part.stop - part.start
+            variant.bind(cdiv(count, self.target.rows_scored))(
+                current_stream(self.device), vectors=vectors.data_ptr(), biases=table.bias.data_ptr() + 4 * part.start,
+                count=count, centring=centring_of(table, Tier.INT8), projection=projection_of(table), planes=len(codes),
+                codes=codes.data_ptr() + PLANE * part.start, outliers=table.pca.outliers.data_ptr() + part.start,
+            )  # fmt: skip
+
     def topk(self, x: Array, k: int, order: Order) -> tuple[Array, Array]:
         return topk.topk(self.target, x, k, order)
 
@@ -204,8 +217,15 @@ def _sketch_variant(target: vendors.GpuTarget, spec: VectorSpec, tier: Tier) -> 
     )  # fmt: skip
 
 
+def _project_variant(target: vendors.GpuTarget, spec: VectorSpec) -> Variant:
+    return pca_quantise.project_rows.variant(
+        vectors=spec.dtype, DIM=spec.dim, METRIC=spec.metric, ROWS=target.rows_scored,
+        STEP=target.columns_projected(16), warps=8,
+    )  # fmt: skip
+
+
 def variants(target: vendors.GpuTarget) -> Iterator[Variant]:
     """What the compile tests cover of the kernels that this module launches."""
     for spec in map(VectorSpec._make, ((9, "dot", "float32"), (25, "l2", "bfloat16"), (384, "cosine", "float16"))):
-        yield _norms_variant(target, spec.dtype, spec.dim)
+        yield from (_norms_variant(target, spec.dtype, spec.dim), _project_variant(target, spec))
         yield from (_sketch_variant(target, spec, tier) for tier in (Tier.INT8, Tier.INT4))

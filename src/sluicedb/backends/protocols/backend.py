@@ -14,6 +14,8 @@ from sluicedb.core.vectors import VectorSpec
 ALIGN = 256  # a table's capacity is a multiple of this, so that kernels can read whole tiles of codes
 PLACES = ("device", "host", "disk")  # where rows can be kept, nearest first
 RUN_BYTES = 2**27  # rows that are off the device pass through it in runs of this size
+PLANE = 64  # the PCA sketch's codes are kept in planes, each with this many bytes of every row
+MAX_PLANES = 8  # so that a product of its codes stays below 2**23
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,61 @@ class Sketch:
     ratio: float
 
 
+class PcaScales(NamedTuple):
+    """How rows are scaled for the PCA sketch. What is projected is a row's residual, with its bias appended."""
+
+    scale: float  # the size of one level, for all rows
+    bias_centre: float  # the last component is `(bias - bias_centre) * bias_weight`
+    bias_weight: float
+    norm_limit: float  # in levels. A longer row is an outlier
+    rounding: float  # the most that projecting in float32 is off by, relative to the vector's norm
+
+
+@dataclass(frozen=True)
+class PcaBasis:
+    """The directions in which a table's rows vary most, as `dense.pca` learnt them.
+
+    A plane holds 63 projected components and the *tail*: the norm of all that it and the planes before it leave out.
+
+    Attributes
+    ----------
+    matrix : float32 [planes, dim + 1, PLANE]
+        It lengthens no vector. The last column of each plane, where the tail goes, is zero.
+    limits : float64 [planes, 3]
+        For each plane, in levels: the tail that is coded as 0, the size of one step of the tail's code, and the most
+        that quantising may miss of a row up to that plane's end. A row that it misses more of is an outlier.
+    scales : PcaScales
+    planes : dict
+        How many planes each PCA tier reads.
+    tail_shares : dict
+        The share of a typical row's squared norm that each PCA tier leaves in the tail.
+    """
+
+    matrix: Array
+    limits: Array
+    scales: PcaScales
+    planes: dict[Tier, int]
+    tail_shares: dict[Tier, float]
+
+
+@dataclass(frozen=True)
+class PcaSketch:
+    """A table's rows, projected on a basis and quantised to 8 bits with one scale.
+
+    Attributes
+    ----------
+    basis : PcaBasis
+    codes : int8 [planes, capacity, PLANE]
+        Within a plane, the order of each 16 rows' bytes is of the backend's choosing.
+    outliers : bool [capacity]
+        The rows that do not fit the basis's limits. Their codes bound nothing, so they pass every screen.
+    """
+
+    basis: PcaBasis
+    codes: Array
+    outliers: Array
+
+
 @dataclass(frozen=True)
 class Table:
     """A dense index's buffers, with one entry for each slot. Slots are filled in order and never rewritten."""
@@ -51,16 +108,22 @@ class Table:
     centre_norm: float = 0.0
     bias: Array = None  # float32 [capacity]: the part of a row's bound that needs no codes, for all sketches
     sketches: dict[Tier, Sketch] = field(default_factory=dict)
+    pca: PcaSketch | None = None  # always on the device, and only beside the 8-bit sketch
     vectors_on: str = "device"
     codes_on: str = "device"
     fetch_depths: dict[int, int] = field(default_factory=dict, init=False)  # by k: offloaded rows fetched for a query
     cache: dict[object, Any] = field(default_factory=dict, init=False)  # what a backend has worked out from the above
     streams: set[int] = field(default_factory=set, init=False)  # those on which a GPU has read it
 
+    def planes_of(self, tier: Tier) -> int:
+        """How many planes of the PCA sketch a tier reads, which is 0 unless it is a PCA tier."""
+        return self.pca.basis.planes.get(tier, 0) if self.pca else 0
+
     @property
     def sketch_buffers(self) -> list[Array]:
         """Every array that belongs to the sketches."""
         parts = [part for sketch in self.sketches.values() for part in (sketch.codes, sketch.scale, sketch.error)]
+        parts += [self.pca.codes, self.pca.outliers] if self.pca else []
         return [self.bias, *parts] if parts else []
 
 
@@ -103,6 +166,8 @@ class Plan(NamedTuple):
     tier: Tier
     candidates: int  # how many rows of each query are expected to pass the screen
     offload: OffloadMode = OffloadMode.NOTHING
+    planes: int = 0  # how many of the PCA sketch's planes it reads, which is 0 in the other tiers
+    limit: int = 0  # unless it is 0, a search may give up on a query that has more candidates than this
 
 
 class Order(NamedTuple):
@@ -155,6 +220,9 @@ class Backend(ArrayBackend, Protocol):
     def sketch(self, table: Table, tier: Tier, start: int, stop: int) -> None:
         """Fill in a range of slots of one sketch, and of `table.bias`."""
 
+    def project(self, table: Table, start: int, stop: int) -> None:
+        """Fill in a range of slots of the PCA sketch, once `table.bias` has them."""
+
     def cost(self, spec: VectorSpec, job: SearchJob, plan: Plan) -> float:
         """An estimate of a search's time in nanoseconds."""
 
@@ -172,7 +240,8 @@ class Backend(ArrayBackend, Protocol):
 
         `allowed` has a boolean for each slot, or is None for all. The two arrays have `shape`, and entries past k are
         left unset. NumPy queries may get NumPy results on any device. The third value is the mean number of candidates
-        for a query, which may be None unless `watch` is set.
+        for a query, which may be None unless `watch` is set or a query was given up, as `plan.limit` allows. Such a
+        query gets -1 as its first id, and counts as having at least that many candidates.
         """
 
     def collect(

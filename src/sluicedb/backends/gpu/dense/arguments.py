@@ -7,15 +7,20 @@ from typing import NamedTuple
 import triton.language as tl
 
 from sluicedb.backends.gpu.runtime.launch import F32, F64, I32, I64, AlignedLong, Int, Long, Pointer, Real
+from sluicedb.backends.protocols import backend
 from sluicedb.backends.protocols.backend import Table
 from sluicedb.core.bounds import Tier
 
+PLANE = tl.constexpr(backend.PLANE)
 FIELDS = tl.constexpr(8)  # in a row of `QueryState.terms`, and of `QueryState.counts`
 
-# The terms: the squared norm, two terms of the bound, the lowest key to keep (an int64), and the 8-bit factors.
-SQUARES, UNIT, OFFSET, KEY_THRESHOLD, INT8_BIAS, INT8_WEIGHT = (tl.constexpr(field) for field in range(6))
+# The terms: the squared norm, two terms of the scanned tier's bound, and the lowest key to keep (an int64).
+SQUARES, UNIT, OFFSET, KEY_THRESHOLD = (tl.constexpr(field) for field in range(4))
+# Then those of the 8-bit sketch's bound.
+INT8_UNIT, INT8_OFFSET, INT8_BIAS, INT8_WEIGHT = (tl.constexpr(field) for field in range(4, 8))
 # The counts: what to add to a 4-bit product, 1 for a bad query, and the lowest bound that passes, as an ordered int32.
 SHIFT, BAD, BOUND_THRESHOLD = (tl.constexpr(field) for field in range(3))
+WHOLE_GROUPS = SHIFT  # a PCA tier's shift is 0, and it counts there the groups that it lists whole
 # Then the groups listed, the keys kept, the seeds among those, and the programs of two kernels that have finished.
 CANDIDATES, KEPT, SEEDS_KEPT, SEEDING_DONE, RESCORING_DONE = (tl.constexpr(field) for field in range(3, 8))
 
@@ -42,6 +47,19 @@ class Centring(NamedTuple):
     int8_ratio: Real
 
 
+class Projection(NamedTuple):
+    """A table's `PcaBasis`, with its `PcaScales`."""
+
+    matrix: F32  # [planes, dim + 1, PLANE]
+    limits: F64  # [planes, 3]
+    plane_bytes: AlignedLong  # from one plane of the table's codes to the next
+    scale: Real
+    bias_centre: Real
+    bias_weight: Real
+    norm_limit: Real
+    rounding: Real
+
+
 class QueryState(NamedTuple):
     """What `prepare_queries` works out for each query, and the counters of its search."""
 
@@ -58,8 +76,8 @@ class GroupBounds(NamedTuple):
     bounds: Pointer  # [batch, groups], ordered int32 or their upper halves as int16
     groups: AlignedLong
     positions: Long  # how many were screened
-    tile_bits: Int  # a tile of the scan has 2**tile_bits rows
-    group_bits: Int  # a group has 2**group_bits rows
+    tile_bits: Int  # a tile of the scan has 2**tile_bits rows or, in a PCA tier, subgroups
+    group_bits: Int  # a group has 2**group_bits of them
 
 
 class KeptKeys(NamedTuple):
@@ -86,6 +104,13 @@ def table_arrays(table: Table, tier: Tier, with_vectors: bool = True) -> TableAr
     parts = (sketch.codes, sketch.scale, table.bias, sketch.error) if sketch else (table.norms,) * 4
     vectors = sketch.codes if sketch and not with_vectors else table.vectors
     return TableArrays(*(buffer.data_ptr() for buffer in (vectors, table.norms, table.rows, *parts)))
+
+
+def projection_of(table: Table) -> Projection:
+    """For a table that has a PCA sketch."""
+    assert table.pca is not None
+    basis = table.pca.basis
+    return Projection(basis.matrix.data_ptr(), basis.limits.data_ptr(), table.pca.codes.stride(0), *basis.scales)
 
 
 def centring_of(table: Table, tier: Tier) -> Centring:

@@ -39,14 +39,19 @@ def view_query(queries: QueryState, screen: GroupBounds, q: Tile, DIM: tl.conste
 
 
 @device_function
-def member_slots(screen: GroupBounds, allowed: SlotFilter, group: Tile, member: Tile, live: Tile) -> Tile:
-    """The slot of the `member`-th row of each `group`, and whether it exists and may be returned.
+def member_positions(screen: GroupBounds, group: Tile, member: Tile) -> Tile:
+    """The position of the `member`-th row of each `group`. In a PCA tier, it is the number of that subgroup.
 
     From the highest bits down, a group's number is its block and then its offset in a tile (`tile_bits`). A row's
     position has the member (`group_bits`) between those two, as the member says which tile of the block it is in.
     """
     group, member, bits = group.to(tl.int32), member.to(tl.int32), screen.tile_bits
-    position = (((group >> bits << screen.group_bits) + member) << bits) + (group & ((1 << bits) - 1))
+    return (((group >> bits << screen.group_bits) + member) << bits) + (group & ((1 << bits) - 1))
+
+
+@device_function
+def allowed_slots(screen: GroupBounds, allowed: SlotFilter, position: Tile, live: Tile) -> Tile:
+    """The slot at each position, and whether it exists and may be returned."""
     live &= (position >= 0) & (position < tl.cast(screen.positions, tl.int32))  # the last block may reach past 2**31
     live &= tl.load(allowed.slots + position, tl.where(allowed.kind == SLOT_MASK, live, False), 1) != 0
     slot_list, is_list = allowed.slots.to(tl.pointer_type(tl.int32)), allowed.kind == SLOT_LIST
@@ -71,7 +76,7 @@ def slot_ceilings(table: TableArrays, query: QueryView, slot: Tile, live: Tile, 
             product += x.to(tl.int32) * tl.load(query.quantised + columns, inside, 0).to(tl.int32)
     bound = tl.sum(product, 1).to(tl.float64) * scale + bias * tl.load(query.terms + fields.INT8_BIAS)
     bound += error * tl.load(query.terms + fields.INT8_WEIGHT)
-    unit, offset = tl.load(query.terms + fields.UNIT), tl.load(query.terms + fields.OFFSET)
+    unit, offset = tl.load(query.terms + fields.INT8_UNIT), tl.load(query.terms + fields.INT8_OFFSET)
     return formulas.ceiling(bound, unit, offset).to(tl.float32)
 
 

@@ -5,16 +5,18 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from sluicedb.backends.gpu.dense import hits, rescoring, thresholds
+from sluicedb.backends.gpu.dense import hits, pca_candidates, pca_quantise, pca_scan, rescoring, thresholds
 from sluicedb.backends.gpu.dense.layout import MOST_RANKED, ONE_WARP_BATCH, PassLayout, code_width
 from sluicedb.backends.gpu.dense.quantise import prepare_queries
 from sluicedb.backends.gpu.dense.scan import scan
 from sluicedb.backends.gpu.runtime.launch import Variant
-from sluicedb.backends.gpu.runtime.vendors import BATCHES, DIMS, SCORING_REGISTERS, GpuTarget, scan_tile
-from sluicedb.backends.protocols.backend import OffloadMode, Plan, SearchJob
-from sluicedb.core.bounds import Tier
+from sluicedb.backends.gpu.runtime.vendors import BATCHES, DIMS, SCORING_REGISTERS, GpuTarget, pca_tile, scan_tile
+from sluicedb.backends.protocols.backend import MAX_PLANES, OffloadMode, Plan, SearchJob
+from sluicedb.core.bounds import PCA_TIERS, Tier
 from sluicedb.core.sizes import cdiv, power_of_two
 from sluicedb.core.vectors import VectorSpec
+
+FEW_QUERIES = 256  # up to this many, each query is projected by a program of its own
 
 
 def pass_kernels(layout: PassLayout) -> dict[str, tuple[Variant, tuple[int, ...], dict[str, int]]]:
@@ -23,10 +25,10 @@ def pass_kernels(layout: PassLayout) -> dict[str, tuple[Variant, tuple[int, ...]
     `expected` is about how many rows a query rescores, and `busy` is the most programs that it gets for that.
     """
     spec, job, tile, config, units = layout.spec, layout.job, layout.tile, layout.rescoring, layout.target.units
-    bits, bounds = int(layout.plan.tier if layout.screened else Tier.FLOAT), f"int{8 * layout.bound_bytes}"
+    bits, bounds = int(layout.query_tier), f"int{8 * layout.bound_bytes}"
     dtypes: dict[str, Any] = {"codes": "int8", "quantised": "int8", "bounds": bounds}  # of all kernels after the scan
     scoring: dict[str, Any] = {**dtypes, "vectors": "int8" if layout.by_ceilings else spec.dtype, "DIM": spec.dim}
-    scoring |= {"METRIC": spec.metric, "ROWS": config.rows, "BLOCK": config.block}
+    scoring |= {"METRIC": spec.metric, "ROWS": config.rows, "BLOCK": config.block, "SUBGROUP": layout.subgroup}
     scoring |= {"warps": config.warps, "registers": SCORING_REGISTERS}
     coding: dict[str, Any] = {"METRIC": spec.metric, "BITS": bits, "QUERY_WIDTH": layout.query_width}
     coding["quantised"] = "float16" if layout.in_halves else "float32" if bits == 32 else "int8"
@@ -34,7 +36,7 @@ def pass_kernels(layout: PassLayout) -> dict[str, tuple[Variant, tuple[int, ...]
     columns = min(128 * warps, max(128, power_of_two(layout.query_width)))
     # Programs for each query that fill the GPU, or that share the work should this one query pass many rows.
     busy = max(min(units, 32 // config.warps, cdiv(layout.positions, 8192)), 2 * config.per_unit * units // job.batch)
-    expected = min(layout.positions, max(2 * layout.plan.candidates << layout.group_bits, units * config.rows // 2))
+    expected = min(layout.positions, max(2 * layout.rows_rescored, units * config.rows // 2))
     prepare = prepare_queries.variant(**coding, DIM=spec.dim, COLUMNS=columns, warps=warps)
     last_kernel = rescoring.rescore if job.threshold is None else rescoring.collect
     last = last_kernel.variant(**scoring, REFINES=layout.refinable)
@@ -47,14 +49,16 @@ def pass_kernels(layout: PassLayout) -> dict[str, tuple[Variant, tuple[int, ...]
         sort = hits.sort_runs.variant(quantised="int8", BITS=hits.RUN_BITS, warps=128 // layout.target.lanes)
         steps |= {"sort": (sort, runs, {}), "merge": (hits.merge.variant(warps=8), runs, {})}
         steps["unpack"] = unpack, (cdiv(job.k, hits.RUN.value), job.batch), {"stride": layout.sorted_keys, "k": job.k}
-    if layout.screened:
+    if layout.subgroup:
+        steps |= _pca_kernels(layout, dtypes, warps)
+    elif layout.screened:
         screen = scan.variant(
             **coding, bounds=bounds, vectors=spec.dtype if bits == 32 else "int8", codes="int8", WIDTH=layout.width,
             ROWS=tile.rows, QUERIES=tile.queries, STEP=tile.step, RESIDENT=tile.resident, BY_LIST=layout.listed,
             warps=tile.warps, stages=tile.stages, registers=tile.registers,
         )  # fmt: skip
         across, words = cdiv(job.batch, tile.queries), 32 * warps
-        shares = max(1, min(layout.groups // tile.rows, units * tile.per_unit // across))
+        shares = max(1, min(layout.blocks, units * tile.per_unit // across))
         steps["scan"] = screen, (across, shares), {"batch": job.batch}
         listing = rescoring.list_candidates.variant(**dtypes, WORDS=words, warps=warps)
         steps["list"] = listing, (cdiv(layout.groups, 32 * words), job.batch), {}
@@ -63,20 +67,45 @@ def pass_kernels(layout: PassLayout) -> dict[str, tuple[Variant, tuple[int, ...]
         grid = cdiv(stripes, thresholds.SHORT_STRIPES.value if layout.run_length == 1 else 1), job.batch
         fixed = {"stripes": stripes, "run": layout.run_length}
         steps["peaks"] = thresholds.find_peaks.variant(bounds=bounds, warps=1), grid, fixed
-        programs = min(cdiv(stripes << layout.group_bits, config.rows), busy)
+        programs = min(cdiv(stripes * layout.rows_read, config.rows), busy)
     if layout.seeded:
         fixed = {"k": job.k, "stripes": stripes, "have_peaks": int(layout.separate_peaks)}
         steps["seed"] = thresholds.seed.variant(**scoring), (programs, job.batch), fixed
     return steps
 
 
+def _pca_kernels(
+    layout: PassLayout, dtypes: dict[str, Any], warps: int
+) -> dict[str, tuple[Variant, tuple[int, ...], dict[str, int]]]:
+    """The kernels that only a PCA tier has, as in `pass_kernels`."""
+    spec, job, tile, planes = layout.spec, layout.job, layout.tile, layout.plan.planes
+    rows, step = (1, 128) if job.batch <= FEW_QUERIES and layout.target.family != "interpreter" else (32, 16)
+    project = pca_quantise.project_queries.variant(
+        **dtypes, DIM=spec.dim, METRIC=spec.metric, ROWS=rows, STEP=layout.target.columns_projected(step), warps=8
+    )
+    screen = pca_scan.scan_planes.variant(
+        **dtypes, PLANES=planes, ROWS=tile.rows, QUERIES=tile.queries, SUBGROUP=layout.subgroup,
+        MASKED=layout.masked, warps=tile.warps, stages=tile.stages, registers=tile.registers,
+    )  # fmt: skip
+    listing = pca_candidates.list_subgroups.variant(**dtypes, BLOCK=512 * warps, warps=warps)
+    return {
+        "project": (project, (cdiv(job.batch, rows),), {"batch": job.batch, "planes": planes}),
+        "scan_planes": (screen, (layout.blocks * cdiv(job.batch, tile.queries),), {"batch": job.batch}),
+        "list_subgroups": (listing, (cdiv(layout.groups, 512 * warps), job.batch), {}),
+    }
+
+
 def related_variants(layout: PassLayout, batch: int) -> Iterator[Variant]:
-    """The variants that later searches are likely to need: any tier, size and k, and up to twice this batch."""
+    """The variants that later searches are likely to need: any size and k, and up to twice this batch.
+
+    They cover every tier but the PCA tiers, of which they cover only the layout's own.
+    """
     sizes = [size for size in (1, *(most + 1 for most in BATCHES[:-1]), ONE_WARP_BATCH) if size <= 2 * batch]
     k = MOST_RANKED + 1 if layout.job.threshold is None else 1
-    for tier, size in itertools.product(Tier, sizes):
+    plans = {layout.plan._replace(tier=tier, planes=0) for tier in Tier if tier not in PCA_TIERS} | {layout.plan}
+    for plan, size in itertools.product(plans, sizes):
         job = layout.job._replace(slots=4096, eligible=4096, batch=size, k=k)
-        other = replace(layout, job=job, plan=layout.plan._replace(tier=tier), group_bits=0)
+        other = replace(layout, job=job, plan=plan, group_bits=0)
         yield from (variant for variant, _, _ in pass_kernels(other).values())
 
 
@@ -85,10 +114,10 @@ def variants(target: GpuTarget) -> Iterator[Variant]:
 
     def steps(
         spec: VectorSpec, tier: Tier, batch: int, k: int = 10, threshold: float | None = None,
-        offload: OffloadMode = OffloadMode.NOTHING, listed: bool = False,
+        offload: OffloadMode = OffloadMode.NOTHING, listed: bool = False, planes: int = 0, masked: bool = False,
     ) -> dict[str, Variant]:  # fmt: skip
         job = SearchJob(slots=10**5, eligible=10**5, batch=batch, k=k, threshold=threshold)
-        layout = PassLayout(target, spec, job, Plan(tier, 100, offload), group_bits=2, listed=listed)
+        layout = PassLayout(target, spec, job, Plan(tier, 100, offload, planes), 2, listed, masked=masked)
         return {name: variant for name, (variant, _, _) in pass_kernels(layout).items()}
 
     for tier, metric, dtype, dims in (
@@ -104,3 +133,10 @@ def variants(target: GpuTarget) -> Iterator[Variant]:
     yield steps(spec, Tier.INT8, 64, listed=True)["scan"]
     for sizes in ((1, 1, 0.0), (1, 10), (64, 100, None, OffloadMode.VECTORS), (4096, 4096)):
         yield from (variant for name, variant in steps(spec, Tier.INT8, *sizes).items() if name != "scan")
+        others = steps(spec, Tier.PCA_SHORT, *sizes, planes=3)
+        yield from (variant for name, variant in others.items() if name != "scan_planes")
+    longest = {
+        pca_tile(target, planes, size): (planes, size) for planes in range(1, MAX_PLANES + 1) for size in BATCHES
+    }
+    for (planes, batch), masked in itertools.product(longest.values(), (False, True)):
+        yield steps(spec, Tier.PCA_SHORT, batch, planes=planes, masked=masked)["scan_planes"]

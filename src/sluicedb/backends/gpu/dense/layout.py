@@ -11,9 +11,10 @@ from functools import cached_property
 from typing import NamedTuple
 
 from sluicedb.backends.gpu.dense.hits import RUN
+from sluicedb.backends.gpu.dense.pca_scan import MOST_GROUP_BITS
 from sluicedb.backends.gpu.dense.thresholds import LONG_RUN
 from sluicedb.backends.gpu.runtime import vendors
-from sluicedb.backends.protocols.backend import Plan, SearchJob
+from sluicedb.backends.protocols.backend import PLANE, Plan, SearchJob
 from sluicedb.core.bounds import Tier
 from sluicedb.core.sizes import cdiv
 from sluicedb.core.vectors import VectorSpec
@@ -31,6 +32,9 @@ STREAMED_SHARE = 0.6  # of the rate below, for a tile whose queries do not stay 
 PRODUCTS_PER_NS: dict[Tier, float] = {Tier.INT4: 200_000, Tier.INT8: 675_000, Tier.FLOAT: 50_000}
 SELECT_NS = 2  # for each key that one program selects among
 LAUNCH_NS = 7000
+SUBGROUP = 4  # rows, in a PCA tier
+PCA_SEEDS = 3  # stripes for each hit. Its bounds are looser than the others, so 2 would miss more of the best rows
+PCA_PRODUCTS_PER_NS = 700_000
 
 
 def code_width(dim: int, tier: Tier) -> int:
@@ -46,7 +50,10 @@ class ScratchParts(NamedTuple):
     terms: int
     factors: int
     counts: int
+    projected: int  # this and the next are a PCA tier's queries, before and after they are quantised
+    pca_codes: int
     bounds: int
+    details: int
     peaks: int
     candidates: int
     kept: int
@@ -59,7 +66,7 @@ class PassLayout:
     """The sizes of one pass: `job.batch` queries over all positions, in groups of 2**group_bits rows.
 
     A filter is *listed* if it is turned into a list of the slots that it allows, so that the scan reads only those.
-    Otherwise it is a mask.
+    Otherwise it is a mask. In a PCA tier it always is, and a group has 2**group_bits subgroups.
     """
 
     target: vendors.GpuTarget
@@ -69,6 +76,7 @@ class PassLayout:
     group_bits: int
     listed: bool = False  # whether the filter is a list of slots, so that no others are read
     precise: bool = False  # whether to keep all 32 bits of a sketch's bounds
+    masked: bool = False  # whether a PCA tier's scan reads a mask
 
     @property
     def screened(self) -> bool:
@@ -79,10 +87,36 @@ class PassLayout:
         """Whether the thresholds come from seeds. A range search is given its own."""
         return self.screened and self.job.threshold is None
 
+    @property
+    def subgroup(self) -> int:
+        """The rows in a subgroup, or 0 outside the PCA tiers."""
+        return SUBGROUP if self.plan.planes else 0
+
+    @property
+    def query_tier(self) -> Tier:
+        """The tier for which queries are prepared first."""
+        return Tier.INT8 if self.plan.planes else self.plan.tier if self.screened else Tier.FLOAT
+
+    @cached_property
+    def rows_read(self) -> int:
+        """How many rows are read again for a seed or for a candidate."""
+        return self.subgroup or 1 << self.group_bits
+
+    @cached_property
+    def rows_rescored(self) -> int:
+        """About how many rows a query reads again.
+
+        In a PCA tier, two candidates in one group bring in all of it. The chance of that goes with the square of their
+        number, whose mean is about four times the square of their mean.
+        """
+        candidates = self.plan.candidates
+        whole = min(candidates // 2, 2 * candidates**2 // self.groups) if self.subgroup else 0
+        return min(self.positions, (candidates + (whole << self.group_bits)) * self.rows_read)
+
     @cached_property
     def by_ceilings(self) -> bool:
         """Whether candidates are ranked by the 8-bit sketch, and not by their scores."""
-        return bool(self.plan.offload) and self.plan.tier in (Tier.INT4, Tier.INT8)
+        return bool(self.plan.offload) and self.query_tier != Tier.FLOAT
 
     @cached_property
     def in_halves(self) -> bool:
@@ -97,8 +131,8 @@ class PassLayout:
 
     @cached_property
     def rescoring(self) -> vendors.RescoreConfig:
-        one_warp = self.job.batch >= ONE_WARP_BATCH and self.positions <= ONE_WARP_POSITIONS * self.job.batch
-        return vendors.rescore_config(self.target, one_warp)
+        few_rows = self.positions <= ONE_WARP_POSITIONS * self.job.batch
+        return vendors.rescore_config(self.target, self.job.batch >= ONE_WARP_BATCH and (few_rows or self.subgroup > 0))
 
     @cached_property
     def refinable(self) -> bool:
@@ -109,9 +143,9 @@ class PassLayout:
 
     @cached_property
     def refining(self) -> bool:
-        """Whether to look at the 8-bit sketch first: few 4-bit candidates will pass, and they are many."""
-        many = self.job.batch * self.plan.candidates << self.group_bits > 256 * self.target.units
-        return self.refinable and many and self.plan.tier == Tier.INT4
+        """Whether to look at the 8-bit sketch first: the screen is looser than that, and passes many rows."""
+        many = self.job.batch * self.plan.candidates * self.rows_read > 256 * self.target.units
+        return self.refinable and many and (self.plan.tier == Tier.INT4 or self.subgroup > 0)
 
     @property
     def _int8_bytes(self) -> int:
@@ -125,24 +159,30 @@ class PassLayout:
     @cached_property
     def width(self) -> int:
         """Elements in a row of what is scanned."""
-        return code_width(self.spec.dim, self.plan.tier)
+        return self.plan.planes * PLANE or code_width(self.spec.dim, self.plan.tier)
 
     @cached_property
     def query_width(self) -> int:
         """Elements in a quantised query."""
-        return 2 * self.width if self.plan.tier == Tier.INT4 else cdiv(self.width, 32) * 32
+        return 2 * self.width if self.plan.tier == Tier.INT4 else cdiv(self.spec.dim, 32) * 32
 
     @cached_property
     def tile(self) -> vendors.ScanTile:
+        if self.plan.planes:
+            return vendors.pca_tile(self.target, self.plan.planes, self.job.batch)
         if self.in_halves:
             return vendors.halves_tile(self.target, self.width, self.job.batch)
         narrow = self.listed and self.target.radeon  # where a wider tile spills before Triton 3.8
         return vendors.scan_tile(self.target, self.plan.tier, self.width, 1 if narrow else self.job.batch)
 
     @cached_property
+    def blocks(self) -> int:
+        return cdiv(self.positions, self.tile.rows << self.group_bits)
+
+    @cached_property
     def groups(self) -> int:
         """Bounds for each query. They make whole blocks, so the last groups may be empty."""
-        return cdiv(self.positions, self.tile.rows << self.group_bits) * self.tile.rows
+        return self.blocks * self.tile.rows // (self.subgroup or 1)
 
     @cached_property
     def stripes(self) -> int:
@@ -152,7 +192,7 @@ class PassLayout:
         share a stripe.
         """
         busy = min(self.groups // 4096, 2 * self.target.units // self.job.batch)
-        wanted = max(2 * self.job.k + (self.rescoring.warps >> self.group_bits), busy)
+        wanted = max((PCA_SEEDS if self.subgroup else 2) * self.job.k + self.rescoring.warps // self.rows_read, busy)
         return min(wanted, self.groups) | 1 if self.seeded else 0
 
     @cached_property
@@ -170,6 +210,8 @@ class PassLayout:
     @cached_property
     def candidate_capacity(self) -> int:
         """The size of each query's list of candidate groups."""
+        if self.subgroup:
+            return self.groups
         expected = min(4 * self.plan.candidates, 2 * self.plan.candidates + 2**14)
         wanted = max(self.groups // 16, expected, 2**22 // self.job.batch)
         return min(self.groups, 2**31 - 1, wanted) if self.screened else 0
@@ -177,7 +219,7 @@ class PassLayout:
     @cached_property
     def kept_capacity(self) -> int:
         """The size of each query's list of kept keys: all the seeds, and enough that cutting it to k frees half."""
-        least = max(2 * self.job.k + 4096, self.stripes << self.group_bits, 0 if self.screened else 2**24)
+        least = max(2 * self.job.k + 4096, self.stripes * self.rows_read, 0 if self.screened else 2**24)
         return min(self.job.eligible, max(least, min(self.job.eligible // 8, 2**22) // self.job.batch))
 
     @cached_property
@@ -190,9 +232,10 @@ class PassLayout:
     @cached_property
     def sizes(self) -> ScratchParts:
         """The bytes in each part of the scratch."""
-        quantised = self.query_width * (1 if self.plan.tier in (Tier.INT4, Tier.INT8) else 4)
+        quantised, projected = self.query_width * (4 if self.query_tier == Tier.FLOAT else 1), self.plan.planes * PLANE
         each = ScratchParts(
             components=8 * self.spec.dim, quantised=quantised, terms=64, factors=8, counts=32,
+            projected=4 * projected, pca_codes=projected, details=4 * self.groups if self.subgroup else 0,
             bounds=self.bound_bytes * self.groups if self.screened else 0, peaks=4 * self.stripes,
             candidates=4 * self.candidate_capacity, kept=8 * self.kept_capacity, runs=8 * self.sorted_keys,
             merged=8 * self.sorted_keys,
@@ -217,13 +260,15 @@ class PassLayout:
         fetch, waves = int8 if self.by_ceilings else whole, max(1, job.batch / (2 * self.target.units))
         if not self.screened:
             return 2 * LAUNCH_NS + self.positions * job.batch * fetch + job.eligible * waves * SELECT_NS
+        if self.subgroup:
+            return self._pca_cost(fetch, int8 if self.refining else fetch)
         scanned = self.spec.row_bytes + 4 if tier == Tier.FLOAT else self.width + 12
         read = (scanned + 96 * self.listed) / STREAM_BYTES_PER_NS
         rate = PRODUCTS_PER_NS[tier]
         if tier == Tier.INT8 or self.in_halves:
             rate = PRODUCTS_PER_NS[Tier.INT8] * (1 if self.tile.resident else STREAMED_SHARE) / (1 + self.in_halves)
         multiply = cdiv(job.batch, self.tile.queries) * self.tile.queries * (dim + 64) / rate
-        blocks = self.groups // self.tile.rows * cdiv(job.batch, self.tile.queries)
+        blocks = self.blocks * cdiv(job.batch, self.tile.queries)
         idle = max(1, self.target.units * self.tile.per_unit / blocks)
         seeds, others = self.stripes << self.group_bits, max(0, candidates - self.stripes // 2) << self.group_bits
         scoring = min(job.eligible * fetch, seeds * fetch + others * (int8 if self.refining else fetch))
@@ -233,13 +278,29 @@ class PassLayout:
         # Reading and multiplying overlap, but not fully when they take about as long.
         return 6 * LAUNCH_NS + self.positions * math.cbrt(read**3 + multiply**3) * idle + afterwards + selection
 
+    def _pca_cost(self, seed_ns: float, candidate_ns: float) -> float:
+        """`cost` in a PCA tier, given the time to score a row.
+
+        The scan's programs run in waves, of which the last is short. A group costs about 16 bytes of traffic.
+        """
+        job, across = self.job, cdiv(self.job.batch, self.tile.queries)
+        waves = self.blocks * across / (self.target.units * self.tile.per_unit)
+        read = self.width / STREAM_BYTES_PER_NS
+        multiply = across * self.tile.queries * (self.width + 48) / PCA_PRODUCTS_PER_NS
+        scan = self.positions * math.cbrt(read**3 + multiply**3) * max(1 / waves, 1 + 0.3 / waves)
+        scoring = self.stripes * self.rows_read * seed_ns + self.rows_rescored * candidate_ns
+        projecting = self.spec.dim * self.width / 10_000
+        return 8 * LAUNCH_NS + scan + job.batch * (projecting + self.groups * 16 / STREAM_BYTES_PER_NS + scoring)
+
 
 @functools.lru_cache(4096)
 def best_layout(target: vendors.GpuTarget, spec: VectorSpec, job: SearchJob, plan: Plan) -> tuple[PassLayout, float]:
     """The pass that gets through the whole batch soonest, and how many nanoseconds the batch takes."""
-    listed = job.eligible * LISTED_SHARE <= job.slots and job.eligible <= MOST_LISTED
+    listed = job.eligible * LISTED_SHARE <= job.slots and job.eligible <= MOST_LISTED and not plan.planes
     positions = job.eligible if listed else job.slots
     choices = range(1 if plan.tier == Tier.EXACT else max(1, (positions // (8 * job.k + 256)).bit_length()))
+    if plan.planes:
+        choices = range(max(1, min(MOST_GROUP_BITS + 1, len(choices) - SUBGROUP.bit_length() + 1)))
     best: tuple[PassLayout, float] | None = None
     for batch in sorted({min(job.batch, MOST_QUERIES >> halvings) for halvings in range(16)}, reverse=True):
         options = [PassLayout(target, spec, job._replace(batch=batch), plan, bits, listed) for bits in choices]

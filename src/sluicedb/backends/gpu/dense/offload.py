@@ -36,7 +36,7 @@ from sluicedb.backends.protocols.backend import (
     round_up,
 )
 from sluicedb.core.arrays import Array, to_numpy
-from sluicedb.core.bounds import Tier
+from sluicedb.core.bounds import PCA_TIERS, Tier
 from sluicedb.core.ranking import FlatHits
 from sluicedb.core.sizes import cdiv
 from sluicedb.core.vectors import VectorSpec
@@ -45,7 +45,7 @@ LINK_BYTES_PER_NS = 45  # from pinned memory to the GPU
 GATHERED_BYTES_PER_NS = 5  # by the host
 KEYS_AT_ONCE = RUN_BYTES // 64
 DEEPER = 8  # how many times deeper an unsettled query looks next
-SKETCHES = (Tier.INT4, Tier.INT8)
+SKETCHES = (*PCA_TIERS, Tier.INT4, Tier.INT8)
 
 
 class OffloadSearch(DenseSearch):
@@ -223,7 +223,7 @@ class OffloadSearch(DenseSearch):
 
 def _piece_plan(plan: Plan, job: SearchJob) -> Plan:
     """The plan for one piece of a table."""
-    return Plan(plan.tier, min(plan.candidates, job.eligible), OffloadMode(plan.tier in SKETCHES))
+    return Plan(plan.tier, min(plan.candidates, job.eligible), OffloadMode(plan.tier in SKETCHES), plan.planes)
 
 
 def _first_depth(k: int) -> int:

@@ -7,27 +7,39 @@ import math
 import torch
 
 from sluicedb.backends.gpu.dense import arguments, rescoring
-from sluicedb.backends.gpu.dense.arguments import Centring, HitArrays, TableArrays, centring_of, table_arrays
+from sluicedb.backends.gpu.dense.arguments import (
+    Centring,
+    HitArrays,
+    TableArrays,
+    centring_of,
+    projection_of,
+    table_arrays,
+)
 from sluicedb.backends.gpu.dense.hits import RUN_BITS
 from sluicedb.backends.gpu.dense.kernel_variants import pass_kernels
 from sluicedb.backends.gpu.dense.layout import MOST_RANKED, PassLayout, ScratchParts
 from sluicedb.backends.gpu.dense.masks import slot_filter
+from sluicedb.backends.gpu.dense.pca_candidates import Subgroups
 from sluicedb.backends.gpu.dense.rescoring import RangeOutput, Selection
 from sluicedb.backends.gpu.dense.scan import float_rounding
 from sluicedb.backends.protocols.backend import Table
 from sluicedb.core.bounds import Tier
+
+NO_LIMIT = 2**62
 
 
 class SearchContext:
     """What every pass of one search uses. It keeps the scratch and the filter alive.
 
     `allowed` is a mask or, if the layout is listed, the slots that it allows. `threshold` is the lowest similarity that
-    a range search wants.
+    a range search wants. A PCA tier also has the slots of the table's `outliers`, and may have a `limit`, as in `Plan`.
     """
 
     def __init__(
-        self, stream: int, scratch: torch.Tensor, table: Table, allowed: torch.Tensor | None, threshold: float | None
-    ) -> None:
+        self, stream: int, scratch: torch.Tensor, table: Table, allowed: torch.Tensor | None, threshold: float | None,
+        outliers: torch.Tensor | None = None, limit: int = 0,
+    ) -> None:  # fmt: skip
+        self.outliers, self.limit = outliers, limit or NO_LIMIT
         self.stream, self.scratch, self.table, self.allowed = stream, scratch, table, allowed
         self.base, self.threshold = scratch.data_ptr(), -math.inf if threshold is None else threshold
         self.filter = slot_filter(allowed, self.base)
@@ -39,10 +51,17 @@ class PassScratch:
     def __init__(self, layout: PassLayout, offsets: ScratchParts, base: int) -> None:
         at = self.at = ScratchParts(*(base + offset for offset in offsets))
         self.queries = arguments.QueryState(at.components, at.quantised, at.terms, at.factors, at.counts)
-        tile_bits = layout.tile.rows.bit_length() - 1
+        tile_bits = (layout.tile.rows // (layout.subgroup or 1)).bit_length() - 1
         self.screen = arguments.GroupBounds(at.bounds, layout.groups, layout.positions, tile_bits, layout.group_bits)
         self.candidates = rescoring.CandidateList(at.candidates, layout.candidate_capacity)
         self.kept = arguments.KeptKeys(at.kept, layout.kept_capacity)
+        self._unused = Subgroups(base, base, base, base, 0, 0)
+
+    def subgroups(self, search: SearchContext) -> Subgroups:
+        if search.outliers is None or search.table.pca is None:
+            return self._unused
+        outliers = search.table.pca.outliers.data_ptr(), search.outliers.data_ptr() or search.base
+        return Subgroups(self.at.details, self.at.candidates, *outliers, search.outliers.numel(), search.limit)
 
 
 class SearchPass:
@@ -54,7 +73,8 @@ class SearchPass:
     """
 
     def __init__(self, layout: PassLayout) -> None:
-        self.layout, self.batch, self._tier, k = layout, layout.job.batch, layout.plan.tier, layout.job.k
+        self.layout, self.batch, k = layout, layout.job.batch, layout.job.k
+        self._tier = Tier.INT8 if layout.subgroup else layout.plan.tier
         *offsets, self.size = itertools.accumulate(layout.sizes, initial=0)
         self.offsets = ScratchParts(*offsets)
         self._scratch_at = functools.lru_cache(32)(functools.partial(PassScratch, layout, self.offsets))
@@ -76,6 +96,16 @@ class SearchPass:
         )  # fmt: skip
         if scan := self._launch.get("scan"):
             scan(stream, table=arrays, allowed=search.filter, queries=scratch.queries, screen=scratch.screen)
+        elif table.pca and (project := self._launch.get("project")):
+            projection, at = table.cache.get("pca") or table.cache.setdefault("pca", projection_of(table)), scratch.at
+            project(
+                stream, queries=scratch.queries, centring=centring, projection=projection,
+                min_similarity=search.threshold, projected=at.projected, codes=at.pca_codes,
+            )  # fmt: skip
+            self._launch["scan_planes"](
+                stream, codes=table.pca.codes.data_ptr(), plane_bytes=projection.plane_bytes, mask=search.filter.slots,
+                queries=at.pca_codes, screen=scratch.screen, details=at.details,
+            )  # fmt: skip
 
     def list_candidates(self, search: SearchContext) -> None:
         """Set each query's threshold, unless it was given, and list the groups that reach it."""
@@ -85,18 +115,20 @@ class SearchPass:
         if seed := self._launch.get("seed"):
             seed(
                 stream, table=self._scored(search.table), allowed=search.filter, queries=scratch.queries,
-                screen=scratch.screen, kept=scratch.kept, peaks=scratch.at.peaks,
+                screen=scratch.screen, kept=scratch.kept, peaks=scratch.at.peaks, subgroups=scratch.subgroups(search),
             )  # fmt: skip
         if list_candidates := self._launch.get("list"):
             list_candidates(stream, queries=scratch.queries, screen=scratch.screen, candidates=scratch.candidates)
+        elif list_subgroups := self._launch.get("list_subgroups"):
+            list_subgroups(stream, queries=scratch.queries, screen=scratch.screen, subgroups=scratch.subgroups(search))
 
     def rescore(self, search: SearchContext, hits: HitArrays, reports: int, wanted: Selection | None = None) -> None:
         """Turn the candidates into hits. If `reports` is 0, the reports go where the scan has finished reading."""
         stream, table, scratch = search.stream, search.table, self._scratch_at(search.base)
         self._launch["rescore"](
             stream, table=self._scored(table), allowed=search.filter, queries=scratch.queries, screen=scratch.screen,
-            candidates=scratch.candidates, refining=self._refining(table), kept=scratch.kept,
-            wanted=wanted or self._wanted, hits=hits, reports=reports or scratch.at.factors,
+            candidates=scratch.candidates, subgroups=scratch.subgroups(search), refining=self._refining(table),
+            kept=scratch.kept, wanted=wanted or self._wanted, hits=hits, reports=reports or scratch.at.factors,
         )  # fmt: skip
         if "sort" in self._launch and not wanted:
             runs, merged = scratch.at.runs, scratch.at.merged
@@ -117,7 +149,7 @@ class SearchPass:
         self._launch["rescore"](
             search.stream, table=self._scored(table), allowed=search.filter, queries=scratch.queries,
             screen=scratch.screen, candidates=scratch.candidates, refining=self._refining(table),
-            first_query=first_query, out=out, reports=reports,
+            subgroups=scratch.subgroups(search), first_query=first_query, out=out, reports=reports,
         )  # fmt: skip
 
     def _screened(self, table: Table) -> tuple[Centring, TableArrays]:

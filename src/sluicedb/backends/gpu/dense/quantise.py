@@ -97,7 +97,7 @@ def prepare_queries(
     Its threshold starts at `min_similarity`, and its count of `candidates` is not 0 only in the exact tier. A bad
     query gets a verdict of 1, and a threshold that no row reaches.
 
-    BITS is the tier's: 4 or 8, or 32 for the float tier, whose queries are not centred.
+    BITS is the tier's: 4 or 8, or 32 for the float tier, whose queries are not centred. A PCA tier starts with 8.
     """
     q, centre = tl.program_id(0).to(tl.int64), centring.centre
     query, block, one = queries + q * DIM, tl.arange(0, COLUMNS), tl.zeros((1,), tl.int32)
@@ -153,6 +153,8 @@ def prepare_queries(
     tl.store(terms + fields.SQUARES, squares)
     tl.store(terms + fields.UNIT, unit)
     tl.store(terms + fields.OFFSET, offset)
+    tl.store(terms + fields.INT8_UNIT, unit)
+    tl.store(terms + fields.INT8_OFFSET, offset)
     tl.store(terms + fields.INT8_BIAS, bias)
     int8_weight = formulas.query_weight(tl.sqrt(size), tl.sqrt(missed), along * inverse, centring.int8_ratio)
     tl.store(terms + fields.INT8_WEIGHT, int8_weight)

@@ -6,6 +6,8 @@ reach it too, and its last program to finish picks the best k.
 Both lists have a fixed capacity, and neither can lose a row. If the list of groups overflows, every group's bound is
 checked again in its place. If the list of kept keys overflows, the last program scores all the candidates again by
 itself, and drops the worst keys whenever the list fills.
+
+A PCA tier lists its candidates as `pca_candidates` describes. SUBGROUP is a subgroup's rows, or 0 in other tiers.
 """
 
 from __future__ import annotations
@@ -16,9 +18,17 @@ import triton.language as tl
 
 from sluicedb.backends.gpu.dense import arguments as fields
 from sluicedb.backends.gpu.dense.arguments import KEPT, GroupBounds, HitArrays, KeptKeys, QueryState, TableArrays
-from sluicedb.backends.gpu.dense.group_scoring import QueryView, member_slots, slot_ceilings, slot_keys, view_query
+from sluicedb.backends.gpu.dense.group_scoring import (
+    QueryView,
+    allowed_slots,
+    member_positions,
+    slot_ceilings,
+    slot_keys,
+    view_query,
+)
 from sluicedb.backends.gpu.dense.hits import store_hits
 from sluicedb.backends.gpu.dense.masks import SlotFilter
+from sluicedb.backends.gpu.dense.pca_candidates import Subgroups, subgroup_slots, view_subgroups
 from sluicedb.backends.gpu.dense.scan import decode_bound
 from sluicedb.backends.gpu.runtime.launch import F32, I32, I64, Int, Long, Tile, device_function, kernel
 from sluicedb.backends.gpu.selection.keys import NO_KEY, append_shared, count_above, keep_best, last_to_finish, rank_key
@@ -62,6 +72,7 @@ class CandidateView(NamedTuple):
     overflowed: Tile  # if so, the sequence has the rows of every group
     recheck: Tile  # whether each group's bound has then to be compared with `bound_threshold`
     bound_threshold: Tile
+    report: Tile  # how many groups passed the screen
 
 
 @kernel()
@@ -99,17 +110,12 @@ def _view_candidates(
     length = tl.where(count > candidates.capacity, screen.groups, count).to(tl.int64) << screen.group_bits
     overflowed = tl.zeros((ROWS,), tl.int32) + count > candidates.capacity
     groups, recheck = candidates.groups + q * candidates.capacity, tl.where(candidates.capacity > 0, overflowed, False)
-    return CandidateView(groups, length, overflowed, recheck, tl.load(query.counts + fields.BOUND_THRESHOLD))
+    return CandidateView(groups, length, overflowed, recheck, tl.load(query.counts + fields.BOUND_THRESHOLD), count)
 
 
 @device_function
-def _candidate_keys(
-    table: TableArrays, allowed: SlotFilter, screen: GroupBounds, query: QueryView, listed: CandidateView, at: Tile,
-    threshold: Tile, refining: Tile, DIM: tl.constexpr, METRIC: tl.constexpr, REFINES: tl.constexpr,
-) -> Tile:  # fmt: skip
-    """The keys of the candidate rows at the indices `at`. A key below `threshold` may be given as NO_KEY.
-
-    Where most rows are far below it, `refining` rules them out by the 8-bit sketch, which is less to read.
+def _group_slots(screen: GroupBounds, allowed: SlotFilter, query: QueryView, listed: CandidateView, at: Tile) -> Tile:
+    """The slots of the candidate rows at the indices `at`, and whether to score each.
 
     Index `at` is member `at mod 2^group_bits` of the candidate group `at >> group_bits`.
     """
@@ -118,7 +124,23 @@ def _candidate_keys(
     group = tl.where(listed.overflowed, at >> bits, group)
     bound = decode_bound(tl.load(query.bounds + group, tl.where(listed.recheck, live, False)))
     live &= tl.where(listed.recheck, bound >= listed.bound_threshold, True)
-    slot, live = member_slots(screen, allowed, group, at & ((1 << bits) - 1), live)
+    return allowed_slots(screen, allowed, member_positions(screen, group, at & ((1 << bits) - 1)), live)
+
+
+@device_function
+def _candidate_keys(
+    table: TableArrays, allowed: SlotFilter, screen: GroupBounds, subgroups: Subgroups, query: QueryView, listed: Tile,
+    at: Tile, threshold: Tile, refining: Tile,
+    DIM: tl.constexpr, METRIC: tl.constexpr, REFINES: tl.constexpr, SUBGROUP: tl.constexpr,
+) -> Tile:  # fmt: skip
+    """The keys of the rows at the indices `at` of a view of candidates. One below `threshold` may be given as NO_KEY.
+
+    Where most rows are far below it, `refining` rules them out by the 8-bit sketch, which is less to read.
+    """
+    if SUBGROUP:
+        slot, live = subgroup_slots(screen, subgroups, allowed, listed, at, SUBGROUP)
+    else:
+        slot, live = _group_slots(screen, allowed, query, listed, at)
     if REFINES:
         keys, any_live = tl.full(at.shape, NO_KEY, tl.int64), tl.full((), 1, tl.int32)
         if refining != 0:
@@ -152,8 +174,9 @@ def _write_output(
 @kernel(unaligned=("hits", "reports"))
 def rescore(
     table: TableArrays, allowed: SlotFilter, queries: QueryState, screen: GroupBounds, candidates: CandidateList,
-    refining: Int, kept: KeptKeys, wanted: Selection, hits: HitArrays, reports: I32,
+    subgroups: Subgroups, refining: Int, kept: KeptKeys, wanted: Selection, hits: HitArrays, reports: I32,
     DIM: tl.constexpr, METRIC: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, REFINES: tl.constexpr,
+    SUBGROUP: tl.constexpr,
 ) -> None:  # fmt: skip
     """Score the candidates, select each query's best, and write its number of candidate groups to `reports`.
 
@@ -164,13 +187,19 @@ def rescore(
     q = tl.program_id(1).to(tl.int64)
     query, best = view_query(queries, screen, q, DIM), kept.keys + q * kept.capacity
     threshold = tl.load(query.terms.to(tl.pointer_type(tl.int64)) + fields.KEY_THRESHOLD)
-    listed = _view_candidates(candidates, screen, query, q, ROWS)
+    if SUBGROUP:
+        listed: Tile = view_subgroups(subgroups, screen, query, q, SUBGROUP)
+    else:
+        listed = _view_candidates(candidates, screen, query, q, ROWS)
     begin, end, step = tl.program_id(0).to(tl.int64) * ROWS, listed.length, tl.num_programs(0) * ROWS
     another_round, is_last, count = tl.full((), True, tl.int1), tl.full((), False, tl.int1), tl.full((), 0, tl.int32)
     while tl.condition(another_round, disable_licm=True):
         for start in range(begin, end, step):
             at = start + tl.arange(0, ROWS).to(tl.int64)
-            keys = _candidate_keys(table, allowed, screen, query, listed, at, threshold, refining, DIM, METRIC, REFINES)
+            keys = _candidate_keys(
+                table, allowed, screen, subgroups, query, listed, at, threshold, refining,
+                DIM, METRIC, REFINES, SUBGROUP,
+            )  # fmt: skip
             append_shared(keys, keys >= threshold, best, query.counts + KEPT, kept.capacity)
         if is_last:
             tl.debug_barrier()
@@ -190,24 +219,32 @@ def rescore(
             tl.debug_barrier()
             begin, end = end, tl.minimum(listed.length, end + (kept.capacity - count) // ROWS * ROWS)
     if is_last:
-        tl.store(reports + q, tl.load(query.counts + fields.CANDIDATES))
+        if SUBGROUP:
+            count = tl.where(listed.given_up, 0, count)
+            tl.store(query.counts + KEPT, count)
+        tl.store(reports + q, listed.report)
         _write_output(best, count, wanted, hits, q, METRIC, BLOCK)
 
 
 @kernel(unaligned=("reports",))
 def collect(
     table: TableArrays, allowed: SlotFilter, queries: QueryState, screen: GroupBounds, candidates: CandidateList,
-    refining: Int, first_query: Int, out: RangeOutput, reports: I32,
-    DIM: tl.constexpr, METRIC: tl.constexpr, ROWS: tl.constexpr, REFINES: tl.constexpr,
+    subgroups: Subgroups, refining: Int, first_query: Int, out: RangeOutput, reports: I32,
+    DIM: tl.constexpr, METRIC: tl.constexpr, ROWS: tl.constexpr, REFINES: tl.constexpr, SUBGROUP: tl.constexpr,
 ) -> None:  # fmt: skip
     """What a range search runs in place of `rescore`: add every row that reaches the query's threshold to `out`."""
     q = tl.program_id(1).to(tl.int64)
     query = view_query(queries, screen, q, DIM)
     threshold = tl.load(query.terms.to(tl.pointer_type(tl.int64)) + fields.KEY_THRESHOLD)
-    listed = _view_candidates(candidates, screen, query, q, ROWS)
+    if SUBGROUP:
+        listed: Tile = view_subgroups(subgroups, screen, query, q, SUBGROUP)
+    else:
+        listed = _view_candidates(candidates, screen, query, q, ROWS)
     for start in range(tl.program_id(0).to(tl.int64) * ROWS, listed.length, tl.num_programs(0) * ROWS):
         at = start + tl.arange(0, ROWS).to(tl.int64)
-        keys = _candidate_keys(table, allowed, screen, query, listed, at, threshold, refining, DIM, METRIC, REFINES)
+        keys = _candidate_keys(
+            table, allowed, screen, subgroups, query, listed, at, threshold, refining, DIM, METRIC, REFINES, SUBGROUP
+        )
         hit = (keys >= threshold).to(tl.int32)
         found = tl.sum(hit)
         if found > 0:
@@ -216,4 +253,4 @@ def collect(
             tl.store(out.queries + offsets, first_query + tl.program_id(1), stored)
             store_hits(out.scores + offsets, out.ids + offsets, keys, stored, METRIC)
     if tl.program_id(0) == 0:
-        tl.store(reports + q, tl.load(query.counts + fields.CANDIDATES))
+        tl.store(reports + q, listed.report)

@@ -53,8 +53,9 @@ class DenseSearch(Workspace):
 
         `watch` asks for the mean number of candidates, as the third result.
         """
-        passes, status, width = self._passes(table.spec, job, plan), self.pinned_status(job.batch), shape[-1]
-        search, size = self._context(passes, table, allowed), passes[0].batch
+        passes, status = self._passes(table.spec, job, plan, allowed is not None), self.pinned_status(job.batch)
+        search = self._context(passes, table, allowed, limit=plan.limit if watch else 0)
+        size, width = passes[0].batch, shape[-1]
         if size == job.batch and PinnedStaging.takes(queries, width):
             return self._search_staged(passes[0], search, queries, shape, watch)
         status.verdicts[: job.batch] = PENDING
@@ -77,7 +78,7 @@ class DenseSearch(Workspace):
 
     def select(self, table: Table, allowed: Array | None, queries: Array, job: SearchJob, plan: Plan) -> torch.Tensor:
         """The keys of each query's best k, in no order. This does not wait, so the pinned status is filled in later."""
-        passes, status = self._passes(table.spec, job, plan), self.pinned_status(job.batch)
+        passes, status = self._passes(table.spec, job, plan, allowed is not None), self.pinned_status(job.batch)
         search, keys = self._context(passes, table, allowed), self._longs.new_empty((job.batch, job.k))
         for run, start in self._screen(passes, search, queries, status.verdicts_at):
             run.select(search, keys[start:].data_ptr(), status.reports_at + 4 * start)
@@ -86,7 +87,7 @@ class DenseSearch(Workspace):
     def collect(
         self, table: Table, allowed: Array | None, queries: Array, job: SearchJob, plan: Plan, capacity: int
     ) -> RangeResult:
-        passes = self._passes(table.spec, job._replace(threshold=job.rounded_threshold), plan)
+        passes = self._passes(table.spec, job._replace(threshold=job.rounded_threshold), plan, allowed is not None)
         search, status = self._context(passes, table, allowed, job.threshold), self.pinned_status(job.batch)
         kinds = torch.int32, torch.float32, torch.int64
         positions, scores, ids = (torch.empty(capacity + 1, dtype=kind, device=self.device) for kind in kinds)
@@ -102,13 +103,16 @@ class DenseSearch(Workspace):
         return RangeResult(FlatHits(positions, scores, ids).take(found), total, status.candidates(job.batch))
 
     def repeatable(self, table: Table, job: SearchJob, plan: Plan) -> RepeatableSearch:
-        passes = self._passes(table.spec, job, plan)
-        scratch = torch.empty(max(run.size for run in passes), dtype=torch.uint8, device=self.device)
+        unfiltered, filtered = (self._passes(table.spec, job, plan, masked) for masked in (False, True))
+        scratch = torch.empty(max(run.size for run in filtered), dtype=torch.uint8, device=self.device)
+        outliers = self._outliers(table, job.slots) if plan.planes else None
         streams: set[int] = set()
 
         def repeat(allowed: Array | None, queries: Array, scores: Array, ids: Array, verdicts: Array) -> None:
-            search = SearchContext(current_stream(self.device), scratch, table, allowed, threshold=None)
-            for run, start in self._screen(passes, search, queries, verdicts.data_ptr()):
+            search = SearchContext(current_stream(self.device), scratch, table, allowed, None, outliers)
+            for run, start in self._screen(
+                unfiltered if allowed is None else filtered, search, queries, verdicts.data_ptr()
+            ):
                 run.rescore(search, _hits_at(scores, ids, start, job.k), reports=0)
             if search.stream not in streams and not INTERPRETED and not torch.cuda.is_current_stream_capturing():
                 self._record_stream(search, scratch, scores, ids, verdicts)
@@ -125,16 +129,22 @@ class DenseSearch(Workspace):
         status.check(len(queries))
 
     def upper_bounds(self, table: Table, slots: int, queries: Array, tier: Tier) -> tuple[Array, Array, Array]:
-        """Screen with groups of one row. The ordered int32 bounds become float32 as in `keys.key_similarity`."""
+        """Screen with groups of one row, or of one subgroup, whose rows then share its bound.
+
+        The ordered int32 bounds become float32 as in `keys.key_similarity`.
+        """
         batch, floats, status = len(queries), as_float32(queries, self.device), self.pinned_status(len(queries))
-        job = SearchJob(slots, slots, batch, 1)
-        run = SearchPass(PassLayout(self.target, table.spec, job, Plan(tier, 1), group_bits=0, precise=True))
+        job, plan = SearchJob(slots, slots, batch, 1), Plan(tier, 1, planes=table.planes_of(tier))
+        run = SearchPass(PassLayout(self.target, table.spec, job, plan, group_bits=0, precise=True))
         scratch = torch.empty(run.size, dtype=torch.uint8, device=self.device)
         search = SearchContext(current_stream(self.device), scratch, table, allowed=None, threshold=None)
         run.screen(search, floats.data_ptr(), status.verdicts_at)
         self.wait()
         ordered = scratch[run.offsets.bounds :].view(torch.int32)[: batch * run.layout.groups].view(batch, -1)
         bounds = (ordered ^ ((ordered >> 31) & 0x7FFFFFFF)).view(torch.float32)
+        if table.pca and plan.planes:
+            bounds = bounds.repeat_interleave(run.layout.subgroup, 1)[:, :slots]
+            bounds[:, table.pca.outliers[:slots]] = torch.inf
         terms = scratch[run.offsets.terms :].view(torch.float64)[: batch * arguments.FIELDS.value].view(batch, -1)
         return bounds[:, :slots], terms[:, arguments.UNIT.value], terms[:, arguments.OFFSET.value]
 
@@ -155,13 +165,30 @@ class DenseSearch(Workspace):
         return *staging.hits(shape), status.candidates(run.batch) + run.layout.job.k if watch else None
 
     def _context(
-        self, passes: Passes, table: Table, allowed: Array | None, threshold: float | None = None
+        self, passes: Passes, table: Table, allowed: Array | None, threshold: float | None = None, limit: int = 0
     ) -> SearchContext:
         """Get scratch for a search on the current stream and, if its layout is listed, list the allowed slots."""
         (full, last), stream = passes, current_stream(self.device)
         if full.layout.listed and allowed is not None:
             allowed = masks.allowed_list(stream, allowed, full.layout.job.slots, full.layout.job.eligible)
-        return SearchContext(stream, self.scratch(stream, max(full.size, last.size)), table, allowed, threshold)
+        scratch = self.scratch(stream, max(full.size, last.size))
+        outliers = self._outliers(table, full.layout.job.slots) if full.layout.subgroup else None
+        return SearchContext(stream, scratch, table, allowed, threshold, outliers, limit)
+
+    def _outliers(self, table: Table, slots: int) -> torch.Tensor:
+        """The slots of the PCA sketch's outliers, as int32: all those among the first `slots`, and perhaps later ones.
+
+        Listing them waits for the device, so the table keeps the list, which is extended after a write.
+        """
+        assert table.pca is not None
+        known, listed = table.cache.get("outliers") or (0, self._longs.int())
+        if known < slots:
+            if len(later := table.pca.outliers[known:slots].nonzero()):
+                record_stream(self.device, listed)
+                listed = torch.cat([listed, (later[:, 0] + known).int()])
+                self.wait()
+            table.cache["outliers"] = slots, listed
+        return listed
 
     def _screen(
         self, passes: Passes, search: SearchContext, queries: Array, verdicts: int
@@ -175,9 +202,10 @@ class DenseSearch(Workspace):
             run.list_candidates(search)
             yield run, start
 
-    def _bind(self, spec: VectorSpec, job: SearchJob, plan: Plan) -> Passes:
+    def _bind(self, spec: VectorSpec, job: SearchJob, plan: Plan, masked: bool) -> Passes:
         """Choose a search's layout, and compile and bind its kernels."""
         best = best_layout(self.target, spec, job.rounded(), plan)[0]
+        best = replace(best, masked=masked and plan.planes > 0)
         size = min(job.batch, best.job.batch)
         layouts = [replace(best, job=job._replace(batch=batch)) for batch in (size, job.batch % size) if batch]
         needed = (variant for layout in layouts for variant, _, _ in kernel_variants.pass_kernels(layout).values())
@@ -187,9 +215,11 @@ class DenseSearch(Workspace):
 
     def _record_stream(self, search: SearchContext, *others: torch.Tensor) -> None:
         """Keep torch from reusing an index's memory, should another stream free it, before this stream is done."""
-        record_stream(self.device, search.allowed, *others)
+        record_stream(self.device, search.allowed, search.outliers, *others)
         if search.stream not in (table := search.table).streams:
             record_stream(self.device, table.vectors, table.norms, table.rows, table.centre, *table.sketch_buffers)
+            if table.pca:
+                record_stream(self.device, table.pca.basis.matrix, table.pca.basis.limits)
             table.streams.add(search.stream)
 
 

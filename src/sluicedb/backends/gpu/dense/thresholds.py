@@ -2,7 +2,8 @@
 
 The groups are dealt into about 2k *stripes*: a stripe is every `stripes`-th run of groups. The group with the highest
 bound in a stripe is its *peak*, and the rows of the peaks are the *seeds*. The k-th best seed is a lower bound on the
-k-th best row, so no row whose bound is below its score can be a hit.
+k-th best row, so no row whose bound is below its score can be a hit. In a PCA tier, only a peak's best subgroup is
+scored.
 """
 
 from __future__ import annotations
@@ -11,8 +12,9 @@ import triton.language as tl
 
 from sluicedb.backends.gpu.dense import arguments as fields
 from sluicedb.backends.gpu.dense.arguments import KEPT, GroupBounds, KeptKeys, QueryState, TableArrays
-from sluicedb.backends.gpu.dense.group_scoring import member_slots, slot_keys, view_query
+from sluicedb.backends.gpu.dense.group_scoring import allowed_slots, member_positions, slot_keys, view_query
 from sluicedb.backends.gpu.dense.masks import SlotFilter
+from sluicedb.backends.gpu.dense.pca_candidates import Subgroups, take_seeds
 from sluicedb.backends.gpu.dense.scan import LOWEST_BOUND, decode_bound, encode_bound
 from sluicedb.backends.gpu.runtime.launch import I32, Int, Tile, device_function, formulas, kernel
 from sluicedb.backends.gpu.selection import keys
@@ -76,14 +78,18 @@ def find_peaks(screen: GroupBounds, peaks: I32, stripes: Int, run: Int) -> None:
 @kernel()
 def seed(
     table: TableArrays, allowed: SlotFilter, queries: QueryState, screen: GroupBounds, kept: KeptKeys, k: Int,
-    peaks: I32, stripes: Int, have_peaks: Int,
-    DIM: tl.constexpr, METRIC: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    peaks: I32, stripes: Int, have_peaks: Int, subgroups: Subgroups,
+    DIM: tl.constexpr, METRIC: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, SUBGROUP: tl.constexpr,
 ) -> None:  # fmt: skip
     """Score the seeds into `kept`. A query's last program to finish keeps about k of them, and sets its thresholds.
 
     Unless `find_peaks` has run, each stripe has a program that first finds its peak, which spares a launch.
+
+    SUBGROUP is the rows in a subgroup, or 0 outside the PCA tiers. A peak has 2**bits seeds.
     """
-    q, program, bits = tl.program_id(1).to(tl.int64), tl.program_id(0).to(tl.int64), screen.group_bits
+    SUBGROUP_BITS: tl.constexpr = (SUBGROUP > 1) + (SUBGROUP > 2) + (SUBGROUP > 4)
+    q, program = tl.program_id(1).to(tl.int64), tl.program_id(0).to(tl.int64)
+    bits = SUBGROUP_BITS if SUBGROUP else screen.group_bits
     query, seeds, peaks = view_query(queries, screen, q, DIM), kept.keys + q * kept.capacity, peaks + q * stripes
     begin, end, step = program * ROWS, tl.cast(stripes, tl.int64) << bits, tl.num_programs(0) * ROWS
     if have_peaks == 0:
@@ -93,7 +99,11 @@ def seed(
     for start in range(begin, tl.where(tl.load(query.counts + fields.BAD) != 0, 0, end), step):
         at = (start + tl.arange(0, ROWS)).to(tl.int32)  # a layout has far fewer seeds than slots, or groups of one
         group = tl.load(peaks + (at >> bits), tl.arange(0, ROWS) < tl.minimum(end - start, ROWS).to(tl.int32), -1)
-        slot, live = member_slots(screen, allowed, group, at & (1 << bits) - 1, group >= 0)
+        member = at & (1 << bits) - 1
+        if SUBGROUP:
+            slot, live = take_seeds(screen, subgroups, allowed, q, group, member, SUBGROUP)
+        else:
+            slot, live = allowed_slots(screen, allowed, member_positions(screen, group, member), group >= 0)
         scored = slot_keys(table, query, slot, live, DIM, METRIC)
         keys.append_shared(scored, scored != NO_KEY, seeds, query.counts + KEPT, kept.capacity)
     if keys.last_to_finish(query.counts + fields.SEEDING_DONE):

@@ -96,8 +96,15 @@ def _minimum(left: Tile, right: Tile) -> Tile:
     return tl.minimum(left, right)
 
 
+@device_function
+def _sqrt(value: Tile) -> Tile:
+    return tl.sqrt(value)
+
+
 # The formulas of `core.bounds`, as device functions. Triton evaluates annotations, and takes only its own types there.
-formulas = bounds.compiled(triton.jit, tl=tl, floor=_floor, maximum=_maximum, minimum=_minimum, Number=Tile, bool=Tile)
+formulas = bounds.compiled(
+    triton.jit, tl=tl, floor=_floor, maximum=_maximum, minimum=_minimum, sqrt=_sqrt, Number=Tile, bool=Tile
+)
 
 
 class Kernel:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 import triton
 
+from sluicedb.backends.protocols.backend import PLANE
 from sluicedb.core.bounds import Tier
 from sluicedb.core.errors import DeviceError
 from sluicedb.core.sizes import cdiv
@@ -79,6 +80,10 @@ class GpuTarget(NamedTuple):
     def has_float32_matrices(self) -> bool:
         """Whether the matrix units multiply float32. Radeons do that on their vector units."""
         return self.nvidia or self.family in INSTINCT
+
+    def columns_projected(self, step: int) -> int:
+        """How many columns a projection takes at a time, where a GPU takes `step`."""
+        return 256 if self.family == "interpreter" else step
 
     def product_type(self, stored: str) -> str:
         """The type in which to multiply stored rows, so that none of their bits is lost."""
@@ -157,6 +162,22 @@ def halves_tile(target: GpuTarget, dim: int, batch: int) -> ScanTile:
     if queries == 128:
         return ScanTile(128, queries, 64, resident=False, warps=8, stages=4, per_unit=1)
     return ScanTile(64, queries, 64, resident=False, warps=4, stages=4, per_unit=2 if queries == 64 else 4)
+
+
+def pca_tile(target: GpuTarget, planes: int, batch: int) -> ScanTile:
+    """The tile of a PCA tier's scan, which keeps its queries on the chip and multiplies a plane at a time."""
+    queries = _tile_queries(batch)
+    if target.family == "interpreter":
+        return ScanTile(128, queries, PLANE, resident=True, warps=4, stages=1, per_unit=2)
+    if target.family == "sm_90":
+        rows = 128 if planes <= 4 else 64
+        if queries == 128:
+            return ScanTile(rows, 128, PLANE, resident=True, warps=8, stages=3, per_unit=2)
+        return ScanTile(rows, 64, PLANE, resident=True, warps=4, stages=3, per_unit=3)
+    stages = 1 if planes > 4 or target.family not in SHARED_KIB else 2
+    return ScanTile(
+        64, min(queries, 16 if planes > 4 else 32), PLANE, resident=True, warps=4, stages=stages, per_unit=4
+    )
 
 
 def scores_tile(target: GpuTarget, spec: VectorSpec, batch: int) -> ScanTile:

@@ -1,0 +1,69 @@
+"""The screen of the PCA tiers: for each query, the two highest integer products in each group of rows.
+
+A few consecutive rows form a *subgroup*, whose bound is their highest product. Subgroups form groups as rows do in
+`scan`. A group's *details* say which subgroup has its highest bound, and what the next highest is. If that is below the
+query's threshold, as it usually is, only one subgroup has to be read again, so groups can be large and few.
+
+The details are an int32: the second bound in the upper 24 bits, then SEEDED, and the best subgroup in the lowest seven.
+"""
+
+from __future__ import annotations
+
+import triton.language as tl
+
+from sluicedb.backends.gpu.dense.arguments import PLANE, GroupBounds
+from sluicedb.backends.gpu.dense.scan import encode_bound
+from sluicedb.backends.gpu.runtime.launch import I8, I32, U8, AlignedLong, Int, Tile, device_function, kernel
+from sluicedb.backends.gpu.selection.keys import ordered_int
+
+MOST_GROUP_BITS = 7
+MEMBER_MASK = tl.constexpr(2**MOST_GROUP_BITS - 1)
+SEEDED = tl.constexpr(2**MOST_GROUP_BITS)  # the best subgroup has been scored already
+
+
+@device_function
+def tagged_bound(tagged: Tile) -> Tile:
+    """The product in the upper 24 bits of an int32, as the ordered int32 of a float, like the other tiers' bounds."""
+    return ordered_int((tagged >> 8).to(tl.float32))
+
+
+@kernel()
+def scan_planes(
+    codes: I8, plane_bytes: AlignedLong, mask: U8, queries: I8, batch: Int, screen: GroupBounds, details: I32,
+    PLANES: tl.constexpr, ROWS: tl.constexpr, QUERIES: tl.constexpr, SUBGROUP: tl.constexpr, MASKED: tl.constexpr,
+) -> None:  # fmt: skip
+    """Fill `screen.bounds` and `details`. A program takes one block of rows for one tile of the queries' codes.
+
+    If MASKED, a row that `mask` does not allow is read as zeros, which few thresholds let through.
+
+    NVIDIA's matrix units give a thread two adjacent columns in every eight. `local` orders a tile's rows so that those
+    of a subgroup land in one thread, which can then take their maximum alone.
+    """
+    across, bits = tl.cdiv(batch, QUERIES), screen.group_bits
+    q, block = tl.program_id(0) % across * QUERIES + tl.arange(0, QUERIES), (tl.program_id(0) // across).to(tl.int64)
+    asked, within, column = q[:, None] < batch, tl.arange(0, PLANE)[None, :], tl.arange(0, ROWS)
+    SPAN: tl.constexpr = 4 * SUBGROUP
+    local = column // SPAN * SPAN + column // 2 % 4 * SUBGROUP + column % SPAN // 8 * 2 + column % 2
+    resident = ()
+    for plane in tl.static_range(PLANES):
+        resident += (tl.load(queries + (q[:, None] * PLANES + plane) * PLANE + within, asked, 0),)  # type: ignore[assignment]
+
+    start = (block << bits) * ROWS
+    length = tl.minimum(screen.positions - start, ROWS << bits).to(tl.int32)
+    best = tl.full((QUERIES, ROWS // SUBGROUP), -(2**31), tl.int32)
+    second = best
+    for member in range(tl.cdiv(length, ROWS)):
+        row, product = member * ROWS + local, tl.zeros((QUERIES, ROWS), tl.int32)
+        read = tl.load(mask + start + row, row < length, 0) != 0 if MASKED else tl.full((ROWS,), True, tl.int1)
+        for plane in tl.static_range(PLANES):
+            x = tl.load(
+                codes + (plane * plane_bytes + start * PLANE) + (row[:, None] * PLANE + within), read[:, None], 0
+            )
+            product = tl.dot(resident[plane], x.T, product, out_dtype=tl.int32)
+        highest = tl.max(tl.max(tl.reshape(product, (QUERIES, ROWS // SPAN, SUBGROUP // 2, 4, 2)), 4), 2)
+        tagged = tl.reshape(highest, best.shape) * 256 + member
+        best, second = tl.maximum(best, tagged), tl.maximum(second, tl.minimum(best, tagged))
+
+    at = q[:, None].to(tl.int64) * screen.groups + block * best.shape[1] + tl.arange(0, best.shape[1])[None, :]
+    tl.store(screen.bounds + at, encode_bound(tagged_bound(best), screen.bounds), asked)
+    tl.store(details + at, second & -256 | best & MEMBER_MASK, asked)
