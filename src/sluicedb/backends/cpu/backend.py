@@ -10,9 +10,10 @@ import numba
 import numpy as np
 
 from sluicedb.backends.cpu import column_dot
-from sluicedb.backends.cpu.dense import costs, search
+from sluicedb.backends.cpu.dense import amx, costs, search
 from sluicedb.backends.cpu.dense.exact_score import squared_norms
 from sluicedb.backends.cpu.dense.full_scores import scores
+from sluicedb.backends.cpu.dense.pca_quantise import project_slots
 from sluicedb.backends.cpu.dense.quantise import sketch_slots
 from sluicedb.backends.cpu.runtime import isa
 from sluicedb.backends.cpu.selection import topk
@@ -28,7 +29,9 @@ class CpuBackend:
     """Implements `protocols.backend.Backend`, which describes each member."""
 
     name = "cpu"
-    hardware = f"{platform.machine()} {isa.FAMILY}, {threads.CORES} threads, {isa.NAME}"
+    hardware = (
+        f"{platform.machine()} {isa.FAMILY}, {threads.CORES} threads, {isa.NAME}{', AMX' if amx.COMPILED else ''}"
+    )
     toolchain = f"{isa.TARGET}, Numba {numba.__version__}, llvmlite {llvmlite.__version__}"
     tried = isa.FAMILY in isa.TRIED and numba.version_info.short <= NEWEST_TRIED
     xp: Any = np
@@ -40,6 +43,7 @@ class CpuBackend:
     upper_bounds = staticmethod(search.upper_bounds)
     squares = staticmethod(squared_norms)
     sketch = staticmethod(sketch_slots)
+    project = staticmethod(project_slots)
     scores = staticmethod(scores)
     free_bytes = staticmethod(free_host_bytes)
     collect = staticmethod(search.collect)

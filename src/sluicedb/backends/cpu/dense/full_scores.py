@@ -12,7 +12,7 @@ from numba.core import cgutils
 
 from sluicedb.backends.cpu.dense.exact_score import for_each_stride, similarity, squared_norms
 from sluicedb.backends.cpu.dense.packing import eligible_mask
-from sluicedb.backends.cpu.dense.tile import QUERY_GROUP, TILE_ROWS
+from sluicedb.backends.cpu.dense.products import QUERY_GROUP, TILE_ROWS
 from sluicedb.backends.cpu.dense.views import ALL_ALLOWED, TableView, table_view
 from sluicedb.backends.cpu.runtime.isa import FLOAT_PRODUCTS_PER_NS, FLOATS, LANES, multiply_add, sum_each
 from sluicedb.backends.protocols.backend import Table

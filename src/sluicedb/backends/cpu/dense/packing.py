@@ -1,4 +1,4 @@
-"""Copy 64 rows into a tile that is laid out like a sketch, so that `bound_tile` can read them.
+"""Copy 64 rows into a tile that is laid out like a sketch, so that `multiply_tile` can read them.
 
 Two kinds of search need this. The float tier has no sketch, so its tiles are packed from the stored vectors, with one
 float32 component for a word. And if a filter allows few slots, those are *gathered* into a list, and their codes are
@@ -11,7 +11,7 @@ import numpy as np
 from numba.core import cgutils
 
 from sluicedb.backends.cpu.dense.exact_score import for_each_stride
-from sluicedb.backends.cpu.dense.tile import TILE_ROWS
+from sluicedb.backends.cpu.dense.products import TILE_ROWS
 from sluicedb.backends.cpu.dense.views import Positions, SketchView, TableView
 from sluicedb.backends.cpu.runtime.isa import LANES
 from sluicedb.core.arrays import Array
@@ -21,7 +21,7 @@ from sluicedb.host.jit import COSINE, L2, Integer, formulas, helper, inlined_hel
 
 LOOKAHEAD = 16  # rows that are prefetched while others are copied
 
-new_tile_terms = stack_allocator("float32", TILE_ROWS)
+new_tile_terms = stack_allocator("float32", 3, TILE_ROWS)
 _new_slots = stack_allocator("int64", TILE_ROWS + LOOKAHEAD)
 
 
@@ -63,9 +63,9 @@ def _transpose(builder: Builder, registers: list[Value]) -> list[Value]:
     return registers
 
 
-def _word_index(builder: Builder, row: Int64, word: Int64) -> tuple[Int64, Int64, Int64]:
+def _word_index(builder: Builder, row: Int64, word: Int64) -> tuple[Int64, Int64, Int64, Int64]:
     """The index in `SketchView.codes` of the first byte of a row's word."""
-    return builder.lshr(row, i64(4)), word, builder.shl(builder.and_(row, i64(15)), i64(2))
+    return i64(0), builder.lshr(row, i64(4)), word, builder.shl(builder.and_(row, i64(15)), i64(2))
 
 
 @emitter
@@ -78,7 +78,7 @@ def _copy_vectors(builder: Builder, vectors: ArrayAccess, slots: ArrayAccess, ro
             emit_prefetch(builder, vectors.at(i8, slot, column))
         for j, register in enumerate(_transpose(builder, values)):
             word = builder.add(column, i64(j))
-            with builder.if_then(builder.icmp_signed("<", word, tile.shape[1])):
+            with builder.if_then(builder.icmp_signed("<", word, tile.shape[2])):
                 tile.store(register, *_word_index(builder, row, word))
 
     for_each_stride(builder, vectors, now, LANES, copy)
@@ -87,16 +87,22 @@ def _copy_vectors(builder: Builder, vectors: ArrayAccess, slots: ArrayAccess, ro
 @emitter
 def _copy_codes(builder: Builder, codes: ArrayAccess, slot: Int64, later: Int64, row: Int64, tile: ArrayAccess) -> None:
     """Fill one of a tile's rows with the codes of `slot`, and prefetch those of the slot `later`."""
-    with cgutils.for_range(builder, tile.shape[1]) as loop:
+    with cgutils.for_range(builder, tile.shape[2]) as loop:
         source, ahead, target = (_word_index(builder, each, loop.index) for each in (slot, later, row))
         emit_prefetch(builder, codes.at(i8, *ahead))
         tile.store(codes.load(i32, *source), *target)
 
 
+@inlined_helper
+def tile_to_read(sketch: SketchView, codes: Array, terms: Array) -> SketchView:
+    """A tile to pack, from its `codes` and from `new_tile_terms`, or the sketch itself if those codes are empty."""
+    return SketchView(codes, terms[0], terms[1], terms[2], sketch.outliers) if len(codes) else sketch
+
+
 @helper
 def pack_tile(table: TableView, sketch: SketchView, positions: Positions, first: int, tile: SketchView) -> None:
     """Fill `tile` with the rows from position `first` on. Past the last position, the last row repeats."""
-    codes, scales, biases, errors = tile
+    codes, scales, biases, errors, _ = tile
     slots, cosine, l2 = _new_slots(), table.metric == COSINE, table.metric == L2
     for i in range(TILE_ROWS + LOOKAHEAD):
         slots[i] = first + i if first + i < positions.length else positions.length - 1
@@ -119,5 +125,5 @@ def pack_tile(table: TableView, sketch: SketchView, positions: Positions, first:
     for i in range(TILE_ROWS if cosine and not safe else 0):
         if not formulas.float_is_safe(table.norms[slots[i]]):  # make its bound infinite, so that it is always rescored
             scales[i], biases[i], errors[i] = 0, 0, math.inf
-            for byte in range(4 * codes.shape[1]):
-                codes[i >> 4, byte >> 2, 4 * (i & 15) + (byte & 3)] = 0
+            for byte in range(4 * codes.shape[2]):
+                codes[0, i >> 4, byte >> 2, 4 * (i & 15) + (byte & 3)] = 0

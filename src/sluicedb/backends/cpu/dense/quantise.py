@@ -11,7 +11,7 @@ import numpy as np
 
 from sluicedb.backends.cpu.dense.exact_score import squared_norm, widen
 from sluicedb.backends.cpu.dense.views import PreparedQueries, SketchParameters, SketchView, sketch_views
-from sluicedb.backends.cpu.runtime.isa import MAX_QUERY_LEVEL
+from sluicedb.backends.cpu.runtime.isa import CODE_OFFSET, MAX_QUERY_LEVEL
 from sluicedb.backends.protocols.backend import Table
 from sluicedb.core.arrays import Array
 from sluicedb.core.bounds import Tier
@@ -44,7 +44,7 @@ def _subtract_centre(values: Array, factor: float, centre: Array, centre_factor:
 
 
 @fastmath_helper
-def _to_levels(values: Array, scale: float, bits: Integer, levels: Array) -> float:
+def to_levels(values: Array, scale: float, bits: Integer, levels: Array) -> float:
     """Round values to int8 `levels` that are `scale` apart, and return the norm of the rounding error."""
     inverse, squares = 1 / scale, 0.0
     for j in range(len(values)):
@@ -56,7 +56,7 @@ def _to_levels(values: Array, scale: float, bits: Integer, levels: Array) -> flo
 
 
 @fastmath_helper
-def _level_sums(levels: Array) -> tuple[float, float]:
+def level_sums(levels: Array) -> tuple[float, float]:
     """The sum of some int8 levels, and the sum of their squares. Both are exact.
 
     They are summed as floats, because for 256-bit SVE, LLVM 22 drops half the terms of an int64 sum of bytes.
@@ -69,6 +69,15 @@ def _level_sums(levels: Array) -> tuple[float, float]:
     return total, squares
 
 
+@helper
+def centre_row(vectors: Array, slot: int, parameters: SketchParameters, residual: Array) -> tuple[float, float]:
+    """Fill in a stored row's `residual`, and return its largest magnitude and its squared norm."""
+    widen(vectors, slot, residual)
+    factor = 1 / math.sqrt(_dot(residual, residual)) if parameters.metric == COSINE else 1.0
+    peak = _subtract_centre(residual, factor, parameters.centre, 1.0)
+    return peak, _dot(residual, residual)
+
+
 @parallel_kernel
 def _sketch_slots(
     cursor: Array, start: int, stop: int, vectors: Array, parameter_fields: Fields, sketch_fields: Fields,
@@ -79,23 +88,21 @@ def _sketch_slots(
     The module's docstring has the layout of the codes. Levels are signed, and flipping the top bit of each byte or half
     byte adds 128 or 8, which makes them unsigned.
     """
-    (metric, bits, centre, centre_norm, ratio), (residual, levels) = SketchParameters(*parameter_fields), own
+    parameters, (residual, levels) = SketchParameters(*parameter_fields), own
+    metric, bits, centre, centre_norm, ratio = parameters
     sketch, dim, words = SketchView(*sketch_fields), vectors.shape[1], view_as(levels, np.uint32)
     for offset in claims(cursor, stop - start, SPAN):
         for slot in range(start + offset, min(start + offset + SPAN, stop)):
-            widen(vectors, slot, residual)
-            factor = 1 / math.sqrt(_dot(residual, residual)) if metric == COSINE else 1.0
-            peak = _subtract_centre(residual, factor, centre, 1.0)
-            squares = _dot(residual, residual)
+            peak, squares = centre_row(vectors, slot, parameters, residual)
             scale = np.float32(formulas.row_scale(peak, math.sqrt(squares / dim), bits))
-            error = _to_levels(residual[:dim], np.float64(scale), bits, levels)
+            error = to_levels(residual[:dim], np.float64(scale), bits, levels)
             along_centre = _dot(residual, centre) / centre_norm if centre_norm else 0.0
             sketch.scales[slot] = scale
             sketch.errors[slot] = formulas.row_error(error, math.sqrt(squares), ratio)
             sketch.biases[slot] = formulas.row_bias(along_centre, squares, metric == L2)
-            for j in range(sketch.codes.shape[1]):
+            for j in range(sketch.codes.shape[2]):
                 word = words[j] if bits == 8 else (words[2 * j] & 0xF0F0F0F0) | (words[2 * j + 1] >> 4 & 0x0F0F0F0F)
-                sketch.codes[slot >> 4, j, slot & 15] = word ^ (0x80808080 if bits == 8 else 0x88888888)  # unsigned
+                sketch.codes[0, slot >> 4, j, slot & 15] = word ^ (0x80808080 if bits == 8 else 0x88888888)
 
 
 def sketch_slots(table: Table, tier: Tier, start: int, stop: int) -> None:
@@ -108,42 +115,57 @@ def sketch_slots(table: Table, tier: Tier, start: int, stop: int) -> None:
 
 
 @helper
+def centre_query(
+    given: Array, q: int, parameters: SketchParameters, out: PreparedQueries, residual: Array
+) -> tuple[bool, float, float, float, float, float]:
+    """Fill in a query's `residual`, and its values and `squares` in `out`.
+
+    Returns whether it is `bounds.acceptable`, the residual's largest magnitude, and then the `along`, `at_centre`,
+    `reach` and `squares` that `bounds.query_terms` takes.
+    """
+    metric, _, centre, centre_norm, _ = parameters
+    squares, l2 = squared_norm(given, q), metric == L2
+    if not formulas.acceptable(squares, metric == COSINE):
+        return False, 0.0, 0.0, 0.0, 0.0, 0.0
+    out.terms[q].squares = squares
+    widen(given, q, out.values[q])
+    widen(given, q, residual)
+    norm, factor = (1.0, 1 / math.sqrt(squares)) if metric == COSINE else (math.sqrt(squares), 1.0)
+    at_centre = _dot(residual, centre) * factor
+    along = 0.0 if l2 or not centre_norm else at_centre / centre_norm
+    peak = _subtract_centre(residual, factor, centre, 1.0 if l2 else along / centre_norm if centre_norm else 0.0)
+    return True, peak, along, at_centre, norm * (centre_norm + (metric == COSINE)), _dot(residual, residual)
+
+
+@helper
 def prepare_queries(given: Array, parameters: SketchParameters, min_similarity: float, out: PreparedQueries) -> bool:
     """Fill in `out` for float32 queries [batch, dim]. Returns False if one of them is not `bounds.acceptable`.
 
     The padding of `out.codes` must already be zero.
     """
-    metric, bits, centre, centre_norm, ratio = parameters
+    metric, bits, _, _, ratio = parameters
     values, codes, all_terms = out
     dim, residual, l2 = given.shape[1], values[len(values) - 1], metric == L2
     for q in range(len(given)):
-        squares = squared_norm(given, q)
-        if not formulas.acceptable(squares, metric == COSINE):
+        good, peak, along_centre, at_centre, reach, residual_squares = centre_query(given, q, parameters, out, residual)
+        if not good:
             return False
-        widen(given, q, values[q])
-        widen(given, q, residual)
-        norm, factor = (1.0, 1 / math.sqrt(squares)) if metric == COSINE else (math.sqrt(squares), 1.0)
-        centre_dot = _dot(residual, centre) * factor
-        along_centre = 0.0 if l2 or not centre_norm else centre_dot / centre_norm
-        centre_factor = 1.0 if l2 else along_centre / centre_norm if centre_norm else 0.0
-        peak = _subtract_centre(residual, factor, centre, centre_factor)
         step = formulas.query_step(peak, along_centre, np.int64(MAX_QUERY_LEVEL))
-        residual_squares, norm_product = _dot(residual, residual), norm * (centre_norm + (metric == COSINE))
-        bias, unit, offset = formulas.query_terms(step, along_centre, centre_dot, norm_product, residual_squares, l2)
+        bias, unit, offset = formulas.query_terms(step, along_centre, at_centre, reach, residual_squares, l2)
         level_sum = 0.0
         if bits == 4 or bits == 8:
             levels = view_as(codes[q], np.int8)
-            error = _to_levels(residual[:dim], step, np.int64(8), levels)
-            level_sum, level_squares = _level_sums(levels[:dim])
+            error = to_levels(residual[:dim], step, np.int64(8), levels)
+            level_sum, level_squares = level_sums(levels[:dim])
             weight = formulas.query_weight(math.sqrt(level_squares), error / step, along_centre / step, ratio)
         else:
             for j in range(dim):
                 codes[q, j] = residual[j] / step
             weight = formulas.float_weight(math.sqrt(residual_squares) / step, ratio)
         terms = all_terms[q]
-        terms.squares, terms.unit, terms.offset, terms.bias, terms.weight = squares, unit, offset, bias, weight
+        terms.unit, terms.offset, terms.bias, terms.weight = unit, offset, bias, weight
         terms.min_similarity, terms.threshold = min_similarity, formulas.screen_threshold(min_similarity, unit, offset)
-        terms.shift = -(120 if bits == 4 else 128) * np.int64(level_sum)
+        terms.shift = (CODE_OFFSET - (120 if bits == 4 else 128)) * np.int64(level_sum)
     return True
 
 

@@ -5,27 +5,51 @@ worst key sets the query's threshold. A candidate whose estimate (its bound with
 threshold is probably a hit, so it is rescored at once, which raises the threshold. The other candidates wait in the
 thread's queue, and most have fallen below the threshold by the time it is drained.
 
-A range search has a fixed threshold, and appends its hits to a list. The exact tier queues every eligible row.
+A range search has a fixed threshold, and appends its hits to a list. The exact tier queues every eligible row, and a
+PCA tier every outlier.
 """
 
 from typing import NamedTuple
 
 import numpy as np
 
+from sluicedb.backends.cpu.dense import amx
 from sluicedb.backends.cpu.dense.exact_score import similarity
-from sluicedb.backends.cpu.dense.packing import eligible_mask, new_tile_terms, pack_tile
-from sluicedb.backends.cpu.dense.tile import QUERY_GROUP, TILE_ROWS, bound_tile, new_bounds, new_masks
+from sluicedb.backends.cpu.dense.packing import eligible_mask, new_tile_terms, pack_tile, tile_to_read
+from sluicedb.backends.cpu.dense.products import QUERY_BLOCK, QUERY_GROUP, TILE_ROWS, multiply_tile, new_products
+from sluicedb.backends.cpu.dense.tile import bound_tile, passing_rows
 from sluicedb.backends.cpu.dense.views import Positions, PreparedQueries, SketchView, TableView
 from sluicedb.backends.cpu.selection.heap import UNFILLED, key_similarity, rank_key, replace_worst
 from sluicedb.core.arrays import Array
 from sluicedb.host.buffers import CACHE_LINE
-from sluicedb.host.intrinsics import atomic_exchange, claims, fetch_add, lowest_bit, prefetch
+from sluicedb.host.intrinsics import (
+    atomic_exchange,
+    claims,
+    fetch_add,
+    lowest_bit,
+    pack_flags,
+    prefetch,
+    stack_allocator,
+)
 from sluicedb.host.jit import Fields, Integer, formulas, helper, inlined_helper
 from sluicedb.host.parallel_kernel import parallel_kernel
 
 SLOT, QUERY, BOUND = range(3)  # the columns of the queue; BOUND holds the bits of a float32
 PREFETCH_ROWS = 4  # how many candidates ahead of the one being rescored a vector is prefetched
 PREFETCH_BYTES = 2048  # the most that is prefetched of one vector
+RECHECKED = 256  # queued candidates that are compared with their thresholds, and then rescored, at a time
+MAX_PASS_SIZE = 1024  # queries
+
+_new_counts = stack_allocator("int64", MAX_PASS_SIZE)
+
+
+class Schedule(NamedTuple):
+    """How the threads of a scan share its work."""
+
+    span: int  # positions that are claimed at a time
+    stride: int  # spans are visited so far apart, so that a sorted corpus is no worse than a shuffled one
+    part: int  # queries for which a span is claimed at a time
+    with_amx: bool
 
 
 class ScanOutput(NamedTuple):
@@ -35,6 +59,8 @@ class ScanOutput(NamedTuple):
     keys: Array  # int64 [batch, >= k] heaps or, for a range search, [2, capacity]: each hit's key and its query
     locks: Array  # int64 [batch], a spin lock for each heap; a range search counts its hits in the first instead
     bounds: Array = np.empty((0, 0), np.float32)  # [batch, slots]; if given, it gets the bounds and nothing is rescored
+    limit: int = 0  # as in `Plan`
+    queued: Array = np.empty(0, np.int64)  # [batch], with a limit: a query is given up if its count exceeds that
 
 
 @inlined_helper
@@ -66,6 +92,30 @@ def _rescore(table: TableView, queries: PreparedQueries, output: ScanOutput, slo
 
 
 @helper
+def _give_up_hard_queries(queries: PreparedQueries, output: ScanOutput, queue: Array, queued: int) -> None:
+    """Count some queued candidates against their queries' limit, and let no more rows pass for those that exceed it."""
+    counts = _new_counts()[: len(output.queued)]
+    for q in range(len(counts)):
+        counts[q] = 0
+    for i in range(queued):
+        counts[queue[i, QUERY]] += 1
+    for q in range(len(counts)):
+        if counts[q] and fetch_add(output.queued[q:], counts[q]) + counts[q] > output.limit:
+            queries.terms[q].threshold = np.nan
+
+
+@inlined_helper
+def _drop_below_threshold(queries: PreparedQueries, queue: Array, queued: int) -> int:
+    """Keep only the queued candidates that still reach their thresholds, and return how many they are."""
+    left = 0
+    for i in range(queued):
+        slot, q, bound = queue[i, SLOT], queue[i, QUERY], queue[i, BOUND]
+        queue[left, SLOT], queue[left, QUERY], queue[left, BOUND] = slot, q, bound
+        left += np.int32(bound).view(np.float32) >= queries.terms[q].threshold
+    return left
+
+
+@helper
 def _drain(
     table: TableView, queries: PreparedQueries, output: ScanOutput, queue: Array, queued: int, keep: Integer
 ) -> tuple[int, int]:
@@ -73,63 +123,79 @@ def _drain(
 
     Returns how many stay in the queue, and how many were rescored.
     """
-    left = 0
-    for i in range(queued):
-        slot, q, bound = queue[i, SLOT], queue[i, QUERY], queue[i, BOUND]
-        queue[left, SLOT], queue[left, QUERY], queue[left, BOUND] = slot, q, bound
-        left += np.int32(bound).view(np.float32) >= queries.terms[q].threshold
+    left = _drop_below_threshold(queries, queue, queued)
     if left <= keep:
         return left, 0
-    for i in range(-PREFETCH_ROWS, left):
-        ahead = i + PREFETCH_ROWS
-        if ahead < left and (ahead == 0 or queue[ahead, SLOT] != queue[ahead - 1, SLOT]):
-            prefetch(table.rows, queue[ahead, SLOT], 0)
-            prefetch_vector(table.vectors, queue[ahead, SLOT])
-        if i >= 0:
-            _rescore(table, queries, output, np.int64(queue[i, SLOT]), np.int64(queue[i, QUERY]))
-    return 0, left
+    if output.limit:
+        _give_up_hard_queries(queries, output, queue, left)
+    rescored = 0
+    for start in range(0, left, RECHECKED):
+        some = queue[start:]
+        count = _drop_below_threshold(queries, some, min(RECHECKED, left - start))
+        for i in range(-PREFETCH_ROWS, count):
+            ahead = i + PREFETCH_ROWS
+            if ahead < count and (ahead == 0 or some[ahead, SLOT] != some[ahead - 1, SLOT]):
+                prefetch(table.rows, some[ahead, SLOT], 0)
+                prefetch_vector(table.vectors, some[ahead, SLOT])
+            if i >= 0:
+                _rescore(table, queries, output, np.int64(some[i, SLOT]), np.int64(some[i, QUERY]))
+        rescored += count
+    return 0, rescored
 
 
 @parallel_kernel
 def scan(
-    cursor: Array, span: int, stride: int, block: int, table_fields: Fields, sketch_fields: Fields,
-    position_fields: Fields, query_fields: Fields, output_fields: Fields, own: Fields,
+    cursor: Array, schedule_fields: Fields, table_fields: Fields, sketch_fields: Fields, position_fields: Fields,
+    query_fields: Fields, output_fields: Fields, own: Fields,
 ) -> int:  # fmt: skip
-    """Search the spans of `span` positions that this thread claims, and return how many rows it rescored.
+    """Search the spans of positions that this thread claims, and return how many rows it rescored.
 
-    A span is claimed for `block` queries at a time. Spans are visited `stride` apart, so that a sorted corpus is no
-    worse than a shuffled one. `own` is this thread's scratch: the codes of a packed tile, which are empty if the sketch
-    is read in place, and a queue, int32 [capacity, 3].
+    `own` is this thread's scratch: the codes of a packed tile, which are empty if the sketch is read in place, and a
+    queue, int32 [capacity, 3].
     """
     table, sketch, positions = TableView(*table_fields), SketchView(*sketch_fields), Positions(*position_fields)
     queries, output, (tile_codes, queue) = PreparedQueries(*query_fields), ScanOutput(*output_fields), own
-    packed, bounds, masks = len(tile_codes) > 0, new_bounds(), new_masks()
-    tile = SketchView(tile_codes, new_tile_terms(), new_tile_terms(), new_tile_terms()) if packed else sketch
+    (span, stride, part, with_amx), packed, bounds = Schedule(*schedule_fields), len(tile_codes) > 0, new_products()
+    tile, projected = tile_to_read(sketch, tile_codes, new_tile_terms()), len(sketch.outliers) > 0
     length, bits, terms, batch = positions.length, table.bits, queries.terms, len(queries.values) - 1
-    spans, capacity, queued, rescored = (length + span - 1) // span, len(queue) - QUERY_GROUP * TILE_ROWS, 0, 0
-    blocks = (batch + block - 1) // block
-    for turn in claims(cursor, spans * blocks, 1):
-        start, first_query = turn // blocks * stride % spans * span, turn % blocks * block
+    spans, capacity, queued, rescored = (length + span - 1) // span, len(queue) - QUERY_BLOCK * TILE_ROWS, 0, 0
+    parts = (batch + part - 1) // part
+    if with_amx:
+        amx.configure()
+    for turn in claims(cursor, spans * parts, 1):
+        start, first_query = turn // parts * stride % spans * span, turn % parts * part
+        last_query = min(first_query + part, batch)
         for first in range(start, min(start + span, length), TILE_ROWS):
             eligible = eligible_mask(positions.allowed, first, length)
             if not eligible:
                 continue
-            base = 0 if packed else first
+            base, unbounded = 0 if packed else first, 0 if bits else eligible  # those rows pass whatever the threshold
+            if projected:
+                unbounded = pack_flags(sketch.outliers, first) & eligible
             if packed:
                 pack_tile(table, sketch, positions, first, tile)
-            for group in range(first_query, min(first_query + block, batch), QUERY_GROUP):
-                if bits and not eligible & bound_tile(tile, base, queries, group, bounds, masks, bits):
-                    continue
-                for q in range(group, min(group + QUERY_GROUP, batch)):
-                    candidates = masks[q - group] & eligible if bits else eligible
+            for block in range(first_query, last_query, QUERY_BLOCK):
+                count, passed = min(QUERY_BLOCK, last_query - block), 0
+                if with_amx:
+                    amx.multiply_tile(tile.codes, base, queries.codes, block, bounds)
+                elif bits:
+                    multiply_tile(tile.codes, base, queries.codes, block, count, bounds, bits)
+                if bits:
+                    passed = bound_tile(bounds, tile, base, queries, block, count, bits)
+                passed = (1 << count) - 1 if unbounded else passed
+                while passed:
+                    j = lowest_bit(passed)
+                    passed, q = passed & passed - 1, block + j
+                    candidates = passing_rows(bounds, j, terms, q, projected) & eligible | unbounded
                     while candidates:
                         i = lowest_bit(candidates)
-                        candidates &= candidates - 1
-                        bound = bounds[q - group, i] if bits else np.float32(np.inf)
+                        candidates, bounded = candidates & candidates - 1, not unbounded >> i & 1
+                        bound = bounds[j, i] if bounded else np.float32(np.inf)
                         slot = np.int64(positions.gathered[first + i]) if len(positions.gathered) else first + i
+                        error = tile.errors[base + i] if bounded and not projected else np.float32(1)
                         if len(output.bounds):
                             output.bounds[q, slot] = bound
-                        elif bits and bound - terms[q].weight * tile.errors[base + i] >= terms[q].threshold:
+                        elif bounded and bound - terms[q].weight * error >= terms[q].threshold:
                             _rescore(table, queries, output, slot, q)
                             rescored += 1
                         else:
@@ -137,6 +203,8 @@ def scan(
                             queue[queued, BOUND] = np.float32(bound).view(np.int32)
                             queued += 1
                 if queued > (capacity if bits else TILE_ROWS * QUERY_GROUP):
-                    queued, drained = _drain(table, queries, output, queue, queued, capacity // 2 if bits else 0)
+                    queued, drained = _drain(table, queries, output, queue, queued, capacity * 3 // 4 if bits else 0)
                     rescored += drained
+    if with_amx:
+        amx.release()
     return rescored + _drain(table, queries, output, queue, queued, np.int64(0))[1]

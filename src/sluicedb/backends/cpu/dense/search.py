@@ -8,35 +8,37 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from sluicedb.backends.cpu.dense import amx
 from sluicedb.backends.cpu.dense.costs import MIN_PASS_SIZE, THREAD_SCRATCH_BYTES, Route, pass_size, route
 from sluicedb.backends.cpu.dense.exact_score import squared_norms
 from sluicedb.backends.cpu.dense.packing import gather_allowed
+from sluicedb.backends.cpu.dense.pca_quantise import basis_view, new_projection_scratch, project_queries, projection_ns
+from sluicedb.backends.cpu.dense.products import QUERY_BLOCK, QUERY_GROUP, TILE_ROWS
 from sluicedb.backends.cpu.dense.quantise import prepare_for_scan
-from sluicedb.backends.cpu.dense.scan import ScanOutput, scan
-from sluicedb.backends.cpu.dense.tile import QUERY_GROUP, TILE_ROWS
+from sluicedb.backends.cpu.dense.scan import ScanOutput, Schedule, scan
 from sluicedb.backends.cpu.dense.two_pass import MAX_SORTED_K, TwoPassScratch, two_pass_search
 from sluicedb.backends.cpu.dense.views import QUERY_TERMS, Positions, PreparedQueries, sketch_views, table_view
 from sluicedb.backends.cpu.runtime import scratch
 from sluicedb.backends.cpu.selection.heap import UNFILLED, unpack_keys
-from sluicedb.backends.protocols.backend import Plan, RangeResult, RepeatableSearch, SearchJob, Table
+from sluicedb.backends.protocols.backend import PLANE, Plan, RangeResult, RepeatableSearch, SearchJob, Table
 from sluicedb.core.arrays import Array
 from sluicedb.core.bounds import Tier, acceptable
 from sluicedb.core.memory import require, require_hits
 from sluicedb.core.ranking import FlatHits
 from sluicedb.core.results import worst_score
-from sluicedb.core.sizes import cdiv, slices
+from sluicedb.core.sizes import cdiv, power_of_two, slices
 from sluicedb.core.vectors import BadQuery
 from sluicedb.host import threads
 from sluicedb.host.buffers import FLOAT32, INT64, as_float32, empty_aligned, padded_dim
 from sluicedb.host.codegen import LOOP_LANES
 from sluicedb.host.jit import Fields
 
-MAX_QUEUED = 2**16  # candidates that may wait in one thread's queue
+QUEUE_SIZES = (2**16, 2**20)  # the least and the most candidates that may wait in one thread's queue
 MAX_SPAN = 2048  # positions that a thread claims at a time
 # Threads that work on the same query take its heap and threshold from each other's caches at every new hit. So many
-# threads split a batch into blocks of queries, unless there are so many rows that reading them for each costs more.
-THREADS_PER_BLOCK, MIN_BLOCK_QUERIES, MAX_BLOCKED_ROWS_PER_THREAD = 2, 64, 50_000
-NO_TILE = np.empty((0, 0, 64), np.int8)
+# threads split a batch into parts of queries, unless there are so many rows that reading them for each costs more.
+THREADS_PER_PART, MIN_PART_SIZE, MAX_SPLIT_ROWS_PER_THREAD = 2, 64, 50_000
+NO_TILE = np.empty((0, 0, 0, 64), np.int8)
 
 
 class _Screen:
@@ -46,7 +48,10 @@ class _Screen:
         parameters, sketch = sketch_views(table, tier)
         self.table, self.parameters, self.sketch = tuple(table_view(table, tier)), tuple(parameters), tuple(sketch)
         self.dim, self.bits, self.l2 = table.spec.dim, int(tier), table.spec.metric == "l2"
-        self.tile_words = self.dim if tier == Tier.FLOAT else sketch.codes.shape[1] if gather else 0  # 0: not packed
+        self.tile_words = self.dim if tier == Tier.FLOAT else sketch.codes.shape[2] if gather else 0  # 0: not packed
+        self.planes = table.planes_of(tier)
+        self.basis = tuple(basis_view(table.pca.basis, self.planes)) if table.pca and self.planes else ()
+        self.byte_words = sketch.codes.shape[2] if self.planes or tier == Tier.INT8 else 0  # of 8-bit codes, if any
 
 
 def search(
@@ -58,11 +63,11 @@ def search(
     screen, positions = _screen_and_positions(table, plan.tier, allowed, job, chosen.gather)
     scores, ids = np.empty((batch, width), FLOAT32), np.empty((batch, width), INT64)
     if batch <= MIN_PASS_SIZE:
-        rescored = _run_pass(screen, positions, job, chosen, queries, scores, ids)
+        rescored = _run_pass(screen, positions, job, plan, chosen, queries, scores, ids)
     else:
         parts = _split_batch(batch, pass_size(table.spec, plan.tier) * chosen.workers)
-        rescored = sum(_run_pass(screen, positions, job, chosen, queries[at], scores[at], ids[at]) for at in parts)
-    candidates = rescored / batch if watch else None
+        rescored = sum(_run_pass(screen, positions, job, plan, chosen, queries[p], scores[p], ids[p]) for p in parts)
+    candidates = rescored / batch if watch or 0 < plan.limit <= rescored else None
     return (scores, ids, candidates) if len(shape) == 2 else (scores[0], ids[0], candidates)
 
 
@@ -78,7 +83,7 @@ def collect(
     for part in _split_batch(job.batch, pass_size(table.spec, plan.tier)):
         before, nanoseconds = total[0], chosen.nanoseconds * (part.stop - part.start) / job.batch
         prepared = _prepare(screen, queries[part], job.threshold)
-        rescored += _run_scan(screen, positions, prepared, ScanOutput(0, hits, total), nanoseconds)
+        rescored += _run_scan(screen, positions, prepared, ScanOutput(0, hits, total), nanoseconds, 0)
         hits[1, before : total[0]] += part.start  # a pass numbers its queries from 0
     count = min(int(total[0]), capacity)
     ids, scores = hits[0, :count].copy(), np.empty(count, FLOAT32)
@@ -106,7 +111,7 @@ def upper_bounds(table: Table, slots: int, queries: Array, tier: Tier) -> tuple[
     """The screen's bounds, [queries, slots], with each query's unit and offset. They are for checking the screen."""
     screen, bounds = _Screen(table, tier, False), np.full((len(queries), slots), np.nan, np.float32)
     prepared, output = _prepare(screen, queries), ScanOutput(1, np.empty((0, 0), INT64), np.empty(0, INT64), bounds)
-    _run_scan(screen, Positions(slots), prepared, output, 0)
+    _run_scan(screen, Positions(slots), prepared, output, 0, 0)
     return bounds, prepared.terms["unit"][: len(queries)], prepared.terms["offset"][: len(queries)]
 
 
@@ -129,15 +134,17 @@ def _split_batch(batch: int, largest: int) -> Iterator[slice]:
 
 
 def _part_size(batch: int, parts: int) -> int:
-    """The queries in each of so many parts of a batch, in whole query groups where there are enough queries."""
+    """The queries in each of so many parts of a batch, in whole blocks or groups where there are enough of them."""
     size = cdiv(batch, parts)
-    return min(batch, cdiv(size, QUERY_GROUP) * QUERY_GROUP) if size > QUERY_GROUP else size
+    unit = QUERY_BLOCK if size > 2 * QUERY_BLOCK else QUERY_GROUP if size > QUERY_GROUP else 1
+    return min(batch, cdiv(size, unit) * unit)
 
 
 def _run_pass(
-    screen: _Screen, positions: Positions, job: SearchJob, chosen: Route, queries: Array, scores: Array, ids: Array
-) -> int:
-    """Fill in the hits of one pass, and return how many rows it rescored. Until then, `ids` holds the hits' keys."""
+    screen: _Screen, positions: Positions, job: SearchJob, plan: Plan, chosen: Route, queries: Array, scores: Array,
+    ids: Array,
+) -> int:  # fmt: skip
+    """Fill in the hits of one pass, and return its number of candidates. Until then, `ids` holds the hits' keys."""
     k, nanoseconds = job.k, chosen.nanoseconds * len(ids) / job.batch
     if chosen.two_pass_batch:
         length = (positions.length + 1023) & -1024  # rounded up, so that a growing table can reuse its scratch
@@ -147,55 +154,78 @@ def _run_pass(
             rescored = threads.run_parallel(two_pass_search, given, nanoseconds, chosen.workers, own)
         if rescored < 0:
             raise BadQuery
-        if k <= MAX_SORTED_K:
-            return rescored
-    else:
-        ids[:, :k] = UNFILLED
-        output = ScanOutput(k, ids, np.zeros(len(ids), INT64))
-        rescored = _run_scan(screen, positions, _prepare(screen, queries), output, nanoseconds)
-    ids[:, :k].sort()
-    unpack_keys(ids, k, screen.l2, scores, ids)
+        if k > MAX_SORTED_K:
+            _unpack_sorted(k, screen.l2, scores, ids)
+        return rescored
+    ids[:, :k], (locks, queued) = UNFILLED, np.zeros((2, len(ids)), INT64)
+    output = ScanOutput(k, ids, locks, limit=plan.limit, queued=queued)
+    rescored = _run_scan(screen, positions, _prepare(screen, queries), output, nanoseconds, plan.candidates)
+    _unpack_sorted(k, screen.l2, scores, ids)
+    if plan.limit and queued.max() > plan.limit:
+        ids[given_up := queued > plan.limit, 0] = -1
+        rescored = max(rescored, plan.limit * int(given_up.sum()))
     return rescored
+
+
+def _unpack_sorted(k: int, l2: bool, scores: Array, ids: Array) -> None:
+    """Turn the first k keys in each row of `ids` into hits, in order."""
+    ids[:, :k].sort()
+    unpack_keys(ids, k, l2, scores, ids)
 
 
 def _prepare(screen: _Screen, queries: Array, min_similarity: float = -math.inf) -> PreparedQueries:
     """Quantise the queries of a scan. Raises BadQuery."""
-    prepared = _new_queries(screen.dim, screen.bits, len(queries))
-    if not prepare_for_scan(as_float32(queries), screen.parameters, min_similarity, tuple(prepared)):
+    prepared, given = _new_queries(screen.dim, screen.bits, len(queries), screen.planes), as_float32(queries)
+    if screen.planes:
+        arguments = given, screen.parameters, screen.basis, min_similarity, tuple(prepared)
+        with scratch.borrow(new_projection_scratch, screen.dim, screen.planes) as own:
+            nanoseconds = projection_ns(len(given), screen.dim, screen.planes)
+            good = not threads.run_parallel(project_queries, arguments, nanoseconds, own=own)
+    else:
+        good = prepare_for_scan(given, screen.parameters, min_similarity, tuple(prepared))
+    if not good:
         raise BadQuery
     return prepared
 
 
 def _run_scan(
-    screen: _Screen, positions: Positions, queries: PreparedQueries, output: ScanOutput, nanoseconds: float
-) -> int:
-    """Run `scan` on as many threads as its estimated time pays for, and return how many rows were rescored."""
-    batch, count, blocks = len(queries.values) - 1, threads.worth_using(nanoseconds), 1
-    if output.k and positions.length <= count * MAX_BLOCKED_ROWS_PER_THREAD:
-        blocks = max(1, min(count // THREADS_PER_BLOCK, batch // MIN_BLOCK_QUERIES))
-    span = max(TILE_ROWS, min(MAX_SPAN, positions.length * blocks // (8 * threads.CORES) // TILE_ROWS * TILE_ROWS))
+    screen: _Screen, positions: Positions, queries: PreparedQueries, output: ScanOutput, nanoseconds: float,
+    candidates: int,
+) -> int:  # fmt: skip
+    """Run `scan` on as many threads as its estimated time pays for, and return how many rows were rescored.
+
+    A queue that fills is drained at thresholds that are still low, so it is sized for each query's `candidates`.
+    """
+    batch, count, parts = len(queries.values) - 1, threads.worth_using(nanoseconds), 1
+    if output.k and positions.length <= count * MAX_SPLIT_ROWS_PER_THREAD:
+        parts = max(1, min(count // THREADS_PER_PART, batch // MIN_PART_SIZE))
+    span = max(TILE_ROWS, min(MAX_SPAN, positions.length * parts // (8 * threads.CORES) // TILE_ROWS * TILE_ROWS))
     spans = cdiv(positions.length, span)
     stride = int(spans * 0.618) + 1  # the golden ratio spreads the first spans most evenly
     while math.gcd(stride, spans) != 1:
         stride += 1
     pairs = positions.length * batch | 1023  # rounded up, so that a growing table reuses its queue
-    capacity = min(MAX_QUEUED, pairs) + 2 * QUERY_GROUP * TILE_ROWS
-    block = _part_size(batch, blocks)
-    given = span, stride, block, screen.table, screen.sketch, tuple(positions), tuple(queries), tuple(output)
-    max_threads = min(spans * blocks, THREAD_SCRATCH_BYTES // (12 * capacity + 4 * TILE_ROWS * screen.tile_words))
+    wanted = min(3 * batch * candidates, THREAD_SCRATCH_BYTES // 32) // count if screen.planes else 0
+    capacity = min(max(QUEUE_SIZES[0], power_of_two(wanted)), QUEUE_SIZES[1], pairs) + 2 * QUERY_BLOCK * TILE_ROWS
+    part = _part_size(batch, parts)
+    schedule = Schedule(span, stride, part, screen.byte_words > 0 and amx.suits(screen.byte_words, part))
+    given = tuple(schedule), screen.table, screen.sketch, tuple(positions), tuple(queries), tuple(output)
+    max_threads = min(spans * parts, THREAD_SCRATCH_BYTES // (12 * capacity + 4 * TILE_ROWS * screen.tile_words))
     with scratch.borrow(_new_scan_buffers, screen.tile_words, capacity) as own:
         return threads.run_parallel(scan, given, nanoseconds, max_threads, own)
 
 
-def _new_queries(dim: int, bits: int, batch: int) -> PreparedQueries:
-    padded, width = cdiv(batch, QUERY_GROUP) * QUERY_GROUP, padded_dim(dim)
-    codes, terms = np.zeros((padded, width // 4 if bits in (4, 8) else dim), FLOAT32), np.zeros(padded, QUERY_TERMS)
-    terms["threshold"] = np.nan
-    return PreparedQueries(np.empty((batch + 1, width)), codes, terms)
+def _new_queries(dim: int, bits: int, batch: int, planes: int = 0) -> PreparedQueries:
+    """The codes are padded so that a whole group of queries, or with AMX a block, can be read from any query on."""
+    width, padding = padded_dim(dim), QUERY_BLOCK if batch >= amx.MIN_BATCH else QUERY_GROUP
+    shape = batch + padding - 1, planes * PLANE // 4 or (width // 4 if bits in (4, 8) else dim)
+    codes = empty_aligned(shape, FLOAT32) if batch >= amx.MIN_BATCH else np.empty(shape, FLOAT32)
+    codes.fill(0)
+    return PreparedQueries(np.empty((batch + 1, width)), codes, np.empty(batch, QUERY_TERMS))
 
 
 def _new_tile_codes(words: int) -> Array:
-    return empty_aligned((TILE_ROWS // 16, words, 64), NO_TILE.dtype) if words else NO_TILE
+    return empty_aligned((1, TILE_ROWS // 16, words, 64), NO_TILE.dtype) if words else NO_TILE
 
 
 def _new_scan_buffers(words: int, capacity: int) -> Fields:

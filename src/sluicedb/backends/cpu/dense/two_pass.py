@@ -13,10 +13,11 @@ from typing import NamedTuple
 import numpy as np
 
 from sluicedb.backends.cpu.dense.exact_score import similarity
-from sluicedb.backends.cpu.dense.packing import eligible_mask, new_tile_terms, pack_tile
+from sluicedb.backends.cpu.dense.packing import eligible_mask, new_tile_terms, pack_tile, tile_to_read
+from sluicedb.backends.cpu.dense.products import QUERY_BLOCK, TILE_ROWS, multiply_tile, new_products
 from sluicedb.backends.cpu.dense.quantise import prepare_queries
 from sluicedb.backends.cpu.dense.scan import PREFETCH_ROWS, prefetch_vector
-from sluicedb.backends.cpu.dense.tile import QUERY_GROUP, TILE_ROWS, bound_tile, new_bounds, new_masks
+from sluicedb.backends.cpu.dense.tile import bound_tile
 from sluicedb.backends.cpu.dense.views import Positions, PreparedQueries, SketchParameters, SketchView, TableView
 from sluicedb.backends.cpu.selection.heap import key_similarity, rank_key, split_key
 from sluicedb.backends.cpu.selection.kth_key import count_above, find_threshold, list_selected, store_keys
@@ -132,8 +133,8 @@ def two_pass_search(
     """
     table, sketch, positions = TableView(*table_fields), SketchView(*sketch_fields), Positions(*position_fields)
     queries, scratch = PreparedQueries(*own[0]), TwoPassScratch(*own[1])
-    packed, bounds, masks = len(scratch.tile_codes) > 0, new_bounds(), new_masks()
-    tile = SketchView(scratch.tile_codes, new_tile_terms(), new_tile_terms(), new_tile_terms()) if packed else sketch
+    packed, bounds = len(scratch.tile_codes) > 0, new_products()
+    tile = tile_to_read(sketch, scratch.tile_codes, new_tile_terms())
     padded_length, rescored = (positions.length + TILE_ROWS - 1) // TILE_ROWS * TILE_ROWS, 0
     for begin in claims(cursor, len(all_given), len(scratch.bound_keys)):
         given = all_given[begin : begin + len(scratch.bound_keys)]
@@ -143,11 +144,13 @@ def two_pass_search(
             eligible = eligible_mask(positions.allowed, first, positions.length)
             if packed:
                 pack_tile(table, sketch, positions, first, tile)
-            for group in range(0, len(given), QUERY_GROUP):
-                bound_tile(tile, 0 if packed else first, queries, group, bounds, masks, table.bits)
-                for q in range(group, min(group + QUERY_GROUP, len(given))):
-                    tile_keys = scratch.bound_keys[q][first:]
-                    store_keys(view_as(bounds[q - group], np.int32), 0, TILE_ROWS, FLOAT32_ORDER, tile_keys)
+            for block in range(0, len(given), QUERY_BLOCK):
+                base, count = 0 if packed else first, min(QUERY_BLOCK, len(given) - block)
+                multiply_tile(tile.codes, base, queries.codes, block, count, bounds, table.bits)
+                bound_tile(bounds, tile, base, queries, block, count, table.bits)
+                for i in range(count):
+                    tile_keys = scratch.bound_keys[block + i][first:]
+                    store_keys(view_as(bounds[i], np.int32), 0, TILE_ROWS, FLOAT32_ORDER, tile_keys)
                     if eligible != -1:
                         _exclude_ineligible(tile_keys, eligible)
         for q in range(len(given)):

@@ -10,14 +10,16 @@ import numpy as np
 
 from sluicedb.backends.protocols.backend import Table
 from sluicedb.core.arrays import Array
-from sluicedb.core.bounds import Tier
+from sluicedb.core.bounds import PCA_TIERS, Tier
 from sluicedb.core.checks import METRICS
 from sluicedb.host.buffers import as_numba_dtype
 
 ALL_ALLOWED, NOT_GATHERED = np.empty(0, np.bool_), np.empty(0, np.int32)
+NO_OUTLIERS = ALL_ALLOWED
 
 # A query's terms of the bound. `squares` is its squared norm, `min_similarity` is the lowest that a range search wants,
-# `shift` makes up for the rows' codes being stored unsigned, and `threshold` is the lowest bound that passes.
+# `shift` makes up for the rows' codes being stored unsigned, and `threshold` is the lowest bound that passes. In a
+# PCA tier, `weight` is about how far a near row's bound is above its similarity.
 QUERY_TERMS = np.dtype(
     [(name, "f8") for name in ("squares", "unit", "offset", "min_similarity")]
     + [("bias", "f4"), ("weight", "f4"), ("shift", "i4"), ("threshold", "f4")],
@@ -36,12 +38,16 @@ class TableView(NamedTuple):
 
 
 class SketchView(NamedTuple):
-    """The codes and terms of the bound for all the slots of a sketch, or for the 64 rows of a packed tile."""
+    """The codes and terms of the bound for all the slots of a sketch, or for the 64 rows of a packed tile.
 
-    codes: Array  # [slots / 16, words, 64] int8, laid out as `quantise` describes
+    A PCA tier has several planes and its outliers, and reads no terms. The other tiers have one plane.
+    """
+
+    codes: Array  # [planes, slots / 16, words, 64] int8, laid out as `quantise` describes
     scales: Array  # [slots] float32
     biases: Array  # [slots] float32
     errors: Array  # [slots] float32
+    outliers: Array  # [slots] bool, or empty
 
 
 class SketchParameters(NamedTuple):
@@ -63,11 +69,11 @@ class Positions(NamedTuple):
 
 
 class PreparedQueries(NamedTuple):
-    """A batch of queries, as `prepare_queries` fills it in. `padded` is the batch rounded up to whole query groups."""
+    """A batch of queries, as `prepare_queries` fills it in. `padded` is a little more than the batch."""
 
     values: Array  # [batch + 1, padded_dim] float64, for exact scores; the last row is scratch
-    codes: Array  # [padded, padded_dim / 4] words of four int8 levels or, without a sketch, [padded, dim] float32
-    terms: Array  # [padded] QUERY_TERMS; the padding has a threshold of NaN, so that no row passes for it
+    codes: Array  # [padded, words] words of four int8 levels or, without a sketch, [padded, dim] float32
+    terms: Array  # [batch] QUERY_TERMS
 
 
 def table_view(table: Table, tier: Tier) -> TableView:
@@ -77,10 +83,14 @@ def table_view(table: Table, tier: Tier) -> TableView:
 
 def sketch_views(table: Table, tier: Tier) -> tuple[SketchParameters, SketchView]:
     """The parameters and the arrays of a tier's sketch. The arrays are empty in the float and exact tiers."""
-    dim, metric, sketch = table.spec.dim, METRICS.index(table.spec.metric), table.sketches.get(tier)
+    dim, metric = table.spec.dim, METRICS.index(table.spec.metric)
+    sketch = table.sketches.get(Tier.INT8 if tier in PCA_TIERS else tier)
     if sketch is None:
-        empty = SketchView(np.empty((0, 0, 64), np.int8), *np.empty((3, 0), np.float32))
+        empty = SketchView(np.empty((0, 0, 0, 64), np.int8), *np.empty((3, 0), np.float32), NO_OUTLIERS)
         return SketchParameters(metric, int(tier), np.zeros(dim), 0.0, (dim + 2) * 1.01 * 2.0**-24), empty
     centre = np.array(table.centre)  # a copy is writeable, so a read-only centre compiles no further kernels
     parameters = SketchParameters(metric, int(tier), centre, table.centre_norm, sketch.ratio)
-    return parameters, SketchView(sketch.codes, sketch.scale, table.bias, sketch.error)
+    codes, outliers = sketch.codes[None], NO_OUTLIERS
+    if table.pca and (planes := table.planes_of(tier)):
+        codes, outliers = table.pca.codes[:planes].reshape(planes, -1, 16, 64), table.pca.outliers
+    return parameters, SketchView(codes, sketch.scale, table.bias, sketch.error, outliers)

@@ -25,20 +25,56 @@ FAMILY, FEATURES = TARGET[1], set(TARGET[2].split(","))
 # The families on which the tests have run, as LLVM names them.
 TRIED = ("znver3", "znver4", "znver5", "sapphirerapids")
 
-NAME = next((name for name in ("avx512vnni", "avxvnni", "avx2") if f"+{name}" in FEATURES), "portable")
-LANES = {"avx512vnni": 16, "avxvnni": 8, "avx2": 8, "portable": 4}[NAME]  # 32-bit lanes in a register
-REGISTERS = 4 if LANES == 16 else 2  # registers of rows that a tile kernel keeps for each query
+
+def _arm_multiplies(first_factor: str) -> bool:
+    """Whether LLVM sums the products of bytes in one instruction, if the first of each is extended by "sext" or "zext".
+
+    Its list of an Arm processor's features leaves those instructions out, so it is given such a sum to compile.
+    """
+    source = f"""declare i32 @llvm.vector.reduce.add.v16i32(<16 x i32>)
+        define i32 @sum(<16 x i8> %a, <16 x i8> %b) {{
+            %left = {first_factor} <16 x i8> %a to <16 x i32>
+            %right = sext <16 x i8> %b to <16 x i32>
+            %products = mul <16 x i32> %left, %right
+            %sum = call i32 @llvm.vector.reduce.add.v16i32(<16 x i32> %products)
+            ret i32 %sum
+        }}"""
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    machine = binding.Target.from_triple(TARGET[0]).create_target_machine(cpu=FAMILY, features=TARGET[2])
+    return "sdot\t" in machine.emit_assembly(binding.parse_assembly(source))
+
+
+def _name() -> str:
+    """The best instructions for sums of products of bytes."""
+    if TARGET[0].startswith(("aarch64", "arm64")):
+        return "i8mm" if _arm_multiplies("zext") else "sdot" if _arm_multiplies("sext") else "portable"
+    return next((name for name in ("avx512vnni", "avxvnni", "avx2") if f"+{name}" in FEATURES), "portable")
+
+
+NAME = _name()
+LANES = {"avx512vnni": 16, "avxvnni": 8, "avx2": 8}.get(NAME, 4)  # 32-bit lanes in a register
+REGISTERS = 4 if NAME in ("avx512vnni", "i8mm", "sdot") else 2  # of rows, that a tile kernel keeps for each query
+CODE_OFFSET = 128 if NAME == "sdot" else 0  # what `code_operand` takes from each byte
 MAX_QUERY_LEVEL = 64 if NAME == "avx2" else 127  # AVX2 saturates a sum of two products at 16 bits
 # Rough rates of one core, for estimates of time.
-BYTE_PRODUCTS_PER_NS = {"avx512vnni": 200, "avxvnni": 160, "avx2": 90, "portable": 15}[NAME]
-FLOAT_PRODUCTS_PER_NS = 12 if NAME == "portable" else 45
+BYTE_PRODUCTS_PER_NS = {"avx512vnni": 200, "avxvnni": 160, "avx2": 90, "i8mm": 100, "sdot": 100, "portable": 15}[NAME]
+FLOAT_PRODUCTS_PER_NS = 12 if LANES == 4 else 45
 MASKED_LOADS = "+avx512bw" in FEATURES  # without AVX-512, LLVM turns a masked load into a branch for each lane
 
 BYTES, INTS, FLOATS = Vector(i8, 4 * LANES), Vector(i32, LANES), Vector(f32, LANES)  # one register
 
 
+def code_operand(builder: Builder, unsigned: Value) -> Value:
+    """A register of unsigned bytes as `dot4` takes them: less CODE_OFFSET, as `sdot` multiplies only signed ones."""
+    return builder.xor(unsigned, constant_vector(INTS, ~0x7F7F7F7F)) if CODE_OFFSET else unsigned
+
+
 def dot4(builder: Builder, sums: Value, unsigned: Value, signed: Value) -> Value:
-    """Add to each 32-bit lane the four products of its unsigned and signed bytes."""
+    """Add to each 32-bit lane the four products of its bytes from `code_operand` and its signed bytes."""
+    if NAME in ("i8mm", "sdot"):
+        name = f"llvm.aarch64.neon.{'usdot' if NAME == 'i8mm' else 'sdot'}.v4i32.v16i8"
+        return call(builder, name, INTS, sums, builder.bitcast(unsigned, BYTES), builder.bitcast(signed, BYTES))
     if NAME.endswith("vnni"):
         return call(builder, f"llvm.x86.avx512.vpdpbusd.{32 * LANES}", INTS, sums, unsigned, signed)
     if NAME == "avx2":
