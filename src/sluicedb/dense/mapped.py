@@ -8,14 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sluicedb.backends import choose
-from sluicedb.backends.protocols.backend import Sketch, Table
+from sluicedb.backends.protocols.backend import PcaSketch, Sketch, Table
 from sluicedb.core.bounds import Tier
 from sluicedb.core.device import Device
 from sluicedb.core.vectors import VectorSpec, chunks
 from sluicedb.dense import placement
 from sluicedb.dense.index import Index, Snapshot
 from sluicedb.dense.planner import Planner
-from sluicedb.dense.sketches import SAMPLE_ROWS, add_sketches
+from sluicedb.dense.sketches import add_sketches, fill_sketches
 from sluicedb.dense.version import DenseVersion
 
 
@@ -27,24 +27,22 @@ class StoredSketches(NamedTuple):
     centre_norm: float
     bias: NDArray[np.float32]  # [capacity]
     sketches: dict[Tier, Sketch]
+    pca: PcaSketch | None
 
 
 def sketch_in_chunks(vectors: NDArray[Any], spec: VectorSpec, capacity: int) -> Iterator[StoredSketches]:
-    """Sketch `capacity` rows at a time, with one centre for all. Each chunk reuses the buffers of the one before."""
-    cpu = choose("cpu")[0]
-    picked = np.random.default_rng(0).choice(len(vectors), min(len(vectors), SAMPLE_ROWS, capacity), replace=False)
-    rows, norms = np.empty(capacity, np.int32), np.empty(capacity, np.float32)
-    sample = Table(spec, vectors[picked], norms, rows, rows[:0], np.zeros(spec.dim), bias=norms.copy())
-    table = add_sketches(cpu, sample, len(picked))
+    """Sketch `capacity` rows at a time, with one centre and basis. Each chunk reuses the buffers of the one before."""
+    cpu, rows, norms = choose("cpu")[0], np.empty(capacity, np.int32), np.empty(capacity, np.float32)
+    whole = Table(spec, vectors, norms, rows, rows[:0], np.zeros(spec.dim), bias=norms.copy())
+    table = add_sketches(cpu, whole, len(vectors), fill=False)
     for start in range(0, len(vectors), capacity):
         chunk = vectors[start : start + capacity]
         if not start or len(chunk) < capacity:  # the padding is stored too, so it must hold no other row's values
             for buffer in table.norms, table.bias, *table.sketch_buffers:
                 buffer[:] = 0
         cpu.assign(table.norms[: len(chunk)], np.sqrt(cpu.squares(chunk)))
-        for tier in table.sketches:
-            cpu.sketch(replace(table, vectors=chunk), tier, 0, len(chunk))
-        yield StoredSketches(table.norms, table.centre, table.centre_norm, table.bias, table.sketches)
+        fill_sketches(cpu, replace(table, vectors=chunk), 0, len(chunk))
+        yield StoredSketches(table.norms, table.centre, table.centre_norm, table.bias, table.sketches, table.pca)
 
 
 def snapshot_from_sketches(vectors: NDArray[Any], spec: VectorSpec, stored: StoredSketches) -> Snapshot:

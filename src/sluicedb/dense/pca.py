@@ -25,7 +25,7 @@ CALIBRATION_ROWS = 4096
 CHUNK_ROWS = 2048
 
 # These are shares of a typical row's squared norm that are left in the tail.
-MAX_TAIL = 0.2  # if the longest sketch that fits leaves more, the 4-bit sketch rules out more rows
+MAX_TAIL = 0.18  # if the longest sketch that fits leaves more, the 4-bit sketch rules out more rows
 SHORT_TAIL = 0.36  # the shortest tier leaves at most this
 LONG_TAIL = 0.03  # further planes would not pay, as quantising loses about as much
 

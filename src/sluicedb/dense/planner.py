@@ -28,7 +28,7 @@ COUNT_EVERY = 7  # one in this many quick searches has its candidates counted
 RETRY_AFTER = 32  # a screen that lost is tried again once others have run this many times as long as that would waste
 MIN_WASTE_NS = 500_000
 TELLING_BATCH = 16  # a search of this many queries counts for as much as all those before it
-GIVE_UP_SHARES = (1 / 8, 1 / 256)  # of the rows, alone and in a batch: more candidates cost more than a wider screen
+GIVE_UP_SHARES = (1 / 16, 1 / 256)  # of the rows, alone and in a batch: more candidates cost more than a wider screen
 GIVE_UP_PER_HIT = 200  # but no query is given up for fewer candidates than this
 
 

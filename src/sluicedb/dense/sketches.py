@@ -39,13 +39,13 @@ def _bytes_left(backend: Backend, table: Table, tiers: list[Tier]) -> int:
     return 3 * dim // 2 + 32 - BIAS_BYTES - used
 
 
-def add_sketches(backend: Backend, table: Table, slots: int) -> Table:
+def add_sketches(backend: Backend, table: Table, slots: int, fill: bool = True) -> Table:
     """Return a table of the same vectors with a fresh centre, and as many of the wanted sketches as fit.
 
     If the rows vary mostly in a few directions, a PCA sketch takes the place of the 4-bit one. A sketch that would
     leave too little memory to search is dropped. Only the first may instead follow the vectors off the device.
 
-    All `slots` vectors are sampled. If the table's other buffers are shorter, only the first vectors are sketched.
+    Without `fill`, the sketches are left empty, and may have a smaller capacity than the `slots` that are sampled.
     """
     if not slots:
         return table
@@ -58,12 +58,15 @@ def add_sketches(backend: Backend, table: Table, slots: int) -> Table:
         draft = replace(draft, centre=backend.put(centre), centre_norm=float(np.linalg.norm(centre)))
         for tier in wanted_tiers(backend, table):
             if tier == Tier.INT4 and (projected := _with_pca(backend, table, slots)):
+                if fill:
+                    backend.project(projected, 0, slots)
                 return projected
             scale, error = backend.empty((capacity,), "float32"), backend.empty((capacity,), "float32")
             codes, place = _allocate_codes(backend, draft, tier)
             draft = replace(draft, codes_on=place)
             draft.sketches[tier] = Sketch(codes, scale, error, _norm_to_error_ratio(sample - centre, tier))
-            backend.sketch(draft, tier, 0, min(slots, capacity))
+            if fill:
+                backend.sketch(draft, tier, 0, slots)
             table = replace(draft, sketches=dict(draft.sketches))
             if place != "device":
                 break
@@ -79,7 +82,7 @@ def fill_sketches(backend: Backend, table: Table, start: int, stop: int) -> None
 
 
 def _with_pca(backend: Backend, table: Table, slots: int) -> Table | None:
-    """Add a PCA sketch to a table that has the 8-bit one, or return None if the rows do not suit it."""
+    """Add an empty PCA sketch to a table that has the 8-bit one, or return None if the rows do not suit it."""
     max_planes = (_bytes_left(backend, table, [Tier.INT8]) - 1) // PLANE  # one byte marks an outlier
     basis = pca.learn(backend, table, functools.partial(_sample, backend, table), slots, max_planes)
     if basis is None:
@@ -88,9 +91,7 @@ def _with_pca(backend: Backend, table: Table, slots: int) -> Table | None:
     outliers = backend.empty((capacity,), "bool")
     codes = backend.empty((len(basis.matrix), capacity, PLANE), "int8", scratch_bytes(backend, table))
     codes[:, slots:] = 0  # a GPU screens whole tiles, in which stray bytes could pass for the best rows
-    table = replace(table, pca=PcaSketch(basis, codes, outliers))
-    backend.project(table, 0, min(slots, capacity))
-    return table
+    return replace(table, pca=PcaSketch(basis, codes, outliers))
 
 
 def _allocate_codes(backend: Backend, table: Table, tier: Tier) -> tuple[Array, str]:

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sluicedb.backends import choose
-from sluicedb.backends.protocols.backend import ALIGN, Sketch
+from sluicedb.backends.protocols.backend import ALIGN, PLANE, PcaBasis, PcaScales, PcaSketch, Sketch
 from sluicedb.core.bounds import Tier
 from sluicedb.core.files.sections import SectionFile, SectionWriter
 from sluicedb.core.sizes import cdiv
@@ -29,19 +29,27 @@ def write(out: SectionWriter, vectors: NDArray[Any], spec: VectorSpec) -> dict[s
     for start, chunk in zip(range(0, capacity, step), sketch_in_chunks(vectors, spec, step), strict=True):
         if not start:
             out.add_arrays({"sketch/centre": chunk.centre})
-        for name, buffer in _sections(chunk):
-            by_row = buffer.reshape(step, -1)
+        for name, planes in _sections(chunk):
+            row_bytes = planes[0].nbytes // step
             if not start:
-                out.reserve(name, capacity * by_row[0].nbytes)
-            out.fill(name, start * by_row[0].nbytes, by_row[: capacity - start])
+                out.reserve(name, len(planes) * capacity * row_bytes)
+            for number, plane in enumerate(planes):
+                out.fill(name, (number * capacity + start) * row_bytes, plane.reshape(step, -1)[: capacity - start])
     ratios = {str(int(tier)): sketch.ratio for tier, sketch in chunk.sketches.items()}
-    return {"version": VERSION, "centre_norm": chunk.centre_norm, "ratios": ratios}
+    header = {"version": VERSION, "centre_norm": chunk.centre_norm, "ratios": ratios}
+    if chunk.pca:
+        basis = chunk.pca.basis
+        out.add_arrays({"sketch/pca/matrix": basis.matrix, "sketch/pca/limits": basis.limits})
+        tiers = [[int(tier), planes, basis.tail_shares[tier]] for tier, planes in basis.planes.items()]
+        header["pca"] = {"scales": basis.scales._asdict(), "tiers": tiers}
+    return header
 
 
 def read(file: SectionFile, spec: VectorSpec, low_memory: bool) -> StoredSketches | None:
     """Map a segment's sketches. Returns None if they are of another version.
 
-    With `low_memory`, the int4 tier is left out: it passes many candidates, and each may cost a read from the disk.
+    With `low_memory`, only the 8-bit sketch is mapped: the others pass more candidates, and each may cost a read from
+    the disk.
     """
     header, capacity, sketches = file.header.get("sketch", {}), _capacity(file.header["rows"]), {}
     if header.get("version") != VERSION:
@@ -56,7 +64,20 @@ def read(file: SectionFile, spec: VectorSpec, low_memory: bool) -> StoredSketche
             codes = file.read(f"sketch/{bits}/codes").view(np.int8).reshape(shape)
             sketches[tier] = Sketch(codes, floats(f"{bits}/scale"), floats(f"{bits}/error"), ratio)
     centre = file.read("sketch/centre").view(np.float64).reshape(spec.dim)
-    return StoredSketches(floats("norms"), centre, header["centre_norm"], floats("lean"), sketches)
+    pca = _read_pca(file, header["pca"], spec, capacity) if "pca" in header and not low_memory else None
+    return StoredSketches(floats("norms"), centre, header["centre_norm"], floats("lean"), sketches, pca)
+
+
+def _read_pca(file: SectionFile, header: dict[str, Any], spec: VectorSpec, capacity: int) -> PcaSketch:
+    basis = PcaBasis(
+        matrix=file.read("sketch/pca/matrix").view(np.float32).reshape(-1, spec.dim + 1, PLANE),
+        limits=file.read("sketch/pca/limits").view(np.float64).reshape(-1, 3),
+        scales=PcaScales(**header["scales"]),
+        planes={Tier(tier): planes for tier, planes, _ in header["tiers"]},
+        tail_shares={Tier(tier): share for tier, _, share in header["tiers"]},
+    )
+    codes = file.read("sketch/pca/codes").view(np.int8).reshape(len(basis.matrix), capacity, PLANE)
+    return PcaSketch(basis, codes, file.read("sketch/pca/outliers").view(np.bool_).reshape(capacity))
 
 
 def _capacity(count: int) -> int:
@@ -64,9 +85,15 @@ def _capacity(count: int) -> int:
 
 
 def _sections(stored: StoredSketches) -> Iterator[tuple[str, NDArray[Any]]]:
-    """The arrays that have an entry for each row, under their names in the file. "lean" is the bias."""
-    yield "sketch/norms", stored.norms
-    yield "sketch/lean", stored.bias
+    """The arrays that have an entry for each row, under their names in the file. "lean" is the bias.
+
+    Each has a first axis of planes, of which only the PCA sketch's codes have more than one.
+    """
+    yield "sketch/norms", stored.norms[None]
+    yield "sketch/lean", stored.bias[None]
     for tier, sketch in stored.sketches.items():
         for name, array in ("codes", sketch.codes), ("scale", sketch.scale), ("error", sketch.error):
-            yield f"sketch/{int(tier)}/{name}", array
+            yield f"sketch/{int(tier)}/{name}", array[None]
+    if stored.pca:
+        yield "sketch/pca/codes", stored.pca.codes
+        yield "sketch/pca/outliers", stored.pca.outliers[None]
