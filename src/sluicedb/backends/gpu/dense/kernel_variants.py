@@ -16,6 +16,7 @@ from sluicedb.core.bounds import PCA_TIERS, Tier
 from sluicedb.core.sizes import cdiv, power_of_two
 from sluicedb.core.vectors import VectorSpec
 
+STEPS_EACH = 16  # in a large batch of a PCA tier, a query gets a program for every so many steps of rescoring
 FEW_QUERIES = 256  # up to this many, each query is projected by a program of its own
 
 
@@ -40,9 +41,11 @@ def pass_kernels(layout: PassLayout) -> dict[str, tuple[Variant, tuple[int, ...]
     prepare = prepare_queries.variant(**coding, DIM=spec.dim, COLUMNS=columns, warps=warps)
     last_kernel = rescoring.rescore if job.threshold is None else rescoring.collect
     last = last_kernel.variant(**scoring, REFINES=layout.refinable)
+    steps_each = STEPS_EACH if layout.subgroup and job.batch >= ONE_WARP_BATCH else 1
+    sharing = {"share": config.rows * steps_each} if job.threshold is None else {}
     steps = {
         "prepare": (prepare, (job.batch,), {"candidates": 0 if layout.screened else layout.positions}),
-        "rescore": (last, (min(cdiv(expected, config.rows), busy), job.batch), {}),
+        "rescore": (last, (min(cdiv(expected, config.rows), busy), job.batch), sharing),
     }
     if job.k > MOST_RANKED:
         runs, unpack = (layout.sorted_keys // hits.RUN.value, job.batch), hits.unpack.variant(METRIC=spec.metric)

@@ -174,15 +174,18 @@ def _write_output(
 @kernel(unaligned=("hits", "reports"))
 def rescore(
     table: TableArrays, allowed: SlotFilter, queries: QueryState, screen: GroupBounds, candidates: CandidateList,
-    subgroups: Subgroups, refining: Int, kept: KeptKeys, wanted: Selection, hits: HitArrays, reports: I32,
+    subgroups: Subgroups, share: Int, refining: Int, kept: KeptKeys, wanted: Selection, hits: HitArrays, reports: I32,
     DIM: tl.constexpr, METRIC: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, REFINES: tl.constexpr,
     SUBGROUP: tl.constexpr,
 ) -> None:  # fmt: skip
     """Score the candidates, select each query's best, and write its number of candidate groups to `reports`.
 
-    The grid is shares of the candidates by queries. The work is done in rounds. In the first, all programs score their
-    shares, and usually that is all. If the kept keys overflowed, the last program to finish goes back to the seeds and
-    does further rounds, each of as many rows as are sure to fit. One loop serves both, so scoring is compiled once.
+    The grid is shares of the candidates by queries. It is sized for a query with many, so programs that would get less
+    than `share` rows stay out.
+
+    The work is done in rounds. In the first, the programs score their shares, and usually that is all. If the kept keys
+    overflowed, the last program to finish goes back to the seeds and does further rounds, each of as many rows as are
+    sure to fit. One loop serves both, so scoring is compiled once.
     """
     q = tl.program_id(1).to(tl.int64)
     query, best = view_query(queries, screen, q, DIM), kept.keys + q * kept.capacity
@@ -191,7 +194,10 @@ def rescore(
         listed: Tile = view_subgroups(subgroups, screen, query, q, SUBGROUP)
     else:
         listed = _view_candidates(candidates, screen, query, q, ROWS)
-    begin, end, step = tl.program_id(0).to(tl.int64) * ROWS, listed.length, tl.num_programs(0) * ROWS
+    programs = tl.minimum(listed.length // share + 1, tl.num_programs(0)).to(tl.int32)
+    if tl.program_id(0) >= programs:
+        return
+    begin, end, step = tl.program_id(0).to(tl.int64) * ROWS, listed.length, programs * ROWS
     another_round, is_last, count = tl.full((), True, tl.int1), tl.full((), False, tl.int1), tl.full((), 0, tl.int32)
     while tl.condition(another_round, disable_licm=True):
         for start in range(begin, end, step):
@@ -204,7 +210,7 @@ def rescore(
         if is_last:
             tl.debug_barrier()
         else:
-            is_last = last_to_finish(query.counts + fields.RESCORING_DONE)
+            is_last = last_to_finish(query.counts + fields.RESCORING_DONE, programs)
         another_round = is_last
         if is_last:
             count = tl.load(query.counts + KEPT, volatile=True)

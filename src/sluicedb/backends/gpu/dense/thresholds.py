@@ -106,7 +106,7 @@ def seed(
             slot, live = allowed_slots(screen, allowed, member_positions(screen, group, member), group >= 0)
         scored = slot_keys(table, query, slot, live, DIM, METRIC)
         keys.append_shared(scored, scored != NO_KEY, seeds, query.counts + KEPT, kept.capacity)
-    if keys.last_to_finish(query.counts + fields.SEEDING_DONE):
+    if keys.last_to_finish(query.counts + fields.SEEDING_DONE, tl.num_programs(0)):
         count = tl.load(query.counts + KEPT, volatile=True)
         if count >= k:
             count, worst = keys.keep_best(seeds, count, k, k + k // 8, BLOCK)

@@ -147,16 +147,16 @@ def keep_best(keys: Tile, count: Tile, k: Tile, most: Tile, BLOCK: tl.constexpr 
 
 
 @device_function
-def last_to_finish(counter: Tile) -> Tile:
-    """True only in the last program along the grid's first axis to get here, which sees what all of them stored.
+def last_to_finish(counter: Tile, programs: Tile) -> Tile:
+    """True only in the last of so many programs to get here, which sees what all of them stored.
 
     `counter` points to an int32 that starts at zero.
     """
     tl.debug_barrier()
     before = tl.full((), 0, tl.int32)
-    if tl.num_programs(0) > 1:  # the fence is slow, and empties the cache of the whole multiprocessor
+    if programs > 1:  # the fence is slow, and empties the cache of the whole multiprocessor
         before = tl.atomic_add(counter, 1, sem="acq_rel")
-    return before == tl.num_programs(0) - 1
+    return before == programs - 1
 
 
 @device_function
