@@ -43,7 +43,7 @@ def impose(monkeypatch):
     """impose(index, group_bits, most_queries, **sizes) fixes the layout of that index's searches, and its sizes."""
     from sluicedb.backends.gpu.dense import layout, search
 
-    def impose(index, group_bits, most_queries=4096, **sizes):
+    def impose(index, group_bits, most_queries=4096, subgroup=4, **sizes):
         assert all(hasattr(layout.PassLayout, name) for name in sizes)
         screened = type("Screened", (layout.PassLayout,), sizes)
         unscreened = type("Unscreened", (layout.PassLayout,), {n: sizes[n] for n in sizes.keys() & {"kept_capacity"}})
@@ -51,6 +51,8 @@ def impose(monkeypatch):
         def chosen(target, spec, job, plan):
             job = job._replace(batch=min(job.batch, most_queries))
             kind, its_bits = (unscreened, 0) if plan.tier == Tier.EXACT else (screened, group_bits)
+            if plan.planes:
+                return kind(target, spec, job, plan, its_bits, subgroup=subgroup), 1.0
             return kind(target, spec, job, plan, its_bits, job.eligible * layout.LISTED_SHARE <= job.slots), 1.0
 
         gpu = index._version.backend

@@ -179,32 +179,40 @@ def pca_tail(squares: Number, kept_squares: Number, rounding: Number) -> Number:
 
 
 @formula
-def pca_row_tail(tail: Number, centre: Number, step: Number) -> Number:
-    """A row's tail as a component, in levels. One below the levels is raised, which only loosens the bound."""
-    return maximum((tail - centre) / step, -127.0)
+def pca_tail_level(tail: Number, missed: Number, centre: Number, step: Number, error: Number, share: Number) -> Number:
+    """A row's tail as a level, rounded up. Beyond 127 it is no level, and the row is an outlier.
+
+    `missed` is the squared norm of the error of the row's other levels. As much of that norm as exceeds the usual
+    `error` is added to the tail, which suffices because every query's tail counts as at least `share` of its head.
+    """
+    return maximum(floor((tail + maximum(sqrt(missed) - error, 0.0) / share - centre) / step) + 1, -127.0)
 
 
 @formula
-def pca_fits(squares: Number, missed: Number, tail: Number, norm_limit: Number, error_limit: Number) -> Number:
-    """Whether a row is within the limits, given its squared norm, its components' squared error and its `tail`."""
-    tail_missed = tail - minimum(floor(tail + 0.5), 127.0)
-    return (squares <= norm_limit * norm_limit) & (missed + tail_missed * tail_missed <= error_limit * error_limit)
+def pca_fits(squares: Number, coded: Number, tail_level: Number, norm_limit: Number, code_limit: Number) -> Number:
+    """Whether a row is no outlier, given the squared norms of the row and of its levels other than the tail's."""
+    short = (squares <= norm_limit * norm_limit) & (coded + tail_level * tail_level <= code_limit * code_limit)
+    return short & (tail_level <= 127)
+
+
+@formula
+def pca_query_tail(squares: Number, kept_squares: Number, rounding: Number, share: Number) -> Number:
+    """A query's tail, raised to `share` of its head's norm. See `pca_tail` and `pca_tail_level`."""
+    return maximum(pca_tail(squares, kept_squares, rounding), share * sqrt(kept_squares))
 
 
 @formula
 def pca_slack(
-    coded: Number, missed: Number, squares: Number, bias: Number, norm_limit: Number, error_limit: Number,
-    rounding: Number,
+    squares: Number, kept_squares: Number, bias: Number, missed: Number, error: Number, code_limit: Number,
+    norm_limit: Number, rounding: Number,
 ) -> Number:  # fmt: skip
-    """The most by which the product of a query's codes and a row's can fall short, if the row is within the limits.
+    """The most that quantising and projecting can take from a query's product with a row that is no outlier.
 
-    `coded`, `missed` and `squares` are the squared norms of the query's codes, of their error, and of the query itself.
-    `bias` is what it multiplies a row's bias by. All are in levels.
+    The first two are as in `pca_query_tail`, `bias` is what the query multiplies a row's bias by, and `missed` is the
+    norm of the error of the query's levels. Those four are in one unit, and the result is in that times a row's level.
     """
-    row_missed = error_limit + rounding * norm_limit
-    row_norm = sqrt(norm_limit * norm_limit + (127 + error_limit) * (127 + error_limit))
-    query_missed = sqrt(missed) + rounding * sqrt(squares) + maximum(bias, -bias) * 2.0**-20
-    return (sqrt(coded) * row_missed + query_missed * row_norm) * (1 + 2.0**-20) + 1
+    projecting = (2.5 * rounding * sqrt(squares) + maximum(bias, -bias) * 2.0**-20) * norm_limit
+    return (sqrt(kept_squares) * error + missed * code_limit + projecting) * (1 + 2.0**-20) + 2.0**-20
 
 
 @formula

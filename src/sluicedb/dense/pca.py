@@ -10,7 +10,8 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
-from sluicedb.backends.protocols.backend import MAX_PLANES, PLANE, Backend, PcaBasis, PcaScales, Table
+from sluicedb.backends.protocols.backend import MAX_PLANES, PLANE, Backend, PcaBasis, PcaScales, PlaneLimits, Table
+from sluicedb.core import bounds
 from sluicedb.core.arrays import Array, to_numpy
 from sluicedb.core.bounds import PCA_TIERS
 from sluicedb.core.sizes import slices
@@ -30,9 +31,13 @@ SHORT_TAIL = 0.36  # the shortest tier leaves at most this
 LONG_TAIL = 0.03  # further planes would not pay, as quantising loses about as much
 
 FAR = 4  # a row that is this many times as far from the centre as the median row is not learnt from
-COVERED = 0.999  # the limits are set a margin beyond this quantile of the sample
-PEAK_MARGIN, NORM_MARGIN, TAIL_MARGIN = 1.22, 1.1, 1.8
 
+# Quantiles of the sample, and the margins by which limits lie beyond them.
+UNCLIPPED, PEAK_MARGIN = 0.99, 1.05  # of rows' largest components. Finer levels are worth clipping a few
+COVERED, NORM_MARGIN, TAIL_MARGIN = 0.999, 1.1, 1.8
+USUAL_ERROR, LOW_TAIL = 0.7, 0.05
+
+Floats = NDArray[np.float64]
 Sampler = Callable[[NDArray[np.int64]], Array]  # gives the rows in some slots as float64, made unit under cosine
 
 
@@ -64,15 +69,13 @@ def learn(backend: Backend, table: Table, sample: Sampler, rows: int, max_planes
     matrix = _matrix(backend, components[:, : lengths[-1] * KEPT - 1], lengths[0])
     if not _lengthens_nothing(matrix):
         return None
-    scales, limits = _calibrate(backend, table, held_out, matrix, math.sqrt(typical))
-    for unread in set(range(1, lengths[-1])) - set(lengths):  # no tier ends there, so let no row miss those limits
-        limits[unread - 1, 1:] = scales.norm_limit
+    scales, limits = _calibrate(table, held_out, matrix, math.sqrt(typical), lengths)
     planes = dict(zip(PCA_TIERS, lengths, strict=False))
     by_plane = backend.empty((lengths[-1], dim + 1, PLANE), "float32")
     by_plane[:] = 0
     by_plane[:, :, :KEPT] = matrix.reshape(dim + 1, -1, KEPT).swapaxes(0, 1)
     tail_shares = {tier: max(0.0, float(shares[count - 1])) for tier, count in planes.items()}
-    return PcaBasis(by_plane, backend.put(limits), scales, planes, tail_shares)
+    return PcaBasis(by_plane, backend.put(np.array(limits, np.float64)), scales, planes, tail_shares)
 
 
 def _squares(rows: Array) -> Array:
@@ -87,7 +90,7 @@ def _is_flat(covariance: Array, count: int) -> bool:
     return not math.sqrt(count * float(_squares(covariance).sum())) > (1 - MAX_TAIL) * float(covariance.trace())
 
 
-def _tier_lengths(shares: NDArray[np.float64]) -> list[int]:
+def _tier_lengths(shares: Floats) -> list[int]:
     """How many planes each tier reads, given the share of the squared norm that is left after each plane."""
     short = 1 + int(np.argmax(shares <= SHORT_TAIL))
     long = min(len(shares), 1 + int(np.count_nonzero(shares > LONG_TAIL)))
@@ -115,25 +118,45 @@ def _lengthens_nothing(matrix: Array) -> bool:
 
 
 def _calibrate(
-    backend: Backend, table: Table, residuals: Array, matrix: Array, typical_norm: float
-) -> tuple[PcaScales, NDArray[np.float64]]:
-    """Choose the scales and `PcaBasis.limits` so that nearly every row like these `residuals` fits them."""
-    dim, planes = table.spec.dim, matrix.shape[1] // KEPT
+    table: Table, residuals: Array, matrix: Array, typical_norm: float, lengths: list[int]
+) -> tuple[PcaScales, list[PlaneLimits]]:
+    """Choose the scales and each plane's limits so that nearly every row like these `residuals` fits them."""
+    dim, planes = table.spec.dim, lengths[-1]
     biases, bias_centre, bias_weight = _bias_terms(table, residuals, typical_norm)
     last = (biases - bias_centre) * bias_weight
-    projected, squares = residuals @ matrix[:dim] + last[:, None] * matrix[dim], _squares(residuals) + last * last
-    scale = PEAK_MARGIN * float(np.quantile(to_numpy(backend.xp.amax(abs(projected), 1)), COVERED)) / 127
-    scale = max(scale, typical_norm * 2.0**-12)
-    kept = _squares(projected.reshape(len(projected), planes, KEPT)).cumsum(1)
-    norms, tails = (np.sqrt(np.maximum(to_numpy(part), 0)) / scale for part in (squares, squares[:, None] - kept))
-    low, middle, high = np.quantile(tails, [0.03, 0.5, COVERED], axis=0)
-    norm_limit, rounding = NORM_MARGIN * float(np.quantile(norms, COVERED)), projection_rounding(dim, planes)
-    high = np.hypot(middle + TAIL_MARGIN * (high - middle), norm_limit * math.sqrt(2.5 * rounding))
-    # Rounding errors are uniform, so the sum of their squares has this mean and nearly a normal spread.
-    widths = PLANE * np.arange(1, planes + 1)
-    error_limits = np.sqrt(widths / 12 + 5.5 * np.sqrt(widths / 180))
-    limits = np.stack([(low + high) / 2, np.maximum((high - low) / 254, 2.0**-6), error_limits], axis=1)
-    return PcaScales(scale, bias_centre, bias_weight, norm_limit, rounding), limits
+    projected = to_numpy(residuals @ matrix[:dim] + last[:, None] * matrix[dim])
+    scale = max(PEAK_MARGIN * _quantile(abs(projected).max(1), UNCLIPPED) / 127, typical_norm * 2.0**-12)
+    squares, projected = (
+        to_numpy(_squares(residuals) + last * last) / scale**2,
+        projected.reshape(-1, planes, KEPT) / scale,
+    )
+    norm_limit = NORM_MARGIN * math.sqrt(_quantile(squares, COVERED))
+    scales = PcaScales(scale, bias_centre, bias_weight, norm_limit, projection_rounding(dim, planes))
+    levels = bounds.pca_level(projected)
+    sums = (np.einsum("ijk,ijk->ij", part, part).cumsum(1).T for part in (projected, projected - levels, levels))
+    unread = PlaneLimits(0, 2.0**30, 0, 1, 2.0**30)  # no tier ends at such a plane, so it makes no row an outlier
+    return scales, [
+        _plane_limits(bounds.pca_tail(squares, kept, scales.rounding), kept, missed, coded)
+        if count in lengths
+        else unread
+        for count, (kept, missed, coded) in enumerate(zip(*sums, strict=True), 1)
+    ]
+
+
+def _plane_limits(tails: Floats, kept: Floats, missed: Floats, coded: Floats) -> PlaneLimits:
+    """The limits for rows with these tails, and these squared norms of their heads, errors and levels."""
+    error = math.sqrt(_quantile(missed, USUAL_ERROR)) + 2.0**-10
+    share = min(1, max(2.0**-5, _quantile(tails / np.sqrt(kept + 1), LOW_TAIL)))
+    tails = tails + np.maximum(np.sqrt(missed) - error, 0) / share
+    low, middle, high = (_quantile(tails, part) for part in (LOW_TAIL, 0.5, COVERED))
+    high = middle + TAIL_MARGIN * max(high - middle, error / share)
+    centre, step = (low + high) / 2, (high - low) / 254
+    coded = coded + np.maximum((tails - centre) / step, -127) ** 2
+    return PlaneLimits(centre, step, error, share, NORM_MARGIN * math.sqrt(_quantile(coded, COVERED)) + 1)
+
+
+def _quantile(values: Floats, share: float) -> float:
+    return float(np.quantile(values, share))
 
 
 def _bias_terms(table: Table, residuals: Array, typical_norm: float) -> tuple[Array, float, float]:

@@ -28,7 +28,9 @@ COUNT_EVERY = 7  # one in this many quick searches has its candidates counted
 RETRY_AFTER = 32  # a screen that lost is tried again once others have run this many times as long as that would waste
 MIN_WASTE_NS = 500_000
 TELLING_BATCH = 16  # a search of this many queries counts for as much as all those before it
-GIVE_UP_SHARES = (1 / 16, 1 / 256)  # of the rows, alone and in a batch: more candidates cost more than a wider screen
+# A query is given up if its candidates would cost more than a wider screen. That takes a share of the rows which is
+# smaller in a large batch, whose hard queries share the cost of reading them again.
+GIVE_UP_SHARES, GIVE_UP_BATCH = (1 / 256, 1 / 16), 256
 GIVE_UP_PER_HIT = 200  # but no query is given up for fewer candidates than this
 
 
@@ -91,7 +93,7 @@ class Planner:
             for _ in self.tiers:
                 if not self._untried(job, plan):
                     break
-                self.observe(pilot, plan, run(pilot, plan))
+                self._record(job, plan, run(pilot, plan), pilot)
                 plan = self.plan(job)
         return plan
 
@@ -111,7 +113,11 @@ class Planner:
 
     def observe(self, job: SearchJob, plan: Plan, measured: Measurement) -> None:
         """Record how a search's screen did, and age the other screens' histories."""
-        histories, choice = self._similar(job), self._choice(job)
+        self._record(job, plan, measured, job)
+
+    def _record(self, job: SearchJob, plan: Plan, measured: Measurement, run: SearchJob) -> None:
+        """`observe`, where the search that was `run` may have been a pilot for the job."""
+        histories, choice = self._similar(job), self._choice(run)
         for tier, other in list(histories.items()):
             other.idle = 0.0 if tier == plan.tier else other.idle + choice.cost / choice.waste[tier]
             if other.idle > RETRY_AFTER:
@@ -121,15 +127,15 @@ class Planner:
             return
         history = histories.get(plan.tier)
         if history is not None:
-            weight = max(1 / 4, job.batch / (job.batch + TELLING_BATCH))
+            weight = max(1 / 4, run.batch / (run.batch + TELLING_BATCH))
             pairs = zip(history.average, measured, strict=True)
             measured = Measurement(*(before + (now - before) * weight for before, now in pairs))
             similar = history.candidates / 1.4 <= measured.candidates + 1 <= history.candidates * 1.4
-            if similar and abs(measured.given_up - history.given_up) < 0.02 and job.batch <= 4 * history.batch:
+            if similar and abs(measured.given_up - history.given_up) < 0.02 and run.batch <= 4 * history.batch:
                 history.average = measured
                 return
         candidates = round_up(round(measured.candidates) + 1)
-        histories[plan.tier], self._choices = ScreenHistory(measured, candidates, measured.given_up, job.batch), {}
+        histories[plan.tier], self._choices = ScreenHistory(measured, candidates, measured.given_up, run.batch), {}
 
     def _untried(self, job: SearchJob, plan: Plan) -> bool:
         return plan.tier != Tier.EXACT and plan.tier not in self._similar(job)
@@ -140,7 +146,8 @@ class Planner:
             self._histories = {}
         # Less one, these have the same length for a job and for its rounding.
         key = (job.k - 1).bit_length(), (job.eligible - 1).bit_length(), job.rounded_threshold
-        return self._histories.setdefault(key, {})
+        large = self._basis is not None and job.threshold is None and job.batch > GIVE_UP_BATCH
+        return self._histories.setdefault((*key, large), {})
 
     def _plan_for(self, job: SearchJob, tier: Tier) -> Plan:
         """A plan for one tier, with the number of candidates to expect from it."""
@@ -153,7 +160,7 @@ class Planner:
         plan = Plan(tier, min(job.eligible, candidates), self._offload)
         if self._basis is None or tier not in PCA_TIERS:
             return plan
-        limit = max(int(job.slots * max(GIVE_UP_SHARES[0] / job.batch, GIVE_UP_SHARES[1])), GIVE_UP_PER_HIT * job.k)
+        limit = max(int(job.slots * GIVE_UP_SHARES[job.batch <= GIVE_UP_BATCH]), GIVE_UP_PER_HIT * job.k)
         may_give_up = job.threshold is None and not self._offload and limit < job.eligible
         return plan._replace(planes=self._basis.planes[tier], limit=limit if may_give_up else 0)
 

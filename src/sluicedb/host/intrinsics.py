@@ -48,6 +48,12 @@ def fetch_add(builder: Builder, counter: ArrayAccess, step: Int64) -> Int64:
 
 
 @emitter
+def atomic_load(builder: Builder, array: ArrayAccess, position: Int64) -> Int64:
+    """An item of an int64 array as it is now. A plain read may be moved out of a loop that waits for it to change."""
+    return builder.load_atomic(array.at(i64, position), "monotonic", 8)
+
+
+@emitter
 def atomic_exchange(builder: Builder, array: ArrayAccess, position: Int64, value: Int64) -> Int64:
     """Swap a value into an int64 array, with the memory ordering that taking or releasing a lock needs."""
     return builder.atomic_rmw("xchg", array.at(i64, position), value, "acq_rel")

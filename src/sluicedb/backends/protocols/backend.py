@@ -50,6 +50,16 @@ class PcaScales(NamedTuple):
     rounding: float  # the most that projecting in float32 is off by, relative to the vector's norm
 
 
+class PlaneLimits(NamedTuple):
+    """How a plane of the PCA sketch codes a row's tail, and what a screen that ends there assumes. Units are levels."""
+
+    tail_centre: float  # the tail that is coded as 0
+    tail_step: float
+    error: float  # the usual norm of what quantising misses of a row, up to this plane's end
+    tail_share: float  # a query's tail counts as at least this much of the norm of the rest of it
+    code_limit: float  # a row whose codes up to this plane's end have a greater norm is an outlier
+
+
 @dataclass(frozen=True)
 class PcaBasis:
     """The directions in which a table's rows vary most, as `dense.pca` learnt them.
@@ -60,9 +70,8 @@ class PcaBasis:
     ----------
     matrix : float32 [planes, dim + 1, PLANE]
         It lengthens no vector. The last column of each plane, where the tail goes, is zero.
-    limits : float64 [planes, 3]
-        For each plane, in levels: the tail that is coded as 0, the size of one step of the tail's code, and the most
-        that quantising may miss of a row up to that plane's end. A row that it misses more of is an outlier.
+    limits : float64 [planes, 5]
+        For each plane, the fields of `PlaneLimits`.
     scales : PcaScales
     planes : dict
         How many planes each PCA tier reads.

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sluicedb.backends import choose
-from sluicedb.backends.protocols.backend import ALIGN, PLANE, PcaBasis, PcaScales, PcaSketch, Sketch
+from sluicedb.backends.protocols.backend import ALIGN, PLANE, PcaBasis, PcaScales, PcaSketch, PlaneLimits, Sketch
 from sluicedb.core.bounds import Tier
 from sluicedb.core.files.sections import SectionFile, SectionWriter
 from sluicedb.core.sizes import cdiv
@@ -71,7 +71,7 @@ def read(file: SectionFile, spec: VectorSpec, low_memory: bool) -> StoredSketche
 def _read_pca(file: SectionFile, header: dict[str, Any], spec: VectorSpec, capacity: int) -> PcaSketch:
     basis = PcaBasis(
         matrix=file.read("sketch/pca/matrix").view(np.float32).reshape(-1, spec.dim + 1, PLANE),
-        limits=file.read("sketch/pca/limits").view(np.float64).reshape(-1, 3),
+        limits=file.read("sketch/pca/limits").view(np.float64).reshape(-1, len(PlaneLimits._fields)),
         scales=PcaScales(**header["scales"]),
         planes={Tier(tier): planes for tier, planes, _ in header["tiers"]},
         tail_shares={Tier(tier): share for tier, _, share in header["tiers"]},

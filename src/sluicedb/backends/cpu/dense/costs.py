@@ -11,7 +11,6 @@ from typing import NamedTuple
 from sluicedb.backends.cpu.dense import amx
 from sluicedb.backends.cpu.dense.pca_quantise import projection_ns
 from sluicedb.backends.cpu.dense.products import QUERY_BLOCK, QUERY_GROUP, TILE_ROWS
-from sluicedb.backends.cpu.dense.scan import MAX_PASS_SIZE
 from sluicedb.backends.cpu.runtime import isa
 from sluicedb.backends.protocols.backend import PLANE, Plan, SearchJob
 from sluicedb.core.bounds import PCA_TIERS, Tier
@@ -31,7 +30,7 @@ STREAM_BYTES_PER_NS = 20
 GATHER_BYTES_PER_NS = 12
 SCAN_SETUP_NS = 10_000
 CANDIDATE_NS = 50  # for a scan to queue a candidate, with the branches that it mispredicts on the way
-PCA_PASS_SIZE = 512  # its queries queue more candidates than those of other tiers
+PCA_PASS_SIZE = 256  # its queries queue more candidates than those of other tiers
 QUEUED_PER_RESCORED = 4  # in a PCA tier, as most candidates pass only while the threshold is still low
 
 
@@ -45,10 +44,10 @@ class Route(NamedTuple):
 
 
 def pass_size(spec: VectorSpec, tier: Tier) -> int:
-    """The most queries in one pass."""
+    """The most queries that a thread should screen in one pass."""
     if tier in PCA_TIERS:
         return PCA_PASS_SIZE
-    return max(MIN_PASS_SIZE, min(MAX_PASS_SIZE, QUERY_CODE_BYTES // (spec.dim * (4 if tier == Tier.FLOAT else 1))))
+    return max(MIN_PASS_SIZE, min(1024, QUERY_CODE_BYTES // (spec.dim * (4 if tier == Tier.FLOAT else 1))))
 
 
 def cost(spec: VectorSpec, job: SearchJob, plan: Plan) -> float:

@@ -13,7 +13,7 @@ from sluicedb.backends.cpu.dense.products import QUERY_GROUP, multiply_group, ne
 from sluicedb.backends.cpu.dense.quantise import centre_query, centre_row, level_sums, to_levels
 from sluicedb.backends.cpu.dense.views import PreparedQueries, SketchParameters, sketch_views
 from sluicedb.backends.cpu.runtime import isa
-from sluicedb.backends.protocols.backend import PLANE, PcaBasis, PcaScales, Table
+from sluicedb.backends.protocols.backend import PLANE, PcaBasis, PcaScales, PlaneLimits, Table
 from sluicedb.core.arrays import Array
 from sluicedb.core.bounds import Tier
 from sluicedb.core.sizes import cdiv
@@ -81,15 +81,22 @@ def _project(matrix: Array, scratch: ProjectionScratch, count: int) -> None:
 
 
 @fastmath_helper
-def _round_plane(projected: Array, levels: Array) -> tuple[float, float]:
-    """Round a plane of a row to `levels`. Returns its squared norm, and that of the error."""
-    kept, missed = 0.0, 0.0
+def _round_plane(projected: Array, levels: Array) -> tuple[float, float, float]:
+    """Round a plane of a row to `levels`. Returns its squared norm, and those of the error and of the levels."""
+    kept, missed, coded = 0.0, 0.0, 0.0
     for j in range(PLANE):
         level = formulas.pca_level(projected[j])
         levels[j] = np.int32(level)
         kept += projected[j] * projected[j]
         missed += (projected[j] - level) * (projected[j] - level)
-    return kept, missed
+        coded += level * level
+    return kept, missed, coded
+
+
+@helper
+def _plane_limits(basis: BasisView, plane: int) -> PlaneLimits:
+    row = basis.limits[plane]
+    return PlaneLimits(row[0], row[1], row[2], row[3], row[4])
 
 
 @parallel_kernel
@@ -111,12 +118,14 @@ def _project_slots(
             _set_vector(scratch.residual, last, 1 / scales.scale if short else 0.0, scratch.vectors[i])
         _project(basis.matrix, scratch, count)
         for i in range(count):
-            slot, kept, missed, fits = first + i, 0.0, 0.0, True
+            slot, kept, missed, coded, fits = first + i, 0.0, 0.0, 0.0, True
             for plane in range(len(codes)):
-                more_kept, more_missed = _round_plane(scratch.projected[i][plane * PLANE :], levels)
-                kept, missed, limits = kept + more_kept, missed + more_missed, basis.limits[plane]
-                tail = formulas.pca_row_tail(formulas.pca_tail(squares[i], kept, scales.rounding), limits[0], limits[1])
-                fits &= formulas.pca_fits(squares[i], missed, tail, scales.norm_limit, limits[2])
+                sums = _round_plane(scratch.projected[i][plane * PLANE :], levels)
+                kept, missed, coded = kept + sums[0], missed + sums[1], coded + sums[2]
+                centre, step, error, share, code_limit = _plane_limits(basis, plane)
+                tail = formulas.pca_tail(squares[i], kept, scales.rounding)
+                tail = formulas.pca_tail_level(tail, missed, centre, step, error, share)
+                fits &= formulas.pca_fits(squares[i], coded, tail, scales.norm_limit, code_limit)
                 levels[PLANE - 1] = np.int32(formulas.pca_level(tail))
                 for j in range(PLANE // 4):
                     codes[plane, slot >> 4, j, slot & 15] = words[j] ^ 0x80808080
@@ -151,7 +160,8 @@ def project_queries(
     A query is divided by its `size`, which is its norm unless that is tiny, before it is projected.
     """
     parameters, basis, scratch = SketchParameters(*parameter_fields), BasisView(*basis_fields), ProjectionScratch(*own)
-    out, scales, limits = PreparedQueries(*query_fields), PcaScales(*basis.scales), basis.limits[len(basis.matrix) - 1]
+    out, scales = PreparedQueries(*query_fields), PcaScales(*basis.scales)
+    limits = _plane_limits(basis, len(basis.matrix) - 1)
     numbers, l2, times = _new_numbers(), parameters.metric == L2, 2.0 if parameters.metric == L2 else 1.0
     biases, sizes, squares = numbers[0], numbers[1], numbers[2]
     for first in claims(cursor, len(given), SPAN):
@@ -176,19 +186,22 @@ def project_queries(
                 view_as(out.codes[first + i], np.int8),
             )
             peak, kept = _peak_and_squares(projected)
-            tail = formulas.pca_tail(squares[i], kept, scales.rounding)
-            projected[len(projected) - 1] = tail * limits[1]
-            step = max(peak, tail * limits[1]) / isa.MAX_QUERY_LEVEL
-            missed = to_levels(projected, step, np.int64(8), levels) / step
-            level_sum, coded = level_sums(levels)
+            tail = formulas.pca_query_tail(squares[i], kept, scales.rounding, limits.tail_share)
+            projected[len(projected) - 1] = tail * limits.tail_step
+            step = max(peak, tail * limits.tail_step) / isa.MAX_QUERY_LEVEL
             slack = formulas.pca_slack(
-                coded, missed * missed, squares[i] / (step * step), biases[i] / (sizes[i] * step), scales.norm_limit,
-                limits[2], scales.rounding,
+                squares[i], kept, biases[i] / sizes[i], to_levels(projected, step, np.int64(8), levels), limits.error,
+                limits.code_limit, scales.norm_limit, scales.rounding,
             )  # fmt: skip
-            unit, tails = times * sizes[i] * step * scales.scale, tail / step * limits[0]
-            bias_term = times * biases[i] * scales.bias_centre
-            terms.offset = formulas.pca_offset(terms.offset, bias_term, unit * tails, unit * slack)
-            terms.offset -= unit * (128 - isa.CODE_OFFSET) * level_sum  # for the rows' codes being stored unsigned
-            terms.unit, terms.weight, terms.min_similarity = unit, slack + LIKELY_TAIL_SHARE * tails, min_similarity
-            terms.threshold = formulas.screen_threshold(min_similarity, unit, terms.offset)
+            size, tails = times * sizes[i] * scales.scale, tail * limits.tail_centre
+            bias_term, unsigned = (
+                times * biases[i] * scales.bias_centre,
+                (128 - isa.CODE_OFFSET) * level_sums(levels)[0],
+            )
+            terms.unit, terms.weight = size * step, (slack + LIKELY_TAIL_SHARE * tails) / step
+            terms.offset = (
+                formulas.pca_offset(terms.offset, bias_term, size * tails, size * slack) - terms.unit * unsigned
+            )
+            terms.min_similarity = min_similarity
+            out.thresholds[first + i] = formulas.screen_threshold(min_similarity, terms.unit, terms.offset)
     return 0

@@ -144,7 +144,7 @@ def prepare_queries(given: Array, parameters: SketchParameters, min_similarity: 
     The padding of `out.codes` must already be zero.
     """
     metric, bits, _, _, ratio = parameters
-    values, codes, all_terms = out
+    values, codes, all_terms, thresholds = out
     dim, residual, l2 = given.shape[1], values[len(values) - 1], metric == L2
     for q in range(len(given)):
         good, peak, along_centre, at_centre, reach, residual_squares = centre_query(given, q, parameters, out, residual)
@@ -164,7 +164,7 @@ def prepare_queries(given: Array, parameters: SketchParameters, min_similarity: 
             weight = formulas.float_weight(math.sqrt(residual_squares) / step, ratio)
         terms = all_terms[q]
         terms.unit, terms.offset, terms.bias, terms.weight = unit, offset, bias, weight
-        terms.min_similarity, terms.threshold = min_similarity, formulas.screen_threshold(min_similarity, unit, offset)
+        terms.min_similarity, thresholds[q] = min_similarity, formulas.screen_threshold(min_similarity, unit, offset)
         terms.shift = (CODE_OFFSET - (120 if bits == 4 else 128)) * np.int64(level_sum)
     return True
 

@@ -24,10 +24,12 @@ from sluicedb.core.arrays import Array
 from sluicedb.host.buffers import CACHE_LINE
 from sluicedb.host.intrinsics import (
     atomic_exchange,
+    atomic_load,
     claims,
     fetch_add,
     lowest_bit,
     pack_flags,
+    pause,
     prefetch,
     stack_allocator,
 )
@@ -38,9 +40,10 @@ SLOT, QUERY, BOUND = range(3)  # the columns of the queue; BOUND holds the bits 
 PREFETCH_ROWS = 4  # how many candidates ahead of the one being rescored a vector is prefetched
 PREFETCH_BYTES = 2048  # the most that is prefetched of one vector
 RECHECKED = 256  # queued candidates that are compared with their thresholds, and then rescored, at a time
-MAX_PASS_SIZE = 1024  # queries
+MAX_PASS_SIZE = 4096  # queries
+APART = CACHE_LINE // 8  # int64 that different threads write are so many items apart
 
-_new_counts = stack_allocator("int64", MAX_PASS_SIZE)
+_new_counts = stack_allocator("int32", MAX_PASS_SIZE)
 
 
 class Schedule(NamedTuple):
@@ -50,6 +53,7 @@ class Schedule(NamedTuple):
     stride: int  # spans are visited so far apart, so that a sorted corpus is no worse than a shuffled one
     part: int  # queries for which a span is claimed at a time
     with_amx: bool
+    claimed: Array  # int64 zeros [parts + 1, APART]: how many spans of each part are taken, then how many threads began
 
 
 class ScanOutput(NamedTuple):
@@ -57,7 +61,7 @@ class ScanOutput(NamedTuple):
 
     k: int  # 0 for a range search
     keys: Array  # int64 [batch, >= k] heaps or, for a range search, [2, capacity]: each hit's key and its query
-    locks: Array  # int64 [batch], a spin lock for each heap; a range search counts its hits in the first instead
+    locks: Array  # int64 [batch * APART], a spin lock for each heap; a range search counts its hits in the first
     bounds: Array = np.empty((0, 0), np.float32)  # [batch, slots]; if given, it gets the bounds and nothing is rescored
     limit: int = 0  # as in `Plan`
     queued: Array = np.empty(0, np.int64)  # [batch], with a limit: a query is given up if its count exceeds that
@@ -80,15 +84,18 @@ def _rescore(table: TableView, queries: PreparedQueries, output: ScanOutput, slo
             hit = fetch_add(locks, 1)
             if hit < keys.shape[1]:
                 keys[0, hit], keys[1, hit] = key, q
-    elif key < keys[q, 0]:
-        while atomic_exchange(locks, q, 1):
-            pass
+        return
+    while key < atomic_load(keys[q], 0):  # while a thread waits, others often find better hits than its own
+        if atomic_load(locks, q * APART) or atomic_exchange(locks, q * APART, 1):
+            pause()
+            continue
         if key < keys[q, 0]:
             replace_worst(keys[q], output.k, key)
             if keys[q, 0] != UNFILLED:
                 worst = np.float64(key_similarity(keys[q, 0]))
-                terms.threshold = formulas.screen_threshold(worst, terms.unit, terms.offset)
-        atomic_exchange(locks, q, 0)
+                queries.thresholds[q] = formulas.screen_threshold(worst, terms.unit, terms.offset)
+        atomic_exchange(locks, q * APART, 0)
+        return
 
 
 @helper
@@ -101,7 +108,7 @@ def _give_up_hard_queries(queries: PreparedQueries, output: ScanOutput, queue: A
         counts[queue[i, QUERY]] += 1
     for q in range(len(counts)):
         if counts[q] and fetch_add(output.queued[q:], counts[q]) + counts[q] > output.limit:
-            queries.terms[q].threshold = np.nan
+            queries.thresholds[q] = np.nan
 
 
 @inlined_helper
@@ -111,7 +118,7 @@ def _drop_below_threshold(queries: PreparedQueries, queue: Array, queued: int) -
     for i in range(queued):
         slot, q, bound = queue[i, SLOT], queue[i, QUERY], queue[i, BOUND]
         queue[left, SLOT], queue[left, QUERY], queue[left, BOUND] = slot, q, bound
-        left += np.int32(bound).view(np.float32) >= queries.terms[q].threshold
+        left += np.int32(bound).view(np.float32) >= queries.thresholds[q]
     return left
 
 
@@ -155,15 +162,21 @@ def scan(
     """
     table, sketch, positions = TableView(*table_fields), SketchView(*sketch_fields), Positions(*position_fields)
     queries, output, (tile_codes, queue) = PreparedQueries(*query_fields), ScanOutput(*output_fields), own
-    (span, stride, part, with_amx), packed, bounds = Schedule(*schedule_fields), len(tile_codes) > 0, new_products()
+    span, stride, part, with_amx, claimed = Schedule(*schedule_fields)
+    packed, bounds = len(tile_codes) > 0, new_products()
     tile, projected = tile_to_read(sketch, tile_codes, new_tile_terms()), len(sketch.outliers) > 0
     length, bits, terms, batch = positions.length, table.bits, queries.terms, len(queries.values) - 1
     spans, capacity, queued, rescored = (length + span - 1) // span, len(queue) - QUERY_BLOCK * TILE_ROWS, 0, 0
-    parts = (batch + part - 1) // part
+    parts = len(claimed) - 1
+    own_part = fetch_add(claimed[parts], 1) % parts
     if with_amx:
         amx.configure()
-    for turn in claims(cursor, spans * parts, 1):
-        start, first_query = turn // parts * stride % spans * span, turn % parts * part
+    for _ in claims(cursor, spans * parts, 1):
+        turn = fetch_add(claimed[own_part], 1)
+        while turn >= spans:  # a thread keeps to one part of the batch until that is done, and then helps with the next
+            own_part = (own_part + 1) % parts
+            turn = fetch_add(claimed[own_part], 1)
+        start, first_query = turn * stride % spans * span, own_part * part
         last_query = min(first_query + part, batch)
         for first in range(start, min(start + span, length), TILE_ROWS):
             eligible = eligible_mask(positions.allowed, first, length)
@@ -186,7 +199,7 @@ def scan(
                 while passed:
                     j = lowest_bit(passed)
                     passed, q = passed & passed - 1, block + j
-                    candidates = passing_rows(bounds, j, terms, q, projected) & eligible | unbounded
+                    candidates = passing_rows(bounds, j, queries.thresholds[q], projected) & eligible | unbounded
                     while candidates:
                         i = lowest_bit(candidates)
                         candidates, bounded = candidates & candidates - 1, not unbounded >> i & 1
@@ -195,7 +208,7 @@ def scan(
                         error = tile.errors[base + i] if bounded and not projected else np.float32(1)
                         if len(output.bounds):
                             output.bounds[q, slot] = bound
-                        elif bounded and bound - terms[q].weight * error >= terms[q].threshold:
+                        elif bounded and bound - terms[q].weight * error >= queries.thresholds[q]:
                             _rescore(table, queries, output, slot, q)
                             rescored += 1
                         else:

@@ -15,7 +15,7 @@ from sluicedb.backends.cpu.dense.packing import gather_allowed
 from sluicedb.backends.cpu.dense.pca_quantise import basis_view, new_projection_scratch, project_queries, projection_ns
 from sluicedb.backends.cpu.dense.products import QUERY_BLOCK, QUERY_GROUP, TILE_ROWS
 from sluicedb.backends.cpu.dense.quantise import prepare_for_scan
-from sluicedb.backends.cpu.dense.scan import ScanOutput, Schedule, scan
+from sluicedb.backends.cpu.dense.scan import APART, MAX_PASS_SIZE, ScanOutput, Schedule, scan
 from sluicedb.backends.cpu.dense.two_pass import MAX_SORTED_K, TwoPassScratch, two_pass_search
 from sluicedb.backends.cpu.dense.views import QUERY_TERMS, Positions, PreparedQueries, sketch_views, table_view
 from sluicedb.backends.cpu.runtime import scratch
@@ -34,10 +34,12 @@ from sluicedb.host.codegen import LOOP_LANES
 from sluicedb.host.jit import Fields
 
 QUEUE_SIZES = (2**16, 2**20)  # the least and the most candidates that may wait in one thread's queue
+MAX_PASS_COMPONENTS = 2**22  # of queries, which a pass keeps in float64
 MAX_SPAN = 2048  # positions that a thread claims at a time
-# Threads that work on the same query take its heap and threshold from each other's caches at every new hit. So many
-# threads split a batch into parts of queries, unless there are so many rows that reading them for each costs more.
-THREADS_PER_PART, MIN_PART_SIZE, MAX_SPLIT_ROWS_PER_THREAD = 2, 64, 50_000
+# Threads that work on the same query take its heap and threshold from each other's caches at every new hit. So they
+# split a batch into parts. A part has enough queries to hide the time of reading the rows again, which takes fewer if
+# the rows stay in a cache.
+PART_SIZE, CACHED_PART_SIZE, CACHED_BYTES = 128, 16, 2**25
 NO_TILE = np.empty((0, 0, 0, 64), np.int8)
 
 
@@ -51,6 +53,7 @@ class _Screen:
         self.tile_words = self.dim if tier == Tier.FLOAT else sketch.codes.shape[2] if gather else 0  # 0: not packed
         self.planes = table.planes_of(tier)
         self.basis = tuple(basis_view(table.pca.basis, self.planes)) if table.pca and self.planes else ()
+        self.row_bytes = self.planes * PLANE or self.dim * self.bits // 8  # that the screen reads
         self.byte_words = sketch.codes.shape[2] if self.planes or tier == Tier.INT8 else 0  # of 8-bit codes, if any
 
 
@@ -65,7 +68,9 @@ def search(
     if batch <= MIN_PASS_SIZE:
         rescored = _run_pass(screen, positions, job, plan, chosen, queries, scores, ids)
     else:
-        parts = _split_batch(batch, pass_size(table.spec, plan.tier) * chosen.workers)
+        workers = chosen.workers if chosen.two_pass_batch else threads.worth_using(chosen.nanoseconds)
+        most = min(MAX_PASS_SIZE, pass_size(table.spec, plan.tier) * workers, MAX_PASS_COMPONENTS // table.spec.dim)
+        parts = _split_batch(batch, most)
         rescored = sum(_run_pass(screen, positions, job, plan, chosen, queries[p], scores[p], ids[p]) for p in parts)
     candidates = rescored / batch if watch or 0 < plan.limit <= rescored else None
     return (scores, ids, candidates) if len(shape) == 2 else (scores[0], ids[0], candidates)
@@ -157,8 +162,8 @@ def _run_pass(
         if k > MAX_SORTED_K:
             _unpack_sorted(k, screen.l2, scores, ids)
         return rescored
-    ids[:, :k], (locks, queued) = UNFILLED, np.zeros((2, len(ids)), INT64)
-    output = ScanOutput(k, ids, locks, limit=plan.limit, queued=queued)
+    ids[:, :k], queued = UNFILLED, np.zeros(len(ids), INT64)
+    output = ScanOutput(k, ids, np.zeros(len(ids) * APART, INT64), limit=plan.limit, queued=queued)
     rescored = _run_scan(screen, positions, _prepare(screen, queries), output, nanoseconds, plan.candidates)
     _unpack_sorted(k, screen.l2, scores, ids)
     if plan.limit and queued.max() > plan.limit:
@@ -196,9 +201,10 @@ def _run_scan(
 
     A queue that fills is drained at thresholds that are still low, so it is sized for each query's `candidates`.
     """
-    batch, count, parts = len(queries.values) - 1, threads.worth_using(nanoseconds), 1
-    if output.k and positions.length <= count * MAX_SPLIT_ROWS_PER_THREAD:
-        parts = max(1, min(count // THREADS_PER_PART, batch // MIN_PART_SIZE))
+    batch, count = len(queries.values) - 1, threads.worth_using(nanoseconds)
+    least = CACHED_PART_SIZE if positions.length * screen.row_bytes <= CACHED_BYTES else PART_SIZE
+    part = _part_size(batch, min(count, cdiv(batch, least)) if output.k else 1)
+    parts = cdiv(batch, part)
     span = max(TILE_ROWS, min(MAX_SPAN, positions.length * parts // (8 * threads.CORES) // TILE_ROWS * TILE_ROWS))
     spans = cdiv(positions.length, span)
     stride = int(spans * 0.618) + 1  # the golden ratio spreads the first spans most evenly
@@ -207,8 +213,8 @@ def _run_scan(
     pairs = positions.length * batch | 1023  # rounded up, so that a growing table reuses its queue
     wanted = min(3 * batch * candidates, THREAD_SCRATCH_BYTES // 32) // count if screen.planes else 0
     capacity = min(max(QUEUE_SIZES[0], power_of_two(wanted)), QUEUE_SIZES[1], pairs) + 2 * QUERY_BLOCK * TILE_ROWS
-    part = _part_size(batch, parts)
-    schedule = Schedule(span, stride, part, screen.byte_words > 0 and amx.suits(screen.byte_words, part))
+    with_amx = screen.byte_words > 0 and amx.suits(screen.byte_words, part)
+    schedule = Schedule(span, stride, part, with_amx, np.zeros((parts + 1, APART), INT64))
     given = tuple(schedule), screen.table, screen.sketch, tuple(positions), tuple(queries), tuple(output)
     max_threads = min(spans * parts, THREAD_SCRATCH_BYTES // (12 * capacity + 4 * TILE_ROWS * screen.tile_words))
     with scratch.borrow(_new_scan_buffers, screen.tile_words, capacity) as own:
@@ -221,7 +227,7 @@ def _new_queries(dim: int, bits: int, batch: int, planes: int = 0) -> PreparedQu
     shape = batch + padding - 1, planes * PLANE // 4 or (width // 4 if bits in (4, 8) else dim)
     codes = empty_aligned(shape, FLOAT32) if batch >= amx.MIN_BATCH else np.empty(shape, FLOAT32)
     codes.fill(0)
-    return PreparedQueries(np.empty((batch + 1, width)), codes, np.empty(batch, QUERY_TERMS))
+    return PreparedQueries(np.empty((batch + 1, width)), codes, np.empty(batch, QUERY_TERMS), np.empty(batch, FLOAT32))
 
 
 def _new_tile_codes(words: int) -> Array:

@@ -18,11 +18,11 @@ ALL_ALLOWED, NOT_GATHERED = np.empty(0, np.bool_), np.empty(0, np.int32)
 NO_OUTLIERS = ALL_ALLOWED
 
 # A query's terms of the bound. `squares` is its squared norm, `min_similarity` is the lowest that a range search wants,
-# `shift` makes up for the rows' codes being stored unsigned, and `threshold` is the lowest bound that passes. In a
-# PCA tier, `weight` is about how far a near row's bound is above its similarity.
+# and `shift` makes up for the rows' codes being stored unsigned. In a PCA tier the offset does that, and `weight` is
+# about how far a near row's bound is above its similarity.
 QUERY_TERMS = np.dtype(
     [(name, "f8") for name in ("squares", "unit", "offset", "min_similarity")]
-    + [("bias", "f4"), ("weight", "f4"), ("shift", "i4"), ("threshold", "f4")],
+    + [("bias", "f4"), ("weight", "f4"), ("shift", "i4")],
     align=True,
 )
 
@@ -74,6 +74,7 @@ class PreparedQueries(NamedTuple):
     values: Array  # [batch + 1, padded_dim] float64, for exact scores; the last row is scratch
     codes: Array  # [padded, words] words of four int8 levels or, without a sketch, [padded, dim] float32
     terms: Array  # [batch] QUERY_TERMS
+    thresholds: Array  # [batch] float32, the lowest bound that passes. Only these change during a search
 
 
 def table_view(table: Table, tier: Tier) -> TableView:

@@ -12,7 +12,8 @@ from sluicedb.backends.protocols.backend import Table
 from sluicedb.core.bounds import Tier
 
 PLANE = tl.constexpr(backend.PLANE)
-FIELDS = tl.constexpr(8)  # in a row of `QueryState.terms`, and of `QueryState.counts`
+LIMITS = tl.constexpr(len(backend.PlaneLimits._fields))
+FIELDS = tl.constexpr(16)  # in a row of `QueryState.terms`, and of `QueryState.counts`
 
 # The terms: the squared norm, two terms of the scanned tier's bound, and the lowest key to keep (an int64).
 SQUARES, UNIT, OFFSET, KEY_THRESHOLD = (tl.constexpr(field) for field in range(4))
@@ -20,9 +21,10 @@ SQUARES, UNIT, OFFSET, KEY_THRESHOLD = (tl.constexpr(field) for field in range(4
 INT8_UNIT, INT8_OFFSET, INT8_BIAS, INT8_WEIGHT = (tl.constexpr(field) for field in range(4, 8))
 # The counts: what to add to a 4-bit product, 1 for a bad query, and the lowest bound that passes, as an ordered int32.
 SHIFT, BAD, BOUND_THRESHOLD = (tl.constexpr(field) for field in range(3))
-WHOLE_GROUPS = SHIFT  # a PCA tier's shift is 0, and it counts there the groups that it lists whole
 # Then the groups listed, the keys kept, the seeds among those, and the programs of two kernels that have finished.
 CANDIDATES, KEPT, SEEDS_KEPT, SEEDING_DONE, RESCORING_DONE = (tl.constexpr(field) for field in range(3, 8))
+# Then, in a PCA tier: the subgroups and the whole groups to score, the programs that do so, and the tasks queued.
+SINGLES, WHOLES, PROGRAMS, TASKS, PROJECTING_DONE, SPLITTING_DONE = (tl.constexpr(field) for field in range(8, 14))
 
 
 class TableArrays(NamedTuple):
@@ -51,7 +53,7 @@ class Projection(NamedTuple):
     """A table's `PcaBasis`, with its `PcaScales`."""
 
     matrix: F32  # [planes, dim + 1, PLANE]
-    limits: F64  # [planes, 3]
+    limits: F64  # [planes, LIMITS]
     plane_bytes: AlignedLong  # from one plane of the table's codes to the next
     scale: Real
     bias_centre: Real
@@ -78,6 +80,13 @@ class GroupBounds(NamedTuple):
     positions: Long  # how many were screened
     tile_bits: Int  # a tile of the scan has 2**tile_bits rows or, in a PCA tier, subgroups
     group_bits: Int  # a group has 2**group_bits of them
+
+
+class CandidateList(NamedTuple):
+    """The groups that passed the screen. Each query's CANDIDATES counts them, even beyond the capacity."""
+
+    groups: I32  # [batch, capacity]
+    capacity: Int  # 0 in the exact tier, where every row is a candidate and there are no bounds
 
 
 class KeptKeys(NamedTuple):

@@ -6,17 +6,16 @@ from dataclasses import replace
 from typing import Any
 
 from sluicedb.backends.gpu.dense import hits, pca_candidates, pca_quantise, pca_scan, rescoring, thresholds
-from sluicedb.backends.gpu.dense.layout import MOST_RANKED, ONE_WARP_BATCH, PassLayout, code_width
+from sluicedb.backends.gpu.dense.layout import MOST_RANKED, ONE_WARP_BATCH, SUBGROUPS, PassLayout, code_width
 from sluicedb.backends.gpu.dense.quantise import prepare_queries
 from sluicedb.backends.gpu.dense.scan import scan
 from sluicedb.backends.gpu.runtime.launch import Variant
 from sluicedb.backends.gpu.runtime.vendors import BATCHES, DIMS, SCORING_REGISTERS, GpuTarget, pca_tile, scan_tile
-from sluicedb.backends.protocols.backend import MAX_PLANES, OffloadMode, Plan, SearchJob
+from sluicedb.backends.protocols.backend import MAX_PLANES, PLANE, OffloadMode, Plan, SearchJob
 from sluicedb.core.bounds import PCA_TIERS, Tier
 from sluicedb.core.sizes import cdiv, power_of_two
 from sluicedb.core.vectors import VectorSpec
 
-STEPS_EACH = 16  # in a large batch of a PCA tier, a query gets a program for every so many steps of rescoring
 FEW_QUERIES = 256  # up to this many, each query is projected by a program of its own
 
 
@@ -41,11 +40,9 @@ def pass_kernels(layout: PassLayout) -> dict[str, tuple[Variant, tuple[int, ...]
     prepare = prepare_queries.variant(**coding, DIM=spec.dim, COLUMNS=columns, warps=warps)
     last_kernel = rescoring.rescore if job.threshold is None else rescoring.collect
     last = last_kernel.variant(**scoring, REFINES=layout.refinable)
-    steps_each = STEPS_EACH if layout.subgroup and job.batch >= ONE_WARP_BATCH else 1
-    sharing = {"share": config.rows * steps_each} if job.threshold is None else {}
     steps = {
         "prepare": (prepare, (job.batch,), {"candidates": 0 if layout.screened else layout.positions}),
-        "rescore": (last, (min(cdiv(expected, config.rows), busy), job.batch), sharing),
+        "rescore": (last, (min(cdiv(expected, config.rows), busy), job.batch), {}),
     }
     if job.k > MOST_RANKED:
         runs, unpack = (layout.sorted_keys // hits.RUN.value, job.batch), hits.unpack.variant(METRIC=spec.metric)
@@ -53,23 +50,29 @@ def pass_kernels(layout: PassLayout) -> dict[str, tuple[Variant, tuple[int, ...]
         steps |= {"sort": (sort, runs, {}), "merge": (hits.merge.variant(warps=8), runs, {})}
         steps["unpack"] = unpack, (cdiv(job.k, hits.RUN.value), job.batch), {"stride": layout.sorted_keys, "k": job.k}
     if layout.subgroup:
-        steps |= _pca_kernels(layout, dtypes, warps)
+        steps |= {"rescore": (last, (layout.task_capacity + job.batch,), {}), **_pca_kernels(layout, dtypes, warps)}
+        busy = max(1, 2 * config.per_unit * units // job.batch)
     elif layout.screened:
         screen = scan.variant(
             **coding, bounds=bounds, vectors=spec.dtype if bits == 32 else "int8", codes="int8", WIDTH=layout.width,
             ROWS=tile.rows, QUERIES=tile.queries, STEP=tile.step, RESIDENT=tile.resident, BY_LIST=layout.listed,
             warps=tile.warps, stages=tile.stages, registers=tile.registers,
         )  # fmt: skip
-        across, words = cdiv(job.batch, tile.queries), 32 * warps
+        across = cdiv(job.batch, tile.queries)
         shares = max(1, min(layout.blocks, units * tile.per_unit // across))
         steps["scan"] = screen, (across, shares), {"batch": job.batch}
+    if layout.screened:
+        words = 32 * warps
         listing = rescoring.list_candidates.variant(**dtypes, WORDS=words, warps=warps)
         steps["list"] = listing, (cdiv(layout.groups, 32 * words), job.batch), {}
     programs = stripes = layout.stripes
     if layout.separate_peaks:
         grid = cdiv(stripes, thresholds.SHORT_STRIPES.value if layout.run_length == 1 else 1), job.batch
         fixed = {"stripes": stripes, "run": layout.run_length}
-        steps["peaks"] = thresholds.find_peaks.variant(bounds=bounds, warps=1), grid, fixed
+        steps["peaks"] = thresholds.find_peaks.variant(bounds=bounds, ERASE=not layout.subgroup, warps=1), grid, fixed
+        if layout.highest_peaks:
+            finding = thresholds.find_highest_peaks.variant(bounds=bounds, warps=1)
+            steps["peaks"] = finding, (job.batch,), {"stripes": stripes}
         programs = min(cdiv(stripes * layout.rows_read, config.rows), busy)
     if layout.seeded:
         fixed = {"k": job.k, "stripes": stripes, "have_peaks": int(layout.separate_peaks)}
@@ -82,19 +85,21 @@ def _pca_kernels(
 ) -> dict[str, tuple[Variant, tuple[int, ...], dict[str, int]]]:
     """The kernels that only a PCA tier has, as in `pass_kernels`."""
     spec, job, tile, planes = layout.spec, layout.job, layout.tile, layout.plan.planes
-    rows, step = (1, 128) if job.batch <= FEW_QUERIES and layout.target.family != "interpreter" else (32, 16)
+    rows, step, columns = (1, 512, 16) if job.batch <= FEW_QUERIES else (32, 16, PLANE)
     project = pca_quantise.project_queries.variant(
-        **dtypes, DIM=spec.dim, METRIC=spec.metric, ROWS=rows, STEP=layout.target.columns_projected(step), warps=8
-    )
+        **dtypes, DIM=spec.dim, METRIC=spec.metric, ROWS=rows, STEP=layout.target.columns_projected(step),
+        COLUMNS=PLANE if layout.target.family == "interpreter" else columns, warps=4 if rows == 1 else 8,
+    )  # fmt: skip
     screen = pca_scan.scan_planes.variant(
         **dtypes, PLANES=planes, ROWS=tile.rows, QUERIES=tile.queries, SUBGROUP=layout.subgroup,
         MASKED=layout.masked, warps=tile.warps, stages=tile.stages, registers=tile.registers,
     )  # fmt: skip
-    listing = pca_candidates.list_subgroups.variant(**dtypes, BLOCK=512 * warps, warps=warps)
+    split = pca_candidates.split_candidates.variant(**dtypes, BLOCK=256 * warps, SUBGROUP=layout.subgroup, warps=warps)
+    runs, parts = layout.width // project.constants["COLUMNS"], max(1, 2 * layout.target.units // job.batch)
     return {
-        "project": (project, (cdiv(job.batch, rows),), {"batch": job.batch, "planes": planes}),
+        "project": (project, (runs, cdiv(job.batch, rows)), {"batch": job.batch, "planes": planes}),
         "scan_planes": (screen, (layout.blocks * cdiv(job.batch, tile.queries),), {"batch": job.batch}),
-        "list_subgroups": (listing, (cdiv(layout.groups, 512 * warps), job.batch), {}),
+        "split": (split, (parts, job.batch), {"share": layout.task_rows}),
     }
 
 
@@ -105,10 +110,11 @@ def related_variants(layout: PassLayout, batch: int) -> Iterator[Variant]:
     """
     sizes = [size for size in (1, *(most + 1 for most in BATCHES[:-1]), ONE_WARP_BATCH) if size <= 2 * batch]
     k = MOST_RANKED + 1 if layout.job.threshold is None else 1
-    plans = {layout.plan._replace(tier=tier, planes=0) for tier in Tier if tier not in PCA_TIERS} | {layout.plan}
-    for plan, size in itertools.product(plans, sizes):
+    plans = [(layout.plan._replace(tier=tier, planes=0), 0) for tier in Tier if tier not in PCA_TIERS]
+    plans += [(layout.plan, rows) for rows in SUBGROUPS if layout.subgroup]
+    for (plan, subgroup), size in itertools.product(plans, sizes):
         job = layout.job._replace(slots=4096, eligible=4096, batch=size, k=k)
-        other = replace(layout, job=job, plan=plan, group_bits=0)
+        other = replace(layout, job=job, plan=plan, group_bits=0, subgroup=subgroup)
         yield from (variant for variant, _, _ in pass_kernels(other).values())
 
 
@@ -118,9 +124,10 @@ def variants(target: GpuTarget) -> Iterator[Variant]:
     def steps(
         spec: VectorSpec, tier: Tier, batch: int, k: int = 10, threshold: float | None = None,
         offload: OffloadMode = OffloadMode.NOTHING, listed: bool = False, planes: int = 0, masked: bool = False,
+        subgroup: int = 0,
     ) -> dict[str, Variant]:  # fmt: skip
         job = SearchJob(slots=10**5, eligible=10**5, batch=batch, k=k, threshold=threshold)
-        layout = PassLayout(target, spec, job, Plan(tier, 100, offload, planes), 2, listed, masked=masked)
+        layout = PassLayout(target, spec, job, Plan(tier, 100, offload, planes), 2, listed, False, masked, subgroup)
         return {name: variant for name, (variant, _, _) in pass_kernels(layout).items()}
 
     for tier, metric, dtype, dims in (
@@ -134,12 +141,12 @@ def variants(target: GpuTarget) -> Iterator[Variant]:
     yield from (steps(VectorSpec(DIMS[-1], "cosine", "float16"), Tier.FLOAT, batch)["scan"] for batch in BATCHES)
     spec = VectorSpec(384, "l2", "float16")
     yield steps(spec, Tier.INT8, 64, listed=True)["scan"]
-    for sizes in ((1, 1, 0.0), (1, 10), (64, 100, None, OffloadMode.VECTORS), (4096, 4096)):
+    for sizes in ((1, 1, 0.0), (1, 10), (64, 100, None, OffloadMode.VECTORS), (512, 10), (4096, 4096)):
         yield from (variant for name, variant in steps(spec, Tier.INT8, *sizes).items() if name != "scan")
-        others = steps(spec, Tier.PCA_SHORT, *sizes, planes=3)
+        others = steps(spec, Tier.PCA_SHORT, *sizes, planes=3, subgroup=4)
         yield from (variant for name, variant in others.items() if name != "scan_planes")
     longest = {
         pca_tile(target, planes, size): (planes, size) for planes in range(1, MAX_PLANES + 1) for size in BATCHES
     }
-    for (planes, batch), masked in itertools.product(longest.values(), (False, True)):
-        yield steps(spec, Tier.PCA_SHORT, batch, planes=planes, masked=masked)["scan_planes"]
+    for (planes, batch), masked, rows in itertools.product(longest.values(), (False, True), SUBGROUPS):
+        yield steps(spec, Tier.PCA_SHORT, batch, planes=planes, masked=masked, subgroup=rows)["scan_planes"]

@@ -5,14 +5,16 @@ rescore. The rates are an H100's. Only their ratios matter, and only for speed.
 """
 
 import functools
+import itertools
 import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+from sluicedb.backends.gpu.dense.arguments import FIELDS
 from sluicedb.backends.gpu.dense.hits import RUN
 from sluicedb.backends.gpu.dense.pca_scan import MOST_GROUP_BITS
-from sluicedb.backends.gpu.dense.thresholds import LONG_RUN
+from sluicedb.backends.gpu.dense.thresholds import LONG_RUN, MANY_STRIPES
 from sluicedb.backends.gpu.runtime import vendors
 from sluicedb.backends.protocols.backend import PLANE, Plan, SearchJob
 from sluicedb.core.bounds import Tier
@@ -32,9 +34,14 @@ STREAMED_SHARE = 0.6  # of the rate below, for a tile whose queries do not stay 
 PRODUCTS_PER_NS: dict[Tier, float] = {Tier.INT4: 200_000, Tier.INT8: 675_000, Tier.FLOAT: 50_000}
 SELECT_NS = 2  # for each key that one program selects among
 LAUNCH_NS = 7000
-SUBGROUP = 4  # rows, in a PCA tier
-PCA_SEEDS = 3  # stripes for each hit. Its bounds are looser than the others, so 2 would miss more of the best rows
-PCA_PRODUCTS_PER_NS = 700_000
+
+# The PCA tiers.
+SUBGROUPS = (4, 2)  # the rows that a subgroup can have
+PCA_SEEDS = 3  # stripes for each hit. Their bounds are looser than the others, so 2 would miss more of the best rows
+PCA_PRODUCTS_PER_NS = 810_000
+MAXIMA_WIDTH = 200  # taking a subgroup's maxima costs as much as multiplying so many components
+TASK_STEPS = 12  # the least steps of rescoring for which a query of a large batch gets another program
+LAST_TASK_NS = 60_000  # for which a large pass leaves most of the GPU idle
 
 
 def code_width(dim: int, tier: Tier) -> int:
@@ -56,6 +63,9 @@ class ScratchParts(NamedTuple):
     details: int
     peaks: int
     candidates: int
+    singles: int
+    wholes: int
+    tasks: int
     kept: int
     runs: int  # this and the next take turns as the input and output of a merge
     merged: int
@@ -77,6 +87,7 @@ class PassLayout:
     listed: bool = False  # whether the filter is a list of slots, so that no others are read
     precise: bool = False  # whether to keep all 32 bits of a sketch's bounds
     masked: bool = False  # whether a PCA tier's scan reads a mask
+    subgroup: int = 0  # the rows in a subgroup, or 0 outside the PCA tiers
 
     @property
     def screened(self) -> bool:
@@ -86,11 +97,6 @@ class PassLayout:
     def seeded(self) -> bool:
         """Whether the thresholds come from seeds. A range search is given its own."""
         return self.screened and self.job.threshold is None
-
-    @property
-    def subgroup(self) -> int:
-        """The rows in a subgroup, or 0 outside the PCA tiers."""
-        return SUBGROUP if self.plan.planes else 0
 
     @property
     def query_tier(self) -> Tier:
@@ -107,10 +113,10 @@ class PassLayout:
         """About how many rows a query reads again.
 
         In a PCA tier, two candidates in one group bring in all of it. The chance of that goes with the square of their
-        number, whose mean is about four times the square of their mean.
+        number, whose mean is about three times the square of their mean.
         """
         candidates = self.plan.candidates
-        whole = min(candidates // 2, 2 * candidates**2 // self.groups) if self.subgroup else 0
+        whole = min(candidates // 2, 3 * candidates**2 // (2 * self.groups)) if self.subgroup else 0
         return min(self.positions, (candidates + (whole << self.group_bits)) * self.rows_read)
 
     @cached_property
@@ -131,8 +137,10 @@ class PassLayout:
 
     @cached_property
     def rescoring(self) -> vendors.RescoreConfig:
+        if self.subgroup and self.job.batch >= ONE_WARP_BATCH:
+            return vendors.pca_rescore_config(self.target)
         few_rows = self.positions <= ONE_WARP_POSITIONS * self.job.batch
-        return vendors.rescore_config(self.target, self.job.batch >= ONE_WARP_BATCH and (few_rows or self.subgroup > 0))
+        return vendors.rescore_config(self.target, self.job.batch >= ONE_WARP_BATCH and few_rows)
 
     @cached_property
     def refinable(self) -> bool:
@@ -185,12 +193,32 @@ class PassLayout:
         return self.blocks * self.tile.rows // (self.subgroup or 1)
 
     @cached_property
+    def highest_peaks(self) -> bool:
+        """Whether to seed the groups with the highest bounds of all, and not the highest in each stripe."""
+        suited = self.job.batch >= ONE_WARP_BATCH and 8 * self.job.k <= MANY_STRIPES.value and not self.precise
+        return self.seeded and self.subgroup > 0 and suited
+
+    @cached_property
+    def task_capacity(self) -> int:
+        """How many programs, beyond one each, a PCA tier's queries can get for rescoring."""
+        waves = 2 * self.rescoring.per_unit * self.target.units
+        return waves + (3 * self.job.batch if self.job.batch >= ONE_WARP_BATCH else 0) if self.subgroup else 0
+
+    @cached_property
+    def task_rows(self) -> int:
+        """A PCA tier's query gets another program for every so many rows, which should fill half the queue."""
+        least = self.rescoring.rows * (TASK_STEPS if self.job.batch >= ONE_WARP_BATCH else 1)
+        return min(max(least, 2 * self.job.batch * self.rows_rescored // self.task_capacity), 2**30)
+
+    @cached_property
     def stripes(self) -> int:
         """How many groups are seeded. With 2k, the k-th best seed is about the 1.4k-th best row.
 
         More keep the GPU busy for a small batch. The number is odd, so that rows that recur with a round period do not
         share a stripe.
         """
+        if self.highest_peaks:
+            return cdiv(2 * self.job.k + 2, 8) * 8
         busy = min(self.groups // 4096, 2 * self.target.units // self.job.batch)
         wanted = max((PCA_SEEDS if self.subgroup else 2) * self.job.k + self.rescoring.warps // self.rows_read, busy)
         return min(wanted, self.groups) | 1 if self.seeded else 0
@@ -200,7 +228,7 @@ class PassLayout:
         """Whether the stripes are too many, or too short, for each to have a program that also scores its peak."""
         work = self.stripes * self.job.batch * max(1, self.spec.dim / 512)
         crowded = work > 2 * self.rescoring.per_unit * self.target.units
-        return self.seeded and (crowded or self.groups < LONG_RUN.value * self.stripes)
+        return self.seeded and (self.highest_peaks or crowded or self.groups < LONG_RUN.value * self.stripes)
 
     @cached_property
     def run_length(self) -> int:
@@ -210,8 +238,6 @@ class PassLayout:
     @cached_property
     def candidate_capacity(self) -> int:
         """The size of each query's list of candidate groups."""
-        if self.subgroup:
-            return self.groups
         expected = min(4 * self.plan.candidates, 2 * self.plan.candidates + 2**14)
         wanted = max(self.groups // 16, expected, 2**22 // self.job.batch)
         return min(self.groups, 2**31 - 1, wanted) if self.screened else 0
@@ -219,7 +245,11 @@ class PassLayout:
     @cached_property
     def kept_capacity(self) -> int:
         """The size of each query's list of kept keys: all the seeds, and enough that cutting it to k frees half."""
-        least = max(2 * self.job.k + 4096, self.stripes * self.rows_read, 0 if self.screened else 2**24)
+        least = max(
+            2 * self.job.k + (1024 if self.subgroup else 4096),
+            self.stripes * self.rows_read,
+            0 if self.screened else 2**24,
+        )
         return min(self.job.eligible, max(least, min(self.job.eligible // 8, 2**22) // self.job.batch))
 
     @cached_property
@@ -233,9 +263,11 @@ class PassLayout:
     def sizes(self) -> ScratchParts:
         """The bytes in each part of the scratch."""
         quantised, projected = self.query_width * (4 if self.query_tier == Tier.FLOAT else 1), self.plan.planes * PLANE
+        listed = 4 * self.candidate_capacity if self.subgroup else 0
         each = ScratchParts(
-            components=8 * self.spec.dim, quantised=quantised, terms=64, factors=8, counts=32,
-            projected=4 * projected, pca_codes=projected, details=4 * self.groups if self.subgroup else 0,
+            components=8 * self.spec.dim, quantised=quantised, terms=8 * FIELDS.value, factors=8,
+            counts=4 * FIELDS.value, singles=listed, wholes=listed, tasks=cdiv(4 * self.task_capacity, self.job.batch),
+            projected=4 * projected, pca_codes=projected, details=2 * self.groups if self.subgroup else 0,
             bounds=self.bound_bytes * self.groups if self.screened else 0, peaks=4 * self.stripes,
             candidates=4 * self.candidate_capacity, kept=8 * self.kept_capacity, runs=8 * self.sorted_keys,
             merged=8 * self.sorted_keys,
@@ -281,16 +313,16 @@ class PassLayout:
     def _pca_cost(self, seed_ns: float, candidate_ns: float) -> float:
         """`cost` in a PCA tier, given the time to score a row.
 
-        The scan's programs run in waves, of which the last is short. A group costs about 16 bytes of traffic.
+        The scan's programs run in waves, of which the last is short. A group costs about 10 bytes of traffic.
         """
         job, across = self.job, cdiv(self.job.batch, self.tile.queries)
         waves = self.blocks * across / (self.target.units * self.tile.per_unit)
         read = self.width / STREAM_BYTES_PER_NS
-        multiply = across * self.tile.queries * (self.width + 48) / PCA_PRODUCTS_PER_NS
+        multiply = across * self.tile.queries * (self.width + MAXIMA_WIDTH / self.subgroup) / PCA_PRODUCTS_PER_NS
         scan = self.positions * math.cbrt(read**3 + multiply**3) * max(1 / waves, 1 + 0.3 / waves)
         scoring = self.stripes * self.rows_read * seed_ns + self.rows_rescored * candidate_ns
-        projecting = self.spec.dim * self.width / 10_000
-        return 8 * LAUNCH_NS + scan + job.batch * (projecting + self.groups * 16 / STREAM_BYTES_PER_NS + scoring)
+        each = self.spec.dim * self.width / 10_000 + self.groups * 10 / STREAM_BYTES_PER_NS + scoring
+        return 8 * LAUNCH_NS + LAST_TASK_NS * (job.batch >= ONE_WARP_BATCH) + scan + job.batch * each
 
 
 @functools.lru_cache(4096)
@@ -299,11 +331,13 @@ def best_layout(target: vendors.GpuTarget, spec: VectorSpec, job: SearchJob, pla
     listed = job.eligible * LISTED_SHARE <= job.slots and job.eligible <= MOST_LISTED and not plan.planes
     positions = job.eligible if listed else job.slots
     choices = range(1 if plan.tier == Tier.EXACT else max(1, (positions // (8 * job.k + 256)).bit_length()))
+    shapes = [(bits, 0) for bits in choices]
     if plan.planes:
-        choices = range(max(1, min(MOST_GROUP_BITS + 1, len(choices) - SUBGROUP.bit_length() + 1)))
+        shapes = list(itertools.product(range(max(1, min(MOST_GROUP_BITS + 1, len(choices) - 1))), SUBGROUPS))
     best: tuple[PassLayout, float] | None = None
     for batch in sorted({min(job.batch, MOST_QUERIES >> halvings) for halvings in range(16)}, reverse=True):
-        options = [PassLayout(target, spec, job._replace(batch=batch), plan, bits, listed) for bits in choices]
+        part = job._replace(batch=batch)
+        options = [PassLayout(target, spec, part, plan, bits, listed, subgroup=rows) for bits, rows in shapes]
         budget = SCRATCH_BYTES
         if batch == 1:  # if nothing fits, as when k is in the millions, stay near the least that will do
             least = min(layout.scratch for layout in options)

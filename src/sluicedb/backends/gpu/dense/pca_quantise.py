@@ -8,7 +8,7 @@ from __future__ import annotations
 import triton.language as tl
 
 from sluicedb.backends.gpu.dense import arguments as fields
-from sluicedb.backends.gpu.dense.arguments import FIELDS, PLANE, Centring, Projection, QueryState
+from sluicedb.backends.gpu.dense.arguments import FIELDS, LIMITS, PLANE, Centring, Projection, QueryState
 from sluicedb.backends.gpu.dense.exact_score import ordered_sums
 from sluicedb.backends.gpu.runtime.launch import (
     F32,
@@ -23,24 +23,26 @@ from sluicedb.backends.gpu.runtime.launch import (
     formulas,
     kernel,
 )
-from sluicedb.backends.gpu.selection.keys import ordered_int
+from sluicedb.backends.gpu.selection.keys import last_to_finish, ordered_int
+from sluicedb.backends.protocols.backend import PlaneLimits
 
 LARGEST = tl.constexpr(2.0**40)  # a component is cut down to this, which makes its row an outlier and keeps sums finite
 
 
 @device_function
 def _project(
-    starts: Tile, live: Tile, terms: Tile, centre: Tile, matrix: Tile, DIM: tl.constexpr, STEP: tl.constexpr
-) -> Tile:
-    """One plane of the projections of the rows at `starts`, and those rows' squared norms. Both are float64.
+    starts: Tile, live: Tile, terms: Tile, centre: Tile, matrix: Tile,
+    DIM: tl.constexpr, STEP: tl.constexpr, COLUMNS: tl.constexpr,
+) -> Tile:  # fmt: skip
+    """The projections of the rows at `starts` on COLUMNS columns of a plane, in float32, and the rows' squared norms.
 
     `terms` has a factor, a share, an inverse and a last component for each row. What is projected is the row times its
     factor, less its share of the centre, with the last component appended, and all that times the inverse.
     """
     factor, share, inverse, last = terms
-    across = tl.arange(0, PLANE)[None, :]
-    projected, squares = tl.zeros((starts.shape[0], PLANE), tl.float32), tl.zeros((starts.shape[0], STEP), tl.float64)
-    for base in tl.range(0, DIM, STEP, loop_unroll_factor=3 if starts.shape[0] == 1 else 1):
+    across = tl.arange(0, COLUMNS)[None, :]
+    projected, squares = tl.zeros((starts.shape[0], COLUMNS), tl.float32), tl.zeros((starts.shape[0], STEP), tl.float64)
+    for base in tl.range(0, DIM, STEP, num_stages=1 if starts.shape[0] == 1 else 3):
         columns = base + tl.arange(0, STEP)
         inside = (columns < DIM) | (DIM % STEP == 0)
         x = tl.load(starts[:, None] + columns[None, :], live[:, None] & inside[None, :], 0.0)
@@ -54,12 +56,18 @@ def _project(
             projected = tl.dot(x.to(tl.float32), directions, projected, input_precision="ieee")
     last = _limited(last * inverse)
     projected += last.to(tl.float32)[:, None] * tl.load(matrix + DIM * PLANE + across)
-    return projected.to(tl.float64), tl.sum(squares, 1) + last * last
+    return projected, tl.sum(squares, 1) + last * last
 
 
 @device_function
 def _limited(values: Tile) -> Tile:
     return tl.minimum(tl.maximum(values, -LARGEST), LARGEST)
+
+
+@device_function
+def _plane_limits(projection: Projection, plane: Tile) -> PlaneLimits:
+    at = projection.limits + plane * LIMITS
+    return PlaneLimits(tl.load(at), tl.load(at + 1), tl.load(at + 2), tl.load(at + 3), tl.load(at + 4))
 
 
 @kernel(unaligned=("biases", "outliers"))
@@ -78,17 +86,21 @@ def project_rows(
         factor = 1 / tl.sqrt(tl.where(live, ordered_sums(starts, live, centring.centre, DIM, "")[1], 1.0))
     last = (tl.load(biases + slots, live, 0.0).to(tl.float64) - projection.bias_centre) * projection.bias_weight
     terms = factor, zero + 1, 1 / (zero + projection.scale), last
-    kept, missed, fits = zero, zero, live
+    kept, missed, coded, fits = zero, zero, zero, live
     for plane in range(planes):
-        matrix, limits = projection.matrix + plane * (DIM + 1) * PLANE, projection.limits + plane * 3
-        projected, squares = _project(starts, live, terms, centring.centre, matrix, DIM, STEP)
+        matrix = projection.matrix + plane * (DIM + 1) * PLANE
+        narrow, squares = _project(starts, live, terms, centring.centre, matrix, DIM, STEP, PLANE)
+        projected, limits = narrow.to(tl.float64), _plane_limits(projection, plane)
         levels = formulas.pca_level(projected)
         kept += tl.sum(projected * projected, 1)
         missed += tl.sum((projected - levels) * (projected - levels), 1)
+        coded += tl.sum(levels * levels, 1)
         tail = formulas.pca_tail(squares, kept, projection.rounding)
-        tail = formulas.pca_row_tail(tail, tl.load(limits), tl.load(limits + 1))
-        fits &= formulas.pca_fits(squares, missed, tail, projection.norm_limit, tl.load(limits + 2))
-        levels = tl.where(across == PLANE - 1, formulas.pca_level(tail)[:, None], levels)
+        tail = formulas.pca_tail_level(
+            tail, missed, limits.tail_centre, limits.tail_step, limits.error, limits.tail_share
+        )
+        fits &= formulas.pca_fits(squares, coded, tail, projection.norm_limit, limits.code_limit)
+        levels = tl.where(across == PLANE - 1, tail[:, None], levels)
         out = codes + plane * projection.plane_bytes + slots[:, None] * PLANE + across
         tl.store(out, tl.where(fits[:, None], levels, 0.0).to(tl.int32).to(tl.int8), live[:, None])
     tl.store(outliers + slots, tl.where(fits, 0, 1).to(tl.uint8), live)
@@ -97,55 +109,70 @@ def project_rows(
 @kernel()
 def project_queries(
     queries: QueryState, batch: Int, centring: Centring, projection: Projection, planes: Int, min_similarity: Real,
-    projected: F32, codes: I8, DIM: tl.constexpr, METRIC: tl.constexpr, ROWS: tl.constexpr, STEP: tl.constexpr,
+    projected: F32, codes: I8,
+    DIM: tl.constexpr, METRIC: tl.constexpr, ROWS: tl.constexpr, STEP: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Fill `codes` [batch, planes * PLANE] from prepared queries, and replace their terms with those of this screen.
 
-    `projected` is scratch of the same shape. A query is projected in units of its largest component, its `size`.
+    The grid is runs of COLUMNS columns by tiles of ROWS queries. `projected`, of the shape of `codes`, collects the
+    runs, and a tile's last program to finish quantises them. A query is divided by its largest component, its `size`.
     """
-    q, across = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS), tl.arange(0, PLANE)[None, :]
-    live, zero, terms, counts = q < batch, tl.zeros((ROWS,), tl.float64), queries.terms + q * FIELDS, queries.counts
-    good = tl.load(counts + q * FIELDS + fields.BAD, live, 1) == 0
+    first, column = tl.program_id(1).to(tl.int64) * ROWS, tl.program_id(0) * COLUMNS
+    q, zero, width = first + tl.arange(0, ROWS), tl.zeros((ROWS,), tl.float64), planes * PLANE
+    live, terms, counts = q < batch, queries.terms + q * FIELDS, queries.counts + q * FIELDS
+    good = tl.load(counts + fields.BAD, live, 1) == 0
     TIMES: tl.constexpr = 2.0 if METRIC == "l2" else 1.0  # a similarity has the product of the residuals so many times
-    int8_step = tl.load(terms + fields.INT8_UNIT, good, 1.0) / TIMES
-    bias = tl.load(terms + fields.INT8_BIAS, good, 0.0) * int8_step  # what it multiplies a row's bias by
+    int8_step = tl.load(terms + fields.INT8_UNIT, live, 1.0) / TIMES
+    bias = tl.load(terms + fields.INT8_BIAS, live, 0.0) * int8_step  # what it multiplies a row's bias by
     size = tl.maximum(127 * int8_step, tl.abs(bias) / projection.bias_weight)
     factor, share = zero + 1, zero + 1
     if METRIC == "cosine":
-        factor = 1 / tl.sqrt(tl.load(terms + fields.SQUARES, good, 1.0))
+        factor = 1 / tl.sqrt(tl.where(good, tl.load(terms + fields.SQUARES, live), 1.0))
     if METRIC != "l2":
         share = bias * centring.inverse_norm
-    scaling, at = (factor, share, 1 / size, bias / projection.bias_weight), q[:, None] * planes * PLANE + across
+    scaling = factor, share, 1 / size, bias / projection.bias_weight
+    matrix = projection.matrix + column // PLANE * (DIM + 1) * PLANE + column % PLANE
+    part, squares = _project(queries.components + q * DIM, live, scaling, centring.centre, matrix, DIM, STEP, COLUMNS)
+    projected, codes = projected + q[:, None] * width, codes + q[:, None] * width
+    tl.store(projected + column + tl.arange(0, COLUMNS)[None, :], part, live[:, None])
 
-    squares, kept, peak = zero, zero, zero
-    for plane in range(planes):
-        matrix = projection.matrix + plane * (DIM + 1) * PLANE
-        part, squares = _project(queries.components + q * DIM, good, scaling, centring.centre, matrix, DIM, STEP)
+    if last_to_finish(queries.counts + first * FIELDS + fields.PROJECTING_DONE, tl.num_programs(0)):
+        limits = _plane_limits(projection, planes - 1)
+        kept, tail, step, missed = _quantise(projected, codes, live, width, squares, projection.rounding, limits)
+        slack = formulas.pca_slack(
+            squares, kept, bias / size, missed, limits.error, limits.code_limit, projection.norm_limit,
+            projection.rounding,
+        )  # fmt: skip
+        size *= TIMES * projection.scale
+        offset, centred = tl.load(terms + fields.INT8_OFFSET, live, 0.0), TIMES * bias * projection.bias_centre
+        offset = formulas.pca_offset(offset, centred, size * tail * limits.tail_centre, size * slack)
+        tl.store(terms + fields.UNIT, size * step, live)
+        tl.store(terms + fields.OFFSET, offset, live)
+        threshold = formulas.screen_threshold(zero + min_similarity, size * step, offset).to(tl.float32)
+        tl.store(counts + fields.BOUND_THRESHOLD, ordered_int(threshold), good)
+
+
+@device_function
+def _quantise(
+    projected: Tile, codes: Tile, live: Tile, width: Tile, squares: Tile, rounding: Tile, limits: PlaneLimits
+) -> Tile:
+    """Round the projected queries into `codes`, with their tails last. Both are a column of pointers to rows.
+
+    Returns each query's head's squared norm, its tail, the size of its levels, and the norm of their error.
+    """
+    across = tl.arange(0, 8 * PLANE if live.shape[0] == 1 else PLANE)[None, :]
+    kept, peak, missed = squares * 0, squares * 0, squares * 0
+    for base in range(0, width, across.shape[1]):
+        inside = live[:, None] & (across + base < width)
+        part = tl.load(projected + base + across, inside, 0.0, volatile=True).to(tl.float64)
         kept, peak = kept + tl.sum(part * part, 1), tl.maximum(peak, tl.max(tl.abs(part), 1))
-        tl.store(projected + at + plane * PLANE, part.to(tl.float32), live[:, None])
-    tl.debug_barrier()
-
-    limits = projection.limits + (planes - 1) * 3
-    tail = formulas.pca_tail(squares, kept, projection.rounding)
-    tail_factor = tail * tl.load(limits + 1)
-    step, coded, missed = tl.maximum(peak, tail_factor) / 127, zero, zero
-    for plane in range(planes):
-        part = tl.load(projected + at + plane * PLANE, live[:, None], 0.0, volatile=True).to(tl.float64)
-        exact = tl.where(across + plane * PLANE == planes * PLANE - 1, tail_factor[:, None], part) * (1 / step)[:, None]
-        levels = formulas.pca_level(exact)
-        coded, missed = coded + tl.sum(levels * levels, 1), missed + tl.sum((exact - levels) * (exact - levels), 1)
-        tl.store(codes + at + plane * PLANE, levels.to(tl.int32).to(tl.int8), live[:, None])
-
-    unit = TIMES * size * step * projection.scale
-    slack = formulas.pca_slack(
-        coded, missed, squares / (step * step), bias / (size * step), projection.norm_limit, tl.load(limits + 2),
-        projection.rounding,
-    )  # fmt: skip
-    offset = formulas.pca_offset(
-        tl.load(terms + fields.INT8_OFFSET, live, 0.0), TIMES * bias * projection.bias_centre,
-        unit * tail / step * tl.load(limits), unit * slack,
-    )  # fmt: skip
-    tl.store(terms + fields.UNIT, unit, live)
-    tl.store(terms + fields.OFFSET, offset, live)
-    threshold = formulas.screen_threshold(zero + min_similarity, unit, offset).to(tl.float32)
-    tl.store(counts + q * FIELDS + fields.BOUND_THRESHOLD, ordered_int(threshold), good)
+    tail = formulas.pca_query_tail(squares, kept, rounding, limits.tail_share)
+    step = tl.maximum(peak, tail * limits.tail_step) / 127
+    for base in range(0, width, across.shape[1]):
+        inside = live[:, None] & (across + base < width)
+        part = tl.load(projected + base + across, inside, 0.0, volatile=True).to(tl.float64)
+        part = tl.where(across + base == width - 1, (tail * limits.tail_step)[:, None], part)
+        levels = formulas.pca_level(part * (1 / step)[:, None])
+        missed += tl.sum((part - levels * step[:, None]) * (part - levels * step[:, None]), 1)
+        tl.store(codes + base + across, levels.to(tl.int32).to(tl.int8), inside)
+    return kept, tail, step, tl.sqrt(missed)

@@ -4,7 +4,8 @@ A few consecutive rows form a *subgroup*, whose bound is their highest product. 
 `scan`. A group's *details* say which subgroup has its highest bound, and what the next highest is. If that is below the
 query's threshold, as it usually is, only one subgroup has to be read again, so groups can be large and few.
 
-The details are an int32: the second bound in the upper 24 bits, then SEEDED, and the best subgroup in the lowest seven.
+The details are an int16. Its upper byte is how far the second bound is below the first, in units of GAP_UNIT, or
+NO_SECOND. Then comes the bit SEEDED, and the best subgroup is in the lowest seven.
 """
 
 from __future__ import annotations
@@ -12,29 +13,40 @@ from __future__ import annotations
 import triton.language as tl
 
 from sluicedb.backends.gpu.dense.arguments import PLANE, GroupBounds
-from sluicedb.backends.gpu.dense.scan import encode_bound
-from sluicedb.backends.gpu.runtime.launch import I8, I32, U8, AlignedLong, Int, Tile, device_function, kernel
-from sluicedb.backends.gpu.selection.keys import ordered_int
+from sluicedb.backends.gpu.dense.scan import decode_bound, encode_bound
+from sluicedb.backends.gpu.runtime.launch import I8, I16, U8, AlignedLong, Int, Tile, device_function, kernel
+from sluicedb.backends.gpu.selection.keys import float_of, ordered_int
 
 MOST_GROUP_BITS = 7
 MEMBER_MASK = tl.constexpr(2**MOST_GROUP_BITS - 1)
 SEEDED = tl.constexpr(2**MOST_GROUP_BITS)  # the best subgroup has been scored already
+GAP_UNIT, NO_SECOND = tl.constexpr(256), tl.constexpr(255)
+NOTHING = tl.constexpr(-(2**31))  # in place of a product or a bound. It reaches no threshold
 
 
 @device_function
-def tagged_bound(tagged: Tile) -> Tile:
-    """The product in the upper 24 bits of an int32, as the ordered int32 of a float, like the other tiers' bounds."""
-    return ordered_int((tagged >> 8).to(tl.float32))
+def second_bound(stored: Tile, details: Tile) -> Tile:
+    """A group's second bound as an ordered int32, from its stored first bound and its details."""
+    gap = details.to(tl.int32) >> 8 & 255
+    return tl.where(gap == NO_SECOND, NOTHING, ordered_int(_highest_product(stored) - gap * GAP_UNIT))
+
+
+@device_function
+def _highest_product(stored: Tile) -> Tile:
+    """The highest whole number that a stored bound stands for, as a float32. Sums of such numbers are exact."""
+    return tl.floor(float_of(decode_bound(stored)))
 
 
 @kernel()
 def scan_planes(
-    codes: I8, plane_bytes: AlignedLong, mask: U8, queries: I8, batch: Int, screen: GroupBounds, details: I32,
+    codes: I8, plane_bytes: AlignedLong, mask: U8, queries: I8, batch: Int, screen: GroupBounds, details: I16,
     PLANES: tl.constexpr, ROWS: tl.constexpr, QUERIES: tl.constexpr, SUBGROUP: tl.constexpr, MASKED: tl.constexpr,
 ) -> None:  # fmt: skip
     """Fill `screen.bounds` and `details`. A program takes one block of rows for one tile of the queries' codes.
 
-    If MASKED, a row that `mask` does not allow is read as zeros, which few thresholds let through.
+    If MASKED, a subgroup in which `mask` allows no row has no bound. In the others, a row that it does not allow is
+    read as zeros, which few thresholds let through. While the maxima are taken, a product is shifted up by eight bits,
+    and tagged with its tile.
 
     NVIDIA's matrix units give a thread two adjacent columns in every eight. `local` orders a tile's rows so that those
     of a subgroup land in one thread, which can then take their maximum alone.
@@ -50,7 +62,7 @@ def scan_planes(
 
     start = (block << bits) * ROWS
     length = tl.minimum(screen.positions - start, ROWS << bits).to(tl.int32)
-    best = tl.full((QUERIES, ROWS // SUBGROUP), -(2**31), tl.int32)
+    best = tl.full((QUERIES, ROWS // SUBGROUP), NOTHING, tl.int32)
     second = best
     for member in range(tl.cdiv(length, ROWS)):
         row, product = member * ROWS + local, tl.zeros((QUERIES, ROWS), tl.int32)
@@ -62,8 +74,13 @@ def scan_planes(
             product = tl.dot(resident[plane], x.T, product, out_dtype=tl.int32)
         highest = tl.max(tl.max(tl.reshape(product, (QUERIES, ROWS // SPAN, SUBGROUP // 2, 4, 2)), 4), 2)
         tagged = tl.reshape(highest, best.shape) * 256 + member
+        if MASKED:
+            rows = member * ROWS + tl.arange(0, best.shape[1])[:, None] * SUBGROUP + tl.arange(0, SUBGROUP)[None, :]
+            tagged = tl.where(tl.max(tl.load(mask + start + rows, rows < length, 0), 1)[None, :] != 0, tagged, NOTHING)
         best, second = tl.maximum(best, tagged), tl.maximum(second, tl.minimum(best, tagged))
 
     at = q[:, None].to(tl.int64) * screen.groups + block * best.shape[1] + tl.arange(0, best.shape[1])[None, :]
-    tl.store(screen.bounds + at, encode_bound(tagged_bound(best), screen.bounds), asked)
-    tl.store(details + at, second & -256 | best & MEMBER_MASK, asked)
+    stored = encode_bound(tl.where(best == NOTHING, NOTHING, ordered_int((best >> 8).to(tl.float32))), screen.bounds)
+    gap = tl.minimum((_highest_product(stored).to(tl.int32) - (second >> 8)) // GAP_UNIT, NO_SECOND - 1)
+    tl.store(screen.bounds + at, stored, asked)
+    tl.store(details + at, (tl.where(second == NOTHING, NO_SECOND, gap) << 8 | best & MEMBER_MASK).to(tl.int16), asked)

@@ -53,15 +53,16 @@ class PassScratch:
         self.queries = arguments.QueryState(at.components, at.quantised, at.terms, at.factors, at.counts)
         tile_bits = (layout.tile.rows // (layout.subgroup or 1)).bit_length() - 1
         self.screen = arguments.GroupBounds(at.bounds, layout.groups, layout.positions, tile_bits, layout.group_bits)
-        self.candidates = rescoring.CandidateList(at.candidates, layout.candidate_capacity)
+        self.candidates = arguments.CandidateList(at.candidates, layout.candidate_capacity)
         self.kept = arguments.KeptKeys(at.kept, layout.kept_capacity)
-        self._unused = Subgroups(base, base, base, base, 0, 0)
+        self._tasks, self._unused = layout.task_capacity, Subgroups(base, base, base, base, base, 0, 0, base, 0)
 
     def subgroups(self, search: SearchContext) -> Subgroups:
         if search.outliers is None or search.table.pca is None:
             return self._unused
         outliers = search.table.pca.outliers.data_ptr(), search.outliers.data_ptr() or search.base
-        return Subgroups(self.at.details, self.at.candidates, *outliers, search.outliers.numel(), search.limit)
+        lists = self.at.details, self.at.singles, self.at.wholes
+        return Subgroups(*lists, *outliers, search.outliers.numel(), search.limit, self.at.tasks, self._tasks)
 
 
 class SearchPass:
@@ -119,8 +120,11 @@ class SearchPass:
             )  # fmt: skip
         if list_candidates := self._launch.get("list"):
             list_candidates(stream, queries=scratch.queries, screen=scratch.screen, candidates=scratch.candidates)
-        elif list_subgroups := self._launch.get("list_subgroups"):
-            list_subgroups(stream, queries=scratch.queries, screen=scratch.screen, subgroups=scratch.subgroups(search))
+        if split := self._launch.get("split"):
+            split(
+                stream, queries=scratch.queries, screen=scratch.screen, candidates=scratch.candidates,
+                subgroups=scratch.subgroups(search),
+            )  # fmt: skip
 
     def rescore(self, search: SearchContext, hits: HitArrays, reports: int, wanted: Selection | None = None) -> None:
         """Turn the candidates into hits. If `reports` is 0, the reports go where the scan has finished reading."""

@@ -167,4 +167,5 @@ def prepare_queries(
     threshold = formulas.screen_threshold(zero + min_similarity, unit, offset).to(tl.float32)
     tl.store(counts + fields.BOUND_THRESHOLD, tl.where(good, ordered_int(threshold), 2**31 - 1))
     tl.store(counts + fields.CANDIDATES, tl.where(good, candidates, 0))
-    tl.store(counts + fields.KEPT + tl.arange(0, 4), 0)  # and the three counts after it
+    later = tl.arange(0, FIELDS)
+    tl.store(counts + later, 0, later >= fields.KEPT)

@@ -17,7 +17,15 @@ from typing import NamedTuple
 import triton.language as tl
 
 from sluicedb.backends.gpu.dense import arguments as fields
-from sluicedb.backends.gpu.dense.arguments import KEPT, GroupBounds, HitArrays, KeptKeys, QueryState, TableArrays
+from sluicedb.backends.gpu.dense.arguments import (
+    KEPT,
+    CandidateList,
+    GroupBounds,
+    HitArrays,
+    KeptKeys,
+    QueryState,
+    TableArrays,
+)
 from sluicedb.backends.gpu.dense.group_scoring import (
     QueryView,
     allowed_slots,
@@ -28,7 +36,7 @@ from sluicedb.backends.gpu.dense.group_scoring import (
 )
 from sluicedb.backends.gpu.dense.hits import store_hits
 from sluicedb.backends.gpu.dense.masks import SlotFilter
-from sluicedb.backends.gpu.dense.pca_candidates import Subgroups, subgroup_slots, view_subgroups
+from sluicedb.backends.gpu.dense.pca_candidates import Subgroups, subgroup_positions, take_task, view_subgroups
 from sluicedb.backends.gpu.dense.scan import decode_bound
 from sluicedb.backends.gpu.runtime.launch import F32, I32, I64, Int, Long, Tile, device_function, kernel
 from sluicedb.backends.gpu.selection.keys import NO_KEY, append_shared, count_above, keep_best, last_to_finish, rank_key
@@ -37,13 +45,6 @@ SLACK = tl.constexpr(256)  # how many keys beyond k may be left when a full list
 
 # What `rescore` writes: hits in order, the best k keys in no order (in place of ids), or nothing beyond the kept keys.
 SORTED_HITS, BEST_KEYS, KEPT_ONLY = (tl.constexpr(output) for output in range(3))
-
-
-class CandidateList(NamedTuple):
-    """The groups that passed the screen. Each query's CANDIDATES counts them, even beyond the capacity."""
-
-    groups: I32  # [batch, capacity]
-    capacity: Int  # 0 in the exact tier, where every row is a candidate and there are no bounds
 
 
 class Selection(NamedTuple):
@@ -129,8 +130,8 @@ def _group_slots(screen: GroupBounds, allowed: SlotFilter, query: QueryView, lis
 
 @device_function
 def _candidate_keys(
-    table: TableArrays, allowed: SlotFilter, screen: GroupBounds, subgroups: Subgroups, query: QueryView, listed: Tile,
-    at: Tile, threshold: Tile, refining: Tile,
+    table: TableArrays, allowed: SlotFilter, screen: GroupBounds, candidates: CandidateList, subgroups: Subgroups,
+    query: QueryView, listed: Tile, at: Tile, threshold: Tile, refining: Tile,
     DIM: tl.constexpr, METRIC: tl.constexpr, REFINES: tl.constexpr, SUBGROUP: tl.constexpr,
 ) -> Tile:  # fmt: skip
     """The keys of the rows at the indices `at` of a view of candidates. One below `threshold` may be given as NO_KEY.
@@ -138,7 +139,9 @@ def _candidate_keys(
     Where most rows are far below it, `refining` rules them out by the 8-bit sketch, which is less to read.
     """
     if SUBGROUP:
-        slot, live = subgroup_slots(screen, subgroups, allowed, listed, at, SUBGROUP)
+        position, live, as_outlier = subgroup_positions(screen, candidates, subgroups, listed, at, SUBGROUP)
+        slot, live = allowed_slots(screen, allowed, position, live)
+        repeated = tl.load(subgroups.is_outlier + slot, tl.where(as_outlier, False, live), 0) != 0
     else:
         slot, live = _group_slots(screen, allowed, query, listed, at)
     if REFINES:
@@ -150,7 +153,30 @@ def _candidate_keys(
             keys = slot_keys(table, query, slot, live, DIM, METRIC)
     else:
         keys = slot_keys(table, query, slot, live, DIM, METRIC)
+    if SUBGROUP:  # only now, so that the rows' loads need not wait for this one
+        keys = tl.where(repeated, NO_KEY, keys)
     return keys
+
+
+@device_function
+def _own_work(
+    queries: QueryState, screen: GroupBounds, candidates: CandidateList, subgroups: Subgroups,
+    DIM: tl.constexpr, ROWS: tl.constexpr, SUBGROUP: tl.constexpr,
+) -> Tile:  # fmt: skip
+    """This program's query, its views and its key threshold, then which of how many programs for that query this is.
+
+    Outside the PCA tiers, the grid is shares of the candidates by queries. A program with nothing to do gets 0 last.
+    """
+    if SUBGROUP:
+        q, program, programs = take_task(queries, subgroups)
+        query = view_query(queries, screen, q, DIM)
+        listed: Tile = view_subgroups(queries, screen, candidates, subgroups, q, SUBGROUP)
+    else:
+        q, program, programs = tl.program_id(1).to(tl.int64), tl.program_id(0), tl.num_programs(0)
+        query = view_query(queries, screen, q, DIM)
+        listed = _view_candidates(candidates, screen, query, q, ROWS)
+    threshold = tl.load(query.terms.to(tl.pointer_type(tl.int64)) + fields.KEY_THRESHOLD)
+    return q, query, listed, threshold, program, programs
 
 
 @device_function
@@ -174,36 +200,28 @@ def _write_output(
 @kernel(unaligned=("hits", "reports"))
 def rescore(
     table: TableArrays, allowed: SlotFilter, queries: QueryState, screen: GroupBounds, candidates: CandidateList,
-    subgroups: Subgroups, share: Int, refining: Int, kept: KeptKeys, wanted: Selection, hits: HitArrays, reports: I32,
+    subgroups: Subgroups, refining: Int, kept: KeptKeys, wanted: Selection, hits: HitArrays, reports: I32,
     DIM: tl.constexpr, METRIC: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, REFINES: tl.constexpr,
     SUBGROUP: tl.constexpr,
 ) -> None:  # fmt: skip
     """Score the candidates, select each query's best, and write its number of candidate groups to `reports`.
 
-    The grid is shares of the candidates by queries. It is sized for a query with many, so programs that would get less
-    than `share` rows stay out.
-
     The work is done in rounds. In the first, the programs score their shares, and usually that is all. If the kept keys
     overflowed, the last program to finish goes back to the seeds and does further rounds, each of as many rows as are
     sure to fit. One loop serves both, so scoring is compiled once.
     """
-    q = tl.program_id(1).to(tl.int64)
-    query, best = view_query(queries, screen, q, DIM), kept.keys + q * kept.capacity
-    threshold = tl.load(query.terms.to(tl.pointer_type(tl.int64)) + fields.KEY_THRESHOLD)
-    if SUBGROUP:
-        listed: Tile = view_subgroups(subgroups, screen, query, q, SUBGROUP)
-    else:
-        listed = _view_candidates(candidates, screen, query, q, ROWS)
-    programs = tl.minimum(listed.length // share + 1, tl.num_programs(0)).to(tl.int32)
-    if tl.program_id(0) >= programs:
+    q, query, listed, threshold, program, programs = _own_work(
+        queries, screen, candidates, subgroups, DIM, ROWS, SUBGROUP
+    )
+    if programs == 0:
         return
-    begin, end, step = tl.program_id(0).to(tl.int64) * ROWS, listed.length, programs * ROWS
+    best, begin, end, step = kept.keys + q * kept.capacity, program.to(tl.int64) * ROWS, listed.length, programs * ROWS
     another_round, is_last, count = tl.full((), True, tl.int1), tl.full((), False, tl.int1), tl.full((), 0, tl.int32)
     while tl.condition(another_round, disable_licm=True):
         for start in range(begin, end, step):
             at = start + tl.arange(0, ROWS).to(tl.int64)
             keys = _candidate_keys(
-                table, allowed, screen, subgroups, query, listed, at, threshold, refining,
+                table, allowed, screen, candidates, subgroups, query, listed, at, threshold, refining,
                 DIM, METRIC, REFINES, SUBGROUP,
             )  # fmt: skip
             append_shared(keys, keys >= threshold, best, query.counts + KEPT, kept.capacity)
@@ -239,24 +257,23 @@ def collect(
     DIM: tl.constexpr, METRIC: tl.constexpr, ROWS: tl.constexpr, REFINES: tl.constexpr, SUBGROUP: tl.constexpr,
 ) -> None:  # fmt: skip
     """What a range search runs in place of `rescore`: add every row that reaches the query's threshold to `out`."""
-    q = tl.program_id(1).to(tl.int64)
-    query = view_query(queries, screen, q, DIM)
-    threshold = tl.load(query.terms.to(tl.pointer_type(tl.int64)) + fields.KEY_THRESHOLD)
-    if SUBGROUP:
-        listed: Tile = view_subgroups(subgroups, screen, query, q, SUBGROUP)
-    else:
-        listed = _view_candidates(candidates, screen, query, q, ROWS)
-    for start in range(tl.program_id(0).to(tl.int64) * ROWS, listed.length, tl.num_programs(0) * ROWS):
+    q, query, listed, threshold, program, programs = _own_work(
+        queries, screen, candidates, subgroups, DIM, ROWS, SUBGROUP
+    )
+    if programs == 0:
+        return
+    for start in range(program.to(tl.int64) * ROWS, listed.length, programs * ROWS):
         at = start + tl.arange(0, ROWS).to(tl.int64)
         keys = _candidate_keys(
-            table, allowed, screen, subgroups, query, listed, at, threshold, refining, DIM, METRIC, REFINES, SUBGROUP
-        )
+            table, allowed, screen, candidates, subgroups, query, listed, at, threshold, refining,
+            DIM, METRIC, REFINES, SUBGROUP,
+        )  # fmt: skip
         hit = (keys >= threshold).to(tl.int32)
         found = tl.sum(hit)
         if found > 0:
             offsets = tl.atomic_add(out.total, found.to(tl.int64), sem="relaxed") + tl.cumsum(hit, 0) - 1
             stored = (hit != 0) & (offsets < out.capacity)
-            tl.store(out.queries + offsets, first_query + tl.program_id(1), stored)
+            tl.store(out.queries + offsets, first_query + q.to(tl.int32), stored)
             store_hits(out.scores + offsets, out.ids + offsets, keys, stored, METRIC)
-    if tl.program_id(0) == 0:
+    if program == 0:
         tl.store(reports + q, listed.report)

@@ -9,7 +9,7 @@ import torch
 from sluicedb.backends.gpu.dense import arguments, kernel_variants, masks
 from sluicedb.backends.gpu.dense.arguments import HitArrays
 from sluicedb.backends.gpu.dense.full_scores import score_batch
-from sluicedb.backends.gpu.dense.layout import PassLayout, best_layout
+from sluicedb.backends.gpu.dense.layout import SUBGROUPS, PassLayout, best_layout
 from sluicedb.backends.gpu.dense.pipeline import SearchContext, SearchPass
 from sluicedb.backends.gpu.dense.rescoring import RangeOutput
 from sluicedb.backends.gpu.runtime.launch import INTERPRETED, current_stream, load_ahead
@@ -135,7 +135,8 @@ class DenseSearch(Workspace):
         """
         batch, floats, status = len(queries), as_float32(queries, self.device), self.pinned_status(len(queries))
         job, plan = SearchJob(slots, slots, batch, 1), Plan(tier, 1, planes=table.planes_of(tier))
-        run = SearchPass(PassLayout(self.target, table.spec, job, plan, group_bits=0, precise=True))
+        subgroup = min(SUBGROUPS) if plan.planes else 0
+        run = SearchPass(PassLayout(self.target, table.spec, job, plan, group_bits=0, precise=True, subgroup=subgroup))
         scratch = torch.empty(run.size, dtype=torch.uint8, device=self.device)
         search = SearchContext(current_stream(self.device), scratch, table, allowed=None, threshold=None)
         run.screen(search, floats.data_ptr(), status.verdicts_at)

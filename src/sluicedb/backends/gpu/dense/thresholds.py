@@ -22,6 +22,7 @@ from sluicedb.backends.gpu.selection.keys import MAX_ROW, NO_KEY
 
 LONG_RUN = tl.constexpr(32)  # groups in a run, unless stripes are so short that a run is one group
 SHORT_STRIPES = tl.constexpr(32)  # how many of those short stripes a program takes
+MANY_STRIPES = tl.constexpr(1024)
 
 
 @device_function
@@ -50,29 +51,51 @@ def _column_peaks(bounds: Tile, groups: Tile, width: Tile, columns: Tile, ROWS: 
 @device_function
 def _take_peaks(
     bounds: Tile, groups: Tile, peaks: Tile, first: Tile, stripes: Tile,
-    STRIPES: tl.constexpr, RUN: tl.constexpr, ROWS: tl.constexpr,
+    STRIPES: tl.constexpr, RUN: tl.constexpr, ROWS: tl.constexpr, ERASE: tl.constexpr,
 ) -> None:  # fmt: skip
     """Write to `peaks` the peaks of STRIPES stripes from `first` on, with -1 for a stripe that has no allowed row.
 
-    Their bounds are erased, so that they are not listed again as candidates.
+    If all their rows will be seeds, ERASE their bounds, so that they are not listed again as candidates.
     """
     columns = tl.cast(first, tl.int64) * RUN + tl.arange(0, STRIPES * RUN)  # a stripe is RUN adjacent columns
     by_column = _column_peaks(bounds, groups, tl.cast(stripes, tl.int64) * RUN, columns, ROWS)
     best = tl.max(tl.reshape(by_column, (STRIPES, RUN)), 1)
     peak, stripe = tl.where(best >> 32 > LOWEST_BOUND, keys.key_row(best), -1), first + tl.arange(0, STRIPES)
-    tl.store(bounds + peak, encode_bound(tl.full((STRIPES,), -(2**31), tl.int32), bounds), peak >= 0)
+    if ERASE:
+        tl.store(bounds + peak, encode_bound(tl.full((STRIPES,), -(2**31), tl.int32), bounds), peak >= 0)
     tl.store(peaks + stripe, peak.to(tl.int32), stripe < stripes)
 
 
 @kernel()
-def find_peaks(screen: GroupBounds, peaks: I32, stripes: Int, run: Int) -> None:
+def find_peaks(screen: GroupBounds, peaks: I32, stripes: Int, run: Int, ERASE: tl.constexpr) -> None:
     """Fill `peaks` [batch, stripes]. A run is LONG_RUN groups or one."""
     q = tl.program_id(1).to(tl.int64)
     bounds, peaks = screen.bounds + q * screen.groups, peaks + q * stripes
     if run == LONG_RUN:
-        _take_peaks(bounds, screen.groups, peaks, tl.program_id(0), stripes, 1, LONG_RUN, 32)
+        _take_peaks(bounds, screen.groups, peaks, tl.program_id(0), stripes, 1, LONG_RUN, 32, ERASE)
     else:
-        _take_peaks(bounds, screen.groups, peaks, tl.program_id(0) * SHORT_STRIPES, stripes, SHORT_STRIPES, 1, 16)
+        _take_peaks(
+            bounds, screen.groups, peaks, tl.program_id(0) * SHORT_STRIPES, stripes, SHORT_STRIPES, 1, 16, ERASE
+        )
+
+
+@kernel()
+def find_highest_peaks(screen: GroupBounds, peaks: I32, stripes: Int) -> None:
+    """In place of `find_peaks`, take nearly the highest bounds of all: the best peaks of MANY_STRIPES stripes.
+
+    That sets a higher threshold from fewer seeds, but has only one program for each query. Nothing is erased.
+    """
+    q, stripe = tl.program_id(0).to(tl.int64), tl.arange(0, MANY_STRIPES)
+    best = tl.full((MANY_STRIPES,), -(2**31), tl.int32)
+    for step in tl.range(tl.cdiv(screen.groups, MANY_STRIPES).to(tl.int32), num_stages=4):
+        group = step * MANY_STRIPES + stripe
+        bound = tl.load(screen.bounds + q * screen.groups + group, group < screen.groups, -(2**15))
+        best = tl.maximum(best, bound.to(tl.int32) << 16 | step & 0xFFFF)
+    lowest = keys.bisect_threshold(best, tl.maximum(tl.min(best), LOWEST_BOUND + 1), stripes - stripes // 8, stripes)[0]
+    chosen = (best >= lowest).to(tl.int32)
+    nth = tl.cumsum(chosen, 0) - 1
+    tl.store(peaks + q * stripes + nth, (best & 0xFFFF) * MANY_STRIPES + stripe, (chosen != 0) & (nth < stripes))
+    tl.store(peaks + q * stripes + stripe, -1, (stripe >= tl.sum(chosen)) & (stripe < stripes))
 
 
 @kernel()
@@ -87,13 +110,14 @@ def seed(
 
     SUBGROUP is the rows in a subgroup, or 0 outside the PCA tiers. A peak has 2**bits seeds.
     """
-    SUBGROUP_BITS: tl.constexpr = (SUBGROUP > 1) + (SUBGROUP > 2) + (SUBGROUP > 4)
+    SUBGROUP_BITS: tl.constexpr = SUBGROUP // 2  # it is 2 or 4
     q, program = tl.program_id(1).to(tl.int64), tl.program_id(0).to(tl.int64)
     bits = SUBGROUP_BITS if SUBGROUP else screen.group_bits
     query, seeds, peaks = view_query(queries, screen, q, DIM), kept.keys + q * kept.capacity, peaks + q * stripes
     begin, end, step = program * ROWS, tl.cast(stripes, tl.int64) << bits, tl.num_programs(0) * ROWS
     if have_peaks == 0:
-        _take_peaks(query.bounds, screen.groups, peaks, tl.program_id(0), stripes, 1, LONG_RUN, min(2 * ROWS, 128))
+        READ: tl.constexpr = min(2 * ROWS, 128)
+        _take_peaks(query.bounds, screen.groups, peaks, tl.program_id(0), stripes, 1, LONG_RUN, READ, SUBGROUP == 0)
         tl.debug_barrier()
         begin, end, step = program << bits, program + 1 << bits, tl.full((), ROWS, tl.int32)
     for start in range(begin, tl.where(tl.load(query.counts + fields.BAD) != 0, 0, end), step):
@@ -101,10 +125,12 @@ def seed(
         group = tl.load(peaks + (at >> bits), tl.arange(0, ROWS) < tl.minimum(end - start, ROWS).to(tl.int32), -1)
         member = at & (1 << bits) - 1
         if SUBGROUP:
-            slot, live = take_seeds(screen, subgroups, allowed, q, group, member, SUBGROUP)
+            position = take_seeds(screen, subgroups, q, group, member, SUBGROUP)
         else:
-            slot, live = allowed_slots(screen, allowed, member_positions(screen, group, member), group >= 0)
-        scored = slot_keys(table, query, slot, live, DIM, METRIC)
+            position = member_positions(screen, group, member)
+        slot, live = allowed_slots(screen, allowed, position, group >= 0)
+        outlier = tl.load(subgroups.is_outlier + slot, live, 0) != 0 if SUBGROUP else False  # which is scored later
+        scored = tl.where(outlier, NO_KEY, slot_keys(table, query, slot, live, DIM, METRIC))
         keys.append_shared(scored, scored != NO_KEY, seeds, query.counts + KEPT, kept.capacity)
     if keys.last_to_finish(query.counts + fields.SEEDING_DONE, tl.num_programs(0)):
         count = tl.load(query.counts + KEPT, volatile=True)

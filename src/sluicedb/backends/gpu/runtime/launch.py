@@ -55,6 +55,7 @@ Pointer: TypeAlias = tl.tensor  # to items whose dtype `Kernel.variant` is given
 F32: TypeAlias = tl.tensor  # a pointer to float32, and so on
 F64: TypeAlias = tl.tensor
 I8: TypeAlias = tl.tensor
+I16: TypeAlias = tl.tensor
 I32: TypeAlias = tl.tensor
 I64: TypeAlias = tl.tensor
 U8: TypeAlias = tl.tensor
@@ -64,7 +65,7 @@ AlignedLong: TypeAlias = tl.tensor  # an int64 that is a multiple of 16
 Real: TypeAlias = tl.tensor  # a float64
 Tile: TypeAlias = tl.tensor  # any value in a device function
 
-TYPES = {"F32": "*fp32", "F64": "*fp64", "I8": "*i8", "I32": "*i32", "I64": "*i64", "U8": "*u8"}
+TYPES = {"F32": "*fp32", "F64": "*fp64", "I8": "*i8", "I16": "*i16", "I32": "*i32", "I64": "*i64", "U8": "*u8"}
 TYPES |= {"Int": "i32", "Long": "i64", "AlignedLong": "i64", "Real": "fp64", "int": "i64", "tl.constexpr": "constexpr"}
 POINTER_TYPES = {"float16": "*fp16", "bfloat16": "*bf16", "float32": "*fp32", "float64": "*fp64"}
 POINTER_TYPES |= {"int8": "*i8", "uint8": "*u8", "int16": "*i16", "int32": "*i32", "int64": "*i64"}

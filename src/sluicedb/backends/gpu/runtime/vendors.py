@@ -139,6 +139,11 @@ def rescore_config(target: GpuTarget, one_warp: bool) -> RescoreConfig:
     return RescoreConfig(1, 8, 256, 16) if one_warp else RescoreConfig(8, target.rows_scored, 2048, 2)
 
 
+def pca_rescore_config(target: GpuTarget) -> RescoreConfig:
+    """The shape of the programs that rescore a large batch in a PCA tier."""
+    return rescore_config(target, True) if target.family == "interpreter" else RescoreConfig(1, 16, 256, 16)
+
+
 def scan_tile(target: GpuTarget, tier: Tier, width: int, batch: int) -> ScanTile:
     """The screen's tile for rows of `width` codes, or of `width` stored components in the float tier.
 

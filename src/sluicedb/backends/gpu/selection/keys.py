@@ -34,6 +34,12 @@ def ordered_int(value: Tile) -> Tile:
 
 
 @device_function
+def float_of(ordered: Tile) -> Tile:
+    """The float32 that an `ordered_int` stands for."""
+    return _flip_negatives(ordered).to(tl.float32, bitcast=True)
+
+
+@device_function
 def pack_key(order: Tile, row: Tile) -> Tile:
     """One int64 that orders by a higher int32 `order`, and then by a lower row."""
     return (order.to(tl.int64) << 32) | (MAX_ROW - row)
@@ -48,7 +54,7 @@ def rank_key(similarity: Tile, row: Tile) -> Tile:
 @device_function
 def key_similarity(key: Tile) -> Tile:
     """The float32 similarity in a key."""
-    return _flip_negatives((key >> 32).to(tl.int32)).to(tl.float32, bitcast=True)
+    return float_of((key >> 32).to(tl.int32))
 
 
 @device_function
