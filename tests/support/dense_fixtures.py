@@ -51,9 +51,8 @@ def impose(monkeypatch):
         def chosen(target, spec, job, plan):
             job = job._replace(batch=min(job.batch, most_queries))
             kind, its_bits = (unscreened, 0) if plan.tier == Tier.EXACT else (screened, group_bits)
-            if plan.planes:
-                return kind(target, spec, job, plan, its_bits, subgroup=subgroup), 1.0
-            return kind(target, spec, job, plan, its_bits, job.eligible * layout.LISTED_SHARE <= job.slots), 1.0
+            listed = job.eligible * layout.LISTED_SHARE <= job.slots
+            return kind(target, spec, job, plan, its_bits, listed, subgroup=subgroup if plan.planes else 0), 1.0
 
         gpu = index._version.backend
         monkeypatch.setattr(search, "best_layout", chosen)

@@ -13,7 +13,7 @@ import pytest
 
 from sluicedb import Index, reference
 from sluicedb.backends.cpu.dense import costs, search
-from sluicedb.core.bounds import PCA_TIERS, Tier
+from sluicedb.core.bounds import Tier
 from sluicedb.dense import audit
 
 METRICS = ["cosine", "dot", "l2"]
@@ -69,7 +69,7 @@ def plans(index):
     for tier in audit.tiers(index):
         with audit.forced(index, tier):
             yield f"under {tier.name}"
-            if index.device == "cpu" and tier not in (Tier.EXACT, *PCA_TIERS):
+            if index.device == "cpu" and tier != Tier.EXACT:
                 with mock.patch.object(search, "route", other_route):
                     yield f"under {tier.name}, by the other route"
 

@@ -24,18 +24,16 @@ FORMULAS: list[Callable[..., Any]] = []
 
 
 class Tier(IntEnum):
-    """What a search screens. From 4 up, the value is the bits that it reads for each of a row's components."""
+    """What a search screens. Outside the PCA tiers, the value is the bits that it reads for a component."""
 
     EXACT = 0  # nothing: every eligible row is scored
-    PCA_SHORT = 1  # this and the next two read more and more of the PCA sketch
-    PCA_MEDIUM = 2
-    PCA_LONG = 3
     INT4 = 4
     INT8 = 8
     FLOAT = 32  # the stored vectors, with float32 sums
+    PCA_1, PCA_2, PCA_3, PCA_4 = range(101, 105)  # each reads more of the PCA sketch than the one before
 
 
-PCA_TIERS = (Tier.PCA_SHORT, Tier.PCA_MEDIUM, Tier.PCA_LONG)
+PCA_TIERS = (Tier.PCA_1, Tier.PCA_2, Tier.PCA_3, Tier.PCA_4)
 
 
 def compiled(jit: Callable[..., Any], **primitives: Any) -> Any:
@@ -180,7 +178,7 @@ def pca_tail(squares: Number, kept_squares: Number, rounding: Number) -> Number:
 
 @formula
 def pca_tail_level(tail: Number, missed: Number, centre: Number, step: Number, error: Number, share: Number) -> Number:
-    """A row's tail as a level, rounded up. Beyond 127 it is no level, and the row is an outlier.
+    """A row's tail as a level, rounded up. Beyond 127 it is no level, and the row is an outlier there.
 
     `missed` is the squared norm of the error of the row's other levels. As much of that norm as exceeds the usual
     `error` is added to the tail, which suffices because every query's tail counts as at least `share` of its head.

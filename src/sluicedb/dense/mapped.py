@@ -25,7 +25,7 @@ class StoredSketches(NamedTuple):
     norms: NDArray[np.float32]  # [capacity]
     centre: NDArray[np.float64]  # [dim]
     centre_norm: float
-    bias: NDArray[np.float32]  # [capacity]
+    bias: NDArray[np.float32] | None  # [capacity], if there are any `sketches`
     sketches: dict[Tier, Sketch]
     pca: PcaSketch | None
 
@@ -33,12 +33,12 @@ class StoredSketches(NamedTuple):
 def sketch_in_chunks(vectors: NDArray[Any], spec: VectorSpec, capacity: int) -> Iterator[StoredSketches]:
     """Sketch `capacity` rows at a time, with one centre and basis. Each chunk reuses the buffers of the one before."""
     cpu, rows, norms = choose("cpu")[0], np.empty(capacity, np.int32), np.empty(capacity, np.float32)
-    whole = Table(spec, vectors, norms, rows, rows[:0], np.zeros(spec.dim), bias=norms.copy())
+    whole = Table(spec, vectors, norms, rows, rows[:0], np.zeros(spec.dim))
     table = add_sketches(cpu, whole, len(vectors), fill=False)
     for start in range(0, len(vectors), capacity):
         chunk = vectors[start : start + capacity]
         if not start or len(chunk) < capacity:  # the padding is stored too, so it must hold no other row's values
-            for buffer in table.norms, table.bias, *table.sketch_buffers:
+            for buffer in table.norms, *table.sketch_buffers:
                 buffer[:] = 0
         cpu.assign(table.norms[: len(chunk)], np.sqrt(cpu.squares(chunk)))
         fill_sketches(cpu, replace(table, vectors=chunk), 0, len(chunk))

@@ -10,7 +10,7 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
-from sluicedb.backends.protocols.backend import MAX_PLANES, PLANE, Backend, PcaBasis, PcaScales, PlaneLimits, Table
+from sluicedb.backends.protocols.backend import PLANE, Backend, PcaBasis, PcaScales, PlaneLimits, Table
 from sluicedb.core import bounds
 from sluicedb.core.arrays import Array, to_numpy
 from sluicedb.core.bounds import PCA_TIERS
@@ -18,17 +18,17 @@ from sluicedb.core.sizes import slices
 
 KEPT = PLANE - 1  # a plane's projected components
 MAX_DIM = 4096  # learning takes time in proportion to the cube of the width
-MIN_ROWS_PER_DIM = 128  # with fewer rows, learning would take longer than all the rest of a build
-TRAINING_SHARE = 16  # one row in so many is learnt from, within the next two limits
+MIN_ROWS_PER_DIM = 256  # with fewer rows, learning would take longer than all the rest of a build
+TRAINING_SHARE = 24  # one row in so many is learnt from, within the next two limits
 MIN_TRAINING_ROWS_PER_DIM = 12
 MAX_TRAINING_ROWS = 2**15
 CALIBRATION_ROWS = 4096
-CHUNK_ROWS = 2048
+CHUNK_ROWS = 4096
 
 # These are shares of a typical row's squared norm that are left in the tail.
-MAX_TAIL = 0.18  # if the longest sketch that fits leaves more, the 4-bit sketch rules out more rows
-SHORT_TAIL = 0.36  # the shortest tier leaves at most this
-LONG_TAIL = 0.03  # further planes would not pay, as quantising loses about as much
+TIER_TAILS = (0.3, 0.15, 0.07)  # each of the first tiers reads as few planes as leave at most so much
+MAX_TAIL = 0.16  # if reading SHORT_ENOUGH of the components leaves more, the other sketches are quicker
+SHORT_ENOUGH = 0.7
 
 FAR = 4  # a row that is this many times as far from the centre as the median row is not learnt from
 
@@ -37,14 +37,17 @@ UNCLIPPED, PEAK_MARGIN = 0.99, 1.05  # of rows' largest components. Finer levels
 COVERED, NORM_MARGIN, TAIL_MARGIN = 0.999, 1.1, 1.8
 USUAL_ERROR, LOW_TAIL = 0.7, 0.05
 
+TAIL_WEIGHT = 0.13  # a query's tail can weigh this much of its norm, and still be no larger than its other components
+
 Floats = NDArray[np.float64]
 Sampler = Callable[[NDArray[np.int64]], Array]  # gives the rows in some slots as float64, made unit under cosine
 
 
 def learn(backend: Backend, table: Table, sample: Sampler, rows: int, max_planes: int) -> PcaBasis | None:
     """A basis for a table that has its centre and so many rows. Returns None if a PCA sketch would not pay."""
-    dim, max_planes = table.spec.dim, min(max_planes, MAX_PLANES)
-    if not max_planes or dim > MAX_DIM or rows < MIN_ROWS_PER_DIM * dim:
+    dim, xp = table.spec.dim, backend.xp
+    short_enough = min(max_planes, int(SHORT_ENOUGH * dim / PLANE))
+    if not short_enough or dim > MAX_DIM or rows < MIN_ROWS_PER_DIM * dim:
         return None
     training = min(max(rows // TRAINING_SHARE, MIN_TRAINING_ROWS_PER_DIM * dim), MAX_TRAINING_ROWS)
     picked = np.random.default_rng(0).integers(rows, size=CALIBRATION_ROWS + training)
@@ -57,19 +60,22 @@ def learn(backend: Backend, table: Table, sample: Sampler, rows: int, max_planes
     for part in slices(training, CHUNK_ROWS):
         residuals = sample(picked[CALIBRATION_ROWS:][part]) - table.centre
         residuals *= (_squares(residuals) <= FAR**2 * typical)[:, None] / math.sqrt(typical)
-        covariance += residuals.T @ residuals
-    if _is_flat(covariance, max_planes * KEPT):
+        narrow = xp.asarray(residuals, dtype=xp.float32)
+        covariance += xp.asarray(narrow.T @ narrow, dtype=xp.float64)
+    if _is_flat(covariance, short_enough * KEPT):
         return None
-    components = backend.xp.fliplr(backend.xp.linalg.eigh(covariance)[1])[:, : max_planes * KEPT - 1]
-    kept = to_numpy(((held_out @ components) ** 2).sum(0).cumsum(0) / _squares(held_out).sum())
-    shares = 1 - kept[KEPT - 2 :: KEPT]  # the bias takes the place of one component
-    if not shares[-1] <= MAX_TAIL:
+    components = xp.fliplr(xp.linalg.eigh(covariance)[1])[:, : max_planes * KEPT - 1]
+    some = held_out[: CALIBRATION_ROWS // 4]
+    kept = to_numpy(_squares((some @ components).T).cumsum(0) / _squares(some).sum())
+    ends = np.minimum(KEPT * np.arange(1, max_planes + 1) - 1, len(kept))  # the bias takes the place of one component
+    shares = 1 - kept[ends - 1]
+    if not shares[short_enough - 1] <= MAX_TAIL:
         return None
-    lengths = _tier_lengths(shares)
-    matrix = _matrix(backend, components[:, : lengths[-1] * KEPT - 1], lengths[0])
+    lengths = _tier_lengths(shares, complete=not table.sketches)
+    matrix = _matrix(backend, components[:, : ends[lengths[-1] - 1]], lengths)
     if not _lengthens_nothing(matrix):
         return None
-    scales, limits = _calibrate(table, held_out, matrix, math.sqrt(typical), lengths)
+    scales, limits = _calibrate(backend, table, held_out, matrix, math.sqrt(typical))
     planes = dict(zip(PCA_TIERS, lengths, strict=False))
     by_plane = backend.empty((lengths[-1], dim + 1, PLANE), "float32")
     by_plane[:] = 0
@@ -90,23 +96,25 @@ def _is_flat(covariance: Array, count: int) -> bool:
     return not math.sqrt(count * float(_squares(covariance).sum())) > (1 - MAX_TAIL) * float(covariance.trace())
 
 
-def _tier_lengths(shares: Floats) -> list[int]:
-    """How many planes each tier reads, given the share of the squared norm that is left after each plane."""
-    short = 1 + int(np.argmax(shares <= SHORT_TAIL))
-    long = min(len(shares), 1 + int(np.count_nonzero(shares > LONG_TAIL)))
-    return sorted({short, (short + long) // 2, long})
+def _tier_lengths(shares: Floats, complete: bool) -> list[int]:
+    """How many planes each tier reads, given the share of the squared norm that is left after each plane.
+
+    A sketch that is the table's only one has to be `complete`, for the queries that no shorter tier suits.
+    """
+    lengths = {min(len(shares), 1 + int(np.count_nonzero(shares > tail))) for tail in TIER_TAILS}
+    return sorted(lengths | {len(shares)} if complete else lengths)
 
 
-def _matrix(backend: Backend, components: Array, first_planes: int) -> Array:
-    """The projection [dim + 1, components + 1], in float64 but rounded to float32. Its last row takes the bias.
+def _matrix(backend: Backend, components: Array, lengths: list[int]) -> Array:
+    """The projection [dim + 1, planes * KEPT], in float64 but rounded to float32. Its last row takes the bias.
 
     A random rotation gives the shortest tier's components equal variance, so that one scale suits them all. Later
     components vary less than those, and so fit that scale as they are.
     """
-    (dim, count), xp, size = components.shape, backend.xp, first_planes * KEPT
-    matrix = backend.empty((dim + 1, count + 1), "float64")
+    (dim, count), xp, size = components.shape, backend.xp, lengths[0] * KEPT
+    matrix = backend.empty((dim + 1, lengths[-1] * KEPT), "float64")
     matrix[:] = 0
-    matrix[dim, 0], matrix[:dim, 1:] = 1, components
+    matrix[dim, 0], matrix[:dim, 1 : count + 1] = 1, components
     rotation = xp.linalg.qr(backend.put(np.random.default_rng(0).standard_normal((size, size))))[0]
     matrix[:, :size] = matrix[:, :size] @ rotation
     return xp.asarray(xp.asarray(matrix * (1 - 2.0**-16), dtype=xp.float32), dtype=xp.float64)
@@ -118,29 +126,22 @@ def _lengthens_nothing(matrix: Array) -> bool:
 
 
 def _calibrate(
-    table: Table, residuals: Array, matrix: Array, typical_norm: float, lengths: list[int]
+    backend: Backend, table: Table, residuals: Array, matrix: Array, typical_norm: float
 ) -> tuple[PcaScales, list[PlaneLimits]]:
     """Choose the scales and each plane's limits so that nearly every row like these `residuals` fits them."""
-    dim, planes = table.spec.dim, lengths[-1]
+    dim, planes = table.spec.dim, matrix.shape[1] // KEPT
     biases, bias_centre, bias_weight = _bias_terms(table, residuals, typical_norm)
     last = (biases - bias_centre) * bias_weight
-    projected = to_numpy(residuals @ matrix[:dim] + last[:, None] * matrix[dim])
-    scale = max(PEAK_MARGIN * _quantile(abs(projected).max(1), UNCLIPPED) / 127, typical_norm * 2.0**-12)
-    squares, projected = (
-        to_numpy(_squares(residuals) + last * last) / scale**2,
-        projected.reshape(-1, planes, KEPT) / scale,
-    )
+    projected = (residuals @ matrix[:dim] + last[:, None] * matrix[dim]).reshape(-1, planes, KEPT)
+    peaks = to_numpy(backend.xp.amax(abs(projected), (1, 2)))
+    scale = max(PEAK_MARGIN * _quantile(peaks, UNCLIPPED) / 127, typical_norm * 2.0**-12)
+    projected /= scale
+    squares, levels = to_numpy(_squares(residuals) + last * last) / scale**2, projected.round().clip(-127, 127)
     norm_limit = NORM_MARGIN * math.sqrt(_quantile(squares, COVERED))
     scales = PcaScales(scale, bias_centre, bias_weight, norm_limit, projection_rounding(dim, planes))
-    levels = bounds.pca_level(projected)
-    sums = (np.einsum("ijk,ijk->ij", part, part).cumsum(1).T for part in (projected, projected - levels, levels))
-    unread = PlaneLimits(0, 2.0**30, 0, 1, 2.0**30)  # no tier ends at such a plane, so it makes no row an outlier
-    return scales, [
-        _plane_limits(bounds.pca_tail(squares, kept, scales.rounding), kept, missed, coded)
-        if count in lengths
-        else unread
-        for count, (kept, missed, coded) in enumerate(zip(*sums, strict=True), 1)
-    ]
+    kept, missed, coded = (to_numpy(_squares(part).cumsum(1)).T for part in (projected, projected - levels, levels))
+    tails = bounds.pca_tail(squares, kept, scales.rounding)
+    return scales, list(map(_plane_limits, tails, kept, missed, coded))
 
 
 def _plane_limits(tails: Floats, kept: Floats, missed: Floats, coded: Floats) -> PlaneLimits:
@@ -150,13 +151,14 @@ def _plane_limits(tails: Floats, kept: Floats, missed: Floats, coded: Floats) ->
     tails = tails + np.maximum(np.sqrt(missed) - error, 0) / share
     low, middle, high = (_quantile(tails, part) for part in (LOW_TAIL, 0.5, COVERED))
     high = middle + TAIL_MARGIN * max(high - middle, error / share)
-    centre, step = (low + high) / 2, (high - low) / 254
+    step = max((high - low) / 254, TAIL_WEIGHT / max(share, middle / math.sqrt(_quantile(kept, 0.5) + 1)))
+    centre = low + 127 * step
     coded = coded + np.maximum((tails - centre) / step, -127) ** 2
     return PlaneLimits(centre, step, error, share, NORM_MARGIN * math.sqrt(_quantile(coded, COVERED)) + 1)
 
 
 def _quantile(values: Floats, share: float) -> float:
-    return float(np.quantile(values, share))
+    return float(np.sort(values)[int(share * (len(values) - 1))])
 
 
 def _bias_terms(table: Table, residuals: Array, typical_norm: float) -> tuple[Array, float, float]:

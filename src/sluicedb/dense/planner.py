@@ -27,7 +27,7 @@ QUICK_NS = 2_000_000
 COUNT_EVERY = 7  # one in this many quick searches has its candidates counted
 RETRY_AFTER = 32  # a screen that lost is tried again once others have run this many times as long as that would waste
 MIN_WASTE_NS = 500_000
-TELLING_BATCH = 16  # a search of this many queries counts for as much as all those before it
+TELLING_BATCH = 256  # a search of this many queries counts for as much as all those before it
 # A query is given up if its candidates would cost more than a wider screen. That takes a share of the rows which is
 # smaller in a large batch, whose hard queries share the cost of reading them again.
 GIVE_UP_SHARES, GIVE_UP_BATCH = (1 / 256, 1 / 16), 256
@@ -127,10 +127,12 @@ class Planner:
             return
         history = histories.get(plan.tier)
         if history is not None:
-            weight = max(1 / 4, run.batch / (run.batch + TELLING_BATCH))
+            projected = plan.tier in PCA_TIERS  # whose candidates vary so much that it would be planned anew each time
+            weight = max(1 / 16 if projected else 1 / 4, run.batch / (run.batch + TELLING_BATCH))
             pairs = zip(history.average, measured, strict=True)
             measured = Measurement(*(before + (now - before) * weight for before, now in pairs))
-            similar = history.candidates / 1.4 <= measured.candidates + 1 <= history.candidates * 1.4
+            change = 2 if projected and run.batch <= GIVE_UP_BATCH else 1.4
+            similar = history.candidates / change <= measured.candidates + 1 <= history.candidates * change
             if similar and abs(measured.given_up - history.given_up) < 0.02 and run.batch <= 4 * history.batch:
                 history.average = measured
                 return
@@ -157,10 +159,10 @@ class Planner:
         candidates = initial if history is None else history.candidates
         if _is_large(job):  # a screen adds little to scoring every row, and saves much if the pilot was unlucky
             candidates = min(candidates, max(initial, job.eligible // 4))
-        plan = Plan(tier, min(job.eligible, candidates), self._offload)
+        plan = Plan(tier, min(job.eligible, candidates), self._offload, has_int8=Tier.INT8 in self.tiers)
         if self._basis is None or tier not in PCA_TIERS:
             return plan
-        limit = max(int(job.slots * GIVE_UP_SHARES[job.batch <= GIVE_UP_BATCH]), GIVE_UP_PER_HIT * job.k)
+        limit = max(int(job.eligible * GIVE_UP_SHARES[job.batch <= GIVE_UP_BATCH]), GIVE_UP_PER_HIT * job.k)
         may_give_up = job.threshold is None and not self._offload and limit < job.eligible
         return plan._replace(planes=self._basis.planes[tier], limit=limit if may_give_up else 0)
 

@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from sluicedb.backends.protocols.backend import PLACES, PLANE, Backend, PcaSketch, Sketch, Table
+from sluicedb.backends.protocols.backend import ALIGN, MAX_PLANES, PLACES, PLANE, Backend, PcaSketch, Sketch, Table
 from sluicedb.core import bounds
 from sluicedb.core.arrays import Array, to_numpy
 from sluicedb.core.bounds import Tier
+from sluicedb.core.sizes import cdiv
 from sluicedb.dense import pca
 from sluicedb.dense.placement import scratch_bytes, suits_host
 
@@ -42,25 +43,29 @@ def _bytes_left(backend: Backend, table: Table, tiers: list[Tier]) -> int:
 def add_sketches(backend: Backend, table: Table, slots: int, fill: bool = True) -> Table:
     """Return a table of the same vectors with a fresh centre, and as many of the wanted sketches as fit.
 
-    If the rows vary mostly in a few directions, a PCA sketch takes the place of the 4-bit one. A sketch that would
-    leave too little memory to search is dropped. Only the first may instead follow the vectors off the device.
+    If the rows vary mostly in a few directions, they get a PCA sketch. It takes the place of the 4-bit sketch and, if
+    it can hold all of a row's components, that of the 8-bit one too. Vectors off the device always need the 8-bit one.
 
-    Without `fill`, the sketches are left empty, and may have a smaller capacity than the `slots` that are sampled.
+    A sketch that would leave too little memory to search is dropped. Only the first may instead follow the vectors off
+    the device. Without `fill`, the sketches are left empty, and may be shorter than the `slots` that are sampled.
     """
     if not slots:
         return table
     size = min(slots, SAMPLE_ROWS, SAMPLE_COMPONENTS // table.spec.dim)
     sample = to_numpy(_sample(backend, table, np.random.default_rng(0).choice(slots, size, replace=False)))
-    centre = _robust_mean(sample)
-    capacity = len(table.rows)
+    centre, capacity, all_planes = _robust_mean(sample), len(table.rows), cdiv(table.spec.dim, PLANE)
+    pca_alone = all_planes <= MAX_PLANES and table.vectors_on == "device"
     with suppress(MemoryError):
-        draft = replace(table, bias=backend.empty((capacity,), "float32"), sketches={}, codes_on="device")
+        draft = replace(table, sketches={}, pca=None, codes_on="device")
         draft = replace(draft, centre=backend.put(centre), centre_norm=float(np.linalg.norm(centre)))
+        if pca_alone and (projected := _with_pca(backend, draft, slots, all_planes, fill)):
+            return projected
+        draft = replace(draft, bias=backend.empty((capacity,), "float32"))
         for tier in wanted_tiers(backend, table):
-            if tier == Tier.INT4 and (projected := _with_pca(backend, table, slots)):
-                if fill:
-                    backend.project(projected, 0, slots)
-                return projected
+            if tier == Tier.INT4 and not pca_alone:
+                planes = (_bytes_left(backend, table, [Tier.INT8]) - 1) // PLANE  # one byte marks an outlier
+                if projected := _with_pca(backend, table, slots, min(planes, MAX_PLANES), fill):
+                    return projected
             scale, error = backend.empty((capacity,), "float32"), backend.empty((capacity,), "float32")
             codes, place = _allocate_codes(backend, draft, tier)
             draft = replace(draft, codes_on=place)
@@ -81,17 +86,19 @@ def fill_sketches(backend: Backend, table: Table, start: int, stop: int) -> None
         backend.project(table, start, stop)
 
 
-def _with_pca(backend: Backend, table: Table, slots: int) -> Table | None:
-    """Add an empty PCA sketch to a table that has the 8-bit one, or return None if the rows do not suit it."""
-    max_planes = (_bytes_left(backend, table, [Tier.INT8]) - 1) // PLANE  # one byte marks an outlier
+def _with_pca(backend: Backend, table: Table, slots: int, max_planes: int, fill: bool) -> Table | None:
+    """Add a PCA sketch to a table that has its centre, or return None if the rows do not suit one."""
     basis = pca.learn(backend, table, functools.partial(_sample, backend, table), slots, max_planes)
     if basis is None:
         return None
     capacity = len(table.rows)
-    outliers = backend.empty((capacity,), "bool")
+    outliers = backend.empty((capacity,), "uint8")
     codes = backend.empty((len(basis.matrix), capacity, PLANE), "int8", scratch_bytes(backend, table))
-    codes[:, slots:] = 0  # a GPU screens whole tiles, in which stray bytes could pass for the best rows
-    return replace(table, pca=PcaSketch(basis, codes, outliers))
+    table = replace(table, pca=PcaSketch(basis, codes, outliers))
+    if fill:
+        codes[:, slots // ALIGN * ALIGN :] = 0  # a GPU screens whole tiles, where stray bytes could pass for good rows
+        backend.project(table, 0, slots)
+    return table
 
 
 def _allocate_codes(backend: Backend, table: Table, tier: Tier) -> tuple[Array, str]:

@@ -72,8 +72,9 @@ class DenseVersion:
     @property
     def lacks_sketches(self) -> bool:
         """Whether a lack of memory left a sketch out, or kept one off the device."""
-        wanted, made = wanted_tiers(self.backend, self.table), len(self.table.sketches) + bool(self.table.pca)
-        return self.slots > 0 and (made < len(wanted) or self.table.codes_on != "device")
+        table = self.table
+        missing = not table.pca and len(table.sketches) < len(wanted_tiers(self.backend, table))
+        return self.slots > 0 and (missing or table.codes_on != "device")
 
     @lazy
     def live_mask(self) -> Array | None:

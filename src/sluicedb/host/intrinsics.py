@@ -95,9 +95,9 @@ def branchless_select(builder: Builder, condition: Boolean, if_true: Int64, if_f
 
 
 @emitter
-def pack_flags(builder: Builder, flags: ArrayAccess, start: Int64) -> Int64:
-    """The 64 booleans from `flags[start]` on, as the bits of a word."""
-    values = flags.load(Vector(i8, 64), start)
+def pack_flags(builder: Builder, flags: ArrayAccess, start: Int64, mask: Int64) -> Int64:
+    """Whether each of the 64 bytes from `flags[start]` on has any bit of `mask`, as the bits of a word."""
+    values = builder.and_(flags.load(Vector(i8, 64), start), codegen.splat(builder, builder.trunc(mask, i8), 64))
     return builder.bitcast(builder.icmp_unsigned("!=", values, values.type(None)), i64)
 
 

@@ -188,8 +188,8 @@ class GpuBackend(OffloadSearch):
         ):
             vectors, count = table.vectors[part], part.stop - part.start
             variant.bind(cdiv(count, self.target.rows_scored))(
-                current_stream(self.device), vectors=vectors.data_ptr(), biases=table.bias.data_ptr() + 4 * part.start,
-                count=count, centring=centring_of(table, Tier.INT8), projection=projection_of(table), planes=len(codes),
+                current_stream(self.device), vectors=vectors.data_ptr(), count=count,
+                centring=centring_of(table, Tier.INT8), projection=projection_of(table), planes=len(codes),
                 codes=codes.data_ptr() + PLANE * part.start, outliers=table.pca.outliers.data_ptr() + part.start,
             )  # fmt: skip
 

@@ -95,8 +95,8 @@ class PcaSketch:
     basis : PcaBasis
     codes : int8 [planes, capacity, PLANE]
         Within a plane, the order of each 16 rows' bytes is of the backend's choosing.
-    outliers : bool [capacity]
-        The rows that do not fit the basis's limits. Their codes bound nothing, so they pass every screen.
+    outliers : uint8 [capacity]
+        Bit p is set if a row misses the limits of plane p. In the tier that ends there it has no bound, and is scored.
     """
 
     basis: PcaBasis
@@ -115,9 +115,9 @@ class Table:
     deleted: Array  # int32 [capacity]: the slots that have been removed or replaced, in that order
     centre: Array  # float64 [dim]: subtracted from rows before they are sketched
     centre_norm: float = 0.0
-    bias: Array = None  # float32 [capacity]: the part of a row's bound that needs no codes, for all sketches
+    bias: Array = None  # float32 [capacity]: the part of a row's bound that needs no codes, for all `sketches`
     sketches: dict[Tier, Sketch] = field(default_factory=dict)
-    pca: PcaSketch | None = None  # always on the device, and only beside the 8-bit sketch
+    pca: PcaSketch | None = None  # always on the device
     vectors_on: str = "device"
     codes_on: str = "device"
     fetch_depths: dict[int, int] = field(default_factory=dict, init=False)  # by k: offloaded rows fetched for a query
@@ -132,8 +132,7 @@ class Table:
     def sketch_buffers(self) -> list[Array]:
         """Every array that belongs to the sketches."""
         parts = [part for sketch in self.sketches.values() for part in (sketch.codes, sketch.scale, sketch.error)]
-        parts += [self.pca.codes, self.pca.outliers] if self.pca else []
-        return [self.bias, *parts] if parts else []
+        return ([self.bias, *parts] if parts else []) + ([self.pca.codes, self.pca.outliers] if self.pca else [])
 
 
 class SearchJob(NamedTuple):
@@ -177,6 +176,7 @@ class Plan(NamedTuple):
     offload: OffloadMode = OffloadMode.NOTHING
     planes: int = 0  # how many of the PCA sketch's planes it reads, which is 0 in the other tiers
     limit: int = 0  # unless it is 0, a search may give up on a query that has more candidates than this
+    has_int8: bool = True  # whether the table has the 8-bit sketch, by which a GPU can rule candidates out
 
 
 class Order(NamedTuple):
@@ -230,7 +230,7 @@ class Backend(ArrayBackend, Protocol):
         """Fill in a range of slots of one sketch, and of `table.bias`."""
 
     def project(self, table: Table, start: int, stop: int) -> None:
-        """Fill in a range of slots of the PCA sketch, once `table.bias` has them."""
+        """Fill in a range of slots of the PCA sketch."""
 
     def cost(self, spec: VectorSpec, job: SearchJob, plan: Plan) -> float:
         """An estimate of a search's time in nanoseconds."""

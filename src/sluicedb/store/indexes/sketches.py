@@ -18,7 +18,8 @@ from sluicedb.core.sizes import cdiv
 from sluicedb.core.vectors import VectorSpec
 from sluicedb.dense.mapped import StoredSketches, sketch_in_chunks
 
-VERSION = 1
+VERSION = 2
+READABLE = (1, VERSION)  # the first has no PCA sketch, and so always has the 8-bit one
 CHUNK_COMPONENTS = 2**22
 
 
@@ -48,11 +49,11 @@ def write(out: SectionWriter, vectors: NDArray[Any], spec: VectorSpec) -> dict[s
 def read(file: SectionFile, spec: VectorSpec, low_memory: bool) -> StoredSketches | None:
     """Map a segment's sketches. Returns None if they are of another version.
 
-    With `low_memory`, only the 8-bit sketch is mapped: the others pass more candidates, and each may cost a read from
+    With `low_memory`, only the tightest tier is kept: the others pass more candidates, and each may cost a read from
     the disk.
     """
     header, capacity, sketches = file.header.get("sketch", {}), _capacity(file.header["rows"]), {}
-    if header.get("version") != VERSION:
+    if header.get("version") not in READABLE:
         return None
 
     def floats(name: str) -> NDArray[np.float32]:
@@ -64,20 +65,25 @@ def read(file: SectionFile, spec: VectorSpec, low_memory: bool) -> StoredSketche
             codes = file.read(f"sketch/{bits}/codes").view(np.int8).reshape(shape)
             sketches[tier] = Sketch(codes, floats(f"{bits}/scale"), floats(f"{bits}/error"), ratio)
     centre = file.read("sketch/centre").view(np.float64).reshape(spec.dim)
-    pca = _read_pca(file, header["pca"], spec, capacity) if "pca" in header and not low_memory else None
-    return StoredSketches(floats("norms"), centre, header["centre_norm"], floats("lean"), sketches, pca)
+    pca = None
+    if "pca" in header and not (low_memory and sketches):
+        tiers = header["pca"]["tiers"][-1 if low_memory else 0 :]
+        pca = _read_pca(file, PcaScales(**header["pca"]["scales"]), tiers, spec.dim, capacity)
+    bias = floats("lean") if sketches else None
+    return StoredSketches(floats("norms"), centre, header["centre_norm"], bias, sketches, pca)
 
 
-def _read_pca(file: SectionFile, header: dict[str, Any], spec: VectorSpec, capacity: int) -> PcaSketch:
+def _read_pca(file: SectionFile, scales: PcaScales, tiers: list[Any], dim: int, capacity: int) -> PcaSketch:
+    """Each of `tiers` has a tier's value, its number of planes and its tail's share."""
     basis = PcaBasis(
-        matrix=file.read("sketch/pca/matrix").view(np.float32).reshape(-1, spec.dim + 1, PLANE),
+        matrix=file.read("sketch/pca/matrix").view(np.float32).reshape(-1, dim + 1, PLANE),
         limits=file.read("sketch/pca/limits").view(np.float64).reshape(-1, len(PlaneLimits._fields)),
-        scales=PcaScales(**header["scales"]),
-        planes={Tier(tier): planes for tier, planes, _ in header["tiers"]},
-        tail_shares={Tier(tier): share for tier, _, share in header["tiers"]},
+        scales=scales,
+        planes={Tier(tier): planes for tier, planes, _ in tiers},
+        tail_shares={Tier(tier): share for tier, _, share in tiers},
     )
     codes = file.read("sketch/pca/codes").view(np.int8).reshape(len(basis.matrix), capacity, PLANE)
-    return PcaSketch(basis, codes, file.read("sketch/pca/outliers").view(np.bool_).reshape(capacity))
+    return PcaSketch(basis, codes, file.read("sketch/pca/outliers").reshape(capacity))
 
 
 def _capacity(count: int) -> int:
@@ -90,7 +96,8 @@ def _sections(stored: StoredSketches) -> Iterator[tuple[str, NDArray[Any]]]:
     Each has a first axis of planes, of which only the PCA sketch's codes have more than one.
     """
     yield "sketch/norms", stored.norms[None]
-    yield "sketch/lean", stored.bias[None]
+    if stored.bias is not None:
+        yield "sketch/lean", stored.bias[None]
     for tier, sketch in stored.sketches.items():
         for name, array in ("codes", sketch.codes), ("scale", sketch.scale), ("error", sketch.error):
             yield f"sketch/{int(tier)}/{name}", array[None]

@@ -31,7 +31,7 @@ GATHER_BYTES_PER_NS = 12
 SCAN_SETUP_NS = 10_000
 CANDIDATE_NS = 50  # for a scan to queue a candidate, with the branches that it mispredicts on the way
 PCA_PASS_SIZE = 256  # its queries queue more candidates than those of other tiers
-QUEUED_PER_RESCORED = 4  # in a PCA tier, as most candidates pass only while the threshold is still low
+PCA_QUEUING_NS = 75  # for each row that it rescores, as several more pass while the threshold is still low
 
 
 class Route(NamedTuple):
@@ -59,7 +59,7 @@ def cost(spec: VectorSpec, job: SearchJob, plan: Plan) -> float:
 def route(spec: VectorSpec, job: SearchJob, plan: Plan) -> Route:
     """The quickest route for a search."""
     in_place = _best_route(spec, job, plan, job.slots)
-    if plan.tier == Tier.EXACT or plan.planes or job.eligible >= min(job.slots, MAX_GATHERED):
+    if plan.tier == Tier.EXACT or job.eligible >= min(job.slots, MAX_GATHERED):
         return in_place
     return min(in_place, _best_route(spec, job, plan, job.eligible))
 
@@ -78,10 +78,9 @@ def _best_route(spec: VectorSpec, job: SearchJob, plan: Plan, length: int) -> Ro
     queries_per_fetch = 1 + min(job.batch, pass_size(spec, plan.tier)) * candidates / job.eligible / 2
     rescore_ns = job.batch * candidates * (score_ns + fetch_ns / queries_per_fetch + CANDIDATE_NS)
     if plan.planes:
-        queuing_ns = job.batch * candidates * (QUEUED_PER_RESCORED - 1) * CANDIDATE_NS / 2
-        setup_ns = SCAN_SETUP_NS + projection_ns(job.batch, spec.dim, plan.planes)
-        return Route(setup_ns + _pca_screen_ns(job, plan.planes) + queuing_ns + rescore_ns + heap_ns)
-    scan_ns = SCAN_SETUP_NS + _screen_ns(spec, job, plan.tier, length, job.batch, True) + rescore_ns + heap_ns
+        rescore_ns += job.batch * candidates * PCA_QUEUING_NS
+        gather_ns += projection_ns(job.batch, spec.dim, plan.planes)
+    scan_ns = SCAN_SETUP_NS + _screen_ns(spec, job, plan, length, job.batch, True) + rescore_ns + heap_ns
     best, cores = Route(gather_ns + scan_ns, gather), _useful_cores(scan_ns)
     if not heap_updates:  # a range search is always a scan
         return best
@@ -91,7 +90,7 @@ def _best_route(spec: VectorSpec, job: SearchJob, plan: Plan, length: int) -> Ro
         if workers := min(cores, job.batch, THREAD_SCRATCH_BYTES // (length * (4 * batch + 16) + tile_bytes)):
             select_ns = length * (0.25 if batch * length <= BOUND_KEY_BYTES // 2 else 0.6)
             together = min(batch, cdiv(job.batch, workers))
-            query_ns = _screen_ns(spec, job, plan.tier, length, together, False) / together + select_ns
+            query_ns = _screen_ns(spec, job, plan, length, together, False) / together + select_ns
             two_pass_ns = job.batch * (query_ns + plan.candidates * (score_ns + fetch_ns + 10))
             if _useful_cores(two_pass_ns) == 1:
                 best = min(best, Route(gather_ns + two_pass_ns, gather, batch))
@@ -111,24 +110,23 @@ def _multiply_ns(width: int, batch: int, may_use_amx: bool) -> float:
     return width * (1 if batch == 1 else cdiv(batch, QUERY_GROUP) * QUERY_GROUP) / isa.BYTE_PRODUCTS_PER_NS
 
 
-def _pca_screen_ns(job: SearchJob, planes: int) -> float:
-    """The time to screen every slot in a PCA tier."""
-    multiply_ns = job.slots * _multiply_ns(planes * PLANE, job.batch, True)
-    return max(_read_ns(job.slots * planes * PLANE), multiply_ns) + job.slots * job.batch / 32
-
-
-def _screen_ns(spec: VectorSpec, job: SearchJob, tier: Tier, length: int, batch: int, scans: bool) -> float:
+def _screen_ns(spec: VectorSpec, job: SearchJob, plan: Plan, length: int, batch: int, scans: bool) -> float:
     """The time to bound `length` positions once, for `batch` of a job's queries, in a scan or else in two passes."""
-    if tier == Tier.FLOAT:
+    if plan.tier == Tier.FLOAT:
         products = spec.dim * cdiv(batch, QUERY_GROUP) * QUERY_GROUP
         read_ns = _read_ns(length * spec.row_bytes) * (2 if length < job.slots else 1)
         return read_ns + length * (3 + spec.dim / 10 + products / isa.FLOAT_PRODUCTS_PER_NS + batch / 10)
-    code_bytes = spec.dim * tier / 8
-    multiply_ns = (1.25 if tier == Tier.INT4 else 1) * _multiply_ns(spec.dim, batch, scans and tier == Tier.INT8)
+    if plan.planes:
+        code_bytes, term_bytes, bound_ns = plan.planes * PLANE, 1, batch / 32
+        multiply_ns = _multiply_ns(code_bytes, batch, scans)
+    else:
+        code_bytes, term_bytes, bound_ns = spec.dim * plan.tier // 8, 12, batch / 8
+        multiply_ns = _multiply_ns(spec.dim, batch, scans and plan.tier == Tier.INT8)
+        multiply_ns *= 1.25 if plan.tier == Tier.INT4 else 1
     if length == job.slots:
-        return max(_read_ns(length * (code_bytes + 12)), length * multiply_ns) + length * batch / 8
+        return max(_read_ns(length * (code_bytes + term_bytes)), length * multiply_ns) + length * bound_ns
     touched = job.slots * (1 - (1 - length / job.slots) ** 16)  # a row's codes share their cache lines with 15 more
-    return _read_ns(touched * (code_bytes + 12)) + length * (3 + code_bytes / 6 + multiply_ns + batch / 8)
+    return _read_ns(touched * (code_bytes + term_bytes)) + length * (3 + code_bytes / 6 + multiply_ns + bound_ns)
 
 
 def _read_ns(size: float) -> float:

@@ -12,7 +12,7 @@ from numba.core import cgutils
 
 from sluicedb.backends.cpu.dense.exact_score import for_each_stride
 from sluicedb.backends.cpu.dense.products import TILE_ROWS
-from sluicedb.backends.cpu.dense.views import Positions, SketchView, TableView
+from sluicedb.backends.cpu.dense.views import PROJECTED, Positions, SketchView, TableView
 from sluicedb.backends.cpu.runtime.isa import LANES
 from sluicedb.core.arrays import Array
 from sluicedb.host.codegen import ArrayAccess, Builder, Int64, Value, emit_prefetch, emitter, i8, i32, i64, lane_numbers
@@ -29,10 +29,23 @@ _new_slots = stack_allocator("int64", TILE_ROWS + LOOKAHEAD)
 def eligible_mask(allowed: Array, first: Integer, length: int) -> int:
     """A bit for each of the 64 positions from `first` on that is below `length` and allowed. Empty allows all."""
     if first + TILE_ROWS <= length:
-        return pack_flags(allowed, first) if len(allowed) else -1
+        return pack_flags(allowed, first, 255) if len(allowed) else -1
     mask = 0
     for i in range(length - first):
         mask |= np.int64(len(allowed) == 0 or allowed[first + i]) << i  # type: ignore[assignment]
+    return mask
+
+
+@inlined_helper
+def outlier_mask(sketch: SketchView, positions: Positions, first: Integer) -> int:
+    """A bit for each of the 64 positions from `first` on that a PCA tier has no bound for. Other tiers have none."""
+    if not len(sketch.outliers):
+        return 0
+    bit, mask = 1 << len(sketch.codes) - 1, 0
+    if not len(positions.gathered):
+        return pack_flags(sketch.outliers, first, bit)
+    for i in range(min(TILE_ROWS, positions.length - first)):
+        mask |= np.int64(sketch.outliers[positions.gathered[first + i]] & bit != 0) << i  # type: ignore[assignment]
     return mask
 
 
@@ -63,9 +76,9 @@ def _transpose(builder: Builder, registers: list[Value]) -> list[Value]:
     return registers
 
 
-def _word_index(builder: Builder, row: Int64, word: Int64) -> tuple[Int64, Int64, Int64, Int64]:
+def _word_index(builder: Builder, plane: Int64, row: Int64, word: Int64) -> tuple[Int64, Int64, Int64, Int64]:
     """The index in `SketchView.codes` of the first byte of a row's word."""
-    return i64(0), builder.lshr(row, i64(4)), word, builder.shl(builder.and_(row, i64(15)), i64(2))
+    return plane, builder.lshr(row, i64(4)), word, builder.shl(builder.and_(row, i64(15)), i64(2))
 
 
 @emitter
@@ -79,7 +92,7 @@ def _copy_vectors(builder: Builder, vectors: ArrayAccess, slots: ArrayAccess, ro
         for j, register in enumerate(_transpose(builder, values)):
             word = builder.add(column, i64(j))
             with builder.if_then(builder.icmp_signed("<", word, tile.shape[2])):
-                tile.store(register, *_word_index(builder, row, word))
+                tile.store(register, *_word_index(builder, i64(0), row, word))
 
     for_each_stride(builder, vectors, now, LANES, copy)
 
@@ -87,8 +100,8 @@ def _copy_vectors(builder: Builder, vectors: ArrayAccess, slots: ArrayAccess, ro
 @emitter
 def _copy_codes(builder: Builder, codes: ArrayAccess, slot: Int64, later: Int64, row: Int64, tile: ArrayAccess) -> None:
     """Fill one of a tile's rows with the codes of `slot`, and prefetch those of the slot `later`."""
-    with cgutils.for_range(builder, tile.shape[2]) as loop:
-        source, ahead, target = (_word_index(builder, each, loop.index) for each in (slot, later, row))
+    with cgutils.for_range(builder, tile.shape[0]) as planes, cgutils.for_range(builder, tile.shape[2]) as words:
+        source, ahead, target = (_word_index(builder, planes.index, each, words.index) for each in (slot, later, row))
         emit_prefetch(builder, codes.at(i8, *ahead))
         tile.store(codes.load(i32, *source), *target)
 
@@ -112,7 +125,8 @@ def pack_tile(table: TableView, sketch: SketchView, positions: Positions, first:
         for i in range(TILE_ROWS):
             slot = slots[i]
             _copy_codes(sketch.codes, slot, slots[i + LOOKAHEAD // 4], i, codes)
-            scales[i], biases[i], errors[i] = sketch.scales[slot], sketch.biases[slot], sketch.errors[slot]
+            if table.bits != PROJECTED:
+                scales[i], biases[i], errors[i] = sketch.scales[slot], sketch.biases[slot], sketch.errors[slot]
         return
     for i in range(TILE_ROWS):
         errors[i] = table.norms[np.uint64(slots[i])]  # `errors` holds the norms until the terms are worked out

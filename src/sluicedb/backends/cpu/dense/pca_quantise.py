@@ -15,7 +15,6 @@ from sluicedb.backends.cpu.dense.views import PreparedQueries, SketchParameters,
 from sluicedb.backends.cpu.runtime import isa
 from sluicedb.backends.protocols.backend import PLANE, PcaBasis, PcaScales, PlaneLimits, Table
 from sluicedb.core.arrays import Array
-from sluicedb.core.bounds import Tier
 from sluicedb.core.sizes import cdiv
 from sluicedb.host import threads
 from sluicedb.host.buffers import FLOAT32, as_numba_dtype, as_read_only, padded_dim
@@ -64,7 +63,7 @@ def _set_vector(residual: Array, last: float, factor: float, out: Array) -> None
     """Fill `out` with a residual and then a last component, all times a factor."""
     for j in range(len(out) - 1):
         out[j] = residual[j] * factor
-    out[len(out) - 1] = last * factor if factor else 0.0
+    out[len(out) - 1] = last * factor
 
 
 @helper
@@ -101,7 +100,7 @@ def _plane_limits(basis: BasisView, plane: int) -> PlaneLimits:
 
 @parallel_kernel
 def _project_slots(
-    cursor: Array, start: int, stop: int, vectors: Array, biases: Array, parameter_fields: Fields, basis_fields: Fields,
+    cursor: Array, start: int, stop: int, vectors: Array, parameter_fields: Fields, basis_fields: Fields,
     codes: Array, outliers: Array, own: Fields,
 ) -> None:  # fmt: skip
     """Sketch the slots that this thread claims. `codes` is viewed as uint32."""
@@ -111,33 +110,37 @@ def _project_slots(
     for offset in claims(cursor, stop - start, SPAN):
         first, count = start + offset, min(SPAN, stop - start - offset)
         for i in range(count):
-            residual_squares = centre_row(vectors, first + i, parameters, scratch.residual)[1]
-            last = (biases[first + i] - scales.bias_centre) * scales.bias_weight
+            _, residual_squares, bias = centre_row(vectors, first + i, parameters, scratch.residual)
+            last = (bias - scales.bias_centre) * scales.bias_weight
             squares[i] = (residual_squares + last * last) / (scales.scale * scales.scale)
             short = squares[i] <= scales.norm_limit * scales.norm_limit  # a longer row might overflow float32
             _set_vector(scratch.residual, last, 1 / scales.scale if short else 0.0, scratch.vectors[i])
         _project(basis.matrix, scratch, count)
         for i in range(count):
-            slot, kept, missed, coded, fits = first + i, 0.0, 0.0, 0.0, True
+            slot, kept, missed, coded, misfits = first + i, 0.0, 0.0, 0.0, 0
             for plane in range(len(codes)):
                 sums = _round_plane(scratch.projected[i][plane * PLANE :], levels)
                 kept, missed, coded = kept + sums[0], missed + sums[1], coded + sums[2]
                 centre, step, error, share, code_limit = _plane_limits(basis, plane)
                 tail = formulas.pca_tail(squares[i], kept, scales.rounding)
                 tail = formulas.pca_tail_level(tail, missed, centre, step, error, share)
-                fits &= formulas.pca_fits(squares[i], coded, tail, scales.norm_limit, code_limit)
-                levels[PLANE - 1] = np.int32(formulas.pca_level(tail))
+                fits = formulas.pca_fits(squares[i], coded, tail, scales.norm_limit, code_limit)
+                levels[PLANE - 1], misfits = np.int32(tail if fits else 0.0), misfits | (not fits) << plane
                 for j in range(PLANE // 4):
                     codes[plane, slot >> 4, j, slot & 15] = words[j] ^ 0x80808080
-            outliers[slot] = not fits
+            outliers[slot] = misfits
 
 
 def project_slots(table: Table, start: int, stop: int) -> None:
     """Fill in a range of slots of the PCA sketch."""
     assert table.pca is not None
-    dim, planes, parameters = table.spec.dim, len(table.pca.codes), tuple(sketch_views(table, Tier.INT8)[0])
+    dim, planes, parameters = (
+        table.spec.dim,
+        len(table.pca.codes),
+        tuple(sketch_views(table, max(table.pca.basis.planes))[0]),
+    )
     codes, basis = table.pca.codes.view(np.uint32).reshape(planes, -1, 16, 16), basis_view(table.pca.basis, planes)
-    given = start, stop, as_numba_dtype(table.vectors), table.bias, parameters, tuple(basis), codes, table.pca.outliers
+    given = start, stop, as_numba_dtype(table.vectors), parameters, tuple(basis), codes, table.pca.outliers
     own = threads.PerThread(new_projection_scratch, dim, planes)
     threads.run_parallel(_project_slots, given, projection_ns(stop - start, dim, planes), own=own)
 

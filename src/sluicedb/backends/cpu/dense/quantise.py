@@ -70,12 +70,14 @@ def level_sums(levels: Array) -> tuple[float, float]:
 
 
 @helper
-def centre_row(vectors: Array, slot: int, parameters: SketchParameters, residual: Array) -> tuple[float, float]:
-    """Fill in a stored row's `residual`, and return its largest magnitude and its squared norm."""
+def centre_row(vectors: Array, slot: int, parameters: SketchParameters, residual: Array) -> tuple[float, float, float]:
+    """Fill in a stored row's `residual`, and return its largest magnitude, its squared norm and the row's bias."""
     widen(vectors, slot, residual)
     factor = 1 / math.sqrt(_dot(residual, residual)) if parameters.metric == COSINE else 1.0
     peak = _subtract_centre(residual, factor, parameters.centre, 1.0)
-    return peak, _dot(residual, residual)
+    squares = _dot(residual, residual)
+    along_centre = _dot(residual, parameters.centre) / parameters.centre_norm if parameters.centre_norm else 0.0
+    return peak, squares, formulas.row_bias(along_centre, squares, parameters.metric == L2)
 
 
 @parallel_kernel
@@ -89,17 +91,15 @@ def _sketch_slots(
     byte adds 128 or 8, which makes them unsigned.
     """
     parameters, (residual, levels) = SketchParameters(*parameter_fields), own
-    metric, bits, centre, centre_norm, ratio = parameters
+    bits, ratio = parameters.bits, parameters.ratio
     sketch, dim, words = SketchView(*sketch_fields), vectors.shape[1], view_as(levels, np.uint32)
     for offset in claims(cursor, stop - start, SPAN):
         for slot in range(start + offset, min(start + offset + SPAN, stop)):
-            peak, squares = centre_row(vectors, slot, parameters, residual)
+            peak, squares, sketch.biases[slot] = centre_row(vectors, slot, parameters, residual)
             scale = np.float32(formulas.row_scale(peak, math.sqrt(squares / dim), bits))
             error = to_levels(residual[:dim], np.float64(scale), bits, levels)
-            along_centre = _dot(residual, centre) / centre_norm if centre_norm else 0.0
             sketch.scales[slot] = scale
             sketch.errors[slot] = formulas.row_error(error, math.sqrt(squares), ratio)
-            sketch.biases[slot] = formulas.row_bias(along_centre, squares, metric == L2)
             for j in range(sketch.codes.shape[2]):
                 word = words[j] if bits == 8 else (words[2 * j] & 0xF0F0F0F0) | (words[2 * j + 1] >> 4 & 0x0F0F0F0F)
                 sketch.codes[0, slot >> 4, j, slot & 15] = word ^ (0x80808080 if bits == 8 else 0x88888888)

@@ -15,10 +15,10 @@ import numpy as np
 
 from sluicedb.backends.cpu.dense import amx
 from sluicedb.backends.cpu.dense.exact_score import similarity
-from sluicedb.backends.cpu.dense.packing import eligible_mask, new_tile_terms, pack_tile, tile_to_read
+from sluicedb.backends.cpu.dense.packing import eligible_mask, new_tile_terms, outlier_mask, pack_tile, tile_to_read
 from sluicedb.backends.cpu.dense.products import QUERY_BLOCK, QUERY_GROUP, TILE_ROWS, multiply_tile, new_products
 from sluicedb.backends.cpu.dense.tile import bound_tile, passing_rows
-from sluicedb.backends.cpu.dense.views import Positions, PreparedQueries, SketchView, TableView
+from sluicedb.backends.cpu.dense.views import PROJECTED, Positions, PreparedQueries, SketchView, TableView
 from sluicedb.backends.cpu.selection.heap import UNFILLED, key_similarity, rank_key, replace_worst
 from sluicedb.core.arrays import Array
 from sluicedb.host.buffers import CACHE_LINE
@@ -28,7 +28,6 @@ from sluicedb.host.intrinsics import (
     claims,
     fetch_add,
     lowest_bit,
-    pack_flags,
     pause,
     prefetch,
     stack_allocator,
@@ -164,7 +163,7 @@ def scan(
     queries, output, (tile_codes, queue) = PreparedQueries(*query_fields), ScanOutput(*output_fields), own
     span, stride, part, with_amx, claimed = Schedule(*schedule_fields)
     packed, bounds = len(tile_codes) > 0, new_products()
-    tile, projected = tile_to_read(sketch, tile_codes, new_tile_terms()), len(sketch.outliers) > 0
+    tile, projected = tile_to_read(sketch, tile_codes, new_tile_terms()), table.bits == PROJECTED
     length, bits, terms, batch = positions.length, table.bits, queries.terms, len(queries.values) - 1
     spans, capacity, queued, rescored = (length + span - 1) // span, len(queue) - QUERY_BLOCK * TILE_ROWS, 0, 0
     parts = len(claimed) - 1
@@ -182,9 +181,8 @@ def scan(
             eligible = eligible_mask(positions.allowed, first, length)
             if not eligible:
                 continue
-            base, unbounded = 0 if packed else first, 0 if bits else eligible  # those rows pass whatever the threshold
-            if projected:
-                unbounded = pack_flags(sketch.outliers, first) & eligible
+            base = 0 if packed else first
+            unbounded = eligible & outlier_mask(sketch, positions, first) if bits else eligible  # these always pass
             if packed:
                 pack_tile(table, sketch, positions, first, tile)
             for block in range(first_query, last_query, QUERY_BLOCK):

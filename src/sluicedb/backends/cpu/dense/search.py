@@ -17,7 +17,7 @@ from sluicedb.backends.cpu.dense.products import QUERY_BLOCK, QUERY_GROUP, TILE_
 from sluicedb.backends.cpu.dense.quantise import prepare_for_scan
 from sluicedb.backends.cpu.dense.scan import APART, MAX_PASS_SIZE, ScanOutput, Schedule, scan
 from sluicedb.backends.cpu.dense.two_pass import MAX_SORTED_K, TwoPassScratch, two_pass_search
-from sluicedb.backends.cpu.dense.views import QUERY_TERMS, Positions, PreparedQueries, sketch_views, table_view
+from sluicedb.backends.cpu.dense.views import QUERY_TERMS, Positions, PreparedQueries, bits_of, sketch_views, table_view
 from sluicedb.backends.cpu.runtime import scratch
 from sluicedb.backends.cpu.selection.heap import UNFILLED, unpack_keys
 from sluicedb.backends.protocols.backend import PLANE, Plan, RangeResult, RepeatableSearch, SearchJob, Table
@@ -39,7 +39,9 @@ MAX_SPAN = 2048  # positions that a thread claims at a time
 # Threads that work on the same query take its heap and threshold from each other's caches at every new hit. So they
 # split a batch into parts. A part has enough queries to hide the time of reading the rows again, which takes fewer if
 # the rows stay in a cache.
-PART_SIZE, CACHED_PART_SIZE, CACHED_BYTES = 128, 16, 2**25
+CACHED_BYTES = 2**25
+PART_SIZE, CACHED_PART_SIZE = 128, 16
+NO_QUERIES = np.empty((0, 0)), np.empty((0, 0), FLOAT32), np.empty(0, QUERY_TERMS), np.empty(0, FLOAT32)
 NO_TILE = np.empty((0, 0, 0, 64), np.int8)
 
 
@@ -49,12 +51,13 @@ class _Screen:
     def __init__(self, table: Table, tier: Tier, gather: bool) -> None:
         parameters, sketch = sketch_views(table, tier)
         self.table, self.parameters, self.sketch = tuple(table_view(table, tier)), tuple(parameters), tuple(sketch)
-        self.dim, self.bits, self.l2 = table.spec.dim, int(tier), table.spec.metric == "l2"
-        self.tile_words = self.dim if tier == Tier.FLOAT else sketch.codes.shape[2] if gather else 0  # 0: not packed
+        self.dim, self.bits, self.l2 = table.spec.dim, bits_of(tier), table.spec.metric == "l2"
+        planes, _, words, _ = sketch.codes.shape
+        self.tile = (1, self.dim) if tier == Tier.FLOAT else (planes, words) if gather else (0, 0)  # to be packed
         self.planes = table.planes_of(tier)
         self.basis = tuple(basis_view(table.pca.basis, self.planes)) if table.pca and self.planes else ()
         self.row_bytes = self.planes * PLANE or self.dim * self.bits // 8  # that the screen reads
-        self.byte_words = sketch.codes.shape[2] if self.planes or tier == Tier.INT8 else 0  # of 8-bit codes, if any
+        self.byte_words = words if self.planes or tier == Tier.INT8 else 0  # of 8-bit codes, if any
 
 
 def search(
@@ -154,8 +157,10 @@ def _run_pass(
     if chosen.two_pass_batch:
         length = (positions.length + 1023) & -1024  # rounded up, so that a growing table can reuse its scratch
         together = min(chosen.two_pass_batch, _part_size(len(ids), chosen.workers))
-        given = as_float32(queries), screen.parameters, screen.table, screen.sketch, tuple(positions), k, scores, ids
-        with scratch.borrow(_new_two_pass_buffers, screen.dim, screen.bits, screen.tile_words, together, length) as own:
+        projected = tuple(_prepare(screen, queries)) if screen.planes else NO_QUERIES
+        views = screen.parameters, screen.table, screen.sketch, tuple(positions), projected
+        given = as_float32(queries), *views, k, scores, ids
+        with scratch.borrow(_new_two_pass_buffers, screen.dim, screen.bits, screen.tile, together, length) as own:
             rescored = threads.run_parallel(two_pass_search, given, nanoseconds, chosen.workers, own)
         if rescored < 0:
             raise BadQuery
@@ -216,8 +221,8 @@ def _run_scan(
     with_amx = screen.byte_words > 0 and amx.suits(screen.byte_words, part)
     schedule = Schedule(span, stride, part, with_amx, np.zeros((parts + 1, APART), INT64))
     given = tuple(schedule), screen.table, screen.sketch, tuple(positions), tuple(queries), tuple(output)
-    max_threads = min(spans * parts, THREAD_SCRATCH_BYTES // (12 * capacity + 4 * TILE_ROWS * screen.tile_words))
-    with scratch.borrow(_new_scan_buffers, screen.tile_words, capacity) as own:
+    max_threads = min(spans * parts, THREAD_SCRATCH_BYTES // (12 * capacity + 4 * TILE_ROWS * math.prod(screen.tile)))
+    with scratch.borrow(_new_scan_buffers, screen.tile, capacity) as own:
         return threads.run_parallel(scan, given, nanoseconds, max_threads, own)
 
 
@@ -230,17 +235,17 @@ def _new_queries(dim: int, bits: int, batch: int, planes: int = 0) -> PreparedQu
     return PreparedQueries(np.empty((batch + 1, width)), codes, np.empty(batch, QUERY_TERMS), np.empty(batch, FLOAT32))
 
 
-def _new_tile_codes(words: int) -> Array:
-    return empty_aligned((1, TILE_ROWS // 16, words, 64), NO_TILE.dtype) if words else NO_TILE
+def _new_tile_codes(planes: int, words: int) -> Array:
+    return empty_aligned((planes, TILE_ROWS // 16, words, 64), NO_TILE.dtype) if words else NO_TILE
 
 
-def _new_scan_buffers(words: int, capacity: int) -> Fields:
-    return _new_tile_codes(words), np.empty((capacity, 3), np.int32)
+def _new_scan_buffers(tile: tuple[int, int], capacity: int) -> Fields:
+    return _new_tile_codes(*tile), np.empty((capacity, 3), np.int32)
 
 
-def _new_two_pass_buffers(dim: int, bits: int, words: int, batch: int, length: int) -> tuple[Fields, Fields]:
+def _new_two_pass_buffers(dim: int, bits: int, tile: tuple[int, int], batch: int, length: int) -> tuple[Fields, Fields]:
     """The fields of a `PreparedQueries` and of a `TwoPassScratch`, for `batch` queries at a time."""
     capacity = length + LOOP_LANES
     bound_keys, lists = np.empty((batch, capacity), np.int32), np.empty((2, capacity), np.int32)
-    own = TwoPassScratch(_new_tile_codes(words), bound_keys, lists, np.empty(capacity, INT64))
+    own = TwoPassScratch(_new_tile_codes(*tile), bound_keys, lists, np.empty(capacity, INT64))
     return tuple(_new_queries(dim, bits, batch)), tuple(own)

@@ -3,7 +3,7 @@
 import functools
 
 from sluicedb.backends.cpu.dense.products import TILE_ROWS
-from sluicedb.backends.cpu.dense.views import PreparedQueries, SketchView
+from sluicedb.backends.cpu.dense.views import PROJECTED, PreparedQueries, SketchView
 from sluicedb.backends.cpu.runtime.isa import FLOATS, INTS, LANES, multiply_add
 from sluicedb.core.arrays import Array
 from sluicedb.host import codegen
@@ -79,7 +79,7 @@ def bound_tile(
             passed |= (
                 _to_bounds(products, i, sketch, slot, queries.terms, first + i, queries.thresholds[first + i], 32) << i
             )
-    elif bits >= 4:
+    elif bits != PROJECTED:
         for i in range(count):
             passed |= (
                 _to_bounds(products, i, sketch, slot, queries.terms, first + i, queries.thresholds[first + i], 8) << i

@@ -13,21 +13,29 @@ from typing import NamedTuple
 import numpy as np
 
 from sluicedb.backends.cpu.dense.exact_score import similarity
-from sluicedb.backends.cpu.dense.packing import eligible_mask, new_tile_terms, pack_tile, tile_to_read
+from sluicedb.backends.cpu.dense.packing import eligible_mask, new_tile_terms, outlier_mask, pack_tile, tile_to_read
 from sluicedb.backends.cpu.dense.products import QUERY_BLOCK, TILE_ROWS, multiply_tile, new_products
 from sluicedb.backends.cpu.dense.quantise import prepare_queries
 from sluicedb.backends.cpu.dense.scan import PREFETCH_ROWS, prefetch_vector
-from sluicedb.backends.cpu.dense.tile import bound_tile
-from sluicedb.backends.cpu.dense.views import Positions, PreparedQueries, SketchParameters, SketchView, TableView
+from sluicedb.backends.cpu.dense.tile import bound_tile, passing_rows
+from sluicedb.backends.cpu.dense.views import (
+    PROJECTED,
+    Positions,
+    PreparedQueries,
+    SketchParameters,
+    SketchView,
+    TableView,
+)
 from sluicedb.backends.cpu.selection.heap import key_similarity, rank_key, split_key
 from sluicedb.backends.cpu.selection.kth_key import count_above, find_threshold, list_selected, store_keys
 from sluicedb.core.arrays import Array
 from sluicedb.host.codegen import ArrayAccess, Builder, Int64, Vector, constant_vector, emitter, i1, i32
-from sluicedb.host.intrinsics import claims, view_as
+from sluicedb.host.intrinsics import claims, lowest_bit, view_as
 from sluicedb.host.jit import L2, Fields, Integer, formulas, helper, inlined_helper
 from sluicedb.host.parallel_kernel import parallel_kernel
 
-FLOAT32_ORDER = (0x7F800000, 0)  # the `Order` that reads a float32 as a key
+INFINITY = 0x7F800000  # the bits of a float32
+FLOAT32_ORDER = (INFINITY, 0)  # the `Order` that reads a float32 as a key
 INT32_MAX, INT64_MAX = 2**31 - 1, 2**63 - 1
 MAX_SORTED_K = 64  # the kernel sorts up to this many hits itself, by counting the keys above each
 EXCLUDED = -(2**31)  # in place of the bound of a row that is not eligible, or has been rescored already
@@ -49,6 +57,15 @@ def _exclude_ineligible(builder: Builder, bound_keys: ArrayAccess, eligible: Int
     """Replace by EXCLUDED each of the first 64 keys whose bit in `eligible` is not set."""
     kind, mask = Vector(i32, TILE_ROWS), builder.bitcast(eligible, Vector(i1, TILE_ROWS))
     bound_keys.store(builder.select(mask, bound_keys.load(kind), constant_vector(kind, EXCLUDED)))
+
+
+@inlined_helper
+def _to_float_bounds(products: Array, i: int, outliers: int) -> None:
+    """Turn a PCA tier's integer `products[i]` into float32 bounds, which are infinite for the outliers."""
+    passing_rows(products, i, np.float32(0), True)
+    while outliers:
+        products[i, lowest_bit(outliers)] = np.inf
+        outliers &= outliers - 1
 
 
 @helper
@@ -96,12 +113,17 @@ def _first_threshold(bound_keys: Array, k: int, maxima: Array) -> int:
 @inlined_helper
 def _second_pass(
     table: TableView, gathered: Array, queries: PreparedQueries, q: Integer, scratch: TwoPassScratch,
-    bound_keys: Array, k: int, scores: Array, ids: Array,
+    bound_keys: Array, any_outliers: bool, k: int, scores: Array, ids: Array,
 ) -> int:  # fmt: skip
-    """Write one query's hits, given all its bounds, and return how many rows were rescored."""
-    hit_keys, terms, top = scratch.hit_keys, queries.terms[q], np.int64(INT64_MAX)
+    """Write one query's hits, given all its bounds, and return how many rows were rescored.
+
+    Outliers go first, as their infinite bounds would otherwise crowd out the rows that set a good threshold.
+    """
+    hit_keys, terms, top, hits = scratch.hit_keys, queries.terms[q], np.int64(INT64_MAX), np.int64(0)
+    if any_outliers:
+        hits = _rescore_above(table, gathered, queries, q, scratch, bound_keys, np.int64(INFINITY), ~top, hits)[0]
     cut = _first_threshold(bound_keys, k, scratch.lists[1])
-    hits, first = _rescore_above(table, gathered, queries, q, scratch, bound_keys, cut, ~top, np.int64(0))
+    first = hits = _rescore_above(table, gathered, queries, q, scratch, bound_keys, cut, ~top, hits)[0]
 
     kth = find_threshold(hit_keys, hits, k, k, top)[0]
     threshold = np.float32(formulas.screen_threshold(np.float64(key_similarity(~kth)), terms.unit, terms.offset))
@@ -125,23 +147,30 @@ def _second_pass(
 @parallel_kernel
 def two_pass_search(
     cursor: Array, all_given: Array, parameter_fields: Fields, table_fields: Fields, sketch_fields: Fields,
-    position_fields: Fields, k: int, scores: Array, ids: Array, own: Fields,
+    position_fields: Fields, projected_fields: Fields, k: int, scores: Array, ids: Array, own: Fields,
 ) -> int:  # fmt: skip
     """Fill in the first k `scores` and `ids` of the queries that this thread claims, and return the rows rescored.
 
     If k is above MAX_SORTED_K, `ids` gets the hits' `rank_key`s instead, in no order. Returns BAD_QUERY for one.
+    A PCA tier's queries come prepared, as `projected_fields`. Those of the others are prepared here.
     """
     table, sketch, positions = TableView(*table_fields), SketchView(*sketch_fields), Positions(*position_fields)
     queries, scratch = PreparedQueries(*own[0]), TwoPassScratch(*own[1])
     packed, bounds = len(scratch.tile_codes) > 0, new_products()
     tile = tile_to_read(sketch, scratch.tile_codes, new_tile_terms())
     padded_length, rescored = (positions.length + TILE_ROWS - 1) // TILE_ROWS * TILE_ROWS, 0
+    any_outliers = False
     for begin in claims(cursor, len(all_given), len(scratch.bound_keys)):
         given = all_given[begin : begin + len(scratch.bound_keys)]
-        if not prepare_queries(given, SketchParameters(*parameter_fields), -math.inf, queries):
+        if table.bits == PROJECTED:
+            values, codes, terms, thresholds = projected_fields
+            queries = PreparedQueries(values[begin:], codes[begin:], terms[begin:], thresholds[begin:])
+        elif not prepare_queries(given, SketchParameters(*parameter_fields), -math.inf, queries):
             return BAD_QUERY
         for first in range(0, positions.length, TILE_ROWS):
             eligible = eligible_mask(positions.allowed, first, positions.length)
+            outliers = outlier_mask(sketch, positions, first)
+            any_outliers |= outliers != 0
             if packed:
                 pack_tile(table, sketch, positions, first, tile)
             for block in range(0, len(given), QUERY_BLOCK):
@@ -149,11 +178,15 @@ def two_pass_search(
                 multiply_tile(tile.codes, base, queries.codes, block, count, bounds, table.bits)
                 bound_tile(bounds, tile, base, queries, block, count, table.bits)
                 for i in range(count):
+                    if table.bits == PROJECTED:
+                        _to_float_bounds(bounds, i, outliers)
                     tile_keys = scratch.bound_keys[block + i][first:]
                     store_keys(view_as(bounds[i], np.int32), 0, TILE_ROWS, FLOAT32_ORDER, tile_keys)
                     if eligible != -1:
                         _exclude_ineligible(tile_keys, eligible)
         for q in range(len(given)):
             bound_keys, at = scratch.bound_keys[q][:padded_length], begin + q
-            rescored += _second_pass(table, positions.gathered, queries, q, scratch, bound_keys, k, scores[at], ids[at])
+            rescored += _second_pass(
+                table, positions.gathered, queries, q, scratch, bound_keys, any_outliers, k, scores[at], ids[at]
+            )
     return rescored

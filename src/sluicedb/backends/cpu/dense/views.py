@@ -15,7 +15,8 @@ from sluicedb.core.checks import METRICS
 from sluicedb.host.buffers import as_numba_dtype
 
 ALL_ALLOWED, NOT_GATHERED = np.empty(0, np.bool_), np.empty(0, np.int32)
-NO_OUTLIERS = ALL_ALLOWED
+NO_OUTLIERS, NO_TERMS = np.empty(0, np.uint8), tuple(np.empty((3, 0), np.float32))
+PROJECTED = 1  # in place of the bits of a PCA tier
 
 # A query's terms of the bound. `squares` is its squared norm, `min_similarity` is the lowest that a range search wants,
 # and `shift` makes up for the rows' codes being stored unsigned. In a PCA tier the offset does that, and `weight` is
@@ -34,20 +35,20 @@ class TableView(NamedTuple):
     rows: Array  # [slots] int32, the row number that each slot holds
     norms: Array  # [slots] float32
     metric: int  # COSINE, DOT or L2
-    bits: int  # the value of the `Tier`
+    bits: int  # the value of the `Tier`, or PROJECTED
 
 
 class SketchView(NamedTuple):
     """The codes and terms of the bound for all the slots of a sketch, or for the 64 rows of a packed tile.
 
-    A PCA tier has several planes and its outliers, and reads no terms. The other tiers have one plane.
+    A PCA tier has several planes and its outliers, and no terms. The other tiers have one plane.
     """
 
     codes: Array  # [planes, slots / 16, words, 64] int8, laid out as `quantise` describes
     scales: Array  # [slots] float32
     biases: Array  # [slots] float32
     errors: Array  # [slots] float32
-    outliers: Array  # [slots] bool, or empty
+    outliers: Array  # [slots] uint8, as in `PcaSketch`, or empty
 
 
 class SketchParameters(NamedTuple):
@@ -77,21 +78,25 @@ class PreparedQueries(NamedTuple):
     thresholds: Array  # [batch] float32, the lowest bound that passes. Only these change during a search
 
 
+def bits_of(tier: Tier) -> int:
+    """What the kernels take for a tier."""
+    return PROJECTED if tier in PCA_TIERS else int(tier)
+
+
 def table_view(table: Table, tier: Tier) -> TableView:
     metric = METRICS.index(table.spec.metric)
-    return TableView(as_numba_dtype(table.vectors), table.rows, table.norms, metric, int(tier))
+    return TableView(as_numba_dtype(table.vectors), table.rows, table.norms, metric, bits_of(tier))
 
 
 def sketch_views(table: Table, tier: Tier) -> tuple[SketchParameters, SketchView]:
     """The parameters and the arrays of a tier's sketch. The arrays are empty in the float and exact tiers."""
-    dim, metric = table.spec.dim, METRICS.index(table.spec.metric)
-    sketch = table.sketches.get(Tier.INT8 if tier in PCA_TIERS else tier)
-    if sketch is None:
-        empty = SketchView(np.empty((0, 0, 0, 64), np.int8), *np.empty((3, 0), np.float32), NO_OUTLIERS)
-        return SketchParameters(metric, int(tier), np.zeros(dim), 0.0, (dim + 2) * 1.01 * 2.0**-24), empty
+    dim, metric, sketch = table.spec.dim, METRICS.index(table.spec.metric), table.sketches.get(tier)
     centre = np.array(table.centre)  # a copy is writeable, so a read-only centre compiles no further kernels
-    parameters = SketchParameters(metric, int(tier), centre, table.centre_norm, sketch.ratio)
-    codes, outliers = sketch.codes[None], NO_OUTLIERS
     if table.pca and (planes := table.planes_of(tier)):
-        codes, outliers = table.pca.codes[:planes].reshape(planes, -1, 16, 64), table.pca.outliers
-    return parameters, SketchView(codes, sketch.scale, table.bias, sketch.error, outliers)
+        view = SketchView(table.pca.codes[:planes].reshape(planes, -1, 16, 64), *NO_TERMS, table.pca.outliers)
+        return SketchParameters(metric, PROJECTED, centre, table.centre_norm, 1.0), view
+    if sketch is None:
+        view = SketchView(np.empty((0, 0, 0, 64), np.int8), *NO_TERMS, NO_OUTLIERS)
+        return SketchParameters(metric, int(tier), np.zeros(dim), 0.0, (dim + 2) * 1.01 * 2.0**-24), view
+    parameters = SketchParameters(metric, int(tier), centre, table.centre_norm, sketch.ratio)
+    return parameters, SketchView(sketch.codes[None], sketch.scale, table.bias, sketch.error, NO_OUTLIERS)

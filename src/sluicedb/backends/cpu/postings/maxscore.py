@@ -242,7 +242,7 @@ def _list_eligible(eligible: Array, most: int, candidates: Array) -> int:
     """List a window's eligible rows and return their number, or give up with -1 once there are more than `most`."""
     found, whole = 0, len(eligible) & -64
     for block in range(0, whole, 64):
-        flags = pack_flags(eligible, block)
+        flags = pack_flags(eligible, block, 255)
         while flags:
             candidates[np.uint64(found)] = block + lowest_bit(flags)
             found, flags = found + 1, flags & (flags - 1)

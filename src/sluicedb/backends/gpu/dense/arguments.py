@@ -19,6 +19,7 @@ FIELDS = tl.constexpr(16)  # in a row of `QueryState.terms`, and of `QueryState.
 SQUARES, UNIT, OFFSET, KEY_THRESHOLD = (tl.constexpr(field) for field in range(4))
 # Then those of the 8-bit sketch's bound.
 INT8_UNIT, INT8_OFFSET, INT8_BIAS, INT8_WEIGHT = (tl.constexpr(field) for field in range(4, 8))
+RESIDUAL_SQUARES = tl.constexpr(8)  # the squared norm of the query less its share of the centre
 # The counts: what to add to a 4-bit product, 1 for a bad query, and the lowest bound that passes, as an ordered int32.
 SHIFT, BAD, BOUND_THRESHOLD = (tl.constexpr(field) for field in range(3))
 # Then the groups listed, the keys kept, the seeds among those, and the programs of two kernels that have finished.
@@ -123,7 +124,7 @@ def projection_of(table: Table) -> Projection:
 
 
 def centring_of(table: Table, tier: Tier) -> Centring:
-    """For a tier in which the table has a sketch."""
-    norm, sketch = table.centre_norm, table.sketches[tier]
-    int8_ratio = table.sketches.get(Tier.INT8, sketch).ratio
-    return Centring(table.centre.data_ptr(), norm, 1 / norm if norm else 0.0, sketch.ratio, int8_ratio)
+    """For a tier in which the table has a sketch or, if it has only a PCA sketch, for the 8-bit tier."""
+    norm, ratios = table.centre_norm, {tier: sketch.ratio for tier, sketch in table.sketches.items()}
+    ratio = ratios.get(tier, 1.0)
+    return Centring(table.centre.data_ptr(), norm, 1 / norm if norm else 0.0, ratio, ratios.get(Tier.INT8, ratio))

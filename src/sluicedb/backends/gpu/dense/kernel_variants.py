@@ -5,12 +5,20 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from sluicedb.backends.gpu.dense import hits, pca_candidates, pca_quantise, pca_scan, rescoring, thresholds
+from sluicedb.backends.gpu.dense import hits, masks, pca_candidates, pca_quantise, pca_scan, rescoring, thresholds
 from sluicedb.backends.gpu.dense.layout import MOST_RANKED, ONE_WARP_BATCH, SUBGROUPS, PassLayout, code_width
 from sluicedb.backends.gpu.dense.quantise import prepare_queries
 from sluicedb.backends.gpu.dense.scan import scan
 from sluicedb.backends.gpu.runtime.launch import Variant
-from sluicedb.backends.gpu.runtime.vendors import BATCHES, DIMS, SCORING_REGISTERS, GpuTarget, pca_tile, scan_tile
+from sluicedb.backends.gpu.runtime.vendors import (
+    BATCHES,
+    DIMS,
+    PCA_BATCHES,
+    SCORING_REGISTERS,
+    GpuTarget,
+    pca_tile,
+    scan_tile,
+)
 from sluicedb.backends.protocols.backend import MAX_PLANES, PLANE, OffloadMode, Plan, SearchJob
 from sluicedb.core.bounds import PCA_TIERS, Tier
 from sluicedb.core.sizes import cdiv, power_of_two
@@ -90,12 +98,13 @@ def _pca_kernels(
         **dtypes, DIM=spec.dim, METRIC=spec.metric, ROWS=rows, STEP=layout.target.columns_projected(step),
         COLUMNS=PLANE if layout.target.family == "interpreter" else columns, warps=4 if rows == 1 else 8,
     )  # fmt: skip
+    kind = masks.SLOT_LIST if layout.listed else masks.SLOT_MASK if layout.masked else masks.UNFILTERED
     screen = pca_scan.scan_planes.variant(
         **dtypes, PLANES=planes, ROWS=tile.rows, QUERIES=tile.queries, SUBGROUP=layout.subgroup,
-        MASKED=layout.masked, warps=tile.warps, stages=tile.stages, registers=tile.registers,
+        FILTER=kind.value, warps=tile.warps, stages=tile.stages, registers=tile.registers,
     )  # fmt: skip
     split = pca_candidates.split_candidates.variant(**dtypes, BLOCK=256 * warps, SUBGROUP=layout.subgroup, warps=warps)
-    runs, parts = layout.width // project.constants["COLUMNS"], max(1, 2 * layout.target.units // job.batch)
+    runs, parts = layout.width // project.constants["COLUMNS"], max(4, 2 * layout.target.units // job.batch)
     return {
         "project": (project, (runs, cdiv(job.batch, rows)), {"batch": job.batch, "planes": planes}),
         "scan_planes": (screen, (layout.blocks * cdiv(job.batch, tile.queries),), {"batch": job.batch}),
@@ -111,6 +120,8 @@ def related_variants(layout: PassLayout, batch: int) -> Iterator[Variant]:
     sizes = [size for size in (1, *(most + 1 for most in BATCHES[:-1]), ONE_WARP_BATCH) if size <= 2 * batch]
     k = MOST_RANKED + 1 if layout.job.threshold is None else 1
     plans = [(layout.plan._replace(tier=tier, planes=0), 0) for tier in Tier if tier not in PCA_TIERS]
+    if not layout.plan.has_int8:
+        plans = [(plan, rows) for plan, rows in plans if plan.tier in (Tier.EXACT, Tier.FLOAT)]
     plans += [(layout.plan, rows) for rows in SUBGROUPS if layout.subgroup]
     for (plan, subgroup), size in itertools.product(plans, sizes):
         job = layout.job._replace(slots=4096, eligible=4096, batch=size, k=k)
@@ -143,10 +154,10 @@ def variants(target: GpuTarget) -> Iterator[Variant]:
     yield steps(spec, Tier.INT8, 64, listed=True)["scan"]
     for sizes in ((1, 1, 0.0), (1, 10), (64, 100, None, OffloadMode.VECTORS), (512, 10), (4096, 4096)):
         yield from (variant for name, variant in steps(spec, Tier.INT8, *sizes).items() if name != "scan")
-        others = steps(spec, Tier.PCA_SHORT, *sizes, planes=3, subgroup=4)
+        others = steps(spec, Tier.PCA_1, *sizes, planes=3, subgroup=4)
         yield from (variant for name, variant in others.items() if name != "scan_planes")
-    longest = {
-        pca_tile(target, planes, size): (planes, size) for planes in range(1, MAX_PLANES + 1) for size in BATCHES
-    }
-    for (planes, batch), masked, rows in itertools.product(longest.values(), (False, True), SUBGROUPS):
-        yield steps(spec, Tier.PCA_SHORT, batch, planes=planes, masked=masked, subgroup=rows)["scan_planes"]
+    shapes = itertools.product(range(1, MAX_PLANES + 1), PCA_BATCHES, SUBGROUPS)
+    for planes, batch, rows in {(pca_tile(target, *shape), shape[2]): shape for shape in shapes}.values():
+        yield steps(spec, Tier.PCA_1, batch, planes=planes, subgroup=rows)["scan_planes"]
+    for listed, batch in itertools.product((False, True), (1, PCA_BATCHES[-1])):
+        yield steps(spec, Tier.PCA_1, batch, listed=listed, planes=4, masked=True, subgroup=4)["scan_planes"]

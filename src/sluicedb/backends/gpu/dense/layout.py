@@ -40,8 +40,9 @@ SUBGROUPS = (4, 2)  # the rows that a subgroup can have
 PCA_SEEDS = 3  # stripes for each hit. Their bounds are looser than the others, so 2 would miss more of the best rows
 PCA_PRODUCTS_PER_NS = 810_000
 MAXIMA_WIDTH = 200  # taking a subgroup's maxima costs as much as multiplying so many components
-TASK_STEPS = 12  # the least steps of rescoring for which a query of a large batch gets another program
-LAST_TASK_NS = 60_000  # for which a large pass leaves most of the GPU idle
+CANDIDATE_COST = 1.3  # of a row, beside a seed's, as its slot takes more loads to find
+TASK_STEPS = 16  # the least steps of rescoring for which a query of a large batch gets another program
+LAST_TASK_NS = 90_000  # for which a large pass leaves most of the GPU idle
 
 
 def code_width(dim: int, tier: Tier) -> int:
@@ -76,7 +77,7 @@ class PassLayout:
     """The sizes of one pass: `job.batch` queries over all positions, in groups of 2**group_bits rows.
 
     A filter is *listed* if it is turned into a list of the slots that it allows, so that the scan reads only those.
-    Otherwise it is a mask. In a PCA tier it always is, and a group has 2**group_bits subgroups.
+    Otherwise it is a mask. In a PCA tier, a group has 2**group_bits subgroups.
     """
 
     target: vendors.GpuTarget
@@ -137,16 +138,16 @@ class PassLayout:
 
     @cached_property
     def rescoring(self) -> vendors.RescoreConfig:
-        if self.subgroup and self.job.batch >= ONE_WARP_BATCH:
-            return vendors.pca_rescore_config(self.target)
         few_rows = self.positions <= ONE_WARP_POSITIONS * self.job.batch
-        return vendors.rescore_config(self.target, self.job.batch >= ONE_WARP_BATCH and few_rows)
+        return vendors.rescore_config(self.target, self.job.batch >= ONE_WARP_BATCH and (few_rows or self.subgroup > 0))
 
     @cached_property
     def refinable(self) -> bool:
         """Whether a row is enough larger than its 8-bit sketch that it can pay to look at that first."""
         quantised = self.plan.tier != Tier.FLOAT  # the exact tier shares the sketches' kernel
         smaller = 4 * self._int8_bytes < 3 * self.spec.row_bytes
+        if self.subgroup:  # whose candidates are too few to make up for a longer kernel, unless rows are float32
+            smaller = self.plan.has_int8 and self.spec.dtype == "float32"
         return quantised and smaller and not self.by_ceilings and self.target.can_refine
 
     @cached_property
@@ -177,7 +178,7 @@ class PassLayout:
     @cached_property
     def tile(self) -> vendors.ScanTile:
         if self.plan.planes:
-            return vendors.pca_tile(self.target, self.plan.planes, self.job.batch)
+            return vendors.pca_tile(self.target, self.plan.planes, self.job.batch, self.subgroup)
         if self.in_halves:
             return vendors.halves_tile(self.target, self.width, self.job.batch)
         narrow = self.listed and self.target.radeon  # where a wider tile spills before Triton 3.8
@@ -313,14 +314,15 @@ class PassLayout:
     def _pca_cost(self, seed_ns: float, candidate_ns: float) -> float:
         """`cost` in a PCA tier, given the time to score a row.
 
-        The scan's programs run in waves, of which the last is short. A group costs about 10 bytes of traffic.
+        The scan's programs run in waves, of which the last is short, and a short block is read less quickly. A group
+        costs about 10 bytes of traffic.
         """
         job, across = self.job, cdiv(self.job.batch, self.tile.queries)
         waves = self.blocks * across / (self.target.units * self.tile.per_unit)
-        read = self.width / STREAM_BYTES_PER_NS
+        read = self.width * (1 + 0.5 * self.listed) / STREAM_BYTES_PER_NS * (1 + 0.4 / (1 << self.group_bits))
         multiply = across * self.tile.queries * (self.width + MAXIMA_WIDTH / self.subgroup) / PCA_PRODUCTS_PER_NS
         scan = self.positions * math.cbrt(read**3 + multiply**3) * max(1 / waves, 1 + 0.3 / waves)
-        scoring = self.stripes * self.rows_read * seed_ns + self.rows_rescored * candidate_ns
+        scoring = self.stripes * self.rows_read * seed_ns + self.rows_rescored * candidate_ns * CANDIDATE_COST
         each = self.spec.dim * self.width / 10_000 + self.groups * 10 / STREAM_BYTES_PER_NS + scoring
         return 8 * LAUNCH_NS + LAST_TASK_NS * (job.batch >= ONE_WARP_BATCH) + scan + job.batch * each
 
@@ -328,7 +330,7 @@ class PassLayout:
 @functools.lru_cache(4096)
 def best_layout(target: vendors.GpuTarget, spec: VectorSpec, job: SearchJob, plan: Plan) -> tuple[PassLayout, float]:
     """The pass that gets through the whole batch soonest, and how many nanoseconds the batch takes."""
-    listed = job.eligible * LISTED_SHARE <= job.slots and job.eligible <= MOST_LISTED and not plan.planes
+    listed = job.eligible * LISTED_SHARE <= job.slots and job.eligible <= MOST_LISTED
     positions = job.eligible if listed else job.slots
     choices = range(1 if plan.tier == Tier.EXACT else max(1, (positions // (8 * job.k + 256)).bit_length()))
     shapes = [(bits, 0) for bits in choices]

@@ -30,8 +30,9 @@ class Subgroups(NamedTuple):
     details: I16  # [batch, groups]
     singles: I32  # [batch, capacity], the candidate subgroups. The capacity is that of the `CandidateList`
     wholes: I32  # [batch, capacity], the groups that are candidates as a whole
-    is_outlier: U8  # [slots]
-    outliers: I32  # [outlier_count], their slots
+    outlier_flags: U8  # `PcaSketch.outliers`
+    outlier_bit: Int  # this tier's, among those
+    outliers: I32  # [outlier_count], the positions of this tier's outliers, or -1 for none
     outlier_count: Int
     limit: Long  # a query with more subgroups than this to score is given up
     tasks: I32  # [task_capacity], each a query in the upper 16 bits and one of its programs in the lower
@@ -60,6 +61,11 @@ def take_seeds(
     details = tl.load(at, group >= 0, 0)
     tl.store(at, details | SEEDED, (group >= 0) & (row == 0))
     return member_positions(screen, group, details & MEMBER_MASK) * SUBGROUP + row
+
+
+@device_function
+def is_outlier(subgroups: Subgroups, slot: Tile, live: Tile) -> Tile:
+    return tl.load(subgroups.outlier_flags + slot, live, 0).to(tl.int32) & subgroups.outlier_bit != 0
 
 
 @device_function

@@ -9,7 +9,7 @@ import triton.language as tl
 
 from sluicedb.backends.gpu.dense import arguments as fields
 from sluicedb.backends.gpu.dense.arguments import FIELDS, LIMITS, PLANE, Centring, Projection, QueryState
-from sluicedb.backends.gpu.dense.exact_score import ordered_sums
+from sluicedb.backends.gpu.dense.quantise import measure_rows
 from sluicedb.backends.gpu.runtime.launch import (
     F32,
     I8,
@@ -26,42 +26,32 @@ from sluicedb.backends.gpu.runtime.launch import (
 from sluicedb.backends.gpu.selection.keys import last_to_finish, ordered_int
 from sluicedb.backends.protocols.backend import PlaneLimits
 
-LARGEST = tl.constexpr(2.0**40)  # a component is cut down to this, which makes its row an outlier and keeps sums finite
-
 
 @device_function
 def _project(
     starts: Tile, live: Tile, terms: Tile, centre: Tile, matrix: Tile,
     DIM: tl.constexpr, STEP: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> Tile:  # fmt: skip
-    """The projections of the rows at `starts` on COLUMNS columns of a plane, in float32, and the rows' squared norms.
+    """The projections of the rows at `starts` on COLUMNS columns of a plane, in float32.
 
     `terms` has a factor, a share, an inverse and a last component for each row. What is projected is the row times its
     factor, less its share of the centre, with the last component appended, and all that times the inverse.
     """
     factor, share, inverse, last = terms
     across = tl.arange(0, COLUMNS)[None, :]
-    projected, squares = tl.zeros((starts.shape[0], COLUMNS), tl.float32), tl.zeros((starts.shape[0], STEP), tl.float64)
+    projected = (last * inverse).to(tl.float32)[:, None] * tl.load(matrix + DIM * PLANE + across)
     for base in tl.range(0, DIM, STEP, num_stages=1 if starts.shape[0] == 1 else 3):
         columns = base + tl.arange(0, STEP)
         inside = (columns < DIM) | (DIM % STEP == 0)
         x = tl.load(starts[:, None] + columns[None, :], live[:, None] & inside[None, :], 0.0)
         x = x.to(tl.float32).to(tl.float64) * factor[:, None]
-        x = _limited((x - tl.load(centre + columns, inside, 0.0)[None, :] * share[:, None]) * inverse[:, None])
-        squares += x * x
+        x = (x - tl.load(centre + columns, inside, 0.0)[None, :] * share[:, None]) * inverse[:, None]
         directions = tl.load(matrix + columns[:, None] * PLANE + across, inside[:, None], 0.0)
         if starts.shape[0] == 1:
             projected += tl.sum(tl.reshape(x.to(tl.float32), (STEP, 1)) * directions, 0)[None, :]
         else:
             projected = tl.dot(x.to(tl.float32), directions, projected, input_precision="ieee")
-    last = _limited(last * inverse)
-    projected += last.to(tl.float32)[:, None] * tl.load(matrix + DIM * PLANE + across)
-    return projected, tl.sum(squares, 1) + last * last
-
-
-@device_function
-def _limited(values: Tile) -> Tile:
-    return tl.minimum(tl.maximum(values, -LARGEST), LARGEST)
+    return projected
 
 
 @device_function
@@ -70,27 +60,26 @@ def _plane_limits(projection: Projection, plane: Tile) -> PlaneLimits:
     return PlaneLimits(tl.load(at), tl.load(at + 1), tl.load(at + 2), tl.load(at + 3), tl.load(at + 4))
 
 
-@kernel(unaligned=("biases", "outliers"))
+@kernel(unaligned=("outliers",))
 def project_rows(
-    vectors: Pointer, biases: F32, count: Long, centring: Centring, projection: Projection, planes: Int, codes: I8,
+    vectors: Pointer, count: Long, centring: Centring, projection: Projection, planes: Int, codes: I8,
     outliers: U8, DIM: tl.constexpr, METRIC: tl.constexpr, ROWS: tl.constexpr, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Fill in `count` rows of each plane of `codes`, and of `outliers`, from their `vectors` and `biases`.
+    """Fill in `count` rows of each plane of `codes`, and of `outliers`, from their `vectors`.
 
     As in `squared_norms`, `vectors` may start at any row of an aligned array.
     """
     slots, across = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS), tl.arange(0, PLANE)[None, :]
     starts, live, zero = vectors + slots * DIM, slots < count, tl.zeros((ROWS,), tl.float64)
-    factor = zero + 1
-    if METRIC == "cosine":
-        factor = 1 / tl.sqrt(tl.where(live, ordered_sums(starts, live, centring.centre, DIM, "")[1], 1.0))
-    last = (tl.load(biases + slots, live, 0.0).to(tl.float64) - projection.bias_centre) * projection.bias_weight
-    terms = factor, zero + 1, 1 / (zero + projection.scale), last
-    kept, missed, coded, fits = zero, zero, zero, live
+    factor, _, squares, bias = measure_rows(starts, live, centring, DIM, METRIC, 32)
+    last, inverse = (bias - projection.bias_centre) * projection.bias_weight, 1 / (zero + projection.scale)
+    squares = (squares + last * last) * inverse * inverse
+    short = squares <= projection.norm_limit * projection.norm_limit  # a longer row might overflow float32
+    terms = factor, zero + 1, tl.where(short, inverse, 0.0), last
+    kept, missed, coded, misfits = zero, zero, zero, tl.zeros((ROWS,), tl.int32)
     for plane in range(planes):
-        matrix = projection.matrix + plane * (DIM + 1) * PLANE
-        narrow, squares = _project(starts, live, terms, centring.centre, matrix, DIM, STEP, PLANE)
-        projected, limits = narrow.to(tl.float64), _plane_limits(projection, plane)
+        matrix, limits = projection.matrix + plane * (DIM + 1) * PLANE, _plane_limits(projection, plane)
+        projected = _project(starts, live, terms, centring.centre, matrix, DIM, STEP, PLANE).to(tl.float64)
         levels = formulas.pca_level(projected)
         kept += tl.sum(projected * projected, 1)
         missed += tl.sum((projected - levels) * (projected - levels), 1)
@@ -99,11 +88,12 @@ def project_rows(
         tail = formulas.pca_tail_level(
             tail, missed, limits.tail_centre, limits.tail_step, limits.error, limits.tail_share
         )
-        fits &= formulas.pca_fits(squares, coded, tail, projection.norm_limit, limits.code_limit)
-        levels = tl.where(across == PLANE - 1, tail[:, None], levels)
+        fits = formulas.pca_fits(squares, coded, tail, projection.norm_limit, limits.code_limit)
+        misfits |= tl.where(fits, 0, 1) << plane
+        levels = tl.where(across == PLANE - 1, tl.where(fits, tail, 0.0)[:, None], levels)
         out = codes + plane * projection.plane_bytes + slots[:, None] * PLANE + across
-        tl.store(out, tl.where(fits[:, None], levels, 0.0).to(tl.int32).to(tl.int8), live[:, None])
-    tl.store(outliers + slots, tl.where(fits, 0, 1).to(tl.uint8), live)
+        tl.store(out, levels.to(tl.int32).to(tl.int8), live[:, None])
+    tl.store(outliers + slots, misfits.to(tl.uint8), live)
 
 
 @kernel()
@@ -130,9 +120,11 @@ def project_queries(
         factor = 1 / tl.sqrt(tl.where(good, tl.load(terms + fields.SQUARES, live), 1.0))
     if METRIC != "l2":
         share = bias * centring.inverse_norm
-    scaling = factor, share, 1 / size, bias / projection.bias_weight
+    last = bias / projection.bias_weight
+    squares = (tl.load(terms + fields.RESIDUAL_SQUARES, live, 0.0) + last * last) / (size * size)
+    scaling = factor, share, 1 / size, last
     matrix = projection.matrix + column // PLANE * (DIM + 1) * PLANE + column % PLANE
-    part, squares = _project(queries.components + q * DIM, live, scaling, centring.centre, matrix, DIM, STEP, COLUMNS)
+    part = _project(queries.components + q * DIM, live, scaling, centring.centre, matrix, DIM, STEP, COLUMNS)
     projected, codes = projected + q[:, None] * width, codes + q[:, None] * width
     tl.store(projected + column + tl.arange(0, COLUMNS)[None, :], part, live[:, None])
 

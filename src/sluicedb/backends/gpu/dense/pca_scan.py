@@ -13,6 +13,7 @@ from __future__ import annotations
 import triton.language as tl
 
 from sluicedb.backends.gpu.dense.arguments import PLANE, GroupBounds
+from sluicedb.backends.gpu.dense.masks import SLOT_LIST, SLOT_MASK
 from sluicedb.backends.gpu.dense.scan import decode_bound, encode_bound
 from sluicedb.backends.gpu.runtime.launch import I8, I16, U8, AlignedLong, Int, Tile, device_function, kernel
 from sluicedb.backends.gpu.selection.keys import float_of, ordered_int
@@ -39,14 +40,15 @@ def _highest_product(stored: Tile) -> Tile:
 
 @kernel()
 def scan_planes(
-    codes: I8, plane_bytes: AlignedLong, mask: U8, queries: I8, batch: Int, screen: GroupBounds, details: I16,
-    PLANES: tl.constexpr, ROWS: tl.constexpr, QUERIES: tl.constexpr, SUBGROUP: tl.constexpr, MASKED: tl.constexpr,
+    codes: I8, plane_bytes: AlignedLong, allowed: U8, queries: I8, batch: Int, screen: GroupBounds, details: I16,
+    PLANES: tl.constexpr, ROWS: tl.constexpr, QUERIES: tl.constexpr, SUBGROUP: tl.constexpr, FILTER: tl.constexpr,
 ) -> None:  # fmt: skip
     """Fill `screen.bounds` and `details`. A program takes one block of rows for one tile of the queries' codes.
 
-    If MASKED, a subgroup in which `mask` allows no row has no bound. In the others, a row that it does not allow is
-    read as zeros, which few thresholds let through. While the maxima are taken, a product is shifted up by eight bits,
-    and tagged with its tile.
+    `allowed` and FILTER are the fields of a `SlotFilter`. Under a mask, a subgroup with no allowed row has no bound. In
+    the others, a row that is not allowed is read as zeros, which few thresholds let through.
+
+    While the maxima are taken, a product is shifted up by eight bits, and tagged with its tile.
 
     NVIDIA's matrix units give a thread two adjacent columns in every eight. `local` orders a tile's rows so that those
     of a subgroup land in one thread, which can then take their maximum alone.
@@ -66,17 +68,21 @@ def scan_planes(
     second = best
     for member in range(tl.cdiv(length, ROWS)):
         row, product = member * ROWS + local, tl.zeros((QUERIES, ROWS), tl.int32)
-        read = tl.load(mask + start + row, row < length, 0) != 0 if MASKED else tl.full((ROWS,), True, tl.int1)
+        read, starts = tl.full((ROWS,), True, tl.int1), codes + start * PLANE + row * PLANE
+        if FILTER == SLOT_MASK:
+            read = tl.load(allowed + start + row, row < length, 0) != 0
+        elif FILTER == SLOT_LIST:
+            read = row < length
+            starts = codes + tl.load(allowed.to(tl.pointer_type(tl.int32)) + start + row, read, 0).to(tl.int64) * PLANE
         for plane in tl.static_range(PLANES):
-            x = tl.load(
-                codes + (plane * plane_bytes + start * PLANE) + (row[:, None] * PLANE + within), read[:, None], 0
-            )
+            x = tl.load(starts[:, None] + within + plane * plane_bytes, read[:, None], 0)
             product = tl.dot(resident[plane], x.T, product, out_dtype=tl.int32)
         highest = tl.max(tl.max(tl.reshape(product, (QUERIES, ROWS // SPAN, SUBGROUP // 2, 4, 2)), 4), 2)
         tagged = tl.reshape(highest, best.shape) * 256 + member
-        if MASKED:
+        if FILTER == SLOT_MASK:
             rows = member * ROWS + tl.arange(0, best.shape[1])[:, None] * SUBGROUP + tl.arange(0, SUBGROUP)[None, :]
-            tagged = tl.where(tl.max(tl.load(mask + start + rows, rows < length, 0), 1)[None, :] != 0, tagged, NOTHING)
+            any_allowed = tl.max(tl.load(allowed + start + rows, rows < length, 0), 1) != 0
+            tagged = tl.where(any_allowed[None, :], tagged, NOTHING)
         best, second = tl.maximum(best, tagged), tl.maximum(second, tl.minimum(best, tagged))
 
     at = q[:, None].to(tl.int64) * screen.groups + block * best.shape[1] + tl.arange(0, best.shape[1])[None, :]

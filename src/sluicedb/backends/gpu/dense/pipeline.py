@@ -32,7 +32,7 @@ class SearchContext:
     """What every pass of one search uses. It keeps the scratch and the filter alive.
 
     `allowed` is a mask or, if the layout is listed, the slots that it allows. `threshold` is the lowest similarity that
-    a range search wants. A PCA tier also has the slots of the table's `outliers`, and may have a `limit`, as in `Plan`.
+    a range search wants. A PCA tier also has the positions of its `outliers`, and may have a `limit`, as in `Plan`.
     """
 
     def __init__(
@@ -55,12 +55,13 @@ class PassScratch:
         self.screen = arguments.GroupBounds(at.bounds, layout.groups, layout.positions, tile_bits, layout.group_bits)
         self.candidates = arguments.CandidateList(at.candidates, layout.candidate_capacity)
         self.kept = arguments.KeptKeys(at.kept, layout.kept_capacity)
-        self._tasks, self._unused = layout.task_capacity, Subgroups(base, base, base, base, base, 0, 0, base, 0)
+        self._outlier_bit = 1 << layout.plan.planes >> 1
+        self._tasks, self._unused = layout.task_capacity, Subgroups(base, base, base, base, 0, base, 0, 0, base, 0)
 
     def subgroups(self, search: SearchContext) -> Subgroups:
         if search.outliers is None or search.table.pca is None:
             return self._unused
-        outliers = search.table.pca.outliers.data_ptr(), search.outliers.data_ptr() or search.base
+        outliers = search.table.pca.outliers.data_ptr(), self._outlier_bit, search.outliers.data_ptr() or search.base
         lists = self.at.details, self.at.singles, self.at.wholes
         return Subgroups(*lists, *outliers, search.outliers.numel(), search.limit, self.at.tasks, self._tasks)
 
@@ -104,8 +105,8 @@ class SearchPass:
                 min_similarity=search.threshold, projected=at.projected, codes=at.pca_codes,
             )  # fmt: skip
             self._launch["scan_planes"](
-                stream, codes=table.pca.codes.data_ptr(), plane_bytes=projection.plane_bytes, mask=search.filter.slots,
-                queries=at.pca_codes, screen=scratch.screen, details=at.details,
+                stream, codes=table.pca.codes.data_ptr(), plane_bytes=projection.plane_bytes,
+                allowed=search.filter.slots, queries=at.pca_codes, screen=scratch.screen, details=at.details,
             )  # fmt: skip
 
     def list_candidates(self, search: SearchContext) -> None:
@@ -159,7 +160,7 @@ class SearchPass:
     def _screened(self, table: Table) -> tuple[Centring, TableArrays]:
         """What preparing the queries, and then the scan, take from a table."""
         arrays = table_arrays(table, self._tier, with_vectors=False)
-        if self._tier in table.sketches:
+        if self._tier in table.sketches or self.layout.subgroup:
             return centring_of(table, self._tier), arrays
         rounding = float_rounding(table.spec.dim, self.layout.in_halves)
         return Centring(table.centre.data_ptr(), 0.0, 0.0, rounding, rounding), arrays

@@ -40,6 +40,23 @@ def _levels(
     return level.to(tl.int32), tl.sum(missed * missed, 1)
 
 
+@device_function
+def measure_rows(
+    starts: Tile, live: Tile, centring: Centring, DIM: tl.constexpr, METRIC: tl.constexpr, COLUMNS: tl.constexpr
+) -> Tile:
+    """Each row's factor, which makes it unit under cosine, then its residual's peak and squared norm, and its bias."""
+    zero, centre = tl.zeros(live.shape, tl.float64), centring.centre
+    factor, peak, squares, along = zero + 1, zero, zero, zero
+    if METRIC == "cosine":
+        factor = 1 / tl.sqrt(tl.where(live, ordered_sums(starts, live, centre, DIM, "")[1], 1.0))
+    for base in range(0, DIM, COLUMNS):
+        residual, middle = _residual(starts, live, factor, centre, base + tl.arange(0, COLUMNS), DIM)
+        peak = tl.maximum(peak, tl.max(tl.abs(residual), 1))
+        squares += tl.sum(residual * residual, 1)
+        along += tl.sum(residual * middle, 1)
+    return factor, peak, squares, formulas.row_bias(along * centring.inverse_norm, squares, METRIC == "l2")
+
+
 @launch.kernel(unaligned=("scales", "errors", "biases"))
 def sketch_rows(
     vectors: Pointer, centring: Centring, count: Long, codes: Pointer, scales: F32, errors: F32, biases: F32,
@@ -52,16 +69,8 @@ def sketch_rows(
     """
     slots = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     starts, live, block = vectors + slots * DIM, slots < count, tl.arange(0, COLUMNS)
-    zero, centre = tl.zeros((ROWS,), tl.float64), centring.centre
-    factor = zero + 1
-    if METRIC == "cosine":
-        factor = 1 / tl.sqrt(tl.where(live, ordered_sums(starts, live, centre, DIM, "")[1], 1.0))
-    peak, squares, along, missed = zero, zero, zero, zero
-    for base in range(0, DIM, COLUMNS):
-        residual, middle = _residual(starts, live, factor, centre, base + block, DIM)
-        peak = tl.maximum(peak, tl.max(tl.abs(residual), 1))
-        squares += tl.sum(residual * residual, 1)
-        along += tl.sum(residual * middle, 1)
+    centre, missed = centring.centre, tl.zeros((ROWS,), tl.float64)
+    factor, peak, squares, bias = measure_rows(starts, live, centring, DIM, METRIC, COLUMNS)
     scale = formulas.row_scale(peak, tl.sqrt(squares / DIM), BITS).to(tl.float32).to(tl.float64)
     inverse = 1 / scale
     for base in range(0, WIDTH, COLUMNS):
@@ -76,7 +85,6 @@ def sketch_rows(
         tl.store(codes + slots[:, None] * WIDTH + columns[None, :], code.to(tl.int8), live[:, None] & inside[None, :])
     tl.store(scales + slots, scale.to(tl.float32), live)
     tl.store(errors + slots, formulas.row_error(tl.sqrt(missed), tl.sqrt(squares), centring.ratio).to(tl.float32), live)
-    bias = formulas.row_bias(along * centring.inverse_norm, squares, METRIC == "l2")
     tl.store(biases + slots, bias.to(tl.float32), live)
 
 
@@ -153,6 +161,7 @@ def prepare_queries(
     tl.store(terms + fields.SQUARES, squares)
     tl.store(terms + fields.UNIT, unit)
     tl.store(terms + fields.OFFSET, offset)
+    tl.store(terms + fields.RESIDUAL_SQUARES, rest)
     tl.store(terms + fields.INT8_UNIT, unit)
     tl.store(terms + fields.INT8_OFFSET, offset)
     tl.store(terms + fields.INT8_BIAS, bias)

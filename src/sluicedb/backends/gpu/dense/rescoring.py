@@ -36,7 +36,13 @@ from sluicedb.backends.gpu.dense.group_scoring import (
 )
 from sluicedb.backends.gpu.dense.hits import store_hits
 from sluicedb.backends.gpu.dense.masks import SlotFilter
-from sluicedb.backends.gpu.dense.pca_candidates import Subgroups, subgroup_positions, take_task, view_subgroups
+from sluicedb.backends.gpu.dense.pca_candidates import (
+    Subgroups,
+    is_outlier,
+    subgroup_positions,
+    take_task,
+    view_subgroups,
+)
 from sluicedb.backends.gpu.dense.scan import decode_bound
 from sluicedb.backends.gpu.runtime.launch import F32, I32, I64, Int, Long, Tile, device_function, kernel
 from sluicedb.backends.gpu.selection.keys import NO_KEY, append_shared, count_above, keep_best, last_to_finish, rank_key
@@ -141,7 +147,7 @@ def _candidate_keys(
     if SUBGROUP:
         position, live, as_outlier = subgroup_positions(screen, candidates, subgroups, listed, at, SUBGROUP)
         slot, live = allowed_slots(screen, allowed, position, live)
-        repeated = tl.load(subgroups.is_outlier + slot, tl.where(as_outlier, False, live), 0) != 0
+        repeated = is_outlier(subgroups, slot, tl.where(as_outlier, False, live))
     else:
         slot, live = _group_slots(screen, allowed, query, listed, at)
     if REFINES:

@@ -105,7 +105,7 @@ class DenseSearch(Workspace):
     def repeatable(self, table: Table, job: SearchJob, plan: Plan) -> RepeatableSearch:
         unfiltered, filtered = (self._passes(table.spec, job, plan, masked) for masked in (False, True))
         scratch = torch.empty(max(run.size for run in filtered), dtype=torch.uint8, device=self.device)
-        outliers = self._outliers(table, job.slots) if plan.planes else None
+        outliers = self._outliers(table, job.slots, plan.planes) if plan.planes else None
         streams: set[int] = set()
 
         def repeat(allowed: Array | None, queries: Array, scores: Array, ids: Array, verdicts: Array) -> None:
@@ -145,7 +145,7 @@ class DenseSearch(Workspace):
         bounds = (ordered ^ ((ordered >> 31) & 0x7FFFFFFF)).view(torch.float32)
         if table.pca and plan.planes:
             bounds = bounds.repeat_interleave(run.layout.subgroup, 1)[:, :slots]
-            bounds[:, table.pca.outliers[:slots]] = torch.inf
+            bounds[:, table.pca.outliers[:slots] & 1 << plan.planes - 1 != 0] = torch.inf
         terms = scratch[run.offsets.terms :].view(torch.float64)[: batch * arguments.FIELDS.value].view(batch, -1)
         return bounds[:, :slots], terms[:, arguments.UNIT.value], terms[:, arguments.OFFSET.value]
 
@@ -173,22 +173,26 @@ class DenseSearch(Workspace):
         if full.layout.listed and allowed is not None:
             allowed = masks.allowed_list(stream, allowed, full.layout.job.slots, full.layout.job.eligible)
         scratch = self.scratch(stream, max(full.size, last.size))
-        outliers = self._outliers(table, full.layout.job.slots) if full.layout.subgroup else None
+        job, planes = full.layout.job, full.layout.plan.planes
+        outliers = self._outliers(table, job.slots, planes) if planes else None
+        if full.layout.listed and allowed is not None and outliers is not None and outliers.numel():
+            positions = torch.searchsorted(allowed[: job.eligible - 1], outliers, out_int32=True)
+            outliers = torch.where(allowed[positions] == outliers, positions, -1)
         return SearchContext(stream, scratch, table, allowed, threshold, outliers, limit)
 
-    def _outliers(self, table: Table, slots: int) -> torch.Tensor:
-        """The slots of the PCA sketch's outliers, as int32: all those among the first `slots`, and perhaps later ones.
+    def _outliers(self, table: Table, slots: int, planes: int) -> torch.Tensor:
+        """The slots of a PCA tier's outliers, as int32: all those among the first `slots`, and perhaps later ones.
 
         Listing them waits for the device, so the table keeps the list, which is extended after a write.
         """
         assert table.pca is not None
-        known, listed = table.cache.get("outliers") or (0, self._longs.int())
+        known, listed = table.cache.get(("outliers", planes)) or (0, self._longs.int())
         if known < slots:
-            if len(later := table.pca.outliers[known:slots].nonzero()):
+            if len(later := (table.pca.outliers[known:slots] & 1 << planes - 1).nonzero()):
                 record_stream(self.device, listed)
                 listed = torch.cat([listed, (later[:, 0] + known).int()])
                 self.wait()
-            table.cache["outliers"] = slots, listed
+            table.cache["outliers", planes] = slots, listed
         return listed
 
     def _screen(
@@ -206,7 +210,7 @@ class DenseSearch(Workspace):
     def _bind(self, spec: VectorSpec, job: SearchJob, plan: Plan, masked: bool) -> Passes:
         """Choose a search's layout, and compile and bind its kernels."""
         best = best_layout(self.target, spec, job.rounded(), plan)[0]
-        best = replace(best, masked=masked and plan.planes > 0)
+        best = replace(best, masked=masked and plan.planes > 0 and not best.listed)
         size = min(job.batch, best.job.batch)
         layouts = [replace(best, job=job._replace(batch=batch)) for batch in (size, job.batch % size) if batch]
         needed = (variant for layout in layouts for variant, _, _ in kernel_variants.pass_kernels(layout).values())

@@ -14,7 +14,7 @@ from sluicedb.backends.gpu.dense import arguments as fields
 from sluicedb.backends.gpu.dense.arguments import KEPT, GroupBounds, KeptKeys, QueryState, TableArrays
 from sluicedb.backends.gpu.dense.group_scoring import allowed_slots, member_positions, slot_keys, view_query
 from sluicedb.backends.gpu.dense.masks import SlotFilter
-from sluicedb.backends.gpu.dense.pca_candidates import Subgroups, take_seeds
+from sluicedb.backends.gpu.dense.pca_candidates import Subgroups, is_outlier, take_seeds
 from sluicedb.backends.gpu.dense.scan import LOWEST_BOUND, decode_bound, encode_bound
 from sluicedb.backends.gpu.runtime.launch import I32, Int, Tile, device_function, formulas, kernel
 from sluicedb.backends.gpu.selection import keys
@@ -129,7 +129,7 @@ def seed(
         else:
             position = member_positions(screen, group, member)
         slot, live = allowed_slots(screen, allowed, position, group >= 0)
-        outlier = tl.load(subgroups.is_outlier + slot, live, 0) != 0 if SUBGROUP else False  # which is scored later
+        outlier = is_outlier(subgroups, slot, live) if SUBGROUP else False  # which is scored later
         scored = tl.where(outlier, NO_KEY, slot_keys(table, query, slot, live, DIM, METRIC))
         keys.append_shared(scored, scored != NO_KEY, seeds, query.counts + KEPT, kept.capacity)
     if keys.last_to_finish(query.counts + fields.SEEDING_DONE, tl.num_programs(0)):

@@ -26,6 +26,7 @@ SCORING_REGISTERS = 128  # for each thread. Left alone, the compiler spends twic
 
 # Between them, these batch sizes and dimensions reach every tile.
 BATCHES = (16, 32, 64, 128)
+PCA_BATCHES = (*BATCHES, 256)
 DIMS = range(1, 2049)
 
 
@@ -139,11 +140,6 @@ def rescore_config(target: GpuTarget, one_warp: bool) -> RescoreConfig:
     return RescoreConfig(1, 8, 256, 16) if one_warp else RescoreConfig(8, target.rows_scored, 2048, 2)
 
 
-def pca_rescore_config(target: GpuTarget) -> RescoreConfig:
-    """The shape of the programs that rescore a large batch in a PCA tier."""
-    return rescore_config(target, True) if target.family == "interpreter" else RescoreConfig(1, 16, 256, 16)
-
-
 def scan_tile(target: GpuTarget, tier: Tier, width: int, batch: int) -> ScanTile:
     """The screen's tile for rows of `width` codes, or of `width` stored components in the float tier.
 
@@ -169,16 +165,17 @@ def halves_tile(target: GpuTarget, dim: int, batch: int) -> ScanTile:
     return ScanTile(64, queries, 64, resident=False, warps=4, stages=4, per_unit=2 if queries == 64 else 4)
 
 
-def pca_tile(target: GpuTarget, planes: int, batch: int) -> ScanTile:
+def pca_tile(target: GpuTarget, planes: int, batch: int, subgroup: int) -> ScanTile:
     """The tile of a PCA tier's scan, which keeps its queries on the chip and multiplies a plane at a time."""
     queries = _tile_queries(batch)
     if target.family == "interpreter":
         return ScanTile(128, queries, PLANE, resident=True, warps=4, stages=1, per_unit=2)
     if target.family == "sm_90":
-        rows = 128 if planes <= 4 else 64
-        if queries == 128:
-            return ScanTile(rows, 128, PLANE, resident=True, warps=8, stages=3, per_unit=2)
-        return ScanTile(rows, 64, PLANE, resident=True, warps=4, stages=3, per_unit=3)
+        if batch <= 64:
+            return ScanTile(64, 64, PLANE, resident=True, warps=4, stages=3, per_unit=4 if planes <= 3 else 2)
+        if batch <= 128 or planes <= 3 or (subgroup == 2 and planes == 4):
+            return ScanTile(64, 128, PLANE, resident=True, warps=4, stages=3, per_unit=3 if planes <= 3 else 2)
+        return ScanTile(64, 256, PLANE, resident=True, warps=8, stages=3, per_unit=2 if planes == 4 else 1)
     stages = 1 if planes > 4 or target.family not in SHARED_KIB else 2
     return ScanTile(
         64, min(queries, 16 if planes > 4 else 32), PLANE, resident=True, warps=4, stages=stages, per_unit=4
