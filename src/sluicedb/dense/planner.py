@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 from sluicedb.backends.protocols.backend import Backend, OffloadMode, Plan, SearchJob, Table, round_up
 from sluicedb.core.bounds import PCA_TIERS, Tier
+from sluicedb.core.sizes import power_of_two
 
 INITIAL_CANDIDATES = {Tier.INT4: 200, Tier.INT8: 5, Tier.FLOAT: 2}  # assumed for each hit, until measured
 PCA_GROWTH = 14  # a PCA tier is assumed to pass e times more for each 1/14 of the squared norm in its tail
@@ -72,6 +73,7 @@ class Planner:
         self._backend, self._spec, self._basis = backend, table.spec, table.pca and table.pca.basis
         projected = [tier for tier in (self._basis.planes if self._basis else ()) if tier > after]
         self.tiers = (Tier.EXACT, Tier.FLOAT, *table.sketches, *projected)
+        self._sketched = tuple((tier, table.planes_of(tier)) for tier in self.tiers[2:])
         self.fallbacks = {tier: Planner(backend, table, tier) for tier in projected}
         self._offload = OffloadMode((table.vectors_on != "device") + (table.codes_on != "device"))
         self.pinned: Tier | None = None
@@ -159,7 +161,7 @@ class Planner:
         candidates = initial if history is None else history.candidates
         if _is_large(job):  # a screen adds little to scoring every row, and saves much if the pilot was unlucky
             candidates = min(candidates, max(initial, job.eligible // 4))
-        plan = Plan(tier, min(job.eligible, candidates), self._offload, has_int8=Tier.INT8 in self.tiers)
+        plan = Plan(tier, min(job.eligible, candidates), self._offload, sketched=self._sketched)
         if self._basis is None or tier not in PCA_TIERS:
             return plan
         limit = max(int(job.eligible * GIVE_UP_SHARES[job.batch <= GIVE_UP_BATCH]), GIVE_UP_PER_HIT * job.k)
@@ -205,8 +207,10 @@ class Planner:
         cost, history = self._backend.cost(self._spec, job, plan), self._similar(job).get(plan.tier)
         if history is not None and history.given_up:
             again = history.given_up * job.batch
-            fallback = self.fallbacks[plan.tier]._choice(job._replace(batch=math.ceil(again)))
-            cost += fallback.cost * again / math.ceil(again)
+            batch = power_of_two(math.ceil(again))  # few sizes, as each takes time to plan for
+            cost += self.fallbacks[plan.tier]._choice(job._replace(batch=batch)).cost * min(
+                1, again, 1.5 * again / batch
+            )
         return cost * INT4_RISK if plan.tier == Tier.INT4 else cost
 
 

@@ -18,7 +18,7 @@ from sluicedb.backends.gpu import column_dot
 from sluicedb.backends.gpu.dense import pca_quantise, quantise
 from sluicedb.backends.gpu.dense.arguments import centring_of, projection_of
 from sluicedb.backends.gpu.dense.exact_score import squared_norms
-from sluicedb.backends.gpu.dense.kernel_variants import pass_kernels
+from sluicedb.backends.gpu.dense.kernel_variants import FEW_PROJECTED, pass_kernels
 from sluicedb.backends.gpu.dense.layout import SCRATCH_BYTES, PassLayout, code_width
 from sluicedb.backends.gpu.dense.offload import OffloadSearch
 from sluicedb.backends.gpu.runtime import vendors
@@ -182,12 +182,12 @@ class GpuBackend(OffloadSearch):
 
     def project(self, table: Table, start: int, stop: int) -> None:
         assert table.pca is not None
-        variant, codes = _project_variant(self.target, table.spec), table.pca.codes
+        variant, codes = _project_variant(self.target, table.spec, few=stop - start <= FEW_PROJECTED), table.pca.codes
         for part in (
             [slice(start, stop)] if table.vectors_on == "device" else row_runs(start, stop, table.spec.row_bytes)
         ):
             vectors, count = table.vectors[part], part.stop - part.start
-            variant.bind(cdiv(count, self.target.rows_scored))(
+            variant.bind(cdiv(count, variant.constants["ROWS"]))(
                 current_stream(self.device), vectors=vectors.data_ptr(), count=count,
                 centring=centring_of(table, Tier.INT8), projection=projection_of(table), planes=len(codes),
                 codes=codes.data_ptr() + PLANE * part.start, outliers=table.pca.outliers.data_ptr() + part.start,
@@ -217,15 +217,17 @@ def _sketch_variant(target: vendors.GpuTarget, spec: VectorSpec, tier: Tier) -> 
     )  # fmt: skip
 
 
-def _project_variant(target: vendors.GpuTarget, spec: VectorSpec) -> Variant:
+def _project_variant(target: vendors.GpuTarget, spec: VectorSpec, few: bool) -> Variant:
+    """A `few` rows each get a program, which takes long steps through the matrix."""
+    rows, step = (1, 256) if few and target.family != "interpreter" else (target.rows_scored, 16)
     return pca_quantise.project_rows.variant(
-        vectors=spec.dtype, DIM=spec.dim, METRIC=spec.metric, ROWS=target.rows_scored,
-        STEP=target.columns_projected(16), warps=8,
-    )  # fmt: skip
+        vectors=spec.dtype, DIM=spec.dim, METRIC=spec.metric, ROWS=rows, STEP=target.columns_projected(step), warps=8
+    )
 
 
 def variants(target: vendors.GpuTarget) -> Iterator[Variant]:
     """What the compile tests cover of the kernels that this module launches."""
     for spec in map(VectorSpec._make, ((9, "dot", "float32"), (25, "l2", "bfloat16"), (384, "cosine", "float16"))):
-        yield from (_norms_variant(target, spec.dtype, spec.dim), _project_variant(target, spec))
+        yield _norms_variant(target, spec.dtype, spec.dim)
+        yield from (_project_variant(target, spec, few) for few in (False, True))
         yield from (_sketch_variant(target, spec, tier) for tier in (Tier.INT8, Tier.INT4))

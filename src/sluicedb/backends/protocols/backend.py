@@ -176,7 +176,10 @@ class Plan(NamedTuple):
     offload: OffloadMode = OffloadMode.NOTHING
     planes: int = 0  # how many of the PCA sketch's planes it reads, which is 0 in the other tiers
     limit: int = 0  # unless it is 0, a search may give up on a query that has more candidates than this
-    has_int8: bool = True  # whether the table has the 8-bit sketch, by which a GPU can rule candidates out
+    sketched: tuple[tuple[Tier, int], ...] = (
+        (Tier.INT8, 0),
+        (Tier.INT4, 0),
+    )  # the table's such tiers, and their planes
 
 
 class Order(NamedTuple):

@@ -173,7 +173,7 @@ def _run_pass(
     _unpack_sorted(k, screen.l2, scores, ids)
     if plan.limit and queued.max() > plan.limit:
         ids[given_up := queued > plan.limit, 0] = -1
-        rescored = max(rescored, plan.limit * int(given_up.sum()))
+        rescored += plan.limit * int(given_up.sum())
     return rescored
 
 

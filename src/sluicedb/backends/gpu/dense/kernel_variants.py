@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from sluicedb.backends.gpu.dense import hits, masks, pca_candidates, pca_quantise, pca_scan, rescoring, thresholds
-from sluicedb.backends.gpu.dense.layout import MOST_RANKED, ONE_WARP_BATCH, SUBGROUPS, PassLayout, code_width
+from sluicedb.backends.gpu.dense.layout import MOST_RANKED, ONE_WARP_BATCH, SUBGROUPS, PassLayout, code_width, subgroups
 from sluicedb.backends.gpu.dense.quantise import prepare_queries
 from sluicedb.backends.gpu.dense.scan import scan
 from sluicedb.backends.gpu.runtime.launch import Variant
@@ -20,11 +20,11 @@ from sluicedb.backends.gpu.runtime.vendors import (
     scan_tile,
 )
 from sluicedb.backends.protocols.backend import MAX_PLANES, PLANE, OffloadMode, Plan, SearchJob
-from sluicedb.core.bounds import PCA_TIERS, Tier
+from sluicedb.core.bounds import Tier
 from sluicedb.core.sizes import cdiv, power_of_two
 from sluicedb.core.vectors import VectorSpec
 
-FEW_QUERIES = 256  # up to this many, each query is projected by a program of its own
+FEW_PROJECTED = 256  # up to this many, each query or row is projected by a program of its own
 
 
 def pass_kernels(layout: PassLayout) -> dict[str, tuple[Variant, tuple[int, ...], dict[str, int]]]:
@@ -93,7 +93,7 @@ def _pca_kernels(
 ) -> dict[str, tuple[Variant, tuple[int, ...], dict[str, int]]]:
     """The kernels that only a PCA tier has, as in `pass_kernels`."""
     spec, job, tile, planes = layout.spec, layout.job, layout.tile, layout.plan.planes
-    rows, step, columns = (1, 512, 16) if job.batch <= FEW_QUERIES else (32, 16, PLANE)
+    rows, step, columns = (1, 512, 16) if job.batch <= FEW_PROJECTED else (32, 16, PLANE)
     project = pca_quantise.project_queries.variant(
         **dtypes, DIM=spec.dim, METRIC=spec.metric, ROWS=rows, STEP=layout.target.columns_projected(step),
         COLUMNS=PLANE if layout.target.family == "interpreter" else columns, warps=4 if rows == 1 else 8,
@@ -113,20 +113,14 @@ def _pca_kernels(
 
 
 def related_variants(layout: PassLayout, batch: int) -> Iterator[Variant]:
-    """The variants that later searches are likely to need: any size and k, and up to twice this batch.
-
-    They cover every tier but the PCA tiers, of which they cover only the layout's own.
-    """
+    """The variants that later searches are likely to need: any tier, size and k, and up to twice this batch."""
     sizes = [size for size in (1, *(most + 1 for most in BATCHES[:-1]), ONE_WARP_BATCH) if size <= 2 * batch]
     k = MOST_RANKED + 1 if layout.job.threshold is None else 1
-    plans = [(layout.plan._replace(tier=tier, planes=0), 0) for tier in Tier if tier not in PCA_TIERS]
-    if not layout.plan.has_int8:
-        plans = [(plan, rows) for plan, rows in plans if plan.tier in (Tier.EXACT, Tier.FLOAT)]
-    plans += [(layout.plan, rows) for rows in SUBGROUPS if layout.subgroup]
-    for (plan, subgroup), size in itertools.product(plans, sizes):
+    for (tier, planes), size in itertools.product([(Tier.EXACT, 0), (Tier.FLOAT, 0), *layout.plan.sketched], sizes):
         job = layout.job._replace(slots=4096, eligible=4096, batch=size, k=k)
-        other = replace(layout, job=job, plan=plan, group_bits=0, subgroup=subgroup)
-        yield from (variant for variant, _, _ in pass_kernels(other).values())
+        for rows in subgroups(size) if planes else (0,):
+            other = replace(layout, job=job, plan=layout.plan._replace(tier=tier, planes=planes), subgroup=rows)
+            yield from (variant for variant, _, _ in pass_kernels(replace(other, group_bits=0)).values())
 
 
 def variants(target: GpuTarget) -> Iterator[Variant]:

@@ -38,16 +38,21 @@ LAUNCH_NS = 7000
 # The PCA tiers.
 SUBGROUPS = (4, 2)  # the rows that a subgroup can have
 PCA_SEEDS = 3  # stripes for each hit. Their bounds are looser than the others, so 2 would miss more of the best rows
-PCA_PRODUCTS_PER_NS = 810_000
-MAXIMA_WIDTH = 200  # taking a subgroup's maxima costs as much as multiplying so many components
-CANDIDATE_COST = 1.3  # of a row, beside a seed's, as its slot takes more loads to find
+PCA_PRODUCTS_PER_NS = 840_000
+MAXIMA_WIDTH = 160  # taking a subgroup's maxima costs as much as multiplying so many components
+CANDIDATE_COST = 1.1  # of a row, beside a seed's, as its slot takes more loads to find
 TASK_STEPS = 16  # the least steps of rescoring for which a query of a large batch gets another program
-LAST_TASK_NS = 90_000  # for which a large pass leaves most of the GPU idle
+LAST_TASK_NS = 40_000  # for which a large pass leaves most of the GPU idle
 
 
 def code_width(dim: int, tier: Tier) -> int:
     """Elements in a row of what a tier scans. Rows of codes start on 16 bytes."""
     return cdiv(dim * tier, 128) * 16 if tier in (Tier.INT4, Tier.INT8) else dim
+
+
+def subgroups(batch: int) -> tuple[int, ...]:
+    """The sizes of subgroup for a PCA tier to choose from. Only a large batch is slowed by taking more maxima."""
+    return SUBGROUPS if batch >= ONE_WARP_BATCH else SUBGROUPS[-1:]
 
 
 class ScratchParts(NamedTuple):
@@ -147,7 +152,7 @@ class PassLayout:
         quantised = self.plan.tier != Tier.FLOAT  # the exact tier shares the sketches' kernel
         smaller = 4 * self._int8_bytes < 3 * self.spec.row_bytes
         if self.subgroup:  # whose candidates are too few to make up for a longer kernel, unless rows are float32
-            smaller = self.plan.has_int8 and self.spec.dtype == "float32"
+            smaller = (Tier.INT8, 0) in self.plan.sketched and self.spec.dtype == "float32"
         return quantised and smaller and not self.by_ceilings and self.target.can_refine
 
     @cached_property
@@ -335,7 +340,9 @@ def best_layout(target: vendors.GpuTarget, spec: VectorSpec, job: SearchJob, pla
     choices = range(1 if plan.tier == Tier.EXACT else max(1, (positions // (8 * job.k + 256)).bit_length()))
     shapes = [(bits, 0) for bits in choices]
     if plan.planes:
-        shapes = list(itertools.product(range(max(1, min(MOST_GROUP_BITS + 1, len(choices) - 1))), SUBGROUPS))
+        shapes = list(
+            itertools.product(range(max(1, min(MOST_GROUP_BITS + 1, len(choices) - 1))), subgroups(job.batch))
+        )
     best: tuple[PassLayout, float] | None = None
     for batch in sorted({min(job.batch, MOST_QUERIES >> halvings) for halvings in range(16)}, reverse=True):
         part = job._replace(batch=batch)

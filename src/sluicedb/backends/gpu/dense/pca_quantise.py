@@ -71,7 +71,7 @@ def project_rows(
     """
     slots, across = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS), tl.arange(0, PLANE)[None, :]
     starts, live, zero = vectors + slots * DIM, slots < count, tl.zeros((ROWS,), tl.float64)
-    factor, _, squares, bias = measure_rows(starts, live, centring, DIM, METRIC, 32)
+    factor, _, squares, bias = measure_rows(starts, live, centring, DIM, METRIC, max(32, STEP))
     last, inverse = (bias - projection.bias_centre) * projection.bias_weight, 1 / (zero + projection.scale)
     squares = (squares + last * last) * inverse * inverse
     short = squares <= projection.norm_limit * projection.norm_limit  # a longer row might overflow float32
