@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from sluicedb.backends.protocols.backend import PLANE, Backend, PcaBasis, PcaScales, PlaneLimits, Table
 from sluicedb.core import bounds
-from sluicedb.core.arrays import Array, to_numpy
+from sluicedb.core.arrays import Array, is_tensor, to_numpy
 from sluicedb.core.bounds import PCA_TIERS
 from sluicedb.core.sizes import slices
 
@@ -22,7 +22,7 @@ MIN_ROWS_PER_DIM = 256  # with fewer rows, learning would take longer than all t
 TRAINING_SHARE = 24  # one row in so many is learnt from, within the next two limits
 MIN_TRAINING_ROWS_PER_DIM = 12
 MAX_TRAINING_ROWS = 2**15
-CALIBRATION_ROWS = 4096
+CALIBRATION_ROWS = 3072
 CHUNK_ROWS = 4096
 
 # These are shares of a typical row's squared norm that are left in the tail.
@@ -52,13 +52,14 @@ def learn(backend: Backend, table: Table, sample: Sampler, rows: int, max_planes
     training = min(max(rows // TRAINING_SHARE, MIN_TRAINING_ROWS_PER_DIM * dim), MAX_TRAINING_ROWS)
     picked = np.random.default_rng(0).integers(rows, size=CALIBRATION_ROWS + training)
     held_out = sample(picked[:CALIBRATION_ROWS]) - table.centre
-    typical = float(np.median(to_numpy(_squares(held_out))))
+    squares = _squares(held_out)
+    typical = float(np.median(to_numpy(squares)))
     if not 2.0**-100 < typical < 2.0**100:
         return None
-    held_out = held_out[_squares(held_out) <= FAR**2 * typical]
-    covariance = 0
+    held_out, covariance = held_out[squares <= FAR**2 * typical], 0
     for part in slices(training, CHUNK_ROWS):
-        residuals = sample(picked[CALIBRATION_ROWS:][part]) - table.centre
+        residuals = sample(picked[CALIBRATION_ROWS:][part])
+        residuals -= table.centre
         residuals *= (_squares(residuals) <= FAR**2 * typical)[:, None] / math.sqrt(typical)
         narrow = xp.asarray(residuals, dtype=xp.float32)
         covariance += xp.asarray(narrow.T @ narrow, dtype=xp.float64)
@@ -85,7 +86,7 @@ def learn(backend: Backend, table: Table, sample: Sampler, rows: int, max_planes
 
 
 def _squares(rows: Array) -> Array:
-    return (rows * rows).sum(-1)
+    return (rows * rows).sum(-1) if is_tensor(rows) else np.einsum("...j,...j->...", rows, rows)
 
 
 def _is_flat(covariance: Array, count: int) -> bool:
@@ -129,13 +130,13 @@ def _calibrate(
     backend: Backend, table: Table, residuals: Array, matrix: Array, typical_norm: float
 ) -> tuple[PcaScales, list[PlaneLimits]]:
     """Choose the scales and each plane's limits so that nearly every row like these `residuals` fits them."""
-    dim, planes = table.spec.dim, matrix.shape[1] // KEPT
+    xp, dim, planes = backend.xp, table.spec.dim, matrix.shape[1] // KEPT
     biases, bias_centre, bias_weight = _bias_terms(table, residuals, typical_norm)
     last = (biases - bias_centre) * bias_weight
-    projected = (residuals @ matrix[:dim] + last[:, None] * matrix[dim]).reshape(-1, planes, KEPT)
-    peaks = to_numpy(backend.xp.amax(abs(projected), (1, 2)))
-    scale = max(PEAK_MARGIN * _quantile(peaks, UNCLIPPED) / 127, typical_norm * 2.0**-12)
-    projected /= scale
+    rows, matrix = (xp.asarray(part, dtype=xp.float32) for part in (xp.column_stack([residuals, last]), matrix))
+    projected = xp.asarray((rows / typical_norm) @ matrix, dtype=xp.float32).reshape(-1, planes, KEPT)
+    level = max(PEAK_MARGIN * _quantile(to_numpy(xp.amax(abs(projected), (1, 2))), UNCLIPPED) / 127, 2.0**-12)
+    projected, scale = projected / level, level * typical_norm
     squares, levels = to_numpy(_squares(residuals) + last * last) / scale**2, projected.round().clip(-127, 127)
     norm_limit = NORM_MARGIN * math.sqrt(_quantile(squares, COVERED))
     scales = PcaScales(scale, bias_centre, bias_weight, norm_limit, projection_rounding(dim, planes))

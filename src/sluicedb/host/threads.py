@@ -87,8 +87,8 @@ def run_parallel(
     `nanoseconds` estimates the time of the whole job on one core, and decides how many threads are worth using.
     With `own`, the kernel gets its thread's copy of that scratch as one more argument.
     """
-    cursor, threads = np.zeros(2, INT64), worth_using(nanoseconds)
-    threads = 1 + _pool.grow(min(threads, most) - 1, SPIN_NS) if threads > 1 and most > 1 else 1
+    cursor, threads = np.zeros(2, INT64), min(worth_using(nanoseconds), most) if most > 1 else 1
+    threads = 1 + _pool.grow(threads - 1, SPIN_NS) if threads > 1 else 1
     scratch, addresses = ((), NO_ADDRESSES) if own is None else ((own.copies[0],), own.addresses(threads))
     call = _pool.board, threads, cursor, arguments, scratch, addresses
     if nanoseconds >= LONG_NS and threading.current_thread() is threading.main_thread():

@@ -156,7 +156,7 @@ def _run_pass(
     k, nanoseconds = job.k, chosen.nanoseconds * len(ids) / job.batch
     if chosen.two_pass_batch:
         length = (positions.length + 1023) & -1024  # rounded up, so that a growing table can reuse its scratch
-        together = min(chosen.two_pass_batch, _part_size(len(ids), chosen.workers))
+        together = min(chosen.two_pass_batch, _part_size(len(ids), chosen.workers) if chosen.workers > 1 else len(ids))
         projected = tuple(_prepare(screen, queries)) if screen.planes else NO_QUERIES
         views = screen.parameters, screen.table, screen.sketch, tuple(positions), projected
         given = as_float32(queries), *views, k, scores, ids
