@@ -89,7 +89,7 @@ def _best_route(spec: VectorSpec, job: SearchJob, plan: Plan, length: int) -> Ro
     for batch in {min(job.batch, cached_batch), min(job.batch, max(cached_batch, UNCACHED_BATCH))}:
         if workers := min(cores, job.batch, THREAD_SCRATCH_BYTES // (length * (4 * batch + 16) + tile_bytes)):
             select_ns = length * (0.25 if batch * length <= BOUND_KEY_BYTES // 2 else 0.6)
-            select_ns += length * 0.25 if plan.planes else 0  # its bounds are turned into floats
+            select_ns += length * 0.75 if plan.planes else 0  # its scan, unlike the others, makes no float bounds
             together = min(batch, cdiv(job.batch, workers))
             query_ns = _screen_ns(spec, job, plan, length, together, False) / together + select_ns
             two_pass_ns = job.batch * (query_ns + plan.candidates * (score_ns + fetch_ns + 10))
