@@ -27,7 +27,7 @@ class StoredSketches(NamedTuple):
     centre_norm: float
     bias: NDArray[np.float32] | None  # [capacity], if there are any `sketches`
     sketches: dict[Tier, Sketch]
-    pca: PcaSketch | None
+    pca: PcaSketch | None = None
 
 
 def sketch_in_chunks(vectors: NDArray[Any], spec: VectorSpec, capacity: int) -> Iterator[StoredSketches]:

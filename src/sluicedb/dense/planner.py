@@ -70,7 +70,7 @@ class Planner:
 
     def __init__(self, backend: Backend, table: Table, after: Tier = Tier.EXACT) -> None:
         """PCA tiers up to `after` are left out."""
-        self._backend, self._spec, self._basis = backend, table.spec, table.pca and table.pca.basis
+        self._backend, self._spec, self._basis = backend, table.spec, table.pca.basis if table.pca else None
         projected = [tier for tier in (self._basis.planes if self._basis else ()) if tier > after]
         self.tiers = (Tier.EXACT, Tier.FLOAT, *table.sketches, *projected)
         self._sketched = tuple((tier, table.planes_of(tier)) for tier in self.tiers[2:])

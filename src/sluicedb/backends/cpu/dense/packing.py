@@ -41,10 +41,9 @@ def outlier_mask(sketch: SketchView, positions: Positions, first: Integer) -> in
     """A bit for each of the 64 positions from `first` on that a PCA tier has no bound for. Other tiers have none."""
     if not len(sketch.outliers):
         return 0
-    bit, mask = 1 << len(sketch.codes) - 1, 0
-    if not len(positions.gathered):
-        return pack_flags(sketch.outliers, first, bit)
-    for i in range(min(TILE_ROWS, positions.length - first)):
+    bit, gathered = 1 << len(sketch.codes) - 1, len(positions.gathered) > 0
+    mask: int = 0 if gathered else pack_flags(sketch.outliers, first, bit)
+    for i in range(min(TILE_ROWS, positions.length - first) if gathered else 0):
         mask |= np.int64(sketch.outliers[positions.gathered[first + i]] & bit != 0) << i  # type: ignore[assignment]
     return mask
 

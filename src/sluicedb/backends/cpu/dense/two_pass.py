@@ -119,7 +119,8 @@ def _second_pass(
 
     Outliers go first, as their infinite bounds would otherwise crowd out the rows that set a good threshold.
     """
-    hit_keys, terms, top, hits = scratch.hit_keys, queries.terms[q], np.int64(INT64_MAX), np.int64(0)
+    hit_keys, terms, top = scratch.hit_keys, queries.terms[q], np.int64(INT64_MAX)
+    hits: Integer = np.int64(0)
     if any_outliers:
         hits = _rescore_above(table, gathered, queries, q, scratch, bound_keys, np.int64(INFINITY), ~top, hits)[0]
     cut = _first_threshold(bound_keys, k, scratch.lists[1])

@@ -15,7 +15,7 @@ from sluicedb.core.checks import METRICS
 from sluicedb.host.buffers import as_numba_dtype
 
 ALL_ALLOWED, NOT_GATHERED = np.empty(0, np.bool_), np.empty(0, np.int32)
-NO_OUTLIERS, NO_TERMS = np.empty(0, np.uint8), tuple(np.empty((3, 0), np.float32))
+NO_OUTLIERS, NO_TERMS = np.empty(0, np.uint8), (np.empty(0, np.float32),) * 3
 PROJECTED = 1  # in place of the bits of a PCA tier
 
 # A query's terms of the bound. `squares` is its squared norm, `min_similarity` is the lowest that a range search wants,

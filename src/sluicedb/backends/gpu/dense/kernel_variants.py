@@ -128,7 +128,7 @@ def variants(target: GpuTarget) -> Iterator[Variant]:
 
     def steps(
         spec: VectorSpec, tier: Tier, batch: int, k: int = 10, threshold: float | None = None,
-        offload: OffloadMode = OffloadMode.NOTHING, listed: bool = False, planes: int = 0, masked: bool = False,
+        offload: OffloadMode = OffloadMode.NOTHING, *, listed: bool = False, planes: int = 0, masked: bool = False,
         subgroup: int = 0,
     ) -> dict[str, Variant]:  # fmt: skip
         job = SearchJob(slots=10**5, eligible=10**5, batch=batch, k=k, threshold=threshold)
