@@ -52,7 +52,7 @@ def test_similar_searches_share_a_plan(device, rng, monkeypatch):
 @pytest.mark.parametrize("rows", [10**6, 3 * 10**8, 2**31 - 1])
 @pytest.mark.parametrize(("batch", "k"), [(1, 10), (1024, 10), (100_000, 1000), (3, 45_000)])
 def test_gpu_scratch_is_bounded_at_any_size(torch, rows, batch, k):
-    from sluicedb.backends.gpu.dense.layout import best_layout
+    from sluicedb.backends.gpu.dense.costs import best_layout
     from sluicedb.backends.gpu.runtime.vendors import GpuTarget
 
     job = SearchJob(rows, rows, batch, k).rounded()

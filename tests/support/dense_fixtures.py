@@ -41,7 +41,7 @@ def place(device):
 @pytest.fixture
 def impose(monkeypatch):
     """impose(index, group_bits, most_queries, **sizes) fixes the layout of that index's searches, and its sizes."""
-    from sluicedb.backends.gpu.dense import layout, search
+    from sluicedb.backends.gpu.dense import costs, layout, search
 
     def impose(index, group_bits, most_queries=4096, subgroup=4, **sizes):
         assert all(hasattr(layout.PassLayout, name) for name in sizes)
@@ -51,7 +51,7 @@ def impose(monkeypatch):
         def chosen(target, spec, job, plan):
             job = job._replace(batch=min(job.batch, most_queries))
             kind, its_bits = (unscreened, 0) if plan.tier == Tier.EXACT else (screened, group_bits)
-            listed = job.eligible * layout.LISTED_SHARE <= job.slots
+            listed = job.eligible * costs.LISTED_SHARE <= job.slots
             return kind(target, spec, job, plan, its_bits, listed, subgroup=subgroup if plan.planes else 0), 1.0
 
         gpu = index._version.backend

@@ -1,19 +1,15 @@
 """Size a search: how many queries share a pass, how many rows share a bound, and where scratch goes.
 
 Larger groups shrink the matrix of bounds, which lets more queries share a pass, but each candidate then costs more to
-rescore. The rates are an H100's. Only their ratios matter, and only for speed.
+rescore. `costs` weighs one against the other.
 """
 
-import functools
-import itertools
-import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
 from sluicedb.backends.gpu.dense.arguments import FIELDS
 from sluicedb.backends.gpu.dense.hits import RUN
-from sluicedb.backends.gpu.dense.pca_scan import MOST_GROUP_BITS
 from sluicedb.backends.gpu.dense.thresholds import LONG_RUN, MANY_STRIPES
 from sluicedb.backends.gpu.runtime import vendors
 from sluicedb.backends.protocols.backend import PLANE, Plan, SearchJob
@@ -26,23 +22,11 @@ MOST_QUERIES = 2**15  # in one pass
 ONE_WARP_BATCH = 257  # from here on, a query's programs are single warps
 ONE_WARP_POSITIONS = 32  # if there are no more than so many positions for each query
 MOST_RANKED = 256  # up to this k, hits are put in order by counting
-LISTED_SHARE = 2  # a filter is listed if it allows no more than one slot in so many
-MOST_LISTED = 2**23
-STREAM_BYTES_PER_NS = 3050
-GATHER_BYTES_PER_NS = 1800
-STREAMED_SHARE = 0.6  # of the rate below, for a tile whose queries do not stay on the chip
-PRODUCTS_PER_NS: dict[Tier, float] = {Tier.INT4: 200_000, Tier.INT8: 675_000, Tier.FLOAT: 50_000}
-SELECT_NS = 2  # for each key that one program selects among
-LAUNCH_NS = 7000
 
 # The PCA tiers.
 SUBGROUPS = (4, 2)  # the rows that a subgroup can have
 PCA_SEEDS = 3  # stripes for each hit. Their bounds are looser than the others, so 2 would miss more of the best rows
-PCA_PRODUCTS_PER_NS = 840_000
-MAXIMA_WIDTH = 160  # taking a subgroup's maxima costs as much as multiplying so many components
-CANDIDATE_COST = 1.1  # of a row, beside a seed's, as its slot takes more loads to find
 TASK_STEPS = 16  # the least steps of rescoring for which a query of a large batch gets another program
-LAST_TASK_NS = 40_000  # for which a large pass leaves most of the GPU idle
 
 
 def code_width(dim: int, tier: Tier) -> int:
@@ -150,7 +134,7 @@ class PassLayout:
     def refinable(self) -> bool:
         """Whether a row is enough larger than its 8-bit sketch that it can pay to look at that first."""
         quantised = self.plan.tier != Tier.FLOAT  # the exact tier shares the sketches' kernel
-        smaller = 4 * self._int8_bytes < 3 * self.spec.row_bytes
+        smaller = 4 * self.int8_bytes < 3 * self.spec.row_bytes
         if self.subgroup:  # whose candidates are too few to make up for a longer kernel, unless rows are float32
             smaller = (Tier.INT8, 0) in self.plan.sketched and self.spec.dtype == "float32"
         return quantised and smaller and not self.by_ceilings and self.target.can_refine
@@ -162,7 +146,7 @@ class PassLayout:
         return self.refinable and many and (self.plan.tier == Tier.INT4 or self.subgroup > 0)
 
     @property
-    def _int8_bytes(self) -> int:
+    def int8_bytes(self) -> int:
         """What reading one row's 8-bit codes and terms costs, in bytes."""
         return self.spec.dim + 96
 
@@ -251,11 +235,8 @@ class PassLayout:
     @cached_property
     def kept_capacity(self) -> int:
         """The size of each query's list of kept keys: all the seeds, and enough that cutting it to k frees half."""
-        least = max(
-            2 * self.job.k + (1024 if self.subgroup else 4096),
-            self.stripes * self.rows_read,
-            0 if self.screened else 2**24,
-        )
+        spare = 1024 if self.subgroup else 4096
+        least = max(2 * self.job.k + spare, self.stripes * self.rows_read, 0 if self.screened else 2**24)
         return min(self.job.eligible, max(least, min(self.job.eligible // 8, 2**22) // self.job.batch))
 
     @cached_property
@@ -284,79 +265,3 @@ class PassLayout:
     def scratch(self) -> int:
         """All the bytes that the pass needs, counting converted queries and a filter's list."""
         return sum(self.sizes) + self.job.batch * 16 * self.spec.dim + (4 * self.positions if self.listed else 0)
-
-    @property
-    def cost(self) -> float:
-        """An estimate of the pass's time in nanoseconds.
-
-        The constants are in bytes for a row: a gather costs at least 256, a sketch has 12 of terms and the float tier
-        4, and following a filter's list costs about 96. `idle` is how many times over the GPU could hold the scan's
-        programs.
-        """
-        job, tier, candidates, dim = self.job, self.plan.tier, self.plan.candidates, self.spec.dim
-        int8, whole = (max(size, 256) / GATHER_BYTES_PER_NS for size in (self._int8_bytes, self.spec.row_bytes))
-        fetch, waves = int8 if self.by_ceilings else whole, max(1, job.batch / (2 * self.target.units))
-        if not self.screened:
-            return 2 * LAUNCH_NS + self.positions * job.batch * fetch + job.eligible * waves * SELECT_NS
-        if self.subgroup:
-            return self._pca_cost(fetch, int8 if self.refining else fetch)
-        scanned = self.spec.row_bytes + 4 if tier == Tier.FLOAT else self.width + 12
-        read = (scanned + 96 * self.listed) / STREAM_BYTES_PER_NS
-        rate = PRODUCTS_PER_NS[tier]
-        if tier == Tier.INT8 or self.in_halves:
-            rate = PRODUCTS_PER_NS[Tier.INT8] * (1 if self.tile.resident else STREAMED_SHARE) / (1 + self.in_halves)
-        multiply = cdiv(job.batch, self.tile.queries) * self.tile.queries * (dim + 64) / rate
-        blocks = self.blocks * cdiv(job.batch, self.tile.queries)
-        idle = max(1, self.target.units * self.tile.per_unit / blocks)
-        seeds, others = self.stripes << self.group_bits, max(0, candidates - self.stripes // 2) << self.group_bits
-        scoring = min(job.eligible * fetch, seeds * fetch + others * (int8 if self.refining else fetch))
-        rereading = self.groups * (6 if self.seeded else 4) * self.bound_bytes / STREAM_BYTES_PER_NS
-        afterwards = job.batch * (rereading + scoring)
-        selection = waves * (SELECT_NS * seeds + (LAUNCH_NS if seeds > 128 else 0))
-        # Reading and multiplying overlap, but not fully when they take about as long.
-        return 6 * LAUNCH_NS + self.positions * math.cbrt(read**3 + multiply**3) * idle + afterwards + selection
-
-    def _pca_cost(self, seed_ns: float, candidate_ns: float) -> float:
-        """`cost` in a PCA tier, given the time to score a row.
-
-        The scan's programs run in waves, of which the last is short, and a short block is read less quickly. A group
-        costs about 10 bytes of traffic.
-        """
-        job, across = self.job, cdiv(self.job.batch, self.tile.queries)
-        waves = self.blocks * across / (self.target.units * self.tile.per_unit)
-        read = self.width * (1 + 0.5 * self.listed) / STREAM_BYTES_PER_NS * (1 + 0.4 / (1 << self.group_bits))
-        multiply = across * self.tile.queries * (self.width + MAXIMA_WIDTH / self.subgroup) / PCA_PRODUCTS_PER_NS
-        scan = self.positions * math.cbrt(read**3 + multiply**3) * max(1 / waves, 1 + 0.3 / waves)
-        scoring = self.stripes * self.rows_read * seed_ns + self.rows_rescored * candidate_ns * CANDIDATE_COST
-        each = self.spec.dim * self.width / 10_000 + self.groups * 10 / STREAM_BYTES_PER_NS + scoring
-        return 8 * LAUNCH_NS + LAST_TASK_NS * (job.batch >= ONE_WARP_BATCH) + scan + job.batch * each
-
-
-@functools.lru_cache(4096)
-def best_layout(target: vendors.GpuTarget, spec: VectorSpec, job: SearchJob, plan: Plan) -> tuple[PassLayout, float]:
-    """The pass that gets through the whole batch soonest, and how many nanoseconds the batch takes."""
-    listed = job.eligible * LISTED_SHARE <= job.slots and job.eligible <= MOST_LISTED
-    positions = job.eligible if listed else job.slots
-    choices = range(1 if plan.tier == Tier.EXACT else max(1, (positions // (8 * job.k + 256)).bit_length()))
-    shapes = [(bits, 0) for bits in choices]
-    if plan.planes:
-        shapes = list(
-            itertools.product(range(max(1, min(MOST_GROUP_BITS + 1, len(choices) - 1))), subgroups(job.batch))
-        )
-    best: tuple[PassLayout, float] | None = None
-    for batch in sorted({min(job.batch, MOST_QUERIES >> halvings) for halvings in range(16)}, reverse=True):
-        part = job._replace(batch=batch)
-        options = [PassLayout(target, spec, part, plan, bits, listed, subgroup=rows) for bits, rows in shapes]
-        budget = SCRATCH_BYTES
-        if batch == 1:  # if nothing fits, as when k is in the millions, stay near the least that will do
-            least = min(layout.scratch for layout in options)
-            budget = budget if least <= budget else least * 9 // 8
-        layout = min((one for one in options if one.scratch <= budget), key=lambda one: one.cost, default=None)
-        if layout is not None:
-            cost = layout.cost * job.batch / batch * max(1, layout.scratch / SCRATCH_BYTES)
-            if best is not None and cost > 1.25 * best[1]:  # smaller passes will only be slower
-                break
-            if best is None or cost < best[1]:
-                best = layout, cost
-    assert best is not None
-    return best

@@ -16,8 +16,9 @@ import triton.language as tl
 
 from sluicedb.backends.gpu.dense import hits, masks
 from sluicedb.backends.gpu.dense.arguments import HitArrays
+from sluicedb.backends.gpu.dense.costs import LAUNCH_NS
 from sluicedb.backends.gpu.dense.exact_score import ordered_sums, similarities
-from sluicedb.backends.gpu.dense.layout import LAUNCH_NS, code_width
+from sluicedb.backends.gpu.dense.layout import code_width
 from sluicedb.backends.gpu.dense.search import DenseSearch
 from sluicedb.backends.gpu.runtime.host_memory import row_runs
 from sluicedb.backends.gpu.runtime.launch import F32, I32, I64, Int, Long, Pointer, Variant, current_stream, kernel

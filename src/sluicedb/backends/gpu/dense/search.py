@@ -8,8 +8,9 @@ import torch
 
 from sluicedb.backends.gpu.dense import arguments, kernel_variants, masks
 from sluicedb.backends.gpu.dense.arguments import HitArrays
+from sluicedb.backends.gpu.dense.costs import best_layout
 from sluicedb.backends.gpu.dense.full_scores import score_batch
-from sluicedb.backends.gpu.dense.layout import SUBGROUPS, PassLayout, best_layout
+from sluicedb.backends.gpu.dense.layout import SUBGROUPS, PassLayout
 from sluicedb.backends.gpu.dense.pipeline import SearchContext, SearchPass
 from sluicedb.backends.gpu.dense.rescoring import RangeOutput
 from sluicedb.backends.gpu.runtime.launch import INTERPRETED, current_stream, load_ahead
