@@ -20,7 +20,7 @@ from sluicedb.core.bounds import PCA_TIERS, Tier
 from sluicedb.core.sizes import power_of_two
 
 INITIAL_CANDIDATES = {Tier.INT4: 200, Tier.INT8: 5, Tier.FLOAT: 2}  # assumed for each hit, until measured
-PCA_GROWTH = 14  # a PCA tier is assumed to pass e times more for each 1/14 of the squared norm in its tail
+PCA_GROWTH = 20  # a PCA tier is assumed to pass e times more for each 1/20 of the squared norm in its tail
 INT4_RISK = 1.05  # its candidates, and so its time, vary most from query to query, so it must win by a margin
 PILOT_BATCH = 4
 PILOT_PAIRS = 2**26  # an untried screen meets a few queries first if a search has this many query-row pairs
