@@ -26,7 +26,6 @@ from sluicedb.store.query.scope import SearchScope, VectorPlacement
 from sluicedb.store.query.search import find_top_k, make_rankers
 from sluicedb.store.schema.columns import id_column
 from sluicedb.store.schema.fields import Schema, check_settings, check_timeout, missing_settings
-from sluicedb.store.storage import catalogue
 from sluicedb.store.storage.backup import back_up
 from sluicedb.store.storage.changes import Change
 from sluicedb.store.storage.commits import Manifest
@@ -600,7 +599,7 @@ class Collection:
             logged_rows=version.starts[-1] - version.log.start,
             dead_rows=version.starts[-1] - version.live,
             bytes=self._handle.size(),
-            format=catalogue.VERSION,
+            format=self._handle.format,
         )
 
     def close(self) -> None:

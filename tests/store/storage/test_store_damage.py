@@ -85,6 +85,14 @@ def test_the_first_format_opens_and_takes_writes(stored, device):
         assert answers(db) == expected()
 
 
+def test_only_a_write_raises_the_format_version(stored):
+    db, other = reopened(stored), reopened(stored)
+    db.delete("no such id")
+    assert answers(db) == expected() and reopened(stored).info().format == 1
+    db.delete("020")
+    assert [each.info().format for each in (db, other, reopened(stored))] == [2, 2, 2]
+
+
 def test_the_first_formats_sketches_still_bound_its_scores(stored):
     """If this fails, the kernels read sketches differently: raise `sketches.VERSION`."""
     db = reopened(stored)
@@ -211,7 +219,7 @@ def test_commits_lost_from_sqlites_log_are_noticed(db, folder, tmp_path, harm):
 @pytest.mark.parametrize(
     ("statement", "words"),
     [
-        ("PRAGMA user_version = 2", "format version 2, newer than"),
+        ("PRAGMA user_version = 3", "format version 3, newer than"),
         ("DELETE FROM records WHERE number = (SELECT last FROM head)", "should hold commits"),
         ("UPDATE head SET last = last - 1", "head fails"),
     ],

@@ -27,7 +27,7 @@ from sluicedb.store.storage import connections
 from sluicedb.store.storage.connections import Connections, replaced_error
 from sluicedb.store.storage.sqlite_locks import registry_lock
 
-VERSION = 1
+VERSION = 2
 APPLICATION_ID = int.from_bytes(b"SLDB")
 TABLES = f"""
     PRAGMA auto_vacuum = FULL;
@@ -74,6 +74,7 @@ class Catalogue:
         # The next two show when another catalogue was copied over this one's file, which keeps the inode.
         self._identity: list[Any] | None = None  # empty for a catalogue that was made without one
         self._latest = 0, b""  # the number and checksum of the last record that was read or written
+        self.version = 0  # of the stored format, once the catalogue has been read
 
     @staticmethod
     def create(path: Path, manifest: bytes) -> None:
@@ -101,7 +102,10 @@ class Catalogue:
             return self.connections.query(partial(self._read, known))
 
     def commit(self, head: Head, body: bytes, check: Callable[[], None]) -> None:
-        """Durably add the record `head.last`, unless `check` raises. A manifest replaces all earlier records."""
+        """Durably add the record `head.last`, unless `check` raises. A manifest replaces all earlier records.
+
+        The same transaction raises an older format's version, so that older releases never meet a newer record.
+        """
 
         def transaction(cursor: Cursor) -> None:
             try:
@@ -111,12 +115,14 @@ class Catalogue:
                     why = "another process wrote without the collection's lock"
                     raise NotCommittedError(errno.EBUSY, why, str(self.path))
                 checksum = _insert(cursor, head, body)
+                if self.version < VERSION:
+                    cursor.execute(f"PRAGMA user_version = {VERSION}")
                 cursor.execute("COMMIT")
             except BaseException:
                 with suppress(sqlite3.Error):
                     cursor.connection.rollback()
                 raise
-            self._latest = head.last, checksum
+            self._latest, self.version = (head.last, checksum), VERSION
 
         with self._translate_errors:
             self.connections.write(transaction)
@@ -204,6 +210,7 @@ class Catalogue:
             raise FormatError(f"{self.path} is not a sluicedb catalogue, or it is damaged or truncated")
         if version > VERSION:
             raise newer_format_error(self.path, version, VERSION)
+        self.version = max(self.version, version)
 
 
 def _insert(cursor: Cursor, head: Head, body: bytes) -> bytes:

@@ -36,6 +36,11 @@ class Handle:
         self._unreleased = [True]  # popped by the one thread that releases the files
         self.closed = False
 
+    @property
+    def format(self) -> int:
+        """The version of the stored format, as of the last read."""
+        return self._reader.catalogue.version
+
     def latest(self) -> CollectionVersion:
         """Return the version that has every commit made so far."""
         return self.call(self._reader.latest)
