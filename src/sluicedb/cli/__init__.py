@@ -1,7 +1,7 @@
 """The `sluicedb` command. Each subcommand is a function whose docstring is its help.
 
-A subcommand's module is named after it, except that `search` also holds duplicates, and `maintenance` holds info,
-index, compact, verify, backup and doctor.
+A subcommand's module is named after it, except that `search` also holds duplicates, `rows` holds get and delete,
+and `maintenance` holds info, index, compact, verify, backup and doctor.
 These modules leave slow imports, such as PyArrow's, until their command runs.
 """
 
@@ -9,11 +9,13 @@ import atexit
 import gc
 import logging
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Annotated
 
 import typer
 
-from sluicedb.cli import demo, import_export, knn, maintenance, search
+import sluicedb
+from sluicedb.cli import demo, import_export, knn, maintenance, rows, search
 from sluicedb.cli.terminal import print_line
 
 # What bad input, a missing extra, the disk, the network or the device can raise. Anything else is a bug of ours.
@@ -26,10 +28,39 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.command("import")(import_export.import_file)
-UPKEEP = maintenance.info, maintenance.index, maintenance.compact, maintenance.verify, maintenance.backup
-for command in search.search, search.duplicates, import_export.export, *UPKEEP, demo.demo, knn.knn, maintenance.doctor:
-    app.command()(command)
+COMMANDS: dict[str, Callable[..., None]] = {
+    "import": import_export.import_file,
+    "search": search.search,
+    "get": rows.get,
+    "delete": rows.delete,
+    "duplicates": search.duplicates,
+    "export": import_export.export,
+    "info": maintenance.info,
+    "index": maintenance.index,
+    "compact": maintenance.compact,
+    "verify": maintenance.verify,
+    "backup": maintenance.backup,
+    "demo": demo.demo,
+    "knn": knn.knn,
+    "doctor": maintenance.doctor,
+}
+for name, command in COMMANDS.items():
+    app.command(name, short_help=command.__doc__)(command)  # Typer wraps a summary that it is given, and cuts its own
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print_line(f"sluicedb {sluicedb.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _program_options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Declare the options that come before a command."""
 
 
 class _WarningHandler(logging.Handler):

@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import re
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -11,8 +10,19 @@ from typer import Argument, BadParameter, Option
 
 import sluicedb
 from sluicedb.cli.embedding import MODEL_NAMES, Embedder
-from sluicedb.cli.options import Database, Device, Json, VectorsOn, Where, open_existing, parse_where
-from sluicedb.cli.terminal import TABLE_ROWS, id_column, number_column, print_json, print_rows, progress
+from sluicedb.cli.options import (
+    Database,
+    Device,
+    Fields,
+    Json,
+    VectorsOn,
+    Where,
+    check_fields,
+    open_existing,
+    parse_ids,
+    parse_where,
+)
+from sluicedb.cli.terminal import TABLE_ROWS, id_column, number_column, print_json, print_rows, progress, table_fields
 from sluicedb.core import memory
 from sluicedb.core.errors import InputError
 from sluicedb.core.files.paths import local_path
@@ -21,7 +31,6 @@ from sluicedb.formats.json_text import to_json, unique_keys
 
 DEFAULT_K = 10
 DUPLICATE_COSINE = 0.99
-TABLE_FIELDS, FIELDS_BESIDE_TEXT = 6, 2  # how many fields a table shows unless --field names some
 SCORE_NAMES = {"text": "bm25", "sparse": "dot"}
 
 MatchBy = Literal["words", "meaning", "both"]  # by BM25, by embedding, or by the two fused
@@ -35,7 +44,7 @@ def search(
     ] = None,
     vector: Annotated[str | None, Option(help="A query, as numbers: 0.1,0.2,0.3")] = None,
     like: Annotated[str | None, Option(help="Search with this id's vector, and leave it out.")] = None,
-    queries: Annotated[Path | None, Option(help="A .npy, .fvecs or .fbin file of queries.")] = None,
+    queries: Annotated[Path | None, Option(help="A file of queries: .npy, .fvecs, .fbin and the like.")] = None,
     sparse: Annotated[str | None, Option(help='A sparse query, as JSON: {"7": 0.5, "12": 2}')] = None,
     weights: Annotated[
         list[str] | None, Option("--weight", help="KIND=NUMBER, such as text=2, in a fused search. Repeatable.")
@@ -45,7 +54,7 @@ def search(
     where: Where = None,
     exclude: Annotated[list[str] | None, Option(help="An id to leave out. Repeatable.")] = None,
     group_by: Annotated[str | None, Option(help="Give the best row for each value of this field.")] = None,
-    fields: Annotated[list[str] | None, Option("--field", help="A field to show. Repeatable.")] = None,
+    fields: Fields = None,
     approximate: Annotated[bool, Option("--approximate", help="Use what `sluicedb index` made.")] = False,
     device: Device = "auto",
     vectors_on: VectorsOn = "auto",
@@ -55,7 +64,6 @@ def search(
     import pyarrow as pa
 
     from sluicedb.formats import column_values
-    from sluicedb.store.schema.fields import unknown_name_error
 
     vectors = sum(option is not None for option in (vector, like, queries))
     if vectors > 1 or not (vectors or question is not None or sparse is not None):
@@ -65,11 +73,9 @@ def search(
     if threshold is not None and (k or group_by or weights or approximate):
         raise BadParameter("--threshold cannot go with -k, --group-by, --weight or --approximate")
     with open_existing(database, device, vectors_on=vectors_on) as db, progress("Searching", measured=False):
-        info, known, query = db.info(), list(db.fields), {}
-        for name in fields or []:
-            if name not in known:
-                raise unknown_name_error("field", name, known)
-        excluded = _parse_ids(db, [*(exclude or []), *([] if like is None else [like])])
+        info, query = db.info(), {}
+        check_fields(db, fields)
+        excluded = parse_ids(db, [*(exclude or []), *([] if like is None else [like])])
         if like is not None:
             query["vector"] = _vector_of(db, excluded[-1])
         elif queries:
@@ -96,7 +102,7 @@ def search(
         text = {"text": found.text} if info.text else {}
         print_json({"metric": metric, "ids": found.ids, "scores": found.scores, "metadata": metadata, **text})
     else:
-        _print_hits(found, metric, info.text, fields or known[: FIELDS_BESIDE_TEXT if info.text else TABLE_FIELDS])
+        _print_hits(found, metric, info.text, fields or table_fields(info))
 
 
 def _print_hits(found: "sluicedb.Found", metric: str, has_text: bool, shown: list[str]) -> None:
@@ -110,16 +116,6 @@ def _print_hits(found: "sluicedb.Found", metric: str, has_text: bool, shown: lis
     )
     fixed = [*[number_column("query")] * many, number_column("rank"), id_column("id"), number_column(metric)]
     print_rows([*fixed, *["text"] * has_text, *shown], rows, sum(map(len, lists[0])), "hits")
-
-
-def _parse_ids(db: "sluicedb.Collection", texts: list[str]) -> list[Any]:
-    """Turn ids from the command line into the kind that the collection has."""
-    if db.info().ids != "integer":
-        return texts
-    for text in texts:
-        if not re.fullmatch(r"-?[0-9]+", text):
-            raise InputError(f"this collection's ids are integers, and {text!r} is not one")
-    return list(map(int, texts))
 
 
 def _vector_of(db: "sluicedb.Collection", name: int | str) -> Any:

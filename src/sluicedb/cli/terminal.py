@@ -8,9 +8,11 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.table import Column, Table
 
+import sluicedb
 from sluicedb.formats.json_text import to_json
 
 TABLE_ROWS = 200  # the most that a table shows
+TABLE_FIELDS, FIELDS_BESIDE_TEXT = 6, 2
 CELL_WIDTH = 50
 
 
@@ -31,6 +33,11 @@ def print_line(text: object, *, style: str | None = None, stderr: bool = False) 
 def table(*columns: Column | str, header: bool = True) -> Table:
     """A table without borders."""
     return Table(*columns, box=None, pad_edge=False, show_header=header)
+
+
+def table_fields(info: "sluicedb.Info") -> list[str]:
+    """The fields that a table of rows shows unless --field names some."""
+    return list(info.fields)[: FIELDS_BESIDE_TEXT if info.text else TABLE_FIELDS]
 
 
 def number_column(header: str) -> Column:
