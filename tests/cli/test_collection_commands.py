@@ -13,7 +13,7 @@ import pytest
 from cli_fixtures import assert_refused, stored, succeeds, written
 
 import sluicedb
-from sluicedb.formats import csv_reader, importing, jsonl_reader, parquet_reader
+from sluicedb.formats import csv_reader, jsonl_reader, parquet_reader, readers
 
 pytestmark = pytest.mark.oldest
 
@@ -28,7 +28,7 @@ VECTORS = np.arange(1, 25, dtype=np.float32).reshape(8, 3)
 
 @pytest.fixture(autouse=True)
 def tiny_batches(monkeypatch):
-    for module in csv_reader, jsonl_reader, parquet_reader, importing:
+    for module in csv_reader, jsonl_reader, parquet_reader, readers:
         monkeypatch.setattr(module, "BATCH_BYTES", 40)
 
 

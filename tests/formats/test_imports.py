@@ -156,6 +156,17 @@ def test_files_may_be_named_from_the_home_folder_but_not_by_an_address(run, monk
         (parquet_of, [pa.array([1001], pa.timestamp("ns"))], "text", ["1970-01-01 00:00:00.000001001"]),
         (parquet_of, [[math.nan]], "integer", [None]),
         (parquet_of, [[b"a"]], "text", ["a"]),
+        (parquet_of, [[[1]]], "text", ["[1]"]),
+        (parquet_of, [[{"a": 1, "b": {"c": [0.5, None]}}]], "text", ['{"a": 1, "b": {"c": [0.5, null]}}']),
+        (parquet_of, [pa.array([None], pa.struct({"a": pa.int8()}))], "text", [None]),
+        (parquet_of, [pa.array([{"a": 1}], pa.map_(pa.string(), pa.int8()))], "text", ['{"a": 1}']),
+        (
+            parquet_of,
+            [pa.array([{"t": 1}], pa.struct({"t": pa.timestamp("ns")}))],
+            "text",
+            ['{"t": "1970-01-01 00:00:00.000000001"}'],
+        ),
+        (json_of, ['{"a": 1.10}'], "text", ['{"a": 1.10}']),
     ],
 )
 def test_values_are_kept(run, make, values, kind, expected):
@@ -179,7 +190,9 @@ def test_values_are_kept(run, make, values, kind, expected):
         (json_of, [[19700]], "list of date", ["which time"]),
         (parquet_of, [[1700000000]], "timestamp with zone", ["which time"]),
         (parquet_of, [[[[1]]]], None, ["see --skip"]),
-        (parquet_of, [[[1]]], "text", ["'x' cannot be read as text"]),
+        (parquet_of, [[{"a": b"\xff"}]], "text", ["'x' cannot be read as text"]),
+        (parquet_of, [[{"a": 1}]], "integer", ["'x' cannot be read as integer"]),
+        (json_of, ['{"a": 1}'], "integer", ["'x'"]),
     ],
 )
 def test_what_would_change_is_refused(run, make, values, kind, words):

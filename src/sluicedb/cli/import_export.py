@@ -15,10 +15,16 @@ from sluicedb.cli.terminal import print_json, print_line, print_outcome, progres
 from sluicedb.core.errors import InputError, PathExistsError
 from sluicedb.core.files.paths import local_path
 
+PASSAGE_SIZE = 600  # about the 128 tokens that the model of --embed reads
+FILE_HELP = (
+    "A table (.parquet, .arrow, .feather, .jsonl, .json, .csv), vectors (.npy, .npz, .safetensors, .h5, .fvecs, "
+    ".bvecs, .fbin, .u8bin, GloVe text), or a folder of Parquet, Arrow, text or Markdown files."
+)
+
 
 def import_file(
     database: Database,
-    file: Annotated[Path, Argument(help=".npy, .fvecs, .fbin, .jsonl, .csv, .parquet, or a folder of Parquet.")],
+    file: Annotated[Path, Argument(help=FILE_HELP)],
     metric: Annotated[MetricChoice | None, Option(help="For a new collection; the file's, else cosine.")] = None,
     dtype: Annotated[DtypeChoice | None, Option(help="For a new collection; the file's unless given.")] = None,
     upsert: Annotated[bool, Option("--upsert", help="Replace rows whose ids exist, instead of failing.")] = False,
@@ -29,15 +35,18 @@ def import_file(
     embed: Annotated[bool, Option("--embed", help="Make vectors from the text, with the demo's model.")] = False,
     stemmer: Annotated[str | None, Option(help="The text's language, such as english, to match stems.")] = None,
     first_id: Annotated[int | None, Option(help="Number rows that have no ids from here.")] = None,
-    metadata: Annotated[Path | None, Option(help="A table with a row for each vector of an array file.")] = None,
+    metadata: Annotated[Path | None, Option(help="A table with a row for each vector of a file of vectors.")] = None,
     types: Annotated[list[str] | None, Option("--type", help="COLUMN=KIND, such as zip=text. Repeatable.")] = None,
     skip: Annotated[list[str] | None, Option(help="A column to leave out. Repeatable.")] = None,
-    encoding: Annotated[str, Option(help="Of CSV and JSON Lines.")] = "utf-8-sig",
+    encoding: Annotated[str, Option(help="Of any text file.")] = "utf-8-sig",
+    passage_size: Annotated[
+        int, Option(min=0, help="Most characters in a document's row; 0 for whole files.")
+    ] = PASSAGE_SIZE,
     timeout: Timeout = None,
     as_json: Json = False,
 ) -> None:
     """Import a file into a collection, making the collection if need be. All rows go in, or none."""
-    from sluicedb.formats import importing
+    from sluicedb.formats import importing, readers
     from sluicedb.formats.column_mapping import PANDAS_INDEX, SPARSE_NAMES, ColumnMapping
     from sluicedb.store.storage.folder import Folder
     from sluicedb.store.storage.handle import remove_on_failure
@@ -50,7 +59,7 @@ def import_file(
         raise InputError(f"--encoding is {encoding!r}, which is not a text encoding that Python knows") from None
 
     settings: dict[str, Any] = {"metric": metric, "dtype": dtype, "stemmer": stemmer, "model": MODEL if embed else None}
-    schemas = importing.read_schemas(file, encoding)
+    schemas = readers.read_schemas(file, encoding)
     if not Folder(database).catalogue.exists():
         unset = [name for name, value in settings.items() if value is None]
         settings |= importing.common_settings(file, schemas, unset)
@@ -75,14 +84,18 @@ def import_file(
             stored_kinds=before.fields,
             stored_id_kind=before.ids,
             encoding=encoding,
+            passage_size=passage_size,
         )
-        batches = importing.read_ahead(importing.read_batches(file, metadata, mapping, first_id))
+        batches = importing.read_ahead(readers.read_batches(file, metadata, mapping, first_id))
         if before.model in MODEL_NAMES:
             embedder = functools.cache(Embedder)  # the model loads only if it is needed
             batches = importing.embed_batches(batches, file, lambda *given: embedder().embed(*given), embed, show)
         elif before.dim is None and not schemas:
             batches = importing.refuse_stray_vectors(batches, file, mapping)
-        count = importing.write_batches(db, file, batches, upsert, show)
+        if upsert and (documents := readers.document_names(file, mapping)):
+            count = importing.replace_documents(db, file, documents, batches, show)
+        else:
+            count = importing.write_batches(db, file, batches, upsert, show)
         after = db.info()
     if as_json:
         shown = ("rows", "metric", "dtype", "ids", "fields", "dim", "text", "sparse", "model")

@@ -1,6 +1,7 @@
-"""Files that hold nothing but vectors: .npy, .fvecs and .fbin. They are memory-mapped, not read."""
+"""Files that hold nothing but vectors: .npy, and those of the ANN benchmarks. They are memory-mapped, not read."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,38 +21,45 @@ def map_npy(path: Path) -> NDArray[Any]:
         raise FormatError(f"{path} is not a .npy file of numbers: {error}") from error
 
 
-def _map_fvecs(path: Path) -> NDArray[Any]:
-    """In .fvecs, each row is its width as an int32, and then that many float32."""
-    words = _map_int32(path)
-    dim = int(words[0])
-    if dim < 1 or len(words) % (dim + 1):
-        problem = f"{words.nbytes:,} bytes do not make rows of {dim:,} numbers"
-        raise FormatError(f"{path} is truncated or not .fvecs: {problem}")
-    rows = words.reshape(-1, dim + 1)
-    if len(odd := np.flatnonzero(rows[:, 0] != dim)):
-        row = odd[0]
-        raise FormatError(f"row {row:,} of {path} says it has {rows[row, 0]:,} components, but the first has {dim}")
-    return rows.view("<f4")[:, 1:]
+def _map_vecs(component: str, path: Path) -> NDArray[Any]:
+    """In .fvecs and .bvecs, each row is its width as an int32, and then that many components."""
+    data = _map_bytes(path, 5)
+    dim = int(data[:4].view("<i4")[0])
+    if dim < 1 or len(data) % (row_bytes := 4 + dim * np.dtype(component).itemsize):
+        problem = f"{len(data):,} bytes do not make rows of {dim:,} numbers"
+        raise FormatError(f"{path} is truncated or not {path.suffix}: {problem}")
+    rows = data.reshape(-1, row_bytes)
+    widths = rows[:, :4].view("<i4")[:, 0]
+    if widths.min() != widths.max():
+        row = int((widths != dim).argmax())
+        raise FormatError(f"row {row:,} of {path} says it has {widths[row]:,} components, but the first has {dim}")
+    return rows[:, 4:].view(component)
 
 
-def _map_fbin(path: Path) -> NDArray[Any]:
-    """.fbin has the number of rows and their width as uint32, and then the float32 values."""
-    words = _map_int32(path)
-    rows, dim = words[:2].view("<u4").tolist()
-    if len(words) != 2 + rows * dim:
-        problem = f"it says {rows:,} x {dim:,} numbers, but has {len(words) - 2:,}"
-        raise FormatError(f"{path} is truncated or not .fbin: {problem}")
-    return words[2:].view("<f4").reshape(rows, dim)
+def _map_bin(component: str, path: Path) -> NDArray[Any]:
+    """.fbin, .u8bin and .i8bin have the number of rows and their width as uint32, and then the components."""
+    data = _map_bytes(path, 8)
+    rows, dim = data[:8].view("<u4").tolist()
+    if len(data) != 8 + rows * dim * np.dtype(component).itemsize:
+        problem = f"it says {rows:,} x {dim:,} numbers, but has {len(data) - 8:,} bytes of them"
+        raise FormatError(f"{path} is truncated or not {path.suffix}: {problem}")
+    return data[8:].view(component).reshape(rows, dim)
 
 
-def _map_int32(path: Path) -> NDArray[Any]:
-    size = path.stat().st_size
-    if size < 8 or size % 4:
+def _map_bytes(path: Path, least: int) -> NDArray[Any]:
+    if (size := path.stat().st_size) < least:
         raise FormatError(f"{path} is truncated or not {path.suffix}: it has {size:,} bytes")
-    return np.asarray(np.memmap(path, "<i4", "r"))
+    return np.asarray(np.memmap(path, np.uint8, "r"))
 
 
-READERS = {".npy": map_npy, ".fvecs": _map_fvecs, ".fbin": _map_fbin}
+READERS: dict[str, Callable[[Path], NDArray[Any]]] = {
+    ".npy": map_npy,
+    ".fvecs": partial(_map_vecs, "<f4"),
+    ".bvecs": partial(_map_vecs, "u1"),
+    ".fbin": partial(_map_bin, "<f4"),
+    ".u8bin": partial(_map_bin, "u1"),
+    ".i8bin": partial(_map_bin, "i1"),
+}
 
 
 def map_vectors(path: Path) -> NDArray[Any]:

@@ -15,6 +15,7 @@ from sluicedb.store.schema.fields import MAX_FIELDS, SPARSE, TEXT, unknown_name_
 from sluicedb.store.schema.kinds import Column
 
 VECTOR_NAMES = ("vector", "embedding", "vectors", "embeddings", "emb", "values")
+ID_NAMES = ("id", "_id")
 SPARSE_NAMES = ("sparse", "sparse_values", "sparse_vector")
 BATCH_BYTES = 2**24  # about how much of a file is read at a time
 PANDAS_INDEX_PREFIX = "__index_level_"  # how pandas names an index in Parquet
@@ -30,6 +31,12 @@ class RowBatch(NamedTuple):
     rows: int  # how many
     progress: float  # the share of the file that has been read
     start: str  # where the rows begin, for errors, such as "line 12"
+
+    def part(self, span: slice) -> Self:
+        """Some consecutive rows of the batch."""
+        ids, vectors = (None if values is None else values[span] for values in (self.ids, self.vectors))
+        fields = {name: values[span] for name, values in self.fields.items()}
+        return self._replace(ids=ids, vectors=vectors, fields=fields, rows=span.stop - span.start)
 
 
 @dataclass(frozen=True)
@@ -50,7 +57,9 @@ class ColumnMapping:
     declared_kinds: dict[str, str] = field(default_factory=dict)  # by column, from --type
     stored_kinds: dict[str, str] = field(default_factory=dict)  # of the fields that the collection already has
     stored_id_kind: str | None = None
+    usual_ids: Sequence[str] = ID_NAMES
     encoding: str = "utf-8-sig"
+    passage_size: int = 0  # the most characters in a passage of a document, or 0 for no limit
     seen: set[str] = field(default_factory=set)  # the columns met so far; copies of the mapping share this set
     exported_fields: dict[str, str] = field(default_factory=dict)  # by column, from the file's exported schema
     exported_kinds: dict[str, str] = field(default_factory=dict)  # likewise
@@ -61,7 +70,7 @@ class ColumnMapping:
 
     def find_id(self, names: Sequence[str]) -> str | None:
         """The column of ids. It is an error if the option names one that is not there."""
-        found = self._find(names, self.id_column, ["id"])
+        found = self._find(names, self.id_column, self.usual_ids)
         if found is None and self.id_column:
             raise unknown_name_error("column", self.id_column, names)
         return found
@@ -82,9 +91,14 @@ class ColumnMapping:
         return self._find(names, self.sparse_column, SPARSE_NAMES)
 
     @cached_property
-    def is_sparse(self) -> Callable[[str], bool]:
-        """A cached test of whether an object under some name is a sparse vector, and not nested fields."""
-        return lru_cache(MAX_FIELDS)(lambda name: bool(self.find_sparse([name])))
+    def is_whole(self) -> Callable[[str], bool]:
+        """A cached test of whether an object is one value, as a sparse vector or by --type, and not several fields."""
+
+        @lru_cache(MAX_FIELDS)
+        def test(column: str) -> bool:
+            return bool(self.find_sparse([column]) or self.declared_kind(column, self._field_name(column)))
+
+        return test
 
     def is_searchable(self, names: Sequence[str]) -> bool:
         """Whether these columns give rows something to search by. A table beside an array file needs nothing."""

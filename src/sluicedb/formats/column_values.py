@@ -16,9 +16,10 @@ from numpy.typing import NDArray
 from sluicedb.core import sequences
 from sluicedb.core.errors import InputError, InputTypeError
 from sluicedb.formats import text_cells
+from sluicedb.formats.cell_spellings import NUMPY_SCALAR
 from sluicedb.formats.column_mapping import ColumnMapping, RowBatch
-from sluicedb.formats.json_text import parse_json
-from sluicedb.store.schema import kinds
+from sluicedb.formats.json_text import parse_json, to_json, unique_keys
+from sluicedb.store.schema import kinds, times
 from sluicedb.store.schema.columns import sparse_column
 from sluicedb.store.schema.fields import SPARSE
 from sluicedb.store.schema.kinds import KINDS, LIST, TIMES, ArrowType, Column
@@ -83,6 +84,8 @@ def _to_field(values: Values, column: str, mapping: ColumnMapping, name: str | N
     kind, declared = mapping.kind(column, name), mapping.declared_kind(column, name)
     if isinstance(values, list):
         values = text_cells.restore_infinities(values) if kind in ("float", f"{LIST}float") else values
+    elif declared == "text" and pa.types.is_nested((values := sequences.plain_arrow(values)).type):
+        values = _to_json_texts(values, column)
     elif declared:
         element = _element_type((values := sequences.plain_arrow(values)).type)
         # The given type may not be storable, so it is cast first. Floats and text are not, because they have their own
@@ -97,6 +100,35 @@ def _to_field(values: Values, column: str, mapping: ColumnMapping, name: str | N
     if KINDS[array.type] == "text":
         return text_cells.parse(array, kind, column, name_row)
     return _cast(array, kind, column, name_row) if declared or KINDS[array.type] == "list of text" else array
+
+
+def _to_json_texts(values: Column, column: str) -> Column:
+    """Write each struct, map or list as JSON."""
+    try:
+        return pa.array([None if row is None else to_json(row) for row in _to_objects(values)], pa.large_string())
+    except (TypeError, ValueError) as error:
+        raise InputError(f"the column {column!r} cannot be read as text: {error}; see --skip") from None
+
+
+def _to_objects(values: Column) -> list[Any]:
+    """Convert Arrow values to those of JSON. Times and decimals become text, with every digit."""
+    given = (values := sequences.plain_arrow(values)).type
+    if pa.types.is_map(given):
+        pairs = _to_objects(values.cast(pa.list_(pa.struct([given.key_field, given.item_field]))))
+        return [row if row is None else unique_keys([tuple(pair.values()) for pair in row]) for row in pairs]
+    if pa.types.is_struct(given):
+        members = {member.name: _to_objects(each) for member, each in zip(given, values.flatten(), strict=True)}
+        rows: list[Any] = [{name: each[row] for name, each in members.items()} for row in range(len(values))]
+    elif sequences.is_list(given):
+        elements = iter(_to_objects(values.flatten()))
+        rows = [list(itertools.islice(elements, length)) for length in kinds.list_lengths(values)]
+    elif pa.types.is_temporal(given):
+        rows = times.as_text(values).to_pylist()
+    elif pa.types.is_floating(given) or pa.types.is_integer(given) or given in (pa.bool_(), pa.null()):
+        rows = [None if row != row else row for row in values.to_pylist()]
+    else:
+        rows = values.cast(pa.large_string()).to_pylist()
+    return [row if valid else None for row, valid in zip(rows, values.is_valid().to_pylist(), strict=True)]
 
 
 def _element_type(given: ArrowType) -> ArrowType:
@@ -126,6 +158,8 @@ def _to_storable(values: Values, name: str, name_row: RowNamer) -> Column:
 
 def parse_lists(cells: Column, name_row: RowNamer) -> Column:
     """Parse text such as "[1, 2]", "1,2" or "[1 2]" into lists of numbers."""
+    if pc.match_substring(cells, "np.").true_count:
+        cells = pc.replace_substring_regex(cells, NUMPY_SCALAR + r"([^()]*)\)", r"\1")
     bare = pc.utf8_trim(cells.fill_null(""), "[](){} \t\r\n")
     if (row := pc.index(bare, "").as_py()) >= 0:
         raise InputError(f"{name_row(row)} has no vector")

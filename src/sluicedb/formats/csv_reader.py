@@ -1,13 +1,12 @@
 """Read CSV: find the header and the separator, decide each column's kind in one pass, and convert in a second."""
 
 import csv
-import io
 import itertools
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple, cast
 
 import numpy as np
 import pyarrow as pa
@@ -18,6 +17,7 @@ from sluicedb.core.errors import InputError
 from sluicedb.formats import column_values, text_cells
 from sluicedb.formats.column_mapping import BATCH_BYTES, PANDAS_INDEX, ColumnMapping, RowBatch
 from sluicedb.formats.exported_schema import SCHEMA_KEY, ExportedSchema, from_json
+from sluicedb.formats.text_files import open_text
 from sluicedb.store.schema.fields import SPARSE
 from sluicedb.store.schema.kinds import Column
 
@@ -152,7 +152,7 @@ def _parse_vectors(block: CsvBlock, columns: list[str]) -> Column:
 def _header_candidates(path: Path, mapping: ColumnMapping) -> Iterator[CsvHeader]:
     """Split each of the first lines by each separator. For a line, the split with the most names comes first."""
     csv.field_size_limit(2**28)
-    with path.open(encoding=mapping.encoding, newline="") as file:
+    with open_text(path, mapping.encoding, newline="") as (file, _):
         lines = [*itertools.islice(file, TITLE_LINES), *file.readlines(HEADER_CHARACTERS)]
     for at, line in enumerate(lines[:TITLE_LINES]):
         if line.strip().strip(f"{DELIMITERS} "):
@@ -187,11 +187,11 @@ def _find_header(path: Path, mapping: ColumnMapping) -> CsvHeader:
     headers = [exported] if exported else [header for header in headers if not header.schema_cell]
     if not headers:
         raise InputError("it is empty")
-    wanted_id = (mapping.id_column or "id").casefold()
+    wanted_ids = {name.casefold() for name in ([mapping.id_column] if mapping.id_column else mapping.usual_ids)}
     usable = [header for header in headers if mapping.is_searchable(header.names)]
     if not usable:
         raise mapping.no_vector_error(headers[0].names)
-    with_ids = (header for header in usable if wanted_id in map(str.casefold, header.names))
+    with_ids = (header for header in usable if wanted_ids.intersection(map(str.casefold, header.names)))
     widest = (h for h in with_ids if all(above.width < h.width for above in usable if above.line < h.line))
     header = next(widest, usable[0])
     if repeated := [name for name, times in Counter(header.names).items() if name and times > 1]:
@@ -207,8 +207,9 @@ def _read_blocks(path: Path, mapping: ColumnMapping, header: CsvHeader) -> Itera
     """
     texts: list[str] = []
     lines: list[int] = []
-    width, size, done = len(header.names), path.stat().st_size, 0
-    with path.open("rb") as raw, io.TextIOWrapper(raw, mapping.encoding, newline="") as file:
+    width, done = len(header.names), 0
+    with open_text(path, mapping.encoding, newline="") as (file, progress):
+        position = cast(BinaryIO, file.buffer).tell  # in the decompressed bytes
         body = itertools.islice(file, header.line, None)
         reader = csv.reader(body, delimiter=header.delimiter, skipinitialspace=True, strict=True)
         line = first = header.line + 1
@@ -217,9 +218,9 @@ def _read_blocks(path: Path, mapping: ColumnMapping, header: CsvHeader) -> Itera
                 texts += row if len(row) == width else _fit_row(row, line, width)
                 lines.append(line)
                 line = first + reader.line_num
-                if 64 * len(texts) > BATCH_BYTES or (not len(lines) % 16 and raw.tell() - done > BATCH_BYTES):
-                    done = raw.tell()
-                    yield from _to_block(header, texts, lines, done / size)
+                if 64 * len(texts) > BATCH_BYTES or (not len(lines) % 16 and position() - done > BATCH_BYTES):
+                    done = position()
+                    yield from _to_block(header, texts, lines, progress())
                     texts, lines = [], []
         except csv.Error as error:
             raise InputError(f"the row at line {line:,} has a stray or unclosed quote ({error})") from None

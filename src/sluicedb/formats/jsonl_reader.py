@@ -1,6 +1,5 @@
-"""Read JSON Lines: one object on each line, whose nested objects become columns with dotted names."""
+"""Read JSON Lines, or a JSON array of objects. Nested objects become columns with dotted names."""
 
-import io
 import itertools
 import json
 import math
@@ -12,14 +11,15 @@ from sluicedb.core.errors import InputError
 from sluicedb.formats import column_values
 from sluicedb.formats.column_mapping import BATCH_BYTES, ColumnMapping, RowBatch
 from sluicedb.formats.exported_schema import SCHEMA_KEY, ExportedSchema, from_json
-from sluicedb.formats.json_text import parse_json, unique_keys
+from sluicedb.formats.json_text import array_items, parse_json, unique_keys
+from sluicedb.formats.text_files import format_suffix, open_text
 from sluicedb.store.query.results import CLASH_PREFIX, ROW_COLUMNS
 from sluicedb.store.schema.fields import MAX_FIELDS
 from sluicedb.store.schema.kinds import LIST
 
 TEXT_KINDS = ("text", f"{LIST}text")
 
-NumberedLines = list[tuple[int, str]]
+Lines = list[tuple[str, str]]  # the place of each row, such as "line 3" or "item 3", and its text
 
 
 class NumberLiteral(str):
@@ -31,24 +31,37 @@ _parse_keeping_literals = json.JSONDecoder(parse_float=NumberLiteral, parse_int=
 
 def read(path: Path, mapping: ColumnMapping) -> Iterator[RowBatch]:
     """Yield a file's rows in batches."""
-    size, first = path.stat().st_size, 1
     mapping = mapping.with_schema(next(iter(read_schemas(path, mapping)), None))
-    with path.open("rb") as raw, io.TextIOWrapper(raw, mapping.encoding) as file:
-        while texts := file.readlines(BATCH_BYTES // 4):
-            if lines := [(number, line) for number, line in enumerate(texts, first) if not line.isspace()]:
-                yield _to_batch(lines, mapping, raw.tell() / size)
-            first += len(texts)
+    lines: Lines = []
+    size = 0
+    for place, text, progress in _row_texts(path, mapping):
+        lines.append((place, text))
+        if (size := size + len(text)) >= BATCH_BYTES // 4:
+            yield _to_batch(lines, mapping, progress())
+            lines, size = [], 0
+    if lines:
+        yield _to_batch(lines, mapping, 1.0)
 
 
 def read_schemas(path: Path, mapping: ColumnMapping) -> list[ExportedSchema]:
-    """The schema that `export` recorded on the first line, if there is one."""
-    with path.open(encoding=mapping.encoding) as file:
-        number, line = next(((number, line) for number, line in enumerate(file, 1) if not line.isspace()), (0, ""))
-    row = _parse_line(line, number, parse_json) if SCHEMA_KEY in line else {}
+    """The schema that `export` recorded in the first row, if there is one."""
+    place, text, _ = next(_row_texts(path, mapping), ("", "", None))
+    row = _parse_line(text, place, parse_json) if SCHEMA_KEY in text else {}
     return [from_json(json.dumps(row[SCHEMA_KEY]))] if SCHEMA_KEY in row else []
 
 
-def _to_batch(lines: NumberedLines, mapping: ColumnMapping, progress: float) -> RowBatch:
+def _row_texts(path: Path, mapping: ColumnMapping) -> Iterator[tuple[str, str, Callable[[], float]]]:
+    """Yield each row's place and text, with a function that gives the share of the file that has been read."""
+    with open_text(path, mapping.encoding) as (file, progress):
+        is_array = format_suffix(path) == ".json" and file.read(2**12).lstrip().startswith("[")
+        file.seek(0)
+        noun, texts = ("item", array_items(file, BATCH_BYTES // 16)) if is_array else ("line", file)
+        for number, text in enumerate(texts, 1):
+            if not text.isspace():
+                yield f"{noun} {number:,}", text, progress
+
+
+def _to_batch(lines: Lines, mapping: ColumnMapping, progress: float) -> RowBatch:
     """Parse lines into a batch.
 
     They are parsed again, more slowly, where it matters how a number is written: in a column that --type makes text,
@@ -66,19 +79,19 @@ def _to_batch(lines: NumberedLines, mapping: ColumnMapping, progress: float) -> 
             else:
                 _check_magnitudes(written[name], name, lines)
     columns = {name: [None] * len(lines) for name in mapping.exported_kinds} | columns  # a missing value has no key
-    return column_values.to_batch(columns, len(lines), mapping, lambda row: f"line {lines[row][0]:,}", progress)
+    return column_values.to_batch(columns, len(lines), mapping, lambda row: lines[row][0], progress)
 
 
-def _to_columns(lines: NumberedLines, mapping: ColumnMapping, parse: Callable[[str], Any]) -> dict[str, list[Any]]:
+def _to_columns(lines: Lines, mapping: ColumnMapping, parse: Callable[[str], Any]) -> dict[str, list[Any]]:
     """Parse lines into a list of values for each key, with None where a line lacks the key."""
-    rows = [_to_row(line, number, mapping, parse) for number, line in lines]
+    rows = [_to_row(line, place, mapping, parse) for place, line in lines]
     names = dict.fromkeys(itertools.chain.from_iterable(rows))
     if len(names) > MAX_FIELDS + len(ROW_COLUMNS):
         raise InputError(f"it has {len(names):,} different keys; a collection has at most {MAX_FIELDS:,} fields")
     return {name: [row.get(name) for row in rows] for name in names}
 
 
-def _parse_line(line: str, number: int, parse: Callable[[str], Any]) -> dict[str, Any]:
+def _parse_line(line: str, place: str, parse: Callable[[str], Any]) -> dict[str, Any]:
     """Parse a line that must hold one JSON object."""
     try:
         value = parse(line)
@@ -86,27 +99,28 @@ def _parse_line(line: str, number: int, parse: Callable[[str], Any]) -> dict[str
         why = f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
         if line.startswith("\ufeff"):
             why = "it starts with a byte order mark, which only the first line may have, and only in utf-8-sig"
-        raise InputError(f"line {number:,} is not one whole JSON object ({why}): {line.strip()!r:.40}") from None
+        raise InputError(f"{place} is not one whole JSON object ({why}): {line.strip()!r:.40}") from None
     if not isinstance(value, dict):
-        raise InputError(f"line {number:,} is not a JSON object; JSON Lines has one a line, and no list around them")
+        advice = "; JSON Lines has one a line, and no list around them, so name a file with a list .json"
+        raise InputError(f"{place} is not a JSON object{advice * place.startswith('line')}")
     return value
 
 
-def _to_row(line: str, number: int, mapping: ColumnMapping, parse: Callable[[str], Any]) -> dict[str, Any]:
+def _to_row(line: str, place: str, mapping: ColumnMapping, parse: Callable[[str], Any]) -> dict[str, Any]:
     """Parse a line into its values, by their dotted names."""
-    value = _parse_line(line, number, parse)
+    value = _parse_line(line, place, parse)
     value.pop(SCHEMA_KEY, None)
     try:
         return unique_keys(_flatten(value, mapping, "")) if dict in map(type, value.values()) else value
     except ValueError as error:
-        raise InputError(f"at line {number:,}, {error} once nested names are joined with dots") from None
+        raise InputError(f"at {place}, {error} once nested names are joined with dots") from None
 
 
 def _flatten(row: Mapping[str, Any], mapping: ColumnMapping, prefix: str) -> list[tuple[str, Any]]:
     """List a nested object's values under dotted names. A sparse vector stays whole."""
     pairs = []
     for name, value in row.items():
-        if isinstance(value, dict) and not mapping.is_sparse(prefix + name):
+        if isinstance(value, dict) and not mapping.is_whole(prefix + name):
             pairs += _flatten(value, mapping, f"{prefix}{name}.")
         else:
             pairs.append((prefix + name, value))
@@ -120,11 +134,11 @@ def _elements(values: list[Any]) -> list[Any]:
     return [each for value in values for each in (value if isinstance(value, list) else [value])]
 
 
-def _check_magnitudes(written: list[Any], name: str, lines: NumberedLines) -> None:
+def _check_magnitudes(written: list[Any], name: str, lines: Lines) -> None:
     """Refuse a number that is written as finite, but would be read as an infinity."""
-    for value, (number, _) in zip(written, lines, strict=True):
+    for value, (place, _) in zip(written, lines, strict=True):
         if any(isinstance(each, NumberLiteral) and math.isinf(float(each)) for each in _elements([value])):
-            raise InputError(f"the column {name!r} at line {number:,} has a number that is too large for a float")
+            raise InputError(f"the column {name!r} at {place} has a number that is too large for a float")
 
 
 def _to_text(value: Any, keep_list: bool = False) -> str | list[Any] | None:

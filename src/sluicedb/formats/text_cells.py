@@ -16,16 +16,15 @@ import pyarrow.compute as pc
 
 from sluicedb.core import sequences
 from sluicedb.core.errors import InputError
+from sluicedb.formats import cell_spellings
+from sluicedb.formats.cell_spellings import BRACED_GUID, DATE, JSON_LIST, POSTGRESQL_ARRAY, PYTHON_LIST, TIME
 from sluicedb.formats.json_text import INFINITIES
 from sluicedb.store.schema import kinds, times
 from sluicedb.store.schema.kinds import LIST, TIMES, TYPES, Column
 from sluicedb.store.schema.times import RowNamer
 
-DATE = r"\d{4}-\d\d-\d\d"
-TIME = DATE + r"[T ]\d\d:\d\d(:\d\d(\.\d+)?)?"
-ELEMENT = r'\s*("([^"\\]|\\.)*"|-?(0|[1-9]\d*)(\.\d+)?(e[+-]?\d+)?|true|false|null)\s*'
 MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
-MISSING = r"|n/?a|nan|null|none|#n/a|\\N"
+MISSING = r"|n/?a|nan|null|none|#n/a|\\N|<NA>|(?-i:NaT)"
 PATTERNS = {  # a cell gets the label of the first pattern that it matches
     "missing": MISSING,
     "integer": r"0|-?[1-9]\d{0,18}",
@@ -36,12 +35,18 @@ PATTERNS = {  # a cell gets the label of the first pattern that it matches
     "date": DATE,
     "timestamp": TIME,
     "timestamp with zone": TIME + r"(Z|[+-]\d\d(:?\d\d)?)",
-    "list": rf"\[({ELEMENT}(,{ELEMENT})*)?\]",
+    "list": JSON_LIST,
+    "printed list": PYTHON_LIST,
+    "guid": BRACED_GUID,
+    "array": POSTGRESQL_ARRAY,
+    "letter": "(?-i:t|f)",  # PostgreSQL's booleans
     "local number": r"-?\d{1,3}([,.' \x{a0}\x{202f}]\d{3}){1,2}([.,]\d+)?|-?\d+,\d+"
     r"|[$€£¥] ?-?[\d.,]+|-?[\d.,]+( ?[%$€£¥]| \pL{1,3})",
     "local date": rf"(\d\d?[./-]\d\d?[./-]\d{{4}}|\d\d?/\d\d?/\d\d|\d{{4}}[./]\d\d?[./]\d\d?"
     rf"|\d\d?[ -]{MONTH}[ -]\d{{2,4}}|{MONTH} \d\d?, \d{{4}})( \d\d?:\d\d.*)?",
 }
+# These are also ordinary text, such as the "f" beside "m". They count as text unless the whole column is alike.
+TEXT_LIKE = ("printed list", "guid", "array", "letter")
 AMBIGUOUS_ADVICE = {
     "local number": "write numbers as 1234.5, without units or separators",
     "local date": "write dates as 2024-01-31",
@@ -60,6 +65,7 @@ class KindInference:
         self.name = name
         self._counts: Counter[str] = Counter()
         self._examples: dict[str, str] = {}
+        self._elements: KindInference | None = None  # of the cells that are PostgreSQL's arrays
 
     def add(self, cells: Column, name_row: RowNamer) -> None:
         """Count a batch of cells, and keep the first example of each pattern for errors."""
@@ -72,6 +78,9 @@ class KindInference:
             if not len(found := texts.filter(fitting)) or (label == "integer" and _fails(_to_integers, found)):
                 continue
             self._counts[label] += int(counts[fitting].sum())
+            if label == "array":
+                self._elements = self._elements or KindInference(self.name)
+                self._elements.add(cell_spellings.postgresql_elements(found).flatten().drop_null(), str)
             if label not in self._examples:
                 row = pc.index(cells, found[0]).as_py()
                 self._examples[label] = f"{found[0].as_py()!r:.40} ({name_row(row)})"
@@ -90,11 +99,20 @@ class KindInference:
         counts = Counter({label: count for label, count in self._counts.items() if label != "missing"})
         if not counts:
             return "null"
+        if counts.keys() == {"letter"}:
+            return "boolean"
+        if counts.keys() <= {"list", "printed list"}:
+            return "list"
+        if counts.keys() == {"array"} and self._elements:
+            return LIST + self._elements.element_kind()
+        for label in counts.keys() & TEXT_LIKE:
+            counts["text"] += counts.pop(label)
+            self._examples.setdefault("text", self._examples[label])
         if counts.keys() == {"integer", "float"}:
             return "float"
         if counts.keys() == {"date", "timestamp"}:
             return "timestamp"
-        if len(counts) == 1 and (only := next(iter(counts))) in (*TYPES, "list"):
+        if len(counts) == 1 and (only := next(iter(counts))) in TYPES:
             return only
         codes = {"padded", "code", "integer", "float"} if counts["padded"] else {"code", "integer"}
         if 2 * (counts["text"] + counts["padded"] + counts["code"]) > counts.total() or counts.keys() <= codes:
@@ -106,12 +124,20 @@ class KindInference:
         odd = min(counts, key=lambda label: (label == usual, label in ("integer", "float"), counts[label]))
         raise self._refusal(f"has {self._examples[odd]} among values such as {self._examples[usual]}")
 
+    def element_kind(self) -> str:
+        """The kind of arrays' elements. All have one type in PostgreSQL, so a mixture can only have been text."""
+        try:
+            kind = self.kind()
+        except InputError:
+            return "text"
+        return "text" if "list" in kind or (self._counts["missing"] and kind != "float") else kind
+
     def _refusal(self, problem: str, advice: str = "correct it") -> InputError:
         return InputError(f"the column {self.name!r} {problem}; {advice}, or pass --type {self.name}=text")
 
 
 def parse(cells: Column, kind: str, name: str, name_row: RowNamer) -> Column:
-    """Parse text as values of a kind, or raise an error that names the first bad cell. "list" is any JSON list."""
+    """Parse text as values of a kind, or raise an error that names the first bad cell. "list" is a list of any kind."""
     if kind == "text":
         return cells
     cells = pc.if_else(matches(cells, MISSING), None, cells)
@@ -119,12 +145,21 @@ def parse(cells: Column, kind: str, name: str, name_row: RowNamer) -> Column:
         return pa.nulls(len(cells))
 
     def convert(part: Column) -> Column:
+        if kind.startswith(LIST) and pc.starts_with(part, "{").true_count:
+            arrays = cell_spellings.postgresql_elements(part)
+            elements = parse(arrays.flatten(), kind.removeprefix(LIST), name, str)
+            return sequences.with_elements(arrays, elements).cast(TYPES[kind])
+        if kind == "boolean":
+            part = pc.replace_substring_regex(pc.replace_substring_regex(part, "^t$", "true"), "^f$", "false")
+        if kind in TIMES:
+            part = cell_spellings.to_iso_times(part)
         if "timestamp" in kind:
             if pc.match_substring_regex(part, times.EXTRA_DECIMALS).true_count:
                 raise InexactValue("which has more than the six decimals that a time can keep")
             part = pc.replace_substring_regex(part, r"(\.\d{6})0+", r"\1")  # only zeros follow the sixth decimal
         if kind == "list" or kind.startswith(LIST):
-            rows = [text and json.loads(text, parse_float=_finite_float) for text in part.to_pylist()]
+            texts = (text and cell_spellings.list_as_json(text) for text in part.to_pylist())
+            rows = [text and json.loads(text, parse_float=_finite_float) for text in texts]
             lists = kinds.column(restore_infinities(rows) if kind == f"{LIST}float" else rows, name)
             return lists if kind == "list" else cast(lists, kind, name_row)
         if kind == "float":
