@@ -7,6 +7,7 @@ These modules leave slow imports, such as PyArrow's, until their command runs.
 
 import atexit
 import gc
+import io
 import logging
 import sys
 from collections.abc import Callable, Sequence
@@ -75,10 +76,13 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if arguments is None:  # the collector's walks over what Numba and PyArrow import would take a third of the time
         gc.set_threshold(200_000)
         atexit.register(gc.freeze)
+        for stream in sys.stdout, sys.stderr:  # Windows would give a pipe or a file a code page that lacks most letters
+            if sys.platform == "win32" and isinstance(stream, io.TextIOWrapper):
+                stream.reconfigure(encoding="utf-8", errors=stream.errors)
     logger, handler = logging.getLogger("sluicedb"), _WarningHandler(logging.WARNING)
     logger.addHandler(handler)
     try:
-        app(arguments, prog_name="sluicedb")
+        app(arguments, prog_name="sluicedb", windows_expand_args=False)  # a query is not a pattern of file names
     except USER_ERRORS as error:
         print_line(f"error: {str(error) or type(error).__name__}", style="red", stderr=True)
         sys.exit(1)
