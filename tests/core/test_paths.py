@@ -26,7 +26,8 @@ INDEXES = {
 def home(tmp_path, monkeypatch):
     for name in "home", "work":
         (tmp_path / name).mkdir()
-    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    for variable in "HOME", "USERPROFILE":
+        monkeypatch.setenv(variable, str(tmp_path / "home"))
     monkeypatch.chdir(tmp_path / "work")
     yield tmp_path / "home"
     assert not list((tmp_path / "work").iterdir())

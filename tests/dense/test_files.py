@@ -12,14 +12,26 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import WIDTH, Model, assert_answers, assert_same, compiled, gaussian, in_forked_child
+from helpers import (
+    WIDTH,
+    WINDOWS,
+    Model,
+    assert_answers,
+    assert_same,
+    compiled,
+    gaussian,
+    in_forked_child,
+    not_on_windows,
+)
 
 from sluicedb import FormatError, Index
 from sluicedb.core.files.container import BlockWriter
-from sluicedb.core.files.paths import replacing
+from sluicedb.core.files.filesystem import system
+from sluicedb.core.files.paths import local_path, replacing
 from sluicedb.dense.storage import FORMAT
 
-resource = pytest.importorskip("resource")
+if not WINDOWS:
+    import resource
 
 FORMAT_1 = Path(__file__).parents[1] / "data" / "format-1.sluice"
 
@@ -109,7 +121,7 @@ def test_paths_as_text_relative_and_beyond_ascii(rng, tmp_path, monkeypatch):
     Path("данные 検索").mkdir()
     for name in ["plain", "данные 検索/é 🙂.index", "n" * 250]:
         index.save(name)
-        assert Path(name).is_file()
+        assert local_path(name).is_file()
         model.assert_describes(Index.load(name, device="cpu"), gaussian(rng, 1))
 
 
@@ -299,6 +311,9 @@ def watching_commit(before_step=lambda number: None):
         for name in ("fsync", "fdatasync", "rename", "replace"):
             if hasattr(os, name):
                 patch.setattr(os, name, watched(name, getattr(os, name)))
+        if WINDOWS:  # where `fsync` does not take a folder
+            sync = watched("sync", lambda descriptor, path, real=system.sync_folder: real(path, descriptor))
+            patch.setattr(system, "sync_folder", lambda path, descriptor: sync(descriptor, path))
         yield steps
 
 
@@ -313,6 +328,7 @@ def test_a_save_is_durable_before_it_returns(overwrite):
     assert overwrite.rows_on_disk() == 200
 
 
+@not_on_windows("it has no limit on the size of a file")
 def test_a_failed_write_keeps_the_old_file(overwrite, path):
     for size in overwrite.sizes_short_of_the_new_file():
         with pytest.raises(OSError) as caught, room_for(size):
@@ -352,6 +368,7 @@ def test_a_process_killed_in_a_write_keeps_the_old_file(overwrite):
     assert list(overwrite.path.parent.iterdir()) == [overwrite.path]
 
 
+@not_on_windows("it has no permission bits")
 def test_a_save_keeps_a_private_file_private(overwrite, path):
     path.chmod(0o600)
     overwrite.save()
@@ -365,6 +382,7 @@ def test_a_save_leaves_another_that_is_under_way_alone(overwrite, path):
     assert path.with_name("other").read_bytes() == b"whole"
 
 
+@not_on_windows("a folder with an open file in it cannot be moved")
 def test_a_save_fails_if_its_folder_is_swapped(tmp_path):
     (folder := tmp_path / "live").mkdir()
     with pytest.raises(FileNotFoundError, match="was moved"), replacing(folder / "index"):

@@ -1,11 +1,11 @@
 """A caller can tell a bad request, a damaged file and a failing system apart by the class of the error."""
 
 import errno
-import fcntl
 import os
 
 import numpy as np
 import pytest
+from store_faults import stopped_writer
 
 import sluicedb
 from sluicedb import FormatError, RequestError, StorageError
@@ -82,8 +82,7 @@ def test_an_unusable_path_is_a_storage_error(db, tmp_path):
 
 
 def test_a_held_lock_is_a_lock_timeout_error(db):
-    with (db.path / "writer.lock").open() as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with stopped_writer(db.path):
         raised(lambda: db.delete(1), sluicedb.LockTimeoutError, TimeoutError)
 
 

@@ -25,6 +25,15 @@ WIDTH = 70
 # How long to wait for a thread or a process before calling it hung.
 PATIENCE = 300
 
+WINDOWS = sys.platform == "win32"
+
+
+def not_on_windows(reason):
+    return pytest.mark.skipif(WINDOWS, reason=reason)
+
+
+needs_fork = not_on_windows("Windows cannot fork")
+
 
 def compiled(*values):
     """Parameters that the interpreter leaves out."""
@@ -135,6 +144,8 @@ class Model:
 
 def in_forked_child(work):
     """Run work() in a fork of this process. Returns its result (None if it died) and its exit code."""
+    if WINDOWS:
+        pytest.skip("Windows cannot fork")
     context = multiprocessing.get_context("fork")
     receiver, sender = context.Pipe(duplex=False)
 

@@ -3,11 +3,12 @@
 import _sqlite3
 import ctypes
 import errno
-import fcntl
 import os
 import sqlite3
+import sys
+from contextlib import contextmanager
 
-from sluicedb.core.files import sections
+from sluicedb.core.files import filesystem, sections
 
 POINTER, INT, LONG = ctypes.c_void_p, ctypes.c_int, ctypes.c_int64
 # Places in sqlite3_io_methods and sqlite3_vfs, counted in 64-bit words.
@@ -22,11 +23,20 @@ HOOKS = {
 def is_locked(folder):
     """Whether anyone holds a collection's writers' lock."""
     with (folder / "writer.lock").open() as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return True
-    return False
+        return not filesystem.try_lock(file)
+
+
+@contextmanager
+def stopped_writer(folder):
+    """Hold a collection's writers' lock. Outside Windows, this is the call that the first release makes."""
+    with (folder / "writer.lock").open() as file:
+        if sys.platform == "win32":
+            assert filesystem.try_lock(file)
+        else:
+            import fcntl
+
+            fcntl.flock(file, fcntl.LOCK_EX)
+        yield
 
 
 class Faults:

@@ -119,5 +119,6 @@ def sorted_bytewise(pieces: Iterable[NDArray[Any]], dtype: np.dtype[Any]) -> NDA
     return records
 
 
-def _temporary_folder() -> str | None:
-    return os.environ.get("TMPDIR") or ("/var/tmp" if os.name == "posix" else None)  # /tmp is often held in memory
+def _temporary_folder() -> str:
+    """Where large temporary files go. /tmp is passed over, because it is often held in memory."""
+    return os.environ.get("TMPDIR") or ("/var/tmp" if os.name == "posix" else tempfile.gettempdir())

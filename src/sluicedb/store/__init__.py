@@ -5,10 +5,8 @@ values, `indexes` holds the search structures, `storage` the files and commits, 
 is imported, and so neither is PyArrow, until a collection is opened.
 """
 
-import os
 from typing import TYPE_CHECKING
 
-from sluicedb.core.errors import StorageError
 from sluicedb.core.types import DeviceLike, Metric, PathLike, Placement, StorageType
 
 if TYPE_CHECKING:
@@ -84,8 +82,6 @@ def open(
     ...     db.search([1.0, 0.0], k=1).ids
     ['beach.jpg']
     """
-    if os.name != "posix":
-        raise StorageError("collections need Linux, macOS or another POSIX system; on Windows, use WSL")
     from sluicedb.store.collection import Collection
 
     settings = {"dim": dim, "metric": metric, "dtype": dtype, "stemmer": stemmer, "model": model}

@@ -1,6 +1,5 @@
 """The approximate index of a collection, and the places where its vectors can be kept."""
 
-import resource
 import sys
 from pathlib import Path
 
@@ -229,6 +228,8 @@ def test_the_cpu_searches_more_than_it_may_allocate(db, folder, rng, monkeypatch
     monkeypatch.setattr(host, "free_host_bytes", lambda: vectors.nbytes // 2)
 
     def search_within_a_limit():
+        import resource
+
         db.search(vectors[:99]).to_arrow()  # starts the threads, whose stacks count
         used = 1024 * int(Path("/proc/self/status").read_text().partition("VmData:")[2].split()[0])
         resource.setrlimit(resource.RLIMIT_DATA, (used + vectors.nbytes // 2,) * 2)

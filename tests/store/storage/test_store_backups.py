@@ -11,7 +11,7 @@ import threading
 
 import numpy as np
 import pytest
-from helpers import in_forked_child
+from helpers import in_forked_child, not_on_windows
 
 import sluicedb
 from sluicedb.core.files import filesystem, sections
@@ -58,7 +58,7 @@ def test_batches_can_fill_another_collection(tmp_path, rng):
     assert contents(other) == contents(db)
 
 
-@pytest.mark.parametrize("truncate", [False, True])
+@pytest.mark.parametrize("truncate", [False, pytest.param(True, marks=not_on_windows("a mapped file cannot be cut"))])
 def test_damage_stops_a_backup_and_an_iteration_under_way(tmp_path, rng, truncate):
     db = filled(tmp_path / "db", rng)
     batches, (segment,) = db.batches(size=10), db.path.glob("*.segment")
@@ -83,6 +83,7 @@ def test_copying_the_folder_does_not_hide_an_open_collection_from_other_processe
     assert int(subprocess.check_output([sys.executable, "-c", count, db.path])) == len(db) == 9000
 
 
+@not_on_windows("the file would not be sparse, and would fill the disk")
 def test_a_file_larger_than_memory_can_be_mapped(tmp_path):
     with (tmp_path / "sparse").open("w+b") as file:
         file.truncate(2**40)
@@ -145,6 +146,7 @@ def umask():
         ("above/db/*.segment", 0o640, (0o755, {0o640})),
     ],
 )
+@not_on_windows("it has no permission bits")
 def test_a_backup_is_no_more_open_than_its_source(tmp_path, rng, umask, exists, private, mode, want):
     db = filled(tmp_path / "above" / "db", rng)
     next(tmp_path.glob(private)).chmod(mode)
@@ -154,6 +156,7 @@ def test_a_backup_is_no_more_open_than_its_source(tmp_path, rng, umask, exists, 
     assert modes(tmp_path / "copy") == want
 
 
+@not_on_windows("it has no permission bits")
 def test_new_segments_are_as_private_as_the_old(tmp_path, rng, umask):
     db = filled(tmp_path / "db", rng)
     for path in db.path.iterdir():

@@ -72,8 +72,10 @@ def stored(folder):
 
 def flip(path, at):
     with path.open("r+b") as file:
-        byte = os.pread(file.fileno(), 1, at)
-        os.pwrite(file.fileno(), bytes([byte[0] ^ 0x10]), at)
+        file.seek(at)
+        byte = file.read(1)
+        file.seek(at)
+        file.write(bytes([byte[0] ^ 0x10]))
 
 
 @pytest.mark.compiled

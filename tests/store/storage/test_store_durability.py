@@ -3,7 +3,6 @@
 import itertools
 import multiprocessing
 import os
-import resource
 import shutil
 import signal
 import threading
@@ -13,13 +12,13 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from durability_fixtures import assert_searchable, connect, files, full_rows, indexed, listed, rows
-from helpers import PATIENCE
+from helpers import PATIENCE, WINDOWS, needs_fork
 from store_faults import Faults
 from store_model import Model, contents
 
 pytestmark = [pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning"), pytest.mark.usefixtures("warm_kernels")]
 
-FORK = multiprocessing.get_context("fork")
+FORK = None if WINDOWS else multiprocessing.get_context("fork")  # test_store_processes.py needs no fork
 
 
 def started(work, *arguments):
@@ -48,6 +47,7 @@ def step(target, number):
 
 
 @pytest.mark.slow
+@needs_fork
 def test_200_kills_lose_no_acknowledged_write_and_leave_no_half_batch(folder, small, rng):
     def write(first, pipe):
         db = connect(folder)
@@ -110,6 +110,7 @@ FURTHER_WRITES = {"postings": lambda target: target.upsert(*full_rows(range(90, 
     ("name", "failure"),
     [*itertools.product(WRITES, ["once", "from then on"]), *((name, "from then on") for name in FURTHER_WRITES)],
 )
+@needs_fork
 def test_each_write_sync_and_rename_fails_in_turn(tmp_path, folder, small, name, failure):
     before, after, write, lasting = Model(), Model(), (WRITES | FURTHER_WRITES)[name], failure != "once"
     with connect(folder) as db:
@@ -149,6 +150,7 @@ def test_each_write_sync_and_rename_fails_in_turn(tmp_path, folder, small, name,
     finish(started(attempts))
 
 
+@needs_fork
 def test_creation_fails_in_turn_and_can_be_tried_again(tmp_path):
     def attempts():
         faults = Faults()
@@ -170,6 +172,7 @@ def test_creation_fails_in_turn_and_can_be_tried_again(tmp_path):
     finish(started(attempts))
 
 
+@needs_fork
 def test_everything_is_synced_before_a_write_returns(folder, small):
     def write():
         faults, db = Faults(), connect(folder)
@@ -186,7 +189,10 @@ def test_everything_is_synced_before_a_write_returns(folder, small):
 
 
 @pytest.mark.parametrize("batch", [1, 20_000], ids=["the log", "a segment"])
+@needs_fork
 def test_a_full_disk_loses_nothing_and_leaves_nothing(folder, batch):
+    import resource
+
     def fill():
         db, limits = connect(folder), resource.getrlimit(resource.RLIMIT_FSIZE)
         db.add(*rows(range(100), 0))
@@ -227,6 +233,7 @@ def read_stamps(db, acknowledged):
 
 
 @pytest.mark.parametrize("inherited", [False, True], ids=["their own handles", "a handle from before the fork"])
+@needs_fork
 def test_two_writing_processes_with_readers(folder, small, inherited):
     db, acknowledged = connect(folder), FORK.RawArray("i", 2)
     db.add(*rows(range(43), 0))
@@ -259,6 +266,7 @@ def test_two_writing_threads_with_readers(db, small):
     assert db.count({"stamp": 60}) == 43
 
 
+@needs_fork
 def test_processes_that_create_at_once_share_one_collection(folder):
     barrier = FORK.Barrier(4)
 
@@ -271,6 +279,7 @@ def test_processes_that_create_at_once_share_one_collection(folder):
     assert [len(connect(folder / str(turn))) for turn in range(10)] == [4] * 10
 
 
+@needs_fork
 def test_a_fork_in_mid_write_leaves_the_child_able_to_write(db):
     writing, forked = threading.Event(), threading.Event()
 
@@ -290,6 +299,7 @@ def test_a_fork_in_mid_write_leaves_the_child_able_to_write(db):
     assert (db.get([1, 2]).ids, db.count(), db.search([9, 0]).ids) == ([1, 2], 2, [2, 1])
 
 
+@needs_fork
 def test_a_fork_in_mid_read_leaves_the_child_able_to_read(db, monkeypatch):
     db.add(*rows([1], 0))
     db.compact()
@@ -311,6 +321,7 @@ def test_a_fork_in_mid_read_leaves_the_child_able_to_read(db, monkeypatch):
     finish(child)
 
 
+@needs_fork
 def test_ctrl_c_leaves_the_handle_usable_and_each_write_whole(folder, small, rng):
     def interrupt_writes():
         signal.signal(signal.SIGALRM, signal.default_int_handler)

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 import numpy as np
 import pytest
 from durability_fixtures import connect, files, full_rows, indexed, listed, rows
-from helpers import in_forked_child
+from helpers import in_forked_child, needs_fork
 from store_faults import is_locked
 from store_model import Model, contents
 
@@ -20,9 +20,10 @@ pytestmark = [pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning"), 
 
 ROUNDS = 3
 WATCHED = {
-    "contextlib", "sluicedb.core.files.temporary", "sluicedb.core.files.filesystem",
+    "contextlib", "sluicedb.core.files.temporary", "sluicedb.core.files.filesystem", "sluicedb.core.files.posix",
     *(f"sluicedb.store.storage.{name}" for name in (
         "backup", "catalogue", "connection_lock", "connections", "folder", "handle", "reader", "sqlite_locks", "writer",
+        "writer_lock",
     )),
 }  # fmt: skip
 KINDS = ["add", "upsert", "stream", "update", "delete", "compact", "index", "drop index", "backup", "read"]
@@ -296,6 +297,7 @@ def test_every_call_survives(tmp_path, small, rng, upset):
     assert status == 0 and noticed
 
 
+@needs_fork
 def test_a_fork_at_each_moment_leaves_the_parent_undisturbed(db):
     """The fork closes the connections under the call that it interrupts."""
 

@@ -1,36 +1,26 @@
 """What a collection takes from the system and from other processes: locks, descriptors and syncs."""
 
 import errno
-import fcntl
 import os
-import resource
 import stat
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 
 import numpy as np
 import pytest
 from durability_fixtures import connect, rows
 from helpers import PATIENCE, in_forked_child
-from store_faults import is_locked
+from store_faults import is_locked, stopped_writer
 
 import sluicedb
 from sluicedb.core.files import filesystem
-from sluicedb.store.storage import folder
+from sluicedb.store.storage import writer_lock
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 
 
-@contextmanager
-def stopped_writer(folder):
-    with (folder / "writer.lock").open() as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
-        yield
-
-
 def test_a_timeout_ends_the_wait_for_another_writer(db, caplog, monkeypatch):
-    monkeypatch.setattr(folder, "NOTICE_SECONDS", 0)
+    monkeypatch.setattr(writer_lock, "NOTICE_SECONDS", 0)
     db.add(*rows([1], 0))
     with stopped_writer(db.path), connect(db.path, timeout=0.05) as other:
         for write in other.compact, other.drop_index, lambda: other.delete(1), lambda: other.add(*rows([2], 0)):
@@ -43,7 +33,7 @@ def test_a_timeout_ends_the_wait_for_another_writer(db, caplog, monkeypatch):
 
 @pytest.mark.parametrize("command", ["compact db", "index db --drop", "import db rows.npy"])
 def test_commands_say_what_they_wait_for_and_take_a_timeout(db, run, monkeypatch, command):
-    monkeypatch.setattr(folder, "NOTICE_SECONDS", 0)
+    monkeypatch.setattr(writer_lock, "NOTICE_SECONDS", 0)
     np.save("rows.npy", np.eye(2))
     with stopped_writer(db.path):
         done = run(*command.split(), "--timeout", "0.05")
@@ -59,8 +49,8 @@ def test_a_bad_timeout_makes_no_collection(folder, timeout, error):
 
 def test_closing_ends_a_wait(db, monkeypatch):
     waiting = threading.Event()
-    monkeypatch.setattr(folder, "NOTICE_SECONDS", 0)
-    monkeypatch.setattr(folder.logger, "warning", lambda *_: waiting.set())
+    monkeypatch.setattr(writer_lock, "NOTICE_SECONDS", 0)
+    monkeypatch.setattr(writer_lock.logger, "warning", lambda *_: waiting.set())
     with ThreadPoolExecutor(1) as pool, stopped_writer(db.path):
         write = pool.submit(db.add, *rows([1], 0))
         assert waiting.wait(PATIENCE)
@@ -82,6 +72,8 @@ def test_closing_checkpoints_only_under_the_writers_lock(folder):
 
 
 def test_300_collections_stay_open_under_1024_descriptors(tmp_path):
+    resource = pytest.importorskip("resource")
+
     def work():
         resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
         os.fsync = lambda _: None
@@ -95,6 +87,8 @@ def test_300_collections_stay_open_under_1024_descriptors(tmp_path):
 
 
 def test_running_out_of_descriptors_names_the_remedy(tmp_path):
+    resource = pytest.importorskip("resource")
+
     def work():
         resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/dev/fd")) + 40,) * 2)  # noqa: PTH208
         held = []
@@ -106,6 +100,7 @@ def test_running_out_of_descriptors_names_the_remedy(tmp_path):
 
 
 def test_every_sync_flushes_the_drive_where_fsync_does_not(tmp_path, small, monkeypatch):
+    fcntl = pytest.importorskip("fcntl")
     full, real, flushed = 51, fcntl.fcntl, []  # the number that macOS gives F_FULLFSYNC
 
     def control(file, command, *rest):
@@ -127,6 +122,8 @@ def test_every_sync_flushes_the_drive_where_fsync_does_not(tmp_path, small, monk
 
 @pytest.mark.parametrize("code", [errno.ENOTSUP, errno.EIO])
 def test_only_a_file_system_without_the_full_flush_gets_fsync(monkeypatch, code):
+    fcntl = pytest.importorskip("fcntl")
+
     def control(*_):
         raise OSError(code, "injected")
 

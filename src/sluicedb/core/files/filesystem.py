@@ -1,33 +1,28 @@
-"""What differs between operating systems: folders held open, syncs, file locks, permissions and mappings.
+"""Folders held open, file locks and permissions, on any system. `posix` and `windows` make the calls that differ."""
 
-Index files are saved on any system. The rest serves collections, which need POSIX.
-"""
-
-import ctypes
-import errno
-import functools
 import io
-import mmap
 import os
 import shutil
 import sys
-import weakref
+from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
-from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
+from filelock import lock_descriptor, unlock_descriptor
 
-from sluicedb.core.errors import PathNotFoundError, StorageError
+from sluicedb.core.errors import PathNotFoundError
 
-POSIX = os.name == "posix"
-if POSIX:
-    import fcntl
-    import resource
+if sys.platform == "win32":
+    from sluicedb.core.files import windows as system
+else:
+    from sluicedb.core.files import posix as system
 
-MAP_FIXED = 0x10  # on Linux, macOS and the BSDs
+POSIX = sys.platform != "win32"
+
+claim, descriptor_limit, is_writable = system.claim, system.descriptor_limit, system.is_writable
+map_file, open_file, read_despite_lock = system.map_file, system.open_file, system.read_despite_lock
+sync, with_any_length = system.sync, system.with_any_length
 
 
 class Access(NamedTuple):
@@ -40,7 +35,7 @@ class Access(NamedTuple):
     @classmethod
     def of(cls, first: os.stat_result, *others: os.stat_result) -> "Access":
         """The permissions that all of these files give, with the first one's owner and group."""
-        mode = first.st_mode & 0o777
+        mode = first.st_mode & 0o777 if POSIX else 0o777  # Windows makes its bits up
         for other in others:
             mode &= cls.of(other).mode_for(first.st_gid)
         return cls(mode, first.st_uid, first.st_gid)
@@ -62,7 +57,7 @@ class Access(NamedTuple):
 
     def grant(self, descriptor: int) -> None:
         """Apply this access to a file that is still private, as far as this user and the file system allow."""
-        if not POSIX:
+        if sys.platform == "win32":
             return
         for owner in self.owner, -1:  # only root can give a file away
             with suppress(OSError):
@@ -75,26 +70,25 @@ class Access(NamedTuple):
 class Directory(AbstractContextManager["Directory"]):
     """A folder that is held open, so that names are looked up in it even if another folder takes its path.
 
-    Where folders cannot be opened, as on Windows, it goes by path.
+    Windows looks names up by path, but it does not let a folder be moved while any file in it is open. A folder that is
+    opened `to_claim` can be given to `claim`.
     """
 
-    descriptor: int | None = None
-
-    def __init__(self, path: Path, parent: "Directory | None" = None) -> None:
+    def __init__(self, path: Path, parent: "Directory | None" = None, to_claim: bool = False) -> None:
         self.path, self.closed = path, False
-        if POSIX:
-            name, within = (path.name, parent.descriptor) if parent else (path, None)
-            self.descriptor = os.open(name, os.O_RDONLY | os.O_DIRECTORY, dir_fd=within)
-            _detach_on_fork(self)
+        name, within = (parent._argument(path.name), parent._within) if parent else (path, None)
+        self._descriptor = system.open_folder(name, within, to_claim)
+        self._within: int | None = self._descriptor if POSIX else None  # the `dir_fd` of names in the folder
+        if sys.platform != "win32":
+            system.detach_on_fork(self)
 
     def fileno(self) -> int:
-        assert self.descriptor is not None
-        return self.descriptor
+        return self._descriptor
 
     def open(self, name: str, mode: str, permissions: int = 0o666) -> io.FileIO:
-        """Open an unbuffered file in the folder, as `open_fork_safe` does. A mode with "x" creates it."""
+        """Open an unbuffered file in the folder, as `open_file` does. A mode with "x" creates it."""
         try:
-            return open_fork_safe(self._argument(name), mode, permissions, self.descriptor)
+            return open_file(self._argument(name), mode, permissions, self._within)
         except OSError as error:
             error.filename = str(self.path / name)
             raise
@@ -109,7 +103,7 @@ class Directory(AbstractContextManager["Directory"]):
     def status(self, name: str) -> os.stat_result | None:
         """The `stat` of a name in the folder, or None if there is no such name."""
         try:
-            return os.stat(self._argument(name), dir_fd=self.descriptor)
+            return os.stat(self._argument(name), dir_fd=self._within)
         except FileNotFoundError:
             return None
 
@@ -119,137 +113,67 @@ class Directory(AbstractContextManager["Directory"]):
         return found is not None and os.path.samestat(found, file)
 
     def names(self) -> list[str]:
-        return os.listdir(self.path if self.descriptor is None else self.descriptor)  # noqa: PTH208
+        return system.list_folder(self.path, self._descriptor)
+
+    def make_private_folder(self, name: str) -> None:
+        """Make a folder that only its owner can enter."""
+        os.mkdir(self._argument(name), 0o700, dir_fd=self._within)
 
     def rename(self, name: str, new: str, into: "Directory | None" = None) -> None:
         """Rename atomically, perhaps into another folder, replacing whatever has the new name."""
         into = into or self
-        os.replace(self._argument(name), into._argument(new), src_dir_fd=self.descriptor, dst_dir_fd=into.descriptor)
+        system.replace(self._argument(name), into._argument(new), self._within, into._within)
 
     def remove(self, name: str) -> None:
-        """Remove a file, if it exists."""
+        """Remove a file, if it exists. On Windows, another program that has it open can cause BlockingIOError."""
         with suppress(FileNotFoundError):
-            os.unlink(self._argument(name), dir_fd=self.descriptor)
+            system.remove(self._argument(name), self._within)
 
     def remove_tree(self, name: str) -> None:
-        shutil.rmtree(self._argument(name), ignore_errors=True, dir_fd=self.descriptor)
+        shutil.rmtree(self._argument(name), ignore_errors=True, dir_fd=self._within)
+
+    def if_unclaimed(self, name: str, work: Callable[[], object]) -> None:
+        """Call `work` unless a file or a folder in this one is claimed. Nobody can claim it meanwhile."""
+        system.if_unclaimed(self._argument(name), self._within, work)
 
     def sync(self) -> None:
         """Make the folder's names durable."""
-        if self.descriptor is not None:
-            sync(self.descriptor)
+        system.sync_folder(self.path, self._descriptor)
 
     def check_in_place(self) -> None:
         """Raise unless the path still leads to this folder."""
         with suppress(FileNotFoundError, NotADirectoryError):
-            if self.descriptor is None or os.path.samestat(self.path.stat(), os.fstat(self.descriptor)):
+            if os.path.samestat(self.path.stat(), os.fstat(self._descriptor)):
                 return
         raise PathNotFoundError(f"the folder {self.path} was moved or removed while it was being written; try again")
 
     def close(self) -> None:
-        if self.descriptor is not None and not self.closed:
+        if not self.closed:
             self.closed = True
-            os.close(self.descriptor)
+            os.close(self._descriptor)
 
     def __exit__(self, *_: object) -> None:
         self.close()
 
     def _argument(self, name: str) -> str | Path:
         """What to pass to an `os` function, beside `dir_fd`, for a name in the folder."""
-        return self.path / name if self.descriptor is None else name
+        return self.path / name if self._within is None else name
 
 
-def open_fork_safe(path: str | Path, mode: str, permissions: int = 0o666, within: int | None = None) -> io.FileIO:
-    """Open an unbuffered file that a forked child cannot write to, and whose lock the child does not keep.
+def try_lock(file: io.FileIO) -> bool:
+    """Lock an open file, unless another holds it. The lock ends when the file is closed or its process dies.
 
-    `within` is the descriptor of the folder that `path` is relative to.
+    This is `flock`, or on Windows a lock on the first byte, which only `read_despite_lock` can then read.
     """
-    process = os.getpid()
-    file = io.FileIO(path, mode, opener=lambda name, flags: os.open(name, flags, permissions, dir_fd=within))
-    _detach_on_fork(file)
-    if os.getpid() != process:  # a signal handler forked in between
-        _detach_all()
-    return file
+    return lock_descriptor(file.fileno(), blocking=False)
 
 
-def sync(descriptor: int) -> None:
-    """Put a file or a folder on the disk itself. On macOS, `fsync` would leave it in the drive's cache."""
-    if POSIX and hasattr(fcntl, "F_FULLFSYNC"):
-        try:
-            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
-            return
-        except OSError as error:
-            if error.errno not in (errno.ENOTSUP, errno.EOPNOTSUPP, errno.EINVAL, errno.ENOTTY):  # as on some shares
-                raise
-    os.fsync(descriptor)
+def unlock(file: io.FileIO) -> None:
+    """Release a file's lock, if it holds one."""
+    unlock_descriptor(file.fileno())
 
 
-def try_lock(descriptor: int, shared: bool = False) -> bool:
-    """Lock an open file or folder, unless another holds it. The lock ends when that is closed or its process dies."""
-    try:
-        if POSIX:
-            fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
-
-
-def unlock(descriptor: int) -> None:
-    fcntl.flock(descriptor, fcntl.LOCK_UN)
-
-
-def descriptor_limit() -> int:
-    """How many files this process may have open."""
-    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    return sys.maxsize if limit == resource.RLIM_INFINITY else limit
-
-
-def map_file(descriptor: int) -> NDArray[np.uint8]:
-    """Map a whole file as bytes. Unlike `mmap.mmap` before Python 3.13, the mapping holds no descriptor.
-
-    It is read-only, so that it counts against no limit on memory. Never write to it, though the array would allow
-    that: Numba would compile its kernels again for an array that is marked as read-only.
-    """
-    size = os.fstat(descriptor).st_size
-    # The file is mapped over an anonymous mapping, whose object unmaps it once the last array is gone.
-    pages = np.frombuffer(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE, prot=mmap.PROT_READ), np.uint8)
-    address = pages.ctypes.data
-    if _system_mmap()(address, size, mmap.PROT_READ, mmap.MAP_SHARED | MAP_FIXED, descriptor, 0) != address:
-        raise StorageError(ctypes.get_errno(), f"cannot map {size:,} bytes: {os.strerror(ctypes.get_errno())}")
-    interface = {**pages.__array_interface__, "data": (address, False)}
-    return np.asarray(SimpleNamespace(__array_interface__=interface, pages=pages))
-
-
-@functools.cache
-def _system_mmap() -> Any:
-    """The C library's `mmap`."""
-    function, pointer, integer = ctypes.CDLL(None, use_errno=True).mmap, ctypes.c_void_p, ctypes.c_int
-    function.argtypes, function.restype = (pointer, ctypes.c_size_t, integer, integer, integer, ctypes.c_int64), pointer
-    return function
-
-
-_fork_safe: set[weakref.ref[Directory | io.FileIO]] = set()
-
-
-def _detach_on_fork(opened: Directory | io.FileIO) -> None:
-    """Register an open file or folder for `_detach_all`.
-
-    A WeakSet would run Python code as each entry goes, and a Ctrl-C that struck there would be lost.
-    """
-    _fork_safe.add(weakref.ref(opened, _fork_safe.discard))
-
-
-def _detach_all() -> None:
-    """In a forked child, point every registered descriptor at the null device.
-
-    A child that goes on with its parent's write, or unwinds it, then does no harm.
-    """
-    alive = (reference() for reference in _fork_safe.copy())
-    if descriptors := [each.fileno() for each in alive if each is not None and not each.closed]:
-        with io.FileIO(os.devnull, "r+") as null:
-            for descriptor in descriptors:
-                os.dup2(null.fileno(), descriptor, inheritable=False)
-
-
-if POSIX:
-    os.register_at_fork(after_in_child=_detach_all)
+def on_fork(**handlers: Callable[[], object]) -> None:
+    """Pass handlers to `os.register_at_fork`, on systems that can fork."""
+    if sys.platform != "win32":
+        os.register_at_fork(**handlers)

@@ -10,11 +10,11 @@ from typing import BinaryIO
 
 from sluicedb.core.errors import InputError, InputTypeError, PathIsFolderError, PathNotFoundError, StorageError
 from sluicedb.core.files import temporary
-from sluicedb.core.files.filesystem import POSIX, Access, Directory, sync
+from sluicedb.core.files.filesystem import Access, Directory, sync, with_any_length
 from sluicedb.core.types import PathLike
 
 # An address such as s3://bucket (of which pathlib keeps one slash), or a name that only SQLite and its like know.
-NOT_A_PATH = re.compile(r"[^/\\]{2,}:(/|$)|:memory:|file:", re.IGNORECASE)
+NOT_A_PATH = re.compile(rf"[^/\\]{{2,}}:(/|{re.escape(os.sep)}|$)|:memory:|file:", re.IGNORECASE)
 UNUSABLE = re.compile(r"[\0\ud800-\udc7f\udd00-\udfff]")  # NUL, or a surrogate that stands for no byte
 VARIABLE = re.compile(r"(\$\w+|\$\{\w+\}|%\w+%)([/\\]|$)")
 
@@ -39,11 +39,11 @@ def local_path(path: PathLike, name: str = "path") -> Path:
         )
     if VARIABLE.match(text):
         raise InputError(f"{name} is {text!r}, which starts with a variable; use os.path.expandvars. {literally}")
-    written = Path(text).absolute()
+    written = with_any_length(Path(text).absolute())
     if not text.startswith("~"):
         return written
     try:
-        expanded = Path(text).expanduser().absolute()
+        expanded = with_any_length(Path(text).expanduser().absolute())
     except RuntimeError:
         raise InputError(f"{name} is {text!r}, but no such home folder is known; yours is '~/'. {literally}") from None
     if written.exists() and not expanded.exists():
@@ -54,10 +54,15 @@ def local_path(path: PathLike, name: str = "path") -> Path:
     return expanded
 
 
+def resolved_path(path: PathLike) -> Path:
+    """Like `local_path`, with symbolic links followed."""
+    return with_any_length(local_path(path).resolve())
+
+
 @contextmanager
 def replacing(path: PathLike) -> Iterator[BinaryIO]:
     """Open a file that takes the place of `path`, durably, only if the body finishes. It keeps the old permissions."""
-    target = local_path(path).resolve()
+    target = resolved_path(path)
     if target.exists() and not target.is_file():
         raise (PathIsFolderError if target.is_dir() else StorageError)(f"{target} is not a regular file")
     if not target.parent.is_dir():
@@ -76,10 +81,8 @@ def replacing_in(directory: Directory, name: str) -> Iterator[BinaryIO]:
             yield file
             file.flush()
             sync(file.fileno())
-            if not POSIX:  # Windows cannot rename an open file; elsewhere, closing it would give up its lock
-                file.close()
             directory.check_in_place()
-            directory.rename(temporary_name, name)
+            directory.rename(temporary_name, name)  # while it is open, and so still claimed
     except BaseException:
         with suppress(OSError):
             directory.remove(temporary_name)

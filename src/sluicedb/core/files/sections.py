@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 
 from sluicedb.core.errors import FormatError
 from sluicedb.core.files.container import PREFIX, as_bytes, newer_format_error
-from sluicedb.core.files.filesystem import map_file, open_fork_safe, sync
+from sluicedb.core.files.filesystem import map_file, open_file, sync
 from sluicedb.core.sizes import cdiv
 
 MAGIC = b"SLUICESG"
@@ -112,7 +112,7 @@ class SectionFile:
 
     def __init__(self, path: Path, checksum: int) -> None:
         self.path = path
-        with path.open("rb") as file:
+        with open_file(path, "r") as file:
             self._status = os.fstat(file.fileno())
             self._identity = _identity(self._status)
             prefix = file.read(PREFIX.size)
@@ -202,7 +202,7 @@ def write(path: Path, fill: Callable[[SectionWriter], dict[str, Any]]) -> int:
 
     `path` must be an empty file that exists already, so that no file is made in another folder that has taken its path.
     """
-    with io.BufferedRandom(open_fork_safe(path, "r+")) as file, ThreadPoolExecutor(1) as sync_thread:
+    with io.BufferedRandom(open_file(path, "r+")) as file, ThreadPoolExecutor(1) as sync_thread:
         writer = SectionWriter(file, sync_thread)
         return writer.finish(fill(writer))
 

@@ -1,7 +1,7 @@
 """Temporary files and folders that are renamed once complete, and the removal of those whose writers were killed.
 
-A writer holds a lock on its temporary file until it is done, so one that can be locked is abandoned. Some network
-file systems do not share locks between machines, so a file's name also says which machine is writing it.
+A writer claims its temporary file until it is done, so one that is not claimed is abandoned. Some network file
+systems do not share claims between machines, so a file's name also says which machine is writing it.
 """
 
 import io
@@ -16,7 +16,7 @@ from pathlib import Path
 
 import xxhash
 
-from sluicedb.core.files.filesystem import Access, Directory, try_lock
+from sluicedb.core.files.filesystem import Access, Directory, claim
 
 HIDDEN = re.compile(r"\.sluicedb-[0-9a-f]{16}(?:-(?P<machine>[0-9a-f]{8}))?\.tmp")
 STALE_SECONDS = 24 * 3600  # after which another machine's untouched file counts as abandoned
@@ -36,7 +36,7 @@ def is_stale(status: os.stat_result) -> bool:
 
 
 def new_file(directory: Directory, access: Access | None) -> tuple[str, io.FileIO]:
-    """Create a hidden temporary file. Returns its name, and the open file, which holds its lock."""
+    """Create a hidden temporary file. Returns its name, and the open file, which holds its claim."""
     if directory.path not in _large_folders:
         remove_abandoned(directory)
     while True:
@@ -48,13 +48,13 @@ def new_file(directory: Directory, access: Access | None) -> tuple[str, io.FileI
 
 
 def new_folder(directory: Directory) -> Directory:
-    """Create a hidden temporary folder that only its owner can enter. It is locked until it is closed."""
+    """Create a hidden temporary folder that only its owner can enter. It is claimed until it is closed."""
     remove_abandoned(directory)
     while True:
         name = f".sluicedb-{secrets.token_hex(8)}.tmp"
-        os.mkdir(name, 0o700, dir_fd=directory.descriptor)
+        directory.make_private_folder(name)
         with suppress(FileNotFoundError):
-            folder = Directory(directory.path / name, directory)
+            folder = Directory(directory.path / name, directory, to_claim=True)
             if _claim(directory, name, folder.fileno()):
                 return folder
             folder.close()
@@ -71,23 +71,19 @@ def remove_abandoned(directory: Directory) -> None:
 
 
 def _claim(directory: Directory, name: str, descriptor: int) -> bool:
-    """Lock a new temporary file or folder. Returns False if another process's clean-up got to it first."""
+    """Claim a new temporary file or folder. Returns False if another process's clean-up got to it first."""
     with suppress(OSError):  # where there are no locks, nothing is removed as abandoned either
-        if not try_lock(descriptor):
+        if not claim(descriptor):
             return False
     return directory.status(name) is not None
 
 
 def _remove_if_abandoned(directory: Directory, name: str, local: bool) -> None:
-    """Remove one if it is not locked. Unless it was made on this machine (`local`), it must also be stale."""
+    """Remove one if it is not claimed. Unless it was made on this machine (`local`), it must also be stale."""
     status = directory.status(name)
     if status is None or not (local or is_stale(status)):
         return
     if stat.S_ISREG(status.st_mode):
-        with directory.open(name, "r") as file:
-            if try_lock(file.fileno(), shared=True):
-                directory.remove(name)
-    elif stat.S_ISDIR(status.st_mode) and directory.descriptor is not None:
-        with Directory(directory.path / name, directory) as folder:
-            if try_lock(folder.fileno(), shared=True):
-                directory.remove_tree(name)
+        directory.if_unclaimed(name, lambda: directory.remove(name))
+    elif stat.S_ISDIR(status.st_mode):
+        directory.if_unclaimed(name, lambda: directory.remove_tree(name))

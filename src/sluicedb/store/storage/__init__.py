@@ -4,6 +4,6 @@ A collection is a log-structured store. Immutable segments hold most rows. The `
 manifest of the segments and a log of the small writes made since; `commits` encodes both.
 
 Every call goes through a `handle`. To read, it asks the `reader` for the latest `version`, whose `parts` are the
-segments and the rows of the log. To write, it locks the `folder`, describes the write as one of `changes`, and has the
-`writer` commit that. `segments` writes new segments, and says which to merge afterwards.
+segments and the rows of the log. To write, it takes the `folder`'s `writer_lock`, describes the write as one of
+`changes`, and has the `writer` commit that. `segments` writes new segments, and says which to merge afterwards.
 """

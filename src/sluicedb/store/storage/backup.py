@@ -7,27 +7,27 @@ files are then moved up.
 
 import os
 from contextlib import closing, suppress
+from functools import partial
 from pathlib import Path
 
 from sluicedb.backends.protocols.backend import Backend
 from sluicedb.core.errors import PathExistsError
 from sluicedb.core.files import temporary
-from sluicedb.core.files.filesystem import Access, Directory, try_lock
+from sluicedb.core.files.filesystem import Access, Directory
 from sluicedb.store.storage.commits import Manifest
 from sluicedb.store.storage.folder import (
     CATALOGUE,
     LISTED_NAME,
-    LOCK_FILE,
     WAL_FILES,
     Folder,
     create_in,
     make_folders,
-    run_locked,
 )
 from sluicedb.store.storage.handle import Handle
 from sluicedb.store.storage.reader import CommitReader
 from sluicedb.store.storage.version import CollectionVersion
 from sluicedb.store.storage.writer import CommitWriter
+from sluicedb.store.storage.writer_lock import LOCK_FILES, run_locked
 
 FINISHED = "finished"  # the catalogue's name in the hidden folder while the other files are moved up
 
@@ -121,8 +121,7 @@ def _undo_killed_backups(target: Directory) -> None:
     """Remove the files of any backup that was killed while it moved them up. Raise if anything else is there."""
     for name in filter(temporary.HIDDEN.fullmatch, target.names()):
         with suppress(OSError), Directory(target.path / name, target) as draft:
-            if try_lock(draft.fileno(), shared=True):
-                _undo_move(draft, target)
+            target.if_unclaimed(name, partial(_undo_move, draft, target))
     _check_empty(target)
 
 
@@ -131,7 +130,7 @@ def _check_empty(target: Directory) -> None:
 
     Every write records its commit's number in the lock file, and `noted_commit` reads that.
     """
-    names = set(target.names()) - {LOCK_FILE, "lost+found"}
+    names = set(target.names()) - {*LOCK_FILES, "lost+found"}
     if not all(map(temporary.HIDDEN.fullmatch, names)) or Folder(target.path).noted_commit():
         raise _in_use_error(target.path)
 

@@ -4,7 +4,6 @@ It does not make writers take turns; the folder's lock does that. Unlike an in-m
 work until it is free, so that closing never waits, and it can be held across a fork.
 """
 
-import os
 import threading
 import weakref
 from collections import deque
@@ -13,6 +12,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from sluicedb.core.errors import ConcurrencyError
+from sluicedb.core.files.filesystem import on_fork
 from sluicedb.core.types import Result
 
 
@@ -81,4 +81,4 @@ def _after_fork() -> None:
         lock._reset()
 
 
-os.register_at_fork(after_in_child=_after_fork)
+on_fork(after_in_child=_after_fork)

@@ -11,9 +11,10 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from sqlite3 import Cursor
 from typing import Any, cast
+from urllib.parse import quote
 
 from sluicedb.core.errors import FormatError
-from sluicedb.core.files.filesystem import descriptor_limit
+from sluicedb.core.files.filesystem import POSIX, descriptor_limit, is_writable, on_fork
 from sluicedb.core.types import Result
 from sluicedb.store.storage.connection_lock import ConnectionLock
 from sluicedb.store.storage.sqlite_locks import SharedDescriptors, registry_lock
@@ -36,7 +37,8 @@ def replaced_error(path: Path) -> FormatError:
 
 def connect(path: Path, options: str) -> sqlite3.Connection:
     """Open a connection that any thread may use, and that begins no transaction by itself."""
-    address = f"{path.as_uri()}?{options}"
+    # `Path.as_uri` would turn the start of a long or a shared Windows path into a host's name, which SQLite refuses.
+    address = f"file:{quote(os.fsencode(path), safe='')}?{options}{'' if POSIX else '&vfs=win32-longpath'}"
     return sqlite3.connect(address, timeout=BUSY_SECONDS, isolation_level=None, check_same_thread=False, uri=True)
 
 
@@ -120,7 +122,7 @@ class Connections:
         """Call `work` with the reader, which is connected first if need be."""
         if "ro" in self._cursors:
             return work(self._cursors["ro"], self.descriptors.wal_index_header())
-        if os.access(self.path.parent, os.W_OK) or Path(f"{self.path}-wal").exists():
+        if is_writable(self.path.parent) or Path(f"{self.path}-wal").exists():
             return work(self._connect("ro"), b"")
         # The folder is read-only and has no WAL, so no writer is connected. That can change, so nothing is kept open.
         with closing(connect(self.path, "mode=ro&immutable=1")) as connection:
@@ -216,4 +218,4 @@ def _after_fork() -> None:
         _forking.pop().close()
 
 
-os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)
+on_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)

@@ -8,22 +8,21 @@ from io import FileIO
 
 from sluicedb.backends.protocols.backend import Backend
 from sluicedb.core.errors import ClosedError, FormatError, StorageError, as_storage_error
-from sluicedb.core.files.filesystem import Access, Directory, descriptor_limit
+from sluicedb.core.files.filesystem import POSIX, Access, Directory, descriptor_limit
 from sluicedb.core.types import PathLike, Result
 from sluicedb.store.storage.connections import replaced_error
 from sluicedb.store.storage.folder import (
     CATALOGUE,
-    LOCK_FILE,
     SQLITE_FILES,
     Folder,
     LockedFolder,
     make_folders,
-    run_locked,
 )
 from sluicedb.store.storage.reader import CommitReader
 from sluicedb.store.storage.sqlite_locks import registry_lock
 from sluicedb.store.storage.version import CollectionVersion
 from sluicedb.store.storage.writer import CommitWriter, WriterState
+from sluicedb.store.storage.writer_lock import LOCK_FILES, run_locked
 
 
 class Handle:
@@ -138,7 +137,7 @@ def raise_storage_error(error: Exception) -> None:
         raise StorageError(
             errno.EMFILE,
             f"Too many open files: this process may have {descriptor_limit():,}, and each open collection takes at "
-            "least one. Close some collections or files, or raise the limit with `ulimit -n`",
+            "least one. Close some collections or files" + (", or raise the limit with `ulimit -n`" if POSIX else ""),
         ) from error
     if converted := as_storage_error(error):
         raise converted from error
@@ -155,22 +154,22 @@ def remove_on_failure(path: PathLike) -> Iterator[None]:
     had_folder = folder.path.exists()
     make_folders(folder.path)
 
-    def remove_if_unused(_: object) -> None:
+    def remove_if_unused(_: object) -> bool:
         if directory.status(CATALOGUE):
             with closing(CommitReader(folder)) as reader:
                 same_folder = directory.holds(CATALOGUE, reader.catalogue.connections.descriptors.status)
                 if not same_folder or reader.latest().head.last > 1:
-                    return
-        for name in (*SQLITE_FILES, LOCK_FILE):
+                    return False
+        for name in (*SQLITE_FILES, *LOCK_FILES):
             directory.remove(name)
-        if not had_folder:
-            directory.check_in_place()
-            folder.path.rmdir()
+        return True
 
     with Directory(folder.path) as directory:  # so that no other folder that takes its path is touched
         try:
             yield
         except BaseException:
             with suppress(OSError, FormatError):
-                run_locked(directory, remove_if_unused, timeout=0)
+                if run_locked(directory, remove_if_unused, timeout=0) and not had_folder:
+                    directory.check_in_place()
+                    folder.path.rmdir()  # on Windows, the lock file is not gone until it is closed
             raise

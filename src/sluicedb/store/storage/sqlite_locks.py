@@ -5,6 +5,7 @@ database, the byte that it locks in the "-shm" file, and the header of the "-shm
 
 - To identify the catalogue. One descriptor stays open as long as any handle (an open `Collection`) does. The system
   cannot reuse the inode's number meanwhile, so no copy, and no catalogue made later at the same path, can have it.
+  On Windows, that descriptor also keeps the catalogue and its folder from being moved or removed.
 - To keep SQLite's locks. SQLite marks a database as in use with POSIX locks, and a process loses those as soon as it
   closes any descriptor of the file, as copying the folder does. Another process would then reset or delete the WAL
   while it is in use. So the same bytes also get open file description locks, which only their own descriptor releases.
@@ -14,13 +15,16 @@ The last two need Linux. Elsewhere, SQLite's own locks are the only ones, and ev
 """
 
 import errno
-import fcntl
 import os
 import struct
+import sys
 from io import FileIO
 from pathlib import Path
 
 from sluicedb.store.storage.connection_lock import ConnectionLock
+
+if sys.platform != "win32":
+    import fcntl
 
 SHARED_FIRST, SHARED_SIZE = 2**30 + 2, 510  # SQLite's names for the bytes that a reader locks in the database
 UNIX_SHM_DMS = 128  # SQLite's "dead man switch": the byte of "-shm" that is locked while any connection uses the file
@@ -85,7 +89,7 @@ class SharedDescriptors:
         Where a file is missing or its file system refuses such locks, SQLite's own remain. Running out of descriptors
         (EMFILE) is raised, because then the locks are possible and the user can do something about it.
         """
-        if not hasattr(fcntl, "F_OFD_SETLK"):
+        if sys.platform == "win32" or not hasattr(fcntl, "F_OFD_SETLK"):
             return
         for suffix in LOCKED_BYTES.keys() - self._locked.keys():
             try:
@@ -107,6 +111,8 @@ class SharedDescriptors:
         Every connection is closed before a fork, and this descriptor with them. A signal handler that forks can do that
         between any two steps here, even though the caller holds `read_lock`.
         """
+        if sys.platform == "win32":
+            return b""
         try:
             return os.pread(self._locked["-shm"].fileno(), WAL_INDEX_HEADER_BYTES, 0)
         except (KeyError, OSError):

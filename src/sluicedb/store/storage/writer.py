@@ -25,10 +25,11 @@ from sluicedb.store.storage import connections, segments
 from sluicedb.store.storage.catalogue import Head, NotCommittedError
 from sluicedb.store.storage.changes import Change
 from sluicedb.store.storage.commits import LogEntry, Manifest
-from sluicedb.store.storage.folder import DRAFT_NAME, LISTED_NAME, NOTICE_SECONDS, LockedFolder
+from sluicedb.store.storage.folder import DRAFT_NAME, LISTED_NAME, LockedFolder
 from sluicedb.store.storage.parts import StoredSegment
 from sluicedb.store.storage.reader import CommitReader
 from sluicedb.store.storage.version import CollectionVersion
+from sluicedb.store.storage.writer_lock import NOTICE_SECONDS
 
 LOG_ENTRIES, LOG_BYTES = 1024, 2**22  # a write that would take the log past either flushes it to a segment
 ENTRY_BYTES = 2**20  # a larger write goes straight to a segment
@@ -66,6 +67,11 @@ class CommitWriter:
         self._merge(thorough=True)
         self._remove_unlisted(self._reader.latest().files)
         self._truncate_wal()
+        if in_use := self._folder.in_use:
+            raise LockTimeoutError(
+                f"another program has {self._folder.directory.path / min(in_use)} open, so that file is still there "
+                "and may hold deleted rows; close it, and compact again"
+            )
 
     def replace_index(self, make: Callable[[CollectionVersion, NewPath], IvfIndex | None]) -> None:
         """Flush the log, and commit the IVF-PQ index that `make` returns. None drops the index."""
