@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 BUILT_IN = frozenset({list, tuple, dict, str, int, float, np.ndarray})  # common types, which skip the slow checks
+KEPT_EXTENSIONS = ("arrow.uuid", "arrow.json", "sluicedb.json", "sluicedb.decimal")  # a collection stores these
 NOT_IN_ARROW = ("Object", "Int128", "UInt128")  # Polars types that cannot be converted to Arrow
 
 
@@ -119,6 +120,8 @@ def plain_arrow(array: Any) -> Any:
     if isinstance(array, pa.ExtensionArray):
         if given.extension_name == "arrow.bool8":
             return array.storage.cast(pa.bool_())
+        if given.extension_name in KEPT_EXTENSIONS:
+            return array
         # Integers stay wrapped, because they may stand for something else, as those of pandas' periods do.
         return array if types.is_integer(given.storage_type) else plain_arrow(array.storage)
     if types.is_struct(given) and given.num_fields:

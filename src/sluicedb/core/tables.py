@@ -37,13 +37,7 @@ class Tabular:
         -------
         pandas.DataFrame
         """
-        table = self.to_arrow()
-        memory.require(sum(map(_pandas_bytes, table.columns)), "a DataFrame", AS_ARROW)
-        frame = table.to_pandas(integer_object_nulls=True)
-        for field in table.schema:
-            if getattr(getattr(field.type, "value_type", None), "tz", None):  # Arrow drops the zone inside a list
-                frame[field.name] = import_module("pandas").Series(table[field.name].to_pylist(), dtype=object)
-        return frame
+        return to_frame(self.to_arrow())
 
     def to_polars(self) -> "pl.DataFrame":
         """Convert `to_arrow()` for Polars.
@@ -66,6 +60,16 @@ class Tabular:
         return html_table(names, rows, f"{table.num_rows:,} rows, {table.num_columns:,} columns")
 
 
+def to_frame(table: "pa.Table") -> "pd.DataFrame":
+    """Convert an Arrow table for pandas, if it fits in memory."""
+    memory.require(sum(map(_pandas_bytes, table.columns)), "a DataFrame", AS_ARROW)
+    frame = table.to_pandas(integer_object_nulls=True)
+    for field in table.schema:
+        if getattr(getattr(field.type, "value_type", None), "tz", None):  # Arrow drops the zone inside a list
+            frame[field.name] = import_module("pandas").Series(table[field.name].to_pylist(), dtype=object)
+    return frame
+
+
 def to_list(values: Any) -> list[Any]:
     """Convert an Arrow column to Python objects, if they fit in memory."""
     memory.require(python_bytes(values), "Python's lists of the values", AS_ARROW)
@@ -79,6 +83,11 @@ def python_bytes(values: Any) -> int:
     import pyarrow.compute as pc
 
     size, present = 24 * len(values), len(values) - int(values.null_count)
+    if isinstance(values.type, pa.BaseExtensionType):  # its storage is converted, and then makes other objects
+        chunks = getattr(values, "chunks", [values])
+        return 128 * present + sum(python_bytes(chunk.storage) for chunk in chunks)
+    if pa.types.is_large_binary(values.type):
+        return int(size + 48 * present + values.nbytes)
     if pa.types.is_struct(values.type):  # a sparse vector, which is made as lists and then as a dict
         return size + 448 * present + 2 * sum(map(python_bytes, values.flatten()))
     if hasattr(values.type, "value_type"):

@@ -107,6 +107,8 @@ class TextIndex(TextSnapshot, InvertedWriter):
         The name of a Snowball stemmer, such as "english". It needs the `stem` extra.
     stopwords : collection of str
         Words to leave out of texts and queries.
+    tokenizer_version : {1, 2}
+        Version 2, which new collections use, folds accents and vowel points, and keeps C++ and C# apart from C.
     device : str or torch.device
         "auto", "cpu", "cuda" or "cuda:N".
 
@@ -123,9 +125,10 @@ class TextIndex(TextSnapshot, InvertedWriter):
         b: float = BM25.b,
         stemmer: str | None = None,
         stopwords: Iterable[str] = (),
+        tokenizer_version: int = 1,
         device: DeviceLike = "auto",
     ) -> None:
-        bm25, self._tokenizer = BM25(k1, b), Tokenizer(stemmer, stopwords)
+        bm25, self._tokenizer = BM25(k1, b), Tokenizer(stemmer, stopwords, version=tokenizer_version)
         InvertedWriter.__init__(self, device, bm25)
 
     @classmethod
@@ -137,6 +140,7 @@ class TextIndex(TextSnapshot, InvertedWriter):
         b: float = BM25.b,
         stemmer: str | None = None,
         stopwords: Iterable[str] = (),
+        tokenizer_version: int = 1,
         device: DeviceLike = "auto",
     ) -> Self:
         """Make an index of some texts.
@@ -153,6 +157,8 @@ class TextIndex(TextSnapshot, InvertedWriter):
             The name of a Snowball stemmer, such as "english". It needs the `stem` extra.
         stopwords : collection of str
             Words to leave out of texts and queries.
+        tokenizer_version : {1, 2}
+            Version 2, which new collections use, folds accents and vowel points, and keeps C++ and C# apart from C.
         device : str or torch.device
             "auto", "cpu", "cuda" or "cuda:N".
 
@@ -165,7 +171,9 @@ class TextIndex(TextSnapshot, InvertedWriter):
         InputTypeError
             If a text is neither a string nor a list of strings.
         """
-        index = cls(k1=k1, b=b, stemmer=stemmer, stopwords=stopwords, device=device)
+        index = cls(
+            k1=k1, b=b, stemmer=stemmer, stopwords=stopwords, tokenizer_version=tokenizer_version, device=device
+        )
         index.add(texts)
         return index
 

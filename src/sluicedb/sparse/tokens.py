@@ -8,8 +8,8 @@ import functools
 import threading
 import unicodedata
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Self, TypeAlias
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import regex
 
@@ -20,7 +20,9 @@ from sluicedb.core.types import SupportsArrow
 
 TextsLike: TypeAlias = str | Iterable[str | Sequence[str]] | SupportsArrow
 
-VERSION = 1  # raised when the same text would give other tokens, since stored postings would no longer match queries
+# Stored postings match only queries that are split by the same rules, so any change of the rules is a new version.
+VERSIONS = (1, 2)
+LATEST = VERSIONS[-1]
 ARROW_BATCH = 2**12  # texts of an Arrow column that are turned into Python's strings at a time
 
 _ASCII = bytes(ord(chr(code).lower() if chr(code).isalnum() and code < 128 else " ") for code in range(256))
@@ -41,11 +43,45 @@ _MANY_MARKS = regex.compile(rf"({_MARK}{{30}}){_MARK}+")
 _SYLLABLES = r"\p{Han}\p{Hangul}\p{Yi}"
 _UNSPACED = rf"[[\p{{L}}\p{{Nl}}]&&[{_SYLLABLES}\p{{scx=Hiragana}}\p{{scx=Katakana}}\p{{Line_Break=SA}}]]"
 _SPACED = rf"[[\p{{L}}\p{{N}}]--{_UNSPACED}]"
-_RUN = regex.compile(
-    rf"(?V1)({_SPACED}[{_SPACED}\p{{M}}]*)|((?:{_UNSPACED}\p{{M}}*)+)|(\p{{Extended_Pictographic}}|\p{{RI}}{{2}})"
+_LETTER = rf"[\p{{L}}--{_UNSPACED}]"
+_WORD = rf"{_SPACED}[{_SPACED}\p{{M}}]*"
+_OTHER_RUNS = rf"((?:{_UNSPACED}\p{{M}}*)+)|(\p{{Extended_Pictographic}}|\p{{RI}}{{2}})"
+# Version 2 keeps the signs of C++, g++, C# and F#, but not those of "a++b", "issue#4" or "main.c#L4".
+_SIGNED_WORD = rf"[a-z]#(?!{_LETTER}|#)|{_WORD}(?:(?<=[a-z])\+\+(?!{_LETTER}|\+))?"
+_RUNS = {1: regex.compile(rf"(?V1)({_WORD})|{_OTHER_RUNS}"), 2: regex.compile(rf"(?V1)({_SIGNED_WORD})|{_OTHER_RUNS}")}
+
+# The marks that people often leave out: accents, vowel points, and in Cyrillic only stress and the dots of ё. In other
+# scripts, and in й and ї, a mark makes another letter.
+_ACCENTS = regex.compile(
+    r"(?V1)(?<=[\p{Latin}\p{Greek}\p{Hebrew}\p{Arabic}\p{Syriac}])\p{Mn}+"
+    r"|(?<=[\p{Cyrillic}--[\u0433\u043a]]\p{Mn}?)[\u0300\u0301]+|(?<=\u0435)\u0308"
 )
+# Letters that Unicode does not decompose, as they are typed without them. The last is the Arabic alef wasla.
+_PLAIN_LETTERS = {
+    "ø": "o",
+    "ł": "l",
+    "đ": "d",
+    "ħ": "h",
+    "ŧ": "t",
+    "\u0131": "i",
+    "æ": "ae",
+    "œ": "oe",
+    "\u0671": "\u0627",
+}
+_ODD_LETTER = regex.compile(f"[{''.join(_PLAIN_LETTERS)}]")
 _CHARACTER = regex.compile(r"\P{M}\p{M}*")
 _SYLLABLE = regex.compile(rf"[{_SYLLABLES}]|.\p{{M}}")
+
+
+class Phrase(NamedTuple):
+    """Words that must come in a row, as `Tokenizer.phrase` makes them."""
+
+    terms: list[str]  # distinct tokens that every text with the phrase has
+    spelling: str
+    spell: Callable[[str], str]
+
+    def is_in(self, text: str) -> bool:
+        return self.spelling in self.spell(text)
 
 
 class Tokenizer:
@@ -59,11 +95,14 @@ class Tokenizer:
         The name of a Snowball stemmer, such as "english". It needs the `stem` extra.
     stopwords : collection of str
         Words to leave out. One that splits into several tokens is left out only where they come in a row.
+    version : {1, 2}
+        The rules. Version 2, which new collections use, also folds accents and vowel points, and keeps the signs of
+        words such as C++ and C#.
 
     Raises
     ------
     InputError
-        If there is no such stemmer.
+        If there is no such stemmer or version.
     MissingExtraError
         If a stemmer is named and PyStemmer is not installed.
 
@@ -71,9 +110,13 @@ class Tokenizer:
     --------
     >>> Tokenizer()("Straße, CAFÉ & 東京")
     ['strasse', 'café', '東', '京', '東京']
+    >>> Tokenizer(version=2)("Café, C++ & C#")
+    ['cafe', 'c++', 'c#']
     """
 
-    def __init__(self, stemmer: str | None = None, stopwords: Iterable[str] = ()) -> None:
+    def __init__(self, stemmer: str | None = None, stopwords: Iterable[str] = (), *, version: int = 1) -> None:
+        if isinstance(version, bool) or version not in VERSIONS:
+            raise InputError(f"the tokenizer's version must be 1 or 2, not {version!r:.60}")
         if stemmer is not None and not isinstance(stemmer, str):
             raise InputTypeError(f"stemmer must be the name of a language, such as 'english', or None, not {stemmer!r}")
         is_many = isinstance(stopwords, tuple | dict) or sequences.is_sequence(stopwords)
@@ -81,8 +124,8 @@ class Tokenizer:
         if not all(isinstance(word, str) for word in words):
             wanted = "a collection of words, such as ['a', 'the']"
             raise InputTypeError(f"stopwords must be {wanted}, not {stopwords!r:.80}")
-        self._language = stemmer
-        self._set_stopwords(_stopword_key(str(word)) for word in words)
+        self._language, self._version = stemmer, int(version)
+        self._set_stopwords(_stopword_key(str(word), self._version) for word in words)
         self._stemmer = None if stemmer is None else _Stemmer(stemmer)
         self._saved_release: str | None = None
 
@@ -102,11 +145,11 @@ class Tokenizer:
         Raises
         ------
         FormatError
-            If the settings are those of another version of the tokenizer.
+            If the settings are those of a later version of the tokenizer.
         """
-        if settings["version"] != VERSION:
-            raise FormatError(f"the text was split by tokenizer {settings['version']}, and this sluicedb has {VERSION}")
-        tokenizer = cls(settings["stemmer"], settings["stopwords"])
+        if settings["version"] not in VERSIONS:
+            raise FormatError(f"the text was split by tokenizer {settings['version']}, and this sluicedb has {LATEST}")
+        tokenizer = cls(settings["stemmer"], settings["stopwords"], version=settings["version"])
         tokenizer._set_stopwords(settings["stopwords"])  # exactly as they were when the texts were split
         if settings["stemmer"] is not None and (saved := settings["release"]) != stemmer_release():
             tokenizer._saved_release = saved  # saving again does not change the stems
@@ -127,7 +170,7 @@ class Tokenizer:
             Values that JSON can hold.
         """
         language, release = self._language, self._language and (self._saved_release or stemmer_release())
-        return {"version": VERSION, "stemmer": language, "release": release, "stopwords": sorted(self._stopwords)}
+        return {"version": self._version, "stemmer": language, "release": release, "stopwords": sorted(self._stopwords)}
 
     def __call__(self, text: str) -> list[str]:
         """Split a text into tokens.
@@ -148,15 +191,48 @@ class Tokenizer:
         """
         if not isinstance(text, str):
             raise InputTypeError(f"text must be a string, not {text!r:.40}")
-        tokens = text.encode().translate(_ASCII).decode().split() if text.isascii() else _split(_fold(text))
+        tokens = self._plain_words(text) or _split(_fold(text, self._version), self._version)
         if self._phrases and not self._phrases.keys().isdisjoint(tokens):
             tokens = self._without_phrases(tokens)
         if self._stopwords:
             tokens = [token for token in tokens if token not in self._stopwords]
         return tokens if self._stemmer is None else self._stemmer.stem(tokens)
 
+    def phrase(self, text: str) -> Phrase:
+        """Prepare to look for words that come in a row. Stopwords count as words.
+
+        Parameters
+        ----------
+        text : str
+
+        Returns
+        -------
+        Phrase
+            Its method `is_in(text)` tests a text.
+        """
+        runs = _RUNS[self._version].findall(_fold(text, self._version))
+        lone = {run for _, run, _ in runs if len(_CHARACTER.findall(run)) == 1}  # no token, inside a longer run
+        return Phrase(sorted(set(self(text)) - lone), self._spell(text), self._spell)
+
     def __repr__(self) -> str:
         return f"<Tokenizer: {self._language or 'no'} stemmer, {len(self._stopwords)} stopwords>"
+
+    def _plain_words(self, text: str) -> list[str] | None:
+        """Split ASCII by one byte translation. Returns None for text that needs all the rules."""
+        if not text.isascii() or (self._version > 1 and ("#" in text or "++" in text)):
+            return None
+        return text.encode().translate(_ASCII).decode().split()
+
+    def _spell(self, text: str) -> str:
+        """Write a text so that its phrases are its substrings.
+
+        Each word is in brackets, with spaces between. So is each character of a script without spaces, with none.
+        """
+        stem = list if self._stemmer is None else self._stemmer.stem
+        if not (units := stem(self._plain_words(text) or [])):
+            for word, unspaced, emoji in _RUNS[self._version].findall(_fold(text, self._version)):
+                units += ["][".join(_CHARACTER.findall(unspaced))] if unspaced else stem([word or emoji])
+        return f"[{'] ['.join(units)}]"
 
     def _set_stopwords(self, words: Iterable[str]) -> None:
         self._stopwords = frozenset(words)
@@ -232,24 +308,33 @@ class _Stemmer(threading.local):
         self.stem = Stemmer.Stemmer(language, 0).stemWords  # its cache is slower than stemming
 
 
-def _fold(text: str) -> str:
-    """Convert text to Unicode's compatibility caseless form (definition D146 of the standard), and compose it."""
+def _fold(text: str, version: int) -> str:
+    """Convert text to Unicode's compatibility caseless form (definition D146 of the standard), and compose it.
+
+    Version 2 drops accents before any stemming, so that a word gives the same term with them and without.
+    """
+    if text.isascii():
+        return text.lower()
     if not unicodedata.is_normalized("NFKC", text := _MANY_MARKS.sub(r"\1", text)):
         text = _SIGN.sub(r" \g<0> ", text)
     once = unicodedata.normalize("NFKD", unicodedata.normalize("NFD", text).casefold())
-    return unicodedata.normalize("NFKC", _INVISIBLE.sub("", once.casefold())).replace(_TATWEEL, "")
+    folded = _INVISIBLE.sub("", once.casefold())
+    if version > 1:
+        plain = _ODD_LETTER.sub(lambda letter: _PLAIN_LETTERS[letter[0]], folded.replace(_TATWEEL, ""))
+        folded = _ACCENTS.sub("", plain)
+    return unicodedata.normalize("NFKC", folded).replace(_TATWEEL, "")
 
 
-def _stopword_key(word: str) -> str:
+def _stopword_key(word: str, version: int) -> str:
     """The token that a text would give for a stopword or, if it would give several, those joined by `_JOINER`."""
-    tokens = _split(folded := _fold(word))
+    tokens = _split(folded := _fold(word, version), version)
     return folded if folded in tokens else _JOINER.join(tokens)
 
 
-def _split(text: str) -> list[str]:
+def _split(text: str, version: int) -> list[str]:
     """Split folded text into words, emoji and, for scripts without spaces, pairs of characters."""
     tokens = []
-    for word, unspaced, emoji in _RUN.findall(text):
+    for word, unspaced, emoji in _RUNS[version].findall(text):
         if not unspaced:
             tokens.append(word or emoji)
         elif len(characters := _CHARACTER.findall(unspaced)) == 1:

@@ -19,8 +19,9 @@ from sluicedb.core.results import Pairs
 from sluicedb.core.sizes import slices
 from sluicedb.core.types import AnyArray, DeviceLike, PathLike, Placement, Result, SupportsArrow, VectorsLike
 from sluicedb.dense.accessors import Memory
+from sluicedb.sparse import tokens
 from sluicedb.store.indexes.ivfpq import IvfIndex, NewPath, TrainingRows, train_index
-from sluicedb.store.query import filters, joins
+from sluicedb.store.query import filters, joins, masks
 from sluicedb.store.query.results import Found, Id, Info, Records
 from sluicedb.store.query.scope import SearchScope, VectorPlacement
 from sluicedb.store.query.search import find_top_k, make_rankers
@@ -82,7 +83,10 @@ class Collection:
             if not folder.catalogue.exists():
                 folder.check_unused()
                 if not read_only:
-                    folder.create(Manifest(Schema(**{"metric": "cosine", **wanted}), []).encode(), timeout)
+                    folder.create(
+                        Manifest(Schema(**{"metric": "cosine", "tokenizer": tokens.LATEST, **wanted}), []).encode(),
+                        timeout,
+                    )
                 elif not folder.catalogue.exists():
                     raise PathNotFoundError(f"there is no collection at {folder.path}")
             self._handle = Handle(folder, self._placement.backend, timeout)
@@ -281,12 +285,12 @@ class Collection:
             if condition is None and (ids is None or where is not None):
                 raise InputError("delete needs ids or a filter that is not empty. Nothing was deleted.")
             if ids is None:
-                positions = positions_of(filters.select(version, condition))
+                positions = positions_of(masks.select(version, condition))
             else:
                 found = version.find(id_column(ids, version.schema.ids, ordered=False))
                 positions = np.unique(found[found >= 0])
                 if condition is not None:
-                    positions = positions[np.isin(positions, positions_of(filters.select(version, condition)))]
+                    positions = positions[np.isin(positions, positions_of(masks.select(version, condition)))]
             change.delete(positions)
 
         return len(self._apply(describe).deleted())
@@ -334,7 +338,7 @@ class Collection:
         """
         version = self._latest()
         condition = filters.parse(where, version.schema)
-        return version.live if condition is None else sum(rows.size for rows in filters.select(version, condition))
+        return version.live if condition is None else sum(rows.size for rows in masks.select(version, condition))
 
     def batches(self, where: Where = None, size: int = 4096) -> Iterator[Records]:
         """Iterate over the rows in the order they were written, as of this call. Writes may go on meanwhile.
@@ -356,7 +360,7 @@ class Collection:
             If the filter is not valid, or `size` is not positive.
         """
         version, size = self._latest(), checks.positive(size, "size")
-        positions = positions_of(filters.select(version, filters.parse(where, version.schema)))
+        positions = positions_of(masks.select(version, filters.parse(where, version.schema)))
 
         def read(batch: slice) -> Records:
             version.check_unaltered()

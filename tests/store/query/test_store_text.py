@@ -143,10 +143,9 @@ def test_a_stream_may_refill_its_buffers(db):
             numbers[:] = value
             yield ids, vectors, {"n": numbers if isinstance(value, int) else [value]}, None, sparse
 
-    with pytest.raises(ValueError, match="very large integers"):
-        db.add_batches(batches([2**60 + 1, 2, 0.5]))
-    db.add_batches(batches([1, 2, 3]))
-    assert contents(db) == [(at, [at], {"n": at, "$sparse": {0: at}}) for at in (1, 2, 3)]
+    for values in [1, 2, 3], [2**60 + 1, 2, 0.5]:
+        db.add_batches(batches(values), upsert=True)
+        assert contents(db) == [(at, [at], {"n": n, "$sparse": {0: at}}) for at, n in enumerate(values, 1)]
 
 
 def test_any_text_comes_back_under_any_locale(tmp_path):
@@ -219,11 +218,10 @@ def test_a_text_is_tokenized_once(db, folder, monkeypatch):
     assert (seen.count("stored"), seen.count("logged")) == (50, 40)
 
 
-@pytest.mark.parametrize("module", [postings, tokens])
-def test_postings_of_another_version_are_made_again(db, folder, monkeypatch, module):
+def test_postings_of_another_version_are_made_again(db, folder, monkeypatch):
     db.add(*KITES)
     db.compact()
-    monkeypatch.setattr(module, "VERSION", module.VERSION + 1)
+    monkeypatch.setattr(postings, "VERSION", postings.VERSION + 1)
     monkeypatch.setattr(tokens.Tokenizer, "__call__", lambda self, text: list(text))
     assert sluicedb.open(folder, device="cpu").search(text="k").ids == ["A"]
 

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pytest
 from store_model import Model
 
-from sluicedb.store.query import filters, results
+from sluicedb.store.query import comparisons, masks, results
 from sluicedb.store.schema import rows
 from sluicedb.store.storage import changes
 
@@ -87,8 +87,8 @@ def test_null_missing_and_mixed_values(db):
     cases = ({"$gte": 4.5}, [1]), ({"$lt": 4.5}, [0, 2]), (4.5, []), ({"$ne": 4}, [1, 2, 3, 4]), (None, [3, 4])
     for condition, want in cases:
         assert matching(db, {"v": condition}) == want
-    with pytest.raises(TypeError, match="'v' holds float, but got text"):
-        db.add(5, [1], {"v": "4"})
+    db.add(5, [1], {"v": "4"})
+    assert (db.fields, matching(db, {"v": 4}), matching(db, {"v": "4"})) == ({"v": "json"}, [0], [5])
 
 
 @pytest.mark.parametrize(
@@ -110,16 +110,19 @@ def test_numbers_compare_exactly_as_in_python(db, values):
 
 
 def test_an_integer_is_never_rounded_by_a_float(db):
-    db.add(0, [1], {"v": 2**53 + 1})
-    with pytest.raises(ValueError, match="floats and very large integers"):
-        db.add(1, [1], {"v": 0.5})
-    with pytest.raises(ValueError, match="floats and very large integers"):
-        db.add_batches([(1, [1], {"w": [2**53 + 1]}), (2, [1], {"w": [0.5]})])
-    db.delete(0)
-    db.add(1, [1], {"v": 0.5})
-    with pytest.raises(ValueError, match="floats and very large integers"):
-        db.add(2, [1], {"v": 2**53 + 1})
-    assert matching(db, {"v": {"$gt": 0}}) == [1]
+    big = 2**53 + 1
+    db.add(0, [1], {"stored": big, "deleted": big, "later": 0.5})
+    db.update_metadata(0, {"deleted": None})
+    db.add(1, [1], {"stored": 0.5, "deleted": 0.5, "later": big})
+    db.add_batches([(2, [1], {"streamed": [big]}), (3, [1], {"streamed": [0.5]})])
+    db.add([4, 5], [[1], [1]], {"together": [big, 0.5]})
+    assert db.fields == dict.fromkeys(["stored", "later", "streamed", "together"], "json") | {"deleted": "float"}
+    assert db.get([0, 1, 2, 4]).metadata == [
+        {"stored": big, "later": 0.5},
+        {"stored": 0.5, "deleted": 0.5, "later": big},
+        {"streamed": [big]},
+        {"together": big},
+    ]
 
 
 def test_times_may_be_given_as_text(db):
@@ -132,11 +135,11 @@ def test_times_may_be_given_as_text(db):
 @pytest.mark.parametrize(
     ("error", "words", "metadata"),
     [
-        (TypeError, r"\['v'\]\[1\] is boolean", [{"v": 1.5}, {"v": True}]),
-        (TypeError, "timestamp with zone", {"v": [NOON, NOON.replace(tzinfo=UTC)]}),
-        (TypeError, "is a dict", [{"v": {"a": 1}}, {}]),
-        (TypeError, "nested list", {"v": [[[1]], None]}),
-        (TypeError, "is a bytes", {"v": [b"a", b"b"]}),
+        (TypeError, r"\['v'\]\[1\] is a set", [{"v": 1.5}, {"v": {1}}]),
+        (TypeError, r"\['v'\]\[1\]\['a'\]\[1\] is a timedelta", {"v": [{}, {"a": [1, timedelta(1)]}]}),
+        (TypeError, r"\['v'\]\[1\] has a dict with the key 1", {"v": [{}, {"a": {1: 2}}]}),
+        (ValueError, r"\['v'\]\[1\] has .*not valid text", {"v": [{}, {"\ud800": 1}]}),
+        (ValueError, r"\['v'\]\[0\] has an integer of over 4,096 bits", {"v": [2**5000, 1]}),
         (TypeError, "for each row", {"v": "ab"}),
         (TypeError, "name must be text", [{1: 1}, {}]),
         (TypeError, "must be a dict", ["a", "b"]),
@@ -168,7 +171,11 @@ def test_bad_metadata_changes_nothing(db, error, words, metadata):
         (TypeError, "need a list", {"year": {"$in": 2020}}),
         (TypeError, "needs a value", {"year": {"$gt": None}}),
         (TypeError, "lists or text", {"year": {"$contains": 2}}),
-        (TypeError, r"test it with \$contains", {"tags": "a"}),
+        (TypeError, "compares it with list of text", {"tags": ["a"]}),
+        (TypeError, "needs a field of text", {"year": {"$prefix": "20"}}),
+        (TypeError, "needs text", {"tags": {"$prefix": 2}}),
+        (TypeError, "True or False", {"year": {"$exists": 1}}),
+        (ValueError, "there is no field 'year.month'", {"year.month": 1}),
         (TypeError, "must be a dict", "year > 2020"),
     ],
 )
@@ -249,7 +256,7 @@ def test_update_metadata_merges(db):
 
 
 def test_text_that_repeats_is_filtered_as_any_other(db, monkeypatch):
-    monkeypatch.setattr(filters, "SAMPLE", 8)
+    monkeypatch.setattr(comparisons, "SAMPLE", 8)
     words, model = ["ab", None, "ab", "b", "ab", "b", "b", "ab", *(f"w{at}" for at in range(300))], Model()
     rows = [{"v": word, "l": None if word is None else [word, "b"][: at % 3]} for at, word in enumerate(words)]
     for target in db, model:
@@ -278,8 +285,8 @@ def test_few_rows_and_many_are_read_alike(db, monkeypatch):
 def test_a_filter_is_evaluated_once_for_each_segment(db, monkeypatch):
     fill(db, list(range(100)))
     db.compact()
-    sizes, evaluate = [], filters.evaluate
-    monkeypatch.setattr(filters, "evaluate", lambda *given: sizes.append(given[1].count) or evaluate(*given))
+    sizes, evaluate = [], masks.evaluate
+    monkeypatch.setattr(masks, "evaluate", lambda *given: sizes.append(given[1].count) or evaluate(*given))
     assert [db.count({"v": {"$lt": 10}}) for _ in range(3)] == [10] * 3
     db.upsert(3, [1], {"v": 50})
     assert db.count({"v": {"$lt": 10}}) == 9

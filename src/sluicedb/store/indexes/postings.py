@@ -16,7 +16,6 @@ from sluicedb.core.files.sections import SectionFile, SectionWriter
 from sluicedb.sparse import tokens
 from sluicedb.sparse.postings import Postings
 from sluicedb.sparse.segment import SparseSegment
-from sluicedb.sparse.tokens import Tokenizer
 from sluicedb.store.schema.columns import as_sparse_rows
 from sluicedb.store.schema.fields import SPARSE, TEXT, Schema
 from sluicedb.store.schema.kinds import ArrowTable, Column
@@ -49,7 +48,7 @@ def build(values: Column, name: str, schema: Schema) -> Postings:
     """Build the postings of a column, whose `name` is TEXT or SPARSE."""
     if name == SPARSE:
         return Postings.from_vectors(as_sparse_rows(values))
-    return Postings.from_texts(values, Tokenizer(schema.stemmer), "text", optional=True)
+    return Postings.from_texts(values, schema.text_tokenizer, "text", optional=True)
 
 
 def extend_blocks(blocks: list[PostingsBlock], values: Column, name: str, schema: Schema) -> list[PostingsBlock]:
@@ -87,4 +86,4 @@ def read(file: SectionFile, name: str, schema: Schema) -> Postings | None:
 def _versions(text: bool, schema: Schema) -> dict[str, Any]:
     """The versions of everything that determines the postings."""
     stems = {"stemmer": tokens.stemmer_release()} if text and schema.stemmer else {}
-    return {"version": VERSION, "tokenizer": tokens.VERSION, **stems}
+    return {"version": VERSION, "tokenizer": schema.tokenizer, **stems}

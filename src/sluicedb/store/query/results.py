@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar, cast
+from uuid import UUID
 
 import numpy as np
 import pyarrow as pa
@@ -12,14 +13,16 @@ from numpy.typing import NDArray
 
 from sluicedb.core import memory
 from sluicedb.core.ranking import FlatHits
-from sluicedb.core.tables import AS_ARROW, Tabular, python_bytes, to_list
+from sluicedb.core.tables import AS_ARROW, python_bytes, to_list
 from sluicedb.core.versioned import lazy
+from sluicedb.store.schema import kinds, runs
+from sluicedb.store.schema.exposed import StoredTabular, public_column
 from sluicedb.store.schema.fields import ID, SPARSE, TEXT
 from sluicedb.store.schema.kinds import Column, Positions
 from sluicedb.store.storage.version import CollectionVersion
 
-Id: TypeAlias = int | str
-Metadata: TypeAlias = dict[str, Any]  # a row's fields: numbers, text, booleans, times and flat lists of those
+Id: TypeAlias = int | str | UUID
+Metadata: TypeAlias = dict[str, Any]  # a row's fields
 Value = TypeVar("Value")
 PerHit: TypeAlias = list[Value] | Any  # a batch gives a list of such lists, which no checker can tell from the call
 
@@ -51,21 +54,29 @@ class _ResultColumns:
         """Return a column as a new list, which the caller may change."""
         values = self._values.get(name)
         if isinstance(values, list):
-            return [value[:] if type(value) is list else value for value in values]
+            return [_copy(value) if type(value) in (list, dict) else value for value in values]
         if values is None:
             return [None] * self.count
+        return self._as_python(runs.plain(values))
+
+    def _as_python(self, values: Column) -> list[Any]:
         return to_list(values) if self._large else cast("list[Any]", values.to_pylist())
 
     def to_dicts(self) -> list[Metadata]:
         """Return the fields of each row. A null and an absent value are the same thing, and are left out."""
         if self._large:
-            columns: list[Column] = [self._values[name] for name in self._schema.fields]
-            columns = [values for values in columns if values.null_count < self.count]
-            entries = sum(32 * (self.count - values.null_count) + python_bytes(values) for values in columns)
+            columns = [runs.stored_values(self._values[name]) for name in self._schema.fields]
+            columns = [values for values in columns if values.null_count < len(values)]
+            entries = sum(32 * (len(values) - values.null_count) + python_bytes(values) for values in columns)
             memory.require((208 if columns else 80) * self.count + entries, "the dicts of metadata", AS_ARROW)
         rows: list[Metadata] = [{} for _ in range(self.count)]
         for name in self._schema.fields:
-            if getattr(self._values[name], "null_count", 0) < self.count:
+            values = self._values[name]
+            if not isinstance(values, list) and runs.is_encoded(values):
+                owners, found = runs.present(values)
+                for at, value in zip(owners.tolist(), self._as_python(found), strict=True):
+                    rows[at][name] = value
+            elif getattr(values, "null_count", 0) < self.count:
                 for row, value in zip(rows, self.to_list(name), strict=True):
                     if value is not None:
                         row[name] = value
@@ -73,20 +84,30 @@ class _ResultColumns:
 
     def to_arrow(self) -> dict[str, Column]:
         """Return every column as Arrow, the ids first."""
-        return {
-            name: pa.chunked_array([values], self._schema.type(name)) if isinstance(values, list) else values
-            for name, values in self._values.items()
-        }
+        columns = {}
+        for name, values in self._values.items():
+            if isinstance(values, list):
+                arrow = self._schema.type(name)
+                values = pa.array(values, arrow) if name == SPARSE else kinds.array(values, kinds.KINDS[arrow])
+            columns[name] = pa.chunked_array([values]) if isinstance(values, pa.Array) else values
+        return columns
 
 
-class Records(Tabular):
+def _copy(value: Any) -> Any:
+    """Copy the lists and dicts in a value."""
+    if type(value) is dict:
+        return {key: _copy(member) for key, member in value.items()}
+    return list(map(_copy, value)) if type(value) is list else value
+
+
+class Records(StoredTabular):
     """Stored rows, as `Collection.get` and `Collection.batches` return them. `len` counts the rows.
 
     Each list is made when it is first read, and raises OutOfMemoryError if it would not fit in memory.
 
     Attributes
     ----------
-    ids : list of int or str
+    ids : list of int, str or UUID
     vectors : ndarray of shape (rows, dim), or None
         The vectors as they are stored. None if the collection has no vectors.
     metadata : list of dict
@@ -155,7 +176,7 @@ class Records(Tabular):
         return f"<Records: {len(self):,} rows>"
 
 
-class Found(Tabular):
+class Found(StoredTabular):
     """The hits of a collection's search, best first and never padded.
 
     For one query, each attribute is a list with an entry for each hit, and `len` counts the hits. For a batch, each is
@@ -164,7 +185,7 @@ class Found(Tabular):
 
     Attributes
     ----------
-    ids : list of int or str
+    ids : list of int, str or UUID
     scores : list of float
     metadata : list of dict
     text : list of str or None
@@ -237,7 +258,7 @@ class Info:
     metric : {"cosine", "dot", "l2"}
     dtype : str or None
         The type in which vectors are stored, or None until that is settled.
-    ids : {"integer", "text"} or None
+    ids : {"integer", "text", "uuid"} or None
         The kind of the ids, or None until the first write.
     fields : dict of str to str
         The kind of each metadata field.
@@ -249,6 +270,10 @@ class Info:
         The language in which text is stemmed.
     model : str or None
         The label of the model that made the vectors.
+    declared : list of str
+        The fields whose kinds were declared, and so never widen.
+    tokenizer : int
+        The version of the rules by which text is split into terms. See `Tokenizer`.
     index : dict or None
         The `lists`, `subvectors`, `bits`, `probes`, `refine` and `recall` of the index that `create_index` made.
     segments : int
@@ -273,6 +298,8 @@ class Info:
     sparse: bool
     stemmer: str | None
     model: str | None
+    declared: list[str]
+    tokenizer: int
     index: dict[str, float | None] | None
     segments: int
     logged_rows: int
@@ -290,5 +317,5 @@ def _make_table(own: dict[str, Any], columns: dict[str, Column], reserved: Itera
     for name, values in columns.items():
         while name in table or name in reserved:
             name = CLASH_PREFIX + name
-        table[name.removeprefix("$")] = values
+        table[name.removeprefix("$")] = public_column(values)
     return pa.table(table)

@@ -8,15 +8,19 @@ from numpy.typing import NDArray
 from sluicedb.backends import choose
 from sluicedb.backends.protocols.backend import PLACES
 from sluicedb.core import memory
-from sluicedb.core.arrays import Array
+from sluicedb.core.arrays import Array, to_numpy
 from sluicedb.core.types import DeviceLike
 from sluicedb.dense import placement
 from sluicedb.dense.accessors import Memory
 from sluicedb.dense.index import Snapshot
-from sluicedb.store.query.filters import Filter, evaluate, select
+from sluicedb.store.query import groups
+from sluicedb.store.query.filters import Filter
+from sluicedb.store.query.masks import part_mask
 from sluicedb.store.schema.kinds import Positions
 from sluicedb.store.storage.parts import CollectionPart, LogTail, StoredSegment
-from sluicedb.store.storage.version import CollectionVersion
+from sluicedb.store.storage.version import CollectionVersion, PartSelection
+
+DEVICE_ROWS = 2**15  # a smaller part is filtered sooner on the host, and the log's columns change with each write
 
 
 class SearchTarget(NamedTuple):
@@ -24,9 +28,13 @@ class SearchTarget(NamedTuple):
 
     part: CollectionPart
     start: int  # the position of the part's first row
-    mask: NDArray[np.bool_]  # [part.count]
     size: int  # how many rows are eligible
-    only: Array | None  # the mask on the device, or None if every row is eligible
+    only: Array | None  # [part.count], their mask on the device, or None if every row is eligible
+
+    @property
+    def mask(self) -> NDArray[np.bool_]:
+        """The mask on the host, which must not be changed."""
+        return np.ones(self.part.count, bool) if self.only is None else to_numpy(self.only)
 
 
 class VectorPlacement:
@@ -51,9 +59,29 @@ class VectorPlacement:
     def target(self, part: CollectionPart, start: int, mask: NDArray[np.bool_], size: int) -> SearchTarget:
         """Make a target of some of a part's rows. Their mask is copied to the device, unless it selects every row."""
         if size == part.count:
-            return SearchTarget(part, start, mask, size, None)
+            return SearchTarget(part, start, size, None)
         with self.backend.guard():
-            return SearchTarget(part, start, mask, size, self.backend.put(mask))
+            return SearchTarget(part, start, size, self.backend.put(mask))
+
+    def filtered(self, version: CollectionVersion, live: PartSelection, where: Filter) -> SearchTarget:
+        """Make a target of those of a part's live rows that pass a filter.
+
+        A GPU tests a large part's values itself, so nothing of that size is copied. The one wait is for the count.
+        """
+        part, start, is_live, live_count = live
+        if self.device == "cpu" or part.count < DEVICE_ROWS:
+            mask = part_mask(where, part, version.schema, None)
+            mask = mask if live_count == part.count else mask & is_live
+            return self.target(part, start, mask, int(np.count_nonzero(mask)))
+        with self.backend.guard():
+            only = part_mask(where, part, version.schema, self.backend)
+            if live_count < part.count:
+                masks = version.cache.get("live masks", dict[int, Array])
+                if start not in masks:
+                    masks[start] = self.backend.put(is_live)
+                only = only & masks[start]
+            size = self.backend.count(only)
+        return SearchTarget(part, start, size, None if size == part.count else only)
 
     def memory(self, version: CollectionVersion) -> Memory:
         """Load every part and add up their memory.
@@ -97,9 +125,13 @@ class SearchScope(NamedTuple):
     @classmethod
     def from_filter(cls, version: CollectionVersion, placement: VectorPlacement, where: Filter | None) -> Self:
         """Make the scope of the live rows that pass a filter."""
-        key = "targets", where
-        targets = version.cache.get(key, lambda: [placement.target(*rows) for rows in select(version, where)])
-        return cls(version, placement, targets)
+
+        def find_targets() -> list[SearchTarget]:
+            if where is None:
+                return [placement.target(*live) for live in version.live_rows]
+            return [each for live in version.live_rows if (each := placement.filtered(version, live, where)).size]
+
+        return cls(version, placement, version.cache.get(("targets", where), find_targets))
 
     def snapshot(self, target: SearchTarget) -> Snapshot:
         """Return the dense index of a target's part."""
@@ -109,9 +141,9 @@ class SearchScope(NamedTuple):
         """Return the scope without these rows. Negative positions are ignored."""
         targets = []
         for target in self.targets:
-            part, start, mask, _, _ = target
+            part, start = target.part, target.start
             rows = positions[(positions >= start) & (positions < start + part.count)] - start
-            if not np.count_nonzero(mask[rows]):
+            if not len(rows) or not np.count_nonzero((mask := target.mask)[rows]):
                 targets.append(target)
                 continue
             mask = mask.copy()
@@ -122,9 +154,9 @@ class SearchScope(NamedTuple):
 
     def without_groups(self, field: str, positions: Positions) -> "SearchScope":
         """Return the scope without these rows, and without every row that shares a value of `field` with one."""
-        schema, values = self.version.schema, self.version.field(positions, field).drop_null().unique()
-        same, targets = Filter("$in", tuple(values.to_pylist()), field, schema.kind(field)), []
-        for part, start, mask, _, _ in self.targets:
-            if size := int(np.count_nonzero(others := mask & ~evaluate(same, part, schema))):
-                targets.append(self.placement.target(part, start, others, size))
+        values, targets = groups.values_at(self.version, positions, field), []
+        for target in self.targets:
+            others = target.mask & ~groups.sharing(self.version.schema, target.part, field, values)
+            if size := int(np.count_nonzero(others)):
+                targets.append(self.placement.target(target.part, target.start, others, size))
         return self._replace(targets=targets).without(positions)

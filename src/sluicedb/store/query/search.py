@@ -11,8 +11,6 @@ from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
 from sluicedb.backends.protocols.backend import Backend
 from sluicedb.core import checks, memory
@@ -26,16 +24,17 @@ from sluicedb.ivfpq.search import search_and_rescore
 from sluicedb.ivfpq.tuned_search import TunedSearch
 from sluicedb.sparse import fusion
 from sluicedb.sparse.search import BM25, InvertedIndex, TermQueries
-from sluicedb.sparse.tokens import Tokenizer
 from sluicedb.sparse.vectors import read_vectors
 from sluicedb.store.indexes import ivfpq
 from sluicedb.store.indexes.ivfpq import IvfIndex
 from sluicedb.store.indexes.postings import PostingsBlock
+from sluicedb.store.query import groups
 from sluicedb.store.query.results import Found
 from sluicedb.store.query.scope import SearchScope, SearchTarget
 from sluicedb.store.schema.columns import text_column
 from sluicedb.store.schema.fields import SPARSE, TEXT, Schema
-from sluicedb.store.schema.kinds import LIST, Column, Positions, single_array
+from sluicedb.store.schema.kinds import Positions
+from sluicedb.store.schema.paths import resolve
 from sluicedb.store.storage.parts import CollectionPart, StoredSegment
 from sluicedb.store.storage.version import CollectionVersion
 
@@ -69,10 +68,10 @@ class Ranker(ABC):
         Each further search leaves out the groups found so far, so it finds at least one more.
         """
         rounds = [hits := self.top_k(scope, depth)]
-        groups = np.bincount(_best_of_groups(scope, hits, field).queries, minlength=self.count)
+        found = np.bincount(_best_of_groups(scope, hits, field).queries, minlength=self.count)
         ends = hits.queries.searchsorted(np.arange(self.count + 1))
-        for query in np.flatnonzero((np.diff(ends) == depth) & (groups < k)):
-            ranker, rest, missing = self.for_query(int(query)), scope, k - int(groups[query])
+        for query in np.flatnonzero((np.diff(ends) == depth) & (found < k)):
+            ranker, rest, missing = self.for_query(int(query)), scope, k - int(found[query])
             last = hits.take(slice(ends[query], ends[query + 1]))
             while missing and len(last.queries) == depth:
                 rest = rest.without_groups(field, last.ids)
@@ -116,8 +115,8 @@ def find_top_k(
 ) -> Found:
     """Find each query's best k rows or, with `group_by`, the best row of each of its k best groups."""
     k = min(checks.positive(k, "k"), checks.MAX_ROWS)
-    if group_by is not None and (kind := scope.version.schema.kind(group_by)).startswith(LIST):
-        raise InputTypeError(f"group_by needs one value a row, but the field {group_by!r} holds {kind}")
+    if group_by is not None:
+        groups.check(scope.version.schema, group_by)
     first, *others = rankers.values()
     if others:
         hits = _fuse(scope, rankers, k, group_by, weights, depth)
@@ -149,16 +148,9 @@ def _fuse(
 def _best_of_groups(scope: SearchScope, hits: FlatHits, field: str) -> FlatHits:
     """Keep each query's first hit with each value of `field`."""
     memory.require_hits(len(hits.queries), GROUPED_BYTES)
-    return hits.best_of_groups(_group_labels(scope.version.field(hits.ids, field))) if len(hits.queries) else hits
-
-
-def _group_labels(values: Column) -> Positions:
-    """Label equal values alike, with integers below twice the number of values. Each null gets its own label."""
-    values = single_array(values)
-    if values.type == pa.float64():
-        values = pc.add(values, 0.0)  # -0.0 becomes 0.0
-    labels = values.dictionary_encode().indices.fill_null(-1).to_numpy().astype(np.int64)
-    return np.where(labels < 0, len(labels) + np.arange(len(labels)), labels)
+    if not len(hits.queries):
+        return hits
+    return hits.best_of_groups(groups.labels(groups.values_at(scope.version, hits.ids, field)))
 
 
 def empty_index(schema: Schema, dim: int) -> Index:
@@ -199,18 +191,23 @@ class VectorRanker(Ranker):
         return [self._search_part(scope, target, min(k, target.size), field) for target in scope.targets]
 
     def _search_part(self, scope: SearchScope, target: SearchTarget, k: int, field: str | None) -> FlatHits:
-        groups = None if field is None else self._part_labels(scope.placement.backend, target.part, field)
-        hits = scope.snapshot(target).search(self.batch, k, only=target.only, groups=groups)
-        return FlatHits.from_padded(*hits, target.start)
+        snapshot = scope.snapshot(target)
+        if field is not None:
+            labels = self._part_labels(scope.placement.backend, target.part, field)
+            return FlatHits.from_padded(*snapshot.search(self.batch, k, only=target.only, groups=labels), target.start)
+        dense = version_of(snapshot)  # its slots are the part's rows, so the mask needs no second count
+        with dense.backend.guard(), QueryBatch(dense.backend, dense.spec, self.batch) as queries:
+            hits = nearest(dense, target.only, target.size, queries.batch, (queries.count, k))
+            return FlatHits.from_padded(*queries.hits(*hits), target.start)
 
     def _part_labels(self, backend: Backend, part: CollectionPart, field: str) -> Array:
         """The group label of each of a part's rows, cached on the device."""
 
         def upload() -> Array:
             with backend.guard():
-                return backend.put(_group_labels(self._schema.values(part.columns, field)))
+                return backend.put(groups.labels(groups.part_values(self._schema, part, field)))
 
-        return part.cache.get(("groups", field, self._schema.fields[field]), upload)
+        return part.cache.get(("groups", resolve(self._schema, field)), upload)
 
 
 class ApproximateRanker(VectorRanker):
@@ -238,7 +235,7 @@ class ApproximateRanker(VectorRanker):
         target recall, the search is `tuned`: it uses the settings that were measured for the segment, `codes.levels`. A
         caller who gives `probes` always gets the lists, however small the segment.
         """
-        (part, start, _, size, only), index = target, self._index
+        part, start, size, only, index = target.part, target.start, target.size, target.only, self._index
         tuned = index.recall is not None and self._probes is None and self._refine is None
         # A filter leaves fewer rows in each list, and the nearest of them further away, so it needs more probes.
         probes = self._probes or round(index.probes * part.count / size)
@@ -325,7 +322,7 @@ class TextRanker(TermRanker):
         self._texts = text if isinstance(text, str | list) else text_column(text).to_pylist()
         if isinstance(text, list) and not all(isinstance(each, str) for each in text):
             raise InputTypeError(f"text must be a str or a list of them, not {text!r:.60}")
-        super().__init__(schema, TEXT, TermQueries.from_texts(self._texts, Tokenizer(schema.stemmer), "text"))
+        super().__init__(schema, TEXT, TermQueries.from_texts(self._texts, schema.text_tokenizer, "text"))
 
     def for_query(self, query: int) -> Ranker:
         return self if self.single else TextRanker(self._schema, self._texts[query])

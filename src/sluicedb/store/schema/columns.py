@@ -2,7 +2,9 @@
 
 import itertools
 import os
+from collections import Counter
 from collections.abc import Mapping, Set
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -13,10 +15,11 @@ import xxhash
 from sluicedb.core import sequences
 from sluicedb.core.errors import InputError, InputTypeError
 from sluicedb.sparse.vectors import MAX_TERM, SparseRows, read_vectors
-from sluicedb.store.schema import kinds
+from sluicedb.store.schema import kinds, runs
 from sluicedb.store.schema.fields import SPARSE_TYPE, check_field_names
-from sluicedb.store.schema.kinds import KINDS, TYPES, Column, Positions, list_lengths
+from sluicedb.store.schema.kinds import JSON, KINDS, TYPES, Column, Positions, list_lengths
 
+ID_KINDS = ("integer", "text", "uuid")
 HASHED_AT_ONCE = 2**16
 SPARSE_MEMBERS = ["indices", "values"]
 
@@ -38,26 +41,39 @@ def id_column(ids: Any, id_kind: str | None, name: str = "ids", ordered: bool = 
     elif isinstance(ids, Set) and not ordered:
         ids = list(ids)
     if isinstance(ids, list | tuple) and ids and isinstance(ids[0], os.PathLike):
-        raise InputTypeError(f"{name} must be integers or text, not paths; pass str(path)")
+        raise InputTypeError(f"{name} must be integers, text or UUIDs, not paths; pass str(path)")
     array = kinds.column(ids, name)
     if not len(array):
         return pa.array([], TYPES[id_kind or "integer"])
     if array.null_count:
         raise InputError(f"{name}[{pc.index(array.is_null(), True).as_py()}] is missing")
     kind = KINDS[array.type]
-    if kind not in ("integer", "text"):
-        raise InputTypeError(f"{name} must be integers or text, not {kind} ({array[0].as_py()!r:.60})")
+    if kind == JSON:
+        _raise_for_odd_id(array.to_pylist(), name)
+    if kind not in ID_KINDS:
+        raise InputTypeError(f"{name} must be integers, text or UUIDs, not {kind} ({array[0].as_py()!r:.60})")
     if id_kind not in (None, kind):
         raise InputTypeError(f"this collection's ids are {id_kind}, but {name} has {kind} ({array[0].as_py()!r:.60})")
     return array
 
 
+def _raise_for_odd_id(ids: list[Any], name: str) -> None:
+    """Raise for the first id that is too large an integer, or is not of the first one's kind."""
+    first = kinds.kind_of(ids[0], name)
+    for row, value in enumerate(ids):
+        if (kind := kinds.kind_of(value, name)) != first:
+            raise InputTypeError(f"{name}[{row}] is {kind} ({value!r:.60}), but earlier values are {first}")
+        if kind == "integer" and not -(2**63) <= value < 2**63:
+            raise InputError(f"{name}[{row}] is {value!a:.60}, which cannot be stored exactly in 64 bits; use text")
+
+
 def id_keys(ids: Column) -> Positions:
-    """The 64-bit keys by which segments look ids up. An integer is its own key. Text is hashed, so keys may collide."""
+    """The 64-bit keys by which segments look ids up. An integer is its own key. Others are hashed, and may collide."""
     if ids.type == pa.int64():
         return np.asarray(ids.to_numpy())
     chunks = (ids.slice(start, HASHED_AT_ONCE).to_numpy(False) for start in range(0, len(ids), HASHED_AT_ONCE))
-    encoded = map(str.encode, itertools.chain.from_iterable(chunks))
+    every = itertools.chain.from_iterable(chunks)
+    encoded = map(str.encode, every) if ids.type == TYPES["text"] else every
     return np.fromiter(map(xxhash.xxh3_64_intdigest, encoded), np.uint64, len(ids)).view(np.int64)
 
 
@@ -65,7 +81,7 @@ def earlier_repeats(ids: Column) -> Positions:
     """Return the index of each id that occurs again later in the array."""
     if len(ids) < 2 or (ids.type == pa.int64() and _are_distinct(id_keys(ids))):  # quicker than hashing
         return np.empty(0, np.int64)
-    encoded = kinds.single_array(ids).dictionary_encode()
+    encoded = kinds.storage(ids).dictionary_encode()
     if len(encoded.dictionary) == len(ids):
         return np.empty(0, np.int64)
     codes, places = encoded.indices.to_numpy(), np.arange(len(ids))
@@ -90,16 +106,22 @@ def normalise_metadata(ids: Any, metadata: Any) -> Any:
     return list(metadata) if sequences.is_ordered(metadata) and not by_column else metadata
 
 
-def metadata_columns(metadata: Any, ids: Column) -> dict[str, Column]:
-    """Convert what `normalise_metadata` returned to columns that have a value for each id.
+def metadata_columns(metadata: Any, ids: Column, held: Mapping[str, str] | None = None) -> dict[str, Column]:
+    """As `compact_columns`, but every column is plain."""
+    return {name: runs.plain(values) for name, values in compact_columns(metadata, ids, held or {}).items()}
 
-    A pandas index that has a name is a column too, unless it holds the ids.
+
+def compact_columns(metadata: Any, ids: Column, held: Mapping[str, str]) -> dict[str, Column]:
+    """Convert what `normalise_metadata` returned to columns that have a row for each id, encoded as in `runs`.
+
+    `held` has the kinds of the collection's fields. A pandas index that has a name is a column too, unless it holds the
+    ids.
     """
     if metadata is None:
         return {}
     if isinstance(metadata, list):
-        named = _transpose(metadata, len(ids))
-    elif isinstance(metadata, Mapping):
+        return _columns_of_dicts(metadata, len(ids), held)
+    if isinstance(metadata, Mapping):
         named = list(metadata.items())
     elif sequences.is_table(metadata):
         named = sequences.named_columns(metadata) + _index_columns(metadata, ids)
@@ -111,10 +133,11 @@ def metadata_columns(metadata: Any, ids: Column) -> dict[str, Column]:
         got = type(metadata).__name__
         raise InputTypeError(f"metadata must be a list of dicts, a dict of columns or an Arrow table, not {got}")
     check_field_names([name for name, _ in named])
-    columns = {name: kinds.column(values, f"metadata[{name!r}]") for name, values in named}
-    for name, values in columns.items():
-        if len(values) != len(ids):
+    columns = {}
+    for name, given in named:
+        if len(values := kinds.column(given, f"metadata[{name!r}]", held.get(name))) != len(ids):
             raise InputError(f"got {len(ids)} ids but {len(values)} values for the field {name!r}")
+        columns[name] = runs.compact(values)
     return columns
 
 
@@ -130,17 +153,31 @@ def _index_columns(table: Any, ids: Column) -> list[tuple[Any, Column]]:
     return [(name, values) for name, values in levels if not values.equals(ids)]
 
 
-def _transpose(rows: list[Any], count: int) -> list[tuple[Any, list[Any]]]:
-    """Turn a dict or None for each row into a name and a list of values for each field."""
+def _columns_of_dicts(rows: list[Any], count: int, held: Mapping[str, str]) -> dict[str, Column]:
+    """Turn a dict or None for each row into a column for each field."""
     if len(rows) != count:
         raise InputError(f"got {count} ids but metadata for {len(rows)} rows")
     dicts: list[Any] = [{} if row is None else row for row in rows]
     for at, row in enumerate(dicts):
         if type(row) is not dict and not isinstance(row, Mapping):
             raise InputTypeError(f"metadata[{at}] must be a dict or None, not {type(row).__name__}")
-    names = list(dict.fromkeys(name for row in dicts for name in row))
-    check_field_names(names)  # before a list is made for each, since there may be too many
-    return [(name, [row.get(name) for row in dicts]) for name in names]
+    counts = Counter(itertools.chain.from_iterable(dicts))
+    check_field_names(list(counts))  # before a list is made for each, since there may be too many
+    rare: dict[str, list[int]] = {name: [] for name, present in counts.items() if runs.is_rare(present, count)}
+    for at, row in enumerate(dicts if rare else ()):
+        for name in row:
+            if name in rare:
+                rare[name].append(at)
+
+    def column(name: str) -> Column:
+        label, kind = f"metadata[{name!r}]", held.get(name)
+        if name in rare:
+            with suppress(TypeError, ValueError):  # the whole column raises it again, with the right row
+                found, values = runs.present(kinds.column([dicts[at][name] for at in rare[name]], label, kind))
+                return runs.from_present(np.array(rare[name])[found], values, count)
+        return runs.compact(kinds.column([row.get(name) for row in dicts], label, kind))
+
+    return {name: column(name) for name in counts}
 
 
 def text_column(text: Any) -> Column:
@@ -149,6 +186,10 @@ def text_column(text: Any) -> Column:
     column = kinds.column([text] if single else text, "text")
     if column.null_count == len(column):
         return pa.nulls(len(column), TYPES["text"])
+    if column.type == TYPES[JSON]:
+        for row, value in enumerate(column.to_pylist()):
+            if not isinstance(value, str | None):
+                raise InputTypeError(f"text must be a str or None for each row, but text[{row}] is {value!r:.60}")
     if column.type != TYPES["text"]:
         raise InputTypeError(f"text must be a str or None for each row, not {KINDS[column.type]}")
     return column

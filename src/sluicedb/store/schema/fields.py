@@ -10,12 +10,12 @@ from typing import Any, Self
 import pyarrow as pa
 
 from sluicedb.core import checks
-from sluicedb.core.errors import InputError, InputTypeError
+from sluicedb.core.errors import InputError, InputTypeError, RequestError
 from sluicedb.core.vectors import VectorSpec
 from sluicedb.core.versioned import lazy
 from sluicedb.sparse.tokens import Tokenizer
-from sluicedb.store.schema import kinds
-from sluicedb.store.schema.kinds import KINDS, TYPES, ArrowTable, ArrowType, Column
+from sluicedb.store.schema import kinds, runs, tables
+from sluicedb.store.schema.kinds import JSON, KINDS, TYPES, ArrowTable, ArrowType, Column
 
 ID, TEXT, SPARSE = "$id", "$text", "$sparse"  # no field's name starts with $
 SPARSE_TYPE = pa.struct([("indices", pa.large_list(pa.int64())), ("values", pa.large_list(pa.float32()))])
@@ -33,12 +33,14 @@ class Schema:
     metric: str
     dim: int | None = None  # 0 if rows have no vectors
     dtype: str | None = None
-    ids: str | None = None  # "integer" or "text"
+    ids: str | None = None  # "integer", "text" or "uuid"
     fields: dict[str, str] = field(default_factory=dict)  # the kind of each metadata field
     text: bool = False  # whether any write has had text
     sparse: bool = False  # whether any write has had sparse vectors
     stemmer: str | None = None
     model: str | None = None
+    declared: list[str] = field(default_factory=list)  # the fields whose kinds never widen
+    tokenizer: int = 1  # the version of the rules by which text is split
 
     @lazy
     def names(self) -> list[str]:
@@ -59,6 +61,11 @@ class Schema:
     def spec(self) -> VectorSpec:
         return VectorSpec(self.dim or 0, self.metric, self.dtype or "float32")
 
+    @lazy
+    def text_tokenizer(self) -> Tokenizer:
+        """What splits this collection's text and queries into terms."""
+        return Tokenizer(self.stemmer, version=self.tokenizer)
+
     def require_vectors(self) -> None:
         """Raise if the first write had no vectors, so that the collection never will."""
         if self.dim == 0:
@@ -67,7 +74,7 @@ class Schema:
     def kind(self, name: object) -> str:
         """Return the kind of a field that a caller names, or raise if there is no such field."""
         if self.ids is None and isinstance(name, str):  # no row has ever been stored, so no field is a mistake yet
-            return "null"
+            return self.fields.get(name, "null")
         if not isinstance(name, str) or name not in self.fields:
             raise unknown_name_error("field", name, list(self.fields))
         return self.fields[name]
@@ -81,46 +88,50 @@ class Schema:
     def with_fields(self, columns: Mapping[str, Column]) -> Self:
         """Return the schema with the fields that these columns add or widen, or `self` if there are none."""
         fields = dict(self.fields)
-        for name, values in columns.items():
-            held, kind = fields.get(name, "null"), KINDS[values.type]
-            both = kinds.unify(held, "null" if values.null_count == len(values) else kind)
-            if both is None:
-                value = values.drop_null()[0].as_py()
-                raise InputTypeError(f"the field {name!r} holds {held}, but got {kind} ({value!r:.60})")
-            fields[name] = both
+        for name, given in columns.items():
+            held, values = fields.get(name, "null"), runs.stored_values(given)
+            kind = kinds.unify(held, "null" if values.null_count == len(values) else KINDS[values.type])
+            fields[name] = JSON if kinds.would_round(values, kind) else kind
+            if fields[name] != held and name in self.declared:
+                raise _declared_kind_error(name, held, given)
         if fields == self.fields:
             return self
         check_field_names(list(fields))
         return replace(self, fields=fields)
 
     def cast_exactly(self, name: str, values: Column) -> Column:
-        """Cast a column to its field's kind. Raises if that would round an integer."""
-        arrow = self.type(name)
-        if values.type == arrow:
-            return values
-        try:
-            return pa.nulls(len(values), arrow) if values.null_count == len(values) else values.cast(arrow)
-        except pa.ArrowInvalid as error:
-            raise InputError(f"the field {name!r} cannot hold both floats and very large integers: {error}") from None
+        """Convert a column that `with_fields` has seen to its field's kind."""
+        return tables.as_type(values, self.type(name))
+
+    def stored(self, table: ArrowTable, name: str) -> Column | None:
+        """A column of a stored table as it is, perhaps encoded or of an earlier kind. None if the table lacks it."""
+        return None if (at := table.schema.get_field_index(name)) < 0 else table.column(at)
 
     def values(self, table: ArrowTable, name: str) -> Column:
-        """Read a column of a stored table in its present kind. A table that is older than the field gives nulls."""
+        """Read a stored column as a plain one of its present kind. A table that is older than the field gives nulls."""
         arrow = self.type(name)
-        if (at := table.schema.get_field_index(name)) < 0:
+        if (stored := self.stored(table, name)) is None:
             return pa.chunked_array([pa.nulls(table.num_rows, arrow)])
-        stored = table.column(at)
-        return stored if stored.type == arrow else stored.cast(arrow, safe=False)  # only a deleted row can be rounded
+        if stored.type == arrow:
+            return stored
+        return pa.chunked_array([runs.plain(tables.as_type(stored, arrow))])  # only a deleted row can be rounded
 
-    def concatenate(self, tables: Sequence[ArrowTable], arrow_schema: pa.Schema = None) -> ArrowTable:
+    def concatenate(self, stored: Sequence[ArrowTable], arrow_schema: pa.Schema = None) -> ArrowTable:
         """Join stored tables. The result has the columns of `arrow_schema`, or else those that any table has."""
         if arrow_schema is None:
-            present = {ID, *(name for table in tables for name in table.schema.names)}
+            present = {ID, *(name for table in stored for name in table.schema.names)}
             arrow_schema = pa.schema([(name, self.type(name)) for name in self.names if name in present])
-        alike = [table if table.schema == arrow_schema else self._conform(table, arrow_schema) for table in tables]
-        return alike[0] if len(alike) == 1 else pa.concat_tables(alike) if alike else arrow_schema.empty_table()
+        return tables.concatenate(stored, arrow_schema)
 
-    def _conform(self, table: ArrowTable, arrow_schema: pa.Schema) -> ArrowTable:
-        return pa.table([self.values(table, name) for name in arrow_schema.names], schema=arrow_schema)
+
+def _declared_kind_error(name: str, kind: str, given: Column) -> RequestError:
+    """The error for a column that does not fit a declared kind. It names the first value that does not."""
+    rows, values = runs.present(given)
+    for row, value in zip(rows.tolist(), values.to_pylist(), strict=True):
+        if kinds.unify(kind, got := kinds.kind_of(value, name)) != kind:
+            found = f"metadata[{name!r}][{row}] is {got} ({value!r:.60})"
+            return InputTypeError(f"the field {name!r} is declared as {kind}, but {found}. Nothing was written.")
+    return InputError(f"the field {name!r} is declared as {kind}, which cannot hold a very large integer exactly")
 
 
 def unknown_name_error(what: str, name: object, valid: Sequence[str]) -> InputError:

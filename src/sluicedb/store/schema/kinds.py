@@ -1,12 +1,16 @@
 """The kinds of value that a metadata field can hold, and the conversion of a caller's values to Arrow columns.
 
 A kind is a name such as "integer" or "list of text", and stands for one Arrow type. The names are part of the stored
-format.
+format. A value that no other kind holds, such as a dict, is of the kind "json", and so is a mix of kinds.
 """
 
 import itertools
+from collections.abc import Mapping
+from contextlib import suppress
 from datetime import date, datetime
+from decimal import Decimal
 from typing import Any
+from uuid import UUID
 
 import numpy as np
 import pyarrow as pa
@@ -16,14 +20,18 @@ from numpy.typing import NDArray
 from sluicedb.core import sequences
 from sluicedb.core.arrays import is_tensor
 from sluicedb.core.errors import InputError, InputTypeError
-from sluicedb.store.schema import times
+from sluicedb.store.schema import json_text, nested, times
+from sluicedb.store.schema.nested import ALLOWED
+from sluicedb.store.schema.runs import Column as Column
+from sluicedb.store.schema.runs import Positions as Positions
+from sluicedb.store.schema.runs import single_array as single_array
+from sluicedb.store.schema.runs import take_rows as take_rows
 from sluicedb.store.schema.times import RowNamer
 
-Column = Any  # a pyarrow.Array or ChunkedArray
 ArrowTable = Any
 ArrowType = Any
-Positions = NDArray[np.int64]  # indexes into a collection's rows, a part's rows or a batch
 
+JSON = "json"
 LIST = "list of "
 SCALARS = {
     "null": pa.null(),
@@ -37,34 +45,56 @@ SCALARS = {
 }
 TIMES = ("date", "timestamp", "timestamp with zone")
 TYPES = SCALARS | {LIST + name: pa.list_(element) for name, element in SCALARS.items()}
+TYPES |= {"bytes": pa.large_binary(), "uuid": pa.uuid(), "decimal": nested.DECIMAL, JSON: nested.JSON}
 KINDS = {arrow: name for name, arrow in TYPES.items()}
 KIND_OF_CLASS = {type(None): "null", bool: "boolean", int: "integer", float: "float", str: "text", date: "date"}
-ALLOWED = "numbers, text, booleans, dates, timestamps and flat lists of those can be stored"
+KIND_OF_CLASS |= {bytes: "bytes", UUID: "uuid", dict: JSON}
 STORABLE_CLASSES = frozenset({type(None), bool, int, str, date})  # whose values need no conversion
 NUMPY_NUMBER_CODES = "?bhilqBHILQefd"  # of the NumPy types that Arrow has too
-TAKE = pc.get_function("take")
 
 
-def take_rows(values: Any, rows: Positions) -> Any:
-    """Do `values.take(rows)` on a table or a column. For a few rows, that method spends half its time on parsing."""
-    return TAKE.call([values, pa.array(rows)])
-
-
-def single_array(values: Column) -> Column:
-    """Return a column as one array. Unlike `combine_chunks`, this does not copy a column of one chunk."""
-    if not isinstance(values, pa.ChunkedArray):
-        return values
-    return values.chunk(0) if values.num_chunks == 1 else values.combine_chunks()
-
-
-def unify(first: str, second: str) -> str | None:
-    """Return the kind that can hold the values of both kinds, or None if there is none."""
+def unify(first: str, second: str) -> str:
+    """Return the narrowest kind that can hold the values of both kinds."""
     if first == second or "null" in (first, second):
         return first if second == "null" else second
     if first.startswith(LIST) and second.startswith(LIST):
-        element = unify(first.removeprefix(LIST), second.removeprefix(LIST))
-        return element and LIST + element
-    return "float" if {first, second} == {"integer", "float"} else None
+        return _list_of(unify(first.removeprefix(LIST), second.removeprefix(LIST)))
+    return "float" if {first, second} == {"integer", "float"} else JSON
+
+
+def would_round(values: Column, kind: str) -> bool:
+    """Whether a plain column has integers that would change as this kind."""
+    if not (kind.endswith("float") and KINDS[values.type].endswith("integer")):
+        return False
+    try:
+        values.cast(TYPES[kind])
+    except pa.ArrowInvalid:
+        return True
+    return False
+
+
+def widen(values: Column, kind: str) -> Column:
+    """Convert a plain column to a kind that holds its own."""
+    if values.type == TYPES[kind]:
+        return values
+    if values.null_count == len(values):
+        return pa.nulls(len(values), TYPES[kind])
+    return array(values.to_pylist(), kind) if kind == JSON else values.cast(TYPES[kind], safe=False)
+
+
+def array(values: list[Any], kind: str, name_row: RowNamer = str) -> Column:
+    """Make an array of Python's values, which must be of this kind."""
+    if kind == JSON:
+        return nested.encode(values, name_row, to_python)
+    if kind in ("decimal", "uuid"):
+        stored = [None if value is None else str(value) if kind == "decimal" else value.bytes for value in values]
+        return TYPES[kind].wrap_array(pa.array(stored, TYPES[kind].storage_type))
+    return pa.array(values, TYPES[kind], from_pandas=kind == "float")  # `from_pandas` turns NaN into null
+
+
+def storage(values: Column) -> Column:
+    """A column as one array without any extension type, for which Arrow has few functions."""
+    return getattr(values := single_array(values), "storage", values)
 
 
 def to_python(value: Any) -> Any:
@@ -73,12 +103,19 @@ def to_python(value: Any) -> Any:
     A time that cannot be kept exactly raises an error whose message starts " is ...", so that the caller can put the
     value's name before it.
     """
-    if type(value) in STORABLE_CLASSES:
+    if type(value) in STORABLE_CLASSES or type(value) is dict:
         return value
     if isinstance(value, float):
         return None if value != value else float(value)
     if isinstance(value, list | tuple):
-        return list(value if STORABLE_CLASSES.issuperset(map(type, value)) else map(to_python, value))
+        try:
+            return list(value if STORABLE_CLASSES.issuperset(map(type, value)) else map(to_python, value))
+        except RecursionError:
+            raise InputError(f" is nested more than {nested.MAX_DEPTH} deep") from None
+    if isinstance(value, Decimal):
+        return None if value.is_nan() else value
+    if isinstance(value, bytearray | memoryview):
+        return bytes(value)
     if isinstance(value, datetime | np.datetime64 | np.timedelta64):
         return None if value != value else value if isinstance(value, np.timedelta64) else times.to_python_time(value)
     if isinstance(value, np.generic):
@@ -102,18 +139,23 @@ def kind_of(value: Any, name: str) -> str:
         return KIND_OF_CLASS[type(value)]
     if isinstance(value, datetime):
         return "timestamp" if value.utcoffset() is None else "timestamp with zone"
-    if isinstance(value, list) and not any(isinstance(element, list) for element in value):
-        return LIST + _common_kind(value, name)
+    if isinstance(value, list):
+        return JSON if any(isinstance(each, list) for each in value) else _list_of(_common_kind(value, name))
+    if isinstance(value, Decimal | Mapping):
+        return "decimal" if isinstance(value, Decimal) else JSON
     for known, kind in KIND_OF_CLASS.items():
         if isinstance(value, known):
             return kind
-    raise InputTypeError(f"{name} is a {'nested list' if isinstance(value, list) else type(value).__name__}; {ALLOWED}")
+    raise InputTypeError(f"{name} is a {type(value).__name__}; {ALLOWED}")
 
 
-def column(values: Any, name: str) -> Column:
-    """Convert any sequence or array to one Arrow array whose type is in `TYPES`. Errors call it `name`."""
+def column(values: Any, name: str, held: str | None = None) -> Column:
+    """Convert any sequence or array to one Arrow array whose type is in `TYPES`. Errors call it `name`.
+
+    `held` is the kind of the field that the values are for. If it is or becomes "json", integers stay integers.
+    """
     if isinstance(values, list | range):
-        return _from_python(list(values), name)
+        return _from_python(list(values), name, held)
     if not sequences.is_ordered(values):
         raise InputTypeError(
             f"{name} must be a list or an array with a value for each row, not {type(values).__name__}"
@@ -129,20 +171,23 @@ def column(values: Any, name: str) -> Column:
         if isinstance(values, np.ndarray) and values.ndim == 1 and values.dtype.char in NUMPY_NUMBER_CODES:
             values = pa.array(values.astype(values.dtype.newbyteorder("="), copy=False))
         elif not sequences.is_arrow(values):
-            return _from_python(sequences.to_list(values), name)
+            return _from_python(sequences.to_list(values), name, held)
         return _from_arrow(single_array(values), name_row, name)
     except pa.ArrowInvalid as error:
         raise InputError(f"{name} cannot be stored exactly: {error}") from None
 
 
+def _list_of(element: str) -> str:
+    return LIST + element if element in SCALARS else JSON
+
+
 def _common_kind(values: list[Any], name: str) -> str:
-    """Return the kind that holds all the values, or raise an error that names the first that does not fit."""
+    """Return the kind that holds all the values, or raise an error that names the first that cannot be stored."""
     common = "null"
     for row, value in enumerate(values):
         kind = KIND_OF_CLASS.get(type(value)) or kind_of(value, f"{name}[{row}]")  # the name is slow to format
-        if (both := unify(common, kind)) is None:
-            raise InputTypeError(f"{name}[{row}] is {kind} ({value!r:.60}), but earlier values are {common}")
-        common = both
+        if kind != common and (common := unify(common, kind)) == JSON:
+            break
     return common
 
 
@@ -157,37 +202,36 @@ def _uniform_kind(values: list[Any]) -> str | None:
     return None
 
 
-def _from_python(values: list[Any], name: str) -> Column:
+def _from_python(given: list[Any], name: str, held: str | None = None) -> Column:
     """Convert a list of Python objects. An error names the first row that cannot be stored."""
-    if (kind := _uniform_kind(values)) is None:
-        given, values = values, []
+    values = given
+    if (kind := JSON if held == JSON else _uniform_kind(values)) is None:
+        values = []
         try:
             values.extend(map(to_python, given))
         except (TypeError, ValueError) as error:
             error_class = InputTypeError if isinstance(error, TypeError) else InputError
             raise error_class(f"{name}[{len(values)}]{error}") from None
         kind = _common_kind(values, name)
-    try:
-        return pa.array(values, TYPES[kind], from_pandas=kind == "float")  # `from_pandas` turns NaN into null
-    except (OverflowError, ValueError):
-        for row, value in enumerate(values):
-            try:
-                pa.scalar(value, TYPES[kind])
-            except (OverflowError, ValueError) as error:
-                raise InputError(f"{name}[{row}] is {value!a:.60}, which cannot be stored as {kind}: {error}") from None
-        raise
+    if kind != JSON and not (kind.endswith("float") and unify(held or kind, kind) == JSON):
+        with suppress(OverflowError, ValueError):  # "json" holds any integer exactly, and names any text that is bad
+            return array(values, kind)
+    return array(values, JSON, lambda row: f"{name}[{row}]")
 
 
 def _from_arrow(array: Column, name_row: RowNamer, name: str) -> Column:
     """Cast an array from `sequences.plain_arrow` to the type of its kind, with NaN as null."""
     types, given = pa.types, array.type
-    if sequences.is_list(given) and not sequences.is_list(given.value_type):
+    if sequences.is_list(given):
         elements = _from_arrow(array.flatten(), element_namer(array, name_row), name)
+        if KINDS[elements.type] not in SCALARS:
+            return nested.encode(_split(array, elements.to_pylist()), name_row, to_python)
         return sequences.with_elements(array, elements).cast(pa.list_(elements.type))
     elif types.is_null(given) or types.is_boolean(given):
         return array
     elif types.is_integer(given):
-        return _cast(array, "integer")
+        too_large = given == pa.uint64() and (pc.max(array).as_py() or 0) >= 2**63
+        return nested.encode(array.to_pylist(), name_row, to_python) if too_large else _cast(array, "integer")
     elif types.is_floating(given):
         array = _cast(array, "float")
         return pc.if_else(missing, None, array) if (missing := pc.is_nan(array)).true_count else array
@@ -196,7 +240,52 @@ def _from_arrow(array: Column, name_row: RowNamer, name: str) -> Column:
         return array
     elif types.is_date(given) or types.is_timestamp(given):
         return times.from_arrow(array, name_row)
-    raise InputTypeError(f"{name} has the type {given}; {ALLOWED}")
+    elif given in (pa.binary(), pa.large_binary(), pa.binary_view()) or types.is_fixed_size_binary(given):
+        return _cast(array, "bytes")
+    elif types.is_decimal(given):
+        return nested.DECIMAL.wrap_array(array.cast(pa.large_string()))
+    elif given in (TYPES["uuid"], nested.DECIMAL, nested.JSON):
+        return array
+    return nested.encode(_nested_values(array, name_row, name), name_row, to_python)
+
+
+def _nested_values(array: Column, name_row: RowNamer, name: str) -> list[Any]:
+    """Convert Arrow's structs, maps or JSON text to Python's values. Members are checked as columns are."""
+    given = array.type
+    if pa.types.is_struct(given):
+        keys = [member.name for member in given]
+        members = [_from_arrow(member, name_row, name).to_pylist() for member in array.flatten()]
+        rows = zip(array.is_valid().to_pylist(), *members, strict=True)
+        pairs = [list(zip(keys, row, strict=True)) if is_valid else None for is_valid, *row in rows]
+    elif pa.types.is_map(given):
+        entries = sequences.plain_arrow(array.cast(pa.list_(pa.struct([given.key_field, given.item_field]))))
+        sides = (_from_arrow(side, element_namer(entries, name_row), name) for side in entries.flatten().flatten())
+        pairs = _split(entries, list(zip(*(side.to_pylist() for side in sides), strict=True)))
+        if not all(type(key) is str for row in pairs for key, _ in row or ()):
+            raise InputTypeError(f"{name} has the type {given}, but the keys of a dict must be text")
+    elif isinstance(given, pa.JsonType):
+        return [_parse_json(text, row, name_row) for row, text in enumerate(array.storage.to_pylist())]
+    else:
+        raise InputTypeError(f"{name} has the type {given}; {ALLOWED}")
+    dicts = [None if row is None else dict(row) for row in pairs]
+    for row, (kept, every) in enumerate(zip(dicts, pairs, strict=True)):
+        if kept and every and len(kept) < len(every):
+            raise InputError(f"{name_row(row)} has a key twice, so it cannot be stored as a dict")
+    return dicts
+
+
+def _parse_json(text: str | None, row: int, name_row: RowNamer) -> Any:
+    try:
+        return None if text is None else json_text.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{name_row(row)} cannot be read as JSON: {error}") from None
+
+
+def _split(lists: Column, elements: list[Any]) -> list[Any]:
+    """Make Python's lists of the shape of an Arrow array of lists, with `elements` in place of `lists.flatten()`."""
+    spans = itertools.pairwise([0, *list_lengths(lists).cumsum().tolist()])
+    rows = zip(lists.is_valid().to_pylist(), spans, strict=True)
+    return [elements[start:stop] if is_valid else None for is_valid, (start, stop) in rows]
 
 
 def element_namer(lists: Column, name_row: RowNamer) -> RowNamer:

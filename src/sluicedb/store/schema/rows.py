@@ -17,15 +17,17 @@ from sluicedb.core import bounds, checks
 from sluicedb.core.arrays import Array, as_array
 from sluicedb.core.errors import InputError, InputTypeError
 from sluicedb.core.vectors import VectorSpec, natural_dtype
+from sluicedb.store.schema import runs
 from sluicedb.store.schema.columns import (
+    compact_columns,
     id_column,
-    metadata_columns,
     normalise_metadata,
     sparse_column,
     text_column,
 )
 from sluicedb.store.schema.fields import ID, SPARSE, TEXT, Schema
-from sluicedb.store.schema.kinds import KINDS, ArrowTable, Column, single_array
+from sluicedb.store.schema.kinds import KINDS, ArrowTable, Column
+from sluicedb.store.schema.tables import row_bytes as row_bytes
 
 CHUNK_WEIGHT = 2**24
 IPC_OPTIONS = pa.ipc.IpcWriteOptions()  # without any, environment variables could change the format
@@ -39,26 +41,6 @@ def weight(count: int, spec: VectorSpec, column_bytes: Any) -> Any:
 def chunk_rows(count: int, total_weight: int) -> int:
     """How many rows make one chunk, if `count` rows weigh `total_weight`."""
     return max(1, count * CHUNK_WEIGHT // max(1, total_weight))
-
-
-def row_bytes(table: ArrowTable, rows: NDArray[np.int64]) -> NDArray[np.int64]:
-    """Estimate the bytes of each of these rows: 8 for each value and each list element, plus those of any text."""
-    sizes, stops = np.full(len(rows), 8 * table.num_columns, np.int64), rows + 1
-    return sum((variable_bytes(single_array(values), rows, stops) for values in table.columns), sizes)
-
-
-def variable_bytes(values: Column, starts: NDArray[Any] | slice, stops: NDArray[Any] | slice) -> Any:
-    """The bytes of the text and list elements in each range of values. For a fixed-width type this is a plain 0."""
-    if pa.types.is_struct(values.type):
-        return sum(variable_bytes(member, starts, stops) for member in values.flatten())
-    if pa.types.is_large_string(values.type) and len(values):
-        offsets = np.frombuffer(values.buffers()[1], np.int64)[values.offset :]
-        return offsets[stops] - offsets[starts]
-    if pa.types.is_list(values.type) or pa.types.is_large_list(values.type):
-        offsets = values.offsets.to_numpy()
-        first, last = offsets[starts].astype(np.int64), offsets[stops].astype(np.int64)
-        return 8 * (last - first) + variable_bytes(values.values, first, last)
-    return 0
 
 
 def slices_by_size(sizes: NDArray[np.int64], limit: int) -> Iterator[slice]:
@@ -106,7 +88,7 @@ class WriteBatch:
         for noun, values in ("vectors", array), ("texts", given.get(TEXT)), ("sparse vectors", given.get(SPARSE)):
             if values is not None and len(values) != len(id_values):
                 raise InputError(f"got {len(id_values)} ids but {len(values)} {noun}")
-        fields = metadata_columns(normalise_metadata(ids, metadata), id_values)
+        fields = compact_columns(normalise_metadata(ids, metadata), id_values, schema.fields)
         if len(id_values):
             schema = schema.with_fields(fields)
             if schema.ids is None:
@@ -128,8 +110,8 @@ class WriteBatch:
         for start in range(0, count, step):
             given = self.vectors[start : start + step]
             stored = self._convert_vectors(given, start, first) if self.schema.dim else given
-            copies = [pa.concat_arrays(values.chunks) for values in columns.slice(start, step).columns]
-            yield RowChunk(pa.table(copies, schema=columns.schema), stored)
+            copies = list(map(runs.copy, columns.slice(start, step).columns))
+            yield RowChunk(pa.Table.from_arrays(copies, columns.column_names), stored)
 
     def _convert_vectors(self, given: Array, start: int, first: int) -> Array:
         """Round a chunk's vectors to the stored dtype, and raise for the first that cannot be searched."""

@@ -5,6 +5,7 @@ An upsert or an update deletes the old row and appends a new one.
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -12,9 +13,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from sluicedb.core.errors import DuplicateIdError, InputError, InputTypeError
+from sluicedb.store.schema import runs
 from sluicedb.store.schema.columns import earlier_repeats, id_column, metadata_columns, normalise_metadata
 from sluicedb.store.schema.fields import ID, Schema
-from sluicedb.store.schema.kinds import ArrowTable, Column, Positions, single_array
+from sluicedb.store.schema.kinds import JSON, ArrowTable, Column, Positions, single_array, take_rows, would_round
 from sluicedb.store.schema.rows import RowChunk, WriteBatch, chunk_slices, row_bytes
 from sluicedb.store.storage.parts import StoredSegment
 from sluicedb.store.storage.version import CollectionVersion
@@ -66,7 +68,7 @@ class Change:
             raise InputTypeError("update_metadata needs metadata; to clear a field, give it the value None")
         if len(repeats := earlier_repeats(names)):
             raise _duplicate_error(names[repeats[0]], "is given more than once; update_metadata takes each id once")
-        positions, fields = self.version.locate(names), metadata_columns(metadata, names)
+        positions, fields = self.version.locate(names), metadata_columns(metadata, names, self.schema.fields)
         if not len(names) or not fields:
             return
         self._widen_schema(self.schema.with_fields(fields))
@@ -86,7 +88,7 @@ class Change:
             columns = self._unmeasured.pop()
             for name in columns.column_names:
                 if self.schema.fields.get(name, "").endswith("integer"):
-                    self._integer_extremes.setdefault(name, []).append(_extremes(single_array(columns[name])))
+                    self._integer_extremes.setdefault(name, []).append(_extremes(columns[name]))
         self._widen_schema(batch.schema)
         repeats, found = earlier_repeats(batch.ids), self.version.find(batch.ids)
         if not self._upsert:
@@ -103,7 +105,7 @@ class Change:
             if (kept := np.count_nonzero(wanted)) == len(wanted):
                 yield rows
             elif kept:
-                yield RowChunk(rows.columns.filter(wanted), rows.vectors[wanted])
+                yield RowChunk(take_rows(rows.columns, wanted.nonzero()[0]), rows.vectors[wanted])
 
     def _updated_chunks(
         self, positions: Positions, fields: dict[str, Column], dicts: list[Any] | None
@@ -134,18 +136,20 @@ class Change:
         return chunk_slices(given + self.version.row_bytes(positions), self.schema.spec)
 
     def _widen_schema(self, schema: Schema) -> None:
-        """Switch to a wider schema, unless a field that turns into floats would round one of its integers."""
+        """Switch to a wider schema. A field that would round one of its integers as a float becomes "json" instead."""
         for name, before in self.schema.fields.items() if schema is not self.schema else ():
-            if before != schema.fields[name] and before.endswith("integer"):
-                for part, _, is_live, _ in self.version.live_rows:
-                    schema.cast_exactly(name, self.schema.values(part.columns, name).filter(is_live))
-                for values in self._integer_extremes.pop(name, []):
-                    schema.cast_exactly(name, values)
+            if before != (kind := schema.fields[name]) and before.endswith("integer") and kind != JSON:
+                stored = (
+                    self.schema.values(part.columns, name).filter(live) for part, _, live, _ in self.version.live_rows
+                )
+                if any(would_round(values, kind) for values in chain(stored, self._integer_extremes.pop(name, []))):
+                    schema = replace(schema, fields=schema.fields | {name: JSON})
         self.schema = schema
 
 
 def _extremes(values: Column) -> Column:
     """Return a column of the same kind that holds only the smallest and the largest of these integers."""
+    values = single_array(runs.stored_values(values))
     is_list = pa.types.is_list(values.type)
     ends = list(pc.min_max(values.flatten() if is_list else values).as_py().values())
     return pa.array([ends] if is_list else ends, values.type)

@@ -27,8 +27,10 @@ from sluicedb.dense.mapped import snapshot_from_sketches, snapshot_of
 from sluicedb.store.indexes import postings, sketches
 from sluicedb.store.indexes.postings import PostingsBlock
 from sluicedb.store.schema.fields import SPARSE, Schema
-from sluicedb.store.schema.kinds import ArrowTable, Column, Positions, single_array, take_rows
-from sluicedb.store.schema.rows import RowChunk, chunk_rows, read_table, variable_bytes, weight
+from sluicedb.store.schema.kinds import JSON, ArrowTable, Column, Positions, single_array, storage, take_rows
+from sluicedb.store.schema.rows import RowChunk, chunk_rows, read_table, weight
+from sluicedb.store.schema.runs import TableRows
+from sluicedb.store.schema.tables import as_type, row_bytes
 from sluicedb.store.storage.commits import WriteLog
 
 CACHE_SIZE = 16
@@ -56,6 +58,7 @@ class CollectionPart(ABC):
 
     def __init__(self, count: int, weight: int) -> None:
         self.count, self.weight, self.cache = count, weight, LruCache()
+        self.paths = LruCache()  # the values that filters test, which a stream of new filters must not push out
         self.snapshot: Snapshot | None = None  # the dense index of the vectors, once a search has needed it
         self._arrays: tuple[Schema | None, dict[str, Column]] = None, {}
         self._widest: dict[tuple[str, ...], int] = {}  # for some columns, the bytes of the largest row
@@ -78,17 +81,24 @@ class CollectionPart(ABC):
         """The postings of the column TEXT or SPARSE. The list is empty if the part lacks that column."""
 
     @lazy
-    def hit_columns(self) -> ArrowTable:
-        """The columns that a search returns, which are all but the sparse vectors."""
-        return self.columns.drop_columns(SPARSE) if self.has(SPARSE) else self.columns
+    def rows(self) -> TableRows:
+        """Takes rows from `columns`."""
+        return TableRows(self.columns)
+
+    @lazy
+    def hit_rows(self) -> TableRows:
+        """Takes rows from the columns that a search returns, which are all but the sparse vectors."""
+        return TableRows(self.columns.drop_columns(SPARSE)) if self.has(SPARSE) else self.rows
 
     def arrays(self, schema: Schema) -> dict[str, Column]:
-        """The columns that are not all null, each as one array of its present kind."""
+        """The columns that are not all null, each as one array whose scalars give the values that reads return."""
         known, arrays = self._arrays
         if known is not schema:
-            table = self.columns
-            names = [name for name in table.column_names if table[name].null_count < self.count]
-            arrays = {name: single_array(schema.values(table, name)) for name in names}
+            table, arrays = self.columns, {}
+            for name, values in zip(table.column_names, table.columns, strict=True):
+                if values.null_count < self.count:
+                    is_json = schema.fields.get(name) == JSON  # which changes no value, so nothing need be converted
+                    arrays[name] = single_array(values if is_json else as_type(values, schema.type(name)))
             self._arrays = schema, arrays
         return arrays
 
@@ -99,9 +109,7 @@ class CollectionPart(ABC):
         """
 
         def sizes() -> Positions:
-            stored = (single_array(self.columns[name]) for name in names if self.has(name))
-            variable = sum(variable_bytes(values, slice(self.count), slice(1, self.count + 1)) for values in stored)
-            return np.broadcast_to(8 * len(names) + variable, self.count)
+            return row_bytes(self.columns.select([name for name in names if self.has(name)]))
 
         if names not in self._widest:
             self._widest[names] = int(sizes().max(initial=0))
@@ -117,7 +125,7 @@ class CollectionPart(ABC):
         """Copy the live rows, in chunks of bounded size."""
         rows = np.flatnonzero(is_live)
         for chunk in slices(len(rows), chunk_rows(self.count, self.weight)):
-            yield RowChunk(self.columns.take(rows[chunk]), self.gather(rows[chunk]))
+            yield RowChunk(self.rows.take(rows[chunk]), self.gather(rows[chunk]))
 
 
 class StoredSegment(CollectionPart, ListedFile):
@@ -161,7 +169,8 @@ class StoredSegment(CollectionPart, ListedFile):
         rows = key_rows[np.arange(len(found_at)) + (last - counts.cumsum()).repeat(counts)].astype(np.int64)
         if ids.type == pa.int64():  # an integer is its own key, so every match is real
             return found_at, rows
-        same = pc.equal(take_rows(self.columns.column(0), rows), take_rows(ids, found_at)).to_numpy()
+        both = take_rows(self.columns.column(0), rows), take_rows(ids, found_at)
+        same = pc.equal(*map(storage, both)).to_numpy(zero_copy_only=False)
         return found_at[same], rows[same]
 
     def postings_blocks(self, name: str, schema: Schema) -> list[PostingsBlock]:
@@ -206,7 +215,7 @@ class LogTail(CollectionPart):
 
     def lookup(self, ids: Column, keys: Positions) -> tuple[Positions, Positions]:
         """Find only each id's latest row. Any earlier row of the log with that id has been replaced."""
-        names = (keys if self._schema.ids == "integer" else ids.to_numpy(zero_copy_only=False)).tolist()
+        names = keys.tolist() if self._schema.ids == "integer" else ids.to_pylist()
         rows_of, found = self._log.rows_of, []
         for at in itertools.compress(range(len(names)), map(rows_of.__contains__, names)):
             latest = next((row for row in rows_of[names[at]][::-1] if row < self.count), None)

@@ -100,15 +100,15 @@ class CollectionVersion:
 
     def table(self, positions: Positions, sparse: bool) -> tuple[ArrowTable, int]:
         """Copy the columns of these rows, with or without the sparse vectors. Also returns a bound on their bytes."""
-        (pieces, order), schema = self._split(positions), self.schema if sparse else self.schema.of_hits
+        (pieces, order), schema = self.split(positions), self.schema if sparse else self.schema.of_hits
         size = _require_memory(pieces, tuple(schema.names))
-        tables = [take_rows(part.columns if sparse else part.hit_columns, rows) for part, rows in pieces]
+        tables = [(part.rows if sparse else part.hit_rows).take(rows) for part, rows in pieces]
         table = schema.concatenate(tables, schema.arrow_schema)
         return table if order is None else take_rows(table, order), size
 
     def field(self, positions: Positions, name: str) -> Column:
         """Copy one column of these rows."""
-        pieces, order = self._split(positions)
+        pieces, order = self.split(positions)
         _require_memory(pieces, (name,))
         each = [single_array(take_rows(self.schema.values(part.columns, name), rows)) for part, rows in pieces]
         values = pa.chunked_array(each, self.schema.type(name))
@@ -116,19 +116,19 @@ class CollectionVersion:
 
     def row_bytes(self, positions: Positions) -> NDArray[np.int64]:
         """Estimate the bytes that each of these rows has in its columns. There must be at least one."""
-        pieces, order = self._split(positions)
+        pieces, order = self.split(positions)
         sizes = np.concatenate([row_bytes(part.columns, rows) for part, rows in pieces])
         return sizes if order is None else sizes[order]
 
     def vectors(self, positions: Positions) -> NDArray[Any]:
         """Copy the vectors of these rows."""
-        (pieces, order), spec = self._split(positions), self.schema.spec
+        (pieces, order), spec = self.split(positions), self.schema.spec
         require(len(positions) * (spec.row_bytes * (1 if order is None else 2) + 32), "the vectors", FEWER_ROWS)
         if order is not None:
             return np.asarray(np.concatenate([part.gather(rows) for part, rows in pieces])[order])
         return pieces[0][0].gather(pieces[0][1]) if pieces else np.empty((0, spec.dim), numpy_dtype(spec.dtype))
 
-    def _split(self, positions: Positions) -> tuple[list[tuple[CollectionPart, Positions]], Positions | None]:
+    def split(self, positions: Positions) -> tuple[list[tuple[CollectionPart, Positions]], Positions | None]:
         """Divide positions among the parts. Returns each part with its rows, and the order that undoes the division.
 
         The order is None if the positions all lie in one part.

@@ -1,0 +1,86 @@
+"""Evaluate a parsed filter as a boolean mask over the rows of each part."""
+
+import functools
+import operator
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+
+from sluicedb.core.arrays import Array
+from sluicedb.core.errors import InputError
+from sluicedb.core.sizes import slices
+from sluicedb.sparse.tokens import ARROW_BATCH
+from sluicedb.sparse.vocabulary import WordVocabulary
+from sluicedb.store.query import comparisons
+from sluicedb.store.query.comparisons import Mask, Place, TestedValues, put
+from sluicedb.store.query.filters import CONNECTIVES, Filter
+from sluicedb.store.schema import paths
+from sluicedb.store.schema.fields import TEXT, Schema
+from sluicedb.store.schema.kinds import take_rows
+from sluicedb.store.schema.paths import FieldPath
+from sluicedb.store.storage.parts import CollectionPart
+from sluicedb.store.storage.version import CollectionVersion, PartSelection
+
+
+def select(version: CollectionVersion, where: Filter | None) -> list[PartSelection]:
+    """Return the live rows that pass a filter, for each part that has any."""
+    return version.live_rows if where is None else version.cache.get(where, lambda: list(_select(version, where)))
+
+
+def _select(version: CollectionVersion, where: Filter) -> Iterator[PartSelection]:
+    for part, start, is_live, live in version.live_rows:
+        mask = part_mask(where, part, version.schema, None)
+        if size := int(np.count_nonzero(mask := mask if live == part.count else mask & is_live)):
+            yield PartSelection(part, start, mask, size)
+
+
+def part_mask(where: Filter, part: CollectionPart, schema: Schema, place: Place) -> Array:
+    """Mask the part's rows, live or deleted, that pass. It is cached, so after a write only new rows are tested."""
+    try:
+        return part.cache.get((where, place), partial(evaluate, where, part, schema, place))
+    except UnicodeEncodeError as error:
+        raise InputError(f"the filter has {error.object!a:.60}, which is not valid text") from None
+
+
+def evaluate(where: Filter, part: CollectionPart, schema: Schema, place: Place) -> Array:
+    """As `part_mask`, but the mask is new."""
+    test, values, path, _ = where
+    if test in CONNECTIVES:
+        masks = (evaluate(each, part, schema, place) for each in values)
+        mask = functools.reduce(operator.iand if test == "$and" else operator.ior, masks)
+        return ~mask if test == "$not" else mask
+    if test == "$phrase":
+        return put(_with_phrase(part, schema, values[0]), place)
+    if test == "$exists":
+        return ~part.paths.get(("missing", path, place), lambda: put(_missing(part, schema, path), place))
+    tested = part.paths.get(path, partial(_prepare, part, schema, path))
+    found = [mask for each in tested if (mask := each.rows(test, values, place)) is not None]
+    return functools.reduce(operator.ior, found) if found else put(np.zeros(part.count, bool), place)
+
+
+def _prepare(part: CollectionPart, schema: Schema, path: FieldPath) -> list[TestedValues]:
+    return [comparisons.prepare(leaves, part.count) for leaves in paths.leaves(schema, part.columns, path)]
+
+
+def _missing(part: CollectionPart, schema: Schema, path: FieldPath) -> Mask:
+    mask = np.ones(part.count, bool)
+    mask[paths.present_rows(schema, part.columns, path)] = False
+    return mask
+
+
+def _with_phrase(part: CollectionPart, schema: Schema, text: str) -> Mask:
+    """The postings give the rows that have all of a phrase's terms, and the texts of those are then read."""
+    phrase, mask = schema.text_tokenizer.phrase(text), np.zeros(part.count, bool)
+    for block in part.postings_blocks(TEXT, schema):
+        lists, found = block.postings.lists, block.postings.vocabulary.find(WordVocabulary.from_strings(phrase.terms))
+        if (found < 0).any():
+            continue
+        counts = np.zeros(lists.row_count, np.int32)
+        for at in found.tolist():
+            counts[lists.rows[lists.starts[at] : lists.starts[at + 1]]] += 1
+        rows = ((counts == len(found)) & (lists.lengths > 0)).nonzero()[0] + block.start
+        for batch in slices(len(rows), ARROW_BATCH):
+            texts = take_rows(part.columns[TEXT], rows[batch]).to_pylist()
+            mask[rows[batch]] = list(map(phrase.is_in, texts))
+    return mask
