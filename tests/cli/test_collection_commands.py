@@ -2,7 +2,7 @@
 
 import csv
 import json
-from datetime import UTC, date, datetime
+from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
 from pathlib import Path
 
@@ -61,13 +61,18 @@ def test_import_reads_a_folder_of_parquet_in_natural_order(run):
         ["zip=007/part-2.parquet", "zip=007/part-10.parquet", "zip=8/a.parquet", "_tmp/a.parquet"]
     ):
         Path("in", name).parent.mkdir(parents=True, exist_ok=True)
-        columns = {"key": [at], "embedding": [VECTORS[at]], "metadata": [{"exif": {"iso": at}}], "image": [b"..."]}
+        columns = {
+            "key": [at],
+            "embedding": [VECTORS[at]],
+            "metadata": [{"exif": {"iso": at}}],
+            "length": [timedelta(1)],
+        }
         pq.write_table(pa.table(columns | {"cost": [Decimal("1.25")]}), Path("in", name))
     options = "--id-column", "key", "--type", "cost=float"
-    assert_refused(run("import", "db", "in", *options), "part-2.parquet", "'image'", "--skip")
-    succeeds(run("import", "db", "in", *options, "--skip", "image"))
+    assert_refused(run("import", "db", "in", *options), "part-2.parquet", "'length'", "--skip")
+    succeeds(run("import", "db", "in", *options, "--skip", "length"))
     assert stored() == [
-        (at, VECTORS[at].tolist(), {"zip": code, "exif.iso": at, "cost": 1.25})
+        (at, VECTORS[at].tolist(), {"zip": code, "exif": {"iso": at}, "cost": 1.25})
         for at, code in enumerate(["007", "007", "8"])
     ]
 
@@ -137,7 +142,7 @@ def test_options_settle_what_a_file_leaves_open(run):
         ("a.jsonl", '{"id": 1, "id": 2, "vector": [1]}', ["'id' comes twice"]),
         ("a.jsonl", '{"id": 1, "vector": ["1"]}', ["lists of numbers"]),
         ("a.jsonl", '{"id": 1, "vector": [1, null]}', ["line 1", "null"]),
-        ("a.jsonl", '{"id": 1, "vector": [1], "n": 1}\n{"id": 2, "vector": [1], "n": "x"}', ["'n'", "line 2", "text"]),
+        ("a.jsonl", '{"id": 1, "vector": [1], "n": 1}\n{"id": "x", "vector": [1]}', ["line 2", "text"]),
         ("a.fvecs", fvecs(VECTORS)[:-4], ["truncated"]),
         ("a.fbin", fbin(VECTORS)[:-4], ["truncated"]),
         ("a.npy", b"", ["not a .npy"]),

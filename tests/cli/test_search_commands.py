@@ -155,7 +155,7 @@ def test_a_null_object_is_no_field_and_a_skipped_id_is_no_id(run):
             "5",
         )
     )
-    assert stored() == [(5, [], {"$text": "a"}), (6, [], {"exif.iso": 1})]
+    assert stored() == [(5, [], {"$text": "a"}), (6, [], {"exif": {"iso": 1}})]
     assert json.loads(succeeds(run("info", "db", "--json")))["fields"] == {"exif.iso": "integer"}
 
 

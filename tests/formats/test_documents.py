@@ -84,6 +84,11 @@ def test_importing_again_leaves_no_passage_of_an_older_version(run, notes):
     assert [(row[0], row[3]) for row in passages()] == [("other.md#1", "Kept."), ("birds/guide.md#1", "Shorter.")]
 
 
+def test_a_collection_of_other_vectors_takes_no_documents(run, notes):
+    succeeds(run("import", "db", written("a.csv", "id,vector\na,1 0")))
+    assert_refused(run("import", "db", "notes"), "only text", "--embed")
+
+
 def test_a_file_that_cannot_be_read_is_named(run, notes, monkeypatch):
     written("notes/old.txt", "café".encode("cp1252"))
     assert_refused(run("import", "db", "notes"), "old.txt", "--encoding")

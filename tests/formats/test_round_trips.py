@@ -31,14 +31,19 @@ texts = st.sampled_from(AWKWARD) | st.text(max_size=5)
 integers = st.integers(-(2**63), 2**63 - 1)
 scalars = [texts, texts, integers, st.floats(allow_nan=False), st.booleans(), st.dates(), st.datetimes()]
 scalars.append(st.datetimes(timezones=st.just(UTC)))
-kinds = st.sampled_from(scalars).flatmap(lambda kind: st.sampled_from([kind, kind, st.lists(st.none() | kind)]))
+scalars += [st.binary(max_size=4), st.uuids(), st.decimals(allow_nan=False)]
+keys = texts | st.sampled_from(["$uuid", "$dict", "$date", "a.b"])
+nested = st.recursive(
+    st.one_of(st.none(), *scalars), lambda each: st.lists(each) | st.dictionaries(keys, each), max_leaves=5
+)
+kinds = st.sampled_from(scalars).flatmap(lambda kind: st.sampled_from([kind, kind, st.lists(st.none() | kind), nested]))
 components = st.floats(-(2.0**40), 2.0**40, width=32)
 
 
 @st.composite
 def writes(draw):
     """The arguments of an `add`."""
-    ids = draw(st.lists(draw(st.sampled_from([texts, integers])), min_size=1, max_size=5, unique=True))
+    ids = draw(st.lists(draw(st.sampled_from([texts, integers, st.uuids()])), min_size=1, max_size=5, unique=True))
 
     def column(values):
         return draw(st.lists(values, min_size=len(ids), max_size=len(ids)))

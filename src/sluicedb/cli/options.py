@@ -3,12 +3,18 @@
 import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
+from uuid import UUID
 
 from typer import Argument, Option
 
 import sluicedb
 from sluicedb.core.errors import InputError
 from sluicedb.formats.json_text import parse_json
+
+ID_PATTERNS = {
+    "integer": ("integers", r"-?[0-9]+", int),
+    "uuid": ("UUIDs", r"(?i)[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}", UUID),
+}
 
 MetricChoice = Literal["cosine", "dot", "l2"]
 DtypeChoice = Literal["float32", "float16", "bfloat16"]
@@ -18,7 +24,7 @@ VectorsOn = Annotated[PlacementChoice, Option(help="Where to keep the vectors wh
 K = Annotated[int, Option("-k", min=1, help="Hits for each query.")]
 Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N. AMD GPUs are also cuda.")]
 Database = Annotated[Path, Argument(help="The collection's folder.")]
-Fields = Annotated[list[str] | None, Option("--field", help="A field to show. Repeatable.")]
+Fields = Annotated[list[str] | None, Option("--field", help="A field or dotted path to show. Repeatable.")]
 Json = Annotated[bool, Option("--json", help="Print JSON instead of text.")]
 Timeout = Annotated[float | None, Option(min=0, help="Seconds to wait for another writer; without limit unless given.")]
 Where = Annotated[str | None, Option(help='A filter, as JSON: {"year": {"$gte": 2020}}')]
@@ -47,19 +53,48 @@ def parse_where(text: str | None) -> Any:
 
 def parse_ids(db: "sluicedb.Collection", texts: list[str]) -> list[Any]:
     """Turn ids from the command line into the kind that the collection has."""
-    if db.info().ids != "integer":
+    kind = db.id_kind
+    if kind not in ID_PATTERNS:
         return texts
+    noun, pattern, parse = ID_PATTERNS[kind]
     for text in texts:
-        if not re.fullmatch(r"-?[0-9]+", text):
-            raise InputError(f"this collection's ids are integers, and {text!r} is not one")
-    return list(map(int, texts))
+        if not re.fullmatch(pattern, text):
+            raise InputError(f"this collection's ids are {noun}, and {text!r} is not one")
+    return list(map(parse, texts))
 
 
 def check_fields(db: "sluicedb.Collection", names: list[str] | None) -> None:
     """Refuse a --field that the collection does not have."""
     from sluicedb.store.schema.fields import unknown_name_error
 
-    known = list(db.fields)
+    fields = db.fields
     for name in names or []:
-        if name not in known:
-            raise unknown_name_error("field", name, known)
+        if not any(
+            name == field or (kind == "json" and name.startswith(f"{field}.")) for field, kind in fields.items()
+        ):
+            raise unknown_name_error("field", name, list(fields))
+
+
+def pick_fields(metadata: dict[str, Any], names: list[str] | None) -> dict[str, Any]:
+    """The values of a row at the dotted paths of --field, or all its fields if that is not given."""
+    if not names:
+        return metadata
+    return {name: value for name in names if (value := _at_path(metadata, name)) is not None}
+
+
+def field_cells(metadata: dict[str, Any], names: list[str]) -> list[Any]:
+    """A cell of a table for each name, which is empty where the row has no value."""
+    values = pick_fields(metadata, names)
+    return [values.get(name, "") for name in names]
+
+
+def _at_path(value: Any, path: str) -> Any:
+    """Follow a path through dicts, whose keys may have dots, and through a list to each of its elements."""
+    if isinstance(value, list):
+        return [found for each in value if (found := _at_path(each, path)) is not None] or None
+    if not isinstance(value, dict):
+        return None
+    if path in value:
+        return value[path]
+    inner = (_at_path(member, path[len(key) + 1 :]) for key, member in value.items() if path.startswith(f"{key}."))
+    return next((found for found in inner if found is not None), None)

@@ -14,9 +14,11 @@ from sluicedb.cli.options import (
     Timeout,
     Where,
     check_fields,
+    field_cells,
     open_existing,
     parse_ids,
     parse_where,
+    pick_fields,
 )
 from sluicedb.cli.terminal import id_column, print_json, print_outcome, print_rows, table_fields
 from sluicedb.core.errors import InputError
@@ -58,8 +60,7 @@ def get(
             return
         shown = fields or table_fields(info)
         cells = (
-            [row["id"], *(row[part] or "" for part in parts), *(row["metadata"].get(name, "") for name in shown)]
-            for row in rows
+            [row["id"], *(row[part] or "" for part in parts), *field_cells(row["metadata"], shown)] for row in rows
         )
         print_rows([id_column("id"), *parts, *shown], cells, min(total, limit or total), "rows")
 
@@ -76,7 +77,7 @@ def _to_dicts(
                 row["vector"] = row["vector"].astype(float).tolist()
             if "sparse" in row:
                 row["sparse"] = {str(index): weight for index, weight in row["sparse"].items()}
-            yield row | {"metadata": {key: value for key, value in metadata.items() if not fields or key in fields}}
+            yield row | {"metadata": pick_fields(metadata, fields)}
 
 
 def delete(

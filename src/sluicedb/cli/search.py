@@ -18,9 +18,11 @@ from sluicedb.cli.options import (
     VectorsOn,
     Where,
     check_fields,
+    field_cells,
     open_existing,
     parse_ids,
     parse_where,
+    pick_fields,
 )
 from sluicedb.cli.terminal import TABLE_ROWS, id_column, number_column, print_json, print_rows, progress, table_fields
 from sluicedb.core import memory
@@ -98,7 +100,7 @@ def search(
     if as_json:
         metadata: Any = found.metadata
         if fields:
-            metadata = ([[{n: v for n, v in row.items() if n in fields} for row in rows]] for rows in metadata)
+            metadata = ([[pick_fields(row, fields) for row in rows]] for rows in metadata)
         text = {"text": found.text} if info.text else {}
         print_json({"metric": metric, "ids": found.ids, "scores": found.scores, "metadata": metadata, **text})
     else:
@@ -110,7 +112,7 @@ def _print_hits(found: "sluicedb.Found", metric: str, has_text: bool, shown: lis
     lists: list[Any] = [found.ids, found.scores, found.text, found.metadata]  # each has a list for each query
     many = len(found.ids) > 1
     rows = (
-        [*[query] * many, rank, name, f"{score:#.7g}", *[text or ""] * has_text, *(row.get(n, "") for n in shown)]
+        [*[query] * many, rank, name, f"{score:#.7g}", *[text or ""] * has_text, *field_cells(row, shown)]
         for query, hits in enumerate(zip(*lists, strict=True))
         for rank, name, score, text, row in zip(itertools.count(1), *hits)
     )

@@ -1,6 +1,7 @@
 """Printing. Text from users, files and exceptions goes through `printable`, and no console here reads markup."""
 
 import itertools
+import json
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -9,7 +10,7 @@ from rich.console import Console
 from rich.table import Column, Table
 
 import sluicedb
-from sluicedb.formats.json_text import to_json
+from sluicedb.formats.json_text import as_text, to_json
 
 TABLE_ROWS = 200  # the most that a table shows
 TABLE_FIELDS, FIELDS_BESIDE_TEXT = 6, 2
@@ -64,7 +65,10 @@ def print_rows(columns: Sequence[Column | str], rows: Iterable[Sequence[object]]
 
 
 def _shorten(value: object) -> str:
-    text = ", ".join(map(str, value)) if isinstance(value, list) else str(value)
+    parts = value if isinstance(value, list) else [value]
+    text = ", ".join(
+        json.dumps(p, ensure_ascii=False, default=as_text) if isinstance(p, dict | list) else str(p) for p in parts
+    )
     return printable(text if len(text) <= 3 * CELL_WIDTH else f"{text[: 3 * CELL_WIDTH - 3]}...")
 
 

@@ -45,7 +45,7 @@ def row_namer(first: int, suffix: str = "") -> RowNamer:
 
 
 def flatten(batch: Any, mapping: ColumnMapping) -> dict[str, Column]:
-    """A record batch's columns, with the members of structs under dotted names."""
+    """A record batch's columns, with dotted names for the members of any struct that the mapping splits."""
     found = list(_flatten_struct(batch.to_struct_array(), mapping, ""))
     if len(dict(found)) < len(found):
         raise InputError("two of its columns have the same name")

@@ -1,16 +1,23 @@
-"""Dates and lists as spreadsheets, pandas, NumPy and PostgreSQL write them in a cell of CSV.
+"""Dates, lists and objects as spreadsheets, pandas, NumPy and PostgreSQL write them in a cell of CSV.
 
 The patterns are for Arrow's regular expressions, and match a whole cell in any letter case.
 """
 
 import ast
+import base64
 import json
 import re
+from collections.abc import Callable
+from decimal import Decimal
+from typing import Any
+from uuid import UUID
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from sluicedb.store.schema.kinds import Column
+from sluicedb.formats.json_text import finite_float, unique_keys
+from sluicedb.store.schema.json_text import from_labelled
+from sluicedb.store.schema.kinds import JSON, Column
 
 MONTHS = "january february march april may june july august september october november december".split()  # noqa: SIM905
 MONTH = f"(?:{'|'.join(f'{name}|{name[:3]}' for name in MONTHS)}|sept)"
@@ -27,6 +34,7 @@ PYTHON_ELEMENT = rf"(?:{PYTHON_VALUE}|{NUMPY_SCALAR}(?:{PYTHON_VALUE})\)|np\.(?:
 PYTHON_LIST = rf"\[\s*({PYTHON_ELEMENT}((, *{PYTHON_ELEMENT})*|(\s+{PYTHON_ELEMENT})*)\s*)?\]"  # NumPy has no commas
 POSTGRESQL_ELEMENT = rf"""{DOUBLE_QUOTED}|[^\s{{}}",\\'][^\s{{}}",\\]*"""
 POSTGRESQL_ARRAY = rf"\{{(({POSTGRESQL_ELEMENT})(,({POSTGRESQL_ELEMENT}))*)?\}}"
+NESTED = r"""(?s)\{\s*["'].*:.*\}|\[\s*[\[{].*\]"""  # what may be an object, or a list of lists or of objects
 BRACED_GUID = r"\{[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}\}"  # as Windows writes one; it is not an array
 
 _PYTHON_CONSTANTS = {"true": "true", "false": "false", "none": "null", "nan": "null"}
@@ -86,3 +94,37 @@ def _split_array(text: str) -> list[str | None]:
         re.sub(r"\\(.)", r"\1", each[1:-1]) if each[0] == '"' else None if each.upper() == "NULL" else each
         for each in re.findall(POSTGRESQL_ELEMENT, text)
     ]
+
+
+def read_nested(text: str) -> Any:
+    """Read a value that is written as JSON, or as Python prints it."""
+    try:
+        try:
+            return _parse_labelled(text)
+        except json.JSONDecodeError:
+            return ast.literal_eval(text)
+    except (SyntaxError, RecursionError, MemoryError):  # the last is how Python's parser refuses deep nesting
+        raise ValueError("not JSON") from None
+
+
+def _read_bytes(text: str) -> bytes:
+    """Read bytes as PostgreSQL writes them, in hexadecimal after \\x, or else as base64."""
+    return bytes.fromhex(text[2:]) if text.startswith("\\x") else base64.b64decode(text, validate=True)
+
+
+def _read_decimal(text: str) -> Decimal:
+    try:
+        return Decimal(text)
+    except ArithmeticError:
+        raise ValueError("not a decimal") from None
+
+
+_parse_labelled = json.JSONDecoder(
+    object_pairs_hook=lambda pairs: from_labelled(unique_keys(pairs)), parse_float=finite_float
+).decode
+READERS: dict[str, Callable[[str], Any]] = {
+    "bytes": _read_bytes,
+    "uuid": UUID,
+    "decimal": _read_decimal,
+    JSON: read_nested,
+}

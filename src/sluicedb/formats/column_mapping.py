@@ -12,11 +12,12 @@ from sluicedb.core.errors import InputError
 from sluicedb.formats.exported_schema import ExportedSchema
 from sluicedb.store.query.results import CLASH_PREFIX
 from sluicedb.store.schema.fields import MAX_FIELDS, SPARSE, TEXT, unknown_name_error
-from sluicedb.store.schema.kinds import Column
+from sluicedb.store.schema.kinds import JSON, Column
 
 VECTOR_NAMES = ("vector", "embedding", "vectors", "embeddings", "emb", "values")
 ID_NAMES = ("id", "_id")
 SPARSE_NAMES = ("sparse", "sparse_values", "sparse_vector")
+SPELT_KINDS = ("bytes", "uuid", "decimal", JSON)  # which CSV and JSON can only hold in a spelling of ours
 BATCH_BYTES = 2**24  # about how much of a file is read at a time
 PANDAS_INDEX_PREFIX = "__index_level_"  # how pandas names an index in Parquet
 PANDAS_INDEX = f"{PANDAS_INDEX_PREFIX}0__"
@@ -92,13 +93,24 @@ class ColumnMapping:
 
     @cached_property
     def is_whole(self) -> Callable[[str], bool]:
-        """A cached test of whether an object is one value, as a sparse vector or by --type, and not several fields."""
+        """A cached test of whether an object is one value, and not a column with a dotted name for each member."""
+        return lru_cache(MAX_FIELDS)(self._is_whole)
 
-        @lru_cache(MAX_FIELDS)
-        def test(column: str) -> bool:
-            return bool(self.find_sparse([column]) or self.declared_kind(column, self._field_name(column)))
-
-        return test
+    def _is_whole(self, column: str) -> bool:
+        """An object is split if it is `metadata`, or if an option or a stored field names one of its members."""
+        name = self._field_name(column)
+        if self.find_sparse([column]) or self.declared_kind(column, name) or column in self.exported_fields:
+            return True
+        if f"{column}." == CLASH_PREFIX:
+            return False
+        options = self.id_column, self.vector_column, self.text_column, self.sparse_column
+        starts = f"{column}.", f"{name}."
+        named = [each for each in (*options, *self.skip, *self.declared_kinds) if each and each.startswith(starts)]
+        if self.stored_kinds.get(name) == JSON:
+            if named:
+                raise InputError(f"the collection keeps {name!r} whole, so no option can name its member {named[0]!r}")
+            return True
+        return not named and not any(each.startswith(starts) for each in self.stored_kinds)
 
     def is_searchable(self, names: Sequence[str]) -> bool:
         """Whether these columns give rows something to search by. A table beside an array file needs nothing."""
@@ -164,7 +176,12 @@ class ColumnMapping:
         if name in (TEXT, SPARSE):
             return "text"
         stored = self.stored_id_kind if name is None else self.stored_kinds.get(name)
-        known = self.declared_kind(column, name), stored, self.exported_kinds.get(column)
+        exported = self.exported_kinds.get(column)
+        if (
+            stored == JSON or exported in SPELT_KINDS
+        ):  # the first takes any kind, and the others have their own spelling
+            stored = None
+        known = self.declared_kind(column, name), stored, exported
         return next((kind for kind in known if kind and not kind.endswith("null")), None)
 
     def _field_name(self, column: str) -> str:

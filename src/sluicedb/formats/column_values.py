@@ -6,6 +6,8 @@ so its reader parses fields with `text_cells`, and uses this module for its vect
 
 import itertools
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -17,12 +19,13 @@ from sluicedb.core import sequences
 from sluicedb.core.errors import InputError, InputTypeError
 from sluicedb.formats import text_cells
 from sluicedb.formats.cell_spellings import NUMPY_SCALAR
-from sluicedb.formats.column_mapping import ColumnMapping, RowBatch
+from sluicedb.formats.column_mapping import SPELT_KINDS, ColumnMapping, RowBatch
 from sluicedb.formats.json_text import parse_json, to_json, unique_keys
 from sluicedb.store.schema import kinds, times
+from sluicedb.store.schema.columns import id_column as to_ids
 from sluicedb.store.schema.columns import sparse_column
 from sluicedb.store.schema.fields import SPARSE
-from sluicedb.store.schema.kinds import KINDS, LIST, TIMES, ArrowType, Column
+from sluicedb.store.schema.kinds import JSON, KINDS, LIST, TIMES, TYPES, ArrowType, Column
 from sluicedb.store.schema.times import RowNamer
 
 Values: TypeAlias = Column | list[Any]  # an Arrow array, or parsed JSON values
@@ -47,6 +50,9 @@ def to_batch(
             if values.null_count < count or not mapping.is_absent_object(column):
                 fields[name] = values
     ids = _to_field(columns[id_column], id_column, mapping, None, name_row) if id_column else None
+    if ids is not None and KINDS[ids.type] == JSON:  # as for a mix of integers and text
+        with _named_errors(str(id_column), name_row, "--type"):
+            to_ids(ids, None, "\0")
     if ids is not None and ids.null_count:
         raise InputError(f"{name_row(pc.index(ids.is_null(), True).as_py())} has no id")
     return RowBatch(ids, matrix, fields, count, progress, name_row(0))
@@ -79,24 +85,33 @@ def _number_lists(rows: list[Any]) -> Column | None:
 def _to_field(values: Values, column: str, mapping: ColumnMapping, name: str | None, name_row: RowNamer) -> Column:
     """Convert a column to the kind of its field `name`, or to ids if that is None.
 
-    Text stays text, unless --type says otherwise or the field holds times, which JSON can only write as text.
+    Text stays text, unless --type says otherwise or the field holds a kind that JSON can only write as text.
     """
     kind, declared = mapping.kind(column, name), mapping.declared_kind(column, name)
+    held = JSON if kind == JSON else mapping.stored_kinds.get(name or "")
     if isinstance(values, list):
         values = text_cells.restore_infinities(values) if kind in ("float", f"{LIST}float") else values
     elif declared == "text" and pa.types.is_nested((values := sequences.plain_arrow(values)).type):
         values = _to_json_texts(values, column)
-    elif declared:
+    elif kind == JSON and (values := sequences.plain_arrow(values)).type == pa.large_string():
+        return text_cells.parse(values, JSON, column, name_row)
+    elif declared and declared != JSON:
         element = _element_type((values := sequences.plain_arrow(values)).type)
         # The given type may not be storable, so it is cast first. Floats and text are not, because they have their own
         # marks for a missing value, such as NaN, which a cast would not see.
         if not (pa.types.is_floating(element) or element == pa.large_string()):
             values = _cast(values, declared, column, name_row)
-    array = _to_storable(values, column, name_row)
+    array = _to_storable(values, column, name_row, held if kind == JSON or not declared else None)
+    if kind == JSON:
+        return kinds.widen(array, JSON)
     if kind and kind.startswith(LIST) and KINDS[array.type] == f"{LIST}null":
         return _cast(array, kind, column, name_row)
-    if kind is None or KINDS[array.type] == kind or not (declared or kind.removeprefix(LIST) in TIMES):
+    if kind is None or KINDS[array.type] == kind or not (declared or kind.removeprefix(LIST) in (*TIMES, *SPELT_KINDS)):
         return array
+    if (
+        KINDS[array.type] == "text" and kind == "bytes"
+    ):  # as JSON has them; the words for a missing value are base64 too
+        return text_cells.parse(array, kind, column, name_row, missing=None)
     if KINDS[array.type] == "text":
         return text_cells.parse(array, kind, column, name_row)
     return _cast(array, kind, column, name_row) if declared or KINDS[array.type] == "list of text" else array
@@ -114,7 +129,7 @@ def _to_objects(values: Column) -> list[Any]:
     """Convert Arrow values to those of JSON. Times and decimals become text, with every digit."""
     given = (values := sequences.plain_arrow(values)).type
     if pa.types.is_map(given):
-        pairs = _to_objects(values.cast(pa.list_(pa.struct([given.key_field, given.item_field]))))
+        pairs = _to_objects(map_entries(values))
         return [row if row is None else unique_keys([tuple(pair.values()) for pair in row]) for row in pairs]
     if pa.types.is_struct(given):
         members = {member.name: _to_objects(each) for member, each in zip(given, values.flatten(), strict=True)}
@@ -126,9 +141,16 @@ def _to_objects(values: Column) -> list[Any]:
         rows = times.as_text(values).to_pylist()
     elif pa.types.is_floating(given) or pa.types.is_integer(given) or given in (pa.bool_(), pa.null()):
         rows = [None if row != row else row for row in values.to_pylist()]
+    elif given == TYPES["uuid"]:
+        rows = values.to_pylist()
     else:
         rows = values.cast(pa.large_string()).to_pylist()
     return [row if valid else None for row, valid in zip(rows, values.is_valid().to_pylist(), strict=True)]
+
+
+def map_entries(maps: Column) -> Column:
+    """View maps as lists of structs of a key and a value, for which Arrow has more functions."""
+    return maps.cast(pa.list_(pa.struct([maps.type.key_field, maps.type.item_field])))
 
 
 def _element_type(given: ArrowType) -> ArrowType:
@@ -143,16 +165,21 @@ def _cast(values: Column, kind: str, column: str, name_row: RowNamer) -> Column:
         raise InputError(f"the column {column!r} cannot be read as {kind}: {error}") from None
 
 
-def _to_storable(values: Values, name: str, name_row: RowNamer) -> Column:
+def _to_storable(values: Values, name: str, name_row: RowNamer, held: str | None = None) -> Column:
     """Convert a column as a collection's write would, with errors that name the place in the file."""
+    castable = pa.types.is_integer, pa.types.is_temporal  # and any JSON value can be text
+    type_helps = isinstance(values, list) or any(is_type(_element_type(values.type)) for is_type in castable)
+    with _named_errors(name, name_row, "--type and --skip" if type_helps else "--skip"):
+        return kinds.column(values, "\0", held)
+
+
+@contextmanager
+def _named_errors(name: str, name_row: RowNamer, advice: str) -> Iterator[None]:
+    """Reword errors about a column that was given the name NUL, with its real name and the place of any [row]."""
     try:
-        return kinds.column(values, "\0")
+        yield
     except (TypeError, ValueError) as error:
-        # The column was given the name NUL. That, and any [row] after it, become the real name and a place in the file.
         text = re.sub(r"^\0\[(\d+)\](\[\d+\])?", lambda row: f"\0 at {name_row(int(row[1]))}", str(error))
-        castable = pa.types.is_integer, pa.types.is_decimal, pa.types.is_temporal  # and any JSON value can be text
-        type_helps = isinstance(values, list) or any(is_type(_element_type(values.type)) for is_type in castable)
-        advice = "--type and --skip" if type_helps else "--skip"
         raise InputError(f"{text.replace(chr(0), f'the column {name!r}', 1)}; see {advice}") from None
 
 

@@ -133,6 +133,8 @@ def _parse_column(block: CsvBlock, column: str, name: str | None, kind: str) -> 
         return column_values.to_sparse(texts, column, block.name_row)
     if kind == "text":
         return pc.if_else(pc.equal(texts, ""), None, text_cells.unescape_formulas(texts, block.verbatim))
+    if kind == "decimal":  # which `export` writes as text, so a minus sign has an apostrophe
+        texts = text_cells.unescape_formulas(texts)
     return text_cells.parse(texts, kind, column, block.name_row)
 
 

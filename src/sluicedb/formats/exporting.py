@@ -23,13 +23,13 @@ import pyarrow.parquet as pq
 from sluicedb.core import sequences
 from sluicedb.core.files.paths import replacing
 from sluicedb.formats import text_cells
-from sluicedb.formats.column_mapping import ColumnMapping
+from sluicedb.formats.column_mapping import SPELT_KINDS, ColumnMapping
 from sluicedb.formats.exported_schema import PARQUET_KEY, SCHEMA_KEY, SETTINGS, ExportedSchema
-from sluicedb.formats.json_text import to_json
+from sluicedb.formats.json_text import as_text, to_json
 from sluicedb.store.collection import Collection
-from sluicedb.store.query.results import ROW_COLUMNS
+from sluicedb.store.query.results import ROW_COLUMNS, Records
 from sluicedb.store.schema import times
-from sluicedb.store.schema.kinds import KINDS, LIST, TIMES, ArrowTable, Column, single_array
+from sluicedb.store.schema.kinds import JSON, KINDS, LIST, TIMES, ArrowTable, Column, single_array
 from sluicedb.store.schema.rows import row_bytes, slices_by_size
 
 BATCH_ROWS = 2**14
@@ -67,13 +67,14 @@ def _write(db: Collection, where: Any, path: Path, show: Callable[[float], None]
     """
     total, batches = db.count(where), db.batches(where, min(BATCH_ROWS, BATCH_COMPONENTS // (db.dim or 1)))
     first = next(batches, None) or db.get([])
-    head, suffix, written = first.to_arrow(), path.suffix.lower(), 0
-    schema = _schema_of(db, head)
+    suffix, written = path.suffix.lower(), 0
+    schema = _schema_of(db, first)
+    head = _to_table(first, schema, suffix)
 
     def tables() -> Iterator[ArrowTable]:
         nonlocal written
         for batch in itertools.chain([first], batches):
-            table = batch.to_arrow()
+            table = head if batch is first else _to_table(batch, schema, suffix)
             for span in slices_by_size(row_bytes(table, np.arange(len(table))), WRITTEN_BYTES):
                 yield table[span]
                 written += span.stop - span.start
@@ -85,13 +86,34 @@ def _write(db: Collection, where: Any, path: Path, show: Callable[[float], None]
     return written
 
 
-def _schema_of(db: Collection, head: ArrowTable) -> ExportedSchema:
-    """Describe a collection whose snapshot has the columns of `head`."""
+def _schema_of(db: Collection, first: Records) -> ExportedSchema:
+    """Describe a collection, as of the snapshot that the rows `first` are from."""
+    head = first.to_arrow()
     info, columns = db.info(), [name for name in head.column_names if name not in ROW_COLUMNS]
     settings = {name: value for name in SETTINGS if (value := getattr(info, name))}
     kinds = {column.name: KINDS.get(column.type, "text") for column in head.schema if column.name != "vector"}
     # A field that was added since the snapshot comes last, and has no column.
-    return ExportedSchema(settings, dict(zip(columns, info.fields, strict=False)), kinds)
+    fields = dict(zip(columns, info.fields, strict=False))
+    for column, name in fields.items():  # these two kinds are handed out in other types than they are stored in
+        if head[column].type not in KINDS:
+            kinds[column] = "decimal" if info.fields[name] == "decimal" else JSON
+    return ExportedSchema(settings, fields, kinds)
+
+
+def _to_table(rows: Records, schema: ExportedSchema, suffix: str) -> ArrowTable:
+    """Make a table in the types that a format holds. Decimals are always text, as Arrow's share one scale."""
+    table = rows.to_arrow()
+    for column, kind in schema.kinds.items():
+        if kind == "decimal":
+            values = [row.get(schema.fields[column]) for row in rows.metadata]
+        elif kind in ("uuid", "bytes") and suffix != ".parquet":
+            values = table[column].to_pylist()
+        else:
+            continue
+        spell = (lambda data: f"\\x{data.hex()}") if kind == "bytes" and suffix == ".csv" else as_text
+        texts = pa.array([None if value is None else spell(value) for value in values], TEXT)
+        table = table.set_column(table.column_names.index(column), column, texts)
+    return table
 
 
 def _check_round_trip(tables: Tables, schema: ExportedSchema, is_csv: bool) -> Iterator[ArrowTable]:
@@ -126,7 +148,7 @@ def _check_round_trip(tables: Tables, schema: ExportedSchema, is_csv: bool) -> I
 
 def _columns_need_schema(schema: ExportedSchema, columns: list[str], is_csv: bool) -> bool:
     """Whether the settings, or the columns' names and kinds, would be lost whatever the values are."""
-    if not schema.settings.items() <= DEFAULTS.items():
+    if not schema.settings.items() <= DEFAULTS.items() or not set(SPELT_KINDS).isdisjoint(schema.kinds.values()):
         return True
     mapping, has_vectors = ColumnMapping(), "vector" in columns
     for column, name in schema.fields.items():
@@ -205,7 +227,7 @@ def _to_cells(values: Column, *, verbatim: bool) -> Column:
 
     `verbatim` says that the file has a schema. Empty text is then escaped, to tell it from a missing value.
     """
-    if pa.types.is_list(values.type):
+    if pa.types.is_list(values.type) or isinstance(values.type, pa.JsonType):
         return _quote(_to_json(values))
     if values.type == TEXT:
         return _quote(text_cells.escape_formulas(values, verbatim))
@@ -221,6 +243,8 @@ def _quote(texts: Column) -> Column:
 
 def _to_json(values: Column) -> Column:
     """Format each value that is not missing as JSON."""
+    if isinstance(values.type, pa.JsonType):
+        return single_array(values).storage
     rows = values.to_pylist()
     flat = rows and not pa.types.is_list(values.type)
     texts = to_json(rows, "\n")[1:-1].split("\n") if flat else list(map(to_json, rows))

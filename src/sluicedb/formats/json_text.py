@@ -1,9 +1,12 @@
 """JSON in and out, without the losses that Python's defaults allow."""
 
+import base64
 import json
+import math
 import re
 from collections import Counter
 from collections.abc import Iterator
+from datetime import date
 from typing import Any, TextIO
 
 from sluicedb.core.errors import InputError
@@ -12,6 +15,17 @@ INFINITIES = ("Infinity", "-Infinity")
 STRING_OR_INFINITY = re.compile(r'"(?:[^"\\]|\\.)*+"|(-?Infinity)')
 NOT_SPACE = re.compile(r"[^ \t\r\n]")
 LONGEST_TOKEN = 16  # an error nearer than this to the end of what has been read may only be a token that is cut short
+
+
+class InexactValue(ValueError):
+    """A value can be read, but not stored as it is written. The message is a clause that follows the value."""
+
+
+def finite_float(literal: str) -> float:
+    """Parse a number, refusing one that would become an infinity."""
+    if math.isinf(number := float(literal)):
+        raise InexactValue("which is too large for a float")
+    return number
 
 
 def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -71,6 +85,13 @@ def array_items(file: TextIO, read_size: int) -> Iterator[str]:
 
 
 def to_json(value: object, separator: str = ", ") -> str:
-    """Write ASCII JSON, with dates and times in ISO 8601. JSON has no number for an infinity, so that is text too."""
-    text = json.dumps(value, separators=(separator, ": "), default=lambda time: time.isoformat())
+    """Write ASCII JSON. Infinities, times (ISO 8601), bytes (base64), UUIDs and decimals become text."""
+    text = json.dumps(value, separators=(separator, ": "), default=as_text)
     return STRING_OR_INFINITY.sub(lambda m: f'"{m[1]}"' if m[1] else m[0], text) if "Infinity" in text else text
+
+
+def as_text(value: object) -> str:
+    """Write a value of a kind that JSON lacks."""
+    if isinstance(value, bytes):
+        return base64.b64encode(value).decode()
+    return value.isoformat() if isinstance(value, date) else str(value)

@@ -1,4 +1,4 @@
-"""Read JSON Lines, or a JSON array of objects. Nested objects become columns with dotted names."""
+"""Read JSON Lines, or a JSON array of objects."""
 
 import itertools
 import json
@@ -14,10 +14,11 @@ from sluicedb.formats.exported_schema import SCHEMA_KEY, ExportedSchema, from_js
 from sluicedb.formats.json_text import array_items, parse_json, unique_keys
 from sluicedb.formats.text_files import format_suffix, open_text
 from sluicedb.store.query.results import CLASH_PREFIX, ROW_COLUMNS
+from sluicedb.store.schema import json_text
 from sluicedb.store.schema.fields import MAX_FIELDS
-from sluicedb.store.schema.kinds import LIST
+from sluicedb.store.schema.kinds import JSON, LIST
 
-TEXT_KINDS = ("text", f"{LIST}text")
+TEXT_KINDS = ("text", f"{LIST}text", "decimal")  # for which a number is read as it is written
 
 Lines = list[tuple[str, str]]  # the place of each row, such as "line 3" or "item 3", and its text
 
@@ -75,9 +76,11 @@ def _to_batch(lines: Lines, mapping: ColumnMapping, progress: float) -> RowBatch
         if kind in TEXT_KINDS or math.inf in elements or -math.inf in elements:
             written = written or _to_columns(lines, mapping, _parse_keeping_literals)
             if kind in TEXT_KINDS:
-                columns[name] = [_to_text(value, kind != "text") for value in written[name]]
+                columns[name] = [_to_text(value, kind == f"{LIST}text") for value in written[name]]
             else:
                 _check_magnitudes(written[name], name, lines)
+        if mapping.exported_kinds.get(name) == JSON and kind not in TEXT_KINDS:
+            columns[name] = [value if value is None else json_text.loads(json.dumps(value)) for value in values]
     columns = {name: [None] * len(lines) for name in mapping.exported_kinds} | columns  # a missing value has no key
     return column_values.to_batch(columns, len(lines), mapping, lambda row: lines[row][0], progress)
 
@@ -110,14 +113,17 @@ def _to_row(line: str, place: str, mapping: ColumnMapping, parse: Callable[[str]
     """Parse a line into its values, by their dotted names."""
     value = _parse_line(line, place, parse)
     value.pop(SCHEMA_KEY, None)
+    if dict not in map(type, value.values()):
+        return value
+    pairs = _flatten(value, mapping, "")
     try:
-        return unique_keys(_flatten(value, mapping, "")) if dict in map(type, value.values()) else value
+        return unique_keys(pairs)
     except ValueError as error:
         raise InputError(f"at {place}, {error} once nested names are joined with dots") from None
 
 
 def _flatten(row: Mapping[str, Any], mapping: ColumnMapping, prefix: str) -> list[tuple[str, Any]]:
-    """List a nested object's values under dotted names. A sparse vector stays whole."""
+    """List an object's values. The members of one that the mapping splits get dotted names."""
     pairs = []
     for name, value in row.items():
         if isinstance(value, dict) and not mapping.is_whole(prefix + name):
@@ -128,10 +134,15 @@ def _flatten(row: Mapping[str, Any], mapping: ColumnMapping, prefix: str) -> lis
 
 
 def _elements(values: list[Any]) -> list[Any]:
-    """The values, with each list replaced by its elements."""
-    if list not in set(map(type, values)):
-        return values
-    return [each for value in values for each in (value if isinstance(value, list) else [value])]
+    """The values, with each list or object replaced by what is in it, at any depth."""
+    found: list[Any] = []
+    while not {list, dict}.isdisjoint(map(type, values)):
+        found += (value for value in values if not isinstance(value, list | dict))
+        inside = (
+            value.values() if isinstance(value, dict) else value for value in values if type(value) in (list, dict)
+        )
+        values = list(itertools.chain.from_iterable(inside))
+    return found + values
 
 
 def _check_magnitudes(written: list[Any], name: str, lines: Lines) -> None:

@@ -4,6 +4,7 @@ Arrow does the decoding. This module keeps INT96 times exact, which Arrow's read
 """
 
 import base64
+import itertools
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -121,9 +122,7 @@ def _read_columns(path: Path, file: Any, mapping: ColumnMapping) -> ColumnBatche
                     (same_rows,), nanoseconds = nanoseconds[:count].to_batches(), nanoseconds[count:]
                     for name, fine in flatten(same_rows, mapping).items():
                         if fine.type != flat[name].type:
-                            held = mapping.stored_kinds.get(name.removeprefix(CLASH_PREFIX), "")
-                            zone = "UTC" if name in zoned and held.removeprefix(LIST) != "timestamp" else None
-                            flat[name] = _from_int96(flat[name], fine, name, mapping, units, zone, name_row)
+                            flat[name] = _from_int96(flat[name], fine, name, mapping, units, zoned, name_row)
                 yield first, count, flat
                 first += count
 
@@ -144,9 +143,12 @@ def _written_schema(metadata: Any) -> Any:
 def _zoned_columns(fields: Any, prefix: str = "") -> Iterator[str]:
     """The dotted names of the Arrow fields whose times have a zone. INT96 holds such times in UTC, without the zone."""
     for field in fields:
-        if pa.types.is_struct(field.type):
-            yield from _zoned_columns(field.type, f"{prefix}{field.name}.")
-        elif getattr(getattr(field.type, "value_type", field.type), "tz", None):
+        inner = field.type
+        while pa.types.is_map(inner) or sequences.is_list(inner):
+            inner = inner.item_type if pa.types.is_map(inner) else inner.value_type
+        if pa.types.is_struct(inner):
+            yield from _zoned_columns(inner, f"{prefix}{field.name}.")
+        elif getattr(inner, "tz", None):
             yield prefix + field.name
 
 
@@ -156,7 +158,7 @@ def _from_int96(
     column: str,
     mapping: ColumnMapping,
     units: set[str],
-    zone: str | None,
+    zoned: set[str],
     name_row: RowNamer,
 ) -> Column:
     """Combine two readings of an INT96 column into timestamps or, if --type asks for it, into text.
@@ -168,17 +170,28 @@ def _from_int96(
     in the `units` that they were written from: beyond the range of nanoseconds, or off a whole microsecond by the last
     digits of 2**64. A time that is sound in one of the units and late in another is refused.
     """
+    if pa.types.is_map(milliseconds.type):
+        entries, finer = (
+            sequences.plain_arrow(column_values.map_entries(each)) for each in (milliseconds, nanoseconds)
+        )
+        (keys, items), namer = entries.flatten().flatten(), element_namer(entries, name_row)
+        items = _from_int96(items, finer.flatten().field(1), column, mapping, units, zoned, namer)
+        return pa.MapArray.from_arrays(entries.offsets.cast(pa.int32()), keys, items, mask=entries.is_null())
     if sequences.is_list(milliseconds.type):
         namer = element_namer(milliseconds, name_row)
-        elements = _from_int96(milliseconds.flatten(), nanoseconds.flatten(), column, mapping, units, zone, namer)
+        elements = _from_int96(milliseconds.flatten(), nanoseconds.flatten(), column, mapping, units, zoned, namer)
         return sequences.with_elements(milliseconds, elements)
     if pa.types.is_struct(milliseconds.type) and milliseconds.type != nanoseconds.type:
-        pairs = zip(milliseconds.flatten(), nanoseconds.flatten(), strict=True)
-        members = [_from_int96(coarse, fine, column, mapping, units, zone, name_row) for coarse, fine in pairs]
         names = [member.name for member in milliseconds.type]
+        members = [
+            _from_int96(coarse, fine, f"{column}.{name}", mapping, units, zoned, name_row)
+            for name, coarse, fine in zip(names, milliseconds.flatten(), nanoseconds.flatten(), strict=True)
+        ]
         return pa.StructArray.from_arrays(members, names, mask=milliseconds.is_null())
     if not pa.types.is_timestamp(milliseconds.type) or mapping.is_skipped(column):
         return milliseconds
+    held = mapping.stored_kinds.get(column.removeprefix(CLASH_PREFIX), "")
+    zone = "UTC" if column in zoned and held.removeprefix(LIST) != "timestamp" else None
 
     def name_time(row: int) -> str:
         return f"the column {column!r} at {name_row(int(row))}"
@@ -196,7 +209,8 @@ def _from_int96(
         )
     carry, rest = np.divmod(rest - late * WRAP_NS, 10**6)
     milliseconds = pa.array(coarse + carry - late * WRAP_MS, milliseconds.type, mask=np.asarray(milliseconds.is_null()))
-    if mapping.declared_kind(column, column.removeprefix(CLASH_PREFIX)) in ("text", f"{LIST}text"):
+    within = itertools.accumulate(column.split("."), "{}.{}".format)  # the objects that hold the column, and itself
+    if any(mapping.declared_kind(name, name.removeprefix(CLASH_PREFIX)) in ("text", f"{LIST}text") for name in within):
         decimals = pc.utf8_lpad(pa.array(rest).cast(pa.large_string()), 6, "0")
         ending, separator = (pa.scalar(text, decimals.type) for text in ("Z" if zone else "", ""))
         return pc.binary_join_element_wise(times.as_text(milliseconds), decimals, ending, separator)

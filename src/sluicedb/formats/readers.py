@@ -100,6 +100,8 @@ def _read_table(path: Path, mapping: ColumnMapping) -> Iterator[RowBatch]:
         if is_compressed(path) and format_suffix(path) in SUFFIXES:
             raise InputError(f"{path} must be decompressed first; only text can be imported while it is compressed")
         raise InputError(f"{path} is not a kind of table or file that can be imported here: {', '.join(SUFFIXES)}")
+    if reader is documents and mapping.has_vectors and mapping.needs_vectors:
+        raise InputError(f"{path} has only text, but the collection's rows need vectors that --embed did not make")
     with _prefix_errors(path):
         yield from reader.read(path, mapping)
 

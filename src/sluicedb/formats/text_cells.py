@@ -5,7 +5,6 @@ A column's kind is decided from all its cells. Where they could be read in more 
 
 import bisect
 import json
-import math
 import re
 from collections import Counter
 from collections.abc import Callable
@@ -17,10 +16,10 @@ import pyarrow.compute as pc
 from sluicedb.core import sequences
 from sluicedb.core.errors import InputError
 from sluicedb.formats import cell_spellings
-from sluicedb.formats.cell_spellings import BRACED_GUID, DATE, JSON_LIST, POSTGRESQL_ARRAY, PYTHON_LIST, TIME
-from sluicedb.formats.json_text import INFINITIES
+from sluicedb.formats.cell_spellings import BRACED_GUID, DATE, JSON_LIST, NESTED, POSTGRESQL_ARRAY, PYTHON_LIST, TIME
+from sluicedb.formats.json_text import INFINITIES, InexactValue, finite_float
 from sluicedb.store.schema import kinds, times
-from sluicedb.store.schema.kinds import LIST, TIMES, TYPES, Column
+from sluicedb.store.schema.kinds import JSON, LIST, SCALARS, TIMES, TYPES, Column
 from sluicedb.store.schema.times import RowNamer
 
 MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
@@ -38,7 +37,9 @@ PATTERNS = {  # a cell gets the label of the first pattern that it matches
     "list": JSON_LIST,
     "printed list": PYTHON_LIST,
     "guid": BRACED_GUID,
+    "empty object": r"\{\}",  # or an empty array of PostgreSQL's
     "array": POSTGRESQL_ARRAY,
+    "nested": NESTED,
     "letter": "(?-i:t|f)",  # PostgreSQL's booleans
     "local number": r"-?\d{1,3}([,.' \x{a0}\x{202f}]\d{3}){1,2}([.,]\d+)?|-?\d+,\d+"
     r"|[$€£¥] ?-?[\d.,]+|-?[\d.,]+( ?[%$€£¥]| \pL{1,3})",
@@ -46,16 +47,12 @@ PATTERNS = {  # a cell gets the label of the first pattern that it matches
     rf"|\d\d?[ -]{MONTH}[ -]\d{{2,4}}|{MONTH} \d\d?, \d{{4}})( \d\d?:\d\d.*)?",
 }
 # These are also ordinary text, such as the "f" beside "m". They count as text unless the whole column is alike.
-TEXT_LIKE = ("printed list", "guid", "array", "letter")
+TEXT_LIKE = ("printed list", "guid", "empty object", "array", "nested", "letter")
 AMBIGUOUS_ADVICE = {
     "local number": "write numbers as 1234.5, without units or separators",
     "local date": "write dates as 2024-01-31",
 }
 FORMULA = r"[=+\-@\s\x{ff1d}\x{ff0b}\x{ff0d}\x{ff20}]"  # first characters that make a spreadsheet run a cell
-
-
-class InexactValue(ValueError):
-    """A value can be read, but not stored as it is written. The message is a clause that follows the value."""
 
 
 class KindInference:
@@ -75,7 +72,7 @@ class KindInference:
             if not len(texts):
                 break
             fitting = matches(texts, pattern).to_numpy(zero_copy_only=False)
-            if not len(found := texts.filter(fitting)) or (label == "integer" and _fails(_to_integers, found)):
+            if not len(found := texts.filter(fitting)) or (label in CHECKS and _fails(CHECKS[label], found)):
                 continue
             self._counts[label] += int(counts[fitting].sum())
             if label == "array":
@@ -103,8 +100,10 @@ class KindInference:
             return "boolean"
         if counts.keys() <= {"list", "printed list"}:
             return "list"
-        if counts.keys() == {"array"} and self._elements:
-            return LIST + self._elements.element_kind()
+        if counts.keys() <= {"array", "empty object"}:
+            return LIST + self._elements.element_kind() if self._elements else JSON
+        if counts["nested"] and counts.keys() <= {"nested", "list", "printed list", "empty object"}:
+            return JSON
         for label in counts.keys() & TEXT_LIKE:
             counts["text"] += counts.pop(label)
             self._examples.setdefault("text", self._examples[label])
@@ -130,21 +129,25 @@ class KindInference:
             kind = self.kind()
         except InputError:
             return "text"
-        return "text" if "list" in kind or (self._counts["missing"] and kind != "float") else kind
+        return "text" if kind not in SCALARS or (self._counts["missing"] and kind != "float") else kind
 
     def _refusal(self, problem: str, advice: str = "correct it") -> InputError:
         return InputError(f"the column {self.name!r} {problem}; {advice}, or pass --type {self.name}=text")
 
 
-def parse(cells: Column, kind: str, name: str, name_row: RowNamer) -> Column:
+def parse(cells: Column, kind: str, name: str, name_row: RowNamer, missing: str | None = MISSING) -> Column:
     """Parse text as values of a kind, or raise an error that names the first bad cell. "list" is a list of any kind."""
     if kind == "text":
         return cells
-    cells = pc.if_else(matches(cells, MISSING), None, cells)
+    if missing is not None:
+        cells = pc.if_else(matches(cells, missing), None, cells)
     if kind == "null":
         return pa.nulls(len(cells))
 
     def convert(part: Column) -> Column:
+        if kind in cell_spellings.READERS:
+            read = cell_spellings.READERS[kind]
+            return kinds.array([None if text is None else read(text) for text in part.to_pylist()], kind)
         if kind.startswith(LIST) and pc.starts_with(part, "{").true_count:
             arrays = cell_spellings.postgresql_elements(part)
             elements = parse(arrays.flatten(), kind.removeprefix(LIST), name, str)
@@ -159,7 +162,7 @@ def parse(cells: Column, kind: str, name: str, name_row: RowNamer) -> Column:
             part = pc.replace_substring_regex(part, r"(\.\d{6})0+", r"\1")  # only zeros follow the sixth decimal
         if kind == "list" or kind.startswith(LIST):
             texts = (text and cell_spellings.list_as_json(text) for text in part.to_pylist())
-            rows = [text and json.loads(text, parse_float=_finite_float) for text in texts]
+            rows = [text and json.loads(text, parse_float=finite_float) for text in texts]
             lists = kinds.column(restore_infinities(rows) if kind == f"{LIST}float" else rows, name)
             return lists if kind == "list" else cast(lists, kind, name_row)
         if kind == "float":
@@ -182,6 +185,14 @@ def parse(cells: Column, kind: str, name: str, name_row: RowNamer) -> Column:
 def cast(values: Column, kind: str, name_row: RowNamer) -> Column:
     """Cast typed values to a declared kind. No time is cut, and none becomes a number or is made from one."""
     given = values.type
+    if given == TYPES[kind]:
+        return values
+    if given == TYPES["uuid"] and kind == "text":
+        return pa.array([None if value is None else str(value) for value in values.to_pylist()], TYPES[kind])
+    if kind in ("decimal", "uuid") and given != pa.binary(16):
+        return parse(cast(values, "text", name_row), kind, "", name_row)
+    if given == TYPES[JSON]:
+        raise InputError("it holds objects, or values of several kinds")
     if sequences.is_list(given) and kind.startswith(LIST):
         elements = cast(values.flatten(), kind.removeprefix(LIST), kinds.element_namer(values, name_row))
         return sequences.with_elements(values, elements).cast(TYPES[kind])
@@ -209,12 +220,6 @@ def _cast_times(values: Column, kind: str, name_row: RowNamer) -> Column:
     if (row := pc.index(pc.not_equal(asked.cast(stored.type), stored), True).as_py()) >= 0:
         raise InputError(f"{name_row(row)} is {stored[row]}, whose time of day would be lost; use the kind timestamp")
     return asked
-
-
-def _finite_float(literal: str) -> float:
-    if math.isinf(number := float(literal)):
-        raise InexactValue("which is too large for a float")
-    return number
 
 
 def restore_infinities(value: Any) -> Any:
@@ -261,7 +266,7 @@ def _to_floats(cells: Column) -> Column:
         raise InexactValue("whose leading zeros would be lost")
     for text in cells.filter(pc.greater_equal(pc.abs(numbers), 2.0**53)).to_pylist():
         if "inf" not in text.lower():
-            number = _finite_float(text)
+            number = finite_float(text)
             if re.fullmatch(PATTERNS["code"], text) and int(text) != number:
                 raise InexactValue("which a float would round")
     return numbers
@@ -278,3 +283,9 @@ def _fails(convert: Callable[[Column], Column], cells: Column) -> bool:
     except (TypeError, ValueError):
         return True
     return False
+
+
+CHECKS: dict[str, Callable[[Column], Column]] = {  # of the cells that match a label's pattern
+    "integer": _to_integers,
+    "nested": lambda cells: kinds.array(list(map(cell_spellings.read_nested, cells.to_pylist())), JSON),
+}

@@ -192,7 +192,7 @@ def test_int96_times_of_any_year_are_kept(run, monkeypatch, options):
     name = int96(x=times, lists=[[each] for each in times], nested=[{"at": each, "n": 1} for each in times])
     succeeds(run("import", "db", name, *options))
     rows = sluicedb.open("db", device="cpu").get(range(5)).metadata
-    assert [(row.get("x"), row["lists"], row.get("nested.at")) for row in rows] == [(t, [t], t) for t in times]
+    assert [(row.get("x"), row["lists"], row["nested"]["at"]) for row in rows] == [(t, [t], t) for t in times]
 
 
 def nanoseconds_of(text):
@@ -208,7 +208,7 @@ def test_int96_times_keep_their_zone(run):
     assert_refused(run("import", "db", name, "--type", "x=timestamp"), "zone")
     succeeds(run("import", "db", name, "--type", "text_of=text"))
     others = {"text_of": "9999-01-01 12:00:00.000000000Z", "local": noon.replace(tzinfo=None)}
-    assert stored()[0][2] == {"x": noon, "lists": [noon], "nested.at": noon, **others}
+    assert stored()[0][2] == {"x": noon, "lists": [noon], "nested": {"at": noon}, **others}
 
 
 def test_a_field_without_a_zone_takes_int96_times_in_utc(run):
