@@ -156,7 +156,7 @@ def test_a_null_object_is_no_field_and_a_skipped_id_is_no_id(run):
         )
     )
     assert stored() == [(5, [], {"$text": "a"}), (6, [], {"exif": {"iso": 1}})]
-    assert json.loads(succeeds(run("info", "db", "--json")))["fields"] == {"exif.iso": "integer"}
+    assert json.loads(succeeds(run("info", "db", "--json")))["fields"] == {"exif": "json"}
 
 
 def test_an_index_is_made_used_and_dropped(run, found):
