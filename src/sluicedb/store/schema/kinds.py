@@ -20,8 +20,8 @@ from numpy.typing import NDArray
 from sluicedb.core import sequences
 from sluicedb.core.arrays import is_tensor
 from sluicedb.core.errors import InputError, InputTypeError
-from sluicedb.store.schema import json_text, nested, times
-from sluicedb.store.schema.nested import ALLOWED
+from sluicedb.store.schema import json_text, nested, nested_arrays, nested_values, times
+from sluicedb.store.schema.nested_values import ALLOWED
 from sluicedb.store.schema.runs import Column as Column
 from sluicedb.store.schema.runs import Positions as Positions
 from sluicedb.store.schema.runs import single_array as single_array
@@ -50,6 +50,7 @@ KINDS = {arrow: name for name, arrow in TYPES.items()}
 KIND_OF_CLASS = {type(None): "null", bool: "boolean", int: "integer", float: "float", str: "text", date: "date"}
 KIND_OF_CLASS |= {bytes: "bytes", UUID: "uuid", dict: JSON}
 STORABLE_CLASSES = frozenset({type(None), bool, int, str, date})  # whose values need no conversion
+NESTED_BLOCK = 2**15  # structs that are converted at a time, which takes several times their memory
 NUMPY_NUMBER_CODES = "?bhilqBHILQefd"  # of the NumPy types that Arrow has too
 
 
@@ -79,13 +80,19 @@ def widen(values: Column, kind: str) -> Column:
         return values
     if values.null_count == len(values):
         return pa.nulls(len(values), TYPES[kind])
-    return array(values.to_pylist(), kind) if kind == JSON else values.cast(TYPES[kind], safe=False)
+    return _as_json(single_array(values)) if kind == JSON else values.cast(TYPES[kind], safe=False)
+
+
+def _as_json(values: Column) -> Column:
+    if not pa.types.is_list(values.type):
+        return nested_arrays.of_scalars(values)
+    return nested_arrays.of_containers(values, list_lengths(values), _as_json(values.flatten()))
 
 
 def array(values: list[Any], kind: str, name_row: RowNamer = str) -> Column:
     """Make an array of Python's values, which must be of this kind."""
     if kind == JSON:
-        return nested.encode(values, name_row, to_python)
+        return nested_values.encode(values, name_row, to_python)
     if kind in ("decimal", "uuid"):
         stored = [None if value is None else str(value) if kind == "decimal" else value.bytes for value in values]
         return TYPES[kind].wrap_array(pa.array(stored, TYPES[kind].storage_type))
@@ -111,7 +118,7 @@ def to_python(value: Any) -> Any:
         try:
             return list(value if STORABLE_CLASSES.issuperset(map(type, value)) else map(to_python, value))
         except RecursionError:
-            raise InputError(f" is nested more than {nested.MAX_DEPTH} deep") from None
+            raise InputError(f" is nested more than {nested_values.MAX_DEPTH} deep") from None
     if isinstance(value, Decimal):
         return None if value.is_nan() else value
     if isinstance(value, bytearray | memoryview):
@@ -161,18 +168,22 @@ def column(values: Any, name: str, held: str | None = None) -> Column:
             f"{name} must be a list or an array with a value for each row, not {type(values).__name__}"
         )
 
-    def name_row(row: int) -> str:
-        return f"{name}[{row}]"
+    def convert(arrow: Column, first: int) -> Column:
+        return _from_arrow(single_array(arrow), lambda row: f"{name}[{first + row}]", name)
 
     try:
         values = sequences.to_native(values)
         if type(values) is np.ndarray and values.ndim == 1 and values.dtype.kind == "M":
-            return times.from_numpy(values, name_row)
+            return times.from_numpy(values, lambda row: f"{name}[{row}]")
         if isinstance(values, np.ndarray) and values.ndim == 1 and values.dtype.char in NUMPY_NUMBER_CODES:
             values = pa.array(values.astype(values.dtype.newbyteorder("="), copy=False))
         elif not sequences.is_arrow(values):
             return _from_python(sequences.to_list(values), name, held)
-        return _from_arrow(single_array(values), name_row, name)
+        if len(values) > NESTED_BLOCK and (pa.types.is_struct(values.type) or pa.types.is_map(values.type)):
+            return pa.concat_arrays(
+                [convert(values[at : at + NESTED_BLOCK], at) for at in range(0, len(values), NESTED_BLOCK)]
+            )
+        return convert(values, 0)
     except pa.ArrowInvalid as error:
         raise InputError(f"{name} cannot be stored exactly: {error}") from None
 
@@ -225,13 +236,13 @@ def _from_arrow(array: Column, name_row: RowNamer, name: str) -> Column:
     if sequences.is_list(given):
         elements = _from_arrow(array.flatten(), element_namer(array, name_row), name)
         if KINDS[elements.type] not in SCALARS:
-            return nested.encode(_split(array, elements.to_pylist()), name_row, to_python)
+            return nested_arrays.of_containers(array, list_lengths(array), _as_json(elements))
         return sequences.with_elements(array, elements).cast(pa.list_(elements.type))
     elif types.is_null(given) or types.is_boolean(given):
         return array
     elif types.is_integer(given):
         too_large = given == pa.uint64() and (pc.max(array).as_py() or 0) >= 2**63
-        return nested.encode(array.to_pylist(), name_row, to_python) if too_large else _cast(array, "integer")
+        return nested_values.encode(array.to_pylist(), name_row, to_python) if too_large else _cast(array, "integer")
     elif types.is_floating(given):
         array = _cast(array, "float")
         return pc.if_else(missing, None, array) if (missing := pc.is_nan(array)).true_count else array
@@ -246,32 +257,34 @@ def _from_arrow(array: Column, name_row: RowNamer, name: str) -> Column:
         return nested.DECIMAL.wrap_array(array.cast(pa.large_string()))
     elif given in (TYPES["uuid"], nested.DECIMAL, nested.JSON):
         return array
-    return nested.encode(_nested_values(array, name_row, name), name_row, to_python)
-
-
-def _nested_values(array: Column, name_row: RowNamer, name: str) -> list[Any]:
-    """Convert Arrow's structs, maps or JSON text to Python's values. Members are checked as columns are."""
-    given = array.type
-    if pa.types.is_struct(given):
-        keys = [member.name for member in given]
-        members = [_from_arrow(member, name_row, name).to_pylist() for member in array.flatten()]
-        rows = zip(array.is_valid().to_pylist(), *members, strict=True)
-        pairs = [list(zip(keys, row, strict=True)) if is_valid else None for is_valid, *row in rows]
-    elif pa.types.is_map(given):
-        entries = sequences.plain_arrow(array.cast(pa.list_(pa.struct([given.key_field, given.item_field]))))
-        sides = (_from_arrow(side, element_namer(entries, name_row), name) for side in entries.flatten().flatten())
-        pairs = _split(entries, list(zip(*(side.to_pylist() for side in sides), strict=True)))
-        if not all(type(key) is str for row in pairs for key, _ in row or ()):
-            raise InputTypeError(f"{name} has the type {given}, but the keys of a dict must be text")
     elif isinstance(given, pa.JsonType):
-        return [_parse_json(text, row, name_row) for row, text in enumerate(array.storage.to_pylist())]
-    else:
-        raise InputTypeError(f"{name} has the type {given}; {ALLOWED}")
-    dicts = [None if row is None else dict(row) for row in pairs]
-    for row, (kept, every) in enumerate(zip(dicts, pairs, strict=True)):
-        if kept and every and len(kept) < len(every):
-            raise InputError(f"{name_row(row)} has a key twice, so it cannot be stored as a dict")
-    return dicts
+        parsed = [_parse_json(text, row, name_row) for row, text in enumerate(array.storage.to_pylist())]
+        return nested_values.encode(parsed, name_row, to_python)
+    elif types.is_struct(given):
+        if len({member.name for member in given}) < given.num_fields:
+            raise InputError(f"{name} has a member twice, so it cannot be stored as dicts")
+        members = [_as_json(_from_arrow(member, name_row, name)) for member in array.flatten()]
+        return nested_arrays.of_structs(array, members)
+    elif types.is_map(given):
+        return _from_maps(array, name_row, name)
+    raise InputTypeError(f"{name} has the type {given}; {ALLOWED}")
+
+
+def _from_maps(maps: Column, name_row: RowNamer, name: str) -> Column:
+    """Convert Arrow's maps to dicts."""
+    entries = sequences.plain_arrow(maps.cast(pa.list_(pa.struct([maps.type.key_field, maps.type.item_field]))))
+    (keys, items), counts, name_entry = (
+        entries.flatten().flatten(),
+        list_lengths(entries),
+        element_namer(entries, name_row),
+    )
+    if keys.type != TYPES["text"]:
+        raise InputTypeError(f"{name} has the type {maps.type}, but the keys of a dict must be text")
+    keys = _from_arrow(keys, name_entry, name)
+    pairs = np.sort(np.arange(len(maps)).repeat(counts) * len(keys) + keys.dictionary_encode().indices.to_numpy())
+    if len(twice := pairs[1:][pairs[1:] == pairs[:-1]]):
+        raise InputError(f"{name_row(int(twice[0]) // len(keys))} has a key twice, so it cannot be stored as a dict")
+    return nested_arrays.of_containers(maps, counts, _as_json(_from_arrow(items, name_entry, name)), keys)
 
 
 def _parse_json(text: str | None, row: int, name_row: RowNamer) -> Any:
@@ -279,13 +292,6 @@ def _parse_json(text: str | None, row: int, name_row: RowNamer) -> Any:
         return None if text is None else json_text.loads(text)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{name_row(row)} cannot be read as JSON: {error}") from None
-
-
-def _split(lists: Column, elements: list[Any]) -> list[Any]:
-    """Make Python's lists of the shape of an Arrow array of lists, with `elements` in place of `lists.flatten()`."""
-    spans = itertools.pairwise([0, *list_lengths(lists).cumsum().tolist()])
-    rows = zip(lists.is_valid().to_pylist(), spans, strict=True)
-    return [elements[start:stop] if is_valid else None for is_valid, (start, stop) in rows]
 
 
 def element_namer(lists: Column, name_row: RowNamer) -> RowNamer:
