@@ -9,6 +9,8 @@ from sluicedb.core.vectors import check_queries
 from sluicedb.dense.planner import Measurement, Planner
 from sluicedb.dense.version import DenseVersion
 
+BINDING_NS = 200_000  # about what the host takes to lay out and bind a GPU search for a new count of eligible slots
+
 
 def nearest(
     version: DenseVersion, allowed: Array | None, eligible: int, queries: Array, shape: tuple[int, ...]
@@ -54,6 +56,19 @@ def _given_up(ids: Array, job: SearchJob, plan: Plan, candidates: float) -> list
     if not plan.limit or candidates * job.batch + 1 < plan.limit:
         return []
     return np.flatnonzero(to_numpy(ids[..., :1]) < 0).tolist()
+
+
+def planned_size(version: DenseVersion, eligible: int, batch: int, k: int) -> int:
+    """The count to give `nearest` for a mask that is used once. k must be at most `eligible`.
+
+    A GPU reads only the allowed slots if it is told their count, but each new count takes time to prepare for. If that
+    would outweigh the saving, this returns the count of all slots, and the mask is applied during a full scan.
+    """
+    table, job = version.table, SearchJob(version.slots, version.slots, batch, k)
+    if version.backend.name == "cpu" or table.vectors_on != "device" or not batch:
+        return eligible
+    full_scan = version.backend.cost(table.spec, job.rounded(), version.planner.plan(job))
+    return version.slots if full_scan * (1 - eligible / version.slots) < BINDING_NS else eligible
 
 
 def run_pilot(version: DenseVersion, allowed: Array | None, queries: Array, job: SearchJob, plan: Plan) -> Measurement:

@@ -121,17 +121,22 @@ class SearchScope(NamedTuple):
     version: CollectionVersion
     placement: VectorPlacement
     targets: list[SearchTarget]
+    is_new: bool = False  # whether its filter had to be evaluated, and so may well never come again
 
     @classmethod
     def from_filter(cls, version: CollectionVersion, placement: VectorPlacement, where: Filter | None) -> Self:
         """Make the scope of the live rows that pass a filter."""
+        is_new = False
 
         def find_targets() -> list[SearchTarget]:
+            nonlocal is_new
             if where is None:
                 return [placement.target(*live) for live in version.live_rows]
+            is_new = True
             return [each for live in version.live_rows if (each := placement.filtered(version, live, where)).size]
 
-        return cls(version, placement, version.cache.get(("targets", where), find_targets))
+        targets = version.cache.get(("targets", where), find_targets)
+        return cls(version, placement, targets, is_new)
 
     def snapshot(self, target: SearchTarget) -> Snapshot:
         """Return the dense index of a target's part."""

@@ -19,7 +19,7 @@ from sluicedb.core.errors import InputError, InputTypeError
 from sluicedb.core.ranking import NO_HITS, FlatHits, concatenate, first_group_depth, merge
 from sluicedb.core.vectors import QueryBatch
 from sluicedb.dense.index import Index, version_of
-from sluicedb.dense.search import nearest
+from sluicedb.dense.search import nearest, planned_size
 from sluicedb.ivfpq.search import search_and_rescore
 from sluicedb.ivfpq.tuned_search import TunedSearch
 from sluicedb.sparse import fusion
@@ -197,7 +197,8 @@ class VectorRanker(Ranker):
             return FlatHits.from_padded(*snapshot.search(self.batch, k, only=target.only, groups=labels), target.start)
         dense = version_of(snapshot)  # its slots are the part's rows, so the mask needs no second count
         with dense.backend.guard(), QueryBatch(dense.backend, dense.spec, self.batch) as queries:
-            hits = nearest(dense, target.only, target.size, queries.batch, (queries.count, k))
+            size = planned_size(dense, target.size, queries.count, k) if scope.is_new else target.size
+            hits = nearest(dense, target.only, size, queries.batch, (queries.count, k))
             return FlatHits.from_padded(*queries.hits(*hits), target.start)
 
     def _part_labels(self, backend: Backend, part: CollectionPart, field: str) -> Array:
