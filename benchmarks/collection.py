@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -239,8 +239,8 @@ def run_case(run: Run, name: str, case: Callable[[Path], Figures]) -> None:
     record(run.report, name, figures)
 
 
-def in_a_folder(name: str, about: str | None) -> Command:
-    command = Command(name, about, devices=["cpu"])
+def in_a_folder(name: str, about: str | None, devices: Sequence[str] = ("cpu",)) -> Command:
+    command = Command(name, about, devices=devices)
     command.add_argument("--folder", type=Path, help="scratch space, on the disk to be measured")
     return command
 

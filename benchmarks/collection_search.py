@@ -1,6 +1,6 @@
-"""Text, hybrid and approximate search through a collection, beside the bare indexes and LanceDB.
+"""Text, hybrid, approximate and filtered search through a collection, beside the bare indexes and LanceDB.
 
-The texts are real, and the vectors are made up.
+The texts are real, and the vectors are made up. Only the cases of filters take `--device cuda`.
 """
 
 import os
@@ -17,6 +17,7 @@ import pyarrow as pa
 
 import sluicedb
 from benchmarks.collection import HOST, Figures, K, in_a_folder, run_case, seconds
+from benchmarks.collection_filters import nested, new_filter
 from benchmarks.command import Run
 from benchmarks.ivfpq.__main__ import clustered
 from benchmarks.real_corpus import passages
@@ -176,14 +177,19 @@ def approximate(folder: Path, rows: Rows) -> Figures:
 
 def main() -> int:
     cases = {case.__name__: case for case in (text, hybrid, approximate)}
-    command = in_a_folder("collection_search", __doc__)
+    of_filters = {case.__name__: case for case in (nested, new_filter)}
+    command = in_a_folder("collection_search", __doc__, ("cpu", "cuda"))
     command.add_argument("--share", type=Path, default=Path("/usr/share"), help="where the dictionaries are installed")
     run = command.start()
     os.environ.setdefault("LANCEDB_LOG", "error")  # it would print a warning with each search
-    names, rows = run.select(cases), Rows(run)
-    print(f"{len(rows.ids):,} rows")
-    for name in names:
-        run_case(run, name, partial(cases[name], rows=rows))
+    names = run.select([*cases, *of_filters])
+    if with_texts := [name for name in names if name in cases]:
+        rows = Rows(run)
+        print(f"{len(rows.ids):,} rows")
+        for name in with_texts:
+            run_case(run, name, partial(cases[name], rows=rows))
+    for name in filter(of_filters.__contains__, names):
+        run_case(run, name, partial(of_filters[name], run=run))
     return 0
 
 
