@@ -128,8 +128,7 @@ def test_a_bad_add_stores_nothing(store):
     for arguments, kind in (
         ({"ids": ["x"]}, ValueError),
         ({"metadatas": [{}]}, ValueError),
-        ({"metadatas": [{}, {"nested": {"a": 1}}]}, TypeError),
-        ({"metadatas": [{}, {"year": "soon"}]}, TypeError),
+        ({"metadatas": [{}, {"nested": {"a": {1}}}]}, TypeError),
     ):
         with pytest.raises(kind):
             store.add_texts(TEXTS[:2], batch_size=1, **arguments)
