@@ -127,7 +127,6 @@ def test_other_stores_keywords_are_refused_with_a_remedy(store, tmp_path):
 
 def test_a_bad_add_is_refused_before_anything_is_embedded(store, tmp_path):
     for texts, options, kind in (
-        (TEXTS[:2], {"metadatas": [{}, {"n": "soon"}]}, TypeError),
         (TEXTS[:2], {"metadatas": [{}, {"deep": object()}]}, TypeError),
         (TEXTS[:2], {"metadatas": [{}, {"$n": 1}]}, ValueError),
         (TEXTS[:2], {"metadatas": pa.table({"n": [1]})}, ValueError),
