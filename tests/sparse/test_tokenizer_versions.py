@@ -1,6 +1,8 @@
 """Version 2 of the tokenizer, and that whatever was stored under version 1 keeps its terms."""
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import sluicedb
 from sluicedb import TextIndex, Tokenizer
@@ -25,6 +27,12 @@ TEXTS = ["café in C++", "cafe in C", "C# in a cafe"]
 )
 def test_version_2(text, want):
     assert Tokenizer(version=2)(text) == want.split()
+
+
+@settings(deadline=None)
+@given(st.text("cC1 _#+.", max_size=8))
+def test_ascii_is_split_as_any_other_text_is(text):
+    assert Tokenizer(version=2)(f"{text} é") == [*Tokenizer(version=2)(text), "e"]
 
 
 def test_a_saved_index_keeps_its_version(tmp_path):

@@ -5,6 +5,7 @@ by a regular expression into words, runs of a script without spaces, and emoji.
 """
 
 import functools
+import re
 import threading
 import unicodedata
 import warnings
@@ -49,6 +50,8 @@ _OTHER_RUNS = rf"((?:{_UNSPACED}\p{{M}}*)+)|(\p{{Extended_Pictographic}}|\p{{RI}
 # Version 2 keeps the signs of C++, g++, C# and F#, but not those of "a++b", "issue#4" or "main.c#L4".
 _SIGNED_WORD = rf"[a-z]#(?!{_LETTER}|#)|{_WORD}(?:(?<=[a-z])\+\+(?!{_LETTER}|\+))?"
 _RUNS = {1: regex.compile(rf"(?V1)({_WORD})|{_OTHER_RUNS}"), 2: regex.compile(rf"(?V1)({_SIGNED_WORD})|{_OTHER_RUNS}")}
+# ASCII that may have such a word. Each starts with its sign, to which `re` skips quickly, as Markdown needs.
+_SHARP, _PLUSES = re.compile(r"#(?<=[A-Za-z]#)(?<![A-Za-z0-9].#)"), re.compile(r"\+\+(?<=[A-Za-z]..)")
 
 # The marks that people often leave out: accents, vowel points, and in Cyrillic only stress and the dots of ё. In other
 # scripts, and in й and ї, a mark makes another letter.
@@ -219,7 +222,7 @@ class Tokenizer:
 
     def _plain_words(self, text: str) -> list[str] | None:
         """Split ASCII by one byte translation. Returns None for text that needs all the rules."""
-        if not text.isascii() or (self._version > 1 and ("#" in text or "++" in text)):
+        if not text.isascii() or (self._version > 1 and (_SHARP.search(text) or _PLUSES.search(text))):
             return None
         return text.encode().translate(_ASCII).decode().split()
 
