@@ -132,6 +132,8 @@ def test_a_field_with_a_dot_in_its_name_comes_before_a_path(db):
     assert [matching(db, where) for where in wheres] == [[0], [], [0, 1], [0], [0, 1]]
     with pytest.raises(ValueError, match=r"reach inside by a path: 'a\.b'"):
         db.count({"a": {"b": 2}})
+    with pytest.raises(sluicedb.InputError, match="not valid text"):
+        db.search([0], group_by="a.\ud800")
 
 
 def test_lists_prefixes_and_presence_in_plain_fields(db):

@@ -109,6 +109,13 @@ def test_arrow_columns(db, column, want, block, monkeypatch):
     assert same([row.get("v") for row in db.get([0, 1]).metadata], want)
 
 
+def test_arrow_json_stays_text_where_text_is_held(db):
+    texts = pa.array(['{"a": 1}'], pa.json_())
+    db.add(0, [0], {"v": "plain"})
+    db.add([1], [[1]], {"v": texts}, texts)
+    assert (db.get(1).metadata, db.get(1).text) == ([{"v": '{"a": 1}'}], ['{"a": 1}'])
+
+
 def test_values_that_cannot_be_kept_are_refused(db):
     loop, ring = {}, []
     loop["a"] = loop["b"] = loop

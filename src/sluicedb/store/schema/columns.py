@@ -183,7 +183,7 @@ def _columns_of_dicts(rows: list[Any], count: int, held: Mapping[str, str]) -> d
 def text_column(text: Any) -> Column:
     """Convert one text, or a text or None for each row."""
     single = isinstance(text, str | pa.Scalar) and not sequences.is_sequence(text)
-    column = kinds.column([text] if single else text, "text")
+    column = kinds.column([text] if single else text, "text", held="text")
     if column.null_count == len(column):
         return pa.nulls(len(column), TYPES["text"])
     if column.type == TYPES[JSON]:

@@ -49,7 +49,10 @@ class StoredTabular(Tabular):
         pandas.DataFrame
         """
         frame = to_frame(table := self.to_arrow())
-        for name in (field.name for field in table.schema if field.type == JSON_TEXT):
-            values = [text and json_text.loads(text) for text in to_list(table[name])]
-            frame[name] = import_module("pandas").Series(values, dtype=object)
+        for field in table.schema:
+            if field.type in (JSON_TEXT, pa.uuid()):  # older releases of pyarrow give a UUID's bytes
+                values = to_list(table[field.name])
+                if field.type == JSON_TEXT:
+                    values = [text and json_text.loads(text) for text in values]
+                frame[field.name] = import_module("pandas").Series(values, dtype=object)
         return frame

@@ -160,6 +160,7 @@ def column(values: Any, name: str, held: str | None = None) -> Column:
     """Convert any sequence or array to one Arrow array whose type is in `TYPES`. Errors call it `name`.
 
     `held` is the kind of the field that the values are for. If it is or becomes "json", integers stay integers.
+    If it is "text", Arrow's JSON stays text.
     """
     if isinstance(values, list | range):
         return _from_python(list(values), name, held)
@@ -179,6 +180,8 @@ def column(values: Any, name: str, held: str | None = None) -> Column:
             values = pa.array(values.astype(values.dtype.newbyteorder("="), copy=False))
         elif not sequences.is_arrow(values):
             return _from_python(sequences.to_list(values), name, held)
+        if held == "text" and isinstance(values.type, pa.JsonType):
+            values = sequences.plain_arrow(storage(values))
         if len(values) > NESTED_BLOCK and (pa.types.is_struct(values.type) or pa.types.is_map(values.type)):
             return pa.concat_arrays(
                 [convert(values[at : at + NESTED_BLOCK], at) for at in range(0, len(values), NESTED_BLOCK)]

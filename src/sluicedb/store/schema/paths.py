@@ -50,6 +50,8 @@ def resolve(schema: Schema, name: object, unknown_ok: bool = False) -> FieldPath
     if isinstance(name, str) and name not in schema.fields:
         if name.count(".") >= MAX_STEPS:
             raise InputError(f"the path {name!r:.60} has more than {MAX_STEPS} steps")
+        if name.encode(errors="ignore").decode() != name:
+            raise InputError(f"the path {name!a:.60} is not valid text")
         end = len(name)
         while (end := name.rfind(".", 0, end)) > 0:
             if (kind := schema.fields.get(name[:end])) in (JSON, "null", LIST + "null"):
