@@ -14,6 +14,8 @@ from metadata_model import NOON, POOL, SCALARS, VALUES, WORDS, filters, passes, 
 from store_model import shrink
 
 import sluicedb
+from sluicedb.core.bounds import Tier
+from sluicedb.dense.planner import Planner
 from sluicedb.store.query import comparisons, scope
 from sluicedb.store.query.filters import Lenient
 from sluicedb.store.schema import runs
@@ -116,11 +118,14 @@ def test_a_device_makes_the_masks_that_the_host_does(device, folder, monkeypatch
         check()
 
 
-def test_a_filter_finds_the_same_hits_when_it_is_new_and_when_it_is_not(device, folder, monkeypatch, rng):
+@pytest.mark.parametrize("tier", Tier)
+def test_a_filter_finds_the_same_hits_when_it_is_new_and_when_it_is_not(device, folder, monkeypatch, rng, tier):
+    monkeypatch.setattr(Planner, "begin", lambda self, job, _: (self._plan_for(job.rounded(), tier), False))
     monkeypatch.setattr(scope, "DEVICE_ROWS", 1)
-    vectors = rng.standard_normal((3000, 8), np.float32)
+    vectors = rng.standard_normal((3000, 64), np.float32)
     with sluicedb.open(folder, metric="l2", device=device) as db:
         db.add(range(3000), vectors, [{"m": {"n": at}} for at in range(3000)])
+        db.compact()
         for count in 2, 40, 2000:
             want = sluicedb.reference.search(vectors[:count], vectors[-1:], min(5, count), "l2")[1][0].tolist()
             assert [db.search(vectors[-1], 5, where={"m.n": {"$lt": count}}).ids for _ in range(2)] == [want] * 2
