@@ -47,6 +47,7 @@ if TYPE_CHECKING:
     from sluicedb.sparse.vector_index import SparseIndex
     from sluicedb.store.collection import Collection
     from sluicedb.store.query.results import Found, Info, Records
+    from sluicedb.store.schema.vectors import Vector
 
 __all__ = [
     "BM25", "IVFPQ", "ClosedError", "Collection", "ConcurrencyError", "Device", "DeviceError", "DuplicateIdError",
@@ -54,7 +55,7 @@ __all__ = [
     "Memory", "MissingExtraError", "NotAFolderError", "NotFoundError", "OutOfMemoryError", "Pairs", "PathExistsError",
     "PathIsFolderError", "PathNotFoundError", "PathPermissionError", "Quantiser", "ReadOnlyError", "Records",
     "RequestError", "RowIndexError", "RowSet", "Searcher", "Segment", "SluiceError", "Snapshot", "SparseIndex",
-    "SparseMatrix", "SparseMemory", "StorageError", "TextIndex", "Tokenizer", "Tuning", "ops",
+    "SparseMatrix", "SparseMemory", "StorageError", "TextIndex", "Tokenizer", "Tuning", "Vector", "ops",
 ]  # fmt: skip
 __version__ = "0.1.0"
 
@@ -74,6 +75,7 @@ _ON_DEMAND = {
     "Found": "store.query.results",
     "Info": "store.query.results",
     "Records": "store.query.results",
+    "Vector": "store.schema.vectors",
 }
 
 

@@ -2,6 +2,8 @@
 
 import shutil
 import tempfile
+from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -52,16 +54,44 @@ def draw_rows(seed, count):
     return rng.choice([-1, 1, 2], (count, DIM)).astype(np.float32), metadata, *terms
 
 
+def draw_vectors(seed, count):
+    """Vectors for the field "extra", which some of the rows lack."""
+    rng = np.random.default_rng(seed)
+    return [None if rng.random() < 0.3 else rng.choice([-1.0, 1, 2], 2) for _ in range(count)]
+
+
+def draw_write(seed, model, name):
+    """A write of any sort that suits the model's rows, as a function of a collection or a model."""
+    rng = np.random.default_rng(seed)
+    count, sort = int(rng.choice([1, 3, 40])), rng.integers(8)
+    ids = [name(int(key)) for key in rng.choice(120, count, replace=False)]
+    held = [list(model)[at] for at in rng.permutation(len(model))[:count]]
+    vectors, metadata, text, sparse = draw_rows(seed, len(held))
+    new, extra = draw_rows(seed, count), draw_vectors(seed, count)
+    return [
+        lambda db: db.upsert(ids, {"vector": new[0], "extra": extra}, *new[1:]),
+        lambda db: db.delete(held[:20]),
+        lambda db: db.update(held, metadata=metadata),
+        lambda db: db.update(held, {"n": {"$ne": 1}}, metadata, vectors, text, sparse),
+        lambda db: db.update(held, vectors={"extra": extra[: len(held)]}),
+        lambda db: db.update(where={"s": "a"}, metadata={"n": seed % 3, "tags": ["b"]}, text="c a"),
+        lambda db: db.update(where={"n": 0}, vectors={"extra": None}),
+        lambda db: db.update(held, metadata={}, text=text, sparse=sparse),
+    ][sort]
+
+
 class History(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
-        self.folder, self.model, self.handles = tempfile.mkdtemp(), Model(), []
+        self.root, self.model, self.handles, self.backups = Path(tempfile.mkdtemp()), Model(), [], []
+        self.folder = self.root / "db"
 
     @initialize(metric=st.sampled_from(["cosine", "dot", "l2"]), name=st.sampled_from([int, str]))
     def start(self, metric, name):
         self.metric, self.name = metric, name
         self.handles = [sluicedb.open(self.folder, DIM, metric, device="cpu") for _ in range(2)]
         self.handles[0].add(name(0), np.ones(DIM), dict.fromkeys(["n", "s", "tags"]), "a", {0: 1})
+        self.handles[1].add_field("extra", sluicedb.Vector(2, "l2", "float16"))
         self.model.upsert([name(0)], [np.ones(DIM)], None, ["a"], [{0: 1}])
 
     def ids(self, keys):
@@ -90,6 +120,72 @@ class History(RuleBasedStateMachine):
         metadata = [{"s": "b"} | row for row in draw_rows(seed, len(ids))[1]]
         self.handles[at].update_metadata(ids, metadata)
         self.model.update_metadata(ids, metadata)
+
+    @rule(at=HANDLES, seeds=st.lists(SEEDS, min_size=1, max_size=6))
+    def write(self, at, seeds):
+        for seed in seeds:
+            write = draw_write(seed, self.model, self.name)
+            assert write(self.handles[at]) == write(self.model)
+        self.search_terms(at, 8, None, [], None)
+        self.search_extra(at, 8, {"n": {"$ne": 2}}, None)
+
+    @rule(
+        at=HANDLES,
+        blocks=st.lists(st.tuples(st.lists(SEEDS, max_size=3), st.booleans()), max_size=3),
+        fail=st.booleans(),
+    )
+    def transaction(self, at, blocks, fail):
+        db, before = self.handles[at], self.model.contents()
+        with suppress(ZeroDivisionError), db.transaction(), self.model.transaction():
+            for seeds, undo in blocks:
+                with suppress(ZeroDivisionError), db.transaction(), self.model.transaction():
+                    self.write(at, seeds)
+                    if undo:
+                        raise ZeroDivisionError
+                assert (contents(db), contents(self.handles[1 - at])) == (self.model.contents(), before)
+            if fail:
+                raise ZeroDivisionError
+        assert contents(self.handles[1 - at]) == self.model.contents()
+
+    @rule(at=HANDLES)
+    def swap_names(self, at):
+        for old, new in ("s", "was s"), ("n", "s"), ("extra", "n"), ("n", "extra"), ("s", "n"), ("was s", "s"):
+            self.handles[at].rename_field(old, new)
+            self.model.rename_field(old, new)
+            assert contents(self.handles[1 - at]) == self.model.contents()
+
+    @rule(at=HANDLES, field=st.sampled_from(["s", "extra"]))
+    def drop_and_add_again(self, at, field):
+        for target in self.handles[at], self.model:
+            with target.transaction():
+                target.drop_field(field)
+                target.add_field(field, "text" if field == "s" else sluicedb.Vector(2, "l2", "float16"))
+
+    @rule(at=HANDLES, restore=st.booleans())
+    def back_up_or_restore(self, at, restore):
+        if restore and self.backups:
+            path, saved = self.backups.pop()
+            self.handles[at].restore(path)
+            self.model.restore(saved)
+        else:
+            self.handles[at].backup(path := tempfile.mkdtemp(dir=self.root))
+            self.backups.append((path, dict(self.model)))
+
+    @rule(at=HANDLES, k=st.integers(1, 50), where=st.none() | FILTERS, field=st.sampled_from([None, "n"]))
+    def search_extra(self, at, k, where, field):
+        db, model, query = self.handles[at], self.model.of_field("extra"), np.float32([1, 2])
+        ranking = model.ranked(query, "l2", where)
+        assert hits(db.search({"extra": query}, k, where=where, group_by=field)) == model.grouped(ranking, field)[:k]
+        assert hits(db.search_range({"extra": query}, 1, where=where)) == model.within(query, "l2", 1, where)
+        assert list(zip(*db.pairs(0, where=where, field="extra"), strict=True)) == model.pairs("l2", 0, where)
+        rankings = [ranking, self.model.ranked(np.float32([1, 2, 1]), self.metric, where)]
+        found = db.search({"extra": query, "vector": [1, 2, 1]}, k, where=where, weights={"extra": 2})
+        assert hits(found) == self.model.fused(rankings, [2, 1], k)
+        described = db.info().vectors["extra"]
+        assert described["rows"] == len(model)
+        if described["index"]:
+            found = db.search({"extra": query}, 5, where=where, approximate=True, probes=2, refine=100)
+            assert hits(found) == ranking[:5]
 
     @rule(at=HANDLES, keys=KEYS)
     def delete_ids(self, at, keys):
@@ -142,6 +238,8 @@ class History(RuleBasedStateMachine):
             self.handles[at].drop_index()
         else:
             self.handles[at].create_index(None, lists=2, bits=4)
+            if len(self.model.of_field("extra")) > 1:
+                self.handles[at].create_index(None, lists=2, bits=4, field="extra")
 
     @rule(at=HANDLES, where=st.none() | FILTERS)
     def search_every_list(self, at, where):
@@ -172,7 +270,7 @@ class History(RuleBasedStateMachine):
     def teardown(self):
         for db in self.handles:
             db.close()
-        shutil.rmtree(self.folder)
+        shutil.rmtree(self.root)
 
 
 @pytest.mark.parametrize("histories", [10, pytest.param(80, marks=pytest.mark.slow)])

@@ -3,6 +3,7 @@
 import math
 import operator
 from collections import Counter, defaultdict
+from contextlib import contextmanager
 
 import numpy as np
 import pytest
@@ -44,7 +45,7 @@ def passes(row, where):
 
 
 class Model(dict):
-    """id -> (vector, metadata with any text and sparse vector)"""
+    """id -> (default vector or [], metadata with any text, sparse vector and named vectors, as "$vector/NAME")"""
 
     def upsert(self, ids, vectors=None, metadata=None, text=None, sparse=None):
         for name, (vector, row) in zip(ids, _rows(len(ids), vectors, metadata, text, sparse), strict=True):
@@ -54,9 +55,53 @@ class Model(dict):
     def metadata(self, name):
         return {field: value for field, value in self[name][1].items() if not field.startswith("$")}
 
+    def update(self, ids=None, where=None, metadata=None, vectors=None, text=None, sparse=None):
+        names = self.matching(where) if ids is None else list(ids)
+        changes = {"$text": [text] * len(names) if isinstance(text, str) else text, "$sparse": sparse}
+        changes = {key: values for key, values in changes.items() if values is not None}
+        for field, values in _by_field(vectors).items():
+            changes[f"$vector/{field}"] = _as_lists(values, len(names))
+        chosen = [at for at, name in enumerate(names) if passes(self[name][1], where)]
+        for at in chosen:
+            vector, row = self[names[at]]
+            row = row | ((metadata if isinstance(metadata, dict | None) else metadata[at]) or {})
+            row |= {key: values[at] for key, values in changes.items()}
+            vector = row.pop("$vector/vector", vector)
+            self[names[at]] = [] if vector is None else vector, _present(row)
+        return len(chosen)
+
     def update_metadata(self, ids, metadata):
-        merged = [self[name][1] | row for name, row in zip(ids, metadata, strict=True)]
-        self.upsert(ids, [self[name][0] for name in ids], merged)
+        self.update(ids, metadata=metadata)
+
+    def add_field(self, name, kind):
+        """A model has no schema."""
+
+    def rename_field(self, old, new):
+        names = {old: new, f"$vector/{old}": new and f"$vector/{new}"}
+        for name, (vector, row) in self.items():
+            row = {names.get(key, key): value for key, value in row.items()}
+            self[name] = vector, {key: value for key, value in row.items() if key is not None}
+
+    def drop_field(self, name):
+        self.rename_field(name, None)
+
+    def restore(self, saved):
+        self.clear()
+        dict.update(self, saved)
+
+    @contextmanager
+    def transaction(self):
+        before = dict(self)
+        try:
+            yield
+        except BaseException:
+            self.restore(before)
+            raise
+
+    def of_field(self, field):
+        """A model whose default vectors are those of a field, without the rows that lack one."""
+        rows = {name: (row.get(f"$vector/{field}", []), row) for name, (_, row) in self.items()}
+        return Model({name: row for name, row in (self if field == "vector" else rows).items() if len(row[0])})
 
     def delete(self, ids):
         return sum(self.pop(name, None) is not None for name in ids)
@@ -68,7 +113,7 @@ class Model(dict):
         """Every eligible (id, score), best first."""
         if not (names := self.matching(where, exclude)):
             return []
-        scores, order = reference.search(np.array([self[name][0] for name in names]), query[None], len(names), metric)
+        scores, order = reference.search(np.float32([self[name][0] for name in names]), query[None], len(names), metric)
         return self.grouped(zip([names[row] for row in order[0]], scores[0].tolist(), strict=True), group_by)
 
     def grouped(self, ranking, field):
@@ -116,7 +161,7 @@ class Model(dict):
         found = [
             (left, right, score)
             for left in self.matching(where)
-            for right, score in self.within(self[left][0], metric, threshold, where)
+            for right, score in self.within(np.float32(self[left][0]), metric, threshold, where)
             if place[left] < place[right]
         ]
         return sorted(found, key=lambda p: (p[2] if metric == "l2" else -p[2], place[p[0]], place[p[1]]))
@@ -137,9 +182,24 @@ def contents(db, size=4096):
 
 def _rows(count, vectors, *others):
     columns = (column or [None] * count for column in others)
-    for vector, row, text, sparse in zip([[]] * count if vectors is None else vectors, *columns, strict=True):
-        row = {"$text": text, "$sparse": sparse or None, **(row or {})}
-        yield vector, {field: value for field, value in row.items() if value is not None}
+    by_field = {field: _as_lists(values, count) for field, values in _by_field(vectors).items() if field != "vector"}
+    default = _by_field(vectors).get("vector")
+    for at, (row, text, sparse) in enumerate(zip(*columns, strict=True)):
+        named = {f"$vector/{field}": values[at] for field, values in by_field.items()}
+        vector = [] if default is None or default[at] is None else default[at]
+        yield vector, _present({"$text": text, "$sparse": sparse, **named, **(row or {})})
+
+
+def _by_field(vectors):
+    return vectors if isinstance(vectors, dict) else {} if vectors is None else {"vector": vectors}
+
+
+def _as_lists(vectors, count):
+    return [None] * count if vectors is None else [None if one is None else np.float32(one).tolist() for one in vectors]
+
+
+def _present(row):
+    return {key: value for key, value in row.items() if value is not None and (key != "$sparse" or value)}
 
 
 def hits(found):

@@ -25,13 +25,15 @@ def info(database: Database, as_json: Json = False) -> None:
         return
     lines = table("", "", header=False)
     for name, value in asdict(details).items():
-        if name != "fields":
+        if name not in ("fields", "vectors"):
             lines.add_row("size" if name == "bytes" else name.replace("_", " "), _describe(name, value))
     console().print(lines)
-    if details.fields:
+    if details.fields or details.vectors:
         fields = table("field", "kind")
         for name, kind in details.fields.items():
             fields.add_row(printable(name), kind)
+        for name, vector in details.vectors.items():
+            fields.add_row(printable(name), "vector of {dim} {dtype}, {metric}, in {rows:,} rows".format(**vector))
         console().line()
         console().print(fields)
 

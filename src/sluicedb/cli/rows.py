@@ -71,10 +71,11 @@ def _to_dicts(
     """Yield each row's id, the named `parts` of it, and its metadata, which `fields` may narrow."""
     for batch in batches:
         columns: list[Any] = [getattr(batch, "vectors" if part == "vector" else part) for part in parts]
+        columns = [column["vector"] if isinstance(column, dict) else column for column in columns]
         for name, metadata, *values in zip(batch.ids, batch.metadata, *columns, strict=True):
             row = {"id": name, **dict(zip(parts, values, strict=True))}
             if "vector" in row:
-                row["vector"] = row["vector"].astype(float).tolist()
+                row["vector"] = None if row["vector"] is None else row["vector"].astype(float).tolist()
             if "sparse" in row:
                 row["sparse"] = {str(index): weight for index, weight in row["sparse"].items()}
             yield row | {"metadata": pick_fields(metadata, fields)}

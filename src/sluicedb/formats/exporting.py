@@ -21,6 +21,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from sluicedb.core import sequences
+from sluicedb.core.errors import InputError
 from sluicedb.core.files.paths import replacing
 from sluicedb.formats import text_cells
 from sluicedb.formats.column_mapping import SPELT_KINDS, ColumnMapping
@@ -74,6 +75,8 @@ def _write(db: Collection, where: Any, path: Path, show: Callable[[float], None]
     def tables() -> Iterator[ArrowTable]:
         nonlocal written
         for batch in itertools.chain([first], batches):
+            if isinstance(batch.vectors, dict | list):
+                raise InputError("named vector fields, and rows that lack a vector, cannot be exported; make a backup")
             table = head if batch is first else _to_table(batch, schema, suffix)
             for span in slices_by_size(row_bytes(table, np.arange(len(table))), WRITTEN_BYTES):
                 yield table[span]

@@ -18,7 +18,8 @@ from sluicedb.core.types import PathLike
 from sluicedb.integrations import langchain_arguments as arguments
 from sluicedb.integrations.langchain_arguments import check_search_options, to_list
 from sluicedb.sparse import fusion
-from sluicedb.store.collection import Collection, MetadataLike, Where
+from sluicedb.store.collection import Collection
+from sluicedb.store.methods.arguments import MetadataLike, Where
 from sluicedb.store.query.results import Found, Records
 from sluicedb.store.schema.rows import WriteBatch
 

@@ -1,16 +1,18 @@
 """Durable collections: folders of rows that any number of threads and processes can search and write.
 
 `collection.Collection` is the public class. Each sub-package imports only those before it: `schema` converts a caller's
-values, `indexes` holds the search structures, `storage` the files and commits, and `query` the searches. None of them
-is imported, and so neither is PyArrow, until a collection is opened.
+values, `indexes` holds the search structures, `storage` the files and commits, `query` the searches, and `methods`
+the public calls. None of them is imported, and so neither is PyArrow, until a collection is opened.
 """
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from sluicedb.core.types import DeviceLike, Metric, PathLike, Placement, StorageType
 
 if TYPE_CHECKING:
     from sluicedb.store.collection import Collection
+    from sluicedb.store.schema.vectors import Vector
 
 
 def open(
@@ -21,6 +23,7 @@ def open(
     device: DeviceLike = "auto",
     read_only: bool = False,
     *,
+    vectors: "Mapping[str, Vector] | None" = None,
     vectors_on: Placement = "auto",
     stemmer: str | None = None,
     model: str | None = None,
@@ -45,6 +48,9 @@ def open(
         Where to search: "cpu", "cuda", "cuda:N", or "auto" for a GPU if there is one.
     read_only : bool
         Refuse writes. The collection must then exist, and its folder need not be writable.
+    vectors : dict of str to Vector, optional
+        Named vector fields, beside the default one that `dim`, `metric` and `dtype` describe. Any that an existing
+        collection lacks is added, and any that it has must match.
     vectors_on : {"auto", "device", "host", "disk"}
         Where to keep the vectors that are searched. "disk" leaves them in the collection's own files.
         `Collection.memory` reports what "auto" chose.
@@ -85,4 +91,4 @@ def open(
     from sluicedb.store.collection import Collection
 
     settings = {"dim": dim, "metric": metric, "dtype": dtype, "stemmer": stemmer, "model": model}
-    return Collection(path, settings, device, vectors_on, read_only, timeout)
+    return Collection(path, settings, device, vectors_on, read_only, timeout, vectors)

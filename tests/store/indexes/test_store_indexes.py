@@ -216,7 +216,10 @@ def test_auto_leaves_memory_for_the_segments_to_come(db, folder, device, rng, mo
     )
     placed = sluicedb.open(folder, device=device)
     assert placed.memory().vectors_on == "host"
-    assert [segment.snapshot.memory().vectors_on for segment in placed._latest().segments] == ["host", "device"]
+    assert [each.vectors["vector"][0].snapshot.memory().vectors_on for each in placed._latest().segments] == [
+        "host",
+        "device",
+    ]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")

@@ -67,7 +67,7 @@ def test_pairs_are_found_within_and_between_parts(scattered, device):
 
 def test_each_stored_sketch_screens_exactly(scattered):
     db, _, queries = scattered("cosine", "float32", "cpu")
-    segment = db._latest().segments[0]
+    (segment,) = db._latest().segments[0].vectors["vector"]
     snapshot, fresh = (
         segment.load(db.device, "disk"),
         sluicedb.Index.build(segment.gather(np.arange(1000)), device="cpu"),
@@ -83,7 +83,7 @@ def test_sketches_of_another_version_are_made_again(scattered, folder, monkeypat
     monkeypatch.setattr(sketches, "VERSION", sketches.VERSION + 1)
     db = sluicedb.open(folder, device="cpu")
     assert hits(db.search(queries[0])) == model.ranked(queries[0], "l2")[:10]
-    assert db._latest().segments[0].file._unchecked["sketch/8/codes"]
+    assert db._latest().segments[0].segment.file._unchecked["sketch/8/codes"]
 
 
 @pytest.mark.compiled

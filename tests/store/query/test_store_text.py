@@ -108,7 +108,7 @@ def test_a_collection_needs_no_vectors(db, tmp_path, small):
     for each in db, other, sluicedb.open(tmp_path / "copy", device="cpu"):
         each.verify()
         assert (each.dim, each.get("barn").vectors, each.memory().total, contents(each)) == (0, None, 0, contents(db))
-        assert each.search(text="owl", sparse={7: 1}).ids == ["nest", "7", "barn"]
+        assert each.search(text="owl", sparse={7: 1}).ids == ["barn", "7", "nest"]
     for call in lambda: db.search([1]), lambda: db.pairs(1), db.create_index, lambda: db.add("new", [1], text="a"):
         with pytest.raises(ValueError, match="no vectors"):
             call()

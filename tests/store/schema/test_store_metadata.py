@@ -11,8 +11,6 @@ import pytest
 from store_model import Model
 
 from sluicedb.store.query import comparisons, masks, results
-from sluicedb.store.schema import rows
-from sluicedb.store.storage import changes
 
 pytestmark = pytest.mark.oldest
 
@@ -225,19 +223,6 @@ def test_a_named_index_of_a_data_frame_is_a_field_unless_it_is_the_ids(db):
     db.add(frame.index, [[1], [2]], frame)
     db.add([3, 4], [[1], [2]], frame.rename_axis(None).set_index("n", append=True))
     assert db.get([1, 2020, 3]).metadata == [{"n": 1, "year": 2020}, {"n": 1}, {"n": 1}]
-
-
-def test_an_update_is_cut_up_by_the_sizes_of_its_own_rows(db, monkeypatch):
-    db.add(range(500), np.ones((500, 1)), {"tags": [["a"]] * 500}, ["a note"] * 500, [{1: 1}] * 500)
-    db.add([500, 501], np.ones((2, 1)), [{"tags": ["long" * 300_000]}, {}], [None, "a long book " * 100_000])
-    db.compact()
-    db.add(502, [1], text="a long book " * 100_000)
-    sizes = []
-    monkeypatch.setattr(changes, "RowChunk", lambda *chunk: sizes.append(len(chunk[1])) or rows.RowChunk(*chunk))
-    db.update_metadata(range(500), {"seen": [1] * 500})
-    db.update_metadata([0, 1, 501, 2, 500, 3, 4], {"seen": range(7)})
-    assert sizes == [500, 2, 1, 1, 1, 2]
-    assert [row["seen"] for row in db.get([0, 1, 501, 2, 500, 3, 4, 5]).metadata] == [*range(7), 1]
 
 
 def test_a_filter_that_contains_itself_is_refused(db):

@@ -10,6 +10,7 @@ from store_model import all_bytes
 
 import sluicedb
 from sluicedb.store.storage import connections, segments
+from sluicedb.store.storage.layers.layered import GROWTH
 
 
 def test_small_writes_make_no_small_files(db, folder):
@@ -94,6 +95,6 @@ def test_merging_keeps_segments_and_rewrites_logarithmic(monkeypatch, pattern):
             sizes[run], rewritten = [segments.SegmentSize(total, total, total)], rewritten + total
         most = max(most, len(sizes))
     total = sum(size.weight for size in sizes)
-    levels = math.log(total, segments.GROWTH)
+    levels = math.log(total, GROWTH)
     assert rewritten <= levels * total
-    assert most <= segments.GROWTH * levels
+    assert most <= GROWTH * levels

@@ -35,11 +35,10 @@ def history(target):
     text = [None if i % 11 == 4 else "owl " * (i % 3) + f"nest{i % 7} café" for i in range(60)]
     sparse = [{i % 4: i / 8 - 2, 2**40 + i % 3: 1.0} if i % 8 else None for i in range(60)]
     target.upsert(*(column[:50] for column in (ids, vectors, metadata, text, sparse)))
-    if not isinstance(target, Model):
-        target.create_index(None, lists=2, subvectors=5, bits=4)
     target.upsert(*(column[48:] for column in (ids, vectors, metadata, text, sparse)))
     target.delete(["003", "055"])
     target.update_metadata(["010"], [{"n": 0.5, "name": None}])
+    target["010"] = target.pop("010")  # in version 1, an update wrote the row again
     return vectors[20].astype(np.float32)
 
 
@@ -95,10 +94,24 @@ def test_only_a_write_raises_the_format_version(stored):
     assert [each.info().format for each in (db, other, reopened(stored))] == [2, 2, 2]
 
 
+def test_the_first_format_takes_every_new_write(stored):
+    history(model := Model())
+    for target in (db := reopened(stored)), model:
+        target.add_field("extra", sluicedb.Vector(1, "dot"))
+        target.update(["001", "058"], metadata={"n": 7}, vectors={"extra": [[1], [2]]}, text="owl")
+        target.rename_field("name", "title")
+        target.drop_field("tags")
+    for _ in "before compact", "after it":
+        assert contents(reopened(stored)) == model.contents()
+        assert hits(db.search(text=WORDS, k=100)) == model.by_text(WORDS)
+        assert db.search({"extra": [1]}).ids == ["058", "001"]
+        db.compact()
+
+
 def test_the_first_formats_sketches_still_bound_its_scores(stored):
     """If this fails, the kernels read sketches differently: raise `sketches.VERSION`."""
     db = reopened(stored)
-    segment = db._latest().segments[0]
+    (segment,) = db._latest().segments[0].vectors["vector"]
     snapshot, vectors = segment.load(db.device, "disk"), segment.gather(np.arange(segment.count))
     scores = sluicedb.reference.wide_scores(vectors, vectors, "cosine")
     assert len(audit.tiers(snapshot)) == 4
@@ -110,7 +123,7 @@ def test_the_first_formats_sketches_still_bound_its_scores(stored):
 def test_the_first_formats_postings_are_those_of_a_fresh_build(stored):
     """If this fails, raise `postings.VERSION`."""
     version = reopened(stored)._latest()
-    (segment,) = version.segments
+    (segment,) = (each.segment for each in version.segments)
     for name in postings.PREFIXES:
         fresh = postings.build(segment.columns[name], name, version.schema)
         np.testing.assert_equal(postings.read(segment.file, name, version.schema).arrays(), fresh.arrays())
@@ -118,7 +131,9 @@ def test_the_first_formats_postings_are_those_of_a_fresh_build(stored):
 
 @pytest.mark.parametrize("section", ["centroids", "codebooks", "lists", "codes"])
 def test_a_damaged_index_is_named_and_can_be_dropped(stored, section):
-    (file,) = (one.file for one in reopened(stored)._latest().index.files if section in one.file.header["sections"])
+    (file,) = (
+        one.file for one in reopened(stored)._latest().indexes["vector"].files if section in one.file.header["sections"]
+    )
     flip(file.path, file.header["sections"][section]["offset"])
     db = reopened(stored)
     for call in db.verify, lambda: answers(db):

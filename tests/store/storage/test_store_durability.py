@@ -8,6 +8,8 @@ import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,8 +18,11 @@ from helpers import PATIENCE, WINDOWS, needs_fork
 from store_faults import Faults
 from store_model import Model, contents
 
+import sluicedb
+
 pytestmark = [pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning"), pytest.mark.usefixtures("warm_kernels")]
 
+FORMAT_1 = Path(__file__).parents[1] / "format-1"
 FORK = None if WINDOWS else multiprocessing.get_context("fork")  # test_store_processes.py needs no fork
 
 
@@ -34,21 +39,78 @@ def finish(*children):
     assert [child.exitcode for child in children] == [0] * len(children)
 
 
+def restore(target):
+    """Restore the backup that lies beside a collection's folder, which holds `rows(range(60), 9)`."""
+    if isinstance(target, Model):
+        target.clear()
+        target.upsert(*rows(range(60), 9))
+    else:
+        target.restore(target.path.parent / "backup")
+
+
+@pytest.fixture
+def backup(tmp_path):
+    with connect(tmp_path / "backup") as db:
+        db.upsert(*rows(range(60), 9))
+        indexed(db)
+
+
+def replace_rows(target, old, new, stamp):
+    with target.transaction():
+        target.delete(old)
+        target.upsert(*rows(new, stamp))
+        target.update(new[:1], metadata={"first": stamp}, text="row one")
+
+
+def fill_named_field(target, ids):
+    with target.transaction():
+        target.add_field("extra", sluicedb.Vector(1, "l2"))
+        target.update(ids, vectors={"extra": [[name] for name in ids]})
+
+
+def change_fields(target, number):
+    """Rename a field and drop another, which both exist whatever came before."""
+    with target.transaction():
+        target.add_field("first", "integer")
+        target.add_field("extra", sluicedb.Vector(1, "l2"))
+        target.rename_field("first", f"first {number}")
+        target.drop_field("extra")
+
+
+def rename_stamp(target):
+    """Rename a field, unless that has been done."""
+    if "stamp" in getattr(target, "fields", ["stamp"]):
+        target.rename_field("stamp", "mark")
+
+
+STEPS = 11
+
+
 def step(target, number):
     """The same writes for a collection and for its model."""
     rng = np.random.default_rng(number)
     ids = rng.choice(300, rng.choice([1, 3, 20, 150]), replace=False).tolist()
-    if number % 7 == 6:
+    if (kind := number % STEPS) == 6:
         getattr(target, "compact", list)()
-    elif number % 7 == 3:
+    elif kind == 3:
         target.delete(ids)
+    elif kind == 1:
+        target.update(where={"stamp": {"$lt": number}}, metadata={"stamp": number}, text=f"row s{number}")
+    elif kind == 4:
+        replace_rows(target, list(range(number % 50, 300, 50)), ids, number)
+    elif kind == 7:
+        fill_named_field(target, [name for name in ids if name in target])
+    elif kind == 9:
+        change_fields(target, number)
+    elif kind == 10:
+        restore(target)
     else:
         target.upsert(*(rows if number % 2 else full_rows)(ids, number))
 
 
 @pytest.mark.slow
 @needs_fork
-def test_200_kills_lose_no_acknowledged_write_and_leave_no_half_batch(folder, small, rng):
+def test_200_kills_lose_no_acknowledged_write_and_leave_no_half_batch(folder, backup, small, rng):
     def write(first, pipe):
         db = connect(folder)
         for number in itertools.count(first):
@@ -75,7 +137,7 @@ def test_200_kills_lose_no_acknowledged_write_and_leave_no_half_batch(folder, sm
         for number in range(done, done + begun - 1):
             step(model, number)
         done += begun
-        interrupted.add((done - 1) % 7)
+        interrupted.add((done - 1) % STEPS)
         possible = [model.contents()]
         step(finished := Model(model), done - 1)
         possible.append(finished.contents())
@@ -89,7 +151,7 @@ def test_200_kills_lose_no_acknowledged_write_and_leave_no_half_batch(folder, sm
             if kill % 5 == 0:
                 assert_searchable(db)
             left_files += files(folder) > listed(db)
-    assert interrupted == set(range(7))
+    assert interrupted == set(range(STEPS))
     assert left_files
     with connect(folder) as db:
         db.compact()
@@ -102,7 +164,18 @@ WRITES = {
     "a delete that sets off a merge": lambda target: target.delete(range(40)),
     "compact": lambda target: getattr(target, "compact", list)(),
 }
-FURTHER_WRITES = {"postings": lambda target: target.upsert(*full_rows(range(90, 110), 2)), "create_index": indexed}
+FURTHER_WRITES = {
+    "postings": lambda target: target.upsert(*full_rows(range(90, 110), 2)),
+    "create_index": indexed,
+    "a logged update": lambda target: target.update([1, 50], metadata={"stamp": 2}),
+    "an update in layers": lambda target: target.update(range(90), None, {"stamp": 2}, rows(range(90), 2)[1], "row"),
+    "a logged transaction": lambda target: replace_rows(target, [7], [500], 2),
+    "a transaction with drafts": lambda target: replace_rows(target, [7], list(range(80, 180)), 2),
+    "a named vector field": lambda target: fill_named_field(target, range(90)),
+    "rename_field": rename_stamp,
+    "drop_field": lambda target: "stamp" in getattr(target, "fields", ["stamp"]) and target.drop_field("stamp"),
+    "restore": restore,
+}
 
 
 @pytest.mark.slow
@@ -111,7 +184,7 @@ FURTHER_WRITES = {"postings": lambda target: target.upsert(*full_rows(range(90, 
     [*itertools.product(WRITES, ["once", "from then on"]), *((name, "from then on") for name in FURTHER_WRITES)],
 )
 @needs_fork
-def test_each_write_sync_and_rename_fails_in_turn(tmp_path, folder, small, name, failure):
+def test_each_write_sync_and_rename_fails_in_turn(tmp_path, folder, backup, small, name, failure):
     before, after, write, lasting = Model(), Model(), (WRITES | FURTHER_WRITES)[name], failure != "once"
     with connect(folder) as db:
         for target in db, before, after:
@@ -146,6 +219,28 @@ def test_each_write_sync_and_rename_fails_in_turn(tmp_path, folder, small, name,
                 break
             failed.add(seen[turn])
         assert failed >= {"sqlite write", "sqlite sync"} | (set() if "logged" in name else {"write", "fsync", "rename"})
+
+    finish(started(attempts))
+
+
+@needs_fork
+def test_a_first_format_folder_is_whole_wherever_its_first_write_stops(tmp_path):
+    def attempts():
+        faults, outcomes = Faults(), set()
+        for turn in itertools.count():
+            db = sluicedb.open(shutil.copytree(FORMAT_1, tmp_path / f"work {turn}"), device="cpu")
+            before = contents(db)
+            faults.arm(lambda number, _, turn=turn: number >= turn)
+            with suppress(OSError):
+                db.delete(before[0][0])
+            seen = faults.seen
+            faults.arm(lambda *_: False)
+            with sluicedb.open(shutil.copytree(db.path, tmp_path / f"crashed {turn}"), device="cpu") as recovered:
+                outcomes.add(version := recovered.info().format)
+                assert contents(recovered) == {1: before, 2: before[1:]}[version]
+            if turn >= len(seen):
+                break
+        assert outcomes == {1, 2}
 
     finish(started(attempts))
 
@@ -303,7 +398,7 @@ def test_a_fork_in_mid_write_leaves_the_child_able_to_write(db):
 def test_a_fork_in_mid_read_leaves_the_child_able_to_read(db, monkeypatch):
     db.add(*rows([1], 0))
     db.compact()
-    file, reading, forked = db._latest().segments[0].file, threading.Event(), threading.Event()
+    file, reading, forked = db._latest().segments[0].segment.file, threading.Event(), threading.Event()
 
     def read(*arguments, real=file.read):
         if not reading.is_set():
@@ -322,7 +417,7 @@ def test_a_fork_in_mid_read_leaves_the_child_able_to_read(db, monkeypatch):
 
 
 @needs_fork
-def test_ctrl_c_leaves_the_handle_usable_and_each_write_whole(folder, small, rng):
+def test_ctrl_c_leaves_the_handle_usable_and_each_write_whole(folder, backup, small, rng):
     def interrupt_writes():
         signal.signal(signal.SIGALRM, signal.default_int_handler)
         db, model, stopped = connect(folder), Model(), set()
@@ -337,7 +432,7 @@ def test_ctrl_c_leaves_the_handle_usable_and_each_write_whole(folder, small, rng
                 signal.setitimer(signal.ITIMER_REAL, 0)
                 model = finished
             except KeyboardInterrupt:
-                stopped.add(number % 7)
+                stopped.add(number % STEPS)
             model = finished if contents(db) == finished.contents() else model
             assert contents(db) == model.contents(), f"after step {number}"
             assert_searchable(db)

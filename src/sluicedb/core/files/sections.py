@@ -198,13 +198,19 @@ class ListedFile:
 
 
 def write(path: Path, fill: Callable[[SectionWriter], dict[str, Any]]) -> int:
-    """Write and sync a section file, and return its checksum. `fill` adds the sections and returns the header.
+    """Write and sync a section file, and return its checksum. `fill` adds the sections and returns the header."""
+    with writing(path) as writer:
+        return writer.finish(fill(writer))
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[SectionWriter]:
+    """Open a section file, for the body to fill and finish.
 
     `path` must be an empty file that exists already, so that no file is made in another folder that has taken its path.
     """
     with io.BufferedRandom(open_file(path, "r+")) as file, ThreadPoolExecutor(1) as sync_thread:
-        writer = SectionWriter(file, sync_thread)
-        return writer.finish(fill(writer))
+        yield SectionWriter(file, sync_thread)
 
 
 def _identity(status: os.stat_result) -> tuple[int, int, int]:

@@ -1,4 +1,4 @@
-"""A collection's IVF-PQ index: one file with the quantiser, and one file with the codes of each large segment.
+"""A vector field's IVF-PQ index: one file with the quantiser, and one file with the codes of each large segment.
 
 The quantiser is trained once. Every commit that writes a large segment encodes the segment with it, and tunes the
 search settings on that segment's own rows, which may be unlike those that the quantiser was trained on.
@@ -19,6 +19,7 @@ from sluicedb.core.errors import InputError
 from sluicedb.core.files import sections
 from sluicedb.core.files.sections import ListedFile, SectionWriter
 from sluicedb.core.progress import progress
+from sluicedb.core.vectors import VectorSpec
 from sluicedb.core.versioned import lazy
 from sluicedb.dense.index import Snapshot
 from sluicedb.ivfpq import search, training, tuning
@@ -27,7 +28,6 @@ from sluicedb.ivfpq.kmeans import sample_numbers
 from sluicedb.ivfpq.lists import InvertedLists
 from sluicedb.ivfpq.quantiser import Quantiser
 from sluicedb.ivfpq.tuned_search import TunedLevel
-from sluicedb.store.schema.fields import Schema
 from sluicedb.store.schema.kinds import Positions
 
 MIN_ROWS = 2**14  # fewer rows are searched exactly in about the time that it takes to choose the lists to probe
@@ -38,7 +38,7 @@ NewPath = Callable[[], Path]  # makes an empty draft file in the collection's fo
 
 
 class IndexedSegment(Protocol):
-    """What the index needs from a stored segment."""
+    """What the index needs from a stored block of vectors. Here, each such block counts as a segment."""
 
     name: str
     count: int
@@ -149,11 +149,11 @@ class IvfIndex:
 
 
 class TrainingRows(NamedTuple):
-    """The collection that an index is trained on. All of its rows are in segments."""
+    """The field that an index is trained on. All of its rows are in segments."""
 
-    schema: Schema
+    spec: VectorSpec
     segments: Sequence[IndexedSegment]
-    live: Positions  # of the live rows
+    live: Positions  # of the live rows that have a vector
     vectors_at: Callable[[Positions], NDArray[Any]]
 
 
@@ -165,12 +165,11 @@ def train_index(
     `sizes` is the caller's `lists`, `subvectors` and `bits`. The index's `probes` and `refine` are those that the
     largest segment needs.
     """
-    rows.schema.require_vectors()
     if recall is not None and not tuning.is_recall(recall):
         raise InputError(f"recall must be a number above 0 and at most 1, or None, not {recall!r}")
     if not (count := len(rows.live)):
         raise InputError("an index is trained on the collection's rows, so it needs at least one")
-    spec, largest = rows.schema.spec, max(rows.segments, key=lambda segment: segment.count)
+    spec, largest = rows.spec, max(rows.segments, key=lambda segment: segment.count)
     lists, subvectors, bits = sizes
     lists = training.default_lists(min(count, largest.count)) if lists is None else lists
     lists, subvectors, bits = training.choose_sizes(count, spec.dim, lists, subvectors, bits)

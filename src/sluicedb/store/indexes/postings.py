@@ -30,17 +30,16 @@ class PostingsBlock:
 
     def __init__(self, start: int, stop: int, postings: Postings) -> None:
         self.start, self.stop, self.postings = start, stop, postings
-        self._latest: tuple[int, SparseSegment] | None = None
+        self._latest: tuple[NDArray[np.bool_], SparseSegment] | None = None
 
     def with_live_rows(self, is_live: NDArray[np.bool_]) -> SparseSegment:
         """Pair the postings with the mask and statistics of the live rows. `is_live` covers the whole segment or log.
 
-        The last result is cached under its count of live rows. That count identifies the mask, as no row is undeleted.
+        The last result is cached with its mask.
         """
-        is_live = is_live[self.start : self.stop]
-        live, latest = int(np.count_nonzero(is_live)), self._latest
-        if latest is None or latest[0] != live:
-            self._latest = latest = live, SparseSegment(self.postings, None if live == len(is_live) else is_live)
+        is_live, latest = is_live[self.start : self.stop], self._latest
+        if latest is None or not np.array_equal(latest[0], is_live):
+            self._latest = latest = is_live, SparseSegment(self.postings, None if is_live.all() else is_live)
         return latest[1]
 
 
@@ -68,19 +67,19 @@ def extend_blocks(blocks: list[PostingsBlock], values: Column, name: str, schema
     return [*blocks, PostingsBlock(start, len(values), merged)]
 
 
-def write(out: SectionWriter, columns: ArrowTable, schema: Schema) -> dict[str, Any]:
-    """Write the postings of a segment's columns. Returns the `postings` entry of the file's footer."""
+def write(out: SectionWriter, columns: ArrowTable, schema: Schema, under: str = "") -> dict[str, Any]:
+    """Write the postings of some columns, `under` a prefix. Returns the `postings` entry of the file's footer."""
     for name, prefix in PREFIXES.items():
         if name in columns.column_names:
-            out.add_arrays(build(columns[name], name, schema).arrays(), prefix)
+            out.add_arrays(build(columns[name], name, schema).arrays(), under + prefix)
     return _versions(TEXT in columns.column_names, schema)
 
 
-def read(file: SectionFile, name: str, schema: Schema) -> Postings | None:
+def read(file: SectionFile, name: str, schema: Schema, under: str = "", rows: int | None = None) -> Postings | None:
     """Map the stored postings of a column. Returns None if they are of another version."""
     if not _versions(name == TEXT, schema).items() <= file.header["postings"].items():
         return None
-    return Postings.from_arrays(file.header["rows"], file.arrays(PREFIXES[name]))
+    return Postings.from_arrays(rows or file.header["rows"], file.arrays(under + PREFIXES[name]))
 
 
 def _versions(text: bool, schema: Schema) -> dict[str, Any]:

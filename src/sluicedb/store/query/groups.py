@@ -24,7 +24,7 @@ def check(schema: Schema, name: str) -> None:
 
 def part_values(schema: Schema, part: CollectionPart, name: str) -> Column:
     """The `paths.path_column` of a part, which it caches."""
-    path = paths.resolve(schema, name)
+    part = part.source_of((path := paths.resolve(schema, name)).field)
     return part.paths.get(("column", path), lambda: paths.path_column(schema, part.columns, path))
 
 

@@ -1,6 +1,6 @@
 """Searches by threshold: every row near a query (range search), and every pair of rows near each other (self-join).
 
-Each part's dense index gives its hits in pieces of bounded size, so that a result too large for memory raises early.
+Each block's dense index gives its hits in pieces of bounded size, so that a result too large for memory raises early.
 """
 
 from collections.abc import Iterator
@@ -9,21 +9,23 @@ import numpy as np
 
 from sluicedb.core import memory
 from sluicedb.core.arrays import Array, to_numpy
+from sluicedb.core.errors import InputError
 from sluicedb.core.progress import progress
-from sluicedb.core.ranking import FlatHits, concatenate, merge, score_keys
+from sluicedb.core.ranking import FlatHits, concatenate, score_keys
 from sluicedb.core.results import Pairs
 from sluicedb.core.sizes import slices
 from sluicedb.core.tables import to_list
 from sluicedb.core.vectors import QueryBatch
 from sluicedb.dense import joins
 from sluicedb.dense.index import version_of
+from sluicedb.store.query.ranker import RANKED_BYTES
 from sluicedb.store.query.results import Found
-from sluicedb.store.query.scope import SearchScope, SearchTarget
-from sluicedb.store.query.search import RANKED_BYTES, VectorRanker, empty_index
+from sluicedb.store.query.scope import SearchScope, VectorTarget
+from sluicedb.store.query.vector_search import VectorRanker, empty_index, merge_targets, queries_by_field
 from sluicedb.store.schema.fields import ID
-from sluicedb.store.schema.rows import chunk_rows
+from sluicedb.store.schema.rows import chunk_rows, weight
 
-PAIR_QUERIES = 1024  # rows of one part that are searched for in another part at a time
+PAIR_QUERIES = 1024  # rows of one block that are searched for in another at a time
 PAIR_BYTES = 104  # a pair, as arrays before and after sorting, and then as lists
 BATCH_PAIRS = 2**16  # the most that `pair_batches` yields at a time
 PAIR_RECORD = np.dtype([("rank", ">u4"), ("left", ">i8"), ("right", ">i8"), ("score", "f4")])  # sorts by its bytes
@@ -32,37 +34,38 @@ PAIR_RECORD = np.dtype([("rank", ">u4"), ("left", ">i8"), ("right", ">i8"), ("sc
 def search_range(scope: SearchScope, vector: object, threshold: float) -> Found:
     """Find every eligible row that scores `threshold` or better with each query."""
     schema, found = scope.version.schema, []
-    queries = VectorRanker(schema, vector)
-    if not scope.targets:
-        empty_index(schema, queries.batch.shape[1]).search_range(queries.batch, threshold)
-    budget, done, work = joins.range_budget(0, RANKED_BYTES), 0, queries.count * len(scope.targets)
+    if len(by_field := queries_by_field(schema, vector)) != 1:
+        raise InputError(f"search_range takes the queries of one vector field, not of {len(by_field)}")
+    queries = VectorRanker(schema, *by_field.popitem())
+    if not (targets := scope.vector_targets(queries.field)):
+        empty_index(queries.spec, queries.batch.shape[1]).search_range(queries.batch, threshold)
+    budget, done, work = joins.range_budget(0, RANKED_BYTES), 0, queries.count * len(targets)
     with progress("Searching", work) as advance:
-        for target in scope.targets:
+        for target in targets:
             for hits, count in _range_pieces(scope, target, queries.batch, threshold):
                 budget.spend(len(hits.queries), (done := done + count) / work)
                 found.append(hits)
                 advance(count)
-    hits = merge(found, schema.metric) if len(scope.targets) > 1 else concatenate(found)
+    hits = merge_targets(found, targets, queries.spec.metric) if len(targets) > 1 else concatenate(found)
     found.clear()
     return Found(scope.version, hits, queries.count, queries.single)
 
 
-def pairs(scope: SearchScope, threshold: float) -> Pairs:
+def pairs(scope: SearchScope, field: str, threshold: float) -> Pairs:
     """Find every pair of eligible rows that score `threshold` or better with each other, the closest first."""
-    found = joins.concatenate_pairs(_pair_pieces(scope, threshold), PAIR_BYTES)
-    found = _closest_first(found, scope.version.schema.metric)  # rebound, so that the unsorted arrays are freed
+    found = joins.concatenate_pairs(_pair_pieces(scope, field, threshold), PAIR_BYTES)
+    found = _closest_first(found, scope.version.schema.spec_of(field).metric)  # rebound, to free the unsorted arrays
     return _with_ids(scope, found)
 
 
-def pair_batches(scope: SearchScope, threshold: float, ordered: bool) -> Iterator[Pairs]:
+def pair_batches(scope: SearchScope, field: str, threshold: float, ordered: bool) -> Iterator[Pairs]:
     """Yield the same pairs in batches. Bad arguments raise at once, and not at the first batch."""
-    scope.version.schema.require_vectors()
-    empty_index(scope.version.schema, 1).pair_batches(threshold)
-    pieces = (piece for piece, _ in _pair_pieces(scope, threshold))
+    empty_index(spec := scope.version.schema.spec_of(field), 1).pair_batches(threshold)
+    pieces = (piece for piece, _ in _pair_pieces(scope, field, threshold))
 
     def batches() -> Iterator[Pairs]:
         scope.version.check_unaltered()
-        for piece in [_sort_on_disk(pieces, scope.version.schema.metric)] if ordered else pieces:
+        for piece in [_sort_on_disk(pieces, spec.metric)] if ordered else pieces:
             for batch in slices(len(piece.left), BATCH_PAIRS):
                 yield _with_ids(scope, Pairs(*(values[batch] for values in piece)))
                 scope.version.check_unaltered()
@@ -97,40 +100,41 @@ def _with_ids(scope: SearchScope, found: Pairs) -> Pairs:
     return Pairs(sides[0], sides[1], found.scores.tolist())
 
 
-def _pair_pieces(scope: SearchScope, threshold: float) -> Iterator[tuple[Pairs, float]]:
+def _pair_pieces(scope: SearchScope, field: str, threshold: float) -> Iterator[tuple[Pairs, float]]:
     """Yield pairs of positions, each piece with the share of the work that is done.
 
-    Each part is joined with itself, and then with each later part by a range search for the smaller one's rows.
+    Each block is joined with itself, and then with each later one by a range search for the smaller one's rows.
 
-    Work is counted in ordered pairs of rows: n² for a part with itself, and 2nm for two parts.
+    Work is counted in ordered pairs of rows: n² for a block with itself, and 2nm for two.
     """
-    scope.version.schema.require_vectors()
-    if not scope.targets:
-        empty_index(scope.version.schema, 1).pairs(threshold)
-    done, work = 0, sum(target.size for target in scope.targets) ** 2
-    for at, target in enumerate(scope.targets):
-        start, own_work = target.start, target.size**2
+    spec = scope.version.schema.spec_of(field)
+    if not (targets := scope.vector_targets(field)):
+        empty_index(spec, 1).pairs(threshold)
+    done, work = 0, sum(target.size for target in targets) ** 2
+    for at, target in enumerate(targets):
+        own_work = target.size**2
         for piece, share in joins.pair_pieces(version_of(scope.snapshot(target)), threshold, None, target.only):
-            yield Pairs(piece.left + start, piece.right + start, piece.scores), (done + share * own_work) / work
+            left, right = target.positions(piece.left), target.positions(piece.right)
+            yield Pairs(left, right, piece.scores), (done + share * own_work) / work
         done += own_work
-        for later in scope.targets[at + 1 :]:
+        for later in targets[at + 1 :]:
             smaller, larger = sorted((target, later), key=lambda side: side.size)
-            part, rows = smaller.part, np.flatnonzero(smaller.mask)
-            for chunk in slices(len(rows), min(PAIR_QUERIES, chunk_rows(part.count, part.weight))):
-                for hits, count in _range_pieces(scope, larger, part.gather(rows[chunk]), threshold):
-                    ends = rows[chunk][hits.queries] + smaller.start, hits.ids
+            slots = smaller.slots
+            for chunk in slices(len(slots), min(PAIR_QUERIES, chunk_rows(1, weight(1, spec.row_bytes, 0)))):
+                for hits, count in _range_pieces(scope, larger, smaller.block.gather(slots[chunk]), threshold):
+                    ends = smaller.positions(slots[chunk][hits.queries]), hits.ids
                     done += 2 * count * larger.size
                     yield Pairs(np.minimum(*ends), np.maximum(*ends), hits.scores), done / work
 
 
 def _range_pieces(
-    scope: SearchScope, target: SearchTarget, batch: Array, threshold: float
+    scope: SearchScope, target: VectorTarget, batch: Array, threshold: float
 ) -> Iterator[tuple[FlatHits, int]]:
-    """Yield one part's hits in pieces, each with the number of queries that it covers."""
+    """Yield one block's hits in pieces, each with the number of queries that it covers."""
     dense, first = version_of(scope.snapshot(target)), 0
     with dense.backend.guard():
         queries = QueryBatch(dense.backend, dense.spec, batch)
         pieces = joins.range_pieces(dense, *dense.eligible(None, target.only), queries, threshold)
     for sizes, scores, rows in joins.with_guard(dense, pieces):
         numbers = np.arange(first, first := first + len(sizes)).repeat(sizes)
-        yield FlatHits(numbers, to_numpy(scores), to_numpy(rows) + target.start), len(sizes)
+        yield FlatHits(numbers, to_numpy(scores), target.positions(to_numpy(rows))), len(sizes)

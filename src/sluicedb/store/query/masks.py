@@ -19,6 +19,7 @@ from sluicedb.store.schema import paths
 from sluicedb.store.schema.fields import TEXT, Schema
 from sluicedb.store.schema.kinds import take_rows
 from sluicedb.store.schema.paths import FieldPath
+from sluicedb.store.storage.layers.patches import PatchedPart
 from sluicedb.store.storage.parts import CollectionPart
 from sluicedb.store.storage.version import CollectionVersion, PartSelection
 
@@ -50,6 +51,11 @@ def evaluate(where: Filter, part: CollectionPart, schema: Schema, place: Place) 
         masks = (evaluate(each, part, schema, place) for each in values)
         mask = functools.reduce(operator.iand if test == "$and" else operator.ior, masks)
         return ~mask if test == "$not" else mask
+    if isinstance(part, PatchedPart):  # the base and each patch keep their own caches
+        mask = evaluate(where, part.base, schema, place)
+        for patch in part.patches.get(TEXT if test == "$phrase" else path.field, ()):
+            mask[put(patch.changed, place)] = evaluate(where, patch, schema, place)
+        return mask
     if test == "$phrase":
         return put(_with_phrase(part, schema, values[0]), place)
     if test == "$exists":

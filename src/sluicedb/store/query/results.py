@@ -17,8 +17,9 @@ from sluicedb.core.tables import AS_ARROW, python_bytes, to_list
 from sluicedb.core.versioned import lazy
 from sluicedb.store.schema import kinds, runs
 from sluicedb.store.schema.exposed import StoredTabular, public_column
-from sluicedb.store.schema.fields import ID, SPARSE, TEXT
+from sluicedb.store.schema.fields import DEFAULT_VECTOR, ID, SPARSE, TEXT
 from sluicedb.store.schema.kinds import Column, Positions
+from sluicedb.store.schema.vectors import VectorRows
 from sluicedb.store.storage.version import CollectionVersion
 
 Id: TypeAlias = int | str | UUID
@@ -46,9 +47,9 @@ class _ResultColumns:
         self._values = {name: [] for name in names}
         for position in positions.tolist():
             at = bisect.bisect(version.starts, position) - 1
-            arrays, row = version.parts[at].arrays(self._schema), position - version.starts[at]
-            for name, values in self._values.items():
-                values.append(arrays[name][row].as_py() if name in arrays else None)
+            row = version.parts[at].cells(self._schema, names, position - version.starts[at])
+            for values, cell in zip(self._values.values(), row, strict=True):
+                values.append(cell)
 
     def to_list(self, name: str) -> list[Any]:
         """Return a column as a new list, which the caller may change."""
@@ -108,8 +109,9 @@ class Records(StoredTabular):
     Attributes
     ----------
     ids : list of int, str or UUID
-    vectors : ndarray of shape (rows, dim), or None
-        The vectors as they are stored. None if the collection has no vectors.
+    vectors : ndarray of shape (rows, dim), dict of those, or None
+        The vectors as they are stored: None if the collection has none, and a dict by field if it has named fields.
+        If any row lacks a field's vector, a list that has an array or None for each row takes the array's place.
     metadata : list of dict
     text : list of str or None
     sparse : list of dict
@@ -117,7 +119,11 @@ class Records(StoredTabular):
 
     def __init__(self, version: CollectionVersion, positions: Positions) -> None:
         self._columns = _ResultColumns(version, positions, sparse=True)
-        self.vectors: NDArray[Any] | Any = None if version.schema.dim == 0 else version.vectors(positions)
+        schema = version.schema
+        fields = [*[DEFAULT_VECTOR] * (schema.dim is None and not schema.vectors), *schema.specs]
+        self._vectors = {name: version.vectors(positions, name) for name in fields}
+        by_field = {name: _by_row(each, len(positions)) for name, each in self._vectors.items()}
+        self.vectors: NDArray[Any] | Any = by_field if schema.vectors else by_field.get(DEFAULT_VECTOR)
 
     @lazy
     def ids(self) -> list[Id]:
@@ -146,19 +152,16 @@ class Records(StoredTabular):
         Returns
         -------
         pyarrow.Table
-            The column `id`, those of `vector`, `text` and `sparse` that the collection has, and then the fields. A
-            field with one of those four names gets the prefix "metadata.". bfloat16 vectors become float32.
+            The column `id`, one for each vector field, those of `text` and `sparse` that the collection has, and then
+            the fields. One named `id`, `vector`, `text` or `sparse` gets the prefix "metadata.". bfloat16 vectors
+            become float32.
         """
         columns = self._columns.to_arrow()
         own = {"id": columns.pop(ID)}
-        if self.vectors is not None:  # Arrow has no bfloat16
-            if self.vectors.dtype not in (np.float16, np.float32):
-                memory.require(4 * self.vectors.size, "the vectors as float32", memory.FEWER_ROWS)
-            values = self.vectors if self.vectors.dtype == np.float16 else self.vectors.astype(np.float32, copy=False)
-            own["vector"] = pa.FixedSizeListArray.from_arrays(pa.array(values.reshape(-1)), max(1, values.shape[1]))
+        own |= {name: _vector_column(each, len(self)) for name, each in self._vectors.items()}
         return _make_table(own, columns, ROW_COLUMNS)
 
-    def as_batch(self) -> tuple[list[Id], NDArray[Any] | None, list[Metadata], pa.ChunkedArray, pa.ChunkedArray]:
+    def as_batch(self) -> tuple[list[Id], Any, list[Metadata], pa.ChunkedArray, pa.ChunkedArray]:
         """Return the arguments of an `add` that would store these rows.
 
         Returns
@@ -167,13 +170,37 @@ class Records(StoredTabular):
             The ids, vectors, metadata, text and sparse vectors. Any that the collection lacks is None.
         """
         columns = self._columns.to_arrow()
-        return self.ids, self.vectors, self.metadata, columns.get(TEXT), columns.get(SPARSE)
+        vectors = {DEFAULT_VECTOR: self.vectors} if isinstance(self.vectors, list) else self.vectors
+        return self.ids, vectors, self.metadata, columns.get(TEXT), columns.get(SPARSE)
 
     def __len__(self) -> int:
         return self._columns.count
 
     def __repr__(self) -> str:
         return f"<Records: {len(self):,} rows>"
+
+
+def _by_row(vectors: VectorRows, count: int) -> NDArray[Any] | list[NDArray[Any] | None]:
+    """One field's vectors as a matrix or, if any of `count` rows lacks one, as a list."""
+    if len(vectors.rows) == count:
+        return vectors.values
+    memory.require(8 * count + 160 * len(vectors.rows), "a list of vectors", memory.FEWER_ROWS)
+    rows: list[NDArray[Any] | None] = [None] * count
+    for row, vector in zip(vectors.rows.tolist(), vectors.values, strict=True):
+        rows[row] = vector
+    return rows
+
+
+def _vector_column(vectors: VectorRows, count: int) -> Column:
+    """One field's vectors as Arrow, which has no bfloat16. A row that lacks one is null."""
+    rows, values, missing = vectors.rows, vectors.values, None
+    dtype = np.dtype(np.float16 if values.dtype == np.float16 else np.float32)
+    if values.dtype != dtype or len(rows) < count:
+        memory.require(dtype.itemsize * count * values.shape[1], "the vectors as Arrow", memory.FEWER_ROWS)
+        values, missing = np.zeros((count, values.shape[1]), dtype), np.ones(count, bool)
+        values[rows], missing[rows] = vectors.values, False
+    mask = pa.array(missing) if len(rows) < count else None
+    return pa.FixedSizeListArray.from_arrays(pa.array(values.reshape(-1)), max(1, values.shape[1]), mask=mask)
 
 
 class Found(StoredTabular):
@@ -254,7 +281,7 @@ class Info:
     rows : int
         The number of live rows.
     dim : int or None
-        The width of the vectors: 0 if rows have none, and None until that is settled.
+        The width of the default vector field: 0 if there is none, and None until that is settled.
     metric : {"cosine", "dot", "l2"}
     dtype : str or None
         The type in which vectors are stored, or None until that is settled.
@@ -274,8 +301,10 @@ class Info:
         The fields whose kinds were declared, and so never widen.
     tokenizer : int
         The version of the rules by which text is split into terms. See `Tokenizer`.
+    vectors : dict of str to dict
+        For each named vector field, its `dim`, `metric` and `dtype`, the `rows` that have it, and its `index`.
     index : dict or None
-        The `lists`, `subvectors`, `bits`, `probes`, `refine` and `recall` of the index that `create_index` made.
+        The `lists`, `subvectors`, `bits`, `probes`, `refine` and `recall` of the default vector field's index.
     segments : int
         The number of segment files.
     logged_rows : int
@@ -300,6 +329,7 @@ class Info:
     model: str | None
     declared: list[str]
     tokenizer: int
+    vectors: dict[str, dict[str, Any]]
     index: dict[str, float | None] | None
     segments: int
     logged_rows: int

@@ -1,5 +1,6 @@
 """The scope of a search: the rows of one version that it may return, and the device that searches them."""
 
+from collections.abc import Iterator
 from typing import NamedTuple, Self, cast
 
 import numpy as np
@@ -10,6 +11,7 @@ from sluicedb.backends.protocols.backend import PLACES
 from sluicedb.core import memory
 from sluicedb.core.arrays import Array, to_numpy
 from sluicedb.core.types import DeviceLike
+from sluicedb.core.vectors import VectorSpec
 from sluicedb.dense import placement
 from sluicedb.dense.accessors import Memory
 from sluicedb.dense.index import Snapshot
@@ -17,8 +19,9 @@ from sluicedb.store.query import groups
 from sluicedb.store.query.filters import Filter
 from sluicedb.store.query.masks import part_mask
 from sluicedb.store.schema.kinds import Positions
-from sluicedb.store.storage.parts import CollectionPart, LogTail, StoredSegment
-from sluicedb.store.storage.version import CollectionVersion, PartSelection
+from sluicedb.store.storage.layers.vector_blocks import MemoryVectors, StoredVectors, VectorBlock
+from sluicedb.store.storage.parts import CollectionPart
+from sluicedb.store.storage.version import CollectionVersion, PartSelection, files_of
 
 DEVICE_ROWS = 2**15  # a smaller part is filtered sooner on the host, and the log's columns change with each write
 
@@ -37,6 +40,23 @@ class SearchTarget(NamedTuple):
         return np.ones(self.part.count, bool) if self.only is None else to_numpy(self.only)
 
 
+class VectorTarget(NamedTuple):
+    """The eligible slots of one block of vectors."""
+
+    part: CollectionPart
+    start: int  # the position of the part's first row
+    block: VectorBlock
+    size: int  # how many slots are eligible
+    only: Array | None  # [block.count], their mask on the device, or None if every slot is eligible
+
+    @property
+    def slots(self) -> Positions:
+        return np.arange(self.block.count) if self.only is None else np.flatnonzero(to_numpy(self.only))
+
+    def positions(self, slots: Positions) -> Positions:
+        return self.block.rows_of(slots) + self.start
+
+
 class VectorPlacement:
     """One handle's backend and device, and its `vectors_on` setting."""
 
@@ -46,22 +66,26 @@ class VectorPlacement:
         if self.device == "cpu" and self._wanted == "auto":
             self._wanted = "disk"  # the page cache holds as much as fits, and processes share it
 
-    def snapshot(self, version: CollectionVersion, part: CollectionPart) -> Snapshot:
-        """Return the dense index of a part's vectors, which is loaded when the part is first searched."""
-        if part.snapshot is None and isinstance(part, StoredSegment):
-            size = sum(segment.file.size for segment in version.segments)
+    def snapshot(self, version: CollectionVersion, block: VectorBlock) -> Snapshot:
+        """Return the dense index of a block, which is loaded when the block is first searched."""
+        if block.snapshot is None and isinstance(block, StoredVectors):
+            size = sum(listed.file.size for listed in files_of(version.segments, {}))
             low_memory = size >= memory.LARGE_BYTES and size > memory.free_host_bytes()
-            part.snapshot = part.load(self.device, self._choose_place(version), low_memory)
-        elif part.snapshot is None:
-            part.snapshot = cast(LogTail, part).load(self.device)
-        return part.snapshot
+            block.snapshot = block.load(self.device, self._choose_place(version, block.spec), low_memory)
+        elif block.snapshot is None:
+            block.snapshot = cast(MemoryVectors, block).load(self.device)
+        return block.snapshot
 
     def target(self, part: CollectionPart, start: int, mask: NDArray[np.bool_], size: int) -> SearchTarget:
         """Make a target of some of a part's rows. Their mask is copied to the device, unless it selects every row."""
-        if size == part.count:
-            return SearchTarget(part, start, size, None)
+        return SearchTarget(part, start, size, self.on_device(mask, size))
+
+    def on_device(self, mask: NDArray[np.bool_], size: int) -> Array | None:
+        """Copy a mask that selects `size` items to the device. Returns None if those are all of them."""
+        if size == len(mask):
+            return None
         with self.backend.guard():
-            return SearchTarget(part, start, size, self.backend.put(mask))
+            return self.backend.put(mask)
 
     def filtered(self, version: CollectionVersion, live: PartSelection, where: Filter) -> SearchTarget:
         """Make a target of those of a part's live rows that pass a filter.
@@ -84,22 +108,22 @@ class VectorPlacement:
         return SearchTarget(part, start, size, None if size == part.count else only)
 
     def memory(self, version: CollectionVersion) -> Memory:
-        """Load every part and add up their memory.
+        """Load every block of every vector field, and add up their memory.
 
         The places reported are the furthest from the device that any segment has. The log is always on the device.
         """
-        parts = version.parts if version.schema.dim else []
-        reports = [self.snapshot(version, part).memory() for part in parts]
-        stored = reports[: len(version.segments)]
+        blocks = sorted(_blocks(version), key=lambda block: isinstance(block, MemoryVectors))
+        reports = [self.snapshot(version, block).memory() for block in blocks]
+        stored = reports[: sum(isinstance(block, StoredVectors) for block in blocks)]
         mapped = self.device == "cpu" and self._wanted == "disk"
         if mapped:
             vectors_on = sketches_on = "disk"
         else:
-            places = [report.vectors_on for report in stored] or [self._choose_place(version)]
+            places = [report.vectors_on for report in stored] or [self._choose_place(version, version.schema.spec)]
             vectors_on = max(places, key=PLACES.index)
             sketches_on = max((report.sketches_on for report in stored), key=PLACES.index, default="device")
         return Memory(
-            vectors=(vectors := version.starts[-1] * version.schema.spec.row_bytes),
+            vectors=(vectors := sum(block.count * block.spec.row_bytes for block in blocks)),
             sketches=sum(report.sketches for report in reports),
             bookkeeping=sum(report.bookkeeping for report in reports),
             spare=sum(report.vectors + report.spare for report in reports) - vectors,
@@ -109,10 +133,15 @@ class VectorPlacement:
             on_device=sum(report.on_device for report in reports[len(stored) if mapped else 0 :]),
         )
 
-    def _choose_place(self, version: CollectionVersion) -> str:
-        """Pick the nearest place that can hold all the segments that are not loaded yet."""
-        waiting = sum(segment.count for segment in version.segments if segment.snapshot is None)
-        return placement.pick(self.backend, version.schema.spec, waiting, self._wanted)
+    def _choose_place(self, version: CollectionVersion, spec: VectorSpec) -> str:
+        """Pick the nearest place that can hold all the stored blocks of this sort that are not loaded yet."""
+        stored = (block for block in _blocks(version) if isinstance(block, StoredVectors) and block.spec == spec)
+        waiting = sum(block.count for block in stored if block.snapshot is None)
+        return placement.pick(self.backend, spec, waiting, self._wanted)
+
+
+def _blocks(version: CollectionVersion) -> list[VectorBlock]:
+    return [block for part in version.layered for blocks in part.vectors.values() for block in blocks if block.count]
 
 
 class SearchScope(NamedTuple):
@@ -138,9 +167,26 @@ class SearchScope(NamedTuple):
         targets = version.cache.get(("targets", where), find_targets)
         return cls(version, placement, targets, is_new)
 
-    def snapshot(self, target: SearchTarget) -> Snapshot:
-        """Return the dense index of a target's part."""
-        return self.placement.snapshot(self.version, target.part)
+    def vector_targets(self, field: str) -> list[VectorTarget]:
+        """A target for each of a vector field's blocks in which an eligible row has its vector."""
+        # The entry keeps the list of targets alive, so that no other list can have its id.
+        key = field, id(self.targets)
+        return self.version.vector_targets.get(key, lambda: (self.targets, list(self._vector_targets(field))))[1]
+
+    def _vector_targets(self, field: str) -> Iterator[VectorTarget]:
+        for target in self.targets:
+            part, start, size, only = target
+            blocks = (layered := self.version.layered_at(start)).vectors.get(field, ())
+            if len(blocks) == 1 and blocks[0].rows is None:
+                yield VectorTarget(part, start, blocks[0], size, only)
+            elif blocks:
+                for block, mask in layered.eligible_slots(field, target.mask):
+                    if size := int(np.count_nonzero(mask)):
+                        yield VectorTarget(part, start, block, size, self.placement.on_device(mask, size))
+
+    def snapshot(self, target: VectorTarget) -> Snapshot:
+        """Return the dense index of a target's block."""
+        return self.placement.snapshot(self.version, target.block)
 
     def without(self, positions: Positions) -> "SearchScope":
         """Return the scope without these rows. Negative positions are ignored."""

@@ -20,18 +20,19 @@ from sluicedb.store.schema.kinds import JSON, KINDS, TYPES, ArrowTable, ArrowTyp
 ID, TEXT, SPARSE = "$id", "$text", "$sparse"  # no field's name starts with $
 SPARSE_TYPE = pa.struct([("indices", pa.large_list(pa.int64())), ("values", pa.large_list(pa.float32()))])
 MAX_FIELDS = 1024
+DEFAULT_VECTOR = "vector"  # the name of the vector field that `dim`, `metric` and `dtype` describe
 
 
 @dataclass(frozen=True)
 class Schema:
     """What a collection holds. It is stored as JSON under these attribute names, so they must not change.
 
-    A setting is None until the first write settles it. Later writes can only add fields or widen their kinds, and
-    stored tables are converted when they are read.
+    A setting is None until the first write settles it. Later writes can add fields or widen their kinds, and stored
+    tables are converted when they are read.
     """
 
     metric: str
-    dim: int | None = None  # 0 if rows have no vectors
+    dim: int | None = None  # 0 if there is no default vector field
     dtype: str | None = None
     ids: str | None = None  # "integer", "text" or "uuid"
     fields: dict[str, str] = field(default_factory=dict)  # the kind of each metadata field
@@ -41,6 +42,7 @@ class Schema:
     model: str | None = None
     declared: list[str] = field(default_factory=list)  # the fields whose kinds never widen
     tokenizer: int = 1  # the version of the rules by which text is split
+    vectors: dict[str, dict[str, Any]] = field(default_factory=dict)  # the named vector fields, each as a `VectorSpec`
 
     @lazy
     def names(self) -> list[str]:
@@ -59,17 +61,47 @@ class Schema:
 
     @lazy
     def spec(self) -> VectorSpec:
+        """That of the default vector field."""
         return VectorSpec(self.dim or 0, self.metric, self.dtype or "float32")
+
+    @lazy
+    def specs(self) -> dict[str, VectorSpec]:
+        """Every vector field whose width is settled, the default one first."""
+        named = {name: VectorSpec(**spec) for name, spec in self.vectors.items()}
+        return {DEFAULT_VECTOR: self.spec, **named} if self.dim else named
+
+    @lazy
+    def vector_bytes(self) -> int:
+        """The bytes of the vectors of a row that has them all."""
+        return sum(spec.row_bytes for spec in self.specs.values())
 
     @lazy
     def text_tokenizer(self) -> Tokenizer:
         """What splits this collection's text and queries into terms."""
         return Tokenizer(self.stemmer, version=self.tokenizer)
 
-    def require_vectors(self) -> None:
-        """Raise if the first write had no vectors, so that the collection never will."""
-        if self.dim == 0:
+    def spec_of(self, name: str) -> VectorSpec:
+        """That of a field from `vector_field`. Its `dim` is 0 if no write has settled that."""
+        return self.specs.get(name, self.spec)
+
+    def vector_field(self, name: object = None) -> str:
+        """Return the vector field that a call is for. None means the default field or, without one, the only field."""
+        if name is not None:
+            return self.named_vector_field(name)
+        if self.dim != 0:
+            return DEFAULT_VECTOR
+        if not self.vectors:
             raise InputError("this collection has no vectors; search it by text= or sparse=")
+        if len(self.vectors) > 1:
+            raise InputError(f"there is no default vector field, so name one of {', '.join(map(repr, self.vectors))}")
+        return next(iter(self.vectors))
+
+    def named_vector_field(self, name: object) -> str:
+        """Return a caller's name of a vector field as plain text, or raise if there is no such field."""
+        if not isinstance(name, str) or not (name in self.specs or (name == DEFAULT_VECTOR and self.dim is None)):
+            error = unknown_name_error("vector field", name, list(self.specs))
+            raise InputError(f"{error}. add_field(name, sluicedb.Vector(dim)) makes one")
+        return str.__str__(name)
 
     def kind(self, name: object) -> str:
         """Return the kind of a field that a caller names, or raise if there is no such field."""
@@ -97,7 +129,23 @@ class Schema:
         if fields == self.fields:
             return self
         check_field_names(list(fields))
+        for name in fields.keys() & self.vectors.keys():
+            raise InputError(
+                f"{name!r} is a vector field, so give it in vectors, not in metadata. Nothing was written."
+            )
         return replace(self, fields=fields)
+
+    def with_declared_field(self, name: str, kind: object) -> Self:
+        """Return the schema with a metadata field that always has this kind."""
+        if not isinstance(kind, str) or kind not in TYPES or kind.endswith("null"):
+            raise unknown_name_error("kind", kind, [each for each in TYPES if not each.endswith("null")])
+        check_field_names([name])
+        schema, held = self.with_fields({name: pa.nulls(0)}), self.fields.get(name, "null")
+        if held != kind and (not held.endswith("null") or kinds.unify(held, kind) != kind):
+            raise InputError(f"the field {name!r} holds {held} already, not {kind}")
+        return replace(
+            schema, fields=schema.fields | {name: kind}, declared=list(dict.fromkeys([*self.declared, name]))
+        )
 
     def cast_exactly(self, name: str, values: Column) -> Column:
         """Convert a column that `with_fields` has seen to its field's kind."""

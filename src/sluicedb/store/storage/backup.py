@@ -11,9 +11,11 @@ from functools import partial
 from pathlib import Path
 
 from sluicedb.backends.protocols.backend import Backend
-from sluicedb.core.errors import PathExistsError
+from sluicedb.core.errors import PathExistsError, PathNotFoundError
 from sluicedb.core.files import temporary
 from sluicedb.core.files.filesystem import Access, Directory
+from sluicedb.core.types import PathLike
+from sluicedb.store.storage import layouts
 from sluicedb.store.storage.commits import Manifest
 from sluicedb.store.storage.folder import (
     CATALOGUE,
@@ -23,10 +25,9 @@ from sluicedb.store.storage.folder import (
     create_in,
     make_folders,
 )
-from sluicedb.store.storage.handle import Handle
+from sluicedb.store.storage.handle import Handle, raise_storage_error
 from sluicedb.store.storage.reader import CommitReader
 from sluicedb.store.storage.version import CollectionVersion
-from sluicedb.store.storage.writer import CommitWriter
 from sluicedb.store.storage.writer_lock import LOCK_FILES, run_locked
 
 FINISHED = "finished"  # the catalogue's name in the hidden folder while the other files are moved up
@@ -63,17 +64,22 @@ def back_up(source: CommitReader, target: Path, backend: Backend) -> None:
         parent.sync()
 
 
+def open_source(path: PathLike, backend: Backend) -> Handle:
+    """Open a backup that is to be restored."""
+    try:
+        if not (folder := Folder(path)).catalogue.exists():
+            raise PathNotFoundError(f"there is no collection at {folder.path}")
+        return Handle(folder, backend, timeout=0)
+    except OSError as error:
+        raise_storage_error(error)
+        raise
+
+
 def _copy(version: CollectionVersion, draft: Directory, access: Access, backend: Backend) -> None:
-    """Make a collection in `draft` that holds the version's live rows and its index."""
-
-    def fill(writer: CommitWriter) -> None:
-        writer.apply(lambda change: change.copy(version))
-        if index := version.index:
-            writer.replace_index(lambda _, new_path: index.copy(new_path))
-
+    """Make a collection in `draft` that holds the version's live rows and its indexes."""
     create_in(draft, Manifest(version.schema, []).encode(), timeout=0, access=access)
     with closing(Handle(Folder(draft.path), backend, timeout=0)) as handle:
-        handle.write(fill)
+        handle.write(lambda writer: writer.rewrite(lambda _, new_path: layouts.copied(version, new_path)))
     for name in WAL_FILES:  # SQLite gives them the catalogue's mode, but not always its group
         with suppress(FileNotFoundError), draft.open(name, "r") as file:
             access.grant(file.fileno())

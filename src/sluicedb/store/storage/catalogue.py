@@ -11,7 +11,7 @@ import secrets
 import sqlite3
 import struct
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, suppress
 from functools import partial
 from io import FileIO
@@ -84,7 +84,7 @@ class Catalogue:
             with _TranslateErrors(path), closing(connections.connect(path, "mode=rw")) as connection:
                 cursor = connection.executescript(f"PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF; {TABLES}")
                 cursor.execute("INSERT INTO head VALUES (0, 0, '', ?)", (secrets.token_bytes(16),))
-                _insert(cursor, Head(1, 1), manifest)
+                _insert(cursor, Head(1, 1), [manifest])
                 cursor.execute("PRAGMA journal_mode = WAL").fetchall()
 
         registry_lock.run(fill)  # the lock keeps other threads from forking meanwhile
@@ -101,8 +101,8 @@ class Catalogue:
         with self._translate_errors:
             return self.connections.query(partial(self._read, known))
 
-    def commit(self, head: Head, body: bytes, check: Callable[[], None]) -> None:
-        """Durably add the record `head.last`, unless `check` raises. A manifest replaces all earlier records.
+    def commit(self, head: Head, bodies: Sequence[bytes], check: Callable[[], None]) -> None:
+        """Durably add records that end at `head.last`, unless `check` raises. A manifest replaces all earlier ones.
 
         The same transaction raises an older format's version, so that older releases never meet a newer record.
         """
@@ -111,10 +111,10 @@ class Catalogue:
             try:
                 cursor.execute("BEGIN IMMEDIATE")
                 check()
-                if self._read_head(cursor, self._latest).last != head.last - 1:
+                if self._read_head(cursor, self._latest).last != head.last - len(bodies):
                     why = "another process wrote without the collection's lock"
                     raise NotCommittedError(errno.EBUSY, why, str(self.path))
-                checksum = _insert(cursor, head, body)
+                checksum = _insert(cursor, head, bodies)
                 if self.version < VERSION:
                     cursor.execute(f"PRAGMA user_version = {VERSION}")
                 cursor.execute("COMMIT")
@@ -213,13 +213,14 @@ class Catalogue:
         self.version = max(self.version, version)
 
 
-def _insert(cursor: Cursor, head: Head, body: bytes) -> bytes:
-    """Store a record as number `head.last` and move the head. Returns the record's checksum."""
+def _insert(cursor: Cursor, head: Head, bodies: Sequence[bytes]) -> bytes:
+    """Store records that end at the number `head.last`, and move the head. Returns the last one's checksum."""
     cursor.execute("UPDATE head SET first = ?, last = ?, checksum = ?", (*head, head.checksum))
     if head.first == head.last:
         cursor.execute("DELETE FROM records")
-    checksum = xxhash.xxh3_64_digest(body, head.last)
-    cursor.execute("INSERT INTO records VALUES (?, ?, ?)", (head.last, checksum, body))
+    for number, body in enumerate(bodies, head.last + 1 - len(bodies)):
+        checksum = xxhash.xxh3_64_digest(body, number)
+        cursor.execute("INSERT INTO records VALUES (?, ?, ?)", (number, checksum, body))
     return checksum
 
 

@@ -1,10 +1,9 @@
-"""The two kinds of record in a catalogue, a manifest and a log entry, and the log that the entries add up to in memory.
+"""The two kinds of record in a catalogue: a manifest and a log entry.
 
 A record is a JSON header followed by named runs of bytes. docs/collection-format.md has the layout.
 """
 
 import json
-import operator
 import struct
 import zlib
 from dataclasses import asdict
@@ -15,37 +14,43 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from sluicedb.core.arrays import numpy_dtype
+from sluicedb.core.errors import FormatError, RequestError
 from sluicedb.core.files.container import as_bytes
-from sluicedb.dense.index import Index
-from sluicedb.store.indexes.postings import PostingsBlock
-from sluicedb.store.schema.fields import Schema
-from sluicedb.store.schema.kinds import ArrowTable, Positions
+from sluicedb.core.vectors import VectorSpec
+from sluicedb.store.schema.fields import DEFAULT_VECTOR, Schema
+from sluicedb.store.schema.kinds import ArrowTable, Positions, single_array
 from sluicedb.store.schema.rows import RowChunk, read_table, write_table
+from sluicedb.store.schema.updates import ColumnRows, Update
+from sluicedb.store.schema.vectors import VectorRows
 
 LENGTH = struct.Struct("<Q")
-NEVER = 2**16 - 1  # the delete epoch of a live row; a log has fewer entries than this
 
 
 class Manifest(NamedTuple):
     """The whole state of a collection, apart from the log entries that follow it."""
 
     schema: Schema
-    segments: list[tuple[dict[str, Any], NDArray[np.bool_]]]  # each one's `ListedFile.reference`, and its live rows
-    ivf_index: dict[str, Any] | None = None  # from `IvfIndex.manifest_entry`
+    segments: list[tuple[dict[str, Any], NDArray[np.bool_]]]  # each one's files, and its live rows
+    indexes: dict[str, dict[str, Any]] | None = None  # by vector field, from `IvfIndex.manifest_entry`
 
     def encode(self) -> bytes:
         listed = [{**file, "rows": len(is_live)} for file, is_live in self.segments]
         masks = {file["name"]: np.packbits(is_live, bitorder="little") for file, is_live in self.segments}
-        header = {"schema": asdict(self.schema), "segments": listed, "index": self.ivf_index}
+        header = {"schema": asdict(self.schema), "segments": listed, "indexes": self.indexes or {}}
         return _pack(header, {name: zlib.compress(mask.data, 1) for name, mask in masks.items()})
 
     @classmethod
     def decode(cls, body: bytes) -> "Manifest":
+        """Decode a manifest. In version 1, it has one `index`, and each segment's vectors are in its own file."""
         (header, runs), segments = _unpack(body), []
+        schema = _decode_schema(header["schema"])
         for file in header["segments"]:
             bits = np.frombuffer(zlib.decompress(runs[file["name"]]), np.uint8)
-            segments.append((file, np.unpackbits(bits, count=file["rows"], bitorder="little").view(bool)))
-        return cls(Schema(**header["schema"]), segments, header["index"])
+            entry = {"vectors": {DEFAULT_VECTOR: [file]} if schema.dim else {}, "patches": {}, "renamed": {}, **file}
+            segments.append((entry, np.unpackbits(bits, count=file["rows"], bitorder="little").view(bool)))
+        return cls(
+            schema, segments, {DEFAULT_VECTOR: header["index"]} if header.get("index") else header.get("indexes")
+        )
 
 
 class LogEntry(NamedTuple):
@@ -54,86 +59,76 @@ class LogEntry(NamedTuple):
     schema: Schema  # after the write
     deleted: Positions  # the rows that the write deletes or replaces
     rows: RowChunk | None  # the rows that it appends
+    update: Update | None  # the values that it changes
+
+    def changes_nothing(self, before: Schema) -> bool:
+        return not (self.rows or self.update or len(self.deleted)) and self.schema == before
 
     def encode(self, before: Schema) -> bytes:
-        """Encode the entry. The schema is stored only if it differs from the one `before`.
-
-        The deleted positions are stored as the run "dead".
-        """
+        """Encode the entry. The schema is stored only if it differs from the one `before`."""
         runs: dict[str, Any] = {"dead": as_bytes(self.deleted.astype(np.int64))}
         if self.rows:
-            write_table(self.rows.columns, sink := pa.BufferOutputStream())
-            runs |= {"vectors": as_bytes(self.rows.vectors), "columns": sink.getvalue()}
+            runs["columns"] = _encode_table(self.rows.columns)
+            for field, (rows, values, _) in self.rows.vectors.items():
+                runs[_vectors_run(field)] = as_bytes(values)
+                if len(rows) < self.rows.columns.num_rows:
+                    runs[f"vector_rows/{field}"] = as_bytes(rows)
+        if self.update:
+            for name, (rows, values) in self.update.columns.items():
+                runs[f"set_rows/{name}"] = as_bytes(rows)
+                runs[f"set_values/{name}"] = _encode_table(pa.table({"values": values}))
+            for field, arrays in self.update.vectors.items():
+                for prefix, array in zip(("set_vector_rows", "set_vectors", "cleared"), arrays, strict=True):
+                    runs[f"{prefix}/{field}"] = as_bytes(array)
         return _pack({} if self.schema == before else {"schema": asdict(self.schema)}, runs)
 
     @classmethod
     def decode(cls, body: bytes, before: Schema) -> "LogEntry":
         """Decode an entry. `before` is the schema that holds unless the entry has its own."""
-        (header, runs), rows = _unpack(body), None
-        schema = Schema(**header["schema"]) if "schema" in header else before
-        if "vectors" in runs:
-            columns = read_table(runs["columns"])
-            vectors = np.frombuffer(runs["vectors"], numpy_dtype(schema.spec.dtype))
-            rows = RowChunk(columns, vectors.reshape(columns.num_rows, schema.spec.dim))
-        return cls(schema, np.frombuffer(runs["dead"], np.int64), rows)
+        (header, runs), rows, update = _unpack(body), None, Update({}, {})
+        schema = _decode_schema(header["schema"]) if "schema" in header else before
+
+        def numbers(run: str) -> Positions:
+            return np.frombuffer(runs[run], np.int64)
+
+        def matrix(run: str, field: str) -> NDArray[Any]:
+            return np.frombuffer(runs[run], numpy_dtype(schema.specs[field].dtype)).reshape(-1, schema.specs[field].dim)
+
+        if "columns" in runs:
+            rows = RowChunk(read_table(runs["columns"]), {})
+            for field in schema.specs:
+                if _vectors_run(field) in runs:
+                    values, run = matrix(_vectors_run(field), field), f"vector_rows/{field}"
+                    rows.vectors[field] = VectorRows(numbers(run) if run in runs else np.arange(len(values)), values)
+        for run in runs:
+            prefix, _, name = run.partition("/")
+            if prefix == "set_values":
+                values = single_array(read_table(runs[run]).column(0))
+                update.columns[name] = ColumnRows(numbers(f"set_rows/{name}"), values)
+            elif prefix == "set_vectors":
+                changed, cleared = numbers(f"set_vector_rows/{name}"), numbers(f"cleared/{name}")
+                update.vectors[name] = VectorRows(changed, matrix(run, name), cleared)
+        return cls(schema, numbers("dead"), rows, update if any(update) else None)
 
 
-class WriteLog:
-    """The log of one manifest, which all the versions since that manifest share.
+def _vectors_run(field: str) -> str:
+    return "vectors" if field == DEFAULT_VECTOR else f"vectors/{field}"
 
-    Rows are only appended, and a deletion is recorded as the number of the entry that made it: the row's delete epoch.
-    So a version that has seen n entries finds its live rows as those whose epoch is above n.
-    """
 
-    def __init__(self, masks: list[NDArray[np.bool_]]) -> None:
-        """Start an empty log. `masks` has the live rows of each segment of the manifest."""
-        is_live = np.concatenate([np.empty(0, bool), *masks])
-        self._segment_ends = np.cumsum([len(mask) for mask in masks], dtype=np.int64)
-        self._deleted_counts = [len(mask) - int(np.count_nonzero(mask)) for mask in masks] + [0]
-        self.start = len(is_live)  # the position of the first logged row
-        self.deleted_at = is_live * np.uint16(NEVER)  # uint16, the delete epoch of each position
-        self.batches: list[ArrowTable] = []  # the columns of each entry that added rows
-        self.vectors: NDArray[Any] = np.empty((0, 0))  # [capacity, dim]; the first `count` rows are in use
-        self.rows_of: dict[int | str, list[int]] = {}  # by id, the log's rows that have had it
-        self.entries = self.count = self.size = 0  # the numbers of entries, rows and encoded bytes
-        # Caches that one version's `LogTail` builds and the next one's extends.
-        self.columns: tuple[int, list[ArrowTable]] = 0, []  # a number of batches, and those joined as one table
-        self.indexes: dict[str, Index] = {}  # by device
-        self.blocks: dict[str, list[PostingsBlock]] = {}  # by column
+def _decode_schema(stored: dict[str, Any]) -> Schema:
+    """Make a schema, unless it has a setting or a type of vector that only a later release knows."""
+    try:
+        schema = Schema(**stored)
+        for spec in schema.specs.values():
+            VectorSpec.checked(*spec)
+    except (TypeError, RequestError) as error:
+        raise FormatError(f"this collection needs a newer release of sluicedb: {error}") from None
+    return schema
 
-    @property
-    def live(self) -> int:
-        return self.start + self.count - sum(self._deleted_counts)
 
-    def deleted_counts(self, more: Positions) -> list[int]:
-        """How many rows of each segment, and then of the log, would be deleted if `more` were too."""
-        counts = np.bincount(self._segment_ends.searchsorted(more, "right"), minlength=len(self._deleted_counts))
-        return list(map(operator.add, self._deleted_counts, counts.tolist()))
-
-    def add(self, entry: LogEntry, size: int) -> None:
-        """Apply the next entry, whose encoded form has `size` bytes."""
-        self.entries += 1
-        self.size += size
-        self.deleted_at[entry.deleted] = self.entries
-        self._deleted_counts = self.deleted_counts(entry.deleted)
-        if entry.rows:
-            self._append_vectors(entry.rows.vectors)
-            for name in entry.rows.columns.column(0).to_pylist():
-                self.rows_of.setdefault(name, []).append(self.count)
-                self.count += 1
-            self.batches.append(entry.rows.columns)
-            if self.start + self.count > len(self.deleted_at):
-                self.deleted_at = np.concatenate([self.deleted_at, np.full(self.count + 4096, NEVER, np.uint16)])
-
-    def _append_vectors(self, vectors: NDArray[Any]) -> None:
-        """Copy vectors to the end of the buffer, which doubles when it is full."""
-        stop = self.count + len(vectors)
-        if stop > len(self.vectors):
-            grown = np.empty((2 * stop, vectors.shape[1]), vectors.dtype)
-            if self.count:
-                grown[: self.count] = self.vectors[: self.count]
-            self.vectors = grown
-        self.vectors[self.count : stop] = vectors
+def _encode_table(table: ArrowTable) -> pa.Buffer:
+    write_table(table, sink := pa.BufferOutputStream())
+    return sink.getvalue()
 
 
 def _pack(header: dict[str, Any], runs: dict[str, Any]) -> bytes:

@@ -3,11 +3,12 @@
 import errno
 import os
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
+from contextvars import ContextVar
 from io import FileIO
 
 from sluicedb.backends.protocols.backend import Backend
-from sluicedb.core.errors import ClosedError, FormatError, StorageError, as_storage_error
+from sluicedb.core.errors import ClosedError, ConcurrencyError, FormatError, StorageError, as_storage_error
 from sluicedb.core.files.filesystem import POSIX, Access, Directory, descriptor_limit
 from sluicedb.core.types import PathLike, Result
 from sluicedb.store.storage.connections import replaced_error
@@ -20,9 +21,13 @@ from sluicedb.store.storage.folder import (
 )
 from sluicedb.store.storage.reader import CommitReader
 from sluicedb.store.storage.sqlite_locks import registry_lock
+from sluicedb.store.storage.transaction import Transaction
 from sluicedb.store.storage.version import CollectionVersion
 from sluicedb.store.storage.writer import CommitWriter, WriterState
-from sluicedb.store.storage.writer_lock import LOCK_FILES, run_locked
+from sluicedb.store.storage.writer_lock import LOCK_FILES, hold_lock, run_locked
+
+# The transactions that the running thread or task is inside, each with its handle.
+_transactions: ContextVar[tuple[tuple["Handle", Transaction], ...]] = ContextVar("transactions", default=())
 
 
 class Handle:
@@ -41,8 +46,8 @@ class Handle:
         return self._reader.catalogue.version
 
     def latest(self) -> CollectionVersion:
-        """Return the version that has every commit made so far."""
-        return self.call(self._reader.latest)
+        """Return the version that has every commit made so far, and the writes of the caller's transaction."""
+        return self.call((self._transaction() or self._reader).latest)
 
     def size(self) -> int:
         """The bytes of the folder's files."""
@@ -62,8 +67,31 @@ class Handle:
 
         return self.call(read)
 
+    def change(self, work: Callable[[CommitWriter | Transaction], Result]) -> Result:
+        """Call `work` with the caller's transaction if there is one, and otherwise as `write` does."""
+        transaction = self._transaction()
+        return self.call(lambda: work(transaction)) if transaction else self.write(work)
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        """Hold the folder's lock during the body, and commit the body's changes unless it raises."""
+        if outer := self._transaction():
+            with outer.nested():
+                yield
+            return
+        with ExitStack() as held:
+            held.callback(self._end_transaction, token := object())
+            self._calls.add(token)
+            transaction = self.call(lambda: self._begin(held))
+            held.callback(transaction.end)
+            _transactions.set((*_transactions.get(), (self, transaction)))
+            yield
+            self.call(transaction.commit)
+
     def write(self, work: Callable[[CommitWriter], Result]) -> Result:
         """Call `work` with a writer, under the folder's lock."""
+        if self._transaction():
+            raise ConcurrencyError("compact, create_index and drop_index cannot be part of a transaction")
 
         def write(folder: LockedFolder) -> Result:
             self.check_open()
@@ -111,8 +139,39 @@ class Handle:
         finally:
             self._reader.close()
 
+    def _transaction(self) -> Transaction | None:
+        """The transaction of this handle that the caller is inside."""
+        for handle, transaction in _transactions.get():
+            if handle is self and transaction.is_open:
+                return transaction
+        return None
+
+    def _begin(self, held: ExitStack) -> Transaction:
+        """Take the folder's lock until `held` is closed, and start a transaction."""
+        directory, timeout = held.enter_context(Directory(self.folder.path)), self._writer_state.timeout
+        lock = hold_lock(held, directory, timeout, *self._before_locking(directory, timeout))
+        self.check_open()
+        folder = LockedFolder(directory, lock, self._connections.check_in_place)
+        writer = CommitWriter(self._reader, folder, self._writer_state)
+        return Transaction(writer, start := writer.latest(), held.enter_context(writer.drafting(start)))
+
+    def _end_transaction(self, token: object) -> None:
+        _transactions.set(tuple(each for each in _transactions.get() if each[1].is_open))
+        self._calls.discard(token)
+        if self.closed:
+            self.close()
+
     def _with_folder_lock(self, work: Callable[[LockedFolder], Result], timeout: float | None) -> Result:
-        """Open the folder, check that it is still this handle's, and call `work` under its lock."""
+        """Open the folder, and call `work` under its lock."""
+
+        def locked(lock: FileIO) -> Result:
+            return work(LockedFolder(directory, lock, self._connections.check_in_place))
+
+        with Directory(self.folder.path) as directory:
+            return run_locked(directory, locked, timeout, *self._before_locking(directory, timeout))
+
+    def _before_locking(self, directory: Directory, timeout: float | None) -> tuple[Callable[[], None], Access]:
+        """Check that a folder is still this handle's. Returns a check to make while waiting, and its permissions."""
         descriptors = self._connections.descriptors
         descriptors.read_lock.refuse_reentry()  # the lock's holder may be waiting for this thread's read lock
 
@@ -121,14 +180,10 @@ class Handle:
             if timeout != 0:
                 self.check_open()
 
-        def locked(lock: FileIO) -> Result:
-            return work(LockedFolder(directory, lock, self._connections.check_in_place))
-
-        with Directory(self.folder.path) as directory:
-            catalogue = directory.status(CATALOGUE)
-            if catalogue is None or not os.path.samestat(catalogue, descriptors.status):
-                raise replaced_error(self.folder.catalogue)
-            return run_locked(directory, locked, timeout, check_waiting, Access.of(catalogue))
+        catalogue = directory.status(CATALOGUE)
+        if catalogue is None or not os.path.samestat(catalogue, descriptors.status):
+            raise replaced_error(self.folder.catalogue)
+        return check_waiting, Access.of(catalogue)
 
 
 def raise_storage_error(error: Exception) -> None:

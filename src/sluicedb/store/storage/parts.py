@@ -1,12 +1,11 @@
 """The parts that make up a collection: its segments, and then the rows that are still in the log.
 
-A segment is an immutable file that holds rows, a lookup table of their ids, and their sketches and postings.
+A segment is an immutable file that holds rows, a lookup table of their ids, and their postings. Its vectors, and the
+updates made since it was written, are its `layers`.
 """
 
-import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterator
-from pathlib import Path
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,23 +14,16 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from sluicedb.core import memory
-from sluicedb.core.arrays import numpy_dtype
-from sluicedb.core.device import Device
 from sluicedb.core.files.sections import ListedFile
-from sluicedb.core.sizes import slices
 from sluicedb.core.types import Result
-from sluicedb.core.vectors import VectorSpec
 from sluicedb.core.versioned import lazy
-from sluicedb.dense.index import Index, Snapshot
-from sluicedb.dense.mapped import snapshot_from_sketches, snapshot_of
-from sluicedb.store.indexes import postings, sketches
+from sluicedb.store.indexes import postings
 from sluicedb.store.indexes.postings import PostingsBlock
 from sluicedb.store.schema.fields import SPARSE, Schema
 from sluicedb.store.schema.kinds import JSON, ArrowTable, Column, Positions, single_array, storage, take_rows
-from sluicedb.store.schema.rows import RowChunk, chunk_rows, read_table, weight
+from sluicedb.store.schema.rows import read_table, weight
 from sluicedb.store.schema.runs import TableRows
 from sluicedb.store.schema.tables import as_type, row_bytes
-from sluicedb.store.storage.commits import WriteLog
 
 CACHE_SIZE = 16
 
@@ -59,7 +51,6 @@ class CollectionPart(ABC):
     def __init__(self, count: int, weight: int) -> None:
         self.count, self.weight, self.cache = count, weight, LruCache()
         self.paths = LruCache()  # the values that filters test, which a stream of new filters must not push out
-        self.snapshot: Snapshot | None = None  # the dense index of the vectors, once a search has needed it
         self._arrays: tuple[Schema | None, dict[str, Column]] = None, {}
         self._widest: dict[tuple[str, ...], int] = {}  # for some columns, the bytes of the largest row
 
@@ -67,10 +58,6 @@ class CollectionPart(ABC):
     @abstractmethod
     def columns(self) -> ArrowTable:
         """The ids and any text, sparse vectors and fields, as they were stored."""
-
-    @abstractmethod
-    def gather(self, rows: Positions) -> NDArray[Any]:
-        """Copy the vectors of these rows."""
 
     @abstractmethod
     def lookup(self, ids: Column, keys: Positions) -> tuple[Positions, Positions]:
@@ -89,6 +76,24 @@ class CollectionPart(ABC):
     def hit_rows(self) -> TableRows:
         """Takes rows from the columns that a search returns, which are all but the sparse vectors."""
         return TableRows(self.columns.drop_columns(SPARSE)) if self.has(SPARSE) else self.rows
+
+    def source_of(self, name: str) -> "CollectionPart":
+        """The longest-lived part that has the same values in this column, and so the best one to cache them in."""
+        return self
+
+    def take(self, rows: Positions, sparse: bool = True) -> ArrowTable:
+        """Copy the columns of these rows, with or without the sparse vectors."""
+        return (self.rows if sparse else self.hit_rows).take(rows)
+
+    def field(self, schema: Schema, name: str, rows: Positions) -> Column:
+        """Copy one column of these rows, in its present kind."""
+        stored = self.columns.select([name] if self.has(name) else [0])
+        return single_array(schema.values(take_rows(stored, rows), name))
+
+    def cells(self, schema: Schema, names: Sequence[str], row: int) -> list[Any]:
+        """One row's values in the named columns, as reads return them."""
+        arrays = self.arrays(schema)
+        return [arrays[name][row].as_py() if name in arrays else None for name in names]
 
     def arrays(self, schema: Schema) -> dict[str, Column]:
         """The columns that are not all null, each as one array whose scalars give the values that reads return."""
@@ -121,38 +126,50 @@ class CollectionPart(ABC):
         """Whether the part stores a column of this name."""
         return bool(self.columns.schema.get_field_index(name) >= 0)
 
-    def chunks(self, is_live: NDArray[np.bool_]) -> Iterator[RowChunk]:
-        """Copy the live rows, in chunks of bounded size."""
-        rows = np.flatnonzero(is_live)
-        for chunk in slices(len(rows), chunk_rows(self.count, self.weight)):
-            yield RowChunk(self.rows.take(rows[chunk]), self.gather(rows[chunk]))
 
-
-class StoredSegment(CollectionPart, ListedFile):
-    """A mapped segment file. Each section is read, and checked, when it is first needed."""
+class SegmentFile(ListedFile):
+    """A file that holds a segment's rows, or vectors or patches that belong to segments."""
 
     SUFFIX = ".segment"
 
-    def __init__(self, path: Path, checksum: int) -> None:
-        ListedFile.__init__(self, path, checksum)
+    def reopened(self) -> "SegmentFile":
+        """Map the file again, with none of its bytes taken as checked."""
+        return SegmentFile(self.file.path, self.checksum)
+
+
+class StoredSegment(CollectionPart):
+    """The rows of a mapped segment file. Each section is read, and checked, when it is first needed.
+
+    `renamed` has the present name of each stored column that was renamed, and None for each that was dropped.
+    """
+
+    def __init__(self, listed: SegmentFile, renamed: dict[str, str | None]) -> None:
+        self.listed, self.file, self.name, self.renamed = listed, listed.file, listed.name, renamed
         header, count = self.file.header, self.file.header["rows"]
-        self.spec = VectorSpec(header["dim"], header["metric"], header["dtype"])
+        self.has_vectors = bool(header["sections"]["vectors"]["size"])
         self._blocks: dict[str, list[PostingsBlock]] = {}
-        CollectionPart.__init__(self, count, weight(count, self.spec, header["sections"]["columns"]["size"]))
+        super().__init__(count, weight(count, 0, header["sections"]["columns"]["size"]))
 
     @lazy
     def columns(self) -> ArrowTable:
-        return read_table(self.file.read("columns"))
+        table = read_table(self.file.read("columns"))
+        if not self.renamed:
+            return table
+        table = table.drop_columns([name for name, now in self.renamed.items() if now is None])
+        return table.rename_columns([self.renamed.get(name, name) for name in table.column_names])
+
+    def renaming(self, old: str, new: str | None) -> dict[str, str | None]:
+        """What `renamed` becomes when the field `old` gets another name, or is dropped."""
+        stored = next((name for name, now in self.renamed.items() if now == old), old)
+        return {**self.renamed, stored: new} if self.has(old) else self.renamed
+
+    def reopened(self) -> "StoredSegment":
+        return StoredSegment(self.listed.reopened(), self.renamed)
 
     @lazy
     def sorted_keys(self) -> tuple[Positions, NDArray[np.uint32]]:
         """The ids' keys in ascending order, and the row of each."""
         return self.file.read("keys").view(np.int64), self.file.read("key_rows").view(np.uint32)
-
-    def gather(self, rows: Positions) -> NDArray[Any]:
-        if not self.spec.dim:
-            return np.empty((len(rows), 0), np.float32)
-        return np.asarray(as_vectors(self.file.read("vectors", rows, self.spec.row_bytes), self.spec)[rows])
 
     def lookup(self, ids: Column, keys: Positions) -> tuple[Positions, Positions]:
         """Search the sorted keys. Text ids are then compared, because two of them may share a key.
@@ -178,71 +195,3 @@ class StoredSegment(CollectionPart, ListedFile):
             loaded = postings.read(self.file, name, schema) or postings.build(self.columns[name], name, schema)
             self._blocks[name] = [PostingsBlock(0, self.count, loaded)]
         return self._blocks.get(name, [])
-
-    def vectors(self) -> NDArray[Any]:
-        """All the vectors, as a checked view of the mapped file."""
-        return as_vectors(self.file.read("vectors"), self.spec)
-
-    def load(self, device: Device, place: str, low_memory: bool = False) -> Snapshot:
-        """Make the vectors searchable on a device, with them on the "device", on the "host" or left on "disk".
-
-        `low_memory` says that the collection is larger than the free memory; see `sketches.read`.
-        """
-        if (device, place) == ("cpu", "disk") and (stored := sketches.read(self.file, self.spec, low_memory)):
-            return snapshot_from_sketches(self.vectors(), self.spec, stored)
-        return snapshot_of(self.vectors(), self.spec, device, place)
-
-
-class LogTail(CollectionPart):
-    """The rows that a log holds when this object is made. It is the last part of a version."""
-
-    def __init__(self, log: WriteLog, schema: Schema) -> None:
-        super().__init__(log.count, weight(log.count, schema.spec, 0))
-        self._log, self._schema, self._batches = log, schema, len(log.batches)
-
-    @lazy
-    def columns(self) -> ArrowTable:
-        """The batches joined as one table, starting from an earlier version's table if there is one."""
-        covered, tables = self._log.columns
-        if covered > self._batches:
-            covered, tables = 0, []
-        columns = self._schema.concatenate(tables + self._log.batches[covered : self._batches]).combine_chunks()
-        self._log.columns = self._batches, [columns]
-        return columns
-
-    def gather(self, rows: Positions) -> NDArray[Any]:
-        return np.asarray(self._log.vectors[rows])
-
-    def lookup(self, ids: Column, keys: Positions) -> tuple[Positions, Positions]:
-        """Find only each id's latest row. Any earlier row of the log with that id has been replaced."""
-        names = keys.tolist() if self._schema.ids == "integer" else ids.to_pylist()
-        rows_of, found = self._log.rows_of, []
-        for at in itertools.compress(range(len(names)), map(rows_of.__contains__, names)):
-            latest = next((row for row in rows_of[names[at]][::-1] if row < self.count), None)
-            if latest is not None:
-                found.append((at, latest))
-        found_at, rows = np.array(found, np.int64).reshape(-1, 2).T
-        return found_at, rows
-
-    def postings_blocks(self, name: str, schema: Schema) -> list[PostingsBlock]:
-        if not self.has(name):
-            return []
-        blocks = postings.extend_blocks(self._log.blocks.get(name, []), self.columns[name], name, schema)
-        self._log.blocks[name] = blocks
-        return blocks
-
-    def load(self, device: Device) -> Snapshot:
-        """Make the vectors searchable on a device, by adding the new ones to an earlier version's index."""
-        index = self._log.indexes.pop(device, None)  # so that no other thread adds to it meanwhile
-        if index is None or len(index) > self.count:
-            index = Index(*self._schema.spec, device)
-        if len(index) < self.count:
-            index.add(self._log.vectors[len(index) : self.count])
-        snapshot = index.snapshot()
-        self._log.indexes[device] = index
-        return snapshot
-
-
-def as_vectors(data: NDArray[np.uint8], spec: VectorSpec) -> NDArray[Any]:
-    """View the bytes of a segment's section "vectors" as [rows, dim]."""
-    return data.view(numpy_dtype(spec.dtype)).reshape(-1, spec.dim)

@@ -1,21 +1,27 @@
 """Follow a collection's commits, whichever process makes them, and keep its latest version.
 
-Each commit is one numbered record in the catalogue. Record `head.first` is the manifest, and the records after it, up
-to `head.last`, are the entries of the log. A *listed* file is one that the manifest names.
+A commit is one or more numbered records in the catalogue. Record `head.first` is the manifest, and the records after
+it, up to `head.last`, are the entries of the log. A *listed* file is one that the manifest names.
 
 The "read lock" is a plain mutex that lets one thread at a time read the catalogue. It is not a shared lock, so its
 holder may also change the cached version.
 """
 
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
 from sluicedb.core.errors import FormatError
 from sluicedb.core.files.sections import ListedFile
 from sluicedb.store.indexes.ivfpq import CodesFile, IvfIndex, QuantiserFile
 from sluicedb.store.storage.catalogue import Catalogue, Head
-from sluicedb.store.storage.commits import NEVER, LogEntry, Manifest, WriteLog
+from sluicedb.store.storage.commits import LogEntry, Manifest
 from sluicedb.store.storage.folder import LISTED_NAME, Folder
-from sluicedb.store.storage.parts import StoredSegment
+from sluicedb.store.storage.layers.layered import LayeredPart
+from sluicedb.store.storage.layers.patches import StoredPatch
+from sluicedb.store.storage.layers.vector_blocks import StoredVectors
+from sluicedb.store.storage.layouts import Layout
+from sluicedb.store.storage.log import NEVER
+from sluicedb.store.storage.parts import SegmentFile, StoredSegment
 from sluicedb.store.storage.version import CollectionVersion
 
 FileKind = TypeVar("FileKind", bound=ListedFile)
@@ -28,23 +34,25 @@ class CommitReader:
         self.folder, self.catalogue = folder, Catalogue(folder.catalogue)
         self._version: CollectionVersion | None = None
         self._files: dict[str, ListedFile] = {}  # the mapped files by name, which the next manifest may list again
+        self._opened: dict[Hashable, Any] = {}  # the rows and layers read from those files, with their caches
 
     def latest(self) -> CollectionVersion:
         """Return the version that has every commit made so far."""
         return self.catalogue.connections.with_read_lock(self._latest)
 
-    def advance(self, version: CollectionVersion, head: Head, entry: LogEntry, size: int) -> None:
-        """Apply an entry that this handle has just logged after `version`, which saves reading it back.
+    def advance(self, version: CollectionVersion, head: Head, entries: Sequence[tuple[LogEntry, bytes]]) -> None:
+        """Apply entries that this handle has just logged after `version`, which saves reading them back.
 
         An entry with a new schema is still read back. Its field names may be the caller's own subclasses of `str`, such
         as enums, and this handle would then return those where every other handle returns plain strings.
         """
 
         def apply_entry() -> None:
-            if self._version is version and entry.schema is version.schema:
+            if self._version is version and all(entry.schema is version.schema for entry, _ in entries):
                 self._version = None  # if Ctrl-C leaves the log half-updated, the next read starts afresh
-                version.log.add(entry, size)
-                self._version = CollectionVersion(head, entry.schema, version.segments, version.log, version.index)
+                for entry, body in entries:
+                    version.log.add(entry, len(body))
+                self._version = CollectionVersion(head, version.schema, version.log, version.indexes)
 
         self.catalogue.connections.with_read_lock(apply_entry)
 
@@ -60,7 +68,7 @@ class CommitReader:
         self.catalogue.connections.check_in_place()
 
     def close(self) -> None:
-        self._version, self._files = None, {}
+        self._version, self._files, self._opened = None, {}, {}
         self.catalogue.close()
 
     def _latest(self) -> CollectionVersion:
@@ -109,18 +117,32 @@ class CommitReader:
             entry = LogEntry.decode(record, schema)
             log.add(entry, len(record))
             schema = entry.schema
-        return CollectionVersion(head, schema, version.segments, log, version.index)
+        return CollectionVersion(head, schema, log, version.indexes)
 
     def _open_manifest(self, manifest: Manifest, number: int) -> CollectionVersion:
         """Map a manifest's files, and return its version, whose log is empty."""
-        segments = [self._open_file(StoredSegment, file) for file, _ in manifest.segments]
-        index = None
-        if listed := manifest.ivf_index:
-            codes = {segment: self._open_file(CodesFile, file) for segment, file in listed["codes"].items()}
-            index = IvfIndex(self._open_file(QuantiserFile, listed["quantiser"]), **listed["settings"], codes=codes)
-        log = WriteLog([is_live for _, is_live in manifest.segments])
-        version = CollectionVersion(Head(first=number, last=number), manifest.schema, segments, log, index)
-        self._files = {stored.name: stored for stored in version.files}
+        opened: dict[Hashable, Any] = {}
+
+        def read(kind: Callable[..., Any], reference: dict[str, Any], *arguments: Any) -> Any:
+            file = self._open_file(SegmentFile, reference)
+            key = kind, file, repr(arguments)
+            return opened.setdefault(key, self._opened.get(key) or kind(file, *arguments))
+
+        segments, indexes = [], {}
+        for entry, is_live in manifest.segments:
+            vectors = {name: tuple(read(StoredVectors, one) for one in each) for name, each in entry["vectors"].items()}
+            patches = {
+                name: tuple(read(StoredPatch, one, one["key"], name) for one in each)
+                for name, each in entry["patches"].items()
+            }
+            rows = read(StoredSegment, entry, entry["renamed"])
+            segments.append((LayeredPart(rows, patches, vectors, manifest.schema), is_live))
+        for field, listed in (manifest.indexes or {}).items():
+            codes = {block: self._open_file(CodesFile, file) for block, file in listed["codes"].items()}
+            quantiser = self._open_file(QuantiserFile, listed["quantiser"])
+            indexes[field] = IvfIndex(quantiser, **listed["settings"], codes=codes)
+        version = Layout(manifest.schema, segments, indexes).version(Head(first=number, last=number))
+        self._files, self._opened = {stored.name: stored for stored in version.files}, opened
         return version
 
     def _open_file(self, kind: type[FileKind], reference: dict[str, Any]) -> FileKind:
@@ -130,4 +152,5 @@ class CommitReader:
             raise self.catalogue.damaged(f"it lists {name!r}, which is not the name of a {kind.SUFFIX} file")
         if isinstance(cached := self._files.get(name), kind) and cached.checksum == checksum:
             return cached
-        return kind(self.folder.path / name, checksum)
+        self._files[name] = mapped = kind(self.folder.path / name, checksum)
+        return mapped

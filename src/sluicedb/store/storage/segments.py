@@ -1,62 +1,157 @@
-"""Write rows to new segments, and decide which segments to rewrite.
+"""Write rows to new segments and updates to new layers, and decide which segments to rewrite.
 
 Merges follow a size-tiered policy. Only neighbours merge, so rows stay in write order.
 """
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from sluicedb.core.files import sections
 from sluicedb.core.files.sections import SectionWriter
-from sluicedb.store.indexes import postings, sketches
+from sluicedb.core.sizes import slices
+from sluicedb.core.vectors import VectorSpec
+from sluicedb.store.indexes import postings
 from sluicedb.store.indexes.ivfpq import NewPath
 from sluicedb.store.schema.columns import earlier_repeats, id_keys
-from sluicedb.store.schema.fields import ID, Schema
-from sluicedb.store.schema.kinds import Positions
-from sluicedb.store.schema.rows import RowChunk, weight, write_table
-from sluicedb.store.storage.parts import StoredSegment, as_vectors
+from sluicedb.store.schema.fields import DEFAULT_VECTOR, ID, Schema
+from sluicedb.store.schema.kinds import ArrowTable, Positions
+from sluicedb.store.schema.rows import RowChunk, chunk_rows, weight, write_table
+from sluicedb.store.schema.vectors import NO_ROWS
+from sluicedb.store.storage.layers import patches, vector_blocks
+from sluicedb.store.storage.layers.layered import LayeredPart, first_to_merge, layer_size, stored_count
+from sluicedb.store.storage.layers.patches import Patch, StoredPatch
+from sluicedb.store.storage.layers.vector_blocks import StoredVectors, VectorBlock, finish_block
+from sluicedb.store.storage.parts import SegmentFile, StoredSegment
 
 MAX_WEIGHT = 2**32  # a write that is heavier than this goes on in another segment
 SMALL_WEIGHT = 2**24  # segments that weigh no more together are always merged
-GROWTH = 3.5  # any other merge makes a row's segment this many times larger, so a row moves O(log n) times
 MAX_DELETED_SHARE = 0.25
 
 
-def write(chunks: Iterable[RowChunk], schema: Callable[[], Schema], new_path: NewPath) -> list[StoredSegment]:
+def write(chunks: Iterable[RowChunk], schema: Callable[[], Schema], new_path: NewPath) -> list[LayeredPart]:
     """Write rows to as few synced segments as will hold them. `schema` is a function, as each chunk may widen it."""
-    rest, written = iter(chunks), []
-    for first in rest:
-        path, fill = new_path(), partial(_write_sections, itertools.chain([first], rest), schema)
-        written.append(StoredSegment(path, sections.write(path, fill)))
-    return written
+    rest = iter(chunks)
+    return [_write_segment(itertools.chain([first], rest), schema, new_path) for first in rest]
 
 
-def _write_sections(chunks: Iterator[RowChunk], schema: Callable[[], Schema], out: SectionWriter) -> dict[str, Any]:
-    """Write one segment's sections from as many chunks as fit in it, and return its footer."""
-    spec, tables, total_weight = schema().spec, [], 0
-    with out.streaming("vectors"):
+def _write_segment(chunks: Iterator[RowChunk], schema: Callable[[], Schema], new_path: NewPath) -> LayeredPart:
+    """Write as many chunks as fit in one segment.
+
+    A file can stream only one section at a time. So the default field's vectors go in the segment's own file, and each
+    named field's in another.
+    """
+    with ExitStack() as files:
+        own = _VectorWriter(files, new_path(), schema().spec)
+        writers, tables, count, total_weight = {DEFAULT_VECTOR: own}, [], 0, 0
         for rows in chunks:
-            out.append(rows.vectors)
+            for name, (present, values, _) in rows.vectors.items():
+                if len(present):
+                    if name not in writers:
+                        writers[name] = _VectorWriter(files, new_path(), schema().specs[name])
+                    writers[name].append(present + count, values)
             tables.append(rows.columns)
-            total_weight += weight(len(rows.vectors), spec, rows.columns.nbytes)
+            count += rows.columns.num_rows
+            total_weight += weight(rows.columns.num_rows, schema().vector_bytes, rows.columns.nbytes)
             if total_weight >= MAX_WEIGHT:
                 break
-    columns = schema().concatenate(tables).combine_chunks()
+        listed = {name: writer.finish(count) for name, writer in writers.items() if writer is not own}
+        listed[DEFAULT_VECTOR] = own.finish(count, more=partial(_write_columns, tables, schema()))
+    blocks = {name: (StoredVectors(file),) for name, file in listed.items() if file.file.header["slots"]}
+    return LayeredPart(StoredSegment(listed[DEFAULT_VECTOR], {}), {}, blocks, schema())
+
+
+def _write_columns(tables: list[ArrowTable], schema: Schema, out: SectionWriter) -> dict[str, Any]:
+    """Write a segment's columns, keys and postings. Returns their entries of the footer. `tables` is emptied."""
+    columns = schema.concatenate(tables).combine_chunks()
     tables.clear()
     with out.streaming("columns") as file:
         write_table(columns, file)
     keys = id_keys(columns[ID])
     order = np.argsort(keys)
     out.add_arrays({"keys": keys[order], "key_rows": order.astype(np.uint32)})
-    header = {**spec._asdict(), "rows": len(keys), "postings": postings.write(out, columns, schema())}
-    if spec.dim:
-        header["sketch"] = sketches.write(out, as_vectors(out.map_section("vectors"), spec), spec)
-    return header
+    return {"postings": postings.write(out, columns, schema)}
+
+
+class _VectorWriter:
+    """A new file that starts with a block of vectors. `files` closes it."""
+
+    def __init__(self, files: ExitStack, path: Path, spec: VectorSpec) -> None:
+        self._path, self._spec, self._rows = path, spec, [NO_ROWS]
+        self._out, self._section = files.enter_context(sections.writing(path)), files.enter_context(ExitStack())
+        self._section.enter_context(self._out.streaming("vectors"))
+
+    def append(self, rows: Positions, values: NDArray[Any]) -> None:
+        self._out.append(values)
+        self._rows.append(rows)
+
+    def finish(
+        self, count: int, cleared: Positions = NO_ROWS, more: Callable[[SectionWriter], dict[str, Any]] = lambda _: {}
+    ) -> SegmentFile:
+        """End the block, for a part of `count` rows. `more` adds other sections, and returns footer entries."""
+        self._section.close()
+        header = more(self._out) | finish_block(self._out, self._spec, count, np.concatenate(self._rows), cleared)
+        return SegmentFile(self._path, self._out.finish(header))
+
+
+def store_layers(parts: list[LayeredPart], schema: Schema, new_path: NewPath) -> list[LayeredPart]:
+    """Write the layers of segments that are in memory, merged with stored ones where that is due.
+
+    All the patches share one file.
+    """
+    unsaved = [
+        (at, name, _first_to_store(layers, 0))
+        for at, part in enumerate(parts)
+        for name, layers in part.patches.items()
+        if stored_count(layers) < len(layers)
+    ]
+
+    def fill(out: SectionWriter) -> dict[str, Any]:
+        versions: dict[str, Any] = {}
+        for key, (at, name, first) in enumerate(unsaved):
+            merged = patches.merge([patch.reopened() for patch in parts[at].patches[name][first:]], schema)
+            versions |= patches.write(out, key, merged, schema)
+        return {"postings": versions}
+
+    columns = [dict(part.patches) for part in parts]
+    if unsaved:
+        listed = SegmentFile(path := new_path(), sections.write(path, fill))
+        for key, (at, name, first) in enumerate(unsaved):
+            columns[at][name] = *columns[at][name][:first], StoredPatch(listed, key, name)
+    vectors = [{name: _store_blocks(part, blocks, new_path) for name, blocks in part.vectors.items()} for part in parts]
+    return [
+        part if (patched, blocks) == (part.patches, part.vectors) else LayeredPart(part.base, patched, blocks, schema)
+        for part, patched, blocks in zip(parts, columns, vectors, strict=True)
+    ]
+
+
+def _store_blocks(part: LayeredPart, blocks: tuple[VectorBlock, ...], new_path: NewPath) -> tuple[VectorBlock, ...]:
+    """Write the last of a field's blocks as one. A block in the segment's own file goes only when the segment does."""
+    if stored_count(blocks) == len(blocks):
+        return blocks
+    first = _first_to_store(blocks, int(isinstance(blocks[0], StoredVectors) and blocks[0].name == part.segment.name))
+    merged, spec = [block.reopened() for block in blocks[first:]], blocks[0].spec
+    changed, cleared = vector_blocks.changed_rows(merged), [NO_ROWS]
+    with ExitStack() as files:
+        writer = _VectorWriter(files, new_path(), spec)
+        for chunk in slices(len(changed), chunk_rows(1, weight(1, spec.row_bytes, 0))):
+            present, values, _ = vector_blocks.gather(merged, rows := changed[chunk])
+            writer.append(rows[present], values)
+            cleared.append(np.delete(rows, present))
+        return *blocks[:first], StoredVectors(writer.finish(part.count, np.concatenate(cleared)))
+
+
+def _first_to_store(layers: Sequence[Patch | VectorBlock], kept: int) -> int:
+    """The first layer to write as one with all the later ones. It is not among the first `kept`."""
+    stored, sizes = stored_count(layers), list(map(layer_size, layers))
+    return kept + first_to_merge([*sizes[kept:stored], sum(sizes[stored:])])
 
 
 def superseded_rows(segments: list[StoredSegment]) -> Positions:
@@ -82,6 +177,7 @@ class SegmentSize(NamedTuple):
     weight: int
     rows: int
     live: int
+    stale: bool = False  # whether old values are a reason to rewrite it
 
 
 class _MergeRun(NamedTuple):
@@ -104,7 +200,7 @@ def next_merge(sizes: Sequence[SegmentSize], thorough: bool) -> slice | None:
     """
     runs: list[_MergeRun] = []
     for at, size in enumerate(sizes):
-        rewrite = size.live < size.rows if thorough else has_too_many_deleted(size.rows, size.live)
+        rewrite = size.stale or (size.live < size.rows if thorough else has_too_many_deleted(size.rows, size.live))
         runs.append(_MergeRun(at, at + 1, size.weight * size.live / size.rows, rewrite))
         while (first := _first_to_merge(runs, thorough)) < len(runs) - 1:
             runs[first:] = [_MergeRun(runs[first].start, at + 1, sum(run.weight for run in runs[first:]), rewrite=True)]
@@ -113,11 +209,5 @@ def next_merge(sizes: Sequence[SegmentSize], thorough: bool) -> slice | None:
 
 def _first_to_merge(runs: list[_MergeRun], thorough: bool) -> int:
     """Return the earliest run that should merge with all the later ones, or else the last run."""
-    first, total, largest = len(runs) - 1, 0.0, 0.0
-    for at in reversed(range(len(runs))):
-        total, largest = total + runs[at].weight, max(largest, runs[at].weight)
-        if total > MAX_WEIGHT * 7 / 8:  # weights are estimates, and the result must not be split again
-            break
-        if thorough or total <= SMALL_WEIGHT or total >= GROWTH * largest:
-            first = at
-    return first
+    largest = MAX_WEIGHT * 7 / 8  # weights are estimates, and the result must not be split again
+    return first_to_merge([run.weight for run in runs], largest if thorough else SMALL_WEIGHT, largest)

@@ -4,8 +4,10 @@ A row's *position* is its index in the segments laid end to end, followed by the
 the rows were written.
 """
 
+import bisect
 import itertools
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -19,11 +21,13 @@ from sluicedb.core.versioned import lazy
 from sluicedb.store.indexes.ivfpq import IvfIndex
 from sluicedb.store.schema.columns import id_keys
 from sluicedb.store.schema.fields import Schema
-from sluicedb.store.schema.kinds import ArrowTable, Column, Positions, single_array, take_rows
-from sluicedb.store.schema.rows import row_bytes
+from sluicedb.store.schema.kinds import ArrowTable, Column, Positions, take_rows
+from sluicedb.store.schema.vectors import NO_ROWS, VectorRows
 from sluicedb.store.storage.catalogue import Head
-from sluicedb.store.storage.commits import WriteLog
-from sluicedb.store.storage.parts import CollectionPart, LogTail, LruCache, StoredSegment
+from sluicedb.store.storage.layers import vector_blocks
+from sluicedb.store.storage.layers.layered import LayeredPart
+from sluicedb.store.storage.log import WriteLog
+from sluicedb.store.storage.parts import CollectionPart, LruCache
 
 
 class PartSelection(NamedTuple):
@@ -40,25 +44,34 @@ def positions_of(selections: list[PartSelection]) -> Positions:
     return np.concatenate([np.empty(0, np.int64), *(np.flatnonzero(each.mask) + each.start for each in selections)])
 
 
+def files_of(segments: list[LayeredPart], indexes: Mapping[str, IvfIndex]) -> list[ListedFile]:
+    """The files of these segments and indexes, each once."""
+    owners: list[LayeredPart | IvfIndex] = [*segments, *indexes.values()]
+    return list({file.name: file for owner in owners for file in owner.files}.values())
+
+
 class CollectionVersion:
     """The schema, the parts and the live rows after one commit.
 
     Versions share a log that goes on growing. Each remembers how many entries the log had, and ignores later ones.
     """
 
-    def __init__(
-        self, head: Head, schema: Schema, segments: list[StoredSegment], log: WriteLog, index: IvfIndex | None
-    ) -> None:
-        self.head, self.schema, self.segments, self.log, self.live = head, schema, segments, log, log.live
-        self.entries, self.log_size, self.index = log.entries, log.size, index
-        self.parts: list[CollectionPart] = [*segments, LogTail(log, schema)] if log.count else [*segments]
+    def __init__(self, head: Head, schema: Schema, log: WriteLog, indexes: Mapping[str, IvfIndex]) -> None:
+        self.head, self.schema, self.segments, self.log, self.live = head, schema, log.segments, log, log.live
+        self.entries, self.log_size, self.indexes = log.entries, log.size, indexes
+        self.layered = [*self.segments, log.tail(schema)] if log.count else self.segments
+        self.parts = [each.part for each in self.layered]
         self.starts = [0, *itertools.accumulate(part.count for part in self.parts)]  # the last is the total
-        self.cache = LruCache()
+        self.cache, self.vector_targets = LruCache(), LruCache()  # apart, so that neither pushes the other out
 
     @property
     def files(self) -> list[ListedFile]:
         """Every file that the manifest lists."""
-        return [*self.segments, *(self.index.files if self.index else ())]
+        return files_of(self.segments, self.indexes)
+
+    def layered_at(self, start: int) -> LayeredPart:
+        """The part whose first row has this position, with its layers."""
+        return self.layered[bisect.bisect_left(self.starts, start)]
 
     def live_mask(self, start: int, stop: int) -> NDArray[np.bool_]:
         """A new mask of the live rows among the positions `start` to `stop`."""
@@ -95,14 +108,14 @@ class CollectionVersion:
 
     def check_unaltered(self) -> None:
         """Raise if a segment's file was changed in place. An iterator calls this whenever it resumes."""
-        for segment in self.segments:
-            segment.file.check_unaltered()
+        for listed in files_of(self.segments, {}):
+            listed.file.check_unaltered()
 
     def table(self, positions: Positions, sparse: bool) -> tuple[ArrowTable, int]:
         """Copy the columns of these rows, with or without the sparse vectors. Also returns a bound on their bytes."""
         (pieces, order), schema = self.split(positions), self.schema if sparse else self.schema.of_hits
         size = _require_memory(pieces, tuple(schema.names))
-        tables = [(part.rows if sparse else part.hit_rows).take(rows) for part, rows in pieces]
+        tables = [part.take(rows, sparse) for part, rows in pieces]
         table = schema.concatenate(tables, schema.arrow_schema)
         return table if order is None else take_rows(table, order), size
 
@@ -110,23 +123,36 @@ class CollectionVersion:
         """Copy one column of these rows."""
         pieces, order = self.split(positions)
         _require_memory(pieces, (name,))
-        each = [single_array(take_rows(self.schema.values(part.columns, name), rows)) for part, rows in pieces]
+        each = [part.field(self.schema, name, rows) for part, rows in pieces]
         values = pa.chunked_array(each, self.schema.type(name))
         return values if order is None else take_rows(values, order)
 
-    def row_bytes(self, positions: Positions) -> NDArray[np.int64]:
-        """Estimate the bytes that each of these rows has in its columns. There must be at least one."""
-        pieces, order = self.split(positions)
-        sizes = np.concatenate([row_bytes(part.columns, rows) for part, rows in pieces])
-        return sizes if order is None else sizes[order]
-
-    def vectors(self, positions: Positions) -> NDArray[Any]:
-        """Copy the vectors of these rows."""
-        (pieces, order), spec = self.split(positions), self.schema.spec
+    def vectors(self, positions: Positions, field: str) -> VectorRows:
+        """Copy the vectors that these rows have in a field. The result's rows are indexes into `positions`."""
+        (pieces, order), spec = self.split(positions), self.schema.spec_of(field)
         require(len(positions) * (spec.row_bytes * (1 if order is None else 2) + 32), "the vectors", FEWER_ROWS)
-        if order is not None:
-            return np.asarray(np.concatenate([part.gather(rows) for part, rows in pieces])[order])
-        return pieces[0][0].gather(pieces[0][1]) if pieces else np.empty((0, spec.dim), numpy_dtype(spec.dtype))
+        found, first = [], 0
+        for part, rows in pieces:
+            if blocks := self.layered[self.parts.index(part)].vectors.get(field):
+                present, values, _ = vector_blocks.gather(blocks, rows)
+                found.append(VectorRows(present + first, values))
+            first += len(rows)
+        if not found:
+            return VectorRows(NO_ROWS, np.empty((0, spec.dim), numpy_dtype(spec.dtype)))
+        if order is None:
+            return found[0]
+        slots, present = np.full(len(positions), -1), np.concatenate([each.rows for each in found])
+        slots[present] = np.arange(len(present))
+        slots = slots[order]
+        return VectorRows(
+            np.flatnonzero(slots >= 0), np.concatenate([each.values for each in found])[slots[slots >= 0]]
+        )
+
+    def with_vectors(self, field: str) -> Iterator[Positions]:
+        """Yield the positions of the live rows that have a vector in a field, block by block."""
+        for _, start, is_live, _ in self.live_rows:
+            for block, slots in self.layered_at(start).eligible_slots(field, is_live):
+                yield block.rows_of(np.flatnonzero(slots)) + start
 
     def split(self, positions: Positions) -> tuple[list[tuple[CollectionPart, Positions]], Positions | None]:
         """Divide positions among the parts. Returns each part with its rows, and the order that undoes the division.

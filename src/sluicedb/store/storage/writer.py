@@ -7,26 +7,25 @@ one SQLite transaction. Only after that is anything removed.
 import itertools
 import logging
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
-from numpy.typing import NDArray
 
 from sluicedb.backends.protocols.backend import Backend
 from sluicedb.core.errors import FormatError, LockTimeoutError
 from sluicedb.core.files.sections import ListedFile
 from sluicedb.store.indexes.ivfpq import IvfIndex, NewPath
 from sluicedb.store.schema.kinds import Positions
-from sluicedb.store.schema.rows import RowChunk
-from sluicedb.store.storage import connections, segments
+from sluicedb.store.storage import connections, layouts, segments
 from sluicedb.store.storage.catalogue import Head, NotCommittedError
 from sluicedb.store.storage.changes import Change
-from sluicedb.store.storage.commits import LogEntry, Manifest
+from sluicedb.store.storage.commits import LogEntry
 from sluicedb.store.storage.folder import DRAFT_NAME, LISTED_NAME, LockedFolder
-from sluicedb.store.storage.parts import StoredSegment
+from sluicedb.store.storage.layers.layered import LayeredPart
+from sluicedb.store.storage.layouts import Layout
 from sluicedb.store.storage.reader import CommitReader
 from sluicedb.store.storage.version import CollectionVersion
 from sluicedb.store.storage.writer_lock import NOTICE_SECONDS
@@ -34,7 +33,8 @@ from sluicedb.store.storage.writer_lock import NOTICE_SECONDS
 LOG_ENTRIES, LOG_BYTES = 1024, 2**22  # a write that would take the log past either flushes it to a segment
 ENTRY_BYTES = 2**20  # a larger write goes straight to a segment
 
-MaskedSegments = list[tuple[StoredSegment, NDArray[np.bool_]]]  # segments, and which of their rows are live
+MakeLayout = Callable[[CollectionVersion, NewPath], Layout]
+EncodedEntries = Sequence[tuple[LogEntry, bytes]]
 
 logger = logging.getLogger("sluicedb")
 
@@ -55,15 +55,28 @@ class CommitWriter:
     def __init__(self, reader: CommitReader, folder: LockedFolder, state: WriterState) -> None:
         self._reader, self._folder, self._catalogue, self._state = reader, folder, reader.catalogue, state
 
+    def latest(self) -> CollectionVersion:
+        return self._reader.latest()
+
     def apply(self, describe: Callable[[Change], object]) -> Change:
         """Call `describe` to fill in a change to the latest version, and commit the change."""
-        describe(change := Change(self._reader.latest()))
-        self._commit(change)
+        describe(change := Change(version := self.latest()))
+        if (entry := log_entry(change)) is None:
+            self._flush(change)
+            self.merge_if_due()
+        elif not entry.changes_nothing(version.schema):
+            self.append(version, [(entry, entry.encode(version.schema))])
         return change
 
+    def rewrite(self, make: MakeLayout) -> None:
+        """Commit the layout that `make` returns for the latest version."""
+        with self.drafting(version := self.latest()) as new_path:
+            self.publish(version, make(version, new_path), new_path)
+        self.merge_if_due()
+
     def compact(self) -> None:
-        """Rewrite the collection so that no file, not even SQLite's WAL, holds a deleted row."""
-        self._flush(Change(self._reader.latest()))
+        """Rewrite the collection so that no file, not even SQLite's WAL, holds a deleted row or an old value."""
+        self._flush(Change(self.latest()))
         self._merge(thorough=True)
         self._remove_unlisted(self._reader.latest().files)
         self._truncate_wal()
@@ -73,16 +86,17 @@ class CommitWriter:
                 "and may hold deleted rows; close it, and compact again"
             )
 
-    def replace_index(self, make: Callable[[CollectionVersion, NewPath], IvfIndex | None]) -> None:
-        """Flush the log, and commit the IVF-PQ index that `make` returns. None drops the index."""
-        if (version := self._reader.latest()).entries:
+    def replace_index(self, field: str, make: Callable[[CollectionVersion, str, NewPath], IvfIndex | None]) -> None:
+        """Flush the log, and commit the IVF-PQ index of a vector field that `make` returns. None drops the index."""
+        if (version := self.latest()).entries:
             self._flush(Change(version))
             self._merge(thorough=False)
-        version = self._reader.latest()
-        with self._drafting(version) as new_path:
-            self._publish(Change(version), _masked_segments(version), make(version, new_path), new_path)
+        with self.drafting(version := self.latest()) as new_path:
+            made = {**version.indexes, field: make(version, field, new_path)}
+            indexes = {name: index for name, index in made.items() if index}
+            self.publish(version, layouts.current(version)._replace(indexes=indexes), new_path)
         with self._maintenance():
-            self._reader.latest()  # lets go of the files that were removed
+            self.latest()  # lets go of the files that were removed
 
     def _truncate_wal(self) -> None:
         """Truncate SQLite's WAL, waiting for other programs' readers for as long as the timeout allows."""
@@ -97,52 +111,33 @@ class CommitWriter:
             f"another program is reading {self._catalogue.path}, so its log may still hold deleted rows"
         )
 
-    def _commit(self, change: Change) -> None:
-        """Log the change if it is small and the log has space, and otherwise flush. Then compact if that is due."""
-        version, rest = change.version, change.chunks
-        ahead = list(itertools.islice(rest, 2))
-        deleted = change.deleted()
-        if not ahead and not len(deleted) and change.schema == version.schema:
-            return
-        size = deleted.nbytes + sum(rows.vectors.nbytes + rows.columns.get_total_buffer_size() for rows in ahead)
-        log_has_space = version.entries < LOG_ENTRIES and version.log_size + size <= LOG_BYTES
-        if len(ahead) < 2 and size <= ENTRY_BYTES and log_has_space:
-            entry = LogEntry(change.schema, deleted, ahead[0] if ahead else None)
-            head, body = Head(version.head.first, version.head.last + 1), entry.encode(version.schema)
-            compact_after = head.first != self._state.stalled_manifest and _needs_compaction(version, deleted)
-            self._commit_record(head, body)
-            with self._maintenance():
-                self._reader.advance(version, head, entry, len(body))
-                if not self._state.cleaned:
-                    self._remove_unlisted(version.files)
-                if compact_after:
-                    self._state.stalled_manifest = version.head.first
-                    self._flush(Change(self._reader.latest()))
-                    self._merge(thorough=False)
-        else:
-            self._flush(change, itertools.chain(ahead, rest))
-            with self._maintenance():
+    def append(self, version: CollectionVersion, entries: EncodedEntries) -> None:
+        """Add entries to the latest version's log in one commit. Then compact if that is due."""
+        head = Head(version.head.first, version.head.last + len(entries))
+        deleted = np.concatenate([entry.deleted for entry, _ in entries])
+        compact_after = head.first != self._state.stalled_manifest and _needs_compaction(version, deleted)
+        self._commit_records(head, [body for _, body in entries])
+        with self._maintenance():
+            self._reader.advance(version, head, entries)
+            if not self._state.cleaned:
+                self._remove_unlisted(version.files)
+            if compact_after:
+                self._state.stalled_manifest = version.head.first
+                self._flush(Change(self.latest()))
                 self._merge(thorough=False)
 
-    def _flush(self, change: Change, chunks: Iterable[RowChunk] = ()) -> None:
-        """Commit a manifest whose new segments hold the log's live rows and then `chunks`. The log is then empty."""
-        version = change.version
+    def merge_if_due(self) -> None:
+        """Merge segments after a new manifest. A failure is only logged."""
+        with self._maintenance():
+            self._merge(thorough=False)
 
-        def remaining() -> NDArray[np.bool_]:
-            is_live = version.live_mask(0, version.starts[-1])
-            is_live[change.deleted()] = False
-            return is_live
+    def discard_drafts(self) -> None:
+        self._folder.discard_drafts()
 
-        if version.log.count:
-            chunks = itertools.chain(version.parts[-1].chunks(remaining()[version.log.start :]), chunks)
-        with self._drafting(version) as new_path:
-            new = segments.write(chunks, lambda: change.schema, new_path)
-            added = np.ones(sum(segment.count for segment in new), bool)
-            is_live = np.concatenate([remaining()[: version.log.start], added])
-            repeats = segments.superseded_rows(new)
-            change.check_repeats(new, repeats)
-            is_live[repeats + version.log.start] = False
-            self._publish(change, _split_mask(version.segments + new, is_live), version.index, new_path)
+    def _flush(self, change: Change) -> None:
+        """Commit a manifest whose files hold the log and then the change. The log is then empty."""
+        with self.drafting(change.version) as new_path:
+            self.publish(change.version, layouts.flushed(change, new_path), new_path)
 
     def _merge(self, thorough: bool) -> None:
         """Commit one merge at a time, so that little free disk space is needed. The log must be empty."""
@@ -153,31 +148,26 @@ class CommitWriter:
 
     def _merge_next(self, version: CollectionVersion, thorough: bool) -> bool:
         """Commit the next merge that the policy asks for. Returns False if there is none."""
-        masked = _masked_segments(version)
-        sizes = [segments.SegmentSize(part.weight, part.count, int(is_live.sum())) for part, is_live in masked]
+        masked = (layout := layouts.current(version)).segments
+        sizes = [_size(part, int(is_live.sum()), thorough) for part, is_live in masked]
         if (run := segments.next_merge(sizes, thorough)) is None:
             return False
-        # The files are opened again, so that damage done since they were checked does not get new checksums.
-        chunks = (rows for old, mask in masked[run] for rows in StoredSegment(old.file.path, old.checksum).chunks(mask))
-        with self._drafting(version) as new_path:
-            new = segments.write(chunks, lambda: version.schema, new_path)
-            masked[run] = [(segment, np.ones(segment.count, bool)) for segment in new]
-            self._publish(Change(version), masked, version.index, new_path)
+        reopened = ((part.reopened(version.schema), is_live) for part, is_live in masked[run])
+        with self.drafting(version) as new_path:
+            masked[run] = layouts.rewritten(reopened, version.schema, new_path)
+            self.publish(version, layout, new_path)
         return True
 
-    def _publish(self, change: Change, masked: MaskedSegments, index: IvfIndex | None, new_path: NewPath) -> None:
-        """Rename the drafts, commit a manifest of the segments that have live rows, and remove all other files.
+    def publish(self, version: CollectionVersion, layout: Layout, new_path: NewPath) -> None:
+        """Rename the drafts, commit a layout's manifest in place of the latest version, and remove all other files.
 
         If that fails, the renamed files are removed only when the commit cannot have reached SQLite's WAL. Otherwise
         the recovery after a crash could bring back a manifest that lists them.
         """
-        kept = [(segment, is_live) for segment, is_live in masked if is_live.any()]
-        index = index and index.for_segments((segment for segment, _ in kept), self._state.backend, new_path)
-        files: list[ListedFile] = [*(segment for segment, _ in kept), *(index.files if index else ())]
+        layout = layout.encoded(self._state.backend, new_path)
+        files, manifest = layout.files, layout.manifest().encode()
         drafts = {one.file.path.name: one.name for one in files if one.file.path.suffix == ".draft"}
-        listed = [(segment.reference, is_live) for segment, is_live in kept]
-        manifest = Manifest(change.schema, listed, index.manifest_entry() if index else None).encode()
-        number, recoverable = change.version.head.last + 1, False
+        number, recoverable = version.head.last + 1, False
         self._state.cleaned = False
         try:
             self._folder.check()
@@ -185,7 +175,7 @@ class CommitWriter:
                 self._folder.directory.rename(draft, name)
             self._folder.directory.sync()
             recoverable = True  # a commit that fails while syncing may yet be found in the WAL after a crash
-            self._commit_record(Head(number, number), manifest)
+            self._commit_records(Head(number, number), [manifest])
         except BaseException as error:
             not_committed = isinstance(error, NotCommittedError) and error.filename == str(self._catalogue.path)
             if not_committed or not recoverable:
@@ -197,8 +187,8 @@ class CommitWriter:
             self._remove_unlisted(files)
             self._catalogue.truncate_wal()
 
-    def _commit_record(self, head: Head, body: bytes) -> None:
-        self._catalogue.commit(head, body, self._folder.check)
+    def _commit_records(self, head: Head, bodies: list[bytes]) -> None:
+        self._catalogue.commit(head, bodies, self._folder.check)
         self._folder.note_commit(head.last)
 
     def _remove_unlisted(self, keep: Iterable[ListedFile]) -> None:
@@ -208,7 +198,7 @@ class CommitWriter:
         self._state.cleaned = True
 
     @contextmanager
-    def _drafting(self, version: CollectionVersion) -> Iterator[NewPath]:
+    def drafting(self, version: CollectionVersion) -> Iterator[NewPath]:
         """Give the body a function that makes a draft, and remove its drafts if it raises.
 
         A draft's permissions are no wider than those of any of the version's files.
@@ -230,13 +220,23 @@ class CommitWriter:
             logger.warning("%s was written, but not compacted: %s", self._reader.folder.path, error)
 
 
-def _masked_segments(version: CollectionVersion) -> MaskedSegments:
-    return _split_mask(version.segments, version.live_mask(0, version.log.start))
+def log_entry(change: Change) -> LogEntry | None:
+    """Return the change as an entry if it is small and the log has space, and otherwise None."""
+    version, ahead = change.version, list(itertools.islice(change.chunks, 2))
+    change.chunks = itertools.chain(ahead, change.chunks)
+    entry = LogEntry(change.schema, change.deleted(), ahead[0] if ahead else None, change.update)
+    size = entry.deleted.nbytes + sum(each.size for each in (entry.rows, entry.update) if each)
+    log_has_space = version.entries < LOG_ENTRIES and version.log_size + size <= LOG_BYTES
+    fits = len(ahead) < 2 and size <= ENTRY_BYTES and log_has_space
+    return entry if fits or entry.changes_nothing(version.schema) else None
 
 
-def _split_mask(parts: list[StoredSegment], is_live: NDArray[np.bool_]) -> MaskedSegments:
-    """Pair each segment with its share of a mask over all of their rows."""
-    return list(zip(parts, np.split(is_live, np.cumsum([part.count for part in parts], dtype=np.int64)), strict=False))
+def _size(part: LayeredPart, live: int, thorough: bool) -> segments.SegmentSize:
+    """Describe a segment to the merge policy. Vectors that updates have overridden count as deleted rows do."""
+    if thorough:
+        return segments.SegmentSize(part.weight, part.count, live, part.holds_old_values)
+    stale = segments.has_too_many_deleted(part.count, part.count - part.overridden_vectors())
+    return segments.SegmentSize(part.weight, part.count, live, stale)
 
 
 def _needs_compaction(version: CollectionVersion, deleted: Positions) -> bool:

@@ -5,7 +5,7 @@ import os
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from io import FileIO
 
 from sluicedb.core.errors import ConcurrencyError, LockTimeoutError
@@ -36,13 +36,7 @@ def run_locked(
     `check` is called while waiting, and may raise to end the wait. `access` applies if the lock file must be made. This
     is not a context manager, because Ctrl-C can strike inside one of those and leave it entered.
     """
-    folder = os.fstat(directory.fileno())
-    writer = os.getpid(), threading.get_ident(), folder.st_dev, folder.st_ino
-    if writer in _writers:
-        raise ConcurrencyError(
-            f"{directory.path} cannot be written from inside one of its own writes, as by a signal handler or by the "
-            "batches given to add_batches; write after that call has returned"
-        )
+    writer = _new_writer(directory)
     try:
         _writers.add(writer)
         while True:
@@ -56,6 +50,33 @@ def run_locked(
             check()
     finally:
         _writers.discard(writer)
+
+
+def hold_lock(
+    held: ExitStack, directory: Directory, timeout: float | None, check: Callable[[], None], access: Access | None
+) -> FileIO:
+    """Take the lock as `run_locked` does, but keep it until `held` is closed. This is for a caller's `with` block."""
+    held.callback(_writers.discard, writer := _new_writer(directory))
+    _writers.add(writer)
+    while True:
+        with ExitStack() as attempt:
+            attempt.callback(unlock, file := attempt.enter_context(_open_lock_file(directory, LOCK_FILE, access)))
+            _acquire(directory, file, timeout, check, access)
+            if directory.holds(LOCK_FILE, os.fstat(file.fileno())):
+                held.push(attempt.pop_all())
+                return file
+        check()
+
+
+def _new_writer(directory: Directory) -> tuple[int, ...]:
+    """Identify this thread's write to a folder. Raises if it has one under way, which it would wait for for ever."""
+    folder = os.fstat(directory.fileno())
+    if (writer := (os.getpid(), threading.get_ident(), folder.st_dev, folder.st_ino)) in _writers:
+        raise ConcurrencyError(
+            f"{directory.path} cannot be written from inside one of its own writes, as by a signal handler, by the "
+            "batches given to add_batches, or by another handle or task during a transaction; write when that ends"
+        )
+    return writer
 
 
 def _open_lock_file(directory: Directory, name: str, access: Access | None) -> FileIO:

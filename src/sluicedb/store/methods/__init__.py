@@ -1,0 +1,1 @@
+"""The methods of `Collection`, in one class for each job. All of them build on `base`."""

@@ -1,0 +1,182 @@
+"""Searching: for the best rows, by a threshold, and for pairs."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from sluicedb.core.results import Pairs
+from sluicedb.store.methods.arguments import Ids, Queries, SparseVectors, Texts, Where
+from sluicedb.store.methods.base import CollectionBase
+from sluicedb.store.query import filters, joins
+from sluicedb.store.query.results import Found
+from sluicedb.store.query.scope import SearchScope
+from sluicedb.store.query.search import find_top_k, make_rankers
+from sluicedb.store.schema.columns import id_column
+
+
+class SearchingMethods(CollectionBase):
+    """The methods that score rows."""
+
+    def search(
+        self,
+        vector: Queries | None = None,
+        k: int = 10,
+        *,
+        text: Texts | None = None,
+        sparse: "SparseVectors | None" = None,
+        where: Where = None,
+        exclude: Ids | None = None,
+        group_by: str | None = None,
+        weights: Mapping[str, float] | Sequence[float] | None = None,
+        depth: int | None = None,
+        approximate: bool = False,
+        probes: int | None = None,
+        refine: int | None = None,
+    ) -> Found:
+        """Find the exact best k rows for one query, or for each query of a batch.
+
+        Give at least one of `vector`, `text` and `sparse`. With several, their rankings are fused: a row scores the sum
+        of `weight / (60 + rank)` over the rankings that hold it.
+
+        Parameters
+        ----------
+        vector : array of shape (dim,) or (n_queries, dim), or a dict of those, optional
+            Rank by the default vector field or, for a dict, by each field that it names. Only rows that have the
+            field's vector are hits.
+        k : int
+            Hits per query.
+        text : str or list of str, optional
+            Rank by BM25. Only rows that share a term with the query are hits.
+        sparse : dict {index: weight}, list of those, or sparse matrix, optional
+            Rank by dot product. Only rows that share an index with the query are hits.
+        where : dict, optional
+            A filter on the metadata, such as `{"year": {"$gte": 2020}}`. The operators are `$eq`, `$ne`, `$gt`, `$gte`,
+            `$lt`, `$lte`, `$in`, `$nin`, `$contains`, `$and`, `$or` and `$not`. It applies before the best are chosen.
+        exclude : int, str, or a sequence or set of either, optional
+            Ids to leave out, also before the best are chosen.
+        group_by : str, optional
+            Return the best row of each of the k best values of this field. A row without a value is its own group.
+        weights : dict or sequence of float, optional
+            For fusion, the weight of each ranking, such as `{"text": 2}`. The default is 1. A vector in a dict goes by
+            the name of its field.
+        depth : int, optional
+            For fusion, the number of rows in each ranking: 100 by default, and never fewer than k.
+        approximate : bool
+            Search by vector through the index that `create_index` made. Hits may be missed, but scores are exact.
+        probes : int, optional
+            For approximate search, the number of lists to scan (`nprobe` in Faiss), in place of the tuned settings.
+        refine : int, optional
+            For approximate search, rescore `refine * k` candidates, in place of the tuned settings.
+
+        Returns
+        -------
+        Found
+            `ids`, `scores`, `metadata` and `text`, best first. Ties go to the row that was written earlier.
+
+        Raises
+        ------
+        InputError
+            If a query or the filter is not valid, the collection has nothing of the kind to search, or an option does
+            not apply to this search.
+        """
+        scope = self._scope(where, exclude)
+        rankers = make_rankers(scope.version, (vector, text, sparse), approximate, probes, refine)
+        return find_top_k(scope, rankers, k, group_by, weights, depth)
+
+    def search_range(
+        self, vector: Queries, threshold: float, *, where: Where = None, exclude: Ids | None = None
+    ) -> Found:
+        """Find every row that scores `threshold` or better.
+
+        Parameters
+        ----------
+        vector : array of shape (dim,) or (n_queries, dim), or a dict of one field and such an array
+        threshold : float
+            The lowest score wanted or, under "l2", the highest squared distance.
+        where : dict, optional
+            A filter, as for `search`.
+        exclude : int, str, or a sequence or set of either, optional
+            Ids to leave out.
+
+        Returns
+        -------
+        Found
+            The hits, best first.
+
+        Raises
+        ------
+        InputError
+            If a query, the threshold or the filter is not valid, or the collection has no vectors.
+        """
+        return joins.search_range(self._scope(where, exclude), vector, threshold)
+
+    def pairs(
+        self, threshold: float, *, where: Where = None, exclude: Ids | None = None, field: str | None = None
+    ) -> Pairs:
+        """Find every pair of rows whose vectors score `threshold` or better with each other.
+
+        Parameters
+        ----------
+        threshold : float
+            The lowest score wanted or, under "l2", the highest squared distance.
+        where : dict, optional
+            A filter that both rows must pass, as for `search`.
+        exclude : int, str, or a sequence or set of either, optional
+            Ids to leave out.
+        field : str, optional
+            The vector field, if it is not the default one.
+
+        Returns
+        -------
+        Pairs
+            The lists `left`, `right` and `scores`: each pair once, the closest first, the earlier row on the left.
+
+        Raises
+        ------
+        InputError
+            If the threshold or the filter is not valid, or the collection has no vectors.
+        OutOfMemoryError
+            If the pairs would not fit in memory. `pair_batches` has no such limit.
+        """
+        scope = self._scope(where, exclude)
+        return joins.pairs(scope, scope.version.schema.vector_field(field), threshold)
+
+    def pair_batches(
+        self,
+        threshold: float,
+        *,
+        where: Where = None,
+        exclude: Ids | None = None,
+        ordered: bool = False,
+        field: str | None = None,
+    ) -> Iterator[Pairs]:
+        """Iterate over the result of `pairs` in batches of bounded size, as of this call. Writes may go on meanwhile.
+
+        Parameters
+        ----------
+        threshold : float
+        where : dict, optional
+        exclude : int, str, or a sequence or set of either, optional
+            All as for `pairs`.
+        ordered : bool
+            Find all the pairs first, and sort them as `pairs` does in a temporary file. By default, any order may come.
+        field : str, optional
+            The vector field, if it is not the default one.
+
+        Returns
+        -------
+        iterator of Pairs
+
+        Raises
+        ------
+        InputError
+            If the threshold or the filter is not valid, or the collection has no vectors.
+        """
+        scope = self._scope(where, exclude)
+        return joins.pair_batches(scope, scope.version.schema.vector_field(field), threshold, ordered)
+
+    def _scope(self, where: Where, exclude: Ids | None) -> SearchScope:
+        """The rows of the latest version that pass `where` and are not in `exclude`."""
+        version = self._latest()
+        scope = SearchScope.from_filter(version, self._placement, filters.parse(where, version.schema))
+        if exclude is None:
+            return scope
+        return scope.without(version.find(id_column(exclude, version.schema.ids, "exclude", ordered=False)))

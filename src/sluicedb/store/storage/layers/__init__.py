@@ -1,0 +1,1 @@
+"""What is kept beside the rows of a part, so that an update need not rewrite them: `patches` and `vector_blocks`."""
