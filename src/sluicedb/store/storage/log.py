@@ -14,7 +14,7 @@ from sluicedb.dense.index import Index
 from sluicedb.store.indexes import postings
 from sluicedb.store.indexes.postings import PostingsBlock
 from sluicedb.store.schema.fields import Schema
-from sluicedb.store.schema.kinds import ArrowTable, Column, Positions
+from sluicedb.store.schema.kinds import ArrowTable, Column, Positions, storage
 from sluicedb.store.schema.rows import weight
 from sluicedb.store.schema.updates import Update
 from sluicedb.store.schema.vectors import NO_ROWS
@@ -72,7 +72,7 @@ class WriteLog:
         self.batches: list[ArrowTable] = []  # the columns of each entry that added rows
         self._vectors: dict[str, _AppendedVectors] = {}
         self._layers: tuple[Patches, Blocks] = {}, {}  # the updates of the log's own rows
-        self.last_row: dict[int | str, int] = {}  # by id, the last of the log's rows that has had it
+        self.last_row: dict[int | str | bytes, int] = {}  # by id, the last of the log's rows that has had it
         self.earlier_row: list[int] = []  # for each row, the one before it that had its id, or -1
         self.entries = self.count = self.size = 0  # the numbers of entries, rows and encoded bytes
         # Caches that one version's `LogTail` builds and the next one's extends.
@@ -103,7 +103,7 @@ class WriteLog:
                 if field not in self._vectors:
                     self._vectors[field] = _AppendedVectors(rows[:0], values[:0])
                 self._vectors[field].append(rows + self.count, values)
-            for name in entry.rows.columns.column(0).to_pylist():
+            for name in storage(entry.rows.columns.column(0)).to_pylist():  # a UUID as bytes, as `lookup` has it
                 self.earlier_row.append(self.last_row.get(name, -1))
                 self.last_row[name] = self.count
                 self.count += 1
