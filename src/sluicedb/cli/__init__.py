@@ -1,7 +1,7 @@
 """The `sluicedb` command. Each subcommand is a function whose docstring is its help.
 
 A subcommand's module is named after it, except that `search` also holds duplicates, `rows` holds get and delete,
-and `maintenance` holds info, index, compact, verify, backup and doctor.
+and `maintenance` holds info, index, compact, verify, backup, restore and doctor.
 These modules leave slow imports, such as PyArrow's, until their command runs.
 """
 
@@ -41,6 +41,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "compact": maintenance.compact,
     "verify": maintenance.verify,
     "backup": maintenance.backup,
+    "restore": maintenance.restore,
     "demo": demo.demo,
     "knn": knn.knn,
     "doctor": maintenance.doctor,

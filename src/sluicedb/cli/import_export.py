@@ -3,6 +3,7 @@
 import functools
 import io
 from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -30,6 +31,9 @@ def import_file(
     upsert: Annotated[bool, Option("--upsert", help="Replace rows whose ids exist, instead of failing.")] = False,
     id_column: Annotated[str | None, Option(help="The column of ids, if it is not 'id'.")] = None,
     vector_column: Annotated[str | None, Option(help="The column of vectors; in CSV also a pattern: 'v*'.")] = None,
+    vector_fields: Annotated[
+        list[str] | None, Option("--vector-field", help="COLUMN=DIM[,METRIC[,DTYPE]], for named vectors. Repeatable.")
+    ] = None,
     text_column: Annotated[str | None, Option(help="The column of text to search, if it is not 'text'.")] = None,
     sparse_column: Annotated[str | None, Option(help="The sparse vectors, if not in 'sparse'.")] = None,
     embed: Annotated[bool, Option("--embed", help="Make vectors from the text, with the demo's model.")] = False,
@@ -48,6 +52,7 @@ def import_file(
     """Import a file into a collection, making the collection if need be. All rows go in, or none."""
     from sluicedb.formats import importing, readers
     from sluicedb.formats.column_mapping import PANDAS_INDEX, SPARSE_NAMES, ColumnMapping
+    from sluicedb.store.schema.fields import DEFAULT_VECTOR
     from sluicedb.store.storage.folder import Folder
     from sluicedb.store.storage.handle import remove_on_failure
 
@@ -60,9 +65,16 @@ def import_file(
 
     settings: dict[str, Any] = {"metric": metric, "dtype": dtype, "stemmer": stemmer, "model": MODEL if embed else None}
     schemas = readers.read_schemas(file, encoding)
+    asked = dict(map(importing.parse_vector_field_option, vector_fields or []))
+    recorded = {
+        name: each for name, each in importing.common_vectors(file, schemas).items() if name not in (skip or ())
+    }
+    default = recorded.pop(DEFAULT_VECTOR, None)
     if not Folder(database).catalogue.exists():
         unset = [name for name, value in settings.items() if value is None]
         settings |= importing.common_settings(file, schemas, unset)
+        if default and not vector_column:  # the first rows may lack the vector that would settle its width
+            settings["dim"] = default.dim
     elif embed:  # an existing collection may name the same model without its revision
         with open_existing(database) as db:
             if (model := db.info().model) in MODEL_NAMES:
@@ -71,14 +83,26 @@ def import_file(
         remove_on_failure(database),
         sluicedb.open(database, device="cpu", timeout=timeout, **settings) as db,
         progress("Importing") as show,
+        ExitStack() as stack,
     ):
+        held = db.info().vectors
+        new_fields = {name: each for name, each in recorded.items() if name not in held} | asked
+        documents = readers.document_names(file, encoding) if upsert else []
+        if new_fields or documents:
+            stack.enter_context(db.transaction())
+        for name, declaration in new_fields.items():
+            db.add_field(name, declaration)
         before = db.info()
         mapping = ColumnMapping(
             PANDAS_INDEX if id_column == "" else id_column,
             vector_column,
             _column_option(text_column, ["text"], before.text, before.fields),
             _column_option(sparse_column, SPARSE_NAMES, before.sparse, before.fields),
-            needs_vectors=bool(vector_column or (before.dim and before.model not in MODEL_NAMES)),
+            needs_vectors=bool(
+                vector_column or (before.dim and not before.vectors and before.model not in MODEL_NAMES)
+            ),
+            vector_fields=list(before.vectors),
+            vectors_optional=bool(before.vectors),
             skip=skip or (),
             declared_kinds=declared,
             stored_kinds=before.fields,
@@ -92,18 +116,26 @@ def import_file(
             batches = importing.embed_batches(batches, file, lambda *given: embedder().embed(*given), embed, show)
         elif before.dim is None and not schemas:
             batches = importing.refuse_stray_vectors(batches, file, mapping)
-        if upsert and (documents := readers.document_names(file, mapping)):
+        if documents:
             count = importing.replace_documents(db, file, documents, batches, show)
         else:
             count = importing.write_batches(db, file, batches, upsert, show)
+        if missing := [name for name in asked if name not in mapping.seen]:
+            raise InputError(f"--vector-field names {missing[0]!r}, but {file} has no such column")
+        stack.close()
         after = db.info()
     if as_json:
-        shown = ("rows", "metric", "dtype", "ids", "fields", "dim", "text", "sparse", "model")
+        shown = ("rows", "metric", "dtype", "ids", "fields", "dim", "text", "sparse", "model", "vectors")
         print_json({"imported": count, **{name: getattr(after, name) for name in shown}})
     else:
-        kinds = {f"vectors of {after.dim} dimensions": after.dim, "text": after.text, "sparse vectors": after.sparse}
+        kinds: dict[str, object] = {
+            f"vectors of {after.dim} dimensions": after.dim,
+            **{f"vectors in {name}": True for name in after.vectors},
+            "text": after.text,
+            "sparse vectors": after.sparse,
+        }
         contents = " and ".join(name for name, present in kinds.items() if present)
-        lacking = "" if after.dim else " but no dense vectors"
+        lacking = "" if after.dim or after.vectors else " but no dense vectors"
         print_line(f"Imported {count:,} rows. {database} now has {after.rows:,}, with {contents}{lacking}.")
         if after.dim:
             print_line(f"metric: {after.metric}, dtype: {after.dtype}{f', model: {after.model}' * bool(after.model)}")

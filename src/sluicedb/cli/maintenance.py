@@ -1,4 +1,4 @@
-"""The commands that look after a collection (info, index, compact, verify and backup) or the installation (doctor)."""
+"""Commands that look after a collection, from `info` to `restore`, or the installation: `doctor`."""
 
 import platform
 from dataclasses import asdict
@@ -10,7 +10,7 @@ from rich.filesize import decimal
 from typer import Argument, Exit, Option
 
 import sluicedb
-from sluicedb.cli.options import Database, Device, Json, Timeout, open_existing
+from sluicedb.cli.options import Database, Device, Json, Timeout, VectorField, open_existing, vector_field_of
 from sluicedb.cli.terminal import console, print_json, print_line, print_outcome, printable, progress, table
 
 PACKAGES = ("sluicedb", "numpy", "numba", "llvmlite", "torch", "triton")
@@ -42,6 +42,8 @@ def _describe(name: str, value: Any) -> str:
     """Format one attribute of `Collection.info` for people."""
     if value is None:
         return "not settled yet" if name in ("dim", "dtype", "ids") else "none"
+    if isinstance(value, list):
+        return printable(", ".join(value)) or "none"
     if isinstance(value, dict):
         return ", ".join(f"{key} {number:.6g}" for key, number in value.items() if number is not None)
     if isinstance(value, bool):
@@ -56,17 +58,20 @@ def index(
     subvectors: Annotated[int | None, Option(help="Subvectors in a code; one per 4 dimensions.")] = None,
     bits: Annotated[int, Option(help="Bits for each subvector, from 4 to 8.")] = 8,
     drop: Annotated[bool, Option("--drop", help="Remove the index instead.")] = False,
+    vector_field: VectorField = None,
     device: Device = "auto",
     timeout: Timeout = None,
     as_json: Json = False,
 ) -> None:
     """Train an IVF-PQ index for `search --approximate`, in place of any other. Later writes keep it current."""
     with open_existing(database, device, read_only=False, timeout=timeout) as db:
+        name, _ = vector_field_of(db.info(), vector_field)
         if drop:
-            db.drop_index()
+            db.drop_index(field=vector_field)
         else:
-            db.create_index(recall, lists=lists, subvectors=subvectors, bits=bits)
-        settings = db.info().index
+            db.create_index(recall, lists=lists, subvectors=subvectors, bits=bits, field=vector_field)
+        details = db.info()
+    settings = details.vectors[name]["index"] if name in details.vectors else details.index
     print_outcome(as_json, {"index": settings}, f"Index: {_describe('index', settings)}")
 
 
@@ -91,6 +96,21 @@ def backup(
         details = copy.info()
     sentence = f"Copied {details.rows:,} rows, {decimal(details.bytes)}, to {target}"
     print_outcome(as_json, {"rows": details.rows, "bytes": details.bytes}, sentence)
+
+
+def restore(
+    database: Database,
+    source: Annotated[Path, Argument(metavar="BACKUP", help="A folder that `sluicedb backup` made.")],
+    timeout: Timeout = None,
+    as_json: Json = False,
+) -> None:
+    """Replace everything in a collection by a backup. Programs that have it open follow."""
+    with open_existing(database, read_only=False, timeout=timeout) as db, progress("Restoring", measured=False):
+        before = len(db)
+        db.restore(source)
+        rows = len(db)
+    sentence = f"Restored {rows:,} rows from {source}, in place of {before:,}."
+    print_outcome(as_json, {"rows": rows, "rows_before": before}, sentence)
 
 
 def verify(database: Database, as_json: Json = False) -> None:

@@ -25,6 +25,7 @@ K = Annotated[int, Option("-k", min=1, help="Hits for each query.")]
 Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N. AMD GPUs are also cuda.")]
 Database = Annotated[Path, Argument(help="The collection's folder.")]
 Fields = Annotated[list[str] | None, Option("--field", help="A field or dotted path to show. Repeatable.")]
+VectorField = Annotated[str | None, Option(help="A named vector field to use, in place of the default one.")]
 Json = Annotated[bool, Option("--json", help="Print JSON instead of text.")]
 Timeout = Annotated[float | None, Option(min=0, help="Seconds to wait for another writer; without limit unless given.")]
 Where = Annotated[str | None, Option(help='A filter, as JSON: {"year": {"$gte": 2020}}')]
@@ -61,6 +62,21 @@ def parse_ids(db: "sluicedb.Collection", texts: list[str]) -> list[Any]:
         if not re.fullmatch(pattern, text):
             raise InputError(f"this collection's ids are {noun}, and {text!r} is not one")
     return list(map(parse, texts))
+
+
+def vector_field_of(info: "sluicedb.Info", option: str | None) -> tuple[str, str]:
+    """The name and metric of the vector field that --vector-field names, or else of the default or the only one."""
+    from sluicedb.store.schema.fields import DEFAULT_VECTOR, unknown_name_error
+
+    metrics = {name: each["metric"] for name, each in info.vectors.items()}
+    if info.dim or not metrics:
+        metrics[DEFAULT_VECTOR] = info.metric
+    if option is None and DEFAULT_VECTOR not in metrics and len(metrics) > 1:
+        raise InputError(f"there is no default vector field; pass --vector-field with one of {', '.join(metrics)}")
+    name = option or (DEFAULT_VECTOR if DEFAULT_VECTOR in metrics else next(iter(metrics)))
+    if name not in metrics:
+        raise unknown_name_error("vector field", name, list(metrics))
+    return name, metrics[name]
 
 
 def check_fields(db: "sluicedb.Collection", names: list[str] | None) -> None:

@@ -52,7 +52,12 @@ def get(
             total, batches = len(found), iter([found])
         else:
             total, batches = db.count(condition := parse_where(where)), db.batches(condition, BATCH_ROWS)
-        present = {"text": info.text, "vector": vectors and info.dim, "sparse": vectors and info.sparse}
+        present = {
+            "text": info.text,
+            "vector": vectors and info.dim,
+            **dict.fromkeys(info.vectors, vectors),
+            "sparse": vectors and info.sparse,
+        }
         parts = [name for name, wanted in present.items() if wanted]
         rows = itertools.islice(_to_dicts(batches, parts, fields), limit)
         if as_json:
@@ -70,15 +75,17 @@ def _to_dicts(
 ) -> Iterator[dict[str, Any]]:
     """Yield each row's id, the named `parts` of it, and its metadata, which `fields` may narrow."""
     for batch in batches:
-        columns: list[Any] = [getattr(batch, "vectors" if part == "vector" else part) for part in parts]
-        columns = [column["vector"] if isinstance(column, dict) else column for column in columns]
+        columns = [_part(batch, part) for part in parts]
         for name, metadata, *values in zip(batch.ids, batch.metadata, *columns, strict=True):
-            row = {"id": name, **dict(zip(parts, values, strict=True))}
-            if "vector" in row:
-                row["vector"] = None if row["vector"] is None else row["vector"].astype(float).tolist()
-            if "sparse" in row:
-                row["sparse"] = {str(index): weight for index, weight in row["sparse"].items()}
-            yield row | {"metadata": pick_fields(metadata, fields)}
+            yield {"id": name, **dict(zip(parts, values, strict=True)), "metadata": pick_fields(metadata, fields)}
+
+
+def _part(batch: "sluicedb.Records", name: str) -> list[Any]:
+    """Each row's text, sparse vector or vector of a field, as JSON can hold it."""
+    if name in ("text", "sparse"):
+        return batch.text if name == "text" else batch.sparse
+    vectors = batch.vectors[name] if isinstance(batch.vectors, dict) else batch.vectors
+    return [None if vector is None else vector.astype(float).tolist() for vector in vectors]
 
 
 def delete(

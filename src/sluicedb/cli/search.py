@@ -15,6 +15,7 @@ from sluicedb.cli.options import (
     Device,
     Fields,
     Json,
+    VectorField,
     VectorsOn,
     Where,
     check_fields,
@@ -23,6 +24,7 @@ from sluicedb.cli.options import (
     parse_ids,
     parse_where,
     pick_fields,
+    vector_field_of,
 )
 from sluicedb.cli.terminal import TABLE_ROWS, id_column, number_column, print_json, print_rows, progress, table_fields
 from sluicedb.core import memory
@@ -47,6 +49,7 @@ def search(
     vector: Annotated[str | None, Option(help="A query, as numbers: 0.1,0.2,0.3")] = None,
     like: Annotated[str | None, Option(help="Search with this id's vector, and leave it out.")] = None,
     queries: Annotated[Path | None, Option(help="A file of queries: .npy, .fvecs, .fbin and the like.")] = None,
+    vector_field: VectorField = None,
     sparse: Annotated[str | None, Option(help='A sparse query, as JSON: {"7": 0.5, "12": 2}')] = None,
     weights: Annotated[
         list[str] | None, Option("--weight", help="KIND=NUMBER, such as text=2, in a fused search. Repeatable.")
@@ -70,16 +73,19 @@ def search(
     vectors = sum(option is not None for option in (vector, like, queries))
     if vectors > 1 or not (vectors or question is not None or sparse is not None):
         raise BadParameter("give a question, --sparse, or one of --vector, --like and --queries")
+    if vector_field and not vectors:
+        raise BadParameter("--vector-field goes with --vector, --like or --queries")
     if by and (question is None or (vectors and by != "words")):
         raise BadParameter("--by needs a question, and only --by words can go with a vector")
     if threshold is not None and (k or group_by or weights or approximate):
         raise BadParameter("--threshold cannot go with -k, --group-by, --weight or --approximate")
     with open_existing(database, device, vectors_on=vectors_on) as db, progress("Searching", measured=False):
-        info, query = db.info(), {}
+        info, query = db.info(), dict[str, Any]()
         check_fields(db, fields)
         excluded = parse_ids(db, [*(exclude or []), *([] if like is None else [like])])
+        field, vector_metric = vector_field_of(info, vector_field) if vectors else ("vector", info.metric)
         if like is not None:
-            query["vector"] = _vector_of(db, excluded[-1])
+            query["vector"] = _vector_of(db, excluded[-1], field)
         elif queries:
             query["vector"] = map_vectors(local_path(queries, "--queries"))
         elif vector is not None:
@@ -88,7 +94,9 @@ def search(
             query |= _question_query(question, "words" if vectors else by, info)
         if sparse is not None:
             query["sparse"] = column_values.to_sparse([sparse], "--sparse", None)
-        metric = "fused" if len(query) > 1 else SCORE_NAMES.get(next(iter(query)), info.metric)
+        metric = "fused" if len(query) > 1 else SCORE_NAMES.get(next(iter(query)), vector_metric)
+        if field != "vector":
+            query["vector"] = {field: query["vector"]}
         options: dict[str, Any] = {"where": parse_where(where), "exclude": excluded}
         if threshold is None:
             options |= {"group_by": group_by, "weights": _parse_weights(weights), "approximate": approximate}
@@ -120,14 +128,17 @@ def _print_hits(found: "sluicedb.Found", metric: str, has_text: bool, shown: lis
     print_rows([*fixed, *["text"] * has_text, *shown], rows, sum(map(len, lists[0])), "hits")
 
 
-def _vector_of(db: "sluicedb.Collection", name: int | str) -> Any:
+def _vector_of(db: "sluicedb.Collection", name: Any, field: str) -> Any:
     """The stored vector of one id, as a batch of one query."""
-    if db.dim == 0:
-        raise InputError("--like needs vectors, and this collection has none")
     try:
-        return db.get([name]).vectors
+        vectors = db.get([name]).vectors
     except KeyError as error:
         raise InputError(error.args[0]) from None
+    if vectors is None:
+        raise InputError("--like needs vectors, and this collection has none")
+    if (vectors := vectors[field] if isinstance(vectors, dict) else vectors)[0] is None:
+        raise InputError(f"the row with the id {name!r:.60} has no vector in {field!r}")
+    return vectors
 
 
 def _question_query(question: str, by: MatchBy | None, info: "sluicedb.Info") -> dict[str, Any]:
@@ -158,20 +169,21 @@ def duplicates(
         float | None, Option(help=f"The worst score to report; {DUPLICATE_COSINE} under cosine unless given.")
     ] = None,
     where: Where = None,
+    vector_field: VectorField = None,
     device: Device = "auto",
     vectors_on: VectorsOn = "auto",
     as_json: Json = False,
 ) -> None:
     """List every pair of rows that are nearly the same, the closest first."""
     with open_existing(database, device, vectors_on=vectors_on) as db, ExitStack() as stack:
-        metric = db.metric
+        _, metric = vector_field_of(db.info(), vector_field)
         if threshold is None and metric != "cosine":
             raise InputError(f"under {metric}, what is near depends on the data; pass --threshold")
         threshold, total = DUPLICATE_COSINE if threshold is None else threshold, 0
         files = {name: stack.enter_context(memory.spool()) for name in ("left", "right", "scores")}
         rows: list[list[Any]] = []
         with progress("Comparing", measured=False):
-            for batch in db.pair_batches(threshold, where=parse_where(where), ordered=True):
+            for batch in db.pair_batches(threshold, where=parse_where(where), ordered=True, field=vector_field):
                 total += len(batch.left)
                 first = itertools.islice(zip(*batch, strict=True), TABLE_ROWS - len(rows))
                 rows += ([left, right, f"{score:#.7g}"] for left, right, score in first)

@@ -48,8 +48,13 @@ def read(path: Path, mapping: ColumnMapping) -> Iterator[RowBatch]:
     with OPENERS[path.suffix.lower()](path) as found:
         mapping.seen.update(found)
         arrays = {name: array for name, array in found.items() if not mapping.is_skipped(name)}
-        vectors = arrays.pop(_vector_name(arrays, mapping))
-        total, dim = vectors.shape
+        named = {name: arrays.pop(name) for name in mapping.find_named_vectors(list(arrays))}
+        has_default = not named or mapping.vector_column or mapping.find_vector(list(arrays))
+        vectors = arrays.pop(_vector_name(arrays, mapping)) if has_default else None
+        shapes = [each.shape for each in (vectors, *named.values()) if each]
+        if any(len(shape) != 2 or shape[0] != shapes[0][0] for shape in shapes):
+            raise InputError(f"its arrays of vectors must be matrices with equally many rows, but are {shapes}")
+        total, dim = shapes[0][0], sum(shape[1] for shape in shapes)
         columns = {name: array for name, array in arrays.items() if array.shape == (total,)}
         if others := [name for name in arrays if name not in columns]:
             logger.warning("Leaving out arrays that do not hold one value for each vector: %s", ", ".join(others))
@@ -58,7 +63,8 @@ def read(path: Path, mapping: ColumnMapping) -> Iterator[RowBatch]:
             values = {name: _to_column(array.read(part)) for name, array in columns.items()}
             count, progress = part.stop - part.start, part.stop / total
             batch = column_values.to_batch(values, count, mapping, row_namer(part.start), progress)
-            yield batch._replace(vectors=vectors.read(part))
+            by_field = {name: array.read(part) for name, array in named.items()}
+            yield batch._replace(vectors=vectors.read(part) if vectors else None, named_vectors=by_field)
 
 
 def _vector_name(arrays: Arrays, mapping: ColumnMapping) -> str:

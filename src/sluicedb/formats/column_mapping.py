@@ -1,7 +1,7 @@
 """Which columns of a file are the id, the vector, the text, the sparse vector and the fields, and of what kinds."""
 
 import fnmatch
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple, Self
@@ -23,21 +23,26 @@ PANDAS_INDEX_PREFIX = "__index_level_"  # how pandas names an index in Parquet
 PANDAS_INDEX = f"{PANDAS_INDEX_PREFIX}0__"
 
 
+Vectors = NDArray[Any] | list[NDArray[Any] | None]  # a list if any row lacks its vector
+
+
 class RowBatch(NamedTuple):
     """Consecutive rows of a file, as every reader yields them."""
 
     ids: Column  # None if the file has none
-    vectors: NDArray[Any] | None
+    vectors: Vectors | None  # of the default vector field
     fields: dict[str, Column]  # with any text and sparse vectors, under their stored names
     rows: int  # how many
     progress: float  # the share of the file that has been read
     start: str  # where the rows begin, for errors, such as "line 12"
+    named_vectors: Mapping[str, Vectors] = {}
 
     def part(self, span: slice) -> Self:
         """Some consecutive rows of the batch."""
         ids, vectors = (None if values is None else values[span] for values in (self.ids, self.vectors))
         fields = {name: values[span] for name, values in self.fields.items()}
-        return self._replace(ids=ids, vectors=vectors, fields=fields, rows=span.stop - span.start)
+        named = {name: values[span] for name, values in self.named_vectors.items()}
+        return self._replace(ids=ids, vectors=vectors, fields=fields, named_vectors=named, rows=span.stop - span.start)
 
 
 @dataclass(frozen=True)
@@ -54,6 +59,8 @@ class ColumnMapping:
     sparse_column: str | None = None
     has_vectors: bool = True  # False for the table that goes with an array
     needs_vectors: bool = True  # False if text or sparse vectors will do
+    vector_fields: Sequence[str] = ()  # the collection's named ones, each read from the column of its name
+    vectors_optional: bool = False  # whether a row may lack its default vector
     skip: Sequence[str] = ()
     declared_kinds: dict[str, str] = field(default_factory=dict)  # by column, from --type
     stored_kinds: dict[str, str] = field(default_factory=dict)  # of the fields that the collection already has
@@ -64,10 +71,20 @@ class ColumnMapping:
     seen: set[str] = field(default_factory=set)  # the columns met so far; copies of the mapping share this set
     exported_fields: dict[str, str] = field(default_factory=dict)  # by column, from the file's exported schema
     exported_kinds: dict[str, str] = field(default_factory=dict)  # likewise
+    exported_vectors: Sequence[str] = ()  # the columns of vectors that it lists
 
     def with_schema(self, schema: ExportedSchema | None) -> Self:
         """A copy that also follows what `export` recorded in a file, if it recorded anything."""
-        return replace(self, exported_fields=schema.fields, exported_kinds=schema.kinds) if schema else self
+        if schema is None:
+            return self
+        optional = self.vectors_optional or bool(schema.vectors)
+        return replace(
+            self,
+            exported_fields=schema.fields,
+            exported_kinds=schema.kinds,
+            exported_vectors=list(schema.vectors),
+            vectors_optional=optional,
+        )
 
     def find_id(self, names: Sequence[str]) -> str | None:
         """The column of ids. It is an error if the option names one that is not there."""
@@ -84,6 +101,9 @@ class ColumnMapping:
         if found or not self.vector_column:
             return [found] if found else []
         return [name for name in names if name != PANDAS_INDEX and fnmatch.fnmatchcase(name, self.vector_column)]
+
+    def find_named_vectors(self, names: Sequence[str]) -> list[str]:
+        return [name for name in names if name in self.vector_fields and name not in self.skip]
 
     def find_text(self, names: Sequence[str]) -> str | None:
         return self._find(names, self.text_column, ["text"])
@@ -114,7 +134,7 @@ class ColumnMapping:
 
     def is_searchable(self, names: Sequence[str]) -> bool:
         """Whether these columns give rows something to search by. A table beside an array file needs nothing."""
-        if not self.has_vectors or self.find_vector(names):
+        if not self.has_vectors or self.find_vector(names) or self.find_named_vectors(names):
             return True
         return not self.needs_vectors and bool(self.find_text(names) or self.find_sparse(names))
 
@@ -142,7 +162,7 @@ class ColumnMapping:
         """
         found = (self.find_text(names), TEXT), (self.find_sparse(names), SPARSE)
         fields = {column: name for column, name in found if column}
-        taken = [*taken, *fields]
+        taken = [*taken, *fields, *self.find_named_vectors(names)]
         for name in names:
             bare = self._field_name(name)
             self.seen.update((name, bare))
@@ -190,7 +210,11 @@ class ColumnMapping:
     def _find(self, names: Sequence[str], option: str | None, usual: Sequence[str]) -> str | None:
         """The column that an option names, or else one with a usual name that is neither skipped nor a known field."""
         if option is None:
-            free = [name for name in names if name not in self.skip and name not in self.exported_fields]
+            free = [
+                name
+                for name in names
+                if name not in (*self.skip, *self.vector_fields) and name not in self.exported_fields
+            ]
             return _first_match(free, usual)
         return _first_match(names, [option, CLASH_PREFIX + option]) if option else None
 

@@ -19,7 +19,7 @@ from sluicedb.core import sequences
 from sluicedb.core.errors import InputError, InputTypeError
 from sluicedb.formats import text_cells
 from sluicedb.formats.cell_spellings import NUMPY_SCALAR
-from sluicedb.formats.column_mapping import SPELT_KINDS, ColumnMapping, RowBatch
+from sluicedb.formats.column_mapping import SPELT_KINDS, ColumnMapping, RowBatch, Vectors
 from sluicedb.formats.json_text import parse_json, to_json, unique_keys
 from sluicedb.store.schema import kinds, times
 from sluicedb.store.schema.columns import id_column as to_ids
@@ -40,7 +40,9 @@ def to_batch(
     id_column, vector_names = mapping.find_id(names), mapping.find_vector(names)
     if len(vector_names) > 1 or not mapping.is_searchable(names):
         raise mapping.no_vector_error(names)
-    matrix = to_vectors(columns[vector_names[0]], vector_names[0], name_row) if vector_names else None
+    convert = to_optional_vectors if mapping.vectors_optional else to_vectors
+    matrix = convert(columns[vector_names[0]], vector_names[0], name_row) if vector_names else None
+    named = {name: to_optional_vectors(columns[name], name, name_row) for name in mapping.find_named_vectors(names)}
     fields = {}
     for column, name in mapping.field_names(names, [id_column, *vector_names]).items():
         if name == SPARSE:
@@ -55,7 +57,7 @@ def to_batch(
             to_ids(ids, None, "\0")
     if ids is not None and ids.null_count:
         raise InputError(f"{name_row(pc.index(ids.is_null(), True).as_py())} has no id")
-    return RowBatch(ids, matrix, fields, count, progress, name_row(0))
+    return RowBatch(ids, matrix, fields, count, progress, name_row(0), named)
 
 
 def to_vectors(values: Values, name: str, name_row: RowNamer) -> NDArray[Any]:
@@ -70,6 +72,22 @@ def to_vectors(values: Values, name: str, name_row: RowNamer) -> NDArray[Any]:
         first = values[0].as_py()
         raise InputError(f"the column {name!r} must hold lists of numbers, but {name_row(0)} has {first!r:.40}")
     return to_matrix(values, name_row)
+
+
+def to_optional_vectors(values: Values, name: str, name_row: RowNamer) -> Vectors:
+    """As `to_vectors`, but a row may have no value."""
+    if isinstance(values, list):
+        rows = [row for row, value in enumerate(values) if value is not None]
+        present = [values[row] for row in rows]
+    else:
+        rows, present = (
+            np.flatnonzero(np.asarray(values.is_valid())).tolist(),
+            values.drop_null() if values.null_count else values,
+        )
+    if len(rows) == len(values):
+        return to_vectors(values, name, name_row)
+    found = dict(zip(rows, to_vectors(present, name, lambda at: name_row(rows[at])), strict=True)) if rows else {}
+    return [found.get(row) for row in range(len(values))]
 
 
 def _number_lists(rows: list[Any]) -> Column | None:

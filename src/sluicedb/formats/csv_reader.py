@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from sluicedb.core.errors import InputError
 from sluicedb.formats import column_values, text_cells
-from sluicedb.formats.column_mapping import BATCH_BYTES, PANDAS_INDEX, ColumnMapping, RowBatch
+from sluicedb.formats.column_mapping import BATCH_BYTES, PANDAS_INDEX, ColumnMapping, RowBatch, Vectors
 from sluicedb.formats.exported_schema import SCHEMA_KEY, ExportedSchema, from_json
 from sluicedb.formats.text_files import open_text
 from sluicedb.store.schema.fields import SPARSE
@@ -88,9 +88,10 @@ def read(path: Path, mapping: ColumnMapping) -> Iterator[RowBatch]:
         ids = values.pop(None, None)
         if ids is not None and ids.null_count:
             raise InputError(f"{block.name_row(pc.index(ids.is_null(), True).as_py())} has no id")
-        matrix = column_values.to_matrix(_parse_vectors(block, vector_names), block.name_row) if vector_names else None
+        matrix = _to_vectors(block, vector_names, mapping.vectors_optional) if vector_names else None
+        others = {name: _to_vectors(block, [name], optional=True) for name in mapping.find_named_vectors(names)}
         named = {str(name): column for name, column in values.items()}
-        yield RowBatch(ids, matrix, named, len(block.rows), block.progress, block.name_row(0))
+        yield RowBatch(ids, matrix, named, len(block.rows), block.progress, block.name_row(0), others)
 
 
 def read_schemas(path: Path, mapping: ColumnMapping) -> list[ExportedSchema]:
@@ -136,6 +137,16 @@ def _parse_column(block: CsvBlock, column: str, name: str | None, kind: str) -> 
     if kind == "decimal":  # which `export` writes as text, so a minus sign has an apostrophe
         texts = text_cells.unescape_formulas(texts)
     return text_cells.parse(texts, kind, column, block.name_row)
+
+
+def _to_vectors(block: CsvBlock, columns: list[str], optional: bool) -> Vectors:
+    """Parse one field's vectors. If they are `optional`, an empty cell in a column of whole vectors stands for none."""
+    if optional and len(columns) == 1:
+        cells = block.columns(*columns)
+        return column_values.to_optional_vectors(
+            pc.if_else(pc.equal(cells, ""), None, cells), columns[0], block.name_row
+        )
+    return column_values.to_matrix(_parse_vectors(block, columns), block.name_row)
 
 
 def _parse_vectors(block: CsvBlock, columns: list[str]) -> Column:

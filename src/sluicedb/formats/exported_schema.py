@@ -5,10 +5,13 @@ would be read differently: in the name of a last, empty column, or under a key o
 """
 
 import json
-from typing import NamedTuple
+from contextlib import suppress
+from dataclasses import asdict
+from typing import Any, NamedTuple
 
 from sluicedb.core.errors import FormatError
 from sluicedb.store.schema.kinds import TYPES
+from sluicedb.store.schema.vectors import Vector
 
 PARQUET_KEY = b"sluicedb"
 SCHEMA_KEY = "$sluicedb"  # no field's name starts with $
@@ -21,19 +24,23 @@ class ExportedSchema(NamedTuple):
     settings: dict[str, str]  # those of `SETTINGS` that the collection has
     fields: dict[str, str]  # each column's field
     kinds: dict[str, str]  # of each column but the vectors; the sparse vectors are written as text
+    vectors: dict[str, dict[str, Any]]  # the `dim`, `metric` and `dtype` of each vector field
 
     def as_json(self) -> str:
         return json.dumps(self._asdict())
 
 
 def from_json(text: str | bytes) -> ExportedSchema:
-    """Parse and check a recorded schema. It may lack `kinds`."""
+    """Parse and check a recorded schema. It may lack `kinds` and `vectors`."""
     try:
         value = json.loads(text)
     except json.JSONDecodeError:
         value = None
-    match {"kinds": {}, **value} if isinstance(value, dict) else None:
-        case {"settings": dict(settings), "fields": dict(fields), "kinds": dict(kinds)}:
-            if all(str(kind) in TYPES for kind in kinds.values()):
-                return ExportedSchema(*({key: str(each[key]) for key in each} for each in (settings, fields, kinds)))
+    match {"kinds": {}, "vectors": {}, **value} if isinstance(value, dict) else None:
+        case {"settings": dict(settings), "fields": dict(fields), "kinds": dict(kinds), "vectors": dict(vectors)}:
+            settings, fields, kinds = ({key: str(each[key]) for key in each} for each in (settings, fields, kinds))
+            with suppress(TypeError, ValueError):
+                if all(kind in TYPES for kind in kinds.values()):
+                    specs = {name: asdict(Vector(**spec)) for name, spec in vectors.items()}
+                    return ExportedSchema(settings, fields, kinds, specs)
     raise FormatError("what `sluicedb export` recorded in it about its collection is damaged")

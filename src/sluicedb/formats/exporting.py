@@ -12,6 +12,8 @@ A *field* is a collection's metadata field, never an Arrow field. `ExportedSchem
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -21,7 +23,6 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from sluicedb.core import sequences
-from sluicedb.core.errors import InputError
 from sluicedb.core.files.paths import replacing
 from sluicedb.formats import text_cells
 from sluicedb.formats.column_mapping import SPELT_KINDS, ColumnMapping
@@ -37,6 +38,7 @@ BATCH_ROWS = 2**14
 BATCH_COMPONENTS = 2**22
 WRITTEN_BYTES = 2**26  # of text and fields, formatted at a time
 DEFAULTS = {"metric": "cosine", "dtype": "float32"}  # what an import assumes of a file without a schema
+VECTOR_SETTINGS = ("dim", "metric", "dtype")
 NOT_TEXT = "|".join(text_cells.PATTERNS.values())  # cells that an import of CSV would not take for plain text
 TEXT = pa.large_string()
 # The float32 values whose shortest digits do not come back through JSON's numbers: "-0" is the integer 0, and
@@ -50,23 +52,42 @@ class SchemaNeeded(Exception):
     """The rows that are being written would not be imported as they are without a recorded schema."""
 
 
+class VectorMissing(Exception):
+    """A row lacks a vector. Older Arrow releases cannot read a null among Parquet's lists of a fixed size."""
+
+
 def export(db: Collection, where: Any, path: Path, plain: bool, show: Callable[[float], None]) -> int:
     """Write the rows that pass a filter, and return their number. `show` is told the share that is done.
 
     A `plain` file never gets the schema.
     """
+    suffix = path.suffix.lower()
+    write = partial(_write, db, where, path, show)
     try:
-        return _write(db, where, path, show, record=not plain and path.suffix.lower() == ".parquet", check=not plain)
+        return write(WRITERS[suffix], record=not plain and suffix == ".parquet", check=not plain)
     except SchemaNeeded:
-        return _write(db, where, path, show, record=True, check=False)
+        return write(WRITERS[suffix], record=True, check=False)
+    except VectorMissing:
+        return write(_write_parquet_with_gaps, record=not plain, check=False)
 
 
-def _write(db: Collection, where: Any, path: Path, show: Callable[[float], None], *, record: bool, check: bool) -> int:
+def _write(
+    db: Collection,
+    where: Any,
+    path: Path,
+    show: Callable[[float], None],
+    writer: Callable[..., None],
+    *,
+    record: bool,
+    check: bool,
+) -> int:
     """Write one snapshot, and return its number of rows.
 
     With `record`, the file gets the schema. Otherwise, with `check`, this raises SchemaNeeded if it should have had it.
     """
-    total, batches = db.count(where), db.batches(where, min(BATCH_ROWS, BATCH_COMPONENTS // (db.dim or 1)))
+    info = db.info()
+    components = (info.dim or 1) + sum(each["dim"] for each in info.vectors.values())
+    total, batches = db.count(where), db.batches(where, max(1, min(BATCH_ROWS, BATCH_COMPONENTS // components)))
     first = next(batches, None) or db.get([])
     suffix, written = path.suffix.lower(), 0
     schema = _schema_of(db, first)
@@ -75,8 +96,6 @@ def _write(db: Collection, where: Any, path: Path, show: Callable[[float], None]
     def tables() -> Iterator[ArrowTable]:
         nonlocal written
         for batch in itertools.chain([first], batches):
-            if isinstance(batch.vectors, dict | list):
-                raise InputError("named vector fields, and rows that lack a vector, cannot be exported; make a backup")
             table = head if batch is first else _to_table(batch, schema, suffix)
             for span in slices_by_size(row_bytes(table, np.arange(len(table))), WRITTEN_BYTES):
                 yield table[span]
@@ -85,22 +104,29 @@ def _write(db: Collection, where: Any, path: Path, show: Callable[[float], None]
 
     rows = _check_round_trip(tables(), schema, suffix == ".csv") if check and not record and len(head) else tables()
     with replacing(path) as file:
-        WRITERS[suffix](file, rows, head, schema if record else None)
+        writer(file, rows, head, schema if record else None)
     return written
 
 
 def _schema_of(db: Collection, first: Records) -> ExportedSchema:
     """Describe a collection, as of the snapshot that the rows `first` are from."""
     head = first.to_arrow()
-    info, columns = db.info(), [name for name in head.column_names if name not in ROW_COLUMNS]
+    info, vector_columns = db.info(), _vector_columns(head)
+    columns = [name for name in head.column_names if name not in (*ROW_COLUMNS, *vector_columns)]
+    specs = {"vector": asdict(info), **info.vectors} if info.dim else info.vectors
+    vectors = {name: {key: specs[name][key] for key in VECTOR_SETTINGS} for name in vector_columns if name in specs}
     settings = {name: value for name in SETTINGS if (value := getattr(info, name))}
-    kinds = {column.name: KINDS.get(column.type, "text") for column in head.schema if column.name != "vector"}
+    kinds = {column.name: KINDS.get(column.type, "text") for column in head.schema if column.name not in vector_columns}
     # A field that was added since the snapshot comes last, and has no column.
     fields = dict(zip(columns, info.fields, strict=False))
     for column, name in fields.items():  # these two kinds are handed out in other types than they are stored in
         if head[column].type not in KINDS:
             kinds[column] = "decimal" if info.fields[name] == "decimal" else JSON
-    return ExportedSchema(settings, fields, kinds)
+    return ExportedSchema(settings, fields, kinds, vectors)
+
+
+def _vector_columns(table: ArrowTable) -> list[str]:
+    return [column.name for column in table.schema if pa.types.is_fixed_size_list(column.type)]
 
 
 def _to_table(rows: Records, schema: ExportedSchema, suffix: str) -> ArrowTable:
@@ -130,6 +156,8 @@ def _check_round_trip(tables: Tables, schema: ExportedSchema, is_csv: bool) -> I
     margins: Counter[str] = Counter()  # for each column, cells that can only be text minus cells that look typed
     for at, table in enumerate(tables):
         if (not at and _columns_need_schema(schema, table.column_names, is_csv)) or _lacks_text_to_search(table):
+            raise SchemaNeeded
+        if any(name != "vector" or table[name].null_count for name in schema.vectors):
             raise SchemaNeeded
         for column in ("id", *{"text"}.intersection(table.column_names), *schema.fields):
             is_list = pa.types.is_list(table[column].type)
@@ -178,11 +206,25 @@ def _would_be_trimmed(texts: Column) -> bool:
 
 def _write_parquet(file: BinaryIO, tables: Tables, first: ArrowTable, schema: ExportedSchema | None) -> None:
     """Write Parquet, with page checksums. Only fields are dictionary-encoded."""
-    fields = [name for name in first.column_names if name not in ROW_COLUMNS]
+    fields = [name for name in first.column_names if name not in (*ROW_COLUMNS, *_vector_columns(first))]
     arrow_schema = first.schema.with_metadata({PARQUET_KEY: schema.as_json()}) if schema else first.schema
     with pq.ParquetWriter(file, arrow_schema, use_dictionary=fields, write_page_checksum=True) as out:
         for table in tables:
+            if any(table[name].null_count for name in _vector_columns(table)):
+                raise VectorMissing
             out.write_table(table)
+
+
+def _write_parquet_with_gaps(file: BinaryIO, tables: Tables, first: ArrowTable, schema: ExportedSchema | None) -> None:
+    """Write Parquet whose vectors are lists of no fixed size."""
+
+    def loosen(table: ArrowTable) -> ArrowTable:
+        for name in _vector_columns(table):
+            lists = sequences.with_elements(vectors := single_array(table[name]), vectors.flatten())
+            table = table.set_column(table.column_names.index(name), name, lists)
+        return table
+
+    _write_parquet(file, map(loosen, tables), loosen(first), schema)
 
 
 def _write_jsonl(file: BinaryIO, tables: Tables, first: ArrowTable, schema: ExportedSchema | None) -> None:
@@ -191,11 +233,12 @@ def _write_jsonl(file: BinaryIO, tables: Tables, first: ArrowTable, schema: Expo
     Each line is put together from one piece for each column, such as `{"id": 7` or `, "year": 2024`, and an ending. The
     id is first and never missing, so its piece opens the object. Any schema is one more member of the first line.
     """
-    names = sorted(first.column_names, key=lambda name: name in VECTOR_FORMATTERS)  # vectors are long, so they go last
+    formatters = {"sparse": _sparse_texts, **dict.fromkeys(_vector_columns(first), _vector_texts)}
+    names = sorted(first.column_names, key=lambda name: name in formatters)  # vectors are long, so they go last
     keys = [(", " if at else "{") + f"{to_json(name)}: " for at, name in enumerate(names)]
     schema_member = f', "{SCHEMA_KEY}": {schema.as_json()}' if schema else ""
     for table in tables:
-        members = map(_concat, keys, (VECTOR_FORMATTERS.get(name, _to_json)(table[name]) for name in names))
+        members = map(_concat, keys, (formatters.get(name, _to_json)(table[name]) for name in names))
         ends = pa.array([schema_member + "}\n", *["}\n"] * (len(table) - 1)], TEXT)
         schema_member = ""
         _write_lines(file, *(member.fill_null("") for member in members), ends)
@@ -212,8 +255,8 @@ def _write_csv(file: BinaryIO, tables: Tables, first: ArrowTable, schema: Export
     for table in tables:
         parts: list[Column | str] = []
         for name in table.column_names:
-            if name == "vector":  # most of the file, and never missing or with a quote to double
-                parts += [",", '"[', _join_numbers(table[name]), ']"']
+            if pa.types.is_fixed_size_list(table[name].type):  # most of the file, and never with a quote to double
+                parts += [",", _concat('"[', _join_numbers(table[name]), ']"').fill_null("")]
             else:
                 values = table[name]
                 texts = _quote(_sparse_texts(values)) if name == "sparse" else _to_cells(values, verbatim=bool(schema))
@@ -263,6 +306,10 @@ def _concat(*texts: Column | str) -> Column:
     return pc.binary_join_element_wise(*parts)
 
 
+def _vector_texts(vectors: Column) -> Column:
+    return _concat("[", _join_numbers(vectors), "]")
+
+
 def _sparse_texts(sparse: Column) -> Column:
     indices, values = (_join_numbers(pc.struct_field(sparse, name)) for name in ("indices", "values"))
     return _concat('{"indices": [', indices, '], "values": [', values, "]}")
@@ -283,5 +330,4 @@ def _float32_texts(numbers: Column) -> Column:
     return pc.replace_with_mask(texts, fragile, pa.array(map(repr, values[fragile].tolist()), TEXT))
 
 
-VECTOR_FORMATTERS = {"vector": lambda vectors: _concat("[", _join_numbers(vectors), "]"), "sparse": _sparse_texts}
 WRITERS = {".parquet": _write_parquet, ".jsonl": _write_jsonl, ".csv": _write_csv}

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from sluicedb.core.errors import FormatError, InputError
 from sluicedb.core.sizes import slices
@@ -11,8 +11,9 @@ from sluicedb.formats.column_mapping import ColumnMapping, RowBatch
 from sluicedb.formats.documents import PASSAGE_ID
 from sluicedb.formats.exported_schema import ExportedSchema
 from sluicedb.store.collection import Collection
-from sluicedb.store.schema.fields import SPARSE, TEXT, unknown_name_error
+from sluicedb.store.schema.fields import DEFAULT_VECTOR, SPARSE, TEXT, unknown_name_error
 from sluicedb.store.schema.kinds import KINDS, TYPES
+from sluicedb.store.schema.vectors import Vector
 
 EMBEDDED_ROWS = 512  # rows embedded and then written at a time
 
@@ -40,6 +41,24 @@ def parse_type_option(option: str) -> tuple[str, str]:
     return column, kind
 
 
+def parse_vector_field_option(option: str) -> tuple[str, Vector]:
+    """Split the value of --vector-field into a name and a declaration."""
+    name, _, settings = option.rpartition("=")
+    dim, *others = settings.split(",")
+    if not name or not dim.isdecimal() or len(others) > 2:
+        raise InputError(f"--vector-field is {option!r}; it needs NAME=DIM[,METRIC[,DTYPE]], such as image=512,dot")
+    return name, Vector(int(dim), *cast(list[Any], others))
+
+
+def common_vectors(path: Path, schemas: Sequence[ExportedSchema]) -> dict[str, Vector]:
+    """The vector fields that the schemas record. It is an error if they disagree about a named one."""
+    fields: dict[str, Vector] = {}
+    for name, spec in (item for schema in schemas for item in schema.vectors.items()):
+        if fields.setdefault(name, Vector(**spec)) != Vector(**spec) and name != DEFAULT_VECTOR:
+            raise InputError(f"{path}: its files differ in the vector field {name!r}; import them one by one")
+    return fields
+
+
 def read_ahead(batches: Iterator[RowBatch]) -> Iterator[RowBatch]:
     """Pass batches through, and decode the next on another thread while each is written."""
     with ThreadPoolExecutor(1) as pool:
@@ -51,12 +70,9 @@ def read_ahead(batches: Iterator[RowBatch]) -> Iterator[RowBatch]:
 
 
 def refuse_stray_vectors(batches: Iterator[RowBatch], path: Path, mapping: ColumnMapping) -> Iterator[RowBatch]:
-    """Pass batches through, unless they lack vectors and have a field that looks like vectors under another name.
-
-    A collection whose first rows have no vectors can never take any.
-    """
+    """Pass batches through, unless they lack vectors and have a field that looks like vectors under another name."""
     for batch in batches:
-        for name, values in batch.fields.items() if batch.vectors is None else ():
+        for name, values in batch.fields.items() if batch.vectors is None and not batch.named_vectors else ():
             if KINDS.get(values.type) == "list of float" and not mapping.declared_kind(name, name):
                 raise InputError(
                     f"{path} has no column 'vector', but {name!r} holds lists of floats; pass --vector-column {name}, "
@@ -113,7 +129,10 @@ def write_batches(
         for batch in batches:
             start, fields = batch.start, dict(batch.fields)
             text, sparse = fields.pop(TEXT, None), fields.pop(SPARSE, None)
-            yield batch.ids, batch.vectors, fields, text, sparse
+            vectors: Any = batch.vectors
+            if batch.named_vectors or isinstance(vectors, list):
+                vectors = {**batch.named_vectors, **({} if vectors is None else {DEFAULT_VECTOR: vectors})}
+            yield batch.ids, vectors, fields, text, sparse
             start = None
             show(batch.progress)
 
@@ -128,7 +147,10 @@ def write_batches(
 def replace_documents(
     db: Collection, path: Path, names: Sequence[str], batches: Iterator[RowBatch], show: Callable[[float], None]
 ) -> int:
-    """Upsert the passages of the named documents, and delete those that only their older versions had."""
+    """Upsert the passages of the named documents, and delete those that only their older versions had.
+
+    Call it in a transaction, so that readers see the old passages or the new, and never a mixture.
+    """
     sources, stored = set(names), (str(name) for batch in db.batches() for name in batch.ids)
     outdated = {name for name in stored if (found := PASSAGE_ID.fullmatch(name)) and found[1] in sources}
 

@@ -69,7 +69,8 @@ def _to_batch(lines: Lines, mapping: ColumnMapping, progress: float) -> RowBatch
     and in one with an infinity, which may have been a finite number that is too large.
     """
     columns, written = _to_columns(lines, mapping, parse_json), None
-    vector = mapping.find_vector(list(columns))  # an infinity in a vector is refused later anyway
+    # An infinity in a vector is refused later anyway.
+    vector = [*mapping.find_vector(list(columns)), *mapping.vector_fields]
     for name, values in columns.items():
         kind = mapping.declared_kind(name, name.removeprefix(CLASH_PREFIX))
         elements = [] if name in vector else _elements(values)
@@ -81,7 +82,8 @@ def _to_batch(lines: Lines, mapping: ColumnMapping, progress: float) -> RowBatch
                 _check_magnitudes(written[name], name, lines)
         if mapping.exported_kinds.get(name) == JSON and kind not in TEXT_KINDS:
             columns[name] = [value if value is None else json_text.loads(json.dumps(value)) for value in values]
-    columns = {name: [None] * len(lines) for name in mapping.exported_kinds} | columns  # a missing value has no key
+    absent = [*mapping.exported_kinds, *mapping.exported_vectors]  # a missing value has no key
+    columns = {name: [None] * len(lines) for name in absent} | columns
     return column_values.to_batch(columns, len(lines), mapping, lambda row: lines[row][0], progress)
 
 

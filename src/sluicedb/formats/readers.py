@@ -72,9 +72,10 @@ def read_schemas(path: Path, encoding: str) -> list[ExportedSchema]:
         return list(reader.read_schemas(path, ColumnMapping(encoding=encoding)))
 
 
-def document_names(path: Path, mapping: ColumnMapping) -> list[str]:
+def document_names(path: Path, encoding: str) -> list[str]:
     """The name of each text or Markdown document that a path stands for. Empty for any other kind of file."""
-    if _reader_for(path) is documents and _read_vectors(path, mapping) is None:
+    any_numbers = ColumnMapping(id_column=vector_text.FIRST_COLUMN, vector_column="*", encoding=encoding)
+    if _reader_for(path) is documents and _read_vectors(path, any_numbers) is None:
         return list(documents.list_files(path))
     return []
 
@@ -130,14 +131,24 @@ def _join(vectors: Iterator[RowBatch], table: Iterator[RowBatch], path: Path, me
     """Put each row of a file of vectors beside the same row of a table. The two may be cut into any batches."""
     left, right, done = next(vectors, None), next(table, None), 0
     while left is not None and right is not None:
-        clashes = [*["id"] * (left.ids is not None and right.ids is not None), *left.fields.keys() & right.fields]
+        clashes = [
+            *["id"] * (left.ids is not None and right.ids is not None),
+            *left.fields.keys() & right.fields,
+            *left.named_vectors.keys() & right.named_vectors.keys(),
+        ]
         if clashes:
             raise InputError(f"{path} and {metadata} both have the column {clashes[0]!r}; remove it from one")
         count = min(left.rows, right.rows)
         one, other = left.part(slice(0, count)), right.part(slice(0, count))
         ids = other.ids if one.ids is None else one.ids
         yield RowBatch(
-            ids, one.vectors, one.fields | other.fields, count, min(left.progress, right.progress), right.start
+            ids,
+            one.vectors,
+            one.fields | other.fields,
+            count,
+            min(left.progress, right.progress),
+            right.start,
+            {**one.named_vectors, **other.named_vectors},
         )
         left = left.part(slice(count, left.rows)) if count < left.rows else next(vectors, None)
         right = right.part(slice(count, right.rows)) if count < right.rows else next(table, None)
