@@ -6,6 +6,7 @@ import sqlite3
 import numpy as np
 import pyarrow as pa
 import pytest
+from helpers import WINDOWS
 from store_model import all_bytes
 
 import sluicedb
@@ -64,6 +65,8 @@ def test_compact_leaves_no_byte_of_a_deleted_row(db, folder, rng, request, logge
     assert all(trace in all_bytes(folder) for trace in traces[:1] + traces[-1:])
     db.delete(where={"note": {"$contains": "SECRET"}})
     db.compact()
+    if WINDOWS:  # where a file stays until its last reader lets go
+        len(reader)
     assert not any(trace in all_bytes(folder) for trace in traces)
     assert (folder / "catalogue.sqlite-wal").stat().st_size == 0
     assert reader.get(ids[4]).metadata == [metadata[4]]

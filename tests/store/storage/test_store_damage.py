@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from helpers import not_on_windows
 from store_model import Model, contents, hits
 
 import sluicedb
@@ -174,7 +175,15 @@ def test_a_truncated_or_missing_file_is_named(stored, pattern, kept):
     assert kept is None or path.exists()
 
 
-@pytest.mark.parametrize("harm", [lambda path: flip(path, 100), lambda path: os.truncate(path, 100), Path.unlink])
+@pytest.mark.parametrize(
+    "harm",
+    [
+        lambda path: flip(path, 100),
+        pytest.param(lambda path: os.truncate(path, 100), marks=not_on_windows("a mapped file cannot be cut")),
+        pytest.param(Path.unlink, marks=not_on_windows("a mapped file cannot be deleted")),
+        lambda path: path.rename(path.with_name("moved")),
+    ],
+)
 def test_damage_to_an_open_segment_is_noticed(stored, harm):
     (path,) = stored.glob("*.segment")
     os.utime(path, (0, 0))  # so that the harm shows in its time, however coarse the clock
@@ -256,6 +265,7 @@ def test_a_write_notices_a_head_that_was_damaged_after_it_was_read(stored, shift
         db.delete(next(db.batches()).ids[0])
 
 
+@not_on_windows("an open collection cannot be removed")
 def test_a_replaced_folder_takes_no_writes_from_an_old_handle(db, folder):
     db.add(1, [1])
     shutil.rmtree(folder)

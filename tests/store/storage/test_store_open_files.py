@@ -1,7 +1,6 @@
 """What Windows makes hard must work on every system: files that are in use, and long or unusual paths."""
 
 import gc
-import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
@@ -96,6 +95,14 @@ def test_any_path_holds_a_collection_a_backup_and_an_index(tmp_path, small, name
     assert len(sluicedb.Index.load(tmp_path / name / "index", device="cpu")) == 2
 
 
+def test_compact_deletes_a_segment_that_is_marked_read_only(db, folder, small):
+    db.add(*rows(range(100), 0)[:2], [{"note": "SECRET"}] * 100)
+    next(folder.glob("*.segment")).chmod(0o444)
+    db.upsert(*rows(range(100), 1))
+    db.compact()
+    assert b"SECRET" not in all_bytes(folder)
+
+
 @only_windows
 def test_a_segment_that_another_program_has_open_is_removed_later(db, folder, small, caplog, impatient):
     db.add(*rows(range(100), 0)[:2], [{"note": "SECRET"}] * 100)
@@ -134,7 +141,7 @@ def test_a_save_waits_for_a_reader_and_never_harms_the_old_file(tmp_path, monkey
         with monkeypatch.context() as patch, pytest.raises(PermissionError):
             patch.setattr(filesystem.system, "BUSY_SECONDS", 0.02)
             new.save(path)
-        assert os.listdir(tmp_path) == ["index"] and len(sluicedb.Index.load(path, device="cpu")) == 2  # noqa: PTH208
+        assert list(tmp_path.iterdir()) == [path] and len(sluicedb.Index.load(path, device="cpu")) == 2
         monkeypatch.setattr(filesystem.system.time, "sleep", lambda _: reader.close())
         new.save(path)
     assert len(sluicedb.Index.load(path, device="cpu")) == 3

@@ -4,6 +4,7 @@ A block is its length, a checksum of its bytes, and the bytes; the header is the
 the one before, so blocks cannot be swapped. docs/storage.md has the layout.
 """
 
+import io
 import json
 import os
 import struct
@@ -16,6 +17,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from sluicedb.core.errors import FormatError
+from sluicedb.core.files.filesystem import open_file
 from sluicedb.core.files.paths import local_path, replacing
 from sluicedb.core.types import PathLike
 
@@ -128,7 +130,7 @@ def saving(path: PathLike, kind: FileFormat, header: dict[str, Any]) -> Iterator
 @contextmanager
 def loading(path: PathLike, kind: FileFormat) -> Iterator[BlockReader]:
     """Open a saved file, all of whose blocks the body must read."""
-    with local_path(path).open("rb") as file:
+    with io.BufferedReader(open_file(str(local_path(path)), "r")) as file:
         yield (blocks := BlockReader(file, kind))
         if blocks.left:
             raise blocks.damaged(f"{blocks.left} bytes follow its last block")

@@ -22,7 +22,7 @@ POSIX = sys.platform != "win32"
 
 claim, descriptor_limit, is_writable = system.claim, system.descriptor_limit, system.is_writable
 map_file, open_file, read_despite_lock = system.map_file, system.open_file, system.read_despite_lock
-sync, with_any_length = system.sync, system.with_any_length
+open_pinned, sync, with_any_length = system.open_pinned, system.sync, system.with_any_length
 
 
 class Access(NamedTuple):
@@ -100,6 +100,11 @@ class Directory(AbstractContextManager["Directory"]):
             access.grant(file.fileno())
         return file
 
+    def copy_access_list(self, source: str, target: str) -> None:
+        """On Windows, which has no permission bits, give one file the access control list of another."""
+        if sys.platform == "win32":
+            system.copy_access_list(self.path / source, self.path / target)
+
     def status(self, name: str) -> os.stat_result | None:
         """The `stat` of a name in the folder, or None if there is no such name."""
         try:
@@ -170,7 +175,8 @@ def try_lock(file: io.FileIO) -> bool:
 
 def unlock(file: io.FileIO) -> None:
     """Release a file's lock, if it holds one."""
-    unlock_descriptor(file.fileno())
+    with suppress(OSError):  # Windows reports that it holds none
+        unlock_descriptor(file.fileno())
 
 
 def on_fork(**handlers: Callable[[], object]) -> None:

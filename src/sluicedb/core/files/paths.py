@@ -78,6 +78,8 @@ def replacing_in(directory: Directory, name: str) -> Iterator[BinaryIO]:
     temporary_name, raw = temporary.new_file(directory, Access.of(old) if old else None)
     try:
         with io.BufferedWriter(raw) as file:
+            if old:
+                directory.copy_access_list(name, temporary_name)
             yield file
             file.flush()
             sync(file.fileno())

@@ -35,16 +35,23 @@ class Opened(Protocol):
 
 
 def open_file(path: str | Path, mode: str, permissions: int = 0o666, within: int | None = None) -> io.FileIO:
-    """Open an unbuffered file that a forked child cannot write to, and whose lock the child does not keep.
+    """Open an unbuffered file that a forked child cannot write to.
 
-    `within` is the descriptor of the folder that `path` is relative to.
+    If it is opened for writing, the child does not keep its lock either. `within` is the descriptor of the folder
+    that `path` is relative to.
     """
     process = os.getpid()
     file = io.FileIO(path, mode, opener=lambda name, flags: os.open(name, flags, permissions, dir_fd=within))
-    detach_on_fork(file)
+    if file.writable():
+        detach_on_fork(file)
     if os.getpid() != process:  # a signal handler forked in between
         _detach_all()
     return file
+
+
+def open_pinned(path: Path) -> io.FileIO:
+    """Open a file for reading, so that no other file can take its inode's number."""
+    return io.FileIO(path)
 
 
 def open_folder(path: str | Path, within: int | None, to_claim: bool) -> int:

@@ -12,6 +12,7 @@ import msvcrt
 import os
 import re
 import secrets
+import stat
 import sys
 import time
 from collections.abc import Callable
@@ -23,6 +24,8 @@ from types import SimpleNamespace
 import numpy as np
 from numpy.typing import NDArray
 
+from sluicedb.core.types import Result
+
 assert sys.platform == "win32"  # type checkers on other systems stop here
 
 GENERIC_READ, GENERIC_WRITE, DELETE = 0x80000000, 0x40000000, 0x10000
@@ -30,10 +33,11 @@ FILE_READ_DATA, FILE_ADD_FILE, FILE_ADD_SUBDIRECTORY, FILE_READ_ATTRIBUTES = 0x1
 SHARE_ALL, FILE_SHARE_WRITE = 0x7, 0x2
 CREATE_NEW, OPEN_EXISTING = 1, 3
 FILE_FLAG_BACKUP_SEMANTICS, FILE_FLAG_DELETE_ON_CLOSE = 0x02000000, 0x04000000  # the first lets a folder be opened
+DACL_SECURITY_INFORMATION = 4
 ERROR_SHARING_VIOLATION = 32
 CANNOT_FLUSH = 1, 5, 50, 87  # ERROR_INVALID_FUNCTION, ERROR_ACCESS_DENIED, ERROR_NOT_SUPPORTED, ERROR_INVALID_PARAMETER
 
-BUSY_SECONDS = 2.0  # how long a rename waits for a reader, a virus scanner or an indexer to close the file
+BUSY_SECONDS = 2.0  # how long to wait for a reader, a virus scanner or an indexer to close the file
 SHORT_PATH = 170  # this leaves room for a temporary folder and a file in it, within the usual limit of 259 characters
 REMOVED = re.compile(r"\.sluicedb-[0-9a-f]{16}\.removed")  # a removed file that somebody still has mapped
 
@@ -42,6 +46,9 @@ _kernel.CreateFileW.argtypes = LPCWSTR, DWORD, DWORD, LPVOID, DWORD, DWORD, HAND
 _kernel.CreateFileW.restype = HANDLE
 _kernel.FlushFileBuffers.argtypes = (HANDLE,)
 _kernel.CloseHandle.argtypes = (HANDLE,)
+_security = ctypes.WinDLL("advapi32")
+_security.GetFileSecurityW.argtypes = LPCWSTR, DWORD, LPVOID, DWORD, LPVOID
+_security.SetFileSecurityW.argtypes = LPCWSTR, DWORD, LPVOID
 
 
 def open_file(path: str | Path, mode: str, permissions: int = 0o666, within: int | None = None) -> io.FileIO:
@@ -49,6 +56,11 @@ def open_file(path: str | Path, mode: str, permissions: int = 0o666, within: int
     access = GENERIC_READ if mode == "r" else GENERIC_READ | GENERIC_WRITE
     creation = CREATE_NEW if "x" in mode else OPEN_EXISTING
     return io.FileIO(path, mode, opener=lambda *_: _open(path, access, creation=creation, flags=0))
+
+
+def open_pinned(path: Path) -> io.FileIO:
+    """Open a file for reading, so that it cannot be moved or removed. A rename that is just ending is waited for."""
+    return _patiently(lambda: io.FileIO(path))
 
 
 def open_folder(path: str | Path, within: int | None, to_claim: bool) -> int:
@@ -88,15 +100,7 @@ def read_despite_lock(path: Path) -> bytes:
 
 def replace(source: str | Path, target: str | Path, within: int | None = None, into: int | None = None) -> None:
     """Rename atomically, replacing whatever has the new name. This waits a little if either file is in use."""
-    deadline = time.monotonic() + BUSY_SECONDS
-    while True:
-        try:
-            Path(source).replace(target)
-            return
-        except PermissionError:  # a target that is open gives the same error as one that is protected
-            if time.monotonic() >= deadline:
-                raise
-            time.sleep(0.01)
+    _patiently(lambda: Path(source).replace(target))
 
 
 def remove(path: str | Path, within: int | None) -> None:
@@ -176,12 +180,32 @@ def map_file(descriptor: int) -> NDArray[np.uint8]:
     return np.asarray(SimpleNamespace(__array_interface__=interface, pages=pages))
 
 
+def copy_access_list(source: Path, target: Path) -> None:
+    """Give one file the access control list of another, as far as this user and the file system allow."""
+    size = DWORD()
+    _security.GetFileSecurityW(str(source), DACL_SECURITY_INFORMATION, None, 0, ctypes.byref(size))
+    listed = ctypes.create_string_buffer(size.value)
+    if _security.GetFileSecurityW(str(source), DACL_SECURITY_INFORMATION, listed, size, ctypes.byref(size)):
+        _security.SetFileSecurityW(str(target), DACL_SECURITY_INFORMATION, listed)
+
+
+def _patiently(call: Callable[[], Result]) -> Result:
+    """Repeat a call while it is denied, for BUSY_SECONDS. A file in use can give the same error as a protected one."""
+    deadline = time.monotonic() + BUSY_SECONDS
+    while time.monotonic() < deadline:
+        with suppress(PermissionError):
+            return call()
+        time.sleep(0.01)
+    return call()
+
+
 def _delete(path: Path) -> None:
     """Delete a file now or, if it is mapped, when the last process lets go of it. It may be marked for that already."""
     with suppress(FileNotFoundError, PermissionError):
         try:
             path.unlink()
         except PermissionError:
+            path.chmod(stat.S_IWRITE)  # a read-only file refuses too
             os.close(_open(path, DELETE, flags=FILE_FLAG_DELETE_ON_CLOSE))
 
 

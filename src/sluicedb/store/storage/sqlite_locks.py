@@ -21,6 +21,7 @@ import sys
 from io import FileIO
 from pathlib import Path
 
+from sluicedb.core.files.filesystem import open_pinned
 from sluicedb.store.storage.connection_lock import ConnectionLock
 
 if sys.platform != "win32":
@@ -62,7 +63,7 @@ class SharedDescriptors:
         """
         shared = _by_inode.get(_inode(path.stat()))
         if shared is None:
-            status = os.fstat((file := FileIO(path)).fileno())
+            status = os.fstat((file := open_pinned(path)).fileno())
             shared = _by_inode.setdefault(_inode(status), cls(status))
             shared._kept_open.append(file)
         shared._handles.add(handle)

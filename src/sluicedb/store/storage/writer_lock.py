@@ -127,7 +127,7 @@ def _has_queue(directory: Directory) -> bool:
     """Whether another writer has been waiting long."""
     with suppress(OSError):
         if directory.status(QUEUE_FILE):
-            with directory.open(QUEUE_FILE, "r") as queue:
+            with directory.open(QUEUE_FILE, "r+") as queue:
                 if not try_lock(queue):
                     return True
                 unlock(queue)
