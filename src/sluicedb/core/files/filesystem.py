@@ -112,6 +112,9 @@ class Directory(AbstractContextManager["Directory"]):
         except FileNotFoundError:
             return None
 
+    def has(self, name: str) -> bool:
+        return os.access(self._argument(name), os.F_OK, dir_fd=self._within)
+
     def holds(self, name: str, file: os.stat_result) -> bool:
         """Whether a name in the folder still leads to the file with this `stat`."""
         found = self.status(name)

@@ -125,12 +125,11 @@ def _acquire(
 
 def _has_queue(directory: Directory) -> bool:
     """Whether another writer has been waiting long."""
-    with suppress(OSError):
-        if directory.status(QUEUE_FILE):
-            with directory.open(QUEUE_FILE, "r+") as queue:
-                if not try_lock(queue):
-                    return True
-                unlock(queue)
+    if directory.has(QUEUE_FILE):
+        with suppress(OSError), directory.open(QUEUE_FILE, "r+") as queue:
+            if not try_lock(queue):
+                return True
+            unlock(queue)
     return False
 
 
