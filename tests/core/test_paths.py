@@ -41,7 +41,7 @@ def test_an_index_is_saved_at_home_and_never_at_an_address(home, kind):
     assert len(kind.load(Path("~/saved"), device="cpu")) == len(index)
     for path in NOT_PATHS:
         for call in index.save, kind.load:
-            with pytest.raises(ValueError, match=re.escape(str(path))):
+            with pytest.raises(ValueError, match=re.escape(repr(str(path)))):
                 call(path)
 
 
@@ -51,7 +51,7 @@ def test_a_collection_is_kept_at_home_and_never_at_an_address(home):
         assert sorted(home.iterdir()) == [home / "copy", db.path]
         for path in NOT_PATHS:
             for call in sluicedb.open, db.backup:
-                with pytest.raises(ValueError, match=re.escape(str(path))):
+                with pytest.raises(ValueError, match=re.escape(repr(str(path)))):
                     call(path)
 
 

@@ -343,8 +343,11 @@ def test_a_failed_write_keeps_the_old_file(overwrite, path):
 @pytest.mark.parametrize("error", [OSError(errno.EIO, "Input/output error"), KeyboardInterrupt()], ids=repr)
 @pytest.mark.parametrize(("step", "rows"), ROWS_BEFORE_STEP)
 def test_a_failed_sync_or_rename_raises_and_leaves_a_whole_file(overwrite, path, step, rows, error):
+    due = [step]
+
     def fail(number):
-        if number == step:
+        if number in due:
+            due.clear()  # on Windows, cleaning up takes a rename too
             raise error
 
     with pytest.raises(type(error)), watching_commit(fail):

@@ -95,7 +95,7 @@ def test_the_systems_error_keeps_its_type_and_number(db, monkeypatch, code, buil
     with monkeypatch.context() as patch:
         patch.setattr(os, "replace", fail)
         error = raised(db.compact, StorageError, built_in)
-    assert (error.errno, error.filename) == (code, "some.draft")
+    assert (error.errno, error.filename) == (code, "some.draft") and str(error).startswith(f"[Errno {code}]")
 
 
 def test_an_error_from_the_callers_batches_comes_back_as_it_was(db):

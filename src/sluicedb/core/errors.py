@@ -91,5 +91,8 @@ def as_storage_error(error: Exception) -> StorageError | None:
         kinds: list[type[StorageError]] = [StorageError, *StorageError.__subclasses__()]
         for kind in kinds:
             if type(error) in kind.__bases__:
-                return kind(error.errno, error.strerror, error.filename, None, error.filename2)
+                converted = kind(error.errno, error.strerror, error.filename)
+                if error.filename2:  # as an argument, it would follow a `winerror`, which Windows prints even if None
+                    converted.filename2 = error.filename2
+                return converted
     return None

@@ -112,11 +112,12 @@ def remove(path: str | Path, within: int | None) -> None:
     removed = Path(path).with_name(f".sluicedb-{secrets.token_hex(8)}.removed")
     try:
         replace(path, removed)
-    except PermissionError as error:
+    except OSError as error:
         if error.winerror == ERROR_SHARING_VIOLATION:
             raise BlockingIOError(errno.EAGAIN, "another program has the file open", str(path)) from error
-        raise
-    _delete(removed)
+        Path(path).unlink()  # a full disk may have no room for the new name
+    else:
+        _delete(removed)
 
 
 def list_folder(path: Path, descriptor: int) -> list[str]:
