@@ -58,7 +58,7 @@ def test_a_missing_id_is_reported_each_time(db):
 
 
 def test_unicode_survives_the_c_locale(tmp_path):
-    folder = tmp_path / "данные 検索 ?#%41"
+    folder = tmp_path / ("данные 検索 #%41" if sys.platform == "win32" else "данные 検索 ?#%41")
     with sluicedb.open(folder, metric="l2", device="cpu") as db:
         db.add(ODD_IDS, np.arange(len(ODD_IDS))[:, None], {"имя": ODD_IDS})
         assert db.get(ODD_IDS).metadata == [{"имя": name} for name in ODD_IDS]

@@ -70,7 +70,7 @@ def columns_of(value):
         yield from ((np.array([[value]]), True), ([np.array([value])], True))
 
 
-@pytest.mark.parametrize(("value", "want"), KEPT, ids=repr)
+@pytest.mark.parametrize(("value", "want"), KEPT, ids=range(len(KEPT)))
 def test_times_are_kept_and_found(db, value, want):
     for at, (column, is_list) in enumerate(columns_of(value)):
         db.add([at], [[1]], {f"v{at}": column})
