@@ -108,6 +108,13 @@ def test_settings_and_every_float32_come_back(run, suffix, given):
     round_trip(run, suffix)
 
 
+@pytest.mark.parametrize("suffix", SUFFIXES)
+def test_names_that_clash_only_together_come_back(run, suffix):
+    with sluicedb.open("source", device="cpu") as db:
+        db.add([1], [[1, 0]], {"id": [2], "metadata.id": [3]})
+    round_trip(run, suffix)
+
+
 def test_an_ordinary_collection_needs_no_note(run):
     with sluicedb.open("source", device="cpu") as db:
         titles = ["Emma", "1984", '=Say "no"']

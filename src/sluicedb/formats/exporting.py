@@ -182,11 +182,13 @@ def _columns_need_schema(schema: ExportedSchema, columns: list[str], is_csv: boo
     if not schema.settings.items() <= DEFAULTS.items() or not set(SPELT_KINDS).isdisjoint(schema.kinds.values()):
         return True
     mapping, has_vectors = ColumnMapping(), "vector" in columns
+    together = mapping.field_names(columns, ["id", "vector"])  # one column's name can change how another's is read
     for column, name in schema.fields.items():
         kind = schema.kinds[column]
         is_time_as_text = kind.removeprefix(LIST) in TIMES and (kind.startswith(LIST) or not is_csv)
         is_like_vector = not has_vectors and (mapping.find_vector([column]) or kind == f"{LIST}float")
-        is_renamed = mapping.field_names([column], []) != {column: name} or (is_csv and column != column.strip())
+        is_renamed = mapping.field_names([column], []) != {column: name} or together.get(column) != name
+        is_renamed |= is_csv and column != column.strip()
         if is_time_as_text or is_like_vector or is_renamed or mapping.is_unused_index(column):
             return True
     return False
