@@ -4,9 +4,10 @@ import math
 
 import numpy as np
 import pytest
-from store_model import all_bytes, contents
+from store_model import Model, all_bytes, contents, hits
 
 import sluicedb
+from sluicedb.store.query import scope
 from sluicedb.store.storage.layers.layered import GROWTH
 
 
@@ -36,6 +37,22 @@ def test_filters_and_groups_see_updated_values(three, compacted):
     assert three.count({"s": "a"}) == three.count({"$text": {"$phrase": "one"}}) == 0
     assert three.count({"s.deep": 1}) == three.count({"$text": {"$phrase": "by two"}}) == 1
     assert three.search([0], group_by="n").ids == [1, 2]
+
+
+def test_layers_are_searched_on_any_device(folder, device, small, monkeypatch, rng):
+    monkeypatch.setattr(scope, "DEVICE_ROWS", 1)
+    vectors, model = rng.integers(3, size=(3, 60, 2)).astype(np.float32), Model()
+    with sluicedb.open(folder, metric="l2", device=device, vectors={"extra": sluicedb.Vector(2, "l2")}) as db:
+        for target in db, model:
+            target.upsert(range(60), vectors[0], [{"n": at % 4} for at in range(60)], ["owl"] * 60)
+            target.update(range(0, 60, 2), None, {"n": 1}, {"extra": vectors[1, :30]}, "owl owl nest")
+            target.update([3, 4], None, {"n": 2}, {"vector": vectors[2, :2], "extra": [vectors[2, 2], None]}, "owl")
+        query, where = np.float32([1, 1]), {"n": {"$in": [1, 2]}}
+        for field in "vector", "extra":
+            for group_by in None, "n":
+                found = db.search({field: query}, 20, where=where, group_by=group_by)
+                assert hits(found) == model.of_field(field).ranked(query, "l2", where, group_by=group_by)[:20]
+        assert hits(db.search(text="owl", k=60, where=where)) == model.by_text("owl", where)
 
 
 @pytest.mark.parametrize("count", [4000, 200_000], ids=["in the log", "in a patch"])

@@ -224,6 +224,7 @@ def test_each_write_sync_and_rename_fails_in_turn(tmp_path, folder, backup, smal
 
 
 @needs_fork
+@pytest.mark.slow
 def test_a_first_format_folder_is_whole_wherever_its_first_write_stops(tmp_path):
     def attempts():
         faults, outcomes = Faults(), set()

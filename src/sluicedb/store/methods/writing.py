@@ -196,7 +196,7 @@ class WritingMethods(CollectionBase):
         if metadata is None:
             raise InputTypeError("update_metadata needs metadata; to clear a field, give it the value None")
         given = NewValues(normalise_metadata(ids, metadata))
-        self._apply(lambda change: change.set_values(id_column(ids, change.schema.ids), None, given))
+        self._apply(lambda change: change.set_values(ids, None, given))
 
     def delete(self, ids: Ids | None = None, where: Where = None) -> int:
         """Delete the rows that have these ids, or that pass this filter, or both if both are given.

@@ -47,9 +47,7 @@ class _ResultColumns:
         self._values = {name: [] for name in names}
         for position in positions.tolist():
             at = bisect.bisect(version.starts, position) - 1
-            row = version.parts[at].cells(self._schema, names, position - version.starts[at])
-            for values, cell in zip(self._values.values(), row, strict=True):
-                values.append(cell)
+            version.parts[at].append_cells(self._schema, position - version.starts[at], self._values)
 
     def to_list(self, name: str) -> list[Any]:
         """Return a column as a new list, which the caller may change."""

@@ -15,6 +15,8 @@ from sluicedb.store.schema.fields import SPARSE, TEXT, Schema
 from sluicedb.store.schema.kinds import Column, Positions, single_array, take_rows
 from sluicedb.store.schema.vectors import VectorRows, parse_vectors
 
+SMALLER_UPDATES = "update fewer rows at a time, in a transaction if they must change together"
+
 
 class ColumnRows(NamedTuple):
     """One column's values for some rows. A null clears a value."""
@@ -35,11 +37,12 @@ class Update(NamedTuple):
         return sum(array.nbytes for each in (*self.columns.values(), *self.vectors.values()) for array in each)
 
     def within(self, start: int, stop: int) -> "Update":
-        """Copy the share of the rows `start` to `stop`, and number them from 0."""
+        """The share of the rows `start` to `stop`, numbered from 0."""
         columns, vectors = {}, {}
         for name, (rows, values) in self.columns.items():
             if len(inside := np.arange(*rows.searchsorted((start, stop)))):
-                columns[name] = ColumnRows(rows[inside] - start, take_rows(values, inside))
+                share = values if len(inside) == len(rows) else take_rows(values, inside)
+                columns[name] = ColumnRows(rows[inside] - start, share)
         for name, (rows, matrix, cleared) in self.vectors.items():
             span, cleared = slice(*rows.searchsorted((start, stop))), cleared[(start <= cleared) & (cleared < stop)]
             if span.stop > span.start or len(cleared):
@@ -72,7 +75,7 @@ def parse_update(schema: Schema, ids: Column | None, positions: Positions, given
     count, order = len(positions), positions.argsort()
     order = order[positions[order] >= 0]
     each_row = metadata_columns(metadata := normalise_metadata([], given.metadata), ids, schema.fields)
-    shared = metadata_columns([given.shared], pa.nulls(1), schema.fields)
+    shared = metadata_columns([given.shared], pa.nulls(1), schema.fields) if given.shared else {}
     schema = schema.with_fields(each_row | shared)
     if given.text is not None:
         (shared if isinstance(given.text, str) else each_row)[TEXT] = text_column(given.text)
@@ -84,7 +87,7 @@ def parse_update(schema: Schema, ids: Column | None, positions: Positions, given
         if name in each_row and len(each_row[name]) != count:
             raise InputError(f"got {count} ids but {len(each_row[name])} {noun}")
     memory.require(
-        len(order) * sum(2 * values.nbytes + 16 for values in shared.values()), "the update", "update fewer rows"
+        len(order) * sum(2 * values.nbytes + 16 for values in shared.values()), "the update", SMALLER_UPDATES
     )
 
     columns, named = {}, _rows_by_field(metadata, order) if isinstance(metadata, list) else {}
@@ -96,6 +99,7 @@ def parse_update(schema: Schema, ids: Column | None, positions: Positions, given
     vectors = {}
     for name, parsed in parse_vectors(schema, given.vectors, count).items():
         if name in schema.specs:  # otherwise the collection has never had a row
+            memory.require(2 * len(parsed.rows) * schema.specs[name].row_bytes, "the update", SMALLER_UPDATES)
             stored = parsed.convert(slice(0, count), schema.specs[name], ids, 0)
             slots = np.full(count, -1)
             slots[stored.rows] = np.arange(len(stored.rows))

@@ -1,4 +1,4 @@
-"""Work out what a write does to a version: which rows it deletes, which it appends, and the schema that results.
+"""Work out what a write does to a version: which rows it deletes, appends and updates, and the schema that results.
 
 An upsert deletes the old row and appends a new one. An update changes values where the row is.
 """
@@ -56,7 +56,7 @@ class Change:
 
     def set_values(self, ids: Any, passing: Positions | None, given: NewValues) -> None:
         """Change values of the rows that have these ids, or that are at these ascending positions, or both."""
-        names = None if ids is None else id_column(ids, self.schema.ids, ordered=given.by_row)
+        names = None if ids is None and passing is not None else id_column(ids, self.schema.ids, ordered=given.by_row)
         if names is None:
             assert passing is not None
             if given.by_row:

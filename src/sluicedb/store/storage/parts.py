@@ -5,7 +5,7 @@ updates made since it was written, are its `layers`.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
@@ -90,10 +90,11 @@ class CollectionPart(ABC):
         stored = self.columns.select([name] if self.has(name) else [0])
         return single_array(schema.values(take_rows(stored, rows), name))
 
-    def cells(self, schema: Schema, names: Sequence[str], row: int) -> list[Any]:
-        """One row's values in the named columns, as reads return them."""
+    def append_cells(self, schema: Schema, row: int, columns: dict[str, list[Any]]) -> None:
+        """Append one row's values, as reads return them, to the list of each of these columns."""
         arrays = self.arrays(schema)
-        return [arrays[name][row].as_py() if name in arrays else None for name in names]
+        for name, values in columns.items():
+            values.append(arrays[name][row].as_py() if name in arrays else None)
 
     def arrays(self, schema: Schema) -> dict[str, Column]:
         """The columns that are not all null, each as one array whose scalars give the values that reads return."""

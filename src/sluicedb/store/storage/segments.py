@@ -26,7 +26,7 @@ from sluicedb.store.schema.kinds import ArrowTable, Positions
 from sluicedb.store.schema.rows import RowChunk, chunk_rows, weight, write_table
 from sluicedb.store.schema.vectors import NO_ROWS
 from sluicedb.store.storage.layers import patches, vector_blocks
-from sluicedb.store.storage.layers.layered import LayeredPart, first_to_merge, layer_size, stored_count
+from sluicedb.store.storage.layers.layered import LayeredPart, first_to_merge, stored_count
 from sluicedb.store.storage.layers.patches import Patch, StoredPatch
 from sluicedb.store.storage.layers.vector_blocks import StoredVectors, VectorBlock, finish_block
 from sluicedb.store.storage.parts import SegmentFile, StoredSegment
@@ -150,7 +150,7 @@ def _store_blocks(part: LayeredPart, blocks: tuple[VectorBlock, ...], new_path: 
 
 def _first_to_store(layers: Sequence[Patch | VectorBlock], kept: int) -> int:
     """The first layer to write as one with all the later ones. It is not among the first `kept`."""
-    stored, sizes = stored_count(layers), list(map(layer_size, layers))
+    stored, sizes = stored_count(layers), [layer.changes for layer in layers]
     return kept + first_to_merge([*sizes[kept:stored], sum(sizes[stored:])])
 
 

@@ -134,8 +134,8 @@ class CollectionVersion:
         found, first = [], 0
         for part, rows in pieces:
             if blocks := self.layered[self.parts.index(part)].vectors.get(field):
-                present, values, _ = vector_blocks.gather(blocks, rows)
-                found.append(VectorRows(present + first, values))
+                each = vector_blocks.gather(blocks, rows)
+                found.append(VectorRows(each.rows + first, each.values) if first else each)
             first += len(rows)
         if not found:
             return VectorRows(NO_ROWS, np.empty((0, spec.dim), numpy_dtype(spec.dtype)))

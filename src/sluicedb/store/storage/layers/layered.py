@@ -45,13 +45,9 @@ def first_to_merge(sizes: Sequence[float], small: float = 0, largest: float = ma
     return first
 
 
-def layer_size(layer: Patch | VectorBlock) -> int:
-    return layer.count + (len(layer.cleared) if isinstance(layer, VectorBlock) else 0)
-
-
 def stored_count(layers: Sequence[Patch | VectorBlock]) -> int:
     """How many of the layers are in files."""
-    return sum(isinstance(layer, StoredPatch | StoredVectors) for layer in layers)
+    return sum([layer.is_stored for layer in layers])
 
 
 def add_layers(columns: Patches, vectors: Blocks, update: Update, schema: Schema) -> tuple[Patches, Blocks]:
@@ -68,7 +64,7 @@ def add_layers(columns: Patches, vectors: Blocks, update: Update, schema: Schema
 def _push(layers: tuple[Layer, ...], new: Layer, merge: Callable[[Sequence[Layer]], Layer]) -> tuple[Layer, ...]:
     """Add a layer, and merge those in memory if that is due."""
     stored, layers = stored_count(layers), (*layers, new)
-    first = stored + first_to_merge([layer_size(layer) for layer in layers[stored:]])
+    first = stored + first_to_merge([layer.changes for layer in layers[stored:]])
     return layers if first == len(layers) - 1 else (*layers[:first], merge(layers[first:]))
 
 

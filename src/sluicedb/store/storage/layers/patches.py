@@ -28,10 +28,11 @@ class Patch(CollectionPart):
     """New values of the column `name`, as a part of its own that filters can test. It has no ids."""
 
     changed: Positions  # ascending: for each of the patch's rows, the row that it changes
+    is_stored = False
 
     def __init__(self, name: str, count: int, size: int) -> None:
         super().__init__(count, weight(0, 0, size + 8 * count))
-        self.name = name
+        self.name, self.changes = name, count
         self._blocks: list[PostingsBlock] = []
 
     def lookup(self, ids: Column, keys: Positions) -> tuple[Positions, Positions]:
@@ -55,7 +56,7 @@ class MemoryPatch(Patch):
     """A patch that is still in the log."""
 
     def __init__(self, name: str, changed: Positions, values: Column) -> None:
-        super().__init__(name, len(changed), values.nbytes)
+        super().__init__(name, len(changed), values.get_total_buffer_size())
         self.changed, self._values = changed, values
 
     @lazy
@@ -65,6 +66,8 @@ class MemoryPatch(Patch):
 
 class StoredPatch(Patch):
     """The patch that a mapped file holds under the number `key`."""
+
+    is_stored = True
 
     def __init__(self, listed: SegmentFile, key: int, name: str) -> None:
         self.listed, self.key, sections = listed, key, listed.file.header["sections"]
@@ -127,14 +130,14 @@ class PatchedPart(CollectionPart):
     def field(self, schema: Schema, name: str, rows: Positions) -> Column:
         return self._patched(self.base.field(schema, name, rows), rows, name, schema)
 
-    def cells(self, schema: Schema, names: Sequence[str], row: int) -> list[Any]:
-        cells = self.base.cells(schema, names, row)
-        for at, name in enumerate(names):
-            for patch in reversed(self.patches.get(name, ())):
+    def append_cells(self, schema: Schema, row: int, columns: dict[str, list[Any]]) -> None:
+        self.base.append_cells(schema, row, columns)
+        for name in self.patches.keys() & columns.keys():
+            for patch in reversed(self.patches[name]):
                 if (slot := int(patch.changed.searchsorted(row))) < patch.count and patch.changed[slot] == row:
-                    (cells[at],) = patch.cells(schema, [name], slot)
+                    columns[name].pop()
+                    patch.append_cells(schema, slot, {name: columns[name]})
                     break
-        return cells
 
     def copied_bytes(self, rows: Positions, names: tuple[str, ...]) -> int:
         patches = (patch for name in names for patch in self.patches.get(name, ()))

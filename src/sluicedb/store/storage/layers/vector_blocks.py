@@ -39,11 +39,17 @@ class VectorBlock(ABC):
 
     rows: Positions | None  # the row of each slot, or None if the block has every row of its part
     cleared: Positions  # the rows whose earlier vectors it removes
+    is_stored = False
 
     def __init__(self, spec: VectorSpec, count: int) -> None:
         self.spec, self.count = spec, count
         self.snapshot: Snapshot | None = None  # the dense index, once a search has needed it
         self.token = object()  # stands for the block in a cache's key, without keeping its file mapped
+
+    @property
+    def changes(self) -> int:
+        """How many rows it has or clears."""
+        return self.count + len(self.cleared)
 
     @abstractmethod
     def gather(self, slots: Positions) -> NDArray[Any]:
@@ -63,6 +69,8 @@ class VectorBlock(ABC):
 
 class StoredVectors(VectorBlock):
     """The vectors of a mapped file, which is a segment's own or holds nothing else."""
+
+    is_stored = True
 
     def __init__(self, listed: SegmentFile) -> None:
         self.listed, self.file, self.name, header = listed, listed.file, listed.name, listed.file.header
