@@ -55,7 +55,7 @@ class History(RuleBasedStateMachine):
     def update(self, at, value):
         if (name := UUID(int=at)) in self.model:
             self.db.update_metadata(name, {"m": value})
-            row, text = self.model.pop(name)
+            row, text = self.model[name]
             self.model[name] = {key: each for key, each in (row | {"m": value}).items() if each is not None}, text
 
     @rule(where=filters(PATHS) | PHRASES)
