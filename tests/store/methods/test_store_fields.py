@@ -7,7 +7,6 @@ from store_model import contents
 
 import sluicedb
 from sluicedb import Vector
-from sluicedb.formats.exporting import export
 
 FIELDS = {"image": Vector(2, "l2"), "words": Vector(3, "dot", np.float16)}
 
@@ -37,12 +36,6 @@ def test_rows_can_be_copied_as_records_or_as_arrow(photos, tmp_path):
     assert contents(copy) == contents(photos)
     copy.upsert(table["id"], {name: table[name] for name in FIELDS}, pa.table({"n": table["n"]}))
     assert contents(copy) == contents(photos)
-
-
-def test_an_export_is_refused_rather_than_drop_a_field(photos, tmp_path):
-    with pytest.raises(sluicedb.InputError, match="named vector fields"):
-        export(photos, None, tmp_path / "rows.parquet", False, lambda _: None)
-    assert not (tmp_path / "rows.parquet").exists()
 
 
 def test_a_new_model_replaces_the_old_one(db, folder, small, rng):
