@@ -128,6 +128,7 @@ def test_a_header_cell_may_hold_a_line_break(run):
 def test_files_may_be_named_from_the_home_folder_but_not_by_an_address(run, monkeypatch, tmp_path):
     (tmp_path / "home").mkdir()
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("USERPROFILE", str(tmp_path / "home"))
     np.save("home/v.npy", np.eye(2))
     written("home/m.csv", "x\n1\n2")
     succeeds(run("import", "db", "~/v.npy", "--metadata", "~/m.csv"))
