@@ -2,6 +2,7 @@
 
 import errno
 import os
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from contextvars import ContextVar
@@ -222,7 +223,9 @@ def remove_on_failure(path: PathLike) -> Iterator[None]:
     with Directory(folder.path) as directory:  # so that no other folder that takes its path is touched
         try:
             yield
-        except BaseException:
+        except BaseException as error:
+            if not POSIX:  # the failed write's variables may have drafts mapped, which would keep the folder there
+                traceback.clear_frames(error.__traceback__)
             with suppress(OSError, FormatError):
                 if run_locked(directory, remove_if_unused, timeout=0) and not had_folder:
                     directory.check_in_place()
