@@ -210,3 +210,10 @@ def test_arguments_of_the_wrong_type_raise_sluice_errors(tmp_path):
     assert isinstance(raised.value, sluicedb.InputTypeError)
     with pytest.raises(sluicedb.InputTypeError, match="lambda_mult"):
         store.max_marginal_relevance_search("a", lambda_mult="0.5")
+
+
+def test_a_declared_kind_is_checked_before_anything_is_embedded(store):
+    store.collection.add_field("n", "integer")
+    with pytest.raises(TypeError, match="declared"):
+        store.add_texts(["a"], [{"n": "one"}])
+    assert store.embeddings.calls == []

@@ -1,6 +1,9 @@
 """LangChain's standard suite, and what it leaves out."""
 
 import asyncio
+import datetime
+import uuid
+from decimal import Decimal
 
 import numpy as np
 import pytest
@@ -161,3 +164,78 @@ def test_the_indexing_api_keeps_it_in_step(tmp_path):
     for texts in (TEXTS[:3], TEXTS[2:]):
         index(list(map(Document, texts)), manager, store, cleanup="full", key_encoder="sha256")
         assert [document.page_content for document in store.similarity_search("tea", 9)] == texts
+
+
+def test_a_collection_with_uuids(tmp_path):
+    one, other = uuid.UUID(int=1), uuid.UUID(int=2)
+    with sluicedb.open(tmp_path, device="cpu") as db:
+        db.add([one, other], [[1, 0], [0, 1]])
+        store = SluiceVectorStore(OnACircle(), db)
+        assert store.get_by_ids([str(one), "x", one, 1]) == [Document("", id=str(one))]
+        [new] = store.add_texts(["tea"])
+        store.delete([str(one)])
+        assert names(store.similarity_search("tea", exclude=[str(other)])) == new
+
+
+def test_a_uuid_given_as_an_id_is_its_text(tmp_path):
+    store, name = SluiceVectorStore(OnACircle(), tmp_path, device="cpu"), uuid.uuid4()
+    assert store.add_texts(["tea", "tea"], ids=[name, "x"]) == [str(name), "x"]
+    assert names(store.get_by_ids([name])) == str(name)
+
+
+def test_nested_and_mixed_metadata_comes_back_and_is_filtered(store):
+    metadatas = [
+        {"year": "unknown", "source": {"page": 3, "boxes": [{"x": 0.5}, {"x": None}]}, "price": Decimal("1.10")},
+        {"source": {"page": 4, "seen": datetime.date(2020, 1, 2)}, "digest": b"\xff"},
+    ]
+    store.add_texts(["tea", "tea"], metadatas, ids=["x", "y"])
+    assert [each.metadata for each in store.get_by_ids(["x", "y", "a"])] == [*metadatas, {"year": 2020}]
+    assert names(store.similarity_search("tea", filter={"source.page": {"$gt": 3}})) == "y"
+    assert names(store.similarity_search("tea", filter={"year": {"$in": ["unknown", 2023]}})) == "xd"
+
+
+def test_a_field_that_no_document_has_is_missing(store):
+    for search in store.similarity_search, store.similarity_search_with_score, store.max_marginal_relevance_search:
+        assert search("tea", filter={"owner": "ann"}) == search("tea", filter={"source.page": 1}) == []
+        assert search("tea", filter={"owner": {"$ne": "ann"}}) == search("tea", group_by="owner") == search("tea")
+    assert store.delete(filter={"owner": "ann"}) and len(store.collection) == 4
+    with pytest.raises(TypeError, match="must be a dict"):
+        store.delete(filter=[("year", 2020)])
+
+
+def test_add_embeddings_takes_pairs_or_columns_and_calls_no_model(tmp_path):
+    store = SluiceVectorStore(OnACircle(), tmp_path, device="cpu")  # which cannot embed these texts
+    assert store.add_embeddings([]) == store.add_embeddings(texts=[], embeddings=[]) == []
+    assert store.add_embeddings(zip("pq", np.eye(2), strict=True), [{"n": 1}, {}], ["a", "b"]) == ["a", "b"]
+    assert store.add_embeddings(texts=["r"], embeddings=np.array([[-1.0, 0.0]]), ids=["b"]) == ["b"]
+    [new] = asyncio.run(store.aadd_embeddings([("s", [1.0, 1.0])]))
+    expected = [Document("p", id="a", metadata={"n": 1}), Document("s", id=new), Document("r", id="b")]
+    for kind, message, arguments in (
+        (TypeError, "by name", {"text_embeddings": ["pq"], "metadatas": [[1.0, 0.0]]}),
+        (TypeError, "by name", {"texts": ["p"]}),
+        (ValueError, "1 ids but 2", {"texts": ["p"], "embeddings": np.eye(2)}),
+        (ValueError, "0 ids but 2", {"texts": [], "embeddings": np.eye(2)}),
+        (ValueError, "3", {"text_embeddings": [("p", [1.0, 0.0, 0.0])]}),
+    ):
+        with pytest.raises(kind, match=message):
+            store.add_embeddings(**arguments)
+    assert store.similarity_search("tea") == expected
+
+
+@pytest.mark.parametrize("field", ["vector", "words"])
+def test_a_collection_with_named_vector_fields(tmp_path, field):
+    fields = {field: sluicedb.Vector(2, "l2")} | ({"image": sluicedb.Vector(3)} if field == "vector" else {})
+    store = filled(tmp_path, vectors=fields, device="cpu")
+    relevance = [score for _, score in store.similarity_search_with_relevance_scores("red kite")]
+    np.testing.assert_allclose(relevance, np.cos(np.radians([0, 10, 60, 90])), atol=1e-6)
+    assert names(store.max_marginal_relevance_search("tea", 2, lambda_mult=0.1)) == "ad"
+    store.collection.add("e", {}, text="tea")
+    assert names(store.max_marginal_relevance_search("tea", 5, lambda_mult=1, hybrid=True)) == "abced"
+    store.add_embeddings([("long", [3.0, 0.0])])
+    with pytest.raises(ValueError, match="a document's has length 3"):
+        store.similarity_search_with_relevance_scores("tea", 9)
+
+
+def test_several_vector_fields_need_a_default(tmp_path):
+    with pytest.raises(ValueError, match="rename_field"):
+        filled(tmp_path, vectors={"a": sluicedb.Vector(2), "b": sluicedb.Vector(2)}, device="cpu")

@@ -8,10 +8,14 @@ import pytest
 from sluicedb.cluster import ShardedIndex
 
 
-@pytest.mark.parametrize(("extra", "package"), [("sklearn", "sklearn"), ("langchain", "langchain_core.documents")])
+@pytest.mark.parametrize(
+    ("extra", "package"),
+    [("sklearn", "sklearn"), ("langchain", "langchain_core.documents")],
+)
 def test_an_adapter_names_its_extra(monkeypatch, extra, package):
     monkeypatch.setitem(sys.modules, package, None)
-    monkeypatch.delitem(sys.modules, f"sluicedb.integrations.{extra}", raising=False)
+    for name in [name for name in sys.modules if name.startswith(f"sluicedb.integrations.{extra}")]:
+        monkeypatch.delitem(sys.modules, name)
     with pytest.raises(ModuleNotFoundError, match=rf"pip install 'sluicedb\[{extra}\]'"):
         importlib.import_module(f"sluicedb.integrations.{extra}")
 

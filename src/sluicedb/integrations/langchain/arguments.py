@@ -1,22 +1,16 @@
 """Check what callers of the LangChain store pass, before anything is embedded."""
 
-import inspect
 import numbers
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
+from uuid import UUID
 
-import sluicedb
 from sluicedb.core import sequences
 from sluicedb.core.errors import InputError, InputTypeError
+from sluicedb.integrations import stores
 from sluicedb.store.collection import Collection
 
-
-def _parameter_names(function: Callable[..., Any], *omitted: str) -> tuple[str, ...]:
-    return tuple(name for name in inspect.signature(function).parameters if name not in omitted)
-
-
-SETTINGS = _parameter_names(sluicedb.open, "path")
-COLLECTION_OPTIONS = _parameter_names(Collection.search, "self", "vector", "k", "where")
+COLLECTION_OPTIONS = stores.parameter_names(Collection.search, "self", "vector", "k", "where")
 # A retriever passes its `search_kwargs` whatever its `search_type` is, so every search takes those of the others.
 SEARCH_OPTIONS = ("filter", "hybrid", "score_threshold", "fetch_k", "lambda_mult", *COLLECTION_OPTIONS)
 
@@ -33,11 +27,8 @@ _REMEDIES = {
 
 
 def check_keywords(given: Iterable[str], known: tuple[str, ...], call: str) -> None:
-    """Refuse a keyword that is not `known`, since ignoring it could return or delete the wrong documents."""
-    for name in given:
-        if name not in known:
-            remedy = next((remedy for names, remedy in _REMEDIES.items() if name in names.split()), "leave it out")
-            raise InputTypeError(f"{call} does not take {name!r}; {remedy}. It takes {', '.join(known)}")
+    """Refuse a keyword that is not `known`, and name what takes its place."""
+    stores.check_keywords(given, known, call, _REMEDIES)
 
 
 def check_search_options(options: dict[str, Any], query: str | None = None) -> dict[str, Any]:
@@ -80,9 +71,21 @@ def check_documents(texts: Any, metadatas: Any, ids: Any) -> tuple[list[str], An
             raise InputTypeError(f"texts[{at}] must be text, not {text!r:.60}. Nothing was written.")
     ids = [None] * len(texts) if ids is None else to_list(ids, "ids")
     ids = [None if isinstance(name, str) and not name else name for name in ids]
+    ids = [str(name) if isinstance(name, UUID) else name for name in ids]
     if metadatas is not None and not sequences.is_table(metadatas) and not isinstance(metadatas, Mapping):
         metadatas = to_list(metadatas, "metadatas") or None
     for name, values in (("ids", ids), ("metadatas", metadatas)):
         if isinstance(values, list) and len(values) != len(texts):
             raise InputError(f"got {len(texts)} texts but {len(values)} {name}")
     return texts, metadatas, ids
+
+
+def texts_and_embeddings(pairs: Any, texts: Any, embeddings: Any) -> tuple[Any, Any]:
+    """Read either form of the arguments of `add_embeddings`."""
+    if pairs is None and texts is not None and embeddings is not None:
+        return texts, embeddings
+    if pairs is not None and texts is None and embeddings is None:
+        pairs = to_list(pairs, "text_embeddings")
+        if all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs):
+            return [text for text, _ in pairs], [embedding for _, embedding in pairs]
+    raise InputTypeError("add_embeddings takes either a list of (text, embedding), or texts= and embeddings= by name")
