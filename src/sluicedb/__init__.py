@@ -46,16 +46,17 @@ if TYPE_CHECKING:
     from sluicedb.sparse.tokens import Tokenizer
     from sluicedb.sparse.vector_index import SparseIndex
     from sluicedb.store.collection import Collection
-    from sluicedb.store.query.results import Found, Info, Records
+    from sluicedb.store.query.info import Info
+    from sluicedb.store.query.results import Found, Hit, Record, Records
     from sluicedb.store.schema.vectors import Vector
 
 __all__ = [
     "BM25", "IVFPQ", "ClosedError", "Collection", "ConcurrencyError", "Device", "DeviceError", "DuplicateIdError",
-    "FormatError", "Found", "Hits", "IVFPQMemory", "Index", "Info", "InputError", "InputTypeError", "LockTimeoutError",
-    "Memory", "MissingExtraError", "NotAFolderError", "NotFoundError", "OutOfMemoryError", "Pairs", "PathExistsError",
-    "PathIsFolderError", "PathNotFoundError", "PathPermissionError", "Quantiser", "ReadOnlyError", "Records",
-    "RequestError", "RowIndexError", "RowSet", "Searcher", "Segment", "SluiceError", "Snapshot", "SparseIndex",
-    "SparseMatrix", "SparseMemory", "StorageError", "TextIndex", "Tokenizer", "Tuning", "Vector", "ops",
+    "FormatError", "Found", "Hit", "Hits", "IVFPQMemory", "Index", "Info", "InputError", "InputTypeError",
+    "LockTimeoutError", "Memory", "MissingExtraError", "NotAFolderError", "NotFoundError", "OutOfMemoryError", "Pairs",
+    "PathExistsError", "PathIsFolderError", "PathNotFoundError", "PathPermissionError", "Quantiser", "ReadOnlyError",
+    "Record", "Records", "RequestError", "RowIndexError", "RowSet", "Searcher", "Segment", "SluiceError", "Snapshot",
+    "SparseIndex", "SparseMatrix", "SparseMemory", "StorageError", "TextIndex", "Tokenizer", "Tuning", "Vector", "ops",
 ]  # fmt: skip
 __version__ = "0.1.0"
 
@@ -73,7 +74,9 @@ _ON_DEMAND = {
     "SparseIndex": "sparse.vector_index",
     "Collection": "store.collection",
     "Found": "store.query.results",
-    "Info": "store.query.results",
+    "Hit": "store.query.results",
+    "Info": "store.query.info",
+    "Record": "store.query.results",
     "Records": "store.query.results",
     "Vector": "store.schema.vectors",
 }

@@ -232,6 +232,38 @@ class History(RuleBasedStateMachine):
         found = db.search(k=k, **asked, **scope, group_by=field, weights=[1, 2, 0.5], depth=3)
         assert hits(found) == model.fused(rankings, [1, 2, 0.5], k, 3, field)
 
+    @rule(at=HANDLES, where=st.none() | FILTERS, size=st.sampled_from([1, 2, 7]), descending=st.booleans())
+    def select(self, at, where, size, descending):
+        db = self.handles[at]
+        for order_by in None, "n", "s", "id":
+            want = self.model.select(where, order_by, descending)
+            assert db.select(where, order_by, descending).ids == want
+            for offset in 0, size, len(want) // 2, len(want):
+                page = db.select(where, order_by, descending, size, offset, fields=["s"])
+                assert page.ids == want[offset : offset + size]
+                assert [row.metadata.get("s") for row in page] == [self.model[name][1].get("s") for name in page.ids]
+        for field in "n", "s", "tags":
+            assert db.count_by(field, where) == self.model.count_by(field, where)
+
+    @rule(at=HANDLES, k=st.integers(1, 8), page=st.integers(0, 6), keys=KEYS, field=st.sampled_from([None, "n"]))
+    def search_pages(self, at, k, page, keys, field):
+        db, model, offset, query = self.handles[at], self.model, k * page, np.float32([1, 2, -1])
+        others = model.keys() - self.ids(keys)
+        options = {"k": k, "offset": offset, "only": self.ids(keys), "group_by": field, "fields": []}
+        asked = {"vector": {"vector": query}, "text": "a c", "sparse": {0: 1, 3: -2}}
+        rankings = [
+            model.ranked(query, self.metric, exclude=others),
+            model.by_text(asked["text"], exclude=others),
+            model.by_sparse(asked["sparse"], exclude=others),
+        ]
+        for kind, ranking in zip(asked, rankings, strict=True):
+            assert hits(db.search(**{kind: asked[kind]}, **options)) == model.grouped(ranking, field)[offset:][:k]
+        asked["vector"]["extra"] = extra = np.float32([1, 2])
+        rankings.insert(1, model.of_field("extra").ranked(extra, "l2", exclude=others))
+        found = db.search(**asked, **options, weights=[1, 3, 2, 0.5], depth=3)
+        assert hits(found) == model.fused(rankings, [1, 3, 2, 0.5], k, 3, field, offset)
+        assert not any(found.metadata)
+
     @rule(at=HANDLES, drop=st.booleans())
     def index(self, at, drop):
         if drop or len(self.model) < 2:

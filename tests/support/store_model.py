@@ -140,13 +140,28 @@ class Model(dict):
         products = {name: [row[at] * query[at] for at in sorted(query) if at in row] for name, row in rows.items()}
         return self._ordered({name: sum(each) for name, each in products.items() if each}, where, exclude)
 
-    def fused(self, rankings, weights, k, depth=100, group_by=None):
-        scores, depth = defaultdict(float), max(k, depth)
+    def fused(self, rankings, weights, k, depth=100, group_by=None, offset=0):
+        """Every ranking is used to its end, whatever the page."""
+        sums, largest, depth = defaultdict(float), defaultdict(float), max(k, depth)
         for ranking, weight in zip(rankings, weights, strict=True):
-            further = self.grouped(ranking, group_by)[len(self.grouped(ranking[:depth], group_by)) : k]
+            further = self.grouped(ranking, group_by)[len(self.grouped(ranking[:depth], group_by)) :]
             for rank, (name, _) in enumerate(ranking[:depth] + further if weight else [], 1):
-                scores[name] += weight / (60 + rank)
-        return self.grouped(self._ordered(scores), group_by)[:k]
+                sums[name] += weight / (60 + rank) * (rank <= depth)
+                largest[name] = max(largest[name], weight / (60 + rank))
+        scores = {name: max(sums[name], largest[name]) for name in sums}
+        return self.grouped(self._ordered(scores), group_by)[offset : offset + k]
+
+    def select(self, where=None, order_by=None, descending=False):
+        names = self.matching(where)
+        if order_by is None:
+            return names[::-1] if descending else names
+        values = {name: name if order_by == "id" else self[name][1].get(order_by) for name in names}
+        present = sorted((name for name in names if values[name] is not None), key=values.get, reverse=descending)
+        return present + [name for name in names if values[name] is None]
+
+    def count_by(self, field, where=None):
+        values = (self[name][1].get(field) for name in self.matching(where))
+        return Counter(each for value in values for each in (set(value) if isinstance(value, list) else [value]))
 
     def _ordered(self, scores, where=None, exclude=()):
         rounded = [(name, float(np.float32(scores[name]))) for name in self.matching(where, exclude) if name in scores]

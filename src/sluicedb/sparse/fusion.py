@@ -39,18 +39,22 @@ def read_weights(weights: Any, names: Sequence[str]) -> list[float]:
     return [float(weight) for weight in weights]
 
 
-def fuse(rankings: Sequence[tuple[Int64s, Int64s, float]]) -> tuple[Int64s, NDArray[np.float32], Int64s]:
+def fuse(rankings: Sequence[tuple[Int64s, Int64s, float]], depth: int) -> tuple[Int64s, NDArray[np.float32], Int64s]:
     """Fuse rankings, and return the query, score and row of each hit: by query, then best first, then by lower row.
 
     A ranking is a tuple of each hit's query, each hit's row, and a weight. Its hits go by query and then best first.
-    A row scores the sum of weight / (60 + rank) over the rankings that have it, with ranks from 1. The sum is made in
-    float64 and then rounded to float32.
+    A row's share of a ranking is weight / (60 + rank), with ranks from 1. It scores the sum of its shares at ranks up
+    to `depth`, or its largest share if that is more. So longer rankings add hits without changing the order of the
+    earlier ones. The sum is made in float64 and then rounded to float32.
     """
     queries, rows = (np.concatenate([ranking[at] for ranking in rankings]) for at in (0, 1))
-    shares = np.concatenate([weight / (RANK_CONSTANT + 1 + ranks(of_hits)) for of_hits, _, weight in rankings])
+    places = np.concatenate([ranks(of_hits) for of_hits, _, _ in rankings])
+    weights = np.repeat([weight for _, _, weight in rankings], [len(of_hits) for of_hits, _, _ in rankings])
+    shares, is_deep = weights / (RANK_CONSTANT + 1 + places), places >= depth
     span = int(rows.max(initial=0)) + 1
     pairs, pair_of_hit = np.unique(queries * span + rows, return_inverse=True)
-    scores = np.bincount(pair_of_hit, shares, len(pairs)).astype(np.float32)
+    scores = np.bincount(pair_of_hit, np.where(is_deep, 0, shares), len(pairs)).astype(np.float32)
+    np.maximum.at(scores, pair_of_hit[is_deep], shares[is_deep].astype(np.float32))
     queries, rows = np.divmod(pairs, span)
     order = np.lexsort((-scores, queries))
     return queries[order], scores[order], rows[order]

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pytest
 from store_model import Model
 
-from sluicedb.store.query import comparisons, masks, results
+from sluicedb.store.query import comparisons, masks, result_columns
 
 pytestmark = pytest.mark.oldest
 
@@ -258,7 +258,7 @@ def test_few_rows_and_many_are_read_alike(db, monkeypatch):
     db.add(2, [1, 1], {"v": 0.5, "later": []})
 
     def read(few):
-        monkeypatch.setattr(results, "FEW_CELLS", few)
+        monkeypatch.setattr(result_columns, "FEW_CELLS", few)
         records, found = db.get([2, 0, 1, 0]), db.search([[1, 0], [0, 1]])
         lists = repr([(each.ids, each.metadata, each.text) for each in (records, found)]), records.sparse
         records.ids.clear(), records.metadata[1]["list of integer"].clear()

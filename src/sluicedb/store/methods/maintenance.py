@@ -10,7 +10,7 @@ from sluicedb.core.types import PathLike
 from sluicedb.dense.accessors import Memory
 from sluicedb.store.indexes.ivfpq import IvfIndex, NewPath, TrainingRows, train_index
 from sluicedb.store.methods.base import CollectionBase
-from sluicedb.store.query.results import Info
+from sluicedb.store.query.info import Info
 from sluicedb.store.schema.fields import DEFAULT_VECTOR
 from sluicedb.store.storage import layouts
 from sluicedb.store.storage.backup import back_up, open_source

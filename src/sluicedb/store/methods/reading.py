@@ -1,12 +1,16 @@
 """Reading rows without a search."""
 
 from collections.abc import Iterator
+from typing import Any
+
+import pyarrow as pa
 
 from sluicedb.core import checks
 from sluicedb.core.sizes import slices
-from sluicedb.store.methods.arguments import Ids, Where
+from sluicedb.store.methods.arguments import Fields, Ids, Where
 from sluicedb.store.methods.base import CollectionBase
-from sluicedb.store.query import filters, masks
+from sluicedb.store.query import counts, filters, masks, ordering
+from sluicedb.store.query.pages import Page, check_flag
 from sluicedb.store.query.results import Records
 from sluicedb.store.schema.columns import id_column
 from sluicedb.store.storage.version import positions_of
@@ -38,6 +42,100 @@ class ReadingMethods(CollectionBase):
         wanted = id_column(ids, version.schema.ids, ordered=False)
         positions = version.find(wanted) if missing_ok else version.locate(wanted)
         return Records(version, positions[positions >= 0])
+
+    def select(
+        self,
+        where: Where = None,
+        order_by: str | None = None,
+        descending: bool = False,
+        limit: int | None = None,
+        offset: int = 0,
+        fields: Fields = None,
+        vectors: bool = False,
+    ) -> Records:
+        """Fetch the rows that pass a filter, or one page of them in some order.
+
+        Parameters
+        ----------
+        where : dict, optional
+            A filter, as for `search`.
+        order_by : str, optional
+            A field, a dotted path, or "id" if no field has that name. Rows without a value come last, and ties go to
+            the row that was written earlier, in either direction. By default, rows come in the order they were written.
+        descending : bool
+            Put the largest values first or, without `order_by`, the latest rows.
+        limit : int, optional
+            The most rows to return. By default, all.
+        offset : int
+            How many rows to pass over first.
+        fields : str or list of str, optional
+            The metadata fields to return. By default, all.
+        vectors : bool
+            Return the vectors too.
+
+        Returns
+        -------
+        Records
+
+        Raises
+        ------
+        InputError
+            If the filter is not valid, a field is unknown, or `limit` or `offset` is negative.
+        InputTypeError
+            If `order_by` is a field of lists.
+        """
+        version, page = self._latest(), Page.of_select(limit, offset)
+        wanted, vectors = version.schema.narrowed(fields), check_flag(vectors, "vectors")
+        passing = masks.select(version, filters.parse(where, version.schema))
+        positions = ordering.find_page(version, passing, order_by, check_flag(descending, "descending"), page)
+        return Records(version, positions, wanted, vectors)
+
+    def to_arrow(self, where: Where = None, fields: Fields = None, vectors: bool = True) -> pa.Table:
+        """Copy the rows into an Arrow table, in the order they were written. `add` and `upsert` take such a table.
+
+        Parameters
+        ----------
+        where : dict, optional
+        fields : str or list of str, optional
+        vectors : bool
+            All as for `select`.
+
+        Returns
+        -------
+        pyarrow.Table
+            The columns of `Records.to_arrow`.
+
+        Raises
+        ------
+        OutOfMemoryError
+            If the rows would not fit in memory. `batches` has no such limit.
+        """
+        return self.select(where, fields=fields, vectors=vectors).to_arrow()
+
+    def count_by(self, field: str, where: Where = None) -> dict[Any, int]:
+        """Count the rows that have each value of a field.
+
+        Parameters
+        ----------
+        field : str
+            A field or a dotted path. A row with a list counts once for each different element.
+        where : dict, optional
+            A filter, as for `search`.
+
+        Returns
+        -------
+        dict
+            The number of rows for each value, the commonest first. Rows without a value count under None.
+
+        Raises
+        ------
+        InputError
+            If the field is unknown, or the filter is not valid.
+        InputTypeError
+            If the values include both True and 1, or False and 0, which a dict cannot keep apart.
+        """
+        version = self._latest()
+        return counts.count_by(version, masks.select(version, filters.parse(where, version.schema)), field)
 
     def count(self, where: Where = None) -> int:
         """Count the rows that pass a filter.

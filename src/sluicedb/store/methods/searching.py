@@ -3,12 +3,13 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 from sluicedb.core.results import Pairs
-from sluicedb.store.methods.arguments import Ids, Queries, SparseVectors, Texts, Where
+from sluicedb.store.methods.arguments import Fields, Ids, Queries, SparseVectors, Texts, Where
 from sluicedb.store.methods.base import CollectionBase
 from sluicedb.store.query import filters, joins
+from sluicedb.store.query.pages import Page
 from sluicedb.store.query.results import Found
 from sluicedb.store.query.scope import SearchScope
-from sluicedb.store.query.search import find_top_k, make_rankers
+from sluicedb.store.query.search import find_page, make_rankers
 from sluicedb.store.schema.columns import id_column
 
 
@@ -24,6 +25,9 @@ class SearchingMethods(CollectionBase):
         sparse: "SparseVectors | None" = None,
         where: Where = None,
         exclude: Ids | None = None,
+        only: Ids | None = None,
+        offset: int = 0,
+        fields: Fields = None,
         group_by: str | None = None,
         weights: Mapping[str, float] | Sequence[float] | None = None,
         depth: int | None = None,
@@ -49,16 +53,24 @@ class SearchingMethods(CollectionBase):
             Rank by dot product. Only rows that share an index with the query are hits.
         where : dict, optional
             A filter on the metadata, such as `{"year": {"$gte": 2020}}`. The operators are `$eq`, `$ne`, `$gt`, `$gte`,
-            `$lt`, `$lte`, `$in`, `$nin`, `$contains`, `$and`, `$or` and `$not`. It applies before the best are chosen.
+            `$lt`, `$lte`, `$in`, `$nin`, `$contains`, `$prefix`, `$exists`, `$and`, `$or` and `$not`. It applies before
+            the best are chosen.
         exclude : int, str, or a sequence or set of either, optional
             Ids to leave out, also before the best are chosen.
+        only : int, str, or a sequence or set of either, optional
+            The ids to search among. Those that have no row are ignored.
+        offset : int
+            How many of the best hits to pass over. Pages of one size never repeat or skip a hit, unless rows are
+            written between them or the search is approximate.
+        fields : str or list of str, optional
+            The metadata fields to return. By default, all.
         group_by : str, optional
             Return the best row of each of the k best values of this field. A row without a value is its own group.
         weights : dict or sequence of float, optional
             For fusion, the weight of each ranking, such as `{"text": 2}`. The default is 1. A vector in a dict goes by
             the name of its field.
         depth : int, optional
-            For fusion, the number of rows in each ranking: 100 by default, and never fewer than k.
+            For fusion, how many ranks of each ranking are summed: 100 by default, and never fewer than k.
         approximate : bool
             Search by vector through the index that `create_index` made. Hits may be missed, but scores are exact.
         probes : int, optional
@@ -77,12 +89,21 @@ class SearchingMethods(CollectionBase):
             If a query or the filter is not valid, the collection has nothing of the kind to search, or an option does
             not apply to this search.
         """
-        scope = self._scope(where, exclude)
+        scope = self._scope(where, exclude, only)
         rankers = make_rankers(scope.version, (vector, text, sparse), approximate, probes, refine)
-        return find_top_k(scope, rankers, k, group_by, weights, depth)
+        page, wanted = Page.of_search(k, offset), scope.version.schema.narrowed(fields)
+        hits, each = find_page(scope, rankers, page, group_by, weights, depth), list(rankers.values())
+        return Found(scope.version, hits, each[0].count, all(ranker.single for ranker in each), wanted)
 
     def search_range(
-        self, vector: Queries, threshold: float, *, where: Where = None, exclude: Ids | None = None
+        self,
+        vector: Queries,
+        threshold: float,
+        *,
+        where: Where = None,
+        exclude: Ids | None = None,
+        only: Ids | None = None,
+        fields: Fields = None,
     ) -> Found:
         """Find every row that scores `threshold` or better.
 
@@ -95,6 +116,10 @@ class SearchingMethods(CollectionBase):
             A filter, as for `search`.
         exclude : int, str, or a sequence or set of either, optional
             Ids to leave out.
+        only : int, str, or a sequence or set of either, optional
+            The ids to search among.
+        fields : str or list of str, optional
+            The metadata fields to return. By default, all.
 
         Returns
         -------
@@ -106,7 +131,8 @@ class SearchingMethods(CollectionBase):
         InputError
             If a query, the threshold or the filter is not valid, or the collection has no vectors.
         """
-        return joins.search_range(self._scope(where, exclude), vector, threshold)
+        scope = self._scope(where, exclude, only)
+        return joins.search_range(scope, vector, threshold, scope.version.schema.narrowed(fields))
 
     def pairs(
         self, threshold: float, *, where: Where = None, exclude: Ids | None = None, field: str | None = None
@@ -173,10 +199,12 @@ class SearchingMethods(CollectionBase):
         scope = self._scope(where, exclude)
         return joins.pair_batches(scope, scope.version.schema.vector_field(field), threshold, ordered)
 
-    def _scope(self, where: Where, exclude: Ids | None) -> SearchScope:
-        """The rows of the latest version that pass `where` and are not in `exclude`."""
+    def _scope(self, where: Where, exclude: Ids | None, only: Ids | None = None) -> SearchScope:
+        """The rows of the latest version that pass `where`, are in any `only`, and are not in `exclude`."""
         version = self._latest()
         scope = SearchScope.from_filter(version, self._placement, filters.parse(where, version.schema))
+        if only is not None:
+            scope = scope.within(version.find(id_column(only, version.schema.ids, "only", ordered=False)))
         if exclude is None:
             return scope
         return scope.without(version.find(id_column(exclude, version.schema.ids, "exclude", ordered=False)))

@@ -2,16 +2,19 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
+from typing import cast
 
 import numpy as np
 
+from sluicedb.core import sequences
 from sluicedb.core.errors import InputError, InputTypeError, StorageError
-from sluicedb.store.methods.arguments import Ids, MetadataLike, SparseVectors, Texts, Vectors, Where
+from sluicedb.store.methods.arguments import Ids, MetadataLike, Rows, SparseVectors, Texts, Vectors, Where
 from sluicedb.store.methods.base import CollectionBase
 from sluicedb.store.query import filters, masks
 from sluicedb.store.query.results import Records
 from sluicedb.store.schema.columns import id_column, normalise_metadata
 from sluicedb.store.schema.kinds import Positions
+from sluicedb.store.schema.row_tables import combined, holds_rows
 from sluicedb.store.schema.updates import NewValues
 from sluicedb.store.storage.changes import Change
 from sluicedb.store.storage.version import CollectionVersion, positions_of
@@ -22,7 +25,7 @@ class WritingMethods(CollectionBase):
 
     def add(
         self,
-        ids: Ids,
+        ids: Ids | Rows,
         vectors: Vectors | None = None,
         metadata: MetadataLike | None = None,
         text: Texts | None = None,
@@ -32,8 +35,10 @@ class WritingMethods(CollectionBase):
 
         Parameters
         ----------
-        ids : int, str, or a sequence of either
-            All 64-bit integers or all text, as the first write settles.
+        ids : int, str, a sequence of either, or a table
+            All 64-bit integers, all text or all UUIDs, as the first write settles. A data frame, Arrow table, DuckDB
+            relation or list of dicts holds whole rows: `id`, and any of `vector`, `text`, `sparse` and the named vector
+            fields. Its other columns are metadata. The arguments below may give what it lacks.
         vectors : array of shape (dim,) or (rows, dim), or a dict of those, optional
             An array is for the default vector field, and a dict is by field. In a dict, a field may be left out, and
             a list may have None for each row that lacks the vector.
@@ -55,7 +60,7 @@ class WritingMethods(CollectionBase):
 
     def upsert(
         self,
-        ids: Ids,
+        ids: Ids | Rows,
         vectors: Vectors | None = None,
         metadata: MetadataLike | None = None,
         text: Texts | None = None,
@@ -65,7 +70,7 @@ class WritingMethods(CollectionBase):
 
         Parameters
         ----------
-        ids : int, str, or a sequence of either
+        ids : int, str, a sequence of either, or a table
             Of an id that comes twice, the last row is kept.
         vectors : array of shape (dim,) or (rows, dim), or a dict of those, optional
         metadata : list of dicts, dict of columns, data frame or Arrow table, optional
@@ -80,12 +85,12 @@ class WritingMethods(CollectionBase):
         """
         self.add_batches([(ids, vectors, metadata, text, sparse)], upsert=True)
 
-    def add_batches(self, batches: Iterable[tuple[object, ...] | Records], *, upsert: bool = False) -> int:
+    def add_batches(self, batches: Iterable[tuple[object, ...] | Rows], *, upsert: bool = False) -> int:
         """Store a stream of batches as one write, in bounded memory.
 
         Parameters
         ----------
-        batches : iterable of tuples or Records
+        batches : iterable of tuples, tables or Records
             Each tuple holds the arguments of `add`, in order. If the iterable raises, nothing is written.
         upsert : bool
             Replace rows as `upsert` does.
@@ -102,6 +107,8 @@ class WritingMethods(CollectionBase):
         InputError
             If a batch's lengths differ, or a value cannot be stored exactly or searched.
         """
+        if isinstance(batches, Records) or sequences.is_table(batches):
+            batches = [cast(Rows, batches)]
         if not hasattr(batches, "__iter__") and not hasattr(batches, "__getitem__"):
             raise InputTypeError(f"batches must be an iterable of tuples or Records, not {type(batches).__name__}")
         source_errors: list[OSError] = []
@@ -268,6 +275,12 @@ def _batch_arguments(batch: object) -> tuple[object, ...]:
     """Turn one item of `add_batches` into the arguments of `add`."""
     if isinstance(batch, Records):
         return batch.as_batch()
+    if holds_rows(batch):
+        return batch, None
     if not isinstance(batch, Iterable) or not 2 <= len(arguments := tuple(batch)) <= 5:
-        raise InputTypeError("each batch must be Records, or a tuple of 2 to 5 arguments of add. Nothing was written.")
+        raise InputTypeError(
+            "each batch must be Records, a table, or a tuple of 2 to 5 arguments of add. Nothing was written."
+        )
+    if isinstance(arguments[0], Records):
+        return combined(arguments[0].as_batch(), arguments[1:])
     return arguments

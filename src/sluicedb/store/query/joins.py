@@ -22,7 +22,7 @@ from sluicedb.store.query.ranker import RANKED_BYTES
 from sluicedb.store.query.results import Found
 from sluicedb.store.query.scope import SearchScope, VectorTarget
 from sluicedb.store.query.vector_search import VectorRanker, empty_index, merge_targets, queries_by_field
-from sluicedb.store.schema.fields import ID
+from sluicedb.store.schema.fields import ID, Schema
 from sluicedb.store.schema.rows import chunk_rows, weight
 
 PAIR_QUERIES = 1024  # rows of one block that are searched for in another at a time
@@ -31,7 +31,7 @@ BATCH_PAIRS = 2**16  # the most that `pair_batches` yields at a time
 PAIR_RECORD = np.dtype([("rank", ">u4"), ("left", ">i8"), ("right", ">i8"), ("score", "f4")])  # sorts by its bytes
 
 
-def search_range(scope: SearchScope, vector: object, threshold: float) -> Found:
+def search_range(scope: SearchScope, vector: object, threshold: float, wanted: Schema) -> Found:
     """Find every eligible row that scores `threshold` or better with each query."""
     schema, found = scope.version.schema, []
     if len(by_field := queries_by_field(schema, vector)) != 1:
@@ -48,7 +48,7 @@ def search_range(scope: SearchScope, vector: object, threshold: float) -> Found:
                 advance(count)
     hits = merge_targets(found, targets, queries.spec.metric) if len(targets) > 1 else concatenate(found)
     found.clear()
-    return Found(scope.version, hits, queries.count, queries.single)
+    return Found(scope.version, hits, queries.count, queries.single, wanted)
 
 
 def pairs(scope: SearchScope, field: str, threshold: float) -> Pairs:

@@ -12,6 +12,7 @@ from sluicedb.core import memory
 from sluicedb.core.ranking import FlatHits, concatenate, first_group_depth, score_keys
 from sluicedb.store.query import groups
 from sluicedb.store.query.scope import SearchScope
+from sluicedb.store.schema.paths import resolve
 
 RANKED_BYTES = 96  # a hit of one part, and the scratch to merge it with those of the others
 GROUPED_BYTES = 144  # a hit, its group's label, and the scratch to sort them
@@ -61,7 +62,8 @@ def best_of_groups(scope: SearchScope, hits: FlatHits, field: str) -> FlatHits:
     memory.require_hits(len(hits.queries), GROUPED_BYTES)
     if not len(hits.queries):
         return hits
-    return hits.best_of_groups(groups.labels(groups.values_at(scope.version, hits.ids, field)))
+    values = groups.values_at(scope.version, hits.ids, resolve(scope.version.schema, field))
+    return hits.best_of_groups(groups.labels(values))
 
 
 def merge_overlapping(found: list[FlatHits], metric: str) -> FlatHits:

@@ -1,10 +1,9 @@
 """What a collection's reads return. Each result has its own copy of its rows, and makes lists or tables on demand."""
 
-import bisect
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, TypeAlias, TypeVar, cast
+from typing import Any, TypeAlias, TypeVar, overload
 from uuid import UUID
 
 import numpy as np
@@ -12,116 +11,95 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from sluicedb.core import memory
+from sluicedb.core.errors import InputTypeError
 from sluicedb.core.ranking import FlatHits
-from sluicedb.core.tables import AS_ARROW, python_bytes, to_list
+from sluicedb.core.tables import AS_ARROW
 from sluicedb.core.versioned import lazy
-from sluicedb.store.schema import kinds, runs
+from sluicedb.store.query.result_columns import Metadata as Metadata
+from sluicedb.store.query.result_columns import ResultColumns
+from sluicedb.store.schema import json_text
 from sluicedb.store.schema.exposed import StoredTabular, public_column
-from sluicedb.store.schema.fields import DEFAULT_VECTOR, ID, SPARSE, TEXT
+from sluicedb.store.schema.fields import DEFAULT_VECTOR, ID, SPARSE, TEXT, Schema
 from sluicedb.store.schema.kinds import Column, Positions
+from sluicedb.store.schema.row_tables import CLASH_PREFIX as CLASH_PREFIX
+from sluicedb.store.schema.row_tables import ROW_COLUMNS as ROW_COLUMNS
 from sluicedb.store.schema.vectors import VectorRows
 from sluicedb.store.storage.version import CollectionVersion
 
 Id: TypeAlias = int | str | UUID
-Metadata: TypeAlias = dict[str, Any]  # a row's fields
 Value = TypeVar("Value")
 PerHit: TypeAlias = list[Value] | Any  # a batch gives a list of such lists, which no checker can tell from the call
 
-CLASH_PREFIX = "metadata."
-ROW_COLUMNS = ("id", "vector", "text", "sparse")
-FEW_CELLS = 64  # up to this many values are read faster one by one than by Arrow's `take`
-MAX_GROWTH = 512  # the most bytes that Python takes for one value of an Arrow column, or for one byte of it
+ROW_BYTES = 400  # a Hit or a Record, or the dicts that `to_list` makes of one, without their values
 
 
-class _ResultColumns:
-    """A copy of some rows' columns. A few values are held as lists and more as Arrow; either converts on demand."""
+@dataclass(frozen=True, slots=True)
+class Hit:
+    """One hit of a collection's search, as a loop over `Found` gives it.
 
-    def __init__(self, version: CollectionVersion, positions: Positions, sparse: bool) -> None:
-        self._schema, self.count, self._large = version.schema, len(positions), False
-        names = self._schema.names if sparse else self._schema.of_hits.names
-        if (cells := self.count * len(names)) > FEW_CELLS:
-            table, size = version.table(positions, sparse)
-            self._values: dict[str, list[Any] | Column] = dict(zip(names, table.columns, strict=True))
-            self._large = MAX_GROWTH * (size + cells) >= memory.LARGE_BYTES  # so conversions need the memory guard
-            return
-        self._values = {name: [] for name in names}
-        for position in positions.tolist():
-            at = bisect.bisect(version.starts, position) - 1
-            version.parts[at].append_cells(self._schema, position - version.starts[at], self._values)
+    Attributes
+    ----------
+    id : int, str or UUID
+    score : float
+    metadata : dict
+    text : str or None
+    """
 
-    def to_list(self, name: str) -> list[Any]:
-        """Return a column as a new list, which the caller may change."""
-        values = self._values.get(name)
-        if isinstance(values, list):
-            return [_copy(value) if type(value) in (list, dict) else value for value in values]
-        if values is None:
-            return [None] * self.count
-        return self._as_python(runs.plain(values))
-
-    def _as_python(self, values: Column) -> list[Any]:
-        return to_list(values) if self._large else cast("list[Any]", values.to_pylist())
-
-    def to_dicts(self) -> list[Metadata]:
-        """Return the fields of each row. A null and an absent value are the same thing, and are left out."""
-        if self._large:
-            columns = [runs.stored_values(self._values[name]) for name in self._schema.fields]
-            columns = [values for values in columns if values.null_count < len(values)]
-            entries = sum(32 * (len(values) - values.null_count) + python_bytes(values) for values in columns)
-            memory.require((208 if columns else 80) * self.count + entries, "the dicts of metadata", AS_ARROW)
-        rows: list[Metadata] = [{} for _ in range(self.count)]
-        for name in self._schema.fields:
-            values = self._values[name]
-            if not isinstance(values, list) and runs.is_encoded(values):
-                owners, found = runs.present(values)
-                for at, value in zip(owners.tolist(), self._as_python(found), strict=True):
-                    rows[at][name] = value
-            elif getattr(values, "null_count", 0) < self.count:
-                for row, value in zip(rows, self.to_list(name), strict=True):
-                    if value is not None:
-                        row[name] = value
-        return rows
-
-    def to_arrow(self) -> dict[str, Column]:
-        """Return every column as Arrow, the ids first."""
-        columns = {}
-        for name, values in self._values.items():
-            if isinstance(values, list):
-                arrow = self._schema.type(name)
-                values = pa.array(values, arrow) if name == SPARSE else kinds.array(values, kinds.KINDS[arrow])
-            columns[name] = pa.chunked_array([values]) if isinstance(values, pa.Array) else values
-        return columns
+    id: Id
+    score: float
+    metadata: Metadata
+    text: str | None
 
 
-def _copy(value: Any) -> Any:
-    """Copy the lists and dicts in a value."""
-    if type(value) is dict:
-        return {key: _copy(member) for key, member in value.items()}
-    return list(map(_copy, value)) if type(value) is list else value
+@dataclass(frozen=True, slots=True, eq=False)
+class Record:
+    """One stored row, as a loop over `Records` gives it.
+
+    Attributes
+    ----------
+    id : int, str or UUID
+    vector : ndarray of shape (dim,), dict of those, or None
+        A dict by field if the collection has named vector fields. None stands for a vector that the row lacks, or
+        that was not asked for.
+    metadata : dict
+    text : str or None
+    sparse : dict
+    """
+
+    id: Id
+    vector: NDArray[Any] | Any
+    metadata: Metadata
+    text: str | None
+    sparse: dict[int, float]
 
 
 class Records(StoredTabular):
-    """Stored rows, as `Collection.get` and `Collection.batches` return them. `len` counts the rows.
+    """Stored rows, as `Collection.get`, `select` and `batches` return them.
 
+    `len` counts the rows, and a loop or an index gives a `Record` for each.
     Each list is made when it is first read, and raises OutOfMemoryError if it would not fit in memory.
 
     Attributes
     ----------
     ids : list of int, str or UUID
     vectors : ndarray of shape (rows, dim), dict of those, or None
-        The vectors as they are stored: None if the collection has none, and a dict by field if it has named fields.
-        If any row lacks a field's vector, a list that has an array or None for each row takes the array's place.
+        The vectors as they are stored: None if the collection has none or they were not asked for, and a dict by field
+        if it has named fields. If any row lacks a field's vector, a list that has an array or None for each row takes
+        the array's place.
     metadata : list of dict
     text : list of str or None
     sparse : list of dict
     """
 
-    def __init__(self, version: CollectionVersion, positions: Positions) -> None:
-        self._columns = _ResultColumns(version, positions, sparse=True)
-        schema = version.schema
-        fields = [*[DEFAULT_VECTOR] * (schema.dim is None and not schema.vectors), *schema.specs]
+    def __init__(
+        self, version: CollectionVersion, positions: Positions, wanted: Schema | None = None, vectors: bool = True
+    ) -> None:
+        schema = self._schema = wanted or version.schema
+        self._columns = ResultColumns(version, positions, schema)
+        fields = [*[DEFAULT_VECTOR] * (schema.dim is None and not schema.vectors), *schema.specs] if vectors else []
         self._vectors = {name: version.vectors(positions, name) for name in fields}
         by_field = {name: _by_row(each, len(positions)) for name, each in self._vectors.items()}
-        self.vectors: NDArray[Any] | Any = by_field if schema.vectors else by_field.get(DEFAULT_VECTOR)
+        self.vectors: NDArray[Any] | Any = by_field if schema.vectors and vectors else by_field.get(DEFAULT_VECTOR)
 
     @lazy
     def ids(self) -> list[Id]:
@@ -159,6 +137,25 @@ class Records(StoredTabular):
         own |= {name: _vector_column(each, len(self)) for name, each in self._vectors.items()}
         return _make_table(own, columns, ROW_COLUMNS)
 
+    def to_list(self) -> list[dict[str, Any]]:
+        """Return the rows in a form that `json.dumps` takes.
+
+        Returns
+        -------
+        list of dict
+            For each row: `id`, `metadata` and `text`, a list for each vector field that was read, and `sparse` as
+            `indices` and `values` if the collection has sparse vectors. A value that JSON lacks is a dict with one key,
+            such as `{"$date": "2024-05-01"}`.
+        """
+        numbers = sum(each.values.size for each in self._vectors.values())
+        memory.require(32 * numbers + ROW_BYTES * len(self), "a list of the rows", AS_ARROW)
+        columns = {"id": _as_json(self.ids), "metadata": _as_json(self.metadata), "text": self.text}
+        for name, each in self._vectors.items():
+            columns[name] = _vector_column(each, len(self)).to_pylist()
+        if self._schema.sparse:
+            columns["sparse"] = [{"indices": list(row), "values": list(row.values())} for row in self.sparse]
+        return _as_dicts(columns)
+
     def as_batch(self) -> tuple[list[Id], Any, list[Metadata], pa.ChunkedArray, pa.ChunkedArray]:
         """Return the arguments of an `add` that would store these rows.
 
@@ -174,8 +171,40 @@ class Records(StoredTabular):
     def __len__(self) -> int:
         return self._columns.count
 
+    def __iter__(self) -> Iterator[Record]:
+        return map(self._record, range(len(self)))
+
+    @overload
+    def __getitem__(self, at: int) -> Record: ...
+    @overload
+    def __getitem__(self, at: slice) -> list[Record]: ...
+    def __getitem__(self, at: int | slice) -> Record | list[Record]:
+        rows = range(len(self))[_checked_index(at)]
+        return self._record(rows) if isinstance(rows, int) else list(map(self._record, rows))
+
+    def _record(self, row: int) -> Record:
+        if isinstance(self.vectors, dict):
+            vector: Any = {name: values[row] for name, values in self.vectors.items()}
+        else:
+            vector = None if self.vectors is None else self.vectors[row]
+        return Record(self.ids[row], vector, self.metadata[row], self.text[row], self.sparse[row])
+
     def __repr__(self) -> str:
         return f"<Records: {len(self):,} rows>"
+
+
+def _checked_index(at: int | slice) -> int | slice:
+    if not isinstance(at, slice) and not hasattr(at, "__index__"):
+        raise InputTypeError(f"a result is indexed by position, not by {at!r:.60}; its columns are attributes")
+    return at
+
+
+def _as_json(values: list[Any]) -> list[Any]:
+    return list(map(json_text.to_plain, values))
+
+
+def _as_dicts(columns: dict[str, list[Any]]) -> list[dict[str, Any]]:
+    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
 
 def _by_row(vectors: VectorRows, count: int) -> NDArray[Any] | list[NDArray[Any] | None]:
@@ -208,6 +237,8 @@ class Found(StoredTabular):
     a list of such lists, and `len` counts the queries. A list is made when it is first read, and raises
     OutOfMemoryError if it would not fit in memory.
 
+    A loop or an index gives a `Hit` for each hit or, for a batch, a list of them for each query.
+
     Attributes
     ----------
     ids : list of int, str or UUID
@@ -216,8 +247,10 @@ class Found(StoredTabular):
     text : list of str or None
     """
 
-    def __init__(self, version: CollectionVersion, hits: FlatHits, query_count: int, single: bool) -> None:
-        self._columns = _ResultColumns(version, hits.ids, sparse=False)
+    def __init__(
+        self, version: CollectionVersion, hits: FlatHits, query_count: int, single: bool, wanted: Schema
+    ) -> None:
+        self._columns = ResultColumns(version, hits.ids, wanted.of_hits)
         self._scores, self._queries, self._query_count, self._single = hits.scores, hits.queries, query_count, single
 
     @lazy
@@ -253,8 +286,37 @@ class Found(StoredTabular):
         columns = self._columns.to_arrow()
         return _make_table({"query": self._queries, "id": columns.pop(ID), "score": self._scores}, columns)
 
+    def to_list(self) -> PerHit[dict[str, Any]]:
+        """Return the hits in a form that `json.dumps` takes.
+
+        Returns
+        -------
+        list of dict
+            The `id`, `score`, `metadata` and `text` of each hit or, for a batch, such a list for each query. A value
+            that JSON lacks is a dict with one key, such as `{"$date": "2024-05-01"}`.
+        """
+        memory.require(ROW_BYTES * len(self._scores), "a list of the hits", AS_ARROW)
+        columns = {
+            "id": _as_json(self._columns.to_list(ID)),
+            "score": _as_json(self._scores.tolist()),
+            "metadata": _as_json(self._columns.to_dicts()),
+            "text": self._columns.to_list(TEXT),
+        }
+        return self._by_query(_as_dicts(columns))
+
     def __len__(self) -> int:
         return len(self._scores) if self._single else self._query_count
+
+    def __iter__(self) -> Iterator[Hit | Any]:
+        return map(self._item, range(len(self)))
+
+    def __getitem__(self, at: int | slice) -> Hit | Any:
+        items = range(len(self))[_checked_index(at)]
+        return self._item(items) if isinstance(items, int) else list(map(self._item, items))
+
+    def _item(self, at: int) -> Hit | list[Hit]:
+        values: tuple[Any, ...] = self.ids[at], self.scores[at], self.metadata[at], self.text[at]
+        return Hit(*values) if self._single else list(map(Hit, *values))
 
     def __repr__(self) -> str:
         if self._single and len(self._scores) <= 20:
@@ -268,72 +330,6 @@ class Found(StoredTabular):
         memory.require(8 * len(values) + 128 * self._query_count, "a list for each query", AS_ARROW)
         ends = self._queries.searchsorted(np.arange(self._query_count + 1)).tolist()
         return [values[start:stop] for start, stop in itertools.pairwise(ends)]
-
-
-@dataclass(frozen=True)
-class Info:
-    """A collection's settings and sizes as of one commit, as `Collection.info` returns them.
-
-    Attributes
-    ----------
-    rows : int
-        The number of live rows.
-    dim : int or None
-        The width of the default vector field: 0 if there is none, and None until that is settled.
-    metric : {"cosine", "dot", "l2"}
-    dtype : str or None
-        The type in which vectors are stored, or None until that is settled.
-    ids : {"integer", "text", "uuid"} or None
-        The kind of the ids, or None until the first write.
-    fields : dict of str to str
-        The kind of each metadata field.
-    text : bool
-        Whether any write has had text.
-    sparse : bool
-        Whether any write has had sparse vectors.
-    stemmer : str or None
-        The language in which text is stemmed.
-    model : str or None
-        The label of the model that made the vectors.
-    declared : list of str
-        The fields whose kinds were declared, and so never widen.
-    tokenizer : int
-        The version of the rules by which text is split into terms. See `Tokenizer`.
-    vectors : dict of str to dict
-        For each named vector field, its `dim`, `metric` and `dtype`, the `rows` that have it, and its `index`.
-    index : dict or None
-        The `lists`, `subvectors`, `bits`, `probes`, `refine` and `recall` of the default vector field's index.
-    segments : int
-        The number of segment files.
-    logged_rows : int
-        Rows that are in the log, and not yet in a segment.
-    dead_rows : int
-        Rows that were deleted or replaced, but are still on disk.
-    bytes : int
-        The size of the folder's files.
-    format : int
-        The version of the stored format.
-    """
-
-    rows: int
-    dim: int | None
-    metric: str
-    dtype: str | None
-    ids: str | None
-    fields: dict[str, str]
-    text: bool
-    sparse: bool
-    stemmer: str | None
-    model: str | None
-    declared: list[str]
-    tokenizer: int
-    vectors: dict[str, dict[str, Any]]
-    index: dict[str, float | None] | None
-    segments: int
-    logged_rows: int
-    dead_rows: int
-    bytes: int
-    format: int
 
 
 def _make_table(own: dict[str, Any], columns: dict[str, Column], reserved: Iterable[str] = ()) -> pa.Table:

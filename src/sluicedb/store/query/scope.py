@@ -19,6 +19,7 @@ from sluicedb.store.query import groups
 from sluicedb.store.query.filters import Filter
 from sluicedb.store.query.masks import part_mask
 from sluicedb.store.schema.kinds import Positions
+from sluicedb.store.schema.paths import resolve
 from sluicedb.store.storage.layers.vector_blocks import MemoryVectors, StoredVectors, VectorBlock
 from sluicedb.store.storage.parts import CollectionPart
 from sluicedb.store.storage.version import CollectionVersion, PartSelection, files_of
@@ -188,6 +189,18 @@ class SearchScope(NamedTuple):
         """Return the dense index of a target's block."""
         return self.placement.snapshot(self.version, target.block)
 
+    def within(self, positions: Positions) -> "SearchScope":
+        """Return the scope with only these of its rows. Negative positions are ignored."""
+        targets = []
+        for target in self.targets:
+            part, start = target.part, target.start
+            if len(rows := positions[(positions >= start) & (positions < start + part.count)] - start):
+                mask = np.zeros(part.count, bool)
+                mask[rows] = True if target.only is None else target.mask[rows]
+                if size := int(np.count_nonzero(mask)):
+                    targets.append(self.placement.target(part, start, mask, size))
+        return self._replace(targets=targets, is_new=True)
+
     def without(self, positions: Positions) -> "SearchScope":
         """Return the scope without these rows. Negative positions are ignored."""
         targets = []
@@ -205,9 +218,10 @@ class SearchScope(NamedTuple):
 
     def without_groups(self, field: str, positions: Positions) -> "SearchScope":
         """Return the scope without these rows, and without every row that shares a value of `field` with one."""
-        values, targets = groups.values_at(self.version, positions, field), []
+        path = resolve(self.version.schema, field)
+        values, targets = groups.values_at(self.version, positions, path), []
         for target in self.targets:
-            others = target.mask & ~groups.sharing(self.version.schema, target.part, field, values)
+            others = target.mask & ~groups.sharing(self.version.schema, target.part, path, values)
             if size := int(np.count_nonzero(others)):
                 targets.append(self.placement.target(target.part, target.start, others, size))
         return self._replace(targets=targets).without(positions)

@@ -6,15 +6,13 @@ depth, and the rankings are combined by reciprocal rank fusion.
 
 from collections.abc import Mapping
 
-import numpy as np
-
 from sluicedb.core import checks, memory
 from sluicedb.core.errors import InputError, InputTypeError
-from sluicedb.core.ranking import FlatHits
+from sluicedb.core.ranking import FlatHits, ranks
 from sluicedb.sparse import fusion
 from sluicedb.store.query import groups
+from sluicedb.store.query.pages import Page, check_flag
 from sluicedb.store.query.ranker import Ranker, best_of_groups
-from sluicedb.store.query.results import Found
 from sluicedb.store.query.scope import SearchScope
 from sluicedb.store.query.term_search import SparseRanker, TextRanker
 from sluicedb.store.query.vector_search import ApproximateRanker, VectorRanker, queries_by_field
@@ -34,9 +32,7 @@ def make_rankers(
     """
     schema, (vector, text, sparse) = version.schema, queries
     rankers: dict[str, Ranker] = {}
-    if not isinstance(approximate, (bool, np.bool_)):
-        raise InputTypeError(f"approximate must be True or False, not {approximate!r}")
-    if approximate and vector is None:
+    if check_flag(approximate, "approximate") and vector is None:
         raise InputError("approximate=True is for a search by vector; text and sparse searches are always exact")
     if not approximate and (probes is not None or refine is not None):
         raise InputError("probes and refine need approximate=True")
@@ -58,36 +54,42 @@ def make_rankers(
     return rankers
 
 
-def find_top_k(
-    scope: SearchScope, rankers: dict[str, Ranker], k: int, group_by: str | None, weights: object, depth: int | None
-) -> Found:
-    """Find each query's best k rows or, with `group_by`, the best row of each of its k best groups."""
-    k = min(checks.positive(k, "k"), checks.MAX_ROWS)
+def find_page(
+    scope: SearchScope, rankers: dict[str, Ranker], page: Page, group_by: str | None, weights: object, depth: int | None
+) -> FlatHits:
+    """Find a page of each query's best rows or, with `group_by`, of the best rows of its best groups."""
     if group_by is not None:
         groups.check(scope.version.schema, group_by)
     first, *others = rankers.values()
     if others:
-        hits = _fuse(scope, rankers, k, group_by, weights, depth)
+        hits = _fuse(scope, rankers, page, group_by, weights, depth)
     elif weights is not None or depth is not None:
         raise InputError("weights and depth are for a search by more than one of vector, text and sparse")
     else:
-        hits = first.top_k(scope, k) if group_by is None else first.top_groups(scope, k, group_by)
-    return Found(scope.version, hits, first.count, all(ranker.single for ranker in rankers.values()))
+        hits = first.top_k(scope, page.stop) if group_by is None else first.top_groups(scope, page.stop, group_by)
+    return hits.take(ranks(hits.queries) >= page.offset) if page.offset else hits
 
 
 def _fuse(
-    scope: SearchScope, rankers: dict[str, Ranker], k: int, group_by: str | None, weights: object, depth: int | None
+    scope: SearchScope, rankers: dict[str, Ranker], page: Page, group_by: str | None, weights: object, depth: int | None
 ) -> FlatHits:
-    """Rank to `depth` with each ranker whose weight is not 0, and keep the best k of the fused ranking."""
+    """Fuse the rankings whose weight is not 0, as far as the end of the page.
+
+    A row's score does not depend on the offset, so all pages are cut from one order. A row that lies beyond the end
+    of the page in some ranking cannot get onto the page by that rank, because every row before it there scores more.
+    """
     if len({ranker.count for ranker in rankers.values()}) > 1:
         counts = " and ".join(f"{ranker.count} by {name}" for name, ranker in rankers.items())
         raise InputError(f"each kind of query must come in the same number, but got {counts}")
-    depth = min(max(k, FUSED_DEPTH if depth is None else checks.positive(depth, "depth")), checks.MAX_ROWS)
+    depth = min(max(page.size, FUSED_DEPTH if depth is None else checks.positive(depth, "depth")), checks.MAX_ROWS)
     rankings = []
     for ranker, weight in zip(rankers.values(), fusion.read_weights(weights, list(rankers)), strict=True):
         if weight:
-            hits = ranker.top_k(scope, depth) if group_by is None else ranker.cover_groups(scope, depth, k, group_by)
+            if group_by is None:
+                hits = ranker.top_k(scope, max(depth, page.stop))
+            else:
+                hits = ranker.cover_groups(scope, depth, page.stop, group_by)
             rankings.append((hits.queries, hits.ids, weight))
             memory.require_hits(sum(len(rows) for _, rows, _ in rankings), FUSED_BYTES)
-    hits = FlatHits(*fusion.fuse(rankings))
-    return (hits if group_by is None else best_of_groups(scope, hits, group_by)).first(k)
+    hits = FlatHits(*fusion.fuse(rankings, depth))
+    return (hits if group_by is None else best_of_groups(scope, hits, group_by)).first(page.stop)

@@ -99,7 +99,7 @@ class VectorRanker(Ranker):
         part = target.part.source_of(path.field)
 
         def upload() -> Array:
-            values = groups.part_values(self._schema, part, group_by)
+            values = groups.part_values(self._schema, part, path)
             with backend.guard():
                 return backend.put(groups.labels(values if rows is None else take_rows(values, rows)))
 

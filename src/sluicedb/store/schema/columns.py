@@ -124,7 +124,7 @@ def compact_columns(metadata: Any, ids: Column, held: Mapping[str, str]) -> dict
     if isinstance(metadata, Mapping):
         named = list(metadata.items())
     elif sequences.is_table(metadata):
-        named = sequences.named_columns(metadata) + _index_columns(metadata, ids)
+        named = sequences.named_columns(metadata) + index_columns(metadata, ids)
     elif sequences.is_arrow(metadata) and pa.types.is_struct(metadata.type):
         named = list(zip([member.name for member in metadata.type], metadata.flatten(), strict=True))
     elif isinstance(metadata, np.ndarray) and metadata.dtype.names:
@@ -141,7 +141,7 @@ def compact_columns(metadata: Any, ids: Column, held: Mapping[str, str]) -> dict
     return columns
 
 
-def _index_columns(table: Any, ids: Column) -> list[tuple[Any, Column]]:
+def index_columns(table: Any, ids: Column) -> list[tuple[Any, Column]]:
     """The named levels of a pandas DataFrame's index, except any that repeats a column's name or holds the ids."""
     if not sequences.is_instance(table, "pandas", "DataFrame"):
         return []

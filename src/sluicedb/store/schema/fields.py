@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import pyarrow as pa
 
-from sluicedb.core import checks
+from sluicedb.core import checks, sequences
 from sluicedb.core.errors import InputError, InputTypeError, RequestError
 from sluicedb.core.vectors import VectorSpec
 from sluicedb.core.versioned import lazy
@@ -52,7 +52,7 @@ class Schema:
     @lazy
     def of_hits(self) -> Self:
         """The schema of the columns that a search returns, which are all but the sparse vectors."""
-        return replace(self, sparse=False)
+        return replace(self, sparse=False) if self.sparse else self
 
     @lazy
     def arrow_schema(self) -> pa.Schema:
@@ -79,6 +79,16 @@ class Schema:
     def text_tokenizer(self) -> Tokenizer:
         """What splits this collection's text and queries into terms."""
         return Tokenizer(self.stemmer, version=self.tokenizer)
+
+    def narrowed(self, fields: object) -> Self:
+        """Return the schema with only the metadata fields that a caller lists, in that order. None keeps them all."""
+        if fields is None:
+            return self
+        if not isinstance(fields, str) and not sequences.is_sequence(fields):
+            raise InputTypeError(f"fields must be a list of names of metadata fields, not {fields!r:.60}")
+        names = [fields] if isinstance(fields, str) else sequences.to_list(fields)
+        chosen = [(self.kind(name), str.__str__(name)) for name in names]
+        return replace(self, fields={name: kind for kind, name in chosen})
 
     def spec_of(self, name: str) -> VectorSpec:
         """That of a field from `vector_field`. Its `dim` is 0 if no write has settled that."""

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from sluicedb.core.errors import InputError, InputTypeError
 from sluicedb.core.vectors import natural_dtype
-from sluicedb.store.schema import runs
+from sluicedb.store.schema import row_tables, runs
 from sluicedb.store.schema.columns import (
     compact_columns,
     id_column,
@@ -82,6 +82,8 @@ class WriteBatch:
         cls, schema: Schema, ids: Any, vectors: Any, metadata: Any = None, text: Any = None, sparse: Any = None
     ) -> "WriteBatch":
         """Check and convert a caller's arguments, and work out what they add to the schema."""
+        if row_tables.holds_rows(ids):
+            ids, vectors, metadata, text, sparse = row_tables.split(schema, ids, vectors, metadata, text, sparse)
         id_values, given = id_column(ids, schema.ids), {}
         if text is not None:
             given[TEXT] = text_column(text)

@@ -108,7 +108,7 @@ class GivenVectors(NamedTuple):
     @classmethod
     def parse(cls, values: Any, dim: int | None, count: int, label: str, optional: bool) -> Self:
         """Check the vectors of `count` rows. If they are `optional`, any or all of them may be None."""
-        present, values = _drop_missing(values, count) if optional else (None, values)
+        present, values = drop_missing(values, count) if optional else (None, values)
         if present is None or present.any():
             array = as_array(values, label)
             if dim is None and array.ndim not in (1, 2):
@@ -157,7 +157,7 @@ def parse_vectors(schema: Schema, vectors: Any, count: int) -> dict[str, GivenVe
     return parsed
 
 
-def _drop_missing(values: Any, count: int) -> tuple[NDArray[np.bool_] | None, Any]:
+def drop_missing(values: Any, count: int) -> tuple[NDArray[np.bool_] | None, Any]:
     """Return a mask of the rows that are not None, and their vectors. The mask is None if no row is missing."""
     if values is None:
         return np.zeros(count, bool), None

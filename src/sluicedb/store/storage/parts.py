@@ -19,7 +19,7 @@ from sluicedb.core.types import Result
 from sluicedb.core.versioned import lazy
 from sluicedb.store.indexes import postings
 from sluicedb.store.indexes.postings import PostingsBlock
-from sluicedb.store.schema.fields import SPARSE, Schema
+from sluicedb.store.schema.fields import Schema
 from sluicedb.store.schema.kinds import JSON, ArrowTable, Column, Positions, single_array, storage, take_rows
 from sluicedb.store.schema.rows import read_table, weight
 from sluicedb.store.schema.runs import TableRows
@@ -52,7 +52,7 @@ class CollectionPart(ABC):
         self.count, self.weight, self.cache = count, weight, LruCache()
         self.paths = LruCache()  # the values that filters test, which a stream of new filters must not push out
         self._arrays: tuple[Schema | None, dict[str, Column]] = None, {}
-        self._widest: dict[tuple[str, ...], int] = {}  # for some columns, the bytes of the largest row
+        self._chosen, self._widest = LruCache(), LruCache()  # for some columns: a TableRows, the largest row's bytes
 
     @property
     @abstractmethod
@@ -72,18 +72,17 @@ class CollectionPart(ABC):
         """Takes rows from `columns`."""
         return TableRows(self.columns)
 
-    @lazy
-    def hit_rows(self) -> TableRows:
-        """Takes rows from the columns that a search returns, which are all but the sparse vectors."""
-        return TableRows(self.columns.drop_columns(SPARSE)) if self.has(SPARSE) else self.rows
-
     def source_of(self, name: str) -> "CollectionPart":
         """The longest-lived part that has the same values in this column, and so the best one to cache them in."""
         return self
 
-    def take(self, rows: Positions, sparse: bool = True) -> ArrowTable:
-        """Copy the columns of these rows, with or without the sparse vectors."""
-        return (self.rows if sparse else self.hit_rows).take(rows)
+    def take(self, rows: Positions, names: tuple[str, ...] | None = None) -> ArrowTable:
+        """Copy the named columns of these rows, or all of them."""
+        chosen = self.rows if names is None else self._chosen.get(names, lambda: TableRows(self._select(names)))
+        return chosen.take(rows)
+
+    def _select(self, names: tuple[str, ...]) -> ArrowTable:
+        return self.columns.select([name for name in names if self.has(name)])
 
     def field(self, schema: Schema, name: str, rows: Positions) -> Column:
         """Copy one column of these rows, in its present kind."""
@@ -115,11 +114,10 @@ class CollectionPart(ABC):
         """
 
         def sizes() -> Positions:
-            return row_bytes(self.columns.select([name for name in names if self.has(name)]))
+            return row_bytes(self._select(names))
 
-        if names not in self._widest:
-            self._widest[names] = int(sizes().max(initial=0))
-        if (upper_bound := len(rows) * self._widest[names]) < memory.LARGE_BYTES // 4:
+        widest = self._widest.get(names, lambda: int(sizes().max(initial=0)))
+        if (upper_bound := len(rows) * widest) < memory.LARGE_BYTES // 4:
             return upper_bound
         return int(self.cache.get(("sizes", names), sizes)[rows].sum())
 

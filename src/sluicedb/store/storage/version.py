@@ -111,12 +111,12 @@ class CollectionVersion:
         for listed in files_of(self.segments, {}):
             listed.file.check_unaltered()
 
-    def table(self, positions: Positions, sparse: bool) -> tuple[ArrowTable, int]:
-        """Copy the columns of these rows, with or without the sparse vectors. Also returns a bound on their bytes."""
-        (pieces, order), schema = self.split(positions), self.schema if sparse else self.schema.of_hits
-        size = _require_memory(pieces, tuple(schema.names))
-        tables = [part.take(rows, sparse) for part, rows in pieces]
-        table = schema.concatenate(tables, schema.arrow_schema)
+    def table(self, positions: Positions, wanted: Schema) -> tuple[ArrowTable, int]:
+        """Copy those columns of these rows that `wanted` has. Also returns a bound on their bytes."""
+        (pieces, order), names = self.split(positions), tuple(wanted.names)
+        size = _require_memory(pieces, names)
+        tables = [part.take(rows, None if wanted is self.schema else names) for part, rows in pieces]
+        table = wanted.concatenate(tables, wanted.arrow_schema)
         return table if order is None else take_rows(table, order), size
 
     def field(self, positions: Positions, name: str) -> Column:

@@ -14,7 +14,7 @@ from sluicedb.core.versioned import lazy
 from sluicedb.sparse.postings import Postings
 from sluicedb.store.indexes import postings
 from sluicedb.store.indexes.postings import PostingsBlock
-from sluicedb.store.schema.fields import SPARSE, Schema
+from sluicedb.store.schema.fields import Schema
 from sluicedb.store.schema.kinds import ArrowTable, Column, Positions, single_array, take_rows
 from sluicedb.store.schema.rows import read_table, weight, write_table
 from sluicedb.store.schema.vectors import NO_ROWS
@@ -123,9 +123,9 @@ class PatchedPart(CollectionPart):
     def source_of(self, name: str) -> CollectionPart:
         return self if name in self.patches else self.base
 
-    def take(self, rows: Positions, sparse: bool = True) -> ArrowTable:
-        names = [name for name in self.patches if sparse or name != SPARSE]
-        return self._overlay(self.base.take(rows, sparse), rows, names)
+    def take(self, rows: Positions, names: tuple[str, ...] | None = None) -> ArrowTable:
+        patched = [name for name in self.patches if names is None or name in names]
+        return self._overlay(self.base.take(rows, names), rows, patched)
 
     def field(self, schema: Schema, name: str, rows: Positions) -> Column:
         return self._patched(self.base.field(schema, name, rows), rows, name, schema)

@@ -1,0 +1,84 @@
+"""The copy of its rows' ids, text and metadata that each result keeps."""
+
+import bisect
+from typing import Any, TypeAlias, cast
+
+import pyarrow as pa
+
+from sluicedb.core import memory
+from sluicedb.core.tables import AS_ARROW, python_bytes, to_list
+from sluicedb.store.schema import kinds, runs
+from sluicedb.store.schema.fields import SPARSE, Schema
+from sluicedb.store.schema.kinds import Column, Positions
+from sluicedb.store.storage.version import CollectionVersion
+
+Metadata: TypeAlias = dict[str, Any]  # a row's fields
+
+FEW_CELLS = 64  # up to this many values are read faster one by one than by Arrow's `take`
+MAX_GROWTH = 512  # the most bytes that Python takes for one value of an Arrow column, or for one byte of it
+
+
+class ResultColumns:
+    """A copy of some rows' columns. A few values are held as lists and more as Arrow; either converts on demand."""
+
+    def __init__(self, version: CollectionVersion, positions: Positions, wanted: Schema) -> None:
+        """`wanted` is the version's schema, less any columns that are to be left out."""
+        self._schema, self.count, self._large, names = wanted, len(positions), False, wanted.names
+        if (cells := self.count * len(names)) > FEW_CELLS:
+            table, size = version.table(positions, wanted)
+            self._values: dict[str, list[Any] | Column] = dict(zip(names, table.columns, strict=True))
+            self._large = MAX_GROWTH * (size + cells) >= memory.LARGE_BYTES  # so conversions need the memory guard
+            return
+        self._values = {name: [] for name in names}
+        for position in positions.tolist():
+            at = bisect.bisect(version.starts, position) - 1
+            version.parts[at].append_cells(version.schema, position - version.starts[at], self._values)
+
+    def to_list(self, name: str) -> list[Any]:
+        """Return a column as a new list, which the caller may change."""
+        values = self._values.get(name)
+        if isinstance(values, list):
+            return [_copy(value) if type(value) in (list, dict) else value for value in values]
+        if values is None:
+            return [None] * self.count
+        return self._as_python(runs.plain(values))
+
+    def _as_python(self, values: Column) -> list[Any]:
+        return to_list(values) if self._large else cast("list[Any]", values.to_pylist())
+
+    def to_dicts(self) -> list[Metadata]:
+        """Return the fields of each row. A null and an absent value are the same thing, and are left out."""
+        if self._large:
+            columns = [runs.stored_values(self._values[name]) for name in self._schema.fields]
+            columns = [values for values in columns if values.null_count < len(values)]
+            entries = sum(32 * (len(values) - values.null_count) + python_bytes(values) for values in columns)
+            memory.require((208 if columns else 80) * self.count + entries, "the dicts of metadata", AS_ARROW)
+        rows: list[Metadata] = [{} for _ in range(self.count)]
+        for name in self._schema.fields:
+            values = self._values[name]
+            if not isinstance(values, list) and runs.is_encoded(values):
+                owners, found = runs.present(values)
+                for at, value in zip(owners.tolist(), self._as_python(found), strict=True):
+                    rows[at][name] = value
+            elif getattr(values, "null_count", 0) < self.count:
+                for row, value in zip(rows, self.to_list(name), strict=True):
+                    if value is not None:
+                        row[name] = value
+        return rows
+
+    def to_arrow(self) -> dict[str, Column]:
+        """Return every column as Arrow, the ids first."""
+        columns = {}
+        for name, values in self._values.items():
+            if isinstance(values, list):
+                arrow = self._schema.type(name)
+                values = pa.array(values, arrow) if name == SPARSE else kinds.array(values, kinds.KINDS[arrow])
+            columns[name] = pa.chunked_array([values]) if isinstance(values, pa.Array) else values
+        return columns
+
+
+def _copy(value: Any) -> Any:
+    """Copy the lists and dicts in a value."""
+    if type(value) is dict:
+        return {key: _copy(member) for key, member in value.items()}
+    return list(map(_copy, value)) if type(value) is list else value
