@@ -14,7 +14,16 @@ from benchmarks.report import Result
 
 EITHER = ("dense", "embeddings", "ops", "scores", "joins", "products", "retrieval", "ivfpq")
 FEATURES = {
-    "cpu": (*EITHER, "faiss_module", "integrations", "cluster", "collection", "collection_search", "commands"),
+    "cpu": (
+        *EITHER,
+        "faiss_module",
+        "integrations",
+        "cluster",
+        "collection",
+        "collection_search",
+        "collection_tasks",
+        "commands",
+    ),
     "cuda": (*EITHER, "placement"),
 }
 RSS_UNIT = 1 if sys.platform == "darwin" else 1024

@@ -210,3 +210,9 @@ def test_an_encoded_column_reads_as_a_plain_one(present, rows, start):
     assert runs.plain(taken["v"]).to_pylist() == [values[at] for at in rows]
     assert runs.plain(runs.copy(column[start:])).to_pylist() == values[start:]
     assert runs.plain(runs.join([(0, column[:start]), (400, column)], 800)).to_pylist()[400:] == values
+
+
+def test_keys_that_differ_in_one_byte_are_told_apart(db):
+    keys = ["", "é", *("a" * at + "b" + "a" * (size - at - 1) for size in (1, 3, 8, 15, 17) for at in range(size))]
+    db.add(range(len(keys)), np.ones((len(keys), 1)), [{"m": {key: 1}} for key in keys])
+    assert [db.select({f"m.{key}": 1}).ids for key in keys] == [[row] for row in range(len(keys))]

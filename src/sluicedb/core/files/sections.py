@@ -164,7 +164,7 @@ class SectionFile:
         blocks = unchecked.copy()
         if rows is not None:  # a row is shorter than a block
             ends = np.concatenate([rows * row_bytes, (rows + 1) * row_bytes - 1])
-            blocks &= set(np.unique(ends // self._block).tolist())
+            blocks &= set(np.bincount(ends // self._block).nonzero()[0].tolist())
         for block in sorted(blocks):
             if _checksum(section, block, self._block) != int(extent["checksums"][block], 16):
                 at = extent["offset"] + block * self._block

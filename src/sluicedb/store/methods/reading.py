@@ -40,7 +40,9 @@ class ReadingMethods(CollectionBase):
         """
         version = self._latest()
         wanted = id_column(ids, version.schema.ids, ordered=False)
-        positions = version.find(wanted) if missing_ok else version.locate(wanted)
+        if not missing_ok:
+            return Records(version, version.locate(wanted))
+        positions = version.find(wanted)
         return Records(version, positions[positions >= 0])
 
     def select(

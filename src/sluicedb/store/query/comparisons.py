@@ -109,7 +109,7 @@ class _Strings(TestedValues):
         super().__init__(leaves, count)
         values = kinds.storage(leaves.values)
         self._values, self._codes = values, None
-        if len(values) >= SAMPLE and 2 * len(values[:: len(values) // SAMPLE].unique()) <= SAMPLE:
+        if len(values) >= SAMPLE and _repeats(values):
             coded = values.dictionary_encode("encode")
             self._values = coded.dictionary
             self._codes = coded.indices.to_numpy().astype(_narrowest(0, len(coded.dictionary)))
@@ -155,6 +155,12 @@ def prepare(leaves: Leaves, count: int) -> TestedValues:
     if leaves.kind in ("decimal", BIG_INTEGER):
         return _Decimals(leaves, count)
     return _Strings(leaves, count) if leaves.kind in ("text", "bytes", "uuid") else _Numbers(leaves, count)
+
+
+def _repeats(values: Column) -> bool:
+    """Whether values repeat among neighbours, as the source of a document's chunks does, or across the column."""
+    steps = 1, len(values) // SAMPLE
+    return any(2 * len(values[: step * SAMPLE : step].unique()) <= SAMPLE for step in steps)
 
 
 def _as_numbers(values: Column) -> NDArray[Any]:

@@ -87,10 +87,13 @@ def _leading_rows(schema: Schema, selection: PartSelection, path: FieldPath, des
     part, mask = selection.part.source_of(path.field), selection.mask
     keys = part.paths.get(("sortable", path), lambda: _sortable(groups.part_values(schema, part, path)))
     present = mask & unpack_bits(keys.is_valid()) if keys.null_count else mask
-    if len(rows := np.flatnonzero(present)) <= count:
-        return np.union1d(rows, np.flatnonzero(mask & ~present)[:count])
-    sample = take_rows(keys, rows[:: math.isqrt(len(rows) // count)])
-    limit = sample[_sort(sample, descending)[count - 1]]
+    if (size := int(np.count_nonzero(present))) <= count:
+        return np.union1d(np.flatnonzero(present), np.flatnonzero(mask & ~present)[:count])
+    step = math.isqrt(size // count)
+    rows = np.flatnonzero(present[::step]) * step
+    sample = take_rows(keys, rows if len(rows) >= count else np.flatnonzero(present)[::step])
+    at = len(sample) - count if descending else count - 1
+    limit = sample[pc.partition_nth_indices(sample, at)[at].as_py()]
     better = np.flatnonzero(present & unpack_bits((pc.greater if descending else pc.less)(keys, limit)))
     if len(better) >= count:
         return better

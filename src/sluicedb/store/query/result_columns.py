@@ -24,7 +24,8 @@ class ResultColumns:
     def __init__(self, version: CollectionVersion, positions: Positions, wanted: Schema) -> None:
         """`wanted` is the version's schema, less any columns that are to be left out."""
         self._schema, self.count, self._large, names = wanted, len(positions), False, wanted.names
-        if (cells := self.count * len(names)) > FEW_CELLS:
+        self._as_arrow = (cells := self.count * len(names)) > FEW_CELLS
+        if self._as_arrow:
             table, size = version.table(positions, wanted)
             self._values: dict[str, list[Any] | Column] = dict(zip(names, table.columns, strict=True))
             self._large = MAX_GROWTH * (size + cells) >= memory.LARGE_BYTES  # so conversions need the memory guard
@@ -41,29 +42,35 @@ class ResultColumns:
             return [_copy(value) if type(value) in (list, dict) else value for value in values]
         if values is None:
             return [None] * self.count
-        return self._as_python(runs.plain(values))
-
-    def _as_python(self, values: Column) -> list[Any]:
+        values = runs.plain(values)
         return to_list(values) if self._large else cast("list[Any]", values.to_pylist())
 
     def to_dicts(self) -> list[Metadata]:
         """Return the fields of each row. A null and an absent value are the same thing, and are left out."""
-        if self._large:
-            columns = [runs.stored_values(self._values[name]) for name in self._schema.fields]
-            columns = [values for values in columns if values.null_count < len(values)]
-            entries = sum(32 * (len(values) - values.null_count) + python_bytes(values) for values in columns)
-            memory.require((208 if columns else 80) * self.count + entries, "the dicts of metadata", AS_ARROW)
-        rows: list[Metadata] = [{} for _ in range(self.count)]
-        for name in self._schema.fields:
-            values = self._values[name]
-            if not isinstance(values, list) and runs.is_encoded(values):
-                owners, found = runs.present(values)
-                for at, value in zip(owners.tolist(), self._as_python(found), strict=True):
-                    rows[at][name] = value
-            elif getattr(values, "null_count", 0) < self.count:
-                for row, value in zip(rows, self.to_list(name), strict=True):
+        rows: list[Metadata]
+        if not self._as_arrow:
+            rows = [{} for _ in range(self.count)]
+            for name in self._schema.fields:
+                for row, value in zip(rows, self._values[name], strict=True):
                     if value is not None:
-                        row[name] = value
+                        row[name] = _copy(value) if type(value) in (list, dict) else value
+            return rows
+        # For each field that has a value: the rows that its array covers, or None for all of them, and that array.
+        columns: dict[str, tuple[Positions | None, Column]] = {}
+        for name in self._schema.fields:
+            values: Column = self._values[name]
+            owners, values = runs.present(values) if runs.is_encoded(values) else (None, values)
+            if values.null_count < len(values):
+                columns[name] = owners, values
+        if self._large:
+            entries = sum(32 * (len(each) - each.null_count) + python_bytes(each) for _, each in columns.values())
+            memory.require((208 if columns else 80) * self.count + entries, "the dicts of metadata", AS_ARROW)
+        rows = [{} for _ in range(self.count)]
+        for name, (owners, values) in columns.items():
+            covered = rows if owners is None else [rows[at] for at in owners.tolist()]
+            for row, value in zip(covered, values.to_pylist(), strict=True):
+                if value is not None:
+                    row[name] = value
         return rows
 
     def to_arrow(self) -> dict[str, Column]:

@@ -96,9 +96,10 @@ class Records(StoredTabular):
     ) -> None:
         schema = self._schema = wanted or version.schema
         self._columns = ResultColumns(version, positions, schema)
-        fields = [*[DEFAULT_VECTOR] * (schema.dim is None and not schema.vectors), *schema.specs] if vectors else []
-        self._vectors = {name: version.vectors(positions, name) for name in fields}
-        by_field = {name: _by_row(each, len(positions)) for name, each in self._vectors.items()}
+        self._vectors, by_field = {}, {}
+        for name in (schema.specs or [DEFAULT_VECTOR] * (schema.dim is None)) if vectors else ():
+            self._vectors[name] = each = version.vectors(positions, name)
+            by_field[name] = _by_row(each, len(positions))
         self.vectors: NDArray[Any] | Any = by_field if schema.vectors and vectors else by_field.get(DEFAULT_VECTOR)
 
     @lazy

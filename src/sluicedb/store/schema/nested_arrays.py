@@ -33,20 +33,30 @@ def of_structs(structs: Column, members: list[Column]) -> Column:
     """Make a dict of each row of an array of structs. `members` are its members, of the kind "json"."""
     is_valid, width = structs.is_valid().to_numpy(zero_copy_only=False), len(members)
     rows, names = is_valid.nonzero()[0], pa.array([member.name for member in structs.type], pa.large_string())
-    by_row = (rows[:, None] + len(structs) * np.arange(width)).reshape(-1)
-    children = pa.concat_arrays([pa.nulls(0, nested.JSON), *members]).take(by_row)
-    return of_containers(structs, is_valid * width, children, names.take(np.tile(np.arange(width), len(rows))))
+    chosen = (rows[:, None] + len(structs) * np.arange(width)).reshape(-1), np.tile(np.arange(width), len(rows))
+    children = pa.concat_arrays([pa.nulls(0, nested.JSON), *members])
+    return of_containers(structs, is_valid * width, children, names, chosen)
 
 
-def of_containers(parents: Column, counts: Positions, children: Column, keys: Column | None = None) -> Column:
+def of_containers(
+    parents: Column,
+    counts: Positions,
+    children: Column,
+    keys: Column | None = None,
+    chosen: tuple[Positions, Positions] | None = None,
+) -> Column:
     """Make a list of each row of `parents` that is not null or, given a key for each child, a dict.
 
     `children` is of the kind "json", and has `counts` values for each row. A row's nodes are the container, then the
     first node of each child, its *head*, and then the other nodes of each child, its *tail*.
+
+    `chosen` has each child's index in `children` and in `keys`, if those are not in order. That saves copying them.
     """
     is_valid = parents.is_valid().to_numpy(zero_copy_only=False)
     nodes, roots = nested.nodes_of(children)
     tails = np.maximum(np.diff(children.storage.offsets.to_numpy()) - 1, 0) if len(children) else roots
+    if chosen is not None:
+        roots, tails = roots[chosen[0]], tails[chosen[0]]
     tails_before = _offsets(tails)
     row_tails_before = tails_before[_offsets(counts)]
     offsets = _offsets(is_valid + counts + np.diff(row_tails_before))
@@ -65,7 +75,7 @@ def of_containers(parents: Column, counts: Positions, children: Column, keys: Co
     every_key = [nodes.keys, pa.array([""], pa.large_string())]
     if keys is not None:
         every_key.append(keys)
-        sources[heads] = blank + 1 + np.arange(len(heads))
+        sources[heads] = blank + 1 + (np.arange(len(heads)) if chosen is None else chosen[1])
     return nested.column_of(Nodes(pa.concat_arrays(every_key).take(sources), tags, numbers, contents), offsets)
 
 

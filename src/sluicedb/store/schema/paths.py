@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from sluicedb.core.errors import InputError
@@ -75,7 +74,7 @@ def path_column(schema: Schema, table: ArrowTable, path: FieldPath) -> Column:
         return runs.spread(rows, stored, table.num_rows)
     nodes, roots = nested.nodes_of(stored)
     found, several = _reach(nodes, roots, path.keys)
-    owners, tags = roots.searchsorted(found, "right") - 1, np.unique(nodes.tags[found]).tolist()
+    owners, tags = _owners(roots, found), np.bincount(nodes.tags[found]).nonzero()[0].tolist()
     if not several and len(tags) == 1 and Tag.LIST < tags[0] < Tag.BIG_INTEGER:
         return runs.spread(rows[owners], nodes.scalars(tags[0], found), table.num_rows)
     if not tags:
@@ -101,7 +100,7 @@ def present_rows(schema: Schema, table: ArrowTable, path: FieldPath) -> Position
     if path.keys is None or not len(rows):
         return rows
     nodes, roots = nested.nodes_of(stored)
-    return rows[roots.searchsorted(_reach(nodes, roots, path.keys)[0], "right") - 1]
+    return rows[_owners(roots, _reach(nodes, roots, path.keys)[0])]
 
 
 def leaves(schema: Schema, table: ArrowTable, path: FieldPath) -> list[Leaves]:
@@ -151,7 +150,7 @@ def _nested_leaves(column: Column, keys: str | None) -> Iterator[Leaves]:
             if tag > Tag.LIST:
                 values = nodes.scalars(tag, chosen := found[tags == tag])
                 kind = BIG_INTEGER if tag == Tag.BIG_INTEGER else KINDS[values.type]
-                yield Leaves(kind, values, roots.searchsorted(chosen, "right") - 1, in_list)
+                yield Leaves(kind, values, _owners(roots, chosen), in_list)
 
 
 def _reach(nodes: Nodes, roots: Positions, keys: str | None) -> tuple[Positions, list[Positions]]:
@@ -179,11 +178,34 @@ def _reach(nodes: Nodes, roots: Positions, keys: str | None) -> tuple[Positions,
 
 def _with_keys(nodes: Nodes, members: Positions, steps: list[str], done: int) -> Iterator[tuple[int, Positions]]:
     """Yield the members of dicts whose key is the next step or several, with the number of steps that are then done."""
-    lengths: NDArray[np.int64] = pc.binary_length(nodes.keys).to_numpy()[members]
+    if not len(members):
+        return
+    _, ends, text = nodes.keys.buffers()  # comparing the keys where they lie is quicker than Arrow's `take`
+    offsets = np.frombuffer(ends, np.int64)[nodes.keys.offset :]
+    starts = offsets.take(members)
+    lengths = offsets[1:].take(members) - starts
     for stop in range(done + 1, len(steps) + 1):
-        key = ".".join(steps[done:stop])
-        if len(alike := members[lengths == len(key.encode())]):
-            yield stop, alike[pc.equal(nodes.keys.take(alike), key).to_numpy(zero_copy_only=False)]
+        key = ".".join(steps[done:stop]).encode()
+        if len(alike := np.flatnonzero(lengths == len(key))):
+            yield stop, members.take(alike)[_has_bytes(text, starts.take(alike), key)]
+
+
+def _has_bytes(data: pa.Buffer, starts: Positions, wanted: bytes) -> NDArray[np.bool_]:
+    """Mask the places in a buffer at which these bytes follow. Up to eight are compared at a time, as one integer."""
+    same, done = np.ones(len(starts), bool), 0
+    while done < len(wanted):
+        size = min(8, 2 ** ((len(wanted) - done).bit_length() - 1))
+        words = np.ndarray(data.size - done - size + 1, f"<u{size}", data, done, (1,))  # one at every byte
+        same &= words[starts] == int.from_bytes(wanted[done : done + size], "little")
+        done += size
+    return same
+
+
+def _owners(roots: Positions, found: Positions) -> Positions:
+    """The index of the value that each of some ascending nodes is in."""
+    if len(found) == len(roots) and (found >= roots).all() and (found[:-1] < roots[1:]).all():
+        return np.arange(len(roots))
+    return roots.searchsorted(found, "right") - 1
 
 
 def _elements(nodes: Nodes, among: Positions) -> Positions:

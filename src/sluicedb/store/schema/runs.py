@@ -44,7 +44,7 @@ def present(values: Column) -> tuple[Positions, Column]:
         if not values.null_count:
             return np.arange(len(values)), values
         rows = values.is_valid().to_numpy(zero_copy_only=False).nonzero()[0]
-        return rows, values.take(rows)
+        return rows, take_rows(values, rows)
     first, length = values.find_physical_offset(), values.find_physical_length()
     runs, found = present(values.values.slice(first, length))
     return values.run_ends.to_numpy()[first + runs].astype(np.int64) - (1 + values.offset), found
@@ -59,10 +59,11 @@ def from_present(rows: Positions, values: Column, count: int) -> Column:
     """Make a column of `count` rows that has these values in these ascending rows, encoded if they are few."""
     if not is_rare(len(rows), count):
         return spread(rows, values, count)
-    ends = np.append(np.column_stack([rows, rows + 1]), count)  # of a gap and a value in turn, and of the last gap
-    kept = np.diff(ends, prepend=0).nonzero()[0]
-    runs = values.take(pa.array(kept // 2, mask=kept % 2 == 0))
-    return pa.RunEndEncodedArray.from_arrays(ends[kept].astype(np.int32), runs)
+    edges = np.empty(2 * len(rows) + 2, np.int32)  # of a gap and a value in turn, and then of the last gap
+    edges[0], edges[1:-1:2], edges[2:-1:2], edges[-1] = 0, rows, rows + 1, count
+    kept = (edges[1:] != edges[:-1]).nonzero()[0]
+    runs = TAKE.call([values, pa.array(kept >> 1, mask=kept & 1 == 0)])
+    return pa.RunEndEncodedArray.from_arrays(pa.array(edges[1:][kept]), runs)
 
 
 def spread(rows: Positions, values: Column, count: int) -> Column:
@@ -95,6 +96,8 @@ def copy(values: Column) -> Column:
 
 def join(pieces: Sequence[tuple[int, Column]], count: int) -> Column:
     """Make a column of `count` rows from columns of one type of value, each with its first row. The rest is null."""
+    if len(pieces) == 1 and len(pieces[0][1]) == count and is_encoded(pieces[0][1]):
+        return pieces[0][1]
     if sum(len(values) for _, values in pieces) == count and not any(is_encoded(values) for _, values in pieces):
         chunks = [chunk for _, values in pieces for chunk in getattr(values, "chunks", [values])]
         return compact(pa.chunked_array(chunks, pieces[0][1].type))
@@ -109,11 +112,11 @@ def ranges(firsts: Positions, counts: Positions) -> Positions:
     return np.asarray(np.arange(ends[-1] if len(ends) else 0) + (firsts - (ends - counts)).repeat(counts))
 
 
-def take_rows(values: Any, rows: Positions) -> Any:
+def take_rows(values: Any, rows: NDArray[np.integer]) -> Any:
     """Do `values.take(rows)` on a table or a plain column. For a few rows, that method spends half its time parsing."""
     if not isinstance(values, pa.Table) or not (table := TableRows(values)).encoded:
         return TAKE.call([values, pa.array(rows)])
-    taken = table.take(rows)
+    taken = table.take(rows.astype(np.int64, copy=False))
     columns = dict(zip(taken.column_names, taken.columns, strict=True))
     for name in table.encoded.keys() - columns.keys():
         columns[name] = nulls(len(rows), table.encoded[name].type.value_type)
@@ -156,5 +159,5 @@ class TableRows:
         columns = dict(zip(taken.column_names, taken.columns, strict=True))
         for number, chosen in zip(numbers.tolist(), np.split(order, starts[1:]), strict=False):
             name, values = named[number]
-            columns[name] = from_present(new_rows[chosen], values.take(cell_indexes[cells[chosen]]), len(rows))
+            columns[name] = from_present(new_rows[chosen], take_rows(values, cell_indexes[cells[chosen]]), len(rows))
         return pa.table(columns)

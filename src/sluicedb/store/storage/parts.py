@@ -185,7 +185,9 @@ class StoredSegment(CollectionPart):
         rows = key_rows[np.arange(len(found_at)) + (last - counts.cumsum()).repeat(counts)].astype(np.int64)
         if ids.type == pa.int64():  # an integer is its own key, so every match is real
             return found_at, rows
-        both = take_rows(self.columns.column(0), rows), take_rows(ids, found_at)
+        both = single_array(take_rows(self.columns.column(0), rows)), take_rows(ids, found_at)
+        if both[0].equals(single_array(both[1])):  # as they nearly always are
+            return found_at, rows
         same = pc.equal(*map(storage, both)).to_numpy(zero_copy_only=False)
         return found_at[same], rows[same]
 
