@@ -115,9 +115,9 @@ def test_loose_arithmetic_does_not_reach_a_users_own_numba_code(tmp_path):
 import numba
 import numpy as np
 from sluicedb.host.jit import OPTIONS, compile_kernel
-from sluicedb.backends.cpu.dense.quantise import _to_levels
+from sluicedb.backends.cpu.dense.quantise import to_levels
 
-ours = compile_kernel(lambda values, levels: _to_levels(values, 1.0, np.int64(8), levels), cache=False, **OPTIONS)
+ours = compile_kernel(lambda values, levels: to_levels(values, 1.0, np.int64(8), levels), cache=False, **OPTIONS)
 ours(np.ones(3), np.ones(3, "i1"))
 theirs = numba.njit(error_model="numpy")(lambda x, n: x**n)
 print(theirs(2.0, 3), "nnan" in theirs.inspect_llvm(theirs.signatures[0]))

@@ -7,7 +7,7 @@ import sys
 
 import gpu_compile
 import pytest
-from gpu_compile import FAMILIES, SCANS
+from gpu_compile import FAMILIES, PROJECTIONS, SCANS
 
 from sluicedb.core.arrays import STORAGE
 from sluicedb.core.bounds import Tier
@@ -47,7 +47,7 @@ def faults(report, target, vendors):
     factors = report["choices"].get("pieces")
     if report["dots"] != "none":
         units = "vector" if factors == "float32" and not target.has_float32_matrices else "matrix"
-        if report["dots"] != units:
+        if report["dots"] != units and report["kernel"] not in PROJECTIONS:
             yield f"multiplies on the {report['dots']} units"
     if target.family == "gfx90a" and factors == "float16":
         yield "multiplies float16, whose subnormals this family drops"

@@ -80,7 +80,7 @@ def test_each_stored_sketch_screens_exactly(scattered):
 
 def test_sketches_of_another_version_are_made_again(scattered, folder, monkeypatch):
     _, model, queries = scattered("l2", "float32", "cpu")
-    monkeypatch.setattr(sketches, "VERSION", sketches.VERSION + 1)
+    monkeypatch.setattr(sketches, "READABLE", (sketches.VERSION + 1,))
     db = sluicedb.open(folder, device="cpu")
     assert hits(db.search(queries[0])) == model.ranked(queries[0], "l2")[:10]
     assert db._latest().segments[0].segment.file._unchecked["sketch/8/codes"]
