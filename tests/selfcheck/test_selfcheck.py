@@ -12,8 +12,9 @@ from sluicedb import Index, backends, ops, reference
 from sluicedb.backends import gate
 from sluicedb.core.arrays import numpy_dtype, to_numpy
 from sluicedb.core.vectors import VectorSpec
+from sluicedb.dense import audit
 from sluicedb.host import source_checksum
-from sluicedb.selfcheck import dense, doctor, primitives
+from sluicedb.selfcheck import dense, doctor, pca, primitives
 
 
 @pytest.fixture
@@ -114,6 +115,26 @@ def test_an_untried_cpu_that_drops_half_of_a_sum_is_refused(untried, monkeypatch
     monkeypatch.setattr(search, "prepare_for_scan", halving)
     with refused("in the int8 tier"):
         Index.build(np.eye(3), device="cpu")
+
+
+@pytest.mark.compiled
+def test_an_untried_cpu_with_wrong_pca_products_is_refused_once_an_index_has_that_sketch(untried, rng, monkeypatch):
+    if untried.name != "cpu":
+        pytest.skip("concerns the CPU")
+    from sluicedb.backends.cpu.dense import search
+
+    def zeroing(screen, *arguments, prepare=search._prepare):
+        queries = prepare(screen, *arguments)
+        if screen.planes:
+            queries.codes.view(np.int8)[:, :32] = 0
+        return queries
+
+    monkeypatch.setattr(search, "_prepare", zeroing)
+    rows = gaussian(rng, 24_000, 92) * 0.9 ** np.arange(92, dtype=np.float32)
+    index = Index.build(rows[:1000], device="cpu")
+    with refused("in the pca_1 tier"):
+        index.add(rows[1000:])
+    assert len(index) == 1000
 
 
 @pytest.mark.triton
@@ -244,6 +265,26 @@ def test_sound_kernels_pass_the_quick_check(device, dim, metric, dtype):
 
 
 @pytest.mark.compiled
+@pytest.mark.parametrize(
+    ("spec", "place", "planes"),
+    [(VectorSpec(92, "l2", "float32"), "device", (1, 2)), (VectorSpec(1100, "cosine", "float16"), "host", (8,))],
+)
+def test_sound_pca_kernels_pass_the_quick_check(device, spec, place, planes):
+    assert pca.first_use(backends.choose(device)[0], spec, place, planes) == ""
+
+
+@pytest.mark.compiled
+@pytest.mark.parametrize(("spec", "planes"), doctor.PCA_SPECS)
+def test_the_checked_pca_tiers_rule_out_most_rows_and_have_outliers(device, spec, planes):
+    """Or a wrong product would not show."""
+    checks = pca.PcaChecks(planes, backends.choose(device)[0], spec, 2000, 4)
+    for tier in checks.tiers:
+        bounds = audit.upper_bounds(checks.index, checks.queries, tier)
+        assert (bounds >= checks.similarities.max(axis=1, keepdims=True)).mean() < 0.25
+        assert checks.index._version.table.pca.outliers[:2000].any()
+
+
+@pytest.mark.compiled
 @pytest.mark.parametrize("dtype", [*ops.FLOATS, *ops.INTEGERS])
 def test_sound_primitives_pass_with_every_dtype(device, dtype):
     backend = backends.choose(device)[0]
@@ -259,7 +300,7 @@ def test_sound_primitives_pass_with_every_dtype(device, dtype):
 def test_sound_kernels_pass_the_whole_check(device):
     checks = list(doctor.run(device))
     assert [check for check in checks if not check.passed] == []
-    for subject in ("int8 tier", "range search", "full scan", "topk", "argmax", "argmin", "column_dot"):
+    for subject in ("int8 tier", "pca_2 tier", "range search", "full scan", "topk", "argmax", "argmin", "column_dot"):
         assert any(subject in check.name for check in checks)
 
 

@@ -533,12 +533,20 @@ class Index(Snapshot, IndexWriter[DenseVersion]):
             version.require_checked_kernels()
         had_rows = self._version.slots > 0
         moved = version.table is not self._version.table or not had_rows
-        current = version.with_sketches() if moved else version
+        current = _sketched(version) if moved else version
         super()._publish(current)
         if moved and had_rows and current.lacks_sketches:  # the old table's release may have freed enough memory
             with suppress(MemoryError), version.backend.guard():
                 self._version = current = version  # releases the partial sketches
-                super()._publish(version.with_sketches())
+                super()._publish(_sketched(version))
+
+
+def _sketched(version: DenseVersion) -> DenseVersion:
+    """Sketch a version's table. If it gains a PCA sketch, there are further kernels to check."""
+    version = version.with_sketches()
+    if version.table.pca:
+        version.require_checked_kernels()
+    return version
 
 
 def append_or_raise(

@@ -49,7 +49,9 @@ def snapshot_from_sketches(vectors: NDArray[Any], spec: VectorSpec, stored: Stor
     """Make a CPU snapshot of valid vectors and their sketches, without copying either. Row i is in slot i."""
     (cpu, device), rows = choose("cpu"), np.arange(len(stored.norms), dtype=np.int32)
     table = Table(spec, vectors, rows=rows, deleted=np.empty(0, np.int32), **stored._asdict())
-    return Snapshot(DenseVersion(cpu, table, Planner(cpu, table), slots=len(vectors), row_count=len(vectors)), device)
+    version = DenseVersion(cpu, table, Planner(cpu, table), slots=len(vectors), row_count=len(vectors))
+    version.require_checked_kernels()
+    return Snapshot(version, device)
 
 
 def snapshot_of(vectors: NDArray[Any], spec: VectorSpec, device: Device, place: str) -> Snapshot:

@@ -73,10 +73,21 @@ def learn(backend: Backend, table: Table, sample: Sampler, rows: int, max_planes
     if not shares[short_enough - 1] <= MAX_TAIL:
         return None
     lengths = _tier_lengths(shares, complete=not table.sketches)
-    matrix = _matrix(backend, components[:, : ends[lengths[-1] - 1]], lengths)
+    return basis_of(backend, table, components[:, : ends[lengths[-1] - 1]], lengths, shares, held_out, typical)
+
+
+def basis_of(
+    backend: Backend, table: Table, components: Array, lengths: list[int], shares: Floats, residuals: Array,
+    typical: float,
+) -> PcaBasis | None:  # fmt: skip
+    """The basis with some `components` [dim, count], whose tiers read `lengths` planes, or None if they are unsafe.
+
+    `shares` are as in `_tier_lengths`. Its limits suit rows like `residuals`, whose squared norms are about `typical`.
+    """
+    matrix, dim = _matrix(backend, components, lengths), table.spec.dim
     if not _lengthens_nothing(matrix):
         return None
-    scales, limits = _calibrate(backend, table, held_out, matrix, math.sqrt(typical))
+    scales, limits = _calibrate(backend, table, residuals, matrix, math.sqrt(typical))
     planes = dict(zip(PCA_TIERS, lengths, strict=False))
     by_plane = backend.empty((lengths[-1], dim + 1, PLANE), "float32")
     by_plane[:] = 0

@@ -9,7 +9,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from sluicedb.backends.protocols.backend import ALIGN, MAX_PLANES, PLACES, PLANE, Backend, PcaSketch, Sketch, Table
+from sluicedb.backends.protocols.backend import (
+    ALIGN,
+    MAX_PLANES,
+    PLACES,
+    PLANE,
+    Backend,
+    PcaBasis,
+    PcaSketch,
+    Sketch,
+    Table,
+)
 from sluicedb.core import bounds
 from sluicedb.core.arrays import Array, to_numpy
 from sluicedb.core.bounds import Tier
@@ -89,8 +99,11 @@ def fill_sketches(backend: Backend, table: Table, start: int, stop: int) -> None
 def _with_pca(backend: Backend, table: Table, slots: int, max_planes: int, fill: bool) -> Table | None:
     """Add a PCA sketch to a table that has its centre, or return None if the rows do not suit one."""
     basis = pca.learn(backend, table, functools.partial(_sample, backend, table), slots, max_planes)
-    if basis is None:
-        return None
+    return None if basis is None else with_basis(backend, table, basis, slots, fill)
+
+
+def with_basis(backend: Backend, table: Table, basis: PcaBasis, slots: int, fill: bool = True) -> Table:
+    """Add the PCA sketch of a basis to a table."""
     capacity = len(table.rows)
     outliers = backend.empty((capacity,), "uint8")
     codes = backend.empty((len(basis.matrix), capacity, PLANE), "int8", scratch_bytes(backend, table))

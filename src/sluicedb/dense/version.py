@@ -29,7 +29,7 @@ from sluicedb.dense.planner import Planner
 from sluicedb.dense.sketches import add_sketches, fill_sketches, wanted_tiers
 
 # Unlike a GPU's, the CPU's kernels are the same at every width. This one reaches each vector loop and its remainder.
-CPU_CHECK_DIM = 293
+CPU_CHECK_DIM, CPU_CHECK_PLANES = 293, (1, 2, 5)
 GROWTH_FACTORS = (1.5, 1.125)  # a full table grows by the first for which there is memory
 
 
@@ -92,6 +92,9 @@ class DenseVersion:
         """Raise DeviceError if the backend is untried, and fails its self-check for this kind of index."""
         spec = self.spec._replace(dim=CPU_CHECK_DIM) if self.backend.name == "cpu" else self.spec
         gate.require(self.backend, "dense:first_use", spec, self.table.vectors_on)
+        if pca := self.table.pca:
+            planes = CPU_CHECK_PLANES if self.backend.name == "cpu" else tuple(pca.basis.planes.values())
+            gate.require(self.backend, "pca:first_use", spec, self.table.vectors_on, planes)
 
     def slot_mask(self, exclude: RowFilter | None, only: RowFilter | None) -> Array | None:
         """A boolean for each slot that a search may return, or None for all. Filters on a GPU cause no wait for it."""

@@ -1,6 +1,6 @@
 """Check dense search on made-up rows. Each check describes the first fault that it finds, or returns ""."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import cast
 
 import numpy as np
@@ -23,17 +23,22 @@ QUICK_ROWS = 2501
 DISTINCT = 40  # queries, which a larger batch repeats
 # These reach a GPU's narrowest and widest tile, both rescoring layouts, the merges and both kinds of filter.
 QUICK_SEARCHES: tuple[SearchCase, ...] = ((2, 10, 1.0), (33, 10, 0.2), (260, 600, 0.9))
+CPU_BOUND_BATCHES = (1, 4, DISTINCT)  # each has a loop of its own, and the last goes to AMX where there is that
 
 
 def first_use(backend: Backend, spec: VectorSpec, place: str) -> str:
-    """Check the kernels that an index of this spec will use, with its vectors in `place`.
+    """Check the kernels that an index of this spec will use, with its vectors in `place`."""
+    return quick_check(DenseChecks, backend, spec, place, QUICK_SEARCHES)
 
-    Wide vectors get fewer rows, about 2**20 components' worth, so that the check stays quick.
-    """
-    batches = [batch for batch, _, _ in QUICK_SEARCHES]
-    checks = DenseChecks(backend, spec, min(QUICK_ROWS, 70 + 2**20 // spec.dim), max(batches), place)
+
+def quick_check(
+    make: Callable[..., "DenseChecks"], backend: Backend, spec: VectorSpec, place: str, searches: Sequence[SearchCase]
+) -> str:
+    """Run the checks that `make` gives. Wide vectors get fewer rows, about 2**20 components' worth."""
+    batches = [batch for batch, _, _ in searches]
+    checks = make(backend, spec, min(QUICK_ROWS, 70 + 2**20 // spec.dim), max(batches), place)
     for tier in checks.tiers:
-        if fault := checks.bounds(tier) or checks.search(tier, QUICK_SEARCHES):
+        if fault := checks.bounds(tier) or checks.search(tier, searches):
             return f"with {checks.name}, in the {tier.name.lower()} tier, {fault}"
     fault = checks.search_range() or checks.scores(batches)
     return fault and f"with {checks.name}, {fault}"
@@ -50,8 +55,7 @@ class DenseChecks:
     """
 
     def __init__(self, backend: Backend, spec: VectorSpec, rows: int, batch: int, place: str = "device") -> None:
-        values = np.random.default_rng(0).standard_normal((rows + min(batch, DISTINCT), spec.dim), np.float32) + 0.5
-        values += np.copysign(np.float32(0.25), values)
+        values = self._values(rows + min(batch, DISTINCT), spec.dim)
         values[5:rows:50] *= 2.0**-16
         self.vectors, self.queries = values[:rows].astype(numpy_dtype(spec.dtype)), values[rows:]
         self.vectors[::97] = self.queries[0] = self.vectors[0]
@@ -60,19 +64,29 @@ class DenseChecks:
         self.queries = self.queries[repeats]
         self.similarities = -self.true_scores if spec.metric == "l2" else self.true_scores
         with backend.guard():
-            version = DenseVersion.new(backend, spec, rows, place).append(self.vectors).with_sketches()
+            version = self._sketched(DenseVersion.new(backend, spec, rows, place).append(self.vectors))
         if version.lacks_sketches:
             raise OutOfMemoryError(f"out of memory on {backend.name} while checking its kernels. Nothing was changed.")
         self.name, self.index = describe(spec), Snapshot(version, Device(backend.name))
-        self.tiers = audit.tiers(self.index)
+        self.backend, self.tiers = backend, audit.tiers(self.index)
+
+    def _values(self, count: int, dim: int) -> Array:
+        """The rows and then the queries, in float32."""
+        values = np.random.default_rng(0).standard_normal((count, dim), np.float32) + 0.5
+        return values + np.copysign(np.float32(0.25), values)
+
+    def _sketched(self, version: DenseVersion) -> DenseVersion:
+        return version.with_sketches()
 
     def bounds(self, tier: Tier) -> str:
         """No bound may be below the true similarity."""
         on_disk = tier == Tier.FLOAT and self.index.memory().vectors_on == "disk"  # where no kernel can read them
         if tier == Tier.EXACT or on_disk:
             return ""
-        right = (audit.upper_bounds(self.index, self.queries[:4], tier) >= self.similarities[:4]).all()
-        return "" if right else "a bound is below the true score"
+        for batch in CPU_BOUND_BATCHES if self.backend.name == "cpu" else (4,):
+            if not (audit.upper_bounds(self.index, self.queries[:batch], tier) >= self.similarities[:batch]).all():
+                return "a bound is below the true score"
+        return ""
 
     def search(self, tier: Tier, searches: Iterable[SearchCase]) -> str:
         """Hits in one tier must equal the reference's, bit for bit. Every case runs, so that every kernel does."""

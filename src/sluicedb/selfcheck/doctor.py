@@ -12,11 +12,14 @@ from sluicedb.core.arrays import numpy_dtype
 from sluicedb.core.vectors import VectorSpec
 from sluicedb.selfcheck import ivfpq, postings, primitives, products
 from sluicedb.selfcheck.dense import DenseChecks, SearchCase, describe
+from sluicedb.selfcheck.pca import PcaChecks
 
 # These sizes are chosen to reach every kernel, and each width of tile.
 ROWS = 5000
 SPECS = (VectorSpec(128, "cosine", "float16"), VectorSpec(640, "dot", "bfloat16"), VectorSpec(37, "l2", "float32"))
 SEARCHES = ((1, 10, 1.0), (20, 3, 0.2), (70, 3, 0.7), (300, 3, 1.0), (3, 2500, 0.7))
+PCA_SPECS = ((SPECS[0], (1, 2)), (SPECS[1], (4,)), (VectorSpec(523, "l2", "float32"), (3, 5)))  # and each tier's planes
+PCA_SEARCHES = (*SEARCHES[:3], (512, 3, 1.0))
 SELECTIONS = (((300, 21), 5), ((4, 50_001), 50), ((4, 65_536), 10), ((2, 600_001), 5000))  # shape and k
 SUMS = ((1031, 40), (20_001, 100), (5, 3001))
 FAMILIES = (products, postings, ivfpq)
@@ -39,6 +42,9 @@ def run(device: str) -> Iterator[CheckResult]:
     for spec in SPECS:
         yield from _searches(backend, spec, "device", SEARCHES)
     yield from _searches(backend, SPECS[0], "host", SEARCHES[:1])
+    for spec, planes in PCA_SPECS:
+        yield from _searches(backend, spec, "device", PCA_SEARCHES, planes)
+    yield from _searches(backend, SPECS[0], "host", SEARCHES[:1], (1,))
     for dtype, largest in (("float16", True), ("float32", False), ("int64", True)):
         order = ops._order(numpy_dtype(dtype), largest)
         tops = (partial(primitives.topk, backend, dtype, order, shape, k) for shape, k in SELECTIONS)
@@ -52,20 +58,24 @@ def run(device: str) -> Iterator[CheckResult]:
         yield from (_attempt(backend, name, check) for name, check in family.checks(backend))
 
 
-def _searches(backend: Backend, spec: VectorSpec, place: str, searches: Sequence[SearchCase]) -> Iterator[CheckResult]:
-    """Check every tier of one spec, its range search and its full scan."""
+def _searches(
+    backend: Backend, spec: VectorSpec, place: str, searches: Sequence[SearchCase], planes: tuple[int, ...] = ()
+) -> Iterator[CheckResult]:
+    """Check every tier of one spec, its range search and its full scan. With `planes`, check those PCA tiers."""
     name = describe(spec) + ("" if place == "device" else f", vectors on the {place}")
+    make = partial(PcaChecks, planes) if planes else DenseChecks
     batches = [batch for batch, _, _ in searches]
     try:
-        dense = DenseChecks(backend, spec, ROWS, max(4, *batches), place)
+        dense = make(backend, spec, ROWS, max(4, *batches), place)
     except Exception as error:
         yield CheckResult(name, False, brief(error))
         return
     for tier in dense.tiers:
         checks = partial(dense.bounds, tier), partial(dense.search, tier, searches)
         yield _attempt(backend, f"{name}, {tier.name.lower()} tier", *checks)
-    yield _attempt(backend, f"{name}, range search", dense.search_range)
-    yield _attempt(backend, f"{name}, full scan", partial(dense.scores, batches))
+    yield _attempt(backend, f"{name}, range search{' in the pca tiers' if planes else ''}", dense.search_range)
+    if not planes:
+        yield _attempt(backend, f"{name}, full scan", partial(dense.scores, batches))
 
 
 def _attempt(backend: Backend, name: str, *checks: Callable[[], str]) -> CheckResult:
