@@ -5,7 +5,9 @@ speed, and the one thing that must be right, the matrix's norm, is checked at th
 """
 
 import math
+import threading
 from collections.abc import Callable
+from contextlib import nullcontext
 
 import numpy as np
 from numpy.typing import NDArray
@@ -42,6 +44,8 @@ TAIL_WEIGHT = 0.13  # a query's tail can weigh this much of its norm, and still 
 Floats = NDArray[np.float64]
 Sampler = Callable[[NDArray[np.int64]], Array]  # gives the rows in some slots as float64, made unit under cosine
 
+_torch_linalg = threading.Lock()  # torch loads its GPU solvers at the first call, and raises if two threads make that
+
 
 def learn(backend: Backend, table: Table, sample: Sampler, rows: int, max_planes: int) -> PcaBasis | None:
     """A basis for a table that has its centre and so many rows. Returns None if a PCA sketch would not pay."""
@@ -65,7 +69,8 @@ def learn(backend: Backend, table: Table, sample: Sampler, rows: int, max_planes
         covariance += xp.asarray(narrow.T @ narrow, dtype=xp.float64)
     if _is_flat(covariance, short_enough * KEPT):
         return None
-    components = xp.fliplr(xp.linalg.eigh(covariance)[1])[:, : max_planes * KEPT - 1]
+    with _torch_linalg if is_tensor(covariance) else nullcontext():
+        components = xp.fliplr(xp.linalg.eigh(covariance)[1])[:, : max_planes * KEPT - 1]
     some = held_out[: CALIBRATION_ROWS // 4]
     kept = to_numpy(_squares((some @ components).T).cumsum(0) / _squares(some).sum())
     ends = np.minimum(KEPT * np.arange(1, max_planes + 1) - 1, len(kept))  # the bias takes the place of one component

@@ -97,9 +97,11 @@ def fill_sketches(backend: Backend, table: Table, start: int, stop: int) -> None
 
 
 def _with_pca(backend: Backend, table: Table, slots: int, max_planes: int, fill: bool) -> Table | None:
-    """Add a PCA sketch to a table that has its centre, or return None if the rows do not suit one."""
-    basis = pca.learn(backend, table, functools.partial(_sample, backend, table), slots, max_planes)
-    return None if basis is None else with_basis(backend, table, basis, slots, fill)
+    """Add a PCA sketch to a table that has its centre. Returns None if the rows do not suit one, or memory is short."""
+    with suppress(MemoryError), backend.guard():
+        if basis := pca.learn(backend, table, functools.partial(_sample, backend, table), slots, max_planes):
+            return with_basis(backend, table, basis, slots, fill)
+    return None
 
 
 def with_basis(backend: Backend, table: Table, basis: PcaBasis, slots: int, fill: bool = True) -> Table:
