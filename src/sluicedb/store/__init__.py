@@ -39,7 +39,7 @@ def open(
     path : str or path-like
         The folder, which must be on a local disk.
     dim : int, optional
-        The width of the vectors. By default the first write settles it.
+        The width of the vectors. By default the first write settles it. Beside `vectors`, it makes a default field.
     metric : {"cosine", "dot", "l2"}, optional
         How vectors are scored. A new collection's default is "cosine". "l2" is the squared distance.
     dtype : {"float32", "float16", "bfloat16"} or a NumPy or torch dtype, optional

@@ -104,7 +104,7 @@ class Collection(WritingMethods, ReadingMethods, SearchingMethods, FieldMethods,
 
     @property
     def id_kind(self) -> str | None:
-        """Either "integer" or "text", or None until the first write."""
+        """One of "integer", "text" and "uuid", or None until the first write."""
         return self._latest().schema.ids
 
     @property

@@ -137,3 +137,20 @@ def test_a_damaged_backup_is_not_restored(photos, folder, tmp_path):
     with pytest.raises(sluicedb.FormatError, match="backup"):
         photos.restore(tmp_path / "backup")
     assert len(photos) == 2 and not list(folder.glob("*.draft"))
+
+
+def test_a_bare_array_never_makes_a_default_field_beside_named_ones(tmp_path):
+    words = {"words": sluicedb.Vector(2, "dot")}
+    with sluicedb.open(tmp_path / "one", device="cpu", vectors=words) as db:
+        with pytest.raises(sluicedb.InputError, match="2"):
+            db.search([1, 2, 3])
+        db.add(1, [3, 4])
+        assert db.vector_fields == words and db.search([1, 1]).scores == db.search({"words": [1, 1]}).scores == [7]
+    with sluicedb.open(tmp_path / "two", device="cpu", vectors=words | {"image": sluicedb.Vector(2)}) as db:
+        with pytest.raises(sluicedb.InputError, match="name one of 'words', 'image'"):
+            db.add(1, [3, 4])
+        db.add(1, {"vector": [1, 2, 3]})
+        assert db.dim == 3
+    with sluicedb.open(tmp_path / "default", 2, device="cpu", vectors=words) as db:
+        db.add(1, [3, 4])
+        assert db.search([1, 1]).ids == [1] and db.search({"words": [1, 1]}).ids == []

@@ -42,7 +42,7 @@ def test_filters_and_groups_see_updated_values(three, compacted):
 def test_layers_are_searched_on_any_device(folder, device, small, monkeypatch, rng):
     monkeypatch.setattr(scope, "DEVICE_ROWS", 1)
     vectors, model = rng.integers(3, size=(3, 60, 2)).astype(np.float32), Model()
-    with sluicedb.open(folder, metric="l2", device=device, vectors={"extra": sluicedb.Vector(2, "l2")}) as db:
+    with sluicedb.open(folder, 2, "l2", device=device, vectors={"extra": sluicedb.Vector(2, "l2")}) as db:
         for target in db, model:
             target.upsert(range(60), vectors[0], [{"n": at % 4} for at in range(60)], ["owl"] * 60)
             target.update(range(0, 60, 2), None, {"n": 1}, {"extra": vectors[1, :30]}, "owl owl nest")

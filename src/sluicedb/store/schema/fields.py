@@ -98,7 +98,7 @@ class Schema:
         """Return the vector field that a call is for. None means the default field or, without one, the only field."""
         if name is not None:
             return self.named_vector_field(name)
-        if self.dim != 0:
+        if self.dim or (self.dim is None and not self.vectors):
             return DEFAULT_VECTOR
         if not self.vectors:
             raise InputError("this collection has no vectors; search it by text= or sparse=")
