@@ -63,7 +63,7 @@ def everything(path):
     """As text, so that 2.0 differs from 2 and -0.0 from 0.0. A field with no values has no kind to compare."""
     with sluicedb.open(path, device="cpu", read_only=True) as db:
         rows, facts = contents(db), db.info()
-    kept = facts.metric, facts.dtype, facts.stemmer, facts.model, facts.ids, facts.text, facts.sparse
+    kept = facts.metric, facts.dtype, facts.stemmer, facts.model, facts.ids, facts.text, facts.sparse, facts.declared
     return repr([(name, vector, sorted(row.items())) for name, vector, row in rows]), kept, facts.fields
 
 
@@ -113,6 +113,19 @@ def test_names_that_clash_only_together_come_back(run, suffix):
     with sluicedb.open("source", device="cpu") as db:
         db.add([1], [[1, 0]], {"id": [2], "metadata.id": [3]})
     round_trip(run, suffix)
+
+
+@pytest.mark.parametrize("suffix", SUFFIXES)
+def test_declared_fields_come_back_unless_an_option_overrides_them(run, suffix):
+    with sluicedb.open("source", device="cpu") as db:
+        db.add([1], [[1, 0]], {"free": [1], "id": [2]})
+        for name, kind in {"id": "integer", "any": "json", "unused": "list of text"}.items():
+            db.add_field(name, kind)
+        db.update(1, metadata={"any": 3})
+    round_trip(run, suffix)
+    succeeds(run("import", "other", f"out{suffix}", "--type", "metadata.id=float", "--skip", "unused"))
+    with sluicedb.open("other", device="cpu") as db:
+        assert (db.fields, db.info().declared) == ({"free": "integer", "id": "float", "any": "json"}, ["any"])
 
 
 def test_an_ordinary_collection_needs_no_note(run):

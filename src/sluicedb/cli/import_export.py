@@ -70,7 +70,10 @@ def import_file(
         name: each for name, each in importing.common_vectors(file, schemas).items() if name not in (skip or ())
     }
     default = recorded.pop(DEFAULT_VECTOR, None)
+    fixed_kinds = {}
     if not Folder(database).catalogue.exists():
+        overridden = {*declared, *(skip or ()), *asked, id_column, vector_column, text_column, sparse_column}
+        fixed_kinds = importing.declared_fields(schemas, overridden)
         unset = [name for name, value in settings.items() if value is None]
         settings |= importing.common_settings(file, schemas, unset)
         if default and not vector_column:  # the first rows may lack the vector that would settle its width
@@ -88,7 +91,7 @@ def import_file(
         held = db.info().vectors
         new_fields = {name: each for name, each in recorded.items() if name not in held} | asked
         documents = readers.document_names(file, encoding) if upsert else []
-        if new_fields or documents:
+        if new_fields or documents or fixed_kinds:
             stack.enter_context(db.transaction())
         for name, declaration in new_fields.items():
             db.add_field(name, declaration)
@@ -122,6 +125,9 @@ def import_file(
             count = importing.write_batches(db, file, batches, upsert, show)
         if missing := [name for name in asked if name not in mapping.seen]:
             raise InputError(f"--vector-field names {missing[0]!r}, but {file} has no such column")
+        for name, kind in fixed_kinds.items():  # after the rows, so that the fields keep their order
+            if db.fields.get(name) in (kind, "null", None):  # a file without a schema may have widened it
+                db.add_field(name, kind)
         stack.close()
         after = db.info()
     if as_json:

@@ -25,22 +25,29 @@ class ExportedSchema(NamedTuple):
     fields: dict[str, str]  # each column's field
     kinds: dict[str, str]  # of each column but the vectors; the sparse vectors are written as text
     vectors: dict[str, dict[str, Any]]  # the `dim`, `metric` and `dtype` of each vector field
+    declared: list[str]  # the columns of the fields whose kinds never widen
 
     def as_json(self) -> str:
         return json.dumps(self._asdict())
 
 
 def from_json(text: str | bytes) -> ExportedSchema:
-    """Parse and check a recorded schema. It may lack `kinds` and `vectors`."""
+    """Parse and check a recorded schema. It may lack `kinds`, `vectors` and `declared`."""
     try:
         value = json.loads(text)
     except json.JSONDecodeError:
         value = None
-    match {"kinds": {}, "vectors": {}, **value} if isinstance(value, dict) else None:
-        case {"settings": dict(settings), "fields": dict(fields), "kinds": dict(kinds), "vectors": dict(vectors)}:
+    match {"kinds": {}, "vectors": {}, "declared": [], **value} if isinstance(value, dict) else None:
+        case {
+            "settings": dict(settings),
+            "fields": dict(fields),
+            "kinds": dict(kinds),
+            "vectors": dict(vectors),
+            "declared": list(declared),
+        }:
             settings, fields, kinds = ({key: str(each[key]) for key in each} for each in (settings, fields, kinds))
             with suppress(TypeError, ValueError):
-                if all(kind in TYPES for kind in kinds.values()):
+                if all(kind in TYPES for kind in kinds.values()) and set(declared) <= fields.keys() & kinds.keys():
                     specs = {name: asdict(Vector(**spec)) for name, spec in vectors.items()}
-                    return ExportedSchema(settings, fields, kinds, specs)
+                    return ExportedSchema(settings, fields, kinds, specs, declared)
     raise FormatError("what `sluicedb export` recorded in it about its collection is damaged")

@@ -122,7 +122,8 @@ def _schema_of(db: Collection, first: Records) -> ExportedSchema:
     for column, name in fields.items():  # these two kinds are handed out in other types than they are stored in
         if head[column].type not in KINDS:
             kinds[column] = "decimal" if info.fields[name] == "decimal" else JSON
-    return ExportedSchema(settings, fields, kinds, vectors)
+    declared = [column for column, name in fields.items() if name in info.declared]
+    return ExportedSchema(settings, fields, kinds, vectors, declared)
 
 
 def _vector_columns(table: ArrowTable) -> list[str]:
@@ -179,7 +180,9 @@ def _check_round_trip(tables: Tables, schema: ExportedSchema, is_csv: bool) -> I
 
 def _columns_need_schema(schema: ExportedSchema, columns: list[str], is_csv: bool) -> bool:
     """Whether the settings, or the columns' names and kinds, would be lost whatever the values are."""
-    if not schema.settings.items() <= DEFAULTS.items() or not set(SPELT_KINDS).isdisjoint(schema.kinds.values()):
+    if schema.declared or not schema.settings.items() <= DEFAULTS.items():
+        return True
+    if not set(SPELT_KINDS).isdisjoint(schema.kinds.values()):
         return True
     mapping, has_vectors = ColumnMapping(), "vector" in columns
     together = mapping.field_names(columns, ["id", "vector"])  # one column's name can change how another's is read

@@ -1,6 +1,6 @@
 """Check and embed the batches of rows that `readers` yields, and write them into a collection."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, cast
@@ -57,6 +57,19 @@ def common_vectors(path: Path, schemas: Sequence[ExportedSchema]) -> dict[str, V
         if fields.setdefault(name, Vector(**spec)) != Vector(**spec) and name != DEFAULT_VECTOR:
             raise InputError(f"{path}: its files differ in the vector field {name!r}; import them one by one")
     return fields
+
+
+def declared_fields(schemas: Sequence[ExportedSchema], overridden: Container[object]) -> dict[str, str]:
+    """The kind of each field that all the schemas declare alike, unless its column or its name is `overridden`."""
+    each = [
+        {schema.fields[column]: schema.kinds[column] for column in schema.declared if column not in overridden}
+        for schema in schemas
+    ]
+    return {
+        name: kind
+        for name, kind in (each[0].items() if each else ())
+        if name not in overridden and all(other.get(name) == kind for other in each)
+    }
 
 
 def read_ahead(batches: Iterator[RowBatch]) -> Iterator[RowBatch]:
