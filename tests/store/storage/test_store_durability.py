@@ -246,6 +246,53 @@ def test_a_first_format_folder_is_whole_wherever_its_first_write_stops(tmp_path)
     finish(started(attempts))
 
 
+def first_transaction(db):
+    with db.transaction():
+        db.add_field("extra", sluicedb.Vector(1, "dot"))
+        db.update(["001", "058"], metadata={"n": {"nested": 7}}, vectors={"extra": [[1], [2]]})
+        db.rename_field("name", "title")
+
+
+@needs_fork
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "write", [lambda db: db.delete("020"), first_transaction], ids=["a logged write", "a new manifest"]
+)
+def test_a_first_format_folder_survives_a_kill_at_each_step_of_its_first_write(tmp_path, write):
+    def opened(path):
+        return sluicedb.open(path, device="cpu")
+
+    def die_at(turn, path):
+        faults, db = Faults(), opened(path)
+        steps = itertools.count()  # a run of writes to a draft is one step
+        faults.arm(
+            lambda *_: faults.seen[-2:] != ["write"] * 2 and next(steps) == turn and signal.raise_signal(signal.SIGKILL)
+        )
+        write(db)
+
+    with opened(shutil.copytree(FORMAT_1, tmp_path / "whole")) as db:
+        want = {1: contents(db)}
+        write(db)
+        want[2] = contents(db)
+    survived = set()
+    for turn in itertools.count():
+        child = started(die_at, turn, path := shutil.copytree(FORMAT_1, tmp_path / str(turn)))
+        child.join(PATIENCE)
+        assert child.exitcode in (0, -signal.SIGKILL)
+        with opened(path) as db:
+            db.verify()
+            version = db.info().format
+            assert contents(db) == want[version]
+            if version == 1:
+                write(db)
+            db.compact()
+            assert contents(db) == want[2] and files(path) == listed(db)
+        if not child.exitcode:
+            break
+        survived.add(version)
+    assert survived == {1, 2}
+
+
 @needs_fork
 def test_creation_fails_in_turn_and_can_be_tried_again(tmp_path):
     def attempts():
