@@ -19,8 +19,8 @@ PAGES = {
     path.relative_to(ROOT).as_posix(): path.read_text(encoding="utf-8")
     for path in [ROOT / "README.md", ROOT / "benchmarks/README.md", *sorted(ROOT.glob("docs/*.md"))]
 }
-EXTRAS = ["distributed", "langchain_community", "langchain_core", "sklearn", "umap"]
-ON_A_GPU, WITH_UMAP = "torch.cuda.graph", "from umap"
+EXTRAS = ["distributed", "langchain_community", "langchain_core", "llama_index", "sklearn", "umap"]
+ON_A_GPU, WITH_UMAP, WITH_LLAMAINDEX = "torch.cuda.graph", "from umap", "from llama_index"
 LOCAL_CLUSTER = 'LocalCluster(processes=True, host="127.0.0.1", dashboard_address=None'
 
 
@@ -41,7 +41,12 @@ def run_page(page, folder, without=()):
 
 @pytest.mark.parametrize("page", [page for page, text in PAGES.items() if "```python" in text])
 def test_the_code_of_a_page_runs(page, tmp_path):
-    run_page(page, tmp_path, without=[ON_A_GPU, WITH_UMAP])
+    run_page(page, tmp_path, without=[ON_A_GPU, WITH_UMAP, WITH_LLAMAINDEX])
+
+
+@pytest.mark.slow
+def test_the_code_that_needs_llamaindex_runs(tmp_path):
+    run_page("docs/integrations.md", tmp_path, without=["sklearn", "langchain", WITH_UMAP])
 
 
 @pytest.mark.gpu

@@ -10,7 +10,11 @@ from sluicedb.cluster import ShardedIndex
 
 @pytest.mark.parametrize(
     ("extra", "package"),
-    [("sklearn", "sklearn"), ("langchain", "langchain_core.documents")],
+    [
+        ("sklearn", "sklearn"),
+        ("langchain", "langchain_core.documents"),
+        ("llamaindex", "llama_index.core.bridge.pydantic"),
+    ],
 )
 def test_an_adapter_names_its_extra(monkeypatch, extra, package):
     monkeypatch.setitem(sys.modules, package, None)

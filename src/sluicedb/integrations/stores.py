@@ -1,16 +1,22 @@
-"""What the vector stores for LangChain and LlamaIndex share: opening a collection, and checking keywords."""
+"""What the vector stores for LangChain and LlamaIndex share: opening a collection, ids, and checking keywords."""
 
 import inspect
+import re
+import uuid
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+
 import sluicedb
-from sluicedb.core.arrays import as_array
 from sluicedb.core.errors import InputError, InputTypeError
 from sluicedb.core.types import PathLike
 from sluicedb.store.collection import Collection
 from sluicedb.store.query.results import Records
 from sluicedb.store.schema.fields import DEFAULT_VECTOR
+
+WHOLE_NUMBER = re.compile(r"0|-?[1-9][0-9]*")
+UUID_TEXT = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
 class EmbeddingField(NamedTuple):
@@ -62,12 +68,28 @@ def embedding_field(collection: Collection) -> EmbeddingField:
     return EmbeddingField(name, field.dim, field.metric)
 
 
-def to_vectors(collection: Collection, embeddings: Any) -> Any:
-    """The argument `vectors` of a write. In a first write, a bare array would add a default field beside named ones."""
-    name = embedding_field(collection).name
-    return embeddings if name == DEFAULT_VECTOR else {name: as_array(embeddings, "embeddings")}
-
-
 def embeddings_of(collection: Collection, rows: Records) -> Any:
     """The rows' vectors in the embedding field: an array or, if any row lacks one, a list that has None for it."""
     return rows.vectors[embedding_field(collection).name] if isinstance(rows.vectors, dict) else rows.vectors
+
+
+def to_ids(collection: Collection, ids: Iterable[Any]) -> list[Any]:
+    """Convert a framework's ids, which are text, for a collection that was made elsewhere with integers or UUIDs."""
+    kind = collection.id_kind
+    ids = [str(name) if isinstance(name, uuid.UUID) else name for name in ids]
+    if kind not in ("integer", "uuid"):
+        return ids
+    form, convert = (WHOLE_NUMBER, int) if kind == "integer" else (UUID_TEXT, uuid.UUID)
+    return [convert(name) if isinstance(name, str) and form.fullmatch(name) else name for name in ids]
+
+
+def possible_ids(collection: Collection, ids: Iterable[Any]) -> list[Any]:
+    """As `to_ids`, but each id comes once, and those that no row of this collection could have are left out."""
+    kind = collection.id_kind
+    return list(dict.fromkeys(key for key in to_ids(collection, ids) if _is_of_kind(key, kind)))
+
+
+def _is_of_kind(key: Any, kind: str | None) -> bool:
+    if kind == "integer":
+        return isinstance(key, int | np.integer) and not isinstance(key, bool) and -(2**63) <= int(key) < 2**63
+    return isinstance(key, uuid.UUID if kind == "uuid" else str)

@@ -252,7 +252,7 @@ class SearchingMethods(StoreBase):
         passed = {name: value for name, value in options.items() if name in arguments.COLLECTION_OPTIONS}
         for name in "exclude", "only":
             if passed.get(name) is not None:
-                passed[name] = self._collection_ids(to_list(passed[name], name))
+                passed[name] = stores.to_ids(self.collection, to_list(passed[name], name))
         if isinstance(group := passed.get("group_by"), str) and not self._has_field(group):
             del passed["group_by"]  # a document without a value is its own group
         found = self.collection.search(_query_vector(vector), k, where=to_where(options.get("filter")), **passed)

@@ -201,7 +201,7 @@ class WritingMethods(StoreBase):
         stores.embedding_field(collection)
         info = collection.info()
         schema = Schema(info.metric, dim=0, ids=collection.id_kind, fields=info.fields, declared=info.declared)
-        WriteBatch.parse(schema, self._collection_ids(new.ids), {}, new.metadata, new.texts)
+        WriteBatch.parse(schema, stores.to_ids(self.collection, new.ids), {}, new.metadata, new.texts)
 
     def _check_batch(self, embedded: Any, texts: list[str]) -> NDArray[Any]:
         """Convert what the model gave for a batch, so that a model of the wrong width stops at its first."""
@@ -219,8 +219,8 @@ class WritingMethods(StoreBase):
         return new.ids
 
     def _upsert(self, new: _PendingDocuments, embeddings: Any) -> None:
-        vectors = stores.to_vectors(self.collection, embeddings)
-        self.collection.upsert(self._collection_ids(new.ids), vectors, new.metadata, text=new.texts)
+        vectors = {stores.embedding_field(self.collection).name: as_array(embeddings, "embeddings")}
+        self.collection.upsert(stores.to_ids(self.collection, new.ids), vectors, new.metadata, text=new.texts)
 
     def delete(self, ids: list[str] | None = None, *, filter: Where = None, **unknown: object) -> bool:
         """Delete the documents that have one of some ids, match a filter, or both.
@@ -244,7 +244,9 @@ class WritingMethods(StoreBase):
             If neither `ids` nor `filter` is given, where some stores would delete everything.
         """
         arguments.check_keywords(unknown, ("ids", "filter"), "delete")
-        self.collection.delete(None if ids is None else self._collection_ids(to_list(ids, "ids")), to_where(filter))
+        self.collection.delete(
+            None if ids is None else stores.to_ids(self.collection, to_list(ids, "ids")), to_where(filter)
+        )
         return True
 
 
