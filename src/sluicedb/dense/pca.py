@@ -1,7 +1,7 @@
 """Learn the basis of a PCA sketch from a sample of a table's rows.
 
-The bounds hold for any matrix that lengthens no vector, and for any scales. So all that is chosen here affects only
-speed, and the one thing that must be right, the matrix's norm, is checked at the end.
+The bounds hold for any matrix that lengthens no vector, and for any finite scales. So all that is chosen here affects
+only speed, and those two things, which must be right, are checked at the end.
 """
 
 import math
@@ -47,6 +47,7 @@ Sampler = Callable[[NDArray[np.int64]], Array]  # gives the rows in some slots a
 _torch_linalg = threading.Lock()  # torch loads its GPU solvers at the first call, and raises if two threads make that
 
 
+@np.errstate(all="ignore")  # with Arm's SME, a matrix product sets every floating-point flag
 def learn(backend: Backend, table: Table, sample: Sampler, rows: int, max_planes: int) -> PcaBasis | None:
     """A basis for a table that has its centre and so many rows. Returns None if a PCA sketch would not pay."""
     dim, xp = table.spec.dim, backend.xp
@@ -81,6 +82,7 @@ def learn(backend: Backend, table: Table, sample: Sampler, rows: int, max_planes
     return basis_of(backend, table, components[:, : ends[lengths[-1] - 1]], lengths, shares, held_out, typical)
 
 
+@np.errstate(all="ignore")
 def basis_of(
     backend: Backend, table: Table, components: Array, lengths: list[int], shares: Floats, residuals: Array,
     typical: float,
@@ -93,6 +95,8 @@ def basis_of(
     if not _lengthens_nothing(matrix):
         return None
     scales, limits = _calibrate(backend, table, residuals, matrix, math.sqrt(typical))
+    if not np.isfinite(np.append(scales, limits)).all():
+        return None
     planes = dict(zip(PCA_TIERS, lengths, strict=False))
     by_plane = backend.empty((lengths[-1], dim + 1, PLANE), "float32")
     by_plane[:] = 0

@@ -1,4 +1,4 @@
-"""Learning a PCA basis must not make a build fail."""
+"""Trouble in learning a PCA basis must neither fail a build nor change an answer."""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -55,3 +55,22 @@ def test_threads_take_turns_at_torchs_solver(device, rows, monkeypatch):
     monkeypatch.setattr(backend.xp.linalg, "eigh", alone)
     with ThreadPoolExecutor(2) as pool:
         assert all(pool.map(learn, range(2)))
+
+
+def test_floating_point_flags_that_the_solver_sets_are_ignored(rows, monkeypatch):
+    eigh = np.linalg.eigh
+
+    def noisy(matrix):
+        np.divide(1.0, 0.0)
+        return eigh(matrix)
+
+    monkeypatch.setattr(np.linalg, "eigh", noisy)
+    with np.errstate(all="raise"):
+        assert Tier.PCA_1 in audit.tiers(Index.build(rows, device="cpu"))
+
+
+def test_a_basis_whose_limits_are_not_finite_is_not_used(device, rows, monkeypatch):
+    """A faulty matrix product can leave NaN there, and then no row would reach any threshold."""
+    limits = pca._plane_limits
+    monkeypatch.setattr(pca, "_plane_limits", lambda *sums: limits(*sums)._replace(error=np.nan))
+    assert_exact(Index.build(rows, device=device), rows, rows[:2], 3)
