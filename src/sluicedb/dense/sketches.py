@@ -34,13 +34,14 @@ BIAS_BYTES = 4
 
 
 def wanted_tiers(backend: Backend, table: Table) -> list[Tier]:
-    """List the sketches to make, most useful first, within a budget of 1.5 bytes a component plus 32 a row.
-
-    The CPU reads every candidate's vector, and the 4-bit sketch lets too many through for vectors that are on disk.
-    """
-    paged = backend.name == "cpu" and table.vectors_on == "disk"
-    tiers = [Tier.INT8] if paged else [Tier.INT8, Tier.INT4]
+    """List the sketches to make, most useful first, within a budget of 1.5 bytes a component plus 32 a row."""
+    tiers = [Tier.INT8] if _is_paged(backend, table) else [Tier.INT8, Tier.INT4]
     return [tier for count, tier in enumerate(tiers, 1) if _bytes_left(backend, table, tiers[:count]) >= 0]
+
+
+def _is_paged(backend: Backend, table: Table) -> bool:
+    """Whether each candidate is read from the disk. Only the 8-bit sketch lets few enough through for that."""
+    return backend.name == "cpu" and table.vectors_on == "disk"
 
 
 def _bytes_left(backend: Backend, table: Table, tiers: list[Tier]) -> int:
@@ -72,10 +73,6 @@ def add_sketches(backend: Backend, table: Table, slots: int, fill: bool = True) 
             return projected
         draft = replace(draft, bias=backend.empty((capacity,), "float32"))
         for tier in wanted_tiers(backend, table):
-            if tier == Tier.INT4 and not pca_alone:
-                planes = (_bytes_left(backend, table, [Tier.INT8]) - 1) // PLANE  # one byte marks an outlier
-                if projected := _with_pca(backend, table, slots, min(planes, MAX_PLANES), fill):
-                    return projected
             scale, error = backend.empty((capacity,), "float32"), backend.empty((capacity,), "float32")
             codes, place = _allocate_codes(backend, draft, tier)
             draft = replace(draft, codes_on=place)
@@ -85,6 +82,10 @@ def add_sketches(backend: Backend, table: Table, slots: int, fill: bool = True) 
             table = replace(draft, sketches=dict(draft.sketches))
             if place != "device":
                 break
+            if tier == Tier.INT8 and not pca_alone and not _is_paged(backend, table):
+                planes = (_bytes_left(backend, table, [Tier.INT8]) - 1) // PLANE  # one byte marks an outlier
+                if projected := _with_pca(backend, table, slots, min(planes, MAX_PLANES), fill):
+                    return projected
     return table
 
 
