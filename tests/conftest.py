@@ -20,8 +20,9 @@ import pytest
 
 from sluicedb.backends import choose
 
-pytest.register_assert_rewrite("helpers")
-pytest_plugins = ["cli_fixtures", "dense_fixtures", "durability_fixtures", "store_fixtures"]  # in tests/support
+pytest.register_assert_rewrite("dense_answers", "helpers")
+# These are in tests/support.
+pytest_plugins = ["cli_fixtures", "dense_fixtures", "durability_fixtures", "pca_fixtures", "store_fixtures"]
 
 DEVICES = pytest.StashKey()
 MARKERS = {

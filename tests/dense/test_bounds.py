@@ -4,33 +4,14 @@ import corpora
 import ml_dtypes
 import numpy as np
 import pytest
+from dense_answers import assert_bounded, true_scores
 from helpers import DTYPES, METRICS, WIDTH, compiled, drifted, gaussian
 
-from sluicedb import Index, reference
+from sluicedb import Index
 from sluicedb.core.bounds import Tier
 from sluicedb.dense import audit
 
 pytestmark = pytest.mark.kernels
-
-
-def true_scores(rows, queries, metric):
-    """Higher is better, under l2 as well."""
-    scores = reference.wide_scores(rows, queries, metric)
-    return -scores if metric == "l2" else scores
-
-
-def assert_bounded(index, rows, queries):
-    scores = true_scores(rows, queries, index.metric)
-    screens = [tier for tier in audit.tiers(index) if tier is not Tier.EXACT]
-    assert screens
-    for tier in screens:
-        bounds = audit.upper_bounds(index, queries, tier)
-        assert (bounds.shape, bounds.dtype) == (scores.shape, np.float64)
-        wrong = ~(bounds >= scores)  # a NaN is wrong too
-        assert not wrong.any(), (
-            f"{tier.name}: {wrong.sum()} bounds fail, first at (query, row) {np.argwhere(wrong)[0]}: "
-            f"{bounds[wrong][0]} for a score of {scores[wrong][0]}"
-        )
 
 
 @pytest.mark.parametrize("metric", METRICS)

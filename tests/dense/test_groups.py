@@ -3,30 +3,12 @@
 import corpora
 import numpy as np
 import pytest
+from dense_answers import assert_groups, best_of_groups
 from dense_fixtures import HISTORIES, SPECS, churned, place
-from helpers import WIDTH, Model, assert_answers, assert_same, compiled, gaussian, mask_of
+from helpers import WIDTH, Model, assert_same, compiled, gaussian, mask_of
 
 from sluicedb import Index
 from sluicedb.dense import groups as grouping
-
-
-def best_of_groups(model, queries, k, groups, allowed=True):
-    """Rank every row, and keep the first of each group."""
-    shape = len(queries), min(k, model.live.sum())
-    scores, ids = np.full(shape, np.inf if model.metric == "l2" else -np.inf, np.float32), np.full(shape, -1)
-    for q, (all_scores, ranked) in enumerate(zip(*model.search(queries, len(groups), allowed), strict=True)):
-        firsts = np.sort(np.unique(groups[ranked[ranked >= 0]], return_index=True)[1])[:k]
-        scores[q, : len(firsts)], ids[q, : len(firsts)] = all_scores[firsts], ranked[firsts]
-    return scores, ids
-
-
-def assert_groups(index, model, queries, k, groups, allowed=True, **filters):
-    assert_answers(index, queries, k, best_of_groups(model, queries, k, groups, allowed), groups=groups, **filters)
-    if index.device.startswith("cuda"):  # where labels on the GPU are sorted out there
-        labels = index._version.backend.put(groups)
-        assert_same(
-            index.search(queries, k, groups=labels, **filters), best_of_groups(model, queries, k, groups, allowed)
-        )
 
 
 @pytest.mark.quick

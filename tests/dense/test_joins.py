@@ -7,8 +7,9 @@ import sys
 import corpora
 import numpy as np
 import pytest
-from dense_fixtures import HISTORIES, SPECS, churned, reaching
-from helpers import METRICS, WIDTH, Model, assert_same, compiled, gaussian, mask_of, plans
+from dense_answers import assert_graph, assert_pairs, assert_same_pairs, graph_of, pairs_of, score_of_pair
+from dense_fixtures import HISTORIES, SPECS, churned
+from helpers import METRICS, WIDTH, Model, assert_same, compiled, gaussian, mask_of
 
 from sluicedb import Index, reference
 from sluicedb.core import progress
@@ -17,53 +18,10 @@ TIED = ["duplicates", "identical", "last_bits", "small_integers"]
 STRAINED = ["offset", "outlier_row", "mixed_norms", "largest_norms", "subnormal_products", "aligned_errors"]
 
 
-def all_scores(model):
-    return reference.wide_scores(model.vectors, model.vectors, model.metric).astype(np.float32) + np.float32(0)
-
-
-def score_of_pair(model, rank):
-    scores = np.sort(all_scores(model)[np.triu(np.outer(model.live, model.live), 1)])
-    return scores[rank - 1 if model.metric == "l2" else -rank]
-
-
-def pairs_of(model, threshold, allowed=True):
-    scores, eligible = all_scores(model), model.live & allowed
-    left, right = np.nonzero(np.triu(reaching(scores, threshold, model.metric) & np.outer(eligible, eligible), 1))
-    return left, right, scores[left, right]
-
-
-def assert_same_pairs(pairs, want, note=""):
-    np.testing.assert_array_equal(pairs[0], want[0], err_msg=f"left {note}", strict=True)
-    assert_same((pairs[2], pairs[1]), (want[2], want[1]), note)
-
-
-def assert_pairs(index, model, threshold, allowed=True, **filters):
-    """Every plan gives the reference's pairs. Returns how many there are."""
-    want = pairs_of(model, threshold, allowed)
-    for plan in plans(index):
-        assert_same_pairs(index.pairs(threshold, **filters), want, f"{plan}, threshold {threshold}")
-    return len(want[0])
-
-
 def joined(batches):
     left, right, scores = map(np.concatenate, zip(*batches, strict=True))
     order = np.lexsort((right, left))
     return left[order], right[order], scores[order]
-
-
-def graph_of(model, k):
-    count, wide = len(model.live), all_scores(model)
-    shape = count, min(k, max(model.live.sum() - 1, 0))
-    scores, ids = np.full(shape, np.inf if model.metric == "l2" else -np.inf, np.float32), np.full(shape, -1)
-    for row in np.flatnonzero(model.live):
-        scores[row], ids[row] = reference.best(wide[[row]], k, model.metric, model.live & (np.arange(count) != row))
-    return scores, ids
-
-
-def assert_graph(index, model, k):
-    want = graph_of(model, k)
-    for plan in plans(index):
-        assert_same(index.knn_graph(k), want, f"{plan}, k={k}")
 
 
 @pytest.mark.compiled

@@ -3,29 +3,11 @@
 import corpora
 import numpy as np
 import pytest
-from dense_fixtures import HISTORIES, SPECS, churned, place, reaching
-from helpers import METRICS, WIDTH, Model, assert_exact, assert_same, compiled, gaussian, mask_of, plans
+from dense_answers import assert_ranges, score_at, within
+from dense_fixtures import HISTORIES, SPECS, churned, place
+from helpers import METRICS, WIDTH, Model, assert_exact, assert_same, compiled, gaussian, mask_of
 
 from sluicedb import Index
-
-
-def within(model, queries, threshold, allowed=True):
-    scores, ids = model.search(queries, len(model.live) + 1, allowed)
-    kept = reaching(scores, threshold, model.metric) & (ids >= 0)
-    return [(scores[q, kept[q]], ids[q, kept[q]]) for q in range(len(queries))]
-
-
-def assert_ranges(index, model, queries, threshold, allowed=True, **filters):
-    """Every plan gives the reference's hits. Returns how many each query has."""
-    want = within(model, queries, threshold, allowed)
-    for plan in plans(index):
-        for q, (hits, its) in enumerate(zip(index.search_range(queries, threshold, **filters), want, strict=True)):
-            assert_same(hits, its, f"{plan}, query {q}, threshold {threshold}")
-    return [len(ids) for _, ids in want]
-
-
-def score_at(model, query, rank):
-    return model.search(query[None], rank)[0][0, -1]
 
 
 @pytest.mark.kernels

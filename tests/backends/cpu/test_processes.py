@@ -170,8 +170,12 @@ def test_the_best_instruction_set_of_the_host_is_used():
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "processor", "features"),
-    [("avx2", "haswell", ["avx", "avx2", "fma", "f16c"]), ("portable", "generic", [])],
-    ids=["avx2", "portable"],
+    [
+        ("avxvnni", "haswell", ["avx", "avx2", "fma", "f16c", "avxvnni"]),
+        ("avx2", "haswell", ["avx", "avx2", "fma", "f16c"]),
+        ("portable", "generic", []),
+    ],
+    ids=["avxvnni", "avx2", "portable"],
 )
 def test_kernels_on_another_instruction_set(tmp_path, name, processor, features):
     if features and not host_has(*features):

@@ -17,6 +17,7 @@ from sluicedb.core.vectors import VectorSpec
 pytestmark = pytest.mark.triton
 
 UNLISTED = ("sm_86", "sm_120", "gfx1201")  # a GPU with less shared memory, and two that `vendors` does not know
+SCREENS = ("scan.scan", "pca_scan.scan_planes")
 
 
 @pytest.fixture
@@ -64,14 +65,15 @@ def assert_sound(reports, target, vendors):
 def test_kernels_fit(vendors, family):
     reports = compile_for(family)
     assert_sound(reports, vendors.GpuTarget(family, 100), vendors)
-    assert {report["dots"] for report in reports if report["kernel"] == "scan.scan"} == {"matrix"}
+    assert {report["dots"] for report in reports if report["kernel"] in SCREENS} == {"matrix"}
     # A product of two float32 is exact in float64, so fusing can change only the squared differences of l2.
     assert all(report["fused"] == 0 for report in reports if report["kernel"] == "rescoring.rescore")
 
 
 @pytest.mark.slow
-def test_the_screen_fits_other_gpus(vendors):
-    reports = compile_for(*UNLISTED, "--only", "scan.scan")
+@pytest.mark.parametrize("kernel", SCREENS)
+def test_the_screen_fits_other_gpus(vendors, kernel):
+    reports = compile_for(*UNLISTED, "--only", kernel)
     for family in UNLISTED:
         assert_sound([r for r in reports if r["family"] == family], vendors.GpuTarget(family, 100), vendors)
 
