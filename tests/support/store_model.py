@@ -10,7 +10,7 @@ import pytest
 
 from sluicedb import reference
 from sluicedb.store.indexes import ivfpq
-from sluicedb.store.schema import rows
+from sluicedb.store.schema import paths, rows
 from sluicedb.store.storage import segments, writer
 
 COMPARE = {"$gt": operator.gt, "$gte": operator.ge, "$lt": operator.lt, "$lte": operator.le}
@@ -24,6 +24,7 @@ def shrink(patch: pytest.MonkeyPatch):
     patch.setattr(segments, "SMALL_WEIGHT", 12_000)
     patch.setattr(segments, "MAX_WEIGHT", 120_000)
     patch.setattr(ivfpq, "MIN_ROWS", 30)
+    patch.setattr(paths, "BLOCK_ROWS", 7)
 
 
 def passes(row, where):

@@ -11,6 +11,7 @@ from store_model import hits
 
 import sluicedb
 from sluicedb import InputError, InputTypeError
+from sluicedb.store.query import result_columns
 
 ASCENDING = {
     "boolean": [False, True],
@@ -147,3 +148,27 @@ def test_results_are_loops_and_json(db):
     assert rows.to_list()[0] == first | {"vector": [0], "sparse": {"indices": [3], "values": [0.5]}}
     for result in found, batch, rows:
         assert json.loads(json.dumps(result.to_list(), allow_nan=False)) == result.to_list()
+
+
+def test_many_rare_fields_read_together_equal_each_row_read_alone(db, rng):
+    values = [1, 2.5, "a", ["b"], {"c": [None]}, UUID(int=1), Decimal("1.10"), date(2020, 1, 2)]
+
+    def write(ids):
+        rows = [{f"f{n}": values[n % 8] for n in rng.integers(80, size=2)} | {"every": name} for name in ids]
+        db.upsert(ids, np.ones((len(ids), 1)), rows)
+
+    write(range(5000))
+    db.compact()
+    write(range(4990, 5010))
+    db.add(6000, [1], {"f0": 0.5, "f2": 7, "new": True})  # which widens two fields
+    db.update([0, 1], metadata={"f3": ["patched"]})
+    ids = rng.permutation([*range(0, 5010, 25), *range(4990, 5010), 1, 6000]).tolist()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(result_columns, "FEW_CELLS", 10**6)
+        alone, table = db.get(ids).metadata, db.get(ids).to_arrow()
+    together = db.get(ids)
+    assert together._columns._cells and repr(together.metadata) == repr(alone) and together.to_arrow().equals(table)
+    fields = list(db.fields)[:20:-1]
+    want = [{name: row[name] for name in fields if name in row} for row in alone]
+    by_id = {row.id: row.metadata for row in db.select(fields=fields)}
+    assert repr([by_id[name] for name in ids]) == repr(want)

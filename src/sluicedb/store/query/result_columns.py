@@ -7,6 +7,8 @@ import pyarrow as pa
 
 from sluicedb.core import memory
 from sluicedb.core.tables import AS_ARROW, python_bytes, to_list
+from sluicedb.store.query import rare_fields
+from sluicedb.store.query.rare_fields import Cells, RareFields
 from sluicedb.store.schema import kinds, runs
 from sluicedb.store.schema.fields import SPARSE, Schema
 from sluicedb.store.schema.kinds import Column, Positions
@@ -25,9 +27,13 @@ class ResultColumns:
         """`wanted` is the version's schema, less any columns that are to be left out."""
         self._schema, self.count, self._large, names = wanted, len(positions), False, wanted.names
         self._as_arrow = (cells := self.count * len(names)) > FEW_CELLS
+        self._cells: list[Cells] = []  # the values of any wanted fields that `_values` lacks
         if self._as_arrow:
-            table, size = version.table(positions, wanted)
-            self._values: dict[str, list[Any] | Column] = dict(zip(names, table.columns, strict=True))
+            rare = RareFields.of(version, wanted)
+            table, size = version.table(positions, wanted, rare and rare.others)
+            self._values: dict[str, list[Any] | Column] = dict(zip(table.column_names, table.columns, strict=True))
+            if rare:
+                self._cells = list(rare.take(version, positions))
             self._large = MAX_GROWTH * (size + cells) >= memory.LARGE_BYTES  # so conversions need the memory guard
             return
         self._values = {name: [] for name in names}
@@ -57,15 +63,23 @@ class ResultColumns:
             return rows
         # For each field that has a value: the rows that its array covers, or None for all of them, and that array.
         columns: dict[str, tuple[Positions | None, Column]] = {}
-        for name in self._schema.fields:
-            values: Column = self._values[name]
+        values: Column
+        for name, values in self._values.items():
+            if name not in self._schema.fields:
+                continue
             owners, values = runs.present(values) if runs.is_encoded(values) else (None, values)
             if values.null_count < len(values):
                 columns[name] = owners, values
         if self._large:
             entries = sum(32 * (len(each) - each.null_count) + python_bytes(each) for _, each in columns.values())
-            memory.require((208 if columns else 80) * self.count + entries, "the dicts of metadata", AS_ARROW)
+            if self._cells:  # every value then has its row, field and place in lists too
+                entries += sum(32 * len(each.rows) + python_bytes(each.values) for each in self._cells)
+                entries += 160 * (sum(len(each.rows) for each in self._cells) + len(columns) * self.count)
+            memory.require((208 if entries else 80) * self.count + entries, "the dicts of metadata", AS_ARROW)
         rows = [{} for _ in range(self.count)]
+        if self._cells:
+            rare_fields.fill(rows, list(self._schema.fields), self._cells, columns)
+            return rows
         for name, (owners, values) in columns.items():
             covered = rows if owners is None else [rows[at] for at in owners.tolist()]
             for row, value in zip(covered, values.to_pylist(), strict=True):
@@ -75,8 +89,11 @@ class ResultColumns:
 
     def to_arrow(self) -> dict[str, Column]:
         """Return every column as Arrow, the ids first."""
-        columns = {}
-        for name, values in self._values.items():
+        columns, held = {}, self._values
+        if len(held) < len(self._schema.names):
+            held = rare_fields.to_columns(self._schema, self._cells, self.count) | held
+        for name in self._schema.names:
+            values = held[name]
             if isinstance(values, list):
                 arrow = self._schema.type(name)
                 values = pa.array(values, arrow) if name == SPARSE else kinds.array(values, kinds.KINDS[arrow])

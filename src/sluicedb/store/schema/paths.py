@@ -12,6 +12,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from sluicedb.core.errors import InputError
+from sluicedb.core.sizes import slices
 from sluicedb.store.schema import kinds, nested, runs
 from sluicedb.store.schema.fields import Schema
 from sluicedb.store.schema.kinds import JSON, KINDS, LIST, ArrowTable, Column, Positions
@@ -19,6 +20,7 @@ from sluicedb.store.schema.nested import Nodes, Tag
 
 BIG_INTEGER = "big integer"  # the kind of the values of `Leaves` that do not fit in 64 bits
 MAX_STEPS = 256
+BLOCK_ROWS = 2**14  # which are followed at a time, so that the arrays on the way stay in the cache
 
 
 class FieldPath(NamedTuple):
@@ -154,13 +156,19 @@ def _nested_leaves(column: Column, keys: str | None) -> Iterator[Leaves]:
 
 
 def _reach(nodes: Nodes, roots: Positions, keys: str | None) -> tuple[Positions, list[Positions]]:
-    """Find the nodes at the end of a path that are not None, in ascending order. Also returns the lists on the way.
+    """Find the nodes at the end of a path that are not None, in ascending order. Also returns the lists on the way."""
+    if keys is None or not len(roots):
+        return roots, []
+    blocks = [_follow(nodes, roots[block], keys.split(".")) for block in slices(len(roots), BLOCK_ROWS)]
+    return np.concatenate([found for found, _ in blocks]), [lists for _, passed in blocks for lists in passed]
+
+
+def _follow(nodes: Nodes, roots: Positions, steps: list[str]) -> tuple[Positions, list[Positions]]:
+    """Do `_reach` for some rows.
 
     `frontier` has the nodes that each number of the path's steps leads to. A key with dots takes several steps at once.
     """
-    if keys is None:
-        return roots, []
-    steps, passed = keys.split("."), []
+    passed = []
     frontier: dict[int, list[Positions]] = {0: [roots]}
     for done in range(len(steps)):
         if done not in frontier:

@@ -111,10 +111,15 @@ class CollectionVersion:
         for listed in files_of(self.segments, {}):
             listed.file.check_unaltered()
 
-    def table(self, positions: Positions, wanted: Schema) -> tuple[ArrowTable, int]:
-        """Copy those columns of these rows that `wanted` has. Also returns a bound on their bytes."""
+    def table(self, positions: Positions, wanted: Schema, subset: Schema | None = None) -> tuple[ArrowTable, int]:
+        """Copy those columns of these rows that `wanted` has. Also returns a bound on their bytes.
+
+        Given `subset`, only its columns are copied, and the caller copies the rest, which the bound still covers.
+        """
         (pieces, order), names = self.split(positions), tuple(wanted.names)
         size = _require_memory(pieces, names)
+        if subset is not None:
+            wanted, names = subset, tuple(subset.names)
         tables = [part.take(rows, None if wanted is self.schema else names) for part, rows in pieces]
         table = wanted.concatenate(tables, wanted.arrow_schema)
         return table if order is None else take_rows(table, order), size
