@@ -20,6 +20,7 @@ LAYERS = [
     {"__init__", "formats", "selfcheck"},
     {"store"},
     {"dense", "ivfpq", "ops", "products", "sparse"},
+    {"clustering"},
     {"backends"},
     {"host"},
     {"core", "reference"},

@@ -6,10 +6,10 @@ from helpers import compiled
 from ivfpq_kit import DIM, blobs, decoded, labels_of, made_up, normal
 
 from sluicedb import backends
+from sluicedb.clustering.kmeans import kmeans, sample_numbers
 from sluicedb.core.arrays import to_numpy
 from sluicedb.ivfpq import training
 from sluicedb.ivfpq.coder import Coder
-from sluicedb.ivfpq.kmeans import kmeans, sample_numbers
 
 
 @pytest.fixture

@@ -1,7 +1,7 @@
 """Approximate search with an inverted file of product-quantised codes (IVF-PQ).
 
 Training runs k-means on a sample to find one centroid for each inverted list, and then on each subvector of the
-residuals to find the codebooks (`training`, `kmeans`, `quantiser`). A row is stored in the list of its nearest
+residuals to find the codebooks (`training`, `quantiser`). A row is stored in the list of its nearest
 centroid, as the numbers of the codewords nearest to its residual (`coder`, `lists`, `pages`, `deletions`).
 
 A search reads only the lists nearest to the query, and may then rescore its best candidates from the stored vectors

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sluicedb.backends.protocols.backend import Backend
+from sluicedb.clustering.kmeans import sample_numbers
 from sluicedb.core import checks
 from sluicedb.core.arrays import Array, as_array, is_tensor, to_numpy
 from sluicedb.core.errors import InputError
@@ -21,7 +22,6 @@ from sluicedb.dense.accessors import gather
 from sluicedb.dense.version import DenseVersion
 from sluicedb.ivfpq import training
 from sluicedb.ivfpq.coder import Coder
-from sluicedb.ivfpq.kmeans import sample_numbers
 from sluicedb.ivfpq.lists import InvertedLists
 from sluicedb.ivfpq.quantiser import Quantiser
 from sluicedb.ivfpq.search import DEFAULT_REFINE, default_probes

@@ -8,11 +8,11 @@ from numpy.typing import NDArray
 from sluicedb.backends import gate
 from sluicedb.backends.protocols.backend import Backend
 from sluicedb.backends.protocols.lists import CONSTANT, LINEAR, RADIUS, SQUARE, DeviceQuantiser, FusedListKernels
+from sluicedb.clustering.kmeans import median_point
+from sluicedb.clustering.rows import float_rows, kernels_for, pad_columns, row_chunks
 from sluicedb.core.arrays import Array
 from sluicedb.core.errors import InputError
-from sluicedb.ivfpq.kmeans import median_point
 from sluicedb.ivfpq.quantiser import MAX_NORM, Quantiser
-from sluicedb.ivfpq.rows import float_rows, kernels_for, pad_columns, row_chunks
 
 ROUNDING = 2.0**-23  # the relative error of a float32 operation, even one that truncates
 UNDERFLOW = 2.0**-125  # the absolute error of an operation that underflows

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from sluicedb.backends.protocols.backend import Backend
 from sluicedb.backends.protocols.lists import InsertBatch, Pages
+from sluicedb.clustering.rows import row_chunks
 from sluicedb.core import checks
 from sluicedb.core.arrays import Array, dtype_name, to_numpy
 from sluicedb.core.errors import InputError, NotFoundError
@@ -21,7 +22,6 @@ from sluicedb.core.versioned import lazy
 from sluicedb.ivfpq.coder import Coder
 from sluicedb.ivfpq.deletions import Deletions, WriteToken
 from sluicedb.ivfpq.pages import FilledSlots, Int32s, Int64s, Radii, RowLocator, insert, read_codes
-from sluicedb.ivfpq.rows import row_chunks
 
 GROWTH = 1.5
 

@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sluicedb.backends.protocols.lists import InsertBatch, Pages
+from sluicedb.clustering.rows import row_chunks
 from sluicedb.core.arrays import Array, to_numpy
 from sluicedb.ivfpq.coder import Coder
-from sluicedb.ivfpq.rows import row_chunks
 
 LOCATOR_GROWTH = 1.25
 

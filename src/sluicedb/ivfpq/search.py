@@ -11,6 +11,7 @@ from collections.abc import Callable
 import numpy as np
 
 from sluicedb.backends.protocols.backend import RUN_BYTES
+from sluicedb.clustering.rows import kernels_for
 from sluicedb.core.arrays import Array, like, to_numpy
 from sluicedb.core.memory import require
 from sluicedb.core.results import empty_hits
@@ -18,7 +19,6 @@ from sluicedb.core.sizes import cdiv, slices
 from sluicedb.core.vectors import check_queries
 from sluicedb.dense.version import DenseVersion
 from sluicedb.ivfpq.lists import InvertedLists
-from sluicedb.ivfpq.rows import kernels_for
 
 DEFAULT_REFINE = 4  # candidates that are rescored for each hit
 PROBE_GROWTH = 4  # a query with too few hits tries again with this many times the probes

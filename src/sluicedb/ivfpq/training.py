@@ -12,15 +12,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sluicedb.backends.protocols.backend import Backend
+from sluicedb.clustering.kmeans import cluster, median_point, sample_numbers
+from sluicedb.clustering.rows import float_rows, kernels_for, pad_columns, row_chunks
 from sluicedb.core import checks
 from sluicedb.core.arrays import Array, to_numpy
 from sluicedb.core.errors import InputError
 from sluicedb.core.progress import progress
 from sluicedb.core.sizes import cdiv
 from sluicedb.core.vectors import BadRow
-from sluicedb.ivfpq.kmeans import cluster, median_point, sample_numbers
 from sluicedb.ivfpq.quantiser import MAX_BITS, Quantiser
-from sluicedb.ivfpq.rows import float_rows, kernels_for, pad_columns, row_chunks
 
 MIN_BITS = 4
 GOLDEN = (math.sqrt(5) - 1) / 2

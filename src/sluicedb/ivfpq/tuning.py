@@ -16,6 +16,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from sluicedb.clustering import kmeans
+from sluicedb.clustering.rows import float_rows
 from sluicedb.core import checks
 from sluicedb.core.arrays import Array, as_array, to_numpy
 from sluicedb.core.errors import InputError
@@ -24,9 +26,7 @@ from sluicedb.core.progress import progress
 from sluicedb.core.sizes import cdiv, slices
 from sluicedb.core.types import VectorsLike
 from sluicedb.dense.index import Snapshot, version_of
-from sluicedb.ivfpq import kmeans
 from sluicedb.ivfpq.lists import InvertedLists
-from sluicedb.ivfpq.rows import float_rows
 from sluicedb.ivfpq.search import search
 from sluicedb.ivfpq.tuned_search import TunedLevel, hit_distances
 

@@ -13,11 +13,11 @@ from numpy.typing import NDArray
 from sluicedb import reference
 from sluicedb.backends.protocols.backend import Backend
 from sluicedb.backends.protocols.lists import CodeSpec
+from sluicedb.clustering.rows import kernels_for
 from sluicedb.core.arrays import Array, to_numpy
 from sluicedb.ivfpq.coder import Coder
 from sluicedb.ivfpq.lists import InvertedLists
 from sluicedb.ivfpq.quantiser import Quantiser
-from sluicedb.ivfpq.rows import kernels_for
 from sluicedb.ivfpq.search import search
 
 ROWS, LISTS, K = 300, 3, 5

@@ -6,13 +6,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sluicedb.backends.protocols.backend import Backend
+from sluicedb.clustering import kmeans
 from sluicedb.core.arrays import Array, to_numpy
 from sluicedb.faiss.base.index import Index
 from sluicedb.faiss.common import arguments, unsupported
 from sluicedb.faiss.common.errors import FaissError
 from sluicedb.faiss.parameters import ClusteringParameters
 from sluicedb.faiss.storage.stores import CodedStore
-from sluicedb.ivfpq import kmeans
 from sluicedb.ivfpq.quantiser import Quantiser
 
 

@@ -15,6 +15,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from sluicedb.backends import choose
 from sluicedb.backends.protocols.backend import Backend
+from sluicedb.clustering.rows import float_rows, row_chunks, squared_norms
 from sluicedb.core import bounds, checks
 from sluicedb.core.arrays import Array, as_array, dtype_name, like, to_numpy
 from sluicedb.core.errors import InputTypeError
@@ -22,7 +23,6 @@ from sluicedb.core.types import RowNumbers
 from sluicedb.core.vectors import BadQuery, BadRow
 from sluicedb.faiss.common import errors, unsupported
 from sluicedb.host.buffers import as_float32
-from sluicedb.ivfpq.rows import float_rows, row_chunks, squared_norms
 
 METRIC_INNER_PRODUCT = 0
 METRIC_L2 = 1

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from sluicedb.clustering.rows import row_chunks
 from sluicedb.core import memory
 from sluicedb.core.types import PathLike
 from sluicedb.core.vectors import VectorSpec, chunks
@@ -22,7 +23,6 @@ from sluicedb.faiss.ivf import DirectMap, IndexIVF, IndexIVFFlat, IndexIVFPQ
 from sluicedb.faiss.pq import IndexPQ
 from sluicedb.faiss.storage.id_table import IdTable
 from sluicedb.faiss.storage.stores import CodedStore, FlatStore
-from sluicedb.ivfpq.rows import row_chunks
 
 # A file is always read into memory, so these have no effect.
 IO_FLAG_READ_ONLY, IO_FLAG_ONDISK_SAME_DIR, IO_FLAG_MMAP_IFC, IO_FLAG_MMAP = 2, 4, 512, 0x646F0008

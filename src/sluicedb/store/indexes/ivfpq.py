@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sluicedb.backends.protocols.backend import Backend
+from sluicedb.clustering.kmeans import sample_numbers
 from sluicedb.core.arrays import Array, to_numpy
 from sluicedb.core.device import Device
 from sluicedb.core.errors import InputError
@@ -24,7 +25,6 @@ from sluicedb.core.versioned import lazy
 from sluicedb.dense.index import Snapshot
 from sluicedb.ivfpq import search, training, tuning
 from sluicedb.ivfpq.coder import Coder
-from sluicedb.ivfpq.kmeans import sample_numbers
 from sluicedb.ivfpq.lists import InvertedLists
 from sluicedb.ivfpq.quantiser import Quantiser
 from sluicedb.ivfpq.tuned_search import TunedLevel

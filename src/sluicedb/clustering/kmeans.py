@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 
 from sluicedb.backends import gate
 from sluicedb.backends.protocols.backend import Backend
+from sluicedb.clustering.rows import float_rows, kernels_for, take
 from sluicedb.core.arrays import Array, to_numpy
 from sluicedb.core.sizes import cdiv
-from sluicedb.ivfpq.rows import float_rows, kernels_for, take
 
 DRAWS = 8  # an empty cluster restarts at the worst fitted of this many random rows
 

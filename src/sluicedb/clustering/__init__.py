@@ -1,0 +1,1 @@
+"""k-means, which the indexes that keep rows in lists share."""
