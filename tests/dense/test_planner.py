@@ -63,6 +63,16 @@ def test_gpu_scratch_is_bounded_at_any_size(torch, rows, batch, k):
     assert k > 10 or layout.job.batch >= min(batch, 64)
 
 
+@pytest.mark.parametrize("rows", [10**6, 3 * 10**8, 2**31 - 1])
+@pytest.mark.parametrize(("batch", "k"), [(1, 10), (1024, 10), (100_000, 1000), (3, 45_000)])
+def test_gpu_scratch_is_bounded_in_a_pca_tier(torch, rows, batch, k):
+    from sluicedb.backends.gpu.dense.costs import best_layout
+    from sluicedb.backends.gpu.runtime.vendors import GpuTarget
+
+    job, plan = SearchJob(rows, rows, batch, k).rounded(), Plan(Tier.PCA_1, min(rows, 50 * k), planes=1)
+    assert best_layout(GpuTarget("sm_90", 132), VectorSpec(96, "l2", "float16"), job, plan)[0].scratch <= 256 * 10**6
+
+
 def test_it_returns_to_the_sketches_after_queries_that_tie_every_row(device, rng):
     index, queries = Index.build(gaussian(rng, ROWS), "dot", device=device), gaussian(rng, 8)
     for _ in range(24):

@@ -20,6 +20,7 @@ from helpers import (
     on_host,
     plans,
 )
+from pca_fixtures import build
 
 from sluicedb import Index
 
@@ -109,6 +110,26 @@ def test_the_plans_chosen_for_a_million_rows(rng, batch, k):
     require_free(4 * GIB)
     rows, distinct = gaussian_on_gpu(1_000_003, 384), gaussian_on_gpu(min(batch, 8), 384)
     index, chosen = Index.build(rows, device="cuda"), rng.integers(len(distinct), size=batch)
+    scores, ids = expected_from_shortlist(rows, distinct, k, "cosine")
+    queries = distinct[chosen.tolist()]
+    for _ in range(5):
+        assert_same(index.search(queries, k), (scores[chosen], ids[chosen]))
+    assert_answers(index, queries, k, (scores[chosen], ids[chosen]))
+
+
+def embeddings_on_gpu(count):
+    """Rows of 384 components that vary mostly in the first hundred or two."""
+    spread = (torch.arange(384, device="cuda") + 3.0) ** -0.6
+    return (gaussian_on_gpu(count, 384, torch.float32) * spread + 0.01).half()
+
+
+@pytest.mark.parametrize(("batch", "k"), [(1, 10), (64, 10), (200, 100), (2048, 10)])
+def test_the_plans_chosen_for_a_million_rows_with_a_pca_sketch(rng, batch, k):
+    """Some rows are outliers, and one query in eight lies outside the shorter tiers."""
+    require_free(4 * GIB)
+    rows, distinct = embeddings_on_gpu(1_000_003), embeddings_on_gpu(8)
+    rows[::10_001], distinct[7] = rows[::10_001].flip(1), distinct[7].flip(0)
+    index, chosen = build(rows, "cosine", "cuda"), rng.integers(8, size=batch)
     scores, ids = expected_from_shortlist(rows, distinct, k, "cosine")
     queries = distinct[chosen.tolist()]
     for _ in range(5):

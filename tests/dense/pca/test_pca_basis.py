@@ -12,7 +12,9 @@ from sluicedb.dense import audit, pca
 
 pytestmark = pytest.mark.compiled
 
-USUAL = (Tier.EXACT, Tier.FLOAT, Tier.INT8, Tier.INT4)
+
+def has_only_other_sketches(index):
+    return Tier.INT8 in audit.tiers(index) and not pca_tiers(index)
 
 
 def steep(rng, count, width, dtype="float32"):
@@ -23,14 +25,14 @@ def steep(rng, count, width, dtype="float32"):
 def test_an_index_gains_the_sketch_as_it_grows_with_no_step_by_the_user(device, rng):
     rows = steep(rng, 30_000, 92)
     index = Index.build(rows[:15_000], "l2", device=device)
-    assert audit.tiers(index) == USUAL
+    assert has_only_other_sketches(index)
     index.add(rows[15_000:])
     assert audit.tiers(index)[2:] == PCA_TIERS[:2]
     assert_exact(index, rows, rows[:2] + np.float32(0.01), 10)
 
 
 def test_rows_that_vary_in_all_directions_alike_keep_the_other_sketches(device, rng):
-    assert audit.tiers(Index.build(gaussian(rng, 30_000, 92), "l2", device=device)) == USUAL
+    assert has_only_other_sketches(Index.build(gaussian(rng, 30_000, 92), "l2", device=device))
 
 
 def test_the_planner_takes_a_pca_tier_for_rows_that_suit_it(device, rng):
@@ -55,7 +57,7 @@ def test_very_few_rows(device, rng, any_rows_suffice, count):
 def test_rows_of_too_little_or_too_much_spread_keep_the_other_sketches(device, rng, any_rows_suffice, size):
     rows, queries = make("embeddings", rng, 301, 2)
     index = Index.build(rows * np.float32(size), "dot", device=device)
-    assert audit.tiers(index) == USUAL
+    assert has_only_other_sketches(index)
     assert_exact(index, rows * np.float32(size), queries, 5)
 
 
@@ -77,7 +79,7 @@ def test_the_matrix_lengthens_no_vector(device, rng, few_rows_suffice, name):
 def test_a_matrix_that_might_lengthen_a_vector_is_not_used(device, rng, few_rows_suffice, monkeypatch, factor):
     sound = pca._matrix
     monkeypatch.setattr(pca, "_matrix", lambda *arguments: sound(*arguments) * factor)
-    assert audit.tiers(Index.build(make("embeddings", rng, 501, 1)[0], "l2", device=device)) == USUAL
+    assert has_only_other_sketches(Index.build(make("embeddings", rng, 501, 1)[0], "l2", device=device))
 
 
 def test_few_ordinary_rows_are_outliers(device, rng, few_rows_suffice):
@@ -99,8 +101,8 @@ def test_sketches_keep_to_their_budget(device, rng, any_rows_suffice, width, vec
 
 
 def test_sketches_shrink_on_rows_that_suit_a_basis(device, rng, few_rows_suffice):
-    rows = steep(rng, 2048, WIDE, "float16")
-    flat = Index.build(gaussian(rng, 2048, WIDE, "float16"), device=device)
+    rows = steep(rng, 2048, 640, "float16")
+    flat = Index.build(gaussian(rng, 2048, 640, "float16"), device=device)
     assert build(rows, "cosine", device).memory().sketches < 0.8 * flat.memory().sketches
 
 
@@ -118,5 +120,5 @@ def test_an_index_works_without_memory_for_the_sketch(device, rng, few_rows_suff
     monkeypatch.setattr(backend, "empty", short)
     rows, queries = make("embeddings", rng, 1001, 2, width, dtype)
     index = Index.build(rows, metric, device=device)
-    assert refused and not pca_tiers(index) and Tier.INT8 in audit.tiers(index)
+    assert refused and has_only_other_sketches(index)
     assert_exact(index, rows, queries, 10)

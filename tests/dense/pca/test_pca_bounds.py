@@ -99,8 +99,11 @@ def test_queries_along_the_errors_of_the_rows(device, sized, rng, metric):
         levels = (
             np.column_stack([residuals, (biases - scales.bias_centre) * scales.bias_weight]) @ matrix / scales.scale
         )
-        errors = (levels - bounds.pca_level(levels))[-sized(BATCH, 4) :]
+        errors = (levels - bounds.pca_level(levels))[sized(np.s_[-BATCH:], np.s_[-30::3])]
         assert_bounded(index, rows, (100 * errors @ matrix[:-1].T).astype(np.float32))
+        if metric == "l2":  # where a query can be made to lose next to nothing itself, if its last component fits
+            whole = np.round(127 * errors / np.abs(errors).max(axis=1, keepdims=True)) @ matrix.T
+            assert_bounded(index, rows, np.float32(centre + whole[:, :-1] / whole[:, -1:] / scales.bias_weight))
 
 
 @pytest.mark.parametrize("metric", [compiled("dot"), "l2"])

@@ -125,6 +125,20 @@ def test_searchers(device, rng):
         assert_same((hits.scores[::2], hits.ids[::2]), model.search(queries[::2], 10), plan)
 
 
+@pytest.mark.gpu
+def test_a_graph_captures_a_searcher(rng, torch):
+    rows, queries = make("outlier_rows", rng, 2001, 6)
+    index, given = build(rows, "l2", "cuda"), torch.ones(3, NARROW, device="cuda")
+    for plan in plans(index):
+        searcher, graph = index.searcher(3, 10), torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            hits = searcher(given)
+        for batch in np.split(queries, 2):
+            given.copy_(torch.tensor(batch))
+            graph.replay()
+            assert_same(hits, expected(rows, batch, 10, "l2"), plan)
+
+
 @pytest.mark.compiled
 @pytest.mark.parametrize("bad", [np.nan, np.inf, 1e30])
 def test_a_bad_query_is_named(device, rng, bad):
