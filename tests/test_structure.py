@@ -16,8 +16,8 @@ SOURCE = Path(__file__).parents[1] / "src"
 
 # From the top down. A module may import from its own layer and from those below it.
 LAYERS = [
-    {"__main__", "cli", "cluster", "faiss", "integrations"},
-    {"__init__", "formats", "selfcheck"},
+    {"__main__", "cli", "cluster", "faiss", "integrations", "server"},
+    {"__init__", "formats", "remote", "selfcheck"},
     {"store"},
     {"dense", "ivfpq", "ops", "products", "sparse"},
     {"clustering"},

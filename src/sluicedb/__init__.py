@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from sluicedb import ops
 from sluicedb.core.device import Device
 from sluicedb.core.errors import (
+    AccessError,
     ClosedError,
     ConcurrencyError,
     DeviceError,
@@ -25,6 +26,8 @@ from sluicedb.core.errors import (
     ReadOnlyError,
     RequestError,
     RowIndexError,
+    ServerBusyError,
+    ServerError,
     SluiceError,
     StorageError,
 )
@@ -33,6 +36,7 @@ from sluicedb.core.rowset import RowSet
 from sluicedb.dense.accessors import Memory, Segment
 from sluicedb.dense.index import Index, Snapshot
 from sluicedb.dense.searcher import Searcher
+from sluicedb.remote import connect
 from sluicedb.store import open as open
 
 if TYPE_CHECKING:
@@ -51,12 +55,13 @@ if TYPE_CHECKING:
     from sluicedb.store.schema.vectors import Vector
 
 __all__ = [
-    "BM25", "IVFPQ", "ClosedError", "Collection", "ConcurrencyError", "Device", "DeviceError", "DuplicateIdError",
-    "FormatError", "Found", "Hit", "Hits", "IVFPQMemory", "Index", "Info", "InputError", "InputTypeError",
-    "LockTimeoutError", "Memory", "MissingExtraError", "NotAFolderError", "NotFoundError", "OutOfMemoryError", "Pairs",
-    "PathExistsError", "PathIsFolderError", "PathNotFoundError", "PathPermissionError", "Quantiser", "ReadOnlyError",
-    "Record", "Records", "RequestError", "RowIndexError", "RowSet", "Searcher", "Segment", "SluiceError", "Snapshot",
-    "SparseIndex", "SparseMatrix", "SparseMemory", "StorageError", "TextIndex", "Tokenizer", "Tuning", "Vector", "ops",
+    "BM25", "IVFPQ", "AccessError", "ClosedError", "Collection", "ConcurrencyError", "Device", "DeviceError",
+    "DuplicateIdError", "FormatError", "Found", "Hit", "Hits", "IVFPQMemory", "Index", "Info", "InputError",
+    "InputTypeError", "LockTimeoutError", "Memory", "MissingExtraError", "NotAFolderError", "NotFoundError",
+    "OutOfMemoryError", "Pairs", "PathExistsError", "PathIsFolderError", "PathNotFoundError", "PathPermissionError",
+    "Quantiser", "ReadOnlyError", "Record", "Records", "RequestError", "RowIndexError", "RowSet", "Searcher", "Segment",
+    "ServerBusyError", "ServerError", "SluiceError", "Snapshot", "SparseIndex", "SparseMatrix", "SparseMemory",
+    "StorageError", "TextIndex", "Tokenizer", "Tuning", "Vector", "connect", "ops",
 ]  # fmt: skip
 __version__ = "0.1.0"
 

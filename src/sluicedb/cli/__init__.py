@@ -16,7 +16,7 @@ from typing import Annotated
 import typer
 
 import sluicedb
-from sluicedb.cli import demo, import_export, knn, maintenance, rows, search
+from sluicedb.cli import demo, import_export, knn, maintenance, rows, search, serve
 from sluicedb.cli.terminal import print_line
 
 # What bad input, a missing extra, the disk, the network or the device can raise. Anything else is a bug of ours.
@@ -42,6 +42,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "verify": maintenance.verify,
     "backup": maintenance.backup,
     "restore": maintenance.restore,
+    "serve": serve.serve,
     "demo": demo.demo,
     "knn": knn.knn,
     "doctor": maintenance.doctor,

@@ -81,7 +81,7 @@ def _convert(value: Any, name: str) -> Array:
         if array.dtype == object and array.ndim:  # a column of lists, or Python integers beyond 64 bits
             array = _from_objects(value if isinstance(value, list | tuple) else array, name)
     except ValueError as error:
-        widths = [np.size(row) for row in value]
+        widths = [len(row) if isinstance(row, list | tuple) else np.size(row) for row in value]
         row = next((i for i, width in enumerate(widths) if width != widths[0]), None)
         if row is None:
             raise InputError(f"{name} is not a rectangular array of numbers: {error}") from error

@@ -41,6 +41,10 @@ class ConcurrencyError(RequestError, RuntimeError):
     """A call began inside another that it conflicts with, as from a signal handler, or its input changed meanwhile."""
 
 
+class AccessError(RequestError, PermissionError):
+    """A server refused the request's token, its Host or its Origin."""
+
+
 class FormatError(SluiceError, ValueError):
     """A file is damaged, cut short, not sluicedb's, or in a newer format."""
 
@@ -79,6 +83,14 @@ class DeviceError(SluiceError, RuntimeError):
 
 class OutOfMemoryError(SluiceError, MemoryError):
     """A write or a result would not fit in memory. Nothing was changed."""
+
+
+class ServerError(SluiceError, ConnectionError):
+    """A server cannot be reached, or failed. The message says if a write may have been made."""
+
+
+class ServerBusyError(ServerError):
+    """A server has too many requests, or is stopping. Nothing was done, so the call can be repeated."""
 
 
 class MissingExtraError(SluiceError, ModuleNotFoundError):

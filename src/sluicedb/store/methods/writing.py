@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
-from typing import cast
 
 import numpy as np
 
@@ -107,17 +106,14 @@ class WritingMethods(CollectionBase):
         InputError
             If a batch's lengths differ, or a value cannot be stored exactly or searched.
         """
-        if isinstance(batches, Records) or sequences.is_table(batches):
-            batches = [cast(Rows, batches)]
-        if not hasattr(batches, "__iter__") and not hasattr(batches, "__getitem__"):
-            raise InputTypeError(f"batches must be an iterable of tuples or Records, not {type(batches).__name__}")
+        given = each_batch(batches)
         source_errors: list[OSError] = []
 
         def tuples() -> Iterator[tuple[object, ...]]:
             try:
-                for batch in batches:
+                for batch in given:
                     self._handle.check_open()
-                    yield _batch_arguments(batch)
+                    yield batch
             except OSError as error:
                 source_errors.append(error)
                 raise
@@ -269,6 +265,15 @@ def _passing(version: CollectionVersion, ids: Ids | None, where: Where, verb: st
     if ids is None or where is not None:
         raise InputError(f"{verb} needs ids or a filter that is not empty. Nothing was {verb}d.")
     return None
+
+
+def each_batch(batches: Iterable[object]) -> Iterator[tuple[object, ...]]:
+    """The arguments of `add` for each item of `add_batches`."""
+    if isinstance(batches, Records) or sequences.is_table(batches):
+        batches = [batches]
+    if not hasattr(batches, "__iter__") and not hasattr(batches, "__getitem__"):
+        raise InputTypeError(f"batches must be an iterable of tuples or Records, not {type(batches).__name__}")
+    return map(_batch_arguments, batches)
 
 
 def _batch_arguments(batch: object) -> tuple[object, ...]:

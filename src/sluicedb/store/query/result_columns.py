@@ -1,7 +1,8 @@
 """The copy of its rows' ids, text and metadata that each result keeps."""
 
 import bisect
-from typing import Any, TypeAlias, cast
+from dataclasses import fields
+from typing import Any, Self, TypeAlias, cast
 
 import pyarrow as pa
 
@@ -10,7 +11,7 @@ from sluicedb.core.tables import AS_ARROW, python_bytes, to_list
 from sluicedb.store.query import rare_fields
 from sluicedb.store.query.rare_fields import Cells, RareFields
 from sluicedb.store.schema import kinds, runs
-from sluicedb.store.schema.fields import SPARSE, Schema
+from sluicedb.store.schema.fields import ID, SPARSE, Schema
 from sluicedb.store.schema.kinds import Column, Positions
 from sluicedb.store.storage.version import CollectionVersion
 
@@ -25,7 +26,7 @@ class ResultColumns:
 
     def __init__(self, version: CollectionVersion, positions: Positions, wanted: Schema) -> None:
         """`wanted` is the version's schema, less any columns that are to be left out."""
-        self._schema, self.count, self._large, names = wanted, len(positions), False, wanted.names
+        self.schema, self.count, self._large, names = wanted, len(positions), False, wanted.names
         self._as_arrow = (cells := self.count * len(names)) > FEW_CELLS
         self._cells: list[Cells] = []  # the values of any wanted fields that `_values` lacks
         if self._as_arrow:
@@ -40,6 +41,20 @@ class ResultColumns:
         for position in positions.tolist():
             at = bisect.bisect(version.starts, position) - 1
             version.parts[at].append_cells(version.schema, position - version.starts[at], self._values)
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> Self:
+        columns = cls.__new__(cls)
+        columns.schema, columns.count, columns._large = Schema(**state["schema"]), state["count"], state["large"]
+        columns._values, columns._as_arrow = state["values"], not isinstance(state["values"][ID], list)
+        columns._cells = [Cells(*each) for each in state["cells"]]
+        return columns
+
+    def state(self) -> dict[str, Any]:
+        """What a server sends: the schema as it is stored, and the columns."""
+        schema = {field.name: getattr(self.schema, field.name) for field in fields(Schema)}
+        cells = list(map(list, self._cells))
+        return {"schema": schema, "count": self.count, "large": self._large, "values": self._values, "cells": cells}
 
     def to_list(self, name: str) -> list[Any]:
         """Return a column as a new list, which the caller may change."""
@@ -56,7 +71,7 @@ class ResultColumns:
         rows: list[Metadata]
         if not self._as_arrow:
             rows = [{} for _ in range(self.count)]
-            for name in self._schema.fields:
+            for name in self.schema.fields:
                 for row, value in zip(rows, self._values[name], strict=True):
                     if value is not None:
                         row[name] = _copy(value) if type(value) in (list, dict) else value
@@ -65,7 +80,7 @@ class ResultColumns:
         columns: dict[str, tuple[Positions | None, Column]] = {}
         values: Column
         for name, values in self._values.items():
-            if name not in self._schema.fields:
+            if name not in self.schema.fields:
                 continue
             owners, values = runs.present(values) if runs.is_encoded(values) else (None, values)
             if values.null_count < len(values):
@@ -78,7 +93,7 @@ class ResultColumns:
             memory.require((208 if entries else 80) * self.count + entries, "the dicts of metadata", AS_ARROW)
         rows = [{} for _ in range(self.count)]
         if self._cells:
-            rare_fields.fill(rows, list(self._schema.fields), self._cells, columns)
+            rare_fields.fill(rows, list(self.schema.fields), self._cells, columns)
             return rows
         for name, (owners, values) in columns.items():
             covered = rows if owners is None else [rows[at] for at in owners.tolist()]
@@ -90,12 +105,12 @@ class ResultColumns:
     def to_arrow(self) -> dict[str, Column]:
         """Return every column as Arrow, the ids first."""
         columns, held = {}, self._values
-        if len(held) < len(self._schema.names):
-            held = rare_fields.to_columns(self._schema, self._cells, self.count) | held
-        for name in self._schema.names:
+        if len(held) < len(self.schema.names):
+            held = rare_fields.to_columns(self.schema, self._cells, self.count) | held
+        for name in self.schema.names:
             values = held[name]
             if isinstance(values, list):
-                arrow = self._schema.type(name)
+                arrow = self.schema.type(name)
                 values = pa.array(values, arrow) if name == SPARSE else kinds.array(values, kinds.KINDS[arrow])
             columns[name] = pa.chunked_array([values]) if isinstance(values, pa.Array) else values
         return columns

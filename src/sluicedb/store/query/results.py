@@ -94,13 +94,24 @@ class Records(StoredTabular):
     def __init__(
         self, version: CollectionVersion, positions: Positions, wanted: Schema | None = None, vectors: bool = True
     ) -> None:
-        schema = self._schema = wanted or version.schema
-        self._columns = ResultColumns(version, positions, schema)
-        self._vectors, by_field = {}, {}
-        for name in (schema.specs or [DEFAULT_VECTOR] * (schema.dim is None)) if vectors else ():
-            self._vectors[name] = each = version.vectors(positions, name)
-            by_field[name] = _by_row(each, len(positions))
-        self.vectors: NDArray[Any] | Any = by_field if schema.vectors and vectors else by_field.get(DEFAULT_VECTOR)
+        schema = wanted or version.schema
+        columns = ResultColumns(version, positions, schema)
+        names = (schema.specs or [DEFAULT_VECTOR] * (schema.dim is None)) if vectors else ()
+        self._hold(columns, {name: version.vectors(positions, name) for name in names})
+
+    def _hold(self, columns: ResultColumns, vectors: dict[str, VectorRows]) -> None:
+        self._columns, self._vectors = columns, vectors
+        by_field = {name: _by_row(each, columns.count) for name, each in vectors.items()}
+        is_named = columns.schema.vectors and vectors
+        self.vectors: NDArray[Any] | Any = by_field if is_named else by_field.get(DEFAULT_VECTOR)
+
+    def __getstate__(self) -> dict[str, Any]:
+        vectors = {name: [each.rows, each.values] for name, each in self._vectors.items()}
+        return {"columns": self._columns.state(), "vectors": vectors}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vectors = {name: VectorRows(*each) for name, each in state["vectors"].items()}
+        self._hold(ResultColumns.from_state(state["columns"]), vectors)
 
     @lazy
     def ids(self) -> list[Id]:
@@ -153,7 +164,7 @@ class Records(StoredTabular):
         columns = {"id": _as_json(self.ids), "metadata": _as_json(self.metadata), "text": self.text}
         for name, each in self._vectors.items():
             columns[name] = _vector_column(each, len(self)).to_pylist()
-        if self._schema.sparse:
+        if self._columns.schema.sparse:
             columns["sparse"] = [{"indices": list(row), "values": list(row.values())} for row in self.sparse]
         return _as_dicts(columns)
 
@@ -253,6 +264,15 @@ class Found(StoredTabular):
     ) -> None:
         self._columns = ResultColumns(version, hits.ids, wanted.of_hits)
         self._scores, self._queries, self._query_count, self._single = hits.scores, hits.queries, query_count, single
+
+    def __getstate__(self) -> dict[str, Any]:
+        hits = {"scores": self._scores, "queries": self._queries}
+        return {"columns": self._columns.state(), **hits, "query_count": self._query_count, "single": self._single}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._columns = ResultColumns.from_state(state["columns"])
+        self._scores, self._queries = state["scores"], state["queries"]
+        self._query_count, self._single = state["query_count"], state["single"]
 
     @lazy
     def ids(self) -> PerHit[Id]:

@@ -1,0 +1,100 @@
+"""What a server refuses to take on, so that a request's time and memory are bounded."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from sluicedb.core.errors import InputError, OutOfMemoryError
+from sluicedb.remote.methods import Method
+from sluicedb.store.query.results import Found, Records
+
+MEBIBYTE = 2**20
+BODIES_AT_ONCE = 4  # the bodies of all the requests under way may take this many times the limit of one
+
+
+class TooLargeError(InputError):
+    """A request's body is beyond the limit."""
+
+
+@dataclass(frozen=True)
+class Limits:
+    """A server's limits. The manual's page on serving describes them."""
+
+    body_bytes: int = 64 * MEBIBYTE
+    k: int = 10_000
+    batch: int = 1024
+    queue: int = 1024
+    open_collections: int = 128
+    rows: int = 1_000_000  # in one answer
+    conditions: int = 10_000  # in one request's filters
+    transactions: int = 64
+    idle_collection_seconds: float = 300
+    idle_transaction_seconds: float = 30
+    wait_seconds: float = 30  # for the rest of a body, for another writer, and for requests to end at shutdown
+
+    @property
+    def values(self) -> int:
+        """The most values in a body. Python takes about 100 bytes for each, which a message can hold in one."""
+        return max(self.body_bytes // 32, 2**16)
+
+    def check_body(self, size: int) -> None:
+        if size > self.body_bytes:
+            raise TooLargeError(
+                f"the request has at least {size:,} bytes, and this server takes {self.body_bytes:,}; send fewer rows"
+            )
+
+    def check_call(self, method: Method, arguments: Mapping[str, Any]) -> None:
+        """Refuse a call that asks for too much. Arguments of the wrong type are left for the method to refuse."""
+
+        def number(name: str, default: int) -> int:
+            return value if isinstance(value := arguments.get(name), int) and value > 0 else default
+
+        if "vector" in method.parameters:
+            depth = max((number("k", 10) + number("offset", 0)) * number("refine", 1), number("depth", 0))
+            if (queries := _count_queries(arguments)) > self.batch:
+                raise InputError(f"the search has {queries:,} queries, and this server takes {self.batch:,} at a time")
+            if depth > self.k:
+                raise InputError(f"k, with any offset, depth or refine, is above this server's limit of {self.k:,}")
+            self._check_rows(queries * depth, "lower k, or search fewer queries at a time")
+        self._check_rows(number("size", 0), "lower size")
+        if _count_dicts(arguments.get("where"), self.conditions) > self.conditions:
+            raise InputError(f"the filter has more than {self.conditions:,} conditions; use $in for a list of values")
+
+    def check_result(self, result: object) -> None:
+        """Refuse a result that has too many rows. It is compact so far, and would grow as a message."""
+        if isinstance(result, Found):
+            self._check_rows(len(result.__getstate__()["scores"]), "narrow the search")
+        elif isinstance(result, Records | dict):
+            self._check_rows(len(result), "narrow the filter, or use limit or batches")
+        elif isinstance(result, tuple):
+            self._check_rows(len(result[0]), "use pair_batches")
+
+    def _check_rows(self, count: int, remedy: str) -> None:
+        if count > self.rows:
+            raise OutOfMemoryError(f"the answer would have more than this server's {self.rows:,} rows; {remedy}")
+
+
+def _count_queries(arguments: Mapping[str, Any]) -> int:
+    vector, text, sparse = map(arguments.get, ("vector", "text", "sparse"))
+    batches: list[Any] = [*(vector.values() if isinstance(vector, dict) else [vector]), text, sparse]
+    return max(len(each) if _is_batch(each) else 1 for each in batches)
+
+
+def _is_batch(queries: Any) -> bool:
+    if isinstance(queries, np.ndarray):
+        return queries.ndim > 1
+    return isinstance(queries, list | tuple) and bool(queries) and not isinstance(queries[0], int | float)
+
+
+def _count_dicts(where: Any, most: int) -> int:
+    """Count the entries of a filter's dicts, and stop once there are more than `most`."""
+    count, waiting = 0, [where]
+    while waiting and count <= most:
+        if isinstance(value := waiting.pop(), dict):
+            count += len(value)
+            waiting.extend(value.values())
+        elif isinstance(value, list | tuple):
+            waiting.extend(each for each in value if isinstance(each, dict))
+    return count
