@@ -46,6 +46,11 @@ def pick(
     return "device" if left >= 0 else "disk"
 
 
+def is_offloaded(backend: Backend, table: Table) -> bool:
+    """Whether a table's vectors are outside the device's own memory. The CPU's own is the host's."""
+    return table.vectors_on == "disk" or (table.vectors_on == "host" and backend.name != "cpu")
+
+
 def suits_host(size: int) -> bool:
     """Whether so many bytes can be kept in host memory and still leave some for other programs."""
     return size <= HOST_SHARE * free_host_bytes()

@@ -18,6 +18,7 @@ from typing import NamedTuple
 from sluicedb.backends.protocols.backend import Backend, OffloadMode, Plan, SearchJob, Table, round_up
 from sluicedb.core.bounds import PCA_TIERS, Tier
 from sluicedb.core.sizes import power_of_two
+from sluicedb.dense.placement import is_offloaded
 
 INITIAL_CANDIDATES = {Tier.INT4: 200, Tier.INT8: 5, Tier.FLOAT: 2}  # assumed for each hit, until measured
 PCA_GROWTH = 20  # a PCA tier is assumed to pass e times more for each 1/20 of the squared norm in its tail
@@ -75,7 +76,7 @@ class Planner:
         self.tiers = (Tier.EXACT, Tier.FLOAT, *table.sketches, *projected)
         self._sketched = tuple((tier, table.planes_of(tier)) for tier in self.tiers[2:])
         self.fallbacks = {tier: Planner(backend, table, tier) for tier in projected}
-        self._offload = OffloadMode((table.vectors_on != "device") + (table.codes_on != "device"))
+        self._offload = OffloadMode(is_offloaded(backend, table) + (table.codes_on != "device"))
         self.pinned: Tier | None = None
         self._histories: dict[tuple[object, ...], dict[Tier, ScreenHistory]] = {}
         self._searches = itertools.count()

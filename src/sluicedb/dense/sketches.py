@@ -25,7 +25,7 @@ from sluicedb.core.arrays import Array, to_numpy
 from sluicedb.core.bounds import Tier
 from sluicedb.core.sizes import cdiv
 from sluicedb.dense import pca
-from sluicedb.dense.placement import scratch_bytes, suits_host
+from sluicedb.dense.placement import is_offloaded, scratch_bytes, suits_host
 
 SAMPLE_ROWS = 1024
 SAMPLE_COMPONENTS = 2**20
@@ -65,7 +65,7 @@ def add_sketches(backend: Backend, table: Table, slots: int, fill: bool = True) 
     size = min(slots, SAMPLE_ROWS, SAMPLE_COMPONENTS // table.spec.dim)
     sample = to_numpy(_sample(backend, table, np.random.default_rng(0).choice(slots, size, replace=False)))
     centre, capacity, all_planes = _robust_mean(sample), len(table.rows), cdiv(table.spec.dim, PLANE)
-    pca_alone = all_planes <= MAX_PLANES and table.vectors_on == "device"
+    pca_alone = all_planes <= MAX_PLANES and not is_offloaded(backend, table)
     with suppress(MemoryError):
         draft = replace(table, sketches={}, pca=None, codes_on="device")
         draft = replace(draft, centre=backend.put(centre), centre_norm=float(np.linalg.norm(centre)))

@@ -13,6 +13,7 @@ from sluicedb.core.bounds import PCA_TIERS, Tier
 from sluicedb.core.vectors import VectorSpec
 from sluicedb.dense import audit, pca
 from sluicedb.dense.index import version_of
+from sluicedb.dense.placement import is_offloaded
 from sluicedb.dense.planner import Planner
 from sluicedb.dense.sketches import with_basis
 from sluicedb.dense.version import DenseVersion
@@ -50,7 +51,7 @@ class PcaChecks(DenseChecks):
     def _sketched(self, version: DenseVersion) -> DenseVersion:
         """The PCA sketch is alone, or beside the 8-bit one, as in a large index."""
         backend, table = version.backend, version.with_sketches().table
-        alone = table.spec.dim <= MAX_PLANES * PLANE and table.vectors_on == "device"
+        alone = table.spec.dim <= MAX_PLANES * PLANE and not is_offloaded(backend, table)
         kept: dict[Tier, Sketch] = {
             tier: sketch for tier, sketch in table.sketches.items() if tier != Tier.INT4 and not alone
         }

@@ -165,6 +165,8 @@ def test_the_full_scan_needs_no_other_sketch(device, rng, metric):
     ],
 )
 def test_beside_the_8_bit_sketch(device, sized, rng, any_rows_suffice, width, metric, dtype, vectors_on):
+    if (device, vectors_on) == ("cpu", "host"):
+        pytest.skip("on the CPU, the host is the device")
     rows, queries = make("outlier_rows", rng, sized(2001, 301), sized(9, 1), width, dtype)
     index, model = Index.build(rows, metric, device=device, vectors_on=vectors_on), Model(rows, metric)
     assert Tier.INT8 in audit.tiers(index) and Tier.INT4 not in audit.tiers(index)

@@ -1,4 +1,4 @@
-"""Trouble in learning a PCA basis must neither fail a build nor change an answer."""
+"""Which sketches a build makes. Trouble in learning a basis must neither fail it nor change an answer."""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -9,10 +9,11 @@ from helpers import assert_exact
 
 from sluicedb import Index
 from sluicedb.backends import choose
-from sluicedb.backends.protocols.backend import Table
+from sluicedb.backends.protocols.backend import SearchJob, Table
 from sluicedb.core.bounds import Tier
 from sluicedb.core.vectors import VectorSpec
 from sluicedb.dense import audit, pca
+from sluicedb.dense.index import version_of
 
 DIM = 96
 
@@ -74,3 +75,10 @@ def test_a_basis_whose_limits_are_not_finite_is_not_used(device, rows, monkeypat
     limits = pca._plane_limits
     monkeypatch.setattr(pca, "_plane_limits", lambda *sums: limits(*sums)._replace(error=np.nan))
     assert_exact(Index.build(rows, device=device), rows, rows[:2], 3)
+
+
+def test_on_the_cpu_the_host_is_the_device(rows):
+    indexes = [Index.build(rows, device="cpu", vectors_on=place) for place in ("device", "host")]
+    job = SearchJob(slots=10**6, eligible=10**6, batch=1, k=10)
+    on_device, on_host = ((audit.tiers(index), version_of(index).planner.plan(job)) for index in indexes)
+    assert on_host == on_device
