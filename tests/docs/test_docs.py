@@ -105,7 +105,8 @@ def test_public_callables_have_types_and_describe_their_parameters_and_result():
     made, faults = runpy.run_path(str(ROOT / "docs/make_api.py")), []
     for function, documented in public_callables(made):
         sections, annotations = made["parse"](documented)[1], dict(function.__annotations__)
-        described = {name for head, _ in sections.get("Parameters", []) for name in head.split(" : ")[0].split(", ")}
+        heads = [head.split(" : ")[0] for head, _ in sections.get("Parameters", [])]
+        described = {name.lstrip("*") for head in heads for name in head.split(", ")}
         taken = set(inspect.signature(function).parameters) - {"self", "cls"}
         if described != taken:
             faults.append(f"{function.__qualname__} describes {sorted(described)}, but takes {sorted(taken)}")

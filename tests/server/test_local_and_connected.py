@@ -71,7 +71,7 @@ def db(open_db):
 
 def test_every_public_member_is_served_or_built_on_those_that_are():
     public = {name for name, _ in inspect.getmembers(sluicedb.Collection) if not name.startswith("_")}
-    in_the_client = {"close", "path", "to_arrow", "transaction"}
+    in_the_client = {"asearch", "close", "path", "to_arrow", "transaction"}
     assert public - set(methods.METHODS) - set(methods.PROPERTIES) == in_the_client | set(methods.NOT_SERVED)
 
 
@@ -226,6 +226,50 @@ def test_a_write_of_many_chunks_is_whole_or_absent(db, rng, monkeypatch):
     db.add(range(2000), vectors, [{"rare": 1} if row == 1999 else None for row in range(2000)])
     rows = db.select(vectors=True)
     assert rows.vectors.dtype == np.float16 and (rows.vectors == vectors).all() and rows.metadata[-1] == {"rare": 1}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"vector": 1}, {"text": 1}, {"sparse": 1, "offset": 1}, {"vector": 1, "text": 1}, {"vector": 1, "group_by": "n"}],
+    ids=lambda options: " ".join(options),
+)
+def test_a_filter_for_each_query(db, rng, options):
+    def rows(count):
+        words = [f"all w{rng.integers(3)} " * rng.integers(1, 4) for _ in range(count)]
+        return gaussian(rng, count), words, [{0: rng.random() + 0.1, 1: rng.random() + 0.1} for _ in range(count)]
+
+    vectors, text, sparse = rows(60)
+    db.add(range(60), vectors, {"n": np.arange(60) % 7}, text, sparse)
+    where = [{"n": 1}, None, {"n": {"$gt": 3}}, {"n": 1}, {"n": 99}, {}]
+    queries = {name: each for name, each in zip(("vector", "text", "sparse"), rows(6), strict=True) if name in options}
+    found = db.search(**options | queries, k=5, where=where, exclude=8)
+    for at, own in enumerate(where):
+        alone = db.search(**options | {name: each[at] for name, each in queries.items()}, k=5, where=own, exclude=8)
+        assert found[at] == list(alone) and bool(alone) == (at != 4)
+
+
+def test_errors_name_the_query_or_its_filter(db):
+    db.add(1, [1.0], {"n": 1})
+    for words, vectors, where in [
+        ("2 filters, but the search has 1 queries", [1], [None, None]),
+        (r"where\[1\]: there is no field 'm'", [[1], [1]], [None, {"m": 1}]),
+        (r"queries\[2\] holds NaN", [[1], [1], [math.nan]], [None, None, {"n": 1}]),
+    ]:
+        with pytest.raises(sluicedb.InputError, match=words):
+            db.search(vectors, where=where)
+
+
+def test_asearch(db):
+    async def main():
+        with pytest.raises(TypeError, match="unexpected keyword argument 'limit'"):
+            await db.asearch([0.0], limit=1)
+        with db.transaction():
+            db.delete(0)
+            assert (await db.asearch([0.0], 1)).ids == [1]
+        return await asyncio.gather(db.asearch([2.0], 1), db.asearch(text="owl"), db.asearch([0.0], where={"n": 2}))
+
+    db.add(range(3), [[0], [1], [2]], {"n": range(3)}, ["", "owl", ""])
+    assert [found.ids for found in asyncio.run(main())] == [[2], [1], [2]]
 
 
 def test_many_rare_fields(db):

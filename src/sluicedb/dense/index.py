@@ -28,14 +28,16 @@ from sluicedb.core.types import (
     VectorsLike,
 )
 from sluicedb.core.vectors import BadRow, QueryBatch, VectorSpec, batches_of, natural_dtype
-from sluicedb.core.versioned import IndexReader, IndexWriter, WriteLock
+from sluicedb.core.versioned import IndexReader, IndexWriter, WriteLock, lazy
 from sluicedb.dense import accessors, joins, placement, storage
 from sluicedb.dense import groups as grouping
 from sluicedb.dense.accessors import Memory, Segment
 from sluicedb.dense.search import nearest
 from sluicedb.dense.searcher import Searcher
+from sluicedb.dense.shared_search import DenseSearch
 from sluicedb.dense.slot_map import SlotMap
 from sluicedb.dense.version import DenseVersion
+from sluicedb.host.shared_scans import SharedScans, with_defaults
 
 
 class Snapshot(IndexReader[DenseVersion]):
@@ -105,6 +107,29 @@ class Snapshot(IndexReader[DenseVersion]):
         OutOfMemoryError
             If the hits would not fit in memory.
         """
+        return self._scans.run(DenseSearch(self, queries, k, {"exclude": exclude, "only": only, "groups": groups}))
+
+    async def asearch(self, queries: VectorsLike, k: int = 10, **options: object) -> Hits:
+        """The async form of `search`, which runs on another thread. Tasks share scans, and can be cancelled.
+
+        Parameters
+        ----------
+        queries, k, **options
+            As for `search`. Leave them unchanged until this returns.
+
+        Returns
+        -------
+        Hits
+        """
+        return await self._scans.run_async(DenseSearch(self, queries, k, with_defaults(Snapshot.search, options)))
+
+    @lazy
+    def _scans(self) -> SharedScans:
+        return SharedScans()
+
+    def _search(
+        self, queries: VectorsLike, k: int, exclude: RowFilter | None, only: RowFilter | None, groups: AnyArray | None
+    ) -> Hits:
         version, k = self._version, checks.positive(k, "k")
         with version.backend.guard(), QueryBatch(version.backend, version.spec, queries) as query:
             allowed, eligible = version.eligible(exclude, only)

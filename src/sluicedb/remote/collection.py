@@ -1,5 +1,7 @@
 """The collection that `sluicedb.connect` returns. Its methods are requests to a server."""
 
+import asyncio
+import contextvars
 import functools
 import inspect
 import itertools
@@ -13,8 +15,9 @@ from sluicedb.remote import arguments, loading, transactions
 from sluicedb.remote.methods import METHODS, NOT_SERVED, PROPERTIES, READS, STREAMS, WRITES
 from sluicedb.remote.transport import Transport
 from sluicedb.store.collection import Collection
-from sluicedb.store.methods.arguments import Rows
+from sluicedb.store.methods.arguments import Queries, Rows
 from sluicedb.store.methods.writing import each_batch
+from sluicedb.store.query.results import Found
 from sluicedb.store.schema.columns import id_column
 from sluicedb.store.schema.fields import check_settings, check_timeout
 
@@ -46,6 +49,11 @@ class RemoteCollection(Collection):
                 self._call(method, piece)
                 count += rows
         return count
+
+    @functools.wraps(Collection.asearch)
+    async def asearch(self, vector: Queries | None = None, k: int = 10, **options: Any) -> Found:
+        search, loop = functools.partial(self.search, vector, k, **options), asyncio.get_running_loop()
+        return await loop.run_in_executor(self._transport.threads, contextvars.copy_context().run, search)
 
     @functools.wraps(Collection.transaction)
     def transaction(self) -> AbstractContextManager[None]:

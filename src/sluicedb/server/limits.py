@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from sluicedb.core.errors import InputError, OutOfMemoryError
+from sluicedb.core.results import Pairs
 from sluicedb.remote.methods import Method
 from sluicedb.store.query.results import Found, Records
 
@@ -64,16 +65,18 @@ class Limits:
 
     def check_result(self, result: object) -> None:
         """Refuse a result that has too many rows. It is compact so far, and would grow as a message."""
-        if isinstance(result, Found):
-            self._check_rows(len(result.__getstate__()["scores"]), "narrow the search")
-        elif isinstance(result, Records | dict):
-            self._check_rows(len(result), "narrow the filter, or use limit or batches")
-        elif isinstance(result, tuple):
-            self._check_rows(len(result[0]), "use pair_batches")
+        self._check_rows(count_rows(result), "narrow the filter, or use limit, batches or pair_batches")
 
     def _check_rows(self, count: int, remedy: str) -> None:
         if count > self.rows:
             raise OutOfMemoryError(f"the answer would have more than this server's {self.rows:,} rows; {remedy}")
+
+
+def count_rows(result: object) -> int:
+    """The hits, rows, pairs or counts in a result."""
+    if isinstance(result, Found):
+        return len(result.__getstate__()["scores"])
+    return len(result.left) if isinstance(result, Pairs) else len(result) if isinstance(result, Records | dict) else 0
 
 
 def _count_queries(arguments: Mapping[str, Any]) -> int:

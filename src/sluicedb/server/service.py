@@ -13,13 +13,14 @@ from typing import Any, NamedTuple
 from sluicedb.core.errors import ConcurrencyError, LockTimeoutError
 from sluicedb.remote import results
 from sluicedb.remote.methods import PROPERTIES, STREAMS, TRANSACTION_HEADER, Method
-from sluicedb.server.limits import Limits
+from sluicedb.server.limits import Limits, count_rows
 from sluicedb.server.tenants import Tenants
 from sluicedb.server.transactions import Transaction, Transactions
 from sluicedb.store.collection import Collection
 
 READ_THREADS, WRITE_THREADS = 16, 8
 TIDY_SECONDS = 1
+FEW_HITS = 100  # are written out on the event loop, in less time than a thread would take to start on them
 
 
 class Call(NamedTuple):
@@ -63,6 +64,11 @@ class Service:
                 await self._take_turn(turn, held)
         if method.name == "begin":
             return await self._begin(call, db, transaction, held)
+        if method.name == "search" and not transaction:
+            found = await db.asearch(**call.arguments)
+            if count_rows(found) <= FEW_HITS:
+                return self._encode(found, call.media_type)
+            return await asyncio.to_thread(self._encode, found, call.media_type)
         if method.name in STREAMS:
             return self._items(await run(lambda: _invoke(db, call)), call.media_type)
         body: bytes = await run(lambda: self._encode(_invoke(db, call), call.media_type))

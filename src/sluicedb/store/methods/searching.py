@@ -1,16 +1,23 @@
 """Searching: for the best rows, by a threshold, and for pairs."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
+from sluicedb.core.ranking import FlatHits
 from sluicedb.core.results import Pairs
+from sluicedb.core.versioned import lazy
+from sluicedb.host.shared_scans import SharedScans, with_defaults
 from sluicedb.store.methods.arguments import Fields, Ids, Queries, SparseVectors, Texts, Where
 from sluicedb.store.methods.base import CollectionBase
+from sluicedb.store.methods.shared_search import CollectionSearch
 from sluicedb.store.query import filters, joins
+from sluicedb.store.query.filters import Filter, Filters
 from sluicedb.store.query.pages import Page
+from sluicedb.store.query.ranker import Ranker
 from sluicedb.store.query.results import Found
 from sluicedb.store.query.scope import SearchScope
-from sluicedb.store.query.search import find_page, make_rankers
+from sluicedb.store.query.search import find_by_filter, find_page, make_rankers
 from sluicedb.store.schema.columns import id_column
+from sluicedb.store.storage.version import CollectionVersion
 
 
 class SearchingMethods(CollectionBase):
@@ -23,7 +30,7 @@ class SearchingMethods(CollectionBase):
         *,
         text: Texts | None = None,
         sparse: "SparseVectors | None" = None,
-        where: Where = None,
+        where: Where | Sequence[Where] = None,
         exclude: Ids | None = None,
         only: Ids | None = None,
         offset: int = 0,
@@ -51,7 +58,7 @@ class SearchingMethods(CollectionBase):
             Rank by BM25. Only rows that share a term with the query are hits.
         sparse : dict {index: weight}, list of those, or sparse matrix, optional
             Rank by dot product. Only rows that share an index with the query are hits.
-        where : dict, optional
+        where : dict, or a list with a dict or None for each query, optional
             A filter on the metadata, such as `{"year": {"$gte": 2020}}`. The operators are `$eq`, `$ne`, `$gt`, `$gte`,
             `$lt`, `$lte`, `$in`, `$nin`, `$contains`, `$prefix`, `$exists`, `$and`, `$or` and `$not`. It applies before
             the best are chosen.
@@ -89,11 +96,27 @@ class SearchingMethods(CollectionBase):
             If a query or the filter is not valid, the collection has nothing of the kind to search, or an option does
             not apply to this search.
         """
-        scope = self._scope(where, exclude, only)
-        rankers = make_rankers(scope.version, (vector, text, sparse), approximate, probes, refine)
-        page, wanted = Page.of_search(k, offset), scope.version.schema.narrowed(fields)
-        hits, each = find_page(scope, rankers, page, group_by, weights, depth), list(rankers.values())
-        return Found(scope.version, hits, each[0].count, all(ranker.single for ranker in each), wanted)
+        options = {
+            "text": text, "sparse": sparse, "where": where, "exclude": exclude, "only": only, "offset": offset,
+            "fields": fields, "group_by": group_by, "weights": weights, "depth": depth, "approximate": approximate,
+            "probes": probes, "refine": refine,
+        }  # fmt: skip
+        return self._scans.run(CollectionSearch(self, vector, k, options))
+
+    async def asearch(self, vector: Queries | None = None, k: int = 10, **options: object) -> Found:
+        """The async form of `search`, which runs on another thread. Tasks share scans, and can be cancelled.
+
+        Parameters
+        ----------
+        vector, k, **options
+            As for `search`. Leave them unchanged until this returns.
+
+        Returns
+        -------
+        Found
+        """
+        search = CollectionSearch(self, vector, k, with_defaults(SearchingMethods.search, options))
+        return await self._scans.run_async(search)
 
     def search_range(
         self,
@@ -199,12 +222,41 @@ class SearchingMethods(CollectionBase):
         scope = self._scope(where, exclude)
         return joins.pair_batches(scope, scope.version.schema.vector_field(field), threshold, ordered)
 
+    @lazy
+    def _scans(self) -> SharedScans:
+        return SharedScans()
+
+    def _rank(
+        self, version: CollectionVersion, vector: Queries | None, page: Page, where: Filters,
+        *, text: object, sparse: object, exclude: Ids | None, only: Ids | None, group_by: str | None, weights: object,
+        depth: int | None, approximate: bool, probes: int | None, refine: int | None,
+    ) -> tuple[FlatHits, int, bool]:  # fmt: skip
+        """Search with parsed filters. Returns the hits, the number of queries, and whether that is one vector."""
+        scope_of = self._scopes(version, exclude, only)
+        rankers = make_rankers(version, (vector, text, sparse), approximate, probes, refine)
+
+        def find(where: Filter | None, rankers: dict[str, Ranker]) -> FlatHits:
+            return find_page(scope_of(where), rankers, page, group_by, weights, depth)
+
+        hits = find_by_filter(find, where, rankers) if isinstance(where, list) else find(where, rankers)
+        return hits, next(iter(rankers.values())).count, all(ranker.single for ranker in rankers.values())
+
     def _scope(self, where: Where, exclude: Ids | None, only: Ids | None = None) -> SearchScope:
         """The rows of the latest version that pass `where`, are in any `only`, and are not in `exclude`."""
         version = self._latest()
-        scope = SearchScope.from_filter(version, self._placement, filters.parse(where, version.schema))
-        if only is not None:
-            scope = scope.within(version.find(id_column(only, version.schema.ids, "only", ordered=False)))
-        if exclude is None:
-            return scope
-        return scope.without(version.find(id_column(exclude, version.schema.ids, "exclude", ordered=False)))
+        return self._scopes(version, exclude, only)(filters.parse(where, version.schema))
+
+    def _scopes(
+        self, version: CollectionVersion, exclude: Ids | None, only: Ids | None
+    ) -> Callable[[Filter | None], SearchScope]:
+        """Look the ids up once, and return what makes the scope of a filter."""
+        kind = version.schema.ids
+        within = None if only is None else version.find(id_column(only, kind, "only", ordered=False))
+        without = None if exclude is None else version.find(id_column(exclude, kind, "exclude", ordered=False))
+
+        def scope_of(where: Filter | None) -> SearchScope:
+            scope = SearchScope.from_filter(version, self._placement, where)
+            scope = scope if within is None else scope.within(within)
+            return scope if without is None else scope.without(without)
+
+        return scope_of

@@ -5,7 +5,7 @@ A parsed filter is a tree of tuples, so that it can be the key of a cache. A tes
 """
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -40,11 +40,26 @@ class Filter(NamedTuple):
     classes: tuple[type, ...] = ()  # of the values, or else a cache would take 1 for True
 
 
+Filters: TypeAlias = Filter | list[Filter | None] | None  # one for all queries, or one for each
+
+
 def parse(where: object, schema: Schema) -> Filter | None:
     """Parse a caller's filter. Returns None for None or an empty dict, which every row passes."""
     if where is None or (isinstance(where, Mapping) and not where):
         return None
     return _Parser(schema, isinstance(where, Lenient)).clauses(where, 0)
+
+
+def parse_each(where: object, schema: Schema) -> Filters:
+    """As `parse`, but a sequence has a filter for each query."""
+    if not sequences.is_ordered(where):
+        return parse(where, schema)
+    parsed: list[Filter | None] = []
+    try:
+        parsed.extend(parse(each, schema) for each in sequences.to_list(where))
+    except (InputError, InputTypeError) as error:
+        raise type(error)(f"where[{len(parsed)}]: {error}") from None
+    return parsed
 
 
 class _Parser(NamedTuple):

@@ -29,8 +29,11 @@ class Ranker(ABC):
         """Find each query's best k rows, or all that are eligible if there are fewer."""
 
     @abstractmethod
-    def for_query(self, query: int) -> "Ranker":
-        """Return a ranker for just one of the queries."""
+    def for_queries(self, queries: list[int]) -> "Ranker":
+        """Return a ranker for just some of the queries."""
+
+    def check(self) -> None:  # noqa: B027
+        """Raise for a bad query that only a search would otherwise find."""
 
     def top_groups(self, scope: SearchScope, k: int, field: str) -> FlatHits:
         """Find the best row of each of each query's k best groups."""
@@ -45,7 +48,7 @@ class Ranker(ABC):
         found = np.bincount(best_of_groups(scope, hits, field).queries, minlength=self.count)
         ends = hits.queries.searchsorted(np.arange(self.count + 1))
         for query in np.flatnonzero((np.diff(ends) == depth) & (found < k)):
-            ranker, rest, missing = self.for_query(int(query)), scope, k - int(found[query])
+            ranker, rest, missing = self.for_queries([int(query)]), scope, k - int(found[query])
             last = hits.take(slice(ends[query], ends[query + 1]))
             while missing and len(last.queries) == depth:
                 rest = rest.without_groups(field, last.ids)

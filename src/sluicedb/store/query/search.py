@@ -4,15 +4,18 @@ Each query gets a `Ranker`. With one ranker, its hits are the answer. With sever
 depth, and the rankings are combined by reciprocal rank fusion.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+
+import numpy as np
 
 from sluicedb.core import checks, memory
 from sluicedb.core.errors import InputError, InputTypeError
-from sluicedb.core.ranking import FlatHits, ranks
+from sluicedb.core.ranking import FlatHits, concatenate, ranks
 from sluicedb.sparse import fusion
 from sluicedb.store.query import groups
+from sluicedb.store.query.filters import Filter
 from sluicedb.store.query.pages import Page, check_flag
-from sluicedb.store.query.ranker import Ranker, best_of_groups
+from sluicedb.store.query.ranker import RANKED_BYTES, Ranker, best_of_groups
 from sluicedb.store.query.scope import SearchScope
 from sluicedb.store.query.term_search import SparseRanker, TextRanker
 from sluicedb.store.query.vector_search import ApproximateRanker, VectorRanker, queries_by_field
@@ -68,6 +71,32 @@ def find_page(
     else:
         hits = first.top_k(scope, page.stop) if group_by is None else first.top_groups(scope, page.stop, group_by)
     return hits.take(ranks(hits.queries) >= page.offset) if page.offset else hits
+
+
+def find_by_filter(
+    find: Callable[[Filter | None, dict[str, Ranker]], FlatHits], where: list[Filter | None], rankers: dict[str, Ranker]
+) -> FlatHits:
+    """Search with a filter for each query. `find` is called once for each different filter, with its queries."""
+    for name, ranker in rankers.items():
+        if ranker.count != len(where):
+            raise InputError(f"where has {len(where)} filters, but the search has {ranker.count} queries by {name}")
+    sharing: dict[Filter | None, list[int]] = {}
+    for query, each in enumerate(where):
+        sharing.setdefault(each, []).append(query)
+    if len(sharing) < 2:
+        return find(next(iter(sharing), None), rankers)
+    found, count = [], 0
+    try:
+        for each, queries in sharing.items():
+            hits = find(each, {name: ranker.for_queries(queries) for name, ranker in rankers.items()})
+            found.append(hits._replace(queries=np.array(queries)[hits.queries]))
+            memory.require_hits(count := count + len(hits.ids), RANKED_BYTES)
+    except InputError:
+        for ranker in rankers.values():
+            ranker.check()  # this names a bad query by its place in the whole batch
+        raise
+    hits = concatenate(found)
+    return hits.take(np.argsort(hits.queries, kind="stable"))
 
 
 def _fuse(

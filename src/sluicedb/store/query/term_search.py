@@ -114,8 +114,8 @@ class TextRanker(TermRanker):
             raise InputTypeError(f"text must be a str or a list of them, not {text!r:.60}")
         super().__init__(schema, TEXT, TermQueries.from_texts(self._texts, schema.text_tokenizer, "text"))
 
-    def for_query(self, query: int) -> Ranker:
-        return self if self.single else TextRanker(self._schema, self._texts[query])
+    def for_queries(self, queries: list[int]) -> Ranker:
+        return self if self.single else TextRanker(self._schema, [self._texts[query] for query in queries])
 
 
 class SparseRanker(TermRanker):
@@ -125,6 +125,7 @@ class SparseRanker(TermRanker):
         self._rows = read_vectors(sparse, "sparse")
         super().__init__(schema, SPARSE, TermQueries.from_vectors(self._rows))
 
-    def for_query(self, query: int) -> Ranker:
-        entries = slice(*self._rows.pointers[query : query + 2])
-        return SparseRanker(self._schema, {"indices": self._rows.terms[entries], "values": self._rows.weights[entries]})
+    def for_queries(self, queries: list[int]) -> Ranker:
+        pointers, terms, weights, _ = self._rows
+        spans = (slice(*pointers[query : query + 2]) for query in queries)
+        return SparseRanker(self._schema, [{"indices": terms[span], "values": weights[span]} for span in spans])

@@ -55,10 +55,13 @@ class VectorRanker(Ranker):
         self._schema, self.batch = schema, checks.matrix(array, dim, name)
         self.count, self.single = len(self.batch), array.ndim == 1 and len(self.batch) == 1
 
-    def for_query(self, query: int) -> Ranker:
+    def for_queries(self, queries: list[int]) -> Ranker:
         ranker = copy.copy(self)
-        ranker.batch, ranker.count = self.batch[query : query + 1], 1
+        ranker.batch, ranker.count = self.batch[queries], len(queries)
         return ranker
+
+    def check(self) -> None:
+        empty_index(self.spec, self.batch.shape[1]).search(self.batch)
 
     def top_k(self, scope: SearchScope, k: int) -> FlatHits:
         return self._search(scope, k, None)

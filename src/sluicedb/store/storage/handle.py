@@ -120,6 +120,15 @@ class Handle:
             if self.closed:
                 self.close()
 
+    def is_shareable(self) -> bool:
+        """Whether another thread would read what the caller would, and need no lock that the caller holds."""
+        try:
+            registry_lock.refuse_reentry()
+            self._connections.descriptors.read_lock.refuse_reentry()
+        except ConcurrencyError:
+            return False
+        return not self.closed and self._transaction() is None
+
     def check_open(self) -> None:
         if self.closed:
             raise ClosedError(f"the collection at {self.folder.path} has been closed")
