@@ -28,3 +28,11 @@ def test_a_sharded_index_names_its_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "distributed", None)
     with pytest.raises(ModuleNotFoundError, match=r"sluicedb\[cluster\]"):
         ShardedIndex.build([[1.0]], client=None)
+
+
+@pytest.mark.parametrize(("extra", "module"), [("client", "sluicedb.remote.values"), ("server", "sluicedb.server")])
+def test_the_client_and_the_server_name_their_extras(monkeypatch, extra, module):
+    monkeypatch.setitem(sys.modules, "msgpack", None)
+    monkeypatch.delitem(sys.modules, module, raising=False)
+    with pytest.raises(ModuleNotFoundError, match=rf"pip install 'sluicedb\[{extra}\]'"):
+        importlib.import_module(module)

@@ -126,7 +126,9 @@ def test_only_open_makes_a_collection(server):
         ("batches", {"size": 101}, 413, "lower size"),
         ("pairs", {"threshold": 1}, 413, "pair_batches"),
         ("count", {"where": {"$or": [{"n": 1}] * 20}}, 400, "20 conditions"),
-        ("get", {"ids": [1] * 70_000}, 400, "65,536 values"),
+        ("get", {"ids": [1] * 40_000}, 400, "32,768 values"),
+        ("get", {"ids": {"$array": {"dtype": "int8", "shape": [1, 60_000], "data": "A" * 80_000}}}, 400, "32,768"),
+        ("search", {"text": "an owl " * 40_000}, 400, "32,768 values"),
         ("get", {"ids": "x" * 2**20}, 413, "1,048,576"),
         ("get", {"ids": {"$array": {"dtype": "int8", "shape": [2**40, 0], "data": ""}}}, 400, "$array"),
         ("get", {"ids": {"$array": {"dtype": "O", "shape": [1], "data": "AAAAAAAAAAA="}}}, 400, "$array"),
@@ -171,13 +173,28 @@ def test_a_body_of_unknown_length_is_cut_off(server):
 
 
 def test_bodies_that_stall_are_bounded_in_size_and_time(tmp_path):
-    with serving(tmp_path, body_bytes=2**16, wait_seconds=0.5) as server:
+    with serving(tmp_path, body_bytes=2**17, wait_seconds=0.5) as server:
         connections = [http.client.HTTPConnection(server.url.removeprefix("http://")) for _ in range(5)]
         for connection in connections:
-            connection.request("POST", "/db/open", b" " * 60_000, {"content-length": "60001"})
+            connection.request("POST", "/db/open", b" " * 120_000, {"content-length": "120001"})
         assert sorted(connection.getresponse().status for connection in connections) == [400] * 4 + [503]
         for connection in connections:
             connection.close()
+
+
+def test_small_bodies_of_many_values_count_as_large(tmp_path, monkeypatch):
+    waiting, release, ids = [], threading.Event(), [0] * 30_000
+    monkeypatch.setattr(sluicedb.Collection, "get", lambda *_, ids: waiting.append(1) or release.wait(PATIENCE))
+    with serving(tmp_path, body_bytes=2**20) as server, ThreadPoolExecutor() as pool:
+        call(server, "/db/open")
+        slow = [pool.submit(call, server, "/db/get", ids=ids) for _ in range(4)]
+        try:
+            wait_until(lambda: len(waiting) == 4)
+            assert refusal(request(server, "POST", "/db/get", {"ids": ids})) == (503, "ServerBusyError")
+            assert call(server, "/db/count") == 0
+        finally:
+            release.set()
+        assert all(each.result() for each in slow) and call(server, "/db/get", ids=ids)
 
 
 def test_a_full_queue_is_a_quick_503(tmp_path, monkeypatch):
@@ -194,6 +211,16 @@ def test_a_full_queue_is_a_quick_503(tmp_path, monkeypatch):
         finally:
             release.set()
         assert all(each.result() for each in slow) and db.count() == 0
+
+
+def test_an_answer_that_would_not_fit_in_memory_is_refused(tmp_path, monkeypatch):
+    with serving(tmp_path) as server, sluicedb.connect(f"{server.url}/db") as db:
+        db.add(range(3000), np.ones((3000, 1024), np.float32))
+        monkeypatch.setattr("sluicedb.core.memory.free_host_bytes", lambda: 40_000_000)
+        with pytest.raises(sluicedb.OutOfMemoryError, match="in a message"):
+            db.select(vectors=True)
+        response = request(server, "POST", "/db/select", {"vectors": True, "limit": 800})
+        assert refusal(response) == (413, "OutOfMemoryError") and len(db.select(vectors=True, limit=800)) == 800
 
 
 def test_a_read_only_server(tmp_path):

@@ -1,8 +1,10 @@
 """A server's JSON, its reports, its tenants, and its life from the start to a signal."""
 
+import asyncio
 import base64
 import itertools
 import json
+import re
 import shutil
 import signal
 import socket
@@ -12,6 +14,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -52,6 +55,14 @@ def test_the_json_of_a_session(server):
     assert "sluicedb_open_collections 1.0" in metrics
 
 
+def test_the_manuals_example_runs(server):
+    page = (Path(__file__).parents[2] / "docs/serving.md").read_text(encoding="utf-8")
+    exec(re.search(r"```py\n(.*?)```", page, re.DOTALL)[1].replace("http://127.0.0.1:8420", server.url), {})
+    for path, body in re.findall(r"^post (\S+) '(.*)'$", page, re.MULTILINE):
+        answer = request(server, "POST", f"/new-{path}", json.loads(body))
+    assert f"# {answer.data.decode()}\n" in page
+
+
 def test_the_description_has_every_method_and_parameter(server):
     paths = request(server, "GET", "/openapi.json").json()["paths"]
     for name, method in METHODS.items():
@@ -61,7 +72,7 @@ def test_the_description_has_every_method_and_parameter(server):
 
 def test_it_is_ready_only_when_warm(tmp_path):
     warmed = threading.Event()
-    with serving(tmp_path, warm=lambda _: warmed.wait(PATIENCE)) as server:
+    with serving(tmp_path, warm=lambda: asyncio.to_thread(warmed.wait, PATIENCE)) as server:
         statuses = [request(server, "GET", path).status for path in ("/health", "/ready")]
         warmed.set()
         assert statuses == [200, 503]
@@ -191,18 +202,19 @@ def test_no_acknowledged_write_is_lost_to_a_signal(tmp_path, signal_name):
 
 @pytest.mark.slow
 def test_warming_leaves_nothing_to_compile(tmp_path):
-    with sluicedb.open(tmp_path / "served/db", 48, "dot", "float16", "cpu") as db:
-        db.add(1, np.ones(48))
+    with sluicedb.open(tmp_path / "served/db", 128, "dot", "float16", "cpu") as db:
+        db.add(1, np.ones(128))
     code = """if True:
-        import sys, numpy as np, sluicedb
+        import asyncio, sys, numpy as np, sluicedb
         from numba.core import event
         from sluicedb.server import limits, tenants, warming
         from pathlib import Path
-        warming.warm(tenants.Tenants(Path(sys.argv[1]).resolve(), limits.Limits(), "cpu", "auto", False), "cpu")
-        vectors = np.random.default_rng(0).standard_normal((30_000, 48), np.float32)
+        served = tenants.Tenants(Path(sys.argv[1]).resolve(), limits.Limits(), "cpu", "auto", True)
+        asyncio.run(warming.warm(served, for_growth=True))
+        vectors = np.random.default_rng(0).standard_normal((40_000, 128), np.float32) / np.arange(1, 129)
         with event.install_recorder("numba:compiler_lock") as compiling:
             with sluicedb.open(Path(sys.argv[1], "db"), device="cpu") as db:
-                db.upsert(range(30_000), vectors, {"n": np.arange(30_000)}, ["an owl"] * 30_000)
+                db.upsert(range(40_000), vectors, {"n": np.arange(40_000)}, ["an owl"] * 40_000)
                 db.upsert(0, vectors[0], text="a kite")
                 for batch, where in (1, None), (20, {"n": {"$lt": 500}}):
                     db.search(vectors[:batch], where=where, text=["owl"] * batch)

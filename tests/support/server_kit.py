@@ -1,5 +1,6 @@
 """Servers for the tests. Each listens on a free port of loopback."""
 
+import asyncio
 import os
 import re
 import subprocess
@@ -32,7 +33,7 @@ def wait_until(holds):
 
 
 @contextmanager
-def serving(folder, token=None, read_only=False, warm=lambda _: None, **limits):
+def serving(folder, token=None, read_only=False, warm=lambda: asyncio.sleep(0), **limits):
     """A server on a thread of this process. It has `url`, `folder` and `service`."""
     folder.mkdir(exist_ok=True)
     limits = Limits(**limits)

@@ -22,7 +22,7 @@ def serve(
     read_only: Annotated[bool, Option("--read-only", help="Refuse writes and new collections.")] = False,
     device: Device = "auto",
     vectors_on: VectorsOn = "auto",
-    max_body: Annotated[int, Option(min=32, help="The largest request, in MiB.")] = 64,
+    max_body: Annotated[int, Option(min=64, help="The largest request, in MiB.")] = 64,
     max_k: Annotated[int, Option(min=10, help="The most hits for a query, with its offset.")] = 10_000,
     max_batch: Annotated[int, Option(min=1, help="The most queries in a search.")] = 1024,
     max_queue: Annotated[int, Option(min=1, help="The most requests under way.")] = 1024,
@@ -32,6 +32,8 @@ def serve(
     ] = False,
 ) -> None:
     """Serve each subfolder as a collection over HTTP."""
+    import asyncio
+
     from sluicedb.server import access, warming
     from sluicedb.server.limits import MEBIBYTE, Limits
     from sluicedb.server.running import Server
@@ -45,10 +47,10 @@ def serve(
         raise PathNotFoundError(f"there is no folder {folder}")
     folder.mkdir(exist_ok=True)
     limits = Limits(max_body * MEBIBYTE, max_k, max_batch, max_queue, max_open)
-    tenants = Tenants(folder, limits, device, vectors_on, read_only)
+    tenants = Tenants(folder, limits, device, vectors_on, read_only or warm_only)
     if warm_only:
-        warming.warm(tenants, device)
+        asyncio.run(warming.warm(tenants, for_growth=True))
         return
-    server = Server(Service(tenants, limits), host, port, token, functools.partial(warming.warm, tenants, device))
+    server = Server(Service(tenants, limits), host, port, token, functools.partial(warming.warm, tenants))
     print_line(f"Serving {folder} at {server.url} on {chosen}", stderr=True)
     server.run()

@@ -9,6 +9,7 @@ no other caller, and no slow search occupies the queue's thread.
 """
 
 import itertools
+import operator
 import queue
 import threading
 import time
@@ -23,6 +24,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sluicedb.core.arrays import as_array, is_tensor, to_numpy
+from sluicedb.core.checks import MAX_DIM
 from sluicedb.core.files.filesystem import on_fork
 from sluicedb.core.types import Result
 
@@ -67,14 +69,18 @@ class Search(ABC, Generic[Result]):
         on_host = type(queries) in (np.ndarray, list, tuple) or (is_tensor(queries) and queries.is_cpu)
         if not on_host or type(self.k) is not int or not 0 < self.k <= MAX_K:
             return False
-        if isinstance(queries, list | tuple) and len(queries) > MAX_QUERIES and not np.isscalar(queries[0]):
-            return False
+        if isinstance(queries, list | tuple) and queries:  # a long one would hold up an event loop
+            is_one = np.isscalar(first := queries[0])
+            if len(queries) > (MAX_DIM if is_one else MAX_QUERIES) or operator.length_hint(first) > MAX_DIM:
+                return False
         try:
             array = to_numpy(as_array(queries, "queries"))
         except (TypeError, ValueError):
             return False
         self.single = array.ndim == 1
-        if not array.size or not (self.single or (array.ndim == 2 and len(array) <= MAX_QUERIES)):
+        if not (self.single or (array.ndim == 2 and len(array) <= MAX_QUERIES)):
+            return False
+        if not array.size or array.shape[-1] > MAX_DIM:
             return False
         with np.errstate(all="ignore"):
             self.batch = np.array(array, np.float32, ndmin=2)

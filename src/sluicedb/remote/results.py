@@ -10,13 +10,13 @@ from typing import Any
 
 import pyarrow as pa
 
-from sluicedb.core import errors, extras
+from sluicedb.core import errors, extras, memory
 from sluicedb.core.device import Device
 from sluicedb.core.errors import ServerError, SluiceError
 from sluicedb.core.results import Pairs
 from sluicedb.dense.accessors import Memory
 from sluicedb.remote import values
-from sluicedb.remote.values import JSON, RESULT
+from sluicedb.remote.values import COPIES, JSON, RESULT
 from sluicedb.store.query.info import Info
 from sluicedb.store.query.results import Found, Records
 from sluicedb.store.schema.rows import read_table, write_table
@@ -27,6 +27,8 @@ with extras.importing("client"):
 
 CLASSES: dict[str, Any] = {kind.__name__: kind for kind in (Found, Records, Pairs, Info, Memory, Device)}
 ARRAY, CHUNKED_ARRAY = "Array", "ChunkedArray"  # Arrow's, as IPC streams of one column
+JSON_GROWTH = 24  # a float32 becomes a Python float, some text, and two copies of that
+FEW_ROWS = 100
 
 
 def encode(result: Any, media_type: str) -> bytes:
@@ -69,6 +71,8 @@ def _as_rows(result: Any) -> Any:
         return str.__str__(result)
     if not isinstance(result, Found | Records):
         return values.to_tree(_fields(result), _as_rows)
+    if len(result) > FEW_ROWS:
+        memory.require(JSON_GROWTH * result.to_arrow().nbytes, "the answer as JSON", memory.FEWER_ROWS)
     rows: Any = result.to_list()
     is_batch = bool(rows) and isinstance(rows[0], list)
     for each, metadata in zip(rows, result.metadata, strict=True) if is_batch else [(rows, result.metadata)]:
@@ -79,6 +83,7 @@ def _as_rows(result: Any) -> Any:
 
 def _as_state(result: Any) -> Any:
     if isinstance(result, pa.Array | pa.ChunkedArray):
+        memory.require(COPIES * result.nbytes, "a column of the answer", memory.FEWER_ROWS)
         write_table(pa.table({"values": result}), sink := pa.BufferOutputStream())
         return {RESULT: [ARRAY if isinstance(result, pa.Array) else CHUNKED_ARRAY, sink.getvalue().to_pybytes()]}
     if isinstance(result, Device):

@@ -16,7 +16,7 @@ from uuid import UUID
 import numpy as np
 from numpy.typing import NDArray
 
-from sluicedb.core import checks, extras
+from sluicedb.core import checks, extras, memory
 from sluicedb.core.arrays import dtype_name, numpy_dtype
 from sluicedb.core.errors import InputError, SluiceError
 from sluicedb.store.query.filters import Lenient
@@ -32,6 +32,7 @@ ARRAY_TYPES = (
     *("float32", "float16", "bfloat16", "float64", "bool"),
     *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
 )
+COPIES = 4  # of an array, on its way to a socket
 UNCHANGED = frozenset({type(None), bool, int, str, bytes})
 
 Readers = Mapping[str, Callable[[Any], Any]]
@@ -53,6 +54,7 @@ def to_tree(value: Any, convert: Callable[[Any], Any]) -> Any:
             tree = {"$items": [[to_tree(key, convert), to_tree(member, convert)] for key, member in value.items()]}
         return {"$lenient": tree} if isinstance(value, Lenient) else tree
     if type(value) is np.ndarray and value.ndim and value.dtype.isnative and dtype_name(value.dtype) in ARRAY_TYPES:
+        memory.require(COPIES * value.nbytes, "an array in a message", memory.FEWER_ROWS)
         return {"$array": {"dtype": dtype_name(value.dtype), "shape": value.shape, "data": value.tobytes()}}
     if type(value) is float or (isinstance(value, UUID | Decimal | date) and not hasattr(value, "nanosecond")):
         return json_text.to_plain(value)
@@ -71,39 +73,40 @@ def write(tree: Any, media_type: str) -> bytes:
     return data
 
 
-def read(data: bytes | bytearray, media_type: str, most: int) -> Any:
-    """Read a client's message, which may hold at most `most` values. An array counts once for each row."""
+def read(data: bytes | bytearray, media_type: str, most: int) -> tuple[Any, int]:
+    """Read a client's message, which may hold at most `most` values. Also returns how many it has."""
     left = most
 
     def spend(count: int) -> None:
         nonlocal left
         if (left := left - count) < 0:
-            raise InputError(f"the request has more than {most:,} values; send fewer rows, or vectors as $array")
+            raise too_many_values(most)
 
     def read_list(values: list[Any]) -> list[Any]:
         spend(len(values))
         return values
 
     def read_dict(members: dict[str, Any]) -> Any:
-        value = from_labelled(members, READERS)
-        spend(len(value if type(value) is np.ndarray else members))
-        return value
+        spend(len(members))
+        return from_labelled(members, READERS)
 
     try:
         if media_type == JSON:
-            if len(data) > most:  # JSON has no hook for lists, but each value follows one of these
-                spend(data.count(b",") + data.count(b"["))
-            return json.loads(data, object_hook=lambda members: from_labelled(members, READERS))
+            spend(sum(map(data.count, b",[{")))  # JSON has no hook for lists, but each value follows one of these
+            return json.loads(data, object_hook=lambda members: from_labelled(members, READERS)), most - left
         limits = {"max_array_len": min(most, len(data)), "max_map_len": min(most, len(data)), "max_ext_len": 0}
-        return msgpack.unpackb(
-            data, object_hook=read_dict, list_hook=read_list, unicode_errors="surrogatepass", **limits
-        )
+        hooks = {"object_hook": read_dict, "list_hook": read_list}
+        return msgpack.unpackb(data, unicode_errors="surrogatepass", **hooks, **limits), most - left
     except SluiceError:
         raise
     except (ValueError, RecursionError) as error:
         if "exceeds max_" in str(error) and len(data) > most:
-            spend(most + 1)
+            raise too_many_values(most) from None
         raise InputError(f"the body cannot be read as {media_type}: {str(error) or type(error).__name__}") from None
+
+
+def too_many_values(most: int) -> InputError:
+    return InputError(f"the request has more than {most:,} values; send fewer rows, or vectors as $array")
 
 
 def from_labelled(members: dict[str, Any], readers: Readers) -> Any:

@@ -4,12 +4,10 @@ import hmac
 import ipaddress
 import re
 
-from sluicedb.core import extras
+from starlette.datastructures import Headers
+
 from sluicedb.core.errors import AccessError, InputError
 from sluicedb.remote.transport import check_token
-
-with extras.importing("server"):
-    from starlette.datastructures import Headers
 
 MIN_TOKEN = 16
 TOKEN_VARIABLE = "SLUICEDB_TOKEN"

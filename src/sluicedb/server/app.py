@@ -2,42 +2,39 @@
 
 import asyncio
 import logging
-import threading
 from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 
-from sluicedb.core import extras
+from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+
 from sluicedb.core.errors import AccessError, InputError, NotFoundError, ServerBusyError
 from sluicedb.server import access, openapi
 from sluicedb.server.endpoint import Endpoint
 from sluicedb.server.metrics import Metrics
 from sluicedb.server.service import READ_THREADS, Service
 
-with extras.importing("server"):
-    from prometheus_client import CONTENT_TYPE_LATEST
-    from starlette.applications import Starlette
-    from starlette.exceptions import HTTPException
-    from starlette.requests import Request
-    from starlette.responses import JSONResponse, Response
-    from starlette.routing import Route
-
-Warm = Callable[[Callable[[], bool]], None]  # takes a test of whether the server is stopping
+Warm = Callable[[], Awaitable[object]]
 
 logger = logging.getLogger("sluicedb")
 
 
 def make_app(service: Service, token: str | None, warm: Warm) -> Starlette:
     """Make the application. It answers at once, and reports ready when `warm` has returned."""
-    metrics, ready, stopping = Metrics(), threading.Event(), threading.Event()
+    metrics, ready = Metrics(), asyncio.Event()
     endpoint = Endpoint(service, token, metrics)
-    metrics.add_gauge("requests_under_way", "Requests that are running or waiting.", lambda: endpoint.requests)
+    metrics.add_gauge("requests_under_way", "Requests that are running or waiting.", lambda: len(endpoint.sizes))
     metrics.add_gauge("open_collections", "Collections that are open.", lambda: len(service.tenants))
     metrics.add_gauge("open_transactions", "Transactions that are open.", lambda: len(service.transactions))
 
-    def get_ready() -> None:
+    async def get_ready() -> None:
         try:
-            warm(stopping.is_set)
+            await warm()
             ready.set()
         except Exception:
             logger.exception("the kernels cannot be run, so the server will not report ready")
@@ -46,12 +43,11 @@ def make_app(service: Service, token: str | None, warm: Warm) -> Starlette:
     async def lifespan(_: Starlette) -> AsyncIterator[None]:
         loop = asyncio.get_running_loop()
         loop.set_default_executor(ThreadPoolExecutor(READ_THREADS, "sluicedb-read"))
-        warming, tidying = loop.run_in_executor(None, get_ready), loop.create_task(service.tidy())
+        tasks = loop.create_task(get_ready()), loop.create_task(service.tidy())
         yield
-        stopping.set()
-        tidying.cancel()
+        for task in tasks:
+            task.cancel()
         await service.close()
-        await warming
 
     def report(make: Callable[[], Response], is_public: bool = False) -> Callable[[Request], Awaitable[Response]]:
         async def answer(request: Request) -> Response:

@@ -6,12 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from sluicedb.core.errors import InputError, OutOfMemoryError
+from sluicedb.core.errors import InputError, OutOfMemoryError, ServerBusyError
 from sluicedb.core.results import Pairs
+from sluicedb.remote.arguments import VECTORS
 from sluicedb.remote.methods import Method
+from sluicedb.remote.values import too_many_values
 from sluicedb.store.query.results import Found, Records
 
 MEBIBYTE = 2**20
+VALUE_BYTES = 32  # what a value counts as, if it takes less in the message
+SMALL_REQUEST = 2**16  # one that counts as no more than this is limited by the queue alone
 BODIES_AT_ONCE = 4  # the bodies of all the requests under way may take this many times the limit of one
 
 
@@ -38,13 +42,25 @@ class Limits:
     @property
     def values(self) -> int:
         """The most values in a body. Python takes about 100 bytes for each, which a message can hold in one."""
-        return max(self.body_bytes // 32, 2**16)
+        return self.body_bytes // VALUE_BYTES
 
     def check_body(self, size: int) -> None:
         if size > self.body_bytes:
             raise TooLargeError(
                 f"the request has at least {size:,} bytes, and this server takes {self.body_bytes:,}; send fewer rows"
             )
+
+    def weigh(self, method: Method, arguments: Mapping[str, Any], count: int) -> int:
+        """The bytes that a request counts as, from the `count` of the values in its message. Refuses too many.
+
+        Arrays other than vectors may become lists, and text that is not stored may be split into words.
+        """
+        for name, value in arguments.items():
+            if name not in VECTORS:
+                count += _count_packed(value, with_text=name == "where" or not method.writes)
+        if count > self.values:
+            raise too_many_values(self.values)
+        return count * VALUE_BYTES
 
     def check_call(self, method: Method, arguments: Mapping[str, Any]) -> None:
         """Refuse a call that asks for too much. Arguments of the wrong type are left for the method to refuse."""
@@ -72,6 +88,35 @@ class Limits:
             raise OutOfMemoryError(f"the answer would have more than this server's {self.rows:,} rows; {remedy}")
 
 
+class RequestSizes:
+    """The requests that are under way, each with the bytes that it counts as. It refuses those that do not fit.
+
+    A transaction's requests have twice the room, because those that take it up may be waiting for its end.
+    """
+
+    def __init__(self, limits: Limits) -> None:
+        self._limits, self._total = limits, 0
+        self._sizes: dict[int, int] = {}
+
+    def __len__(self) -> int:
+        return len(self._sizes)
+
+    def add(self, request: object, in_transaction: bool) -> None:
+        if len(self) >= self._limits.queue * (2 if in_transaction else 1):
+            raise ServerBusyError(f"the server has {self._limits.queue:,} requests under way; try again")
+        self._sizes[id(request)] = 0
+
+    def grow(self, request: object, size: int, in_transaction: bool) -> None:
+        room = BODIES_AT_ONCE * self._limits.body_bytes * (2 if in_transaction else 1)
+        if (more := size - self._sizes[id(request)]) > 0:
+            if size > SMALL_REQUEST and self._total + more > room:
+                raise ServerBusyError("the server has too many large requests under way; try again")
+            self._sizes[id(request)], self._total = size, self._total + more
+
+    def remove(self, request: object) -> None:
+        self._total -= self._sizes.pop(id(request), 0)
+
+
 def count_rows(result: object) -> int:
     """The hits, rows, pairs or counts in a result."""
     if isinstance(result, Found):
@@ -89,6 +134,21 @@ def _is_batch(queries: Any) -> bool:
     if isinstance(queries, np.ndarray):
         return queries.ndim > 1
     return isinstance(queries, list | tuple) and bool(queries) and not isinstance(queries[0], int | float)
+
+
+def _count_packed(value: Any, with_text: bool) -> int:
+    """Count the elements of the arrays in a value and, `with_text`, about the words of its text."""
+    count, waiting = 0, [value]
+    while waiting:
+        if type(value := waiting.pop()) is np.ndarray:
+            count += value.size
+        elif type(value) is str:
+            count += with_text * len(value) // 8
+        elif isinstance(value, dict):
+            waiting += [*value, *value.values()] if with_text else value.values()
+        elif isinstance(value, list | tuple | set):
+            waiting += value
+    return count
 
 
 def _count_dicts(where: Any, most: int) -> int:

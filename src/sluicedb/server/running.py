@@ -2,13 +2,11 @@
 
 import socket
 
-from sluicedb.core import extras
+import uvicorn
+
 from sluicedb.server import access
 from sluicedb.server.app import Warm, make_app
 from sluicedb.server.service import Service
-
-with extras.importing("server"):
-    import uvicorn
 
 KEEP_ALIVE_SECONDS = 75  # longer than proxies usually keep a connection
 

@@ -36,7 +36,7 @@ class Tenants:
     """The collections that are open, the least recently used first. One that is in use is never closed."""
 
     def __init__(self, folder: Path, limits: Limits, device: str, vectors_on: str, read_only: bool) -> None:
-        self.folder, self.read_only, self._limits = folder, read_only, limits
+        self.folder, self.device, self.read_only, self._limits = folder, device, read_only, limits
         self._options: dict[str, Any] = {"device": device, "vectors_on": vectors_on, "timeout": limits.wait_seconds}
         self._tenants: OrderedDict[str, Tenant] = OrderedDict()
 

@@ -1,66 +1,96 @@
-"""Compile, or load from the cache, the kernels that a folder's collections will need."""
+"""Load a folder's latest collections, and compile, or read from the cache, the kernels that they will need."""
 
+import asyncio
 import logging
 import tempfile
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 import sluicedb
+from sluicedb.backends import choose
 from sluicedb.core.errors import SluiceError
+from sluicedb.core.sizes import slices
+from sluicedb.dense import pca
 from sluicedb.server.tenants import Tenants
 from sluicedb.store.collection import Collection
-from sluicedb.store.methods.arguments import Where
+from sluicedb.store.schema.fields import DEFAULT_VECTOR
 from sluicedb.store.schema.vectors import Vector
 
 BATCHES = (1, 2, 4, 8, 16, 32, 64, 128)  # a GPU has a kernel for each class of batch size
-SAMPLE_ROWS = 6000
+SAMPLE_ROWS, SAMPLE_COMPONENTS = 6000, 2**23
 MAX_COLLECTIONS = 16
+USUAL_KIND = Vector(384)
 
 logger = logging.getLogger("sluicedb")
 
 
-def warm(tenants: Tenants, device: str, is_stopping: Callable[[], bool] = bool) -> None:
+async def warm(tenants: Tenants, for_growth: bool = False) -> None:
     """Search the latest collections, and write and search a scratch one for each kind of vector that they have.
 
-    With no collection, the kind is float32 under cosine. A collection that fails is logged, and holds up no other.
+    `for_growth` adds the kernels that only a large collection needs. A collection that fails holds up no other.
     """
     kinds: set[Vector] = set()
-    for name in tenants.latest_names()[:MAX_COLLECTIONS]:
+    device = tenants.device
+    for name in reversed((await asyncio.to_thread(tenants.latest_names))[:MAX_COLLECTIONS]):
         try:
-            with tenants.open(name, {"read_only": True}) as db:
-                for field, kind in db.vector_fields.items():
-                    if not is_stopping():
-                        kinds.add(kind)
-                        _search(db, field, kind)
+            async with tenants.using(name) as (db, _):
+                for field, kind in (await asyncio.to_thread(getattr, db, "vector_fields")).items():
+                    kinds.add(kind)
+                    await asyncio.to_thread(_search, db, field, kind)
         except SluiceError as error:
             logger.warning("cannot warm %r: %s", name, error)
-    for kind in kinds or [Vector(384)]:
-        if not is_stopping():
-            _use_scratch_collection(kind, device)
+    for kind in kinds or [USUAL_KIND]:
+        await asyncio.to_thread(_use_small_collection, kind, device)
+        if for_growth and kind.dim <= pca.MAX_DIM:
+            await asyncio.to_thread(_use_large_collection, kind, device)
 
 
-def _use_scratch_collection(kind: Vector, device: str) -> None:
-    count = min(SAMPLE_ROWS, 2**23 // kind.dim)
+def _use_small_collection(kind: Vector, device: str) -> None:
+    count = min(SAMPLE_ROWS, SAMPLE_COMPONENTS // kind.dim)
     words, sparse = [f"word{row % 100}" for row in range(count)], [{row % 100: 1.0} for row in range(count)]
+    with _scratch(kind, device) as db:
+        db.add(range(count), _vectors(count, kind.dim), None, words, sparse)
+        db.compact()
+        db.upsert(0, _vectors(1, kind.dim), text="word0", sparse={0: 1.0})  # this row stays in the log
+        _search(db, DEFAULT_VECTOR, kind)
+        db.search(text="word0", sparse={0: 1.0})
+        db.search_range(_vectors(1, kind.dim), 0.99)
+
+
+def _use_large_collection(kind: Vector, device: str) -> None:
+    """Use enough rows for a PCA sketch, which vary mostly in a few directions. A CPU's kernels suit any width."""
+    kind = Vector(min(kind.dim, USUAL_KIND.dim), kind.metric, kind.dtype) if choose(device)[1] == "cpu" else kind
+    numbers, spread = range(pca.MIN_ROWS_PER_DIM * kind.dim), np.float32(0.01) ** np.linspace(0, 1, kind.dim, dtype="f")
+    batches = (numbers[span] for span in slices(len(numbers), SAMPLE_COMPONENTS // kind.dim))
+    with _scratch(kind, device) as db:
+        db.add_batches((ids, _vectors(len(ids), kind.dim, ids.start) * spread) for ids in batches)
+        db.compact()
+        _search(db, DEFAULT_VECTOR, kind)
+
+
+@contextmanager
+def _scratch(kind: Vector, device: str) -> Iterator[Collection]:
     with (
         tempfile.TemporaryDirectory(prefix="sluicedb-") as folder,
         sluicedb.open(folder, kind.dim, kind.metric, kind.dtype, device) as db,
     ):
-        db.add(range(count), _vectors(count, kind), {"part": np.arange(count) % 100}, words, sparse)
-        db.compact()
-        db.upsert(0, _vectors(1, kind), text="word0", sparse={0: 1.0})  # this row stays in the log
-        for where in None, {"part": 0}, {"part": {"$gte": 10}}:
-            _search(db, "vector", kind, where)
-            db.search(text="word0", sparse={0: 1.0}, where=where)
-        db.search_range(_vectors(1, kind), 0.99)
+        yield db
 
 
-def _search(db: Collection, field: str, kind: Vector, where: Where = None) -> None:
-    for batch in BATCHES:
-        db.search({field: _vectors(batch, kind)}, 10, where=where)
-    db.search({field: _vectors(1, kind)}, 100, where=where)
+def _search(db: Collection, field: str, kind: Vector) -> None:
+    """Search all rows, most of them and a few. Stored vectors as queries get the plans that real queries do."""
+    rows = db.select(limit=max(BATCHES), fields=[], vectors=True)
+    stored = rows.vectors[field] if isinstance(rows.vectors, dict) else rows.vectors
+    queries = np.vstack([*(each for each in stored if each is not None), _vectors(max(BATCHES), kind.dim)])
+    filters: list[dict[str, Any]] = [{}, {"exclude": rows.ids[:1]}, {"only": rows.ids}]
+    for options in filters:
+        for batch, k in *((batch, 10) for batch in BATCHES), (1, 100):
+            db.search({field: queries[:batch]}, k, **options)
 
 
-def _vectors(count: int, kind: Vector) -> np.ndarray:
-    return np.random.default_rng(count).standard_normal((count, kind.dim), np.float32)
+def _vectors(count: int, dim: int, seed: int = 0) -> NDArray[np.float32]:
+    return np.random.default_rng(seed).standard_normal((count, dim), np.float32)

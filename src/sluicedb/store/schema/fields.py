@@ -194,7 +194,7 @@ def _declared_kind_error(name: str, kind: str, given: Column) -> RequestError:
 
 def unknown_name_error(what: str, name: object, valid: Sequence[str]) -> InputError:
     """The error for a name that is not among the valid ones. It suggests the nearest, and lists them all."""
-    near = difflib.get_close_matches(str(name), valid, 1)
+    near = difflib.get_close_matches(str(name)[:200], valid, 1)
     choices = f"the {what}s are {', '.join(map(repr, valid))}" if valid else f"there are no {what}s yet"
     return InputError(f"there is no {what} {name!r}{f' (did you mean {near[0]!r}?)' if near else ''}; {choices}")
 
