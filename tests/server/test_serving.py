@@ -13,7 +13,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import numpy as np
@@ -198,6 +198,24 @@ def test_no_acknowledged_write_is_lost_to_a_signal(tmp_path, signal_name):
     assert set(np.bincount(np.array(rows.ids) // 3)) <= {0, 3}, "a write is whole or absent"
     if signal_name == "SIGTERM":
         assert set(rows.ids) == set(acknowledged), "a write that was started is finished and answered"
+
+
+@pytest.mark.slow
+@not_on_windows("it has no such limit")
+def test_the_command_serves_many_tenants_under_a_low_limit_on_open_files(tmp_path):
+    import resource
+
+    before = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with ExitStack() as held:
+        try:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (psutil.Process().num_fds() + 100, before[1]))
+            process = held.enter_context(serving_in_a_process(tmp_path))
+        finally:
+            resource.setrlimit(resource.RLIMIT_NOFILE, before)
+        for number in range(200):
+            with sluicedb.connect(f"{process.url}/tenant{number}") as db:
+                db.add(number, text="owl")
+        assert psutil.Process(process.pid).num_fds() < 700
 
 
 @pytest.mark.slow

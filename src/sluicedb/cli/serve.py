@@ -26,7 +26,7 @@ def serve(
     max_k: Annotated[int, Option(min=10, help="The most hits for a query, with its offset.")] = 10_000,
     max_batch: Annotated[int, Option(min=1, help="The most queries in a search.")] = 1024,
     max_queue: Annotated[int, Option(min=1, help="The most requests under way.")] = 1024,
-    max_open: Annotated[int, Option(min=1, help="The most idle collections that stay open.")] = 128,
+    max_open: Annotated[int, Option(min=1, help="The most idle collections that stay open.")] = 64,
     warm_only: Annotated[
         bool, Option("--warm-only", help="Compile the kernels for these collections, and exit.")
     ] = False,
@@ -36,7 +36,7 @@ def serve(
 
     from sluicedb.server import access, warming
     from sluicedb.server.limits import MEBIBYTE, Limits
-    from sluicedb.server.running import Server
+    from sluicedb.server.running import Server, raise_descriptor_limit
     from sluicedb.server.service import Service
     from sluicedb.server.tenants import Tenants
 
@@ -51,6 +51,7 @@ def serve(
     if warm_only:
         asyncio.run(warming.warm(tenants, for_growth=True))
         return
+    raise_descriptor_limit()
     server = Server(Service(tenants, limits), host, port, token, functools.partial(warming.warm, tenants))
     print_line(f"Serving {folder} at {server.url} on {chosen}", stderr=True)
     server.run()

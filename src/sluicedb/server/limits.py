@@ -31,7 +31,7 @@ class Limits:
     k: int = 10_000
     batch: int = 1024
     queue: int = 1024
-    open_collections: int = 128
+    open_collections: int = 64
     rows: int = 1_000_000  # in one answer
     conditions: int = 10_000  # in one request's filters
     transactions: int = 64

@@ -1,6 +1,7 @@
 """Listen on a socket, and run the application on Uvicorn until a signal stops it."""
 
 import socket
+import sys
 
 import uvicorn
 
@@ -9,6 +10,18 @@ from sluicedb.server.app import Warm, make_app
 from sluicedb.server.service import Service
 
 KEEP_ALIVE_SECONDS = 75  # longer than proxies usually keep a connection
+MAX_DESCRIPTORS = 10_240  # the most that macOS grants
+
+
+def raise_descriptor_limit() -> None:
+    """The usual soft limit of 1,024 is too low: each connection takes a descriptor, and each open collection eight."""
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if soft != resource.RLIM_INFINITY:
+            wanted = max(soft, MAX_DESCRIPTORS) if hard == resource.RLIM_INFINITY else hard
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 class Server(uvicorn.Server):
