@@ -123,13 +123,13 @@ def test_an_untried_cpu_with_wrong_pca_products_is_refused_once_an_index_has_tha
         pytest.skip("concerns the CPU")
     from sluicedb.backends.cpu.dense import search
 
-    def zeroing(screen, *arguments, prepare=search._prepare):
+    def zeroing(screen, *arguments, prepare=search.prepare):
         queries = prepare(screen, *arguments)
         if screen.planes:
             queries.codes.view(np.int8)[:, :32] = 0
         return queries
 
-    monkeypatch.setattr(search, "_prepare", zeroing)
+    monkeypatch.setattr(search, "prepare", zeroing)
     rows = gaussian(rng, 24_000, 92) * 0.9 ** np.arange(92, dtype=np.float32)
     index = Index.build(rows[:1000], device="cpu")
     with refused("in the pca_1 tier"):

@@ -42,7 +42,7 @@ def _opened(device: object) -> Backend:
 
 @functools.cache
 def kernels(backend: Backend, family: str) -> Any:
-    """A backend's "products", "postings" or "lists" kernels, which follow the module of that name in `protocols`.
+    """A backend's "products", "postings", "lists" or "partition" kernels, as that module of `protocols` describes them.
 
     They are imported on first use, so that a dense search does not wait for them.
     """

@@ -81,11 +81,13 @@ def cluster(
     start: Array | None = None,
     overshoot: float = 1.0,
     advance: Callable[[float], None] = lambda _: None,
+    assign: Callable[[Array, Array, Array | None], tuple[Array, Array]] | None = None,
 ) -> tuple[Array, list[float]]:
     """Find `count` centroids for each of `parts` equal parts of float32 rows on the device.
 
     `schedule` says how many of the first rows each iteration uses. In all iterations but the first and the last, a
     centroid moves `overshoot` times the way to its cluster's mean. With too few rows, some centroids repeat.
+    `assign` takes the place of `ListKernels.assign`.
 
     Returns the centroids [parts, count, width], and the objectives of `KMeansResult`.
     """
@@ -101,7 +103,7 @@ def cluster(
     empty: Array = ()
     for iteration, row_count in enumerate(schedule):
         batch, last = rows[:row_count], iteration + 1 == len(schedule)
-        labels, losses = kernels.assign(batch, centroids, origin)
+        labels, losses = (assign or kernels.assign)(batch, centroids, origin)
         objectives.append(losses.sum(dtype=xp.float64))
         sums, sizes = kernels.sum_clusters(batch, labels, count)
         means = xp.where(sizes[..., None] > 0, sums / sizes.clip(1)[..., None], centroids)

@@ -231,6 +231,27 @@ def ceiling(bound: Number, unit: Number, offset: Number) -> Number:
 
 
 @formula
+def shortfall(similarity: Number, squares: Number, radius: Number, cosine: bool, l2: bool) -> Number:
+    """How far a similarity is below the highest for a query of this squared norm, if no row is longer than `radius`."""
+    if cosine:
+        highest = squares * 0 + 1
+    elif l2:
+        highest = squares * 0
+    else:
+        highest = sqrt(squares) * radius
+    return maximum(highest - similarity, 0.0)
+
+
+@formula
+def lowest_probed(level: Number, unit: Number, margin: Number, shortfall: Number) -> Number:
+    """The lowest score of a list that an approximate search probes, from the `shortfall` of its k-th best row so far.
+
+    This is an estimate, and no bound. `protocols.partition` explains the terms, and the margin is measured.
+    """
+    return maximum(level - margin * shortfall / unit, -(2.0**126))
+
+
+@formula
 def screen_threshold(similarity: Number, unit: Number, offset: Number) -> Number:
     """Turn a similarity into a threshold on bounds: a row whose bound is below it cannot reach that similarity.
 

@@ -1,5 +1,6 @@
 """Check what callers pass, and say what is wrong with it."""
 
+import numbers
 import operator
 from collections.abc import Iterator, Set
 from typing import Any
@@ -26,6 +27,17 @@ def positive(value: Any, name: str) -> int:
     if number < 1:
         raise InputError(f"{name} must be at least 1, not {number}")
     return number
+
+
+def recall(value: Any) -> float | None:
+    """Check a recall that a caller may have asked for."""
+    if value is None:
+        return None
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise InputTypeError(f"recall must be a number above 0 and at most 1, not {value!r}")
+    if not 0 < float(value) <= 1:
+        raise InputError(f"recall must be above 0 and at most 1, not {value!r}")
+    return float(value)
 
 
 def dimension(dim: Any) -> int:

@@ -26,7 +26,7 @@ class Memory:
     Attributes
     ----------
     vectors, sketches : int
-        Those of the live rows.
+        Those of the live rows. A partition counts among the sketches.
     bookkeeping : int
         Norms, row numbers and the list of deleted slots.
     spare : int
@@ -115,7 +115,8 @@ def segments(version: DenseVersion) -> list[Segment]:
 def memory(version: DenseVersion) -> Memory:
     """Add up a table's buffers. Each kind is split between live rows and spare capacity by their numbers of slots."""
     table = version.table
-    kinds = [table.vectors], table.sketch_buffers, [table.norms, table.rows, table.deleted]
+    lists = version.partition and version.partition.lists
+    kinds = [table.vectors], table.sketch_buffers + (lists.buffers if lists else []), [table.norms, table.rows, table.deleted]
     held = [sum(int(buffer.nbytes) for buffer in buffers) for buffers in kinds]
     vectors, sketched, bookkeeping = (size * version.live // max(1, len(table.rows)) for size in held)
     spare = sum(held) - vectors - sketched - bookkeeping

@@ -19,7 +19,7 @@ from sluicedb.core.types import (
     AnyArray,
 )
 from sluicedb.core.vectors import QueryBatch, check_queries
-from sluicedb.dense.search import nearest
+from sluicedb.dense.partition.search import nearest_at_recall
 from sluicedb.dense.version import DenseVersion
 
 HITS_AT_ONCE = 2**21
@@ -47,8 +47,9 @@ class GroupHits(NamedTuple):
 
 
 def best_groups(
-    version: DenseVersion, allowed: Array | None, eligible: int, query_batch: QueryBatch, k: int, groups: AnyArray
-) -> tuple[Array, Array]:
+    version: DenseVersion, allowed: Array | None, eligible: int, query_batch: QueryBatch, k: int, groups: AnyArray,
+    recall: float | None,
+) -> tuple[Array, Array]:  # fmt: skip
     """Scores and ids for `Snapshot.search` with `groups`. Raises BadQuery."""
     backend, labels, k = version.backend, check_labels(groups, version.row_count), min(k, version.live)
     on_gpu = backend.xp is not np and getattr(labels, "is_cuda", False)
@@ -58,9 +59,9 @@ def best_groups(
         check_queries(version.backend, version.spec, query_batch.batch)
         found = GroupHits.empty(version, query_batch.count, k)
     else:
-        found = _search_once(version, labels, query_batch.batch, k, allowed, eligible, first_group_depth(k))
+        found = _search_once(version, labels, query_batch.batch, k, allowed, eligible, first_group_depth(k), recall)
         if found.counts.min() < k:
-            found = _search_until_full(version, labels, query_batch.batch, k, allowed, eligible, found)
+            found = _search_until_full(version, labels, query_batch.batch, k, allowed, eligible, found, recall)
     if query_batch.single:
         return found.scores[0, : found.counts[0]], found.ids[0, : found.counts[0]]
     return found.scores, found.ids
@@ -77,8 +78,9 @@ def check_labels(groups: AnyArray, row_count: int) -> Array:
 
 
 def _search_once(
-    version: DenseVersion, labels: Array, queries: Array, k: int, allowed: Array | None, eligible: int, depth: int
-) -> GroupHits:
+    version: DenseVersion, labels: Array, queries: Array, k: int, allowed: Array | None, eligible: int, depth: int,
+    recall: float | None,
+) -> GroupHits:  # fmt: skip
     """Find up to k groups among each query's best `depth` rows. Entries past a query's count are arbitrary.
 
     Labels that are on a GPU are grouped there, by work that is queued while the search runs.
@@ -89,7 +91,8 @@ def _search_once(
     require(24 * len(queries) * k + 64 * min(step, len(queries)) * depth, f"{len(queries) * k:,} hits", FEWER_HITS)
     for start in range(0, len(queries), step):
         some = queries if step >= len(queries) else queries[start : start + step]
-        scores, ids = (like(part, labels) for part in nearest(version, allowed, eligible, some, (len(some), depth)))
+        found = nearest_at_recall(version, allowed, eligible, some, (len(some), depth), recall)
+        scores, ids = (like(part, labels) for part in found)
         first = first_of_each(labels.take(ids), xp)
         picks = xp.argsort(~first, stable=True)[:, :k]
         parts.append((take_along_rows(scores, picks), take_along_rows(ids, picks), first.sum(1)))
@@ -105,6 +108,7 @@ def _search_until_full(
     allowed: Array | None,
     eligible: int,
     first_round: GroupHits,
+    recall: float | None,
 ) -> GroupHits:
     """Search again for the queries that have fewer than k groups, until they have k or there are no more.
 
@@ -117,7 +121,7 @@ def _search_until_full(
     def search(members: NDArray[np.int64], allowed: Array | None, eligible: int, depth: int) -> NDArray[np.int64]:
         """Add the groups of one search, and return the queries that may have more."""
         if eligible:
-            found.extend(members, _search_once(version, labels, queries[members], k, allowed, eligible, depth))
+            found.extend(members, _search_once(version, labels, queries[members], k, allowed, eligible, depth, recall))
         return members[(found.counts[members] < k) & (depth < eligible)]
 
     found.extend(np.arange(len(queries)), first_round)

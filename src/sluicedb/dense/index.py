@@ -32,7 +32,8 @@ from sluicedb.core.versioned import IndexReader, IndexWriter, WriteLock, lazy
 from sluicedb.dense import accessors, joins, placement, storage
 from sluicedb.dense import groups as grouping
 from sluicedb.dense.accessors import Memory, Segment
-from sluicedb.dense.search import nearest
+from sluicedb.dense.partition import upkeep
+from sluicedb.dense.partition.search import nearest_at_recall
 from sluicedb.dense.searcher import Searcher
 from sluicedb.dense.shared_search import DenseSearch
 from sluicedb.dense.slot_map import SlotMap
@@ -79,8 +80,9 @@ class Snapshot(IndexReader[DenseVersion]):
         exclude: RowFilter | None = None,
         only: RowFilter | None = None,
         groups: AnyArray | None = None,
+        recall: float | None = None,
     ) -> Hits:
-        """Find the exact best k rows for one query, or for each of a batch.
+        """Find the best k rows for one query, or for each of a batch. They are exact unless `recall` is given.
 
         Parameters
         ----------
@@ -92,6 +94,8 @@ class Snapshot(IndexReader[DenseVersion]):
             Rows to leave out, and the only rows to consider. Both apply before selection, so k is still filled.
         groups : integer array of length `row_count`, optional
             A label for each row. The hits are then the best row of each of the k best groups.
+        recall : float, optional
+            If the index has a `partition`, the share of the exact hits that is enough, on average. Scores stay exact.
 
         Returns
         -------
@@ -107,7 +111,8 @@ class Snapshot(IndexReader[DenseVersion]):
         OutOfMemoryError
             If the hits would not fit in memory.
         """
-        return self._scans.run(DenseSearch(self, queries, k, {"exclude": exclude, "only": only, "groups": groups}))
+        options = {"exclude": exclude, "only": only, "groups": groups, "recall": recall}
+        return self._scans.run(DenseSearch(self, queries, k, options))
 
     async def asearch(self, queries: VectorsLike, k: int = 10, **options: object) -> Hits:
         """The async form of `search`, which runs on another thread. Tasks share scans, and can be cancelled.
@@ -128,15 +133,16 @@ class Snapshot(IndexReader[DenseVersion]):
         return SharedScans()
 
     def _search(
-        self, queries: VectorsLike, k: int, exclude: RowFilter | None, only: RowFilter | None, groups: AnyArray | None
-    ) -> Hits:
-        version, k = self._version, checks.positive(k, "k")
+        self, queries: VectorsLike, k: int, exclude: RowFilter | None, only: RowFilter | None, groups: AnyArray | None,
+        recall: float | None,
+    ) -> Hits:  # fmt: skip
+        version, k, recall = self._version, checks.positive(k, "k"), checks.recall(recall)
         with version.backend.guard(), QueryBatch(version.backend, version.spec, queries) as query:
             allowed, eligible = version.eligible(exclude, only)
             if groups is not None:
-                return query.hits(*grouping.best_groups(version, allowed, eligible, query, k, groups))
+                return query.hits(*grouping.best_groups(version, allowed, eligible, query, k, groups, recall))
             shape = (min(k, eligible),) if query.single else (query.count, min(k, version.live))
-            return query.hits(*nearest(version, allowed, eligible, query.batch, shape))
+            return query.hits(*nearest_at_recall(version, allowed, eligible, query.batch, shape, recall))
 
     def search_range(
         self, queries: VectorsLike, threshold: float, *, exclude: RowFilter | None = None, only: RowFilter | None = None
@@ -169,7 +175,14 @@ class Snapshot(IndexReader[DenseVersion]):
             found = joins.in_range(version, *version.eligible(exclude, only), query, threshold)
             return found[0] if query.single else found
 
-    def pairs(self, threshold: float, *, exclude: RowFilter | None = None, only: RowFilter | None = None) -> Pairs:
+    def pairs(
+        self,
+        threshold: float,
+        *,
+        exclude: RowFilter | None = None,
+        only: RowFilter | None = None,
+        recall: float | None = None,
+    ) -> Pairs:
         """Find each pair of rows that scores `threshold` or better, once.
 
         Parameters
@@ -178,6 +191,8 @@ class Snapshot(IndexReader[DenseVersion]):
             The lowest score wanted or, under l2, the highest squared distance. It is rounded to float32.
         exclude, only : row numbers, boolean mask of length `row_count`, or RowSet, optional
             Rows to leave out, and the only rows to consider.
+        recall : float, optional
+            If the index has a `partition`, the share of the exact pairs that is enough, on average. Scores stay exact.
 
         Returns
         -------
@@ -189,10 +204,15 @@ class Snapshot(IndexReader[DenseVersion]):
         OutOfMemoryError
             If the pairs would not fit in memory. `pair_batches` has no such limit.
         """
-        return joins.all_pairs(self._version, threshold, exclude, only)
+        return joins.all_pairs(self._version, threshold, exclude, only, checks.recall(recall))
 
     def pair_batches(
-        self, threshold: float, *, exclude: RowFilter | None = None, only: RowFilter | None = None
+        self,
+        threshold: float,
+        *,
+        exclude: RowFilter | None = None,
+        only: RowFilter | None = None,
+        recall: float | None = None,
     ) -> Iterator[Pairs]:
         """Find the same pairs as `pairs`, a bounded number at a time.
 
@@ -202,21 +222,26 @@ class Snapshot(IndexReader[DenseVersion]):
             The lowest score wanted or, under l2, the highest squared distance. It is rounded to float32.
         exclude, only : row numbers, boolean mask of length `row_count`, or RowSet, optional
             Rows to leave out, and the only rows to consider.
+        recall : float, optional
+            If the index has a `partition`, the share of the exact pairs that is enough, on average. Scores stay exact.
 
         Returns
         -------
         iterator of Pairs
             In no promised order.
         """
-        return (piece for piece, _ in joins.pair_pieces(self._version, threshold, exclude, only) if len(piece.left))
+        pieces = joins.pair_pieces(self._version, threshold, exclude, only, checks.recall(recall))
+        return (piece for piece, _ in pieces if len(piece.left))
 
-    def knn_graph(self, k: int) -> Hits:
+    def knn_graph(self, k: int, *, recall: float | None = None) -> Hits:
         """Find the k best other rows for every row.
 
         Parameters
         ----------
         k : int
             Neighbours for each row.
+        recall : float, optional
+            If the index has a `partition`, the share of the exact neighbours that is enough, on average. Scores stay exact.
 
         Returns
         -------
@@ -228,7 +253,7 @@ class Snapshot(IndexReader[DenseVersion]):
         OutOfMemoryError
             If the graph would not fit in memory.
         """
-        return joins.knn_graph(self._version, checks.positive(k, "k"))
+        return joins.knn_graph(self._version, checks.positive(k, "k"), checks.recall(recall))
 
     def scores(self, queries: VectorsLike, exclude: RowFilter | None = None) -> ArrayOrTensor:
         """Score every row, with float32 sums. These may differ from the scores of `search` by rounding.
@@ -552,18 +577,38 @@ class Index(Snapshot, IndexWriter[DenseVersion]):
             slots = self._slot_map.find(version, distinct_rows(rows, version.row_count))
             self._publish(version.mark_deleted(slots).compacted())
 
+    def partition(self, lists: int | None = None) -> None:
+        """Cluster the rows into lists, so that a search with `recall` can read only those near its query.
+
+        Later writes keep the lists current, and `save` stores them. Searches without `recall` stay exact.
+
+        Parameters
+        ----------
+        lists : int, optional
+            How many, up to 32,000. By default it follows the number of rows.
+
+        Raises
+        ------
+        OutOfMemoryError
+            If there is no room for a second copy of the sketch.
+        """
+        lists = upkeep.check_lists(lists)
+        with self._writing() as version:
+            super()._publish(upkeep.partitioned(version, lists))
+
     def _publish(self, version: DenseVersion) -> None:
-        """Make a version current, first sketching its table if that is new."""
+        """Make a version current, first sketching its table if that is new, and updating its partition."""
         if version.slots:
             version.require_checked_kernels()
-        had_rows = self._version.slots > 0
+        start = self._version.slots
+        had_rows = start > 0
         moved = version.table is not self._version.table or not had_rows
-        current = _sketched(version) if moved else version
+        current = upkeep.after_write(_sketched(version) if moved else version, start)
         super()._publish(current)
         if moved and had_rows and current.lacks_sketches:  # the old table's release may have freed enough memory
             with suppress(MemoryError), version.backend.guard():
                 self._version = current = version  # releases the partial sketches
-                super()._publish(_sketched(version))
+                super()._publish(upkeep.after_write(_sketched(version), start))
 
 
 def _sketched(version: DenseVersion) -> DenseVersion:

@@ -18,12 +18,14 @@ from sluicedb.core.ranking import FlatHits, score_keys, without_self
 from sluicedb.core.results import Hits, Pairs, worst_score
 from sluicedb.core.sizes import cdiv, slices
 from sluicedb.core.vectors import QueryBatch, check_queries
+from sluicedb.dense.partition import search as probing
 from sluicedb.dense.planner import Measurement
-from sluicedb.dense.search import nearest, sample_queries
+from sluicedb.dense.search import sample_queries
 from sluicedb.dense.version import DenseVersion
 
 PIECE_HITS = 2**21  # hits in one piece, unless one query has more
 PIECE_QUERIES = 4096
+PAIR_DEPTHS = (16, 256)
 HIT_BYTES = 48  # a hit or a pair, and the memory to sort it
 QUERY_BYTES = 640  # a Hits and its two views, as tensors
 FLOAT32_MAX = float(np.finfo(np.float32).max)
@@ -88,12 +90,14 @@ def with_guard(version: DenseVersion, pieces: Iterator[Piece]) -> Iterator[Piece
         yield piece
 
 
-def all_pairs(version: DenseVersion, threshold: float, exclude: RowFilter | None, only: RowFilter | None) -> Pairs:
+def all_pairs(
+    version: DenseVersion, threshold: float, exclude: RowFilter | None, only: RowFilter | None, recall: float | None
+) -> Pairs:
     """See `Snapshot.pairs`.
 
     Row numbers fit 31 bits, so one int64 with `left` above `right` sorts the pairs by both.
     """
-    left, right, scores = concatenate_pairs(pair_pieces(version, threshold, exclude, only), HIT_BYTES)
+    left, right, scores = concatenate_pairs(pair_pieces(version, threshold, exclude, only, recall), HIT_BYTES)
     order = np.argsort(left << 31 | right)
     return Pairs(left[order], right[order], scores[order])
 
@@ -112,14 +116,15 @@ def concatenate_pairs(pieces: Iterable[tuple[Pairs, float]], each: int) -> Pairs
 
 
 def pair_pieces(
-    version: DenseVersion, threshold: float, exclude: RowFilter | None, only: RowFilter | None
-) -> Iterator[tuple[Pairs, float]]:
+    version: DenseVersion, threshold: float, exclude: RowFilter | None, only: RowFilter | None,
+    recall: float | None = None,
+) -> Iterator[tuple[Pairs, float]]:  # fmt: skip
     """Iterate over pieces of pairs, each with the share of the work done. Bad arguments raise at once."""
     with version.backend.guard():
-        allowed, _ = version.eligible(exclude, only)
-        return with_guard(
-            version, _pair_pieces(version, similarity_threshold(version, threshold), allowed, version.slots_in(allowed))
-        )
+        (allowed, eligible), min_similarity = version.eligible(exclude, only), similarity_threshold(version, threshold)
+        if eligible and probing.plan(version, eligible, PAIR_DEPTHS[0], recall):
+            return with_guard(version, _probed_pair_pieces(version, min_similarity, allowed, recall))
+        return with_guard(version, _pair_pieces(version, min_similarity, allowed, version.slots_in(allowed)))
 
 
 def _pair_pieces(
@@ -134,16 +139,41 @@ def _pair_pieces(
         for first, size, found in collect(
             version, allowed, extent, eligible, table.vectors[query_slots], min_similarity
         ):
-            left_slots = query_slots[first:][found.queries]
-            earlier = version.slots_of(found.ids) < left_slots
-            one, other, scores = (
-                to_numpy(values[earlier]) for values in (table.rows[left_slots], found.ids, found.scores)
-            )
-            done = (part.start + first + size) / count
-            yield Pairs(np.minimum(one, other), np.maximum(one, other), scores), done**2
+            yield _with_earlier_slots(version, query_slots[first:], found), ((part.start + first + size) / count) ** 2
 
 
-def knn_graph(version: DenseVersion, k: int) -> Hits:
+def _probed_pair_pieces(
+    version: DenseVersion, min_similarity: float, allowed: Array | None, recall: float | None
+) -> Iterator[tuple[Pairs, float]]:
+    """Probe for each slot's best few rows. If all reach the threshold, look deeper, and in the end search exactly."""
+    backend, table, slots = version.backend, version.table, probing.slots_by_list(version, allowed)
+    sign, count = -1 if table.spec.metric == "l2" else 1, len(slots)
+    for part in _query_slices(version, count):
+        waiting, done = slots[part], part.stop / count
+        for depth in PAIR_DEPTHS:
+            floors, shape = backend.put(np.full(len(waiting), min_similarity, np.float32)), (len(waiting), depth)
+            if not (len(waiting) and probing.plan(version, count, depth, recall)):
+                break
+            found = probing.nearest_at_recall(version, allowed, count, table.vectors[waiting], shape, recall, floors)
+            scores, ids = found
+            hit = (ids >= 0) & (sign * scores >= min_similarity)
+            queries, places = backend.xp.where(hit & ~hit[:, -1:])
+            hits = FlatHits(queries, scores[queries, places], ids[queries, places])
+            yield _with_earlier_slots(version, waiting, hits), done
+            waiting = waiting[hit[:, -1]]
+        for first, _, hits in collect(version, allowed, version.slots, count, table.vectors[waiting], min_similarity):
+            yield _with_earlier_slots(version, waiting[first:], hits), done
+
+
+def _with_earlier_slots(version: DenseVersion, query_slots: Array, found: FlatHits) -> Pairs:
+    """The pairs of each of `query_slots` with those of its hits that are in slots before its own."""
+    own = query_slots[found.queries]
+    earlier = version.slots_of(found.ids) < own
+    one, other, scores = (to_numpy(values[earlier]) for values in (version.table.rows[own], found.ids, found.scores))
+    return Pairs(np.minimum(one, other), np.maximum(one, other), scores)
+
+
+def knn_graph(version: DenseVersion, k: int, recall: float | None = None) -> Hits:
     """Search for every live row's k + 1 best, and drop the row itself."""
     backend, table, k = version.backend, version.table, min(k, max(version.live - 1, 0))
     require_graph(version.row_count, k)
@@ -156,12 +186,14 @@ def knn_graph(version: DenseVersion, k: int) -> Hits:
 
     # A thread copies each piece into the result, and takes the page faults of doing so, while the next is searched.
     with backend.guard(), progress("Finding neighbours", version.live) as advance, ThreadPoolExecutor(1) as copier:
-        slots, xp, copied = version.slots_in(version.live_mask), backend.xp, copier.submit(lambda: None)
+        allowed, live, xp, copied = version.live_mask, version.live, backend.xp, copier.submit(lambda: None)
+        probed = k and probing.plan(version, live, k + 1, recall)
+        slots = probing.slots_by_list(version, allowed) if probed else version.slots_in(allowed)
         for part in _query_slices(
             version, version.live if k else 0, max(1, min(4 * PIECE_QUERIES, PIECE_HITS // (k + 1)))
         ):
-            rows = table.rows[slots[part]]
-            found = nearest(version, version.live_mask, version.live, table.vectors[slots[part]], (len(rows), k + 1))
+            rows, queries = table.rows[slots[part]], table.vectors[slots[part]]
+            found = probing.nearest_at_recall(version, allowed, live, queries, (len(rows), k + 1), recall)
             others = without_self(*found, rows, xp)
             copied.result()
             copied = copier.submit(copy_out, *map(to_numpy, (rows, *others)))

@@ -24,6 +24,7 @@ from sluicedb.core.sizes import slices
 from sluicedb.core.vectors import BadRow, VectorSpec, chunks
 from sluicedb.core.versioned import lazy
 from sluicedb.dense import placement
+from sluicedb.dense.partition.state import Partition
 from sluicedb.dense.placement import HEADROOM
 from sluicedb.dense.planner import Planner
 from sluicedb.dense.sketches import add_sketches, fill_sketches, wanted_tiers
@@ -46,6 +47,7 @@ class DenseVersion:
     in_order: bool = True  # slot i holds row i
     vectors_on: str = "auto"  # as asked for; the table says where they are
     process: int = field(default_factory=os.getpid)  # the one that made the table
+    partition: Partition | None = None  # `partition.upkeep` brings it up to date after each write
 
     @classmethod
     def new(cls, backend: Backend, spec: VectorSpec, capacity: int = 0, vectors_on: str = "auto") -> Self:
@@ -87,6 +89,15 @@ class DenseVersion:
             mask[self.table.deleted[part]] = False
         self.backend.wait()
         return mask
+
+    @lazy
+    def live_list_sizes(self) -> Array:
+        """About how many live slots each list has. The version must have lists."""
+        assert self.partition is not None
+        assert self.partition.lists is not None
+        sizes = self.partition.lists.eligible_sizes(self.live_mask)
+        self.backend.wait()
+        return sizes
 
     def require_checked_kernels(self) -> None:
         """Raise DeviceError if the backend is untried, and fails its self-check for this kind of index."""
@@ -141,7 +152,8 @@ class DenseVersion:
     def mark_deleted(self, slots: NDArray[np.int64]) -> Self:
         """Delete live slots. Older versions, which count fewer entries of `table.deleted`, still see them."""
         self.table.deleted[self.deleted : self.deleted + len(slots)] = self.backend.put(slots.astype(np.int32))
-        return replace(self, deleted=self.deleted + len(slots))
+        partition = self.partition and self.partition.after_writing(len(slots))
+        return replace(self, deleted=self.deleted + len(slots), partition=partition)
 
     def append(self, vectors: Array, rows: NDArray[np.integer] | None = None) -> Self:
         """Fill new slots with vectors, under the row numbers `rows` or as new rows. Raises BadRow.
@@ -174,7 +186,8 @@ class DenseVersion:
                 table.rows[into] = backend.put(rows[part].astype(np.int32))
         fill_sketches(backend, table, start, start + count)
         in_place = start == self.row_count if rows is None else np.array_equal(rows, np.arange(start, start + count))
-        return replace(version, slots=start + count, row_count=row_count, in_order=version.in_order and in_place)
+        in_order, partition = version.in_order and in_place, version.partition and version.partition.after_writing(count)
+        return replace(version, slots=start + count, row_count=row_count, in_order=in_order, partition=partition)
 
     def compacted(self) -> Self:
         """Drop the deleted slots, if they are over a third of the table and there is memory for a new one."""
@@ -197,7 +210,8 @@ class DenseVersion:
             into = slice(filled, filled + len(rows))
             new.vectors[into], new.norms[into], new.rows[into] = pick(old.vectors), pick(old.norms), rows
             filled = into.stop
-        moved = replace(self, table=new, planner=Planner(backend, new), process=os.getpid())
+        partition = self.partition and self.partition.after_moving(self.live_mask)
+        moved = replace(self, table=new, planner=Planner(backend, new), process=os.getpid(), partition=partition)
         return replace(moved, slots=filled, deleted=0, in_order=self.in_order and not self.deleted)
 
     def _allocate_with_growth(self, rows: int, vectors_on: str) -> Table:

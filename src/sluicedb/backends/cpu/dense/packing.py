@@ -97,7 +97,7 @@ def _copy_vectors(builder: Builder, vectors: ArrayAccess, slots: ArrayAccess, ro
 
 
 @emitter
-def _copy_codes(builder: Builder, codes: ArrayAccess, slot: Int64, later: Int64, row: Int64, tile: ArrayAccess) -> None:
+def copy_codes(builder: Builder, codes: ArrayAccess, slot: Int64, later: Int64, row: Int64, tile: ArrayAccess) -> None:
     """Fill one of a tile's rows with the codes of `slot`, and prefetch those of the slot `later`."""
     with cgutils.for_range(builder, tile.shape[0]) as planes, cgutils.for_range(builder, tile.shape[2]) as words:
         source, ahead, target = (_word_index(builder, planes.index, each, words.index) for each in (slot, later, row))
@@ -123,7 +123,7 @@ def pack_tile(table: TableView, sketch: SketchView, positions: Positions, first:
     if table.bits != 32:
         for i in range(TILE_ROWS):
             slot = slots[i]
-            _copy_codes(sketch.codes, slot, slots[i + LOOKAHEAD // 4], i, codes)
+            copy_codes(sketch.codes, slot, slots[i + LOOKAHEAD // 4], i, codes)
             if table.bits != PROJECTED:
                 scales[i], biases[i], errors[i] = sketch.scales[slot], sketch.biases[slot], sketch.errors[slot]
         return

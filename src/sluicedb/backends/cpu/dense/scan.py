@@ -18,7 +18,7 @@ from sluicedb.backends.cpu.dense.exact_score import similarity
 from sluicedb.backends.cpu.dense.packing import eligible_mask, new_tile_terms, outlier_mask, pack_tile, tile_to_read
 from sluicedb.backends.cpu.dense.products import QUERY_BLOCK, QUERY_GROUP, TILE_ROWS, multiply_tile, new_products
 from sluicedb.backends.cpu.dense.tile import bound_tile, passing_rows
-from sluicedb.backends.cpu.dense.views import PROJECTED, Positions, PreparedQueries, SketchView, TableView
+from sluicedb.backends.cpu.dense.views import MAX_PASS_SIZE, PROJECTED, QUERY_NUMBERS, Positions, PreparedQueries, SketchView, TableView
 from sluicedb.backends.cpu.selection.heap import UNFILLED, key_similarity, rank_key, replace_worst
 from sluicedb.core.arrays import Array
 from sluicedb.host.buffers import CACHE_LINE
@@ -39,7 +39,6 @@ SLOT, QUERY, BOUND = range(3)  # the columns of the queue; BOUND holds the bits 
 PREFETCH_ROWS = 4  # how many candidates ahead of the one being rescored a vector is prefetched
 PREFETCH_BYTES = 2048  # the most that is prefetched of one vector
 RECHECKED = 256  # queued candidates that are compared with their thresholds, and then rescored, at a time
-MAX_PASS_SIZE = 4096  # queries
 APART = CACHE_LINE // 8  # int64 that different threads write are so many items apart
 
 _new_counts = stack_allocator("int32", MAX_PASS_SIZE)
@@ -53,6 +52,16 @@ class Schedule(NamedTuple):
     part: int  # queries for which a span is claimed at a time
     with_amx: bool
     claimed: Array  # int64 zeros [parts + 1, APART]: how many spans of each part are taken, then how many threads began
+
+
+class Span(NamedTuple):
+    """Some adjacent positions, and the queries to screen them for."""
+
+    start: int
+    stop: int
+    which: Array  # int16, the queries' numbers in the batch
+    codes: Array  # their codes in that order, with the padding of `PreparedQueries.codes`
+    with_amx: bool
 
 
 class ScanOutput(NamedTuple):
@@ -78,11 +87,12 @@ def _rescore(table: TableView, queries: PreparedQueries, output: ScanOutput, slo
     """Score a candidate exactly. If it is a hit, record it and raise the query's threshold."""
     keys, locks, terms = output.keys, output.locks, queries.terms[q]
     key = rank_key(similarity(table.vectors, slot, queries.values, q, terms.squares, table.metric), table.rows[slot])
+    if key_similarity(key) < terms.min_similarity:
+        return
     if not output.k:
-        if key_similarity(key) >= terms.min_similarity:
-            hit = fetch_add(locks, 1)
-            if hit < keys.shape[1]:
-                keys[0, hit], keys[1, hit] = key, q
+        hit = fetch_add(locks, 1)
+        if hit < keys.shape[1]:
+            keys[0, hit], keys[1, hit] = key, q
         return
     while key < atomic_load(keys[q], 0):  # while a thread waits, others often find better hits than its own
         if atomic_load(locks, q * APART) or atomic_exchange(locks, q * APART, 1):
@@ -122,7 +132,7 @@ def _drop_below_threshold(queries: PreparedQueries, queue: Array, queued: int) -
 
 
 @helper
-def _drain(
+def drain(
     table: TableView, queries: PreparedQueries, output: ScanOutput, queue: Array, queued: int, keep: Integer
 ) -> tuple[int, int]:
     """Drop the queued candidates that are now below their threshold, and rescore the rest if more than `keep` are left.
@@ -149,24 +159,76 @@ def _drain(
     return 0, rescored
 
 
+@helper
+def screen_span(
+    table: TableView, sketch: SketchView, positions: Positions, queries: PreparedQueries, output: ScanOutput,
+    own: Fields, span: Span, queued: Integer,
+) -> tuple[int, int]:  # fmt: skip
+    """Screen a span of positions. Returns the new number `queued` in the thread's queue, and how many were rescored.
+
+    `own` is the thread's scratch: the codes of a packed tile, which are empty if the sketch is read in place, and the
+    queue, int32 [capacity, 3]. A sketch that is read in place is by position, and the filter is always by slot.
+    """
+    (tile_codes, queue), (start, stop, which, codes, with_amx), (_, allowed, slots) = own, span, positions
+    packed, bounds, bits, terms = len(tile_codes) > 0, new_products(), table.bits, queries.terms
+    tile, projected = tile_to_read(sketch, tile_codes, new_tile_terms()), bits == PROJECTED
+    capacity, rescored = len(queue) - QUERY_BLOCK * TILE_ROWS, 0
+    read = Positions(stop, allowed[: 0 if len(slots) else stop], slots[: stop if packed else 0])
+    for first in range(start & -16, stop, TILE_ROWS):
+        eligible = eligible_mask(read.allowed, first, stop) & -1 << max(0, start - first)
+        if not eligible:
+            continue
+        base = 0 if packed else first
+        unbounded = eligible & outlier_mask(sketch, read, first) if bits else eligible  # these always pass
+        if packed:
+            pack_tile(table, sketch, positions, first, tile)
+        for block in range(0, len(which), QUERY_BLOCK):
+            count, passed = min(QUERY_BLOCK, len(which) - block), 0
+            if with_amx:
+                amx.multiply_tile(tile.codes, base, codes, block, bounds)
+            elif bits:
+                multiply_tile(tile.codes, base, codes, block, count, bounds, bits)
+            if bits:
+                passed = bound_tile(bounds, tile, base, queries, which[block:], count, bits)
+            passed = (1 << count) - 1 if unbounded else passed
+            while passed:
+                j = lowest_bit(passed)
+                passed, q = passed & passed - 1, np.int64(which[block + j])
+                candidates = passing_rows(bounds, j, queries.thresholds[q], projected) & eligible | unbounded
+                while candidates:
+                    i = lowest_bit(candidates)
+                    candidates, bounded = candidates & candidates - 1, not unbounded >> i & 1
+                    bound = bounds[j, i] if bounded else np.float32(np.inf)
+                    slot = np.int64(slots[first + i]) if len(slots) else first + i
+                    error = tile.errors[base + i] if bounded and not projected else np.float32(1)
+                    if len(allowed) and not allowed[slot]:
+                        continue
+                    if len(output.bounds):
+                        output.bounds[q, slot] = bound
+                    elif bounded and bound - terms[q].weight * error >= queries.thresholds[q]:
+                        _rescore(table, queries, output, slot, q)
+                        rescored += 1
+                    else:
+                        queue[queued, SLOT], queue[queued, QUERY] = slot, q
+                        queue[queued, BOUND] = np.float32(bound).view(np.int32)
+                        queued += 1
+            if queued > (capacity if bits else TILE_ROWS * QUERY_GROUP):
+                queued, drained = drain(table, queries, output, queue, queued, capacity * 3 // 4 if bits else 0)
+                rescored += drained
+    return queued, rescored
+
+
 @parallel_kernel
 def scan(
     cursor: Array, schedule_fields: Fields, table_fields: Fields, sketch_fields: Fields, position_fields: Fields,
     query_fields: Fields, output_fields: Fields, own: Fields,
 ) -> int:  # fmt: skip
-    """Search the spans of positions that this thread claims, and return how many rows it rescored.
-
-    `own` is this thread's scratch: the codes of a packed tile, which are empty if the sketch is read in place, and a
-    queue, int32 [capacity, 3].
-    """
+    """Search the spans of positions that this thread claims, and return how many rows it rescored."""
     table, sketch, positions = TableView(*table_fields), SketchView(*sketch_fields), Positions(*position_fields)
-    queries, output, (tile_codes, queue) = PreparedQueries(*query_fields), ScanOutput(*output_fields), own
-    span, stride, part, with_amx, claimed = Schedule(*schedule_fields)
-    packed, bounds = len(tile_codes) > 0, new_products()
-    tile, projected = tile_to_read(sketch, tile_codes, new_tile_terms()), table.bits == PROJECTED
-    length, bits, terms, batch = positions.length, table.bits, queries.terms, len(queries.values) - 1
-    spans, capacity, queued, rescored = (length + span - 1) // span, len(queue) - QUERY_BLOCK * TILE_ROWS, 0, 0
-    parts = len(claimed) - 1
+    queries, output = PreparedQueries(*query_fields), ScanOutput(*output_fields)
+    size, stride, part, with_amx, claimed = Schedule(*schedule_fields)
+    length, batch, parts = positions.length, len(queries.values) - 1, len(claimed) - 1
+    spans, queued, rescored = (length + size - 1) // size, np.int64(0), 0
     own_part = fetch_add(claimed[parts], 1) % parts
     if with_amx:
         amx.configure()
@@ -175,47 +237,11 @@ def scan(
         while turn >= spans:  # a thread keeps to one part of the batch until that is done, and then helps with the next
             own_part = (own_part + 1) % parts
             turn = fetch_add(claimed[own_part], 1)
-        start, first_query = turn * stride % spans * span, own_part * part
-        last_query = min(first_query + part, batch)
-        for first in range(start, min(start + span, length), TILE_ROWS):
-            eligible = eligible_mask(positions.allowed, first, length)
-            if not eligible:
-                continue
-            base = 0 if packed else first
-            unbounded = eligible & outlier_mask(sketch, positions, first) if bits else eligible  # these always pass
-            if packed:
-                pack_tile(table, sketch, positions, first, tile)
-            for block in range(first_query, last_query, QUERY_BLOCK):
-                count, passed = min(QUERY_BLOCK, last_query - block), 0
-                if with_amx:
-                    amx.multiply_tile(tile.codes, base, queries.codes, block, bounds)
-                elif bits:
-                    multiply_tile(tile.codes, base, queries.codes, block, count, bounds, bits)
-                if bits:
-                    passed = bound_tile(bounds, tile, base, queries, block, count, bits)
-                passed = (1 << count) - 1 if unbounded else passed
-                while passed:
-                    j = lowest_bit(passed)
-                    passed, q = passed & passed - 1, block + j
-                    candidates = passing_rows(bounds, j, queries.thresholds[q], projected) & eligible | unbounded
-                    while candidates:
-                        i = lowest_bit(candidates)
-                        candidates, bounded = candidates & candidates - 1, not unbounded >> i & 1
-                        bound = bounds[j, i] if bounded else np.float32(np.inf)
-                        slot = np.int64(positions.gathered[first + i]) if len(positions.gathered) else first + i
-                        error = tile.errors[base + i] if bounded and not projected else np.float32(1)
-                        if len(output.bounds):
-                            output.bounds[q, slot] = bound
-                        elif bounded and bound - terms[q].weight * error >= queries.thresholds[q]:
-                            _rescore(table, queries, output, slot, q)
-                            rescored += 1
-                        else:
-                            queue[queued, SLOT], queue[queued, QUERY] = slot, q
-                            queue[queued, BOUND] = np.float32(bound).view(np.int32)
-                            queued += 1
-                if queued > (capacity if bits else TILE_ROWS * QUERY_GROUP):
-                    queued, drained = _drain(table, queries, output, queue, queued, capacity * 3 // 4 if bits else 0)
-                    rescored += drained
+        start, first = turn * stride % spans * size, own_part * part
+        which = QUERY_NUMBERS[first : min(first + part, batch)]
+        span = Span(start, min(start + size, length), which, queries.codes[first:], with_amx)
+        queued, scored = screen_span(table, sketch, positions, queries, output, own, span, queued)
+        rescored += scored
     if with_amx:
         amx.release()
-    return rescored + _drain(table, queries, output, queue, queued, np.int64(0))[1]
+    return rescored + drain(table, queries, output, own[1], queued, np.int64(0))[1]

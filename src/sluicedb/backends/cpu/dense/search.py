@@ -15,9 +15,9 @@ from sluicedb.backends.cpu.dense.packing import gather_allowed
 from sluicedb.backends.cpu.dense.pca_quantise import basis_view, new_projection_scratch, project_queries, projection_ns
 from sluicedb.backends.cpu.dense.products import QUERY_BLOCK, QUERY_GROUP, TILE_ROWS
 from sluicedb.backends.cpu.dense.quantise import prepare_for_scan
-from sluicedb.backends.cpu.dense.scan import APART, MAX_PASS_SIZE, ScanOutput, Schedule, scan
+from sluicedb.backends.cpu.dense.scan import APART, ScanOutput, Schedule, scan
 from sluicedb.backends.cpu.dense.two_pass import MAX_SORTED_K, TwoPassScratch, two_pass_search
-from sluicedb.backends.cpu.dense.views import QUERY_TERMS, Positions, PreparedQueries, bits_of, sketch_views, table_view
+from sluicedb.backends.cpu.dense.views import MAX_PASS_SIZE, QUERY_TERMS, Positions, PreparedQueries, bits_of, sketch_views, table_view
 from sluicedb.backends.cpu.runtime import scratch
 from sluicedb.backends.cpu.selection.heap import UNFILLED, unpack_keys
 from sluicedb.backends.protocols.backend import PLANE, Plan, RangeResult, RepeatableSearch, SearchJob, Table
@@ -45,7 +45,7 @@ NO_QUERIES = np.empty((0, 0)), np.empty((0, 0), FLOAT32), np.empty(0, QUERY_TERM
 NO_TILE = np.empty((0, 0, 0, 64), np.int8)
 
 
-class _Screen:
+class Screen:
     """The kernels' arguments that depend only on a table, a tier and whether slots are gathered."""
 
     def __init__(self, table: Table, tier: Tier, gather: bool) -> None:
@@ -58,6 +58,13 @@ class _Screen:
         self.basis = tuple(basis_view(table.pca.basis, self.planes)) if table.pca and self.planes else ()
         self.row_bytes = self.planes * PLANE or self.dim * self.bits // 8  # that the screen reads
         self.byte_words = words if self.planes or tier == Tier.INT8 else 0  # of 8-bit codes, if any
+
+
+def screen_of(table: Table, tier: Tier, gather: bool = False) -> Screen:
+    """A table's `Screen`, which it keeps for its next search."""
+    key = tier, gather
+    screen: Screen = table.cache.get(key) or table.cache.setdefault(key, Screen(table, tier, gather))
+    return screen
 
 
 def search(
@@ -73,7 +80,7 @@ def search(
     else:
         workers = chosen.workers if chosen.two_pass_batch else threads.worth_using(chosen.nanoseconds)
         most = min(MAX_PASS_SIZE, pass_size(table.spec, plan.tier) * workers, MAX_PASS_COMPONENTS // table.spec.dim)
-        parts = _split_batch(batch, most)
+        parts = split_batch(batch, most)
         rescored = sum(_run_pass(screen, positions, job, plan, chosen, queries[p], scores[p], ids[p]) for p in parts)
     candidates = rescored / batch if watch or 0 < plan.limit <= rescored else None
     return (scores, ids, candidates) if len(shape) == 2 else (scores[0], ids[0], candidates)
@@ -88,9 +95,9 @@ def collect(
     chosen = route(table.spec, job, plan)
     screen, positions = _screen_and_positions(table, plan.tier, allowed, job, chosen.gather)
     hits, total, rescored = np.empty((2, capacity), INT64), np.zeros(1, INT64), 0
-    for part in _split_batch(job.batch, pass_size(table.spec, plan.tier)):
+    for part in split_batch(job.batch, pass_size(table.spec, plan.tier)):
         before, nanoseconds = total[0], chosen.nanoseconds * (part.stop - part.start) / job.batch
-        prepared = _prepare(screen, queries[part], job.threshold)
+        prepared = prepare(screen, queries[part], job.threshold)
         rescored += _run_scan(screen, positions, prepared, ScanOutput(0, hits, total), nanoseconds, 0)
         hits[1, before : total[0]] += part.start  # a pass numbers its queries from 0
     count = min(int(total[0]), capacity)
@@ -117,17 +124,17 @@ def repeatable(table: Table, job: SearchJob, plan: Plan) -> RepeatableSearch:
 
 def upper_bounds(table: Table, slots: int, queries: Array, tier: Tier) -> tuple[Array, Array, Array]:
     """The screen's bounds, [queries, slots], with each query's unit and offset. They are for checking the screen."""
-    screen, bounds = _Screen(table, tier, False), np.full((len(queries), slots), np.nan, np.float32)
-    prepared, output = _prepare(screen, queries), ScanOutput(1, np.empty((0, 0), INT64), np.empty(0, INT64), bounds)
+    screen, bounds = Screen(table, tier, False), np.full((len(queries), slots), np.nan, np.float32)
+    prepared, output = prepare(screen, queries), ScanOutput(1, np.empty((0, 0), INT64), np.empty(0, INT64), bounds)
     _run_scan(screen, Positions(slots), prepared, output, 0, 0)
     return bounds, prepared.terms["unit"][: len(queries)], prepared.terms["offset"][: len(queries)]
 
 
 def _screen_and_positions(
     table: Table, tier: Tier, allowed: Array | None, job: SearchJob, gather: bool
-) -> tuple[_Screen, Positions]:
-    """The screen, which the table keeps for its next search, and the slots to screen: all, or only those allowed."""
-    screen = table.cache.get((tier, gather)) or table.cache.setdefault((tier, gather), _Screen(table, tier, gather))
+) -> tuple[Screen, Positions]:
+    """The screen, and the slots to screen: all, or only those allowed."""
+    screen = screen_of(table, tier, gather)
     if allowed is None:
         return screen, Positions(job.slots)
     if not gather:
@@ -136,7 +143,7 @@ def _screen_and_positions(
     return screen, Positions(gather_allowed(allowed, job.slots, gathered), gathered=gathered)
 
 
-def _split_batch(batch: int, largest: int) -> Iterator[slice]:
+def split_batch(batch: int, largest: int) -> Iterator[slice]:
     """Split a batch into passes of nearly equal size."""
     return slices(batch, _part_size(batch, cdiv(batch, largest)))
 
@@ -149,7 +156,7 @@ def _part_size(batch: int, parts: int) -> int:
 
 
 def _run_pass(
-    screen: _Screen, positions: Positions, job: SearchJob, plan: Plan, chosen: Route, queries: Array, scores: Array,
+    screen: Screen, positions: Positions, job: SearchJob, plan: Plan, chosen: Route, queries: Array, scores: Array,
     ids: Array,
 ) -> int:  # fmt: skip
     """Fill in the hits of one pass, and return its number of candidates. Until then, `ids` holds the hits' keys."""
@@ -157,7 +164,7 @@ def _run_pass(
     if chosen.two_pass_batch:
         length = (positions.length + 1023) & -1024  # rounded up, so that a growing table can reuse its scratch
         together = min(chosen.two_pass_batch, _part_size(len(ids), chosen.workers) if chosen.workers > 1 else len(ids))
-        projected = tuple(_prepare(screen, queries)) if screen.planes else NO_QUERIES
+        projected = tuple(prepare(screen, queries)) if screen.planes else NO_QUERIES
         views = screen.parameters, screen.table, screen.sketch, tuple(positions), projected
         given = as_float32(queries), *views, k, scores, ids
         with scratch.borrow(_new_two_pass_buffers, screen.dim, screen.bits, screen.tile, together, length) as own:
@@ -165,27 +172,27 @@ def _run_pass(
         if rescored < 0:
             raise BadQuery
         if k > MAX_SORTED_K:
-            _unpack_sorted(k, screen.l2, scores, ids)
+            unpack_sorted(k, screen.l2, scores, ids)
         return rescored
     ids[:, :k], queued = UNFILLED, np.zeros(len(ids), INT64)
     output = ScanOutput(k, ids, np.zeros(len(ids) * APART, INT64), limit=plan.limit, queued=queued)
-    rescored = _run_scan(screen, positions, _prepare(screen, queries), output, nanoseconds, plan.candidates)
-    _unpack_sorted(k, screen.l2, scores, ids)
+    rescored = _run_scan(screen, positions, prepare(screen, queries), output, nanoseconds, plan.candidates)
+    unpack_sorted(k, screen.l2, scores, ids)
     if plan.limit and queued.max() > plan.limit:
         ids[given_up := queued > plan.limit, 0] = -1
         rescored += plan.limit * int(given_up.sum())
     return rescored
 
 
-def _unpack_sorted(k: int, l2: bool, scores: Array, ids: Array) -> None:
+def unpack_sorted(k: int, l2: bool, scores: Array, ids: Array) -> None:
     """Turn the first k keys in each row of `ids` into hits, in order."""
     ids[:, :k].sort()
     unpack_keys(ids, k, l2, scores, ids)
 
 
-def _prepare(screen: _Screen, queries: Array, min_similarity: float = -math.inf) -> PreparedQueries:
+def prepare(screen: Screen, queries: Array, min_similarity: float = -math.inf) -> PreparedQueries:
     """Quantise the queries of a scan. Raises BadQuery."""
-    prepared, given = _new_queries(screen.dim, screen.bits, len(queries), screen.planes), as_float32(queries)
+    prepared, given = new_queries(screen.dim, screen.bits, len(queries), screen.planes), as_float32(queries)
     if screen.planes:
         arguments = given, screen.parameters, screen.basis, min_similarity, tuple(prepared)
         with scratch.borrow(new_projection_scratch, screen.dim, screen.planes) as own:
@@ -199,7 +206,7 @@ def _prepare(screen: _Screen, queries: Array, min_similarity: float = -math.inf)
 
 
 def _run_scan(
-    screen: _Screen, positions: Positions, queries: PreparedQueries, output: ScanOutput, nanoseconds: float,
+    screen: Screen, positions: Positions, queries: PreparedQueries, output: ScanOutput, nanoseconds: float,
     candidates: int,
 ) -> int:  # fmt: skip
     """Run `scan` on as many threads as its estimated time pays for, and return how many rows were rescored.
@@ -222,11 +229,11 @@ def _run_scan(
     schedule = Schedule(span, stride, part, with_amx, np.zeros((parts + 1, APART), INT64))
     given = tuple(schedule), screen.table, screen.sketch, tuple(positions), tuple(queries), tuple(output)
     max_threads = min(spans * parts, THREAD_SCRATCH_BYTES // (12 * capacity + 4 * TILE_ROWS * math.prod(screen.tile)))
-    with scratch.borrow(_new_scan_buffers, screen.tile, capacity) as own:
+    with scratch.borrow(new_scan_buffers, screen.tile, capacity) as own:
         return threads.run_parallel(scan, given, nanoseconds, max_threads, own)
 
 
-def _new_queries(dim: int, bits: int, batch: int, planes: int = 0) -> PreparedQueries:
+def new_queries(dim: int, bits: int, batch: int, planes: int = 0) -> PreparedQueries:
     """The codes are padded so that a whole group of queries, or with AMX a block, can be read from any query on."""
     width, padding = padded_dim(dim), QUERY_BLOCK if batch >= amx.MIN_BATCH else QUERY_GROUP
     shape = batch + padding - 1, planes * PLANE // 4 or (width // 4 if bits in (4, 8) else dim)
@@ -239,7 +246,7 @@ def _new_tile_codes(planes: int, words: int) -> Array:
     return empty_aligned((planes, TILE_ROWS // 16, words, 64), NO_TILE.dtype) if words else NO_TILE
 
 
-def _new_scan_buffers(tile: tuple[int, int], capacity: int) -> Fields:
+def new_scan_buffers(tile: tuple[int, int], capacity: int) -> Fields:
     return _new_tile_codes(*tile), np.empty((capacity, 3), np.int32)
 
 
@@ -248,4 +255,4 @@ def _new_two_pass_buffers(dim: int, bits: int, tile: tuple[int, int], batch: int
     capacity = length + LOOP_LANES
     bound_keys, lists = np.empty((batch, capacity), np.int32), np.empty((2, capacity), np.int32)
     own = TwoPassScratch(_new_tile_codes(*tile), bound_keys, lists, np.empty(capacity, INT64))
-    return tuple(_new_queries(dim, bits, batch)), tuple(own)
+    return tuple(new_queries(dim, bits, batch)), tuple(own)

@@ -2,6 +2,8 @@
 
 import functools
 
+import numpy as np
+
 from sluicedb.backends.cpu.dense.products import TILE_ROWS
 from sluicedb.backends.cpu.dense.views import PROJECTED, PreparedQueries, SketchView
 from sluicedb.backends.cpu.runtime.isa import FLOATS, INTS, LANES, multiply_add
@@ -67,24 +69,22 @@ def passing_rows(builder: Builder, bounds: ArrayAccess, i: Int64, threshold: Flo
 
 @inlined_helper
 def bound_tile(
-    products: Array, sketch: SketchView, slot: int, queries: PreparedQueries, first: int, count: int, bits: int
+    products: Array, sketch: SketchView, slot: int, queries: PreparedQueries, which: Array, count: int, bits: int
 ) -> int:
-    """Turn the `products` of the tile at `slot`, with `count` queries from `first` on, into bounds.
+    """Turn the `products` of the tile at `slot`, with the first `count` of the queries numbered `which`, into bounds.
 
     Returns a bit for each of those queries whose threshold some row reaches. No branch depends on the products.
     """
     passed = 0
     if bits == 32:
         for i in range(count):
-            passed |= (
-                _to_bounds(products, i, sketch, slot, queries.terms, first + i, queries.thresholds[first + i], 32) << i
-            )
+            q = np.uint64(which[i])
+            passed |= _to_bounds(products, i, sketch, slot, queries.terms, q, queries.thresholds[q], 32) << i
     elif bits != PROJECTED:
         for i in range(count):
-            passed |= (
-                _to_bounds(products, i, sketch, slot, queries.terms, first + i, queries.thresholds[first + i], 8) << i
-            )
+            q = np.uint64(which[i])
+            passed |= _to_bounds(products, i, sketch, slot, queries.terms, q, queries.thresholds[q], 8) << i
     else:
         for i in range(count):
-            passed |= _highest_passes(products, i, queries.thresholds[first + i]) << i
+            passed |= _highest_passes(products, i, queries.thresholds[np.uint64(which[i])]) << i
     return passed

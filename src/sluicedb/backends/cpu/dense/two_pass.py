@@ -20,6 +20,7 @@ from sluicedb.backends.cpu.dense.scan import PREFETCH_ROWS, prefetch_vector
 from sluicedb.backends.cpu.dense.tile import bound_tile, passing_rows
 from sluicedb.backends.cpu.dense.views import (
     PROJECTED,
+    QUERY_NUMBERS,
     Positions,
     PreparedQueries,
     SketchParameters,
@@ -177,7 +178,7 @@ def two_pass_search(
             for block in range(0, len(given), QUERY_BLOCK):
                 base, count = 0 if packed else first, min(QUERY_BLOCK, len(given) - block)
                 multiply_tile(tile.codes, base, queries.codes, block, count, bounds, table.bits)
-                bound_tile(bounds, tile, base, queries, block, count, table.bits)
+                bound_tile(bounds, tile, base, queries, QUERY_NUMBERS[block:], count, table.bits)
                 for i in range(count):
                     if table.bits == PROJECTED:
                         _to_float_bounds(bounds, i, outliers)

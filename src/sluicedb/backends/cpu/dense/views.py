@@ -16,6 +16,9 @@ from sluicedb.host.buffers import as_numba_dtype
 
 ALL_ALLOWED, NOT_GATHERED = np.empty(0, np.bool_), np.empty(0, np.int32)
 NO_OUTLIERS, NO_TERMS = np.empty(0, np.uint8), (np.empty(0, np.float32),) * 3
+MAX_PASS_SIZE = 4096  # queries
+QUERY_NUMBERS = np.arange(MAX_PASS_SIZE, dtype=np.int16)
+QUERY_NUMBERS.flags.writeable = False
 PROJECTED = 1  # in place of the bits of a PCA tier
 
 # A query's terms of the bound. `squares` is its squared norm, `min_similarity` is the lowest that a range search wants,
@@ -62,10 +65,10 @@ class SketchParameters(NamedTuple):
 
 
 class Positions(NamedTuple):
-    """The slots that a search screens. Position i is slot i, unless the slots have been gathered."""
+    """The slots that a search screens. Position i is slot i, unless the slots have been gathered or ordered."""
 
     length: int  # the number of positions
-    allowed: Array = ALL_ALLOWED  # [length] bool, or empty if every position is allowed
+    allowed: Array = ALL_ALLOWED  # bool by slot, or empty if every position is allowed
     gathered: Array = NOT_GATHERED  # [length] int32, the slot at each position, or empty
 
 

@@ -186,7 +186,7 @@ def _own_work(
 
 
 @device_function
-def _write_output(
+def write_output(
     best: Tile, count: Tile, wanted: Selection, hits: HitArrays, q: Tile, METRIC: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
     """Write what is wanted of a query's `count` best keys. They are few, so a hit's rank is found by counting."""
@@ -253,7 +253,7 @@ def rescore(
             count = tl.where(listed.given_up, 0, count)
             tl.store(query.counts + KEPT, count)
         tl.store(reports + q, listed.report)
-        _write_output(best, count, wanted, hits, q, METRIC, BLOCK)
+        write_output(best, count, wanted, hits, q, METRIC, BLOCK)
 
 
 @kernel(unaligned=("reports",))

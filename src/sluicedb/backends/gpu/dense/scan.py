@@ -72,7 +72,7 @@ def _multiply(x: Tile, upper: Tile, lower: Tile, high: Tile, low: Tile, BITS: tl
 
 
 @device_function
-def _bounds(
+def tile_bounds(
     product: Tile, terms: Tile, query_terms: Tile, METRIC: tl.constexpr, BITS: tl.constexpr, HALVES: tl.constexpr
 ) -> Tile:
     """The bounds [rows, queries] of a tile: -inf for a row that may not be returned, and inf for one with no bound.
@@ -175,7 +175,7 @@ def scan(
                 )  # fmt: skip
         if BITS == 4:
             high += 16 * low
-        best = tl.maximum(best, _bounds(high, terms, (query_bias, weight, shift), METRIC, BITS, HALVES))
+        best = tl.maximum(best, tile_bounds(high, terms, (query_bias, weight, shift), METRIC, BITS, HALVES))
         if ((tile + 1) & ((1 << group_bits) - 1) == 0) | (tile + 1 == end):
             _store_bounds(screen.bounds + q * screen.groups, asked, tile >> group_bits, best)
             best = tl.full((ROWS, QUERIES), float("-inf"), tl.float32)

@@ -181,6 +181,17 @@ def pca_tile(target: GpuTarget, planes: int, batch: int, subgroup: int) -> ScanT
     return ScanTile(64, min(queries, most), PLANE, resident=True, warps=4, stages=stages, per_unit=4, registers=limit)
 
 
+def page_tile(target: GpuTarget, planes: int, width: int, members: int) -> ScanTile:
+    """The tile that screens a page of a partition, for about so many queries. `planes` is 0 for the 8-bit sketch."""
+    queries, step = 16 if members < 24 else 64 if members < 192 else 128, 128 if width % 128 == 0 else 64
+    if target.family == "interpreter":
+        return ScanTile(64, max(64, queries), 128, resident=planes > 0, warps=4, stages=1, per_unit=0)
+    if target.family == "sm_90":
+        return ScanTile(64, queries, step, resident=planes > 0, warps=8 if queries == 128 else 4, stages=3, per_unit=0)
+    stages = 1 if planes > 4 or target.family not in SHARED_KIB else 2
+    return ScanTile(64, min(queries, 16 if planes > 4 else 32), 64, planes > 0, warps=4, stages=stages, per_unit=0)
+
+
 def scores_tile(target: GpuTarget, spec: VectorSpec, batch: int) -> ScanTile:
     """The tile of the full scan, which launches one program for each tile."""
     queries = min(_tile_queries(batch), 64)

@@ -1,0 +1,138 @@
+"""Size a pass of an approximate search, and choose its kernels."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from sluicedb.backends.gpu.dense.arguments import FIELDS
+from sluicedb.backends.gpu.dense.kernel_variants import pass_kernels
+from sluicedb.backends.gpu.dense.layout import ONE_WARP_BATCH, SUBGROUPS, PassLayout, code_width
+from sluicedb.backends.gpu.partition import rounds
+from sluicedb.backends.gpu.partition.scan import scan_pages
+from sluicedb.backends.gpu.runtime import vendors
+from sluicedb.backends.gpu.runtime.launch import Variant
+from sluicedb.backends.protocols.backend import ALIGN, MAX_PLANES, PLANE, Plan, SearchJob
+from sluicedb.core.bounds import Tier
+from sluicedb.core.sizes import cdiv
+from sluicedb.core.vectors import VectorSpec
+
+SCRATCH_BYTES = 2**29  # the most for one pass, unless a single query needs more
+MOST_QUERIES = 2**15 - 1  # in one pass, so that a query's number fits an int16
+MOST_SHARES = 16  # programs for one page
+BLOCK = 1024  # scores or keys that a program takes at a time
+POINTERS = {"codes": "int8", "quantised": "int8"}
+
+Step = tuple[Variant, tuple[int, ...], dict[str, int]]  # a kernel, its grid, and the arguments that the layout fixes
+
+
+class ScratchParts(NamedTuple):
+    """A number for each part of a pass's scratch: its size, offset or address."""
+
+    components: int  # this and the next four make the table's `QueryState`
+    quantised: int
+    terms: int
+    factors: int
+    counts: int
+    routed_quantised: int  # and with these four, the router's
+    routed_terms: int
+    routed_factors: int
+    routed_counts: int
+    scores: int
+    projected: int
+    pca_codes: int
+    members: int
+    candidates: int
+    kept: int
+    first_counts: int  # this and the next are each round's `Members.counts`
+    second_counts: int
+
+
+@dataclass(frozen=True)
+class ProbeLayout:
+    """The sizes of one pass. One that only scores the lists has no pages."""
+
+    target: vendors.GpuTarget
+    spec: VectorSpec
+    batch: int
+    lists: int
+    pages: int = 0
+    k: int = 0
+    capacity: int = 0  # of each query's list of candidates. Half as many keys are kept
+    planes: int = 0  # of the PCA sketch, or 0 for the 8-bit one
+    members: int = 0  # about how many queries probe a list in the second round
+
+    @property
+    def stride(self) -> int:
+        """Scores for each query."""
+        return cdiv(self.lists, ALIGN) * ALIGN
+
+    @cached_property
+    def sizes(self) -> ScratchParts:
+        """The bytes in each part of the scratch."""
+        state = cdiv(self.spec.dim, 32) * 32, 8 * FIELDS.value, 8, 4 * FIELDS.value
+        probing = 4 * self.planes * PLANE, self.planes * PLANE, 2 * (self.lists + 1) * bool(self.pages)
+        each = 8 * self.spec.dim, *state, *state, 4 * self.stride, *probing, 4 * self.capacity, 4 * self.capacity
+        sizes = *(size * self.batch for size in each), *[4 * (self.lists + 1)] * 2
+        return ScratchParts(*(cdiv(size + 8, 256) * 256 for size in sizes))
+
+    def most_queries(self) -> int:
+        """How many queries like these fit one pass, counting their conversion to float32."""
+        return max(1, min(MOST_QUERIES, SCRATCH_BYTES * self.batch // (sum(self.sizes) + 4 * self.spec.dim * self.batch)))
+
+    def steps(self) -> dict[str, Step]:
+        """The kernels. Those that score the lists are the same for any batch, and so round the same way."""
+        routing = self._exact_layout(self.spec._replace(dtype="float32"), ONE_WARP_BATCH, Plan(Tier.INT8, 1))
+        kernels, across = pass_kernels(routing), cdiv(self.batch, routing.tile.queries)
+        shares = max(1, min(self.stride // routing.tile.rows, self.target.units * routing.tile.per_unit // across))
+        steps: dict[str, Step] = {
+            "prepare": (kernels["prepare"][0], (self.batch,), {"candidates": 0}),
+            "route": (kernels["scan"][0], (across, shares), {"batch": self.batch}),
+            "start": (rounds.start.variant(**POINTERS, BLOCK=BLOCK), (self.batch,), {}),
+        }
+        if not self.pages:
+            return steps
+        if self.planes:
+            plan = Plan(Tier.PCA_1, 1, planes=self.planes)
+            steps["project"] = pass_kernels(self._exact_layout(self.spec, self.batch, plan))["project"]
+        config = vendors.rescore_config(self.target, self.batch >= ONE_WARP_BATCH)
+        score = rounds.score.variant(
+            **POINTERS, vectors=self.spec.dtype, DIM=self.spec.dim, METRIC=self.spec.metric, ROWS=config.rows,
+            warps=config.warps, registers=vendors.SCORING_REGISTERS,
+        )  # fmt: skip
+        programs = min(cdiv(self.capacity, config.rows), max(4, config.per_unit * self.target.units // self.batch))
+        select = rounds.select.variant(**POINTERS, METRIC=self.spec.metric, BLOCK=BLOCK)
+        first = self.batch * 8 // self.lists
+        return steps | {
+            "score": (score, (programs, self.batch), {}),
+            "select": (select, (self.batch,), {"k": self.k}),
+            "peaks": self._scan(first, peaks=True),
+            "first": self._scan(first, peaks=False),
+            "second": self._scan(self.members, peaks=False),
+        }
+
+    def _exact_layout(self, spec: VectorSpec, batch: int, plan: Plan) -> PassLayout:
+        """That of an exact search whose first kernels this one shares."""
+        job, subgroup = SearchJob(self.stride, self.stride, batch, 1), min(SUBGROUPS) if plan.planes else 0
+        return PassLayout(self.target, spec, job, plan, group_bits=0, precise=True, subgroup=subgroup)
+
+    def _scan(self, members: int, peaks: bool) -> Step:
+        width = self.planes * PLANE or code_width(self.spec.dim, Tier.INT8)
+        tile = vendors.page_tile(self.target, self.planes, width, members)
+        variant = scan_pages.variant(
+            **POINTERS, vectors="int8", PLANES=self.planes, WIDTH=width, STEP=tile.step, QUERIES=tile.queries,
+            QUERY_WIDTH=self.planes * PLANE or cdiv(self.spec.dim, 32) * 32, PEAKS=peaks, warps=tile.warps,
+            stages=tile.stages,
+        )  # fmt: skip
+        # Lists differ widely in their members. A batch of similar queries has few pages, each with all of them.
+        shares = min(MOST_SHARES, cdiv(self.batch, tile.queries), max(4, 2 * members // tile.queries))
+        return variant, (self.pages * shares,), {"shares": shares}
+
+
+def variants(target: vendors.GpuTarget) -> Iterator[Variant]:
+    """What the compile tests cover of the kernels that only an approximate search has."""
+    spec = VectorSpec(384, "dot", "float16")
+    for planes, (batch, members) in itertools.product((0, 4, MAX_PLANES), ((1, 0), (4096, 64), (4096, 4096))):
+        steps = ProbeLayout(target, spec, batch, 4096, 4096, 10, 2048, planes, members).steps()
+        yield from (steps[name][0] for name in ("start", "score", "select", "peaks", "second"))

@@ -1,0 +1,131 @@
+"""Partition a version, and keep its partition current as rows are written.
+
+A new row first joins the unsorted list. When that is full, its rows are assigned to their nearest centroids, and the
+sketch is ordered again. When a quarter of the rows have changed, they are clustered and calibrated afresh. Each step
+takes time in proportion to the rows that were written since the last, as growing a table does.
+"""
+
+from contextlib import suppress
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sluicedb.backends import gate
+from sluicedb.backends.protocols.partition import MAX_LISTS
+from sluicedb.core import checks
+from sluicedb.core.arrays import Array, to_numpy
+from sluicedb.core.errors import InputError
+from sluicedb.core.ranking import without_self
+from sluicedb.dense.partition import calibration
+from sluicedb.dense.partition.calibration import Calibration, Neighbours
+from sluicedb.dense.partition.clusters import TRAINING_ROWS, Clusters, default_lists
+from sluicedb.dense.partition.lists import FIRST_ROWS, Lists, copy_sketch
+from sluicedb.dense.partition.state import Partition
+from sluicedb.dense.search import nearest
+from sluicedb.dense.version import DenseVersion
+
+MIN_ROWS = 2 * FIRST_ROWS  # with fewer, the first round alone would read most of them
+STALE_SHARE = 1 / 4
+
+
+class StoredPartition(NamedTuple):
+    """All that it takes to partition the same rows again, on any device, without clustering or assigning them."""
+
+    centroids: NDArray[np.float32]  # these two are as in `Clusters`
+    lengths: NDArray[np.float32]
+    labels: NDArray[np.int16]  # of the live slots, in order
+    calibration: Calibration
+
+    def is_valid(self) -> bool:
+        """Whether arrays that were read from a file are safe to search."""
+        lists, labels = len(self.centroids), self.labels
+        finite = np.isfinite(self.centroids).all() and np.isfinite(self.lengths).all()
+        return bool(finite and lists <= MAX_LISTS and len(labels) and labels.min() >= 0 and labels.max() < lists)
+
+
+def check_lists(lists: int | None) -> int | None:
+    """Check a caller's number of lists."""
+    if lists is not None and (lists := checks.positive(lists, "lists")) > MAX_LISTS:
+        raise InputError(f"lists can be at most {MAX_LISTS:,}, not {lists:,}")
+    return lists
+
+
+def partitioned(version: DenseVersion, asked_lists: int | None) -> DenseVersion:
+    """Cluster a sketched version's rows, and calibrate its searches. Raises MemoryError if the lists do not fit."""
+    backend, table, live = version.backend, version.table, version.live
+    if live < MIN_ROWS:
+        return replace(version, partition=Partition(asked_lists, MIN_ROWS - live))
+    _require_checked_kernels(version)
+    count = min(asked_lists or default_lists(live), live)
+    drawn = np.random.default_rng(0).choice(live, min(live, TRAINING_ROWS * count + calibration.QUERIES), replace=False)
+    slots = to_numpy(version.slots_in(version.live_mask)[backend.put(drawn)])
+    clusters = Clusters.train(backend, table, slots, count)
+    lists = Lists.of(backend, table, clusters, clusters.assign(backend, table, 0, version.slots))
+    known = _neighbours(version, lists, slots[-calibration.QUERIES :])  # k-means has not seen these, if rows are many
+    measured = calibration.calibrate(backend, table, lists, version.live_mask, known)
+    return replace(version, partition=Partition(asked_lists, int(STALE_SHARE * live), lists, measured))
+
+
+def after_write(version: DenseVersion, start: int) -> DenseVersion:
+    """Bring the partition of a sketched version up to date, after a write that filled its slots from `start` on.
+
+    If memory is short, the write still succeeds. Searches are then exact until the next time to cluster.
+    """
+    backend, table, partition = version.backend, version.table, version.partition
+    if partition is None:
+        return version
+    with suppress(MemoryError), backend.guard():
+        if partition.writes_left <= 0 or (partition.calibration and version.live < MIN_ROWS):
+            return partitioned(version, partition.asked_lists)
+        if partition.moved:
+            old, labels = partition.moved
+            clusters = Clusters.of(backend, table, old.centroids, old.lengths)
+        elif partition.lists is None:
+            return version
+        elif version.slots <= partition.lists.room:
+            copy_sketch(backend, table, partition.lists.ordered, start, version.slots)
+            return version
+        else:
+            clusters, labels = partition.lists.clusters, partition.lists.labels
+        _require_checked_kernels(version)
+        lists = Lists.of(backend, table, clusters, _all_labels(version, clusters, labels))
+        return replace(version, partition=replace(partition, lists=lists, moved=None))
+    return replace(version, partition=Partition(partition.asked_lists, int(STALE_SHARE * version.live)))
+
+
+def to_store(version: DenseVersion) -> StoredPartition | None:
+    """A version's partition, with the rows of its unsorted list assigned. None if it has no lists."""
+    partition = version.partition
+    if not (partition and partition.lists and partition.calibration):
+        return None
+    clusters, labels = partition.lists.clusters, _all_labels(version, partition.lists.clusters, partition.lists.labels)
+    live = labels if version.live_mask is None else labels[version.live_mask]
+    return StoredPartition(clusters.centroids, clusters.lengths, to_numpy(live), partition.calibration)
+
+
+def from_store(version: DenseVersion, partition: Partition, stored: StoredPartition) -> DenseVersion:
+    """Give a version the partition that was stored for its slots. It has its lists once `after_write` is called."""
+    clusters = Clusters.of(version.backend, version.table, stored.centroids, stored.lengths)
+    moved = clusters, version.backend.put(stored.labels)
+    return replace(version, partition=replace(partition, calibration=stored.calibration, moved=moved))
+
+
+def _require_checked_kernels(version: DenseVersion) -> None:
+    gate.require(version.backend, "partition:first_use", version.spec.metric, version.table.pca is not None)
+
+
+def _all_labels(version: DenseVersion, clusters: Clusters, known: Array) -> Array:
+    """The labels of all slots, given those of the first."""
+    rest = clusters.assign(version.backend, version.table, len(known), version.slots)
+    return version.backend.xp.concatenate([known, rest])
+
+
+def _neighbours(version: DenseVersion, lists: Lists, slots: NDArray[np.int64]) -> Neighbours:
+    table, at, shape = version.table, version.backend.put(slots), (len(slots), max(calibration.DEPTHS) + 1)
+    queries = table.vectors[at]
+    found = nearest(version, version.live_mask, version.live, queries, shape)
+    scores, ids = without_self(*map(version.backend.put, found), table.rows[at], version.backend.xp)
+    similarities = to_numpy(scores).astype(np.float64) * (-1 if table.spec.metric == "l2" else 1)
+    return Neighbours(queries, similarities, to_numpy(lists.labels[version.slots_of(ids)]))

@@ -1,0 +1,2 @@
+def first_use(*a):
+    return ""
