@@ -18,7 +18,7 @@ from pathlib import Path
 import sluicedb
 
 FAMILIES = ("sm_90", "sm_80", "gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1151")
-SCANS = {"scan.scan", "pca_scan.scan_planes", "full_scores.score_rows", "column_dot.column_sums"}
+SCANS = {"scan.scan", "pca_scan.scan_planes", "scan.scan_pages", "full_scores.score_rows", "column_dot.column_sums"}
 PROJECTIONS = {"pca_quantise.project_rows", "pca_quantise.project_queries"}  # in plain float32, for its known rounding
 
 

@@ -116,7 +116,11 @@ def memory(version: DenseVersion) -> Memory:
     """Add up a table's buffers. Each kind is split between live rows and spare capacity by their numbers of slots."""
     table = version.table
     lists = version.partition and version.partition.lists
-    kinds = [table.vectors], table.sketch_buffers + (lists.buffers if lists else []), [table.norms, table.rows, table.deleted]
+    kinds = (
+        [table.vectors],
+        table.sketch_buffers + (lists.buffers if lists else []),
+        [table.norms, table.rows, table.deleted],
+    )
     held = [sum(int(buffer.nbytes) for buffer in buffers) for buffers in kinds]
     vectors, sketched, bookkeeping = (size * version.live // max(1, len(table.rows)) for size in held)
     spare = sum(held) - vectors - sketched - bookkeeping

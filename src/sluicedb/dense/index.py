@@ -95,7 +95,7 @@ class Snapshot(IndexReader[DenseVersion]):
         groups : integer array of length `row_count`, optional
             A label for each row. The hits are then the best row of each of the k best groups.
         recall : float, optional
-            If the index has a `partition`, the share of the exact hits that is enough, on average. Scores stay exact.
+            The share of the exact hits that is enough, on average. It saves time once `partition` is called.
 
         Returns
         -------
@@ -192,7 +192,7 @@ class Snapshot(IndexReader[DenseVersion]):
         exclude, only : row numbers, boolean mask of length `row_count`, or RowSet, optional
             Rows to leave out, and the only rows to consider.
         recall : float, optional
-            If the index has a `partition`, the share of the exact pairs that is enough, on average. Scores stay exact.
+            The share of the exact pairs that is enough, on average. It saves time once `partition` is called.
 
         Returns
         -------
@@ -223,7 +223,7 @@ class Snapshot(IndexReader[DenseVersion]):
         exclude, only : row numbers, boolean mask of length `row_count`, or RowSet, optional
             Rows to leave out, and the only rows to consider.
         recall : float, optional
-            If the index has a `partition`, the share of the exact pairs that is enough, on average. Scores stay exact.
+            The share of the exact pairs that is enough, on average. It saves time once `partition` is called.
 
         Returns
         -------
@@ -241,7 +241,7 @@ class Snapshot(IndexReader[DenseVersion]):
         k : int
             Neighbours for each row.
         recall : float, optional
-            If the index has a `partition`, the share of the exact neighbours that is enough, on average. Scores stay exact.
+            The share of the exact neighbours that is enough, on average. It saves time once `partition` is called.
 
         Returns
         -------

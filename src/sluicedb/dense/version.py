@@ -99,13 +99,19 @@ class DenseVersion:
         self.backend.wait()
         return sizes
 
-    def require_checked_kernels(self) -> None:
-        """Raise DeviceError if the backend is untried, and fails its self-check for this kind of index."""
+    def require_checked_kernels(self, probing: bool = False) -> None:
+        """Raise DeviceError if the backend is untried, and fails its self-check for this kind of index.
+
+        With `probing`, that includes the kernels of a partition.
+        """
         spec = self.spec._replace(dim=CPU_CHECK_DIM) if self.backend.name == "cpu" else self.spec
         gate.require(self.backend, "dense:first_use", spec, self.table.vectors_on)
+        planes: tuple[int, ...] = ()
         if pca := self.table.pca:
             planes = CPU_CHECK_PLANES if self.backend.name == "cpu" else tuple(pca.basis.planes.values())
             gate.require(self.backend, "pca:first_use", spec, self.table.vectors_on, planes)
+        if probing:
+            gate.require(self.backend, "partition:first_use", spec, self.table.vectors_on, planes)
 
     def slot_mask(self, exclude: RowFilter | None, only: RowFilter | None) -> Array | None:
         """A boolean for each slot that a search may return, or None for all. Filters on a GPU cause no wait for it."""
@@ -186,7 +192,10 @@ class DenseVersion:
                 table.rows[into] = backend.put(rows[part].astype(np.int32))
         fill_sketches(backend, table, start, start + count)
         in_place = start == self.row_count if rows is None else np.array_equal(rows, np.arange(start, start + count))
-        in_order, partition = version.in_order and in_place, version.partition and version.partition.after_writing(count)
+        in_order, partition = (
+            version.in_order and in_place,
+            version.partition and version.partition.after_writing(count),
+        )
         return replace(version, slots=start + count, row_count=row_count, in_order=in_order, partition=partition)
 
     def compacted(self) -> Self:

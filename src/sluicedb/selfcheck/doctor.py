@@ -10,7 +10,7 @@ from sluicedb.backends.gate import brief
 from sluicedb.backends.protocols.backend import Backend
 from sluicedb.core.arrays import numpy_dtype
 from sluicedb.core.vectors import VectorSpec
-from sluicedb.selfcheck import ivfpq, postings, primitives, products
+from sluicedb.selfcheck import ivfpq, partition, postings, primitives, products
 from sluicedb.selfcheck.dense import DenseChecks, SearchCase, describe
 from sluicedb.selfcheck.pca import PcaChecks
 
@@ -34,7 +34,7 @@ class CheckResult(NamedTuple):
 
 
 def run(device: str) -> Iterator[CheckResult]:
-    """Check dense search for each spec, the primitives, and then the sparse and IVF-PQ kernels.
+    """Check exact and approximate dense search, the primitives, and then the sparse and IVF-PQ kernels.
 
     A kernel that fails to compile or run is a failed check.
     """
@@ -45,6 +45,9 @@ def run(device: str) -> Iterator[CheckResult]:
     for spec, planes in PCA_SPECS:
         yield from _searches(backend, spec, "device", PCA_SEARCHES, planes)
     yield from _searches(backend, SPECS[0], "host", SEARCHES[:1], (1,))
+    for spec, planes in ((SPECS[2], ()), PCA_SPECS[0]):
+        name = f"{describe(spec)}, approximate search{' in the pca tiers' if planes else ''}"
+        yield _attempt(backend, name, partial(partition.first_use, backend, spec, "device", planes))
     for dtype, largest in (("float16", True), ("float32", False), ("int64", True)):
         order = ops._order(numpy_dtype(dtype), largest)
         tops = (partial(primitives.topk, backend, dtype, order, shape, k) for shape, k in SELECTIONS)

@@ -37,7 +37,9 @@ class Calibration(NamedTuple):
     @classmethod
     def checked(cls, margins: list[float], shares: list[float], radius: float) -> Self:
         """Make one from the values in a file. Raises ValueError or TypeError if they are not valid."""
-        if not len(margins) == len(shares) == len(MISSES) or not all(0 <= x < 1e300 for x in (*margins, *shares, radius)):
+        if not len(margins) == len(shares) == len(MISSES) or not all(
+            0 <= x < 1e300 for x in (*margins, *shares, radius)
+        ):
             raise ValueError("the partition's calibration is out of range")
         return cls(tuple(map(float, margins)), tuple(map(float, shares)), float(radius))
 

@@ -84,8 +84,8 @@ class Clusters:
         schedule = [max(lists, int(share * len(rows))) for share in SCHEDULE]
         with progress("Clustering", len(schedule)) as advance:
             centroids, _ = cluster(
-                backend, rows, 1, lists, schedule, 0, spherical=metric == "cosine", overshoot=OVERSHOOT, advance=advance,
-                assign=assign,
+                backend, rows, 1, lists, schedule, 0, spherical=metric == "cosine", overshoot=OVERSHOOT,
+                advance=advance, assign=assign,
             )  # fmt: skip
         labels, norms = to_numpy(labels), to_numpy(table.norms[backend.put(slots)]).astype(np.float64)
         squares = np.bincount(labels, norms**2, lists) / np.bincount(labels, minlength=lists).clip(1)
@@ -96,7 +96,9 @@ class Clusters:
         labels, kernels = backend.empty((stop - start,), "int16"), kernels_for(backend)
         with progress("Assigning rows", stop - start) as advance:
             for part in slices(stop - start, max(1, CHUNK_COMPONENTS // table.spec.dim)):
-                labels[part] = kernels.nearest_lists(self.for_rows, table.vectors[start + part.start : start + part.stop])
+                labels[part] = kernels.nearest_lists(
+                    self.for_rows, table.vectors[start + part.start : start + part.stop]
+                )
                 advance(part.stop - part.start)
         return labels
 

@@ -61,5 +61,7 @@ def slots_by_list(version: DenseVersion, allowed: Array | None) -> Array:
     """The slots that a mask allows, list by list. As queries in that order, they probe many lists together."""
     assert version.partition is not None
     assert version.partition.lists is not None
-    slots = version.backend.xp.asarray(version.partition.lists.ordered.slots[: version.slots], dtype=version.backend.xp.int64)
+    slots = version.backend.xp.asarray(
+        version.partition.lists.ordered.slots[: version.slots], dtype=version.backend.xp.int64
+    )
     return slots if allowed is None else slots[allowed[slots]]

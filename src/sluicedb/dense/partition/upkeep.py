@@ -12,7 +12,6 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from sluicedb.backends import gate
 from sluicedb.backends.protocols.partition import MAX_LISTS
 from sluicedb.core import checks
 from sluicedb.core.arrays import Array, to_numpy
@@ -57,7 +56,7 @@ def partitioned(version: DenseVersion, asked_lists: int | None) -> DenseVersion:
     backend, table, live = version.backend, version.table, version.live
     if live < MIN_ROWS:
         return replace(version, partition=Partition(asked_lists, MIN_ROWS - live))
-    _require_checked_kernels(version)
+    version.require_checked_kernels(probing=True)
     count = min(asked_lists or default_lists(live), live)
     drawn = np.random.default_rng(0).choice(live, min(live, TRAINING_ROWS * count + calibration.QUERIES), replace=False)
     slots = to_numpy(version.slots_in(version.live_mask)[backend.put(drawn)])
@@ -89,7 +88,7 @@ def after_write(version: DenseVersion, start: int) -> DenseVersion:
             return version
         else:
             clusters, labels = partition.lists.clusters, partition.lists.labels
-        _require_checked_kernels(version)
+        version.require_checked_kernels(probing=True)
         lists = Lists.of(backend, table, clusters, _all_labels(version, clusters, labels))
         return replace(version, partition=replace(partition, lists=lists, moved=None))
     return replace(version, partition=Partition(partition.asked_lists, int(STALE_SHARE * version.live)))
@@ -112,10 +111,6 @@ def from_store(version: DenseVersion, partition: Partition, stored: StoredPartit
     return replace(version, partition=replace(partition, calibration=stored.calibration, moved=moved))
 
 
-def _require_checked_kernels(version: DenseVersion) -> None:
-    gate.require(version.backend, "partition:first_use", version.spec.metric, version.table.pca is not None)
-
-
 def _all_labels(version: DenseVersion, clusters: Clusters, known: Array) -> Array:
     """The labels of all slots, given those of the first."""
     rest = clusters.assign(version.backend, version.table, len(known), version.slots)
@@ -125,7 +120,7 @@ def _all_labels(version: DenseVersion, clusters: Clusters, known: Array) -> Arra
 def _neighbours(version: DenseVersion, lists: Lists, slots: NDArray[np.int64]) -> Neighbours:
     table, at, shape = version.table, version.backend.put(slots), (len(slots), max(calibration.DEPTHS) + 1)
     queries = table.vectors[at]
-    found = nearest(version, version.live_mask, version.live, queries, shape)
-    scores, ids = without_self(*map(version.backend.put, found), table.rows[at], version.backend.xp)
+    scores, ids = nearest(version, version.live_mask, version.live, queries, shape)
+    scores, ids = without_self(scores, ids, table.rows[at], version.backend.xp)
     similarities = to_numpy(scores).astype(np.float64) * (-1 if table.spec.metric == "l2" else 1)
     return Neighbours(queries, similarities, to_numpy(lists.labels[version.slots_of(ids)]))

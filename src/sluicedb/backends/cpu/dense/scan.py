@@ -18,7 +18,15 @@ from sluicedb.backends.cpu.dense.exact_score import similarity
 from sluicedb.backends.cpu.dense.packing import eligible_mask, new_tile_terms, outlier_mask, pack_tile, tile_to_read
 from sluicedb.backends.cpu.dense.products import QUERY_BLOCK, QUERY_GROUP, TILE_ROWS, multiply_tile, new_products
 from sluicedb.backends.cpu.dense.tile import bound_tile, passing_rows
-from sluicedb.backends.cpu.dense.views import MAX_PASS_SIZE, PROJECTED, QUERY_NUMBERS, Positions, PreparedQueries, SketchView, TableView
+from sluicedb.backends.cpu.dense.views import (
+    MAX_PASS_SIZE,
+    PROJECTED,
+    QUERY_NUMBERS,
+    Positions,
+    PreparedQueries,
+    SketchView,
+    TableView,
+)
 from sluicedb.backends.cpu.selection.heap import UNFILLED, key_similarity, rank_key, replace_worst
 from sluicedb.core.arrays import Array
 from sluicedb.host.buffers import CACHE_LINE
@@ -57,8 +65,8 @@ class Schedule(NamedTuple):
 class Span(NamedTuple):
     """Some adjacent positions, and the queries to screen them for."""
 
-    start: int
-    stop: int
+    start: Integer
+    stop: Integer
     which: Array  # int16, the queries' numbers in the batch
     codes: Array  # their codes in that order, with the padding of `PreparedQueries.codes`
     with_amx: bool
@@ -133,7 +141,7 @@ def _drop_below_threshold(queries: PreparedQueries, queue: Array, queued: int) -
 
 @helper
 def drain(
-    table: TableView, queries: PreparedQueries, output: ScanOutput, queue: Array, queued: int, keep: Integer
+    table: TableView, queries: PreparedQueries, output: ScanOutput, queue: Array, queued: Integer, keep: Integer
 ) -> tuple[int, int]:
     """Drop the queued candidates that are now below their threshold, and rescore the rest if more than `keep` are left.
 
@@ -163,7 +171,7 @@ def drain(
 def screen_span(
     table: TableView, sketch: SketchView, positions: Positions, queries: PreparedQueries, output: ScanOutput,
     own: Fields, span: Span, queued: Integer,
-) -> tuple[int, int]:  # fmt: skip
+) -> tuple[Integer, int]:  # fmt: skip
     """Screen a span of positions. Returns the new number `queued` in the thread's queue, and how many were rescored.
 
     `own` is the thread's scratch: the codes of a packed tile, which are empty if the sketch is read in place, and the

@@ -17,7 +17,15 @@ from sluicedb.backends.cpu.dense.products import QUERY_BLOCK, QUERY_GROUP, TILE_
 from sluicedb.backends.cpu.dense.quantise import prepare_for_scan
 from sluicedb.backends.cpu.dense.scan import APART, ScanOutput, Schedule, scan
 from sluicedb.backends.cpu.dense.two_pass import MAX_SORTED_K, TwoPassScratch, two_pass_search
-from sluicedb.backends.cpu.dense.views import MAX_PASS_SIZE, QUERY_TERMS, Positions, PreparedQueries, bits_of, sketch_views, table_view
+from sluicedb.backends.cpu.dense.views import (
+    MAX_PASS_SIZE,
+    QUERY_TERMS,
+    Positions,
+    PreparedQueries,
+    bits_of,
+    sketch_views,
+    table_view,
+)
 from sluicedb.backends.cpu.runtime import scratch
 from sluicedb.backends.cpu.selection.heap import UNFILLED, unpack_keys
 from sluicedb.backends.protocols.backend import PLANE, Plan, RangeResult, RepeatableSearch, SearchJob, Table

@@ -52,7 +52,9 @@ class Kernels:
         pass
 
     def nearest_lists(self, router: Router, rows: Array) -> Array:
-        routes = _new_routes(router, 0, np.ones(router.lists, FLOAT32), 0)._replace(labels=np.empty(len(rows), np.int16))
+        routes = _new_routes(router, 0, np.ones(router.lists, FLOAT32), 0)._replace(
+            labels=np.empty(len(rows), np.int16)
+        )
         _route(router, as_float32(rows), routes, NO_MEMBERS)
         return routes.labels
 
@@ -79,7 +81,11 @@ class Kernels:
             _probe_pass(router, ordered, some, screen, positions, as_float32(queries[part]), job.k, ids[part])
         unpack_sorted(job.k, screen.l2, scores, ids)
         short = ids[:, job.k - 1] < 0
-        return scores, ids, (short if probing.floors is None else short & (probing.floors == -np.inf)).nonzero()[0].tolist()
+        return (
+            scores,
+            ids,
+            (short if probing.floors is None else short & (probing.floors == -np.inf)).nonzero()[0].tolist(),
+        )
 
 
 def _probe_pass(
@@ -116,7 +122,14 @@ def _new_routes(router: Router, batch: int, sizes: Array, first_rows: int) -> Ro
 
 def _route(router: Router, given: Array, routes: Routes, members: Members) -> None:
     screen, batch = screen_of(router.table, Tier.INT8), len(given)
-    arguments = given, screen.parameters, screen.sketch, amx.suits(screen.byte_words, batch), tuple(routes), tuple(members)
+    arguments = (
+        given,
+        screen.parameters,
+        screen.sketch,
+        amx.suits(screen.byte_words, batch),
+        tuple(routes),
+        tuple(members),
+    )
     nanoseconds = batch * screen.dim * (4 + router.lists / isa.BYTE_PRODUCTS_PER_NS)
     with scratch.borrow(_new_route_buffers, screen.dim, routes.scores.shape[1] if len(routes.labels) else 0) as own:
         if threads.run_parallel(route, arguments, nanoseconds, cdiv(batch, QUERY_BLOCK), own):

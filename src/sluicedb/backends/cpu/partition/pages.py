@@ -41,7 +41,7 @@ def scan_pages(
         amx.configure()
     for turn in claims(cursor, members.counts[len(members.counts) - 1], 1):
         page = pages[members.pages[turn]]
-        start, stop, number = np.int64(page[0]), min(np.int64(page[1]), positions.length), page[2]
+        start, stop, number = np.int64(page[0]), min(page[1], positions.length), page[2]
         for first in range(0, members.counts[number] if start < stop else 0, TOGETHER):
             which = members.queries[number][first : min(first + TOGETHER, members.counts[number])]
             for i in range(len(which)):

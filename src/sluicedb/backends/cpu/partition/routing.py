@@ -16,6 +16,7 @@ from sluicedb.host.intrinsics import claims, fetch_add, lowest_bit, view_as
 from sluicedb.host.jit import COSINE, L2, Fields, Integer, formulas, helper
 from sluicedb.host.parallel_kernel import parallel_kernel
 
+Score = np.float32
 LOWEST = -(2**31)  # below the key of any score
 
 
@@ -60,7 +61,7 @@ def _add_member(members: Members, number: Integer, q: Integer) -> None:
 
 
 @helper
-def _enlist(members: Members, scores: Array, low: float, high: float, q: Integer) -> None:
+def _enlist(members: Members, scores: Array, low: Score, high: Score, q: Integer) -> None:
     """Add a query to each list whose score is at least `low` and below `high`."""
     for first in range(0, len(scores), TILE_ROWS):
         chosen = _scores_between(scores, first, low, high)
@@ -76,16 +77,16 @@ def _ordered(bits: Integer) -> Integer:
 
 
 @helper
-def _next_best(scores: Array, sizes: Array, above: float) -> float:
+def _next_best(scores: Array, sizes: Array, above: Score) -> Score:
     """The highest score that is below `above`, of a list whose size is not 0. It is -inf if there is none."""
-    bits, best, limit = view_as(scores, np.int32), _ordered(np.float32(-np.inf).view(np.int32)), above
+    bits, best = view_as(scores, np.int32), _ordered(np.float32(-np.inf).view(np.int32))
     for j in range(len(sizes)):
-        best = max(best, _ordered(bits[j]) if (scores[j] < limit) & (sizes[j] > 0) else np.int32(LOWEST))
-    return np.int32(_ordered(best)).view(np.float32)  # type: ignore[no-any-return]
+        best = max(best, _ordered(bits[j]) if (scores[j] < above) & (sizes[j] > 0) else np.int32(LOWEST))
+    return np.int32(_ordered(best)).view(np.float32)
 
 
 @helper
-def _level(scores: Array, sizes: Array, rows: Integer) -> float:
+def _level(scores: Array, sizes: Array, rows: Integer) -> Score:
     """The highest score that lists with so many rows in all reach, or -inf."""
     level, total = np.float32(np.inf), 0.0
     while total < rows and level > -np.inf:

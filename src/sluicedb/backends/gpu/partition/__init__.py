@@ -74,7 +74,9 @@ class Kernels:
         try:
             for part, run, memory, given, _ in self._passes(router, queries, layout):
                 some = search if floors is None else search._replace(probing=probing._replace(floors=floors[part]))
-                hits = HitArrays(scores.data_ptr() + 4 * part.start * width, ids.data_ptr() + 8 * part.start * width, width)
+                hits = HitArrays(
+                    scores.data_ptr() + 4 * part.start * width, ids.data_ptr() + 8 * part.start * width, width
+                )
                 reports = status.verdicts_at + 4 * part.start, status.reports_at + 4 * part.start
                 run.probe(stream, memory, some, given.data_ptr(), hits, *reports)
         finally:
@@ -83,7 +85,9 @@ class Kernels:
         short, again = (np.flatnonzero(status.reports[:batch] == kind.value).tolist() for kind in (TOO_FEW, OVERFLOWED))
         if again:
             rest = search if floors is None else search._replace(probing=probing._replace(floors=floors[again]))
-            scores[again], ids[again], more = self._probe(router, rest, queries[again], k, width, capacity * CAPACITY_GROWTH)
+            scores[again], ids[again], more = self._probe(
+                router, rest, queries[again], k, width, capacity * CAPACITY_GROWTH
+            )
             short += [again[position] for position in more]
         return scores, ids, short
 
@@ -99,7 +103,15 @@ class Kernels:
         memory, verdicts = None, backend.pinned_status(batch).verdicts_at
         for part in slices(batch, size):
             count = part.stop - part.start
-            run = self._pass(layout if count == batch else replace(layout, batch=count, members=layout.members * count // batch))
+            run = self._pass(
+                layout if count == batch else replace(layout, batch=count, members=layout.members * count // batch)
+            )
             memory = backend.scratch(stream, run.size) if memory is None else memory
             given = as_float32(queries if count == batch else queries[part], backend.device)
-            yield part, run, memory, given, run.score_lists(stream, memory, router, given.data_ptr(), verdicts + 4 * part.start)
+            yield (
+                part,
+                run,
+                memory,
+                given,
+                run.score_lists(stream, memory, router, given.data_ptr(), verdicts + 4 * part.start),
+            )

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from sluicedb.backends.gpu.dense.arguments import FIELDS
 from sluicedb.backends.gpu.dense.kernel_variants import pass_kernels
@@ -22,7 +22,7 @@ SCRATCH_BYTES = 2**29  # the most for one pass, unless a single query needs more
 MOST_QUERIES = 2**15 - 1  # in one pass, so that a query's number fits an int16
 MOST_SHARES = 16  # programs for one page
 BLOCK = 1024  # scores or keys that a program takes at a time
-POINTERS = {"codes": "int8", "quantised": "int8"}
+POINTERS: dict[str, Any] = {"codes": "int8", "quantised": "int8"}
 
 Step = tuple[Variant, tuple[int, ...], dict[str, int]]  # a kernel, its grid, and the arguments that the layout fixes
 
@@ -79,7 +79,9 @@ class ProbeLayout:
 
     def most_queries(self) -> int:
         """How many queries like these fit one pass, counting their conversion to float32."""
-        return max(1, min(MOST_QUERIES, SCRATCH_BYTES * self.batch // (sum(self.sizes) + 4 * self.spec.dim * self.batch)))
+        return max(
+            1, min(MOST_QUERIES, SCRATCH_BYTES * self.batch // (sum(self.sizes) + 4 * self.spec.dim * self.batch))
+        )
 
     def steps(self) -> dict[str, Step]:
         """The kernels. Those that score the lists are the same for any batch, and so round the same way."""

@@ -44,10 +44,13 @@ class PassScratch:
     def __init__(self, layout: ProbeLayout, offsets: ScratchParts, base: int) -> None:
         at = self.at = ScratchParts(*(base + offset for offset in offsets))
         self.queries = QueryState(at.components, at.quantised, at.terms, at.factors, at.counts)
-        self.routed = QueryState(at.components, at.routed_quantised, at.routed_terms, at.routed_factors, at.routed_counts)
+        self.routed = QueryState(
+            at.components, at.routed_quantised, at.routed_terms, at.routed_factors, at.routed_counts
+        )
         self.scores = GroupBounds(at.scores, layout.stride, layout.lists, 0, 0)
         capacity = layout.batch if layout.pages else 0
-        self.first, self.second = (Members(at.members, capacity, at) for at in (at.first_counts, at.second_counts))
+        self.first = Members(at.members, capacity, at.first_counts)
+        self.second = Members(at.members, capacity, at.second_counts)
         self.candidates = CandidateList(at.candidates, layout.capacity)
         self.kept = KeptKeys(at.kept, layout.capacity // 2)
 
@@ -62,7 +65,9 @@ class ProbePass:
         load_ahead((variant for variant, _, _ in steps.values()), ())
         self._launch = {name: variant.bind(*grid, **fixed) for name, (variant, grid, fixed) in steps.items()}
 
-    def score_lists(self, stream: int, memory: torch.Tensor, router: Router, queries: int, verdicts: int) -> torch.Tensor:
+    def score_lists(
+        self, stream: int, memory: torch.Tensor, router: Router, queries: int, verdicts: int
+    ) -> torch.Tensor:
         """Score the lists for the float32 queries at an address. Returns a view of the scores, as ordered int32."""
         table, scratch, layout = router.table, self._scratch_at(memory.data_ptr()), self.layout
         self._prepare(stream, table, queries, scratch.routed, verdicts)
@@ -76,7 +81,9 @@ class ProbePass:
         """After `score_lists`, find the levels. The scores and levels are ordered int32."""
         scratch = self._scratch_at(memory.data_ptr())
         routes = self._routes(scratch, probing)
-        self._launch["start"](stream, queries=scratch.routed, routes=routes, members=scratch.first, floors=0, has_floors=0)
+        self._launch["start"](
+            stream, queries=scratch.routed, routes=routes, members=scratch.first, floors=0, has_floors=0
+        )
         levels = self._view(memory, "routed_counts", torch.int32, fields.FIELDS.value)[:, LEVEL.value]
         units = self._view(memory, "routed_terms", torch.float64, fields.FIELDS.value)[:, fields.UNIT.value]
         return Routing(scores, levels, units)
@@ -116,7 +123,10 @@ class ProbePass:
         select(stage=rounds.PEAKS.value)
         self._score(stream, memory, ordered)
         select(stage=rounds.SEEDS.value)
-        for name, members, stage in ("first", scratch.first, rounds.FIRST_ROUND), ("second", scratch.second, rounds.SECOND_ROUND):
+        for name, members, stage in (
+            ("first", scratch.first, rounds.FIRST_ROUND),
+            ("second", scratch.second, rounds.SECOND_ROUND),
+        ):
             launch[name](stream, members=members, **scanned)
             self._score(stream, memory, ordered)
             select(stage=stage.value)
@@ -148,7 +158,10 @@ class ProbePass:
             listed = (torch.arange(begin, begin + some.shape[1], device=some.device) < counts) & (some >= 0)
             slots, places = ordered.slots[some[listed]].unique(return_inverse=True)
             if len(slots):
-                fetched, places = replace(table, vectors=table.vectors[slots.long()], rows=table.rows[slots]), places.int()
+                fetched, places = (
+                    replace(table, vectors=table.vectors[slots.long()], rows=table.rows[slots]),
+                    places.int(),
+                )
                 some[listed] = torch.arange(len(places), dtype=torch.int32, device=some.device)
                 launch(table=table_arrays(fetched, Tier.EXACT), slots=places.data_ptr(), begin=begin, end=begin + step)
 

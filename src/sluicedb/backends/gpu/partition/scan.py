@@ -88,13 +88,13 @@ def scan_pages(
         if PLANES:  # whose bounds are whole numbers
             threshold = tl.ceil(tl.minimum(tl.maximum(float_of(threshold), -(2.0**30)), 2.0**30)).to(tl.int32)
             for plane in tl.static_range(PLANES):
-                resident += (load_columns(query_starts, asked, plane * PLANE, WIDTH, PLANE).T,)  # type: ignore[assignment]
+                resident += (load_columns(query_starts + plane * PLANE, asked, 0, PLANE, PLANE).T,)  # type: ignore[assignment]
         else:
             factors = tl.load(queries.factors + q * 2)[None, :], tl.load(queries.factors + q * 2 + 1)[None, :], 0
         threshold = tl.where(asked, threshold, 2**31 - 1)[None, :]
         found = tl.full((ROWS, QUERIES), NOTHING if PEAKS else 0, tl.int32)
         for tile in range(tl.cdiv(stop - start, ROWS)):
-            row, bound = tile * ROWS + local, tl.zeros((ROWS, QUERIES), tl.int32)
+            row, bound = local + tile * ROWS, tl.zeros((ROWS, QUERIES), tl.int32)
             starts, read = codes + row * ROW_BYTES, row < stop - start
             if PLANES:
                 for plane in tl.static_range(PLANES):
