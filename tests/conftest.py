@@ -22,7 +22,14 @@ from sluicedb.backends import choose
 
 pytest.register_assert_rewrite("dense_answers", "helpers")
 # These are in tests/support.
-pytest_plugins = ["cli_fixtures", "dense_fixtures", "durability_fixtures", "pca_fixtures", "store_fixtures"]
+pytest_plugins = [
+    "partition_fixtures",
+    "cli_fixtures",
+    "dense_fixtures",
+    "durability_fixtures",
+    "pca_fixtures",
+    "store_fixtures",
+]
 
 DEVICES = pytest.StashKey()
 MARKERS = {

@@ -45,9 +45,9 @@ def run(device: str) -> Iterator[CheckResult]:
     for spec, planes in PCA_SPECS:
         yield from _searches(backend, spec, "device", PCA_SEARCHES, planes)
     yield from _searches(backend, SPECS[0], "host", SEARCHES[:1], (1,))
-    for spec, planes in ((SPECS[2], ()), PCA_SPECS[0]):
-        name = f"{describe(spec)}, approximate search{' in the pca tiers' if planes else ''}"
-        yield _attempt(backend, name, partial(partition.first_use, backend, spec, "device", planes))
+    for spec, probed in ((SPECS[2], ()), PCA_SPECS[0]):
+        name = f"{describe(spec)}, approximate search{' in the pca tiers' if probed else ''}"
+        yield _attempt(backend, name, partial(partition.first_use, backend, spec, "device", probed))
     for dtype, largest in (("float16", True), ("float32", False), ("int64", True)):
         order = ops._order(numpy_dtype(dtype), largest)
         tops = (partial(primitives.topk, backend, dtype, order, shape, k) for shape, k in SELECTIONS)
