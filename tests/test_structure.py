@@ -20,6 +20,7 @@ LAYERS = [
     {"__init__", "formats", "remote", "selfcheck"},
     {"store"},
     {"dense", "ivfpq", "ops", "products", "sparse"},
+    {"partition"},
     {"clustering"},
     {"backends"},
     {"host"},

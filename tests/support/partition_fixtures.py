@@ -5,7 +5,8 @@ import pytest
 
 from sluicedb import Index
 from sluicedb.backends import choose
-from sluicedb.dense.partition import clusters, lists, search
+from sluicedb.dense import approximate
+from sluicedb.partition import clusters, lists
 
 WIDTH = 48
 
@@ -17,7 +18,7 @@ def probing(device, monkeypatch):
     monkeypatch.setattr(clusters, "MIN_LIST_ROWS", 64)
     monkeypatch.setattr(lists, "FIRST_ROWS", 256)
     monkeypatch.setattr(lists, "FIRST_ROWS_PER_HIT", 4)
-    monkeypatch.setattr(search, "PROBING_COST", 0.5)
+    monkeypatch.setattr(approximate, "PROBING_COST", 0.5)
 
 
 def topics(rng, count, kind=0, width=WIDTH):

@@ -243,6 +243,16 @@ def shortfall(similarity: Number, squares: Number, radius: Number, cosine: bool,
 
 
 @formula
+def opposed_level(level: Number, unfiltered: Number) -> Number:
+    """The level of a first round, from those at which it has enough rows with its filter and with a random one.
+
+    A filter that lowers the level opposes the lists' ranking, which then says less about where the hits are.
+    """
+    finite = maximum(level, -(2.0**120))
+    return finite - 2 * maximum(unfiltered - finite, 0.0)
+
+
+@formula
 def lowest_probed(level: Number, unit: Number, margin: Number, shortfall: Number) -> Number:
     """The lowest score of a list that an approximate search probes, from the `shortfall` of its k-th best row so far.
 

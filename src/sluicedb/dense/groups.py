@@ -19,7 +19,7 @@ from sluicedb.core.types import (
     AnyArray,
 )
 from sluicedb.core.vectors import QueryBatch, check_queries
-from sluicedb.dense.partition.search import nearest_at_recall
+from sluicedb.dense.approximate import nearest_at_recall
 from sluicedb.dense.version import DenseVersion
 
 HITS_AT_ONCE = 2**21

@@ -29,11 +29,10 @@ from sluicedb.core.types import (
 )
 from sluicedb.core.vectors import BadRow, QueryBatch, VectorSpec, batches_of, natural_dtype
 from sluicedb.core.versioned import IndexReader, IndexWriter, WriteLock, lazy
-from sluicedb.dense import accessors, joins, placement, storage
+from sluicedb.dense import accessors, joins, partitioning, placement, storage
 from sluicedb.dense import groups as grouping
 from sluicedb.dense.accessors import Memory, Segment
-from sluicedb.dense.partition import upkeep
-from sluicedb.dense.partition.search import nearest_at_recall
+from sluicedb.dense.approximate import nearest_at_recall
 from sluicedb.dense.searcher import Searcher
 from sluicedb.dense.shared_search import DenseSearch
 from sluicedb.dense.slot_map import SlotMap
@@ -592,9 +591,9 @@ class Index(Snapshot, IndexWriter[DenseVersion]):
         OutOfMemoryError
             If there is no room for a second copy of the sketch.
         """
-        lists = upkeep.check_lists(lists)
+        lists = partitioning.check_lists(lists)
         with self._writing() as version:
-            super()._publish(upkeep.partitioned(version, lists))
+            super()._publish(partitioning.partitioned(version, lists))
 
     def _publish(self, version: DenseVersion) -> None:
         """Make a version current, first sketching its table if that is new, and updating its partition."""
@@ -603,12 +602,12 @@ class Index(Snapshot, IndexWriter[DenseVersion]):
         start = self._version.slots
         had_rows = start > 0
         moved = version.table is not self._version.table or not had_rows
-        current = upkeep.after_write(_sketched(version) if moved else version, start)
+        current = partitioning.after_write(_sketched(version) if moved else version, start)
         super()._publish(current)
         if moved and had_rows and current.lacks_sketches:  # the old table's release may have freed enough memory
             with suppress(MemoryError), version.backend.guard():
                 self._version = current = version  # releases the partial sketches
-                super()._publish(upkeep.after_write(_sketched(version), start))
+                super()._publish(partitioning.after_write(_sketched(version), start))
 
 
 def _sketched(version: DenseVersion) -> DenseVersion:

@@ -18,7 +18,7 @@ from sluicedb.core.ranking import FlatHits, score_keys, without_self
 from sluicedb.core.results import Hits, Pairs, worst_score
 from sluicedb.core.sizes import cdiv, slices
 from sluicedb.core.vectors import QueryBatch, check_queries
-from sluicedb.dense.partition import search as probing
+from sluicedb.dense import approximate
 from sluicedb.dense.planner import Measurement
 from sluicedb.dense.search import sample_queries
 from sluicedb.dense.version import DenseVersion
@@ -122,7 +122,7 @@ def pair_pieces(
     """Iterate over pieces of pairs, each with the share of the work done. Bad arguments raise at once."""
     with version.backend.guard():
         (allowed, eligible), min_similarity = version.eligible(exclude, only), similarity_threshold(version, threshold)
-        if eligible and probing.plan(version, eligible, PAIR_DEPTHS[0], recall):
+        if eligible and approximate.plan(version, eligible, PAIR_DEPTHS[0], recall):
             return with_guard(version, _probed_pair_pieces(version, min_similarity, allowed, recall))
         return with_guard(version, _pair_pieces(version, min_similarity, allowed, version.slots_in(allowed)))
 
@@ -146,15 +146,17 @@ def _probed_pair_pieces(
     version: DenseVersion, min_similarity: float, allowed: Array | None, recall: float | None
 ) -> Iterator[tuple[Pairs, float]]:
     """Probe for each slot's best few rows. If all reach the threshold, look deeper, and in the end search exactly."""
-    backend, table, slots = version.backend, version.table, probing.slots_by_list(version, allowed)
+    backend, table, slots = version.backend, version.table, approximate.slots_by_list(version, allowed)
     sign, count = -1 if table.spec.metric == "l2" else 1, len(slots)
     for part in _query_slices(version, count):
         waiting, done = slots[part], part.stop / count
         for depth in PAIR_DEPTHS:
             floors, shape = backend.put(np.full(len(waiting), min_similarity, np.float32)), (len(waiting), depth)
-            if not (len(waiting) and probing.plan(version, count, depth, recall)):
+            if not (len(waiting) and approximate.plan(version, count, depth, recall)):
                 break
-            found = probing.nearest_at_recall(version, allowed, count, table.vectors[waiting], shape, recall, floors)
+            found = approximate.nearest_at_recall(
+                version, allowed, count, table.vectors[waiting], shape, recall, floors
+            )
             scores, ids = found
             hit = (ids >= 0) & (sign * scores >= min_similarity)
             queries, places = backend.xp.where(hit & ~hit[:, -1:])
@@ -187,13 +189,13 @@ def knn_graph(version: DenseVersion, k: int, recall: float | None = None) -> Hit
     # A thread copies each piece into the result, and takes the page faults of doing so, while the next is searched.
     with backend.guard(), progress("Finding neighbours", version.live) as advance, ThreadPoolExecutor(1) as copier:
         allowed, live, xp, copied = version.live_mask, version.live, backend.xp, copier.submit(lambda: None)
-        probed = k and probing.plan(version, live, k + 1, recall)
-        slots = probing.slots_by_list(version, allowed) if probed else version.slots_in(allowed)
+        probed = k and approximate.plan(version, live, k + 1, recall)
+        slots = approximate.slots_by_list(version, allowed) if probed else version.slots_in(allowed)
         for part in _query_slices(
             version, version.live if k else 0, max(1, min(4 * PIECE_QUERIES, PIECE_HITS // (k + 1)))
         ):
             rows, queries = table.rows[slots[part]], table.vectors[slots[part]]
-            found = probing.nearest_at_recall(version, allowed, live, queries, (len(rows), k + 1), recall)
+            found = approximate.nearest_at_recall(version, allowed, live, queries, (len(rows), k + 1), recall)
             others = without_self(*found, rows, xp)
             copied.result()
             copied = copier.submit(copy_out, *map(to_numpy, (rows, *others)))

@@ -20,17 +20,17 @@ from sluicedb.core.types import (
     PathLike,
 )
 from sluicedb.core.vectors import BadRow, VectorSpec
-from sluicedb.dense.partition import upkeep
-from sluicedb.dense.partition.calibration import Calibration
-from sluicedb.dense.partition.state import Partition
+from sluicedb.dense import partitioning
 from sluicedb.dense.version import DenseVersion
+from sluicedb.partition.calibration import Calibration
+from sluicedb.partition.state import Partition
 
 FORMAT = FileFormat(b"SLUICEDX", 2, "index")
 
 
 def save(version: DenseVersion, path: PathLike) -> None:
     """Write a version's live rows to `path`."""
-    table, partition, stored = version.table, version.partition, upkeep.to_store(version)
+    table, partition, stored = version.table, version.partition, partitioning.to_store(version)
     header: dict[str, Any] = {**table.spec._asdict(), "rows": version.live, "row_count": version.row_count}
     if partition:
         header["partition"] = {"asked_lists": partition.asked_lists, "writes_left": partition.writes_left}
@@ -64,16 +64,18 @@ def load(backend: Backend, path: PathLike, vectors_on: str) -> DenseVersion:
         if not version.in_order and not np.diff(np.sort(to_numpy(version.table.rows[:live]))).all():
             raise blocks.damaged("a row number is repeated")
         if partition and partition.calibration:
-            return upkeep.from_store(version, partition, _read_lists(blocks, spec, live, partition.calibration))
+            return partitioning.from_store(version, partition, _read_lists(blocks, spec, live, partition.calibration))
     return replace(version, partition=partition)
 
 
-def _read_lists(blocks: BlockReader, spec: VectorSpec, rows: int, calibration: Calibration) -> upkeep.StoredPartition:
+def _read_lists(
+    blocks: BlockReader, spec: VectorSpec, rows: int, calibration: Calibration
+) -> partitioning.StoredPartition:
     centroids, lengths, labels = blocks.read(), blocks.read(), blocks.read()
     lists = len(lengths) // 4
     if (len(centroids), len(lengths), len(labels)) == (4 * lists * spec.dim, 4 * lists, 2 * rows):
         floats = centroids.view(np.float32).reshape(lists, spec.dim), lengths.view(np.float32)
-        stored = upkeep.StoredPartition(*floats, labels.view(np.int16), calibration)
+        stored = partitioning.StoredPartition(*floats, labels.view(np.int16), calibration)
         if stored.is_valid():
             return stored
     raise blocks.damaged("its partition does not match its rows")
@@ -87,7 +89,7 @@ def read_header(blocks: BlockReader) -> tuple[VectorSpec, int, int, Partition | 
         partition = None
         if entry := header.get("partition"):
             measured = Calibration.checked(**entry["calibration"]) if entry["calibration"] else None
-            asked, left = upkeep.check_lists(entry["asked_lists"]), operator.index(entry["writes_left"])
+            asked, left = partitioning.check_lists(entry["asked_lists"]), operator.index(entry["writes_left"])
             partition = Partition(asked, left, calibration=measured)
     if not 0 <= live <= row_count <= checks.MAX_ROWS or live * spec.row_bytes > blocks.left:
         raise blocks.damaged(f"it is too short for {live} rows, so it may be truncated")

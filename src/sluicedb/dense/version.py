@@ -24,10 +24,10 @@ from sluicedb.core.sizes import slices
 from sluicedb.core.vectors import BadRow, VectorSpec, chunks
 from sluicedb.core.versioned import lazy
 from sluicedb.dense import placement
-from sluicedb.dense.partition.state import Partition
 from sluicedb.dense.placement import HEADROOM
 from sluicedb.dense.planner import Planner
 from sluicedb.dense.sketches import add_sketches, fill_sketches, wanted_tiers
+from sluicedb.partition.state import Partition
 
 # Unlike a GPU's, the CPU's kernels are the same at every width. This one reaches each vector loop and its remainder.
 CPU_CHECK_DIM, CPU_CHECK_PLANES = 293, (1, 2, 5)
@@ -47,7 +47,7 @@ class DenseVersion:
     in_order: bool = True  # slot i holds row i
     vectors_on: str = "auto"  # as asked for; the table says where they are
     process: int = field(default_factory=os.getpid)  # the one that made the table
-    partition: Partition | None = None  # `partition.upkeep` brings it up to date after each write
+    partition: Partition | None = None  # `partitioning` brings it up to date after each write
 
     @classmethod
     def new(cls, backend: Backend, spec: VectorSpec, capacity: int = 0, vectors_on: str = "auto") -> Self:

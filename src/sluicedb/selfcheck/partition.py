@@ -7,18 +7,18 @@ import numpy as np
 
 from sluicedb import reference
 from sluicedb.backends.protocols.backend import Backend, SearchJob
-from sluicedb.backends.protocols.partition import PAGE_ROWS, Probing
+from sluicedb.backends.protocols.partition import PAGE_ROWS, FirstRound, Probing
 from sluicedb.core import bounds
 from sluicedb.core.arrays import Array, to_numpy
 from sluicedb.core.results import Hits, worst_score
 from sluicedb.core.vectors import VectorSpec
 from sluicedb.dense.index import version_of
-from sluicedb.dense.partition.clusters import Clusters, kernels_for
-from sluicedb.dense.partition.lists import Lists, copy_sketch
+from sluicedb.partition.clusters import Clusters, kernels_for
+from sluicedb.partition.lists import Lists, copy_sketch
 from sluicedb.selfcheck.dense import QUICK_ROWS, DenseChecks, SearchCase
 from sluicedb.selfcheck.pca import PcaChecks
 
-LISTS, UNSORTED = 70, 37
+LISTS, UNSORTED, FIRST_ROWS = 70, 37, 100
 MARGIN = 0.05
 SEARCHES: tuple[SearchCase, ...] = ((1, 10, 1.0), (40, 3, 0.5), (400, 10, 0.9))  # these reach every tile of a GPU
 
@@ -50,10 +50,9 @@ class ProbeChecks:
         """A row must join its best list, and the lists' scores must follow the centroids' similarities."""
         clusters, metric, rows = self.lists.clusters, self.dense.index.metric, self.dense.vectors[:LISTS]
         kernels, sizes = kernels_for(self.backend), self.lists.sizes
+        first = FirstRound(sizes, FIRST_ROWS, sizes, FIRST_ROWS)
         with self.backend.guard():
-            filed, asked = (
-                kernels.route(router, rows, sizes, 100) for router in (clusters.for_rows, clusters.for_queries)
-            )
+            filed, asked = (kernels.route(router, rows, first) for router in (clusters.for_rows, clusters.for_queries))
         if (to_numpy(filed.scores).argmax(1) != self.assigned[:LISTS]).any():
             return "a row was not assigned to its best list"
         scores, levels, units = map(to_numpy, asked)
@@ -63,7 +62,7 @@ class ProbeChecks:
         if np.median(np.ptp(scores * units[:, None] - true, axis=1) / (np.ptp(true, axis=1) + 1e-30)) > 0.25:
             return "the lists' scores are far from their centroids' similarities"
         reached, above = ((compare(scores, levels[:, None]) * to_numpy(sizes)).sum(1) for compare in (ge, gt))
-        return "" if ((reached >= 100) & (above < 100)).all() else "a first round has the wrong lists"
+        return "" if ((reached >= FIRST_ROWS) & (above < FIRST_ROWS)).all() else "a first round has the wrong lists"
 
     def probing(self, searches: Iterable[SearchCase], margin: float = MARGIN, floors: Array = None) -> str:
         """The hits must equal the reference's among the lists that each query should probe, bit for bit."""
@@ -76,7 +75,8 @@ class ProbeChecks:
                     floors if floors is None else backend.put(floors),
                 )
                 radius = float(self.version.table.norms[:slots].max())
-                probing = Probing(lists.eligible_sizes(allowed), 100, margin, radius, 0.5, lowest)
+                first = FirstRound(lists.eligible_sizes(allowed), FIRST_ROWS, lists.sizes, int(FIRST_ROWS / share))
+                probing = Probing(first, margin, radius, 0.5, lowest)
                 job, router = SearchJob(slots, int(only.sum()), batch, k), lists.clusters.for_queries
                 scores, ids, short = kernels_for(backend).probe(
                     router, lists.ordered, probing, allowed, queries, job, k
@@ -90,7 +90,7 @@ class ProbeChecks:
     def _expected(self, probing: Probing, only: Array, batch: int, k: int) -> tuple[Hits, list[int]]:
         """The hits by the rule in `protocols.partition`, and the queries whose first round finds too few."""
         dense, metric, router = self.dense, self.dense.index.metric, self.lists.clusters.for_queries
-        routing = kernels_for(self.backend).route(router, dense.queries[:batch], probing.sizes, probing.first_rows)
+        routing = kernels_for(self.backend).route(router, dense.queries[:batch], probing.first)
         scores, levels, units = map(to_numpy, routing)
         by_row = np.column_stack([scores[:, to_numpy(self.lists.labels)], np.full((batch, UNSORTED), np.inf)])
         floors = np.full(batch, -np.inf) if probing.floors is None else to_numpy(probing.floors)

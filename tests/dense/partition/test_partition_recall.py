@@ -15,7 +15,8 @@ METRICS = ["cosine", "dot", "l2"]
 def assert_reaches(index, queries, k, recall, **options):
     exact, found = index.search(queries, k, **options), index.search(queries, k, recall=recall, **options)
     assert (found.ids >= 0).all()
-    assert (got := recall_of(found.ids, exact.ids)) >= recall - 0.01
+    got = recall_of(found.ids, exact.ids)
+    assert got >= recall - 0.01
     return got
 
 

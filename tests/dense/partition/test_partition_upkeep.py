@@ -9,10 +9,10 @@ from partition_fixtures import WIDTH, partitioned, recall_of, topics
 
 from sluicedb import FormatError, Index
 from sluicedb.core.files.container import loading, saving
-from sluicedb.dense.partition import upkeep
-from sluicedb.dense.partition.clusters import Clusters
-from sluicedb.dense.partition.lists import Lists
+from sluicedb.dense import partitioning
 from sluicedb.dense.storage import FORMAT
+from sluicedb.partition.clusters import Clusters
+from sluicedb.partition.lists import Lists
 
 pytestmark = [pytest.mark.compiled, pytest.mark.usefixtures("probing")]
 FORMAT_2 = Path(__file__).parents[2] / "data" / "format-2.sluice"
@@ -115,7 +115,7 @@ def test_a_saved_partition_is_loaded_without_clustering(rng, device, tmp_path, m
 def test_a_partition_without_lists_is_saved_too(rng, device, tmp_path):
     partitioned(topics(rng, 100), "l2", device, lists=9).save(tmp_path / "saved")
     loaded = Index.load(tmp_path / "saved", device)
-    loaded.add(topics(rng, upkeep.MIN_ROWS))
+    loaded.add(topics(rng, partitioning.MIN_ROWS))
     assert len(loaded._version.partition.lists.sizes) == 9
 
 

@@ -3,7 +3,7 @@
 A search *probes* some of a partition's lists, and returns the exact best k of their eligible rows. It takes two rounds:
 
 1. Each list gets a *score*, which is the 8-bit screen's estimate of the query's similarity to its centroid. The first
-   round probes the best lists, down to the *level* of score at which they hold `Probing.first_rows` eligible rows.
+   round probes the best lists, down to the *level* of score at which they hold enough eligible rows.
 2. The second goes on down to `bounds.lowest_probed`, which is lower the further away the k-th best row so far is.
 
 The lists that a query probes depend on nothing but itself, so a backend must give it the same scores in any batch.
@@ -21,7 +21,7 @@ PAGE_ROWS = 1024  # a longer list is screened in several pages
 
 
 class Router(NamedTuple):
-    """Centroids, as the first `lists` rows of a table. Its 8-bit sketch has no errors, so a bound is an estimate."""
+    """Centroids, as the first `lists` rows of a table. Only its 8-bit sketch is read, which has no errors."""
 
     table: Table
     lists: int
@@ -63,11 +63,19 @@ class OrderedSketch:
     first_pages: Array
 
 
+class FirstRound(NamedTuple):
+    """What sets a query's level. If `all_rows` is not `rows`, there is a filter, and `bounds.opposed_level` applies."""
+
+    sizes: Array  # float32 [lists], about how many eligible rows each list has
+    rows: int  # how many of those are enough
+    all_sizes: Array  # the same, with the rows that are not eligible
+    all_rows: int
+
+
 class Probing(NamedTuple):
     """How far one search goes."""
 
-    sizes: Array  # float32 [lists], about how many eligible rows each list has
-    first_rows: int
+    first: FirstRound
     margin: float  # this and the next are as in `bounds.lowest_probed`
     radius: float
     share: float  # of the rows, that a query is expected to read. It affects only speed
@@ -82,7 +90,7 @@ class PartitionKernels(Protocol):
     def nearest_lists(self, router: Router, rows: Array) -> Array:
         """The list with the highest score for each of some valid rows, as int16."""
 
-    def route(self, router: Router, queries: Array, sizes: Array, first_rows: int) -> Routing:
+    def route(self, router: Router, queries: Array, first: FirstRound) -> Routing:
         """What `probe` would work out first for some valid queries."""
 
     def copy_codes(self, source: Array, target: Array, slots: Array, start: int) -> None:

@@ -25,7 +25,7 @@ from sluicedb.backends.cpu.partition.routing import Members, Routes, enlist_seco
 from sluicedb.backends.cpu.runtime import isa, scratch
 from sluicedb.backends.cpu.selection.heap import UNFILLED
 from sluicedb.backends.protocols.backend import PLANE, Backend, SearchJob
-from sluicedb.backends.protocols.partition import OrderedSketch, Probing, Router, Routing
+from sluicedb.backends.protocols.partition import FirstRound, OrderedSketch, Probing, Router, Routing
 from sluicedb.core import bounds
 from sluicedb.core.arrays import Array
 from sluicedb.core.bounds import Tier
@@ -52,14 +52,13 @@ class Kernels:
         pass
 
     def nearest_lists(self, router: Router, rows: Array) -> Array:
-        routes = _new_routes(router, 0, np.ones(router.lists, FLOAT32), 0)._replace(
-            labels=np.empty(len(rows), np.int16)
-        )
+        ones, labels = np.ones(router.lists, FLOAT32), np.empty(len(rows), np.int16)
+        routes = _new_routes(router, 0, FirstRound(ones, 0, ones, 0))._replace(labels=labels)
         _route(router, as_float32(rows), routes, NO_MEMBERS)
         return routes.labels
 
-    def route(self, router: Router, queries: Array, sizes: Array, first_rows: int) -> Routing:
-        routes = _new_routes(router, len(queries), sizes, first_rows)
+    def route(self, router: Router, queries: Array, first: FirstRound) -> Routing:
+        routes = _new_routes(router, len(queries), first)
         _route(router, as_float32(queries), routes, NO_MEMBERS)
         return Routing(routes.scores[:, : router.lists], routes.levels, routes.units)
 
@@ -99,7 +98,7 @@ def _probe_pass(
         terms["min_similarity"] = probing.floors
         with np.errstate(all="ignore"):
             queries.thresholds[:] = bounds.screen_threshold(terms["min_similarity"], terms["unit"], terms["offset"])
-    routes, pages = _new_routes(router, batch, probing.sizes, probing.first_rows), np.empty_like(ordered.pages[:, 0])
+    routes, pages = _new_routes(router, batch, probing.first), np.empty_like(ordered.pages[:, 0])
     members = Members(np.empty((lists + 1, batch), np.int16), np.zeros(lists + 2, INT64), pages, ordered.first_pages)
     heaps[:, :k] = UNFILLED
     output = ScanOutput(k, heaps, np.zeros(batch * APART, INT64))
@@ -108,16 +107,16 @@ def _probe_pass(
     row_ns = screen.row_bytes / (costs.STREAM_BYTES_PER_NS if batch < QUERY_BLOCK else isa.BYTE_PRODUCTS_PER_NS)
     with scratch.borrow(_new_page_buffers, queries.codes.shape[1]) as own:
         _route(router, given, routes, members)
-        threads.run_parallel(scan_pages, scanning, batch * (probing.first_rows * row_ns + 2000 * k), own=own)
+        threads.run_parallel(scan_pages, scanning, batch * (probing.first.all_rows * row_ns + 2000 * k), own=own)
         members.counts[:] = 0
         enlisting = tuple(routes), queries.terms, heaps, screen.parameters[0], probing.margin, probing.radius
         threads.run_parallel(enlist_second_round, (*enlisting, tuple(members)), batch * lists)
         threads.run_parallel(scan_pages, scanning, batch * probing.share * positions.length * row_ns, own=own)
 
 
-def _new_routes(router: Router, batch: int, sizes: Array, first_rows: int) -> Routes:
+def _new_routes(router: Router, batch: int, first: FirstRound) -> Routes:
     scores = np.empty((batch, cdiv(router.lists, TILE_ROWS) * TILE_ROWS), FLOAT32)
-    return Routes(scores, np.empty(batch, FLOAT32), np.empty(batch), sizes, first_rows, NO_LABELS)
+    return Routes(scores, np.empty(batch, FLOAT32), np.empty(batch), tuple(first), NO_LABELS)
 
 
 def _route(router: Router, given: Array, routes: Routes, members: Members) -> None:

@@ -26,8 +26,7 @@ class Routes(NamedTuple):
     scores: Array  # float32 [batch, lists rounded up to whole tiles]
     levels: Array
     units: Array
-    sizes: Array  # these two are as in `Probing`
-    first_rows: int
+    first: Fields  # of a `FirstRound`
     labels: Array  # int16 [batch], each query's best list, or empty
 
 
@@ -119,7 +118,8 @@ def route(
     """
     parameters, sketch, out = SketchParameters(*parameter_fields), SketchView(*sketch_fields), Routes(*route_fields)
     members, queries, products = Members(*member_fields), PreparedQueries(*own[0]), new_products()
-    lists, bad = len(out.sizes), 0
+    sizes, rows, all_sizes, all_rows = out.first
+    lists, bad = len(sizes), 0
     if with_amx:
         amx.configure()
     for first in claims(cursor, len(given), QUERY_BLOCK):
@@ -142,9 +142,12 @@ def route(
             for j in range(lists, len(row)):
                 row[j] = np.nan
             if len(out.labels):
-                out.labels[q] = _best_list(row, out.sizes)
+                out.labels[q] = _best_list(row, sizes)
                 continue
-            out.levels[q], out.units[q] = _level(row, out.sizes, out.first_rows), queries.terms[i].unit
+            out.levels[q], out.units[q] = _level(row, sizes, rows), queries.terms[i].unit
+            if all_rows != rows:
+                unfiltered = np.float64(_level(row, all_sizes, all_rows))
+                out.levels[q] = formulas.opposed_level(np.float64(out.levels[q]), unfiltered)
             if len(members.queries):
                 _enlist(members, row, out.levels[q], np.float32(np.inf), q)
                 _add_member(members, lists, q)

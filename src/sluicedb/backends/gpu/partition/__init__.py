@@ -19,7 +19,7 @@ from sluicedb.backends.gpu.partition.pipeline import ProbePass, ProbeSearch
 from sluicedb.backends.gpu.runtime.launch import current_stream
 from sluicedb.backends.gpu.runtime.transfer import as_float32
 from sluicedb.backends.protocols.backend import SearchJob, round_up
-from sluicedb.backends.protocols.partition import OrderedSketch, Probing, Router, Routing
+from sluicedb.backends.protocols.partition import FirstRound, OrderedSketch, Probing, Router, Routing
 from sluicedb.core.arrays import Array
 from sluicedb.core.sizes import cdiv, slices
 
@@ -42,8 +42,8 @@ class Kernels:
             labels[part] = scores.argmax(1)
         return labels
 
-    def route(self, router: Router, queries: Array, sizes: Array, first_rows: int) -> Routing:
-        stream, probing, parts = current_stream(self._backend.device), Probing(sizes, first_rows, 0, 0, 0, None), []
+    def route(self, router: Router, queries: Array, first: FirstRound) -> Routing:
+        stream, probing, parts = current_stream(self._backend.device), Probing(first, 0, 0, 0, None), []
         for _, run, memory, _, scores in self._passes(router, queries, self._layout(router, len(queries))):
             *ordered, units = run.routing(stream, memory, scores, probing)
             parts.append([*((bits ^ (bits >> 31 & 0x7FFFFFFF)).view(torch.float32) for bits in ordered), units.clone()])

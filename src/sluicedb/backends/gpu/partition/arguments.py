@@ -22,7 +22,9 @@ class Routes(NamedTuple):
     lists: Int
     terms: F64  # the `QueryState.terms` of the queries as they were prepared for the router
     sizes: F32
-    first_rows: Int
+    rows: Long
+    all_sizes: F32
+    all_rows: Long
     margin: Real
     radius: Real
 

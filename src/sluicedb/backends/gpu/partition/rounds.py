@@ -40,14 +40,14 @@ HIGHEST = tl.constexpr(2**31 - 1)
 
 
 @device_function
-def _level(routes: Routes, scores: Tile, BLOCK: tl.constexpr) -> Tile:
-    """The highest score that lists with `first_rows` in all reach, or -inf. Each step takes the next lower score."""
+def _level(scores: Tile, lists: Tile, sizes: Tile, rows: Tile, BLOCK: tl.constexpr) -> Tile:
+    """The highest score that lists with so many `rows` in all reach, or -inf. Each step takes the next lower score."""
     level, lower, total = tl.full((), HIGHEST, tl.int32), tl.full((), HIGHEST, tl.int32), tl.zeros((), tl.float32)
-    while (total < routes.first_rows) & (level > LOWEST_BOUND):
+    while (total < rows) & (level > LOWEST_BOUND):
         level, below, reached = lower, tl.full((BLOCK,), LOWEST_BOUND, tl.int32), tl.zeros((BLOCK,), tl.float32)
-        for first in range(0, routes.lists, BLOCK):
+        for first in range(0, lists, BLOCK):
             at = first + tl.arange(0, BLOCK)
-            score, size = tl.load(scores + at, at < routes.lists, 0), tl.load(routes.sizes + at, at < routes.lists, 0.0)
+            score, size = tl.load(scores + at, at < lists, 0), tl.load(sizes + at, at < lists, 0.0)
             below = tl.where((score < level) & (size > 0), tl.maximum(below, score), below)
             reached += tl.where(score >= level, size, 0.0)
         lower, total = tl.max(below), tl.sum(reached)
@@ -83,7 +83,12 @@ def start(
     q = tl.program_id(0).to(tl.int64)
     if tl.load(queries.counts + q * FIELDS + fields.BAD) != 0:
         return
-    level = _level(routes, routes.scores + q * routes.stride, BLOCK)
+    scores = routes.scores + q * routes.stride
+    level = _level(scores, routes.lists, routes.sizes, routes.rows, BLOCK)
+    if routes.all_rows != routes.rows:
+        unfiltered = keys.float_of(_level(scores, routes.lists, routes.all_sizes, routes.all_rows, BLOCK))
+        opposed = formulas.opposed_level(keys.float_of(level).to(tl.float64), unfiltered.to(tl.float64))
+        level = keys.ordered_int(opposed.to(tl.float32))
     tl.store(queries.counts + q * FIELDS + LEVEL, level)
     if members.capacity > 0:
         _enlist(routes, members, q, level, HIGHEST, BLOCK)

@@ -4,10 +4,10 @@ from sluicedb.backends.protocols.backend import SearchJob
 from sluicedb.backends.protocols.partition import Probing
 from sluicedb.core.arrays import Array, like
 from sluicedb.core.results import worst_score
-from sluicedb.dense.partition.calibration import USUAL_K
-from sluicedb.dense.partition.clusters import kernels_for
 from sluicedb.dense.search import nearest
 from sluicedb.dense.version import DenseVersion
+from sluicedb.partition.calibration import USUAL_K
+from sluicedb.partition.clusters import kernels_for
 
 MAX_K = 1024  # a search for more hits is exact
 SHARE_GROWTH = 0.3  # the share of the rows that is read grows with this power of k
@@ -46,7 +46,8 @@ def nearest_at_recall(
         return nearest(version, allowed, eligible, queries, shape)
     (margin, share), lists = planned, partition.lists
     sizes = version.live_list_sizes if allowed is version.live_mask else lists.eligible_sizes(allowed)
-    probing = Probing(sizes, lists.first_rows(job.k), margin, partition.calibration.radius, share, floors)
+    first = lists.first_round(sizes, job.k, job.slots / eligible)
+    probing = Probing(first, margin, partition.calibration.radius, share, floors)
     router, kernels = lists.clusters.for_queries, kernels_for(version.backend)
     scores, ids, short = kernels.probe(router, lists.ordered, probing, allowed, queries, job, shape[-1])
     if job.k < shape[-1]:

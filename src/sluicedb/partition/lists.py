@@ -7,17 +7,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sluicedb.backends.protocols.backend import ALIGN, PLANE, Backend, PcaSketch, Table
-from sluicedb.backends.protocols.partition import PAGE_ROWS, OrderedSketch
+from sluicedb.backends.protocols.partition import PAGE_ROWS, FirstRound, OrderedSketch
 from sluicedb.core.arrays import Array, to_numpy
 from sluicedb.core.bounds import Tier
 from sluicedb.core.errors import OutOfMemoryError
 from sluicedb.core.sizes import cdiv, slices
-from sluicedb.dense.partition.clusters import Clusters, kernels_for
-from sluicedb.dense.pca import TIER_TAILS
-from sluicedb.dense.placement import scratch_bytes
+from sluicedb.partition.clusters import Clusters, kernels_for
 
 UNSORTED_SHARE, MIN_UNSORTED = 1 / 64, 256  # the unsorted list has room for this share of the rows, and these besides
 SAMPLED = 16  # rows of each list, from which its share of eligible rows is estimated
+TAILS = (0.15, 0.07)  # the narrowest PCA tiers that leave at most these shares of a squared norm are copied
 FIRST_LISTS, FIRST_ROWS, FIRST_ROWS_PER_HIT = 4, 2048, 16
 
 
@@ -73,6 +72,11 @@ class Lists:
         """How many eligible rows the first round of a search reads."""
         return max(FIRST_ROWS, FIRST_LISTS * len(self.labels) // len(self.sizes)) + FIRST_ROWS_PER_HIT * k
 
+    def first_round(self, sizes: Array, k: int, thinning: float) -> FirstRound:
+        """That of a search with these `eligible_sizes`, for which one slot in `thinning` is eligible."""
+        rows = self.first_rows(k)
+        return FirstRound(sizes, rows, self.sizes, int(rows * thinning))
+
     def eligible_sizes(self, allowed: Array | None) -> Array:
         """An estimate of how many slots of each list a mask allows, in far less time than it takes to count them."""
         if allowed is None:
@@ -105,11 +109,11 @@ def _empty_copy(backend: Backend, table: Table, capacity: int) -> tuple[Table, t
     A probed list holds most of a query's near rows, so a loose screen would pass about as many as in an exact search,
     and save far less. The copy has the PCA tiers that leave a small tail or, without those, the 8-bit sketch.
     """
-    spare = scratch_bytes(backend, table)
+    spare = backend.scratch_bytes
     if table.pca:
         basis = table.pca.basis
         shares, widest = basis.tail_shares, max(basis.planes)
-        tiers = {min((tier for tier in shares if shares[tier] <= tail), default=widest) for tail in TIER_TAILS[1:]}
+        tiers = {min((tier for tier in shares if shares[tier] <= tail), default=widest) for tail in TAILS}
         codes = backend.empty((basis.planes[max(tiers)], capacity, PLANE), "int8", spare)
         copy = PcaSketch(basis, codes, backend.empty((capacity,), "uint8"))
         return replace(table, pca=copy, sketches={}, bias=None), tuple(sorted(tiers))

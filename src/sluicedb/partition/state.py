@@ -4,9 +4,9 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from sluicedb.core.arrays import Array
-from sluicedb.dense.partition.calibration import Calibration
-from sluicedb.dense.partition.clusters import Clusters
-from sluicedb.dense.partition.lists import Lists
+from sluicedb.partition.calibration import Calibration
+from sluicedb.partition.clusters import Clusters
+from sluicedb.partition.lists import Lists
 
 
 @dataclass(frozen=True)

@@ -17,13 +17,13 @@ from sluicedb.core import checks
 from sluicedb.core.arrays import Array, to_numpy
 from sluicedb.core.errors import InputError
 from sluicedb.core.ranking import without_self
-from sluicedb.dense.partition import calibration
-from sluicedb.dense.partition.calibration import Calibration, Neighbours
-from sluicedb.dense.partition.clusters import TRAINING_ROWS, Clusters, default_lists
-from sluicedb.dense.partition.lists import FIRST_ROWS, Lists, copy_sketch
-from sluicedb.dense.partition.state import Partition
 from sluicedb.dense.search import nearest
 from sluicedb.dense.version import DenseVersion
+from sluicedb.partition import calibration
+from sluicedb.partition.calibration import Calibration, Neighbours
+from sluicedb.partition.clusters import TRAINING_ROWS, Clusters, default_lists
+from sluicedb.partition.lists import FIRST_ROWS, Lists, copy_sketch
+from sluicedb.partition.state import Partition
 
 MIN_ROWS = 2 * FIRST_ROWS  # with fewer, the first round alone would read most of them
 STALE_SHARE = 1 / 4

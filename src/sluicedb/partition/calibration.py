@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 from sluicedb.backends.protocols.backend import Backend, Table
 from sluicedb.core import bounds
 from sluicedb.core.arrays import Array, to_numpy
-from sluicedb.dense.partition.clusters import kernels_for
-from sluicedb.dense.partition.lists import Lists
+from sluicedb.partition.clusters import kernels_for
+from sluicedb.partition.lists import Lists
 
 QUERIES = 1000
 DEPTHS = (1, 10, 100)  # the margin is the highest that any of these k needs
@@ -69,7 +69,7 @@ def calibrate(backend: Backend, table: Table, lists: Lists, allowed: Array | Non
     margins, depth = np.zeros(len(MISSES)), known.labels.shape[1]
     for wanted in DEPTHS:
         k, router = min(wanted, depth), lists.clusters.for_queries
-        routing = kernels_for(backend).route(router, known.queries, sizes, lists.first_rows(k))
+        routing = kernels_for(backend).route(router, known.queries, lists.first_round(sizes, k, 1))
         scores, levels, units = map(to_numpy, routing)
         gaps = levels[:, None].astype(np.float64) - np.take_along_axis(scores, known.labels.astype(np.int64), 1)
         kth_found = np.minimum(((gaps <= 0).cumsum(1) < k).sum(1), depth - 1)  # in the first round

@@ -2,22 +2,21 @@
 
 import functools
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from sluicedb import backends
-from sluicedb.backends.protocols.backend import Backend, Sketch, Table
+from sluicedb.backends.protocols.backend import ALIGN, Backend, Sketch, Table
 from sluicedb.backends.protocols.partition import MAX_LISTS, PartitionKernels, Router
 from sluicedb.clustering.kmeans import cluster
 from sluicedb.clustering.rows import float_rows
 from sluicedb.core.arrays import Array, to_numpy
 from sluicedb.core.bounds import Tier
 from sluicedb.core.progress import progress
-from sluicedb.core.sizes import slices
-from sluicedb.dense import placement
+from sluicedb.core.sizes import cdiv, slices
 
 MIN_LIST_ROWS = 256  # on average, by default. A shorter list is not read at the memory's full speed
 LISTS_PER_ROOT = 2.5  # by default, a large table has this times the square root of its rows
@@ -110,14 +109,15 @@ def _clustering_metric(table: Table) -> str:
 def _router(backend: Backend, table: Table, centroids: Array, metric: str) -> Router:
     """Sketch float32 centroids about a table's centre."""
     lists, spec = len(centroids), table.spec._replace(metric=metric, dtype="float32")
-    rows = placement.allocate(backend, spec, lists, "device")
-    rows.vectors[:lists] = centroids
+    capacity = cdiv(lists, ALIGN) * ALIGN
+    vectors, numbers = backend.empty((capacity, spec.dim), "float32"), backend.empty((capacity,), "int32")
+    vectors[:lists] = centroids
     if metric == "cosine":  # which has no place for a zero vector
-        rows.vectors[:lists, 0] += ~rows.vectors[:lists].any(1)
-    bias, scale, error = (backend.empty((len(rows.rows),), "float32") for _ in range(3))
-    codes = backend.empty(backend.code_shape(len(rows.rows), spec.dim, Tier.INT8), "int8")
+        vectors[:lists, 0] += ~vectors[:lists].any(1)
+    bias, scale, error = (backend.empty((capacity,), "float32") for _ in range(3))
+    codes = backend.empty(backend.code_shape(capacity, spec.dim, Tier.INT8), "int8")
     bias[:], scale[:], sketches = 0, 0, {Tier.INT8: Sketch(codes, scale, error, 1.0)}
-    rows = replace(rows, centre=table.centre, centre_norm=table.centre_norm, bias=bias, sketches=sketches)
+    rows = Table(spec, vectors, error, numbers, numbers, table.centre, table.centre_norm, bias, sketches)
     backend.sketch(rows, Tier.INT8, 0, lists)
     error[:] = 0
     return Router(rows, lists)
