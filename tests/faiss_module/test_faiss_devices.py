@@ -10,7 +10,7 @@ from helpers import compiled, expected, gaussian, on_host
 
 import sluicedb.faiss as faiss
 
-KINDS = ["IDMap2,Flat", "IVF6,PQ10x5", compiled("Flat"), compiled("PQ7x4"), compiled("IDMap,IVF6,Flat")]
+KINDS = ["IDMap2,Flat", "IVF6,PQ10x5", *map(compiled, ["Flat", "PQ7x4", "IDMap,IVF6,Flat", "RR,IVF6,SQ8", "SQbf16"])]
 
 
 @pytest.fixture(autouse=True)
@@ -108,7 +108,7 @@ def test_all_gpus(rng):
     rows = gaussian(rng, 100)
     index = filled(faiss, "Flat", rows)
     moved = faiss.index_cpu_to_all_gpus(index)
-    assert faiss.get_num_gpus() >= 1 and moved.device == "cuda:0" and isinstance(moved, faiss.GpuIndexFlat)
+    assert faiss.get_num_gpus() >= 1 and moved.device == "cuda:0" and isinstance(moved, faiss.GpuIndex)
     assert_equal(moved.search(rows, 3), faiss.knn_gpu(None, rows, rows, 3))
 
 

@@ -22,8 +22,8 @@ MISTAKES = {
     ],
     FileNotFoundError: [lambda flat: faiss.read_index("missing.faiss")],
     NotImplementedError: [
-        lambda flat: faiss.IndexHNSWFlat(4, 32),
-        lambda flat: faiss.deserialize_index(b"IHNf"),
+        lambda flat: faiss.IndexNSGFlat(4, 32),
+        lambda flat: faiss.deserialize_index(b"INSf"),
         lambda flat: faiss.IDSelector().is_member(0),
         lambda flat: faiss.IOReader().read_bytes(1),
     ],

@@ -14,19 +14,27 @@ from helpers import gaussian, in_forked_child
 
 import sluicedb
 import sluicedb.faiss as faiss
+from sluicedb.faiss import kinds
 from sluicedb.faiss.storage.stores import FlatStore
 
 CAP = 2**28  # bytes of address space for the reader, beyond what the process has; the files are about 1,000 long
 TRIALS = 400
 COUNTS = [0, 1, 2, 255, 2**16, 2**24, 2**27, 2**31 - 1, 2**31, 2**32, 2**40, 2**61, 2**62, 2**63 - 1, 2**63, 2**64 - 1]
-TAGS = [b"IxF2", b"IxFI", b"IxFl", b"IxMp", b"IxM2", b"IxPq", b"IwFl", b"IwPQ", b"ilar", b"il00", b"full", b"sprs"]
+TAGS = [*kinds.READERS, b"ilar", b"ilbl", b"il00", b"full", b"sprs", b"Pcam", b"PcAm", b"LTra", b"VCnt", b"VNrm"]
 SMALL = ["Flat", "IDMap2,Flat", "PQ2x3", "IVF3,Flat", "IVF16,Flat", "IVF3,PQ2x3", "IDMap,IVF3,PQ2x3", "untrained"]
+MORE = [
+    "SQ6", "SQfp16", "IVF3,SQ4", "IVF3,SQbf16", "PQ2x4fs", "IVF3,PQ2x4fsr", "IDMap,IVF3,Flat,Refine(SQ8)",
+    "Pad6,PCA4,L2norm,RR,IDMap,Flat", "HNSW4", "HNSW4 by Faiss", "IVF3_HNSW4,Flat by Faiss",
+]  # fmt: skip
 
 
 def small_file(description, rng):
     if description == "untrained":
         return faiss.serialize_index(faiss.index_factory(4, "IVF3,PQ2x3")).tobytes()
     rows = gaussian(rng, 20, 4)
+    if description.endswith("by Faiss"):  # with a graph
+        theirs = pytest.importorskip("faiss")
+        return theirs.serialize_index(filled(theirs, description.split()[0], rows)).tobytes()
     index = filled(faiss, description, rows)
     if description == "IVF16,Flat":  # few lists in use, ids of its own, and a table of them
         index.set_direct_map_type(faiss.DirectMap.Hashtable)
@@ -77,13 +85,17 @@ def accepted(data):
     assert (again.ntotal, again.is_trained) == (index.ntotal, index.is_trained)
     if index.is_trained:
         query = np.ones((1, index.d), np.float32)
-        scores = index.search(query, 3)[0]
+        try:
+            scores = index.search(query, 3)[0]
+        except ValueError as error:  # a damaged matrix may take the query past the longest that is allowed
+            assert b"IxPT" in data and "norm" in str(error)
+            return True
         assert np.isfinite(scores).all()
         np.testing.assert_array_equal(again.search(query, 3)[0], scores)
     return True
 
 
-@pytest.mark.parametrize("description", SMALL)
+@pytest.mark.parametrize("description", SMALL + [pytest.param(each, marks=pytest.mark.slow) for each in MORE])
 def test_a_damaged_file_is_refused_or_works_within_a_memory_cap(description, rng):
     resource = pytest.importorskip("resource")
     data = small_file(description, rng)

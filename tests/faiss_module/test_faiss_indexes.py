@@ -11,6 +11,7 @@ from faiss_kit import FLOAT32_MAX, D, assert_equal, filled
 from helpers import expected, gaussian, in_forked_child
 
 import sluicedb.faiss as faiss
+from sluicedb.faiss.base.stored import stored_indexes
 from sluicedb.faiss.storage import id_table, version
 
 EVERY = kit.PLAIN + kit.MAPPED
@@ -144,7 +145,7 @@ def test_any_history_matches_a_list_of_ids_and_vectors(description, rng, monkeyp
         if description != "IDMap,Flat":
             last = dict(zip(ids.tolist(), vectors, strict=True))
             np.testing.assert_array_equal(index.reconstruct_batch(list(last)), list(last.values()))
-    assert len(index._view()[1].removed) <= 2 * index.ntotal + 5
+    assert len(stored_indexes(index)[0]._version.own_ids.removed) <= 2 * index.ntotal + 5
 
 
 @pytest.mark.parametrize("description", EVERY)
@@ -421,7 +422,7 @@ def test_the_number_of_threads_can_be_limited():
 
 
 @pytest.mark.parametrize(
-    ("name", "advice"), [("IndexHNSWFlat", "IndexFlat"), ("OPQMatrix", "Transform"), ("IndexShards", "Shard")]
+    ("name", "advice"), [("IndexNSGFlat", "IndexFlat"), ("ITQMatrix", "PCA"), ("IndexShardsIVF", "IndexShards")]
 )
 def test_a_class_out_of_scope_names_the_nearest_thing(name, advice):
     with pytest.raises(NotImplementedError, match=f"{name}. .*{advice}"):
@@ -434,7 +435,7 @@ def test_other_names_out_of_scope_say_what_there_is():
             getattr(faiss, name)
     with pytest.raises(NotImplementedError, match="METRIC_L1"):
         faiss.IndexFlat(4, faiss.METRIC_L1)
-    with pytest.raises(NotImplementedError, match="'OPQ16'"):
-        faiss.index_factory(32, "OPQ16,IVF8,PQ16")
+    with pytest.raises(NotImplementedError, match="'ITQ16'"):
+        faiss.index_factory(32, "ITQ16,IVF8,PQ16")
     with pytest.raises(ValueError, match="limit"):
         faiss.IndexFlatL2(10**6)

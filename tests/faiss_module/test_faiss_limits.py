@@ -14,6 +14,7 @@ from helpers import gaussian, in_forked_child
 
 import sluicedb.faiss as faiss
 from sluicedb.core import memory
+from sluicedb.faiss.base.stored import stored_indexes
 from sluicedb.faiss.storage import stores
 
 Memory = namedtuple("Memory", "available")
@@ -163,7 +164,7 @@ def test_a_write_that_is_interrupted_leaves_no_trace(description, write, rng, mo
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        after_each_call(patch, type(index._view()[0].store), write, interrupt)
+        after_each_call(patch, type(stored_indexes(index)[0]._version.store), write, interrupt)
         add(index, -more) if write == "add" else index.remove_ids(first)
     for each in index, twin:
         add(each, more)

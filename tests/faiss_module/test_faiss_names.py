@@ -66,8 +66,8 @@ def test_what_is_lacking_imports_and_raises_when_it_is_called():
         assert not isinstance(faiss.IndexFlatL2(2), getattr(faiss, name))
         with pytest.raises(NotImplementedError, match=f"does not have {name}\\. "):
             getattr(faiss, name)()
-    with pytest.raises(NotImplementedError, match="float16"):
-        faiss.IndexScalarQuantizer(8, faiss.ScalarQuantizer.QT_8bit)
+    with pytest.raises(NotImplementedError, match="QT_8bit"):
+        faiss.IndexScalarQuantizer(8, 12)
     with pytest.raises(AttributeError, match=r"fvec_madd\. .*IndexIVFPQ"):
         faiss.fvec_madd  # noqa: B018
 

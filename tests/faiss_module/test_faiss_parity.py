@@ -279,16 +279,8 @@ def test_training_codes_the_rows_about_as_well(description, rng):
 @pytest.mark.parametrize(
     ("description", "name", "advice"),
     [
-        ("HNSW8", "IndexHNSWFlat", "IndexFlat"),
-        ("IDMap,HNSW8", "IndexHNSWFlat", "IndexFlat"),
-        ("IVF4_HNSW8,Flat", "IndexHNSWFlat", "IndexIVFFlat"),
-        ("PCA10,Flat", "IndexPreTransform", "PCA"),
-        ("SQ8", "IndexScalarQuantizer", "float16"),
-        ("IVF4,SQ8", "IndexIVFScalarQuantizer", "float16"),
-        ("PQ10x4fs", "IndexPQFastScan", "nbits=4"),
-        ("IVF4,PQ10x4fs", "IndexIVFPQFastScan", "nbits=4"),
-        ("PQ10x4np,RFlat", "IndexRefine", "sluicedb.IVFPQ"),
-        ("IVF4,PQ10+10", "IndexIVFPQR", "sluicedb.IVFPQ"),
+        ("ITQ,Flat", "ITQTransform", "PCAMatrix"),
+        ("IVF4,PQ10+10", "IndexIVFPQR", "IndexRefineFlat"),
         ("IVF4,FlatDedup", "IndexIVFFlatDedup", "IndexIVFFlat"),
         ("LSH", "IndexLSH", "Hamming"),
         ("NSG8", "IndexNSGFlat", "IndexFlat"),

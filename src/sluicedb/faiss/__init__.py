@@ -2,11 +2,13 @@
 
 docs/faiss.md lists what is there and how it differs. The code is laid out as follows.
 
-    flat, pq, ivf, idmap    the kinds of index
-    base/                   what they share: searching (`index`), writing (`writes`) and `training`
-    storage/                what an index holds: a version of a sluicedb index, and the ids of its rows
-    io/                     Faiss's file format
-    common/                 errors, checks of arguments, and placeholders for what only Faiss has
+    flat, pq, ivf, scalar_quantizer, coded/    the indexes that hold vectors
+    idmap, hnsw, wrappers/, transforms/        those that wrap others, and what they apply
+    base/       what they share: the public methods (`index`), and the `hooks` that `stored` and `wrapper` implement
+    kinds/      the registry: each kind's factory string, reader and writer, for `factory` and `files`
+    storage/    what an index holds: a version of a sluicedb index, and the ids of its rows
+    io/         the fields of Faiss's files, and streams
+    common/     errors, checks of arguments, and placeholders for what only Faiss has
 
 Pickles from version 0.1.0 name classes by the modules at this level, so those modules must keep their names.
 """
@@ -19,11 +21,15 @@ from typing import Any
 
 from sluicedb.backends import choose
 from sluicedb.faiss import devices
-from sluicedb.faiss.base.index import FileCodec, Index, IndexFlatCodes, downcast_index
-from sluicedb.faiss.clustering import Kmeans
+from sluicedb.faiss.base.index import FileCodec, Index, downcast_index
+from sluicedb.faiss.base.stored import IndexFlatCodes
+from sluicedb.faiss.clustering import Clustering, ClusteringIterationStats, Kmeans
+from sluicedb.faiss.coded.fast_scan import IndexIVFPQFastScan, IndexPQFastScan
+from sluicedb.faiss.coded.ivf_scalar import IndexIVFScalarQuantizer
 from sluicedb.faiss.common import unsupported
 from sluicedb.faiss.common.arguments import (
-    METRIC_INNER_PRODUCT, METRIC_L2, OTHER_METRICS, Float16, Float32, Int8, UInt8, swig_ptr, vector_to_array,
+    METRIC_INNER_PRODUCT, METRIC_L2, OTHER_METRICS, Float16, Float32, Int8, UInt8, copy_array_to_vector, swig_ptr,
+    vector_to_array,
 )  # fmt: skip
 from sluicedb.faiss.common.errors import NoGpuError, UnknownNameError
 from sluicedb.faiss.devices import (
@@ -32,28 +38,40 @@ from sluicedb.faiss.devices import (
 )  # fmt: skip
 from sluicedb.faiss.distances import knn, knn_gpu, normalize_L2, pairwise_distances
 from sluicedb.faiss.factory import ParameterSpace, index_factory
-from sluicedb.faiss.flat import IndexFlat, IndexFlatIP, IndexFlatL2
-from sluicedb.faiss.idmap import IndexIDMap, IndexIDMap2
-from sluicedb.faiss.io.reading import (
+from sluicedb.faiss.files import (
     IO_FLAG_MMAP, IO_FLAG_MMAP_IFC, IO_FLAG_ONDISK_SAME_DIR, IO_FLAG_PQ_SKIP_SDC_TABLE, IO_FLAG_READ_ONLY,
-    IO_FLAG_SKIP_IVF_DATA, IO_FLAG_SKIP_PRECOMPUTE_TABLE, IO_FLAG_SKIP_STORAGE, deserialize_index, read_index,
+    IO_FLAG_SKIP_IVF_DATA, IO_FLAG_SKIP_PRECOMPUTE_TABLE, IO_FLAG_SKIP_STORAGE, deserialize_index, read_VectorTransform,
+    read_index, serialize_index, write_VectorTransform, write_index,
 )  # fmt: skip
+from sluicedb.faiss.flat import IndexFlat, IndexFlatIP, IndexFlatL2
+from sluicedb.faiss.hnsw import HNSW, IndexHNSW, IndexHNSWFlat, IndexHNSWPQ, IndexHNSWSQ
+from sluicedb.faiss.idmap import IndexIDMap, IndexIDMap2
 from sluicedb.faiss.io.streams import (
-    BufferedIOReader, BufferedIOWriter, IOReader, IOWriter, PyCallbackIOReader, PyCallbackIOWriter,
+    BufferedIOReader, BufferedIOWriter, IOReader, IOWriter, PyCallbackIOReader, PyCallbackIOWriter, VectorIOReader,
+    VectorIOWriter,
 )  # fmt: skip
-from sluicedb.faiss.io.writing import serialize_index, write_index
 from sluicedb.faiss.ivf import (
     DirectMap, IndexIVF, IndexIVFFlat, IndexIVFPQ, extract_index_ivf, merge_into, try_extract_index_ivf,
 )  # fmt: skip
 from sluicedb.faiss.parameters import (
     ClusteringInitMethod_AFK_MC2, ClusteringInitMethod_KMEANS_PLUS_PLUS, ClusteringInitMethod_RANDOM,
-    ClusteringParameters, IVFPQSearchParameters, SearchParameters, SearchParametersIVF, SearchParametersPQ,
+    ClusteringParameters, IVFPQSearchParameters, IndexRefineSearchParameters, SearchParameters, SearchParametersHNSW,
+    SearchParametersIVF, SearchParametersPQ, SearchParametersPreTransform,
 )  # fmt: skip
 from sluicedb.faiss.pq import IndexPQ, ProductQuantizer
+from sluicedb.faiss.results import ResultHeap, merge_knn_results
+from sluicedb.faiss.scalar_quantizer import IndexScalarQuantizer, ScalarQuantizer
 from sluicedb.faiss.selectors import (
     IDSelector, IDSelectorAll, IDSelectorAnd, IDSelectorArray, IDSelectorBatch, IDSelectorBitmap, IDSelectorNot,
     IDSelectorOr, IDSelectorRange, IDSelectorXOr, PyCallbackIDSelector,
 )  # fmt: skip
+from sluicedb.faiss.transforms.basic import (
+    CenteringTransform, NormalizationTransform, RemapDimensionsTransform, VectorTransform, downcast_VectorTransform,
+)  # fmt: skip
+from sluicedb.faiss.transforms.linear import LinearTransform, OPQMatrix, PCAMatrix, RandomRotationMatrix
+from sluicedb.faiss.wrappers.pre_transform import IndexPreTransform
+from sluicedb.faiss.wrappers.refine import IndexRefine, IndexRefineFlat
+from sluicedb.faiss.wrappers.shards import IndexReplicas, IndexShards
 
 # The version of Faiss that this module follows, since callers compare it to see what they may use.
 FAISS_VERSION_MAJOR, FAISS_VERSION_MINOR, FAISS_VERSION_PATCH = 1, 16, 1
@@ -65,21 +83,28 @@ FileCodec.serialize, FileCodec.deserialize = serialize_index, deserialize_index
 globals().update(OTHER_METRICS)  # libraries build tables of these, though an index refuses them
 
 __all__ = [
-    "FAISS_VERSION_MAJOR", "FAISS_VERSION_MINOR", "FAISS_VERSION_PATCH", "IO_FLAG_MMAP", "IO_FLAG_MMAP_IFC",
+    "FAISS_VERSION_MAJOR", "FAISS_VERSION_MINOR", "FAISS_VERSION_PATCH", "HNSW", "IO_FLAG_MMAP", "IO_FLAG_MMAP_IFC",
     "IO_FLAG_ONDISK_SAME_DIR", "IO_FLAG_PQ_SKIP_SDC_TABLE", "IO_FLAG_READ_ONLY", "IO_FLAG_SKIP_IVF_DATA",
     "IO_FLAG_SKIP_PRECOMPUTE_TABLE", "IO_FLAG_SKIP_STORAGE", "METRIC_INNER_PRODUCT", "METRIC_L2", "BufferedIOReader",
-    "BufferedIOWriter", "ClusteringInitMethod_AFK_MC2", "ClusteringInitMethod_KMEANS_PLUS_PLUS",
-    "ClusteringInitMethod_RANDOM", "ClusteringParameters", "DirectMap", "Float16", "Float32", "GpuIndex", "IDSelector",
-    "IDSelectorAll", "IDSelectorAnd", "IDSelectorArray", "IDSelectorBatch", "IDSelectorBitmap", "IDSelectorNot",
-    "IDSelectorOr", "IDSelectorRange", "IDSelectorXOr", "IOReader", "IOWriter", "IVFPQSearchParameters",
-    "IVFSearchParameters", "Index", "IndexFlat", "IndexFlatCodes", "IndexFlatIP", "IndexFlatL2", "IndexIDMap",
-    "IndexIDMap2", "IndexIVF", "IndexIVFFlat", "IndexIVFPQ", "IndexPQ", "Int8", "Kmeans", "ParameterSpace",
-    "ProductQuantizer", "PyCallbackIDSelector", "PyCallbackIOReader", "PyCallbackIOWriter", "SearchParameters",
-    "SearchParametersIVF", "SearchParametersIVFPQ", "SearchParametersPQ", "UInt8", "clone_index", "deserialize_index",
-    "downcast_index", "extract_index_ivf", "get_compile_options", "get_num_gpus", "index_cpu_to_all_gpus",
-    "index_cpu_to_gpus_list", "index_factory", "install", "knn", "knn_gpu", "merge_into", "normalize_L2",
-    "omp_get_max_threads", "omp_set_num_threads", "pairwise_distances", "read_index", "serialize_index", "swig_ptr",
-    "try_extract_index_ivf", "vector_float_to_array", "vector_to_array", "write_index",
+    "BufferedIOWriter", "CenteringTransform", "Clustering", "ClusteringInitMethod_AFK_MC2",
+    "ClusteringInitMethod_KMEANS_PLUS_PLUS", "ClusteringInitMethod_RANDOM", "ClusteringIterationStats",
+    "ClusteringParameters", "DirectMap", "Float16", "Float32", "GpuIndex", "IDSelector", "IDSelectorAll",
+    "IDSelectorAnd", "IDSelectorArray", "IDSelectorBatch", "IDSelectorBitmap", "IDSelectorNot", "IDSelectorOr",
+    "IDSelectorRange", "IDSelectorXOr", "IOReader", "IOWriter", "IVFPQSearchParameters", "IVFSearchParameters", "Index",
+    "IndexFlat", "IndexFlatCodes", "IndexFlatIP", "IndexFlatL2", "IndexHNSW", "IndexHNSWFlat", "IndexHNSWPQ",
+    "IndexHNSWSQ", "IndexIDMap", "IndexIDMap2", "IndexIVF", "IndexIVFFlat", "IndexIVFPQ", "IndexIVFPQFastScan",
+    "IndexIVFScalarQuantizer", "IndexPQ", "IndexPQFastScan", "IndexPreTransform", "IndexRefine", "IndexRefineFlat",
+    "IndexRefineSearchParameters", "IndexReplicas", "IndexScalarQuantizer", "IndexShards", "Int8", "Kmeans",
+    "LinearTransform", "NormalizationTransform", "OPQMatrix", "PCAMatrix", "ParameterSpace", "ProductQuantizer",
+    "PyCallbackIDSelector", "PyCallbackIOReader", "PyCallbackIOWriter", "RandomRotationMatrix",
+    "RemapDimensionsTransform", "ResultHeap", "ScalarQuantizer", "SearchParameters", "SearchParametersHNSW",
+    "SearchParametersIVF", "SearchParametersIVFPQ", "SearchParametersPQ", "SearchParametersPreTransform", "UInt8",
+    "VectorIOReader", "VectorIOWriter", "VectorTransform", "clone_index", "copy_array_to_vector", "deserialize_index",
+    "downcast_VectorTransform", "downcast_index", "extract_index_ivf", "get_compile_options", "get_num_gpus",
+    "index_cpu_to_all_gpus", "index_cpu_to_gpus_list", "index_factory", "install", "knn", "knn_gpu", "merge_into",
+    "merge_knn_results", "normalize_L2", "omp_get_max_threads", "omp_set_num_threads", "pairwise_distances",
+    "read_VectorTransform", "read_index", "serialize_index", "swig_ptr", "try_extract_index_ivf",
+    "vector_float_to_array", "vector_to_array", "write_VectorTransform", "write_index",
 ]  # fmt: skip
 
 # Programs test for these with `hasattr` to learn whether Faiss has a GPU, so they exist only where there is one.
@@ -88,10 +113,10 @@ GPU_NAMES = frozenset([
     "GpuClonerOptions", "GpuIndexFlat", "GpuIndexFlatConfig", "GpuIndexFlatIP", "GpuIndexFlatL2", "GpuIndexIVF",
     "GpuIndexIVFFlat", "GpuIndexIVFFlatConfig", "GpuIndexIVFPQ", "GpuIndexIVFPQConfig", "GpuMultipleClonerOptions",
     "GpuParameterSpace", "INDICES_32_BIT", "INDICES_64_BIT", "INDICES_CPU", "INDICES_IVF", "StandardGpuResources",
-    "index_cpu_to_gpu", "index_gpu_to_cpu",
+    "GpuIndexIVFScalarQuantizer", "GpuIndexIVFScalarQuantizerConfig", "index_cpu_to_gpu", "index_gpu_to_cpu",
 ])  # fmt: skip
 GPU_PLACEHOLDER_NAMES = frozenset([
-    "GpuIndexBinaryFlat", "GpuIndexIVFScalarQuantizer", "GpuResourcesVector", "index_cpu_to_gpu_multiple",
+    "GpuIndexBinaryFlat", "GpuResourcesVector", "index_cpu_to_gpu_multiple",
     "index_cpu_to_gpu_multiple_py",
 ])  # fmt: skip
 # Faiss's submodules, from which libraries import and which its pickles name. Each is `sluicedb.faiss` itself.

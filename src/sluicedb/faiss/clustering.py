@@ -1,6 +1,7 @@
-"""`Kmeans`, for clustering without an index."""
+"""`Kmeans` and `Clustering`, the two interfaces to k-means."""
 
-from dataclasses import fields
+from dataclasses import asdict, fields
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,9 +9,11 @@ from numpy.typing import NDArray
 from sluicedb.backends import choose
 from sluicedb.core.arrays import to_numpy
 from sluicedb.core.types import AnyArray, ArrayOrTensor, VectorsLike
-from sluicedb.faiss.base.training import run_kmeans
+from sluicedb.faiss.base.index import Index, check_index
+from sluicedb.faiss.base.training import run_kmeans, training_sample
 from sluicedb.faiss.common import arguments, unsupported
-from sluicedb.faiss.common.errors import ArgumentError, UnknownNameError
+from sluicedb.faiss.common.arguments import METRIC_L2
+from sluicedb.faiss.common.errors import ArgumentError, FaissValueError, UnknownNameError
 from sluicedb.faiss.devices import get_num_gpus
 from sluicedb.faiss.flat import IndexFlat, IndexFlatIP, IndexFlatL2
 from sluicedb.faiss.parameters import ClusteringParameters
@@ -143,3 +146,79 @@ class Kmeans:
 
     def _empty_index(self) -> IndexFlat:
         return IndexFlatIP(self.d) if self.cp.spherical else IndexFlatL2(self.d)
+
+
+class ClusteringIterationStats(NamedTuple):
+    """What `Clustering` records of an iteration.
+
+    Attributes
+    ----------
+    obj : float
+        The objective.
+    """
+
+    obj: float
+
+
+class Clustering(ClusteringParameters):
+    """k-means clustering whose result goes to an index. It has the fields of `ClusteringParameters`.
+
+    Parameters
+    ----------
+    d : int
+        The number of components of a vector.
+    k : int
+        The number of centroids.
+    cp : ClusteringParameters, optional
+        Options to copy.
+
+    Attributes
+    ----------
+    iteration_stats : StdVector of ClusteringIterationStats
+    """
+
+    centroids = arguments.vector_field("_centroids", "[k, d], flattened. Any that are here are where training starts.")
+
+    def __init__(self, d: int, k: int, cp: ClusteringParameters | None = None) -> None:
+        super().__init__(
+            **(asdict(arguments.require_attribute(cp, "niter", "cp", "ClusteringParameters")) if cp else {})
+        )
+        self.d, self.k = arguments.positive(d, "d"), arguments.positive(k, "k")
+        self._centroids = np.empty(0, np.float32)
+        self._stats: list[ClusteringIterationStats] = []
+
+    iteration_stats = property(lambda self: arguments.vector_of(self._stats))
+
+    def train(self, x: VectorsLike, index: Index, weights: AnyArray | None = None) -> None:
+        """Find the centroids.
+
+        Parameters
+        ----------
+        x : array of shape (n, d)
+        index : Index
+            Training runs on its device. It is then emptied, trained if need be, and given the centroids.
+        weights : None
+            Any other value raises NotImplementedError.
+
+        Raises
+        ------
+        RuntimeError, ValueError
+            As `Kmeans.train` does.
+        """
+        if weights is not None:
+            raise unsupported.error("weights for Clustering", "weights")
+        if check_index(index).d != self.d or self._centroids.size % self.d or self._centroids.size > self.k * self.d:
+            raise FaissValueError(f"the index must have d = {self.d}, and `centroids` at most {self.k} rows of that")
+        backend, start = choose(index.device)[0], self._centroids.reshape(-1, self.d)
+        rows = training_sample(arguments.check_rows(backend, arguments.matrix(x, self.d)), self.k, self)
+        arguments.check_rows(backend, start, "centroids")
+        centroids, objectives = run_kmeans(backend, rows, self.k, self, start if len(start) else None)
+        if self.spherical and index.metric_type == METRIC_L2 and len(rows) > self.k:  # from products to distances
+            squares = float(arguments.check_on_host(rows, "x")[1].sum()) + len(rows)
+            objectives = [squares - 2 * value for value in objectives]
+        index.reset()
+        if not index.is_trained:
+            index.train(centroids)
+        index.add(centroids)
+        self._centroids = centroids.ravel()
+        self._stats.extend(map(ClusteringIterationStats, objectives))

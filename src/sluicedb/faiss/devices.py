@@ -1,17 +1,19 @@
 """Where an index runs: copies on the CPU or a GPU, the number of GPUs, and the number of CPU threads."""
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from sluicedb.backends import choose
 from sluicedb.faiss.base.index import AnyIndex, Index, check_index
+from sluicedb.faiss.base.wrapper import joined
+from sluicedb.faiss.coded.ivf_scalar import IndexIVFScalarQuantizer
 from sluicedb.faiss.common import arguments
 from sluicedb.faiss.common.errors import FaissValueError
 from sluicedb.faiss.factory import ParameterSpace
 from sluicedb.faiss.flat import IndexFlat, IndexFlatIP, IndexFlatL2
 from sluicedb.faiss.ivf import IndexIVF, IndexIVFFlat, IndexIVFPQ
+from sluicedb.faiss.wrappers import spreading
 from sluicedb.host import threads
 
 INDICES_CPU, INDICES_IVF, INDICES_32_BIT, INDICES_64_BIT = range(4)
@@ -86,11 +88,13 @@ class GpuClonerOptions:
     ----------
     useFloat16 : bool
         Whether a flat index stores float16.
+    shard : bool
+        Whether several GPUs each hold a share of the vectors, and not a copy of all.
     device : int or str
         The GPU for the `GpuIndex` constructors.
     useFloat16CoarseQuantizer, useFloat16LookupTables, usePrecomputed, usePrecomputedTables : bool
         Have no effect.
-    storeTransposed, interleavedLayout, use_cuvs, allowCpuCoarseQuantizer, shard, verbose : bool
+    storeTransposed, interleavedLayout, use_cuvs, allowCpuCoarseQuantizer, verbose : bool
         Have no effect.
     indicesOptions, reserveVecs, shard_type : int
         Have no effect.
@@ -114,6 +118,7 @@ class GpuClonerOptions:
 
 
 GpuMultipleClonerOptions = GpuIndexFlatConfig = GpuIndexIVFFlatConfig = GpuIndexIVFPQConfig = GpuClonerOptions
+GpuIndexIVFScalarQuantizerConfig = GpuClonerOptions
 GpuParameterSpace = ParameterSpace
 
 
@@ -134,7 +139,7 @@ def clone_index(index: AnyIndex) -> AnyIndex:
     Index
         An independent index of the same class, on the same device.
     """
-    return check_index(index)._copy(index.device)
+    return check_index(index)._copy(None)
 
 
 def index_cpu_to_gpu(
@@ -165,7 +170,7 @@ def index_cpu_to_gpu(
     return check_index(index)._copy(device_name(device), "float16" if options and options.useFloat16 else None)
 
 
-def index_gpu_to_cpu(index: AnyIndex) -> AnyIndex:
+def index_gpu_to_cpu(index: Index) -> Index:
     """Copy an index to the CPU.
 
     Parameters
@@ -175,15 +180,15 @@ def index_gpu_to_cpu(index: AnyIndex) -> AnyIndex:
     Returns
     -------
     Index
-        An independent index of the same class. A flat one stores float32.
+        An independent index of the same class. A flat one stores float32, and shards or replicas become one.
     """
-    return check_index(index)._copy("cpu", "float32")
+    return joined(check_index(index)._frozen())._copy("cpu", "float32")
 
 
 def index_cpu_to_gpus_list(
-    index: AnyIndex, co: GpuClonerOptions | None = None, gpus: Sequence[int | str] | None = None, ngpu: int = -1
-) -> AnyIndex:
-    """Copy an index to the first of some GPUs, with a warning if there are more.
+    index: Index, co: GpuClonerOptions | None = None, gpus: Sequence[int | str] | None = None, ngpu: int = -1
+) -> Index:
+    """Copy an index to some GPUs.
 
     Parameters
     ----------
@@ -197,6 +202,7 @@ def index_cpu_to_gpus_list(
     Returns
     -------
     Index
+        For one GPU, an index of the same class. For several, `IndexReplicas`, or with `co.shard`, `IndexShards`.
 
     Raises
     ------
@@ -207,14 +213,14 @@ def index_cpu_to_gpus_list(
         gpus = range(get_num_gpus() if ngpu == -1 else arguments.integer(ngpu, "ngpu"))
     if not len(gpus):
         raise FaissValueError(f"there is no GPU to move the index to: {choose('auto')[1].reason}")
-    if len(gpus) > 1:
-        advice = "sluicedb.cluster.ShardedIndex spreads exact search over several"
-        warnings.warn(f"the index goes to the first of the {len(gpus)} GPUs; {advice}", RuntimeWarning, stacklevel=2)
-    return index_cpu_to_gpu(None, gpus[0], index, co)
+    if len(gpus) == 1:
+        return index_cpu_to_gpu(None, gpus[0], index, co)
+    spread = spreading.shard if co and co.shard else spreading.replicate
+    return spread(check_index(index), list(map(device_name, gpus)), "float16" if co and co.useFloat16 else None)
 
 
-def index_cpu_to_all_gpus(index: AnyIndex, co: GpuClonerOptions | None = None, ngpu: int = -1) -> AnyIndex:
-    """Copy an index to the first GPU, with a warning if there are more.
+def index_cpu_to_all_gpus(index: Index, co: GpuClonerOptions | None = None, ngpu: int = -1) -> Index:
+    """Copy an index to every GPU.
 
     Parameters
     ----------
@@ -259,7 +265,7 @@ class _GpuIndexType(type):
         if len(given) == 1 and isinstance(given[0], cls.kind):
             index: Index = given[0]
         elif issubclass(cls.kind, IndexIVF) and given and not isinstance(given[0], Index):
-            metric = given[2:3] if cls.kind is IndexIVFFlat else given[4:5]
+            metric = given[{IndexIVFFlat: 2, IndexIVFScalarQuantizer: 3}.get(cls.kind, 4) :][:1]
             index = cls.kind(IndexFlat(given[0], *metric), *given)  # type: ignore[arg-type]
         else:
             index = cls.kind(*given)
@@ -269,7 +275,11 @@ class _GpuIndexType(type):
         return isinstance(index, cls.kind) and index.device != "cpu"
 
 
-GpuIndex, GpuIndexFlat, GpuIndexFlatL2, GpuIndexFlatIP, GpuIndexIVF, GpuIndexIVFFlat, GpuIndexIVFPQ = (
-    _GpuIndexType(f"Gpu{kind.__name__}", (), {"kind": kind, "__doc__": _GpuIndexType.__call__.__doc__})
-    for kind in (Index, IndexFlat, IndexFlatL2, IndexFlatIP, IndexIVF, IndexIVFFlat, IndexIVFPQ)
+def _gpu_class(kind: type[Index]) -> Any:
+    return _GpuIndexType(f"Gpu{kind.__name__}", (), {"kind": kind, "__doc__": _GpuIndexType.__call__.__doc__})
+
+
+GpuIndex, GpuIndexFlat, GpuIndexFlatL2, GpuIndexFlatIP = map(_gpu_class, (Index, IndexFlat, IndexFlatL2, IndexFlatIP))
+GpuIndexIVF, GpuIndexIVFFlat, GpuIndexIVFPQ, GpuIndexIVFScalarQuantizer = map(
+    _gpu_class, (IndexIVF, IndexIVFFlat, IndexIVFPQ, IndexIVFScalarQuantizer)
 )

@@ -1,12 +1,10 @@
 """Distances, nearest neighbours and normalisation of plain arrays, with no index to keep."""
 
-import functools
-import math
 import sys
 
 import numpy as np
 
-from sluicedb.backends import choose, normalise_on_cpu
+from sluicedb.backends import normalise_on_cpu
 from sluicedb.core import checks, memory
 from sluicedb.core.arrays import Array, dtype_name, is_tensor
 from sluicedb.core.errors import InputError, InputTypeError
@@ -19,12 +17,9 @@ from sluicedb.faiss.common.arguments import METRIC_L2, METRIC_NAMES, check_on_ho
 from sluicedb.faiss.devices import StandardGpuResources, device_name
 from sluicedb.faiss.flat import IndexFlat
 from sluicedb.faiss.storage.id_table import IdTable
-from sluicedb.faiss.storage.stores import CodedStore
+from sluicedb.faiss.storage.subsets import store_in_place
 from sluicedb.faiss.storage.version import FaissVersion
 from sluicedb.host.buffers import as_float32
-from sluicedb.ivfpq.coder import Coder
-from sluicedb.ivfpq.lists import InvertedLists
-from sluicedb.ivfpq.quantiser import Quantiser
 
 MIN_QUERIES_TO_SKETCH = 160  # for fewer, a copy of the rows and its sketches would cost more than they save
 
@@ -176,19 +171,12 @@ def _temporary_index(xq: VectorsLike, xb: VectorsLike, metric: int, device: str)
     return index
 
 
-class _InPlaceIndex(Index):
+class _InPlaceIndex(IndexFlat):
     """Treats the caller's rows as a single inverted list, so they are searched without being copied."""
 
     __slots__ = ()
 
     def __init__(self, rows: Array, metric: int) -> None:
         self._init_state(rows.shape[1], metric)
-        vectors, squares = check_on_host(rows, "xb")
-        coder = _single_list_coder(self._d, METRIC_NAMES[self.metric_type])
-        lists = InvertedLists.wrap_vectors(coder, vectors, math.sqrt(squares.max(initial=0)))
-        self._publish(FaissVersion(self.metric_type, CodedStore(lists, (), []), IdTable(len(rows))))
-
-
-@functools.lru_cache(8)
-def _single_list_coder(d: int, metric: str) -> Coder:
-    return Coder(choose("cpu")[0], Quantiser(metric, np.zeros((1, d), np.float32), None))
+        store = store_in_place(rows, METRIC_NAMES[self.metric_type], "xb")
+        self._publish(FaissVersion(self.metric_type, store, IdTable(len(rows))))

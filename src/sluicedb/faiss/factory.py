@@ -1,24 +1,24 @@
 """Make and tune an index from Faiss's strings, such as "IVF256,PQ32" and "nprobe=16"."""
 
 import re
+from collections.abc import Iterator
 
+from sluicedb.core.errors import InputTypeError
+from sluicedb.faiss import kinds
 from sluicedb.faiss.base.index import Index, check_index
 from sluicedb.faiss.common import arguments, unsupported
 from sluicedb.faiss.common.arguments import METRIC_L2
 from sluicedb.faiss.common.errors import FaissError
-from sluicedb.faiss.flat import IndexFlat
-from sluicedb.faiss.idmap import IndexIDMap, IndexIDMap2
-from sluicedb.faiss.ivf import IndexIVFFlat, IndexIVFPQ
-from sluicedb.faiss.pq import IndexPQ
+from sluicedb.faiss.hnsw import IndexHNSW
+from sluicedb.faiss.ivf import IndexIVF
+from sluicedb.faiss.kinds.kind import Token
 
-GRAMMAR = re.compile(
-    r"(?:(?P<map_before>IDMap2?),)?"
-    r"(?:IVF(?P<nlist>\d{1,12})(?P<unit>[kM]?)(?:\(Flat\))?,)?"
-    r"(?:Flat|PQ(?P<M>\d{1,12})(?:x(?P<nbits>\d{1,12}))?(?P<not_polysemous>np)?)"
-    r"(?(map_before)|(?:,(?P<map_after>IDMap2?))?)",
-    re.ASCII,
-)
-UNITS = {"": 1, "k": 2**10, "M": 2**20}
+MAX_LENGTH = 200  # of a factory string
+# The attribute that each of `ParameterSpace`'s names sets.
+PARAMETERS = {
+    "nprobe": "nprobe", "max_codes": "max_codes", "ht": "polysemous_ht", "k_factor_rf": "k_factor",
+    "efSearch": "efSearch", "efConstruction": "efConstruction", "verbose": "verbose",
+}  # fmt: skip
 
 
 def index_factory(d: int, description: str, metric: int = METRIC_L2) -> Index:
@@ -29,7 +29,7 @@ def index_factory(d: int, description: str, metric: int = METRIC_L2) -> Index:
     d : int
         The number of components of a vector.
     description : str
-        Such as "Flat", "PQ16x4", "IVF1k,Flat" or "IDMap,IVF256,PQ32".
+        Such as "Flat", "PQ16x4", "IDMap,HNSW32" or "OPQ16,IVF1k,PQ16,RFlat".
     metric : {METRIC_L2, METRIC_INNER_PRODUCT}
 
     Returns
@@ -43,33 +43,40 @@ def index_factory(d: int, description: str, metric: int = METRIC_L2) -> Index:
     RuntimeError
         If it cannot be parsed.
     """
-    parts = GRAMMAR.fullmatch(arguments.require_attribute(description, "encode", "description", "text"))
-    if parts is None:
-        shown = description[:200]
-        for token in filter(unsupported.alternative, shown.split(",")):
+    shown = arguments.require_attribute(description, "encode", "description", "text")[:MAX_LENGTH]
+
+    def build(width: int, text: str) -> Index:
+        for kind in kinds.KINDS if shown == description else ():
+            if groups := re.fullmatch(kind.pattern, text, re.ASCII):
+                index = kind.make(Token(groups, width, metric, build))
+                index.own_fields = any(each is not index for each in _tunable(index))
+                return index
+        for token in filter(unsupported.alternative, text[:MAX_LENGTH].split(",")):
             raise unsupported.error(f"{token!r}, which the factory string {shown!r} asks for", token)
         raise FaissError(
-            f"could not parse the factory string {shown!r}; sluicedb.faiss knows 'Flat', 'PQ<M>[x<nbits>]', "
-            "either of those after 'IVF<nlist>,', and any of them with 'IDMap' or 'IDMap2' before or after"
+            f"could not parse the factory string {shown!r}; sluicedb.faiss knows 'Flat', 'PQ<M>' and 'SQ8', alone or "
+            "after 'IVF<nlist>,' or 'HNSW<M>,', with transforms such as 'PCA<d>,' before, ',RFlat' after and 'IDMap'"
         )
-    pq = (int(parts["M"]), int(parts["nbits"] or 8)) if parts["M"] else None
-    index: Index
-    if parts["nlist"]:
-        ivf = IndexFlat(d, metric), d, int(parts["nlist"]) * UNITS[parts["unit"]]
-        index = IndexIVFPQ(*ivf, *pq, metric) if pq else IndexIVFFlat(*ivf, metric)
-        index.own_fields = True
-    else:
-        index = IndexPQ(d, *pq, metric) if pq else IndexFlat(d, metric)
-    if isinstance(index, IndexPQ | IndexIVFPQ):
-        index.do_polysemous_training = not parts["not_polysemous"]
-    if id_map := parts["map_before"] or parts["map_after"]:
-        index = IndexIDMap2(index) if id_map == "IDMap2" else IndexIDMap(index)
-        index.own_fields = True
-    return index
+
+    d, metric = arguments.positive(d, "d"), arguments.metric_type(metric)
+    try:
+        return build(d, description)
+    except InputTypeError as error:  # from a wrapper that cannot hold what follows it
+        raise FaissError(f"could not parse the factory string {shown!r}: {error}") from None
+
+
+def _tunable(index: Index) -> Iterator[object]:
+    """An index and everything in it that has options."""
+    for each in index._walk():
+        yield each
+        if isinstance(each, IndexHNSW):
+            yield each.hnsw
+        if isinstance(each, IndexIVF):
+            yield from _tunable(each.quantizer)
 
 
 class ParameterSpace:
-    """Sets an index's search options by name, through any id map."""
+    """Sets an index's search options by name, through any wrappers."""
 
     verbose = 1
 
@@ -87,7 +94,8 @@ class ParameterSpace:
         Parameters
         ----------
         index : Index
-        name : {"nprobe", "max_codes", "ht", "verbose"}
+        name : {"nprobe", "max_codes", "k_factor_rf", "efSearch", "efConstruction", "ht", "verbose"}
+            Those of HNSW may follow "quantizer_".
         value : float
             An infinite `max_codes` means no limit.
 
@@ -96,18 +104,17 @@ class ParameterSpace:
         RuntimeError
             If the index has no such option.
         """
-        inner, field = check_index(index)._inner, "polysemous_ht" if name == "ht" else name
-        if name in ("efSearch", "efConstruction"):
-            raise unsupported.error(f"the parameter {name}", "HNSW")
-        if name not in ("nprobe", "max_codes", "ht", "verbose") or not hasattr(inner, field):
+        text = arguments.require_attribute(name, "encode", "name", "text")
+        field = PARAMETERS.get(text.removeprefix("quantizer_") if text.startswith("quantizer_ef") else text)
+        if not (owners := [each for each in _tunable(check_index(index)) if field and hasattr(each, field)]):
             raise FaissError(
-                f"could not set {name!r} on an {type(inner).__name__}; IVF indexes have 'nprobe' and 'max_codes'"
+                f"could not set {name!r} on an {type(index).__name__}; IVF indexes have 'nprobe' and 'max_codes'"
             )
         number = 0 if name == "max_codes" and value == float("inf") else arguments.truncate(value, name)
-        if name == "verbose":
-            index.verbose = inner.verbose = bool(number)
-        else:
-            setattr(inner, field, number)
+        for owner in owners:
+            setattr(
+                owner, str(field), value if name == "k_factor_rf" else bool(number) if name == "verbose" else number
+            )
 
     def set_index_parameters(self, index: Index, description: str) -> None:
         """Set several options.

@@ -1,6 +1,6 @@
 """The flat indexes, whose search is exact."""
 
-from sluicedb.faiss.base.index import IndexFlatCodes
+from sluicedb.faiss.base.stored import IndexFlatCodes
 from sluicedb.faiss.common.arguments import METRIC_INNER_PRODUCT, METRIC_L2, METRIC_NAMES
 from sluicedb.faiss.common.errors import FaissError
 from sluicedb.faiss.storage.stores import FlatStore

@@ -2,14 +2,17 @@
 
 from typing import Self
 
+from sluicedb.core.arrays import Array
 from sluicedb.core.errors import InputTypeError
+from sluicedb.faiss.base.hooks import Request
 from sluicedb.faiss.base.index import Index
-from sluicedb.faiss.common.arguments import StdVector
+from sluicedb.faiss.base.wrapper import Wrapper
+from sluicedb.faiss.common.arguments import Ids, StdVector
 from sluicedb.faiss.common.errors import FaissError
-from sluicedb.faiss.storage.id_table import IdTable
+from sluicedb.faiss.storage.id_table import NO_ROWS
 
 
-class IndexIDMap(Index):
+class IndexIDMap(Wrapper):
     """A wrapper that lets any index take `add_with_ids`, and keeps those ids when vectors are removed.
 
     The ids are part of the inner index's version, so a write publishes them and the vectors together.
@@ -17,53 +20,68 @@ class IndexIDMap(Index):
     Parameters
     ----------
     index : Index
-        An empty flat, PQ or IVF index.
+        An empty index.
 
     Raises
     ------
     RuntimeError
         If `index` is not empty.
     TypeError
-        If it is another id map, or not an index.
+        If it is or holds another id map, or is not an index.
     """
 
-    __slots__ = ("_index",)
+    __slots__ = ()
 
     def __init__(self, index: Index) -> None:
-        if not isinstance(index, Index) or isinstance(index, IndexIDMap):
-            raise InputTypeError(f"index must be a flat, PQ or IVF index of sluicedb.faiss, not {index!r}")
-        with index._writing():
-            if index.ntotal:
-                raise FaissError(f"index must be empty on input, but it holds {index.ntotal} vectors")
-            index._clear()  # it may have removed rows, which the new table would lack
-            index._publish(index._version._replace(mapped_ids=IdTable()))
-        self._init_unused_attributes()
-        self._index = index
+        self._wrap(index, NO_ROWS)
+
+    def _wrap(self, index: Index, ids: Ids) -> Self:
+        """Initialise the map, with an id for each vector of an index that has never had one removed."""
+        if not isinstance(index, Index) or has_id_map(index):
+            raise InputTypeError(f"index must be an index of sluicedb.faiss that has no id map, not {index!r}")
+        index._map_ids(ids)
+        self._init_parts(index.d, index)
+        return self
 
     @property
     def index(self) -> Index:
         """The inner index."""
-        return self._index
-
-    _inner = index
+        return self._first
 
     @property
     def id_map(self) -> StdVector:
         """The id at each position of the inner index. `vector_to_array` makes an array of it."""
-        return StdVector(lambda: self._view()[1].cached_ids)
+        return StdVector(self._mapped_ids)
+
+    def _is_mapped(self, part: Index, mapped: bool) -> bool:
+        return True
+
+    def _stores_ids(self) -> bool:
+        return True
+
+    def _pass_on(self, request: Request) -> Request:
+        return request._replace(mapped=True)
+
+    def _add(self, x: Array, ids: Ids | None, mapped: bool) -> None:
+        if ids is None:
+            raise FaissError(f"add does not make sense with {type(self).__name__}; use add_with_ids")
+        self._first._add(x, ids, mapped=True)
 
     def _check_mergeable(self, other: object) -> None:
         if not isinstance(other, IndexIDMap):
-            raise FaissError(f"can only merge another id map into this one, not {other!r}")
-        self._index._check_mergeable(other._index)
+            raise FaissError(f"can only merge another id map into this IndexIDMap, not {other!r}")
+        self._first._check_mergeable(other._first)
+
+    def _reconstruct_ids(self, ids: Ids, mapped: bool) -> Array:
+        self._check_lookup_by_id()
+        return super()._reconstruct_ids(ids, mapped)
+
+    def _reconstruct_range(self, first: int, count: int, mapped: bool) -> Array:
+        self._check_lookup_by_id()
+        return super()._reconstruct_range(first, count, mapped)
 
     def _check_lookup_by_id(self) -> None:
         raise FaissError("reconstruct is not implemented for IndexIDMap; use IndexIDMap2")
-
-    def _copy(self, device: str, dtype: str | None = None, mapped: bool = False) -> Self:
-        copy = object.__new__(type(self))._assign_slots(self)
-        copy._index, copy.own_fields = self._index._copy(device, dtype, mapped=True), True
-        return copy
 
 
 class IndexIDMap2(IndexIDMap):
@@ -72,7 +90,7 @@ class IndexIDMap2(IndexIDMap):
     Parameters
     ----------
     index : Index
-        An empty flat, PQ or IVF index.
+        An empty index.
     """
 
     __slots__ = ()
@@ -82,3 +100,7 @@ class IndexIDMap2(IndexIDMap):
 
     def _check_lookup_by_id(self) -> None:
         """Any id may be looked up."""
+
+
+def has_id_map(index: Index) -> bool:
+    return any(isinstance(each, IndexIDMap) for each in index._walk())

@@ -5,19 +5,25 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from sluicedb.backends import choose
 from sluicedb.backends.protocols.backend import Backend
 from sluicedb.core import checks
 from sluicedb.core.arrays import Array, to_numpy
 from sluicedb.core.errors import InputError, InputTypeError
 from sluicedb.core.sizes import cdiv
+from sluicedb.core.types import AnyArray, ArrayOrTensor, VectorsLike
 from sluicedb.faiss.base.index import Index, check_index
+from sluicedb.faiss.base.stored import stored_indexes
 from sluicedb.faiss.base.training import CodedIndex, run_kmeans, training_sample
 from sluicedb.faiss.common import arguments, unsupported
-from sluicedb.faiss.common.arguments import METRIC_INNER_PRODUCT, METRIC_L2, METRIC_NAMES, Ids
-from sluicedb.faiss.common.errors import FaissError, FaissValueError
+from sluicedb.faiss.common.arguments import METRIC_INNER_PRODUCT, METRIC_L2, METRIC_NAMES, Ids, as_result
+from sluicedb.faiss.common.errors import ArgumentError, FaissError, FaissValueError
 from sluicedb.faiss.flat import IndexFlat
+from sluicedb.faiss.hnsw import IndexHNSW
 from sluicedb.faiss.parameters import ClusteringParameters, SearchParameters, SearchParametersIVF
 from sluicedb.faiss.pq import ProductQuantizer
+from sluicedb.faiss.storage import subsets
+from sluicedb.faiss.storage.stores import CodedStore
 from sluicedb.faiss.storage.version import ProbeLimits
 from sluicedb.ivfpq.coder import Coder
 from sluicedb.ivfpq.quantiser import Quantiser
@@ -72,7 +78,7 @@ class IndexIVF(CodedIndex):
 
     _STORES_IDS = True
 
-    def _init_lists(self, quantizer: IndexFlat, d: int, nlist: int, metric: int) -> None:
+    def _init_lists(self, quantizer: Index, d: int, nlist: int, metric: int) -> None:
         self._init_state(d, metric)
         self.quantizer, self._nlist = quantizer, arguments.positive(nlist, "nlist")
         if self._nlist > checks.MAX_ROWS:
@@ -83,14 +89,14 @@ class IndexIVF(CodedIndex):
         self.parallel_mode, self.quantizer_trains_alone = 0, "\0"
 
     @property
-    def quantizer(self) -> IndexFlat:
+    def quantizer(self) -> Index:
         """The centroids. The index works from a copy, and follows changes to them only while it is empty."""
         return self._quantizer
 
     @quantizer.setter
-    def quantizer(self, quantizer: IndexFlat) -> None:
-        if not isinstance(check_index(quantizer), IndexFlat):
-            raise InputTypeError(f"quantizer must be an IndexFlatL2 or IndexFlatIP, not {quantizer!r}")
+    def quantizer(self, quantizer: Index) -> None:
+        if not isinstance(quantizer.storage if isinstance(quantizer, IndexHNSW) else check_index(quantizer), IndexFlat):
+            raise InputTypeError(f"quantizer must be an IndexFlatL2, IndexFlatIP or IndexHNSWFlat, not {quantizer!r}")
         if quantizer.d != self._d:
             raise FaissError(f"the quantizer has d = {quantizer.d}, but the index has d = {self._d}")
         with self._writing():
@@ -99,7 +105,7 @@ class IndexIVF(CodedIndex):
                 and np.array_equal(quantizer.reconstruct_n(), self._quantizer.reconstruct_n())
             ):
                 self._require_empty("give it other centroids")
-            self._quantizer: IndexFlat = quantizer
+            self._quantizer: Index = quantizer
 
     @property
     def nlist(self) -> int:
@@ -169,6 +175,46 @@ class IndexIVF(CodedIndex):
                 raise FaissError(f"an array direct map needs ids from 0 to ntotal - 1; {USE_HASHTABLE}")
             self._direct_map = DirectMap(int(type))
 
+    def search_preassigned(
+        self,
+        x: VectorsLike,
+        k: int,
+        Iq: AnyArray,
+        Dq: AnyArray | None,
+        *,
+        params: SearchParameters | None = None,
+        D: ArrayOrTensor | None = None,
+        I: ArrayOrTensor | None = None,  # noqa: E741
+    ) -> tuple[ArrayOrTensor, ArrayOrTensor]:
+        """`search` in lists that the caller has chosen.
+
+        Parameters
+        ----------
+        x, k, D, I
+            As for `search`, which also lists the errors.
+        Iq : array of int, of shape (n, nprobe)
+            The lists of each query. Negative numbers and repeats are skipped.
+        Dq : array or None
+            Not used, since hits are scored from their decoded vectors.
+        params : None
+            As in Faiss, there can be none.
+
+        Returns
+        -------
+        D, I : array of shape (n, k)
+        """
+        queries, k, version = arguments.matrix(x, self._d), arguments.positive(k, "k"), self._version
+        store, chosen = self._require_store(version), arguments.matrix(Iq, self.nprobe, "Iq")
+        if params is not None or len(chosen) != len(queries):
+            raise ArgumentError("search_preassigned takes no params, and a row of Iq for each query")
+        list_ids = arguments.id_array(chosen.reshape(-1), "Iq").reshape(chosen.shape)
+        if list_ids.max(initial=0) >= self._nlist:
+            raise FaissValueError(f"Iq names list {list_ids.max()}, and the index has {self._nlist}")
+        assert isinstance(store, CodedStore)
+        hits = subsets.search_lists(store, queries, list_ids, k)
+        scores, rows = self._padded_hits(version, version.own_ids, queries, k, lambda _: hits)
+        return as_result(scores, x, D, "D"), as_result(version.own_ids.ids_of(rows), x, I, "I")
+
     def _list_id_bytes(self) -> int:
         return cdiv((self._nlist - 1).bit_length(), 8)
 
@@ -184,8 +230,11 @@ class IndexIVF(CodedIndex):
         if self._direct_map.no():
             raise FaissError("the direct map is not initialized; call make_direct_map() before reconstruct")
 
-    def _reconstruct_range(self, first: int, count: int) -> Array:
-        version, table = self._view()
+    def _reconstruct_range(self, first: int, count: int, mapped: bool) -> Array:
+        if mapped:
+            return super()._reconstruct_range(first, count, mapped)
+        version = self._version
+        table = version.own_ids
         if not 0 <= first <= table.count - count:
             raise FaissError(f"cannot reconstruct {count} vectors from id {first}: the index has {table.count}")
         rows = table.find(np.arange(first, first + count))
@@ -212,7 +261,7 @@ class IndexIVF(CodedIndex):
         return limits
 
     def _training_state(self) -> tuple[object, ...] | None:
-        version = self._quantizer._version
+        version = stored_indexes(self._quantizer)[0]._version
         return (version,) if version.own_ids.count == self._nlist else None
 
     def _make_quantiser(self) -> Quantiser:
@@ -225,7 +274,7 @@ class IndexIVF(CodedIndex):
 
     def _train_quantizers(self, x: Array) -> None:
         """A quantizer that has nlist centroids already keeps them. It changes only once the codebooks are trained."""
-        backend = check_index(self if self.clustering_index is None else self.clustering_index)._inner._backend
+        backend = choose(check_index(self if self.clustering_index is None else self.clustering_index).device)[0]
         ready = self._quantizer.ntotal == self._nlist
         centroids = self._quantizer.reconstruct_n() if ready else run_kmeans(backend, x, self._nlist, self.cp)[0]
         self._train_codebooks(backend, x, centroids)
@@ -253,7 +302,7 @@ class IndexIVFFlat(IndexIVF):
 
     Parameters
     ----------
-    quantizer : IndexFlat
+    quantizer : IndexFlat or IndexHNSWFlat
         Holds the centroids. If it has `nlist` vectors already, the index needs no training.
     d : int
         The number of components of a vector.
@@ -266,12 +315,12 @@ class IndexIVFFlat(IndexIVF):
     RuntimeError
         If the quantizer has another `d`.
     TypeError
-        If the quantizer is not a flat index.
+        If the quantizer is not a flat or HNSW index.
     """
 
     __slots__ = ()
 
-    def __init__(self, quantizer: IndexFlat, d: int, nlist: int, metric: int = METRIC_L2) -> None:
+    def __init__(self, quantizer: Index, d: int, nlist: int, metric: int = METRIC_L2) -> None:
         self._init_lists(quantizer, d, nlist, metric)
         self.is_trained = quantizer.ntotal == nlist
 
@@ -285,7 +334,34 @@ class IndexIVFFlat(IndexIVF):
             super()._train(x)
 
 
-class IndexIVFPQ(IndexIVF):
+class ResidualIVF(IndexIVF):
+    """The base of the IVF indexes that compress their vectors."""
+
+    __slots__ = ("_by_residual",)
+
+    _by_residual: bool
+
+    @property
+    def by_residual(self) -> bool:
+        """Whether a code stands for the vector less its list's centroid. It can be changed only before training."""
+        return self._by_residual
+
+    @by_residual.setter
+    def by_residual(self, by_residual: bool) -> None:
+        if self.is_trained and bool(by_residual) != self._by_residual:
+            raise FaissError("by_residual must be set before training, since the codebooks depend on it")
+        self._by_residual = bool(by_residual)
+
+    def _residuals(self, backend: Backend, rows: Array, centroids: Array) -> Array:
+        """What the codes of some training rows would stand for."""
+        if not self._by_residual:
+            return rows
+        with arguments.guard_rows(backend, rows):
+            list_ids = to_numpy(Coder(backend, self._quantiser_for(centroids)).assign(rows))
+        return np.asarray(to_numpy(rows), np.float32) - centroids[list_ids]
+
+
+class IndexIVFPQ(ResidualIVF):
     """An IVF index whose lists hold product codes. It must be trained.
 
     Parameters
@@ -306,15 +382,12 @@ class IndexIVFPQ(IndexIVF):
     RuntimeError
         If the quantizer has another `d`, `d` is not a multiple of `M`, or `nbits` is above 8.
     TypeError
-        If the quantizer is not a flat index.
+        If the quantizer is not a flat or HNSW index.
     """
 
-    __slots__ = (
-        "_by_residual", "_pq", "do_polysemous_training", "polysemous_ht", "scan_table_threshold",
-        "use_precomputed_table",
-    )  # fmt: skip
+    __slots__ = ("_pq", "do_polysemous_training", "polysemous_ht", "scan_table_threshold", "use_precomputed_table")
 
-    def __init__(self, quantizer: IndexFlat, d: int, nlist: int, M: int, nbits: int, metric: int = METRIC_L2) -> None:
+    def __init__(self, quantizer: Index, d: int, nlist: int, M: int, nbits: int, metric: int = METRIC_L2) -> None:
         self._init_lists(quantizer, d, nlist, metric)
         self._pq = ProductQuantizer(d, M, nbits)
         self._by_residual, self.do_polysemous_training = True, False
@@ -328,17 +401,6 @@ class IndexIVFPQ(IndexIVF):
         """The codebooks. The index follows changes to them only while it is empty."""
         return self._pq
 
-    @property
-    def by_residual(self) -> bool:
-        """Whether a code stands for the vector less its list's centroid. It can be changed only before training."""
-        return self._by_residual
-
-    @by_residual.setter
-    def by_residual(self, by_residual: bool) -> None:
-        if self.is_trained and bool(by_residual) != self._by_residual:
-            raise FaissError("by_residual must be set before training, since the codebooks depend on it")
-        self._by_residual = bool(by_residual)
-
     def _code_bytes(self) -> int:
         return int(self._pq.code_size)
 
@@ -350,12 +412,7 @@ class IndexIVFPQ(IndexIVF):
         return self._quantiser_for(self._quantizer.reconstruct_n(), self._pq._codebooks, self._by_residual)
 
     def _train_codebooks(self, backend: Backend, x: Array, centroids: Array) -> None:
-        rows = training_sample(x, self._pq.ksub, self._pq.cp)
-        if self._by_residual:
-            with arguments.guard_rows(backend, rows):
-                list_ids = to_numpy(Coder(backend, self._quantiser_for(centroids)).assign(rows))
-            rows = np.asarray(to_numpy(rows), np.float32) - centroids[list_ids]
-        self._pq._train(backend, rows)
+        self._pq._train(backend, self._residuals(backend, training_sample(x, self._pq.ksub, self._pq.cp), centroids))
 
     def _copy_quantizers(self) -> None:
         super()._copy_quantizers()
@@ -373,8 +430,7 @@ def try_extract_index_ivf(index: Index) -> IndexIVF | None:
     -------
     IndexIVF or None
     """
-    inner = check_index(index)._inner
-    return inner if isinstance(inner, IndexIVF) else None
+    return next((each for each in check_index(index)._walk() if isinstance(each, IndexIVF)), None)
 
 
 def extract_index_ivf(index: Index) -> IndexIVF:
@@ -387,7 +443,7 @@ def extract_index_ivf(index: Index) -> IndexIVF:
     Returns
     -------
     IndexIVF
-        The index itself, or the one inside an id map.
+        The index itself, or the first inside its wrappers.
 
     Raises
     ------

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from sluicedb.faiss.selectors import IDSelector
+from sluicedb.core.errors import InputTypeError
+from sluicedb.faiss.selectors import IDSelector, IDSelectorAnd, check_selector
 
 ClusteringInitMethod_RANDOM, ClusteringInitMethod_KMEANS_PLUS_PLUS, ClusteringInitMethod_AFK_MC2 = range(3)
 
@@ -42,7 +43,7 @@ class SearchParametersIVF(SearchParameters):
     nprobe, max_codes : int
         As in Faiss, these take the place of the index's own, even when they are left at their defaults.
     quantizer_params : SearchParameters, optional
-        Has no effect, since a flat quantizer has nothing to tune. A search refuses one that has a selector.
+        Has no effect, since lists are ranked exactly. A search refuses one that has a selector.
     """
 
     nprobe: int = 1
@@ -64,6 +65,67 @@ class IVFPQSearchParameters(SearchParametersIVF):
 
     polysemous_ht: int = 0
     scan_table_threshold: int = 0
+
+
+@dataclass(slots=True, kw_only=True, eq=False)
+class SearchParametersHNSW(SearchParameters):
+    """The options of one search of an HNSW index.
+
+    Attributes
+    ----------
+    sel : IDSelector, optional
+        Only vectors whose ids it selects can be hits.
+    efSearch, check_relative_distance, bounded_queue
+        Have no effect, since the search is exact.
+    """
+
+    efSearch: int = 16
+    check_relative_distance: bool = True
+    bounded_queue: bool = True
+
+
+@dataclass(slots=True, kw_only=True, eq=False)
+class SearchParametersPreTransform(SearchParameters):
+    """The options of one search of an `IndexPreTransform`, which also takes those of the index inside it.
+
+    Attributes
+    ----------
+    sel : IDSelector, optional
+        Only vectors whose ids it selects can be hits.
+    index_params : SearchParameters, optional
+        For the index inside.
+    """
+
+    index_params: SearchParameters | None = None
+
+
+@dataclass(slots=True, kw_only=True, eq=False)
+class IndexRefineSearchParameters(SearchParameters):
+    """The options of one search of an `IndexRefine`.
+
+    Attributes
+    ----------
+    sel : IDSelector, optional
+        Only vectors whose ids it selects can be hits.
+    k_factor : float
+        Takes the place of the index's own, even when it is left at its default.
+    base_index_params : SearchParameters, optional
+        For the base index.
+    """
+
+    k_factor: float = 1.0
+    base_index_params: SearchParameters | None = None
+
+
+def selector_of(params: SearchParameters | None) -> IDSelector | None:
+    """Check a search's `params`, and join the selectors in them and in the options that they hold."""
+    if params is None:
+        return None
+    if not isinstance(params, SearchParameters):
+        raise InputTypeError(f"params must be SearchParameters or SearchParametersIVF, not {type(params).__name__}")
+    own = None if params.sel is None else check_selector(params.sel, "params.sel")
+    inner = selector_of(getattr(params, "index_params", None) or getattr(params, "base_index_params", None))
+    return IDSelectorAnd(own, inner) if own and inner else own or inner
 
 
 @dataclass(eq=False)

@@ -9,11 +9,10 @@ from numpy.typing import NDArray
 from sluicedb.backends import choose
 from sluicedb.backends.protocols.backend import Backend
 from sluicedb.core import checks, memory
-from sluicedb.core.arrays import Array, like, to_numpy
-from sluicedb.core.errors import InputTypeError
+from sluicedb.core.arrays import Array, like
 from sluicedb.core.sizes import cdiv
 from sluicedb.core.types import AnyArray, ArrayOrTensor, VectorsLike
-from sluicedb.faiss.base.index import NO_LIMITS, IndexFlatCodes
+from sluicedb.faiss.base.stored import NO_LIMITS, IndexFlatCodes
 from sluicedb.faiss.base.training import CodedIndex, choose_seed, training_sample
 from sluicedb.faiss.common import arguments, unsupported
 from sluicedb.faiss.common.arguments import METRIC_L2, METRIC_NAMES, StdVector, check_rows, guard_rows
@@ -70,8 +69,16 @@ class ProductQuantizer:
 
     @property
     def centroids(self) -> StdVector:
-        """The codebooks, [M, ksub, dsub], flattened. They are zero before training."""
-        return StdVector(lambda: np.zeros(self.d * self.ksub, "f4") if self._codebooks is None else self._codebooks)
+        """The codebooks, [M, ksub, dsub], flattened. They are zero until trained or set by `copy_array_to_vector`."""
+
+        def write(values: NDArray[np.float32]) -> None:
+            if values.size != self.d * self.ksub:
+                raise FaissValueError(f"the codebooks have {self.d * self.ksub} numbers, not {values.size}")
+            self._codebooks = arguments.finite(values, "a").reshape(self.M, self.ksub, self.dsub)
+
+        return StdVector(
+            lambda: np.zeros(self.d * self.ksub, "f4") if self._codebooks is None else self._codebooks, write
+        )
 
     def train(self, x: VectorsLike) -> None:
         """Learn the codebooks, on the CPU.
@@ -130,9 +137,7 @@ class ProductQuantizer:
         ValueError, TypeError
             If `codes` has another shape or type.
         """
-        packed = to_numpy(arguments.matrix(codes, self.code_size, "codes"))
-        if packed.dtype != np.uint8:
-            raise InputTypeError(f"codes must be uint8, not {packed.dtype}")
+        packed = arguments.codes(codes, self.code_size)
         memory.require(4 * len(packed) * self.d, f"{len(packed):,} vectors", "decode fewer at a time")
         coder = Coder(choose("cpu")[0], self._make_quantiser("l2"))
         return like(coder.decode(np.zeros(len(packed), np.int32), packed), codes)

@@ -288,6 +288,16 @@ class IDSelectorXOr(_LogicalSelector):
     _operator = np.logical_xor
 
 
+class TranslatedSelector(IDSelector):
+    """Applies a selector of a wrapper's ids to the ids of an index inside it, which `translate` turns into those."""
+
+    def __init__(self, selector: IDSelector, translate: Callable[[Ids], Ids]) -> None:
+        self._selector, self._translate, self._pure = selector, translate, False  # removed rows have no translation
+
+    def _contains(self, ids: Ids) -> Flags:
+        return self._selector._contains(self._translate(ids))
+
+
 def _array_argument(given: tuple[Any, ...], name: str) -> Any:
     """The array from either form of a constructor's arguments: (array), or the older (n, swig_ptr(array))."""
     if len(given) == 1:

@@ -1,4 +1,4 @@
-"""Training: k-means under Faiss's options, and the base of the IVF and PQ indexes, whose codes depend on it."""
+"""Training: k-means under Faiss's options, and the base of the indexes whose codes depend on it."""
 
 from abc import abstractmethod
 
@@ -8,15 +8,17 @@ from numpy.typing import NDArray
 from sluicedb.backends.protocols.backend import Backend
 from sluicedb.clustering import kmeans
 from sluicedb.core.arrays import Array, to_numpy
-from sluicedb.faiss.base.index import Index
+from sluicedb.faiss.base.hooks import Codes
+from sluicedb.faiss.base.stored import StoredIndex
 from sluicedb.faiss.common import arguments, unsupported
-from sluicedb.faiss.common.errors import FaissError
+from sluicedb.faiss.common.errors import FaissError, FaissValueError
 from sluicedb.faiss.parameters import ClusteringParameters
 from sluicedb.faiss.storage.stores import CodedStore
+from sluicedb.faiss.storage.version import IndexStore
 from sluicedb.ivfpq.quantiser import Quantiser
 
 
-class CodedIndex(Index):
+class CodedIndex(StoredIndex):
     """An index that must be trained, and keeps codes in a `CodedStore`.
 
     Faiss lets a program change an index's `quantizer` and `pq` objects directly. The store works from a copy of what
@@ -69,7 +71,29 @@ class CodedIndex(Index):
         """Publish an empty store with the quantizers' present training. The caller holds the write lock."""
         if (state := self._training_state()) is None:
             raise FaissError("the index's quantizers are not trained; call train(x)")
-        self._publish(self._version.reset(CodedStore.empty(self._backend, self._make_quantiser(), state)))
+        self._publish(self._version.reset(self._empty_store(state)))
+
+    def _empty_store(self, state: tuple[object, ...]) -> IndexStore:
+        """Hook: make a store from a copy of the quantizers."""
+        return CodedStore.empty(self._backend, self._make_quantiser(), state)
+
+    def _coded_store(self) -> CodedStore:
+        self._follow_quantizers()
+        store = self._require_store(self._version)
+        assert isinstance(store, CodedStore)
+        return store
+
+    def _encode(self, x: Array) -> Codes:
+        list_ids, codes = map(to_numpy, self._coded_store().encode(x))
+        return np.hstack([list_ids.astype("<u4")[:, None].view(np.uint8)[:, : self._list_id_bytes()], codes])
+
+    def _decode(self, codes: Codes) -> Array:
+        store, width = self._coded_store(), self._list_id_bytes()
+        list_ids = codes[:, :width] @ 256 ** np.arange(width)
+        if (beyond := list_ids >= store.quantiser.lists).any():
+            at = beyond.argmax()
+            raise FaissValueError(f"codes[{at}] names list {list_ids[at]}, and the index has {store.quantiser.lists}")
+        return store.decode(list_ids.astype(np.int32), np.ascontiguousarray(codes[:, width:]))
 
     def _follow_quantizers(self) -> None:
         if self._quantizers_changed():  # otherwise no lock is taken, so a signal handler can save or clone the index
@@ -87,7 +111,7 @@ class CodedIndex(Index):
 
 def _same_training(first: object, second: object) -> bool:
     """Whether both are coded stores, and a code means the same in each."""
-    if not (isinstance(first, CodedStore) and isinstance(second, CodedStore)):
+    if not (isinstance(first, CodedStore) and isinstance(second, CodedStore) and first.codec == second.codec):
         return False
     fields = "metric", "residual", "filing", "centroids", "codebooks"
     return all(np.array_equal(getattr(first.quantiser, name), getattr(second.quantiser, name)) for name in fields)

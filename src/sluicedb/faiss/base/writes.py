@@ -1,4 +1,4 @@
-"""The state of a Faiss index, and every write to it: add, remove, merge, reset and copy.
+"""The state of an index that holds vectors, and every write to it: add, remove, merge, reset and copy.
 
 Writes follow `core.versioned`: each takes the write lock, makes the next `FaissVersion` and publishes it. An id map has
 no version of its own. It calls these methods on the index inside it with `mapped=True`, which means that the ids in the
@@ -13,18 +13,20 @@ from sluicedb.backends.protocols.backend import Backend
 from sluicedb.core import checks
 from sluicedb.core.arrays import Array
 from sluicedb.core.versioned import IndexWriter, WriteLock
+from sluicedb.faiss.base.hooks import IndexHooks
+from sluicedb.faiss.base.index import Index
 from sluicedb.faiss.common import arguments
-from sluicedb.faiss.common.arguments import Ids, IdsLike
-from sluicedb.faiss.common.errors import ArgumentError, FaissError
+from sluicedb.faiss.common.arguments import Ids
+from sluicedb.faiss.common.errors import FaissError
 from sluicedb.faiss.selectors import IDSelector, IDSelectorBatch
 from sluicedb.faiss.storage.id_table import IdTable
 from sluicedb.faiss.storage.version import FaissVersion, IndexStore
 
 
-class WritableIndex(IndexWriter[FaissVersion]):
-    """The half of `Index` that writes. Each kind of index overrides some of the methods whose docstrings say "Hook"."""
+class WritableIndex(Index, IndexWriter[FaissVersion]):
+    """The half of `StoredIndex` that writes. Each kind overrides some of the methods whose docstrings say "Hook"."""
 
-    __slots__ = ("_backend", "_d", "_version", "_write_lock", "metric_arg", "own_fields", "thisown", "verbose")
+    __slots__ = ("_backend", "_version", "_write_lock")
 
     _backend: Backend
     _STORES_IDS: ClassVar[bool] = False  # otherwise an id is a position, and removal renumbers
@@ -36,9 +38,25 @@ class WritableIndex(IndexWriter[FaissVersion]):
         self._backend, self._write_lock = choose("cpu")[0], WriteLock()
         self._init_unused_attributes()
 
-    def _init_unused_attributes(self) -> None:
-        """Set the attributes that Faiss programs read and write, and that have no effect here."""
-        self.verbose, self.own_fields, self.thisown, self.metric_arg = False, False, True, 0.0
+    def _metric(self) -> int:
+        return self._version.metric
+
+    def _count(self) -> int:
+        return self._version.own_ids.count
+
+    def _trained(self) -> bool:
+        return self._version.store is not None
+
+    def _device(self) -> str:
+        return self._backend.name
+
+    def _stores_ids(self) -> bool:
+        return self._STORES_IDS
+
+    def _set_metric(self, metric: int) -> None:
+        with self._writing() as version:
+            if metric != version.metric:
+                self._publish(version.rebuild(self.device, metric=metric))
 
     def _require_store(self, version: FaissVersion) -> IndexStore:
         if version.store is None:
@@ -51,19 +69,15 @@ class WritableIndex(IndexWriter[FaissVersion]):
             self._publish(self._version.rebuild(self._backend.name))
         return self._version
 
-    def _add(self, x: object, ids: Ids | None, mapped: bool) -> None:
-        vectors = arguments.matrix(x, self._d)
-        if ids is not None and len(ids) != len(vectors):
-            raise ArgumentError(f"got {len(vectors)} vectors but {len(ids)} ids")
+    def _add(self, x: Array, ids: Ids | None, mapped: bool) -> None:
         self._follow_quantizers()
         with self._writing():
             version = self._version_to_extend()
             self._check_own_ids(None if mapped else ids)
-            id_tables = version.append_ids(len(vectors), ids, mapped)
-            self._publish(FaissVersion(version.metric, self._require_store(version).add(vectors), *id_tables))
+            id_tables = version.append_ids(len(x), ids, mapped)
+            self._publish(FaissVersion(version.metric, self._require_store(version).add(x), *id_tables))
 
-    def _remove(self, x: IDSelector | IdsLike, mapped: bool) -> int:
-        selector = x if isinstance(x, IDSelector) else IDSelectorBatch(x)
+    def _remove(self, selector: IDSelector, mapped: bool) -> int:
         if not selector._pure:  # the caller's function may use the index, so it runs before the lock is taken
             ids = self._version.id_table(mapped).ids
             selector = IDSelectorBatch(ids[selector._contains(ids)])
@@ -79,7 +93,9 @@ class WritableIndex(IndexWriter[FaissVersion]):
                     self._publish(version.rebuild(self._backend.name))
         return len(rows)
 
-    def _merge(self, other: "WritableIndex", add_id: int | None, mapped: bool) -> None:
+    def _merge(self, other: IndexHooks, add_id: int | None, mapped: bool) -> None:
+        if not isinstance(other, WritableIndex):
+            raise FaissError(f"cannot merge an {type(other).__name__} with an index that has no such wrapper")
         self._follow_quantizers()
         with ExitStack() as stack:
             for index in sorted((self, other), key=id):  # one order of locking, so that two merges cannot deadlock
@@ -97,28 +113,41 @@ class WritableIndex(IndexWriter[FaissVersion]):
             self._publish(FaissVersion(target.metric, store, *id_tables))
             other._clear()
 
+    def _reset(self) -> None:
+        with self._writing():
+            self._clear()
+
+    def _map_ids(self, ids: Ids) -> None:
+        with self._writing():
+            if self.ntotal != len(ids):
+                raise FaissError(f"index must be empty on input, but it holds {self.ntotal} vectors")
+            if not len(ids):
+                self._clear()  # it may have removed rows, which the new table would lack
+            self._publish(self._version._replace(mapped_ids=IdTable(len(ids), ids)))
+
     def _clear(self) -> None:
         """Remove all vectors. The caller holds the write lock."""
         store = self._version.store
         self._publish(self._version.reset(store and store.empty_copy(self._backend.name)))
 
-    def _copy(self, device: str, dtype: str | None = None, mapped: bool = False) -> Self:
-        """Make an independent index on a device. `dtype` is what a flat index is to store."""
-        self._follow_quantizers()
-        copy = object.__new__(type(self))._assign_slots(self)
-        copy._backend, copy._write_lock = choose(device)[0], WriteLock()
+    def _copy(self, device: str | None, dtype: str | None = None, mapped: bool = False) -> Self:
+        copy = self._frozen()
+        version = copy._version if mapped else copy._version._replace(mapped_ids=None)
+        copy._backend = choose(device or self.device)[0]
         copy._copy_quantizers()
-        version = self._version if mapped else self._version._replace(mapped_ids=None)
         copy._publish(version.rebuild(copy._backend.name, dtype))
         return copy
 
-    def _assign_slots(self, other: "WritableIndex") -> Self:
-        """Make this object a shallow copy of another."""
-        for kind in type(other).__mro__:
-            for name in vars(kind).get("__slots__", ()):
-                if name != "__weakref__" and hasattr(other, name):
-                    setattr(self, name, getattr(other, name))
-        return self
+    def _frozen(self) -> Self:
+        self._follow_quantizers()
+        copy = self._shallow_copy()
+        copy._write_lock = WriteLock()
+        return copy
+
+    def _set_trained(self, trained: bool) -> None:
+        """Hook: set `is_trained`."""
+        if not trained:
+            raise FaissError("a flat index needs no training, so is_trained cannot be False")
 
     def _train(self, x: Array) -> None:
         """Hook: learn from checked vectors. A flat index has nothing to learn."""
@@ -128,9 +157,6 @@ class WritableIndex(IndexWriter[FaissVersion]):
 
     def _copy_quantizers(self) -> None:
         """Hook: give a shallow copy of an index its own quantizers and training options."""
-
-    def _check_mergeable(self, other: object) -> None:
-        """Hook: raise unless the vectors of `other` can be moved to this index."""
 
     def _check_removal(self) -> None:
         """Hook: raise unless vectors can be removed."""

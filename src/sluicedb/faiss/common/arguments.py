@@ -6,7 +6,7 @@ results, and the C++ vectors and pointers that Faiss's SWIG bindings show to Pyt
 
 import numbers
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeAlias, TypeVar
 
@@ -19,7 +19,7 @@ from sluicedb.clustering.rows import float_rows, row_chunks, squared_norms
 from sluicedb.core import bounds, checks
 from sluicedb.core.arrays import Array, as_array, dtype_name, like, to_numpy
 from sluicedb.core.errors import InputTypeError
-from sluicedb.core.types import RowNumbers
+from sluicedb.core.types import AnyArray, RowNumbers
 from sluicedb.core.vectors import BadQuery, BadRow
 from sluicedb.faiss.common import errors, unsupported
 from sluicedb.host.buffers import as_float32
@@ -95,6 +95,14 @@ def matrix(value: object, d: int | None, name: str = "x") -> Array:
     return array
 
 
+def codes(value: object, width: int) -> NDArray[np.uint8]:
+    """Convert codes of `width` bytes to a NumPy matrix."""
+    packed = to_numpy(matrix(value, width, "codes"))
+    if packed.dtype != np.uint8:
+        raise InputTypeError(f"codes must be uint8, not {packed.dtype}")
+    return packed
+
+
 def one_id(value: int, name: str) -> int:
     """Convert an id to a Python int within the range of int64."""
     if not -(2**63) <= (number := integer(value, name)) < 2**63:
@@ -164,14 +172,20 @@ def search_finite(search: Callable[[Array], Value], queries: Array) -> tuple[sli
     try:
         return slice(None), search(queries)
     except (ValueError, BadQuery):
-        values = to_numpy(queries)
-        finite: Flags = bounds.acceptable(choose("cpu")[0].squares(as_float32(values)), cosine=False)
+        finite = usable_queries(queries)
         if finite.all():
             raise
-    refused = np.flatnonzero(~finite)
+    return finite, search(queries[like(finite, queries)]) if finite.any() else None
+
+
+def usable_queries(queries: Array) -> Flags:
+    """Which queries have no NaN or infinity. Raises for one that is finite but too long."""
+    values = to_numpy(queries)
+    usable: Flags = bounds.acceptable(choose("cpu")[0].squares(as_float32(values)), cosine=False)
+    refused = np.flatnonzero(~usable)
     if len(too_long := refused[np.isfinite(values[refused]).all(1)]):
         raise _row_error("x", too_long[0], values[too_long[0]])
-    return finite, search(queries[like(finite, queries)]) if finite.any() else None
+    return usable
 
 
 def _row_error(name: str, position: int, vector: Array) -> errors.FaissValueError:
@@ -192,25 +206,48 @@ def as_result(result: Array, given: object, out: Array | None, name: str) -> Arr
 
 
 class StdVector:
-    """A read-only `std::vector`. It follows its owner's changes, because it calls `read` for the values each time."""
+    """A `std::vector`. It follows its owner's changes, because it calls `read` for the values each time.
 
-    def __init__(self, read: Callable[[], NDArray[Any]]) -> None:
-        self._read = read
+    `write` replaces the values for `copy_array_to_vector`. Without it, the vector is read-only.
+    """
+
+    def __init__(self, read: Callable[[], NDArray[Any]], write: Callable[[NDArray[Any]], None] | None = None) -> None:
+        self._read, self._write = read, write
 
     def size(self) -> int:
         """The number of elements."""
         return self._read().size
 
-    def at(self, position: int) -> int | float:
+    def at(self, position: int) -> Any:
         """The element at a position. Raises RuntimeError if there is none."""
         values = self._read().reshape(-1)
         if not 0 <= integer(position, "position") < len(values):
             raise errors.FaissError(f"position {position} is out of range for a vector of {len(values)}")
-        element: int | float = values[position].item()
-        return element
+        return values.item(position)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         return np.array(self._read().reshape(-1), dtype)
+
+
+def vector_of(objects: Sequence[object]) -> StdVector:
+    """A read-only vector of Python objects."""
+    return StdVector(lambda: np.fromiter(objects, object, len(objects)))
+
+
+def vector_field(name: str, doc: str) -> property:
+    """A property that shows the float32 array in the attribute `name` as a vector that can be replaced."""
+
+    def get(owner: object) -> StdVector:
+        return StdVector(lambda: getattr(owner, name), lambda values: setattr(owner, name, finite(values, "a")))
+
+    return property(get, doc=doc)
+
+
+def finite(values: NDArray[Any], name: str) -> NDArray[Any]:
+    """Return parameters that came from outside, if all are finite."""
+    if not np.isfinite(values).all():
+        raise errors.FaissValueError(f"{name} must be finite, but holds {values[~np.isfinite(values)][0]}")
+    return values
 
 
 class SwigPointer:
@@ -239,6 +276,31 @@ def vector_to_array(vector: StdVector) -> NDArray[Any]:
     ndarray of shape (vector.size(),)
     """
     return np.asarray(vector)
+
+
+def copy_array_to_vector(a: AnyArray, v: StdVector) -> None:
+    """Replace the contents of a C++ vector.
+
+    Parameters
+    ----------
+    a : array of shape (n,)
+        Of the vector's type.
+    v : StdVector
+        Such as a transform's `A`, a product quantizer's `centroids` or a `VectorIOReader`'s `data`.
+
+    Raises
+    ------
+    RuntimeError
+        If the vector is read-only, as `id_map` is, or cannot take these values.
+    ValueError
+        If `a` has another type or shape.
+    """
+    if (write := require_attribute(v, "_write", "v", "a vector of this module")._write) is None:
+        raise errors.FaissError("this vector is read-only; give an id map its ids with add_with_ids")
+    values, dtype = to_numpy(as_array(a, "a")), v._read().dtype
+    if values.ndim != 1 or values.dtype != dtype:
+        raise errors.ArgumentError(f"a must be one-dimensional {dtype}, not {values.dtype} of shape {values.shape}")
+    write(values.copy())
 
 
 def swig_ptr(array: Value) -> Value:

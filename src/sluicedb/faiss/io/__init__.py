@@ -1,1 +1,1 @@
-"""Faiss's index file format. `layout` describes it."""
+"""The fields of Faiss's file format, and the streams that carry them."""

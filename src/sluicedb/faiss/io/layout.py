@@ -1,38 +1,26 @@
-"""The tags and fixed fields of Faiss's index files.
+"""What all of Faiss's index files share.
 
 All numbers are little-endian, and nothing is padded. A *vector* here is an 8-byte count followed by that many values.
-Every index starts with a four-byte tag and `HEADER`. What follows depends on the tag:
-
-    flat      a vector of the float32 components
-    PQ        the product quantizer, a vector of the codes, `PQ_MODE`
-    IVF       nlist, nprobe, the quantizer as a flat index, the direct map, and the lists;
-              IVF-PQ has by_residual, code_size and the product quantizer before the lists
-    id map    the inner index, a vector of the ids
-
-A product quantizer is d, M, nbits and a vector of its codebooks. The lists are the tag `LISTS`, nlist, code_size and a
-table of sizes, and then for each list that is not empty, its codes followed by its ids.
+Every index starts with a four-byte tag and `HEADER`. The modules of `faiss.kinds` say what follows each tag.
 """
+
+import struct
 
 from sluicedb.faiss.common.arguments import METRIC_INNER_PRODUCT, METRIC_L2
 
 FLAT = {METRIC_INNER_PRODUCT: b"IxFI", METRIC_L2: b"IxF2"}
-OTHER_FLAT, ID_MAP, ID_MAP_2, PQ, IVF_FLAT, IVF_PQ = b"IxFl", b"IxMp", b"IxM2", b"IxPq", b"IwFl", b"IwPQ"
-LISTS = b"ilar"
-FULL, SPARSE = b"full", b"sprs"  # a table of sizes has one for every list, or pairs of a list id and a size
+HEADER = "iq16sBi"  # for `struct`: d, ntotal, the note, is_trained, metric
+NO_NOTE = struct.pack("<2q", 2**20, 2**20)  # Faiss writes these 16 bytes, and ignores them when it reads
+HNSW_NOTE = b"HNSW"  # starts the note of an index that stands for an HNSW index
+MAX_DEPTH = 32  # of indexes inside indexes
 
-# Formats for `struct`.
-HEADER = "iqqqBi"  # d, ntotal, two fillers, is_trained, metric
-FILLER = 2**20
-PQ_MODE = "iBi"  # search_type, encode_signs, polysemous_ht
-
-# Kinds that Faiss writes and this module does not read.
+# What Faiss writes and this module does not read.
 UNSUPPORTED = {
-    b"IHNf": "IndexHNSWFlat", b"IHNp": "IndexHNSWPQ", b"IHNs": "IndexHNSWSQ", b"IHN2": "IndexHNSW2Level",
-    b"INSf": "IndexNSGFlat", b"IxPT": "IndexPreTransform (OPQ, PCA or L2norm)", b"IxRF": "IndexRefine",
-    b"IxSQ": "IndexScalarQuantizer", b"IwSq": "IndexIVFScalarQuantizer", b"IwSQ": "IndexIVFScalarQuantizer",
-    b"IwQR": "IndexIVFPQR", b"IwFd": "IndexIVFFlatDedup", b"IPfs": "IndexPQFastScan", b"IwPf": "IndexIVFPQFastScan",
+    b"IHN2": "IndexHNSW2Level", b"INSf": "IndexNSGFlat", b"IwSQ": "the legacy IndexIVFScalarQuantizer",
+    b"IwQR": "IndexIVFPQR", b"IwFd": "IndexIVFFlatDedup", b"Viqt": "ITQTransform", b"Viqm": "ITQMatrix",
     b"IxHe": "IndexLSH", b"Imiq": "MultiIndexQuantizer", b"IBxF": "IndexBinaryFlat", b"IBwF": "IndexBinaryIVF",
     b"IBHf": "IndexBinaryHNSW", b"IvFl": "the legacy IndexIVFFlat", b"IvFL": "the legacy IndexIVFFlat",
     b"IvPQ": "the legacy IndexIVFPQ", b"IxPQ": "the legacy IndexPQ", b"IxPo": "the legacy IndexPQ",
     b"ilod": "OnDiskInvertedLists", b"il00": "an IVF index that was saved without its lists",
+    b"null": "an HNSW index that was saved without its vectors",
 }  # fmt: skip

@@ -15,7 +15,7 @@ from sluicedb.core import memory
 from sluicedb.core.errors import InputTypeError
 from sluicedb.core.files.paths import local_path, replacing
 from sluicedb.core.types import PathLike
-from sluicedb.faiss.common.arguments import positive, require_attribute
+from sluicedb.faiss.common.arguments import StdVector, positive, require_attribute
 from sluicedb.faiss.common.errors import ArgumentError, FaissValueError, FileError, MissingFileError, UnsupportedError
 
 BLOCK_BYTES = 2**20
@@ -145,6 +145,44 @@ class BufferedIOWriter(PyCallbackIOWriter):
 
     def __init__(self, writer: IOWriter, bsz: int = BLOCK_BYTES) -> None:
         super().__init__(require_attribute(writer, "write_bytes", "writer", "an IOWriter").write_bytes, bsz)
+
+
+class VectorIOReader(IOReader):
+    """Reads from memory.
+
+    Attributes
+    ----------
+    data : StdVector
+        The bytes. Fill it with `copy_array_to_vector`.
+    rp : int
+        How many have been read.
+    """
+
+    def __init__(self) -> None:
+        self._bytes, self.rp = np.empty(0, np.uint8), 0
+        self.data = StdVector(lambda: self._bytes, lambda values: setattr(self, "_bytes", values))
+
+    def read_bytes(self, totsz: int) -> bytes:
+        piece = self._bytes[self.rp : self.rp + totsz].tobytes()
+        self.rp += len(piece)
+        return piece
+
+
+class VectorIOWriter(IOWriter):
+    """Writes to memory.
+
+    Attributes
+    ----------
+    data : StdVector
+        What has been written. `vector_to_array` makes an array of it.
+    """
+
+    def __init__(self) -> None:
+        self._file = io.BytesIO()
+        self.data = StdVector(lambda: np.frombuffer(self._file.getvalue(), np.uint8))
+
+    def write_bytes(self, b: bytes | bytearray | memoryview) -> int:
+        return self._file.write(b)
 
 
 class ByteSource:

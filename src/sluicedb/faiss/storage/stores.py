@@ -4,7 +4,7 @@ Faiss gives the hits of a range search in the order in which it scans the vector
 sluicedb's hits into that order.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Final, Self
 
@@ -18,8 +18,10 @@ from sluicedb.core.arrays import Array, to_numpy
 from sluicedb.core.errors import OutOfMemoryError
 from sluicedb.core.sizes import slices
 from sluicedb.core.vectors import VectorSpec, chunks
+from sluicedb.core.versioned import lazy
 from sluicedb.dense.index import Index
 from sluicedb.faiss.common.arguments import Ids, guard_rows
+from sluicedb.faiss.storage.scalar_codec import ScalarCodec
 from sluicedb.faiss.storage.version import ProbeLimits, RangeHits
 from sluicedb.ivfpq import search
 from sluicedb.ivfpq.coder import Coder
@@ -104,20 +106,26 @@ class FlatStore:
 class CodedStore:
     """An `IndexStore` over one version of the lists. IVF-Flat's codes are whole vectors, and `IndexPQ` has one list.
 
-    `trained_from` is the `CodedIndex._training_state` that the quantiser was copied from.
+    `trained_from` is the `CodedIndex._training_state` that the quantiser was copied from. A scalar quantizer is a
+    product quantizer with a subvector for each component, and its `codec` encodes by arithmetic in place of a search.
     """
 
     stale = False  # any version of the lists can be written to
 
-    def __init__(self, lists: InvertedLists, trained_from: tuple[object, ...], centroid_index: list[Index]) -> None:
+    def __init__(
+        self, lists: InvertedLists, trained_from: tuple[object, ...], centroid_index: list[Index],
+        codec: ScalarCodec | None = None,
+    ) -> None:  # fmt: skip
         self._backend, self._coder, self.quantiser = lists.backend, lists.coder, lists.coder.quantiser
-        self.lists, self.trained_from = lists, trained_from
+        self.lists, self.trained_from, self.codec = lists, trained_from, codec
         self._centroid_index = centroid_index  # empty until `max_codes` needs it; all versions share the one list
 
     @classmethod
-    def empty(cls, backend: Backend, quantiser: Quantiser, trained_from: tuple[object, ...]) -> Self:
+    def empty(
+        cls, backend: Backend, quantiser: Quantiser, trained_from: tuple[object, ...], codec: ScalarCodec | None = None
+    ) -> Self:
         with backend.guard():
-            return cls(InvertedLists.empty(Coder(backend, quantiser)), trained_from, [])
+            return cls(InvertedLists.empty(Coder(backend, quantiser)), trained_from, [], codec)
 
     def search(self, x: Array, k: int, mask: Array | None, limits: ProbeLimits) -> tuple[Array, Array]:
         k = min(k, max(1, len(self.lists)))
@@ -139,12 +147,17 @@ class CodedStore:
                 scores[group], rows[group] = map(to_numpy, self.search(x[group], k, mask, ProbeLimits(nprobe)))
         return scores, rows
 
+    @lazy
+    def rows_by_list(self) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
+        """The live rows in order of list, and their list ids."""
+        with self._backend.guard():
+            return self.lists.export_by_list()[:2]
+
     def _list_sizes(self, mask: Array | None) -> Array:
         """How many rows of each list the mask allows, since only those count towards `max_codes`."""
         if mask is None:
             return self.lists.sizes
-        with self._backend.guard():
-            rows, list_ids, _ = self.lists.export_by_list()
+        rows, list_ids = self.rows_by_list
         return np.bincount(list_ids[to_numpy(mask)[rows]], minlength=self.quantiser.lists)
 
     def search_range(self, x: Array, threshold: float, mask: Array | None, limits: ProbeLimits) -> RangeHits:
@@ -164,9 +177,42 @@ class CodedStore:
         with self._backend.guard():
             return to_numpy(self._coder.decode(*self.lists.export(rows)))
 
-    def add(self, x: Array) -> Self:
+    def encode(self, x: Array) -> tuple[Array, Array]:
+        """The list id of each vector, and its code as Faiss has it."""
         with guard_rows(self._backend, x):
-            return self._with_lists(self.lists.append(*self._coder.encode(x)))
+            if self.codec is None:
+                return self._coder.encode(x)
+            list_ids = to_numpy(self._coder.assign(x))
+        return list_ids, self.codec.encode(x, self._origins(list_ids))
+
+    def decode(self, list_ids: Array, codes: Array) -> Array:
+        """The vectors that the results of `encode` stand for."""
+        if self.codec is not None:
+            return self.codec.decode(codes, self._origins(list_ids))
+        with self._backend.guard():
+            return to_numpy(self._coder.decode(list_ids, codes))
+
+    def stored_codes(self, list_ids: Array, codes: Array) -> Array:
+        """Turn Faiss's codes into those of the lists, which cannot hold 16-bit components and hold them decoded."""
+        if self.codec is None or self.quantiser.bits:
+            return codes
+        return self.decode(list_ids, codes).view(np.uint8)
+
+    def faiss_codes(self, list_ids: Array, stored: Array) -> Array:
+        """The inverse of `stored_codes`."""
+        if self.codec is None or self.quantiser.bits:
+            return stored
+        return self.codec.encode(np.ascontiguousarray(to_numpy(stored)).view(np.float32), self._origins(list_ids))
+
+    def _origins(self, list_ids: Array) -> Callable[[slice], Array]:
+        """For a range of vectors, what was subtracted from them before they were encoded."""
+        quantiser = self.quantiser
+        return lambda part: quantiser.centroids[list_ids[part]] if quantiser.residual else np.float32(0)
+
+    def add(self, x: Array) -> Self:
+        list_ids, codes = self.encode(x)
+        with self._backend.guard():
+            return self._with_lists(self.lists.append(list_ids, self.stored_codes(list_ids, codes)))
 
     def bulk_load(self, sizes: Ids, batches: Iterable[CodeBatch]) -> Self:
         """Fill this empty store with lists of known sizes. The batches name each row from 0 once, in any order."""
@@ -185,12 +231,12 @@ class CodedStore:
         backend = choose(device)[0]
         if metric is not None or backend is not self._backend:
             quantiser = self.quantiser if metric is None else replace(self.quantiser, metric=metric)
-            return self.empty(backend, quantiser, self.trained_from)
+            return self.empty(backend, quantiser, self.trained_from, self.codec)
         with backend.guard():
             return self._with_lists(InvertedLists.empty(self._coder))
 
     def _with_lists(self, lists: InvertedLists) -> Self:
-        return type(self)(lists, self.trained_from, self._centroid_index)
+        return type(self)(lists, self.trained_from, self._centroid_index, self.codec)
 
 
 def _sort_by_row(counts: Ids, scores: Array, rows: Ids) -> None:

@@ -1,0 +1,1 @@
+"""Transforms of vectors, for use alone or in an `IndexPreTransform`. They run on the CPU."""

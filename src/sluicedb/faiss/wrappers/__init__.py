@@ -1,0 +1,1 @@
+"""The wrappers that transform vectors, rescore hits, or spread an index over several."""
