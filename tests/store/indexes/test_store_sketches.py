@@ -76,24 +76,25 @@ def test_a_collection_is_exact_wherever_its_vectors_are(stored, folder, device, 
     assert_finds(db, rows, queries, live)
 
 
-def test_sketches_of_the_first_version_open_as_they_are_until_they_are_rewritten(stored, folder, rng, monkeypatch):
+def test_sketches_of_the_first_version_open_as_they_are_until_they_are_compacted(stored, folder, rng, monkeypatch):
     rows, queries = make("outlier_rows", rng, 1501, 3)
     with monkeypatch.context() as patch:
         patch.setattr(sketches, "VERSION", 1)
         patch.setattr(pca, "learn", lambda *_: None)
         stored(rows, "l2")
     files = {path: path.read_bytes() for path in folder.glob("*.segment")}
-    db, live = sluicedb.open(folder, device="cpu"), np.arange(len(rows)) % 2 == 1
+    db = sluicedb.open(folder, device="cpu")
     assert audit.tiers(mapped(db))[2:] == (Tier.INT8, Tier.INT4)
     assert_finds(db, rows, queries)
     assert files == {path: path.read_bytes() for path in folder.glob("*.segment")} != {}
 
-    db.delete(np.flatnonzero(~live))
     db.compact()
     monkeypatch.setattr(pca, "learn", None)
-    db = sluicedb.open(folder, device="cpu")
+    db, rewritten = sluicedb.open(folder, device="cpu"), list(folder.glob("*.segment"))
     assert pca_tiers(mapped(db))
-    assert_finds(db, rows, queries, live)
+    assert_finds(db, rows, queries)
+    db.compact()
+    assert list(folder.glob("*.segment")) == rewritten
 
 
 @pytest.mark.parametrize("section", ["matrix", "limits", "codes", "outliers"])

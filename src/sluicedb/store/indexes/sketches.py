@@ -46,6 +46,11 @@ def write(out: SectionWriter, vectors: NDArray[Any], spec: VectorSpec) -> dict[s
     return header
 
 
+def is_old(file: SectionFile) -> bool:
+    """Whether a file has sketches of an earlier version."""
+    return bool(file.header.get("sketch", {}).get("version", VERSION) < VERSION)
+
+
 def read(file: SectionFile, spec: VectorSpec, low_memory: bool) -> StoredSketches | None:
     """Map a segment's sketches. Returns None if they are of another version.
 

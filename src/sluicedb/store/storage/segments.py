@@ -177,7 +177,7 @@ class SegmentSize(NamedTuple):
     weight: int
     rows: int
     live: int
-    stale: bool = False  # whether old values are a reason to rewrite it
+    stale: bool = False  # whether old values or old sketches are a reason to rewrite it
 
 
 class _MergeRun(NamedTuple):

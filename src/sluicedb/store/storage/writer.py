@@ -234,7 +234,7 @@ def log_entry(change: Change) -> LogEntry | None:
 def _size(part: LayeredPart, live: int, thorough: bool) -> segments.SegmentSize:
     """Describe a segment to the merge policy. Vectors that updates have overridden count as deleted rows do."""
     if thorough:
-        return segments.SegmentSize(part.weight, part.count, live, part.holds_old_values)
+        return segments.SegmentSize(part.weight, part.count, live, part.holds_old_values or part.has_old_sketches)
     stale = segments.has_too_many_deleted(part.count, part.count - part.overridden_vectors())
     return segments.SegmentSize(part.weight, part.count, live, stale)
 

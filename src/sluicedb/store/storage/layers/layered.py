@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from sluicedb.core.files.sections import ListedFile
 from sluicedb.core.sizes import slices
+from sluicedb.store.indexes import sketches
 from sluicedb.store.schema.fields import Schema
 from sluicedb.store.schema.kinds import Positions
 from sluicedb.store.schema.rows import RowChunk, chunk_rows
@@ -98,6 +99,11 @@ class LayeredPart:
         own = any(block.name == self.segment.name for name in self.vectors for block in self.stored_blocks(name))
         dropped = None in self.segment.renamed.values() or (self.segment.has_vectors and not own)
         return bool(self.patches) or dropped or any(len(blocks) > 1 for blocks in self.vectors.values())
+
+    @property
+    def has_old_sketches(self) -> bool:
+        """Whether rewriting a segment would give any of its vectors a later version of the sketches."""
+        return any(sketches.is_old(block.file) for name in self.vectors for block in self.stored_blocks(name))
 
     def stored_blocks(self, field: str) -> list[StoredVectors]:
         return [block for block in self.vectors.get(field, ()) if isinstance(block, StoredVectors)]
