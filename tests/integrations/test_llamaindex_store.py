@@ -59,6 +59,7 @@ def test_filters_and_scores_are_those_of_the_in_memory_store(li, store, nodes):
     tests = [("year", test, 2021) for test in ("==", "!=", ">", ">=", "<", "<=")]
     tests += [("year", "in", [2020, 2023]), ("year", "nin", [2020]), ("title", "text_match", "d b")]
     tests += [("tags", test, values) for test in ("any", "all") for values in (["a", "b"], [])]
+    tests += [(key, "is_empty", None) for key in ("tags", "title", "exif", "year", "nobody")]
     tests += [("tags", "contains", "b"), ("nobody", "==", 1), ("nobody", "!=", 1), ("ref_doc_id", "==", "doc1")]
     groups = [filters(li, test) for test in tests] + [filters(li)]
     groups += [filters(li, tests[0], tests[-1], condition=condition) for condition in ("and", "or", "not")]
@@ -135,7 +136,7 @@ def test_what_cannot_be_honoured_is_refused(li, connect, store):
         (lambda: store.add([li.schema.TextNode(embedding=[1.0])]), "2"),
         (lambda: store.query(query(li, mode="mmr")), "no mode 'mmr'"),
         (lambda: store.query(query(li, mode="hybrid")), "needs query_str"),
-        (lambda: store.query(query(li, filters=filters(li, ("a", "is_empty", None)))), "no filter operator IS_EMPTY"),
+        (lambda: store.get_nodes(filters=filters(li, ("a", "text_match_insensitive", "a"))), "no filter operator"),
         (lambda: store.query(query(li, filters=filters(li, ("$not", "==", 1)))), "cannot start with"),
         (lambda: connect(uri="x"), "pass collection="),
     ]:

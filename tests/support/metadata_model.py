@@ -32,7 +32,7 @@ def filters(paths):
         st.builds(lambda name, value: {name: value}, st.sampled_from([*COMPARE, "$ne", "$contains"]), SCALARS),
         st.dictionaries(st.sampled_from(["$in", "$nin"]), st.lists(SCALARS | st.none(), max_size=7), min_size=1),
         st.builds(lambda text: {"$prefix": text}, st.sampled_from(["", "a", "ab"])),
-        st.builds(lambda wanted: {"$exists": wanted}, st.booleans()),
+        st.builds(lambda name, wanted: {name: wanted}, st.sampled_from(["$exists", "$empty"]), st.booleans()),
         st.none(),
     )
     return st.recursive(
@@ -94,6 +94,8 @@ def satisfy(found, name, operand):
         return not satisfy(found, "$eq" if name == "$ne" else "$in", operand)
     if name == "$in":
         return any(satisfy(found, "$eq", each) for each in operand)
+    if name == "$empty":
+        return all(value in ("", []) for value in found) == operand
     if name == "$exists" or operand is None:
         return bool(found) == (operand is True)
     if name == "$contains":

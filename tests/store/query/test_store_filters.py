@@ -225,3 +225,13 @@ def test_a_phrase_is_stemmed_as_the_text_is(folder):
     with sluicedb.open(folder, device="cpu", stemmer="english") as db:
         db.add([0, 1], text=["Event loops", "Événts looping é"])
         assert db.count({"$text": {"$phrase": "events loop"}}) == 2
+
+
+def test_a_value_is_empty_if_it_is_missing_or_empty_text_or_an_empty_list(db):
+    values = ["", "a", [], [""], {}, 0, None]
+    add(db, [{"any": value, "in": [{"a": value}, {"a": []}]} for value in values])
+    db.update([0, 1], metadata=[{"word": "", "tags": [], "n": 0}, {"word": "a", "tags": [""], "n": None}])
+    for _ in "logged", "stored":
+        assert matching(db, {"any": {"$empty": True}}) == matching(db, {"in.a": {"$empty": True}}) == [0, 2, 6]
+        assert [matching(db, {name: {"$empty": False}}) for name in ("word", "tags", "n")] == [[1], [1], [0]]
+        db.compact()

@@ -76,7 +76,9 @@ def _test(test: MetadataFilter) -> dict[str, Any]:
     if test.operator == FilterOperator.ALL:
         values = test.value if isinstance(test.value, list) else [test.value]
         return {"$and": [{test.key: {"$contains": value}} for value in values] or [{test.key: {"$exists": True}}]}
+    if test.operator == FilterOperator.IS_EMPTY:
+        return {test.key: {"$empty": True}}
     if test.operator not in OPERATORS:
-        known = ", ".join(each.name for each in (*OPERATORS, FilterOperator.ALL))
+        known = ", ".join(each.name for each in (*OPERATORS, FilterOperator.ALL, FilterOperator.IS_EMPTY))
         raise InputError(f"the store has no filter operator {test.operator.name}; it has {known}")
     return {test.key: {OPERATORS[test.operator]: test.value}}

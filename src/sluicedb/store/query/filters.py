@@ -1,7 +1,7 @@
 """Parse a `where` dict against a schema. `masks` evaluates the result.
 
-A parsed filter is a tree of tuples, so that it can be the key of a cache. A test of a missing value is false, and
-`$ne`, `$nin` and `$not` are plain complements, so every row is on exactly one side of any filter.
+A parsed filter is a tree of tuples, so that it can be the key of a cache. A missing value passes no test but
+`$empty`, and `$ne`, `$nin` and `$not` are plain complements, so every row is on exactly one side of any filter.
 """
 
 from collections.abc import Mapping
@@ -18,7 +18,7 @@ from sluicedb.store.schema.fields import TEXT, Schema, unknown_name_error
 from sluicedb.store.schema.kinds import JSON, LIST
 from sluicedb.store.schema.paths import FieldPath
 
-TESTS = ("$eq", "$ne", *COMPARISONS, "$in", "$nin", "$contains", "$prefix", "$exists", "$not")
+TESTS = ("$eq", "$ne", *COMPARISONS, "$in", "$nin", "$contains", "$prefix", "$exists", "$empty", "$not")
 CONNECTIVES = ("$and", "$or", "$not")
 MAX_DEPTH = 64
 TEXT_PATH = FieldPath(TEXT, None, "text")
@@ -34,7 +34,7 @@ class Lenient(dict[str, Any]):
 class Filter(NamedTuple):
     """One node of a parsed filter: a connective over other filters, or a test of one path."""
 
-    operator: str  # a connective, a comparison, "$in", "$contains", "$prefix", "$exists" or "$phrase"
+    operator: str  # a connective, a comparison, "$in", "$contains", "$prefix", "$exists", "$empty" or "$phrase"
     operands: tuple[Any, ...]  # filters under a connective, and otherwise values, none of them None
     path: FieldPath = TEXT_PATH
     classes: tuple[type, ...] = ()  # of the values, or else a cache would take 1 for True
@@ -119,11 +119,10 @@ def _parse_test(path: FieldPath, operator: Any, operand: Any) -> Filter:
         raise unknown_name_error("operator", operator, TESTS)
     if operator in ("$ne", "$nin"):
         return _negate(_parse_test(path, "$eq" if operator == "$ne" else "$in", operand))
-    exists = Filter("$exists", (), path)
-    if operator == "$exists":
+    if operator in ("$exists", "$empty"):
         if not isinstance(operand, bool | np.bool_):
-            raise InputTypeError(f"$exists needs True or False for {name!r}, not {operand!r:.60}")
-        return exists if operand else _negate(exists)
+            raise InputTypeError(f"{operator} needs True or False for {name!r}, not {operand!r:.60}")
+        return Filter(operator, (), path) if operand else _negate(Filter(operator, (), path))
     if operator == "$in" and not sequences.is_sequence(operand):
         raise InputTypeError(f"$in and $nin need a list of values for {name!r}, not {operand!r:.60}")
     given = _python_values(operand if operator == "$in" else [operand], name)
@@ -134,7 +133,8 @@ def _parse_test(path: FieldPath, operator: Any, operand: Any) -> Filter:
     test = Filter("$in" if operator == "$eq" else operator, values, path, tuple(map(type, values)))
     if len(values) == len(given):
         return test
-    return Filter("$or", (test, _negate(exists))) if values else _negate(exists)
+    missing = _negate(Filter("$exists", (), path))
+    return Filter("$or", (test, missing)) if values else missing
 
 
 def _check_kinds(path: FieldPath, operator: str, values: tuple[Any, ...]) -> None:

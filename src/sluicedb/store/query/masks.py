@@ -58,8 +58,8 @@ def evaluate(where: Filter, part: CollectionPart, schema: Schema, place: Place) 
         return mask
     if test == "$phrase":
         return put(_with_phrase(part, schema, values[0]), place)
-    if test == "$exists":
-        return ~part.paths.get(("missing", path, place), lambda: put(_missing(part, schema, path), place))
+    if test in ("$exists", "$empty"):
+        return ~part.paths.get((test, path, place), lambda: put(~_by_presence(part, schema, path, test), place))
     tested = part.paths.get(path, partial(_prepare, part, schema, path))
     found = [mask for each in tested if (mask := each.rows(test, values, place)) is not None]
     return functools.reduce(operator.ior, found) if found else put(np.zeros(part.count, bool), place)
@@ -69,9 +69,11 @@ def _prepare(part: CollectionPart, schema: Schema, path: FieldPath) -> list[Test
     return [comparisons.prepare(leaves, part.count) for leaves in paths.leaves(schema, part.columns, path)]
 
 
-def _missing(part: CollectionPart, schema: Schema, path: FieldPath) -> Mask:
-    mask = np.ones(part.count, bool)
-    mask[paths.present_rows(schema, part.columns, path)] = False
+def _by_presence(part: CollectionPart, schema: Schema, path: FieldPath, test: str) -> Mask:
+    """Mask the rows that pass "$exists" or "$empty"."""
+    mask = np.full(part.count, test == "$empty")
+    find = paths.present_rows if test == "$exists" else paths.non_empty_rows
+    mask[find(schema, part.columns, path)] = test == "$exists"
     return mask
 
 

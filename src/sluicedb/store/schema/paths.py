@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from sluicedb.core.errors import InputError
@@ -103,6 +104,22 @@ def present_rows(schema: Schema, table: ArrowTable, path: FieldPath) -> Position
         return rows
     nodes, roots = nested.nodes_of(stored)
     return rows[_owners(roots, _reach(nodes, roots, path.keys)[0])]
+
+
+def non_empty_rows(schema: Schema, table: ArrowTable, path: FieldPath) -> Positions:
+    """As `present_rows`, but empty text and an empty list do not count."""
+    rows, stored = _present(schema, table, path)
+    if not len(rows):
+        return rows
+    if (kind := KINDS[stored.type]) == JSON:
+        nodes, roots = nested.nodes_of(stored)
+        tags = nodes.tags[found := _reach(nodes, roots, path.keys)[0]]
+        is_empty = (tags == Tag.LIST) & (nodes.spans(found)[1] == 0)
+        is_empty |= (tags == Tag.TEXT) & (np.asarray(pc.binary_length(nodes.contents))[found] == 0)
+        return rows[_owners(roots, found[~is_empty])]
+    if kind.startswith(LIST):
+        return rows[kinds.list_lengths(stored) > 0]
+    return rows[np.asarray(pc.binary_length(stored)) > 0] if kind == "text" else rows
 
 
 def leaves(schema: Schema, table: ArrowTable, path: FieldPath) -> list[Leaves]:
