@@ -7,6 +7,7 @@ import sys
 from collections import deque
 from collections.abc import Iterable, KeysView, Mapping, Set, ValuesView
 from typing import Any
+from uuid import UUID
 
 import numpy as np
 
@@ -94,8 +95,24 @@ def named_columns(table: Any) -> list[tuple[Any, Any]]:
         return [(column.name, column) for column in table.get_columns()]
     import pyarrow as pa
 
-    table = pa.table(table)
-    return list(zip(table.column_names, table.columns, strict=True))
+    arrow = pa.table(table)
+    columns = arrow.columns
+    if is_instance(table, "duckdb", "DuckDBPyRelation"):
+        columns = list(map(_from_duckdb, columns, map(str, table.types)))
+    return list(zip(arrow.column_names, columns, strict=True))
+
+
+def _from_duckdb(column: Any, sql_type: str) -> Any:
+    """By default DuckDB hands JSON and UUIDs over as plain text. Give such a column Arrow's type for them."""
+    import pyarrow as pa
+
+    if isinstance(column.type, pa.BaseExtensionType):
+        return column
+    if sql_type == "JSON":
+        return pa.json_(column.type).wrap_array(column)
+    if sql_type == "UUID":
+        return pa.uuid().wrap_array(pa.array([text and UUID(text).bytes for text in column.to_pylist()], pa.binary(16)))
+    return column
 
 
 def plain_arrow(array: Any) -> Any:

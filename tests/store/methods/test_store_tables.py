@@ -30,7 +30,8 @@ FORMS = {
     "a pandas index": lambda db: db.select(vectors=True).to_pandas().set_index("id"),
     "Polars": lambda db: db.select(vectors=True).to_polars(),
     "lazy Polars": lambda db: db.select(vectors=True).to_polars().lazy(),
-    "DuckDB": through_duckdb,
+    "DuckDB": lambda db: duckdb.from_arrow(db.to_arrow()),
+    "lossless DuckDB": through_duckdb,
     "Records": lambda db: db.select(vectors=True),
 }
 
@@ -38,11 +39,11 @@ FORMS = {
 @pytest.mark.parametrize("ids", [["a", "b", "c"], [UUID(int=n) for n in range(3)]], ids=["text", "uuid"])
 @pytest.mark.parametrize("form", FORMS)
 def test_a_table_that_came_out_goes_back_in(tmp_path, form, ids):
-    half = FIELDS if form != "DuckDB" else {"image": sluicedb.Vector(3)}  # DuckDB has no float16
+    half = FIELDS if "DuckDB" not in form else {"image": sluicedb.Vector(3)}  # DuckDB has no float16
     db, copy = (sluicedb.open(tmp_path / name, 2, device="cpu", vectors=half) for name in "ab")
     metadata = [
         {"n": 2**60 + 1, "id": 4, "text": "field", "on": date(2020, 1, 2), "exif": {"iso": [1, {"a": None}]}},
-        {"tags": ["x"], "exif": "none", "a.b": 1.5, "flag": True},
+        {"tags": ["x"], "exif": "none", "a.b": 1.5, "flag": True, "metadata.id": 5, "metadata.vector": 6},
         {},
     ]
     vectors = {"vector": [[1, 2], [3, 4], None], "image": [None, [1, 2, 3], [4, 5, 6]]}

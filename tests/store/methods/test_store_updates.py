@@ -115,3 +115,14 @@ def test_a_bad_update_changes_nothing(three, arguments, error, words):
     with pytest.raises(error, match=words):
         three.update(**arguments)
     assert contents(three) == before
+
+
+def test_a_path_is_not_taken_for_a_new_field_that_would_hide_it(db):
+    db.add([1, 2], [[1], [2]], [{"exif": {"iso": 100}}] * 2)
+    for metadata in {"exif.iso": 200}, [{"exif.iso": 200}]:
+        with pytest.raises(sluicedb.InputError, match="a path into the field 'exif'"):
+            db.update([1], metadata=metadata)
+    assert db.count({"exif.iso": 100}) == 2
+    db.add_field("exif.iso", "integer")
+    db.update(1, metadata={"exif.iso": 200, "other.iso": 1})
+    assert db.get(1).metadata == [{"exif": {"iso": 100}, "exif.iso": 200, "other.iso": 1}]

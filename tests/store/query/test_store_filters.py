@@ -235,3 +235,19 @@ def test_a_value_is_empty_if_it_is_missing_or_empty_text_or_an_empty_list(db):
         assert matching(db, {"any": {"$empty": True}}) == matching(db, {"in.a": {"$empty": True}}) == [0, 2, 6]
         assert [matching(db, {name: {"$empty": False}}) for name in ("word", "tags", "n")] == [[1], [1], [0]]
         db.compact()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "advice"),
+    [
+        ({"where": {"id": 0}}, "choose rows by id with get"),
+        ({"where": {"text": "kite"}}, "phrase"),
+        ({"where": {"vector": {"$exists": False}}}, "is a vector field"),
+        ({"where": {"tags": ["a"]}}, r"is a list; use \$in"),
+        ({"fields": ["exif.iso"]}, "a whole field can be named here, such as 'exif'"),
+    ],
+)
+def test_what_is_not_a_field_or_a_value_is_refused_with_what_to_use(db, arguments, advice):
+    add(db, [{"tags": ["a"], "exif": {"iso": 100}}])
+    with pytest.raises(sluicedb.RequestError, match=advice):
+        db.select(**arguments)

@@ -34,10 +34,9 @@ def check(value: Any, kind: str, field: str) -> None:
     """Raise unless a value can be compared with a field that holds this kind, or lists of it."""
     name = f"the filter's value for {field!r}"
     got = kinds.kind_of(value, name)
-    if kind in (JSON, "null"):
-        if got == JSON or got.startswith(LIST):
-            raise InputTypeError(f"{name} is a {type(value).__name__}; use $in, $contains or a dotted path")
-    elif got == "text" and kind in TIMES:
+    if isinstance(value, list | tuple | dict) or got.startswith(LIST):
+        raise InputTypeError(f"{name} is a {type(value).__name__}; use $in, $contains, $empty or a dotted path")
+    if got == "text" and kind in TIMES:
         if times.from_text(value, kind == "date", name) is None:
             raise InputError(f"the field {field!r} holds {kind}, and {value!r:.60} is not one in ISO 8601")
     elif got == "text" and kind == "uuid" and _as_kind(value, kind) is None:

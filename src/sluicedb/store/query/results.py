@@ -23,6 +23,7 @@ from sluicedb.store.schema.fields import DEFAULT_VECTOR, ID, SPARSE, TEXT, Schem
 from sluicedb.store.schema.kinds import Column, Positions
 from sluicedb.store.schema.row_tables import CLASH_PREFIX as CLASH_PREFIX
 from sluicedb.store.schema.row_tables import ROW_COLUMNS as ROW_COLUMNS
+from sluicedb.store.schema.row_tables import needs_prefix
 from sluicedb.store.schema.vectors import VectorRows
 from sluicedb.store.storage.version import CollectionVersion
 
@@ -358,9 +359,9 @@ def _make_table(own: dict[str, Any], columns: dict[str, Column], reserved: Itera
 
     Text and sparse vectors are stored under names that start with "$", which the table leaves off.
     """
-    table = dict(own)
+    table, taken = dict(own), {*own, *reserved, *(name[1:] for name in columns if name.startswith("$"))}
     for name, values in columns.items():
-        while name in table or name in reserved:
+        if needs_prefix(name, taken):
             name = CLASH_PREFIX + name
         table[name.removeprefix("$")] = public_column(values)
     return pa.table(table)

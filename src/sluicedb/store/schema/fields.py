@@ -118,8 +118,27 @@ class Schema:
         if self.ids is None and isinstance(name, str):  # no row has ever been stored, so no field is a mistake yet
             return self.fields.get(name, "null")
         if not isinstance(name, str) or name not in self.fields:
-            raise unknown_name_error("field", name, list(self.fields))
+            raise InputError(f"{unknown_name_error('field', name, list(self.fields))}{self._advice(name)}")
         return self.fields[name]
+
+    def _advice(self, name: object) -> str:
+        """What to do instead, if a name that is no metadata field stands for something else that rows have."""
+        if not isinstance(name, str):
+            return ""
+        if name == "id":
+            return ". Ids always come with a result; choose rows by id with get, or a search's only and exclude"
+        if name == "text":
+            return '. Text always comes with a result; filter by it with {"$text": {"$phrase": "some words"}}'
+        if name in self.specs:
+            return f". {name!r} is a vector field, which no filter tests; get and select(vectors=True) return it"
+        if parent := self.parent_of(name):
+            return f". Only a whole field can be named here, such as {parent!r}"
+        return ""
+
+    def parent_of(self, path: str) -> str | None:
+        """The field of the kind "json" that a dotted path reaches into, if any."""
+        parents = (name for name, kind in self.fields.items() if kind == JSON and path.startswith(f"{name}."))
+        return max(parents, key=len, default=None)
 
     def type(self, name: str) -> ArrowType:
         """Return the Arrow type of any column."""

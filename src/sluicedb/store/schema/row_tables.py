@@ -3,8 +3,9 @@
 Only the columns are sorted out here. Their values are converted and checked as those of any other write are.
 """
 
+import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -20,6 +21,11 @@ CLASH_PREFIX = "metadata."  # put before the name of a field that another column
 ROW_COLUMNS = ("id", "vector", "text", "sparse")
 METADATA = "metadata"
 ARGUMENTS = ("vectors", "metadata", "text", "sparse")
+
+
+def needs_prefix(name: str, taken: Container[str]) -> bool:
+    """Whether a field's column gets CLASH_PREFIX. The field "metadata.id" does too, or it would be read as "id"."""
+    return name in taken or re.sub(f"^(?:{re.escape(CLASH_PREFIX)})+", "", name) in taken
 
 
 def holds_rows(value: Any) -> bool:
@@ -116,10 +122,7 @@ def _split_dicts(schema: Schema, rows: Any, own: Sequence[str]) -> tuple[dict[st
 
 def _field_name(column: Any, own: Sequence[str]) -> Any:
     """The field that a column stands for. "metadata.id" is the field "id"."""
-    is_prefixed = (
-        isinstance(column, str) and column.startswith(CLASH_PREFIX) and column.removeprefix(CLASH_PREFIX) in own
-    )
-    return column.removeprefix(CLASH_PREFIX) if is_prefixed else column
+    return column.removeprefix(CLASH_PREFIX) if isinstance(column, str) and needs_prefix(column, own) else column
 
 
 def _unique(named: list[tuple[Any, Any]]) -> dict[Any, Any]:

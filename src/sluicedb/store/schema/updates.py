@@ -1,7 +1,7 @@
 """The arguments of `update`, checked and converted to the new values of some rows."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -76,6 +76,7 @@ def parse_update(schema: Schema, ids: Column | None, positions: Positions, given
     order = order[positions[order] >= 0]
     each_row = metadata_columns(metadata := normalise_metadata([], given.metadata), ids, schema.fields)
     shared = metadata_columns([given.shared], pa.nulls(1), schema.fields) if given.shared else {}
+    _refuse_paths(schema, each_row | shared)
     schema = schema.with_fields(each_row | shared)
     if given.text is not None:
         (shared if isinstance(given.text, str) else each_row)[TEXT] = text_column(given.text)
@@ -106,6 +107,16 @@ def parse_update(schema: Schema, ids: Column | None, positions: Positions, given
             kept, cleared = order[slots[order] >= 0], order[slots[order] < 0]
             vectors[name] = VectorRows(positions[kept], stored.values[slots[kept]], positions[cleared])
     return schema, Update(columns, vectors)
+
+
+def _refuse_paths(schema: Schema, names: Iterable[str]) -> None:
+    """Raise for a name such as "exif.iso". As a new field, it would hide every row's value at that path."""
+    for name in names:
+        if name not in schema.fields and (parent := schema.parent_of(name)):
+            raise InputError(
+                f"{name!r} is a path into the field {parent!r}, which an update replaces whole; give the new value of "
+                f"{parent!r}, or call add_field first for a field with this name. Nothing was updated."
+            )
 
 
 def _rows_by_field(dicts: list[Any], order: Positions) -> dict[str, Positions]:
