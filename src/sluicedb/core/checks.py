@@ -16,15 +16,19 @@ MAX_DIM = 65_536
 MAX_ROWS = 2**31 - 1
 
 
+def integer(value: Any, name: str) -> int:
+    """Check an integer of any class but bool."""
+    try:
+        return operator.index(None if isinstance(value, bool) else value)  # type: ignore[arg-type]
+    except TypeError:
+        raise InputTypeError(f"{name} must be an integer, not {value!r:.60}") from None
+
+
 def positive(value: Any, name: str) -> int:
     """Check an integer that must be at least 1."""
     if type(value) is int and value > 0:
         return value
-    try:
-        number = operator.index(None if isinstance(value, bool) else value)  # type: ignore[arg-type]
-    except TypeError:
-        raise InputTypeError(f"{name} must be an integer, not {value!r}") from None
-    if number < 1:
+    if (number := integer(value, name)) < 1:
         raise InputError(f"{name} must be at least 1, not {number}")
     return number
 

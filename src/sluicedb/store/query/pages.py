@@ -1,6 +1,5 @@
 """The arguments that choose a page of a search's hits or of a selection's rows."""
 
-import operator
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -37,10 +36,6 @@ def check_flag(value: object, name: str) -> bool:
 
 
 def _not_negative(value: Any, name: str) -> int:
-    try:
-        number = operator.index(None if isinstance(value, bool) else value)  # type: ignore[arg-type]
-    except TypeError:
-        raise InputTypeError(f"{name} must be an integer, not {value!r:.60}") from None
-    if number < 0:
+    if (number := checks.integer(value, name)) < 0:
         raise InputError(f"{name} must be 0 or more, not {number}")
     return min(number, checks.MAX_ROWS)
