@@ -115,3 +115,14 @@ def test_restore_undoes_a_mistake_under_an_open_handle(run):
     assert everything("db") == before
     assert_refused(run("restore", "typo", "saved"), "no collection")
     assert not Path("typo").exists()
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])
+def test_an_object_holds_a_rows_named_vectors(run, name):
+    vectors = [{"image": [1.0, 0.0], "words": [1.0, 2.0, 3.0]}, {"image": [0.0, 2.0]}]
+    frame = pd.DataFrame({"id": [1, 2], "vector": vectors})
+    frame.to_parquet(name) if name == "a.parquet" else frame.to_json(name, orient="records", lines=True)
+    assert_refused(run("import", "db", name), "--vector-field")
+    assert_refused(run("import", "db", name, "--vector-field", "image=2"), "no vector field 'words'")
+    succeeds(run("import", "db", name, "--vector-field", "image=2", "--vector-field", "words=3"))
+    assert everything("db")[0] == [{"id": 1, **vectors[0]}, {"id": 2, **vectors[1], "words": None}]

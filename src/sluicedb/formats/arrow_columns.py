@@ -54,7 +54,7 @@ def flatten(batch: Any, mapping: ColumnMapping) -> dict[str, Column]:
 
 def _flatten_struct(struct: Column, mapping: ColumnMapping, prefix: str) -> Iterator[tuple[str, Column]]:
     for member, values in zip(struct.type, struct.flatten(), strict=True):
-        name = prefix + member.name
+        name = mapping.member_name(prefix, member.name)
         if pa.types.is_struct(values.type) and not mapping.is_whole(name):
             yield from _flatten_struct(values, mapping, f"{name}.")
         elif _is_period(member) and not mapping.is_skipped(name):

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from sluicedb.core.errors import InputError
 from sluicedb.formats.exported_schema import ExportedSchema
 from sluicedb.store.query.results import CLASH_PREFIX
-from sluicedb.store.schema.fields import MAX_FIELDS, SPARSE, TEXT, unknown_name_error
+from sluicedb.store.schema.fields import DEFAULT_VECTOR, MAX_FIELDS, SPARSE, TEXT, unknown_name_error
 from sluicedb.store.schema.kinds import JSON, Column
 
 VECTOR_NAMES = ("vector", "embedding", "vectors", "embeddings", "emb", "values")
@@ -117,11 +117,11 @@ class ColumnMapping:
         return lru_cache(MAX_FIELDS)(self._is_whole)
 
     def _is_whole(self, column: str) -> bool:
-        """An object is split if it is `metadata`, or if an option or a stored field names one of its members."""
+        """An object is split if it is `metadata` or holds named vectors, or if an option or a field names a member."""
         name = self._field_name(column)
         if self.find_sparse([column]) or self.declared_kind(column, name) or column in self.exported_fields:
             return True
-        if f"{column}." == CLASH_PREFIX:
+        if f"{column}." == CLASH_PREFIX or (self.vector_fields and column == DEFAULT_VECTOR):
             return False
         options = self.id_column, self.vector_column, self.text_column, self.sparse_column
         starts = f"{column}.", f"{name}."
@@ -131,6 +131,14 @@ class ColumnMapping:
                 raise InputError(f"the collection keeps {name!r} whole, so no option can name its member {named[0]!r}")
             return True
         return not named and not any(each.startswith(starts) for each in self.stored_kinds)
+
+    def member_name(self, prefix: str, member: str) -> str:
+        """The column for a member of an object that is split. `prefix` is empty, or the object's name and a dot."""
+        if prefix != f"{DEFAULT_VECTOR}." or not self.vector_fields:
+            return prefix + member
+        if member not in (*self.vector_fields, DEFAULT_VECTOR, *self.skip):
+            raise InputError(f"{unknown_name_error('vector field', member, self.vector_fields)}; see --vector-field")
+        return member
 
     def is_searchable(self, names: Sequence[str]) -> bool:
         """Whether these columns give rows something to search by. A table beside an array file needs nothing."""

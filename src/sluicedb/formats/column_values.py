@@ -70,7 +70,8 @@ def to_vectors(values: Values, name: str, name_row: RowNamer) -> NDArray[Any]:
     element = getattr(values.type, "value_type", pa.string())
     if not (pa.types.is_floating(element) or pa.types.is_integer(element)):
         first = values[0].as_py()
-        raise InputError(f"the column {name!r} must hold lists of numbers, but {name_row(0)} has {first!r:.40}")
+        advice = "; for named vectors, pass --vector-field for each" * isinstance(first, dict)
+        raise InputError(f"the column {name!r} must hold lists of numbers, but {name_row(0)} has {first!r:.40}{advice}")
     return to_matrix(values, name_row)
 
 

@@ -127,11 +127,12 @@ def _to_row(line: str, place: str, mapping: ColumnMapping, parse: Callable[[str]
 def _flatten(row: Mapping[str, Any], mapping: ColumnMapping, prefix: str) -> list[tuple[str, Any]]:
     """List an object's values. The members of one that the mapping splits get dotted names."""
     pairs = []
-    for name, value in row.items():
-        if isinstance(value, dict) and not mapping.is_whole(prefix + name):
-            pairs += _flatten(value, mapping, f"{prefix}{name}.")
+    for member, value in row.items():
+        name = mapping.member_name(prefix, member) if prefix else member
+        if isinstance(value, dict) and not mapping.is_whole(name):
+            pairs += _flatten(value, mapping, f"{name}.")
         else:
-            pairs.append((prefix + name, value))
+            pairs.append((name, value))
     return pairs
 
 

@@ -98,3 +98,13 @@ def test_a_bad_table_is_refused_whole(db, arguments, error, words):
     with pytest.raises(error, match=words):
         db.upsert(*arguments)
     assert len(db) == 0
+
+
+@pytest.mark.parametrize("make", [list, pa.Table.from_pylist, pd.DataFrame, pl.DataFrame])
+def test_a_rows_named_vectors_may_be_one_dict(db, make):
+    for name in "a", "b":
+        db.add_field(name, sluicedb.Vector(2))
+    db.add(make([{"id": 1, "vector": {"a": [1, 2], "b": [3, 4]}}, {"id": 2, "vector": {"a": [5, 6]}}]))
+    assert db.to_arrow().to_pydict() == {"id": [1, 2], "a": [[1, 2], [5, 6]], "b": [[3, 4], None]}
+    with pytest.raises(InputError, match="no vector field 'c'"):
+        db.add(make([{"id": 3, "vector": {"c": [1, 2]}}]))

@@ -41,6 +41,8 @@ def split(schema: Schema, table: Any, *given: Any) -> tuple[Any, ...]:
     split_table = _split_dicts if isinstance(table, list | tuple) else _split_columns
     columns, metadata = split_table(schema, table, own)
     vectors = {name: columns[name] for name in (DEFAULT_VECTOR, *schema.vectors) if name in columns}
+    if DEFAULT_VECTOR in vectors and schema.vectors and (named := _members(vectors[DEFAULT_VECTOR])):
+        vectors = _unique([each for each in vectors.items() if each[0] != DEFAULT_VECTOR] + named)
     if DEFAULT_VECTOR in vectors and not schema.vectors:
         present = drop_missing(vectors[DEFAULT_VECTOR], len(columns["id"]))[0]
         if present is not None and not present.all():
@@ -95,6 +97,8 @@ def _members(column: Any) -> list[tuple[Any, Any]] | None:
         if not pa.types.is_struct(column.type):
             return None
         return list(zip([member.name for member in column.type], column.flatten(), strict=True))
+    if getattr(column, "ndim", 1) != 1:
+        return None
     rows = sequences.to_list(column)
     if not all(isinstance(row, Mapping | None) for row in rows):
         return None
