@@ -28,7 +28,7 @@ def plan(version: DenseVersion, eligible: int, k: int, recall: float | None) -> 
     (margin, share), lists, thinning = measured, partition.lists, version.slots / eligible
     share = min(1, share * max(1, k * thinning / USUAL_K) ** SHARE_GROWTH)
     read = max(share * version.slots, lists.first_rows(k) * thinning) + version.slots - len(lists.labels)
-    cost = PROBING_COST * (read + len(lists.sizes)) + kernels_for(version.backend).overhead_rows
+    cost = PROBING_COST * (read + len(lists)) + kernels_for(version.backend).overhead_rows
     return (margin, share) if cost < min(version.slots, GATHERING_COST * eligible) else None
 
 

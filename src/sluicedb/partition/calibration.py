@@ -83,6 +83,6 @@ def calibrate(backend: Backend, table: Table, lists: Lists, allowed: Array | Non
             margins[:] = MAX_MARGIN
         if wanted == USUAL_K:
             usual = scores[:SHARE_QUERIES], levels[:SHARE_QUERIES, None], scales[:SHARE_QUERIES, None]
-    (scores, levels, scales), weights = usual, to_numpy(lists.sizes) / len(lists.labels)
+    (scores, levels, scales), weights = usual, to_numpy(lists.sizes)[: len(lists)] / len(lists.labels)
     shares = [float(((scores >= levels - margin * scales) * weights).sum(1).mean()) for margin in margins]
     return Calibration(tuple(margins.tolist()), tuple(shares), radius)

@@ -30,9 +30,9 @@ class Lists:
     labels : int16 array
         The list of each slot.
     ordered : OrderedSketch
-    sizes : float32 [lists]
-        The slots in each list, deleted ones included.
-    sampled : int64 [lists, SAMPLED]
+    sizes : float32 array
+        The slots in each list, deleted ones included. Empty lists pad this and the next to a multiple of ALIGN.
+    sampled : int64 [len(sizes), SAMPLED]
         Evenly spaced slots of each list.
     """
 
@@ -54,9 +54,13 @@ class Lists:
         slots[count:] = xp.arange(count, capacity, device=slots.device)
         ordered = OrderedSketch(*_empty_copy(backend, table, capacity), slots, *map(backend.put, _pages(ends)))
         copy_sketch(backend, table, ordered, 0, count)
-        positions = (ends[:-1, None] - 1 - sizes[:, None] * np.arange(1, 2 * SAMPLED, 2) // (2 * SAMPLED)).clip(0)
+        sizes, ends = (np.pad(values, (0, -lists % ALIGN)) for values in (sizes, ends[:-1]))
+        positions = (ends[:, None] - 1 - sizes[:, None] * np.arange(1, 2 * SAMPLED, 2) // (2 * SAMPLED)).clip(0)
         sampled = xp.asarray(slots[backend.put(positions)], dtype=xp.int64)
         return cls(clusters, labels, ordered, backend.put(sizes.astype(np.float32)), sampled)
+
+    def __len__(self) -> int:
+        return self.clusters.for_queries.lists
 
     @property
     def room(self) -> int:
@@ -70,7 +74,7 @@ class Lists:
 
     def first_rows(self, k: int) -> int:
         """How many eligible rows the first round of a search reads."""
-        return max(FIRST_ROWS, FIRST_LISTS * len(self.labels) // len(self.sizes)) + FIRST_ROWS_PER_HIT * k
+        return max(FIRST_ROWS, FIRST_LISTS * len(self.labels) // len(self)) + FIRST_ROWS_PER_HIT * k
 
     def first_round(self, sizes: Array, k: int, thinning: float) -> FirstRound:
         """That of a search with these `eligible_sizes`, for which one slot in `thinning` is eligible."""

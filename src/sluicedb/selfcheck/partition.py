@@ -61,7 +61,7 @@ class ProbeChecks:
         )
         if np.median(np.ptp(scores * units[:, None] - true, axis=1) / (np.ptp(true, axis=1) + 1e-30)) > 0.25:
             return "the lists' scores are far from their centroids' similarities"
-        reached, above = ((compare(scores, levels[:, None]) * to_numpy(sizes)).sum(1) for compare in (ge, gt))
+        reached, above = ((compare(scores, levels[:, None]) * to_numpy(sizes)[:LISTS]).sum(1) for compare in (ge, gt))
         return "" if ((reached >= FIRST_ROWS) & (above < FIRST_ROWS)).all() else "a first round has the wrong lists"
 
     def probing(self, searches: Iterable[SearchCase], margin: float = MARGIN, floors: Array = None) -> str:

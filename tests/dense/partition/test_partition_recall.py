@@ -49,7 +49,7 @@ def test_a_first_round_that_finds_too_few_rows_still_fills_k(rng, device):
     lists = index._version.partition.lists
     labels, sampled = (np.array(part.tolist()) for part in (lists.labels, lists.sampled))
     only = labels == 0
-    only[sampled[1:]] = True  # so these lists seem to be wholly eligible
+    only[sampled[1:4]] = True  # so these lists seem to be wholly eligible
     assert_same(index.search(queries, 60, only=only, recall=0.8), index.search(queries, 60, only=only))
 
 

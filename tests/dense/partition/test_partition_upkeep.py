@@ -67,7 +67,7 @@ def test_an_index_that_is_partitioned_while_small_gains_lists_as_it_grows(rng, d
     index.partition(lists=50)
     for _ in range(6):
         index.add(topics(rng, 1000))
-    assert len(index._version.partition.lists.sizes) == 50
+    assert len(index._version.partition.lists) == 50
     assert 0.79 <= measured(index, topics(rng, 300), 0.8) < 1
     index.remove(range(5990))
     assert measured(index, topics(rng, 10)) == 1
@@ -116,12 +116,12 @@ def test_a_partition_without_lists_is_saved_too(rng, device, tmp_path):
     partitioned(topics(rng, 100), "l2", device, lists=9).save(tmp_path / "saved")
     loaded = Index.load(tmp_path / "saved", device)
     loaded.add(topics(rng, partitioning.MIN_ROWS))
-    assert len(loaded._version.partition.lists.sizes) == 9
+    assert len(loaded._version.partition.lists) == 9
 
 
 def test_a_file_of_version_2_opens(device):
     index = Index.load(FORMAT_2, device)
-    assert (len(index), index.dim, len(index._version.partition.lists.sizes)) == (4199, 4, 12)
+    assert (len(index), index.dim, len(index._version.partition.lists)) == (4199, 4, 12)
     assert index.search(index.gather([9, 4000]), 1, recall=0.8).ids.tolist() == [[9], [4000]]
 
 

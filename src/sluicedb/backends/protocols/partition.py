@@ -66,7 +66,7 @@ class OrderedSketch:
 class FirstRound(NamedTuple):
     """What sets a query's level. If `all_rows` is not `rows`, there is a filter, and `bounds.opposed_level` applies."""
 
-    sizes: Array  # float32 [lists], about how many eligible rows each list has
+    sizes: Array  # float32, about how many eligible rows each list has. Zeros pad it to a multiple of ALIGN
     rows: int  # how many of those are enough
     all_sizes: Array  # the same, with the rows that are not eligible
     all_rows: int

@@ -38,7 +38,7 @@ from sluicedb.host.jit import Fields
 
 PASS_BYTES = 2**26  # for the scores and members of one pass
 QUEUE_SIZE = 2**16
-NARROW_K = 16  # up to this k, the narrowest tier lets few enough rows through
+NARROW_K, NARROW_MEMBERS = 16, 2  # the narrowest tier suits a small k, if so few queries share the reading of a list
 NO_LABELS, NO_PAGES = np.empty(0, np.int16), np.empty(0, np.int32)
 NO_MEMBERS = Members(np.empty((0, 0), np.int16), np.empty(0, INT64), NO_PAGES, NO_PAGES)
 
@@ -52,7 +52,7 @@ class Kernels:
         pass
 
     def nearest_lists(self, router: Router, rows: Array) -> Array:
-        ones, labels = np.ones(router.lists, FLOAT32), np.empty(len(rows), np.int16)
+        ones, labels = np.ones(len(router.table.rows), FLOAT32), np.empty(len(rows), np.int16)
         routes = _new_routes(router, 0, FirstRound(ones, 0, ones, 0))._replace(labels=labels)
         _route(router, as_float32(rows), routes, NO_MEMBERS)
         return routes.labels
@@ -71,7 +71,8 @@ class Kernels:
         job: SearchJob, width: int,
     ) -> tuple[Array, Array, list[int]]:  # fmt: skip
         require_hits(job.batch * width)
-        screen = screen_of(ordered.table, ordered.tiers[0 if job.k <= NARROW_K else -1])
+        narrow = job.k <= NARROW_K and job.batch * probing.share <= NARROW_MEMBERS
+        screen = screen_of(ordered.table, ordered.tiers[0 if narrow else -1])
         positions = Positions(job.slots, ALL_ALLOWED if allowed is None else allowed, ordered.slots)
         scores, ids = np.empty((job.batch, width), FLOAT32), np.empty((job.batch, width), INT64)
         most = min(MAX_PASS_SIZE, PASS_BYTES // (6 * router.lists), MAX_PASS_COMPONENTS // screen.dim)
@@ -116,7 +117,7 @@ def _probe_pass(
 
 def _new_routes(router: Router, batch: int, first: FirstRound) -> Routes:
     scores = np.empty((batch, cdiv(router.lists, TILE_ROWS) * TILE_ROWS), FLOAT32)
-    return Routes(scores, np.empty(batch, FLOAT32), np.empty(batch), tuple(first), NO_LABELS)
+    return Routes(scores, np.empty(batch, FLOAT32), np.empty(batch), router.lists, tuple(first), NO_LABELS)
 
 
 def _route(router: Router, given: Array, routes: Routes, members: Members) -> None:

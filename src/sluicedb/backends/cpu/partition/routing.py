@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
+from numba.core import cgutils
 
 from sluicedb.backends.cpu.dense import amx
 from sluicedb.backends.cpu.dense.products import QUERY_BLOCK, TILE_ROWS, multiply_tile, new_products
@@ -11,13 +12,24 @@ from sluicedb.backends.cpu.dense.tile import bound_tile
 from sluicedb.backends.cpu.dense.views import QUERY_NUMBERS, PreparedQueries, SketchParameters, SketchView
 from sluicedb.backends.cpu.selection.heap import UNFILLED, key_similarity
 from sluicedb.core.arrays import Array
-from sluicedb.host.codegen import ArrayAccess, Builder, Float32, Int64, Vector, emitter, f32, i64, splat
-from sluicedb.host.intrinsics import claims, fetch_add, lowest_bit, view_as
+from sluicedb.host.codegen import (
+    ArrayAccess,
+    Builder,
+    Float32,
+    Int64,
+    Vector,
+    call,
+    constant_vector,
+    emitter,
+    f32,
+    i64,
+    splat,
+)
+from sluicedb.host.intrinsics import claims, fetch_add, lowest_bit
 from sluicedb.host.jit import COSINE, L2, Fields, Integer, formulas, helper
 from sluicedb.host.parallel_kernel import parallel_kernel
 
 Score = np.float32
-LOWEST = -(2**31)  # below the key of any score
 
 
 class Routes(NamedTuple):
@@ -26,6 +38,7 @@ class Routes(NamedTuple):
     scores: Array  # float32 [batch, lists rounded up to whole tiles]
     levels: Array
     units: Array
+    lists: int
     first: Fields  # of a `FirstRound`
     labels: Array  # int16 [batch], each query's best list, or empty
 
@@ -69,19 +82,17 @@ def _enlist(members: Members, scores: Array, low: Score, high: Score, q: Integer
             chosen &= chosen - 1
 
 
-@helper
-def _ordered(bits: Integer) -> Integer:
-    """Turn the bits of a float32 into an int32 of the same order, or the other way. An integer maximum vectorises."""
-    return np.int32(bits ^ (bits >> 31 & 0x7FFFFFFF))
-
-
-@helper
-def _next_best(scores: Array, sizes: Array, above: Score) -> Score:
+@emitter
+def _next_best(builder: Builder, scores: ArrayAccess, sizes: ArrayAccess, above: Float32) -> Float32:
     """The highest score that is below `above`, of a list whose size is not 0. It is -inf if there is none."""
-    bits, best = view_as(scores, np.int32), _ordered(np.float32(-np.inf).view(np.int32))
-    for j in range(len(sizes)):
-        best = max(best, _ordered(bits[j]) if (scores[j] < above) & (sizes[j] > 0) else np.int32(LOWEST))
-    return np.int32(_ordered(best)).view(np.float32)
+    kind, lists = Vector(f32, TILE_ROWS), scores.shape[0]
+    best, limit = cgutils.alloca_once_value(builder, constant_vector(kind, -np.inf)), splat(builder, above, TILE_ROWS)
+    with cgutils.for_range_slice(builder, i64(0), lists, i64(TILE_ROWS)) as (first, _):
+        values, before = scores.load(kind, first), builder.load(best)
+        between = builder.and_(builder.fcmp_ordered(">", values, before), builder.fcmp_ordered("<", values, limit))
+        filled = builder.fcmp_ordered(">", sizes.load(kind, first), kind(None))
+        builder.store(builder.select(builder.and_(between, filled), values, before), best)
+    return call(builder, f"llvm.vector.reduce.fmax.v{TILE_ROWS}f32", f32, builder.load(best))
 
 
 @helper
@@ -119,7 +130,7 @@ def route(
     parameters, sketch, out = SketchParameters(*parameter_fields), SketchView(*sketch_fields), Routes(*route_fields)
     members, queries, products = Members(*member_fields), PreparedQueries(*own[0]), new_products()
     sizes, rows, all_sizes, all_rows = out.first
-    lists, bad = len(sizes), 0
+    lists, bad = out.lists, 0
     if with_amx:
         amx.configure()
     for first in claims(cursor, len(given), QUERY_BLOCK):
