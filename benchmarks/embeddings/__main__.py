@@ -1,4 +1,4 @@
-"""Time exact search of real embeddings beside full scans, and beside approximate indexes at recall 0.99.
+"""Time exact and approximate search of real embeddings, beside full scans and approximate indexes.
 
 Name one or more .npy files, as benchmarks.real_corpus makes them, and then any cases.
 """
@@ -15,7 +15,7 @@ from benchmarks.embeddings.scans import SCANS
 
 LEGEND = (
     "Milliseconds a batch, and in brackets recall. Small batches give the mean over different queries. "
-    f"An approximate index has the least effort that reaches recall {RECALL}, found by bisection."
+    f"An approximate index has the least effort that reaches the case's recall, or else {RECALL}, found by bisection."
 )
 
 
@@ -28,6 +28,8 @@ def compare(run: Run, path: Path, rows: int, chosen: list[Case], peers: list[str
     for name in peers:
         if name in approximate:
             comparison.approximate(name, approximate[name])
+    if "cagra" in peers:
+        comparison.graph_by_descent()
     return comparison.libraries
 
 

@@ -5,13 +5,14 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, Protocol
 
+import sluicedb
 from benchmarks.dense.peers import import_faiss
 from benchmarks.embeddings.cases import K
 from benchmarks.embeddings.scans import Cuvs
 from benchmarks.machines import Array
 from sluicedb.core.cgroups import usable_cores
 
-RECALL = 0.99
+RECALL = 0.99  # at which they are timed beside an exact search
 PRECISION = 1.04  # bisection stops once the efforts that fail and succeed are this close
 FEWEST_RESCORED = 100
 
@@ -34,20 +35,44 @@ class Approximate(Protocol):
         """Each way to use its threads that may be the fastest for such a batch, by name."""
 
 
-def least_effort(recall_at: Callable[[int], float], least: int, first: int, most: int) -> tuple[int, float]:
-    """The least effort that reaches RECALL, by doubling and then bisection, and its recall. `most` if none does."""
+def least_effort(
+    recall_at: Callable[[int], float], least: int, first: int, most: int, wanted: float = RECALL
+) -> tuple[int, float]:
+    """The least effort that reaches a recall, by doubling and then bisection, and its recall. `most` if none does."""
     failing, effort = least - 1, min(first, most)
-    while (recall := recall_at(effort)) < RECALL:
+    while (recall := recall_at(effort)) < wanted:
         if effort == most:
             return effort, recall
         failing, effort = effort, min(2 * effort, most)
     while effort > max(failing + 1, failing * PRECISION):
         middle = (failing + effort) // 2
-        if (found := recall_at(middle)) >= RECALL:
+        if (found := recall_at(middle)) >= wanted:
             effort, recall = middle, found
         else:
             failing = middle
     return effort, recall
+
+
+class Partitioned:
+    """sluicedb's own approximate search. It is tuned as the others are, so that all are timed at equal recall."""
+
+    library, setting, efforts = "", "", (10, 160, 20_000)
+    recall_varies_with_batch = False
+
+    def __init__(self, index: sluicedb.Index) -> None:
+        self.index, self.metric = index, index.metric
+        index.partition()
+
+    @staticmethod
+    def asked(effort: int) -> float:
+        return effort / (effort + 10)
+
+    def prepare(self, queries: Array) -> Array:
+        return queries
+
+    def searches(self, effort: int, batch: int) -> dict[str, Search]:
+        recall = self.asked(effort)
+        return {f"asked for {recall:.3f}": lambda queries: self.index.search(queries, K, recall=recall).ids}
 
 
 class Cagra(Cuvs):
@@ -72,6 +97,15 @@ class Cagra(Cuvs):
         _, ids = self.module.search(parameters, self.index, queries, K, resources=self.resources)
         self.resources.sync()
         return ids
+
+
+def nn_descent_graph(rows: Array) -> Array:
+    """Each row's K nearest others by cuVS's NN-descent, which keeps 32 for each while it works."""
+    from cuvs.neighbors import nn_descent
+
+    cuvs = Cuvs(rows)
+    parameters = nn_descent.IndexParams(graph_degree=K, intermediate_graph_degree=32, return_distances=False)
+    return nn_descent.build(parameters, cuvs.rows, resources=cuvs.resources).graph
 
 
 class OnHost:

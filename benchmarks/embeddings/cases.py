@@ -13,6 +13,7 @@ from benchmarks.machines import Array, Machine
 HELD_OUT = 10_000  # the first rows of a file are its queries
 FEWEST_ROWS = 2000
 K = 10
+RECALLS = (0.95, 0.99)
 LARGE_BATCH = {"cuda": 10_000, "cpu": 2000}
 SHORT_BATCH = 1000
 SINGLE_QUERIES = 1000
@@ -30,17 +31,19 @@ class Case:
     count: int
     batch: int
     k: int = K
+    recall: float | None = None  # at which sluicedb too is timed. Without one, it is exact
 
     @property
     def headline(self) -> bool:
-        """Whether every peer takes part. The other cases are for sluicedb and the fastest full scan."""
+        """Whether the approximate indexes take part. The other exact cases are beside the fastest full scan."""
         return self.source == "held out" and self.k == K
 
     @property
     def work(self) -> str:
+        at = f", recall {self.recall}" if self.recall else ""
         if self.source == "rows":
-            return f"knn_graph({K})"
-        return f"batch {self.batch:,}{' of short questions' * (self.source == 'short')}, k={self.k}"
+            return f"knn_graph({K}){at}"
+        return f"batch {self.batch:,}{' of short questions' * (self.source == 'short')}, k={self.k}{at}"
 
 
 def cases(device: str) -> list[Case]:
@@ -52,6 +55,9 @@ def cases(device: str) -> list[Case]:
         Case("short", "short", SHORT_BATCH, SHORT_BATCH),
         Case("k100", "held out", large, large, 100),
         Case("graph", "rows", large, large, K + 1),  # a search for a row also finds the row itself
+        *(Case(f"large@{recall}", "held out", large, large, recall=recall) for recall in RECALLS),
+        *(Case(f"b1@{recall}", "held out", SINGLE_QUERIES, 1, recall=recall) for recall in RECALLS),
+        Case(f"graph@{RECALLS[0]}", "rows", large, large, K + 1, RECALLS[0]),
     ]
 
 

@@ -30,6 +30,12 @@ class Trial:
         first = max(0, len(self.batches) + -queries // self.batch) if queries else 0
         return {number: search(self.batches[number]) for number in range(first, len(self.batches))}
 
+    def time_all(self, search: Callable[[Array], Any]) -> tuple[float, Answers]:
+        """Search every batch once, with no warm-up. Returns the milliseconds of all, and the answers."""
+        start, answers = time.perf_counter(), self.answer(search)
+        self.machine.synchronize()
+        return 1000 * (time.perf_counter() - start), answers
+
     def time(self, search: Callable[[Array], Any], seconds: float, calls: int) -> tuple[float, Answers]:
         """Mean milliseconds of at least `calls` calls, in about `seconds`, after a warm-up; and their answers.
 
