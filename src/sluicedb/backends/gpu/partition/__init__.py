@@ -43,7 +43,7 @@ class Kernels:
         return labels
 
     def route(self, router: Router, queries: Array, first: FirstRound) -> Routing:
-        stream, probing, parts = current_stream(self._backend.device), Probing(first, 0, 0, 0, None), []
+        stream, probing, parts = current_stream(self._backend.device), Probing(first, 0.0, 0.0, 0.0, None), []
         for _, run, memory, _, scores in self._passes(router, queries, self._layout(router, len(queries))):
             *ordered, units = run.routing(stream, memory, scores, probing)
             parts.append([*((bits ^ (bits >> 31 & 0x7FFFFFFF)).view(torch.float32) for bits in ordered), units.clone()])

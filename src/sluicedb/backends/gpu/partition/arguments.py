@@ -22,9 +22,9 @@ class Routes(NamedTuple):
     lists: Int
     terms: F64  # the `QueryState.terms` of the queries as they were prepared for the router
     sizes: F32
-    rows: Long
+    rows: Real
     all_sizes: F32
-    all_rows: Long
+    all_rows: Real
     margin: Real
     radius: Real
 

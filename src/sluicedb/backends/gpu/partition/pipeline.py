@@ -140,7 +140,8 @@ class ProbePass:
     def _routes(self, scratch: PassScratch, probing: Probing) -> Routes:
         scores = scratch.at.scores, self.layout.stride, self.layout.lists, scratch.at.routed_terms
         sizes, rows, all_sizes, all_rows = probing.first
-        return Routes(*scores, sizes.data_ptr(), rows, all_sizes.data_ptr(), all_rows, probing.margin, probing.radius)
+        first = sizes.data_ptr(), float(rows), all_sizes.data_ptr(), float(all_rows)
+        return Routes(*scores, *first, probing.margin, probing.radius)
 
     def _score(self, stream: int, memory: torch.Tensor, ordered: OrderedSketch) -> None:
         """Score the listed candidates. Kernels read pinned vectors where they are, and the host gathers any others."""
