@@ -189,3 +189,15 @@ def test_text_that_is_not_plainly_vectors_is_refused(run, name, text, words):
 def test_options_settle_rows_of_numbers(run, text, options, rows):
     succeeds(run("import", "db", written("a.csv", text), *options))
     assert stored() == [(*row, {}) for row in rows]
+
+
+@pytest.mark.parametrize("comment", ["", "# made by savetxt\n"])
+@pytest.mark.parametrize("cell", ["#DIV/0!", "#N/A", "#NAME?", "n/a", ""])
+def test_a_first_row_with_a_bad_cell_is_neither_a_comment_nor_a_header(run, comment, cell):
+    name = written("a.csv", f"{comment}{cell},1.5,2.5\n0.5,1.5,2.5\n")
+    assert_refused(run("import", "db", name), f"line {1 + bool(comment)} has {cell!r} among its numbers")
+
+
+def test_empty_rows_among_rows_of_numbers_are_dropped(run):
+    succeeds(run("import", "db", written("a.csv", ",\n0.5,1.5\n,\n2.5,3.5\n,\n")))
+    assert stored() == [(0, [0.5, 1.5], {}), (1, [2.5, 3.5], {})]

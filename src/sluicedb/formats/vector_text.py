@@ -22,6 +22,8 @@ SAMPLE_LINES = 20
 FIRST_COLUMN = "1"  # what --id-column calls it
 NUMBER = re.compile(r"[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|nan|inf)", re.IGNORECASE | re.ASCII)
 INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
+COMMENT = re.compile(r"#(?!N/A|[A-Z/0]+[!?])")  # as np.savetxt writes, and not a spreadsheet's #DIV/0!
+EMPTY = re.compile(r"[\s,;|]*$")
 SEPARATOR = re.compile(r"\s*[,;|]\s*|\s+")
 
 NumberedLines = list[tuple[int, str]]
@@ -39,11 +41,15 @@ def find_layout(path: Path, mapping: ColumnMapping) -> Layout | None:
     if (suffix := format_suffix(path)) not in SUFFIXES or not path.is_file():
         return None
     with open_text(path, mapping.encoding) as file:
-        filled = ((number, line) for number, line in enumerate(file.text, 1) if not line.isspace())
+        filled = ((number, line) for number, line in enumerate(file.text, 1) if not EMPTY.match(line))
         lines = list(itertools.islice(filled, SAMPLE_LINES))
     if not lines:
         return None
-    return (_word_layout(lines) if suffix in WORD_SUFFIXES else None) or _number_layout(lines, mapping)
+    if suffix in WORD_SUFFIXES:
+        return _word_layout(lines) or _number_layout(lines, mapping)
+    if (layout := _number_layout(lines, mapping)) is None:
+        _refuse_broken_first_row(lines, mapping)
+    return layout
 
 
 def read(path: Path, mapping: ColumnMapping, layout: Layout) -> Iterator[RowBatch]:
@@ -52,7 +58,7 @@ def read(path: Path, mapping: ColumnMapping, layout: Layout) -> Iterator[RowBatc
     with open_text(path, mapping.encoding) as file:
         while texts := file.text.readlines(BATCH_BYTES // 4):
             numbered = enumerate(texts, first)
-            if lines := [(at, line) for at, line in numbered if at > layout.header_line and not line.isspace()]:
+            if lines := [(at, line) for at, line in numbered if at > layout.header_line and not EMPTY.match(line)]:
                 yield _to_batch(lines, layout, mapping, file.progress())
             first, count = first + len(texts), count + len(lines)
     if layout.stated_rows not in (None, count):
@@ -72,7 +78,7 @@ def _word_layout(lines: NumberedLines) -> Layout | None:
 
 def _number_layout(lines: NumberedLines, mapping: ColumnMapping) -> Layout | None:
     """Recognise rows of numbers. A first row or column that may not be part of the vectors is refused."""
-    comments = len(list(itertools.takewhile(lambda line: line[1].startswith("#"), lines)))  # as np.savetxt writes
+    comments = len(list(itertools.takewhile(lambda line: COMMENT.match(line[1]), lines)))
     rows = [SEPARATOR.split(_bare(line)) for _, line in lines[comments:]]
     if not rows or len(rows[0]) < 2 or not all(map(NUMBER.fullmatch, rows[0])):
         return None
@@ -102,6 +108,16 @@ def _number_layout(lines: NumberedLines, mapping: ColumnMapping) -> Layout | Non
             f"for ids, pass --id-column {FIRST_COLUMN}, and for a component, pass --vector-column '*'"
         )
     return Layout(header_line)
+
+
+def _refuse_broken_first_row(lines: NumberedLines, mapping: ColumnMapping) -> None:
+    """Raise if what would be taken for a header, and one of no use, is a row of numbers with one bad cell."""
+    number, line = next((each for each in lines if not COMMENT.match(each[1])), lines[0])
+    cells = re.split(r"\s*[,;|\t]\s*", _bare(line))
+    bad = [cell for cell in cells if not NUMBER.fullmatch(cell)]
+    has_decimals = any(NUMBER.fullmatch(cell) and "." in cell for cell in cells)
+    if len(bad) == 1 and has_decimals and not mapping.is_searchable(cells):
+        raise InputError(f"line {number:,} has {bad[0]!r:.40} among its numbers")
 
 
 def _bare(line: str) -> str:
