@@ -15,16 +15,19 @@ from helpers import gaussian, in_forked_child
 import sluicedb
 import sluicedb.faiss as faiss
 from sluicedb.faiss import kinds
+from sluicedb.faiss.io.layout import FLOAT_TAGS
 from sluicedb.faiss.storage.stores import FlatStore
 
 CAP = 2**28  # bytes of address space for the reader, beyond what the process has; the files are about 1,000 long
 TRIALS = 400
 COUNTS = [0, 1, 2, 255, 2**16, 2**24, 2**27, 2**31 - 1, 2**31, 2**32, 2**40, 2**61, 2**62, 2**63 - 1, 2**63, 2**64 - 1]
 TAGS = [*kinds.READERS, b"ilar", b"ilbl", b"il00", b"full", b"sprs", b"Pcam", b"PcAm", b"LTra", b"VCnt", b"VNrm"]
+TAGS += FLOAT_TAGS
 SMALL = ["Flat", "IDMap2,Flat", "PQ2x3", "IVF3,Flat", "IVF16,Flat", "IVF3,PQ2x3", "IDMap,IVF3,PQ2x3", "untrained"]
 MORE = [
     "SQ6", "SQfp16", "IVF3,SQ4", "IVF3,SQbf16", "PQ2x4fs", "IVF3,PQ2x4fsr", "IDMap,IVF3,Flat,Refine(SQ8)",
-    "Pad6,PCA4,L2norm,RR,IDMap,Flat", "HNSW4", "HNSW4 by Faiss", "IVF3_HNSW4,Flat by Faiss",
+    "Pad6,PCA4,L2norm,RR,IDMap,Flat", "HNSW4", "HNSW4 by Faiss", "IVF3_HNSW4,Flat by Faiss", "IDMap,BFlat",
+    "BIVF3_HNSW4 by Faiss",
 ]  # fmt: skip
 
 
@@ -32,9 +35,12 @@ def small_file(description, rng):
     if description == "untrained":
         return faiss.serialize_index(faiss.index_factory(4, "IVF3,PQ2x3")).tobytes()
     rows = gaussian(rng, 20, 4)
-    if description.endswith("by Faiss"):  # with a graph
-        theirs = pytest.importorskip("faiss")
-        return theirs.serialize_index(filled(theirs, description.split()[0], rows)).tobytes()
+    library = pytest.importorskip("faiss") if "by Faiss" in description else faiss  # which writes a graph
+    description = description.split()[0]
+    if "B" in description:
+        return library.serialize_index_binary(kit.filled_binary(library, description, np.uint8(rows > 0))).tobytes()
+    if library is not faiss:
+        return library.serialize_index(filled(library, description, rows)).tobytes()
     index = filled(faiss, description, rows)
     if description == "IVF16,Flat":  # few lists in use, ids of its own, and a table of them
         index.set_direct_map_type(faiss.DirectMap.Hashtable)
@@ -76,15 +82,17 @@ def inflated(data):
 
 def accepted(data):
     """Whether the reader takes this. If it does, the index must work and must survive being written again."""
+    suffix = "_binary" if data.startswith(b"IB") else ""
+    read, write = (getattr(faiss, name + suffix) for name in ("deserialize_index", "serialize_index"))
     try:
-        index = faiss.deserialize_index(data)
+        index = read(data)
     except (sluicedb.FormatError, NotImplementedError) as error:
         assert isinstance(error, RuntimeError) and str(error).isprintable()
         return False
-    again = faiss.deserialize_index(faiss.serialize_index(index))
+    again = read(write(index))
     assert (again.ntotal, again.is_trained) == (index.ntotal, index.is_trained)
     if index.is_trained:
-        query = np.ones((1, index.d), np.float32)
+        query = np.ones((1, index.d // 8 if suffix else index.d), np.uint8)
         try:
             scores = index.search(query, 3)[0]
         except ValueError as error:  # a damaged matrix may take the query past the longest that is allowed

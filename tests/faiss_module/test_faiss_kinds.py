@@ -12,7 +12,8 @@ import sluicedb.faiss as ours
 
 theirs = pytest.importorskip("faiss")
 
-SCALAR = ["SQ8", "SQ4", "SQ6", "SQfp16", "SQbf16", "IVF6,SQ8", "IVF6,SQ6", "IVF6,SQfp16", "IDMap2,SQ8"]
+BFLOAT16 = pytest.param("SQbf16", marks=pytest.mark.slow)  # it has kernels of its own to compile
+SCALAR = ["SQ8", "SQ4", "SQ6", "SQfp16", BFLOAT16, "IVF6,SQ8", "IVF6,SQ6", "IVF6,SQfp16", "IDMap2,SQ8"]
 TRANSFORMED = ["PCA70,Flat", "RR,L2norm,IVF6,Flat", "IDMap2,PCAWR70,SQ8", "RR,IDMap,Flat", "Pad72,RR70,PQ7x4np"]
 REFINED = ["PQ7x4np,RFlat", "IDMap2,RR,IVF6,Flat,RFlat", "PQ7x4np,Refine(SQ8)", "SQ4,Refine(RR,Flat)"]
 FAST_SCAN = ["PQ7x4fs", "PQ7x4fs_64", "IVF6,PQ7x4fs", "IVF6,PQ7x4fsr_96"]

@@ -57,9 +57,9 @@ def test_the_names_are_those_of_faiss_cpu(gpus):
 
 def test_what_is_lacking_imports_and_raises_when_it_is_called():
     with installed():
-        from faiss import IndexBinaryIDMap, index_binary_factory, read_index_binary, write_index_binary
+        from faiss import IndexBinaryHash, knn_hamming
 
-    for call in index_binary_factory, read_index_binary, write_index_binary, IndexBinaryIDMap:
+    for call in IndexBinaryHash, knn_hamming:
         with pytest.raises(NotImplementedError, match=f"{call.__name__}. .*Hamming"):
             call(64, "BFlat")
     for name in unsupported.PLACEHOLDER_NAMES:

@@ -300,8 +300,6 @@ def test_other_metrics_modes_and_objects_are_refused(rng):
     for index, name in (theirs.IndexFlat(D, theirs.METRIC_L1), "METRIC_L1"), (polysemous, "search_type"):
         with pytest.raises(NotImplementedError, match=name):
             converted(index, theirs, ours)
-    with pytest.raises(NotImplementedError, match="IndexBinaryFlat"):
-        ours.deserialize_index(theirs.serialize_index_binary(theirs.IndexBinaryFlat(64)))
     with pytest.raises(TypeError, match="deserialize_index converts"):
         ours.serialize_index(polysemous)
 

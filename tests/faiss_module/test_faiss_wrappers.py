@@ -93,6 +93,14 @@ def test_refinement_takes_options_and_selectors_through_an_id_map(rng, monkeypat
     np.testing.assert_array_equal(index.reconstruct(kit.own_ids(9)[8]), rows[8])
 
 
+@pytest.mark.parametrize("finer", ["Flat", "SQfp16", "IVF6,SQ8"])
+def test_refinement_of_every_row_is_a_search_of_the_finer_index(finer, rng):
+    rows, queries = gaussian(rng, 60), gaussian(rng, 5)
+    index = filled(faiss, f"PQ7x4,Refine({finer})", rows)
+    faiss.ParameterSpace().set_index_parameters(index, "k_factor_rf=99" + ",nprobe=6" * ("IVF" in finer))
+    assert_equal(index.search(queries, 4), index.refine_index.search(queries, 4))
+
+
 def test_refinement_of_a_filled_index_needs_its_vectors_and_stays_in_step(rng):
     base = filled(faiss, "PQ7x4", rows := gaussian(rng, 40))
     with pytest.raises(RuntimeError, match="holds 40 vectors"):
@@ -115,7 +123,7 @@ def test_removal_merging_and_reconstruction_pass_through_wrappers(description, r
     kept = np.r_[:20, 30:60]
     assert (index.ntotal, other.ntotal) == (50, 0) and (index.assign(rows[kept])[:, 0] == ids[kept]).all()
     np.testing.assert_allclose(index.reconstruct_batch(ids[kept]), rows[kept], atol=0.05)
-    for unlike in "IDMap2,PCA70,SQ8", "PCA70,IDMap2,HNSW8", "IDMap2,SQbf16", "IDMap2,IVF6,Flat":
+    for unlike in "IDMap2,PCA70,SQ8", "PCA70,IDMap2,HNSW8", "IDMap2,SQ4", "IDMap2,IVF6,Flat":
         with pytest.raises(RuntimeError, match="merge"):
             index.merge_from(filled(faiss, unlike, rows))
 

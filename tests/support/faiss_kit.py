@@ -49,6 +49,19 @@ def filled(library, description, rows, metric=ours.METRIC_L2, ids=None):
     return index
 
 
+def filled_binary(library, description, rows, ids=None):
+    """`filled` for packed bits. Every list is probed, since the libraries settle ties between centroids differently."""
+    index = library.index_binary_factory(8 * rows.shape[1], description)
+    index.train(rows)
+    if "IDMap" in description:
+        index.add_with_ids(rows, own_ids(len(rows)) if ids is None else ids)
+    else:
+        index.add(rows)
+    if "IVF" in description:
+        library.downcast_IndexBinary(getattr(index, "index", index)).nprobe = 99
+    return index
+
+
 def converted(index, source, target):
     return target.deserialize_index(source.serialize_index(index))
 

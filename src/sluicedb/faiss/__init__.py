@@ -4,6 +4,7 @@ docs/faiss.md lists what is there and how it differs. The code is laid out as fo
 
     flat, pq, ivf, scalar_quantizer, coded/    the indexes that hold vectors
     idmap, hnsw, wrappers/, transforms/        those that wrap others, and what they apply
+    binary/     the indexes of packed bits
     base/       what they share: the public methods (`index`), and the `hooks` that `stored` and `wrapper` implement
     kinds/      the registry: each kind's factory string, reader and writer, for `factory` and `files`
     storage/    what an index holds: a version of a sluicedb index, and the ids of its rows
@@ -23,15 +24,22 @@ from sluicedb.backends import choose
 from sluicedb.faiss import devices
 from sluicedb.faiss.base.index import FileCodec, Index, downcast_index
 from sluicedb.faiss.base.stored import IndexFlatCodes
+from sluicedb.faiss.binary.files import (
+    deserialize_index_binary, index_binary_factory, read_index_binary, serialize_index_binary, write_index_binary,
+)  # fmt: skip
+from sluicedb.faiss.binary.indexes import (
+    BinaryCodec, IndexBinary, IndexBinaryFlat, IndexBinaryHNSW, IndexBinaryIDMap, IndexBinaryIDMap2, IndexBinaryIVF,
+    clone_binary_index, downcast_IndexBinary,
+)  # fmt: skip
 from sluicedb.faiss.clustering import Clustering, ClusteringIterationStats, Kmeans
 from sluicedb.faiss.coded.fast_scan import IndexIVFPQFastScan, IndexPQFastScan
 from sluicedb.faiss.coded.ivf_scalar import IndexIVFScalarQuantizer
 from sluicedb.faiss.common import unsupported
 from sluicedb.faiss.common.arguments import (
-    METRIC_INNER_PRODUCT, METRIC_L2, OTHER_METRICS, Float16, Float32, Int8, UInt8, copy_array_to_vector, swig_ptr,
-    vector_to_array,
+    METRIC_INNER_PRODUCT, METRIC_L2, OTHER_METRICS, Float16, Float32, Int8, UInt8,
 )  # fmt: skip
 from sluicedb.faiss.common.errors import NoGpuError, UnknownNameError
+from sluicedb.faiss.common.swig import copy_array_to_vector, swig_ptr, vector_to_array
 from sluicedb.faiss.devices import (
     GpuIndex, clone_index, get_compile_options, get_num_gpus, index_cpu_to_all_gpus, index_cpu_to_gpus_list,
     omp_get_max_threads, omp_set_num_threads,
@@ -50,9 +58,8 @@ from sluicedb.faiss.io.streams import (
     BufferedIOReader, BufferedIOWriter, IOReader, IOWriter, PyCallbackIOReader, PyCallbackIOWriter, VectorIOReader,
     VectorIOWriter,
 )  # fmt: skip
-from sluicedb.faiss.ivf import (
-    DirectMap, IndexIVF, IndexIVFFlat, IndexIVFPQ, extract_index_ivf, merge_into, try_extract_index_ivf,
-)  # fmt: skip
+from sluicedb.faiss.ivf import IndexIVFFlat, IndexIVFPQ, extract_index_ivf, merge_into, try_extract_index_ivf
+from sluicedb.faiss.ivf_base import DirectMap, IndexIVF
 from sluicedb.faiss.parameters import (
     ClusteringInitMethod_AFK_MC2, ClusteringInitMethod_KMEANS_PLUS_PLUS, ClusteringInitMethod_RANDOM,
     ClusteringParameters, IVFPQSearchParameters, IndexRefineSearchParameters, SearchParameters, SearchParametersHNSW,
@@ -80,6 +87,7 @@ __version__ = f"{FAISS_VERSION_MAJOR}.{FAISS_VERSION_MINOR}.{FAISS_VERSION_PATCH
 IVFSearchParameters, SearchParametersIVFPQ = SearchParametersIVF, IVFPQSearchParameters
 vector_float_to_array = vector_to_array
 FileCodec.serialize, FileCodec.deserialize = serialize_index, deserialize_index
+BinaryCodec.serialize, BinaryCodec.deserialize = serialize_index_binary, deserialize_index_binary
 globals().update(OTHER_METRICS)  # libraries build tables of these, though an index refuses them
 
 __all__ = [
@@ -91,6 +99,7 @@ __all__ = [
     "ClusteringParameters", "DirectMap", "Float16", "Float32", "GpuIndex", "IDSelector", "IDSelectorAll",
     "IDSelectorAnd", "IDSelectorArray", "IDSelectorBatch", "IDSelectorBitmap", "IDSelectorNot", "IDSelectorOr",
     "IDSelectorRange", "IDSelectorXOr", "IOReader", "IOWriter", "IVFPQSearchParameters", "IVFSearchParameters", "Index",
+    "IndexBinary", "IndexBinaryFlat", "IndexBinaryHNSW", "IndexBinaryIDMap", "IndexBinaryIDMap2", "IndexBinaryIVF",
     "IndexFlat", "IndexFlatCodes", "IndexFlatIP", "IndexFlatL2", "IndexHNSW", "IndexHNSWFlat", "IndexHNSWPQ",
     "IndexHNSWSQ", "IndexIDMap", "IndexIDMap2", "IndexIVF", "IndexIVFFlat", "IndexIVFPQ", "IndexIVFPQFastScan",
     "IndexIVFScalarQuantizer", "IndexPQ", "IndexPQFastScan", "IndexPreTransform", "IndexRefine", "IndexRefineFlat",
@@ -99,21 +108,23 @@ __all__ = [
     "PyCallbackIDSelector", "PyCallbackIOReader", "PyCallbackIOWriter", "RandomRotationMatrix",
     "RemapDimensionsTransform", "ResultHeap", "ScalarQuantizer", "SearchParameters", "SearchParametersHNSW",
     "SearchParametersIVF", "SearchParametersIVFPQ", "SearchParametersPQ", "SearchParametersPreTransform", "UInt8",
-    "VectorIOReader", "VectorIOWriter", "VectorTransform", "clone_index", "copy_array_to_vector", "deserialize_index",
-    "downcast_VectorTransform", "downcast_index", "extract_index_ivf", "get_compile_options", "get_num_gpus",
+    "VectorIOReader", "VectorIOWriter", "VectorTransform", "clone_binary_index", "clone_index", "copy_array_to_vector",
+    "deserialize_index", "deserialize_index_binary", "downcast_IndexBinary", "downcast_VectorTransform",
+    "downcast_index", "extract_index_ivf", "get_compile_options", "get_num_gpus", "index_binary_factory",
     "index_cpu_to_all_gpus", "index_cpu_to_gpus_list", "index_factory", "install", "knn", "knn_gpu", "merge_into",
     "merge_knn_results", "normalize_L2", "omp_get_max_threads", "omp_set_num_threads", "pairwise_distances",
-    "read_VectorTransform", "read_index", "serialize_index", "swig_ptr", "try_extract_index_ivf",
-    "vector_float_to_array", "vector_to_array", "write_VectorTransform", "write_index",
+    "read_VectorTransform", "read_index", "read_index_binary", "serialize_index", "serialize_index_binary", "swig_ptr",
+    "try_extract_index_ivf", "vector_float_to_array", "vector_to_array", "write_VectorTransform", "write_index",
+    "write_index_binary",
 ]  # fmt: skip
 
 # Programs test for these with `hasattr` to learn whether Faiss has a GPU, so they exist only where there is one.
 # GpuIndex is always there, because it serves only in `isinstance`.
 GPU_NAMES = frozenset([
     "GpuClonerOptions", "GpuIndexFlat", "GpuIndexFlatConfig", "GpuIndexFlatIP", "GpuIndexFlatL2", "GpuIndexIVF",
-    "GpuIndexIVFFlat", "GpuIndexIVFFlatConfig", "GpuIndexIVFPQ", "GpuIndexIVFPQConfig", "GpuMultipleClonerOptions",
-    "GpuParameterSpace", "INDICES_32_BIT", "INDICES_64_BIT", "INDICES_CPU", "INDICES_IVF", "StandardGpuResources",
-    "GpuIndexIVFScalarQuantizer", "GpuIndexIVFScalarQuantizerConfig", "index_cpu_to_gpu", "index_gpu_to_cpu",
+    "GpuIndexIVFFlat", "GpuIndexIVFFlatConfig", "GpuIndexIVFPQ", "GpuIndexIVFPQConfig", "GpuIndexIVFScalarQuantizer",
+    "GpuIndexIVFScalarQuantizerConfig", "GpuMultipleClonerOptions", "GpuParameterSpace", "INDICES_32_BIT",
+    "INDICES_64_BIT", "INDICES_CPU", "INDICES_IVF", "StandardGpuResources", "index_cpu_to_gpu", "index_gpu_to_cpu",
 ])  # fmt: skip
 GPU_PLACEHOLDER_NAMES = frozenset([
     "GpuIndexBinaryFlat", "GpuResourcesVector", "index_cpu_to_gpu_multiple",

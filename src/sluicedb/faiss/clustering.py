@@ -14,6 +14,7 @@ from sluicedb.faiss.base.training import run_kmeans, training_sample
 from sluicedb.faiss.common import arguments, unsupported
 from sluicedb.faiss.common.arguments import METRIC_L2
 from sluicedb.faiss.common.errors import ArgumentError, FaissValueError, UnknownNameError
+from sluicedb.faiss.common.swig import vector_field, vector_of
 from sluicedb.faiss.devices import get_num_gpus
 from sluicedb.faiss.flat import IndexFlat, IndexFlatIP, IndexFlatL2
 from sluicedb.faiss.parameters import ClusteringParameters
@@ -177,7 +178,7 @@ class Clustering(ClusteringParameters):
     iteration_stats : StdVector of ClusteringIterationStats
     """
 
-    centroids = arguments.vector_field("_centroids", "[k, d], flattened. Any that are here are where training starts.")
+    centroids = vector_field("_centroids", "[k, d], flattened. Any that are here are where training starts.")
 
     def __init__(self, d: int, k: int, cp: ClusteringParameters | None = None) -> None:
         super().__init__(
@@ -187,7 +188,7 @@ class Clustering(ClusteringParameters):
         self._centroids = np.empty(0, np.float32)
         self._stats: list[ClusteringIterationStats] = []
 
-    iteration_stats = property(lambda self: arguments.vector_of(self._stats))
+    iteration_stats = property(lambda self: vector_of(self._stats))
 
     def train(self, x: VectorsLike, index: Index, weights: AnyArray | None = None) -> None:
         """Find the centroids.

@@ -12,7 +12,8 @@ from sluicedb.faiss.common import arguments
 from sluicedb.faiss.common.errors import FaissValueError
 from sluicedb.faiss.factory import ParameterSpace
 from sluicedb.faiss.flat import IndexFlat, IndexFlatIP, IndexFlatL2
-from sluicedb.faiss.ivf import IndexIVF, IndexIVFFlat, IndexIVFPQ
+from sluicedb.faiss.ivf import IndexIVFFlat, IndexIVFPQ
+from sluicedb.faiss.ivf_base import IndexIVF
 from sluicedb.faiss.wrappers import spreading
 from sluicedb.host import threads
 

@@ -1,7 +1,7 @@
 """Make and tune an index from Faiss's strings, such as "IVF256,PQ32" and "nprobe=16"."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from sluicedb.core.errors import InputTypeError
 from sluicedb.faiss import kinds
@@ -10,10 +10,14 @@ from sluicedb.faiss.common import arguments, unsupported
 from sluicedb.faiss.common.arguments import METRIC_L2
 from sluicedb.faiss.common.errors import FaissError
 from sluicedb.faiss.hnsw import IndexHNSW
-from sluicedb.faiss.ivf import IndexIVF
-from sluicedb.faiss.kinds.kind import Token
+from sluicedb.faiss.ivf_base import IndexIVF
+from sluicedb.faiss.kinds.kind import Kind, Token
 
 MAX_LENGTH = 200  # of a factory string
+KNOWN = (
+    "'Flat', 'PQ<M>' and 'SQ8', alone or after 'IVF<nlist>,' or 'HNSW<M>,', with 'IDMap,' and transforms such as "
+    "'PCA<d>,' before, and ',RFlat' after"
+)
 # The attribute that each of `ParameterSpace`'s names sets.
 PARAMETERS = {
     "nprobe": "nprobe", "max_codes": "max_codes", "ht": "polysemous_ht", "k_factor_rf": "k_factor",
@@ -43,20 +47,22 @@ def index_factory(d: int, description: str, metric: int = METRIC_L2) -> Index:
     RuntimeError
         If it cannot be parsed.
     """
+    return build_index(kinds.KINDS, d, description, metric, KNOWN)
+
+
+def build_index(registry: Sequence[Kind], d: int, description: str, metric: int, known: str) -> Index:
+    """Give a factory string to the first kind whose pattern matches it. `known` describes the patterns in an error."""
     shown = arguments.require_attribute(description, "encode", "description", "text")[:MAX_LENGTH]
 
     def build(width: int, text: str) -> Index:
-        for kind in kinds.KINDS if shown == description else ():
+        for kind in registry if shown == description else ():
             if groups := re.fullmatch(kind.pattern, text, re.ASCII):
                 index = kind.make(Token(groups, width, metric, build))
                 index.own_fields = any(each is not index for each in _tunable(index))
                 return index
         for token in filter(unsupported.alternative, text[:MAX_LENGTH].split(",")):
             raise unsupported.error(f"{token!r}, which the factory string {shown!r} asks for", token)
-        raise FaissError(
-            f"could not parse the factory string {shown!r}; sluicedb.faiss knows 'Flat', 'PQ<M>' and 'SQ8', alone or "
-            "after 'IVF<nlist>,' or 'HNSW<M>,', with transforms such as 'PCA<d>,' before, ',RFlat' after and 'IDMap'"
-        )
+        raise FaissError(f"could not parse the factory string {shown!r}; sluicedb.faiss knows {known}")
 
     d, metric = arguments.positive(d, "d"), arguments.metric_type(metric)
     try:

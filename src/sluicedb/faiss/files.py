@@ -46,7 +46,7 @@ def read_index(f: PathLike | streams.IOReader, io_flags: int = 0) -> Index:
         If it holds a kind of index that only Faiss has.
     """
     with streams.open_source(f) as (source, name):
-        return _parse(source, name)
+        return IndexParser(source, name, kinds.READERS).parse()
 
 
 def deserialize_index(data: streams.BytesLike, io_flags: int = 0) -> Index:
@@ -68,7 +68,7 @@ def deserialize_index(data: streams.BytesLike, io_flags: int = 0) -> Index:
     FormatError, NotImplementedError
         As `read_index` does.
     """
-    return _parse(streams.MemorySource(data), "the data")
+    return IndexParser(streams.MemorySource(data), "the data", kinds.READERS).parse()
 
 
 def write_index(index: Index, f: PathLike | streams.IOWriter, io_flags: int = 0) -> None:
@@ -146,11 +146,6 @@ def write_VectorTransform(vt: VectorTransform, f: PathLike | streams.IOWriter) -
     check_transform(vt)
     with streams.open_target(f) as write:
         write_transform(IndexSerializer(write, {}), vt)
-
-
-def _parse(source: streams.ByteSource, name: str) -> Index:
-    with (file := IndexParser(source, name, kinds.READERS)).blaming_the_file():
-        return file.index()
 
 
 def _view(index: Index) -> Index:

@@ -7,8 +7,9 @@ from sluicedb.core.errors import InputTypeError
 from sluicedb.faiss.base.hooks import Request
 from sluicedb.faiss.base.index import Index
 from sluicedb.faiss.base.wrapper import Wrapper
-from sluicedb.faiss.common.arguments import Ids, StdVector
+from sluicedb.faiss.common.arguments import Ids
 from sluicedb.faiss.common.errors import FaissError
+from sluicedb.faiss.common.swig import StdVector
 from sluicedb.faiss.storage.id_table import NO_ROWS
 
 

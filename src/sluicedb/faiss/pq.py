@@ -15,8 +15,9 @@ from sluicedb.core.types import AnyArray, ArrayOrTensor, VectorsLike
 from sluicedb.faiss.base.stored import NO_LIMITS, IndexFlatCodes
 from sluicedb.faiss.base.training import CodedIndex, choose_seed, training_sample
 from sluicedb.faiss.common import arguments, unsupported
-from sluicedb.faiss.common.arguments import METRIC_L2, METRIC_NAMES, StdVector, check_rows, guard_rows
+from sluicedb.faiss.common.arguments import METRIC_L2, METRIC_NAMES, check_rows, guard_rows
 from sluicedb.faiss.common.errors import FaissError, FaissValueError
+from sluicedb.faiss.common.swig import StdVector
 from sluicedb.faiss.parameters import ClusteringParameters, SearchParameters, SearchParametersPQ
 from sluicedb.faiss.storage.version import ProbeLimits
 from sluicedb.ivfpq.coder import Coder

@@ -14,8 +14,9 @@ from sluicedb.faiss.base.hooks import Codes
 from sluicedb.faiss.base.stored import IndexFlatCodes
 from sluicedb.faiss.base.training import CodedIndex
 from sluicedb.faiss.common import arguments, unsupported
-from sluicedb.faiss.common.arguments import METRIC_L2, METRIC_NAMES, StdVector
+from sluicedb.faiss.common.arguments import METRIC_L2, METRIC_NAMES
 from sluicedb.faiss.common.errors import FaissError, FaissValueError
+from sluicedb.faiss.common.swig import StdVector
 from sluicedb.faiss.storage.scalar_codec import TYPES, ScalarCodec
 from sluicedb.faiss.storage.stores import CodedStore, FlatStore
 from sluicedb.faiss.storage.version import IndexStore

@@ -4,6 +4,7 @@ An index either holds vectors (`StoredIndex`) or passes each call on to other in
 hooks, so wrappers nest in any order. `mapped` is true of a call that has passed through an id map, whose ids it uses.
 """
 
+import functools
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Self
@@ -18,6 +19,7 @@ from sluicedb.faiss.selectors import IDSelector
 from sluicedb.faiss.storage.version import RangeHits
 
 Codes = NDArray[np.uint8]
+_UNSET = object()
 
 
 class Request(NamedTuple):
@@ -28,6 +30,11 @@ class Request(NamedTuple):
     mapped: bool = False
     with_vectors: bool = False
     candidates: Ids | None = None  # [queries, any] positions to score in place of a search, padded with -1
+
+
+@functools.cache
+def _slot_names(cls: type) -> list[str]:
+    return [name for kind in cls.__mro__ for name in vars(kind).get("__slots__", ()) if name != "__weakref__"]
 
 
 class IndexHooks:
@@ -43,10 +50,10 @@ class IndexHooks:
 
     def _assign_slots(self, other: "IndexHooks") -> Self:
         """Make this object a shallow copy of another."""
-        for kind in type(other).__mro__:
-            for name in vars(kind).get("__slots__", ()):
-                if name != "__weakref__" and hasattr(other, name):
-                    setattr(self, name, getattr(other, name))
+        kind: type = type(other)
+        for name in _slot_names(kind):
+            if (value := getattr(other, name, _UNSET)) is not _UNSET:
+                setattr(self, name, value)
         return self
 
     def _shallow_copy(self) -> Self:

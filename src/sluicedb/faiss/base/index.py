@@ -17,6 +17,7 @@ from sluicedb.faiss.base.hooks import IndexHooks, Request
 from sluicedb.faiss.common import arguments
 from sluicedb.faiss.common.arguments import METRIC_L2, Float32, IdsLike, as_result
 from sluicedb.faiss.common.errors import ArgumentError, FaissError, FaissValueError
+from sluicedb.faiss.common.swig import SwigPointer
 from sluicedb.faiss.parameters import SearchParameters, selector_of
 from sluicedb.faiss.selectors import IDSelector, IDSelectorBatch
 
@@ -51,7 +52,7 @@ class Index(IndexHooks):
 
     __slots__ = ()
 
-    this = arguments.SwigPointer()
+    this = SwigPointer()
 
     def __init__(self, *arguments: object) -> None:
         raise InputTypeError(f"{type(self).__name__} is abstract; use IndexFlatL2, IndexFlatIP or index_factory")

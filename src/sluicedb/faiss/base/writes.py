@@ -75,7 +75,7 @@ class WritableIndex(Index, IndexWriter[FaissVersion]):
             version = self._version_to_extend()
             self._check_own_ids(None if mapped else ids)
             id_tables = version.append_ids(len(x), ids, mapped)
-            self._publish(FaissVersion(version.metric, self._require_store(version).add(x), *id_tables))
+            self._publish(FaissVersion(version.metric, self._extend(self._require_store(version), x), *id_tables))
 
     def _remove(self, selector: IDSelector, mapped: bool) -> int:
         if not selector._pure:  # the caller's function may use the index, so it runs before the lock is taken
@@ -143,6 +143,10 @@ class WritableIndex(Index, IndexWriter[FaissVersion]):
         copy = self._shallow_copy()
         copy._write_lock = WriteLock()
         return copy
+
+    def _extend(self, store: IndexStore, x: Array) -> IndexStore:
+        """Hook: make the next store, with more vectors."""
+        return store.add(x)
 
     def _set_trained(self, trained: bool) -> None:
         """Hook: set `is_trained`."""

@@ -8,7 +8,7 @@ from sluicedb.core.arrays import Array
 from sluicedb.faiss.base.index import Index
 from sluicedb.faiss.base.training import choose_seed
 from sluicedb.faiss.common.arguments import METRIC_L2
-from sluicedb.faiss.ivf import ResidualIVF
+from sluicedb.faiss.ivf_base import ResidualIVF
 from sluicedb.faiss.scalar_quantizer import ScalarQuantizer
 from sluicedb.faiss.storage.stores import CodedStore
 from sluicedb.faiss.storage.version import IndexStore

@@ -1,17 +1,17 @@
 """Check and convert the values that pass between a Faiss program and this module.
 
-In order, these are constants, numbers and ids, vectors that no index can take, the arrays that a caller passes for
-results, and the C++ vectors and pointers that Faiss's SWIG bindings show to Python.
+In order, these are constants, numbers and ids, vectors that no index can take, and the arrays that a caller passes for
+results.
 """
 
 import numbers
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import NDArray
 
 from sluicedb.backends import choose
 from sluicedb.backends.protocols.backend import Backend
@@ -19,7 +19,7 @@ from sluicedb.clustering.rows import float_rows, row_chunks, squared_norms
 from sluicedb.core import bounds, checks
 from sluicedb.core.arrays import Array, as_array, dtype_name, like, to_numpy
 from sluicedb.core.errors import InputTypeError
-from sluicedb.core.types import AnyArray, RowNumbers
+from sluicedb.core.types import RowNumbers
 from sluicedb.core.vectors import BadQuery, BadRow
 from sluicedb.faiss.common import errors, unsupported
 from sluicedb.host.buffers import as_float32
@@ -95,11 +95,11 @@ def matrix(value: object, d: int | None, name: str = "x") -> Array:
     return array
 
 
-def codes(value: object, width: int) -> NDArray[np.uint8]:
+def codes(value: object, width: int, name: str = "codes") -> NDArray[np.uint8]:
     """Convert codes of `width` bytes to a NumPy matrix."""
-    packed = to_numpy(matrix(value, width, "codes"))
+    packed = to_numpy(matrix(value, width, name))
     if packed.dtype != np.uint8:
-        raise InputTypeError(f"codes must be uint8, not {packed.dtype}")
+        raise InputTypeError(f"{name} must be uint8, not {packed.dtype}")
     return packed
 
 
@@ -205,114 +205,8 @@ def as_result(result: Array, given: object, out: Array | None, name: str) -> Arr
     return out
 
 
-class StdVector:
-    """A `std::vector`. It follows its owner's changes, because it calls `read` for the values each time.
-
-    `write` replaces the values for `copy_array_to_vector`. Without it, the vector is read-only.
-    """
-
-    def __init__(self, read: Callable[[], NDArray[Any]], write: Callable[[NDArray[Any]], None] | None = None) -> None:
-        self._read, self._write = read, write
-
-    def size(self) -> int:
-        """The number of elements."""
-        return self._read().size
-
-    def at(self, position: int) -> Any:
-        """The element at a position. Raises RuntimeError if there is none."""
-        values = self._read().reshape(-1)
-        if not 0 <= integer(position, "position") < len(values):
-            raise errors.FaissError(f"position {position} is out of range for a vector of {len(values)}")
-        return values.item(position)
-
-    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
-        return np.array(self._read().reshape(-1), dtype)
-
-
-def vector_of(objects: Sequence[object]) -> StdVector:
-    """A read-only vector of Python objects."""
-    return StdVector(lambda: np.fromiter(objects, object, len(objects)))
-
-
-def vector_field(name: str, doc: str) -> property:
-    """A property that shows the float32 array in the attribute `name` as a vector that can be replaced."""
-
-    def get(owner: object) -> StdVector:
-        return StdVector(lambda: getattr(owner, name), lambda values: setattr(owner, name, finite(values, "a")))
-
-    return property(get, doc=doc)
-
-
 def finite(values: NDArray[Any], name: str) -> NDArray[Any]:
     """Return parameters that came from outside, if all are finite."""
     if not np.isfinite(values).all():
         raise errors.FaissValueError(f"{name} must be finite, but holds {values[~np.isfinite(values)][0]}")
     return values
-
-
-class SwigPointer:
-    """An object's `this`, through which programs hand ownership to C++. Python owns everything here, so it is inert."""
-
-    def disown(self) -> None:
-        """Has no effect."""
-
-    acquire = disown
-
-    def own(self, owned: bool = True) -> bool:
-        """Has no effect, and says that Python owns the object."""
-        return True
-
-
-def vector_to_array(vector: StdVector) -> NDArray[Any]:
-    """Copy a C++ vector into an array.
-
-    Parameters
-    ----------
-    vector : StdVector
-        Such as an id map's `id_map`, or a product quantizer's `centroids`.
-
-    Returns
-    -------
-    ndarray of shape (vector.size(),)
-    """
-    return np.asarray(vector)
-
-
-def copy_array_to_vector(a: AnyArray, v: StdVector) -> None:
-    """Replace the contents of a C++ vector.
-
-    Parameters
-    ----------
-    a : array of shape (n,)
-        Of the vector's type.
-    v : StdVector
-        Such as a transform's `A`, a product quantizer's `centroids` or a `VectorIOReader`'s `data`.
-
-    Raises
-    ------
-    RuntimeError
-        If the vector is read-only, as `id_map` is, or cannot take these values.
-    ValueError
-        If `a` has another type or shape.
-    """
-    if (write := require_attribute(v, "_write", "v", "a vector of this module")._write) is None:
-        raise errors.FaissError("this vector is read-only; give an id map its ids with add_with_ids")
-    values, dtype = to_numpy(as_array(a, "a")), v._read().dtype
-    if values.ndim != 1 or values.dtype != dtype:
-        raise errors.ArgumentError(f"a must be one-dimensional {dtype}, not {values.dtype} of shape {values.shape}")
-    write(values.copy())
-
-
-def swig_ptr(array: Value) -> Value:
-    """Stand for a pointer to an array's data.
-
-    Parameters
-    ----------
-    array : array
-
-    Returns
-    -------
-    array
-        The same object, since every call that takes a pointer in Faiss takes the array here.
-    """
-    return array

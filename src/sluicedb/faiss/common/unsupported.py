@@ -11,7 +11,7 @@ _SCOPE = "It has IndexFlat, IndexPQ, IndexIVFPQ and the other IVF, HNSW and scal
 # Each pattern covers a family's names, factory strings and file tags. The first match counts.
 _ALTERNATIVES = {
     "[Bb]inary|^IB|^B(Flat|IVF|HNSW|Hash)|LSH|^IxHe$|hamming": (
-        "Unpack the bits to 0 and 1 and use IndexFlatL2, whose distance is then the Hamming distance"
+        "Use IndexBinaryFlat or index_binary_factory(d, 'BIVF1024'), which search by Hamming distance"
     ),
     "HNSW[A-Z2]|2Level|NSG|NNDescent|Cagra|PiPNN|^IHN|^INS|^INN": (
         "Use IndexFlat, which here is exact without reading every vector, or IndexIVFFlat for approximate search"
@@ -43,17 +43,17 @@ _ALTERNATIVES = {
 
 # These names can be imported, and raise when they are called. Each of the first group follows the word "Index".
 _INDEXES = """
-    2Layer AdditiveQuantizer AdditiveQuantizerFastScan Binary BinaryFlat BinaryFromFloat BinaryHNSW BinaryHNSWCagra
-    BinaryHash BinaryIDMap BinaryIDMap2 BinaryIVF BinaryMultiHash BinaryReplicas BinaryShards EDEN FastScan Flat1D
-    FlatIPPanorama FlatL2Panorama FlatPanorama HNSW2Level HNSWCagra HNSWFlatPanorama HNSWRaBitQ IVFAdditiveQuantizer
-    IVFAdditiveQuantizerFastScan IVFEDEN IVFFastScan IVFFlatDedup IVFFlatPanorama IVFIndependentQuantizer
-    IVFLocalSearchQuantizer IVFLocalSearchQuantizerFastScan IVFPQR IVFProductLocalSearchQuantizer
-    IVFProductLocalSearchQuantizerFastScan IVFProductResidualQuantizer IVFProductResidualQuantizerFastScan IVFRaBitQ
-    IVFRaBitQFastScan IVFResidualQuantizer IVFResidualQuantizerFastScan IVFSQFastScan IVFSpectralHash LSH Lattice
-    LocalSearchQuantizer LocalSearchQuantizerFastScan NNDescent NNDescentFlat NSG NSGFlat NSGPQ NSGSQ NeuralNetCodec
-    PiPNN PiPNNFlat PiPNNSQ ProductLocalSearchQuantizer ProductLocalSearchQuantizerFastScan ProductResidualQuantizer
-    ProductResidualQuantizerFastScan Proxy QINCo RaBitQ RaBitQFastScan Random RefinePanorama Residual ResidualQuantizer
-    ResidualQuantizerFastScan RowwiseMinMax RowwiseMinMaxBase RowwiseMinMaxFP16 SQFastScan ShardsIVF SplitVectors
+    2Layer AdditiveQuantizer AdditiveQuantizerFastScan BinaryFromFloat BinaryHNSWCagra BinaryHash BinaryMultiHash
+    BinaryReplicas BinaryShards EDEN FastScan Flat1D FlatIPPanorama FlatL2Panorama FlatPanorama HNSW2Level HNSWCagra
+    HNSWFlatPanorama HNSWRaBitQ IVFAdditiveQuantizer IVFAdditiveQuantizerFastScan IVFEDEN IVFFastScan IVFFlatDedup
+    IVFFlatPanorama IVFIndependentQuantizer IVFLocalSearchQuantizer IVFLocalSearchQuantizerFastScan IVFPQR
+    IVFProductLocalSearchQuantizer IVFProductLocalSearchQuantizerFastScan IVFProductResidualQuantizer
+    IVFProductResidualQuantizerFastScan IVFRaBitQ IVFRaBitQFastScan IVFResidualQuantizer IVFResidualQuantizerFastScan
+    IVFSQFastScan IVFSpectralHash LSH Lattice LocalSearchQuantizer LocalSearchQuantizerFastScan NNDescent NNDescentFlat
+    NSG NSGFlat NSGPQ NSGSQ NeuralNetCodec PiPNN PiPNNFlat PiPNNSQ ProductLocalSearchQuantizer
+    ProductLocalSearchQuantizerFastScan ProductResidualQuantizer ProductResidualQuantizerFastScan Proxy QINCo RaBitQ
+    RaBitQFastScan Random RefinePanorama Residual ResidualQuantizer ResidualQuantizerFastScan RowwiseMinMax
+    RowwiseMinMaxBase RowwiseMinMaxFP16 SQFastScan ShardsIVF SplitVectors
 """
 _OTHERS = """
     AdditiveCoarseQuantizer AdditiveQuantizer LocalSearchCoarseQuantizer LocalSearchQuantizer MultiIndexQuantizer
@@ -62,8 +62,7 @@ _OTHERS = """
 
     HadamardRotation ITQMatrix ITQTransform
 
-    clone_binary_index deserialize_index_binary downcast_IndexBinary index_binary_factory knn_hamming read_index_binary
-    serialize_index_binary write_index_binary
+    knn_hamming
 
     IVFRaBitQSearchParameters RaBitQSearchParameters SearchParametersPiPNN SearchParametersResidualCoarseQuantizer
     IDSelectorTranslated

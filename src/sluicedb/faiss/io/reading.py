@@ -117,15 +117,25 @@ class IndexParser(_FileCursor):
         except (ValueError, RuntimeError, InputTypeError) as error:  # from a constructor, or from adding what was read
             raise self.error(str(error)) from None
 
+    def parse(self) -> Index:
+        with self.blaming_the_file():
+            return self.index()
+
     def index(self, expected: str = "an index", only: Collection[bytes] | None = None) -> Index:
         """Read a whole index, whose tag must be among `only` if that is given."""
-        if (tag := self.tag()) not in (only or self.tags):
-            raise self.tag_error(tag, expected)
-        d, ntotal, note, trained, metric = self.unpack(layout.HEADER)
+        _, d, ntotal, _, trained, _ = header = self._header(expected, only or self.tags)
         if d < 1 or ntotal < 0 or (ntotal and not trained):
             raise self.error(f"a header has d = {d}, ntotal = {ntotal} and is_trained = {trained}")
         self.require(ntotal, f"{ntotal:,} vectors")
-        return self.body(IndexHeader(tag, d, ntotal, note, bool(trained), arguments.metric_type(metric)))
+        return self.body(header)
+
+    def _header(self, expected: str, only: Collection[bytes]) -> IndexHeader:
+        if (tag := self.tag()) in layout.FLOAT_TAGS:
+            raise self.error(f"{expected} is binary; read_index_binary reads that")
+        if tag not in only:
+            raise self.tag_error(tag, expected)
+        d, ntotal, note, trained, metric = self.unpack(layout.HEADER)
+        return IndexHeader(tag, d, ntotal, note, bool(trained), arguments.metric_type(metric))
 
     def inner_index(self, outer: IndexHeader, expected: str, only: Collection[bytes]) -> Index:
         """Read an index that holds the vectors of the one around it."""

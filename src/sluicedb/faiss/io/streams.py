@@ -15,8 +15,9 @@ from sluicedb.core import memory
 from sluicedb.core.errors import InputTypeError
 from sluicedb.core.files.paths import local_path, replacing
 from sluicedb.core.types import PathLike
-from sluicedb.faiss.common.arguments import StdVector, positive, require_attribute
+from sluicedb.faiss.common.arguments import positive, require_attribute
 from sluicedb.faiss.common.errors import ArgumentError, FaissValueError, FileError, MissingFileError, UnsupportedError
+from sluicedb.faiss.common.swig import StdVector
 
 BLOCK_BYTES = 2**20
 

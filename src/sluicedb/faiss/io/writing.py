@@ -48,6 +48,10 @@ class IndexSerializer:
         """Write an array, preceded by its length."""
         self.vector_in_batches(values.size, [values], dtype)
 
+    def components(self, vectors: Array) -> None:
+        """Write vectors as a flat index has them."""
+        self.vector(vectors, "<f4")
+
     def vector_in_batches(self, length: int, batches: Iterable[Array], dtype: str) -> None:
         self.pack("Q", length)
         for batch in batches:

@@ -20,7 +20,7 @@ from sluicedb.faiss.base.hooks import Codes
 from sluicedb.faiss.coded.fast_scan import BLOCK, IndexIVFPQFastScan, IndexPQFastScan
 from sluicedb.faiss.io.reading import IndexHeader, IndexParser
 from sluicedb.faiss.io.writing import IndexSerializer
-from sluicedb.faiss.ivf import IndexIVF
+from sluicedb.faiss.ivf_base import IndexIVF
 from sluicedb.faiss.kinds import codes, lists
 from sluicedb.faiss.kinds.kind import NUMBER, Kind, Token
 from sluicedb.faiss.pq import ProductQuantizer

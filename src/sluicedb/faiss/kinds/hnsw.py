@@ -27,7 +27,7 @@ STORAGE_TAGS = (*codes.FLAT.tags, *codes.PQ.tags, *codes.SCALAR.tags)
 
 
 def _around(storage: Index, links: int) -> IndexHNSW:
-    cls: type[IndexHNSW] = next(graph for kind, graph in CLASSES.items() if isinstance(storage, kind))
+    cls: type[IndexHNSW] = next((graph for kind, graph in CLASSES.items() if isinstance(storage, kind)), IndexHNSW)
     index = object.__new__(cls)
     IndexHNSW.__init__(index, storage, links)
     return index
@@ -49,8 +49,6 @@ def _read(file: IndexParser, header: IndexHeader) -> IndexHNSW:
         _, _, construction, search, _ = file.unpack("5i")  # with the entry point, its level and an unused field
         storage = file.inner_index(header, "an HNSW index's storage", only=STORAGE_TAGS)
         storage.metric_type = header.metric
-    if not isinstance(storage, tuple(CLASSES)):
-        raise file.error(f"an HNSW index cannot have an {type(storage).__name__} as its storage")
     index = _around(storage, links)
     index.hnsw.efConstruction, index.hnsw.efSearch, index.own_fields = construction, search, True
     return index

@@ -24,7 +24,8 @@ from sluicedb.faiss.hnsw import IndexHNSW
 from sluicedb.faiss.io import layout
 from sluicedb.faiss.io.reading import IndexHeader, IndexParser
 from sluicedb.faiss.io.writing import IndexSerializer, as_bytes
-from sluicedb.faiss.ivf import DirectMap, IndexIVF, IndexIVFFlat, IndexIVFPQ
+from sluicedb.faiss.ivf import IndexIVFFlat, IndexIVFPQ
+from sluicedb.faiss.ivf_base import DirectMap, IndexIVF
 from sluicedb.faiss.kinds import codes, hnsw
 from sluicedb.faiss.kinds.codes import ExportedLists, FileBatch
 from sluicedb.faiss.kinds.kind import NUMBER, Kind, Token
@@ -88,7 +89,7 @@ def _read_sizes(file: IndexParser, nlist: int, ntotal: int) -> tuple[Ids, Ids]:
     return list_ids[sizes > 0].astype(np.int64), sizes[sizes > 0].astype(np.int64)
 
 
-def _read_lists(file: IndexParser, head: Head, index: IndexIVF) -> IndexIVF:
+def read_lists(file: IndexParser, head: Head, index: IndexIVF) -> IndexIVF:
     """Fill an index from its lists, whose codes are read a batch at a time."""
     if (tag := file.tag()) != LISTS:
         raise file.tag_error(tag, "inverted lists")
@@ -129,7 +130,7 @@ def write_head(out: IndexSerializer, tag: bytes, index: IndexIVF) -> Contents:
         if isinstance(quantizer, IndexHNSW):
             out.note = hnsw.note_of(quantizer)
         out.header_fields(layout.FLAT[metric], index.d, index.nlist, True, metric)
-        out.vector(store.quantiser.centroids, "<f4")
+        out.components(store.quantiser.centroids)
     else:
         out.index(quantizer._frozen())
     lists = codes.export(index)
@@ -177,7 +178,7 @@ def _write_lists(out: IndexSerializer, index: IndexIVF, contents: Contents) -> N
 
 def _read_flat(file: IndexParser, header: IndexHeader) -> IndexIVF:
     head = read_head(file, header)
-    return _read_lists(file, head, IndexIVFFlat(*head.arguments, header.metric))
+    return read_lists(file, head, IndexIVFFlat(*head.arguments, header.metric))
 
 
 def _write_flat(out: IndexSerializer, index: IndexIVFFlat) -> None:
@@ -196,7 +197,7 @@ def _read_pq(file: IndexParser, header: IndexHeader) -> IndexIVF:
     index.by_residual = by_residual
     file.expect("code_size", code_size, index.code_size)
     codes.read_codebooks(file, index.pq, header)
-    return _read_lists(file, head, index)
+    return read_lists(file, head, index)
 
 
 def _write_pq(out: IndexSerializer, index: IndexIVFPQ) -> None:
@@ -215,7 +216,7 @@ def _read_scalar(file: IndexParser, header: IndexHeader) -> IndexIVF:
     file.expect("code_size", file.unpack("Q")[0], sq.code_size)
     index = IndexIVFScalarQuantizer(*head.arguments, sq.qtype, header.metric, *file.unpack("B"))
     index._sq = sq
-    return _read_lists(file, head, index)
+    return read_lists(file, head, index)
 
 
 def _write_scalar(out: IndexSerializer, index: IndexIVFScalarQuantizer) -> None:

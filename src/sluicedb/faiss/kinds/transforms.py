@@ -121,7 +121,8 @@ def write_transform(out: IndexSerializer, transform: VectorTransform) -> None:
         out.write(b"VCnt")
         vectors = [transform._mean]
     else:
-        out.pack("4sf", b"VNrm", NormalizationTransform.norm)
+        assert isinstance(transform, NormalizationTransform)
+        out.pack("4sf", b"VNrm", transform.norm)
     for vector in vectors:
         out.vector(vector, "<f4")
     if isinstance(transform, LinearTransform):

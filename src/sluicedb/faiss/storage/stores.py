@@ -72,6 +72,11 @@ class FlatStore:
         every_row = len(rows) == self._snapshot.row_count
         return self._snapshot.segments()[0].vectors[part] if every_row else self._snapshot.gather(rows[part])
 
+    def host_vectors(self) -> Array | None:
+        """All the vectors by row without a copy, if they are on the CPU and none has been removed."""
+        whole = self._snapshot.device == "cpu" and 0 < len(self._snapshot) == self._snapshot.row_count
+        return self._snapshot.segments()[0].vectors if whole else None
+
     def add(self, x: Array) -> Self:
         self._index.add(x)
         return type(self)(self._index)
@@ -177,12 +182,17 @@ class CodedStore:
         with self._backend.guard():
             return to_numpy(self._coder.decode(*self.lists.export(rows)))
 
+    def assign(self, x: Array) -> Array:
+        """The list id of each vector, on the host."""
+        with guard_rows(self._backend, x):
+            return to_numpy(self._coder.assign(x))
+
     def encode(self, x: Array) -> tuple[Array, Array]:
         """The list id of each vector, and its code as Faiss has it."""
-        with guard_rows(self._backend, x):
-            if self.codec is None:
+        if self.codec is None:
+            with guard_rows(self._backend, x):
                 return self._coder.encode(x)
-            list_ids = to_numpy(self._coder.assign(x))
+        list_ids = self.assign(x)
         return list_ids, self.codec.encode(x, self._origins(list_ids))
 
     def decode(self, list_ids: Array, codes: Array) -> Array:
@@ -210,7 +220,9 @@ class CodedStore:
         return lambda part: quantiser.centroids[list_ids[part]] if quantiser.residual else np.float32(0)
 
     def add(self, x: Array) -> Self:
-        list_ids, codes = self.encode(x)
+        return self.add_codes(*self.encode(x))
+
+    def add_codes(self, list_ids: Array, codes: Array) -> Self:
         with self._backend.guard():
             return self._with_lists(self.lists.append(list_ids, self.stored_codes(list_ids, codes)))
 

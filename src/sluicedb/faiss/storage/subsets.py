@@ -13,7 +13,7 @@ from sluicedb.core import memory, ranking
 from sluicedb.core.arrays import Array, to_numpy
 from sluicedb.core.sizes import slices
 from sluicedb.faiss.common.arguments import Ids, check_on_host, usable_queries
-from sluicedb.faiss.storage.stores import CodedStore
+from sluicedb.faiss.storage.stores import CodedStore, FlatStore
 from sluicedb.faiss.storage.version import IndexStore, ProbeLimits
 from sluicedb.host.buffers import as_float32
 from sluicedb.ivfpq.coder import Coder
@@ -39,13 +39,15 @@ def rescore(store: IndexStore, metric: str, x: Array, rows: Ids, k: int) -> tupl
     """The best of each query's candidate `rows`, where -1 is none, by the scores that a search would give them."""
     queries, (count, width), d = as_float32(x), rows.shape, x.shape[1]
     rows, k = np.where(usable_queries(x)[:, None], rows, -1), min(k, width)
+    kernels = _single_list_coder(d, metric).kernels
+    if count and isinstance(store, FlatStore) and (vectors := store.host_vectors()) is not None:
+        return kernels.rescore(vectors, metric, queries, rows.clip(0), rows, k)
     scores, best = ranking.padding(count, k, metric)
     memory.require(4 * d * width, f"{width:,} candidates", "lower k or k_factor")
     for part in slices(count, max(1, CHUNK_COMPONENTS // (d * width))):
         if (present := rows[part] >= 0).any():
             vectors = as_float32(store.reconstruct(rows[part][present]))
             slots = (present.cumsum() - 1).clip(0).reshape(present.shape)
-            kernels = _single_list_coder(d, metric).kernels
             scores[part], best[part] = kernels.rescore(vectors, metric, queries[part], slots, rows[part], k)
     return scores, best
 

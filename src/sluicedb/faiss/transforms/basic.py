@@ -15,8 +15,9 @@ from sluicedb.core.errors import InputTypeError
 from sluicedb.core.sizes import slices
 from sluicedb.core.types import ArrayOrTensor, VectorsLike
 from sluicedb.faiss.common import arguments, unsupported
-from sluicedb.faiss.common.arguments import IdsLike, StdVector
+from sluicedb.faiss.common.arguments import IdsLike
 from sluicedb.faiss.common.errors import FaissError, FaissValueError
+from sluicedb.faiss.common.swig import StdVector, SwigPointer, vector_field
 from sluicedb.host.buffers import as_float32
 
 CHUNK_COMPONENTS = 2**20
@@ -41,11 +42,11 @@ class VectorTransform:
 
     __slots__ = ("_shape", "is_trained", "thisown", "verbose")
 
-    this = arguments.SwigPointer()
+    this = SwigPointer()
 
     def __init__(self, d_in: int, d_out: int) -> None:
-        if type(self) is VectorTransform:
-            raise InputTypeError("VectorTransform is abstract; use PCAMatrix, OPQMatrix or LinearTransform")
+        if type(self)._apply is VectorTransform._apply:
+            raise InputTypeError(f"{type(self).__name__} is abstract; use PCAMatrix, OPQMatrix or LinearTransform")
         self._shape = checks.dimension(d_in), checks.dimension(d_out)
         self.is_trained, self.thisown, self.verbose = True, True, False
 
@@ -192,7 +193,7 @@ class CenteringTransform(VectorTransform):
 
     __slots__ = ("_mean",)
 
-    mean = arguments.vector_field("_mean", "What is subtracted.")
+    mean = vector_field("_mean", "What is subtracted.")
 
     def __init__(self, d: int) -> None:
         super().__init__(d, d)

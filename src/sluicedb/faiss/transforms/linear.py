@@ -13,8 +13,8 @@ from sluicedb.core import memory
 from sluicedb.core.arrays import Array
 from sluicedb.core.sizes import slices
 from sluicedb.faiss.common import arguments, unsupported
-from sluicedb.faiss.common.arguments import vector_field
 from sluicedb.faiss.common.errors import FaissError
+from sluicedb.faiss.common.swig import vector_field
 from sluicedb.faiss.pq import ProductQuantizer
 from sluicedb.faiss.transforms.basic import NO_FLOATS, Floats, VectorTransform, shaped
 from sluicedb.host.buffers import as_float32

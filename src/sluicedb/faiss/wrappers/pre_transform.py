@@ -11,8 +11,9 @@ from sluicedb.faiss.base.hooks import Codes, Request
 from sluicedb.faiss.base.index import Index, check_index
 from sluicedb.faiss.base.wrapper import Wrapper
 from sluicedb.faiss.common import arguments
-from sluicedb.faiss.common.arguments import Ids, StdVector
+from sluicedb.faiss.common.arguments import Ids
 from sluicedb.faiss.common.errors import FaissError
+from sluicedb.faiss.common.swig import StdVector, vector_of
 from sluicedb.faiss.parameters import SearchParametersPreTransform
 from sluicedb.faiss.storage.version import RangeHits
 from sluicedb.faiss.transforms.basic import VectorTransform, check_transform
@@ -53,7 +54,7 @@ class IndexPreTransform(Wrapper):
     @property
     def chain(self) -> StdVector:
         """The transforms in the order in which they are applied, through `size()` and `at(i)`."""
-        return arguments.vector_of(self._chain)
+        return vector_of(self._chain)
 
     def prepend_transform(self, ltrans: VectorTransform) -> None:
         """Put a transform before the others.

@@ -16,7 +16,8 @@ from sluicedb.faiss.base.wrapper import Composite, joined
 from sluicedb.faiss.common import arguments, unsupported
 from sluicedb.faiss.common.arguments import METRIC_L2, Ids
 from sluicedb.faiss.common.errors import FaissError, UnknownNameError
-from sluicedb.faiss.ivf import IndexIVF
+from sluicedb.faiss.common.swig import vector_of
+from sluicedb.faiss.ivf_base import IndexIVF
 from sluicedb.faiss.results import best_columns
 from sluicedb.faiss.selectors import IDSelector, TranslatedSelector
 from sluicedb.faiss.storage.version import RangeHits
@@ -76,7 +77,7 @@ class IndexGroup(Composite):
         -------
         Index
         """
-        index: Index = arguments.vector_of(self._parts).at(i)
+        index: Index = vector_of(self._parts).at(i)
         return index
 
     def syncWithSubIndexes(self) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 from sluicedb.faiss.base.index import Index
 from sluicedb.faiss.base.stored import stored_indexes
 from sluicedb.faiss.base.wrapper import joined
-from sluicedb.faiss.ivf import DirectMap, IndexIVF
+from sluicedb.faiss.ivf_base import DirectMap, IndexIVF
 from sluicedb.faiss.wrappers.shards import IndexGroup, IndexReplicas, IndexShards, even_slices
 
 Group = TypeVar("Group", bound=IndexGroup)
