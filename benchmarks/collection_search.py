@@ -153,22 +153,20 @@ def hybrid(folder: Path, rows: Rows) -> Figures:
 def approximate(folder: Path, rows: Rows) -> Figures:
     db, build = rows.load(folder / OURS, True), dict[str, float]()
     timed(build, OURS, db.create_index)
-    index = timed(build, BARE, partial(sluicedb.IVFPQ.build, rows.vectors, device="cpu"))
-    made, right = db.info().index, db.search(rows.queries, K).ids
-    print(made, file=sys.stderr)
-    settings = {"probes": made["probes"], "refine": made["refine"]}
+    index, right = sluicedb.Index.build(rows.vectors, device="cpu"), db.search(rows.queries, K).ids
+    timed(build, BARE, index.partition)
     searches = {
         OURS: lambda at: ours(db, vector=rows.queries[at], approximate=True),
-        BARE: lambda at: index.search(rows.queries[at], K, **settings).ids.tolist(),
+        BARE: lambda at: index.search(rows.queries[at], K, recall=0.95).ids.tolist(),
         "sluicedb, exact": lambda at: ours(db, vector=rows.queries[at]),
     }
     batches = {
         OURS: lambda _: db.search(rows.queries, K, approximate=True).ids,
-        BARE: lambda _: index.search(rows.queries, K, **settings),
+        BARE: lambda _: index.search(rows.queries, K, recall=0.95),
         "sluicedb, exact": lambda _: db.search(rows.queries, K).ids,
     }
     return {
-        "Build (and tune, in the collection), s": build,
+        "Build, s": build,
         "Recall": {name: overlap(search, right) for name, search in searches.items()},
         "Search, ms": times(searches),
         f"A batch of {QUERIES}, ms": times(batches),

@@ -163,7 +163,7 @@ def test_an_index_is_made_used_and_dropped(run, found):
     np.save("a.npy", np.eye(3))
     succeeds(run("import", "db", "a.npy"))
     assert_refused(run("search", "db", "--like", "0", "--approximate"), "sluicedb index")
-    assert "lists 2" in succeeds(run("index", "db", "--lists", "2", "--device", "cpu"))
-    assert "lists 2" in succeeds(run("info", "db"))
+    assert "recall 0.9," in succeeds(run("index", "db", "--recall", "0.9", "--lists", "2", "--device", "cpu"))
+    assert "recall 0.9," in succeeds(run("info", "db"))
     assert found("--vector", "0,1,0", "-k", "1", "--approximate", "--vectors-on", "host")["ids"] == [[1]]
     assert json.loads(succeeds(run("index", "db", "--drop", "--json"))) == {"index": None}

@@ -95,7 +95,7 @@ def test_a_field_gets_its_own_index(run):
     with sluicedb.open("db", vectors={"a": Vector(3), "b": Vector(3)}, device="cpu") as db:
         db.add(range(3), {"a": np.eye(3), "b": np.eye(3)})
     options = "--vector-field", "b", "--device", "cpu", "--json"
-    assert json.loads(succeeds(run("index", "db", *options)))["index"]["bits"] == 8
+    assert json.loads(succeeds(run("index", "db", *options)))["index"]["recall"] == 0.95
     assert json.loads(succeeds(run("search", "db", "--vector", "0,1,0", "-k", "1", "--approximate", *options)))[
         "ids"
     ] == [[1]]

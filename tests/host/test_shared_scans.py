@@ -127,7 +127,7 @@ def test_a_collection_shares_among_any_k_page_fields_and_filter(db, held, rng):
 
 def test_other_options_never_share(db, held, rng):
     """The batches are made up before anything finds that the collection has no index."""
-    options = [{}, *[{"approximate": True}] * 2, {"approximate": True, "k": 5}, {"approximate": True, "probes": 2}]
+    options = [{}, *[{"approximate": True}] * 2, {"approximate": True, "k": 5}, {"approximate": True, "recall": 0.9}]
     assert at_once(db, held, [partial(db.search, gaussian(rng, 1), **each) for each in options])[1] == [1, 1, 1, 2]
 
 

@@ -184,7 +184,7 @@ class History(RuleBasedStateMachine):
         described = db.info().vectors["extra"]
         assert described["rows"] == len(model)
         if described["index"]:
-            found = db.search({"extra": query}, 5, where=where, approximate=True, probes=2, refine=100)
+            found = db.search({"extra": query}, 5, where=where, approximate=True)
             assert hits(found) == ranking[:5]
 
     @rule(at=HANDLES, keys=KEYS)
@@ -269,15 +269,15 @@ class History(RuleBasedStateMachine):
         if drop or len(self.model) < 2:
             self.handles[at].drop_index()
         else:
-            self.handles[at].create_index(None, lists=2, bits=4)
+            self.handles[at].create_index(0.9, lists=2)
             if len(self.model.of_field("extra")) > 1:
-                self.handles[at].create_index(None, lists=2, bits=4, field="extra")
+                self.handles[at].create_index(field="extra")
 
     @rule(at=HANDLES, where=st.none() | FILTERS)
-    def search_every_list(self, at, where):
+    def search_approximately(self, at, where):
         if self.handles[at].info().index:
             query = np.float32([2, 1, -1])
-            found = self.handles[at].search(query, 5, where=where, approximate=True, probes=2, refine=100)
+            found = self.handles[at].search(query, 5, where=where, approximate=True)
             assert hits(found) == self.model.ranked(query, self.metric, where)[:5]
 
     @rule(at=HANDLES, where=st.none() | FILTERS)

@@ -24,15 +24,15 @@ def full_rows(ids, stamp):
 def indexed(target):
     """Give a collection an approximate index. A model needs none."""
     if not isinstance(target, Model):
-        target.create_index(None, lists=2, bits=4)
+        target.create_index()
 
 
 def assert_searchable(db):
-    """The postings and the codes are of the same rows as the columns."""
+    """The postings and the lists are of the same rows as the columns."""
     if db.info().text:
         assert db.search(text="row", k=1000).ids == [name for name, _, row in contents(db) if "$text" in row]
     if db.info().index:
-        assert db.search([0, 0], 1000, approximate=True, probes=1).ids == db.search([0, 0], 1000).ids
+        assert db.search([0, 0], 1000, approximate=True).ids == db.search([0, 0], 1000).ids
 
 
 def files(folder):

@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 from sluicedb import reference
-from sluicedb.store.indexes import ivfpq
+from sluicedb.dense import partitioning
+from sluicedb.store.indexes import partitions
 from sluicedb.store.schema import paths, rows
 from sluicedb.store.storage import segments, writer
 
@@ -23,7 +24,8 @@ def shrink(patch: pytest.MonkeyPatch):
     patch.setattr(rows, "CHUNK_WEIGHT", 8_000)
     patch.setattr(segments, "SMALL_WEIGHT", 12_000)
     patch.setattr(segments, "MAX_WEIGHT", 120_000)
-    patch.setattr(ivfpq, "MIN_ROWS", 30)
+    patch.setattr(partitions, "MIN_ROWS", 30)
+    patch.setattr(partitioning, "MIN_ROWS", 30)
     patch.setattr(paths, "BLOCK_ROWS", 7)
 
 

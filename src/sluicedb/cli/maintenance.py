@@ -53,23 +53,21 @@ def _describe(name: str, value: Any) -> str:
 
 def index(
     database: Database,
-    recall: Annotated[float, Option(help="The share of the exact hits to find.")] = 0.95,
-    lists: Annotated[int | None, Option(help="Inverted lists; chosen from the rows unless given.")] = None,
-    subvectors: Annotated[int | None, Option(help="Subvectors in a code; one per 4 dimensions.")] = None,
-    bits: Annotated[int, Option(help="Bits for each subvector, from 4 to 8.")] = 8,
+    recall: Annotated[float, Option(help="The share of the exact hits that --approximate finds.")] = 0.95,
+    lists: Annotated[int | None, Option(help="Lists in each segment; chosen from its rows unless given.")] = None,
     drop: Annotated[bool, Option("--drop", help="Remove the index instead.")] = False,
     vector_field: VectorField = None,
     device: Device = "auto",
     timeout: Timeout = None,
     as_json: Json = False,
 ) -> None:
-    """Train an IVF-PQ index for `search --approximate`, in place of any other. Later writes keep it current."""
+    """Partition the vectors for `search --recall` and `--approximate`. Later writes keep it current."""
     with open_existing(database, device, read_only=False, timeout=timeout) as db:
         name, _ = vector_field_of(db.info(), vector_field)
         if drop:
             db.drop_index(field=vector_field)
         else:
-            db.create_index(recall, lists=lists, subvectors=subvectors, bits=bits, field=vector_field)
+            db.create_index(recall, lists=lists, field=vector_field)
         details = db.info()
     settings = details.vectors[name]["index"] if name in details.vectors else details.index
     print_outcome(as_json, {"index": settings}, f"Index: {_describe('index', settings)}")

@@ -26,6 +26,7 @@ Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N. AMD GPUs are als
 Database = Annotated[Path, Argument(help="The collection's folder.")]
 Fields = Annotated[list[str] | None, Option("--field", help="A field or dotted path to show. Repeatable.")]
 VectorField = Annotated[str | None, Option(help="A named vector field to use, in place of the default one.")]
+Recall = Annotated[float | None, Option(help="The share of the exact answer that is enough, such as 0.95.")]
 Json = Annotated[bool, Option("--json", help="Print JSON instead of text.")]
 Timeout = Annotated[float | None, Option(min=0, help="Seconds to wait for another writer; without limit unless given.")]
 Where = Annotated[str | None, Option(help='A filter, as JSON: {"year": {"$gte": 2020}}')]

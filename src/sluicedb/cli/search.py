@@ -15,6 +15,7 @@ from sluicedb.cli.options import (
     Device,
     Fields,
     Json,
+    Recall,
     VectorField,
     VectorsOn,
     Where,
@@ -60,7 +61,8 @@ def search(
     exclude: Annotated[list[str] | None, Option(help="An id to leave out. Repeatable.")] = None,
     group_by: Annotated[str | None, Option(help="Give the best row for each value of this field.")] = None,
     fields: Fields = None,
-    approximate: Annotated[bool, Option("--approximate", help="Use what `sluicedb index` made.")] = False,
+    recall: Recall = None,
+    approximate: Annotated[bool, Option("--approximate", help="Use the recall given to `sluicedb index`.")] = False,
     device: Device = "auto",
     vectors_on: VectorsOn = "auto",
     as_json: Json = False,
@@ -100,6 +102,7 @@ def search(
         options: dict[str, Any] = {"where": parse_where(where), "exclude": excluded}
         if threshold is None:
             options |= {"group_by": group_by, "weights": _parse_weights(weights), "approximate": approximate}
+            options["recall"] = recall
             found = db.search(k=k or DEFAULT_K, **query, **options)
         elif list(query) == ["vector"]:
             found = db.search_range(query["vector"], threshold, **options)

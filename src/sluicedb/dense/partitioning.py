@@ -51,8 +51,11 @@ def check_lists(lists: int | None) -> int | None:
     return lists
 
 
-def partitioned(version: DenseVersion, asked_lists: int | None) -> DenseVersion:
-    """Cluster a sketched version's rows, and calibrate its searches. Raises MemoryError if the lists do not fit."""
+def partitioned(version: DenseVersion, asked_lists: int | None, searchable: bool = True) -> DenseVersion:
+    """Cluster a sketched version's rows, and calibrate its searches. Raises MemoryError if the lists do not fit.
+
+    Unless it is to be `searchable`, the sketch is not ordered, and the result is only good for `to_store`.
+    """
     backend, table, live = version.backend, version.table, version.live
     if live < MIN_ROWS:
         return replace(version, partition=Partition(asked_lists, MIN_ROWS - live))
@@ -61,7 +64,8 @@ def partitioned(version: DenseVersion, asked_lists: int | None) -> DenseVersion:
     drawn = np.random.default_rng(0).choice(live, min(live, TRAINING_ROWS * count + calibration.QUERIES), replace=False)
     slots = to_numpy(version.slots_in(version.live_mask)[backend.put(drawn)])
     clusters = Clusters.train(backend, table, slots, count)
-    lists = Lists.of(backend, table, clusters, clusters.assign(backend, table, 0, version.slots))
+    labels = clusters.assign(backend, table, 0, version.slots)
+    lists = Lists.of(backend, table, clusters, labels, None if searchable else (table, ()))
     known = _neighbours(version, lists, slots[-calibration.QUERIES :])  # k-means has not seen these, if rows are many
     measured = calibration.calibrate(backend, table, lists, version.live_mask, known)
     return replace(version, partition=Partition(asked_lists, int(STALE_SHARE * live), lists, measured))
@@ -118,7 +122,8 @@ def _all_labels(version: DenseVersion, clusters: Clusters, known: Array) -> Arra
 
 
 def _neighbours(version: DenseVersion, lists: Lists, slots: NDArray[np.int64]) -> Neighbours:
-    table, at, shape = version.table, version.backend.put(slots), (len(slots), max(calibration.DEPTHS) + 1)
+    table, at = version.table, version.backend.put(slots)
+    shape = len(slots), min(max(calibration.DEPTHS) + 1, version.live)
     queries = table.vectors[at]
     scores, ids = nearest(version, version.live_mask, version.live, queries, shape)
     scores, ids = without_self(scores, ids, table.rows[at], version.backend.xp)

@@ -19,6 +19,8 @@ SAMPLED = 16  # rows of each list, from which its share of eligible rows is esti
 TAILS = (0.15, 0.07)  # the narrowest PCA tiers that leave at most these shares of a squared norm are copied
 FIRST_LISTS, FIRST_ROWS, FIRST_ROWS_PER_HIT = 4, 2048, 16
 
+Copy = tuple[Table, tuple[Tier, ...]]  # the `table` and `tiers` of an OrderedSketch
+
 
 @dataclass(frozen=True)
 class Lists:
@@ -43,8 +45,11 @@ class Lists:
     sampled: Array
 
     @classmethod
-    def of(cls, backend: Backend, table: Table, clusters: Clusters, labels: Array) -> Self:
-        """Order a table's sketch by the `labels` of all its slots. Raises MemoryError if there is no room for that."""
+    def of(cls, backend: Backend, table: Table, clusters: Clusters, labels: Array, copy: Copy | None = None) -> Self:
+        """Order a table's sketch by the `labels` of all its slots. Raises MemoryError if there is no room for that.
+
+        `copy` is the ordered sketch, if there is one already.
+        """
         xp, count, lists = backend.xp, len(labels), len(clusters.centroids)
         sizes = to_numpy(xp.bincount(labels, minlength=lists)).astype(np.int64)
         ends = np.cumsum([*sizes.tolist(), _room(count) - count])
@@ -52,8 +57,9 @@ class Lists:
         slots = backend.empty((capacity,), "int32")
         slots[:count] = xp.argsort(labels, stable=True)
         slots[count:] = xp.arange(count, capacity, device=slots.device)
-        ordered = OrderedSketch(*_empty_copy(backend, table, capacity), slots, *map(backend.put, _pages(ends)))
-        copy_sketch(backend, table, ordered, 0, count)
+        ordered = OrderedSketch(*copy or empty_copy(backend, table, capacity), slots, *map(backend.put, _pages(ends)))
+        if copy is None:
+            copy_sketch(backend, table, ordered, 0, count)
         sizes, ends = (np.pad(values, (0, -lists % ALIGN)) for values in (sizes, ends[:-1]))
         positions = (ends[:, None] - 1 - sizes[:, None] * np.arange(1, 2 * SAMPLED, 2) // (2 * SAMPLED)).clip(0)
         sampled = xp.asarray(slots[backend.put(positions)], dtype=xp.int64)
@@ -107,7 +113,7 @@ def _room(sorted_slots: int) -> int:
     return min(int(sorted_slots * (1 + UNSORTED_SHARE)) + MIN_UNSORTED, 2**31 - 4 * PAGE_ROWS)
 
 
-def _empty_copy(backend: Backend, table: Table, capacity: int) -> tuple[Table, tuple[Tier, ...]]:
+def empty_copy(backend: Backend, table: Table, capacity: int) -> Copy:
     """A table with a new, empty sketch, and its tiers.
 
     A probed list holds most of a query's near rows, so a loose screen would pass about as many as in an exact search,

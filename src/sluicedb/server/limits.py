@@ -69,11 +69,11 @@ class Limits:
             return value if isinstance(value := arguments.get(name), int) and value > 0 else default
 
         if "vector" in method.parameters:
-            depth = max((number("k", 10) + number("offset", 0)) * number("refine", 1), number("depth", 0))
+            depth = max(number("k", 10) + number("offset", 0), number("depth", 0))
             if (queries := _count_queries(arguments)) > self.batch:
                 raise InputError(f"the search has {queries:,} queries, and this server takes {self.batch:,} at a time")
             if depth > self.k:
-                raise InputError(f"k, with any offset, depth or refine, is above this server's limit of {self.k:,}")
+                raise InputError(f"k, with any offset or depth, is above this server's limit of {self.k:,}")
             self._check_rows(queries * depth, "lower k, or search fewer queries at a time")
         self._check_rows(number("size", 0), "lower size")
         if _count_dicts(arguments.get("where"), self.conditions) > self.conditions:

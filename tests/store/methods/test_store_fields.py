@@ -44,12 +44,12 @@ def test_a_new_model_replaces_the_old_one(db, folder, small, rng):
     other = sluicedb.open(folder, device="cpu", vectors={"new": Vector(4)})
     for start in 0, 50:
         db.update(range(start, start + 50), vectors={"new": new[start : start + 50]})
-    db.create_index(None, lists=2, bits=4, field="new")
+    db.create_index(0.9, field="new")
     db.drop_field("vector")
     assert other.search(new[70], 1).ids == [70]  # the only field stands in for the default one
     db.rename_field("new", "vector")
-    assert (other.dim, other.metric, other.info().index["lists"]) == (4, "cosine", 2)
-    assert other.search(new[70], 1, approximate=True, probes=2, refine=100).ids == [70]
+    assert (other.dim, other.metric, other.info().index["recall"]) == (4, "cosine", 0.9)
+    assert other.search(new[70], 1, approximate=True).ids == [70]
     np.testing.assert_array_equal(other.get(range(100)).vectors, new)
     other.verify()
 
@@ -121,7 +121,7 @@ def test_open_handles_follow_a_restore(photos, tmp_path):
     live = sluicedb.open(tmp_path / "live", device="cpu")
     live.add(1, [1.0], {"n": "other"})
     watcher, earlier = sluicedb.open(live.path, device="cpu", read_only=True), live.batches()
-    photos.create_index(None, lists=1, bits=4, field="words")
+    photos.create_index(field="words")
     photos.backup(tmp_path / "backup")
     live.restore(tmp_path / "backup")
     assert contents(watcher) == contents(photos) and watcher.info().vectors == photos.info().vectors

@@ -47,7 +47,7 @@ def answers(db):
     query = history(Model())
     found = [
         db.search(query, 100),
-        db.search(query, 1, approximate=True, probes=1, refine=5),
+        db.search(query, 1, approximate=True),
         db.search(text=WORDS, k=100),
         db.search(sparse=TERMS, k=100),
     ]
@@ -130,21 +130,6 @@ def test_the_first_formats_postings_are_those_of_a_fresh_build(stored):
         np.testing.assert_equal(postings.read(segment.file, name, version.schema).arrays(), fresh.arrays())
 
 
-@pytest.mark.parametrize("section", ["centroids", "codebooks", "lists", "codes"])
-def test_a_damaged_index_is_named_and_can_be_dropped(stored, section):
-    (file,) = (
-        one.file for one in reopened(stored)._latest().indexes["vector"].files if section in one.file.header["sections"]
-    )
-    flip(file.path, file.header["sections"][section]["offset"])
-    db = reopened(stored)
-    for call in db.verify, lambda: answers(db):
-        with pytest.raises(FormatError, match=file.path.name):
-            call()
-    db.drop_index()
-    db.verify()
-    assert contents(db) == expected()[0]
-
-
 @pytest.mark.parametrize("pattern", ["*.segment", "catalogue.sqlite"])
 def test_a_flipped_byte_is_named_or_harmless(stored, rng, pattern):
     (path,), want, noticed = stored.glob(pattern), expected(), 0
@@ -165,7 +150,7 @@ def test_a_flipped_byte_is_named_or_harmless(stored, rng, pattern):
     assert noticed > 200
 
 
-@pytest.mark.parametrize("pattern", ["*.segment", "*.index", "catalogue.sqlite"])
+@pytest.mark.parametrize("pattern", ["*.segment", "catalogue.sqlite"])
 @pytest.mark.parametrize("kept", [None, 0, 0.001, 0.5, 0.99])
 def test_a_truncated_or_missing_file_is_named(stored, pattern, kept):
     path = min(stored.glob(pattern))

@@ -19,6 +19,8 @@ from store_faults import Faults
 from store_model import Model, contents
 
 import sluicedb
+from sluicedb.dense import partitioning
+from sluicedb.store.indexes import partitions
 
 pytestmark = [pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning"), pytest.mark.usefixtures("warm_kernels")]
 
@@ -256,9 +258,15 @@ def first_transaction(db):
 @needs_fork
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "write", [lambda db: db.delete("020"), first_transaction], ids=["a logged write", "a new manifest"]
+    "write",
+    [lambda db: db.delete("020"), first_transaction, sluicedb.Collection.create_index],
+    ids=["a logged write", "a new manifest", "a new index"],
 )
-def test_a_first_format_folder_survives_a_kill_at_each_step_of_its_first_write(tmp_path, write):
+def test_a_first_format_folder_survives_a_kill_at_each_step_of_its_first_write(tmp_path, write, monkeypatch):
+    """The first new manifest also replaces the folder's IVF-PQ index by a partition."""
+    for module in partitions, partitioning:
+        monkeypatch.setattr(module, "MIN_ROWS", 30)
+
     def opened(path):
         return sluicedb.open(path, device="cpu")
 
@@ -287,6 +295,7 @@ def test_a_first_format_folder_survives_a_kill_at_each_step_of_its_first_write(t
                 write(db)
             db.compact()
             assert contents(db) == want[2] and files(path) == listed(db)
+            assert db.info().index["rows"] == len(db)
         if not child.exitcode:
             break
         survived.add(version)

@@ -1,1 +1,1 @@
-"""The search structures that are stored beside a segment's rows: sketches, postings and IVF-PQ codes."""
+"""The search structures that are stored beside a segment's rows: sketches, postings and partitions."""

@@ -3,19 +3,18 @@
 from contextlib import closing
 from dataclasses import asdict
 
-import numpy as np
-
+from sluicedb.core import checks
 from sluicedb.core.files.paths import local_path
 from sluicedb.core.types import PathLike
 from sluicedb.dense.accessors import Memory
-from sluicedb.store.indexes.ivfpq import IvfIndex, NewPath, TrainingRows, train_index
+from sluicedb.dense.partitioning import check_lists
+from sluicedb.store.indexes.partitions import DEFAULT_RECALL, PartitionIndex
 from sluicedb.store.methods.base import CollectionBase
 from sluicedb.store.query.info import Info
 from sluicedb.store.schema.fields import DEFAULT_VECTOR
 from sluicedb.store.storage import layouts
 from sluicedb.store.storage.backup import back_up, open_source
 from sluicedb.store.storage.reader import CommitReader
-from sluicedb.store.storage.version import CollectionVersion
 from sluicedb.store.storage.writer import CommitWriter
 
 
@@ -23,42 +22,26 @@ class MaintenanceMethods(CollectionBase):
     """The methods that work on the collection as a whole."""
 
     def create_index(
-        self,
-        recall: float | None = 0.95,
-        *,
-        lists: int | None = None,
-        subvectors: int | None = None,
-        bits: int = 8,
-        field: str | None = None,
+        self, recall: float | None = DEFAULT_RECALL, *, lists: int | None = None, field: str | None = None
     ) -> None:
-        """Train an IVF-PQ index for `search(..., approximate=True)`, in place of the field's. Writes keep it current.
+        """Partition each large segment, so that a search with `recall` reads few of its rows. Writes keep it current.
 
         Parameters
         ----------
-        recall : float or None
-            Tune the index so that searches find this share of the exact hits on average. None skips the tuning.
+        recall : float
+            What `search(..., approximate=True)` asks for. Any other recall can still be given to a search.
         lists : int, optional
-            The number of inverted lists (`nlist` in Faiss). The default suits the largest segment.
-        subvectors : int, optional
-            The number of codes for each vector. The default is one for about four components.
-        bits : int
-            The bits in each code.
+            How many lists each large segment has (`nlist` in Faiss). By default it follows the segment's rows.
         field : str, optional
-            The vector field, if it is not the default one.
+            The vector field, if it is not the default one. Any index that it has is replaced.
 
         Raises
         ------
         InputError
-            If an argument is out of range, or the collection has no vectors or too few rows.
+            If an argument is out of range, or the collection has no such vector field.
         """
-
-        def train(version: CollectionVersion, name: str, new_path: NewPath) -> IvfIndex:
-            blocks = [block for segment in version.segments for block in segment.stored_blocks(name)]
-            live = np.sort(np.concatenate([np.empty(0, np.int64), *version.with_vectors(name)]))
-            rows = TrainingRows(version.schema.spec_of(name), blocks, live, lambda at: version.vectors(at, name).values)
-            return train_index(self._placement.backend, rows, recall, (lists, subvectors, bits), new_path)
-
-        self._writable().write(lambda writer: writer.replace_index(writer.latest().schema.vector_field(field), train))
+        index = PartitionIndex(checks.recall(recall) or DEFAULT_RECALL, check_lists(lists))
+        self._writable().write(lambda writer: writer.replace_index(writer.latest().schema.vector_field(field), index))
 
     def drop_index(self, *, field: str | None = None) -> None:
         """Remove the index that `create_index` made, if there is one.
@@ -71,7 +54,7 @@ class MaintenanceMethods(CollectionBase):
 
         def drop(writer: CommitWriter) -> None:
             if (version := writer.latest()).indexes or field is not None:
-                writer.replace_index(version.schema.vector_field(field), lambda *_: None)
+                writer.replace_index(version.schema.vector_field(field), None)
 
         self._writable().write(drop)
 

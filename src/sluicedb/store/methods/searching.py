@@ -38,11 +38,10 @@ class SearchingMethods(CollectionBase):
         group_by: str | None = None,
         weights: Mapping[str, float] | Sequence[float] | None = None,
         depth: int | None = None,
+        recall: float | None = None,
         approximate: bool = False,
-        probes: int | None = None,
-        refine: int | None = None,
     ) -> Found:
-        """Find the exact best k rows for one query, or for each query of a batch.
+        """Find the best k rows for one query, or for each of a batch. They are exact unless you ask otherwise.
 
         Give at least one of `vector`, `text` and `sparse`. With several, their rankings are fused: a row scores the sum
         of `weight / (60 + rank)` over the rankings that hold it.
@@ -78,12 +77,11 @@ class SearchingMethods(CollectionBase):
             the name of its field.
         depth : int, optional
             For fusion, how many ranks of each ranking are summed: 100 by default, and never fewer than k.
+        recall : float, optional
+            The share of the exact hits by vector that is enough, on average. It saves time once `create_index` is
+            called. Scores are still exact.
         approximate : bool
-            Search by vector through the index that `create_index` made. Hits may be missed, but scores are exact.
-        probes : int, optional
-            For approximate search, the number of lists to scan (`nprobe` in Faiss), in place of the tuned settings.
-        refine : int, optional
-            For approximate search, rescore `refine * k` candidates, in place of the tuned settings.
+            Unless `recall` is given, use the one that `create_index` was given.
 
         Returns
         -------
@@ -99,7 +97,7 @@ class SearchingMethods(CollectionBase):
         options = {
             "text": text, "sparse": sparse, "where": where, "exclude": exclude, "only": only, "offset": offset,
             "fields": fields, "group_by": group_by, "weights": weights, "depth": depth, "approximate": approximate,
-            "probes": probes, "refine": refine,
+            "recall": recall,
         }  # fmt: skip
         return self._scans.run(CollectionSearch(self, vector, k, options))
 
@@ -229,11 +227,11 @@ class SearchingMethods(CollectionBase):
     def _rank(
         self, version: CollectionVersion, vector: Queries | None, page: Page, where: Filters,
         *, text: object, sparse: object, exclude: Ids | None, only: Ids | None, group_by: str | None, weights: object,
-        depth: int | None, approximate: bool, probes: int | None, refine: int | None,
+        depth: int | None, approximate: bool, recall: float | None,
     ) -> tuple[FlatHits, int, bool]:  # fmt: skip
         """Search with parsed filters. Returns the hits, the number of queries, and whether that is one vector."""
         scope_of = self._scopes(version, exclude, only)
-        rankers = make_rankers(version, (vector, text, sparse), approximate, probes, refine)
+        rankers = make_rankers(version, (vector, text, sparse), approximate, recall)
 
         def find(where: Filter | None, rankers: dict[str, Ranker]) -> FlatHits:
             return find_page(scope_of(where), rankers, page, group_by, weights, depth)

@@ -36,7 +36,7 @@ class Info:
     vectors : dict of str to dict
         For each named vector field, its `dim`, `metric` and `dtype`, the `rows` that have it, and its `index`.
     index : dict or None
-        The `lists`, `subvectors`, `bits`, `probes`, `refine` and `recall` of the default vector field's index.
+        The `recall` of the default vector field's index, and the `lists` and `rows` of all its partitions.
     segments : int
         The number of segment files.
     logged_rows : int

@@ -77,6 +77,19 @@ class VectorPlacement:
             block.snapshot = cast(MemoryVectors, block).load(self.device)
         return block.snapshot
 
+    @property
+    def _maps_files(self) -> bool:
+        """Whether stored vectors and sketches are searched where they lie."""
+        return self.device == "cpu" and self._wanted == "disk"
+
+    def partitioned(self, version: CollectionVersion, block: VectorBlock) -> Snapshot:
+        """As `snapshot`, with the block's lists if it has any. They are loaded when they are first asked for."""
+        snapshot = self.snapshot(version, block)
+        for index in version.indexes.values():
+            if isinstance(block, StoredVectors) and block.name in index.partitions:
+                return index.partitions[block.name].partitioned(block, snapshot, self._maps_files)
+        return snapshot
+
     def target(self, part: CollectionPart, start: int, mask: NDArray[np.bool_], size: int) -> SearchTarget:
         """Make a target of some of a part's rows. Their mask is copied to the device, unless it selects every row."""
         return SearchTarget(part, start, size, self.on_device(mask, size))
@@ -114,10 +127,9 @@ class VectorPlacement:
         The places reported are the furthest from the device that any segment has. The log is always on the device.
         """
         blocks = sorted(_blocks(version), key=lambda block: isinstance(block, MemoryVectors))
-        reports = [self.snapshot(version, block).memory() for block in blocks]
+        reports = [self.partitioned(version, block).memory() for block in blocks]
         stored = reports[: sum(isinstance(block, StoredVectors) for block in blocks)]
-        mapped = self.device == "cpu" and self._wanted == "disk"
-        if mapped:
+        if mapped := self._maps_files:
             vectors_on = sketches_on = "disk"
         else:
             places = [report.vectors_on for report in stored] or [self._choose_place(version, version.schema.spec)]

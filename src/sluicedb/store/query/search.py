@@ -18,7 +18,7 @@ from sluicedb.store.query.pages import Page, check_flag
 from sluicedb.store.query.ranker import RANKED_BYTES, Ranker, best_of_groups
 from sluicedb.store.query.scope import SearchScope
 from sluicedb.store.query.term_search import SparseRanker, TextRanker
-from sluicedb.store.query.vector_search import ApproximateRanker, VectorRanker, queries_by_field
+from sluicedb.store.query.vector_search import VectorRanker, queries_by_field
 from sluicedb.store.schema.fields import DEFAULT_VECTOR
 from sluicedb.store.storage.version import CollectionVersion
 
@@ -27,7 +27,7 @@ FUSED_BYTES = 144  # a hit of one ranking, and the scratch to sum its shares and
 
 
 def make_rankers(
-    version: CollectionVersion, queries: tuple[object, ...], approximate: object, probes: int | None, refine: int | None
+    version: CollectionVersion, queries: tuple[object, ...], approximate: object, recall: float | None
 ) -> dict[str, Ranker]:
     """Make a ranker for each of the `queries` by vector, text and sparse vector that is not None, under that name.
 
@@ -37,17 +37,14 @@ def make_rankers(
     rankers: dict[str, Ranker] = {}
     if check_flag(approximate, "approximate") and vector is None:
         raise InputError("approximate=True is for a search by vector; text and sparse searches are always exact")
-    if not approximate and (probes is not None or refine is not None):
-        raise InputError("probes and refine need approximate=True")
+    recall = checks.recall(recall)
     for field, query in ({} if vector is None else queries_by_field(schema, vector)).items():
-        name = field if isinstance(vector, Mapping) else "vector"
-        if not approximate:
-            rankers[name] = VectorRanker(schema, field, query)
-        elif field in version.indexes:
-            rankers[name] = ApproximateRanker(schema, field, query, version.indexes[field], probes, refine)
-        else:
+        index = version.indexes.get(field)
+        if approximate and not index:
             how = "create_index(), or `sluicedb index`" if field == DEFAULT_VECTOR else f"create_index(field={field!r})"
             raise InputError(f"approximate=True needs an index; make one with {how}")
+        wanted = recall or (index.recall if approximate and index else None)
+        rankers[field if isinstance(vector, Mapping) else "vector"] = VectorRanker(schema, field, query, wanted)
     if text is not None:
         rankers["text"] = TextRanker(schema, text)
     if sparse is not None:

@@ -1,28 +1,27 @@
-"""Rank by one vector field: exactly, or through its IVF-PQ index."""
+"""Rank by one vector field: exactly, or at a recall."""
 
 import copy
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from sluicedb.backends.protocols.backend import Backend
 from sluicedb.core import checks, memory
 from sluicedb.core.arrays import Array, as_array
 from sluicedb.core.errors import InputTypeError
-from sluicedb.core.ranking import FlatHits, merge
+from sluicedb.core.ranking import NO_HITS, FlatHits, merge
 from sluicedb.core.vectors import QueryBatch, VectorSpec
-from sluicedb.dense.index import Index, version_of
+from sluicedb.dense.approximate import nearest_at_recall
+from sluicedb.dense.index import Index, Snapshot, version_of
 from sluicedb.dense.search import nearest, planned_size
-from sluicedb.ivfpq.search import search_and_rescore
-from sluicedb.ivfpq.tuned_search import TunedSearch
-from sluicedb.store.indexes import ivfpq
-from sluicedb.store.indexes.ivfpq import IvfIndex
 from sluicedb.store.query import groups
 from sluicedb.store.query.ranker import RANKED_BYTES, Ranker, best_of_groups, merge_overlapping
 from sluicedb.store.query.scope import SearchScope, VectorTarget
 from sluicedb.store.schema.fields import DEFAULT_VECTOR, Schema
 from sluicedb.store.schema.kinds import take_rows
 from sluicedb.store.schema.paths import resolve
-from sluicedb.store.storage.layers.vector_blocks import StoredVectors
 
 
 def queries_by_field(schema: Schema, vector: Any) -> dict[str, Any]:
@@ -46,13 +45,18 @@ def merge_targets(found: list[FlatHits], targets: list[VectorTarget], metric: st
 
 
 class VectorRanker(Ranker):
-    """Exact search by vector: each block's dense index is searched, and their hits are merged."""
+    """Search by vector: each block's dense index is searched, and their hits are merged.
 
-    def __init__(self, schema: Schema, field: str, vector: Any) -> None:
+    With a `recall`, the blocks that have lists are probed, the largest first. A query's k-th best score so far is its
+    floor in the next, which then probes only as far as it must to improve on that.
+    """
+
+    def __init__(self, schema: Schema, field: str, vector: Any, recall: float | None = None) -> None:
         name = "vector" if field == DEFAULT_VECTOR else f"vector[{field!r}]"
         array, self.field, self.spec = as_array(vector, name), field, schema.spec_of(field)
         dim = self.spec.dim or (array.shape[-1] if array.ndim else 0) or 1
         self._schema, self.batch = schema, checks.matrix(array, dim, name)
+        self._recall = recall
         self.count, self.single = len(self.batch), array.ndim == 1 and len(self.batch) == 1
 
     def for_queries(self, queries: list[int]) -> Ranker:
@@ -75,25 +79,39 @@ class VectorRanker(Ranker):
         if not (targets := scope.vector_targets(self.field)):
             empty_index(self.spec, self.batch.shape[1]).search(self.batch, k)
         memory.require_hits(self.count * sum([min(k, target.size) for target in targets]), RANKED_BYTES)
-        found = []
-        for target in targets:
-            hits = self._search_block(scope, target, min(k, target.size), group_by)
-            found.append(FlatHits(hits.queries, hits.scores, target.positions(hits.ids)))
+        load = scope.placement.snapshot if self._recall is None else scope.placement.partitioned
+        snapshots = [load(scope.version, target.block) for target in targets]
+        waiting = 0 if group_by else sum([version_of(each).partition is not None for each in snapshots])
+        found, best = [NO_HITS] * len(targets), np.empty((self.count, 0), np.float32)
+        for at in sorted(range(len(targets)), key=lambda at: -targets[at].block.count):
+            target, floors = targets[at], best[:, 0] if best.shape[1] == k else None
+            hits = self._search_block(scope, target, snapshots[at], min(k, target.size), group_by, floors)
+            found[at] = FlatHits(hits.queries, hits.scores, target.positions(hits.ids))
+            if waiting and (waiting := waiting - (version_of(snapshots[at]).partition is not None)):
+                scores = hits.to_padded(self.count, min(k, target.size), self.spec.metric).scores
+                best = np.sort(np.hstack([best, -scores if self.spec.metric == "l2" else scores]))[:, -k:]
         if len(found) == 1:
             return found[0]
         hits = merge_targets(found, targets, self.spec.metric)
         return (hits if group_by is None else best_of_groups(scope, hits, group_by)).first(k)
 
-    def _search_block(self, scope: SearchScope, target: VectorTarget, k: int, group_by: str | None) -> FlatHits:
-        """Search one block. The hits' ids are its slots."""
-        snapshot = scope.snapshot(target)
+    def _search_block(
+        self, scope: SearchScope, target: VectorTarget, snapshot: Snapshot, k: int, group_by: str | None,
+        floors: NDArray[np.float32] | None,
+    ) -> FlatHits:  # fmt: skip
+        """Search one block. The hits' ids are its slots. Rows whose similarities are below `floors` may be left out."""
         if group_by is not None:
             labels = self._labels(scope.placement.backend, target, group_by)
-            return FlatHits.from_padded(*snapshot.search(self.batch, k, only=target.only, groups=labels))
-        dense = version_of(snapshot)  # its slots are the block's, so the mask needs no second count
+            found = snapshot.search(self.batch, k, only=target.only, groups=labels, recall=self._recall)
+            return FlatHits.from_padded(*found)
+        dense, shape = version_of(snapshot), (self.count, k)  # its slots are the block's, so the mask needs no count
         with dense.backend.guard(), QueryBatch(dense.backend, dense.spec, self.batch) as queries:
-            size = planned_size(dense, target.size, queries.count, k) if scope.is_new else target.size
-            hits = nearest(dense, target.only, size, queries.batch, (queries.count, k))
+            if dense.partition:
+                lowest = None if floors is None else dense.backend.put(floors.copy())
+                hits = nearest_at_recall(dense, target.only, target.size, queries.batch, shape, self._recall, lowest)
+            else:
+                size = planned_size(dense, target.size, queries.count, k) if scope.is_new else target.size
+                hits = nearest(dense, target.only, size, queries.batch, shape)
             return FlatHits.from_padded(*queries.hits(*hits))
 
     def _labels(self, backend: Backend, target: VectorTarget, group_by: str) -> Array:
@@ -107,51 +125,3 @@ class VectorRanker(Ranker):
                 return backend.put(groups.labels(values if rows is None else take_rows(values, rows)))
 
         return part.cache.get(("groups", path, None if rows is None else target.block.token), upload)
-
-
-class ApproximateRanker(VectorRanker):
-    """Search by vector through the IVF-PQ index, in each segment where that is faster than an exact search.
-
-    Candidates are always rescored from the stored vectors, so their scores compare with those of the other parts.
-    """
-
-    def __init__(
-        self, schema: Schema, field: str, vector: Any, index: IvfIndex, probes: int | None, refine: int | None
-    ) -> None:
-        super().__init__(schema, field, vector)
-        self._index, self._probes = index, None if probes is None else checks.positive(probes, "probes")
-        self._refine = None if refine is None else checks.positive(refine, "refine")
-
-    def top_groups(self, scope: SearchScope, k: int, field: str) -> FlatHits:
-        """Inverted lists cannot group, so this takes the general route."""
-        return Ranker.top_groups(self, scope, k, field)
-
-    def _search_block(self, scope: SearchScope, target: VectorTarget, k: int, group_by: str | None) -> FlatHits:
-        """Probe the segment's lists, or search it exactly if it has no codes or too many lists would be probed.
-
-        `self._probes` and `self._refine` are the caller's settings, or None. If neither is given and the index has a
-        target recall, the search is `tuned`: it uses the settings that were measured for the segment, `codes.levels`. A
-        caller who gives `probes` always gets the lists, however small the segment.
-        """
-        (_, _, block, size, only), index = target, self._index
-        tuned = index.recall is not None and self._probes is None and self._refine is None
-        # A filter leaves fewer rows in each list, and the nearest of them further away, so it needs more probes.
-        probes = self._probes or round(index.probes * block.count / size)
-        codes = index.codes.get(block.name) if isinstance(block, StoredVectors) else None
-        max_probes = ivfpq.MAX_PROBED_SHARE * index.quantiser.file.header["lists"]
-        few_probes = codes and (codes.levels if tuned else probes <= max_probes)
-        if not (codes and self.count and (self._probes or (size >= ivfpq.MIN_ROWS and few_probes))):
-            return super()._search_block(scope, target, k, group_by)
-        backend, dense = scope.placement.backend, version_of(scope.snapshot(target))
-
-        def exact(queries: Array) -> tuple[Array, Array]:
-            return nearest(dense, only, size, queries, (len(queries), k))
-
-        with backend.guard(), QueryBatch(dense.backend, dense.spec, self.batch) as queries:
-            lists = codes.lists(index.quantiser.coder(backend))
-            if tuned:
-                hits = TunedSearch(lists, dense, k, only, size, exact, block.count).run(codes.levels, queries.batch)
-            else:
-                candidates = k * (self._refine or index.refine)
-                hits = search_and_rescore(lists, dense, queries.batch, k, candidates, probes, only, size)
-            return FlatHits.from_padded(*hits)

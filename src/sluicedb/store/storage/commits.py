@@ -17,6 +17,7 @@ from sluicedb.core.arrays import numpy_dtype
 from sluicedb.core.errors import FormatError, RequestError
 from sluicedb.core.files.container import as_bytes
 from sluicedb.core.vectors import VectorSpec
+from sluicedb.store.indexes.partitions import DEFAULT_RECALL, PartitionIndex
 from sluicedb.store.schema.fields import DEFAULT_VECTOR, Schema
 from sluicedb.store.schema.kinds import ArrowTable, Positions, single_array
 from sluicedb.store.schema.rows import RowChunk, read_table, write_table
@@ -31,7 +32,7 @@ class Manifest(NamedTuple):
 
     schema: Schema
     segments: list[tuple[dict[str, Any], NDArray[np.bool_]]]  # each one's files, and its live rows
-    indexes: dict[str, dict[str, Any]] | None = None  # by vector field, from `IvfIndex.manifest_entry`
+    indexes: dict[str, dict[str, Any]] | None = None  # by vector field, from `PartitionIndex.manifest_entry`
 
     def encode(self) -> bytes:
         listed = [{**file, "rows": len(is_live)} for file, is_live in self.segments]
@@ -41,16 +42,21 @@ class Manifest(NamedTuple):
 
     @classmethod
     def decode(cls, body: bytes) -> "Manifest":
-        """Decode a manifest. In version 1, it has one `index`, and each segment's vectors are in its own file."""
+        """Decode a manifest. In version 1, each segment's vectors are in its own file, and there is one IVF-PQ `index`.
+
+        That is taken as an index with no partitions yet, which the next manifest adds. Its files are not read.
+        """
         (header, runs), segments = _unpack(body), []
         schema = _decode_schema(header["schema"])
         for file in header["segments"]:
             bits = np.frombuffer(zlib.decompress(runs[file["name"]]), np.uint8)
             entry = {"vectors": {DEFAULT_VECTOR: [file]} if schema.dim else {}, "patches": {}, "renamed": {}, **file}
             segments.append((entry, np.unpackbits(bits, count=file["rows"], bitorder="little").view(bool)))
-        return cls(
-            schema, segments, {DEFAULT_VECTOR: header["index"]} if header.get("index") else header.get("indexes")
-        )
+        indexes = header.get("indexes")
+        if header.get("index"):
+            recall = header["index"]["settings"].get("recall") or DEFAULT_RECALL
+            indexes = {DEFAULT_VECTOR: PartitionIndex(recall, None).manifest_entry()}
+        return cls(schema, segments, indexes)
 
 
 class LogEntry(NamedTuple):

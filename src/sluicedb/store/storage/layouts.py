@@ -14,7 +14,7 @@ import numpy as np
 from sluicedb.backends.protocols.backend import Backend
 from sluicedb.core.errors import InputError
 from sluicedb.core.files.sections import ListedFile
-from sluicedb.store.indexes.ivfpq import IvfIndex, NewPath
+from sluicedb.store.indexes.partitions import NewPath, PartitionIndex
 from sluicedb.store.schema.fields import Schema, check_field_names, unknown_name_error
 from sluicedb.store.schema.vectors import declaration, with_vector_field, without_vector_field
 from sluicedb.store.storage import segments
@@ -36,7 +36,7 @@ class Layout(NamedTuple):
 
     schema: Schema
     segments: MaskedSegments
-    indexes: Mapping[str, IvfIndex]  # by vector field
+    indexes: Mapping[str, PartitionIndex]  # by vector field
 
     @property
     def files(self) -> list[ListedFile]:
@@ -45,12 +45,12 @@ class Layout(NamedTuple):
     def version(self, head: Head) -> CollectionVersion:
         return CollectionVersion(head, self.schema, WriteLog(self.segments), self.indexes)
 
-    def encoded(self, backend: Backend, new_path: NewPath) -> "Layout":
-        """Return the layout with codes for each large block of an indexed field, and for no others."""
+    def indexed(self, backend: Backend, new_path: NewPath) -> "Layout":
+        """Return the layout with a partition for each large block of an indexed field, and for no others."""
         indexes = {}
         for field, index in self.indexes.items():
             blocks = (block for segment, _ in self.segments for block in segment.stored_blocks(field))
-            indexes[field] = index.for_segments(blocks, backend, new_path)
+            indexes[field] = index.for_blocks(blocks, backend, new_path)
         return self._replace(indexes=indexes)
 
     def manifest(self) -> Manifest:
@@ -104,9 +104,9 @@ def rewritten(parts: Iterable[tuple[LayeredPart, Mask]], schema: Schema, new_pat
 
 
 def copied(source: CollectionVersion, new_path: NewPath) -> Layout:
-    """Copy the live rows and the quantisers of a version, which may be another collection's."""
+    """Copy the live rows and the index settings of a version, which may be another collection's."""
     parts = _with_live_rows(source.layered, source.live_mask(0, source.starts[-1]))
-    indexes = {field: index.copy(new_path) for field, index in source.indexes.items()}
+    indexes = {field: replace(index, partitions={}) for field, index in source.indexes.items()}
     return Layout(source.schema, rewritten(parts, source.schema, new_path), indexes)
 
 

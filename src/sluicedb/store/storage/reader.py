@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from sluicedb.core.errors import FormatError
 from sluicedb.core.files.sections import ListedFile
-from sluicedb.store.indexes.ivfpq import CodesFile, IvfIndex, QuantiserFile
+from sluicedb.store.indexes.partitions import PartitionFile, PartitionIndex
 from sluicedb.store.storage.catalogue import Catalogue, Head
 from sluicedb.store.storage.commits import LogEntry, Manifest
 from sluicedb.store.storage.folder import LISTED_NAME, Folder
@@ -138,9 +138,8 @@ class CommitReader:
             rows = read(StoredSegment, entry, entry["renamed"])
             segments.append((LayeredPart(rows, patches, vectors, manifest.schema), is_live))
         for field, listed in (manifest.indexes or {}).items():
-            codes = {block: self._open_file(CodesFile, file) for block, file in listed["codes"].items()}
-            quantiser = self._open_file(QuantiserFile, listed["quantiser"])
-            indexes[field] = IvfIndex(quantiser, **listed["settings"], codes=codes)
+            partitions = {block: self._open_file(PartitionFile, file) for block, file in listed["partitions"].items()}
+            indexes[field] = PartitionIndex(listed["recall"], listed["lists"], partitions)
         version = Layout(manifest.schema, segments, indexes).version(Head(first=number, last=number))
         self._files, self._opened = {stored.name: stored for stored in version.files}, opened
         return version

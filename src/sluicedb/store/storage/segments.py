@@ -19,7 +19,7 @@ from sluicedb.core.files.sections import SectionWriter
 from sluicedb.core.sizes import slices
 from sluicedb.core.vectors import VectorSpec
 from sluicedb.store.indexes import postings
-from sluicedb.store.indexes.ivfpq import NewPath
+from sluicedb.store.indexes.partitions import NewPath
 from sluicedb.store.schema.columns import earlier_repeats, id_keys
 from sluicedb.store.schema.fields import DEFAULT_VECTOR, ID, Schema
 from sluicedb.store.schema.kinds import ArrowTable, Positions

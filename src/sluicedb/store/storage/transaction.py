@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from sluicedb.core.errors import ConcurrencyError
 from sluicedb.core.types import Result
-from sluicedb.store.indexes.ivfpq import NewPath
+from sluicedb.store.indexes.partitions import NewPath
 from sluicedb.store.storage import layouts
 from sluicedb.store.storage.changes import Change
 from sluicedb.store.storage.connection_lock import ConnectionLock

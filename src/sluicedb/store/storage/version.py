@@ -18,7 +18,7 @@ from sluicedb.core.errors import NotFoundError
 from sluicedb.core.files.sections import ListedFile
 from sluicedb.core.memory import FEWER_ROWS, require
 from sluicedb.core.versioned import lazy
-from sluicedb.store.indexes.ivfpq import IvfIndex
+from sluicedb.store.indexes.partitions import PartitionIndex
 from sluicedb.store.schema.columns import id_keys
 from sluicedb.store.schema.fields import Schema
 from sluicedb.store.schema.kinds import ArrowTable, Column, Positions, take_rows
@@ -44,9 +44,9 @@ def positions_of(selections: list[PartSelection]) -> Positions:
     return np.concatenate([np.empty(0, np.int64), *(np.flatnonzero(each.mask) + each.start for each in selections)])
 
 
-def files_of(segments: list[LayeredPart], indexes: Mapping[str, IvfIndex]) -> list[ListedFile]:
+def files_of(segments: list[LayeredPart], indexes: Mapping[str, PartitionIndex]) -> list[ListedFile]:
     """The files of these segments and indexes, each once."""
-    owners: list[LayeredPart | IvfIndex] = [*segments, *indexes.values()]
+    owners: list[LayeredPart | PartitionIndex] = [*segments, *indexes.values()]
     return list({file.name: file for owner in owners for file in owner.files}.values())
 
 
@@ -56,7 +56,7 @@ class CollectionVersion:
     Versions share a log that goes on growing. Each remembers how many entries the log had, and ignores later ones.
     """
 
-    def __init__(self, head: Head, schema: Schema, log: WriteLog, indexes: Mapping[str, IvfIndex]) -> None:
+    def __init__(self, head: Head, schema: Schema, log: WriteLog, indexes: Mapping[str, PartitionIndex]) -> None:
         self.head, self.schema, self.segments, self.log, self.live = head, schema, log.segments, log, log.live
         self.entries, self.log_size, self.indexes = log.entries, log.size, indexes
         self.layered = [*self.segments, log.tail(schema)] if log.count else self.segments

@@ -17,7 +17,7 @@ import numpy as np
 from sluicedb.backends.protocols.backend import Backend
 from sluicedb.core.errors import FormatError, LockTimeoutError
 from sluicedb.core.files.sections import ListedFile
-from sluicedb.store.indexes.ivfpq import IvfIndex, NewPath
+from sluicedb.store.indexes.partitions import NewPath, PartitionIndex
 from sluicedb.store.schema.kinds import Positions
 from sluicedb.store.storage import connections, layouts, segments
 from sluicedb.store.storage.catalogue import Head, NotCommittedError
@@ -43,7 +43,7 @@ logger = logging.getLogger("sluicedb")
 class WriterState:
     """What a handle keeps from one write to the next."""
 
-    backend: Backend  # encodes new segments if there is an IVF-PQ index
+    backend: Backend  # clusters new segments if there is an index
     timeout: float | None
     cleaned: bool = False  # whether the files that no manifest lists have been removed
     stalled_manifest: int | None = None  # one whose compaction was tried, so that a failure is not repeated
@@ -86,14 +86,14 @@ class CommitWriter:
                 "and may hold deleted rows; close it, and compact again"
             )
 
-    def replace_index(self, field: str, make: Callable[[CollectionVersion, str, NewPath], IvfIndex | None]) -> None:
-        """Flush the log, and commit the IVF-PQ index of a vector field that `make` returns. None drops the index."""
+    def replace_index(self, field: str, index: PartitionIndex | None) -> None:
+        """Flush the log, and commit a new index of a vector field, with its partitions. None drops the index."""
         if (version := self.latest()).entries:
             self._flush(Change(version))
             self._merge(thorough=False)
         with self.drafting(version := self.latest()) as new_path:
-            made = {**version.indexes, field: make(version, field, new_path)}
-            indexes = {name: index for name, index in made.items() if index}
+            made = {**version.indexes, field: index}
+            indexes = {name: each for name, each in made.items() if each}
             self.publish(version, layouts.current(version)._replace(indexes=indexes), new_path)
         with self._maintenance():
             self.latest()  # lets go of the files that were removed
@@ -164,7 +164,7 @@ class CommitWriter:
         If that fails, the renamed files are removed only when the commit cannot have reached SQLite's WAL. Otherwise
         the recovery after a crash could bring back a manifest that lists them.
         """
-        layout = layout.encoded(self._state.backend, new_path)
+        layout = layout.indexed(self._state.backend, new_path)
         files, manifest = layout.files, layout.manifest().encode()
         drafts = {one.file.path.name: one.name for one in files if one.file.path.suffix == ".draft"}
         number, recoverable = version.head.last + 1, False

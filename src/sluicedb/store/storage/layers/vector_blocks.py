@@ -18,7 +18,7 @@ from sluicedb.core.files.sections import SectionWriter
 from sluicedb.core.vectors import VectorSpec
 from sluicedb.core.versioned import lazy
 from sluicedb.dense.index import Index, Snapshot
-from sluicedb.dense.mapped import snapshot_from_sketches, snapshot_of
+from sluicedb.dense.mapped import StoredSketches, snapshot_from_sketches, snapshot_of
 from sluicedb.store.indexes import sketches
 from sluicedb.store.schema.kinds import Positions
 from sluicedb.store.schema.vectors import NO_ROWS, VectorRows
@@ -93,16 +93,19 @@ class StoredVectors(VectorBlock):
         """All the vectors, as a checked view of the mapped file."""
         return as_vectors(self.file.read("vectors"), self.spec)
 
+    def stored_sketches(self, low_memory: bool = False) -> StoredSketches | None:
+        """The result of `sketches.read`."""
+        by_slot = copy.copy(self.file)  # the sketches have an entry for each slot, not for each row of the part
+        by_slot.header = {**self.file.header, "rows": self.count}
+        return sketches.read(by_slot, self.spec, low_memory)
+
     def load(self, device: Device, place: str, low_memory: bool = False) -> Snapshot:
         """Make the vectors searchable on a device, with them on the "device", on the "host" or left on "disk".
 
         `low_memory` says that the collection is larger than the free memory; see `sketches.read`.
         """
-        if (device, place) == ("cpu", "disk"):
-            by_slot = copy.copy(self.file)  # the sketches have an entry for each slot, not for each row of the part
-            by_slot.header = {**self.file.header, "rows": self.count}
-            if stored := sketches.read(by_slot, self.spec, low_memory):
-                return snapshot_from_sketches(self.vectors(), self.spec, stored)
+        if (device, place) == ("cpu", "disk") and (stored := self.stored_sketches(low_memory)):
+            return snapshot_from_sketches(self.vectors(), self.spec, stored)
         return snapshot_of(self.vectors(), self.spec, device, place)
 
     def reopened(self) -> VectorBlock:
