@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 
 MAX_K, MAX_QUERIES = 256, 16  # a search that asks for more would hold up the others
 MAX_CALLERS = 256  # in one batch
+MAX_WAKING_SECONDS = 0.02
 LINGER_SECONDS = 1.0  # an idle queue's thread ends after this long
 SCALARS = (type(None), bool, int, float, str)
 
@@ -172,7 +173,7 @@ class SharedScans:
         """Scan, and let the threads take their parts before the next batch is made up.
 
         Otherwise those that search again at once would just miss it, and callers would stay split in two batches of
-        half the size. A thread that has gone, or is slow to wake, is waited for only as long as the scans took.
+        half the size. A thread that has gone, or is slow to wake, is waited for no longer than the scans took.
         """
         waiters += [self._waiting.get() for _ in range(min(self._waiting.qsize(), MAX_CALLERS - 1))]
         groups = defaultdict(list)
@@ -183,7 +184,7 @@ class SharedScans:
         receipts = _Receipts(sum(isinstance(waiter.answer, queue.SimpleQueue) for waiter in waiters))
         for group in groups.values():
             _wake(group, _scan([waiter.search for waiter in group]), receipts)
-        receipts.wait(time.perf_counter() - start)
+        receipts.wait(min(time.perf_counter() - start, MAX_WAKING_SECONDS))
 
     def _reset(self) -> None:
         self._callers: set[object] = set()  # the threads, and the tasks' futures, that are inside a search
