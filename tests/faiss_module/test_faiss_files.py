@@ -95,8 +95,8 @@ def accepted(data):
         query = np.ones((1, index.d // 8 if suffix else index.d), np.uint8)
         try:
             scores = index.search(query, 3)[0]
-        except ValueError as error:  # a damaged matrix may take the query past the longest that is allowed
-            assert b"IxPT" in data and "norm" in str(error)
+        except sluicedb.SluiceError as error:  # a file may hold nprobe = 0, or a matrix that makes the query too long
+            assert "nprobe must be" in str(error) or (b"IxPT" in data and "norm" in str(error))
             return True
         assert np.isfinite(scores).all()
         np.testing.assert_array_equal(again.search(query, 3)[0], scores)

@@ -159,6 +159,10 @@ def test_what_cannot_be_composed_is_refused():
         (lambda: group.addIndex(group), "already"),
         (lambda: group.addIndex(faiss.IndexFlatIP(4)), "metric"),
         (lambda: faiss.IndexRefine(flat, flat), "already"),
+        (
+            lambda: faiss.IndexRefineFlat(filled(faiss, "IVF6,Flat", np.eye(D), ids=range(1, D + 1)), np.eye(D)),
+            "from 0",
+        ),
         (lambda: faiss.IndexShards(4).search(np.ones((1, 4)), 1), "no indexes"),
         (lambda: faiss.IndexPreTransform(faiss.PCAMatrix(4, 2), flat), "d_out"),
         (lambda: faiss.index_factory(4, "IDMap,RR,IDMap,Flat"), "no id map"),

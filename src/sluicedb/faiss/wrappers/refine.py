@@ -13,6 +13,7 @@ from sluicedb.core.sizes import slices
 from sluicedb.core.types import VectorsLike
 from sluicedb.faiss.base.hooks import Codes, Request
 from sluicedb.faiss.base.index import Index, check_index
+from sluicedb.faiss.base.stored import stored_indexes
 from sluicedb.faiss.base.wrapper import Composite
 from sluicedb.faiss.common import arguments, unsupported
 from sluicedb.faiss.common.arguments import Ids
@@ -47,6 +48,8 @@ class IndexRefine(Composite):
         self._init_parts(check_index(base_index).d, refine_index, base_index)
         if has_id_map(self) or any(isinstance(each, Composite) for each in refine_index._walk()):
             raise InputTypeError("an IndexRefine cannot hold an id map, and its refine_index must be a single index")
+        if not all(each._version.own_ids.ids_are_positions for each in stored_indexes(self)):
+            raise FaissError("the ids inside an IndexRefine must count from 0; for others, use IndexIDMap around it")
         self._check_in_step()
         self.k_factor = 1.0
 
