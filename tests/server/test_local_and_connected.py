@@ -272,6 +272,17 @@ def test_asearch(db):
     assert [found.ids for found in asyncio.run(main())] == [[2], [1], [2]]
 
 
+@pytest.mark.slow
+def test_an_index_and_a_recall(db, rng):
+    vectors = gaussian(rng, 3000)
+    db.add(range(3000), vectors)
+    db.create_index(0.9)
+    assert db.info().index["recall"] == 0.9
+    assert db.search(vectors[7], 1, recall=0.9).ids == db.search(vectors[7], 1, approximate=True).ids == [7]
+    db.drop_index()
+    assert db.info().index is None
+
+
 def test_many_rare_fields(db):
     metadata = [{f"field{row % 700}": row} for row in range(4000)]
     db.add(range(4000), np.ones((4000, 1)), metadata)

@@ -236,6 +236,8 @@ def test_warming_leaves_nothing_to_compile(tmp_path):
                 db.upsert(0, vectors[0], text="a kite")
                 for batch, where in (1, None), (20, {"n": {"$lt": 500}}):
                     db.search(vectors[:batch], where=where, text=["owl"] * batch)
+                db.create_index()
+                db.search(vectors[:3], recall=0.9)
         print(len(compiling.buffer))"""
     assert run_python(code, tmp_path / "served") == "0"
 

@@ -70,6 +70,8 @@ def _use_large_collection(kind: Vector, device: str) -> None:
         db.add_batches((ids, _vectors(len(ids), kind.dim, ids.start) * spread) for ids in batches)
         db.compact()
         _search(db, DEFAULT_VECTOR, kind)
+        db.create_index()
+        _search(db, DEFAULT_VECTOR, kind)
 
 
 @contextmanager
@@ -87,6 +89,9 @@ def _search(db: Collection, field: str, kind: Vector) -> None:
     stored = rows.vectors[field] if isinstance(rows.vectors, dict) else rows.vectors
     queries = np.vstack([*(each for each in stored if each is not None), _vectors(max(BATCHES), kind.dim)])
     filters: list[dict[str, Any]] = [{}, {"exclude": rows.ids[:1]}, {"only": rows.ids}]
+    info = db.info()
+    if info.index if field == DEFAULT_VECTOR else info.vectors[field]["index"]:
+        filters += [options | {"recall": 0.9} for options in filters]
     for options in filters:
         for batch, k in *((batch, 10) for batch in BATCHES), (1, 100):
             db.search({field: queries[:batch]}, k, **options)
