@@ -31,6 +31,7 @@ from sluicedb.core.errors import (
     SluiceError,
     StorageError,
 )
+from sluicedb.core.filters import SameLabel
 from sluicedb.core.results import Hits, Pairs
 from sluicedb.core.rowset import RowSet
 from sluicedb.dense.accessors import Memory, Segment
@@ -59,9 +60,9 @@ __all__ = [
     "DuplicateIdError", "FormatError", "Found", "Hit", "Hits", "IVFPQMemory", "Index", "Info", "InputError",
     "InputTypeError", "LockTimeoutError", "Memory", "MissingExtraError", "NotAFolderError", "NotFoundError",
     "OutOfMemoryError", "Pairs", "PathExistsError", "PathIsFolderError", "PathNotFoundError", "PathPermissionError",
-    "Quantiser", "ReadOnlyError", "Record", "Records", "RequestError", "RowIndexError", "RowSet", "Searcher", "Segment",
-    "ServerBusyError", "ServerError", "SluiceError", "Snapshot", "SparseIndex", "SparseMatrix", "SparseMemory",
-    "StorageError", "TextIndex", "Tokenizer", "Tuning", "Vector", "connect", "ops",
+    "Quantiser", "ReadOnlyError", "Record", "Records", "RequestError", "RowIndexError", "RowSet", "SameLabel",
+    "Searcher", "Segment", "ServerBusyError", "ServerError", "SluiceError", "Snapshot", "SparseIndex", "SparseMatrix",
+    "SparseMemory", "StorageError", "TextIndex", "Tokenizer", "Tuning", "Vector", "connect", "ops",
 ]  # fmt: skip
 __version__ = "0.1.0"
 

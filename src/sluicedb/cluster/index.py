@@ -16,7 +16,7 @@ from sluicedb.core import checks, ranking
 from sluicedb.core.arrays import as_array, like, to_numpy
 from sluicedb.core.errors import InputTypeError
 from sluicedb.core.files.paths import local_path
-from sluicedb.core.filters import RowFilter
+from sluicedb.core.filters import RowFilter, check_labels
 from sluicedb.core.results import Hits, Pairs
 from sluicedb.core.sizes import slices
 from sluicedb.core.types import (
@@ -31,7 +31,6 @@ from sluicedb.core.types import (
     VectorBatches,
     VectorsLike,
 )
-from sluicedb.dense.groups import check_labels
 from sluicedb.dense.index import Index
 from sluicedb.dense.joins import concatenate_pairs, range_budget, split_by_query
 
@@ -222,7 +221,7 @@ class ShardedIndex:
             If a worker died and its shard could not be loaded again.
         """
         k, (batch, single) = min(checks.positive(k, "k"), len(self)), self._check_queries(queries)
-        labels = None if groups is None else to_numpy(check_labels(groups, len(self)))
+        labels = None if groups is None else to_numpy(check_labels(groups, "groups", len(self), "rows"))
         scores, ids = scatter_gather.nearest(self._shards, batch, k, self._split_filters(exclude, only), labels)
         if single:
             scores, ids = scores[ids >= 0], ids[ids >= 0]

@@ -10,9 +10,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from sluicedb.core import checks
-from sluicedb.core.arrays import Array, dtype_name, is_tensor, like, to_numpy
-from sluicedb.core.errors import InputError, InputTypeError
+from sluicedb.core.arrays import Array, is_tensor, like, to_numpy
+from sluicedb.core.filters import OwnFilter, check_labels
 from sluicedb.core.memory import FEWER_HITS, require, require_hits
 from sluicedb.core.ranking import first_group_depth, first_of_each, padding, take_along_rows
 from sluicedb.core.types import (
@@ -20,6 +19,7 @@ from sluicedb.core.types import (
 )
 from sluicedb.core.vectors import QueryBatch, check_queries
 from sluicedb.dense.approximate import nearest_at_recall
+from sluicedb.dense.query_filters import Scope, nearest_for_each
 from sluicedb.dense.version import DenseVersion
 
 HITS_AT_ONCE = 2**21
@@ -48,10 +48,11 @@ class GroupHits(NamedTuple):
 
 def best_groups(
     version: DenseVersion, allowed: Array | None, eligible: int, query_batch: QueryBatch, k: int, groups: AnyArray,
-    recall: float | None,
+    recall: float | None, own: OwnFilter | None = None,
 ) -> tuple[Array, Array]:  # fmt: skip
     """Scores and ids for `Snapshot.search` with `groups`. Raises BadQuery."""
-    backend, labels, k = version.backend, check_labels(groups, version.row_count), min(k, version.live)
+    backend, k = version.backend, min(k, version.live)
+    labels = check_labels(groups, "groups", version.row_count, "rows")
     on_gpu = backend.xp is not np and getattr(labels, "is_cuda", False)
     labels = backend.put(labels) if on_gpu else to_numpy(labels)
     require_hits(query_batch.count * k, 24)
@@ -59,27 +60,18 @@ def best_groups(
         check_queries(version.backend, version.spec, query_batch.batch)
         found = GroupHits.empty(version, query_batch.count, k)
     else:
-        found = _search_once(version, labels, query_batch.batch, k, allowed, eligible, first_group_depth(k), recall)
+        queries = query_batch.batch
+        found = _search_once(version, labels, queries, k, allowed, eligible, first_group_depth(k), recall, own)
         if found.counts.min() < k:
-            found = _search_until_full(version, labels, query_batch.batch, k, allowed, eligible, found, recall)
+            found = _search_until_full(version, labels, queries, k, allowed, eligible, found, recall, own)
     if query_batch.single:
         return found.scores[0, : found.counts[0]], found.ids[0, : found.counts[0]]
     return found.scores, found.ids
 
 
-def check_labels(groups: AnyArray, row_count: int) -> Array:
-    """Check a caller's `groups`, and return them as int64."""
-    labels = checks.selection(groups, "groups")
-    if len(labels) != row_count:
-        raise InputError(f"groups needs one entry for each of {row_count} rows, not {len(labels)}")
-    if len(labels) and not dtype_name(labels.dtype).startswith(("int", "uint", "bool")):
-        raise InputTypeError(f"groups must hold integers, not {dtype_name(labels.dtype)}")
-    return labels.long() if is_tensor(labels) else labels.astype(np.int64, copy=False)
-
-
 def _search_once(
     version: DenseVersion, labels: Array, queries: Array, k: int, allowed: Array | None, eligible: int, depth: int,
-    recall: float | None,
+    recall: float | None, own: OwnFilter | None,
 ) -> GroupHits:  # fmt: skip
     """Find up to k groups among each query's best `depth` rows. Entries past a query's count are arbitrary.
 
@@ -91,9 +83,15 @@ def _search_once(
     require(24 * len(queries) * k + 64 * min(step, len(queries)) * depth, f"{len(queries) * k:,} hits", FEWER_HITS)
     for start in range(0, len(queries), step):
         some = queries if step >= len(queries) else queries[start : start + step]
-        found = nearest_at_recall(version, allowed, eligible, some, (len(some), depth), recall)
+        if own:
+            theirs = own.of(np.arange(start, start + len(some)))
+            found = nearest_for_each(Scope(version, allowed, eligible), some, depth, theirs)
+        else:
+            found = nearest_at_recall(version, allowed, eligible, some, (len(some), depth), recall)
         scores, ids = (like(part, labels) for part in found)
         first = first_of_each(labels.take(ids), xp)
+        if own:
+            first &= ids >= 0
         picks = xp.argsort(~first, stable=True)[:, :k]
         parts.append((take_along_rows(scores, picks), take_along_rows(ids, picks), first.sum(1)))
     scores, ids, counts = parts[0] if len(parts) == 1 else map(xp.concat, zip(*parts, strict=True))
@@ -109,6 +107,7 @@ def _search_until_full(
     eligible: int,
     first_round: GroupHits,
     recall: float | None,
+    own: OwnFilter | None,
 ) -> GroupHits:
     """Search again for the queries that have fewer than k groups, until they have k or there are no more.
 
@@ -120,9 +119,11 @@ def _search_until_full(
 
     def search(members: NDArray[np.int64], allowed: Array | None, eligible: int, depth: int) -> NDArray[np.int64]:
         """Add the groups of one search, and return the queries that may have more."""
+        before, theirs = found.counts[members], own and own.of(members)
         if eligible:
-            found.extend(members, _search_once(version, labels, queries[members], k, allowed, eligible, depth, recall))
-        return members[(found.counts[members] < k) & (depth < eligible)]
+            more = _search_once(version, labels, queries[members], k, allowed, eligible, depth, recall, theirs)
+            found.extend(members, more)
+        return members[(before < found.counts[members]) & (found.counts[members] < k) & (depth < eligible)]
 
     found.extend(np.arange(len(queries)), first_round)
     waiting = np.flatnonzero((found.counts < k) & (first_group_depth(k) < eligible))

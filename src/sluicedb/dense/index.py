@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,7 +12,7 @@ from sluicedb.backends import choose
 from sluicedb.core import checks
 from sluicedb.core.arrays import Array, as_array, dtype_name
 from sluicedb.core.errors import InputError, InputTypeError
-from sluicedb.core.filters import RowFilter, distinct_rows, named_rows
+from sluicedb.core.filters import RowFilter, SameLabel, SearchFilter, distinct_rows, named_rows, split_filters
 from sluicedb.core.results import Hits, Pairs
 from sluicedb.core.tables import html_table
 from sluicedb.core.types import (
@@ -33,6 +33,7 @@ from sluicedb.dense import accessors, joins, partitioning, placement, storage
 from sluicedb.dense import groups as grouping
 from sluicedb.dense.accessors import Memory, Segment
 from sluicedb.dense.approximate import nearest_at_recall
+from sluicedb.dense.query_filters import Scope, nearest_for_each
 from sluicedb.dense.searcher import Searcher
 from sluicedb.dense.shared_search import DenseSearch
 from sluicedb.dense.slot_map import SlotMap
@@ -76,8 +77,8 @@ class Snapshot(IndexReader[DenseVersion]):
         queries: VectorsLike,
         k: int = 10,
         *,
-        exclude: RowFilter | None = None,
-        only: RowFilter | None = None,
+        exclude: SearchFilter | None = None,
+        only: SearchFilter | None = None,
         groups: AnyArray | None = None,
         recall: float | None = None,
     ) -> Hits:
@@ -89,8 +90,9 @@ class Snapshot(IndexReader[DenseVersion]):
             They are rounded to float32.
         k : int
             Hits for each query. Only memory limits it.
-        exclude, only : row numbers, boolean mask of length `row_count`, or RowSet, optional
+        exclude, only : row numbers, boolean mask of length `row_count`, RowSet or SameLabel, optional
             Rows to leave out, and the only rows to consider. Both apply before selection, so k is still filled.
+            Row numbers of shape (n_queries, m), or ragged, give each query its own, and -1 is ignored there.
         groups : integer array of length `row_count`, optional
             A label for each row. The hits are then the best row of each of the k best groups.
         recall : float, optional
@@ -132,14 +134,21 @@ class Snapshot(IndexReader[DenseVersion]):
         return SharedScans()
 
     def _search(
-        self, queries: VectorsLike, k: int, exclude: RowFilter | None, only: RowFilter | None, groups: AnyArray | None,
-        recall: float | None,
+        self, queries: VectorsLike, k: int, exclude: Any, only: Any, groups: AnyArray | None, recall: float | None,
     ) -> Hits:  # fmt: skip
         version, k, recall = self._version, checks.positive(k, "k"), checks.recall(recall)
         with version.backend.guard(), QueryBatch(version.backend, version.spec, queries) as query:
+            own = None
+            if exclude is not None or only is not None:
+                exclude, only, own = split_filters(version.backend, version.row_count, query.count, exclude, only)
             allowed, eligible = version.eligible(exclude, only)
             if groups is not None:
-                return query.hits(*grouping.best_groups(version, allowed, eligible, query, k, groups, recall))
+                return query.hits(*grouping.best_groups(version, allowed, eligible, query, k, groups, recall, own))
+            if own:
+                scope = Scope(version, allowed, eligible)
+                scores, ids = nearest_for_each(scope, query.batch, min(k, version.live), own)
+                found = (0, slice(int((ids >= 0).sum()))) if query.single else ...
+                return query.hits(scores[found], ids[found])
             shape = (min(k, eligible),) if query.single else (query.count, min(k, version.live))
             return query.hits(*nearest_at_recall(version, allowed, eligible, query.batch, shape, recall))
 
@@ -232,13 +241,17 @@ class Snapshot(IndexReader[DenseVersion]):
         pieces = joins.pair_pieces(self._version, threshold, exclude, only, checks.recall(recall))
         return (piece for piece, _ in pieces if len(piece.left))
 
-    def knn_graph(self, k: int, *, recall: float | None = None) -> Hits:
+    def knn_graph(
+        self, k: int, *, exclude: SameLabel | None = None, only: SameLabel | None = None, recall: float | None = None
+    ) -> Hits:
         """Find the k best other rows for every row.
 
         Parameters
         ----------
         k : int
             Neighbours for each row.
+        exclude, only : SameLabel, optional
+            Leave out the rows with a row's own label, or consider only those. A row with too few left is padded.
         recall : float, optional
             The share of the exact neighbours that is enough, on average. It saves time once `partition` is called.
 
@@ -252,7 +265,7 @@ class Snapshot(IndexReader[DenseVersion]):
         OutOfMemoryError
             If the graph would not fit in memory.
         """
-        return joins.knn_graph(self._version, checks.positive(k, "k"), checks.recall(recall))
+        return joins.knn_graph(self._version, checks.positive(k, "k"), checks.recall(recall), exclude, only)
 
     def scores(self, queries: VectorsLike, exclude: RowFilter | None = None) -> ArrayOrTensor:
         """Score every row, with float32 sums. These may differ from the scores of `search` by rounding.

@@ -11,7 +11,7 @@ import numpy as np
 from sluicedb.backends.protocols.backend import Plan, RangeResult, SearchJob
 from sluicedb.core.arrays import Array, is_tensor, like, to_numpy
 from sluicedb.core.errors import InputError, InputTypeError
-from sluicedb.core.filters import RowFilter
+from sluicedb.core.filters import Labels, OwnFilter, RowFilter, SameLabel, check_same_label
 from sluicedb.core.memory import FEWER_QUERIES, Budget, require
 from sluicedb.core.progress import progress
 from sluicedb.core.ranking import FlatHits, score_keys, without_self
@@ -20,6 +20,7 @@ from sluicedb.core.sizes import cdiv, slices
 from sluicedb.core.vectors import QueryBatch, check_queries
 from sluicedb.dense import approximate
 from sluicedb.dense.planner import Measurement
+from sluicedb.dense.query_filters import Scope, nearest_for_each
 from sluicedb.dense.search import sample_queries
 from sluicedb.dense.version import DenseVersion
 
@@ -175,7 +176,10 @@ def _with_earlier_slots(version: DenseVersion, query_slots: Array, found: FlatHi
     return Pairs(np.minimum(one, other), np.maximum(one, other), scores)
 
 
-def knn_graph(version: DenseVersion, k: int, recall: float | None = None) -> Hits:
+def knn_graph(
+    version: DenseVersion, k: int, recall: float | None = None, exclude: SameLabel | None = None,
+    only: SameLabel | None = None,
+) -> Hits:  # fmt: skip
     """Search for every live row's k + 1 best, and drop the row itself."""
     backend, table, k = version.backend, version.table, min(k, max(version.live - 1, 0))
     require_graph(version.row_count, k)
@@ -189,19 +193,34 @@ def knn_graph(version: DenseVersion, k: int, recall: float | None = None) -> Hit
     # A thread copies each piece into the result, and takes the page faults of doing so, while the next is searched.
     with backend.guard(), progress("Finding neighbours", version.live) as advance, ThreadPoolExecutor(1) as copier:
         allowed, live, xp, copied = version.live_mask, version.live, backend.xp, copier.submit(lambda: None)
-        probed = k and approximate.plan(version, live, k + 1, recall)
+        own = OwnFilter(_graph_labels(version, exclude, "exclude"), _graph_labels(version, only, "only"))
+        probed = k and not any(own) and approximate.plan(version, live, k + 1, recall)
         slots = approximate.slots_by_list(version, allowed) if probed else version.slots_in(allowed)
         for part in _query_slices(
             version, version.live if k else 0, max(1, min(4 * PIECE_QUERIES, PIECE_HITS // (k + 1)))
         ):
             rows, queries = table.rows[slots[part]], table.vectors[slots[part]]
-            found = approximate.nearest_at_recall(version, allowed, live, queries, (len(rows), k + 1), recall)
+            if any(own):
+                found = nearest_for_each(Scope(version, allowed, live), queries, k + 1, own.of(to_numpy(rows)))
+            else:
+                found = approximate.nearest_at_recall(version, allowed, live, queries, (len(rows), k + 1), recall)
             others = without_self(*found, rows, xp)
             copied.result()
             copied = copier.submit(copy_out, *map(to_numpy, (rows, *others)))
             advance(len(rows))
         copied.result()
     return Hits(scores, ids)
+
+
+def _graph_labels(version: DenseVersion, given: SameLabel | None, name: str) -> Labels | None:
+    """Check a filter of `knn_graph`, whose queries are the rows."""
+    if given is None:
+        return None
+    if not isinstance(given, SameLabel):
+        raise InputTypeError(f"{name} must be a SameLabel here, not {type(given).__name__}")
+    if given.label_of_query is None:
+        given = SameLabel(given.label_of_row, given.label_of_row)
+    return check_same_label(version.backend, given, version.row_count, version.row_count)
 
 
 def require_graph(rows: int, k: int) -> None:

@@ -150,9 +150,9 @@ class Planner:
         if len(self._histories) > 1024:
             self._histories = {}
         # Less one, these have the same length for a job and for its rounding.
-        key = (job.k - 1).bit_length(), (job.eligible - 1).bit_length(), job.rounded_threshold
+        key = (job.k - 1).bit_length(), (job.eligible - 1).bit_length(), round_up(job.rejected).bit_length()
         large = self._basis is not None and job.threshold is None and job.batch > GIVE_UP_BATCH
-        return self._histories.setdefault((*key, large), {})
+        return self._histories.setdefault((*key, job.rounded_threshold, large), {})
 
     def _plan_for(self, job: SearchJob, tier: Tier) -> Plan:
         """A plan for one tier, with the number of candidates to expect from it."""
@@ -165,7 +165,7 @@ class Planner:
         plan = Plan(tier, min(job.eligible, candidates), self._offload, sketched=self._sketched)
         if self._basis is None or tier not in PCA_TIERS:
             return plan
-        limit = max(int(job.eligible * GIVE_UP_SHARES[job.batch <= GIVE_UP_BATCH]), GIVE_UP_PER_HIT * job.k)
+        limit = max(int(job.eligible * GIVE_UP_SHARES[job.batch <= GIVE_UP_BATCH]), GIVE_UP_PER_HIT * job.depth)
         may_give_up = job.threshold is None and not self._offload and limit < job.eligible
         return plan._replace(planes=self._basis.planes[tier], limit=limit if may_give_up else 0)
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from sluicedb.backends.protocols.backend import Plan, SearchJob
+from sluicedb.backends.protocols.backend import Plan, QueryFilter, SearchJob
 from sluicedb.core.arrays import Array, like, to_numpy
 from sluicedb.core.results import empty_hits, worst_score
 from sluicedb.core.vectors import check_queries
@@ -13,16 +13,18 @@ BINDING_NS = 200_000  # about what the host takes to lay out and bind a GPU sear
 
 
 def nearest(
-    version: DenseVersion, allowed: Array | None, eligible: int, queries: Array, shape: tuple[int, ...]
-) -> tuple[Array, Array]:
+    version: DenseVersion, allowed: Array | None, eligible: int, queries: Array, shape: tuple[int, ...],
+    each: QueryFilter | None = None, rejected: int = 0,
+) -> tuple[Array, Array]:  # fmt: skip
     """Search for a 2-D batch, and return scores and ids of `shape`, whose last axis is k. Raises BadQuery.
 
     `allowed` is a mask over slots, or None for all, and `eligible` is how many it allows. Hits past that are padding.
+    `each` is a further filter for each query, which comes with `rejected`, as in `SearchJob`.
     """
     backend, table = version.backend, version.table
-    job = SearchJob(version.slots, eligible, queries.shape[0], min(shape[-1], eligible))
+    job = SearchJob(version.slots, eligible, queries.shape[0], min(shape[-1], eligible), None, rejected)
     if job.k and job.batch:
-        scores, ids = _search(version, version.planner, allowed, queries, job, shape)
+        scores, ids = _search(version, version.planner, allowed, queries, job, shape, each)
     else:
         check_queries(version.backend, version.spec, queries)
         scores, ids = empty_hits(backend, shape)
@@ -33,26 +35,29 @@ def nearest(
 
 def _search(
     version: DenseVersion, planner: Planner, allowed: Array | None, queries: Array, job: SearchJob,
-    shape: tuple[int, ...],
+    shape: tuple[int, ...], each: QueryFilter | None,
 ) -> tuple[Array, Array]:  # fmt: skip
     """Search as a planner says, and then search again, in a wider tier, for any queries that were given up."""
-    plan, watch = planner.begin(job, lambda pilot, plan: run_pilot(version, allowed, queries, pilot, plan))
-    scores, ids, candidates = version.backend.search(version.table, allowed, queries, job, plan, shape, watch)
+    plan, watch = planner.begin(job, lambda pilot, plan: run_pilot(version, allowed, queries, pilot, plan, each))
+    scores, ids, candidates = version.backend.search(version.table, allowed, queries, job, plan, shape, watch, each)
     if candidates is None:
         return scores, ids
     given_up = _given_up(ids, job, plan, candidates)
     planner.observe(job, plan, Measurement(candidates, len(given_up) / job.batch))
     if len(given_up) == job.batch:
-        return _search(version, planner.fallbacks[plan.tier], allowed, queries, job, shape)
+        return _search(version, planner.fallbacks[plan.tier], allowed, queries, job, shape, each)
     if given_up:
-        rest = job._replace(batch=len(given_up))
-        found = _search(version, planner.fallbacks[plan.tier], allowed, queries[given_up], rest, (rest.batch, shape[1]))
+        rest, wider, own = job._replace(batch=len(given_up)), planner.fallbacks[plan.tier], each and each.of(given_up)
+        found = _search(version, wider, allowed, queries[given_up], rest, (rest.batch, shape[1]), own)
         scores[given_up], ids[given_up] = (like(part, ids) for part in found)
     return scores, ids
 
 
 def _given_up(ids: Array, job: SearchJob, plan: Plan, candidates: float) -> list[int]:
-    """The positions of the queries that a search gave up. With few `candidates` in all, there is no need to look."""
+    """The positions of the queries that a search gave up. With few `candidates` in all, there is no need to look.
+
+    A query to which its own filter leaves no row looks the same, and is searched again to the same end.
+    """
     if not plan.limit or candidates * job.batch + 1 < plan.limit:
         return []
     return np.flatnonzero(to_numpy(ids[..., :1]) < 0).tolist()
@@ -71,10 +76,14 @@ def planned_size(version: DenseVersion, eligible: int, batch: int, k: int) -> in
     return version.slots if full_scan * (1 - eligible / version.slots) < BINDING_NS else eligible
 
 
-def run_pilot(version: DenseVersion, allowed: Array | None, queries: Array, job: SearchJob, plan: Plan) -> Measurement:
+def run_pilot(
+    version: DenseVersion, allowed: Array | None, queries: Array, job: SearchJob, plan: Plan,
+    each: QueryFilter | None = None,
+) -> Measurement:  # fmt: skip
     """Search for `job.batch` of the queries, to see how a plan's screen does."""
-    some = sample_queries(queries, job.batch)
-    _, ids, candidates = version.backend.search(version.table, allowed, some, job, plan, (job.batch, job.k), watch=True)
+    some, shape = sample_queries(queries, job.batch), (job.batch, job.k)
+    own = each and each.of(list(sample_queries(range(len(queries)), job.batch)))
+    _, ids, candidates = version.backend.search(version.table, allowed, some, job, plan, shape, True, own)
     assert candidates is not None
     return Measurement(candidates, len(_given_up(ids, job, plan, candidates)) / job.batch)
 

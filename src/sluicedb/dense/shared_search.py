@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sluicedb.core.arrays import like
+from sluicedb.core.filters import is_for_each_query
 from sluicedb.core.results import Hits
 from sluicedb.core.rowset import RowSet
 from sluicedb.host.shared_scans import SCALARS, Search
@@ -49,6 +50,8 @@ class DenseSearch(Search[Hits]):
 
     def _is_on_host(self, value: Any) -> bool:
         """Whether another thread can read an option. On a GPU, this thread's stream may still be writing it."""
+        if is_for_each_query(value):  # which would not line up with a shared batch
+            return False
         if isinstance(value, RowSet):
             return bool(self.owner.device == "cpu")
         return type(value) in (*SCALARS, list, tuple, set, frozenset, range) or (

@@ -10,7 +10,7 @@ import numba
 import numpy as np
 
 from sluicedb.backends.cpu import column_dot
-from sluicedb.backends.cpu.dense import amx, costs, search
+from sluicedb.backends.cpu.dense import amx, costs, rerank, search
 from sluicedb.backends.cpu.dense.exact_score import squared_norms
 from sluicedb.backends.cpu.dense.full_scores import scores
 from sluicedb.backends.cpu.dense.pca_quantise import project_slots
@@ -48,6 +48,7 @@ class CpuBackend:
     free_bytes = staticmethod(free_host_bytes)
     collect = staticmethod(search.collect)
     repeatable = staticmethod(search.repeatable)
+    rerank = staticmethod(rerank.rerank)
     search = staticmethod(search.search)
     argmax = staticmethod(topk.argmax)
     topk = staticmethod(topk.topk)

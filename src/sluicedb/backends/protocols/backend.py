@@ -143,15 +143,40 @@ class SearchJob(NamedTuple):
     batch: int
     k: int  # at most `eligible`
     threshold: float | None = None  # for a range search, the lowest similarity wanted; k is then 1
+    rejected: int = 0  # with a `QueryFilter`, about how many of a query's best rows it rejects, and at least 1
 
     def rounded(self) -> "SearchJob":
         """The job with its sizes rounded up by at most a quarter, so that similar searches share one plan."""
         slots, eligible, batch, k = map(round_up, self[:4])
-        return SearchJob(slots, eligible, batch, k, self.rounded_threshold)
+        return SearchJob(slots, eligible, batch, k, self.rounded_threshold, round_up(self.rejected))
+
+    @property
+    def depth(self) -> int:
+        """The k of an unfiltered search that has about as many seeds and candidates."""
+        return self.k + (self.rejected + 1) // 2
 
     @property
     def rounded_threshold(self) -> float | None:
         return None if self.threshold is None else float(f"{self.threshold:.2g}")
+
+
+class QueryFilter(NamedTuple):
+    """A filter for each query, which kernels apply to a row just before they would score it. It is on the device.
+
+    A query rejects a row if the row's tag equals its VALUE in all the bits of its BITS, unless those are none. It also
+    rejects the rows in `listed[START:STOP]`. A screen's bounds hold under any filter, so a screen need not apply this.
+    """
+
+    tests: Array  # int64 [batch, 4]: each query's VALUE, BITS, START and STOP
+    tags: Array  # int64, by row number; not read if no query has BITS
+    listed: Array  # int32 row numbers, in rising order for each query
+
+    def of(self, queries: Any) -> "QueryFilter":
+        """The filter of some of the queries, given as a slice or as their positions."""
+        return self._replace(tests=self.tests[queries])
+
+
+VALUE, BITS, START, STOP = range(4)
 
 
 def round_up(count: int) -> int:
@@ -247,6 +272,7 @@ class Backend(ArrayBackend, Protocol):
         plan: Plan,
         shape: tuple[int, ...],
         watch: bool,
+        each: QueryFilter | None = None,
     ) -> tuple[Array, Array, float | None]:
         """Find each query's best `job.k` slots, and return their scores and row numbers. Raises BadQuery.
 
@@ -254,6 +280,14 @@ class Backend(ArrayBackend, Protocol):
         left unset. NumPy queries may get NumPy results on any device. The third value is the mean number of candidates
         for a query, which may be None unless `watch` is set or a query was given up, as `plan.limit` allows. Such a
         query gets -1 as its first id, and counts as having at least that many candidates.
+
+        `each` must come with `job.rejected`. A query to which it leaves fewer than k rows is padded.
+        """
+
+    def rerank(self, table: Table, queries: Array, slots: Array, k: int) -> tuple[Array, Array]:
+        """Score good queries against their own `slots`, int64 [batch, >= k], and return the best k, padded.
+
+        A query's slots are distinct, but for -1, which is ignored.
         """
 
     def collect(

@@ -82,7 +82,7 @@ def _best_route(spec: VectorSpec, job: SearchJob, plan: Plan, length: int) -> Ro
         gather_ns += projection_ns(job.batch, spec.dim, plan.planes)
     scan_ns = SCAN_SETUP_NS + _screen_ns(spec, job, plan, length, job.batch, True) + rescore_ns + heap_ns
     best, cores = Route(gather_ns + scan_ns, gather), _useful_cores(scan_ns)
-    if not heap_updates:  # a range search is always a scan
+    if not heap_updates or job.rejected:  # only a scan does range searches, and takes a filter for each query
         return best
     cached_batch = max(1, min(BOUND_KEY_BYTES // (4 * length), 256) // QUERY_GROUP) * QUERY_GROUP
     tile_bytes = 4 * TILE_ROWS * spec.dim if gather or plan.tier == Tier.FLOAT else 0

@@ -6,7 +6,7 @@ threshold is probably a hit, so it is rescored at once, which raises the thresho
 thread's queue, and most have fallen below the threshold by the time it is drained.
 
 A range search has a fixed threshold, and appends its hits to a list. The exact tier queues every eligible row, and a
-PCA tier every outlier.
+PCA tier every outlier. A candidate that its query's own filter rejects is dropped before it is queued or rescored.
 """
 
 from typing import NamedTuple
@@ -28,6 +28,7 @@ from sluicedb.backends.cpu.dense.views import (
     TableView,
 )
 from sluicedb.backends.cpu.selection.heap import UNFILLED, key_similarity, rank_key, replace_worst
+from sluicedb.backends.protocols.backend import BITS, START, STOP, VALUE
 from sluicedb.core.arrays import Array
 from sluicedb.host.buffers import CACHE_LINE
 from sluicedb.host.intrinsics import (
@@ -81,6 +82,9 @@ class ScanOutput(NamedTuple):
     bounds: Array = np.empty((0, 0), np.float32)  # [batch, slots]; if given, it gets the bounds and nothing is rescored
     limit: int = 0  # as in `Plan`
     queued: Array = np.empty(0, np.int64)  # [batch], with a limit: a query is given up if its count exceeds that
+    tests: Array = np.empty((0, 4), np.int64)  # this and the next two are the fields of a `QueryFilter`, or empty
+    tags: Array = np.empty(0, np.int64)
+    listed: Array = np.empty(0, np.int32)
 
 
 @inlined_helper
@@ -88,6 +92,20 @@ def prefetch_vector(vectors: Array, slot: Integer) -> None:
     """Prefetch the start of a stored row that is about to be rescored."""
     for byte in range(0, min(vectors.strides[0], PREFETCH_BYTES), CACHE_LINE):
         prefetch(vectors, slot, byte)
+
+
+@inlined_helper
+def _rejects(output: ScanOutput, q: Integer, row: Integer) -> bool:
+    """Whether a query's own filter rejects a row."""
+    tests, listed = output.tests, output.listed
+    if tests[q, BITS] and not (output.tags[row] ^ tests[q, VALUE]) & tests[q, BITS]:
+        return True
+    last, length = tests[q, START], tests[q, STOP] - tests[q, START]
+    while length > 1:  # a binary search for the last listed row that is not above `row`
+        half = length >> 1
+        last += half if listed[last + half] <= row else 0
+        length -= half
+    return bool(length and listed[last] == row)
 
 
 @inlined_helper
@@ -210,6 +228,8 @@ def screen_span(
                     slot = np.int64(slots[first + i]) if len(slots) else first + i
                     error = tile.errors[base + i] if bounded and not projected else np.float32(1)
                     if len(allowed) and not allowed[slot]:
+                        continue
+                    if len(output.tests) and _rejects(output, q, table.rows[slot]):
                         continue
                     if len(output.bounds):
                         output.bounds[q, slot] = bound

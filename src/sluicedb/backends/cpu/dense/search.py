@@ -28,7 +28,15 @@ from sluicedb.backends.cpu.dense.views import (
 )
 from sluicedb.backends.cpu.runtime import scratch
 from sluicedb.backends.cpu.selection.heap import UNFILLED, unpack_keys
-from sluicedb.backends.protocols.backend import PLANE, Plan, RangeResult, RepeatableSearch, SearchJob, Table
+from sluicedb.backends.protocols.backend import (
+    PLANE,
+    Plan,
+    QueryFilter,
+    RangeResult,
+    RepeatableSearch,
+    SearchJob,
+    Table,
+)
 from sluicedb.core.arrays import Array
 from sluicedb.core.bounds import Tier, acceptable
 from sluicedb.core.memory import require, require_hits
@@ -76,20 +84,23 @@ def screen_of(table: Table, tier: Tier, gather: bool = False) -> Screen:
 
 
 def search(
-    table: Table, allowed: Array | None, queries: Array, job: SearchJob, plan: Plan, shape: tuple[int, ...], watch: bool
-) -> tuple[Array, Array, float | None]:
+    table: Table, allowed: Array | None, queries: Array, job: SearchJob, plan: Plan, shape: tuple[int, ...],
+    watch: bool, each: QueryFilter | None = None,
+) -> tuple[Array, Array, float | None]:  # fmt: skip
     """Each query's best k scores and ids, in arrays of `shape`, and with `watch` the mean number of candidates."""
     batch, width, chosen = job.batch, shape[-1], route(table.spec, job, plan)
     require_hits(batch * width)
     screen, positions = _screen_and_positions(table, plan.tier, allowed, job, chosen.gather)
     scores, ids = np.empty((batch, width), FLOAT32), np.empty((batch, width), INT64)
     if batch <= MIN_PASS_SIZE:
-        rescored = _run_pass(screen, positions, job, plan, chosen, queries, scores, ids)
+        rescored = _run_pass(screen, positions, job, plan, chosen, queries, scores, ids, each)
     else:
         workers = chosen.workers if chosen.two_pass_batch else threads.worth_using(chosen.nanoseconds)
         most = min(MAX_PASS_SIZE, pass_size(table.spec, plan.tier) * workers, MAX_PASS_COMPONENTS // table.spec.dim)
-        parts = split_batch(batch, most)
-        rescored = sum(_run_pass(screen, positions, job, plan, chosen, queries[p], scores[p], ids[p]) for p in parts)
+        rescored = sum(
+            _run_pass(screen, positions, job, plan, chosen, queries[p], scores[p], ids[p], each and each.of(p))
+            for p in split_batch(batch, most)
+        )
     candidates = rescored / batch if watch or 0 < plan.limit <= rescored else None
     return (scores, ids, candidates) if len(shape) == 2 else (scores[0], ids[0], candidates)
 
@@ -165,7 +176,7 @@ def _part_size(batch: int, parts: int) -> int:
 
 def _run_pass(
     screen: Screen, positions: Positions, job: SearchJob, plan: Plan, chosen: Route, queries: Array, scores: Array,
-    ids: Array,
+    ids: Array, each: QueryFilter | None,
 ) -> int:  # fmt: skip
     """Fill in the hits of one pass, and return its number of candidates. Until then, `ids` holds the hits' keys."""
     k, nanoseconds = job.k, chosen.nanoseconds * len(ids) / job.batch
@@ -184,6 +195,8 @@ def _run_pass(
         return rescored
     ids[:, :k], queued = UNFILLED, np.zeros(len(ids), INT64)
     output = ScanOutput(k, ids, np.zeros(len(ids) * APART, INT64), limit=plan.limit, queued=queued)
+    if each:
+        output = output._replace(**each._asdict())
     rescored = _run_scan(screen, positions, prepare(screen, queries), output, nanoseconds, plan.candidates)
     unpack_sorted(k, screen.l2, scores, ids)
     if plan.limit and queued.max() > plan.limit:

@@ -82,7 +82,7 @@ def best_layout(target: vendors.GpuTarget, spec: VectorSpec, job: SearchJob, pla
     """The pass that gets through the whole batch soonest, and how many nanoseconds the batch takes."""
     listed = job.eligible * LISTED_SHARE <= job.slots and job.eligible <= MOST_LISTED
     positions = job.eligible if listed else job.slots
-    choices = range(1 if plan.tier == Tier.EXACT else max(1, (positions // (8 * job.k + 256)).bit_length()))
+    choices = range(1 if plan.tier == Tier.EXACT else max(1, (positions // (8 * job.depth + 256)).bit_length()))
     shapes = [(bits, 0) for bits in choices]
     if plan.planes:
         shapes = [(bits, rows) for bits in choices[: MOST_GROUP_BITS + 1] for rows in subgroups(job.batch)]

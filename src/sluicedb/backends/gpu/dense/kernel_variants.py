@@ -37,7 +37,7 @@ def pass_kernels(layout: PassLayout) -> dict[str, tuple[Variant, tuple[int, ...]
     dtypes: dict[str, Any] = {"codes": "int8", "quantised": "int8", "bounds": bounds}  # of all kernels after the scan
     scoring: dict[str, Any] = {**dtypes, "vectors": "int8" if layout.by_ceilings else spec.dtype, "DIM": spec.dim}
     scoring |= {"METRIC": spec.metric, "ROWS": config.rows, "BLOCK": config.block, "SUBGROUP": layout.subgroup}
-    scoring |= {"warps": config.warps, "registers": SCORING_REGISTERS}
+    scoring |= {"warps": config.warps, "registers": SCORING_REGISTERS, "TESTED": job.rejected > 0}
     coding: dict[str, Any] = {"METRIC": spec.metric, "BITS": bits, "QUERY_WIDTH": layout.query_width}
     coding["quantised"] = "float16" if layout.in_halves else "float32" if bits == 32 else "int8"
     warps = min(4, config.warps)
@@ -129,9 +129,9 @@ def variants(target: GpuTarget) -> Iterator[Variant]:
     def steps(
         spec: VectorSpec, tier: Tier, batch: int, k: int = 10, threshold: float | None = None,
         offload: OffloadMode = OffloadMode.NOTHING, *, listed: bool = False, planes: int = 0, masked: bool = False,
-        subgroup: int = 0,
+        subgroup: int = 0, rejected: int = 0,
     ) -> dict[str, Variant]:  # fmt: skip
-        job = SearchJob(slots=10**5, eligible=10**5, batch=batch, k=k, threshold=threshold)
+        job = SearchJob(slots=10**5, eligible=10**5, batch=batch, k=k, threshold=threshold, rejected=rejected)
         layout = PassLayout(target, spec, job, Plan(tier, 100, offload, planes), 2, listed, False, masked, subgroup)
         return {name: variant for name, (variant, _, _) in pass_kernels(layout).items()}
 
@@ -150,6 +150,10 @@ def variants(target: GpuTarget) -> Iterator[Variant]:
         yield from (variant for name, variant in steps(spec, Tier.INT8, *sizes).items() if name != "scan")
         others = steps(spec, Tier.PCA_1, *sizes, planes=3, subgroup=4)
         yield from (variant for name, variant in others.items() if name != "scan_planes")
+    for batch in (1, 512):
+        flat = steps(spec, Tier.INT8, batch, rejected=1)
+        projected = steps(spec, Tier.PCA_1, batch, planes=3, subgroup=4, rejected=1)
+        yield from (found[name] for found in (flat, projected) for name in ("seed", "rescore"))
     shapes = itertools.product(range(1, MAX_PLANES + 1), PCA_BATCHES, SUBGROUPS)
     for planes, batch, rows in {(pca_tile(target, *shape), shape[2]): shape for shape in shapes}.values():
         yield steps(spec, Tier.PCA_1, batch, planes=planes, subgroup=rows)["scan_planes"]

@@ -185,7 +185,7 @@ class PassLayout:
     @cached_property
     def highest_peaks(self) -> bool:
         """Whether to seed the groups with the highest bounds of all, and not the highest in each stripe."""
-        suited = self.job.batch >= ONE_WARP_BATCH and 8 * self.job.k <= MANY_STRIPES.value and not self.precise
+        suited = self.job.batch >= ONE_WARP_BATCH and 8 * self.job.depth <= MANY_STRIPES.value and not self.precise
         return self.seeded and self.subgroup > 0 and suited
 
     @cached_property
@@ -208,9 +208,10 @@ class PassLayout:
         share a stripe.
         """
         if self.highest_peaks:
-            return cdiv(2 * self.job.k + 2, 8) * 8
+            return cdiv(2 * self.job.depth + 2, 8) * 8
         busy = min(self.groups // 4096, 2 * self.target.units // self.job.batch)
-        wanted = max((PCA_SEEDS if self.subgroup else 2) * self.job.k + self.rescoring.warps // self.rows_read, busy)
+        for_hits = (PCA_SEEDS if self.subgroup else 2) * self.job.depth
+        wanted = max(for_hits + self.rescoring.warps // self.rows_read, busy)
         return min(wanted, self.groups) | 1 if self.seeded else 0
 
     @cached_property

@@ -30,6 +30,7 @@ from sluicedb.backends.protocols.backend import (
     RUN_BYTES,
     OffloadMode,
     Plan,
+    QueryFilter,
     RangeResult,
     RepeatableSearch,
     SearchJob,
@@ -66,22 +67,31 @@ class OffloadSearch(DenseSearch):
 
     def search(
         self, table: Table, allowed: Array | None, queries: Array, job: SearchJob, plan: Plan, shape: tuple[int, ...],
-        watch: bool,
+        watch: bool, each: QueryFilter | None = None,
     ) -> tuple[Array, Array, float | None]:  # fmt: skip
         if not plan.offload:
-            return super().search(table, allowed, queries, job, plan, shape, watch)
+            return super().search(table, allowed, queries, job, plan, shape, watch, each)
         scores, ids = self.new_hits(shape)
         depth = table.fetch_depths.get(job.k, _first_depth(job.k))
         step, passed = max(1, min(KEYS_AT_ONCE // depth, KEYS_AT_ONCE * 4 // table.spec.dim)), 0.0
         try:
             for start in range(0, job.batch, step):
                 some = as_float32(queries[start : start + step], self.device)
-                keys, count = self._settle(table, allowed, some, job._replace(batch=len(some)), plan, depth)
+                own = each and each.of(slice(start, start + step))
+                keys, count = self._settle(table, allowed, own, some, job._replace(batch=len(some)), plan, depth)
                 self._unpack(table, keys, scores[start:], ids[start:])
                 passed += count * len(some)
         finally:
             self.wait()
         return scores, ids, passed / job.batch
+
+    def rerank(self, table: Table, queries: Array, slots: Array, k: int) -> tuple[Array, Array]:
+        candidates = torch.where(slots < 0, NO_KEY.value, MAX_ROW.value - slots).contiguous()
+        keys = _exact_keys(self.target, table, as_float32(queries, self.device), candidates, query_of=None)
+        scores, ids = self.new_hits((len(slots), k))
+        self._unpack(table, top_keys(self.target, keys, k), scores, ids)
+        self.wait()
+        return scores, ids
 
     def collect(
         self, table: Table, allowed: Array | None, queries: Array, job: SearchJob, plan: Plan, capacity: int
@@ -122,13 +132,14 @@ class OffloadSearch(DenseSearch):
             super().scores(piece, part.slots, mask, queries, out)
 
     def _settle(
-        self, table: Table, allowed: Array | None, queries: torch.Tensor, job: SearchJob, plan: Plan, depth: int
-    ) -> tuple[torch.Tensor, float]:
+        self, table: Table, allowed: Array | None, each: QueryFilter | None, queries: torch.Tensor, job: SearchJob,
+        plan: Plan, depth: int,
+    ) -> tuple[torch.Tensor, float]:  # fmt: skip
         """Each query's best keys, in order, and the mean number of rows that passed the screen."""
         if plan.tier not in SKETCHES:
-            keys, pieces = self._best_keys(table, allowed, queries, job, plan)
+            keys, pieces = self._best_keys(table, allowed, each, queries, job, plan)
             return top_keys(self.target, keys, job.k), self._mean_candidates(job, pieces)
-        keys, needed, passed = self._search_to_depth(table, allowed, queries, job, plan, depth)
+        keys, needed, passed = self._search_to_depth(table, allowed, each, queries, job, plan, depth)
         unsettled = np.flatnonzero(needed >= depth)
         while len(unsettled) and depth < job.eligible:
             depth = round_up(depth * DEEPER)
@@ -136,17 +147,19 @@ class OffloadSearch(DenseSearch):
             step = len(unsettled) if streaming else max(1, KEYS_AT_ONCE // depth)
             for some in np.split(unsettled, range(step, len(unsettled), step)):
                 at, part = torch.as_tensor(some, device=self.device), job._replace(batch=len(some))
+                given = table, allowed, each and each.of(at), queries[at], part
                 if streaming:
-                    keys[at] = self._settle(table, allowed, queries[at], part, Plan(Tier.FLOAT, 2 * job.k), depth)[0]
+                    keys[at] = self._settle(*given, Plan(Tier.FLOAT, 2 * job.k), depth)[0]
                 else:
-                    keys[at], needed[some], _ = self._search_to_depth(table, allowed, queries[at], part, plan, depth)
+                    keys[at], needed[some], _ = self._search_to_depth(*given, plan, depth)
             unsettled = unsettled[needed[unsettled] >= depth]
         _update_depth(table, job.k, needed)
         return keys, passed
 
     def _search_to_depth(
-        self, table: Table, allowed: Array | None, queries: torch.Tensor, job: SearchJob, plan: Plan, depth: int
-    ) -> tuple[torch.Tensor, Array, float]:
+        self, table: Table, allowed: Array | None, each: QueryFilter | None, queries: torch.Tensor, job: SearchJob,
+        plan: Plan, depth: int,
+    ) -> tuple[torch.Tensor, Array, float]:  # fmt: skip
         """Each query's best k keys among `depth` candidates, the depth that it needed, and the mean that passed.
 
         The depth needed is how many candidates have a ceiling that reaches the k-th best score.
@@ -154,14 +167,15 @@ class OffloadSearch(DenseSearch):
         Clearing the lower 32 bits of the k-th key, which hold its row, gives the lowest key with that score.
         """
         deep = job._replace(k=min(depth, job.eligible))
-        candidates, pieces = self._best_keys(table, allowed, queries, deep, plan)
+        candidates, pieces = self._best_keys(table, allowed, each, queries, deep, plan)
         keys = top_keys(self.target, _exact_keys(self.target, table, queries, candidates, query_of=None), job.k)
-        needed = to_numpy((candidates >= (keys[:, -1:] & -(2**32))).sum(1))
+        needed = to_numpy((candidates >= (keys[:, -1:] & -(2**32)).clamp(min=NO_KEY.value + 1)).sum(1))
         return keys, needed, self._mean_candidates(deep, pieces)
 
     def _best_keys(
-        self, table: Table, allowed: Array | None, queries: torch.Tensor, job: SearchJob, plan: Plan
-    ) -> tuple[torch.Tensor, int]:
+        self, table: Table, allowed: Array | None, each: QueryFilter | None, queries: torch.Tensor, job: SearchJob,
+        plan: Plan,
+    ) -> tuple[torch.Tensor, int]:  # fmt: skip
         """The best k keys of all pieces, in no order, and the number of pieces. In a sketch's tier, keys name slots.
 
         A piece numbers its slots from 0. A key holds its slot inverted, so subtracting the piece's `first` slot from
@@ -170,7 +184,7 @@ class OffloadSearch(DenseSearch):
         found: list[torch.Tensor] = []
         pieces = 0
         for first, piece, mask, part in self._pieces(table, allowed, job, plan.tier):
-            keys = self.select(piece, mask, queries, part, _piece_plan(plan, part))
+            keys = self.select(piece, mask, queries, part, _piece_plan(plan, part), each)
             found.append((keys - first).clamp_(min=NO_KEY.value) if first and plan.tier in SKETCHES else keys)
             pieces += 1
             if len(found) > 1 and sum(one.shape[1] for one in found) >= 2 * job.k:
@@ -277,7 +291,7 @@ def _exact_keys(
     The host reads each slot from its key as `key_row` does, by inverting the low 31 bits.
     """
     keys, listed, variant = torch.empty_like(candidates), candidates.view(-1), _scoring_variant(target, table.spec)
-    gathered = table.vectors.address is None
+    gathered = table.vectors_on != "device" and table.vectors.address is None
     for part in row_runs(0, len(listed), table.spec.row_bytes if gathered else 1):
         vectors, count = table.vectors, part.stop - part.start
         if gathered:

@@ -18,11 +18,11 @@ from sluicedb.backends.gpu.dense.arguments import (
 from sluicedb.backends.gpu.dense.hits import RUN_BITS
 from sluicedb.backends.gpu.dense.kernel_variants import pass_kernels
 from sluicedb.backends.gpu.dense.layout import MOST_RANKED, PassLayout, ScratchParts
-from sluicedb.backends.gpu.dense.masks import slot_filter
+from sluicedb.backends.gpu.dense.masks import query_tests, slot_filter
 from sluicedb.backends.gpu.dense.pca_candidates import Subgroups
 from sluicedb.backends.gpu.dense.rescoring import RangeOutput, Selection
 from sluicedb.backends.gpu.dense.scan import float_rounding
-from sluicedb.backends.protocols.backend import Table
+from sluicedb.backends.protocols.backend import QueryFilter, Table
 from sluicedb.core.bounds import Tier
 
 NO_LIMIT = 2**62
@@ -33,16 +33,18 @@ class SearchContext:
 
     `allowed` is a mask or, if the layout is listed, the slots that it allows. `threshold` is the lowest similarity that
     a range search wants. A PCA tier also has the positions of its `outliers`, and may have a `limit`, as in `Plan`.
+    `tests` is the part of `each` for the pass that is being launched.
     """
 
     def __init__(
         self, stream: int, scratch: torch.Tensor, table: Table, allowed: torch.Tensor | None, threshold: float | None,
-        outliers: torch.Tensor | None = None, limit: int = 0,
+        outliers: torch.Tensor | None = None, limit: int = 0, each: QueryFilter | None = None,
     ) -> None:  # fmt: skip
         self.outliers, self.limit = outliers, limit or NO_LIMIT
         self.stream, self.scratch, self.table, self.allowed = stream, scratch, table, allowed
         self.base, self.threshold = scratch.data_ptr(), -math.inf if threshold is None else threshold
         self.filter = slot_filter(allowed, self.base)
+        self.each, self.tests = each, query_tests(each, 0, self.base)
 
 
 class PassScratch:
@@ -118,6 +120,7 @@ class SearchPass:
             seed(
                 stream, table=self._scored(search.table), allowed=search.filter, queries=scratch.queries,
                 screen=scratch.screen, kept=scratch.kept, peaks=scratch.at.peaks, subgroups=scratch.subgroups(search),
+                each=search.tests,
             )  # fmt: skip
         if list_candidates := self._launch.get("list"):
             list_candidates(stream, queries=scratch.queries, screen=scratch.screen, candidates=scratch.candidates)
@@ -134,6 +137,7 @@ class SearchPass:
             stream, table=self._scored(table), allowed=search.filter, queries=scratch.queries, screen=scratch.screen,
             candidates=scratch.candidates, subgroups=scratch.subgroups(search), refining=self._refining(table),
             kept=scratch.kept, wanted=wanted or self._wanted, hits=hits, reports=reports or scratch.at.factors,
+            each=search.tests,
         )  # fmt: skip
         if "sort" in self._launch and not wanted:
             runs, merged = scratch.at.runs, scratch.at.merged

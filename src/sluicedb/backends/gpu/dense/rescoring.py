@@ -8,6 +8,7 @@ checked again in its place. If the list of kept keys overflows, the last program
 itself, and drops the worst keys whenever the list fills.
 
 A PCA tier lists its candidates as `pca_candidates` describes. SUBGROUP is a subgroup's rows, or 0 in other tiers.
+TESTED says whether each query has a filter of its own, in `each`.
 """
 
 from __future__ import annotations
@@ -35,7 +36,7 @@ from sluicedb.backends.gpu.dense.group_scoring import (
     view_query,
 )
 from sluicedb.backends.gpu.dense.hits import store_hits
-from sluicedb.backends.gpu.dense.masks import SlotFilter
+from sluicedb.backends.gpu.dense.masks import QueryTests, SlotFilter, accepts
 from sluicedb.backends.gpu.dense.pca_candidates import (
     Subgroups,
     is_outlier,
@@ -137,8 +138,8 @@ def _group_slots(screen: GroupBounds, allowed: SlotFilter, query: QueryView, lis
 @device_function
 def _candidate_keys(
     table: TableArrays, allowed: SlotFilter, screen: GroupBounds, candidates: CandidateList, subgroups: Subgroups,
-    query: QueryView, listed: Tile, at: Tile, threshold: Tile, refining: Tile,
-    DIM: tl.constexpr, METRIC: tl.constexpr, REFINES: tl.constexpr, SUBGROUP: tl.constexpr,
+    query: QueryView, listed: Tile, at: Tile, threshold: Tile, refining: Tile, each: Tile, q: Tile,
+    DIM: tl.constexpr, METRIC: tl.constexpr, REFINES: tl.constexpr, SUBGROUP: tl.constexpr, TESTED: tl.constexpr,
 ) -> Tile:  # fmt: skip
     """The keys of the rows at the indices `at` of a view of candidates. One below `threshold` may be given as NO_KEY.
 
@@ -150,6 +151,8 @@ def _candidate_keys(
         repeated = is_outlier(subgroups, slot, tl.where(as_outlier, False, live))
     else:
         slot, live = _group_slots(screen, allowed, query, listed, at)
+    if TESTED:
+        live = accepts(each, q, tl.load(table.rows + slot, live, 0), live)
     if REFINES:
         keys, any_live = tl.full(at.shape, NO_KEY, tl.int64), tl.full((), 1, tl.int32)
         if refining != 0:
@@ -203,12 +206,13 @@ def write_output(
             tl.store(ids + block, tl.load(best + block, block < count, NO_KEY), block < k)
 
 
-@kernel(unaligned=("hits", "reports"))
+@kernel(unaligned=("hits", "reports", "each"))
 def rescore(
     table: TableArrays, allowed: SlotFilter, queries: QueryState, screen: GroupBounds, candidates: CandidateList,
     subgroups: Subgroups, refining: Int, kept: KeptKeys, wanted: Selection, hits: HitArrays, reports: I32,
+    each: QueryTests,
     DIM: tl.constexpr, METRIC: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, REFINES: tl.constexpr,
-    SUBGROUP: tl.constexpr,
+    SUBGROUP: tl.constexpr, TESTED: tl.constexpr,
 ) -> None:  # fmt: skip
     """Score the candidates, select each query's best, and write its number of candidate groups to `reports`.
 
@@ -227,8 +231,8 @@ def rescore(
         for start in range(begin, end, step):
             at = start + tl.arange(0, ROWS).to(tl.int64)
             keys = _candidate_keys(
-                table, allowed, screen, candidates, subgroups, query, listed, at, threshold, refining,
-                DIM, METRIC, REFINES, SUBGROUP,
+                table, allowed, screen, candidates, subgroups, query, listed, at, threshold, refining, each, q,
+                DIM, METRIC, REFINES, SUBGROUP, TESTED,
             )  # fmt: skip
             append_shared(keys, keys >= threshold, best, query.counts + KEPT, kept.capacity)
         if is_last:
@@ -271,8 +275,8 @@ def collect(
     for start in range(program.to(tl.int64) * ROWS, listed.length, programs * ROWS):
         at = start + tl.arange(0, ROWS).to(tl.int64)
         keys = _candidate_keys(
-            table, allowed, screen, candidates, subgroups, query, listed, at, threshold, refining,
-            DIM, METRIC, REFINES, SUBGROUP,
+            table, allowed, screen, candidates, subgroups, query, listed, at, threshold, refining, 0, q,
+            DIM, METRIC, REFINES, SUBGROUP, False,
         )  # fmt: skip
         hit = (keys >= threshold).to(tl.int32)
         found = tl.sum(hit)

@@ -17,7 +17,7 @@ from sluicedb.backends.gpu.runtime.launch import INTERPRETED, current_stream, lo
 from sluicedb.backends.gpu.runtime.transfer import as_float32, record_stream
 from sluicedb.backends.gpu.runtime.vendors import GpuTarget
 from sluicedb.backends.gpu.runtime.workspace import PENDING, PinnedStaging, Workspace
-from sluicedb.backends.protocols.backend import Plan, RangeResult, RepeatableSearch, SearchJob, Table
+from sluicedb.backends.protocols.backend import Plan, QueryFilter, RangeResult, RepeatableSearch, SearchJob, Table
 from sluicedb.core.arrays import Array
 from sluicedb.core.bounds import Tier
 from sluicedb.core.ranking import FlatHits
@@ -48,14 +48,14 @@ class DenseSearch(Workspace):
 
     def search(
         self, table: Table, allowed: Array | None, queries: Array, job: SearchJob, plan: Plan, shape: tuple[int, ...],
-        watch: bool,
+        watch: bool, each: QueryFilter | None = None,
     ) -> tuple[Array, Array, float | None]:  # fmt: skip
         """Unless `watch` is set, this returns once the queries are known to be good, with kernels still queued.
 
         `watch` asks for the mean number of candidates, as the third result.
         """
         passes, status = self._passes(table.spec, job, plan, allowed is not None), self.pinned_status(job.batch)
-        search = self._context(passes, table, allowed, limit=plan.limit if watch else 0)
+        search = self._context(passes, table, allowed, limit=plan.limit if watch else 0, each=each)
         size, width = passes[0].batch, shape[-1]
         if size == job.batch and PinnedStaging.takes(queries, width):
             return self._search_staged(passes[0], search, queries, shape, watch)
@@ -77,10 +77,12 @@ class DenseSearch(Workspace):
         status.check(job.batch)
         return scores, ids, status.candidates(job.batch) + job.k if watch else None
 
-    def select(self, table: Table, allowed: Array | None, queries: Array, job: SearchJob, plan: Plan) -> torch.Tensor:
+    def select(
+        self, table: Table, allowed: Array | None, queries: Array, job: SearchJob, plan: Plan, each: QueryFilter | None
+    ) -> torch.Tensor:
         """The keys of each query's best k, in no order. This does not wait, so the pinned status is filled in later."""
         passes, status = self._passes(table.spec, job, plan, allowed is not None), self.pinned_status(job.batch)
-        search, keys = self._context(passes, table, allowed), self._longs.new_empty((job.batch, job.k))
+        search, keys = self._context(passes, table, allowed, each=each), self._longs.new_empty((job.batch, job.k))
         for run, start in self._screen(passes, search, queries, status.verdicts_at):
             run.select(search, keys[start:].data_ptr(), status.reports_at + 4 * start)
         return keys
@@ -167,8 +169,9 @@ class DenseSearch(Workspace):
         return *staging.hits(shape), status.candidates(run.batch) + run.layout.job.k if watch else None
 
     def _context(
-        self, passes: Passes, table: Table, allowed: Array | None, threshold: float | None = None, limit: int = 0
-    ) -> SearchContext:
+        self, passes: Passes, table: Table, allowed: Array | None, threshold: float | None = None, limit: int = 0,
+        each: QueryFilter | None = None,
+    ) -> SearchContext:  # fmt: skip
         """Get scratch for a search on the current stream and, if its layout is listed, list the allowed slots."""
         (full, last), stream = passes, current_stream(self.device)
         if full.layout.listed and allowed is not None:
@@ -179,7 +182,7 @@ class DenseSearch(Workspace):
         if full.layout.listed and allowed is not None and outliers is not None and outliers.numel():
             positions = torch.searchsorted(allowed[: job.eligible - 1], outliers, out_int32=True)
             outliers = torch.where(allowed[positions] == outliers, positions, -1)
-        return SearchContext(stream, scratch, table, allowed, threshold, outliers, limit)
+        return SearchContext(stream, scratch, table, allowed, threshold, outliers, limit, each)
 
     def _outliers(self, table: Table, slots: int, planes: int) -> torch.Tensor:
         """The slots of a PCA tier's outliers, as int32: all those among the first `slots`, and perhaps later ones.
@@ -204,6 +207,8 @@ class DenseSearch(Workspace):
         for start in range(0, batch, size := full.batch):
             run = full if start + size <= batch else last
             part = as_float32(queries if size == batch else queries[start : start + size], self.device)
+            if start and search.each:
+                search.tests = masks.query_tests(search.each, start, search.base)
             run.screen(search, part.data_ptr(), verdicts + 4 * start)
             run.list_candidates(search)
             yield run, start
@@ -221,7 +226,7 @@ class DenseSearch(Workspace):
 
     def _record_stream(self, search: SearchContext, *others: torch.Tensor) -> None:
         """Keep torch from reusing an index's memory, should another stream free it, before this stream is done."""
-        record_stream(self.device, search.allowed, search.outliers, *others)
+        record_stream(self.device, search.allowed, search.outliers, *(search.each or ()), *others)
         if search.stream not in (table := search.table).streams:
             record_stream(self.device, table.vectors, table.norms, table.rows, table.centre, *table.sketch_buffers)
             if table.pca:

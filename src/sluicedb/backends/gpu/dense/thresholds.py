@@ -3,7 +3,7 @@
 The groups are dealt into about 2k *stripes*: a stripe is every `stripes`-th run of groups. The group with the highest
 bound in a stripe is its *peak*, and the rows of the peaks are the *seeds*. The k-th best seed is a lower bound on the
 k-th best row, so no row whose bound is below its score can be a hit. In a PCA tier, only a peak's best subgroup is
-scored.
+scored. A query's own filter may reject its best rows, so there are more stripes under one.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ import triton.language as tl
 from sluicedb.backends.gpu.dense import arguments as fields
 from sluicedb.backends.gpu.dense.arguments import KEPT, GroupBounds, KeptKeys, QueryState, TableArrays
 from sluicedb.backends.gpu.dense.group_scoring import allowed_slots, member_positions, slot_keys, view_query
-from sluicedb.backends.gpu.dense.masks import SlotFilter
+from sluicedb.backends.gpu.dense.masks import QueryTests, SlotFilter, accepts
 from sluicedb.backends.gpu.dense.pca_candidates import Subgroups, is_outlier, take_seeds
 from sluicedb.backends.gpu.dense.scan import LOWEST_BOUND, decode_bound, encode_bound
 from sluicedb.backends.gpu.runtime.launch import I32, Int, Tile, device_function, formulas, kernel
@@ -98,17 +98,19 @@ def find_highest_peaks(screen: GroupBounds, peaks: I32, stripes: Int) -> None:
     tl.store(peaks + q * stripes + stripe, -1, (stripe >= tl.sum(chosen)) & (stripe < stripes))
 
 
-@kernel()
+@kernel(unaligned=("each",))
 def seed(
     table: TableArrays, allowed: SlotFilter, queries: QueryState, screen: GroupBounds, kept: KeptKeys, k: Int,
-    peaks: I32, stripes: Int, have_peaks: Int, subgroups: Subgroups,
+    peaks: I32, stripes: Int, have_peaks: Int, subgroups: Subgroups, each: QueryTests,
     DIM: tl.constexpr, METRIC: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, SUBGROUP: tl.constexpr,
+    TESTED: tl.constexpr,
 ) -> None:  # fmt: skip
     """Score the seeds into `kept`. A query's last program to finish keeps about k of them, and sets its thresholds.
 
     Unless `find_peaks` has run, each stripe has a program that first finds its peak, which spares a launch.
 
-    SUBGROUP is the rows in a subgroup, or 0 outside the PCA tiers. A peak has 2**bits seeds.
+    SUBGROUP is the rows in a subgroup, or 0 outside the PCA tiers. A peak has 2**bits seeds. `each` is read only
+    if TESTED.
     """
     SUBGROUP_BITS: tl.constexpr = SUBGROUP // 2  # it is 2 or 4
     q, program = tl.program_id(1).to(tl.int64), tl.program_id(0).to(tl.int64)
@@ -129,6 +131,8 @@ def seed(
         else:
             position = member_positions(screen, group, member)
         slot, live = allowed_slots(screen, allowed, position, group >= 0)
+        if TESTED:
+            live = accepts(each, q, tl.load(table.rows + slot, live, 0), live)
         outlier = is_outlier(subgroups, slot, live) if SUBGROUP else False  # which is scored later
         scored = tl.where(outlier, NO_KEY, slot_keys(table, query, slot, live, DIM, METRIC))
         keys.append_shared(scored, scored != NO_KEY, seeds, query.counts + KEPT, kept.capacity)

@@ -1,0 +1,192 @@
+"""Search with a filter for each query, which is never laid out as a mask of queries by rows.
+
+What a query excludes becomes a `QueryFilter`, which the kernels apply during one scan for the whole batch. The rows to
+which a query is confined are scored directly. In either case, queries that share a large set of rows are taken apart
+from the others, and searched under one ordinary mask.
+"""
+
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sluicedb.backends.protocols.backend import BITS, START, STOP, VALUE, QueryFilter
+from sluicedb.core.arrays import Array, like, to_numpy
+from sluicedb.core.filters import Labels, OwnFilter, RowLists
+from sluicedb.core.memory import require_hits
+from sluicedb.core.results import worst_score
+from sluicedb.core.sizes import power_of_two
+from sluicedb.core.vectors import check_queries
+from sluicedb.dense.search import nearest
+from sluicedb.dense.version import DenseVersion
+
+PAIRS_AT_ONCE = 2**20  # of a query and a row, which are scored directly
+MASKED_PAIRS = {"cpu": 2**11, "gpu": 2**19}  # scoring so many takes about as long as starting a search under a mask
+SAMPLED_LABELS = 4096  # from which the sizes of classes are estimated
+FEW_REJECTED, MOST_REJECTED = 16, 4096  # what `SearchJob.rejected` is taken to be without a pilot, and at most
+PILOT_QUERIES, PILOT_EVERY = 16, 64
+
+Positions = NDArray[np.int64]  # of some queries in their batch
+Part = tuple[Positions, tuple[Array, Array]]  # with their hits
+
+
+class Scope(NamedTuple):
+    """The slots that all queries may return, as `DenseVersion.eligible` gives them."""
+
+    version: DenseVersion
+    allowed: Array | None
+    eligible: int
+
+    def within(self, rows: Array) -> "Scope":
+        """Those of the slots whose rows a mask allows."""
+        mask = self.version.slot_mask(None, rows)
+        assert mask is not None
+        if self.allowed is not None:
+            mask &= self.allowed
+        return Scope(self.version, mask, self.version.backend.count(mask))
+
+
+def nearest_for_each(scope: Scope, queries: Array, k: int, own: OwnFilter) -> tuple[Array, Array]:
+    """Search for a 2-D batch under the queries' own filters. Returns [queries, k] scores and ids. Raises BadQuery."""
+    version, count = scope.version, len(queries)
+    if not (scope.eligible and count and k):
+        return nearest(*scope, queries, (count, k))
+    if own.only is None:
+        parts = _excluding(scope, queries, k, own.exclude)
+    else:
+        check_queries(version.backend, version.spec, queries)
+        lists = own.only if isinstance(own.only, RowLists) else own.only.as_lists(version.backend)
+        parts = _confined(scope, queries, k, lists, own.exclude)
+    first = next(parts, None)
+    if first and tuple(first[1][1].shape) == (count, k):
+        return first[1]
+    require_hits(count * k, 24)
+    scores, ids = version.backend.empty((count, k), "float32"), version.backend.empty((count, k), "int64")
+    scores[:], ids[:] = worst_score(version.spec.metric), -1
+    for which, found in itertools.chain([first] if first else [], parts):
+        at = version.backend.put(which), slice(found[1].shape[1])
+        scores[at], ids[at] = (like(values, ids) for values in found)
+    return scores, ids
+
+
+def _excluding(scope: Scope, queries: Array, k: int, exclude: Labels | RowLists | None) -> Iterator[Part]:
+    """Search once for all the queries, but for those of a class that is quicker to mask."""
+    version, rest = scope.version, np.arange(len(queries))
+    if exclude is None:
+        yield rest, nearest(*scope, queries, (len(rest), k))
+        return
+    each, on_cpu = _kernel_filter(version, exclude), version.backend.name == "cpu"
+    if isinstance(exclude, RowLists):
+        sizes, kind = exclude.stops - exclude.starts, 0
+    else:
+        sample = np.sort(to_numpy(exclude.of_rows[:: version.row_count // SAMPLED_LABELS | 1]))
+        matches = sample.searchsorted(exclude.of_queries, "right") - sample.searchsorted(exclude.of_queries)
+        sizes, kind = matches * version.row_count // len(sample), hash(sample.tobytes())
+    rejected = _rejected(scope, queries, k, each, kind, int(sizes.mean()))
+    if isinstance(exclude, Labels) and sizes.max() > MOST_REJECTED // 4 and (on_cpu or rejected > MOST_REJECTED // 4):
+        worth_masking = version.slots if on_cpu else version.slots // 32 + MASKED_PAIRS["gpu"] // 8
+        pairs = np.where(on_cpu or sizes <= MOST_REJECTED, sizes, np.maximum(sizes, worth_masking))
+        classes, rest = _split_by_key(exclude.of_queries, pairs, worth_masking)
+        for which in classes:
+            others = scope.within(exclude.of_rows != int(exclude.of_queries[which[0]]))
+            yield which, nearest(*others, _take(queries, which), (len(which), k))
+        each = each.of(version.backend.put(rest))
+    if len(rest):
+        yield rest, nearest(*scope, _take(queries, rest), (len(rest), k), each, rejected)
+
+
+def _confined(
+    scope: Scope, queries: Array, k: int, only: RowLists, exclude: Labels | RowLists | None
+) -> Iterator[Part]:
+    """Search each query's list. Lists of similar length are scored together."""
+    version, backend, lengths = scope.version, scope.version.backend, only.stops - only.starts
+    worth_masking = MASKED_PAIRS["cpu" if backend.name == "cpu" else "gpu"] + version.slots // 64
+    sharing, rest = _split_by_key(np.where(lengths > 0, only.starts, -1), lengths, worth_masking)
+    for which in sharing:
+        rows, mask = (
+            only.rows[only.starts[which[0]] : only.stops[which[0]]],
+            backend.empty((version.row_count,), "bool"),
+        )
+        mask[:] = False
+        mask[rows[rows >= 0]] = True
+        own = OwnFilter(exclude, None).of(which)
+        yield which, nearest_for_each(scope.within(mask), _take(queries, which), k, own)
+    each, size_classes = exclude and _kernel_filter(version, exclude), np.frexp(lengths[rest])[1]
+    for bits in np.unique(size_classes[size_classes > 0]).tolist():
+        alike, step = rest[size_classes == bits], max(1, PAIRS_AT_ONCE // max(1 << bits, version.spec.dim))
+        for which in np.split(alike, range(step, len(alike), step)):
+            rows = only.padded(backend, which)
+            slots = version.slots_of(rows.clip(0))
+            dropped = (rows < 0) | (slots < 0)
+            dropped[:, 1:] |= rows[:, 1:] == rows[:, :-1]
+            if scope.allowed is not None:
+                dropped |= ~scope.allowed[slots]
+            if each:
+                dropped |= _rejects(each.of(backend.put(which)), rows)
+            slots = backend.xp.where(dropped, -1, backend.xp.asarray(slots, dtype=rows.dtype))
+            yield which, backend.rerank(version.table, _take(queries, which), slots, min(k, rows.shape[1]))
+
+
+def _split_by_key(keys: Positions, costs: Positions, least: int) -> tuple[list[Positions], Positions]:
+    """The sets of queries with one key whose costs add up to at least `least`, and then all the other queries."""
+    if costs.sum() < least:
+        return [], np.arange(len(keys))
+    labels = np.unique(keys, return_inverse=True)[1]
+    costly = np.bincount(labels, costs)[labels] >= least
+    chosen = np.flatnonzero(costly)[np.argsort(labels[costly], stable=True)]
+    sets = np.split(chosen, np.flatnonzero(np.diff(labels[chosen])) + 1) if len(chosen) else []
+    return sets, np.flatnonzero(~costly)
+
+
+def _take(queries: Array, which: Positions) -> Array:
+    """Some of the queries, given their positions in rising order."""
+    return queries if len(which) == len(queries) else queries[like(which, queries)]
+
+
+def _kernel_filter(version: DenseVersion, exclude: Labels | RowLists) -> QueryFilter:
+    backend = version.backend
+    tags, listed = backend.empty((0,), "int64"), backend.empty((0,), "int32")
+    if isinstance(exclude, Labels):
+        tests, tags = np.zeros((len(exclude.of_queries), 4), np.int64), exclude.of_rows
+        tests[:, VALUE], tests[:, BITS] = exclude.of_queries, -1
+    else:
+        tests, listed = np.zeros((len(exclude.starts), 4), np.int64), exclude.rows
+        tests[:, START], tests[:, STOP] = exclude.starts, exclude.stops
+    return QueryFilter(backend.put(tests), tags, listed)
+
+
+def _rejects(each: QueryFilter, rows: Array) -> Array:
+    """Which of [queries, m] rows their queries reject, as the kernels would find. The answer for -1 is arbitrary."""
+    value, bits, last, stop = (each.tests[:, field, None] for field in (VALUE, BITS, START, STOP))
+    if len(each.tags):
+        return (each.tags[rows] ^ value) & bits == 0
+    length, end = stop - last, len(each.listed) - 1
+    for _ in range(int(length.max()).bit_length()):
+        half = length >> 1
+        last, length = last + half * (each.listed[(last + half).clip(0, end)] <= rows), length - half
+    return (length > 0) & (each.listed[last.clip(0, end)] == rows) if end >= 0 else rows < 0
+
+
+def _rejected(scope: Scope, queries: Array, k: int, each: QueryFilter, kind: int, size: int) -> int:
+    """`SearchJob.rejected` for queries that exclude about `size` rows each. Only speed depends on it.
+
+    Those may be a query's best rows, or rows like any others. An unfiltered search for a few queries tells which, and
+    its answer serves the next searches with this `kind` of filter too.
+    """
+    most = min(power_of_two(max(FEW_REJECTED, size + size // 4)), MOST_REJECTED)
+    if most <= 2 * FEW_REJECTED or scope.version.backend.name == "cpu":  # which takes no seeds
+        return most
+    known = scope.version.table.cache.setdefault("rejected", {})
+    rejected, uses = known.get(key := (kind, most, k.bit_length()), (0, PILOT_EVERY))
+    if uses >= PILOT_EVERY:
+        which = np.arange(len(queries))[:: -(-len(queries) // PILOT_QUERIES)]
+        put, shape = scope.version.backend.put, (len(which), min(k + most, scope.eligible))
+        dropped = to_numpy(_rejects(each.of(put(which)), put(nearest(*scope, _take(queries, which), shape)[1])))
+        before_kth = (dropped & ((~dropped).cumsum(1) < k)).sum(1).max()
+        rejected, uses = min(most, power_of_two(int(before_kth + before_kth // 4 + 4))), 0
+    if len(known) > 1024:
+        known.clear()
+    known[key] = rejected, uses + 1
+    return int(rejected)
