@@ -12,7 +12,7 @@ from pathlib import Path
 from benchmarks.command import Run
 from benchmarks.report import Result
 
-EITHER = ("dense", "embeddings", "ops", "scores", "joins", "products", "retrieval", "ivfpq")
+EITHER = ("dense", "embeddings", "ops", "scores", "joins", "query_filters", "products", "retrieval", "ivfpq")
 FEATURES = {
     "cpu": (
         *EITHER,

@@ -117,7 +117,9 @@ def check_same_label(backend: ArrayBackend, given: SameLabel, row_count: int, qu
         raise InputError("a search needs the label of each query too: SameLabel(label_of_row, label_of_query)")
     of_rows = backend.put(check_labels(given.label_of_row, "label_of_row", row_count, "rows"))
     of_queries = to_numpy(check_labels(given.label_of_query, "label_of_query", queries, "queries"))
-    return Labels(of_rows.contiguous() if is_tensor(of_rows) else np.require(of_rows, None, "CAW"), of_queries)
+    return Labels(
+        of_rows.contiguous() if is_tensor(of_rows) else np.require(of_rows, None, ["C", "A", "W"]), of_queries
+    )
 
 
 def check_labels(value: Any, name: str, count: int, things: str) -> Array:
@@ -147,7 +149,8 @@ def _row_lists(backend: ArrayBackend, value: Any, name: str, row_count: int, que
 
     if ragged or lists.ndim != 2:
         parts = [np.sort(to_numpy(checked(q))) for q in range(queries)]
-        rows, lengths = backend.put(np.concatenate([np.empty(0, np.int64), *parts])), [len(part) for part in parts]
+        rows = backend.put(np.concatenate([np.empty(0, np.int64), *parts]))
+        lengths = np.array([len(part) for part in parts], np.int64)
     else:
         try:
             rows = checks.row_numbers(lists.reshape(-1), row_count, name, padded=True)
@@ -155,10 +158,10 @@ def _row_lists(backend: ArrayBackend, value: Any, name: str, row_count: int, que
             for q in range(queries):  # which raises again, naming the query
                 checked(q)
             raise
-        rows, lengths = backend.put(rows).reshape(lists.shape), lists.shape[1]
+        rows, lengths = backend.put(rows).reshape(lists.shape), np.full(queries, lists.shape[1])
         rows = rows.sort(1).values if is_tensor(rows) else np.sort(rows, 1)
-    stops = np.cumsum(np.broadcast_to(lengths, queries), dtype=np.int64)
-    return RowLists(xp.asarray(rows.reshape(-1), dtype=xp.int32), stops - np.int64(lengths), stops)
+    stops = lengths.cumsum()
+    return RowLists(xp.asarray(rows.reshape(-1), dtype=xp.int32), stops - lengths, stops)
 
 
 def eligible_mask(mask: Array | None, live: Array | None) -> Array | None:

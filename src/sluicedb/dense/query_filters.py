@@ -81,13 +81,15 @@ def _excluding(scope: Scope, queries: Array, k: int, exclude: Labels | RowLists 
     if isinstance(exclude, RowLists):
         sizes, kind = exclude.stops - exclude.starts, 0
     else:
-        sample = np.sort(to_numpy(exclude.of_rows[:: version.row_count // SAMPLED_LABELS | 1]))
+        step = version.row_count // SAMPLED_LABELS | 1
+        sample = np.sort(to_numpy(exclude.of_rows[::step]))
         matches = sample.searchsorted(exclude.of_queries, "right") - sample.searchsorted(exclude.of_queries)
-        sizes, kind = matches * version.row_count // len(sample), hash(sample.tobytes())
-    rejected = _rejected(scope, queries, k, each, kind, int(sizes.mean()))
+        sizes, kind = matches * step + step - 1, hash(sample.tobytes())
+    rejected = 1 if on_cpu else _rejected(scope, queries, k, each, kind, int(sizes.max()))  # a CPU takes no seeds
     if isinstance(exclude, Labels) and sizes.max() > MOST_REJECTED // 4 and (on_cpu or rejected > MOST_REJECTED // 4):
         worth_masking = version.slots if on_cpu else version.slots // 32 + MASKED_PAIRS["gpu"] // 8
-        pairs = np.where(on_cpu or sizes <= MOST_REJECTED, sizes, np.maximum(sizes, worth_masking))
+        known = sizes - step + 1  # the sample has shown that a class is about this large
+        pairs = np.where(on_cpu or known <= 4 * MOST_REJECTED, known, np.maximum(known, worth_masking))
         classes, rest = _split_by_key(exclude.of_queries, pairs, worth_masking)
         for which in classes:
             others = scope.within(exclude.of_rows != int(exclude.of_queries[which[0]]))
@@ -170,13 +172,13 @@ def _rejects(each: QueryFilter, rows: Array) -> Array:
 
 
 def _rejected(scope: Scope, queries: Array, k: int, each: QueryFilter, kind: int, size: int) -> int:
-    """`SearchJob.rejected` for queries that exclude about `size` rows each. Only speed depends on it.
+    """`SearchJob.rejected` for queries that exclude up to about `size` rows each. Only speed depends on it.
 
     Those may be a query's best rows, or rows like any others. An unfiltered search for a few queries tells which, and
     its answer serves the next searches with this `kind` of filter too.
     """
     most = min(power_of_two(max(FEW_REJECTED, size + size // 4)), MOST_REJECTED)
-    if most <= 2 * FEW_REJECTED or scope.version.backend.name == "cpu":  # which takes no seeds
+    if most <= 2 * FEW_REJECTED:
         return most
     known = scope.version.table.cache.setdefault("rejected", {})
     rejected, uses = known.get(key := (kind, most, k.bit_length()), (0, PILOT_EVERY))

@@ -108,7 +108,7 @@ def test_with_other_filters_after_updates_and_removals(device, sized, rng, vecto
 def test_large_classes_are_masked_and_small_ones_are_not(device, rng, monkeypatch, name):
     monkeypatch.setattr(query_filters, "MASKED_PAIRS", {"cpu": 2000, "gpu": 2000})
     rows, labels, _, _ = classes(rng, 6001, 2000, 1)
-    labels[:600] = np.arange(600) // 6
+    rows[:600], labels[:600] = gaussian(rng, 600), np.arange(600) // 6
     picked, masks = np.arange(0, 1000, 25), []
     within = query_filters.Scope.within
     monkeypatch.setattr(query_filters.Scope, "within", lambda scope, mask: masks.append(mask) or within(scope, mask))
