@@ -9,10 +9,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from cli_fixtures import assert_refused, stored, succeeds, written
+from partition_fixtures import recall_of, topics
 
 import sluicedb
 from sluicedb.cli import embedding, import_export
 from sluicedb.formats import importing
+from sluicedb.store.indexes import partitions
 
 TEXTS = ["The kitten sleeps on the sofa", "Interest rates rose again", "Bake the loaf for an hour"]
 
@@ -167,3 +169,28 @@ def test_an_index_is_made_used_and_dropped(run, found):
     assert "recall 0.9," in succeeds(run("info", "db"))
     assert found("--vector", "0,1,0", "-k", "1", "--approximate", "--vectors-on", "host")["ids"] == [[1]]
     assert json.loads(succeeds(run("index", "db", "--drop", "--json"))) == {"index": None}
+
+
+@pytest.mark.slow
+@pytest.mark.compiled
+def test_a_recall_is_passed_on(run, rng, few_rows_pay, monkeypatch):
+    monkeypatch.setattr(partitions, "MIN_ROWS", 5000)
+    for name, count in {"rows": 6000, "many": 1000, "few": 200}.items():
+        np.save(f"{name}.npy", topics(rng, count))
+
+    def both(*command):
+        assert_refused(run(*command, "--recall", "95"), "recall")
+        options = [], ["--recall", "0.8"]
+        return (json.loads(succeeds(run(*command, *each, "--device", "cpu", "--json"))) for each in options)
+
+    def recall(*command):
+        exact, found = both(*command)
+        return recall_of(found["ids"], exact["ids"])
+
+    assert 0.79 <= recall("knn", "rows.npy", "many.npy") < recall("knn", "rows.npy", "few.npy") == 1
+    succeeds(run("import", "db", "rows.npy"))
+    exact, found = both("duplicates", "db", "--threshold", "0.75")
+    assert 0.79 <= len(found["left"]) / len(exact["left"]) < 1
+    assert recall("search", "db", "--queries", "few.npy") == 1
+    succeeds(run("index", "db", "--device", "cpu"))
+    assert 0.79 <= recall("search", "db", "--queries", "few.npy") < 1

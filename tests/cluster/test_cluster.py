@@ -17,6 +17,7 @@ import pyarrow.parquet as pq
 import pytest
 from cluster_fixtures import assert_same_pairs, started, tied
 from helpers import PATIENCE, WIDTH, assert_same, expected, gaussian, run_python
+from partition_fixtures import recall_of, topics
 
 from sluicedb import FormatError, Index, SluiceError
 from sluicedb.cluster import ShardedIndex, ShardLost, dask_internals, placement, scatter_gather, sources, storage
@@ -259,6 +260,38 @@ def test_saved_shards_reopen_in_any_number(client, rng, tmp_path):
         assert len(list(folder.iterdir())) == (shards or 2) + 2
     client.cancel([location.actor for location in index._shards._locations.values()])
     assert_holds(index, vectors)  # from the files that replaced those it was loaded from
+
+
+@pytest.mark.slow
+def test_partitioned_shards_get_the_recall_and_keep_their_lists(client, rng, tmp_path):
+    vectors, queries = topics(rng, 60_000), topics(rng, 500)
+    index, one = both(vectors, client)
+    one.partition()
+    one.search(queries, recall=0.8)  # compiled once here
+    exact, before = one.search(queries).ids, index.shards()[0].memory.sketches
+    np.testing.assert_array_equal(index.search(queries, recall=0.8).ids, exact)
+    index.partition()
+    assert index.shards()[0].memory.sketches > before
+    found = index.search(queries, recall=0.8)
+    assert 0.79 <= recall_of(found.ids, exact) < 1
+    np.testing.assert_array_equal(index.search(queries).ids, exact)
+    assert 0.79 <= recall_of(index.knn_graph(3, recall=0.8).ids, one.knn_graph(3).ids) < 1
+    some, every = (set(zip(*each, strict=True)) for each in (index.pairs(0.88, recall=0.8), one.pairs(0.88)))
+    assert some < every and len(some) >= 0.79 * len(every)
+    client.cancel([index._shards._locations[0].actor])
+    assert_same(index.search(queries, recall=0.8), found)
+
+    index.save(tmp_path)
+    spans = storage.read_manifest(str(tmp_path))[2]
+    assert storage.file_with_rows(spans, range(30_000, 60_000)) == spans[1].source
+    assert len(storage.read_partition(spans[1].source, storage.PartitionSettings(None))[1].labels) == 30_000
+    assert storage.read_partition(spans[1].source, storage.PartitionSettings(9)) is None
+    assert_same(ShardedIndex.load(tmp_path, "cpu", client=client).search(queries, recall=0.8), found)
+    whole = ShardedIndex.load(tmp_path, "cpu", client=client, shards=1)
+    assert_same(whole.search(queries, recall=0.8), one.search(queries, recall=0.8))
+    for call in lambda: index.partition(0), lambda: index.search(queries, recall=2):
+        with pytest.raises(ValueError, match=r"lists|recall"):
+            call()
 
 
 def test_a_save_goes_home_and_removes_only_what_a_killed_one_left(client, rng, tmp_path, monkeypatch):

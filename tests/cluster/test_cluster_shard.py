@@ -8,12 +8,15 @@ import numpy as np
 import pytest
 from cluster_fixtures import tied
 from helpers import WIDTH, assert_same, expected, mask_of
+from partition_fixtures import topics
 
 from sluicedb import reference
 from sluicedb.cluster import scatter_gather, shard, sources
 from sluicedb.cluster.shard import Shard, ShardSettings
+from sluicedb.cluster.storage import PartitionSettings
 from sluicedb.core.results import Hits
 from sluicedb.core.vectors import VectorSpec
+from sluicedb.dense import joins
 
 
 def test_a_shard_answers_with_the_row_numbers_of_the_whole_index(device, rng, sized):
@@ -90,3 +93,29 @@ def test_a_filter_is_split_beyond_32_bits():
         for part, rows in zip(parts, shards, strict=True)
     ]
     assert found == [[5], [2**31 - 1], [2**32 + 1]]
+
+
+@pytest.mark.compiled
+def test_probed_ranges_come_in_pieces_of_whole_queries(device, rng, probing, monkeypatch):
+    vectors, held = topics(rng, 6000), Shard()
+    vectors[::15] = vectors[0]  # more copies than any probe asks for
+    settings = ShardSettings(VectorSpec(vectors.shape[1], "cosine", "float32"), device, "auto", PartitionSettings(None))
+    held.begin(settings, range(6000), local_rank=0, free_bytes=np.inf)
+    held.fill([source.span for source in sources.from_arrays([vectors])])
+    held.finish()
+    with pytest.raises(MemoryError, match="memory_limit"):
+        held.partition(PartitionSettings(9), free_bytes=1000)
+
+    def all_hits(recall):
+        done, found, calls = 0, [], 0
+        while done < 300:
+            hits, answered = held.range_hits(vectors[done:300], 0.7, {}, 6000, recall)
+            found += zip((hits.queries + done).tolist(), hits.ids.tolist(), strict=True)
+            done, calls = done + answered, calls + 1
+        return sorted(found), calls
+
+    (exact, _), (whole, _) = all_hits(None), all_hits(0.8)
+    assert set(whole) < set(exact) and len(whole) >= 0.79 * len(exact)
+    monkeypatch.setattr(joins, "PIECE_HITS", 1000)
+    in_pieces, calls = all_hits(0.8)
+    assert in_pieces == whole and calls > 1

@@ -10,6 +10,7 @@ from helpers import gaussian
 pytest.importorskip("sklearn")
 
 import scipy.sparse
+from partition_fixtures import recall_of, topics
 from scipy.spatial.distance import cdist
 from sklearn import neighbors
 from sklearn.cluster import DBSCAN
@@ -200,3 +201,16 @@ def test_pickles_from_the_first_release_load_and_answer_as_they_did():
     for fitted, queries, (distances, indices) in euclidean, cosine:
         np.testing.assert_array_equal(fitted.kneighbors(queries)[1], indices)
         np.testing.assert_allclose(fitted.kneighbors(queries)[0], distances, atol=1e-6)
+
+
+@pytest.mark.compiled
+@pytest.mark.parametrize("metric", ["euclidean", "cosine"])
+def test_a_recall_is_met_and_survives_pickling(rng, few_rows_pay, metric):
+    samples = topics(rng, 6000)
+    exact, fitted = (ours(metric=metric, recall=recall).fit(samples) for recall in (None, 0.8))
+    found = fitted.kneighbors()[1]
+    assert 0.79 <= recall_of(found, exact.kneighbors()[1]) < 1
+    np.testing.assert_array_equal(pickle.loads(pickle.dumps(fitted)).kneighbors()[1], found)
+    for bad in 0, 1.5, "high", True:
+        with pytest.raises(ValueError, match="'recall' parameter"):
+            ours(recall=bad).fit(samples)

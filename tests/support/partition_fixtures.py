@@ -5,7 +5,7 @@ import pytest
 
 from sluicedb import Index
 from sluicedb.backends import choose
-from sluicedb.dense import approximate
+from sluicedb.dense import approximate, partitioning
 from sluicedb.partition import clusters, lists
 
 WIDTH = 48
@@ -19,6 +19,15 @@ def probing(device, monkeypatch):
     monkeypatch.setattr(lists, "FIRST_ROWS", 256)
     monkeypatch.setattr(lists, "FIRST_ROWS_PER_HIT", 4)
     monkeypatch.setattr(approximate, "PROBING_COST", 0.5)
+
+
+@pytest.fixture
+def few_rows_pay(probing, monkeypatch):
+    """Whoever partitions only when that pays does so for 5,000 rows and 1,000 queries."""
+    monkeypatch.setattr(partitioning, "PAYING_ROWS", 5000)
+    monkeypatch.setattr(partitioning, "PAYING_QUERIES", 1000)
+    monkeypatch.setattr(partitioning, "PAYING_QUERIES_PER_LIST", 0)
+    monkeypatch.setattr(type(clusters.kernels_for(choose("cpu")[0])), "overhead_rows", 0)
 
 
 def topics(rng, count, kind=0, width=WIDTH):

@@ -7,10 +7,12 @@ import numpy as np
 from typer import Argument, Option
 
 import sluicedb
-from sluicedb.cli.options import Device, DtypeChoice, Json, K, MetricChoice
+from sluicedb.cli.options import Device, DtypeChoice, Json, K, MetricChoice, Recall
 from sluicedb.cli.terminal import number_column, print_json, print_line, print_rows
+from sluicedb.core import checks
 from sluicedb.core.errors import InputError
 from sluicedb.core.files.paths import local_path, replacing
+from sluicedb.dense.index import partition_if_it_pays
 from sluicedb.formats.array_files import map_npy
 
 
@@ -20,11 +22,13 @@ def knn(
     k: K = 10,
     metric: Annotated[MetricChoice, Option(help="l2 is the squared distance.")] = "cosine",
     dtype: Annotated[DtypeChoice | None, Option(help="Store the rows as this type, not the file's.")] = None,
+    recall: Recall = None,
     device: Device = "auto",
     as_json: Json = False,
     output: Annotated[Path | None, Option("--output", "-o", help="Write ids and scores to a .npz file.")] = None,
 ) -> None:
-    """Find each query's nearest rows in a corpus, exactly."""
+    """Find each query's nearest rows in a corpus: exactly, unless --recall is given."""
+    checks.recall(recall)
     corpus, queries = local_path(corpus, "the corpus"), local_path(queries, "the file of queries")
     if output:  # a bad name is refused before the search, and not after it
         if (output := local_path(output, "--output")).suffix != ".npz":
@@ -37,7 +41,9 @@ def knn(
     if batch.ndim not in (1, 2) or batch.shape[-1] != rows.shape[1]:
         raise InputError(f"{queries} has shape {batch.shape}; to match {corpus} it needs (queries, {rows.shape[1]})")
 
-    scores, ids = sluicedb.Index.build(rows, metric, dtype, device).search(np.atleast_2d(batch), k)
+    index, batch = sluicedb.Index.build(rows, metric, dtype, device), np.atleast_2d(batch)
+    partition_if_it_pays(index, len(batch), recall)
+    scores, ids = index.search(batch, k, recall=recall)
 
     if output:
         with replacing(output) as file:

@@ -79,8 +79,8 @@ def search(
         raise BadParameter("--vector-field goes with --vector, --like or --queries")
     if by and (question is None or (vectors and by != "words")):
         raise BadParameter("--by needs a question, and only --by words can go with a vector")
-    if threshold is not None and (k or group_by or weights or approximate):
-        raise BadParameter("--threshold cannot go with -k, --group-by, --weight or --approximate")
+    if threshold is not None and (k or group_by or weights or approximate or recall is not None):
+        raise BadParameter("--threshold cannot go with -k, --group-by, --weight, --recall or --approximate")
     with open_existing(database, device, vectors_on=vectors_on) as db, progress("Searching", measured=False):
         info, query = db.info(), dict[str, Any]()
         check_fields(db, fields)
@@ -172,6 +172,7 @@ def duplicates(
         float | None, Option(help=f"The worst score to report; {DUPLICATE_COSINE} under cosine unless given.")
     ] = None,
     where: Where = None,
+    recall: Recall = None,
     vector_field: VectorField = None,
     device: Device = "auto",
     vectors_on: VectorsOn = "auto",
@@ -186,7 +187,8 @@ def duplicates(
         files = {name: stack.enter_context(memory.spool()) for name in ("left", "right", "scores")}
         rows: list[list[Any]] = []
         with progress("Comparing", measured=False):
-            for batch in db.pair_batches(threshold, where=parse_where(where), ordered=True, field=vector_field):
+            condition = parse_where(where)
+            for batch in db.pair_batches(threshold, where=condition, ordered=True, field=vector_field, recall=recall):
                 total += len(batch.left)
                 first = itertools.islice(zip(*batch, strict=True), TABLE_ROWS - len(rows))
                 rows += ([left, right, f"{score:#.7g}"] for left, right, score in first)

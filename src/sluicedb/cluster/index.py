@@ -33,6 +33,7 @@ from sluicedb.core.types import (
 )
 from sluicedb.dense.index import Index
 from sluicedb.dense.joins import concatenate_pairs, range_budget, split_by_query
+from sluicedb.dense.partitioning import check_lists
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -148,8 +149,8 @@ class ShardedIndex:
             As for `build`.
         """
         caller, count = WorkerCaller(client), None if shards is None else checks.positive(shards, "shards")
-        spec, spans = on_any_worker(caller, storage.read_manifest, str(local_path(path)))
-        return cls(ShardSet(caller, ShardSettings(spec, str(device), vectors_on), spans, count))
+        spec, partition, spans = on_any_worker(caller, storage.read_manifest, str(local_path(path)))
+        return cls(ShardSet(caller, ShardSettings(spec, str(device), vectors_on, partition), spans, count))
 
     @property
     def dim(self) -> int:
@@ -195,8 +196,9 @@ class ShardedIndex:
         exclude: RowFilter | None = None,
         only: RowFilter | None = None,
         groups: AnyArray | None = None,
+        recall: float | None = None,
     ) -> Hits:
-        """Find the exact best k rows for one query, or for each of a batch.
+        """Find the best k rows for one query, or for each of a batch. They are exact unless `recall` is given.
 
         Parameters
         ----------
@@ -207,6 +209,8 @@ class ShardedIndex:
             Rows to leave out, and the only rows to consider.
         groups : integer array of length `row_count`, optional
             A label for each row. The hits are then the best row of each of the k best groups.
+        recall : float, optional
+            The share of the exact hits that is enough, on average. It saves time once `partition` is called.
 
         Returns
         -------
@@ -222,7 +226,8 @@ class ShardedIndex:
         """
         k, (batch, single) = min(checks.positive(k, "k"), len(self)), self._check_queries(queries)
         labels = None if groups is None else to_numpy(check_labels(groups, "groups", len(self), "rows"))
-        scores, ids = scatter_gather.nearest(self._shards, batch, k, self._split_filters(exclude, only), labels)
+        filters = self._split_filters(exclude, only)
+        scores, ids = scatter_gather.nearest(self._shards, batch, k, filters, labels, checks.recall(recall))
         if single:
             scores, ids = scores[ids >= 0], ids[ids >= 0]
         return Hits(like(scores, queries), like(ids, queries))
@@ -266,7 +271,14 @@ class ShardedIndex:
             results += map(Hits, *(split_by_query(like(values[order], queries), sizes) for values in (scores, ids)))
         return results[0] if single else results
 
-    def pairs(self, threshold: float, *, exclude: RowFilter | None = None, only: RowFilter | None = None) -> Pairs:
+    def pairs(
+        self,
+        threshold: float,
+        *,
+        exclude: RowFilter | None = None,
+        only: RowFilter | None = None,
+        recall: float | None = None,
+    ) -> Pairs:
         """Find each pair of rows that scores `threshold` or better, once.
 
         Parameters
@@ -275,6 +287,8 @@ class ShardedIndex:
             The worst score to return. It is rounded to float32.
         exclude, only : row numbers, boolean mask of length `row_count`, or RowSet, optional
             Rows to leave out, and the only rows to consider.
+        recall : float, optional
+            The share of the exact pairs that is enough, on average. It saves time once `partition` is called.
 
         Returns
         -------
@@ -289,13 +303,18 @@ class ShardedIndex:
             If a worker died and its shard could not be loaded again.
         """
         # The share that is done reaches 1 before the last piece, and an error must not call its count final.
-        pieces = ((piece, min(done, 0.999)) for piece, done in self._pair_pieces(threshold, exclude, only))
+        pieces = ((piece, min(done, 0.999)) for piece, done in self._pair_pieces(threshold, exclude, only, recall))
         left, right, scores = concatenate_pairs(pieces, HIT_BYTES)
         order = np.lexsort((right, left))
         return Pairs(left[order], right[order], scores[order])
 
     def pair_batches(
-        self, threshold: float, *, exclude: RowFilter | None = None, only: RowFilter | None = None
+        self,
+        threshold: float,
+        *,
+        exclude: RowFilter | None = None,
+        only: RowFilter | None = None,
+        recall: float | None = None,
     ) -> Iterator[Pairs]:
         """Find the same pairs as `pairs`, in pieces of bounded size.
 
@@ -305,6 +324,8 @@ class ShardedIndex:
             The worst score to return. It is rounded to float32.
         exclude, only : row numbers, boolean mask of length `row_count`, or RowSet, optional
             Rows to leave out, and the only rows to consider.
+        recall : float, optional
+            The share of the exact pairs that is enough, on average. It saves time once `partition` is called.
 
         Returns
         -------
@@ -316,15 +337,17 @@ class ShardedIndex:
         ShardLost
             If a worker died and its shard could not be loaded again.
         """
-        return (piece for piece, _ in self._pair_pieces(threshold, exclude, only) if len(piece.left))
+        return (piece for piece, _ in self._pair_pieces(threshold, exclude, only, recall) if len(piece.left))
 
-    def knn_graph(self, k: int) -> Hits:
+    def knn_graph(self, k: int, *, recall: float | None = None) -> Hits:
         """Find the k best other rows for each row.
 
         Parameters
         ----------
         k : int
             Neighbours for each row.
+        recall : float, optional
+            The share of the exact neighbours that is enough, on average. It saves time once `partition` is called.
 
         Returns
         -------
@@ -338,7 +361,9 @@ class ShardedIndex:
         ShardLost
             If a worker died and its shard could not be loaded again.
         """
-        return scatter_gather.knn_graph(self._shards, min(checks.positive(k, "k"), len(self) - 1))
+        return scatter_gather.knn_graph(
+            self._shards, min(checks.positive(k, "k"), len(self) - 1), checks.recall(recall)
+        )
 
     def gather(self, rows: RowNumbers) -> ArrayOrTensor:
         """Copy the stored vectors of some rows to the client.
@@ -363,6 +388,25 @@ class ShardedIndex:
         numbers = to_numpy(checks.row_numbers(array.reshape(-1), len(self), "rows"))
         return like(scatter_gather.gather(self._shards, numbers).reshape(*array.shape, self.dim), rows)
 
+    def partition(self, lists: int | None = None) -> None:
+        """Cluster each shard's rows into lists, so that a search with `recall` can read only those near its query.
+
+        `save` stores the lists, and a shard that is loaded again gets them too. Searches without `recall` stay exact.
+
+        Parameters
+        ----------
+        lists : int, optional
+            How many in each shard, up to 32,000. By default it follows the shard's number of rows.
+
+        Raises
+        ------
+        OutOfMemoryError
+            If a worker has no room for a second copy of its sketches.
+        ShardLost
+            If a worker died and its shard could not be loaded again.
+        """
+        self._shards.partition(storage.PartitionSettings(check_lists(lists)))
+
     def save(self, path: PathLike) -> None:
         """Have the workers write their shards into a folder. If this fails, the index that was there is kept.
 
@@ -386,7 +430,7 @@ class ShardedIndex:
         on_any_worker(shards.caller, storage.prepare, folder)
         try:
             shards.call(Shard.save, {at: (span.source,) for at, span in enumerate(spans)})
-            on_any_worker(shards.caller, storage.commit, folder, self._spec, files)
+            on_any_worker(shards.caller, storage.commit, folder, self._spec, shards.settings.partition, files)
         except Exception:
             with suppress(Exception):
                 on_any_worker(shards.caller, storage.abandon, folder, files)
@@ -429,7 +473,9 @@ class ShardedIndex:
         return scatter_gather.split_filters(self._shards.rows, only=only, exclude=exclude)
 
     def _pair_pieces(
-        self, threshold: float, exclude: RowFilter | None, only: RowFilter | None
+        self, threshold: float, exclude: RowFilter | None, only: RowFilter | None, recall: float | None
     ) -> Iterator[tuple[Pairs, float]]:
         threshold = self._check_threshold(threshold)
-        return scatter_gather.pair_pieces(self._shards, threshold, self._split_filters(exclude, only))
+        return scatter_gather.pair_pieces(
+            self._shards, threshold, self._split_filters(exclude, only), checks.recall(recall)
+        )

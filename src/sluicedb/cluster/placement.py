@@ -10,10 +10,11 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from sluicedb.cluster import sources, worker
+from sluicedb.cluster import sources, storage, worker
 from sluicedb.cluster.calls import POLL_SECONDS, WorkerCaller
 from sluicedb.cluster.shard import Shard, ShardSettings
 from sluicedb.cluster.sources import RowSpan
@@ -147,6 +148,19 @@ class ShardSet:
                     counts.update({location.address: -1, emptiest: 1})
             self._load(moves, workers)
 
+    def partition(self, wanted: storage.PartitionSettings) -> None:
+        """Cluster every shard, and from now on each that is loaded again."""
+        self._locate(range(len(self.rows)))
+        with self._lock:  # a shard that is lost meanwhile waits for the lock, and is then loaded with the new settings
+            workers, counts = running_workers(self.caller), self._shards_per_worker()
+            free = {at: status.free_bytes / max(1, counts[at]) for at, status in workers.items()}
+            arguments = {shard: (wanted, free.get(where.address, 0)) for shard, where in self._locations.items()}
+            done = self._call_once(self._locations, Shard.partition, arguments)
+            self.settings = replace(self.settings, partition=wanted)
+            self._info |= {shard: self._info[shard]._replace(memory=memory) for shard, memory in done.items()}
+            self._locations = {shard: where for shard, where in self._locations.items() if shard in done}
+        self._locate(range(len(self.rows)))
+
     def replace_source(self, spans: Sequence[RowSpan]) -> None:
         """From now on, reload lost shards from other copies of the same rows."""
         with self._lock:
@@ -211,7 +225,8 @@ class ShardSet:
                     spans = {shard: (sources.spans_to_send(self.spans, self.rows[shard][part]),) for shard in live}
                     live = self._call_once(new, Shard.fill, spans)
                     advance(part.stop - part.start)
-            for shard, (checksum, *held) in self._call_once(new, Shard.finish, dict.fromkeys(live, ())).items():
+            saved = {shard: (storage.file_with_rows(self.spans, self.rows[shard]),) for shard in live}
+            for shard, (checksum, *held) in self._call_once(new, Shard.finish, saved).items():
                 if self._checksums.setdefault(shard, checksum) != checksum:
                     raise InputError(f"the source of {self._describe(shard)} has changed since the index was built")
                 self._info[shard] = ShardInfo(self.rows[shard], addresses[shard], *held)

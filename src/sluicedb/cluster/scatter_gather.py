@@ -29,8 +29,9 @@ MERGE_BYTES, GROUPED_MERGE_BYTES = 48, 128  # for each of those hits, at the pea
 
 
 def nearest(
-    shards: ShardSet, queries: NDArray[Any], k: int, filters: list[ShardFilter], labels: NDArray[Any] | None = None
-) -> Hits:
+    shards: ShardSet, queries: NDArray[Any], k: int, filters: list[ShardFilter], labels: NDArray[Any] | None = None,
+    recall: float | None = None,
+) -> Hits:  # fmt: skip
     """The best k rows, or with `labels` the best k groups, as padded [queries, k]. `k` is at most the row count."""
     count, metric, shard_count = len(queries) * k, shards.settings.spec.metric, len(shards.rows)
     merged_hits = min(count * shard_count, max(MERGED_HITS, k * shard_count))
@@ -39,7 +40,7 @@ def nearest(
     hits = ranking.padding(len(queries), k, metric)
     groups = [None if labels is None else labels[rows.start : rows.stop] for rows in shards.rows]
     for part in slices(len(queries), batch_size(shards, MERGED_HITS // (k * shard_count))):
-        arguments = {shard: (queries[part], k, filters[shard], groups[shard]) for shard in range(shard_count)}
+        arguments = {shard: (queries[part], k, filters[shard], groups[shard], recall) for shard in range(shard_count)}
         answers = list(shards.call(Shard.search, arguments).values())
         best = _best_rows(answers, k, metric) if labels is None else _best_groups(answers, k, metric, labels)
         hits.scores[part], hits.ids[part] = best
@@ -80,7 +81,7 @@ def gather(shards: ShardSet, rows: NDArray[np.int64]) -> NDArray[Any]:
     return vectors
 
 
-def knn_graph(shards: ShardSet, k: int) -> Hits:
+def knn_graph(shards: ShardSet, k: int, recall: float | None = None) -> Hits:
     """Find each row's k best other rows, by fetching batches of rows and searching for them."""
     count = shards.rows[-1].stop
     require_graph(count, k)
@@ -88,28 +89,31 @@ def knn_graph(shards: ShardSet, k: int) -> Hits:
     with progress("Finding neighbours", count) as advance:
         for part in slices(count if k else 0, batch_size(shards, PIECE_HITS // (k + 1))):
             rows = np.arange(part.start, part.stop)
-            scores, ids = nearest(shards, gather(shards, rows), k + 1, [{} for _ in shards.rows])
+            scores, ids = nearest(shards, gather(shards, rows), k + 1, [{} for _ in shards.rows], None, recall)
             graph.scores[part], graph.ids[part] = ranking.without_self(scores, ids, rows)
             advance(len(rows))
     return graph
 
 
 def range_hits(
-    shards: ShardSet, queries: NDArray[Any], threshold: float, filters: list[ShardFilter], extent: int
-) -> Iterator[FlatHits]:
+    shards: ShardSet, queries: NDArray[Any], threshold: float, filters: list[ShardFilter], extent: int,
+    recall: float | None = None,
+) -> Iterator[FlatHits]:  # fmt: skip
     """Yield the hits among the first `extent` rows of each shard, in pieces of bounded size and in no order.
 
     A shard answers as many queries as fill one piece, and is asked again for the rest.
     """
     done = dict.fromkeys(range(len(filters)), 0)  # how many queries each shard has answered
     while busy := [shard for shard in done if done[shard] < len(queries)]:
-        arguments = {shard: (queries[done[shard] :], threshold, filters[shard], extent) for shard in busy}
+        arguments = {shard: (queries[done[shard] :], threshold, filters[shard], extent, recall) for shard in busy}
         for shard, (hits, answered) in shards.call(Shard.range_hits, arguments).items():
             yield hits._replace(queries=hits.queries + done[shard])
             done[shard] += answered
 
 
-def pair_pieces(shards: ShardSet, threshold: float, filters: list[ShardFilter]) -> Iterator[tuple[Pairs, float]]:
+def pair_pieces(
+    shards: ShardSet, threshold: float, filters: list[ShardFilter], recall: float | None
+) -> Iterator[tuple[Pairs, float]]:
     """Yield pieces of the pairs, each with the share of the work that is done.
 
     The shards' rows are interleaved: row 0 of every shard, then row 1, and so on. Each row is searched for among the
@@ -119,7 +123,8 @@ def pair_pieces(shards: ShardSet, threshold: float, filters: list[ShardFilter]) 
     stride = cdiv(longest, 32)  # extents are rounded up to this, so that there are few and search plans are reused
     for part in slices(longest, max(1, batch_size(shards) // count)):
         rows = np.concatenate([eligible_rows(*shard, part) for shard in zip(filters, shards.rows, strict=True)])
-        for hits in range_hits(shards, gather(shards, rows), threshold, filters, cdiv(part.stop, stride) * stride):
+        extent = cdiv(part.stop, stride) * stride
+        for hits in range_hits(shards, gather(shards, rows), threshold, filters, extent, recall):
             ends = rows[hits.queries], hits.ids
             query_order, hit_order = (local * count + shard for shard, local in (_locate(shards, end) for end in ends))
             kept = hit_order < query_order

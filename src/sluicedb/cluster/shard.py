@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from sluicedb.backends import choose
 from sluicedb.cluster.sources import RowSpan
+from sluicedb.cluster.storage import PartitionSettings, read_partition
 from sluicedb.core import ranking
 from sluicedb.core.arrays import to_numpy
 from sluicedb.core.errors import InputError, OutOfMemoryError
@@ -17,10 +18,11 @@ from sluicedb.core.ranking import FlatHits
 from sluicedb.core.results import Hits
 from sluicedb.core.types import DeviceLike, Placement
 from sluicedb.core.vectors import VectorSpec
-from sluicedb.dense import joins
+from sluicedb.dense import joins, partitioning
 from sluicedb.dense.accessors import Memory
 from sluicedb.dense.index import Index, append_or_raise, version_of
 from sluicedb.dense.version import DenseVersion
+from sluicedb.partition.state import Partition
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,7 @@ class ShardSettings:
     spec: VectorSpec
     device: str
     vectors_on: Placement
+    partition: PartitionSettings | None = None
 
 
 @dataclass(frozen=True)
@@ -73,9 +76,9 @@ class _PreallocatedIndex(Index):
             self.draft = append_or_raise(self.draft, batch, first=first_row + self.draft.slots)
             self._backend.wait()  # the next batch may come on another thread
 
-    def publish_draft(self) -> None:
+    def publish_draft(self, stored: tuple[Partition, partitioning.StoredPartition] | None) -> None:
         with self._writing():
-            self._publish(self.draft)
+            self._publish(partitioning.from_store(self.draft, *stored) if stored else self.draft)
             del self.draft
 
 
@@ -85,15 +88,12 @@ class Shard:
     def begin(self, settings: ShardSettings, rows: range, local_rank: int, free_bytes: float) -> None:
         """Allocate the shard on the GPU that `local_rank` picks, unless it needs more host memory than is free."""
         spec, self._rows, self._checksum = settings.spec, rows, xxhash.xxh3_64()
+        self._partition = settings.partition
         self._index = _PreallocatedIndex(settings, pick_device(settings.device, local_rank), len(rows))
         on_cpu = self._index.device == "cpu"
         on_host = on_cpu or self._index.draft.table.vectors_on != "device"
         needed = len(rows) * (on_host * spec.row_bytes + on_cpu * (spec.dim * 3 // 2 + 32))  # with both sketches
-        if needed > free_bytes:  # without this check, a lost shard could bring down each other worker in turn
-            raise OutOfMemoryError(
-                f"a shard needs {needed:,} bytes, and its worker's memory_limit leaves {max(free_bytes, 0):,.0f}; "
-                "add workers, or start them with memory_limit=0"
-            )
+        _require_free(needed + (self._partition_bytes() if settings.partition else 0), free_bytes)
 
     def fill(self, spans: Sequence[RowSpan]) -> None:
         """Read the next rows and append them."""
@@ -108,35 +108,58 @@ class Shard:
             if index.draft.slots != stop:
                 raise InputError(f"{name} has changed: it no longer has {span.stop:,} rows")
 
-    def finish(self) -> tuple[int, str, Memory]:
-        """Make the shard searchable. Returns a checksum of the rows as they were read, the device and the memory."""
-        self._index.publish_draft()
-        return self._checksum.intdigest(), str(self._index.device), self._index.memory()
+    def finish(self, saved: str | None = None) -> tuple[int, str, Memory]:
+        """Make the shard searchable. Returns a checksum of the rows as they were read, the device and the memory.
 
-    def search(self, queries: NDArray[Any], k: int, filter: ShardFilter, groups: NDArray[Any] | None = None) -> Hits:
+        `saved` is a file of just this shard's rows, whose lists spare it the clustering.
+        """
+        index, wanted = self._index, self._partition
+        stored = read_partition(saved, wanted) if saved and wanted else None
+        index.publish_draft(stored)
+        if wanted and not stored:
+            index.partition(wanted.lists)
+        return self._checksum.intdigest(), str(index.device), index.memory()
+
+    def partition(self, wanted: PartitionSettings, free_bytes: float) -> Memory:
+        """Cluster the shard's rows, unless it was loaded with these settings. Returns its memory."""
+        if wanted != self._partition:
+            _require_free(self._partition_bytes(), free_bytes)
+            self._index.partition(wanted.lists)
+            self._partition = wanted
+        return self._index.memory()
+
+    def search(
+        self, queries: NDArray[Any], k: int, filter: ShardFilter, groups: NDArray[Any] | None = None,
+        recall: float | None = None,
+    ) -> Hits:  # fmt: skip
         """The shard's best k rows or groups for each query, padded."""
-        scores, ids = self._index.search(queries, k, groups=groups, **self._unpack(filter))
+        scores, ids = self._index.search(queries, k, groups=groups, recall=recall, **self._unpack(filter))
         return Hits(scores, np.where(ids < 0, ids, ids + self._rows.start))
 
     def range_hits(
-        self, queries: NDArray[Any], threshold: float, filter: ShardFilter, extent: int
+        self, queries: NDArray[Any], threshold: float, filter: ShardFilter, extent: int, recall: float | None = None
     ) -> tuple[FlatHits, int]:
         """Range-search the first `extent` rows, for as many of the queries as fill one piece.
 
-        Returns the hits, in no order, and how many queries were answered.
+        Returns the hits, in no order, and how many queries were answered. With a recall, later rows may come too.
         """
         version, extent, pieces, total = version_of(self._index), min(extent, len(self._rows)), [], 0
         with version.backend.guard():
-            allowed, _ = version.eligible(**self._unpack(filter))
-            eligible = extent if allowed is None else version.backend.count(allowed[:extent])
+            allowed, eligible = version.eligible(**self._unpack(filter))
             similarity = joins.similarity_threshold(version, threshold)
-            for first, count, found in joins.collect(version, allowed, extent, eligible, queries, similarity):
-                positions, scores, ids = map(to_numpy, found)
-                pieces.append(FlatHits(positions + first, scores, ids + self._rows.start))
-                answered, total = first + count, total + len(ids)
-                if total >= joins.PIECE_HITS:
+            if joins.probes_ranges(version, eligible, recall):
+                found = joins.collect_at_recall(version, allowed, eligible, queries, similarity, recall)
+            else:
+                eligible = extent if allowed is None else version.backend.count(allowed[:extent])
+                exact = joins.collect(version, allowed, extent, eligible, queries, similarity)
+                found = ((hits._replace(queries=hits.queries + first), first + count) for first, count, hits in exact)
+            for hits, answered in found:
+                positions, scores, ids = map(to_numpy, hits)
+                pieces.append(FlatHits(positions, scores, ids + self._rows.start))
+                if (total := total + len(ids)) >= joins.PIECE_HITS and answered:
                     break
-        return ranking.concatenate(pieces), answered
+        hits = ranking.concatenate(pieces)
+        return hits.take(hits.queries < answered), answered
 
     def gather(self, rows: NDArray[np.int64]) -> NDArray[Any]:
         return to_numpy(self._index.gather(rows))
@@ -144,9 +167,22 @@ class Shard:
     def save(self, path: str) -> None:
         self._index.save(path)
 
+    def _partition_bytes(self) -> int:
+        """The most host memory that the shard's lists take."""
+        return (self._index.device == "cpu") * len(self._rows) * (self._index.dim + 96)
+
     def _unpack(self, filter: ShardFilter) -> dict[str, Any]:
         """The filter as the keyword arguments `exclude` and `only`."""
         return {name: filter[name].unpack(len(self._rows)) if name in filter else None for name in ("exclude", "only")}
+
+
+def _require_free(needed: int, free_bytes: float) -> None:
+    """Without this check, a lost shard could bring down each other worker in turn."""
+    if needed > free_bytes:
+        raise OutOfMemoryError(
+            f"a shard needs {needed:,} bytes, and its worker's memory_limit leaves {max(free_bytes, 0):,.0f}; "
+            "add workers, or start them with memory_limit=0"
+        )
 
 
 def pick_device(device: str, local_rank: int) -> str:

@@ -8,10 +8,10 @@ import operator
 import os
 import re
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 import psutil
@@ -26,12 +26,20 @@ from sluicedb.core.files.filesystem import Directory
 from sluicedb.core.files.paths import replacing_in
 from sluicedb.core.vectors import VectorSpec
 from sluicedb.dense import storage as dense_storage
+from sluicedb.dense.partitioning import StoredPartition, check_lists
+from sluicedb.partition.state import Partition
 
 MANIFEST = "manifest"
 FORMAT = FileFormat(b"SLUICESH", 1, "sharded index")
 SHARD_NAME = re.compile(r"[0-9a-f]+-\d+\.sluice")  # what a manifest may list
 # What a save names its files: a token, as `new_save_token` makes it or without the process, and the shard's number.
 TOKEN_NAME = re.compile(r"[0-9a-f]{16}(?:(?P<machine>[0-9a-f]{8})(?P<process>[0-9a-f]{8}))?-\d+\.sluice")
+
+
+class PartitionSettings(NamedTuple):
+    """What `ShardedIndex.partition` was given."""
+
+    lists: int | None
 
 
 def shard_span(folder: str, name: str, rows: int) -> RowSpan:
@@ -58,7 +66,7 @@ def prepare(folder: str) -> None:
             _delete(directory, ended - listed)
 
 
-def commit(folder: str, spec: VectorSpec, files: dict[str, int]) -> None:
+def commit(folder: str, spec: VectorSpec, partition: PartitionSettings | None, files: dict[str, int]) -> None:
     """Make these files, each named with its number of rows, the folder's index, and delete the files of the old one."""
     with Directory(Path(folder)) as directory:
         for name in files:
@@ -67,6 +75,7 @@ def commit(folder: str, spec: VectorSpec, files: dict[str, int]) -> None:
                 raise PathNotFoundError(f"{Path(folder, name)} is missing: {advice}")
         old = _listed_files(directory) or set()
         manifest = {**spec._asdict(), "shards": [{"file": name, "rows": rows} for name, rows in files.items()]}
+        manifest |= {"partition": partition._asdict()} if partition else {}
         with replacing_in(directory, MANIFEST) as file:
             BlockWriter(file, FORMAT).write_header(manifest)
         _delete(directory, old - set(files))
@@ -78,30 +87,31 @@ def abandon(folder: str, files: dict[str, int]) -> None:
         _delete(directory, set(files) - (_listed_files(directory) or set()))
 
 
-def read_manifest(folder: str) -> tuple[VectorSpec, list[RowSpan]]:
-    """The saved index's spec, and a span for each shard file."""
+def read_manifest(folder: str) -> tuple[VectorSpec, PartitionSettings | None, list[RowSpan]]:
+    """The saved index's spec and partition, and a span for each shard file."""
     if not Path(folder, MANIFEST).is_file():
         raise PathNotFoundError(f"there is no sharded index in {folder}: it has no file named {MANIFEST!r}")
     with Path(folder, MANIFEST).open("rb") as file:
-        spec, shards = _parse_manifest(file)
-    return spec, [shard_span(folder, name, rows) for name, rows in shards]
+        spec, partition, shards = _parse_manifest(file)
+    return spec, partition, [shard_span(folder, name, rows) for name, rows in shards]
 
 
-def _parse_manifest(file: BinaryIO) -> tuple[VectorSpec, list[tuple[str, int]]]:
-    """The spec, and each shard's file name and number of rows."""
+def _parse_manifest(file: BinaryIO) -> tuple[VectorSpec, PartitionSettings | None, list[tuple[str, int]]]:
+    """The spec, the partition, and each shard's file name and number of rows."""
     with BlockReader(file, FORMAT).header() as found:
         spec = VectorSpec.checked(found["dim"], found["metric"], found["dtype"])
         shards = [(shard["file"], operator.index(shard["rows"])) for shard in found["shards"]]
         if not shards or not all(SHARD_NAME.fullmatch(name) and rows > 0 for name, rows in shards):
             raise FormatError("a shard's name or size")
-    return spec, shards
+        partition = PartitionSettings(check_lists(found["partition"]["lists"])) if "partition" in found else None
+    return spec, partition, shards
 
 
 def _listed_files(directory: Directory) -> set[str] | None:
     """The shard files that the folder's manifest lists, or None if the manifest is damaged or too new."""
     try:
         with directory.open(MANIFEST, "r") as file:
-            return {name for name, _ in _parse_manifest(file)[1]}
+            return {name for name, _ in _parse_manifest(file)[2]}
     except FileNotFoundError:
         return set()
     except FormatError:
@@ -119,6 +129,29 @@ def _save_has_ended(directory: Directory, name: str) -> bool:
 def _delete(directory: Directory, names: set[str]) -> None:
     for name in names:
         directory.remove(name)
+
+
+def file_with_rows(spans: Sequence[RowSpan], rows: range) -> str | None:
+    """The saved shard file that holds these rows of the whole index and no others, if there is one."""
+    first = 0
+    for span in spans:
+        if span.read is _read_shard and rows == range(first, first + len(span)):
+            return str(span.source)
+        first += len(span)
+    return None
+
+
+def read_partition(path: str, wanted: PartitionSettings) -> tuple[Partition, StoredPartition] | None:
+    """The lists in a shard file, if it has any that were made with these settings."""
+    with Path(path).open("rb") as file:
+        blocks = BlockReader(file, dense_storage.FORMAT)
+        (spec, rows, _, partition), skipped = dense_storage.read_header(blocks), 0
+        if not (partition and partition.calibration and partition.asked_lists == wanted.lists):
+            return None
+        while skipped < rows:
+            skipped += len(blocks.read()) // 4
+            blocks.skip()
+        return partition, dense_storage.read_lists(blocks, spec, rows, partition.calibration)
 
 
 def _read_shard(span: RowSpan) -> Iterator[NDArray[Any]]:

@@ -623,6 +623,13 @@ class Index(Snapshot, IndexWriter[DenseVersion]):
                 super()._publish(partitioning.after_write(_sketched(version), start))
 
 
+def partition_if_it_pays(index: Index, queries: int, recall: float | None) -> None:
+    """Partition an index that is about to answer so many queries, if that saves time and there is memory for it."""
+    if partitioning.pays(index._version, queries, recall):
+        with suppress(MemoryError):
+            index.partition()
+
+
 def _sketched(version: DenseVersion) -> DenseVersion:
     """Sketch a version's table. If it gains a PCA sketch, there are further kernels to check."""
     version = version.with_sketches()

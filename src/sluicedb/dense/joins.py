@@ -123,7 +123,7 @@ def pair_pieces(
     """Iterate over pieces of pairs, each with the share of the work done. Bad arguments raise at once."""
     with version.backend.guard():
         (allowed, eligible), min_similarity = version.eligible(exclude, only), similarity_threshold(version, threshold)
-        if eligible and approximate.plan(version, eligible, PAIR_DEPTHS[0], recall):
+        if probes_ranges(version, eligible, recall):
             return with_guard(version, _probed_pair_pieces(version, min_similarity, allowed, recall))
         return with_guard(version, _pair_pieces(version, min_similarity, allowed, version.slots_in(allowed)))
 
@@ -146,26 +146,44 @@ def _pair_pieces(
 def _probed_pair_pieces(
     version: DenseVersion, min_similarity: float, allowed: Array | None, recall: float | None
 ) -> Iterator[tuple[Pairs, float]]:
-    """Probe for each slot's best few rows. If all reach the threshold, look deeper, and in the end search exactly."""
-    backend, table, slots = version.backend, version.table, approximate.slots_by_list(version, allowed)
-    sign, count = -1 if table.spec.metric == "l2" else 1, len(slots)
-    for part in _query_slices(version, count):
-        waiting, done = slots[part], part.stop / count
-        for depth in PAIR_DEPTHS:
-            floors, shape = backend.put(np.full(len(waiting), min_similarity, np.float32)), (len(waiting), depth)
-            if not (len(waiting) and approximate.plan(version, count, depth, recall)):
-                break
-            found = approximate.nearest_at_recall(
-                version, allowed, count, table.vectors[waiting], shape, recall, floors
-            )
-            scores, ids = found
-            hit = (ids >= 0) & (sign * scores >= min_similarity)
-            queries, places = backend.xp.where(hit & ~hit[:, -1:])
-            hits = FlatHits(queries, scores[queries, places], ids[queries, places])
-            yield _with_earlier_slots(version, waiting, hits), done
-            waiting = waiting[hit[:, -1]]
-        for first, _, hits in collect(version, allowed, version.slots, count, table.vectors[waiting], min_similarity):
-            yield _with_earlier_slots(version, waiting[first:], hits), done
+    """Search for each slot among all slots, in the order of the lists."""
+    slots = approximate.slots_by_list(version, allowed)
+    for part in _query_slices(version, len(slots)):
+        queries = version.table.vectors[slots[part]]
+        for hits, _ in collect_at_recall(version, allowed, len(slots), queries, min_similarity, recall):
+            yield _with_earlier_slots(version, slots[part], hits), part.stop / len(slots)
+
+
+def probes_ranges(version: DenseVersion, eligible: int, recall: float | None) -> bool:
+    """Whether `collect_at_recall` would be quicker than `collect`."""
+    return bool(eligible and approximate.plan(version, eligible, PAIR_DEPTHS[0], recall))
+
+
+def collect_at_recall(
+    version: DenseVersion, allowed: Array | None, eligible: int, queries: Array, min_similarity: float,
+    recall: float | None,
+) -> Iterator[tuple[FlatHits, int]]:  # fmt: skip
+    """Yield valid queries' hits in pieces and in no order, each with how many of the first queries are now finished.
+
+    Each probes for its best few rows. If all reach the threshold, it looks deeper, and in the end searches exactly.
+    """
+    backend, sign, queries = version.backend, -1 if version.spec.metric == "l2" else 1, version.backend.put(queries)
+    waiting = backend.put(np.arange(len(queries)))
+
+    def answered(searched: int) -> int:
+        return int(waiting[searched]) if searched < len(waiting) else len(queries)
+
+    for depth in PAIR_DEPTHS:
+        floors, shape = backend.put(np.full(len(waiting), min_similarity, np.float32)), (len(waiting), depth)
+        if not (len(waiting) and approximate.plan(version, eligible, depth, recall)):
+            break
+        scores, ids = approximate.nearest_at_recall(version, allowed, eligible, queries[waiting], shape, recall, floors)
+        hit = (ids >= 0) & (sign * scores >= min_similarity)
+        which, places = backend.xp.where(hit & ~hit[:, -1:])
+        hits, waiting = FlatHits(waiting[which], scores[which, places], ids[which, places]), waiting[hit[:, -1]]
+        yield hits, answered(0)
+    for first, size, hits in collect(version, allowed, version.slots, eligible, queries[waiting], min_similarity):
+        yield hits._replace(queries=waiting[first:][hits.queries]), answered(first + size)
 
 
 def _with_earlier_slots(version: DenseVersion, query_slots: Array, found: FlatHits) -> Pairs:

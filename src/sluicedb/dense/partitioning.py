@@ -21,12 +21,13 @@ from sluicedb.dense.search import nearest
 from sluicedb.dense.version import DenseVersion
 from sluicedb.partition import calibration
 from sluicedb.partition.calibration import Calibration, Neighbours
-from sluicedb.partition.clusters import TRAINING_ROWS, Clusters, default_lists
+from sluicedb.partition.clusters import TRAINING_ROWS, Clusters, default_lists, kernels_for
 from sluicedb.partition.lists import FIRST_ROWS, Lists, copy_sketch
 from sluicedb.partition.state import Partition
 
 MIN_ROWS = 2 * FIRST_ROWS  # with fewer, the first round alone would read most of them
 STALE_SHARE = 1 / 4
+PAYING_RECALL, PAYING_ROWS, PAYING_QUERIES, PAYING_QUERIES_PER_LIST = 0.999, 2**15, 10_000, 10
 
 
 class StoredPartition(NamedTuple):
@@ -49,6 +50,14 @@ def check_lists(lists: int | None) -> int | None:
     if lists is not None and (lists := checks.positive(lists, "lists")) > MAX_LISTS:
         raise InputError(f"lists can be at most {MAX_LISTS:,}, not {lists:,}")
     return lists
+
+
+def pays(version: DenseVersion, queries: int, recall: float | None) -> bool:
+    """Whether so many searches at a recall would save more time than it takes to partition a version for them."""
+    if recall is None or recall > PAYING_RECALL:
+        return False
+    large = version.live >= max(PAYING_ROWS, 4 * kernels_for(version.backend).overhead_rows)
+    return large and queries >= max(PAYING_QUERIES, PAYING_QUERIES_PER_LIST * default_lists(version.live))
 
 
 def partitioned(version: DenseVersion, asked_lists: int | None, searchable: bool = True) -> DenseVersion:

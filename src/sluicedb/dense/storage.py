@@ -64,13 +64,14 @@ def load(backend: Backend, path: PathLike, vectors_on: str) -> DenseVersion:
         if not version.in_order and not np.diff(np.sort(to_numpy(version.table.rows[:live]))).all():
             raise blocks.damaged("a row number is repeated")
         if partition and partition.calibration:
-            return partitioning.from_store(version, partition, _read_lists(blocks, spec, live, partition.calibration))
+            return partitioning.from_store(version, partition, read_lists(blocks, spec, live, partition.calibration))
     return replace(version, partition=partition)
 
 
-def _read_lists(
+def read_lists(
     blocks: BlockReader, spec: VectorSpec, rows: int, calibration: Calibration
 ) -> partitioning.StoredPartition:
+    """Read the three blocks that follow the rows."""
     centroids, lengths, labels = blocks.read(), blocks.read(), blocks.read()
     lists = len(lengths) // 4
     if (len(centroids), len(lengths), len(labels)) == (4 * lists * spec.dim, 4 * lists, 2 * rows):

@@ -9,7 +9,7 @@ Pickles name those two classes and the private attributes, so they must keep the
 """
 
 from collections.abc import Iterator
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any, Self
 
 import numpy as np
@@ -21,7 +21,7 @@ from sluicedb.core import checks, extras, memory, ranking
 from sluicedb.core.errors import InputError, InputTypeError, RequestError
 from sluicedb.core.results import Hits
 from sluicedb.core.sizes import slices
-from sluicedb.dense.index import Index
+from sluicedb.dense.index import Index, partition_if_it_pays
 from sluicedb.host import threads
 
 with extras.importing("sklearn"):
@@ -53,9 +53,10 @@ class NotFittedError(RequestError, exceptions.NotFittedError):  # type: ignore[m
 
 
 class KNeighborsTransformer(neighbors.KNeighborsTransformer):  # type: ignore[misc]
-    """Turn dense samples into a sparse graph of their exact nearest neighbours among the fitted samples.
+    """Turn dense samples into a sparse graph of their nearest neighbours among the fitted samples.
 
-    Samples are compared in float32, or in float64 where they are too close for that. Ties go to the earlier sample.
+    They are exact unless `recall` is given. Samples are compared in float32, or in float64 where they are too close for
+    that. Ties go to the earlier sample.
 
     Parameters
     ----------
@@ -69,6 +70,8 @@ class KNeighborsTransformer(neighbors.KNeighborsTransformer):  # type: ignore[mi
         The most CPU threads to use. By default, all.
     device : str
         As for `sluicedb.Index`.
+    recall : float, optional
+        The share of the exact neighbours that is enough, on average. `fit` then clusters the samples, if they are many.
 
     Attributes
     ----------
@@ -79,6 +82,7 @@ class KNeighborsTransformer(neighbors.KNeighborsTransformer):  # type: ignore[mi
         Always empty.
     """
 
+    recall: float | None = None  # a pickle may lack it
     _samples: NDArray[Any] | None = None  # a copy of the samples, or None if the index holds them without rounding
 
     def __init__(
@@ -89,8 +93,10 @@ class KNeighborsTransformer(neighbors.KNeighborsTransformer):  # type: ignore[mi
         metric: str = "euclidean",
         n_jobs: int | None = None,
         device: str = "auto",
+        recall: float | None = None,
     ) -> None:
         self.mode, self.n_neighbors, self.metric, self.n_jobs, self.device = mode, n_neighbors, metric, n_jobs, device
+        self.recall = recall
 
     def fit(self, X: ArrayLike, y: ArrayLike | None = None) -> Self:
         """Index the samples.
@@ -119,6 +125,8 @@ class KNeighborsTransformer(neighbors.KNeighborsTransformer):  # type: ignore[mi
         with threads.limit(self._threads()):
             batches = (space.embed(samples[part]) for part in self._chunks(len(samples)))
             self._index = Index.build(batches, "l2", device=self.device, reserve=len(samples))
+            if not self._tree_is_faster(self.n_neighbors):
+                partition_if_it_pays(self._index, len(samples), self.recall)
         self._samples = self._tree = None
         if samples.dtype != np.float32 or self.metric == "cosine":
             memory.require(samples.nbytes)
@@ -240,6 +248,8 @@ class KNeighborsTransformer(neighbors.KNeighborsTransformer):  # type: ignore[mi
         super().__setstate__(state)
         if "_index" in state:
             self._index = Index.build(state["_index"], "l2", device=self.device)
+            if not self._tree_is_faster(self.n_neighbors):
+                partition_if_it_pays(self._index, len(self._index), self.recall)
 
     def _check_parameters(self) -> None:
         for name, valid, wanted in (
@@ -248,6 +258,7 @@ class KNeighborsTransformer(neighbors.KNeighborsTransformer):  # type: ignore[mi
             ("n_neighbors", isinstance(self.n_neighbors, Integral) and self.n_neighbors > 0, "an int of at least 1"),
             ("n_jobs", isinstance(self.n_jobs, Integral | None) and self.n_jobs != 0, "None or a nonzero int"),
             ("device", isinstance(self.device, str), "a str"),
+            ("recall", self.recall is None or _is_share(self.recall), "None or a float in the range (0, 1]"),
         ):
             if not valid:
                 got = f"Got {getattr(self, name)!r} instead."
@@ -290,7 +301,7 @@ class KNeighborsTransformer(neighbors.KNeighborsTransformer):  # type: ignore[mi
 
     def _scan(self, queries: NDArray[Any], k: int) -> Hits:
         """Search the index, and measure again in float64 the neighbours that are too near for float32."""
-        float32_squares, indices = self._index.search(queries, k)
+        float32_squares, indices = self._index.search(queries, k, recall=self.recall)
         squares, thresholds = float32_squares.astype(np.float64), np.full(len(queries), UNDERFLOW)
         if self._samples is not None or queries.dtype != np.float32:
             thresholds += NEAR * np.einsum("ij,ij->i", queries, queries)
@@ -332,6 +343,10 @@ class KNeighborsTransformer(neighbors.KNeighborsTransformer):  # type: ignore[mi
 
     def _threads(self) -> int:
         return threads.CORES if self.n_jobs is None else int(joblib.effective_n_jobs(self.n_jobs))
+
+
+def _is_share(value: object) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool) and 0 < float(value) <= 1
 
 
 def _round_like_float32(squares: NDArray[np.float64]) -> NDArray[np.float64]:

@@ -201,3 +201,27 @@ def test_misuse_of_an_index_says_why_and_changes_nothing(db, folder, rng):
     with pytest.raises(PermissionError):
         sluicedb.open(folder, device="cpu", read_only=True).drop_index()
     assert (db.info().index, set(folder.iterdir())) == before
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("indexed", [True, False], ids=["stored lists", "lists for the call"])
+def test_pairs_get_the_recall_within_and_between_segments(folder, device, rng, probed, few_rows_pay, indexed):
+    db, rows = sluicedb.open(folder, device=device), topics(rng, 9000)
+    rows[::30] = rows[0]  # more copies than any probe asks for
+    for ids in range(6500), range(6500, 8990), range(8990, 9000):
+        db.add(ids, rows[ids], {"n": ids})
+    if indexed:
+        db.create_index()
+    where = {"n": {"$gte": 100}}
+    exact = set(zip(*db.pairs(0.85, where=where), strict=True))
+    assert not probed
+    found = list(zip(*db.pairs(0.85, where=where, recall=0.9), strict=True))
+    assert probed[0][0] == 6500 and len(set(found)) == len(found) and set(found) <= exact
+    assert {pair for pair in exact if pair[2] > 0.9999} <= set(found)
+    for between in False, True:
+        wanted = {pair for pair in exact if pair[2] < 0.9999 and (pair[0] < 6500 <= pair[1]) == between}
+        assert len(wanted & set(found)) >= 0.89 * len(wanted) > 100
+    batches = db.pair_batches(0.85, where=where, ordered=True, recall=0.9)
+    assert [pair for batch in batches for pair in zip(*batch, strict=True)] == found
+    with pytest.raises(ValueError, match="recall"):
+        db.pair_batches(0.85, recall=2)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
+from sluicedb.core import checks
 from sluicedb.core.ranking import FlatHits
 from sluicedb.core.results import Pairs
 from sluicedb.core.versioned import lazy
@@ -156,7 +157,13 @@ class SearchingMethods(CollectionBase):
         return joins.search_range(scope, vector, threshold, scope.version.schema.narrowed(fields))
 
     def pairs(
-        self, threshold: float, *, where: Where = None, exclude: Ids | None = None, field: str | None = None
+        self,
+        threshold: float,
+        *,
+        where: Where = None,
+        exclude: Ids | None = None,
+        field: str | None = None,
+        recall: float | None = None,
     ) -> Pairs:
         """Find every pair of rows whose vectors score `threshold` or better with each other.
 
@@ -170,6 +177,9 @@ class SearchingMethods(CollectionBase):
             Ids to leave out.
         field : str, optional
             The vector field, if it is not the default one.
+        recall : float, optional
+            The share of the exact pairs that is enough, on average. Without an index, large segments are clustered
+            for this call.
 
         Returns
         -------
@@ -184,7 +194,7 @@ class SearchingMethods(CollectionBase):
             If the pairs would not fit in memory. `pair_batches` has no such limit.
         """
         scope = self._scope(where, exclude)
-        return joins.pairs(scope, scope.version.schema.vector_field(field), threshold)
+        return joins.pairs(scope, scope.version.schema.vector_field(field), threshold, checks.recall(recall))
 
     def pair_batches(
         self,
@@ -194,6 +204,7 @@ class SearchingMethods(CollectionBase):
         exclude: Ids | None = None,
         ordered: bool = False,
         field: str | None = None,
+        recall: float | None = None,
     ) -> Iterator[Pairs]:
         """Iterate over the result of `pairs` in batches of bounded size, as of this call. Writes may go on meanwhile.
 
@@ -207,6 +218,8 @@ class SearchingMethods(CollectionBase):
             Find all the pairs first, and sort them as `pairs` does in a temporary file. By default, any order may come.
         field : str, optional
             The vector field, if it is not the default one.
+        recall : float, optional
+            As for `pairs`.
 
         Returns
         -------
@@ -218,7 +231,8 @@ class SearchingMethods(CollectionBase):
             If the threshold or the filter is not valid, or the collection has no vectors.
         """
         scope = self._scope(where, exclude)
-        return joins.pair_batches(scope, scope.version.schema.vector_field(field), threshold, ordered)
+        field = scope.version.schema.vector_field(field)
+        return joins.pair_batches(scope, field, threshold, checks.recall(recall), ordered)
 
     @lazy
     def _scans(self) -> SharedScans:

@@ -3,7 +3,9 @@
 Each block's dense index gives its hits in pieces of bounded size, so that a result too large for memory raises early.
 """
 
+import functools
 from collections.abc import Iterator
+from contextlib import suppress
 
 import numpy as np
 
@@ -16,8 +18,9 @@ from sluicedb.core.results import Pairs
 from sluicedb.core.sizes import slices
 from sluicedb.core.tables import to_list
 from sluicedb.core.vectors import QueryBatch
-from sluicedb.dense import joins
+from sluicedb.dense import joins, partitioning
 from sluicedb.dense.index import version_of
+from sluicedb.dense.version import DenseVersion
 from sluicedb.store.query.ranker import RANKED_BYTES
 from sluicedb.store.query.results import Found
 from sluicedb.store.query.scope import SearchScope, VectorTarget
@@ -42,7 +45,7 @@ def search_range(scope: SearchScope, vector: object, threshold: float, wanted: S
     budget, done, work = joins.range_budget(0, RANKED_BYTES), 0, queries.count * len(targets)
     with progress("Searching", work) as advance:
         for target in targets:
-            for hits, count in _range_pieces(scope, target, queries.batch, threshold):
+            for hits, count in _range_pieces(version_of(scope.snapshot(target)), target, queries.batch, threshold):
                 budget.spend(len(hits.queries), (done := done + count) / work)
                 found.append(hits)
                 advance(count)
@@ -51,17 +54,19 @@ def search_range(scope: SearchScope, vector: object, threshold: float, wanted: S
     return Found(scope.version, hits, queries.count, queries.single, wanted)
 
 
-def pairs(scope: SearchScope, field: str, threshold: float) -> Pairs:
+def pairs(scope: SearchScope, field: str, threshold: float, recall: float | None) -> Pairs:
     """Find every pair of eligible rows that score `threshold` or better with each other, the closest first."""
-    found = joins.concatenate_pairs(_pair_pieces(scope, field, threshold), PAIR_BYTES)
+    found = joins.concatenate_pairs(_pair_pieces(scope, field, threshold, recall), PAIR_BYTES)
     found = _closest_first(found, scope.version.schema.spec_of(field).metric)  # rebound, to free the unsorted arrays
     return _with_ids(scope, found)
 
 
-def pair_batches(scope: SearchScope, field: str, threshold: float, ordered: bool) -> Iterator[Pairs]:
+def pair_batches(
+    scope: SearchScope, field: str, threshold: float, recall: float | None, ordered: bool
+) -> Iterator[Pairs]:
     """Yield the same pairs in batches. Bad arguments raise at once, and not at the first batch."""
     empty_index(spec := scope.version.schema.spec_of(field), 1).pair_batches(threshold)
-    pieces = (piece for piece, _ in _pair_pieces(scope, field, threshold))
+    pieces = (piece for piece, _ in _pair_pieces(scope, field, threshold, recall))
 
     def batches() -> Iterator[Pairs]:
         scope.version.check_unaltered()
@@ -100,7 +105,9 @@ def _with_ids(scope: SearchScope, found: Pairs) -> Pairs:
     return Pairs(sides[0], sides[1], found.scores.tolist())
 
 
-def _pair_pieces(scope: SearchScope, field: str, threshold: float) -> Iterator[tuple[Pairs, float]]:
+def _pair_pieces(
+    scope: SearchScope, field: str, threshold: float, recall: float | None
+) -> Iterator[tuple[Pairs, float]]:
     """Yield pairs of positions, each piece with the share of the work that is done.
 
     Each block is joined with itself, and then with each later one by a range search for the smaller one's rows.
@@ -111,27 +118,52 @@ def _pair_pieces(scope: SearchScope, field: str, threshold: float) -> Iterator[t
     if not (targets := scope.vector_targets(field)):
         empty_index(spec, 1).pairs(threshold)
     done, work = 0, sum(target.size for target in targets) ** 2
+
+    @functools.cache
+    def dense_at(at: int) -> DenseVersion:
+        return _dense_for_pairs(scope, targets[at], recall)
+
     for at, target in enumerate(targets):
         own_work = target.size**2
-        for piece, share in joins.pair_pieces(version_of(scope.snapshot(target)), threshold, None, target.only):
+        for piece, share in joins.pair_pieces(dense_at(at), threshold, None, target.only, recall):
             left, right = target.positions(piece.left), target.positions(piece.right)
             yield Pairs(left, right, piece.scores), (done + share * own_work) / work
         done += own_work
-        for later in targets[at + 1 :]:
-            smaller, larger = sorted((target, later), key=lambda side: side.size)
+        for later in range(at + 1, len(targets)):
+            sides = sorted((at, later), key=lambda side: targets[side].size)
+            (smaller, larger), dense = (targets[side] for side in sides), dense_at(sides[1])
             slots = smaller.slots
             for chunk in slices(len(slots), min(PAIR_QUERIES, chunk_rows(1, weight(1, spec.row_bytes, 0)))):
-                for hits, count in _range_pieces(scope, larger, smaller.block.gather(slots[chunk]), threshold):
+                for hits, count in _range_pieces(dense, larger, smaller.block.gather(slots[chunk]), threshold, recall):
                     ends = smaller.positions(slots[chunk][hits.queries]), hits.ids
                     done += 2 * count * larger.size
                     yield Pairs(np.minimum(*ends), np.maximum(*ends), hits.scores), done / work
 
 
+def _dense_for_pairs(scope: SearchScope, target: VectorTarget, recall: float | None) -> DenseVersion:
+    """A block's dense index. With a recall it has its stored lists or, if that pays, lists for this join alone."""
+    if recall is None:
+        return version_of(scope.snapshot(target))
+    dense = version_of(scope.placement.partitioned(scope.version, target.block))
+    if not dense.partition and partitioning.pays(dense, target.size**2 // (2 * dense.live), recall):
+        with suppress(MemoryError), dense.backend.guard():
+            return partitioning.partitioned(dense, None)
+    return dense
+
+
 def _range_pieces(
-    scope: SearchScope, target: VectorTarget, batch: Array, threshold: float
+    dense: DenseVersion, target: VectorTarget, batch: Array, threshold: float, recall: float | None = None
 ) -> Iterator[tuple[FlatHits, int]]:
-    """Yield one block's hits in pieces, each with the number of queries that it covers."""
-    dense, first = version_of(scope.snapshot(target)), 0
+    """Yield one block's hits in pieces, each with the number of queries that it finishes."""
+    first = 0
+    if joins.probes_ranges(dense, target.size, recall):
+        similarity = joins.similarity_threshold(dense, threshold)
+        probed = joins.collect_at_recall(dense, target.only, target.size, batch, similarity, recall)
+        for hits, answered in joins.with_guard(dense, probed):
+            numbers, scores, rows = map(to_numpy, hits)
+            yield FlatHits(numbers, scores, target.positions(rows)), answered - first
+            first = answered
+        return
     with dense.backend.guard():
         queries = QueryBatch(dense.backend, dense.spec, batch)
         pieces = joins.range_pieces(dense, *dense.eligible(None, target.only), queries, threshold)
