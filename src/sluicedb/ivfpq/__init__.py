@@ -8,6 +8,6 @@ A search reads only the lists nearest to the query, and may then rescore its bes
 (`search`). Tuning measures how many lists and candidates a given recall takes (`tuning`), and
 `tuned_search` falls back to exact search wherever that measurement does not apply.
 
-`index` has the public class, whose immutable `version` comes from `building` or `storage`. Collections and the Faiss
-module use the layers below those directly.
+`index` has the public class, whose immutable `version` comes from `building` or `storage`. The Faiss module
+uses the layers below those directly.
 """
