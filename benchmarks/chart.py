@@ -1,4 +1,7 @@
-"""Draw the README's chart from the JSON files of `benchmarks.embeddings`: a panel for each device and corpus."""
+"""Draw a chart from the JSON files of `benchmarks.embeddings`, with a panel for each device and corpus.
+
+By default it is the README's. With --recall, it shows the throughput of the approximate indexes at each recall.
+"""
 
 import argparse
 import json
@@ -28,6 +31,8 @@ NAMES = {
     "numpy": "NumPy",
     "scann": "ScaNN",
 }
+COLOURS = {OURS: "#0b6e99", "cagra": "#c9784a", "scann": "#c9784a", "fastscan": "#8c8c8c", "hnsw": "#5b8c3e"}
+TICKS = (0.93, 0.95, 0.98, 0.99, 0.995)
 BAR = 1 / (len(KINDS) + 1)
 
 
@@ -70,6 +75,28 @@ def draw(panels: dict[str, dict[str, list[Result]]], out: Path) -> None:
     bars = {bar.get_label(): bar for axes in chart.axes for bar in axes.containers}
     title = "Queries a second on real embeddings, k=10. Longer is faster."
     chart.legend(bars.values(), bars, title=title, frameon=False, fontsize=9, ncols=3, loc="outside lower center")
+    save(chart, out)
+
+
+def draw_curves(files: list[Path], out: Path) -> None:
+    runs = [run for run in (json.loads(file.read_text()) for file in files) if run.get("curves")]
+    columns = max(len(run["curves"]) for run in runs)
+    chart = Figure(figsize=(max(8, 4 * columns), 3 * len(runs)), layout="constrained")
+    for line, run in zip(chart.subfigures(len(runs), squeeze=False).flat, runs, strict=True):
+        line.suptitle(run["hardware"], fontsize=10, weight="bold")
+        for column, (corpus, curves) in enumerate(sorted(run["curves"].items()), 1):
+            axes = line.add_subplot(1, columns, column, xscale="logit", yscale="log", xlim=(0.92, 0.997))
+            for name, points in curves.items():
+                measured = [point for point in points if point[0] < 1]
+                axes.plot(*zip(*measured, strict=True), ".-", color=COLOURS[name], label=NAMES.get(name, name))
+            axes.set_xticks(TICKS, map(str, TICKS))
+            axes.set_xticks([], minor=True)
+            axes.set(title=corpus, xlabel="Measured recall, k=10", ylabel="Queries a second" * (column == 1))
+            axes.legend(frameon=False, fontsize=8)
+    save(chart, out)
+
+
+def save(chart: Figure, out: Path) -> None:
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": OURS}):
         chart.savefig(out, metadata={"Date": None})
 
@@ -77,8 +104,12 @@ def draw(panels: dict[str, dict[str, list[Result]]], out: Path) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m benchmarks.chart", description=__doc__)
     parser.add_argument("files", nargs="+", type=Path)
-    parser.add_argument("--out", type=Path, default=Path("docs/speed.svg"))
+    parser.add_argument("--recall", action="store_true")
+    parser.add_argument("--out", type=Path, help="default: docs/speed.svg, or docs/recall.svg")
     options = parser.parse_args()
-    if not (found := read(options.files)):
+    if options.recall:
+        draw_curves(options.files, options.out or Path("docs/recall.svg"))
+    elif found := read(options.files):
+        draw(found, options.out or Path("docs/speed.svg"))
+    else:
         parser.error(f"these files have no time for sluicedb in any of the cases {', '.join(CASES)}")
-    draw(found, options.out)
