@@ -1,6 +1,7 @@
 """Check, then time, searches with a filter for each query, beside the same batch unfiltered and a masked product."""
 
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -10,10 +11,10 @@ from benchmarks import corpora
 from benchmarks.command import Command
 from benchmarks.machines import Array, Machine
 from benchmarks.report import OURS, Result
-from benchmarks.timing import measure, median_ms
+from benchmarks.timing import call_times, measure
 from benchmarks.truth import exact_search
 
-DIM, K, CHECKED = 384, 10, 4
+DIM, K, CHECKED, TURNS = 384, 10, 4, 13
 ROWS, BATCH = {"cuda": 1_000_000, "cpu": 200_000}, {"cuda": 4096, "cpu": 1024}
 PRODUCTS_AT_ONCE = {"cuda": 2**29, "cpu": 2**25}
 # "near" classes hold a query's best rows, as in mining hard negatives. "random" ones have nothing to do with the rows.
@@ -52,7 +53,9 @@ def masked_product(
     return xp.concat(found)
 
 
-def compare(machine: Machine, index: sluicedb.Index, rows: Array, case: str, seconds: float, result: Result) -> None:
+def compare(
+    machine: Machine, index: sluicedb.Index, rows: Array, case: str, seconds: float, with_peer: bool, result: Result
+) -> None:
     xp, (name, form), batch = machine.xp, case.split("/"), min(BATCH[machine.device], len(rows))
     kind = form.rstrip("0123456789")
     size = int(form.removeprefix(kind))
@@ -74,8 +77,12 @@ def compare(machine: Machine, index: sluicedb.Index, rows: Array, case: str, sec
             if not np.array_equal(machine.to_numpy(got[q])[: len(want)], want):
                 raise AssertionError(f"query {q} differs from the float64 reference")
     result.timings[OURS] = measure(machine, search, [queries], seconds)
-    result.figures["unfiltered, ms"] = median_ms(machine, lambda some: index.search(some, K), [queries], seconds)
-    result.figures["times unfiltered"] = result.timings[OURS].ms / result.figures["unfiltered, ms"]
+    calls = iter([search, partial(index.search, k=K)] * TURNS)  # in turns, so that both meet the same noise
+    filtered, plain = np.reshape(list(call_times(machine, lambda call: call(queries), calls)), (TURNS, 2))[2:].T
+    result.figures["unfiltered, ms"] = 1000 * float(np.median(plain))
+    result.figures["times unfiltered"] = float(np.median(filtered / plain))
+    if not with_peer:
+        return
     with result.skipping(peer := f"masked {xp.__name__}"):
         ours, theirs = machine.to_numpy(hits.ids), machine.to_numpy(masked_product(machine, rows, queries, name, named))
         agreement = float((ours[:, :, None] == theirs[:, None]).any(2)[ours >= 0].mean())
@@ -87,6 +94,7 @@ def compare(machine: Machine, index: sluicedb.Index, rows: Array, case: str, sec
 def main() -> int:
     command = Command("query_filters", __doc__, seconds=0.3)
     command.add_argument("--real", type=Path, help="a file of unit-length rows, in place of made-up ones")
+    command.add_argument("--peers", help='"none" leaves out the masked product')
     run = command.start()
     machine, cases, count = run.machine, run.select(CASES), run.scaled(ROWS[run.machine.device])
     dtype = "float16" if machine.device == "cuda" else "float32"
@@ -98,7 +106,7 @@ def main() -> int:
     work = f"{len(rows):,} x {rows.shape[1]} {dtype}; batch {min(BATCH[machine.device], len(rows))}, k={K}"
     for case in cases:
         with run.report.case(case, work) as result:
-            compare(machine, index, rows, case, run.options.seconds, result)
+            compare(machine, index, rows, case, run.options.seconds, bool(run.peers({"masked": None})), result)
     return run.finish()
 
 

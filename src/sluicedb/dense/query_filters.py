@@ -3,6 +3,8 @@
 What a query excludes becomes a `QueryFilter`, which the kernels apply during one scan for the whole batch. The rows to
 which a query is confined are scored directly. In either case, queries that share a large set of rows are taken apart
 from the others, and searched under one ordinary mask.
+
+Queries under different masks can share a scan too. Each mask is then one bit of a word for each row.
 """
 
 import itertools
@@ -27,6 +29,10 @@ MASKED_PAIRS = {"cpu": 2**11, "gpu": 2**19}  # scoring so many takes about as lo
 SAMPLED_LABELS = 4096  # from which the sizes of classes are estimated
 FEW_REJECTED, MOST_REJECTED = 16, 4096  # what `SearchJob.rejected` is taken to be without a pilot, and at most
 PILOT_QUERIES, PILOT_EVERY = 16, 64
+MOST_MASKS = 64  # that share a scan
+LEAST_SHARE = 1 / 64  # of the slots. Under a mask that allows fewer, reading only those is quicker than sharing a scan
+SPARSE_COST = 16  # of a row that a scan picks out, where a row of a full scan costs 1
+MOST_SHARING = 16  # queries under one mask. More pay for a scan of their own
 
 Positions = NDArray[np.int64]  # of some queries in their batch
 Part = tuple[Positions, tuple[Array, Array]]  # with their hits
@@ -69,6 +75,42 @@ def nearest_for_each(scope: Scope, queries: Array, k: int, own: OwnFilter) -> tu
         at = version.backend.put(which), slice(found[1].shape[1])
         scores[at], ids[at] = (like(values, ids) for values in found)
     return scores, ids
+
+
+def shares_a_scan(share: float, queries: int, k: int) -> bool:
+    """Whether some queries, under a mask that allows this share of the slots, gain by joining those under others."""
+    return share >= max(LEAST_SHARE, 2 * k / MOST_REJECTED) and queries <= MOST_SHARING
+
+
+def nearest_under_masks(scopes: list[tuple[Scope, Positions]], queries: Array, k: int) -> Iterator[Part]:
+    """Search up to MOST_MASKS scopes of one version, each for its own queries. Rows must be in their own slots.
+
+    Raises BadQuery.
+    """
+    version = scopes[0][0].version
+    joins = [shares_a_scan(scope.eligible / version.slots, len(which), k) for scope, which in scopes]
+    sharing = list(itertools.compress(scopes, joins))
+    if sum(min(1, SPARSE_COST * scope.eligible / version.slots) for scope, _ in sharing) < 1.5:  # in full scans
+        sharing = []
+    for (scope, which), joined in zip(scopes, joins, strict=True):
+        if not (sharing and joined):
+            yield which, nearest(*scope, _take(queries, which), (len(which), min(k, scope.eligible)))
+    if not sharing:
+        return
+    backend, tests = version.backend, np.zeros((len(queries), 4), np.int64)
+    tags = backend.empty((version.slots, 8), "uint8")  # the bytes that no mask has are never compared
+    masked = [(scope.allowed, which) for scope, which in sharing if scope.allowed is not None]
+    for first in range(0, len(masked), 8):
+        byte: Array = 0
+        for bit, (mask, which) in enumerate(masked[first : first + 8]):
+            byte |= mask.view(backend.xp.uint8) * (1 << bit)
+            tests.view(np.uint8)[which, 8 * BITS + first // 8] = 1 << bit
+        tags[:, first // 8] = byte
+    which = np.sort(np.concatenate([which for _, which in sharing]))
+    each = QueryFilter(backend.put(tests[which]), tags.view(backend.xp.int64)[:, 0], backend.empty((0,), "int32"))
+    rejected = power_of_two(2 * k * version.slots // min(scope.eligible for scope, _ in sharing))
+    shape = len(which), min(k, version.slots)
+    yield which, nearest(version, None, version.slots, _take(queries, which), shape, each, rejected)
 
 
 def _excluding(scope: Scope, queries: Array, k: int, exclude: Labels | RowLists | None) -> Iterator[Part]:

@@ -247,10 +247,14 @@ class SearchingMethods(CollectionBase):
         scope_of = self._scopes(version, exclude, only)
         rankers = make_rankers(version, (vector, text, sparse), approximate, recall)
 
-        def find(where: Filter | None, rankers: dict[str, Ranker]) -> FlatHits:
-            return find_page(scope_of(where), rankers, page, group_by, weights, depth)
+        def find(scope: SearchScope, rankers: dict[str, Ranker]) -> FlatHits:
+            return find_page(scope, rankers, page, group_by, weights, depth)
 
-        hits = find_by_filter(find, where, rankers) if isinstance(where, list) else find(where, rankers)
+        if isinstance(where, list):
+            plain = page if group_by is None and weights is None and depth is None else None
+            hits = find_by_filter(find, scope_of, where, rankers, plain)
+        else:
+            hits = find(scope_of(where), rankers)
         return hits, next(iter(rankers.values())).count, all(ranker.single for ranker in rankers.values())
 
     def _scope(self, where: Where, exclude: Ids | None, only: Ids | None = None) -> SearchScope:

@@ -4,13 +4,15 @@ Each query gets a `Ranker`. With one ranker, its hits are the answer. With sever
 depth, and the rankings are combined by reciprocal rank fusion.
 """
 
-from collections.abc import Callable, Mapping
+import itertools
+from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 
 from sluicedb.core import checks, memory
 from sluicedb.core.errors import InputError, InputTypeError
 from sluicedb.core.ranking import FlatHits, concatenate, ranks
+from sluicedb.dense.query_filters import MOST_MASKS
 from sluicedb.sparse import fusion
 from sluicedb.store.query import groups
 from sluicedb.store.query.filters import Filter
@@ -67,13 +69,17 @@ def find_page(
         raise InputError("weights and depth are for a search by more than one of vector, text and sparse")
     else:
         hits = first.top_k(scope, page.stop) if group_by is None else first.top_groups(scope, page.stop, group_by)
-    return hits.take(ranks(hits.queries) >= page.offset) if page.offset else hits
+    return _from_offset(hits, page)
 
 
 def find_by_filter(
-    find: Callable[[Filter | None, dict[str, Ranker]], FlatHits], where: list[Filter | None], rankers: dict[str, Ranker]
-) -> FlatHits:
-    """Search with a filter for each query. `find` is called once for each different filter, with its queries."""
+    find: Callable[[SearchScope, dict[str, Ranker]], FlatHits], scope_of: Callable[[Filter | None], SearchScope],
+    where: list[Filter | None], rankers: dict[str, Ranker], plain: Page | None,
+) -> FlatHits:  # fmt: skip
+    """Search with a filter for each query. `find` is called once for each different filter, with its queries.
+
+    `plain` is the page, unless the search groups or fuses. By one vector, different filters may then share a scan.
+    """
     for name, ranker in rankers.items():
         if ranker.count != len(where):
             raise InputError(f"where has {len(where)} filters, but the search has {ranker.count} queries by {name}")
@@ -81,12 +87,11 @@ def find_by_filter(
     for query, each in enumerate(where):
         sharing.setdefault(each, []).append(query)
     if len(sharing) < 2:
-        return find(next(iter(sharing), None), rankers)
+        return find(scope_of(next(iter(sharing), None)), rankers)
     found, count = [], 0
     try:
-        for each, queries in sharing.items():
-            hits = find(each, {name: ranker.for_queries(queries) for name, ranker in rankers.items()})
-            found.append(hits._replace(queries=np.array(queries)[hits.queries]))
+        for hits in _find_in_scopes(find, ((scope_of(each), its) for each, its in sharing.items()), rankers, plain):
+            found.append(hits)
             memory.require_hits(count := count + len(hits.ids), RANKED_BYTES)
     except InputError:
         for ranker in rankers.values():
@@ -94,6 +99,27 @@ def find_by_filter(
         raise
     hits = concatenate(found)
     return hits.take(np.argsort(hits.queries, kind="stable"))
+
+
+def _find_in_scopes(
+    find: Callable[[SearchScope, dict[str, Ranker]], FlatHits], scopes: Iterator[tuple[SearchScope, list[int]]],
+    rankers: dict[str, Ranker], plain: Page | None,
+) -> Iterator[FlatHits]:  # fmt: skip
+    """Yield the hits of each scope's queries, or of several scopes' together. At most MOST_MASKS are held at a time."""
+    first, *others = rankers.values()
+    while some := list(itertools.islice(scopes, MOST_MASKS)):
+        if plain and not others and isinstance(first, VectorRanker):
+            joins = [first.can_share(scope, len(queries), plain.stop) for scope, queries in some]
+            if sum(joins) > 1:
+                yield _from_offset(first.top_k_in_each(list(itertools.compress(some, joins)), plain.stop), plain)
+                some = [each for each, joined in zip(some, joins, strict=True) if not joined]
+        for scope, queries in some:
+            hits = find(scope, {name: ranker.for_queries(queries) for name, ranker in rankers.items()})
+            yield hits._replace(queries=np.array(queries)[hits.queries])
+
+
+def _from_offset(hits: FlatHits, page: Page) -> FlatHits:
+    return hits.take(ranks(hits.queries) >= page.offset) if page.offset else hits
 
 
 def _fuse(

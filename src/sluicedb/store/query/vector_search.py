@@ -15,6 +15,7 @@ from sluicedb.core.ranking import NO_HITS, FlatHits, merge
 from sluicedb.core.vectors import QueryBatch, VectorSpec
 from sluicedb.dense.approximate import nearest_at_recall
 from sluicedb.dense.index import Index, Snapshot, version_of
+from sluicedb.dense.query_filters import Scope, nearest_under_masks, shares_a_scan
 from sluicedb.dense.search import nearest, planned_size
 from sluicedb.store.query import groups
 from sluicedb.store.query.ranker import RANKED_BYTES, Ranker, best_of_groups, merge_overlapping
@@ -73,6 +74,28 @@ class VectorRanker(Ranker):
     def top_groups(self, scope: SearchScope, k: int, field: str) -> FlatHits:
         """The k best groups overall are among the k best of each block, which its dense index can find by itself."""
         return self._search(scope, k, field)
+
+    def can_share(self, scope: SearchScope, queries: int, k: int) -> bool:
+        """Whether so many queries in this scope would gain by `top_k_in_each`."""
+        targets = [] if self._recall else scope.vector_targets(self.field)
+        slots = sum(target.block.count for target in targets)
+        return slots > 0 and shares_a_scan(sum(target.size for target in targets) / slots, queries, k)
+
+    def top_k_in_each(self, scopes: list[tuple[SearchScope, list[int]]], k: int) -> FlatHits:
+        """`top_k` for some queries in each of up to MOST_MASKS scopes, with one scan of a block for them all."""
+        blocks: dict[int, tuple[VectorTarget, list[tuple[Scope, NDArray[np.int64]]]]] = {}
+        for scope, queries in scopes:
+            for target in scope.vector_targets(self.field):
+                within = Scope(version_of(scope.snapshot(target)), target.only, target.size)
+                blocks.setdefault(id(target.block), (target, []))[1].append((within, np.array(queries)))
+        memory.require_hits(sum(len(queries) for _, queries in scopes) * k * len(blocks), RANKED_BYTES)
+        found, backend = [], scopes[0][0].placement.backend
+        for target, masks in blocks.values():
+            with backend.guard(), QueryBatch(backend, masks[0][0].version.spec, self.batch) as batch:
+                for which, padded in nearest_under_masks(masks, batch.batch, k):
+                    hits = FlatHits.from_padded(*padded)
+                    found.append(FlatHits(which[hits.queries], hits.scores, target.positions(hits.ids)))
+        return merge_overlapping(found, self.spec.metric).first(k)
 
     def _search(self, scope: SearchScope, k: int, group_by: str | None) -> FlatHits:
         """Find the best k rows or, if `group_by` is given, the best k groups."""
