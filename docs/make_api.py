@@ -21,7 +21,7 @@ Every public name, with `import sluicedb as sdb`.
 
 # Each name is `module:name`, or is in `sluicedb` itself.
 SECTIONS = {
-    "Dense search": "Index Snapshot Hits Pairs Memory RowSet Searcher Segment Device",
+    "Dense search": "Index Snapshot Hits Pairs Memory RowSet SameLabel Searcher Segment Device",
     "Collections": "open connect Collection Vector Found Hit Records Record Info",
     "Sparse search and text": "SparseIndex TextIndex Tokenizer BM25 SparseMemory",
     "Approximate search": "IVFPQ Tuning Quantiser IVFPQMemory",
