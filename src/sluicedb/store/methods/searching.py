@@ -60,8 +60,8 @@ class SearchingMethods(CollectionBase):
             Rank by dot product. Only rows that share an index with the query are hits.
         where : dict, or a list with a dict or None for each query, optional
             A filter on the metadata, such as `{"year": {"$gte": 2020}}`. The operators are `$eq`, `$ne`, `$gt`, `$gte`,
-            `$lt`, `$lte`, `$in`, `$nin`, `$contains`, `$prefix`, `$exists`, `$and`, `$or` and `$not`. It applies before
-            the best are chosen.
+            `$lt`, `$lte`, `$in`, `$nin`, `$contains`, `$prefix`, `$exists`, `$empty`, `$and`, `$or` and `$not`. It
+            applies before the best are chosen.
         exclude : int, str, or a sequence or set of either, optional
             Ids to leave out, also before the best are chosen.
         only : int, str, or a sequence or set of either, optional
