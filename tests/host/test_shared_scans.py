@@ -118,6 +118,7 @@ def test_a_collection_shares_among_any_k_page_fields_and_filter(db, held, rng):
         *(partial(db.search, {"vector": gaussian(rng, 1)[0]}, k) for k in (1, 2)),
         partial(db.search, gaussian(rng, 1)[0], text="owl"),
         partial(db.search, gaussian(rng, 1)[0], where={"n": {"$in": list(range(300))}}),
+        partial(db.search, gaussian(rng, 1)[0], where={"$or": [{"m": {"$gt": least}} for least in range(8)]}),
     ]
     found, sizes = at_once(db, held, calls)
     assert sizes == [2, 5]
@@ -177,6 +178,27 @@ def test_tasks_share_and_a_cancelled_one_is_left_out(index, held, rng):
 
     found, sizes = asyncio.run(main())
     assert sizes == [4] and [hits.ids.tolist() for hits in found] == index.search(queries[1:], 3).ids.tolist()
+
+
+def test_a_caller_that_gave_up_may_change_its_arguments(folder, device, rng, held, monkeypatch):
+    vectors, spec = {name: gaussian(rng, ROWS) for name in "ab"}, sluicedb.Vector(gaussian(rng, 1).shape[1])
+    given_up, kept = {"a": vectors["a"][1]}, {"a": vectors["a"][2]}
+
+    async def main(db):
+        with held(db):
+            scan, tasks = shared_scans._scan, [asyncio.create_task(db.asearch(each, 1)) for each in (given_up, kept)]
+            await asyncio.sleep(0)
+
+            def scan_after_the_change(searches):
+                given_up["b"] = given_up.pop("a")
+                return scan(searches)
+
+            monkeypatch.setattr(shared_scans, "_scan", scan_after_the_change)
+        return (await asyncio.gather(*tasks))[1]
+
+    with sluicedb.open(folder, device=device, vectors={"vector": spec, "a": spec, "b": spec}) as db:
+        db.add(range(ROWS), vectors)
+        assert asyncio.run(main(db)).to_list() == db.search(kept, 1).to_list()
 
 
 def test_a_search_inside_a_search_does_not_wait_for_it(index, held, rng):

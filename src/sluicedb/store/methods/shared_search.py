@@ -20,12 +20,15 @@ from sluicedb.store.storage.version import CollectionVersion
 OWN_OPTIONS = ("where", "offset", "fields")  # which may differ among searches that share
 ALONE = ("text", "sparse", "exclude", "only", "group_by")  # a search with any of these does not share
 MAX_FILTER_SIZE = 256
+MAX_FILTER_KEYS = 16  # in all of a filter's dicts. Each test may read a whole column, while the others wait
 
 
 class CollectionSearch(Search[Found]):
     """`owner` is a Collection, and `options` has every keyword of its `search`."""
 
-    __slots__ = ()
+    __slots__ = ("field",)
+
+    field: str | None  # the name in a dict of queries, which a caller that has been cancelled is free to change
 
     def alone(self) -> Found:
         version, options = self.owner._latest(), dict(self.options)
@@ -49,7 +52,7 @@ class CollectionSearch(Search[Found]):
             return None
         if type(offset) is not int or not 0 <= offset <= MAX_K - self.k or not self.owner._handle.is_shareable():
             return None
-        is_plain = all(value is False for value in others.values())
+        self.field, is_plain = field, all(value is False for value in others.values())
         return field, repr(sorted(others.items())), None if is_plain else self.k + offset
 
     def together(self, searches: Sequence[Self], batch: NDArray[np.float32], spans: list[slice]) -> Sequence[object]:
@@ -62,7 +65,7 @@ class CollectionSearch(Search[Found]):
             except RequestError:
                 where += [None] * len(search.batch)
                 refused.add(search)
-        queries = dict.fromkeys(self.queries, batch) if type(self.queries) is dict else batch
+        queries = batch if self.field is None else {self.field: batch}
         page = Page(max(search.k + search.options["offset"] for search in searches), 0)
         others = {name: value for name, value in self.options.items() if name not in OWN_OPTIONS}
         hits, _, _ = self.owner._rank(version, queries, page, where, **others)
@@ -86,9 +89,12 @@ class CollectionSearch(Search[Found]):
 def _is_quick(where: dict[str, Any]) -> bool:
     """Whether a filter is small, holds only values that can be read twice, and does not read the rows' text."""
     waiting: list[Any] = [where]
+    keys = 0
     for value in waiting:
+        if isinstance(value, dict) and ((keys := keys + len(value)) > MAX_FILTER_KEYS or TEXT in value):
+            return False
         if isinstance(value, dict | list | tuple | set):
-            if len(waiting) + len(value) > MAX_FILTER_SIZE or (isinstance(value, dict) and TEXT in value):
+            if len(waiting) + len(value) > MAX_FILTER_SIZE:
                 return False
             waiting += value.values() if isinstance(value, dict) else value
         elif type(value) not in SCALARS and sequences.is_sequence(value):
