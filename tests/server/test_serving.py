@@ -23,7 +23,9 @@ from helpers import PATIENCE, in_forked_child, not_on_windows, run_python
 from server_kit import TOKEN, call, refusal, request, serving, serving_in_a_process, wait_until
 
 import sluicedb
+from sluicedb.dense import query_filters
 from sluicedb.remote.methods import METHODS
+from sluicedb.server import warming
 
 CHECKS = ["not_a_server_error", "status_code_conformance", "content_type_conformance", "response_schema_conformance"]
 
@@ -219,6 +221,20 @@ def test_the_command_serves_many_tenants_under_a_low_limit_on_open_files(tmp_pat
 
 
 @pytest.mark.slow
+def test_warming_searches_under_different_filters_at_each_batch_size(monkeypatch):
+    """A CPU has no other kernels for that, so the test below would not miss it."""
+    batches, nearest = [], query_filters.nearest
+
+    def watched(version, allowed, eligible, queries, shape, each=None, rejected=0):
+        batches.extend([len(queries)] if rejected else [])
+        return nearest(version, allowed, eligible, queries, shape, each, rejected)
+
+    monkeypatch.setattr(query_filters, "nearest", watched)
+    warming._use_small_collection(sluicedb.Vector(64), "cpu")
+    assert set(batches) == set(warming.BATCHES[1:])
+
+
+@pytest.mark.slow
 def test_warming_leaves_nothing_to_compile(tmp_path):
     with sluicedb.open(tmp_path / "served/db", 128, "dot", "float16", "cpu") as db:
         db.add(1, np.ones(128))
@@ -236,6 +252,7 @@ def test_warming_leaves_nothing_to_compile(tmp_path):
                 db.upsert(0, vectors[0], text="a kite")
                 for batch, where in (1, None), (20, {"n": {"$lt": 500}}):
                     db.search(vectors[:batch], where=where, text=["owl"] * batch)
+                db.search(vectors[:2], where=[{"n": {"$gt": 500}}, {"n": {"$gt": 900}}])
                 db.create_index()
                 db.search(vectors[:3], recall=0.9)
         print(len(compiling.buffer))"""

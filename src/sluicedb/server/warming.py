@@ -23,6 +23,7 @@ from sluicedb.store.schema.vectors import Vector
 BATCHES = (1, 2, 4, 8, 16, 32, 64, 128)  # a GPU has a kernel for each class of batch size
 SAMPLE_ROWS, SAMPLE_COMPONENTS = 6000, 2**23
 MAX_COLLECTIONS = 16
+CLASSES = 16  # values of a scratch collection's one metadata field
 USUAL_KIND = Vector(384)
 
 logger = logging.getLogger("sluicedb")
@@ -53,10 +54,11 @@ def _use_small_collection(kind: Vector, device: str) -> None:
     count = min(SAMPLE_ROWS, SAMPLE_COMPONENTS // kind.dim)
     words, sparse = [f"word{row % 100}" for row in range(count)], [{row % 100: 1.0} for row in range(count)]
     with _scratch(kind, device) as db:
-        db.add(range(count), _vectors(count, kind.dim), None, words, sparse)
+        db.add(range(count), _vectors(count, kind.dim), _classes(range(count)), words, sparse)
         db.compact()
         db.upsert(0, _vectors(1, kind.dim), text="word0", sparse={0: 1.0})  # this row stays in the log
         _search(db, DEFAULT_VECTOR, kind)
+        _search_under_different_filters(db, kind)
         db.search(text="word0", sparse={0: 1.0})
         db.search_range(_vectors(1, kind.dim), 0.99)
 
@@ -67,9 +69,10 @@ def _use_large_collection(kind: Vector, device: str) -> None:
     numbers, spread = range(pca.MIN_ROWS_PER_DIM * kind.dim), np.float32(0.01) ** np.linspace(0, 1, kind.dim, dtype="f")
     batches = (numbers[span] for span in slices(len(numbers), SAMPLE_COMPONENTS // kind.dim))
     with _scratch(kind, device) as db:
-        db.add_batches((ids, _vectors(len(ids), kind.dim, ids.start) * spread) for ids in batches)
+        db.add_batches((ids, _vectors(len(ids), kind.dim, ids.start) * spread, _classes(ids)) for ids in batches)
         db.compact()
         _search(db, DEFAULT_VECTOR, kind)
+        _search_under_different_filters(db, kind)
         db.create_index()
         _search(db, DEFAULT_VECTOR, kind)
 
@@ -95,6 +98,16 @@ def _search(db: Collection, field: str, kind: Vector) -> None:
     for options in filters:
         for batch, k in *((batch, 10) for batch in BATCHES), (1, 100):
             db.search({field: queries[:batch]}, k, **options)
+
+
+def _search_under_different_filters(db: Collection, kind: Vector) -> None:
+    """Search as callers with different filters do when they share a scan, for which a GPU has other kernels."""
+    for batch in BATCHES[1:]:
+        db.search(_vectors(batch, kind.dim), where=[{"class": {"$ne": query % CLASSES}} for query in range(batch)])
+
+
+def _classes(ids: range) -> dict[str, NDArray[np.int64]]:
+    return {"class": np.array(ids) % CLASSES}
 
 
 def _vectors(count: int, dim: int, seed: int = 0) -> NDArray[np.float32]:
