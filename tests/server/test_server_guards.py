@@ -3,6 +3,7 @@
 import http.client
 import json
 import socket
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -14,6 +15,7 @@ from helpers import PATIENCE, not_on_windows
 from server_kit import TOKEN, call, refusal, request, serving, wait_until
 
 import sluicedb
+from sluicedb.cli import main
 from sluicedb.server import access
 
 MESSAGEPACK = "application/msgpack"
@@ -94,6 +96,14 @@ def test_a_link_cannot_either(tmp_path):
             assert refusal(request(server, "POST", f"/link/{method}")) == (400, "InputError")
 
 
+@not_on_windows("making a link needs a privilege")
+def test_a_link_to_itself_is_no_collection(tmp_path):
+    with serving(tmp_path / "served") as server:
+        (server.folder / "loop").symlink_to("loop")
+        assert refusal(request(server, "POST", "/loop/count")) == (404, "PathNotFoundError")
+        assert refusal(request(server, "POST", "/loop/open")) == (500, "StorageError")  # a fault of the disk
+
+
 def test_no_request_names_a_path_and_no_answer_shows_one(server, tmp_path):
     for method in "backup", "restore", "close", "_latest":
         assert request(server, "POST", f"/db/{method}", {"path": str(tmp_path / "x")}).status == 404
@@ -137,6 +147,8 @@ def test_only_open_makes_a_collection(server):
         ("get", {"ids": 1, "missing_ok": "false"}, 400, "True or False"),
         ("create_index", {"recall": {"$integer": "9" * 400}}, 400, "too large"),
         ("search", {"vector": [[1], [[1], 1]]}, 400, "vector[1] has 2 components"),
+        ("open", {"dtype": "f4,("}, 400, "dtype must be"),
+        ("open", {"dtype": {"$vector": {"dim": 2}}}, 400, "dtype must be"),
         ("get", {}, 400, "needs the argument 'ids'"),
         ("get", [1], 400, "must be an object"),
     ],
@@ -236,6 +248,13 @@ def test_a_fault_of_the_server_shows_no_detail(server, monkeypatch, caplog):
     monkeypatch.setattr(sluicedb.Collection, "verify", lambda _: {}["secret"])
     response = request(server, "POST", "/db/verify")
     assert refusal(response) == (500, "ServerError") and b"secret" not in response.data and "secret" in caplog.text
+
+
+def test_the_commands_log_says_why_a_request_failed(server, monkeypatch, capsys):
+    monkeypatch.setattr(sluicedb.Collection, "verify", lambda _: {}["the cause"])
+    monkeypatch.setattr(sys.modules[main.__module__], "app", lambda *_, **__: request(server, "POST", "/db/verify"))
+    main([])
+    assert "KeyError: 'the cause'" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("url", ["photos", "http://127.0.0.1:8420", "http://127.0.0.1:x/db", "http://a:b@127.0.0.1/db"])

@@ -67,10 +67,13 @@ def _program_options(
 
 
 class _WarningHandler(logging.Handler):
-    """Prints the library's warnings, such as what a write is waiting for, to standard error."""
+    """Prints the library's warnings, such as what a write is waiting for or why a request failed, to standard error."""
 
     def emit(self, record: logging.LogRecord) -> None:
         print_line(record.getMessage(), style="yellow", stderr=True)
+        if record.exc_info:
+            for line in logging.Formatter().formatException(record.exc_info).split("\n"):
+                print_line(line, stderr=True)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

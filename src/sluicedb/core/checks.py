@@ -63,7 +63,7 @@ def storage_name(dtype: Any) -> str:
     """Check a storage type, given by name or as NumPy's or torch's type, and return its name."""
     try:
         name = dtype if isinstance(dtype, str) and dtype in STORAGE else dtype_name(dtype)
-    except TypeError:
+    except (TypeError, ValueError, SyntaxError):  # NumPy parses a name with a comma as Python
         name = None
     if name not in STORAGE:
         raise InputError(f"dtype must be 'float32', 'float16' or 'bfloat16', not {dtype!r}")

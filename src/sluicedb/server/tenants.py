@@ -50,7 +50,7 @@ class Tenants:
                 f"{name!a:.60} cannot name a collection: use up to 128 ASCII letters, digits, '_', '-' and '.', "
                 "starting with a letter or a digit"
             )
-        if (path := self.folder / name).resolve().parent != self.folder:
+        if Path(os.path.realpath(path := self.folder / name)).parent != self.folder:
             raise InputError(f"{name!r} is a link that leaves the served folder")
         read_only = self.read_only or bool(settings and settings.get("read_only"))
         if (settings is None or read_only) and not (path / CATALOGUE).exists():

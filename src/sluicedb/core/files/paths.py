@@ -56,7 +56,7 @@ def local_path(path: PathLike, name: str = "path") -> Path:
 
 def resolved_path(path: PathLike) -> Path:
     """Like `local_path`, with symbolic links followed."""
-    return with_any_length(local_path(path).resolve())
+    return with_any_length(Path(os.path.realpath(local_path(path))))  # `resolve` may raise RuntimeError for a loop
 
 
 @contextmanager
