@@ -27,6 +27,7 @@ from sluicedb.partition.state import Partition
 
 MIN_ROWS = 2 * FIRST_ROWS  # with fewer, the first round alone would read most of them
 STALE_SHARE = 1 / 4
+STALE_RADIUS = 1.1  # under dot, a row this many times as long as any that was clustered makes the lists stale
 PAYING_RECALL, PAYING_ROWS, PAYING_QUERIES, PAYING_QUERIES_PER_LIST = 0.999, 2**15, 10_000, 10
 
 
@@ -89,7 +90,7 @@ def after_write(version: DenseVersion, start: int) -> DenseVersion:
     if partition is None:
         return version
     with suppress(MemoryError), backend.guard():
-        if partition.writes_left <= 0 or (partition.calibration and version.live < MIN_ROWS):
+        if _is_stale(version, partition, 0 if partition.moved else start):
             return partitioned(version, partition.asked_lists)
         if partition.moved:
             old, labels = partition.moved
@@ -124,6 +125,19 @@ def from_store(version: DenseVersion, partition: Partition, stored: StoredPartit
     return replace(version, partition=replace(partition, calibration=stored.calibration, moved=moved))
 
 
+def _is_stale(version: DenseVersion, partition: Partition, start: int) -> bool:
+    """Whether to cluster again, after a write that filled no slot before `start`.
+
+    Under dot, a few long rows are the hits of most queries, but would join lists that rank as those of short rows.
+    """
+    measured = partition.calibration
+    if partition.writes_left <= 0 or (measured and version.live < MIN_ROWS):
+        return True
+    if not measured or version.spec.metric != "dot" or start == version.slots:
+        return False
+    return float(version.table.norms[start : version.slots].max()) > STALE_RADIUS * measured.radius
+
+
 def _all_labels(version: DenseVersion, clusters: Clusters, known: Array) -> Array:
     """The labels of all slots, given those of the first."""
     rest = clusters.assign(version.backend, version.table, len(known), version.slots)
@@ -137,4 +151,5 @@ def _neighbours(version: DenseVersion, lists: Lists, slots: NDArray[np.int64]) -
     scores, ids = nearest(version, version.live_mask, version.live, queries, shape)
     scores, ids = without_self(scores, ids, table.rows[at], version.backend.xp)
     similarities = to_numpy(scores).astype(np.float64) * (-1 if table.spec.metric == "l2" else 1)
-    return Neighbours(queries, similarities, to_numpy(lists.labels[version.slots_of(ids)]))
+    labels, norms = (to_numpy(values[version.slots_of(ids)]) for values in (lists.labels, table.norms))
+    return Neighbours(queries, similarities, labels, norms.astype(np.float64))

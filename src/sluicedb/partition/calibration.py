@@ -24,6 +24,7 @@ SHARE_QUERIES = 128
 MISSES = np.geomspace(1e-4, 0.2, 24)  # the shares of missed neighbours for which a margin is kept
 FEWEST_MISSED = 3  # a quantile with fewer neighbours beyond it is taken at this many
 MAX_MARGIN = 1e30
+COPY_SHARE = 0.1  # a near-copy of a row is within this share of the squared distance to its last neighbour
 SAFETY, LOW_RECALL_SAFETY = 0.5, 3  # a low recall is cheap, and varies most between kinds of queries
 
 
@@ -60,6 +61,14 @@ class Neighbours(NamedTuple):
     queries: Array  # on the device
     similarities: NDArray[np.float64]  # [queries, depth]
     labels: NDArray[np.int16]  # [queries, depth]
+    norms: NDArray[np.float64]  # [queries, depth]
+
+    def are_copies(self, metric: str, squares: NDArray[np.float64]) -> NDArray[np.bool_]:
+        """Which are near-copies of their query. A row finds those at any margin, and a new query would have none."""
+        distances, rounding = (metric == "cosine") - self.similarities, np.zeros((len(squares), 1))
+        if metric == "dot":
+            distances, rounding = squares[:, None] + self.norms**2 - 2 * self.similarities, squares[:, None] * 2.0**-21
+        return distances <= np.maximum(COPY_SHARE * distances[:, -1:], rounding)
 
 
 def calibrate(backend: Backend, table: Table, lists: Lists, allowed: Array | None, known: Neighbours) -> Calibration:
@@ -67,16 +76,17 @@ def calibrate(backend: Backend, table: Table, lists: Lists, allowed: Array | Non
     radius, sizes = float(table.norms[: len(lists.labels)].max()), lists.eligible_sizes(allowed)
     squares, metric = to_numpy(backend.squares(known.queries)), table.spec.metric
     margins, depth = np.zeros(len(MISSES)), known.labels.shape[1]
+    others = ~known.are_copies(metric, squares)
     for wanted in DEPTHS:
         k, router = min(wanted, depth), lists.clusters.for_queries
         routing = kernels_for(backend).route(router, known.queries, lists.first_round(sizes, k, 1))
         scores, levels, units = map(to_numpy, routing)
         gaps = levels[:, None].astype(np.float64) - np.take_along_axis(scores, known.labels.astype(np.int64), 1)
-        kth_found = np.minimum(((gaps <= 0).cumsum(1) < k).sum(1), depth - 1)  # in the first round
+        kth_found = np.minimum((((gaps <= 0) & others).cumsum(1) < k).sum(1), depth - 1)  # in the first round
         worst = known.similarities[np.arange(len(gaps)), kth_found]
         scales = bounds.shortfall(worst, squares, radius, metric == "cosine", metric == "l2") / units
-        telling = scales > 0  # a row with k copies of itself finds those at any margin, as a new query would not
-        needed = np.sort((gaps[telling, :k] / scales[telling, None]).clip(0, MAX_MARGIN), axis=None)[::-1]
+        query, place = np.nonzero(others & (others.cumsum(1) <= k) & (scales[:, None] > 0))
+        needed = np.sort((gaps[query, place] / scales[query]).clip(0, MAX_MARGIN))[::-1]
         if len(needed) > FEWEST_MISSED:
             margins = np.maximum(margins, needed[np.maximum(MISSES * len(needed), FEWEST_MISSED).astype(int)])
         else:

@@ -68,10 +68,15 @@ def test_scores_are_exact_and_hits_do_not_depend_on_the_batch(rng, device, metri
         assert_same(index.search(queries[-size:], 10, recall=0.8), (whole.scores[-size:], whole.ids[-size:]))
 
 
-def test_many_copies_of_each_row_do_not_make_new_queries_look_easy(rng, device):
-    index = partitioned(np.repeat(topics(rng, 4000), 5, axis=0), "cosine", device)
-    for k in 1, 10:
-        assert_reaches(index, topics(rng, 500), k, 0.95)
+@pytest.mark.parametrize(("copies", "noise"), [(5, 0), (60, 0.01), (150, 0)])
+@pytest.mark.parametrize("metric", METRICS)
+def test_many_copies_of_each_row_do_not_make_new_queries_look_easy(rng, device, metric, copies, noise):
+    rows = np.repeat(topics(rng, ROWS // copies), copies, axis=0)
+    rows = rows / np.linalg.norm(rows, axis=1, keepdims=True) + noise * rng.standard_normal(rows.shape, np.float32)
+    index, queries = partitioned(rows, metric, device), topics(rng, 1000)
+    queries /= np.linalg.norm(queries, axis=1, keepdims=True)
+    got = [assert_reaches(index, queries, k, recall) for k in (1, 10) for recall in (0.8, 0.99)]
+    assert min(got) < 1 or copies > 100, "every search was exact"
 
 
 @pytest.mark.parametrize("scale", [1e-12, 1e12])

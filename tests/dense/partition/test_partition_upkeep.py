@@ -52,6 +52,13 @@ def test_the_recall_holds_while_the_index_doubles_with_rows_of_another_kind(rng,
     assert 0.89 <= measured(index, topics(rng, 300)) < 1
 
 
+def test_the_recall_holds_under_dot_after_a_few_longer_rows_are_added(rng, device):
+    index = partitioned(topics(rng, 20_000), "dot", device)
+    for _ in range(4):
+        index.add(3 * topics(rng, 200, kind=1))
+        assert measured(index, topics(rng, 500), 0.95) >= 0.94
+
+
 def test_small_writes_seldom_sort_or_cluster(rng, device, monkeypatch):
     index, calls = partitioned(topics(rng, 20_000), "dot", device), []
     for owner, name in (Lists, "of"), (Clusters, "train"):
@@ -104,7 +111,9 @@ def test_a_saved_partition_is_loaded_without_clustering(rng, device, tmp_path, m
     monkeypatch.setattr(Clusters, "train", None)
     assert_same(Index.load(path, device).search(queries, 10, recall=0.8), index.search(queries, 10, recall=0.8))
     index.remove(range(0, 8000, 20))
-    added = index.add(fresh := 3 * topics(rng, 20))
+    fresh, longest = topics(rng, 20), index._version.partition.calibration.radius
+    fresh *= longest / np.linalg.norm(fresh, axis=1, keepdims=True)  # so that each is its own best hit under dot too
+    added = index.add(fresh)
     index.save(path)
     loaded = Index.load(path, "cpu" if metric == "dot" else device)
     assert_same(loaded.search(queries, 10), index.search(queries, 10))
