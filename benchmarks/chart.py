@@ -32,7 +32,7 @@ NAMES = {
     "scann": "ScaNN",
 }
 COLOURS = {OURS: "#0b6e99", "cagra": "#c9784a", "scann": "#c9784a", "fastscan": "#8c8c8c", "hnsw": "#5b8c3e"}
-TICKS = (0.93, 0.95, 0.98, 0.99, 0.995)
+TICKS = (0.95, 0.98, 0.99, 0.995)
 BAR = 1 / (len(KINDS) + 1)
 
 

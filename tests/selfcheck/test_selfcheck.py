@@ -172,13 +172,13 @@ def test_a_wrong_dot_is_refused_even_if_the_gpu_was_picked_automatically(plant, 
 
 @pytest.mark.triton
 def test_a_bound_that_leaves_out_its_error_is_refused(device, plant):
-    from sluicedb.backends.gpu.dense.scan import _bounds
+    from sluicedb.backends.gpu.dense.scan import tile_bounds
 
     def too_tight(product, terms, query_terms, *constants):
         bias, weight, shift = query_terms
-        return _bounds(product, terms, (bias, weight * 2.0**-30, shift), *constants)
+        return tile_bounds(product, terms, (bias, weight * 2.0**-30, shift), *constants)
 
-    plant("dense.scan", "_bounds", too_tight)
+    plant("dense.scan", "tile_bounds", too_tight)
     with refused("a bound is below the true score"):
         Index.build(np.eye(24), "dot", device=device)
 
@@ -311,9 +311,11 @@ def test_the_whole_check_launches_every_kernel_and_notices_if_they_do_nothing(de
 
     from sluicedb.backends.gpu import column_dot
     from sluicedb.backends.gpu.dense import exact_score, masks
+    from sluicedb.backends.gpu.partition.pipeline import ProbePass
     from sluicedb.backends.gpu.runtime import launch, workspace
     from sluicedb.backends.gpu.selection import topk
     from sluicedb.backends.gpu.selection.argmax import _bind
+    from sluicedb.partition import clusters
 
     launched, bind = set(), launch.Variant.bind
 
@@ -329,6 +331,7 @@ def test_the_whole_check_launches_every_kernel_and_notices_if_they_do_nothing(de
     monkeypatch.setattr(untried, "_passes", untried._bind)  # no cache may keep an idle launch
     plant("selection.argmax", "_bind", _bind.__wrapped__)
     plant("dense.masks", "_bind", masks._bind.__wrapped__)
+    monkeypatch.setattr(clusters.kernels_for(untried), "_pass", ProbePass)
     plant("selection.topk", "_bind", topk._bind.__wrapped__)
     plant("column_dot", "_bind", column_dot._bind.__wrapped__)
     assert [check.name for check in doctor.run(device) if check.passed] == []

@@ -5,7 +5,7 @@ import pytest
 
 from sluicedb import Index
 from sluicedb.backends import choose
-from sluicedb.dense import approximate, partitioning
+from sluicedb.dense import partitioning
 from sluicedb.partition import clusters, lists
 
 WIDTH = 48
@@ -18,7 +18,8 @@ def probing(device, monkeypatch):
     monkeypatch.setattr(clusters, "MIN_LIST_ROWS", 64)
     monkeypatch.setattr(lists, "FIRST_ROWS", 256)
     monkeypatch.setattr(lists, "FIRST_ROWS_PER_HIT", 4)
-    monkeypatch.setattr(approximate, "PROBING_COST", 0.5)
+    for name in device, "cpu":
+        monkeypatch.setattr(type(clusters.kernels_for(choose(name)[0])), "row_cost", 0.5)
 
 
 @pytest.fixture

@@ -11,8 +11,7 @@ from sluicedb.partition.clusters import kernels_for
 
 MAX_K = 1024  # a search for more hits is exact
 SHARE_GROWTH = 0.3  # the share of the rows that is read grows with this power of k
-PROBING_COST = 1.6  # of a row in a probed list, where a row of an exact search costs 1
-GATHERING_COST = 3  # of an eligible row in an exact search that reads no others
+GATHERING_COST = 3  # of an eligible row in an exact search that reads no others, where one of a full scan costs 1
 
 
 def plan(version: DenseVersion, eligible: int, k: int, recall: float | None) -> tuple[float, float] | None:
@@ -28,7 +27,8 @@ def plan(version: DenseVersion, eligible: int, k: int, recall: float | None) -> 
     (margin, share), lists, thinning = measured, partition.lists, version.slots / eligible
     share = min(1, share * max(1, k * thinning / USUAL_K) ** SHARE_GROWTH)
     read = max(share * version.slots, lists.first_rows(k) * thinning) + version.slots - len(lists.labels)
-    cost = PROBING_COST * (read + len(lists)) + kernels_for(version.backend).overhead_rows
+    kernels = kernels_for(version.backend)
+    cost = kernels.row_cost * (read + len(lists)) + kernels.overhead_rows
     return (margin, share) if cost < min(version.slots, GATHERING_COST * eligible) else None
 
 

@@ -27,7 +27,8 @@ def first_use(backend: Backend, spec: VectorSpec, place: str, planes: tuple[int,
     """Check the kernels for an index of this spec, whose PCA tiers read so many `planes`, if it has any."""
     sizes = backend, spec, min(QUICK_ROWS, 200 + 2**20 // spec.dim), max(SEARCHES)[0], place
     checks = ProbeChecks(PcaChecks(planes, *sizes) if planes else DenseChecks(*sizes))
-    fault = checks.routing() or checks.probing(SEARCHES)
+    routing, probing = checks.routing(), checks.probing(SEARCHES)  # both run, so that every kernel does
+    fault = routing or probing
     return fault and f"with {checks.dense.name}, {fault}"
 
 

@@ -12,7 +12,7 @@ from store_model import contents
 import sluicedb
 from sluicedb.backends import choose
 from sluicedb.core.bounds import PCA_TIERS
-from sluicedb.dense import approximate, audit, partitioning, pca
+from sluicedb.dense import audit, partitioning, pca
 from sluicedb.partition import clusters, lists
 from sluicedb.store.indexes import partitions
 
@@ -28,7 +28,7 @@ def shrink(patch):
         patch.setattr(module, "MIN_ROWS", 30)
     patch.setattr(partitions, "MIN_LIST_ROWS", 8)
     patch.setattr(type(clusters.kernels_for(choose("cpu")[0])), "overhead_rows", 0)
-    patch.setattr(approximate, "PROBING_COST", 0)
+    patch.setattr(type(clusters.kernels_for(choose("cpu")[0])), "row_cost", 0)
     for name, value in {"FIRST_ROWS": 8, "FIRST_LISTS": 1, "FIRST_ROWS_PER_HIT": 1}.items():
         patch.setattr(lists, name, value)
 

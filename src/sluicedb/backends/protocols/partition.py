@@ -86,6 +86,7 @@ class PartitionKernels(Protocol):
     """The kernels that assign rows to lists, order a sketch by them, and probe them."""
 
     overhead_rows: int  # an exact search would screen so many rows in the time that probing takes to start
+    row_cost: float  # and so many in the time that it takes for each row of a list
 
     def nearest_lists(self, router: Router, rows: Array) -> Array:
         """The list with the highest score for each of some valid rows, as int16."""

@@ -46,7 +46,7 @@ NO_MEMBERS = Members(np.empty((0, 0), np.int16), np.empty(0, INT64), NO_PAGES, N
 class Kernels:
     """The CPU's `PartitionKernels`."""
 
-    overhead_rows = 8000
+    overhead_rows, row_cost = 8000, 1.6
 
     def __init__(self, backend: Backend) -> None:
         pass

@@ -31,7 +31,7 @@ CAPACITY_GROWTH = 16  # for the queries whose lists overflowed
 class Kernels:
     """A GPU's `PartitionKernels`."""
 
-    overhead_rows = 250_000
+    overhead_rows, row_cost = 250_000, 4.0
 
     def __init__(self, backend: GpuBackend) -> None:
         self._backend, self._pass = backend, functools.lru_cache(256)(ProbePass)

@@ -176,8 +176,9 @@ def pca_tile(target: GpuTarget, planes: int, batch: int, subgroup: int) -> ScanT
         if batch <= 128 or planes <= 3 or (subgroup == 2 and planes == 4):
             return ScanTile(64, 128, PLANE, resident=True, warps=4, stages=3, per_unit=3 if planes <= 3 else 2)
         return ScanTile(64, 256, PLANE, resident=True, warps=8, stages=3, per_unit=2 if planes == 4 else 1)
-    stages = 1 if planes > (3 if target.radeon else 4) or target.family not in SHARED_KIB else 2
-    most, limit = (16, 255) if planes > 4 else (32, None)  # left to choose, NVIDIA's assembler would sooner spill
+    wide = planes > (3 if target.radeon else 4)
+    stages = 1 if wide or target.family not in SHARED_KIB else 2
+    most, limit = (16, 255) if wide else (32, None)  # left to choose, NVIDIA's assembler would sooner spill
     return ScanTile(64, min(queries, most), PLANE, resident=True, warps=4, stages=stages, per_unit=4, registers=limit)
 
 
