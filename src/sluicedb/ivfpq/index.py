@@ -301,7 +301,7 @@ class IVFPQ(IndexReader[IVFPQVersion], IndexWriter[IVFPQVersion]):
         k = checks.positive(k, "k")
         with self._writing() as version:
             lists, exact = version.lists, _exact_snapshot(version, self._device, exact)
-            levels = tuning.tune(lists, exact, float(recall), k, lists.list_count, queries, version.keeps_vectors)
+            levels = tuning.tune(lists, exact, float(recall), k, queries, version.keeps_vectors)
             probes, refine = tuning.settings_for(levels, k) or (lists.list_count, version.refine)
             record = TuningRecord(levels, lists.row_count, lists.sizes)
             self._publish(replace(version, probes=probes, refine=refine, tuning=record))

@@ -147,10 +147,10 @@ def is_recall(value: object) -> bool:
 
 
 def tune(
-    lists: InvertedLists, exact: Snapshot, recall: float, k: int, max_probes: int, queries: VectorsLike | None = None,
+    lists: InvertedLists, exact: Snapshot, recall: float, k: int, queries: VectorsLike | None = None,
     rescoring: bool = True,
 ) -> tuple[TunedLevel, ...]:  # fmt: skip
-    """Find levels of rising k, up to at least `k`. It stops at the first that `max_probes` cannot bring to `recall`.
+    """Find levels of rising k, up to at least `k`. It stops at the first that no number of probes brings to `recall`.
 
     `exact` holds the same rows as `lists`. With `rescoring`, each level reaches the recall on just the neighbours that
     the level before does not return. Those are its hardest, and may be all that a filter leaves.
@@ -167,7 +167,7 @@ def tune(
     with progress("Tuning", sum(ks)) as advance:
         for each in ks:
             previous = levels[-1] if levels else None
-            level, reached = _cheapest_level(sample, each, previous, recall, max_probes, rescoring)
+            level, reached = _cheapest_level(sample, each, previous, recall, lists.list_count, rescoring)
             if level is None and not (levels or rescoring):
                 raise InputError(
                     f"recall {recall} is out of reach: probing every list gives {reached:.3f}. "

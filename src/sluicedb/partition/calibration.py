@@ -29,7 +29,7 @@ SAFETY, LOW_RECALL_SAFETY = 0.5, 3  # a low recall is cheap, and varies most bet
 
 
 class Calibration(NamedTuple):
-    """For each of MISSES, the margin and the share of the rows that a query then reads. The radius is a row's most."""
+    """For each of MISSES, the margin and the share of the rows that a query then reads, and the longest row's norm."""
 
     margins: tuple[float, ...]
     shares: tuple[float, ...]
