@@ -35,8 +35,9 @@ from sluicedb.core.filters import SameLabel
 from sluicedb.core.results import Hits, Pairs
 from sluicedb.core.rowset import RowSet
 from sluicedb.dense.accessors import Memory, Segment
-from sluicedb.dense.index import Index, Snapshot
+from sluicedb.dense.index import Index
 from sluicedb.dense.searcher import Searcher
+from sluicedb.dense.snapshot import Snapshot
 from sluicedb.remote import connect
 from sluicedb.store import open as open
 

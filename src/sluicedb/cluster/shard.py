@@ -20,7 +20,8 @@ from sluicedb.core.types import DeviceLike, Placement
 from sluicedb.core.vectors import VectorSpec
 from sluicedb.dense import joins, partitioning
 from sluicedb.dense.accessors import Memory
-from sluicedb.dense.index import Index, append_or_raise, version_of
+from sluicedb.dense.index import Index, append_or_raise
+from sluicedb.dense.snapshot import version_of
 from sluicedb.dense.version import DenseVersion
 from sluicedb.partition.state import Partition
 

@@ -13,7 +13,7 @@ from sluicedb.core.errors import InputError
 from sluicedb.core.types import (
     VectorsLike,
 )
-from sluicedb.dense.index import Snapshot, version_of
+from sluicedb.dense.snapshot import Snapshot, version_of
 
 
 def tiers(index: Snapshot) -> tuple[Tier, ...]:

@@ -13,9 +13,10 @@ from sluicedb.core.bounds import Tier
 from sluicedb.core.device import Device
 from sluicedb.core.vectors import VectorSpec, chunks
 from sluicedb.dense import placement
-from sluicedb.dense.index import Index, Snapshot
+from sluicedb.dense.index import Index
 from sluicedb.dense.planner import Planner
 from sluicedb.dense.sketches import add_sketches, fill_sketches
+from sluicedb.dense.snapshot import Snapshot
 from sluicedb.dense.version import DenseVersion
 
 

@@ -15,9 +15,9 @@ from sluicedb.core.results import Hits
 from sluicedb.core.types import DeviceLike, Metric, PathLike, Placement, RowNumbers, VectorBatches, VectorsLike
 from sluicedb.core.vectors import QueryBatch
 from sluicedb.core.versioned import IndexReader, IndexWriter, WriteLock
-from sluicedb.dense.index import Snapshot
 from sluicedb.dense.placement import check_place
 from sluicedb.dense.slot_map import SlotMap
+from sluicedb.dense.snapshot import Snapshot
 from sluicedb.ivfpq import building, storage, tuning
 from sluicedb.ivfpq.quantiser import Quantiser
 from sluicedb.ivfpq.search import DEFAULT_REFINE

@@ -25,7 +25,7 @@ from sluicedb.core.memory import require
 from sluicedb.core.progress import progress
 from sluicedb.core.sizes import cdiv, slices
 from sluicedb.core.types import VectorsLike
-from sluicedb.dense.index import Snapshot, version_of
+from sluicedb.dense.snapshot import Snapshot, version_of
 from sluicedb.ivfpq.lists import InvertedLists
 from sluicedb.ivfpq.search import search
 from sluicedb.ivfpq.tuned_search import TunedLevel, hit_distances

@@ -14,7 +14,7 @@ from sluicedb.core.errors import OutOfMemoryError
 from sluicedb.core.results import Hits
 from sluicedb.core.vectors import VectorSpec
 from sluicedb.dense import audit
-from sluicedb.dense.index import Snapshot
+from sluicedb.dense.snapshot import Snapshot
 from sluicedb.dense.version import DenseVersion
 
 SearchCase = tuple[int, int, float]  # batch, k, and the share of rows that a filter allows

@@ -12,7 +12,7 @@ from sluicedb.core import bounds
 from sluicedb.core.arrays import Array, to_numpy
 from sluicedb.core.results import Hits, worst_score
 from sluicedb.core.vectors import VectorSpec
-from sluicedb.dense.index import version_of
+from sluicedb.dense.snapshot import version_of
 from sluicedb.partition.clusters import Clusters, kernels_for
 from sluicedb.partition.lists import Lists, copy_sketch
 from sluicedb.selfcheck.dense import QUICK_ROWS, DenseChecks, SearchCase

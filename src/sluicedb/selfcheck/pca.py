@@ -12,10 +12,10 @@ from sluicedb.core.arrays import Array, to_numpy
 from sluicedb.core.bounds import PCA_TIERS, Tier
 from sluicedb.core.vectors import VectorSpec
 from sluicedb.dense import audit, pca
-from sluicedb.dense.index import version_of
 from sluicedb.dense.placement import is_offloaded
 from sluicedb.dense.planner import Planner
 from sluicedb.dense.sketches import with_basis
+from sluicedb.dense.snapshot import version_of
 from sluicedb.dense.version import DenseVersion
 from sluicedb.selfcheck.dense import DenseChecks, SearchCase, quick_check
 

@@ -13,7 +13,7 @@ from sluicedb.backends.protocols.backend import SearchJob, Table
 from sluicedb.core.bounds import Tier
 from sluicedb.core.vectors import VectorSpec
 from sluicedb.dense import audit, pca
-from sluicedb.dense.index import version_of
+from sluicedb.dense.snapshot import version_of
 
 DIM = 96
 

@@ -19,9 +19,9 @@ from sluicedb.core.device import Device
 from sluicedb.core.files import sections
 from sluicedb.core.files.sections import ListedFile, SectionWriter
 from sluicedb.dense import partitioning
-from sluicedb.dense.index import Snapshot, version_of
 from sluicedb.dense.mapped import StoredSketches
 from sluicedb.dense.partitioning import StoredPartition
+from sluicedb.dense.snapshot import Snapshot, version_of
 from sluicedb.dense.version import DenseVersion
 from sluicedb.partition.calibration import Calibration
 from sluicedb.partition.clusters import Clusters, kernels_for

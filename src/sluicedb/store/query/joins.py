@@ -19,7 +19,7 @@ from sluicedb.core.sizes import slices
 from sluicedb.core.tables import to_list
 from sluicedb.core.vectors import QueryBatch
 from sluicedb.dense import joins, partitioning
-from sluicedb.dense.index import version_of
+from sluicedb.dense.snapshot import version_of
 from sluicedb.dense.version import DenseVersion
 from sluicedb.store.query.ranker import RANKED_BYTES
 from sluicedb.store.query.results import Found

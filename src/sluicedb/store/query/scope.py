@@ -14,7 +14,7 @@ from sluicedb.core.types import DeviceLike
 from sluicedb.core.vectors import VectorSpec
 from sluicedb.dense import placement
 from sluicedb.dense.accessors import Memory
-from sluicedb.dense.index import Snapshot
+from sluicedb.dense.snapshot import Snapshot
 from sluicedb.store.query import groups
 from sluicedb.store.query.filters import Filter
 from sluicedb.store.query.masks import part_mask

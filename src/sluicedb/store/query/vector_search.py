@@ -14,9 +14,10 @@ from sluicedb.core.errors import InputTypeError
 from sluicedb.core.ranking import NO_HITS, FlatHits, merge
 from sluicedb.core.vectors import QueryBatch, VectorSpec
 from sluicedb.dense.approximate import nearest_at_recall
-from sluicedb.dense.index import Index, Snapshot, version_of
+from sluicedb.dense.index import Index
 from sluicedb.dense.query_filters import Scope, nearest_under_masks, shares_a_scan
 from sluicedb.dense.search import nearest, planned_size
+from sluicedb.dense.snapshot import Snapshot, version_of
 from sluicedb.store.query import groups
 from sluicedb.store.query.ranker import RANKED_BYTES, Ranker, best_of_groups, merge_overlapping
 from sluicedb.store.query.scope import SearchScope, VectorTarget

@@ -17,8 +17,9 @@ from sluicedb.core.device import Device
 from sluicedb.core.files.sections import SectionWriter
 from sluicedb.core.vectors import VectorSpec
 from sluicedb.core.versioned import lazy
-from sluicedb.dense.index import Index, Snapshot
+from sluicedb.dense.index import Index
 from sluicedb.dense.mapped import StoredSketches, snapshot_from_sketches, snapshot_of
+from sluicedb.dense.snapshot import Snapshot
 from sluicedb.store.indexes import sketches
 from sluicedb.store.schema.kinds import Positions
 from sluicedb.store.schema.vectors import NO_ROWS, VectorRows
