@@ -15,6 +15,7 @@ from sluicedb.cluster.placement import ShardSet
 from sluicedb.cluster.shard import PackedRows, Shard, ShardFilter
 from sluicedb.core import ranking
 from sluicedb.core.arrays import numpy_dtype, to_numpy
+from sluicedb.core.checks import DISTANCES
 from sluicedb.core.filters import RowFilter, check_filter, distinct_rows
 from sluicedb.core.memory import FEWER_HITS, FEWER_ROWS, require
 from sluicedb.core.progress import progress
@@ -50,7 +51,7 @@ def nearest(
 def _best_rows(answers: Sequence[Hits], k: int, metric: str) -> Hits:
     """Select from the shards' padded hits. `ranking.merge` would sort them all, which takes several times as long."""
     scores, ids = map(np.hstack, zip(*answers, strict=True))
-    best_scores, columns = ops.topk(scores, k, largest=metric != "l2")
+    best_scores, columns = ops.topk(scores, k, largest=metric not in DISTANCES)
     return Hits(best_scores, np.take_along_axis(ids, columns, axis=1))
 
 

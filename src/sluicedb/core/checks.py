@@ -11,6 +11,7 @@ from sluicedb.core.arrays import STORAGE, Array, as_array, dtype_name, is_tensor
 from sluicedb.core.errors import InputError, InputTypeError, RowIndexError
 
 METRICS = ("cosine", "dot", "l2")
+DISTANCES = ("l2", "hamming")  # the metrics under which a lower score is better
 LARGEST = {"float32": 3.40282e38, "float16": 65504, "bfloat16": 3.38953e38}
 MAX_DIM = 65_536
 MAX_ROWS = 2**31 - 1

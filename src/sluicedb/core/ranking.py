@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sluicedb.core.arrays import Array, is_tensor, to_numpy
+from sluicedb.core.checks import DISTANCES
 from sluicedb.core.results import Hits, worst_score
 
 
@@ -84,7 +85,7 @@ def score_keys(scores: Array, metric: str, xp: Any = np) -> Array:
     Read as int32, positive floats are in order and negative ones in reverse. Flipping the low 31 bits of the negative
     ones puts all in order.
     """
-    bits = (scores + 0 if metric == "l2" else 0 - scores).view(xp.int32)  # either makes -0.0 tie with 0.0
+    bits = (scores + 0 if metric in DISTANCES else 0 - scores).view(xp.int32)  # either makes -0.0 tie with 0.0
     return xp.asarray(bits ^ (bits >> 31 & 0x7FFFFFFF), dtype=xp.int64)
 
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from sluicedb.core import memory
 from sluicedb.core.arrays import Array, to_numpy
+from sluicedb.core.checks import DISTANCES
 from sluicedb.core.device import ArrayBackend
 from sluicedb.core.tables import Tabular
 from sluicedb.core.types import ArrayOrTensor
@@ -101,4 +102,4 @@ def empty_hits(backend: ArrayBackend, shape: tuple[int, ...]) -> tuple[Array, Ar
 
 def worst_score(metric: str) -> float:
     """The score that pads hits."""
-    return float("inf" if metric == "l2" else "-inf")
+    return float("inf" if metric in DISTANCES else "-inf")

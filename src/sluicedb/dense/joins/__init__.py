@@ -10,6 +10,7 @@ import numpy as np
 
 from sluicedb.backends.protocols.backend import Plan, RangeResult, SearchJob
 from sluicedb.core.arrays import Array, is_tensor, like, to_numpy
+from sluicedb.core.checks import DISTANCES
 from sluicedb.core.errors import InputError, InputTypeError
 from sluicedb.core.filters import Labels, OwnFilter, RowFilter, SameLabel, check_same_label
 from sluicedb.core.memory import FEWER_QUERIES, Budget, require
@@ -267,7 +268,7 @@ def similarity_threshold(version: DenseVersion, threshold: Any) -> float:
         raise InputError("threshold must not be NaN")
     with np.errstate(all="ignore"):
         rounded = float(np.float32(float(max(-1e39, min(number, 1e39)))))
-    return min(-rounded if version.spec.metric == "l2" else rounded, FLOAT32_MAX)  # no score comes near that
+    return min(-rounded if version.spec.metric in DISTANCES else rounded, FLOAT32_MAX)  # no score comes near that
 
 
 def collect(

@@ -37,7 +37,7 @@ def queries_by_field(schema: Schema, vector: Any) -> dict[str, Any]:
 
 def empty_index(spec: VectorSpec, dim: int) -> Index:
     """An index to search when no row is eligible, so that bad arguments raise as they would if some were."""
-    return Index(dim, spec.metric, device="cpu")
+    return Index(dim, spec.metric, spec.dtype, device="cpu")
 
 
 def merge_targets(found: list[FlatHits], targets: list[VectorTarget], metric: str) -> FlatHits:
