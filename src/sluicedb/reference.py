@@ -1,5 +1,6 @@
 """The definition of a right answer, in plain NumPy. Slow; the tests and `sluicedb doctor` check kernels against it."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,21 @@ def wide_scores(vectors: NDArray[Any], queries: NDArray[Any], metric: str) -> ND
         out[i] = ordered_sum((rows - query) ** 2 if metric == "l2" else rows * query)
         if metric == "cosine":
             out[i] /= np.sqrt(squares * ordered_sum(query * query))
+    return out
+
+
+def maxsim_scores(
+    documents: Sequence[NDArray[Any]], queries: Sequence[NDArray[Any]], metric: str
+) -> NDArray[np.float64]:
+    """The [queries, documents] scores of matrices, before they are rounded to float32, which `best` does.
+
+    Each row of a query takes its best float32 score among a document's rows, and `ordered_sum` adds those up.
+    """
+    vectors, starts = np.concatenate(documents), np.cumsum([0, *map(len, documents[:-1])])
+    better, out = np.minimum if metric == "l2" else np.maximum, np.empty((len(queries), len(documents)))
+    for i, query in enumerate(queries):
+        matches = better.reduceat(wide_scores(vectors, query, metric).astype(np.float32), starts, axis=1)
+        out[i] = ordered_sum(matches.T.astype(np.float64))
     return out
 
 

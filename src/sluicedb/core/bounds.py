@@ -231,6 +231,12 @@ def ceiling(bound: Number, unit: Number, offset: Number) -> Number:
 
 
 @formula
+def finite_ceiling(bound: Number, unit: Number, offset: Number) -> Number:
+    """As `ceiling`, also for a bound that has overflowed to minus infinity. Its true value is below the one used."""
+    return ceiling(maximum(bound, -(2.0**126)), unit, offset)
+
+
+@formula
 def shortfall(similarity: Number, squares: Number, radius: Number, cosine: bool, l2: bool) -> Number:
     """How far a similarity is below the highest for a query of this squared norm, if no row is longer than `radius`."""
     if cosine:

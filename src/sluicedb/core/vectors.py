@@ -91,18 +91,19 @@ class QueryBatch:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
-        if kind is BadQuery and (position := _first_bad(self._backend, self._spec, self.batch)) is not None:
+        if kind is BadQuery and (position := first_bad_query(self._backend, self._spec, self.batch)) is not None:
             why = checks.fault(self.batch[position], "float32", self._spec.metric)
             raise InputError(f"queries[{position}] {why}") from None
 
 
 def check_queries(backend: ArrayBackend, spec: VectorSpec, queries: Array) -> None:
     """Raise BadQuery for a bad query now, for callers that cannot leave it to a search kernel."""
-    if _first_bad(backend, spec, queries) is not None:
+    if first_bad_query(backend, spec, queries) is not None:
         raise BadQuery
 
 
-def _first_bad(backend: ArrayBackend, spec: VectorSpec, queries: Array) -> int | None:
+def first_bad_query(backend: ArrayBackend, spec: VectorSpec, queries: Array) -> int | None:
+    """The position of the first query that fails `bounds.acceptable`, if any does."""
     for part in chunks(len(queries), spec):
         narrow = backend.empty((part.stop - part.start, spec.dim), "float32")
         backend.assign(narrow, queries[part])

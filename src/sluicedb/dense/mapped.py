@@ -31,11 +31,13 @@ class StoredSketches(NamedTuple):
     pca: PcaSketch | None = None
 
 
-def sketch_in_chunks(vectors: NDArray[Any], spec: VectorSpec, capacity: int) -> Iterator[StoredSketches]:
+def sketch_in_chunks(
+    vectors: NDArray[Any], spec: VectorSpec, capacity: int, only: Tier | None = None
+) -> Iterator[StoredSketches]:
     """Sketch `capacity` rows at a time, with one centre and basis. Each chunk reuses the buffers of the one before."""
     cpu, rows, norms = choose("cpu")[0], np.empty(capacity, np.int32), np.empty(capacity, np.float32)
     whole = Table(spec, vectors, norms, rows, rows[:0], np.zeros(spec.dim))
-    table = add_sketches(cpu, whole, len(vectors), fill=False)
+    table = add_sketches(cpu, whole, len(vectors), fill=False, only=only)
     for start in range(0, len(vectors), capacity):
         chunk = vectors[start : start + capacity]
         if not start or len(chunk) < capacity:  # the padding is stored too, so it must hold no other row's values

@@ -51,7 +51,7 @@ def _bytes_left(backend: Backend, table: Table, tiers: list[Tier]) -> int:
     return 3 * dim // 2 + 32 - BIAS_BYTES - used
 
 
-def add_sketches(backend: Backend, table: Table, slots: int, fill: bool = True) -> Table:
+def add_sketches(backend: Backend, table: Table, slots: int, fill: bool = True, only: Tier | None = None) -> Table:
     """Return a table of the same vectors with a fresh centre, and as many of the wanted sketches as fit.
 
     If the rows vary mostly in a few directions, they get a PCA sketch. It takes the place of the 4-bit sketch and, if
@@ -59,20 +59,21 @@ def add_sketches(backend: Backend, table: Table, slots: int, fill: bool = True) 
 
     A sketch that would leave too little memory to search is dropped. Only the first may instead follow the vectors off
     the device. Without `fill`, the sketches are left empty, and may be shorter than the `slots` that are sampled.
+    With `only`, the table gets that tier's sketch and no other.
     """
     if not slots:
         return table
     size = min(slots, SAMPLE_ROWS, SAMPLE_COMPONENTS // table.spec.dim)
     sample = to_numpy(_sample(backend, table, np.random.default_rng(0).choice(slots, size, replace=False)))
     centre, capacity, all_planes = _robust_mean(sample), len(table.rows), cdiv(table.spec.dim, PLANE)
-    pca_alone = all_planes <= MAX_PLANES and not is_offloaded(backend, table)
+    pca_alone = not only and all_planes <= MAX_PLANES and not is_offloaded(backend, table)
     with suppress(MemoryError):
         draft = replace(table, sketches={}, pca=None, codes_on="device")
         draft = replace(draft, centre=backend.put(centre), centre_norm=float(np.linalg.norm(centre)))
         if pca_alone and (projected := _with_pca(backend, draft, slots, all_planes, fill)):
             return projected
         draft = replace(draft, bias=backend.empty((capacity,), "float32"))
-        for tier in wanted_tiers(backend, table):
+        for tier in [only] if only else wanted_tiers(backend, table):
             scale, error = backend.empty((capacity,), "float32"), backend.empty((capacity,), "float32")
             codes, place = _allocate_codes(backend, draft, tier)
             draft = replace(draft, codes_on=place)
@@ -80,7 +81,7 @@ def add_sketches(backend: Backend, table: Table, slots: int, fill: bool = True) 
             if fill:
                 backend.sketch(draft, tier, 0, slots)
             table = replace(draft, sketches=dict(draft.sketches))
-            if place != "device":
+            if only or place != "device":
                 break
             if tier == Tier.INT8 and not pca_alone and not _is_paged(backend, table):
                 planes = (_bytes_left(backend, table, [Tier.INT8]) - 1) // PLANE  # one byte marks an outlier

@@ -24,6 +24,7 @@ import pyarrow.parquet as pq
 
 from sluicedb.core import sequences
 from sluicedb.core.files.paths import replacing
+from sluicedb.core.sizes import slices_by_size
 from sluicedb.formats import text_cells
 from sluicedb.formats.column_mapping import SPELT_KINDS, ColumnMapping
 from sluicedb.formats.exported_schema import PARQUET_KEY, SCHEMA_KEY, SETTINGS, ExportedSchema
@@ -32,7 +33,7 @@ from sluicedb.store.collection import Collection
 from sluicedb.store.query.results import ROW_COLUMNS, Records
 from sluicedb.store.schema import times
 from sluicedb.store.schema.kinds import JSON, KINDS, LIST, TIMES, ArrowTable, Column, single_array
-from sluicedb.store.schema.rows import row_bytes, slices_by_size
+from sluicedb.store.schema.rows import row_bytes
 
 BATCH_ROWS = 2**14
 BATCH_COMPONENTS = 2**22

@@ -13,6 +13,7 @@ from typing import NamedTuple, Self
 import numpy as np
 import pyarrow as pa
 
+from sluicedb.core.sizes import ranges
 from sluicedb.store.schema import kinds, runs
 from sluicedb.store.schema.fields import Schema
 from sluicedb.store.schema.kinds import Column, Positions
@@ -70,7 +71,7 @@ class RareFields(NamedTuple):
             numbers, stored = self.sources[part]
             for each in stored:
                 firsts = each.rows.searchsorted(rows)
-                if len(chosen := runs.ranges(firsts, counts := each.rows.searchsorted(rows, "right") - firsts)):
+                if len(chosen := ranges(firsts, counts := each.rows.searchsorted(rows, "right") - firsts)):
                     owners = indexes[done : done + len(rows)].repeat(counts)
                     yield Cells(owners, numbers[each.fields[chosen]], runs.take_rows(each.values, chosen))
             done += len(rows)

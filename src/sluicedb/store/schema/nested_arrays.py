@@ -6,9 +6,10 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from sluicedb.core.sizes import ranges
 from sluicedb.store.schema import nested, runs
 from sluicedb.store.schema.nested import COUNT_BITS, IN_NUMBER, Nodes, Tag
-from sluicedb.store.schema.runs import Column, Positions, ranges
+from sluicedb.store.schema.runs import Column, Positions
 
 TAG_OF_TYPE = {arrow: tag for tag, (arrow, _) in IN_NUMBER.items()} | {pa.null(): Tag.NULL}
 TAG_OF_TYPE |= {pa.large_string(): Tag.TEXT, pa.large_binary(): Tag.BYTES}

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from sluicedb.core.errors import InputError
-from sluicedb.core.sizes import slices
+from sluicedb.core.sizes import ranges, slices
 from sluicedb.store.schema import kinds, nested, runs
 from sluicedb.store.schema.fields import Schema
 from sluicedb.store.schema.kinds import JSON, KINDS, LIST, ArrowTable, Column, Positions
@@ -194,7 +194,7 @@ def _follow(nodes: Nodes, roots: Positions, steps: list[str]) -> tuple[Positions
         if len(lists := reached[nodes.tags[reached] == Tag.LIST]):
             passed.append(lists)
             reached = np.concatenate([reached, _elements(nodes, lists)])
-        members = runs.ranges(*nodes.spans(reached[nodes.tags[reached] == Tag.DICT]))
+        members = ranges(*nodes.spans(reached[nodes.tags[reached] == Tag.DICT]))
         for stop, found in _with_keys(nodes, members, steps, done):
             frontier.setdefault(stop, []).append(found)
     found = np.sort(np.concatenate([roots[:0], *frontier.get(len(steps), [])]), kind="stable")
@@ -237,5 +237,5 @@ def _elements(nodes: Nodes, among: Positions) -> Positions:
     """The elements of those nodes that are lists, and of the lists among the elements."""
     found = [among[:0]]
     while len(lists := among[nodes.tags[among] == Tag.LIST]):
-        found.append(among := runs.ranges(*nodes.spans(lists)))
+        found.append(among := ranges(*nodes.spans(lists)))
     return np.concatenate(found)

@@ -41,15 +41,6 @@ def chunk_rows(count: int, total_weight: int) -> int:
     return max(1, count * CHUNK_WEIGHT // max(1, total_weight))
 
 
-def slices_by_size(sizes: NDArray[np.int64], limit: int) -> Iterator[slice]:
-    """Cut items into consecutive slices whose sizes add up to at most `limit`. A larger item gets its own slice."""
-    ends, start = sizes.cumsum(), 0
-    while start < len(sizes):
-        stop = max(start + 1, int(ends.searchsorted(ends[start] - sizes[start] + limit, "right")))
-        yield slice(start, stop)
-        start = stop
-
-
 class RowChunk(NamedTuple):
     """Some rows, in the form in which they are stored."""
 

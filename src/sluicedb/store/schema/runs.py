@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from sluicedb.core.sizes import ranges
 from sluicedb.core.versioned import lazy
 
 Column = Any  # a pyarrow.Array or ChunkedArray
@@ -104,12 +105,6 @@ def join(pieces: Sequence[tuple[int, Column]], count: int) -> Column:
     found = [(start, *present(values)) for start, values in pieces]
     rows = np.concatenate([start + rows for start, rows, _ in found])
     return from_present(rows, pa.concat_arrays([values for _, _, values in found]), count)
-
-
-def ranges(firsts: Positions, counts: Positions) -> Positions:
-    """The numbers of several ranges, end to end."""
-    ends = counts.cumsum()
-    return np.asarray(np.arange(ends[-1] if len(ends) else 0) + (firsts - (ends - counts)).repeat(counts))
 
 
 def take_rows(values: Any, rows: NDArray[np.integer]) -> Any:

@@ -12,7 +12,7 @@ from sluicedb.backends.gpu.runtime.launch import F64, Int, Pointer, Tile, device
 
 
 @device_function
-def _sum_by_halves(partial: Tile) -> Tile:
+def sum_by_halves(partial: Tile) -> Tile:
     """Sum [rows, up to 32] to [rows]. Each step adds just two terms, so the compiler cannot reorder the sum."""
     rows: tl.constexpr = partial.shape[0]
     for level in tl.static_range(5):
@@ -54,7 +54,7 @@ def ordered_sums(starts: Tile, live: Tile, query: Tile, DIM: tl.constexpr, METRI
                 main += (x - q) * (x - q)
             else:
                 squares += x * x
-    return _sum_by_halves(main), _sum_by_halves(squares)
+    return sum_by_halves(main), sum_by_halves(squares)
 
 
 @device_function
