@@ -1,0 +1,1 @@
+"""Run sluicedb on hardware and systems that are not at hand. See docs/contributing.md."""

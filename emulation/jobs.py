@@ -1,0 +1,55 @@
+"""What `python -m emulation` runs in a target's own Python."""
+
+import platform
+import runpy
+import sys
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from emulation import amd
+
+
+def run_doctor(target: str, device: str, wanted: Sequence[str]) -> int:
+    """Run the checks whose names contain any of `wanted`, or all of them. Returns the exit status."""
+    from sluicedb.backends import choose
+    from sluicedb.selfcheck import doctor
+
+    def attempt_if_wanted(backend: Any, name: str, *checks: Callable[[], str]) -> doctor.CheckResult | None:
+        return attempt(backend, name, *checks) if any(text in name for text in wanted) else None
+
+    if wanted:
+        attempt, doctor._attempt = doctor._attempt, attempt_if_wanted
+    backend = choose(device)[0]
+    if device == "interpreter":
+        backend.name = target  # some checks shrink for the interpreter
+    else:
+        print(f"{target}: {platform.system()} on {platform.machine()}, {backend.hardware}")
+    results, start = [], time.monotonic()
+    for check in filter(None, doctor.run(device)):
+        results.append(check.passed)
+        line = f"{check.name}: {check.detail}" if check.detail else check.name
+        print(f"{target} {time.monotonic() - start:4.0f} s {'pass' if check.passed else 'FAIL'} {line}")
+    print(f"{target}: {sum(results)} of {len(results)} checks passed")
+    return 0 if results and all(results) else 1
+
+
+def main(target: str, job: str, *arguments: str) -> int:
+    device = "interpreter" if target in amd.FAMILIES else "cpu"
+    if device == "interpreter":
+        from emulation.amd.device import install
+
+        install(target)
+    if job == "doctor":
+        return run_doctor(target, device, arguments)
+    if job == "pytest":
+        import pytest
+
+        return pytest.main([*arguments, *(["--device", device] if device == "interpreter" else [])])
+    sys.argv = [job, *arguments]
+    runpy.run_path(job, run_name="__main__")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))
