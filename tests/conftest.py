@@ -10,6 +10,7 @@ import gc
 import importlib.util
 import os
 import signal
+import sys
 import tempfile
 import types
 import zlib
@@ -106,7 +107,7 @@ def pytest_configure(config):
         raise pytest.UsageError("a process that interprets Triton kernels cannot also compile them: choose one")
     if "cuda" in devices and triton_device() != "cuda":
         raise pytest.UsageError("--device cuda needs torch, Triton and a GPU")
-    if "interpreter" in devices:
+    if "interpreter" in devices and "emulation.amd.device" not in sys.modules:  # or the emulator takes its place
         config.addinivalue_line("filterwarnings", "ignore::DeprecationWarning:triton.runtime.interpreter")
         use_interpreter()
     config.stash[DEVICES] = devices
