@@ -23,13 +23,14 @@ Every public name, with `import sluicedb as sdb`.
 SECTIONS = {
     "Dense search": "Index Snapshot Hits Pairs Memory RowSet SameLabel Searcher Segment Device",
     "Collections": "open connect Collection Vector Found Hit Records Record Info",
+    "Several vectors for each document": "MultiVectorIndex",
     "Sparse search and text": "SparseIndex TextIndex Tokenizer BM25 SparseMemory",
     "Approximate search": "IVFPQ Tuning Quantiser IVFPQMemory",
     "Primitives": "ops:topk ops:argmax ops:argmin ops:column_dot ops:csc_matvec SparseMatrix reference:search",
     "Many machines": "cluster:ShardedIndex cluster:ShardInfo cluster:ShardLost",
 }
 PREFIXES = {"ops": "sdb.ops.", "cluster": "sluicedb.cluster.", "reference": "sluicedb.reference."}
-CONSTRUCTED = {"Index", "SparseIndex", "TextIndex", "SparseMatrix"}
+CONSTRUCTED = {"Index", "MultiVectorIndex", "SparseIndex", "TextIndex", "SparseMatrix"}
 PROTOCOLS = {
     "__call__": "calls",
     "__len__": "`len`",

@@ -19,6 +19,7 @@ LAYERS = [
     {"__main__", "cli", "cluster", "faiss", "integrations", "server"},
     {"__init__", "formats", "remote", "selfcheck"},
     {"store"},
+    {"multi"},
     {"dense", "ivfpq", "ops", "products", "sparse"},
     {"partition"},
     {"clustering"},

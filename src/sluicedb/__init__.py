@@ -45,6 +45,7 @@ if TYPE_CHECKING:
     from sluicedb.ivfpq.index import IVFPQ, IVFPQMemory
     from sluicedb.ivfpq.quantiser import Quantiser
     from sluicedb.ivfpq.tuning import Tuning
+    from sluicedb.multi.index import MultiVectorIndex
     from sluicedb.products.matrix import SparseMatrix
     from sluicedb.sparse.base import SparseMemory
     from sluicedb.sparse.search import BM25
@@ -59,11 +60,11 @@ if TYPE_CHECKING:
 __all__ = [
     "BM25", "IVFPQ", "AccessError", "ClosedError", "Collection", "ConcurrencyError", "Device", "DeviceError",
     "DuplicateIdError", "FormatError", "Found", "Hit", "Hits", "IVFPQMemory", "Index", "Info", "InputError",
-    "InputTypeError", "LockTimeoutError", "Memory", "MissingExtraError", "NotAFolderError", "NotFoundError",
-    "OutOfMemoryError", "Pairs", "PathExistsError", "PathIsFolderError", "PathNotFoundError", "PathPermissionError",
-    "Quantiser", "ReadOnlyError", "Record", "Records", "RequestError", "RowIndexError", "RowSet", "SameLabel",
-    "Searcher", "Segment", "ServerBusyError", "ServerError", "SluiceError", "Snapshot", "SparseIndex", "SparseMatrix",
-    "SparseMemory", "StorageError", "TextIndex", "Tokenizer", "Tuning", "Vector", "connect", "ops",
+    "InputTypeError", "LockTimeoutError", "Memory", "MissingExtraError", "MultiVectorIndex", "NotAFolderError",
+    "NotFoundError", "OutOfMemoryError", "Pairs", "PathExistsError", "PathIsFolderError", "PathNotFoundError",
+    "PathPermissionError", "Quantiser", "ReadOnlyError", "Record", "Records", "RequestError", "RowIndexError", "RowSet",
+    "SameLabel", "Searcher", "Segment", "ServerBusyError", "ServerError", "SluiceError", "Snapshot", "SparseIndex",
+    "SparseMatrix", "SparseMemory", "StorageError", "TextIndex", "Tokenizer", "Tuning", "Vector", "connect", "ops",
 ]  # fmt: skip
 __version__ = "0.1.0"
 
@@ -73,6 +74,7 @@ _ON_DEMAND = {
     "IVFPQMemory": "ivfpq.index",
     "Quantiser": "ivfpq.quantiser",
     "Tuning": "ivfpq.tuning",
+    "MultiVectorIndex": "multi.index",
     "SparseMatrix": "products.matrix",
     "SparseMemory": "sparse.base",
     "BM25": "sparse.search",

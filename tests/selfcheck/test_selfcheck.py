@@ -339,7 +339,7 @@ def test_the_whole_check_launches_every_kernel_and_notices_if_they_do_nothing(de
 
 
 def unlaunched(backend, launched, in_families):
-    families = tuple(f"sluicedb.backends.gpu.{name}" for name in ("products", "postings", "lists"))
+    families = tuple(f"sluicedb.backends.gpu.{name}" for name in ("products", "postings", "multi", "lists"))
     kernels = [kernel for kernel in gpu_compile.variants_by_kernel(backend.target) if kernel not in launched]
     return [gpu_compile.name_of(one) for one in kernels if one.jit.fn.__module__.startswith(families) == in_families]
 

@@ -10,7 +10,7 @@ from sluicedb.backends.gate import brief
 from sluicedb.backends.protocols.backend import Backend
 from sluicedb.core.arrays import numpy_dtype
 from sluicedb.core.vectors import VectorSpec
-from sluicedb.selfcheck import ivfpq, partition, postings, primitives, products
+from sluicedb.selfcheck import ivfpq, multi, partition, postings, primitives, products
 from sluicedb.selfcheck.dense import DenseChecks, SearchCase, describe
 from sluicedb.selfcheck.pca import PcaChecks
 
@@ -22,7 +22,7 @@ PCA_SPECS = ((SPECS[0], (1, 2)), (SPECS[1], (4,)), (VectorSpec(523, "l2", "float
 PCA_SEARCHES = (*SEARCHES[:3], (512, 3, 1.0))
 SELECTIONS = (((300, 21), 5), ((4, 50_001), 50), ((4, 65_536), 10), ((2, 600_001), 5000))  # shape and k
 SUMS = ((1031, 40), (20_001, 100), (5, 3001))
-FAMILIES = (products, postings, ivfpq)
+FAMILIES = (products, postings, multi, ivfpq)
 
 
 class CheckResult(NamedTuple):
@@ -34,7 +34,7 @@ class CheckResult(NamedTuple):
 
 
 def run(device: str) -> Iterator[CheckResult]:
-    """Check exact and approximate dense search, the primitives, and then the sparse and IVF-PQ kernels.
+    """Check exact and approximate dense search, the primitives, and then the sparse, multi-vector and IVF-PQ kernels.
 
     A kernel that fails to compile or run is a failed check.
     """
