@@ -1,7 +1,7 @@
 """Seeded k-means (Lloyd's algorithm), for whole rows or for each of their subvectors at once.
 
-The centroids start as randomly chosen rows. The backend's kernels do the two steps of each iteration: they assign rows
-to their nearest centroids, and sum each cluster.
+Unless the caller has better ones, the centroids start as randomly chosen rows. The backend's kernels do the two steps
+of each iteration: they assign rows to their nearest centroids, and sum each cluster.
 """
 
 from collections.abc import Callable, Sequence
@@ -36,6 +36,7 @@ def kmeans(
     seed: int = 0,
     spherical: bool = False,
     start: Array | None = None,
+    weights: NDArray[np.float64] | None = None,
 ) -> KMeansResult:
     """Find k centroids of all the `rows`, beginning with `start` if it is given. Raises BadRow.
 
@@ -43,7 +44,9 @@ def kmeans(
     """
     first = None if start is None else float_rows(backend, start, "l2")[None]
     rows, schedule = float_rows(backend, rows, "l2"), [len(rows)] * iterations
-    centroids, objectives = cluster(backend, rows, 1, k, schedule, seed, spherical=spherical, start=first)
+    centroids, objectives = cluster(
+        backend, rows, 1, k, schedule, seed, spherical=spherical, start=first, weights=weights
+    )
     return KMeansResult(np.array(to_numpy(centroids[0])), objectives)
 
 
@@ -79,15 +82,18 @@ def cluster(
     *,
     spherical: bool = False,
     start: Array | None = None,
+    weights: NDArray[np.float64] | None = None,
     overshoot: float = 1.0,
+    momentum: float = 0.0,
     advance: Callable[[float], None] = lambda _: None,
     assign: Callable[[Array, Array, Array | None], tuple[Array, Array]] | None = None,
 ) -> tuple[Array, list[float]]:
     """Find `count` centroids for each of `parts` equal parts of float32 rows on the device.
 
     `schedule` says how many of the first rows each iteration uses. In all iterations but the first and the last, a
-    centroid moves `overshoot` times the way to its cluster's mean. With too few rows, some centroids repeat.
-    `assign` takes the place of `ListKernels.assign`.
+    centroid moves `overshoot` times the way to its cluster's mean, and `momentum` times its previous move. With too few
+    rows, some centroids repeat. `weights`, one for each row, apply to the means and not to the objectives. `assign`
+    takes the place of `ListKernels.assign`.
 
     Returns the centroids [parts, count, width], and the objectives of `KMeansResult`.
     """
@@ -101,14 +107,20 @@ def cluster(
     origin = None if spherical else backend.put(median_point(to_numpy(centroids)))
     objectives = []
     empty: Array = ()
+    move: Array = 0
+    sum_clusters = _cluster_summer(backend, rows, parts, weights)
     for iteration, row_count in enumerate(schedule):
         batch, last = rows[:row_count], iteration + 1 == len(schedule)
         labels, losses = (assign or kernels.assign)(batch, centroids, origin)
         objectives.append(losses.sum(dtype=xp.float64))
-        sums, sizes = kernels.sum_clusters(batch, labels, count)
-        means = xp.where(sizes[..., None] > 0, sums / sizes.clip(1)[..., None], centroids)
+        sums, sizes = sum_clusters(labels, count)
+        filled = sizes[..., None] > 0
+        means = xp.where(filled, sums / xp.where(filled, sizes[..., None], 1), centroids)
         if overshoot != 1 and iteration and not last:
             means += (overshoot - 1) * (means - centroids)
+            if momentum:
+                means += momentum * move * filled
+                move = means - centroids
         centroids[...] = _normalise(xp, means) if spherical else means
         if iteration < 2 or len(empty):  # this makes the host wait, and clusters seldom become empty later on
             part, empty = xp.where(sizes == 0)
@@ -119,6 +131,24 @@ def cluster(
             centroids[part, empty] = _normalise(xp, restarts) if spherical else restarts
         advance(1)
     return centroids, [-float(loss) if spherical else float(loss) for loss in objectives]
+
+
+def _cluster_summer(
+    backend: Backend, rows: Array, parts: int, weights: NDArray[np.float64] | None
+) -> Callable[[Array, int], tuple[Array, Array]]:
+    """Make `ListKernels.sum_clusters` for the labels of the first rows. With weights, a size is a sum of them."""
+    sum_clusters = kernels_for(backend).sum_clusters
+    if weights is None:
+        return lambda labels, count: sum_clusters(rows[: labels.shape[1]], labels, count)
+    shares = backend.put((weights / weights.max()).astype(np.float32)[:, None].repeat(parts, 1))
+    weighted = backend.empty(tuple(rows.shape), "float32")
+    backend.xp.multiply(rows, shares[:, :1], out=weighted)
+
+    def summer(labels: Array, count: int) -> tuple[Array, Array]:
+        sums, sizes = (sum_clusters(values[: labels.shape[1]], labels, count)[0] for values in (weighted, shares))
+        return sums, sizes[..., 0]
+
+    return summer
 
 
 def _normalise(xp: ModuleType, vectors: Array) -> Array:

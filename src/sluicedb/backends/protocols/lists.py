@@ -103,6 +103,7 @@ class ListKernels(Protocol):
     # rounding of float32 sums, and whatever the scan itself adds to the slack.
     residual_error: float
     centroid_error: float
+    screened_size: float  # from so many components of centroids on, a dense index is quicker than `assign`
 
     def assign(self, rows: Array, centroids: Array, origin: Array | None) -> tuple[Array, Array]:
         """Find the nearest of [parts, count, width] centroids to each part of [n, parts * width] rows.

@@ -27,6 +27,7 @@ class Kernels:
     page_size = PAGE
     chunk_bytes = 2**24
     residual_error = centroid_error = 0.0  # products are float32, and `pq_scan` allows for its own tables
+    screened_size = 2**17
 
     assign = staticmethod(kmeans.assign)
     sum_clusters = staticmethod(kmeans.sum_clusters)

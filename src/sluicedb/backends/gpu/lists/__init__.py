@@ -41,6 +41,7 @@ class Kernels:
     chunk_bytes = 2**28
     residual_error = 2.0**-10 + 2.0**-18  # two factors are rounded to float16, and may be subnormal
     centroid_error = 2.0**-14  # three bfloat16 products stand for one of float32
+    screened_size = math.inf
 
     def __init__(self, backend: GpuBackend) -> None:
         self._backend, self._target, self._device = backend, backend.target, backend.device
