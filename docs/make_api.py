@@ -21,11 +21,12 @@ Every public name, with `import sluicedb as sdb`.
 
 # Each name is `module:name`, or is in `sluicedb` itself.
 SECTIONS = {
-    "Dense search": "Index Snapshot Hits Pairs Memory RowSet SameLabel Searcher Segment Device",
-    "Collections": "open connect Collection Vector Found Hit Records Record Info",
+    "Dense search": "Index Snapshot Hits RangeHits Pairs Duplicates Memory RowSet SameLabel Searcher Segment Device",
+    "Collections": "open connect Collection Vector Found Hit Records Record Graph Info",
     "Several vectors for each document": "MultiVectorIndex",
     "Sparse search and text": "SparseIndex TextIndex Tokenizer BM25 SparseMemory",
     "Approximate search": "IVFPQ Tuning Quantiser IVFPQMemory",
+    "Clustering": "kmeans Clusters",
     "Primitives": "ops:topk ops:argmax ops:argmin ops:column_dot ops:csc_matvec SparseMatrix reference:search",
     "Many machines": "cluster:ShardedIndex cluster:ShardInfo cluster:ShardLost",
 }

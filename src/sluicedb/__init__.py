@@ -32,10 +32,12 @@ from sluicedb.core.errors import (
     StorageError,
 )
 from sluicedb.core.filters import SameLabel
-from sluicedb.core.results import Hits, Pairs
+from sluicedb.core.results import Duplicates, Graph, Hits, Pairs
 from sluicedb.core.rowset import RowSet
 from sluicedb.dense.accessors import Memory, Segment
 from sluicedb.dense.index import Index
+from sluicedb.dense.joins.range_hits import RangeHits
+from sluicedb.dense.kmeans import Clusters, kmeans
 from sluicedb.dense.searcher import Searcher
 from sluicedb.dense.snapshot import Snapshot
 from sluicedb.remote import connect
@@ -58,13 +60,14 @@ if TYPE_CHECKING:
     from sluicedb.store.schema.vectors import Vector
 
 __all__ = [
-    "BM25", "IVFPQ", "AccessError", "ClosedError", "Collection", "ConcurrencyError", "Device", "DeviceError",
-    "DuplicateIdError", "FormatError", "Found", "Hit", "Hits", "IVFPQMemory", "Index", "Info", "InputError",
-    "InputTypeError", "LockTimeoutError", "Memory", "MissingExtraError", "MultiVectorIndex", "NotAFolderError",
-    "NotFoundError", "OutOfMemoryError", "Pairs", "PathExistsError", "PathIsFolderError", "PathNotFoundError",
-    "PathPermissionError", "Quantiser", "ReadOnlyError", "Record", "Records", "RequestError", "RowIndexError", "RowSet",
-    "SameLabel", "Searcher", "Segment", "ServerBusyError", "ServerError", "SluiceError", "Snapshot", "SparseIndex",
-    "SparseMatrix", "SparseMemory", "StorageError", "TextIndex", "Tokenizer", "Tuning", "Vector", "connect", "ops",
+    "BM25", "IVFPQ", "AccessError", "ClosedError", "Clusters", "Collection", "ConcurrencyError", "Device",
+    "DeviceError", "DuplicateIdError", "Duplicates", "FormatError", "Found", "Graph", "Hit", "Hits", "IVFPQMemory",
+    "Index", "Info", "InputError", "InputTypeError", "LockTimeoutError", "Memory", "MissingExtraError",
+    "MultiVectorIndex", "NotAFolderError", "NotFoundError", "OutOfMemoryError", "Pairs", "PathExistsError",
+    "PathIsFolderError", "PathNotFoundError", "PathPermissionError", "Quantiser", "RangeHits", "ReadOnlyError",
+    "Record", "Records", "RequestError", "RowIndexError", "RowSet", "SameLabel", "Searcher", "Segment",
+    "ServerBusyError", "ServerError", "SluiceError", "Snapshot", "SparseIndex", "SparseMatrix", "SparseMemory",
+    "StorageError", "TextIndex", "Tokenizer", "Tuning", "Vector", "connect", "kmeans", "ops",
 ]  # fmt: skip
 __version__ = "0.1.0"
 

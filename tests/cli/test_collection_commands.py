@@ -217,6 +217,8 @@ def test_duplicates(run, library):
     pairs = json.loads(succeeds(run(*options, "--json")))
     assert (pairs["left"], pairs["right"], pairs["scores"]) == (["007"], ["7"], [pytest.approx(27 / 49)])
     assert succeeds(run(*options)).split()[3:5] == ["007", "7"]
+    assert json.loads(succeeds(run(*options, "--groups", "--json"))) == {"metric": "l2", "groups": [["007", "7"]]}
+    assert succeeds(run(*options, "--groups")).split()[:6] == ["rows", "first", "others", "2", "007", "7"]
 
 
 def test_info_compact_and_verify(run, library):

@@ -23,7 +23,7 @@ from sluicedb import FormatError, Index, SluiceError
 from sluicedb.cluster import ShardedIndex, ShardLost, dask_internals, placement, scatter_gather, sources, storage
 from sluicedb.cluster.dask_internals import call_actor
 from sluicedb.cluster.shard import Shard
-from sluicedb.dense import joins
+from sluicedb.dense.joins import pieces as joins
 
 pytestmark = pytest.mark.filterwarnings("ignore:Port 8787 is already in use")
 

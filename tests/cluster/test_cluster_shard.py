@@ -16,7 +16,7 @@ from sluicedb.cluster.shard import Shard, ShardSettings
 from sluicedb.cluster.storage import PartitionSettings
 from sluicedb.core.results import Hits
 from sluicedb.core.vectors import VectorSpec
-from sluicedb.dense import joins
+from sluicedb.dense.joins import pieces as joins
 
 
 def test_a_shard_answers_with_the_row_numbers_of_the_whole_index(device, rng, sized):

@@ -13,7 +13,8 @@ import sluicedb
 from sluicedb import Index, ops
 from sluicedb.cli.search import duplicates
 from sluicedb.core import memory
-from sluicedb.dense import groups, joins
+from sluicedb.dense import groups
+from sluicedb.dense.joins import pieces as joins
 from sluicedb.store.query import joins as collection_joins
 
 ROWS = 600

@@ -37,7 +37,7 @@ LARGE = {
 def test_a_result_is_refused_before_it_takes_more_memory_than_is_free(description, call, rng, monkeypatch):
     """Free memory falls by what has been allocated, as it does under a container's limit."""
     for piece in (
-        "sluicedb.dense.joins.PIECE_HITS",
+        "sluicedb.dense.joins.pieces.PIECE_HITS",
         "sluicedb.ivfpq.search.HITS_AT_ONCE",
         "sluicedb.faiss.storage.stores.CHUNK_HITS",
     ):

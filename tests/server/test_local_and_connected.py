@@ -154,6 +154,8 @@ def test_writes_reads_and_iterators(db):
     db.verify()
     assert (len(db), 2 in db, 3 in db, "2" in db, object() in db) == (4, True, False, False, False)
     assert db.pairs(1.0) == sluicedb.Pairs([2, 0], [1, 1], [1.0, 1.0])
+    assert db.duplicates(1.0) == sluicedb.Duplicates([0, 1, 0, 0], [2, 5], [0, 1], [2, 5, 0, 1])
+    assert db.knn_graph(1, only=[2, 5]).to_scipy().toarray().tolist() == [[0, 9], [9, 0]]
     assert db.to_arrow(where={"n": 1}).to_pylist() == [{"id": 2, "vector": [2.0], "n": 1}]
 
 

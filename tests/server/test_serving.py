@@ -48,6 +48,9 @@ def test_the_json_of_a_session(server):
     assert call(server, "/db/search", vector=[[0, 1]], k=1) == [[hit]]
     assert call(server, "/db/get", ids="a") == [{"id": "a", "metadata": {}, "text": "owl", "vector": [1.0, 0.0]}]
     assert call(server, "/db/pairs", threshold=0) == {"left": ["a"], "right": ["b"], "scores": [0.0]}
+    groups = {"labels": [0, 0], "keep": ["a"], "drop": ["b"], "ids": ["a", "b"]}
+    assert call(server, "/db/duplicates", threshold=0) == groups
+    assert call(server, "/db/knn_graph", k=1) == {"ids": ["a", "b"], "neighbours": [[1], [0]], "scores": [[0.0], [0.0]]}
     assert call(server, "/db/info")["rows"] == 2 and call(server, "/db/properties")["device"] == "cpu"
     lines = request(server, "POST", "/db/batches", {"size": 1}).data.splitlines()
     assert [json.loads(line)["result"][0]["id"] for line in lines] == ["a", "b"]

@@ -6,7 +6,7 @@ from helpers import Model, compiled
 
 from sluicedb import Index
 from sluicedb.core.bounds import Tier
-from sluicedb.dense import joins
+from sluicedb.dense.joins import pieces as joins
 
 # Every metric and storage type, in the combinations whose GPU kernels the search tests compile anyway.
 SPECS = [

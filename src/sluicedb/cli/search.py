@@ -2,6 +2,7 @@
 
 import itertools
 import json
+from collections import defaultdict
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -36,6 +37,7 @@ from sluicedb.formats.json_text import to_json, unique_keys
 
 DEFAULT_K = 10
 DUPLICATE_COSINE = 0.99
+SHOWN_IDS = 6  # of a group of duplicates, in a table
 SCORE_NAMES = {"text": "bm25", "sparse": "dot"}
 
 MatchBy = Literal["words", "meaning", "both"]  # by BM25, by embedding, or by the two fused
@@ -171,6 +173,9 @@ def duplicates(
     threshold: Annotated[
         float | None, Option(help=f"The worst score to report; {DUPLICATE_COSINE} under cosine unless given.")
     ] = None,
+    groups: Annotated[
+        bool, Option("--groups", help="List the groups that the pairs connect, and not the pairs.")
+    ] = False,
     where: Where = None,
     recall: Recall = None,
     vector_field: VectorField = None,
@@ -178,12 +183,17 @@ def duplicates(
     vectors_on: VectorsOn = "auto",
     as_json: Json = False,
 ) -> None:
-    """List every pair of rows that are nearly the same, the closest first."""
+    """List every pair of rows that are nearly the same, the closest first, or their groups."""
     with open_existing(database, device, vectors_on=vectors_on) as db, ExitStack() as stack:
         _, metric = vector_field_of(db.info(), vector_field)
         if threshold is None and metric != "cosine":
             raise InputError(f"under {metric}, what is near depends on the data; pass --threshold")
         threshold, total = DUPLICATE_COSINE if threshold is None else threshold, 0
+        if groups:
+            with progress("Comparing", measured=False):
+                found = db.duplicates(threshold, where=parse_where(where), field=vector_field, recall=recall)
+            _print_groups(found, metric, as_json)
+            return
         files = {name: stack.enter_context(memory.spool()) for name in ("left", "right", "scores")}
         rows: list[list[Any]] = []
         with progress("Comparing", measured=False):
@@ -201,3 +211,18 @@ def duplicates(
             print_json({"metric": metric, **{name: map(json.loads, file) for name, file in files.items()}})
         else:
             print_rows([id_column("earlier"), id_column("later"), number_column(metric)], rows, total, "pairs")
+
+
+def _print_groups(found: "sluicedb.Duplicates", metric: str, as_json: bool) -> None:
+    """Print the groups that have several rows, the largest first. A group's ids are in the order written."""
+    members = defaultdict(list)
+    for name, label in zip(found.ids, found.labels, strict=True):
+        if name != found.keep[label]:
+            members[label].append(name)
+    groups = [[found.keep[label], *members[label]] for label in sorted(members, key=lambda at: (-len(members[at]), at))]
+    if as_json:
+        print_json({"metric": metric, "groups": groups})
+    else:
+        shown = ([*map(str, ids[:SHOWN_IDS]), *["..."] * (len(ids) > SHOWN_IDS)] for ids in groups)
+        rows = ([len(ids), first, ", ".join(others)] for ids, (first, *others) in zip(groups, shown, strict=True))
+        print_rows([number_column("rows"), id_column("first"), "others"], rows, len(groups), "groups")

@@ -17,7 +17,7 @@ from sluicedb.core.arrays import as_array, like, to_numpy
 from sluicedb.core.errors import InputTypeError
 from sluicedb.core.files.paths import local_path
 from sluicedb.core.filters import RowFilter, check_labels
-from sluicedb.core.results import Hits, Pairs
+from sluicedb.core.results import Hits, Pairs, with_row_count
 from sluicedb.core.sizes import slices
 from sluicedb.core.types import (
     AnyArray,
@@ -32,7 +32,9 @@ from sluicedb.core.types import (
     VectorsLike,
 )
 from sluicedb.dense.index import Index
-from sluicedb.dense.joins import concatenate_pairs, range_budget, split_by_query
+from sluicedb.dense.joins.pairs import concatenate_pairs
+from sluicedb.dense.joins.range_hits import RangeHits
+from sluicedb.dense.joins.ranges import range_budget
 from sluicedb.dense.partitioning import check_lists
 
 if TYPE_CHECKING:
@@ -234,7 +236,7 @@ class ShardedIndex:
 
     def search_range(
         self, queries: VectorsLike, threshold: float, *, exclude: RowFilter | None = None, only: RowFilter | None = None
-    ) -> Hits | list[Hits]:
+    ) -> Hits | RangeHits:
         """Find every row that scores `threshold` or better.
 
         Parameters
@@ -247,7 +249,7 @@ class ShardedIndex:
 
         Returns
         -------
-        Hits or list of Hits
+        Hits or RangeHits
             One for a single query, and a list for a batch. Each is best first.
 
         Raises
@@ -259,7 +261,7 @@ class ShardedIndex:
         """
         (batch, single), threshold = self._check_queries(queries), self._check_threshold(threshold)
         shard_filters, budget = self._split_filters(exclude, only), range_budget(len(batch), HIT_BYTES)
-        results: list[Hits] = []
+        found = [tuple(ranking.NO_HITS)]
         for part in slices(len(batch), scatter_gather.batch_size(self._shards)):
             pieces = []
             for piece in scatter_gather.range_hits(self._shards, batch[part], threshold, shard_filters, len(self)):
@@ -268,7 +270,9 @@ class ShardedIndex:
             positions, scores, ids = ranking.concatenate(pieces)
             order = np.lexsort((ids, (positions << 32) + ranking.score_keys(scores, self.metric)))
             sizes = np.bincount(positions, minlength=part.stop - part.start)
-            results += map(Hits, *(split_by_query(like(values[order], queries), sizes) for values in (scores, ids)))
+            found.append((sizes, scores[order], ids[order]))
+        sizes, scores, ids = (like(np.concatenate(parts), queries) for parts in zip(*found, strict=True))
+        results = RangeHits(scores, ids, sizes)
         return results[0] if single else results
 
     def pairs(
@@ -306,7 +310,7 @@ class ShardedIndex:
         pieces = ((piece, min(done, 0.999)) for piece, done in self._pair_pieces(threshold, exclude, only, recall))
         left, right, scores = concatenate_pairs(pieces, HIT_BYTES)
         order = np.lexsort((right, left))
-        return Pairs(left[order], right[order], scores[order])
+        return with_row_count(Pairs(left[order], right[order], scores[order]), len(self))
 
     def pair_batches(
         self,
@@ -337,7 +341,8 @@ class ShardedIndex:
         ShardLost
             If a worker died and its shard could not be loaded again.
         """
-        return (piece for piece, _ in self._pair_pieces(threshold, exclude, only, recall) if len(piece.left))
+        pieces = self._pair_pieces(threshold, exclude, only, recall)
+        return (with_row_count(piece, len(self)) for piece, _ in pieces if len(piece.left))
 
     def knn_graph(self, k: int, *, recall: float | None = None) -> Hits:
         """Find the k best other rows for each row.

@@ -22,7 +22,8 @@ from sluicedb.core.progress import progress
 from sluicedb.core.ranking import FlatHits
 from sluicedb.core.results import Hits, Pairs
 from sluicedb.core.sizes import cdiv, slices
-from sluicedb.dense.joins import PIECE_HITS, PIECE_QUERIES, require_graph
+from sluicedb.dense.joins.graph import require_graph
+from sluicedb.dense.joins.pieces import PIECE_HITS, PIECE_QUERIES
 
 MESSAGE_COMPONENTS = 2**22  # the most vector components in one message
 MERGED_HITS = 2**22  # the most hits that the client merges at a time

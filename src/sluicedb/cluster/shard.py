@@ -18,9 +18,10 @@ from sluicedb.core.ranking import FlatHits
 from sluicedb.core.results import Hits
 from sluicedb.core.types import DeviceLike, Placement
 from sluicedb.core.vectors import VectorSpec
-from sluicedb.dense import joins, partitioning
+from sluicedb.dense import partitioning
 from sluicedb.dense.accessors import Memory
 from sluicedb.dense.index import Index, append_or_raise
+from sluicedb.dense.joins import pieces as joins
 from sluicedb.dense.snapshot import version_of
 from sluicedb.dense.version import DenseVersion
 from sluicedb.partition.state import Partition

@@ -117,6 +117,7 @@ def cluster(
         filled = sizes[..., None] > 0
         means = xp.where(filled, sums / xp.where(filled, sizes[..., None], 1), centroids)
         if overshoot != 1 and iteration and not last:
+            means = _normalise(xp, means) if spherical else means  # or a short mean would overshoot without bound
             means += (overshoot - 1) * (means - centroids)
             if momentum:
                 means += momentum * move * filled

@@ -71,7 +71,7 @@ def spread_centroids(
         labels, with_candidates = nearest(candidates)
         gains = np.bincount(labels, (losses - with_candidates).clip(0), len(candidates))
         if odds is not None:  # a copy of another candidate gains nothing
-            size = max(1, min(size, np.count_nonzero(gains)))
+            size = max(1, min(size, int(np.count_nonzero(gains))))
         best = candidates[np.argsort(-gains, stable=True)[:size]]
         chosen, losses = np.concatenate([chosen, best]), np.minimum(losses, nearest(best)[1])
     return take(rows, chosen)

@@ -13,7 +13,10 @@ from sluicedb.core.errors import InputError, InputTypeError
 from sluicedb.store.collection import Collection
 from sluicedb.store.schema.fields import unknown_name_error
 
-READS = ("search", "search_range", "pairs", "get", "select", "count", "count_by", "info", "memory", "verify")
+READS = (
+    *("search", "search_range", "pairs", "duplicates", "knn_graph"),
+    *("get", "select", "count", "count_by", "info", "memory", "verify"),
+)
 STREAMS = ("batches", "pair_batches")  # reads that return an iterator
 WRITES = (
     *("add", "upsert", "add_batches", "update", "update_metadata", "delete"),

@@ -13,7 +13,7 @@ import pyarrow as pa
 from sluicedb.core import errors, extras, memory
 from sluicedb.core.device import Device
 from sluicedb.core.errors import ServerError, SluiceError
-from sluicedb.core.results import Pairs
+from sluicedb.core.results import Duplicates, Graph, Pairs
 from sluicedb.dense.accessors import Memory
 from sluicedb.remote import values
 from sluicedb.remote.values import COPIES, JSON, RESULT
@@ -25,7 +25,9 @@ from sluicedb.store.schema.runs import single_array
 with extras.importing("client"):
     import msgpack
 
-CLASSES: dict[str, Any] = {kind.__name__: kind for kind in (Found, Records, Pairs, Info, Memory, Device)}
+CLASSES: dict[str, Any] = {
+    kind.__name__: kind for kind in (Found, Records, Pairs, Duplicates, Graph, Info, Memory, Device)
+}
 ARRAY, CHUNKED_ARRAY = "Array", "ChunkedArray"  # Arrow's, as IPC streams of one column
 JSON_GROWTH = 24  # a float32 becomes a Python float, some text, and two copies of that
 FEW_ROWS = 100
@@ -69,6 +71,9 @@ def _fields(result: Any) -> dict[str, Any]:
 def _as_rows(result: Any) -> Any:
     if isinstance(result, Device):
         return str.__str__(result)
+    if isinstance(result, Graph):
+        memory.require(JSON_GROWTH * result.neighbours.nbytes, "the answer as JSON", "lower k")
+        result = result._replace(neighbours=result.neighbours.tolist(), scores=result.scores.tolist())
     if not isinstance(result, Found | Records):
         return values.to_tree(_fields(result), _as_rows)
     if len(result) > FEW_ROWS:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from sluicedb.core.errors import InputError, OutOfMemoryError, ServerBusyError
-from sluicedb.core.results import Pairs
+from sluicedb.core.results import Duplicates, Graph, Pairs
 from sluicedb.remote.arguments import VECTORS
 from sluicedb.remote.methods import Method
 from sluicedb.remote.values import too_many_values
@@ -68,7 +68,7 @@ class Limits:
         def number(name: str, default: int) -> int:
             return value if isinstance(value := arguments.get(name), int) and value > 0 else default
 
-        if "vector" in method.parameters:
+        if "vector" in method.parameters or "k" in method.parameters:
             depth = max(number("k", 10) + number("offset", 0), number("depth", 0))
             if (queries := _count_queries(arguments)) > self.batch:
                 raise InputError(f"the search has {queries:,} queries, and this server takes {self.batch:,} at a time")
@@ -118,9 +118,11 @@ class RequestSizes:
 
 
 def count_rows(result: object) -> int:
-    """The hits, rows, pairs or counts in a result."""
+    """The hits, rows, pairs, edges or counts in a result."""
     if isinstance(result, Found):
         return len(result.__getstate__()["scores"])
+    if isinstance(result, Duplicates | Graph):
+        return len(result.ids) if isinstance(result, Duplicates) else int(result.neighbours.size)
     return len(result.left) if isinstance(result, Pairs) else len(result) if isinstance(result, Records | dict) else 0
 
 

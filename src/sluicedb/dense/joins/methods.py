@@ -3,14 +3,15 @@
 from collections.abc import Iterator
 
 from sluicedb.core import checks
-from sluicedb.core.filters import RowFilter, SameLabel
-from sluicedb.core.results import Hits, Pairs
+from sluicedb.core.filters import RowFilter, SearchFilter
+from sluicedb.core.results import Duplicates, Hits, Pairs, with_row_count
 from sluicedb.core.types import (
     VectorsLike,
 )
 from sluicedb.core.vectors import QueryBatch
 from sluicedb.core.versioned import IndexReader
-from sluicedb.dense import joins
+from sluicedb.dense.joins import duplicates, graph, pairs, ranges
+from sluicedb.dense.joins.range_hits import RangeHits
 from sluicedb.dense.version import DenseVersion
 
 
@@ -19,7 +20,7 @@ class JoinMethods(IndexReader[DenseVersion]):
 
     def search_range(
         self, queries: VectorsLike, threshold: float, *, exclude: RowFilter | None = None, only: RowFilter | None = None
-    ) -> Hits | list[Hits]:
+    ) -> Hits | RangeHits:
         """Find every row that scores `threshold` or better.
 
         Parameters
@@ -33,8 +34,8 @@ class JoinMethods(IndexReader[DenseVersion]):
 
         Returns
         -------
-        Hits, or for a batch a list of Hits
-            Each query's hits, best first.
+        Hits, or for a batch RangeHits
+            Each query's hits, best first. `RangeHits` is a list of `Hits`, which are views of its flat arrays.
 
         Raises
         ------
@@ -45,7 +46,7 @@ class JoinMethods(IndexReader[DenseVersion]):
         """
         version = self._version
         with version.backend.guard(), QueryBatch(version.backend, version.spec, queries) as query:
-            found = joins.in_range(version, *version.eligible(exclude, only), query, threshold)
+            found = ranges.in_range(version, *version.eligible(exclude, only), query, threshold)
             return found[0] if query.single else found
 
     def pairs(
@@ -77,7 +78,7 @@ class JoinMethods(IndexReader[DenseVersion]):
         OutOfMemoryError
             If the pairs would not fit in memory. `pair_batches` has no such limit.
         """
-        return joins.all_pairs(self._version, threshold, exclude, only, checks.recall(recall))
+        return pairs.all_pairs(self._version, threshold, exclude, only, checks.recall(recall))
 
     def pair_batches(
         self,
@@ -103,11 +104,44 @@ class JoinMethods(IndexReader[DenseVersion]):
         iterator of Pairs
             In no promised order.
         """
-        pieces = joins.pair_pieces(self._version, threshold, exclude, only, checks.recall(recall))
-        return (piece for piece, _ in pieces if len(piece.left))
+        version = self._version
+        pieces = pairs.pair_pieces(version, threshold, exclude, only, checks.recall(recall))
+        return (with_row_count(piece, version.row_count) for piece, _ in pieces if len(piece.left))
+
+    def duplicates(
+        self,
+        threshold: float,
+        *,
+        exclude: RowFilter | None = None,
+        only: RowFilter | None = None,
+        recall: float | None = None,
+    ) -> Duplicates:
+        """Group the rows that a chain of `pairs` connects. Memory is linear in the rows, however many pairs there are.
+
+        Parameters
+        ----------
+        threshold : float
+            The lowest score of a pair or, under l2, the highest squared distance. It is rounded to float32.
+        exclude, only : row numbers, boolean mask of length `row_count`, or RowSet, optional
+            Rows to leave out, and the only rows to consider.
+        recall : float, optional
+            The share of the exact pairs that is enough, on average. A missed pair may split a group. It saves time
+            once `partition` is called.
+
+        Returns
+        -------
+        Duplicates
+            `labels` for every row number, the rows to `keep`, and those to `drop`.
+        """
+        return duplicates.of_index(self._version, threshold, exclude, only, checks.recall(recall))
 
     def knn_graph(
-        self, k: int, *, exclude: SameLabel | None = None, only: SameLabel | None = None, recall: float | None = None
+        self,
+        k: int,
+        *,
+        exclude: SearchFilter | None = None,
+        only: SearchFilter | None = None,
+        recall: float | None = None,
     ) -> Hits:
         """Find the k best other rows for every row.
 
@@ -115,19 +149,20 @@ class JoinMethods(IndexReader[DenseVersion]):
         ----------
         k : int
             Neighbours for each row.
-        exclude, only : SameLabel, optional
-            Leave out the rows with a row's own label, or consider only those. A row with too few left is padded.
+        exclude, only : row numbers, boolean mask of length `row_count`, RowSet or SameLabel, optional
+            Rows to leave out of the graph, and the only rows to put in it. `SameLabel(label_of_row)` names, for each
+            row, the neighbours with its own label. A row with too few left is padded.
         recall : float, optional
             The share of the exact neighbours that is enough, on average. It saves time once `partition` is called.
 
         Returns
         -------
         Hits
-            NumPy arrays with a line for each row number. The line of a removed row is all padding.
+            NumPy arrays with a line for each row number. That of a removed or filtered row is all padding.
 
         Raises
         ------
         OutOfMemoryError
             If the graph would not fit in memory.
         """
-        return joins.knn_graph(self._version, checks.positive(k, "k"), checks.recall(recall), exclude, only)
+        return graph.knn_graph(self._version, checks.positive(k, "k"), checks.recall(recall), exclude, only)

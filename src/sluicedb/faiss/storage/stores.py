@@ -6,7 +6,7 @@ sluicedb's hits into that order.
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from typing import Final, Self
+from typing import Final, Self, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,6 +20,7 @@ from sluicedb.core.sizes import slices
 from sluicedb.core.vectors import VectorSpec, chunks
 from sluicedb.core.versioned import lazy
 from sluicedb.dense.index import Index
+from sluicedb.dense.joins import range_hits
 from sluicedb.faiss.common.arguments import Ids, guard_rows
 from sluicedb.faiss.storage.scalar_codec import ScalarCodec
 from sluicedb.faiss.storage.version import ProbeLimits, RangeHits
@@ -51,11 +52,8 @@ class FlatStore:
         return self._snapshot.search(x, k, only=mask)
 
     def search_range(self, x: Array, threshold: float, mask: Array | None, limits: ProbeLimits) -> RangeHits:
-        by_query = self._snapshot.search_range(to_numpy(x), threshold, only=mask)
-        counts = np.array([len(rows) for _, rows in by_query], np.int64)
-        memory.require(12 * (total := int(counts.sum())), f"{total:,} hits", memory.FEWER_QUERIES)
-        scores, rows = map(np.concatenate, zip(*by_query, strict=True))
-        del by_query  # to free memory for the sort
+        found = cast(range_hits.RangeHits, self._snapshot.search_range(to_numpy(x), threshold, only=mask))
+        counts, scores, rows = found.counts, found.scores, found.ids
         _sort_by_row(counts, scores, rows)
         return counts, scores, rows
 

@@ -1,10 +1,10 @@
-"""Searching: for the best rows, by a threshold, and for pairs."""
+"""Searching: for the best rows, by a threshold, and among the rows themselves."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from sluicedb.core import checks
 from sluicedb.core.ranking import FlatHits
-from sluicedb.core.results import Pairs
+from sluicedb.core.results import Duplicates, Graph, Pairs
 from sluicedb.core.versioned import lazy
 from sluicedb.host.shared_scans import SharedScans, with_defaults
 from sluicedb.store.methods.arguments import Fields, Ids, Queries, SparseVectors, Texts, Where
@@ -233,6 +233,80 @@ class SearchingMethods(CollectionBase):
         scope = self._scope(where, exclude)
         field = scope.version.schema.vector_field(field)
         return joins.pair_batches(scope, field, threshold, checks.recall(recall), ordered)
+
+    def duplicates(
+        self,
+        threshold: float,
+        *,
+        where: Where = None,
+        exclude: Ids | None = None,
+        field: str | None = None,
+        recall: float | None = None,
+    ) -> Duplicates:
+        """Group the rows that a chain of `pairs` connects. Memory is linear in the rows, however many pairs there are.
+
+        Parameters
+        ----------
+        threshold : float
+        where : dict, optional
+        exclude : int, str, or a sequence or set of either, optional
+        field : str, optional
+        recall : float, optional
+            All as for `pairs`. A pair that a `recall` misses may split a group.
+
+        Returns
+        -------
+        Duplicates
+            The `ids` of the eligible rows that have a vector, their `labels`, and the ids to `keep` and to `drop`.
+
+        Raises
+        ------
+        InputError
+            If the threshold or the filter is not valid, or the collection has no vectors.
+        """
+        scope = self._scope(where, exclude)
+        return joins.duplicates(scope, scope.version.schema.vector_field(field), threshold, checks.recall(recall))
+
+    def knn_graph(
+        self,
+        k: int,
+        *,
+        where: Where = None,
+        exclude: Ids | None = None,
+        only: Ids | None = None,
+        field: str | None = None,
+        recall: float | None = None,
+    ) -> Graph:
+        """Find the k best other rows for every row that has a vector.
+
+        Parameters
+        ----------
+        k : int
+            Neighbours for each row, or all the other rows if those are fewer.
+        where : dict, optional
+            A filter that both a row and its neighbours must pass, as for `search`.
+        exclude, only : int, str, or a sequence or set of either, optional
+            Ids to leave out of the graph, and the only ones to put in it.
+        field : str, optional
+            The vector field, if it is not the default one.
+        recall : float, optional
+            The share of the exact neighbours that is enough, on average. It saves time once `create_index` is called.
+
+        Returns
+        -------
+        Graph
+            `ids`, and each one's `neighbours` and `scores`. Ties go to the row that was written earlier.
+
+        Raises
+        ------
+        InputError
+            If the filter is not valid, or the collection has no vectors.
+        OutOfMemoryError
+            If the graph would not fit in memory.
+        """
+        scope = self._scope(where, exclude, only)
+        field = scope.version.schema.vector_field(field)
+        return joins.knn_graph(scope, field, checks.positive(k, "k"), checks.recall(recall))
 
     @lazy
     def _scans(self) -> SharedScans:
