@@ -13,8 +13,8 @@ from sluicedb.formats.exported_schema import ExportedSchema
 from sluicedb.store.query.results import CLASH_PREFIX
 from sluicedb.store.schema.fields import DEFAULT_VECTOR, MAX_FIELDS, SPARSE, TEXT, unknown_name_error
 from sluicedb.store.schema.kinds import JSON, Column
+from sluicedb.store.schema.row_tables import VECTOR_NAMES as VECTOR_NAMES
 
-VECTOR_NAMES = ("vector", "embedding", "vectors", "embeddings", "emb", "values")
 ID_NAMES = ("id", "_id")
 SPARSE_NAMES = ("sparse", "sparse_values", "sparse_vector")
 SPELT_KINDS = ("bytes", "uuid", "decimal", JSON)  # which CSV and JSON can only hold in a spelling of ours

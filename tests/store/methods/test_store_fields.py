@@ -7,6 +7,7 @@ from store_model import contents
 
 import sluicedb
 from sluicedb import Vector
+from sluicedb.store.query import scope
 
 FIELDS = {"image": Vector(2, "l2"), "words": Vector(3, "dot", np.float16)}
 
@@ -154,3 +155,39 @@ def test_a_bare_array_never_makes_a_default_field_beside_named_ones(tmp_path):
     with sluicedb.open(tmp_path / "default", 2, device="cpu", vectors=words) as db:
         db.add(1, [3, 4])
         assert db.search([1, 1]).ids == [1] and db.search({"words": [1, 1]}).ids == []
+
+
+@pytest.mark.parametrize("compacted", [False, True])
+def test_a_filter_finds_the_rows_that_lack_a_vector(folder, device, monkeypatch, compacted):
+    monkeypatch.setattr(scope, "DEVICE_ROWS", 1)
+    lacking = {"next": {"$exists": False}}
+
+    def passing(where):
+        ids = db.select(where).ids
+        assert db.search([1, 1], 20, where=where).ids == ids and db.count(where) == len(ids)
+        return ids
+
+    with sluicedb.open(folder, device=device) as db:
+        db.add(range(6), np.ones((6, 2)), {"n": range(6)})
+        if compacted:
+            db.compact()
+        db.add_field("next", Vector(3))
+        assert passing(lacking) == passing({"vector": {"$exists": True}}) == [0, 1, 2, 3, 4, 5]
+        db.update([1, 2, 4], vectors={"next": np.eye(3)})
+        assert passing(lacking) == passing({"next": None}) == [0, 3, 5]
+        db.update([2, 3], vectors={"next": [None, [1, 1, 1]]})
+        db.add([6, 7], {"vector": np.ones((2, 2)), "next": [[1, 1, 1], None]})
+        db.delete(5)
+        assert passing({"next": {"$exists": True}}) == [1, 3, 4, 6]
+        assert passing({"$or": [{**lacking, "n": {"$gt": 0}}, {"n": 4}]}) == [2, 4]
+        for rows in db.batches(lacking, size=2):
+            db.update(rows.ids, vectors={"next": np.ones((len(rows.ids), 3))})
+        assert passing(lacking) == []
+        db.drop_field("next")
+        db.add_field("next", Vector(3))
+        assert len(passing(lacking)) == 7
+
+
+def test_a_metadata_field_named_vector_is_what_a_filter_tests(db):
+    db.add([1, 2], np.ones((2, 2)), [{"vector": "mosquito"}, {}])
+    assert db.select({"vector": {"$exists": False}}).ids == [2]

@@ -88,7 +88,7 @@ def test_results_are_still_tables_to_other_libraries(db):
         ([[{"id": 1, "vector": [1]}, 2]], InputTypeError, "row 1 must be a dict"),
         ([[{"id": 1, "vector": [1]}, {"id": 2}]], InputError, "row 1 of the table has no vector"),
         ([pa.table({"id": [1, 2], "vector": [[1], None]})], InputError, "row 1 of the table has no vector"),
-        ([pa.table({"id": [1], "embedding": [[1.0]]})], InputTypeError, "at least one of vectors"),
+        ([pa.table({"id": [1], "size": [[1.0]]})], InputTypeError, "at least one of vectors"),
         ([[{"id": 1, "vector": [1], "a": 1, "metadata": {"a": 2}}]], InputError, "'a' twice"),
         ([pd.DataFrame([[1, "a", "b"]], columns=["id", "text", "text"])], InputError, "'text' twice"),
         ([[{"id": 1, "vector": [1]}], np.ones((1, 1))], InputError, "has vectors already"),
@@ -108,3 +108,26 @@ def test_a_rows_named_vectors_may_be_one_dict(db, make):
     assert db.to_arrow().to_pydict() == {"id": [1, 2], "a": [[1, 2], [5, 6]], "b": [[3, 4], None]}
     with pytest.raises(InputError, match="no vector field 'c'"):
         db.add(make([{"id": 3, "vector": {"c": [1, 2]}}]))
+
+
+@pytest.mark.parametrize("make", [list, pa.Table.from_pylist, pd.DataFrame, pl.DataFrame])
+@pytest.mark.parametrize(
+    ("name", "value"), [("embedding", [0.5, 1.0]), ("Vector", [1, 2]), ("emb", "[0.5, 1]"), ("ada", [0.5] * 32)]
+)
+def test_vectors_under_another_name_are_not_taken_as_metadata_unasked(db, make, name, value):
+    table = make([{"id": 1, "text": "kite", name: None}, {"id": 2, "text": "owl", name: value}])
+    for write in db.upsert, lambda rows: db.add_batches([rows]):
+        with pytest.raises(InputError, match=f"{name!r} looks like one"):
+            write(table)
+    assert len(db) == 0 and db.dim is None
+    db.add(table, vectors={})
+    db.upsert(table)
+    assert db.get(2).metadata == [{name: value}]
+
+
+def test_a_table_of_text_may_have_lists_of_numbers_or_declare_its_vectors(db):
+    rows = [{"id": 1, "text": "kite", "box": [0.5, 1.0], "tokens": list(range(40)), "emb": "a model's name"}]
+    db.add(rows)
+    db.add_field("embedding", sluicedb.Vector(2))
+    db.add([{"id": 2, "text": "owl", "embedding": [0.5, 1.0]}])
+    assert db.search([1, 1]).ids == [2] and list(db.fields) == ["box", "tokens", "emb"]

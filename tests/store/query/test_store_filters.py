@@ -242,7 +242,7 @@ def test_a_value_is_empty_if_it_is_missing_or_empty_text_or_an_empty_list(db):
     [
         ({"where": {"id": 0}}, "choose rows by id with get"),
         ({"where": {"text": "kite"}}, "phrase"),
-        ({"where": {"vector": {"$exists": False}}}, "is a vector field"),
+        ({"where": {"vector": [1.0]}}, "is a vector field, so its only test"),
         ({"where": {"tags": ["a"]}}, r"is a list; use \$in"),
         ({"fields": ["exif.iso"]}, "a whole field can be named here, such as 'exif'"),
     ],

@@ -22,6 +22,7 @@ TESTS = ("$eq", "$ne", *COMPARISONS, "$in", "$nin", "$contains", "$prefix", "$ex
 CONNECTIVES = ("$and", "$or", "$not")
 MAX_DEPTH = 64
 TEXT_PATH = FieldPath(TEXT, None, "text")
+VECTORS = "vectors"  # the kind of a path that names a vector field
 
 
 class Lenient(dict[str, Any]):
@@ -38,6 +39,13 @@ class Filter(NamedTuple):
     operands: tuple[Any, ...]  # filters under a connective, and otherwise values, none of them None
     path: FieldPath = TEXT_PATH
     classes: tuple[type, ...] = ()  # of the values, or else a cache would take 1 for True
+
+    @property
+    def tests_vectors(self) -> bool:
+        """Whether any of its tests asks which rows have a vector."""
+        if self.operator in CONNECTIVES:
+            return any(each.tests_vectors for each in self.operands)
+        return self.path.kind == VECTORS
 
 
 Filters: TypeAlias = Filter | list[Filter | None] | None  # one for all queries, or one for each
@@ -87,11 +95,15 @@ class _Parser(NamedTuple):
             elif str(key).startswith("$") and key != TEXT:
                 raise unknown_name_error("top-level operator", key, (*CONNECTIVES, TEXT))
             else:
-                tested = TEXT_PATH if key == TEXT else paths.resolve(self.schema, key, self.lenient)
-                parts.append(
-                    self.clauses(value if isinstance(value, dict | Mapping) else {"$eq": value}, depth + 1, tested)
-                )
+                tests = value if isinstance(value, dict | Mapping) else {"$eq": value}
+                parts.append(self.clauses(tests, depth + 1, self.path(key)))
         return parts[0] if len(parts) == 1 else Filter("$and", tuple(parts))
+
+    def path(self, name: Any) -> FieldPath:
+        """What a key names. A metadata field comes before the default vector field, and adapters name only metadata."""
+        if name in self.schema.specs and name not in self.schema.fields and not self.lenient:
+            return FieldPath(str.__str__(name), None, VECTORS)
+        return TEXT_PATH if name == TEXT else paths.resolve(self.schema, name, self.lenient)
 
     def phrase(self, operator: object, phrase: object) -> Filter:
         """Parse the one test that a row's text takes."""
@@ -119,6 +131,8 @@ def _parse_test(path: FieldPath, operator: Any, operand: Any) -> Filter:
         raise unknown_name_error("operator", operator, TESTS)
     if operator in ("$ne", "$nin"):
         return _negate(_parse_test(path, "$eq" if operator == "$ne" else "$in", operand))
+    if path.kind == VECTORS and operator != "$exists" and not (operator == "$eq" and operand is None):
+        raise InputError(f'{name!r} is a vector field, so its only test is {{"$exists": True}} or {{"$exists": False}}')
     if operator in ("$exists", "$empty"):
         if not isinstance(operand, bool | np.bool_):
             raise InputTypeError(f"{operator} needs True or False for {name!r}, not {operand!r:.60}")

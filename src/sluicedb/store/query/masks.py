@@ -19,6 +19,7 @@ from sluicedb.store.schema import paths
 from sluicedb.store.schema.fields import TEXT, Schema
 from sluicedb.store.schema.kinds import take_rows
 from sluicedb.store.schema.paths import FieldPath
+from sluicedb.store.storage.layers.layered import LayeredPart
 from sluicedb.store.storage.layers.patches import PatchedPart
 from sluicedb.store.storage.parts import CollectionPart
 from sluicedb.store.storage.version import CollectionVersion, PartSelection
@@ -31,26 +32,26 @@ def select(version: CollectionVersion, where: Filter | None) -> list[PartSelecti
 
 def _select(version: CollectionVersion, where: Filter) -> Iterator[PartSelection]:
     for part, start, is_live, live in version.live_rows:
-        mask = part_mask(where, part, version.schema, None)
+        mask = part_mask(where, version.layered_at(start), version.schema, None)
         if size := int(np.count_nonzero(mask := mask if live == part.count else mask & is_live)):
             yield PartSelection(part, start, mask, size)
 
 
-def part_mask(where: Filter, part: CollectionPart, schema: Schema, place: Place) -> Array:
+def part_mask(where: Filter, layered: LayeredPart, schema: Schema, place: Place) -> Array:
     """Mask the part's rows, live or deleted, that pass. It is cached, so after a write only new rows are tested."""
     try:
-        return part.cache.get((where, place), partial(evaluate, where, part, schema, place))
+        if where.tests_vectors:  # an update of vectors keeps the part, and so its cache
+            return _with_vectors(where, layered, schema, place)
+        return layered.part.cache.get((where, place), partial(evaluate, where, layered.part, schema, place))
     except UnicodeEncodeError as error:
         raise InputError(f"the filter has {error.object!a:.60}, which is not valid text") from None
 
 
 def evaluate(where: Filter, part: CollectionPart, schema: Schema, place: Place) -> Array:
-    """As `part_mask`, but the mask is new."""
+    """As `part_mask`, for a filter that tests no vectors. The mask is new."""
     test, values, path, _ = where
     if test in CONNECTIVES:
-        masks = (evaluate(each, part, schema, place) for each in values)
-        mask = functools.reduce(operator.iand if test == "$and" else operator.ior, masks)
-        return ~mask if test == "$not" else mask
+        return _connected(test, (evaluate(each, part, schema, place) for each in values))
     if isinstance(part, PatchedPart):  # the base and each patch keep their own caches
         mask = evaluate(where, part.base, schema, place)
         for patch in part.patches.get(TEXT if test == "$phrase" else path.field, ()):
@@ -63,6 +64,24 @@ def evaluate(where: Filter, part: CollectionPart, schema: Schema, place: Place) 
     tested = part.paths.get(path, partial(_prepare, part, schema, path))
     found = [mask for each in tested if (mask := each.rows(test, values, place)) is not None]
     return functools.reduce(operator.ior, found) if found else put(np.zeros(part.count, bool), place)
+
+
+def _with_vectors(where: Filter, layered: LayeredPart, schema: Schema, place: Place) -> Array:
+    """As `evaluate`, for any filter."""
+    if not where.tests_vectors:
+        return evaluate(where, layered.part, schema, place)
+    if where.operator in CONNECTIVES:
+        return _connected(where.operator, (_with_vectors(each, layered, schema, place) for each in where.operands))
+    mask = np.zeros(layered.count, bool)
+    for block, current in layered.current_blocks(where.path.field):
+        mask[block.rows_of(np.arange(block.count) if current is None else np.flatnonzero(current))] = True
+    return put(mask, place)
+
+
+def _connected(connective: str, masks: Iterator[Array]) -> Array:
+    """Combine new masks, in the place of the first."""
+    mask = functools.reduce(operator.iand if connective == "$and" else operator.ior, masks)
+    return ~mask if connective == "$not" else mask
 
 
 def _prepare(part: CollectionPart, schema: Schema, path: FieldPath) -> list[TestedValues]:

@@ -108,11 +108,11 @@ class VectorPlacement:
         """
         part, start, is_live, live_count = live
         if self.device == "cpu" or part.count < DEVICE_ROWS:
-            mask = part_mask(where, part, version.schema, None)
+            mask = part_mask(where, version.layered_at(start), version.schema, None)
             mask = mask if live_count == part.count else mask & is_live
             return self.target(part, start, mask, int(np.count_nonzero(mask)))
         with self.backend.guard():
-            only = part_mask(where, part, version.schema, self.backend)
+            only = part_mask(where, version.layered_at(start), version.schema, self.backend)
             if live_count < part.count:
                 masks = version.cache.get("live masks", dict[int, Array])
                 if start not in masks:

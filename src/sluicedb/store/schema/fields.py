@@ -130,7 +130,7 @@ class Schema:
         if name == "text":
             return '. Text always comes with a result; filter by it with {"$text": {"$phrase": "some words"}}'
         if name in self.specs:
-            return f". {name!r} is a vector field, which no filter tests; get and select(vectors=True) return it"
+            return f". {name!r} is a vector field; get and select(vectors=True) return it"
         if parent := self.parent_of(name):
             return f". Only a whole field can be named here, such as {parent!r}"
         return ""

@@ -13,13 +13,17 @@ import pyarrow as pa
 
 from sluicedb.core import sequences
 from sluicedb.core.errors import InputError, InputTypeError
+from sluicedb.store.schema import runs
 from sluicedb.store.schema.columns import id_column, index_columns
 from sluicedb.store.schema.fields import DEFAULT_VECTOR, Schema, check_field_names, unknown_name_error
+from sluicedb.store.schema.kinds import Column
 from sluicedb.store.schema.vectors import drop_missing
 
 CLASH_PREFIX = "metadata."  # put before the name of a field that another column of a result has
 ROW_COLUMNS = ("id", "vector", "text", "sparse")
 METADATA = "metadata"
+VECTOR_NAMES = ("vector", "embedding", "vectors", "embeddings", "emb", "values")  # the usual ones, in files
+EMBEDDING_WIDTH = 32  # a list of this many floats looks like a vector under any name
 ARGUMENTS = ("vectors", "metadata", "text", "sparse")
 
 
@@ -51,6 +55,30 @@ def split(schema: Schema, table: Any, *given: Any) -> tuple[Any, ...]:
                 'table and pass it as vectors={"vector": column}. Nothing was written.'
             )
     return combined((columns["id"], vectors or None, metadata, columns.get("text"), columns.get("sparse")), given)
+
+
+def check_no_stray_vectors(schema: Schema, fields: Mapping[str, Column]) -> None:
+    """For a table that gave no vectors, raise if a column that would become a new field looks like them."""
+    for name, column in fields.items():
+        if name in schema.fields or not len(values := runs.present(column)[1]):
+            continue
+        if _looks_like_vector(name, values[0].as_py()):
+            declare = f"call add_field({name!r}, sluicedb.Vector(dim)) first"
+            raise InputError(
+                f"the table has no column of vectors, but {name!r} looks like one. To search by it, "
+                f"{'' if schema.dim == 0 else 'rename it to vector, or '}{declare}. To keep it as metadata, pass "
+                "vectors={}. Nothing was written."
+            )
+
+
+def _looks_like_vector(name: str, value: object) -> bool:
+    usual = name.casefold() in VECTOR_NAMES
+    if isinstance(value, str):  # as a CSV file holds one
+        return usual and value.startswith("[")
+    if not isinstance(value, list) or not value:
+        return False
+    found = set(map(type, value))
+    return found <= {int, float} and (usual or (float in found and len(value) >= EMBEDDING_WIDTH))
 
 
 def combined(from_table: Sequence[Any], given: Sequence[Any]) -> tuple[Any, ...]:

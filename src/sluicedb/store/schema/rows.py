@@ -73,20 +73,22 @@ class WriteBatch:
         cls, schema: Schema, ids: Any, vectors: Any, metadata: Any = None, text: Any = None, sparse: Any = None
     ) -> "WriteBatch":
         """Check and convert a caller's arguments, and work out what they add to the schema."""
-        if row_tables.holds_rows(ids):
+        if is_table := row_tables.holds_rows(ids):
             ids, vectors, metadata, text, sparse = row_tables.split(schema, ids, vectors, metadata, text, sparse)
         id_values, given = id_column(ids, schema.ids), {}
         if text is not None:
             given[TEXT] = text_column(text)
         if sparse is not None:
             given[SPARSE] = sparse_column(sparse)
-        if vectors is None and len(id_values):
-            _check_no_vectors(schema, bool(given))
         by_field = parse_vectors(schema, vectors, len(id_values))
         for noun, values in ("texts", given.get(TEXT)), ("sparse vectors", given.get(SPARSE)):
             if values is not None and len(values) != len(id_values):
                 raise InputError(f"got {len(id_values)} ids but {len(values)} {noun}")
         fields = compact_columns(normalise_metadata(ids, metadata), id_values, schema.fields)
+        if vectors is None and len(id_values):
+            if is_table:
+                row_tables.check_no_stray_vectors(schema, fields)
+            _check_no_vectors(schema, bool(given))
         if len(id_values):
             schema = schema.with_fields(fields)
             if schema.ids is None:
