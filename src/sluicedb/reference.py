@@ -23,6 +23,10 @@ def ordered_sum(terms: NDArray[np.float64]) -> NDArray[np.float64]:
 
 def wide_scores(vectors: NDArray[Any], queries: NDArray[Any], metric: str) -> NDArray[np.float64]:
     """The [queries, rows] scores before they are rounded to float32."""
+    if metric == "hamming":
+        bits = vectors.astype(np.uint8)
+        counts = [np.unpackbits(bits ^ query, axis=1).sum(1) for query in queries.astype(np.uint8)]
+        return np.array(counts, np.float64).reshape(len(queries), len(bits))
     rows = vectors.astype(np.float64)
     squares = ordered_sum(rows * rows)
     out = np.empty((len(queries), len(rows)))
@@ -58,7 +62,7 @@ def search(
     vectors : array of shape (n_rows, dim)
     queries : array of shape (n_queries, dim)
     k : int
-    metric : "cosine", "dot" or "l2"
+    metric : "cosine", "dot", "l2" or "hamming"
     eligible : boolean array of shape (n_rows,), optional
         The only rows to consider.
 
@@ -76,5 +80,5 @@ def best(
     """Round `wide_scores`, and order them by score, then by row."""
     rows = np.arange(wide.shape[1]) if eligible is None else np.flatnonzero(eligible)
     scores = wide[:, rows].astype(np.float32) + np.float32(0)  # -0.0 becomes 0.0
-    order = np.argsort(scores if metric == "l2" else -scores, axis=1, kind="stable")[:, :k]
+    order = np.argsort(scores if metric in ("l2", "hamming") else -scores, axis=1, kind="stable")[:, :k]
     return np.take_along_axis(scores, order, axis=1), rows[order]

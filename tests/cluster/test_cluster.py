@@ -530,3 +530,16 @@ def test_a_worker_killed_while_loading_and_then_none_left(client, rng, monkeypat
     with pytest.raises(ShardLost, match="the cluster has none") as lost:
         index.search(vectors[0])
     assert isinstance(lost.value, SluiceError) and isinstance(lost.value, RuntimeError)
+
+
+@pytest.mark.parametrize(("metric", "dtype"), [("hamming", None), ("l2", "int8")])
+def test_bytes_and_bits_are_sharded_and_saved(client, rng, tmp_path, metric, dtype):
+    vectors = rng.integers(128, size=(300, 6), dtype=np.uint8)
+    many, one = both(vectors, client, metric, dtype=dtype)
+    many.save(tmp_path / "index")
+    many, threshold = ShardedIndex.load(tmp_path / "index", "cpu", client=client), one.search(vectors[0]).scores[-1]
+    with pytest.raises(ValueError, match="always searched exactly"):
+        many.partition()
+    assert_holds(many, vectors.astype(dtype or "uint8"))
+    assert_same(many.knn_graph(3), one.knn_graph(3))
+    assert_same_pairs(many.pairs(threshold), one.pairs(threshold))

@@ -189,7 +189,7 @@ def test_row_numbers_must_be_integers(guarded, rng):
         ({"dim": -3}, "dim.*1"),
         ({"dim": 65_537}, "65,?536"),
         ({"metric": "manhattan"}, "manhattan.*cosine|cosine.*manhattan"),
-        ({"dtype": "int8"}, "int8.*float16|float16.*int8"),
+        ({"dtype": "int16"}, "float16.*int16"),
         ({"dtype": "float64"}, "float64"),
         ({"device": "abacus"}, "abacus.*cpu|cpu.*abacus"),
     ],

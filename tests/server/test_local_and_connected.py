@@ -316,3 +316,12 @@ def test_the_langchain_store_takes_either(db):
     assert [each.id for each in store.max_marginal_relevance_search("owl", 1, filter={"n": 1})] == ["a"]
     store.delete(["b"])
     assert [each.page_content for each in store.get_by_ids(["b", "c"])] == ["wren"]
+
+
+def test_bytes_and_bits(open_db):
+    db = open_db(metric="hamming", vectors={"small": sluicedb.Vector(2, "dot", "int8")})
+    db.add([1, 2], {"vector": np.uint8([[255, 1], [0, 3]]), "small": [[-128, 127], [1, 2]]})
+    assert (db.search([0, 0]).scores, db.search({"small": [0.5, 0]}).scores) == ([2, 9], [0.5, -64])
+    assert db.get([1]).vectors["small"].dtype == np.int8
+    with pytest.raises(ValueError, match="holds 256, but under hamming"):
+        db.search([0, 256])

@@ -20,7 +20,7 @@ def knn(
     corpus: Annotated[Path, Argument(help="A .npy file of shape (rows, dim).")],
     queries: Annotated[Path, Argument(help="A .npy file of shape (queries, dim) or (dim,).")],
     k: K = 10,
-    metric: Annotated[MetricChoice, Option(help="l2 is the squared distance.")] = "cosine",
+    metric: Annotated[MetricChoice, Option(help="l2 is the squared distance. hamming takes packed bits.")] = "cosine",
     dtype: Annotated[DtypeChoice | None, Option(help="Store the rows as this type, not the file's.")] = None,
     recall: Recall = None,
     device: Device = "auto",

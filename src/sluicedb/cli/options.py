@@ -16,8 +16,8 @@ ID_PATTERNS = {
     "uuid": ("UUIDs", r"(?i)[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}", UUID),
 }
 
-MetricChoice = Literal["cosine", "dot", "l2"]
-DtypeChoice = Literal["float32", "float16", "bfloat16"]
+MetricChoice = Literal["cosine", "dot", "l2", "hamming"]
+DtypeChoice = Literal["float32", "float16", "bfloat16", "int8", "uint8"]
 PlacementChoice = Literal["auto", "device", "host", "disk"]
 
 VectorsOn = Annotated[PlacementChoice, Option(help="Where to keep the vectors while searching.")]

@@ -35,7 +35,7 @@ from sluicedb.dense.index import Index
 from sluicedb.dense.joins.pairs import concatenate_pairs
 from sluicedb.dense.joins.range_hits import RangeHits
 from sluicedb.dense.joins.ranges import range_budget
-from sluicedb.dense.partitioning import check_lists
+from sluicedb.dense.partitioning import check_lists, check_partitionable
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -76,9 +76,9 @@ class ShardedIndex:
         vectors : path, list of paths, array of shape (n_rows, dim), or an iterable of such batches
             A path names a .npy file, a Parquet file or a folder of Parquet files, which every worker must see. Rows
             are numbered through the files in order.
-        metric : "cosine", "dot" or "l2"
-        dtype : "float32", "float16" or "bfloat16", optional
-            By default float16 and bfloat16 keep their type, and all else becomes float32.
+        metric : "cosine", "dot", "l2" or "hamming"
+        dtype : "float32", "float16", "bfloat16", "int8" or "uint8", optional
+            By default float16 and bfloat16 keep their type, bits are uint8, and all else becomes float32.
         device : "auto", "cpu", "cuda" or "cuda:N"
             Each worker's device. With "auto" or "cuda", workers that see the same GPUs take them in turn.
         client : distributed.Client
@@ -106,10 +106,11 @@ class ShardedIndex:
             If no worker is available, or workers keep dying.
         """
         caller, count = WorkerCaller(client), None if shards is None else checks.positive(shards, "shards")
-        names = checks.metric_name(metric), None if dtype is None else checks.storage_name(dtype)
+        metric = checks.metric_name(metric, checks.ALL_METRICS)
+        stored = None if dtype is None else checks.storage_name(dtype, metric)
         paths = sources.as_paths(vectors)
         found = on_any_worker(caller, sources.from_files, paths, column) if paths else sources.from_arrays(vectors)
-        settings = ShardSettings(sources.common_spec(found, *names), str(device), vectors_on)
+        settings = ShardSettings(sources.common_spec(found, metric, stored), str(device), vectors_on)
         return cls(ShardSet(caller, settings, [source.span for source in found], count))
 
     @classmethod
@@ -161,12 +162,12 @@ class ShardedIndex:
 
     @property
     def metric(self) -> str:
-        """One of "cosine", "dot" and "l2"."""
+        """One of "cosine", "dot", "l2" and "hamming"."""
         return self._spec.metric
 
     @property
     def dtype(self) -> str:
-        """How the vectors are stored: as "float32", "float16" or "bfloat16"."""
+        """How the vectors are stored: as "float32", "float16", "bfloat16", "int8" or "uint8"."""
         return self._spec.dtype
 
     @property
@@ -405,11 +406,14 @@ class ShardedIndex:
 
         Raises
         ------
+        InputError
+            If the vectors are bytes or bits.
         OutOfMemoryError
             If a worker has no room for a second copy of its sketches.
         ShardLost
             If a worker died and its shard could not be loaded again.
         """
+        check_partitionable(self._spec)
         self._shards.partition(storage.PartitionSettings(check_lists(lists)))
 
     def save(self, path: PathLike) -> None:

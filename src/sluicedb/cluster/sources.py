@@ -13,7 +13,7 @@ from sluicedb.core.arrays import Array, as_array, to_numpy
 from sluicedb.core.errors import InputError, PathNotFoundError
 from sluicedb.core.files.paths import local_path
 from sluicedb.core.sizes import slices
-from sluicedb.core.vectors import VectorSpec, batches_of, natural_dtype
+from sluicedb.core.vectors import VectorSpec, batches_of, default_dtype, natural_dtype
 from sluicedb.formats.array_files import map_vectors
 
 PIECE_BYTES = 2**24  # rows are read, and arrays sent, in pieces of about this size
@@ -101,10 +101,11 @@ def common_spec(sources: Sequence[VectorSource], metric: str, dtype: str | None)
     for other in sources:
         if other.dim != first.dim:
             raise InputError(f"{other.name} has vectors of {other.dim} components, but {first.name} has {first.dim}")
-        if dtype is None and first.dtype not in ("float32", other.dtype):
+        if dtype is None and metric != "hamming" and first.dtype not in ("float32", other.dtype):
             problem = f"{other.name} would be stored as {other.dtype}, but {first.name} as {first.dtype}"
             raise InputError(f"{problem}; pass dtype to choose one")
-    return VectorSpec(checks.dimension(first.dim), metric, dtype or first.dtype)
+    natural = default_dtype(metric) if metric == "hamming" else first.dtype
+    return VectorSpec(checks.dimension(first.dim), metric, dtype or natural)
 
 
 def rows_per_message(spans: Sequence[RowSpan], dim: int) -> int:

@@ -99,7 +99,7 @@ def read_manifest(folder: str) -> tuple[VectorSpec, PartitionSettings | None, li
 def _parse_manifest(file: BinaryIO) -> tuple[VectorSpec, PartitionSettings | None, list[tuple[str, int]]]:
     """The spec, the partition, and each shard's file name and number of rows."""
     with BlockReader(file, FORMAT).header() as found:
-        spec = VectorSpec.checked(found["dim"], found["metric"], found["dtype"])
+        spec = VectorSpec.checked(found["dim"], found["metric"], found["dtype"], any_type=True)
         shards = [(shard["file"], operator.index(shard["rows"])) for shard in found["shards"]]
         if not shards or not all(SHARD_NAME.fullmatch(name) and rows > 0 for name, rows in shards):
             raise FormatError("a shard's name or size")

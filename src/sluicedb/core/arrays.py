@@ -14,7 +14,7 @@ from sluicedb.core.memory import FEWER_HITS, require
 
 Array = Any  # a NumPy array or a torch tensor
 
-STORAGE = {"float32": 4, "float16": 2, "bfloat16": 2}  # bytes
+STORAGE = {"float32": 4, "float16": 2, "bfloat16": 2, "int8": 1, "uint8": 1}  # bytes
 DLPACK_CPU = 1
 
 

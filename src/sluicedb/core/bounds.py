@@ -24,13 +24,15 @@ FORMULAS: list[Callable[..., Any]] = []
 
 
 class Tier(IntEnum):
-    """What a search screens. Outside the PCA tiers, the value is the bits that it reads for a component."""
+    """What a search screens. Up to FLOAT, the value is the bits that it reads for a component."""
 
     EXACT = 0  # nothing: every eligible row is scored
     INT4 = 4
     INT8 = 8
     FLOAT = 32  # the stored vectors, with float32 sums
     PCA_1, PCA_2, PCA_3, PCA_4 = range(101, 105)  # each reads more of the PCA sketch than the one before
+    BYTES = 201  # stored int8 or uint8 vectors, which are their own 8-bit codes
+    BITS = 202  # stored bits. The bound is the similarity itself
 
 
 PCA_TIERS = (Tier.PCA_1, Tier.PCA_2, Tier.PCA_3, Tier.PCA_4)
@@ -85,6 +87,30 @@ def level(value: Number, bits: int) -> Number:
 def row_error(missed: Number, norm: Number, ratio: Number) -> Number:
     """A row's `error`: at least `missed`, the norm of its quantisation error, and at least its `norm` over `ratio`."""
     return maximum(missed, norm / ratio) * (1 + 2.0**-20) + 2.0**-100
+
+
+@formula
+def byte_terms(factor: Number, norm: Number, root_dim: Number, residual: Number, ratio: Number) -> Number:
+    """Scale and error of a row that is its own codes, and that counts as `factor` times those.
+
+    Nothing is lost to quantising. But the product is taken before the centre is, and perhaps with 128 added to or taken
+    from each component, so its rounding goes by the stored `norm` and the width, and not by the norm of the `residual`.
+    """
+    return factor, row_error(factor * (norm + 128 * root_dim) * 2.0**-20, residual, ratio)
+
+
+@formula
+def byte_centring(at_centre: Number, unit: Number, offset: Number, cosine: bool) -> Number:
+    """What to add to a query's products with rows that are their own codes, and its new offset.
+
+    Between them, they take off `at_centre`, the product of its codes with the centre. Rows of one scale lose most of it
+    as integers, which keeps their bounds small, and so precise.
+    """
+    if cosine:
+        whole = at_centre * 0
+    else:
+        whole = floor(at_centre)
+    return -whole, offset - unit * (at_centre - whole)
 
 
 @formula

@@ -11,8 +11,10 @@ from sluicedb.core.arrays import STORAGE, Array, as_array, dtype_name, is_tensor
 from sluicedb.core.errors import InputError, InputTypeError, RowIndexError
 
 METRICS = ("cosine", "dot", "l2")
+ALL_METRICS = (*METRICS, "hamming")  # the last compares packed bits, which only the exact search takes
 DISTANCES = ("l2", "hamming")  # the metrics under which a lower score is better
 LARGEST = {"float32": 3.40282e38, "float16": 65504, "bfloat16": 3.38953e38}
+BYTE_RANGES = {"int8": (-128, 127), "uint8": (0, 255)}
 MAX_DIM = 65_536
 MAX_ROWS = 2**31 - 1
 
@@ -53,22 +55,28 @@ def dimension(dim: Any) -> int:
     return number
 
 
-def metric_name(metric: Any) -> str:
+def metric_name(metric: Any, allowed: tuple[str, ...] = METRICS) -> str:
     """Check a metric."""
-    if not isinstance(metric, str) or metric not in METRICS:
-        raise InputError(f"metric must be 'cosine', 'dot' or 'l2', not {metric!r}")
+    if not isinstance(metric, str) or metric not in allowed:
+        raise InputError(f"metric must be {_one_of(allowed)}, not {metric!r}")
     return metric
 
 
-def storage_name(dtype: Any) -> str:
+def storage_name(dtype: Any, metric: str | None = None, allowed: tuple[str, ...] = (*STORAGE,)) -> str:
     """Check a storage type, given by name or as NumPy's or torch's type, and return its name."""
     try:
         name = dtype if isinstance(dtype, str) and dtype in STORAGE else dtype_name(dtype)
     except (TypeError, ValueError, SyntaxError):  # NumPy parses a name with a comma as Python
         name = None
-    if name not in STORAGE:
-        raise InputError(f"dtype must be 'float32', 'float16' or 'bfloat16', not {dtype!r}")
+    if name not in allowed:
+        raise InputError(f"dtype must be {_one_of(allowed)}, not {dtype!r}")
+    if metric == "hamming" and name != "uint8":
+        raise InputError(f"under hamming, vectors are bits packed as 'uint8', not {name!r}; leave dtype out")
     return name
+
+
+def _one_of(names: tuple[str, ...]) -> str:
+    return f"{', '.join(map(repr, names[:-1]))} or {names[-1]!r}"
 
 
 def matrix(array: Array, dim: int, name: str) -> Array:
@@ -119,13 +127,35 @@ def refuse_numeric_mask(rows: Array, row_count: int, name: str) -> None:
         )
 
 
+def first_misfit(vectors: Array, dtype: str) -> int | None:
+    """The first of some rows with a value that a type of byte cannot hold exactly. Floats may round, and have none."""
+    if dtype not in BYTE_RANGES or dtype_name(vectors.dtype) == dtype:
+        return None
+    good = to_numpy(_fits(vectors.double() if is_tensor(vectors) else vectors, dtype).all(1))
+    return None if good.all() else int(good.argmin())
+
+
+def _fits(values: Array, dtype: str) -> Array:
+    """Which values are whole numbers in the range of a type of byte."""
+    lowest, highest = BYTE_RANGES[dtype]
+    with np.errstate(invalid="ignore"):
+        inside = (values >= lowest) & (values <= highest)
+        return inside if not is_tensor(values) and values.dtype.kind in "biu" else inside & (values == values.round())
+
+
 def fault(vector: Array, dtype: str, metric: str) -> str:
-    """Say why a vector fails `bounds.acceptable` once stored as `dtype`, as the end of a sentence."""
+    """Say why a vector is a misfit, or fails `bounds.acceptable` once stored as `dtype`, as the end of a sentence."""
     values = to_numpy(vector)
     with np.errstate(invalid="ignore"):  # a signalling NaN
         values = values if values.dtype == np.longdouble else values.astype(np.float64)
     if not np.isfinite(values).all():
         return "holds NaN" if np.isnan(values).any() else "holds infinity"
+    if dtype in BYTE_RANGES and not (fitting := _fits(values, dtype)).all():
+        value, (lowest, highest) = to_numpy(vector)[fitting.argmin()], BYTE_RANGES[dtype]
+        if metric == "hamming":
+            return f"holds {value}, but under hamming a vector is bytes from 0 to 255, as np.packbits makes them"
+        remedy = 'quantise the vectors first, or use dtype="float32"'
+        return f"holds {value}, but {dtype} has only the whole numbers from {lowest} to {highest}; {remedy}"
     with np.errstate(over="ignore", under="ignore"):
         stored = values.astype(np.float32).astype(numpy_dtype(dtype)).astype(np.float64)
     wider = '; use dtype="float32"' if dtype != "float32" else ""

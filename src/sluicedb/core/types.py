@@ -23,11 +23,11 @@ class SupportsArrow(Protocol):
 
 
 # The literals let editors complete these, and `str` admits a value that is only known at run time.
-Metric: TypeAlias = Literal["cosine", "dot", "l2"] | str
+Metric: TypeAlias = Literal["cosine", "dot", "l2", "hamming"] | str
 Placement: TypeAlias = Literal["auto", "device", "host", "disk"] | str
 PathLike: TypeAlias = str | os.PathLike[str]
 DeviceLike: TypeAlias = Union[str, "torch.device"]  # "auto", "cpu", "cuda" or "cuda:N"
-StorageType: TypeAlias = Union[DTypeLike, "torch.dtype"]  # float32, float16 or bfloat16, by name or as a type
+StorageType: TypeAlias = Union[DTypeLike, "torch.dtype"]  # one of `arrays.STORAGE`, by name or as a type
 
 # A result is a NumPy array, or a tensor if the input was one. torch is optional, so its type cannot be named here.
 ArrayOrTensor: TypeAlias = NDArray[Any] | Any

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Self
 
 from sluicedb.core import bounds, checks
 from sluicedb.core.arrays import STORAGE, Array, as_array, dtype_name, like, to_numpy
+from sluicedb.core.bounds import Tier
 from sluicedb.core.device import ArrayBackend
 from sluicedb.core.errors import InputError
 from sluicedb.core.results import Hits
@@ -13,25 +14,43 @@ from sluicedb.core.sizes import CHUNK_BYTES, slices
 
 
 class VectorSpec(NamedTuple):
-    """What kind of vectors an index holds: their width, their metric, and the type in which they are stored."""
+    """What kind of vectors an index holds: their width, their metric, and the type in which they are stored.
+
+    Under hamming the width counts bytes, each of which has eight of a vector's bits.
+    """
 
     dim: int
     metric: str
     dtype: str
 
     @classmethod
-    def checked(cls, dim: Any, metric: Any, dtype: Any) -> Self:
-        """Make one from a caller's or a file's values, which raise if they are not valid."""
-        return cls(checks.dimension(dim), checks.metric_name(metric), checks.storage_name(dtype))
+    def checked(cls, dim: Any, metric: Any, dtype: Any, *, any_type: bool = False) -> Self:
+        """Make one from a caller's or a file's values, which raise if they are not valid. `dtype` may be None.
+
+        Only floats are valid, unless `any_type` admits bytes and bits too, as the exact search of single vectors does.
+        """
+        metrics, types = (checks.ALL_METRICS, (*STORAGE,)) if any_type else (checks.METRICS, (*checks.LARGEST,))
+        dim, metric = checks.dimension(dim), checks.metric_name(metric, metrics)
+        return cls(dim, metric, default_dtype(metric) if dtype is None else checks.storage_name(dtype, metric, types))
 
     @property
     def row_bytes(self) -> int:
         """The size of one stored vector."""
         return self.dim * STORAGE[self.dtype]
 
+    @property
+    def of_bytes(self) -> bool:
+        """Whether the vectors are stored as int8 or uint8, as packed bits are too. Such rows get no sketch's codes."""
+        return self.dtype in checks.BYTE_RANGES
+
+    @property
+    def stored_tier(self) -> Tier:
+        """The quickest tier that screens the rows as they are stored."""
+        return Tier.BITS if self.metric == "hamming" else Tier.BYTES if self.of_bytes else Tier.FLOAT
+
 
 class BadRow(Exception):
-    """The vector at `position` in a write fails `bounds.acceptable`. The index that catches it says why."""
+    """The vector at `position` in a write cannot be stored, or could not be searched. Whoever catches it says why."""
 
     def __init__(self, position: int) -> None:
         self.position = position
@@ -56,10 +75,27 @@ def batches_of(vectors: Any) -> Iterable[Any]:
     return vectors if is_stream and not is_array else [vectors]
 
 
-def natural_dtype(array: Array) -> str:
-    """The type in which to store an array by default: its own if that is float16 or bfloat16, and otherwise float32."""
+def default_dtype(metric: str) -> str:
+    """The type in which to store vectors if nothing else decides it."""
+    return "uint8" if metric == "hamming" else "float32"
+
+
+def natural_dtype(array: Array, metric: str = "dot") -> str:
+    """The type in which to store an array by default: its own if that is float16 or bfloat16, or else the metric's."""
     name = dtype_name(array.dtype)
-    return name if name in STORAGE else "float32"
+    return name if name in ("float16", "bfloat16") and metric != "hamming" else default_dtype(metric)
+
+
+def store_rows(backend: ArrayBackend, spec: VectorSpec, stored: Array, vectors: Array) -> Array:
+    """Copy a caller's vectors into `stored`, and return their squared norms. Raises BadRow for the first bad one."""
+    backend.assign(stored, vectors)
+    squares = backend.squares(stored)
+    good, misfit = bounds.acceptable(squares, spec.metric == "cosine"), checks.first_misfit(vectors, spec.dtype)
+    if not good[:misfit].all():
+        raise BadRow(int(to_numpy(good).argmin()))
+    if misfit is not None:
+        raise BadRow(misfit)
+    return squares
 
 
 class QueryBatch:
@@ -79,6 +115,10 @@ class QueryBatch:
         self.batch = checks.matrix(array, spec.dim, "queries")
         self.count: int = self.batch.shape[0]
         self.single = self.batch is not array and self.count == 1
+        for part in chunks(self.count, spec) if spec.metric == "hamming" else ():  # kernels take any bits as good
+            if (misfit := checks.first_misfit(self.batch[part], spec.dtype)) is not None:
+                why = checks.fault(self.batch[part][misfit], spec.dtype, spec.metric)
+                raise InputError(f"queries[{part.start + misfit}] {why}")
 
     def hits(self, scores: Array, ids: Array) -> Hits:
         """Wrap results in the kind of array that the queries came in."""

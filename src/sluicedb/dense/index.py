@@ -39,11 +39,11 @@ class Index(Snapshot, IndexWriter[DenseVersion]):
     Parameters
     ----------
     dim : int
-        Components in a vector, from 1 to 65,536.
-    metric : "cosine", "dot" or "l2"
-        Under l2 a score is the squared distance, so lower is better.
-    dtype : "float32", "float16" or "bfloat16"
-        How the vectors are stored.
+        Components in a vector, from 1 to 65,536. Under hamming they are bytes, each with eight bits.
+    metric : "cosine", "dot", "l2" or "hamming"
+        Under l2 a score is the squared distance, and under hamming the bits that differ, so lower is better.
+    dtype : "float32", "float16", "bfloat16", "int8" or "uint8", optional
+        How the vectors are stored. By default that is float32 or, under hamming, uint8.
     device : "auto", "cpu", "cuda" or "cuda:N"
         "auto" takes a GPU if one works.
     vectors_on : "auto", "device", "host" or "disk"
@@ -59,12 +59,12 @@ class Index(Snapshot, IndexWriter[DenseVersion]):
         self,
         dim: int,
         metric: Metric = "cosine",
-        dtype: StorageType = "float32",
+        dtype: StorageType | None = None,
         device: DeviceLike = "auto",
         *,
         vectors_on: Placement = "auto",
     ) -> None:
-        spec = VectorSpec.checked(dim, metric, dtype)
+        spec = VectorSpec.checked(dim, metric, dtype, any_type=True)
         backend, chosen = choose(device)
         with backend.guard():
             super().__init__(DenseVersion.new(backend, spec, 0, placement.check_place(vectors_on)), chosen)
@@ -87,10 +87,12 @@ class Index(Snapshot, IndexWriter[DenseVersion]):
         Parameters
         ----------
         vectors : array of shape (n_rows, dim), or an iterable of such batches
-        metric : "cosine", "dot" or "l2"
-            Under l2 a score is the squared distance, so lower is better.
-        dtype : "float32", "float16" or "bfloat16", optional
-            By default float16 and bfloat16 keep their type, and all else becomes float32.
+            Under hamming they are bits, packed as by `np.packbits`.
+        metric : "cosine", "dot", "l2" or "hamming"
+            Under l2 a score is the squared distance, and under hamming the bits that differ, so lower is better.
+        dtype : "float32", "float16", "bfloat16", "int8" or "uint8", optional
+            By default float16 and bfloat16 keep their type, bits are uint8, and all else becomes float32. The integer
+            types take only whole numbers in their range.
         device : "auto", "cpu", "cuda" or "cuda:N"
             "auto" takes a GPU if one works.
         vectors_on : "auto", "device", "host" or "disk"
@@ -105,7 +107,7 @@ class Index(Snapshot, IndexWriter[DenseVersion]):
         Raises
         ------
         InputError
-            If a vector has the wrong width, holds NaN or infinity, overflows `dtype`, or is zero under cosine.
+            If a vector has the wrong width, holds NaN or infinity, does not fit `dtype`, or is zero under cosine.
         OutOfMemoryError
             If the vectors do not fit where `vectors_on` asks.
         """
@@ -114,7 +116,7 @@ class Index(Snapshot, IndexWriter[DenseVersion]):
         if first is None or first.ndim not in (1, 2):
             got = "nothing" if first is None else f"shape {tuple(first.shape)}"
             raise InputError(f"vectors must have shape (rows, dim), but got {got}; Index(dim) makes an empty index")
-        stored = natural_dtype(first) if dtype is None else dtype
+        stored = natural_dtype(first, metric) if dtype is None else dtype
         index = cls(first.shape[-1], metric, stored, device, vectors_on=vectors_on)
         with index._writing() as version:
             if reserve is not None:
@@ -122,7 +124,7 @@ class Index(Snapshot, IndexWriter[DenseVersion]):
                     raise InputError(f"an index holds at most {checks.MAX_ROWS:,} rows, but reserve is {capacity:,}")
                 version = DenseVersion.new(version.backend, version.spec, capacity, vectors_on)
             for batch in itertools.chain([first], batches):
-                if dtype is None and index.dtype not in ("float32", natural_dtype(batch)):
+                if dtype is None and index.dtype not in ("float32", natural_dtype(batch, metric)):
                     raise InputError(
                         f"the batch at vectors[{version.row_count}] is {dtype_name(batch.dtype)}, but the first was "
                         f"{index.dtype}; pass dtype to choose one"
@@ -172,7 +174,7 @@ class Index(Snapshot, IndexWriter[DenseVersion]):
         Raises
         ------
         InputError
-            If a vector has the wrong width, holds NaN or infinity, overflows `dtype`, or is zero under cosine.
+            If a vector has the wrong width, holds NaN or infinity, does not fit `dtype`, or is zero under cosine.
         """
         batch = checks.matrix(as_array(vectors, "vectors"), self.dim, "vectors")
         with self._writing() as version:
@@ -191,7 +193,7 @@ class Index(Snapshot, IndexWriter[DenseVersion]):
         Raises
         ------
         InputError
-            If a vector has the wrong width, holds NaN or infinity, overflows `dtype`, or is zero under cosine.
+            If a vector has the wrong width, holds NaN or infinity, does not fit `dtype`, or is zero under cosine.
         RowIndexError
             If a row was never added.
         NotFoundError
@@ -240,6 +242,8 @@ class Index(Snapshot, IndexWriter[DenseVersion]):
 
         Raises
         ------
+        InputError
+            If the vectors are bytes or bits.
         OutOfMemoryError
             If there is no room for a second copy of the sketch.
         """

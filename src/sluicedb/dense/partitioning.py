@@ -17,6 +17,7 @@ from sluicedb.core import checks
 from sluicedb.core.arrays import Array, to_numpy
 from sluicedb.core.errors import InputError
 from sluicedb.core.ranking import without_self
+from sluicedb.core.vectors import VectorSpec
 from sluicedb.dense.search import nearest
 from sluicedb.dense.version import DenseVersion
 from sluicedb.partition import calibration
@@ -53,9 +54,16 @@ def check_lists(lists: int | None) -> int | None:
     return lists
 
 
+def check_partitionable(spec: VectorSpec) -> None:
+    """Refuse bytes and bits. A partition orders a copy of a sketch, and they have none."""
+    if spec.of_bytes:
+        kind = "bits" if spec.metric == "hamming" else spec.dtype
+        raise InputError(f'vectors of {kind} are always searched exactly; to partition bytes, store them as "float16"')
+
+
 def pays(version: DenseVersion, queries: int, recall: float | None) -> bool:
     """Whether so many searches at a recall would save more time than it takes to partition a version for them."""
-    if recall is None or recall > PAYING_RECALL:
+    if recall is None or recall > PAYING_RECALL or version.spec.of_bytes:
         return False
     large = version.live >= max(PAYING_ROWS, 4 * kernels_for(version.backend).overhead_rows)
     return large and queries >= max(PAYING_QUERIES, PAYING_QUERIES_PER_LIST * default_lists(version.live))
@@ -67,6 +75,7 @@ def partitioned(version: DenseVersion, asked_lists: int | None, searchable: bool
     Unless it is to be `searchable`, the sketch is not ordered, and the result is only good for `to_store`.
     """
     backend, table, live = version.backend, version.table, version.live
+    check_partitionable(table.spec)
     if live < MIN_ROWS:
         return replace(version, partition=Partition(asked_lists, MIN_ROWS - live))
     version.require_checked_kernels(probing=True)

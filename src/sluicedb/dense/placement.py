@@ -39,7 +39,7 @@ def pick(
         return "device"
     left = backend.free_bytes() - backend.scratch_bytes - vectors - rows * ROW_BYTES
     released = replacing.vectors.nbytes if replacing and replacing.vectors_on == "device" else 0
-    if left >= max(0, rows * (spec.dim + ROW_BYTES) - released):
+    if left >= max(0, rows * ((0 if spec.of_bytes else spec.dim) + ROW_BYTES) - released):
         return "device"
     if suits_host(vectors):
         return "host"

@@ -20,7 +20,8 @@ from sluicedb.core.bounds import PCA_TIERS, Tier
 from sluicedb.core.sizes import power_of_two
 from sluicedb.dense.placement import is_offloaded
 
-INITIAL_CANDIDATES = {Tier.INT4: 200, Tier.INT8: 5, Tier.FLOAT: 2}  # assumed for each hit, until measured
+# The candidates that are assumed for each hit, until they are measured.
+INITIAL_CANDIDATES = {Tier.INT4: 200, Tier.INT8: 5, Tier.FLOAT: 2, Tier.BYTES: 3, Tier.BITS: 2}
 PCA_GROWTH = 20  # a PCA tier is assumed to pass e times more for each 1/20 of the squared norm in its tail
 INT4_RISK = 1.05  # its candidates, and so its time, vary most from query to query, so it must win by a margin
 PILOT_BATCH = 4
@@ -73,7 +74,8 @@ class Planner:
         """PCA tiers up to `after` are left out."""
         self._backend, self._spec, self._basis = backend, table.spec, table.pca.basis if table.pca else None
         projected = [tier for tier in (self._basis.planes if self._basis else ()) if tier > after]
-        self.tiers = (Tier.EXACT, Tier.FLOAT, *table.sketches, *projected)
+        unsketched = Tier.BITS if table.spec.metric == "hamming" else Tier.FLOAT
+        self.tiers = (Tier.EXACT, unsketched, *table.sketches, *projected)
         self._sketched = tuple((tier, table.planes_of(tier)) for tier in self.tiers[2:])
         self.fallbacks = {tier: Planner(backend, table, tier) for tier in projected}
         self._offload = OffloadMode(is_offloaded(backend, table) + (table.codes_on != "device"))

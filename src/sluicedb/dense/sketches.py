@@ -31,10 +31,13 @@ SAMPLE_ROWS = 1024
 SAMPLE_COMPONENTS = 2**20
 TERM_BYTES = 8  # a row's scale and error, in each sketch
 BIAS_BYTES = 4
+BYTE_RATIO = 4096.0  # the `Sketch.ratio` of rows that are their own codes, and so miss nothing but rounding
 
 
 def wanted_tiers(backend: Backend, table: Table) -> list[Tier]:
     """List the sketches to make, most useful first, within a budget of 1.5 bytes a component plus 32 a row."""
+    if table.spec.of_bytes:
+        return [] if table.spec.metric == "hamming" else [Tier.BYTES]
     tiers = [Tier.INT8] if _is_paged(backend, table) else [Tier.INT8, Tier.INT4]
     return [tier for count, tier in enumerate(tiers, 1) if _bytes_left(backend, table, tiers[:count]) >= 0]
 
@@ -56,17 +59,18 @@ def add_sketches(backend: Backend, table: Table, slots: int, fill: bool = True, 
 
     If the rows vary mostly in a few directions, they get a PCA sketch. It takes the place of the 4-bit sketch and, if
     it can hold all of a row's components, that of the 8-bit one too. Vectors off the device always need the 8-bit one.
+    Bytes get only the terms of their bounds, and bits need none.
 
     A sketch that would leave too little memory to search is dropped. Only the first may instead follow the vectors off
     the device. Without `fill`, the sketches are left empty, and may be shorter than the `slots` that are sampled.
     With `only`, the table gets that tier's sketch and no other.
     """
-    if not slots:
+    if not slots or table.spec.metric == "hamming":
         return table
     size = min(slots, SAMPLE_ROWS, SAMPLE_COMPONENTS // table.spec.dim)
     sample = to_numpy(_sample(backend, table, np.random.default_rng(0).choice(slots, size, replace=False)))
     centre, capacity, all_planes = _robust_mean(sample), len(table.rows), cdiv(table.spec.dim, PLANE)
-    pca_alone = not only and all_planes <= MAX_PLANES and not is_offloaded(backend, table)
+    pca_alone = not (only or table.spec.of_bytes or is_offloaded(backend, table)) and all_planes <= MAX_PLANES
     with suppress(MemoryError):
         draft = replace(table, sketches={}, pca=None, codes_on="device")
         draft = replace(draft, centre=backend.put(centre), centre_norm=float(np.linalg.norm(centre)))
@@ -120,6 +124,8 @@ def with_basis(backend: Backend, table: Table, basis: PcaBasis, slots: int, fill
 
 def _allocate_codes(backend: Backend, table: Table, tier: Tier) -> tuple[Array, str]:
     """Allocate a sketch's codes in the nearest place that has space, no further away than the vectors, and name it."""
+    if tier == Tier.BYTES:
+        return None, "device"
     shape = backend.code_shape(len(table.rows), table.spec.dim, tier)
     *nearer, last = PLACES[: 1 if table.sketches else 1 + PLACES.index(table.vectors_on)]
     for place in nearer:
@@ -146,6 +152,8 @@ def _robust_mean(sample: NDArray[np.float64]) -> NDArray[np.float64]:
 
 def _norm_to_error_ratio(residuals: NDArray[np.float64], tier: Tier) -> float:
     """A typical residual's norm over its quantisation error. Any value from 1 is safe; this one is tight."""
+    if tier == Tier.BYTES:
+        return BYTE_RATIO
     residuals = residuals[:128]
     norms = _norms(residuals)
     scale = bounds.row_scale(np.abs(residuals).max(axis=1), norms / np.sqrt(residuals.shape[1]), tier)[:, None]

@@ -37,12 +37,12 @@ class Snapshot(JoinMethods):
 
     @property
     def metric(self) -> str:
-        """One of "cosine", "dot" and "l2"."""
+        """One of "cosine", "dot", "l2" and "hamming"."""
         return self._version.spec.metric
 
     @property
     def dtype(self) -> str:
-        """How the vectors are stored: as "float32", "float16" or "bfloat16"."""
+        """How the vectors are stored: as "float32", "float16", "bfloat16", "int8" or "uint8"."""
         return self._version.spec.dtype
 
     def __repr__(self) -> str:

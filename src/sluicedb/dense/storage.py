@@ -86,7 +86,7 @@ def read_header(blocks: BlockReader) -> tuple[VectorSpec, int, int, Partition | 
     """Return the spec, the number of live rows, the number of rows ever added, and the partition without lists."""
     with blocks.header() as header:
         live, row_count = operator.index(header["rows"]), operator.index(header["row_count"])
-        spec = VectorSpec.checked(header["dim"], header["metric"], header["dtype"])
+        spec = VectorSpec.checked(header["dim"], header["metric"], header["dtype"], any_type=True)
         partition = None
         if entry := header.get("partition"):
             measured = Calibration.checked(**entry["calibration"]) if entry["calibration"] else None

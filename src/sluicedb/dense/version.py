@@ -16,12 +16,12 @@ from numpy.typing import NDArray
 
 from sluicedb.backends import gate
 from sluicedb.backends.protocols.backend import Backend, Table
-from sluicedb.core import bounds, checks
-from sluicedb.core.arrays import Array, to_numpy
+from sluicedb.core import checks
+from sluicedb.core.arrays import Array
 from sluicedb.core.errors import InputError
 from sluicedb.core.filters import RowFilter, eligible_mask, row_mask
 from sluicedb.core.sizes import slices
-from sluicedb.core.vectors import BadRow, VectorSpec, chunks
+from sluicedb.core.vectors import BadRow, VectorSpec, chunks, store_rows
 from sluicedb.core.versioned import lazy
 from sluicedb.dense import placement
 from sluicedb.dense.placement import HEADROOM
@@ -30,7 +30,7 @@ from sluicedb.dense.sketches import add_sketches, fill_sketches, wanted_tiers
 from sluicedb.partition.state import Partition
 
 # Unlike a GPU's, the CPU's kernels are the same at every width. This one reaches each vector loop and its remainder.
-CPU_CHECK_DIM, CPU_CHECK_PLANES = 293, (1, 2, 5)
+CPU_CHECK_DIM, CPU_CHECK_PLANES = 301, (1, 2, 5)
 GROWTH_FACTORS = (1.5, 1.125)  # a full table grows by the first for which there is memory
 
 
@@ -177,11 +177,10 @@ class DenseVersion:
             into = slice(start + part.start, start + part.stop)
             shape = part.stop - part.start, table.spec.dim
             stored = table.vectors[into] if on_device else backend.empty(shape, table.spec.dtype)
-            backend.assign(stored, vectors[part])
-            squares = backend.squares(stored)
-            good = bounds.acceptable(squares, table.spec.metric == "cosine")
-            if not good.all():
-                raise BadRow(part.start + int(to_numpy(good).argmin()))
+            try:
+                squares = store_rows(backend, table.spec, stored, vectors[part])
+            except BadRow as bad:
+                raise BadRow(part.start + bad.position) from None
             if not on_device:
                 table.vectors[into] = stored
             backend.assign(table.norms[into], backend.xp.sqrt(squares))

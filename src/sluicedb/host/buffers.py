@@ -32,7 +32,7 @@ def empty_aligned(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
 
 def as_numba_dtype(vectors: NDArray[Any]) -> NDArray[Any]:
     """View float16 as uint16 and bfloat16 as int16, because Numba has no 16-bit floats on the CPU."""
-    return vectors if vectors.itemsize == 4 else vectors.view(np.uint16 if vectors.dtype == np.float16 else np.int16)
+    return vectors if vectors.itemsize != 2 else vectors.view(np.uint16 if vectors.dtype == np.float16 else np.int16)
 
 
 def as_float32(queries: Array) -> NDArray[np.float32]:

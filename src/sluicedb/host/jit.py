@@ -23,7 +23,7 @@ Integer = Any  # an int or np.int64; callers pass constants as the second, or Nu
 # NamedTuple, on every call. So where that matters, Python passes `tuple(group)` and the kernel calls `Group(*fields)`.
 Fields = tuple[Any, ...]
 
-COSINE, DOT, L2 = range(3)  # the metrics as kernels take them: their positions in `checks.METRICS`
+COSINE, DOT, L2, HAMMING = range(4)  # the metrics as kernels take them: their positions in `checks.ALL_METRICS`
 
 OPTIONS = {"nogil": True, "error_model": "numpy"}
 

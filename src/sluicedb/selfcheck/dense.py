@@ -9,6 +9,7 @@ from sluicedb import reference
 from sluicedb.backends.protocols.backend import Backend
 from sluicedb.core.arrays import Array, numpy_dtype
 from sluicedb.core.bounds import Tier
+from sluicedb.core.checks import BYTE_RANGES, DISTANCES
 from sluicedb.core.device import Device
 from sluicedb.core.errors import OutOfMemoryError
 from sluicedb.core.results import Hits
@@ -56,13 +57,16 @@ class DenseChecks:
 
     def __init__(self, backend: Backend, spec: VectorSpec, rows: int, batch: int, place: str = "device") -> None:
         values = self._values(rows + min(batch, DISTINCT), spec.dim)
-        values[5:rows:50] *= 2.0**-16
+        if spec.of_bytes:
+            values = _as_bytes(values, spec, rows)
+        else:
+            values[5:rows:50] *= 2.0**-16
         self.vectors, self.queries = values[:rows].astype(numpy_dtype(spec.dtype)), values[rows:]
         self.vectors[::97] = self.queries[0] = self.vectors[0]
         repeats = np.arange(batch) % DISTINCT
         self.true_scores = reference.wide_scores(self.vectors, self.queries, spec.metric)[repeats]
         self.queries = self.queries[repeats]
-        self.similarities = -self.true_scores if spec.metric == "l2" else self.true_scores
+        self.similarities = -self.true_scores if spec.metric in DISTANCES else self.true_scores
         with backend.guard():
             version = self._sketched(DenseVersion.new(backend, spec, rows, place).append(self.vectors))
         if version.lacks_sketches:
@@ -80,8 +84,8 @@ class DenseChecks:
 
     def bounds(self, tier: Tier) -> str:
         """No bound may be below the true similarity."""
-        on_disk = tier == Tier.FLOAT and self.index.memory().vectors_on == "disk"  # where no kernel can read them
-        if tier == Tier.EXACT or on_disk:
+        on_disk = self.index.memory().vectors_on == "disk"  # where no kernel can read the vectors
+        if tier == Tier.EXACT or (on_disk and tier in (Tier.FLOAT, Tier.BYTES, Tier.BITS)):
             return ""
         for batch in CPU_BOUND_BATCHES if self.backend.name == "cpu" else (4,):
             if not (audit.upper_bounds(self.index, self.queries[:batch], tier) >= self.similarities[:batch]).all():
@@ -104,7 +108,7 @@ class DenseChecks:
         """The hits of a range search must equal the reference's, bit for bit, in every tier."""
         scores, ids = reference.best(self.true_scores[:2], len(self.vectors), self.index.metric)
         threshold = scores[1, len(self.vectors) // 20]
-        inside = scores <= threshold if self.index.metric == "l2" else scores >= threshold
+        inside = scores <= threshold if self.index.metric in DISTANCES else scores >= threshold
         for tier in self.tiers:
             with audit.forced(self.index, tier):
                 found = cast(list[Hits], self.index.search_range(self.queries[:2], float(threshold)))
@@ -117,11 +121,22 @@ class DenseChecks:
         """A full scan's scores may be off by no more than a float32 sum that truncates."""
         rows, queries = (np.linalg.norm(part.astype(np.float64), axis=1) for part in (self.vectors, self.queries))
         sizes: dict[str, Array] = {"cosine": 1, "dot": np.outer(queries, rows), "l2": np.add.outer(queries, rows) ** 2}
+        sizes["hamming"] = 0
         allowed = np.broadcast_to(sizes[self.index.metric], self.true_scores.shape) * (self.index.dim + 64) * 2.0**-23
         for batch in batches:
             if not (abs(self.index.scores(self.queries[:batch]) - self.true_scores[:batch]) <= allowed[:batch]).all():
                 return f"the full scan's scores are off by more than rounding at batch {batch}"
         return ""
+
+
+def _as_bytes(values: Array, spec: VectorSpec, rows: int) -> Array:
+    """Spread float32 values over a type of byte, to both its ends. Only the queries of bits are whole numbers too."""
+    lowest, highest = BYTE_RANGES[spec.dtype]
+    spread = (values * 64 + (lowest + 96)).clip(lowest, highest)
+    whole = slice(None if spec.metric == "hamming" else rows)
+    spread[whole] = spread[whole].round()
+    spread[:, 0] += spread[:, 0] == 0  # no vector is zero
+    return spread
 
 
 def _identical(hits: Hits, scores: Array, ids: Array) -> bool:

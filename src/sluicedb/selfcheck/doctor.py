@@ -17,6 +17,7 @@ from sluicedb.selfcheck.pca import PcaChecks
 # These sizes are chosen to reach every kernel, and each width of tile.
 ROWS = 5000
 SPECS = (VectorSpec(128, "cosine", "float16"), VectorSpec(640, "dot", "bfloat16"), VectorSpec(37, "l2", "float32"))
+BYTE_SPECS = (VectorSpec(128, "dot", "int8"), VectorSpec(61, "cosine", "uint8"), VectorSpec(61, "hamming", "uint8"))
 SEARCHES = ((1, 10, 1.0), (20, 3, 0.2), (70, 3, 0.7), (300, 3, 1.0), (3, 2500, 0.7))
 PCA_SPECS = ((SPECS[0], (1, 2)), (SPECS[1], (4,)), (VectorSpec(523, "l2", "float32"), (3, 5)))  # and each tier's planes
 PCA_SEARCHES = (*SEARCHES[:3], (512, 3, 1.0))
@@ -41,6 +42,8 @@ def run(device: str) -> Iterator[CheckResult]:
     backend = choose(device)[0]
     for spec in SPECS:
         yield from _searches(backend, spec, "device", SEARCHES)
+    for spec in BYTE_SPECS:
+        yield from _searches(backend, spec, "device", SEARCHES[:3])
     yield from _searches(backend, SPECS[0], "host", SEARCHES[:1])
     for spec, planes in PCA_SPECS:
         yield from _searches(backend, spec, "device", PCA_SEARCHES, planes)

@@ -7,7 +7,7 @@ from typing import Any
 
 import sluicedb
 from sluicedb.core.arrays import STORAGE
-from sluicedb.core.checks import MAX_DIM, METRICS
+from sluicedb.core.checks import ALL_METRICS, MAX_DIM
 from sluicedb.remote.methods import METHODS, STREAMS, TRANSACTION_HEADER, Method
 from sluicedb.remote.values import ARRAY_TYPES, JSON, MESSAGEPACK
 from sluicedb.server.endpoint import JSON_LINES, STATUSES
@@ -44,7 +44,7 @@ TEXT, INTEGER, NUMBER, NULL, OBJECT = ({"type": name} for name in ("string", "in
 SCALARS = {str: TEXT, int: INTEGER, float: NUMBER, bool: {"type": "boolean"}, NoneType: NULL}
 SETTINGS: dict[str, Schema] = {
     "dim": INTEGER | {"minimum": 1, "maximum": MAX_DIM},
-    "metric": {"enum": METRICS},
+    "metric": {"enum": ALL_METRICS},
     "dtype": {"enum": [*STORAGE]},
 }
 ARRAY: dict[str, Schema] = {

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 import sluicedb
 from sluicedb.backends import choose
+from sluicedb.core.checks import BYTE_RANGES
 from sluicedb.core.errors import SluiceError
 from sluicedb.core.sizes import slices
 from sluicedb.dense import pca
@@ -46,7 +47,7 @@ async def warm(tenants: Tenants, for_growth: bool = False) -> None:
             logger.warning("cannot warm %r: %s", name, error)
     for kind in kinds or [USUAL_KIND]:
         await asyncio.to_thread(_use_small_collection, kind, device)
-        if for_growth and kind.dim <= pca.MAX_DIM:
+        if for_growth and kind.dim <= pca.MAX_DIM and kind.dtype not in BYTE_RANGES:
             await asyncio.to_thread(_use_large_collection, kind, device)
 
 
@@ -54,13 +55,13 @@ def _use_small_collection(kind: Vector, device: str) -> None:
     count = min(SAMPLE_ROWS, SAMPLE_COMPONENTS // kind.dim)
     words, sparse = [f"word{row % 100}" for row in range(count)], [{row % 100: 1.0} for row in range(count)]
     with _scratch(kind, device) as db:
-        db.add(range(count), _vectors(count, kind.dim), _classes(range(count)), words, sparse)
+        db.add(range(count), _vectors(count, kind), _classes(range(count)), words, sparse)
         db.compact()
-        db.upsert(0, _vectors(1, kind.dim), text="word0", sparse={0: 1.0})  # this row stays in the log
+        db.upsert(0, _vectors(1, kind), text="word0", sparse={0: 1.0})  # this row stays in the log
         _search(db, DEFAULT_VECTOR, kind)
         _search_under_different_filters(db, kind)
         db.search(text="word0", sparse={0: 1.0})
-        db.search_range(_vectors(1, kind.dim), 0.99)
+        db.search_range(_vectors(1, kind), 0.99)
 
 
 def _use_large_collection(kind: Vector, device: str) -> None:
@@ -69,7 +70,7 @@ def _use_large_collection(kind: Vector, device: str) -> None:
     numbers, spread = range(pca.MIN_ROWS_PER_DIM * kind.dim), np.float32(0.01) ** np.linspace(0, 1, kind.dim, dtype="f")
     batches = (numbers[span] for span in slices(len(numbers), SAMPLE_COMPONENTS // kind.dim))
     with _scratch(kind, device) as db:
-        db.add_batches((ids, _vectors(len(ids), kind.dim, ids.start) * spread, _classes(ids)) for ids in batches)
+        db.add_batches((ids, _vectors(len(ids), kind, ids.start) * spread, _classes(ids)) for ids in batches)
         db.compact()
         _search(db, DEFAULT_VECTOR, kind)
         _search_under_different_filters(db, kind)
@@ -90,7 +91,7 @@ def _search(db: Collection, field: str, kind: Vector) -> None:
     """Search all rows, most of them and a few. Stored vectors as queries get the plans that real queries do."""
     rows = db.select(limit=max(BATCHES), fields=[], vectors=True)
     stored = rows.vectors[field] if isinstance(rows.vectors, dict) else rows.vectors
-    queries = np.vstack([*(each for each in stored if each is not None), _vectors(max(BATCHES), kind.dim)])
+    queries = np.vstack([*(each for each in stored if each is not None), _vectors(max(BATCHES), kind)])
     filters: list[dict[str, Any]] = [{}, {"exclude": rows.ids[:1]}, {"only": rows.ids}]
     info = db.info()
     if info.index if field == DEFAULT_VECTOR else info.vectors[field]["index"]:
@@ -103,12 +104,15 @@ def _search(db: Collection, field: str, kind: Vector) -> None:
 def _search_under_different_filters(db: Collection, kind: Vector) -> None:
     """Search as callers with different filters do when they share a scan, for which a GPU has other kernels."""
     for batch in BATCHES[1:]:
-        db.search(_vectors(batch, kind.dim), where=[{"class": {"$ne": query % CLASSES}} for query in range(batch)])
+        db.search(_vectors(batch, kind), where=[{"class": {"$ne": query % CLASSES}} for query in range(batch)])
 
 
 def _classes(ids: range) -> dict[str, NDArray[np.int64]]:
     return {"class": np.array(ids) % CLASSES}
 
 
-def _vectors(count: int, dim: int, seed: int = 0) -> NDArray[np.float32]:
-    return np.random.default_rng(seed).standard_normal((count, dim), np.float32)
+def _vectors(count: int, kind: Vector, seed: int = 0) -> NDArray[np.float32]:
+    random, shape = np.random.default_rng(seed), (count, kind.dim)
+    if kind.dtype in BYTE_RANGES:
+        return random.integers(1, 128, shape).astype(np.float32)
+    return random.standard_normal(shape, np.float32)

@@ -40,10 +40,12 @@ def open(
         The folder, which must be on a local disk.
     dim : int, optional
         The width of the vectors. By default the first write settles it. Beside `vectors`, it makes a default field.
-    metric : {"cosine", "dot", "l2"}, optional
-        How vectors are scored. A new collection's default is "cosine". "l2" is the squared distance.
-    dtype : {"float32", "float16", "bfloat16"} or a NumPy or torch dtype, optional
-        The type in which vectors are stored. By default that of the first write, if it is one of these, else float32.
+    metric : {"cosine", "dot", "l2", "hamming"}, optional
+        How vectors are scored. A new collection's default is "cosine". "l2" is the squared distance. "hamming" counts
+        the bits that differ, in vectors that are packed as by `np.packbits`.
+    dtype : {"float32", "float16", "bfloat16", "int8", "uint8"} or a NumPy or torch dtype, optional
+        The type in which vectors are stored. By default it is that of the first write if that is float16 or bfloat16,
+        uint8 under "hamming", and otherwise float32.
     device : str or torch.device
         Where to search: "cpu", "cuda", "cuda:N", or "auto" for a GPU if there is one.
     read_only : bool

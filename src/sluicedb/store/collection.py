@@ -94,7 +94,7 @@ class Collection(WritingMethods, ReadingMethods, SearchingMethods, FieldMethods,
 
     @property
     def metric(self) -> str:
-        """The metric of the default vector field: one of "cosine", "dot" and "l2"."""
+        """The metric of the default vector field: one of "cosine", "dot", "l2" and "hamming"."""
         return self._latest().schema.metric
 
     @property

@@ -11,12 +11,14 @@ import numpy as np
 
 from sluicedb.backends.cpu import column_dot
 from sluicedb.backends.cpu.dense import amx, costs, rerank, search
+from sluicedb.backends.cpu.dense.bit_scores import bit_scores
 from sluicedb.backends.cpu.dense.exact_score import squared_norms
 from sluicedb.backends.cpu.dense.full_scores import scores
 from sluicedb.backends.cpu.dense.pca_quantise import project_slots
 from sluicedb.backends.cpu.dense.quantise import sketch_slots
 from sluicedb.backends.cpu.runtime import isa
 from sluicedb.backends.cpu.selection import topk
+from sluicedb.backends.protocols.backend import Table
 from sluicedb.core.arrays import Array, numpy_dtype, to_numpy
 from sluicedb.core.bounds import Tier
 from sluicedb.core.memory import free_host_bytes, on_disk, require
@@ -44,7 +46,6 @@ class CpuBackend:
     squares = staticmethod(squared_norms)
     sketch = staticmethod(sketch_slots)
     project = staticmethod(project_slots)
-    scores = staticmethod(scores)
     free_bytes = staticmethod(free_host_bytes)
     collect = staticmethod(search.collect)
     repeatable = staticmethod(search.repeatable)
@@ -70,6 +71,9 @@ class CpuBackend:
             return
         with np.errstate(all="ignore"):
             target[...] = values.astype(np.float32, copy=False)
+
+    def scores(self, table: Table, slots: int, allowed: Array | None, queries: Array, out: Array) -> None:
+        (bit_scores if table.spec.metric == "hamming" else scores)(table, slots, allowed, queries, out)
 
     def wait(self) -> None:
         """Kernels on the CPU have finished by the time that they return."""

@@ -171,7 +171,10 @@ class GpuBackend(OffloadSearch):
         whole, streamed = table.vectors_on == "device", table.codes_on != "device"
         for part in [slice(start, stop)] if whole else row_runs(start, stop, table.spec.row_bytes):
             vectors, count = table.vectors[part], part.stop - part.start
-            codes = self.empty(self.code_shape(count, table.spec.dim, tier), "int8") if streamed else sketch.codes[part]
+            if streamed:
+                codes = self.empty(self.code_shape(count, table.spec.dim, tier), "int8")
+            else:
+                codes = sketch.scale if sketch.codes is None else sketch.codes[part]  # which then is not written
             variant.bind(cdiv(count, self.target.rows_scored))(
                 current_stream(self.device), vectors=vectors.data_ptr(), centring=centring_of(table, tier), count=count,
                 codes=codes.data_ptr(), scales=sketch.scale.data_ptr() + 4 * part.start,
@@ -211,9 +214,10 @@ def _norms_variant(target: vendors.GpuTarget, dtype: str, dim: int) -> Variant:
 
 
 def _sketch_variant(target: vendors.GpuTarget, spec: VectorSpec, tier: Tier) -> Variant:
+    bits, width = (8, 0) if tier == Tier.BYTES else (int(tier), code_width(spec.dim, tier))
     return quantise.sketch_rows.variant(
-        vectors=spec.dtype, codes="int8", DIM=spec.dim, METRIC=spec.metric, BITS=int(tier),
-        WIDTH=code_width(spec.dim, tier), ROWS=target.rows_scored, COLUMNS=min(64, max(16, power_of_two(spec.dim))),
+        vectors=spec.dtype, codes="int8", DIM=spec.dim, METRIC=spec.metric, BITS=bits, WIDTH=width,
+        ROWS=target.rows_scored, COLUMNS=min(64, max(16, power_of_two(spec.dim))),
     )  # fmt: skip
 
 
@@ -231,3 +235,5 @@ def variants(target: vendors.GpuTarget) -> Iterator[Variant]:
         yield _norms_variant(target, spec.dtype, spec.dim)
         yield from (_project_variant(target, spec, few) for few in (False, True))
         yield from (_sketch_variant(target, spec, tier) for tier in (Tier.INT8, Tier.INT4))
+    yield _norms_variant(target, "uint8", 100)
+    yield _sketch_variant(target, VectorSpec(100, "cosine", "int8"), Tier.BYTES)

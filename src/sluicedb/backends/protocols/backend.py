@@ -25,7 +25,8 @@ class Sketch:
     Attributes
     ----------
     codes : int8 array
-        The quantised components, in a layout of the backend's choosing.
+        The quantised components, in a layout of the backend's choosing. It is None in the tier BYTES, where the stored
+        rows serve as the codes.
     scale : float32 [capacity]
         The size of one level of each row's codes.
     error : float32 [capacity]
@@ -132,7 +133,8 @@ class Table:
     def sketch_buffers(self) -> list[Array]:
         """Every array that belongs to the sketches."""
         parts = [part for sketch in self.sketches.values() for part in (sketch.codes, sketch.scale, sketch.error)]
-        return ([self.bias, *parts] if parts else []) + ([self.pca.codes, self.pca.outliers] if self.pca else [])
+        flat = [self.bias, *(part for part in parts if part is not None)] if parts else []
+        return flat + ([self.pca.codes, self.pca.outliers] if self.pca else [])
 
 
 class SearchJob(NamedTuple):

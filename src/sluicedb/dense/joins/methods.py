@@ -28,7 +28,7 @@ class JoinMethods(IndexReader[DenseVersion]):
         queries : array of shape (dim,) or (n_queries, dim)
             They are rounded to float32.
         threshold : float
-            The lowest score wanted or, under l2, the highest squared distance. It is rounded to float32.
+            The lowest score wanted or, under l2 (squared) or hamming, the highest distance. It is rounded to float32.
         exclude, only : row numbers, boolean mask of length `row_count`, or RowSet, optional
             Rows to leave out, and the only rows to consider.
 
@@ -62,7 +62,7 @@ class JoinMethods(IndexReader[DenseVersion]):
         Parameters
         ----------
         threshold : float
-            The lowest score wanted or, under l2, the highest squared distance. It is rounded to float32.
+            The lowest score wanted or, under l2 (squared) or hamming, the highest distance. It is rounded to float32.
         exclude, only : row numbers, boolean mask of length `row_count`, or RowSet, optional
             Rows to leave out, and the only rows to consider.
         recall : float, optional
@@ -93,7 +93,7 @@ class JoinMethods(IndexReader[DenseVersion]):
         Parameters
         ----------
         threshold : float
-            The lowest score wanted or, under l2, the highest squared distance. It is rounded to float32.
+            The lowest score wanted or, under l2 (squared) or hamming, the highest distance. It is rounded to float32.
         exclude, only : row numbers, boolean mask of length `row_count`, or RowSet, optional
             Rows to leave out, and the only rows to consider.
         recall : float, optional
@@ -121,7 +121,7 @@ class JoinMethods(IndexReader[DenseVersion]):
         Parameters
         ----------
         threshold : float
-            The lowest score of a pair or, under l2, the highest squared distance. It is rounded to float32.
+            A pair's lowest score or, under l2 (squared) or hamming, the highest distance. It is rounded to float32.
         exclude, only : row numbers, boolean mask of length `row_count`, or RowSet, optional
             Rows to leave out, and the only rows to consider.
         recall : float, optional

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from sluicedb.core import extras
+from sluicedb.core.checks import DISTANCES
 from sluicedb.core.errors import InputError
 from sluicedb.core.types import PathLike
 from sluicedb.integrations import stores
@@ -124,7 +125,7 @@ class SluiceVectorStore(BasePydanticVectorStore):
         only = stores.possible_ids(db, query.node_ids) if query.node_ids else None
         found = db.search(k=k, where=to_where(query.filters, query.doc_ids), only=only, **options)
         scores = found.scores
-        if scores and mode == VectorStoreQueryMode.DEFAULT and db.vector_fields[field].metric == "l2":
+        if scores and mode == VectorStoreQueryMode.DEFAULT and db.vector_fields[field].metric in DISTANCES:
             scores = [1 / (1 + distance) for distance in scores]
         return VectorStoreQueryResult(to_nodes(found), scores, list(map(str, found.ids)))
 

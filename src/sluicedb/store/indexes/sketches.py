@@ -112,7 +112,7 @@ def _floats(file: SectionFile, name: str, capacity: int) -> NDArray[np.float32]:
 
 def _read_sketch(file: SectionFile, tier: Tier, ratio: float, dim: int, capacity: int) -> Sketch:
     bits, shape = int(tier), choose("cpu")[0].code_shape(capacity, dim, tier)
-    codes = file.read(f"sketch/{bits}/codes").view(np.int8).reshape(shape)
+    codes = None if tier == Tier.BYTES else file.read(f"sketch/{bits}/codes").view(np.int8).reshape(shape)
     return Sketch(codes, _floats(file, f"{bits}/scale", capacity), _floats(file, f"{bits}/error", capacity), ratio)
 
 
@@ -146,7 +146,8 @@ def _sections(stored: StoredSketches | Table) -> Iterator[Section]:
         yield "sketch/lean", stored.bias[None]
     for tier, sketch in stored.sketches.items():
         for name, array in ("codes", sketch.codes), ("scale", sketch.scale), ("error", sketch.error):
-            yield f"sketch/{int(tier)}/{name}", array[None]
+            if array is not None:
+                yield f"sketch/{int(tier)}/{name}", array[None]
     if stored.pca:
         yield "sketch/pca/codes", stored.pca.codes
         yield "sketch/pca/outliers", stored.pca.outliers[None]

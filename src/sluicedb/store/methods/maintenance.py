@@ -7,7 +7,7 @@ from sluicedb.core import checks
 from sluicedb.core.files.paths import local_path
 from sluicedb.core.types import PathLike
 from sluicedb.dense.accessors import Memory
-from sluicedb.dense.partitioning import check_lists
+from sluicedb.dense.partitioning import check_lists, check_partitionable
 from sluicedb.store.indexes.partitions import DEFAULT_RECALL, PartitionIndex
 from sluicedb.store.methods.base import CollectionBase
 from sluicedb.store.query.info import Info
@@ -38,10 +38,16 @@ class MaintenanceMethods(CollectionBase):
         Raises
         ------
         InputError
-            If an argument is out of range, or the collection has no such vector field.
+            If an argument is out of range, the collection has no such vector field, or that holds bytes or bits.
         """
         index = PartitionIndex(checks.recall(recall) or DEFAULT_RECALL, check_lists(lists))
-        self._writable().write(lambda writer: writer.replace_index(writer.latest().schema.vector_field(field), index))
+
+        def create(writer: CommitWriter) -> None:
+            schema = writer.latest().schema
+            check_partitionable(schema.spec_of(name := schema.vector_field(field)))
+            writer.replace_index(name, index)
+
+        self._writable().write(create)
 
     def drop_index(self, *, field: str | None = None) -> None:
         """Remove the index that `create_index` made, if there is one.

@@ -133,7 +133,7 @@ class SearchingMethods(CollectionBase):
         ----------
         vector : array of shape (dim,) or (n_queries, dim), or a dict of one field and such an array
         threshold : float
-            The lowest score wanted or, under "l2", the highest squared distance.
+            The lowest score wanted or, under "l2" (squared) or "hamming", the highest distance.
         where : dict, optional
             A filter, as for `search`.
         exclude : int, str, or a sequence or set of either, optional
@@ -170,7 +170,7 @@ class SearchingMethods(CollectionBase):
         Parameters
         ----------
         threshold : float
-            The lowest score wanted or, under "l2", the highest squared distance.
+            The lowest score wanted or, under "l2" (squared) or "hamming", the highest distance.
         where : dict, optional
             A filter that both rows must pass, as for `search`.
         exclude : int, str, or a sequence or set of either, optional

@@ -14,7 +14,7 @@ class Info:
         The number of live rows.
     dim : int or None
         The width of the default vector field: 0 if there is none, and None until that is settled.
-    metric : {"cosine", "dot", "l2"}
+    metric : {"cosine", "dot", "l2", "hamming"}
     dtype : str or None
         The type in which vectors are stored, or None until that is settled.
     ids : {"integer", "text", "uuid"} or None

@@ -234,7 +234,7 @@ def _by_row(vectors: VectorRows, count: int) -> NDArray[Any] | list[NDArray[Any]
 def _vector_column(vectors: VectorRows, count: int) -> Column:
     """One field's vectors as Arrow, which has no bfloat16. A row that lacks one is null."""
     rows, values, missing = vectors.rows, vectors.values, None
-    dtype = np.dtype(np.float16 if values.dtype == np.float16 else np.float32)
+    dtype = np.dtype(np.float32) if values.dtype.name == "bfloat16" else values.dtype
     if values.dtype != dtype or len(rows) < count:
         memory.require(dtype.itemsize * count * values.shape[1], "the vectors as Arrow", memory.FEWER_ROWS)
         values, missing = np.zeros((count, values.shape[1]), dtype), np.ones(count, bool)
@@ -282,7 +282,7 @@ class Found(StoredTabular):
 
     @lazy
     def scores(self) -> PerHit[float]:
-        """Each hit's score. Higher is better, except in a search by vector alone under the metric "l2"."""
+        """Each hit's score. Higher is better, except in a search by vector alone under "l2" or "hamming"."""
         memory.require(48 * len(self._scores), "a list of scores", AS_ARROW)
         return self._by_query(self._scores.tolist())
 

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from sluicedb.core import checks, sequences
 from sluicedb.core.errors import InputError, InputTypeError, RequestError
-from sluicedb.core.vectors import VectorSpec
+from sluicedb.core.vectors import VectorSpec, default_dtype
 from sluicedb.core.versioned import lazy
 from sluicedb.sparse.tokens import Tokenizer
 from sluicedb.store.schema import kinds, runs, tables
@@ -62,7 +62,7 @@ class Schema:
     @lazy
     def spec(self) -> VectorSpec:
         """That of the default vector field."""
-        return VectorSpec(self.dim or 0, self.metric, self.dtype or "float32")
+        return VectorSpec(self.dim or 0, self.metric, self.dtype or default_dtype(self.metric))
 
     @lazy
     def specs(self) -> dict[str, VectorSpec]:
@@ -234,9 +234,12 @@ def check_field_names(names: Sequence[Any]) -> None:
 def check_settings(given: Mapping[str, Any]) -> dict[str, Any]:
     """Validate the settings that a collection keeps for good, and drop those that are None."""
     settings = {name: value for name, value in given.items() if value is not None}
-    for name, check in ("dim", checks.dimension), ("metric", checks.metric_name), ("dtype", checks.storage_name):
-        if name in settings:
-            settings[name] = check(settings[name])
+    if "dim" in settings:
+        settings["dim"] = checks.dimension(settings["dim"])
+    if "metric" in settings:
+        checks.metric_name(settings["metric"], checks.ALL_METRICS)
+    if "dtype" in settings:
+        settings["dtype"] = checks.storage_name(settings["dtype"], settings.get("metric"))
     if "stemmer" in settings:
         Tokenizer(settings["stemmer"])  # raises for an unknown language, or if the stemmer is not installed
     if not isinstance(model := settings.get("model", ""), str):
@@ -267,4 +270,6 @@ def missing_settings(schema: Schema, wanted: dict[str, Any], path: Path) -> dict
     for name, value in wanted.items():
         if (stored := getattr(schema, name)) != value and (stored is not None or too_late.get(name)):
             raise InputError(f"the collection at {path} has {name}={stored!r}, not {value!r}")
+    if "dtype" in wanted:
+        checks.storage_name(wanted["dtype"], schema.metric)
     return {name: value for name, value in wanted.items() if getattr(schema, name) is None}

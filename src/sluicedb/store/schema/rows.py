@@ -117,7 +117,7 @@ def _with_default_vectors(schema: Schema, given: dict[str, GivenVectors]) -> Sch
     """Settle the width and type of the default vector field, as the first write does."""
     if DEFAULT_VECTOR not in given or not len(array := given[DEFAULT_VECTOR].array):
         return replace(schema, dim=schema.dim or 0, dtype=schema.spec.dtype)
-    return replace(schema, dim=array.shape[1], dtype=schema.dtype or natural_dtype(array))
+    return replace(schema, dim=array.shape[1], dtype=schema.dtype or natural_dtype(array, schema.metric))
 
 
 def _check_no_vectors(schema: Schema, has_text_or_sparse: bool) -> None:

@@ -8,11 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sluicedb.backends import choose
-from sluicedb.core import bounds, checks, sequences
+from sluicedb.core import checks, sequences
 from sluicedb.core.arrays import Array, as_array
 from sluicedb.core.errors import InputError, InputTypeError
 from sluicedb.core.types import Metric, StorageType
-from sluicedb.core.vectors import VectorSpec
+from sluicedb.core.vectors import BadRow, VectorSpec, store_rows
 from sluicedb.store.schema.fields import DEFAULT_VECTOR, Schema, check_field_names
 from sluicedb.store.schema.kinds import Column, Positions
 
@@ -28,19 +28,19 @@ class Vector:
     Parameters
     ----------
     dim : int
-        The width of the vectors.
-    metric : {"cosine", "dot", "l2"}
-        How they are scored. "l2" is the squared distance.
-    dtype : {"float32", "float16", "bfloat16"} or a NumPy or torch dtype
-        The type in which they are stored.
+        The width of the vectors. Under "hamming" it counts bytes, each with eight bits.
+    metric : {"cosine", "dot", "l2", "hamming"}
+        How they are scored. "l2" is the squared distance, and "hamming" the number of bits that differ.
+    dtype : {"float32", "float16", "bfloat16", "int8", "uint8"} or a NumPy or torch dtype, optional
+        The type in which they are stored. By default that is float32 or, under "hamming", uint8.
     """
 
     dim: int
     metric: Metric = "cosine"
-    dtype: StorageType = "float32"
+    dtype: StorageType | None = None
 
     def __post_init__(self) -> None:
-        for name, value in VectorSpec.checked(self.dim, self.metric, self.dtype)._asdict().items():
+        for name, value in VectorSpec.checked(self.dim, self.metric, self.dtype, any_type=True)._asdict().items():
             object.__setattr__(self, name, value)
 
 
@@ -130,11 +130,12 @@ class GivenVectors(NamedTuple):
         cpu, given = choose("cpu")[0], self.array[start:stop]
         stored = cpu.empty((stop - start, spec.dim), spec.dtype)
         if start < stop:
-            cpu.assign(stored, given)
-            if not (good := bounds.acceptable(cpu.squares(stored), spec.metric == "cosine")).all():
-                row = int(self.rows[start + (bad := int(np.argmin(good)))])
-                why, name = checks.fault(given[bad], spec.dtype, spec.metric), ids[row].as_py()
-                raise InputError(f"{self.label}[{first + row}] (id {name!r:.60}) {why}. Nothing was written.")
+            try:
+                store_rows(cpu, spec, stored, given)
+            except BadRow as bad:
+                row = int(self.rows[start + bad.position])
+                why, name = checks.fault(given[bad.position], spec.dtype, spec.metric), ids[row].as_py()
+                raise InputError(f"{self.label}[{first + row}] (id {name!r:.60}) {why}. Nothing was written.") from None
         return VectorRows(self.rows[start:stop] - span.start, stored)
 
 

@@ -126,7 +126,7 @@ def _decode_schema(stored: dict[str, Any]) -> Schema:
     try:
         schema = Schema(**stored)
         for spec in schema.specs.values():
-            VectorSpec.checked(*spec)
+            VectorSpec.checked(*spec, any_type=True)
     except (TypeError, RequestError) as error:
         raise FormatError(f"this collection needs a newer release of sluicedb: {error}") from None
     return schema

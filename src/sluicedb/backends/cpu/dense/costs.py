@@ -8,9 +8,10 @@ import functools
 import math
 from typing import NamedTuple
 
-from sluicedb.backends.cpu.dense import amx
+from sluicedb.backends.cpu.dense import amx, bit_counts
 from sluicedb.backends.cpu.dense.pca_quantise import projection_ns
 from sluicedb.backends.cpu.dense.products import QUERY_BLOCK, QUERY_GROUP, TILE_ROWS
+from sluicedb.backends.cpu.dense.stored_bytes import FEW_QUERIES
 from sluicedb.backends.cpu.runtime import isa
 from sluicedb.backends.protocols.backend import PLANE, Plan, SearchJob
 from sluicedb.core.bounds import PCA_TIERS, Tier
@@ -28,6 +29,7 @@ MAX_GATHERED = 2**22  # slots
 CACHED_BYTES = 2**23  # rows of up to this size in all are taken to be in a cache
 STREAM_BYTES_PER_NS = 20
 GATHER_BYTES_PER_NS = 12
+PACKED_BYTES_PER_NS = 30  # of stored bytes that are copied into a tile
 SCAN_SETUP_NS = 10_000
 CANDIDATE_NS = 50  # for a scan to queue a candidate, with the branches that it mispredicts on the way
 PCA_PASS_SIZE = 256  # its queries queue more candidates than those of other tiers
@@ -47,7 +49,8 @@ def pass_size(spec: VectorSpec, tier: Tier) -> int:
     """The most queries that a thread should screen in one pass."""
     if tier in PCA_TIERS:
         return PCA_PASS_SIZE
-    return max(MIN_PASS_SIZE, min(1024, QUERY_CODE_BYTES // (spec.dim * (4 if tier == Tier.FLOAT else 1))))
+    growth = 4 if tier == Tier.FLOAT else bit_counts.QUERY_PARTS if tier == Tier.BITS else 1
+    return max(MIN_PASS_SIZE, min(1024, QUERY_CODE_BYTES // (spec.dim * growth)))
 
 
 def cost(spec: VectorSpec, job: SearchJob, plan: Plan) -> float:
@@ -85,11 +88,11 @@ def _best_route(spec: VectorSpec, job: SearchJob, plan: Plan, length: int) -> Ro
     if not heap_updates or job.rejected:  # only a scan does range searches, and takes a filter for each query
         return best
     cached_batch = max(1, min(BOUND_KEY_BYTES // (4 * length), 256) // QUERY_GROUP) * QUERY_GROUP
-    tile_bytes = 4 * TILE_ROWS * spec.dim if gather or plan.tier == Tier.FLOAT else 0
+    tile_bytes = 4 * TILE_ROWS * spec.dim if gather or plan.tier == Tier.FLOAT or spec.of_bytes else 0
     for batch in {min(job.batch, cached_batch), min(job.batch, max(cached_batch, UNCACHED_BATCH))}:
         if workers := min(cores, job.batch, THREAD_SCRATCH_BYTES // (length * (4 * batch + 16) + tile_bytes)):
             select_ns = length * (0.25 if batch * length <= BOUND_KEY_BYTES // 2 else 0.6)
-            select_ns += length * 0.75 if plan.planes else 0  # its scan, unlike the others, makes no float bounds
+            select_ns += length * 0.75 if plan.planes or plan.tier == Tier.BITS else 0  # their scans make no floats
             together = min(batch, cdiv(job.batch, workers))
             query_ns = _screen_ns(spec, job, plan, length, together, False) / together + select_ns
             two_pass_ns = job.batch * (query_ns + plan.candidates * (score_ns + fetch_ns + 10))
@@ -108,7 +111,12 @@ def _multiply_ns(width: int, batch: int, may_use_amx: bool) -> float:
     """The time to multiply one row's 8-bit codes by those of so many queries."""
     if may_use_amx and amx.suits(cdiv(width, 4), batch):
         return cdiv(batch, QUERY_BLOCK) * QUERY_BLOCK * (width + amx.STORE_WIDTH) / amx.BYTE_PRODUCTS_PER_NS
-    return width * (1 if batch == 1 else cdiv(batch, QUERY_GROUP) * QUERY_GROUP) / isa.BYTE_PRODUCTS_PER_NS
+    return width * _whole_groups(batch) / isa.BYTE_PRODUCTS_PER_NS
+
+
+def _whole_groups(batch: int) -> int:
+    """How many queries the vector units multiply for a batch."""
+    return 1 if batch == 1 else cdiv(batch, QUERY_GROUP) * QUERY_GROUP
 
 
 def _screen_ns(spec: VectorSpec, job: SearchJob, plan: Plan, length: int, batch: int, scans: bool) -> float:
@@ -117,6 +125,8 @@ def _screen_ns(spec: VectorSpec, job: SearchJob, plan: Plan, length: int, batch:
         products = spec.dim * cdiv(batch, QUERY_GROUP) * QUERY_GROUP
         read_ns = _read_ns(length * spec.row_bytes) * (2 if length < job.slots else 1)
         return read_ns + length * (3 + spec.dim / 10 + products / isa.FLOAT_PRODUCTS_PER_NS + batch / 10)
+    if plan.tier in (Tier.BYTES, Tier.BITS):
+        return _bytes_ns(spec, plan.tier, length, batch, length < job.slots, scans)
     if plan.planes:
         code_bytes, term_bytes, bound_ns = plan.planes * PLANE, 1, batch / 32
         multiply_ns = _multiply_ns(code_bytes, batch, scans)
@@ -128,6 +138,19 @@ def _screen_ns(spec: VectorSpec, job: SearchJob, plan: Plan, length: int, batch:
         return max(_read_ns(length * (code_bytes + term_bytes)), length * multiply_ns) + length * bound_ns
     touched = job.slots * (1 - (1 - length / job.slots) ** 16)  # a row's codes share their cache lines with 15 more
     return _read_ns(touched * (code_bytes + term_bytes)) + length * (3 + code_bytes / 6 + multiply_ns + bound_ns)
+
+
+def _bytes_ns(spec: VectorSpec, tier: Tier, length: int, batch: int, gathered: bool, scans: bool) -> float:
+    """`_screen_ns` for rows that are their own codes."""
+    read_ns, in_place = _read_ns(length * spec.row_bytes) * (1 + gathered), batch <= FEW_QUERIES and not gathered
+    together, times = (1, batch) if in_place else (batch, 1)
+    if tier == Tier.BYTES:
+        compare_ns = times * _multiply_ns(spec.dim, together, scans) + batch / 8
+    else:
+        compare_ns = times * _whole_groups(together) * 8 * spec.dim / bit_counts.BITS_PER_NS + batch / 32
+    if in_place:
+        return max(read_ns, length * (0.5 + 1.5 * compare_ns))
+    return max(read_ns, length * (1 + 2 * gathered + spec.dim / PACKED_BYTES_PER_NS)) + length * compare_ns
 
 
 def _read_ns(size: float) -> float:

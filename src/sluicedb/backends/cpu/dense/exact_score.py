@@ -8,15 +8,29 @@ import math
 from collections.abc import Callable
 
 import numpy as np
+from numba import types
 from numba.core import cgutils
 
 from sluicedb.backends.cpu.runtime import isa
 from sluicedb.core.arrays import Array
 from sluicedb.host import codegen, threads
 from sluicedb.host.buffers import as_numba_dtype
-from sluicedb.host.codegen import ArrayAccess, Builder, Float64, Float64Pair, Int64, Value, Vector, emitter, f64, i64
+from sluicedb.host.codegen import (
+    ArrayAccess,
+    Builder,
+    Float64,
+    Float64Pair,
+    Int64,
+    Value,
+    Vector,
+    emitter,
+    f64,
+    i8,
+    i32,
+    i64,
+)
 from sluicedb.host.intrinsics import claims
-from sluicedb.host.jit import DOT, L2, helper
+from sluicedb.host.jit import DOT, HAMMING, L2, helper
 from sluicedb.host.parallel_kernel import parallel_kernel
 from sluicedb.reference import LANES
 
@@ -104,6 +118,26 @@ def _squared_distance(builder: Builder, vectors: ArrayAccess, row: Int64, querie
 
 
 @emitter
+def _differing_bits(builder: Builder, vectors: ArrayAccess, row: Int64, queries: ArrayAccess, q: Int64) -> Float64:
+    """The Hamming distance. The loop is left out of the kernels for other types than uint8."""
+    if vectors.dtype != types.uint8:
+        return f64(0)
+    ints, octets, words = Vector(i32, LANES), Vector(i8, LANES), Vector(i64, LANES // 8)
+    total = cgutils.alloca_once_value(builder, words(None))
+
+    def count(values: list[Value], column: Value) -> None:
+        own, asked = (builder.fptosi(part, ints) for part in (values[0], queries.load(PARTIAL_SUMS, q, column)))
+        differing = builder.bitcast(builder.trunc(builder.xor(own, asked), octets), words)
+        counts = codegen.call(builder, f"llvm.ctpop.v{words.count}i64", words, differing)
+        builder.store(builder.add(builder.load(total), counts), total)
+
+    for_each_stride(builder, vectors, [row], LANES, count)
+    return builder.sitofp(
+        codegen.call(builder, f"llvm.vector.reduce.add.v{words.count}i64", i64, builder.load(total)), f64
+    )
+
+
+@emitter
 def widen(builder: Builder, vectors: ArrayAccess, row: Int64, out: ArrayAccess) -> None:
     """Copy a stored row to `out`, float64 [padded_dim], with zeros as padding."""
     for_each_stride(builder, vectors, [row], LANES, lambda x, j: out.store(builder.fpext(x[0], PARTIAL_SUMS), j))
@@ -111,9 +145,11 @@ def widen(builder: Builder, vectors: ArrayAccess, row: Int64, out: ArrayAccess) 
 
 @helper
 def similarity(vectors: Array, row: int, queries: Array, q: int, query_squares: float, metric: int) -> float:
-    """The exact score of a stored row for query q, negated under l2. `queries` holds rows that `widen` has written."""
+    """The exact score of a stored row for query q, negated if it is a distance. `widen` has written the `queries`."""
     if metric == L2:
         value: float = -_squared_distance(vectors, row, queries, q)
+    elif metric == HAMMING:
+        value = -_differing_bits(vectors, row, queries, q)
     elif metric == DOT:
         value = _dot(vectors, row, queries, q)
     else:

@@ -1,8 +1,8 @@
 """Copy 64 rows into a tile that is laid out like a sketch, so that `multiply_tile` can read them.
 
-Two kinds of search need this. The float tier has no sketch, so its tiles are packed from the stored vectors, with one
-float32 component for a word. And if a filter allows few slots, those are *gathered* into a list, and their codes are
-packed together so that every tile is full.
+Two kinds of search need this. A tier that has no codes of its own packs its tiles from the stored vectors, with a
+float32 component, four bytes or 32 bits for a word. And if a filter allows few slots, those are *gathered* into a list,
+and their codes are packed together so that every tile is full.
 """
 
 import math
@@ -12,10 +12,12 @@ from numba.core import cgutils
 
 from sluicedb.backends.cpu.dense.exact_score import for_each_stride
 from sluicedb.backends.cpu.dense.products import TILE_ROWS
-from sluicedb.backends.cpu.dense.views import PROJECTED, Positions, SketchView, TableView
+from sluicedb.backends.cpu.dense.stored_bytes import copy_listed, copy_whole_tile, is_whole_tile
+from sluicedb.backends.cpu.dense.transposing import transpose, word_index
+from sluicedb.backends.cpu.dense.views import BYTES, PACKED_BITS, Positions, SketchView, TableView, products_are_bounds
 from sluicedb.backends.cpu.runtime.isa import LANES
 from sluicedb.core.arrays import Array
-from sluicedb.host.codegen import ArrayAccess, Builder, Int64, Value, emit_prefetch, emitter, i8, i32, i64, lane_numbers
+from sluicedb.host.codegen import ArrayAccess, Builder, Int64, Value, emit_prefetch, emitter, i8, i32, i64
 from sluicedb.host.intrinsics import lowest_bit, pack_flags, stack_allocator
 from sluicedb.host.jit import COSINE, L2, Integer, formulas, helper, inlined_helper, kernel
 
@@ -61,25 +63,6 @@ def gather_allowed(allowed: Array, slots: int, gathered: Array) -> int:
     return count
 
 
-def _transpose(builder: Builder, registers: list[Value]) -> list[Value]:
-    """Transpose a square of LANES registers, by swapping the off-diagonal quarters of ever smaller squares."""
-    side = LANES // 2
-    while side:
-        lower = lane_numbers([j - side + LANES if j & side else j for j in range(LANES)])
-        upper = lane_numbers([j + LANES if j & side else j + side for j in range(LANES)])
-        registers = [
-            builder.shuffle_vector(registers[i & ~side], registers[i | side], upper if i & side else lower)
-            for i in range(LANES)
-        ]
-        side //= 2
-    return registers
-
-
-def _word_index(builder: Builder, plane: Int64, row: Int64, word: Int64) -> tuple[Int64, Int64, Int64, Int64]:
-    """The index in `SketchView.codes` of the first byte of a row's word."""
-    return plane, builder.lshr(row, i64(4)), word, builder.shl(builder.and_(row, i64(15)), i64(2))
-
-
 @emitter
 def _copy_vectors(builder: Builder, vectors: ArrayAccess, slots: ArrayAccess, row: Int64, tile: ArrayAccess) -> None:
     """Fill LANES of a tile's rows, from `row` on, with the vectors of their `slots`. Prefetch later ones meanwhile."""
@@ -88,10 +71,10 @@ def _copy_vectors(builder: Builder, vectors: ArrayAccess, slots: ArrayAccess, ro
     def copy(values: list[Value], column: Int64) -> None:
         for slot in later:
             emit_prefetch(builder, vectors.at(i8, slot, column))
-        for j, register in enumerate(_transpose(builder, values)):
+        for j, register in enumerate(transpose(builder, values)):
             word = builder.add(column, i64(j))
             with builder.if_then(builder.icmp_signed("<", word, tile.shape[2])):
-                tile.store(register, *_word_index(builder, i64(0), row, word))
+                tile.store(register, *word_index(builder, i64(0), row, word))
 
     for_each_stride(builder, vectors, now, LANES, copy)
 
@@ -100,7 +83,7 @@ def _copy_vectors(builder: Builder, vectors: ArrayAccess, slots: ArrayAccess, ro
 def copy_codes(builder: Builder, codes: ArrayAccess, slot: Int64, later: Int64, row: Int64, tile: ArrayAccess) -> None:
     """Fill one of a tile's rows with the codes of `slot`, and prefetch those of the slot `later`."""
     with cgutils.for_range(builder, tile.shape[0]) as planes, cgutils.for_range(builder, tile.shape[2]) as words:
-        source, ahead, target = (_word_index(builder, planes.index, each, words.index) for each in (slot, later, row))
+        source, ahead, target = (word_index(builder, planes.index, each, words.index) for each in (slot, later, row))
         emit_prefetch(builder, codes.at(i8, *ahead))
         tile.store(codes.load(i32, *source), *target)
 
@@ -111,20 +94,32 @@ def tile_to_read(sketch: SketchView, codes: Array, terms: Array) -> SketchView:
     return SketchView(codes, terms[0], terms[1], terms[2], sketch.outliers) if len(codes) else sketch
 
 
-@helper
+@inlined_helper
 def pack_tile(table: TableView, sketch: SketchView, positions: Positions, first: int, tile: SketchView) -> None:
     """Fill `tile` with the rows from position `first` on. Past the last position, the last row repeats."""
+    if is_whole_tile(table, positions, first):
+        copy_whole_tile(table, sketch, first, tile)
+    else:
+        _pack_listed(table, sketch, positions, first, tile)
+
+
+@helper
+def _pack_listed(table: TableView, sketch: SketchView, positions: Positions, first: int, tile: SketchView) -> None:
     codes, scales, biases, errors, _ = tile
     slots, cosine, l2 = _new_slots(), table.metric == COSINE, table.metric == L2
     for i in range(TILE_ROWS + LOOKAHEAD):
         slots[i] = first + i if first + i < positions.length else positions.length - 1
     for i in range(TILE_ROWS + LOOKAHEAD if len(positions.gathered) else 0):
         slots[i] = positions.gathered[slots[i]]
+    of_bytes = table.bits in (BYTES, PACKED_BITS)
+    for i in range(0, TILE_ROWS if of_bytes else 0, LANES):
+        copy_listed(table.vectors, slots, i, i + LOOKAHEAD, codes)
     if table.bits != 32:
         for i in range(TILE_ROWS):
             slot = slots[i]
-            copy_codes(sketch.codes, slot, slots[i + LOOKAHEAD // 4], i, codes)
-            if table.bits != PROJECTED:
+            if not of_bytes:
+                copy_codes(sketch.codes, slot, slots[i + LOOKAHEAD // 4], i, codes)
+            if not products_are_bounds(table.bits):
                 scales[i], biases[i], errors[i] = sketch.scales[slot], sketch.biases[slot], sketch.errors[slot]
         return
     for i in range(TILE_ROWS):

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 
 from numba.core import cgutils
 
+from sluicedb.backends.cpu.dense.bit_counts import minus_distances
+from sluicedb.backends.cpu.dense.views import PACKED_BITS
 from sluicedb.backends.cpu.runtime.isa import FLOATS, INTS, LANES, REGISTERS, code_operand, multiply_add
 from sluicedb.core.arrays import Array
 from sluicedb.host import codegen
@@ -40,7 +42,11 @@ class _ProductEmitter:
         step = 16 if len(self.group) == 1 else REGISTERS * LANES
         for start in range(0, TILE_ROWS, step):
             rows = range(start, start + step, LANES)
-            for q, products in enumerate(self._dot_products(rows)):
+            if self.bits == PACKED_BITS:
+                found = minus_distances(self.builder, self.codes, self.block, rows, self.queries, self.group)
+            else:
+                found = self._dot_products(rows)
+            for q, products in enumerate(found):
                 for row, product in zip(rows, products, strict=True):
                     out.store(product, self.builder.add(first, i64(q)), row)
 
@@ -104,6 +110,10 @@ def multiply_tile(codes: Array, slot: int, queries: Array, first: int, count: in
     for row in range(0, count, QUERY_GROUP):
         if bits == 32:
             multiply_group(codes, slot, queries, first + row, out, row, 32, QUERY_GROUP)
+        elif bits == PACKED_BITS and count == 1:
+            multiply_group(codes, slot, queries, first, out, 0, PACKED_BITS, 1)
+        elif bits == PACKED_BITS:
+            multiply_group(codes, slot, queries, first + row, out, row, PACKED_BITS, QUERY_GROUP)
         elif bits == 4 and count == 1:
             multiply_group(codes, slot, queries, first, out, 0, 4, 1)
         elif bits == 4:

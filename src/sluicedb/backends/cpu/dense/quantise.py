@@ -9,8 +9,16 @@ import math
 
 import numpy as np
 
+from sluicedb.backends.cpu.dense.bit_counts import QUERY_PARTS
 from sluicedb.backends.cpu.dense.exact_score import squared_norm, widen
-from sluicedb.backends.cpu.dense.views import PreparedQueries, SketchParameters, SketchView, sketch_views
+from sluicedb.backends.cpu.dense.views import (
+    BYTES,
+    PACKED_BITS,
+    PreparedQueries,
+    SketchParameters,
+    SketchView,
+    sketch_views,
+)
 from sluicedb.backends.cpu.runtime.isa import CODE_OFFSET, MAX_QUERY_LEVEL
 from sluicedb.backends.protocols.backend import Table
 from sluicedb.core.arrays import Array
@@ -96,6 +104,12 @@ def _sketch_slots(
     for offset in claims(cursor, stop - start, SPAN):
         for slot in range(start + offset, min(start + offset + SPAN, stop)):
             peak, squares, sketch.biases[slot] = centre_row(vectors, slot, parameters, residual)
+            if bits == BYTES:
+                norm = math.sqrt(squared_norm(vectors, slot))
+                factor = 1 / norm if parameters.metric == COSINE else 1.0
+                terms = formulas.byte_terms(factor, norm, math.sqrt(dim), math.sqrt(squares), ratio)
+                sketch.scales[slot], sketch.errors[slot] = terms
+                continue
             scale = np.float32(formulas.row_scale(peak, math.sqrt(squares / dim), bits))
             error = to_levels(residual[:dim], np.float64(scale), bits, levels)
             sketch.scales[slot] = scale
@@ -123,7 +137,7 @@ def centre_query(
     Returns whether it is `bounds.acceptable`, the residual's largest magnitude, and then the `along`, `at_centre`,
     `reach` and `squares` that `bounds.query_terms` takes.
     """
-    metric, _, centre, centre_norm, _ = parameters
+    metric, _, centre, centre_norm, _, _ = parameters
     squares, l2 = squared_norm(given, q), metric == L2
     if not formulas.acceptable(squares, metric == COSINE):
         return False, 0.0, 0.0, 0.0, 0.0, 0.0
@@ -138,12 +152,29 @@ def centre_query(
 
 
 @helper
+def _prepare_bits(given: Array, min_similarity: float, out: PreparedQueries) -> None:
+    """`prepare_queries` under hamming, where a bound is the similarity. `bit_counts` describes the codes."""
+    for q in range(len(given)):
+        widen(given, q, out.values[q])
+        codes, terms = view_as(out.codes[q], np.uint8), out.terms[q]
+        for j in range(given.shape[1]):
+            codes[j] = byte = np.int64(given[q, j])
+            for half in range(QUERY_PARTS - 1):
+                codes[(half + 1) * len(codes) // QUERY_PARTS + j] = byte >> 4 * half & 15
+        terms.squares, terms.unit, terms.offset, terms.weight, terms.min_similarity = 0, 1, 0, 0, min_similarity
+        out.thresholds[q] = formulas.screen_threshold(min_similarity, 1.0, 0.0)
+
+
+@helper
 def prepare_queries(given: Array, parameters: SketchParameters, min_similarity: float, out: PreparedQueries) -> bool:
     """Fill in `out` for float32 queries [batch, dim]. Returns False if one of them is not `bounds.acceptable`.
 
     The padding of `out.codes` must already be zero.
     """
-    metric, bits, _, _, ratio = parameters
+    metric, bits, centre, _, ratio, zero_code = parameters
+    if bits == PACKED_BITS:
+        _prepare_bits(given, min_similarity, out)
+        return True
     values, codes, all_terms, thresholds = out
     dim, residual, l2 = given.shape[1], values[len(values) - 1], metric == L2
     for q in range(len(given)):
@@ -152,12 +183,14 @@ def prepare_queries(given: Array, parameters: SketchParameters, min_similarity: 
             return False
         step = formulas.query_step(peak, along_centre, np.int64(MAX_QUERY_LEVEL))
         bias, unit, offset = formulas.query_terms(step, along_centre, at_centre, reach, residual_squares, l2)
-        level_sum = 0.0
-        if bits == 4 or bits == 8:
+        level_sum = shift = 0.0
+        if bits in (4, 8, BYTES):
             levels = view_as(codes[q], np.int8)
             error = to_levels(residual[:dim], step, np.int64(8), levels)
             level_sum, level_squares = level_sums(levels[:dim])
             weight = formulas.query_weight(math.sqrt(level_squares), error / step, along_centre / step, ratio)
+            if bits == BYTES:
+                shift, offset = formulas.byte_centring(_dot(levels, centre), unit, offset, metric == COSINE)
         else:
             for j in range(dim):
                 codes[q, j] = residual[j] / step
@@ -165,7 +198,7 @@ def prepare_queries(given: Array, parameters: SketchParameters, min_similarity: 
         terms = all_terms[q]
         terms.unit, terms.offset, terms.bias, terms.weight = unit, offset, bias, weight
         terms.min_similarity, thresholds[q] = min_similarity, formulas.screen_threshold(min_similarity, unit, offset)
-        terms.shift = (CODE_OFFSET - (120 if bits == 4 else 128)) * np.int64(level_sum)
+        terms.shift = (CODE_OFFSET - zero_code) * np.int64(level_sum) + np.int64(shift)
     return True
 
 

@@ -17,15 +17,16 @@ from sluicedb.backends.cpu.dense import amx
 from sluicedb.backends.cpu.dense.exact_score import similarity
 from sluicedb.backends.cpu.dense.packing import eligible_mask, new_tile_terms, outlier_mask, pack_tile, tile_to_read
 from sluicedb.backends.cpu.dense.products import QUERY_BLOCK, QUERY_GROUP, TILE_ROWS, multiply_tile, new_products
+from sluicedb.backends.cpu.dense.stored_bytes import FEW_QUERIES, is_whole_tile, multiply_in_place
 from sluicedb.backends.cpu.dense.tile import bound_tile, passing_rows
 from sluicedb.backends.cpu.dense.views import (
     MAX_PASS_SIZE,
-    PROJECTED,
     QUERY_NUMBERS,
     Positions,
     PreparedQueries,
     SketchView,
     TableView,
+    products_are_bounds,
 )
 from sluicedb.backends.cpu.selection.heap import UNFILLED, key_similarity, rank_key, replace_worst
 from sluicedb.backends.protocols.backend import BITS, START, STOP, VALUE
@@ -197,7 +198,7 @@ def screen_span(
     """
     (tile_codes, queue), (start, stop, which, codes, with_amx), (_, allowed, slots) = own, span, positions
     packed, bounds, bits, terms = len(tile_codes) > 0, new_products(), table.bits, queries.terms
-    tile, projected = tile_to_read(sketch, tile_codes, new_tile_terms()), bits == PROJECTED
+    tile, integers = tile_to_read(sketch, tile_codes, new_tile_terms()), products_are_bounds(bits)
     capacity, rescored = len(queue) - QUERY_BLOCK * TILE_ROWS, 0
     read = Positions(stop, allowed[: 0 if len(slots) else stop], slots[: stop if packed else 0])
     for first in range(start & -16, stop, TILE_ROWS):
@@ -206,11 +207,14 @@ def screen_span(
             continue
         base = 0 if packed else first
         unbounded = eligible & outlier_mask(sketch, read, first) if bits else eligible  # these always pass
-        if packed:
+        in_place = len(which) <= FEW_QUERIES and is_whole_tile(table, positions, first)
+        if packed and not in_place:
             pack_tile(table, sketch, positions, first, tile)
         for block in range(0, len(which), QUERY_BLOCK):
             count, passed = min(QUERY_BLOCK, len(which) - block), 0
-            if with_amx:
+            if in_place:
+                multiply_in_place(table, sketch, first, tile, codes, count, bounds)
+            elif with_amx:
                 amx.multiply_tile(tile.codes, base, codes, block, bounds)
             elif bits:
                 multiply_tile(tile.codes, base, codes, block, count, bounds, bits)
@@ -220,13 +224,13 @@ def screen_span(
             while passed:
                 j = lowest_bit(passed)
                 passed, q = passed & passed - 1, np.int64(which[block + j])
-                candidates = passing_rows(bounds, j, queries.thresholds[q], projected) & eligible | unbounded
+                candidates = passing_rows(bounds, j, queries.thresholds[q], integers) & eligible | unbounded
                 while candidates:
                     i = lowest_bit(candidates)
                     candidates, bounded = candidates & candidates - 1, not unbounded >> i & 1
                     bound = bounds[j, i] if bounded else np.float32(np.inf)
                     slot = np.int64(slots[first + i]) if len(slots) else first + i
-                    error = tile.errors[base + i] if bounded and not projected else np.float32(1)
+                    error = tile.errors[base + i] if bounded and not integers else np.float32(1)
                     if len(allowed) and not allowed[slot]:
                         continue
                     if len(output.tests) and _rejects(output, q, table.rows[slot]):

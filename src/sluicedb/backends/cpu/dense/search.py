@@ -9,6 +9,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from sluicedb.backends.cpu.dense import amx
+from sluicedb.backends.cpu.dense.bit_counts import QUERY_PARTS
 from sluicedb.backends.cpu.dense.costs import MIN_PASS_SIZE, THREAD_SCRATCH_BYTES, Route, pass_size, route
 from sluicedb.backends.cpu.dense.exact_score import squared_norms
 from sluicedb.backends.cpu.dense.packing import gather_allowed
@@ -39,6 +40,7 @@ from sluicedb.backends.protocols.backend import (
 )
 from sluicedb.core.arrays import Array
 from sluicedb.core.bounds import Tier, acceptable
+from sluicedb.core.checks import DISTANCES
 from sluicedb.core.memory import require, require_hits
 from sluicedb.core.ranking import FlatHits
 from sluicedb.core.results import worst_score
@@ -52,6 +54,7 @@ from sluicedb.host.jit import Fields
 QUEUE_SIZES = (2**16, 2**20)  # the least and the most candidates that may wait in one thread's queue
 MAX_PASS_COMPONENTS = 2**22  # of queries, which a pass keeps in float64
 MAX_SPAN = 2048  # positions that a thread claims at a time
+MAX_SPAN_BYTES = 2**17  # or, of short rows of bits, as many as have this size
 # Threads that work on the same query take its heap and threshold from each other's caches at every new hit. So they
 # split a batch into parts. A part has enough queries to hide the time of reading the rows again, which takes fewer if
 # the rows stay in a cache.
@@ -67,13 +70,16 @@ class Screen:
     def __init__(self, table: Table, tier: Tier, gather: bool) -> None:
         parameters, sketch = sketch_views(table, tier)
         self.table, self.parameters, self.sketch = tuple(table_view(table, tier)), tuple(parameters), tuple(sketch)
-        self.dim, self.bits, self.l2 = table.spec.dim, bits_of(tier), table.spec.metric == "l2"
+        self.dim, self.bits, self.l2 = table.spec.dim, bits_of(tier), table.spec.metric in DISTANCES
         planes, _, words, _ = sketch.codes.shape
-        self.tile = (1, self.dim) if tier == Tier.FLOAT else (planes, words) if gather else (0, 0)  # to be packed
+        of_bytes = tier in (Tier.BYTES, Tier.BITS)
+        packed = (planes, words) if gather or of_bytes else (0, 0)
+        self.tile = (1, self.dim) if tier == Tier.FLOAT else packed  # the planes and words of a packed tile, if any
         self.planes = table.planes_of(tier)
         self.basis = tuple(basis_view(table.pca.basis, self.planes)) if table.pca and self.planes else ()
-        self.row_bytes = self.planes * PLANE or self.dim * self.bits // 8  # that the screen reads
-        self.byte_words = words if self.planes or tier == Tier.INT8 else 0  # of 8-bit codes, if any
+        sketched = self.planes * PLANE or self.dim * self.bits // 8
+        self.row_bytes = self.dim if of_bytes else sketched  # that the screen reads
+        self.byte_words = words if self.planes or tier in (Tier.INT8, Tier.BYTES) else 0  # of 8-bit codes, if any
 
 
 def screen_of(table: Table, tier: Tier, gather: bool = False) -> Screen:
@@ -238,7 +244,8 @@ def _run_scan(
     least = CACHED_PART_SIZE if positions.length * screen.row_bytes <= CACHED_BYTES else PART_SIZE
     part = _part_size(batch, min(count, cdiv(batch, least)) if output.k else 1)
     parts = cdiv(batch, part)
-    span = max(TILE_ROWS, min(MAX_SPAN, positions.length * parts // (8 * threads.CORES) // TILE_ROWS * TILE_ROWS))
+    longest = max(MAX_SPAN, MAX_SPAN_BYTES // screen.row_bytes if screen.bits == Tier.BITS else 0)
+    span = max(1, min(longest, positions.length * parts // (8 * threads.CORES)) // TILE_ROWS) * TILE_ROWS
     spans = cdiv(positions.length, span)
     stride = int(spans * 0.618) + 1  # the golden ratio spreads the first spans most evenly
     while math.gcd(stride, spans) != 1:
@@ -257,23 +264,24 @@ def _run_scan(
 def new_queries(dim: int, bits: int, batch: int, planes: int = 0) -> PreparedQueries:
     """The codes are padded so that a whole group of queries, or with AMX a block, can be read from any query on."""
     width, padding = padded_dim(dim), QUERY_BLOCK if batch >= amx.MIN_BATCH else QUERY_GROUP
-    shape = batch + padding - 1, planes * PLANE // 4 or (width // 4 if bits in (4, 8) else dim)
+    words = width // 4 * QUERY_PARTS if bits == Tier.BITS else width // 4 if bits in (4, 8, Tier.BYTES) else dim
+    shape = batch + padding - 1, planes * PLANE // 4 or words
     codes = empty_aligned(shape, FLOAT32) if batch >= amx.MIN_BATCH else np.empty(shape, FLOAT32)
     codes.fill(0)
     return PreparedQueries(np.empty((batch + 1, width)), codes, np.empty(batch, QUERY_TERMS), np.empty(batch, FLOAT32))
 
 
-def _new_tile_codes(planes: int, words: int) -> Array:
+def new_tile_codes(planes: int, words: int) -> Array:
     return empty_aligned((planes, TILE_ROWS // 16, words, 64), NO_TILE.dtype) if words else NO_TILE
 
 
 def new_scan_buffers(tile: tuple[int, int], capacity: int) -> Fields:
-    return _new_tile_codes(*tile), np.empty((capacity, 3), np.int32)
+    return new_tile_codes(*tile), np.empty((capacity, 3), np.int32)
 
 
 def _new_two_pass_buffers(dim: int, bits: int, tile: tuple[int, int], batch: int, length: int) -> tuple[Fields, Fields]:
     """The fields of a `PreparedQueries` and of a `TwoPassScratch`, for `batch` queries at a time."""
     capacity = length + LOOP_LANES
     bound_keys, lists = np.empty((batch, capacity), np.int32), np.empty((2, capacity), np.int32)
-    own = TwoPassScratch(_new_tile_codes(*tile), bound_keys, lists, np.empty(capacity, INT64))
+    own = TwoPassScratch(new_tile_codes(*tile), bound_keys, lists, np.empty(capacity, INT64))
     return tuple(new_queries(dim, bits, batch)), tuple(own)

@@ -5,7 +5,7 @@ import functools
 import numpy as np
 
 from sluicedb.backends.cpu.dense.products import TILE_ROWS
-from sluicedb.backends.cpu.dense.views import PROJECTED, PreparedQueries, SketchView
+from sluicedb.backends.cpu.dense.views import PreparedQueries, SketchView, products_are_bounds
 from sluicedb.backends.cpu.runtime.isa import FLOATS, INTS, LANES, multiply_add
 from sluicedb.core.arrays import Array
 from sluicedb.host import codegen
@@ -48,7 +48,7 @@ def _to_bounds(
 
 @emitter
 def _highest_passes(builder: Builder, products: ArrayAccess, i: Int64, threshold: Float32) -> Int64:
-    """Whether any of the integers in `products[i]` passes. In a PCA tier they are the bounds."""
+    """Whether any of the integers in `products[i]` passes. In a PCA tier, and under hamming, they are the bounds."""
     larger = functools.partial(codegen.call, builder, f"llvm.smax.v{LANES}i32", INTS)
     highest = functools.reduce(larger, [products.load(INTS, i, row) for row in ROWS])
     return _any_reaches(builder, [builder.sitofp(highest, FLOATS)], threshold)
@@ -80,7 +80,7 @@ def bound_tile(
         for i in range(count):
             q = np.uint64(which[i])
             passed |= _to_bounds(products, i, sketch, slot, queries.terms, q, queries.thresholds[q], 32) << i
-    elif bits != PROJECTED:
+    elif not products_are_bounds(bits):
         for i in range(count):
             q = np.uint64(which[i])
             passed |= _to_bounds(products, i, sketch, slot, queries.terms, q, queries.thresholds[q], 8) << i

@@ -17,6 +17,7 @@ from sluicedb.backends.cpu.dense.packing import eligible_mask, new_tile_terms, o
 from sluicedb.backends.cpu.dense.products import QUERY_BLOCK, TILE_ROWS, multiply_tile, new_products
 from sluicedb.backends.cpu.dense.quantise import prepare_queries
 from sluicedb.backends.cpu.dense.scan import PREFETCH_ROWS, prefetch_vector
+from sluicedb.backends.cpu.dense.stored_bytes import FEW_QUERIES, is_whole_tile, multiply_in_place
 from sluicedb.backends.cpu.dense.tile import bound_tile, passing_rows
 from sluicedb.backends.cpu.dense.views import (
     PROJECTED,
@@ -26,6 +27,7 @@ from sluicedb.backends.cpu.dense.views import (
     SketchParameters,
     SketchView,
     TableView,
+    products_are_bounds,
 )
 from sluicedb.backends.cpu.selection.heap import key_similarity, rank_key, split_key
 from sluicedb.backends.cpu.selection.kth_key import count_above, find_threshold, list_selected, store_keys
@@ -62,7 +64,7 @@ def _exclude_ineligible(builder: Builder, bound_keys: ArrayAccess, eligible: Int
 
 @inlined_helper
 def _to_float_bounds(products: Array, i: int, outliers: int) -> None:
-    """Turn a PCA tier's integer `products[i]` into float32 bounds, which are infinite for the outliers."""
+    """Turn the integer `products[i]` into float32 bounds, which are infinite for the outliers."""
     passing_rows(products, i, np.float32(0), True)
     while outliers:
         products[i, lowest_bit(outliers)] = np.inf
@@ -140,7 +142,7 @@ def _second_pass(
     for i in range(k):
         if k <= MAX_SORTED_K:
             rank = count_above(hit_keys, k, hit_keys[i])
-            scores[rank], ids[rank] = split_key(~hit_keys[i], table.metric == L2)
+            scores[rank], ids[rank] = split_key(~hit_keys[i], table.metric >= L2)  # a distance
         else:
             ids[i] = ~hit_keys[i]
     return first + second
@@ -173,14 +175,18 @@ def two_pass_search(
             eligible = eligible_mask(positions.allowed, first, positions.length)
             outliers = outlier_mask(sketch, positions, first)
             any_outliers |= outliers != 0
-            if packed:
+            in_place = len(given) <= FEW_QUERIES and is_whole_tile(table, positions, first)
+            if packed and not in_place:
                 pack_tile(table, sketch, positions, first, tile)
             for block in range(0, len(given), QUERY_BLOCK):
                 base, count = 0 if packed else first, min(QUERY_BLOCK, len(given) - block)
-                multiply_tile(tile.codes, base, queries.codes, block, count, bounds, table.bits)
+                if in_place:
+                    multiply_in_place(table, sketch, first, tile, queries.codes, count, bounds)
+                else:
+                    multiply_tile(tile.codes, base, queries.codes, block, count, bounds, table.bits)
                 bound_tile(bounds, tile, base, queries, QUERY_NUMBERS[block:], count, table.bits)
                 for i in range(count):
-                    if table.bits == PROJECTED:
+                    if products_are_bounds(table.bits):
                         _to_float_bounds(bounds, i, outliers)
                     tile_keys = scratch.bound_keys[block + i][first:]
                     store_keys(view_as(bounds[i], np.int32), 0, TILE_ROWS, FLOAT32_ORDER, tile_keys)

@@ -11,8 +11,10 @@ import numpy as np
 from sluicedb.backends.protocols.backend import Table
 from sluicedb.core.arrays import Array
 from sluicedb.core.bounds import PCA_TIERS, Tier
-from sluicedb.core.checks import METRICS
+from sluicedb.core.checks import ALL_METRICS
+from sluicedb.core.sizes import cdiv
 from sluicedb.host.buffers import as_numba_dtype
+from sluicedb.host.jit import inlined_helper
 
 ALL_ALLOWED, NOT_GATHERED = np.empty(0, np.bool_), np.empty(0, np.int32)
 NO_OUTLIERS, NO_TERMS = np.empty(0, np.uint8), (np.empty(0, np.float32),) * 3
@@ -20,6 +22,7 @@ MAX_PASS_SIZE = 4096  # queries
 QUERY_NUMBERS = np.arange(MAX_PASS_SIZE, dtype=np.int16)
 QUERY_NUMBERS.flags.writeable = False
 PROJECTED = 1  # in place of the bits of a PCA tier
+BYTES, PACKED_BITS = int(Tier.BYTES), int(Tier.BITS)
 
 # A query's terms of the bound. `squares` is its squared norm, `min_similarity` is the lowest that a range search wants,
 # and `shift` makes up for the rows' codes being stored unsigned. In a PCA tier the offset does that, and `weight` is
@@ -34,17 +37,18 @@ QUERY_TERMS = np.dtype(
 class TableView(NamedTuple):
     """A table's stored rows, and the tier in which they are searched."""
 
-    vectors: Array  # [slots, dim] float32, or 16-bit floats as `as_numba_dtype` gives them
+    vectors: Array  # [slots, dim] float32, int8 or uint8, or 16-bit floats as `as_numba_dtype` gives them
     rows: Array  # [slots] int32, the row number that each slot holds
     norms: Array  # [slots] float32
-    metric: int  # COSINE, DOT or L2
+    metric: int  # COSINE, DOT, L2 or HAMMING
     bits: int  # the value of the `Tier`, or PROJECTED
 
 
 class SketchView(NamedTuple):
     """The codes and terms of the bound for all the slots of a sketch, or for the 64 rows of a packed tile.
 
-    A PCA tier has several planes and its outliers, and no terms. The other tiers have one plane.
+    A PCA tier has several planes and its outliers, and no terms. The other tiers have one plane. Where the
+    stored bytes or bits serve as codes, `codes` has no slots, and only gives the shape of a tile.
     """
 
     codes: Array  # [planes, slots / 16, words, 64] int8, laid out as `quantise` describes
@@ -62,6 +66,7 @@ class SketchParameters(NamedTuple):
     centre: Array  # [dim] float64, which is subtracted first; zero in a tier that has no sketch
     centre_norm: float
     ratio: float  # `Sketch.ratio` or, in a tier that has no sketch, the relative error of a float32 dot product
+    zero_code: int = 128  # the unsigned code that stands for the level 0
 
 
 class Positions(NamedTuple):
@@ -81,25 +86,34 @@ class PreparedQueries(NamedTuple):
     thresholds: Array  # [batch] float32, the lowest bound that passes. Only these change during a search
 
 
+@inlined_helper
+def products_are_bounds(bits: int) -> bool:
+    """Whether a tier's integer products need no terms to become its bounds."""
+    return bits in (PROJECTED, PACKED_BITS)
+
+
 def bits_of(tier: Tier) -> int:
     """What the kernels take for a tier."""
     return PROJECTED if tier in PCA_TIERS else int(tier)
 
 
 def table_view(table: Table, tier: Tier) -> TableView:
-    metric = METRICS.index(table.spec.metric)
+    metric = ALL_METRICS.index(table.spec.metric)
     return TableView(as_numba_dtype(table.vectors), table.rows, table.norms, metric, bits_of(tier))
 
 
 def sketch_views(table: Table, tier: Tier) -> tuple[SketchParameters, SketchView]:
     """The parameters and the arrays of a tier's sketch. The arrays are empty in the float and exact tiers."""
-    dim, metric, sketch = table.spec.dim, METRICS.index(table.spec.metric), table.sketches.get(tier)
+    dim, metric, sketch = table.spec.dim, ALL_METRICS.index(table.spec.metric), table.sketches.get(tier)
     centre = np.array(table.centre)  # a copy is writeable, so a read-only centre compiles no further kernels
     if table.pca and (planes := table.planes_of(tier)):
         view = SketchView(table.pca.codes[:planes].reshape(planes, -1, 16, 64), *NO_TERMS, table.pca.outliers)
         return SketchParameters(metric, PROJECTED, centre, table.centre_norm, 1.0), view
+    no_codes = np.empty((1, 0, cdiv(dim, 4), 64) if tier in (Tier.BYTES, Tier.BITS) else (0, 0, 0, 64), np.int8)
     if sketch is None:
-        view = SketchView(np.empty((0, 0, 0, 64), np.int8), *NO_TERMS, NO_OUTLIERS)
+        view = SketchView(no_codes, *NO_TERMS, NO_OUTLIERS)
         return SketchParameters(metric, int(tier), np.zeros(dim), 0.0, (dim + 2) * 1.01 * 2.0**-24), view
-    parameters = SketchParameters(metric, int(tier), centre, table.centre_norm, sketch.ratio)
-    return parameters, SketchView(sketch.codes[None], sketch.scale, table.bias, sketch.error, NO_OUTLIERS)
+    zero_code = 120 if tier == Tier.INT4 else 0 if table.spec.dtype == "uint8" and tier == Tier.BYTES else 128
+    parameters = SketchParameters(metric, int(tier), centre, table.centre_norm, sketch.ratio, zero_code)
+    codes = no_codes if sketch.codes is None else sketch.codes[None]
+    return parameters, SketchView(codes, sketch.scale, table.bias, sketch.error, NO_OUTLIERS)

@@ -111,6 +111,8 @@ def sum_each(builder: Builder, registers: list[Value]) -> Value:
 
 def to_float(builder: Builder, raw: Value, dtype: Value) -> Value:
     """Convert a vector that was loaded from an array of `dtype` to floats. See `buffers.as_numba_dtype`."""
+    if dtype in (types.int8, types.uint8):
+        return (builder.sitofp if dtype.signed else builder.uitofp)(raw, Vector(f32, raw.type.count))
     if dtype == types.int16:
         ints = Vector(i32, raw.type.count)
         return builder.bitcast(builder.shl(builder.zext(raw, ints), constant_vector(ints, 16)), Vector(f32, ints.count))

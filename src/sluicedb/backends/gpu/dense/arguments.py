@@ -34,7 +34,7 @@ class TableArrays(NamedTuple):
     vectors: Pointer  # [slots, dim]
     norms: F32  # [slots]
     rows: I32  # [slots]
-    codes: Pointer  # [slots, code width], int8
+    codes: Pointer  # [slots, code width], int8 or, where the vectors serve as codes, of their type
     scales: F32  # [slots]
     biases: F32  # [slots]
     errors: F32  # [slots]
@@ -111,8 +111,9 @@ def table_arrays(table: Table, tier: Tier, with_vectors: bool = True) -> TableAr
     Without `with_vectors`, the sketch's codes stand in for the vectors, which may be off the GPU.
     """
     sketch = table.sketches.get(tier)
-    parts = (sketch.codes, sketch.scale, table.bias, sketch.error) if sketch else (table.norms,) * 4
-    vectors = sketch.codes if sketch and not with_vectors else table.vectors
+    codes = table.vectors if sketch is None or sketch.codes is None else sketch.codes
+    parts = (codes, sketch.scale, table.bias, sketch.error) if sketch else (table.norms,) * 4
+    vectors = table.vectors if with_vectors else codes
     return TableArrays(*(buffer.data_ptr() for buffer in (vectors, table.norms, table.rows, *parts)))
 
 

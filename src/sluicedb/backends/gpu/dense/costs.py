@@ -20,6 +20,7 @@ STREAM_BYTES_PER_NS = 3050
 GATHER_BYTES_PER_NS = 1800
 STREAMED_SHARE = 0.6  # of the rate below, for a tile whose queries do not stay on the chip
 PRODUCTS_PER_NS: dict[Tier, float] = {Tier.INT4: 200_000, Tier.INT8: 675_000, Tier.FLOAT: 50_000}
+PRODUCTS_PER_NS |= {Tier.BYTES: 675_000, Tier.BITS: 400_000}
 SELECT_NS = 2  # for each key that one program selects among
 LAUNCH_NS = 7000
 
@@ -44,12 +45,13 @@ def pass_cost(layout: PassLayout) -> float:
         return 2 * LAUNCH_NS + layout.positions * job.batch * fetch + job.eligible * waves * SELECT_NS
     if layout.subgroup:
         return _pca_cost(layout, fetch, int8 if layout.refining else fetch)
-    scanned = layout.spec.row_bytes + 4 if tier == Tier.FLOAT else layout.width + 12
+    scanned = layout.spec.row_bytes + 4 if tier == Tier.FLOAT else layout.width + 12 * (tier != Tier.BITS)
     read = (scanned + 96 * layout.listed) / STREAM_BYTES_PER_NS
     rate = PRODUCTS_PER_NS[tier]
-    if tier == Tier.INT8 or layout.in_halves:
+    if tier in (Tier.INT8, Tier.BYTES) or layout.in_halves:
         rate = PRODUCTS_PER_NS[Tier.INT8] * (1 if layout.tile.resident else STREAMED_SHARE) / (1 + layout.in_halves)
-    multiply = cdiv(job.batch, layout.tile.queries) * layout.tile.queries * (dim + 64) / rate
+    products = layout.query_width if tier == Tier.BITS else dim
+    multiply = cdiv(job.batch, layout.tile.queries) * layout.tile.queries * (products + 64) / rate
     blocks = layout.blocks * cdiv(job.batch, layout.tile.queries)
     idle = max(1, layout.target.units * layout.tile.per_unit / blocks)
     seeds, others = layout.stripes << layout.group_bits, max(0, candidates - layout.stripes // 2) << layout.group_bits

@@ -22,6 +22,27 @@ def sum_by_halves(partial: Tile) -> Tile:
 
 
 @device_function
+def _set_bits(byte: Tile) -> Tile:
+    """Count the bits of values below 256, by adding up ever wider fields."""
+    pairs = byte - (byte >> 1 & 0x55)
+    nibbles = (pairs & 0x33) + (pairs >> 2 & 0x33)
+    return nibbles + (nibbles >> 4) & 15
+
+
+@device_function
+def _differing_bits(starts: Tile, live: Tile, query: Tile, DIM: tl.constexpr) -> Tile:
+    """The Hamming distances of the rows at `starts` from a query whose bytes are given as floats."""
+    COLUMNS: tl.constexpr = 8 if DIM <= 8 else 32 if DIM <= 32 else 64
+    counts = tl.zeros((starts.shape[0], COLUMNS), tl.int32)
+    for base in range(0, DIM, COLUMNS):
+        columns = base + tl.arange(0, COLUMNS)[None, :]
+        inside = (columns < DIM) | (DIM % COLUMNS == 0)
+        stored = tl.load(starts[:, None] + columns, live[:, None] & inside, 0)
+        counts += _set_bits(stored.to(tl.int32) ^ tl.load(query + columns, inside, 0.0).to(tl.int32))
+    return tl.sum(counts, 1)
+
+
+@device_function
 def ordered_sums(starts: Tile, live: Tile, query: Tile, DIM: tl.constexpr, METRIC: tl.constexpr) -> Tile:
     """For the rows at the pointers `starts`, their products with a float64 query, and their squared norms.
 
@@ -61,8 +82,11 @@ def ordered_sums(starts: Tile, live: Tile, query: Tile, DIM: tl.constexpr, METRI
 def similarities(
     starts: Tile, live: Tile, query: Tile, query_squares: Tile, DIM: tl.constexpr, METRIC: tl.constexpr
 ) -> Tile:
-    """The float32 scores of the rows at `starts`, negated under l2."""
-    value, squares = ordered_sums(starts, live, query, DIM, METRIC)
+    """The float32 scores of the rows at `starts`, negated if they are distances."""
+    if METRIC == "hamming":
+        value = -_differing_bits(starts, live, query, DIM)
+    else:
+        value, squares = ordered_sums(starts, live, query, DIM, METRIC)
     if METRIC == "cosine":
         value /= tl.sqrt(squares * query_squares)
     elif METRIC == "l2":

@@ -1,6 +1,6 @@
 """Score the rows of a group for one query, in the kernels that follow the scan.
 
-When the vectors are not on the GPU, `TableArrays.vectors` has the dtype int8. A key is then made of a slot and its
+When the vectors are not on the GPU, `TableArrays.vectors` has the dtype int32. A key is then made of a slot and its
 *ceiling*, the most that its similarity can be according to the 8-bit sketch, and not of a row and its similarity.
 """
 
@@ -85,7 +85,7 @@ def slot_keys(
     table: TableArrays, query: QueryView, slot: Tile, live: Tile, DIM: tl.constexpr, METRIC: tl.constexpr
 ) -> Tile:
     """The keys of some slots, with NO_KEY for those that are not live."""
-    if table.vectors.dtype.element_ty == tl.int8:
+    if table.vectors.dtype.element_ty == tl.int32:
         keys = rank_key(slot_ceilings(table, query, slot, live, DIM), slot)
     else:
         row, starts = tl.load(table.rows + slot, live, 0), table.vectors + slot * DIM

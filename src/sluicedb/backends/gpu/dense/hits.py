@@ -17,7 +17,7 @@ RUN = tl.constexpr(2**RUN_BITS)  # keys that one program takes
 def store_hits(scores: Tile, ids: Tile, keys: Tile, mask: Tile, METRIC: tl.constexpr) -> None:
     """Store the score and the row of each key. NO_KEY becomes the worst score and the id -1."""
     similarity = tl.where(keys == NO_KEY, float("-inf"), key_similarity(keys))
-    if METRIC == "l2":  # similarities are never positive, so this negates them, and keeps zero positive
+    if METRIC == "l2" or METRIC == "hamming":  # no similarity is positive, so this negates them, and keeps +0.0
         similarity = tl.abs(similarity)
     tl.store(scores, similarity, mask)
     tl.store(ids, tl.where(keys == NO_KEY, -1, key_row(keys)), mask)

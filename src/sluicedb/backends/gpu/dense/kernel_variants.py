@@ -7,7 +7,7 @@ from typing import Any
 
 from sluicedb.backends.gpu.dense import hits, masks, pca_candidates, pca_quantise, pca_scan, rescoring, thresholds
 from sluicedb.backends.gpu.dense.layout import MOST_RANKED, ONE_WARP_BATCH, SUBGROUPS, PassLayout, code_width, subgroups
-from sluicedb.backends.gpu.dense.quantise import prepare_queries
+from sluicedb.backends.gpu.dense.quantise import prepare_bits, prepare_queries
 from sluicedb.backends.gpu.dense.scan import scan
 from sluicedb.backends.gpu.runtime.launch import Variant
 from sluicedb.backends.gpu.runtime.vendors import (
@@ -25,6 +25,8 @@ from sluicedb.core.sizes import cdiv, power_of_two
 from sluicedb.core.vectors import VectorSpec
 
 FEW_PROJECTED = 256  # up to this many, each query or row is projected by a program of its own
+BYTE_SPECS = [(384, "cosine", "int8"), (511, "l2", "uint8"), (1024, "dot", "uint8")]  # whose scans the tests compile
+BYTE_SPECS += [(dim, "hamming", "uint8") for dim in (32, 128, 193)]
 
 
 def pass_kernels(layout: PassLayout) -> dict[str, tuple[Variant, tuple[int, ...], dict[str, int]]]:
@@ -33,9 +35,9 @@ def pass_kernels(layout: PassLayout) -> dict[str, tuple[Variant, tuple[int, ...]
     `expected` is about how many rows a query rescores, and `busy` is the most programs that it gets for that.
     """
     spec, job, tile, config, units = layout.spec, layout.job, layout.tile, layout.rescoring, layout.target.units
-    bits, bounds = int(layout.query_tier), f"int{8 * layout.bound_bytes}"
+    bits, bounds = layout.bits, f"int{8 * layout.bound_bytes}"
     dtypes: dict[str, Any] = {"codes": "int8", "quantised": "int8", "bounds": bounds}  # of all kernels after the scan
-    scoring: dict[str, Any] = {**dtypes, "vectors": "int8" if layout.by_ceilings else spec.dtype, "DIM": spec.dim}
+    scoring: dict[str, Any] = {**dtypes, "vectors": "int32" if layout.by_ceilings else spec.dtype, "DIM": spec.dim}
     scoring |= {"METRIC": spec.metric, "ROWS": config.rows, "BLOCK": config.block, "SUBGROUP": layout.subgroup}
     scoring |= {"warps": config.warps, "registers": SCORING_REGISTERS, "TESTED": job.rejected > 0}
     coding: dict[str, Any] = {"METRIC": spec.metric, "BITS": bits, "QUERY_WIDTH": layout.query_width}
@@ -45,7 +47,11 @@ def pass_kernels(layout: PassLayout) -> dict[str, tuple[Variant, tuple[int, ...]
     # Programs for each query that fill the GPU, or that share the work should this one query pass many rows.
     busy = max(min(units, 32 // config.warps, cdiv(layout.positions, 8192)), 2 * config.per_unit * units // job.batch)
     expected = min(layout.positions, max(2 * layout.rows_rescored, units * config.rows // 2))
-    prepare = prepare_queries.variant(**coding, DIM=spec.dim, COLUMNS=columns, warps=warps)
+    if bits == 1:
+        prepare = prepare_bits.variant(quantised="int8", DIM=spec.dim, QUERY_WIDTH=layout.query_width, COLUMNS=128)
+    else:
+        own_codes = spec.dtype if layout.own_codes else ""
+        prepare = prepare_queries.variant(**coding, DIM=spec.dim, COLUMNS=columns, OWN_CODES=own_codes, warps=warps)
     last_kernel = rescoring.rescore if job.threshold is None else rescoring.collect
     last = last_kernel.variant(**scoring, REFINES=layout.refinable)
     steps = {
@@ -61,8 +67,9 @@ def pass_kernels(layout: PassLayout) -> dict[str, tuple[Variant, tuple[int, ...]
         steps |= {"rescore": (last, (layout.task_capacity + job.batch,), {}), **_pca_kernels(layout, dtypes, warps)}
         busy = max(1, 2 * config.per_unit * units // job.batch)
     elif layout.screened:
+        read = spec.dtype if bits == 32 or layout.own_codes else "int8"
         screen = scan.variant(
-            **coding, bounds=bounds, vectors=spec.dtype if bits == 32 else "int8", codes="int8", WIDTH=layout.width,
+            **coding, bounds=bounds, vectors=read, codes=read, WIDTH=layout.width, OWN_CODES=layout.own_codes,
             ROWS=tile.rows, QUERIES=tile.queries, STEP=tile.step, RESIDENT=tile.resident, BY_LIST=layout.listed,
             warps=tile.warps, stages=tile.stages, registers=tile.registers,
         )  # fmt: skip
@@ -116,7 +123,8 @@ def related_variants(layout: PassLayout, batch: int) -> Iterator[Variant]:
     """The variants that later searches are likely to need: any tier, size and k, and up to twice this batch."""
     sizes = [size for size in (1, *(most + 1 for most in BATCHES[:-1]), ONE_WARP_BATCH) if size <= 2 * batch]
     k = MOST_RANKED + 1 if layout.job.threshold is None else 1
-    for (tier, planes), size in itertools.product([(Tier.EXACT, 0), (Tier.FLOAT, 0), *layout.plan.sketched], sizes):
+    tiers = [(Tier.EXACT, 0), (layout.spec.stored_tier, 0), *(() if layout.spec.of_bytes else layout.plan.sketched)]
+    for (tier, planes), size in itertools.product(tiers, sizes):
         job = layout.job._replace(slots=4096, eligible=4096, batch=size, k=k)
         for rows in subgroups(size) if planes else (0,):
             other = replace(layout, job=job, plan=layout.plan._replace(tier=tier, planes=planes), subgroup=rows)
@@ -154,6 +162,11 @@ def variants(target: GpuTarget) -> Iterator[Variant]:
         flat = steps(spec, Tier.INT8, batch, rejected=1)
         projected = steps(spec, Tier.PCA_1, batch, planes=3, subgroup=4, rejected=1)
         yield from (found[name] for found in (flat, projected) for name in ("seed", "rescore"))
+    for dim, metric, dtype in BYTE_SPECS:
+        of_bytes = VectorSpec(dim, metric, dtype)
+        yield from (steps(of_bytes, of_bytes.stored_tier, batch)["scan"] for batch in (BATCHES[0], BATCHES[-1]))
+    for of_bytes in VectorSpec(100, "l2", "uint8"), VectorSpec(37, "hamming", "uint8"):
+        yield from steps(of_bytes, of_bytes.stored_tier, 1, listed=True).values()
     shapes = itertools.product(range(1, MAX_PLANES + 1), PCA_BATCHES, SUBGROUPS)
     for planes, batch, rows in {(pca_tile(target, *shape), shape[2]): shape for shape in shapes}.values():
         yield steps(spec, Tier.PCA_1, batch, planes=planes, subgroup=rows)["scan_planes"]

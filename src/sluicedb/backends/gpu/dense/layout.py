@@ -91,7 +91,19 @@ class PassLayout:
     @property
     def query_tier(self) -> Tier:
         """The tier for which queries are prepared first."""
+        if self.spec.metric == "hamming":
+            return Tier.BITS
         return Tier.INT8 if self.plan.planes else self.plan.tier if self.screened else Tier.FLOAT
+
+    @property
+    def bits(self) -> int:
+        """The bits of a component of what prepared queries are multiplied by."""
+        return {Tier.BYTES: 8, Tier.BITS: 1}.get(self.query_tier, int(self.query_tier))
+
+    @property
+    def own_codes(self) -> bool:
+        """Whether the stored bytes or bits serve as codes."""
+        return self.query_tier in (Tier.BYTES, Tier.BITS)
 
     @cached_property
     def rows_read(self) -> int:
@@ -112,7 +124,7 @@ class PassLayout:
     @cached_property
     def by_ceilings(self) -> bool:
         """Whether candidates are ranked by the 8-bit sketch, and not by their scores."""
-        return bool(self.plan.offload) and self.query_tier != Tier.FLOAT
+        return bool(self.plan.offload) and self.query_tier != Tier.FLOAT and not self.own_codes
 
     @cached_property
     def in_halves(self) -> bool:
@@ -162,7 +174,8 @@ class PassLayout:
     @cached_property
     def query_width(self) -> int:
         """Elements in a quantised query."""
-        return 2 * self.width if self.plan.tier == Tier.INT4 else cdiv(self.spec.dim, 32) * 32
+        padded = cdiv(self.spec.dim, 32) * 32
+        return 2 * self.width if self.plan.tier == Tier.INT4 else 8 * padded if self.bits == 1 else padded
 
     @cached_property
     def tile(self) -> vendors.ScanTile:
@@ -170,8 +183,11 @@ class PassLayout:
             return vendors.pca_tile(self.target, self.plan.planes, self.job.batch, self.subgroup)
         if self.in_halves:
             return vendors.halves_tile(self.target, self.width, self.job.batch)
-        narrow = self.listed and self.target.radeon  # where a wider tile spills before Triton 3.8
-        return vendors.scan_tile(self.target, self.plan.tier, self.width, 1 if narrow else self.job.batch)
+        batch = 1 if self.listed and self.target.radeon else self.job.batch  # a wider tile spills before Triton 3.8
+        if self.plan.tier == Tier.BITS:
+            return vendors.bits_tile(self.target, self.width, batch)
+        tier = Tier.INT8 if self.plan.tier == Tier.BYTES else self.plan.tier
+        return vendors.scan_tile(self.target, tier, self.width, batch)
 
     @cached_property
     def blocks(self) -> int:

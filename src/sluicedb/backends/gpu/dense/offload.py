@@ -39,6 +39,7 @@ from sluicedb.backends.protocols.backend import (
 )
 from sluicedb.core.arrays import Array, to_numpy
 from sluicedb.core.bounds import PCA_TIERS, Tier
+from sluicedb.core.checks import DISTANCES
 from sluicedb.core.ranking import FlatHits
 from sluicedb.core.sizes import cdiv
 from sluicedb.core.vectors import VectorSpec
@@ -58,7 +59,7 @@ class OffloadSearch(DenseSearch):
             return super().cost(spec, job, plan)
         if plan.tier == Tier.EXACT:
             return super().cost(spec, job, plan) + 8 * LAUNCH_NS + job.eligible * spec.row_bytes / GATHERED_BYTES_PER_NS
-        if plan.tier == Tier.FLOAT:
+        if plan.tier not in SKETCHES:
             return max(super().cost(spec, job, plan), job.slots * spec.row_bytes / LINK_BYTES_PER_NS) + 16 * LAUNCH_NS
         depth = min(job.eligible, _first_depth(job.k))
         streaming = job.slots * code_width(spec.dim, plan.tier) if plan.offload == OffloadMode.CODES_TOO else 0
@@ -114,14 +115,16 @@ class OffloadSearch(DenseSearch):
         if plan.tier not in SKETCHES or not 0 < total <= capacity:
             return RangeResult(FlatHits(query_of, scores, ids), total, passed)
         self._unpack(table, _exact_keys(self.target, table, queries, MAX_ROW.value - ids, query_of)[None], scores, ids)
-        hit = ((-scores if table.spec.metric == "l2" else scores) >= job.threshold).nonzero()[:, 0]
+        hit = ((-scores if table.spec.metric in DISTANCES else scores) >= job.threshold).nonzero()[:, 0]
         return RangeResult(FlatHits(query_of, scores, ids).take(hit), len(hit), passed)
 
     def repeatable(self, table: Table, job: SearchJob, plan: Plan) -> RepeatableSearch:
         """With no host to settle an answer, the usual kernels read each candidate group from pinned memory."""
         if plan.offload:
             table.vectors.data_ptr()  # which raises for vectors in a file
-            plan = Plan(Tier.INT8 if Tier.INT8 in table.sketches else Tier.FLOAT, min(job.eligible, 5 * job.k))
+            unsketched = Tier.BITS if table.spec.metric == "hamming" else Tier.FLOAT
+            tier = next((tier for tier in (Tier.INT8, Tier.BYTES) if tier in table.sketches), unsketched)
+            plan = Plan(tier, min(job.eligible, 5 * job.k))
         return super().repeatable(table, job, plan)
 
     def scores(self, table: Table, slots: int, allowed: Array | None, queries: Array, out: Array) -> None:
@@ -211,7 +214,7 @@ class OffloadSearch(DenseSearch):
                 yield 0, replace(table, vectors=table.vectors[at], rows=table.rows[at]), None, sized(len(at))
         else:
             sketch = table.sketches.get(tier)
-            for part, rows in (sketch.codes if sketch else table.vectors).stream_runs(job.slots):
+            for part, rows in (sketch.codes if sketch and tier in SKETCHES else table.vectors).stream_runs(job.slots):
                 rest = slice(part.start, None)
                 piece = replace(table, vectors=rows, norms=table.norms[rest], rows=table.rows[rest])
                 if sketch:
@@ -312,3 +315,4 @@ def _scoring_variant(target: GpuTarget, spec: VectorSpec) -> Variant:
 
 def variants(target: GpuTarget) -> Iterator[Variant]:
     yield _scoring_variant(target, VectorSpec(384, "l2", "float16"))
+    yield _scoring_variant(target, VectorSpec(48, "hamming", "uint8"))

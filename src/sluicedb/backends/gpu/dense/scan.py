@@ -2,7 +2,10 @@
 
 A *block* is 2**group_bits tiles of ROWS rows, and a *group* is the rows at one offset in each of a block's tiles. So
 the loop takes only elementwise maxima, needs no threshold, and writes a fixed amount whatever the data. Bounds are
-stored as ordered integers, and those of a sketch keep only their upper 16 bits.
+stored as ordered integers, and those of integer products keep only their upper 16 bits.
+
+Stored bytes are multiplied as they are, less 128 if they are unsigned. Stored bits are multiplied a *plane* at a
+time: plane b is bit b of each byte. `quantise` describes their queries.
 """
 
 from __future__ import annotations
@@ -52,10 +55,13 @@ def load_columns(starts: Tile, live: Tile, base: Tile, WIDTH: tl.constexpr, STEP
 
 
 @device_function
-def _multiply(x: Tile, upper: Tile, lower: Tile, high: Tile, low: Tile, BITS: tl.constexpr) -> Tile:
+def _multiply(
+    x: Tile, upper: Tile, lower: Tile, high: Tile, low: Tile, BITS: tl.constexpr, PLANE: tl.constexpr
+) -> Tile:
     """Add the products of a tile of rows with the queries `upper` to `high`.
 
     With 4 bits, that covers the upper half of each byte. The lower halves are multiplied by `lower` and added to `low`.
+    With 1 bit, it covers one PLANE.
 
     The mask -16 keeps a byte's upper half in place, and 15 its lower half. `quantise` describes the codes.
     """
@@ -63,6 +69,11 @@ def _multiply(x: Tile, upper: Tile, lower: Tile, high: Tile, low: Tile, BITS: tl
         high = tl.dot(x, upper, high)
     elif BITS == 32:
         high = tl.dot(x.to(tl.float32), upper, high, input_precision=PRECISION)
+    elif BITS == 1:
+        bits = x & tl.full((), 1 << PLANE, tl.uint8) if PLANE < 7 else x >> tl.full((), 7, tl.uint8)
+        high = tl.dot(bits.to(tl.int8, bitcast=True), upper, high, out_dtype=tl.int32)
+    elif x.dtype == tl.uint8:
+        high = tl.dot(x.to(tl.int8, bitcast=True) ^ tl.full((), -128, tl.int8), upper, high, out_dtype=tl.int32)
     elif BITS == 8:
         high = tl.dot(x, upper, high, out_dtype=tl.int32)
     else:
@@ -115,29 +126,37 @@ def scan(
     table: TableArrays, allowed: SlotFilter, queries: QueryState, batch: Int, screen: GroupBounds,
     METRIC: tl.constexpr, BITS: tl.constexpr, WIDTH: tl.constexpr, QUERY_WIDTH: tl.constexpr,
     ROWS: tl.constexpr, QUERIES: tl.constexpr, STEP: tl.constexpr, RESIDENT: tl.constexpr, BY_LIST: tl.constexpr,
+    OWN_CODES: tl.constexpr,
 ) -> None:  # fmt: skip
     """Fill `screen.bounds`. The grid is tiles of queries by shares of the blocks.
 
-    With 32 BITS it reads the vectors and their norms, and otherwise a sketch. RESIDENT queries stay on the chip while
-    the rows stream past. BY_LIST says that the filter is a list of slots.
+    With 32 BITS it reads the vectors and their norms, with 1 their bits, and otherwise a sketch, whose codes are the
+    stored bytes if OWN_CODES. RESIDENT queries stay on the chip while the rows stream past. BY_LIST says that the
+    filter is a list of slots.
 
     `tile >> 31` is always 0, but the compiler cannot tell, and so does not unroll the loop that it bounds. The bounds
     are stored after a block's last tile, which is when the low `group_bits` of the next tile's number are zero.
     """
-    codes, scales = table.vectors if BITS == 32 else table.codes, table.norms if BITS == 32 else table.scales
+    codes = table.vectors if BITS == 32 or BITS == 1 else table.codes
+    scales = table.norms if BITS == 32 else table.scales
     q, local = tl.program_id(0) * QUERIES + tl.arange(0, QUERIES), tl.arange(0, ROWS)
     asked, query_starts = q < batch, queries.quantised + q * QUERY_WIDTH
     query_bias = tl.load(queries.factors + q * 2, asked, 0.0)[None, :]
     weight = tl.load(queries.factors + q * 2 + 1, asked, 1.0)[None, :]
-    shift = tl.load(queries.counts + q * FIELDS + SHIFT, asked, 0)[None, :]
+    shifts = queries.counts + q * FIELDS + SHIFT
+    shift = tl.load(shifts, asked, 0)[None, :]
+    UNSIGNED: tl.constexpr = BITS == 8 and codes.dtype.element_ty == tl.uint8
     HALVES: tl.constexpr = queries.quantised.dtype.element_ty == tl.float16
     SECOND: tl.constexpr = WIDTH if BITS == 4 else 0  # where the components that meet the low halves of bytes start
+    PLANES: tl.constexpr = 8 if BITS == 1 else 1
+    ASKED: tl.constexpr = QUERY_WIDTH // PLANES if OWN_CODES else WIDTH  # a query's columns, in each plane
     resident = ()
     if RESIDENT:  # transposed here, or Triton 3.9 holds them in registers
         for base in tl.static_range(0, WIDTH, STEP):
-            upper = load_columns(query_starts, asked, base, WIDTH, STEP).T
-            lower = load_columns(query_starts + SECOND, asked, base, WIDTH, STEP).T
-            resident += ((upper, lower),)  # type: ignore[assignment]
+            for plane in tl.static_range(PLANES):
+                upper = load_columns(query_starts + plane * ASKED, asked, base, ASKED, STEP).T
+                lower = load_columns(query_starts + SECOND, asked, base, ASKED, STEP).T
+                resident += ((upper, lower),)  # type: ignore[assignment]
 
     blocks, share, shares = screen.groups // ROWS, tl.program_id(1), tl.num_programs(1)
     group_bits, positions = screen.group_bits, screen.positions
@@ -161,21 +180,31 @@ def scan(
         read = inside if HALVES else tl.full((ROWS,), True, tl.int1)  # what lies past the end may be NaN
         high = tl.zeros((ROWS, QUERIES), tl.float32 if BITS == 32 else tl.int32)
         low = high
+        if UNSIGNED and METRIC == "cosine":  # loaded for each tile, as no registers are left to keep it in
+            high += tl.load(shifts, asked, 0)[None, :]
         if RESIDENT:
-            for j in tl.static_range(len(resident)):
+            for j in tl.static_range(len(resident) // PLANES):
                 x = load_columns(starts, read, j * STEP, WIDTH, STEP)
-                upper, lower = resident[j]
-                high, low = _multiply(x, upper, lower, high, low, BITS)
+                for plane in tl.static_range(PLANES):
+                    upper, lower = resident[j * PLANES + plane]
+                    high, low = _multiply(x, upper, lower, high, low, BITS, plane)
         else:
             for column in range(0, WIDTH + (tile >> 31 if REGISTER_LIMITED else 0), STEP):  # + 0 stops unrolling
-                high, low = _multiply(
-                    load_columns(starts, read, column, WIDTH, STEP),
-                    load_columns(query_starts, asked, column, WIDTH, STEP).T,
-                    load_columns(query_starts + SECOND, asked, column, WIDTH, STEP).T, high, low, BITS,
-                )  # fmt: skip
+                x = load_columns(starts, read, column, WIDTH, STEP)
+                for plane in tl.static_range(PLANES):
+                    high, low = _multiply(
+                        x, load_columns(query_starts + plane * ASKED, asked, column, ASKED, STEP).T,
+                        load_columns(query_starts + SECOND, asked, column, ASKED, STEP).T, high, low, BITS, plane,
+                    )  # fmt: skip
         if BITS == 4:
             high += 16 * low
-        best = tl.maximum(best, tile_bounds(high, terms, (query_bias, weight, shift), METRIC, BITS, HALVES))
+        if BITS == 1:
+            bound = high.to(tl.float32) + tl.where(terms[3] != 0, 0.0, float("-inf"))[:, None]
+        else:
+            bound = tile_bounds(high, terms, (query_bias, weight, shift), METRIC, BITS, HALVES)
+        best = tl.maximum(best, bound)
         if ((tile + 1) & ((1 << group_bits) - 1) == 0) | (tile + 1 == end):
+            if OWN_CODES and BITS == 8 and METRIC != "cosine":  # every scale is 1, so the shift can wait until now
+                best += tl.load(shifts, asked, 0).to(tl.float32)[None, :]
             _store_bounds(screen.bounds + q * screen.groups, asked, tile >> group_bits, best)
             best = tl.full((ROWS, QUERIES), float("-inf"), tl.float32)

@@ -8,6 +8,7 @@ import torch
 
 from sluicedb.backends.gpu.dense import arguments, kernel_variants, masks
 from sluicedb.backends.gpu.dense.arguments import HitArrays
+from sluicedb.backends.gpu.dense.bit_scores import bit_scores
 from sluicedb.backends.gpu.dense.costs import best_layout
 from sluicedb.backends.gpu.dense.full_scores import score_batch
 from sluicedb.backends.gpu.dense.layout import SUBGROUPS, PassLayout
@@ -124,6 +125,10 @@ class DenseSearch(Workspace):
         return repeat
 
     def scores(self, table: Table, slots: int, allowed: Array | None, queries: Array, out: Array) -> None:
+        if table.spec.metric == "hamming":
+            bit_scores(self.target, table, slots, allowed, as_float32(queries, self.device), out)
+            self.wait()
+            return
         status = self.pinned_status(len(queries))
         try:
             score_batch(self.target, table, slots, allowed, as_float32(queries, self.device), out, status.verdicts_at)

@@ -62,7 +62,7 @@ def pass_variants(target: GpuTarget, spec: VectorSpec, tile: BoundTile) -> Multi
     return MultiVariants(
         prepare=prepare_queries.variant(
             quantised="int8", DIM=spec.dim, METRIC=spec.metric, BITS=8, QUERY_WIDTH=query_width(spec.dim),
-            COLUMNS=min(512, max(128, power_of_two(spec.dim))),
+            COLUMNS=min(512, max(128, power_of_two(spec.dim))), OWN_CODES="",
         ),
         bound=bound_documents.variant(
             **dtypes, WIDTH=width, QUERY_WIDTH=query_width(spec.dim), ROWS=tile.rows, QUERIES=tile.queries,

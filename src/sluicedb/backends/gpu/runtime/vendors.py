@@ -88,6 +88,8 @@ class GpuTarget(NamedTuple):
 
     def product_type(self, stored: str) -> str:
         """The type in which to multiply stored rows, so that none of their bits is lost."""
+        if stored in ("int8", "uint8"):
+            return self.product_type("float16")
         if self.family == "interpreter" and stored == "bfloat16":  # its bfloat16 arithmetic is wrong
             return "float32"
         if self.family == "gfx90a" and stored == "float16":  # its matrix units take anything below 2**-14 for zero
@@ -163,6 +165,21 @@ def halves_tile(target: GpuTarget, dim: int, batch: int) -> ScanTile:
     if queries == 128:
         return ScanTile(128, queries, 64, resident=False, warps=8, stages=4, per_unit=1)
     return ScanTile(64, queries, 64, resident=False, warps=4, stages=4, per_unit=2 if queries == 64 else 4)
+
+
+def bits_tile(target: GpuTarget, width: int, batch: int) -> ScanTile:
+    """The screen's tile for rows of `width` bytes of bits. A step of 32 bytes meets 256 components of each query."""
+    queries = _tile_queries(batch)
+    if target.family == "interpreter":
+        return ScanTile(256, queries, 32, resident=width <= 64, warps=4, stages=1, per_unit=2)
+    if target.family != "sm_90":
+        return ScanTile(64, 16, 32, resident=False, warps=4, stages=1, per_unit=4)
+    if width > 128:
+        return ScanTile(128, queries, 32, resident=False, warps=8, stages=3, per_unit=1 if queries >= 64 else 2)
+    fitting = 200 * 1024 // (256 * cdiv(width, 32) * queries)  # programs whose queries a multiprocessor holds
+    if fitting == 1:
+        return ScanTile(128, queries, 32, resident=True, warps=8, stages=3, per_unit=1)
+    return ScanTile(64, queries, 32, resident=True, warps=4, stages=3, per_unit=min(fitting, 2 if queries > 32 else 6))
 
 
 def pca_tile(target: GpuTarget, planes: int, batch: int, subgroup: int) -> ScanTile:
