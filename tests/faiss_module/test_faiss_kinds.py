@@ -89,6 +89,20 @@ def test_a_type_without_ranges_refuses_what_it_cannot_hold(description, low, rng
     assert index.ntotal == 20
 
 
+@pytest.mark.parametrize(("description", "low"), [("SQ8_direct", 0), ("SQ8_direct_signed", -128)])
+@pytest.mark.parametrize("metric", kit.METRICS)
+def test_the_direct_types_cut_fractions_off_and_search_as_faiss_s(description, low, metric, rng):
+    rows, queries = (rng.uniform(low, low + 255, (count, D)).astype(np.float32) for count in (150, 6))
+    real, mine = (filled(library, description, rows, metric) for library in (theirs, ours))
+    np.testing.assert_array_equal(ours.serialize_index(mine), theirs.serialize_index(real))
+    np.testing.assert_array_equal(mine.sa_encode(rows), real.sa_encode(rows))
+    read, want = converted(real, theirs, ours), real.search(queries.round(), 10)
+    for index in mine, read, ours.IndexRefine(ours.clone_index(mine), read):
+        assert_equal(index.search(queries.round(), 10), want)
+    mine.merge_from(read)
+    np.testing.assert_array_equal(mine.reconstruct_n(150), real.reconstruct_n())
+
+
 @pytest.mark.parametrize("metric", kit.METRICS)
 @pytest.mark.parametrize("description", FAST_SCAN)
 def test_fast_scan_files_hold_the_same_codes_which_are_scored_exactly(description, metric, rng, monkeypatch):

@@ -193,9 +193,13 @@ class IndexScalarQuantizer(CodedIndex, IndexFlatCodes):
         return Quantiser(METRIC_NAMES[self.metric_type], origin, self._sq._codec.codebooks())
 
     def _empty_store(self, state: tuple[object, ...]) -> IndexStore:
-        if dtype := self._sq._codec.kind.dtype:
+        if dtype := self._sq._codec.kind.flat_dtype:
             return FlatStore.empty(self._d, METRIC_NAMES[self.metric_type], dtype, self.device)
         return CodedStore.empty(self._backend, self._make_quantiser(), state, self._sq._codec)
+
+    def _extend(self, store: IndexStore, x: Array) -> IndexStore:
+        is_direct = self._sq.bits == 8 and isinstance(store, FlatStore)  # which cuts fractions off, as Faiss does
+        return store.add(self._sq._codec.as_vectors(self._encode(x)) if is_direct else x)
 
     def _train(self, x: Array) -> None:
         if self._sq._codec.kind.ranges or not self.is_trained:
@@ -205,15 +209,16 @@ class IndexScalarQuantizer(CodedIndex, IndexFlatCodes):
         self._sq.train(x)
 
     def _check_mergeable(self, other: object) -> None:
-        floats = self._sq._codec.kind.dtype  # which have no training to compare
-        if not (floats and isinstance(other, IndexScalarQuantizer) and other._sq._codec == self._sq._codec):
+        flat = self._sq._codec.kind.flat_dtype  # those types have no training to compare
+        if not (flat and isinstance(other, IndexScalarQuantizer) and other._sq._codec == self._sq._codec):
             super()._check_mergeable(other)
 
     def _encode(self, x: Array) -> Codes:
-        return np.asarray(self._sq.compute_codes(to_numpy(x))) if self._sq.bits == 16 else super()._encode(x)
+        flat = self._sq._codec.kind.flat_dtype
+        return np.asarray(self._sq.compute_codes(to_numpy(x))) if flat else super()._encode(x)
 
     def _decode(self, codes: Codes) -> Array:
-        return self._sq.decode(codes) if self._sq.bits == 16 else super()._decode(codes)
+        return self._sq.decode(codes) if self._sq._codec.kind.flat_dtype else super()._decode(codes)
 
     def _copy(self, device: str | None, dtype: str | None = None, mapped: bool = False) -> Self:
         return super()._copy(device, None, mapped)

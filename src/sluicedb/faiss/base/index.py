@@ -309,7 +309,7 @@ class Index(IndexHooks):
             If the hits would not fit in free memory.
         """
         arguments.check_numeric_type(numeric_type)
-        scores, ids = self._search(arguments.matrix(x, self._d), arguments.positive(k, "k"), _request(params))
+        scores, ids = self._search(arguments.matrix(x, self._d), arguments.positive(k, "k"), request_of(params))
         return as_result(scores, x, D, "D"), as_result(ids, x, I, "I")
 
     def assign(self, x: VectorsLike, k: int = 1, labels: ArrayOrTensor | None = None) -> ArrayOrTensor:
@@ -353,7 +353,7 @@ class Index(IndexHooks):
         R : array of float32, of shape (n, k, d)
             The vector of a missing hit is all NaN.
         """
-        request = _request(params)._replace(with_vectors=True)
+        request = request_of(params)._replace(with_vectors=True)
         scores, ids, vectors = self._search(arguments.matrix(x, self._d), arguments.positive(k, "k"), request)
         return as_result(scores, x, D, "D"), as_result(ids, x, I, "I"), as_result(vectors, x, R, "R")
 
@@ -378,7 +378,7 @@ class Index(IndexHooks):
         D : array of float32
         I : array of int64
         """
-        counts, scores, ids = self._range_search(arguments.matrix(x, self._d), thresh, _request(params))
+        counts, scores, ids = self._range_search(arguments.matrix(x, self._d), thresh, request_of(params))
         lims = np.concatenate([[0], counts]).cumsum(dtype=np.int64 if is_tensor(x) else np.uint64)
         return like(lims, x), like(scores, x), like(ids, x)
 
@@ -482,7 +482,8 @@ class Index(IndexHooks):
         memory.require(size, f"{count:,} vectors", "reconstruct fewer at a time")
 
 
-def _request(params: SearchParameters | None) -> Request:
+def request_of(params: SearchParameters | None) -> Request:
+    """Check a search's `params`, and give them as the hooks take them."""
     return PLAIN_SEARCH if params is None else Request(params, selector_of(params))
 
 

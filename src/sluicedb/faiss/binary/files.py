@@ -49,14 +49,15 @@ class _Serializer(IndexSerializer):
 
 
 def _read_flat(file: IndexParser, header: IndexHeader) -> Index:
-    rows = file.vector((header.ntotal, header.d // 8), "u1", "the vectors")
-    codes.load_single_list(index := FlatBits(header.d), True, rows)
+    index = FlatBits(header.d)
+    file.expect("the length of the vectors", file.unpack("Q")[0], header.ntotal * index.code_size)
+    codes.load_vectors(file, index, header.ntotal, lambda rows: rows, index.code_size)
     return index
 
 
 def _write_flat(out: IndexSerializer, index: FlatBits) -> None:
     out.header(b"IxF2", index)
-    out.vector_in_batches(index.ntotal * index.code_size, (rows for _, rows in codes.export(index).batches), "u1")
+    out.vector_in_batches(index.ntotal * index.code_size, codes.stored_vectors(index), "u1")
 
 
 def _make_ivf(token: Token) -> Index:

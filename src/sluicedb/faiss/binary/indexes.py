@@ -6,13 +6,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from sluicedb.core import memory
-from sluicedb.core.arrays import to_numpy
 from sluicedb.core.errors import InputTypeError
 from sluicedb.core.sizes import slices
 from sluicedb.core.types import AnyArray
 from sluicedb.faiss.base.hooks import Codes
-from sluicedb.faiss.base.index import Index
+from sluicedb.faiss.base.index import Index, request_of
 from sluicedb.faiss.base.training import training_sample
 from sluicedb.faiss.binary.bits import CHUNK_BITS, FlatBits, IVFBits, pack, unpack
 from sluicedb.faiss.common import arguments
@@ -128,7 +126,7 @@ class IndexBinary:
             How many bits differ, fewest first. A missing hit has 2**31 - 1.
         I : ndarray of int64, of shape (n, k)
         """
-        scores, ids = map(to_numpy, self._bits.search(self._queries(x), k, params=params))
+        scores, ids = self._bits._search(self._codes(x), arguments.positive(k, "k"), request_of(params))
         distances = scores.clip(max=self.d + 1).astype(np.int32)
         distances[distances > self.d] = np.iinfo(np.int32).max
         return distances, ids
@@ -161,7 +159,8 @@ class IndexBinary:
         lims, D, I : ndarray
             As from `Index.range_search`. As in Faiss, these distances are float32.
         """
-        return self._bits.range_search(self._queries(x), thresh, params=params)
+        counts, distances, ids = self._bits._range_search(self._codes(x), thresh, request_of(params))
+        return np.concatenate([[0], counts]).cumsum(dtype=np.uint64), distances, ids
 
     def reconstruct(self, key: int, x: AnyArray | None = None) -> Codes:
         """Get the vector that has an id, as `Index.reconstruct` does.
@@ -218,11 +217,6 @@ class IndexBinary:
 
     def _codes(self, x: AnyArray) -> Codes:
         return arguments.codes(x, self.code_size, "x")
-
-    def _queries(self, x: AnyArray) -> Codes:
-        codes = self._codes(x)
-        memory.require(5 * len(codes) * self.d, f"{len(codes):,} unpacked queries", memory.FEWER_QUERIES)
-        return unpack(codes)
 
 
 class IndexBinaryFlat(IndexBinary):

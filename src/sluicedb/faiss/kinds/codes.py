@@ -25,7 +25,6 @@ from sluicedb.faiss.kinds.kind import NUMBER, Kind, Token
 from sluicedb.faiss.pq import IndexPQ, ProductQuantizer
 from sluicedb.faiss.scalar_quantizer import IndexScalarQuantizer, ScalarQuantizer
 from sluicedb.faiss.storage.id_table import IdTable
-from sluicedb.faiss.storage.scalar_codec import TYPES
 from sluicedb.faiss.storage.stores import CodedStore, FlatStore
 
 PQ_MODE = "iBi"  # search_type, encode_signs, polysemous_ht
@@ -86,7 +85,7 @@ def load_single_list(index: StoredIndex, trained: bool, codes: NDArray[np.uint8]
     load_codes(index, trained, np.array([len(codes)]), np.arange(len(codes)), [batch])
 
 
-def _load_vectors(file: IndexParser, index: StoredIndex, count: int, convert: Any, width: int) -> None:
+def load_vectors(file: IndexParser, index: StoredIndex, count: int, convert: Any, width: int) -> None:
     """Fill a flat store a batch at a time, from rows of `width` bytes that `convert` turns into vectors."""
     file.require(count * width, "the vectors")
     parts = chunks(count, VectorSpec(index.d, "l2", "float32"))
@@ -96,7 +95,7 @@ def _load_vectors(file: IndexParser, index: StoredIndex, count: int, convert: An
     index._publish(index._version._replace(store=store.bulk_load(count, batches), own_ids=IdTable(count)))
 
 
-def _vectors(index: StoredIndex) -> Iterable[Array]:
+def stored_vectors(index: StoredIndex) -> Iterable[Array]:
     store = index._version.store
     assert isinstance(store, FlatStore)
     return store.batches(index._version.own_ids.live_rows())
@@ -105,13 +104,13 @@ def _vectors(index: StoredIndex) -> Iterable[Array]:
 def _read_flat(file: IndexParser, header: IndexHeader) -> IndexFlat:
     index = IndexFlatL2(header.d) if header.metric == METRIC_L2 else IndexFlatIP(header.d)
     file.expect("the number of floats", file.unpack("Q")[0], header.ntotal * header.d)
-    _load_vectors(file, index, header.ntotal, lambda rows: rows.view("<f4"), 4 * header.d)
+    load_vectors(file, index, header.ntotal, lambda rows: rows.view("<f4"), 4 * header.d)
     return index
 
 
 def _write_flat(out: IndexSerializer, index: IndexFlat) -> None:
     out.header(layout.FLAT[index.metric_type], index)
-    out.vector_in_batches(index.ntotal * index.d, _vectors(index), "<f4")
+    out.vector_in_batches(index.ntotal * index.d, stored_vectors(index), "<f4")
 
 
 def pq_shape(token: Token) -> tuple[int, int]:
@@ -179,8 +178,8 @@ def _read_scalar(file: IndexParser, header: IndexHeader) -> IndexScalarQuantizer
     file.expect("the length of the codes", file.unpack("Q")[0], header.ntotal * sq.code_size)
     index = IndexScalarQuantizer(sq.d, sq.qtype, header.metric)
     index._sq = sq
-    if TYPES[sq.qtype].dtype:
-        _load_vectors(file, index, header.ntotal, sq.decode, sq.code_size)
+    if sq._codec.kind.flat_dtype:
+        load_vectors(file, index, header.ntotal, sq._codec.as_vectors, sq.code_size)
     else:
         load_single_list(index, header.trained, file.array((header.ntotal, sq.code_size), "u1", "the codes"))
     return index
@@ -190,7 +189,7 @@ def _write_scalar(out: IndexSerializer, index: IndexScalarQuantizer) -> None:
     out.header(b"IxSQ", index)
     write_scalar_quantizer(out, index.sq, index)
     if isinstance(index._version.store, FlatStore):
-        batches = (np.ascontiguousarray(to_numpy(vectors)).view(np.uint8) for vectors in _vectors(index))
+        batches = (index.sq._codec.as_codes(to_numpy(vectors)) for vectors in stored_vectors(index))
     else:
         batches = (codes for _, codes in export(index).batches)
     out.vector_in_batches(index.ntotal * index.code_size, batches, "u1")

@@ -12,7 +12,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from sluicedb.core.arrays import Array
+from sluicedb.core.arrays import Array, numpy_dtype
 from sluicedb.core.sizes import cdiv, slices
 from sluicedb.faiss.common.errors import FaissValueError
 from sluicedb.host.buffers import as_float32
@@ -29,6 +29,11 @@ class ScalarType(NamedTuple):
     ranges: str | None = None  # "each" component has a trained range, or they have "one"
     lowest: int = 0  # of the integers that a type without ranges holds
     dtype: str | None = None  # of a type that holds floats
+
+    @property
+    def flat_dtype(self) -> str | None:
+        """The type in which a dense index holds the decoded vectors at their codes' size. One with ranges has none."""
+        return self.dtype or (None if self.ranges else "int8" if self.lowest else "uint8")
 
 
 TYPES = (
@@ -91,6 +96,18 @@ class ScalarCodec:
             with np.errstate(invalid="ignore"):
                 vectors[part] = values + origins(part)
         return vectors
+
+    def as_vectors(self, codes: NDArray[np.uint8]) -> Array:
+        """`decode` to the type's `flat_dtype`."""
+        return self._flip_sign(codes).view(numpy_dtype(str(self.kind.flat_dtype)))
+
+    def as_codes(self, vectors: Array) -> NDArray[np.uint8]:
+        """The inverse of `as_vectors`."""
+        return self._flip_sign(np.ascontiguousarray(vectors).view(np.uint8))
+
+    def _flip_sign(self, data: NDArray[np.uint8]) -> NDArray[np.uint8]:
+        """A signed byte's code is 128 more than its value, so the two differ in their highest bit."""
+        return data ^ np.uint8(128) if self.kind.lowest else data
 
     def _ranges(self) -> NDArray[np.float32]:
         return np.frombuffer(self.trained, np.float32).reshape(2, -1)
