@@ -1,4 +1,4 @@
-"""Check, then time, `knn_graph`, `pairs`, `search_range` and `groups=` beside full scans by other libraries."""
+"""Check, then time, `knn_graph`, `pairs`, `search_range` and `groups=` beside full scans, and `duplicates` alone."""
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -16,7 +16,7 @@ from benchmarks.dense.peers import PEERS
 from benchmarks.joins_peers import RANGE_PEERS, product_groups
 from benchmarks.machines import Array, Machine
 from benchmarks.report import OURS, Result, Timing
-from benchmarks.timing import measure
+from benchmarks.timing import measure, once_ms
 from benchmarks.truth import exact_search
 
 DIM, K = 384, 10
@@ -27,6 +27,7 @@ DEEPEST = 512  # more than any checked query's hits
 COPY_EVERY, COPY_THRESHOLD = 100, 0.9
 RANGE_BATCH, RANGE_THRESHOLD = 1024, 0.18  # about one row in 5,000
 GROUP_BATCH, GROUP_SIZE = 64, 10
+COPY_NOISE = 0.005  # in each component, which leaves two copies of a row at a cosine of about 0.99
 
 Answer = tuple[NDArray[np.float32], NDArray[np.int64]]  # one query's scores and ids
 
@@ -82,13 +83,33 @@ class Joins:
         result.work += f"; batch {RANGE_BATCH}, threshold {RANGE_THRESHOLD}"
         queries = self.queries[:RANGE_BATCH]
 
-        def answers(found: list[sluicedb.Hits]) -> Iterator[Answer]:
-            result.figures["hits a query"] = sum(len(hits.ids) for hits in found) / len(found)
+        def answers(found: sluicedb.RangeHits) -> Iterator[Answer]:
+            result.figures["hits a query"] = len(found.ids) / len(found)
             return ((self.machine.to_numpy(scores), self.machine.to_numpy(ids)) for scores, ids in found[:CHECKED])
 
         call = partial(self.index.search_range, queries, RANGE_THRESHOLD)
         self._ours(result, call, answers, self._within(queries, RANGE_THRESHOLD, "cosine"))
+        result.figures["ms, with its list read"] = self._time(lambda: list(call())).ms
         self._range_peers(result, queries, RANGE_THRESHOLD, 1)
+
+    def duplicates(self, result: Result) -> None:
+        """The rows become copies of the first few rows, none of which is a copy itself."""
+        result.work += f"; threshold {COPY_THRESHOLD}"
+        machine, count = self.machine, len(self.rows)
+        distinct, noise = self.rows[: count // 2], machine.normal(count, DIM, 2000)
+        for name, groups, spread in [
+            ("exact copies of one", 1, 0),
+            ("near copies of one", 1, COPY_NOISE),
+            ("groups of 1,000", count // 1000, COPY_NOISE),
+            ("groups of 10", count // 10, COPY_NOISE),
+        ]:
+            origins = machine.xp.arange(count, device=machine.device) % groups
+            rows = machine.xp.asarray(distinct[origins] + spread * noise, dtype=self.rows.dtype)
+            call = partial(sluicedb.Index.build(rows, device=machine.device).duplicates, COPY_THRESHOLD)
+            for _ in range(1 + (groups == 1)):  # the first call compiles
+                found, result.figures[f"ms, {name}"] = once_ms(machine, call)
+            if not np.array_equal(found.labels, machine.to_numpy(origins)):
+                raise AssertionError("the groups are not those that were made")
 
     def groups(self, result: Result) -> None:
         result.work += f"; batch {GROUP_BATCH}, k={K}, groups of {GROUP_SIZE}"
@@ -147,7 +168,9 @@ def agreement(found: Sequence[Any], truth: list[Answer]) -> float:
     return sum(set(ids) == set(want) for ids, (_, want) in zip(found, truth, strict=False)) / len(truth)
 
 
-CASES = {case.__name__: case for case in (Joins.knn_graph, Joins.pairs, Joins.search_range, Joins.groups)}
+CASES = {
+    case.__name__: case for case in (Joins.knn_graph, Joins.pairs, Joins.search_range, Joins.groups, Joins.duplicates)
+}
 
 
 def main() -> int:

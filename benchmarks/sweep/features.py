@@ -12,7 +12,7 @@ from pathlib import Path
 from benchmarks.command import Run
 from benchmarks.report import Result
 
-EITHER = ("dense", "embeddings", "ops", "scores", "joins", "query_filters", "products", "retrieval", "ivfpq")
+EITHER = ("dense", "embeddings", "ops", "scores", "joins", "kmeans", "query_filters", "products", "retrieval", "ivfpq")
 FEATURES = {
     "cpu": (
         *EITHER,
@@ -37,7 +37,8 @@ def run_feature(run: Run, feature: str, cases: Sequence[str]) -> None:
         command = [sys.executable, "-m", f"benchmarks.{feature}", *cases, "--json", str(file)]
         command += ["--device", options.device, "--scale", str(options.scale)]
         if options.real:
-            command += {"embeddings": [str(options.real)], "ivfpq": ["--real", str(options.real)]}.get(feature, [])
+            real = ["--real", str(options.real)]
+            command += {"embeddings": real[1:], "ivfpq": real, "kmeans": real}.get(feature, [])
         with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
             _, status, usage = os.wait4(process.pid, 0)
         results = [Result.of(found) for found in json.loads(file.read_text())["results"]] if file.exists() else []
