@@ -12,7 +12,7 @@ from sluicedb.backends.cpu.dense import amx, bit_counts
 from sluicedb.backends.cpu.dense.pca_quantise import projection_ns
 from sluicedb.backends.cpu.dense.products import QUERY_BLOCK, QUERY_GROUP, TILE_ROWS
 from sluicedb.backends.cpu.dense.stored_bytes import FEW_QUERIES
-from sluicedb.backends.cpu.runtime import isa
+from sluicedb.backends.cpu.runtime import isa, scratch
 from sluicedb.backends.protocols.backend import PLANE, Plan, SearchJob
 from sluicedb.core.bounds import PCA_TIERS, Tier
 from sluicedb.core.sizes import cdiv
@@ -25,6 +25,7 @@ QUERY_CODE_BYTES = 400_000  # the queries of one pass stay in a core's second-le
 MIN_PASS_SIZE = 16  # queries that one pass can take, however wide they are
 BOUND_KEY_BYTES = 500_000  # the bounds of a two-pass search stay in a core's second-level cache, if they can
 UNCACHED_BATCH = 16  # or else it may screen this many queries at a time, to read the rows fewer times
+KEPT_QUERY_BYTES = scratch.MAX_KEPT_BYTES * 3 // 4  # its queries and their bounds, so that the next pass reuses them
 MAX_GATHERED = 2**22  # slots
 CACHED_BYTES = 2**23  # rows of up to this size in all are taken to be in a cache
 STREAM_BYTES_PER_NS = 20
@@ -87,7 +88,8 @@ def _best_route(spec: VectorSpec, job: SearchJob, plan: Plan, length: int) -> Ro
     best, cores = Route(gather_ns + scan_ns, gather), _useful_cores(scan_ns)
     if not heap_updates or job.rejected:  # only a scan does range searches, and takes a filter for each query
         return best
-    cached_batch = max(1, min(BOUND_KEY_BYTES // (4 * length), 256) // QUERY_GROUP) * QUERY_GROUP
+    kept_batch = max(QUERY_BLOCK, KEPT_QUERY_BYTES // (4 * (length + 1024) + 12 * spec.dim))
+    cached_batch = max(1, min(BOUND_KEY_BYTES // (4 * length), kept_batch) // QUERY_GROUP) * QUERY_GROUP
     tile_bytes = 4 * TILE_ROWS * spec.dim if gather or plan.tier == Tier.FLOAT or spec.of_bytes else 0
     for batch in {min(job.batch, cached_batch), min(job.batch, max(cached_batch, UNCACHED_BATCH))}:
         if workers := min(cores, job.batch, THREAD_SCRATCH_BYTES // (length * (4 * batch + 16) + tile_bytes)):
