@@ -9,7 +9,7 @@ import llvmlite
 import numba
 import numpy as np
 
-from sluicedb.backends.cpu import column_dot
+from sluicedb.backends.cpu import column_dot, copying
 from sluicedb.backends.cpu.dense import amx, costs, rerank, search
 from sluicedb.backends.cpu.dense.bit_scores import bit_scores
 from sluicedb.backends.cpu.dense.exact_score import squared_norms
@@ -41,6 +41,7 @@ class CpuBackend:
 
     guard = staticmethod(threading.Lock)  # a new lock guards nothing, and is quicker to enter than a nullcontext
     put = borrow = staticmethod(to_numpy)
+    assign = staticmethod(copying.assign)
     cost = staticmethod(costs.cost)
     upper_bounds = staticmethod(search.upper_bounds)
     squares = staticmethod(squared_norms)
@@ -63,14 +64,6 @@ class CpuBackend:
 
     def keep(self, shape: tuple[int, ...], dtype: str, place: str, spare: int = 0) -> Array:
         return on_disk(shape, numpy_dtype(dtype)) if place == "disk" else self.empty(shape, dtype, spare)
-
-    def assign(self, target: Array, source: Array) -> None:
-        values = to_numpy(source)
-        if values.dtype == target.dtype:
-            target[...] = values
-            return
-        with np.errstate(all="ignore"):
-            target[...] = values.astype(np.float32, copy=False)
 
     def scores(self, table: Table, slots: int, allowed: Array | None, queries: Array, out: Array) -> None:
         (bit_scores if table.spec.metric == "hamming" else scores)(table, slots, allowed, queries, out)
