@@ -12,12 +12,13 @@ from sluicedb.store.query import rare_fields
 from sluicedb.store.query.rare_fields import Cells, RareFields
 from sluicedb.store.schema import kinds, runs
 from sluicedb.store.schema.fields import ID, SPARSE, Schema
-from sluicedb.store.schema.kinds import Column, Positions
+from sluicedb.store.schema.kinds import JSON, Column, Positions
 from sluicedb.store.storage.version import CollectionVersion
 
 Metadata: TypeAlias = dict[str, Any]  # a row's fields
 
 FEW_CELLS = 64  # up to this many values are read faster one by one than by Arrow's `take`
+NESTED_CELLS = 40  # reading one value of the kind "json" by itself takes as long as so many others
 MAX_GROWTH = 512  # the most bytes that Python takes for one value of an Arrow column, or for one byte of it
 
 
@@ -27,7 +28,8 @@ class ResultColumns:
     def __init__(self, version: CollectionVersion, positions: Positions, wanted: Schema) -> None:
         """`wanted` is the version's schema, less any columns that are to be left out."""
         self.schema, self.count, self._large, names = wanted, len(positions), False, wanted.names
-        self._as_arrow = (cells := self.count * len(names)) > FEW_CELLS
+        cells = self.count * len(names)
+        self._as_arrow = cells > FEW_CELLS or cells + self.count * NESTED_CELLS * _nested(wanted) > FEW_CELLS
         self._cells: list[Cells] = []  # the values of any wanted fields that `_values` lacks
         if self._as_arrow:
             rare = RareFields.of(version, wanted)
@@ -114,6 +116,11 @@ class ResultColumns:
                 values = pa.array(values, arrow) if name == SPARSE else kinds.array(values, kinds.KINDS[arrow])
             columns[name] = pa.chunked_array([values]) if isinstance(values, pa.Array) else values
         return columns
+
+
+def _nested(schema: Schema) -> int:
+    """How many fields are of the kind "json"."""
+    return list(schema.fields.values()).count(JSON)
 
 
 def _copy(value: Any) -> Any:
