@@ -46,7 +46,15 @@ from sluicedb.backends.gpu.dense.pca_candidates import (
 )
 from sluicedb.backends.gpu.dense.scan import decode_bound
 from sluicedb.backends.gpu.runtime.launch import F32, I32, I64, Int, Long, Tile, device_function, kernel
-from sluicedb.backends.gpu.selection.keys import NO_KEY, append_shared, count_above, keep_best, last_to_finish, rank_key
+from sluicedb.backends.gpu.selection.keys import (
+    NO_KEY,
+    append_shared,
+    count_above,
+    keep_best,
+    last_to_finish,
+    lowest_bit,
+    rank_key,
+)
 
 SLACK = tl.constexpr(256)  # how many keys beyond k may be left when a full list is cut down
 
@@ -89,8 +97,7 @@ def list_candidates(queries: QueryState, screen: GroupBounds, candidates: Candid
 
     Few do, so they are first packed 32 to a word, and only the words go through a prefix sum.
 
-    Bit i of a word stands for the group `firsts + i`. Each turn takes every word's lowest set bit, `words & -words`,
-    and finds its index as the exponent of that power of two in float32.
+    Bit i of a word stands for the group `firsts + i`. Each turn takes every word's lowest set bit.
     """
     q, bits = tl.program_id(1).to(tl.int64), tl.arange(0, 32)[None, :]
     counts, firsts = queries.counts + q * fields.FIELDS, (tl.program_id(0) * WORDS + tl.arange(0, WORDS)) * 32
@@ -102,11 +109,9 @@ def list_candidates(queries: QueryState, screen: GroupBounds, candidates: Candid
     if most > 0:
         offsets = tl.atomic_add(counts + fields.CANDIDATES, tl.sum(sizes), sem="relaxed") + tl.cumsum(sizes, 0) - sizes
         for turn in range(most):
-            lowest = words & -words
-            bit = (lowest.to(tl.float32).to(tl.int32, bitcast=True) >> 23 & 0xFF) - 127  # its exponent as a float
-            stored = (words != 0) & (offsets + turn < candidates.capacity)
+            bit, stored = lowest_bit(words), (words != 0) & (offsets + turn < candidates.capacity)
             tl.store(candidates.groups + q * candidates.capacity + offsets + turn, firsts + bit, stored)
-            words ^= lowest
+            words &= words - 1
 
 
 @device_function

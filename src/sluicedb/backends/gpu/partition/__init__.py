@@ -1,7 +1,8 @@
 """Approximate search on a GPU. `backends.protocols.partition` says what each kernel must do.
 
 The exact search's own kernels prepare the queries and score the lists. `scan` then screens each page for all of its
-queries together, and `rounds` has the steps in between. `layout` sizes a pass, and `pipeline` launches it.
+queries together, `candidates` scores what passes, and `rounds` has the steps in between. `layout` sizes a pass,
+and `pipeline` launches it.
 """
 
 import functools
@@ -23,7 +24,7 @@ from sluicedb.backends.protocols.partition import FirstRound, OrderedSketch, Pro
 from sluicedb.core.arrays import Array
 from sluicedb.core.sizes import cdiv, slices
 
-MIN_CAPACITY, CAPACITY_PER_HIT = 2048, 32  # of a query's list of candidates
+MIN_CAPACITY, CAPACITY_PER_HIT = 1024, 32  # the candidates of an average query for which there is room
 SMALL_BATCH_CAPACITY = 2**17  # shared among the queries, if that gives each more
 CAPACITY_GROWTH = 16  # for the queries whose lists overflowed
 
@@ -31,7 +32,7 @@ CAPACITY_GROWTH = 16  # for the queries whose lists overflowed
 class Kernels:
     """A GPU's `PartitionKernels`."""
 
-    overhead_rows, row_cost = 250_000, 4.0
+    overhead_rows, row_cost = 250_000, 2.0
 
     def __init__(self, backend: GpuBackend) -> None:
         self._backend, self._pass = backend, functools.lru_cache(256)(ProbePass)
@@ -67,7 +68,7 @@ class Kernels:
         backend, (ordered, slots, _, probing), batch = self._backend, search, len(queries)
         table, status, floors = ordered.table, backend.pinned_status(batch), probing.floors
         layout = ProbeLayout(
-            backend.target, table.spec, batch, router.lists, len(ordered.pages), k, min(capacity, round_up(2 * slots)),
+            backend.target, table.spec, batch, router.lists, len(ordered.pages), k, round_up(slots), capacity,
             table.planes_of(ordered.tiers[-1]), round_up(int(batch * probing.share)),
         )  # fmt: skip
         (scores, ids), stream = backend.new_hits((batch, width)), current_stream(backend.device)

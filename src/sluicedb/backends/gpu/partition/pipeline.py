@@ -10,7 +10,6 @@ import torch
 
 from sluicedb.backends.gpu.dense import arguments as fields
 from sluicedb.backends.gpu.dense.arguments import (
-    CandidateList,
     GroupBounds,
     HitArrays,
     KeptKeys,
@@ -21,12 +20,13 @@ from sluicedb.backends.gpu.dense.arguments import (
 )
 from sluicedb.backends.gpu.dense.masks import slot_filter
 from sluicedb.backends.gpu.partition import rounds
-from sluicedb.backends.gpu.partition.arguments import LEVEL, Members, Pages, Routes
-from sluicedb.backends.gpu.partition.layout import ProbeLayout, ScratchParts
+from sluicedb.backends.gpu.partition.arguments import LEVEL, Bitmaps, Candidates, Members, Pages, Routes, Tasks
+from sluicedb.backends.gpu.partition.layout import TOTAL_BYTES, ProbeLayout, ScratchParts
 from sluicedb.backends.gpu.runtime.launch import load_ahead
 from sluicedb.backends.protocols.backend import RUN_BYTES, Table
 from sluicedb.backends.protocols.partition import OrderedSketch, Probing, Router, Routing
 from sluicedb.core.bounds import Tier
+from sluicedb.core.sizes import cdiv, slices
 
 
 class ProbeSearch(NamedTuple):
@@ -36,6 +36,15 @@ class ProbeSearch(NamedTuple):
     slots: int
     allowed: torch.Tensor | None
     probing: Probing
+
+
+class Round(NamedTuple):
+    """The rounds take turns in the same memory, but have counters of their own."""
+
+    members: Members
+    tasks: Tasks
+    bitmaps: Bitmaps
+    candidates: Candidates
 
 
 class PassScratch:
@@ -48,11 +57,19 @@ class PassScratch:
             at.components, at.routed_quantised, at.routed_terms, at.routed_factors, at.routed_counts
         )
         self.scores = GroupBounds(at.scores, layout.stride, layout.lists, 0, 0)
-        capacity = layout.batch if layout.pages else 0
-        self.first = Members(at.members, capacity, at.first_counts)
-        self.second = Members(at.members, capacity, at.second_counts)
-        self.candidates = CandidateList(at.candidates, layout.capacity)
-        self.kept = KeptKeys(at.kept, layout.capacity // 2)
+        capacity, totals = layout.batch if layout.pages else 0, itertools.count(at.totals, TOTAL_BYTES)
+        self.seeds, *listed = (Candidates(at.positions, at.owners, layout.candidates, next(totals)) for _ in range(3))
+        bitmaps = at.words, at.starts, layout.bitmaps, at.of_queries, layout.most_bitmaps
+        self.first, self.second = (
+            Round(
+                Members(at.members, capacity, counts),
+                Tasks(at.tasks, next(totals)),
+                Bitmaps(*bitmaps, next(totals)),
+                candidates,
+            )
+            for counts, candidates in zip((at.first_counts, at.second_counts), listed, strict=True)
+        )
+        self.kept = KeptKeys(at.kept, layout.most_kept)
 
 
 class ProbePass:
@@ -82,7 +99,7 @@ class ProbePass:
         scratch = self._scratch_at(memory.data_ptr())
         routes = self._routes(scratch, probing)
         self._launch["start"](
-            stream, queries=scratch.routed, routes=routes, members=scratch.first, floors=0, has_floors=0
+            stream, queries=scratch.routed, routes=routes, members=scratch.first.members, floors=0, has_floors=0
         )
         levels = self._view(memory, "routed_counts", torch.int32, fields.FIELDS.value)[:, LEVEL.value]
         units = self._view(memory, "routed_terms", torch.float64, fields.FIELDS.value)[:, fields.UNIT.value]
@@ -108,28 +125,37 @@ class ProbePass:
         else:
             codes = table.sketches[Tier.INT8].codes.data_ptr(), 0, base
         given = {"floors": base if floors is None else floors.data_ptr(), "has_floors": int(floors is not None)}
-        launch["start"](stream, queries=state, routes=routes, members=scratch.first, **given)
-        lists = {"queries": state, "candidates": scratch.candidates, "kept": scratch.kept}
-        scanned = lists | {
-            "sketch": Pages(ordered.pages.data_ptr(), ordered.slots.data_ptr(), slots, *codes),
+        first, second = scratch.first, scratch.second
+        launch["start"](stream, queries=state, routes=routes, members=first.members, **given)
+        sketch = Pages(ordered.pages.data_ptr(), ordered.slots.data_ptr(), slots, *codes)
+        scanned = {
+            "sketch": sketch, "queries": state, "kept": scratch.kept, "allowed": slot_filter(allowed, base),
             "terms": table_arrays(replace(table, vectors=table.norms), Tier.INT8, with_vectors=False),
-            "allowed": slot_filter(allowed, base),
             "query_codes": at.pca_codes if table.pca else at.quantised,
-        }
+        }  # fmt: skip
         select = functools.partial(
-            launch["select"], stream, routes=routes, members=scratch.second, hits=hits, reports=reports, **lists
-        )
-        launch["peaks"](stream, members=scratch.first, **scanned)
+            launch["select"], stream, queries=state, routes=routes, members=second.members, candidates=scratch.seeds,
+            kept=scratch.kept, hits=hits, reports=reports,
+        )  # fmt: skip
+
+        def scan(name: str, of: Round) -> None:
+            launch[name](stream, members=of.members, tasks=of.tasks, bitmaps=of.bitmaps, **scanned)
+
+        def search_round(name: str, of: Round) -> None:
+            scan(name, of)
+            launch["list"](stream, queries=state, bitmaps=of.bitmaps, candidates=of.candidates)
+            self._score(stream, memory, ordered, of.candidates)
+
+        launch["plan_first"](stream, sketch=sketch, members=first.members, tasks=first.tasks)
+        scan("peaks", first)
         select(stage=rounds.PEAKS.value)
-        self._score(stream, memory, ordered)
+        self._score(stream, memory, ordered, scratch.seeds)
         select(stage=rounds.SEEDS.value)
-        for name, members, stage in (
-            ("first", scratch.first, rounds.FIRST_ROUND),
-            ("second", scratch.second, rounds.SECOND_ROUND),
-        ):
-            launch[name](stream, members=members, **scanned)
-            self._score(stream, memory, ordered)
-            select(stage=stage.value)
+        search_round("first", first)
+        select(stage=rounds.FIRST_ROUND.value)
+        launch["plan_second"](stream, sketch=sketch, members=second.members, tasks=second.tasks)
+        search_round("second", second)
+        select(stage=rounds.SECOND_ROUND.value)
 
     def _prepare(self, stream: int, table: Table, queries: int, out: QueryState, verdicts: int) -> None:
         centring = centring_of(table, Tier.INT8)
@@ -143,29 +169,28 @@ class ProbePass:
         first = sizes.data_ptr(), float(rows), all_sizes.data_ptr(), float(all_rows)
         return Routes(*scores, *first, probing.margin, probing.radius)
 
-    def _score(self, stream: int, memory: torch.Tensor, ordered: OrderedSketch) -> None:
+    def _score(self, stream: int, memory: torch.Tensor, ordered: OrderedSketch, candidates: Candidates) -> None:
         """Score the listed candidates. Kernels read pinned vectors where they are, and the host gathers any others."""
-        table, scratch, capacity = ordered.table, self._scratch_at(memory.data_ptr()), self.layout.capacity
+        table, scratch, chunk = ordered.table, self._scratch_at(memory.data_ptr()), self.layout.scoring.rows
         launch = functools.partial(
-            self._launch["score"], stream, queries=scratch.queries, candidates=scratch.candidates, kept=scratch.kept
+            self._launch["score"], stream, queries=scratch.queries, candidates=candidates, kept=scratch.kept
         )
         if table.vectors_on != "disk":
-            launch(table=table_arrays(table, Tier.EXACT), slots=ordered.slots.data_ptr(), begin=0, end=capacity)
+            slots = ordered.slots.data_ptr()
+            launch(table=table_arrays(table, Tier.EXACT), slots=slots, begin=0, end=candidates.capacity)
             return
-        counts = self._view(memory, "counts", torch.int32, fields.FIELDS.value)[:, fields.CANDIDATES.value, None]
-        counts, positions = counts * (counts <= capacity), self._view(memory, "candidates", torch.int32, capacity)
-        step = max(1, RUN_BYTES // (self.layout.batch * table.spec.row_bytes))
-        for begin in range(0, int(counts.max()), step):
-            some = positions[:, begin : begin + step]
-            listed = (torch.arange(begin, begin + some.shape[1], device=some.device) < counts) & (some >= 0)
-            slots, places = ordered.slots[some[listed]].unique(return_inverse=True)
+        total = int(memory[candidates.total - memory.data_ptr() :][:8].view(torch.int64))
+        positions = memory[self._offsets.positions :][: 4 * min(total, candidates.capacity)].view(torch.int32)
+        for part in slices(len(positions), cdiv(RUN_BYTES, chunk * table.spec.row_bytes) * chunk):
+            some = positions[part]
+            slots, places = ordered.slots[some[listed := some >= 0]].unique(return_inverse=True)
             if len(slots):
-                fetched, places = (
-                    replace(table, vectors=table.vectors[slots.long()], rows=table.rows[slots]),
-                    places.int(),
-                )
+                fetched = replace(table, vectors=table.vectors[slots.long()], rows=table.rows[slots])
+                places = places.int()
                 some[listed] = torch.arange(len(places), dtype=torch.int32, device=some.device)
-                launch(table=table_arrays(fetched, Tier.EXACT), slots=places.data_ptr(), begin=begin, end=begin + step)
+                launch(
+                    table=table_arrays(fetched, Tier.EXACT), slots=places.data_ptr(), begin=part.start, end=part.stop
+                )
 
     def _view(self, memory: torch.Tensor, part: str, kind: torch.dtype, width: int) -> torch.Tensor:
         """One part of the scratch, as [batch, width]."""

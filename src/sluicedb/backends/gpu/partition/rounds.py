@@ -1,7 +1,7 @@
 """The kernels between the scans of an approximate search. They work query by query.
 
 `start` enlists a query for the first round. That round is scanned twice: for seeds, whose scores set a threshold, and
-then for the candidates that reach it. After each scan, `score` scores the listed positions, and `select` keeps the best
+then for the candidates that reach it. Once a scan's candidates have been scored, `select` keeps the best
 and does what comes next. A list that overflows loses rows, so its query is marked, and is searched again.
 """
 
@@ -10,15 +10,7 @@ from __future__ import annotations
 import triton.language as tl
 
 from sluicedb.backends.gpu.dense import arguments as fields
-from sluicedb.backends.gpu.dense.arguments import (
-    FIELDS,
-    CandidateList,
-    HitArrays,
-    KeptKeys,
-    QueryState,
-    TableArrays,
-)
-from sluicedb.backends.gpu.dense.exact_score import similarities
+from sluicedb.backends.gpu.dense.arguments import FIELDS, HitArrays, KeptKeys, QueryState
 from sluicedb.backends.gpu.dense.rescoring import SORTED_HITS, Selection, write_output
 from sluicedb.backends.gpu.dense.scan import LOWEST_BOUND
 from sluicedb.backends.gpu.partition.arguments import (
@@ -27,9 +19,11 @@ from sluicedb.backends.gpu.partition.arguments import (
     OUTCOME,
     OVERFLOWED,
     TOO_FEW,
+    Candidates,
     Members,
     Routes,
 )
+from sluicedb.backends.gpu.partition.candidates import reserve
 from sluicedb.backends.gpu.runtime.launch import F32, I32, Int, Tile, device_function, formulas, kernel
 from sluicedb.backends.gpu.selection import keys
 from sluicedb.backends.gpu.selection.keys import MAX_ROW
@@ -98,31 +92,6 @@ def start(
         _raise_thresholds(queries, q, keys.rank_key(tl.load(floors + q), MAX_ROW))
 
 
-@kernel()
-def score(
-    table: TableArrays, slots: I32, queries: QueryState, candidates: CandidateList, begin: Int, end: Int,
-    kept: KeptKeys, DIM: tl.constexpr, METRIC: tl.constexpr, ROWS: tl.constexpr,
-) -> None:  # fmt: skip
-    """Score each query's candidates from `begin` up to `end`, and keep those that reach its threshold.
-
-    The grid is shares of the candidates by queries. `slots` has the slot at each position.
-    """
-    q = tl.program_id(1).to(tl.int64)
-    counts, terms = queries.counts + q * FIELDS, queries.terms + q * FIELDS
-    listed, squares = tl.load(counts + fields.CANDIDATES), tl.load(terms + fields.SQUARES)
-    listed = tl.where(listed > candidates.capacity, 0, tl.minimum(listed, end))
-    threshold = tl.load(terms.to(tl.pointer_type(tl.int64)) + fields.KEY_THRESHOLD)
-    for first in range(begin + tl.program_id(0) * ROWS, listed, tl.num_programs(0) * ROWS):
-        at = first + tl.arange(0, ROWS)
-        position = tl.load(candidates.groups + q * candidates.capacity + at, at < listed, -1)
-        live = position >= 0
-        slot = tl.load(slots + position, live, 0).to(tl.int64)
-        similarity = similarities(table.vectors + slot * DIM, live, queries.components + q * DIM, squares, DIM, METRIC)
-        key = keys.rank_key(similarity, tl.load(table.rows + slot, live, 0))
-        best = kept.keys + q * kept.capacity
-        keys.append_shared(key, live & (key >= threshold), best, counts + fields.KEPT, kept.capacity)
-
-
 @device_function
 def _enlist_second_round(
     queries: QueryState, routes: Routes, members: Members, q: Tile, worst: Tile,
@@ -137,17 +106,16 @@ def _enlist_second_round(
 
 @kernel(unaligned=("hits", "reports"))
 def select(
-    queries: QueryState, routes: Routes, members: Members, candidates: CandidateList, kept: KeptKeys, k: Int,
-    stage: Int, hits: HitArrays, reports: I32, METRIC: tl.constexpr, BLOCK: tl.constexpr,
+    queries: QueryState, routes: Routes, members: Members, candidates: Candidates, kept: KeptKeys, k: Int,
+    stage: Int, hits: HitArrays, reports: I32, METRIC: tl.constexpr, BLOCK: tl.constexpr, CHUNK: tl.constexpr,
 ) -> None:  # fmt: skip
     """Cut each query's kept keys down to the best, and prepare its next step. `reports` gets its outcome last."""
     q = tl.program_id(0).to(tl.int64)
     counts, best = queries.counts + q * FIELDS, kept.keys + q * kept.capacity
     count, outcome = tl.load(counts + fields.KEPT), tl.load(counts + OUTCOME)
     worst = tl.load(queries.terms.to(tl.pointer_type(tl.int64)) + q * FIELDS + fields.KEY_THRESHOLD)
-    lost = (count > kept.capacity) | (tl.load(counts + fields.CANDIDATES) > candidates.capacity)
-    outcome = tl.where(lost & (stage >= FIRST_ROUND), OVERFLOWED, outcome)
-    count, listed = tl.minimum(count, kept.capacity).to(tl.int32), tl.zeros((), tl.int32)
+    outcome = tl.where((count > kept.capacity) & (stage >= FIRST_ROUND), OVERFLOWED, outcome)
+    count = tl.minimum(count, kept.capacity).to(tl.int32)
     tl.debug_barrier()
     wanted, most = tl.where(stage == PEAKS, 2 * k, k), tl.where(stage == PEAKS, 2 * k + k // 2 + 4, k)
     if count >= wanted:
@@ -155,12 +123,12 @@ def select(
         if stage != PEAKS:
             _raise_thresholds(queries, q, worst)
     if stage == PEAKS:
-        listed = tl.minimum(count, candidates.capacity)
-        for first in range(0, listed, BLOCK):
-            at = first + tl.arange(0, BLOCK)
-            key = tl.load(best + at, at < listed)
+        first = reserve(candidates, q, count, CHUNK)
+        for done in range(0, count, BLOCK):
+            at = done + tl.arange(0, BLOCK)
+            key = tl.load(best + at, at < count)
             position = tl.where(key >> 32 == NO_PEAK, -1, keys.key_row(key)).to(tl.int32)
-            tl.store(candidates.groups + q * candidates.capacity + at, position, at < listed)
+            tl.store(candidates.positions + first + at, position, (at < count) & (first + at < candidates.capacity))
     elif stage == FIRST_ROUND:
         similarity = keys.key_similarity(worst)
         outcome = tl.where((outcome == 0) & (similarity == float("-inf")), TOO_FEW, outcome)
@@ -170,5 +138,5 @@ def select(
         write_output(best, count, Selection(k, k, SORTED_HITS), hits, q, METRIC, BLOCK)
         tl.store(reports + q, outcome)
     tl.store(counts + fields.KEPT, tl.where(stage <= SEEDS, 0, count))
-    tl.store(counts + fields.CANDIDATES, listed)
+    tl.store(counts + fields.CANDIDATES, 0)
     tl.store(counts + OUTCOME, outcome)

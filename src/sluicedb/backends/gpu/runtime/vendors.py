@@ -201,13 +201,18 @@ def pca_tile(target: GpuTarget, planes: int, batch: int, subgroup: int) -> ScanT
 
 def page_tile(target: GpuTarget, planes: int, width: int, members: int) -> ScanTile:
     """The tile that screens a page of a partition, for about so many queries. `planes` is 0 for the 8-bit sketch."""
-    queries, step = 16 if members < 24 else 64 if members < 192 else 128, 128 if width % 128 == 0 else 64
+    step, resident = 128 if width % 128 == 0 else 64, planes > 0
     if target.family == "interpreter":
-        return ScanTile(64, max(64, queries), 128, resident=planes > 0, warps=4, stages=1, per_unit=0)
+        return ScanTile(64, 64, 128, resident, warps=4, stages=1, per_unit=2)
     if target.family == "sm_90":
-        return ScanTile(64, queries, step, resident=planes > 0, warps=8 if queries == 128 else 4, stages=3, per_unit=0)
+        if members < 64 or not 0 < planes <= 8:
+            return ScanTile(64, 64, step, resident, warps=4, stages=3, per_unit=3 if planes <= 4 else 2)
+        if members < 384:
+            return ScanTile(64, 128, step, resident, warps=4, stages=3, per_unit=2 if planes <= 5 else 1)
+        return ScanTile(64, 256, step, resident, warps=8, stages=3, per_unit=1)
     stages = 1 if planes > 4 or target.family not in SHARED_KIB else 2
-    return ScanTile(64, min(queries, 16 if planes > 4 else 32), 64, planes > 0, warps=4, stages=stages, per_unit=0)
+    queries = 16 if planes > 4 or members < 24 or target.radeon else 32
+    return ScanTile(64, queries, 64, resident, warps=4, stages=stages, per_unit=4)
 
 
 def scores_tile(target: GpuTarget, spec: VectorSpec, batch: int) -> ScanTile:

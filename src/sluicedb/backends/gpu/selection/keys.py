@@ -64,6 +64,12 @@ def key_row(key: Tile) -> Tile:
 
 
 @device_function
+def lowest_bit(words: Tile) -> Tile:
+    """The index of each int32's lowest set bit, which is the exponent of `words & -words` as a float32."""
+    return ((words & -words).to(tl.float32).to(tl.int32, bitcast=True) >> 23 & 0xFF) - 127
+
+
+@device_function
 def count_above(some: Tile, keys: Tile, count: Tile, STEP: tl.constexpr = USUAL_BLOCK // 8) -> Tile:
     """For each key in the tile `some`, how many of the `count` keys at the pointer `keys` are above it."""
     ahead = tl.zeros((some.shape[0], STEP), tl.int32)
