@@ -33,10 +33,12 @@ class Served(NamedTuple):
 
 def in_threads(search: Callable[[int], Any], queries: int, callers: int, seconds: float) -> Served:
     """`search` takes the number of a query."""
-    numbers, latencies, answers, start = itertools.count(), [], {}, time.perf_counter()
+    numbers, latencies, answers, starts = itertools.count(), [], {}, []
+    all_started = threading.Barrier(callers, lambda: starts.append(time.perf_counter()))
 
     def call() -> None:
-        while (begun := time.perf_counter()) < start + seconds:
+        all_started.wait()
+        while (begun := time.perf_counter()) < starts[0] + seconds:
             number = next(numbers) % queries
             answers[number] = search(number)
             latencies.append(time.perf_counter() - begun)
@@ -44,7 +46,7 @@ def in_threads(search: Callable[[int], Any], queries: int, callers: int, seconds
     with ThreadPoolExecutor(callers) as pool:
         for future in [pool.submit(call) for _ in range(callers)]:
             future.result()
-    return Served(time.perf_counter() - start, latencies, answers)
+    return Served(time.perf_counter() - starts[0], latencies, answers)
 
 
 async def in_tasks(searches: list[Callable[[int], Awaitable[Any]]], queries: int, seconds: float) -> Served:

@@ -1,6 +1,7 @@
 """Concurrent searches share a scan, and each caller gets what it would get alone."""
 
 import asyncio
+import queue
 import threading
 import time
 import weakref
@@ -224,6 +225,12 @@ def test_many_threads_and_a_thread_that_comes_and_goes(index, rng, monkeypatch):
     scores, ids = index.search(queries, 9)
     for at, hits in enumerate(found):
         assert_same(hits, (scores[at, : 1 + at % 9], ids[at, : 1 + at % 9]))
+
+
+def test_threads_that_never_wake_hold_up_no_other():
+    answers = [queue.SimpleQueue() for _ in range(3 * shared_scans.WOKEN_AT_ONCE)]
+    shared_scans._Delivery([(answer, part) for part, answer in enumerate(answers)]).run()
+    assert [answer.get_nowait()[0] for answer in answers] == list(range(len(answers)))
 
 
 def test_the_queue_keeps_no_index_alive(rng, monkeypatch):

@@ -12,10 +12,9 @@ import itertools
 import operator
 import queue
 import threading
-import time
 import weakref
 from abc import ABC, abstractmethod
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Self
@@ -33,6 +32,7 @@ if TYPE_CHECKING:
 
 MAX_K, MAX_QUERIES = 256, 16  # a search that asks for more would hold up the others
 MAX_CALLERS = 256  # in one batch
+WOKEN_AT_ONCE = 2
 MAX_WAKING_SECONDS = 0.02
 LINGER_SECONDS = 1.0  # an idle queue's thread ends after this long
 SCALARS = (type(None), bool, int, float, str)
@@ -88,26 +88,44 @@ class Search(ABC, Generic[Result]):
             return all(1e-30 < square < 1e30 for square in np.vecdot(self.batch, self.batch).tolist())
 
 
-class _Receipts:
-    """Counts the threads that have taken their parts."""
+class _Delivery:
+    """Gives waiting threads their parts, a few at a time. Each that wakes passes on one more.
 
-    def __init__(self, expected: int) -> None:
-        self._left, self._done = itertools.count(expected - 1, -1), threading.Lock()
-        if expected:
-            self._done.acquire()
+    Woken all at once, nearly all would find the GIL taken, and would have to sleep and be woken a second time.
+    """
 
-    def add(self) -> None:
+    def __init__(self, parts: list[tuple["_ThreadAnswer", object]]) -> None:
+        self._parts, self._left, self._done = deque(parts), itertools.count(len(parts) - 1, -1), threading.Lock()
+        self._done.acquire()
+
+    def run(self) -> None:
+        """Return when all have woken. If one has gone or is slow, wake the rest without it."""
+        for _ in range(WOKEN_AT_ONCE):
+            self._wake_next()
+        if not self._done.acquire(timeout=MAX_WAKING_SECONDS):
+            while self._parts:
+                self._wake_next()
+
+    def acknowledge(self) -> None:
+        self._wake_next()
         if not next(self._left):
             self._done.release()
 
-    def wait(self, seconds: float) -> None:
-        self._done.acquire(timeout=seconds)
+    def _wake_next(self) -> None:
+        try:
+            answer, part = self._parts.popleft()
+        except IndexError:
+            return
+        answer.put((part, self))
+
+
+_ThreadAnswer = queue.SimpleQueue[tuple[object, _Delivery]]
 
 
 class _Waiter(NamedTuple):
     key: Hashable
     search: Search[Any]
-    answer: "queue.SimpleQueue[tuple[object, _Receipts]] | asyncio.Future[object]"  # takes its part
+    answer: "_ThreadAnswer | asyncio.Future[object]"  # takes its part
 
 
 class SharedScans:
@@ -126,11 +144,11 @@ class SharedScans:
             callers.add(thread)
             if len(callers) == 1 or (key := search.key()) is None:
                 return search.alone()
-            answer: queue.SimpleQueue[tuple[object, _Receipts]] = queue.SimpleQueue()
+            answer: _ThreadAnswer = queue.SimpleQueue()
             if not self._join(_Waiter(key, search, answer)):
                 return search.alone()
-            part, receipts = answer.get()
-            receipts.add()
+            part, delivery = answer.get()
+            delivery.acknowledge()
             return search.alone() if part is None else search.finish(part)
         finally:
             callers.discard(thread)
@@ -173,18 +191,15 @@ class SharedScans:
         """Scan, and let the threads take their parts before the next batch is made up.
 
         Otherwise those that search again at once would just miss it, and callers would stay split in two batches of
-        half the size. A thread that has gone, or is slow to wake, is waited for no longer than the scans took.
+        half the size.
         """
         waiters += [self._waiting.get() for _ in range(min(self._waiting.qsize(), MAX_CALLERS - 1))]
         groups = defaultdict(list)
         for waiter in waiters:
             if isinstance(waiter.answer, queue.SimpleQueue) or not waiter.answer.cancelled():
                 groups[waiter.key, waiter.search.batch.shape[1]].append(waiter)
-        start = time.perf_counter()
-        receipts = _Receipts(sum(isinstance(waiter.answer, queue.SimpleQueue) for waiter in waiters))
         for group in groups.values():
-            _wake(group, _scan([waiter.search for waiter in group]), receipts)
-        receipts.wait(min(time.perf_counter() - start, MAX_WAKING_SECONDS))
+            _wake(group, _scan([waiter.search for waiter in group]))
 
     def _reset(self) -> None:
         self._callers: set[object] = set()  # the threads, and the tasks' futures, that are inside a search
@@ -201,17 +216,19 @@ def _scan(searches: list[Search[Any]]) -> Sequence[object]:
         return [None] * len(searches)
 
 
-def _wake(waiters: list[_Waiter], parts: Sequence[object], receipts: _Receipts) -> None:
+def _wake(waiters: list[_Waiter], parts: Sequence[object]) -> None:
     """Hand out the parts. An event loop is woken once for all of its tasks."""
-    by_loop = defaultdict(list)
+    by_loop, for_threads = defaultdict(list), []
     for (_, _, answer), part in zip(waiters, parts, strict=True):
         if isinstance(answer, queue.SimpleQueue):
-            answer.put((part, receipts))
+            for_threads.append((answer, part))
         else:
             by_loop[answer.get_loop()].append((answer, part))
     for loop, answers in by_loop.items():
         with suppress(RuntimeError):  # the loop has been closed
             loop.call_soon_threadsafe(_set_results, answers)
+    if for_threads:
+        _Delivery(for_threads).run()
 
 
 def _set_results(answers: list[tuple["asyncio.Future[object]", object]]) -> None:
