@@ -11,6 +11,7 @@ from helpers import compiled, expected, gaussian, on_host
 import sluicedb.faiss as faiss
 
 KINDS = ["IDMap2,Flat", "IVF6,PQ10x5", *map(compiled, ["Flat", "PQ7x4", "IDMap,IVF6,Flat", "RR,IVF6,SQ8", "SQfp16"])]
+KINDS += [compiled("SQ8")]
 
 
 @pytest.fixture(autouse=True)

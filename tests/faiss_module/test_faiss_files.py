@@ -27,7 +27,7 @@ SMALL = ["Flat", "IDMap2,Flat", "PQ2x3", "IVF3,Flat", "IVF16,Flat", "IVF3,PQ2x3"
 MORE = [
     "SQ6", "SQfp16", "IVF3,SQ4", "IVF3,SQbf16", "PQ2x4fs", "IVF3,PQ2x4fsr", "IDMap,IVF3,Flat,Refine(SQ8)",
     "Pad6,PCA4,L2norm,RR,IDMap,Flat", "HNSW4", "HNSW4 by Faiss", "IVF3_HNSW4,Flat by Faiss", "IDMap,BFlat",
-    "BIVF3_HNSW4 by Faiss",
+    "BIVF3_HNSW4 by Faiss", "SQ8", "SQ8_direct_signed",
 ]  # fmt: skip
 
 
@@ -41,7 +41,7 @@ def small_file(description, rng):
         return library.serialize_index_binary(kit.filled_binary(library, description, np.uint8(rows > 0))).tobytes()
     if library is not faiss:
         return library.serialize_index(filled(library, description, rows)).tobytes()
-    index = filled(faiss, description, rows)
+    index = filled(faiss, description, rows, faiss.METRIC_INNER_PRODUCT if description == "SQ8" else faiss.METRIC_L2)
     if description == "IVF16,Flat":  # few lists in use, ids of its own, and a table of them
         index.set_direct_map_type(faiss.DirectMap.Hashtable)
         index.remove_ids(range(16))

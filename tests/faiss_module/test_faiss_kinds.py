@@ -103,6 +103,46 @@ def test_the_direct_types_cut_fractions_off_and_search_as_faiss_s(description, l
     np.testing.assert_array_equal(mine.reconstruct_n(150), real.reconstruct_n())
 
 
+@pytest.mark.parametrize("qtype", ["QT_8bit", "QT_8bit_uniform"])
+@pytest.mark.parametrize("scale", [1e-9, 1, 1e9])
+def test_bytes_with_ranges_are_multiplied_as_their_decoded_vectors(qtype, scale, rng):
+    rows, queries = scale * (gaussian(rng, 200) * np.linspace(0, 3, D, dtype="f") + 1), scale * gaussian(rng, 6)
+    mine = ours.IndexScalarQuantizer(D, getattr(ours.ScalarQuantizer, qtype), ours.METRIC_INNER_PRODUCT)
+    mine.train(rows)
+    mine.add(rows[:150])
+    other = ours.clone_index(mine)
+    other.reset()
+    other.add(rows[150:])
+    mine.merge_from(other)
+    assert mine.remove_ids(np.arange(10)) == 10
+    real = converted(mine, ours, theirs)
+    np.testing.assert_array_equal(mine.reconstruct_n(), mine.sa_decode(real.sa_encode(rows[10:])))
+    scores, ids = mine.search(queries, 195)
+    want = real.search(queries, 190)
+    assert_alike((scores[:, :190] / np.float32(scale**2), ids[:, :190]), (want[0] / np.float32(scale**2), want[1]))
+    assert (ids[:, 190:] == -1).all() and (scores[:, 190:] == -kit.FLOAT32_MAX).all()
+    queries[4, 0] = np.nan
+    for threshold in -np.inf, scores[0, 20], np.nextafter(scores[0, 20], -np.inf), np.inf:
+        lims, found, found_ids = mine.range_search(queries, threshold)
+        for at in range(6):
+            inside, hits = (scores[at] > threshold) & (ids[at] >= 0) & (at != 4), slice(*lims[at : at + 2])
+            order = ids[at, inside].argsort()
+            assert_equal((found[hits], found_ids[hits]), (scores[at, inside][order], ids[at, inside][order]))
+
+
+def test_bytes_keep_their_codes_and_ids_through_changes_of_metric(rng):
+    rows, queries = gaussian(rng, 150), gaussian(rng, 6)
+    index = filled(ours, "IDMap2,SQ8", rows)
+    for at, metric in enumerate([ours.METRIC_INNER_PRODUCT, ours.METRIC_L2]):
+        index.remove_ids(kit.own_ids(150)[at : at + 1])
+        index.metric_type, want = metric, filled(ours, "IDMap2,SQ8", rows, metric)
+        want.remove_ids(kit.own_ids(150)[: at + 1])
+        assert_equal(index.search(queries, 9), want.search(queries, 9))
+        np.testing.assert_array_equal(ours.serialize_index(index), ours.serialize_index(want))
+    with pytest.raises(RuntimeError, match="cannot merge"):
+        filled(ours, "IDMap2,SQ8", rows, ours.METRIC_INNER_PRODUCT).merge_from(index)
+
+
 @pytest.mark.parametrize("metric", kit.METRICS)
 @pytest.mark.parametrize("description", FAST_SCAN)
 def test_fast_scan_files_hold_the_same_codes_which_are_scored_exactly(description, metric, rng, monkeypatch):

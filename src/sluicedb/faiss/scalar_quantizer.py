@@ -10,6 +10,8 @@ from sluicedb.backends import choose
 from sluicedb.core import checks, memory
 from sluicedb.core.arrays import Array, like, to_numpy
 from sluicedb.core.types import AnyArray, ArrayOrTensor, VectorsLike
+from sluicedb.core.vectors import VectorSpec, chunks
+from sluicedb.dense.index import Index
 from sluicedb.faiss.base.hooks import Codes
 from sluicedb.faiss.base.stored import IndexFlatCodes
 from sluicedb.faiss.base.training import CodedIndex
@@ -18,8 +20,9 @@ from sluicedb.faiss.common.arguments import METRIC_L2, METRIC_NAMES
 from sluicedb.faiss.common.errors import FaissError, FaissValueError
 from sluicedb.faiss.common.swig import StdVector
 from sluicedb.faiss.storage.scalar_codec import TYPES, ScalarCodec
-from sluicedb.faiss.storage.stores import CodedStore, FlatStore
-from sluicedb.faiss.storage.version import IndexStore
+from sluicedb.faiss.storage.scaled_store import ScaledStore
+from sluicedb.faiss.storage.stores import PLACEMENT, CodedStore, FlatStore
+from sluicedb.faiss.storage.version import FaissVersion, IndexStore
 from sluicedb.ivfpq.quantiser import Quantiser
 
 
@@ -189,17 +192,42 @@ class IndexScalarQuantizer(CodedIndex, IndexFlatCodes):
         return self._sq._training_state()
 
     def _make_quantiser(self) -> Quantiser:
-        origin = np.zeros((1, self._d), np.float32)
-        return Quantiser(METRIC_NAMES[self.metric_type], origin, self._sq._codec.codebooks())
+        return _quantiser(self._sq._codec, self.metric_type)
 
     def _empty_store(self, state: tuple[object, ...]) -> IndexStore:
-        if dtype := self._sq._codec.kind.flat_dtype:
-            return FlatStore.empty(self._d, METRIC_NAMES[self.metric_type], dtype, self.device)
-        return CodedStore.empty(self._backend, self._make_quantiser(), state, self._sq._codec)
+        return self._store_for(self._sq._codec, self.metric_type, state)
+
+    def _store_for(self, codec: ScalarCodec, metric: int, state: tuple[object, ...]) -> IndexStore:
+        """A dense index where one can score the codes, and otherwise a single list of product codes."""
+        if not codec.kind.ranges:
+            return FlatStore.empty(self._d, METRIC_NAMES[metric], codec.kind.flat_dtype, self.device)
+        if codec.kind.bits != 8 or metric == METRIC_L2:
+            return CodedStore.empty(self._backend, _quantiser(codec, metric), state, codec)
+        ends = codec.decode(np.repeat(np.array([[0], [255]], np.uint8), self._d, axis=1))
+        arguments.check_on_host(ends, "the ends of the ranges")
+        return ScaledStore(Index(self._d, "dot", "int8", self.device, vectors_on=PLACEMENT), state, codec)
+
+    def _codec_in_use(self) -> ScalarCodec:
+        """The store's own, if it has one: the caller may have trained `sq` again since."""
+        return getattr(self._require_store(self._version), "codec", self._sq._codec)
+
+    def _set_metric(self, metric: int) -> None:
+        """With 8 bits and ranges, the codes move to the other kind of store."""
+        with self._writing() as version:
+            old, table, mapped = version[1:]
+            if metric == version.metric:
+                return
+            if not isinstance(old, CodedStore | ScaledStore) or self._sq.bits != 8:
+                self._publish(version.rebuild(self.device, metric=metric))
+                return
+            codec, rows = self._codec_in_use(), table.live_rows()
+            store = self._store_for(codec, metric, old.trained_from)
+            for part in chunks(len(rows), VectorSpec(self._d, "dot", "int8")):
+                store = _add_codes(store, codec, old.codes(rows[part]))
+            self._publish(FaissVersion(metric, store, table.compact(), mapped and mapped.compact()))
 
     def _extend(self, store: IndexStore, x: Array) -> IndexStore:
-        is_direct = self._sq.bits == 8 and isinstance(store, FlatStore)  # which cuts fractions off, as Faiss does
-        return store.add(self._sq._codec.as_vectors(self._encode(x)) if is_direct else x)
+        return store.add(x) if self._sq.bits == 16 else _add_codes(store, self._codec_in_use(), self._codes_of(x))
 
     def _train(self, x: Array) -> None:
         if self._sq._codec.kind.ranges or not self.is_trained:
@@ -209,19 +237,34 @@ class IndexScalarQuantizer(CodedIndex, IndexFlatCodes):
         self._sq.train(x)
 
     def _check_mergeable(self, other: object) -> None:
-        flat = self._sq._codec.kind.flat_dtype  # those types have no training to compare
-        if not (flat and isinstance(other, IndexScalarQuantizer) and other._sq._codec == self._sq._codec):
+        store = self._require_store(self._version)
+        alike = other if isinstance(other, IndexScalarQuantizer) and type(other._version.store) is type(store) else None
+        if not (isinstance(store, FlatStore) and alike and alike._codec_in_use() == self._codec_in_use()):
             super()._check_mergeable(other)
 
     def _encode(self, x: Array) -> Codes:
-        flat = self._sq._codec.kind.flat_dtype
-        return np.asarray(self._sq.compute_codes(to_numpy(x))) if flat else super()._encode(x)
+        self._follow_quantizers()
+        return self._codes_of(x)
+
+    def _codes_of(self, x: Array) -> Codes:
+        return self._codec_in_use().encode(arguments.check_rows(choose("cpu")[0], to_numpy(x)))
 
     def _decode(self, codes: Codes) -> Array:
-        return self._sq.decode(codes) if self._sq._codec.kind.flat_dtype else super()._decode(codes)
+        self._follow_quantizers()
+        return self._codec_in_use().decode(codes)
 
     def _copy(self, device: str | None, dtype: str | None = None, mapped: bool = False) -> Self:
         return super()._copy(device, None, mapped)
 
     def _copy_quantizers(self) -> None:
         self._sq = copy.copy(self._sq)
+
+
+def _quantiser(codec: ScalarCodec, metric: int) -> Quantiser:
+    return Quantiser(METRIC_NAMES[metric], np.zeros((1, codec.d), np.float32), codec.codebooks())
+
+
+def _add_codes(store: IndexStore, codec: ScalarCodec, codes: Codes) -> IndexStore:
+    if isinstance(store, CodedStore):
+        return store.add_codes(np.zeros(len(codes), np.int32), codes)
+    return store.add(codec.as_vectors(codes))

@@ -13,6 +13,7 @@ from sluicedb.faiss.base.stored import StoredIndex
 from sluicedb.faiss.common import arguments, unsupported
 from sluicedb.faiss.common.errors import FaissError, FaissValueError
 from sluicedb.faiss.parameters import ClusteringParameters
+from sluicedb.faiss.storage.scaled_store import ScaledStore
 from sluicedb.faiss.storage.stores import CodedStore
 from sluicedb.faiss.storage.version import IndexStore
 from sluicedb.ivfpq.quantiser import Quantiser
@@ -104,7 +105,7 @@ class CodedIndex(StoredIndex):
     def _quantizers_changed(self) -> bool:
         """Whether the index is trained and empty, and the caller has changed its quantizers since."""
         _, store, own_ids, _ = self._version
-        if own_ids.count or not isinstance(store, CodedStore) or not (state := self._training_state()):
+        if own_ids.count or not isinstance(store, CodedStore | ScaledStore) or not (state := self._training_state()):
             return False
         return any(now is not then for now, then in zip(state, store.trained_from, strict=True))
 

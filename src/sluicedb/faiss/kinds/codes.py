@@ -178,7 +178,8 @@ def _read_scalar(file: IndexParser, header: IndexHeader) -> IndexScalarQuantizer
     file.expect("the length of the codes", file.unpack("Q")[0], header.ntotal * sq.code_size)
     index = IndexScalarQuantizer(sq.d, sq.qtype, header.metric)
     index._sq = sq
-    if sq._codec.kind.flat_dtype:
+    index.is_trained = header.trained or not sq._codec.kind.ranges
+    if isinstance(index._version.store, FlatStore):
         load_vectors(file, index, header.ntotal, sq._codec.as_vectors, sq.code_size)
     else:
         load_single_list(index, header.trained, file.array((header.ntotal, sq.code_size), "u1", "the codes"))

@@ -31,9 +31,9 @@ class ScalarType(NamedTuple):
     dtype: str | None = None  # of a type that holds floats
 
     @property
-    def flat_dtype(self) -> str | None:
-        """The type in which a dense index holds the decoded vectors at their codes' size. One with ranges has none."""
-        return self.dtype or (None if self.ranges else "int8" if self.lowest else "uint8")
+    def flat_dtype(self) -> str:
+        """The type in which a dense index holds codes of 8 or 16 bits. Without ranges, it has the decoded vectors."""
+        return self.dtype or ("int8" if self.ranges or self.lowest else "uint8")
 
 
 TYPES = (
@@ -98,16 +98,21 @@ class ScalarCodec:
         return vectors
 
     def as_vectors(self, codes: NDArray[np.uint8]) -> Array:
-        """`decode` to the type's `flat_dtype`."""
-        return self._flip_sign(codes).view(numpy_dtype(str(self.kind.flat_dtype)))
+        """Turn codes into the type's `flat_dtype`."""
+        return self._flip_sign(codes).view(numpy_dtype(self.kind.flat_dtype))
 
     def as_codes(self, vectors: Array) -> NDArray[np.uint8]:
         """The inverse of `as_vectors`."""
         return self._flip_sign(np.ascontiguousarray(vectors).view(np.uint8))
 
+    def origins_and_steps(self) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+        """For 8 bits with ranges, what a byte of `as_vectors` stands for when it is 0, and for each 1 more."""
+        bottom, width = self._ranges().astype(np.float64)
+        return bottom + 128.5 / 255 * width, width / 255
+
     def _flip_sign(self, data: NDArray[np.uint8]) -> NDArray[np.uint8]:
         """A signed byte's code is 128 more than its value, so the two differ in their highest bit."""
-        return data ^ np.uint8(128) if self.kind.lowest else data
+        return data ^ np.uint8(128) if self.kind.flat_dtype == "int8" else data
 
     def _ranges(self) -> NDArray[np.float32]:
         return np.frombuffer(self.trained, np.float32).reshape(2, -1)

@@ -1,4 +1,4 @@
-"""The two kinds of `IndexStore`: whole vectors in a `sluicedb.Index`, and codes in the lists of `sluicedb.ivfpq`.
+"""The two main kinds of `IndexStore`: whole vectors in a `sluicedb.Index`, and codes in the lists of `sluicedb.ivfpq`.
 
 Faiss gives the hits of a range search in the order in which it scans the vectors. The functions at the end sort
 sluicedb's hits into that order.
@@ -77,14 +77,15 @@ class FlatStore:
 
     def add(self, x: Array) -> Self:
         self._index.add(x)
-        return type(self)(self._index)
+        return self._with_index(self._index)
 
     def bulk_load(self, count: int, batches: Iterable[Array]) -> Self:
         """Make a store like this empty one that holds `count` vectors, allocating its memory once."""
         if not count:
             return self
         old = self._snapshot
-        return type(self)(Index.build(batches, old.metric, old.dtype, old.device, vectors_on=PLACEMENT, reserve=count))
+        index = Index.build(batches, old.metric, old.dtype, old.device, vectors_on=PLACEMENT, reserve=count)
+        return self._with_index(index)
 
     def merge(self, other: Self, rows: Ids) -> Self:
         if not self._snapshot.row_count:
@@ -96,10 +97,14 @@ class FlatStore:
 
     def remove(self, rows: Ids) -> Self:
         self._index.remove(rows)
-        return type(self)(self._index)
+        return self._with_index(self._index)
 
     def empty_copy(self, device: str, dtype: str | None = None, metric: str | None = None) -> Self:
-        return self.empty(self._snapshot.dim, metric or self._snapshot.metric, dtype or self._snapshot.dtype, device)
+        old = self._snapshot
+        return self._with_index(Index(old.dim, metric or old.metric, dtype or old.dtype, device, vectors_on=PLACEMENT))
+
+    def _with_index(self, index: Index) -> Self:
+        return type(self)(index)
 
     @property
     def stale(self) -> bool:
@@ -179,6 +184,10 @@ class CodedStore:
     def reconstruct(self, rows: Ids) -> Array:
         with self._backend.guard():
             return to_numpy(self._coder.decode(*self.lists.export(rows)))
+
+    def codes(self, rows: Ids) -> Array:
+        with self._backend.guard():
+            return to_numpy(self.lists.export(rows)[1])
 
     def assign(self, x: Array) -> Array:
         """The list id of each vector, on the host."""
