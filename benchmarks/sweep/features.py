@@ -12,7 +12,10 @@ from pathlib import Path
 from benchmarks.command import Run
 from benchmarks.report import Result
 
-EITHER = ("dense", "embeddings", "ops", "scores", "joins", "kmeans", "query_filters", "products", "retrieval", "ivfpq")
+EITHER = (
+    "dense", "embeddings", "ops", "scores", "joins", "kmeans", "query_filters", "products", "retrieval", "ivfpq",
+    "bytes_and_bits",
+)  # fmt: skip
 FEATURES = {
     "cpu": (
         *EITHER,
