@@ -20,6 +20,7 @@ PAGES = {
     for path in [ROOT / "README.md", ROOT / "benchmarks/README.md", *sorted(ROOT.glob("docs/*.md"))]
 }
 EXTRAS = ["distributed", "langchain_community", "langchain_core", "llama_index", "sklearn", "umap"]
+EXTRAS += ["chromadb", "lancedb", "qdrant_client"]  # the page on moving from them runs where all are installed
 ON_A_GPU, WITH_UMAP, WITH_LLAMAINDEX = "torch.cuda.graph", "from umap", "from llama_index"
 LOCAL_CLUSTER = 'LocalCluster(processes=True, host="127.0.0.1", dashboard_address=None'
 
