@@ -4,15 +4,39 @@ A ColBERT checkpoint has its own projection and markers. Any other BERT-like enc
 random orthogonal directions. Either way, each row is then scaled to unit length.
 """
 
+import argparse
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 
+from benchmarks import real_corpus
+
 DIM, QUERY_ROWS = 128, 32
 LENGTHS = (60, 140)  # of documents, drawn evenly
 HELD_OUT_ONE_IN = 100  # of the passages, to make queries from
+
+
+class TokenVectors(NamedTuple):
+    """Documents and queries. A folder holds them as a .npy file for each field."""
+
+    vectors: np.ndarray  # float16 [lengths.sum(), dim]
+    lengths: np.ndarray  # of the documents
+    queries: np.ndarray  # float16 [queries, rows, dim]
+
+    def first(self, documents: int) -> Self:
+        return self._replace(vectors=self.vectors[: self.lengths[:documents].sum()], lengths=self.lengths[:documents])
+
+    def save(self, folder: Path) -> None:
+        folder.mkdir(exist_ok=True)
+        for name, array in self._asdict().items():
+            np.save(folder / name, array)
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        return cls(*(np.load(folder / f"{name}.npy") for name in cls._fields))
 
 
 class Encoder(NamedTuple):
@@ -50,9 +74,7 @@ class Encoder(NamedTuple):
         return [found[at] for at in range(len(texts))]
 
 
-def token_vectors(
-    encoder: Encoder, passages: list[str], documents: int, queries: int
-) -> tuple[list[torch.Tensor], torch.Tensor]:
+def token_vectors(encoder: Encoder, passages: list[str], documents: int, queries: int) -> TokenVectors:
     """Documents, which are evenly spaced runs of the passages' tokens, and queries, which are runs of held-out ones.
 
     ColBERT's queries are short, and filled with masks, as it was trained. They are made on a GPU if there is one.
@@ -79,4 +101,21 @@ def token_vectors(
     asked = runs(tokens(passages[::HELD_OUT_ONE_IN]), np.full(queries, 12 if is_colbert else QUERY_ROWS), "[unused0]")
     asked = [np.pad(ids, (0, QUERY_ROWS - len(ids)), constant_values=tokenizer.token_to_id("[MASK]")) for ids in asked]
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    return encoder.encode(texts, device), torch.stack(encoder.encode(asked, device))
+    vectors, rows = torch.cat(encoder.encode(texts, device)), torch.stack(encoder.encode(asked, device))
+    return TokenVectors(vectors.cpu().numpy(), np.array([len(text) for text in texts]), rows.cpu().numpy())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.token_vectors", description=__doc__)
+    parser.add_argument("output", type=Path, help="a folder")
+    parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2", help="a Hub name")
+    parser.add_argument("--documents", type=int, default=100_000)
+    parser.add_argument("--queries", type=int, default=1024)
+    parser.add_argument("--share", type=Path, default=Path("/usr/share"), help="where the dictionaries are installed")
+    options = parser.parse_args()
+    encoder, passages = Encoder.from_hub(options.model), real_corpus.passages(options.share)
+    token_vectors(encoder, passages, options.documents, options.queries).save(options.output)
+
+
+if __name__ == "__main__":
+    main()
