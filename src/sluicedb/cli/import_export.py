@@ -32,7 +32,8 @@ def import_file(
     id_column: Annotated[str | None, Option(help="The column of ids, if it is not 'id'.")] = None,
     vector_column: Annotated[str | None, Option(help="The column of vectors; in CSV also a pattern: 'v*'.")] = None,
     vector_fields: Annotated[
-        list[str] | None, Option("--vector-field", help="COLUMN=DIM[,METRIC[,DTYPE]], for named vectors. Repeatable.")
+        list[str] | None,
+        Option("--vector-field", help="COLUMN=DIM[,METRIC[,DTYPE]][,multi], for named vectors. Repeatable."),
     ] = None,
     text_column: Annotated[str | None, Option(help="The column of text to search, if it is not 'text'.")] = None,
     sparse_column: Annotated[str | None, Option(help="The sparse vectors, if not in 'sparse'.")] = None,
@@ -105,6 +106,7 @@ def import_file(
                 vector_column or (before.dim and not before.vectors and before.model not in MODEL_NAMES)
             ),
             vector_fields=list(before.vectors),
+            matrix_fields=[name for name, each in before.vectors.items() if each.get("multi")],
             vectors_optional=bool(before.vectors),
             skip=skip or (),
             declared_kinds=declared,

@@ -33,7 +33,8 @@ def info(database: Database, as_json: Json = False) -> None:
         for name, kind in details.fields.items():
             fields.add_row(printable(name), kind)
         for name, vector in details.vectors.items():
-            fields.add_row(printable(name), "vector of {dim} {dtype}, {metric}, in {rows:,} rows".format(**vector))
+            many = "{vectors:,} vectors" if vector.get("multi") else "vector"
+            fields.add_row(printable(name), (many + " of {dim} {dtype}, {metric}, in {rows:,} rows").format(**vector))
         console().line()
         console().print(fields)
 

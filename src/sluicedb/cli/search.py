@@ -88,10 +88,13 @@ def search(
         check_fields(db, fields)
         excluded = parse_ids(db, [*(exclude or []), *([] if like is None else [like])])
         field, vector_metric = vector_field_of(info, vector_field) if vectors else ("vector", info.metric)
+        is_multi = info.vectors.get(field, {}).get("multi", False)
         if like is not None:
             query["vector"] = _vector_of(db, excluded[-1], field)
         elif queries:
-            query["vector"] = map_vectors(local_path(queries, "--queries"))
+            query["vector"] = map_vectors(local_path(queries, "--queries"), is_multi)
+        elif vector is not None and is_multi:
+            query["vector"] = column_values.to_matrices([vector], field, lambda _: "--vector")
         elif vector is not None:
             query["vector"] = column_values.parse_lists(pa.array([vector]), lambda _: "--vector")
         if question is not None:

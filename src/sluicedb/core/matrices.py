@@ -13,6 +13,23 @@ from sluicedb.core import sequences
 from sluicedb.core.arrays import Array, as_array, is_tensor, to_numpy
 from sluicedb.core.errors import InputError, InputTypeError
 from sluicedb.core.sizes import ranges
+from sluicedb.core.vectors import VectorSpec
+
+
+class MatrixSpec(VectorSpec):
+    """That of a collection's field whose rows each have a matrix. It describes one of the matrix's vectors."""
+
+    __slots__ = ()
+
+
+def spec_from(dim: int, metric: str, dtype: str, multi: bool = False) -> VectorSpec:
+    """The inverse of `settings_of`."""
+    return (MatrixSpec if multi else VectorSpec)(dim, metric, dtype)
+
+
+def settings_of(spec: VectorSpec) -> dict[str, Any]:
+    """A vector field as it is stored and sent. Only one of matrices has `multi`, which older releases refuse."""
+    return spec._asdict() | ({"multi": True} if isinstance(spec, MatrixSpec) else {})
 
 
 def offsets_of(lengths: NDArray[np.integer] | Sequence[int]) -> NDArray[np.int64]:
@@ -100,8 +117,8 @@ def _split(value: Any, name: str) -> tuple[Sequence[Any], bool]:
     if isinstance(value, str | bytes | Mapping) or value is None:
         raise InputTypeError(f"{name} must be a matrix or a sequence of matrices, not {value!r:.60}")
     value = list(value) if isinstance(value, Iterator) else sequences.to_native(value)
-    if sequences.is_arrow(value) and sequences.is_list(value.type) and sequences.is_list(value.type.value_type):
-        return _split_arrow(value, name), False
+    if sequences.is_arrow(value) and holds_matrices(value.type):
+        return split_arrow(value, name), False
     if isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.dtype == object and value.ndim == 1):
         first = sequences.to_native(value[0]) if len(value) else None
         single = first is not None and (not sequences.is_sequence(first) or _is_vector(first))
@@ -118,7 +135,12 @@ def _is_vector(items: Any) -> bool:
     return first is not None and not sequences.is_sequence(first)
 
 
-def _split_arrow(column: Any, name: str) -> list[Any]:
+def holds_matrices(arrow: Any) -> bool:
+    """Whether an Arrow type is a list of lists."""
+    return sequences.is_list(arrow) and sequences.is_list(arrow.value_type)
+
+
+def split_arrow(column: Any, name: str) -> list[Any]:
     """The cells of a column of lists of vectors: views of one array, unless some cell has to be found at fault."""
     import pyarrow.compute as pc
 

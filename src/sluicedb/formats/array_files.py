@@ -62,11 +62,11 @@ READERS: dict[str, Callable[[Path], NDArray[Any]]] = {
 }
 
 
-def map_vectors(path: Path) -> NDArray[Any]:
-    """Map a file in the format that its suffix names, as [rows, dim]."""
+def map_vectors(path: Path, matrices: bool = False) -> NDArray[Any]:
+    """Map a file in the format that its suffix names, as [rows, dim] or, with `matrices`, as [matrices, rows, dim]."""
     if path.suffix.lower() not in READERS:
         raise InputError(f"{path} must be a {', '.join(READERS)} file")
     array = READERS[path.suffix.lower()](path)
-    if array.ndim not in (1, 2):
+    if not 1 <= array.ndim <= 2 + matrices:
         raise InputError(f"{path} has shape {array.shape}; vectors need (rows, dim)")
-    return np.atleast_2d(array)
+    return array[(None,) * (2 + matrices - array.ndim)]

@@ -23,7 +23,7 @@ PANDAS_INDEX_PREFIX = "__index_level_"  # how pandas names an index in Parquet
 PANDAS_INDEX = f"{PANDAS_INDEX_PREFIX}0__"
 
 
-Vectors = NDArray[Any] | list[NDArray[Any] | None]  # a list if any row lacks its vector
+Vectors = NDArray[Any] | list[NDArray[Any] | None]  # a list if any row lacks its vector, or the rows have matrices
 
 
 class RowBatch(NamedTuple):
@@ -60,6 +60,7 @@ class ColumnMapping:
     has_vectors: bool = True  # False for the table that goes with an array
     needs_vectors: bool = True  # False if text or sparse vectors will do
     vector_fields: Sequence[str] = ()  # the collection's named ones, each read from the column of its name
+    matrix_fields: Sequence[str] = ()  # those of them that have a matrix for each row
     vectors_optional: bool = False  # whether a row may lack its default vector
     skip: Sequence[str] = ()
     declared_kinds: dict[str, str] = field(default_factory=dict)  # by column, from --type

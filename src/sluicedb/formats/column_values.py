@@ -7,7 +7,7 @@ so its reader parses fields with `text_cells`, and uses this module for its vect
 import itertools
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from sluicedb.core import sequences
 from sluicedb.core.errors import InputError, InputTypeError
+from sluicedb.core.matrices import Matrices, holds_matrices, offsets_of
 from sluicedb.formats import text_cells
 from sluicedb.formats.cell_spellings import NUMPY_SCALAR
 from sluicedb.formats.column_mapping import SPELT_KINDS, ColumnMapping, RowBatch, Vectors
@@ -42,7 +43,7 @@ def to_batch(
         raise mapping.no_vector_error(names)
     convert = to_optional_vectors if mapping.vectors_optional else to_vectors
     matrix = convert(columns[vector_names[0]], vector_names[0], name_row) if vector_names else None
-    named = {name: to_optional_vectors(columns[name], name, name_row) for name in mapping.find_named_vectors(names)}
+    named = {name: to_named(columns[name], name, mapping, name_row) for name in mapping.find_named_vectors(names)}
     fields = {}
     for column, name in mapping.field_names(names, [id_column, *vector_names]).items():
         if name == SPARSE:
@@ -89,6 +90,39 @@ def to_optional_vectors(values: Values, name: str, name_row: RowNamer) -> Vector
         return to_vectors(values, name, name_row)
     found = dict(zip(rows, to_vectors(present, name, lambda at: name_row(rows[at])), strict=True)) if rows else {}
     return [found.get(row) for row in range(len(values))]
+
+
+def to_named(values: Values, name: str, mapping: ColumnMapping, name_row: RowNamer) -> Vectors:
+    """Convert the column of a named vector field."""
+    return (to_matrices if name in mapping.matrix_fields else to_optional_vectors)(values, name, name_row)
+
+
+def to_matrices(values: Values, name: str, name_row: RowNamer) -> Vectors:
+    """Convert a column in which each row has no value, or a list of vectors, which may be written as JSON text."""
+    if isinstance(values, list) or not holds_matrices((values := sequences.plain_arrow(values)).type):
+        cells = [_to_vector_list(cell, name, row, name_row) for row, cell in enumerate(sequences.to_list(values))]
+        lengths = np.array([-1 if cell is None else len(cell) for cell in cells])
+        vectors = [vector for cell in cells for vector in cell or ()]
+    else:
+        lengths, vectors = pc.list_value_length(values).fill_null(-1).to_numpy(), pc.list_flatten(values)
+    if not lengths.all():
+        raise InputError(f"at {name_row(int((lengths == 0).argmax()))}, {name!r} has no vectors, and needs one or null")
+    offsets = offsets_of(lengths.clip(0))
+
+    def name_vector(at: int) -> str:
+        row = int(offsets.searchsorted(at, "right")) - 1
+        return f"{name_row(row)} (vector {at - offsets[row] + 1:,} of {name!r})"
+
+    found = Matrices(to_vectors(vectors, name, name_vector) if len(vectors) else np.empty(0), offsets)
+    return [matrix if len(matrix) else None for matrix in found]
+
+
+def _to_vector_list(cell: Any, name: str, row: int, name_row: RowNamer) -> list[Any] | None:
+    with suppress(ValueError, RecursionError):
+        cell = parse_json(cell) if isinstance(cell, str) else cell
+        if cell is None or (isinstance(cell, list) and all(isinstance(vector, list) for vector in cell)):
+            return cell
+    raise InputError(f"at {name_row(row)}, {name!r} must be a matrix, such as [[1, 2], [3, 4]], not {cell!r:.40}")
 
 
 def _number_lists(rows: list[Any]) -> Column | None:

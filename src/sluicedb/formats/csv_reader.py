@@ -89,7 +89,10 @@ def read(path: Path, mapping: ColumnMapping) -> Iterator[RowBatch]:
         if ids is not None and ids.null_count:
             raise InputError(f"{block.name_row(pc.index(ids.is_null(), True).as_py())} has no id")
         matrix = _to_vectors(block, vector_names, mapping.vectors_optional) if vector_names else None
-        others = {name: _to_vectors(block, [name], optional=True) for name in mapping.find_named_vectors(names)}
+        others = {
+            name: column_values.to_named(_filled_cells(block, name), name, mapping, block.name_row)
+            for name in mapping.find_named_vectors(names)
+        }
         named = {str(name): column for name, column in values.items()}
         yield RowBatch(ids, matrix, named, len(block.rows), block.progress, block.name_row(0), others)
 
@@ -142,11 +145,14 @@ def _parse_column(block: CsvBlock, column: str, name: str | None, kind: str) -> 
 def _to_vectors(block: CsvBlock, columns: list[str], optional: bool) -> Vectors:
     """Parse one field's vectors. If they are `optional`, an empty cell in a column of whole vectors stands for none."""
     if optional and len(columns) == 1:
-        cells = block.columns(*columns)
-        return column_values.to_optional_vectors(
-            pc.if_else(pc.equal(cells, ""), None, cells), columns[0], block.name_row
-        )
+        return column_values.to_optional_vectors(_filled_cells(block, columns[0]), columns[0], block.name_row)
     return column_values.to_matrix(_parse_vectors(block, columns), block.name_row)
+
+
+def _filled_cells(block: CsvBlock, column: str) -> Column:
+    """A column's cells, with null for an empty one."""
+    cells = block.columns(column)
+    return pc.if_else(pc.equal(cells, ""), None, cells)
 
 
 def _parse_vectors(block: CsvBlock, columns: list[str]) -> Column:

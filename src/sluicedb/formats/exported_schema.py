@@ -6,12 +6,11 @@ would be read differently: in the name of a last, empty column, or under a key o
 
 import json
 from contextlib import suppress
-from dataclasses import asdict
 from typing import Any, NamedTuple
 
 from sluicedb.core.errors import FormatError
 from sluicedb.store.schema.kinds import TYPES
-from sluicedb.store.schema.vectors import Vector
+from sluicedb.store.schema.vectors import Vector, stored_settings
 
 PARQUET_KEY = b"sluicedb"
 SCHEMA_KEY = "$sluicedb"  # no field's name starts with $
@@ -24,7 +23,7 @@ class ExportedSchema(NamedTuple):
     settings: dict[str, str]  # those of `SETTINGS` that the collection has
     fields: dict[str, str]  # each column's field
     kinds: dict[str, str]  # of each column but the vectors; the sparse vectors are written as text
-    vectors: dict[str, dict[str, Any]]  # the `dim`, `metric` and `dtype` of each vector field
+    vectors: dict[str, dict[str, Any]]  # the `dim`, `metric` and `dtype` of each vector field, and any `multi`
     declared: list[str]  # the columns of the fields whose kinds never widen
 
     def as_json(self) -> str:
@@ -48,6 +47,6 @@ def from_json(text: str | bytes) -> ExportedSchema:
             settings, fields, kinds = ({key: str(each[key]) for key in each} for each in (settings, fields, kinds))
             with suppress(TypeError, ValueError):
                 if all(kind in TYPES for kind in kinds.values()) and set(declared) <= fields.keys() & kinds.keys():
-                    specs = {name: asdict(Vector(**spec)) for name, spec in vectors.items()}
+                    specs = {name: stored_settings(Vector(**spec)) for name, spec in vectors.items()}
                     return ExportedSchema(settings, fields, kinds, specs, declared)
     raise FormatError("what `sluicedb export` recorded in it about its collection is damaged")

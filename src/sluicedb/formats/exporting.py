@@ -24,6 +24,7 @@ import pyarrow.parquet as pq
 
 from sluicedb.core import sequences
 from sluicedb.core.files.paths import replacing
+from sluicedb.core.matrices import holds_matrices
 from sluicedb.core.sizes import slices_by_size
 from sluicedb.formats import text_cells
 from sluicedb.formats.column_mapping import SPELT_KINDS, ColumnMapping
@@ -34,12 +35,12 @@ from sluicedb.store.query.results import ROW_COLUMNS, Records
 from sluicedb.store.schema import times
 from sluicedb.store.schema.kinds import JSON, KINDS, LIST, TIMES, ArrowTable, Column, single_array
 from sluicedb.store.schema.rows import row_bytes
+from sluicedb.store.schema.vectors import settings_in
 
 BATCH_ROWS = 2**14
 BATCH_COMPONENTS = 2**22
 WRITTEN_BYTES = 2**26  # of text and fields, formatted at a time
 DEFAULTS = {"metric": "cosine", "dtype": "float32"}  # what an import assumes of a file without a schema
-VECTOR_SETTINGS = ("dim", "metric", "dtype")
 NOT_TEXT = "|".join(text_cells.PATTERNS.values())  # cells that an import of CSV would not take for plain text
 TEXT = pa.large_string()
 # The float32 values whose shortest digits do not come back through JSON's numbers: "-0" is the integer 0, and
@@ -87,7 +88,7 @@ def _write(
     With `record`, the file gets the schema. Otherwise, with `check`, this raises SchemaNeeded if it should have had it.
     """
     info = db.info()
-    components = (info.dim or 1) + sum(each["dim"] for each in info.vectors.values())
+    components = (info.dim or 1) + sum(map(_mean_components, info.vectors.values()))
     total, batches = db.count(where), db.batches(where, max(1, min(BATCH_ROWS, BATCH_COMPONENTS // components)))
     first = next(batches, None) or db.get([])
     suffix, written = path.suffix.lower(), 0
@@ -109,13 +110,18 @@ def _write(
     return written
 
 
+def _mean_components(field: dict[str, Any]) -> int:
+    """How many numbers a row has in a named vector field, if it has any."""
+    return int(field["dim"] * max(1, field.get("vectors", 0) // max(1, field["rows"])))
+
+
 def _schema_of(db: Collection, first: Records) -> ExportedSchema:
     """Describe a collection, as of the snapshot that the rows `first` are from."""
     head = first.to_arrow()
     info, vector_columns = db.info(), _vector_columns(head)
     columns = [name for name in head.column_names if name not in (*ROW_COLUMNS, *vector_columns)]
     specs = {"vector": asdict(info), **info.vectors} if info.dim else info.vectors
-    vectors = {name: {key: specs[name][key] for key in VECTOR_SETTINGS} for name in vector_columns if name in specs}
+    vectors = {name: settings_in(specs[name]) for name in vector_columns if name in specs}
     settings = {name: value for name in SETTINGS if (value := getattr(info, name))}
     kinds = {column.name: KINDS.get(column.type, "text") for column in head.schema if column.name not in vector_columns}
     # A field that was added since the snapshot comes last, and has no column.
@@ -128,7 +134,11 @@ def _schema_of(db: Collection, first: Records) -> ExportedSchema:
 
 
 def _vector_columns(table: ArrowTable) -> list[str]:
-    return [column.name for column in table.schema if pa.types.is_fixed_size_list(column.type)]
+    return [column.name for column in table.schema if _holds_vectors(column.type)]
+
+
+def _holds_vectors(arrow: Any) -> bool:
+    return bool(pa.types.is_fixed_size_list(arrow.value_type if holds_matrices(arrow) else arrow))
 
 
 def _to_table(rows: Records, schema: ExportedSchema, suffix: str) -> ArrowTable:
@@ -226,11 +236,14 @@ def _write_parquet_with_gaps(file: BinaryIO, tables: Tables, first: ArrowTable, 
 
     def loosen(table: ArrowTable) -> ArrowTable:
         for name in _vector_columns(table):
-            lists = sequences.with_elements(vectors := single_array(table[name]), vectors.flatten())
-            table = table.set_column(table.column_names.index(name), name, lists)
+            table = table.set_column(table.column_names.index(name), name, _loose_lists(single_array(table[name])))
         return table
 
     _write_parquet(file, map(loosen, tables), loosen(first), schema)
+
+
+def _loose_lists(values: Column) -> Column:
+    return sequences.with_elements(values, _loose_lists(values.flatten())) if sequences.is_list(values.type) else values
 
 
 def _write_jsonl(file: BinaryIO, tables: Tables, first: ArrowTable, schema: ExportedSchema | None) -> None:
@@ -261,7 +274,7 @@ def _write_csv(file: BinaryIO, tables: Tables, first: ArrowTable, schema: Export
     for table in tables:
         parts: list[Column | str] = []
         for name in table.column_names:
-            if pa.types.is_fixed_size_list(table[name].type):  # most of the file, and never with a quote to double
+            if _holds_vectors(table[name].type):  # most of the file, and never with a quote to double
                 parts += [",", _concat('"[', _join_numbers(table[name]), ']"').fill_null("")]
             else:
                 values = table[name]
@@ -322,9 +335,12 @@ def _sparse_texts(sparse: Column) -> Column:
 
 
 def _join_numbers(lists: Column) -> Column:
-    """Format each list's numbers, with commas between."""
+    """Format each list's numbers, or each matrix's vectors, with commas between."""
     numbers = (lists := single_array(lists)).flatten()
-    texts = numbers.cast(TEXT) if pa.types.is_integer(numbers.type) else _float32_texts(numbers.cast(pa.float32()))
+    if holds_matrices(lists.type):
+        texts = _vector_texts(numbers)
+    else:
+        texts = numbers.cast(TEXT) if pa.types.is_integer(numbers.type) else _float32_texts(numbers.cast(pa.float32()))
     return pc.binary_join(sequences.with_elements(lists, texts), pa.scalar(",", TEXT))
 
 

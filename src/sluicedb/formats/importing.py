@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Container, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
 
@@ -45,9 +46,12 @@ def parse_vector_field_option(option: str) -> tuple[str, Vector]:
     """Split the value of --vector-field into a name and a declaration."""
     name, _, settings = option.rpartition("=")
     dim, *others = settings.split(",")
+    if multi := others[-1:] == ["multi"]:
+        others.pop()
     if not name or not dim.isdecimal() or len(others) > 2:
-        raise InputError(f"--vector-field is {option!r}; it needs NAME=DIM[,METRIC[,DTYPE]], such as image=512,dot")
-    return name, Vector(int(dim), *cast(list[Any], others))
+        form = "NAME=DIM[,METRIC[,DTYPE]][,multi]"
+        raise InputError(f"--vector-field is {option!r}; it needs {form}, such as image=512,dot")
+    return name, replace(Vector(int(dim), *cast(list[Any], others)), multi=multi)
 
 
 def common_vectors(path: Path, schemas: Sequence[ExportedSchema]) -> dict[str, Vector]:

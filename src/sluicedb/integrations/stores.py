@@ -55,8 +55,8 @@ def open_collection(collection: Collection | PathLike, settings: dict[str, Any])
 
 
 def embedding_field(collection: Collection) -> EmbeddingField:
-    """The collection's default vector field or, without one, its only vector field."""
-    fields = collection.vector_fields
+    """The collection's default vector field or, without one, its only field of single vectors."""
+    fields = {name: field for name, field in collection.vector_fields.items() if not field.multi}
     if DEFAULT_VECTOR in fields or not fields:
         return EmbeddingField(DEFAULT_VECTOR, collection.dim or None, collection.metric)
     (name, field), *others = fields.items()

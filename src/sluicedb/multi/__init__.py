@@ -2,5 +2,5 @@
 
 `version` keeps the documents' vectors in a dense table with the 8-bit sketch. `search` gives every eligible document a
 ceiling from that sketch, and scores those whose ceilings reach the k-th best score. `index` is the public class, and
-`storage` its file. `backends.protocols.multi` describes the kernels.
+`storage` its file. `mapped` serves collections. `backends.protocols.multi` describes the kernels.
 """

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, Self, TypeAlias
 
 import numpy as np
@@ -17,8 +18,9 @@ from sluicedb.core.results import Hits
 from sluicedb.core.types import AnyArray, DeviceLike, Metric, PathLike, RowNumbers, StorageType
 from sluicedb.core.vectors import BadRow, VectorSpec, natural_dtype
 from sluicedb.core.versioned import IndexReader, IndexWriter, WriteLock
+from sluicedb.dense import accessors
 from sluicedb.multi import storage
-from sluicedb.multi.search import MatrixQueries, nearest
+from sluicedb.multi.search import Documents, MatrixQueries, nearest
 from sluicedb.multi.version import MultiVersion, document_chunks, require_checked_kernels
 
 MatricesLike: TypeAlias = AnyArray | Sequence[AnyArray]
@@ -119,6 +121,17 @@ class MultiVectorSnapshot(IndexReader[MultiVersion]):
             lengths = (spans[:, 1] - spans[:, 0]).astype(np.int64)
             memory.require(int(lengths.sum()) * version.spec.row_bytes, "the documents", "get fewer at a time")
             return [each for part in document_chunks(lengths, version.spec) for each in version.gather(spans[part])]
+
+    def memory(self) -> accessors.Memory:
+        """Report the bytes that the index holds on its device.
+
+        Returns
+        -------
+        Memory
+        """
+        version = self._version
+        report, lists = accessors.memory(version.vectors), int(version.spans.nbytes + version.rows.nbytes)
+        return replace(report, bookkeeping=report.bookkeeping + lists, on_device=report.on_device + lists)
 
     def snapshot(self) -> "MultiVectorSnapshot":
         """Take a read-only view that later writes do not change. It copies nothing.
@@ -294,6 +307,11 @@ class MultiVectorIndex(MultiVectorSnapshot, IndexWriter[MultiVersion]):
         if version.live:
             require_checked_kernels(version.backend, version.spec)
         super()._publish(version.sketched())
+
+
+def documents_of(index: MultiVectorSnapshot) -> Documents:
+    """An index's current documents, for the parts of this package that work below its public calls."""
+    return index._version.documents
 
 
 def _refuse_other_types(matrices: list[Array], stored: str, first: int) -> None:

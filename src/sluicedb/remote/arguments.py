@@ -11,6 +11,7 @@ import pyarrow as pa
 from sluicedb.core import sequences
 from sluicedb.core.arrays import as_array, dtype_name, is_tensor, to_numpy
 from sluicedb.core.errors import InputError, InputTypeError
+from sluicedb.core.matrices import holds_matrices, split_arrow
 from sluicedb.products.compressed import is_sparse
 from sluicedb.remote import values
 from sluicedb.sparse.vectors import read_vectors
@@ -68,6 +69,8 @@ class _Converter:
         return native if dtype_name(native.dtype) in values.ARRAY_TYPES else native.astype(np.float64)
 
     def _arrow(self, column: Any) -> Any:
+        if self._name in VECTORS and holds_matrices(column.type):
+            return split_arrow(column, self._name)
         if self._name in VECTORS and not column.null_count:
             return as_array(column, self._name)
         if pa.types.is_integer(column.type) and not column.null_count:

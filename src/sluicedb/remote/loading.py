@@ -12,7 +12,6 @@ import numpy as np
 
 from sluicedb.core import sequences
 from sluicedb.core.errors import RequestError
-from sluicedb.core.vectors import VectorSpec
 from sluicedb.remote import arguments
 from sluicedb.remote.methods import METHODS
 from sluicedb.store.query.info import Info
@@ -20,7 +19,7 @@ from sluicedb.store.schema import runs
 from sluicedb.store.schema.columns import id_column, metadata_columns, normalise_metadata
 from sluicedb.store.schema.fields import ID, SPARSE, TEXT, Schema
 from sluicedb.store.schema.rows import RowChunk, WriteBatch
-from sluicedb.store.schema.vectors import VectorRows
+from sluicedb.store.schema.vectors import VectorRows, settings_in
 
 FEW_ROWS = 1024
 FEW_BYTES = 2**20  # so few that they cannot hold more values than a server takes
@@ -67,7 +66,7 @@ def as_dicts(ids: Any, metadata: Any, held: Mapping[str, str]) -> list[dict[str,
 def pieces(info: Info, batches: Iterable[tuple[Any, ...]]) -> Iterator[tuple[int, dict[str, Any]]]:
     """Yield the arguments of one `add` after another, each with its number of rows."""
     settings = {field.name: getattr(info, field.name) for field in fields(Schema)}
-    settings["vectors"] = {name: {key: each[key] for key in VectorSpec._fields} for name, each in info.vectors.items()}
+    settings["vectors"] = {name: settings_in(each) for name, each in info.vectors.items()}
     schema, first = Schema(**settings), 0
     for given in batches:
         batch = WriteBatch.parse(schema, *given)

@@ -21,7 +21,7 @@ from sluicedb.core.arrays import dtype_name, numpy_dtype
 from sluicedb.core.errors import InputError, SluiceError
 from sluicedb.store.query.filters import Lenient
 from sluicedb.store.schema import json_text, times
-from sluicedb.store.schema.vectors import Vector
+from sluicedb.store.schema.vectors import Vector, stored_settings
 
 with extras.importing("client"):
     import msgpack
@@ -61,7 +61,7 @@ def to_tree(value: Any, convert: Callable[[Any], Any]) -> Any:
     if type(value) is tuple or isinstance(value, set | frozenset):
         return {"$set" if isinstance(value, Set) else "$tuple": to_tree(list(value), convert)}
     if isinstance(value, Vector):
-        return {"$vector": dict(vars(value))}
+        return {"$vector": stored_settings(value)}
     return convert(value)
 
 

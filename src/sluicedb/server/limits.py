@@ -1,5 +1,6 @@
 """What a server refuses to take on, so that a request's time and memory are bounded."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -129,7 +130,16 @@ def count_rows(result: object) -> int:
 def _count_queries(arguments: Mapping[str, Any]) -> int:
     vector, text, sparse = map(arguments.get, ("vector", "text", "sparse"))
     batches: list[Any] = [*(vector.values() if isinstance(vector, dict) else [vector]), text, sparse]
-    return max(len(each) if _is_batch(each) else 1 for each in batches)
+    return max(map(_count_in, batches))
+
+
+def _count_in(queries: Any) -> int:
+    """Each row of a matrix counts as a query, since it takes as much work."""
+    if not _is_batch(queries):
+        return 1
+    if isinstance(queries, np.ndarray):
+        return math.prod(queries.shape[:-1])
+    return sum(len(each) if _is_batch(each) else 1 for each in queries)
 
 
 def _is_batch(queries: Any) -> bool:

@@ -56,10 +56,11 @@ SCHEMAS = {
     "Id": _any(INTEGER, TEXT, _labelled("$uuid", TEXT | {"format": "uuid"})),
     "Ids": _any(_ref("Id"), _list(_ref("Id")), _ref("Array")),
     "Array": _labelled("$array", _object(*ARRAY, **ARRAY)) | {"description": "Little-endian values, row after row."},
-    "Vectors": _any(_list(NUMBER), _list(_any(_list(NUMBER), NULL)), _ref("Array")),
+    "Vectors": _any(_list(NUMBER), _list(_any(_list(NUMBER), _ref("Matrix"), NULL)), _ref("Array")),
+    "Matrix": _any(_list(_list(NUMBER)), _ref("Array")) | {"description": "A row's or a query's vectors, with multi."},
     "Sparse": _object("indices", "values", indices=_list(INTEGER), values=_list(NUMBER)),
     "Filter": OBJECT | {"description": 'A filter on the metadata, such as {"year": {"$gte": 2020}}.'},
-    "VectorField": _labelled("$vector", _object("dim", **SETTINGS)),
+    "VectorField": _labelled("$vector", _object("dim", **SETTINGS, multi={"type": "boolean"})),
     "Answer": _object("result", result={"description": "What the method returns. Hits and rows are lists of objects."}),
     "Error": _object(
         "error", "message", error=TEXT | {"description": "The name of the class."}, message=TEXT, errno=INTEGER

@@ -19,13 +19,14 @@ from sluicedb.dense import pca
 from sluicedb.server.tenants import Tenants
 from sluicedb.store.collection import Collection
 from sluicedb.store.schema.fields import DEFAULT_VECTOR
-from sluicedb.store.schema.vectors import Vector
+from sluicedb.store.schema.vectors import Vector, stored_settings
 
 BATCHES = (1, 2, 4, 8, 16, 32, 64, 128)  # a GPU has a kernel for each class of batch size
 SAMPLE_ROWS, SAMPLE_COMPONENTS = 6000, 2**23
 MAX_COLLECTIONS = 16
 CLASSES = 16  # values of a scratch collection's one metadata field
 USUAL_KIND = Vector(384)
+MATRIX_FIELD = "matrices"  # of a scratch collection
 
 logger = logging.getLogger("sluicedb")
 
@@ -46,8 +47,8 @@ async def warm(tenants: Tenants, for_growth: bool = False) -> None:
         except SluiceError as error:
             logger.warning("cannot warm %r: %s", name, error)
     for kind in kinds or [USUAL_KIND]:
-        await asyncio.to_thread(_use_small_collection, kind, device)
-        if for_growth and kind.dim <= pca.MAX_DIM and kind.dtype not in BYTE_RANGES:
+        await asyncio.to_thread(_use_matrices if kind.multi else _use_small_collection, kind, device)
+        if for_growth and not kind.multi and kind.dim <= pca.MAX_DIM and kind.dtype not in BYTE_RANGES:
             await asyncio.to_thread(_use_large_collection, kind, device)
 
 
@@ -62,6 +63,15 @@ def _use_small_collection(kind: Vector, device: str) -> None:
         _search_under_different_filters(db, kind)
         db.search(text="word0", sparse={0: 1.0})
         db.search_range(_vectors(1, kind), 0.99)
+
+
+def _use_matrices(kind: Vector, device: str) -> None:
+    count = min(SAMPLE_ROWS, SAMPLE_COMPONENTS // kind.dim)
+    with _scratch(kind, device) as db:
+        db.add(range(count), _vectors(count, kind)[:, None])
+        db.compact()
+        db.upsert(0, _vectors(1, kind))
+        _search(db, MATRIX_FIELD, kind)
 
 
 def _use_large_collection(kind: Vector, device: str) -> None:
@@ -80,9 +90,10 @@ def _use_large_collection(kind: Vector, device: str) -> None:
 
 @contextmanager
 def _scratch(kind: Vector, device: str) -> Iterator[Collection]:
+    settings: dict[str, Any] = {"vectors": {MATRIX_FIELD: kind}} if kind.multi else stored_settings(kind)
     with (
         tempfile.TemporaryDirectory(prefix="sluicedb-") as folder,
-        sluicedb.open(folder, kind.dim, kind.metric, kind.dtype, device) as db,
+        sluicedb.open(folder, device=device, **settings) as db,
     ):
         yield db
 

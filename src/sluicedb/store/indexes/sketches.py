@@ -28,11 +28,11 @@ CHUNK_COMPONENTS = 2**22
 Section = tuple[str, NDArray[Any]]
 
 
-def write(out: SectionWriter, vectors: NDArray[Any], spec: VectorSpec) -> dict[str, Any]:
+def write(out: SectionWriter, vectors: NDArray[Any], spec: VectorSpec, only: Tier | None = None) -> dict[str, Any]:
     """Write the sketches of one or more vectors in bounded memory. Returns the `sketch` entry of the file's footer."""
     capacity = _capacity(len(vectors))
     step = min(capacity, _capacity(CHUNK_COMPONENTS // spec.dim))
-    for start, chunk in zip(range(0, capacity, step), sketch_in_chunks(vectors, spec, step), strict=True):
+    for start, chunk in zip(range(0, capacity, step), sketch_in_chunks(vectors, spec, step, only), strict=True):
         if not start:
             out.add_arrays({"sketch/centre": chunk.centre})
         _write_chunk(out, [("sketch/norms", chunk.norms[None]), *_sections(chunk)], start, step, capacity)

@@ -38,13 +38,14 @@ class MaintenanceMethods(CollectionBase):
         Raises
         ------
         InputError
-            If an argument is out of range, the collection has no such vector field, or that holds bytes or bits.
+            If an argument is out of range, the collection has no such vector field, or that holds bytes, bits or
+            matrices.
         """
         index = PartitionIndex(checks.recall(recall) or DEFAULT_RECALL, check_lists(lists))
 
         def create(writer: CommitWriter) -> None:
             schema = writer.latest().schema
-            check_partitionable(schema.spec_of(name := schema.vector_field(field)))
+            check_partitionable(schema.spec_of(name := schema.single_vector_field(field, "create_index")))
             writer.replace_index(name, index)
 
         self._writable().write(create)
@@ -141,6 +142,8 @@ class MaintenanceMethods(CollectionBase):
         settings, indexes = asdict(version.schema), {name: index.describe() for name, index in version.indexes.items()}
         for name, described in settings["vectors"].items():
             described |= {"rows": sum(map(len, version.with_vectors(name))), "index": indexes.get(name)}
+            if described.get("multi"):
+                described["vectors"] = version.vectors_in_matrices(name)
         return Info(
             rows=version.live,
             **settings,

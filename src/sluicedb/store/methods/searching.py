@@ -51,7 +51,8 @@ class SearchingMethods(CollectionBase):
         ----------
         vector : array of shape (dim,) or (n_queries, dim), or a dict of those, optional
             Rank by the default vector field or, for a dict, by each field that it names. Only rows that have the
-            field's vector are hits.
+            field's vector are hits. For a field with `multi=True`, one query is a matrix of shape (rows, dim), and a
+            batch is a sequence of those.
         k : int
             Hits per query.
         text : str or list of str, optional
@@ -194,7 +195,8 @@ class SearchingMethods(CollectionBase):
             If the pairs would not fit in memory. `pair_batches` has no such limit.
         """
         scope = self._scope(where, exclude)
-        return joins.pairs(scope, scope.version.schema.vector_field(field), threshold, checks.recall(recall))
+        field = scope.version.schema.single_vector_field(field, "pairs")
+        return joins.pairs(scope, field, threshold, checks.recall(recall))
 
     def pair_batches(
         self,
@@ -231,7 +233,7 @@ class SearchingMethods(CollectionBase):
             If the threshold or the filter is not valid, or the collection has no vectors.
         """
         scope = self._scope(where, exclude)
-        field = scope.version.schema.vector_field(field)
+        field = scope.version.schema.single_vector_field(field, "pair_batches")
         return joins.pair_batches(scope, field, threshold, checks.recall(recall), ordered)
 
     def duplicates(
@@ -265,7 +267,8 @@ class SearchingMethods(CollectionBase):
             If the threshold or the filter is not valid, or the collection has no vectors.
         """
         scope = self._scope(where, exclude)
-        return joins.duplicates(scope, scope.version.schema.vector_field(field), threshold, checks.recall(recall))
+        field = scope.version.schema.single_vector_field(field, "duplicates")
+        return joins.duplicates(scope, field, threshold, checks.recall(recall))
 
     def knn_graph(
         self,
@@ -305,7 +308,7 @@ class SearchingMethods(CollectionBase):
             If the graph would not fit in memory.
         """
         scope = self._scope(where, exclude, only)
-        field = scope.version.schema.vector_field(field)
+        field = scope.version.schema.single_vector_field(field, "knn_graph")
         return joins.knn_graph(scope, field, checks.positive(k, "k"), checks.recall(recall))
 
     @lazy

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from sluicedb.core import sequences
 from sluicedb.core.errors import RequestError
+from sluicedb.core.matrices import MatrixSpec
 from sluicedb.core.ranking import FlatHits, ranks
 from sluicedb.host.shared_scans import MAX_K, SCALARS, Search
 from sluicedb.store.query import filters
@@ -57,6 +58,8 @@ class CollectionSearch(Search[Found]):
 
     def together(self, searches: Sequence[Self], batch: NDArray[np.float32], spans: list[slice]) -> Sequence[object]:
         version = self.owner._latest()
+        if isinstance(version.schema.spec_of(version.schema.vector_field(self.field)), MatrixSpec):
+            return [None] * len(searches)  # each caller's rows are one query, so they cannot be stacked
         where: list[Filter | None] = []
         refused = set()
         for search in searches:

@@ -34,7 +34,8 @@ class Info:
     tokenizer : int
         The version of the rules by which text is split into terms. See `Tokenizer`.
     vectors : dict of str to dict
-        For each named vector field, its `dim`, `metric` and `dtype`, the `rows` that have it, and its `index`.
+        For each named vector field, its `dim`, `metric` and `dtype`, the `rows` that have it, and its `index`. A
+        field of matrices also has `multi`, which is True, and the `vectors` that those rows have in all.
     index : dict or None
         The `recall` of the default vector field's index, and the `lists` and `rows` of all its partitions.
     segments : int

@@ -46,7 +46,8 @@ def search_range(scope: SearchScope, vector: object, threshold: float, wanted: S
     schema, found = scope.version.schema, []
     if len(by_field := queries_by_field(schema, vector)) != 1:
         raise InputError(f"search_range takes the queries of one vector field, not of {len(by_field)}")
-    queries = VectorRanker(schema, *by_field.popitem())
+    field, given = by_field.popitem()
+    queries = VectorRanker(schema, schema.single_vector_field(field, "search_range"), given)
     if not (targets := scope.vector_targets(queries.field)):
         empty_index(queries.spec, queries.batch.shape[1]).search_range(queries.batch, threshold)
     budget, done, work = range_budget(0, RANKED_BYTES), 0, queries.count * len(targets)

@@ -17,7 +17,7 @@ from sluicedb.core.tables import AS_ARROW
 from sluicedb.core.versioned import lazy
 from sluicedb.store.query.result_columns import Metadata as Metadata
 from sluicedb.store.query.result_columns import ResultColumns
-from sluicedb.store.schema import json_text
+from sluicedb.store.schema import json_text, matrices
 from sluicedb.store.schema.exposed import StoredTabular, public_column
 from sluicedb.store.schema.fields import DEFAULT_VECTOR, ID, SPARSE, TEXT, Schema
 from sluicedb.store.schema.kinds import Column, Positions
@@ -61,7 +61,7 @@ class Record:
     id : int, str or UUID
     vector : ndarray of shape (dim,), dict of those, or None
         A dict by field if the collection has named vector fields. None stands for a vector that the row lacks, or
-        that was not asked for.
+        that was not asked for. A field with `multi=True` gives a matrix.
     metadata : dict
     text : str or None
     sparse : dict
@@ -86,7 +86,7 @@ class Records(StoredTabular):
     vectors : ndarray of shape (rows, dim), dict of those, or None
         The vectors as they are stored: None if the collection has none or they were not asked for, and a dict by field
         if it has named fields. If any row lacks a field's vector, a list that has an array or None for each row takes
-        the array's place.
+        the array's place. A field with `multi=True` always gives such a list, of matrices.
     metadata : list of dict
     text : list of str or None
     sparse : list of dict
@@ -107,11 +107,17 @@ class Records(StoredTabular):
         self.vectors: NDArray[Any] | Any = by_field if is_named else by_field.get(DEFAULT_VECTOR)
 
     def __getstate__(self) -> dict[str, Any]:
-        vectors = {name: [each.rows, each.values] for name, each in self._vectors.items()}
+        vectors = {
+            name: [rows, list(values) if matrices.are_cells(values) else values]
+            for name, (rows, values, _) in self._vectors.items()
+        }
         return {"columns": self._columns.state(), "vectors": vectors}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vectors = {name: VectorRows(*each) for name, each in state["vectors"].items()}
+        vectors = {
+            name: VectorRows(rows, matrices.as_cells(values) if isinstance(values, list) else values)
+            for name, (rows, values) in state["vectors"].items()
+        }
         self._hold(ResultColumns.from_state(state["columns"]), vectors)
 
     @lazy
@@ -143,11 +149,11 @@ class Records(StoredTabular):
         pyarrow.Table
             The column `id`, one for each vector field, those of `text` and `sparse` that the collection has, and then
             the fields. One named `id`, `vector`, `text` or `sparse` gets the prefix "metadata.". bfloat16 vectors
-            become float32.
+            become float32. In a field with `multi=True`, each row has a list of vectors.
         """
         columns = self._columns.to_arrow()
         own = {"id": columns.pop(ID)}
-        own |= {name: _vector_column(each, len(self)) for name, each in self._vectors.items()}
+        own |= {name: self._column(name) for name in self._vectors}
         return _make_table(own, columns, ROW_COLUMNS)
 
     def to_list(self) -> list[dict[str, Any]]:
@@ -160,11 +166,10 @@ class Records(StoredTabular):
             `indices` and `values` if the collection has sparse vectors. A value that JSON lacks is a dict with one key,
             such as `{"$date": "2024-05-01"}`.
         """
-        numbers = sum(each.values.size for each in self._vectors.values())
+        numbers = sum(matrices.numbers_in(each.values) for each in self._vectors.values())
         memory.require(32 * numbers + ROW_BYTES * len(self), "a list of the rows", AS_ARROW)
         columns = {"id": _as_json(self.ids), "metadata": _as_json(self.metadata), "text": self.text}
-        for name, each in self._vectors.items():
-            columns[name] = _vector_column(each, len(self)).to_pylist()
+        columns |= {name: self._column(name).to_pylist() for name in self._vectors}
         if self._columns.schema.sparse:
             columns["sparse"] = [{"indices": list(row), "values": list(row.values())} for row in self.sparse]
         return _as_dicts(columns)
@@ -195,6 +200,12 @@ class Records(StoredTabular):
         rows = range(len(self))[_checked_index(at)]
         return self._record(rows) if isinstance(rows, int) else list(map(self._record, rows))
 
+    def _column(self, field: str) -> Column:
+        rows, values, _ = vectors = self._vectors[field]
+        if matrices.are_cells(values):
+            return matrices.matrix_column(rows, values, len(self), self._columns.schema.specs[field])
+        return _vector_column(vectors, len(self))
+
     def _record(self, row: int) -> Record:
         if isinstance(self.vectors, dict):
             vector: Any = {name: values[row] for name, values in self.vectors.items()}
@@ -221,8 +232,8 @@ def _as_dicts(columns: dict[str, list[Any]]) -> list[dict[str, Any]]:
 
 
 def _by_row(vectors: VectorRows, count: int) -> NDArray[Any] | list[NDArray[Any] | None]:
-    """One field's vectors as a matrix or, if any of `count` rows lacks one, as a list."""
-    if len(vectors.rows) == count:
+    """One field's vectors as a matrix or, if any of `count` rows lacks one or they have matrices, as a list."""
+    if len(vectors.rows) == count and not matrices.are_cells(vectors.values):
         return vectors.values
     memory.require(8 * count + 160 * len(vectors.rows), "a list of vectors", memory.FEWER_ROWS)
     rows: list[NDArray[Any] | None] = [None] * count

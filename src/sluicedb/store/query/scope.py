@@ -1,6 +1,7 @@
 """The scope of a search: the rows of one version that it may return, and the device that searches them."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple, Self, cast
 
 import numpy as np
@@ -10,11 +11,13 @@ from sluicedb.backends import choose
 from sluicedb.backends.protocols.backend import PLACES
 from sluicedb.core import memory
 from sluicedb.core.arrays import Array, to_numpy
+from sluicedb.core.matrices import MatrixSpec
 from sluicedb.core.types import DeviceLike
 from sluicedb.core.vectors import VectorSpec
 from sluicedb.dense import placement
 from sluicedb.dense.accessors import Memory
 from sluicedb.dense.snapshot import Snapshot
+from sluicedb.multi.index import MultiVectorSnapshot
 from sluicedb.store.query import groups
 from sluicedb.store.query.filters import Filter
 from sluicedb.store.query.masks import part_mask
@@ -77,6 +80,16 @@ class VectorPlacement:
             block.snapshot = cast(MemoryVectors, block).load(self.device)
         return block.snapshot
 
+    def matrix_snapshot(self, version: CollectionVersion, block: VectorBlock) -> MultiVectorSnapshot:
+        """As `snapshot`, for matrices. Stored ones that are not to be on the device are searched by the CPU."""
+        if block.matrix_snapshot is None and isinstance(block, StoredVectors):
+            place = self._choose_place(version, block.spec)
+            is_copied = place == "device" or (place == "host" and self.device == "cpu")
+            block.matrix_snapshot = block.load_matrices(self.device if is_copied else None)
+        elif block.matrix_snapshot is None:
+            block.matrix_snapshot = cast(MemoryVectors, block).load(self.device)
+        return block.matrix_snapshot
+
     @property
     def _maps_files(self) -> bool:
         """Whether stored vectors and sketches are searched where they lie."""
@@ -127,7 +140,7 @@ class VectorPlacement:
         The places reported are the furthest from the device that any segment has. The log is always on the device.
         """
         blocks = sorted(_blocks(version), key=lambda block: isinstance(block, MemoryVectors))
-        reports = [self.partitioned(version, block).memory() for block in blocks]
+        reports = [self._block_memory(version, block) for block in blocks]
         stored = reports[: sum(isinstance(block, StoredVectors) for block in blocks)]
         if mapped := self._maps_files:
             vectors_on = sketches_on = "disk"
@@ -136,7 +149,7 @@ class VectorPlacement:
             vectors_on = max(places, key=PLACES.index)
             sketches_on = max((report.sketches_on for report in stored), key=PLACES.index, default="device")
         return Memory(
-            vectors=(vectors := sum(block.count * block.spec.row_bytes for block in blocks)),
+            vectors=(vectors := sum(block.nbytes for block in blocks)),
             sketches=sum(report.sketches for report in reports),
             bookkeeping=sum(report.bookkeeping for report in reports),
             spare=sum(report.vectors + report.spare for report in reports) - vectors,
@@ -146,10 +159,20 @@ class VectorPlacement:
             on_device=sum(report.on_device for report in reports[len(stored) if mapped else 0 :]),
         )
 
+    def _block_memory(self, version: CollectionVersion, block: VectorBlock) -> Memory:
+        if not isinstance(block.spec, MatrixSpec):
+            return self.partitioned(version, block).memory()
+        report = (snapshot := self.matrix_snapshot(version, block)).memory()
+        if snapshot.device == self.device:
+            return report
+        return replace(report, vectors_on="disk", sketches_on="disk", on_device=0)
+
     def _choose_place(self, version: CollectionVersion, spec: VectorSpec) -> str:
         """Pick the nearest place that can hold all the stored blocks of this sort that are not loaded yet."""
         stored = (block for block in _blocks(version) if isinstance(block, StoredVectors) and block.spec == spec)
-        waiting = sum(block.count for block in stored if block.snapshot is None)
+        waiting = sum(
+            block.vector_count for block in stored if block.snapshot is None and block.matrix_snapshot is None
+        )
         return placement.pick(self.backend, spec, waiting, self._wanted)
 
 

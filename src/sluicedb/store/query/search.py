@@ -11,11 +11,13 @@ import numpy as np
 
 from sluicedb.core import checks, memory
 from sluicedb.core.errors import InputError, InputTypeError
+from sluicedb.core.matrices import MatrixSpec
 from sluicedb.core.ranking import FlatHits, concatenate, ranks
 from sluicedb.dense.query_filters import MOST_MASKS
 from sluicedb.sparse import fusion
 from sluicedb.store.query import groups
 from sluicedb.store.query.filters import Filter
+from sluicedb.store.query.matrix_search import MatrixRanker
 from sluicedb.store.query.pages import Page, check_flag
 from sluicedb.store.query.ranker import RANKED_BYTES, Ranker, best_of_groups
 from sluicedb.store.query.scope import SearchScope
@@ -41,12 +43,14 @@ def make_rankers(
         raise InputError("approximate=True is for a search by vector; text and sparse searches are always exact")
     recall = checks.recall(recall)
     for field, query in ({} if vector is None else queries_by_field(schema, vector)).items():
-        index = version.indexes.get(field)
+        name, index = field if isinstance(vector, Mapping) else "vector", version.indexes.get(field)
         if approximate and not index:
+            schema.single_vector_field(field, "approximate=True")
             how = "create_index(), or `sluicedb index`" if field == DEFAULT_VECTOR else f"create_index(field={field!r})"
             raise InputError(f"approximate=True needs an index; make one with {how}")
         wanted = recall or (index.recall if approximate and index else None)
-        rankers[field if isinstance(vector, Mapping) else "vector"] = VectorRanker(schema, field, query, wanted)
+        is_multi = isinstance(schema.spec_of(field), MatrixSpec)
+        rankers[name] = MatrixRanker(schema, field, query) if is_multi else VectorRanker(schema, field, query, wanted)
     if text is not None:
         rankers["text"] = TextRanker(schema, text)
     if sparse is not None:

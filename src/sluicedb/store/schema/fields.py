@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from sluicedb.core import checks, sequences
 from sluicedb.core.errors import InputError, InputTypeError, RequestError
+from sluicedb.core.matrices import MatrixSpec, spec_from
 from sluicedb.core.vectors import VectorSpec, default_dtype
 from sluicedb.core.versioned import lazy
 from sluicedb.sparse.tokens import Tokenizer
@@ -42,7 +43,7 @@ class Schema:
     model: str | None = None
     declared: list[str] = field(default_factory=list)  # the fields whose kinds never widen
     tokenizer: int = 1  # the version of the rules by which text is split
-    vectors: dict[str, dict[str, Any]] = field(default_factory=dict)  # the named vector fields, each as a `VectorSpec`
+    vectors: dict[str, dict[str, Any]] = field(default_factory=dict)  # the named vector fields, from `settings_of`
 
     @lazy
     def names(self) -> list[str]:
@@ -67,12 +68,12 @@ class Schema:
     @lazy
     def specs(self) -> dict[str, VectorSpec]:
         """Every vector field whose width is settled, the default one first."""
-        named = {name: VectorSpec(**spec) for name, spec in self.vectors.items()}
+        named = {name: spec_from(**spec) for name, spec in self.vectors.items()}
         return {DEFAULT_VECTOR: self.spec, **named} if self.dim else named
 
     @lazy
     def vector_bytes(self) -> int:
-        """The bytes of the vectors of a row that has them all."""
+        """The bytes of the vectors of a row that has them all. A matrix counts as one vector."""
         return sum(spec.row_bytes for spec in self.specs.values())
 
     @lazy
@@ -105,6 +106,12 @@ class Schema:
         if len(self.vectors) > 1:
             raise InputError(f"there is no default vector field, so name one of {', '.join(map(repr, self.vectors))}")
         return next(iter(self.vectors))
+
+    def single_vector_field(self, name: object, use: str) -> str:
+        """As `vector_field`, for a `use` that takes no field of matrices."""
+        if isinstance(self.spec_of(found := self.vector_field(name)), MatrixSpec):
+            raise InputError(f"{use} needs one vector for each row, but the field {found!r} has multi=True")
+        return found
 
     def named_vector_field(self, name: object) -> str:
         """Return a caller's name of a vector field as plain text, or raise if there is no such field."""

@@ -4,7 +4,7 @@ Chunks and segments are sized by *weight*: the bytes of the vectors plus a multi
 Those count for more because a segment builds them in memory, whereas it streams its vectors to the disk.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from sluicedb.core.errors import InputError, InputTypeError
+from sluicedb.core.sizes import slices, slices_by_size
 from sluicedb.core.vectors import natural_dtype
 from sluicedb.store.schema import row_tables, runs
 from sluicedb.store.schema.columns import (
@@ -23,7 +24,8 @@ from sluicedb.store.schema.columns import (
     text_column,
 )
 from sluicedb.store.schema.fields import DEFAULT_VECTOR, ID, SPARSE, TEXT, Schema
-from sluicedb.store.schema.kinds import KINDS, ArrowTable, Column
+from sluicedb.store.schema.kinds import KINDS, ArrowTable, Column, Positions
+from sluicedb.store.schema.matrices import bytes_of
 from sluicedb.store.schema.tables import row_bytes as row_bytes
 from sluicedb.store.schema.vectors import GivenVectors, VectorRows, parse_vectors
 
@@ -41,6 +43,12 @@ def chunk_rows(count: int, total_weight: int) -> int:
     return max(1, count * CHUNK_WEIGHT // max(1, total_weight))
 
 
+def chunk_slices(count: int, step: int, matrix_bytes: Iterable[Positions | None]) -> Iterator[slice]:
+    """Cut rows into chunks of `step`, or of fewer where they have matrices, whose sizes are given for each field."""
+    sizes = [each for each in matrix_bytes if each is not None]
+    return slices_by_size(np.sum(sizes, 0) + CHUNK_WEIGHT // step, CHUNK_WEIGHT) if sizes else slices(count, step)
+
+
 class RowChunk(NamedTuple):
     """Some rows, in the form in which they are stored."""
 
@@ -50,7 +58,7 @@ class RowChunk(NamedTuple):
     @property
     def size(self) -> int:
         """The bytes of the columns and the vectors."""
-        return int(self.columns.get_total_buffer_size() + sum(each.values.nbytes for each in self.vectors.values()))
+        return int(self.columns.get_total_buffer_size() + sum(bytes_of(each.values) for each in self.vectors.values()))
 
     def filter(self, wanted: NDArray[np.bool_]) -> "RowChunk":
         """Copy the rows that a mask selects."""
@@ -106,10 +114,11 @@ class WriteBatch:
         """
         count, columns = len(self.ids), pa.table({ID: self.ids, **self.text_and_sparse, **self.fields})
         step = chunk_rows(count, weight(count, self.schema.vector_bytes, columns.nbytes)) if count > 1 else 1
-        for start in range(0, count, step):
-            span, specs = slice(start, start + step), self.schema.specs
+        specs = self.schema.specs
+        sizes = [each.matrix_bytes(count, specs[name]) for name, each in self.vectors.items()]
+        for span in chunk_slices(count, step, sizes):
             stored = {name: each.convert(span, specs[name], self.ids, first) for name, each in self.vectors.items()}
-            copies = list(map(runs.copy, columns.slice(start, step).columns))
+            copies = list(map(runs.copy, columns.slice(span.start, span.stop - span.start).columns))
             yield RowChunk(pa.Table.from_arrays(copies, columns.column_names), stored)
 
 

@@ -13,6 +13,7 @@ from sluicedb.core.errors import InputError
 from sluicedb.store.schema.columns import metadata_columns, normalise_metadata, sparse_column, text_column
 from sluicedb.store.schema.fields import SPARSE, TEXT, Schema
 from sluicedb.store.schema.kinds import Column, Positions, single_array, take_rows
+from sluicedb.store.schema.matrices import bytes_of
 from sluicedb.store.schema.vectors import VectorRows, parse_vectors
 
 SMALLER_UPDATES = "update fewer rows at a time, in a transaction if they must change together"
@@ -34,7 +35,8 @@ class Update(NamedTuple):
     @property
     def size(self) -> int:
         """About how many bytes the values and their rows take."""
-        return sum(array.nbytes for each in (*self.columns.values(), *self.vectors.values()) for array in each)
+        columns = sum(array.nbytes for each in self.columns.values() for array in each)
+        return int(columns + sum(bytes_of(array) for each in self.vectors.values() for array in each))
 
     def within(self, start: int, stop: int) -> "Update":
         """The share of the rows `start` to `stop`, numbered from 0."""
@@ -100,7 +102,7 @@ def parse_update(schema: Schema, ids: Column | None, positions: Positions, given
     vectors = {}
     for name, parsed in parse_vectors(schema, given.vectors, count).items():
         if name in schema.specs:  # otherwise the collection has never had a row
-            memory.require(2 * len(parsed.rows) * schema.specs[name].row_bytes, "the update", SMALLER_UPDATES)
+            memory.require(2 * parsed.vector_count * schema.specs[name].row_bytes, "the update", SMALLER_UPDATES)
             stored = parsed.convert(slice(0, count), schema.specs[name], ids, 0)
             slots = np.full(count, -1)
             slots[stored.rows] = np.arange(len(stored.rows))

@@ -1,7 +1,7 @@
 """Vector fields: how a caller declares one, and how the vectors of a write are checked and converted."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -11,8 +11,10 @@ from sluicedb.backends import choose
 from sluicedb.core import checks, sequences
 from sluicedb.core.arrays import Array, as_array
 from sluicedb.core.errors import InputError, InputTypeError
+from sluicedb.core.matrices import Matrices, MatrixSpec, read_matrices, settings_of, spec_from
 from sluicedb.core.types import Metric, StorageType
 from sluicedb.core.vectors import BadRow, VectorSpec, store_rows
+from sluicedb.store.schema import matrices
 from sluicedb.store.schema.fields import DEFAULT_VECTOR, Schema, check_field_names
 from sluicedb.store.schema.kinds import Column, Positions
 
@@ -33,20 +35,38 @@ class Vector:
         How they are scored. "l2" is the squared distance, and "hamming" the number of bits that differ.
     dtype : {"float32", "float16", "bfloat16", "int8", "uint8"} or a NumPy or torch dtype, optional
         The type in which they are stored. By default that is float32 or, under "hamming", uint8.
+    multi : bool
+        Give each row a matrix of one or more vectors, such as ColBERT's or ColPali's, and search as a
+        `MultiVectorIndex` does. Such a field must have a name, and hold floats.
     """
 
     dim: int
     metric: Metric = "cosine"
     dtype: StorageType | None = None
+    _: KW_ONLY
+    multi: bool = False
 
     def __post_init__(self) -> None:
-        for name, value in VectorSpec.checked(self.dim, self.metric, self.dtype, any_type=True)._asdict().items():
+        if not isinstance(self.multi, bool | np.bool_):
+            raise InputTypeError(f"multi must be True or False, not {self.multi!r:.60}")
+        spec = VectorSpec.checked(self.dim, self.metric, self.dtype, any_type=not self.multi)
+        for name, value in (spec._asdict() | {"multi": bool(self.multi)}).items():
             object.__setattr__(self, name, value)
+
+
+def stored_settings(declared: Vector) -> dict[str, Any]:
+    """A declaration as a schema holds it."""
+    return settings_of(spec_from(**vars(declared)))
+
+
+def settings_in(described: Mapping[str, Any]) -> dict[str, Any]:
+    """Pick a vector field's settings out of what `Info` says of it."""
+    return {key: described[key] for key in (*VectorSpec._fields, "multi") if key in described}
 
 
 def declaration(schema: Schema, name: str) -> Vector:
     """The declaration of a vector field that exists."""
-    return Vector(**schema.specs[name]._asdict())
+    return Vector(**settings_of(schema.specs[name]))
 
 
 def with_vector_field(schema: Schema, name: str, declared: Vector) -> Schema:
@@ -59,14 +79,16 @@ def with_vector_field(schema: Schema, name: str, declared: Vector) -> Schema:
             raise InputError(f"the vector field {name!r} is {held}, not {declared}")
         return schema
     if name == DEFAULT_VECTOR:
-        return replace(schema, **asdict(declared))
+        if declared.multi:
+            raise InputError(f"the default field {name!r} has one vector for each row; give this one another name")
+        return replace(schema, **stored_settings(declared))
     if name in RESERVED_NAMES:
         raise InputError(f"{name!r} cannot name a vector field, because results have a column of that name")
     if name in schema.fields:
         raise InputError(f"{name!r} cannot name a vector field, because it names a metadata field")
     if len(schema.vectors) >= MAX_VECTOR_FIELDS:
         raise InputError(f"a collection has at most {MAX_VECTOR_FIELDS} named vector fields")
-    return replace(schema, vectors={**schema.vectors, str.__str__(name): asdict(declared)})
+    return replace(schema, vectors={**schema.vectors, str.__str__(name): stored_settings(declared)})
 
 
 def with_vector_fields(schema: Schema, declared: object) -> Schema:
@@ -89,7 +111,7 @@ class VectorRows(NamedTuple):
     """One field's vectors for some rows, in the form in which they are stored."""
 
     rows: Positions  # those that have a vector
-    values: NDArray[Any]  # [len(rows), dim]
+    values: NDArray[Any]  # [len(rows), dim], or `matrices.Cells`
     cleared: Positions = NO_ROWS  # in an update, the rows that lose their vector
 
     def filter(self, wanted: NDArray[np.bool_]) -> "VectorRows":
@@ -103,23 +125,40 @@ class GivenVectors(NamedTuple):
 
     label: str  # what errors call them
     rows: Positions  # those that have a vector, ascending
-    array: Array  # [len(rows), dim]
+    array: Array  # [len(rows), dim], or `matrices.Cells`
+    is_multi: bool = False
 
     @classmethod
-    def parse(cls, values: Any, dim: int | None, count: int, label: str, optional: bool) -> Self:
+    def parse(cls, values: Any, spec: VectorSpec, count: int, label: str, optional: bool) -> Self:
         """Check the vectors of `count` rows. If they are `optional`, any or all of them may be None."""
         present, values = drop_missing(values, count) if optional else (None, values)
-        if present is None or present.any():
+        dim, is_multi = spec.dim or None, isinstance(spec, MatrixSpec)
+        rows = None if present is None else np.flatnonzero(present)
+        if is_multi:
+            array = matrices.as_cells(read_matrices(values, dim, label, rows)[0] if rows is None or len(rows) else ())
+        elif rows is None or len(rows):
             array = as_array(values, label)
             if dim is None and array.ndim not in (1, 2):
                 raise InputError(f"{label} must have shape (dim,) or (rows, dim), not {tuple(array.shape)}")
             array = checks.matrix(array, dim or checks.dimension(array.shape[-1] or 1), label)
         else:
             array = np.empty((0, dim or 0), np.float32)
-        rows = np.arange(len(array)) if present is None else np.flatnonzero(present)
+        rows = np.arange(len(array)) if rows is None else rows
         if (given := len(rows if present is None else present)) != count or len(rows) != len(array):
-            raise InputError(f"got {count} ids but {given} {label}")
-        return cls(label, rows, array)
+            raise InputError(f"got {count} ids but {given} {'matrices in ' * is_multi}{label}")
+        return cls(label, rows, array, is_multi)
+
+    @property
+    def vector_count(self) -> int:
+        return int(matrices.lengths_of(self.array).sum()) if self.is_multi else len(self.rows)
+
+    def matrix_bytes(self, count: int, spec: VectorSpec) -> Positions | None:
+        """The stored size of the matrix of each of `count` rows. None if these are single vectors."""
+        if not self.is_multi:
+            return None
+        sizes = np.zeros(count, np.int64)
+        sizes[self.rows] = matrices.lengths_of(self.array) * spec.row_bytes
+        return sizes
 
     def convert(self, span: slice, spec: VectorSpec, ids: Column, first: int) -> VectorRows:
         """Copy the vectors of a span of rows in the stored dtype, and raise for the first that cannot be searched.
@@ -128,15 +167,20 @@ class GivenVectors(NamedTuple):
         """
         start, stop = self.rows.searchsorted((span.start, span.stop)).tolist()
         cpu, given = choose("cpu")[0], self.array[start:stop]
-        stored = cpu.empty((stop - start, spec.dim), spec.dtype)
-        if start < stop:
-            try:
-                store_rows(cpu, spec, stored, given)
-            except BadRow as bad:
-                row = int(self.rows[start + bad.position])
-                why, name = checks.fault(given[bad.position], spec.dtype, spec.metric), ids[row].as_py()
-                raise InputError(f"{self.label}[{first + row}] (id {name!r:.60}) {why}. Nothing was written.") from None
-        return VectorRows(self.rows[start:stop] - span.start, stored)
+        if start == stop:
+            return VectorRows(NO_ROWS, matrices.empty_values(0, spec))
+        joined = Matrices.join(list(given)) if self.is_multi else None
+        vectors = given if joined is None else joined.vectors
+        stored = cpu.empty((len(vectors), spec.dim), spec.dtype)
+        try:
+            store_rows(cpu, spec, stored, vectors)
+        except BadRow as bad:
+            at, *within = (bad.position,) if joined is None else joined.locate(bad.position)
+            row, why = int(self.rows[start + at]), checks.fault(given[at][(*within,)], spec.dtype, spec.metric)
+            place = f"{self.label}[{first + row}]{within or ''} (id {ids[row].as_py()!r:.60})"
+            raise InputError(f"{place} {why}. Nothing was written.") from None
+        values = stored if joined is None else matrices.split(stored, joined.offsets)
+        return VectorRows(self.rows[start:stop] - span.start, values)
 
 
 def parse_vectors(schema: Schema, vectors: Any, count: int) -> dict[str, GivenVectors]:
@@ -150,11 +194,11 @@ def parse_vectors(schema: Schema, vectors: Any, count: int) -> dict[str, GivenVe
                 "field. Nothing was written."
             )
         name = schema.vector_field()
-        return {name: GivenVectors.parse(vectors, schema.spec_of(name).dim or None, count, "vectors", False)}
+        return {name: GivenVectors.parse(vectors, schema.spec_of(name), count, "vectors", False)}
     parsed = {}
     for key, values in vectors.items():
         name = schema.named_vector_field(key)
-        parsed[name] = GivenVectors.parse(values, schema.spec_of(name).dim or None, count, f"vectors[{name!r}]", True)
+        parsed[name] = GivenVectors.parse(values, schema.spec_of(name), count, f"vectors[{name!r}]", True)
     return parsed
 
 

@@ -16,8 +16,10 @@ from numpy.typing import NDArray
 from sluicedb.core.arrays import numpy_dtype
 from sluicedb.core.errors import FormatError, RequestError
 from sluicedb.core.files.container import as_bytes
+from sluicedb.core.matrices import MatrixSpec
 from sluicedb.core.vectors import VectorSpec
 from sluicedb.store.indexes.partitions import DEFAULT_RECALL, PartitionIndex
+from sluicedb.store.schema import matrices
 from sluicedb.store.schema.fields import DEFAULT_VECTOR, Schema
 from sluicedb.store.schema.kinds import ArrowTable, Positions, single_array
 from sluicedb.store.schema.rows import RowChunk, read_table, write_table
@@ -76,16 +78,17 @@ class LogEntry(NamedTuple):
         if self.rows:
             runs["columns"] = _encode_table(self.rows.columns)
             for field, (rows, values, _) in self.rows.vectors.items():
-                runs[_vectors_run(field)] = as_bytes(values)
+                runs |= _encode_vectors(_vectors_run(field), values, self.schema.spec_of(field))
                 if len(rows) < self.rows.columns.num_rows:
                     runs[f"vector_rows/{field}"] = as_bytes(rows)
         if self.update:
             for name, (rows, values) in self.update.columns.items():
                 runs[f"set_rows/{name}"] = as_bytes(rows)
                 runs[f"set_values/{name}"] = _encode_table(pa.table({"values": values}))
-            for field, arrays in self.update.vectors.items():
-                for prefix, array in zip(("set_vector_rows", "set_vectors", "cleared"), arrays, strict=True):
-                    runs[f"{prefix}/{field}"] = as_bytes(array)
+            for field, (rows, values, cleared) in self.update.vectors.items():
+                runs[f"set_vector_rows/{field}"] = as_bytes(rows)
+                runs |= _encode_vectors(f"set_vectors/{field}", values, self.schema.spec_of(field))
+                runs[f"cleared/{field}"] = as_bytes(cleared)
         return _pack({} if self.schema == before else {"schema": asdict(self.schema)}, runs)
 
     @classmethod
@@ -98,7 +101,9 @@ class LogEntry(NamedTuple):
             return np.frombuffer(runs[run], np.int64)
 
         def matrix(run: str, field: str) -> NDArray[Any]:
-            return np.frombuffer(runs[run], numpy_dtype(schema.specs[field].dtype)).reshape(-1, schema.specs[field].dim)
+            spec = schema.specs[field]
+            stored = np.frombuffer(runs[run], numpy_dtype(spec.dtype)).reshape(-1, spec.dim)
+            return matrices.split(stored, numbers(f"offsets/{run}")) if isinstance(spec, MatrixSpec) else stored
 
         if "columns" in runs:
             rows = RowChunk(read_table(runs["columns"]), {})
@@ -121,12 +126,19 @@ def _vectors_run(field: str) -> str:
     return "vectors" if field == DEFAULT_VECTOR else f"vectors/{field}"
 
 
+def _encode_vectors(run: str, values: NDArray[Any], spec: VectorSpec) -> dict[str, Any]:
+    if not isinstance(spec, MatrixSpec):
+        return {run: as_bytes(values)}
+    joined = matrices.joined(values, spec)
+    return {run: as_bytes(joined.vectors), f"offsets/{run}": as_bytes(joined.offsets)}
+
+
 def _decode_schema(stored: dict[str, Any]) -> Schema:
     """Make a schema, unless it has a setting or a type of vector that only a later release knows."""
     try:
         schema = Schema(**stored)
         for spec in schema.specs.values():
-            VectorSpec.checked(*spec, any_type=True)
+            VectorSpec.checked(*spec, any_type=not isinstance(spec, MatrixSpec))
     except (TypeError, RequestError) as error:
         raise FormatError(f"this collection needs a newer release of sluicedb: {error}") from None
     return schema

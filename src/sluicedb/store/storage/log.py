@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 
 from sluicedb.core.vectors import VectorSpec
 from sluicedb.core.versioned import lazy
-from sluicedb.dense.index import Index
 from sluicedb.store.indexes import postings
 from sluicedb.store.indexes.postings import PostingsBlock
 from sluicedb.store.schema.fields import Schema
@@ -32,13 +31,14 @@ class _AppendedVectors:
 
     def __init__(self, rows: Positions, values: NDArray[Any]) -> None:
         self._rows, self._values, self._count = rows, values, len(rows)
-        self._indexes: dict[str, Index] = {}  # by device; one version's block builds it and the next one's extends it
+        self._indexes: dict[str, Any] = {}  # by device; one version's block builds it and the next one's extends it
 
     def append(self, rows: Positions, values: NDArray[Any]) -> None:
         start, stop = self._count, self._count + len(rows)
         if stop > len(self._rows):
             old_rows, old_values = self._rows[:start], self._values[:start]
-            self._rows, self._values = np.empty(2 * stop, np.int64), np.empty((2 * stop, values.shape[1]), values.dtype)
+            self._rows = np.empty(2 * stop, np.int64)
+            self._values = np.empty((2 * stop, *values.shape[1:]), values.dtype)
             self._rows[:start], self._values[:start] = old_rows, old_values
         self._rows[start:stop], self._values[start:stop], self._count = rows, values, stop
 

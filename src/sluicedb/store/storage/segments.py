@@ -16,14 +16,14 @@ from numpy.typing import NDArray
 
 from sluicedb.core.files import sections
 from sluicedb.core.files.sections import SectionWriter
-from sluicedb.core.sizes import slices
 from sluicedb.core.vectors import VectorSpec
 from sluicedb.store.indexes import postings
 from sluicedb.store.indexes.partitions import NewPath
+from sluicedb.store.schema import matrices
 from sluicedb.store.schema.columns import earlier_repeats, id_keys
 from sluicedb.store.schema.fields import DEFAULT_VECTOR, ID, Schema
 from sluicedb.store.schema.kinds import ArrowTable, Positions
-from sluicedb.store.schema.rows import RowChunk, chunk_rows, weight, write_table
+from sluicedb.store.schema.rows import RowChunk, chunk_rows, chunk_slices, weight, write_table
 from sluicedb.store.schema.vectors import NO_ROWS
 from sluicedb.store.storage.layers import patches, vector_blocks
 from sluicedb.store.storage.layers.layered import LayeredPart, first_to_merge, stored_count
@@ -57,9 +57,10 @@ def _write_segment(chunks: Iterator[RowChunk], schema: Callable[[], Schema], new
                     if name not in writers:
                         writers[name] = _VectorWriter(files, new_path(), schema().specs[name])
                     writers[name].append(present + count, values)
+                    total_weight += matrices.bytes_of(values)
             tables.append(rows.columns)
             count += rows.columns.num_rows
-            total_weight += weight(rows.columns.num_rows, schema().vector_bytes, rows.columns.nbytes)
+            total_weight += weight(rows.columns.num_rows, 0, rows.columns.nbytes)
             if total_weight >= MAX_WEIGHT:
                 break
         listed = {name: writer.finish(count) for name, writer in writers.items() if writer is not own}
@@ -84,11 +85,14 @@ class _VectorWriter:
     """A new file that starts with a block of vectors. `files` closes it."""
 
     def __init__(self, files: ExitStack, path: Path, spec: VectorSpec) -> None:
-        self._path, self._spec, self._rows = path, spec, [NO_ROWS]
+        self._path, self._spec, self._rows, self._lengths = path, spec, [NO_ROWS], [NO_ROWS]
         self._out, self._section = files.enter_context(sections.writing(path)), files.enter_context(ExitStack())
         self._section.enter_context(self._out.streaming("vectors"))
 
     def append(self, rows: Positions, values: NDArray[Any]) -> None:
+        if matrices.are_cells(values):
+            self._lengths.append(matrices.lengths_of(values))
+            values = matrices.joined(values, self._spec).vectors
         self._out.append(values)
         self._rows.append(rows)
 
@@ -97,7 +101,8 @@ class _VectorWriter:
     ) -> SegmentFile:
         """End the block, for a part of `count` rows. `more` adds other sections, and returns footer entries."""
         self._section.close()
-        header = more(self._out) | finish_block(self._out, self._spec, count, np.concatenate(self._rows), cleared)
+        rows, lengths = np.concatenate(self._rows), np.concatenate(self._lengths)
+        header = more(self._out) | finish_block(self._out, self._spec, count, rows, cleared, lengths)
         return SegmentFile(self._path, self._out.finish(header))
 
 
@@ -141,7 +146,8 @@ def _store_blocks(part: LayeredPart, blocks: tuple[VectorBlock, ...], new_path: 
     changed, cleared = vector_blocks.changed_rows(merged), [NO_ROWS]
     with ExitStack() as files:
         writer = _VectorWriter(files, new_path(), spec)
-        for chunk in slices(len(changed), chunk_rows(1, weight(1, spec.row_bytes, 0))):
+        step, sizes = chunk_rows(1, weight(1, spec.row_bytes, 0)), [vector_blocks.matrix_bytes(merged, changed)]
+        for chunk in chunk_slices(len(changed), step, sizes):
             present, values, _ = vector_blocks.gather(merged, rows := changed[chunk])
             writer.append(rows[present], values)
             cleared.append(np.delete(rows, present))

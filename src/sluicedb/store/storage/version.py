@@ -13,7 +13,6 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from sluicedb.core.arrays import numpy_dtype
 from sluicedb.core.errors import NotFoundError
 from sluicedb.core.files.sections import ListedFile
 from sluicedb.core.memory import FEWER_ROWS, require
@@ -22,6 +21,7 @@ from sluicedb.store.indexes.partitions import PartitionIndex
 from sluicedb.store.schema.columns import id_keys
 from sluicedb.store.schema.fields import Schema
 from sluicedb.store.schema.kinds import ArrowTable, Column, Positions, take_rows
+from sluicedb.store.schema.matrices import empty_values
 from sluicedb.store.schema.vectors import NO_ROWS, VectorRows
 from sluicedb.store.storage.catalogue import Head
 from sluicedb.store.storage.layers import vector_blocks
@@ -143,7 +143,7 @@ class CollectionVersion:
                 found.append(VectorRows(each.rows + first, each.values) if first else each)
             first += len(rows)
         if not found:
-            return VectorRows(NO_ROWS, np.empty((0, spec.dim), numpy_dtype(spec.dtype)))
+            return VectorRows(NO_ROWS, empty_values(0, spec))
         if order is None:
             return found[0]
         slots, present = np.full(len(positions), -1), np.concatenate([each.rows for each in found])
@@ -158,6 +158,11 @@ class CollectionVersion:
         for _, start, is_live, _ in self.live_rows:
             for block, slots in self.layered_at(start).eligible_slots(field, is_live):
                 yield block.rows_of(np.flatnonzero(slots)) + start
+
+    def vectors_in_matrices(self, field: str) -> int:
+        """How many vectors the live rows have in all, in a field of matrices."""
+        parts = (self.layered_at(start).eligible_slots(field, is_live) for _, start, is_live, _ in self.live_rows)
+        return sum(int(block.lengths(np.flatnonzero(slots)).sum()) for each in parts for block, slots in each)
 
     def split(self, positions: Positions) -> tuple[list[tuple[CollectionPart, Positions]], Positions | None]:
         """Divide positions among the parts. Returns each part with its rows, and the order that undoes the division.

@@ -13,11 +13,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sluicedb.core.files.sections import ListedFile
-from sluicedb.core.sizes import slices
 from sluicedb.store.indexes import sketches
 from sluicedb.store.schema.fields import Schema
 from sluicedb.store.schema.kinds import Positions
-from sluicedb.store.schema.rows import RowChunk, chunk_rows
+from sluicedb.store.schema.rows import RowChunk, chunk_rows, chunk_slices
 from sluicedb.store.schema.updates import Update
 from sluicedb.store.storage.layers import patches, vector_blocks
 from sluicedb.store.storage.layers.patches import MemoryPatch, Patch, PatchedPart, Patches, StoredPatch
@@ -84,8 +83,7 @@ class LayeredPart:
 
     @property
     def weight(self) -> int:
-        blocks = (block for each in self.vectors.values() for block in each)
-        return self.part.weight + sum(block.count * block.spec.row_bytes for block in blocks)
+        return self.part.weight + sum(block.nbytes for each in self.vectors.values() for block in each)
 
     @property
     def files(self) -> list[ListedFile]:
@@ -150,7 +148,9 @@ class LayeredPart:
     def chunks(self, is_live: Mask) -> Iterator[RowChunk]:
         """Copy the live rows, in chunks of bounded size."""
         live: Positions = np.flatnonzero(is_live)
-        for chunk in slices(len(live), chunk_rows(self.count, self.weight)):
+        singles = sum(block.count * block.spec.row_bytes for each in self.vectors.values() for block in each)
+        sizes = [vector_blocks.matrix_bytes(blocks, live) for blocks in self.vectors.values()]
+        for chunk in chunk_slices(len(live), chunk_rows(self.count, self.part.weight + singles), sizes):
             vectors = {name: vector_blocks.gather(blocks, live[chunk]) for name, blocks in self.vectors.items()}
             yield RowChunk(self.part.take(live[chunk]), vectors)
 
