@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 
 from sluicedb.core.arrays import Array, to_numpy
 from sluicedb.dense.index import Index
-from sluicedb.faiss.base.hooks import Codes
 from sluicedb.faiss.common.arguments import Ids, check_on_host
 from sluicedb.faiss.storage.scalar_codec import ScalarCodec
 from sluicedb.faiss.storage.stores import FlatStore
@@ -47,7 +46,7 @@ class ScaledStore(FlatStore):
         all_scores, all_rows = map(np.concatenate, zip(*found, strict=True))
         return np.array([len(rows) for _, rows in found]), all_scores, all_rows
 
-    def codes(self, rows: Ids) -> Codes:
+    def codes(self, rows: Ids) -> NDArray[np.uint8]:
         return self.codec.as_codes(self._snapshot.gather(rows))
 
     def reconstruct(self, rows: Ids) -> Array:
