@@ -74,7 +74,8 @@ def main() -> int:
     machine, counts = run.machine, run.select(CLUSTERS)
     if run.options.real:
         stored = np.load(run.options.real, mmap_mode="r")
-        rows = machine.xp.asarray(np.array(stored[: run.scaled(len(stored))], np.float32), device=machine.device)
+        stored = stored[: run.scaled(len(stored), max(counts))]
+        rows = machine.xp.asarray(np.array(stored, np.float32), device=machine.device)
     else:
         rows = made_up(machine, run.scaled(ROWS, max(counts)))
 
