@@ -301,3 +301,40 @@ def test_shards_are_filled_and_searched_as_faiss_s(description, successive, rng)
         assert [shard.ntotal for shard in shards] == [16, 17, 17] and group.ntotal == 50
         found.append(group.search(rows[:4] + 1, 60))
     assert_alike(*found)
+
+
+def test_weights_move_centroids_as_in_faiss(rng):
+    rows, weights, found = 4 * gaussian(rng, 5)[np.arange(300) % 5] + gaussian(rng, 300), rng.random(300, "f4"), []
+    for library in ours, theirs:
+        kmeans, clustering = library.Kmeans(D, 5, niter=2), library.Clustering(D, 5)
+        kmeans.train(rows, weights, rows[:5])
+        library.copy_array_to_vector(rows[:5].ravel(), clustering.centroids)
+        clustering.train(rows, library.IndexFlatL2(D), weights)
+        found.append(np.hstack([kmeans.centroids.ravel(), kmeans.obj, library.vector_to_array(clustering.centroids)]))
+        with pytest.raises(AssertionError):
+            kmeans.train(rows, weights[1:])
+    np.testing.assert_allclose(*found, rtol=1e-4, atol=1e-5)
+
+
+def test_sampled_rows_keep_their_weights(rng):
+    weights = rng.integers(2, size=5000)
+    kmeans = ours.Kmeans(1, 1, niter=1, seed=-1)
+    kmeans.train(weights[:, None] * 7.0, weights)
+    assert kmeans.centroids.tolist() == [[7]]
+
+
+@pytest.mark.parametrize("library", [ours, theirs])
+def test_fields_and_calls_that_programs_use_on_the_newer_kinds(library, rng):
+    rows = gaussian(rng, 100)
+    for description in "PQ7x4fs", "IVF3,PQ7x4fs":
+        index = library.index_factory(D, description)
+        assert (index.M, index.nbits, index.ksub) == (7, 4, 16)
+    index = filled(library, "IVF3,SQfp16", rows)
+    index.train(rows[::-1])
+    assert index.ntotal == 100 and index.coarse_code_size() == 1
+
+    writer, assigned, swapped = library.VectorIOWriter(), library.VectorIOReader(), library.VectorIOReader()
+    library.write_index(index, writer)
+    assigned.data = writer.data
+    swapped.data.swap(writer.data)
+    assert library.read_index(assigned).ntotal == library.read_index(swapped).ntotal == 100 and not writer.data.size()

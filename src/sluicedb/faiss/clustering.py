@@ -1,5 +1,6 @@
 """`Kmeans` and `Clustering`, the two interfaces to k-means."""
 
+import copy
 from dataclasses import asdict, fields
 from typing import NamedTuple
 
@@ -10,8 +11,8 @@ from sluicedb.backends import choose
 from sluicedb.core.arrays import to_numpy
 from sluicedb.core.types import AnyArray, ArrayOrTensor, VectorsLike
 from sluicedb.faiss.base.index import Index, check_index
-from sluicedb.faiss.base.training import run_kmeans, training_sample
-from sluicedb.faiss.common import arguments, unsupported
+from sluicedb.faiss.base.training import choose_seed, run_kmeans, training_sample
+from sluicedb.faiss.common import arguments
 from sluicedb.faiss.common.arguments import METRIC_L2
 from sluicedb.faiss.common.errors import ArgumentError, FaissValueError, UnknownNameError
 from sluicedb.faiss.common.swig import vector_field, vector_of
@@ -84,8 +85,8 @@ class Kmeans:
         Parameters
         ----------
         x : array of shape (n, d)
-        weights : None
-            Any other value raises NotImplementedError.
+        weights : array of shape (n,), optional
+            How many times each row counts in its cluster's mean. As in Faiss, the objective ignores them.
         init_centroids : array of shape (at most k, d), optional
             Where every run starts. Sampled rows make up the rest.
 
@@ -101,8 +102,6 @@ class Kmeans:
         ValueError
             If a shape is wrong, or a row has NaN, infinity or a norm above 1e18.
         """
-        if weights is not None:
-            raise unsupported.error("weights for Kmeans", "weights")
         rows, start = arguments.matrix(x, self.d), None
         backend = choose(self.gpu if isinstance(self.gpu, str) else "auto" if self.gpu else "cpu")[0]
         if init_centroids is not None:
@@ -110,7 +109,9 @@ class Kmeans:
             if len(start) > self.k:
                 raise ArgumentError(f"init_centroids must have at most k = {self.k} rows, not {len(start)}")
             arguments.check_rows(backend, start, "init_centroids")
-        centroids, objectives = run_kmeans(backend, arguments.check_rows(backend, rows), self.k, self.cp, start)
+        centroids, objectives = run_kmeans(
+            backend, arguments.check_rows(backend, rows), self.k, self.cp, start, weights
+        )
         index = self._empty_index()._copy(backend.name)
         index.add(centroids)
         self.centroids, self.index, self.obj = centroids, index, np.array(objectives, np.float64)
@@ -198,25 +199,26 @@ class Clustering(ClusteringParameters):
         x : array of shape (n, d)
         index : Index
             Training runs on its device. It is then emptied, trained if need be, and given the centroids.
-        weights : None
-            Any other value raises NotImplementedError.
+        weights : array of shape (n,), optional
+            How many times each row counts in its cluster's mean. As in Faiss, the objective ignores them.
 
         Raises
         ------
         RuntimeError, ValueError
             As `Kmeans.train` does.
         """
-        if weights is not None:
-            raise unsupported.error("weights for Clustering", "weights")
         if check_index(index).d != self.d or self._centroids.size % self.d or self._centroids.size > self.k * self.d:
             raise FaissValueError(f"the index must have d = {self.d}, and `centroids` at most {self.k} rows of that")
         backend, start = choose(index.device)[0], self._centroids.reshape(-1, self.d)
-        rows = training_sample(arguments.check_rows(backend, arguments.matrix(x, self.d)), self.k, self)
+        given = arguments.check_rows(backend, arguments.matrix(x, self.d))
         arguments.check_rows(backend, start, "centroids")
-        centroids, objectives = run_kmeans(backend, rows, self.k, self, start if len(start) else None)
-        if self.spherical and index.metric_type == METRIC_L2 and len(rows) > self.k:  # from products to distances
+        options = copy.copy(self)
+        options.seed = choose_seed(self)  # so that the sample can be drawn again
+        centroids, objectives = run_kmeans(backend, given, self.k, options, start if len(start) else None, weights)
+        if self.spherical and index.metric_type == METRIC_L2:  # from products to distances
+            rows = training_sample(given, self.k, options)
             squares = float(arguments.check_on_host(rows, "x")[1].sum()) + len(rows)
-            objectives = [squares - 2 * value for value in objectives]
+            objectives = [squares - 2 * value for value in objectives] if len(rows) > self.k else objectives
         index.reset()
         if not index.is_trained:
             index.train(centroids)

@@ -217,6 +217,10 @@ class IndexIVF(CodedIndex):
         scores, rows = self._padded_hits(version, version.own_ids, queries, k, lambda _: hits)
         return as_result(scores, x, D, "D"), as_result(version.own_ids.ids_of(rows), x, I, "I")
 
+    def coarse_code_size(self) -> int:
+        """The bytes at the start of each code of `sa_encode` that hold its list's number."""
+        return self._list_id_bytes()
+
     def _list_id_bytes(self) -> int:
         return cdiv((self._nlist - 1).bit_length(), 8)
 

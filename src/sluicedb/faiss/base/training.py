@@ -1,17 +1,21 @@
 """Training: k-means under Faiss's options, and the base of the indexes whose codes depend on it."""
 
 from abc import abstractmethod
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
 from sluicedb.backends.protocols.backend import Backend
 from sluicedb.clustering import kmeans
+from sluicedb.clustering.seeding import check_weights
 from sluicedb.core.arrays import Array, to_numpy
+from sluicedb.core.errors import InputError
+from sluicedb.core.types import AnyArray
 from sluicedb.faiss.base.hooks import Codes
 from sluicedb.faiss.base.stored import StoredIndex
 from sluicedb.faiss.common import arguments, unsupported
-from sluicedb.faiss.common.errors import FaissError, FaissValueError
+from sluicedb.faiss.common.errors import ArgumentError, FaissError, FaissValueError
 from sluicedb.faiss.parameters import ClusteringParameters
 from sluicedb.faiss.storage.scaled_store import ScaledStore
 from sluicedb.faiss.storage.stores import CodedStore
@@ -118,7 +122,7 @@ def _same_training(first: object, second: object) -> bool:
     return all(np.array_equal(getattr(first.quantiser, name), getattr(second.quantiser, name)) for name in fields)
 
 
-def training_sample(x: Array, k: int, cp: ClusteringParameters) -> Array:
+def training_sample(x: Array, k: int, cp: ClusteringParameters, seed: int | None = None) -> Array:
     """Check the options, and draw as many rows of `x` as k centroids need."""
     arguments.integer(cp.niter, "niter")
     for option in ("int_centroids", "frozen_centroids"):
@@ -127,7 +131,7 @@ def training_sample(x: Array, k: int, cp: ClusteringParameters) -> Array:
     if len(x) < k:
         raise FaissError(f"the number of training points ({len(x)}) must be at least the number of clusters ({k})")
     size = k * arguments.positive(cp.max_points_per_centroid, "max_points_per_centroid")
-    return kmeans.sample(x, size, choose_seed(cp))
+    return kmeans.sample(x, size, choose_seed(cp) if seed is None else seed)
 
 
 def choose_seed(cp: ClusteringParameters) -> int:
@@ -136,22 +140,29 @@ def choose_seed(cp: ClusteringParameters) -> int:
 
 
 def run_kmeans(
-    backend: Backend, x: Array, k: int, cp: ClusteringParameters, start: Array | None = None
-) -> tuple[NDArray[np.float32], list[float]]:
+    backend: Backend, x: Array, k: int, cp: ClusteringParameters, start: Array | None = None,
+    weights: AnyArray | None = None,
+) -> tuple[NDArray[np.float32], list[float]]:  # fmt: skip
     """Run k-means `cp.nredo` times, from the centroids `start` if given, which may be fewer than k.
 
     Returns the best run's centroids and, as Faiss does, the objective after each iteration of all runs up to that one.
     """
-    rows, seed, sign = training_sample(x, k, cp), choose_seed(cp), -1 if cp.spherical else 1
+    seed, sign, shares = choose_seed(cp), -1 if cp.spherical else 1, None
+    rows = training_sample(x, k, cp, seed)
+    if weights is not None:
+        try:
+            shares = check_weights(weights, len(x))
+        except InputError as error:
+            raise ArgumentError(str(error)) from None
+        if not (shares := kmeans.sample(shares, len(rows), seed)).any():
+            raise ArgumentError("the sampled rows all have weight 0; raise max_points_per_centroid, or drop such rows")
     if len(rows) == k:  # each row is its own centroid
         return np.array(to_numpy(rows), np.float32), [0.0]
     if start is not None and len(start) < k:
         start = np.concatenate([start, to_numpy(kmeans.sample(rows, k - len(start), seed))])
+    train = partial(kmeans.kmeans, iterations=cp.niter, spherical=cp.spherical, start=start, weights=shares)
     with arguments.guard_rows(backend, rows):
-        runs = [
-            kmeans.kmeans(backend, rows, k, iterations=cp.niter, seed=seed + run, spherical=cp.spherical, start=start)
-            for run in range(arguments.positive(cp.nredo, "nredo"))
-        ]
+        runs = [train(backend, rows, k, seed=seed + run) for run in range(arguments.positive(cp.nredo, "nredo"))]
     best = int(np.argmin([sign * run.objectives[-1] if run.objectives else 0 for run in runs]))
     return runs[best].centroids, [value for run in runs[: best + 1] for value in _until_converged(run.objectives, cp)]
 

@@ -15,6 +15,13 @@ from sluicedb.faiss.storage.version import ProbeLimits
 BLOCK = 32  # vectors, whose codes a file interleaves
 MAX_BLOCK = 1024
 
+_FIELDS = (
+    property(lambda self: self._bbs, doc="The number of vectors in a block of the file."),
+    property(lambda self: self.pq.M, doc="The number of subvectors."),
+    property(lambda self: self.pq.nbits, doc="The bits of each subvector's code."),
+    property(lambda self: self.pq.ksub, doc="The number of codewords for each subvector."),
+)
+
 
 class IndexPQFastScan(IndexPQ):
     """An `IndexPQ` with 4-bit codes, whose file is that of Faiss's fast scan.
@@ -36,7 +43,7 @@ class IndexPQFastScan(IndexPQ):
     def __init__(self, *given: int | IndexPQ) -> None:
         self._bbs, self.implem, self.qbs = _initialise(self, IndexPQ, given, 4), 0, 0
 
-    bbs = property(lambda self: self._bbs, doc="The number of vectors in a block of the file.")
+    bbs, M, nbits, ksub = _FIELDS
 
     def _probe_limits(self, params: SearchParameters | None) -> ProbeLimits:
         return NO_LIMITS
@@ -64,7 +71,7 @@ class IndexIVFPQFastScan(IndexIVFPQ):
         if not isinstance(given[0], IndexIVFPQ):
             self._by_residual = False
 
-    bbs = property(lambda self: self._bbs, doc="The number of vectors in a block of the file.")
+    bbs, M, nbits, ksub = _FIELDS
 
 
 def _initialise(index: IndexPQ | IndexIVFPQ, base: Any, given: tuple[Any, ...], count: int) -> int:

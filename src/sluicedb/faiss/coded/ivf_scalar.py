@@ -60,6 +60,10 @@ class IndexIVFScalarQuantizer(ResidualIVF):
     def _empty_store(self, state: tuple[object, ...]) -> IndexStore:
         return CodedStore.empty(self._backend, self._make_quantiser(), state, self._sq._codec)
 
+    def _train(self, x: Array) -> None:
+        if self._sq._codec.kind.ranges or not (self.ntotal and self._training_state()):  # or there is nothing to learn
+            super()._train(x)
+
     def _train_codebooks(self, backend: Backend, x: Array, centroids: Array) -> None:
         if self._sq._codec.kind.ranges:
             self._sq.train(self._residuals(backend, kmeans.sample(x, TRAINING_ROWS, choose_seed(self.cp)), centroids))

@@ -32,6 +32,16 @@ class StdVector:
             raise errors.FaissError(f"position {position} is out of range for a vector of {len(values)}")
         return values.item(position)
 
+    def swap(self, other: "StdVector") -> None:
+        """Exchange contents with a vector of the same type. Raises RuntimeError if either is read-only."""
+        own = vector_to_array(self)
+        copy_array_to_vector(vector_to_array(other), self)
+        try:
+            copy_array_to_vector(own, other)
+        except BaseException:
+            copy_array_to_vector(own, self)
+            raise
+
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         return np.array(self._read().reshape(-1), dtype)
 
@@ -41,13 +51,18 @@ def vector_of(objects: Sequence[object]) -> StdVector:
     return StdVector(lambda: np.fromiter(objects, object, len(objects)))
 
 
+def vector_property(get: Callable[[Any], StdVector], doc: str) -> property:
+    """A property that gives a vector. As in C++, assigning another to it copies that one's contents."""
+    return property(get, lambda owner, other: copy_array_to_vector(vector_to_array(other), get(owner)), doc=doc)
+
+
 def vector_field(name: str, doc: str) -> property:
     """A property that shows the float32 array in the attribute `name` as a vector that can be replaced."""
 
     def get(owner: object) -> StdVector:
         return StdVector(lambda: getattr(owner, name), lambda values: setattr(owner, name, finite(values, "a")))
 
-    return property(get, doc=doc)
+    return vector_property(get, doc)
 
 
 class SwigPointer:

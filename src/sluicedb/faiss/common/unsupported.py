@@ -36,7 +36,6 @@ _ALTERNATIVES = {
     "InvertedLists|^rev_swig_ptr$": "reconstruct_n gives an index's vectors, and quantizer.assign their lists",
     "^numeric_type$": "Leave it out: vectors of any real type are converted to float32",
     "^(frozen|int)_centroids$": "Train without it, and set Kmeans.centroids afterwards",
-    "^weights$": "Repeat or resample the rows in proportion to their weights",
     "^nbits$": "Use nbits of at most 8, with a larger M",
     "AutoTune|Criterion|OperatingPoint": "Use sluicedb.IVFPQ, whose tune(recall=0.95) picks the probes",
 }

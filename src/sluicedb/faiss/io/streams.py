@@ -17,7 +17,7 @@ from sluicedb.core.files.paths import local_path, replacing
 from sluicedb.core.types import PathLike
 from sluicedb.faiss.common.arguments import positive, require_attribute
 from sluicedb.faiss.common.errors import ArgumentError, FaissValueError, FileError, MissingFileError, UnsupportedError
-from sluicedb.faiss.common.swig import StdVector
+from sluicedb.faiss.common.swig import StdVector, vector_property
 
 BLOCK_BYTES = 2**20
 
@@ -153,15 +153,17 @@ class VectorIOReader(IOReader):
 
     Attributes
     ----------
-    data : StdVector
-        The bytes. Fill it with `copy_array_to_vector`.
     rp : int
         How many have been read.
     """
 
     def __init__(self) -> None:
         self._bytes, self.rp = np.empty(0, np.uint8), 0
-        self.data = StdVector(lambda: self._bytes, lambda values: setattr(self, "_bytes", values))
+
+    data = vector_property(
+        lambda self: StdVector(lambda: self._bytes, lambda values: setattr(self, "_bytes", values)),
+        "The bytes. Fill it with `copy_array_to_vector`, or from a writer's `data`.",
+    )
 
     def read_bytes(self, totsz: int) -> bytes:
         piece = self._bytes[self.rp : self.rp + totsz].tobytes()
@@ -170,17 +172,19 @@ class VectorIOReader(IOReader):
 
 
 class VectorIOWriter(IOWriter):
-    """Writes to memory.
-
-    Attributes
-    ----------
-    data : StdVector
-        What has been written. `vector_to_array` makes an array of it.
-    """
+    """Writes to memory."""
 
     def __init__(self) -> None:
         self._file = io.BytesIO()
-        self.data = StdVector(lambda: np.frombuffer(self._file.getvalue(), np.uint8))
+
+    data = vector_property(
+        lambda self: StdVector(lambda: np.frombuffer(self._file.getvalue(), np.uint8), self._replace),
+        "What has been written. `vector_to_array` makes an array of it.",
+    )
+
+    def _replace(self, values: NDArray[np.uint8]) -> None:
+        self._file = io.BytesIO()
+        self._file.write(values.data)
 
     def write_bytes(self, b: bytes | bytearray | memoryview) -> int:
         return self._file.write(b)
