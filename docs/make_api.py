@@ -94,7 +94,12 @@ def members(kind: type, others: list[Any]) -> dict[str, Any]:
         ):
             for name, member in [*((name, None) for name in attributes(base)), *vars(base).items()]:
                 found.setdefault(name, member)
-    return found
+    return {name: member for name, member in found.items() if name.startswith("_") or not wraps_built_in(member)}
+
+
+def wraps_built_in(member: object) -> bool:
+    """Whether a method is one of a built-in base class, such as `list.append`, behind a wrapper."""
+    return isinstance(getattr(member, "__wrapped__", None), type(list.append))
 
 
 def listed_bases(kind: type, others: list[Any]) -> list[type]:
