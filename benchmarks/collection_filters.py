@@ -95,8 +95,8 @@ def new_filter(folder: Path, run: Run) -> Figures:
         "A new nested text, 0.1%": lambda at: {"exif.camera.make": f"make-{at % MAKES}"},
     }
 
-    def search(where: Callable[[int], Any], at: int) -> Any:
-        return db.search(queries[at % len(queries)], K, where=where(at)).ids
+    def search(where: Callable[[int], Any], at: int, fields: str | None = None) -> Any:
+        return db.search(queries[at % len(queries)], K, where=where(at), fields=fields).ids
 
     figures: Figures = {}
     with sluicedb.open(folder, device="cpu") as on_cpu:
@@ -104,4 +104,6 @@ def new_filter(folder: Path, run: Run) -> Figures:
             if search(where, 0) != on_cpu.search(queries[0], K, where=where(0)).ids:
                 raise SystemExit(f"{name}: the hits differ from those of the CPU")
             figures[f"{name}, ms"] = {OURS: each_new(run, partial(search, where))}
+    plain = partial(search, wheres["No filter"], fields="bucket")
+    figures["No filter, and no nested field in the hits, ms"] = {OURS: each_new(run, plain)}
     return figures

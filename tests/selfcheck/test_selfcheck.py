@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 from helpers import gaussian
 
-from sluicedb import Index, backends, ops, reference
+from sluicedb import Index, SameLabel, backends, ops, reference
 from sluicedb.backends import gate
 from sluicedb.core.arrays import numpy_dtype, to_numpy
 from sluicedb.core.vectors import VectorSpec
 from sluicedb.dense import audit
 from sluicedb.host import source_checksum
-from sluicedb.selfcheck import dense, doctor, pca, primitives
+from sluicedb.selfcheck import dense, doctor, pca, primitives, query_filters
 
 
 @pytest.fixture
@@ -207,6 +207,16 @@ def test_a_full_scan_that_drops_subnormals_is_refused(device, plant):
         Index.build(np.eye(24), "dot", "float16", device=device)
 
 
+@pytest.mark.triton
+def test_a_scan_that_rejects_the_wrong_labels_is_refused_at_the_first_such_search(device, plant, monkeypatch):
+    monkeypatch.setattr(query_filters, "QUICK_ROWS", 500)
+    monkeypatch.setattr(query_filters, "BATCHES", (2,))
+    plant("dense.scan", "passes", lambda of_position, of_query, tests: of_position > of_query)
+    index = Index.build(np.eye(24), device=device)
+    with refused("under a filter for each query"):
+        index.search(np.eye(24)[:2], exclude=SameLabel(np.arange(24), [0, 1]))
+
+
 PRIMITIVES = {
     "topk": (lambda x: ops.topk(x, 2)[1], [1, 2], lambda out: (out[0], out[1].flip(-1))),
     "argmax": (ops.argmin, 0, lambda out: out + 1),
@@ -271,6 +281,14 @@ def test_sound_kernels_pass_the_quick_check(device, dim, metric, dtype):
 )
 def test_sound_pca_kernels_pass_the_quick_check(device, spec, place, planes):
     assert pca.first_use(backends.choose(device)[0], spec, place, planes) == ""
+
+
+@pytest.mark.compiled
+@pytest.mark.parametrize("planes", [(), (1, 2)])
+def test_sound_kernels_pass_the_check_of_filters_for_each_query(device, planes):
+    backend, spec = backends.choose(device)[0], VectorSpec(92, "l2", "float32")
+    for kind in query_filters.kinds(backend):
+        assert query_filters.first_use(backend, spec, "device", planes, kind) == ""
 
 
 @pytest.mark.compiled

@@ -229,7 +229,7 @@ def test_warming_searches_under_different_filters_at_each_batch_size(monkeypatch
     batches, nearest = [], query_filters.nearest
 
     def watched(version, allowed, eligible, queries, shape, each=None, rejected=0):
-        batches.extend([len(queries)] if rejected else [])
+        batches.extend([len(queries)] if each else [])
         return nearest(version, allowed, eligible, queries, shape, each, rejected)
 
     monkeypatch.setattr(query_filters, "nearest", watched)

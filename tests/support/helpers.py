@@ -86,7 +86,7 @@ def plans(index):
 def other_route(spec, job, plan):
     """A two-pass search where the CPU would scan, and a scan where it would make two passes."""
     route = costs.route(spec, job, plan)
-    return route._replace(two_pass_batch=0 if route.two_pass_batch or job.rejected else min(job.batch, 8), workers=2)
+    return route._replace(two_pass_batch=0 if route.two_pass_batch or job.filter_kind else min(job.batch, 8), workers=2)
 
 
 def assert_answers(index, queries, k, want, **filters):

@@ -154,7 +154,7 @@ class Planner:
         # Less one, these have the same length for a job and for its rounding.
         key = (job.k - 1).bit_length(), (job.eligible - 1).bit_length(), round_up(job.rejected).bit_length()
         large = self._basis is not None and job.threshold is None and job.batch > GIVE_UP_BATCH
-        return self._histories.setdefault((*key, job.rounded_threshold, large), {})
+        return self._histories.setdefault((*key, job.filter_kind, job.rounded_threshold, large), {})
 
     def _plan_for(self, job: SearchJob, tier: Tier) -> Plan:
         """A plan for one tier, with the number of candidates to expect from it."""

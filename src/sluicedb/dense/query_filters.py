@@ -1,20 +1,21 @@
 """Search with a filter for each query, which is never laid out as a mask of queries by rows.
 
 What a query excludes becomes a `QueryFilter`, which the kernels apply during one scan for the whole batch. The rows to
-which a query is confined are scored directly. In either case, queries that share a large set of rows are taken apart
-from the others, and searched under one ordinary mask.
+which a query is confined are scored directly, unless a GPU's scan finds those of its label sooner. Queries that share a
+large set of rows may be taken apart from the others, and searched under one ordinary mask.
 
 Queries under different masks can share a scan too. Each mask is then one bit of a word for each row.
 """
 
 import itertools
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from sluicedb.backends.protocols.backend import BITS, START, STOP, VALUE, QueryFilter
+from sluicedb.backends.protocols.backend import BITS, START, STOP, VALUE, FilterKind, QueryFilter, SearchJob
 from sluicedb.core.arrays import Array, like, to_numpy
 from sluicedb.core.filters import Labels, OwnFilter, RowLists
 from sluicedb.core.memory import require_hits
@@ -26,7 +27,9 @@ from sluicedb.dense.version import DenseVersion
 
 PAIRS_AT_ONCE = 2**20  # of a query and a row, which are scored directly
 MASKED_PAIRS = {"cpu": 2**11, "gpu": 2**19}  # scoring so many takes about as long as starting a search under a mask
+LISTING_NS, PAIR_NS = 4_000_000, 1  # about what a GPU takes to search classes by their lists, and more for each pair
 SAMPLED_LABELS = 4096  # from which the sizes of classes are estimated
+SMALL_CLASS = 1024  # rows. The CPU does not mask a class of up to so many
 FEW_REJECTED, MOST_REJECTED = 16, 4096  # what `SearchJob.rejected` is taken to be without a pilot, and at most
 PILOT_QUERIES, PILOT_EVERY = 16, 64
 MOST_MASKS = 64  # that share a scan
@@ -61,10 +64,10 @@ def nearest_for_each(scope: Scope, queries: Array, k: int, own: OwnFilter) -> tu
         return nearest(*scope, queries, (count, k))
     if own.only is None:
         parts = _excluding(scope, queries, k, own.exclude)
+    elif isinstance(own.only, Labels):
+        parts = _of_own_label(scope, queries, k, own.only, own.exclude)
     else:
-        check_queries(version.backend, version.spec, queries)
-        lists = own.only if isinstance(own.only, RowLists) else own.only.as_lists(version.backend)
-        parts = _confined(scope, queries, k, lists, own.exclude)
+        parts = _confined(scope, queries, k, own.only, own.exclude)
     first = next(parts, None)
     if first and tuple(first[1][1].shape) == (count, k):
         return first[1]
@@ -77,9 +80,9 @@ def nearest_for_each(scope: Scope, queries: Array, k: int, own: OwnFilter) -> tu
     return scores, ids
 
 
-def shares_a_scan(share: float, queries: int, k: int) -> bool:
+def shares_a_scan(share: float, queries: int) -> bool:
     """Whether some queries, under a mask that allows this share of the slots, gain by joining those under others."""
-    return share >= max(LEAST_SHARE, 2 * k / MOST_REJECTED) and queries <= MOST_SHARING
+    return share >= LEAST_SHARE and queries <= MOST_SHARING
 
 
 def nearest_under_masks(scopes: list[tuple[Scope, Positions]], queries: Array, k: int) -> Iterator[Part]:
@@ -88,57 +91,86 @@ def nearest_under_masks(scopes: list[tuple[Scope, Positions]], queries: Array, k
     Raises BadQuery.
     """
     version = scopes[0][0].version
-    joins = [shares_a_scan(scope.eligible / version.slots, len(which), k) for scope, which in scopes]
+    joins = [shares_a_scan(scope.eligible / version.slots, len(which)) for scope, which in scopes]
     sharing = list(itertools.compress(scopes, joins))
     if sum(min(1, SPARSE_COST * scope.eligible / version.slots) for scope, _ in sharing) < 1.5:  # in full scans
         sharing = []
     for (scope, which), joined in zip(scopes, joins, strict=True):
         if not (sharing and joined):
             yield which, nearest(*scope, _take(queries, which), (len(which), min(k, scope.eligible)))
-    if not sharing:
-        return
-    backend, tests = version.backend, np.zeros((len(queries), 4), np.int64)
+    if sharing:
+        which = np.sort(np.concatenate([which for _, which in sharing]))
+        each = filter_of_masks([(scope, which.searchsorted(its)) for scope, its in sharing], len(which))
+        everything = Scope(version, None, version.slots)
+        yield which, _search(everything, _take(queries, which), min(k, version.slots), each)
+
+
+def filter_of_masks(sharing: list[tuple[Scope, Positions]], count: int) -> QueryFilter:
+    """The kernels' filter for so many queries, each of which is in one of up to MOST_MASKS scopes."""
+    version = sharing[0][0].version
+    backend, tests = version.backend, np.zeros((count, 4), np.int64)
     tags = backend.empty((version.slots, 8), "uint8")  # the bytes that no mask has are never compared
-    masked = [(scope.allowed, which) for scope, which in sharing if scope.allowed is not None]
-    for first in range(0, len(masked), 8):
+    for first in range(0, len(sharing), 8):
         byte: Array = 0
-        for bit, (mask, which) in enumerate(masked[first : first + 8]):
-            byte |= mask.view(backend.xp.uint8) * (1 << bit)
+        for bit, (scope, which) in enumerate(sharing[first : first + 8]):
+            byte |= (1 if scope.allowed is None else scope.allowed.view(backend.xp.uint8)) * (1 << bit)
             tests.view(np.uint8)[which, 8 * BITS + first // 8] = 1 << bit
         tags[:, first // 8] = byte
-    which = np.sort(np.concatenate([which for _, which in sharing]))
-    each = QueryFilter(backend.put(tests[which]), tags.view(backend.xp.int64)[:, 0], backend.empty((0,), "int32"))
-    rejected = power_of_two(2 * k * version.slots // min(scope.eligible for scope, _ in sharing))
-    shape = len(which), min(k, version.slots)
-    yield which, nearest(version, None, version.slots, _take(queries, which), shape, each, rejected)
+    words = tags.view(backend.xp.int64)[:, 0]
+    return QueryFilter(FilterKind.MASKS, backend.put(tests), words, backend.empty((0,), "int32"))
+
+
+def _search(scope: Scope, queries: Array, k: int, each: QueryFilter | None, rejected: int = 0) -> tuple[Array, Array]:
+    if each:
+        scope.version.require_checked_kernels(filter_kind=each.kind)
+    return nearest(*scope, queries, (len(queries), k), each, rejected)
 
 
 def _excluding(scope: Scope, queries: Array, k: int, exclude: Labels | RowLists | None) -> Iterator[Part]:
-    """Search once for all the queries, but for those of a class that is quicker to mask."""
-    version, rest = scope.version, np.arange(len(queries))
-    if exclude is None:
-        yield rest, nearest(*scope, queries, (len(rest), k))
-        return
-    each, on_cpu = _kernel_filter(version, exclude), version.backend.name == "cpu"
-    if isinstance(exclude, RowLists):
-        sizes, kind = exclude.stops - exclude.starts, 0
-    else:
-        step = version.row_count // SAMPLED_LABELS | 1
-        sample = np.sort(to_numpy(exclude.of_rows[::step]))
-        matches = sample.searchsorted(exclude.of_queries, "right") - sample.searchsorted(exclude.of_queries)
-        sizes, kind = matches * step + step - 1, hash(sample.tobytes())
-    rejected = 1 if on_cpu else _rejected(scope, queries, k, each, kind, int(sizes.max()))  # a CPU takes no seeds
-    if isinstance(exclude, Labels) and sizes.max() > MOST_REJECTED // 4 and (on_cpu or rejected > MOST_REJECTED // 4):
-        worth_masking = version.slots if on_cpu else version.slots // 32 + MASKED_PAIRS["gpu"] // 8
-        known = sizes - step + 1  # the sample has shown that a class is about this large
-        pairs = np.where(on_cpu or known <= 4 * MOST_REJECTED, known, np.maximum(known, worth_masking))
-        classes, rest = _split_by_key(exclude.of_queries, pairs, worth_masking)
+    """Search once for all the queries but, on the CPU, for those of a class that is quicker to mask."""
+    version, rest, rejected = scope.version, np.arange(len(queries)), 0
+    each, on_cpu = exclude and kernel_filter(version, exclude), version.backend.name == "cpu"
+    if each and isinstance(exclude, RowLists) and not on_cpu:  # a CPU takes no seeds
+        rejected = _rejected(scope, queries, k, each, int((exclude.stops - exclude.starts).max()))
+    elif each and isinstance(exclude, Labels) and on_cpu:  # whose screen passes a class's rows one by one
+        classes, rest = _large_classes(version, exclude)
         for which in classes:
-            others = scope.within(exclude.of_rows != int(exclude.of_queries[which[0]]))
+            others = scope.within(exclude.of_rows != exclude.of_queries[which[0]])
             yield which, nearest(*others, _take(queries, which), (len(which), k))
-        each = each.of(version.backend.put(rest))
+        each = each.of(rest)
     if len(rest):
-        yield rest, nearest(*scope, _take(queries, rest), (len(rest), k), each, rejected)
+        yield rest, _search(scope, _take(queries, rest), k, each, rejected)
+
+
+def _large_classes(version: DenseVersion, labels: Labels) -> tuple[list[Positions], Positions]:
+    """The queries of each class that is worth a mask on the CPU, by a sample of the labels, and then all the others."""
+    step = version.row_count // SAMPLED_LABELS | 1
+    sample = np.sort(labels.of_rows[::step])
+    sizes = step * (sample.searchsorted(labels.of_queries, "right") - sample.searchsorted(labels.of_queries))
+    return _split_by_key(labels.of_queries, sizes * (sizes > SMALL_CLASS), version.slots)
+
+
+def _of_own_label(
+    scope: Scope, queries: Array, k: int, only: Labels, exclude: Labels | RowLists | None
+) -> Iterator[Part]:
+    """Search each query's class. A GPU scans every row for that, unless listing the classes is quicker."""
+    version, count, scan_ns = scope.version, len(queries), math.inf
+    if exclude is None and version.backend.name != "cpu":
+        job = SearchJob(version.slots, scope.eligible, count, min(k, scope.eligible), None, FilterKind.OWN_LABEL)
+        scan_ns = version.backend.cost(version.spec, job.rounded(), version.planner.plan(job))
+    if scan_ns > LISTING_NS:
+        lists = only.as_lists(version.backend)
+        pairs = np.bincount(np.unique(only.of_queries, return_inverse=True)[1], lists.stops - lists.starts)
+        if scan_ns > LISTING_NS + PAIR_NS * pairs.clip(0, _worth_masking(version)).sum():
+            yield from _confined(scope, queries, k, lists, exclude)
+            return
+    each = kernel_filter(version, only)._replace(kind=FilterKind.OWN_LABEL)
+    yield np.arange(count), _search(scope, queries, k, each)
+
+
+def _worth_masking(version: DenseVersion) -> int:
+    """How many pairs of a query and a row can be scored directly in the time of a search under a mask."""
+    return MASKED_PAIRS["cpu" if version.backend.name == "cpu" else "gpu"] + version.slots // 64
 
 
 def _confined(
@@ -146,8 +178,8 @@ def _confined(
 ) -> Iterator[Part]:
     """Search each query's list. Lists of similar length are scored together."""
     version, backend, lengths = scope.version, scope.version.backend, only.stops - only.starts
-    worth_masking = MASKED_PAIRS["cpu" if backend.name == "cpu" else "gpu"] + version.slots // 64
-    sharing, rest = _split_by_key(np.where(lengths > 0, only.starts, -1), lengths, worth_masking)
+    check_queries(backend, version.spec, queries)
+    sharing, rest = _split_by_key(np.where(lengths > 0, only.starts, -1), lengths, _worth_masking(version))
     for which in sharing:
         rows, mask = (
             only.rows[only.starts[which[0]] : only.stops[which[0]]],
@@ -157,7 +189,7 @@ def _confined(
         mask[rows[rows >= 0]] = True
         own = OwnFilter(exclude, None).of(which)
         yield which, nearest_for_each(scope.within(mask), _take(queries, which), k, own)
-    each, size_classes = exclude and _kernel_filter(version, exclude), np.frexp(lengths[rest])[1]
+    each, size_classes = exclude and kernel_filter(version, exclude), np.frexp(lengths[rest])[1]
     for bits in np.unique(size_classes[size_classes > 0]).tolist():
         alike, step = rest[size_classes == bits], max(1, PAIRS_AT_ONCE // max(1 << bits, version.spec.dim))
         for which in np.split(alike, range(step, len(alike), step)):
@@ -189,7 +221,8 @@ def _take(queries: Array, which: Positions) -> Array:
     return queries if len(which) == len(queries) else queries[like(which, queries)]
 
 
-def _kernel_filter(version: DenseVersion, exclude: Labels | RowLists) -> QueryFilter:
+def kernel_filter(version: DenseVersion, exclude: Labels | RowLists) -> QueryFilter:
+    """The kernels' filter that excludes each query's class or list."""
     backend = version.backend
     tags, listed = backend.empty((0,), "int64"), backend.empty((0,), "int32")
     if isinstance(exclude, Labels):
@@ -198,7 +231,8 @@ def _kernel_filter(version: DenseVersion, exclude: Labels | RowLists) -> QueryFi
     else:
         tests, listed = np.zeros((len(exclude.starts), 4), np.int64), exclude.rows
         tests[:, START], tests[:, STOP] = exclude.starts, exclude.stops
-    return QueryFilter(backend.put(tests), tags, listed)
+    kind = FilterKind.OTHER_LABELS if isinstance(exclude, Labels) else FilterKind.UNLISTED
+    return QueryFilter(kind, backend.put(tests), tags, listed)
 
 
 def _rejects(each: QueryFilter, rows: Array) -> Array:
@@ -213,24 +247,22 @@ def _rejects(each: QueryFilter, rows: Array) -> Array:
     return (length > 0) & (each.listed[last.clip(0, end)] == rows) if end >= 0 else rows < 0
 
 
-def _rejected(scope: Scope, queries: Array, k: int, each: QueryFilter, kind: int, size: int) -> int:
-    """`SearchJob.rejected` for queries that exclude up to about `size` rows each. Only speed depends on it.
+def _rejected(scope: Scope, queries: Array, k: int, each: QueryFilter, size: int) -> int:
+    """`SearchJob.rejected` for queries whose lists exclude up to `size` rows each. Only speed depends on it.
 
     Those may be a query's best rows, or rows like any others. An unfiltered search for a few queries tells which, and
-    its answer serves the next searches with this `kind` of filter too.
+    its answer serves the next searches with lists of this size too.
     """
     most = min(power_of_two(max(FEW_REJECTED, size + size // 4)), MOST_REJECTED)
     if most <= 2 * FEW_REJECTED:
         return most
     known = scope.version.table.cache.setdefault("rejected", {})
-    rejected, uses = known.get(key := (kind, most, k.bit_length()), (0, PILOT_EVERY))
+    rejected, uses = known.get(key := (most, k.bit_length()), (0, PILOT_EVERY))
     if uses >= PILOT_EVERY:
         which = np.arange(len(queries))[:: -(-len(queries) // PILOT_QUERIES)]
         put, shape = scope.version.backend.put, (len(which), min(k + most, scope.eligible))
         dropped = to_numpy(_rejects(each.of(put(which)), put(nearest(*scope, _take(queries, which), shape)[1])))
         before_kth = (dropped & ((~dropped).cumsum(1) < k)).sum(1).max()
         rejected, uses = min(most, power_of_two(int(before_kth + before_kth // 4 + 4))), 0
-    if len(known) > 1024:
-        known.clear()
     known[key] = rejected, uses + 1
     return int(rejected)

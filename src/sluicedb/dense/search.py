@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from sluicedb.backends.protocols.backend import Plan, QueryFilter, SearchJob
+from sluicedb.backends.protocols.backend import FilterKind, Plan, QueryFilter, SearchJob
 from sluicedb.core.arrays import Array, like, to_numpy
 from sluicedb.core.results import empty_hits, worst_score
 from sluicedb.core.vectors import check_queries
@@ -19,10 +19,10 @@ def nearest(
     """Search for a 2-D batch, and return scores and ids of `shape`, whose last axis is k. Raises BadQuery.
 
     `allowed` is a mask over slots, or None for all, and `eligible` is how many it allows. Hits past that are padding.
-    `each` is a further filter for each query, which comes with `rejected`, as in `SearchJob`.
+    `each` is a further filter for each query, and `rejected` is as in `SearchJob`.
     """
-    backend, table = version.backend, version.table
-    job = SearchJob(version.slots, eligible, queries.shape[0], min(shape[-1], eligible), None, rejected)
+    backend, table, kind = version.backend, version.table, each.kind if each else FilterKind.NONE
+    job = SearchJob(version.slots, eligible, queries.shape[0], min(shape[-1], eligible), None, kind, rejected)
     if job.k and job.batch:
         scores, ids = _search(version, version.planner, allowed, queries, job, shape, each)
     else:

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sluicedb.backends import gate
-from sluicedb.backends.protocols.backend import Backend, Table
+from sluicedb.backends.protocols.backend import Backend, FilterKind, Table
 from sluicedb.core import checks
 from sluicedb.core.arrays import Array
 from sluicedb.core.errors import InputError
@@ -99,10 +99,10 @@ class DenseVersion:
         self.backend.wait()
         return sizes
 
-    def require_checked_kernels(self, probing: bool = False) -> None:
+    def require_checked_kernels(self, probing: bool = False, filter_kind: FilterKind = FilterKind.NONE) -> None:
         """Raise DeviceError if the backend is untried, and fails its self-check for this kind of index.
 
-        With `probing`, that includes the kernels of a partition.
+        With `probing`, that includes the kernels of a partition, and with a `filter_kind`, those for such filters.
         """
         spec = self.spec._replace(dim=CPU_CHECK_DIM) if self.backend.name == "cpu" else self.spec
         gate.require(self.backend, "dense:first_use", spec, self.table.vectors_on)
@@ -112,6 +112,8 @@ class DenseVersion:
             gate.require(self.backend, "pca:first_use", spec, self.table.vectors_on, planes)
         if probing:
             gate.require(self.backend, "partition:first_use", spec, self.table.vectors_on, planes)
+        if filter_kind:
+            gate.require(self.backend, "query_filters:first_use", spec, self.table.vectors_on, planes, filter_kind)
 
     def slot_mask(self, exclude: RowFilter | None, only: RowFilter | None) -> Array | None:
         """A boolean for each slot that a search may return, or None for all. Filters on a GPU cause no wait for it."""

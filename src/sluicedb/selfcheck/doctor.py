@@ -10,7 +10,7 @@ from sluicedb.backends.gate import brief
 from sluicedb.backends.protocols.backend import Backend
 from sluicedb.core.arrays import numpy_dtype
 from sluicedb.core.vectors import VectorSpec
-from sluicedb.selfcheck import ivfpq, multi, partition, postings, primitives, products
+from sluicedb.selfcheck import ivfpq, multi, partition, postings, primitives, products, query_filters
 from sluicedb.selfcheck.dense import DenseChecks, SearchCase, describe
 from sluicedb.selfcheck.pca import PcaChecks
 
@@ -21,6 +21,7 @@ BYTE_SPECS = (VectorSpec(128, "dot", "int8"), VectorSpec(61, "cosine", "uint8"),
 SEARCHES = ((1, 10, 1.0), (20, 3, 0.2), (70, 3, 0.7), (300, 3, 1.0), (3, 2500, 0.7))
 PCA_SPECS = ((SPECS[0], (1, 2)), (SPECS[1], (4,)), (VectorSpec(523, "l2", "float32"), (3, 5)))  # and each tier's planes
 PCA_SEARCHES = (*SEARCHES[:3], (512, 3, 1.0))
+FILTERED = ((SPECS[0], ()), PCA_SPECS[0])  # which are also searched with a filter for each query
 SELECTIONS = (((300, 21), 5), ((4, 50_001), 50), ((4, 65_536), 10), ((2, 600_001), 5000))  # shape and k
 SUMS = ((1031, 40), (20_001, 100), (5, 3001))
 FAMILIES = (products, postings, multi, ivfpq)
@@ -80,6 +81,9 @@ def _searches(
         checks = partial(dense.bounds, tier), partial(dense.search, tier, searches)
         yield _attempt(backend, f"{name}, {tier.name.lower()} tier", *checks)
     yield _attempt(backend, f"{name}, range search{' in the pca tiers' if planes else ''}", dense.search_range)
+    if place == "device" and (spec, planes) in FILTERED:
+        filtered = (partial(query_filters.search, dense, kind, batches[:1]) for kind in query_filters.kinds(backend))
+        yield _attempt(backend, f"{name}, a filter for each query{' in the pca tiers' if planes else ''}", *filtered)
     if not planes:
         yield _attempt(backend, f"{name}, full scan", partial(dense.scores, batches))
 

@@ -82,7 +82,7 @@ def test_a_bad_query_is_named(index, rows, name):
 
 def test_calls_that_take_no_such_filter_refuse_it(index, rows):
     with pytest.raises(InputTypeError, match="must be a SameLabel"):
-        index.knn_graph(2, exclude=[1])
+        index.knn_graph(2, exclude=[[1]] * len(index))
     with pytest.raises(InputTypeError, match="SameLabel"):
         index.search_range(rows[:2], 0.5, exclude=SameLabel(LABELS, [0, 1]))
 

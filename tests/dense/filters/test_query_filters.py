@@ -7,7 +7,8 @@ from helpers import Model, assert_answers, assert_same, compiled, gaussian, mask
 from pca_fixtures import make, pca_tiers
 
 from sluicedb import Index, SameLabel
-from sluicedb.dense import query_filters
+from sluicedb.core.bounds import Tier
+from sluicedb.dense import audit, query_filters
 
 pytestmark = pytest.mark.kernels
 
@@ -81,6 +82,46 @@ def test_in_the_pca_tiers(device, sized, rng, batch):
         assert_answers(index, queries, 3, want, exclude=SameLabel(labels, labels[lists[:, 0]]))
 
 
+@pytest.mark.usefixtures("few_rows_suffice")
+@pytest.mark.parametrize(("batch", "share"), [(3, 0.9), compiled(40, 0.3), compiled(530, 0.9), compiled(530, 1)])
+@pytest.mark.parametrize(("name", "other"), [("exclude", "only"), ("only", "exclude")])
+def test_labels_in_the_pca_tiers_beside_a_shared_filter(device, sized, rng, name, other, batch, share):
+    """One class has all rows but a few, one has a single row, and one has none."""
+    rows, queries = make("outlier_rows", rng, count := sized(3001, 501), min(batch, 19))
+    queries, index = queries[np.arange(batch) % 19], Index.build(rows, "l2", device=device)
+    assert pca_tiers(index)
+    labels, shared = np.where(rng.random(count) < 0.98, -(2**63), 2**63 - 1), rng.random(count) < share
+    labels[shared.argmax()] = 0
+    wanted = np.array([-(2**63), 0, 7, 2**63 - 1])[np.arange(batch) % 4]
+    want = answers(Model(rows, "l2"), queries, 4, shared & ((labels == wanted[:, None]) == (name == "only")))
+    filters = {name: SameLabel(labels, wanted), other: shared if other == "only" else ~shared}
+    assert_answers(index, queries, 4, want, **filters)
+
+
+@pytest.mark.triton
+@pytest.mark.usefixtures("few_rows_suffice")
+@pytest.mark.parametrize("projected", [False, True])
+@pytest.mark.parametrize("name", ["exclude", "only"])
+def test_rows_that_a_label_rejects_do_not_pass_a_gpus_screen(device, rng, monkeypatch, name, projected):
+    """Each query may have just two rows. With a greater k it has no threshold, so any group with a bound would pass."""
+    rows, queries = make("embeddings", rng, 501, 2) if projected else (gaussian(rng, 501), gaussian(rng, 2))
+    index, labels, passed = Index.build(rows, "l2", device=device), np.full(501, name == "exclude"), []
+    labels[[7, 300]] ^= True
+    backend, search = index._version.backend, index._version.backend.search
+
+    def watched(table, allowed, queries, job, plan, shape, watch, each):
+        found = search(table, allowed, queries, job, plan, shape, True, each)
+        passed.append(found[2] - job.k)
+        return found
+
+    monkeypatch.setattr(backend, "search", watched)
+    k = 1 if name == "exclude" and not projected else 3  # as under a mask, -inf passes there if there is no threshold
+    with audit.forced(index, pca_tiers(index)[0] if projected else Tier.INT8):
+        hits = index.search(queries, k, **{name: SameLabel(labels, [True, True])})
+    assert set(on_host(hits.ids).ravel()) <= {7, 300, -1}
+    assert max(passed) <= 8
+
+
 @pytest.mark.parametrize("vectors_on", [compiled("device"), "host", compiled("disk")])
 def test_with_other_filters_after_updates_and_removals(device, sized, rng, vectors_on):
     rows, labels, queries, wanted = classes(rng, count := sized(3001, 201), 30, sized(9, 2))
@@ -107,6 +148,7 @@ def test_with_other_filters_after_updates_and_removals(device, sized, rng, vecto
 @pytest.mark.parametrize("name", ["exclude", "only"])
 def test_large_classes_are_masked_and_small_ones_are_not(device, rng, monkeypatch, name):
     monkeypatch.setattr(query_filters, "MASKED_PAIRS", {"cpu": 2000, "gpu": 2000})
+    monkeypatch.setattr(query_filters, "LISTING_NS", -np.inf)
     rows, labels, _, _ = classes(rng, 6001, 2000, 1)
     rows[:600], labels[:600] = gaussian(rng, 600), np.arange(600) // 6
     picked, masks = np.arange(0, 1000, 25), []
@@ -114,7 +156,7 @@ def test_large_classes_are_masked_and_small_ones_are_not(device, rng, monkeypatc
     monkeypatch.setattr(query_filters.Scope, "within", lambda scope, mask: masks.append(mask) or within(scope, mask))
     hits = Index.build(rows, "l2", device=device).search(rows[picked], 9, **{name: SameLabel(labels, labels[picked])})
     assert_same(hits, answers(Model(rows, "l2"), rows[picked], 9, (labels == labels[picked, None]) == (name == "only")))
-    assert 1 <= len(masks) <= 3
+    assert 1 <= len(masks) <= 3 if device == "cpu" or name == "only" else not masks  # a GPU's scan excludes any class
 
 
 @pytest.mark.compiled

@@ -137,6 +137,16 @@ class Table:
         return flat + ([self.pca.codes, self.pca.outliers] if self.pca else [])
 
 
+class FilterKind(IntEnum):
+    """What a `QueryFilter` lets a query return."""
+
+    NONE = 0  # there is no such filter
+    UNLISTED = 1  # the rows that are not in its list
+    OTHER_LABELS = 2  # those whose tags differ from its VALUE. Its BITS are all set
+    OWN_LABEL = 3  # those whose tags equal its VALUE. Only a GPU takes this kind
+    MASKS = 4  # those whose tags have one of its BITS. Its VALUE is 0
+
+
 class SearchJob(NamedTuple):
     """The size of a search: the slots to scan, how many of them a filter allows, the queries, and the hits for each."""
 
@@ -145,12 +155,13 @@ class SearchJob(NamedTuple):
     batch: int
     k: int  # at most `eligible`
     threshold: float | None = None  # for a range search, the lowest similarity wanted; k is then 1
-    rejected: int = 0  # with a `QueryFilter`, about how many of a query's best rows it rejects, and at least 1
+    filter_kind: FilterKind = FilterKind.NONE
+    rejected: int = 0  # about how many of a query's best rows are in its list, which a GPU's screen does not read
 
     def rounded(self) -> "SearchJob":
         """The job with its sizes rounded up by at most a quarter, so that similar searches share one plan."""
         slots, eligible, batch, k = map(round_up, self[:4])
-        return SearchJob(slots, eligible, batch, k, self.rounded_threshold, round_up(self.rejected))
+        return SearchJob(slots, eligible, batch, k, self.rounded_threshold, self.filter_kind, round_up(self.rejected))
 
     @property
     def depth(self) -> int:
@@ -166,9 +177,11 @@ class QueryFilter(NamedTuple):
     """A filter for each query, which kernels apply to a row just before they would score it. It is on the device.
 
     A query rejects a row if the row's tag equals its VALUE in all the bits of its BITS, unless those are none. It also
-    rejects the rows in `listed[START:STOP]`. A screen's bounds hold under any filter, so a screen need not apply this.
+    rejects the rows in `listed[START:STOP]`. Under OWN_LABEL, the first test is reversed. A screen's bounds hold under
+    any filter, so a screen may apply this, but need not.
     """
 
+    kind: FilterKind
     tests: Array  # int64 [batch, 4]: each query's VALUE, BITS, START and STOP
     tags: Array  # int64, by row number; not read if no query has BITS
     listed: Array  # int32 row numbers, in rising order for each query
@@ -283,7 +296,7 @@ class Backend(ArrayBackend, Protocol):
         for a query, which may be None unless `watch` is set or a query was given up, as `plan.limit` allows. Such a
         query gets -1 as its first id, and counts as having at least that many candidates.
 
-        `each` must come with `job.rejected`. A query to which it leaves fewer than k rows is padded.
+        `each` must be of `job.filter_kind`. A query to which it leaves fewer than k rows is padded.
         """
 
     def rerank(self, table: Table, queries: Array, slots: Array, k: int) -> tuple[Array, Array]:

@@ -113,7 +113,7 @@ def _find_in_scopes(
     first, *others = rankers.values()
     while some := list(itertools.islice(scopes, MOST_MASKS)):
         if plain and not others and isinstance(first, VectorRanker):
-            joins = [first.can_share(scope, len(queries), plain.stop) for scope, queries in some]
+            joins = [first.can_share(scope, len(queries)) for scope, queries in some]
             if sum(joins) > 1:
                 yield _from_offset(first.top_k_in_each(list(itertools.compress(some, joins)), plain.stop), plain)
                 some = [each for each, joined in zip(some, joins, strict=True) if not joined]

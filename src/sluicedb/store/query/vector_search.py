@@ -76,11 +76,11 @@ class VectorRanker(Ranker):
         """The k best groups overall are among the k best of each block, which its dense index can find by itself."""
         return self._search(scope, k, field)
 
-    def can_share(self, scope: SearchScope, queries: int, k: int) -> bool:
+    def can_share(self, scope: SearchScope, queries: int) -> bool:
         """Whether so many queries in this scope would gain by `top_k_in_each`."""
         targets = [] if self._recall else scope.vector_targets(self.field)
         slots = sum(target.block.count for target in targets)
-        return slots > 0 and shares_a_scan(sum(target.size for target in targets) / slots, queries, k)
+        return slots > 0 and shares_a_scan(sum(target.size for target in targets) / slots, queries)
 
     def top_k_in_each(self, scopes: list[tuple[SearchScope, list[int]]], k: int) -> FlatHits:
         """`top_k` for some queries in each of up to MOST_MASKS scopes, with one scan of a block for them all."""

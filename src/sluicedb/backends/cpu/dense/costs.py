@@ -86,7 +86,7 @@ def _best_route(spec: VectorSpec, job: SearchJob, plan: Plan, length: int) -> Ro
         gather_ns += projection_ns(job.batch, spec.dim, plan.planes)
     scan_ns = SCAN_SETUP_NS + _screen_ns(spec, job, plan, length, job.batch, True) + rescore_ns + heap_ns
     best, cores = Route(gather_ns + scan_ns, gather), _useful_cores(scan_ns)
-    if not heap_updates or job.rejected:  # only a scan does range searches, and takes a filter for each query
+    if not heap_updates or job.filter_kind:  # only a scan does range searches, and takes a filter for each query
         return best
     kept_batch = max(QUERY_BLOCK, KEPT_QUERY_BYTES // (4 * (length + 1024) + 12 * spec.dim))
     cached_batch = max(1, min(BOUND_KEY_BYTES // (4 * length), kept_batch) // QUERY_GROUP) * QUERY_GROUP

@@ -202,7 +202,7 @@ def _run_pass(
     ids[:, :k], queued = UNFILLED, np.zeros(len(ids), INT64)
     output = ScanOutput(k, ids, np.zeros(len(ids) * APART, INT64), limit=plan.limit, queued=queued)
     if each:
-        output = output._replace(**each._asdict())
+        output = output._replace(tests=each.tests, tags=each.tags, listed=each.listed)
     rescored = _run_scan(screen, positions, prepare(screen, queries), output, nanoseconds, plan.candidates)
     unpack_sorted(k, screen.l2, scores, ids)
     if plan.limit and queued.max() > plan.limit:

@@ -9,7 +9,8 @@ A batch of queries is searched in one or more *passes*. The kernels of a pass ru
 5. `rescoring.rescore` scores their rows, and picks the best k. If k is large, the kernels of `hits` sort those.
 
 In a PCA tier, `pca_quantise.project_queries` follows step 1, `pca_scan.scan_planes` takes the place of step 2, and
-`pca_candidates.split_candidates` follows step 4.
+`pca_candidates.split_candidates` follows step 4. If queries have their own labels or masks, `tag_positions` of
+`query_filters` follows step 1.
 
 `layout` sizes a pass and `costs` chooses among layouts. `arguments` describes what the kernels take, `pipeline`
 launches them, and `search` runs the passes of a batch. A *position* is a slot or, if the filter is a list of slots, an

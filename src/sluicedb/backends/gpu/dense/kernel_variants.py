@@ -8,6 +8,7 @@ from typing import Any
 from sluicedb.backends.gpu.dense import hits, masks, pca_candidates, pca_quantise, pca_scan, rescoring, thresholds
 from sluicedb.backends.gpu.dense.layout import MOST_RANKED, ONE_WARP_BATCH, SUBGROUPS, PassLayout, code_width, subgroups
 from sluicedb.backends.gpu.dense.quantise import prepare_bits, prepare_queries
+from sluicedb.backends.gpu.dense.query_filters.scan_tags import TAGGED, tag_positions
 from sluicedb.backends.gpu.dense.scan import scan
 from sluicedb.backends.gpu.runtime.launch import Variant
 from sluicedb.backends.gpu.runtime.vendors import (
@@ -19,7 +20,7 @@ from sluicedb.backends.gpu.runtime.vendors import (
     pca_tile,
     scan_tile,
 )
-from sluicedb.backends.protocols.backend import MAX_PLANES, PLANE, OffloadMode, Plan, SearchJob
+from sluicedb.backends.protocols.backend import MAX_PLANES, PLANE, FilterKind, OffloadMode, Plan, SearchJob
 from sluicedb.core.bounds import Tier
 from sluicedb.core.sizes import cdiv, power_of_two
 from sluicedb.core.vectors import VectorSpec
@@ -39,7 +40,7 @@ def pass_kernels(layout: PassLayout) -> dict[str, tuple[Variant, tuple[int, ...]
     dtypes: dict[str, Any] = {"codes": "int8", "quantised": "int8", "bounds": bounds}  # of all kernels after the scan
     scoring: dict[str, Any] = {**dtypes, "vectors": "int32" if layout.by_ceilings else spec.dtype, "DIM": spec.dim}
     scoring |= {"METRIC": spec.metric, "ROWS": config.rows, "BLOCK": config.block, "SUBGROUP": layout.subgroup}
-    scoring |= {"warps": config.warps, "registers": SCORING_REGISTERS, "TESTED": job.rejected > 0}
+    scoring |= {"warps": config.warps, "registers": SCORING_REGISTERS, "TESTED": bool(job.filter_kind)}
     coding: dict[str, Any] = {"METRIC": spec.metric, "BITS": bits, "QUERY_WIDTH": layout.query_width}
     coding["quantised"] = "float16" if layout.in_halves else "float32" if bits == 32 else "int8"
     warps = min(4, config.warps)
@@ -71,11 +72,14 @@ def pass_kernels(layout: PassLayout) -> dict[str, tuple[Variant, tuple[int, ...]
         screen = scan.variant(
             **coding, bounds=bounds, vectors=read, codes=read, WIDTH=layout.width, OWN_CODES=layout.own_codes,
             ROWS=tile.rows, QUERIES=tile.queries, STEP=tile.step, RESIDENT=tile.resident, BY_LIST=layout.listed,
-            warps=tile.warps, stages=tile.stages, registers=tile.registers,
+            TESTS=layout.scan_tests, warps=tile.warps, stages=tile.stages, registers=tile.registers,
         )  # fmt: skip
         across = cdiv(job.batch, tile.queries)
         shares = max(1, min(layout.blocks, units * tile.per_unit // across))
         steps["scan"] = screen, (across, shares), {"batch": job.batch}
+    if layout.scan_tests:
+        tagging, fixed = tag_positions.variant(bounds=bounds, TESTS=layout.scan_tests), {"padded": layout.tagged}
+        steps["tag"] = tagging, (cdiv(layout.tagged + job.batch, TAGGED.value),), {"batch": job.batch, **fixed}
     if layout.screened:
         words = 32 * warps
         listing = rescoring.list_candidates.variant(**dtypes, WORDS=words, warps=warps)
@@ -108,7 +112,8 @@ def _pca_kernels(
     kind = masks.SLOT_LIST if layout.listed else masks.SLOT_MASK if layout.masked else masks.UNFILTERED
     screen = pca_scan.scan_planes.variant(
         **dtypes, PLANES=planes, ROWS=tile.rows, QUERIES=tile.queries, SUBGROUP=layout.subgroup,
-        FILTER=kind.value, warps=tile.warps, stages=tile.stages, registers=tile.registers,
+        FILTER=kind.value, TESTS=layout.scan_tests, NVIDIA=layout.target.nvidia, warps=tile.warps,
+        stages=tile.stages, registers=tile.registers,
     )  # fmt: skip
     split = pca_candidates.split_candidates.variant(**dtypes, BLOCK=256 * warps, SUBGROUP=layout.subgroup, warps=warps)
     runs, parts = layout.width // project.constants["COLUMNS"], max(4, 2 * layout.target.units // job.batch)
@@ -137,9 +142,9 @@ def variants(target: GpuTarget) -> Iterator[Variant]:
     def steps(
         spec: VectorSpec, tier: Tier, batch: int, k: int = 10, threshold: float | None = None,
         offload: OffloadMode = OffloadMode.NOTHING, *, listed: bool = False, planes: int = 0, masked: bool = False,
-        subgroup: int = 0, rejected: int = 0,
+        subgroup: int = 0, kind: FilterKind = FilterKind.NONE,
     ) -> dict[str, Variant]:  # fmt: skip
-        job = SearchJob(slots=10**5, eligible=10**5, batch=batch, k=k, threshold=threshold, rejected=rejected)
+        job = SearchJob(slots=10**5, eligible=10**5, batch=batch, k=k, threshold=threshold, filter_kind=kind)
         layout = PassLayout(target, spec, job, Plan(tier, 100, offload, planes), 2, listed, False, masked, subgroup)
         return {name: variant for name, (variant, _, _) in pass_kernels(layout).items()}
 
@@ -158,10 +163,11 @@ def variants(target: GpuTarget) -> Iterator[Variant]:
         yield from (variant for name, variant in steps(spec, Tier.INT8, *sizes).items() if name != "scan")
         others = steps(spec, Tier.PCA_1, *sizes, planes=3, subgroup=4)
         yield from (variant for name, variant in others.items() if name != "scan_planes")
-    for batch in (1, 512):
-        flat = steps(spec, Tier.INT8, batch, rejected=1)
-        projected = steps(spec, Tier.PCA_1, batch, planes=3, subgroup=4, rejected=1)
-        yield from (found[name] for found in (flat, projected) for name in ("seed", "rescore"))
+    for batch, kind in itertools.product((1, 512), (FilterKind.OTHER_LABELS, FilterKind.OWN_LABEL, FilterKind.MASKS)):
+        flat = steps(spec, Tier.INT8, batch, kind=kind)
+        projected = steps(spec, Tier.PCA_1, batch, planes=4, subgroup=4, kind=kind)
+        yield from (found[name] for found in (flat, projected) for name in ("seed", "rescore", "tag"))
+        yield from (flat["scan"], projected["scan_planes"])
     for dim, metric, dtype in BYTE_SPECS:
         of_bytes = VectorSpec(dim, metric, dtype)
         yield from (steps(of_bytes, of_bytes.stored_tier, batch)["scan"] for batch in (BATCHES[0], BATCHES[-1]))

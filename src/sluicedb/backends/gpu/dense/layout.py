@@ -10,9 +10,10 @@ from typing import NamedTuple
 
 from sluicedb.backends.gpu.dense.arguments import FIELDS
 from sluicedb.backends.gpu.dense.hits import RUN
+from sluicedb.backends.gpu.dense.query_filters.scan_tags import TAGGED
 from sluicedb.backends.gpu.dense.thresholds import LONG_RUN, MANY_STRIPES
 from sluicedb.backends.gpu.runtime import vendors
-from sluicedb.backends.protocols.backend import PLANE, Plan, SearchJob
+from sluicedb.backends.protocols.backend import PLANE, FilterKind, Plan, SearchJob
 from sluicedb.core.bounds import Tier
 from sluicedb.core.sizes import cdiv
 from sluicedb.core.vectors import VectorSpec
@@ -87,6 +88,16 @@ class PassLayout:
     def seeded(self) -> bool:
         """Whether the thresholds come from seeds. A range search is given its own."""
         return self.screened and self.job.threshold is None
+
+    @property
+    def scan_tests(self) -> int:
+        """The kind of the queries' own filters if the scan applies them, as `scan_tags` describes, and otherwise 0."""
+        return int(self.job.filter_kind) if self.screened and self.job.filter_kind != FilterKind.UNLISTED else 0
+
+    @property
+    def tagged(self) -> int:
+        """How many positions get a tag, if the scan tests any."""
+        return int(cdiv(self.positions, TAGGED.value) * TAGGED.value)
 
     @property
     def query_tier(self) -> Tier:

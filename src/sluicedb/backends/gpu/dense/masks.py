@@ -1,4 +1,4 @@
-"""The filters that kernels take, and kernels to count and list the slots that a mask allows.
+"""The filter that all of a search's queries share, and kernels to count and list the slots that a mask allows.
 
 The kernels take one or two launches and no scratch, whereas torch would widen the whole mask and wait for the GPU.
 """
@@ -13,16 +13,14 @@ import torch
 import triton.language as tl
 
 from sluicedb.backends.gpu.runtime import launch
-from sluicedb.backends.gpu.runtime.launch import I32, I64, U8, AlignedLong, Int, Long, Tile, device_function, kernel
+from sluicedb.backends.gpu.runtime.launch import I32, U8, AlignedLong, Int, Long, Tile, device_function, kernel
 from sluicedb.backends.gpu.runtime.vendors import GpuTarget
-from sluicedb.backends.protocols import backend
 from sluicedb.core.sizes import cdiv
 
 SPAN = tl.constexpr(2048)  # slots that a program reads at a time
 MOST_PARTS = tl.constexpr(1024)  # programs that share a mask
 
 UNFILTERED, SLOT_MASK, SLOT_LIST = (tl.constexpr(kind) for kind in range(3))
-VALUE, BITS, START, STOP = map(tl.constexpr, (backend.VALUE, backend.BITS, backend.START, backend.STOP))
 
 
 class SlotFilter(NamedTuple):
@@ -30,32 +28,6 @@ class SlotFilter(NamedTuple):
 
     slots: U8  # a flag for each slot, or the allowed slots as int32, or not to be read
     kind: Int  # SLOT_MASK, SLOT_LIST or UNFILTERED
-
-
-class QueryTests(NamedTuple):
-    """A `QueryFilter`, from a pass's first query on. Without one, these are any valid addresses."""
-
-    tests: I64  # [batch, 4]
-    tags: I64
-    listed: I32
-
-
-@device_function
-def accepts(each: QueryTests, q: Tile, row: Tile, live: Tile) -> Tile:
-    """Which of some `live` rows pass the filter of the query at index `q`."""
-    test = each.tests + 4 * q
-    value, bits, start = tl.load(test + VALUE), tl.load(test + BITS), tl.load(test + START)
-    tagged = tl.where(bits != 0, live, False)
-    live = tl.where(tagged, (tl.load(each.tags + row, tagged, 0) ^ value) & bits != 0, live)
-    length = (tl.load(test + STOP) - start).to(tl.int32)
-    if length > 0:
-        last = tl.zeros(row.shape, tl.int32)  # a binary search for the last listed row that is not above `row`
-        while length > 1:
-            half = length >> 1
-            last = tl.where(tl.load(each.listed + start + last + half, live, 0) <= row, last + half, last)
-            length -= half
-        live &= tl.load(each.listed + start + last, live, -1) != row
-    return live
 
 
 @device_function
@@ -122,13 +94,6 @@ def allowed_list(stream: int, mask: torch.Tensor, length: int, count: int) -> to
         count_parts(stream, mask=flags, length=length, share=share, counts=counts)
     list_parts(stream, mask=flags, length=length, share=share, counts=counts, slots=address, capacity=count)
     return slots
-
-
-def query_tests(each: backend.QueryFilter | None, first: int, unread: int) -> QueryTests:
-    """The tests of the queries from `first` on. `unread` is any valid address, which stands for a missing array."""
-    if each is None:
-        return QueryTests(unread, unread, unread)
-    return QueryTests(each.tests[first:].data_ptr(), each.tags.data_ptr() or unread, each.listed.data_ptr() or unread)
 
 
 def slot_filter(allowed: torch.Tensor | None, unread: int) -> SlotFilter:

@@ -18,22 +18,25 @@ from sluicedb.backends.gpu.dense.arguments import (
 from sluicedb.backends.gpu.dense.hits import RUN_BITS
 from sluicedb.backends.gpu.dense.kernel_variants import pass_kernels
 from sluicedb.backends.gpu.dense.layout import MOST_RANKED, PassLayout, ScratchParts
-from sluicedb.backends.gpu.dense.masks import query_tests, slot_filter
+from sluicedb.backends.gpu.dense.masks import slot_filter
 from sluicedb.backends.gpu.dense.pca_candidates import Subgroups
+from sluicedb.backends.gpu.dense.query_filters.row_tests import query_tests
+from sluicedb.backends.gpu.dense.query_filters.scan_tags import TAGGED, ScanTags
 from sluicedb.backends.gpu.dense.rescoring import RangeOutput, Selection
 from sluicedb.backends.gpu.dense.scan import float_rounding
-from sluicedb.backends.protocols.backend import QueryFilter, Table
+from sluicedb.backends.protocols.backend import VALUE, FilterKind, QueryFilter, Table
 from sluicedb.core.bounds import Tier
+from sluicedb.core.sizes import cdiv
 
 NO_LIMIT = 2**62
 
 
 class SearchContext:
-    """What every pass of one search uses. It keeps the scratch and the filter alive.
+    """What every pass of one search uses. It keeps the scratch and the filters alive.
 
     `allowed` is a mask or, if the layout is listed, the slots that it allows. `threshold` is the lowest similarity that
     a range search wants. A PCA tier also has the positions of its `outliers`, and may have a `limit`, as in `Plan`.
-    `tests` is the part of `each` for the pass that is being launched.
+    `tests` is the part of `each` for the pass that is being launched, which begins with the query `first`.
     """
 
     def __init__(
@@ -44,7 +47,12 @@ class SearchContext:
         self.stream, self.scratch, self.table, self.allowed = stream, scratch, table, allowed
         self.base, self.threshold = scratch.data_ptr(), -math.inf if threshold is None else threshold
         self.filter = slot_filter(allowed, self.base)
-        self.each, self.tests = each, query_tests(each, 0, self.base)
+        self.tags: torch.Tensor | None = None  # which the pass's scan reads
+        self.each, self.first, self.tests = each, 0, query_tests(each, 0, self.base)
+
+    def begin_at(self, first: int) -> None:
+        """Move on to the pass that begins with this query."""
+        self.first, self.tests = first, query_tests(self.each, first, self.base)
 
 
 class PassScratch:
@@ -57,6 +65,7 @@ class PassScratch:
         self.screen = arguments.GroupBounds(at.bounds, layout.groups, layout.positions, tile_bits, layout.group_bits)
         self.candidates = arguments.CandidateList(at.candidates, layout.candidate_capacity)
         self.kept = arguments.KeptKeys(at.kept, layout.kept_capacity)
+        self.no_tags = ScanTags(base, base)
         self._outlier_bit = 1 << layout.plan.planes >> 1
         self._tasks, self._unused = layout.task_capacity, Subgroups(base, base, base, base, 0, base, 0, 0, base, 0)
 
@@ -98,8 +107,9 @@ class SearchPass:
             stream, queries=queries, centring=centring, out=scratch.queries, min_similarity=search.threshold,
             verdicts=verdicts,
         )  # fmt: skip
+        tags = self._tag(search, scratch) if "tag" in self._launch else scratch.no_tags
         if scan := self._launch.get("scan"):
-            scan(stream, table=arrays, allowed=search.filter, queries=scratch.queries, screen=scratch.screen)
+            scan(stream, table=arrays, allowed=search.filter, queries=scratch.queries, screen=scratch.screen, tags=tags)
         elif table.pca and (project := self._launch.get("project")):
             projection, at = table.cache.get("pca") or table.cache.setdefault("pca", projection_of(table)), scratch.at
             project(
@@ -108,7 +118,7 @@ class SearchPass:
             )  # fmt: skip
             self._launch["scan_planes"](
                 stream, codes=table.pca.codes.data_ptr(), plane_bytes=projection.plane_bytes,
-                allowed=search.filter.slots, queries=at.pca_codes, screen=scratch.screen, details=at.details,
+                allowed=search.filter.slots, queries=at.pca_codes, screen=scratch.screen, details=at.details, tags=tags,
             )  # fmt: skip
 
     def list_candidates(self, search: SearchContext) -> None:
@@ -160,6 +170,19 @@ class SearchPass:
             screen=scratch.screen, candidates=scratch.candidates, refining=self._refining(table),
             subgroups=scratch.subgroups(search), first_query=first_query, out=out, reports=reports,
         )  # fmt: skip
+
+    def _tag(self, search: SearchContext, scratch: PassScratch) -> ScanTags:
+        """Tag the positions and this pass's queries. The tags grow with the table, so they are not in the scratch."""
+        assert search.each is not None
+        labels, padded = search.each.tests[search.first : search.first + self.batch, VALUE], self.layout.tagged
+        by_masks, size = search.each.kind == FilterKind.MASKS, padded + cdiv(self.batch, TAGGED.value) * TAGGED.value
+        search.tags = tags = labels.new_empty(size, dtype=torch.int64 if by_masks else torch.float32)
+        labels = tags if by_masks else labels.sort().values.contiguous()
+        self._launch["tag"](
+            search.stream, rows=search.table.rows.data_ptr(), allowed=search.filter, screen=scratch.screen,
+            each=search.tests, labels=labels.data_ptr(), out=tags.data_ptr(),
+        )  # fmt: skip
+        return ScanTags(tags.data_ptr(), tags.data_ptr() + padded * tags.itemsize)
 
     def _screened(self, table: Table) -> tuple[Centring, TableArrays]:
         """What preparing the queries, and then the scan, take from a table."""

@@ -36,7 +36,7 @@ from sluicedb.backends.gpu.dense.group_scoring import (
     view_query,
 )
 from sluicedb.backends.gpu.dense.hits import store_hits
-from sluicedb.backends.gpu.dense.masks import QueryTests, SlotFilter, accepts
+from sluicedb.backends.gpu.dense.masks import SlotFilter
 from sluicedb.backends.gpu.dense.pca_candidates import (
     Subgroups,
     is_outlier,
@@ -44,6 +44,7 @@ from sluicedb.backends.gpu.dense.pca_candidates import (
     take_task,
     view_subgroups,
 )
+from sluicedb.backends.gpu.dense.query_filters.row_tests import QueryTests, accepts
 from sluicedb.backends.gpu.dense.scan import decode_bound
 from sluicedb.backends.gpu.runtime.launch import F32, I32, I64, Int, Long, Tile, device_function, kernel
 from sluicedb.backends.gpu.selection.keys import (

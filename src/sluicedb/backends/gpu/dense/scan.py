@@ -14,12 +14,14 @@ import triton.language as tl
 
 from sluicedb.backends.gpu.dense.arguments import FIELDS, SHIFT, GroupBounds, QueryState, TableArrays
 from sluicedb.backends.gpu.dense.masks import UNFILTERED, SlotFilter
+from sluicedb.backends.gpu.dense.query_filters.scan_tags import OWN_LABEL, ScanTags, passes, tag_pointer
 from sluicedb.backends.gpu.runtime.launch import INTERPRETED, Int, Tile, device_function, formulas, kernel
 from sluicedb.backends.gpu.selection.keys import ordered_int
 
 # Three bfloat16 products stand for one of float32. The interpreter lacks that, and multiplies in float32.
 PRECISION = tl.constexpr("ieee" if INTERPRETED else "bf16x3")
 LOWEST_BOUND = tl.constexpr(-0x7F800001)  # -inf, as an ordered int32
+LOWEST_FINITE = tl.constexpr(-(2 - 2.0**-23) * 2.0**127)
 
 
 @device_function
@@ -115,24 +117,30 @@ def tile_bounds(
 
 
 @device_function
-def _store_bounds(out: Tile, asked: Tile, block: Tile, best: Tile) -> None:
-    """Store a block's bounds `best` [groups, queries], where `out` points to each query's row of bounds."""
+def _store_bounds(out: Tile, asked: Tile, block: Tile, best: Tile, TESTS: tl.constexpr) -> None:
+    """Store a block's bounds `best` [groups, queries], where `out` points to each query's row of bounds.
+
+    A query with fewer than k rows of its own label gets no threshold, so its empty groups are put below even -inf.
+    """
     local = tl.cast(block, tl.int64) * best.shape[0] + tl.arange(0, best.shape[0])
-    tl.store(out[None, :] + local[:, None], encode_bound(ordered_int(best), out), asked[None, :])
+    at, ordered = out[None, :] + local[:, None], ordered_int(best)
+    if TESTS == OWN_LABEL:
+        ordered = tl.where(ordered == LOWEST_BOUND, -(2**31), ordered)
+    tl.store(at, encode_bound(ordered, out), asked[None, :])
 
 
 @kernel(fused=True)
 def scan(
-    table: TableArrays, allowed: SlotFilter, queries: QueryState, batch: Int, screen: GroupBounds,
+    table: TableArrays, allowed: SlotFilter, queries: QueryState, batch: Int, screen: GroupBounds, tags: ScanTags,
     METRIC: tl.constexpr, BITS: tl.constexpr, WIDTH: tl.constexpr, QUERY_WIDTH: tl.constexpr,
     ROWS: tl.constexpr, QUERIES: tl.constexpr, STEP: tl.constexpr, RESIDENT: tl.constexpr, BY_LIST: tl.constexpr,
-    OWN_CODES: tl.constexpr,
+    OWN_CODES: tl.constexpr, TESTS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Fill `screen.bounds`. The grid is tiles of queries by shares of the blocks.
 
     With 32 BITS it reads the vectors and their norms, with 1 their bits, and otherwise a sketch, whose codes are the
     stored bytes if OWN_CODES. RESIDENT queries stay on the chip while the rows stream past. BY_LIST says that the
-    filter is a list of slots.
+    filter is a list of slots. With TESTS, only the rows that a query accepts by their `tags` count towards its bounds.
 
     `tile >> 31` is always 0, but the compiler cannot tell, and so does not unroll the loop that it bounds. The bounds
     are stored after a block's last tile, which is when the low `group_bits` of the next tile's number are zero.
@@ -177,6 +185,8 @@ def scan(
             scale, bias = tl.load(scales + first + local), tl.load(table.biases + first + local)
             terms = scale, bias, tl.load(table.errors + first + local), flags
             starts = codes + first * WIDTH + local * WIDTH
+        if TESTS:
+            of_rows = tl.load(tag_pointer(tags.of_positions, TESTS) + first + local)[:, None]
         read = inside if HALVES else tl.full((ROWS,), True, tl.int1)  # what lies past the end may be NaN
         high = tl.zeros((ROWS, QUERIES), tl.float32 if BITS == 32 else tl.int32)
         low = high
@@ -202,9 +212,15 @@ def scan(
             bound = high.to(tl.float32) + tl.where(terms[3] != 0, 0.0, float("-inf"))[:, None]
         else:
             bound = tile_bounds(high, terms, (query_bias, weight, shift), METRIC, BITS, HALVES)
-        best = tl.maximum(best, bound)
+        if TESTS == OWN_LABEL:
+            bound = tl.maximum(bound, LOWEST_FINITE)
+        if TESTS:  # loaded for each tile, as no registers are left to keep them in
+            of_queries = tl.load(tag_pointer(tags.of_queries, TESTS) + (tile >> 31) * QUERIES + q)[None, :]
+            best = tl.where(passes(of_rows, of_queries, TESTS), tl.maximum(best, bound), best)
+        else:
+            best = tl.maximum(best, bound)
         if ((tile + 1) & ((1 << group_bits) - 1) == 0) | (tile + 1 == end):
             if OWN_CODES and BITS == 8 and METRIC != "cosine":  # every scale is 1, so the shift can wait until now
                 best += tl.load(shifts, asked, 0).to(tl.float32)[None, :]
-            _store_bounds(screen.bounds + q * screen.groups, asked, tile >> group_bits, best)
+            _store_bounds(screen.bounds + q * screen.groups, asked, tile >> group_bits, best, TESTS)
             best = tl.full((ROWS, QUERIES), float("-inf"), tl.float32)

@@ -213,7 +213,7 @@ class DenseSearch(Workspace):
             run = full if start + size <= batch else last
             part = as_float32(queries if size == batch else queries[start : start + size], self.device)
             if start and search.each:
-                search.tests = masks.query_tests(search.each, start, search.base)
+                search.begin_at(start)
             run.screen(search, part.data_ptr(), verdicts + 4 * start)
             run.list_candidates(search)
             yield run, start
@@ -221,7 +221,7 @@ class DenseSearch(Workspace):
     def _bind(self, spec: VectorSpec, job: SearchJob, plan: Plan, masked: bool) -> Passes:
         """Choose a search's layout, and compile and bind its kernels."""
         best = best_layout(self.target, spec, job.rounded(), plan)[0]
-        best = replace(best, masked=masked and plan.planes > 0 and not best.listed)
+        best = replace(best, masked=masked and plan.planes > 0 and not best.listed and not best.scan_tests)
         size = min(job.batch, best.job.batch)
         layouts = [replace(best, job=job._replace(batch=batch)) for batch in (size, job.batch % size) if batch]
         needed = (variant for layout in layouts for variant, _, _ in kernel_variants.pass_kernels(layout).values())

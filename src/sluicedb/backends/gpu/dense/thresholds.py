@@ -3,7 +3,7 @@
 The groups are dealt into about 2k *stripes*: a stripe is every `stripes`-th run of groups. The group with the highest
 bound in a stripe is its *peak*, and the rows of the peaks are the *seeds*. The k-th best seed is a lower bound on the
 k-th best row, so no row whose bound is below its score can be a hit. In a PCA tier, only a peak's best subgroup is
-scored. A query's own filter may reject its best rows, so there are more stripes under one.
+scored. A query's own list may exclude its best rows, which the scan does not know, so there are more stripes under one.
 """
 
 from __future__ import annotations
@@ -13,8 +13,9 @@ import triton.language as tl
 from sluicedb.backends.gpu.dense import arguments as fields
 from sluicedb.backends.gpu.dense.arguments import KEPT, GroupBounds, KeptKeys, QueryState, TableArrays
 from sluicedb.backends.gpu.dense.group_scoring import allowed_slots, member_positions, slot_keys, view_query
-from sluicedb.backends.gpu.dense.masks import QueryTests, SlotFilter, accepts
+from sluicedb.backends.gpu.dense.masks import SlotFilter
 from sluicedb.backends.gpu.dense.pca_candidates import Subgroups, is_outlier, take_seeds
+from sluicedb.backends.gpu.dense.query_filters.row_tests import QueryTests, accepts
 from sluicedb.backends.gpu.dense.scan import LOWEST_BOUND, decode_bound, encode_bound
 from sluicedb.backends.gpu.runtime.launch import I32, Int, Tile, device_function, formulas, kernel
 from sluicedb.backends.gpu.selection import keys
