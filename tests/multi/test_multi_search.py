@@ -74,6 +74,14 @@ def test_hard_data_is_never_above_its_ceiling(device, rng, name, metric):
     assert_maxsim(index.search(queries, 4), documents, queries, 4, metric)
 
 
+@pytest.mark.parametrize("metric", ["l2", compiled("dot")])
+def test_the_best_match_is_found_among_vectors_that_the_sketch_cannot_tell_apart(device, rng, sized, metric):
+    documents = [np.repeat(rng.standard_normal((count, 20)), sized(70, 6), 0) for count in (1, 3, 2)]
+    documents = [np.float32(each + 1e-4 * rng.standard_normal(each.shape)) for each in documents]
+    index, queries = sdb.MultiVectorIndex.build(documents, metric, device=device), matrices(rng, 1, longest=40)
+    assert_maxsim(index.search(queries, 3), documents, queries, 3, metric)
+
+
 @pytest.mark.compiled
 def test_ceilings_are_close_to_the_scores(device, rng):
     documents, queries = matrices(rng, 60, 128, longest=200), matrices(rng, 3, 128, longest=40)

@@ -169,9 +169,9 @@ def test_the_cpu_searches_a_segment_where_it_lies(filled, rng):
 def test_matrices_that_are_kept_off_a_gpu_are_searched_too(filled, folder, device, rng, place):
     with sdb.open(folder, device=device, vectors_on=place) as db:
         assert_finds(db, filled[1], matrices(rng, 2), 5, among=lambda name: name % 7 == 1, where={"group": 1})
-        assert (db.memory().on_device > db.memory().vectors) == (
-            place == "device" or (place, device) == ("host", "cpu")
-        )
+        db.compact()
+        is_copied = place == "device" or (place, device) == ("host", "cpu")
+        assert (db.memory().on_device > db.memory().vectors) == is_copied
 
 
 def test_results_and_writes_copy_the_matrices(filled):

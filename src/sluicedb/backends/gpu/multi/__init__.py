@@ -70,11 +70,13 @@ class Kernels:
 
     def similarities(self, table: Table, queries: Queries, spans: Array) -> Array:
         kernels, out = self._variants(table, queries.rows), self._new_results(queries, spans.shape[1])
-        programs = len(spans) * queries.longest  # for each column of the lists
-        for lists, values in self._parts(queries, spans, MOST_PROGRAMS // programs, kernels.sum_scores, out):
+        query_tiles = cdiv(queries.longest, tiles.SCORED_QUERIES)
+        programs = len(spans) * query_tiles  # for each column of the lists
+        most = min(MOST_PROGRAMS // programs, MOST_VALUES // queries.rows)
+        for lists, values in self._parts(queries, spans, most, kernels.sum_scores, out):
             kernels.score.bind(programs * lists.length)(
                 current_stream(self._backend.device), table=table_arrays(table, Tier.INT8), queries=queries.state,
-                lists=lists, longest=queries.longest, out=values,
+                lists=lists, tiles=query_tiles, out=values,
             )  # fmt: skip
         return out
 

@@ -14,6 +14,7 @@ from sluicedb.core.sizes import cdiv, power_of_two
 from sluicedb.core.vectors import VectorSpec
 
 QUERY_TILES = (32, 64, 128)
+SCORED_QUERIES = 32  # rows of one query, in a program of `score_documents`
 
 
 class BoundTile(NamedTuple):
@@ -58,6 +59,9 @@ def query_width(dim: int) -> int:
 def pass_variants(target: GpuTarget, spec: VectorSpec, tile: BoundTile) -> MultiVariants:
     interpreted, width = target.family == "interpreter", code_width(spec.dim, Tier.INT8)
     dtypes: dict[str, Any] = {"vectors": spec.dtype, "codes": "int8", "quantised": "int8"}
+    codes: dict[str, Any] = {
+        "WIDTH": width, "QUERY_WIDTH": query_width(spec.dim), "STEP": min(128, max(32, power_of_two(width)))
+    }  # fmt: skip
     summed: dict[str, Any] = {"quantised": "int8", "DOCUMENTS": 256 if interpreted else 32}
     return MultiVariants(
         prepare=prepare_queries.variant(
@@ -65,13 +69,13 @@ def pass_variants(target: GpuTarget, spec: VectorSpec, tile: BoundTile) -> Multi
             COLUMNS=min(512, max(128, power_of_two(spec.dim))), OWN_CODES="",
         ),
         bound=bound_documents.variant(
-            **dtypes, WIDTH=width, QUERY_WIDTH=query_width(spec.dim), ROWS=tile.rows, QUERIES=tile.queries,
-            STEP=min(128, max(32, power_of_two(width))), QUERIES_FIRST=tile.queries_first, warps=tile.warps,
+            **dtypes, **codes, ROWS=tile.rows, QUERIES=tile.queries, QUERIES_FIRST=tile.queries_first, warps=tile.warps,
             registers=tile.registers,
         ),
         sum_bounds=sum_rows.variant(**summed, ARE_BOUNDS=True),
         score=score_documents.variant(
-            **dtypes, DIM=spec.dim, METRIC=spec.metric, ROWS=128 if interpreted else 32, registers=SCORING_REGISTERS
+            **dtypes, **codes, DIM=spec.dim, METRIC=spec.metric, ROWS=128, QUERIES=SCORED_QUERIES,
+            warps=4 if target.nvidia else 256 // target.lanes, registers=SCORING_REGISTERS,
         ),
         sum_scores=sum_rows.variant(**summed, ARE_BOUNDS=False),
     )  # fmt: skip
