@@ -4,8 +4,7 @@ import platform
 import runpy
 import sys
 import time
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from emulation import amd
 
@@ -15,18 +14,13 @@ def run_doctor(target: str, device: str, wanted: Sequence[str]) -> int:
     from sluicedb.backends import choose
     from sluicedb.selfcheck import doctor
 
-    def attempt_if_wanted(backend: Any, name: str, *checks: Callable[[], str]) -> doctor.CheckResult | None:
-        return attempt(backend, name, *checks) if any(text in name for text in wanted) else None
-
-    if wanted:
-        attempt, doctor._attempt = doctor._attempt, attempt_if_wanted
     backend = choose(device)[0]
     if device == "interpreter":
         backend.name = target  # some checks shrink for the interpreter
     else:
         print(f"{target}: {platform.system()} on {platform.machine()}, {backend.hardware}")
     results, start = [], time.monotonic()
-    for check in filter(None, doctor.run(device)):
+    for check in doctor.run(device, wanted or [""]):
         results.append(check.passed)
         line = f"{check.name}: {check.detail}" if check.detail else check.name
         print(f"{target} {time.monotonic() - start:4.0f} s {'pass' if check.passed else 'FAIL'} {line}")
