@@ -158,8 +158,8 @@ def test_tried_hardware_is_not_checked(device, monkeypatch):
 def test_a_wrong_dot_is_refused_even_if_the_gpu_was_picked_automatically(plant, untried, monkeypatch):
     from sluicedb.backends.gpu.dense.scan import _multiply
 
-    def drops_signs(x, first, second, high, low, bits):
-        return _multiply(x & 127 if bits == 8 else x, first, second, high, low, bits)
+    def drops_signs(x, first, second, high, low, bits, *more):
+        return _multiply(x & 127 if bits == 8 else x, first, second, high, low, bits, *more)
 
     plant("dense.scan", "_multiply", drops_signs)
     monkeypatch.setattr(backends, "_automatic", lambda: (untried, "a GPU is available"))

@@ -18,7 +18,9 @@ from pathlib import Path
 import sluicedb
 
 FAMILIES = ("sm_90", "sm_80", "gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1151")
-SCANS = {"scan.scan", "pca_scan.scan_planes", "scan.scan_pages", "full_scores.score_rows", "column_dot.column_sums"}
+LDS_SUMS = "column_dot_lds.column_sums_in_lds"  # which only some families use
+COLUMN_SUMS = {"column_dot.column_sums", LDS_SUMS}
+SCANS = {"scan.scan", "pca_scan.scan_planes", "scan.scan_pages", "full_scores.score_rows", *COLUMN_SUMS}
 PROJECTIONS = {"pca_quantise.project_rows", "pca_quantise.project_queries"}  # in plain float32, for its known rounding
 
 
@@ -37,11 +39,13 @@ def name_of(kernel):
 def variants_by_kernel(target):
     """The distinct variants of each kernel that exists. One that no module lists has none."""
     from sluicedb.backends.gpu.runtime.launch import Kernel
+    from sluicedb.backends.gpu.runtime.vendors import direct_load_bytes
 
     found, listed = {}, []
     for module in modules():
         found |= {thing: [] for thing in vars(module).values() if isinstance(thing, Kernel)}
         listed += module.variants(target) if hasattr(module, "variants") else []
+    found = {kernel: [] for kernel in found if name_of(kernel) != LDS_SUMS or direct_load_bytes(target.family)}
     for variant in dict.fromkeys(listed):
         found[variant.kernel].append(variant)
     return dict(sorted(found.items(), key=lambda item: (name_of(item[0]), item[0].unaligned)))
@@ -60,7 +64,7 @@ def chosen(target, everything=False):
 
 def tile_of(name, variant):
     """The other scans list each tile only at the types and widths that strain it most."""
-    if name == "column_dot.column_sums":
+    if name in COLUMN_SUMS:
         return variant.constants["ROWS"], variant.constants["COLUMNS"]
     return variant if name in SCANS else None
 
@@ -79,7 +83,8 @@ def inspect(variant, target):
 
     where = ("cuda", int(target.family[3:])) if target.nvidia else ("hip", target.family)
     compiled = variant.compile(GPUTarget(*where, target.lanes))
-    assembly, source = compiled.asm["ptx" if target.nvidia else "amdgcn"], compiled.asm["ttir"]
+    assembly = compiled.asm["ptx" if target.nvidia else "amdgcn"]
+    source = compiled.asm.get("ttir") or compiled.asm["ttgir"]  # a Gluon kernel starts as the second
     if target.nvidia:
         spilled = int(re.search(r"STACK:(\d+)", _cuobjdump(compiled, "-res-usage"))[1])
     else:
@@ -103,6 +108,7 @@ def inspect(variant, target):
         "spilled": spilled,
         "dots": "none" if "tt.dot" not in source else "matrix" if matrix_instructions and not vector_dots else "vector",
         "fused": fused,
+        "direct_loads": len(re.findall(r"\b(global|buffer)_load\w*(_lds|.* lds\b)", assembly)),
     }
 
 

@@ -52,11 +52,11 @@ def test_nvidia_copies_into_two_buffers_while_it_multiplies(built):
         assert "ld.global" not in loop[0]
 
 
-def test_amd_prefetches_two_tiles_into_registers(built):
-    for family, (dtype, tile) in itertools.product(("gfx942", "gfx950"), TILE_BYTES.items()):
+def test_amd_loads_into_two_buffers_in_the_lds_while_it_multiplies(built):
+    for (family, size), (dtype, tile) in itertools.product({"gfx942": 4, "gfx950": 16}.items(), TILE_BYTES.items()):
         assembly, shared = built[f"{family} {dtype}"]
         prologue, _, rest = assembly.partition("Loop Header")
-        loads = r"(?:global|buffer)_load_dwordx4"
-        assert len(re.findall(loads, prologue)) == 2 * tile // THREADS // VECTOR_BYTES
-        assert len(re.findall(loads, rest)) == tile // THREADS // VECTOR_BYTES
-        assert shared < tile, "loads now go straight to LDS: say so in docs/ops.md"
+        loop, loads = rest.partition("s_cbranch")[0], tile // THREADS // size
+        assert shared == 2 * tile
+        assert prologue.count("global_load_lds") == loop.count("global_load_lds") == loop.count("global_load") == loads
+        assert re.findall(r"vmcnt\((\d+)\)", loop) == [str(loads)]  # the next tile's loads stay in flight

@@ -4,10 +4,11 @@ import json
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import gpu_compile
 import pytest
-from gpu_compile import FAMILIES, PROJECTIONS, SCANS
+from gpu_compile import FAMILIES, LDS_SUMS, PROJECTIONS, SCANS
 
 from sluicedb.core.arrays import STORAGE
 from sluicedb.core.bounds import Tier
@@ -46,6 +47,8 @@ def faults(report, target, vendors):
     if report["fused"]:
         yield f"fuses {report['fused']} float64 multiplies with adds"
     factors = report["choices"].get("pieces")
+    if report["kernel"] == "scan.scan" and report["choices"].get("BITS") == 32:
+        factors = report["choices"]["quantised"]  # Radeons' matrix units must not multiply float32, even in pieces
     if report["dots"] != "none":
         units = "vector" if factors == "float32" and not target.has_float32_matrices else "matrix"
         if report["dots"] != units and report["kernel"] not in PROJECTIONS:
@@ -65,7 +68,10 @@ def assert_sound(reports, target, vendors):
 def test_kernels_fit(vendors, family):
     reports = compile_for(family)
     assert_sound(reports, vendors.GpuTarget(family, 100), vendors)
-    assert {report["dots"] for report in reports if report["kernel"] in SCREENS} == {"matrix"}
+    assert all(report["dots"] != "none" for report in reports if report["kernel"] in SCREENS)
+    direct = {LDS_SUMS} if vendors.direct_load_bytes(family) else set()
+    direct |= {*SCREENS, "scan.scan_pages"} if vendors.dots_load_directly(family) else set()
+    assert {report["kernel"] for report in reports if report["direct_loads"]} == direct
     # A product of two float32 is exact in float64, so fusing can change only the squared differences of l2.
     assert all(report["fused"] == 0 for report in reports if report["kernel"] == "rescoring.rescore")
 
@@ -79,12 +85,41 @@ def test_the_screen_fits_other_gpus(vendors, kernel):
 
 
 @pytest.mark.quick
+@pytest.mark.parametrize("release", ["3.6.0", "3.7.1", "3.8.0", "3.9.0"])
+def test_only_marked_kernels_load_into_the_lds_whatever_the_knob_says(vendors, monkeypatch, release):
+    """Triton 3.8 turns such loads on for gfx950, and leaves a barrier out of them."""
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    from sluicedb.backends.gpu.dense import full_scores, scan
+    from sluicedb.backends.gpu.runtime import triton_internals
+
+    def knob(*_, **__):
+        return triton.knobs.amd.use_async_copy
+
+    def knobs_here_and_in_another_thread(*_, **__):
+        with ThreadPoolExecutor(1) as pool:
+            return knob(), pool.submit(knob).result()
+
+    found = gpu_compile.variants_by_kernel(vendors.GpuTarget("gfx950", 100))
+    monkeypatch.setattr(triton, "__version__", release)
+    monkeypatch.setattr(triton, "compile", knobs_here_and_in_another_thread)
+    monkeypatch.setattr(triton_internals, "ast_source", lambda *_: None)
+    for setting in (False, True):
+        with triton.knobs.amd.scope():
+            triton.knobs.amd.use_async_copy = setting
+            for kernel, direct in ((scan.scan, release == "3.9.0"), (full_scores.score_rows, False)):
+                assert found[kernel][0].compile(GPUTarget("hip", "gfx950", 64)) == (direct, setting)
+            assert knob() == setting
+
+
+@pytest.mark.quick
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_kernel_is_listed(vendors, family):
     found = gpu_compile.variants_by_kernel(vendors.GpuTarget(family, 100))
     unlisted = [gpu_compile.name_of(kernel) for kernel, variants in found.items() if not variants]
     assert not unlisted, "yield these from a `variants(target)` function in their module"
-    assert {gpu_compile.name_of(kernel) for kernel in found} > SCANS
+    assert {gpu_compile.name_of(kernel) for kernel in found} > SCANS - {LDS_SUMS}
 
 
 def test_each_family_compiles_each_kernel_and_each_tile_of_the_column_sums(vendors):
@@ -131,6 +166,8 @@ def test_every_tile_is_listed(vendors, family):
     tiles = {(tier, vendors.scan_tile(target, tier, width, batch)) for tier, width in widths for batch in batches}
     if target.screens_halves:
         tiles |= {(Tier.FLOAT, vendors.halves_tile(target, dim, batch)) for dim in dims[3::4] for batch in batches}
+    ends = batches[0], batches[-1]  # the scan of bits is listed only at its narrowest and widest tiles
+    tiles |= {(1, vendors.bits_tile(target, width, batch)) for width in (32, 128, 193) for batch in ends}
     assert {(*shape(tile), tile.resident, tier) for tier, tile in tiles} == listed(scan.scan, "RESIDENT", "BITS")
     specs = [VectorSpec(dim, metric, dtype) for dim in dims[::25] for metric in METRICS for dtype in STORAGE]
     full = {shape(vendors.scores_tile(target, spec, batch)) for spec in specs for batch in batches}

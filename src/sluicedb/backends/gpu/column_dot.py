@@ -58,6 +58,10 @@ def _variant(target: vendors.GpuTarget, a: str, b: str | None, out: str, tile: t
     """The variant for these dtypes. With no `b`, it sums `a` alone."""
     rows = tile[0] // 2 if "float64" in (a, b) else tile[0]
     shape = {"ROWS": rows, "COLUMNS": tile[1], "ALIGN": align, "warps": 128 // target.lanes}
+    if a == b and align == ALIGN and (vector := vendors.direct_load_bytes(target.family) // getattr(torch, a).itemsize):
+        from sluicedb.backends.gpu.column_dot_lds import column_sums_in_lds  # other GPUs need none of Gluon
+
+        return column_sums_in_lds.variant(a=a, b=b, out=out, VECTOR=vector, **shape)
     return column_sums.variant(a=a, b=b or a, out=out, PRODUCT=b is not None, **shape)
 
 

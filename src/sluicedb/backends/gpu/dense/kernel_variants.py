@@ -72,7 +72,8 @@ def pass_kernels(layout: PassLayout) -> dict[str, tuple[Variant, tuple[int, ...]
         screen = scan.variant(
             **coding, bounds=bounds, vectors=read, codes=read, WIDTH=layout.width, OWN_CODES=layout.own_codes,
             ROWS=tile.rows, QUERIES=tile.queries, STEP=tile.step, RESIDENT=tile.resident, BY_LIST=layout.listed,
-            TESTS=layout.scan_tests, warps=tile.warps, stages=tile.stages, registers=tile.registers,
+            TESTS=layout.scan_tests, PRECISION=layout.target.screen_precision,
+            warps=tile.warps, stages=tile.stages, registers=tile.registers,
         )  # fmt: skip
         across = cdiv(job.batch, tile.queries)
         shares = max(1, min(layout.blocks, units * tile.per_unit // across))

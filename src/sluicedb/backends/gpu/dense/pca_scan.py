@@ -60,7 +60,7 @@ def _without_rejected(tagged: Tile) -> Tile:
     return tl.where(tagged >> 8 == REJECTED, NOTHING, tagged)
 
 
-@kernel()
+@kernel(direct_loads=True)
 def scan_planes(
     codes: I8, plane_bytes: AlignedLong, allowed: U8, queries: I8, batch: Int, screen: GroupBounds, details: I16,
     tags: ScanTags,

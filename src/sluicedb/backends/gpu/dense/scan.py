@@ -15,11 +15,9 @@ import triton.language as tl
 from sluicedb.backends.gpu.dense.arguments import FIELDS, SHIFT, GroupBounds, QueryState, TableArrays
 from sluicedb.backends.gpu.dense.masks import UNFILTERED, SlotFilter
 from sluicedb.backends.gpu.dense.query_filters.scan_tags import OWN_LABEL, ScanTags, passes, tag_pointer
-from sluicedb.backends.gpu.runtime.launch import INTERPRETED, Int, Tile, device_function, formulas, kernel
+from sluicedb.backends.gpu.runtime.launch import Int, Tile, device_function, formulas, kernel
 from sluicedb.backends.gpu.selection.keys import ordered_int
 
-# Three bfloat16 products stand for one of float32. The interpreter lacks that, and multiplies in float32.
-PRECISION = tl.constexpr("ieee" if INTERPRETED else "bf16x3")
 LOWEST_BOUND = tl.constexpr(-0x7F800001)  # -inf, as an ordered int32
 LOWEST_FINITE = tl.constexpr(-(2 - 2.0**-23) * 2.0**127)
 
@@ -58,8 +56,9 @@ def load_columns(starts: Tile, live: Tile, base: Tile, WIDTH: tl.constexpr, STEP
 
 @device_function
 def _multiply(
-    x: Tile, upper: Tile, lower: Tile, high: Tile, low: Tile, BITS: tl.constexpr, PLANE: tl.constexpr
-) -> Tile:
+    x: Tile, upper: Tile, lower: Tile, high: Tile, low: Tile, BITS: tl.constexpr, PLANE: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> Tile:  # fmt: skip
     """Add the products of a tile of rows with the queries `upper` to `high`.
 
     With 4 bits, that covers the upper half of each byte. The lower halves are multiplied by `lower` and added to `low`.
@@ -129,12 +128,12 @@ def _store_bounds(out: Tile, asked: Tile, block: Tile, best: Tile, TESTS: tl.con
     tl.store(at, encode_bound(ordered, out), asked[None, :])
 
 
-@kernel(fused=True)
+@kernel(fused=True, direct_loads=True)
 def scan(
     table: TableArrays, allowed: SlotFilter, queries: QueryState, batch: Int, screen: GroupBounds, tags: ScanTags,
     METRIC: tl.constexpr, BITS: tl.constexpr, WIDTH: tl.constexpr, QUERY_WIDTH: tl.constexpr,
     ROWS: tl.constexpr, QUERIES: tl.constexpr, STEP: tl.constexpr, RESIDENT: tl.constexpr, BY_LIST: tl.constexpr,
-    OWN_CODES: tl.constexpr, TESTS: tl.constexpr,
+    OWN_CODES: tl.constexpr, TESTS: tl.constexpr, PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
     """Fill `screen.bounds`. The grid is tiles of queries by shares of the blocks.
 
@@ -197,7 +196,7 @@ def scan(
                 x = load_columns(starts, read, j * STEP, WIDTH, STEP)
                 for plane in tl.static_range(PLANES):
                     upper, lower = resident[j * PLANES + plane]
-                    high, low = _multiply(x, upper, lower, high, low, BITS, plane)
+                    high, low = _multiply(x, upper, lower, high, low, BITS, plane, PRECISION)
         else:
             for column in range(0, WIDTH + (tile >> 31 if REGISTER_LIMITED else 0), STEP):  # + 0 stops unrolling
                 x = load_columns(starts, read, column, WIDTH, STEP)
@@ -205,6 +204,7 @@ def scan(
                     high, low = _multiply(
                         x, load_columns(query_starts + plane * ASKED, asked, column, ASKED, STEP).T,
                         load_columns(query_starts + SECOND, asked, column, ASKED, STEP).T, high, low, BITS, plane,
+                        PRECISION,
                     )  # fmt: skip
         if BITS == 4:
             high += 16 * low

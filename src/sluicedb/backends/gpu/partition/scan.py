@@ -98,7 +98,7 @@ def _keep_peaks(best: Tile, start: Tile, q: Tile, asked: Tile, queries: QuerySta
     tl.store(kept.keys + q[:, None] * kept.capacity + at, keys, asked[:, None] & (at < kept.capacity))
 
 
-@kernel(fused=True)
+@kernel(fused=True, direct_loads=True)
 def scan_pages(
     sketch: Pages, terms: TableArrays, allowed: SlotFilter, members: Members, tasks: Tasks, queries: QueryState,
     query_codes: I8, bitmaps: Bitmaps, kept: KeptKeys,

@@ -40,7 +40,7 @@ import torch
 import triton
 import triton.language as tl
 
-from sluicedb.backends.gpu.runtime import triton_internals
+from sluicedb.backends.gpu.runtime import triton_internals, vendors
 from sluicedb.backends.gpu.runtime.triton_internals import INTERPRETED as INTERPRETED
 from sluicedb.backends.gpu.runtime.triton_internals import Runner
 from sluicedb.backends.gpu.runtime.triton_internals import current_stream as current_stream
@@ -48,6 +48,7 @@ from sluicedb.core import bounds
 from sluicedb.core.cgroups import usable_cores
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+Jit = Callable[[Callable[..., None]], Any]
 Launch = Callable[..., None]  # takes a stream and then, by name, the kernel's arguments other than its constants
 
 # The annotations of a kernel's parameters and of a group's fields.
@@ -111,8 +112,11 @@ formulas = bounds.compiled(
 class Kernel:
     """A Triton kernel, with what its annotations say of its parameters. See `kernel`."""
 
-    def __init__(self, function: Callable[..., None], unaligned: tuple[str, ...], fused: bool) -> None:
-        self.name, self.jit, self.unaligned, self.fused = function.__name__, triton.jit(function), unaligned, fused
+    def __init__(
+        self, function: Callable[..., None], unaligned: tuple[str, ...], fused: bool, direct_loads: bool, jit: Jit
+    ) -> None:
+        self.name, self.jit = function.__name__, jit(function)
+        self.unaligned, self.fused, self.direct_loads = unaligned, fused, direct_loads
         self.kinds = _annotations(function)
         self.constants = [name for name, kind in self.kinds.items() if kind == "tl.constexpr"]
         self.groups = {name: hint for name, hint in get_type_hints(function).items() if hasattr(hint, "_fields")}
@@ -135,13 +139,17 @@ class Kernel:
         return Variant(self, warps, stages, registers, tuple(choices.items()))
 
 
-def kernel(*, unaligned: tuple[str, ...] = (), fused: bool = False) -> Callable[[Callable[..., None]], Kernel]:
+def kernel(
+    *, unaligned: tuple[str, ...] = (), fused: bool = False, direct_loads: bool = False, jit: Jit = triton.jit
+) -> Callable[[Callable[..., None]], Kernel]:
     """Mark a function as a kernel.
 
     Pointers are taken to be 16-byte aligned unless `unaligned` names them: as "parameter", as "group.field" or, for
-    all of a group's, as "group". Multiplies and adds are rounded separately unless `fused`.
+    all of a group's, as "group". Multiplies and adds are rounded separately unless `fused`. With `direct_loads`,
+    the AMD GPUs that can do so load the operands of a loop's dots straight into shared memory. A kernel that is written
+    in Gluon passes that language's `jit`.
     """
-    return lambda function: Kernel(function, unaligned, fused)
+    return lambda function: Kernel(function, unaligned, fused, direct_loads, jit)
 
 
 def _annotations(owner: Callable[..., Any]) -> dict[str, str]:
@@ -213,6 +221,9 @@ class Variant:
         if self.registers and target.backend == "cuda":
             options["maxnreg"] = self.registers
         source = triton_internals.ast_source(self.kernel.jit, self.signature, self.constants, self.kernel.aligned)
+        if target.backend == "hip":
+            direct = self.kernel.direct_loads and vendors.dots_load_directly(target.arch)
+            return triton_internals.compile_for_amd(source, target, options, direct)
         return triton.compile(source, target=target, options=options)
 
     def runner(self, grid: tuple[int, ...]) -> Runner:

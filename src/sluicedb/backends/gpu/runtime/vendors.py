@@ -21,6 +21,7 @@ SHARED_KIB = {"sm_80": 163, "sm_86": 99, "sm_89": 99, "sm_90": 227}  # the most 
 SHARED_KIB |= {"gfx90a": 64, "gfx942": 64, "gfx950": 160, "gfx1100": 64, "gfx1151": 64}
 LEAST_SHARED_KIB = 48  # assumed of any other family
 VECTOR_BYTES = 16  # the widest load that a thread can make
+DIRECT_LOAD_BYTES = {"gfx942": 4, "gfx950": 16}  # the most that an AMD thread can load straight into shared memory
 MOST_THREADS = 1024  # in one program
 SCORING_REGISTERS = 128  # for each thread. Left alone, the compiler spends twice as many on loading the query early
 
@@ -74,6 +75,14 @@ class GpuTarget(NamedTuple):
         return self.family in ("sm_90", "interpreter")
 
     @property
+    def screen_precision(self) -> str:
+        """How the float tier multiplies float32: as three bfloat16 products on the matrix units, or as IEEE prescribes.
+
+        No worst case is documented for the sums of Radeons' matrix units, and the interpreter has only the second way.
+        """
+        return "bf16x3" if self.has_float32_matrices else "ieee"
+
+    @property
     def has_tf32(self) -> bool:
         return self.nvidia
 
@@ -98,6 +107,22 @@ class GpuTarget(NamedTuple):
 
 
 INTERPRETER = GpuTarget("interpreter", 1)
+
+
+def direct_load_bytes(family: str) -> int:
+    """How many bytes a thread can load straight into an AMD GPU's shared memory, the LDS, or 0 if it cannot.
+
+    Such loads are experimental in Triton, so are used only with the releases that have run in the emulator.
+    """
+    return DIRECT_LOAD_BYTES.get(family, 0) if release(triton.__version__) <= (3, 9) else 0
+
+
+def dots_load_directly(family: str) -> bool:
+    """Whether Triton may be asked to load the operands of a loop's dots straight into the LDS.
+
+    Before 3.9, if that loop is inside another, a wave refills a buffer with no barrier while others still read it.
+    """
+    return direct_load_bytes(family) > 0 and release(triton.__version__) >= (3, 9)
 
 
 def describe(device: torch.device) -> tuple[str, GpuTarget]:
