@@ -5,6 +5,7 @@ On the CPU the peer is Faiss's flat scalar or binary index of the same codes. On
 
 import sys
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,7 +24,7 @@ from benchmarks.truth import exact_search
 from sluicedb import reference
 from sluicedb.core.sizes import slices
 
-K, CHECKED, MADE_UP_ROWS, MADE_UP_DIM, CHUNK = 10, 8, 500_000, 384, 2**14
+K, CHECKED, MADE_UP_ROWS, MADE_UP_DIM, CHUNK = 10, 8, 500_000, 384, 2**12
 KINDS = {"int8": ("dot", "int8"), "uint8": ("l2", "uint8"), "bits": ("hamming", "uint8")}
 BATCHES = {"cpu": (1, 16, 256), "cuda": (1, 64, 4096)}
 
@@ -37,12 +38,14 @@ def quantise(values: NDArray[Any], kind: str) -> NDArray[Any]:
     """Bits are the signs. Bytes have one scale, at which one component in 10,000 is clipped."""
     scale = np.float32(127 / np.quantile(np.abs(values[:HELD_OUT], dtype=np.float32), 0.9999))
 
-    def convert(part: NDArray[np.float32]) -> NDArray[Any]:
+    def convert(rows: slice) -> NDArray[Any]:
+        part = values[rows].astype(np.float32)
         if kind == "bits":
             return np.packbits(part > 0, axis=1)
         return ((part * scale).round().clip(-127, 127) + 128 * (kind == "uint8")).astype(kind)
 
-    return np.concatenate([convert(values[part].astype(np.float32)) for part in slices(len(values), CHUNK)])
+    with ThreadPoolExecutor() as pool:
+        return np.concatenate(list(pool.map(convert, slices(len(values), CHUNK))))
 
 
 def faiss_scan(rows: NDArray[Any], kind: str) -> Contender:

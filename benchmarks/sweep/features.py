@@ -41,7 +41,7 @@ def run_feature(run: Run, feature: str, cases: Sequence[str]) -> None:
         command += ["--device", options.device, "--scale", str(options.scale)]
         if options.real:
             real = ["--real", str(options.real)]
-            command += {"embeddings": real[1:], "ivfpq": real, "kmeans": real}.get(feature, [])
+            command += {"embeddings": real[1:], "ivfpq": real, "kmeans": real, "bytes_and_bits": real}.get(feature, [])
         with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
             _, status, usage = os.wait4(process.pid, 0)
         results = [Result.of(found) for found in json.loads(file.read_text())["results"]] if file.exists() else []

@@ -25,7 +25,7 @@ def wide_scores(vectors: NDArray[Any], queries: NDArray[Any], metric: str) -> ND
     """The [queries, rows] scores before they are rounded to float32."""
     if metric == "hamming":
         bits = vectors.astype(np.uint8)
-        counts = [np.unpackbits(bits ^ query, axis=1).sum(1) for query in queries.astype(np.uint8)]
+        counts = [np.bitwise_count(bits ^ query).sum(1) for query in queries.astype(np.uint8)]
         return np.array(counts, np.float64).reshape(len(queries), len(bits))
     rows = vectors.astype(np.float64)
     squares = ordered_sum(rows * rows)

@@ -197,8 +197,9 @@ class PassLayout:
         batch = 1 if self.listed and self.target.radeon else self.job.batch  # a wider tile spills before Triton 3.8
         if self.plan.tier == Tier.BITS:
             return vendors.bits_tile(self.target, self.width, batch)
-        tier = Tier.INT8 if self.plan.tier == Tier.BYTES else self.plan.tier
-        return vendors.scan_tile(self.target, tier, self.width, batch)
+        if self.plan.tier == Tier.BYTES:
+            return vendors.bytes_tile(self.target, self.spec.dtype, self.width, batch)
+        return vendors.scan_tile(self.target, self.plan.tier, self.width, batch)
 
     @cached_property
     def blocks(self) -> int:

@@ -192,13 +192,22 @@ def halves_tile(target: GpuTarget, dim: int, batch: int) -> ScanTile:
     return ScanTile(64, queries, 64, resident=False, warps=4, stages=4, per_unit=2 if queries == 64 else 4)
 
 
+def bytes_tile(target: GpuTarget, dtype: str, width: int, batch: int) -> ScanTile:
+    """The screen's tile for stored bytes. It is the 8-bit sketch's, with fewer queries where registers run short."""
+    if dtype == "uint8" or width > 512 or width % 16:
+        batch = min(batch, 16 if target.radeon else 64)
+    tile = scan_tile(target, Tier.INT8, width, batch)
+    wide = target.family == "sm_90" and tile.resident and tile.queries >= 64
+    return tile._replace(registers=255) if wide else tile  # or Triton 3.6 spills a little
+
+
 def bits_tile(target: GpuTarget, width: int, batch: int) -> ScanTile:
     """The screen's tile for rows of `width` bytes of bits. A step of 32 bytes meets 256 components of each query."""
     queries = _tile_queries(batch)
     if target.family == "interpreter":
         return ScanTile(256, queries, 32, resident=width <= 64, warps=4, stages=1, per_unit=2)
-    if target.family != "sm_90":
-        return ScanTile(64, 16, 32, resident=False, warps=4, stages=1, per_unit=4)
+    if target.family != "sm_90":  # ptxas spills a little unless it is told its limit
+        return ScanTile(64, 16, 32, False, warps=4, stages=1, per_unit=4, registers=255 if target.nvidia else None)
     if width > 128:
         return ScanTile(128, queries, 32, resident=False, warps=8, stages=3, per_unit=1 if queries >= 64 else 2)
     fitting = 200 * 1024 // (256 * cdiv(width, 32) * queries)  # programs whose queries a multiprocessor holds
