@@ -27,7 +27,7 @@ from sluicedb.core.vectors import VectorSpec
 
 FEW_PROJECTED = 256  # up to this many, each query or row is projected by a program of its own
 BYTE_SPECS = [(384, "cosine", "int8"), (511, "l2", "uint8"), (1024, "dot", "uint8")]  # whose scans the tests compile
-BYTE_SPECS += [(384, "cosine", "uint8"), (768, "l2", "int8"), (511, "l2", "int8"), (512, "l2", "int8")]
+BYTE_SPECS += [(384, "cosine", "uint8"), (768, "l2", "int8"), (511, "l2", "int8"), (384, "l2", "int8")]
 BYTE_SPECS += [(dim, "hamming", "uint8") for dim in (32, 128, 193)]
 
 

@@ -194,11 +194,9 @@ def halves_tile(target: GpuTarget, dim: int, batch: int) -> ScanTile:
 
 def bytes_tile(target: GpuTarget, dtype: str, width: int, batch: int) -> ScanTile:
     """The screen's tile for stored bytes. It is the 8-bit sketch's, with fewer queries where registers run short."""
-    if dtype == "uint8" or width > 512 or width % 16:
-        batch = min(batch, 16 if target.radeon else 64)
-    tile = scan_tile(target, Tier.INT8, width, batch)
-    wide = target.family == "sm_90" and tile.resident and tile.queries >= 64
-    return tile._replace(registers=255) if wide else tile  # or Triton 3.6 spills a little
+    if dtype == "uint8" or width > 384 or width % 16:
+        batch = min(batch, 16 if target.radeon else 32 if width > 384 and width % 16 else 64)
+    return scan_tile(target, Tier.INT8, width, batch)
 
 
 def bits_tile(target: GpuTarget, width: int, batch: int) -> ScanTile:
