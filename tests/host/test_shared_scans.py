@@ -227,6 +227,15 @@ def test_many_threads_and_a_thread_that_comes_and_goes(index, rng, monkeypatch):
         assert_same(hits, (scores[at, : 1 + at % 9], ids[at, : 1 + at % 9]))
 
 
+def test_a_queue_that_runs_out_of_memory_leaves_no_caller_waiting(index, rng, monkeypatch):
+    def fail(searches):
+        raise MemoryError
+
+    monkeypatch.setattr(shared_scans, "_scan", fail)
+    query = gaussian(rng, 1)
+    assert_same(asyncio.run(asyncio.wait_for(index.asearch(query), PATIENCE)), index.search(query))
+
+
 def test_threads_that_never_wake_hold_up_no_other():
     answers = [queue.SimpleQueue() for _ in range(3 * shared_scans.WOKEN_AT_ONCE)]
     shared_scans._Delivery([(answer, part) for part, answer in enumerate(answers)]).run()

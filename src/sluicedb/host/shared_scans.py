@@ -193,13 +193,16 @@ class SharedScans:
         Otherwise those that search again at once would just miss it, and callers would stay split in two batches of
         half the size.
         """
-        waiters += [self._waiting.get() for _ in range(min(self._waiting.qsize(), MAX_CALLERS - 1))]
-        groups = defaultdict(list)
-        for waiter in waiters:
-            if isinstance(waiter.answer, queue.SimpleQueue) or not waiter.answer.cancelled():
-                groups[waiter.key, waiter.search.batch.shape[1]].append(waiter)
-        for group in groups.values():
-            _wake(group, _scan([waiter.search for waiter in group]))
+        try:
+            waiters.extend(self._waiting.get() for _ in range(min(self._waiting.qsize(), MAX_CALLERS - 1)))
+            groups = defaultdict(list)
+            for waiter in waiters:
+                if isinstance(waiter.answer, queue.SimpleQueue) or not waiter.answer.cancelled():
+                    groups[waiter.key, waiter.search.batch.shape[1]].append(waiter)
+            for group in groups.values():
+                _wake(group, _scan([waiter.search for waiter in group]))
+        except MemoryError:  # those that have no part yet search alone
+            _wake(waiters, [None] * len(waiters))
 
     def _reset(self) -> None:
         self._callers: set[object] = set()  # the threads, and the tasks' futures, that are inside a search

@@ -65,8 +65,21 @@ class Kernels:
         self, router: Router, search: ProbeSearch, queries: Array, k: int, width: int, capacity: int
     ) -> tuple[Array, Array, list[int]]:
         """`probe`, with lists of so many candidates. A query whose list overflows is searched with longer ones."""
+        scores, ids, outcomes = self._probe_once(router, search, queries, k, width, capacity)
+        short, again = (np.flatnonzero(outcomes == kind.value).tolist() for kind in (TOO_FEW, OVERFLOWED))
+        if again:
+            scores[again], ids[again], more = self._probe(
+                router, search.of(again), queries[again], k, width, capacity * CAPACITY_GROWTH
+            )
+            short += [again[position] for position in more]
+        return scores, ids, short
+
+    def _probe_once(
+        self, router: Router, search: ProbeSearch, queries: Array, k: int, width: int, capacity: int
+    ) -> tuple[Array, Array, Array]:
+        """Each query's scores, ids and outcome. The scratch is freed on return, before any query is searched again."""
         backend, (ordered, slots, _, probing), batch = self._backend, search, len(queries)
-        table, status, floors = ordered.table, backend.pinned_status(batch), probing.floors
+        table, status = ordered.table, backend.pinned_status(batch)
         layout = ProbeLayout(
             backend.target, table.spec, batch, router.lists, len(ordered.pages), k, round_up(slots), capacity,
             table.planes_of(ordered.tiers[-1]), round_up(int(batch * probing.share)),
@@ -74,23 +87,15 @@ class Kernels:
         (scores, ids), stream = backend.new_hits((batch, width)), current_stream(backend.device)
         try:
             for part, run, memory, given, _ in self._passes(router, queries, layout):
-                some = search if floors is None else search._replace(probing=probing._replace(floors=floors[part]))
                 hits = HitArrays(
                     scores.data_ptr() + 4 * part.start * width, ids.data_ptr() + 8 * part.start * width, width
                 )
                 reports = status.verdicts_at + 4 * part.start, status.reports_at + 4 * part.start
-                run.probe(stream, memory, some, given.data_ptr(), hits, *reports)
+                run.probe(stream, memory, search.of(part), given.data_ptr(), hits, *reports)
         finally:
             backend.wait()
         status.check(batch)
-        short, again = (np.flatnonzero(status.reports[:batch] == kind.value).tolist() for kind in (TOO_FEW, OVERFLOWED))
-        if again:
-            rest = search if floors is None else search._replace(probing=probing._replace(floors=floors[again]))
-            scores[again], ids[again], more = self._probe(
-                router, rest, queries[again], k, width, capacity * CAPACITY_GROWTH
-            )
-            short += [again[position] for position in more]
-        return scores, ids, short
+        return scores, ids, status.reports[:batch]
 
     def _layout(self, router: Router, batch: int) -> ProbeLayout:
         return ProbeLayout(self._backend.target, router.table.spec, batch, router.lists)

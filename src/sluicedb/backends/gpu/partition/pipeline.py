@@ -19,6 +19,7 @@ from sluicedb.backends.gpu.dense.arguments import (
     table_arrays,
 )
 from sluicedb.backends.gpu.dense.masks import slot_filter
+from sluicedb.backends.gpu.dense.query_filters.scan_tags import ScanTags
 from sluicedb.backends.gpu.partition import rounds
 from sluicedb.backends.gpu.partition.arguments import LEVEL, Bitmaps, Candidates, Members, Pages, Routes, Tasks
 from sluicedb.backends.gpu.partition.layout import TOTAL_BYTES, ProbeLayout, ScratchParts
@@ -36,6 +37,11 @@ class ProbeSearch(NamedTuple):
     slots: int
     allowed: torch.Tensor | None
     probing: Probing
+
+    def of(self, queries: slice | list[int]) -> "ProbeSearch":
+        """The same search, for some of its queries."""
+        floors = self.probing.floors
+        return self if floors is None else self._replace(probing=self.probing._replace(floors=floors[queries]))
 
 
 class Round(NamedTuple):
@@ -91,6 +97,7 @@ class ProbePass:
         self._launch["route"](
             stream, table=table_arrays(table, Tier.INT8, with_vectors=False), queries=scratch.routed,
             allowed=slot_filter(None, memory.data_ptr()), screen=scratch.scores,
+            tags=ScanTags(memory.data_ptr(), memory.data_ptr()),
         )  # fmt: skip
         return self._view(memory, "scores", torch.int32, layout.stride)[:, : layout.lists]
 
