@@ -180,3 +180,34 @@ def test_blocks_that_pass_their_checksums_are_still_checked(tmp_path, rows, leng
             blocks.write(array)
     with pytest.raises(sdb.FormatError, match="is damaged"):
         sdb.MultiVectorIndex.load(tmp_path / "index", device="cpu")
+
+
+@pytest.mark.parametrize("as_tensor", [False, True])
+def test_a_stream_may_fill_one_buffer_again_and_again(monkeypatch, as_tensor):
+    monkeypatch.setattr(index_module, "STREAMED_DOCUMENTS", 2)
+    buffer = (pytest.importorskip("torch") if as_tensor else np).zeros((3, 2))
+
+    class Loader:
+        def __iter__(self):
+            for rows in 1, 2, 3:
+                buffer[:] = rows
+                yield buffer[:rows]
+
+    index = sdb.MultiVectorIndex.build(Loader(), device="cpu")
+    index.add(iter(Loader()))
+    assert stored(index) == [[[rows, rows]] * rows for rows in (1, 2, 3)] * 2
+
+
+@pytest.mark.parametrize("matrices_first", [0, 2])
+def test_vectors_in_a_stream_are_not_taken_for_a_document(monkeypatch, matrices_first):
+    monkeypatch.setattr(index_module, "STREAMED_DOCUMENTS", 2)
+    with pytest.raises(ValueError, match=rf"documents\[{matrices_first}\] must be a matrix"):
+        sdb.MultiVectorIndex.build(iter([np.eye(2)] * matrices_first + list(np.eye(2))), device="cpu")
+
+
+def test_vectors_beside_a_missing_matrix_are_not_taken_for_one(tmp_path):
+    with sdb.open(tmp_path, device="cpu", vectors={"words": sdb.Vector(2, multi=True)}) as db:
+        for given in [None, [1, 2]], [None, [1, 2], [3, 4]], pa.array([None, [1, 2]]):
+            with pytest.raises(ValueError, match=r"vectors\['words'\]\[1\] must be a matrix"):
+                db.add(range(len(given)), {"words": given})
+        assert len(db) == 0

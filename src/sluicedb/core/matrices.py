@@ -1,7 +1,7 @@
 """Matrices of one width and any heights, such as the token vectors of documents, and how a caller's are taken in."""
 
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -13,7 +13,7 @@ from sluicedb.core import sequences
 from sluicedb.core.arrays import Array, as_array, is_tensor, to_numpy
 from sluicedb.core.errors import InputError, InputTypeError
 from sluicedb.core.sizes import ranges
-from sluicedb.core.vectors import VectorSpec
+from sluicedb.core.vectors import VectorSpec, is_stream
 
 
 class MatrixSpec(VectorSpec):
@@ -95,10 +95,13 @@ def read_matrices(
 ) -> tuple[list[Array], bool]:
     """Check the shapes of one matrix or of a sequence of them. Returns views of them, and whether one came alone.
 
-    Without `dim`, the first decides the width. Errors number the matrices by `numbers`, or else from 0.
+    Without `dim`, the first decides the width. With `numbers`, the value must be a sequence, and errors number its
+    matrices by those. The matrices of a stream are copied, as it may fill one buffer again and again.
     """
     items, single = _split(value, name)
-    matrices = []
+    if single and numbers is not None:
+        items, single = value, False
+    matrices, streamed = [], is_stream(items)
     for at, item in enumerate(items):
         label = name if single else f"{name}[{at if numbers is None or at >= len(numbers) else numbers[at]}]"
         if item is None:
@@ -108,15 +111,18 @@ def read_matrices(
             raise InputError(f"{label} has no rows, and needs at least one")
         if len(shape) != 2 or shape[1] != (dim := dim or shape[1]):
             raise InputError(f"{label} must be a matrix of shape (rows, {dim or 'dim'}), not {shape}")
+        if streamed:
+            matrix = matrix.clone() if is_tensor(matrix) else matrix.copy()
         matrices.append(matrix)
     return matrices, single
 
 
-def _split(value: Any, name: str) -> tuple[Sequence[Any], bool]:
+def _split(value: Any, name: str) -> tuple[Iterable[Any], bool]:
     """The matrices that a value stands for, unchecked, and whether it is itself the only one."""
     if isinstance(value, str | bytes | Mapping) or value is None:
         raise InputTypeError(f"{name} must be a matrix or a sequence of matrices, not {value!r:.60}")
-    value = list(value) if isinstance(value, Iterator) else sequences.to_native(value)
+    if is_stream(value := sequences.to_native(value)):
+        return value, False
     if sequences.is_arrow(value) and holds_matrices(value.type):
         return split_arrow(value, name), False
     if isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.dtype == object and value.ndim == 1):

@@ -70,9 +70,13 @@ def batches_of(vectors: Any) -> Iterable[Any]:
     vectors = list(vectors) if isinstance(vectors, ValuesView) else vectors
     if isinstance(vectors, list | tuple):
         return vectors if vectors and as_array(vectors[0], "vectors").ndim == 2 else [vectors]
-    is_array = any(hasattr(vectors, protocol) for protocol in ("__array__", "__dlpack__", "__array_interface__"))
-    is_stream = isinstance(vectors, Iterable) and not isinstance(vectors, str | bytes | memoryview)
-    return vectors if is_stream and not is_array else [vectors]
+    return vectors if is_stream(vectors) else [vectors]
+
+
+def is_stream(value: Any) -> bool:
+    """Whether a value is an iterable that is no array, list or text, such as a generator or a data loader."""
+    is_array = any(hasattr(value, protocol) for protocol in ("__array__", "__dlpack__", "__array_interface__"))
+    return isinstance(value, Iterable) and not (is_array or isinstance(value, list | tuple | str | bytes | memoryview))
 
 
 def default_dtype(metric: str) -> str:

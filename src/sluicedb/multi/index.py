@@ -1,9 +1,9 @@
 """`MultiVectorIndex`: exact search of documents that each have a matrix of vectors."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Self, TypeAlias
+from typing import Any, Self, TypeAlias, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,7 +16,7 @@ from sluicedb.core.filters import SearchFilter, distinct_rows, named_rows, row_m
 from sluicedb.core.matrices import Matrices, read_matrices
 from sluicedb.core.results import Hits
 from sluicedb.core.types import AnyArray, DeviceLike, Metric, PathLike, RowNumbers, StorageType
-from sluicedb.core.vectors import BadRow, VectorSpec, natural_dtype
+from sluicedb.core.vectors import BadRow, VectorSpec, is_stream, natural_dtype
 from sluicedb.core.versioned import IndexReader, IndexWriter, WriteLock
 from sluicedb.dense import accessors
 from sluicedb.multi import storage
@@ -200,7 +200,7 @@ class MultiVectorIndex(MultiVectorSnapshot, IndexWriter[MultiVersion]):
 
         Parameters
         ----------
-        documents : sequence or iterator of arrays of shape (rows, dim), or an array of shape (n_documents, rows, dim)
+        documents : sequence or iterable of arrays of shape (rows, dim), or an array of shape (n_documents, rows, dim)
             Each has at least one row. Leave padding out, as every row counts.
         metric : "dot", "cosine" or "l2"
         dtype : "float32", "float16" or "bfloat16", optional
@@ -220,8 +220,9 @@ class MultiVectorIndex(MultiVectorSnapshot, IndexWriter[MultiVersion]):
         OutOfMemoryError
             If the vectors and their sketch do not fit on the device.
         """
-        stream = documents if isinstance(documents, Iterator) else iter(())
-        first = list(itertools.islice(stream, STREAMED_DOCUMENTS)) if stream is documents else documents
+        streamed = is_stream(documents) and not isinstance(documents, Mapping)
+        stream = iter(cast(Iterable[Any], documents) if streamed else ())
+        first = itertools.islice(stream, STREAMED_DOCUMENTS) if streamed else documents
         matrices, single = read_matrices(first, None, "documents")
         if not matrices:
             raise InputError(
@@ -235,8 +236,8 @@ class MultiVectorIndex(MultiVectorSnapshot, IndexWriter[MultiVersion]):
                 if dtype is None and index.dtype != "float32":
                     _refuse_other_types(matrices, index.dtype, count)
                 version = _appended(version, matrices, None if single else count)
-                more, count = list(itertools.islice(stream, STREAMED_DOCUMENTS)), version.row_count
-                matrices = read_matrices(more, index.dim, "documents", range(count, count + len(more)))[0]
+                numbers = range(version.row_count, version.row_count + STREAMED_DOCUMENTS)
+                matrices = read_matrices(itertools.islice(stream, len(numbers)), index.dim, "documents", numbers)[0]
             index._publish(version)
         return index
 
