@@ -1,6 +1,7 @@
 """The forms of the joins' results: flat arrays behind a range search's list, sparse matrices, and filtered graphs."""
 
 import copy
+import dataclasses
 import pickle
 
 import numpy as np
@@ -8,7 +9,7 @@ import pytest
 from helpers import assert_same, gaussian
 from scipy.sparse.csgraph import connected_components
 
-from sluicedb import Hits, Index, Pairs, RangeHits, SameLabel, reference
+from sluicedb import Hits, Index, InputTypeError, Pairs, RangeHits, SameLabel, reference
 
 POINTS = [[0], [9], [3], [3], [8], [50]]
 
@@ -58,6 +59,38 @@ def test_hits_of_tensors_are_a_list_whatever_reads_them_first(use):
     assert isinstance(found, list) and len(found) == 2 and found != []
     found = RangeHits(found.scores, found.ids, found.counts)
     assert ids_of(USES[use](found)) == [[5, 6], [7]]
+
+
+@pytest.mark.parametrize("change", ["pop", "reverse"])
+def test_a_changed_list_of_hits_is_copied_as_it_is(change):
+    found = Index.build(POINTS, "l2", device="cpu").search_range([[0], [50]], 1)
+    assert copy.deepcopy(found).ids.tolist() == [0, 5]
+    getattr(found, change)()
+    for other in copy.copy(found), copy.deepcopy(found), pickle.loads(pickle.dumps(found)):
+        assert ids_of(other) == ids_of(found) != [[0], [5]]
+
+
+def test_a_list_of_hits_can_be_rebuilt_by_its_type():
+    found = Index.build(POINTS, "l2", device="cpu").search_range([[0], [50]], 1)
+    report = dataclasses.make_dataclass("Report", ["found"])(found)
+    assert ids_of(dataclasses.asdict(report)["found"]) == [[0], [5]]
+
+
+def test_range_hits_as_a_sparse_matrix():
+    found = Index.build(POINTS, "l2", device="cpu").search_range([[2], [30], [9]], 4)
+    matrix = found.to_scipy(6)
+    assert matrix.toarray().tolist() == [[4, 0, 1, 1, 0, 0], [0] * 6, [0, 0, 0, 0, 1, 0]] and matrix.nnz == 5
+    matrix.sort_indices()
+    assert found.scores.tolist() == [1, 1, 4, 0, 1] and found.to_scipy().shape == (3, 5)
+
+
+def test_pairs_that_a_caller_derives_keep_their_row_numbers_in_a_sparse_matrix():
+    pairs = Index.build(POINTS, "l2", device="cpu").pairs(1)
+    assert dict(pairs._replace(scores=pairs.scores + 1).to_scipy().todok())[1, 4] == 2
+    assert dict(Pairs(*(values[1:] for values in pairs)).to_scipy().todok()) == {(2, 3): 0, (3, 2): 0}
+    for ids in 6, set(range(6)), [[1]]:
+        with pytest.raises(InputTypeError, match="ids must"):
+            pairs.to_scipy(ids)
 
 
 def test_pairs_as_a_sparse_matrix():

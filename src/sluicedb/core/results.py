@@ -10,7 +10,7 @@ from sluicedb.core import checks, memory, sequences
 from sluicedb.core.arrays import Array, to_numpy
 from sluicedb.core.checks import DISTANCES
 from sluicedb.core.device import ArrayBackend
-from sluicedb.core.errors import InputError
+from sluicedb.core.errors import InputError, InputTypeError
 from sluicedb.core.tables import Tabular
 from sluicedb.core.types import ArrayOrTensor
 
@@ -91,16 +91,10 @@ class Hits(_Hits, Tabular):
         scipy.sparse.csr_array
             A row's entries are stored best first. Padding is left out, and a score of 0 is stored.
         """
-        from scipy.sparse import csr_array
-
         scores, ids = (np.atleast_2d(to_numpy(part)) for part in self)
-        memory.require(24 * ids.size, "a sparse matrix of the hits", "use ids and scores as they are")
-        real, needed = ids >= 0, int(ids.max(initial=-1)) + 1
-        width = max(len(ids), needed) if columns is None else checks.integer(columns, "columns")
-        if width < needed:
-            raise InputError(f"columns is {width:,}, but the hits need {needed:,}")
-        offsets = np.concatenate([[0], real.sum(1).cumsum()])
-        return _narrowed(csr_array((scores[real], ids[real], offsets), (len(ids), width)))
+        require_sparse_hits(ids.size)
+        real = ids >= 0
+        return sparse_hits(scores[real], ids[real], real.sum(1), columns)
 
 
 class Pairs(_Pairs, Tabular):
@@ -139,7 +133,8 @@ class Pairs(_Pairs, Tabular):
         ----------
         ids : sequence, optional
             The id that each row and column stands for. By default they are all of an index's row numbers or, for a
-            collection, the ids that are in some pair, sorted.
+            collection, the ids that are in some pair, sorted. `Pairs` that you make of arrays have the row numbers up
+            to their highest.
 
         Returns
         -------
@@ -154,8 +149,11 @@ class Pairs(_Pairs, Tabular):
         from scipy.sparse import csr_array
 
         memory.require(96 * len(self.left), "a sparse matrix of the pairs", "make one of each of pair_batches")
-        if ids is None and self._row_count is not None:
-            size, left, right = self._row_count, self.left, self.right
+        if ids is None and not isinstance(self.left, list):
+            left, right = to_numpy(self.left), to_numpy(self.right)
+            size = self._row_count or int(max(left.max(initial=-1), right.max(initial=-1))) + 1
+        elif ids is not None and not sequences.is_ordered(ids):
+            raise InputTypeError(f"ids must be a sequence with an id for each row, such as range(n), not {ids!r:.60}")
         else:
             sides = [sequences.to_list(side) for side in self[:2]]
             names = sorted({*sides[0], *sides[1]}) if ids is None else sequences.to_list(ids)
@@ -243,9 +241,28 @@ def with_row_count(pairs: Pairs, row_count: int) -> Pairs:
     return pairs
 
 
+def require_sparse_hits(count: int) -> None:
+    """Raise OutOfMemoryError unless a sparse matrix of so many hits can be made."""
+    memory.require(24 * count, "a sparse matrix of the hits", "use ids and scores as they are")
+
+
+def sparse_hits(scores: Array, ids: Array, counts: Array, columns: int | None) -> "csr_array":
+    """Wrap flat NumPy arrays of hits, `counts` for each query, as `Hits.to_scipy` describes."""
+    from scipy.sparse import csr_array
+
+    needed = int(ids.max(initial=-1)) + 1
+    width = max(len(counts), needed) if columns is None else checks.integer(columns, "columns")
+    if width < needed:
+        raise InputError(f"columns is {width:,}, but the hits need {needed:,}")
+    return _narrowed(csr_array((scores, ids, np.concatenate([[0], counts.cumsum()])), (len(counts), width)))
+
+
 def _places(sides: list[list[Any]], ids: list[Any]) -> list[Array]:
     """The position in `ids` of each id on both sides of some pairs."""
-    places = {name: at for at, name in enumerate(ids)}
+    try:
+        places = {name: at for at, name in enumerate(ids)}
+    except TypeError as error:
+        raise InputTypeError(f"ids must hold integers, text or UUIDs: {error}") from None
     if len(places) < len(ids):
         raise InputError(f"ids has {next(name for at, name in enumerate(ids) if places[name] != at)!r:.60} twice")
     try:
