@@ -217,3 +217,15 @@ def test_a_declared_kind_is_checked_before_anything_is_embedded(store):
     with pytest.raises(TypeError, match="declared"):
         store.add_texts(["a"], [{"n": "one"}])
     assert store.embeddings.calls == []
+
+
+def test_bits_count_as_signs_in_relevance_and_diversity(tmp_path):
+    store = SluiceVectorStore(Recording(), tmp_path, device="cpu", metric="hamming")
+    bits = {"a": [0b11100000], "b": [0b11100001], "c": [0b01100100], "d": [0b00011111]}
+    store.add_embeddings(list(bits.items()))
+    store.embeddings.embed_query = lambda text: [0b11100010]
+    assert [score for _, score in store.similarity_search_with_relevance_scores("any")] == [0.75, 0.5, 0.25, 0]
+    assert texts_of(store.similarity_search("any", score_threshold=0.5)) == "ab"
+    assert texts_of(store.max_marginal_relevance_search("any", k=2, lambda_mult=0.25)) == "ad"
+    store.embeddings.embed_query = lambda text: [0b00011110]
+    assert texts_of(store.max_marginal_relevance_search("any", k=4, lambda_mult=1)) == "dcab"

@@ -22,6 +22,11 @@ def require_unit_length(vectors: Iterable[NDArray[Any] | None], what: str, metri
         )
 
 
+def as_signs(packed: NDArray[Any]) -> NDArray[np.int8]:
+    """Unpack bits as 1 and -1. The cosine of two such vectors is 1 less twice the share of their bits that differ."""
+    return 2 * np.unpackbits(packed.astype(np.uint8)).astype(np.int8) - 1
+
+
 def maximal_marginal_relevance(query: NDArray[Any], vectors: NDArray[Any], weight: float, k: int) -> list[int]:
     """Pick k vectors one by one, each for its cosine with the query, less its highest cosine with those picked before.
 

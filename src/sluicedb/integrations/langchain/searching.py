@@ -13,7 +13,7 @@ from sluicedb.integrations import stores
 from sluicedb.integrations.langchain import arguments
 from sluicedb.integrations.langchain.arguments import check_search_options, to_list
 from sluicedb.integrations.langchain.base import StoreBase, to_documents, to_where
-from sluicedb.integrations.langchain.scores import maximal_marginal_relevance, require_unit_length
+from sluicedb.integrations.langchain.scores import as_signs, maximal_marginal_relevance, require_unit_length
 from sluicedb.sparse import fusion
 from sluicedb.store.query.results import Found
 
@@ -196,6 +196,8 @@ class SearchingMethods(StoreBase):
         if not ids:
             return []
         query = to_numpy(_query_vector(embedding))
+        if self._metric() == "hamming":
+            query, vectors = as_signs(query), [None if each is None else as_signs(each) for each in vectors]
         if isinstance(vectors, list):  # a hit by its words alone may have no embedding, and is then like no other
             vectors = np.array([np.zeros(len(query)) if each is None else each for each in vectors], np.float64)
         return [hits[ids[at]] for at in maximal_marginal_relevance(query, vectors, lambda_mult, k)]
@@ -212,10 +214,13 @@ class SearchingMethods(StoreBase):
         """LangChain's hook for turning a score into a relevance.
 
         By default that is the cosine that the score stands for, or 0 if the cosine is negative. Under dot and l2 it
-        holds only for unit vectors.
+        holds only for unit vectors. Under hamming, bits stand for 1 and -1.
         """
-        is_l2 = self._metric() == "l2"
-        return self._relevance or (lambda score: min(1.0, max(0.0, 1 - score / 2 if is_l2 else score)))
+        field = stores.embedding_field(self.collection)
+        at_right_angles = {"l2": 2, "hamming": 4 * (field.dim or 1)}.get(field.metric)  # the distance whose cosine is 0
+        return self._relevance or (
+            lambda score: min(1.0, max(0.0, 1 - score / at_right_angles if at_right_angles else score))
+        )
 
     def _similarity_search_with_relevance_scores(self, query: str, k: int = 4, **options: object) -> Scored:
         """LangChain's hook behind `similarity_search_with_relevance_scores`."""
@@ -235,7 +240,7 @@ class SearchingMethods(StoreBase):
             weights = fusion.read_weights(options.get("weights"), ["vector", *rankings])
             best = sum(weights) / (fusion.RANK_CONSTANT + 1)  # of a document that is first in every ranking
             return [min(1.0, score / best) for score in found.scores]
-        if self._relevance is None and len(found.ids) and (metric := self._metric()) != "cosine":
+        if self._relevance is None and len(found.ids) and (metric := self._metric()) in ("dot", "l2"):
             require_unit_length(to_numpy(_query_vector(vector))[None], "the query's", metric)
             require_unit_length(self._stored_vectors(found.ids)[1], "a document's", metric)
         return list(map(self._select_relevance_score_fn(), found.scores))
