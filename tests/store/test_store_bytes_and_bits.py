@@ -6,6 +6,7 @@ import pytest
 
 import sluicedb as sdb
 from sluicedb import reference
+from sluicedb.store.indexes import partitions
 
 FIELDS = {"small": sdb.Vector(24, "dot", "int8"), "hash": sdb.Vector(8, "hamming")}
 
@@ -66,6 +67,20 @@ def test_what_does_not_fit_is_refused(tmp_path):
             db.add(["a", "b"], {"small": [[1, 2], [3, 200]]})
         with pytest.raises(ValueError, match="always searched exactly"):
             db.create_index(field="small")
+        for field in "small", "vector":
+            with pytest.raises(ValueError, match="always searched exactly"):
+                db.search({field: [1, 2]}, approximate=True)
         assert len(db) == 0
     with pytest.raises(ValueError, match="bits packed as 'uint8'"):
         sdb.open(tmp_path, dtype="float16")
+
+
+@pytest.mark.parametrize("kind", [sdb.Vector(8, "l2", "uint8"), sdb.Vector(8, "hamming")])
+def test_an_index_that_came_before_the_type_stops_no_write(tmp_path, kind):
+    rows = vectors_of(partitions.MIN_ROWS)["hash"]
+    with sdb.open(tmp_path, device="cpu") as db:
+        db.create_index()
+        db.add_field("vector", kind)
+        db.add(range(len(rows)), rows)
+        db.compact()
+        assert db.search(rows[7], 5, approximate=True).ids == db.search(rows[7], 5).ids

@@ -56,9 +56,10 @@ def check_lists(lists: int | None) -> int | None:
 
 def check_partitionable(spec: VectorSpec) -> None:
     """Refuse bytes and bits. A partition orders a copy of a sketch, and they have none."""
+    if spec.metric == "hamming":
+        raise InputError("vectors of bits are always searched exactly, so they have no partition")
     if spec.of_bytes:
-        kind = "bits" if spec.metric == "hamming" else spec.dtype
-        raise InputError(f'vectors of {kind} are always searched exactly; to partition bytes, store them as "float16"')
+        raise InputError(f'vectors of {spec.dtype} are always searched exactly; to partition them, use dtype="float16"')
 
 
 def pays(version: DenseVersion, queries: int, recall: float | None) -> bool:

@@ -18,6 +18,7 @@ from sluicedb.core.bounds import Tier
 from sluicedb.core.device import Device
 from sluicedb.core.files import sections
 from sluicedb.core.files.sections import ListedFile, SectionWriter
+from sluicedb.core.vectors import VectorSpec
 from sluicedb.dense import partitioning
 from sluicedb.dense.mapped import StoredSketches
 from sluicedb.dense.partitioning import StoredPartition
@@ -40,6 +41,7 @@ class StoredBlock(Protocol):
     """What the index needs from a stored block of vectors."""
 
     name: str
+    spec: VectorSpec
     count: int
     snapshot: Snapshot | None
 
@@ -135,10 +137,13 @@ class PartitionIndex:
         return {"recall": self.recall, **totals}
 
     def for_blocks(self, blocks: Iterable[StoredBlock], backend: Backend, new_path: NewPath) -> Self:
-        """Return the index of just these blocks, after partitioning each large one that is new to it."""
+        """Return the index of just these blocks, after partitioning each large one that is new to it.
+
+        Bytes get no partition. A field may have both if its index was made before its type was settled.
+        """
         partitions = {
             block.name: self.partitions.get(block.name) or PartitionFile.write(block, self.lists, backend, new_path())
             for block in blocks
-            if block.name in self.partitions or block.count >= MIN_ROWS
+            if block.name in self.partitions or (block.count >= MIN_ROWS and not block.spec.of_bytes)
         }
         return replace(self, partitions=partitions)

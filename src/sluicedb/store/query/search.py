@@ -13,6 +13,7 @@ from sluicedb.core import checks, memory
 from sluicedb.core.errors import InputError, InputTypeError
 from sluicedb.core.matrices import MatrixSpec
 from sluicedb.core.ranking import FlatHits, concatenate, ranks
+from sluicedb.dense.partitioning import check_partitionable
 from sluicedb.dense.query_filters import MOST_MASKS
 from sluicedb.sparse import fusion
 from sluicedb.store.query import groups
@@ -46,6 +47,7 @@ def make_rankers(
         name, index = field if isinstance(vector, Mapping) else "vector", version.indexes.get(field)
         if approximate and not index:
             schema.single_vector_field(field, "approximate=True")
+            check_partitionable(schema.spec_of(field))
             how = "create_index(), or `sluicedb index`" if field == DEFAULT_VECTOR else f"create_index(field={field!r})"
             raise InputError(f"approximate=True needs an index; make one with {how}")
         wanted = recall or (index.recall if approximate and index else None)
