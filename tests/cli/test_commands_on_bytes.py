@@ -30,3 +30,9 @@ def test_an_export_comes_back_whole(run, suffix, options, dtype):
     assert stored("copy") == [(at, row, {}) for at, row in enumerate(ROWS.view(dtype).tolist())]
     with sluicedb.open("db", device="cpu") as db, sluicedb.open("copy", device="cpu") as copy:
         assert (copy.metric, copy.info().dtype) == (db.metric, dtype)
+
+
+def test_get_prints_bytes_as_integers(run):
+    np.save("a.npy", ROWS)
+    succeeds(run("import", "db", "a.npy", "--metric", "hamming"))
+    assert f'"vector": {ROWS[0].tolist()}' in succeeds(run("get", "db", "0", "--vectors", "--json"))

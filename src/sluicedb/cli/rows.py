@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import Annotated, Any
 
+from numpy.typing import NDArray
 from typer import Argument, BadParameter, Option
 
 import sluicedb
@@ -85,7 +86,11 @@ def _part(batch: "sluicedb.Records", name: str) -> list[Any]:
     if name in ("text", "sparse"):
         return batch.text if name == "text" else batch.sparse
     vectors = batch.vectors[name] if isinstance(batch.vectors, dict) else batch.vectors
-    return [None if vector is None else vector.astype(float).tolist() for vector in vectors]
+    return [None if vector is None else _as_numbers(vector) for vector in vectors]
+
+
+def _as_numbers(vector: NDArray[Any]) -> Any:
+    return (vector if vector.dtype.kind in "iu" else vector.astype(float)).tolist()
 
 
 def delete(
