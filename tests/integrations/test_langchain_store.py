@@ -236,6 +236,16 @@ def test_a_collection_with_named_vector_fields(tmp_path, field):
         store.similarity_search_with_relevance_scores("tea", 9)
 
 
+@pytest.mark.parametrize("others", [{}, {"pooled": sluicedb.Vector(2)}])
+def test_a_field_of_matrices_is_passed_over(tmp_path, others):
+    with sluicedb.open(tmp_path, device="cpu", vectors={"words": sluicedb.Vector(2, multi=True), **others}) as db:
+        store = SluiceVectorStore(None, db)
+        assert store.similarity_search_by_vector([1, 0]) == []
+        store.add_embeddings([("east", [1, 0]), ("north", [0, 1])], ids=["a", "b"])
+        assert names(store.similarity_search_by_vector([1, 0])) == "ab"
+        assert names(store.similarity_search_by_vector([1, 0], text="north", weights={"vector": 0})) == "b"
+
+
 def test_several_vector_fields_need_a_default(tmp_path):
     with pytest.raises(ValueError, match="rename_field"):
         filled(tmp_path, vectors={"a": sluicedb.Vector(2), "b": sluicedb.Vector(2)}, device="cpu")

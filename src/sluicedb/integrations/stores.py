@@ -57,10 +57,10 @@ def open_collection(collection: Collection | PathLike, settings: dict[str, Any])
 def embedding_field(collection: Collection) -> EmbeddingField:
     """The collection's default vector field or, without one, its only field of single vectors."""
     fields = {name: field for name, field in collection.vector_fields.items() if not field.multi}
-    if DEFAULT_VECTOR in fields or not fields:
-        return EmbeddingField(DEFAULT_VECTOR, collection.dim or None, collection.metric)
-    (name, field), *others = fields.items()
-    if others:
+    if not fields:
+        return EmbeddingField(DEFAULT_VECTOR, None, collection.metric)
+    (name, field), *others = fields.items()  # the default one comes first
+    if others and name != DEFAULT_VECTOR:
         raise InputError(
             f"the store cannot choose among the vector fields {', '.join(map(repr, fields))}; make one the default "
             f"with collection.rename_field({name!r}, {DEFAULT_VECTOR!r})"

@@ -236,8 +236,8 @@ class SearchingMethods(StoreBase):
 
     def _relevances(self, vector: Any, found: Found, options: dict[str, Any]) -> list[float]:
         """The relevance of each hit, from 0 to 1. In a hybrid search it is a share of the best possible score."""
-        if rankings := [name for name in ("text", "sparse") if options.get(name) is not None]:
-            weights = fusion.read_weights(options.get("weights"), ["vector", *rankings])
+        if names := _fused_rankings(options):
+            weights = fusion.read_weights(options.get("weights"), names)
             best = sum(weights) / (fusion.RANK_CONSTANT + 1)  # of a document that is first in every ranking
             return [min(1.0, score / best) for score in found.scores]
         if self._relevance is None and len(found.ids) and (metric := self._metric()) in ("dot", "l2"):
@@ -260,7 +260,10 @@ class SearchingMethods(StoreBase):
                 passed[name] = stores.to_ids(self.collection, to_list(passed[name], name))
         if isinstance(group := passed.get("group_by"), str) and not self._has_field(group):
             del passed["group_by"]  # a document without a value is its own group
-        found = self.collection.search(_query_vector(vector), k, where=to_where(options.get("filter")), **passed)
+        if "weights" in passed and (names := _fused_rankings(options)):
+            passed["weights"] = fusion.read_weights(passed["weights"], names)  # "vector" may not be the field's name
+        query = {stores.embedding_field(self.collection).name: _query_vector(vector)}
+        found = self.collection.search(query, k, where=to_where(options.get("filter")), **passed)
         if (threshold := options.get("score_threshold")) is None:
             return found, repeat(True)
         if self._relevance is None and not threshold <= 1:
@@ -269,6 +272,12 @@ class SearchingMethods(StoreBase):
 
     def _has_field(self, path: str) -> bool:
         return any(path == name or path.startswith(f"{name}.") for name in self.collection.fields)
+
+
+def _fused_rankings(options: dict[str, Any]) -> list[str]:
+    """The names of the rankings of a hybrid search. Any other has none."""
+    others = [name for name in ("text", "sparse") if options.get(name) is not None]
+    return ["vector", *others] if others else []
 
 
 def _query_vector(embedding: Any) -> Array:
