@@ -21,7 +21,7 @@ from sluicedb.core.vectors import VectorSpec
 from sluicedb.dense import partitioning
 from sluicedb.dense.accessors import Memory
 from sluicedb.dense.index import Index, append_or_raise
-from sluicedb.dense.joins import pieces as joins
+from sluicedb.dense.joins import pieces
 from sluicedb.dense.snapshot import version_of
 from sluicedb.dense.version import DenseVersion
 from sluicedb.partition.state import Partition
@@ -145,22 +145,22 @@ class Shard:
 
         Returns the hits, in no order, and how many queries were answered. With a recall, later rows may come too.
         """
-        version, extent, pieces, total = version_of(self._index), min(extent, len(self._rows)), [], 0
+        version, extent, held, total = version_of(self._index), min(extent, len(self._rows)), [], 0
         with version.backend.guard():
             allowed, eligible = version.eligible(**self._unpack(filter))
-            similarity = joins.similarity_threshold(version, threshold)
-            if joins.probes_ranges(version, eligible, recall):
-                found = joins.collect_at_recall(version, allowed, eligible, queries, similarity, recall)
+            similarity = pieces.similarity_threshold(version, threshold)
+            if pieces.probes_ranges(version, eligible, recall):
+                found = pieces.collect_at_recall(version, allowed, eligible, queries, similarity, recall)
             else:
                 eligible = extent if allowed is None else version.backend.count(allowed[:extent])
-                exact = joins.collect(version, allowed, extent, eligible, queries, similarity)
+                exact = pieces.collect(version, allowed, extent, eligible, queries, similarity)
                 found = ((hits._replace(queries=hits.queries + first), first + count) for first, count, hits in exact)
             for hits, answered in found:
                 positions, scores, ids = map(to_numpy, hits)
-                pieces.append(FlatHits(positions, scores, ids + self._rows.start))
-                if (total := total + len(ids)) >= joins.PIECE_HITS and answered:
+                held.append(FlatHits(positions, scores, ids + self._rows.start))
+                if (total := total + len(ids)) >= pieces.PIECE_HITS and answered:
                     break
-        hits = ranking.concatenate(pieces)
+        hits = ranking.concatenate(held)
         return hits.take(hits.queries < answered), answered
 
     def gather(self, rows: NDArray[np.int64]) -> NDArray[Any]:

@@ -19,7 +19,6 @@ from sluicedb.core.vectors import BadQuery, BadRow, VectorSpec
 from sluicedb.dense.search import nearest
 from sluicedb.dense.version import DenseVersion
 
-METRICS = ("l2", "cosine", "dot")
 USUAL_ROWS = 256  # for each cluster, or all the rows if there are fewer
 SCHEDULE = (*[1 / 4] * 4, *[1 / 2] * 4, 1, 1, 1, 1.5)  # the multiple of those rows that each iteration uses
 SEEDING_ROWS = 32  # for each cluster. No iteration uses fewer
@@ -90,8 +89,7 @@ def kmeans(
     rows, count = as_array(vectors, "vectors"), checks.positive(clusters, "clusters")
     if rows.ndim != 2:
         raise InputError(f"vectors must have shape (rows, dim), not {tuple(rows.shape)}")
-    if not isinstance(metric, str) or metric not in METRICS:
-        raise InputError(f"metric must be 'l2', 'cosine' or 'dot', not {metric!r}")
+    checks.metric_name(metric)
     for name, value in ("seed", seed), ("refine", refine):
         if checks.integer(value, name) < 0:
             raise InputError(f"{name} must not be negative, but is {value}")

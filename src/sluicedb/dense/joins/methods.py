@@ -5,9 +5,7 @@ from collections.abc import Iterator
 from sluicedb.core import checks
 from sluicedb.core.filters import RowFilter, SearchFilter
 from sluicedb.core.results import Duplicates, Hits, Pairs, with_row_count
-from sluicedb.core.types import (
-    VectorsLike,
-)
+from sluicedb.core.types import VectorsLike
 from sluicedb.core.vectors import QueryBatch
 from sluicedb.core.versioned import IndexReader
 from sluicedb.dense.joins import duplicates, graph, pairs, ranges

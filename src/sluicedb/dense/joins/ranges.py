@@ -11,12 +11,7 @@ from sluicedb.core.progress import progress
 from sluicedb.core.ranking import NO_HITS, score_keys
 from sluicedb.core.vectors import QueryBatch, check_queries
 from sluicedb.dense.joins import pieces
-from sluicedb.dense.joins.pieces import (
-    HIT_BYTES,
-    collect,
-    query_slices,
-    similarity_threshold,
-)
+from sluicedb.dense.joins.pieces import HIT_BYTES, collect, query_slices, similarity_threshold
 from sluicedb.dense.joins.range_hits import RangeHits
 from sluicedb.dense.version import DenseVersion
 
