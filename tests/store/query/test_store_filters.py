@@ -14,7 +14,7 @@ from metadata_model import NOON, POOL, SCALARS, VALUES, WORDS, filters, passes, 
 from store_model import shrink
 
 import sluicedb
-from sluicedb.core.bounds import PCA_TIERS, Tier
+from sluicedb.core.bounds import Tier
 from sluicedb.dense.planner import Planner
 from sluicedb.store.query import comparisons, scope
 from sluicedb.store.query.filters import Lenient
@@ -118,7 +118,7 @@ def test_a_device_makes_the_masks_that_the_host_does(device, folder, monkeypatch
         check()
 
 
-@pytest.mark.parametrize("tier", [tier for tier in Tier if tier not in PCA_TIERS])
+@pytest.mark.parametrize("tier", [Tier.EXACT, Tier.INT4, Tier.INT8, Tier.FLOAT])
 def test_a_filter_finds_the_same_hits_when_it_is_new_and_when_it_is_not(device, folder, monkeypatch, rng, tier):
     monkeypatch.setattr(Planner, "begin", lambda self, job, _: (self._plan_for(job.rounded(), tier), False))
     monkeypatch.setattr(scope, "DEVICE_ROWS", 1)
