@@ -1,6 +1,7 @@
 """Indexes that earlier releases stored keep working. `write` made FORMAT_2, and must never be called again."""
 
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -11,8 +12,11 @@ from store_model import contents
 
 import sluicedb
 from sluicedb.backends import choose
+from sluicedb.backends.cpu.runtime import isa
 from sluicedb.core.bounds import PCA_TIERS
 from sluicedb.dense import audit, partitioning, pca
+from sluicedb.dense.sketches import with_basis
+from sluicedb.dense.snapshot import Snapshot, version_of
 from sluicedb.partition import clusters, lists
 from sluicedb.store.indexes import partitions
 
@@ -56,9 +60,14 @@ def test_the_second_formats_partition_and_pca_sketch_are_read_as_they_were_writt
     tiers = [tier for tier in audit.tiers(snapshot) if tier in PCA_TIERS]
     assert tiers
     similarities = -sluicedb.reference.wide_scores(rows, rows, "l2")
+    version = version_of(snapshot)
+    table = with_basis(version.backend, version.table, version.table.pca.basis, ROWS)
+    sketched_now = Snapshot(replace(version, table=table), snapshot.device)
     for tier in tiers:
-        slack = audit.upper_bounds(snapshot, rows, tier) - similarities
-        assert slack.min() >= 0 and np.median(slack) < -0.2 * np.median(similarities)
+        slack, slack_now = (audit.upper_bounds(each, rows, tier) - similarities for each in (snapshot, sketched_now))
+        assert slack.min() >= 0 and np.median(slack) == pytest.approx(np.median(slack_now), rel=1e-3)
+        query_step = 127 / isa.MAX_QUERY_LEVEL  # AVX2 gives a query 7 bits, and others 8
+        assert np.median(slack) / query_step < -0.2 * np.median(similarities)
     found = db.search(rows, 5, recall=0.5).ids
     assert 0.5 <= recall_of(found, db.search(rows, 5).ids) < 1
     assert found == sluicedb.open(folder, device="cpu", vectors_on="device").search(rows, 5, recall=0.5).ids
