@@ -1,6 +1,6 @@
 """Check, then time, searches of embeddings that are quantised to int8, uint8 and bits.
 
-On the CPU the peer is Faiss's flat scalar or binary index of the same codes. On a GPU it is a float16 product in torch.
+On the CPU the peers are Faiss's flat scalar and binary indexes. On a GPU the peer is a float16 product in torch.
 """
 
 import sys
@@ -48,19 +48,19 @@ def quantise(values: NDArray[Any], kind: str) -> NDArray[Any]:
         return np.concatenate(list(pool.map(convert, slices(len(values), CHUNK))))
 
 
-def faiss_scan(rows: NDArray[Any], kind: str) -> Contender:
-    """The direct types hold the same bytes, and are Faiss's quickest of 8 bits."""
+def faiss_scan(rows: NDArray[Any], kind: str, direct: bool = True) -> Contender:
+    """The `direct` types hold the same bytes. SQ8 quantises them again, in each component's own range."""
     faiss = import_faiss()
     if kind == "bits":
         index = faiss.IndexBinaryFlat(8 * rows.shape[1])
         index.add(rows)
         return Contender(np.asarray, lambda queries: index.search(queries, K)[1])
     signed = kind == "int8"
-    description, metric = (
-        ("SQ8_direct_signed", faiss.METRIC_INNER_PRODUCT) if signed else ("SQ8_direct", faiss.METRIC_L2)
-    )
-    index = faiss.index_factory(rows.shape[1], description, metric)
-    index.add_sa_codes(rows.view(np.uint8) ^ np.uint8(128 * signed))
+    metric = faiss.METRIC_INNER_PRODUCT if signed else faiss.METRIC_L2
+    index = faiss.index_factory(rows.shape[1], "SQ8_direct" + "_signed" * signed if direct else "SQ8", metric)
+    index.train(rows[:HELD_OUT].astype(np.float32))
+    for part in slices(len(rows), 16 * CHUNK):
+        index.add(rows[part].astype(np.float32))
     return Contender(partial(np.asarray, dtype=np.float32), lambda queries: index.search(queries, K)[1])
 
 
@@ -86,9 +86,12 @@ class Comparison:
         place = partial(machine.xp.asarray, device=machine.device)
         self.index = index = sluicedb.Index.build(self.rows, self.metric, dtype, machine.device)
         self.ours = Contender(place, lambda queries: index.search(queries, K).ids)
-        on_cpu = machine.device == "cpu"
-        self.peer_name = "faiss" if on_cpu else "torch"
-        self.peer = cache(lambda: faiss_scan(self.rows, kind) if on_cpu else torch_scan(machine, self.rows, kind))
+        peers: dict[str, Callable[[], Contender]] = {"faiss": partial(faiss_scan, self.rows, kind)}
+        if machine.device != "cpu":
+            peers = {"torch": partial(torch_scan, machine, self.rows, kind)}
+        elif kind != "bits":
+            peers["faiss SQ8"] = partial(faiss_scan, self.rows, kind, direct=False)
+        self.peers = {name: cache(make) for name, make in peers.items()}
         if kind == "bits":
             self.truth = reference.search(self.rows, self.queries[:CHECKED], K, self.metric)
         else:
@@ -112,8 +115,9 @@ class Comparison:
             if not np.array_equal(got[:CHECKED], want[:batch]):
                 raise AssertionError("the hits differ from the float64 reference")
         result.timings[OURS] = self.time(self.ours, batch)
-        with result.skipping(self.peer_name):
-            result.timings[self.peer_name] = self.time(self.peer(), batch)
+        for name, peer in self.peers.items():
+            with result.skipping(name):
+                result.timings[name] = self.time(peer(), batch)
 
 
 def main() -> int:
