@@ -1,5 +1,6 @@
 """What `python -m emulation` runs in a target's own Python."""
 
+import gc
 import platform
 import runpy
 import sys
@@ -12,8 +13,9 @@ from emulation import amd
 def run_doctor(target: str, device: str, wanted: Sequence[str]) -> int:
     """Run the checks whose names contain any of `wanted`, or all of them. Returns the exit status."""
     from sluicedb.backends import choose
-    from sluicedb.selfcheck import doctor
+    from sluicedb.selfcheck import dense, doctor
 
+    doctor.ROWS = dense.QUICK_ROWS  # half as many, as every row costs emulated time
     backend = choose(device)[0]
     if device == "interpreter":
         backend.name = target  # some checks shrink for the interpreter
@@ -46,4 +48,5 @@ def main(target: str, job: str, *arguments: str) -> int:
 
 
 if __name__ == "__main__":
+    gc.set_threshold(50_000)  # imports and the compilers make millions of objects, and little garbage
     sys.exit(main(*sys.argv[1:]))

@@ -12,6 +12,7 @@ from emulation.packages import HOME
 
 HEADERS = Path(__file__).with_name("native")
 COMPILER = "g++ -O3 -march=native -fwrapv -ffp-contract=off -fno-strict-aliasing -fno-math-errno -w -shared -fPIC"
+COMPILER += " -fno-tree-loop-distribute-patterns"  # or each short copy of a register would call memmove
 INCLUDES = '#include "arithmetic.h"\n#include "memory.h"\n'
 
 _addresses: dict[str, int] = {}

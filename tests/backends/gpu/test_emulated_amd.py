@@ -51,16 +51,17 @@ def verdicts(device, name):
 
 
 def test_a_wrong_shift_in_the_source_is_caught(backend, tmp_path):
+    """With no screen, this one spoils only the scores that are returned. Another might make a kernel loop or crash."""
     for folder in ("src", "emulation"):
         shutil.copytree(ROOT / folder, tmp_path / folder)
-    file = tmp_path / "src/sluicedb/backends/gpu/dense/scan.py"
+    file = tmp_path / "src/sluicedb/backends/gpu/selection/keys.py"
     source = file.read_text()
-    assert source.count("(bound >> 16)") == 1
-    file.write_text(source.replace("(bound >> 16)", "(bound >> 17)"))
-    command = [sys.executable, "-m", "emulation", backend.target.family, "doctor", "37 wide, int8 tier"]
+    assert source.count("(key >> 32)") == 1
+    file.write_text(source.replace("(key >> 32)", "(key >> 33)"))
+    command = [sys.executable, "-m", "emulation", backend.target.family, "doctor", "on the host, exact tier"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 1, done.stdout + done.stderr
-    assert re.search("FAIL .*int8 tier: the hits differ", done.stdout), done.stdout
+    assert re.search("FAIL .*exact tier: the hits differ", done.stdout), done.stdout
 
 
 def test_a_reduction_over_half_of_the_lanes_is_caught(device, backend, plant):
