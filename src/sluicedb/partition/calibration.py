@@ -77,6 +77,8 @@ def calibrate(backend: Backend, table: Table, lists: Lists, allowed: Array | Non
     squares, metric = to_numpy(backend.squares(known.queries)), table.spec.metric
     margins, depth = np.zeros(len(MISSES)), known.labels.shape[1]
     others = ~known.are_copies(metric, squares)
+    # Queries that are near-copies of each other miss together, and so tell less. The quantiles are then further out.
+    repeats = 1 + (~others).sum(1).mean() * len(others) / len(lists.labels)
     for wanted in DEPTHS:
         k, router = min(wanted, depth), lists.clusters.for_queries
         routing = kernels_for(backend).route(router, known.queries, lists.first_round(sizes, k, 1))
@@ -88,7 +90,7 @@ def calibrate(backend: Backend, table: Table, lists: Lists, allowed: Array | Non
         query, place = np.nonzero(others & (others.cumsum(1) <= k) & (scales[:, None] > 0))
         needed = np.sort((gaps[query, place] / scales[query]).clip(0, MAX_MARGIN))[::-1]
         if len(needed) > FEWEST_MISSED:
-            margins = np.maximum(margins, needed[np.maximum(MISSES * len(needed), FEWEST_MISSED).astype(int)])
+            margins = np.maximum(margins, needed[np.maximum(MISSES * len(needed) / repeats, FEWEST_MISSED).astype(int)])
         else:
             margins[:] = MAX_MARGIN
         if wanted == USUAL_K:

@@ -68,6 +68,13 @@ def test_scores_are_exact_and_hits_do_not_depend_on_the_batch(rng, device, metri
         assert_same(index.search(queries[-size:], 10, recall=0.8), (whole.scores[-size:], whole.ids[-size:]))
 
 
+@pytest.mark.parametrize("seed", [10, 22])
+def test_few_distinct_rows_among_the_calibration_queries_do_not_lower_the_recall(device, seed):
+    """With these seeds, the 333 distinct rows happen to find their neighbours more easily than new queries do."""
+    rng = np.random.default_rng(seed)
+    test_many_copies_of_each_row_do_not_make_new_queries_look_easy(rng, device, "cosine", 60, 0.01)
+
+
 @pytest.mark.parametrize(("copies", "noise"), [(5, 0), (60, 0.01), (150, 0)])
 @pytest.mark.parametrize("metric", METRICS)
 def test_many_copies_of_each_row_do_not_make_new_queries_look_easy(rng, device, metric, copies, noise):
