@@ -22,6 +22,7 @@ from helpers import (
 from llvmlite.binding import get_host_cpu_features
 
 from sluicedb import Index
+from sluicedb.backends.cpu.runtime import isa
 from sluicedb.host.jit import NEWEST_TRIED
 
 
@@ -180,6 +181,8 @@ def test_the_best_instruction_set_of_the_host_is_used():
 def test_kernels_on_another_instruction_set(tmp_path, name, processor, features):
     if features and not host_has(*features):
         pytest.skip(f"this processor cannot run {name}")
+    if name == isa.NAME:
+        pytest.skip(f"the other tests use {name}")
     code = """
 import sys
 import pytest
