@@ -19,6 +19,7 @@ USER_REGISTERS = {
     "dispatch_id": 2,
     "flat_scratch_init": 2,
 }
+SCRATCH_DESCRIPTOR = 1 << 96 + 23  # only memory.h's PER_LANE is read
 
 
 class Dispatch(ctypes.Structure):
@@ -53,6 +54,7 @@ class Program:
         arguments = self._arguments(grid, group, values)
         packet = ctypes.create_string_buffer(struct.pack("<6H3I", 0, 3, *group, 0, grid[0] * group[0], *grid[1:]), 64)
         addresses = {"dispatch_ptr": ctypes.addressof(packet), "kernarg_segment_ptr": ctypes.addressof(arguments)}
+        addresses["private_segment_buffer"] = SCRATCH_DESCRIPTOR
         registers = tuple(
             addresses.get(name, 0) >> 32 * word & 0xFFFFFFFF
             for name, words in USER_REGISTERS.items()

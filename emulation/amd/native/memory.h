@@ -3,6 +3,7 @@
 #include "wave.h"
 
 constexpr int UNDEFINED_BYTE = 0xA5;  // fills whatever a correct kernel would not read
+constexpr u32 PER_LANE = 1 << 23;  // ADD_TID_ENABLE, in the last word of a buffer's descriptor
 
 // Where each lane points, and how many bytes it may touch there. Beyond a buffer or the LDS, reads give zero.
 struct Addresses {
@@ -30,7 +31,10 @@ void locate(Wave& wave, const Step& step, Addresses& found) {
     char* start = wave.lds;
     i64 size = wave.lds_bytes, stride = 0;
     if (step.space == SCRATCH) start = wave.scratch, size = stride = wave.scratch_bytes, immediate += base;
-    if (step.space == BUFFER) {
+    if (step.space == BUFFER && wave.s[step.operands[2].at + 3] & PER_LANE) {  // how gfx90a reaches its scratch
+        start = wave.scratch, size = stride = wave.scratch_bytes;
+        immediate += (u32)read_scalar(wave, step.operands[3]) / wave.lanes;
+    } else if (step.space == BUFFER) {
         start = (char*)(base << 16 >> 16) + (u32)read_scalar(wave, step.operands[3]);
         size = wave.s[step.operands[2].at + 2];
     }
