@@ -168,6 +168,7 @@ def test_every_tile_is_listed(vendors, family):
         tiles |= {(Tier.FLOAT, vendors.halves_tile(target, dim, batch)) for dim in dims[3::4] for batch in batches}
     ends = batches[0], batches[-1]  # the scan of bits is listed only at its narrowest and widest tiles
     tiles |= {(1, vendors.bits_tile(target, width, batch)) for width in (32, 128, 193) for batch in ends}
+    tiles |= {(Tier.INT8, vendors.bytes_tile(target, "int8", 511, batch)) for batch in ends}
     assert {(*shape(tile), tile.resident, tier) for tier, tile in tiles} == listed(scan.scan, "RESIDENT", "BITS")
     specs = [VectorSpec(dim, metric, dtype) for dim in dims[::25] for metric in METRICS for dtype in STORAGE]
     full = {shape(vendors.scores_tile(target, spec, batch)) for spec in specs for batch in batches}

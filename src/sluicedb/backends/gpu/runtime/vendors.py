@@ -179,7 +179,8 @@ def scan_tile(target: GpuTarget, tier: Tier, width: int, batch: int) -> ScanTile
     if target.family == "sm_90":
         return _hopper_tile(tier, width, queries, step)
     step = 32 if tier == Tier.FLOAT or (tier == Tier.INT4 and target.radeon) else 64  # or Triton 3.8 spills there
-    return _untuned_tile(target, queries, step, sums=1 if tier == Tier.INT8 else 2)
+    tile = _untuned_tile(target, queries, step, sums=1 if tier == Tier.INT8 else 2)
+    return tile._replace(step=16, stages=1) if tier == Tier.FLOAT and target.radeon and _spills_sooner() else tile
 
 
 def halves_tile(target: GpuTarget, dim: int, batch: int) -> ScanTile:
@@ -196,7 +197,10 @@ def bytes_tile(target: GpuTarget, dtype: str, width: int, batch: int) -> ScanTil
     """The screen's tile for stored bytes. It is the 8-bit sketch's, with fewer queries where registers run short."""
     if dtype == "uint8" or width > 384 or width % 16:
         batch = min(batch, 16 if target.radeon else 32 if width > 384 and width % 16 else 64)
-    return scan_tile(target, Tier.INT8, width, batch)
+    if not _spills_sooner():
+        return scan_tile(target, Tier.INT8, width, batch)
+    tile = scan_tile(target, Tier.INT8, width, min(batch, 64) if target.family == "sm_90" else batch)
+    return tile._replace(step=32) if target.radeon and width % 16 else tile
 
 
 def bits_tile(target: GpuTarget, width: int, batch: int) -> ScanTile:
@@ -242,7 +246,8 @@ def page_tile(target: GpuTarget, planes: int, width: int, members: int) -> ScanT
         if members < 384:
             return ScanTile(64, 128, step, resident, warps=4, stages=3, per_unit=2 if planes <= 5 else 1)
         return ScanTile(64, 256, step, resident, warps=8, stages=3, per_unit=1)
-    stages = 1 if planes > 4 or target.family not in SHARED_KIB else 2
+    wide = planes > (3 if target.radeon and _spills_sooner() else 4)
+    stages = 1 if wide or target.family not in SHARED_KIB else 2
     queries = 16 if planes > 4 or members < 24 or target.radeon else 32
     return ScanTile(64, queries, 64, resident, warps=4, stages=stages, per_unit=4)
 
@@ -256,6 +261,11 @@ def scores_tile(target: GpuTarget, spec: VectorSpec, batch: int) -> ScanTile:
         step = 32 if spec.dtype == "float32" or (spec.dim % 2 and queries == 64) else 64
         return ScanTile(128, queries, step, resident=False, warps=4 if queries == 16 else 8, stages=3, per_unit=0)
     return _untuned_tile(target, queries, 32, sums=2)
+
+
+def _spills_sooner() -> bool:
+    """Whether this Triton needs smaller tiles in a few scans, to keep them in registers."""
+    return release(triton.__version__) == (3, 8)
 
 
 def _tile_queries(batch: int) -> int:
